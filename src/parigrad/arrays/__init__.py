@@ -1,0 +1,5 @@
+"""`Array` and the public functions, one file a family."""
+
+from parigrad.arrays.array import Array
+
+__all__ = ["Array"]

@@ -1,0 +1,281 @@
+"""The array: a mutable handle on an immutable node."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from parigrad.arrays.scopes import active
+from parigrad.backends import available
+from parigrad.core.devices import Device
+from parigrad.core.dtypes import NARROW_FLOATS, DType, as_dtype, float32, is_float, is_integer
+from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from parigrad.core.shapes import Axes, Shape
+from parigrad.ops.registry import Node
+from parigrad.ops.sources import transfer
+from parigrad.runtime.evaluate import read
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
+    def method(self: Array, other: Any) -> Array:
+        if not isinstance(other, Array | bool | int | float | np.ndarray | np.generic | list | tuple):
+            return NotImplemented
+        function = getattr(linear_algebra if name == "matmul" else elementwise, name)
+        return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+def _operators(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
+    """The plain, reflected and in-place methods."""
+    plain = _binary(name)
+
+    def in_place(self: Array, other: Any) -> Array:
+        if (result := plain(self, other)) is NotImplemented:
+            return result
+        if result.shape != self.shape:
+            raise ShapeError(
+                f"in-place {name}: the result {result.shape} does not fit {self.shape}. Assign it instead."
+            )
+        if is_float(result.dtype) != is_float(self.dtype) or is_integer(result.dtype) != is_integer(self.dtype):
+            raise DTypeError(f"in-place {name}: a {result.dtype} result does not fit {self.dtype}. Assign it instead.")
+        self._value = result._value.astype(self.dtype)
+        return self
+
+    return plain, _binary(name, reflected=True), in_place
+
+
+class Array:
+    """An n-dimensional array on one device, computed when it is read. Make one with `asarray`.
+
+    Arrays are values: `x += y` and `x[i] = v` change `x` alone, never a slice or transpose taken from it.
+    """
+
+    __slots__ = ("_node", "_indexed_at", "__weakref__")
+    __array_ufunc__ = None  # So that NumPy leaves `ndarray + Array` to us.
+
+    def __init__(self, node: Node) -> None:
+        if type(node) is not Node:
+            raise DTypeError("make an array with pg.asarray(values), not with Array(values).")
+        self._node = node
+        if active.tracer is not None:
+            active.tracer.adopt(self)
+
+    @property
+    def _value(self) -> Node:
+        """The node, as this thread's open transforms see it."""
+        scope = active.scope
+        return self._node if scope is None else scope.read(self)
+
+    @_value.setter
+    def _value(self, node: Node) -> None:
+        if active.scope is None:
+            self._node = node
+        else:
+            active.scope.write(self, node)
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._value.device
+
+    @property
+    def ndim(self) -> int:
+        return self._value.ndim
+
+    @property
+    def size(self) -> int:
+        return self._value.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._value.type.nbytes
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self._value.buffer is not None
+
+    @property
+    def T(self) -> Array:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Array:
+        return linear_algebra.matrix_transpose(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(read(self._value), dtype=dtype, copy=copy)
+
+    def numpy(self) -> np.ndarray:
+        """The values, read-only."""
+        return read(self._value)
+
+    def tolist(self) -> Any:
+        values = self.numpy()
+        return (values.astype(float32) if values.dtype in NARROW_FLOATS else values).tolist()
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(
+                f"only one element makes a Python scalar, not shape {self.shape}. Reduce it, as with .any()."
+            )
+        values = self.numpy().reshape(())
+        return float(values) if is_float(self.dtype) else values.item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if not is_integer(self.dtype) or self.ndim:
+            raise DTypeError(f"only an integer scalar can be an index, not {self._value.type}.")
+        return operator.index(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __repr__(self) -> str:
+        try:
+            return f"Array({self._text('Array(')}, dtype={self.dtype}, device='{self.device}')"
+        except TraceError:
+            return f"Array(traced {self._value.type}, device='{self.device}')"
+
+    def __str__(self) -> str:
+        return self._text("")
+
+    def _text(self, prefix: str) -> str:
+        values = self.numpy()
+        values = values.astype(float32) if values.dtype in NARROW_FLOATS else values
+        return np.array2string(values, separator=", " if prefix else " ", prefix=prefix)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise DTypeError("an array with no axes has no length. Read it with .item().")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        snapshot = self.copy()
+        return (snapshot[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Array:
+        return indexing.get_item(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        indexing.set_item(self, key, value)
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Array:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return creation.restore, (np.array(self), str(self.device))
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]
+
+    def __neg__(self) -> Array:
+        return elementwise.negative(self)
+
+    def __pos__(self) -> Array:
+        return self.copy()
+
+    def __abs__(self) -> Array:
+        return elementwise.abs(self)
+
+    def __invert__(self) -> Array:
+        return elementwise.bitwise_invert(self)
+
+    def copy(self) -> Array:
+        return Array(self._value)
+
+    def astype(self, dtype: Any) -> Array:
+        return Array(self._value.astype(as_dtype(dtype)))
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Array:
+        if stream is not None:
+            raise ArgumentError("to_device: streams are not supported. Leave `stream` out.")
+        return Array(transfer(self._value, available(device)))
+
+    def to(self, device: str) -> Array:
+        return self.to_device(device)
+
+    def reshape(self, *shape: Any) -> Array:
+        return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Array:
+        return manipulation.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Array:
+        return manipulation.swapaxes(self, axis1, axis2)
+
+    def flatten(self) -> Array:
+        return self.reshape(-1)
+
+    def squeeze(self, axis: Axes = None) -> Array:
+        return manipulation.squeeze(self, axis)
+
+    def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
+        return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return reductions.mean(self, axis, keepdims=keepdims)
+
+    def var(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Array:
+        return reductions.var(self, axis, correction=correction, keepdims=keepdims)
+
+    def std(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Array:
+        return reductions.std(self, axis, correction=correction, keepdims=keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return reductions.max(self, axis, keepdims=keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return reductions.min(self, axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
+        return reductions.argmax(self, axis, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
+        return reductions.argmin(self, axis, keepdims=keepdims)
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return reductions.any(self, axis, keepdims=keepdims)
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return reductions.all(self, axis, keepdims=keepdims)
+
+
+# Last, because these families need `Array`, while its methods need them only when called.
+from parigrad.arrays import creation, elementwise, indexing, linear_algebra, manipulation, reductions  # noqa: E402

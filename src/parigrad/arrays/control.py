@@ -1,0 +1,116 @@
+"""Devices, evaluation, statistics and the per-thread modes."""
+
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.operands import chosen_device
+from parigrad.arrays.scopes import active
+from parigrad.backends import available, backend_for, loaded_backends, present_devices
+from parigrad.core.devices import Device
+from parigrad.core.dtypes import NARROW_FLOATS, as_dtype, float32
+from parigrad.core.errors import ArgumentError, DeviceError
+from parigrad.core.modes import using_mode
+from parigrad.core.trees import Stateful, flatten, map_leaves
+from parigrad.ops.registry import Node
+from parigrad.runtime.evaluate import evaluate
+from parigrad.runtime.queues import lock, queue_of
+
+
+def devices() -> list[Device]:
+    """The devices present, best first."""
+    return present_devices()
+
+
+def is_available(name: str) -> bool:
+    try:
+        available(name)
+    except DeviceError:
+        return False
+    return True
+
+
+def default_device(device: str) -> AbstractContextManager[None]:
+    """Within the `with` block, this thread's new arrays go to `device`."""
+    return using_mode("device", available(device))
+
+
+def autocast(dtype: Any) -> AbstractContextManager[None]:
+    """Within the `with` block, matmul and attention narrow their inputs to `dtype`. `float32` or `None` turns it off."""
+    dtype = float32 if dtype is None else as_dtype(dtype)
+    if dtype is not float32 and dtype not in NARROW_FLOATS:
+        raise ArgumentError(f"autocast: cannot narrow to {dtype}. Use bfloat16 or float16, or float32 for none.")
+    return using_mode("autocast", None if dtype is float32 else dtype)
+
+
+def matmul_precision(precision: str) -> AbstractContextManager[None]:
+    """Within the `with` block, "tf32" lets float32 matmuls use tensor cores, and "highest" does not."""
+    if precision not in ("highest", "tf32"):
+        raise ArgumentError(f"matmul_precision: {precision!r} is unknown. Use 'highest' or 'tf32'.")
+    return using_mode("matmul_precision", precision)
+
+
+def _nodes_in(trees: Any) -> list[Node]:
+    leaves = [
+        x for leaf in flatten(trees)[0] for x in (leaf._state().values() if isinstance(leaf, Stateful) else [leaf])
+    ]
+    return [leaf._value for leaf in leaves if isinstance(leaf, Array)]
+
+
+def async_eval(*trees: Any) -> None:
+    """Submits the arrays' work and returns, unless the device's queue is full. Under `compile` it does nothing."""
+    if active.tracer is None:
+        evaluate(_nodes_in(trees))
+
+
+def eval(*trees: Any) -> None:
+    """Computes the arrays in tuples, lists, dicts, modules and optimizers. Under `compile` it does nothing."""
+    if active.tracer is None:
+        with lock:
+            evaluate(nodes := _nodes_in(trees))
+            for node in nodes:
+                queue_of(backend_for(node.device)).check(node.buffer)
+
+
+def synchronize(device: str | None = None) -> None:
+    """Waits for the work submitted to one device, or to all."""
+    with lock:
+        for backend in loaded_backends() if device is None else [backend_for(available(device))]:
+            queue_of(backend).synchronize()
+
+
+def debug_print(*values: Any, **named: Any) -> None:
+    """Prints now, or under `compile` at each call. A first string with braces is a format for the rest."""
+
+    def show(shown: Any) -> None:
+        (first, *rest), keywords = map_leaves(lambda x: x.numpy() if isinstance(x, Array) else x, shown)
+        if isinstance(first, str) and "{" in first and (rest or keywords):
+            print(first.format(*rest, **keywords))
+        else:
+            print(first, *rest, *(f"{name}={value}" for name, value in keywords.items()))
+
+    if active.tracer is None:
+        show((values or ("",), named))
+    else:
+        active.tracer.after_each_call(show, (values or ("",), named))
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Three running totals, then three levels. `peak_bytes` includes the working memory of plans."""
+
+    kernels_launched: int
+    kernels_compiled: int
+    host_fallbacks: int
+    in_flight: int
+    live_bytes: int
+    peak_bytes: int
+
+
+def stats(device: str | None = None) -> Stats:
+    backend = backend_for(chosen_device(device))
+    with lock:
+        backend.collect()
+        queue_of(backend).poll()
+        return Stats(in_flight=len(queue_of(backend).in_flight), **asdict(backend.counters))

@@ -1,0 +1,191 @@
+"""Random numbers that are the same on every device: Threefry-2x32, from a key or from the global stream."""
+
+import math
+import operator
+import secrets
+import threading
+from typing import Any
+
+import numpy as np
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.operands import as_float, as_node, chosen_device
+from parigrad.arrays.reductions import argmax
+from parigrad.arrays.scopes import host_effect, host_input
+from parigrad.core.dtypes import (
+    FLOATS,
+    INTEGERS,
+    DType,
+    as_dtype,
+    float32,
+    int64,
+    limits,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from parigrad.core.errors import ArgumentError
+from parigrad.core.node import ArrayType
+from parigrad.core.shapes import Shape, as_shape
+from parigrad.ops.elementwise import LOG, WHERE
+from parigrad.ops.indexing import ARGSORT
+from parigrad.ops.random import ERFINV, RANDOM_WORDS, threefry
+from parigrad.ops.registry import Node, check_dtype
+from parigrad.ops.sources import iota
+from parigrad.runtime.evaluate import upload
+
+__all__ = ["bernoulli", "bits", "categorical", "key", "normal", "permutation", "randint", "seed", "split", "uniform"]
+
+_BELOW_ONE = 1 - 2.0**-24
+_WIDTHS = {1: uint8, 2: uint16, 4: uint32}
+
+
+def _key_words(n: int) -> tuple[int, int]:
+    try:
+        return divmod(operator.index(n) % 2**64, 2**32)
+    except TypeError:
+        raise ArgumentError(f"a seed must be an integer, not {n!r}.") from None
+
+
+class _Stream:
+    """Its key stays on the host, so that one stream serves every device and compiled function."""
+
+    def __init__(self) -> None:
+        self.words = _key_words(secrets.randbits(64))
+        self.lock = threading.Lock()
+
+    def next_key(self) -> np.ndarray:
+        with self.lock:  # As `split` would: the first key is kept, and the second is given out.
+            (a, c), (b, d) = (threefry(self.words, i, i + 2, lambda word: word & 0xFFFFFFFF) for i in (0, 1))
+            self.words = a, b
+        return np.array([c, d], uint32)
+
+
+_stream = _Stream()
+
+
+def seed(n: int) -> None:
+    """Restarts the global stream. Until then it starts from the system's entropy."""
+    words = _key_words(n)
+    host_effect(lambda: setattr(_stream, "words", words))
+
+
+def key(n: int, *, device: str | None = None) -> Array:
+    return Array(upload(np.array(_key_words(n), uint32), chosen_device(device)))
+
+
+def _words(shape: Shape, key: Array | None, device: str | None) -> Node:
+    if key is None:
+        node = host_input(_stream.next_key, ArrayType((2,), uint32), chosen_device(device))
+    else:
+        node = as_node(key if device is None else key.to_device(device))
+        if node.type != ((2,), uint32):
+            raise ArgumentError(f"a key is uint32[2], not {node.type}. Make one with pg.random.key(seed).")
+    if math.prod(shape) >= 2**32:
+        raise ArgumentError(
+            f"one key gives fewer than 2**32 words, too few for {shape}. Draw in parts, from split keys."
+        )
+    return RANDOM_WORDS(node, count=math.prod(shape)).reshape(shape)
+
+
+def split(key: Array, num: int = 2) -> Array:
+    """New keys, one in each row."""
+    return Array(_words(as_shape((num, 2)), key, None))
+
+
+def bits(shape: Any = (), width: int = 4, *, key: Array | None = None, device: str | None = None) -> Array:
+    """Unsigned integers of `width` bytes."""
+    if width not in _WIDTHS:
+        raise ArgumentError(f"bits: the width must be 1, 2 or 4 bytes, not {width}.")
+    shape, per_word = as_shape(shape), 4 // width
+    count = math.prod(shape)
+    words = _words((-(-count // per_word), 1), key, device)
+    if width < 4:
+        words = words >> (iota(per_word, words.device, uint32) * (8 * width))
+    return Array(words.astype(_WIDTHS[width]).reshape((words.size,)).narrow(0, 0, count).reshape(shape))
+
+
+def _unit(shape: Any, key: Array | None, device: str | None) -> Node:
+    """float32 values from 0 up to, and never at, 1."""
+    return (_words(as_shape(shape), key, device).astype(float32) * 2.0**-32).minimum(_BELOW_ONE)
+
+
+def _parameter(value: Any, like: Node) -> Node:
+    return like.scalar(value) if type(value) in (int, float) else as_node(value, like.device).astype(like.dtype)
+
+
+def _dtype(name: str, dtype: Any, allowed: tuple[DType, ...]) -> DType:
+    check_dtype(name, as_dtype(dtype), allowed)
+    return as_dtype(dtype)
+
+
+def uniform(
+    shape: Any = (),
+    low: Any = 0,
+    high: Any = 1,
+    *,
+    dtype: Any = float32,
+    key: Array | None = None,
+    device: str | None = None,
+) -> Array:
+    """From `low` up to, and never at, `high`."""
+    dtype = _dtype("uniform", dtype, FLOATS)
+    unit = _unit(shape, key, device).astype(dtype if dtype.itemsize > 4 else float32)
+    low, high = (_parameter(bound, unit).broadcast_to(unit.shape) for bound in (low, high))
+    values = (unit * (high - low) + low).astype(dtype)
+    return Array(WHERE(values.equals(high.astype(dtype)), low.astype(dtype), values))  # Rounding can reach `high`.
+
+
+def normal(
+    shape: Any = (),
+    mean: Any = 0,
+    std: Any = 1,
+    *,
+    dtype: Any = float32,
+    key: Array | None = None,
+    device: str | None = None,
+) -> Array:
+    dtype = _dtype("normal", dtype, FLOATS)
+    values = (ERFINV(_unit(shape, key, device) * 2 - _BELOW_ONE) * math.sqrt(2)).astype(
+        dtype if dtype.itemsize > 4 else float32
+    )
+    mean, std = (_parameter(value, values).broadcast_to(values.shape) for value in (mean, std))
+    return Array((values * std + mean).astype(dtype))
+
+
+def randint(
+    shape: Any, low: int, high: int, *, dtype: Any = int64, key: Array | None = None, device: str | None = None
+) -> Array:
+    """From `low` up to, and never at, `high`."""
+    dtype, shape = _dtype("randint", dtype, (int64, *INTEGERS)), as_shape(shape)
+    low, high = operator.index(low), operator.index(high)
+    least, most = limits(dtype)
+    if not least <= low < high <= most + 1:
+        raise ArgumentError(f"randint: cannot draw {dtype} from {low} up to {high}. Use low < high, within the dtype.")
+    words = _words((2, *shape), key, device).astype(uint64)
+    wide = ((words.narrow(0, 0, 1) << 32) | words.narrow(0, 1, 1)).reshape(shape)
+    if high - low < 2**64:
+        wide = (Array(wide) % (high - low))._value
+    return Array((wide + low % 2**64).astype(dtype))
+
+
+def bernoulli(shape: Any = (), p: Any = 0.5, *, key: Array | None = None, device: str | None = None) -> Array:
+    """True with probability `p`."""
+    if type(p) in (int, float) and not 0 <= p <= 1:
+        raise ArgumentError(f"bernoulli: p must be from 0 to 1, not {p}.")
+    unit = _unit(shape, key, p.device if isinstance(p, Array) else device)
+    return Array(unit < _parameter(p, unit).broadcast_to(unit.shape))
+
+
+def permutation(n: int, *, key: Array | None = None, device: str | None = None) -> Array:
+    """The numbers below `n`, shuffled."""
+    words = _words(as_shape((2, n)), key, device).astype(uint64)  # 64 bits each, so that ties are too rare to bias it.
+    return Array(ARGSORT(((words.narrow(0, 0, 1) << 32) | words.narrow(0, 1, 1)).reshape((n,)), axis=0))
+
+
+def categorical(logits: Array, axis: int = -1, *, key: Array | None = None) -> Array:
+    """An index along `axis`, drawn with the probabilities `softmax(logits)`."""
+    scores = as_float(logits).wide()
+    gumbel = -LOG(-LOG(_unit(scores.shape, key, scores.device).maximum(2.0**-33)))
+    return argmax(Array(scores + gumbel.astype(scores.dtype)), axis)

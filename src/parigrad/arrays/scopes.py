@@ -1,0 +1,121 @@
+"""How a transform sees, on its own thread only, the arrays and attributes that a function reads and writes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+
+from parigrad.core.devices import Device
+from parigrad.core.node import ArrayType
+from parigrad.core.trees import Stateful
+from parigrad.ops.registry import Node
+from parigrad.runtime.evaluate import upload
+
+
+class Scope(Protocol):
+    def read(self, array: Any) -> Node: ...
+
+    def write(self, array: Any, node: Node) -> None: ...
+
+
+class Tracer(Scope, Protocol):
+    def adopt(self, made: Any) -> None:
+        """Hears of an array or a tracked object that the traced function made."""
+
+    def get_attribute(self, owner: Tracked, name: str) -> Any: ...
+
+    def set_attribute(self, owner: Tracked, name: str, value: Any) -> None: ...
+
+    def host_input(self, produce: Callable[[], np.ndarray], array_type: ArrayType, device: Device) -> Node: ...
+
+    def before_each_call(self, effect: Callable[[], object]) -> None: ...
+
+    def after_each_call(self, effect: Callable[[Any], object], tree: Any) -> None: ...
+
+
+class _Active(threading.local):
+    scope: Scope | None = None
+    tracer: Tracer | None = None
+
+
+active = _Active()
+
+
+@contextmanager
+def entered(scope: Scope | None, tracer: Tracer | None) -> Iterator[None]:
+    previous = active.scope, active.tracer
+    active.scope, active.tracer = scope, tracer
+    try:
+        yield
+    finally:
+        active.scope, active.tracer = previous
+
+
+def host_input(produce: Callable[[], np.ndarray], array_type: ArrayType, device: Device) -> Node:
+    """Values from the host: made now, or under `compile` anew before each call, in the order asked for."""
+    if active.tracer is None:
+        return upload(produce(), device)
+    return active.tracer.host_input(produce, array_type, device)
+
+
+def host_effect(effect: Callable[[], object]) -> None:
+    """Runs now, or under `compile` before each call, in order with the host inputs."""
+    if active.tracer is None:
+        effect()
+    else:
+        active.tracer.before_each_call(effect)
+
+
+MISSING: Any = object()
+
+
+class Tracked(Stateful):
+    """An object whose attributes `compile` follows: modules and optimizers."""
+
+    __slots__ = ("_version", "__dict__", "__weakref__")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        made = super().__new__(cls)
+        object.__setattr__(made, "_version", 0)
+        if active.tracer is not None:
+            active.tracer.adopt(made)
+        return made
+
+    def __getattribute__(self, name: str) -> Any:
+        tracer = active.tracer
+        return object.__getattribute__(self, name) if tracer is None else tracer.get_attribute(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if active.tracer is None or hasattr(getattr(type(self), name, None), "__set__"):
+            assign(self, name, value)
+        else:
+            active.tracer.set_attribute(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self.__setattr__(name, MISSING)
+
+
+_changes = [0]
+
+
+def attribute_changes() -> int:
+    """A count over all tracked objects, so that a compiled call usually checks one number."""
+    return _changes[0]
+
+
+def version_of(owner: Tracked) -> int:
+    return object.__getattribute__(owner, "_version")
+
+
+def assign(owner: Tracked, name: str, value: Any) -> None:
+    """Sets the attribute itself, or deletes it if the value is `MISSING`."""
+    if value is MISSING:
+        object.__delattr__(owner, name)
+    else:
+        object.__setattr__(owner, name, value)
+    object.__setattr__(owner, "_version", version_of(owner) + 1)
+    _changes[0] += 1

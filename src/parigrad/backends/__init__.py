@@ -1,0 +1,67 @@
+"""The back ends, each loaded when its device is first used."""
+
+import importlib
+import os
+import threading
+from typing import Any
+
+from parigrad.backends.base import Backend
+from parigrad.core.devices import CPU, Device, as_device
+from parigrad.core.errors import DeviceError
+from parigrad.core.modes import modes
+
+# By kind of device, best first: a module with `count()`, `why_absent()` and `create(device)`.
+PROVIDERS: dict[str, str] = {"cuda": "parigrad.backends.cuda", "cpu": "parigrad.backends.cpu"}
+
+_loaded: dict[Device, Backend] = {}
+_loading = threading.RLock()
+_best: list[Device] = []
+
+
+def _provider(kind: str) -> Any:
+    if kind not in PROVIDERS:
+        raise DeviceError(f"there is no device {kind!r}. Use one of: {', '.join(sorted(PROVIDERS))}.")
+    return importlib.import_module(PROVIDERS[kind])
+
+
+def backend_for(device: Device) -> Backend:
+    if (backend := _loaded.get(device)) is not None:
+        return backend
+    with _loading:
+        if device not in _loaded:
+            _loaded[device] = _provider(available(device).kind).create(device)
+        return _loaded[device]
+
+
+def available(name: str) -> Device:
+    """The named device, which must be present."""
+    device = as_device(name)
+    if device not in _loaded:
+        provider = _provider(device.kind)
+        if (count := provider.count()) == 0:
+            raise DeviceError(f"{device} is not available: {provider.why_absent()}")
+        if device.ordinal >= count:
+            raise DeviceError(f"{device} is not available: use an index below {count}, such as '{device.kind}:0'.")
+    return device
+
+
+def present_devices() -> list[Device]:
+    return [as_device(f"{kind}:{ordinal}") for kind in PROVIDERS for ordinal in range(_provider(kind).count())]
+
+
+def loaded_backends() -> list[Backend]:
+    return list(_loaded.values())
+
+
+def current_device() -> Device:
+    """Where new arrays go."""
+    if (device := modes.device) is not None:
+        return device
+    if name := os.environ.get("PARIGRAD_DEVICE"):
+        try:
+            return available(name)
+        except DeviceError as error:
+            raise DeviceError(f"PARIGRAD_DEVICE={name}: {error}") from None
+    if not _best:
+        _best.append(next(iter(present_devices()), CPU))
+    return _best[0]

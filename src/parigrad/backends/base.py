@@ -1,0 +1,167 @@
+"""What every back end provides: memory, copies, and runnable segments of a plan."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from parigrad.compiler.plan import Plan, Step
+from parigrad.compiler.target import Target
+from parigrad.core.devices import Device
+from parigrad.core.errors import OutOfMemoryError
+from parigrad.core.node import ArrayType
+from parigrad.core.shapes import round_up
+
+
+def format_bytes(count: float) -> str:
+    power = min(5, int(math.log2(count) // 10)) if count >= 1 else 0
+    return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{count:.0f} B"
+
+
+class Buffer:
+    """Memory on a device. It goes back to its back end's cache when the last reference does."""
+
+    __slots__ = ("backend", "address", "capacity", "handle", "origin")
+
+    def __init__(self, backend: Backend | None, address: int, capacity: int, handle: Any) -> None:
+        self.backend = backend  # `None` for memory that is only borrowed, which is never written.
+        self.address, self.capacity, self.handle = address, capacity, handle
+        self.origin: Any = None  # The submission that wrote it, while that may yet report a fault.
+
+    def __del__(self) -> None:
+        if self.backend is not None:
+            self.backend.release(self)
+
+
+class Fence(Protocol):
+    """A point in a device's queue."""
+
+    def is_done(self) -> bool: ...
+
+    def wait(self) -> Sequence[int]:
+        """Blocks until the work before it is done, and gives the guard report that it was made with."""
+
+
+# Runs some steps of a plan, given the buffers of the plan's inputs, its outputs and its arena.
+Segment: TypeAlias = Callable[[Sequence[Buffer]], None]
+
+
+@dataclass
+class Counters:
+    kernels_launched: int = 0
+    kernels_compiled: int = 0
+    host_fallbacks: int = 0
+    live_bytes: int = 0
+    peak_bytes: int = 0
+
+
+class Backend(ABC):
+    """Work runs in the order given. The runtime's lock guards every method but `release`."""
+
+    target: Target
+    description: str
+    cache_limit: int  # The most bytes to keep for reuse.
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.counters = device, Counters()
+        self._released: list[tuple[int, int, Any]] = []
+        self._cached: dict[int, list[tuple[int, Any]]] = {}
+        self._cached_bytes = 0
+        self._arena: Buffer | None = None
+
+    @abstractmethod
+    def reserve(self, nbytes: int) -> tuple[int, Any] | None:
+        """The address of new memory and a handle for `free`, or `None` if the device is full."""
+
+    @abstractmethod
+    def free(self, handle: Any) -> None: ...
+
+    @abstractmethod
+    def total_bytes(self) -> int: ...
+
+    @abstractmethod
+    def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
+        """Takes a snapshot of contiguous values."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
+        """Waits for the values. The result may share the buffer, and then keeps it alive."""
+
+    @abstractmethod
+    def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
+        """Compiles the steps. `replayed` says that they will run many times on mostly the same buffers."""
+
+    @abstractmethod
+    def fence(self, report: Buffer | None, count: int) -> Fence:
+        """Marks the present end of the queue, and fetches `count` int64 values of `report` from there."""
+
+    @abstractmethod
+    def source(self, step: Step) -> str:
+        """The generated code of a step, for people to read."""
+
+    def allocate(self, nbytes: int) -> Buffer:
+        # Sizes within an eighth of each other share a class, so that ragged work reuses memory too.
+        capacity = round_up(max(nbytes, 1), min(1 << 21, max(256, 1 << max(0, nbytes.bit_length() - 4))))
+        self.collect()
+        if spare := self._cached.get(capacity):
+            self._cached_bytes -= capacity
+            address, handle = spare.pop()
+        else:
+            address, handle = self._reserve_or_fail(capacity)
+        self.counters.live_bytes += capacity
+        self.counters.peak_bytes = max(self.counters.peak_bytes, self.counters.live_bytes)
+        return Buffer(self, address, capacity, handle)
+
+    def arena(self, nbytes: int) -> Buffer:
+        """Working memory for one plan. Plans take turns, so all share it, and it is live only while one runs."""
+        if self._arena is None or self._arena.capacity < nbytes:
+            self._drop_arena()
+            address, handle = self._reserve_or_fail(capacity := round_up(nbytes + 1, 1 << 20))
+            self._arena = Buffer(None, address, capacity, handle)
+        self.counters.peak_bytes = max(self.counters.peak_bytes, self.counters.live_bytes + nbytes)
+        return self._arena
+
+    def release(self, buffer: Buffer) -> None:
+        # A buffer can die on any thread and in the middle of `allocate`, so only note it here.
+        self._released.append((buffer.capacity, buffer.address, buffer.handle))
+
+    def collect(self) -> None:
+        while self._released:
+            capacity, address, handle = self._released.pop()
+            self.counters.live_bytes -= capacity
+            self._cached.setdefault(capacity, []).append((address, handle))
+            self._cached_bytes += capacity
+        if self._cached_bytes > self.cache_limit:
+            self._empty_cache()
+
+    def _empty_cache(self) -> None:
+        cached, self._cached, self._cached_bytes = self._cached, {}, 0
+        for spare in cached.values():
+            for _, handle in spare:
+                self.free(handle)
+
+    def _drop_arena(self) -> None:
+        arena, self._arena = self._arena, None
+        if arena is not None:
+            self.free(arena.handle)
+
+    def _reserve_or_fail(self, nbytes: int) -> tuple[int, Any]:
+        if (memory := self.reserve(nbytes)) is None:
+            self._empty_cache()
+            self._drop_arena()
+            memory = self.reserve(nbytes)
+        if memory is None:
+            raise OutOfMemoryError(
+                f"out of memory on {self.device}: {format_bytes(nbytes)} more is needed, with "
+                f"{format_bytes(self.counters.live_bytes)} of {format_bytes(self.total_bytes())} held by arrays. "
+                "Use a smaller batch or model."
+            )
+        return memory

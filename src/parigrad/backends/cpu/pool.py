@@ -1,0 +1,261 @@
+"""The thread pool, which is generated code too: a whole plan is one call, and workers never touch the interpreter.
+
+Each step's tasks are dealt out in equal runs, so that a thread meets the rows that it wrote in the step before. A
+thread that ends its run takes from the others, so the caller never waits for a worker that has not woken. Threads and
+locks are CPython's portable ones, which need no GIL.
+"""
+
+import ctypes
+import os
+
+import numpy as np
+
+from parigrad.backends.cpu.host import InstructionSet
+from parigrad.backends.cpu.jit import Jit, keep_forever
+
+# The pool's state is rows of 16 words, each on cache lines of its own:
+#   row 0: epoch, threads, acquire, release, the present step     row 1: tasks done
+#   then for each thread: tasks left, the end of its run, asleep, its lock, its scratch, its number, row 0's address
+_ROW = 16
+_SPINS = 1 << 14  # Some hundreds of microseconds: longer than the gap between two calls of a compiled step.
+
+# A step is five words: the kernel, its arguments, all tasks, tasks for each set of arguments, arguments in a set.
+_SOURCE = """
+define internal void @sweep(ptr %state, i64 %me) nounwind {
+entry:
+  %threads.at = getelementptr i64, ptr %state, i64 1
+  %threads = load i64, ptr %threads.at
+  %rows = getelementptr [16 x i64], ptr %state, i64 2
+  %scratch.at = getelementptr [16 x i64], ptr %rows, i64 %me, i64 4
+  br label %queue
+queue:
+  %turn = phi i64 [0, %entry], [%turn.next, %leave]
+  %done.before = phi i64 [0, %entry], [%done, %leave]
+  %sum = add i64 %me, %turn
+  %owner = urem i64 %sum, %threads
+  %left.at = getelementptr [16 x i64], ptr %rows, i64 %owner
+  br label %look
+look:
+  %done = phi i64 [%done.before, %queue], [%done.next, %work]
+  %seen = load atomic i64, ptr %left.at monotonic, align 8
+  %some = icmp sgt i64 %seen, 0
+  br i1 %some, label %claim, label %leave
+claim:
+  %left = atomicrmw sub ptr %left.at, i64 1 acquire
+  %won = icmp sgt i64 %left, 0
+  br i1 %won, label %work, label %leave
+work:
+  %end.at = getelementptr i64, ptr %left.at, i64 1
+  %end = load i64, ptr %end.at
+  %task = sub i64 %end, %left
+  %step.at = getelementptr i64, ptr %state, i64 4
+  %step = load ptr, ptr %step.at
+  %scratch = load ptr, ptr %scratch.at
+  call void @perform(ptr %step, i64 %task, ptr %scratch)
+  %done.next = add i64 %done, 1
+  br label %look
+leave:
+  %turn.next = add i64 %turn, 1
+  %more = icmp ult i64 %turn.next, %threads
+  br i1 %more, label %queue, label %report
+report:
+  %total.at = getelementptr [16 x i64], ptr %state, i64 1
+  %ignored = atomicrmw add ptr %total.at, i64 %done release
+  ret void
+}
+
+define internal void @perform(ptr %step, i64 %task, ptr %scratch) nounwind {
+  %kernel = load ptr, ptr %step
+  %table.at = getelementptr i64, ptr %step, i64 1
+  %table = load ptr, ptr %table.at
+  %each.at = getelementptr i64, ptr %step, i64 3
+  %each = load i64, ptr %each.at
+  %width.at = getelementptr i64, ptr %step, i64 4
+  %width = load i64, ptr %width.at
+  %set = udiv i64 %task, %each
+  %own = urem i64 %task, %each
+  %first = mul i64 %set, %width
+  %arguments = getelementptr ptr, ptr %table, i64 %first
+  call void %kernel(ptr %arguments, i64 %own, ptr %scratch)
+  ret void
+}
+
+define void @run(ptr %state, ptr %steps, i64 %count) nounwind {
+entry:
+  %threads.at = getelementptr i64, ptr %state, i64 1
+  %threads = load i64, ptr %threads.at
+  %release.at = getelementptr i64, ptr %state, i64 3
+  %release = load ptr, ptr %release.at
+  %total.at = getelementptr [16 x i64], ptr %state, i64 1
+  %rows = getelementptr [16 x i64], ptr %state, i64 2
+  br label %next
+next:
+  %number = phi i64 [0, %entry], [%number.next, %finished]
+  %step = getelementptr [5 x i64], ptr %steps, i64 %number
+  %tasks.at = getelementptr i64, ptr %step, i64 2
+  %tasks = load i64, ptr %tasks.at
+  %lone = icmp eq i64 %tasks, 1
+  br i1 %lone, label %alone, label %publish
+alone:
+  %scratch.at = getelementptr i64, ptr %rows, i64 4
+  %scratch = load ptr, ptr %scratch.at
+  call void @perform(ptr %step, i64 0, ptr %scratch)
+  br label %finished
+publish:
+  %step.at = getelementptr i64, ptr %state, i64 4
+  store ptr %step, ptr %step.at
+  store atomic i64 0, ptr %total.at monotonic, align 8
+  br label %deal
+deal:
+  %thread = phi i64 [0, %publish], [%thread.next, %deal]
+  %start = phi i64 [0, %publish], [%end, %deal]
+  %thread.next = add i64 %thread, 1
+  %share = mul i64 %tasks, %thread.next
+  %end = udiv i64 %share, %threads
+  %length = sub i64 %end, %start
+  %left.at = getelementptr [16 x i64], ptr %rows, i64 %thread
+  %end.at = getelementptr i64, ptr %left.at, i64 1
+  store i64 %end, ptr %end.at
+  store atomic i64 %length, ptr %left.at release, align 8
+  %dealing = icmp ult i64 %thread.next, %threads
+  br i1 %dealing, label %deal, label %announce
+announce:
+  %epoch = atomicrmw add ptr %state, i64 1 seq_cst
+  br label %survey
+survey:
+  %worker = phi i64 [0, %announce], [%worker.next, %surveyed]
+  %asleep.at = getelementptr [16 x i64], ptr %rows, i64 %worker, i64 2
+  %asleep = load atomic i64, ptr %asleep.at seq_cst, align 8
+  %awake = icmp eq i64 %asleep, 0
+  br i1 %awake, label %surveyed, label %rouse
+rouse:
+  %still = atomicrmw xchg ptr %asleep.at, i64 0 seq_cst
+  %woke = icmp eq i64 %still, 0
+  br i1 %woke, label %surveyed, label %unlock
+unlock:
+  %lock.at = getelementptr i64, ptr %asleep.at, i64 1
+  %lock = load ptr, ptr %lock.at
+  call void %release(ptr %lock)
+  br label %surveyed
+surveyed:
+  %worker.next = add i64 %worker, 1
+  %surveying = icmp ult i64 %worker.next, %threads
+  br i1 %surveying, label %survey, label %share.work
+share.work:
+  call void @sweep(ptr %state, i64 0)
+  br label %wait
+wait:
+  %total = load atomic i64, ptr %total.at acquire, align 8
+  %all = icmp eq i64 %total, %tasks
+  br i1 %all, label %finished, label %idle
+idle:
+  PAUSE
+  br label %wait
+finished:
+  %number.next = add i64 %number, 1
+  %more = icmp ult i64 %number.next, %count
+  br i1 %more, label %next, label %exit
+exit:
+  ret void
+}
+
+define void @work(ptr %row) nounwind {
+entry:
+  %asleep.at = getelementptr i64, ptr %row, i64 2
+  %lock.at = getelementptr i64, ptr %row, i64 3
+  %lock = load ptr, ptr %lock.at
+  %me.at = getelementptr i64, ptr %row, i64 5
+  %me = load i64, ptr %me.at
+  %state.at = getelementptr i64, ptr %row, i64 6
+  %state = load ptr, ptr %state.at
+  %acquire.at = getelementptr i64, ptr %state, i64 2
+  %acquire = load ptr, ptr %acquire.at
+  br label %awake
+awake:
+  %epoch = load atomic i64, ptr %state acquire, align 8
+  call void @sweep(ptr %state, i64 %me)
+  br label %spin
+spin:
+  %spins = phi i64 [0, %awake], [%spins.next, %idle]
+  %now = load atomic i64, ptr %state monotonic, align 8
+  %same = icmp eq i64 %now, %epoch
+  br i1 %same, label %idle, label %awake
+idle:
+  PAUSE
+  %spins.next = add i64 %spins, 1
+  %patient = icmp ult i64 %spins.next, SPINS
+  br i1 %patient, label %spin, label %doze
+doze:
+  store atomic i64 1, ptr %asleep.at seq_cst, align 8
+  %last = load atomic i64, ptr %state seq_cst, align 8
+  %quiet = icmp eq i64 %last, %epoch
+  br i1 %quiet, label %sleep, label %retract
+retract:
+  %unseen = atomicrmw xchg ptr %asleep.at, i64 0 seq_cst
+  %roused = icmp eq i64 %unseen, 0
+  br i1 %roused, label %sleep, label %awake
+sleep:
+  %taken = call i32 %acquire(ptr %lock, i32 1)
+  br label %awake
+}
+"""
+
+
+def pool_source(isa: InstructionSet) -> str:
+    pause, declaration = "call void @llvm.aarch64.hint(i32 1)", "declare void @llvm.aarch64.hint(i32)"
+    if isa.is_x86:
+        pause, declaration = "call void @llvm.x86.sse2.pause()", "declare void @llvm.x86.sse2.pause()"
+    return _SOURCE.replace("PAUSE", pause).replace("SPINS", str(_SPINS)) + declaration
+
+
+def aligned_bytes(nbytes: int, alignment: int = 128) -> np.ndarray:
+    block = np.empty(nbytes + alignment, np.uint8)
+    start = -block.ctypes.data % alignment
+    return block[start : start + nbytes]
+
+
+def _python_api(name: str, result: type | None, *arguments: type) -> ctypes._CFuncPtr:  # type: ignore[name-defined]
+    return ctypes.CFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+class Pool:
+    """One caller at a time."""
+
+    def __init__(self, jit: Jit, isa: InstructionSet, threads: int) -> None:
+        run, self._work = jit.load(pool_source(isa), ["run", "work"])
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(run)
+        self._threads = threads
+        self._process = 0
+        self._scratch = aligned_bytes(0)
+
+    def run(self, steps: int, count: int, scratch_bytes: int) -> None:
+        """Runs the table of `count` steps at the address `steps`."""
+        if self._process != os.getpid():  # Threads do not survive a fork.
+            self._start()
+        if self._scratch.size < scratch_bytes * self._threads:
+            self._scratch = aligned_bytes((scratch_bytes + 4095) // 4096 * 4096 * self._threads)
+            self._share_scratch()
+        self._run(self._address, steps, count)
+
+    def _share_scratch(self) -> None:
+        share = self._scratch.size // self._threads
+        self._state[2:, 4] = self._scratch.ctypes.data + share * np.arange(self._threads)
+
+    def _start(self) -> None:
+        pointer = ctypes.c_void_p
+        acquire = _python_api("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)
+        release = _python_api("PyThread_release_lock", None, pointer)
+        self._state = state = aligned_bytes((2 + self._threads) * _ROW * 8).view(np.uint64).reshape(-1, _ROW)
+        self._address, self._process = state.ctypes.data, os.getpid()
+        keep_forever(state)
+        state[:] = 0
+        state[0, 1:4] = self._threads, ctypes.cast(acquire, pointer).value, ctypes.cast(release, pointer).value
+        self._share_scratch()
+        for number in range(1, self._threads):
+            lock = _python_api("PyThread_allocate_lock", pointer)()
+            acquire(lock, 1)
+            state[2 + number, [3, 5, 6]] = lock, number, self._address
+            # If the system refuses a thread, the others take its tasks.
+            _python_api("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)(
+                self._work, state[2 + number].ctypes.data
+            )

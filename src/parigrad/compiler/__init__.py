@@ -1,0 +1,1 @@
+"""Graph to plan, one pure pass a file."""

@@ -1,0 +1,107 @@
+"""Turns each group into a launch: a spec that names no node, and the nodes that fill its arguments."""
+
+import math
+from typing import Any, NamedTuple
+
+from parigrad.compiler.fuse import ALIGNED, Group
+from parigrad.compiler.graph import Graph
+from parigrad.compiler.lowered import HOST, REDUCE, VIEW, as_view
+from parigrad.core.modes import Source
+from parigrad.core.node import ArrayType
+from parigrad.kernels.specs import Call, Fused, Spec, Strided, Term
+from parigrad.ops.indexing import TAKE
+from parigrad.ops.matmul import MATMUL
+from parigrad.ops.registry import Node
+from parigrad.ops.sources import CONSTANT, RESULT
+from parigrad.ops.views import CONCAT
+
+
+class Stored(NamedTuple):
+    """An array in memory: one result of a node."""
+
+    node: Node
+    result: int = 0
+
+    @staticmethod
+    def of(node: Node) -> "Stored":
+        return Stored(node.inputs[0], node.attrs["index"]) if node.op is RESULT else Stored(node)
+
+    @property
+    def type(self) -> ArrayType:
+        return self.node.results[self.result] if self.node.results else self.node.type
+
+
+class Launch(NamedTuple):
+    spec: Spec
+    inputs: list[Stored]
+    outputs: list[Stored]
+    replaceable: list[Stored]  # Inputs that an output of the same size may overwrite as the kernel runs.
+    ops: tuple[str, ...]
+    source: Source
+    on_host: bool = False
+
+
+def describe(graph: Graph, groups: list[Group], matmul_epilogues: bool) -> list[Launch]:
+    needed = {*graph.outputs, *(node for group in groups for node in group.reads)}
+    return [_launch(group, needed, matmul_epilogues) for group in groups if group.size]
+
+
+def _launch(group: Group, needed: set[Node], matmul_epilogues: bool) -> Launch:
+    call, members = group.call, group.members
+    ops = tuple(node.attrs["how"] if node.op is REDUCE else node.op.name for node in members)
+    inputs: list[Node] = []
+    if call is None or (call.op is MATMUL and matmul_epilogues):
+        written = [node for node in members if node in needed]
+        fused, inputs = _fused(group, written)
+        outputs = [Stored(node) for node in written]
+    else:
+        fused, outputs = None, [Stored(call, result) for result in range(len(call.results) or 1)]
+    replaceable = [Stored.of(node) for node in inputs if group.reads[node] == ALIGNED and node.size == group.size]
+    if call is None:
+        assert fused is not None
+        return Launch(fused, [Stored.of(node) for node in inputs], outputs, replaceable, ops, members[-1].source)
+    views = [as_view(operand) for operand in call.inputs]
+    on_host = call.op is HOST
+    name, attrs = (call.attrs["op"], call.attrs["attrs"]) if on_host else (call.op.name, tuple(call.attrs.items()))
+    operands = tuple(Strided(layout, base.dtype) for base, layout in views)
+    spec = Call(name, operands, call.results or (call.type,), attrs, fused)
+    arguments = [Stored.of(node) for node in (*(base for base, _ in views), *inputs)]
+    return Launch(spec, arguments, outputs, replaceable, (name,) if on_host else ops, call.source, on_host)
+
+
+def _fused(group: Group, written: list[Node]) -> tuple[Fused, list[Node]]:
+    """Numbers the terms in the order of a walk from the outputs, which depends on structure alone."""
+    numbers: dict[Node, int] = {}
+    terms: list[Term] = []
+    inputs: list[Node] = []
+    pending = written[::-1]
+    while pending:
+        node = pending[-1]
+        is_leaf = node in group.reads or node is group.call
+        if not is_leaf and (missing := [operand for operand in node.inputs if operand not in numbers]):
+            pending += missing[::-1]
+            continue
+        if pending.pop() in numbers:
+            continue
+        numbers[node] = len(terms)
+        if node is group.call:
+            terms.append(Term("product", (), node.dtype, node.size))
+        elif is_leaf:
+            terms.append(Term("load", (), node.dtype, node.size, len(inputs)))
+            inputs.append(node)
+        else:
+            name = node.attrs["how"] if node.op is REDUCE else node.op.name
+            terms.append(Term(name, tuple(numbers[x] for x in node.inputs), node.dtype, node.size, _attr(node)))
+    return Fused(tuple(terms), tuple(numbers[node] for node in written), group.size, group.space), inputs
+
+
+def _attr(node: Node) -> Any:
+    if node.op is VIEW:
+        return node.attrs["layout"]
+    if node.op is CONSTANT:
+        return node.attrs["bits"]
+    if node.op is TAKE or node.op is CONCAT:
+        axis, first = node.attrs["axis"], node.inputs[0]
+        extents = first.shape[axis] if node.op is TAKE else tuple(part.shape[axis] for part in node.inputs)
+        return extents, math.prod(first.shape[axis + 1 :])
+    return node.attrs.get("word")

@@ -1,0 +1,212 @@
+"""Groups the nodes of a legal graph into kernels.
+
+Going backwards, each node joins the first kernel that reads it if it can be computed there in step. Going forwards,
+a kernel then joins the last one that it reads from, or a sibling, if they walk the same elements.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from parigrad.compiler.graph import Graph
+from parigrad.compiler.legalize import is_free
+from parigrad.compiler.lowered import REDUCE, VIEW
+from parigrad.compiler.target import Target
+from parigrad.kernels.specs import Space
+from parigrad.ops.indexing import TAKE
+from parigrad.ops.matmul import MATMUL
+from parigrad.ops.registry import Node
+from parigrad.ops.sources import PLACEHOLDER, RESULT
+from parigrad.ops.views import CONCAT
+
+# How a kernel reads a node. Any other value names one path of views, by which each element is read at most once.
+ALIGNED = "aligned"  # In the kernel's own order: element for element, or one element for each row.
+STORED = "stored"  # In a way that needs the node in memory.
+
+_MOST_MEMBERS = 96
+_MOST_INPUTS = 40
+
+
+@dataclass(eq=False)
+class Group:
+    """One kernel. `size` counts the elements that it walks; for a column reduction, those of the result."""
+
+    position: int
+    size: int
+    calls_after: int
+    call: Node | None = None
+    space: Space | None = None
+    members: list[Node] = field(default_factory=list)
+    reads: dict[Node, Hashable] = field(default_factory=dict)
+
+    @property
+    def is_map(self) -> bool:
+        return self.space is None and self.call is None
+
+    @property
+    def has_rows(self) -> bool:
+        return self.space is not None and self.space.inner == 1
+
+
+def _is_call(node: Node) -> bool:
+    return node.op.kind in ("composite", "opaque")
+
+
+def _note(accesses: dict, key: object, access: Hashable) -> None:  # type: ignore[type-arg]
+    accesses[key] = access if accesses.get(key, access) == access else STORED
+
+
+def fuse(graph: Graph, target: Target) -> list[Group]:
+    """The kernels in the order in which they run, each with its members in order and what it `reads` from memory."""
+    return _merge_forwards(_Backwards(graph, target).run(), target)
+
+
+class _Backwards:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.nodes, self.outputs, self.target = graph.nodes(), set(graph.outputs), target
+        self.readers: dict[Node, dict[Group, Hashable]] = {node: {} for node in self.nodes}
+        self.groups: list[Group] = []
+        self.calls = 0
+        self.paths: dict[Hashable, int] = {}
+        self.row_spaces: dict[Node, Space] = {}  # For values with one element for each row of a reduction.
+        for node in self.nodes:
+            if node.op is REDUCE and node.attrs["space"].inner == 1:
+                self.row_spaces[node] = node.attrs["space"]
+            elif node.op is VIEW or node.op.kind == "elementwise":
+                for operand in node.inputs:
+                    if operand in self.row_spaces and operand.size == node.size:
+                        self.row_spaces[node] = self.row_spaces[operand]
+
+    def run(self) -> list[Group]:
+        for position in reversed(range(len(self.nodes))):
+            node = self.nodes[position]
+            readers = self.readers[node]
+            if is_free(node):
+                for group, access in readers.items():
+                    del group.reads[node]
+                    self._read_inputs(node, group, access)
+            elif node.op is not PLACEHOLDER and node.op is not RESULT:
+                group = min(readers, key=lambda reader: reader.position, default=None)
+                if group is not None and self._join(node, group, readers):
+                    access = group.reads.pop(node)
+                else:
+                    group, access = self._start(node, position), ALIGNED
+                group.members.append(node)
+                self.calls += _is_call(node)
+                self._read_inputs(node, group, access)
+        for group in self.groups:
+            group.members.reverse()
+        return self.groups[::-1]
+
+    def _start(self, node: Node, position: int) -> Group:
+        group = Group(position, node.size, self.calls, node if _is_call(node) else None)
+        if node.op is REDUCE:
+            self._take_space(group, node.attrs["space"])
+        self.groups.append(group)
+        return group
+
+    @staticmethod
+    def _take_space(group: Group, space: Space) -> None:
+        group.space, group.size = space, space.outer * (space.length if space.inner == 1 else space.inner)
+
+    def _join(self, node: Node, group: Group, readers: dict[Group, Hashable]) -> bool:
+        access = readers[group]
+        if (
+            access == STORED
+            or len(group.members) >= _MOST_MEMBERS
+            or len(group.reads) + len(node.inputs) > _MOST_INPUTS
+        ):
+            return False
+        if node.op is not REDUCE and not _is_call(node):
+            if access != ALIGNED:
+                return len(readers) == 1 and node not in self.outputs
+            if node.size == group.size:
+                return True
+            if group.has_rows:
+                assert group.space is not None
+                return node.size == group.space.outer and self._shares_rows(node, group, readers)
+            return node in self.row_spaces and self._join_rows(node, group, self.row_spaces[node], readers)
+        # Work that frees a large input does not wait behind a matmul.
+        if access != ALIGNED or group.calls_after != self.calls:
+            return False
+        if node.op is MATMUL:
+            if self.target.matmul_epilogues and group.is_map and node.size == group.size:
+                group.call = node
+            return group.call is node
+        if node.op is not REDUCE:
+            return False
+        space = node.attrs["space"]
+        if group.is_map and node.size == group.size:
+            self._take_space(group, space)
+            return True
+        return group.space == space or (space.inner == 1 and self._join_rows(node, group, space, readers))
+
+    def _join_rows(self, node: Node, group: Group, space: Space, readers: dict[Group, Hashable]) -> bool:
+        if group.is_map and group.size == space.outer * space.length and self._shares_rows(node, group, readers):
+            self._take_space(group, space)
+            return True
+        return False
+
+    @staticmethod
+    def _shares_rows(node: Node, group: Group, readers: dict[Group, Hashable]) -> bool:
+        # A scalar that many kernels read, such as a clipping factor, gets its own, or they could not run together.
+        return node.size > 1 or len(readers) == 1
+
+    def _read_inputs(self, node: Node, group: Group, access: Hashable) -> None:
+        for position, operand in enumerate(node.inputs):
+            passed = self._passed_on(node, position, access)
+            _note(self.readers[operand], group, passed)
+            _note(group.reads, operand, passed)
+
+    def _passed_on(self, node: Node, position: int, access: Hashable) -> Hashable:
+        if access == STORED or _is_call(node) or (node.op is TAKE and position == 0):
+            return STORED
+        if node.op is VIEW:
+            layout, size = node.attrs["layout"], node.inputs[0].size
+            if layout.is_whole(size) or (access == ALIGNED and layout.is_aligned(size)):
+                return access
+            return STORED if layout.repeats else self.paths.setdefault((access, layout), len(self.paths))
+        if node.op is TAKE or node.op is CONCAT:
+            return self.paths.setdefault((access, node, position), len(self.paths))
+        if node.op is REDUCE and node.attrs["space"].inner > 1:
+            return self.paths.setdefault(node.attrs["space"], len(self.paths))
+        return access
+
+
+def _merge_forwards(groups: list[Group], target: Target) -> list[Group]:
+    home: dict[Node, Group] = {}
+    siblings: dict[tuple[Space, Node], Group] = {}
+    kept: list[Group] = []
+    for group in groups:
+        producers = [
+            home[made] for node in group.reads if (made := node.inputs[0] if node.op is RESULT else node) in home
+        ]
+        latest = max(producers, key=lambda producer: producer.position, default=None)
+        choices = [latest] if latest is not None else []
+        if group.space is not None and not group.has_rows:
+            choices = [siblings[key] for node in group.reads if (key := (group.space, node)) in siblings]
+            choices = [choice for choice in choices if latest is None or latest.position < choice.position]
+        host = next((choice for choice in choices if _can_absorb(choice, group, home, target)), None)
+        if host is None:
+            kept.append(host := group)
+        else:
+            host.members += group.members
+            host.space = host.space or group.space
+            for node, access in group.reads.items():
+                if home.get(node) is not host:
+                    _note(host.reads, node, access)
+        home.update(dict.fromkeys(group.members, host))
+        if host.space is not None:
+            siblings.update({(host.space, node): host for node in group.reads})
+    return kept
+
+
+def _can_absorb(host: Group, group: Group, home: dict[Node, Group], target: Target) -> bool:
+    if group.call is not None or host.size != group.size:
+        return False
+    if host.call is not None and not (host.call.op is MATMUL and target.matmul_epilogues and group.is_map):
+        return False
+    if not (group.is_map or host.space == group.space or (host.is_map and group.has_rows)):
+        return False
+    if len(host.members) + len(group.members) > _MOST_MEMBERS or len(host.reads) + len(group.reads) > _MOST_INPUTS:
+        return False
+    return all(access == ALIGNED for node, access in group.reads.items() if home.get(node) is host)

@@ -1,0 +1,46 @@
+"""A closed graph, as the passes take and give it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from parigrad.core.modes import using_mode
+from parigrad.core.node import ancestors
+from parigrad.ops.registry import Node
+from parigrad.ops.sources import RESULT
+
+
+class Graph(NamedTuple):
+    """`inputs` are placeholders, and no node holds a buffer."""
+
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+
+    def nodes(self) -> list[Node]:
+        return ancestors(self.outputs)
+
+
+Mapped = Node | tuple[Node, ...]
+
+
+def copy_node(node: Node, inputs: Sequence[Node]) -> Node:
+    fresh = Node(node.op, tuple(inputs), node.attrs, node.shape, node.dtype, node.device)
+    fresh.results = node.results
+    return fresh
+
+
+def rebuild(graph: Graph, visit: Callable[[Node, list[Node]], Mapped]) -> Graph:
+    """Maps each node, given its mapped inputs. A node with several results may map to a tuple of nodes.
+
+    New nodes keep the source line, and the place in the order, of the node that they stand for.
+    """
+    mapped: dict[Node, Mapped] = {node: node for node in graph.inputs}
+    for node in graph.nodes():
+        if node in mapped:
+            continue
+        inputs = [mapped[operand] for operand in node.inputs]
+        if node.op is RESULT and isinstance(inputs[0], tuple):
+            mapped[node] = inputs[0][node.attrs["index"]]
+            continue
+        with using_mode("source", node.source):
+            mapped[node] = visit(node, inputs)  # type: ignore[arg-type]
+    return Graph(graph.inputs, [mapped[node] for node in graph.outputs])  # type: ignore[misc]

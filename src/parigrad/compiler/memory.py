@@ -1,0 +1,103 @@
+"""Places every stored array: in the caller's buffers, over an input that is no longer needed, or in the arena."""
+
+import bisect
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from parigrad.compiler.describe import Launch, Stored
+from parigrad.core.shapes import round_up
+
+ALIGNMENT = 256
+ARENA = -1
+
+
+class Address(NamedTuple):
+    slot: int  # Numbers the plan's inputs and then its outputs, or is `ARENA`.
+    offset: int = 0
+
+
+class _Arena:
+    """Best-fit allocation. Free spans are few, since neighbours are joined."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.free: list[tuple[int, int]] = []
+
+    def take(self, nbytes: int) -> int:
+        fitting = [(end - start, index) for index, (start, end) in enumerate(self.free) if end - start >= nbytes]
+        if fitting:
+            index = min(fitting)[1]
+            start, end = self.free[index]
+            self.free[index : index + 1] = [(start + nbytes, end)] if start + nbytes < end else []
+            return start
+        start = self.free.pop()[0] if self.free and self.free[-1][1] == self.size else self.size
+        self.size = start + nbytes
+        return start
+
+    def give(self, start: int, nbytes: int) -> None:
+        end = start + nbytes
+        index = bisect.bisect(self.free, (start, end))
+        if index < len(self.free) and self.free[index][0] == end:
+            end = self.free.pop(index)[1]
+        if index and self.free[index - 1][1] == start:
+            index -= 1
+            start = self.free.pop(index)[0]
+        self.free.insert(index, (start, end))
+
+
+def _last_readers(steps: Sequence[Sequence[Launch]]) -> dict[Stored, tuple[int, int]]:
+    """For each array, the last step that reads it, and how many of that step's launches do."""
+    last: dict[Stored, tuple[int, int]] = {}
+    for position, step in enumerate(steps):
+        for stored, count in Counter(stored for launch in step for stored in set(launch.inputs)).items():
+            last[stored] = position, count
+    return last
+
+
+def _can_overwrite(
+    old: Stored, new: Stored, launch: Launch, position: int, last: dict[Stored, tuple[int, int]]
+) -> bool:
+    if old not in launch.inputs:
+        return last.get(old, (-1, 0))[0] < position
+    same_elements = math.prod(old.type.shape) == math.prod(new.type.shape) and old.type.nbytes == new.type.nbytes
+    return last[old] == (position, 1) and old in launch.replaceable and same_elements
+
+
+def blocked_updates(steps: Sequence[Sequence[Launch]], replaces: dict[Stored, Stored]) -> set[Stored]:
+    """New state that is ready while the old is still needed, and so must be copied into place at the end."""
+    last = _last_readers(steps)
+    return {
+        stored
+        for position, step in enumerate(steps)
+        for launch in step
+        for stored in launch.outputs
+        if stored in replaces and not _can_overwrite(replaces[stored], stored, launch, position, last)
+    }
+
+
+def place(steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address]) -> tuple[dict[Stored, Address], int]:
+    """Every array's address, and the size of the arena."""
+    addresses, arena, last = dict(fixed), _Arena(), _last_readers(steps)
+    for position, step in enumerate(steps):
+        touched = dict.fromkeys(stored for launch in step for stored in (*launch.inputs, *launch.outputs))
+        ending = {
+            stored: None for stored in touched if stored not in fixed and last.get(stored, (-1, 0))[0] <= position
+        }
+        for launch in step:
+            for new in launch.outputs:
+                if new in fixed:
+                    continue
+                spare = (
+                    x for x in launch.replaceable if x in ending and _can_overwrite(x, new, launch, position, last)
+                )
+                if (old := next(spare, None)) is not None:
+                    addresses[new] = addresses[old]
+                    del ending[old]
+                else:
+                    addresses[new] = Address(ARENA, arena.take(round_up(new.type.nbytes, ALIGNMENT)))
+        for stored in ending:
+            if stored.type.nbytes:
+                arena.give(addresses[stored].offset, round_up(stored.type.nbytes, ALIGNMENT))
+    return addresses, arena.size

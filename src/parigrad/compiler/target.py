@@ -1,0 +1,14 @@
+"""What a back end tells the compiler about itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from parigrad.kernels.layout import Layout
+from parigrad.ops.registry import Node
+
+
+@dataclass(frozen=True)
+class Target:
+    claims: Callable[[Node], bool]  # Whether it has a kernel of its own for this composite or opaque node.
+    reads_layout: Callable[[Node, int, Layout], bool]  # Whether that kernel takes this operand so; else it is copied.
+    matmul_epilogues: bool  # Whether any elementwise ops can follow a matmul in its kernel; else only a bias can.

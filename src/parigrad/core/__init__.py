@@ -1,0 +1,1 @@
+"""Dtypes, devices, the graph node, trees and errors."""

@@ -1,0 +1,41 @@
+"""Device names."""
+
+import re
+
+from parigrad.core.errors import DeviceError
+
+
+class Device(str):
+    """A device, such as `cpu` or `cuda:1`. There is one object for each, and it equals its names."""
+
+    kind: str
+    ordinal: int
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is str and other in (str(self), f"{self.kind}:{self.ordinal}"))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        return as_device, (str(self),)
+
+
+_DEVICES: dict[tuple[str, int], Device] = {}
+
+
+def as_device(name: str) -> Device:
+    if isinstance(name, Device):
+        return name
+    match = re.fullmatch(r"([a-z]+)(?::(\d+))?", name) if isinstance(name, str) else None
+    if match is None:
+        raise DeviceError(f"{name!r} is not a device name. Use 'cpu' or 'cuda', with an optional index: 'cuda:1'.")
+    kind, ordinal = match[1], int(match[2] or 0)
+    device = Device(f"{kind}:{ordinal}" if ordinal else kind)
+    device.kind, device.ordinal = kind, ordinal
+    return _DEVICES.setdefault((kind, ordinal), device)
+
+
+CPU = as_device("cpu")

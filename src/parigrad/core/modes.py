@@ -1,0 +1,58 @@
+"""The settings of one thread that bind when an op is recorded."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, TypeAlias
+
+from parigrad.core.devices import Device
+from parigrad.core.dtypes import DType
+
+Source: TypeAlias = tuple[str, int]
+
+
+class _Modes(threading.local):
+    device: Device | None = None
+    autocast: DType | None = None
+    matmul_precision: str = "highest"
+    source: Source | None = None  # Set while ops are made on behalf of an earlier line, as in a derivative.
+
+    def signature(self) -> tuple[object, ...]:
+        return self.device, str(self.autocast) if self.autocast is not None else None, self.matmul_precision
+
+
+modes = _Modes()
+
+
+@contextmanager
+def using_mode(name: str, value: Any) -> Iterator[None]:
+    previous = getattr(modes, name)
+    setattr(modes, name, value)
+    try:
+        yield
+    finally:
+        setattr(modes, name, previous)
+
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MODELS = _PACKAGE + "models" + os.sep
+_is_library: dict[str, bool] = {}
+
+
+def user_source() -> Source:
+    """The innermost line of the user's code. The bundled models count as such."""
+    if (source := modes.source) is not None:
+        return source
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        library = _is_library.get(file)
+        if library is None:
+            library = _is_library[file] = file.startswith(_PACKAGE) and not file.startswith(_MODELS)
+        if not library:
+            return file, frame.f_lineno
+        frame = frame.f_back
+    return "<unknown>", 0

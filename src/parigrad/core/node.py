@@ -1,0 +1,103 @@
+"""The graph node, and the tapes on which open transforms hear of new nodes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from parigrad.core.devices import Device
+from parigrad.core.dtypes import DType
+from parigrad.core.modes import Source, user_source
+from parigrad.core.shapes import Shape
+
+
+class ArrayType(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+class Tape:
+    """Every node that depends on a transform's arguments, with its inputs, in the order of making.
+
+    Evaluation makes a node let go of its inputs; the tape keeps them for as long as the transform needs them.
+    """
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[Any, tuple[Any, ...]]] = []
+        self.is_open = True
+
+    def close(self) -> list[tuple[Any, tuple[Any, ...]]]:
+        """Hands the entries over. Nodes point at their tapes, so entries left here would form cycles."""
+        entries, self.entries, self.is_open = self.entries, [], False
+        return entries
+
+
+OpT = TypeVar("OpT")
+_serials = itertools.count()
+
+
+class GraphNode(Generic[OpT]):
+    """One application of an op. Its meaning never changes; once evaluated it holds a buffer in place of inputs.
+
+    An op with several results makes one node with `results` set, from which `result` nodes pick.
+    """
+
+    __slots__ = (
+        "op", "inputs", "attrs", "shape", "dtype", "device", "results", "source", "serial", "buffer", "tapes",
+    )  # fmt: skip
+
+    def __init__(
+        self, op: OpT, inputs: tuple[Any, ...], attrs: dict[str, Any], shape: Shape, dtype: DType, device: Device
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.attrs = attrs
+        self.shape = shape
+        self.dtype = dtype
+        self.device = device
+        self.results: tuple[ArrayType, ...] = ()
+        self.source: Source = user_source()
+        self.serial = next(_serials)
+        self.buffer: Any = None
+        self.tapes: tuple[Tape, ...] = ()
+        for node in inputs:
+            for tape in node.tapes:
+                if tape.is_open and tape not in self.tapes:
+                    self.tapes += (tape,)
+                    tape.entries.append((self, inputs))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def type(self) -> ArrayType:
+        return ArrayType(self.shape, self.dtype)
+
+
+NodeT = TypeVar("NodeT", bound=GraphNode[Any])
+
+
+def ancestors(roots: Iterable[NodeT]) -> list[NodeT]:
+    """The roots and all that they depend on, in the order of making, which puts inputs first."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        for node in pending.pop().inputs:
+            if node not in seen:
+                seen.add(node)
+                pending.append(node)
+    return sorted(seen, key=lambda node: node.serial)

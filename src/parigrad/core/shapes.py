@@ -1,0 +1,80 @@
+"""Checks and arithmetic on shapes and axes."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from parigrad.core.errors import DTypeError, ShapeError
+
+Shape: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def as_integers(value: Any, what: str) -> tuple[int, ...]:
+    try:
+        if isinstance(value, tuple | list | range):
+            return tuple(operator.index(item) for item in value)
+        return (operator.index(value),)
+    except TypeError:
+        raise DTypeError(f"{what} must be an integer or a tuple of integers, not {value!r}.") from None
+
+
+def as_shape(value: Any) -> Shape:
+    shape = as_integers(value, "a shape")
+    if any(extent < 0 for extent in shape):
+        raise ShapeError(f"shape {shape} has a negative extent. Use extents of 0 or more.")
+    return shape
+
+
+def as_axis(axis: int, rank: int) -> int:
+    (axis,) = as_integers(axis, "an axis")
+    if not -rank <= axis < rank:
+        cure = f"Use an axis from {-rank} to {rank - 1}." if rank else "Reshape it to have one."
+        raise ShapeError(f"axis {axis} is out of range for an array with {rank} axes. {cure}")
+    return axis % rank
+
+
+def as_axes(axes: Axes, rank: int) -> tuple[int, ...]:
+    """Non-negative axes, in the order given. `None` means all."""
+    if axes is None:
+        return tuple(range(rank))
+    result = tuple(as_axis(axis, rank) for axis in as_integers(axes, "axis"))
+    if len(set(result)) != len(result):
+        raise ShapeError(f"axes {axes} name one axis twice. Give each axis once.")
+    return result
+
+
+def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape == result or not shape:
+            continue
+        rank = max(len(shape), len(result))
+        pairs = list(zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape, strict=True))
+        if any(a != b and a != 1 and b != 1 for a, b in pairs):
+            raise ShapeError(
+                f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast. "
+                "Counting from the last axis, extents must be equal or 1."
+            )
+        result = tuple(b if a == 1 else a for a, b in pairs)
+    return result
+
+
+def replaced(shape: Shape, axis: int, *extents: int) -> Shape:
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def contiguous_strides(shape: Shape) -> tuple[int, ...]:
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= extent
+    return tuple(reversed(strides))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple

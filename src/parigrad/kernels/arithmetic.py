@@ -1,0 +1,159 @@
+"""The elementwise primitives in the IR. Narrow floats are float32 values here, rounded after each op."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from parigrad.core.dtypes import (
+    NARROW_FLOATS,
+    DType,
+    bool_,
+    is_float,
+    is_integer,
+    limits,
+    uint8,
+    unsigned_like,
+    widened,
+)
+from parigrad.kernels import elementary
+from parigrad.kernels.ir import Value
+from parigrad.kernels.narrow import rounded
+from parigrad.ops.random import threefry
+
+ELEMENTARY: dict[str, Callable[[Value], Value]] = {
+    "exp": elementary.exp,
+    "log": elementary.log,
+    "tanh": elementary.tanh,
+    "erf": elementary.erf,
+    "sigmoid": elementary.sigmoid,
+}
+
+
+def _wrapping(op: str) -> Callable[..., Value]:
+    def emit(*args: Value) -> Value:
+        builder, dtype = args[0].builder, args[0].dtype
+        if is_float(dtype):
+            return builder.apply(op, *args)
+        return builder.apply(op, *(arg.bitcast(unsigned_like(dtype)) for arg in args)).bitcast(dtype)
+
+    return emit
+
+
+add, _subtract, _multiply, _negate = (_wrapping(op) for op in ("add", "sub", "mul", "neg"))
+
+
+def _ordered(op: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: a.builder.apply(op, *(x.convert(uint8) if x.dtype is bool_ else x for x in (a, b)))
+
+
+def _extreme(keeps_left: Callable[[Value, Value], Value], for_bool: str) -> Callable[[Value, Value], Value]:
+    def emit(a: Value, b: Value) -> Value:
+        if a.dtype is bool_:
+            return a.builder.apply(for_bool, a, b)
+        return (keeps_left(a, b) | a.differs(a) if is_float(a.dtype) else keeps_left(a, b)).select(a, b)
+
+    return emit
+
+
+maximum, minimum = _extreme(operator.gt, "or"), _extreme(operator.lt, "and")
+COMBINE = {"sum": add, "max": maximum, "min": minimum}
+
+
+def _floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    # Hardware traps on a zero divisor, and on the least integer over -1.
+    zero = b.equals(0)
+    if a.dtype.kind == "u":
+        safe = zero.select(1, b)
+        return zero.select(0, a // safe), a % safe
+    safe = (zero | b.equals(-1)).select(1, b)
+    quotient, remainder = a // safe, a % safe
+    inexact = remainder.differs(0) & ((remainder ^ safe) < 0)
+    quotient = b.equals(-1).select(_negate(a), _subtract(quotient, inexact.convert(a.dtype)))
+    return zero.select(0, quotient), inexact.select(add(remainder, safe), remainder)
+
+
+def _shift(left: bool) -> Callable[[Value, Value], Value]:
+    def emit(a: Value, count: Value) -> Value:
+        unsigned, most = unsigned_like(a.dtype), 8 * a.dtype.itemsize - 1
+        count = count.bitcast(unsigned)
+        if not left and a.dtype.kind == "i":
+            return a >> count.minimum(most).bitcast(a.dtype)
+        shifted = a.builder.apply("shl" if left else "shr", a.bitcast(unsigned), count & most)
+        return (count > most).select(0, shifted).bitcast(a.dtype)
+
+    return emit
+
+
+def _abs(x: Value) -> Value:
+    return x.builder.apply("abs", x) if is_float(x.dtype) else (x < 0).select(_negate(x), x)
+
+
+def _cast(x: Value, dtype: DType) -> Value:
+    if dtype is bool_:
+        return x if x.dtype is bool_ else x.differs(0)
+    if not (is_float(x.dtype) and is_integer(dtype)):
+        return x.convert(widened(dtype))
+    least, most = limits(dtype)
+    low, high = x <= float(least), x >= float(most + 1)  # Both bounds are zero or powers of two, so exact.
+    inside = (low | high | x.differs(x)).select(0, x).convert(dtype)
+    return high.select(most, low.select(least, inside))
+
+
+_EXACT: dict[str, Callable[..., Value]] = {
+    "copy": lambda x: x,
+    "where": lambda condition, a, b: condition.select(a, b),
+    "negative": _negate,
+    "abs": _abs,
+    "floor": lambda x: x.builder.apply("floor", x),
+    "round": lambda x: x.builder.apply("rint", x),
+    "maximum": maximum,
+    "minimum": minimum,
+    "less": _ordered("lt"),
+    "less_equal": _ordered("le"),
+    "equal": _ordered("eq"),
+    "not_equal": _ordered("ne"),
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "left_shift": _shift(left=True),
+    "right_shift": _shift(left=False),
+    "floor_divide": lambda a, b: _floor_divmod(a, b)[0],
+    "remainder": lambda a, b: _floor_divmod(a, b)[1],
+}
+_ROUNDING: dict[str, Callable[..., Value]] = {
+    "add": add,
+    "subtract": _subtract,
+    "multiply": _multiply,
+    "divide": operator.truediv,
+    "chain": lambda a, b: a.equals(0).select(0, a * b),
+    "sqrt": lambda x: x.builder.apply("sqrt", x),
+    **ELEMENTARY,
+}
+
+
+def has_kernel(op: str, dtype: DType) -> bool:
+    """Whether `apply_elementwise` knows this op for results of this dtype."""
+    if op in ELEMENTARY:
+        return widened(dtype).itemsize == 4
+    if op in ("floor_divide", "remainder"):
+        return is_integer(dtype)
+    return op in _EXACT or op in _ROUNDING or op in ("cast", "bitcast", "threefry")
+
+
+def apply_elementwise(op: str, args: list[Value], dtype: DType, attr: Any) -> Value:
+    if op in _EXACT:
+        return _EXACT[op](*args)
+    if op == "bitcast":
+        assert dtype not in NARROW_FLOATS
+        return args[0].bitcast(dtype)
+    if op == "threefry":
+        return threefry(args[:2], *args[2:])[attr]
+    return rounded(_cast(args[0], dtype) if op == "cast" else _ROUNDING[op](*args), dtype)
+
+
+def fold_lanes(reduction: str, value: Value) -> Value:
+    """Combines a power of two of lanes into one, by halves."""
+    while value.lanes > 1:
+        half = value.lanes // 2
+        value = COMBINE[reduction](value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+    return value

@@ -1,0 +1,135 @@
+"""Loops for fused kernels on a processor: maps, row reductions and column reductions."""
+
+from collections.abc import Callable
+
+from parigrad.core.dtypes import int64
+from parigrad.core.shapes import ceil_div
+from parigrad.kernels.arithmetic import COMBINE, fold_lanes
+from parigrad.kernels.indices import Index, divide
+from parigrad.kernels.ir import Builder, Kernel, Value
+from parigrad.kernels.specs import Fused, Space
+from parigrad.kernels.terms import Terms
+
+# The same on every processor, so that sums keep one order. LLVM splits it over narrower registers.
+LANES = 16
+_TASK_ELEMENTS = 16384  # Some microseconds of work, against a fraction of one to claim a task.
+_UNROLLED_TERMS = 400  # Short rows are unrolled, which keeps them in registers from pass to pass.
+_COLUMN_BLOCK = 1024
+_ROWS_AT_ONCE = 4
+
+
+def fused_kernel(spec: Fused) -> Kernel:
+    terms = Terms(Builder(int64), spec)
+    if spec.space is not None:
+        return _rows(terms, spec.space) if spec.space.inner == 1 else _columns(terms, spec.space)
+    run = spec.run_length()
+    if run % LANES and 4 <= run < spec.size:
+        return _rows(terms, Space(spec.size // run, run, 1))
+    return _map(terms)
+
+
+def over_block(builder: Builder, extent: int, block: Value, span: int, visit: Callable[[Index], None]) -> None:
+    """Visits block number `block` of `extent` elements in vectors, the last of which may be short."""
+    whole, tail = divmod(extent, LANES)
+    step = span // LANES
+    if whole:
+        with builder.loop(
+            block * step, (block * step + step).minimum(whole) if whole % step else block * step + step
+        ) as i:
+            visit(Index.of(i, whole) * LANES + Index.lane(LANES))
+    if tail:
+        with builder.when(extent <= span or block.equals((extent - 1) // span)):
+            visit(Index.lane(tail) + whole * LANES)
+
+
+def _map(terms: Terms) -> Kernel:
+    builder, size = terms.builder, terms.spec.size
+    over_block(builder, size, builder.task(), _TASK_ELEMENTS, lambda index: terms.store(terms.outputs, index))
+    return builder.finish("map", ceil_div(size, _TASK_ELEMENTS))
+
+
+def _rows(terms: Terms, space: Space) -> Kernel:
+    builder, spec = terms.builder, terms.spec
+    rows, length, _ = space
+    rows_per_task = min(rows, max(1, _TASK_ELEMENTS // length))
+    whole, tail = divmod(length, LANES)
+
+    def over_row(start: Index, visit: Callable[[Index], None]) -> None:
+        if whole * len(spec.terms) <= _UNROLLED_TERMS:
+            for vector in range(whole):
+                visit(start + Index.lane(LANES) + vector * LANES)
+        else:
+            with builder.loop(0, whole) as counter:
+                visit(start + Index.of(counter, whole) * LANES + Index.lane(LANES))
+        if tail:
+            visit(start + Index.lane(tail) + whole * LANES)
+
+    def reduce_row(start: Index, phase: list[int]) -> None:
+        totals = {number: builder.variable(terms.start(number, LANES)) for number in phase}
+
+        def accumulate(index: Index) -> None:
+            for number, total in totals.items():
+                value = terms.reduced_at(number, index).padded(LANES, terms.start(number, 1).attr)
+                total.set(COMBINE[spec.terms[number].op](total.get(), value))
+
+        over_row(start, accumulate)
+        terms.given |= {number: fold_lanes(spec.terms[number].op, total.get()) for number, total in totals.items()}
+
+    first = builder.task() * rows_per_task
+    with builder.loop(first, (first + rows_per_task).minimum(rows)) as counter:
+        row = Index.of(counter, rows)
+        for phase in spec.phases():
+            reduce_row(row * length, phase)
+        terms.store(terms.outputs_of_size(rows), row)
+        if full := terms.outputs_of_size(spec.size):
+            over_row(row * length, lambda index: terms.store(full, index))
+    return builder.finish("rows", ceil_div(rows, rows_per_task))
+
+
+def _columns(terms: Terms, space: Space) -> Kernel:
+    """Streams rows through running totals in scratch, which reads memory in order."""
+    builder, spec = terms.builder, terms.spec
+    outer, length, inner = space
+    (phase,) = spec.phases()
+    blocks = ceil_div(inner, _COLUMN_BLOCK)
+    span = ceil_div(inner, blocks * LANES) * LANES
+    blocks = ceil_div(inner, span)
+    slabs_per_task = min(outer, max(1, _TASK_ELEMENTS // (length * inner)))
+    slabs, block = divide(builder.task(), blocks)
+    totals = {number: builder.scratch(spec.terms[number].dtype, span) for number in phase}
+
+    def slot(column: Index) -> Value:
+        split = column.split_lane()
+        assert split is not None
+        return split[0].emit(builder) - block * span
+
+    def clear(column: Index) -> None:
+        for number, memory in totals.items():
+            builder.store(memory, slot(column), terms.start(number, column.lanes))
+
+    def accumulate(first_row: Index, count: int) -> None:
+        def visit(column: Index) -> None:
+            for number, memory in totals.items():
+                total = builder.load(memory, slot(column), column.lanes)
+                for row in range(count):
+                    value = terms.reduced_at(number, (first_row + row) * inner + column)
+                    total = COMBINE[spec.terms[number].op](total, value)
+                builder.store(memory, slot(column), total)
+
+        over_block(builder, inner, block, span, visit)
+
+    def finish(column: Index) -> None:
+        terms.given = {number: builder.load(memory, slot(column), column.lanes) for number, memory in totals.items()}
+        terms.store(terms.outputs, slab * inner + column)
+
+    with builder.loop(slabs * slabs_per_task, (slabs * slabs_per_task + slabs_per_task).minimum(outer)) as counter:
+        slab = Index.of(counter, outer)
+        over_block(builder, inner, block, span, clear)
+        groups, left = divmod(length, _ROWS_AT_ONCE)
+        if groups:
+            with builder.loop(0, groups) as group:
+                accumulate(slab * length + Index.of(group, groups) * _ROWS_AT_ONCE, _ROWS_AT_ONCE)
+        if left:
+            accumulate(slab * length + groups * _ROWS_AT_ONCE, left)
+        over_block(builder, inner, block, span, finish)
+    return builder.finish("columns", ceil_div(outer, slabs_per_task) * blocks)

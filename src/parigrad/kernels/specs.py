@@ -1,0 +1,107 @@
+"""What the compiler asks of a template. A spec is the kernel's structure alone, so equal layers share one kernel."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+from parigrad.core.dtypes import DType
+from parigrad.core.node import ArrayType
+from parigrad.kernels.layout import Layout
+
+REDUCTIONS = ("sum", "max", "min")
+
+
+class Term(NamedTuple):
+    """One op of a fused kernel: a function from a flat index below `size` to a value. `args` number earlier terms.
+
+    Besides elementwise ops and reductions there are: `load` (attr: the input's number), `constant` (its bits), `iota`,
+    `view` (a layout), `take` ((extent, inner)), `concat` ((extents, inner)) and `product` (a matmul's result).
+    """
+
+    op: str
+    args: tuple[int, ...]
+    dtype: DType
+    size: int
+    attr: Any = None
+
+
+class Space(NamedTuple):
+    """Elements as [outer, length, inner], reduced along the middle."""
+
+    outer: int
+    length: int
+    inner: int
+
+
+class Fused(NamedTuple):
+    """Elementwise ops, views and reductions in one kernel. Its arguments are the inputs, then the outputs."""
+
+    terms: tuple[Term, ...]
+    outputs: tuple[int, ...]
+    size: int
+    space: Space | None
+
+    @property
+    def input_dtypes(self) -> list[DType]:
+        return [term.dtype for term in self.terms if term.op == "load"]
+
+    @property
+    def largest(self) -> int:
+        return max(term.size for term in self.terms)
+
+    def phases(self) -> list[list[int]]:
+        """The reductions, grouped so that each needs only those of earlier groups."""
+        depths: list[int] = []
+        phases: dict[int, list[int]] = {}
+        for number, term in enumerate(self.terms):
+            depths.append(max((depths[arg] for arg in term.args), default=0) + (term.op in REDUCTIONS))
+            if term.op in REDUCTIONS:
+                phases.setdefault(depths[-1], []).append(number)
+        return [phases[depth] for depth in sorted(phases)]
+
+    def run_length(self) -> int:
+        """A number of elements that, taken from a multiple of it, no view or seam breaks up."""
+        length = self.size
+        for term in self.terms:
+            if term.op == "view" and len(runs := term.attr.runs()) > 1:
+                length = math.gcd(length, runs[-1][0])
+            elif term.op == "take":
+                length = math.gcd(length, term.attr[1])
+            elif term.op == "concat":
+                length = math.gcd(length, *(extent * term.attr[1] for extent in term.attr[0]))
+        return length
+
+
+class Strided(NamedTuple):
+    layout: Layout
+    dtype: DType
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+
+class Call(NamedTuple):
+    """An op with a template or a library call of its own. Its arguments are the operands, then the results.
+
+    A matmul may have an epilogue, whose inputs and outputs then stand in place of the results.
+    """
+
+    op: str
+    operands: tuple[Strided, ...]
+    results: tuple[ArrayType, ...]
+    attrs: tuple[tuple[str, Any], ...]
+    epilogue: Fused | None = None
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        return dict(self.attrs).get(name, default)
+
+    @property
+    def largest(self) -> int:
+        reaches = [
+            layout.offset + sum(n * abs(stride) for n, stride in zip(layout.shape, layout.strides, strict=True))
+            for layout, _ in self.operands
+        ]
+        return max(*reaches, *(math.prod(result.shape) for result in self.results))
+
+
+Spec: TypeAlias = Fused | Call

@@ -1,0 +1,84 @@
+"""The reduction primitives. They keep the reduced axes, with extent 1."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parigrad.core.dtypes import ALL_DTYPES, NUMBERS, DType, Scalar, int64, is_float, limits
+from parigrad.core.errors import ShapeError
+from parigrad.core.shapes import Shape
+from parigrad.ops.elementwise import WHERE
+from parigrad.ops.registry import Node, Op, check_dtype, define_op
+from parigrad.ops.samples import edge_pairs, sample, values
+from parigrad.ops.sources import positions
+
+_SAMPLES = [
+    sample(values(5, 37), axes=(1,)),
+    sample(values(37, 21), axes=(0,)),
+    sample(values(3, 4, 5, 6), axes=(0, 2)),
+    sample(values(2, 9, 32), axes=(1,)),
+    sample(values(0, 3), axes=(1,)),
+    sample(values(20011), axes=(0,), smooth=False),
+    sample(values(1031, 24), axes=(0,), smooth=False),
+    sample(values(70, 5000), axes=(1,), smooth=False),
+]
+
+
+def identity(name: str, dtype: DType) -> Scalar:
+    """The value that leaves the other operand of this reduction unchanged."""
+    return {"sum": 0, "max": limits(dtype)[0], "min": limits(dtype)[1]}[name]
+
+
+def _define(name: str, reference: Callable[..., Any], dtypes: tuple[DType, ...], **rules: Any) -> Op:
+    def type_rule(x: Node, axes: tuple[int, ...]) -> tuple[Shape, DType]:
+        check_dtype(name, x.dtype, dtypes)
+        if name != "sum" and any(x.shape[axis] == 0 for axis in axes):
+            raise ShapeError(f"{name}: shape {x.shape} is empty along axes {axes}. Reduce at least one element.")
+        return tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape)), x.dtype
+
+    return define_op(name, "reduce", type_rule, reference=reference, dtypes=dtypes, **rules)
+
+
+def _share_among_extremes(grad: Node, out: Node, x: Node, axes: tuple[int, ...]) -> tuple[Node]:
+    chosen = x.equals(out)
+    count = chosen.astype(grad.wide().dtype).sum(axes, keepdims=True)
+    return (WHERE(chosen, (grad.wide() / count).astype(x.dtype), 0),)
+
+
+SUM = _define(
+    "sum",
+    lambda x, axes: x.sum(axes, keepdims=True, dtype=x.dtype),
+    NUMBERS,
+    vjp=lambda grad, out, x, axes: (grad.broadcast_to(x.shape),),
+    samples=[*_SAMPLES, sample(values(0, 3), axes=(0,))],
+    accuracy="accumulated",
+)
+_EXTREMES = [*_SAMPLES, *(sample(edge_pairs(0), axes=(axis,), smooth=False) for axis in (0, 1))]
+MAX = _define(
+    "max", lambda x, axes: x.max(axes, keepdims=True), ALL_DTYPES, vjp=_share_among_extremes, samples=_EXTREMES
+)
+MIN = _define(
+    "min", lambda x, axes: x.min(axes, keepdims=True), ALL_DTYPES, vjp=_share_among_extremes, samples=_EXTREMES
+)
+
+
+def _arg_extreme_twin(x: Node, axis: int, extreme: str) -> Node:
+    chosen = x.equals(x.reduce(extreme, axis, keepdims=True))
+    if is_float(x.dtype):
+        chosen = chosen | x.differs(x)  # With a NaN present nothing equals the extreme, so the first NaN wins.
+    return WHERE(chosen, positions(x.shape, axis, x.device), x.shape[axis]).reduce("min", axis, keepdims=True)
+
+
+ARG_EXTREME = define_op(
+    "arg_extreme",
+    "composite",
+    lambda x, axis, extreme: (MAX.type_rule(x, (axis,))[0], int64),
+    reference=lambda x, axis, extreme: getattr(np, f"arg{extreme}")(x, axis, keepdims=True),
+    twin=_arg_extreme_twin,
+    samples=[
+        sample(values(5, 37), axis=1, extreme="max"),
+        sample(values(37, 5), axis=0, extreme="min"),
+        sample(edge_pairs(0), axis=1, extreme="max"),
+    ],
+)

@@ -1,0 +1,147 @@
+"""Ops that only rearrange elements. They become index arithmetic in the kernel that reads them."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from parigrad.core.dtypes import DType, Scalar
+from parigrad.core.errors import ShapeError
+from parigrad.core.shapes import Shape, replaced
+from parigrad.ops.registry import Node, define_op
+from parigrad.ops.samples import sample, values
+
+_MOST_CONCAT_INPUTS = 16  # One kernel reads them all, and a kernel's arguments are limited.
+
+
+def _reshape_type(x: Node, shape: Shape) -> tuple[Shape, DType]:
+    if math.prod(shape) != x.size:
+        raise ShapeError(f"reshape: cannot turn {x.shape} into {shape}. Give a shape of {x.size} elements.")
+    return shape, x.dtype
+
+
+RESHAPE = define_op(
+    "reshape",
+    "view",
+    _reshape_type,
+    reference=lambda x, shape: x.reshape(shape),
+    vjp=lambda grad, out, x, shape: (grad.reshape(x.shape),),
+    samples=[sample(values(2, 6), shape=(3, 4)), sample(values(1), shape=()), sample(values(0, 3), shape=(3, 0))],
+)
+PERMUTE = define_op(
+    "permute",
+    "view",
+    lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
+    reference=lambda x, axes: x.transpose(axes),
+    vjp=lambda grad, out, x, axes: (grad.permute(*(axes.index(axis) for axis in range(x.ndim))),),
+    samples=[sample(values(19, 35), axes=(1, 0)), sample(values(2, 3, 4, 16), axes=(2, 0, 1, 3))],
+)
+
+
+def _broadcast_type(x: Node, shape: Shape) -> tuple[Shape, DType]:
+    if x.ndim > len(shape) or any(a not in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ShapeError(f"cannot broadcast {x.shape} to {shape}. Only extents of 1 and new leading axes can grow.")
+    return shape, x.dtype
+
+
+def sum_to(x: Node, shape: Shape) -> Node:
+    """Sums over the axes along which `shape` was broadcast."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum([axis for axis in range(x.ndim) if padded[axis] != x.shape[axis]], keepdims=True).reshape(shape)
+
+
+BROADCAST = define_op(
+    "broadcast",
+    "view",
+    _broadcast_type,
+    reference=lambda x, shape: np.broadcast_to(x, shape),
+    vjp=lambda grad, out, x, shape: (sum_to(grad, x.shape),),
+    samples=[sample(values(3, 1), shape=(2, 3, 21)), sample(values(), shape=(5,)), sample(values(1), shape=(0,))],
+)
+
+
+def pad(x: Node, axis: int, before: int, after: int, fill: Scalar = 0) -> Node:
+    left, right = (x.filled(fill, replaced(x.shape, axis, extent)) for extent in (before, after))
+    return concat([left, x, right], axis)
+
+
+def unslice(x: Node, extent: int, axis: int, start: int, step: int) -> Node:
+    """Zeros of the given extent along `axis`, with `x` where a slice of that start and step would read."""
+    length = x.shape[axis]
+    if length == 0:
+        return x.filled(0, replaced(x.shape, axis, extent))
+    if step < 0:
+        x, start, step = x.narrow(axis, length - 1, length, -1), start + (length - 1) * step, -step
+    span = (length - 1) * step + 1
+    if step > 1:
+        spaced = pad(x.reshape(replaced(x.shape, axis, length, 1)), axis + 1, 0, step - 1)
+        x = spaced.reshape(replaced(x.shape, axis, length * step)).narrow(axis, 0, span)
+    return pad(x, axis, start, extent - start - span)
+
+
+SLICE = define_op(
+    "slice",
+    "view",
+    lambda x, axis, start, length, step: (replaced(x.shape, axis, length), x.dtype),
+    reference=lambda x, axis, start, length, step: x.take(start + step * np.arange(length), axis),
+    vjp=lambda grad, out, x, axis, start, length, step: (unslice(grad, x.shape[axis], axis, start, step),),
+    samples=[
+        sample(values(4, 40), axis=1, start=3, length=33, step=1),
+        sample(values(4, 40), axis=1, start=38, length=13, step=-3),
+        sample(values(7, 16), axis=0, start=1, length=3, step=2),
+        sample(values(7), axis=0, start=0, length=0, step=1),
+    ],
+)
+
+
+def _concat_type(*parts: Node, axis: int) -> tuple[Shape, DType]:
+    return replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype
+
+
+def _split_twin(x: Node, axis: int, sizes: Sequence[int]) -> tuple[Node, ...]:
+    starts = itertools.accumulate(sizes, initial=0)
+    return tuple(x.narrow(axis, start, size) for start, size in zip(starts, sizes, strict=False))
+
+
+CONCAT = define_op(
+    "concat",
+    "index",
+    _concat_type,
+    reference=lambda *parts, axis: np.concatenate(parts, axis),
+    vjp=lambda grad, out, *parts, axis: _split_twin(grad, axis, [part.shape[axis] for part in parts]),
+    samples=[
+        sample(values(2, 3), values(2, 20), values(2, 1), axis=1),
+        sample(values(3, 32), values(3, 16), axis=1),
+        sample(values(2, 17), values(3, 17), axis=0),
+    ],
+)
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    first = parts[0]
+    for part in parts:
+        if part.ndim != first.ndim or replaced(part.shape, axis) != replaced(first.shape, axis):
+            raise ShapeError(f"concat: shapes {first.shape} and {part.shape} must agree on every axis but {axis}.")
+    parts = [part for part in parts if part.shape[axis]] or [first]
+    while len(parts) > 1:
+        runs = [parts[start : start + _MOST_CONCAT_INPUTS] for start in range(0, len(parts), _MOST_CONCAT_INPUTS)]
+        parts = [CONCAT(*run, axis=axis) if len(run) > 1 else run[0] for run in runs]
+    return parts[0]
+
+
+def _split_vjp(grads: Sequence[Node | None], outs: Sequence[Node], x: Node, axis: int, **_: Any) -> tuple[Node]:
+    return (concat([out.filled(0) if grad is None else grad for grad, out in zip(grads, outs, strict=True)], axis),)
+
+
+# Slices would do, but their derivative is a sum of padded arrays, where this is one concatenation.
+SPLIT = define_op(
+    "split",
+    "composite",
+    lambda x, axis, sizes: [(replaced(x.shape, axis, size), x.dtype) for size in sizes],
+    reference=lambda x, axis, sizes: tuple(np.split(x, np.cumsum(sizes)[:-1], axis)),
+    vjp=_split_vjp,
+    twin=_split_twin,
+    samples=[sample(values(3, 24), axis=1, sizes=(16, 0, 8))],
+)

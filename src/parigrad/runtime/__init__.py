@@ -1,0 +1,1 @@
+"""Evaluation: from lazy nodes to plans, and from plans to work in a device's queue."""

@@ -1,0 +1,161 @@
+"""Evaluates lazy nodes, and moves values between the host and devices."""
+
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from parigrad.backends import backend_for
+from parigrad.backends.base import Buffer
+from parigrad.compiler.plan import make_plan
+from parigrad.core.devices import CPU, Device
+from parigrad.core.dtypes import as_dtype
+from parigrad.core.errors import TraceError
+from parigrad.core.modes import user_source
+from parigrad.core.node import ArrayType, ancestors
+from parigrad.ops.elementwise import COPY, STOP_GRADIENT
+from parigrad.ops.registry import Node, results_of
+from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data
+from parigrad.runtime.extract import closed_graph, remembered, structure
+from parigrad.runtime.program import Program
+from parigrad.runtime.queues import lock, queue_of
+
+_programs: OrderedDict[Hashable, Program] = OrderedDict()
+_scalars: OrderedDict[Hashable, Buffer] = OrderedDict()
+_MOST_PROGRAMS = 1024
+_MOST_SCALARS = 256
+
+
+def upload_buffer(values: np.ndarray, device: Device) -> Buffer:
+    backend = backend_for(device)
+    with lock:
+        buffer = backend.allocate(values.nbytes)
+        if values.size:
+            backend.write(buffer, 0, np.ascontiguousarray(values))
+    return buffer
+
+
+def upload(values: np.ndarray, device: Device) -> Node:
+    dtype = as_dtype(values.dtype)
+    return data(upload_buffer(values.astype(dtype, copy=False), device), ArrayType(values.shape, dtype), device)
+
+
+def borrow(values: np.ndarray) -> Node:
+    """A node on the cpu over the memory of contiguous values."""
+    buffer = Buffer(None, values.ctypes.data, values.nbytes, values)
+    return data(buffer, ArrayType(values.shape, as_dtype(values.dtype)), CPU)
+
+
+def read(node: Node) -> np.ndarray:
+    """The node's values, read-only."""
+    backend = backend_for(node.device)
+    with lock:
+        evaluate([node])
+        queue_of(backend).check(node.buffer)
+        values = backend.read(node.buffer, 0, node.type) if node.size else np.empty(node.shape, node.dtype)
+    values.flags.writeable = False
+    return values
+
+
+def evaluate(nodes: Iterable[Node]) -> None:
+    """Submits the work that gives each node a buffer."""
+    with lock:
+        roots = [node for node in dict.fromkeys(nodes) if node.buffer is None]
+        if not roots:
+            return
+        for node in [node for node in ancestors(roots) if node.op is TRANSFER or node.op is PLACEHOLDER]:
+            if node.op is PLACEHOLDER:
+                raise _unreadable(node)
+            if node.buffer is None:
+                _settle(node, upload_buffer(read(node.inputs[0]), node.device))
+        for device in dict.fromkeys(node.device for node in roots):
+            _evaluate_on(device, [node for node in roots if node.device is device])
+
+
+def _unreadable(node: Node) -> TraceError:
+    (file, line), (made_file, made_line) = user_source(), node.source
+    return TraceError(
+        f"{file}:{line} reads a value that exists only while a compiled function is traced "
+        f"(it depends on an array used at {made_file}:{made_line}). Return the array from the function and read the "
+        "result, branch with pg.where, or print it at each call with pg.debug_print."
+    )
+
+
+def _settle(node: Node, buffer: Any) -> None:
+    node.buffer, node.inputs = buffer, ()
+
+
+def _needs_no_kernel(node: Node) -> bool:
+    """Gives the node a buffer if one already holds its values."""
+    if node.buffer is None and node.inputs and (held := node.inputs[0].buffer) is not None:
+        if node.op is RESULT:
+            _settle(node, held[node.attrs["index"]])
+        elif node.op is COPY or node.op is STOP_GRADIENT or node.op.name == "reshape":
+            _settle(node, held)
+    return node.buffer is not None
+
+
+def _held_elsewhere(nodes: list[Node]) -> set[Node]:
+    """The nodes that something outside this list refers to: an array, a tape, or other lazy work.
+
+    They are kept, or whoever holds them would compute them again. The count of references decides only that.
+    """
+    uses = Counter([id(operand) for node in nodes for operand in node.inputs])
+    nodes.append(object())  # type: ignore[arg-type]
+    *counts, unshared = [sys.getrefcount(node) - uses[id(node)] for node in nodes]
+    nodes.pop()
+    return {node for node, count in zip(nodes, counts, strict=True) if count > unshared}
+
+
+def _evaluate_on(device: Device, roots: list[Node]) -> None:
+    nodes = ancestors(roots)
+    wanted = _held_elsewhere(nodes)
+    if any([node.buffer is None and _needs_no_kernel(node) for node in nodes]):  # noqa: C419 - every node is tried.
+        nodes = ancestors(roots)
+    for node in roots:
+        if node.op is CONSTANT and node.buffer is None:
+            _settle(node, upload_buffer(np.asarray(constant_value(node)), device))
+    kept = {node: None for node in roots if node.buffer is None}
+    if not kept:
+        return
+    for node in reversed(nodes):
+        if node in wanted and node.buffer is None and node.op is not CONSTANT and node.op is not IOTA:
+            if node.op.kind == "view":
+                wanted.add(node.inputs[0])
+            else:
+                kept[node] = None
+
+    # Scalars are inputs, so that a loop over changing numbers compiles once.
+    scalars: dict[Hashable, Node] = {}
+    same: dict[Node, Node] = {}
+    inputs, pending = [], []
+    for node in nodes:
+        if node.buffer is None and node.op is not CONSTANT:
+            pending.append(node)
+        elif node.buffer is None and scalars.setdefault(key := (node.dtype, node.attrs["bits"]), node) is not node:
+            same[node] = scalars[key]
+        else:
+            inputs.append(node)
+    results = {node: results_of(node) for node in kept}
+    pending += [result for node in kept if node.results for result in results[node]]
+    outputs = [result for node in kept for result in results[node]]
+
+    backend = backend_for(device)
+    program = remembered(
+        _programs,
+        (device, structure(inputs, pending, outputs, same)),
+        lambda: Program(make_plan(closed_graph(inputs, pending, outputs, same), {}, backend.target), backend, False),
+        _MOST_PROGRAMS,
+    )
+    buffers = iter(program.run([node.buffer or _scalar_buffer(node) for node in inputs], program.reserve()))
+    for node in kept:
+        _settle(node, tuple(next(buffers) for _ in node.results) if node.results else next(buffers))
+
+
+def _scalar_buffer(node: Node) -> Buffer:
+    key = (node.device, node.dtype, node.attrs["bits"])
+    return remembered(
+        _scalars, key, lambda: upload_buffer(np.asarray(constant_value(node)), node.device), _MOST_SCALARS
+    )

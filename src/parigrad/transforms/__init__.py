@@ -1,0 +1,1 @@
+"""Functions of functions: derivatives, `compile`, `capture` and `explain`."""

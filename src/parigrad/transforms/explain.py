@@ -1,0 +1,46 @@
+"""`explain`: what a function compiles to."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from parigrad.backends import backend_for
+from parigrad.backends.base import format_bytes
+from parigrad.compiler.plan import Step
+from parigrad.kernels.specs import Call, Spec
+from parigrad.transforms.replay import Replay, as_leaves
+
+
+def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any) -> None:
+    """Prints the kernels of `f(*args)`, what each fused, the planned memory and, with `code`, each kernel's source.
+
+    Nothing runs, and no state changes.
+    """
+    replay = Replay(f, *as_leaves(args, kwargs))
+    plan, backend = replay.plan, backend_for(replay.device)
+    firsts: dict[Spec, tuple[int, Step]] = {}
+    for step in plan.steps:
+        firsts.setdefault(step.spec, (len(firsts), step))
+    print(f"{len(plan.steps)} launches of {len(firsts)} kernels on {replay.device}")
+    for step in plan.steps:
+        print(f"  kernel {firsts[step.spec][0]}: {summary(step)}  at {step.source[0]}:{step.source[1]}")
+    inputs, outputs = (sum(array_type.nbytes for array_type in types) for types in (plan.inputs, plan.outputs))
+    print(
+        f"planned memory: {format_bytes(plan.arena_bytes)} of temporaries, {format_bytes(outputs)} of results, "
+        f"{format_bytes(inputs)} of inputs ({len(plan.updated)} updated in place)"
+    )
+    for number, step in firsts.values():
+        if code and not step.on_host:
+            print(f"\nsource of kernel {number}:\n{backend.source(step)}")
+
+
+def summary(step: Step) -> str:
+    spec = step.spec
+    if isinstance(spec, Call):
+        extent = " ".join(f"{operand.dtype}{list(operand.shape)}" for operand in spec.operands[:2])
+    else:
+        extent = f"{spec.size} elements" if spec.space is None else f"reducing {list(spec.space)} along the middle"
+    counted = ((name, len(list(run))) for name, run in itertools.groupby(step.ops))
+    ops = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counted)
+    repeats = f", {len(step.arguments)} times" if len(step.arguments) > 1 else ""
+    return f"{ops} ({extent}{repeats}{', on the host' if step.on_host else ''})"

@@ -1,0 +1,184 @@
+"""A traced function, ready to run again: its plan, and what to do with each result."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.operands import as_node, device_among
+from parigrad.arrays.scopes import MISSING, assign, entered
+from parigrad.backends import backend_for, current_device
+from parigrad.compiler.plan import Plan, make_plan
+from parigrad.core.devices import CPU
+from parigrad.core.dtypes import bool_
+from parigrad.core.errors import DeviceError, TraceError
+from parigrad.core.node import ArrayType, ancestors
+from parigrad.core.trees import flatten, unflatten
+from parigrad.ops.registry import Node
+from parigrad.ops.sources import PLACEHOLDER, RESULT, data
+from parigrad.runtime.evaluate import evaluate, upload_buffer
+from parigrad.runtime.extract import closed_graph, remembered, structure
+from parigrad.runtime.program import Program
+from parigrad.runtime.queues import lock
+from parigrad.transforms.bindings import Bindings
+from parigrad.transforms.trace import Snapshot, Trace
+
+_plans: OrderedDict[Hashable, Plan] = OrderedDict()
+_MOST_PLANS = 64
+
+
+class _Output(NamedTuple):
+    number: int
+
+
+def _references(array: Array) -> tuple[int, int]:
+    return sys.getrefcount(array._node), sys.getrefcount(array._node.buffer)
+
+
+# What `_references` gives when nothing but the array holds its node, and nothing but the node its buffer.
+_UNSHARED = _references(Array(data(object(), ArrayType((), bool_), CPU)))
+
+
+class Replay:
+    """With `keeps_escaped`, arrays that the function left outside are refreshed at each run, as its results are."""
+
+    def __init__(
+        self, f: Callable[..., Any], leaves: Sequence[Any], tree: Hashable, keeps_escaped: bool = False
+    ) -> None:
+        trace = Trace()
+        numbers = iter(range(len(leaves)))
+        args, kwargs = unflatten(
+            tree, [trace.argument(next(numbers), x) if isinstance(x, Array) else x for x in leaves]
+        )
+        with entered(trace, trace):
+            result = trace.snapshot(f(*args, **kwargs))
+            assigned = [
+                (owner, name, trace.snapshot(value))
+                for owner, values in trace.assigned.values()
+                for name, value in values.items()
+            ]
+        self._outputs: dict[Node, _Output] = {}
+        self._result = self._planned(result)
+        self._assigned = [(owner, name, self._planned(value)) for owner, name, value in assigned]
+        self._effects = [(effect, self._planned(value)) for effect, value in trace.effects]
+        trace.assigned.clear()
+        escaped = [x for x in trace.made.values() if isinstance(x, Array)] if keeps_escaped else []
+        self._escaped = [(array, self._output(array._node)) for array in escaped]
+        self.bindings = Bindings(trace)
+        self._plan(trace)
+
+    def _output(self, node: Node) -> _Output:
+        return self._outputs.setdefault(node, _Output(len(self._outputs)))
+
+    def _planned(self, snapshot: Snapshot) -> Snapshot:
+        return snapshot._replace(leaves=[self._output(x) if isinstance(x, Node) else x for x in snapshot.leaves])
+
+    def _plan(self, trace: Trace) -> None:
+        cells = list(trace.cells.values())
+        written = {number: cell for number, cell in enumerate(cells) if cell.now is not cell.start}
+        updated = {n: cell for n, cell in written.items() if cell.now.type == cell.start.type and cell.now.size}
+        self._rebound = [(number, self._output(cell.now)) for number, cell in written.items() if number not in updated]
+        outputs = [*self._outputs, *(cell.now for cell in updated.values())]
+        self._outputs = {}
+        with lock:
+            nodes = ancestors([*outputs, *(cell.start for cell in updated.values())])
+            evaluate([x for x in nodes if x.op is RESULT and x.buffer is None and x.inputs[0].buffer is not None])
+            nodes = [node for node in nodes if not (node.results and node.buffer is not None)]
+            used = set(nodes)
+            self._cells = [number for number, cell in enumerate(cells) if cell.start in used]
+            self._updated = list(updated)
+            self._host = [(produce, node in used) for produce, node in trace.host_inputs]
+            self._constants = [node for node in nodes if node.buffer is not None]
+            inputs = [cells[number].start for number in self._cells]
+            inputs += [node for _, node in trace.host_inputs if node is not None and node in used] + self._constants
+            known = set(inputs)
+            pending = [node for node in nodes if node not in known]
+            self._check(nodes, pending)
+            self.device = nodes[0].device if nodes else current_device()
+            first_update = len(outputs) - len(updated)
+            slots = {number: slot for slot, number in enumerate(self._cells)}
+            updates = {first_update + place: slots[number] for place, number in enumerate(updated)}
+            self.plan = remembered(
+                _plans,
+                (self.device, structure(inputs, pending, outputs, {}), *updates.items()),
+                lambda: make_plan(closed_graph(inputs, pending, outputs, {}), updates, backend_for(self.device).target),
+                _MOST_PLANS,
+            )
+        self._program: Program | None = None
+
+    @staticmethod
+    def _check(nodes: list[Node], pending: list[Node]) -> None:
+        for node in pending:
+            if node.op is PLACEHOLDER:
+                raise TraceError(
+                    f"an array from another trace was used (see {node.source[0]}:{node.source[1]}). Pass it as an argument."
+                )
+        if len(devices := sorted({str(node.device) for node in nodes})) > 1:
+            raise DeviceError(
+                f"a compiled function runs on one device, but this one uses {' and '.join(devices)}. "
+                "Move arrays before the call, and make new ones with device=x.device."
+            )
+
+    def run(self, arrays: list[Array]) -> Any:
+        """Runs on the arrays that `bindings` resolved. The caller holds the lock."""
+        backend = backend_for(self.device)
+        if self._program is None:
+            self._program = Program(self.plan, backend, replayed=True)
+        if lazy := [arrays[number]._node for number in self._cells if arrays[number]._node.buffer is None]:
+            evaluate(lazy)
+            lazy.clear()
+        for number in self._updated:
+            array = arrays[number]
+            if _references(array) != _UNSHARED or array._node.buffer.backend is None:
+                _take_own_copy(array)
+        inputs = [arrays[number]._node.buffer for number in self._cells]
+        memory = self._program.reserve()
+        for produce, is_used in self._host:
+            values = produce()
+            if is_used:
+                inputs.append(upload_buffer(np.asarray(values), self.device))
+        inputs += [node.buffer for node in self._constants]
+        memory[-1] = backend.arena(self.plan.arena_bytes)  # A schedule may have run other plans, which can move it.
+        buffers = self._program.run(inputs, memory)
+        nodes = [
+            data(buffer, array_type, self.device)
+            for buffer, array_type in zip(buffers, self.plan.outputs, strict=False)
+        ]
+
+        def filled(snapshot: Snapshot) -> Any:
+            return unflatten(
+                snapshot.structure, [Array(nodes[x.number]) if type(x) is _Output else x for x in snapshot.leaves]
+            )
+
+        for number, output in self._rebound:
+            arrays[number]._node = nodes[output.number]
+        for array, output in self._escaped:
+            array._node = nodes[output.number]
+        for owner, name, snapshot in self._assigned:
+            value = filled(snapshot)
+            if object.__getattribute__(owner, "__dict__").get(name, MISSING) is not value:
+                assign(owner, name, value)
+        for effect, snapshot in self._effects:
+            effect(filled(snapshot))
+        return filled(self._result)
+
+
+def _take_own_copy(array: Array) -> None:
+    node = array._node
+    backend = backend_for(node.device)
+    buffer = backend.allocate(node.type.nbytes)
+    backend.copy(buffer, node.buffer, node.type.nbytes)
+    buffer.origin = node.buffer.origin
+    array._node = data(buffer, node.type, node.device)
+
+
+def as_leaves(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable]:
+    """The arguments taken apart, with NumPy arrays turned into arrays."""
+    leaves, tree = flatten((args, kwargs))
+    if any(isinstance(leaf, np.ndarray) for leaf in leaves):
+        device = device_among(*leaves)
+        leaves = [Array(as_node(leaf, device)) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    return leaves, tree

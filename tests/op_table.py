@@ -1,0 +1,88 @@
+"""The cases that the op registry yields, and the one table of tolerances."""
+
+import os
+import random
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import parigrad as pg
+from parigrad.core.dtypes import is_float
+from parigrad.ops.registry import OPS, Op
+from parigrad.ops.samples import Sample
+
+FULL = os.environ.get("PARIGRAD_TEST_FULL") == "1"
+
+# The largest error allowed, in units of the dtype's epsilon.
+TOLERANCES = {
+    "exact": 0,  # Correctly rounded, so equal to the rounded float64 result.
+    "elementary": 2,  # Of each value: the promised 2 ULP.
+    "accumulated": 16,  # Of the largest value: rounding grows like the root of a sum's length, here 20,011 at most.
+}
+NARROW_ACCUMULATED = (
+    1.5  # Narrow floats accumulate in float32. Beside the last rounding, GPU attention rounds its weights.
+)
+
+
+class Case(NamedTuple):
+    op: Op
+    number: int
+    dtype: np.dtype
+
+    @property
+    def sample(self) -> Sample:
+        return self.op.samples[self.number]
+
+    def __str__(self):
+        return f"{self.op.name}-{self.number}-{self.dtype}"
+
+    def inputs(self):
+        return self.sample.inputs(self.dtype)
+
+    def apply(self, *arrays, twin=False):
+        """The results that the reference also gives."""
+        nodes = [array._value for array in arrays]
+        results = (self.op.twin if twin else self.op.all)(*nodes, **self.sample.attrs)
+        return [pg.Array(node) for node in (results if isinstance(results, tuple) else (results,))]
+
+    def reference(self, *arrays):
+        if self.op.name not in ("cast", "bitcast"):
+            arrays = [x.astype(np.float64) if is_float(x.dtype) else x for x in arrays]
+        with np.errstate(all="ignore"):
+            results = self.op.reference(*arrays, **self.sample.attrs)
+        return [np.asarray(x) for x in (results if isinstance(results, tuple) else (results,))]
+
+
+def cases(keep=lambda case: True):
+    """Every op with every sample in its first dtype and bfloat16; the other dtypes all, or a seeded share of them."""
+    chosen = random.Random(0)
+    every = [Case(op, n, dtype) for op in OPS.values() for n in range(len(op.samples)) for dtype in op.dtypes]
+    return [
+        case
+        for case in every
+        if (chosen.random() < 0.25 or FULL or case.dtype in (case.op.dtypes[0], pg.bfloat16)) and keep(case)
+    ]
+
+
+def assert_matches(actual, expected, accuracy, precision=None):
+    """`precision` is the narrowest dtype on the way, if that is not the result's."""
+    actual = np.asarray(actual)
+    assert actual.shape == expected.shape
+    with np.errstate(all="ignore"):
+        rounded = expected.astype(actual.dtype)
+    if accuracy == "exact" or not is_float(actual.dtype):
+        wide = np.float64 if is_float(actual.dtype) else actual.dtype
+        np.testing.assert_array_equal(actual.astype(wide), rounded.astype(wide))
+        return
+    info = ml_dtypes.finfo(precision or actual.dtype)
+    units = NARROW_ACCUMULATED if accuracy == "accumulated" and info.bits < 32 else TOLERANCES[accuracy]
+    rounded = rounded.astype(np.float64)
+    expected = np.where(np.isfinite(rounded), expected, rounded)
+    floor = float(info.smallest_normal)
+    if accuracy == "accumulated":
+        floor = max(1.0, np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    bound = units * float(info.eps)
+    np.testing.assert_allclose(
+        actual.astype(np.float64), expected, rtol=bound * (accuracy == "elementary"), atol=bound * floor
+    )

@@ -1,0 +1,123 @@
+"""Every registered op, on every device, against float64 NumPy and finite differences."""
+
+import numpy as np
+import pytest
+from op_table import assert_matches, cases
+
+import parigrad as pg
+from parigrad.core.dtypes import is_float
+from parigrad.ops.registry import OPS
+
+
+def scrambled(values):
+    """An array with these values, as a view with its axes reversed in memory and the last of them flipped."""
+    if values.ndim == 0:
+        return pg.asarray(values)
+    return pg.flip(pg.asarray(np.flip(values, -1).T.copy()).T, -1)
+
+
+@pytest.mark.parametrize("case", cases(), ids=str)
+def test_matches_reference(case, device):
+    inputs = case.inputs()
+    for actual, expected in zip(case.apply(*map(pg.asarray, inputs)), case.reference(*inputs), strict=False):
+        assert_matches(actual, expected, case.op.accuracy)
+
+
+@pytest.mark.parametrize("case", cases(lambda case: case.dtype is case.op.dtypes[0]), ids=str)
+def test_reads_any_layout(case, device):
+    inputs = case.inputs()
+    for actual, expected in zip(case.apply(*map(scrambled, inputs)), case.reference(*inputs), strict=False):
+        assert_matches(actual, expected, case.op.accuracy)
+
+
+@pytest.mark.parametrize("case", cases(lambda case: case.op.twin and case.dtype is case.op.dtypes[0]), ids=str)
+def test_twin_matches_reference(case, device):
+    inputs = case.inputs()
+    for actual, expected in zip(case.apply(*map(pg.asarray, inputs), twin=True), case.reference(*inputs), strict=False):
+        assert_matches(actual, expected, case.op.accuracy)
+
+
+def is_differentiable(case):
+    return case.sample.smooth and is_float(case.dtype) and is_float(case.reference(*case.inputs())[0].dtype)
+
+
+def gradients(case, inputs, weights):
+    """The gradient of the weighted sum of the results, for each float input, as a function of those inputs."""
+    floats = [number for number, x in enumerate(inputs) if is_float(x.dtype)]
+
+    def weighted(*varied):
+        given = dict(zip(floats, varied, strict=True))
+        results = case.apply(*(given[n] if n in given else pg.asarray(x) for n, x in enumerate(inputs)))
+        return sum((result * pg.asarray(w, result.dtype)).sum() for result, w in zip(results, weights, strict=False))
+
+    return floats, pg.grad(weighted, argnums=range(len(floats)))
+
+
+def random_like(arrays, dtype=np.float64):
+    generator = np.random.default_rng(1)
+    return [np.asarray(generator.uniform(-1, 1, np.shape(x))).astype(dtype).astype(np.float64) for x in arrays]
+
+
+def with_step(inputs, floats, directions, step):
+    moved = {
+        n: inputs[n].astype(np.float64) + step * direction for n, direction in zip(floats, directions, strict=True)
+    }
+    return [np.asarray(moved.get(n, x)) for n, x in enumerate(inputs)]
+
+
+STEP = 1e-6  # Central differences in float64 are then good to about 1e-9.
+FLOAT64_CASES = [case._replace(dtype=pg.float64) for case in cases(lambda case: case.dtype is pg.float32)]
+SMOOTH_CASES = [case for case in FLOAT64_CASES if pg.float64 in case.op.dtypes and is_differentiable(case)]
+
+
+@pytest.mark.parametrize("case", SMOOTH_CASES, ids=str)
+def test_derivative_matches_finite_differences(case, device):
+    inputs = case.inputs()
+    weights = random_like(case.reference(*inputs))
+    floats, gradient = gradients(case, inputs, weights)
+    for number, actual in zip(floats, gradient(*(pg.asarray(inputs[n]) for n in floats)), strict=True):
+        (direction,) = random_like([inputs[number]])
+        ends = [case.reference(*with_step(inputs, [number], [direction], step)) for step in (STEP, -STEP)]
+        slope = sum(((up - down) * w).sum() for up, down, w in zip(*ends, weights, strict=True)) / (2 * STEP)
+        assert actual.shape == direction.shape
+        assert (np.asarray(actual) * direction).sum() == pytest.approx(slope, rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize("case", [case for case in SMOOTH_CASES if case.number < 2], ids=str)
+def test_second_derivative_matches_finite_differences(case, device):
+    inputs = case.inputs()
+    floats, gradient = gradients(case, inputs, random_like(case.reference(*inputs)))
+    directions = random_like([inputs[n] for n in floats])
+
+    def slope(*varied):
+        return sum(
+            (g * pg.asarray(direction)).sum() for g, direction in zip(gradient(*varied), directions, strict=True)
+        )
+
+    def varied(step):
+        return [pg.asarray(with_step(inputs, floats, directions, step)[n]) for n in floats]
+
+    bends = pg.grad(slope, argnums=range(len(floats)))(*varied(0))
+    actual = sum((np.asarray(bend) * direction).sum() for bend, direction in zip(bends, directions, strict=True))
+    expected = (slope(*varied(STEP)).item() - slope(*varied(-STEP)).item()) / (2 * STEP)
+    assert actual == pytest.approx(expected, rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "case", cases(lambda c: c.dtype in (pg.float32, pg.bfloat16) and is_differentiable(c)), ids=str
+)
+def test_tuned_derivative_matches_float64(case, device):
+    """The float64 derivative runs on primitives alone, and finite differences have checked it above."""
+    inputs = case.inputs()
+    weights = random_like(case.reference(*inputs), case.dtype)
+    floats, gradient = gradients(case, inputs, weights)
+    actual = gradient(*(pg.asarray(inputs[n]) for n in floats))
+    with pg.default_device("cpu"):
+        expected = gradient(*(pg.asarray(inputs[n], pg.float64) for n in floats))
+    for found, wanted in zip(actual, expected, strict=True):
+        assert found.dtype == case.dtype
+        assert_matches(found, np.asarray(wanted), "accumulated")
+
+
+def test_every_op_with_a_reference_has_samples():
+    assert [op.name for op in OPS.values() if op.reference is not None and not op.samples] == []
