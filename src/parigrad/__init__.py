@@ -3,6 +3,7 @@
 The public names are those in `__all__`, here and in `nn`, `nn.functional`, `optim` and `random`.
 """
 
+from parigrad import nn, optim
 from parigrad.arrays import Array, random
 from parigrad.arrays.control import (
     async_eval,

@@ -39,6 +39,7 @@ class Launch(NamedTuple):
     ops: tuple[str, ...]
     source: Source
     on_host: bool = False
+    offsets: tuple[int, ...] = ()  # For each input, the bytes that its argument skips; empty if none does.
 
 
 def describe(graph: Graph, groups: list[Group], matmul_epilogues: bool) -> list[Launch]:
@@ -49,35 +50,43 @@ def describe(graph: Graph, groups: list[Group], matmul_epilogues: bool) -> list[
 def _launch(group: Group, needed: set[Node], matmul_epilogues: bool) -> Launch:
     call, members = group.call, group.members
     ops = tuple(node.attrs["how"] if node.op is REDUCE else node.op.name for node in members)
-    inputs: list[Node] = []
+    inputs: list[tuple[Node, int]] = []
     if call is None or (call.op is MATMUL and matmul_epilogues):
         written = [node for node in members if node in needed]
         fused, inputs = _fused(group, written)
         outputs = [Stored(node) for node in written]
     else:
         fused, outputs = None, [Stored(call, result) for result in range(len(call.results) or 1)]
-    replaceable = [Stored.of(node) for node in inputs if group.reads[node] == ALIGNED and node.size == group.size]
-    if call is None:
-        assert fused is not None
-        return Launch(fused, [Stored.of(node) for node in inputs], outputs, replaceable, ops, members[-1].source)
-    views = [as_view(operand) for operand in call.inputs]
-    on_host = call.op is HOST
-    name, attrs = (call.attrs["op"], call.attrs["attrs"]) if on_host else (call.op.name, tuple(call.attrs.items()))
-    operands = tuple(Strided(layout, base.dtype) for base, layout in views)
-    spec = Call(name, operands, call.results or (call.type,), attrs, fused)
-    arguments = [Stored.of(node) for node in (*(base for base, _ in views), *inputs)]
-    return Launch(spec, arguments, outputs, replaceable, (name,) if on_host else ops, call.source, on_host)
+    replaceable = [Stored.of(node) for node, _ in inputs if group.reads[node] == ALIGNED and node.size == group.size]
+    spec: Spec | None = fused
+    on_host = call is not None and call.op is HOST
+    if call is not None:
+        views = [as_view(operand) for operand in call.inputs]
+        name, attrs = (call.attrs["op"], call.attrs["attrs"]) if on_host else (call.op.name, tuple(call.attrs.items()))
+        operands = tuple(Strided(layout, base.dtype) for base, layout in views)
+        spec = Call(name, operands, call.results or (call.type,), attrs, fused)
+        inputs, ops = [(base, 0) for base, _ in views] + inputs, (name,) if on_host else ops
+    assert spec is not None
+    stored, offsets = [Stored.of(node) for node, _ in inputs], tuple(offset for _, offset in inputs)
+    return Launch(spec, stored, outputs, replaceable, ops, (call or members[-1]).source, on_host, offsets)
 
 
-def _fused(group: Group, written: list[Node]) -> tuple[Fused, list[Node]]:
+def _picks_one_element(node: Node, group: Group) -> bool:
+    """Such a view gets an argument that points at the element, so that its position is no part of the kernel."""
+    if node.op is not VIEW or node.inputs[0] not in group.reads or node.inputs[0].size == 1:
+        return False
+    return all(stride == 0 for _, stride in node.attrs["layout"].runs())
+
+
+def _fused(group: Group, written: list[Node]) -> tuple[Fused, list[tuple[Node, int]]]:
     """Numbers the terms in the order of a walk from the outputs, which depends on structure alone."""
     numbers: dict[Node, int] = {}
     terms: list[Term] = []
-    inputs: list[Node] = []
+    inputs: list[tuple[Node, int]] = []
     pending = written[::-1]
     while pending:
         node = pending[-1]
-        is_leaf = node in group.reads or node is group.call
+        is_leaf = node in group.reads or node is group.call or _picks_one_element(node, group)
         if not is_leaf and (missing := [operand for operand in node.inputs if operand not in numbers]):
             pending += missing[::-1]
             continue
@@ -86,9 +95,12 @@ def _fused(group: Group, written: list[Node]) -> tuple[Fused, list[Node]]:
         numbers[node] = len(terms)
         if node is group.call:
             terms.append(Term("product", (), node.dtype, node.size))
-        elif is_leaf:
+        elif node in group.reads:
             terms.append(Term("load", (), node.dtype, node.size, len(inputs)))
-            inputs.append(node)
+            inputs.append((node, 0))
+        elif is_leaf:
+            terms.append(Term("element", (), node.dtype, node.size, len(inputs)))
+            inputs.append((node.inputs[0], node.attrs["layout"].offset * node.dtype.itemsize))
         else:
             name = node.attrs["how"] if node.op is REDUCE else node.op.name
             terms.append(Term(name, tuple(numbers[x] for x in node.inputs), node.dtype, node.size, _attr(node)))

@@ -1,5 +1,6 @@
 """The plan, and the passes that make it."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -85,8 +86,13 @@ def _copy(stored: Stored) -> Launch:
 
 def _step(launches: list[Launch], addresses: dict[Stored, Address]) -> Step:
     first = launches[0]
+
+    def region(stored: Stored, skipped: int | None) -> Region:
+        slot, offset = addresses[stored]
+        return Region(Address(slot, offset + (skipped or 0)), stored.type.nbytes - (skipped or 0))
+
     arguments = tuple(
-        tuple(Region(addresses[stored], stored.type.nbytes) for stored in (*launch.inputs, *launch.outputs))
+        tuple(itertools.starmap(region, itertools.zip_longest((*launch.inputs, *launch.outputs), launch.offsets)))
         for launch in launches
     )
     return Step(first.spec, arguments, len(first.inputs), first.ops, first.source, first.on_host)

@@ -65,8 +65,10 @@ def write(memory: Memory, place: Place, value: Value, align: int = 1) -> None:
 
 
 def read(memory: Memory, place: Value, lanes: int = 1, stride: int = 1, align: int = 1) -> Value:
-    """`lanes` elements, `stride` apart."""
+    """`lanes` elements, `stride` apart, or one for each lane of a vector `place`."""
     builder = place.builder
+    if place.lanes > 1:
+        return from_storage(builder.load(memory, place), memory.dtype)
     if lanes > 1 and stride not in (0, 1):
         return from_storage(builder.load(memory, place + builder.lane_numbers(lanes) * stride), memory.dtype)
     return from_storage(builder.load(memory, place, lanes if stride else 1, align=align), memory.dtype).splat(lanes)

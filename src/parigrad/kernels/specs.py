@@ -13,8 +13,9 @@ REDUCTIONS = ("sum", "max", "min")
 class Term(NamedTuple):
     """One op of a fused kernel: a function from a flat index below `size` to a value. `args` number earlier terms.
 
-    Besides elementwise ops and reductions there are: `load` (attr: the input's number), `constant` (its bits), `iota`,
-    `view` (a layout), `take` ((extent, inner)), `concat` ((extents, inner)) and `product` (a matmul's result).
+    Besides elementwise ops and reductions there are: `load` (attr: the input's number), `element` (the same, but its
+    first element at every index), `constant` (its bits), `iota`, `view` (a layout), `take` ((extent, inner)),
+    `concat` ((extents, inner)) and `product` (a matmul's result).
     """
 
     op: str
@@ -42,7 +43,7 @@ class Fused(NamedTuple):
 
     @property
     def input_dtypes(self) -> list[DType]:
-        return [term.dtype for term in self.terms if term.op == "load"]
+        return [term.dtype for term in self.terms if term.op in ("load", "element")]
 
     @property
     def largest(self) -> int:

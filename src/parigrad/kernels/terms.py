@@ -57,8 +57,8 @@ class Terms:
 
     def _emit(self, term: Term, index: Index) -> Value:
         builder = self.builder
-        if term.op == "load":
-            return from_storage(self._load(term.attr, index), term.dtype)
+        if term.op in ("load", "element"):
+            return from_storage(self._load(term.attr, index if term.op == "load" else Index()), term.dtype)
         if term.op == "constant":
             number = np.frombuffer(term.attr, term.dtype)[0]
             return builder.const(float(number) if is_float(term.dtype) else number.item(), widened(term.dtype))

@@ -21,8 +21,7 @@ class Sample:
     smooth: bool  # Whether finite differences make sense here.
 
     def inputs(self, dtype: DType) -> list[np.ndarray]:
-        generator = np.random.default_rng(0)
-        return [np.asarray(draw(generator, dtype)) for draw in self.draws]
+        return [np.asarray(draw(np.random.default_rng([7, n]), dtype)) for n, draw in enumerate(self.draws)]
 
 
 def sample(*draws: Draw, smooth: bool = True, **attrs: Any) -> Sample:

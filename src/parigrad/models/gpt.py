@@ -1,0 +1,89 @@
+"""GPT-2's architecture, at any size. Parameters have GPT-2's names, with linear weights as [out, in]."""
+
+import math
+from dataclasses import dataclass
+
+from parigrad import nn
+from parigrad.arrays.array import Array
+from parigrad.arrays.manipulation import split
+from parigrad.core.errors import ArgumentError, ShapeError
+from parigrad.nn import functional as F
+
+
+@dataclass(frozen=True)
+class GPTConfig:
+    """The defaults are a small model of bytes. GPT-2 is `GPTConfig(12, 768, 12, 1024, 50257)`."""
+
+    layers: int = 4
+    width: int = 128
+    heads: int = 4
+    context: int = 128
+    vocabulary: int = 256
+
+    def __post_init__(self) -> None:
+        if min(vars(self).values()) < 1 or self.width % self.heads:
+            raise ArgumentError(
+                f"{self} is impossible. Use positive sizes, and a width that is a multiple of the heads."
+            )
+
+
+class Attention(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        self.heads = config.heads
+        self.c_attn = nn.Linear(config.width, 3 * config.width)
+        self.c_proj = nn.Linear(config.width, config.width)
+
+    def forward(self, x: Array) -> Array:
+        batch, length, width = x.shape
+        q, k, v = (part.reshape(batch, length, self.heads, -1) for part in split(self.c_attn(x), 3, axis=-1))
+        return self.c_proj(F.attention(q, k, v, causal=True).reshape(batch, length, width))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        self.c_fc = nn.Linear(config.width, 4 * config.width)
+        self.c_proj = nn.Linear(4 * config.width, config.width)
+
+    def forward(self, x: Array) -> Array:
+        return self.c_proj(F.gelu(self.c_fc(x), approximate="tanh"))
+
+
+class Block(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        self.ln_1 = nn.LayerNorm(config.width)
+        self.attn = Attention(config)
+        self.ln_2 = nn.LayerNorm(config.width)
+        self.mlp = MLP(config)
+
+    def forward(self, x: Array) -> Array:
+        x = x + self.attn(self.ln_1(x))
+        return x + self.mlp(self.ln_2(x))
+
+
+class GPT(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        self.config = config
+        self.wte = nn.Embedding(config.vocabulary, config.width)
+        self.wpe = nn.Embedding(config.context, config.width)
+        self.h = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.ln_f = nn.LayerNorm(config.width)
+        for name, parameter in self.parameters().items():
+            if name.endswith("bias"):
+                nn.init.zeros_(parameter)
+            elif parameter.ndim == 2:
+                # Each block adds twice to the residual stream, whose variance should not grow with depth.
+                nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * config.layers) if "c_proj" in name else 0.02)
+
+    def forward(self, tokens: Array) -> Array:
+        """Tokens [batch, length] give logits [batch, length, vocabulary]."""
+        if tokens.ndim != 2 or tokens.shape[1] > self.config.context:
+            raise ShapeError(f"GPT takes tokens as [batch, at most {self.config.context}], not {tokens.shape}.")
+        x = self.wte(tokens) + self.wpe.weight[: tokens.shape[1]]
+        for block in self.h:
+            x = block(x)
+        return F.linear(self.ln_f(x), self.wte.weight)  # The output layer shares the embedding's weights.
+
+
+def next_token_loss(model: nn.Module, tokens: Array, targets: Array) -> Array:
+    logits = model(tokens)
+    return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), targets.reshape(-1))

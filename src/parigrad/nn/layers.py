@@ -1,0 +1,138 @@
+"""Layers, with PyTorch's names, parameter names, layouts and initial distributions."""
+
+import math
+from typing import Any
+
+from parigrad.arrays import creation, random
+from parigrad.arrays.array import Array
+from parigrad.core.dtypes import float32
+from parigrad.core.errors import ShapeError
+from parigrad.core.shapes import as_shape
+from parigrad.nn import functional as F
+from parigrad.nn.module import Module
+
+
+class Linear(Module):
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, device: str | None = None, dtype: Any = None
+    ) -> None:
+        self.in_features, self.out_features = as_shape((in_features, out_features))
+        bound = 1 / math.sqrt(in_features) if in_features else 0
+        where: dict[str, Any] = {"device": device, "dtype": float32 if dtype is None else dtype}
+        self.weight = random.uniform((out_features, in_features), -bound, bound, **where)
+        self.bias = random.uniform((out_features,), -bound, bound, **where) if bias else None
+
+    def forward(self, x: Array) -> Array:
+        return F.linear(x, self.weight, self.bias)
+
+
+class Embedding(Module):
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
+        self.weight = random.normal(
+            (num_embeddings, embedding_dim), device=device, dtype=float32 if dtype is None else dtype
+        )
+        if padding_idx is not None:
+            self.weight[padding_idx] = 0
+
+    def forward(self, indices: Array) -> Array:
+        return F.embedding(indices, self.weight, self.padding_idx)
+
+
+class _Norm(Module):
+    def __init__(self, shape: Any, eps: float, weight: bool, bias: bool, device: str | None, dtype: Any) -> None:
+        self.normalized_shape, self.eps = as_shape(shape), eps
+        self.weight = creation.ones(shape, dtype, device=device) if weight else None
+        self.bias = creation.zeros(shape, dtype, device=device) if bias else None
+
+    def _apply(self, norm: Any, x: Array) -> Array:
+        """Joins the normalised axes into one."""
+        first, width = x.ndim - len(self.normalized_shape), math.prod(self.normalized_shape)
+        if x.shape[first:] != self.normalized_shape:
+            raise ShapeError(f"{type(self).__name__}: the input {x.shape} must end in {self.normalized_shape}.")
+        affine = [None if array is None else array.reshape(width) for array in (self.weight, self.bias)]
+        return norm(x.reshape((*x.shape[:first], width)), *affine, eps=self.eps).reshape(x.shape)
+
+    def extra_repr(self) -> str:
+        return f"{self.normalized_shape}, eps={self.eps}"
+
+
+class LayerNorm(_Norm):
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, elementwise_affine and bias, device, dtype)
+
+    def forward(self, x: Array) -> Array:
+        return self._apply(F.layer_norm, x)
+
+
+class RMSNorm(_Norm):
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        """Without `eps` it is float32's epsilon, as in PyTorch."""
+        super().__init__(normalized_shape, 2.0**-23 if eps is None else eps, elementwise_affine, False, device, dtype)
+
+    def forward(self, x: Array) -> Array:
+        return self._apply(F.rms_norm, x)
+
+
+class Dropout(Module):
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = p
+
+    def forward(self, x: Array) -> Array:
+        return F.dropout(x, self.p, self.training)
+
+
+class GELU(Module):
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Array) -> Array:
+        return F.gelu(x, self.approximate)
+
+
+class ReLU(Module):
+    def forward(self, x: Array) -> Array:
+        return F.relu(x)
+
+
+class SiLU(Module):
+    def forward(self, x: Array) -> Array:
+        return F.silu(x)
+
+
+class Tanh(Module):
+    def forward(self, x: Array) -> Array:
+        return F.tanh(x)
+
+
+class Sigmoid(Module):
+    def forward(self, x: Array) -> Array:
+        return F.sigmoid(x)
+
+
+class Identity(Module):
+    def forward(self, x: Array) -> Array:
+        return x.copy()

@@ -1,0 +1,253 @@
+"""The base of all layers and models."""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.creation import asarray
+from parigrad.arrays.scopes import Tracked
+from parigrad.core.dtypes import as_dtype, is_float
+from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.trees import Stateful
+
+
+class _Entry(NamedTuple):
+    """One array of a module, under its dotted `name`. `owner` holds it as `attribute`."""
+
+    name: str
+    array: Array
+    owner: Module
+    attribute: str
+
+
+def _members(name: str, value: Any) -> Iterator[tuple[str, Array | Module]]:
+    """The arrays and modules in an attribute, through any lists, tuples and dicts."""
+    if isinstance(value, Array | Module):
+        yield name, value
+    elif isinstance(value, list | tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _members(f"{name}.{key}", item)
+
+
+class Parameters(Stateful, Mapping[str, Array]):
+    """A module's trainable arrays by dotted name, as they are at each moment, with a tied weight once."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+
+    def _identity(self) -> object:
+        return self._module
+
+    def _trainable(self) -> dict[str, Array]:
+        return self._module._trainable()
+
+    _state = _trainable
+
+    def __getitem__(self, name: str) -> Array:
+        return self._trainable()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._trainable())
+
+    def __len__(self) -> int:
+        return len(self._trainable())
+
+    def items(self) -> Any:
+        return self._trainable().items()
+
+    def values(self) -> Any:
+        return self._trainable().values()
+
+    def __repr__(self) -> str:
+        return f"Parameters({', '.join(f'{name}: {array._value.type}' for name, array in self.items())})"
+
+
+class Module(Tracked):
+    """Define `forward`. Floating arrays set as attributes are parameters, unless given to `register_buffer`."""
+
+    training = True
+    _buffers: frozenset[str] = frozenset()
+    _transient: frozenset[str] = frozenset()
+    _frozen: frozenset[str] = frozenset()
+    _hooks: tuple[tuple[object, Callable[..., Any]], ...] = ()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise DTypeError(f"{type(self).__name__} cannot be called. Give it a `forward` method.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.forward(*args, **kwargs)
+        for _, hook in self._hooks:
+            if (replacement := hook(self, args, output)) is not None:
+                output = replacement
+        return output
+
+    def register_forward_hook(self, hook: Callable[[Module, tuple[Any, ...], Any], Any]) -> HookHandle:
+        """Calls `hook(module, args, output)` after each `forward`. What it returns, if anything, replaces the output."""
+        handle = HookHandle(self)
+        self._hooks = (*self._hooks, (handle, hook))
+        return handle
+
+    def register_buffer(self, name: str, array: Array | None, persistent: bool = True) -> None:
+        """Holds state that is not trained. Only a persistent buffer is part of `state_dict`."""
+        self._buffers |= {name}
+        self._transient = self._transient - {name} if persistent else self._transient | {name}
+        setattr(self, name, array)
+
+    def _own_members(self) -> Iterator[tuple[str, Array | Module]]:
+        return itertools.chain.from_iterable(itertools.starmap(_members, list(vars(self).items())))
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return ((name, member) for name, member in self._own_members() if isinstance(member, Module))
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def _walk(self) -> Iterator[tuple[str, Module]]:
+        """Every module under each of its names. A reference back to an ancestor is not followed."""
+        pending: list[tuple[str, Module, tuple[int, ...]]] = [("", self, ())]
+        while pending:
+            path, module, above = pending.pop()
+            yield path, module
+            above += (id(module),)
+            below = [
+                (f"{path}.{name}".lstrip("."), x, above) for name, x in module.named_children() if id(x) not in above
+            ]
+            pending += reversed(below)
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """This module, named "", and all below it, each once."""
+        firsts: dict[int, tuple[str, Module]] = {}
+        for path, module in self._walk():
+            firsts.setdefault(id(module), (path, module))
+        return iter(firsts.values())
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def _entries(self) -> list[_Entry]:
+        return [
+            _Entry(f"{path}.{name}".lstrip("."), member, module, name)
+            for path, module in self._walk()
+            for name, member in module._own_members()
+            if isinstance(member, Array)
+        ]
+
+    def _parameter_entries(self) -> list[_Entry]:
+        return [
+            x for x in self._entries() if is_float(x.array.dtype) and x.attribute.split(".")[0] not in x.owner._buffers
+        ]
+
+    def _trainable(self) -> dict[str, Array]:
+        entries = self._parameter_entries()
+        taken = {id(entry.array) for entry in entries if entry.attribute in entry.owner._frozen}
+        trainable = {}
+        for entry in entries:
+            if id(entry.array) not in taken:
+                taken.add(id(entry.array))
+                trainable[entry.name] = entry.array
+        return trainable
+
+    def _state(self) -> dict[str, Array]:
+        return {entry.name: entry.array for entry in self._entries()}
+
+    def parameters(self) -> Parameters:
+        return Parameters(self)
+
+    def named_parameters(self) -> Iterator[tuple[str, Array]]:
+        return iter(self._trainable().items())
+
+    def _set_frozen(self, patterns: tuple[str, ...], frozen: bool) -> Self:
+        entries, chosen = self._parameter_entries(), set()
+        for pattern in patterns or ("*",):
+            found = {
+                id(x.array) for x in entries if any(fnmatch.fnmatchcase(x.name, p) for p in (pattern, f"{pattern}.*"))
+            }
+            if patterns and not found:
+                raise ArgumentError(f"no parameter matches {pattern!r}. Use a dotted name or a glob, such as '*.bias'.")
+            chosen |= found
+        for _, array, owner, attribute in entries:
+            if id(array) in chosen:
+                owner._frozen = owner._frozen | {attribute} if frozen else owner._frozen - {attribute}
+        return self
+
+    def freeze(self, *patterns: str) -> Self:
+        """Takes out of `parameters()` those whose names match a glob or lie under a named module; with none, all."""
+        return self._set_frozen(patterns, True)
+
+    def unfreeze(self, *patterns: str) -> Self:
+        return self._set_frozen(patterns, False)
+
+    def _persistent(self) -> dict[str, Array]:
+        return {x.name: x.array for x in self._entries() if x.attribute.split(".")[0] not in x.owner._transient}
+
+    def state_dict(self) -> dict[str, Array]:
+        """A snapshot of every array, with a tied weight under each of its names."""
+        return {name: array.copy() for name, array in self._persistent().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> LoadResult:
+        """Copies values in. Each array keeps its identity, dtype and device, and an error changes nothing."""
+        own = self._persistent()
+        given = {id(array) for name, array in own.items() if name in state}
+        result = LoadResult(
+            [n for n, array in own.items() if id(array) not in given], [n for n in state if n not in own]
+        )
+        if strict and any(result):
+            raise ArgumentError(
+                f"load_state_dict: missing {result.missing_keys}, unexpected {result.unexpected_keys}. "
+                "Load into a model of the same design, or pass strict=False."
+            )
+        loaded = {name: asarray(state[name], x.dtype, device=x.device) for name, x in own.items() if name in state}
+        for name, values in loaded.items():
+            if values.shape != own[name].shape:
+                raise ShapeError(
+                    f"load_state_dict: {name} has shape {values.shape}, but the model's is {own[name].shape}. "
+                    "Load into a model of the same size."
+                )
+        for name, values in loaded.items():
+            own[name]._value = values._value
+        return result
+
+    def to(self, *where: Any, device: str | None = None, dtype: Any = None) -> Self:
+        """Moves every array to a device, casts the floating ones to a dtype, or both. Each keeps its identity."""
+        for value in where:
+            device, dtype = (value, dtype) if isinstance(value, str) and "float" not in value else (device, value)
+        dtype = None if dtype is None else as_dtype(dtype)
+        if dtype is not None and not is_float(dtype):
+            raise DTypeError(f"a module cannot be cast to {dtype}. Use a float dtype.")
+        for array in self._state().values():
+            array._value = asarray(array, dtype if is_float(array.dtype) else None, device=device)._value
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{k}={v}" for k, v in vars(self).items() if type(v) in (int, float, str) and k[0] != "_")
+
+    def __repr__(self) -> str:
+        children = [f"({name}): {child!r}" for name, child in self.named_children() if self not in child.modules()]
+        if not children:
+            return f"{type(self).__name__}({self.extra_repr()})"
+        return f"{type(self).__name__}(\n  " + "\n".join(children).replace("\n", "\n  ") + "\n)"
+
+
+class LoadResult(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class HookHandle:
+    def __init__(self, module: Module) -> None:
+        self._module = module
+
+    def remove(self) -> None:
+        self._module._hooks = tuple(entry for entry in self._module._hooks if entry[0] is not self)

@@ -1,0 +1,214 @@
+"""What all optimizers share: groups, state, schedules, and settings that are read anew at each step."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.control import async_eval
+from parigrad.arrays.creation import asarray, zeros
+from parigrad.arrays.scopes import Tracked, active, entered, host_effect, host_input
+from parigrad.core.dtypes import float32, float64, is_float, widened
+from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.node import ArrayType
+from parigrad.optim.schedules import Schedule
+
+
+class _Progress:
+    """Counts kept on the host. They change at each step, so they stay out of the attributes that `compile` follows."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.updates: dict[str, int] = {}  # A parameter that was frozen or given no gradient has had fewer.
+        self.rate = 0.0
+
+
+def _as_groups(parameters: Any) -> list[dict[str, Any]]:
+    is_grouped = isinstance(parameters, list | tuple) and all(
+        isinstance(x, Mapping) and "params" in x for x in parameters
+    )
+    groups = [dict(group) for group in parameters] if is_grouped else [{"params": parameters}]
+    for group in groups:
+        if not isinstance(group["params"], Mapping):
+            try:
+                group["params"] = dict(pair if isinstance(pair, tuple) else () for pair in group["params"])
+            except (TypeError, ValueError):
+                raise DTypeError(
+                    "an optimizer needs named arrays, because gradients come by name. Pass model.parameters(), a dict, "
+                    "or groups such as [{'params': a_dict, 'lr': 0.1}]."
+                ) from None
+    return groups
+
+
+class Optimizer(Tracked):
+    """A setting such as `lr` is an attribute. A group in `param_groups` may override it with an entry of that name."""
+
+    _settings: tuple[str, ...]
+    _coefficient_count: int
+    lr: float | Schedule
+
+    def __init__(self, parameters: Any, **settings: Any) -> None:
+        self.param_groups = _as_groups(parameters)
+        self._progress = _Progress()
+        self._moments: dict[str, dict[str, Array]] = {}
+        self._settings = tuple(settings)
+        for name, value in settings.items():
+            setattr(self, name, value)
+        for group in self.param_groups:
+            if unknown := set(group) - {"params", "name", *settings}:
+                raise ArgumentError(
+                    f"a parameter group has the unknown keys {sorted(unknown)}. Use: {', '.join(settings)}."
+                )
+            self._check_settings(self._settings_of(group))
+        if not (members := self._members()):
+            raise ArgumentError(
+                "the optimizer was given no parameters. Pass model.parameters() of a model that has some."
+            )
+        for name, (_, parameter) in members.items():
+            self._moments_of(name, parameter)
+
+    def _moment_names(self) -> Sequence[str]:
+        """The arrays of state that each parameter has."""
+        return ()
+
+    def _coefficients(self, settings: dict[str, Any], update: int) -> Sequence[float]:
+        """The numbers that `_update` needs, worked out on the host for a parameter's update number `update`, from 1."""
+        raise DTypeError("Optimizer is only a base. Use AdamW, Adam or SGD.")
+
+    def _update(self, parameter: Array, grad: Array, moments: dict[str, Array], coefficients: list[Array]) -> Array:
+        """Changes `moments` in place, and gives the new parameter. All are float32 or wider."""
+        raise DTypeError("Optimizer is only a base. Use AdamW, Adam or SGD.")
+
+    def _check_settings(self, settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            if name == "betas":
+                if len(value) != 2 or not all(0 <= beta < 1 for beta in value):
+                    raise ArgumentError(f"betas must be two numbers from 0 up to, and not at, 1, not {value}.")
+            elif not callable(value) and not 0 <= float(value) < math.inf:
+                raise ArgumentError(f"{name} must be a finite number of 0 or more, not {value}.")
+
+    def _settings_of(self, group: dict[str, Any]) -> dict[str, Any]:
+        return {name: group[name] if name in group else getattr(self, name) for name in self._settings}
+
+    def _members(self) -> dict[str, tuple[int, Array]]:
+        """Each parameter, with the number of its group."""
+        members: dict[str, tuple[int, Array]] = {}
+        seen: set[int] = set()
+        for number, group in enumerate(self.param_groups):
+            for name, parameter in group["params"].items():
+                if not isinstance(parameter, Array) or not is_float(parameter.dtype):
+                    raise DTypeError(f"parameter {name!r} must be a float Array. Make it one with pg.asarray.")
+                if name in members or id(parameter) in seen:
+                    raise ArgumentError(
+                        f"parameter {name!r} is given twice. Give each once, under its name in the model."
+                    )
+                members[name] = number, parameter
+                seen.add(id(parameter))
+        return members
+
+    def _moments_of(self, name: str, parameter: Array) -> dict[str, Array]:
+        """Follows a parameter that was moved or cast, and starts afresh for one that is new or has a new shape."""
+        shape, dtype, device = parameter.shape, widened(parameter.dtype), parameter.device
+        names = self._moment_names()
+        with entered(None, None):  # State made during a trace must outlive it.
+            moments = self._moments.setdefault(name, {})
+            for key in names:
+                if key not in moments or moments[key].shape != shape:
+                    moments[key] = zeros(shape, dtype, device=device)
+                    self._progress.updates.pop(name, None)
+                elif (moments[key].dtype, moments[key].device) != (dtype, device):
+                    moments[key]._value = asarray(moments[key], dtype, device=device)._value
+        return moments
+
+    @property
+    def step_count(self) -> int:
+        return self._progress.steps
+
+    def step(self, grads: Mapping[str, Array | None]) -> None:
+        """Updates this optimizer's parameters in place, from the gradients under their names."""
+        members = self._members()
+        if not isinstance(grads, Mapping):
+            raise DTypeError(
+                f"step needs a dict of gradients by name, not a {type(grads).__name__}. Pass what pg.grad gave."
+            )
+        chosen = {name: grad for name in members if (grad := grads.get(name)) is not None}
+        if not chosen:
+            raise ArgumentError(
+                f"none of the gradients {list(grads)[:3]} is named like a parameter {list(members)[:3]}. "
+                "Differentiate with respect to the module whose parameters the optimizer was given."
+            )
+        for name, grad in chosen.items():
+            if grad.shape != members[name][1].shape:
+                raise ShapeError(f"the gradient of {name!r} has shape {grad.shape}, not {members[name][1].shape}.")
+        moments = {name: self._moments_of(name, members[name][1]) for name in chosen}
+        tables = self._coefficient_tables({name: members[name] for name in chosen})
+        for name, grad in chosen.items():
+            parameter = members[name][1]
+            wide = widened(parameter.dtype)
+            updated = self._update(parameter.astype(wide), grad.astype(wide), moments[name], tables[name])
+            parameter._value = updated._value.astype(parameter.dtype)
+        async_eval([members[name][1] for name in chosen], moments)
+
+    def _coefficient_tables(self, members: dict[str, tuple[int, Array]]) -> dict[str, list[Array]]:
+        """One host input for each device and dtype, with a row for each parameter."""
+        rows: dict[str, Sequence[float]] = {}
+
+        def advance() -> None:
+            progress, known = self._progress, {}
+            settings = [self._settings_of(group) for group in self.param_groups]
+            for values in settings:
+                values["lr"] = float(values["lr"](progress.steps) if callable(values["lr"]) else values["lr"])
+                self._check_settings(values)
+            for name, (group, _) in numbered.items():
+                key = group, progress.updates.get(name, 0) + 1
+                if key not in known:
+                    known[key] = self._coefficients(settings[group], key[1])
+                rows[name], progress.updates[name] = known[key], key[1]
+            progress.steps, progress.rate = progress.steps + 1, settings[0]["lr"]
+
+        numbered = {name: (group, None) for name, (group, _) in members.items()}
+        host_effect(advance)
+        places: dict[tuple[Any, ...], list[str]] = {}
+        for name, (_, parameter) in members.items():
+            places.setdefault((parameter.device, float64 if parameter.dtype is float64 else float32), []).append(name)
+        tables, count = {}, self._coefficient_count
+        for (device, dtype), names in places.items():
+
+            def produce(names: list[str] = names, dtype: Any = dtype) -> np.ndarray:
+                return np.array([rows[name] for name in names], dtype)
+
+            table = Array(host_input(produce, ArrayType((len(names), count), dtype), device))
+            tables |= {name: [table[row, column] for column in range(count)] for row, name in enumerate(names)}
+        return tables
+
+    def _state(self) -> dict[str, Array]:
+        return {f"{name}.{key}": array for name, moments in self._moments.items() for key, array in moments.items()}
+
+    def state_dict(self) -> dict[str, Array]:
+        """A snapshot of the moments and step counts, as arrays that `pg.save` takes. Settings are not part of it."""
+        counts = {"step": self.step_count} | {
+            f"{name}.step": self._progress.updates.get(name, 0) for name in self._moments
+        }
+        arrays = {name: array.copy() for name, array in self._state().items()}
+        return arrays | {name: asarray(count, device="cpu") for name, count in counts.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """An error changes nothing. State for parameters that this optimizer lacks, such as frozen ones, is ignored."""
+        members = self._members()
+        own = {f"{name}.{key}": x for name, (_, p) in members.items() for key, x in self._moments_of(name, p).items()}
+        if missing := [name for name in ("step", *own, *(f"{name}.step" for name in members)) if name not in state]:
+            raise ArgumentError(
+                f"load_state_dict: missing {missing[:5]}. Load the state of the same kind of optimizer and model."
+            )
+        loaded = {name: asarray(state[name], array.dtype, device=array.device) for name, array in own.items()}
+        for name, values in loaded.items():
+            if values.shape != own[name].shape:
+                raise ShapeError(
+                    f"load_state_dict: {name} has shape {values.shape}, not {own[name].shape}. Use the same model."
+                )
+        steps, updates = int(state["step"]), {name: int(state[f"{name}.step"]) for name in members}
+        for name, values in loaded.items():
+            own[name]._value = values._value
+        self._progress.steps, self._progress.updates = steps, updates
