@@ -1,5 +1,7 @@
 """The strided arguments of a template."""
 
+import math
+
 from parigrad.kernels.ir import Builder, Memory, Place, Value
 from parigrad.kernels.layout import Layout
 from parigrad.kernels.specs import Call
@@ -16,6 +18,13 @@ class Tensor:
         """The position of an element. Missing trailing coordinates are 0."""
         parts = [self.builder.lift(at) * stride for at, stride in zip(coordinates, self.strides, strict=False)]
         return sum(sorted(parts, key=lambda part: part.block.depth), self.builder.lift(self.layout.offset))
+
+    def vector_lanes(self, most: int) -> int:
+        """The longest vector, dividing `most`, in which its last axis can be read from aligned places."""
+        if self.strides[-1] != 1:
+            return 1
+        strides = (stride for extent, stride in zip(self.shape[:-1], self.strides, strict=False) if extent > 1)
+        return math.gcd(most, self.shape[-1], self.layout.offset, *strides)
 
 
 def declare_tensors(builder: Builder, call: Call) -> tuple[list[Tensor], list[Tensor]]:

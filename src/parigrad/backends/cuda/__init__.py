@@ -8,7 +8,7 @@ import os
 from parigrad.backends.base import Backend
 from parigrad.core.devices import Device
 
-_INSTALL = "Run: pip install 'parigrad[cuda]' (in a checkout: pip install '.[cuda]')."
+INSTALL = "Run: pip install 'parigrad[cuda]' (in a checkout: pip install '.[cuda]')."
 _LEAST_DRIVER = 13000
 
 
@@ -26,7 +26,7 @@ def _probe() -> tuple[int, str]:
     if version.value < _LEAST_DRIVER:
         return 0, "the NVIDIA driver is older than CUDA 13. Install release 580 or later, or use the device 'cpu'."
     if not all(map(importlib.util.find_spec, ("cuda", "cuda.bindings", "cuda.pathfinder"))):
-        return 0, f"NVIDIA's Python packages are missing. {_INSTALL}"
+        return 0, f"NVIDIA's Python packages are missing. {INSTALL}"
     return devices.value, ""
 
 

@@ -1,0 +1,115 @@
+"""Memory, kernels and launches on one NVIDIA GPU."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from parigrad.backends.base import Backend, Buffer, Fence, Segment
+from parigrad.backends.cuda import compiler
+from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Matmul
+from parigrad.backends.cuda.context import OUT_OF_MEMORY, Context, checked
+from parigrad.backends.cuda.segments import GeneratedKernel, Graph, Launcher, Launches
+from parigrad.backends.cuda.target import generate, is_library_call, make_target, table_sets
+from parigrad.backends.cuda.transfers import Fences, Uploads
+from parigrad.compiler.plan import Plan, Step
+from parigrad.core.devices import Device
+from parigrad.core.node import ArrayType
+from parigrad.kernels.specs import Call, Spec
+
+
+class CudaBackend(Backend):
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._context = context = Context(device.ordinal)
+        self.target, self.description = make_target(context.gpu), context.name
+        self.cache_limit = context.total_bytes // 4
+        self._uploads, self._fences = Uploads(context), Fences(context)
+        self._launchers: dict[tuple[Spec, int], Launcher] = {}
+        self._blas: Blas | None = None
+        self._workspace: Buffer | None = None
+
+    def total_bytes(self) -> int:
+        return self._context.total_bytes
+
+    def reserve(self, nbytes: int) -> tuple[int, Any] | None:
+        self._context.enter()
+        if nbytes > self.total_bytes() or (result := driver.cuMemAlloc(nbytes))[0] == OUT_OF_MEMORY:
+            return None
+        address = int(checked(result))
+        return address, address
+
+    def free(self, handle: int) -> None:
+        self._context.enter()
+        self._context.synchronize()  # Queued work may still use it.
+        checked(driver.cuMemFree(handle))
+
+    def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
+        self._context.enter()
+        self._uploads.send(buffer.address + offset, values.reshape(-1).view(np.uint8))
+
+    def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
+        self._context.enter()
+        values = np.empty(*array_type)
+        checked(
+            driver.cuMemcpyDtoHAsync(values.ctypes.data, buffer.address + offset, values.nbytes, self._context.stream)
+        )
+        self._context.synchronize()
+        return values
+
+    def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
+        self._context.enter()
+        checked(driver.cuMemcpyDtoDAsync(target.address, source.address, nbytes, self._context.stream))
+
+    def fence(self, report: Buffer | None, count: int) -> Fence:
+        self._context.enter()
+        return self._fences.mark(0 if report is None else report.address, count)
+
+    def source(self, step: Step) -> str:
+        if is_library_call(step.spec):
+            return "// cublasLtMatmul"
+        return generate(step.spec, table_sets(step), self._context.gpu).text
+
+    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
+        context = self._context
+        context.enter()
+        keys = [(step.spec, table_sets(step)) for step in steps]
+        self._compile({key: step for key, step in zip(keys, steps, strict=True) if key not in self._launchers})
+        launchers = [self._launchers[key] for key in keys]
+        # A graph of one launch would only add copies.
+        return (
+            Graph(self, context, plan, steps, launchers)
+            if replayed and len(steps) > 1
+            else Launches(context, steps, launchers)
+        )
+
+    def _compile(self, steps: dict[tuple[Spec, int], Step]) -> None:
+        """NVRTC runs in threads, while this one prints the next kernel and then prepares the matmuls."""
+        if not steps:
+            return
+        context = self._context
+        compiler.version()
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+            jobs = {}
+            for key in steps:
+                if not is_library_call(key[0]):
+                    source = generate(*key, context.gpu)
+                    jobs[key] = source, pool.submit(compiler.compile_source, source.text, context.architecture)
+            for key in steps:
+                if key not in jobs:
+                    assert isinstance(key[0], Call)
+                    self._launchers[key] = Matmul(self._library(), key[0])
+            for key, (source, job) in jobs.items():
+                self._launchers[key] = GeneratedKernel(
+                    context, source, job.result(), len(steps[key].arguments[0]), key[1]
+                )
+                self.counters.kernels_compiled += 1
+
+    def _library(self) -> Blas:
+        if self._blas is None:
+            self._workspace = self.allocate(WORKSPACE_BYTES)
+            self._blas = Blas(int(self._context.stream), self._workspace.address)
+        return self._blas

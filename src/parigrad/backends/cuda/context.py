@@ -1,0 +1,50 @@
+"""One GPU's context and stream, with checked calls into the driver."""
+
+import os
+from typing import Any
+
+from cuda.bindings import driver
+
+from parigrad.core.errors import DeviceError, OutOfMemoryError
+from parigrad.kernels.gpu.hardware import Gpu
+
+SUCCESS = driver.CUresult.CUDA_SUCCESS
+OUT_OF_MEMORY = driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+
+
+def checked(returned: tuple[Any, ...]) -> Any:
+    """The first result of a driver call, if it has one."""
+    status = returned[0]
+    if status == OUT_OF_MEMORY:
+        raise OutOfMemoryError("out of memory on cuda. Use a smaller batch or model, or end other programs on the GPU.")
+    if status != SUCCESS:
+        raise DeviceError(f"cuda: the driver reported {status.name}. Restart the program, or use the device 'cpu'.")
+    return returned[1] if len(returned) > 1 else None
+
+
+class Context:
+    def __init__(self, ordinal: int) -> None:
+        checked(driver.cuInit(0))
+        self._device = checked(driver.cuDeviceGet(ordinal))
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(self._device))
+        self._process = os.getpid()
+        self.enter()
+        self.stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        self.name = checked(driver.cuDeviceGetName(128, self._device)).split(b"\0")[0].decode()
+        self.total_bytes: int = checked(driver.cuDeviceTotalMem(self._device))
+        major, minor = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.architecture = f"sm_{major}{minor}"
+        self.gpu = Gpu(self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), has_tiles=major >= 8)
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return checked(driver.cuDeviceGetAttribute(attribute, self._device))
+
+    def enter(self) -> None:
+        """Makes this the calling thread's context."""
+        if self._process != os.getpid():
+            raise DeviceError("cuda cannot be used in a forked child. Start processes with multiprocessing's 'spawn'.")
+        checked(driver.cuCtxSetCurrent(self._context))
+
+    def synchronize(self) -> None:
+        checked(driver.cuStreamSynchronize(self.stream))

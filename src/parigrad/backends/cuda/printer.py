@@ -1,0 +1,266 @@
+"""Prints the kernel IR as CUDA C++ that needs no header. Each lane of a vector becomes a variable of its own."""
+
+import math
+import struct
+
+from parigrad.core.dtypes import DType, bfloat16, bool_, float32, is_float
+from parigrad.kernels.gpu.hardware import VECTOR_BYTES
+from parigrad.kernels.ir import Block, Kernel, Memory, Value
+
+_PRELUDE = """\
+typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
+typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
+typedef float f32; typedef double f64;
+extern __shared__ __align__(128) char scratch[];
+"""
+_OPERATORS = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^", "shl": "<<",
+    "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+}  # fmt: skip
+_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "rint": "rint", "fma": "fma", "larger": "fmax"}
+_WORDS = {4: ("u32", [""]), 8: ("uint2", [".x", ".y"]), 16: ("uint4", [".x", ".y", ".z", ".w"])}
+
+
+def _type(dtype: DType) -> str:
+    return "bool" if dtype is bool_ else f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+def _narrow_name(dtype: DType) -> str:
+    return "bf16" if dtype is bfloat16 else "f16"
+
+
+def _from_bits(bits: str, dtype: DType) -> str:
+    if is_float(dtype):
+        return f"__uint_as_float({bits})" if dtype is float32 else f"__longlong_as_double({bits})"
+    return f"({_type(dtype)})({bits})"
+
+
+def _to_bits(name: str, dtype: DType) -> str:
+    if is_float(dtype):
+        return f"__float_as_uint({name})" if dtype is float32 else f"(u64)__double_as_longlong({name})"
+    return f"(u{8 * dtype.itemsize}){name}"
+
+
+def _literal(number: float, dtype: DType) -> str:
+    if dtype is bool_:
+        return "true" if number else "false"
+    if not is_float(dtype):
+        return f"({_type(dtype)}){number % 2**64}ull" if abs(number) >= 2**31 else f"({_type(dtype)})({number})"
+    if math.isfinite(number):
+        return f"({number!r}{'f' if dtype is float32 else ''})"
+    return _from_bits("0x" + struct.pack(">f" if dtype is float32 else ">d", number).hex(), dtype)
+
+
+def print_kernel(kernel: Kernel, sets: int) -> str:
+    """The kernel takes a table with room for `sets` sets of arguments, and the grid's second axis picks one."""
+    printer = _Printer()
+    for memory in kernel.arguments:
+        name, kind = f"a{memory.position}", _type(memory.storage)
+        pointer = f"table.sets[{'blockIdx.y' if sets > 1 else 0}][{memory.position}]"
+        printer.line(f"{kind}* {name} = ({kind}*){pointer}; __builtin_assume(__isGlobal({name}));")
+    printer.block(kernel.body)
+    return (
+        f"{_PRELUDE}struct Table {{ void* sets[{sets}][{len(kernel.arguments)}]; }};\n"
+        f'extern "C" __global__ void __launch_bounds__({kernel.threads}) {kernel.name}_kernel'
+        f"(const __grid_constant__ Table table) {{\n{''.join(printer.lines)}}}\n"
+    )
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.names: dict[Value, list[str]] = {}
+        self.depth = 1
+        self.count = 0
+
+    def line(self, text: str) -> None:
+        self.lines.append(f"{'  ' * self.depth}{text}\n")
+
+    def declare(self, kind: str, expression: str | None = None) -> str:
+        self.count += 1
+        self.line(f"{kind} v{self.count}{'' if expression is None else f' = {expression}'};")
+        return f"v{self.count}"
+
+    def scalar(self, value: Value) -> str:
+        (name,) = self.names[value]
+        return name
+
+    def pointer(self, memory: Memory, place: str) -> str:
+        base = f"({_type(memory.storage)}*)(scratch + {memory.position})" if memory.scratch else f"a{memory.position}"
+        return f"({base} + {place})"
+
+    def shared_address(self, memory: Memory, place: Value) -> str:
+        return f"(u32)__cvta_generic_to_shared(scratch) + {memory.position} + (u32){self.scalar(place)} * {memory.storage.itemsize}"
+
+    def block(self, block: Block) -> None:
+        for item in block.items:
+            if (method := getattr(self, f"print_{item.op}", None)) is not None:
+                self.names[item] = method(item)
+                continue
+            operands = zip(*(self.names[arg] for arg in item.args), strict=True) if item.args else [()]
+            self.names[item] = [self.declare(_type(item.dtype), self.lane_expression(item, *lane)) for lane in operands]
+
+    def lane_expression(self, item: Value, *names: str) -> str:
+        op, dtype = item.op, item.dtype
+        if op in _OPERATORS:
+            # C++ would promote small unsigned operands to int, whose product can overflow.
+            widen = "(u32)" if dtype.kind == "u" and dtype.itemsize < 4 else ""
+            return f"{widen}{names[0]} {_OPERATORS[op]} {names[1]}"
+        if op in _FUNCTIONS:
+            return f"{_FUNCTIONS[op]}{'f' if dtype is float32 else ''}({', '.join(names)})"
+        if op == "bitcast":
+            return _from_bits(_to_bits(names[0], item.args[0].dtype), dtype)
+        if op == "gather":
+            return f"*{self.pointer(item.attr[0], names[0])}"
+        templates = {
+            "task": "blockIdx.x",
+            "thread": "threadIdx.x",
+            "neg": "-{}",
+            "select": "{} ? {} : {}",
+            "convert": f"({_type(dtype)}){{}}",
+            "declare": "{}",
+            "get": "{}",
+            "exchange": f"__shfl_xor_sync(~0u, {{}}, {item.attr})",
+            "ballot": "__ballot_sync(~0u, {})",
+            "count_bits": "__popc({})",
+        }
+        return templates[op].format(*names)
+
+    def assembly(
+        self, instruction: str, results: list[tuple[str, str]], operands: list[str], ordered: bool = False
+    ) -> list[str]:
+        """`results` are (type, constraint) pairs. `ordered` keeps the instruction in its place among memory accesses."""
+        names = [self.declare(kind) for kind, _ in results]
+        outputs = ", ".join(f'"={constraint}"({name})' for name, (_, constraint) in zip(names, results, strict=True))
+        volatile, clobber = (" volatile", ' : "memory"') if ordered else ("", "")
+        self.line(f'asm{volatile}("{instruction};" : {outputs} : {", ".join(operands)}{clobber});')
+        return names
+
+    def nested(self, head: str, item: Value) -> None:
+        self.line(head + " {")
+        self.depth += 1
+        self.block(item.body)
+        self.depth -= 1
+        self.line("}")
+
+    def print_loop(self, item: Value) -> None:
+        (step, unroll), name = item.attr, f"i{item.number}_"
+        self.names[item] = [name]
+        start, stop = map(self.scalar, item.args)
+        self.line(f"#pragma unroll {unroll}")
+        self.nested(f"for ({_type(item.dtype)} {name} = {start}; {name} < {stop}; {name} += {step})", item)
+
+    def print_if(self, item: Value) -> None:
+        self.nested(f"if ({self.scalar(item.args[0])})", item)
+
+    def print_const(self, item: Value) -> list[str]:
+        return [_literal(item.attr, item.dtype)] * item.lanes
+
+    def print_pack(self, item: Value) -> list[str]:
+        return [self.scalar(arg) for arg in item.args]
+
+    def print_shuffle(self, item: Value) -> list[str]:
+        names = [name for arg in item.args for name in self.names[arg]]
+        return [names[pick] for pick in item.attr]
+
+    def print_set(self, item: Value) -> None:
+        self.line(" ".join(f"{a} = {b};" for a, b in zip(*(self.names[arg] for arg in item.args), strict=True)))
+
+    def print_barrier(self, item: Value) -> None:
+        self.line("__syncthreads();")
+
+    def accesses(self, item: Value, lanes: int) -> tuple[list[tuple[int, str]], int]:
+        """The first lane and the address of each access, and the lanes in one: the most that alignment allows."""
+        memory, align = item.attr
+        size = memory.storage.itemsize
+        width = math.gcd(align, lanes, VECTOR_BYTES // size)
+        width = width if width * size >= 4 else 1
+        return [
+            (at, self.pointer(memory, f"{self.scalar(item.args[0])} + {at}")) for at in range(0, lanes, width)
+        ], width
+
+    def print_load(self, item: Value) -> list[str]:
+        (accesses, width), dtype, names = self.accesses(item, item.lanes), item.dtype, []
+        for _, address in accesses:
+            if width == 1:
+                names.append(self.declare(_type(dtype), f"*{address}"))
+                continue
+            kind, fields = _WORDS[width * dtype.itemsize]
+            vector = self.declare(kind, f"*({kind}*){address}")
+            words = [vector + field for field in fields]
+            if dtype.itemsize == 8:
+                pieces = [f"(u64){high} << 32 | {low}" for low, high in zip(words[::2], words[1::2], strict=True)]
+            else:
+                pieces = [f"{word} >> {shift}" for word in words for shift in range(0, 32, 8 * dtype.itemsize)]
+            names += [self.declare(_type(dtype), _from_bits(piece, dtype)) for piece in pieces]
+        return names
+
+    def words(self, value: Value) -> list[str]:
+        bits, size = [_to_bits(name, value.dtype) for name in self.names[value]], value.dtype.itemsize
+        if size == 8:
+            return [f"(u32)({piece} >> {shift})" for piece in bits for shift in (0, 32)]
+        runs = [bits[start : start + 4 // size] for start in range(0, len(bits), 4 // size)]
+        return [" | ".join(f"(u32){piece} << {8 * size * place}" for place, piece in enumerate(run)) for run in runs]
+
+    def print_store(self, item: Value) -> None:
+        value = item.args[1]
+        (accesses, width), size = self.accesses(item, value.lanes), value.dtype.itemsize
+        for lane, address in accesses:
+            if width == 1:
+                self.line(f"*{address} = {self.names[value][lane]};")
+            else:
+                kind, words = _WORDS[width * size][0], self.words(value)[lane * size // 4 : (lane + width) * size // 4]
+                self.line(f"*({kind}*){address} = {kind}{{{', '.join(words)}}};")
+
+    def print_pair(self, item: Value) -> list[str]:
+        return [self.declare("u32", word) for word in self.words(item.args[0])]
+
+    def print_narrow(self, item: Value) -> list[str]:
+        values, names = self.names[item.args[0]], []
+        for low, high in zip(values[::2], [*values[1::2], "0.0f"], strict=False):
+            instruction = f"cvt.rn.{_narrow_name(item.attr)}x2.f32 %0, %1, %2"
+            (word,) = self.assembly(instruction, [("u32", "r")], [f'"f"({high})', f'"f"({low})'])
+            names += [f"(u16){word}", f"(u16)({word} >> 16)"]
+        return names[: item.lanes]
+
+    def print_widen(self, item: Value) -> list[str]:
+        return [self.assembly("cvt.f32.f16 %0, %1", [("f32", "f")], [f'"h"({x})'])[0] for x in self.names[item.args[0]]]
+
+    def print_rough_exp2(self, item: Value) -> list[str]:
+        return [
+            self.assembly("ex2.approx.ftz.f32 %0, %1", [("f32", "f")], [f'"f"({x})'])[0]
+            for x in self.names[item.args[0]]
+        ]
+
+    def print_copy_async(self, item: Value) -> None:
+        (into, memory, lanes), (place, source, valid) = item.attr, item.args
+        size = lanes * memory.storage.itemsize
+        operands = [
+            f'"r"({self.shared_address(into, place)})',
+            f'"l"(__cvta_generic_to_global{self.pointer(memory, self.scalar(source))})',
+            f'"r"({self.scalar(valid)} ? {size} : 0)',
+        ]
+        self.assembly(
+            f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [%0], [%1], {size}, %2", [], operands, True
+        )
+
+    def print_await_copies(self, item: Value) -> None:
+        self.assembly("cp.async.wait_all", [], [], ordered=True)
+
+    def print_load_tiles(self, item: Value) -> list[str]:
+        memory, transposed = item.attr
+        instruction = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{%0, %1, %2, %3}}, [%4]"
+        return self.assembly(
+            instruction, [("u32", "r")] * 4, [f'"r"({self.shared_address(memory, item.args[0])})'], True
+        )
+
+    def print_mma(self, item: Value) -> list[str]:
+        kind = _narrow_name(item.attr)
+        instruction = (
+            f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13}"
+        )
+        operands = [
+            f'"{letter}"({name})' for letter, arg in zip("rrf", item.args, strict=True) for name in self.names[arg]
+        ]
+        return self.assembly(instruction, [("f32", "f")] * 4, operands, ordered=True)

@@ -1,0 +1,79 @@
+"""What the cuda back end takes from the compiler, and the source of each step. None of this needs a GPU."""
+
+from typing import NamedTuple
+
+from parigrad.backends.cuda.printer import print_kernel
+from parigrad.compiler.batch import _MOST_ARGUMENTS as MOST_ARGUMENTS
+from parigrad.compiler.plan import Step
+from parigrad.compiler.target import Target
+from parigrad.core.dtypes import float32, float64, widened
+from parigrad.kernels.gpu import TEMPLATES, build_kernel
+from parigrad.kernels.gpu.attention import WIDEST_HEAD
+from parigrad.kernels.gpu.hardware import VECTOR_BYTES, Gpu
+from parigrad.kernels.gpu.tiles import uses_tensor_cores
+from parigrad.kernels.layout import Layout
+from parigrad.kernels.specs import Call, Spec
+from parigrad.ops.matmul import MATMUL
+from parigrad.ops.registry import Node
+
+
+class Matrices(NamedTuple):
+    """A layout as cuBLASLt takes it."""
+
+    by_rows: bool
+    leading: int
+    batch_stride: int
+
+
+def as_matrices(layout: Layout) -> Matrices | None:
+    (rows, columns), (row_stride, column_stride) = layout.shape[-2:], layout.strides[-2:]
+    batch = Layout(layout.shape[:-2], layout.strides[:-2]).runs() or [(1, 0)]
+    if len(batch) > 1 or batch[0][1] < 0:
+        return None
+    if column_stride == 1 and row_stride >= columns:
+        return Matrices(True, row_stride, batch[0][1])
+    return Matrices(False, column_stride, batch[0][1]) if row_stride == 1 and column_stride >= rows else None
+
+
+def _reads_layout(node: Node, position: int, layout: Layout) -> bool:
+    if node.op is not MATMUL:
+        return True
+    is_aligned = layout.offset * node.dtype.itemsize % VECTOR_BYTES == 0
+    return is_aligned and (layout.strides == (1,) if position == 2 else as_matrices(layout) is not None)
+
+
+def make_target(gpu: Gpu) -> Target:
+    def claims(node: Node) -> bool:
+        if node.op is MATMUL:
+            return widened(node.dtype) is float32 or (node.dtype is float64 and len(node.inputs) == 2)
+        if node.op.name not in TEMPLATES or node.op.kind == "opaque":
+            return node.op.name in TEMPLATES
+        q, _, v = node.inputs[:3]
+        widest = WIDEST_HEAD if uses_tensor_cores(gpu, q.dtype) else WIDEST_HEAD // 2
+        return widened(q.dtype) is float32 and max(q.shape[3], v.shape[3]) <= widest
+
+    return Target(claims, _reads_layout, matmul_epilogues=False)
+
+
+def is_library_call(spec: Spec) -> bool:
+    return isinstance(spec, Call) and spec.op == MATMUL.name
+
+
+def table_sets(step: Step) -> int:
+    """The sets of arguments that the step's kernel has room for: one or all, so that few variants are compiled."""
+    return 1 if len(step.arguments) == 1 else MOST_ARGUMENTS // len(step.arguments[0])
+
+
+class Source(NamedTuple):
+    text: str
+    name: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+
+
+def generate(spec: Spec, sets: int, gpu: Gpu) -> Source:
+    kernel = build_kernel(spec, gpu)
+    return Source(
+        print_kernel(kernel, sets), f"{kernel.name}_kernel", kernel.tasks, kernel.threads, kernel.scratch_bytes
+    )

@@ -1,0 +1,75 @@
+"""Pinned host memory, which lets uploads and guard reports queue behind running work without a wait."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from parigrad.backends.cuda.context import Context, checked
+from parigrad.core.shapes import round_up
+
+_RING_BYTES = 1 << 24
+
+
+def _pinned(nbytes: int) -> np.ndarray:
+    """Lives as long as the process."""
+    return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(int(checked(driver.cuMemAllocHost(nbytes)))))
+
+
+class Uploads:
+    def __init__(self, context: Context) -> None:
+        self._context, self._ring, self._used = context, _pinned(_RING_BYTES), 0
+        self._address = self._ring.ctypes.data
+
+    def send(self, address: int, content: np.ndarray) -> None:
+        """Takes a snapshot of the bytes, and queues their copy."""
+        for start in range(0, content.size, _RING_BYTES):
+            piece = content[start : start + _RING_BYTES]
+            if self._used + piece.size > _RING_BYTES:
+                self._context.synchronize()
+                self._used = 0
+            self._ring[self._used : self._used + piece.size] = piece
+            checked(
+                driver.cuMemcpyHtoDAsync(address + start, self._address + self._used, piece.size, self._context.stream)
+            )
+            self._used += round_up(piece.size, 256)
+
+
+class Fences:
+    """Makes fences, reusing the event and the pinned memory of those that were waited for."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.spare: dict[int, list[tuple[Any, np.ndarray]]] = {}
+
+    def mark(self, report_address: int, count: int) -> "EventFence":
+        nbytes = round_up(8 * count + 1, 4096)
+        if spare := self.spare.get(nbytes):
+            event, report = spare.pop()
+        else:
+            event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
+            report = _pinned(nbytes).view(np.int64)
+        if count:
+            checked(driver.cuMemcpyDtoHAsync(report.ctypes.data, report_address, 8 * count, self.context.stream))
+        checked(driver.cuEventRecord(event, self.context.stream))
+        return EventFence(self, event, report, count)
+
+
+class EventFence:
+    def __init__(self, maker: Fences, event: Any, report: np.ndarray, count: int) -> None:
+        self._maker, self._event, self._report, self._count = maker, event, report, count
+        self._values: list[int] | None = None
+
+    def is_done(self) -> bool:
+        self._maker.context.enter()
+        return self._values is not None or driver.cuEventQuery(self._event)[0] != driver.CUresult.CUDA_ERROR_NOT_READY
+
+    def wait(self) -> Sequence[int]:
+        if self._values is None:
+            self._maker.context.enter()
+            checked(driver.cuEventSynchronize(self._event))
+            self._values = self._report[: self._count].tolist()
+            self._maker.spare.setdefault(self._report.nbytes, []).append((self._event, self._report))
+        return self._values

@@ -1,0 +1,19 @@
+"""Templates for GPUs: a task is a block of threads, in subgroups of 32, with shared scratch."""
+
+from parigrad.kernels.gpu.attention import attention_backward_kernel, attention_kernel
+from parigrad.kernels.gpu.fused import fused_kernel
+from parigrad.kernels.gpu.hardware import Gpu
+from parigrad.kernels.gpu.scatter import scatter_kernel
+from parigrad.kernels.ir import Kernel
+from parigrad.kernels.specs import Fused, Spec
+
+TEMPLATES = {
+    "attention": attention_kernel,
+    "attention_backward": attention_backward_kernel,
+    "scatter": scatter_kernel,
+    "scatter_add": scatter_kernel,
+}
+
+
+def build_kernel(spec: Spec, gpu: Gpu) -> Kernel:
+    return fused_kernel(spec, gpu) if isinstance(spec, Fused) else TEMPLATES[spec.op](spec, gpu)

@@ -1,0 +1,129 @@
+"""Every kernel that the cuda back end generates compiles with NVRTC, which needs no GPU."""
+
+import itertools
+
+import pytest
+from op_table import FULL, cases
+
+import parigrad as pg
+from parigrad import optim
+from parigrad.backends.cuda.dependencies import dependencies
+from parigrad.backends.cuda.target import generate, is_library_call, make_target, table_sets
+from parigrad.core.dtypes import is_float
+from parigrad.kernels.gpu.hardware import Gpu
+from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
+
+compiler = pytest.importorskip("parigrad.backends.cuda.compiler", reason="NVRTC is not installed", exc_type=ImportError)
+
+GPUS = {"sm_90": Gpu(227 << 10, has_tiles=True), "sm_86": Gpu(99 << 10, has_tiles=True), "sm_75": Gpu(64 << 10, False)}
+
+
+def plan_for(architecture, function):
+    """The plan of `function()`, whose arrays are on the cpu, as it would be on a GPU."""
+    from parigrad.backends import backend_for
+    from parigrad.core.devices import CPU
+    from parigrad.transforms import replay
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend_for(CPU), "target", make_target(GPUS[architecture]))
+        patch.setattr(replay, "_plans", type(replay._plans)())
+        return replay.Replay(function, *replay.as_leaves((), {})).plan
+
+
+def assert_compiles(plan, architecture):
+    kernels = {
+        (step.spec, table_sets(step)) for step in plan.steps if not step.on_host and not is_library_call(step.spec)
+    }
+    for spec, sets in kernels:
+        source = generate(spec, sets, GPUS[architecture])
+        assert source.shared_bytes <= GPUS[architecture].shared_bytes
+        assert compiler.compile_source(source.text, architecture).startswith(b"\x7fELF")
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    with pg.default_device("cpu"):
+        yield
+
+
+def forward_and_backward(case):
+    arrays = [pg.asarray(values) for values in case.inputs()]
+    floats = [number for number, array in enumerate(arrays) if is_float(array.dtype)]
+
+    def apply(*varied):
+        given = dict(zip(floats, varied, strict=True))
+        return case.apply(*(given.get(number, array) for number, array in enumerate(arrays)))
+
+    def run():
+        results, pullback = pg.vjp(apply, *(arrays[number] for number in floats))
+        return results, pullback(results)
+
+    return run
+
+
+@pytest.mark.parametrize("case", cases(), ids=str)
+def test_op_and_its_derivative_compile(case):
+    assert_compiles(plan_for("sm_90", forward_and_backward(case)), "sm_90")
+
+
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_75"])
+@pytest.mark.parametrize(
+    "case", cases(lambda case: case.op.name == "attention" and (FULL or case.number == 7)), ids=str
+)
+def test_attention_fits_smaller_gpus(case, architecture):
+    assert_compiles(plan_for(architecture, forward_and_backward(case)), architecture)
+
+
+def training_step(config, batch, dtype):
+    model = GPT(config)
+    optimizer, tokens = optim.AdamW(model.parameters()), pg.zeros((batch, config.context), pg.int64)
+
+    def step():
+        with pg.autocast(dtype):
+            loss, grads = pg.value_and_grad(next_token_loss)(model, tokens, tokens)
+        optimizer.step(optim.clip_grad_norm(grads, 1.0)[0])
+        return loss
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype", "architecture"),
+    [
+        (GPTConfig(), pg.float32, "sm_90"),
+        (GPTConfig(), pg.bfloat16, "sm_90"),
+        (GPTConfig(), pg.bfloat16, "sm_75"),
+        (GPTConfig(12, 768, 12, 1024, 50304), pg.bfloat16, "sm_90"),
+    ],
+    ids=str,
+)
+def test_training_step_compiles_with_no_host_step(config, dtype, architecture):
+    plan = plan_for(architecture, training_step(config, 16, dtype))
+    assert not any(step.on_host for step in plan.steps)
+    assert_compiles(plan, architecture)
+
+
+def test_graph_orders_every_pair_of_steps_that_touch_the_same_memory():
+    steps = plan_for("sm_90", training_step(GPTConfig(layers=1), 16, pg.bfloat16)).steps
+    exclusive = [is_library_call(step.spec) for step in steps]
+    follows = []
+    for waits in dependencies(steps, exclusive):
+        follows.append(set(waits).union(*(follows[earlier] for earlier in waits)))
+
+    def spans(step):
+        return [
+            (
+                region.address.slot,
+                region.address.offset,
+                region.address.offset + region.nbytes,
+                place >= step.input_count,
+            )
+            for regions in step.arguments
+            for place, region in enumerate(regions)
+        ]
+
+    for first, second in itertools.combinations(range(len(steps)), 2):
+        pairs = itertools.product(spans(steps[first]), spans(steps[second]))
+        clash = any(a[0] == b[0] and a[1] < b[2] and b[1] < a[2] and (a[3] or b[3]) for a, b in pairs)
+        assert first in follows[second] or not (clash or (exclusive[first] and exclusive[second]))
+    assert any(len(earlier) < number for number, earlier in enumerate(follows))
