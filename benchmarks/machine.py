@@ -1,0 +1,30 @@
+"""The hardware and the versions that a table's figures belong to."""
+
+import contextlib
+import os
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+import parigrad as pg
+from parigrad.backends import available, backend_for
+
+
+def processor():
+    with contextlib.suppress(OSError):
+        if found := re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
+
+
+def describe(devices):
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    facts = {"host": f"{processor()}, {cores} cores, {platform.system()}"}
+    for device in sorted(filter(pg.is_available, devices)):
+        facts[device] = backend_for(available(device)).description
+    versions = [f"Python {platform.python_version()}", f"parigrad {pg.__version__}"]
+    for package in ("numpy", "torch", "jax"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
+    return facts | {"versions": ", ".join(versions)}

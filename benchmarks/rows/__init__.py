@@ -1,0 +1,24 @@
+"""The rows of the table. To add one, write a generator of `Result`s that takes `peers`, and list it here."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks.rows import matmul, memory, startup, step
+from benchmarks.workloads import GPT2_ON_GPU, SMALL, SMALL_ON_GPU
+
+
+class Row(NamedTuple):
+    device: str
+    run: Callable
+
+
+ROWS = {
+    "cpu-matmul": Row("cpu", matmul.run),
+    "cpu-step": Row("cpu", partial(step.run, SMALL)),
+    "gpu-small-step": Row("cuda", partial(step.run, SMALL_ON_GPU)),
+    "gpu-gpt2-step": Row("cuda", partial(step.run, GPT2_ON_GPU)),
+    "cpu-startup": Row("cpu", partial(startup.run, SMALL)),
+    "gpu-startup": Row("cuda", partial(startup.run, GPT2_ON_GPU)),
+    "memory": Row("cpu", partial(memory.run, SMALL)),
+}

@@ -1,0 +1,31 @@
+"""Medians of contenders that take turns."""
+
+import statistics
+import time
+
+_PAUSE_SECONDS = 0.15  # Thread pools spin for a while after their work, which would slow the next contender.
+_MOST_CALLS = 2000
+
+
+def _seconds_per_call(run, calls):
+    start = time.perf_counter()
+    run(calls)
+    return (time.perf_counter() - start) / calls
+
+
+def take_turns(result, runs, rounds=7, turn_seconds=0.3):
+    """Fills in `result.figures`. Each `run(n)` does the work `n` times, and returns when it has finished."""
+    calls, samples = {}, {name: [] for name in runs}
+    for name, run in runs.items():
+        with result.attempt(name):
+            run(2)
+            calls[name] = min(_MOST_CALLS, max(2, round(turn_seconds / _seconds_per_call(run, 2))))
+    for _ in range(rounds):
+        for name in list(calls):
+            count = calls.pop(name)  # A contender that fails takes no more turns.
+            time.sleep(_PAUSE_SECONDS)
+            with result.attempt(name):
+                runs[name](1)  # Wakes its threads, and refills the caches.
+                samples[name].append(_seconds_per_call(runs[name], count))
+                calls[name] = count
+    result.figures |= {name: statistics.median(samples[name]) for name in calls}
