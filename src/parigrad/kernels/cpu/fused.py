@@ -33,9 +33,8 @@ def over_block(builder: Builder, extent: int, block: Value, span: int, visit: Ca
     whole, tail = divmod(extent, LANES)
     step = span // LANES
     if whole:
-        with builder.loop(
-            block * step, (block * step + step).minimum(whole) if whole % step else block * step + step
-        ) as i:
+        end = block * step + step
+        with builder.loop(block * step, end.minimum(whole) if extent % span else end) as i:
             visit(Index.of(i, whole) * LANES + Index.lane(LANES))
     if tail:
         with builder.when(extent <= span or block.equals((extent - 1) // span)):
