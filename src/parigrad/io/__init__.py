@@ -1,1 +1,5 @@
-"""x"""
+"""Arrays in files."""
+
+from parigrad.io.arrays import load, save
+
+__all__ = ["load", "save"]

@@ -1,0 +1,102 @@
+"""`save` and `load`: a dict of arrays as safetensors, or from NumPy's .npz."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.control import async_eval
+from parigrad.arrays.creation import asarray
+from parigrad.arrays.operands import chosen_device, host_values
+from parigrad.core.dtypes import as_dtype
+from parigrad.core.errors import ArgumentError, DTypeError, FileError
+from parigrad.io.atomic import replacing, unwritable
+
+_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
+    """Writes named arrays as safetensors. A file that is already there is replaced only once the new one is whole."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    if not isinstance(arrays, Mapping):
+        raise DTypeError(f"save needs a dict of arrays, not a {type(arrays).__name__}. For a model, pass state_dict().")
+    path, arrays = Path(path), dict(arrays.items())
+    if path.suffix.lower() in (".npz", ".npy", ".gguf"):
+        raise ArgumentError(f"save writes safetensors, so the name {path.name} would mislead. End it in .safetensors.")
+    async_eval(arrays)  # Lazy arrays run as one plan, not as one each.
+    values = {name: _stored_values(name, array) for name, array in arrays.items()}
+    with replacing(path) as draft:
+        try:
+            save_file(values, draft)
+        except SafetensorError as error:
+            raise unwritable(path, error) from None
+
+
+def _stored_values(name: object, array: Any) -> np.ndarray:
+    if not isinstance(name, str) or name == "__metadata__":
+        raise ArgumentError(f"save: {name!r} cannot name an array. Use a string other than '__metadata__'.")
+    if isinstance(array, Mapping):
+        raise DTypeError(f"save: {name!r} holds a dict. Flatten it, with names such as '{name}.weight'.")
+    values = array.numpy() if isinstance(array, Array) else host_values(array)
+    return np.asarray(values, as_dtype(values.dtype), order="C")  # safetensors would ignore strides.
+
+
+def load(path: str | os.PathLike[str], device: str | None = None) -> dict[str, Array]:
+    """The arrays of a safetensors or .npz file, which is known by its contents. Nothing is ever unpickled."""
+    path, place = Path(path), chosen_device(device)
+    try:
+        with path.open("rb") as file:
+            head = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}. Give the path of a safetensors or .npz file.") from None
+    if head.startswith(b"GGUF"):
+        raise FileError(f"{path} is a GGUF file, which this release cannot read. Use the model's safetensors file.")
+    if head == _LFS_POINTER:
+        raise FileError(f"{path} is a Git LFS pointer, not the arrays. Fetch them with: git lfs pull")
+    arrays = {}
+    for name, values in _read_npz(path) if head.startswith(_ZIP) else _read_safetensors(path):
+        try:
+            arrays[name] = asarray(values, device=place)
+        except DTypeError as error:
+            raise FileError(f"cannot load {name!r} from {path}: {error}") from None
+    return arrays
+
+
+def _read_safetensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="numpy") as file:
+            for name in sorted(file.keys()):
+                try:
+                    values = file.get_tensor(name)
+                except (AttributeError, TypeError):  # How safetensors reports a dtype that NumPy lacks.
+                    dtype = file.get_slice(name).get_dtype()
+                    raise FileError(
+                        f"{name!r} in {path} is {dtype}, which is not supported. Use a wider one."
+                    ) from None
+                yield name, values
+    except SafetensorError as error:
+        raise FileError(f"{path} is not a whole safetensors or .npz file ({error}). Copy or save it again.") from None
+
+
+def _read_npz(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    import zipfile
+    import zlib
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.namelist():
+                with archive.open(member) as file:
+                    yield member.removesuffix(".npy"), np.lib.format.read_array(file, allow_pickle=False)
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise FileError(
+            f"{path} is not a whole .npz file of plain arrays ({error}). Pickles, such as PyTorch's .pt files, are "
+            "never loaded: save the arrays as safetensors."
+        ) from None
