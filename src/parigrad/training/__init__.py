@@ -1,1 +1,6 @@
-"""x"""
+"""The trainer, and the data and files of a training run."""
+
+from parigrad.training.metrics import Metrics
+from parigrad.training.trainer import Trainer
+
+__all__ = ["Metrics", "Trainer"]

@@ -1,0 +1,256 @@
+"""`Trainer`: gradient accumulation, clipping and the optimizer's update as one compiled step."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parigrad import io
+from parigrad.arrays.array import Array
+from parigrad.arrays.creation import asarray
+from parigrad.arrays.elementwise import where
+from parigrad.arrays.scopes import active, host_input
+from parigrad.core.devices import Device
+from parigrad.core.dtypes import float32, int64, widened
+from parigrad.core.errors import ArgumentError, DTypeError, Error, FileError, ShapeError, StateError, TraceError
+from parigrad.core.node import ArrayType
+from parigrad.core.trees import map_leaves
+from parigrad.nn.module import Module
+from parigrad.optim import AdamW, Optimizer
+from parigrad.optim.clipping import clip_grad_norm, global_norm
+from parigrad.optim.schedules import Schedule
+from parigrad.training.metrics import Metrics
+from parigrad.transforms.compile import Capture, capture, compile
+from parigrad.transforms.derivatives import value_and_grad
+
+FORMAT_VERSION = 1
+
+# Weighted sums over an update's micro-batches so far, under "weight", "loss" and "grad." with a parameter's name.
+Sums = dict[str, Array]
+
+
+class Trainer:
+    """Trains a module or named arrays, with AdamW unless given an `optimizer`, whose own rate and decay then apply.
+
+    `max_grad_norm=None` turns clipping off. An update happens at every `grad_accum_steps`-th micro-batch.
+    """
+
+    def __init__(
+        self,
+        model_or_parameters: Any,
+        loss_fn: Callable[..., Array] | None = None,
+        *,
+        lr: float | Schedule = 1e-3,
+        weight_decay: float = 0.01,
+        max_grad_norm: float | None = 1.0,
+        grad_accum_steps: int = 1,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        if not isinstance(grad_accum_steps, int | np.integer) or grad_accum_steps < 1:
+            raise ArgumentError(f"grad_accum_steps must be a whole number of 1 or more, not {grad_accum_steps!r}.")
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ArgumentError(f"max_grad_norm must be above 0, not {max_grad_norm}. For no clipping, pass None.")
+        model = model_or_parameters
+        if optimizer is None:
+            optimizer = AdamW(model.parameters() if isinstance(model, Module) else model, lr, weight_decay=weight_decay)
+        if not isinstance(model, Module | Mapping):  # Groups, or pairs of a name and an array.
+            model = {name: array for group in optimizer.param_groups for name, array in group["params"].items()}
+        self.model, self.loss_fn, self.optimizer = model, loss_fn, optimizer
+        self.max_grad_norm, self.grad_accum_steps = max_grad_norm, grad_accum_steps
+        self._sums: Sums = {}
+        self._micro_batches = 0
+        self._compiled: dict[tuple[bool, bool], Callable[..., Any]] = {}
+        self._captures: dict[str, Capture] = {}
+
+    @property
+    def global_step(self) -> int:
+        """The number of updates so far."""
+        return self.optimizer.step_count
+
+    @property
+    def lr(self) -> float | Schedule:
+        """A number, or a function of the number of updates so far. Setting it compiles nothing."""
+        return self.optimizer.lr
+
+    @lr.setter
+    def lr(self, value: float | Schedule) -> None:
+        self.optimizer._check_settings({"lr": value})
+        self.optimizer.lr = value
+
+    def step(self, *batch: Any, weight: float | Array = 1) -> Metrics | None:
+        """Takes one micro-batch, whose loss is `loss_fn(model, *batch)`. Gives `None` while accumulating."""
+        if self.loss_fn is None:
+            raise StateError("step needs a loss function. Pass loss_fn to Trainer, or give your gradients to apply.")
+        return self._take(self.loss_fn, (self.model, *map_leaves(self._placed, batch)), weight)
+
+    def apply(self, grads: Mapping[str, Any], loss: float | Array, weight: float | Array = 1) -> Metrics | None:
+        """Takes one micro-batch's gradients, by parameter name, and its loss. Gives `None` while accumulating."""
+        if not isinstance(grads, Mapping):
+            raise DTypeError(f"apply needs a dict of gradients, not a {type(grads).__name__}. Pass what pg.grad gave.")
+        grads = {name: self._placed(grad) for name, grad in grads.items() if grad is not None}
+        return self._take(None, (self._scalar("loss", loss), grads), weight)
+
+    def _parameters(self) -> Mapping[str, Array]:
+        return self.model.parameters() if isinstance(self.model, Module) else self.model
+
+    def _device(self) -> Device | None:
+        return next((array.device for array in self._parameters().values()), None)
+
+    def _placed(self, leaf: Any) -> Any:
+        return asarray(leaf, device=self._device()) if isinstance(leaf, np.ndarray) else leaf
+
+    def _scalar(self, name: str, value: Any) -> Array:
+        """An array, since a Python number would be part of the signature, and each new one would compile."""
+        array = value if isinstance(value, Array) else asarray(value, float32, device=self._device())
+        if array.shape:
+            raise ShapeError(f"{name} must be a scalar, not of shape {array.shape}. Reduce it first.")
+        return array
+
+    def _take(self, loss_fn: Callable[..., Array] | None, given: tuple[Any, ...], weight: Any) -> Metrics | None:
+        if not isinstance(weight, Array) and not 0 <= weight < math.inf:
+            raise ArgumentError(f"a micro-batch's weight must be a finite number of 0 or more, not {weight}.")
+        first, last = self._micro_batches == 0, self._micro_batches + 1 >= self.grad_accum_steps
+        alone = first and last
+        if active.tracer is not None and not alone:
+            raise TraceError(
+                "a Trainer that accumulates cannot run under compile or capture. It compiles its own step."
+            )
+        if (first, last) not in self._compiled:  # One for each, so that none looks like needless recompiling.
+            self._compiled[first, last] = compile(_micro_step)
+        weight = None if alone else self._scalar("weight", weight)
+        optimizer = self.optimizer if last else None
+        result = self._compiled[first, last](loss_fn, given, weight, self._sums, optimizer, self.max_grad_norm)
+        if not last:
+            self._sums, self._micro_batches = self._sums | result, self._micro_batches + 1
+            return None
+        self._sums, self._micro_batches = {}, 0
+        return self._metrics(*result)
+
+    def _metrics(self, loss: Array, grad_norm: Array) -> Metrics:
+        progress = self.optimizer._progress
+        if active.tracer is None:
+            return Metrics(progress.steps, loss, progress.rate, grad_norm)
+        # Inside the caller's own trace, Python numbers would stay at their first values.
+        step = host_input(lambda: np.array(progress.steps, int64), ArrayType((), int64), loss.device)
+        rate = host_input(lambda: np.array(progress.rate, float32), ArrayType((), float32), loss.device)
+        return Metrics(Array(step), loss, Array(rate), grad_norm)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model, the optimizer's state and any micro-batches still pending, as one safetensors file."""
+        parts: dict[str, Mapping[str, Any]] = {
+            "trainer": {"format_version": FORMAT_VERSION, "micro_batches": self._micro_batches},
+            "model": self._model_state(),
+            "optimizer": self.optimizer.state_dict(),
+            "sums": self._sums,
+        }
+        io.save(_file_at(path), {f"{part}.{name}": x for part, arrays in parts.items() for name, x in arrays.items()})
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Restores what `save` wrote, onto this trainer's device. An error changes nothing."""
+        arrays = io.load(_file_at(path), "cpu")
+        header = _under("trainer.", arrays)
+        if not {"format_version", "micro_batches"} <= header.keys():
+            raise FileError(f"{path} was not written by Trainer.save. For weights, use load_state_dict(pg.load(path)).")
+        if (version := int(header["format_version"])) > FORMAT_VERSION:
+            raise FileError(f"{path} has format version {version}, which is newer than this release. Upgrade parigrad.")
+        before = self._model_state()
+        try:
+            self._load_model_state(_under("model.", arrays))
+            self.optimizer.load_state_dict(_under("optimizer.", arrays))
+        except Error as error:
+            self._load_model_state(before)
+            raise FileError(f"{path} does not fit this trainer: {error}") from None
+        device = self._device()
+        self._sums = {name: asarray(array, device=device) for name, array in _under("sums.", arrays).items()}
+        self._micro_batches = int(header["micro_batches"])
+
+    def _model_state(self) -> dict[str, Array]:
+        if isinstance(self.model, Module):
+            return self.model.state_dict()
+        return {name: array.copy() for name, array in self.model.items()}
+
+    def _load_model_state(self, state: dict[str, Array]) -> None:
+        if isinstance(self.model, Module):
+            self.model.load_state_dict(state)
+            return
+        own = dict(self.model.items())
+        if odd := {(n, x.shape) for n, x in own.items()} ^ {(n, x.shape) for n, x in state.items()}:
+            raise ArgumentError(f"names or shapes differ: {sorted(odd)[:4]}. Use the same parameters.")
+        for name, array in own.items():
+            array._value = asarray(state[name], array.dtype, device=array.device)._value
+
+    def capture_forward(self, f: Callable[[], Any]) -> Any:
+        """Runs `f()` and gives its result, whose arrays each `launch_forward` refreshes."""
+        self._captures["forward"] = capture(f)
+        return self._captures["forward"].result
+
+    def capture_backward(self, f: Callable[[], Any]) -> Any:
+        """Runs `f()` and gives its result, whose arrays each `launch_backward` refreshes."""
+        self._captures["backward"] = capture(f)
+        return self._captures["backward"].result
+
+    def launch_forward(self) -> None:
+        self._launch("forward")
+
+    def launch_backward(self) -> None:
+        self._launch("backward")
+
+    def _launch(self, name: str) -> None:
+        if name not in self._captures:
+            raise StateError(f"no {name} pass is captured. Call capture_{name} first.")
+        self._captures[name].replay()
+
+    @property
+    def graphs_captured(self) -> tuple[bool, bool]:
+        """Whether a forward pass is held, and whether a backward one is."""
+        return "forward" in self._captures, "backward" in self._captures
+
+    def clear_graphs(self) -> None:
+        self._captures.clear()
+
+
+def _micro_step(
+    loss_fn: Callable[..., Array] | None,
+    batch: tuple[Any, ...],
+    weight: Array | None,
+    sums: Sums,
+    optimizer: Optimizer | None,
+    max_grad_norm: float | None,
+) -> Sums | tuple[Array, Array]:
+    """With an optimizer, updates and gives the loss and norm. Else adds to `sums`, and gives the entries it lacks.
+
+    Without `loss_fn`, the batch is the loss and gradients themselves. Without `weight`, it is the update's only one.
+    """
+    loss, grads = batch if loss_fn is None else value_and_grad(loss_fn)(*batch)
+    if weight is not None:
+        terms = _weighted(loss, grads, weight.astype(float32))
+        if optimizer is None:
+            for name in terms:
+                if name in sums:
+                    sums[name] += terms[name]
+            return {name: term for name, term in terms.items() if name not in sums}
+        totals = sums | {name: sums[name] + term if name in sums else term for name, term in terms.items()}
+        divisor = where(totals["weight"] == 0, 1, totals["weight"])
+        loss, grads = totals["loss"] / divisor, {name: x / divisor for name, x in _under("grad.", totals).items()}
+    assert optimizer is not None
+    grads, norm = (grads, global_norm(grads)) if max_grad_norm is None else clip_grad_norm(grads, max_grad_norm)
+    optimizer.step(grads)
+    return loss, norm
+
+
+def _weighted(loss: Array, grads: Mapping[str, Array], weight: Array) -> Sums:
+    terms = {"loss": loss} | {f"grad.{name}": grad for name, grad in grads.items()}
+    # The mean loss of no tokens is NaN, which a weight of 0 must hide.
+    weighted = {name: where(weight == 0, 0, x.astype(widened(x.dtype)) * weight) for name, x in terms.items()}
+    return weighted | {"weight": weight}
+
+
+def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def _file_at(path: str | os.PathLike[str]) -> Path:
+    return Path(path, "trainer.safetensors") if os.path.isdir(path) else Path(path)
