@@ -1,0 +1,175 @@
+"""One run of a byte-level GPT on a corpus: its recipe, steps, held-out loss, saving and sample."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from parigrad import optim
+from parigrad.arrays import random
+from parigrad.arrays.array import Array
+from parigrad.arrays.control import autocast
+from parigrad.arrays.creation import asarray
+from parigrad.arrays.indexing import take
+from parigrad.backends import backend_for
+from parigrad.backends.base import format_bytes
+from parigrad.core.devices import CPU, Device
+from parigrad.core.errors import OutOfMemoryError, StateError
+from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
+from parigrad.nn import functional as F
+from parigrad.training.corpus import Corpus
+from parigrad.training.metrics import Metrics
+from parigrad.training.model_folder import save_model, weights_sha256
+from parigrad.training.trainer import Trainer
+from parigrad.transforms.compile import compile
+
+_TIMED_STEPS = 20
+_TEMPERATURE = 0.8
+
+
+@dataclass(frozen=True)
+class Recipe:
+    sizes: GPTConfig
+    steps: int
+    batch: int
+    lr: float
+    dtype: str
+    seed: int
+
+
+class StepReport(NamedTuple):
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+    tokens_per_second: float
+
+
+def default_lr(width: int) -> float:
+    """Adam's best rate falls about as one over the width."""
+    return 4e-3 * min(1, 128 / width)
+
+
+class Run:
+    """Make and use it with `device` as the default device."""
+
+    def __init__(self, recipe: Recipe, corpus: Corpus, folder: Path, device: Device) -> None:
+        _check_memory(recipe, device)
+        self.recipe, self.corpus, self.folder, self.device = recipe, corpus, folder, device
+        self.saved_step: int | None = None
+        random.seed(recipe.seed)
+        self.model = GPT(recipe.sizes)
+        parameters = dict(self.model.named_parameters())
+        groups = [
+            {"params": {name: x for name, x in parameters.items() if x.ndim > 1}},
+            {"params": {name: x for name, x in parameters.items() if x.ndim == 1}, "weight_decay": 0.0},
+        ]
+        schedule = optim.cosine(recipe.lr, recipe.steps, min(recipe.steps // 10, 1000), recipe.lr / 10)
+        optimizer = optim.AdamW(groups, schedule, betas=(0.9, 0.95), weight_decay=0.1)
+        self.trainer = Trainer(self.model, self._loss, optimizer=optimizer)
+        self._measure = compile(self._window_losses)
+
+    def _loss(self, model: GPT, windows: Array) -> Array:
+        with autocast(self.recipe.dtype):
+            return next_token_loss(model, windows[:, :-1], windows[:, 1:])
+
+    def _window_losses(self, windows: Array) -> Array:
+        with autocast(self.recipe.dtype):
+            logits = self.model(windows[:, :-1]).reshape(-1, self.recipe.sizes.vocabulary)
+        losses = F.cross_entropy(logits.astype("float32"), windows[:, 1:].reshape(-1), reduction="none")
+        return losses.reshape(len(windows), -1).mean(1)
+
+    def _next_token(self, tokens: Array, position: Array) -> Array:
+        with autocast(self.recipe.dtype):
+            logits = self.model(tokens)[0]
+        return random.categorical(take(logits, position, axis=0) / _TEMPERATURE)
+
+    def steps(self, save_every: int | None) -> Iterator[StepReport]:
+        """Trains. The last step is not saved here, since `held_out_loss` should vouch for it first."""
+        recipe, tokens = self.recipe, self.recipe.batch * self.recipe.sizes.context
+        unread: deque[Metrics] = deque()
+        times = deque([time.perf_counter()], maxlen=_TIMED_STEPS + 1)
+        for step in range(1, recipe.steps + 1):
+            metrics = self.trainer.step(_uploaded(self.corpus.batch(recipe.batch, recipe.seed, step)))
+            assert metrics is not None
+            unread.append(metrics)
+            saves = save_every is not None and step % save_every == 0 and step < recipe.steps
+            # A GPU is read one step behind, so that it has work queued while the host waits.
+            behind = 0 if self.device is CPU or saves or step in (1, recipe.steps) else 1
+            while len(unread) > behind:
+                done = unread.popleft()
+                loss = self._finite("loss", done.loss, done.step)
+                grad_norm = self._finite("gradient norm", done.grad_norm, done.step)
+                times.append(time.perf_counter())
+                speed = tokens * (len(times) - 1) / (times[-1] - times[0])
+                if done.step == 1:
+                    times.popleft()  # It includes compiling.
+                yield StepReport(done.step, loss, done.lr, grad_norm, speed)
+            if saves:
+                self.held_out_loss(most_windows=recipe.batch)  # A step's own loss is from before its update.
+                self.save()
+
+    def held_out_loss(self, most_windows: int | None = None) -> float:
+        """Nats a token."""
+        windows, size = self.corpus.held_out_windows()[:most_windows], self.recipe.batch
+        rows = np.arange(-(-len(windows) // size) * size) % len(windows)  # Repeats fill the last batch's shape.
+        losses = [self._measure(_uploaded(windows[batch])) for batch in rows.reshape(-1, size)]
+        with np.errstate(invalid="ignore"):
+            mean = np.concatenate([x.numpy() for x in losses])[: len(windows)].mean(dtype=np.float64)
+        return self._finite("held-out loss", float(mean), self.trainer.global_step)
+
+    def save(self) -> str:
+        """Gives the weights' SHA-256."""
+        weights = {name: array.numpy() for name, array in self.model.state_dict().items()}
+        for name, values in weights.items():
+            self._finite(f"largest value of {name}", float(np.abs(values).max()), self.trainer.global_step)
+        save_model(self.folder, self.recipe.sizes, weights)
+        self.saved_step = self.trainer.global_step
+        return weights_sha256(weights)
+
+    def _finite(self, name: str, value: float, step: int) -> float:
+        if not math.isfinite(value):
+            raise StateError(
+                f"training diverged: the {name} is {value} at step {step}, no longer finite. {self.what_is_saved()} "
+                f"Use an --lr below {self.recipe.lr:g}."
+            )
+        return value
+
+    def what_is_saved(self) -> str:
+        if self.saved_step is None:
+            return "Nothing was saved or overwritten."
+        return f"{self.folder} keeps step {self.saved_step}."
+
+    def sample(self, prompt: bytes, most_tokens: int, most_seconds: float) -> bytes:
+        """What the model writes after a prompt of one byte or more."""
+        text, context, deadline = bytearray(prompt), self.recipe.sizes.context, math.inf
+        next_token = compile(self._next_token)
+        while len(text) < len(prompt) + most_tokens and time.monotonic() < deadline:
+            # Always a whole context, so that it compiles once. Causal attention never sees the padding.
+            recent = text[-context:]
+            tokens = np.frombuffer(recent.ljust(context), np.uint8)[None]
+            text.append(next_token(_uploaded(tokens), asarray([len(recent) - 1])).item())
+            deadline = min(deadline, time.monotonic() + most_seconds)
+        return bytes(text[len(prompt) :])
+
+
+def _uploaded(tokens: np.ndarray) -> Array:
+    return asarray(tokens.astype(np.int64))
+
+
+def _check_memory(recipe: Recipe, device: Device) -> None:
+    """Refuses at once what cannot fit, since merely building a huge model's graph takes minutes."""
+    sizes = recipe.sizes
+    parameters = (12 * sizes.layers * sizes.width + sizes.vocabulary + sizes.context) * sizes.width
+    activations = recipe.batch * sizes.context * (8 * sizes.layers * sizes.width + sizes.vocabulary)
+    least = 12 * parameters + 2 * activations  # Weights and Adam's two moments; activations in bfloat16.
+    if least > (total := backend_for(device).total_bytes()):
+        raise OutOfMemoryError(
+            f"out of memory on {device}: this run needs over {format_bytes(least)}, and there is "
+            f"{format_bytes(total)}. Use a smaller --batch, --context, --width or --layers."
+        )
