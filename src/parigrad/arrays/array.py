@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,7 @@ class Array:
 
     __slots__ = ("_node", "_indexed_at", "__weakref__")
     __array_ufunc__ = None  # So that NumPy leaves `ndarray + Array` to us.
+    _indexed_at: tuple[CodeType, int, int]  # Where indexing made it, if it did, for the warning on `x[i][j] = v`.
 
     def __init__(self, node: Node) -> None:
         if type(node) is not Node:
@@ -171,6 +173,9 @@ class Array:
     def __iter__(self) -> Iterator[Array]:
         snapshot = self.copy()
         return (snapshot[index] for index in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(elementwise.equal(self, value).any())
 
     def __getitem__(self, key: Any) -> Array:
         return indexing.get_item(self, key)

@@ -37,7 +37,7 @@ def default_device(device: str) -> AbstractContextManager[None]:
 
 
 def autocast(dtype: Any) -> AbstractContextManager[None]:
-    """Within the `with` block, matmul and attention narrow their inputs to `dtype`. `float32` or `None` turns it off."""
+    """Within the `with` block, matmul and attention narrow their inputs to `dtype`, unless it is float32 or `None`."""
     dtype = float32 if dtype is None else as_dtype(dtype)
     if dtype is not float32 and dtype not in NARROW_FLOATS:
         raise ArgumentError(f"autocast: cannot narrow to {dtype}. Use bfloat16 or float16, or float32 for none.")

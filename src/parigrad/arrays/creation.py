@@ -1,18 +1,20 @@
 """Functions that make arrays."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from parigrad.arrays import manipulation
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_node, chosen_device, host_values
-from parigrad.core.devices import CPU
-from parigrad.core.dtypes import ALL_DTYPES, as_dtype, float32, float64, int64, is_float, is_integer
+from parigrad.arrays.operands import SCALARS, as_node, cast_on_host, chosen_device, device_among, host_values
+from parigrad.core.devices import CPU, Device
+from parigrad.core.dtypes import ALL_DTYPES, DType, as_dtype, float32, float64, int64, is_float, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
-from parigrad.core.shapes import as_shape
+from parigrad.core.shapes import as_integer, as_shape
 from parigrad.core.trees import flatten
-from parigrad.ops.elementwise import CAST, WHERE
+from parigrad.ops.elementwise import WHERE
 from parigrad.ops.registry import constant
 from parigrad.ops.sources import iota, positions, transfer
 from parigrad.runtime.evaluate import borrow, upload
@@ -22,9 +24,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
     """An array with a snapshot of `obj`'s values. With `copy=False` it shares a NumPy array's memory on the cpu."""
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, list | tuple) and any(isinstance(leaf, Array) for leaf in flatten(obj)[0]):
-        from parigrad.arrays.manipulation import stack
-
-        obj = stack([asarray(item, device=device) if isinstance(item, list | tuple) else item for item in obj])
+        obj = _stacked(obj, dtype, chosen_device(device) if device else device_among(*flatten(obj)[0]))
     if isinstance(obj, Array):
         node = obj._value if dtype is None else obj._value.astype(dtype)
         return Array(node if device is None else transfer(node, chosen_device(device)))
@@ -34,11 +34,13 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
         if not (shareable and place is CPU and (dtype is None or dtype == values.dtype)):
             raise ArgumentError("asarray: copy=False needs a contiguous NumPy array, its own dtype and device='cpu'.")
         return Array(borrow(values))
-    if dtype is not None and dtype != values.dtype:
-        assert CAST.reference is not None
-        with np.errstate(all="ignore"):
-            values = np.asarray(CAST.reference(values, dtype))
-    return Array(upload(values, place))
+    return Array(upload(values if dtype is None else cast_on_host(values, dtype), place))
+
+
+def _stacked(items: Sequence[Any], dtype: DType | None, device: Device) -> Array:
+    """Without a `dtype`, Python scalars among the items stay weak."""
+    weak = SCALARS if dtype is None else ()
+    return manipulation.stack([item if type(item) in weak else asarray(item, dtype, device=device) for item in items])
 
 
 def restore(values: np.ndarray, device: str) -> Array:
@@ -51,7 +53,7 @@ def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: str | None = N
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: str | None = None) -> Array:
-    if type(fill_value) not in (bool, int, float):
+    if type(fill_value) not in SCALARS:
         return Array(asarray(fill_value, dtype, device=device)._value.broadcast_to(as_shape(shape)))
     dtype = as_dtype(type(fill_value) if dtype is None else dtype)
     return Array(constant(fill_value, dtype, chosen_device(device)).broadcast_to(as_shape(shape)))
@@ -89,10 +91,8 @@ def empty_like(x: Array, /, dtype: Any = None, *, device: str | None = None) -> 
 def arange(
     start: float, /, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: str | None = None
 ) -> Array:
-    bounds = [
-        x.item() if isinstance(x, np.generic) else x
-        for x in ((0, start, step) if stop is None else (start, stop, step))
-    ]
+    given = (0, start, step) if stop is None else (start, stop, step)
+    bounds = [x.item() if isinstance(x, np.generic) else x for x in given]
     if not all(isinstance(x, int | float) for x in bounds):
         raise DTypeError(f"arange: the bounds must be Python numbers, not {bounds}.")
     start, stop, step = bounds
@@ -102,7 +102,7 @@ def arange(
         )
     whole = all(isinstance(x, int) for x in bounds)
     count = max(0, int(-((start - stop) // step)) if whole else math.ceil((stop - start) / step))
-    values = iota(count, chosen_device(device)).astype(int64 if whole else float64)
+    values = iota(as_shape(count)[0], chosen_device(device)).astype(int64 if whole else float64)
     if (start, step) != (0, 1):
         values = values * step + start
     return Array(values.astype(as_dtype(dtype) if dtype is not None else int64 if whole else float32))
@@ -112,18 +112,17 @@ def linspace(
     start: float, stop: float, /, num: int, *, dtype: Any = None, device: str | None = None, endpoint: bool = True
 ) -> Array:
     dtype = float32 if dtype is None else as_dtype(dtype)
-    if not (is_float(dtype) or is_integer(dtype)) or num < 0:
-        raise ArgumentError(
-            f"linspace: cannot make {num} values of {dtype}. Use a count of 0 or more, and a number dtype."
-        )
-    return asarray(np.linspace(start, stop, num, endpoint=endpoint), dtype, device=device)
+    if as_integer(num, "linspace's count") < 0 or not (is_float(dtype) or is_integer(dtype)):
+        raise ArgumentError(f"linspace: cannot make {num} values of {dtype}. Use 0 or more, and a number dtype.")
+    values = np.linspace(start, stop, num, endpoint=endpoint)
+    return asarray(values if is_float(dtype) else np.floor(values), dtype, device=device)
 
 
 def eye(
     n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: str | None = None
 ) -> Array:
     shape, place = as_shape((n_rows, n_rows if n_cols is None else n_cols)), chosen_device(device)
-    diagonal = positions(shape, 1, place).equals(positions(shape, 0, place) + k)
+    diagonal = positions(shape, 1, place).equals(positions(shape, 0, place) + as_integer(k, "k"))
     return Array(diagonal.astype(float32 if dtype is None else as_dtype(dtype)))
 
 
@@ -131,7 +130,8 @@ def _triangle(x: Array, k: int, lower: bool) -> Array:
     node = as_node(x)
     if node.ndim < 2:
         raise ShapeError(f"a triangle needs at least two axes, not shape {node.shape}.")
-    column, diagonal = positions(node.shape, -1, node.device), positions(node.shape, -2, node.device) + k
+    column = positions(node.shape, -1, node.device)
+    diagonal = positions(node.shape, -2, node.device) + as_integer(k, "k")
     return Array(WHERE(column <= diagonal if lower else column >= diagonal, node, 0))
 
 

@@ -14,6 +14,7 @@ from parigrad.core.errors import ArgumentError
 from parigrad.ops import elementwise as ops
 from parigrad.ops.registry import Node, Op, check_dtype
 
+_SHORT_POWERS = (-1, -0.5, 0, 0.5, 1, 2, 3)
 _MOST_MULTIPLIED_POWER = 64
 
 
@@ -114,13 +115,17 @@ def pow(x1: Any, x2: Any, /) -> Array:
                 "pow: an integer base needs a Python integer exponent of 0 or more. Cast it to a float."
             )
         return Array(_whole_power(base.astype(int64) if base.dtype is bool_ else base, x2))
-    if type(x2) in (int, float) and builtins.abs(x2) <= _MOST_MULTIPLIED_POWER and (2 * x2) % 1 == 0:
-        # Repeated multiplication gathers rounding errors, which float64 keeps below the result's last place.
-        wide = base.wide() if x2 in (-1, -0.5, 0, 0.5, 1, 2, 3) else base.astype(float64)
-        if x2 % 1 == 0 or builtins.abs(x2) == 0.5:
-            result = ops.SQRT(wide) if x2 % 1 else _whole_power(wide, int(builtins.abs(x2)))
-            return Array((1 / result if x2 < 0 else result).astype(base.dtype))
-    return Array(ops.POWER(base, exponent))
+    if type(x2) not in (int, float):
+        return Array(ops.POWER(base, exponent))
+    # Repeated multiplication gathers rounding errors, which float64 keeps below the last place of a narrower result.
+    if x2 in _SHORT_POWERS:
+        wide = base.wide()
+    elif base.dtype is not float64 and builtins.abs(x2) <= _MOST_MULTIPLIED_POWER and x2 % 1 == 0:
+        wide = base.astype(float64)
+    else:  # The exponent is not rounded to the base's dtype, where an odd one could become even.
+        return Array(ops.POWER(base.astype(float64), x2).astype(base.dtype))
+    result = ops.SQRT(wide) if x2 % 1 else _whole_power(wide, int(builtins.abs(x2)))
+    return Array((1 / result if x2 < 0 else result).astype(base.dtype))
 
 
 def _rounding(round_float: Callable[[Node], Node], x: Any) -> Array:
@@ -193,6 +198,10 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Array:
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
     """The gradient passes wherever `x` lies within the bounds, ends included."""
     result = Array(as_node(x))
+    if is_integer(result.dtype):  # A bound beyond the dtype's range holds already, as in `clip(bytes, 0, 256)`.
+        least, most = limits(result.dtype)
+        min = None if type(min) is int and min < least else min
+        max = None if type(max) is int and max > most else max
     for bound, beyond in ((min, less), (max, greater)):
         if bound is not None:
             outside = beyond(result, bound)

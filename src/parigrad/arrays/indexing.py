@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_node, device_among, host_values
+from parigrad.arrays.operands import SCALARS, as_node, converted, device_among, host_values
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import bool_, int64
 from parigrad.core.errors import IndexingError, ShapeError
@@ -23,9 +23,8 @@ from parigrad.runtime.evaluate import read, upload
 
 
 def _out_of_range(index: int, size: int) -> IndexingError:
-    return IndexingError(
-        f"index {index} is out of range for an axis of size {size}. Use indices from {-size} to {size - 1}."
-    )
+    cure = f"Use indices from {-size} to {size - 1}." if size else "Give the array an element along it."
+    return IndexingError(f"index {index} is out of range for an axis of size {size}. {cure}")
 
 
 def valid_indices(indices: Any, size: int, device: Device) -> Node:
@@ -49,8 +48,12 @@ class _Selection(NamedTuple):
     adjacent: bool
 
 
+def _holds_bools(item: Any) -> bool:
+    return isinstance(item, Array | np.ndarray) and item.dtype == bool_
+
+
 def _is_mask(item: Any) -> bool:
-    return isinstance(item, Array | np.ndarray) and item.dtype == bool_ and item.ndim > 0
+    return _holds_bools(item) and item.ndim > 0
 
 
 def _entries(key: Any, shape: Shape) -> list[Any]:
@@ -77,6 +80,12 @@ def _entries(key: Any, shape: Shape) -> list[Any]:
     return entries
 
 
+def _sliced(entry: slice, size: int) -> range:
+    """An unused start or step, which may be of any size, is dropped."""
+    part = range(size)[entry]
+    return part if len(part) > 1 else range(part[0], part[0] + 1) if part else range(0)
+
+
 def _select(key: Any, shape: Shape) -> _Selection:
     entries = _entries(key, shape)
     has_arrays = any(isinstance(entry, Array | np.ndarray) for entry in entries)
@@ -92,7 +101,7 @@ def _select(key: Any, shape: Shape) -> _Selection:
             if isinstance(entry, bool | np.bool_):
                 raise TypeError("a lone bool")
             if isinstance(entry, slice):
-                slices.append(range(*entry.indices(size)))
+                slices.append(_sliced(entry, size))
             elif has_arrays:  # Beside an index array, an integer counts as one.
                 arrays[len(kept)] = entry if isinstance(entry, Array | np.ndarray) else operator.index(entry)
                 places.append(place)
@@ -115,27 +124,31 @@ def _select(key: Any, shape: Shape) -> _Selection:
 
 def _gathered(node: Node, selection: _Selection) -> Node:
     for axis, part in enumerate(selection.slices):
-        node = node.narrow(axis, part.start if part else 0, len(part), part.step)
+        node = node.narrow(axis, part.start, len(part), part.step)
     node = node.reshape(selection.shape)
     if not selection.arrays:
         return node
-    axes, flat = list(selection.arrays), None
-    for axis, indices in selection.arrays.items():
-        index = valid_indices(indices, node.shape[axis], node.device)
-        flat = index if flat is None else flat * node.shape[axis] + index
+    axes = list(selection.arrays)
+    indices = [valid_indices(selection.arrays[axis], node.shape[axis], node.device) for axis in axes]
+    try:
+        broadcast_shapes("index arrays", *(index.shape for index in indices))
+    except ShapeError as error:
+        raise IndexingError(str(error)) from None
+    flat = indices[0]
+    for axis, index in zip(axes[1:], indices[1:], strict=True):
+        flat = flat * node.shape[axis] + index
     first = axes[0] if selection.adjacent else 0
     others = [axis for axis in range(node.ndim) if axis not in axes]
     node = node.permute(*others[:first], *axes, *others[first:])
     end = first + len(axes)
-    return ops.TAKE(
-        node.reshape((*node.shape[:first], math.prod(node.shape[first:end]), *node.shape[end:])), flat, axis=first
-    )
+    merged = (*node.shape[:first], math.prod(node.shape[first:end]), *node.shape[end:])
+    return ops.TAKE(node.reshape(merged), flat, axis=first)
 
 
 def get_item(x: Array, key: Any) -> Array:
     result = Array(_gathered(x._value, _select(key, x.shape)))
     caller = sys._getframe(2)
-    result._indexed_at = (caller.f_code, caller.f_lineno, caller.f_lasti)  # type: ignore[attr-defined]
+    result._indexed_at = (caller.f_code, caller.f_lineno, caller.f_lasti)
     return result
 
 
@@ -148,23 +161,21 @@ def _is_chained(x: Array) -> bool:
 
 
 def _assigned(value: Any, like: Node, shape: Shape) -> Node:
-    node = (
-        constant(value, like.dtype, like.device) if type(value) in (bool, int, float) else as_node(value, like.device)
-    )
+    node = converted(value, like.dtype, like.device)
     while node.ndim > len(shape) and node.shape[0] == 1:
         node = node.reshape(node.shape[1:])
-    return node.astype(like.dtype).broadcast_to(shape)
+    return node.broadcast_to(shape)
+
+
+def _is_one_value(value: Any) -> bool:
+    return type(value) in SCALARS or (value if isinstance(value, Array) else host_values(value)).size == 1
 
 
 def set_item(x: Array, key: Any, value: Any) -> None:
     if _is_chained(x):
         warnings.warn("x[i][j] = v changes a copy of x[i], not x. Write x[i, j] = v.", stacklevel=3)
     node = x._value
-    if (
-        _is_mask(key)
-        and key.shape == node.shape[: key.ndim]
-        and np.prod(getattr(value, "shape", np.shape(value) if isinstance(value, list | tuple) else ())) == 1
-    ):
+    if _holds_bools(key) and key.shape == node.shape[: key.ndim] and _is_one_value(value):
         mask = as_node(key, node.device).reshape(key.shape + (1,) * (node.ndim - key.ndim))
         x._value = WHERE(mask, _assigned(value, node, ()), node)
         return
@@ -219,6 +230,5 @@ def scatter_add(x: Array, indices: Any, updates: Any, axis: int = 0) -> Array:
     node = as_node(x, device_among(x, indices, updates))
     axis = as_axis(axis, node.ndim)
     index = valid_indices(indices, node.shape[axis], node.device)
-    return Array(
-        ops.SCATTER_ADD(node, index, _assigned(updates, node, replaced(node.shape, axis, *index.shape)), axis=axis)
-    )
+    slices = _assigned(updates, node, replaced(node.shape, axis, *index.shape))
+    return Array(ops.SCATTER_ADD(node, index, slices, axis=axis))

@@ -8,9 +8,22 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.backends import available, current_device
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import DType, as_dtype, bool_, float32, float64, is_float, promote, promote_weak
+from parigrad.core.dtypes import (
+    DType,
+    as_dtype,
+    bool_,
+    float32,
+    float64,
+    is_float,
+    is_integer,
+    promote,
+    promote_weak,
+    uint64,
+)
 from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.modes import modes
+from parigrad.core.trees import flatten
+from parigrad.ops.elementwise import CAST
 from parigrad.ops.registry import Node, constant
 from parigrad.runtime.evaluate import upload
 
@@ -22,24 +35,36 @@ def chosen_device(device: str | None) -> Device:
 
 
 def host_values(value: Any, dtype: DType | None = None) -> np.ndarray:
-    """NumPy's values keep their dtype; Python floats make float32."""
-    if isinstance(value, np.ndarray | np.generic):
-        return np.asarray(value)
+    """NumPy's values keep their dtype. Python floats make float32, unless they are on their way to `dtype`."""
     try:
         values = np.asarray(value)
-        if values.dtype.kind in "OUS":
-            raise DTypeError(
-                f"cannot make an array of {value!r:.60}. Pass numbers that fit in 64 bits, or lists of them."
-            )
-        if dtype is not None and dtype.kind in "iu" and values.dtype.kind in "iu":
+        if values.dtype.kind in "OUScmM":
+            raise DTypeError(f"cannot make an array of {value!r:.60}. Pass real numbers that fit in 64 bits.")
+        if not isinstance(value, list | tuple | range | int | float) or isinstance(value, np.generic):
+            return values
+        if dtype is not None and is_integer(dtype) and (values.dtype.kind in "iu" or _are_wide_integers(value, values)):
             return np.asarray(value, dtype)
+        if dtype is None and _are_wide_integers(value, values):
+            return np.asarray(value, uint64)
     except (ValueError, OverflowError) as error:
-        raise ArgumentError(
-            f"cannot make an array: {error}. Use rows of equal length, and a dtype that fits."
-        ) from None
-    from_python = isinstance(value, list | tuple | float)
-    with np.errstate(over="ignore"):
-        return values.astype(float32) if values.dtype == float64 and dtype is None and from_python else values
+        raise ArgumentError(f"cannot make an array: {error}. Use rows of one length, and a dtype that fits.") from None
+    if dtype is None and values.dtype == float64 and not isinstance(_first_item(value), np.ndarray):
+        with np.errstate(over="ignore"):
+            return values.astype(float32)
+    return values
+
+
+def _are_wide_integers(value: Any, values: np.ndarray) -> bool:
+    """NumPy rounds a list of integers to float64 if only some of them need uint64."""
+    if values.dtype != float64 or not (values >= 2.0**63).any():
+        return False
+    return all(isinstance(leaf, int) for leaf in flatten(value)[0])
+
+
+def _first_item(value: Any) -> Any:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return value
 
 
 def as_node(value: Any, device: Device | None = None) -> Node:
@@ -52,6 +77,23 @@ def as_node(value: Any, device: Device | None = None) -> Node:
     return upload(host_values(value), device)
 
 
+def converted(value: Any, dtype: DType, device: Device) -> Node:
+    """The value in `dtype`. Python numbers go there directly, not by way of float32. An `Array` stays on its device."""
+    if isinstance(value, Array):
+        return value._value.astype(dtype)
+    if type(value) in SCALARS:
+        return constant(value, dtype, device)
+    return upload(cast_on_host(host_values(value, dtype), dtype), device)
+
+
+def cast_on_host(values: np.ndarray, dtype: DType) -> np.ndarray:
+    if values.dtype == dtype:
+        return values
+    assert CAST.reference is not None
+    with np.errstate(all="ignore"):
+        return np.asarray(CAST.reference(values.astype(values.dtype.newbyteorder("="), copy=False), dtype))
+
+
 def device_among(*values: Any) -> Device:
     return next((value.device for value in values if isinstance(value, Array)), None) or current_device()
 
@@ -59,7 +101,7 @@ def device_among(*values: Any) -> Device:
 def promoted(*values: Any, floating: bool = False) -> list[Node]:
     """The operands in their common dtype, in which Python scalars are weak. `floating` makes it a float dtype."""
     device = device_among(*values)
-    operands = [value if type(value) in SCALARS else as_node(value, device) for value in values]
+    operands: list[Any] = [value if type(value) in SCALARS else as_node(value, device) for value in values]
     dtype = functools.reduce(promote, [x.dtype for x in operands if type(x) is Node], bool_)
     dtype = functools.reduce(promote_weak, [x for x in operands if type(x) is not Node], dtype)
     if floating and not is_float(dtype):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_float, as_node, chosen_device
+from parigrad.arrays.operands import as_float, as_node, chosen_device, converted
 from parigrad.arrays.reductions import argmax
 from parigrad.arrays.scopes import host_effect, host_input
 from parigrad.core.dtypes import (
@@ -24,15 +24,16 @@ from parigrad.core.dtypes import (
     uint16,
     uint32,
     uint64,
+    widened,
 )
 from parigrad.core.errors import ArgumentError
 from parigrad.core.node import ArrayType
-from parigrad.core.shapes import Shape, as_shape
+from parigrad.core.shapes import Shape, as_integer, as_shape
 from parigrad.ops.elementwise import LOG, WHERE
 from parigrad.ops.indexing import ARGSORT
 from parigrad.ops.random import ERFINV, RANDOM_WORDS, threefry
 from parigrad.ops.registry import Node, check_dtype
-from parigrad.ops.sources import iota
+from parigrad.ops.sources import iota, transfer
 from parigrad.runtime.evaluate import upload
 
 __all__ = ["bernoulli", "bits", "categorical", "key", "normal", "permutation", "randint", "seed", "split", "uniform"]
@@ -79,7 +80,7 @@ def _words(shape: Shape, key: Array | None, device: str | None) -> Node:
     if key is None:
         node = host_input(_stream.next_key, ArrayType((2,), uint32), chosen_device(device))
     else:
-        node = as_node(key if device is None else key.to_device(device))
+        node = as_node(key) if device is None else transfer(as_node(key), chosen_device(device))
         if node.type != ((2,), uint32):
             raise ArgumentError(f"a key is uint32[2], not {node.type}. Make one with pg.random.key(seed).")
     if math.prod(shape) >= 2**32:
@@ -112,7 +113,7 @@ def _unit(shape: Any, key: Array | None, device: str | None) -> Node:
 
 
 def _parameter(value: Any, like: Node) -> Node:
-    return like.scalar(value) if type(value) in (int, float) else as_node(value, like.device).astype(like.dtype)
+    return converted(value, like.dtype, like.device)
 
 
 def _dtype(name: str, dtype: Any, allowed: tuple[DType, ...]) -> DType:
@@ -131,7 +132,7 @@ def uniform(
 ) -> Array:
     """From `low` up to, and never at, `high`."""
     dtype = _dtype("uniform", dtype, FLOATS)
-    unit = _unit(shape, key, device).astype(dtype if dtype.itemsize > 4 else float32)
+    unit = _unit(shape, key, device).astype(widened(dtype))
     low, high = (_parameter(bound, unit).broadcast_to(unit.shape) for bound in (low, high))
     values = (unit * (high - low) + low).astype(dtype)
     return Array(WHERE(values.equals(high.astype(dtype)), low.astype(dtype), values))  # Rounding can reach `high`.
@@ -147,9 +148,8 @@ def normal(
     device: str | None = None,
 ) -> Array:
     dtype = _dtype("normal", dtype, FLOATS)
-    values = (ERFINV(_unit(shape, key, device) * 2 - _BELOW_ONE) * math.sqrt(2)).astype(
-        dtype if dtype.itemsize > 4 else float32
-    )
+    standard = ERFINV(_unit(shape, key, device) * 2 - _BELOW_ONE) * math.sqrt(2)
+    values = standard.astype(widened(dtype))
     mean, std = (_parameter(value, values).broadcast_to(values.shape) for value in (mean, std))
     return Array((values * std + mean).astype(dtype))
 
@@ -159,7 +159,7 @@ def randint(
 ) -> Array:
     """From `low` up to, and never at, `high`."""
     dtype, shape = _dtype("randint", dtype, (int64, *INTEGERS)), as_shape(shape)
-    low, high = operator.index(low), operator.index(high)
+    low, high = as_integer(low, "randint's low"), as_integer(high, "randint's high")
     least, most = limits(dtype)
     if not least <= low < high <= most + 1:
         raise ArgumentError(f"randint: cannot draw {dtype} from {low} up to {high}. Use low < high, within the dtype.")

@@ -17,7 +17,8 @@ def batch(launches: list[Launch], replaces: dict[Stored, Stored]) -> list[list[L
         spec = launch.spec
         earliest = 1 + max((made_at.get(stored, -1) for stored in launch.inputs), default=-1)
         for stored in launch.outputs:  # State is updated in place only after its last reader.
-            earliest = max(earliest, 1 + last_read.get(replaces.get(stored), -1))  # type: ignore[arg-type]
+            if stored in replaces:
+                earliest = max(earliest, 1 + last_read.get(replaces[stored], -1))
         position = len(steps)
         if isinstance(spec, Fused) and all(stored.type.nbytes <= 4 * _MOST_ELEMENTS for stored in launch.outputs):
             candidate = open_steps.get(spec, -1)

@@ -6,6 +6,7 @@ a kernel then joins the last one that it reads from, or a sibling, if they walk 
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 from parigrad.compiler.graph import Graph
 from parigrad.compiler.legalize import is_free
@@ -24,6 +25,7 @@ STORED = "stored"  # In a way that needs the node in memory.
 
 _MOST_MEMBERS = 96
 _MOST_INPUTS = 40
+_LONGEST_PATH = 8  # Each view on a path can add a round of divisions to the index of every element.
 
 
 @dataclass(eq=False)
@@ -51,7 +53,7 @@ def _is_call(node: Node) -> bool:
     return node.op.kind in ("composite", "opaque")
 
 
-def _note(accesses: dict, key: object, access: Hashable) -> None:  # type: ignore[type-arg]
+def _note(accesses: dict[Any, Hashable], key: object, access: Hashable) -> None:
     accesses[key] = access if accesses.get(key, access) == access else STORED
 
 
@@ -67,6 +69,7 @@ class _Backwards:
         self.groups: list[Group] = []
         self.calls = 0
         self.paths: dict[Hashable, int] = {}
+        self.path_lengths: dict[Hashable, int] = {ALIGNED: 0}
         self.row_spaces: dict[Node, Space] = {}  # For values with one element for each row of a reduction.
         for node in self.nodes:
             if node.op is REDUCE and node.attrs["space"].inner == 1:
@@ -85,9 +88,9 @@ class _Backwards:
                     del group.reads[node]
                     self._read_inputs(node, group, access)
             elif node.op is not PLACEHOLDER and node.op is not RESULT:
-                group = min(readers, key=lambda reader: reader.position, default=None)
-                if group is not None and self._join(node, group, readers):
-                    access = group.reads.pop(node)
+                first = min(readers, key=lambda reader: reader.position, default=None)
+                if first is not None and self._join(node, first, readers):
+                    group, access = first, first.reads.pop(node)
                 else:
                     group, access = self._start(node, position), ALIGNED
                 group.members.append(node)
@@ -164,12 +167,19 @@ class _Backwards:
             layout, size = node.attrs["layout"], node.inputs[0].size
             if layout.is_whole(size) or (access == ALIGNED and layout.is_aligned(size)):
                 return access
-            return STORED if layout.repeats else self.paths.setdefault((access, layout), len(self.paths))
+            return STORED if layout.repeats else self._extended(access, layout)
         if node.op is TAKE or node.op is CONCAT:
-            return self.paths.setdefault((access, node, position), len(self.paths))
+            return self._extended(access, (node, position))
         if node.op is REDUCE and node.attrs["space"].inner > 1:
-            return self.paths.setdefault(node.attrs["space"], len(self.paths))
+            return self._extended(access, node.attrs["space"])
         return access
+
+    def _extended(self, access: Hashable, step: Hashable) -> Hashable:
+        if self.path_lengths[access] == _LONGEST_PATH:
+            return STORED
+        path = self.paths.setdefault((access, step), len(self.paths))
+        self.path_lengths[path] = self.path_lengths[access] + 1
+        return path
 
 
 def _merge_forwards(groups: list[Group], target: Target) -> list[Group]:

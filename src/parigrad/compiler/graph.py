@@ -33,14 +33,16 @@ def rebuild(graph: Graph, visit: Callable[[Node, list[Node]], Mapped]) -> Graph:
 
     New nodes keep the source line, and the place in the order, of the node that they stand for.
     """
-    mapped: dict[Node, Mapped] = {node: node for node in graph.inputs}
+    mapped = {node: node for node in graph.inputs}
+    split: dict[Node, tuple[Node, ...]] = {}
     for node in graph.nodes():
-        if node in mapped:
-            continue
-        inputs = [mapped[operand] for operand in node.inputs]
-        if node.op is RESULT and isinstance(inputs[0], tuple):
-            mapped[node] = inputs[0][node.attrs["index"]]
-            continue
-        with using_mode("source", node.source):
-            mapped[node] = visit(node, inputs)  # type: ignore[arg-type]
-    return Graph(graph.inputs, [mapped[node] for node in graph.outputs])  # type: ignore[misc]
+        if node.op is RESULT and node.inputs[0] in split:
+            mapped[node] = split[node.inputs[0]][node.attrs["index"]]
+        elif node not in mapped:
+            with using_mode("source", node.source):
+                made = visit(node, [mapped[operand] for operand in node.inputs])
+            if isinstance(made, tuple):
+                split[node] = made
+            else:
+                mapped[node] = made
+    return Graph(graph.inputs, [mapped[node] for node in graph.outputs])

@@ -5,6 +5,7 @@ form and are split when long, operands are copied where a kernel cannot read the
 """
 
 import math
+from collections.abc import Callable
 
 from parigrad.compiler.graph import Graph, Mapped, copy_node, rebuild
 from parigrad.compiler.lowered import HOST, LONGEST_LONE_ROW, REDUCE, VIEW, as_view, fits_rows
@@ -23,7 +24,9 @@ from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, placeholder
 from parigrad.ops.views import BROADCAST, PERMUTE, RESHAPE, SLICE
 
 _LONGEST_COLUMN = 512
-_LONGEST_VECTOR_COLUMN = 4096  # With this many columns or more, one stage has enough tasks.
+_MANY_COLUMNS = 2048  # With this many, one stage has enough tasks even if the columns are long.
+_LONGEST_OF_MANY_COLUMNS = 4096
+_MOST_STACKED_VIEWS = 3  # Every kernel that reads a stack of views works through all of it.
 _COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
@@ -54,12 +57,23 @@ def _viewed(base: Node, layout: Layout) -> Node:
 
 def _reshaped(x: Node, shape: Shape) -> Node:
     base, layout = as_view(x)
-    reshaped = layout.reshaped(shape)
-    return _viewed(x, Layout.contiguous(shape)) if reshaped is None else _viewed(base, reshaped)
+    if (reshaped := layout.reshaped(shape)) is not None:
+        return _viewed(base, reshaped)
+    stacked = 1
+    while base.op is VIEW:
+        base, stacked = base.inputs[0], stacked + 1
+    return _viewed(x if stacked < _MOST_STACKED_VIEWS else COPY(x), Layout.contiguous(shape))
 
 
 def _zeros(shape: Shape, like: Node) -> Node:
     return _viewed(constant(0, like.dtype, like.device), Layout(shape, (0,) * len(shape)))
+
+
+def _fits_one_stage(space: Space) -> bool:
+    outer, length, inner = space
+    if inner == 1:
+        return fits_rows(outer, length)
+    return length <= (min(inner, _LONGEST_OF_MANY_COLUMNS) if inner >= _MANY_COLUMNS else _LONGEST_COLUMN)
 
 
 def _chunk_length(length: int, most: int) -> int:
@@ -89,17 +103,17 @@ class _Lowering:
             return self._scatter(node, *inputs)
         if op.kind in ("composite", "opaque") and self.target.claims(node):
             return self._call(node, inputs)
-        if op.twin is not None:
-            return self._inline(inputs, lambda *operands: op.twin(*operands, **node.attrs))  # type: ignore[misc]
+        if (twin := op.twin) is not None:
+            return self._inline(inputs, lambda *operands: twin(*operands, **node.attrs))
         if op.kind == "opaque" or (op.kind == "elementwise" and not has_kernel(op.name, node.dtype)):
-            stored = [self._stored(operand) for operand in inputs]
+            stored = [COPY(operand) if is_free(operand) else operand for operand in inputs]
             return HOST(*stored, op=op.name, attrs=tuple(node.attrs.items()), type=node.type)
         return copy_node(node, inputs)
 
-    def _inline(self, inputs: list[Node], define: object) -> Mapped:
+    def _inline(self, inputs: list[Node], define: Callable[..., Mapped]) -> Mapped:
         """Lowers what `define` makes of the inputs. The depth is that of the nesting of composites."""
         stand_ins = [placeholder(operand.type, operand.device) for operand in inputs]
-        made = define(*stand_ins)  # type: ignore[operator]
+        made = define(*stand_ins)
         actual = dict(zip(stand_ins, inputs, strict=True))
         body = Graph((), made if isinstance(made, tuple) else [made])
         outputs = rebuild(body, lambda node, operands: actual.get(node) or self.lower(node, operands)).outputs
@@ -138,20 +152,14 @@ class _Lowering:
         outer, length, inner = space
         if length == 1:
             return _reshaped(x, (outer, inner))
-        most = LONGEST_LONE_ROW if inner == 1 else _LONGEST_COLUMN
-        if (
-            fits_rows(outer, length)
-            if inner == 1
-            else length <= most or max(length, 2048) <= min(inner, _LONGEST_VECTOR_COLUMN)
-        ):
+        if _fits_one_stage(space):
             return REDUCE(x, how=how, space=space)
-        chunk = _chunk_length(length, most)
+        chunk = _chunk_length(length, LONGEST_LONE_ROW if inner == 1 else _LONGEST_COLUMN)
         chunks, left = divmod(length, chunk)
         base, layout = as_view(_reshaped(x, space))
         whole = _viewed(base, layout.sliced(1, 0, chunks * chunk, 1))
-        total = self._staged(
-            REDUCE(whole, how=how, space=Space(outer * chunks, chunk, inner)), how, Space(outer, chunks, inner)
-        )
+        partial = REDUCE(whole, how=how, space=Space(outer * chunks, chunk, inner))
+        total = self._staged(partial, how, Space(outer, chunks, inner))
         if not left:
             return total
         rest = _viewed(base, layout.sliced(1, chunks * chunk, left, 1))
@@ -192,6 +200,3 @@ class _Lowering:
                 operand = _viewed(COPY(base), layout)
             operands.append(operand)
         return copy_node(node, operands)
-
-    def _stored(self, node: Node) -> Node:
-        return COPY(node) if is_free(node) else node

@@ -1,6 +1,7 @@
 """The plan, and the passes that make it."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from parigrad.compiler.target import Target
 from parigrad.core.modes import Source, using_mode
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Fused, Spec, Term
-from parigrad.ops.elementwise import COPY
+from parigrad.ops.sources import placeholder
 
 
 class Region(NamedTuple):
@@ -38,7 +39,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """`outputs` omits updated state, which is written over its input. With `guards`, the last output is their report."""
+    """`outputs` omits updated state, which is written over its input. With `guards`, it ends with their report."""
 
     inputs: tuple[ArrayType, ...]
     outputs: tuple[ArrayType, ...]
@@ -76,12 +77,10 @@ def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
 
 
 def _copy(stored: Stored) -> Launch:
-    shape, dtype = stored.type
-    size = stored.type.nbytes // dtype.itemsize
-    spec = Fused((Term("load", (), dtype, size, 0),), (0,), size, None)
-    result = COPY(stored.node)
-    result.shape, result.dtype = shape, dtype
-    return Launch(spec, [stored], [Stored(result)], [], ("copy",), stored.node.source)
+    array_type, source = stored.type, stored.node.source
+    size = math.prod(array_type.shape)
+    spec = Fused((Term("load", (), array_type.dtype, size, 0),), (0,), size, None)
+    return Launch(spec, [stored], [Stored(placeholder(array_type, stored.node.device))], [], ("copy",), source)
 
 
 def _step(launches: list[Launch], addresses: dict[Stored, Address]) -> Step:

@@ -39,11 +39,13 @@ _FLOAT_SET = frozenset(FLOATS)
 
 def as_dtype(value: Any) -> DType:
     """The one object that stands for this dtype, so that dtypes can be compared with `is`."""
-    try:
-        return _PYTHON_TYPES.get(value) or _CANONICAL[np.dtype(value).newbyteorder("=")]
-    except (KeyError, TypeError):
-        names = ", ".join(dtype.name for dtype in ALL_DTYPES)
-        raise DTypeError(f"{value!r} is not a supported dtype. Use one of: {names}.") from None
+    if value is not None:  # NumPy would take it for float64.
+        try:
+            return _PYTHON_TYPES.get(value) or _CANONICAL[np.dtype(value).newbyteorder("=")]
+        except (KeyError, TypeError, ValueError, SyntaxError):
+            pass
+    names = ", ".join(dtype.name for dtype in ALL_DTYPES)
+    raise DTypeError(f"{value!r} is not a supported dtype. Use one of: {names}.")
 
 
 def is_float(dtype: DType) -> bool:

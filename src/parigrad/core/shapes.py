@@ -1,5 +1,6 @@
 """Checks and arithmetic on shapes and axes."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -8,6 +9,15 @@ from parigrad.core.errors import DTypeError, ShapeError
 
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = int | Sequence[int] | None
+
+_MOST_ELEMENTS = 1 << 59  # The bytes of so many fit in an int64.
+
+
+def as_integer(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise DTypeError(f"{what} must be one integer, not {value!r}.") from None
 
 
 def as_integers(value: Any, what: str) -> tuple[int, ...]:
@@ -23,11 +33,13 @@ def as_shape(value: Any) -> Shape:
     shape = as_integers(value, "a shape")
     if any(extent < 0 for extent in shape):
         raise ShapeError(f"shape {shape} has a negative extent. Use extents of 0 or more.")
+    if math.prod(shape) > _MOST_ELEMENTS:
+        raise ShapeError(f"shape {shape} has more elements than any device can address. Use a smaller one.")
     return shape
 
 
 def as_axis(axis: int, rank: int) -> int:
-    (axis,) = as_integers(axis, "an axis")
+    axis = as_integer(axis, "an axis")
     if not -rank <= axis < rank:
         cure = f"Use an axis from {-rank} to {rank - 1}." if rank else "Reshape it to have one."
         raise ShapeError(f"axis {axis} is out of range for an array with {rank} axes. {cure}")

@@ -29,7 +29,7 @@ def flatten(tree: Any) -> tuple[list[Any], Hashable]:
 
 
 def _describe(tree: Any, leaves: list[Any]) -> Hashable:
-    kind = type(tree)
+    kind: Any = type(tree)
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
         return kind, None, tuple([_describe(item, leaves) for item in tree])
     if kind is dict or (isinstance(tree, Mapping) and not isinstance(tree, Stateful)):

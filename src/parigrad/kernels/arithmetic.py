@@ -8,10 +8,13 @@ from parigrad.core.dtypes import (
     NARROW_FLOATS,
     DType,
     bool_,
+    float32,
+    float64,
     is_float,
     is_integer,
     limits,
     uint8,
+    uint32,
     unsigned_like,
     widened,
 )
@@ -88,7 +91,17 @@ def _abs(x: Value) -> Value:
     return x.builder.apply("abs", x) if is_float(x.dtype) else (x < 0).select(_negate(x), x)
 
 
+def _rounded_to_odd(x: Value) -> Value:
+    """float64 as float32, with the last bit set if any was lost. Rounding that again is the same as rounding once."""
+    nearest = x.convert(float32)
+    back, bits = nearest.convert(float64), nearest.bitcast(uint32)
+    toward_zero = bits - (_abs(back) > _abs(x)).convert(uint32)
+    return (toward_zero | back.differs(x).convert(uint32)).bitcast(float32)
+
+
 def _cast(x: Value, dtype: DType) -> Value:
+    if x.dtype is float64 and dtype in NARROW_FLOATS:
+        return _rounded_to_odd(x)
     if dtype is bool_:
         return x if x.dtype is bool_ else x.differs(0)
     if not (is_float(x.dtype) and is_integer(dtype)):
@@ -147,7 +160,7 @@ def apply_elementwise(op: str, args: list[Value], dtype: DType, attr: Any) -> Va
         assert dtype not in NARROW_FLOATS
         return args[0].bitcast(dtype)
     if op == "threefry":
-        return threefry(args[:2], *args[2:])[attr]
+        return threefry(args[:2], args[2], args[3])[attr]
     return rounded(_cast(args[0], dtype) if op == "cast" else _ROUNDING[op](*args), dtype)
 
 

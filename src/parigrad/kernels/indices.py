@@ -21,14 +21,14 @@ class Atom(NamedTuple):
     @property
     def varies_by_lane(self) -> bool:
         if isinstance(self.operand, Index):
-            return any(atom.varies_by_lane for atom, _ in self.operand.terms)
+            return self.operand.varies_by_lane
         return self.operand is None or self.operand.lanes > 1
 
 
 class Index:
     """A constant plus multiples of atoms."""
 
-    __slots__ = ("terms", "constant", "_hash")
+    __slots__ = ("terms", "constant", "varies_by_lane", "_hash")
 
     def __init__(self, terms: Iterable[tuple[Atom, int]] = (), constant: int = 0) -> None:
         merged: dict[Atom, int] = {}
@@ -36,6 +36,7 @@ class Index:
             merged[atom] = merged.get(atom, 0) + factor
         self.terms = tuple((atom, factor) for atom, factor in merged.items() if factor and atom.extent > 1)
         self.constant = constant
+        self.varies_by_lane: bool = any(atom.varies_by_lane for atom, _ in self.terms)
         self._hash = hash((self.terms, constant))
 
     @staticmethod
@@ -82,11 +83,8 @@ class Index:
                 coarse = [(atom, factor // unit) for atom, factor in rest.terms if factor % unit == 0]
                 quotient, remainder = Index(coarse, rest.constant // unit).divmod(divisor // unit)
                 return whole + quotient, remainder * unit + fine
-        quotient_atom, remainder_atom = (
-            Atom("div", high // divisor + 1, rest, divisor),
-            Atom("rem", divisor, rest, divisor),
-        )
-        return whole + Index([(quotient_atom, 1)]), Index([(remainder_atom, 1)])
+        quotient_atom = Atom("div", high // divisor + 1, rest, divisor)
+        return whole + Index([(quotient_atom, 1)]), Index([(Atom("rem", divisor, rest, divisor), 1)])
 
     def through(self, layout: Layout) -> Index:
         """The position beneath a view of the view's element with this index."""
@@ -100,7 +98,7 @@ class Index:
     def split_lane(self) -> tuple[Index, int] | None:
         """The index of lane 0 and the step from lane to lane, if that is constant."""
         base = Index([term for term in self.terms if term[0].kind != "lane"], self.constant)
-        if any(atom.varies_by_lane for atom, _ in base.terms):
+        if base.varies_by_lane:
             return None
         return base, sum(factor for atom, factor in self.terms if atom.kind == "lane")
 
@@ -112,18 +110,25 @@ class Index:
         return math.gcd(most, self.constant, *(factor for _, factor in self.terms))
 
     def emit(self, builder: Builder) -> Value:
-        parts = [_emit_atom(atom, builder) * factor for atom, factor in self.terms]
+        return _emit_index(self, builder, {})
+
+
+def _emit_index(index: Index, builder: Builder, emitted: dict[Index, Value]) -> Value:
+    """Many atoms divide the same index, so without `emitted` the time would be exponential in their nesting."""
+    if index not in emitted:
+        parts = [_emit_atom(atom, builder, emitted) * factor for atom, factor in index.terms]
         # Outer terms first and vectors last, so that partial sums leave the inner loops and stay scalar.
         parts.sort(key=lambda part: (part.lanes, part.block.depth))
-        return sum(parts, builder.lift(0)) + self.constant
+        emitted[index] = sum(parts, builder.lift(0)) + index.constant
+    return emitted[index]
 
 
-def _emit_atom(atom: Atom, builder: Builder) -> Value:
+def _emit_atom(atom: Atom, builder: Builder, emitted: dict[Index, Value]) -> Value:
     if atom.operand is None:
         return builder.lane_numbers(atom.extent)
     if isinstance(atom.operand, Value):
         return atom.operand
-    return divide(atom.operand.emit(builder), atom.divisor)[atom.kind == "rem"]
+    return divide(_emit_index(atom.operand, builder, emitted), atom.divisor)[atom.kind == "rem"]
 
 
 def divide(value: Value, divisor: int) -> tuple[Value, Value]:

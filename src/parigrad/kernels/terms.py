@@ -1,6 +1,7 @@
 """Emits the terms of a fused kernel at symbolic indices. The templates around it choose the loops."""
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,12 +13,15 @@ from parigrad.kernels.narrow import from_storage, write
 from parigrad.kernels.specs import Fused, Term
 from parigrad.ops.reductions import identity
 
+# Yields each term that it needs and where, is sent that value, and returns its own. Long chains then need no recursion.
+_Emission: TypeAlias = Generator[tuple[int, Index], Value, Value]
+
 
 class Terms:
     """Declares the kernel's inputs and outputs on `builder`, and gives the value of any term at any index.
 
     A value has one lane where it is the same in all. The template puts the results of reductions and of a matmul in
-    `given`. The compiler caps the number of terms, and with it the depth of recursion here.
+    `given`.
     """
 
     def __init__(self, builder: Builder, spec: Fused) -> None:
@@ -28,12 +32,19 @@ class Terms:
         self._known: dict[tuple[int, Index], Value] = {}
 
     def at(self, number: int, index: Index) -> Value:
-        if number in self.given:
-            return self.given[number]
-        value = self._known.get((number, index))
-        if value is None or not value.block.is_open:
-            value = self._known[number, index] = self._emit(self.spec.terms[number], index)
-        return value
+        pending = [self._shared(number, index)]
+        value = None
+        while True:
+            try:
+                needed = next(pending[-1]) if value is None else pending[-1].send(value)
+            except StopIteration as finished:
+                pending.pop()
+                if not pending:
+                    return finished.value
+                value = finished.value
+            else:
+                pending.append(self._shared(*needed))
+                value = None
 
     def reduced_at(self, number: int, index: Index) -> Value:
         """What the reduction with this number takes in."""
@@ -55,7 +66,15 @@ class Terms:
             for number, value in values:
                 write(self.outputs[number], split[0].emit(self.builder), value.splat(index.lanes), split[0].alignment())
 
-    def _emit(self, term: Term, index: Index) -> Value:
+    def _shared(self, number: int, index: Index) -> _Emission:
+        if number in self.given:
+            return self.given[number]
+        value = self._known.get((number, index))
+        if value is None or not value.block.is_open:
+            value = self._known[number, index] = yield from self._emit(self.spec.terms[number], index)
+        return value
+
+    def _emit(self, term: Term, index: Index) -> _Emission:
         builder = self.builder
         if term.op in ("load", "element"):
             return from_storage(self._load(term.attr, index if term.op == "load" else Index()), term.dtype)
@@ -65,12 +84,15 @@ class Terms:
         if term.op == "iota":
             return self._iota(term, index)
         if term.op == "view":
-            return self.at(term.args[0], index.through(term.attr))
+            return (yield term.args[0], index.through(term.attr))
         if term.op == "take":
-            return self._take(term, index)
+            return (yield from self._take(term, index))
         if term.op == "concat":
-            return self._concat(term, index)
-        return apply_elementwise(term.op, [self.at(arg, index) for arg in term.args], term.dtype, term.attr)
+            return (yield from self._concat(term, index))
+        operands = []
+        for arg in term.args:
+            operands.append((yield arg, index))
+        return apply_elementwise(term.op, operands, term.dtype, term.attr)
 
     def _load(self, position: int, index: Index) -> Value:
         builder, memory = self.builder, self.inputs[position]
@@ -85,14 +107,14 @@ class Terms:
             return split[0].emit(builder).convert(term.dtype) + builder.lane_numbers(index.lanes, term.dtype)
         return index.emit(builder).convert(term.dtype)
 
-    def _take(self, term: Term, index: Index) -> Value:
+    def _take(self, term: Term, index: Index) -> _Emission:
         (table, picks), (extent, inner) = term.args, term.attr
         rest, within = index.divmod(inner)
         outer, pick = rest.divmod(self.spec.terms[picks].size)
-        row = Index.of(self.at(picks, pick).convert(self.builder.index_dtype), extent)
-        return self.at(table, (outer * extent + row) * inner + within)
+        row = Index.of((yield picks, pick).convert(self.builder.index_dtype), extent)
+        return (yield table, (outer * extent + row) * inner + within)
 
-    def _concat(self, term: Term, index: Index) -> Value:
+    def _concat(self, term: Term, index: Index) -> _Emission:
         builder, (extents, inner) = self.builder, term.attr
         spans = [extent * inner for extent in extents]
         outer, within = index.divmod(sum(spans))
@@ -105,7 +127,7 @@ class Terms:
             # Lanes may fall in different parts, so read every part at a clamped place and choose.
             place, start, result = within.emit(builder), 0, None
             for part, span in zip(term.args, spans, strict=True):
-                value = self.at(part, outer * span + Index.of((place - start).maximum(0).minimum(span - 1), span))
+                value = yield part, outer * span + Index.of((place - start).maximum(0).minimum(span - 1), span)
                 result = value if result is None else (place >= start).select(value, result)
                 start += span
             assert result is not None
@@ -115,6 +137,6 @@ class Terms:
         for part, span in zip(term.args, spans, strict=True):
             count = span // lanes
             with builder.when((place >= start) & (place < start + count)):
-                chosen.set(self.at(part, outer * span + Index.of(place - start, count) * lanes + Index.lane(lanes)))
+                chosen.set((yield part, outer * span + Index.of(place - start, count) * lanes + Index.lane(lanes)))
             start += count
         return chosen.get()

@@ -54,8 +54,7 @@ def _no_gradient(grad: Node, out: Node, *inputs: Node) -> tuple[None, ...]:
 
 def _cast_reference(x: np.ndarray, dtype: DType) -> np.ndarray:
     if not (is_float(x.dtype) and is_integer(dtype)):
-        narrow = is_float(dtype) and dtype.itemsize < 4
-        return (x.astype(float32) if narrow else x).astype(dtype)
+        return x.astype(dtype)
     least, most = limits(dtype)
     wide = np.nan_to_num(x.astype(float64), nan=0.0)
     inside = (wide > least) & (wide < float(most))
@@ -88,7 +87,7 @@ COPY = _define("copy", 1, np.copy, ALL_DTYPES, vjp=lambda grad, out, x: (grad,))
 STOP_GRADIENT = _define(
     "stop_gradient", 1, np.copy, ALL_DTYPES, vjp=_no_gradient, samples=[sample(values(5), smooth=False)]
 )
-WHERE = define_op(
+WHERE: Op = define_op(
     "where",
     "elementwise",
     lambda condition, a, b: (a.shape, a.dtype),
@@ -99,7 +98,7 @@ WHERE = define_op(
 
 # A product in which a zero on the left wins over infinity and NaN. Derivative rules multiply with it, so that a
 # branch that `where` did not take cannot poison a gradient. Its own derivative is that of the plain product.
-CHAIN = _define(
+CHAIN: Op = _define(
     "chain",
     2,
     lambda a, b: np.where(a == 0, np.zeros_like(a), a * b),
@@ -181,7 +180,7 @@ ERF = _define(
     accuracy="elementary",
 )
 SIN = _define("sin", 1, np.sin, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, COS(x)),), accuracy="elementary")
-COS = _define("cos", 1, np.cos, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, -SIN(x)),), accuracy="elementary")
+COS: Op = _define("cos", 1, np.cos, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, -SIN(x)),), accuracy="elementary")
 LOG1P = _define(
     "log1p",
     1,

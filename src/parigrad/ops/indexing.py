@@ -8,7 +8,7 @@ from parigrad.core.dtypes import ALL_DTYPES, INTEGERS, NUMBERS, DType, int64, li
 from parigrad.core.errors import DTypeError, IndexingError
 from parigrad.core.shapes import Shape, contiguous_strides, replaced
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.registry import Node, define_op
+from parigrad.ops.registry import Node, Op, check_dtype, define_op
 from parigrad.ops.samples import integers, sample, values
 from parigrad.ops.sources import iota, positions
 
@@ -62,10 +62,15 @@ def _scatter_add_reference(x: np.ndarray, index: np.ndarray, updates: np.ndarray
     return result
 
 
-SCATTER_ADD = define_op(
+def _scatter_add_type(x: Node, index: Node, updates: Node, axis: int) -> tuple[Shape, DType]:
+    check_dtype("scatter_add", x.dtype, NUMBERS)
+    return x.type
+
+
+SCATTER_ADD: Op = define_op(
     "scatter_add",
     "opaque",
-    lambda x, index, updates, axis: x.type,
+    _scatter_add_type,
     reference=_scatter_add_reference,
     vjp=lambda grad, out, x, index, updates, axis: (grad, None, TAKE(grad, index, axis=axis)),
     dtypes=NUMBERS,

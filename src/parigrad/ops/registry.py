@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -82,6 +83,8 @@ def check_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
 
 def constant(value: Scalar, dtype: DType, device: Device) -> Node:
     if is_float(dtype):
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise ArgumentError("a Python integer is too large for any float. Use math.inf.")
         with np.errstate(over="ignore"):
             bits = np.array(float(value)).astype(dtype).tobytes()
     else:

@@ -103,10 +103,9 @@ def _held_elsewhere(nodes: list[Node]) -> set[Node]:
     They are kept, or whoever holds them would compute them again. The count of references decides only that.
     """
     uses = Counter([id(operand) for node in nodes for operand in node.inputs])
-    nodes.append(object())  # type: ignore[arg-type]
-    *counts, unshared = [sys.getrefcount(node) - uses[id(node)] for node in nodes]
-    nodes.pop()
-    return {node for node, count in zip(nodes, counts, strict=True) if count > unshared}
+    probes: list[object] = [*nodes, object()]  # The last has an unshared count, but for not being in `nodes`.
+    *counts, unshared = [sys.getrefcount(probe) - uses[id(probe)] for probe in probes]
+    return {node for node, count in zip(nodes, counts, strict=True) if count > unshared + 1}
 
 
 def _evaluate_on(device: Device, roots: list[Node]) -> None:

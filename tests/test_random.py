@@ -1,0 +1,83 @@
+"""Random bits are Threefry's on every device, and the distributions have the right shape."""
+
+import math
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import parigrad as pg
+from parigrad.arrays.random import bernoulli, bits, categorical, key, normal, permutation, randint, seed, split, uniform
+from parigrad.ops.random import RANDOM_WORDS
+
+COUNT = 200_000
+NOISE = 5 / math.sqrt(COUNT)  # Five standard errors of the mean of values whose deviation is 1.
+
+
+def test_published_values(device):
+    assert split(key(0)).tolist() == [[4146024105, 967050713], [2718843009, 1272950319]]
+    assert bits((3,), key=key(42)).tolist() == [2465931498, 430176367, 255383827]
+    assert_allclose(np.asarray(uniform((3,), key=key(42))), [0.57414442, 0.10015824, 0.05946118], atol=1e-8, rtol=0)
+
+
+@pytest.mark.parametrize("width", [1, 2, 4])
+@pytest.mark.parametrize("shape", [(1,), (3,), (5, 7), (2, 1001), (151936,)], ids=str)
+def test_narrow_bits_are_the_bytes_of_whole_words(width, shape, device):
+    count = math.prod(shape)
+    for source in (key(42), *split(key(7), 3)):
+        pg.eval(source)
+        words = RANDOM_WORDS.reference(np.asarray(source), math.ceil(count * width / 4))
+        expected = words.view(f"u{width}")[:count].reshape(shape)
+        assert_array_equal(np.asarray(bits(shape, width, key=source)), expected, strict=True)
+
+
+def test_split_keys_are_the_next_words(device):
+    assert split(key(3), 5).flatten().tolist() == RANDOM_WORDS.reference(np.array([0, 3], np.uint32), 10).tolist()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pg.compile], ids=["lazy", "compiled"])
+def test_global_stream_splits_its_key_for_each_draw(wrap, device):
+    draw, kept = wrap(lambda: bits((4,))), key(5)
+    seed(5)
+    for _ in range(3):
+        kept, given = split(kept)
+        assert draw().tolist() == bits((4,), key=given).tolist()
+
+
+def test_uniform_has_its_moments(device):
+    values = np.asarray(uniform((COUNT,), -1, 3, key=key(1)), np.float64)
+    assert -1 <= values.min() < values.max() < 3
+    assert_allclose([values.mean(), values.var()], [1, 4 / 3], atol=1.2 * NOISE)
+
+
+@pytest.mark.parametrize("dtype", [pg.bfloat16, pg.float16], ids=str)
+def test_narrow_uniform_never_rounds_up_to_its_bound(dtype, device):
+    assert uniform((COUNT,), dtype=dtype, key=key(1)).max().item() < 1
+
+
+def test_normal_has_its_moments_and_tails(device):
+    values = (np.asarray(normal((COUNT,), 2, 3, key=key(2)), np.float64) - 2) / 3
+    for power, moment, deviation in ((1, 0, 1), (2, 1, 2**0.5), (3, 0, 15**0.5), (4, 3, 96**0.5)):
+        assert (values**power).mean() == pytest.approx(moment, abs=deviation * NOISE)
+    assert (np.abs(values) > 3).mean() == pytest.approx(0.0027, abs=0.052 * NOISE)
+
+
+def test_discrete_draws_have_their_frequencies(device):
+    def frequencies(draws):
+        return np.bincount(np.asarray(draws), minlength=4) / COUNT
+
+    logits = pg.broadcast_to(pg.log(pg.asarray([0.1, 0, 0.6, 0.3])), (COUNT, 4))
+    assert_allclose(frequencies(categorical(logits, key=key(3))), [0.1, 0, 0.6, 0.3], atol=NOISE / 2)
+    assert_allclose(frequencies(randint((COUNT,), -2, 1, key=key(4)) + 2), [1 / 3, 1 / 3, 1 / 3, 0], atol=NOISE / 2)
+    assert_allclose(frequencies(bernoulli((COUNT,), 0.2, key=key(5))), [0.8, 0.2, 0, 0], atol=NOISE / 2)
+
+
+def test_randint_spans_a_whole_dtype(device):
+    assert set(randint((9999,), -128, 128, dtype=pg.int8, key=key(6)).tolist()) == set(range(-128, 128))
+    wide = randint((999,), -(2**63), 2**63, key=key(6)).tolist()
+    assert min(wide) < -(2**62) and max(wide) > 2**62
+
+
+def test_permutation_holds_each_number_once(device):
+    order = permutation(1000, key=key(7)).tolist()
+    assert order != sorted(order) == list(range(1000))
