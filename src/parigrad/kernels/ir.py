@@ -9,7 +9,8 @@ select, convert, bitcast, pack (scalars to a vector), shuffle, task, thread, and
 narrow and widen. Signed arithmetic must not overflow, a float must fit the integer that it is converted to, a shift
 must be less than the width, and integer division truncates.
 Other ops: load, gather, store, prefetch, declare, get, set, loop, if. GPU only: barrier, exchange (with another
-thread of the subgroup), ballot, lowest_bit, and the tile ops of `gpu.tiles`.
+thread of the subgroup), ballot, count_bits, larger (a maximum that may drop a NaN), rough_exp2, and the tile ops of
+`gpu.tiles`.
 """
 
 from __future__ import annotations

@@ -23,8 +23,8 @@ class InstructionSet(NamedTuple):
         return self.triple.startswith("x86_64")
 
 
-def instruction_set() -> InstructionSet:
-    """The host's, or the narrower one that PARIGRAD_CPU_VECTORS names."""
+def instruction_sets() -> dict[str, InstructionSet]:
+    """Those that this processor can run, widest last."""
     triple = llvm.get_process_triple()
     try:
         features = llvm.get_host_cpu_features()
@@ -45,6 +45,12 @@ def instruction_set() -> InstructionSet:
             choices |= {"128": avx2._replace(lanes=4), "256": avx2}
         if all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
             choices["512"] = host._replace(lanes=16)
+    return choices
+
+
+def instruction_set() -> InstructionSet:
+    """The widest, or the one that PARIGRAD_CPU_VECTORS names."""
+    choices = instruction_sets()
     name = os.environ.get("PARIGRAD_CPU_VECTORS") or list(choices)[-1]
     if name not in choices:
         raise DeviceError(

@@ -249,7 +249,7 @@ class Pool:
         self._address, self._process = state.ctypes.data, os.getpid()
         keep_forever(state)
         state[:] = 0
-        state[0, 1:4] = self._threads, ctypes.cast(acquire, pointer).value, ctypes.cast(release, pointer).value
+        state[0, 1:4] = [self._threads, *(ctypes.cast(function, pointer).value or 0 for function in (acquire, release))]
         self._share_scratch()
         for number in range(1, self._threads):
             lock = _python_api("PyThread_allocate_lock", pointer)()

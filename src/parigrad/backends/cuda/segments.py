@@ -49,7 +49,7 @@ class GeneratedKernel:
         )
 
     def launch(self, addresses: Sequence[int]) -> None:
-        self._table[: len(addresses)] = addresses
+        self._table[: len(addresses)] = list(addresses)
         checked(driver.cuLaunchKernel(self._function, self._blocks, len(addresses) // self._width, *self._rest))
 
 

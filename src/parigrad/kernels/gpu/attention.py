@@ -265,12 +265,11 @@ def _widest(call: Call) -> int:
 
 
 def attention_kernel(call: Call, gpu: Gpu) -> Kernel:
-    # Two strips use each key that is read from shared memory twice, but need narrow heads to fit the registers.
-    has_long_narrow_heads = _widest(call) <= 64 and call.operands[0].shape[1] >= 512
-    return _first_that_fits(
-        _forward, call, gpu, Tiling(4, 2 if has_long_narrow_heads else 1, 64 if _widest(call) <= 128 else 32)
-    )
+    return _first_that_fits(_forward, call, gpu, Tiling(4, 1, 64 if _widest(call) <= 128 else 32))
 
 
 def attention_backward_kernel(call: Call, gpu: Gpu) -> Kernel:
-    return _first_that_fits(_backward, call, gpu, Tiling(4, 1, 64 if _widest(call) <= 64 else 32))
+    # Two strips use twice what is read from shared memory, but only narrow heads leave the registers for them.
+    q = call.operands[0]
+    strips = 2 if _widest(call) <= 64 and q.shape[1] >= 512 and uses_tensor_cores(gpu, q.dtype) else 1
+    return _first_that_fits(_backward, call, gpu, Tiling(4, strips, 32))

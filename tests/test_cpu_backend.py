@@ -1,0 +1,158 @@
+"""The cpu back end at other vector widths and thread counts, for other platforms, and its cache on disk."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import pytest
+from op_table import FULL
+
+import parigrad as pg
+from parigrad import optim
+from parigrad.backends import disk_cache
+from parigrad.backends.cpu import host
+from parigrad.backends.cpu.jit import emit_object, target_machine
+from parigrad.backends.cpu.pool import pool_source
+from parigrad.backends.cpu.printer import print_module
+from parigrad.kernels.cpu import build_kernel
+from parigrad.kernels.cpu.processor import Processor
+from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
+from parigrad.transforms.replay import Replay, as_leaves
+
+TRAIN = """
+import hashlib, time
+import numpy as np
+import parigrad as pg
+from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
+
+pg.random.seed(0)
+model = GPT(GPTConfig(layers=1, width=72, heads=3, context=50))
+optimizer = pg.optim.AdamW(model.parameters())
+
+@pg.compile
+def step(tokens):
+    loss, grads = pg.value_and_grad(next_token_loss)(model, tokens[:, :-1], tokens[:, 1:])
+    optimizer.step(pg.optim.clip_grad_norm(grads, 1.0)[0])
+
+for number in range(6):
+    step(pg.random.randint((13, 51), 0, 256))
+    time.sleep(0.02 * (number % 2))  # So that workers fall asleep, and have to be woken.
+print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in model.parameters().values())).hexdigest())
+"""
+
+
+def python(*arguments, **environment):
+    settings = {"PARIGRAD_DEVICE": "cpu", "PARIGRAD_TEST_DEVICES": "cpu", **environment}
+    result = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | settings, capture_output=True, text=True, timeout=1200
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+def require_vectors(name):
+    if name not in host.instruction_sets():
+        pytest.skip(f"this processor has no {name} vectors")
+
+
+@pytest.fixture(scope="module")
+def trained_weights():
+    return python("-c", TRAIN)
+
+
+@pytest.mark.parametrize("threads", ["1", "3", "7"])
+def test_training_gives_the_same_bits_at_any_thread_count(threads, trained_weights):
+    assert python("-c", TRAIN, PARIGRAD_NUM_THREADS=threads) == trained_weights
+
+
+@pytest.mark.parametrize("vectors", ["256", "128", "sse2"])
+def test_training_gives_the_same_bits_at_any_vector_width(vectors, trained_weights):
+    require_vectors(vectors)
+    assert python("-c", TRAIN, PARIGRAD_CPU_VECTORS=vectors) == trained_weights
+
+
+@pytest.mark.parametrize("vectors", ["256", "128", *["sse2"] * FULL])
+def test_op_table_and_random_programs_pass_with_narrower_vectors(vectors):
+    require_vectors(vectors)
+    files = [str(Path(__file__).with_name(name)) for name in ("test_op_table.py", "test_random_programs.py")]
+    assert " passed" in python(
+        "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, PARIGRAD_CPU_VECTORS=vectors
+    )
+
+
+@pytest.mark.parametrize(("name", "value"), [("PARIGRAD_CPU_VECTORS", "1024"), ("PARIGRAD_NUM_THREADS", "0")])
+def test_a_bad_setting_is_named(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(pg.DeviceError, match=f"{name}={value}"):
+        host.instruction_set(), host.thread_count()
+
+
+def test_threads_stay_within_a_container_quota(monkeypatch):
+    monkeypatch.delenv("PARIGRAD_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64), raising=False)
+    monkeypatch.setattr(host, "_first_words", lambda *paths: ["250000", "100000"])
+    assert host.thread_count() == 3
+
+
+PLATFORMS = [
+    (host.InstructionSet("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32), b"\x7fELF"),
+    (host.InstructionSet("arm64-apple-darwin", "apple-m1", "", 4, 32), b"\xcf\xfa\xed\xfe"),
+    (host.InstructionSet("x86_64-pc-windows-msvc", "x86-64-v3", "", 8, 16), (b"\x64\x86", b"\x7fELF")),
+]
+
+
+@pytest.mark.parametrize(("isa", "magic"), PLATFORMS, ids=lambda value: getattr(value, "triple", ""))
+def test_pool_and_training_step_compile_for_other_platforms(isa, magic):
+    with pg.default_device("cpu"):
+        model, tokens = GPT(GPTConfig(layers=1)), pg.zeros((2, 128), pg.int64)
+        optimizer = optim.AdamW(model.parameters())
+        with pg.autocast(pg.bfloat16):
+            plan = Replay(
+                lambda: optimizer.step(pg.grad(next_token_loss)(model, tokens, tokens)), *as_leaves((), {})
+            ).plan
+    processor = Processor(isa.lanes, isa.registers, threads=4)
+    kernels = {
+        f"k{number}": build_kernel(spec, processor) for number, spec in enumerate({step.spec for step in plan.steps})
+    }
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    for source in (pool_source(isa), print_module(kernels, 32 * isa.lanes)):
+        assert emit_object(target_machine(isa), source).startswith(magic)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PARIGRAD_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_cached_code_is_built_once_for_each_key(cache):
+    assert [
+        disk_cache.cached(key, lambda code=code: code) for key, code in (("a", b"1"), ("a", b"2"), ("b", b"3"))
+    ] == [b"1", b"1", b"3"]
+
+
+@pytest.mark.parametrize("damage", [lambda stored: stored[:-1], lambda stored: b"", lambda stored: stored[:-1] + b"!"])
+def test_a_damaged_cache_entry_is_built_again(cache, damage):
+    disk_cache.cached("key", lambda: b"first")
+    (entry,) = cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert disk_cache.cached("key", lambda: b"second") == b"second"
+    assert disk_cache.cached("key", lambda: b"third") == b"second"
+
+
+def test_an_unusable_cache_folder_costs_only_time(cache):
+    cache.write_text("a file where the folder should be")
+    assert disk_cache.cached("key", lambda: b"code") == b"code"
+
+
+def test_the_cache_drops_its_oldest_entries(cache, monkeypatch):
+    cache.mkdir()
+    for age in range(4):
+        (cache / f"{age}.kernel").write_bytes(bytes(100))
+        os.utime(cache / f"{age}.kernel", (1000 - age, 1000 - age))
+    monkeypatch.setattr(disk_cache, "_MOST_BYTES", 250)
+    disk_cache.cached("key", lambda: b"code")
+    assert sorted(entry.name for entry in cache.glob("?.kernel")) == ["0.kernel", "1.kernel"]
