@@ -66,6 +66,16 @@ def test_narrowing_rounds_to_nearest_and_ties_to_even(dtype, source, device):
         assert_same_bits(pg.asarray(values).astype(dtype), values.astype(dtype))
 
 
+@pytest.mark.parametrize("source", [pg.int32, pg.uint32, pg.int64, pg.uint64], ids=str)
+def test_long_integers_round_once_to_bfloat16(source, device):
+    for power in (25, 8 * source.itemsize - 2):
+        low, step = 2**power, 2 ** (power - 7)
+        for sign in (1, -1) if source.kind == "i" else (1,):
+            near_ties = [sign * (low + tie * step // 2 + nudge) for tie in (1, 3) for nudge in (-1, 0, 1)]
+            expected = [sign * (low + steps * step) for steps in (0, 0, 1, 1, 2, 2)]
+            assert pg.asarray(near_ties, source).astype(pg.bfloat16).tolist() == expected
+
+
 @NARROW
 def test_fused_narrow_chain_rounds_after_each_op(dtype, device):
     def chain(x, y, settle):

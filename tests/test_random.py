@@ -50,9 +50,12 @@ def test_uniform_has_its_moments(device):
     assert_allclose([values.mean(), values.var()], [1, 4 / 3], atol=1.2 * NOISE)
 
 
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (-1, 0), (-7, -4), (5, 7)])
 @pytest.mark.parametrize("dtype", [pg.bfloat16, pg.float16], ids=str)
-def test_narrow_uniform_never_rounds_up_to_its_bound(dtype, device):
-    assert uniform((COUNT,), dtype=dtype, key=key(1)).max().item() < 1
+def test_narrow_uniform_stays_below_its_bound_without_wrapping_round(dtype, low, high, device):
+    values = np.asarray(uniform((COUNT,), low, high, dtype=dtype, key=key(1)), np.float64)
+    assert low <= values.min() < values.max() < high
+    assert np.abs(values - np.asarray(uniform((COUNT,), low, high, key=key(1)))).max() <= max(-low, high) * 2**-7
 
 
 def test_normal_has_its_moments_and_tails(device):

@@ -6,6 +6,7 @@ import secrets
 import threading
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from parigrad.arrays.array import Array
@@ -29,7 +30,7 @@ from parigrad.core.dtypes import (
 from parigrad.core.errors import ArgumentError
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape, as_integer, as_shape
-from parigrad.ops.elementwise import LOG, WHERE
+from parigrad.ops.elementwise import ABS, LOG, WHERE
 from parigrad.ops.indexing import ARGSORT
 from parigrad.ops.random import ERFINV, RANDOM_WORDS, threefry
 from parigrad.ops.registry import Node, check_dtype
@@ -135,7 +136,11 @@ def uniform(
     unit = _unit(shape, key, device).astype(widened(dtype))
     low, high = (_parameter(bound, unit).broadcast_to(unit.shape) for bound in (low, high))
     values = (unit * (high - low) + low).astype(dtype)
-    return Array(WHERE(values.equals(high.astype(dtype)), low.astype(dtype), values))  # Rounding can reach `high`.
+    # Rounding can reach `high`. Such values step back by about one place, or a narrow dtype would gather them at `low`.
+    info = ml_dtypes.finfo(dtype)
+    place = (ABS(high) * (0.75 * float(info.eps))).maximum(float(info.smallest_normal))
+    below = WHERE(low < high, (high.astype(dtype).wide() - place).maximum(low), low).astype(dtype)
+    return Array(WHERE(values.equals(high.astype(dtype)), below, values))
 
 
 def normal(

@@ -99,9 +99,17 @@ def _rounded_to_odd(x: Value) -> Value:
     return (toward_zero | back.differs(x).convert(uint32)).bitcast(float32)
 
 
+def _as_float64(x: Value) -> Value:
+    """Exact, except that the low bits of an integer too long for it shrink to one that says whether any was set."""
+    if is_integer(x.dtype) and x.dtype.itemsize == 8:
+        shortened = (x & 0x7FF).equals(0).select(x, ((x | 0x7FF) ^ 0x7FF) | 0x800)
+        x = (_abs(x.convert(float64)) < 2.0**53).select(x, shortened)
+    return x.convert(float64)
+
+
 def _cast(x: Value, dtype: DType) -> Value:
-    if x.dtype is float64 and dtype in NARROW_FLOATS:
-        return _rounded_to_odd(x)
+    if dtype in NARROW_FLOATS and x.dtype is not float32 and x.dtype.itemsize >= 4:
+        return _rounded_to_odd(_as_float64(x))
     if dtype is bool_:
         return x if x.dtype is bool_ else x.differs(0)
     if not (is_float(x.dtype) and is_integer(dtype)):
