@@ -26,9 +26,16 @@ class Tracer(Scope, Protocol):
     def adopt(self, made: Any) -> None:
         """Hears of an array or a tracked object that the traced function made."""
 
+    def original(self, array: Any) -> Any:
+        """The caller's array that an argument stands in for, or else the array itself."""
+
     def get_attribute(self, owner: Tracked, name: str) -> Any: ...
 
+    def get_holders(self, owner: Tracked) -> dict[str, Any]: ...
+
     def set_attribute(self, owner: Tracked, name: str, value: Any) -> None: ...
+
+    def depend_on(self, probe: Callable[[], object]) -> None: ...
 
     def host_input(self, produce: Callable[[], np.ndarray], array_type: ArrayType, device: Device) -> Node: ...
 
@@ -70,6 +77,12 @@ def host_effect(effect: Callable[[], object]) -> None:
         active.tracer.before_each_call(effect)
 
 
+def depend_on(probe: Callable[[], object]) -> None:
+    """Under `compile`, the trace applies only while `probe()` gives what it gives now."""
+    if active.tracer is not None:
+        active.tracer.depend_on(probe)
+
+
 MISSING: Any = object()
 
 
@@ -97,6 +110,16 @@ class Tracked(Stateful):
 
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, MISSING)
+
+
+def attributes_of(owner: Tracked) -> dict[str, Any]:
+    """The attributes as they really are. No trace hears of this read."""
+    return object.__getattribute__(owner, "__dict__")
+
+
+def holders_of(owner: Tracked) -> dict[str, Any]:
+    """At least the attributes with arrays or modules in them. Unlike `vars`, it ties no trace to the others."""
+    return dict(attributes_of(owner)) if active.tracer is None else active.tracer.get_holders(owner)
 
 
 _changes = [0]

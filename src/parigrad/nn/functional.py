@@ -73,6 +73,8 @@ def embedding(indices: Array, weight: Array, padding_idx: int | None = None) -> 
     index = _indexing.checked(operands.as_node(indices, table.device), table.shape[0], wrap=False)
     rows = _indexing.TAKE(table, index, axis=0)
     if padding_idx is not None:
+        if not -table.shape[0] <= padding_idx < table.shape[0]:
+            raise ArgumentError(f"embedding: padding_idx must be one of the {table.shape[0]} rows, not {padding_idx}.")
         is_padding = index.equals(padding_idx % table.shape[0]).reshape((*index.shape, 1))
         rows = _ops.WHERE(is_padding, _ops.STOP_GRADIENT(rows), rows)
     return Array(rows)

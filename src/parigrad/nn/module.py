@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray
-from parigrad.arrays.scopes import Tracked
+from parigrad.arrays.scopes import Tracked, holders_of
 from parigrad.core.dtypes import as_dtype, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.trees import Stateful
@@ -86,7 +86,7 @@ class Module(Tracked):
         return output
 
     def register_forward_hook(self, hook: Callable[[Module, tuple[Any, ...], Any], Any]) -> HookHandle:
-        """Calls `hook(module, args, output)` after each `forward`. What it returns, if anything, replaces the output."""
+        """Calls `hook(module, args, output)` after each `forward`. Whatever it returns replaces the output."""
         handle = HookHandle(self)
         self._hooks = (*self._hooks, (handle, hook))
         return handle
@@ -98,7 +98,7 @@ class Module(Tracked):
         setattr(self, name, array)
 
     def _own_members(self) -> Iterator[tuple[str, Array | Module]]:
-        return itertools.chain.from_iterable(itertools.starmap(_members, list(vars(self).items())))
+        return itertools.chain.from_iterable(itertools.starmap(_members, holders_of(self).items()))
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         return ((name, member) for name, member in self._own_members() if isinstance(member, Module))

@@ -5,12 +5,15 @@ from typing import Any
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import zeros
 from parigrad.arrays.elementwise import minimum, sqrt
-from parigrad.core.errors import ArgumentError
+from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.trees import flatten, map_leaves
 
 
 def global_norm(grads: Any) -> Array:
-    wide = [Array(leaf._value.wide()) for leaf in flatten(grads)[0] if leaf is not None]
+    leaves = [leaf for leaf in flatten(grads)[0] if leaf is not None]
+    if odd := [type(leaf).__name__ for leaf in leaves if not isinstance(leaf, Array)]:
+        raise DTypeError(f"gradients must be arrays, not {odd[0]}. Pass what pg.grad gave, and use what comes back.")
+    wide = [Array(leaf._value.wide()) for leaf in leaves]
     squares = [(x * x).sum() for x in wide]
     return sqrt(sum(squares[1:], squares[0])) if squares else zeros(())
 

@@ -9,17 +9,22 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.control import async_eval
 from parigrad.arrays.creation import asarray, zeros
-from parigrad.arrays.scopes import Tracked, active, entered, host_effect, host_input
+from parigrad.arrays.scopes import Tracked, active, attributes_of, depend_on, entered, host_effect, host_input
 from parigrad.core.dtypes import float32, float64, is_float, widened
-from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, TraceError
 from parigrad.core.node import ArrayType
+from parigrad.core.trees import Stateful
 from parigrad.optim.schedules import Schedule
 
 
-class _Progress:
-    """Counts kept on the host. They change at each step, so they stay out of the attributes that `compile` follows."""
+class _Progress(Stateful):
+    """What changes as an optimizer runs. It is kept out of the attributes that `compile` follows."""
 
     def __init__(self) -> None:
+        self.moments: dict[str, dict[str, Array]] = {}
+        self.restart()
+
+    def restart(self) -> None:
         self.steps = 0
         self.updates: dict[str, int] = {}  # A parameter that was frozen or given no gradient has had fewer.
         self.rate = 0.0
@@ -52,7 +57,6 @@ class Optimizer(Tracked):
     def __init__(self, parameters: Any, **settings: Any) -> None:
         self.param_groups = _as_groups(parameters)
         self._progress = _Progress()
-        self._moments: dict[str, dict[str, Array]] = {}
         self._settings = tuple(settings)
         for name, value in settings.items():
             setattr(self, name, value)
@@ -67,7 +71,10 @@ class Optimizer(Tracked):
                 "the optimizer was given no parameters. Pass model.parameters() of a model that has some."
             )
         for name, (_, parameter) in members.items():
-            self._moments_of(name, parameter)
+            for moment in self._moments_of(name, parameter).values():
+                if active.tracer is not None:  # Made in a compiled function, it starts afresh at each call.
+                    moment[...] = 0
+        host_effect(self._progress.restart)
 
     def _moment_names(self) -> Sequence[str]:
         """The arrays of state that each parameter has."""
@@ -89,14 +96,21 @@ class Optimizer(Tracked):
             elif not callable(value) and not 0 <= float(value) < math.inf:
                 raise ArgumentError(f"{name} must be a finite number of 0 or more, not {value}.")
 
+    def _groups(self) -> list[dict[str, Any]]:
+        """Read past `compile`, as settings are, so that a new rate needs no new trace."""
+        return attributes_of(self)["param_groups"]
+
+    def _setting(self, group: dict[str, Any], name: str) -> Any:
+        return group[name] if name in group else attributes_of(self)[name]
+
     def _settings_of(self, group: dict[str, Any]) -> dict[str, Any]:
-        return {name: group[name] if name in group else getattr(self, name) for name in self._settings}
+        return {name: self._setting(group, name) for name in self._settings}
 
     def _members(self) -> dict[str, tuple[int, Array]]:
         """Each parameter, with the number of its group."""
         members: dict[str, tuple[int, Array]] = {}
         seen: set[int] = set()
-        for number, group in enumerate(self.param_groups):
+        for number, group in enumerate(self._groups()):
             for name, parameter in group["params"].items():
                 if not isinstance(parameter, Array) or not is_float(parameter.dtype):
                     raise DTypeError(f"parameter {name!r} must be a float Array. Make it one with pg.asarray.")
@@ -113,10 +127,11 @@ class Optimizer(Tracked):
         shape, dtype, device = parameter.shape, widened(parameter.dtype), parameter.device
         names = self._moment_names()
         with entered(None, None):  # State made during a trace must outlive it.
-            moments = self._moments.setdefault(name, {})
+            moments = self._progress.moments.setdefault(name, {})
             for key in names:
                 if key not in moments or moments[key].shape != shape:
-                    moments[key] = zeros(shape, dtype, device=device)
+                    fresh = zeros(shape, dtype, device=device)
+                    moments.setdefault(key, fresh)._value = fresh._value  # Traces know a moment by its identity.
                     self._progress.updates.pop(name, None)
                 elif (moments[key].dtype, moments[key].device) != (dtype, device):
                     moments[key]._value = asarray(moments[key], dtype, device=device)._value
@@ -124,11 +139,17 @@ class Optimizer(Tracked):
 
     @property
     def step_count(self) -> int:
+        if active.tracer is not None:
+            raise TraceError(
+                "an optimizer's step count would stay fixed in a compiled function. Read it outside and pass it in as "
+                "an array, or make lr a function of the step."
+            )
         return self._progress.steps
 
     def step(self, grads: Mapping[str, Array | None]) -> None:
         """Updates this optimizer's parameters in place, from the gradients under their names."""
         members = self._members()
+        depend_on(lambda: [*self._moment_names(), *(group["params"] for group in self._groups())])
         if not isinstance(grads, Mapping):
             raise DTypeError(
                 f"step needs a dict of gradients by name, not a {type(grads).__name__}. Pass what pg.grad gave."
@@ -140,8 +161,13 @@ class Optimizer(Tracked):
                 "Differentiate with respect to the module whose parameters the optimizer was given."
             )
         for name, grad in chosen.items():
-            if grad.shape != members[name][1].shape:
-                raise ShapeError(f"the gradient of {name!r} has shape {grad.shape}, not {members[name][1].shape}.")
+            parameter = members[name][1]
+            if not isinstance(grad, Array):
+                raise DTypeError(f"the gradient of {name!r} is a {type(grad).__name__}. Convert it with pg.asarray.")
+            if grad.shape != parameter.shape:
+                raise ShapeError(f"the gradient of {name!r} has shape {grad.shape}, not {parameter.shape}.")
+            if grad.device != parameter.device:
+                raise DeviceError(f"the gradient of {name!r} is on {grad.device}. Move it to {parameter.device}.")
         moments = {name: self._moments_of(name, members[name][1]) for name in chosen}
         tables = self._coefficient_tables({name: members[name] for name in chosen})
         for name, grad in chosen.items():
@@ -153,27 +179,28 @@ class Optimizer(Tracked):
 
     def _coefficient_tables(self, members: dict[str, tuple[int, Array]]) -> dict[str, list[Array]]:
         """One host input for each device and dtype, with a row for each parameter."""
+        groups = {name: group for name, (group, _) in members.items()}
         rows: dict[str, Sequence[float]] = {}
 
         def advance() -> None:
             progress, known = self._progress, {}
-            settings = [self._settings_of(group) for group in self.param_groups]
+            settings = [self._settings_of(group) for group in self._groups()]
             for values in settings:
                 values["lr"] = float(values["lr"](progress.steps) if callable(values["lr"]) else values["lr"])
                 self._check_settings(values)
-            for name, (group, _) in numbered.items():
+            for name, group in groups.items():
                 key = group, progress.updates.get(name, 0) + 1
                 if key not in known:
                     known[key] = self._coefficients(settings[group], key[1])
                 rows[name], progress.updates[name] = known[key], key[1]
             progress.steps, progress.rate = progress.steps + 1, settings[0]["lr"]
 
-        numbered = {name: (group, None) for name, (group, _) in members.items()}
         host_effect(advance)
         places: dict[tuple[Any, ...], list[str]] = {}
         for name, (_, parameter) in members.items():
             places.setdefault((parameter.device, float64 if parameter.dtype is float64 else float32), []).append(name)
-        tables, count = {}, self._coefficient_count
+        tables: dict[str, list[Array]] = {}
+        count = self._coefficient_count
         for (device, dtype), names in places.items():
 
             def produce(names: list[str] = names, dtype: Any = dtype) -> np.ndarray:
@@ -184,13 +211,15 @@ class Optimizer(Tracked):
         return tables
 
     def _state(self) -> dict[str, Array]:
-        return {f"{name}.{key}": array for name, moments in self._moments.items() for key, array in moments.items()}
+        return {
+            f"{name}.{key}": array for name, moments in self._progress.moments.items() for key, array in moments.items()
+        }
 
     def state_dict(self) -> dict[str, Array]:
         """A snapshot of the moments and step counts, as arrays that `pg.save` takes. Settings are not part of it."""
-        counts = {"step": self.step_count} | {
-            f"{name}.step": self._progress.updates.get(name, 0) for name in self._moments
-        }
+        progress = self._progress
+        counts = {"step": self.step_count}
+        counts |= {f"{name}.step": progress.updates.get(name, 0) for name in progress.moments}
         arrays = {name: array.copy() for name, array in self._state().items()}
         return arrays | {name: asarray(count, device="cpu") for name, count in counts.items()}
 

@@ -82,7 +82,7 @@ class SGD(Optimizer):
         )
 
     def _moment_names(self) -> Sequence[str]:
-        return ("momentum_buffer",) if any(group.get("momentum", self.momentum) for group in self.param_groups) else ()  # type: ignore[attr-defined]
+        return ("momentum_buffer",) if any(self._setting(group, "momentum") for group in self._groups()) else ()
 
     def _coefficients(self, settings: dict[str, Any], update: int) -> Sequence[float]:
         share = 1 - settings["dampening"] if update > 1 and settings["momentum"] else 1

@@ -1,44 +1,16 @@
 """Finds, at each call, the arrays that a trace's placeholders stand for, or finds that the trace no longer applies."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import MISSING, Tracked, attribute_changes, version_of
-from parigrad.core.trees import Stateful, flatten
-from parigrad.transforms.trace import Cell, Trace
-
-
-def value_key(value: Any) -> Hashable:
-    """Equal for two values only if a function cannot tell them apart: 1, 1.0 and True differ, as do 0.0 and -0.0."""
-    if isinstance(value, float | complex | np.generic):
-        return type(value), repr(value)
-    if isinstance(value, Stateful):
-        return type(value), _Identity(value._identity())
-    if isinstance(value, slice):
-        return slice, value_key(value.start), value_key(value.stop), value_key(value.step)
-    if isinstance(value, set):
-        return set, frozenset(value)
-    try:
-        hash(value)
-    except TypeError:
-        return _Identity(value)
-    return type(value), value
-
-
-class _Identity:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+from parigrad.arrays.scopes import MISSING, Tracked, attribute_changes, attributes_of, version_of
+from parigrad.core.trees import flatten
+from parigrad.transforms.keys import value_key
+from parigrad.transforms.trace import Cell, Trace, mutable_containers
 
 
 @dataclass
@@ -46,13 +18,9 @@ class _Watched:
     """The attributes of one object as a trace saw them. An array among the leaves is its cell's number, or `None`."""
 
     owner: Tracked
-    version: int
-    names: list[str] | None
+    listed: tuple[Callable[[dict[str, Any]], list[str]], list[str]] | None
     attributes: dict[str, tuple[Hashable, list[Any]]]
-
-
-def _attributes_of(owner: Tracked) -> dict[str, Any]:
-    return object.__getattribute__(owner, "__dict__")
+    version: int | None = None  # At which they last held. Another thread may have changed them during the trace.
 
 
 class Bindings:
@@ -60,26 +28,28 @@ class Bindings:
         cells = list(trace.cells.values())
         numbers = {id(cell.array): number for number, cell in enumerate(cells) if cell.reached}
         self._types = [(cell.start.shape, cell.start.dtype, cell.start.device) for cell in cells]
-        self._written = [number for number, cell in enumerate(cells) if cell.now is not cell.start]
+        # Cells are traced as distinct arrays. That matters to a write, and to the gradient of a tied parameter.
+        self._distinct = [number for number, cell in enumerate(cells) if cell.reached or cell.now is not cell.start]
         self._arguments = [
             (number, cell.arguments, cell.reached) for number, cell in enumerate(cells) if cell.arguments
         ]
-        self._changes = attribute_changes()
+        self._probes = trace.probes
+        self._changes: int | None = None
         self._watched: list[_Watched] = []
+        self._mutable: list[tuple[_Watched, str]] = []  # Attributes with lists or dicts, checked at every call.
         self._homes: dict[int, list[tuple[Tracked, str, int]]] = {}
         for key, (owner, seen) in trace.seen.items():
-            attributes = {}
+            watched = _Watched(owner, trace.listed.get(key), {})
+            self._watched.append(watched)
             for name, value in seen.items():
                 leaves, structure = flatten(value)
-                attributes[name] = (
-                    structure,
-                    [numbers.get(id(x)) if isinstance(x, Array) else value_key(x) for x in leaves],
-                )
+                expected = [numbers.get(id(x)) if isinstance(x, Array) else value_key(x) for x in leaves]
+                watched.attributes[name] = structure, expected
+                if next(mutable_containers(value), None) is not None:
+                    self._mutable.append((watched, name))
                 for place, leaf in enumerate(leaves):
                     if id(leaf) in numbers:
                         self._homes.setdefault(numbers[id(leaf)], []).append((owner, name, place))
-            names = list(_attributes_of(owner)) if key in trace.listed else None
-            self._watched.append(_Watched(owner, version_of(owner), names, attributes))
         # An array held in an attribute is held weakly here. If it dies once replaced, the function cannot have
         # reached it any other way, and from then on the cell follows the attribute.
         self._arrays: list[Callable[[], Any]] = [self._reference(number, cell) for number, cell in enumerate(cells)]
@@ -95,6 +65,10 @@ class Bindings:
         """Each cell's array, or `None` if the function must be traced anew."""
         if self._changes != attribute_changes() and not self._attributes_hold():
             return None
+        if not all(self._attribute_holds(watched, name) for watched, name in self._mutable):
+            return None
+        if any(value_key(probe()) != key for probe, key in self._probes):
+            return None
         arrays = [reference() for reference in self._arrays]
         for number, places, reached in self._arguments:
             if not reached:
@@ -109,9 +83,10 @@ class Bindings:
                 or node.device is not device
             ):
                 return None
-        if self._written and len(set(identities := list(map(id, arrays)))) < len(arrays):
-            # Cells were traced as distinct arrays, which matters only where one of them is written.
-            return None if any(identities.count(identities[number]) > 1 for number in self._written) else arrays
+        if len(set(identities := list(map(id, arrays)))) < len(arrays):
+            uses = Counter(identities)
+            if any(uses[identities[number]] > 1 for number in self._distinct):
+                return None
         return arrays
 
     def _attributes_hold(self) -> bool:
@@ -125,19 +100,23 @@ class Bindings:
         return True
 
     def _object_holds(self, watched: _Watched) -> bool:
-        actual = _attributes_of(watched.owner)
-        if watched.names is not None and watched.names != list(actual):
-            return False
-        for name, (structure, expected) in watched.attributes.items():
-            leaves, present = flatten(actual.get(name, MISSING))
-            if present != structure:
+        if watched.listed is not None:
+            names_in, names = watched.listed
+            if names_in(attributes_of(watched.owner)) != names:
                 return False
-            for leaf, known in zip(leaves, expected, strict=True):
-                if not isinstance(leaf, Array):
-                    if value_key(leaf) != known:
-                        return False
-                elif known is not None and not (type(known) is int and self._follow(known, leaf)):
+        return all(self._attribute_holds(watched, name) for name in watched.attributes)
+
+    def _attribute_holds(self, watched: _Watched, name: str) -> bool:
+        structure, expected = watched.attributes[name]
+        leaves, present = flatten(attributes_of(watched.owner).get(name, MISSING))
+        if present != structure:
+            return False
+        for leaf, known in zip(leaves, expected, strict=True):
+            if not isinstance(leaf, Array):
+                if value_key(leaf) != known:
                     return False
+            elif known is not None and not (type(known) is int and self._follow(known, leaf)):
+                return False
         return True
 
     def _follow(self, number: int, array: Array) -> bool:
@@ -146,7 +125,7 @@ class Bindings:
         if bound is not None and number not in self._following:
             return False
         for owner, name, place in self._homes[number]:  # Attributes that were tied must still be.
-            leaves = flatten(_attributes_of(owner).get(name))[0]
+            leaves = flatten(attributes_of(owner).get(name))[0]
             if place >= len(leaves) or leaves[place] is not array:
                 return False
         self._following.add(number)

@@ -8,14 +8,16 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
 from parigrad.core.errors import DTypeError, StateError, TraceError
 from parigrad.core.modes import modes
-from parigrad.core.trees import Stateful, flatten, unflatten
+from parigrad.core.trees import flatten, unflatten
 from parigrad.runtime.extract import remembered
 from parigrad.runtime.queues import lock
-from parigrad.transforms.bindings import value_key
+from parigrad.transforms.keys import Key, value_key
 from parigrad.transforms.replay import Replay, as_leaves
 
 _MOST_SIGNATURES = 64
@@ -23,15 +25,10 @@ _MOST_TRACES_OF_A_SIGNATURE = 8
 _WARNING_TRACES = 8
 
 
-def _argument_key(leaf: Any) -> Hashable:
+def _argument_key(leaf: Any) -> Key:
     if isinstance(leaf, Array):
         node = leaf._node
         return node.shape, node.dtype, node.device
-    if type(leaf).__hash__ is None and not isinstance(leaf, Stateful | slice | set):
-        if hasattr(leaf, "__dict__"):  # Such as a dataclass of settings.
-            leaves, structure = flatten(vars(leaf))
-            return type(leaf), structure, *map(value_key, leaves)
-        raise DTypeError(f"compile cannot tell when a {type(leaf).__name__} changes. Pass an array, a tuple or a dict.")
     return value_key(leaf)
 
 
@@ -66,6 +63,9 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active.scope is not None:  # Inside another transform, the ops join its graph.
+            if any(isinstance(leaf, np.ndarray) for leaf in flatten((args, kwargs))[0]):
+                leaves, tree = as_leaves(args, kwargs)
+                args, kwargs = unflatten(tree, leaves)
             return self._function(*args, **kwargs)
         leaves, tree = as_leaves(args, kwargs)
         keys = tuple(map(_argument_key, leaves))
@@ -89,15 +89,20 @@ class Compiled:
             cause = (
                 f"argument {', '.join(changed)}" if changed else "an attribute of a module or optimizer that it uses"
             )
+            name = getattr(self._function, "__name__", "a function")
             warnings.warn(
-                f"{getattr(self._function, '__name__', 'a function')} was compiled {_WARNING_TRACES} times, because {cause} "
-                "keeps changing. Hold changing numbers in arrays, and pad changing shapes to a few sizes.",
+                f"{name} was compiled {_WARNING_TRACES} times, because {cause} keeps changing. "
+                "Hold changing numbers in arrays, and pad changing shapes to a few sizes.",
                 stacklevel=3,
             )
 
 
 def compile(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes `f` one fused plan for each signature. The state that it reaches is read, and changed, at each call."""
+    """Makes `f` one fused plan for each signature. The state that it reaches is read, and changed, at each call.
+
+    An argument that is a plain object counts by all its fields, so a change to any of them means a new trace. Arrays
+    that `f` assigns last only on a module: those put on another object, or in a list or dict argument, do not.
+    """
     if not callable(f):
         raise DTypeError(f"compile needs a function, not a {type(f).__name__}.")
     return Compiled(f)

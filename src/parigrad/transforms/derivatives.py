@@ -24,14 +24,18 @@ class _Watching:
         self.outer = active.scope
         self.shown: dict[int, tuple[Array, Node]] = {}
 
+    def key(self, array: Array) -> int:
+        """A parameter is the same one when it also arrives as an argument of a compiled function."""
+        return id(array if active.tracer is None else active.tracer.original(array))
+
     def read(self, array: Array) -> Node:
-        if (entry := self.shown.get(id(array))) is not None:
+        if (entry := self.shown.get(self.key(array))) is not None:
             return entry[1]
         return array._node if self.outer is None else self.outer.read(array)
 
     def write(self, array: Array, node: Node) -> None:
-        if id(array) in self.shown:
-            self.shown[id(array)] = array, node
+        if (key := self.key(array)) in self.shown:
+            self.shown[key] = array, node
         if self.outer is None:
             array._node = node
         else:
@@ -59,9 +63,9 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
         return watch(tape, node)
 
     def parameter(array: Array) -> Node:
-        if id(array) not in scope.shown:
-            scope.shown[id(array)] = array, watched(array)
-        return scope.shown[id(array)][1]
+        if (key := scope.key(array)) not in scope.shown:
+            scope.shown[key] = array, watched(array)
+        return scope.shown[key][1]
 
     # The gradients' tree, with a watched node at each leaf.
     slots = [
@@ -83,9 +87,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         given = _in_order_of(out_structure, cotangent)
-        seeds = [
-            as_node(value, output.device).astype(output.dtype) for value, output in zip(given, outputs, strict=True)
-        ]
+        seeds = [_seed(value, output) for value, output in zip(given, outputs, strict=True)]
         for seed, output in zip(seeds, outputs, strict=True):
             if seed.shape != output.shape:
                 raise ShapeError(
@@ -99,6 +101,12 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
         return unflatten(gradient_structure, gradients)
 
     return unflatten(out_structure, map(Array, outputs)), pullback, *aux
+
+
+def _seed(cotangent: Any, output: Node) -> Node:
+    if type(cotangent) is float and is_float(output.dtype):
+        return output.scalar(cotangent)  # By way of float32, a float64 output's would lose bits.
+    return as_node(cotangent, output.device).astype(output.dtype)
 
 
 def _checked_output(leaf: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, device_among
-from parigrad.arrays.scopes import MISSING, assign, entered
+from parigrad.arrays.scopes import MISSING, assign, attributes_of, entered
 from parigrad.backends import backend_for, current_device
 from parigrad.compiler.plan import Plan, make_plan
 from parigrad.core.devices import CPU
@@ -53,8 +53,8 @@ class Replay:
         args, kwargs = unflatten(
             tree, [trace.argument(next(numbers), x) if isinstance(x, Array) else x for x in leaves]
         )
+        result = trace.run(lambda: f(*args, **kwargs))
         with entered(trace, trace):
-            result = trace.snapshot(f(*args, **kwargs))
             assigned = [
                 (owner, name, trace.snapshot(value))
                 for owner, values in trace.assigned.values()
@@ -113,9 +113,8 @@ class Replay:
     def _check(nodes: list[Node], pending: list[Node]) -> None:
         for node in pending:
             if node.op is PLACEHOLDER:
-                raise TraceError(
-                    f"an array from another trace was used (see {node.source[0]}:{node.source[1]}). Pass it as an argument."
-                )
+                file, line = node.source
+                raise TraceError(f"an array from another trace was used (see {file}:{line}). Pass it as an argument.")
         if len(devices := sorted({str(node.device) for node in nodes})) > 1:
             raise DeviceError(
                 f"a compiled function runs on one device, but this one uses {' and '.join(devices)}. "
@@ -159,7 +158,7 @@ class Replay:
             array._node = nodes[output.number]
         for owner, name, snapshot in self._assigned:
             value = filled(snapshot)
-            if object.__getattribute__(owner, "__dict__").get(name, MISSING) is not value:
+            if attributes_of(owner).get(name, MISSING) is not value:
                 assign(owner, name, value)
         for effect, snapshot in self._effects:
             effect(filled(snapshot))

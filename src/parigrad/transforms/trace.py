@@ -1,19 +1,21 @@
 """Runs a function once on placeholders, and notes all the outside state that it reads and writes."""
 
+import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import MISSING, Tracked, assign
+from parigrad.arrays.scopes import MISSING, Tracked, assign, attributes_of, entered
 from parigrad.core.devices import Device
 from parigrad.core.node import ArrayType
-from parigrad.core.trees import flatten
+from parigrad.core.trees import Stateful, flatten
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
+from parigrad.transforms.keys import Key, value_key
 
 
 @dataclass(eq=False)
@@ -41,16 +43,66 @@ class Snapshot(NamedTuple):
     structure: Hashable
 
 
+def mutable_containers(value: Any) -> Iterator[list[Any] | dict[Any, Any]]:
+    """The lists and dicts in a tree, which can change with no attribute being set."""
+    if isinstance(value, list | dict):
+        yield value
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from mutable_containers(item)
+
+
+def holder_names(attributes: dict[str, Any]) -> list[str]:
+    return [name for name, value in attributes.items() if _holds_state(value)]
+
+
+def _holds_state(value: Any) -> bool:
+    return any(isinstance(leaf, Array | Stateful) for leaf in flatten(value)[0])
+
+
+def _items(container: Any) -> list[Any]:
+    return [part for item in container.items() for part in item] if isinstance(container, dict) else container
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(contents)
+
+
 class Trace:
     def __init__(self) -> None:
         self.cells: dict[int, Cell] = {}
         self.seen: dict[int, tuple[Tracked, dict[str, Any]]] = {}  # The attributes read, by object.
-        self.listed: set[int] = set()  # Objects whose whole set of attributes was read.
+        # For an object whose attributes were listed, how, and the names that this gave.
+        self.listed: dict[int, tuple[Callable[[dict[str, Any]], list[str]], list[str]]] = {}
+        self.probes: list[tuple[Callable[[], object], Key]] = []
         self.assigned: dict[int, tuple[Tracked, dict[str, Any]]] = {}
         self.host_inputs: list[HostInput] = []
         self.effects: list[tuple[Callable[[Any], object], Snapshot]] = []
         self.made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stand_ins: dict[int, tuple[Array, Cell]] = {}
+        self._containers: dict[int, tuple[Any, Any]] = {}  # Those in attributes that were read, and a copy of each.
+
+    def run(self, f: Callable[[], Any]) -> Snapshot:
+        """Gives what `f` returned. What it put in the lists and dicts of attributes is put there at each call."""
+        with entered(self, self):
+            try:
+                result = self.snapshot(f())
+                for container, _ in self._changed_containers():
+                    contents = dict(container) if isinstance(container, dict) else list(container)
+                    self.after_each_call(functools.partial(_refill, container), contents)
+                return result
+            finally:
+                for container, before in self._changed_containers():
+                    _refill(container, before)
+                self._containers.clear()
+
+    def _changed_containers(self) -> list[tuple[Any, Any]]:
+        return [
+            (now, before)
+            for now, before in self._containers.values()
+            if list(map(id, _items(now))) != list(map(id, _items(before)))
+        ]
 
     def argument(self, number: int, array: Array) -> Array:
         """A stand-in, so that the same array reached another way can be told from the argument."""
@@ -79,6 +131,9 @@ class Trace:
         cell.reached = True
         return cell
 
+    def original(self, array: Array) -> Array:
+        return self._stand_ins[id(array)][1].array if id(array) in self._stand_ins else array
+
     def adopt(self, made: Any) -> None:
         self.made[id(made)] = made
 
@@ -92,18 +147,33 @@ class Trace:
         else:
             cell.now = node
 
+    def _see(self, owner: Tracked, name: str) -> None:
+        seen = self.seen.setdefault(id(owner), (owner, {}))[1]
+        if name not in seen:
+            seen[name] = attributes_of(owner).get(name, MISSING)
+            for container in mutable_containers(seen[name]):
+                self._containers.setdefault(id(container), (container, container.copy()))
+
+    def _list(self, owner: Tracked, names_in: Callable[[dict[str, Any]], list[str]]) -> dict[str, Any]:
+        actual = attributes_of(owner)
+        self.seen.setdefault(id(owner), (owner, {}))
+        if names_in is list or id(owner) not in self.listed:
+            self.listed[id(owner)] = names_in, names_in(actual)
+        assigned = self.assigned.get(id(owner), (owner, {}))[1]
+        present = {name: value for name, value in (actual | assigned).items() if value is not MISSING}
+        return {name: self.get_attribute(owner, name) for name in names_in(present)}
+
+    def get_holders(self, owner: Tracked) -> dict[str, Any]:
+        return dict(attributes_of(owner)) if id(owner) in self.made else self._list(owner, holder_names)
+
     def get_attribute(self, owner: Tracked, name: str) -> Any:
         if id(owner) in self.made:
             return object.__getattribute__(owner, name)
-        actual = object.__getattribute__(owner, "__dict__")
-        seen = self.seen.setdefault(id(owner), (owner, {}))[1]
-        assigned = self.assigned.get(id(owner), (owner, {}))[1]
         if name == "__dict__":
-            self.listed.add(id(owner))
-            seen.update(actual)
-            return {key: value for key, value in (actual | assigned).items() if value is not MISSING}
+            return self._list(owner, list)
+        assigned = self.assigned.get(id(owner), (owner, {}))[1]
         if name not in assigned:
-            seen[name] = actual.get(name, MISSING)
+            self._see(owner, name)
             return object.__getattribute__(owner, name)
         if assigned[name] is MISSING:
             raise AttributeError(name)
@@ -118,6 +188,10 @@ class Trace:
             assigned.pop(name, None)  # `self.x += 1` ends by assigning the array that is already there.
         else:
             assigned[name] = value
+
+    def depend_on(self, probe: Callable[[], object]) -> None:
+        with entered(None, None):
+            self.probes.append((probe, value_key(probe())))
 
     def host_input(self, produce: Callable[[], np.ndarray], array_type: ArrayType, device: Device) -> Node:
         self.host_inputs.append(HostInput(produce, node := placeholder(array_type, device)))
