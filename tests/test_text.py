@@ -39,6 +39,11 @@ def test_an_unknown_encoding_keeps_its_bytes_and_is_reported(tmp_path):
     assert (text.data, text.not_utf8) == (b"caf\xe9\n", [tmp_path / "a"])
 
 
+def test_a_stray_zero_byte_does_not_make_text_binary(tmp_path):
+    (tmp_path / "a").write_bytes(data := b"one\0two\n" + PLAIN.encode())
+    assert read_text([tmp_path / "a"]).data == data
+
+
 def test_truncated_utf16_is_refused(tmp_path):
     (tmp_path / "a").write_bytes(PLAIN.encode("utf-16")[:-1])
     with pytest.raises(pg.FileError, match="broken UTF-16"):

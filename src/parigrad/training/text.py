@@ -104,21 +104,21 @@ def _encoding_of(head: bytes) -> str | None:
     """`None` for a binary file."""
     for mark, encoding in _MARKS:
         if head.startswith(mark):
-            return encoding if _is_wide_text(head, encoding) else None
+            return encoding if _decodes_as_text(head, encoding) else None
     if b"\0" not in head:
         return "utf-8" if _has_few_controls(head) else None
     # In UTF-16 with no mark, the zero halves of spaces, line ends and Latin letters fall on one side.
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    encoding = "utf-16-le" if odd > even else "utf-16-be"
-    return encoding if abs(odd - even) > len(head) // 32 and _is_wide_text(head, encoding) else None
+    wide = "utf-16-le" if odd > even else "utf-16-be"
+    encoding = wide if abs(odd - even) > len(head) // 32 else "utf-8"  # Logs hold stray zeros.
+    return encoding if _decodes_as_text(head, encoding) else None
 
 
-def _is_wide_text(head: bytes, encoding: str) -> bool:
+def _decodes_as_text(head: bytes, encoding: str) -> bool:
     try:
-        data = codecs.getincrementaldecoder(encoding)().decode(head).encode()
+        return _has_few_controls(codecs.getincrementaldecoder(encoding)().decode(head).encode())
     except UnicodeError:
         return False
-    return b"\0" not in data and _has_few_controls(data)
 
 
 def _has_few_controls(data: bytes) -> bool:
