@@ -88,10 +88,11 @@ def test_changes_deep_inside_an_object_argument_are_seen(wrap, make):
 
 def test_state_assigned_to_a_plain_object_argument_is_an_error_and_not_stale():
     box = Plain(number(1))
-    f = pg.compile(lambda box: setattr(box, "scale", box.scale + 1))
-    f(box)
-    with pytest.raises(pg.TraceError):
-        f(box)
+    f = pg.compile(lambda box: setattr(box, "scale", box.scale + 1) or box.scale)
+    assert f(box).item() == 2
+    for use in (lambda: f(box), box.scale.item):
+        with pytest.raises(pg.TraceError):
+            use()
 
 
 def test_methods_partials_and_cycles_as_arguments_follow_their_objects():
