@@ -19,32 +19,42 @@ class Address(NamedTuple):
 
 
 class _Arena:
-    """Best-fit allocation. Free spans are few, since neighbours are joined."""
+    """Best-fit allocation, in which free neighbours are joined."""
 
     def __init__(self) -> None:
         self.size = 0
-        self.free: list[tuple[int, int]] = []
+        self._by_size: list[tuple[int, int]] = []  # Each free span's size and start, sorted.
+        self._ends: dict[int, int] = {}  # By start.
+        self._starts: dict[int, int] = {}  # By end.
 
     def take(self, nbytes: int) -> int:
-        fitting = [(end - start, index) for index, (start, end) in enumerate(self.free) if end - start >= nbytes]
-        if fitting:
-            index = min(fitting)[1]
-            start, end = self.free[index]
-            self.free[index : index + 1] = [(start + nbytes, end)] if start + nbytes < end else []
-            return start
-        start = self.free.pop()[0] if self.free and self.free[-1][1] == self.size else self.size
-        self.size = start + nbytes
+        index = bisect.bisect_left(self._by_size, (nbytes, 0))
+        start = self._by_size[index][1] if index < len(self._by_size) else self._starts.get(self.size, self.size)
+        end = self._remove(start) if start in self._ends else start
+        if start + nbytes < end:
+            self._add(start + nbytes, end)
+        self.size = max(self.size, start + nbytes)
         return start
 
     def give(self, start: int, nbytes: int) -> None:
         end = start + nbytes
-        index = bisect.bisect(self.free, (start, end))
-        if index < len(self.free) and self.free[index][0] == end:
-            end = self.free.pop(index)[1]
-        if index and self.free[index - 1][1] == start:
-            index -= 1
-            start = self.free.pop(index)[0]
-        self.free.insert(index, (start, end))
+        if end in self._ends:
+            end = self._remove(end)
+        if start in self._starts:
+            start = self._starts[start]
+            self._remove(start)
+        self._add(start, end)
+
+    def _add(self, start: int, end: int) -> None:
+        self._ends[start], self._starts[end] = end, start
+        bisect.insort(self._by_size, (end - start, start))
+
+    def _remove(self, start: int) -> int:
+        """Gives the end of the free span that began there."""
+        end = self._ends.pop(start)
+        del self._starts[end]
+        del self._by_size[bisect.bisect_left(self._by_size, (end - start, start))]
+        return end
 
 
 def _last_readers(steps: Sequence[Sequence[Launch]]) -> dict[Stored, tuple[int, int]]:
