@@ -51,7 +51,9 @@ def matmul_precision(precision: str) -> AbstractContextManager[None]:
     return using_mode("matmul_precision", precision)
 
 
-def _nodes_in(trees: Any) -> list[Node]:
+def _nodes_in(trees: tuple[Any, ...]) -> list[Node]:
+    if len(trees) == 1 and type(trees[0]) is Array:
+        return [trees[0]._value]
     leaves = [
         x for leaf in flatten(trees)[0] for x in (leaf._state().values() if isinstance(leaf, Stateful) else [leaf])
     ]
@@ -70,7 +72,8 @@ def eval(*trees: Any) -> None:
         with lock:
             evaluate(nodes := _nodes_in(trees))
             for node in nodes:
-                queue_of(backend_for(node.device)).check(node.buffer)
+                if node.buffer.origin is not None:
+                    queue_of(backend_for(node.device)).check(node.buffer)
 
 
 def synchronize(device: str | None = None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -21,6 +22,12 @@ from parigrad.core.shapes import round_up
 def format_bytes(count: float) -> str:
     power = min(5, int(math.log2(count) // 10)) if count >= 1 else 0
     return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{count:.0f} B"
+
+
+@functools.lru_cache(4096)
+def _size_class(nbytes: int) -> int:
+    """Sizes within an eighth of each other share a class, so that ragged work reuses memory too."""
+    return round_up(max(nbytes, 1), min(1 << 21, max(256, 1 << max(0, nbytes.bit_length() - 4))))
 
 
 class Buffer:
@@ -65,6 +72,7 @@ class Backend(ABC):
 
     target: Target
     description: str
+    is_synchronous = False  # Whether work is done by the time that it has been submitted.
     cache_limit: int  # The most bytes to keep for reuse.
 
     def __init__(self, device: Device) -> None:
@@ -92,6 +100,10 @@ class Backend(ABC):
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
         """Waits for the values. The result may share the buffer, and then keeps it alive."""
 
+    def read_finished(self, buffer: Buffer, array_type: ArrayType) -> np.ndarray:
+        """As `read`, for values that are known to be there, so that later work in the queue need not be waited for."""
+        return self.read(buffer, 0, array_type)
+
     @abstractmethod
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None: ...
 
@@ -108,8 +120,7 @@ class Backend(ABC):
         """The generated code of a step, for people to read."""
 
     def allocate(self, nbytes: int) -> Buffer:
-        # Sizes within an eighth of each other share a class, so that ragged work reuses memory too.
-        capacity = round_up(max(nbytes, 1), min(1 << 21, max(256, 1 << max(0, nbytes.bit_length() - 4))))
+        capacity = _size_class(nbytes)
         self.collect()
         if spare := self._cached.get(capacity):
             self._cached_bytes -= capacity

@@ -4,7 +4,7 @@ from parigrad.compiler.describe import Launch, Stored
 from parigrad.kernels.specs import Fused
 
 _MOST_ELEMENTS = 1 << 20  # Larger launches fill a device alone, and moving them would hold much memory.
-_MOST_ARGUMENTS = 480  # A CUDA launch takes 4 KiB of arguments.
+MOST_ARGUMENTS = 480  # A CUDA launch takes 4 KiB of arguments.
 
 
 def batch(launches: list[Launch], replaces: dict[Stored, Stored]) -> list[list[Launch]]:
@@ -23,7 +23,7 @@ def batch(launches: list[Launch], replaces: dict[Stored, Stored]) -> list[list[L
         if isinstance(spec, Fused) and all(stored.type.nbytes <= 4 * _MOST_ELEMENTS for stored in launch.outputs):
             candidate = open_steps.get(spec, -1)
             arguments = len(launch.inputs) + len(launch.outputs)
-            if candidate >= earliest and (len(steps[candidate]) + 1) * arguments <= _MOST_ARGUMENTS:
+            if candidate >= earliest and (len(steps[candidate]) + 1) * arguments <= MOST_ARGUMENTS:
                 position = candidate
             open_steps[spec] = position
         if position == len(steps):

@@ -40,7 +40,7 @@ def _describe(tree: Any, leaves: list[Any]) -> Hashable:
 
 
 def unflatten(structure: Hashable, leaves: Iterable[Any]) -> Any:
-    return _build(structure, iter(leaves))
+    return next(iter(leaves)) if structure is None else _build(structure, iter(leaves))
 
 
 def _build(structure: Any, leaves: Iterator[Any]) -> Any:

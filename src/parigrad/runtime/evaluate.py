@@ -53,8 +53,15 @@ def read(node: Node) -> np.ndarray:
     backend = backend_for(node.device)
     with lock:
         evaluate([node])
-        queue_of(backend).check(node.buffer)
-        values = backend.read(node.buffer, 0, node.type) if node.size else np.empty(node.shape, node.dtype)
+        is_finished = queue_of(backend).check(node.buffer)
+        if not node.size:
+            values = np.empty(node.shape, node.dtype)
+        else:
+            values = (
+                backend.read_finished(node.buffer, node.type)
+                if is_finished
+                else backend.read(node.buffer, 0, node.type)
+            )
     values.flags.writeable = False
     return values
 
@@ -62,8 +69,7 @@ def read(node: Node) -> np.ndarray:
 def evaluate(nodes: Iterable[Node]) -> None:
     """Submits the work that gives each node a buffer."""
     with lock:
-        roots = [node for node in dict.fromkeys(nodes) if node.buffer is None]
-        if not roots:
+        if not (roots := [node for node in nodes if node.buffer is None]):
             return
         for node in [node for node in ancestors(roots) if node.op is TRANSFER or node.op is PLACEHOLDER]:
             if node.op is PLACEHOLDER:

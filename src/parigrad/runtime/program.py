@@ -46,13 +46,14 @@ class Program:
                     buffer.origin = None
                 else:
                     sources.append(origin)
-        fence = backend.fence(outputs.pop() if plan.guards else None, len(plan.guards))
-        submission = Submission(fence, plan.guards, sources, bool(plan.updated))
-        for buffer in outputs:
-            buffer.origin = submission
         for number in plan.updated:
             inputs[number].origin = STATE
-        self.queue.submit(submission)
+        if plan.guards or sources or not backend.is_synchronous:
+            fence = backend.fence(outputs.pop() if plan.guards else None, len(plan.guards))
+            submission = Submission(fence, plan.guards, sources, bool(plan.updated))
+            for buffer in outputs:
+                buffer.origin = submission
+            self.queue.submit(submission)
         return outputs
 
 

@@ -66,8 +66,8 @@ class Queue:
         if fault is not None:
             raise IndexingError(f"{fault} The step that met it has updated its state as if the index were in range.")
 
-    def check(self, buffer: Buffer) -> None:
-        """Waits for the buffer's values, and raises the fault that spoiled them, if any did."""
+    def check(self, buffer: Buffer) -> bool:
+        """Waits for the submission that wrote the buffer and raises its fault, if any. False if none is known."""
         origin = buffer.origin
         if origin is STATE:
             self.synchronize()
@@ -76,6 +76,7 @@ class Queue:
                 self._retire()
             if origin.fault is not None:
                 raise IndexingError(origin.fault)
+        return isinstance(origin, Submission)
 
     def _retire(self) -> None:
         submission = self.in_flight[0]

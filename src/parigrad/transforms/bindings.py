@@ -65,16 +65,17 @@ class Bindings:
         """Each cell's array, or `None` if the function must be traced anew."""
         if self._changes != attribute_changes() and not self._attributes_hold():
             return None
-        if not all(self._attribute_holds(watched, name) for watched, name in self._mutable):
+        if self._mutable and not all(self._attribute_holds(watched, name) for watched, name in self._mutable):
             return None
-        if any(value_key(probe()) != key for probe, key in self._probes):
+        if self._probes and any(value_key(probe()) != key for probe, key in self._probes):
             return None
         arrays = [reference() for reference in self._arrays]
         for number, places, reached in self._arguments:
             if not reached:
                 arrays[number] = arguments[places[0]]
-            if any(arguments[place] is not arrays[number] for place in places):
-                return None
+            for place in places:
+                if arguments[place] is not arrays[number]:
+                    return None
         for array, (shape, dtype, device) in zip(arrays, self._types, strict=True):
             if (
                 array is None

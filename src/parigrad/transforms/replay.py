@@ -1,5 +1,6 @@
 """A traced function, ready to run again: its plan, and what to do with each result."""
 
+import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -140,7 +141,8 @@ class Replay:
             if is_used:
                 inputs.append(upload_buffer(np.asarray(values), self.device))
         inputs += [node.buffer for node in self._constants]
-        memory[-1] = backend.arena(self.plan.arena_bytes)  # A schedule may have run other plans, which can move it.
+        if self._host:  # A schedule may have run other plans, which can move the arena.
+            memory[-1] = backend.arena(self.plan.arena_bytes)
         buffers = self._program.run(inputs, memory)
         nodes = [
             data(buffer, array_type, self.device)
@@ -174,8 +176,15 @@ def _take_own_copy(array: Array) -> None:
     array._node = data(buffer, node.type, node.device)
 
 
+@functools.cache
+def _plain_call(count: int) -> Hashable:
+    return flatten(((None,) * count, {}))[1]
+
+
 def as_leaves(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable]:
     """The arguments taken apart, with NumPy arrays turned into arrays."""
+    if not kwargs and set(map(type, args)) == {Array}:
+        return list(args), _plain_call(len(args))
     leaves, tree = flatten((args, kwargs))
     if any(isinstance(leaf, np.ndarray) for leaf in leaves):
         device = device_among(*leaves)

@@ -59,7 +59,36 @@ class _Exported:
         }
 
 
+class _Steps:
+    """A table of steps for the pool. Between calls only the pointers into buffers that have moved are rewritten."""
+
+    def __init__(self, pool: Pool, steps: Sequence[Step], kernels: Sequence[_Compiled]) -> None:
+        addresses = [region.address for step in steps for regions in step.arguments for region in regions]
+        self._pool, self._pointers = pool, (ctypes.c_uint64 * len(addresses))()
+        self._uses: dict[int, list[tuple[int, int]]] = {}
+        for number, (slot, offset) in enumerate(addresses):
+            self._uses.setdefault(slot, []).append((number, offset))
+        self._bases = dict.fromkeys(self._uses, 0)
+        words, first = [], ctypes.addressof(self._pointers)
+        for step, kernel in zip(steps, kernels, strict=True):
+            sets, width = len(step.arguments), len(step.arguments[0])
+            words += [kernel.address, first, kernel.tasks * sets, kernel.tasks, width]
+            first += 8 * sets * width
+        self._table = (ctypes.c_uint64 * len(words))(*words)
+        self._call = ctypes.addressof(self._table), len(steps), max(kernel.scratch_bytes for kernel in kernels)
+
+    def __call__(self, buffers: Sequence[Buffer]) -> None:
+        for slot, base in self._bases.items():
+            if (address := buffers[slot].address) != base:
+                self._bases[slot] = 0  # Stays so if Ctrl-C lands in the loop.
+                for number, offset in self._uses[slot]:
+                    self._pointers[number] = address + offset
+                self._bases[slot] = address
+        self._pool.run(*self._call)
+
+
 class CpuBackend(Backend):
+    is_synchronous = True
     target = Target(_claims, reads_layout=lambda node, position, layout: True, matmul_epilogues=True)
 
     def __init__(self, device: Device) -> None:
@@ -109,22 +138,7 @@ class CpuBackend(Backend):
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
         self._compile([spec for spec in dict.fromkeys(step.spec for step in steps) if spec not in self._kernels])
-        addresses = [region.address for step in steps for regions in step.arguments for region in regions]
-        slots, offsets = np.array(addresses, np.int64).T.copy()
-        pointers = np.empty_like(offsets)
-        rows, first = [], pointers.ctypes.data
-        for step in steps:
-            kernel, sets, width = self._kernels[step.spec], len(step.arguments), len(step.arguments[0])
-            rows.append((kernel.address, first, kernel.tasks * sets, kernel.tasks, width))
-            first += 8 * sets * width
-        table = np.array(rows, np.uint64)
-        scratch_bytes = max(self._kernels[step.spec].scratch_bytes for step in steps)
-
-        def run(buffers: Sequence[Buffer]) -> None:
-            np.add(np.array([buffer.address for buffer in buffers], np.int64)[slots], offsets, out=pointers)
-            self._pool.run(table.ctypes.data, len(table), scratch_bytes)
-
-        return run
+        return _Steps(self._pool, steps, [self._kernels[step.spec] for step in steps])
 
     def _compile(self, specs: list[Spec]) -> None:
         """As one module, since each module has a cost of its own."""

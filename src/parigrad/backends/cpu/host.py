@@ -82,7 +82,7 @@ def thread_count() -> int:
 
 
 def memory_bytes() -> int:
-    """Physical memory, or the container's limit. Where the system does not say, as on Windows, allocation fails cleanly."""
+    """Physical memory, or the container's limit. Windows does not say, but there allocation fails cleanly."""
     total = 1 << 62
     with contextlib.suppress(AttributeError, ValueError, OSError):
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

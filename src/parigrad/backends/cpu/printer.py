@@ -138,7 +138,8 @@ class _Function:
             self.names |= {variable: self.assign(phi) for variable, phi in merges.items()}
 
     def merged(self, variable: Value, old: str, old_label: str) -> str:
-        return f"phi {_type(variable.dtype, variable.lanes)} [{old}, %{old_label}], [{self.names[variable]}, %{self.label}]"
+        kind = _type(variable.dtype, variable.lanes)
+        return f"phi {kind} [{old}, %{old_label}], [{self.names[variable]}, %{self.label}]"
 
     def address(self, memory: Memory, place: Value) -> str:
         base = (

@@ -52,12 +52,16 @@ class CudaBackend(Backend):
         self._uploads.send(buffer.address + offset, values.reshape(-1).view(np.uint8))
 
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
+        return self._download(buffer.address + offset, array_type, self._context.stream)
+
+    def read_finished(self, buffer: Buffer, array_type: ArrayType) -> np.ndarray:
+        return self._download(buffer.address, array_type, self._context.side_stream)
+
+    def _download(self, address: int, array_type: ArrayType, stream: Any) -> np.ndarray:
         self._context.enter()
         values = np.empty(*array_type)
-        checked(
-            driver.cuMemcpyDtoHAsync(values.ctypes.data, buffer.address + offset, values.nbytes, self._context.stream)
-        )
-        self._context.synchronize()
+        checked(driver.cuMemcpyDtoHAsync(values.ctypes.data, address, values.nbytes, stream))
+        checked(driver.cuStreamSynchronize(stream))
         return values
 
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:

@@ -29,7 +29,8 @@ class Context:
         self._context = checked(driver.cuDevicePrimaryCtxRetain(self._device))
         self._process = os.getpid()
         self.enter()
-        self.stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        apart = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+        self.stream, self.side_stream = (checked(driver.cuStreamCreate(apart)) for _ in range(2))
         self.name = checked(driver.cuDeviceGetName(128, self._device)).split(b"\0")[0].decode()
         self.total_bytes: int = checked(driver.cuDeviceTotalMem(self._device))
         major, minor = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")

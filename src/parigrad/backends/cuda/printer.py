@@ -90,7 +90,8 @@ class _Printer:
         return f"({base} + {place})"
 
     def shared_address(self, memory: Memory, place: Value) -> str:
-        return f"(u32)__cvta_generic_to_shared(scratch) + {memory.position} + (u32){self.scalar(place)} * {memory.storage.itemsize}"
+        offset = f"{memory.position} + (u32){self.scalar(place)} * {memory.storage.itemsize}"
+        return f"(u32)__cvta_generic_to_shared(scratch) + {offset}"
 
     def block(self, block: Block) -> None:
         for item in block.items:
@@ -129,7 +130,7 @@ class _Printer:
     def assembly(
         self, instruction: str, results: list[tuple[str, str]], operands: list[str], ordered: bool = False
     ) -> list[str]:
-        """`results` are (type, constraint) pairs. `ordered` keeps the instruction in its place among memory accesses."""
+        """`results` are (type, constraint) pairs. `ordered` keeps it in its place among memory accesses."""
         names = [self.declare(kind) for kind, _ in results]
         outputs = ", ".join(f'"={constraint}"({name})' for name, (_, constraint) in zip(names, results, strict=True))
         volatile, clobber = (" volatile", ' : "memory"') if ordered else ("", "")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from parigrad.backends.cuda.printer import print_kernel
-from parigrad.compiler.batch import _MOST_ARGUMENTS as MOST_ARGUMENTS
+from parigrad.compiler.batch import MOST_ARGUMENTS
 from parigrad.compiler.plan import Step
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import float32, float64, widened

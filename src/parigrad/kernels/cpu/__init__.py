@@ -18,4 +18,4 @@ TEMPLATES = {
 
 
 def build_kernel(spec: Spec, processor: Processor) -> Kernel:
-    return fused_kernel(spec) if isinstance(spec, Fused) else TEMPLATES[spec.op](spec, processor)
+    return fused_kernel(spec, processor) if isinstance(spec, Fused) else TEMPLATES[spec.op](spec, processor)

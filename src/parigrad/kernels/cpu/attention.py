@@ -100,7 +100,7 @@ class _Blocks:
         rows: tuple[Place, int] | None = None,
         initial: Callable[[Value, Value], Value] | None = None,
     ) -> None:
-        """into = initial(into, column) + left @ right, on `rows` (first, count). `left` takes a strip, a row in it and k."""
+        """into = initial(into, column) + left @ right, on `rows` (first, count). `left` takes (strip, row, k)."""
         builder, lanes = self.builder, self.lanes
         vectors = 2 if into.columns % (2 * lanes) == 0 else 1
         first, count = rows or (0, into.rows)

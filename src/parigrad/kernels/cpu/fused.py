@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from parigrad.core.dtypes import int64
-from parigrad.core.shapes import ceil_div
+from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.arithmetic import COMBINE, fold_lanes
+from parigrad.kernels.cpu.processor import Processor
 from parigrad.kernels.indices import Index, divide
 from parigrad.kernels.ir import Builder, Kernel, Value
 from parigrad.kernels.specs import Fused, Space
@@ -14,14 +15,14 @@ from parigrad.kernels.terms import Terms
 LANES = 16
 _TASK_ELEMENTS = 16384  # Some microseconds of work, against a fraction of one to claim a task.
 _UNROLLED_TERMS = 400  # Short rows are unrolled, which keeps them in registers from pass to pass.
-_COLUMN_BLOCK = 1024
-_ROWS_AT_ONCE = 4
+_COLUMN_BLOCK = 2048
+_ROWS_AT_ONCE = 8
 
 
-def fused_kernel(spec: Fused) -> Kernel:
+def fused_kernel(spec: Fused, processor: Processor) -> Kernel:
     terms = Terms(Builder(int64), spec)
     if spec.space is not None:
-        return _rows(terms, spec.space) if spec.space.inner == 1 else _columns(terms, spec.space)
+        return _rows(terms, spec.space) if spec.space.inner == 1 else _columns(terms, spec.space, processor.threads)
     run = spec.run_length()
     if run % LANES and 4 <= run < spec.size:
         return _rows(terms, Space(spec.size // run, run, 1))
@@ -85,12 +86,14 @@ def _rows(terms: Terms, space: Space) -> Kernel:
     return builder.finish("rows", ceil_div(rows, rows_per_task))
 
 
-def _columns(terms: Terms, space: Space) -> Kernel:
+def _columns(terms: Terms, space: Space, threads: int) -> Kernel:
     """Streams rows through running totals in scratch, which reads memory in order."""
     builder, spec = terms.builder, terms.spec
     outer, length, inner = space
     (phase,) = spec.phases()
     blocks = ceil_div(inner, _COLUMN_BLOCK)
+    if outer < threads and length * inner > threads * _TASK_ELEMENTS:
+        blocks = round_up(blocks, threads)
     span = ceil_div(inner, blocks * LANES) * LANES
     blocks = ceil_div(inner, span)
     slabs_per_task = min(outer, max(1, _TASK_ELEMENTS // (length * inner)))

@@ -13,15 +13,16 @@ from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.cpu.fused import LANES, over_block
 from parigrad.kernels.cpu.processor import Processor
 from parigrad.kernels.cpu.tiles import multiply_accumulate, transposed, zero_tile
-from parigrad.kernels.indices import Index, coordinates
+from parigrad.kernels.indices import Index, coordinates, divide
 from parigrad.kernels.ir import Builder, Kernel, Memory, Value
 from parigrad.kernels.layout import Layout
 from parigrad.kernels.narrow import read, rounded
-from parigrad.kernels.specs import Call
+from parigrad.kernels.specs import Call, Strided
 from parigrad.kernels.terms import Terms
 
 _MOST_DEPTH = 512  # A strip of the left operand this deep stays in the level-1 cache.
 _LEAST_TASK_PRODUCTS = 1 << 18
+_MOST_PACKED_DEPTH = 128  # With both operands packed, this leaves room in the cache for the next blocks too.
 _LINE = 16  # Floats in a cache line.
 
 
@@ -40,7 +41,7 @@ def choose_blocking(batch: int, m: int, n: int, k: int, packs_left: bool, proces
     tile_columns = vectors * lanes
     most_rows = min(12, (processor.registers - vectors - 2) // vectors)
     tile_rows = ceil_div(m, ceil_div(m, most_rows))
-    depth = min(k, round_up(ceil_div(k, ceil_div(k, _MOST_DEPTH)), LANES))
+    depth = min(k, round_up(ceil_div(k, ceil_div(k, _MOST_PACKED_DEPTH if packs_left else _MOST_DEPTH)), LANES))
     budget = processor.cache_bytes // 8  # Floats in half of the cache.
     threads = max(1, min(processor.threads, batch * m * n * k // _LEAST_TASK_PRODUCTS))
 
@@ -73,143 +74,193 @@ class _Side:
     origin: Value
     extent: int
     stride: int
+    depth: int
     depth_stride: int
 
     def place(self, position: Value, k: Value | int) -> Value:
         return self.origin + position * self.stride + k * self.depth_stride
 
 
-def _pack(
-    side: _Side,
-    into: Memory,
-    first: Value,
-    count: Value,
-    width: int,
-    k0: Value,
-    depth: Value,
-    sizes: tuple[int, int, int],
-) -> None:
-    """Copies `count` positions from `first` as float32 panels [depth, width], padded with zeros."""
-    builder = side.origin.builder
-    lanes, most_depth, whole_depth = sizes
-    pieces = [(start, min(lanes, width - start)) for start in range(0, width, lanes)]
+class _Panels:
+    """A block of one operand in scratch: float32 panels [depth, width], padded with zeros."""
 
-    def over_panels(visit: Callable[[Value, int], None]) -> None:
-        tail = side.extent % width
-        if side.extent >= width:
-            with builder.loop(0, count - (width - 1), width) as panel:
-                visit(panel, width)
+    def __init__(self, side: _Side, first: Value, span: int, width: int, depth: int, lanes: int) -> None:
+        self.side, self.first, self.span, self.width, self.lanes = side, first, span, width, lanes
+        self.builder = first.builder
+        self.count = (side.extent - first).minimum(span)
+        # An odd number of cache lines apart, or the panels would all fall into one set of the cache.
+        self.spacing = round_up(depth * width, 2 * _LINE) + _LINE
+        self.memory = self.builder.scratch(float32, span // width * self.spacing)
+        self.pieces = [(start, min(lanes, width - start)) for start in range(0, width, lanes)]
+
+    def place(self, panel: Value, k: Value) -> Value:
+        return panel * self.spacing + k * self.width
+
+    def pack(self, k0: Value, depth: Value) -> None:
+        if self.side.depth_stride == 1 and self.side.stride != 1:
+            self._over_panels(lambda panel, valid: self._transpose(panel, valid, k0, depth))
+        else:
+            with self.builder.loop(0, depth) as k:
+                self._over_panels(lambda panel, valid: self._copy_row(panel, valid, k0, k))
+
+    def _over_panels(self, visit: Callable[[Value, int], None]) -> None:
+        whole, tail = self.count // self.width, self.side.extent % self.width
+        if self.side.extent >= self.width:
+            with self.builder.loop(0, whole) as panel:
+                visit(panel, self.width)
         if tail:
-            with builder.when((first + count).equals(side.extent)):
-                visit(count - tail, tail)
+            with self.builder.when((self.first + self.count).equals(self.side.extent)):
+                visit(whole, tail)
 
-    def copy_row(panel: Value, valid: int, k: Value) -> None:
-        for start, size in pieces:
-            value = builder.const(0, float32, size)
+    def _copy_row(self, panel: Value, valid: int, k0: Value, k: Value) -> None:
+        side = self.side
+        for start, size in self.pieces:
+            value = self.builder.const(0, float32, size)
             if start < valid:
-                place = side.place(first + panel + start, k0 + k)
+                place = side.place(self.first + panel * self.width + start, k0 + k)
                 value = read(side.memory, place, min(size, valid - start), side.stride).padded(size)
-            builder.store(into, panel * most_depth + k * width + start, value)
+            self.builder.store(self.memory, self.place(panel, k) + start, value)
 
-    def transpose_panel(panel: Value, valid: int) -> None:
-        for start, size in pieces:
+    def _transpose(self, panel: Value, valid: int, k0: Value, depth: Value) -> None:
+        builder, side, lanes = self.builder, self.side, self.lanes
+        for start, size in self.pieces:
             with builder.loop(0, depth - (lanes - 1), lanes) as k:
+                corner = side.place(self.first + panel * self.width, k0 + k)
                 rows = [
-                    read(side.memory, side.place(first + panel, k0 + k) + (start + row) * side.stride, lanes)
+                    read(side.memory, corner + (start + row) * side.stride, lanes)
                     if start + row < valid and row < size
                     else builder.const(0, float32, lanes)
                     for row in range(lanes)
                 ]
                 for step, value in enumerate(transposed(rows)):
-                    builder.store(
-                        into, panel * most_depth + k * width + (step * width + start), value.shuffle(range(size))
-                    )
-        if whole_depth % lanes:
+                    place = self.place(panel, k) + (step * self.width + start)
+                    builder.store(self.memory, place, value.shuffle(range(size)))
+        if side.depth % lanes:
             with builder.loop(depth & -lanes, depth) as k:
-                copy_row(panel, valid, k)
+                self._copy_row(panel, valid, k0, k)
 
-    if side.depth_stride == 1 and side.stride != 1:
-        over_panels(transpose_panel)
-    else:
-        with builder.loop(0, depth) as k:
-            over_panels(lambda panel, valid: copy_row(panel, valid, k))
+    def prefetch_next(self, next_k0: Value, depth: int, tile: Value, tiles: int, trip: Value) -> None:
+        """Each register tile of this block asks for its share of the next, a cache line at each trip."""
+        side, line = self.side, _LINE * 4 // self.side.memory.dtype.itemsize
+        if 1 not in (side.stride, side.depth_stride):
+            return
+        runs, length, stride = (
+            (depth, self.span, side.depth_stride) if side.stride == 1 else (self.span, depth, side.stride)
+        )
+        share, lines = ceil_div(runs, tiles), 1 << (ceil_div(length, line) - 1).bit_length()
+        run, within = divide(trip.minimum(share * lines - 1), lines)
+        corner = side.place(self.first, next_k0) + (tile * share).minimum(runs - 1) * stride
+        self.builder.prefetch(side.memory, corner + run * stride + within * line)
+
+
+class _Task:
+    """One block of the result, made strip by strip. A strip's epilogue runs while its totals are in the cache."""
+
+    def __init__(self, call: Call, processor: Processor) -> None:
+        assert call.epilogue is not None
+        self.builder = builder = Builder(int64)
+        a, b = call.operands
+        (*batch_shape, m, k), n = a.shape, b.shape[-1]
+        self.m, self.n, self.k, self.lanes, self.dtype = m, n, k, processor.lanes, call.results[0].dtype
+        # A float32 left operand with contiguous rows is read where it lies, one broadcast element at a time.
+        packs_left = a.dtype is not float32 or a.layout.strides[-1] != 1
+        self.blocking = blocking = choose_blocking(math.prod(batch_shape), m, n, k, packs_left, processor)
+        tile_rows, tile_columns, rows, columns, depth = blocking
+        self.grid = (math.prod(batch_shape), ceil_div(m, rows), ceil_div(n, columns))
+        matrix, row_block, self.column_block = coordinates(builder.task(), self.grid)
+        self.matrix, self.row0 = Index.of(matrix, self.grid[0]), row_block * rows
+        self.left, right = self._side(a, -2, -1), self._side(b, -1, -2)
+        self.right = _Panels(right, self.column_block * columns, columns, tile_columns, depth, self.lanes)
+        self.packed_left = _Panels(self.left, self.row0, rows, tile_rows, depth, self.lanes) if packs_left else None
+        self.terms = Terms(builder, call.epilogue)
+        self.totals = builder.scratch(float32, (rows if depth < k else tile_rows) * columns)
+
+    def _side(self, operand: Strided, axis: int, depth_axis: int) -> _Side:
+        shape, strides, offset = operand.layout
+        origin = self.matrix.through(Layout(shape[:-2], strides[:-2], offset)).emit(self.builder)
+        memory = self.builder.argument(operand.dtype)
+        return _Side(memory, origin, shape[axis], strides[axis], shape[depth_axis], strides[depth_axis])
+
+    def emit(self) -> None:
+        builder, m, k = self.builder, self.m, self.k
+        tile_rows, tile_columns, rows, columns, depth = self.blocking
+        with builder.loop(0, k, depth) as k0:
+            k_count = (k - k0).minimum(depth) if k % depth else builder.lift(depth)
+            for panels in filter(None, (self.right, self.packed_left)):
+                panels.pack(k0, k_count)
+            with builder.loop(0, ((m - self.row0).minimum(rows) + (tile_rows - 1)) // tile_rows) as strip:
+                # Read in place, a last strip that would stick out moves back, and its first rows are not used.
+                start = self.row0 + strip * tile_rows
+                top = start if self.packed_left else start.minimum(m - tile_rows)
+                totals = strip * (tile_rows * columns if depth < k else 0)
+                with builder.loop(0, (self.right.count + (tile_columns - 1)) // tile_columns) as panel:
+                    self._multiply(strip, panel, top, totals, k0, k_count)
+                with (
+                    builder.when(depth == k or k0 + depth >= k),
+                    builder.loop(start, (top + tile_rows).minimum(m)) as row,
+                ):
+                    self._finish_row(row, totals + (row - top) * columns)
+
+    def _multiply(self, strip: Value, panel: Value, top: Value, totals: Value, k0: Value, k_count: Value) -> None:
+        builder, lanes, right, packed_left = self.builder, self.lanes, self.right, self.packed_left
+        tile_rows, tile_columns, rows, columns, depth = self.blocking
+        tile = zero_tile(builder, tile_rows, tile_columns // lanes, lanes)
+        places = [
+            (total, totals + panel * tile_columns + (row * columns + vector * lanes))
+            for row, variables in enumerate(tile)
+            for vector, total in enumerate(variables)
+        ]
+        if depth < self.k:
+            with builder.when(k0 > 0):
+                for total, place in places:
+                    total.set(builder.load(self.totals, place, lanes))
+
+        def left_at(row: int, step: Value) -> Value:
+            if packed_left:
+                return builder.load(packed_left.memory, packed_left.place(strip, step) + row)
+            return builder.load(self.left.memory, self.left.place(top, k0) + step + row * self.left.stride)
+
+        def right_at(step: Value, vector: int) -> Value:
+            return builder.load(right.memory, right.place(panel, step) + vector * lanes, lanes)
+
+        def prefetch(first: Value) -> None:
+            trip = first >> (unroll.bit_length() - 1)
+            if depth < self.k and packed_left:
+                number, count = strip * (columns // tile_columns) + panel, rows // tile_rows * (columns // tile_columns)
+                for panels in (right, packed_left):
+                    panels.prefetch_next(k0 + depth, depth, number, count, trip)
+            elif depth == self.k:
+                self._prefetch_epilogue(top, right.first + panel * tile_columns, trip)
+
+        unroll = math.gcd(4, self.k)
+        multiply_accumulate(tile, k_count, left_at, right_at, unroll, prefetch)
+        for total, place in places:
+            builder.store(self.totals, place, total.get())
+
+    def _prefetch_epilogue(self, top: Value, column: Value, trip: Value) -> None:
+        """Asks for this tile of each whole array that the epilogue touches, to arrive while the core works."""
+        spec, lines = self.terms.spec, ceil_div(self.blocking.tile_columns, _LINE)
+        arrays = [self.terms.inputs[term.attr] for term in spec.terms if term.op == "load" and term.size == spec.size]
+        row, line = divide(trip.minimum(self.blocking.tile_rows * lines - 1), lines)
+        corner = (self.matrix.emit(self.builder) * self.m + top) * self.n + column
+        for memory in [*arrays, *self.terms.outputs.values()]:
+            self.builder.prefetch(memory, corner + row * self.n + line * _LINE)
+
+    def _finish_row(self, row: Value, totals: Value) -> None:
+        builder, terms = self.builder, self.terms
+        (product,) = (number for number, term in enumerate(terms.spec.terms) if term.op == "product")
+
+        def finish(column: Index) -> None:
+            split = column.split_lane()
+            assert split is not None
+            place = totals - self.right.first + split[0].emit(builder)
+            terms.given[product] = rounded(builder.load(self.totals, place, column.lanes), self.dtype)
+            terms.store(terms.outputs, (self.matrix * self.m + Index.of(row, self.m)) * self.n + column)
+
+        over_block(builder, self.n, self.column_block, self.blocking.columns, finish)
 
 
 def matmul_kernel(call: Call, processor: Processor) -> Kernel:
-    assert call.epilogue is not None
-    builder, lanes = Builder(int64), processor.lanes
-    a, b = call.operands
-    *batch_shape, m, k = a.shape
-    batch, n = math.prod(batch_shape), b.shape[-1]
-    # A float32 left operand with contiguous rows is read where it lies, one broadcast element at a time.
-    packs_left = a.dtype is not float32 or a.layout.strides[-1] != 1
-    tile_rows, tile_columns, rows, columns, depth = choose_blocking(batch, m, n, k, packs_left, processor)
-    grid = (batch, ceil_div(m, rows), ceil_div(n, columns))
-    matrix, row_block, column_block = coordinates(builder.task(), grid)
-
-    def side(layout: Layout, memory: Memory, axis: int, depth_axis: int) -> _Side:
-        origin = Index.of(matrix, batch).through(Layout(layout.shape[:-2], layout.strides[:-2], layout.offset))
-        return _Side(memory, origin.emit(builder), layout.shape[axis], layout.strides[axis], layout.strides[depth_axis])
-
-    left, right = side(a.layout, builder.argument(a.dtype), -2, -1), side(b.layout, builder.argument(b.dtype), -1, -2)
-    terms = Terms(builder, call.epilogue)
-    (product,) = (number for number, term in enumerate(call.epilogue.terms) if term.op == "product")
-    packed_right = builder.scratch(float32, columns * depth)
-    packed_left = builder.scratch(float32, rows * depth if packs_left else 0)
-    totals = builder.scratch(float32, (rows if depth < k else tile_rows) * columns)
-    row0, column0 = row_block * rows, column_block * columns
-    row_count, column_count = (m - row0).minimum(rows), (n - column0).minimum(columns)
-    unroll = 4 if k % 4 == 0 else 1
-
-    with builder.loop(0, k, depth) as k0:
-        k_count = (k - k0).minimum(depth) if k % depth else builder.lift(depth)
-        _pack(right, packed_right, column0, column_count, tile_columns, k0, k_count, (lanes, depth, k))
-        if packs_left:
-            _pack(left, packed_left, row0, row_count, tile_rows, k0, k_count, (lanes, depth, k))
-        with builder.loop(0, row_count, tile_rows) as strip:
-            # Read in place, a last strip that would stick out moves back, and its first rows are not used.
-            top = row0 + strip if packs_left else (row0 + strip).minimum(m - tile_rows)
-            strip_totals = strip * columns if depth < k else builder.lift(0)
-
-            def left_at(row: int, step: Value) -> Value:
-                if packs_left:
-                    return builder.load(packed_left, strip * depth + step * tile_rows + row)
-                return builder.load(left.memory, left.place(top, k0) + step + row * left.stride)
-
-            with builder.loop(0, column_count, tile_columns) as panel:
-                tile = zero_tile(builder, tile_rows, tile_columns // lanes, lanes)
-                places = [
-                    (total, strip_totals + panel + (row * columns + vector * lanes))
-                    for row, variables in enumerate(tile)
-                    for vector, total in enumerate(variables)
-                ]
-                if depth < k:
-                    with builder.when(k0 > 0):
-                        for total, place in places:
-                            total.set(builder.load(totals, place, lanes))
-                multiply_accumulate(
-                    tile,
-                    k_count,
-                    left_at,
-                    lambda step, vector: builder.load(
-                        packed_right, panel * depth + step * tile_columns + vector * lanes, lanes
-                    ),
-                    unroll,
-                )
-                for total, place in places:
-                    builder.store(totals, place, total.get())
-
-            with (
-                builder.when(depth == k or k0 + depth >= k),
-                builder.loop(row0 + strip, (top + tile_rows).minimum(m)) as row_number,
-            ):
-
-                def finish(column: Index) -> None:
-                    split = column.split_lane()
-                    assert split is not None
-                    place = strip_totals + (row_number - top) * columns - column0 + split[0].emit(builder)
-                    terms.given[product] = rounded(builder.load(totals, place, column.lanes), call.results[0].dtype)
-                    terms.store(terms.outputs, (Index.of(matrix, batch) * m + Index.of(row_number, m)) * n + column)
-
-                over_block(builder, n, column_block, columns, finish)
-    return builder.finish("matmul", math.prod(grid))
+    task = _Task(call, processor)
+    task.emit()
+    return task.builder.finish("matmul", math.prod(task.grid))

@@ -69,7 +69,7 @@ class _Attention:
     def streaming(
         self, start: Place, end: Place, load: Callable[[Place, Place], None]
     ) -> Iterator[tuple[Value, Value]]:
-        """Gives each tile's first row and its stage. `load(first, stage)` fetches a tile while the one before is used."""
+        """Gives each tile's first row and stage. `load(first, stage)` fetches a tile while the last one is used."""
         builder = self.builder
         with builder.loop(start, end, self.streamed) as first:
             stage = ((first - start) >> (self.streamed.bit_length() - 1)) & 1

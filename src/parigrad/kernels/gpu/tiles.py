@@ -1,7 +1,7 @@
 """Matrix tiles on a GPU: in shared memory, in a subgroup's registers, and multiplied.
 
-A subgroup's accumulators are fragments of 16 x 8. Thread t holds four values of each: rows t // 4 and 8 more, at columns
-2 * (t % 4) and 1 more. Narrow floats multiply on tensor cores, by these IR ops:
+A subgroup's accumulators are fragments of 16 x 8. Thread t holds four values of each: rows t // 4 and 8 more, at
+columns 2 * (t % 4) and 1 more. Narrow floats multiply on tensor cores, by these IR ops:
 
 - copy_async, await_copies: a copy from an argument to scratch, which gives zeros if not valid, and the wait for all
 - load_tiles: four 8 x 8 tiles from scratch, each thread naming one row and getting one word of each tile
