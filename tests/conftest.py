@@ -10,7 +10,7 @@ import parigrad as pg
 _cache = tempfile.TemporaryDirectory(prefix="parigrad-tests-")
 os.environ.setdefault("PARIGRAD_CACHE_DIR", _cache.name)
 
-DEVICES = os.environ.get("PARIGRAD_TEST_DEVICES", "cpu,cuda").split(",")
+DEVICES = os.environ.get("PARIGRAD_TEST_DEVICES", "cpu,cuda,webgpu").split(",")
 
 
 @pytest.fixture(params=DEVICES)

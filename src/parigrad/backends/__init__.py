@@ -1,5 +1,6 @@
 """The back ends, each loaded when its device is first used."""
 
+import functools
 import importlib
 import os
 import threading
@@ -11,16 +12,15 @@ from parigrad.core.errors import DeviceError
 from parigrad.core.modes import modes
 
 # By kind of device, best first: a module with `count()`, `why_absent()` and `create(device)`.
-PROVIDERS: dict[str, str] = {"cuda": "parigrad.backends.cuda", "cpu": "parigrad.backends.cpu"}
+PROVIDERS = {kind: f"parigrad.backends.{kind}" for kind in ("cuda", "webgpu", "cpu")}
 
 _loaded: dict[Device, Backend] = {}
 _loading = threading.RLock()
-_best: list[Device] = []
 
 
 def _provider(kind: str) -> Any:
     if kind not in PROVIDERS:
-        raise DeviceError(f"there is no device {kind!r}. Use one of: {', '.join(sorted(PROVIDERS))}.")
+        raise DeviceError(f"there is no device {kind!r}. Use one of: {', '.join(sorted(PROVIDERS))}, vulkan.")
     return importlib.import_module(PROVIDERS[kind])
 
 
@@ -36,6 +36,8 @@ def backend_for(device: Device) -> Backend:
 def available(name: str) -> Device:
     """The named device, which must be present."""
     device = as_device(name)
+    if device.kind == "vulkan":
+        return _provider("webgpu").held_to_vulkan(device)
     if device not in _loaded:
         provider = _provider(device.kind)
         if (count := provider.count()) == 0:
@@ -45,8 +47,21 @@ def available(name: str) -> Device:
     return device
 
 
+def _devices_of(kind: str) -> list[Device]:
+    return [as_device(f"{kind}:{ordinal}") for ordinal in range(_provider(kind).count())]
+
+
 def present_devices() -> list[Device]:
-    return [as_device(f"{kind}:{ordinal}") for kind in PROVIDERS for ordinal in range(_provider(kind).count())]
+    """Best first. A software adapter comes after the cpu, which it only imitates."""
+    devices = [device for kind in PROVIDERS for device in _devices_of(kind)]
+    return sorted(devices, key=lambda device: device.kind == "webgpu" and _provider("webgpu").is_software(device))
+
+
+@functools.cache
+def _best_device() -> Device:
+    if gpus := _devices_of("cuda"):
+        return gpus[0]
+    return present_devices()[0] if _provider("webgpu").may_have_gpu() else CPU
 
 
 def loaded_backends() -> list[Backend]:
@@ -62,6 +77,4 @@ def current_device() -> Device:
             return available(name)
         except DeviceError as error:
             raise DeviceError(f"PARIGRAD_DEVICE={name}: {error}") from None
-    if not _best:
-        _best.append(next(iter(present_devices()), CPU))
-    return _best[0]
+    return _best_device()

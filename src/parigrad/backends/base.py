@@ -72,6 +72,8 @@ class Backend(ABC):
 
     target: Target
     description: str
+    driver: str
+    features: Sequence[str]
     is_synchronous = False  # Whether work is done by the time that it has been submitted.
     cache_limit: int  # The most bytes to keep for reuse.
 
@@ -90,7 +92,8 @@ class Backend(ABC):
     def free(self, handle: Any) -> None: ...
 
     @abstractmethod
-    def total_bytes(self) -> int: ...
+    def total_bytes(self) -> int | None:
+        """`None` where the device does not tell."""
 
     @abstractmethod
     def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
@@ -170,9 +173,10 @@ class Backend(ABC):
             self._drop_arena()
             memory = self.reserve(nbytes)
         if memory is None:
+            total = self.total_bytes()
             raise OutOfMemoryError(
                 f"out of memory on {self.device}: {format_bytes(nbytes)} more is needed, with "
-                f"{format_bytes(self.counters.live_bytes)} of {format_bytes(self.total_bytes())} held by arrays. "
+                f"{format_bytes(self.counters.live_bytes)}{f' of {format_bytes(total)}' if total else ''} held by arrays. "
                 "Use a smaller batch or model."
             )
         return memory

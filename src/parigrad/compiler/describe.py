@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from parigrad.compiler.fuse import ALIGNED, Group
 from parigrad.compiler.graph import Graph
-from parigrad.compiler.lowered import HOST, REDUCE, VIEW, as_view
+from parigrad.compiler.lowered import HOST, REDUCE, VIEW, as_view, is_one_element
 from parigrad.core.modes import Source
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call, Fused, Spec, Strided, Term
@@ -71,13 +71,6 @@ def _launch(group: Group, needed: set[Node], matmul_epilogues: bool) -> Launch:
     return Launch(spec, stored, outputs, replaceable, ops, (call or members[-1]).source, on_host, offsets)
 
 
-def _picks_one_element(node: Node, group: Group) -> bool:
-    """Such a view gets an argument that points at the element, so that its position is no part of the kernel."""
-    if node.op is not VIEW or node.inputs[0] not in group.reads or node.inputs[0].size == 1:
-        return False
-    return all(stride == 0 for _, stride in node.attrs["layout"].runs())
-
-
 def _fused(group: Group, written: list[Node]) -> tuple[Fused, list[tuple[Node, int]]]:
     """Numbers the terms in the order of a walk from the outputs, which depends on structure alone."""
     numbers: dict[Node, int] = {}
@@ -86,7 +79,8 @@ def _fused(group: Group, written: list[Node]) -> tuple[Fused, list[tuple[Node, i
     pending = written[::-1]
     while pending:
         node = pending[-1]
-        is_leaf = node in group.reads or node is group.call or _picks_one_element(node, group)
+        is_element = node.op is VIEW and node.inputs[0] in group.reads and is_one_element(node)
+        is_leaf = node in group.reads or node is group.call or is_element
         if not is_leaf and (missing := [operand for operand in node.inputs if operand not in numbers]):
             pending += missing[::-1]
             continue

@@ -4,14 +4,15 @@ Going backwards, each node joins the first kernel that reads it if it can be com
 a kernel then joins the last one that it reads from, or a sibling, if they walk the same elements.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from parigrad.compiler.graph import Graph
 from parigrad.compiler.legalize import is_free
-from parigrad.compiler.lowered import REDUCE, VIEW
+from parigrad.compiler.lowered import REDUCE, VIEW, is_one_element
 from parigrad.compiler.target import Target
+from parigrad.core.shapes import ceil_div
 from parigrad.kernels.specs import Space
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.matmul import MATMUL
@@ -24,7 +25,6 @@ ALIGNED = "aligned"  # In the kernel's own order: element for element, or one el
 STORED = "stored"  # In a way that needs the node in memory.
 
 _MOST_MEMBERS = 96
-_MOST_INPUTS = 40
 _LONGEST_PATH = 8  # Each view on a path can add a round of divisions to the index of every element.
 
 
@@ -39,6 +39,7 @@ class Group:
     space: Space | None = None
     members: list[Node] = field(default_factory=list)
     reads: dict[Node, Hashable] = field(default_factory=dict)
+    extra_arguments: int = 0  # Beside `reads`: for results, and for single elements.
 
     @property
     def is_map(self) -> bool:
@@ -51,6 +52,16 @@ class Group:
 
 def _is_call(node: Node) -> bool:
     return node.op.kind in ("composite", "opaque")
+
+
+def _arguments(nodes: Iterable[Node], target: Target) -> int:
+    """At most how many arguments a kernel needs to reach these nodes."""
+    count = 0
+    for node in nodes:
+        while is_free(node) and node.inputs:
+            node = node.inputs[0]
+        count += 0 if is_free(node) else max(1, ceil_div(node.type.nbytes, target.argument_bytes))
+    return count
 
 
 def _note(accesses: dict[Any, Hashable], key: object, access: Hashable) -> None:
@@ -86,6 +97,7 @@ class _Backwards:
             if is_free(node):
                 for group, access in readers.items():
                     del group.reads[node]
+                    group.extra_arguments += node.op is VIEW and is_one_element(node)
                     self._read_inputs(node, group, access)
             elif node.op is not PLACEHOLDER and node.op is not RESULT:
                 first = min(readers, key=lambda reader: reader.position, default=None)
@@ -94,6 +106,8 @@ class _Backwards:
                 else:
                     group, access = self._start(node, position), ALIGNED
                 group.members.append(node)
+                if node in self.outputs or set(readers) != {group}:
+                    group.extra_arguments += _arguments([node], self.target)
                 self.calls += _is_call(node)
                 self._read_inputs(node, group, access)
         for group in self.groups:
@@ -113,11 +127,8 @@ class _Backwards:
 
     def _join(self, node: Node, group: Group, readers: dict[Group, Hashable]) -> bool:
         access = readers[group]
-        if (
-            access == STORED
-            or len(group.members) >= _MOST_MEMBERS
-            or len(group.reads) + len(node.inputs) > _MOST_INPUTS
-        ):
+        arguments = group.extra_arguments + _arguments([*group.reads, *node.inputs], self.target)
+        if access == STORED or len(group.members) >= _MOST_MEMBERS or arguments > self.target.most_arguments:
             return False
         if node.op is not REDUCE and not _is_call(node):
             if access != ALIGNED:
@@ -200,6 +211,7 @@ def _merge_forwards(groups: list[Group], target: Target) -> list[Group]:
             kept.append(host := group)
         else:
             host.members += group.members
+            host.extra_arguments += group.extra_arguments
             host.space = host.space or group.space
             for node, access in group.reads.items():
                 if home.get(node) is not host:
@@ -217,6 +229,7 @@ def _can_absorb(host: Group, group: Group, home: dict[Node, Group], target: Targ
         return False
     if not (group.is_map or host.space == group.space or (host.is_map and group.has_rows)):
         return False
-    if len(host.members) + len(group.members) > _MOST_MEMBERS or len(host.reads) + len(group.reads) > _MOST_INPUTS:
+    arguments = host.extra_arguments + group.extra_arguments + _arguments(host.reads | group.reads, target)
+    if len(host.members) + len(group.members) > _MOST_MEMBERS or arguments > target.most_arguments:
         return False
     return all(access == ALIGNED for node, access in group.reads.items() if home.get(node) is host)

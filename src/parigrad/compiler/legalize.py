@@ -10,23 +10,25 @@ from collections.abc import Callable
 from parigrad.compiler.graph import Graph, Mapped, copy_node, rebuild
 from parigrad.compiler.lowered import HOST, LONGEST_LONE_ROW, REDUCE, VIEW, as_view, fits_rows
 from parigrad.compiler.target import Target
-from parigrad.core.dtypes import int32, is_float, widened
-from parigrad.core.shapes import Shape
+from parigrad.core.dtypes import float64, int32, is_float, widened
+from parigrad.core.shapes import Shape, ceil_div
 from parigrad.kernels.arithmetic import has_kernel
 from parigrad.kernels.layout import Layout
 from parigrad.kernels.specs import Space
 from parigrad.ops.attention import ATTENTION, ATTENTION_BACKWARD
-from parigrad.ops.elementwise import CAST, COPY, STOP_GRADIENT
+from parigrad.ops.elementwise import CAST, COPY, STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD
 from parigrad.ops.matmul import MATMUL, matmul_composed
 from parigrad.ops.registry import OPS, Node, constant
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, placeholder
-from parigrad.ops.views import BROADCAST, PERMUTE, RESHAPE, SLICE
+from parigrad.ops.views import BROADCAST, CONCAT, PERMUTE, RESHAPE, SLICE, concat
 
 _LONGEST_COLUMN = 512
 _MANY_COLUMNS = 2048  # With this many, one stage has enough tasks even if the columns are long.
 _LONGEST_OF_MANY_COLUMNS = 4096
 _MOST_STACKED_VIEWS = 3  # Every kernel that reads a stack of views works through all of it.
+_ENOUGH_RESULTS = 1 << 22
+_SHORTEST_PART, _LONGEST_PART = 512, 1 << 16
 _COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
@@ -65,8 +67,35 @@ def _reshaped(x: Node, shape: Shape) -> Node:
     return _viewed(x if stacked < _MOST_STACKED_VIEWS else COPY(x), Layout.contiguous(shape))
 
 
+def _sliced(x: Node, axis: int, start: int, length: int) -> Node:
+    base, layout = as_view(x)
+    return _viewed(base, layout.sliced(axis, start, length, 1))
+
+
 def _zeros(shape: Shape, like: Node) -> Node:
     return _viewed(constant(0, like.dtype, like.device), Layout(shape, (0,) * len(shape)))
+
+
+def _on_host(node: Node, inputs: list[Node]) -> Node:
+    stored = [COPY(operand) if is_free(operand) else operand for operand in inputs]
+    return HOST(*stored, op=node.op.name, attrs=tuple(node.attrs.items()), type=node.type)
+
+
+def _product_parts(results: int, inner: int) -> int:
+    """Into how many parts to cut a matmul's inner axis, so that there are enough results to fill a GPU."""
+    return max(min(_ENOUGH_RESULTS // results, inner // _SHORTEST_PART), ceil_div(inner, _LONGEST_PART))
+
+
+def _split_product(a: Node, b: Node, chunk: int) -> Node:
+    """A batch of shorter products, summed."""
+    *batch, rows, inner = a.shape
+    parts, left = divmod(inner, chunk)
+    lefts = a.transposed().narrow(-2, 0, parts * chunk).reshape((*batch, parts, chunk, rows)).transposed()
+    rights = b.narrow(-2, 0, parts * chunk).reshape((*batch, parts, chunk, b.shape[-1]))
+    total = MATMUL(lefts, rights, wide=True).sum(-3)
+    if left:
+        total += MATMUL(a.narrow(-1, parts * chunk, left), b.narrow(-2, parts * chunk, left), wide=True)
+    return total
 
 
 def _fits_one_stage(space: Space) -> bool:
@@ -93,6 +122,13 @@ class _Lowering:
             return inputs[0]
         if op.kind == "view":
             return self._view(node, inputs[0])
+        if self._lacks_dtype(node, inputs):
+            return _on_host(node, inputs)
+        if op is CONCAT and len(inputs) > (most := self.target.most_arguments // 2):
+            halves = slice(most), slice(most, None)
+            return self._inline(
+                inputs, lambda *x: concat([concat(x[half], **node.attrs) for half in halves], **node.attrs)
+            )
         if op.kind == "reduce":
             return self._reduce(node, inputs[0])
         if op is MATMUL:
@@ -106,9 +142,13 @@ class _Lowering:
         if (twin := op.twin) is not None:
             return self._inline(inputs, lambda *operands: twin(*operands, **node.attrs))
         if op.kind == "opaque" or (op.kind == "elementwise" and not has_kernel(op.name, node.dtype)):
-            stored = [COPY(operand) if is_free(operand) else operand for operand in inputs]
-            return HOST(*stored, op=op.name, attrs=tuple(node.attrs.items()), type=node.type)
+            return _on_host(node, inputs)
         return copy_node(node, inputs)
+
+    def _lacks_dtype(self, node: Node, inputs: list[Node]) -> bool:
+        op = node.op
+        computes = op in (MATMUL, SCATTER_ADD) or (op.kind in ("elementwise", "reduce") and op not in (COPY, WHERE))
+        return computes and not self.target.has_float64 and any(x.dtype is float64 for x in (node, *inputs))
 
     def _inline(self, inputs: list[Node], define: Callable[..., Mapped]) -> Mapped:
         """Lowers what `define` makes of the inputs. The depth is that of the nesting of composites."""
@@ -156,13 +196,12 @@ class _Lowering:
             return REDUCE(x, how=how, space=space)
         chunk = _chunk_length(length, LONGEST_LONE_ROW if inner == 1 else _LONGEST_COLUMN)
         chunks, left = divmod(length, chunk)
-        base, layout = as_view(_reshaped(x, space))
-        whole = _viewed(base, layout.sliced(1, 0, chunks * chunk, 1))
-        partial = REDUCE(whole, how=how, space=Space(outer * chunks, chunk, inner))
+        x = _reshaped(x, space)
+        partial = REDUCE(_sliced(x, 1, 0, chunks * chunk), how=how, space=Space(outer * chunks, chunk, inner))
         total = self._staged(partial, how, Space(outer, chunks, inner))
         if not left:
             return total
-        rest = _viewed(base, layout.sliced(1, chunks * chunk, left, 1))
+        rest = _sliced(x, 1, chunks * chunk, left)
         return OPS[_COMBINERS[how]](total, self._staged(rest, how, Space(outer, left, inner)))
 
     def _matmul(self, node: Node, inputs: list[Node]) -> Mapped:
@@ -174,6 +213,9 @@ class _Lowering:
             return self._inline(inputs, lambda *nodes: matmul_composed(*nodes, **node.attrs, inner_last=inner_last))
         if bias and self.target.matmul_epilogues:
             return self._inline(inputs, lambda a, b, bias: (MATMUL(a, b, wide=True) + bias.wide()).astype(node.dtype))
+        if self.target.splits_products and (parts := _product_parts(node.size, inner)) > 2:
+            chunk = _chunk_length(inner, ceil_div(inner, parts))
+            return self._inline(inputs, lambda a, b: _split_product(a, b, chunk).astype(node.dtype))
         return self._call(node, inputs)
 
     def _scatter(self, node: Node, x: Node, index: Node, updates: Node) -> Node:
@@ -183,12 +225,13 @@ class _Lowering:
         outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
         if node.op is SCATTER_ADD:
             x, updates = x.wide(), updates.wide()
-        operands = [
-            _reshaped(x, (outer, x.shape[axis], inner)),
-            _reshaped(index, (index.size,)),
-            _reshaped(updates, (outer, index.size, inner)),
-        ]
-        return _reshaped(self._call(node.op(*operands, axis=1), operands).astype(node.dtype), node.shape)
+        x, index = _reshaped(x, (outer, x.shape[axis], inner)), _reshaped(index, (index.size,))
+        updates, most = _reshaped(updates, (outer, index.size, inner)), self.target.most_scattered or index.size
+        for start in range(0, index.size, most):
+            count = min(most, index.size - start)
+            operands = [x, _sliced(index, 0, start, count), _sliced(updates, 1, start, count)]
+            x = self._call(node.op(*operands, axis=1), operands)
+        return _reshaped(x.astype(node.dtype), node.shape)
 
     def _call(self, node: Node, inputs: list[Node]) -> Node:
         operands = []

@@ -17,6 +17,11 @@ def as_view(node: Node) -> tuple[Node, Layout]:
     return (node.inputs[0], node.attrs["layout"]) if node.op is VIEW else (node, Layout.contiguous(node.shape))
 
 
+def is_one_element(view: Node) -> bool:
+    """Whether a view picks one element of a larger array. Its argument points there, so the kernel can be shared."""
+    return view.inputs[0].size > 1 and all(stride == 0 for _, stride in view.attrs["layout"].runs())
+
+
 def fits_rows(rows: int, length: int) -> bool:
     """Whether one task for each row leaves enough tasks. It depends on shapes alone, because it orders sums."""
     return length <= LONGEST_LONE_ROW or (rows >= 64 and length <= 1 << 18)

@@ -12,3 +12,8 @@ class Target:
     claims: Callable[[Node], bool]  # Whether it has a kernel of its own for this composite or opaque node.
     reads_layout: Callable[[Node, int, Layout], bool]  # Whether that kernel takes this operand so; else it is copied.
     matmul_epilogues: bool  # Whether any elementwise ops can follow a matmul in its kernel; else only a bias can.
+    has_float64: bool = True  # Without it, float64 values can be moved, and arithmetic on them goes to the host.
+    splits_products: bool = False  # Whether a matmul with a long inner axis needs cutting, to make enough tasks.
+    most_arguments: int = 48
+    argument_bytes: int = 1 << 62  # A larger array counts as several arguments.
+    most_scattered: int | None = None  # Indices that one scatter can walk.

@@ -10,9 +10,12 @@ class Device(str):
 
     kind: str
     ordinal: int
+    aliases: tuple[str, ...] = ()
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (type(other) is str and other in (str(self), f"{self.kind}:{self.ordinal}"))
+        return self is other or (
+            type(other) is str and other in (str(self), f"{self.kind}:{self.ordinal}", *self.aliases)
+        )
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -31,7 +34,7 @@ def as_device(name: str) -> Device:
         return name
     match = re.fullmatch(r"([a-z]+)(?::(\d+))?", name) if isinstance(name, str) else None
     if match is None:
-        raise DeviceError(f"{name!r} is not a device name. Use 'cpu' or 'cuda', with an optional index: 'cuda:1'.")
+        raise DeviceError(f"{name!r} is not a device name. Use cpu, cuda or webgpu, with an optional index: 'cuda:1'.")
     kind, ordinal = match[1], int(match[2] or 0)
     device = Device(f"{kind}:{ordinal}" if ordinal else kind)
     device.kind, device.ordinal = kind, ordinal

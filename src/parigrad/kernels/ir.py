@@ -5,8 +5,8 @@ integer, float32 or float64, in one or more lanes; narrow floats are their uint1
 values and places each in the outermost block that it can, so printers need no optimiser.
 
 Pure ops: const, add, sub, mul, div, rem, neg, abs, sqrt, floor, rint, fma, and, or, xor, shl, shr, lt, le, eq, ne,
-select, convert, bitcast, pack (scalars to a vector), shuffle, task, thread, and, where `native_narrowing` is set,
-narrow and widen. Signed arithmetic must not overflow, a float must fit the integer that it is converted to, a shift
+select, convert, bitcast, pack (scalars to a vector), shuffle, task, thread, and, where the builder says that they are
+native, narrow and widen. Signed arithmetic must not overflow, a float must fit the integer that it is converted to, a shift
 must be less than the width, and integer division truncates.
 Other ops: load, gather, store, prefetch, declare, get, set, loop, if. GPU only: barrier, exchange (with another
 thread of the subgroup), ballot, count_bits, larger (a maximum that may drop a NaN), rough_exp2, and the tile ops of
@@ -36,6 +36,7 @@ class Memory:
     dtype: DType
     position: int  # The argument's number, or the byte offset in scratch.
     scratch: bool = False
+    nbytes: int = 0  # Of scratch.
 
     @property
     def storage(self) -> DType:
@@ -157,9 +158,9 @@ _COMPARISONS = ("lt", "le", "eq", "ne")
 
 
 class Builder:
-    def __init__(self, index_dtype: DType, native_narrowing: bool = False) -> None:
+    def __init__(self, index_dtype: DType, native_narrowing: bool = False, native_widening: bool = False) -> None:
         self.index_dtype = index_dtype
-        self.native_narrowing = native_narrowing
+        self.native_narrowing, self.native_widening = native_narrowing, native_widening
         self.count = 0
         self.blocks = [Block(0)]
         self.narrow_bits: dict[tuple[Value, DType], Value] = {}  # What a widened value was widened from.
@@ -175,8 +176,8 @@ class Builder:
         return self._arguments[-1]
 
     def scratch(self, dtype: DType, count: int) -> Memory:
-        memory = Memory(dtype, self._scratch_bytes, scratch=True)
-        self._scratch_bytes += round_up(count * dtype.itemsize, SCRATCH_ALIGNMENT)
+        memory = Memory(dtype, self._scratch_bytes, True, round_up(count * dtype.itemsize, SCRATCH_ALIGNMENT))
+        self._scratch_bytes += memory.nbytes
         return memory
 
     def emit(

@@ -14,7 +14,7 @@ def widen(bits: Value, dtype: DType) -> Value:
     builder, word = bits.builder, bits.convert(uint32)
     if dtype is bfloat16:
         value = (word << 16).bitcast(float32)
-    elif builder.native_narrowing:
+    elif builder.native_widening:
         value = builder.pure("widen", (bits,), float32, bits.lanes, dtype)
     else:
         magnitude = word & 0x7FFF

@@ -61,7 +61,7 @@ MATMUL = define_op(
     "matmul",
     "composite",
     _type,
-    reference=lambda a, b, *bias: np.matmul(a, b) + (bias[0] if bias else a.dtype.type(0)),
+    reference=lambda a, b, *bias, **_: np.matmul(a, b) + (bias[0] if bias else a.dtype.type(0)),
     vjp=_vjp,
     twin=matmul_composed,
     dtypes=NUMBERS,

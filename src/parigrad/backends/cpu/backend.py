@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite.binding import llvm_version_info
 
 from parigrad.backends.base import Backend, Buffer, Fence, Segment
 from parigrad.backends.cpu import host
@@ -96,6 +97,8 @@ class CpuBackend(Backend):
         isa, threads = host.instruction_set(), host.thread_count()
         self.processor = Processor(isa.lanes, isa.registers, threads)
         self.description = f"{threads} thread{'s' * (threads > 1)}, {32 * isa.lanes}-bit vectors"
+        self.driver = f"LLVM {'.'.join(map(str, llvm_version_info))} for {isa.cpu}"
+        self.features = [f"{32 * isa.lanes}-bit vectors", "float64"]
         self._total = host.memory_bytes()
         self._reserved = 0
         self.cache_limit = min(self._total // 16, 1 << 30)

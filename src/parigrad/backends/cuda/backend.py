@@ -26,6 +26,9 @@ class CudaBackend(Backend):
         super().__init__(device)
         self._context = context = Context(device.ordinal)
         self.target, self.description = make_target(context.gpu), context.name
+        major, minor = divmod(checked(driver.cuDriverGetVersion()), 1000)
+        self.driver = f"CUDA {major}.{minor // 10}"
+        self.features = [context.architecture, *["tensor cores"] * context.gpu.has_tiles, "float64"]
         self.cache_limit = context.total_bytes // 4
         self._uploads, self._fences = Uploads(context), Fences(context)
         self._launchers: dict[tuple[Spec, int], Launcher] = {}
@@ -37,7 +40,7 @@ class CudaBackend(Backend):
 
     def reserve(self, nbytes: int) -> tuple[int, Any] | None:
         self._context.enter()
-        if nbytes > self.total_bytes() or (result := driver.cuMemAlloc(nbytes))[0] == OUT_OF_MEMORY:
+        if nbytes > self._context.total_bytes or (result := driver.cuMemAlloc(nbytes))[0] == OUT_OF_MEMORY:
             return None
         address = int(checked(result))
         return address, address

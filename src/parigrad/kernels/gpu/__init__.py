@@ -3,11 +3,13 @@
 from parigrad.kernels.gpu.attention import attention_backward_kernel, attention_kernel
 from parigrad.kernels.gpu.fused import fused_kernel
 from parigrad.kernels.gpu.hardware import Gpu
+from parigrad.kernels.gpu.matmul import matmul_kernel
 from parigrad.kernels.gpu.scatter import scatter_kernel
 from parigrad.kernels.ir import Kernel
 from parigrad.kernels.specs import Fused, Spec
 
 TEMPLATES = {
+    "matmul": matmul_kernel,
     "attention": attention_kernel,
     "attention_backward": attention_backward_kernel,
     "scatter": scatter_kernel,

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from parigrad.core.dtypes import float32
-from parigrad.core.shapes import ceil_div
+from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.elementary import exp_of_weight, log
 from parigrad.kernels.gpu.hardware import Gpu, across_threads, barrier
 from parigrad.kernels.gpu.tiles import (
@@ -258,6 +258,12 @@ def _first_that_fits(build: Callable[[Call, Gpu, Tiling], Kernel], call: Call, g
         if (kernel := build(call, gpu, tiling)).scratch_bytes <= gpu.shared_bytes:
             break
     return kernel
+
+
+def fits_shared_memory(width: int, value_width: int, gpu: Gpu) -> bool:
+    """Whether the smallest float32 tiling does: three tiles of each width, one of weights, and the statistics."""
+    floats = sum(3 * ROWS * (round_up(extent, ROWS) + 4) for extent in (width, value_width)) + ROWS * (ROWS + 8)
+    return 4 * floats <= gpu.shared_bytes
 
 
 def _widest(call: Call) -> int:

@@ -12,7 +12,6 @@ from parigrad.kernels.specs import Fused, Space
 from parigrad.kernels.terms import Terms
 
 _BLOCK = 256
-_LARGEST_BLOCK = 1024
 _UNROLLED_TRIPS = 4  # A thread keeps this many vectors of a row in registers from pass to pass.
 _COLUMN_THREADS = 8  # With 16 bytes each they read whole cache lines.
 
@@ -23,7 +22,7 @@ def fused_kernel(spec: Fused, gpu: Gpu) -> Kernel:
     terms = Terms(gpu.builder(spec), spec)
     if spec.space is None:
         return _map(terms)
-    return _rows(terms, spec.space) if spec.space.inner == 1 else _columns(terms, spec.space)
+    return _rows(terms, spec.space, gpu) if spec.space.inner == 1 else _columns(terms, spec.space)
 
 
 def _widest_lanes(spec: Fused) -> int:
@@ -89,13 +88,13 @@ def _accumulate(terms: Terms, phase: list[int], lanes: int, over: Callable[[Visi
     return {number: total.get() for number, total in totals.items()}
 
 
-def _rows(terms: Terms, space: Space) -> Kernel:
+def _rows(terms: Terms, space: Space, gpu: Gpu) -> Kernel:
     builder, spec = terms.builder, terms.spec
     rows, length, _ = space
     lanes = math.gcd(_widest_lanes(spec), length, spec.run_length())
     vectors = length // lanes
     per_row = power_of_two_above(max(min(vectors, SUBGROUP), ceil_div(vectors, _UNROLLED_TRIPS)))
-    per_row = min(per_row, _LARGEST_BLOCK)
+    per_row = min(per_row, gpu.most_threads)
     threads = max(per_row, SUBGROUP, min(_BLOCK // 2, power_of_two_above(rows) * per_row))
     rows_per_block, subgroups = threads // per_row, per_row // SUBGROUP
     row_in_block, thread = divide(builder.thread(), per_row)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from parigrad.core.dtypes import int32, int64
+from parigrad.core.errors import DeviceError
 from parigrad.kernels.ir import Builder, Value
 from parigrad.kernels.specs import Spec
 
@@ -14,10 +15,15 @@ VECTOR_BYTES = 16
 class Gpu(NamedTuple):
     shared_bytes: int  # The most that one block may use.
     has_tiles: bool  # Tensor cores for narrow floats, with native conversions and asynchronous copies.
+    most_threads: int = 1024  # In a block: a power of two, 256 or more.
+    widens_float16: bool = True
+    has_long_indices: bool = True
 
     def builder(self, spec: Spec) -> Builder:
-        # 32-bit indices are much cheaper. The margin is for threads that overshoot the end.
-        return Builder(int32 if spec.largest < 2**30 else int64, native_narrowing=self.has_tiles)
+        is_short = spec.largest < 2**31 - 2**24  # Much cheaper. The margin is for threads that overshoot the end.
+        if not is_short and not self.has_long_indices:
+            raise DeviceError(f"this device cannot index {spec.largest} elements. Keep arrays under 2**31, or use cpu.")
+        return Builder(int32 if is_short else int64, self.has_tiles, self.widens_float16)
 
 
 def power_of_two_above(count: int) -> int:

@@ -1,0 +1,148 @@
+"""Memory, kernels and launches on one WebGPU adapter."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from parigrad.backends.base import Backend, Buffer, Fence, Segment
+from parigrad.backends.cpu.host import memory_bytes
+from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, abilities
+from parigrad.backends.webgpu.passes import Dispatch, Pass, Pipeline
+from parigrad.backends.webgpu.printer import TABLE_BYTES, Arguments, grid, print_kernel
+from parigrad.backends.webgpu.target import as_gpu, bind, make_target
+from parigrad.backends.webgpu.transfers import Readbacks
+from parigrad.compiler.plan import Plan, Step
+from parigrad.core.devices import Device
+from parigrad.core.errors import DeviceError
+from parigrad.core.node import ArrayType
+from parigrad.kernels.gpu import build_kernel
+from parigrad.kernels.specs import Spec
+
+_PIECE_BYTES = 1 << 25  # Transfers go in pieces, since running out of staging memory loses the device.
+
+
+class WebGpuBackend(Backend):
+    cache_limit = 1 << 30
+
+    def __init__(self, device: Device, adapter: Any) -> None:
+        super().__init__(device)
+        self.abilities, info = abilities(adapter), adapter.info
+        self.target, self.description = make_target(self.abilities), f"{info['device']}, through {info['backend_type']}"
+        self.driver, self.features = f"{info['vendor']} {info['description']}".strip(), sorted(self.abilities.features)
+        features = [OPTIONAL_FEATURES[name] for name in self.features]
+        self._wgpu = adapter.request_device_sync(required_features=features)
+        self._process = os.getpid()
+        self._largest_buffer: int = self._wgpu.limits["max-buffer-size"]
+        # WebGPU does not tell a GPU's memory. Other adapters use the host's, which Linux grants beyond what it has.
+        self._total = None if info["adapter_type"] == "DiscreteGPU" else memory_bytes()
+        self._reserved = self._staged = 0
+        self._serials = itertools.count(1)
+        self._readbacks = Readbacks(self._wgpu)
+        self._pipelines: dict[tuple[Spec, Arguments], Pipeline] = {}
+        self._layouts: dict[int, Any] = {}
+
+    def _device(self) -> Any:
+        if self._process != os.getpid():
+            raise DeviceError(
+                "webgpu cannot be used in a forked child. Start processes with multiprocessing's 'spawn'."
+            )
+        return self._wgpu
+
+    def total_bytes(self) -> int | None:
+        return self._total
+
+    def reserve(self, nbytes: int) -> tuple[int, Any] | None:
+        """A buffer has no address, so it gets a number that no other will have."""
+        if nbytes > self._largest_buffer or (self._total is not None and self._reserved + nbytes > 0.9 * self._total):
+            return None
+        usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+        try:
+            buffer = self._device().create_buffer(size=nbytes, usage=usage)
+        except wgpu.GPUError:
+            return None
+        self._reserved += nbytes
+        return next(self._serials), buffer
+
+    def free(self, handle: Any) -> None:
+        # Writes that wait for the next submit must go first, and the memory is back only when queued work has ended.
+        self.fence(None, 0).wait()
+        self._reserved -= handle.size
+        handle.destroy()
+
+    def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
+        content = values.reshape(-1).view(np.uint8)
+        for start in range(0, content.size, _PIECE_BYTES):
+            piece = content[start : start + _PIECE_BYTES]
+            if (staged := self._staged + piece.size) > _PIECE_BYTES:
+                self.fence(None, 0).wait()
+                staged = piece.size
+            self._device().queue.write_buffer(
+                buffer.handle, offset + start, np.pad(piece, (0, -piece.size % 4)) if piece.size % 4 else piece
+            )
+            self._staged = staged
+
+    def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
+        self._device()
+        content = np.empty(array_type.nbytes, np.uint8)
+        for start in range(0, content.size, _PIECE_BYTES):
+            piece = content[start : start + _PIECE_BYTES]
+            piece[:] = self._readbacks.start(buffer.handle, offset + start, piece.size).content()
+        return content.view(array_type.dtype).reshape(array_type.shape)
+
+    def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
+        encoder = self._device().create_command_encoder()
+        encoder.copy_buffer_to_buffer(source.handle, 0, target.handle, 0, nbytes + -nbytes % 4)
+        self._wgpu.queue.submit([encoder.finish()])
+
+    def fence(self, report: Buffer | None, count: int) -> Fence:
+        self._device()
+        self._staged = 0
+        return self._readbacks.start(report and report.handle, 0, 8 * count)
+
+    def source(self, step: Step) -> str:
+        kernel = build_kernel(step.spec, as_gpu(self.abilities))
+        return print_kernel(kernel, bind(step.arguments[0], self.abilities)[0], self.abilities)
+
+    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
+        dispatches = []
+        tables: dict[tuple[int, ...], int] = {(): 0}
+        for step in steps:
+            for regions in step.arguments:
+                arguments, windows, skips = bind(regions, self.abilities)
+                table = tables.setdefault(tuple(skips) if arguments.skipping else (), len(tables))
+                dispatches.append(Dispatch(self._pipeline(step.spec, arguments), windows, table * TABLE_BYTES))
+        words = np.zeros((len(tables), TABLE_BYTES // 4), np.uint32)
+        for entries, row in tables.items():
+            words[row, 1 : 1 + len(entries)] = entries
+        return Pass(
+            self._wgpu, dispatches, self._device().create_buffer_with_data(data=words, usage=wgpu.BufferUsage.UNIFORM)
+        )
+
+    def _pipeline(self, spec: Spec, arguments: Arguments) -> Pipeline:
+        if (spec, arguments) not in self._pipelines:
+            device, kernel = self._device(), build_kernel(spec, as_gpu(self.abilities))
+            layout = self._layout(sum(arguments.windows))
+            try:
+                module = device.create_shader_module(code=print_kernel(kernel, arguments, self.abilities))
+                pipeline = device.create_compute_pipeline(
+                    layout=device.create_pipeline_layout(bind_group_layouts=[layout]),
+                    compute={"module": module, "entry_point": f"{kernel.name}_kernel"},
+                )
+            except wgpu.GPUError as error:
+                raise DeviceError(f"webgpu: the driver refused a kernel: {str(error)[:2000]}") from None
+            self._pipelines[spec, arguments] = Pipeline(pipeline, layout, grid(kernel.tasks, self.abilities))
+            self.counters.kernels_compiled += 1
+        return self._pipelines[spec, arguments]
+
+    def _layout(self, windows: int) -> Any:
+        if windows not in self._layouts:
+            entries = [
+                {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+                for number, kind in enumerate(["uniform", *["storage"] * windows])
+            ]
+            self._layouts[windows] = self._wgpu.create_bind_group_layout(entries=entries)
+        return self._layouts[windows]

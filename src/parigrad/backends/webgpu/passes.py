@@ -1,0 +1,60 @@
+"""Runs the steps of a plan as one compute pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from parigrad.backends.base import Buffer
+from parigrad.backends.webgpu.printer import TABLE_BYTES
+from parigrad.backends.webgpu.target import Window
+
+
+class Pipeline(NamedTuple):
+    pipeline: Any
+    layout: Any
+    grid: tuple[int, int]
+
+
+@dataclass
+class Dispatch:
+    pipeline: Pipeline
+    windows: list[Window]
+    table_offset: int
+    group: Any = None
+
+
+class Pass:
+    """Keeps its bind groups, and makes anew only those whose buffers have changed."""
+
+    def __init__(self, device: Any, dispatches: list[Dispatch], tables: Any) -> None:
+        self._device, self._dispatches, self._tables = device, dispatches, tables
+        self._users: dict[int, list[Dispatch]] = {}
+        for dispatch in dispatches:
+            for slot in {window.slot for window in dispatch.windows}:
+                self._users.setdefault(slot, []).append(dispatch)
+        self._bound: dict[int, int] = {}
+
+    def __call__(self, buffers: Sequence[Buffer]) -> None:
+        for slot, users in self._users.items():
+            if self._bound.get(slot) != buffers[slot].address:
+                for dispatch in users:
+                    dispatch.group = None
+                self._bound[slot] = buffers[slot].address
+        encoder = self._device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        for dispatch in self._dispatches:
+            dispatch.group = dispatch.group or self._bind_group(dispatch, buffers)
+            compute.set_pipeline(dispatch.pipeline.pipeline)
+            compute.set_bind_group(0, dispatch.group)
+            compute.dispatch_workgroups(*dispatch.pipeline.grid)
+        compute.end()
+        self._device.queue.submit([encoder.finish()])
+
+    def _bind_group(self, dispatch: Dispatch, buffers: Sequence[Buffer]) -> Any:
+        resources = [(self._tables, dispatch.table_offset, TABLE_BYTES)]
+        resources += [(buffers[slot].handle, offset, nbytes) for slot, offset, nbytes in dispatch.windows]
+        entries = [
+            {"binding": number, "resource": {"buffer": buffer, "offset": offset, "size": nbytes}}
+            for number, (buffer, offset, nbytes) in enumerate(resources)
+        ]
+        return self._device.create_bind_group(layout=dispatch.pipeline.layout, entries=entries)

@@ -1,0 +1,221 @@
+"""Prints the kernel IR as WGSL. Each lane of a vector becomes a value of its own."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from parigrad.backends.webgpu import scalars
+from parigrad.backends.webgpu.adapters import Abilities
+from parigrad.backends.webgpu.functions import needed_functions
+from parigrad.backends.webgpu.storage import Array, access_bytes
+from parigrad.core.dtypes import DType, int32, uint32
+from parigrad.core.shapes import ceil_div
+from parigrad.kernels.gpu.hardware import VECTOR_BYTES
+from parigrad.kernels.ir import Block, Kernel, Memory, Value
+
+# Binding 0 is a table of words: a zero that the driver cannot see through, then the bytes that each argument skips.
+TABLE_BYTES = 256
+
+
+class Arguments(NamedTuple):
+    """How a kernel's arguments are bound. Those that are the same memory are one array, so that no alias is hidden."""
+
+    arrays: tuple[int, ...]  # For each argument, the number of its array.
+    windows: tuple[int, ...]  # For each array, the bindings that it takes.
+    skipping: tuple[int, ...]  # The arguments that start some bytes into their array.
+
+
+def grid(tasks: int, abilities: Abilities) -> tuple[int, int]:
+    rows = ceil_div(tasks, abilities.grid)
+    return ceil_div(tasks, rows), rows
+
+
+def _accesses(block: Block) -> Iterator[Value]:
+    for item in block.items:
+        if item.op in ("load", "gather", "store"):
+            yield item
+        elif item.op in ("loop", "if"):
+            yield from _accesses(item.body)
+
+
+def print_kernel(kernel: Kernel, arguments: Arguments, abilities: Abilities) -> str:
+    bound = [
+        Array(f"array{number}", 0, 1 + sum(arguments.windows[:number]), windows, abilities.binding_bytes)
+        for number, windows in enumerate(arguments.windows)
+    ]
+    arrays = {memory: bound[number] for memory, number in zip(kernel.arguments, arguments.arrays, strict=True)}
+    for item in _accesses(kernel.body):
+        memory = item.attr[0]
+        arrays.setdefault(memory, Array(f"shared{memory.position}", memory.nbytes)).note(item)
+    printer = _Printer(arrays, arguments.skipping)
+    printer.block(kernel.body)
+    body = "".join(printer.lines)
+    functions = needed_functions(body, abilities.features)
+    head = (
+        "enable f16;\n" * ("f16>" in body)
+        + f"@group(0) @binding(0) var<uniform> table: array<vec4<u32>, {TABLE_BYTES // 16}>;\n"
+    )
+    head += "".join({array.name: array.declarations() for array in arrays.values()}.values())
+    head += "var<private> thread: u32;\nvar<private> zero: u32;\n"
+    head += f"var<workgroup> mailbox: array<u32, {kernel.threads}>;\n" * ("mailbox" in functions)
+    inputs = "@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) local: u32"
+    start = f"  thread = local;\n  zero = table[0].x;\n  let task = block.x + block.y * {grid(kernel.tasks, abilities)[0]}u;\n"
+    if "subgroup_threads" in functions:
+        head += "var<private> subgroup_threads: u32;\n"
+        inputs, start = f"{inputs}, @builtin(subgroup_size) size: u32", f"{start}  subgroup_threads = size;\n"
+    if kernel.tasks % grid(kernel.tasks, abilities)[0]:
+        start += f"  if (task >= {kernel.tasks}u) {{ return; }}\n"
+    return f"{head}{functions}@compute @workgroup_size({kernel.threads})\nfn {kernel.name}_kernel({inputs}) {{\n{start}{body}}}\n"
+
+
+class _Printer:
+    def __init__(self, arrays: dict[Memory, Array], skipping: tuple[int, ...]) -> None:
+        self.arrays, self.skipping = arrays, skipping
+        self.lines: list[str] = []
+        self.names: dict[Value, list[str]] = {}
+        self.depth = 1
+        self.count = 0
+
+    def line(self, text: str) -> None:
+        self.lines.append(f"{'  ' * self.depth}{text}\n")
+
+    def bind(self, expression: str, keyword: str = "let") -> str:
+        self.count += 1
+        self.line(f"{keyword} v{self.count} = {expression};")
+        return f"v{self.count}"
+
+    def block(self, block: Block) -> None:
+        for item in block.items:
+            if (method := getattr(self, f"print_{item.op}", None)) is not None:
+                self.names[item] = method(item)
+            else:
+                lanes = zip(*(self.names[arg] for arg in item.args), strict=True)
+                self.names[item] = [self.bind(scalars.expression(item, names)) for names in lanes]
+
+    def nested(self, head: str, item: Value) -> None:
+        self.line(head + " {")
+        self.depth += 1
+        self.block(item.body)
+        self.depth -= 1
+        self.line("}")
+
+    def print_loop(self, item: Value) -> None:
+        name, (start,), (stop,) = f"counter{item.number}", *(self.names[arg] for arg in item.args)
+        self.names[item] = [name]
+        assert item.dtype is int32
+        self.nested(f"for (var {name} = {start}; {name} < {stop}; {name} += {item.attr[0]})", item)
+
+    def print_if(self, item: Value) -> None:
+        self.nested(f"if ({self.names[item.args[0]][0]})", item)
+
+    def print_const(self, item: Value) -> list[str]:
+        return [self.bind(scalars.literal(item.attr, item.dtype))] * item.lanes
+
+    def print_task(self, item: Value) -> list[str]:
+        return ["i32(task)"]
+
+    def print_thread(self, item: Value) -> list[str]:
+        return ["i32(thread)"]
+
+    def print_pack(self, item: Value) -> list[str]:
+        return [name for arg in item.args for name in self.names[arg]]
+
+    def print_shuffle(self, item: Value) -> list[str]:
+        names = self.print_pack(item)
+        return [names[pick] for pick in item.attr]
+
+    def print_declare(self, item: Value) -> list[str]:
+        return [self.bind(name, "var") for name in self.names[item.args[0]]]
+
+    def print_get(self, item: Value) -> list[str]:
+        return [self.bind(name) for name in self.names[item.args[0]]]
+
+    def print_set(self, item: Value) -> None:
+        self.line(" ".join(f"{a} = {b};" for a, b in zip(*(self.names[arg] for arg in item.args), strict=True)))
+
+    def print_barrier(self, item: Value) -> None:
+        self.line("workgroupBarrier();")
+
+    def print_exchange(self, item: Value) -> list[str]:
+        def exchanged(name: str) -> str:
+            words = [self.bind(f"exchange({word}, {item.attr}u)") for word in scalars.to_words(name, item.dtype)]
+            return self.bind(scalars.from_words(words, item.dtype))
+
+        return [exchanged(name) for name in self.names[item.args[0]]]
+
+    def print_ballot(self, item: Value) -> list[str]:
+        return [self.bind(f"ballot({self.names[item.args[0]][0]})")]
+
+    def position(self, memory: Memory, place: str) -> str:
+        """The number of an element in its array."""
+        position = f"bitcast<u32>({place})"
+        if not memory.scratch and memory.position in self.skipping:
+            entry = 1 + memory.position
+            position += f" + table[{entry // 4}][{entry % 4}] / {memory.storage.itemsize}u"
+        return self.bind(position)
+
+    def elements(self, memory: Memory, place: str, lanes: int, step_bytes: int) -> list[str]:
+        array, dtype, first = self.arrays[memory], memory.storage, self.position(memory, place)
+        size = dtype.itemsize
+        if step_bytes < 4:
+            places = [self.bind(f"{first} + {lane}u") for lane in range(lanes)]
+            pieces = [[f"{array.word(f'{at} / {4 // size}u')} >> ({at} % {4 // size}u * {8 * size}u)"] for at in places]
+        else:
+            if step_bytes == VECTOR_BYTES and array.is_vectors:
+                vectors = [
+                    self.bind(f"{array.name}_get({first} / {16 // size}u + {n}u)") for n in range(lanes * size // 16)
+                ]
+                words = [f"{vector}.{field}" for vector in vectors for field in "xyzw"]
+            else:
+                words = [self.bind(array.word(f"{_first_word(first, size)} + {n}u")) for n in range(lanes * size // 4)]
+            pieces = [words[n : n + 2] for n in range(0, len(words), 2)]
+            if size < 8:
+                pieces = [
+                    [f"{word} >> {shift}u" if shift else word] for word in words for shift in range(0, 32, 8 * size)
+                ]
+        return [self.bind(scalars.from_words(piece, dtype)) for piece in pieces]
+
+    def print_load(self, item: Value) -> list[str]:
+        return self.elements(item.attr[0], self.names[item.args[0]][0], item.lanes, access_bytes(item))
+
+    def print_gather(self, item: Value) -> list[str]:
+        return [self.elements(item.attr[0], place, 1, access_bytes(item))[0] for place in self.names[item.args[0]]]
+
+    def print_store(self, item: Value) -> None:
+        memory, value = item.attr[0], item.args[1]
+        array, size, first = (
+            self.arrays[memory],
+            value.dtype.itemsize,
+            self.position(memory, self.names[item.args[0]][0]),
+        )
+        if access_bytes(item) < 4:
+            for lane, name in enumerate(self.names[value]):
+                at = self.bind(f"{first} + {lane}u")
+                shift, bits = self.bind(f"{at} % {4 // size}u * {8 * size}u"), scalars.to_words(name, value.dtype)[0]
+                self.line(
+                    f"{array.name}_merge({at} / {4 // size}u, {bits} << {shift}, {(1 << 8 * size) - 1}u << {shift});"
+                )
+            return
+        words = _packed(self.names[value], value.dtype)
+        if array.is_vectors:
+            for n in range(len(words) // 4):
+                self.line(
+                    f"{array.name}_put({first} / {16 // size}u + {n}u, vec4<u32>({', '.join(words[4 * n : 4 * n + 4])}));"
+                )
+        else:
+            for n, word in enumerate(words):
+                self.line(f"{array.name}_put({_first_word(first, size)} + {n}u, {word});")
+
+
+def _first_word(position: str, size: int) -> str:
+    return position if size == 4 else f"{position} * 2u" if size == 8 else f"{position} / {4 // size}u"
+
+
+def _packed(names: list[str], dtype: DType) -> list[str]:
+    words, size = [word for name in names for word in scalars.to_words(name, dtype)], dtype.itemsize
+    if size >= uint32.itemsize:
+        return words
+    runs = [words[start : start + 4 // size] for start in range(0, len(words), 4 // size)]
+    return [
+        " | ".join(f"(({word} & {(1 << 8 * size) - 1}u) << {8 * size * n}u)" for n, word in enumerate(run))
+        for run in runs
+    ]

@@ -1,0 +1,86 @@
+"""What the webgpu back end takes from the compiler, and how a step's arguments are bound."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from parigrad.backends.webgpu.adapters import Abilities
+from parigrad.backends.webgpu.printer import Arguments
+from parigrad.compiler.memory import ALIGNMENT
+from parigrad.compiler.plan import Region
+from parigrad.compiler.target import Target
+from parigrad.core.dtypes import float32, widened
+from parigrad.core.errors import DeviceError
+from parigrad.core.shapes import ceil_div, round_up
+from parigrad.kernels.gpu import TEMPLATES
+from parigrad.kernels.gpu.attention import fits_shared_memory
+from parigrad.kernels.gpu.hardware import VECTOR_BYTES, Gpu
+from parigrad.ops.matmul import MATMUL
+from parigrad.ops.registry import Node
+
+_MAILBOX_BYTES = 1024
+
+
+def as_gpu(abilities: Abilities) -> Gpu:
+    return Gpu(
+        abilities.shared_bytes - _MAILBOX_BYTES,
+        has_tiles=False,
+        most_threads=abilities.threads,
+        widens_float16="float16" in abilities.features,
+        has_long_indices=False,
+    )
+
+
+def make_target(abilities: Abilities) -> Target:
+    gpu = as_gpu(abilities)
+
+    def claims(node: Node) -> bool:
+        if node.op.name not in TEMPLATES or node.op.kind == "opaque":
+            return node.op.name in TEMPLATES
+        if widened(node.inputs[0].dtype) is not float32:
+            return False
+        if node.op is MATMUL:
+            return True
+        q, _, v = node.inputs[:3]
+        tiles = ceil_div(max(q.shape[1] * (q.shape[2] // v.shape[2]), v.shape[1]), 16)
+        trips = tiles * ((q.shape[3] + v.shape[3]) // 2 + 12)
+        has_bindings = len(node.inputs) + len(node.results) <= abilities.bindings
+        return has_bindings and fits_shared_memory(q.shape[3], v.shape[3], gpu) and trips <= (abilities.trips or trips)
+
+    return Target(
+        claims,
+        reads_layout=lambda node, position, layout: True,
+        matmul_epilogues=True,
+        has_float64=False,
+        splits_products=True,
+        most_arguments=abilities.bindings,
+        argument_bytes=abilities.binding_bytes,
+        most_scattered=abilities.trips and abilities.trips // 2,
+    )
+
+
+class Window(NamedTuple):
+    slot: int
+    offset: int
+    nbytes: int
+
+
+def bind(regions: Sequence[Region], abilities: Abilities) -> tuple[Arguments, list[Window], list[int]]:
+    """The arguments as the printer needs them, the bindings in order, and the bytes that each argument skips."""
+    skips = [region.address.offset % ALIGNMENT for region in regions]
+    starts = [(region.address.slot, region.address.offset - skip) for region, skip in zip(regions, skips, strict=True)]
+    sizes: dict[tuple[int, int], int] = {}
+    for start, skip, region in zip(starts, skips, regions, strict=True):
+        sizes[start] = max(sizes.get(start, 0), round_up(skip + region.nbytes, VECTOR_BYTES))
+    most = abilities.binding_bytes
+    windows = [
+        Window(slot, at + n, min(most, size - n)) for (slot, at), size in sizes.items() for n in range(0, size, most)
+    ]
+    if len(windows) > abilities.bindings:
+        raise DeviceError(
+            f"webgpu: a kernel needs {len(windows)} bindings of {most >> 20} MiB, and this adapter has "
+            f"{abilities.bindings}. Use smaller arrays, or the device 'cpu'."
+        )
+    numbers = {start: number for number, start in enumerate(sizes)}
+    counts = tuple(ceil_div(size, most) for size in sizes.values())
+    skipping = tuple(number for number, skip in enumerate(skips) if skip)
+    return Arguments(tuple(numbers[start] for start in starts), counts, skipping), windows, skips

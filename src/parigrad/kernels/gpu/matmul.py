@@ -1,0 +1,147 @@
+"""Tiled float32 matmul on a GPU, with a fused epilogue, for devices that have no vendor library.
+
+A block brings slabs of both operands through shared memory as [k, position], and each thread keeps 8 x 8 results in
+registers. The next slab is fetched into registers while this one is multiplied.
+"""
+
+import math
+
+from parigrad.core.dtypes import float32
+from parigrad.core.shapes import ceil_div
+from parigrad.kernels.gpu.hardware import Gpu, barrier
+from parigrad.kernels.indices import Index, coordinates, divide
+from parigrad.kernels.ir import Builder, Kernel, Place, Value
+from parigrad.kernels.layout import Layout
+from parigrad.kernels.narrow import read, rounded
+from parigrad.kernels.specs import Call, Strided
+from parigrad.kernels.tensors import Tensor
+from parigrad.kernels.terms import Terms
+
+_DEPTH = 16
+_UNROLLED_DEPTH = 4
+_LARGE_TILES = 96  # With fewer tiles of 128 x 128, most of a GPU would idle.
+_UNROLLED_EPILOGUE = 6
+
+
+class _Slab:
+    """One operand as [position, k], where position runs along M or N. A thread moves a square of 4 x 4."""
+
+    def __init__(self, builder: Builder, operand: Strided, swap: bool, matrix: Value, first: Value, side: int) -> None:
+        self.builder, self.first, self.side, self.stride = builder, first, side, side + 4
+        shape, strides, offset = operand.layout
+        self.extent, self.depth = shape[:-3:-1] if swap else shape[-2:]
+        axes = (*range(len(shape) - 2), *((-1, -2) if swap else (-2, -1)))
+        self.along_k = strides[axes[-1]] == 1
+        # The contiguous axis goes last, where `vector_lanes` looks for it.
+        order = axes if self.along_k else (*axes[:-2], axes[-1], axes[-2])
+        self.tensor = Tensor(builder, operand.layout.permuted(order), builder.argument(operand.dtype))
+        self.origin = (
+            Index.of(matrix, math.prod(shape[:-2])).through(Layout(shape[:-2], strides[:-2], offset)).emit(builder)
+        )
+        self.shared = builder.scratch(float32, _DEPTH * self.stride)
+        self.held = [builder.variable(builder.const(0, float32, 4)) for _ in range(4)]
+
+    def _corner(self, mover: Value) -> tuple[Value, Value]:
+        """The square's first position and k. Neighbouring threads read neighbouring memory."""
+        position, k = divide(mover, _DEPTH // 4) if self.along_k else divide(mover, self.side // 4)[::-1]
+        return position * 4, k * 4
+
+    def fetch(self, mover: Value, k0: Place) -> None:
+        position, k = self._corner(mover)
+        position, k = position + self.first, k + k0
+        lanes = 4 if self.tensor.vector_lanes(4) == 4 else 1
+
+        def at(line: int, step: int) -> Value:
+            here, now = (position + line, k + step) if self.along_k else (position + step, k + line)
+            inside, (room, k_room) = now < self.depth, (1, lanes) if self.along_k else (lanes, 1)
+            here = here.minimum(self.extent - room) if self.extent % self.side else here
+            now = now.minimum(self.depth - k_room) if self.depth % _DEPTH else now
+            outer, inner = (here, now) if self.along_k else (now, here)
+            place = self.origin + outer * self.tensor.strides[-2] + inner * self.tensor.strides[-1]
+            value = read(self.tensor.memory, place, lanes, align=lanes)
+            return inside.select(value, 0) if self.depth % _DEPTH else value
+
+        for line, held in enumerate(self.held):
+            held.set(at(line, 0) if lanes == 4 else self.builder.pack([at(line, step) for step in range(4)]))
+
+    def publish(self, mover: Value) -> None:
+        position, k = self._corner(mover)
+        lines = [held.get() for held in self.held]
+        if self.along_k:
+            lines = [self.builder.pack([line.shuffle([step]) for line in lines]) for step in range(4)]
+        for step, line in enumerate(lines):
+            self.builder.store(self.shared, (k + step) * self.stride + position, line, align=4)
+
+    def halves(self, k: Value, thread: Value) -> list[Value]:
+        """A thread's eight positions are two runs of four, half a tile apart, so that reads spread over the banks."""
+        return [
+            self.builder.load(self.shared, k * self.stride + thread * 4 + skip, 4, align=4)
+            for skip in (0, self.side // 2)
+        ]
+
+
+def matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
+    assert call.epilogue is not None
+    builder, (a, b) = gpu.builder(call), call.operands
+    (*batch_shape, m, k), n = a.shape, b.shape[-1]
+    batch = math.prod(batch_shape)
+    is_large = min(m, n) > 64 and batch * ceil_div(m, 128) * ceil_div(n, 128) >= _LARGE_TILES
+    side = 128 if is_large and gpu.shared_bytes >= 2 * _DEPTH * 132 * 4 else 64 if max(m, n) > 32 else 32
+    threads, grid = (side // 8) ** 2, (batch, ceil_div(m, side), ceil_div(n, side))
+    matrix, row_block, column_block = coordinates(builder.task(), grid)
+    left = _Slab(builder, a, False, matrix, row_block * side, side)
+    right = _Slab(builder, b, True, matrix, column_block * side, side)
+    threads = max(threads, side)  # A slab is `side` squares.
+    # Where there are threads enough, the two operands are moved by different ones.
+    movers = [(left, builder.thread()), (right, builder.thread() - (threads - side))]
+    down, across = divide(builder.thread() & ((side // 8) ** 2 - 1), side // 8)
+    totals = [[builder.variable(builder.const(0, float32, 4)) for _ in range(2)] for _ in range(8)]
+
+    def fetch(k0: Place) -> None:
+        for slab, mover in movers:
+            with builder.when(threads == side or (mover >= 0) & (mover < side)):
+                slab.fetch(mover, k0)
+
+    fetch(0)
+    with builder.loop(0, k, _DEPTH) as k0:
+        for slab, mover in movers:
+            with builder.when(threads == side or (mover >= 0) & (mover < side)):
+                slab.publish(mover)
+        barrier(builder)
+        if k > _DEPTH:
+            with builder.when(k0 + _DEPTH < k):
+                fetch(k0 + _DEPTH)
+        with builder.loop(0, _DEPTH, _UNROLLED_DEPTH) as first:
+            for step in range(_UNROLLED_DEPTH):
+                rows, columns = left.halves(first + step, down), right.halves(first + step, across)
+                for row, pair in enumerate(totals):
+                    for total, vector in zip(pair, columns, strict=True):
+                        total.set(builder.fma(rows[row // 4].shuffle([row % 4]), vector, total.get()))
+        barrier(builder)
+
+    terms = Terms(builder, call.epilogue)
+    (product,) = (number for number, term in enumerate(call.epilogue.terms) if term.op == "product")
+    lanes = math.gcd(4, n)
+    pieces = [
+        total.get().shuffle(range(at, at + lanes)) for pair in totals for total in pair for at in range(0, 4, lanes)
+    ]
+
+    def finish(piece: Value, value: Value) -> None:
+        row_half, row, column_half, at = coordinates(piece, (2, 4, 2, 4 // lanes))
+        row = left.first + down * 4 + (row_half * (side // 2) + row)
+        vector = divide(right.first + across * 4 + column_half * (side // 2), lanes)[0] + at
+        with builder.when((row < m) & (vector < n // lanes) & (builder.thread() < (side // 8) ** 2)):
+            terms.given[product] = rounded(value, call.results[0].dtype)
+            index = (Index.of(matrix, batch) * m + Index.of(row, m)) * n + Index.of(vector, n // lanes) * lanes
+            terms.store(terms.outputs, index + Index.lane(lanes))
+
+    if is_large and len(call.epilogue.terms) <= _UNROLLED_EPILOGUE:
+        for number, value in enumerate(pieces):
+            finish(builder.lift(number), value)
+    else:  # Registers cannot be indexed, and choosing among them costs less than many copies of the epilogue.
+        with builder.loop(0, len(pieces)) as piece:
+            chosen = pieces[0]
+            for number, value in enumerate(pieces[1:], 1):
+                chosen = piece.equals(number).select(value, chosen)
+            finish(piece, chosen)
+    return builder.finish("matmul", math.prod(grid), threads)
