@@ -99,17 +99,19 @@ def _rounded_to_odd(x: Value) -> Value:
     return (toward_zero | back.differs(x).convert(uint32)).bitcast(float32)
 
 
-def _as_float64(x: Value) -> Value:
-    """Exact, except that the low bits of an integer too long for it shrink to one that says whether any was set."""
-    if is_integer(x.dtype) and x.dtype.itemsize == 8:
-        shortened = (x & 0x7FF).equals(0).select(x, ((x | 0x7FF) ^ 0x7FF) | 0x800)
-        x = (_abs(x.convert(float64)) < 2.0**53).select(x, shortened)
-    return x.convert(float64)
+def _integer_rounded_to_odd(x: Value) -> Value:
+    """The same for an integer. Whole bytes are cut, to leave 17 to 24 bits, which float32 holds exactly."""
+    size = _abs(x).bitcast(unsigned_like(x.dtype))
+    lost = x.builder.const(0, size.dtype)
+    for cut in range(8, 8 * x.dtype.itemsize - 16, 8):
+        lost = (size >= 1 << (16 + cut)).select((1 << cut) - 1, lost)
+    kept = (size & lost).equals(0).select(size, ((size | lost) ^ lost) | (lost + 1)).convert(float32)
+    return (x < 0).select(-kept, kept)
 
 
 def _cast(x: Value, dtype: DType) -> Value:
     if dtype in NARROW_FLOATS and x.dtype is not float32 and x.dtype.itemsize >= 4:
-        return _rounded_to_odd(_as_float64(x))
+        return _rounded_to_odd(x) if x.dtype is float64 else _integer_rounded_to_odd(x)
     if dtype is bool_:
         return x if x.dtype is bool_ else x.differs(0)
     if not (is_float(x.dtype) and is_integer(dtype)):

@@ -40,6 +40,7 @@ class WebGpuBackend(Backend):
         # WebGPU does not tell a GPU's memory. Other adapters use the host's, which Linux grants beyond what it has.
         self._total = None if info["adapter_type"] == "DiscreteGPU" else memory_bytes()
         self._reserved = self._staged = 0
+        self._alive: set[Any] = set()  # Or collecting a cycle would release a buffer on its way to the cache.
         self._serials = itertools.count(1)
         self._readbacks = Readbacks(self._wgpu)
         self._pipelines: dict[tuple[Spec, Arguments], Pipeline] = {}
@@ -65,12 +66,14 @@ class WebGpuBackend(Backend):
         except wgpu.GPUError:
             return None
         self._reserved += nbytes
+        self._alive.add(buffer)
         return next(self._serials), buffer
 
     def free(self, handle: Any) -> None:
         # Writes that wait for the next submit must go first, and the memory is back only when queued work has ended.
         self.fence(None, 0).wait()
         self._reserved -= handle.size
+        self._alive.remove(handle)
         handle.destroy()
 
     def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:

@@ -50,10 +50,7 @@ def print_kernel(kernel: Kernel, arguments: Arguments, abilities: Abilities) -> 
     printer.block(kernel.body)
     body = "".join(printer.lines)
     functions = needed_functions(body, abilities.features)
-    head = (
-        "enable f16;\n" * ("f16>" in body)
-        + f"@group(0) @binding(0) var<uniform> table: array<vec4<u32>, {TABLE_BYTES // 16}>;\n"
-    )
+    head = f"@group(0) @binding(0) var<uniform> table: array<vec4<u32>, {TABLE_BYTES // 16}>;\n"
     head += "".join({array.name: array.declarations() for array in arrays.values()}.values())
     head += "var<private> thread: u32;\nvar<private> zero: u32;\n"
     head += f"var<workgroup> mailbox: array<u32, {kernel.threads}>;\n" * ("mailbox" in functions)

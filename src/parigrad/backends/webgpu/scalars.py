@@ -73,7 +73,7 @@ def expression(item: Value, names: tuple[str, ...]) -> str:
     if op == "convert":
         return _converted(names[0], dtype, item.dtype)
     if op == "widen":
-        return f"f32(bitcast<vec2<f16>>({names[0]}).x)"
+        return f"unpack2x16float({names[0]}).x"
     if op == "count_bits":
         return f"i32(countOneBits({names[0]}))"
     if dtype is float32:
