@@ -132,6 +132,7 @@ from parigrad.core.errors import (
     TraceError,
 )
 from parigrad.io import load, save
+from parigrad.io.graphs import Executable, Graph, Session
 from parigrad.training import Trainer
 from parigrad.transforms.compile import Capture, capture, compile
 from parigrad.transforms.derivatives import grad, value_and_grad, vjp
@@ -142,10 +143,10 @@ inf, nan, pi, e, newaxis = float("inf"), float("nan"), 3.141592653589793, 2.7182
 array = asarray
 
 __all__ = [
-    "ArgumentError", "Array", "Capture", "DTypeError", "DeviceError", "Error", "FileError", "IndexingError",
-    "OutOfMemoryError", "ShapeError", "StateError", "TraceError", "Trainer", "abs", "add", "all", "any", "arange",
-    "argmax", "argmin", "array", "asarray", "astype", "async_eval", "autocast", "bfloat16", "bitwise_and",
-    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
+    "ArgumentError", "Array", "Capture", "DTypeError", "DeviceError", "Error", "Executable", "FileError", "Graph",
+    "IndexingError", "OutOfMemoryError", "Session", "ShapeError", "StateError", "TraceError", "Trainer", "abs", "add",
+    "all", "any", "arange", "argmax", "argmin", "array", "asarray", "astype", "async_eval", "autocast", "bfloat16",
+    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
     "broadcast_arrays", "broadcast_to", "capture", "ceil", "clip", "compile", "concat", "cos", "debug_print",
     "default_device", "devices", "divide", "e", "empty", "empty_like", "equal", "erf", "eval", "exp", "expand_dims",
     "explain", "eye", "flip", "float16", "float32", "float64", "floor", "floor_divide", "full", "full_like", "grad",

@@ -1,4 +1,4 @@
-"""Arrays in files."""
+"""Arrays and graphs in files."""
 
 from parigrad.io.arrays import load, save
 

@@ -21,19 +21,23 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
     """Writes named arrays as safetensors. A file that is already there is replaced only once the new one is whole."""
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
     if not isinstance(arrays, Mapping):
         raise DTypeError(f"save needs a dict of arrays, not a {type(arrays).__name__}. For a model, pass state_dict().")
     path, arrays = Path(path), dict(arrays.items())
     if path.suffix.lower() in (".npz", ".npy", ".gguf"):
         raise ArgumentError(f"save writes safetensors, so the name {path.name} would mislead. End it in .safetensors.")
     async_eval(arrays)  # Lazy arrays run as one plan, not as one each.
-    values = {name: _stored_values(name, array) for name, array in arrays.items()}
+    write_safetensors(path, {name: _stored_values(name, array) for name, array in arrays.items()})
+
+
+def write_safetensors(path: Path, values: dict[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
+    """The values must be contiguous."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
     with replacing(path) as draft:
         try:
-            save_file(values, draft)
+            save_file(values, draft, metadata)
         except SafetensorError as error:
             raise unwritable(path, error) from None
 
@@ -60,7 +64,7 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> dict[str, A
     if head == _LFS_POINTER:
         raise FileError(f"{path} is a Git LFS pointer, not the arrays. Fetch them with: git lfs pull")
     arrays = {}
-    for name, values in _read_npz(path) if head.startswith(_ZIP) else _read_safetensors(path):
+    for name, values in _read_npz(path) if head.startswith(_ZIP) else read_safetensors(path):
         try:
             arrays[name] = asarray(values, device=place)
         except DTypeError as error:
@@ -68,7 +72,7 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> dict[str, A
     return arrays
 
 
-def _read_safetensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+def read_safetensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     from safetensors import SafetensorError, safe_open
 
     try:

@@ -1,0 +1,115 @@
+"""The graph file: safetensors, with the nodes as JSON in its metadata. docs/graphs.md specifies it."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parigrad.core.dtypes import ALL_DTYPES, bool_
+from parigrad.core.errors import ArgumentError, FileError
+from parigrad.core.node import ArrayType
+from parigrad.io.arrays import read_safetensors, write_safetensors
+from parigrad.io.graphs.description import Description, Entry
+from parigrad.io.graphs.rules import require
+from parigrad.io.graphs.verify import verify
+
+VERSION = 1
+_VERSION_KEY, _GRAPH_KEY = "parigrad.graph.version", "parigrad.graph"
+_DTYPES = {dtype.name: dtype for dtype in ALL_DTYPES}
+
+
+def write_graph(path: Path, description: Description) -> None:
+    document = {
+        "name": description.name,
+        "nodes": [_encoded(entry) for entry in description.entries],
+        "outputs": description.outputs,
+        "crc32": _checksums(description.arrays),
+    }
+    text = json.dumps(document, separators=(",", ":"), allow_nan=False)
+    write_safetensors(path, description.arrays, {_VERSION_KEY: str(VERSION), _GRAPH_KEY: text})
+
+
+def _encoded(entry: Entry) -> dict[str, Any]:
+    declared = {} if entry.type is None else {"dtype": entry.type.dtype.name, "shape": entry.type.shape}
+    return {"op": entry.op, "inputs": entry.inputs, **declared, **entry.attrs}
+
+
+def _bytes(values: np.ndarray) -> np.ndarray:
+    return values.reshape(-1).view(np.uint8)
+
+
+def _checksums(arrays: dict[str, np.ndarray]) -> dict[str, int]:
+    return {name: zlib.crc32(_bytes(values).data) for name, values in arrays.items()}
+
+
+def read_graph(path: Path) -> Description:
+    """A description that has passed the verifier."""
+    text = _graph_text(path)
+    try:
+        arrays = dict(read_safetensors(path))
+        description = _decoded(json.loads(text), arrays)
+        verify(description)
+    except FileError:
+        raise
+    except (ValueError, TypeError, RecursionError) as error:  # Ours, the JSON parser's, and NumPy's for odd shapes.
+        reason = str(error)[:600].rstrip(".")
+        raise FileError(f"{path} is not a sound graph: {reason}. Copy the file again, or save it anew.") from None
+    return description
+
+
+def _graph_text(path: Path) -> str:
+    from safetensors import SafetensorError, safe_open
+
+    if not path.is_file():  # Opening a pipe would wait for ever.
+        raise FileError(f"cannot read {path}: there is no such file. Give the path that Graph.save wrote.")
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error}. Check its permissions.") from None
+    except SafetensorError as error:
+        raise FileError(f"{path} is not a whole graph file ({error}). Copy it again, or save it anew.") from None
+    if _VERSION_KEY not in metadata or _GRAPH_KEY not in metadata:
+        raise FileError(f"{path} holds arrays but no graph. Read it with pg.load, or write one with Graph.save.")
+    if metadata[_VERSION_KEY] != str(VERSION):
+        raise FileError(
+            f"{path} has graph format version {metadata[_VERSION_KEY]!r:.20}, and this release reads version "
+            f"{VERSION}. Upgrade parigrad."
+        )
+    return metadata[_GRAPH_KEY]
+
+
+def _decoded(document: Any, arrays: dict[str, np.ndarray]) -> Description:
+    fields = {"name": str, "nodes": list, "outputs": list, "crc32": dict}
+    is_whole = type(document) is dict and {name: type(value) for name, value in document.items()} == fields
+    require(is_whole, "it must have a name, a list of nodes, a list of outputs and a table crc32, and nothing else.")
+    for name, checksum in _checksums(arrays).items():
+        require(document["crc32"].get(name) == checksum, f"the stored array {name!r} does not match its checksum.")
+        is_valid = arrays[name].dtype != bool_ or _bytes(arrays[name]).max(initial=0) <= 1
+        require(is_valid, f"the stored array {name!r} has bools that are neither 0 nor 1.")
+    entries = []
+    for number, node in enumerate(document["nodes"]):
+        try:
+            entries.append(_entry(node))
+        except ArgumentError as error:
+            raise ArgumentError(f"node {number} is not valid: {error}") from None
+    return Description(document["name"], tuple(entries), _integers(document["outputs"], "outputs"), arrays)
+
+
+def _entry(node: Any) -> Entry:
+    require(type(node) is dict and type(node.get("op")) is str, "it names no op.")
+    attrs: dict[str, Any] = {name: tuple(value) if type(value) is list else value for name, value in node.items()}
+    op, inputs, declared = attrs.pop("op"), _integers(attrs.pop("inputs", None), "its inputs"), None
+    if "dtype" in attrs or "shape" in attrs:
+        dtype = attrs.pop("dtype", None)
+        require(type(dtype) is str and dtype in _DTYPES, f"{dtype!r:.40} is not a dtype.")
+        declared = ArrayType(_integers(attrs.pop("shape", None), "its shape"), _DTYPES[dtype])
+    return Entry(op, inputs, attrs, declared)
+
+
+def _integers(value: Any, what: str) -> tuple[int, ...]:
+    is_valid = type(value) in (list, tuple) and all(type(item) is int and abs(item) < 1 << 63 for item in value)
+    require(is_valid, f"{what} must be a list of integers.")
+    return tuple(value)

@@ -1,0 +1,98 @@
+"""`Graph`: a computation with named inputs and parameters, apart from any device and any Python code."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from parigrad.arrays.array import Array
+from parigrad.backends import current_device
+from parigrad.core.dtypes import as_dtype, float32
+from parigrad.core.errors import ArgumentError, DTypeError, StateError
+from parigrad.core.node import ArrayType
+from parigrad.core.shapes import as_shape
+from parigrad.io.graphs.description import Description, Entry
+from parigrad.io.graphs.draws import DrawWatch
+from parigrad.io.graphs.file import read_graph, write_graph
+from parigrad.io.graphs.recording import record
+from parigrad.io.graphs.verify import verify
+from parigrad.ops.registry import Node
+from parigrad.ops.sources import placeholder
+
+
+class Graph:
+    """Apply the ordinary functions to `input` and `param` placeholders, then call `set_outputs`."""
+
+    def __init__(self, name: str = "graph") -> None:
+        if not isinstance(name, str):
+            raise DTypeError(f"a graph's name must be a string, not {name!r:.60}. To read a file, use Graph.load.")
+        self.name = name
+        self._placeholders: dict[Node, Entry] = {}
+        self._description: Description | None = None
+        self._draws = DrawWatch()
+
+    def input(self, name: str, shape: Any, dtype: Any = float32) -> Array:
+        """A placeholder for a value that each `run` is given."""
+        return self._declare("input", name, shape, dtype)
+
+    def param(self, name: str, shape: Any, dtype: Any = float32) -> Array:
+        """A placeholder for a value that `set_param` gives once, for many runs. It is not saved with the graph."""
+        return self._declare("param", name, shape, dtype)
+
+    def _declare(self, op: str, name: str, shape: Any, dtype: Any) -> Array:
+        if self._description is not None:
+            raise StateError(f"graph {self.name!r} has its outputs already. Declare {name!r} before set_outputs.")
+        if not isinstance(name, str) or not name:
+            raise ArgumentError(f"{op}: {name!r:.60} is not a name. Call it as {op}(name, shape, dtype).")
+        if any(entry.attrs["name"] == name for entry in self._placeholders.values()):
+            raise ArgumentError(f"graph {self.name!r} already has an input or parameter {name!r}. Use another name.")
+        node = placeholder(ArrayType(as_shape(shape), as_dtype(dtype)), current_device())
+        self._placeholders[node] = Entry(op, (), {"name": str(name)}, node.type)
+        return Array(node)
+
+    def set_outputs(self, *arrays: Array) -> None:
+        """Verifies the graph, and takes a snapshot of the other arrays that it uses, such as a module's weights."""
+        if not arrays:
+            raise ArgumentError("set_outputs needs at least one array.")
+        for place, array in enumerate(arrays):
+            if not isinstance(array, Array):
+                raise DTypeError(
+                    f"set_outputs: output {place} is a {type(array).__name__}, not an Array. Pass each array as an "
+                    "argument of its own, as in set_outputs(*arrays)."
+                )
+        description, sources = record(self.name, self._placeholders, [x._value for x in arrays], self._draws)
+        verify(description, sources)
+        self._description = description
+
+    def _finished(self) -> Description:
+        if self._description is None:
+            raise StateError(f"graph {self.name!r} has no outputs yet. Call set_outputs first.")
+        return self._description
+
+    @property
+    def inputs(self) -> dict[str, ArrayType]:
+        """The `shape` and `dtype` of each input, by name."""
+        return self._types_of("input")
+
+    @property
+    def params(self) -> dict[str, ArrayType]:
+        """The `shape` and `dtype` of each parameter, by name."""
+        return self._types_of("param")
+
+    def _types_of(self, op: str) -> dict[str, ArrayType]:
+        return (self._description or Description(self.name, (*self._placeholders.values(),), (), {})).types_of(op)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, which holds no code. A file that is already there is replaced only by a whole one."""
+        write_graph(Path(path), self._finished())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Graph":
+        """Reads what `save` wrote. A file that is damaged, or unsafe to run, raises `FileError`."""
+        description = read_graph(Path(path))
+        graph = cls(description.name)
+        graph._description = description
+        return graph
+
+    def __repr__(self) -> str:
+        inputs, params = (", ".join(f"{name}: {x}" for name, x in d.items()) for d in (self.inputs, self.params))
+        return f"Graph({self.name!r}, inputs=({inputs}), params=({params}))"

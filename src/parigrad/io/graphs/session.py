@@ -1,0 +1,104 @@
+"""`Session`, and the graph that it has compiled for its device."""
+
+from typing import Any
+
+import numpy as np
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.control import async_eval
+from parigrad.arrays.operands import cast_on_host, chosen_device, host_values
+from parigrad.core.devices import Device
+from parigrad.core.dtypes import DType, as_dtype, bool_, is_float
+from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, StateError
+from parigrad.core.modes import using_mode
+from parigrad.core.node import ArrayType
+from parigrad.io.graphs.description import Description
+from parigrad.io.graphs.graph import Graph
+from parigrad.io.graphs.verify import build
+from parigrad.ops.sources import transfer
+from parigrad.runtime.evaluate import upload
+from parigrad.transforms.compile import compile
+
+
+class Session:
+    """Runs graphs on one device: by default, the default device."""
+
+    def __init__(self, device: str | None = None) -> None:
+        self.device = chosen_device(device)
+
+    def compile(self, graph: Graph) -> "Executable":
+        """Takes the graph as it is now, and puts its stored arrays on the device."""
+        if not isinstance(graph, Graph):
+            raise DTypeError(
+                f"Session.compile needs a Graph, not a {type(graph).__name__}. For a file, use pg.Graph.load; for a "
+                "function, pg.compile."
+            )
+        return Executable(graph._finished(), self.device)
+
+
+class Executable:
+    """A graph on a device, with parameters of its own. Its kernels are compiled by the first `run`."""
+
+    def __init__(self, description: Description, device: Device) -> None:
+        self.device, self._name = device, description.name
+        self._types = {"input": description.types_of("input"), "parameter": description.types_of("param")}
+        self._params: dict[str, Array] = {}
+        stored = {("stored", name): upload(description.arrays[name], device) for name in description.types_of("stored")}
+        keys = [(op, name) for op in ("input", "param") for name in description.types_of(op)]
+        description = description._replace(arrays={})  # The host's copy may then go with the graph.
+
+        def graph(*arrays: Array) -> list[Array]:
+            given = {key: array._value for key, array in zip(keys, arrays, strict=True)}
+            return [Array(node) for node in build(description, device, stored | given)]
+
+        self._compiled = compile(graph)
+
+    def set_param(self, name: str, value: Any) -> None:
+        """Takes a snapshot of `value`, which every later `run` uses."""
+        array = self._accepted("parameter", name, value)
+        async_eval(array)
+        self._params[name] = array
+
+    def run(self, /, **inputs: Any) -> list[Array]:
+        """The outputs, in order. Inputs are arrays on any device, NumPy arrays, or Python numbers and lists."""
+        given = {name: self._accepted("input", name, value) for name, value in inputs.items()}
+        if missing := self._missing("input", given):
+            raise ArgumentError(f"graph {self._name!r} is missing input {missing}. Pass each to run, by name.")
+        if missing := self._missing("parameter", self._params):
+            raise StateError(f"graph {self._name!r} is missing parameter {missing}. Give each with set_param first.")
+        arrays = [given[name] for name in self._types["input"]]
+        arrays += [self._params[name] for name in self._types["parameter"]]
+        # The graph fixed its modes when it was built, so the caller's must not cause another trace.
+        with using_mode("device", self.device), using_mode("autocast", None), using_mode("matmul_precision", "highest"):
+            return self._compiled(*arrays)
+
+    def _missing(self, role: str, given: dict[str, Array]) -> str:
+        return ", ".join(f"{name!r} ({x})" for name, x in self._types[role].items() if name not in given)
+
+    def _accepted(self, role: str, name: str, value: Any) -> Array:
+        types = self._types[role]
+        if not isinstance(name, str) or name not in types:
+            cure = f"Use one of: {', '.join(map(repr, types))}." if types else "It has none."
+            if isinstance(name, str) and any(name in others for others in self._types.values()):
+                cure = "It is a parameter: use set_param." if role == "input" else "It is an input: pass it to run."
+            raise ArgumentError(f"graph {self._name!r} has no {role} {name!r}. {cure}")
+        wanted, what = types[name], f"{role} {name!r} of graph {self._name!r}"
+        try:
+            values = value._value if isinstance(value, Array) else _on_host(value, wanted.dtype)
+            actual = ArrayType(values.shape, as_dtype(values.dtype))
+        except (ArgumentError, DTypeError) as error:
+            raise type(error)(f"{what} must be {wanted}: {error}") from None
+        if actual.shape != wanted.shape:
+            raise ShapeError(f"{what} must have shape {wanted.shape}, not {actual.shape}. Reshape or pad it.")
+        if actual.dtype is not wanted.dtype:
+            raise DTypeError(f"{what} must be {wanted.dtype}, not {actual.dtype}. Cast it with astype.")
+        return Array(upload(values, self.device) if isinstance(values, np.ndarray) else transfer(values, self.device))
+
+
+def _on_host(value: Any, dtype: DType) -> np.ndarray:
+    """Python numbers are weak: they take `dtype` unless they are of a higher kind. NumPy's values keep their own."""
+    values = host_values(value, dtype)
+    if isinstance(value, np.ndarray | np.generic) or not isinstance(value, list | tuple | range | int | float):
+        return values
+    fits = is_float(dtype) or values.dtype == bool_ or not values.size
+    return cast_on_host(values, dtype) if fits else values
