@@ -8,12 +8,14 @@ from typing import Annotated
 import typer
 
 from parigrad import __version__
+from parigrad.cli.devices import devices
 from parigrad.cli.display import show_error
 from parigrad.cli.train import train
 from parigrad.core.errors import Error
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(train)
+app.command()(devices)
 
 
 def _show_version(wanted: bool) -> None:
