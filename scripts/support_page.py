@@ -1,0 +1,101 @@
+"""Writes docs/support.md, by planning each op's samples for each back end. It needs no device."""
+
+import textwrap
+from pathlib import Path
+
+from parigrad.backends.cpu.backend import CpuBackend
+from parigrad.backends.cuda import target as cuda
+from parigrad.backends.webgpu import target as webgpu
+from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, Abilities
+from parigrad.compiler.graph import Graph
+from parigrad.compiler.plan import make_plan
+from parigrad.compiler.target import Target
+from parigrad.core.devices import CPU
+from parigrad.core.dtypes import ALL_DTYPES, FLOATS, INTEGERS, DType, as_dtype
+from parigrad.core.node import ArrayType
+from parigrad.kernels.gpu.hardware import Gpu
+from parigrad.kernels.specs import Call
+from parigrad.ops.registry import OPS, Op
+from parigrad.ops.sources import placeholder
+
+PAGE = Path(__file__).parent.parent / "docs" / "support.md"
+TARGETS = {
+    "cpu": CpuBackend.target,
+    "cuda": cuda.make_target(Gpu(99 << 10, has_tiles=True)),
+    "webgpu": webgpu.make_target(
+        Abilities(
+            features=frozenset(OPTIONAL_FEATURES),
+            bindings=16,
+            binding_bytes=1 << 30,
+            shared_bytes=32 << 10,
+            threads=256,
+            grid=65535,
+            trips=None,
+        )
+    ),
+}
+HEAD = """\
+# Ops by dtype and device
+
+Every op runs on every device, in each dtype that it accepts. This page says how.
+
+| Word | Meaning |
+|---|---|
+| kernel | The device runs it: as part of a fused kernel, as a kernel of its own, or in the vendor's library. |
+| composed | It is written in simpler ops, which are fused and all run on the device. |
+| host | It, or a part of it, runs in NumPy in mid-graph. That is slow, and `pg.stats().host_fallbacks` counts it. |
+
+Two words, as in "kernel or composed", mean that shapes or attributes decide. A product with a single row or column is
+composed, for example, and so is attention whose heads are too wide for the GPU's shared memory. A `cast` is listed by
+the dtype that it reads, and on webgpu goes to the host only to make float64.
+
+These are the compiler's ops, from which the public functions and all derivatives are made. The cuda column is for a GPU
+with tensor cores and 99 KiB of shared memory, and the webgpu column for an adapter with 16 bindings, 32 KiB of shared
+memory and every optional feature. `pg.explain` shows what one function becomes on your own device.
+
+`python scripts/support_page.py` generates this page, by planning the samples of each op for each back end.
+"""
+
+
+def route(op: Op, types: list[ArrayType], attrs: dict[str, object], target: Target) -> str:
+    inputs = [placeholder(array_type, CPU) for array_type in types]
+    steps = make_plan(Graph(inputs, op.all(*inputs, **attrs)), {}, target).steps
+    if any(step.on_host for step in steps):
+        return "host"
+    has_own = any(isinstance(step.spec, Call) and step.spec.op == op.name for step in steps)
+    return "kernel" if has_own or op.twin is None else "composed"
+
+
+def routes(op: Op, dtype: DType) -> tuple[str, ...]:
+    """For each target, the routes that the op's samples take. Empty ones take none."""
+    drawn = [(sample.inputs(dtype), sample.attrs) for sample in op.samples]
+    calls = [
+        ([ArrayType(x.shape, as_dtype(x.dtype)) for x in xs], attrs) for xs, attrs in drawn if all(x.size for x in xs)
+    ]
+    taken = [{route(op, types, attrs, target) for types, attrs in calls} for target in TARGETS.values()]
+    return tuple(" or ".join(word for word in ("kernel", "composed", "host") if word in words) for words in taken)
+
+
+def named(dtypes: list[DType]) -> str:
+    if len(dtypes) == len(ALL_DTYPES):
+        return "all"
+    names = [dtype.name for dtype in dtypes]
+    for label, group in (("floats", FLOATS), ("integers", INTEGERS)):
+        if set(group) <= set(dtypes):
+            names = list(dict.fromkeys(label if name in map(str, group) else name for name in names))
+    return ", ".join(names)
+
+
+def page() -> str:
+    lines = [HEAD, f"| Op | Dtypes | {' | '.join(TARGETS)} |", "|---" * (2 + len(TARGETS)) + "|"]
+    for name, op in sorted(OPS.items()):
+        rows: dict[tuple[str, ...], list[DType]] = {}
+        for dtype in op.dtypes if op.samples else ():
+            rows.setdefault(routes(op, dtype), []).append(dtype)
+        lines += [f"| `{name}` | {named(dtypes)} | {' | '.join(cells)} |" for cells, dtypes in rows.items()]
+    rest = ", ".join(f"`{name}`" for name, op in sorted(OPS.items()) if op.twin is not None and not op.samples)
+    return "\n".join([*lines, "", textwrap.fill(f"Not listed are the ops that only derivatives use: {rest}.", 120), ""])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8", newline="\n")
