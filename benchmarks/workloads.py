@@ -59,3 +59,4 @@ class Workload:
 SMALL = Workload()
 SMALL_ON_GPU = replace(SMALL, device="cuda", bfloat16=True)
 GPT2_ON_GPU = Workload("GPT-2 124M at 16 × 1024", 12, 768, 12, 1024, 50304, 16, device="cuda", bfloat16=True)
+MEDIUM_ON_VULKAN = Workload("GPT of 6 × 384 at 32 × 256", 6, 384, 6, 256, 256, 32, device="vulkan")

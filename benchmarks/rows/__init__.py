@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.rows import matmul, memory, startup, step
-from benchmarks.workloads import GPT2_ON_GPU, SMALL, SMALL_ON_GPU
+from benchmarks.rows import matmul, memory, portable, startup, step
+from benchmarks.workloads import GPT2_ON_GPU, MEDIUM_ON_VULKAN, SMALL, SMALL_ON_GPU
 
 
 class Row(NamedTuple):
@@ -18,6 +18,7 @@ ROWS = {
     "cpu-step": Row("cpu", partial(step.run, SMALL)),
     "gpu-small-step": Row("cuda", partial(step.run, SMALL_ON_GPU)),
     "gpu-gpt2-step": Row("cuda", partial(step.run, GPT2_ON_GPU)),
+    "vulkan-step": Row("cuda", partial(portable.run, MEDIUM_ON_VULKAN)),
     "cpu-startup": Row("cpu", partial(startup.run, SMALL)),
     "gpu-startup": Row("cuda", partial(startup.run, GPT2_ON_GPU)),
     "memory": Row("cpu", partial(memory.run, SMALL)),

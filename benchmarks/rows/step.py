@@ -6,10 +6,10 @@ from benchmarks.contenders import COMPILED, EAGER, GRAPHED, JAX, make_training
 from benchmarks.results import OURS, Result
 from benchmarks.timing import take_turns
 
-_CHECKED_STEPS = 6  # Enough to reach the replays of a CUDA graph.
+CHECKED_STEPS = 6  # Enough to reach the replays of a CUDA graph.
 
 
-def _train(training, steps):
+def train(training, steps):
     for _ in range(steps):
         training.step()
     training.wait()
@@ -24,8 +24,8 @@ def run(workload, peers, names=None, **timing):
     for name in (OURS, *names) if peers else (OURS,):
         with speed.attempt(name):
             training = make_training(name, workload, weights, batches)
-            losses[name] = [float(training.step()) for _ in range(_CHECKED_STEPS)]
-            runs[name] = partial(_train, training)
+            losses[name] = [float(training.step()) for _ in range(CHECKED_STEPS)]
+            runs[name] = partial(train, training)
             if on_gpu:
                 memory.figures[name] = training.peak_bytes()
     speed.check_agreement(losses, tolerance=5e-3 if workload.bfloat16 else 1e-4)  # bfloat16 keeps 8 bits.

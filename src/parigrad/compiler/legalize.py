@@ -148,6 +148,7 @@ class _Lowering:
     def _lacks_dtype(self, node: Node, inputs: list[Node]) -> bool:
         op = node.op
         computes = op in (MATMUL, SCATTER_ADD) or (op.kind in ("elementwise", "reduce") and op not in (COPY, WHERE))
+        computes = computes and all(x.size for x in inputs)  # With an empty operand there is nothing to work out.
         return computes and not self.target.has_float64 and any(x.dtype is float64 for x in (node, *inputs))
 
     def _inline(self, inputs: list[Node], define: Callable[..., Mapped]) -> Mapped:

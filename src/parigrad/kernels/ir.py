@@ -6,8 +6,8 @@ values and places each in the outermost block that it can, so printers need no o
 
 Pure ops: const, add, sub, mul, div, rem, neg, abs, sqrt, floor, rint, fma, and, or, xor, shl, shr, lt, le, eq, ne,
 select, convert, bitcast, pack (scalars to a vector), shuffle, task, thread, and, where the builder says that they are
-native, narrow and widen. Signed arithmetic must not overflow, a float must fit the integer that it is converted to, a shift
-must be less than the width, and integer division truncates.
+native, narrow and widen. Signed arithmetic must not overflow, a float must fit the integer that it is
+converted to, a shift must be less than the width, and integer division truncates.
 Other ops: load, gather, store, prefetch, declare, get, set, loop, if. GPU only: barrier, exchange (with another
 thread of the subgroup), ballot, count_bits, larger (a maximum that may drop a NaN), rough_exp2, and the tile ops of
 `gpu.tiles`.

@@ -18,6 +18,7 @@ from parigrad.backends.webgpu.transfers import Readbacks
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError
+from parigrad.core.interrupts import uninterrupted
 from parigrad.core.node import ArrayType
 from parigrad.kernels.gpu import build_kernel
 from parigrad.kernels.specs import Spec
@@ -96,6 +97,7 @@ class WebGpuBackend(Backend):
             piece[:] = self._readbacks.start(buffer.handle, offset + start, piece.size).content()
         return content.view(array_type.dtype).reshape(array_type.shape)
 
+    @uninterrupted
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
         encoder = self._device().create_command_encoder()
         encoder.copy_buffer_to_buffer(source.handle, 0, target.handle, 0, nbytes + -nbytes % 4)
@@ -108,14 +110,14 @@ class WebGpuBackend(Backend):
 
     def source(self, step: Step) -> str:
         kernel = build_kernel(step.spec, as_gpu(self.abilities))
-        return print_kernel(kernel, bind(step.arguments[0], self.abilities)[0], self.abilities)
+        return print_kernel(kernel, bind(step.spec, step.arguments[0], self.abilities)[0], self.abilities)
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
         dispatches = []
         tables: dict[tuple[int, ...], int] = {(): 0}
         for step in steps:
             for regions in step.arguments:
-                arguments, windows, skips = bind(regions, self.abilities)
+                arguments, windows, skips = bind(step.spec, regions, self.abilities)
                 table = tables.setdefault(tuple(skips) if arguments.skipping else (), len(tables))
                 dispatches.append(Dispatch(self._pipeline(step.spec, arguments), windows, table * TABLE_BYTES))
         words = np.zeros((len(tables), TABLE_BYTES // 4), np.uint32)
@@ -125,6 +127,7 @@ class WebGpuBackend(Backend):
             self._wgpu, dispatches, self._device().create_buffer_with_data(data=words, usage=wgpu.BufferUsage.UNIFORM)
         )
 
+    @uninterrupted
     def _pipeline(self, spec: Spec, arguments: Arguments) -> Pipeline:
         if (spec, arguments) not in self._pipelines:
             device, kernel = self._device(), build_kernel(spec, as_gpu(self.abilities))

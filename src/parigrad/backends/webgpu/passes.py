@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from parigrad.backends.base import Buffer
 from parigrad.backends.webgpu.printer import TABLE_BYTES
 from parigrad.backends.webgpu.target import Window
+from parigrad.core.interrupts import uninterrupted
 
 
 class Pipeline(NamedTuple):
@@ -34,6 +35,7 @@ class Pass:
                 self._users.setdefault(slot, []).append(dispatch)
         self._bound: dict[int, int] = {}
 
+    @uninterrupted
     def __call__(self, buffers: Sequence[Buffer]) -> None:
         for slot, users in self._users.items():
             if self._bound.get(slot) != buffers[slot].address:

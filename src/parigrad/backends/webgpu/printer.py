@@ -50,18 +50,22 @@ def print_kernel(kernel: Kernel, arguments: Arguments, abilities: Abilities) -> 
     printer.block(kernel.body)
     body = "".join(printer.lines)
     functions = needed_functions(body, abilities.features)
-    head = f"@group(0) @binding(0) var<uniform> table: array<vec4<u32>, {TABLE_BYTES // 16}>;\n"
-    head += "".join({array.name: array.declarations() for array in arrays.values()}.values())
-    head += "var<private> thread: u32;\nvar<private> zero: u32;\n"
-    head += f"var<workgroup> mailbox: array<u32, {kernel.threads}>;\n" * ("mailbox" in functions)
+    columns, _ = grid(kernel.tasks, abilities)
+    head = [f"@group(0) @binding(0) var<uniform> table: array<vec4<u32>, {TABLE_BYTES // VECTOR_BYTES}>;"]
+    head += {array.name: array.declarations() for array in arrays.values()}.values()
+    head += ["var<private> thread: u32;", "var<private> zero: u32;"]
     inputs = "@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) local: u32"
-    start = f"  thread = local;\n  zero = table[0].x;\n  let task = block.x + block.y * {grid(kernel.tasks, abilities)[0]}u;\n"
+    start = ["  thread = local;", "  zero = table[0].x;", f"  let task = block.x + block.y * {columns}u;"]
+    if "mailbox" in functions:
+        head.append(f"var<workgroup> mailbox: array<u32, {kernel.threads}>;")
     if "subgroup_threads" in functions:
-        head += "var<private> subgroup_threads: u32;\n"
-        inputs, start = f"{inputs}, @builtin(subgroup_size) size: u32", f"{start}  subgroup_threads = size;\n"
-    if kernel.tasks % grid(kernel.tasks, abilities)[0]:
-        start += f"  if (task >= {kernel.tasks}u) {{ return; }}\n"
-    return f"{head}{functions}@compute @workgroup_size({kernel.threads})\nfn {kernel.name}_kernel({inputs}) {{\n{start}{body}}}\n"
+        head.append("var<private> subgroup_threads: u32;")
+        inputs += ", @builtin(subgroup_size) size: u32"
+        start.append("  subgroup_threads = size;")
+    if kernel.tasks % columns:
+        start.append(f"  if (task >= {kernel.tasks}u) {{ return; }}")
+    entry = f"@compute @workgroup_size({kernel.threads})\nfn {kernel.name}_kernel({inputs}) {{"
+    return "\n".join([*head, functions, entry, *start, body + "}\n"])
 
 
 class _Printer:
@@ -195,9 +199,8 @@ class _Printer:
         words = _packed(self.names[value], value.dtype)
         if array.is_vectors:
             for n in range(len(words) // 4):
-                self.line(
-                    f"{array.name}_put({first} / {16 // size}u + {n}u, vec4<u32>({', '.join(words[4 * n : 4 * n + 4])}));"
-                )
+                vector = f"vec4<u32>({', '.join(words[4 * n : 4 * n + 4])})"
+                self.line(f"{array.name}_put({first} / {16 // size}u + {n}u, {vector});")
         else:
             for n, word in enumerate(words):
                 self.line(f"{array.name}_put({_first_word(first, size)} + {n}u, {word});")

@@ -4,6 +4,7 @@ Integers of 8 and 16 bits live in 32, and 64-bit values in a `wide`; float64 is 
 float arithmetic and assume that no NaN occurs, so results are `sealed` from them, and NaN is tested by its bits.
 """
 
+import math
 import struct
 
 from parigrad.core.dtypes import DType, bool_, float32
@@ -59,7 +60,8 @@ def literal(number: float, dtype: DType) -> str:
     if dtype is bool_:
         return "true" if number else "false"
     if dtype is float32:
-        return f"number(0x{struct.pack('>f', number).hex()}u)"
+        plain = f"number(0x{struct.pack('>f', number).hex()}u)"
+        return plain if 0 < abs(number) < math.inf else f"sealed({plain})"  # Or x * 0 would become 0.
     bits = int.from_bytes(struct.pack(">d", number)) if dtype.kind == "f" else int(number) % 2**64
     return from_words([f"word({bits & 0xFFFFFFFF}u)", f"{bits >> 32}u"], dtype)
 
@@ -78,15 +80,16 @@ def expression(item: Value, names: tuple[str, ...]) -> str:
         return f"i32(countOneBits({names[0]}))"
     if dtype is float32:
         return _float(item, names)
-    if op == "neg":
-        op, names = "sub", (literal(0, dtype), names[0])
-    return _wide(op, *names, dtype.kind == "i") if dtype.itemsize == 8 else _small(op, *names, dtype)
+    op, a, b = ("sub", literal(0, dtype), names[0]) if op == "neg" else (op, names[0], names[1])
+    return _wide(op, a, b, dtype.kind == "i") if dtype.itemsize == 8 else _small(op, a, b, dtype)
 
 
 def _float(item: Value, names: tuple[str, ...]) -> str:
     if item.op == "fma":  # Sums of products stay open to the driver, and so stay fast; polynomials do not.
         form = "sealed(fma({}))" if any(arg.op == "const" for arg in item.args) else "fma({})"
         return form.format(", ".join(names))
+    if item.op == "sub" and names[0] == names[1]:  # Not 0 if it is infinite.
+        names = names[0], f"sealed({names[1]})"
     if item.op not in _TESTS:
         return _FLOAT_FORMS[item.op].format(*names)
     suspects = {

@@ -76,7 +76,7 @@ class Array:
         if self.is_atomic:
             body = self._in_windows("atomicAnd(&ARRAY[at], ~mask); atomicOr(&ARRAY[at], value & mask);", unit)
             lines.append(f"fn {name}_merge(at: u32, value: u32, mask: u32) {{ {body} }}")
-        return "".join(f"{line}\n" for line in lines)
+        return "\n".join(lines)
 
     def word(self, at: str) -> str:
         return f"{self.name}_get(({at}) >> 2u)[({at}) & 3u]" if self.is_vectors else f"{self.name}_get({at})"

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from parigrad.backends.base import format_bytes
 from parigrad.backends.webgpu.adapters import Abilities
 from parigrad.backends.webgpu.printer import Arguments
 from parigrad.compiler.memory import ALIGNMENT
 from parigrad.compiler.plan import Region
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import float32, widened
-from parigrad.core.errors import DeviceError
+from parigrad.core.errors import OutOfMemoryError
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.gpu import TEMPLATES
 from parigrad.kernels.gpu.attention import fits_shared_memory
 from parigrad.kernels.gpu.hardware import VECTOR_BYTES, Gpu
+from parigrad.kernels.specs import Fused, Spec
 from parigrad.ops.matmul import MATMUL
 from parigrad.ops.registry import Node
 
@@ -64,7 +66,7 @@ class Window(NamedTuple):
     nbytes: int
 
 
-def bind(regions: Sequence[Region], abilities: Abilities) -> tuple[Arguments, list[Window], list[int]]:
+def bind(spec: Spec, regions: Sequence[Region], abilities: Abilities) -> tuple[Arguments, list[Window], list[int]]:
     """The arguments as the printer needs them, the bindings in order, and the bytes that each argument skips."""
     skips = [region.address.offset % ALIGNMENT for region in regions]
     starts = [(region.address.slot, region.address.offset - skip) for region, skip in zip(regions, skips, strict=True)]
@@ -72,15 +74,16 @@ def bind(regions: Sequence[Region], abilities: Abilities) -> tuple[Arguments, li
     for start, skip, region in zip(starts, skips, regions, strict=True):
         sizes[start] = max(sizes.get(start, 0), round_up(skip + region.nbytes, VECTOR_BYTES))
     most = abilities.binding_bytes
+    counts = tuple(ceil_div(size, most) for size in sizes.values())
+    if sum(counts) > abilities.bindings:
+        raise OutOfMemoryError(
+            f"out of memory on webgpu: a kernel needs {format_bytes(max(sizes.values()))} in one array, and this "
+            f"adapter binds {abilities.bindings} pieces of {format_bytes(most)} in all. Use a smaller batch or model."
+        )
     windows = [
         Window(slot, at + n, min(most, size - n)) for (slot, at), size in sizes.items() for n in range(0, size, most)
     ]
-    if len(windows) > abilities.bindings:
-        raise DeviceError(
-            f"webgpu: a kernel needs {len(windows)} bindings of {most >> 20} MiB, and this adapter has "
-            f"{abilities.bindings}. Use smaller arrays, or the device 'cpu'."
-        )
     numbers = {start: number for number, start in enumerate(sizes)}
-    counts = tuple(ceil_div(size, most) for size in sizes.values())
-    skipping = tuple(number for number, skip in enumerate(skips) if skip)
+    fused, first = (spec, 0) if isinstance(spec, Fused) else (spec.epilogue, len(spec.operands))
+    skipping = tuple(first + term.attr for term in (fused.terms if fused else ()) if term.op == "element")
     return Arguments(tuple(numbers[start] for start in starts), counts, skipping), windows, skips
