@@ -168,7 +168,7 @@ def _check_memory(recipe: Recipe, device: Device) -> None:
     parameters = (12 * sizes.layers * sizes.width + sizes.vocabulary + sizes.context) * sizes.width
     activations = recipe.batch * sizes.context * (8 * sizes.layers * sizes.width + sizes.vocabulary)
     least = 12 * parameters + 2 * activations  # Weights and Adam's two moments; activations in bfloat16.
-    if least > (total := backend_for(device).total_bytes()):
+    if (total := backend_for(device).total_bytes()) is not None and least > total:
         raise OutOfMemoryError(
             f"out of memory on {device}: this run needs over {format_bytes(least)}, and there is "
             f"{format_bytes(total)}. Use a smaller --batch, --context, --width or --layers."
