@@ -17,6 +17,7 @@ from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceErr
 from parigrad.core.shapes import Axes, Shape
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import transfer
+from parigrad.runtime.backlog import MOST_DEPTH, MOST_WEIGHT, submit_backlog
 from parigrad.runtime.evaluate import read
 
 
@@ -65,6 +66,8 @@ class Array:
         self._node = node
         if active.tracer is not None:
             active.tracer.adopt(self)
+        elif (node.depth > MOST_DEPTH or node.weight > MOST_WEIGHT) and active.scope is None:
+            submit_backlog(node)
 
     @property
     def _value(self) -> Node:
@@ -76,6 +79,7 @@ class Array:
     def _value(self, node: Node) -> None:
         if active.scope is None:
             self._node = node
+            submit_backlog(node)
         else:
             active.scope.write(self, node)
 

@@ -63,24 +63,22 @@ def _nodes_in(trees: tuple[Any, ...]) -> list[Node]:
 def async_eval(*trees: Any) -> None:
     """Submits the arrays' work and returns, unless the device's queue is full. Under `compile` it does nothing."""
     if active.tracer is None:
-        evaluate(_nodes_in(trees))
+        evaluate(_nodes_in(trees), "leave")
 
 
 def eval(*trees: Any) -> None:
     """Computes the arrays in tuples, lists, dicts, modules and optimizers. Under `compile` it does nothing."""
     if active.tracer is None:
-        with lock:
-            evaluate(nodes := _nodes_in(trees))
-            for node in nodes:
-                if node.buffer.origin is not None:
-                    queue_of(backend_for(node.device)).check(node.buffer)
+        evaluate(nodes := _nodes_in(trees), "wait")
+        for node in nodes:
+            if node.buffer.origin is not None:
+                queue_of(backend_for(node.device)).check(node.buffer)
 
 
 def synchronize(device: str | None = None) -> None:
     """Waits for the work submitted to one device, or to all."""
-    with lock:
-        for backend in loaded_backends() if device is None else [backend_for(available(device))]:
-            queue_of(backend).synchronize()
+    for backend in loaded_backends() if device is None else [backend_for(available(device))]:
+        queue_of(backend).synchronize()
 
 
 def debug_print(*values: Any, **named: Any) -> None:
@@ -114,6 +112,6 @@ class Stats:
 def stats(device: str | None = None) -> Stats:
     backend = backend_for(chosen_device(device))
     with lock:
-        backend.collect()
         queue_of(backend).poll()
+        backend.collect()
         return Stats(in_flight=len(queue_of(backend).in_flight), **asdict(backend.counters))

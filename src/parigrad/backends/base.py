@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import gc
 import math
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +19,8 @@ from parigrad.core.devices import Device
 from parigrad.core.errors import OutOfMemoryError
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import round_up
+
+PATIENCE_SECONDS = 0.1  # Waits go in slices, so that Ctrl-C gets through on every system.
 
 
 def format_bytes(count: float) -> str:
@@ -33,16 +37,19 @@ def _size_class(nbytes: int) -> int:
 class Buffer:
     """Memory on a device. It goes back to its back end's cache when the last reference does."""
 
-    __slots__ = ("backend", "address", "capacity", "handle", "origin")
+    __slots__ = ("backend", "address", "capacity", "handle", "origin", "__weakref__")
 
     def __init__(self, backend: Backend | None, address: int, capacity: int, handle: Any) -> None:
         self.backend = backend  # `None` for memory that is only borrowed, which is never written.
         self.address, self.capacity, self.handle = address, capacity, handle
         self.origin: Any = None  # The submission that wrote it, while that may yet report a fault.
 
-    def __del__(self) -> None:
-        if self.backend is not None:
-            self.backend.release(self)
+
+class _Loan(weakref.ref[Buffer]):
+    """Reports a buffer's death with no Python code. A Ctrl-C that landed in a `__del__` would be lost."""
+
+    __slots__ = ("memory",)
+    memory: tuple[int, int, Any]  # Capacity, address and handle.
 
 
 class Fence(Protocol):
@@ -50,12 +57,24 @@ class Fence(Protocol):
 
     def is_done(self) -> bool: ...
 
+    def block(self) -> None:
+        """Returns once it is done. It needs no lock, and Ctrl-C gets through."""
+
     def wait(self) -> Sequence[int]:
         """Blocks until the work before it is done, and gives the guard report that it was made with."""
 
 
 # Runs some steps of a plan, given the buffers of the plan's inputs, its outputs and its arena.
 Segment: TypeAlias = Callable[[Sequence[Buffer]], None]
+
+
+@dataclass
+class Work:
+    """A whole plan. Its last output, if `guards` is not 0, is a report of as many values."""
+
+    segments: Sequence[Segment]
+    guards: int
+    seconds: float = math.inf  # How long it last took, where the back end knows.
 
 
 @dataclass
@@ -68,18 +87,19 @@ class Counters:
 
 
 class Backend(ABC):
-    """Work runs in the order given. The runtime's lock guards every method but `release`."""
+    """Work runs in the order given. The runtime's lock guards every method but `reads_at_once`."""
 
     target: Target
     description: str
     driver: str
     features: Sequence[str]
-    is_synchronous = False  # Whether work is done by the time that it has been submitted.
+    can_stop = False  # Whether `stop` can end work that has been launched.
     cache_limit: int  # The most bytes to keep for reuse.
 
     def __init__(self, device: Device) -> None:
         self.device, self.counters = device, Counters()
-        self._released: list[tuple[int, int, Any]] = []
+        self._loans: dict[int, _Loan] = {}
+        self._released: list[_Loan] = []  # A buffer can die on any thread, and in the middle of `allocate`.
         self._cached: dict[int, list[tuple[int, Any]]] = {}
         self._cached_bytes = 0
         self._arena: Buffer | None = None
@@ -107,6 +127,10 @@ class Backend(ABC):
         """As `read`, for values that are known to be there, so that later work in the queue need not be waited for."""
         return self.read(buffer, 0, array_type)
 
+    def reads_at_once(self, buffer: Buffer, is_finished: bool) -> bool:
+        """Whether a read would now pass the work in the queue."""
+        return False
+
     @abstractmethod
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None: ...
 
@@ -122,17 +146,35 @@ class Backend(ABC):
     def source(self, step: Step) -> str:
         """The generated code of a step, for people to read."""
 
+    def launch(self, work: Work, buffers: Sequence[Buffer], is_urgent: bool) -> Fence | None:
+        """Gives `None` if the work is done and has no report. `is_urgent` says that the caller has more to do."""
+        for segment in work.segments:
+            segment(buffers)
+        return self.fence(buffers[-2] if work.guards else None, work.guards)
+
+    def stop(self, fence: Fence) -> None:  # noqa: B027 - a GPU cannot.
+        """Ends soon the launch that gave this fence, leaving its outputs half written."""
+
+    def finish_on_host(self) -> None:  # noqa: B027 - a GPU has none.
+        """Waits for any work that runs on this process's own threads."""
+
     def allocate(self, nbytes: int) -> Buffer:
         capacity = _size_class(nbytes)
-        self.collect()
+        if self._released:
+            self.collect()
         if spare := self._cached.get(capacity):
             self._cached_bytes -= capacity
             address, handle = spare.pop()
         else:
             address, handle = self._reserve_or_fail(capacity)
         self.counters.live_bytes += capacity
-        self.counters.peak_bytes = max(self.counters.peak_bytes, self.counters.live_bytes)
-        return Buffer(self, address, capacity, handle)
+        if self.counters.live_bytes > self.counters.peak_bytes:
+            self.counters.peak_bytes = self.counters.live_bytes
+        buffer = Buffer(self, address, capacity, handle)
+        loan = _Loan(buffer, self._released.append)
+        loan.memory = capacity, address, handle
+        self._loans[id(loan)] = loan
+        return buffer
 
     def arena(self, nbytes: int) -> Buffer:
         """Working memory for one plan. Plans take turns, so all share it, and it is live only while one runs."""
@@ -140,16 +182,16 @@ class Backend(ABC):
             self._drop_arena()
             address, handle = self._reserve_or_fail(capacity := round_up(nbytes + 1, 1 << 20))
             self._arena = Buffer(None, address, capacity, handle)
-        self.counters.peak_bytes = max(self.counters.peak_bytes, self.counters.live_bytes + nbytes)
+        if self.counters.live_bytes + nbytes > self.counters.peak_bytes:
+            self.counters.peak_bytes = self.counters.live_bytes + nbytes
         return self._arena
-
-    def release(self, buffer: Buffer) -> None:
-        # A buffer can die on any thread and in the middle of `allocate`, so only note it here.
-        self._released.append((buffer.capacity, buffer.address, buffer.handle))
 
     def collect(self) -> None:
         while self._released:
-            capacity, address, handle = self._released.pop()
+            loan = self._released.pop()
+            if self._loans.pop(id(loan), None) is None:  # Ctrl-C came before it was recorded.
+                continue
+            capacity, address, handle = loan.memory
             self.counters.live_bytes -= capacity
             self._cached.setdefault(capacity, []).append((address, handle))
             self._cached_bytes += capacity
@@ -157,10 +199,11 @@ class Backend(ABC):
             self._empty_cache()
 
     def _empty_cache(self) -> None:
-        cached, self._cached, self._cached_bytes = self._cached, {}, 0
-        for spare in cached.values():
-            for _, handle in spare:
-                self.free(handle)
+        for capacity, spare in self._cached.items():
+            while spare:  # One at a time, since Ctrl-C can end the wait in `free`.
+                self._cached_bytes -= capacity
+                self.free(spare.pop()[1])
+        self._cached, self._cached_bytes = {}, 0
 
     def _drop_arena(self) -> None:
         arena, self._arena = self._arena, None
@@ -169,14 +212,16 @@ class Backend(ABC):
 
     def _reserve_or_fail(self, nbytes: int) -> tuple[int, Any]:
         if (memory := self.reserve(nbytes)) is None:
+            self.finish_on_host()
+            gc.collect()  # Arrays in dead cycles still hold their buffers.
+            self.collect()
             self._empty_cache()
             self._drop_arena()
             memory = self.reserve(nbytes)
         if memory is None:
-            total = self.total_bytes()
+            limit = f" of {format_bytes(total)}" if (total := self.total_bytes()) else ""
             raise OutOfMemoryError(
                 f"out of memory on {self.device}: {format_bytes(nbytes)} more is needed, with "
-                f"{format_bytes(self.counters.live_bytes)}{f' of {format_bytes(total)}' if total else ''} held by arrays. "
-                "Use a smaller batch or model."
+                f"{format_bytes(self.counters.live_bytes)}{limit} held by arrays. Use a smaller batch or model."
             )
         return memory

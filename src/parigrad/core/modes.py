@@ -19,6 +19,7 @@ class _Modes(threading.local):
     autocast: DType | None = None
     matmul_precision: str = "highest"
     source: Source | None = None  # Set while ops are made on behalf of an earlier line, as in a derivative.
+    holds_backlog = False  # Set while lazy work must not be submitted by itself, however much there is.
 
     def signature(self) -> tuple[object, ...]:
         return self.device, str(self.autocast) if self.autocast is not None else None, self.matmul_precision

@@ -49,14 +49,25 @@ class GraphNode(Generic[OpT]):
     """One application of an op. Its meaning never changes; once evaluated it holds a buffer in place of inputs.
 
     An op with several results makes one node with `results` set, from which `result` nodes pick.
+
+    `depth` and `weight` estimate the lazy work behind it: the longest chain, and a count of ops and of each 64 KiB of
+    evaluated inputs. A node hands its weight to its first user, so that nothing shared counts twice.
     """
 
     __slots__ = (
         "op", "inputs", "attrs", "shape", "dtype", "device", "results", "source", "serial", "buffer", "tapes",
+        "depth", "weight",
     )  # fmt: skip
 
     def __init__(
-        self, op: OpT, inputs: tuple[Any, ...], attrs: dict[str, Any], shape: Shape, dtype: DType, device: Device
+        self,
+        op: OpT,
+        inputs: tuple[Any, ...],
+        attrs: dict[str, Any],
+        shape: Shape,
+        dtype: DType,
+        device: Device,
+        source: Source | None = None,
     ) -> None:
         self.op = op
         self.inputs = inputs
@@ -65,15 +76,25 @@ class GraphNode(Generic[OpT]):
         self.dtype = dtype
         self.device = device
         self.results: tuple[ArrayType, ...] = ()
-        self.source: Source = user_source()
+        self.source: Source = source or user_source()
         self.serial = next(_serials)
         self.buffer: Any = None
         self.tapes: tuple[Tape, ...] = ()
+        depth, weight = 0, 1
         for node in inputs:
+            if node.buffer is None:
+                weight += node.weight
+                if node.depth > depth:
+                    depth = node.depth
+            elif node.weight:
+                weight += math.prod(node.shape) * node.dtype.itemsize >> 16
+            node.weight = 0
             for tape in node.tapes:
                 if tape.is_open and tape not in self.tapes:
                     self.tapes += (tape,)
                     tape.entries.append((self, inputs))
+        self.depth: int = depth + 1
+        self.weight: int = weight
 
     @property
     def ndim(self) -> int:

@@ -12,6 +12,8 @@ from parigrad.arrays.creation import asarray, zeros
 from parigrad.arrays.scopes import Tracked, active, attributes_of, depend_on, entered, host_effect, host_input
 from parigrad.core.dtypes import float32, float64, is_float, widened
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, TraceError
+from parigrad.core.interrupts import Uninterrupted
+from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType
 from parigrad.core.trees import Stateful
 from parigrad.optim.schedules import Schedule
@@ -169,12 +171,19 @@ class Optimizer(Tracked):
             if grad.device != parameter.device:
                 raise DeviceError(f"the gradient of {name!r} is on {grad.device}. Move it to {parameter.device}.")
         moments = {name: self._moments_of(name, members[name][1]) for name in chosen}
-        tables = self._coefficient_tables({name: members[name] for name in chosen})
-        for name, grad in chosen.items():
-            parameter = members[name][1]
-            wide = widened(parameter.dtype)
-            updated = self._update(parameter.astype(wide), grad.astype(wide), moments[name], tables[name])
-            parameter._value = updated._value.astype(parameter.dtype)
+        with Uninterrupted(), using_mode("holds_backlog", True):  # Counts, moments and parameters move together.
+            progress = self._progress
+            before = progress.steps, dict(progress.updates), progress.rate
+            try:
+                tables = self._coefficient_tables({name: members[name] for name in chosen})
+            except MemoryError:
+                progress.steps, progress.updates, progress.rate = before
+                raise
+            for name, grad in chosen.items():
+                parameter = members[name][1]
+                wide = widened(parameter.dtype)
+                updated = self._update(parameter.astype(wide), grad.astype(wide), moments[name], tables[name])
+                parameter._value = updated._value.astype(parameter.dtype)
         async_eval([members[name][1] for name in chosen], moments)
 
     def _coefficient_tables(self, members: dict[str, tuple[int, Array]]) -> dict[str, list[Array]]:

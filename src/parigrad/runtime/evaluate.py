@@ -19,7 +19,7 @@ from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.registry import Node, results_of
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data
 from parigrad.runtime.extract import closed_graph, remembered, structure
-from parigrad.runtime.program import Program
+from parigrad.runtime.program import Intent, Program
 from parigrad.runtime.queues import lock, queue_of
 
 _programs: OrderedDict[Hashable, Program] = OrderedDict()
@@ -51,33 +51,45 @@ def borrow(values: np.ndarray) -> Node:
 def read(node: Node) -> np.ndarray:
     """The node's values, read-only."""
     backend = backend_for(node.device)
-    with lock:
-        evaluate([node])
-        is_finished = queue_of(backend).check(node.buffer)
-        if not node.size:
-            values = np.empty(node.shape, node.dtype)
-        else:
-            values = (
-                backend.read_finished(node.buffer, node.type)
-                if is_finished
-                else backend.read(node.buffer, 0, node.type)
-            )
+    queue = queue_of(backend)
+    evaluate([node], "wait")
+    is_finished = queue.check(node.buffer)
+    if not node.size:
+        values = np.empty(node.shape, node.dtype)
+    else:
+        if not backend.reads_at_once(node.buffer, is_finished):
+            queue.drain()  # Here, and not in the read, where it would hold up other threads.
+        with lock:
+            buffer = node.buffer
+            values = backend.read_finished(buffer, node.type) if is_finished else backend.read(buffer, 0, node.type)
     values.flags.writeable = False
     return values
 
 
-def evaluate(nodes: Iterable[Node]) -> None:
+def evaluate(nodes: Iterable[Node], intent: Intent = "chain") -> None:
     """Submits the work that gives each node a buffer."""
+    if not (roots := [node for node in nodes if node.buffer is None]):
+        return
     with lock:
-        if not (roots := [node for node in nodes if node.buffer is None]):
-            return
-        for node in [node for node in ancestors(roots) if node.op is TRANSFER or node.op is PLACEHOLDER]:
-            if node.op is PLACEHOLDER:
-                raise _unreadable(node)
+        crossings = [node for node in ancestors(roots) if node.op is TRANSFER or node.op is PLACEHOLDER]
+    for node in crossings:
+        if node.op is PLACEHOLDER:
+            raise _unreadable(node)
+    crossings.reverse()
+    while crossings:  # Each is let go once it is done, and its buffer with it.
+        _transfer(crossings.pop())
+    for device in dict.fromkeys(node.device for node in roots):
+        queue_of(backend_for(device)).wait_for_room()
+        with lock:
+            _evaluate_on(device, [node for node in roots if node.device is device], intent)
+
+
+def _transfer(node: Node) -> None:
+    if inputs := node.inputs:  # Another thread may settle it at any time.
+        values = read(inputs[0])
+        with lock:
             if node.buffer is None:
-                _settle(node, upload_buffer(read(node.inputs[0]), node.device))
-        for device in dict.fromkeys(node.device for node in roots):
-            _evaluate_on(device, [node for node in roots if node.device is device])
+                _settle(node, upload_buffer(values, node.device))
 
 
 def _unreadable(node: Node) -> TraceError:
@@ -114,7 +126,7 @@ def _held_elsewhere(nodes: list[Node]) -> set[Node]:
     return {node for node, count in zip(nodes, counts, strict=True) if count > unshared + 1}
 
 
-def _evaluate_on(device: Device, roots: list[Node]) -> None:
+def _evaluate_on(device: Device, roots: list[Node], intent: Intent) -> None:
     nodes = ancestors(roots)
     wanted = _held_elsewhere(nodes)
     if any([node.buffer is None and _needs_no_kernel(node) for node in nodes]):  # noqa: C419 - every node is tried.
@@ -154,7 +166,7 @@ def _evaluate_on(device: Device, roots: list[Node]) -> None:
         lambda: Program(make_plan(closed_graph(inputs, pending, outputs, same), {}, backend.target), backend, False),
         _MOST_PROGRAMS,
     )
-    buffers = iter(program.run([node.buffer or _scalar_buffer(node) for node in inputs], program.reserve()))
+    buffers = iter(program.run([node.buffer or _scalar_buffer(node) for node in inputs], program.reserve(), intent))
     for node in kept:
         _settle(node, tuple(next(buffers) for _ in node.results) if node.results else next(buffers))
 

@@ -15,12 +15,13 @@ T = TypeVar("T")
 
 def remembered(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T], most: int) -> T:
     """Looks `key` up in a cache that drops what was used longest ago."""
-    if key not in cache:
-        cache[key] = make()
+    if (value := cache.get(key)) is None:  # A key can be a whole graph, which is costly to hash.
+        value = cache[key] = make()
         if len(cache) > most:
             cache.popitem(last=False)
-    cache.move_to_end(key)
-    return cache[key]
+    else:
+        cache.move_to_end(key)
+    return value
 
 
 def structure(

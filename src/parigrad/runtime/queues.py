@@ -1,33 +1,38 @@
-"""The work in flight on each device, the bound on it, and the faults that it reports."""
+"""The work in flight on each device, the bound on it, the waits for it, and the faults that it reports."""
 
 from __future__ import annotations
 
 import os
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from parigrad.backends.base import Backend, Buffer, Fence
 from parigrad.compiler.guards import Guard, first_fault
-from parigrad.core.errors import IndexingError
+from parigrad.core.errors import DeviceError, Error, IndexingError, OutOfMemoryError
+from parigrad.core.interrupts import Uninterrupted
 
 MOST_IN_FLIGHT = 10
 
-# Guards evaluated nodes, back ends and queues. Holding it over a fork leaves the child a whole state.
+# Guards evaluated nodes, back ends and queues. Threads wait for a device without it wherever they can.
 lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Submission:
-    """One run of a plan. Results inherit the fault of any result that they were computed from."""
+    """One run of a plan. Results inherit the fault of any result that they were computed from.
 
-    __slots__ = ("fence", "guards", "sources", "updates_state", "fault")
+    While it has `redo`, nothing depends on it, so Ctrl-C may stop it. It then starts anew when a result is needed.
+    """
 
-    def __init__(self, fence: Fence, guards: Sequence[Guard], sources: list[Submission], updates_state: bool) -> None:
-        self.fence: Fence | None = fence
-        self.guards, self.sources, self.updates_state = guards, sources, updates_state
-        self.fault: str | None = None
+    __slots__ = ("fence", "guards", "sources", "updates_state", "fault", "redo", "is_stopped")
+
+    def __init__(
+        self, fence: Fence | None, guards: Sequence[Guard], sources: list[Submission], updates_state: bool
+    ) -> None:
+        self.fence, self.guards, self.sources, self.updates_state = fence, guards, sources, updates_state
+        self.fault: Error | None = None
+        self.redo: Callable[[], Fence] | None = None
+        self.is_stopped = False
 
     @property
     def is_clean(self) -> bool:
@@ -39,32 +44,62 @@ STATE = object()
 
 
 class Queue:
+    """`wait`, `wait_for_room`, `drain`, `synchronize` and `check` take the lock themselves, and the rest need it."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.in_flight: deque[Submission] = deque()
-        self._state_fault: str | None = None
-
-    def make_room(self) -> None:
-        while len(self.in_flight) >= MOST_IN_FLIGHT:
-            self._retire()
+        self._state_fault: Error | None = None
 
     def submit(self, submission: Submission) -> None:
         self.in_flight.append(submission)
         self.poll()
 
     def poll(self) -> None:
-        while self.in_flight and (fence := self.in_flight[0].fence) is not None and fence.is_done():
+        while self.in_flight and ((fence := self.in_flight[0].fence) is None or fence.is_done()):
             self._retire()
 
+    def rely_on(self, submission: Submission) -> None:
+        """Makes sure that it runs to its end before whatever is submitted next."""
+        self._restart(submission)
+        submission.redo = None
+
+    def wait(self, submission: Submission) -> None:
+        try:
+            while (fence := submission.fence) is not None:
+                fence.block()
+                with lock:
+                    self._restart(submission)
+                    while submission.fence is fence:
+                        self._retire()
+        except KeyboardInterrupt:
+            self._stop()
+            raise
+
+    def wait_for_room(self) -> None:
+        while len(self.in_flight) >= MOST_IN_FLIGHT:
+            with lock:
+                self.poll()
+                oldest = self.in_flight[0] if len(self.in_flight) >= MOST_IN_FLIGHT else None
+            if oldest is not None:
+                self.wait(oldest)
+
     def drain(self) -> None:
-        while self.in_flight:
-            self._retire()
+        """Waits for what is in flight now, and not for what other threads add meanwhile."""
+        if self.in_flight:
+            with lock:
+                submissions = list(self.in_flight)
+            for submission in submissions:
+                self.wait(submission)
 
     def synchronize(self) -> None:
         self.drain()
-        fault, self._state_fault = self._state_fault, None
-        if fault is not None:
+        with lock:
+            fault, self._state_fault = self._state_fault, None
+        if isinstance(fault, IndexingError):
             raise IndexingError(f"{fault} The step that met it has updated its state as if the index were in range.")
+        if fault is not None:
+            raise fault
 
     def check(self, buffer: Buffer) -> bool:
         """Waits for the submission that wrote the buffer and raises its fault, if any. False if none is known."""
@@ -72,21 +107,41 @@ class Queue:
         if origin is STATE:
             self.synchronize()
         elif origin is not None:
-            while origin.fence is not None:
-                self._retire()
+            self.wait(origin)
             if origin.fault is not None:
-                raise IndexingError(origin.fault)
+                raise type(origin.fault)(*origin.fault.args)
         return isinstance(origin, Submission)
 
+    def _stop(self) -> None:
+        with lock, Uninterrupted():
+            for submission in list(self.in_flight):
+                if submission.redo is not None and submission.fence is not None:
+                    self.backend.stop(submission.fence)
+                    self.in_flight.remove(submission)
+                    submission.is_stopped = True
+
+    def _restart(self, submission: Submission) -> None:
+        if submission.is_stopped:
+            assert submission.redo is not None
+            self.wait_for_room()
+            with Uninterrupted():
+                submission.fence, submission.is_stopped = submission.redo(), False
+                self.in_flight.append(submission)
+
     def _retire(self) -> None:
+        """In an order that lets it be run again if Ctrl-C lands in it."""
         submission = self.in_flight[0]
-        assert submission.fence is not None
-        own = first_fault(submission.guards, submission.fence.wait())
+        if submission.fence is not None:
+            try:
+                message = first_fault(submission.guards, submission.fence.wait())
+                own: Error | None = None if message is None else IndexingError(message)
+            except (DeviceError, OutOfMemoryError) as error:
+                own = self._state_fault = type(error)(*error.args)  # Without the frames, which hold buffers.
+            submission.fault = next((source.fault for source in submission.sources if source.fault), own)
+            if submission.updates_state and self._state_fault is None:
+                self._state_fault = submission.fault
+        submission.fence, submission.sources, submission.redo = None, [], None
         self.in_flight.popleft()
-        submission.fault = next((source.fault for source in submission.sources if source.fault), own)
-        submission.fence, submission.sources = None, []
-        if submission.updates_state and self._state_fault is None:
-            self._state_fault = submission.fault
 
 
 _queues: dict[Backend, Queue] = {}
@@ -94,3 +149,15 @@ _queues: dict[Backend, Queue] = {}
 
 def queue_of(backend: Backend) -> Queue:
     return _queues.get(backend) or _queues.setdefault(backend, Queue(backend))
+
+
+def _before_fork() -> None:
+    """Leaves the child a whole state."""
+    lock.acquire()
+    with Uninterrupted():
+        for backend in list(_queues):
+            backend.finish_on_host()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]

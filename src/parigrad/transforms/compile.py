@@ -33,11 +33,18 @@ def _argument_key(leaf: Any) -> Key:
 
 
 def _run_one_of(replays: list[Replay], arguments: Sequence[Array]) -> tuple[Any] | None:
+    if replays and replays[0].queue.in_flight:
+        replays[0].queue.wait_for_room()
     with lock:
         for replay in replays:
             if (arrays := replay.bindings.resolve(arguments)) is not None:
-                return (replay.run(arrays),)
-    return None
+                result, queue = replay.run(arrays), replay.queue
+                break
+        else:
+            return None
+    if queue.in_flight and queue.backend.can_stop:
+        queue.drain()  # So that Ctrl-C meets the call that is running, with no others queued behind it.
+    return (result,)
 
 
 def _run_new(replay: Replay, replays: list[Replay], arguments: Sequence[Array]) -> Any:

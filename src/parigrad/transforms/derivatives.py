@@ -12,9 +12,11 @@ from parigrad.arrays.scopes import active, entered
 from parigrad.autodiff.reverse import pull_back, watch
 from parigrad.core.dtypes import is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.modes import using_mode
 from parigrad.core.node import Tape
 from parigrad.core.trees import Stateful, flatten, map_leaves, unflatten
 from parigrad.ops.registry import Node
+from parigrad.runtime.backlog import submit_backlog
 
 
 class _Watching:
@@ -60,6 +62,8 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
             raise DTypeError(
                 f"cannot differentiate with respect to {node.dtype}. Cast it to a float, or leave it out of argnums."
             )
+        if active.scope is None:
+            submit_backlog(node)
         return watch(tape, node)
 
     def parameter(array: Array) -> Node:
@@ -72,7 +76,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
         map_leaves(parameter, x._trainable()) if isinstance(x, Stateful) else x if x is None else watched(x)
         for x in leaves
     ]
-    arguments = [Array(slot) if isinstance(slot, Node) else leaf for leaf, slot in zip(leaves, slots, strict=True)]
+    arguments = [_lazy(slot) if isinstance(slot, Node) else leaf for leaf, slot in zip(leaves, slots, strict=True)]
     try:
         with entered(scope, active.tracer):
             result = f(*unflatten(structure, arguments))
@@ -95,12 +99,18 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
                 )
         pulled = pull_back(entries, nodes, zip(outputs, seeds, strict=True))
         gradients = [
-            None if node is None else Array(node.filled(0) if gradient is None else gradient)
+            None if node is None else _lazy(node.filled(0) if gradient is None else gradient)
             for node, gradient in zip(nodes, pulled, strict=True)
         ]
         return unflatten(gradient_structure, gradients)
 
-    return unflatten(out_structure, map(Array, outputs)), pullback, *aux
+    return unflatten(out_structure, map(_lazy, outputs)), pullback, *aux
+
+
+def _lazy(node: Node) -> Array:
+    """Submitted now, the work would store every value on the tape."""
+    with using_mode("holds_backlog", True):
+        return Array(node)
 
 
 def _seed(cotangent: Any, output: Node) -> Node:

@@ -7,6 +7,7 @@ from typing import Any
 from parigrad.backends import backend_for
 from parigrad.backends.base import format_bytes
 from parigrad.compiler.plan import Step
+from parigrad.core.errors import DeviceError
 from parigrad.kernels.specs import Call, Spec
 from parigrad.transforms.replay import Replay, as_leaves
 
@@ -17,6 +18,8 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
     Nothing runs, and no state changes.
     """
     replay = Replay(f, *as_leaves(args, kwargs))
+    if replay.spans_devices:
+        raise DeviceError("explain shows the plan for one device, and this function uses several. Explain each part.")
     plan, backend = replay.plan, backend_for(replay.device)
     firsts: dict[Spec, tuple[int, Step]] = {}
     for step in plan.steps:

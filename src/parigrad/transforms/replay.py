@@ -12,23 +12,28 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, device_among
 from parigrad.arrays.scopes import MISSING, assign, attributes_of, entered
 from parigrad.backends import backend_for, current_device
+from parigrad.backends.base import Buffer
+from parigrad.compiler.graph import copy_node
 from parigrad.compiler.plan import Plan, make_plan
 from parigrad.core.devices import CPU
 from parigrad.core.dtypes import bool_
-from parigrad.core.errors import DeviceError, TraceError
+from parigrad.core.errors import TraceError
+from parigrad.core.interrupts import Uninterrupted
+from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType, ancestors
 from parigrad.core.trees import flatten, unflatten
 from parigrad.ops.registry import Node
-from parigrad.ops.sources import PLACEHOLDER, RESULT, data
-from parigrad.runtime.evaluate import evaluate, upload_buffer
+from parigrad.ops.sources import DATA, PLACEHOLDER, RESULT, data
+from parigrad.runtime.evaluate import evaluate, upload
 from parigrad.runtime.extract import closed_graph, remembered, structure
 from parigrad.runtime.program import Program
-from parigrad.runtime.queues import lock
+from parigrad.runtime.queues import STATE, lock, queue_of
 from parigrad.transforms.bindings import Bindings
 from parigrad.transforms.trace import Snapshot, Trace
 
 _plans: OrderedDict[Hashable, Plan] = OrderedDict()
 _MOST_PLANS = 64
+_RESULT_SOURCE = "<compiled call>", 0  # Finding the caller's line would be a tenth of a small call.
 
 
 class _Output(NamedTuple):
@@ -65,11 +70,15 @@ class Replay:
         self._result = self._planned(result)
         self._assigned = [(owner, name, self._planned(value)) for owner, name, value in assigned]
         self._effects = [(effect, self._planned(value)) for effect, value in trace.effects]
+        self._refills = [(refill, self._planned(value)) for refill, value in trace.refills]
         trace.assigned.clear()
         escaped = [x for x in trace.made.values() if isinstance(x, Array)] if keeps_escaped else []
         self._escaped = [(array, self._output(array._node)) for array in escaped]
         self.bindings = Bindings(trace)
+        self._program: Program | None = None
         self._plan(trace)
+        self.queue = queue_of(backend_for(self.device))
+        self._has_state = any((self._updated, self._rebound, self._host, self._assigned, self._refills, self._escaped))
 
     def _output(self, node: Node) -> _Output:
         return self._outputs.setdefault(node, _Output(len(self._outputs)))
@@ -91,14 +100,18 @@ class Replay:
             used = set(nodes)
             self._cells = [number for number, cell in enumerate(cells) if cell.start in used]
             self._updated = list(updated)
-            self._host = [(produce, node in used) for produce, node in trace.host_inputs]
+            self._host = [(produce, node if node in used else None) for produce, node in trace.host_inputs]
             self._constants = [node for node in nodes if node.buffer is not None]
             inputs = [cells[number].start for number in self._cells]
             inputs += [node for _, node in trace.host_inputs if node is not None and node in used] + self._constants
             known = set(inputs)
             pending = [node for node in nodes if node not in known]
-            self._check(nodes, pending)
+            self._check(pending)
             self.device = nodes[0].device if nodes else current_device()
+            self.spans_devices = any(node.device is not self.device for node in nodes)
+            if self.spans_devices:
+                self._graph = closed_graph(inputs, pending, outputs, {})
+                return
             first_update = len(outputs) - len(updated)
             slots = {number: slot for slot, number in enumerate(self._cells)}
             updates = {first_update + place: slots[number] for place, number in enumerate(updated)}
@@ -108,23 +121,35 @@ class Replay:
                 lambda: make_plan(closed_graph(inputs, pending, outputs, {}), updates, backend_for(self.device).target),
                 _MOST_PLANS,
             )
-        self._program: Program | None = None
 
     @staticmethod
-    def _check(nodes: list[Node], pending: list[Node]) -> None:
+    def _check(pending: list[Node]) -> None:
         for node in pending:
             if node.op is PLACEHOLDER:
                 file, line = node.source
                 raise TraceError(f"an array from another trace was used (see {file}:{line}). Pass it as an argument.")
-        if len(devices := sorted({str(node.device) for node in nodes})) > 1:
-            raise DeviceError(
-                f"a compiled function runs on one device, but this one uses {' and '.join(devices)}. "
-                "Move arrays before the call, and make new ones with device=x.device."
-            )
 
     def run(self, arrays: list[Array]) -> Any:
         """Runs on the arrays that `bindings` resolved. The caller holds the lock."""
-        backend = backend_for(self.device)
+        if self.spans_devices:
+            with Uninterrupted(), using_mode("holds_backlog", True):
+                self._store(arrays, nodes := self._record(arrays))
+            evaluate(nodes)
+        elif self._has_state:
+            program, memory = self._prepare(arrays)
+            self.queue.wait_for_room()
+            with Uninterrupted():  # Counts on the host, the launch and the attributes move together or not at all.
+                self._store(arrays, nodes := self._launch(program, arrays, memory))
+        else:
+            program, memory = self._prepare(arrays)
+            nodes = self._launch(program, arrays, memory)
+        for effect, snapshot in self._effects:
+            effect(_filled(snapshot, nodes))
+        return _filled(self._result, nodes)
+
+    def _prepare(self, arrays: list[Array]) -> tuple[Program, list[Buffer]]:
+        """All that can take long or run out of memory. The memory ends with that for the host's inputs."""
+        backend = self.queue.backend
         if self._program is None:
             self._program = Program(self.plan, backend, replayed=True)
         if lazy := [arrays[number]._node for number in self._cells if arrays[number]._node.buffer is None]:
@@ -134,45 +159,71 @@ class Replay:
             array = arrays[number]
             if _references(array) != _UNSHARED or array._node.buffer.backend is None:
                 _take_own_copy(array)
+        if not self._host:
+            return self._program, self._program.reserve()
+        staged = [backend.allocate(node.type.nbytes) for _, node in self._host if node is not None]
+        return self._program, self._program.reserve() + staged
+
+    def _launch(self, program: Program, arrays: list[Array], memory: list[Buffer]) -> list[Node]:
+        backend = program.backend
         inputs = [arrays[number]._node.buffer for number in self._cells]
-        memory = self._program.reserve()
-        for produce, is_used in self._host:
-            values = produce()
-            if is_used:
-                inputs.append(upload_buffer(np.asarray(values), self.device))
+        if self._host:
+            for produce, node in self._host:
+                values = produce()
+                if node is not None:
+                    inputs.append(buffer := memory.pop(len(self.plan.outputs) + 1))
+                    if node.size:
+                        backend.write(buffer, 0, np.ascontiguousarray(values))
+            memory[-1] = backend.arena(self.plan.arena_bytes)  # A schedule may have run plans, which can move it.
         inputs += [node.buffer for node in self._constants]
-        if self._host:  # A schedule may have run other plans, which can move the arena.
-            memory[-1] = backend.arena(self.plan.arena_bytes)
-        buffers = self._program.run(inputs, memory)
-        nodes = [
-            data(buffer, array_type, self.device)
-            for buffer, array_type in zip(buffers, self.plan.outputs, strict=False)
-        ]
+        nodes = []
+        for buffer, (shape, dtype) in zip(program.run(inputs, memory, "wait"), self.plan.outputs, strict=False):
+            nodes.append(node := Node(DATA, (), {}, shape, dtype, self.device, _RESULT_SOURCE))
+            node.buffer = buffer
+        return nodes
 
-        def filled(snapshot: Snapshot) -> Any:
-            return unflatten(
-                snapshot.structure, [Array(nodes[x.number]) if type(x) is _Output else x for x in snapshot.leaves]
-            )
+    def _record(self, arrays: list[Array]) -> list[Node]:
+        """A graph over several devices is made anew as lazy work, which finds its plans between the transfers."""
+        inputs = [arrays[number]._node for number in self._cells]
+        for produce, host_node in self._host:
+            values = produce()
+            if host_node is not None:
+                inputs.append(upload(np.asarray(values), host_node.device))
+        copies = dict(zip(self._graph.inputs, inputs + self._constants, strict=True))
+        for node in self._graph.nodes():
+            if node not in copies:
+                with using_mode("source", node.source):
+                    copies[node] = copy_node(node, [copies[operand] for operand in node.inputs])
+        nodes = [copies[node] for node in self._graph.outputs]
+        for number, node in zip(self._updated, nodes[len(nodes) - len(self._updated) :], strict=True):
+            arrays[number]._node = node
+        return nodes
 
+    def _store(self, arrays: list[Array], nodes: list[Node]) -> None:
         for number, output in self._rebound:
             arrays[number]._node = nodes[output.number]
         for array, output in self._escaped:
             array._node = nodes[output.number]
         for owner, name, snapshot in self._assigned:
-            value = filled(snapshot)
+            value = _filled(snapshot, nodes)
             if attributes_of(owner).get(name, MISSING) is not value:
                 assign(owner, name, value)
-        for effect, snapshot in self._effects:
-            effect(filled(snapshot))
-        return filled(self._result)
+        for refill, snapshot in self._refills:
+            refill(_filled(snapshot, nodes))
+
+
+def _filled(snapshot: Snapshot, nodes: list[Node]) -> Any:
+    return unflatten(snapshot.structure, [Array(nodes[x.number]) if type(x) is _Output else x for x in snapshot.leaves])
 
 
 def _take_own_copy(array: Array) -> None:
     node = array._node
     backend = backend_for(node.device)
+    if (origin := node.buffer.origin) is not None and origin is not STATE:
+        queue_of(backend).rely_on(origin)
     buffer = backend.allocate(node.type.nbytes)
     backend.copy(buffer, node.buffer, node.type.nbytes)
-    buffer.origin = node.buffer.origin
+    buffer.origin = origin
     array._node = data(buffer, node.type, node.device)
 
 

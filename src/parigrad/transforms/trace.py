@@ -79,6 +79,7 @@ class Trace:
         self.assigned: dict[int, tuple[Tracked, dict[str, Any]]] = {}
         self.host_inputs: list[HostInput] = []
         self.effects: list[tuple[Callable[[Any], object], Snapshot]] = []
+        self.refills: list[tuple[Callable[[Any], object], Snapshot]] = []  # The effects that change state.
         self.made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stand_ins: dict[int, tuple[Array, Cell]] = {}
         self._containers: dict[int, tuple[Any, Any]] = {}  # Those in attributes that were read, and a copy of each.
@@ -90,7 +91,7 @@ class Trace:
                 result = self.snapshot(f())
                 for container, _ in self._changed_containers():
                     contents = dict(container) if isinstance(container, dict) else list(container)
-                    self.after_each_call(functools.partial(_refill, container), contents)
+                    self.refills.append((functools.partial(_refill, container), self.snapshot(contents)))
                 return result
             finally:
                 for container, before in self._changed_containers():

@@ -1,21 +1,24 @@
 """Memory, kernels and launches on the cpu."""
 
 import ctypes
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite.binding import llvm_version_info
 
-from parigrad.backends.base import Backend, Buffer, Fence, Segment
+from parigrad.backends.base import Backend, Buffer, Fence, Segment, Work
 from parigrad.backends.cpu import host
 from parigrad.backends.cpu.jit import Jit
 from parigrad.backends.cpu.pool import Pool, aligned_bytes
 from parigrad.backends.cpu.printer import print_module
+from parigrad.backends.cpu.worker import Job, Worker
 from parigrad.compiler.plan import Plan, Step
 from parigrad.compiler.target import Target
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import float32, int64, widened
+from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.node import ArrayType
 from parigrad.kernels.cpu import TEMPLATES, build_kernel
 from parigrad.kernels.cpu.processor import Processor
@@ -23,6 +26,9 @@ from parigrad.kernels.specs import Spec
 from parigrad.ops.registry import Node
 
 _LARGE_BYTES = 1 << 26
+# Work that last took less runs on the caller's thread, where it holds the lock and cannot be interrupted.
+_SHORT_SECONDS = 0.05
+_HANDOVER_SECONDS = 1e-4  # The same for a caller in a hurry: about what it costs to wake the worker.
 
 
 def _claims(node: Node) -> bool:
@@ -43,6 +49,9 @@ class _Done(NamedTuple):
     def is_done(self) -> bool:
         return True
 
+    def block(self) -> None:
+        return
+
     def wait(self) -> Sequence[int]:
         return self.report
 
@@ -58,6 +67,10 @@ class _Exported:
             "typestr": "|u1",
             "data": (buffer.address + offset, True),
         }
+
+
+def _view(buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
+    return np.asarray(_Exported(buffer, offset, array_type.nbytes)).view(array_type.dtype).reshape(array_type.shape)
 
 
 class _Steps:
@@ -88,8 +101,13 @@ class _Steps:
         self._pool.run(*self._call)
 
 
+def _lent(buffer: Buffer) -> Buffer:
+    """The memory, for a job. The buffer itself does not count as shared, and later work in the queue may reuse it."""
+    return Buffer(None, buffer.address, buffer.capacity, buffer.handle)
+
+
 class CpuBackend(Backend):
-    is_synchronous = True
+    can_stop = True
     target = Target(_claims, reads_layout=lambda node, position, layout: True, matmul_epilogues=True)
 
     def __init__(self, device: Device) -> None:
@@ -104,6 +122,8 @@ class CpuBackend(Backend):
         self.cache_limit = min(self._total // 16, 1 << 30)
         self._jit = Jit(isa)
         self._pool = Pool(self._jit, isa, threads)
+        self._worker, self._never = Worker(), self._pool.stop
+        self._transfers: dict[int, Job] = {}  # Writes and copies that had to queue, by their target's address.
         self._kernels: dict[Spec, _Compiled] = {}
 
     def total_bytes(self) -> int:
@@ -124,16 +144,64 @@ class CpuBackend(Backend):
         self._reserved -= handle.size
 
     def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
-        buffer.handle[offset : offset + values.nbytes] = values.reshape(-1).view(np.uint8)
+        target, content = buffer.handle[offset : offset + values.nbytes], values.reshape(-1).view(np.uint8)
+        if self._worker.is_idle() or self._worker.is_this_thread():
+            target[:] = content
+        else:  # Queued work may still use the memory, for the array that had it before.
+            snapshot = content.copy()
+            self._queue_transfer(buffer, lambda: np.copyto(target, snapshot))
 
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
-        return np.asarray(_Exported(buffer, offset, array_type.nbytes)).view(array_type.dtype).reshape(array_type.shape)
+        """The runtime has waited for the plan that wrote the values, if one did."""
+        if (transfer := self._transfers.get(buffer.address)) is not None and not self._worker.is_this_thread():
+            transfer.block()
+        return _view(buffer, offset, array_type)
+
+    def reads_at_once(self, buffer: Buffer, is_finished: bool) -> bool:
+        return (transfer := self._transfers.get(buffer.address)) is None or transfer.is_done()
 
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
-        ctypes.memmove(target.address, source.address, nbytes)
+        to, content = target.handle[:nbytes], np.asarray(_Exported(_lent(source), 0, nbytes))
+        if self._worker.is_idle():
+            to[:] = content
+        else:
+            self._queue_transfer(target, lambda: np.copyto(to, content))
+
+    def _queue_transfer(self, target: Buffer, action: Callable[[], None]) -> None:
+        transfers = self._transfers
+        while transfers and transfers[oldest := next(iter(transfers))].is_done():
+            del transfers[oldest]
+        with Uninterrupted():
+            transfers[target.address] = self._worker.submit(Job(action))
 
     def fence(self, report: Buffer | None, count: int) -> Fence:
-        return _Done(() if report is None else self.read(report, 0, ArrayType((count,), int64)).tolist())
+        def fetch() -> Sequence[int]:
+            return () if report is None else _view(report, 0, ArrayType((count,), int64)).tolist()
+
+        return _Done(fetch()) if self._worker.is_idle() else self._worker.submit(Job(fetch))
+
+    def launch(self, work: Work, buffers: Sequence[Buffer], is_urgent: bool) -> Fence | None:
+        if work.seconds < (_HANDOVER_SECONDS if is_urgent else _SHORT_SECONDS) and self._worker.is_idle():
+            report = self._run(work, buffers, self._never)
+            return _Done(report) if report else None
+        lent, stop = [*map(_lent, buffers)], ctypes.c_int64()
+        return self._worker.submit(Job(lambda: self._run(work, lent, stop), stop))
+
+    def _run(self, work: Work, buffers: Sequence[Buffer], stop: ctypes.c_int64) -> Sequence[int]:
+        self._pool.stop, start = stop, time.perf_counter()
+        for segment in work.segments:
+            segment(buffers)
+            if stop.value:
+                return ()
+        work.seconds = time.perf_counter() - start
+        return _view(buffers[-2], 0, ArrayType((work.guards,), int64)).tolist() if work.guards else ()
+
+    def stop(self, fence: Fence) -> None:
+        if isinstance(fence, Job) and fence.stop is not None:
+            fence.stop.value = 1
+
+    def finish_on_host(self) -> None:
+        self._worker.drain()
 
     def source(self, step: Step) -> str:
         kernel = build_kernel(step.spec, self.processor)

@@ -55,10 +55,15 @@ class CudaBackend(Backend):
         self._uploads.send(buffer.address + offset, values.reshape(-1).view(np.uint8))
 
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
+        self._context.enter()
+        self._context.synchronize()  # The copy would wait too, but deaf to Ctrl-C.
         return self._download(buffer.address + offset, array_type, self._context.stream)
 
     def read_finished(self, buffer: Buffer, array_type: ArrayType) -> np.ndarray:
         return self._download(buffer.address, array_type, self._context.side_stream)
+
+    def reads_at_once(self, buffer: Buffer, is_finished: bool) -> bool:
+        return is_finished
 
     def _download(self, address: int, array_type: ArrayType, stream: Any) -> np.ndarray:
         self._context.enter()

@@ -1,6 +1,8 @@
 """One GPU's context and stream, with checked calls into the driver."""
 
 import os
+import time
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver
@@ -10,6 +12,8 @@ from parigrad.kernels.gpu.hardware import Gpu
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 OUT_OF_MEMORY = driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+NOT_READY = driver.CUresult.CUDA_ERROR_NOT_READY
+_SPIN_SECONDS = 0.01
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -20,6 +24,14 @@ def checked(returned: tuple[Any, ...]) -> Any:
     if status != SUCCESS:
         raise DeviceError(f"cuda: the driver reported {status.name}. Restart the program, or use the device 'cpu'.")
     return returned[1] if len(returned) > 1 else None
+
+
+def poll_until(is_done: Callable[[], bool]) -> None:
+    """The driver's own waits are deaf to Ctrl-C. A short wait spins, as they do; a long one ends about 1% late."""
+    start = time.perf_counter()
+    while not is_done():
+        if (waited := time.perf_counter() - start) > _SPIN_SECONDS:
+            time.sleep(min(waited / 100, 0.01))
 
 
 class Context:
@@ -48,4 +60,5 @@ class Context:
         checked(driver.cuCtxSetCurrent(self._context))
 
     def synchronize(self) -> None:
+        poll_until(lambda: driver.cuStreamQuery(self.stream)[0] != NOT_READY)
         checked(driver.cuStreamSynchronize(self.stream))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from parigrad.backends.cuda.context import Context, checked
+from parigrad.backends.cuda.context import NOT_READY, Context, checked, poll_until
 from parigrad.core.shapes import round_up
 
 _RING_BYTES = 1 << 24
@@ -64,7 +64,10 @@ class EventFence:
 
     def is_done(self) -> bool:
         self._maker.context.enter()
-        return self._values is not None or driver.cuEventQuery(self._event)[0] != driver.CUresult.CUDA_ERROR_NOT_READY
+        return self._values is not None or driver.cuEventQuery(self._event)[0] != NOT_READY
+
+    def block(self) -> None:
+        poll_until(self.is_done)
 
     def wait(self) -> Sequence[int]:
         if self._values is None:

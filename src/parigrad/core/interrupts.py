@@ -1,0 +1,46 @@
+"""Puts off Ctrl-C over a short stretch of code that must not be left half done."""
+
+import _signal  # type: ignore[import-not-found]  # The wrappers in `signal` cost ten times as much as the calls.
+import functools
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Uninterrupted:
+    """A Ctrl-C that comes within the `with` block takes effect at its end."""
+
+    __slots__ = ("_handler", "_caught")
+
+    def __enter__(self) -> None:
+        self._caught: tuple[int, FrameType | None] | None = None
+        self._handler: Any = _signal.getsignal(_signal.SIGINT)
+        if callable(self._handler):
+            try:
+                _signal.signal(_signal.SIGINT, self._catch)
+            except ValueError:  # Not the main thread, which is the only one that is interrupted.
+                self._handler = None
+
+    def _catch(self, number: int, frame: FrameType | None) -> None:
+        self._caught = number, frame
+
+    def __exit__(self, *error: object) -> None:
+        if callable(self._handler):
+            _signal.signal(_signal.SIGINT, self._handler)
+            caught, self._caught = self._caught, None
+            if caught is not None:
+                self._handler(*caught)
+
+
+def uninterrupted(f: Callable[P, T]) -> Callable[P, T]:
+    """Covers the end of the function's locals too: Python drops a Ctrl-C that lands in a finalizer."""
+
+    @functools.wraps(f)
+    def whole(*args: P.args, **kwargs: P.kwargs) -> T:
+        with Uninterrupted():
+            return f(*args, **kwargs)
+
+    return whole

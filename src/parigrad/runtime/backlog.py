@@ -1,0 +1,35 @@
+"""Submits lazy work that nobody reads, before it grows without bound."""
+
+import contextlib
+from collections.abc import Hashable
+
+from parigrad.core.errors import IndexingError, OutOfMemoryError
+from parigrad.core.modes import modes
+from parigrad.core.node import ancestors
+from parigrad.ops.registry import Node
+from parigrad.ops.sources import PLACEHOLDER
+from parigrad.runtime.evaluate import evaluate
+
+MOST_DEPTH = 2000
+MOST_WEIGHT = 1 << 14  # As many ops, or 1 GiB of arrays that they hold.
+_LARGE_BYTES = 1 << 26
+
+# The ops at which work was cut. A loop that is always cut at the same one repeats its plan, and compiles once.
+_cuts: set[Hashable] = set()
+
+
+def submit_backlog(node: Node) -> None:
+    """Submits the work behind the node if there is too much of it, and this is a good place to cut."""
+    excess = max(node.depth / MOST_DEPTH, node.weight / MOST_WEIGHT)
+    if excess <= 1 or node.buffer is not None or modes.holds_backlog:
+        return
+    # Left lazy, a view or a large value might never be stored, so a better place is worth waiting for.
+    is_costly = node.op.kind == "view" or node.type.nbytes > _LARGE_BYTES
+    place = node.source, node.op
+    if excess <= (2 if is_costly else 1 if place in _cuts else 1.5):
+        return
+    _cuts.add(place)
+    node.depth = node.weight = 1  # If it stays lazy, the next try is as far off again.
+    if all(ancestor.op is not PLACEHOLDER for ancestor in ancestors([node])):
+        with contextlib.suppress(OutOfMemoryError, IndexingError):  # Whoever reads the value meets these again.
+            evaluate([node], "leave")
