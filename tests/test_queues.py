@@ -207,6 +207,23 @@ def test_capture_over_two_devices_trains_state_on_each(device, other):
     assert [weight.item() for weight in weights.values()] == [0.0625, 1.625]
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, pg.compile], ids=["lazy", "compiled"])
+def test_step_too_large_for_the_device_changes_nothing(wrap, device):
+    weights = {"w": pg.asarray([1.0])}
+    optimizer = optim.SGD(weights, lr=1.0, momentum=0.5)
+
+    @wrap
+    def step(x):
+        outer = x[:, None] * x
+        optimizer.step({"w": (outer + outer.T).sum().reshape(1)})
+
+    with pytest.raises(MemoryError, match="4.0 TiB"):
+        step(pg.asarray(np.ones(2**20, np.float32)))
+    assert (optimizer.step_count, weights["w"].item()) == (0, 1)
+    step(pg.asarray([1.0, 1.0]))
+    assert (optimizer.step_count, weights["w"].item()) == (1, -7)
+
+
 def test_full_device_gives_up_its_cache_and_then_leaves_the_step_undone(device, monkeypatch):
     backend, weights = backend_for(as_device(device)), {"w": pg.asarray(np.ones(3000, np.float32))}
     optimizer = optim.AdamW(weights, lr=0.5, weight_decay=0)

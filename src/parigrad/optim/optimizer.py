@@ -171,20 +171,23 @@ class Optimizer(Tracked):
             if grad.device != parameter.device:
                 raise DeviceError(f"the gradient of {name!r} is on {grad.device}. Move it to {parameter.device}.")
         moments = {name: self._moments_of(name, members[name][1]) for name in chosen}
-        with Uninterrupted(), using_mode("holds_backlog", True):  # Counts, moments and parameters move together.
-            progress = self._progress
-            before = progress.steps, dict(progress.updates), progress.rate
-            try:
+        state = [array for name in chosen for array in (members[name][1], *moments[name].values())]
+        progress, nodes = self._progress, [array._value for array in state]
+        counts = progress.steps, dict(progress.updates), progress.rate
+        try:
+            with Uninterrupted(), using_mode("holds_backlog", True):  # Counts, moments and parameters move together.
                 tables = self._coefficient_tables({name: members[name] for name in chosen})
-            except MemoryError:
-                progress.steps, progress.updates, progress.rate = before
-                raise
-            for name, grad in chosen.items():
-                parameter = members[name][1]
-                wide = widened(parameter.dtype)
-                updated = self._update(parameter.astype(wide), grad.astype(wide), moments[name], tables[name])
-                parameter._value = updated._value.astype(parameter.dtype)
-        async_eval([members[name][1] for name in chosen], moments)
+                for name, grad in chosen.items():
+                    parameter = members[name][1]
+                    wide = widened(parameter.dtype)
+                    updated = self._update(parameter.astype(wide), grad.astype(wide), moments[name], tables[name])
+                    parameter._value = updated._value.astype(parameter.dtype)
+            async_eval(state)
+        except MemoryError:  # Left as they are, the parameters could never be read again.
+            progress.steps, progress.updates, progress.rate = counts
+            for array, node in zip(state, nodes, strict=True):
+                array._value = node
+            raise
 
     def _coefficient_tables(self, members: dict[str, tuple[int, Array]]) -> dict[str, list[Array]]:
         """One host input for each device and dtype, with a row for each parameter."""
