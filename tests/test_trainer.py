@@ -218,3 +218,38 @@ def test_a_launch_reads_the_inputs_present_values_without_running_python():
     x[...] = pg.asarray([5.0, 6, 7, 8])
     trainer.launch_forward()
     assert (doubled.tolist(), len(calls)) == ([10, 12, 14, 16], 1)
+
+
+def test_a_rate_set_in_a_compiled_step_applies_to_that_step():
+    parameters = {"w": pg.zeros(1)}
+    optimizer = optim.SGD(parameters, lr=64.0)
+
+    @pg.compile
+    def step(lr):
+        optimizer.lr = lr
+        optimizer.step({"w": pg.ones(1)})
+
+    for lr, expected in ((1.0, -1), (2.0, -3), (1.0, -4)):
+        step(lr)
+        assert parameters["w"].item() == expected and optimizer.lr == lr
+    with pytest.raises(pg.Error, match="before the call"):
+        step(pg.asarray(1.0))
+
+
+@pytest.mark.parametrize("as_weight", [float, pg.asarray])
+def test_a_lone_micro_batch_of_weight_zero_hides_its_nan(as_weight):
+    parameters = {"w": pg.ones(1)}
+    trainer = pg.Trainer(parameters, weight_decay=0)
+    trainer.apply({"w": pg.full((1,), float("nan"))}, float("nan"), weight=as_weight(0))
+    assert parameters["w"].item() == 1
+    assert trainer.apply({"w": pg.ones(1)}, 3.0, weight=as_weight(4)).loss == 3
+
+
+def test_accumulating_refuses_a_gradient_that_would_broadcast():
+    with pytest.raises(ValueError, match="gradient of 'w' has shape"):
+        pg.Trainer({"w": pg.ones(2)}, grad_accum_steps=2).apply({"w": pg.ones(1)}, 1.0)
+
+
+def test_a_path_that_ends_in_a_slash_is_a_folder(tmp_path):
+    pg.Trainer({"w": pg.ones(2)}).save(f"{tmp_path}/new/")
+    assert (tmp_path / "new" / "trainer.safetensors").is_file()

@@ -9,7 +9,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.control import async_eval
 from parigrad.arrays.creation import asarray, zeros
-from parigrad.arrays.scopes import Tracked, active, attributes_of, depend_on, entered, host_effect, host_input
+from parigrad.arrays.scopes import Tracked, active, assign, attributes_of, depend_on, entered, host_effect, host_input
 from parigrad.core.dtypes import float32, float64, is_float, widened
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, TraceError
 from parigrad.core.node import ArrayType
@@ -75,6 +75,16 @@ class Optimizer(Tracked):
                 if active.tracer is not None:  # Made in a compiled function, it starts afresh at each call.
                     moment[...] = 0
         host_effect(self._progress.restart)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if active.tracer is not None and name in attributes_of(self).get("_settings", ()):
+            if isinstance(value, Array):
+                raise TraceError(
+                    f"a compiled function cannot set an optimizer's {name} to an array. Set it before the call, which "
+                    "compiles nothing."
+                )
+            host_effect(lambda: assign(self, name, value))  # In time for a step later in the same call.
+        super().__setattr__(name, value)
 
     def _moment_names(self) -> Sequence[str]:
         """The arrays of state that each parameter has."""

@@ -91,6 +91,10 @@ class Trainer:
         if not isinstance(grads, Mapping):
             raise DTypeError(f"apply needs a dict of gradients, not a {type(grads).__name__}. Pass what pg.grad gave.")
         grads = {name: self._placed(grad) for name, grad in grads.items() if grad is not None}
+        if self.grad_accum_steps > 1:  # The sums would broadcast it before the optimizer could refuse it.
+            for name, parameter in self._parameters().items():
+                if isinstance(grad := grads.get(name), Array) and grad.shape != parameter.shape:
+                    raise ShapeError(f"the gradient of {name!r} has shape {grad.shape}, not {parameter.shape}.")
         return self._take(None, (self._scalar("loss", loss), grads), weight)
 
     def _parameters(self) -> Mapping[str, Array]:
@@ -120,7 +124,8 @@ class Trainer:
             )
         if (first, last) not in self._compiled:  # One for each, so that none looks like needless recompiling.
             self._compiled[first, last] = compile(_micro_step)
-        weight = None if alone else self._scalar("weight", weight)
+        cancels = alone and not isinstance(weight, Array) and weight > 0
+        weight = None if cancels else self._scalar("weight", weight)
         optimizer = self.optimizer if last else None
         result = self._compiled[first, last](loss_fn, given, weight, self._sums, optimizer, self.max_grad_norm)
         if not last:
@@ -253,4 +258,5 @@ def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def _file_at(path: str | os.PathLike[str]) -> Path:
-    return Path(path, "trainer.safetensors") if os.path.isdir(path) else Path(path)
+    is_folder = os.path.isdir(path) or os.fspath(path).endswith(("/", os.sep))
+    return Path(path, "trainer.safetensors") if is_folder else Path(path)
