@@ -1,6 +1,5 @@
 """Runs a function once on placeholders, and notes all the outside state that it reads and writes."""
 
-import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from parigrad.core.node import ArrayType
 from parigrad.core.trees import Stateful, flatten
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
+from parigrad.transforms.containers import Containers, Place
 from parigrad.transforms.keys import Key, value_key
 
 
@@ -60,15 +60,6 @@ def _holds_state(value: Any) -> bool:
     return any(isinstance(leaf, Array | Stateful) for leaf in flatten(value)[0])
 
 
-def _items(container: Any) -> list[Any]:
-    return [part for item in container.items() for part in item] if isinstance(container, dict) else container
-
-
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, dict) else container.extend)(contents)
-
-
 class Trace:
     def __init__(self) -> None:
         self.cells: dict[int, Cell] = {}
@@ -81,28 +72,27 @@ class Trace:
         self.effects: list[tuple[Callable[[Any], object], Snapshot]] = []
         self.made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stand_ins: dict[int, tuple[Array, Cell]] = {}
-        self._containers: dict[int, tuple[Any, Any]] = {}  # Those in attributes that were read, and a copy of each.
+        self._containers = Containers()
 
     def run(self, f: Callable[[], Any]) -> Snapshot:
         """Gives what `f` returned. What it put in the lists and dicts of attributes is put there at each call."""
         with entered(self, self):
             try:
                 result = self.snapshot(f())
-                for container, _ in self._changed_containers():
-                    contents = dict(container) if isinstance(container, dict) else list(container)
-                    self.after_each_call(functools.partial(_refill, container), contents)
+                self._plan_edits()
                 return result
             finally:
-                for container, before in self._changed_containers():
-                    _refill(container, before)
-                self._containers.clear()
+                self._containers.undo()
+                self._containers = Containers()
 
-    def _changed_containers(self) -> list[tuple[Any, Any]]:
-        return [
-            (now, before)
-            for now, before in self._containers.values()
-            if list(map(id, _items(now))) != list(map(id, _items(before)))
-        ]
+    def _plan_edits(self) -> None:
+        assigned = [(Place(owner, name), x) for owner, values in self.assigned.values() for name, x in values.items()]
+        edits, values = self._containers.edits(assigned, lambda x: id(x) in self.made or id(x) in self._stand_ins)
+        for place in edits.assigned:
+            del self.assigned[id(place.owner)][1][place.name]
+        if edits.refilled or edits.assigned:
+            self.before_each_call(edits.find)
+            self.after_each_call(edits.apply, values)
 
     def argument(self, number: int, array: Array) -> Array:
         """A stand-in, so that the same array reached another way can be told from the argument."""
@@ -151,8 +141,7 @@ class Trace:
         seen = self.seen.setdefault(id(owner), (owner, {}))[1]
         if name not in seen:
             seen[name] = attributes_of(owner).get(name, MISSING)
-            for container in mutable_containers(seen[name]):
-                self._containers.setdefault(id(container), (container, container.copy()))
+            self._containers.note(Place(owner, name), seen[name])
 
     def _list(self, owner: Tracked, names_in: Callable[[dict[str, Any]], list[str]]) -> dict[str, Any]:
         actual = attributes_of(owner)
