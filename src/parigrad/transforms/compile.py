@@ -18,7 +18,9 @@ from parigrad.core.trees import flatten, unflatten
 from parigrad.runtime.extract import remembered
 from parigrad.runtime.queues import lock
 from parigrad.transforms.keys import Key, value_key
+from parigrad.transforms.pullbacks import CapturedPullbacks, Pullback
 from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms.trace import Trace
 
 _MOST_SIGNATURES = 64
 _MOST_TRACES_OF_A_SIGNATURE = 8
@@ -112,16 +114,25 @@ class Capture:
     """The device work of one call. `result` is what the function returned."""
 
     def __init__(self, f: Callable[[], Any]) -> None:
+        if not callable(f):
+            raise DTypeError(f"capture needs a function, not a {type(f).__name__}. Wrap the work, as in lambda: f(x).")
         if active.scope is not None:
             raise TraceError("capture cannot run inside compile or grad. Call the function directly there.")
         self._function = f
         self._replays: list[Replay] = []
+        self._pullbacks = CapturedPullbacks()
         self.result = self._run()
+
+    def _traced(self) -> Any:
+        result, trace = self._function(), active.tracer
+        assert isinstance(trace, Trace)
+        trace.after_each_call(self._pullbacks.keep([x for x in trace.made.values() if isinstance(x, Pullback)]), None)
+        return result
 
     def _run(self) -> Any:
         if (ran := _run_one_of(self._replays, [])) is not None:
             return ran[0]
-        return _run_new(Replay(self._function, *as_leaves((), {}), keeps_escaped=True), self._replays, [])
+        return _run_new(Replay(self._traced, *as_leaves((), {}), keeps_escaped=True), self._replays, [])
 
     def replay(self) -> None:
         """Redoes the work on its inputs' present values, and refreshes the arrays in `result`."""

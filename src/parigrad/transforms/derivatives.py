@@ -15,6 +15,7 @@ from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.node import Tape
 from parigrad.core.trees import Stateful, flatten, map_leaves, unflatten
 from parigrad.ops.registry import Node
+from parigrad.transforms.pullbacks import Backward, Pullback
 
 
 class _Watching:
@@ -85,22 +86,27 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
         entries = tape.close()
     nodes, gradient_structure = flatten(unflatten(structure, slots))
 
-    def pullback(cotangent: Any) -> tuple[Any, ...]:
-        given = _in_order_of(out_structure, cotangent)
-        seeds = [_seed(value, output) for value, output in zip(given, outputs, strict=True)]
-        for seed, output in zip(seeds, outputs, strict=True):
-            if seed.shape != output.shape:
-                raise ShapeError(
-                    f"vjp: a cotangent has shape {seed.shape}. Give it its output's shape, {output.shape}."
-                )
-        pulled = pull_back(entries, nodes, zip(outputs, seeds, strict=True))
-        gradients = [
-            None if node is None else Array(node.filled(0) if gradient is None else gradient)
-            for node, gradient in zip(nodes, pulled, strict=True)
-        ]
-        return unflatten(gradient_structure, gradients)
+    is_given = [node is not None for node in nodes]
+    inputs = [node for node in nodes if node is not None]
 
+    def pull(seeds: list[Node]) -> list[Node]:
+        pulled = pull_back(entries, inputs, zip(outputs, seeds, strict=True))
+        return [node.filled(0) if gradient is None else gradient for node, gradient in zip(inputs, pulled, strict=True)]
+
+    def arrange(gradients: list[Node]) -> tuple[Any, ...]:
+        arrays = map(Array, gradients)
+        return unflatten(gradient_structure, [next(arrays) if given else None for given in is_given])
+
+    pullback = Pullback(Backward(outputs, pull, arrange, functools.partial(_seeds, out_structure)))
     return unflatten(out_structure, map(Array, outputs)), pullback, *aux
+
+
+def _seeds(structure: Any, cotangent: Any, outputs: list[Node]) -> list[Node]:
+    seeds = [_seed(value, output) for value, output in zip(_in_order_of(structure, cotangent), outputs, strict=True)]
+    for seed, output in zip(seeds, outputs, strict=True):
+        if seed.shape != output.shape:
+            raise ShapeError(f"vjp: a cotangent has shape {seed.shape}. Give it its output's shape, {output.shape}.")
+    return seeds
 
 
 def _seed(cotangent: Any, output: Node) -> Node:
