@@ -39,3 +39,10 @@ class StateError(Error, RuntimeError, ValueError):
 
 class FileError(Error, ValueError, OSError):
     """A file is missing, unreadable or not what it should be."""
+
+
+LEFT_BEHIND = (
+    "An array that a compiled function assigns to a global, a plain dict or a list, as in p['w'] = p['w'] - step, has "
+    "no value afterwards, and nor has a pullback made in it. Change the array in place (p['w'] -= step), or return "
+    "the new value and assign it outside. To keep a pullback, make it under pg.capture."
+)

@@ -12,7 +12,7 @@ from parigrad.backends.base import Buffer
 from parigrad.compiler.plan import make_plan
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import as_dtype
-from parigrad.core.errors import TraceError
+from parigrad.core.errors import LEFT_BEHIND, TraceError
 from parigrad.core.modes import user_source
 from parigrad.core.node import ArrayType, ancestors
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
@@ -85,7 +85,7 @@ def _unreadable(node: Node) -> TraceError:
     return TraceError(
         f"{file}:{line} reads a value that exists only while a compiled function is traced "
         f"(it depends on an array used at {made_file}:{made_line}). Return the array from the function and read the "
-        "result, branch with pg.where, or print it at each call with pg.debug_print."
+        f"result, branch with pg.where, or print it at each call with pg.debug_print. {LEFT_BEHIND}"
     )
 
 

@@ -15,7 +15,7 @@ from parigrad.backends import backend_for, current_device
 from parigrad.compiler.plan import Plan, make_plan
 from parigrad.core.devices import CPU
 from parigrad.core.dtypes import bool_
-from parigrad.core.errors import DeviceError, TraceError
+from parigrad.core.errors import LEFT_BEHIND, DeviceError, TraceError
 from parigrad.core.node import ArrayType, ancestors
 from parigrad.core.trees import flatten, unflatten
 from parigrad.ops.registry import Node
@@ -115,7 +115,7 @@ class Replay:
         for node in pending:
             if node.op is PLACEHOLDER:
                 file, line = node.source
-                raise TraceError(f"an array from another trace was used (see {file}:{line}). Pass it as an argument.")
+                raise TraceError(f"an array from another trace was used (see {file}:{line}). {LEFT_BEHIND}")
         if len(devices := sorted({str(node.device) for node in nodes})) > 1:
             raise DeviceError(
                 f"a compiled function runs on one device, but this one uses {' and '.join(devices)}. "
