@@ -458,3 +458,63 @@ def test_explain_shows_fusion_memory_and_source_and_changes_nothing(capsys):
     for part in ("1 launches of 1 kernels", "tanh", "test_compile.py:", "1 updated in place", "source of kernel 0"):
         assert part in text
     assert state.tolist() == [0] * 64
+
+
+@pytest.mark.parametrize("edit", ["set item", "new dict", "append", "insert", "swap"])
+def test_entries_that_a_call_leaves_alone_stay_the_same_objects(edit):
+    w, inner = number(1), {"v": number(2)}
+    m = Holder(table={"w": w, "inner": inner, "last": None}, items=[w, inner])
+
+    @pg.compile
+    def f(x):
+        y = x * m.table["w"]
+        if edit == "set item":
+            m.table["last"] = y
+        elif edit == "new dict":
+            m.table = {**m.table, "last": y}
+        elif edit == "swap":
+            m.items.reverse()
+        else:
+            m.items.insert(0 if edit == "insert" else len(m.items), y)
+        return y
+
+    for n in (1, 2, 3):
+        assert f(number(1)).item() == n
+        assert m.table["w"] is w and m.table["inner"] is inner
+        assert {id(w), id(inner)} <= set(map(id, m.items))
+        w += 1
+
+
+def test_a_container_replaced_between_calls_is_the_one_that_changes():
+    m = Holder(table={"last": number(0)})
+    f = pg.compile(lambda x: m.table.update(last=x * 2))
+    f(number(1))
+    old, m.table = m.table, {"last": number(0)}
+    f(number(5))
+    assert (old["last"].item(), m.table["last"].item()) == (2, 10)
+
+
+@pytest.mark.parametrize("held", [False, True], ids=["looked up", "held"])
+def test_a_groups_rate_set_in_a_step_applies_from_that_line_on(held):
+    m = Holder(w=number(0))
+    optimizer = optim.SGD(dict(m.parameters()), lr=64.0)
+    first = optimizer.param_groups[0] if held else None
+
+    @pg.compile
+    def step(lr):
+        group = first if held else optimizer.param_groups[0]
+        group["lr"] = lr
+        optimizer.step({"w": number(1)})
+        group["lr"] *= 8
+
+    for lr, expected in ((1.0, -1), (2.0, -3), (1.0, -4), (1.0, -5)):
+        step(lr)
+        assert (m.w.item(), optimizer.param_groups[0]["lr"]) == (expected, 8 * lr)
+
+
+def test_an_array_assigned_to_a_plain_dict_names_the_cure_when_used():
+    p = {"w": number(1)}
+    pg.compile(lambda: p.update(w=p["w"] - 1))()
+    for use in (float, pg.compile(lambda x: x * 2)):
+        with pytest.raises(pg.TraceError, match=r"plain dict.*-= step"):
+            use(p["w"])

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
+from parigrad.core.errors import DTypeError
+
 
 class Stateful:
     """The protocol by which modules and optimizers join trees: a leaf that holds named arrays."""
@@ -20,6 +22,14 @@ class Stateful:
     def _state(self) -> dict[str, Any]:
         """Every array held."""
         return {}
+
+
+def check_state_dict(state: Any) -> None:
+    if not isinstance(state, Mapping):
+        raise DTypeError(
+            f"load_state_dict needs a dict of arrays, not a {type(state).__name__}. Pass what state_dict() gave, or "
+            "for a file, pg.load(path)."
+        )
 
 
 def flatten(tree: Any) -> tuple[list[Any], Hashable]:

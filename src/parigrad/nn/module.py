@@ -12,7 +12,7 @@ from parigrad.arrays.creation import asarray
 from parigrad.arrays.scopes import Tracked, holders_of
 from parigrad.core.dtypes import as_dtype, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
-from parigrad.core.trees import Stateful
+from parigrad.core.trees import Stateful, check_state_dict
 
 
 class _Entry(NamedTuple):
@@ -190,6 +190,7 @@ class Module(Tracked):
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> LoadResult:
         """Copies values in. Each array keeps its identity, dtype and device, and an error changes nothing."""
+        check_state_dict(state)
         own = self._persistent()
         given = {id(array) for name, array in own.items() if name in state}
         result = LoadResult(

@@ -1,6 +1,5 @@
 """What all optimizers share: groups, state, schedules, and settings that are read anew at each step."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,11 +8,12 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.control import async_eval
 from parigrad.arrays.creation import asarray, zeros
-from parigrad.arrays.scopes import Tracked, active, assign, attributes_of, depend_on, entered, host_effect, host_input
+from parigrad.arrays.scopes import MISSING, Tracked, active, attributes_of, depend_on, entered, host_effect, host_input
 from parigrad.core.dtypes import float32, float64, is_float, widened
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, TraceError
 from parigrad.core.node import ArrayType
-from parigrad.core.trees import Stateful
+from parigrad.core.trees import Stateful, check_state_dict
+from parigrad.optim.groups import Group, as_groups, check_setting, present, store
 from parigrad.optim.schedules import Schedule
 
 
@@ -30,42 +30,28 @@ class _Progress(Stateful):
         self.rate = 0.0
 
 
-def _as_groups(parameters: Any) -> list[dict[str, Any]]:
-    is_grouped = isinstance(parameters, list | tuple) and all(
-        isinstance(x, Mapping) and "params" in x for x in parameters
-    )
-    groups = [dict(group) for group in parameters] if is_grouped else [{"params": parameters}]
-    for group in groups:
-        if not isinstance(group["params"], Mapping):
-            try:
-                group["params"] = dict(pair if isinstance(pair, tuple) else () for pair in group["params"])
-            except (TypeError, ValueError):
-                raise DTypeError(
-                    "an optimizer needs named arrays, because gradients come by name. Pass model.parameters(), a dict, "
-                    "or groups such as [{'params': a_dict, 'lr': 0.1}]."
-                ) from None
-    return groups
-
-
 class Optimizer(Tracked):
     """A setting such as `lr` is an attribute. A group in `param_groups` may override it with an entry of that name."""
 
-    _settings: tuple[str, ...]
     _coefficient_count: int
     lr: float | Schedule
 
     def __init__(self, parameters: Any, **settings: Any) -> None:
-        self.param_groups = _as_groups(parameters)
+        groups = as_groups(parameters)
+        self._param_groups: list[Any] = list(groups)
         self._progress = _Progress()
-        self._settings = tuple(settings)
+        self._defaults = dict(settings)
         for name, value in settings.items():
             setattr(self, name, value)
-        for group in self.param_groups:
+        for group in groups:
             if unknown := set(group) - {"params", "name", *settings}:
                 raise ArgumentError(
                     f"a parameter group has the unknown keys {sorted(unknown)}. Use: {', '.join(settings)}."
                 )
-            self._check_settings(self._settings_of(group))
+            for name in settings:
+                if name in group:
+                    check_setting(name, group[name])
+                store(group, name, group.get(name, MISSING))  # Made in a compiled function, it starts so at each call.
         if not (members := self._members()):
             raise ArgumentError(
                 "the optimizer was given no parameters. Pass model.parameters() of a model that has some."
@@ -77,14 +63,21 @@ class Optimizer(Tracked):
         host_effect(self._progress.restart)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if active.tracer is not None and name in attributes_of(self).get("_settings", ()):
-            if isinstance(value, Array):
-                raise TraceError(
-                    f"a compiled function cannot set an optimizer's {name} to an array. Set it before the call, which "
-                    "compiles nothing."
-                )
-            host_effect(lambda: assign(self, name, value))  # In time for a step later in the same call.
+        if name in (defaults := attributes_of(self).get("_defaults", ())):
+            check_setting(name, value)
+            store(defaults, name, value)
         super().__setattr__(name, value)
+
+    @property
+    def param_groups(self) -> list[Any]:
+        """A mapping for each group, with its `params` and every setting. A plain dict may be appended."""
+        groups, defaults = attributes_of(self)["_param_groups"], attributes_of(self)["_defaults"]
+        groups[:] = [group if isinstance(group, Group) else Group(group, defaults) for group in groups]
+        return self._param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Any]) -> None:
+        self._param_groups = groups
 
     def _moment_names(self) -> Sequence[str]:
         """The arrays of state that each parameter has."""
@@ -98,23 +91,15 @@ class Optimizer(Tracked):
         """Changes `moments` in place, and gives the new parameter. All are float32 or wider."""
         raise DTypeError("Optimizer is only a base. Use AdamW, Adam or SGD.")
 
-    def _check_settings(self, settings: dict[str, Any]) -> None:
-        for name, value in settings.items():
-            if name == "betas":
-                if len(value) != 2 or not all(0 <= beta < 1 for beta in value):
-                    raise ArgumentError(f"betas must be two numbers from 0 up to, and not at, 1, not {value}.")
-            elif not callable(value) and not 0 <= float(value) < math.inf:
-                raise ArgumentError(f"{name} must be a finite number of 0 or more, not {value}.")
-
     def _groups(self) -> list[dict[str, Any]]:
-        """Read past `compile`, as settings are, so that a new rate needs no new trace."""
-        return attributes_of(self)["param_groups"]
+        """Each group's own entries. Read past `compile`, as settings are, so that a new rate needs no new trace."""
+        return [present(x.own if isinstance(x, Group) else x) for x in attributes_of(self)["_param_groups"]]
 
     def _setting(self, group: dict[str, Any], name: str) -> Any:
-        return group[name] if name in group else attributes_of(self)[name]
+        return group[name] if name in group else present(attributes_of(self)["_defaults"])[name]
 
     def _settings_of(self, group: dict[str, Any]) -> dict[str, Any]:
-        return {name: self._setting(group, name) for name in self._settings}
+        return {name: self._setting(group, name) for name in attributes_of(self)["_defaults"]}
 
     def _members(self) -> dict[str, tuple[int, Array]]:
         """Each parameter, with the number of its group."""
@@ -196,8 +181,11 @@ class Optimizer(Tracked):
             progress, known = self._progress, {}
             settings = [self._settings_of(group) for group in self._groups()]
             for values in settings:
-                values["lr"] = float(values["lr"](progress.steps) if callable(values["lr"]) else values["lr"])
-                self._check_settings(values)
+                if callable(values["lr"]):
+                    values["lr"] = values["lr"](progress.steps)
+                for name, value in values.items():
+                    check_setting(name, value)
+                values["lr"] = float(values["lr"])
             for name, group in groups.items():
                 key = group, progress.updates.get(name, 0) + 1
                 if key not in known:
@@ -235,6 +223,7 @@ class Optimizer(Tracked):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """An error changes nothing. State for parameters that this optimizer lacks, such as frozen ones, is ignored."""
+        check_state_dict(state)
         members = self._members()
         own = {f"{name}.{key}": x for name, (_, p) in members.items() for key, x in self._moments_of(name, p).items()}
         if missing := [name for name in ("step", *own, *(f"{name}.step" for name in members)) if name not in state]:
