@@ -253,3 +253,91 @@ def test_accumulating_refuses_a_gradient_that_would_broadcast():
 def test_a_path_that_ends_in_a_slash_is_a_folder(tmp_path):
     pg.Trainer({"w": pg.ones(2)}).save(f"{tmp_path}/new/")
     assert (tmp_path / "new" / "trainer.safetensors").is_file()
+
+
+def test_a_dicts_arrays_are_trained_however_the_loss_reaches_them():
+    expected, model = regression(), regression().model
+    trainer = pg.Trainer(dict(model.parameters()), lambda _, x, y: regression_loss(model, x, y))
+    for _ in range(2):
+        assert dict(trainer.step(X, Y)) == pytest.approx(dict(expected.step(X, Y)))
+    w = pg.ones(1)
+    assert pg.Trainer({"w": w}, lambda p: (2 * w + p["w"]).sum()).step().grad_norm == 3
+
+
+@pytest.mark.parametrize("returned", [True, False], ids=["returned", "left outside"])
+def test_a_captured_pullback_follows_the_forward_pass_even_when_it_is_traced_anew(returned):
+    model = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.GELU(), nn.Linear(4, 2))
+    model.scale, trainer, x, kept = 1.0, pg.Trainer(model), pg.asarray(X), {}
+
+    def loss(m):
+        return F.cross_entropy(m(x) * m.scale, pg.arange(8) % 2)
+
+    def forward():
+        out, pullback = pg.vjp(loss, model)
+        return (out, pullback) if returned else (out, kept.update(pullback=pullback))
+
+    out, pullback = trainer.capture_forward(forward)
+    (grads,) = trainer.capture_backward(lambda: (pullback or kept["pullback"])(1.0))
+    for model.scale in (1.0, 1.0, 2.0, 1.0):
+        x += 0.5
+        trainer.launch_forward()
+        trainer.launch_backward()
+        value, expected = pg.value_and_grad(loss)(model)
+        assert out.item() == pytest.approx(value.item(), rel=1e-5)
+        for name in expected:
+            np.testing.assert_allclose(grads[name], expected[name], rtol=1e-5, atol=1e-6)
+        trainer.apply(grads, out)
+
+
+def test_a_group_shows_the_optimizers_rate_until_it_sets_its_own():
+    a, b = pg.zeros(1), pg.zeros(1)
+    optimizer = optim.SGD([{"params": {"a": a}}, {"params": {"b": b}}], lr=1.0)
+    assert [group["lr"] for group in optimizer.param_groups] == [1, 1]
+    optimizer.param_groups[0]["lr"] *= 4
+    optimizer.lr = 2.0
+    optimizer.step({"a": pg.ones(1), "b": pg.ones(1)})
+    assert [group["lr"] for group in optimizer.param_groups] == [-a.item(), -b.item()] == [4, 2]
+    with pytest.raises(pg.StateError, match="param_groups"):
+        pg.Trainer({"a": a, "b": b}, optimizer=optimizer).lr = 0.5
+
+
+def test_the_trainers_rate_is_the_one_in_use_when_a_group_has_its_own():
+    trainer = pg.Trainer([{"params": {"w": pg.zeros(1)}, "lr": 0.5}], distance)
+    assert trainer.lr == trainer.step(1).lr == 0.5
+    trainer.lr = 0.25
+    assert trainer.lr == trainer.step(1).lr == 0.25
+
+
+def test_an_optimizer_that_cannot_train_the_model_is_refused():
+    model = nn.Sequential(nn.Linear(3, 2))
+    for parameters in (nn.Sequential(nn.Linear(3, 2)).parameters(), model[0].parameters(), {"w": pg.ones(1)}):
+        with pytest.raises(pg.ArgumentError, match="not the model's"):
+            pg.Trainer(model, optimizer=optim.SGD(parameters))
+
+
+def test_a_misspelt_gradient_is_refused_and_a_frozen_one_is_not_in_the_norm():
+    trainer = regression()
+    with pytest.raises(pg.ArgumentError, match="wieght"):
+        trainer.apply({"bias": pg.ones(2), "wieght": pg.ones((2, 3))}, 1.0)
+    trainer.model.freeze("weight")
+    assert trainer.apply({"bias": pg.asarray([3.0, 4.0]), "weight": pg.ones((2, 3))}, 1.0).grad_norm == 5
+
+
+WRONG_KINDS = {
+    "lr must be": lambda p: optim.AdamW(p, lr=None),
+    "betas must be": lambda p: optim.AdamW(p, betas=0.9),
+    "eps must be": lambda p: optim.AdamW(p, eps="1e-8"),
+    "by name": lambda p: pg.Trainer(p, 1e-3),
+    "max_grad_norm must be": lambda p: pg.Trainer(p, max_grad_norm="1"),
+    "such as optim.SGD": lambda p: pg.Trainer(p, optimizer=optim.SGD),
+    "weight must be": lambda p: pg.Trainer(p).apply(p, 1.0, weight=None),
+    "capture needs a function": lambda p: pg.capture(3),
+    "pg.load": lambda p: nn.Linear(1, 1).load_state_dict("a.safetensors"),
+    "needs a dict": lambda p: optim.SGD(p).load_state_dict("a.safetensors"),
+}
+
+
+@pytest.mark.parametrize("cure", WRONG_KINDS)
+def test_an_argument_of_the_wrong_kind_is_refused_with_its_cure(cure):
+    with pytest.raises(pg.Error, match=cure):
+        WRONG_KINDS[cure]({"w": pg.ones(2)})

@@ -17,10 +17,11 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import float32, int64, widened
 from parigrad.core.errors import ArgumentError, DTypeError, Error, FileError, ShapeError, StateError, TraceError
 from parigrad.core.node import ArrayType
-from parigrad.core.trees import map_leaves
+from parigrad.core.trees import Stateful, map_leaves
 from parigrad.nn.module import Module
 from parigrad.optim import AdamW, Optimizer
 from parigrad.optim.clipping import clip_grad_norm, global_norm
+from parigrad.optim.groups import as_groups, is_below
 from parigrad.optim.schedules import Schedule
 from parigrad.training.metrics import Metrics
 from parigrad.transforms.compile import Capture, capture, compile
@@ -51,19 +52,42 @@ class Trainer:
     ) -> None:
         if not isinstance(grad_accum_steps, int | np.integer) or grad_accum_steps < 1:
             raise ArgumentError(f"grad_accum_steps must be a whole number of 1 or more, not {grad_accum_steps!r}.")
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise ArgumentError(f"max_grad_norm must be above 0, not {max_grad_norm}. For no clipping, pass None.")
+        if max_grad_norm not in (None, math.inf) and not (is_below(max_grad_norm, math.inf) and max_grad_norm):
+            raise ArgumentError(f"max_grad_norm must be above 0, not {max_grad_norm!r}. For no clipping, pass None.")
+        if loss_fn is not None and not callable(loss_fn):
+            raise DTypeError(f"loss_fn must be a function, not {loss_fn!r}. Give settings by name, as in lr=1e-3.")
         model = model_or_parameters
-        if optimizer is None:
-            optimizer = AdamW(model.parameters() if isinstance(model, Module) else model, lr, weight_decay=weight_decay)
-        if not isinstance(model, Module | Mapping):  # Groups, or pairs of a name and an array.
-            model = {name: array for group in optimizer.param_groups for name, array in group["params"].items()}
-        self.model, self.loss_fn, self.optimizer = model, loss_fn, optimizer
+        parameters = model.parameters() if isinstance(model, Module) else model
+        if not isinstance(parameters, Mapping):  # Groups, or pairs of a name and an array.
+            parameters = as_groups(parameters)
+            model = {name: array for group in parameters for name, array in group["params"].items()}
+        self.model, self.loss_fn = model, loss_fn
+        self.optimizer = AdamW(parameters, lr, weight_decay=weight_decay) if optimizer is None else optimizer
         self.max_grad_norm, self.grad_accum_steps = max_grad_norm, grad_accum_steps
         self._sums: Sums = {}
         self._micro_batches = 0
         self._compiled: dict[tuple[bool, bool], Callable[..., Any]] = {}
         self._captures: dict[str, Capture] = {}
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """It may hold only some of the model's parameters, each under its name in the model."""
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise DTypeError(f"optimizer is {optimizer!r}. Pass one such as optim.SGD(model.parameters(), lr=0.1).")
+        own = dict(self._parameters().items())
+        held = {name: array for name, (_, array) in optimizer._members().items()}
+        identities = set(map(id, own.values()))
+        odd = [name for name, x in held.items() if own.get(name) is not x and (name in own or id(x) in identities)]
+        if odd or not own.keys() & held.keys():
+            raise ArgumentError(
+                f"the optimizer's parameters {(odd or list(held))[:3]} are not the model's arrays of those names, so "
+                "the model would not be trained. Make the optimizer from this model's parameters()."
+            )
+        self._optimizer = optimizer
 
     @property
     def global_step(self) -> int:
@@ -72,13 +96,26 @@ class Trainer:
 
     @property
     def lr(self) -> float | Schedule:
-        """A number, or a function of the number of updates so far. Setting it compiles nothing."""
-        return self.optimizer.lr
+        """The first group's rate, as in the metrics: a number, or a function of the number of updates so far.
+
+        Setting it sets every group's, and compiles nothing.
+        """
+        return self.optimizer.param_groups[0]["lr"]
 
     @lr.setter
     def lr(self, value: float | Schedule) -> None:
-        self.optimizer._check_settings({"lr": value})
-        self.optimizer.lr = value
+        optimizer = self.optimizer
+        groups = optimizer._groups()
+        first, *others = (optimizer._setting(group, "lr") for group in groups)
+        if any(rate != first for rate in others):
+            raise StateError(
+                "the optimizer's groups have different rates, which one trainer.lr would erase. Set "
+                "trainer.optimizer.param_groups[i]['lr'], or trainer.optimizer.lr for those with no rate of their own."
+            )
+        optimizer.lr = value
+        for number, group in enumerate(groups):
+            if "lr" in group:
+                optimizer.param_groups[number]["lr"] = value
 
     def step(self, *batch: Any, weight: float | Array = 1) -> Metrics | None:
         """Takes one micro-batch, whose loss is `loss_fn(model, *batch)`. Gives `None` while accumulating."""
@@ -91,8 +128,17 @@ class Trainer:
         if not isinstance(grads, Mapping):
             raise DTypeError(f"apply needs a dict of gradients, not a {type(grads).__name__}. Pass what pg.grad gave.")
         grads = {name: self._placed(grad) for name, grad in grads.items() if grad is not None}
+        parameters = dict(self._parameters().items())
+        if others := grads.keys() - parameters.keys():
+            others -= self.optimizer._members().keys()
+            if unknown := others - (self.model._state().keys() if isinstance(self.model, Module) else set()):
+                raise ArgumentError(
+                    f"apply: no parameter is named {sorted(unknown, key=str)[:3]}. Use the model's names, such as "
+                    f"{list(parameters)[:3]}."
+                )
+            grads = {name: grad for name, grad in grads.items() if name not in others}  # Frozen: not in the norm.
         if self.grad_accum_steps > 1:  # The sums would broadcast it before the optimizer could refuse it.
-            for name, parameter in self._parameters().items():
+            for name, parameter in parameters.items():
                 if isinstance(grad := grads.get(name), Array) and grad.shape != parameter.shape:
                     raise ShapeError(f"the gradient of {name!r} has shape {grad.shape}, not {parameter.shape}.")
         return self._take(None, (self._scalar("loss", loss), grads), weight)
@@ -114,8 +160,8 @@ class Trainer:
         return array
 
     def _take(self, loss_fn: Callable[..., Array] | None, given: tuple[Any, ...], weight: Any) -> Metrics | None:
-        if not isinstance(weight, Array) and not 0 <= weight < math.inf:
-            raise ArgumentError(f"a micro-batch's weight must be a finite number of 0 or more, not {weight}.")
+        if not isinstance(weight, Array) and not is_below(weight, math.inf):
+            raise ArgumentError(f"a micro-batch's weight must be a finite number of 0 or more, not {weight!r}.")
         first, last = self._micro_batches == 0, self._micro_batches + 1 >= self.grad_accum_steps
         alone = first and last
         if active.tracer is not None and not alone:
@@ -217,6 +263,20 @@ class Trainer:
         self._captures.clear()
 
 
+class _Watched(Stateful):
+    """A dict's arrays, which `grad` then knows by identity, however the loss function reaches them."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self._arrays = arrays
+
+    def _trainable(self) -> dict[str, Array]:
+        return dict(self._arrays)
+
+
+def _loss_and_grads(loss_fn: Callable[..., Array], model: Any, *batch: Any) -> tuple[Array, dict[str, Array]]:
+    return value_and_grad(lambda _: loss_fn(model, *batch))(model if isinstance(model, Stateful) else _Watched(model))
+
+
 def _micro_step(
     loss_fn: Callable[..., Array] | None,
     batch: tuple[Any, ...],
@@ -229,7 +289,7 @@ def _micro_step(
 
     Without `loss_fn`, the batch is the loss and gradients themselves. Without `weight`, it is the update's only one.
     """
-    loss, grads = batch if loss_fn is None else value_and_grad(loss_fn)(*batch)
+    loss, grads = batch if loss_fn is None else _loss_and_grads(loss_fn, *batch)
     if weight is not None:
         terms = _weighted(loss, grads, weight.astype(float32))
         if optimizer is None:
