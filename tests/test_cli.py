@@ -188,3 +188,10 @@ def test_the_default_run_beats_the_bigram_model(capsys, device):
     assert main(["train", "--json", "--device", device]) == 0
     last = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert last["val_loss"] < last["bigram_loss"] - 0.2
+
+
+@pytest.mark.parametrize("arguments", [[""], ["text.txt", ""], ["text.txt", "--out", ""]], ids=str)
+def test_an_empty_path_is_not_taken_for_the_current_folder(train, arguments):
+    status, _, errors = train(*arguments)
+    assert (status, os.listdir()) == (2, ["text.txt"])
+    assert "empty path" in errors

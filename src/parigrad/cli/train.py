@@ -52,9 +52,20 @@ def _rate(value: float | None) -> float | None:
     return value
 
 
+def _path(value: str) -> Path:
+    if not value:  # As from an unset shell variable. Path would make it the current folder.
+        raise typer.BadParameter("an empty path. Name a file or folder, or use . for the current folder.")
+    return Path(value)
+
+
 def train(
     text: Annotated[
-        list[Path] | None, Argument(help="Files or folders. With none, the source of Python's standard library.")
+        list[Path] | None,
+        Argument(
+            help="Files or folders. With none, the source of Python's standard library.",
+            parser=_path,
+            metavar="TEXT...",
+        ),
     ] = None,
     model: Annotated[Architecture, Option(help="The architecture.")] = Architecture.gpt,
     steps: Annotated[int, Option(help="Updates in all.", callback=_count)] = 400,
@@ -65,7 +76,10 @@ def train(
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="the best")] = None,
     dtype: Annotated[Precision, Option(help="Of matmul and attention. Weights stay float32.")] = Precision.float32,
     seed: Annotated[int, Option(help="Decides the first weights, the batches and the sample.", callback=_seed)] = 0,
-    out: Annotated[Path | None, Option(help="The folder to save to.", show_default="a new runs/gpt-N")] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="The folder to save to.", parser=_path, metavar="<path>", show_default="a new runs/gpt-N"),
+    ] = None,
     save_every: Annotated[int | None, Option(help="Also save after every so many steps.", callback=_count)] = None,
     as_json: Annotated[bool, Option("--json", help="Write JSON lines: one a step, then the result.")] = False,
     layers: Annotated[int, Option(help="Blocks.", callback=_count, rich_help_panel=_SIZE)] = GPTConfig.layers,
