@@ -12,7 +12,7 @@ from parigrad.backends.base import Buffer
 from parigrad.compiler.plan import make_plan
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import as_dtype
-from parigrad.core.errors import TraceError
+from parigrad.core.errors import LEFT_BEHIND, TraceError
 from parigrad.core.modes import user_source
 from parigrad.core.node import ArrayType, ancestors
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
@@ -95,9 +95,9 @@ def _transfer(node: Node) -> None:
 def _unreadable(node: Node) -> TraceError:
     (file, line), (made_file, made_line) = user_source(), node.source
     return TraceError(
-        f"{file}:{line} reads a value that exists only while a compiled function is traced "
+        f"{file}:{line} reads a value that exists only while a compiled function is traced or a Graph is built "
         f"(it depends on an array used at {made_file}:{made_line}). Return the array from the function and read the "
-        "result, branch with pg.where, or print it at each call with pg.debug_print."
+        f"result, branch with pg.where, or print it at each call with pg.debug_print. {LEFT_BEHIND}"
     )
 
 

@@ -17,7 +17,7 @@ from parigrad.compiler.graph import copy_node
 from parigrad.compiler.plan import Plan, make_plan
 from parigrad.core.devices import CPU
 from parigrad.core.dtypes import bool_
-from parigrad.core.errors import TraceError
+from parigrad.core.errors import LEFT_BEHIND, TraceError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType, ancestors
@@ -127,7 +127,7 @@ class Replay:
         for node in pending:
             if node.op is PLACEHOLDER:
                 file, line = node.source
-                raise TraceError(f"an array from another trace was used (see {file}:{line}). Pass it as an argument.")
+                raise TraceError(f"an array from another trace was used (see {file}:{line}). {LEFT_BEHIND}")
 
     def run(self, arrays: list[Array]) -> Any:
         """Runs on the arrays that `bindings` resolved. The caller holds the lock."""
