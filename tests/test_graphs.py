@@ -1,5 +1,8 @@
 """`Graph` and `Session`, as their users meet them."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from op_table import assert_matches, cases
@@ -182,6 +185,31 @@ def test_draws_that_are_earlier_evaluated_or_keyed_are_stored(deploy):
     pg.eval(evaluated)
     draws = [earlier, keyed, evaluated]
     assert [x.tolist() for x in deploy(g, *draws).run()] == [x.tolist() for x in draws]
+
+
+def test_a_new_key_is_not_taken_for_the_global_stream(deploy):
+    g = pg.Graph()
+    _, keyed = pg.random.normal(4), pg.random.normal(4, key=pg.random.key(0))
+    assert deploy(g, keyed).run()[0].tolist() == keyed.tolist()
+
+
+def test_a_layer_that_nothing_holds_is_stored(deploy):
+    pg.random.seed(0)
+    expected = nn.Linear(4, 2)(pg.asarray(X)).numpy()
+    pg.random.seed(0)
+    g = pg.Graph()
+    exe = deploy(g, nn.Linear(4, 2)(g.input("x", (2, 4))))
+    assert_matches(exe.run(x=X)[0], expected.astype(np.float64), "accumulated")
+
+
+def test_a_finished_graph_keeps_no_module_alive():
+    g = pg.Graph()
+    layer = nn.Linear(4, 2)
+    g.set_outputs(layer(g.input("x", (2, 4))))
+    references = weakref.ref(layer), weakref.ref(nn.Linear(4, 2))
+    del layer
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_misuse_of_a_graph_names_the_cure():

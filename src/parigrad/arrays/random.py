@@ -77,9 +77,16 @@ def key(n: int, *, device: str | None = None) -> Array:
     return Array(upload(np.array(_key_words(n), uint32), chosen_device(device)))
 
 
+def is_stream_key(node: Node) -> bool:
+    """Whether the global stream gave out this key, outside any compiled function."""
+    return "from_stream" in node.attrs
+
+
 def _words(shape: Shape, key: Array | None, device: str | None) -> Node:
     if key is None:
         node = host_input(_stream.next_key, ArrayType((2,), uint32), chosen_device(device))
+        if node.buffer is not None:
+            node.attrs["from_stream"] = True
     else:
         node = as_node(key) if device is None else transfer(as_node(key), chosen_device(device))
         if node.type != ((2,), uint32):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -134,6 +135,17 @@ def version_of(owner: Tracked) -> int:
     return object.__getattribute__(owner, "_version")
 
 
+class AssignmentLog:
+    """While it lives, it keeps every tracked object that has an attribute set."""
+
+    def __init__(self) -> None:
+        self.owners: dict[int, Tracked] = {}
+        _logs.append(weakref.ref(self, _logs.remove))
+
+
+_logs: list[weakref.ref[AssignmentLog]] = []
+
+
 def assign(owner: Tracked, name: str, value: Any) -> None:
     """Sets the attribute itself, or deletes it if the value is `MISSING`."""
     if value is MISSING:
@@ -142,3 +154,6 @@ def assign(owner: Tracked, name: str, value: Any) -> None:
         object.__setattr__(owner, name, value)
     object.__setattr__(owner, "_version", version_of(owner) + 1)
     _changes[0] += 1
+    for reference in _logs.copy():
+        if (log := reference()) is not None:
+            log.owners[id(owner)] = owner

@@ -61,7 +61,11 @@ class Graph:
                 )
         description, sources = record(self.name, self._placeholders, [x._value for x in arrays], self._draws)
         verify(description, sources)
+        self._finish(description)
+
+    def _finish(self, description: Description) -> None:
         self._description = description
+        self._draws.release_modules()
 
     def _finished(self) -> Description:
         if self._description is None:
@@ -90,7 +94,7 @@ class Graph:
         """Reads what `save` wrote. A file that is damaged, or unsafe to run, raises `FileError`."""
         description = read_graph(Path(path))
         graph = cls(description.name)
-        graph._description = description
+        graph._finish(description)
         return graph
 
     def __repr__(self) -> str:
