@@ -101,6 +101,22 @@ def test_long_loops_are_not_cut_short():
     assert pg.scatter_add(pg.zeros(3), pg.zeros(count, pg.int64), ones[0]).tolist() == [count, 0, 0]
 
 
+def test_division_in_pairs_of_words_is_exact_even_in_a_long_reduction():
+    script = """
+import numpy as np, parigrad as pg
+rng = np.random.default_rng(0)
+digits = np.array([0, 1, 0x7FFF, 0x8000, 0xFFFE, 0xFFFF], np.uint16)
+edges = rng.choice(digits, (2, 1 << 20)).view(np.uint64)
+spread = rng.integers(0, 2**64, edges.shape, np.uint64) >> rng.integers(0, 64, edges.shape, np.uint64)
+a, b = np.hstack([edges, spread])
+b = np.maximum(b, 1)
+assert np.array_equal(pg.asarray(a) // pg.asarray(b), a // b)
+x, kept = rng.integers(2**40, 2**62, (4096, 1)) + np.arange(4096), rng.random((4096, 4096), np.float32) < 0.5
+assert np.array_equal(pg.where(pg.asarray(kept), pg.asarray(x) % 7, 0).sum(0), (x % 7 * kept).sum(0))
+"""
+    python("-c", script, PARIGRAD_DEVICE="webgpu", PARIGRAD_WEBGPU_WITHOUT="int64")
+
+
 def test_an_array_may_be_larger_than_one_binding():
     count = min(backends.backend_for(pg.ones(1).device).abilities.binding_bytes, 1 << 27) // 4 + 1001
     x = pg.arange(count, dtype=pg.int32)

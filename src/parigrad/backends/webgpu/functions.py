@@ -43,17 +43,27 @@ fn wide_shr(a: wide, n: u32) -> wide {
 }
 fn wide_lt(a: wide, b: wide) -> bool { return (a.y < b.y) | ((a.y == b.y) & (a.x < b.x)); }
 fn wide_eq(a: wide, b: wide) -> bool { return all(a == b); }
+fn long_digit(top: u32, next: u32, b: u32) -> vec2<u32> {
+  // One step of long division in base 65536, for top < b and b >= 2**31. Gives the digit and the remainder.
+  let guess = top / (b >> 16u);
+  let owed = guess * (b & 0xffffu);
+  let rest = ((top - guess * (b >> 16u)) << 16u) | next;
+  let excess = u32(rest < owed) + u32((rest < owed) & (owed - rest > b));
+  return vec2<u32>(guess - excess, rest - owed + excess * b);
+}
+fn long_quotient(a: wide, b: u32) -> u32 {
+  let first = long_digit(a.y, a.x >> 16u, b);
+  return (first.x << 16u) | long_digit(first.y, a.x & 0xffffu, b).x;
+}
 fn wide_div(a: wide, b: wide) -> wide {
-  if ((a.y | b.y) == 0u) { return wide(a.x / b.x, 0u); }
-  var quotient = wide(0u, 0u);
-  var rest = a;
-  for (var bit = 64u; bit > 0u; bit--) {
-    if (!wide_lt(wide_shr(rest, bit - 1u), b)) {
-      rest = wide_sub(rest, wide_shl(b, bit - 1u));
-      quotient |= wide_shl(wide(1u, 0u), bit - 1u);
-    }
+  // Hacker's Delight, 9-5. A loop here would use up the trips that a software driver allows a thread.
+  if (b.y == 0u) {
+    let n = countLeadingZeros(b.x);
+    return wide(long_quotient(wide_shl(wide(a.x, a.y % b.x), n), b.x << n), a.y / b.x);
   }
-  return quotient;
+  let n = countLeadingZeros(b.y);
+  let under = max(long_quotient(wide_shr(a, 1u), wide_shl(b, n).y) >> (31u - n), 1u) - 1u;
+  return wide(under + u32(!wide_lt(wide_sub(a, wide_mul(wide(under, 0u), b)), b)), 0u);
 }
 """
 
