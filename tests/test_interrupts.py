@@ -8,6 +8,10 @@ import threading
 import time
 
 import pytest
+from devices import require
+
+import parigrad as pg
+from parigrad.backends import webgpu
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="this system cannot send SIGINT to one process")
 
@@ -66,6 +70,21 @@ assert pg.stats().in_flight == 0
 assert (x + shift).sum().item() == 8192
 """
     interrupt(script, "cpu", 2)
+
+
+def test_a_wait_for_long_work_on_a_software_adapter_is_ended():
+    with require("webgpu"):
+        if not webgpu.is_software(pg.zeros(()).device):
+            pytest.skip("this is about software drivers, and a GPU would finish the work first")
+    script = """
+import os
+x, shift = identity_and_shift(1024)
+shifted(x, shift, 3).numpy()
+with until_interrupted():
+    pg.eval(shifted(x, shift, 1000))
+os._exit(pg.stats().in_flight != 1)
+"""
+    interrupt(script, "webgpu", 2)
 
 
 def test_interrupted_result_is_whole_when_it_is_read_or_used(device):

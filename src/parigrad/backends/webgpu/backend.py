@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import wgpu
 
-from parigrad.backends.base import Backend, Buffer, Fence, Segment
+from parigrad.backends.base import Backend, Buffer, Fence, Segment, Work
 from parigrad.backends.cpu.host import memory_bytes
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, abilities
 from parigrad.backends.webgpu.passes import Dispatch, Pass, Pipeline
@@ -107,6 +107,20 @@ class WebGpuBackend(Backend):
         self._device()
         self._staged = 0
         return self._readbacks.start(report and report.handle, 0, 8 * count)
+
+    def launch(self, work: Work, buffers: Sequence[Buffer], is_urgent: bool) -> Fence | None:
+        if not work.segments or not isinstance(last := work.segments[-1], Pass):
+            return super().launch(work, buffers, is_urgent)
+        for segment in work.segments[:-1]:
+            segment(buffers)
+        return self._run_and_fence(last, buffers, work.guards)
+
+    @uninterrupted
+    def _run_and_fence(self, last: Pass, buffers: Sequence[Buffer], guards: int) -> Fence:
+        """In one submit, since Mesa's software driver makes each wait for the one before, deaf to Ctrl-C."""
+        self._device()
+        self._staged = 0
+        return self._readbacks.start(buffers[-2].handle if guards else None, 0, 8 * guards, last.encoded(buffers))
 
     def source(self, step: Step) -> str:
         kernel = build_kernel(step.spec, as_gpu(self.abilities))

@@ -37,6 +37,10 @@ class Pass:
 
     @uninterrupted
     def __call__(self, buffers: Sequence[Buffer]) -> None:
+        self._device.queue.submit([self.encoded(buffers).finish()])
+
+    def encoded(self, buffers: Sequence[Buffer]) -> Any:
+        """An encoder that holds the pass, and can take more commands."""
         for slot, users in self._users.items():
             if self._bound.get(slot) != buffers[slot].address:
                 for dispatch in users:
@@ -50,7 +54,7 @@ class Pass:
             compute.set_bind_group(0, dispatch.group)
             compute.dispatch_workgroups(*dispatch.pipeline.grid)
         compute.end()
-        self._device.queue.submit([encoder.finish()])
+        return encoder
 
     def _bind_group(self, dispatch: Dispatch, buffers: Sequence[Buffer]) -> Any:
         resources = [(self._tables, dispatch.table_offset, TABLE_BYTES)]

@@ -22,7 +22,7 @@ class Readbacks:
         self._nothing = device.create_buffer(size=4, usage=wgpu.BufferUsage.COPY_SRC)
 
     @uninterrupted
-    def start(self, source: Any | None, offset: int, nbytes: int) -> "Readback":
+    def start(self, source: Any | None, offset: int, nbytes: int, encoder: Any = None) -> "Readback":
         """Queues a copy of these bytes for the host. Without a source it only marks the end of the queue."""
         size = max(4, round_up(nbytes, 4))
         if size <= _KEPT_BYTES and self.spare:
@@ -30,7 +30,7 @@ class Readbacks:
         else:
             usage = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
             staging = self.device.create_buffer(size=max(size, _KEPT_BYTES), usage=usage)
-        encoder = self.device.create_command_encoder()
+        encoder = encoder or self.device.create_command_encoder()
         encoder.copy_buffer_to_buffer(source or self._nothing, offset, staging, 0, size)
         self.device.queue.submit([encoder.finish()])
         return Readback(self, staging, nbytes)
