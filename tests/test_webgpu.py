@@ -126,6 +126,12 @@ def test_an_array_may_be_larger_than_one_binding():
     assert y[pg.asarray([0, count - 1])].tolist() == [count - 1, 2 * count - 2]
 
 
+def test_an_array_beyond_one_buffer_names_that_limit(monkeypatch):
+    monkeypatch.setattr(backends.backend_for(pg.ones(1).device), "_largest_buffer", 1 << 20)
+    with pytest.raises(MemoryError, match="in one buffer, and this adapter allows 1,048,576 bytes"):
+        pg.eval(pg.ones(7_654_321))
+
+
 @pytest.fixture
 def small_adapter(monkeypatch):
     """The same adapter under another name, with the least limits that WebGPU allows, and tiny bindings and grids."""

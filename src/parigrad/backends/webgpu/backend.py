@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import wgpu
 
-from parigrad.backends.base import Backend, Buffer, Fence, Segment, Work
+from parigrad.backends.base import Backend, Buffer, Fence, Segment, Work, format_bytes
 from parigrad.backends.cpu.host import memory_bytes
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, abilities
 from parigrad.backends.webgpu.passes import Dispatch, Pass, Pipeline
@@ -17,7 +17,7 @@ from parigrad.backends.webgpu.target import as_gpu, bind, make_target
 from parigrad.backends.webgpu.transfers import Readbacks
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.devices import Device
-from parigrad.core.errors import DeviceError
+from parigrad.core.errors import DeviceError, OutOfMemoryError
 from parigrad.core.interrupts import uninterrupted
 from parigrad.core.node import ArrayType
 from parigrad.kernels.gpu import build_kernel
@@ -59,7 +59,12 @@ class WebGpuBackend(Backend):
 
     def reserve(self, nbytes: int) -> tuple[int, Any] | None:
         """A buffer has no address, so it gets a number that no other will have."""
-        if nbytes > self._largest_buffer or (self._total is not None and self._reserved + nbytes > 0.9 * self._total):
+        if nbytes > self._largest_buffer:
+            raise OutOfMemoryError(
+                f"out of memory on {self.device}: {format_bytes(nbytes)} is needed in one buffer, and this adapter "
+                f"allows {self._largest_buffer:,} bytes in each. Use a smaller batch or model."
+            )
+        if self._total is not None and self._reserved + nbytes > 0.9 * self._total:
             return None
         usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
         try:
