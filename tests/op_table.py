@@ -1,5 +1,6 @@
 """The cases that the op registry yields, and the one table of tolerances."""
 
+import functools
 import os
 import random
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import parigrad as pg
+from parigrad.backends import current_device
 from parigrad.core.dtypes import is_float
 from parigrad.ops.registry import OPS, Op
 from parigrad.ops.samples import Sample
@@ -25,6 +27,27 @@ NARROW_ACCUMULATED = (
 )
 
 
+def flushes_subnormals():
+    """WebGPU lets a driver treat float32 subnormals as zero, and NVIDIA's does."""
+    return _flushes(current_device())
+
+
+@functools.cache
+def _flushes(device):
+    return device.kind == "webgpu" and (pg.asarray([1e-40], device=device) * 2).item() == 0
+
+
+def is_subnormal(values):
+    return (np.abs(values) < 2.0**-126) & (values != 0)
+
+
+def forgive_flushing(actual, expected):
+    """`expected`, with a zero where such a driver gave one for a subnormal."""
+    if actual.dtype in (pg.float32, pg.bfloat16) and flushes_subnormals():
+        return np.where(is_subnormal(expected) & (actual == 0), 0, expected)
+    return expected
+
+
 class Case(NamedTuple):
     op: Op
     number: int
@@ -38,7 +61,10 @@ class Case(NamedTuple):
         return f"{self.op.name}-{self.number}-{self.dtype}"
 
     def inputs(self):
-        return self.sample.inputs(self.dtype)
+        inputs = self.sample.inputs(self.dtype)
+        if self.dtype in (pg.float32, pg.bfloat16) and flushes_subnormals():
+            return [np.where(is_subnormal(x), np.zeros_like(x), x) if is_float(x.dtype) else x for x in inputs]
+        return inputs
 
     def apply(self, *arrays, twin=False):
         """The results that the reference also gives."""
@@ -69,6 +95,7 @@ def assert_matches(actual, expected, accuracy, precision=None):
     """`precision` is the narrowest dtype on the way, if that is not the result's."""
     actual = np.asarray(actual)
     assert actual.shape == expected.shape
+    expected = forgive_flushing(actual, expected)
     with np.errstate(all="ignore"):
         rounded = expected.astype(actual.dtype)
     if accuracy == "exact" or not is_float(actual.dtype):

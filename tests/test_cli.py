@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from devices import require
 
 import parigrad as pg
 import parigrad.nn.functional as F
@@ -184,8 +185,10 @@ def test_ctrl_c_says_which_step_is_saved():
 
 
 @pytest.mark.skipif(not os.environ.get("PARIGRAD_TEST_FULL"), reason="takes most of a minute: make test-full")
-def test_the_default_run_beats_the_bigram_model(capsys, device):
-    assert main(["train", "--json", "--device", device]) == 0
+@pytest.mark.parametrize("name", ["cpu", "cuda"])  # test_webgpu holds that device's losses to the cpu's.
+def test_the_default_run_beats_the_bigram_model(capsys, name):
+    with require(name):
+        assert main(["train", "--json", "--device", name]) == 0
     last = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert last["val_loss"] < last["bigram_loss"] - 0.2
 

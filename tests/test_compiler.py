@@ -150,7 +150,8 @@ def test_exact_rewrite_keeps_the_bits(op, device, monkeypatch):
 
     def bits_of_result():
         monkeypatch.setattr("parigrad.transforms.replay._plans", OrderedDict())
-        return np.asarray(pg.compile(lambda x: pg.Array(second(first(x._value))))(x)).view(np.uint16)
+        values = np.asarray(pg.compile(lambda x: pg.Array(second(first(x._value))))(x))
+        return np.where(np.isnan(values), 0xFFFF, values.view(np.uint16))  # Any NaN matches any NaN.
 
     def watched(*nodes):
         replacements.append(rewrite.apply(*nodes))

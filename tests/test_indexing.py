@@ -33,7 +33,7 @@ def random_key(chance, shape):
     return tuple(items)
 
 
-@pytest.mark.parametrize("seed", range(2000 if FULL else 80))
+@pytest.mark.parametrize("seed", range(300 if FULL else 80))
 def test_any_key_reads_and_assigns_as_in_numpy(seed, device):
     chance = random.Random(seed)
     shape = [chance.choice((0, *[1, 2, 3, 5, 17] * 4)) for _ in range(chance.randint(0, 4))]

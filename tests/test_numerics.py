@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from op_table import FULL
+from op_table import FULL, flushes_subnormals, forgive_flushing, is_subnormal
 
 import parigrad as pg
 import parigrad.nn.functional as F
@@ -17,9 +17,10 @@ TRUE_VALUES["rsqrt"] = lambda x: 1 / np.sqrt(x)
 
 
 def ulp_errors(name, values):
+    values = values[~is_subnormal(values)] if flushes_subnormals() else values
     actual = np.asarray(getattr(pg, name)(pg.asarray(values)))
     with np.errstate(all="ignore"):
-        true = TRUE_VALUES[name](values.astype(np.float64))
+        true = forgive_flushing(actual, TRUE_VALUES[name](values.astype(np.float64)))
         rounded = true.astype(np.float32)
         finite = np.isfinite(rounded)
         assert_array_equal(actual[~finite], rounded[~finite])
@@ -63,7 +64,11 @@ def test_narrowing_rounds_to_nearest_and_ties_to_even(dtype, source, device):
         beyond = 2 * finite[-1] - finite[-2]
         ties = ((np.append(finite, beyond) + np.append(-beyond, finite)) / 2).astype(source)
         values = np.concatenate([exact.astype(source), ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
-        assert_same_bits(pg.asarray(values).astype(dtype), values.astype(dtype))
+        # Beside a tie the answer is that neighbour. Some releases of ml_dtypes round float64 twice there.
+        above, below = (np.copysign(x, ties) for x in (np.append(finite, np.inf), np.append(-np.inf, finite)))
+        expected = np.concatenate([exact, ties, above, below]).astype(dtype)
+        assert_same_bits(pg.asarray(values).astype(dtype), expected)
+        assert_same_bits(pg.asarray(values, dtype), expected)
 
 
 @pytest.mark.parametrize("source", [pg.int32, pg.uint32, pg.int64, pg.uint64], ids=str)

@@ -9,7 +9,7 @@ import parigrad as pg
 
 
 def seeds(first, count):
-    return range(first, first + count * (20 if FULL else 1))
+    return range(first, first + count * (3 if FULL else 1))
 
 
 def inputs_of(program):

@@ -341,3 +341,20 @@ WRONG_KINDS = {
 def test_an_argument_of_the_wrong_kind_is_refused_with_its_cure(cure):
     with pytest.raises(pg.Error, match=cure):
         WRONG_KINDS[cure]({"w": pg.ones(2)})
+
+
+def test_a_loss_that_is_a_method_is_traced_once_whatever_its_object_holds():
+    class Experiment:
+        def __init__(self):
+            self.trainer, self.history = pg.Trainer(nn.Linear(3, 2), self.loss), []
+
+        def loss(self, model, x, y):
+            traces.append(1)
+            return F.mse_loss(model(x), y)
+
+    experiment, traces = Experiment(), []
+    for _ in range(3):
+        experiment.history.append(experiment.trainer.step(X, Y).loss)
+    assert len(traces) == 1
+    experiment.trainer.loss_fn = lambda model, x, y: model(x).sum() * 0
+    assert experiment.trainer.step(X, Y).loss == 0

@@ -12,6 +12,7 @@ from parigrad.core.dtypes import (
     INTEGERS,
     NUMBERS,
     DType,
+    bfloat16,
     bool_,
     float32,
     float64,
@@ -53,6 +54,12 @@ def _no_gradient(grad: Node, out: Node, *inputs: Node) -> tuple[None, ...]:
 
 
 def _cast_reference(x: np.ndarray, dtype: DType) -> np.ndarray:
+    if dtype is bfloat16 and x.dtype.itemsize >= 4 and x.dtype != float32:
+        # Some releases of ml_dtypes round twice, through float32. A sticky last bit there makes that harmless.
+        exact = x.astype(np.longdouble if is_integer(x.dtype) else float64)
+        nearest = exact.astype(float32)
+        toward_zero = nearest.view(uint32) - (np.abs(nearest) > np.abs(exact))
+        x = np.asarray(toward_zero | (nearest != exact), uint32).view(float32)
     if not (is_float(x.dtype) and is_integer(dtype)):
         return x.astype(dtype)
     least, most = limits(dtype)

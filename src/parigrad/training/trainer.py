@@ -72,6 +72,15 @@ class Trainer:
         self._captures: dict[str, Capture] = {}
 
     @property
+    def loss_fn(self) -> Callable[..., Array] | None:
+        return self._loss_fn
+
+    @loss_fn.setter
+    def loss_fn(self, loss_fn: Callable[..., Array] | None) -> None:
+        # `compile` knows a plain function by identity. A method or an object would count by all that it holds.
+        self._loss_fn, self._plain_loss = loss_fn, None if loss_fn is None else lambda *args: loss_fn(*args)
+
+    @property
     def optimizer(self) -> Optimizer:
         """It may hold only some of the model's parameters, each under its name in the model."""
         return self._optimizer
@@ -123,7 +132,7 @@ class Trainer:
         """Takes one micro-batch, whose loss is `loss_fn(model, *batch)`. Gives `None` while accumulating."""
         if self.loss_fn is None:
             raise StateError("step needs a loss function. Pass loss_fn to Trainer, or give your gradients to apply.")
-        return self._take(self.loss_fn, (self.model, *map_leaves(self._placed, batch)), weight)
+        return self._take(self._plain_loss, (self.model, *map_leaves(self._placed, batch)), weight)
 
     def apply(self, grads: Mapping[str, Any], loss: float | Array, weight: float | Array = 1) -> Metrics | None:
         """Takes one micro-batch's gradients, by parameter name, and its loss. Gives `None` while accumulating."""

@@ -1,5 +1,6 @@
 """What the webgpu back end takes from the compiler, and how a step's arguments are bound."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ from parigrad.ops.matmul import MATMUL
 from parigrad.ops.registry import Node
 
 _MAILBOX_BYTES = 1024
+# Without tensor cores, and with little shared memory, attention's kernel is several times slower than its matmuls.
+# So much work on few keys stores its scores, whose memory is then still a bounded multiple of the length.
+_SHORT_KEYS, _MANY_SCORES = 512, 1 << 22
 
 
 def as_gpu(abilities: Abilities) -> Gpu:
@@ -43,6 +47,8 @@ def make_target(abilities: Abilities) -> Target:
         if node.op is MATMUL:
             return True
         q, _, v = node.inputs[:3]
+        if v.shape[1] <= _SHORT_KEYS and math.prod(q.shape[:3]) * v.shape[1] >= _MANY_SCORES:
+            return False
         tiles = ceil_div(max(q.shape[1] * (q.shape[2] // v.shape[2]), v.shape[1]), 16)
         trips = tiles * ((q.shape[3] + v.shape[3]) // 2 + 12)
         has_bindings = len(node.inputs) + len(node.results) <= abilities.bindings
