@@ -142,7 +142,7 @@ def test_arrays_convert_to_python_and_copy(device):
     x = pg.asarray([[1.5, 2], [3, 4]], pg.bfloat16)
     assert (float(x[0, 0]), int(x[1, 0]), bool(x[1, 1]), f"{x[0, 1]:.2f}", len(x)) == (1.5, 3, True, "2.00", 2)
     assert (3 in x, 5 in x, [row.tolist() for row in x]) == (True, False, [[1.5, 2], [3, 4]])
-    assert repr(x[0]) == f"Array([1.5, 2. ], dtype=bfloat16, device='{device}')"
+    assert repr(x[0]) == f"Array([1.5, 2. ], dtype=bfloat16, device='{x.device}')" and x.device == device
     for other in (pickle.loads(pickle.dumps(x)), copy.deepcopy(x)):
         other += 1
         assert (other.dtype, other.device, (other - x).tolist()) == (x.dtype, device, [[1, 1], [1, 1]])

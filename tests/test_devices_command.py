@@ -33,7 +33,9 @@ def fail(*arguments):
 
 def test_a_device_is_listed_with_its_memory_features_and_driver(device, listing):
     output = listing()
-    assert re.search(rf"^{device} .*\(default.*\n +memory +\S.*\n +features +\S.*\n +driver +\S", output, re.MULTILINE)
+    assert re.search(
+        rf"^{available(device)} .*\(default.*\n +memory +\S.*\n +features +\S.*\n +driver +\S", output, re.MULTILINE
+    )
     assert output.count("(default") == 1
 
 

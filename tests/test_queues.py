@@ -229,6 +229,8 @@ def test_full_device_gives_up_its_cache_and_then_leaves_the_step_undone(device, 
     optimizer = optim.AdamW(weights, lr=0.5, weight_decay=0)
     step = pg.compile(lambda: optimizer.step({"w": weights["w"] * 2}) or weights["w"] * 1)
     first = step()
+    backend.collect()
+    backend._empty_cache()  # Earlier tests may have left a buffer of the size that is asked for below.
     pg.eval(pg.ones(2**18) + 1)
     reserve, cached = backend.reserve, []
 

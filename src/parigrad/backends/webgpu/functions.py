@@ -115,7 +115,9 @@ fn exact_div(a: f32, b: f32) -> f32 {
   let digits = near + u32(twice > i32(bottom)) - u32(twice < -i32(bottom));
   let power = top_power - bottom_power + 126u - short;
   let exact = bitcast<f32>(((power << 23u) + digits) | ((x ^ y) & 0x80000000u));
-  return select(a / b, exact, (top_power - 1u < 254u) & (bottom_power - 1u < 254u) & (power < 254u));
+  // Drivers multiply by 1 / b, which they flush for a huge b, and infinity times that would be NaN.
+  let divisor = select(b, bitcast<f32>((y & 0x80000000u) | 0x3f800000u), (top_power == 255u) & (bottom_power < 255u));
+  return select(a / divisor, exact, (top_power - 1u < 254u) & (bottom_power - 1u < 254u) & (power < 254u));
 }
 fn exact_sqrt(a: f32) -> f32 {
   let x = bitcast<u32>(a);
