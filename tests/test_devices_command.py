@@ -5,7 +5,7 @@ import re
 import pytest
 
 from parigrad import backends
-from parigrad.backends import cuda, webgpu
+from parigrad.backends import available, cuda, webgpu
 from parigrad.cli.main import main
 from parigrad.core.devices import CPU
 
@@ -33,9 +33,8 @@ def fail(*arguments):
 
 def test_a_device_is_listed_with_its_memory_features_and_driver(device, listing):
     output = listing()
-    assert re.search(
-        rf"^{available(device)} .*\(default.*\n +memory +\S.*\n +features +\S.*\n +driver +\S", output, re.MULTILINE
-    )
+    entry = rf"^{available(device)} .*\(default.*\n +memory +\S.*\n +features +\S.*\n +driver +\S"
+    assert re.search(entry, output, re.MULTILINE)
     assert output.count("(default") == 1
 
 

@@ -69,7 +69,9 @@ class Run:
             {"params": {name: x for name, x in parameters.items() if x.ndim > 1}},
             {"params": {name: x for name, x in parameters.items() if x.ndim == 1}, "weight_decay": 0.0},
         ]
-        schedule = optim.cosine(recipe.lr, recipe.steps, min(recipe.steps // 10, 1000), recipe.lr / 10)
+        # A quicker warm-up makes the loss spike, and then runs that differ only in rounding drift apart.
+        warmup = min(max(recipe.steps // 10, 20), 1000)
+        schedule = optim.cosine(recipe.lr, max(recipe.steps, warmup), warmup, recipe.lr / 10)
         optimizer = optim.AdamW(groups, schedule, betas=(0.9, 0.95), weight_decay=0.1)
         self.trainer = Trainer(self.model, self._loss, optimizer=optimizer)
         self._measure = compile(self._window_losses)

@@ -18,7 +18,7 @@ from parigrad.backends.webgpu.transfers import Readbacks
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError, OutOfMemoryError
-from parigrad.core.interrupts import uninterrupted
+from parigrad.core.interrupts import Uninterrupted, uninterrupted
 from parigrad.core.node import ArrayType
 from parigrad.kernels.gpu import build_kernel
 from parigrad.kernels.specs import Spec
@@ -89,9 +89,9 @@ class WebGpuBackend(Backend):
             if (staged := self._staged + piece.size) > _PIECE_BYTES:
                 self.fence(None, 0).wait()
                 staged = piece.size
-            self._device().queue.write_buffer(
-                buffer.handle, offset + start, np.pad(piece, (0, -piece.size % 4)) if piece.size % 4 else piece
-            )
+            words = np.pad(piece, (0, -piece.size % 4)) if piece.size % 4 else piece
+            with Uninterrupted():  # A traceback would keep wgpu's exported view, which crashes CPython's collector.
+                self._device().queue.write_buffer(buffer.handle, offset + start, words)
             self._staged = staged
 
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
