@@ -161,7 +161,7 @@ def test_a_run_that_diverges_keeps_the_good_model(train, flags):
 
 def test_weights_that_are_not_finite_are_not_saved_whatever_the_loss(train, monkeypatch):
     monkeypatch.setattr(Run, "held_out_loss", lambda self: 1.0)
-    status, _, errors = train("text.txt", "--steps", "1", "--lr", "3e38", "--out", "out")
+    status, _, errors = train("text.txt", "--steps", "1", "--lr", "6e39", "--out", "out")
     assert (status, os.path.exists("out")) == (1, False)
     assert "largest value" in errors
 
