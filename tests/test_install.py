@@ -28,7 +28,11 @@ def test_importing_loads_no_heavy_dependency():
 
 def test_all_lists_the_public_names_and_no_internal_package():
     values = {name for name, value in vars(pg).items() if name[0] != "_" and not isinstance(value, type(pg))}
-    assert set(pg.__all__) == values | {"models", "nn", "optim", "random"} == set(dir(pg)) - {"__version__"}
+    assert (
+        set(pg.__all__)
+        == values | {"fft", "linalg", "models", "nn", "optim", "random"}
+        == set(dir(pg)) - {"__version__"}
+    )
     assert pg.array is pg.asarray
 
 

@@ -1,10 +1,22 @@
 """parigrad: write a model once, then train and run it on a CPU or a GPU.
 
-The public names are those in `__all__`, here and in `models`, `nn`, `nn.functional`, `optim` and `random`.
+The public names are those in `__all__`, here and in `fft`, `linalg`, `models`, `nn`, `nn.functional`,
+`optim` and `random`.
 """
 
 from parigrad import models, nn, optim
-from parigrad.arrays import Array, random
+from parigrad.arrays import Array, fft, linalg, random
+from parigrad.arrays import contraction as _contraction
+from parigrad.arrays import creation as _creation
+from parigrad.arrays import cumulative as _cumulative
+from parigrad.arrays import data_types as _data_types
+from parigrad.arrays import elementwise as _elementwise
+from parigrad.arrays import indexing as _indexing
+from parigrad.arrays import linear_algebra as _linear_algebra
+from parigrad.arrays import manipulation as _manipulation
+from parigrad.arrays import reductions as _reductions
+from parigrad.arrays import sorting as _sorting
+from parigrad.arrays.contraction import *
 from parigrad.arrays.control import (
     async_eval,
     autocast,
@@ -17,93 +29,15 @@ from parigrad.arrays.control import (
     stats,
     synchronize,
 )
-from parigrad.arrays.creation import (
-    arange,
-    asarray,
-    astype,
-    empty,
-    empty_like,
-    eye,
-    full,
-    full_like,
-    linspace,
-    ones,
-    ones_like,
-    tril,
-    triu,
-    zeros,
-    zeros_like,
-)
-from parigrad.arrays.elementwise import (
-    abs,
-    add,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    ceil,
-    clip,
-    cos,
-    divide,
-    equal,
-    erf,
-    exp,
-    floor,
-    floor_divide,
-    greater,
-    greater_equal,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    log,
-    log1p,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    pow,
-    reciprocal,
-    remainder,
-    round,
-    rsqrt,
-    sigmoid,
-    sign,
-    sin,
-    sqrt,
-    square,
-    stop_gradient,
-    subtract,
-    tanh,
-    where,
-)
-from parigrad.arrays.indexing import put_along_axis, scatter_add, scatter_add_along_axis, take, take_along_axis
-from parigrad.arrays.linear_algebra import matmul, matrix_transpose
-from parigrad.arrays.manipulation import (
-    broadcast_arrays,
-    broadcast_to,
-    concat,
-    expand_dims,
-    flip,
-    moveaxis,
-    permute_dims,
-    reshape,
-    split,
-    squeeze,
-    stack,
-    swapaxes,
-    transpose,
-    unstack,
-)
-from parigrad.arrays.reductions import all, any, argmax, argmin, logsumexp, max, mean, min, std, sum, var
+from parigrad.arrays.creation import *
+from parigrad.arrays.cumulative import *
+from parigrad.arrays.data_types import *
+from parigrad.arrays.elementwise import *
+from parigrad.arrays.indexing import *
+from parigrad.arrays.linear_algebra import *
+from parigrad.arrays.manipulation import *
+from parigrad.arrays.reductions import *
+from parigrad.arrays.sorting import *
 from parigrad.core.dtypes import (
     bfloat16,
     float16,
@@ -144,22 +78,22 @@ array = asarray
 
 __all__ = [
     "ArgumentError", "Array", "Capture", "DTypeError", "DeviceError", "Error", "Executable", "FileError", "Graph",
-    "IndexingError", "OutOfMemoryError", "Session", "ShapeError", "StateError", "TraceError", "Trainer", "abs", "add",
-    "all", "any", "arange", "argmax", "argmin", "array", "asarray", "astype", "async_eval", "autocast", "bfloat16",
-    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
-    "broadcast_arrays", "broadcast_to", "capture", "ceil", "clip", "compile", "concat", "cos", "debug_print",
-    "default_device", "devices", "divide", "e", "empty", "empty_like", "equal", "erf", "eval", "exp", "expand_dims",
-    "explain", "eye", "flip", "float16", "float32", "float64", "floor", "floor_divide", "full", "full_like", "grad",
-    "greater", "greater_equal", "inf", "int16", "int32", "int64", "int8", "is_available", "isfinite", "isinf", "isnan",
-    "less", "less_equal", "linspace", "load", "log", "log1p", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "logsumexp", "matmul", "matmul_precision", "matrix_transpose", "max", "maximum", "mean", "min", "minimum", "models",
-    "moveaxis", "multiply", "nan", "negative", "newaxis", "nn", "not_equal", "ones", "ones_like", "optim",
-    "permute_dims", "pi", "pow", "put_along_axis", "random", "reciprocal", "remainder", "reshape", "round", "rsqrt",
-    "save", "scatter_add", "scatter_add_along_axis", "sigmoid", "sign", "sin", "split", "sqrt", "square", "squeeze",
-    "stack", "stats", "std", "stop_gradient", "subtract", "sum", "swapaxes", "synchronize", "take", "take_along_axis",
-    "tanh", "transpose", "tril", "triu", "uint16", "uint32", "uint64", "uint8", "unstack", "value_and_grad", "var",
-    "vjp", "where", "zeros", "zeros_like",
+    "IndexingError", "OutOfMemoryError", "Session", "ShapeError", "StateError", "TraceError", "Trainer", "array",
+    "async_eval", "autocast", "bfloat16", "bool", "capture", "compile", "debug_print", "default_device", "devices", "e",
+    "eval", "explain", "fft", "float16", "float32", "float64", "grad", "inf", "int16", "int32", "int64", "int8",
+    "is_available", "linalg", "load", "matmul_precision", "models", "nan", "newaxis", "nn", "optim", "pi", "random",
+    "save", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
 ]  # fmt: skip
+__all__ += _contraction.__all__
+__all__ += _creation.__all__
+__all__ += _cumulative.__all__
+__all__ += _data_types.__all__
+__all__ += _elementwise.__all__
+__all__ += _indexing.__all__
+__all__ += _linear_algebra.__all__
+__all__ += _manipulation.__all__
+__all__ += _reductions.__all__
+__all__ += _sorting.__all__
 
 
 def __dir__() -> list[str]:

@@ -19,6 +19,11 @@ from parigrad.ops.registry import constant
 from parigrad.ops.sources import iota, positions, transfer
 from parigrad.runtime.evaluate import borrow, upload
 
+__all__ = [
+    "arange", "asarray", "astype", "empty", "empty_like", "eye", "full", "full_like", "linspace", "ones", "ones_like",
+    "tril", "triu", "zeros", "zeros_like",
+]  # fmt: skip
+
 
 def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Array:
     """An array with a snapshot of `obj`'s values. With `copy=False` it shares a NumPy array's memory on the cpu."""

@@ -14,6 +14,15 @@ from parigrad.core.errors import ArgumentError
 from parigrad.ops import elementwise as ops
 from parigrad.ops.registry import Node, Op, check_dtype
 
+__all__ = [
+    "abs", "add", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "ceil", "clip", "cos", "divide", "equal", "erf", "exp", "floor", "floor_divide", "greater",
+    "greater_equal", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "log1p", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "maximum", "minimum", "multiply", "negative", "not_equal", "pow", "reciprocal",
+    "remainder", "round", "rsqrt", "sigmoid", "sign", "sin", "sqrt", "square", "stop_gradient", "subtract", "tanh",
+    "where",
+]  # fmt: skip
+
 _SHORT_POWERS = (-1, -0.5, 0, 0.5, 1, 2, 3)
 _MOST_MULTIPLIED_POWER = 64
 

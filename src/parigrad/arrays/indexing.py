@@ -21,6 +21,8 @@ from parigrad.ops.sources import iota
 from parigrad.ops.views import unslice
 from parigrad.runtime.evaluate import read, upload
 
+__all__ = ["put_along_axis", "scatter_add", "scatter_add_along_axis", "take", "take_along_axis"]
+
 
 def _out_of_range(index: int, size: int) -> IndexingError:
     cure = f"Use indices from {-size} to {size - 1}." if size else "Give the array an element along it."

@@ -11,6 +11,8 @@ from parigrad.core.shapes import broadcast_shapes
 from parigrad.ops.matmul import MATMUL, check_inner_sizes
 from parigrad.ops.registry import Node
 
+__all__ = ["matmul", "matrix_transpose"]
+
 
 def product(a: Node, b: Node, *bias: Node) -> Node:
     """`a @ b + bias` by NumPy's rules for ranks, of operands that share a dtype."""

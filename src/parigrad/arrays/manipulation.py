@@ -11,6 +11,11 @@ from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_axis, as_integers, as_shape, broadcast_shapes
 from parigrad.ops import views
 
+__all__ = [
+    "broadcast_arrays", "broadcast_to", "concat", "expand_dims", "flip", "moveaxis", "permute_dims", "reshape", "split",
+    "squeeze", "stack", "swapaxes", "transpose", "unstack",
+]  # fmt: skip
+
 
 def reshape(x: Array, /, shape: Any, *, copy: bool | None = None) -> Array:
     node, extents = as_node(x), as_integers(shape, "a shape")

@@ -23,7 +23,7 @@ from parigrad.core.dtypes import (
 from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.modes import modes
 from parigrad.core.trees import flatten
-from parigrad.ops.elementwise import CAST
+from parigrad.ops.casts import CAST
 from parigrad.ops.registry import Node, constant
 from parigrad.runtime.evaluate import upload
 

@@ -31,9 +31,9 @@ from parigrad.core.errors import ArgumentError
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape, as_integer, as_shape
 from parigrad.ops.elementwise import ABS, LOG, WHERE
-from parigrad.ops.indexing import ARGSORT
 from parigrad.ops.random import ERFINV, RANDOM_WORDS, threefry
 from parigrad.ops.registry import Node, check_dtype
+from parigrad.ops.sorting import ARGSORT
 from parigrad.ops.sources import iota, transfer
 from parigrad.runtime.evaluate import upload
 

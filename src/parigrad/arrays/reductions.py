@@ -12,6 +12,8 @@ from parigrad.ops.elementwise import ABS, EXP, LOG, SQRT, STOP_GRADIENT, WHERE
 from parigrad.ops.reductions import ARG_EXTREME
 from parigrad.ops.registry import Node
 
+__all__ = ["all", "any", "argmax", "argmin", "logsumexp", "max", "mean", "min", "std", "sum", "var"]
+
 
 def sum(x: Array, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     node = as_node(x)

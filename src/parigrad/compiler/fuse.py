@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parigrad.compiler.graph import Graph
-from parigrad.compiler.legalize import is_free
-from parigrad.compiler.lowered import REDUCE, VIEW, is_one_element
+from parigrad.compiler.lowered import REDUCE, VIEW, is_free, is_one_element
 from parigrad.compiler.target import Target
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.specs import Space

@@ -1,7 +1,12 @@
-"""The ops that exist only after legalization, and the shapes that a row kernel can take."""
+"""The ops that exist only after legalization, and how to make and read them."""
 
+from parigrad.core.dtypes import widened
+from parigrad.core.shapes import Shape
 from parigrad.kernels.layout import Layout
-from parigrad.ops.registry import Node, Op
+from parigrad.ops.casts import CAST
+from parigrad.ops.elementwise import COPY
+from parigrad.ops.registry import Node, Op, constant
+from parigrad.ops.sources import CONSTANT, IOTA
 
 # Any chain of reshapes, permutations, slices and broadcasts that strides can express, over its input's flat order.
 VIEW = Op("view", "view", lambda x, layout: (layout.shape, x.dtype))
@@ -11,6 +16,7 @@ REDUCE = Op("reduce", "reduce", lambda x, how, space: ((space.outer, space.inner
 HOST = Op("host", "opaque", lambda *inputs, op, attrs, type: type)
 
 LONGEST_LONE_ROW = 4096
+_MOST_STACKED_VIEWS = 3  # Every kernel that reads a stack of views works through all of it.
 
 
 def as_view(node: Node) -> tuple[Node, Layout]:
@@ -25,3 +31,33 @@ def is_one_element(view: Node) -> bool:
 def fits_rows(rows: int, length: int) -> bool:
     """Whether one task for each row leaves enough tasks. It depends on shapes alone, because it orders sums."""
     return length <= LONGEST_LONE_ROW or (rows >= 64 and length <= 1 << 18)
+
+
+def is_free(node: Node) -> bool:
+    """Whether the node costs so little that each kernel that reads it computes it anew."""
+    if node.op is CAST:
+        return node.dtype is widened(node.inputs[0].dtype)
+    return node.op is VIEW or node.op is CONSTANT or node.op is IOTA
+
+
+def viewed(base: Node, layout: Layout) -> Node:
+    return base if layout.shape == base.shape and layout.is_whole(base.size) else VIEW(base, layout=layout)
+
+
+def reshaped(x: Node, shape: Shape) -> Node:
+    base, layout = as_view(x)
+    if (direct := layout.reshaped(shape)) is not None:
+        return viewed(base, direct)
+    stacked = 1
+    while base.op is VIEW:
+        base, stacked = base.inputs[0], stacked + 1
+    return viewed(x if stacked < _MOST_STACKED_VIEWS else COPY(x), Layout.contiguous(shape))
+
+
+def sliced(x: Node, axis: int, start: int, length: int) -> Node:
+    base, layout = as_view(x)
+    return viewed(base, layout.sliced(axis, start, length, 1))
+
+
+def zeros(shape: Shape, like: Node) -> Node:
+    return viewed(constant(0, like.dtype, like.device), Layout(shape, (0,) * len(shape)))

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from parigrad.compiler.graph import Graph, copy_node, rebuild
 from parigrad.core.dtypes import widened
-from parigrad.ops.elementwise import CAST, CHAIN, COPY, NEGATIVE, STOP_GRADIENT
+from parigrad.ops.casts import CAST
+from parigrad.ops.elementwise import CHAIN, COPY, NEGATIVE, STOP_GRADIENT
 from parigrad.ops.registry import Node, Op
 from parigrad.ops.sources import CONSTANT, constant_value
 from parigrad.ops.views import BROADCAST, PERMUTE

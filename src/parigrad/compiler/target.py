@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from parigrad.kernels.gpu.hardware import Gpu
 from parigrad.kernels.layout import Layout
 from parigrad.ops.registry import Node
 
@@ -16,4 +17,5 @@ class Target:
     splits_products: bool = False  # Whether a matmul with a long inner axis needs cutting, to make enough tasks.
     most_arguments: int = 48
     argument_bytes: int = 1 << 62  # A larger array counts as several arguments.
+    gpu: Gpu | None = None
     most_scattered: int | None = None  # Indices that one scatter can walk.

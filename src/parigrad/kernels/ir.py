@@ -23,7 +23,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from parigrad.core.dtypes import NARROW_FLOATS, DType, Scalar, bool_, int32, is_float, uint8, uint16
+from parigrad.core.dtypes import DType, Scalar, bool_, int32, is_float, unsigned_like, widened
 from parigrad.core.shapes import round_up
 
 SCRATCH_ALIGNMENT = 64
@@ -40,7 +40,7 @@ class Memory:
 
     @property
     def storage(self) -> DType:
-        return uint16 if self.dtype in NARROW_FLOATS else uint8 if self.dtype is bool_ else self.dtype
+        return unsigned_like(self.dtype) if self.dtype is bool_ or widened(self.dtype) is not self.dtype else self.dtype
 
 
 @dataclass(eq=False)

@@ -1,5 +1,43 @@
 """Each op once: its type rule, NumPy reference, derivative and sample inputs."""
 
-from parigrad.ops import attention, elementwise, indexing, layers, matmul, random, reductions, sources, views
+from parigrad.ops import (
+    attention,
+    casts,
+    complex,
+    custom,
+    elementary,
+    elementwise,
+    factorizations,
+    fft,
+    indexing,
+    layers,
+    loops,
+    matmul,
+    random,
+    reductions,
+    scans,
+    sorting,
+    sources,
+    views,
+)
 
-__all__ = ["attention", "elementwise", "indexing", "layers", "matmul", "random", "reductions", "sources", "views"]
+__all__ = [
+    "attention",
+    "casts",
+    "complex",
+    "custom",
+    "elementary",
+    "elementwise",
+    "factorizations",
+    "fft",
+    "indexing",
+    "layers",
+    "loops",
+    "matmul",
+    "random",
+    "reductions",
+    "scans",
+    "sorting",
+    "sources",
+    "views",
+]

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import ALL_DTYPES, INTEGERS, NUMBERS, DType, int64, limits, uint64
+from parigrad.core.dtypes import INTEGERS, NUMBERS, DType, int64, limits, uint64
 from parigrad.core.errors import DTypeError, IndexingError
 from parigrad.core.shapes import Shape, contiguous_strides, replaced
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.registry import Node, Op, check_dtype, define_op
+from parigrad.ops.registry import Node, Op, check_dtype, define_op, shared
 from parigrad.ops.samples import integers, sample, values
 from parigrad.ops.sources import iota, positions
 
@@ -39,15 +39,47 @@ def _take_type(x: Node, index: Node, axis: int) -> tuple[Shape, DType]:
     return replaced(x.shape, axis, *index.shape), x.dtype
 
 
+def _with_examples_joined(x: Node, axis: int) -> Node:
+    """Lays the examples of a batch end to end along their `axis`."""
+    moved = x.permute(*range(1, axis + 1), 0, *range(axis + 1, x.ndim))
+    return moved.reshape((*moved.shape[:axis], x.shape[0] * x.shape[axis + 1], *moved.shape[axis + 2 :]))
+
+
+def _joined_indices(index: Node, extent: int) -> Node:
+    return index + positions(index.shape, 0, index.device) * extent
+
+
+def _to_front(x: Node, axis: int) -> Node:
+    return x.permute(axis, *range(axis), *range(axis + 1, x.ndim))
+
+
+def _take_batch(x: Node, index: Node, axis: int) -> Node:
+    if (picks := shared(index)) is not None:
+        return TAKE(x, picks, axis=axis + 1)
+    if (table := shared(x)) is not None:
+        return _to_front(TAKE(table, index, axis=axis), axis)
+    return _to_front(TAKE(_with_examples_joined(x, axis), _joined_indices(index, x.shape[axis + 1]), axis=axis), axis)
+
+
+def _scatter_batch(op: Op, x: Node, index: Node, updates: Node, axis: int) -> Node:
+    if (places := shared(index)) is not None:
+        return op(x, places, updates, axis=axis + 1)
+    count, extent = x.shape[0], x.shape[axis + 1]
+    moved = updates.permute(*range(1, axis + 1), 0, *range(axis + 1, updates.ndim))
+    joined = op(_with_examples_joined(x, axis), _joined_indices(index, extent), moved, axis=axis)
+    return _to_front(joined.reshape(replaced(joined.shape, axis, count, extent)), axis)
+
+
 _TAKES = [((7, 20), (3, 4), 0), ((3, 9), (21,), 1), ((2, 5, 16), (), 1), ((4, 3), (0,), 0), ((3, 130), (70,), 0)]
 
 # `take` and the scatters trust their indices: pass them through `checked`.
-TAKE = define_op(
+TAKE: Op = define_op(
     "take",
     "index",
     _take_type,
     reference=lambda x, index, axis: x.take(index, axis),
     vjp=lambda grad, out, x, index, axis: (SCATTER_ADD(x.filled(0), index, grad, axis=axis), None),
+    batch=_take_batch,
     samples=[sample(values(*x), integers(index, 0, x[axis]), axis=axis) for x, index, axis in _TAKES],
 )
 _SCATTERS = [
@@ -73,6 +105,7 @@ SCATTER_ADD: Op = define_op(
     _scatter_add_type,
     reference=_scatter_add_reference,
     vjp=lambda grad, out, x, index, updates, axis: (grad, None, TAKE(grad, index, axis=axis)),
+    batch=lambda *inputs, **attrs: _scatter_batch(SCATTER_ADD, *inputs, **attrs),
     dtypes=NUMBERS,
     samples=_SCATTERS,
     accuracy="accumulated",
@@ -94,22 +127,14 @@ def _scatter_vjp(grad: Node, out: Node, x: Node, index: Node, updates: Node, axi
 
 
 # The last duplicate wins.
-SCATTER = define_op(
+SCATTER: Op = define_op(
     "scatter",
     "opaque",
     lambda x, index, updates, axis: x.type,
     reference=_scatter_reference,
     vjp=_scatter_vjp,
+    batch=lambda *inputs, **attrs: _scatter_batch(SCATTER, *inputs, **attrs),
     samples=_SCATTERS,
-)
-
-ARGSORT = define_op(
-    "argsort",
-    "opaque",
-    lambda x, axis: (x.shape, int64),
-    reference=lambda x, axis: np.argsort(x, axis, kind="stable"),
-    dtypes=ALL_DTYPES,
-    samples=[sample(values(3, 37), axis=1)],
 )
 
 

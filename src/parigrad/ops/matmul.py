@@ -7,7 +7,7 @@ import numpy as np
 from parigrad.core.dtypes import NUMBERS, DType
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
-from parigrad.ops.registry import Node, check_dtype, define_op
+from parigrad.ops.registry import Node, check_dtype, define_op, shared
 from parigrad.ops.samples import sample, values
 from parigrad.ops.views import PERMUTE, sum_to
 
@@ -55,6 +55,17 @@ def _vjp(grad: Node, out: Node, a: Node, b: Node, *bias: Node, wide: bool = Fals
     return product_like(a, grad, b.transposed()), for_b, *for_bias
 
 
+def _batch(a: Node, b: Node, *bias: Node, **attrs: Any) -> Node:
+    shape = (*a.shape[:-1], b.shape[-1])
+    biases = [node for node in map(shared, bias) if node is not None]
+    if len(biases) < len(bias):
+        offsets = bias[0].wide().reshape((shape[0], *[1] * (a.ndim - 2), shape[-1]))
+        return (_batch(a, b, **attrs | {"wide": True}) + offsets).astype(_type(a, b, **attrs)[1])
+    if (weights := shared(b)) is not None and weights.ndim == 2:  # One large product is faster than many.
+        return MATMUL(a.reshape((shape[0] * shape[1], a.shape[-1])), weights, *biases, **attrs).reshape(shape)
+    return MATMUL(a, b, *biases, **attrs)
+
+
 # [..., M, K] by [..., K, N] with equal leading axes, plus an optional bias [N]. It accumulates in float32 or wider,
 # and rounds once; `wide` leaves that rounding out. `tf32` allows a device to use TensorFloat-32.
 MATMUL = define_op(
@@ -64,6 +75,7 @@ MATMUL = define_op(
     reference=lambda a, b, *bias, **_: np.matmul(a, b) + (bias[0] if bias else a.dtype.type(0)),
     vjp=_vjp,
     twin=matmul_composed,
+    batch=_batch,
     dtypes=NUMBERS,
     samples=[
         sample(values(17, 33), values(33, 9)),

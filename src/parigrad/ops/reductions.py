@@ -9,7 +9,7 @@ from parigrad.core.dtypes import ALL_DTYPES, NUMBERS, DType, Scalar, int64, is_f
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.registry import Node, Op, check_dtype, define_op
+from parigrad.ops.registry import Node, Op, along_next_axis, check_dtype, define_op
 from parigrad.ops.samples import edge_pairs, sample, values
 from parigrad.ops.sources import positions
 
@@ -37,7 +37,9 @@ def _define(name: str, reference: Callable[..., Any], dtypes: tuple[DType, ...],
             raise ShapeError(f"{name}: shape {x.shape} is empty along axes {axes}. Reduce at least one element.")
         return tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape)), x.dtype
 
-    return define_op(name, "reduce", type_rule, reference=reference, dtypes=dtypes, **rules)
+    return define_op(
+        name, "reduce", type_rule, reference=reference, batch=along_next_axis(name), dtypes=dtypes, **rules
+    )
 
 
 def _share_among_extremes(grad: Node, out: Node, x: Node, axes: tuple[int, ...]) -> tuple[Node]:

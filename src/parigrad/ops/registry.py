@@ -28,6 +28,9 @@ class Op:
     `reference(*arrays, **attrs)` computes it in NumPy.
     `vjp(grad, out, *inputs, **attrs)` gives a cotangent or `None` for each input; for several results, `grad` and
     `out` are tuples. `twin(*inputs, **attrs)` is a composite's meaning in simpler ops, and its default derivative.
+    `batch(*inputs, **attrs)` applies it to every example at once: each input and each result has one more axis, in
+    front. An input that all examples share arrives broadcast, and `shared` undoes that. Elementwise ops and
+    composites need no such rule.
     """
 
     name: str
@@ -36,6 +39,7 @@ class Op:
     reference: Callable[..., Any] | None = None
     vjp: Callable[..., Sequence[Node | None]] | None = None
     twin: Callable[..., Any] | None = None
+    batch: Callable[..., Any] | None = None
     dtypes: tuple[DType, ...] = ALL_DTYPES
     samples: Sequence[Sample] = ()
     accuracy: Accuracy = "exact"
@@ -74,6 +78,23 @@ def define_op(name: str, kind: Kind, type_rule: Callable[..., Any], **rules: Any
 
 def results_of(node: Node) -> tuple[Node, ...]:
     return tuple(OPS["result"](node, index=index) for index in range(len(node.results))) or (node,)
+
+
+def shared(x: Node) -> Node | None:
+    """For an input of a batching rule, the one example if it is known to be the same in all."""
+    is_repeated = x.op is OPS["broadcast"] and x.inputs and x.inputs[0].shape == x.shape[1:]
+    return x.inputs[0] if is_repeated else None
+
+
+def along_next_axis(name: str) -> Callable[..., Any]:
+    """The batching rule of an op that works along `axis` or `axes`, and alike along all others."""
+
+    def batch(*inputs: Node, **attrs: Any) -> Any:
+        moved = {"axis": attrs["axis"] + 1} if "axis" in attrs else {"axes": tuple(n + 1 for n in attrs["axes"])}
+        node = OPS[name](*inputs, **attrs | moved)
+        return results_of(node) if node.results else node
+
+    return batch
 
 
 def check_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:

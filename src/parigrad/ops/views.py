@@ -10,7 +10,7 @@ import numpy as np
 from parigrad.core.dtypes import DType, Scalar
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, replaced
-from parigrad.ops.registry import Node, define_op
+from parigrad.ops.registry import Node, along_next_axis, define_op
 from parigrad.ops.samples import sample, values
 
 _MOST_CONCAT_INPUTS = 16  # One kernel reads them all, and a kernel's arguments are limited.
@@ -28,6 +28,7 @@ RESHAPE = define_op(
     _reshape_type,
     reference=lambda x, shape: x.reshape(shape),
     vjp=lambda grad, out, x, shape: (grad.reshape(x.shape),),
+    batch=lambda x, shape: x.reshape((x.shape[0], *shape)),
     samples=[sample(values(2, 6), shape=(3, 4)), sample(values(1), shape=()), sample(values(0, 3), shape=(3, 0))],
 )
 PERMUTE = define_op(
@@ -36,6 +37,7 @@ PERMUTE = define_op(
     lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
     reference=lambda x, axes: x.transpose(axes),
     vjp=lambda grad, out, x, axes: (grad.permute(*(axes.index(axis) for axis in range(x.ndim))),),
+    batch=lambda x, axes: x.permute(0, *(axis + 1 for axis in axes)),
     samples=[sample(values(19, 35), axes=(1, 0)), sample(values(2, 3, 4, 16), axes=(2, 0, 1, 3))],
 )
 
@@ -52,12 +54,18 @@ def sum_to(x: Node, shape: Shape) -> Node:
     return x.sum([axis for axis in range(x.ndim) if padded[axis] != x.shape[axis]], keepdims=True).reshape(shape)
 
 
+def _broadcast_batch(x: Node, shape: Shape) -> Node:
+    count, *example = x.shape
+    return x.reshape((count, *[1] * (len(shape) - len(example)), *example)).broadcast_to((count, *shape))
+
+
 BROADCAST = define_op(
     "broadcast",
     "view",
     _broadcast_type,
     reference=lambda x, shape: np.broadcast_to(x, shape),
     vjp=lambda grad, out, x, shape: (sum_to(grad, x.shape),),
+    batch=_broadcast_batch,
     samples=[sample(values(3, 1), shape=(2, 3, 21)), sample(values(), shape=(5,)), sample(values(1), shape=(0,))],
 )
 
@@ -87,6 +95,7 @@ SLICE = define_op(
     lambda x, axis, start, length, step: (replaced(x.shape, axis, length), x.dtype),
     reference=lambda x, axis, start, length, step: x.take(start + step * np.arange(length), axis),
     vjp=lambda grad, out, x, axis, start, length, step: (unslice(grad, x.shape[axis], axis, start, step),),
+    batch=along_next_axis("slice"),
     samples=[
         sample(values(4, 40), axis=1, start=3, length=33, step=1),
         sample(values(4, 40), axis=1, start=38, length=13, step=-3),
@@ -111,6 +120,7 @@ CONCAT = define_op(
     _concat_type,
     reference=lambda *parts, axis: np.concatenate(parts, axis),
     vjp=lambda grad, out, *parts, axis: _split_twin(grad, axis, [part.shape[axis] for part in parts]),
+    batch=along_next_axis("concat"),
     samples=[
         sample(values(2, 3), values(2, 20), values(2, 1), axis=1),
         sample(values(3, 32), values(3, 16), axis=1),
@@ -143,5 +153,6 @@ SPLIT = define_op(
     reference=lambda x, axis, sizes: tuple(np.split(x, np.cumsum(sizes)[:-1], axis)),
     vjp=_split_vjp,
     twin=_split_twin,
+    batch=along_next_axis("split"),
     samples=[sample(values(3, 24), axis=1, sizes=(16, 0, 8))],
 )

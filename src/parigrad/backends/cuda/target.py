@@ -52,7 +52,7 @@ def make_target(gpu: Gpu) -> Target:
         widest = WIDEST_HEAD if uses_tensor_cores(gpu, q.dtype) else WIDEST_HEAD // 2
         return widened(q.dtype) is float32 and max(q.shape[3], v.shape[3]) <= widest
 
-    return Target(claims, _reads_layout, matmul_epilogues=False)
+    return Target(claims, _reads_layout, matmul_epilogues=False, gpu=gpu)
 
 
 def is_library_call(spec: Spec) -> bool:

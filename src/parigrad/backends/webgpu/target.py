@@ -62,6 +62,7 @@ def make_target(abilities: Abilities) -> Target:
         splits_products=True,
         most_arguments=abilities.bindings,
         argument_bytes=abilities.binding_bytes,
+        gpu=gpu,
         most_scattered=abilities.trips and abilities.trips // 2,
     )
 

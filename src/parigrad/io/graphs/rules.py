@@ -18,10 +18,12 @@ from parigrad.core.errors import ArgumentError
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape, replaced
 from parigrad.ops.attention import ATTENTION, ATTENTION_BACKWARD
-from parigrad.ops.elementwise import BITCAST, WHERE
-from parigrad.ops.indexing import ARGSORT, CHECK_INDEX, TAKE, checked
+from parigrad.ops.casts import BITCAST
+from parigrad.ops.elementwise import WHERE
+from parigrad.ops.indexing import CHECK_INDEX, TAKE, checked
 from parigrad.ops.matmul import MATMUL
 from parigrad.ops.registry import OPS, Node, check_dtype
+from parigrad.ops.sorting import ARGSORT
 from parigrad.ops.sources import CONSTANT, RESULT, iota
 from parigrad.ops.views import concat
 

@@ -264,3 +264,6 @@ def matmul_kernel(call: Call, processor: Processor) -> Kernel:
     task = _Task(call, processor)
     task.emit()
     return task.builder.finish("matmul", math.prod(task.grid))
+
+
+TEMPLATES = {"matmul": matmul_kernel}

@@ -1,6 +1,10 @@
 """What the templates need to know of a processor."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from parigrad.kernels.ir import Kernel
+from parigrad.kernels.specs import Call
 
 
 class Processor(NamedTuple):
@@ -12,3 +16,6 @@ class Processor(NamedTuple):
     def cache_bytes(self) -> int:
         """The least level-2 cache that cores with these vectors have."""
         return 1 << 20 if self.lanes == 16 else 1 << 19
+
+
+Template: TypeAlias = Callable[[Call, Processor], Kernel]

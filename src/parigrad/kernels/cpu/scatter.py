@@ -49,3 +49,6 @@ def scatter_kernel(call: Call, processor: Processor) -> Kernel:
         with builder.when((row >= first) & (row < end)):
             over_row(update)
     return builder.finish(call.op, outer * ceil_div(extent, rows))
+
+
+TEMPLATES = {"scatter": scatter_kernel, "scatter_add": scatter_kernel}

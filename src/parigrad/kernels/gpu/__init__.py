@@ -1,19 +1,20 @@
 """Templates for GPUs: a task is a block of threads, in subgroups of 32, with shared scratch."""
 
+from parigrad.kernels.gpu import fft, matmul, scan, scatter, sort
 from parigrad.kernels.gpu.attention import attention_backward_kernel, attention_kernel
 from parigrad.kernels.gpu.fused import fused_kernel
-from parigrad.kernels.gpu.hardware import Gpu
-from parigrad.kernels.gpu.matmul import matmul_kernel
-from parigrad.kernels.gpu.scatter import scatter_kernel
+from parigrad.kernels.gpu.hardware import Gpu, Template
 from parigrad.kernels.ir import Kernel
 from parigrad.kernels.specs import Fused, Spec
 
-TEMPLATES = {
-    "matmul": matmul_kernel,
+TEMPLATES: dict[str, Template] = {
     "attention": attention_kernel,
     "attention_backward": attention_backward_kernel,
-    "scatter": scatter_kernel,
-    "scatter_add": scatter_kernel,
+    **fft.TEMPLATES,
+    **matmul.TEMPLATES,
+    **scan.TEMPLATES,
+    **scatter.TEMPLATES,
+    **sort.TEMPLATES,
 }
 
 

@@ -1,12 +1,12 @@
 """What the templates need to know of a GPU, and the ops by which its threads work together."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from parigrad.core.dtypes import int32, int64
 from parigrad.core.errors import DeviceError
-from parigrad.kernels.ir import Builder, Value
-from parigrad.kernels.specs import Spec
+from parigrad.kernels.ir import Builder, Kernel, Value
+from parigrad.kernels.specs import Call, Spec
 
 SUBGROUP = 32
 VECTOR_BYTES = 16
@@ -41,3 +41,6 @@ def across_threads(value: Value, combine: Callable[[Value, Value], Value], first
         value = combine(value, value.builder.emit("exchange", (value,), value.dtype, value.lanes, first))
         first *= 2
     return value
+
+
+Template: TypeAlias = Callable[[Call, Gpu], Kernel]

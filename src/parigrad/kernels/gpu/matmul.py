@@ -145,3 +145,6 @@ def matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
                 chosen = piece.equals(number).select(value, chosen)
             finish(piece, chosen)
     return builder.finish("matmul", math.prod(grid), threads)
+
+
+TEMPLATES = {"matmul": matmul_kernel}

@@ -58,3 +58,6 @@ def scatter_kernel(call: Call, gpu: Gpu) -> Kernel:
                     value = add(read(out.memory, place, lanes, align=lanes), value)
                 write(out.memory, place, value, lanes)
     return builder.finish(call.op, ceil_div(math.prod(grid), _BLOCK // SUBGROUP), _BLOCK)
+
+
+TEMPLATES = {"scatter": scatter_kernel, "scatter_add": scatter_kernel}

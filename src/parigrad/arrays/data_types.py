@@ -1,0 +1,3 @@
+"""Dtypes, and questions about them."""
+
+__all__: list[str] = []

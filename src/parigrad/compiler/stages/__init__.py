@@ -1,0 +1,6 @@
+"""How the ops that can take several kernels are cut into them, one file an op."""
+
+from parigrad.compiler.stages import fft, matmul, reduce, scan, scatter, sort
+from parigrad.compiler.stages.base import STAGES
+
+__all__ = ["STAGES", "fft", "matmul", "reduce", "scan", "scatter", "sort"]

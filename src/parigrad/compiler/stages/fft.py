@@ -1,0 +1,1 @@
+"""Fourier transforms, cut into kernels."""

@@ -1,0 +1,1 @@
+"""Sorting, cut into kernels."""

@@ -1,0 +1,5 @@
+"""Running sums, products and extremes on a GPU."""
+
+from parigrad.kernels.gpu.hardware import Template
+
+TEMPLATES: dict[str, Template] = {}

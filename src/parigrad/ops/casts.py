@@ -1,0 +1,57 @@
+"""Conversions between dtypes."""
+
+import numpy as np
+
+from parigrad.core.dtypes import (
+    ALL_DTYPES,
+    DType,
+    bfloat16,
+    float32,
+    float64,
+    int32,
+    is_float,
+    is_integer,
+    limits,
+    uint32,
+)
+from parigrad.ops.registry import define_op
+from parigrad.ops.samples import edge_values, sample, values
+
+
+def _cast_reference(x: np.ndarray, dtype: DType) -> np.ndarray:
+    if dtype is bfloat16 and x.dtype.itemsize >= 4 and x.dtype != float32:
+        # Some releases of ml_dtypes round twice, through float32. A sticky last bit there makes that harmless.
+        exact = x.astype(np.longdouble if is_integer(x.dtype) else float64)
+        nearest = exact.astype(float32)
+        toward_zero = nearest.view(uint32) - (np.abs(nearest) > np.abs(exact))
+        x = np.asarray(toward_zero | (nearest != exact), uint32).view(float32)
+    if not (is_float(x.dtype) and is_integer(dtype)):
+        return x.astype(dtype)
+    least, most = limits(dtype)
+    wide = np.nan_to_num(x.astype(float64), nan=0.0)
+    inside = (wide > least) & (wide < float(most))
+    outside = np.where(wide > 0, dtype.type(most), dtype.type(least))
+    return np.where(inside, np.where(inside, wide, 0).astype(dtype), outside)
+
+
+CAST = define_op(
+    "cast",
+    "elementwise",
+    lambda x, dtype: (x.shape, dtype),
+    reference=_cast_reference,
+    vjp=lambda grad, out, x, dtype: (grad.astype(x.dtype),),
+    samples=[
+        sample(draw, smooth=draw is not edge_values and dtype is float64, dtype=dtype)
+        for dtype in ALL_DTYPES
+        for draw in (values(3, 37, low=-300, high=300), edge_values)
+    ],
+)
+BITCAST = define_op(
+    "bitcast",
+    "elementwise",
+    lambda x, dtype: (x.shape, dtype),
+    reference=lambda x, dtype: x.view(dtype),
+    vjp=lambda grad, out, x, dtype: (None,),
+    dtypes=(float32, uint32),
+    samples=[sample(values(3, 37), smooth=False, dtype=int32)],
+)

@@ -1,0 +1,1 @@
+"""Ops by which transforms steer derivatives."""
