@@ -41,6 +41,10 @@ class FileError(Error, ValueError, OSError):
     """A file is missing, unreadable or not what it should be."""
 
 
+class SharingError(Error, BufferError, ValueError):
+    """Memory cannot be shared with another library in the way that was asked."""
+
+
 LEFT_BEHIND = (
     "An array that a compiled function assigns to a global, a plain dict or a list, as in p['w'] = p['w'] - step, has "
     "no value afterwards, and nor has a pullback made in it. Change the array in place (p['w'] -= step), or return "

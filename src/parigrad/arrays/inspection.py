@@ -1,0 +1,3 @@
+"""What the namespace says of itself."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Sharing arrays with other libraries."""
+
+__all__: list[str] = []

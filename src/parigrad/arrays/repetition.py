@@ -1,0 +1,3 @@
+"""Functions that repeat, roll and pad arrays."""
+
+__all__: list[str] = []
