@@ -1,50 +1,87 @@
 """Reductions. Narrow floats accumulate in float32, and sums of integers in 64 bits."""
 
-import builtins
 import math
 from typing import Any
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_float, as_node
+from parigrad.arrays.operands import as_float, as_node, promoted
 from parigrad.core.dtypes import as_dtype, bool_, int32, int64, is_float, uint64
+from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_axis, replaced
 from parigrad.ops.elementwise import ABS, EXP, LOG, SQRT, STOP_GRADIENT, WHERE
-from parigrad.ops.reductions import ARG_EXTREME
+from parigrad.ops.reductions import ARG_EXTREME, identity
 from parigrad.ops.registry import Node
 
-__all__ = ["all", "any", "argmax", "argmin", "logsumexp", "max", "mean", "min", "std", "sum", "var"]
+__all__ = [
+    "all", "amax", "amin", "any", "argmax", "argmin", "average", "count_nonzero", "logsumexp", "max", "mean", "min",
+    "nanmax", "nanmean", "nanmin", "nanprod", "nansum", "prod", "ptp", "std", "sum", "var",
+]  # fmt: skip
+
+
+def accumulated(x: Array, dtype: Any) -> Node:
+    """The operand of a sum or a product, in the dtype of the result."""
+    node = as_node(x)
+    if dtype is None:
+        dtype = {"b": int64, "i": int64, "u": uint64}.get(node.dtype.kind, node.dtype)
+    return node.astype(as_dtype(dtype))
 
 
 def sum(x: Array, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
-    node = as_node(x)
-    if dtype is None:
-        dtype = node.dtype if is_float(node.dtype) else uint64 if node.dtype.kind == "u" else int64
-    return Array(node.astype(as_dtype(dtype)).sum(axis, keepdims))
+    return Array(accumulated(x, dtype).sum(axis, keepdims))
+
+
+def prod(x: Array, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
+    return Array(accumulated(x, dtype).reduce("prod", axis, keepdims))
+
+
+def count_nonzero(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return Array(as_node(x).astype(bool_).astype(int64).sum(axis, keepdims))
 
 
 def _count(node: Node, axis: Axes) -> int:
     return math.prod(node.shape[reduced] for reduced in as_axes(axis, node.ndim))
 
 
-def mean(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    node = as_float(x)
+def mean(x: Array, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
+    node = as_float(x if dtype is None else Array(accumulated(x, dtype)))
     return Array((node.wide().sum(axis, keepdims) / _count(node, axis)).astype(node.dtype))
 
 
-def _variance(node: Node, axis: Axes, correction: float, keepdims: bool) -> Node:
-    count = _count(node, axis)
+def average(x: Array, /, axis: Axes = None, weights: Any = None, *, keepdims: bool = False) -> Array:
+    """The weighted mean. `weights` has the shape of `x`, or of its axes `axis`."""
+    if weights is None:
+        return mean(x, axis, keepdims=keepdims)
+    node, shares = promoted(x, weights, floating=True)
+    axes = as_axes(axis, node.ndim)
+    if shares.shape != node.shape:
+        if shares.shape != (wanted := tuple(node.shape[n] for n in axes)):
+            raise ShapeError(f"average: weights {shares.shape} do not fit {node.shape}. Give them shape {wanted}.")
+        shares = shares.permute(*(axes.index(n) for n in sorted(axes)))
+        shares = shares.reshape(tuple(extent if n in axes else 1 for n, extent in enumerate(node.shape)))
+    total = (node.wide() * shares.wide()).sum(axes, keepdims)
+    return Array((total / shares.wide().sum(axes, keepdims)).astype(node.dtype))
+
+
+def _spread(x: Array, axis: Axes, correction: float, ddof: float, keepdims: bool, root: bool) -> Array:
+    if correction and ddof:
+        raise ArgumentError("correction and ddof mean the same. Pass only one.")
+    node = as_float(x)
+    count, is_complex = _count(node, axis), node.dtype.kind == "c"
     centered = node.wide() - node.wide().sum(axis, keepdims=True) / count
-    return (centered * centered).sum(axis, keepdims) / builtins.max(count - correction, 0)
+    distance = ABS(centered) if is_complex else centered
+    freedom = count - correction - ddof
+    variance = (distance * distance).sum(axis, keepdims) / (freedom if freedom > 0 else math.nan)
+    spread = SQRT(variance) if root else variance
+    return Array(spread if is_complex else spread.astype(node.dtype))
 
 
-def var(x: Array, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Array:
-    node = as_float(x)
-    return Array(_variance(node, axis, correction, keepdims).astype(node.dtype))
+def var(x: Array, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
+    """Divides by the count less `correction`, which NumPy calls `ddof`. NaN unless that is positive."""
+    return _spread(x, axis, correction, ddof, keepdims, root=False)
 
 
-def std(x: Array, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Array:
-    node = as_float(x)
-    return Array(SQRT(_variance(node, axis, correction, keepdims)).astype(node.dtype))
+def std(x: Array, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
+    return _spread(x, axis, correction, ddof, keepdims, root=True)
 
 
 def max(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
@@ -53,6 +90,50 @@ def max(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
 
 def min(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     return Array(as_node(x).reduce("min", axis, keepdims))
+
+
+amax, amin = max, min
+
+
+def ptp(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The greatest less the least."""
+    node = as_node(x)
+    return Array(node.max(axis, keepdims) - node.reduce("min", axis, keepdims))
+
+
+def _without_nan(node: Node, how: str) -> Node:
+    return WHERE(node.equals(node), node, identity(how, node.dtype))
+
+
+def nansum(x: Array, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
+    return sum(Array(_without_nan(as_node(x), "sum")), axis, dtype=dtype, keepdims=keepdims)
+
+
+def nanprod(x: Array, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
+    return prod(Array(_without_nan(as_node(x), "prod")), axis, dtype=dtype, keepdims=keepdims)
+
+
+def nanmean(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    node = as_float(x)
+    total = _without_nan(node.wide(), "sum").sum(axis, keepdims)
+    count = node.equals(node).astype(int64).sum(axis, keepdims)
+    return Array((total / count.astype(total.dtype)).astype(node.dtype))
+
+
+def _nan_extreme(node: Node, how: str, axis: Axes, keepdims: bool) -> Array:
+    if not is_float(node.dtype):
+        return Array(node.reduce(how, axis, keepdims))
+    extreme = _without_nan(node.wide(), how).reduce(how, axis, keepdims)
+    return Array(WHERE(node.equals(node).max(axis, keepdims), extreme, math.nan).astype(node.dtype))
+
+
+def nanmax(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """NaN only where every element is."""
+    return _nan_extreme(as_node(x), "max", axis, keepdims)
+
+
+def nanmin(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return _nan_extreme(as_node(x), "min", axis, keepdims)
 
 
 def _some(flags: Node, axis: Axes, keepdims: bool) -> Node:
@@ -90,6 +171,8 @@ def argmin(x: Array, /, axis: int | None = None, *, keepdims: bool = False) -> A
 
 def logsumexp(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     node = as_float(x)
+    if node.size == 0:
+        return Array(LOG(node.sum(axis, keepdims)))
     peak = STOP_GRADIENT(node.wide()).max(axis, keepdims=True)
     shift = WHERE(ABS(peak) < math.inf, peak, 0)
     total = EXP(node.wide() - shift).sum(axis, keepdims)

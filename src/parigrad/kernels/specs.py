@@ -7,7 +7,7 @@ from parigrad.core.dtypes import DType
 from parigrad.core.node import ArrayType
 from parigrad.kernels.layout import Layout
 
-REDUCTIONS = ("sum", "max", "min")
+REDUCTIONS = ("sum", "prod", "max", "min")
 
 
 class Term(NamedTuple):

@@ -8,10 +8,13 @@ import numpy as np
 from parigrad.core.dtypes import ALL_DTYPES, NUMBERS, DType, Scalar, int64, is_float, limits
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
-from parigrad.ops.elementwise import WHERE
-from parigrad.ops.registry import Node, Op, along_next_axis, check_dtype, define_op
-from parigrad.ops.samples import edge_pairs, sample, values
+from parigrad.ops.elementwise import CHAIN, WHERE
+from parigrad.ops.registry import OPS, Node, Op, along_next_axis, check_dtype, define_op
+from parigrad.ops.samples import Draw, edge_pairs, sample, values
 from parigrad.ops.sources import positions
+
+# For each reduction, the elementwise op that it repeats.
+COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 _SAMPLES = [
     sample(values(5, 37), axes=(1,)),
@@ -27,13 +30,19 @@ _SAMPLES = [
 
 def identity(name: str, dtype: DType) -> Scalar:
     """The value that leaves the other operand of this reduction unchanged."""
-    return {"sum": 0, "max": limits(dtype)[0], "min": limits(dtype)[1]}[name]
+    return limits(dtype)[name == "min"] if name in ("max", "min") else int(name == "prod")
+
+
+def near_one(*shape: int) -> Draw:
+    """Factors whose product stays in range. Integers are odd, so that it does not wrap to zero."""
+    draw = values(*shape, low=0.9, high=1.1)
+    return lambda generator, dtype: draw(generator, dtype) | 1 if dtype.kind in "iu" else draw(generator, dtype)
 
 
 def _define(name: str, reference: Callable[..., Any], dtypes: tuple[DType, ...], **rules: Any) -> Op:
     def type_rule(x: Node, axes: tuple[int, ...]) -> tuple[Shape, DType]:
         check_dtype(name, x.dtype, dtypes)
-        if name != "sum" and any(x.shape[axis] == 0 for axis in axes):
+        if name in ("max", "min") and any(x.shape[axis] == 0 for axis in axes):
             raise ShapeError(f"{name}: shape {x.shape} is empty along axes {axes}. Reduce at least one element.")
         return tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape)), x.dtype
 
@@ -48,12 +57,34 @@ def _share_among_extremes(grad: Node, out: Node, x: Node, axes: tuple[int, ...])
     return (WHERE(chosen, (grad.wide() / count).astype(x.dtype), 0),)
 
 
+def _product_of_others(grad: Node, out: Node, x: Node, axes: tuple[int, ...]) -> tuple[Node]:
+    """Multiplies what lies before and after each element, since dividing it out would fail at zero."""
+    rest, others = x.wide(), x.wide().filled(1)
+    for axis in axes:
+        for reverse in (False, True):
+            others = others * OPS["cumprod"](rest, axis=axis, reverse=reverse, exclusive=True)
+        rest = rest.reduce("prod", axis, keepdims=True)
+    return (CHAIN(grad.wide(), others).astype(x.dtype),)
+
+
 SUM = _define(
     "sum",
     lambda x, axes: x.sum(axes, keepdims=True, dtype=x.dtype),
     NUMBERS,
     vjp=lambda grad, out, x, axes: (grad.broadcast_to(x.shape),),
     samples=[*_SAMPLES, sample(values(0, 3), axes=(0,))],
+    accuracy="accumulated",
+)
+PROD = _define(
+    "prod",
+    lambda x, axes: x.prod(axes, keepdims=True, dtype=x.dtype),
+    NUMBERS,
+    vjp=_product_of_others,
+    samples=[
+        sample(near_one(5, 37), axes=(1,)),
+        sample(near_one(3, 4, 5, 6), axes=(0, 2)),
+        sample(near_one(0, 3), axes=(0,)),
+    ],
     accuracy="accumulated",
 )
 _EXTREMES = [*_SAMPLES, *(sample(edge_pairs(0), axes=(axis,), smooth=False) for axis in (0, 1))]

@@ -2,17 +2,16 @@
 
 import math
 
-from parigrad.compiler.lowered import LONGEST_LONE_ROW, REDUCE, as_view, fits_rows, reshaped, sliced, viewed, zeros
+from parigrad.compiler.lowered import LONGEST_LONE_ROW, REDUCE, as_view, fits_rows, reshaped, sliced, viewed
 from parigrad.compiler.stages.base import Lowering, chunk_length, stage
 from parigrad.core.dtypes import int32, is_float, widened
 from parigrad.kernels.specs import Space
-from parigrad.ops.reductions import MAX, MIN, SUM
+from parigrad.ops.reductions import COMBINERS, MAX, MIN, PROD, SUM, identity
 from parigrad.ops.registry import OPS, Node
 
 _LONGEST_COLUMN = 512
 _MANY_COLUMNS = 2048  # With this many, one stage has enough tasks even if the columns are long.
 _LONGEST_OF_MANY_COLUMNS = 4096
-_COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
 def _fits_one_stage(space: Space) -> bool:
@@ -22,10 +21,10 @@ def _fits_one_stage(space: Space) -> bool:
     return length <= (min(inner, _LONGEST_OF_MANY_COLUMNS) if inner >= _MANY_COLUMNS else _LONGEST_COLUMN)
 
 
-@stage(SUM, MAX, MIN)
+@stage(SUM, PROD, MAX, MIN)
 def _reduce(lowering: Lowering, node: Node, x: Node) -> Node:
     if x.size == 0:
-        return zeros(node.shape, node)
+        return lowering.inline([x], lambda empty: empty.filled(identity(node.op.name, node.dtype), node.shape))
     axes = [axis for axis in node.attrs["axes"] if x.shape[axis] > 1]
     if not axes:
         return x
@@ -56,4 +55,4 @@ def _staged(x: Node, how: str, space: Space) -> Node:
     if not left:
         return total
     rest = sliced(x, 1, chunks * chunk, left)
-    return OPS[_COMBINERS[how]](total, _staged(rest, how, Space(outer, left, inner)))
+    return OPS[COMBINERS[how]](total, _staged(rest, how, Space(outer, left, inner)))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from parigrad.core.dtypes import int64
 from parigrad.core.shapes import ceil_div, round_up
-from parigrad.kernels.arithmetic import COMBINE, fold_lanes
+from parigrad.kernels.combine import combine, fold_lanes
 from parigrad.kernels.cpu.processor import Processor
 from parigrad.kernels.indices import Index, divide
 from parigrad.kernels.ir import Builder, Kernel, Value
@@ -70,7 +70,7 @@ def _rows(terms: Terms, space: Space) -> Kernel:
         def accumulate(index: Index) -> None:
             for number, total in totals.items():
                 value = terms.reduced_at(number, index).padded(LANES, terms.start(number, 1).attr)
-                total.set(COMBINE[spec.terms[number].op](total.get(), value))
+                total.set(combine(spec.terms[number].op, total.get(), value))
 
         over_row(start, accumulate)
         terms.given |= {number: fold_lanes(spec.terms[number].op, total.get()) for number, total in totals.items()}
@@ -115,7 +115,7 @@ def _columns(terms: Terms, space: Space, threads: int) -> Kernel:
                 total = builder.load(memory, slot(column), column.lanes)
                 for row in range(count):
                     value = terms.reduced_at(number, (first_row + row) * inner + column)
-                    total = COMBINE[spec.terms[number].op](total, value)
+                    total = combine(spec.terms[number].op, total, value)
                 builder.store(memory, slot(column), total)
 
         over_block(builder, inner, block, span, visit)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from parigrad.core.shapes import ceil_div
-from parigrad.kernels.arithmetic import COMBINE, fold_lanes
+from parigrad.kernels.combine import combine, fold_lanes
 from parigrad.kernels.gpu.hardware import SUBGROUP, VECTOR_BYTES, Gpu, across_threads, barrier, power_of_two_above
 from parigrad.kernels.indices import Index, divide
 from parigrad.kernels.ir import Builder, Kernel, Value
@@ -82,7 +83,7 @@ def _accumulate(terms: Terms, phase: list[int], lanes: int, over: Callable[[Visi
             value = terms.reduced_at(number, index)
             if isinstance(valid, Value):
                 value = valid.select(value, terms.start(number, 1))
-            total.set(COMBINE[terms.spec.terms[number].op](total.get(), value))
+            total.set(combine(terms.spec.terms[number].op, total.get(), value))
 
     over(visit)
     return {number: total.get() for number, total in totals.items()}
@@ -112,7 +113,7 @@ def _rows(terms: Terms, space: Space, gpu: Gpu) -> Kernel:
 
     for phase in spec.phases():
         totals = {
-            number: across_threads(fold_lanes(how, total), COMBINE[how], 1, min(per_row, SUBGROUP))
+            number: across_threads(fold_lanes(how, total), partial(combine, how), 1, min(per_row, SUBGROUP))
             for number, total in _accumulate(terms, phase, lanes, over_row).items()
             for how in [spec.terms[number].op]
         }
@@ -125,7 +126,7 @@ def _rows(terms: Terms, space: Space, gpu: Gpu) -> Kernel:
             barrier(builder)
             for number, memory in shared.items():
                 part = builder.load(memory, row_in_block * subgroups + (place & (subgroups - 1)))
-                totals[number] = across_threads(part, COMBINE[spec.terms[number].op], 1, subgroups)
+                totals[number] = across_threads(part, partial(combine, spec.terms[number].op), 1, subgroups)
         terms.given |= totals
     if per_row_outputs := terms.outputs_of_size(rows):
         terms.store(per_row_outputs, row, _both(row_exists, thread.equals(0)))
@@ -155,7 +156,7 @@ def _columns(terms: Terms, space: Space) -> Kernel:
         )
 
     totals = {
-        number: across_threads(total, COMBINE[spec.terms[number].op], across, SUBGROUP)
+        number: across_threads(total, partial(combine, spec.terms[number].op), across, SUBGROUP)
         for number, total in _accumulate(terms, phase, lanes, over_column).items()
     }
     parts = _BLOCK // max(across, SUBGROUP)
@@ -172,7 +173,7 @@ def _columns(terms: Terms, space: Space) -> Kernel:
         for number, memory in shared.items():
             for other in range(1, parts):
                 value = builder.load(memory, (other * across + thread_across) * lanes, lanes, align=lanes)
-                totals[number] = COMBINE[spec.terms[number].op](totals[number], value)
+                totals[number] = combine(spec.terms[number].op, totals[number], value)
         terms.given |= totals
         terms.store(terms.outputs, vector * lanes + Index.lane(lanes))
     return builder.finish("columns", ceil_div(vectors, across), _BLOCK)

@@ -1,0 +1,17 @@
+"""How reductions and scans combine two values, and the lanes of one."""
+
+from parigrad.kernels.arithmetic import apply_elementwise
+from parigrad.kernels.ir import Value
+from parigrad.ops.reductions import COMBINERS
+
+
+def combine(how: str, a: Value, b: Value) -> Value:
+    return apply_elementwise(COMBINERS[how], list(a.builder.unify(a, b)), a.dtype, None)
+
+
+def fold_lanes(how: str, value: Value) -> Value:
+    """Combines a power of two of lanes into one, by halves."""
+    while value.lanes > 1:
+        half = value.lanes // 2
+        value = combine(how, value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+    return value
