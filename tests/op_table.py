@@ -83,7 +83,13 @@ class Case(NamedTuple):
 def cases(keep=lambda case: True):
     """Every op with every sample in its first dtype and bfloat16; the other dtypes all, or a seeded share of them."""
     chosen = random.Random(0)
-    every = [Case(op, n, dtype) for op in OPS.values() for n in range(len(op.samples)) for dtype in op.dtypes]
+    every = [
+        Case(op, n, dtype)
+        for op in OPS.values()
+        for n in range(len(op.samples))
+        for dtype in op.dtypes
+        if dtype.itemsize > 1 and dtype.kind != "c" or dtype.kind in "iub"
+    ]
     return [
         case
         for case in every

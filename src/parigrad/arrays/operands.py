@@ -1,6 +1,5 @@
 """From what users pass to the nodes that ops take: conversion, promotion and autocast."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,15 @@ from parigrad.core.dtypes import (
     DType,
     as_dtype,
     bool_,
+    common_dtype,
+    complex64,
+    complex128,
     float32,
     float64,
+    is_complex,
     is_float,
+    is_inexact,
     is_integer,
-    promote,
-    promote_weak,
     uint64,
 )
 from parigrad.core.errors import ArgumentError, DTypeError
@@ -27,7 +29,7 @@ from parigrad.ops.casts import CAST
 from parigrad.ops.registry import Node, constant
 from parigrad.runtime.evaluate import upload
 
-SCALARS = (bool, int, float)
+SCALARS = (bool, int, float, complex)
 
 
 def chosen_device(device: str | None) -> Device:
@@ -38,9 +40,9 @@ def host_values(value: Any, dtype: DType | None = None) -> np.ndarray:
     """NumPy's values keep their dtype. Python floats make float32, unless they are on their way to `dtype`."""
     try:
         values = np.asarray(value)
-        if values.dtype.kind in "OUScmM":
-            raise DTypeError(f"cannot make an array of {value!r:.60}. Pass real numbers that fit in 64 bits.")
-        if not isinstance(value, list | tuple | range | int | float) or isinstance(value, np.generic):
+        if values.dtype.kind in "OUSmM":
+            raise DTypeError(f"cannot make an array of {value!r:.60}. Pass numbers that fit in 64 bits.")
+        if not isinstance(value, list | tuple | range | int | float | complex) or isinstance(value, np.generic):
             return values
         if dtype is not None and is_integer(dtype) and (values.dtype.kind in "iu" or _are_wide_integers(value, values)):
             return np.asarray(value, dtype)
@@ -48,9 +50,11 @@ def host_values(value: Any, dtype: DType | None = None) -> np.ndarray:
             return np.asarray(value, uint64)
     except (ValueError, OverflowError) as error:
         raise ArgumentError(f"cannot make an array: {error}. Use rows of one length, and a dtype that fits.") from None
-    if dtype is None and values.dtype == float64 and not isinstance(_first_item(value), np.ndarray):
+    if dtype is None and values.dtype in (float64, complex128) and not isinstance(_first_item(value), np.ndarray):
         with np.errstate(over="ignore"):
-            return values.astype(float32)
+            return values.astype(float32 if values.dtype == float64 else complex64)
+    if dtype is not None and is_complex(values.dtype) and not is_complex(dtype) and dtype is not bool_:
+        raise DTypeError(f"complex numbers do not fit in {dtype}. Use complex64, or pass their real parts.")
     return values
 
 
@@ -99,12 +103,11 @@ def device_among(*values: Any) -> Device:
 
 
 def promoted(*values: Any, floating: bool = False) -> list[Node]:
-    """The operands in their common dtype, in which Python scalars are weak. `floating` makes it a float dtype."""
+    """The operands in their common dtype, in which Python scalars are weak. `floating` makes integers float32."""
     device = device_among(*values)
     operands: list[Any] = [value if type(value) in SCALARS else as_node(value, device) for value in values]
-    dtype = functools.reduce(promote, [x.dtype for x in operands if type(x) is Node], bool_)
-    dtype = functools.reduce(promote_weak, [x for x in operands if type(x) is not Node], dtype)
-    if floating and not is_float(dtype):
+    dtype = common_dtype([x.dtype for x in operands if type(x) is Node], [x for x in operands if type(x) is not Node])
+    if floating and not is_inexact(dtype):
         dtype = float32
     return [x.astype(dtype) if type(x) is Node else constant(x, dtype, device) for x in operands]
 

@@ -6,6 +6,7 @@ form and are split when long, operands are copied where a kernel cannot read the
 
 from collections.abc import Callable, Sequence
 
+from parigrad.compiler.complex import without_complex
 from parigrad.compiler.graph import Graph, Mapped, copy_node, rebuild
 from parigrad.compiler.lowered import HOST, as_view, is_free, reshaped, viewed, zeros
 from parigrad.compiler.stages import STAGES
@@ -23,7 +24,7 @@ from parigrad.ops.views import BROADCAST, CONCAT, PERMUTE, RESHAPE, SLICE, conca
 
 def legalize(graph: Graph, target: Target) -> Graph:
     lowering = _Lowering(target)
-    graph = rebuild(graph, lowering.lower)
+    graph = rebuild(without_complex(graph), lowering.lower)
     stored: set[Node] = set()
     outputs = []
     for node in graph.outputs:

@@ -1,5 +1,7 @@
 """The dtypes, which are NumPy's own dtype objects, and how they promote."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -23,18 +25,27 @@ bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float16: DType = np.dtype("float16")
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
+float8_e4m3fn: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+float8_e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
+complex64: DType = np.dtype("complex64")
+complex128: DType = np.dtype("complex128")
 
 SIGNED = (int8, int16, int32, int64)
 UNSIGNED = (uint8, uint16, uint32, uint64)
 INTEGERS = SIGNED + UNSIGNED
-NARROW_FLOATS = (bfloat16, float16)
+HALF_FLOATS = (bfloat16, float16)
+BYTE_FLOATS = (float8_e4m3fn, float8_e5m2)
+NARROW_FLOATS = HALF_FLOATS + BYTE_FLOATS
 FLOATS = (float32, *NARROW_FLOATS, float64)
-NUMBERS = FLOATS + INTEGERS
-ALL_DTYPES = (*NUMBERS, bool_)
+NUMBERS = FLOATS + INTEGERS  # The real ones. ops/complex_forms.py extends ops on them to complex numbers.
+ORDERED = (*NUMBERS, bool_)
+COMPLEXES = (complex64, complex128)
+ALL_DTYPES = ORDERED + COMPLEXES
 
 _CANONICAL = {dtype: dtype for dtype in ALL_DTYPES}
-_PYTHON_TYPES = {bool: bool_, int: int64, float: float32}
+_PYTHON_TYPES = {bool: bool_, int: int64, float: float32, complex: complex64}
 _FLOAT_SET = frozenset(FLOATS)
+_NARROW_SET = frozenset(NARROW_FLOATS)
 
 
 def as_dtype(value: Any) -> DType:
@@ -49,7 +60,27 @@ def as_dtype(value: Any) -> DType:
 
 
 def is_float(dtype: DType) -> bool:
+    """Whether it is a real floating-point dtype."""
     return dtype in _FLOAT_SET
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether it is floating-point, real or complex, and so can have a derivative."""
+    return dtype in _FLOAT_SET or dtype.kind == "c"
+
+
+def part_dtype(dtype: DType) -> DType:
+    """The dtype of the real part."""
+    return float32 if dtype is complex64 else float64 if dtype is complex128 else dtype
+
+
+def complex_dtype(dtype: DType) -> DType:
+    """The complex dtype to which this one promotes."""
+    return complex128 if dtype is float64 or dtype is complex128 else complex64
 
 
 def is_integer(dtype: DType) -> bool:
@@ -58,7 +89,7 @@ def is_integer(dtype: DType) -> bool:
 
 def widened(dtype: DType) -> DType:
     """The dtype in which arithmetic on `dtype` is done."""
-    return float32 if dtype is bfloat16 or dtype is float16 else dtype
+    return float32 if dtype in _NARROW_SET else dtype
 
 
 def unsigned_like(dtype: DType) -> DType:
@@ -67,6 +98,8 @@ def unsigned_like(dtype: DType) -> DType:
 
 def limits(dtype: DType) -> tuple[Scalar, Scalar]:
     """The least and the greatest value."""
+    if dtype is float8_e4m3fn:  # It has no infinity.
+        return -448.0, 448.0
     if is_float(dtype):
         return -np.inf, np.inf
     if dtype is bool_:
@@ -78,6 +111,8 @@ def promote(a: DType, b: DType) -> DType:
     """Within a kind as in the Array API standard; across kinds the higher kind wins, as in PyTorch."""
     if a is b:
         return a
+    if is_complex(a) or is_complex(b):
+        return complex_dtype(promote(part_dtype(a), part_dtype(b)))
     if is_float(a) != is_float(b):
         return a if is_float(a) else b
     if is_float(a):
@@ -88,8 +123,28 @@ def promote(a: DType, b: DType) -> DType:
     return result
 
 
-def promote_weak(dtype: DType, scalar: Scalar) -> DType:
+def promote_weak(dtype: DType, scalar: Scalar | complex) -> DType:
     """A Python scalar changes the dtype only if it is of a higher kind."""
     if isinstance(scalar, float):
-        return dtype if is_float(dtype) else float32
+        return dtype if is_inexact(dtype) else float32
+    if isinstance(scalar, complex):
+        return complex_dtype(dtype)
     return int64 if dtype is bool_ and not isinstance(scalar, bool) else dtype
+
+
+def common_dtype(dtypes: Sequence[DType], scalars: Sequence[Scalar | complex]) -> DType:
+    """The dtype to which arrays of these dtypes and these Python scalars promote, in whatever order they come."""
+    if len(dtypes) > 2:  # The highest first: two lower ones may have no common dtype, or a needlessly wide one.
+        dtypes = sorted(dtypes, key=lambda dtype: (is_inexact(dtype), dtype.itemsize), reverse=True)
+    return functools.reduce(promote_weak, scalars, functools.reduce(promote, dtypes, bool_))
+
+
+def rounded_once(values: np.ndarray, dtype: DType) -> np.ndarray:
+    """Real values as a narrow float dtype, correctly rounded."""
+    nearest = values.astype(float32)
+    if values.dtype.itemsize >= 4 and values.dtype != float32:
+        # Some releases of ml_dtypes round twice, through float32. A sticky last bit there makes that harmless.
+        exact = values.astype(np.longdouble if is_integer(values.dtype) else float64)
+        toward_zero = nearest.view(uint32) - (np.abs(nearest) > np.abs(exact))
+        nearest = np.asarray(toward_zero | (nearest != exact), uint32).view(float32)
+    return nearest.astype(dtype)

@@ -4,14 +4,17 @@ import numpy as np
 
 from parigrad.core.dtypes import (
     ALL_DTYPES,
+    NARROW_FLOATS,
     DType,
-    bfloat16,
+    bool_,
     float32,
     float64,
     int32,
+    is_complex,
     is_float,
     is_integer,
     limits,
+    rounded_once,
     uint32,
 )
 from parigrad.ops.registry import define_op
@@ -19,12 +22,10 @@ from parigrad.ops.samples import edge_values, sample, values
 
 
 def _cast_reference(x: np.ndarray, dtype: DType) -> np.ndarray:
-    if dtype is bfloat16 and x.dtype.itemsize >= 4 and x.dtype != float32:
-        # Some releases of ml_dtypes round twice, through float32. A sticky last bit there makes that harmless.
-        exact = x.astype(np.longdouble if is_integer(x.dtype) else float64)
-        nearest = exact.astype(float32)
-        toward_zero = nearest.view(uint32) - (np.abs(nearest) > np.abs(exact))
-        x = np.asarray(toward_zero | (nearest != exact), uint32).view(float32)
+    if is_complex(x.dtype) and not is_complex(dtype) and dtype is not bool_:
+        x = x.real
+    if dtype in NARROW_FLOATS:
+        return rounded_once(x, dtype)
     if not (is_float(x.dtype) and is_integer(dtype)):
         return x.astype(dtype)
     least, most = limits(dtype)
@@ -43,6 +44,7 @@ CAST = define_op(
     samples=[
         sample(draw, smooth=draw is not edge_values and dtype is float64, dtype=dtype)
         for dtype in ALL_DTYPES
+        if dtype.itemsize > 1 and dtype.kind != "c" or dtype.kind in "iub"
         for draw in (values(3, 37, low=-300, high=300), edge_values)
     ],
 )

@@ -10,7 +10,18 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import ALL_DTYPES, DType, Scalar, bool_, is_float, limits, widened
+from parigrad.core.dtypes import (
+    ALL_DTYPES,
+    NARROW_FLOATS,
+    DType,
+    Scalar,
+    bool_,
+    is_complex,
+    is_inexact,
+    limits,
+    rounded_once,
+    widened,
+)
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError
 from parigrad.core.node import ArrayType, GraphNode
 from parigrad.core.shapes import Axes, Shape, as_axes, broadcast_shapes
@@ -53,6 +64,8 @@ class Op:
                 raise DeviceError(
                     f"{self.name}: operands live on {device} and {node.device}. Move one with .to_device('{device}')."
                 )
+        if self.name in COMPLEX_FORMS and inputs[0].dtype.kind == "c":
+            return COMPLEX_FORMS[self.name](*inputs, **attrs)
         result = self.type_rule(*inputs, **attrs)
         if type(result) is not list:
             return Node(self, inputs, attrs, result[0], result[1], device)
@@ -69,6 +82,8 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+# By an op's name, what is recorded in its place when its operands are complex.
+COMPLEX_FORMS: dict[str, Callable[..., Node]] = {}
 
 
 def define_op(name: str, kind: Kind, type_rule: Callable[..., Any], **rules: Any) -> Op:
@@ -102,12 +117,18 @@ def check_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
         raise DTypeError(f"{name}: {dtype} is not supported. Cast with astype, for example to {allowed[0]}.")
 
 
-def constant(value: Scalar, dtype: DType, device: Device) -> Node:
-    if is_float(dtype):
+def constant(value: Scalar | complex, dtype: DType, device: Device) -> Node:
+    if isinstance(value, complex):
+        if not is_complex(dtype) and dtype is not bool_:
+            raise DTypeError(f"{value} is complex, so it does not fit in {dtype}. Use complex64, or its .real.")
+        with np.errstate(over="ignore"):
+            bits = np.array(value).astype(dtype).tobytes()
+    elif is_inexact(dtype):
         if isinstance(value, int) and abs(value) > sys.float_info.max:
             raise ArgumentError("a Python integer is too large for any float. Use math.inf.")
         with np.errstate(over="ignore"):
-            bits = np.array(float(value)).astype(dtype).tobytes()
+            exact = np.array(float(value))
+            bits = (rounded_once(exact, dtype) if dtype in NARROW_FLOATS else exact.astype(dtype)).tobytes()
     else:
         least, most = limits(dtype)
         if dtype is not bool_ and not least <= value <= most:
@@ -124,7 +145,7 @@ def _aligned(name: str, inputs: tuple[Any, ...]) -> tuple[Node, ...]:
     return tuple([(node if type(node) is Node else nodes[-1].scalar(node)).broadcast_to(shape) for node in inputs])
 
 
-def _binary(name: str, reflected: bool = False) -> Callable[[Node, Node | Scalar], Node]:
+def _binary(name: str, reflected: bool = False) -> Callable[[Node, Node | Scalar | complex], Node]:
     if reflected:
         return lambda self, other: OPS[name](other, self)
     return lambda self, other: OPS[name](self, other)
@@ -156,10 +177,10 @@ class Node(GraphNode[Op]):
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.type}>"
 
-    def scalar(self, value: Scalar) -> Node:
+    def scalar(self, value: Scalar | complex) -> Node:
         return constant(value, self.dtype, self.device)
 
-    def filled(self, value: Scalar, shape: Shape | None = None) -> Node:
+    def filled(self, value: Scalar | complex, shape: Shape | None = None) -> Node:
         return self.scalar(value).broadcast_to(self.shape if shape is None else shape)
 
     def astype(self, dtype: DType) -> Node:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from parigrad.core.dtypes import DType, bool_, int64, is_float, limits
+from parigrad.core.dtypes import DType, bool_, int64, is_complex, is_float, limits
 from parigrad.core.shapes import Shape
 
 Draw: TypeAlias = Callable[[np.random.Generator, DType], np.ndarray]
@@ -33,6 +33,8 @@ def values(*shape: int, low: float = -2.0, high: float = 2.0, dtype: DType | Non
 
     def draw(generator: np.random.Generator, tested: DType) -> np.ndarray:
         chosen = tested if dtype is None else dtype
+        if is_complex(chosen):
+            return np.asarray(generator.uniform(low, high, shape) + 1j * generator.uniform(-2, 2, shape), chosen)
         if is_float(chosen):
             return np.asarray(generator.uniform(low, high, shape)).astype(chosen)
         least, most = limits(chosen)
@@ -56,6 +58,8 @@ def integers(shape: Shape, low: int, high: int, dtype: DType | None = int64) -> 
 def edges(dtype: DType) -> np.ndarray:
     """The values on which arithmetic most often goes wrong."""
     chosen: Sequence[Any]
+    if is_complex(dtype):  # Infinite parts have tests of their own, since NumPy's results for them vary.
+        return np.array([1, -1, 1j, -2.5j, 0.5 - 7j, 1e-9 + 20j, -30 - 1e-5j], dtype)
     if is_float(dtype):
         chosen = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -7.0, 60.0, -100.0, 1e-40, 3e9, -3e38, np.inf, -np.inf, np.nan]
         with np.errstate(over="ignore"):
