@@ -42,6 +42,8 @@ def host_values(value: Any, dtype: DType | None = None) -> np.ndarray:
         values = np.asarray(value)
         if values.dtype.kind in "OUSmM":
             raise DTypeError(f"cannot make an array of {value!r:.60}. Pass numbers that fit in 64 bits.")
+        if dtype is not None and is_complex(values.dtype) and not is_complex(dtype) and dtype is not bool_:
+            raise DTypeError(f"complex numbers do not fit in {dtype}. Use complex64, or pass real numbers.")
         if not isinstance(value, list | tuple | range | int | float | complex) or isinstance(value, np.generic):
             return values
         if dtype is not None and is_integer(dtype) and (values.dtype.kind in "iu" or _are_wide_integers(value, values)):
@@ -53,8 +55,6 @@ def host_values(value: Any, dtype: DType | None = None) -> np.ndarray:
     if dtype is None and values.dtype in (float64, complex128) and not isinstance(_first_item(value), np.ndarray):
         with np.errstate(over="ignore"):
             return values.astype(float32 if values.dtype == float64 else complex64)
-    if dtype is not None and is_complex(values.dtype) and not is_complex(dtype) and dtype is not bool_:
-        raise DTypeError(f"complex numbers do not fit in {dtype}. Use complex64, or pass their real parts.")
     return values
 
 

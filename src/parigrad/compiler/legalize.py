@@ -11,7 +11,7 @@ from parigrad.compiler.graph import Graph, Mapped, copy_node, rebuild
 from parigrad.compiler.lowered import HOST, as_view, is_free, reshaped, viewed, zeros
 from parigrad.compiler.stages import STAGES
 from parigrad.compiler.target import Target
-from parigrad.core.dtypes import float64
+from parigrad.core.dtypes import BYTE_FLOATS, float64
 from parigrad.kernels.arithmetic import has_kernel
 from parigrad.ops.attention import ATTENTION, ATTENTION_BACKWARD
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT, WHERE
@@ -41,6 +41,13 @@ def _on_host(node: Node, inputs: list[Node]) -> Node:
     return HOST(*stored, op=node.op.name, attrs=tuple(node.attrs.items()), type=node.type)
 
 
+def _widened(node: Node, operands: Sequence[Node]) -> Mapped:
+    """The op with float32 in place of float8, which products' kernels and cuBLASLt do not read."""
+    made = node.op.all(*[x.wide() if x.dtype in BYTE_FLOATS else x for x in operands], **node.attrs)
+    results = tuple(x.astype(wanted.dtype) for x, wanted in zip(made, node.results or [node.type], strict=True))
+    return results if node.results else results[0]
+
+
 class _Lowering:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -62,6 +69,9 @@ class _Lowering:
             )
         if op in (ATTENTION, ATTENTION_BACKWARD) and any(operand.size == 0 for operand in inputs):
             return tuple(zeros(shape, constant(0, dtype, node.device)) for shape, dtype in node.results)
+        has_bytes = any(operand.dtype in BYTE_FLOATS for operand in inputs)
+        if has_bytes and op.kind == "composite" and (op in STAGES or self.target.claims(node)):
+            return self.inline(inputs, lambda *operands: _widened(node, operands))
         if op in STAGES:
             return STAGES[op](self, node, *inputs)
         if op.kind in ("composite", "opaque") and self.target.claims(node):

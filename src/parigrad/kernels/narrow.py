@@ -4,24 +4,68 @@ Without `native_narrowing` the conversions are integer code: LLVM's own call mis
 flush subnormals on others.
 """
 
-from parigrad.core.dtypes import NARROW_FLOATS, DType, bfloat16, bool_, float32, uint8, uint16, uint32
+from typing import NamedTuple
+
+from parigrad.core.dtypes import (
+    HALF_FLOATS,
+    NARROW_FLOATS,
+    DType,
+    bfloat16,
+    bool_,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    uint8,
+    uint16,
+    uint32,
+    unsigned_like,
+)
 from parigrad.kernels.ir import Memory, Place, Value
 
-_HALF_REBIAS = (127 - 15) << 23
+
+class _Format(NamedTuple):
+    """A float with fewer exponent bits than float32."""
+
+    fraction_bits: int
+    bias: int
+    overflow: int  # The bits just past the greatest finite value: infinity, or NaN where there is no infinity.
+    nan: int
+
+    @property
+    def rebias(self) -> int:
+        return (127 - self.bias) << 23
+
+    @property
+    def least_subnormal(self) -> float:
+        return 2.0 ** (1 - self.bias - self.fraction_bits)
+
+
+_FORMATS = {
+    float16: _Format(10, 15, 0x7C00, 0x7E00),
+    float8_e5m2: _Format(2, 15, 0x7C, 0x7E),
+    float8_e4m3fn: _Format(3, 7, 0x7F, 0x7F),
+}
+
+
+def _sign_bit(dtype: DType) -> int:
+    return 1 << (8 * dtype.itemsize - 1)
 
 
 def widen(bits: Value, dtype: DType) -> Value:
     builder, word = bits.builder, bits.convert(uint32)
     if dtype is bfloat16:
         value = (word << 16).bitcast(float32)
-    elif builder.native_widening:
+    elif dtype is float16 and builder.native_widening:
         value = builder.pure("widen", (bits,), float32, bits.lanes, dtype)
     else:
-        magnitude = word & 0x7FFF
-        normal = (magnitude << 13) + _HALF_REBIAS
-        subnormal = (magnitude.convert(float32) * 2.0**-24).bitcast(uint32)
-        size = (magnitude < 0x400).select(subnormal, (magnitude >= 0x7C00).select(normal + _HALF_REBIAS, normal))
-        value = (size | ((word & 0x8000) << 16)).bitcast(float32)
+        form, sign = _FORMATS[dtype], _sign_bit(dtype)
+        magnitude = word & (sign - 1)
+        normal = (magnitude << (23 - form.fraction_bits)) + form.rebias
+        subnormal = (magnitude.convert(float32) * form.least_subnormal).bitcast(uint32)
+        beyond = (magnitude >= form.overflow).select(normal | 0x7F800000, normal)
+        size = (magnitude < 1 << form.fraction_bits).select(subnormal, beyond)
+        value = (size | ((word & sign) << (32 - 8 * dtype.itemsize))).bitcast(float32)
     builder.narrow_bits[value, dtype] = bits
     return value
 
@@ -31,17 +75,19 @@ def narrow(value: Value, dtype: DType) -> Value:
     builder = value.builder
     if (bits := builder.narrow_bits.get((value, dtype))) is not None:
         return bits
-    if builder.native_narrowing:
+    if builder.native_narrowing and dtype in HALF_FLOATS:
         return builder.pure("narrow", (value,), uint16, value.lanes, dtype)
     word = value.bitcast(uint32)
     if dtype is bfloat16:
         return value.differs(value).select(0x7FC0, (word + 0x7FFF + ((word >> 16) & 1)) >> 16).convert(uint16)
-    magnitude = word & 0x7FFFFFFF
-    normal = (magnitude - _HALF_REBIAS + 0xFFF + ((magnitude >> 13) & 1)) >> 13
-    small = magnitude.minimum(113 << 23).bitcast(float32)
-    subnormal = builder.apply("rint", small * 2.0**24).convert(uint32)
-    size = (magnitude < (113 << 23)).select(subnormal, normal.minimum(0x7C00))
-    return (value.differs(value).select(0x7E00, size) | ((word >> 16) & 0x8000)).convert(uint16)
+    form, magnitude = _FORMATS[dtype], word & 0x7FFFFFFF
+    cut, least_normal = 23 - form.fraction_bits, form.rebias + (1 << 23)
+    normal = (magnitude - form.rebias + ((1 << (cut - 1)) - 1) + ((magnitude >> cut) & 1)) >> cut
+    small = magnitude.minimum(least_normal).bitcast(float32)
+    subnormal = builder.apply("rint", small * (1 / form.least_subnormal)).convert(uint32)
+    size = (magnitude < least_normal).select(subnormal, normal.minimum(form.overflow))
+    sign = (word >> (32 - 8 * dtype.itemsize)) & _sign_bit(dtype)
+    return (value.differs(value).select(form.nan, size) | sign).convert(unsigned_like(dtype))
 
 
 def rounded(value: Value, dtype: DType) -> Value:

@@ -15,7 +15,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from parigrad.core.dtypes import NARROW_FLOATS, DType, bool_, float32, uint32
+from parigrad.core.dtypes import HALF_FLOATS, DType, bool_, float32, uint32
 from parigrad.core.shapes import round_up
 from parigrad.kernels.gpu.hardware import SUBGROUP, VECTOR_BYTES, Gpu, barrier
 from parigrad.kernels.indices import divide
@@ -222,7 +222,7 @@ class _FloatTiles(Tiles):
 
 
 def uses_tensor_cores(gpu: Gpu, dtype: DType) -> bool:
-    return gpu.has_tiles and dtype in NARROW_FLOATS
+    return gpu.has_tiles and dtype in HALF_FLOATS
 
 
 def make_tiles(builder: Builder, gpu: Gpu, dtype: DType, subgroups: int, strips: int) -> Tiles:
