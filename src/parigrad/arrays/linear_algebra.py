@@ -11,15 +11,17 @@ from parigrad.core.shapes import broadcast_shapes
 from parigrad.ops.matmul import MATMUL, check_inner_sizes
 from parigrad.ops.registry import Node
 
-__all__ = ["matmul", "matrix_transpose"]
+__all__ = ["addmm", "matmul", "matrix_transpose"]
 
 
-def product(a: Node, b: Node, *bias: Node) -> Node:
+def product(a: Node, b: Node, *bias: Node, wide: bool = False) -> Node:
     """`a @ b + bias` by NumPy's rules for ranks, of operands that share a dtype."""
     if not a.ndim or not b.ndim:
         raise ShapeError(f"matmul: cannot multiply {a.shape} by {b.shape}. Use * for a scalar.")
     check_inner_sizes(a.shape, b.shape)
     attrs = {"tf32": True} if modes.matmul_precision == "tf32" and a.dtype is float32 else {}
+    if wide and a.wide() is not a:
+        attrs["wide"] = True
     if b.ndim <= 2:  # Leading axes join the rows: one large product is faster than many.
         rows = a.reshape((math.prod(a.shape[:-1]), a.shape[-1]))
         return MATMUL(rows, b if b.ndim == 2 else b.reshape((b.size, 1)), *bias, **attrs).reshape(
@@ -33,6 +35,20 @@ def product(a: Node, b: Node, *bias: Node) -> Node:
 
 def matmul(x1: Array, x2: Array, /) -> Array:
     return Array(product(*product_operands(x1, x2)))
+
+
+def addmm(c: Array, a: Array, b: Array, /, *, alpha: float = 1, beta: float = 1) -> Array:
+    """`alpha * (a @ b) + beta * c`, rounded once. As in BLAS, a `beta` of 0 ignores `c`, even its NaNs."""
+    offset, left, right = product_operands(c, a, b)
+    if type(alpha) is type(beta) is int and alpha == beta == 1 and right.ndim > 1 and offset.shape == right.shape[-1:]:
+        return Array(product(left, right, offset))
+    total = Array(product(left, right, wide=True))
+    shape = broadcast_shapes("addmm", total.shape, offset.shape)
+    result = total * alpha
+    if isinstance(beta, Array) or beta != 0:
+        result = result + Array(offset.wide()) * beta
+    node = as_node(result).broadcast_to(shape)
+    return Array(node.astype(left.dtype) if node.dtype is total.dtype else node)
 
 
 def matrix_transpose(x: Array, /) -> Array:
