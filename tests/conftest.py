@@ -6,6 +6,8 @@ import tempfile
 import pytest
 from devices import DEVICES, require
 
+import parigrad as pg
+
 _cache = tempfile.TemporaryDirectory(prefix="parigrad-tests-")
 os.environ.setdefault("PARIGRAD_CACHE_DIR", _cache.name)
 
@@ -15,3 +17,11 @@ def device(request):
     """The default device for the length of the test."""
     with require(request.param):
         yield request.param
+
+
+@pytest.fixture
+def natively(device):
+    """As `device`, and fails a test in which anything fell back to the host."""
+    before = pg.stats(device).host_fallbacks
+    yield device
+    assert pg.stats(device).host_fallbacks == before

@@ -71,7 +71,9 @@ def _operand_labels(number: int, term: list[Any], shape: Shape) -> Labels:
             f"einsum: operand {number} has shape {shape}, but {len(labels)} subscripts. Give one an axis, or use '...'."
         )
     if len(set(zip(labels, shape, strict=True))) > len(set(labels)):
-        raise ShapeError(f"einsum: operand {number} of shape {shape} repeats a subscript. Make those axes equally long.")
+        raise ShapeError(
+            f"einsum: operand {number} of shape {shape} repeats a subscript. Make those axes equally long."
+        )
     return labels
 
 
@@ -117,9 +119,9 @@ def contraction_order(inputs: tuple[Labels, ...], output: Labels, extents: tuple
         return math.prod(extent_of[label] for label in labels)
 
     @functools.cache
-    def growth(pair: tuple[frozenset[int], frozenset[int]]) -> tuple[bool, int]:
+    def growth(pair: tuple[frozenset[int], frozenset[int]]) -> tuple[bool, int, int]:
         a, b = pair
-        return live(a).isdisjoint(live(b)), size(live(a | b)) - size(live(a)) - size(live(b))
+        return live(a).isdisjoint(live(b)), size(live(a | b)) - size(live(a)) - size(live(b)), size(live(a) | live(b))
 
     @functools.cache
     def best(parts: tuple[frozenset[int], ...]) -> tuple[int, Order]:
