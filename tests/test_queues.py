@@ -12,7 +12,7 @@ import pytest
 import parigrad as pg
 from parigrad import optim
 from parigrad.backends import backend_for
-from parigrad.backends.cpu.worker import Job
+from parigrad.backends.worker import Job
 from parigrad.core.devices import CPU, as_device
 from parigrad.runtime.queues import lock
 
@@ -24,7 +24,7 @@ def stalled_cpu():
     """Holds up the cpu's queue, as long work would."""
     gate = threading.Event()
     with lock:
-        backend_for(CPU)._worker.submit(Job(lambda: gate.wait(HANG_SECONDS) and None))
+        backend_for(CPU)._worker.submit(Job(lambda job: gate.wait(HANG_SECONDS) and None))
     try:
         yield gate
     finally:

@@ -9,7 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from parigrad.core.node import ArrayType
 from parigrad.core.shapes import round_up
 
 PATIENCE_SECONDS = 0.1  # Waits go in slices, so that Ctrl-C gets through on every system.
+LONG_SECONDS = 0.25  # Longer work runs in slices, so that Ctrl-C can stop it.
 
 
 def format_bytes(count: float) -> str:
@@ -43,6 +44,10 @@ class Buffer:
         self.backend = backend  # `None` for memory that is only borrowed, which is never written.
         self.address, self.capacity, self.handle = address, capacity, handle
         self.origin: Any = None  # The submission that wrote it, while that may yet report a fault.
+
+    def lent(self) -> Buffer:
+        """The memory, for a job. The buffer itself does not count as shared, and later work may reuse it."""
+        return Buffer(None, self.address, self.capacity, self.handle)
 
 
 class _Loan(weakref.ref[Buffer]):
@@ -68,13 +73,37 @@ class Fence(Protocol):
 Segment: TypeAlias = Callable[[Sequence[Buffer]], None]
 
 
+class Speed(NamedTuple):
+    """Roughly what a device does in a second."""
+
+    flops: float
+    narrow_flops: float
+    bytes: float
+
+
+class Slices(NamedTuple):
+    segments: Sequence[Segment]
+    stoppable: int  # So many come before the first write to state.
+
+
 @dataclass
 class Work:
     """A whole plan. Its last output, if `guards` is not 0, is a report of as many values."""
 
     segments: Sequence[Segment]
+    slices: Callable[[], Slices]  # The same steps in short segments, loaded when first asked for.
     guards: int
+    updates_state: bool
+    estimate: float
     seconds: float = math.inf  # How long it last took, where the back end knows.
+
+    @property
+    def expected_seconds(self) -> float:
+        return self.estimate if self.seconds == math.inf else self.seconds
+
+    @property
+    def is_long(self) -> bool:
+        return self.expected_seconds > LONG_SECONDS
 
 
 @dataclass
@@ -87,13 +116,14 @@ class Counters:
 
 
 class Backend(ABC):
-    """Work runs in the order given. The runtime's lock guards every method but `reads_at_once`."""
+    """Work runs in the order given. The runtime's lock guards every method but `reads_at_once` and `catch_up`."""
 
     target: Target
     description: str
     driver: str
     features: Sequence[str]
-    can_stop = False  # Whether `stop` can end work that has been launched.
+    speed: Speed
+    runs_on_host = False
     cache_limit: int  # The most bytes to keep for reuse.
 
     def __init__(self, device: Device) -> None:
@@ -146,17 +176,20 @@ class Backend(ABC):
     def source(self, step: Step) -> str:
         """The generated code of a step, for people to read."""
 
+    @abstractmethod
     def launch(self, work: Work, buffers: Sequence[Buffer], is_urgent: bool) -> Fence | None:
         """Gives `None` if the work is done and has no report. `is_urgent` says that the caller has more to do."""
-        for segment in work.segments:
-            segment(buffers)
-        return self.fence(buffers[-2] if work.guards else None, work.guards)
 
-    def stop(self, fence: Fence) -> None:  # noqa: B027 - a GPU cannot.
-        """Ends soon the launch that gave this fence, leaving its outputs half written."""
+    @abstractmethod
+    def stop(self, fence: Fence) -> bool:
+        """Ends soon the launch that gave this fence, with outputs half written and state untouched, if it still can."""
 
-    def finish_on_host(self) -> None:  # noqa: B027 - a GPU has none.
-        """Waits for any work that runs on this process's own threads."""
+    @abstractmethod
+    def finish_on_host(self) -> None:
+        """Waits for any work that this process's own threads run, or have yet to issue."""
+
+    def catch_up(self) -> None:  # noqa: B027 - most have nothing to wait for.
+        """Waits for whatever would keep the next replay from its fastest path."""
 
     def allocate(self, nbytes: int) -> Buffer:
         capacity = _size_class(nbytes)
@@ -217,6 +250,7 @@ class Backend(ABC):
             self.collect()
             self._empty_cache()
             self._drop_arena()
+            self.finish_on_host()  # Freeing may have had to queue.
             memory = self.reserve(nbytes)
         if memory is None:
             limit = f" of {format_bytes(total)}" if (total := self.total_bytes()) else ""

@@ -7,13 +7,14 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from parigrad.backends.base import Backend, Buffer, Fence, Segment, Work
+from parigrad.backends.base import LONG_SECONDS, Backend, Buffer, Fence, Segment, Slices, Work
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.dtypes import float64, is_float
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call
 from parigrad.ops.registry import OPS
-from parigrad.runtime.queues import STATE, Submission, queue_of
+from parigrad.runtime.queues import STATE, Submission, Update, queue_of
+from parigrad.runtime.slices import cut, estimated_seconds
 
 # What the caller does next: wait for the results, submit more work on them, or leave them and go on.
 Intent: TypeAlias = Literal["wait", "chain", "leave"]
@@ -24,13 +25,10 @@ class Program:
         self.plan, self.backend, self.queue = plan, backend, queue_of(backend)
         self.launches = sum(not step.on_host for step in plan.steps)
         self.output_bytes = [array_type.nbytes for array_type in plan.outputs]
-        self.segments: list[Segment] = []
-        for on_host, steps in itertools.groupby(plan.steps, lambda step: step.on_host):
-            if on_host:
-                self.segments += [functools.partial(_run_on_host, backend, step) for step in steps]
-            else:
-                self.segments.append(backend.load(plan, list(steps), replayed))
-        self._work = Work(self.segments, len(plan.guards))
+        self.segments = _load(backend, plan, plan.steps, replayed)
+        slices = functools.cache(functools.partial(_load_slices, backend, plan))
+        estimate = sum(estimated_seconds(step, backend.speed) for step in plan.steps)
+        self._work = Work(self.segments, slices, len(plan.guards), bool(plan.updated), estimate)
 
     def reserve(self) -> list[Buffer]:
         """The memory for one run. Taking it first means that running out changes nothing."""
@@ -40,37 +38,62 @@ class Program:
         """Submits the work and gives the outputs. The caller holds the lock, and owns the inputs that are updated."""
         plan, backend = self.plan, self.backend
         self.queue.wait_for_room()
-        sources = []
+        sources, has_relied = [], False
         for buffer in inputs:
-            if (origin := buffer.origin) is not None and origin is not STATE:
-                if origin.is_clean:
-                    buffer.origin = None
-                else:
-                    self.queue.rely_on(origin)
-                    sources.append(origin)
-        if sources:  # Restarting one of them takes room, and can move the arena.
+            if (origin := buffer.origin) is None or origin is STATE:
+                continue
+            if isinstance(origin, Update):
+                self.queue.rely_on(origin)
+                buffer.origin, has_relied = STATE, True
+            elif origin.is_clean:
+                buffer.origin = None
+            else:
+                self.queue.rely_on(origin)
+                sources.append(origin)
+        if sources or has_relied:  # Restarting one of them takes room, and can move the arena.
             self.queue.wait_for_room()
             memory[-1] = backend.arena(plan.arena_bytes)
+        seconds = self._work.expected_seconds
         fence = backend.launch(self._work, inputs + memory, intent == "leave")
         backend.counters.kernels_launched += self.launches
-        for number in plan.updated:
-            inputs[number].origin = STATE
-        outputs = memory[: -2 if plan.guards else -1]
+        outputs, state_origin = memory[: -2 if plan.guards else -1], STATE
         if fence is not None or sources:
-            submission = Submission(fence or backend.fence(None, 0), plan.guards, sources, bool(plan.updated))
-            if intent == "wait" and backend.can_stop and not plan.updated:
+            submission = Submission(fence or backend.fence(None, 0), plan.guards, sources, bool(plan.updated), seconds)
+            # A redo holds the inputs, and so keeps their memory from reuse. The cpu can stop any plan that is awaited.
+            if seconds > LONG_SECONDS or (backend.runs_on_host and intent == "wait" and not plan.updated):
                 submission.redo = functools.partial(self._launch_again, inputs + memory[:-1])
+                state_origin = Update(submission)
             for buffer in outputs:
                 buffer.origin = submission
             self.queue.submit(submission)
+        for number in plan.updated:
+            inputs[number].origin = state_origin
         return outputs
 
     def _launch_again(self, buffers: list[Buffer]) -> Fence:
-        """The inputs are as they were, since a buffer that is held is never updated in place."""
+        """The inputs are as they were, since a stopped run writes no state, and no other updates a held buffer."""
         backend = self.backend
         return backend.launch(self._work, [*buffers, backend.arena(self.plan.arena_bytes)], True) or backend.fence(
             None, 0
         )
+
+
+def _load(backend: Backend, plan: Plan, steps: Sequence[Step], replayed: bool) -> list[Segment]:
+    segments: list[Segment] = []
+    for on_host, group in itertools.groupby(steps, lambda step: step.on_host):
+        if on_host:
+            segments += [functools.partial(_run_on_host, backend, step) for step in group]
+        else:
+            segments.append(backend.load(plan, list(group), replayed))
+    return segments
+
+
+def _load_slices(backend: Backend, plan: Plan) -> Slices:
+    before, after = (
+        [segment for steps in slices for segment in _load(backend, plan, steps, replayed=False)]
+        for slices in cut(plan, backend.speed)
+    )
+    return Slices(before + after, len(before))
 
 
 def _run_on_host(backend: Backend, step: Step, buffers: Sequence[Buffer]) -> None:

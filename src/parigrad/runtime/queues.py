@@ -6,8 +6,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from parigrad.backends.base import Backend, Buffer, Fence
+from parigrad.backends.base import LONG_SECONDS, Backend, Buffer, Fence
 from parigrad.compiler.guards import Guard, first_fault
 from parigrad.core.errors import DeviceError, Error, IndexingError, OutOfMemoryError
 from parigrad.core.interrupts import Uninterrupted
@@ -24,12 +25,18 @@ class Submission:
     While it has `redo`, nothing depends on it, so Ctrl-C may stop it. It then starts anew when a result is needed.
     """
 
-    __slots__ = ("fence", "guards", "sources", "updates_state", "fault", "redo", "is_stopped")
+    __slots__ = ("fence", "guards", "sources", "updates_state", "seconds", "fault", "redo", "is_stopped")
 
     def __init__(
-        self, fence: Fence | None, guards: Sequence[Guard], sources: list[Submission], updates_state: bool
+        self,
+        fence: Fence | None,
+        guards: Sequence[Guard],
+        sources: list[Submission],
+        updates_state: bool,
+        seconds: float,
     ) -> None:
         self.fence, self.guards, self.sources, self.updates_state = fence, guards, sources, updates_state
+        self.seconds = seconds  # How long it is expected to take.
         self.fault: Error | None = None
         self.redo: Callable[[], Fence] | None = None
         self.is_stopped = False
@@ -43,8 +50,14 @@ class Submission:
 STATE = object()
 
 
+class Update(NamedTuple):
+    """In place of `STATE`, where Ctrl-C may stop the update before it begins. Whoever needs the state restarts it."""
+
+    submission: Submission
+
+
 class Queue:
-    """`wait`, `wait_for_room`, `drain`, `synchronize` and `check` take the lock themselves, and the rest need it."""
+    """The waits, `drain`, `synchronize` and `check` take the lock themselves, and the rest need it."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -59,8 +72,9 @@ class Queue:
         while self.in_flight and ((fence := self.in_flight[0].fence) is None or fence.is_done()):
             self._retire()
 
-    def rely_on(self, submission: Submission) -> None:
+    def rely_on(self, origin: Submission | Update) -> None:
         """Makes sure that it runs to its end before whatever is submitted next."""
+        submission = origin.submission if isinstance(origin, Update) else origin
         self._restart(submission)
         submission.redo = None
 
@@ -84,6 +98,18 @@ class Queue:
             if oldest is not None:
                 self.wait(oldest)
 
+    def wait_for_turn(self) -> None:
+        """Before a compiled call, so that a loop of them keeps little work ahead for Ctrl-C to leave running."""
+        with lock:
+            submissions = list(self.in_flight)
+        ahead = 0.0
+        for submission in reversed(submissions):
+            if (ahead := ahead + submission.seconds) > LONG_SECONDS:
+                self.wait(submission)
+                break
+        self.wait_for_room()
+        self.backend.catch_up()
+
     def drain(self) -> None:
         """Waits for what is in flight now, and not for what other threads add meanwhile."""
         if self.in_flight:
@@ -104,7 +130,10 @@ class Queue:
     def check(self, buffer: Buffer) -> bool:
         """Waits for the submission that wrote the buffer and raises its fault, if any. False if none is known."""
         origin = buffer.origin
-        if origin is STATE:
+        if isinstance(origin, Update):
+            self.wait(origin.submission)
+            self.synchronize()
+        elif origin is STATE:
             self.synchronize()
         elif origin is not None:
             self.wait(origin)
@@ -115,8 +144,7 @@ class Queue:
     def _stop(self) -> None:
         with lock, Uninterrupted():
             for submission in list(self.in_flight):
-                if submission.redo is not None and submission.fence is not None:
-                    self.backend.stop(submission.fence)
+                if submission.redo is not None and submission.fence is not None and self.backend.stop(submission.fence):
                     self.in_flight.remove(submission)
                     submission.is_stopped = True
 

@@ -36,7 +36,7 @@ def _argument_key(leaf: Any) -> Key:
 
 def _run_one_of(replays: list[Replay], arguments: Sequence[Array]) -> tuple[Any] | None:
     if replays and replays[0].queue.in_flight:
-        replays[0].queue.wait_for_room()
+        replays[0].queue.wait_for_turn()
     with lock:
         for replay in replays:
             if (arrays := replay.bindings.resolve(arguments)) is not None:
@@ -44,7 +44,7 @@ def _run_one_of(replays: list[Replay], arguments: Sequence[Array]) -> tuple[Any]
                 break
         else:
             return None
-    if queue.in_flight and queue.backend.can_stop:
+    if queue.in_flight and queue.backend.runs_on_host:
         queue.drain()  # So that Ctrl-C meets the call that is running, with no others queued behind it.
     return (result,)
 

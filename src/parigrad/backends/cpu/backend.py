@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite.binding import llvm_version_info
 
-from parigrad.backends.base import Backend, Buffer, Fence, Segment, Work
+from parigrad.backends.base import Backend, Buffer, Fence, Segment, Slices, Speed, Work
 from parigrad.backends.cpu import host
-from parigrad.backends.cpu.jit import Jit
+from parigrad.backends.cpu.jit import Jit, keep_forever
 from parigrad.backends.cpu.pool import Pool, aligned_bytes
 from parigrad.backends.cpu.printer import print_module
-from parigrad.backends.cpu.worker import Job, Worker
+from parigrad.backends.worker import Job, Worker
 from parigrad.compiler.plan import Plan, Step
 from parigrad.compiler.target import Target
 from parigrad.core.devices import Device
@@ -101,13 +101,8 @@ class _Steps:
         self._pool.run(*self._call)
 
 
-def _lent(buffer: Buffer) -> Buffer:
-    """The memory, for a job. The buffer itself does not count as shared, and later work in the queue may reuse it."""
-    return Buffer(None, buffer.address, buffer.capacity, buffer.handle)
-
-
 class CpuBackend(Backend):
-    can_stop = True
+    runs_on_host = True
     target = Target(_claims, reads_layout=lambda node, position, layout: True, matmul_epilogues=True)
 
     def __init__(self, device: Device) -> None:
@@ -122,7 +117,9 @@ class CpuBackend(Backend):
         self.cache_limit = min(self._total // 16, 1 << 30)
         self._jit = Jit(isa)
         self._pool = Pool(self._jit, isa, threads)
-        self._worker, self._never = Worker(), self._pool.stop
+        self.speed = Speed(2e10 * threads, 2e10 * threads, 5e9)
+        self._worker, self._never = Worker(device), self._pool.stop
+        keep_forever(self._worker)  # And with it the memory of a job that is still running when the interpreter ends.
         self._transfers: dict[int, Job] = {}  # Writes and copies that had to queue, by their target's address.
         self._kernels: dict[Spec, _Compiled] = {}
 
@@ -161,7 +158,7 @@ class CpuBackend(Backend):
         return (transfer := self._transfers.get(buffer.address)) is None or transfer.is_done()
 
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
-        to, content = target.handle[:nbytes], np.asarray(_Exported(_lent(source), 0, nbytes))
+        to, content = target.handle[:nbytes], np.asarray(_Exported(source.lent(), 0, nbytes))
         if self._worker.is_idle():
             to[:] = content
         else:
@@ -172,33 +169,41 @@ class CpuBackend(Backend):
         while transfers and transfers[oldest := next(iter(transfers))].is_done():
             del transfers[oldest]
         with Uninterrupted():
-            transfers[target.address] = self._worker.submit(Job(action))
+            transfers[target.address] = self._worker.submit(Job(lambda job: action()))
 
     def fence(self, report: Buffer | None, count: int) -> Fence:
         def fetch() -> Sequence[int]:
             return () if report is None else _view(report, 0, ArrayType((count,), int64)).tolist()
 
-        return _Done(fetch()) if self._worker.is_idle() else self._worker.submit(Job(fetch))
+        return _Done(fetch()) if self._worker.is_idle() else self._worker.submit(Job(lambda job: fetch()))
 
     def launch(self, work: Work, buffers: Sequence[Buffer], is_urgent: bool) -> Fence | None:
         if work.seconds < (_HANDOVER_SECONDS if is_urgent else _SHORT_SECONDS) and self._worker.is_idle():
-            report = self._run(work, buffers, self._never)
+            report = self._run(work, Slices(work.segments, 0), buffers, None)
             return _Done(report) if report else None
-        lent, stop = [*map(_lent, buffers)], ctypes.c_int64()
-        return self._worker.submit(Job(lambda: self._run(work, lent, stop), stop))
+        if not work.updates_state:
+            slices = Slices(work.segments, len(work.segments))
+        else:
+            slices = work.slices() if work.is_long else Slices(work.segments, 0)
+        lent = [buffer.lent() for buffer in buffers]
+        return self._worker.submit(Job(lambda job: self._run(work, slices, lent, job)))
 
-    def _run(self, work: Work, buffers: Sequence[Buffer], stop: ctypes.c_int64) -> Sequence[int]:
-        self._pool.stop, start = stop, time.perf_counter()
-        for segment in work.segments:
-            segment(buffers)
-            if stop.value:
+    def _run(self, work: Work, slices: Slices, buffers: Sequence[Buffer], job: Job | None) -> Sequence[int]:
+        segments, start = slices.segments, time.perf_counter()
+        self._pool.stop = self._never if job is None else job.stop_flag
+        if job is not None:
+            for segment in segments[: slices.stoppable]:
+                if not job.stop_flag.value:
+                    segment(buffers)
+            if not job.commit():
                 return ()
+        for segment in segments[slices.stoppable :]:
+            segment(buffers)
         work.seconds = time.perf_counter() - start
         return _view(buffers[-2], 0, ArrayType((work.guards,), int64)).tolist() if work.guards else ()
 
-    def stop(self, fence: Fence) -> None:
-        if isinstance(fence, Job) and fence.stop is not None:
-            fence.stop.value = 1
+    def stop(self, fence: Fence) -> bool:
+        return isinstance(fence, Job) and fence.stop()
 
     def finish_on_host(self) -> None:
         self._worker.drain()

@@ -8,20 +8,23 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from parigrad.backends.base import Backend, Buffer, Fence, Segment
+from parigrad.backends.base import Buffer, Fence, Segment, Speed, Work
 from parigrad.backends.cuda import compiler
 from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Matmul
 from parigrad.backends.cuda.context import OUT_OF_MEMORY, Context, checked
 from parigrad.backends.cuda.segments import GeneratedKernel, Graph, Launcher, Launches
 from parigrad.backends.cuda.target import generate, is_library_call, make_target, table_sets
 from parigrad.backends.cuda.transfers import Fences, Uploads
+from parigrad.backends.feeder import FedBackend
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.devices import Device
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call, Spec
 
 
-class CudaBackend(Backend):
+class CudaBackend(FedBackend):
+    slices_ahead = 1
+
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self._context = context = Context(device.ordinal)
@@ -29,6 +32,8 @@ class CudaBackend(Backend):
         major, minor = divmod(checked(driver.cuDriverGetVersion()), 1000)
         self.driver = f"CUDA {major}.{minor // 10}"
         self.features = [context.architecture, *["tensor cores"] * context.gpu.has_tiles, "float64"]
+        flops = 4e11 * context.multiprocessors  # 128 fused multiply-adds in each, at about 1.5 GHz.
+        self.speed = Speed(flops, flops * (8 if context.gpu.has_tiles else 1), 1.5e10 * context.multiprocessors)
         self.cache_limit = context.total_bytes // 4
         self._uploads, self._fences = Uploads(context), Fences(context)
         self._launchers: dict[tuple[Spec, int], Launcher] = {}
@@ -46,17 +51,24 @@ class CudaBackend(Backend):
         return address, address
 
     def free(self, handle: int) -> None:
-        self._context.enter()
-        self._context.synchronize()  # Queued work may still use it.
-        checked(driver.cuMemFree(handle))
+        def release() -> None:
+            self._wait_for_device()  # Queued work may still use it.
+            checked(driver.cuMemFree(handle))
 
-    def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
+        self._in_turn(release)
+
+    def _wait_for_device(self) -> None:
+        self._context.enter()
+        self._context.synchronize()
+
+    def _write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
         self._context.enter()
         self._uploads.send(buffer.address + offset, values.reshape(-1).view(np.uint8))
 
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
-        self._context.enter()
-        self._context.synchronize()  # The copy would wait too, but deaf to Ctrl-C.
+        self.finish_on_host()
+        self._check_transfers()
+        self._wait_for_device()  # The copy would wait too, but deaf to Ctrl-C.
         return self._download(buffer.address + offset, array_type, self._context.stream)
 
     def read_finished(self, buffer: Buffer, array_type: ArrayType) -> np.ndarray:
@@ -72,13 +84,20 @@ class CudaBackend(Backend):
         checked(driver.cuStreamSynchronize(stream))
         return values
 
-    def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
+    def _copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
         self._context.enter()
         checked(driver.cuMemcpyDtoDAsync(target.address, source.address, nbytes, self._context.stream))
 
-    def fence(self, report: Buffer | None, count: int) -> Fence:
+    def _mark(self, report: Buffer | None, count: int) -> Fence:
         self._context.enter()
         return self._fences.mark(0 if report is None else report.address, count)
+
+    def _queued_segments(self, work: Work) -> Sequence[Segment]:
+        """Never a graph: capturing one allocates, which needs the runtime's lock."""
+        return work.slices().segments
+
+    def catch_up(self) -> None:
+        self._worker.drain()
 
     def source(self, step: Step) -> str:
         if is_library_call(step.spec):

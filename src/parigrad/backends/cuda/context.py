@@ -46,6 +46,7 @@ class Context:
         self.name = checked(driver.cuDeviceGetName(128, self._device)).split(b"\0")[0].decode()
         self.total_bytes: int = checked(driver.cuDeviceTotalMem(self._device))
         major, minor = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self.architecture = f"sm_{major}{minor}"
         self.gpu = Gpu(self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), has_tiles=major >= 8)
 

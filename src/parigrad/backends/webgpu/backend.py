@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import wgpu
 
-from parigrad.backends.base import Backend, Buffer, Fence, Segment, Work, format_bytes
+from parigrad.backends.base import Buffer, Fence, Segment, Speed, format_bytes
 from parigrad.backends.cpu.host import memory_bytes
+from parigrad.backends.feeder import FedBackend, Issue
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, abilities
 from parigrad.backends.webgpu.passes import Dispatch, Pass, Pipeline
 from parigrad.backends.webgpu.printer import TABLE_BYTES, Arguments, grid, print_kernel
@@ -24,9 +25,15 @@ from parigrad.kernels.gpu import build_kernel
 from parigrad.kernels.specs import Spec
 
 _PIECE_BYTES = 1 << 25  # Transfers go in pieces, since running out of staging memory loses the device.
+# WebGPU tells nothing of speed. These are low, since a plan that proves short is whole from its second run on.
+_SPEEDS = {"CPU": Speed(5e9, 5e9, 1e9), "DiscreteGPU": Speed(5e12, 5e12, 3e11)}
+_INTEGRATED_SPEED = Speed(5e11, 5e11, 3e10)
 
 
-class WebGpuBackend(Backend):
+class WebGpuBackend(FedBackend):
+    """A submit waits for the one before: within Mesa's software driver, and elsewhere for wgpu-py's polling thread."""
+
+    slices_ahead = 0
     cache_limit = 1 << 30
 
     def __init__(self, device: Device, adapter: Any) -> None:
@@ -36,6 +43,7 @@ class WebGpuBackend(Backend):
         self.driver, self.features = f"{info['vendor']} {info['description']}".strip(), sorted(self.abilities.features)
         features = [OPTIONAL_FEATURES[name] for name in self.features]
         self._wgpu = adapter.request_device_sync(required_features=features)
+        self.speed = _SPEEDS.get(info["adapter_type"], _INTEGRATED_SPEED)
         self._process = os.getpid()
         self._largest_buffer: int = self._wgpu.limits["max-buffer-size"]
         # WebGPU does not tell a GPU's memory. Other adapters use the host's, which Linux grants beyond what it has.
@@ -76,18 +84,28 @@ class WebGpuBackend(Backend):
         return next(self._serials), buffer
 
     def free(self, handle: Any) -> None:
-        # Writes that wait for the next submit must go first, and the memory is back only when queued work has ended.
-        self.fence(None, 0).wait()
-        self._reserved -= handle.size
-        self._alive.remove(handle)
-        handle.destroy()
+        def release() -> None:
+            # Writes that wait for the next submit must go first, and the memory is back only when work has ended.
+            self._mark(None, 0).wait()
+            self._alive.remove(handle)
+            handle.destroy()
 
-    def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
+        self._reserved -= handle.size
+        self._in_turn(release)
+
+    def _is_ready(self) -> bool:
+        self._device()
+        return self._readbacks.have_arrived()
+
+    def _wait_for_device(self) -> None:
+        self._readbacks.block()
+
+    def _write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
         content = values.reshape(-1).view(np.uint8)
         for start in range(0, content.size, _PIECE_BYTES):
             piece = content[start : start + _PIECE_BYTES]
             if (staged := self._staged + piece.size) > _PIECE_BYTES:
-                self.fence(None, 0).wait()
+                self._mark(None, 0).wait()
                 staged = piece.size
             words = np.pad(piece, (0, -piece.size % 4)) if piece.size % 4 else piece
             with Uninterrupted():  # A traceback would keep wgpu's exported view, which crashes CPython's collector.
@@ -96,36 +114,37 @@ class WebGpuBackend(Backend):
 
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
         self._device()
+        self.finish_on_host()
+        self._check_transfers()
         content = np.empty(array_type.nbytes, np.uint8)
         for start in range(0, content.size, _PIECE_BYTES):
             piece = content[start : start + _PIECE_BYTES]
-            piece[:] = self._readbacks.start(buffer.handle, offset + start, piece.size).content()
+            piece[:] = self._readbacks.prepare(buffer.handle, offset + start, piece.size)().content()
         return content.view(array_type.dtype).reshape(array_type.shape)
 
     @uninterrupted
-    def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
+    def _copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
+        self._wait_for_device()
         encoder = self._device().create_command_encoder()
         encoder.copy_buffer_to_buffer(source.handle, 0, target.handle, 0, nbytes + -nbytes % 4)
         self._wgpu.queue.submit([encoder.finish()])
 
-    def fence(self, report: Buffer | None, count: int) -> Fence:
-        self._device()
+    def _mark(self, report: Buffer | None, count: int) -> Fence:
         self._staged = 0
-        return self._readbacks.start(report and report.handle, 0, 8 * count)
+        return self._readbacks.prepare(report and report.handle, 0, 8 * count)()
 
-    def launch(self, work: Work, buffers: Sequence[Buffer], is_urgent: bool) -> Fence | None:
-        if not work.segments or not isinstance(last := work.segments[-1], Pass):
-            return super().launch(work, buffers, is_urgent)
-        for segment in work.segments[:-1]:
-            segment(buffers)
-        return self._run_and_fence(last, buffers, work.guards)
-
-    @uninterrupted
-    def _run_and_fence(self, last: Pass, buffers: Sequence[Buffer], guards: int) -> Fence:
-        """In one submit, since Mesa's software driver makes each wait for the one before, deaf to Ctrl-C."""
+    def _prepared(self, segment: Segment, buffers: Sequence[Buffer], guards: int) -> Issue:
+        """A pass and its mark are one submit. The caller encodes them, so only one thread uses the bind groups."""
         self._device()
-        self._staged = 0
-        return self._readbacks.start(buffers[-2].handle if guards else None, 0, 8 * guards, last.encoded(buffers))
+        if not isinstance(segment, Pass):
+            return super()._prepared(segment, buffers, guards)
+        start = self._readbacks.prepare(buffers[-2].handle if guards else None, 0, 8 * guards, segment.encoded(buffers))
+
+        def issue() -> Fence:
+            self._staged = 0
+            return start()
+
+        return issue
 
     def source(self, step: Step) -> str:
         kernel = build_kernel(step.spec, as_gpu(self.abilities))

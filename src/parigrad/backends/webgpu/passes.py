@@ -39,6 +39,7 @@ class Pass:
     def __call__(self, buffers: Sequence[Buffer]) -> None:
         self._device.queue.submit([self.encoded(buffers).finish()])
 
+    @uninterrupted
     def encoded(self, buffers: Sequence[Buffer]) -> Any:
         """An encoder that holds the pass, and can take more commands."""
         for slot, users in self._users.items():

@@ -1,7 +1,9 @@
 """Reading from the device. Mapping a buffer is also the one portable way to wait for the queue."""
 
+import contextlib
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import wgpu
 
 from parigrad.backends.base import PATIENCE_SECONDS
 from parigrad.core.errors import DeviceError
-from parigrad.core.interrupts import uninterrupted
+from parigrad.core.interrupts import Uninterrupted, uninterrupted
 from parigrad.core.shapes import round_up
 
 _KEPT_BYTES = 4096
@@ -20,26 +22,43 @@ class Readbacks:
         self.device = device
         self.spare: list[Any] = []
         self._nothing = device.create_buffer(size=4, usage=wgpu.BufferUsage.COPY_SRC)
+        self._last: Readback | None = None
+
+    def have_arrived(self) -> bool:
+        return self._last is None or self._last.is_done()
+
+    def block(self) -> None:
+        if self._last is not None:
+            self._last.block()
 
     @uninterrupted
-    def start(self, source: Any | None, offset: int, nbytes: int, encoder: Any = None) -> "Readback":
-        """Queues a copy of these bytes for the host. Without a source it only marks the end of the queue."""
+    def prepare(self, source: Any | None, offset: int, nbytes: int, encoder: Any = None) -> Callable[[], "Readback"]:
+        """Gives the call that queues a copy of these bytes for the host. Without a source it only marks the queue."""
         size = max(4, round_up(nbytes, 4))
-        if size <= _KEPT_BYTES and self.spare:
-            staging = self.spare.pop()
-        else:
-            usage = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
-            staging = self.device.create_buffer(size=max(size, _KEPT_BYTES), usage=usage)
+        staging = self._staging(size)
         encoder = encoder or self.device.create_command_encoder()
         encoder.copy_buffer_to_buffer(source or self._nothing, offset, staging, 0, size)
-        self.device.queue.submit([encoder.finish()])
-        return Readback(self, staging, nbytes)
+        return functools.partial(self._start, encoder.finish(), staging, nbytes)
+
+    def _staging(self, size: int) -> Any:
+        if size <= _KEPT_BYTES:
+            with contextlib.suppress(IndexError):  # Two threads take from the list.
+                return self.spare.pop()
+        usage = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
+        return self.device.create_buffer(size=max(size, _KEPT_BYTES), usage=usage)
+
+    def _start(self, commands: Any, staging: Any, nbytes: int) -> "Readback":
+        self.block()  # The submit would wait too, but deaf to Ctrl-C, and holding locks that other threads need.
+        with Uninterrupted():
+            self.device.queue.submit([commands])
+            self._last = readback = Readback(self, staging, nbytes)
+        return readback
 
 
 class Readback:
     def __init__(self, maker: Readbacks, staging: Any, nbytes: int) -> None:
         self._maker, self._staging, self._nbytes = maker, staging, nbytes
-        self._content: np.ndarray | None = None
+        self._values: list[int] | None = None
         self._promise: Any = staging.map_async("READ_NOSYNC")
         self._arrived: threading.Event = self._promise._thread_event
 
@@ -51,18 +70,17 @@ class Readback:
             pass
 
     def content(self) -> np.ndarray:
-        if self._content is None:
-            self.block()
+        """The bytes, which can be taken once."""
+        self.block()
+        with Uninterrupted():
             return self._take()
-        return self._content
 
-    @uninterrupted
     def _take(self) -> np.ndarray:
         try:
             self._promise.sync_wait()
         except RuntimeError as error:
             raise DeviceError(f"webgpu: the device was lost ({error}). Restart the program.") from None
-        self._content = content = np.frombuffer(self._staging.read_mapped(copy=False), np.uint8)[: self._nbytes].copy()
+        content = np.frombuffer(self._staging.read_mapped(copy=False), np.uint8)[: self._nbytes].copy()
         self._staging.unmap()
         if self._staging.size == _KEPT_BYTES:
             self._maker.spare.append(self._staging)
@@ -72,4 +90,8 @@ class Readback:
         return content
 
     def wait(self) -> Sequence[int]:
-        return self.content().view(np.int64).tolist()
+        if self._values is None:
+            self.block()
+            with Uninterrupted():
+                self._values = self._take().view(np.int64).tolist()
+        return self._values

@@ -1,4 +1,4 @@
-"""The cpu's queue: a thread that runs jobs in order, while those who submitted them go on or wait in Python."""
+"""A thread that runs a device's jobs in order, while those who submitted them go on or wait in Python."""
 
 import ctypes
 import os
@@ -7,30 +7,45 @@ import threading
 from collections.abc import Callable, Sequence
 
 from parigrad.backends.base import PATIENCE_SECONDS
-from parigrad.backends.cpu.jit import keep_forever
+from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError, OutOfMemoryError
 from parigrad.core.interrupts import Uninterrupted
 
 
 class Job:
-    """Its own fence. The action gives the guard report, if there is one, and should end early once `stop` is set."""
+    """Its own fence. The action gives the guard report, if there is one, and ends early once `stop_flag` is set."""
 
-    def __init__(self, action: Callable[[], Sequence[int] | None], stop: ctypes.c_int64 | None = None) -> None:
-        self.stop = stop
-        self._action: Callable[[], Sequence[int] | None] | None = action
+    def __init__(self, action: Callable[["Job"], Sequence[int] | None]) -> None:
+        self.stop_flag = ctypes.c_int64()
+        self._action: Callable[[Job], Sequence[int] | None] | None = action
         self._report: Sequence[int] = ()
         self._failure: tuple[type[Exception], str] | None = None
-        self._running = threading.Lock()
+        self._is_committed = False
+        self._deciding, self._running = threading.Lock(), threading.Lock()
         self._running.acquire()
 
-    def run(self) -> None:
+    def stop(self) -> bool:
+        """False if it is too late."""
+        with self._deciding:
+            self.stop_flag.value = not self._is_committed
+            return not self._is_committed
+
+    def commit(self) -> bool:
+        """For the action to call before it does what must be finished. False if it has been stopped."""
+        with self._deciding:
+            self._is_committed = not self.stop_flag.value
+            return self._is_committed
+
+    def run(self, device: Device) -> None:
         assert self._action is not None
         try:
-            self._report = self._action() or ()
+            self._report = self._action(self) or ()
+        except (DeviceError, OutOfMemoryError) as error:
+            self._failure = type(error), str(error)
         except MemoryError as error:
             self._failure = OutOfMemoryError, f"out of memory on cpu: {error}. Use a smaller batch or model."
         except Exception as error:
-            self._failure = DeviceError, f"cpu: queued work failed with {error!r}. Please report this."
+            self._failure = DeviceError, f"{device}: queued work failed with {error!r}. Please report this."
         self._action = None
         self._running.release()
 
@@ -53,12 +68,12 @@ class Job:
 class Worker:
     """One submitter at a time. The thread starts with the first job."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._last: Job | None = None
         self._running: Job | None = None
         self._process = 0
         self._thread: threading.Thread | None = None
-        keep_forever(self)  # And with it the memory of a job that is still running when the interpreter ends.
 
     def is_idle(self) -> bool:
         return self._last is None or self._last.is_done()
@@ -70,7 +85,7 @@ class Worker:
         with Uninterrupted():
             if self._process != os.getpid():  # Threads do not survive a fork.
                 self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
-                self._thread = threading.Thread(target=self._serve, name="parigrad-cpu", daemon=True)
+                self._thread = threading.Thread(target=self._serve, name=f"parigrad-{self._device}", daemon=True)
                 self._thread.start()
                 self._process = os.getpid()
             self._last = job
@@ -84,4 +99,4 @@ class Worker:
     def _serve(self) -> None:
         while True:
             self._running = self._jobs.get()
-            self._running.run()
+            self._running.run(self._device)

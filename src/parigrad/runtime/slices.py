@@ -1,0 +1,45 @@
+"""Estimates how long steps take, and cuts a long plan into slices between which it can be stopped."""
+
+import math
+
+from parigrad.backends.base import Speed
+from parigrad.compiler.plan import Plan, Step
+from parigrad.core.dtypes import NARROW_FLOATS
+from parigrad.kernels.specs import Fused
+
+SLICE_SECONDS = 0.1
+
+
+def estimated_seconds(step: Step, speed: Speed) -> float:
+    """Good to a small factor, which is enough to tell a training step from a minute's work."""
+    spec, flops, rate = step.spec, 0, speed.flops
+    if isinstance(spec, Fused):
+        flops = sum(term.size for term in spec.terms)
+    elif spec.op == "matmul" or spec.op.startswith("attention"):
+        first, second = spec.operands[:2]
+        if spec.op == "matmul":
+            flops = 2 * math.prod(spec.results[0].shape) * first.shape[-1]
+        else:
+            flops = 4 * math.prod(first.shape) * second.shape[1]
+        if first.dtype in NARROW_FLOATS or spec.attr("precision") == "tf32":
+            rate = speed.narrow_flops
+    nbytes = sum(region.nbytes for region in step.arguments[0])
+    return len(step.arguments) * max(flops / rate, nbytes / speed.bytes)
+
+
+def cut(plan: Plan, speed: Speed) -> tuple[list[list[Step]], list[list[Step]]]:
+    """The slices before the first step that writes state, and the rest."""
+    updated = set(plan.updated)
+    before: list[list[Step]] = []
+    after: list[list[Step]] = []
+    slices, seconds = before, 0.0
+    for step in plan.steps:
+        if any(region.address.slot in updated for regions in step.arguments for region in regions[step.input_count :]):
+            slices = after
+        cost = estimated_seconds(step, speed)
+        if not slices or seconds + cost > SLICE_SECONDS:
+            slices.append([])
+            seconds = 0.0
+        slices[-1].append(step)
+        seconds += cost
+    return before, after
