@@ -141,6 +141,27 @@ def test_a_bad_input_is_named(affine, inputs, error, message):
     assert isinstance(caught.value, pg.Error)
 
 
+def test_inputs_may_come_in_a_dict(deploy):
+    g = pg.Graph()
+    exe = deploy(g, g.input("mapping", (2,)) - g.input("b", (2,)))
+    assert exe.run({"mapping": [5, 7], "b": [1, 2]})[0].tolist() == [4, 5]
+    assert exe.run({"b": [1, 2]}, mapping=[5, 7])[0].tolist() == [4, 5]
+    with pytest.raises(pg.Error, match="input 'b' twice"):
+        exe.run({"mapping": [5, 7], "b": [1, 2]}, b=[1, 2])
+
+
+@pytest.mark.parametrize("arguments", [(X,), ([X],), (X, X), ({"x": X}, X)])
+def test_inputs_without_names_are_refused(affine, arguments):
+    with pytest.raises(pg.Error, match=r"by name.*run\({'x': ...}\)"):
+        affine.run(*arguments)
+
+
+def test_printing_a_placeholder_points_to_the_outputs():
+    with pytest.raises(pg.TraceError, match="set_outputs") as caught:
+        pg.debug_print("{x}", x=pg.Graph().input("x", (2,)) + 1)
+    assert "pg.debug_print" not in str(caught.value)
+
+
 @pytest.mark.parametrize(("name", "value"), [("shift", X[0]), ("x", X), ("scale", X), ("scale", np.arange(4))])
 def test_a_bad_parameter_is_named(affine, name, value):
     with pytest.raises(pg.Error, match=f"parameter '{name}'"):

@@ -8,19 +8,16 @@ import threading
 import time
 
 import pytest
-from devices import require
-
-import parigrad as pg
-from parigrad.backends import webgpu
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="this system cannot send SIGINT to one process")
 
 HANG_SECONDS = 120
 
 PRELUDE = """
-import contextlib, signal
+import contextlib, signal, time
 import numpy as np
 import parigrad as pg
+from parigrad.backends import backend_for, webgpu
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -37,6 +34,14 @@ def shifted(x, shift, count):
     for _ in range(count):
         x = x @ shift
     return x
+
+def is_software():
+    return (device := pg.zeros(()).device).kind == "webgpu" and webgpu.is_software(device)
+
+def shifts_lasting(seconds):
+    flops = backend_for(pg.zeros(()).device).speed.flops
+    size = 2 ** round(np.log2(seconds * flops / 500) / 3)
+    return *identity_and_shift(size), round(seconds * flops / (2 * size**3))
 
 def identity_and_shift(size):
     return (pg.asarray(np.roll(np.eye(size, dtype=np.float32), by, 1)) for by in (0, 1))
@@ -59,32 +64,53 @@ def interrupt(script, device, delay):
     assert (run.returncode, "ready\n" in lines) == (0, True), "".join(lines)
 
 
-@pytest.mark.parametrize("wrap", ["", "pg.compile"], ids=["lazy", "compiled"])
-def test_very_long_work_on_the_cpu_is_stopped(wrap):
+@pytest.mark.parametrize(
+    "start",
+    ["work(x)", "pg.compile(work)(x)", "pg.async_eval(y := work(x)) or y", "pg.compile(train)()"],
+    ids=["lazy", "compiled", "submitted", "updating state"],
+)
+def test_very_long_work_is_stopped(start, device):
     script = f"""
-x, shift = identity_and_shift(4096)
-work = {wrap}(lambda x: shifted(x, shift, 1900))  # 260 TFLOP.
+size = 8192 if pg.zeros(()).device.kind == "cuda" else 4096
+if is_software():  # One kernel must stay short.
+    size = 1024
+x, shift = identity_and_shift(size)
+pg.eval(shifted(x, shift, 3))
+work, state = lambda x: shifted(x, shift, 1900), x * 1
+
+def train():
+    state[...] = work(state)
+    return state.sum()
+
 with until_interrupted():
-    pg.eval(work(x))
+    pg.eval({start})
 assert pg.stats().in_flight == 0
-assert (x + shift).sum().item() == 8192
+assert (x + shift).sum().item() == 2 * size
 """
-    interrupt(script, "cpu", 2)
+    interrupt(script, device, 3)
 
 
-def test_a_wait_for_long_work_on_a_software_adapter_is_ended():
-    with require("webgpu"):
-        if not webgpu.is_software(pg.zeros(()).device):
-            pytest.skip("this is about software drivers, and a GPU would finish the work first")
+def test_stopped_update_of_state_happens_once_when_the_state_is_needed(device):
     script = """
-import os
-x, shift = identity_and_shift(1024)
-shifted(x, shift, 3).numpy()
-with until_interrupted():
-    pg.eval(shifted(x, shift, 1000))
-os._exit(pg.stats().in_flight != 1)
+x, shift, count = shifts_lasting(0.6 if is_software() else 5)
+state, calls = x * 1, pg.zeros(())
+
+@pg.compile
+def train():
+    state[...] = shifted(state, shift, count)
+    calls[...] = calls + state[0].sum()
+
+train()
+pg.synchronize()
+for number, use in enumerate([lambda: state, lambda: state * 1, pg.compile(lambda: state.__imul__(1))], 2):
+    with until_interrupted():
+        train()
+        pg.synchronize()
+    assert pg.stats().in_flight == 0
+    assert np.array_equal(use(), np.roll(np.eye(len(x)), number * count, 1))
+    assert calls.item() == number
 """
-    interrupt(script, "webgpu", 2)
+    interrupt(script, device, 0.1)
 
 
 def test_interrupted_result_is_whole_when_it_is_read_or_used(device):
@@ -122,11 +148,12 @@ for _ in range(25):
     interrupt(script, device, 0.02)
 
 
-def test_program_ends_cleanly_with_work_in_flight():
+def test_program_ends_cleanly_with_work_in_flight(device):
     script = """
-x, shift = identity_and_shift(4096)
-pg.async_eval(shifted(x, shift, 1900))
+x, shift, count = shifts_lasting(30)
+pg.async_eval(shifted(x, shift, count))
 with until_interrupted():
-    pg.synchronize()
+    time.sleep(60)
+assert pg.stats().in_flight == 1
 """
-    interrupt(script, "cpu", 0.2)
+    interrupt(script, device, 0.2)

@@ -12,6 +12,7 @@ import pytest
 import parigrad as pg
 from parigrad import optim
 from parigrad.backends import backend_for
+from parigrad.backends.base import Speed
 from parigrad.backends.worker import Job
 from parigrad.core.devices import CPU, as_device
 from parigrad.runtime.queues import lock
@@ -108,6 +109,57 @@ def test_large_intermediates_are_reused_without_harm(submit, device):
             submit(y)
             assert pg.stats().live_bytes - before < 1.5 * values.nbytes
         np.testing.assert_allclose(np.asarray(y + x), expected + values, rtol=1e-5 if device == "webgpu" else 0)
+
+
+@pytest.mark.parametrize("is_sliced", [True, False], ids=["in slices", "in one submission"])
+def test_submissions_uploads_and_allocations_do_not_wait_for_earlier_work(is_sliced, device, monkeypatch):
+    backend = backend_for(as_device(device))
+    size = (4096 if backend.speed.flops > 2e11 else 256) + 64 * is_sliced  # Two sizes, since plans are kept.
+    count = round(2 * backend.speed.flops / (2 * size**3))
+    if not is_sliced:
+        monkeypatch.setattr(backend, "speed", Speed(1e30, 1e30, 1e30))
+    x = shift = pg.asarray(np.roll(np.eye(size, dtype=np.float32), 1, 1))
+    pg.eval(pg.asarray([0.0, 1.0]) + 3)
+    for _ in range(count):
+        x = x @ shift
+    pg.synchronize()
+    pg.async_eval(x)
+    later = []
+    for number in range(5):
+        pg.async_eval(y := pg.asarray([number, 1.0]) + 3)
+        later.append(y)
+    large = pg.asarray(np.full(1_000_003, 7, np.int32))
+    assert pg.stats().in_flight == 6
+    assert [y.tolist() for y in later] == [[number + 3, 4] for number in range(5)]
+    assert (np.asarray(large) == 7).all()
+    assert np.array_equal(x, np.roll(np.eye(size), count + 1, 1))
+
+
+def test_state_and_faults_survive_slicing(device, monkeypatch):
+    monkeypatch.setattr(backend_for(as_device(device)), "speed", Speed(1.0, 1.0, 1.0))
+    table, total = pg.asarray(np.eye(13, dtype=np.float32)), pg.zeros(13)
+
+    @pg.compile
+    def add(rows):
+        picked = (table[rows] @ table @ table).sum(0)
+        total[...] = total + picked
+        return picked.sum()
+
+    assert [add(pg.asarray([1, 1, 12])).item() for _ in range(3)] == [3, 3, 3]
+    assert total.tolist() == [0, 6, *[0] * 10, 3]
+    with pytest.raises(IndexError):
+        (table[pg.asarray([13, 0, 0])] @ table @ table).numpy()
+
+
+def test_plan_that_proves_short_is_no_longer_sliced(device, monkeypatch):
+    backend, was_long = backend_for(as_device(device)), []
+    launch = backend.launch
+    monkeypatch.setattr(backend, "speed", Speed(1.0, 1.0, 1.0))
+    cube, x = pg.compile(lambda x: x @ x @ x), pg.asarray(2 * np.eye(11, dtype=np.float32))
+    monkeypatch.setattr(backend, "launch", lambda work, *rest: was_long.append(work.is_long) or launch(work, *rest))
+    for _ in range(20):
+        assert cube(x).numpy()[3, 3] == 8
+    assert was_long[0] and not all(was_long)
 
 
 def test_busy_cpu_takes_ten_submissions_and_holds_back_the_next():

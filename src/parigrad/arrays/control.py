@@ -10,10 +10,12 @@ from parigrad.arrays.scopes import active
 from parigrad.backends import available, backend_for, loaded_backends, present_devices
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import NARROW_FLOATS, as_dtype, float32
-from parigrad.core.errors import ArgumentError, DeviceError
+from parigrad.core.errors import ArgumentError, DeviceError, TraceError
 from parigrad.core.modes import using_mode
+from parigrad.core.node import ancestors
 from parigrad.core.trees import Stateful, flatten, map_leaves
 from parigrad.ops.registry import Node
+from parigrad.ops.sources import PLACEHOLDER
 from parigrad.runtime.evaluate import evaluate
 from parigrad.runtime.queues import lock, queue_of
 
@@ -92,6 +94,14 @@ def debug_print(*values: Any, **named: Any) -> None:
             print(first, *rest, *(f"{name}={value}" for name, value in keywords.items()))
 
     if active.tracer is None:
+        with lock:
+            has_no_value = any(node.op is PLACEHOLDER for node in ancestors(_nodes_in((values, named))))
+        if has_no_value:
+            raise TraceError(
+                "debug_print: the array has no value, since it depends on a Graph's placeholder or was left behind by "
+                "a compiled function. A Graph cannot print: add the array to set_outputs, and print what run returns. "
+                "In a compiled function, print it inside the function, or return it."
+            )
         show((values or ("",), named))
     else:
         active.tracer.after_each_call(show, (values or ("",), named))

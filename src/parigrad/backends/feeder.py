@@ -18,6 +18,11 @@ from parigrad.core.errors import DeviceError
 Issue: TypeAlias = Callable[[], Fence]
 
 
+def _pass(mark: Fence) -> None:
+    mark.block()  # This sleeps, where a driver's own wait would keep a core busy.
+    mark.wait()
+
+
 class _Handover:
     """The fence of work that the thread issues: first its job, then the mark that the job leaves on the device."""
 
@@ -141,13 +146,13 @@ class FedBackend(Backend):
         marks: deque[Fence] = deque()
         for number, issue in enumerate(issues):
             if len(marks) > self.slices_ahead:
-                marks.popleft().wait()
+                _pass(marks.popleft())
             if job.stop_flag.value or (number == stoppable and not job.commit()):
                 break
             marks.append(issue())
         last = marks.pop() if job.commit() else None
         for mark in marks:
-            mark.wait()
+            _pass(mark)
         return last
 
     def _feed_and_time(self, work: Work, issues: list[Issue], stoppable: int, job: Job) -> Fence | None:

@@ -21,7 +21,7 @@ def estimated_seconds(step: Step, speed: Speed) -> float:
             flops = 2 * math.prod(spec.results[0].shape) * first.shape[-1]
         else:
             flops = 4 * math.prod(first.shape) * second.shape[1]
-        if first.dtype in NARROW_FLOATS or spec.attr("precision") == "tf32":
+        if first.dtype in NARROW_FLOATS or spec.attr("tf32"):
             rate = speed.narrow_flops
     nbytes = sum(region.nbytes for region in step.arguments[0])
     return len(step.arguments) * max(flops / rate, nbytes / speed.bytes)

@@ -71,7 +71,7 @@ class EventFence:
 
     def wait(self) -> Sequence[int]:
         if self._values is None:
-            self.block()
+            self._maker.context.enter()
             checked(driver.cuEventSynchronize(self._event))
             self._values = self._report[: self._count].tolist()
             self._maker.spare.setdefault(self._report.nbytes, []).append((self._event, self._report))

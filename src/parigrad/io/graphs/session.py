@@ -1,5 +1,6 @@
 """`Session`, and the graph that it has compiled for its device."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -59,8 +60,20 @@ class Executable:
         async_eval(array)
         self._params[name] = array
 
-    def run(self, /, **inputs: Any) -> list[Array]:
-        """The outputs, in order. Inputs are arrays on any device, NumPy arrays, or Python numbers and lists."""
+    def run(self, mapping: Mapping[str, Any] | None = None, /, *unnamed: Any, **inputs: Any) -> list[Array]:
+        """The outputs, in order. Inputs are arrays on any device, NumPy arrays, or Python numbers and lists.
+
+        They are given by keyword, or in a mapping from their names, or some each way.
+        """
+        if unnamed or not (mapping is None or isinstance(mapping, Mapping)):
+            example = ", ".join(f"{name!r}: ..." for name in self._types["input"])
+            raise ArgumentError(
+                f"graph {self._name!r} takes its inputs by name. Use keywords, or one dict: run({{{example}}})."
+            )
+        if mapping:
+            if twice := [name for name in inputs if name in mapping]:
+                raise ArgumentError(f"graph {self._name!r} was given input {twice[0]!r} twice. Pass it once.")
+            inputs = {**mapping, **inputs}
         given = {name: self._accepted("input", name, value) for name, value in inputs.items()}
         if missing := self._missing("input", given):
             raise ArgumentError(f"graph {self._name!r} is missing input {missing}. Pass each to run, by name.")
