@@ -41,7 +41,7 @@ def host_values(value: Any, dtype: DType | None = None) -> np.ndarray:
     try:
         values = np.asarray(value)
         if values.dtype.kind in "OUSmM":
-            raise DTypeError(f"cannot make an array of {value!r:.60}. Pass numbers that fit in 64 bits.")
+            raise DTypeError(f"cannot make an array of {value!r:.60}. Pass complex or real numbers that fit in 64 bits.")
         if dtype is not None and is_complex(values.dtype) and not is_complex(dtype) and dtype is not bool_:
             raise DTypeError(f"complex numbers do not fit in {dtype}. Use complex64, or pass real numbers.")
         if not isinstance(value, list | tuple | range | int | float | complex) or isinstance(value, np.generic):

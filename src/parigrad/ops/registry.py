@@ -114,6 +114,8 @@ def along_next_axis(name: str) -> Callable[..., Any]:
 
 def check_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
     if dtype not in allowed:
+        if is_complex(dtype):
+            raise DTypeError(f"{name}: {dtype} is not supported. Apply it to pg.real(x) and pg.imag(x), or pg.abs(x).")
         raise DTypeError(f"{name}: {dtype} is not supported. Cast with astype, for example to {allowed[0]}.")
 
 
