@@ -1,30 +1,34 @@
 """Elementwise functions. Operands broadcast and promote."""
 
-import builtins
 import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_float, as_node, device_among, promoted
-from parigrad.core.dtypes import INTEGERS, bool_, float64, int64, is_float, is_integer, limits
+from parigrad.core.dtypes import INTEGERS, bool_, int64, is_float, is_integer, limits
 from parigrad.core.errors import ArgumentError
+from parigrad.ops import elementary
 from parigrad.ops import elementwise as ops
+from parigrad.ops.powers import cube_root, number_power, whole_power
 from parigrad.ops.registry import Node, Op, check_dtype
 
 __all__ = [
-    "abs", "add", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
-    "bitwise_xor", "ceil", "clip", "cos", "divide", "equal", "erf", "exp", "floor", "floor_divide", "greater",
-    "greater_equal", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "log1p", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "maximum", "minimum", "multiply", "negative", "not_equal", "pow", "reciprocal",
-    "remainder", "round", "rsqrt", "sigmoid", "sign", "sin", "sqrt", "square", "stop_gradient", "subtract", "tanh",
-    "where",
+    "abs", "absolute", "acos", "acosh", "add", "allclose", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
+    "arctan2", "arctanh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert",
+    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "cbrt", "ceil", "clip",
+    "copysign", "cos", "cosh", "deg2rad", "degrees", "divide", "divmod", "equal", "erf", "exp", "exp2", "expm1", "fabs",
+    "fix", "floor", "floor_divide", "fma", "fmax", "fmin", "fmod", "greater", "greater_equal", "heaviside", "hypot",
+    "invert", "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "left_shift", "less", "less_equal",
+    "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "maximum",
+    "minimum", "mod", "multiply", "nan_to_num", "negative", "nextafter", "not_equal", "positive", "pow", "power",
+    "rad2deg", "radians", "reciprocal", "remainder", "right_shift", "rint", "round", "rsqrt", "sigmoid", "sign",
+    "signbit", "sin", "sinc", "sinh", "sqrt", "square", "stop_gradient", "subtract", "tan", "tanh", "true_divide",
+    "trunc", "where",
 ]  # fmt: skip
-
-_SHORT_POWERS = (-1, -0.5, 0, 0.5, 1, 2, 3)
-_MOST_MULTIPLIED_POWER = 64
 
 
 def _named(function: Callable[..., Array], op: Op) -> Callable[..., Array]:
@@ -74,6 +78,14 @@ negative, abs = _unary(ops.NEGATIVE, floating=False), _unary(ops.ABS, floating=F
 sqrt, exp, log = _unary(ops.SQRT), _unary(ops.EXP), _unary(ops.LOG)
 tanh, erf, sigmoid = _unary(ops.TANH), _unary(ops.ERF), _unary(ops.SIGMOID)
 sin, cos, log1p = _unary(ops.SIN), _unary(ops.COS), _unary(ops.LOG1P)
+exp2, expm1 = _unary(elementary.EXP2), _unary(elementary.EXPM1)
+log2, log10 = _unary(elementary.LOG2), _unary(elementary.LOG10)
+tan, sinh, cosh = _unary(elementary.TAN), _unary(elementary.SINH), _unary(elementary.COSH)
+asin, acos, atan = _unary(elementary.ASIN), _unary(elementary.ACOS), _unary(elementary.ATAN)
+asinh, acosh, atanh = _unary(elementary.ASINH), _unary(elementary.ACOSH), _unary(elementary.ATANH)
+atan2, hypot = _binary(elementary.ATAN2, floating=True), _binary(elementary.HYPOT, floating=True)
+logaddexp, signbit = _binary(elementary.LOGADDEXP, floating=True), _unary(ops.SIGNBIT)
+copysign, nextafter = _binary(ops.COPYSIGN, floating=True), _binary(ops.NEXTAFTER, floating=True)
 stop_gradient = _unary(ops.STOP_GRADIENT, floating=False)
 
 
@@ -93,6 +105,29 @@ def remainder(x1: Any, x2: Any, /) -> Array:
     return Array(ops.REMAINDER(*promoted(x1, x2)))
 
 
+def divmod(x1: Any, x2: Any, /) -> tuple[Array, Array]:
+    return floor_divide(x1, x2), remainder(x1, x2)
+
+
+def fmod(x1: Any, x2: Any, /) -> Array:
+    """The remainder with the sign of `x1`, as in C."""
+    a, b = promoted(x1, x2)
+    if not is_integer(a.dtype):
+        return Array(ops.FMOD(a, b))
+    rest = ops.REMAINDER(a, b)
+    return Array(ops.WHERE(rest.differs(0) & ((a ^ b) < 0), rest - b, rest))
+
+
+def fma(x1: Any, x2: Any, x3: Any, /) -> Array:
+    """`x1 * x2 + x3`, rounded once."""
+    a, b, c = promoted(x1, x2, x3)
+    return Array(elementary.FMA(a, b, c)) if is_float(a.dtype) else add(multiply(Array(a), Array(b)), Array(c))
+
+
+def positive(x: Any, /) -> Array:
+    return Array(as_node(x))
+
+
 def square(x: Any, /) -> Array:
     return pow(x, 2)
 
@@ -106,35 +141,25 @@ def rsqrt(x: Any, /) -> Array:
     return Array((1 / ops.SQRT(node.wide())).astype(node.dtype))
 
 
-def _whole_power(base: Node, exponent: int) -> Node:
-    result = None
-    while exponent:
-        if exponent & 1:
-            result = base if result is None else result * base
-        base, exponent = base * base, exponent >> 1
-    return base.filled(1) if result is None else result
+def cbrt(x: Any, /) -> Array:
+    return Array(cube_root(as_float(x)))
 
 
 def pow(x1: Any, x2: Any, /) -> Array:
+    """Integer powers wrap. With a negative exponent in an array they are 0, unless the base is 1 or -1."""
     x2 = x2.item() if isinstance(x2, np.integer) else x2
-    base, exponent = promoted(x1, x2)
-    if not is_float(base.dtype):
-        if type(x2) is not int or x2 < 0:
-            raise ArgumentError(
-                "pow: an integer base needs a Python integer exponent of 0 or more. Cast it to a float."
-            )
-        return Array(_whole_power(base.astype(int64) if base.dtype is bool_ else base, x2))
-    if type(x2) not in (int, float):
+    is_number = type(x2) in (int, float)
+    # Only its kind counts in promotion: the exponent need not fit the base's dtype.
+    base, exponent = promoted(x1, type(x2)() if is_number else x2)
+    if base.dtype is bool_:
+        base, exponent = base.astype(int64), exponent.astype(int64)
+    if not is_number:
         return Array(ops.POWER(base, exponent))
-    # Repeated multiplication gathers rounding errors, which float64 keeps below the last place of a narrower result.
-    if x2 in _SHORT_POWERS:
-        wide = base.wide()
-    elif base.dtype is not float64 and builtins.abs(x2) <= _MOST_MULTIPLIED_POWER and x2 % 1 == 0:
-        wide = base.astype(float64)
-    else:  # The exponent is not rounded to the base's dtype, where an odd one could become even.
-        return Array(ops.POWER(base.astype(float64), x2).astype(base.dtype))
-    result = ops.SQRT(wide) if x2 % 1 else _whole_power(wide, int(builtins.abs(x2)))
-    return Array((1 / result if x2 < 0 else result).astype(base.dtype))
+    if not is_integer(base.dtype):
+        return Array(number_power(base, x2))
+    if x2 < 0:
+        raise ArgumentError("pow: an integer base needs an exponent of 0 or more. Cast it to a float.")
+    return Array(whole_power(base, x2))
 
 
 def _rounding(round_float: Callable[[Node], Node], x: Any) -> Array:
@@ -148,6 +173,10 @@ def floor(x: Any, /) -> Array:
 
 def ceil(x: Any, /) -> Array:
     return _rounding(lambda node: -ops.FLOOR(-node), x)
+
+
+def trunc(x: Any, /) -> Array:
+    return _rounding(lambda node: ops.COPYSIGN(ops.FLOOR(ops.ABS(node)), node), x)
 
 
 def round(x: Any, /) -> Array:
@@ -170,6 +199,14 @@ def isinf(x: Any, /) -> Array:
 
 def isfinite(x: Any, /) -> Array:
     return Array(ops.ABS(as_float(x)) < math.inf)
+
+
+def isposinf(x: Any, /) -> Array:
+    return isinf(x) & greater(x, 0)
+
+
+def isneginf(x: Any, /) -> Array:
+    return isinf(x) & less(x, 0)
 
 
 def bitwise_invert(x: Any, /) -> Array:
@@ -216,3 +253,74 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
             outside = beyond(result, bound)
             result = where(outside if type(bound) is int else outside | (bound != bound), bound, result)
     return result
+
+
+def fmax(x1: Any, x2: Any, /) -> Array:
+    """The maximum, ignoring a NaN."""
+    return _ignoring_nan(ops.MAXIMUM, *promoted(x1, x2))
+
+
+def fmin(x1: Any, x2: Any, /) -> Array:
+    """The minimum, ignoring a NaN."""
+    return _ignoring_nan(ops.MINIMUM, *promoted(x1, x2))
+
+
+def _ignoring_nan(op: Op, a: Node, b: Node) -> Array:
+    return Array(ops.WHERE(a.differs(a), b, ops.WHERE(b.differs(b), a, op(a, b))))
+
+
+def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
+    """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
+    a, b = (Array(node.wide()) for node in promoted(a, b, floating=True))
+    close = (abs(a - b) <= atol + rtol * abs(b)) & isfinite(b) | (a == b)
+    return close | (isnan(a) & isnan(b)) if equal_nan else close
+
+
+def allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
+    return isclose(a, b, rtol, atol, equal_nan).all()
+
+
+def nan_to_num(x: Any, /, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Array:
+    """Unless told otherwise, infinities become the largest finite values."""
+    x = Array(as_node(x))
+    if not is_float(x.dtype):
+        return x
+    largest = float(ml_dtypes.finfo(x.dtype).max)
+    ends = where(
+        x > 0, Array(x._value.scalar(largest if posinf is None else posinf)), -largest if neginf is None else neginf
+    )
+    return where(isnan(x), nan, where(isinf(x), ends, x))
+
+
+def heaviside(x1: Any, x2: Any, /) -> Array:
+    """0 below zero, 1 above, and `x2` at zero."""
+    x, at_zero = promoted(x1, x2, floating=True)
+    return where(Array(x.equals(0)), Array(at_zero), maximum(sign(Array(x)), 0))
+
+
+def _scaled(x: Any, factor: float) -> Array:
+    node = as_float(x)
+    return Array((node.wide() * factor).astype(node.dtype))
+
+
+def deg2rad(x: Any, /) -> Array:
+    return _scaled(x, math.pi / 180)
+
+
+def rad2deg(x: Any, /) -> Array:
+    return _scaled(x, 180 / math.pi)
+
+
+def sinc(x: Any, /) -> Array:
+    """`sin(pi * x) / (pi * x)`."""
+    node = as_float(x)
+    angle = node.wide() * math.pi
+    # The series gives the right second derivative at 0.
+    return Array(ops.WHERE(angle.equals(0), 1 - angle * angle / 6, ops.SIN(angle) / angle).astype(node.dtype))
+
+
+# NumPy's names.
+arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh = asin, acos, atan, atan2, asinh, acosh, atanh
+absolute, fabs, power, mod, true_divide, rint, fix = abs, _unary(ops.ABS), pow, remainder, divide, round, trunc
+invert, bitwise_not, left_shift, right_shift = bitwise_invert, bitwise_invert, bitwise_left_shift, bitwise_right_shift
+radians, degrees = deg2rad, rad2deg

@@ -1,4 +1,4 @@
-"""The elementwise primitives."""
+"""The elementwise primitives of arithmetic and logic, and the functions that other ops are built from."""
 
 import math
 from collections.abc import Callable
@@ -22,12 +22,12 @@ _SHAPES = [(3, 37), (), (0, 4)]
 _BITS = (*INTEGERS, bool_)
 
 
-def _samples(arity: int, draw: Callable[..., Any] = values) -> list[Sample]:
+def elementwise_samples(arity: int, draw: Callable[..., Any] = values) -> list[Sample]:
     edges = [edge_values] if arity == 1 else [edge_pairs(0), edge_pairs(1)]
     return [*(sample(*[draw(*shape)] * arity) for shape in _SHAPES), sample(*edges, smooth=False)]
 
 
-def _define(
+def define_elementwise(
     name: str, arity: int, reference: Callable[..., Any], dtypes: tuple[DType, ...], *, test: bool = False, **rules: Any
 ) -> Op:
     def type_rule(*inputs: Node) -> tuple[Any, DType]:
@@ -37,7 +37,7 @@ def _define(
             raise DTypeError(f"{name}: operands are {first.dtype} and {inputs[-1].dtype}. Cast one with astype.")
         return first.shape, bool_ if test else first.dtype
 
-    rules.setdefault("samples", _samples(arity))
+    rules.setdefault("samples", elementwise_samples(arity))
     return define_op(name, "elementwise", type_rule, reference=reference, dtypes=dtypes, **rules)
 
 
@@ -45,8 +45,8 @@ def _no_gradient(grad: Node, out: Node, *inputs: Node) -> tuple[None, ...]:
     return (None,) * len(inputs)
 
 
-COPY = _define("copy", 1, np.copy, ALL_DTYPES, vjp=lambda grad, out, x: (grad,))
-STOP_GRADIENT = _define(
+COPY = define_elementwise("copy", 1, np.copy, ALL_DTYPES, vjp=lambda grad, out, x: (grad,))
+STOP_GRADIENT = define_elementwise(
     "stop_gradient", 1, np.copy, ALL_DTYPES, vjp=_no_gradient, samples=[sample(values(5), smooth=False)]
 )
 WHERE: Op = define_op(
@@ -60,7 +60,7 @@ WHERE: Op = define_op(
 
 # A product in which a zero on the left wins over infinity and NaN. Derivative rules multiply with it, so that a
 # branch that `where` did not take cannot poison a gradient. Its own derivative is that of the plain product.
-CHAIN: Op = _define(
+CHAIN: Op = define_elementwise(
     "chain",
     2,
     lambda a, b: np.where(a == 0, np.zeros_like(a), a * b),
@@ -68,25 +68,37 @@ CHAIN: Op = _define(
     vjp=lambda grad, out, a, b: (CHAIN(grad, b), CHAIN(grad, a)),
 )
 
-ADD = _define("add", 2, np.add, NUMBERS, vjp=lambda grad, out, a, b: (grad, grad))
-SUBTRACT = _define("subtract", 2, np.subtract, NUMBERS, vjp=lambda grad, out, a, b: (grad, -grad))
-MULTIPLY = _define("multiply", 2, np.multiply, NUMBERS, vjp=lambda grad, out, a, b: (CHAIN(grad, b), CHAIN(grad, a)))
-DIVIDE = _define(
+ADD = define_elementwise("add", 2, np.add, NUMBERS, vjp=lambda grad, out, a, b: (grad, grad))
+SUBTRACT = define_elementwise("subtract", 2, np.subtract, NUMBERS, vjp=lambda grad, out, a, b: (grad, -grad))
+MULTIPLY = define_elementwise(
+    "multiply", 2, np.multiply, NUMBERS, vjp=lambda grad, out, a, b: (CHAIN(grad, b), CHAIN(grad, a))
+)
+DIVIDE = define_elementwise(
     "divide",
     2,
     np.divide,
     FLOATS,
     vjp=lambda grad, out, a, b: (CHAIN(grad, 1 / b), CHAIN(grad, -out / b)),
-    samples=_samples(2, positive),
+    samples=elementwise_samples(2, positive),
 )
-FLOOR_DIVIDE = _define("floor_divide", 2, np.floor_divide, NUMBERS, vjp=_no_gradient)
-REMAINDER = _define(
+FLOOR_DIVIDE = define_elementwise("floor_divide", 2, np.floor_divide, NUMBERS, vjp=_no_gradient)
+REMAINDER = define_elementwise(
     "remainder", 2, np.remainder, NUMBERS, vjp=lambda grad, out, a, b: (grad, CHAIN(grad, -FLOOR_DIVIDE(a, b)))
 )
-NEGATIVE = _define("negative", 1, np.negative, NUMBERS, vjp=lambda grad, out, x: (-grad,))
-ABS = _define("abs", 1, np.abs, NUMBERS, vjp=lambda grad, out, x: (WHERE(x > 0, grad, WHERE(x < 0, -grad, 0)),))
-FLOOR = _define("floor", 1, np.floor, FLOATS, vjp=_no_gradient)
-ROUND = _define("round", 1, np.rint, FLOATS, vjp=_no_gradient)
+NEGATIVE = define_elementwise("negative", 1, np.negative, NUMBERS, vjp=lambda grad, out, x: (-grad,))
+ABS = define_elementwise(
+    "abs", 1, np.abs, NUMBERS, vjp=lambda grad, out, x: (WHERE(x > 0, grad, WHERE(x < 0, -grad, 0)),)
+)
+FLOOR = define_elementwise("floor", 1, np.floor, FLOATS, vjp=_no_gradient)
+ROUND = define_elementwise("round", 1, np.rint, FLOATS, vjp=_no_gradient)
+FMOD = define_elementwise(
+    "fmod", 2, np.fmod, FLOATS, vjp=lambda grad, out, a, b: (grad, CHAIN(grad, -ROUND((a - out) / b)))
+)
+SIGNBIT = define_elementwise("signbit", 1, np.signbit, FLOATS, test=True)
+COPYSIGN = define_elementwise(
+    "copysign", 2, np.copysign, FLOATS, vjp=lambda grad, out, a, b: (WHERE(SIGNBIT(a) ^ SIGNBIT(b), -grad, grad), None)
+)
+NEXTAFTER = define_elementwise("nextafter", 2, np.nextafter, FLOATS, vjp=lambda grad, out, a, b: (grad, None))
 
 
 def _share_ties(grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
@@ -94,38 +106,43 @@ def _share_ties(grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return WHERE(a.equals(out), share, 0), WHERE(b.equals(out), share, 0)
 
 
-MAXIMUM = _define("maximum", 2, np.maximum, ALL_DTYPES, vjp=_share_ties)
-MINIMUM = _define("minimum", 2, np.minimum, ALL_DTYPES, vjp=_share_ties)
+MAXIMUM = define_elementwise("maximum", 2, np.maximum, ALL_DTYPES, vjp=_share_ties)
+MINIMUM = define_elementwise("minimum", 2, np.minimum, ALL_DTYPES, vjp=_share_ties)
 
-LESS = _define("less", 2, np.less, ALL_DTYPES, test=True)
-LESS_EQUAL = _define("less_equal", 2, np.less_equal, ALL_DTYPES, test=True)
-EQUAL = _define("equal", 2, np.equal, ALL_DTYPES, test=True)
-NOT_EQUAL = _define("not_equal", 2, np.not_equal, ALL_DTYPES, test=True)
+LESS = define_elementwise("less", 2, np.less, ALL_DTYPES, test=True)
+LESS_EQUAL = define_elementwise("less_equal", 2, np.less_equal, ALL_DTYPES, test=True)
+EQUAL = define_elementwise("equal", 2, np.equal, ALL_DTYPES, test=True)
+NOT_EQUAL = define_elementwise("not_equal", 2, np.not_equal, ALL_DTYPES, test=True)
 
-BITWISE_AND = _define("bitwise_and", 2, np.bitwise_and, _BITS)
-BITWISE_OR = _define("bitwise_or", 2, np.bitwise_or, _BITS)
-BITWISE_XOR = _define("bitwise_xor", 2, np.bitwise_xor, _BITS)
-_SHIFTS = [sample(values(5, 37), integers((5, 37), 0, 70, dtype=None)), *_samples(2)]
-LEFT_SHIFT = _define("left_shift", 2, np.left_shift, INTEGERS, samples=_SHIFTS)
-RIGHT_SHIFT = _define("right_shift", 2, np.right_shift, INTEGERS, samples=_SHIFTS)
+BITWISE_AND = define_elementwise("bitwise_and", 2, np.bitwise_and, _BITS)
+BITWISE_OR = define_elementwise("bitwise_or", 2, np.bitwise_or, _BITS)
+BITWISE_XOR = define_elementwise("bitwise_xor", 2, np.bitwise_xor, _BITS)
+_SHIFTS = [sample(values(5, 37), integers((5, 37), 0, 70, dtype=None)), *elementwise_samples(2)]
+LEFT_SHIFT = define_elementwise("left_shift", 2, np.left_shift, INTEGERS, samples=_SHIFTS)
+RIGHT_SHIFT = define_elementwise("right_shift", 2, np.right_shift, INTEGERS, samples=_SHIFTS)
 
-SQRT = _define(
-    "sqrt", 1, np.sqrt, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, 0.5 / out),), samples=_samples(1, positive)
+SQRT = define_elementwise(
+    "sqrt",
+    1,
+    np.sqrt,
+    FLOATS,
+    vjp=lambda grad, out, x: (CHAIN(grad, 0.5 / out),),
+    samples=elementwise_samples(1, positive),
 )
-EXP = _define("exp", 1, np.exp, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, out),), accuracy="elementary")
-LOG = _define(
+EXP = define_elementwise("exp", 1, np.exp, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, out),), accuracy="elementary")
+LOG = define_elementwise(
     "log",
     1,
     np.log,
     FLOATS,
     vjp=lambda grad, out, x: (CHAIN(grad, 1 / x),),
-    samples=_samples(1, positive),
+    samples=elementwise_samples(1, positive),
     accuracy="elementary",
 )
-TANH = _define(
+TANH = define_elementwise(
     "tanh", 1, np.tanh, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, 1 - out * out),), accuracy="elementary"
 )
-SIGMOID = _define(
+SIGMOID = define_elementwise(
     "sigmoid",
     1,
     lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
@@ -133,7 +150,7 @@ SIGMOID = _define(
     vjp=lambda grad, out, x: (CHAIN(grad, out * (1 - out)),),
     accuracy="elementary",
 )
-ERF = _define(
+ERF = define_elementwise(
     "erf",
     1,
     np.vectorize(math.erf, otypes=[float]),
@@ -141,15 +158,19 @@ ERF = _define(
     vjp=lambda grad, out, x: (CHAIN(grad, EXP(-x * x) * (2 / math.sqrt(math.pi))),),
     accuracy="elementary",
 )
-SIN = _define("sin", 1, np.sin, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, COS(x)),), accuracy="elementary")
-COS: Op = _define("cos", 1, np.cos, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, -SIN(x)),), accuracy="elementary")
-LOG1P = _define(
+SIN = define_elementwise(
+    "sin", 1, np.sin, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, COS(x)),), accuracy="elementary"
+)
+COS: Op = define_elementwise(
+    "cos", 1, np.cos, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, -SIN(x)),), accuracy="elementary"
+)
+LOG1P = define_elementwise(
     "log1p",
     1,
     np.log1p,
     FLOATS,
     vjp=lambda grad, out, x: (CHAIN(grad, 1 / (1 + x)),),
-    samples=_samples(1, positive),
+    samples=elementwise_samples(1, positive),
     accuracy="elementary",
 )
 
@@ -158,4 +179,15 @@ def _power_vjp(grad: Node, out: Node, base: Node, exponent: Node) -> tuple[Node,
     return CHAIN(grad, CHAIN(exponent, POWER(base, exponent - 1))), CHAIN(grad, CHAIN(out, LOG(base)))
 
 
-POWER = _define("power", 2, np.power, FLOATS, vjp=_power_vjp, samples=_samples(2, positive), accuracy="elementary")
+def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    if base.dtype.kind != "i":
+        return np.power(base, exponent)
+    # NumPy refuses a negative integer exponent. A kernel cannot, so it gives the whole part of the power.
+    return np.where(
+        (exponent < 0) & (np.abs(base) != 1), 0, np.power(base, np.where(exponent < 0, exponent & 1, exponent))
+    )
+
+
+POWER = define_elementwise(
+    "power", 2, _power, NUMBERS, vjp=_power_vjp, samples=elementwise_samples(2, positive), accuracy="elementary"
+)
