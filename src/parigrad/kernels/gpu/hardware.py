@@ -18,6 +18,7 @@ class Gpu(NamedTuple):
     most_threads: int = 1024  # In a block: a power of two, 256 or more.
     widens_float16: bool = True
     has_long_indices: bool = True
+    fused_products: bool = True  # Whether `fma` is sure to round once.
 
     def builder(self, spec: Spec) -> Builder:
         is_short = spec.largest < 2**31 - 2**24  # Much cheaper. The margin is for threads that overshoot the end.
