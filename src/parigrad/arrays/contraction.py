@@ -11,6 +11,7 @@ from parigrad.arrays.subscripts import Labels, Order, contraction_order, resolve
 from parigrad.core.dtypes import bool_, float32
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_axes, as_axis, as_integer, broadcast_shapes
+from parigrad.ops.complex import conj
 from parigrad.ops.registry import Node
 
 __all__ = ["dot", "einsum", "inner", "kron", "outer", "tensordot", "vecdot"]
@@ -115,7 +116,7 @@ def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
     if a.shape[-1] != b.shape[-1]:
         raise ShapeError(f"vecdot: the vectors have {a.shape[-1]} and {b.shape[-1]} elements. Make them equally long.")
     broadcast_shapes("vecdot", a.shape, b.shape)
-    return _contracted([a, b], [[..., 0], [..., 0]], None)
+    return _contracted([conj(a), b], [[..., 0], [..., 0]], None)
 
 
 def dot(a: Array, b: Array, /) -> Array:
