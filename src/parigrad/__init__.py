@@ -7,14 +7,19 @@ The public names are those in `__all__`, here and in `fft`, `linalg`, `models`, 
 from parigrad import models, nn, optim
 from parigrad.arrays import Array, fft, linalg, random
 from parigrad.arrays import contraction as _contraction
+from parigrad.arrays import conveniences as _conveniences
 from parigrad.arrays import creation as _creation
 from parigrad.arrays import cumulative as _cumulative
 from parigrad.arrays import data_types as _data_types
+from parigrad.arrays import diagonals as _diagonals
 from parigrad.arrays import elementwise as _elementwise
 from parigrad.arrays import indexing as _indexing
+from parigrad.arrays import inspection as _inspection
+from parigrad.arrays import interchange as _interchange
 from parigrad.arrays import linear_algebra as _linear_algebra
 from parigrad.arrays import manipulation as _manipulation
 from parigrad.arrays import reductions as _reductions
+from parigrad.arrays import repetition as _repetition
 from parigrad.arrays import sorting as _sorting
 from parigrad.arrays.contraction import *
 from parigrad.arrays.control import (
@@ -29,14 +34,19 @@ from parigrad.arrays.control import (
     stats,
     synchronize,
 )
+from parigrad.arrays.conveniences import *
 from parigrad.arrays.creation import *
 from parigrad.arrays.cumulative import *
 from parigrad.arrays.data_types import *
+from parigrad.arrays.diagonals import *
 from parigrad.arrays.elementwise import *
 from parigrad.arrays.indexing import *
+from parigrad.arrays.inspection import *
+from parigrad.arrays.interchange import *
 from parigrad.arrays.linear_algebra import *
 from parigrad.arrays.manipulation import *
 from parigrad.arrays.reductions import *
+from parigrad.arrays.repetition import *
 from parigrad.arrays.sorting import *
 from parigrad.core.dtypes import (
     bfloat16,
@@ -62,6 +72,7 @@ from parigrad.core.errors import (
     IndexingError,
     OutOfMemoryError,
     ShapeError,
+    SharingError,
     StateError,
     TraceError,
 )
@@ -83,16 +94,22 @@ __all__ = [
     "eval", "explain", "fft", "float16", "float32", "float64", "grad", "inf", "int16", "int32", "int64", "int8",
     "is_available", "linalg", "load", "matmul_precision", "models", "nan", "newaxis", "nn", "optim", "pi", "random",
     "save", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
+    "SharingError",
 ]  # fmt: skip
 __all__ += _contraction.__all__
+__all__ += _conveniences.__all__
 __all__ += _creation.__all__
 __all__ += _cumulative.__all__
 __all__ += _data_types.__all__
+__all__ += _diagonals.__all__
 __all__ += _elementwise.__all__
 __all__ += _indexing.__all__
+__all__ += _inspection.__all__
+__all__ += _interchange.__all__
 __all__ += _linear_algebra.__all__
 __all__ += _manipulation.__all__
 __all__ += _reductions.__all__
+__all__ += _repetition.__all__
 __all__ += _sorting.__all__
 
 

@@ -45,9 +45,22 @@ class Tracer(Scope, Protocol):
     def after_each_call(self, effect: Callable[[Any], object], tree: Any) -> None: ...
 
 
+class Mapping(Protocol):
+    """A transform that runs a function once, on values that stand for many: the examples of a batch."""
+
+    made: set[int]  # The identities of the arrays and tracked objects that the function made.
+
+    def own_key(self, key: Node) -> Node:
+        """A random key that differs for each of the many."""
+
+    def check_write(self, target: Any, value: Any) -> None:
+        """Refuses to let a value that stands for many into an array or a tracked object from outside."""
+
+
 class _Active(threading.local):
     scope: Scope | None = None
     tracer: Tracer | None = None
+    mappings: tuple[Mapping, ...] = ()  # Outermost first.
 
 
 active = _Active()
@@ -61,6 +74,23 @@ def entered(scope: Scope | None, tracer: Tracer | None) -> Iterator[None]:
         yield
     finally:
         active.scope, active.tracer = previous
+
+
+@contextmanager
+def mapping_over(mapping: Mapping) -> Iterator[None]:
+    previous = active.mappings
+    active.mappings += (mapping,)
+    try:
+        yield
+    finally:
+        active.mappings = previous
+
+
+def stream_key(key: Node) -> Node:
+    """The key to draw with, given one from the global stream."""
+    for mapping in active.mappings:
+        key = mapping.own_key(key)
+    return key
 
 
 def host_input(produce: Callable[[], np.ndarray], array_type: ArrayType, device: Device) -> Node:
@@ -95,6 +125,8 @@ class Tracked(Stateful):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         made = super().__new__(cls)
         object.__setattr__(made, "_version", 0)
+        for mapping in active.mappings:
+            mapping.made.add(id(made))
         if active.tracer is not None:
             active.tracer.adopt(made)
         return made
@@ -104,6 +136,8 @@ class Tracked(Stateful):
         return object.__getattribute__(self, name) if tracer is None else tracer.get_attribute(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        for mapping in active.mappings:
+            mapping.check_write(self, value)
         if active.tracer is None or hasattr(getattr(type(self), name, None), "__set__"):
             assign(self, name, value)
         else:

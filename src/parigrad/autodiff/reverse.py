@@ -1,32 +1,30 @@
 """Reverse-mode derivatives: a walk back along a tape."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from parigrad.core.dtypes import is_float
+from parigrad.autodiff.tapes import Entries, as_tuple, is_differentiable, watch
+from parigrad.core.errors import DTypeError
 from parigrad.core.modes import using_mode
 from parigrad.core.node import Tape
-from parigrad.ops.elementwise import COPY
-from parigrad.ops.registry import Node, results_of
+from parigrad.ops.elementwise import STOP_GRADIENT
+from parigrad.ops.registry import Node, Op, results_of
 from parigrad.ops.sources import RESULT
 
-Entries = Sequence[tuple[Node, tuple[Node, ...]]]
+# For ops whose derivative needs autodiff itself. `rule(node, inputs, cotangent, wanted)` gives a cotangent or `None`
+# for each input. With several results, `cotangent` is a list of nodes and `None`. `wanted` is a bool for each input.
+RULES: dict[Op, Callable[..., Sequence[Node | None]]] = {}
 
 
-def watch(tape: Tape, x: Node) -> Node:
-    """A fresh node with the value of `x`, whose uses the tape records."""
-    fresh = COPY(x)
-    fresh.tapes += (tape,)
-    return fresh
-
-
-def pull_back(entries: Entries, watched: Sequence[Node], seeds: Iterable[tuple[Node, Node]]) -> list[Node | None]:
+def pull_back(
+    entries: Entries, watched: Sequence[Node], seeds: Iterable[tuple[Node, Node | None]]
+) -> list[Node | None]:
     """The cotangent of each watched node, given (output, cotangent) pairs. `None` stands for zeros."""
-    recorded = {node for node, _ in entries}.union(watched)
+    varying = _varying(entries, watched)
     cotangents: dict[Node, Any] = {}
 
     def accumulate(node: Node, cotangent: Node | None) -> None:
-        if cotangent is not None and node in recorded and is_float(node.dtype):
+        if cotangent is not None and node in varying:
             cotangents[node] = cotangents[node] + cotangent if node in cotangents else cotangent
 
     for output, seed in seeds:
@@ -40,18 +38,44 @@ def pull_back(entries: Entries, watched: Sequence[Node], seeds: Iterable[tuple[N
                 index = node.attrs["index"]
                 slots[index] = cotangent if slots[index] is None else slots[index] + cotangent
                 continue
-            for operand, pulled in zip(inputs, _input_cotangents(node, inputs, cotangent), strict=True):
+            wanted = [operand in varying for operand in inputs]
+            for operand, pulled in zip(inputs, input_cotangents(node, inputs, cotangent, wanted), strict=True):
                 accumulate(operand, pulled)
     return [cotangents.get(node) for node in watched]
 
 
-def _input_cotangents(node: Node, inputs: tuple[Node, ...], cotangent: Any) -> Sequence[Node | None]:
+def _varying(entries: Entries, watched: Sequence[Node]) -> set[Node]:
+    """The nodes that can have a derivative with respect to the watched ones."""
+    varying = set(filter(is_differentiable, watched))
+    for node, inputs in entries:
+        if node.op is not STOP_GRADIENT and not varying.isdisjoint(inputs) and is_differentiable(node):
+            varying.add(node)
+    return varying
+
+
+def input_cotangents(
+    node: Node, inputs: Sequence[Node], cotangent: Any, wanted: Sequence[bool]
+) -> Sequence[Node | None]:
     op = node.op
+    if op in RULES:
+        return RULES[op](node, inputs, cotangent, wanted)
     if op.vjp is not None:
         return op.vjp(cotangent, results_of(node) if node.results else node, *inputs, **node.attrs)
-    assert op.twin is not None, f"{op.name} gives floats, so it needs a derivative or a twin"
+    if (twin := op.twin) is None:
+        raise DTypeError(f"{op.name} has no derivative. Pass its input through pg.stop_gradient, or use pg.custom_vjp.")
+    return pull_through(lambda *x: twin(*x, **node.attrs), inputs, cotangent if node.results else [cotangent], wanted)
+
+
+def pull_through(
+    f: Callable[..., Any], inputs: Sequence[Node], cotangents: Sequence[Node | None], wanted: Sequence[bool]
+) -> list[Node | None]:
+    """The cotangents of the wanted inputs of a function from nodes to one node or several."""
     tape = Tape()
-    watched = [watch(tape, operand) for operand in inputs]
-    outputs = op.twin(*watched, **node.attrs)
-    seeds = zip(outputs, cotangent, strict=True) if node.results else [(outputs, cotangent)]
-    return pull_back(tape.close(), watched, seeds)
+    watched = [watch(tape, x) if is_wanted else x for x, is_wanted in zip(inputs, wanted, strict=True)]
+    try:
+        outputs = f(*watched)
+    finally:
+        entries = tape.close()
+    seeds = zip(as_tuple(outputs), cotangents, strict=True)
+    pulled = iter(pull_back(entries, [x for x, is_wanted in zip(watched, wanted, strict=True) if is_wanted], seeds))
+    return [next(pulled) if is_wanted else None for is_wanted in wanted]

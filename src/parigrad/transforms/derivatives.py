@@ -9,7 +9,8 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, device_among
 from parigrad.arrays.scopes import active, entered
-from parigrad.autodiff.reverse import pull_back, watch
+from parigrad.autodiff.reverse import pull_back
+from parigrad.autodiff.tapes import watch
 from parigrad.core.dtypes import is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.modes import using_mode

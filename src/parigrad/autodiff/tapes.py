@@ -1,0 +1,45 @@
+"""What the walks along a tape share."""
+
+from collections.abc import Iterable, Sequence
+
+from parigrad.core.dtypes import is_inexact
+from parigrad.core.node import Tape
+from parigrad.ops.custom import CHECKPOINT, CUSTOM_VJP
+from parigrad.ops.elementwise import COPY
+from parigrad.ops.registry import Node
+
+Entries = Sequence[tuple[Node, tuple[Node, ...]]]
+
+
+def watch(tape: Tape, x: Node) -> Node:
+    """A fresh node with the value of `x`, whose uses the tape records."""
+    fresh = COPY(x)
+    fresh.tapes += (tape,)
+    return fresh
+
+
+def is_differentiable(node: Node) -> bool:
+    return bool(node.results) or is_inexact(node.dtype)
+
+
+def leading_to(entries: Entries, outputs: Iterable[Node], for_derivatives: bool = False) -> Entries:
+    """The entries that the outputs depend on. A derivative needs none of those that only a custom rule stands for."""
+    needed, kept = set(outputs), []
+    for entry in reversed(entries):
+        node, inputs = entry
+        if node in needed:
+            is_custom = for_derivatives and (node.op is CUSTOM_VJP or node.op is CHECKPOINT)
+            needed.update(inputs[node.attrs["held"] :] if is_custom else inputs)
+            kept.append(entry)
+    return kept[::-1]
+
+
+def applied_to(node: Node, inputs: Iterable[Node]) -> Node:
+    """The node's op, on other inputs of the same types."""
+    fresh = Node(node.op, tuple(inputs), node.attrs, node.shape, node.dtype, node.device, node.source)
+    fresh.results = node.results
+    return fresh
+
+
+def as_tuple(results: Node | Sequence[Node]) -> tuple[Node, ...]:
+    return (results,) if isinstance(results, Node) else tuple(results)
