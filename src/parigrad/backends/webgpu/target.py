@@ -33,6 +33,7 @@ def as_gpu(abilities: Abilities) -> Gpu:
         most_threads=abilities.threads,
         widens_float16="float16" in abilities.features,
         has_long_indices=False,
+        fused_products=False,
     )
 
 
