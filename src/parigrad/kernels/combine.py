@@ -1,8 +1,14 @@
 """How reductions and scans combine two values, and the lanes of one."""
 
+from parigrad.core.dtypes import DType, int32, is_float, widened
 from parigrad.kernels.arithmetic import apply_elementwise
 from parigrad.kernels.ir import Value
 from parigrad.ops.reductions import COMBINERS
+
+
+def accumulator(dtype: DType) -> DType:
+    """The dtype in which values of `dtype` are combined."""
+    return widened(dtype) if is_float(dtype) or dtype.itemsize >= 4 else int32
 
 
 def combine(how: str, a: Value, b: Value) -> Value:

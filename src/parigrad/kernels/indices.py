@@ -102,6 +102,12 @@ class Index:
             return None
         return base, sum(factor for atom, factor in self.terms if atom.kind == "lane")
 
+    def first_lane(self) -> Index:
+        """The index of lane 0, where the step from lane to lane is constant."""
+        split = self.split_lane()
+        assert split is not None
+        return split[0]
+
     @property
     def lanes(self) -> int:
         return max((atom.extent for atom, _ in self.terms if atom.kind == "lane"), default=1)

@@ -60,11 +60,10 @@ class Terms:
     def store(self, numbers: Iterable[int], index: Index, when: Value | bool = True) -> None:
         # All loads come before any store, because an output may take the place of an input.
         values = [(number, self.at(number, index)) for number in numbers]
-        split = index.split_lane()
-        assert split is not None
+        first = index.first_lane()
         with self.builder.when(when):
             for number, value in values:
-                write(self.outputs[number], split[0].emit(self.builder), value.splat(index.lanes), split[0].alignment())
+                write(self.outputs[number], first.emit(self.builder), value.splat(index.lanes), first.alignment())
 
     def _shared(self, number: int, index: Index) -> _Emission:
         if number in self.given:

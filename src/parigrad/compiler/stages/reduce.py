@@ -2,9 +2,9 @@
 
 import math
 
-from parigrad.compiler.lowered import LONGEST_LONE_ROW, REDUCE, as_view, fits_rows, reshaped, sliced, viewed
+from parigrad.compiler.lowered import LONGEST_LONE_ROW, REDUCE, VIEW, as_view, fits_rows, reshaped, sliced, viewed
 from parigrad.compiler.stages.base import Lowering, chunk_length, stage
-from parigrad.core.dtypes import int32, is_float, widened
+from parigrad.kernels.combine import accumulator
 from parigrad.kernels.specs import Space
 from parigrad.ops.reductions import COMBINERS, MAX, MIN, PROD, SUM, identity
 from parigrad.ops.registry import OPS, Node
@@ -12,6 +12,7 @@ from parigrad.ops.registry import OPS, Node
 _LONGEST_COLUMN = 512
 _MANY_COLUMNS = 2048  # With this many, one stage has enough tasks even if the columns are long.
 _LONGEST_OF_MANY_COLUMNS = 4096
+_MOST_INSPECTED = 24
 
 
 def _fits_one_stage(space: Space) -> bool:
@@ -21,26 +22,51 @@ def _fits_one_stage(space: Space) -> bool:
     return length <= (min(inner, _LONGEST_OF_MANY_COLUMNS) if inner >= _MANY_COLUMNS else _LONGEST_COLUMN)
 
 
+def permuted(x: Node, axes: tuple[int, ...]) -> Node:
+    base, layout = as_view(x)
+    return viewed(base, layout.permuted(axes))
+
+
+def memory_order(x: Node) -> tuple[int, ...]:
+    """The axes from the outermost in memory to the innermost, if the arrays that `x` is mapped from agree on that."""
+    unchanged = tuple(range(x.ndim))
+    found, pending = set(), [x]
+    for _ in range(_MOST_INSPECTED):
+        node = pending.pop()
+        if node.op.kind == "elementwise":
+            pending += node.inputs
+        elif node.op is not VIEW:
+            return unchanged
+        elif not (layout := node.attrs["layout"]).repeats:
+            moving = [axis for axis in unchanged if x.shape[axis] > 1]
+            ranked = iter(sorted(moving, key=lambda axis: -abs(layout.strides[axis])))
+            found.add(tuple(next(ranked) if axis in moving else axis for axis in unchanged))
+        if not pending:
+            return found.pop() if len(found) == 1 else unchanged
+    return unchanged
+
+
 @stage(SUM, PROD, MAX, MIN)
 def _reduce(lowering: Lowering, node: Node, x: Node) -> Node:
     if x.size == 0:
         return lowering.inline([x], lambda empty: empty.filled(identity(node.op.name, node.dtype), node.shape))
-    axes = [axis for axis in node.attrs["axes"] if x.shape[axis] > 1]
+    order = memory_order(x)
+    axes = [place for place, axis in enumerate(order) if axis in node.attrs["axes"] and x.shape[axis] > 1]
     if not axes:
         return x
+    x = permuted(x, order)
     if any(x.shape[axis] > 1 and axis not in axes for axis in range(axes[0], axes[-1])):
         # Bring the reduced axes together at the last of them, which leaves the innermost axis in place.
         before = [axis for axis in range(axes[-1]) if axis not in axes]
-        base, layout = as_view(x)
-        x = viewed(base, layout.permuted((*before, *axes, *range(axes[-1] + 1, x.ndim))))
+        x = permuted(x, (*before, *axes, *range(axes[-1] + 1, x.ndim)))
         axes = [len(before), axes[-1]]
     outer, inner = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
-    wide = widened(x.dtype) if is_float(x.dtype) or x.dtype.itemsize >= 4 else int32
-    total = _staged(x.astype(wide), node.op.name, Space(outer, x.size // (outer * inner), inner))
-    return reshaped(total.astype(node.dtype), node.shape)
+    total = in_stages(x.astype(accumulator(x.dtype)), node.op.name, Space(outer, x.size // (outer * inner), inner))
+    total = reshaped(total.astype(node.dtype), tuple(node.shape[axis] for axis in order))
+    return permuted(total, tuple(order.index(axis) for axis in range(node.ndim)))
 
 
-def _staged(x: Node, how: str, space: Space) -> Node:
+def in_stages(x: Node, how: str, space: Space) -> Node:
     """Reduces in chunks, then reduces the chunks' results. Each stage shrinks the length a hundredfold or more."""
     outer, length, inner = space
     if length == 1:
@@ -51,8 +77,8 @@ def _staged(x: Node, how: str, space: Space) -> Node:
     chunks, left = divmod(length, chunk)
     x = reshaped(x, space)
     partial = REDUCE(sliced(x, 1, 0, chunks * chunk), how=how, space=Space(outer * chunks, chunk, inner))
-    total = _staged(partial, how, Space(outer, chunks, inner))
+    total = in_stages(partial, how, Space(outer, chunks, inner))
     if not left:
         return total
     rest = sliced(x, 1, chunks * chunk, left)
-    return OPS[COMBINERS[how]](total, _staged(rest, how, Space(outer, left, inner)))
+    return OPS[COMBINERS[how]](total, in_stages(rest, how, Space(outer, left, inner)))

@@ -1,1 +1,64 @@
-"""Running sums, products and extremes, cut into kernels."""
+"""Scans take the form [outer, length, inner]. A long one is cut into chunks, each told the total of those before it."""
+
+import math
+
+from parigrad.compiler.lowered import as_view, is_free, on_host, reshaped, sliced, viewed
+from parigrad.compiler.stages.base import Lowering, stage
+from parigrad.compiler.stages.reduce import in_stages, memory_order, permuted
+from parigrad.core.dtypes import DType, float64
+from parigrad.core.shapes import ceil_div
+from parigrad.kernels.combine import accumulator
+from parigrad.kernels.specs import Space
+from parigrad.ops.casts import CAST
+from parigrad.ops.registry import Node, Op
+from parigrad.ops.scans import SCANS
+
+# Scans each `chunk` of the middle axis. Each but the first goes on from its own row of `carries`.
+RUNNING = Op("running", "opaque", lambda x, *carries, dtype, **_: (x.shape, dtype))
+
+_ROW_CHUNK = 4096
+
+
+def _chunk(space: Space, on_gpu: bool) -> int:
+    """Cutting costs a second read, so it is only for want of tasks. It orders sums, so threads have no say."""
+    outer, length, inner = space
+    if inner == 1:
+        enough = outer >= 256 and length <= 1 << 20 if on_gpu else outer >= 16 or outer * length <= 1 << 16
+        return length if enough else min(length, _ROW_CHUNK)
+    if on_gpu:
+        return length if outer * inner >= 1 << 17 and length <= 4096 else min(length, 64)
+    return length if outer * ceil_div(inner, 256) >= 16 or math.prod(space) <= 1 << 16 else min(length, 512)
+
+
+def _before_cast(x: Node) -> Node:
+    """The kernel widens as it reads, which saves a pass over a mask that is counted."""
+    base, layout = as_view(x)
+    if base.op is not CAST or base.dtype is not accumulator(base.dtype):
+        return x
+    (source,) = base.inputs
+    if source.dtype.kind not in "biu" and not is_free(base):
+        return x
+    return source if base is x else viewed(source, layout)
+
+
+@stage(*SCANS.values())
+def _scan(lowering: Lowering, node: Node, x: Node) -> Node:
+    if x.dtype is float64 and not lowering.target.has_float64:
+        return on_host(node, [x])
+    order = memory_order(x)
+    x, axis = permuted(_before_cast(x), order), order.index(node.attrs["axis"])
+    space = Space(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+    how, reverse, exclusive = node.op.name.removeprefix("cum"), node.attrs["reverse"], node.attrs["exclusive"]
+    running = _in_chunks(lowering, reshaped(x, tuple(space)), node.dtype, how, reverse, exclusive)
+    return permuted(reshaped(running, x.shape), tuple(order.index(n) for n in range(x.ndim)))
+
+
+def _in_chunks(lowering: Lowering, x: Node, dtype: DType, how: str, reverse: bool, exclusive: bool) -> Node:
+    outer, length, inner = space = Space(*x.shape)
+    chunk, operands = _chunk(space, lowering.target.gpu is not None), [x]
+    if earlier := ceil_div(length, chunk) - 1:  # Chunks count from where the scan starts, so these are all whole.
+        passed = sliced(x, 1, length - earlier * chunk if reverse else 0, earlier * chunk).astype(accumulator(dtype))
+        totals = reshaped(in_stages(passed, how, Space(outer * earlier, chunk, inner)), (outer, earlier, inner))
+        operands.append(_in_chunks(lowering, totals, totals.dtype, how, reverse, False) if earlier > 1 else totals)
+    running = RUNNING(*operands, dtype=dtype, how=how, reverse=reverse, exclusive=exclusive, chunk=chunk)
+    return lowering.call(running, operands)

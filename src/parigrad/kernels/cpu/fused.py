@@ -13,7 +13,7 @@ from parigrad.kernels.terms import Terms
 
 # The same on every processor, so that sums keep one order. LLVM splits it over narrower registers.
 LANES = 16
-_TASK_ELEMENTS = 16384  # Some microseconds of work, against a fraction of one to claim a task.
+TASK_ELEMENTS = 16384  # Some microseconds of work, against a fraction of one to claim a task.
 _UNROLLED_TERMS = 400  # Short rows are unrolled, which keeps them in registers from pass to pass.
 _COLUMN_BLOCK = 2048
 _ROWS_AT_ONCE = 8
@@ -44,14 +44,14 @@ def over_block(builder: Builder, extent: int, block: Value, span: int, visit: Ca
 
 def _map(terms: Terms) -> Kernel:
     builder, size = terms.builder, terms.spec.size
-    over_block(builder, size, builder.task(), _TASK_ELEMENTS, lambda index: terms.store(terms.outputs, index))
-    return builder.finish("map", ceil_div(size, _TASK_ELEMENTS))
+    over_block(builder, size, builder.task(), TASK_ELEMENTS, lambda index: terms.store(terms.outputs, index))
+    return builder.finish("map", ceil_div(size, TASK_ELEMENTS))
 
 
 def _rows(terms: Terms, space: Space) -> Kernel:
     builder, spec = terms.builder, terms.spec
     rows, length, _ = space
-    rows_per_task = min(rows, max(1, _TASK_ELEMENTS // length))
+    rows_per_task = min(rows, max(1, TASK_ELEMENTS // length))
     whole, tail = divmod(length, LANES)
 
     def over_row(start: Index, visit: Callable[[Index], None]) -> None:
@@ -86,24 +86,28 @@ def _rows(terms: Terms, space: Space) -> Kernel:
     return builder.finish("rows", ceil_div(rows, rows_per_task))
 
 
+def column_span(space: Space, threads: int) -> int:
+    """How many columns one task walks down."""
+    outer, length, inner = space
+    blocks = ceil_div(inner, _COLUMN_BLOCK)
+    if outer < threads and length * inner > threads * TASK_ELEMENTS:
+        blocks = round_up(blocks, threads)
+    return ceil_div(inner, blocks * LANES) * LANES
+
+
 def _columns(terms: Terms, space: Space, threads: int) -> Kernel:
     """Streams rows through running totals in scratch, which reads memory in order."""
     builder, spec = terms.builder, terms.spec
     outer, length, inner = space
     (phase,) = spec.phases()
-    blocks = ceil_div(inner, _COLUMN_BLOCK)
-    if outer < threads and length * inner > threads * _TASK_ELEMENTS:
-        blocks = round_up(blocks, threads)
-    span = ceil_div(inner, blocks * LANES) * LANES
+    span = column_span(space, threads)
     blocks = ceil_div(inner, span)
-    slabs_per_task = min(outer, max(1, _TASK_ELEMENTS // (length * inner)))
+    slabs_per_task = min(outer, max(1, TASK_ELEMENTS // (length * inner)))
     slabs, block = divide(builder.task(), blocks)
     totals = {number: builder.scratch(spec.terms[number].dtype, span) for number in phase}
 
     def slot(column: Index) -> Value:
-        split = column.split_lane()
-        assert split is not None
-        return split[0].emit(builder) - block * span
+        return column.first_lane().emit(builder) - block * span
 
     def clear(column: Index) -> None:
         for number, memory in totals.items():

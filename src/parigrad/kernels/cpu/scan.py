@@ -1,5 +1,79 @@
 """Running sums, products and extremes on a processor."""
 
-from parigrad.kernels.cpu.processor import Template
+from parigrad.core.dtypes import int64
+from parigrad.core.shapes import ceil_div
+from parigrad.kernels.cpu.fused import LANES, TASK_ELEMENTS, column_span, over_block
+from parigrad.kernels.cpu.processor import Processor, Template
+from parigrad.kernels.indices import Index, divide
+from parigrad.kernels.ir import Builder, Kernel, Value
+from parigrad.kernels.scanning import Scan
+from parigrad.kernels.specs import Call, Space
 
-TEMPLATES: dict[str, Template] = {}
+
+def scan_kernel(call: Call, processor: Processor) -> Kernel:
+    scan = Scan(Builder(int64), call)
+    return _rows(scan) if scan.inner == 1 else _columns(scan, processor.threads)
+
+
+def _shifted(value: Value, distance: int, fill: Value) -> Value:
+    lanes = value.lanes
+    return fill.splat(lanes).shuffle([lanes + n - distance if n >= distance else n for n in range(lanes)], value)
+
+
+def _rows(scan: Scan) -> Kernel:
+    """Scans each vector in its register, so that only one combination a vector waits for the one before."""
+    builder, segments = scan.builder, scan.outer * scan.chunks
+    per_task = min(segments, max(1, TASK_ELEMENTS // scan.chunk))
+    whole, tail = divmod(scan.length, LANES)
+
+    def advance(step: Value | int, lanes: int) -> None:
+        running, distance = scan.read(row, step, 0, lanes).padded(LANES), 1
+        while distance < lanes:
+            running, distance = scan.combine(_shifted(running, distance, scan.neutral()), running), 2 * distance
+        before = carry.get()
+        running = scan.combine(before, running)
+        scan.write(row, step, 0, (_shifted(running, 1, before) if scan.exclusive else running).shuffle(range(lanes)))
+        carry.set(running.shuffle([LANES - 1] * LANES))
+
+    first = builder.task() * per_task
+    with builder.loop(first, (first + per_task).minimum(segments)) as segment:
+        row, chunk = divide(segment, scan.chunks)
+        carry = builder.variable(scan.carried(row, chunk).splat(LANES))
+        if whole:
+            start = chunk * scan.chunk
+            with builder.loop(start, (start + scan.chunk).minimum(whole * LANES), LANES) as step:
+                advance(step, LANES)
+        if tail:
+            with builder.when(scan.chunks == 1 or chunk.equals(scan.chunks - 1)):
+                advance(whole * LANES, tail)
+    return builder.finish("scan_rows", ceil_div(segments, per_task))
+
+
+def _columns(scan: Scan, threads: int) -> Kernel:
+    """Streams rows through running totals in scratch, which reads memory in order."""
+    builder, segments, inner = scan.builder, scan.outer * scan.chunks, scan.inner
+    span = column_span(Space(segments, scan.chunk, inner), threads)
+    blocks, per_task = ceil_div(inner, span), min(segments, max(1, TASK_ELEMENTS // (scan.chunk * inner)))
+    group, block = divide(builder.task(), blocks)
+    totals = builder.scratch(scan.dtype, span)
+
+    def begin(columns: Index) -> None:
+        column = columns.first_lane().emit(builder)
+        builder.store(totals, column - block * span, scan.carried(slab, chunk, column, columns.lanes))
+
+    def advance(columns: Index) -> None:
+        column = columns.first_lane().emit(builder)
+        before = builder.load(totals, column - block * span, columns.lanes)
+        after = scan.combine(before, scan.read(slab, step, column, columns.lanes))
+        builder.store(totals, column - block * span, after)
+        scan.write(slab, step, column, before if scan.exclusive else after)
+
+    with builder.loop(group * per_task, (group * per_task + per_task).minimum(segments)) as segment:
+        slab, chunk = divide(segment, scan.chunks)
+        over_block(builder, inner, block, span, begin)
+        with builder.loop(chunk * scan.chunk, (chunk * scan.chunk + scan.chunk).minimum(scan.length)) as step:
+            over_block(builder, inner, block, span, advance)
+    return builder.finish("scan_columns", ceil_div(segments, per_task) * blocks)
+
+
+TEMPLATES: dict[str, Template] = {"running": scan_kernel}
