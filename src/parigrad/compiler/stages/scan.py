@@ -2,7 +2,7 @@
 
 import math
 
-from parigrad.compiler.lowered import as_view, is_free, on_host, reshaped, sliced, viewed
+from parigrad.compiler.lowered import HOST, as_view, is_free, reshaped, sliced, viewed
 from parigrad.compiler.stages.base import Lowering, stage
 from parigrad.compiler.stages.reduce import in_stages, memory_order, permuted
 from parigrad.core.dtypes import DType, float64
@@ -10,6 +10,7 @@ from parigrad.core.shapes import ceil_div
 from parigrad.kernels.combine import accumulator
 from parigrad.kernels.specs import Space
 from parigrad.ops.casts import CAST
+from parigrad.ops.elementwise import COPY
 from parigrad.ops.registry import Node, Op
 from parigrad.ops.scans import SCANS
 
@@ -44,7 +45,7 @@ def _before_cast(x: Node) -> Node:
 @stage(*SCANS.values())
 def _scan(lowering: Lowering, node: Node, x: Node) -> Node:
     if x.dtype is float64 and not lowering.target.has_float64:
-        return on_host(node, [x])
+        return HOST(COPY(x), op=node.op.name, attrs=tuple(node.attrs.items()), type=node.type)
     order = memory_order(x)
     x, axis = permuted(_before_cast(x), order), order.index(node.attrs["axis"])
     space = Space(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
