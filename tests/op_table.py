@@ -1,5 +1,6 @@
 """The cases that the op registry yields, and the one table of tolerances."""
 
+import dataclasses
 import functools
 import os
 import random
@@ -10,7 +11,9 @@ import numpy as np
 
 import parigrad as pg
 from parigrad.backends import current_device
-from parigrad.core.dtypes import is_float
+from parigrad.core.dtypes import COMPLEXES, is_complex, is_float, is_inexact
+from parigrad.ops.complex_forms import takes_complex
+from parigrad.ops.complex_functions import FUNCTIONS
 from parigrad.ops.registry import OPS, Op
 from parigrad.ops.samples import Sample
 
@@ -20,6 +23,7 @@ FULL = os.environ.get("PARIGRAD_TEST_FULL") == "1"
 TOLERANCES = {
     "exact": 0,  # Correctly rounded, so equal to the rounded float64 result.
     "elementary": 2,  # Of each value: the promised 2 ULP.
+    "complex": 8,  # Of each value's magnitude: a formula of several real functions, each good to 2 or 4 ULP.
     "accumulated": 16,  # Of the largest value: rounding grows like the root of a sum's length, here 20,011 at most.
 }
 NARROW_ACCUMULATED = (
@@ -48,6 +52,12 @@ def forgive_flushing(actual, expected):
     return expected
 
 
+def in_double(values):
+    return (
+        values.astype(np.complex128 if is_complex(values.dtype) else np.float64) if is_inexact(values.dtype) else values
+    )
+
+
 class Case(NamedTuple):
     op: Op
     number: int
@@ -74,26 +84,30 @@ class Case(NamedTuple):
 
     def reference(self, *arrays):
         if self.op.name not in ("cast", "bitcast"):
-            arrays = [x.astype(np.float64) if is_float(x.dtype) else x for x in arrays]
+            arrays = [in_double(x) for x in arrays]
         with np.errstate(all="ignore"):
             results = self.op.reference(*arrays, **self.sample.attrs)
         return [np.asarray(x) for x in (results if isinstance(results, tuple) else (results,))]
 
 
+def dtypes_of(op):
+    real = [dtype for dtype in op.dtypes if not is_complex(dtype)]
+    return [*real, *COMPLEXES] if takes_complex(op) else real
+
+
+def _case(op, number, dtype):
+    is_formula = is_complex(dtype) and op.name in ("multiply", "chain", "abs", "holomorphic", *FUNCTIONS)
+    return Case(dataclasses.replace(op, accuracy="complex") if is_formula else op, number, dtype)
+
+
 def cases(keep=lambda case: True):
     """Every op with every sample in its first dtype and bfloat16; the other dtypes all, or a seeded share of them."""
     chosen = random.Random(0)
-    every = [
-        Case(op, n, dtype)
-        for op in OPS.values()
-        for n in range(len(op.samples))
-        for dtype in op.dtypes
-        if dtype.itemsize > 1 and dtype.kind != "c" or dtype.kind in "iub"
-    ]
+    every = [_case(op, n, dtype) for op in OPS.values() for n in range(len(op.samples)) for dtype in dtypes_of(op)]
     return [
         case
         for case in every
-        if (chosen.random() < 0.25 or FULL or case.dtype in (case.op.dtypes[0], pg.bfloat16)) and keep(case)
+        if (chosen.random() < 0.2 or FULL or case.dtype in (case.op.dtypes[0], pg.bfloat16)) and keep(case)
     ]
 
 
@@ -104,18 +118,17 @@ def assert_matches(actual, expected, accuracy, precision=None):
     expected = forgive_flushing(actual, expected)
     with np.errstate(all="ignore"):
         rounded = expected.astype(actual.dtype)
-    if accuracy == "exact" or not is_float(actual.dtype):
-        wide = np.float64 if is_float(actual.dtype) else actual.dtype
-        np.testing.assert_array_equal(actual.astype(wide), rounded.astype(wide))
+    if accuracy == "exact" or not is_inexact(actual.dtype):
+        np.testing.assert_array_equal(in_double(actual), in_double(rounded))
         return
     info = ml_dtypes.finfo(precision or actual.dtype)
     units = NARROW_ACCUMULATED if accuracy == "accumulated" and info.bits < 32 else TOLERANCES[accuracy]
-    rounded = rounded.astype(np.float64)
+    rounded = in_double(rounded)
     expected = np.where(np.isfinite(rounded), expected, rounded)
     floor = float(info.smallest_normal)
     if accuracy == "accumulated":
         floor = max(1.0, np.abs(expected[np.isfinite(expected)]).max(initial=0))
     bound = units * float(info.eps)
     np.testing.assert_allclose(
-        actual.astype(np.float64), expected, rtol=bound * (accuracy == "elementary"), atol=bound * floor
+        in_double(actual), expected, rtol=bound * (accuracy != "accumulated"), atol=bound * floor
     )

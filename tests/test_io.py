@@ -13,7 +13,7 @@ from parigrad.core.dtypes import ALL_DTYPES
 
 def test_every_dtype_and_shape_comes_back_with_its_bits(tmp_path, device):
     grid = np.arange(6).reshape(2, 3)
-    values = {dtype.name: grid.astype(dtype) for dtype in ALL_DTYPES}
+    values = {dtype.name: grid.astype(dtype) for dtype in ALL_DTYPES if dtype is not pg.complex128}
     values |= {"scalar": np.array(-0.0), "empty": np.zeros((0, 4)), "odd": np.array([np.nan, np.inf], pg.bfloat16)}
     path = tmp_path / "new" / "arrays.safetensors"
     pg.save(path, {name: pg.asarray(x) for name, x in values.items()} | {"lazy": pg.asarray(grid).T, "strided": grid.T})
@@ -48,7 +48,7 @@ BAD_FILES = {
     "empty": (b"", "not a whole"),
     "truncated": (safetensors_bytes("F32", 16, 7), "not a whole"),
     "huge-header": (struct.pack("<Q", 2**60) + b"{}", "not a whole"),
-    "float8": (safetensors_bytes("F8_E4M3", 4, 4), "F8_E4M3|float8"),
+    "unknown-dtype": (safetensors_bytes("F8_E8M0", 4, 4), "F8_E8M0"),
     "broken-zip": (b"PK\x03\x04" + bytes(9), "not a whole .npz"),
     "gguf": (b"GGUF\3\0\0\0", "GGUF file"),
     "pointer": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -89,6 +89,7 @@ def test_a_saved_file_has_ordinary_permissions(tmp_path):
         ("a", [1.0], "state_dict"),
         ("a", {"outer": {"inner": 1.0}}, "Flatten"),
         ("a", {1: 1.0}, "Use a string"),
+        ("a", {"z": np.zeros(2, np.complex128)}, "Cast it to complex64"),
         ("a.npz", {}, ".safetensors"),
         ("", {}, "name of a file"),
     ],

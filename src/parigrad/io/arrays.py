@@ -1,5 +1,6 @@
 """`save` and `load`: a dict of arrays as safetensors, or from NumPy's .npz."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,12 +12,13 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.control import async_eval
 from parigrad.arrays.creation import asarray
 from parigrad.arrays.operands import chosen_device, host_values
-from parigrad.core.dtypes import as_dtype
+from parigrad.core.dtypes import DType, as_dtype, complex128, float8_e4m3fn, float8_e5m2
 from parigrad.core.errors import ArgumentError, DTypeError, FileError
 from parigrad.io.atomic import replacing, unwritable
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _LFS_POINTER = b"version https://git-lfs"
+_BYTE_FLOATS = {"F8_E4M3": float8_e4m3fn, "F8_E5M2": float8_e5m2}
 
 
 def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
@@ -35,6 +37,12 @@ def write_safetensors(path: Path, values: dict[str, np.ndarray], metadata: dict[
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
+    for name, array in values.items():
+        if array.dtype == complex128:
+            raise DTypeError(
+                f"save: {name!r} is complex128, which safetensors cannot hold. "
+                "Cast it to complex64, or save its real and imaginary parts."
+            )
     with replacing(path) as draft:
         try:
             save_file(values, draft, metadata)
@@ -78,16 +86,27 @@ def read_safetensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     try:
         with safe_open(path, framework="numpy") as file:
             for name in sorted(file.keys()):
+                dtype = file.get_slice(name).get_dtype()
                 try:
-                    values = file.get_tensor(name)
+                    values = (
+                        _read_bytes(path, name, _BYTE_FLOATS[dtype]) if dtype in _BYTE_FLOATS else file.get_tensor(name)
+                    )
                 except (AttributeError, TypeError):  # How safetensors reports a dtype that NumPy lacks.
-                    dtype = file.get_slice(name).get_dtype()
                     raise FileError(
                         f"{name!r} in {path} is {dtype}, which is not supported. Use a wider one."
                     ) from None
                 yield name, values
     except SafetensorError as error:
         raise FileError(f"{path} is not a whole safetensors or .npz file ({error}). Copy or save it again.") from None
+
+
+def _read_bytes(path: Path, name: str, dtype: DType) -> np.ndarray:
+    """safetensors has checked the header, but cannot hand float8 to NumPy."""
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        start, end = entry["data_offsets"]
+        file.seek(start, os.SEEK_CUR)
+        return np.frombuffer(file.read(end - start), dtype).reshape(entry["shape"])
 
 
 def _read_npz(path: Path) -> Iterator[tuple[str, np.ndarray]]:

@@ -44,7 +44,6 @@ CAST = define_op(
     samples=[
         sample(draw, smooth=draw is not edge_values and dtype is float64, dtype=dtype)
         for dtype in ALL_DTYPES
-        if dtype.itemsize > 1 and dtype.kind != "c" or dtype.kind in "iub"
         for draw in (values(3, 37, low=-300, high=300), edge_values)
     ],
 )
