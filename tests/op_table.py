@@ -83,7 +83,7 @@ class Case(NamedTuple):
         return [pg.Array(node) for node in (results if isinstance(results, tuple) else (results,))]
 
     def reference(self, *arrays):
-        if self.op.name not in ("cast", "bitcast"):
+        if self.op.name not in ("cast", "bitcast", "nextafter"):
             arrays = [in_double(x) for x in arrays]
         with np.errstate(all="ignore"):
             results = self.op.reference(*arrays, **self.sample.attrs)
