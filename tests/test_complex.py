@@ -177,20 +177,14 @@ def test_compiled_code_updates_complex_state(natively):
 
 
 @pytest.mark.parametrize(
-    "call",
-    [
-        lambda z: z < 1,
-        lambda z: z // 2,
-        lambda z: z % 2,
-        lambda z: pg.maximum(z, z),
-        lambda z: pg.clip(z, 0, 1),
-        lambda z: pg.atan2(z, z),
-        *(
-            getattr(pg, name)
-            for name in ("max", "argmin", "cummax", "sort", "argsort", "floor", "ceil", "trunc", "erf")
-        ),
-    ],
+    "name", ["max", "argmin", "cummax", "sort", "argsort", "floor", "ceil", "trunc", "erf", "signbit"]
 )
-def test_what_needs_real_numbers_refuses_complex_ones_at_the_call(call):
+def test_what_needs_a_real_number_refuses_a_complex_one_at_the_call(name):
     with pytest.raises(pg.DTypeError, match="complex"):
-        call(pg.asarray([1j, 2]))
+        getattr(pg, name)(pg.asarray([1j, 2]))
+
+
+@pytest.mark.parametrize("name", ["less", "floor_divide", "remainder", "maximum", "clip", "atan2", "bitwise_and"])
+def test_what_needs_two_real_numbers_refuses_complex_ones_at_the_call(name):
+    with pytest.raises(pg.DTypeError, match="complex"):
+        getattr(pg, name)(pg.asarray([1j, 2]), 1)
