@@ -1,13 +1,16 @@
 """Reductions. Narrow floats accumulate in float32, and sums of integers in 64 bits."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_float, as_node, promoted
-from parigrad.core.dtypes import as_dtype, bool_, int32, int64, is_float, uint64
+from parigrad.core.dtypes import as_dtype, bool_, int32, int64, is_complex, is_float, uint64
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_axis, replaced
+from parigrad.ops.complex import imag, real
 from parigrad.ops.elementwise import ABS, EXP, LOG, SQRT, STOP_GRADIENT, WHERE
 from parigrad.ops.reductions import ARG_EXTREME, identity
 from parigrad.ops.registry import Node
@@ -66,13 +69,12 @@ def _spread(x: Array, axis: Axes, correction: float, ddof: float, keepdims: bool
     if correction and ddof:
         raise ArgumentError("correction and ddof mean the same. Pass only one.")
     node = as_float(x)
-    count, is_complex = _count(node, axis), node.dtype.kind == "c"
-    centered = node.wide() - node.wide().sum(axis, keepdims=True) / count
-    distance = ABS(centered) if is_complex else centered
+    count, parts = _count(node, axis), (real(node), imag(node)) if is_complex(node.dtype) else (node,)
+    centered = [part.wide() - part.wide().sum(axis, keepdims=True) / count for part in parts]
+    squares = functools.reduce(operator.add, [distance * distance for distance in centered])
     freedom = count - correction - ddof
-    variance = (distance * distance).sum(axis, keepdims) / (freedom if freedom > 0 else math.nan)
-    spread = SQRT(variance) if root else variance
-    return Array(spread if is_complex else spread.astype(node.dtype))
+    variance = squares.sum(axis, keepdims) / (freedom if freedom > 0 else math.nan)
+    return Array((SQRT(variance) if root else variance).astype(parts[0].dtype))
 
 
 def var(x: Array, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:

@@ -46,6 +46,10 @@ class Terms:
                 pending.append(self._shared(*needed))
                 value = None
 
+    def supply(self, number: int, index: Index, value: Value) -> None:
+        """Notes a value that the template has come by in a way of its own."""
+        self._known[number, index] = value
+
     def reduced_at(self, number: int, index: Index) -> Value:
         """What the reduction with this number takes in."""
         return self.at(self.spec.terms[number].args[0], index).splat(index.lanes)
@@ -96,6 +100,9 @@ class Terms:
     def _load(self, position: int, index: Index) -> Value:
         builder, memory = self.builder, self.inputs[position]
         split = index.split_lane()
+        if split is not None and split[1] == -1:
+            forwards = split[0] + (1 - index.lanes) + Index.lane(index.lanes)
+            return self._load(position, forwards).shuffle(range(index.lanes)[::-1])
         if split is None or split[1] not in (0, 1):
             return builder.load(memory, index.emit(builder), fixed=True)
         return builder.load(memory, split[0].emit(builder), index.lanes, align=split[0].alignment(), fixed=True)

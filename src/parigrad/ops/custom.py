@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.registry import Node, Op, define_op
+from parigrad.ops.registry import Op, define_op
 
 
 @dataclass(frozen=True)

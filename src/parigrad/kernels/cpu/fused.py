@@ -1,15 +1,19 @@
 """Loops for fused kernels on a processor: maps, row reductions and column reductions."""
 
+import math
 from collections.abc import Callable
 
 from parigrad.core.dtypes import int64
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.combine import combine, fold_lanes
 from parigrad.kernels.cpu.processor import Processor
-from parigrad.kernels.indices import Index, divide
+from parigrad.kernels.cpu.tiles import transposed
+from parigrad.kernels.indices import Index, coordinates, divide
 from parigrad.kernels.ir import Builder, Kernel, Value
+from parigrad.kernels.narrow import read, write
 from parigrad.kernels.specs import Fused, Space
 from parigrad.kernels.terms import Terms
+from parigrad.kernels.transposes import Grain, transposed_views
 
 # The same on every processor, so that sums keep one order. LLVM splits it over narrower registers.
 LANES = 16
@@ -17,12 +21,15 @@ TASK_ELEMENTS = 16384  # Some microseconds of work, against a fraction of one to
 _UNROLLED_TERMS = 400  # Short rows are unrolled, which keeps them in registers from pass to pass.
 _COLUMN_BLOCK = 2048
 _ROWS_AT_ONCE = 8
+_TILE_ROWS, _TILE_COLUMNS = 256, 256
 
 
 def fused_kernel(spec: Fused, processor: Processor) -> Kernel:
     terms = Terms(Builder(int64), spec)
     if spec.space is not None:
         return _rows(terms, spec.space) if spec.space.inner == 1 else _columns(terms, spec.space, processor.threads)
+    if (found := transposed_views(spec)) is not None:
+        return _tiles(terms, *found)
     run = spec.run_length()
     if run % LANES and 4 <= run < spec.size:
         return _rows(terms, Space(spec.size // run, run, 1))
@@ -46,6 +53,42 @@ def _map(terms: Terms) -> Kernel:
     builder, size = terms.builder, terms.spec.size
     over_block(builder, size, builder.task(), TASK_ELEMENTS, lambda index: terms.store(terms.outputs, index))
     return builder.finish("map", ceil_div(size, TASK_ELEMENTS))
+
+
+def _tiles(terms: Terms, grain: Grain, views: list[int]) -> Kernel:
+    """Turns a tile of each view in scratch, a strip at a time, so that reads and writes both run along memory."""
+    builder = terms.builder
+    height, width = min(_TILE_ROWS, round_up(grain.rows, LANES)), min(_TILE_COLUMNS, round_up(grain.columns, LANES))
+    counts = grain.planes, ceil_div(grain.rows, height), ceil_div(grain.columns, width)
+    plane, down, across = coordinates(builder.task(), counts)
+    top, left = down * height, across * width
+    bottom, right = (top + height).minimum(grain.rows), (left + width).minimum(grain.columns)
+    pitch = width + LANES  # Rows a power of two apart would fight over the same cache sets.
+    tiles = {view: builder.scratch(terms.spec.terms[view].dtype, height * pitch) for view in views}
+
+    def fill_strip(rows: Index) -> None:
+        value = terms.at(view, grain.index(plane, rows, Index.of(column, grain.columns))).splat(rows.lanes)
+        write(strip, (column - first) * height - top + rows.first_lane().emit(builder), value)
+
+    def store(columns: Index) -> None:
+        index = grain.index(plane, Index.of(row, grain.rows), columns)
+        place = (row - top) * pitch - left + columns.first_lane().emit(builder)
+        for view, tile in tiles.items():
+            terms.supply(view, index, read(tile, place, columns.lanes))
+        terms.store(terms.outputs, index)
+
+    for view in views:
+        strip = builder.scratch(tiles[view].dtype, LANES * height)
+        with builder.loop(left, right, LANES) as first:
+            with builder.loop(first, (first + LANES).minimum(right)) as column:
+                over_block(builder, grain.rows, down, height, fill_strip)
+            with builder.loop(0, bottom - top, LANES) as row:
+                square = [builder.load(strip, row + lane * height, LANES) for lane in range(LANES)]
+                for lane, vector in enumerate(transposed(square)):
+                    builder.store(tiles[view], row * pitch + (first - left) + lane * pitch, vector)
+    with builder.loop(top, bottom) as row:
+        over_block(builder, grain.columns, across, width, store)
+    return builder.finish("tiles", math.prod(counts))
 
 
 def _rows(terms: Terms, space: Space) -> Kernel:

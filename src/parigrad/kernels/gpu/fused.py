@@ -1,5 +1,6 @@
 """Thread layouts for fused kernels on a GPU: maps, row reductions and column reductions."""
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -7,10 +8,11 @@ from functools import partial
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.combine import combine, fold_lanes
 from parigrad.kernels.gpu.hardware import SUBGROUP, VECTOR_BYTES, Gpu, across_threads, barrier, power_of_two_above
-from parigrad.kernels.indices import Index, divide
+from parigrad.kernels.indices import Index, coordinates, divide
 from parigrad.kernels.ir import Builder, Kernel, Value
 from parigrad.kernels.specs import Fused, Space
 from parigrad.kernels.terms import Terms
+from parigrad.kernels.transposes import Grain, transposed_views
 
 _BLOCK = 256
 _UNROLLED_TRIPS = 4  # A thread keeps this many vectors of a row in registers from pass to pass.
@@ -22,7 +24,7 @@ Visit = Callable[[Index, Value | bool], None]
 def fused_kernel(spec: Fused, gpu: Gpu) -> Kernel:
     terms = Terms(gpu.builder(spec), spec)
     if spec.space is None:
-        return _map(terms)
+        return _map(terms) if (found := transposed_views(spec)) is None else _tiles(terms, *found)
     return _rows(terms, spec.space, gpu) if spec.space.inner == 1 else _columns(terms, spec.space)
 
 
@@ -48,6 +50,33 @@ def _map(terms: Terms) -> Kernel:
         with builder.when(vector.equals(whole)):
             terms.store(terms.outputs, Index.lane(tail) + whole * lanes)
     return builder.finish("map", ceil_div(count, threads), threads)
+
+
+def _tiles(terms: Terms, grain: Grain, views: list[int]) -> Kernel:
+    """Each thread turns a small tile in its registers. A subgroup is 4 tiles down and 8 across, so that its reads
+    and its writes both cover whole sectors of memory."""
+    builder, spec = terms.builder, terms.spec
+    height = math.gcd(_widest_lanes(spec), 4, grain.rows)
+    width = math.gcd(_widest_lanes(spec), grain.columns, spec.run_length())
+    rows, columns = grain.rows // height, grain.columns // width
+    subgroups = min(4, power_of_two_above(ceil_div(rows, 4))), min(2, ceil_div(columns, 8))
+    high, wide = 4 * subgroups[0], 8 * subgroups[1]
+    counts = grain.planes, ceil_div(rows, high), ceil_div(columns, wide)
+    plane, block_down, block_across = coordinates(builder.task(), counts)
+    group_across, down, across = coordinates(builder.thread(), (subgroups[1], high, 8))
+    row, column = block_down * high + down, block_across * wide + group_across * 8 + across
+    with builder.when(_both(rows % high == 0 or row < rows, columns % wide == 0 or column < columns)):
+        top, left = Index.of(row, rows) * height, Index.of(column, columns) * width
+        indices = [grain.index(plane, top + n, left + Index.lane(width)) for n in range(height)]
+        for view in views:
+            strips = [terms.at(view, grain.index(plane, top + Index.lane(height), left + n)) for n in range(width)]
+            for n, index in enumerate(indices):
+                terms.supply(view, index, builder.pack([strip.splat(height).shuffle([n]) for strip in strips]))
+        for index, number in itertools.product(indices, terms.outputs):  # All loads are in flight before a store.
+            terms.at(number, index)
+        for index in indices:
+            terms.store(terms.outputs, index)
+    return builder.finish("tiles", math.prod(counts), high * wide)
 
 
 def _share_out(builder: Builder, count: int, thread: Value, threads: int, visit: Visit) -> None:
