@@ -25,7 +25,6 @@ from parigrad.arrays.contraction import *
 from parigrad.arrays.control import (
     async_eval,
     autocast,
-    debug_print,
     default_device,
     devices,
     eval,
@@ -45,6 +44,7 @@ from parigrad.arrays.inspection import *
 from parigrad.arrays.interchange import *
 from parigrad.arrays.linear_algebra import *
 from parigrad.arrays.manipulation import *
+from parigrad.arrays.printing import debug_print
 from parigrad.arrays.reductions import *
 from parigrad.arrays.repetition import *
 from parigrad.arrays.sorting import *
@@ -79,9 +79,12 @@ from parigrad.core.errors import (
 from parigrad.io import load, save
 from parigrad.io.graphs import Executable, Graph, Session
 from parigrad.training import Trainer
+from parigrad.transforms.checkpoint import checkpoint
 from parigrad.transforms.compile import Capture, capture, compile
-from parigrad.transforms.derivatives import grad, value_and_grad, vjp
+from parigrad.transforms.custom_vjp import custom_vjp
+from parigrad.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
 from parigrad.transforms.explain import explain
+from parigrad.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 inf, nan, pi, e, newaxis = float("inf"), float("nan"), 3.141592653589793, 2.718281828459045, None
@@ -94,7 +97,7 @@ __all__ = [
     "eval", "explain", "fft", "float16", "float32", "float64", "grad", "inf", "int16", "int32", "int64", "int8",
     "is_available", "linalg", "load", "matmul_precision", "models", "nan", "newaxis", "nn", "optim", "pi", "random",
     "save", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
-    "SharingError",
+    "SharingError", "checkpoint", "custom_vjp", "hessian", "jacfwd", "jacrev", "jvp", "vmap",
 ]  # fmt: skip
 __all__ += _contraction.__all__
 __all__ += _conveniences.__all__

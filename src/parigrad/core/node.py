@@ -42,7 +42,7 @@ class Tape:
 
 
 OpT = TypeVar("OpT")
-_serials = itertools.count()
+next_serial = itertools.count().__next__  # Nodes are numbered in the order of making.
 
 
 class GraphNode(Generic[OpT]):
@@ -77,7 +77,7 @@ class GraphNode(Generic[OpT]):
         self.device = device
         self.results: tuple[ArrayType, ...] = ()
         self.source: Source = source or user_source()
-        self.serial = next(_serials)
+        self.serial = next_serial()
         self.buffer: Any = None
         self.tapes: tuple[Tape, ...] = ()
         depth, weight = 0, 1

@@ -7,6 +7,7 @@ import numpy as np
 
 from parigrad.core.dtypes import FLOATS, bool_, widened
 from parigrad.core.shapes import Shape
+from parigrad.ops.batch_rules import folding_examples
 from parigrad.ops.elementwise import EXP, LOG, STOP_GRADIENT, WHERE
 from parigrad.ops.matmul import MATMUL
 from parigrad.ops.registry import Node, define_op
@@ -113,6 +114,7 @@ ATTENTION_BACKWARD = define_op(
     "composite",
     lambda q, k, v, *_, **attrs: [q.type, k.type, v.type],
     twin=_attention_backward,
+    batch=folding_examples("attention_backward"),
 )
 # q [B,T,H,D], k [B,S,G,D], v [B,S,G,E] and an optional mask [B,H,T,S] give the output [B,T,H,E], and the log of each
 # softmax's denominator [B,H,T], which is 0 for a query that sees no key.
@@ -126,6 +128,7 @@ ATTENTION = define_op(
     reference=_reference,
     vjp=_vjp,
     twin=_attention,
+    batch=folding_examples("attention"),
     dtypes=FLOATS,
     samples=[
         _sample(1, (3, 3), (2, 2), 4, causal=True),

@@ -12,9 +12,10 @@ import numpy as np
 
 from parigrad.core.dtypes import FLOATS, DType, int32, widened
 from parigrad.core.shapes import Shape
+from parigrad.ops.batch_rules import folding_examples, unchanged
 from parigrad.ops.elementwise import CHAIN, ERF, EXP, LOG, SIGMOID, SQRT, STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import take_along_axis
-from parigrad.ops.registry import Node, Op, check_dtype, define_op
+from parigrad.ops.registry import Node, Op, check_dtype, define_op, shared
 from parigrad.ops.samples import integers, sample, values
 from parigrad.ops.sources import positions
 from parigrad.ops.views import sum_to
@@ -29,6 +30,7 @@ def _float_like_first(x: Node, *_: Node, **attrs: Any) -> tuple[Shape, DType]:
 
 
 def _define(name: str, twin: Callable[..., Any], type_rule: Any = _float_like_first, **rules: Any) -> Op:
+    rules.setdefault("batch", unchanged(name))
     return define_op(name, "composite", type_rule, twin=twin, dtypes=FLOATS, accuracy="accumulated", **rules)
 
 
@@ -146,6 +148,15 @@ def _norm_vjp(
     return for_x, for_weight.astype(weight.dtype), for_bias.astype(bias.dtype)
 
 
+def _norm_batch(x: Node, weight: Node, bias: Node, **attrs: Any) -> tuple[Node, ...]:
+    if (one_weight := shared(weight)) is not None and (one_bias := shared(bias)) is not None:
+        return NORM.all(x, one_weight, one_bias, **attrs)
+    wide, by_example = x.wide(), (x.shape[0], *[1] * (x.ndim - 2), x.shape[-1])
+    unit, mean, scale = NORM.all(wide, wide.filled(1, x.shape[-1:]), wide.filled(0, x.shape[-1:]), **attrs)
+    weight, bias = (node.astype(wide.dtype).reshape(by_example) for node in (weight, bias))
+    return (unit * weight + bias).astype(x.dtype), mean, scale
+
+
 def _norm_reference(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, center: bool) -> tuple[Any, ...]:
     mean = x.mean(-1, keepdims=True) * center
     scale = (((x - mean) ** 2).mean(-1, keepdims=True) + eps) ** -0.5
@@ -156,6 +167,7 @@ NORM_BACKWARD = _define(
     "norm_backward",
     _norm_backward,
     lambda grad, x, weight, mean, scale, center: [x.type, *[(weight.shape, scale.dtype)] * 2],
+    batch=None,  # Its twin sums for the weight within each example.
 )
 # Layer norm if `center`, else RMS norm, over the last axis. Also gives each row's mean and 1 / deviation.
 NORM = _define(
@@ -164,6 +176,7 @@ NORM = _define(
     lambda x, weight, bias, eps, center: [_float_like_first(x), _row_statistic(x), _row_statistic(x)],
     reference=_norm_reference,
     vjp=_norm_vjp,
+    batch=_norm_batch,
     samples=[
         sample(values(*shape), values(shape[-1]), values(shape[-1]), eps=1e-5, center=center)
         for shape in ((4, 37), (2, 3, 128), (0, 8))
@@ -198,7 +211,9 @@ def _cross_entropy_reference(logits: np.ndarray, target: np.ndarray) -> tuple[np
     return (-np.take_along_axis(_log_softmax_reference(logits), target, 1),)
 
 
-CROSS_ENTROPY_BACKWARD = _define("cross_entropy_backward", _cross_entropy_backward)
+CROSS_ENTROPY_BACKWARD = _define(
+    "cross_entropy_backward", _cross_entropy_backward, batch=folding_examples("cross_entropy_backward")
+)
 # Logits [N, C] and valid targets [N, 1] give each row's loss, then two statistics for the derivative, all [N, 1].
 CROSS_ENTROPY = _define(
     "cross_entropy",
@@ -206,6 +221,7 @@ CROSS_ENTROPY = _define(
     lambda logits, target: [_row_statistic(logits)] * 3,
     reference=_cross_entropy_reference,
     vjp=_cross_entropy_vjp,
+    batch=folding_examples("cross_entropy"),
     samples=[
         sample(values(rows, classes, low=-bound, high=bound), integers((rows, 1), 0, classes))
         for rows, classes, bound in ((5, 37, 2), (3, 256, 90), (0, 4, 2))

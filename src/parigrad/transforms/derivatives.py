@@ -1,49 +1,23 @@
-"""`vjp`, `grad` and `value_and_grad`."""
+"""`vjp`, `jvp`, `grad` and `value_and_grad`, and whole Jacobians."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_node, device_among
-from parigrad.arrays.scopes import active, entered
+from parigrad.autodiff.batching import batch_through
+from parigrad.autodiff.forward import push_forward
 from parigrad.autodiff.reverse import pull_back
-from parigrad.autodiff.tapes import watch
-from parigrad.core.dtypes import is_float
+from parigrad.core.dtypes import is_complex, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
-from parigrad.core.modes import using_mode
-from parigrad.core.node import Tape
-from parigrad.core.trees import Stateful, flatten, map_leaves, unflatten
+from parigrad.core.trees import unflatten
 from parigrad.ops.registry import Node
-from parigrad.runtime.backlog import submit_backlog
+from parigrad.ops.sources import iota
 from parigrad.transforms.pullbacks import Backward, Pullback
+from parigrad.transforms.recording import Recording, direction_for, in_order_of, lazy, or_zeros, record
 
-
-class _Watching:
-    """Shows this thread a watched node in place of each parameter of a module. Writes go through, once."""
-
-    def __init__(self) -> None:
-        self.outer = active.scope
-        self.shown: dict[int, tuple[Array, Node]] = {}
-
-    def key(self, array: Array) -> int:
-        """A parameter is the same one when it also arrives as an argument of a compiled function."""
-        return id(array if active.tracer is None else active.tracer.original(array))
-
-    def read(self, array: Array) -> Node:
-        if (entry := self.shown.get(self.key(array))) is not None:
-            return entry[1]
-        return array._node if self.outer is None else self.outer.read(array)
-
-    def write(self, array: Array, node: Node) -> None:
-        if (key := self.key(array)) in self.shown:
-            self.shown[key] = array, node
-        if self.outer is None:
-            array._node = node
-        else:
-            self.outer.write(array, node)
+ArgumentNumbers = int | Sequence[int]
 
 
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -52,121 +26,63 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     `pullback(cotangent)` takes a tree like `out`, and gives a tuple with a gradient for each primal. The gradient for
     a module is a dict keyed like its `parameters()`.
     """
-    tape, scope = Tape(), _Watching()
-    leaves, structure = flatten(primals)
-    device = device_among(*leaves)
-
-    def watched(value: Any) -> Node:
-        if not isinstance(value, Array | float | int | np.ndarray | np.generic):
-            raise DTypeError(f"cannot differentiate with respect to a {type(value).__name__}. Pass arrays or modules.")
-        node = as_node(value, device)
-        if not is_float(node.dtype):
-            raise DTypeError(
-                f"cannot differentiate with respect to {node.dtype}. Cast it to a float, or leave it out of argnums."
-            )
-        if active.scope is None:
-            submit_backlog(node)
-        return watch(tape, node)
-
-    def parameter(array: Array) -> Node:
-        if (key := scope.key(array)) not in scope.shown:
-            scope.shown[key] = array, watched(array)
-        return scope.shown[key][1]
-
-    # The gradients' tree, with a watched node at each leaf.
-    slots = [
-        map_leaves(parameter, x._trainable()) if isinstance(x, Stateful) else x if x is None else watched(x)
-        for x in leaves
-    ]
-    arguments = [_lazy(slot) if isinstance(slot, Node) else leaf for leaf, slot in zip(leaves, slots, strict=True)]
-    try:
-        with entered(scope, active.tracer):
-            result = f(*unflatten(structure, arguments))
-            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                raise DTypeError("with has_aux=True the function must return a pair (output, aux).")
-            out, *aux = result if has_aux else (result,)
-            out_leaves, out_structure = flatten(out)
-            outputs = [as_node(leaf, device) for leaf in map(_checked_output, out_leaves)]
-    finally:
-        entries = tape.close()
-    nodes, gradient_structure = flatten(unflatten(structure, slots))
-
-    is_given = [node is not None for node in nodes]
-    inputs = [node for node in nodes if node is not None]
+    entries, inputs, outputs, layout, out_structure, aux = recording = record(f, primals, has_aux)
 
     def pull(seeds: list[Node]) -> list[Node]:
-        pulled = pull_back(entries, inputs, zip(outputs, seeds, strict=True))
-        return [node.filled(0) if gradient is None else gradient for node, gradient in zip(inputs, pulled, strict=True)]
+        return or_zeros(pull_back(entries, inputs, zip(outputs, seeds, strict=True)), inputs)
 
     def arrange(gradients: list[Node]) -> tuple[Any, ...]:
-        arrays = map(_lazy, gradients)
-        return unflatten(gradient_structure, [next(arrays) if given else None for given in is_given])
+        return layout.filled([lazy(gradient) for gradient in gradients])
 
     pullback = Pullback(Backward(outputs, pull, arrange, functools.partial(_seeds, out_structure)))
-    return unflatten(out_structure, map(_lazy, outputs)), pullback, *aux
-
-
-def _lazy(node: Node) -> Array:
-    """Submitted now, the work would store every value on the tape."""
-    with using_mode("holds_backlog", True):
-        return Array(node)
+    return recording.like_output(outputs), pullback, *aux
 
 
 def _seeds(structure: Any, cotangent: Any, outputs: list[Node]) -> list[Node]:
-    seeds = [_seed(value, output) for value, output in zip(_in_order_of(structure, cotangent), outputs, strict=True)]
-    for seed, output in zip(seeds, outputs, strict=True):
-        if seed.shape != output.shape:
-            raise ShapeError(f"vjp: a cotangent has shape {seed.shape}. Give it its output's shape, {output.shape}.")
-    return seeds
+    mismatch = "vjp: the cotangent must have the same tuples, lists and dicts as the output."
+    values = in_order_of(structure, cotangent, mismatch)
+    return [direction_for(output, value, "vjp: a cotangent") for output, value in zip(outputs, values, strict=True)]
 
 
-def _seed(cotangent: Any, output: Node) -> Node:
-    if type(cotangent) is float and is_float(output.dtype):
-        return output.scalar(cotangent)  # By way of float32, a float64 output's would lose bits.
-    return as_node(cotangent, output.device).astype(output.dtype)
+def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
+    """Gives `f(*primals)` and its derivative along `tangents`, and `aux` after them if `f` returns `(out, aux)`.
+
+    The tangent for a module is a dict keyed like its `parameters()`.
+    """
+    if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
+        raise DTypeError("jvp takes primals and tangents as tuples, with one of each for each argument: (x,), (v,).")
+    entries, inputs, outputs, layout, _, aux = recording = record(f, primals, has_aux)
+    mismatch = "jvp: the tangents must have the same tuples, lists and dicts as the primals, and a dict for a module."
+    values = itertools.compress(in_order_of(layout.structure, tangents, mismatch), layout.is_given)
+    directions = [direction_for(node, value, "jvp: a tangent") for node, value in zip(inputs, values, strict=True)]
+    pushed = or_zeros(push_forward(entries, inputs, directions, outputs), outputs)
+    return recording.like_output(outputs), recording.like_output(pushed), *aux
 
 
-def _checked_output(leaf: Any) -> Any:
-    if not isinstance(leaf, Array):
-        raise DTypeError(
-            f"the function to differentiate returned a {type(leaf).__name__}. Return an Array: a number read with "
-            ".item() or through NumPy has no derivative."
-        )
-    return leaf
-
-
-def _in_order_of(structure: Any, tree: Any) -> list[Any]:
-    """The leaves of a tree that must be like `structure`, whatever the order of its dicts' keys."""
-    if structure is None:
-        return [tree]
-    _, keys, children = structure
-    fits = isinstance(tree, dict) and set(tree) == set(keys) if keys is not None else isinstance(tree, tuple | list)
-    if not fits or len(tree) != len(children):
-        raise ShapeError("vjp: the cotangent must have the same tuples, lists and dicts as the output.")
-    items = tree if keys is None else [tree[key] for key in keys]
-    return [leaf for child, item in zip(children, items, strict=True) for leaf in _in_order_of(child, item)]
-
-
-def value_and_grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
-    """A function that gives `(f(...), gradients)` for the arguments at `argnums`. `f` must return a float scalar."""
+def _of_chosen(
+    f: Callable[..., Any], argnums: ArgumentNumbers, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """`f` as a function of the arguments at `argnums` alone, and those arguments."""
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(-len(args) <= n < len(args) for n in chosen) or len({n % len(args) for n in chosen}) < len(chosen):
+        raise ArgumentError(f"argnums={argnums} must name distinct arguments among the {len(args)} given by position.")
+
+    def of_chosen(*values: Any) -> Any:
+        filled = list(args)
+        for number, value in zip(chosen, values, strict=True):
+            filled[number] = value
+        return f(*filled, **kwargs)
+
+    return of_chosen, [args[number] for number in chosen]
+
+
+def value_and_grad(f: Callable[..., Any], argnums: ArgumentNumbers = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that gives `(f(...), gradients)` for the arguments at `argnums`. `f` must return a float scalar."""
 
     @functools.wraps(f, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not all(-len(args) <= n < len(args) for n in chosen) or len({n % len(args) for n in chosen}) < len(chosen):
-            raise ArgumentError(
-                f"argnums={argnums} must name distinct arguments among the {len(args)} given by position."
-            )
-
-        def of_chosen(*values: Any) -> Any:
-            filled = list(args)
-            for number, value in zip(chosen, values, strict=True):
-                filled[number] = value
-            return f(*filled, **kwargs)
-
-        out, pullback, *aux = vjp(of_chosen, *(args[number] for number in chosen), has_aux=has_aux)
+        of_chosen, primals = _of_chosen(f, argnums, args, kwargs)
+        out, pullback, *aux = vjp(of_chosen, *primals, has_aux=has_aux)
         if not isinstance(out, Array) or not is_float(out.dtype):
             raise DTypeError("grad needs a function that returns one float scalar. To return more, pass has_aux=True.")
         if out.shape:
@@ -177,7 +93,7 @@ def value_and_grad(
     return differentiated
 
 
-def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+def grad(f: Callable[..., Any], argnums: ArgumentNumbers = 0, has_aux: bool = False) -> Callable[..., Any]:
     """A function that gives the gradients of `f`, or `(gradients, aux)` with `has_aux`."""
     both = value_and_grad(f, argnums, has_aux)
 
@@ -187,3 +103,66 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
         return (gradients, value[1]) if has_aux else gradients
 
     return gradient
+
+
+def _basis(node: Node, refusal: str) -> Node:
+    """Each array like the node that has a single 1, along a new first axis."""
+    if is_complex(node.dtype):
+        raise DTypeError(f"{refusal}. Split them into real and imaginary parts.")
+    places = iota(node.size, node.device)
+    return places.reshape((node.size, 1)).equals(places).astype(node.dtype).reshape((node.size, *node.shape))
+
+
+def _rows(recording: Recording) -> list[list[Node]]:
+    """The Jacobian's blocks, by output and then by input, from a batch of cotangents for each output."""
+    entries, inputs, outputs, *_ = recording
+
+    def row(output: Node) -> list[Node]:
+        basis = _basis(output, "jacrev needs real outputs")
+        pulled = batch_through(lambda x: or_zeros(pull_back(entries, inputs, [(output, x)]), inputs), [basis], [True])
+        return [block.reshape(output.shape + block.shape[1:]) for block in pulled]
+
+    return [row(output) for output in outputs]
+
+
+def _columns(recording: Recording) -> list[list[Node]]:
+    """The same blocks, from a batch of tangents for each input."""
+    entries, inputs, outputs, *_ = recording
+
+    def column(node: Node) -> list[Node]:
+        basis = _basis(node, "jacfwd needs real inputs")
+        pushed = batch_through(
+            lambda x: or_zeros(push_forward(entries, [node], [x], outputs), outputs), [basis], [True]
+        )
+        return [x.permute(*range(1, x.ndim), 0).reshape(x.shape[1:] + node.shape) for x in pushed]
+
+    columns = [column(node) for node in inputs]
+    return [[blocks[number] for blocks in columns] for number in range(len(outputs))]
+
+
+def _jacobian(
+    blocks_of: Callable[[Recording], list[list[Node]]], f: Callable[..., Any], argnums: ArgumentNumbers, has_aux: bool
+) -> Callable[..., Any]:
+    @functools.wraps(f, updated=())
+    def jacobian(*args: Any, **kwargs: Any) -> Any:
+        recording = record(*_of_chosen(f, argnums, args, kwargs), has_aux)
+        rows = [recording.layout.filled([lazy(block) for block in row]) for row in blocks_of(recording)]
+        tree = unflatten(recording.out_structure, [row[0] if isinstance(argnums, int) else row for row in rows])
+        return (tree, *recording.aux) if has_aux else tree
+
+    return jacobian
+
+
+def jacrev(f: Callable[..., Any], argnums: ArgumentNumbers = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that gives the Jacobian of `f`, of shape `out.shape + x.shape`. It suits few outputs."""
+    return _jacobian(_rows, f, argnums, has_aux)
+
+
+def jacfwd(f: Callable[..., Any], argnums: ArgumentNumbers = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that gives the Jacobian of `f`, of shape `out.shape + x.shape`. It suits few inputs."""
+    return _jacobian(_columns, f, argnums, has_aux)
+
+
+def hessian(f: Callable[..., Any], argnums: ArgumentNumbers = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that gives the second derivatives of `f`, of shape `out.shape + x.shape + x.shape`."""
+    return jacfwd(jacrev(f, argnums, has_aux), argnums, has_aux)

@@ -1,0 +1,164 @@
+"""Runs a function once with its arguments watched, which is how every derivative starts."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.operands import as_node, device_among
+from parigrad.arrays.scopes import active, entered
+from parigrad.autodiff.tapes import Entries, leading_to, watch
+from parigrad.core.dtypes import is_inexact
+from parigrad.core.errors import DTypeError, ShapeError
+from parigrad.core.modes import modes, using_mode
+from parigrad.core.node import Tape
+from parigrad.core.trees import Stateful, flatten, map_leaves, unflatten
+from parigrad.ops.registry import Node
+from parigrad.runtime.backlog import submit_backlog
+
+NUMERIC = Array, int, float, complex, np.ndarray, np.generic
+
+
+class _Watching:
+    """Shows this thread a watched node in place of each parameter of a module. Writes go through, once."""
+
+    def __init__(self) -> None:
+        self.outer = active.scope
+        self.shown: dict[int, tuple[Array, Node]] = {}
+
+    def key(self, array: Array) -> int:
+        """A parameter is the same one when it also arrives as an argument of a compiled function."""
+        return id(array if active.tracer is None else active.tracer.original(array))
+
+    def read(self, array: Array) -> Node:
+        if (entry := self.shown.get(self.key(array))) is not None:
+            return entry[1]
+        return array._node if self.outer is None else self.outer.read(array)
+
+    def write(self, array: Array, node: Node) -> None:
+        if (key := self.key(array)) in self.shown:
+            self.shown[key] = array, node
+        if self.outer is None:
+            array._node = node
+        else:
+            self.outer.write(array, node)
+
+
+class Layout(NamedTuple):
+    """The trees of the primals, with a dict of parameters for each module, and which leaves are not `None`."""
+
+    structure: Hashable
+    is_given: list[bool]
+
+    def filled(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        remaining = iter(values)
+        return unflatten(self.structure, [next(remaining) if given else None for given in self.is_given])
+
+
+class Recording(NamedTuple):
+    entries: Entries
+    inputs: list[Node]
+    outputs: list[Node]
+    layout: Layout
+    out_structure: Hashable
+    aux: list[Any]  # Empty without `has_aux`.
+
+    def like_output(self, nodes: Sequence[Node]) -> Any:
+        return unflatten(self.out_structure, map(lazy, nodes))
+
+
+def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Recording:
+    tape, scope = Tape(), _Watching()
+    leaves, structure = flatten(tuple(primals))
+    device = device_among(*leaves)
+
+    def watched(value: Any) -> Node:
+        if not isinstance(value, NUMERIC):
+            raise DTypeError(f"cannot differentiate with respect to a {type(value).__name__}. Pass arrays or modules.")
+        node = as_node(value, device)
+        if not is_inexact(node.dtype):
+            raise DTypeError(
+                f"cannot differentiate with respect to {node.dtype}. Cast it to a float, or leave it out of argnums."
+            )
+        if active.scope is None:
+            submit_backlog(node)
+        return watch(tape, node)
+
+    def parameter(array: Array) -> Node:
+        if (key := scope.key(array)) not in scope.shown:
+            scope.shown[key] = array, watched(array)
+        return scope.shown[key][1]
+
+    # The gradients' tree, with a watched node at each leaf.
+    slots = [
+        map_leaves(parameter, x._trainable()) if isinstance(x, Stateful) else x if x is None else watched(x)
+        for x in leaves
+    ]
+    arguments = [lazy(slot) if isinstance(slot, Node) else leaf for leaf, slot in zip(leaves, slots, strict=True)]
+    try:
+        with entered(scope, active.tracer), using_mode("derivatives", modes.derivatives + 1):
+            result = f(*unflatten(structure, arguments))
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise DTypeError("with has_aux=True the function must return a pair (output, aux).")
+            out, *aux = result if has_aux else (result,)
+            out_leaves, out_structure = flatten(out)
+            outputs = [as_node(leaf, device) for leaf in map(_checked_output, out_leaves)]
+    finally:
+        entries = tape.close()
+    nodes, slot_structure = flatten(unflatten(structure, slots))
+    layout = Layout(slot_structure, [node is not None for node in nodes])
+    # Whatever the tape holds is stored when the output is read, so it must let go of a checkpoint's insides.
+    entries = list(leading_to(entries, outputs, for_derivatives=True))
+    return Recording(entries, [node for node in nodes if node is not None], outputs, layout, out_structure, aux)
+
+
+def _checked_output(leaf: Any) -> Any:
+    if not isinstance(leaf, Array):
+        raise DTypeError(
+            f"the function to differentiate returned a {type(leaf).__name__}. Return an Array: a number read with "
+            ".item() or through NumPy has no derivative."
+        )
+    return leaf
+
+
+def lazy(node: Node) -> Array:
+    """Submitted now, the work would store every value on the tape."""
+    with using_mode("holds_backlog", True):
+        return Array(node)
+
+
+def or_zeros(derivatives: Sequence[Node | None], nodes: Sequence[Node]) -> list[Node]:
+    return [derivative or node.filled(0) for derivative, node in zip(derivatives, nodes, strict=True)]
+
+
+def direction_for(node: Node, value: Any, what: str) -> Node:
+    """A tangent or cotangent that the user gave, in the node's dtype. `what` names it in errors."""
+    if not isinstance(value, (*NUMERIC, list, tuple)):
+        raise DTypeError(f"{what} is a {type(value).__name__}. Give an array of shape {node.shape}.")
+    if type(value) in (float, complex) and is_inexact(node.dtype):
+        direction = node.scalar(value)  # By way of float32, a float64 value would lose bits.
+    else:
+        direction = as_node(value, node.device).astype(node.dtype)
+    if direction.shape != node.shape:
+        raise ShapeError(f"{what} has shape {direction.shape}. Give it the shape of its array, {node.shape}.")
+    return direction
+
+
+def in_order_of(structure: Any, tree: Any, mismatch: str, spreads: Callable[[Any], bool] | None = None) -> list[Any]:
+    """The leaves of a tree that must be like `structure`, whatever the order of its dicts' keys.
+
+    A value for which `spreads` holds stands for every leaf below its place.
+    """
+    if structure is None:
+        return [tree]
+    _, keys, children = structure
+    if spreads is not None and spreads(tree):
+        items = [tree] * len(children)
+    elif keys is not None and isinstance(tree, Mapping) and set(tree) == set(keys):
+        items = [tree[key] for key in keys]
+    elif keys is None and isinstance(tree, tuple | list) and len(tree) == len(children):
+        items = list(tree)
+    else:
+        raise ShapeError(mismatch)
+    return [x for child, item in zip(children, items, strict=True) for x in in_order_of(child, item, mismatch, spreads)]
