@@ -89,6 +89,7 @@ def test_kinds_of_dtype():
         (lambda: pg.isdtype(pg.int8, "integer"), "'integral'"),
         (lambda: pg.result_type(), "at least one"),
         (lambda: pg.result_type(pg.int8, pg.uint64), "astype"),
+        (lambda: pg.zeros(2).__setitem__(0, pg.asarray(1j)), "complex64"),
         (lambda: pg.full(2, 1j, pg.float32), "complex64"),
     ],
 )
@@ -123,7 +124,8 @@ def nearest(values, dtype):
 
 
 def assert_same(actual, expected):
-    actual = np.asarray(actual).astype(np.float64)
+    with np.errstate(invalid="ignore"):  # Some of the NaNs signal.
+        actual = np.asarray(actual).astype(np.float64)
     np.testing.assert_array_equal(actual, expected)
     assert (np.signbit(actual) == np.signbit(expected))[~np.isnan(expected)].all()
 

@@ -36,14 +36,20 @@ def chosen_device(device: str | None) -> Device:
     return current_device() if device is None else available(device)
 
 
+def _check_fits(source: DType, dtype: DType) -> None:
+    """Only `astype` may drop an imaginary part."""
+    if is_complex(source) and not is_complex(dtype) and dtype is not bool_:
+        raise DTypeError(f"complex numbers do not fit in {dtype}. Use complex64, or pass real numbers.")
+
+
 def host_values(value: Any, dtype: DType | None = None) -> np.ndarray:
     """NumPy's values keep their dtype. Python floats make float32, unless they are on their way to `dtype`."""
     try:
         values = np.asarray(value)
         if values.dtype.kind in "OUSmM":
             raise DTypeError(f"cannot make an array of {value!r:.60}. Pass complex or real numbers that fit in 64 bits.")
-        if dtype is not None and is_complex(values.dtype) and not is_complex(dtype) and dtype is not bool_:
-            raise DTypeError(f"complex numbers do not fit in {dtype}. Use complex64, or pass real numbers.")
+        if dtype is not None:
+            _check_fits(values.dtype, dtype)
         if not isinstance(value, list | tuple | range | int | float | complex) or isinstance(value, np.generic):
             return values
         if dtype is not None and is_integer(dtype) and (values.dtype.kind in "iu" or _are_wide_integers(value, values)):
@@ -84,6 +90,7 @@ def as_node(value: Any, device: Device | None = None) -> Node:
 def converted(value: Any, dtype: DType, device: Device) -> Node:
     """The value in `dtype`. Python numbers go there directly, not by way of float32. An `Array` stays on its device."""
     if isinstance(value, Array):
+        _check_fits(value.dtype, dtype)
         return value._value.astype(dtype)
     if type(value) in SCALARS:
         return constant(value, dtype, device)
