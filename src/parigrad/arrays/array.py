@@ -182,10 +182,10 @@ class Array:
         return bool(elementwise.equal(self, value).any())
 
     def __getitem__(self, key: Any) -> Array:
-        return indexing.get_item(self, key)
+        return selection.get_item(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        indexing.set_item(self, key, value)
+        selection.set_item(self, key, value)
 
     def __copy__(self) -> Array:
         return self.copy()
@@ -287,4 +287,4 @@ class Array:
 
 
 # Last, because these families need `Array`, while its methods need them only when called.
-from parigrad.arrays import creation, elementwise, indexing, linear_algebra, manipulation, reductions  # noqa: E402
+from parigrad.arrays import creation, elementwise, linear_algebra, manipulation, reductions, selection  # noqa: E402

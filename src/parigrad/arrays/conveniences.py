@@ -1,3 +1,107 @@
 """NumPy's everyday functions that the standard lacks."""
 
-__all__: list[str] = []
+from collections.abc import Sequence
+from typing import Any
+
+from parigrad.arrays import elementwise, reductions
+from parigrad.arrays.array import Array
+from parigrad.arrays.manipulation import concat, reshape, split
+from parigrad.arrays.operands import as_node, device_among, promoted
+from parigrad.core.errors import ArgumentError
+from parigrad.core.shapes import Shape, as_axis, as_integer
+
+__all__ = [
+    "allclose", "append", "array_equal", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "column_stack",
+    "concatenate", "copy", "dstack", "hstack", "isclose", "ravel", "vstack",
+]  # fmt: skip
+
+concatenate = concat
+
+
+def copy(x: Array, /) -> Array:
+    return Array(as_node(x))
+
+
+def ravel(x: Array, /) -> Array:
+    return reshape(x, -1)
+
+
+def _raised(shape: Shape, rank: int) -> Shape:
+    if rank == 3 and len(shape) < 3:
+        return (*_raised(shape, 2), 1)
+    return (1,) * (rank - len(shape)) + shape
+
+
+def _with_rank(arrays: Sequence[Any], rank: int) -> list[Array]:
+    device = device_among(*arrays)
+    nodes = [as_node(x, device) for x in arrays]
+    return [Array(node.reshape(_raised(node.shape, rank))) for node in nodes]
+
+
+def _one_or_all(arrays: list[Array]) -> Any:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def atleast_1d(*arrays: Any) -> Any:
+    return _one_or_all(_with_rank(arrays, 1))
+
+
+def atleast_2d(*arrays: Any) -> Any:
+    return _one_or_all(_with_rank(arrays, 2))
+
+
+def atleast_3d(*arrays: Any) -> Any:
+    return _one_or_all(_with_rank(arrays, 3))
+
+
+def vstack(arrays: Sequence[Array], /) -> Array:
+    return concat(_with_rank(arrays, 2), 0)
+
+
+def hstack(arrays: Sequence[Array], /) -> Array:
+    parts = _with_rank(arrays, 1)
+    return concat(parts, int(any(part.ndim > 1 for part in parts)))
+
+
+def dstack(arrays: Sequence[Array], /) -> Array:
+    return concat(_with_rank(arrays, 3), 2)
+
+
+def column_stack(arrays: Sequence[Array], /) -> Array:
+    return concat([part.reshape(part.size, 1) if part.ndim == 1 else part for part in _with_rank(arrays, 1)], 1)
+
+
+def append(x: Array, values: Any, /, axis: int | None = None) -> Array:
+    return concat([x, values], axis)
+
+
+def array_split(x: Array, indices_or_sections: int | Sequence[int], /, axis: int = 0) -> list[Array]:
+    """As `split`, but where the parts cannot be equal the first ones are one longer."""
+    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0):
+        return split(x, indices_or_sections, axis)
+    node, count = as_node(x), as_integer(indices_or_sections, "indices_or_sections")
+    if count < 1:
+        raise ArgumentError(f"array_split: cannot make {count} parts. Ask for 1 or more.")
+    size, longer = divmod(node.shape[as_axis(axis, node.ndim)], count)
+    return split(Array(node), [n * size + min(n, longer) for n in range(1, count)], axis)
+
+
+def _or_both_nan(same: Array, a: Array, b: Array, equal_nan: bool) -> Array:
+    return same | (elementwise.isnan(a) & elementwise.isnan(b)) if equal_nan else same
+
+
+def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
+    a, b = (Array(node.wide()) for node in promoted(a, b, floating=True))
+    near = (abs(a - b) <= atol + rtol * abs(b)) & elementwise.isfinite(b)
+    return _or_both_nan(near | (a == b), a, b, equal_nan)
+
+
+def allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
+    return reductions.all(isclose(a, b, rtol, atol, equal_nan))
+
+
+def array_equal(a: Any, b: Any, equal_nan: bool = False) -> Array:
+    a, b = map(Array, promoted(a, b))
+    if a.shape != b.shape:
+        return Array(as_node(False, a.device))
+    return reductions.all(_or_both_nan(a == b, a, b, equal_nan))

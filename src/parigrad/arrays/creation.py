@@ -10,36 +10,48 @@ from parigrad.arrays import manipulation
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import SCALARS, as_node, cast_on_host, chosen_device, device_among, host_values
 from parigrad.core.devices import CPU, Device
-from parigrad.core.dtypes import ALL_DTYPES, DType, as_dtype, float32, float64, int64, is_float, is_integer
-from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.dtypes import ALL_DTYPES, DType, as_dtype, float32, float64, int64, is_integer, limits, uint64, widened
+from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.shapes import as_integer, as_shape
 from parigrad.core.trees import flatten
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.registry import constant
-from parigrad.ops.sources import iota, positions, transfer
+from parigrad.ops.registry import Node, constant
+from parigrad.ops.sources import iota, transfer
 from parigrad.runtime.evaluate import borrow, upload
 
 __all__ = [
-    "arange", "asarray", "astype", "empty", "empty_like", "eye", "full", "full_like", "linspace", "ones", "ones_like",
-    "tril", "triu", "zeros", "zeros_like",
+    "arange", "asarray", "astype", "empty", "empty_like", "full", "full_like", "linspace", "logspace", "ones",
+    "ones_like", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
 def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Array:
-    """An array with a snapshot of `obj`'s values. With `copy=False` it shares a NumPy array's memory on the cpu."""
+    """An array with a snapshot of `obj`'s values. With `copy=False` it shares the memory of a buffer on the cpu."""
     dtype = None if dtype is None else as_dtype(dtype)
+    if copy is False:
+        return _shared(obj, dtype, device)
     if isinstance(obj, list | tuple) and any(isinstance(leaf, Array) for leaf in flatten(obj)[0]):
         obj = _stacked(obj, dtype, chosen_device(device) if device else device_among(*flatten(obj)[0]))
     if isinstance(obj, Array):
         node = obj._value if dtype is None else obj._value.astype(dtype)
         return Array(node if device is None else transfer(node, chosen_device(device)))
-    values, place = host_values(obj, dtype), chosen_device(device)
-    if copy is False:
-        shareable = values is obj and values.flags.c_contiguous and values.flags.aligned and values.dtype in ALL_DTYPES
-        if not (shareable and place is CPU and (dtype is None or dtype == values.dtype)):
-            raise ArgumentError("asarray: copy=False needs a contiguous NumPy array, its own dtype and device='cpu'.")
-        return Array(borrow(values))
-    return Array(upload(values if dtype is None else cast_on_host(values, dtype), place))
+    values = host_values(memoryview(obj) if type(obj) is bytes else obj, dtype)
+    return Array(upload(values if dtype is None else cast_on_host(values, dtype), chosen_device(device)))
+
+
+def _shared(obj: Any, dtype: DType | None, device: str | None) -> Array:
+    if isinstance(obj, Array):
+        if (dtype is None or dtype is obj.dtype) and (device is None or chosen_device(device) is obj.device):
+            return obj.copy()
+        raise ArgumentError("asarray: another dtype or device needs a copy. Leave copy=False out.")
+    try:
+        values = np.asarray(obj if isinstance(obj, np.ndarray) else memoryview(obj))
+    except TypeError:
+        raise ArgumentError(f"asarray: a {type(obj).__name__} has no memory to share. Leave copy=False out.") from None
+    shareable = values.flags.c_contiguous and values.flags.aligned and values.dtype in ALL_DTYPES
+    if not (shareable and chosen_device(device) is CPU and (dtype is None or dtype == values.dtype)):
+        raise ArgumentError("asarray: copy=False needs contiguous memory, its own dtype and device='cpu'.")
+    return Array(borrow(values))
 
 
 def _stacked(items: Sequence[Any], dtype: DType | None, device: Device) -> Array:
@@ -105,44 +117,68 @@ def arange(
         raise ArgumentError(
             f"arange: cannot step from {start} to {stop} by {step}. Use finite bounds and a nonzero step."
         )
-    whole = all(isinstance(x, int) for x in bounds)
-    count = max(0, int(-((start - stop) // step)) if whole else math.ceil((stop - start) / step))
-    values = iota(as_shape(count)[0], chosen_device(device)).astype(int64 if whole else float64)
-    if (start, step) != (0, 1):
-        values = values * step + start
-    return Array(values.astype(as_dtype(dtype) if dtype is not None else int64 if whole else float32))
+    whole, place = all(isinstance(x, int) for x in bounds), chosen_device(device)
+    dtype = as_dtype(dtype) if dtype is not None else int64 if whole else float32
+    steps = -((start - stop) // step) if whole else (stop - start) / step
+    (count,) = as_shape(math.ceil(min(max(0, steps), 2**62)))
+    fits_integers = is_integer(dtype) or (whole and max(abs(start), abs(stop)) < 2**63)
+    if fits_integers and start == int(start) and step == int(step):
+        values = _whole_steps(int(start), int(step), count, uint64 if dtype is uint64 else int64, place)
+    elif widened(dtype) is float32:
+        values = _float32_steps(float(start), float(step), count, place)
+    else:
+        values = iota(count, place).astype(float64) * step + start
+    return Array(values.astype(dtype))
+
+
+def _whole_steps(start: int, step: int, count: int, dtype: DType, device: Device) -> Node:
+    values, (least, most) = iota(count, device).astype(dtype), limits(dtype)
+    if count and not all(least <= end <= most for end in (start, start + (count - 1) * step)):
+        raise ArgumentError(f"arange: {count} steps of {step} from {start} leave {dtype}. Use a float dtype.")
+    if not count or (start, step) == (0, 1):
+        return values
+    return values * int((step - least) % 2**64 + least) + start  # A step that does not fit wraps to the same sums.
+
+
+def _float32_steps(start: float, step: float, count: int, device: Device) -> Node:
+    """In 62-bit fixed point, since float32 would round twice and some devices have no float64.
+
+    Steps are counted from the value nearest to zero, so that the error in one stays small beside every value.
+    """
+    if count < 2:
+        return constant(start, float32, device).broadcast_to((count,))
+    nearest = round(min(max(-start / step, 0), count - 1))
+    anchor, steps = start + nearest * step, iota(count, device) - nearest
+    exponent = math.frexp(max(abs(start), abs(start + (count - 1) * step)))[1] - 61
+    fixed = steps * round(math.ldexp(step, -exponent)) + round(math.ldexp(anchor, -exponent))
+    scale = 2.0 ** min(max(exponent // 2, -126), 127), 2.0 ** min(max(exponent - exponent // 2, -126), 127)
+    return WHERE(steps.equals(0), anchor, fixed.astype(float32) * scale[0] * scale[1])
+
+
+def _spaced(name: str, start: Any, stop: Any, num: int, endpoint: bool) -> np.ndarray:
+    if as_integer(num, f"{name}'s count") < 0:
+        raise ArgumentError(f"{name}: cannot make {num} values. Ask for 0 or more.")
+    if not all(isinstance(x, int | float | complex | np.number) for x in (start, stop)):
+        raise DTypeError(f"{name}: the bounds must be Python numbers, not {start!r} and {stop!r}.")
+    with np.errstate(all="ignore"):
+        return np.linspace(start * 1.0, stop * 1.0, as_shape(num)[0], endpoint=endpoint)
+
+
+def _rounded(values: np.ndarray, dtype: Any, device: str | None) -> Array:
+    dtype = as_dtype((complex if values.dtype.kind == "c" else float) if dtype is None else dtype)
+    if dtype.kind == "b" or (values.dtype.kind == "c" and dtype.kind != "c"):
+        raise ArgumentError(f"cannot space these values in {dtype}. Use a number dtype of their kind.")
+    return asarray(np.floor(values) if is_integer(dtype) else values, dtype, device=device)
 
 
 def linspace(
-    start: float, stop: float, /, num: int, *, dtype: Any = None, device: str | None = None, endpoint: bool = True
+    start: complex, stop: complex, /, num: int = 50, *, dtype: Any = None, device: str | None = None, endpoint: bool = True
 ) -> Array:
-    dtype = float32 if dtype is None else as_dtype(dtype)
-    if as_integer(num, "linspace's count") < 0 or not (is_float(dtype) or is_integer(dtype)):
-        raise ArgumentError(f"linspace: cannot make {num} values of {dtype}. Use 0 or more, and a number dtype.")
-    values = np.linspace(start, stop, num, endpoint=endpoint)
-    return asarray(values if is_float(dtype) else np.floor(values), dtype, device=device)
+    return _rounded(_spaced("linspace", start, stop, num, endpoint), dtype, device)
 
 
-def eye(
-    n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: str | None = None
+def logspace(
+    start: float, stop: float, /, num: int = 50, *, base: float = 10.0, dtype: Any = None, device: str | None = None, endpoint: bool = True
 ) -> Array:
-    shape, place = as_shape((n_rows, n_rows if n_cols is None else n_cols)), chosen_device(device)
-    diagonal = positions(shape, 1, place).equals(positions(shape, 0, place) + as_integer(k, "k"))
-    return Array(diagonal.astype(float32 if dtype is None else as_dtype(dtype)))
-
-
-def _triangle(x: Array, k: int, lower: bool) -> Array:
-    node = as_node(x)
-    if node.ndim < 2:
-        raise ShapeError(f"a triangle needs at least two axes, not shape {node.shape}.")
-    column = positions(node.shape, -1, node.device)
-    diagonal = positions(node.shape, -2, node.device) + as_integer(k, "k")
-    return Array(WHERE(column <= diagonal if lower else column >= diagonal, node, 0))
-
-
-def tril(x: Array, /, k: int = 0) -> Array:
-    return _triangle(x, k, lower=True)
-
-
-def triu(x: Array, /, k: int = 0) -> Array:
-    return _triangle(x, k, lower=False)
+    with np.errstate(all="ignore"):
+        return _rounded(base ** _spaced("logspace", start, stop, num, endpoint), dtype, device)

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_node, promoted
+from parigrad.arrays.operands import as_node, device_among, promoted
+from parigrad.core import shapes
 from parigrad.core.errors import ArgumentError, ShapeError
-from parigrad.core.shapes import Axes, as_axes, as_axis, as_integers, as_shape, broadcast_shapes
+from parigrad.core.shapes import Axes, Shape, as_axes, as_axis, as_integers, as_shape
 from parigrad.ops import views
 
 __all__ = [
-    "broadcast_arrays", "broadcast_to", "concat", "expand_dims", "flip", "moveaxis", "permute_dims", "reshape", "split",
-    "squeeze", "stack", "swapaxes", "transpose", "unstack",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "concat", "expand_dims", "flip", "meshgrid", "moveaxis",
+    "permute_dims", "reshape", "split", "squeeze", "stack", "swapaxes", "transpose", "unstack",
 ]  # fmt: skip
 
 
@@ -80,15 +81,35 @@ def broadcast_to(x: Array, /, shape: Any) -> Array:
     return Array(as_node(x).broadcast_to(as_shape(shape)))
 
 
+def broadcast_shapes(*given: Any) -> Shape:
+    return shapes.broadcast_shapes("broadcast_shapes", (), *map(as_shape, given))
+
+
 def broadcast_arrays(*arrays: Array) -> list[Array]:
-    shape = broadcast_shapes("broadcast_arrays", (), *(as_node(x).shape for x in arrays))
-    return [broadcast_to(x, shape) for x in arrays]
+    nodes = [as_node(x, device_among(*arrays)) for x in arrays]
+    shape = shapes.broadcast_shapes("broadcast_arrays", (), *(node.shape for node in nodes))
+    return [Array(node.broadcast_to(shape)) for node in nodes]
+
+
+def meshgrid(*arrays: Array, indexing: str = "xy", sparse: bool = False) -> list[Array]:
+    """Grids of coordinates. With "xy" the first two axes are swapped, and with `sparse` none is broadcast."""
+    if indexing not in ("xy", "ij"):
+        raise ArgumentError(f"meshgrid: the indexing {indexing!r} is unknown. Use 'xy' or 'ij'.")
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    nodes = [as_node(x, device_among(*arrays)) for x in arrays]
+    lines = [
+        Array(node.reshape(shapes.replaced((1,) * len(axes), axis, node.size)))
+        for node, axis in zip(nodes, axes, strict=True)
+    ]
+    return lines if sparse else broadcast_arrays(*lines)
 
 
 def flip(x: Array, /, axis: Axes = None) -> Array:
     node = as_node(x)
-    for flipped in as_axes(axis, node.ndim):
-        node = node.narrow(flipped, node.shape[flipped] - 1, node.shape[flipped], -1)
+    for along in as_axes(axis, node.ndim):
+        node = views.flipped(node, along)
     return Array(node)
 
 
@@ -109,6 +130,8 @@ def split(x: Array, indices_or_sections: int | Sequence[int], /, axis: int = 0) 
     """Into so many equal parts, or before each of the rising indices."""
     node = as_node(x)
     axis = as_axis(axis, node.ndim)
+    if getattr(indices_or_sections, "ndim", 0):
+        indices_or_sections = indices_or_sections.tolist()  # type: ignore[union-attr]
     extent, cuts = node.shape[axis], as_integers(indices_or_sections, "indices_or_sections")
     if isinstance(indices_or_sections, Sequence):
         bounds = [0, *(slice(cut).indices(extent)[1] for cut in cuts), extent]

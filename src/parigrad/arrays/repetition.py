@@ -1,3 +1,132 @@
 """Functions that repeat, roll and pad arrays."""
 
-__all__: list[str] = []
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.operands import as_node, converted, host_values
+from parigrad.core.dtypes import int64, is_integer
+from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.shapes import Axes, as_axis, as_integers, as_shape, ceil_div, replaced
+from parigrad.ops.indexing import TAKE
+from parigrad.ops.registry import Node
+from parigrad.ops.views import concat, flipped
+from parigrad.runtime.evaluate import upload
+
+__all__ = ["pad", "repeat", "roll", "tile"]
+
+_PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+def _repeated(node: Node, axis: int, whole: int = 1, each: int = 1) -> Node:
+    """With each element `each` times, and all of that `whole` times."""
+    extent = node.shape[axis]
+    spread = node.reshape(replaced(node.shape, axis, 1, extent, 1))
+    spread = spread.broadcast_to(as_shape(replaced(node.shape, axis, whole, extent, each)))
+    return spread.reshape(replaced(node.shape, axis, whole * extent * each))
+
+
+def _check_counts(counts: Node | np.ndarray, extent: int) -> None:
+    if counts.size and not is_integer(counts.dtype):
+        raise DTypeError(f"repeat: the counts must be integers, not {counts.dtype}. Cast them with astype.")
+    if counts.shape not in ((), (1,), (extent,)):
+        raise ShapeError(f"repeat: counts of shape {counts.shape} do not fit the axis. Give 1 count, or {extent}.")
+
+
+def _check_least(count: int) -> None:
+    if count < 0:
+        raise ArgumentError(f"repeat: cannot repeat {count} times. Use counts of 0 or more.")
+
+
+def repeat(x: Array, repeats: Any, /, axis: int | None = None) -> Array:
+    """Counts held in an `Array` decide the shape, so they are evaluated at the call."""
+    node = as_node(x)
+    node, axis = (node.reshape((node.size,)), 0) if axis is None else (node, as_axis(axis, node.ndim))
+    counts = host_values(repeats)
+    _check_counts(counts, node.shape[axis])
+    _check_least(int(counts.min(initial=0)))
+    if counts.size == 1:
+        return Array(_repeated(node, axis, each=counts.item()))
+    as_shape(replaced(node.shape, axis, sum(counts.tolist())))
+    return Array(TAKE(node, upload(np.arange(counts.size).repeat(counts.astype(int64)), node.device), axis=axis))
+
+
+def tile(x: Array, repetitions: int | Sequence[int], /) -> Array:
+    node, counts = as_node(x), as_integers(repetitions, "tile's repetitions")
+    if any(count < 0 for count in counts):
+        raise ArgumentError(f"tile: cannot repeat {counts} times. Use counts of 0 or more.")
+    shape, counts = (1,) * (len(counts) - node.ndim) + node.shape, (1,) * (node.ndim - len(counts)) + counts
+    pairs = list(zip(counts, shape, strict=True))
+    spread = node.reshape(tuple(n for extent in shape for n in (1, extent)))
+    return Array(spread.broadcast_to(as_shape(sum(pairs, ()))).reshape(tuple(map(math.prod, pairs))))
+
+
+def roll(x: Array, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
+    node = as_node(x)
+    if axis is None:
+        return roll(Array(node.reshape((node.size,))), shift, 0).reshape(node.shape)
+    shifts, axes = as_integers(shift, "roll's shift"), [as_axis(n, node.ndim) for n in as_integers(axis, "axis")]
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise ShapeError(f"roll: shifts {shifts} do not fit axes {axis}. Give one shift, or one for each axis.")
+    count = len(axes) if len(shifts) == 1 else len(shifts)
+    for steps, along in zip((shifts * count)[:count], (axes * count)[:count], strict=True):
+        if node.size and (moved := steps % (extent := node.shape[along])):
+            node = concat([node.narrow(along, extent - moved, moved), node.narrow(along, 0, extent - moved)], along)
+    return Array(node)
+
+
+def _continuation(node: Node, axis: int, width: int, mode: str) -> Node:
+    """The `width` elements that follow the last."""
+    extent = node.shape[axis]
+    if not width:
+        return node.narrow(axis, 0, 0)
+    if mode == "edge" or extent == 1:
+        return node.narrow(axis, extent - 1, 1).broadcast_to(replaced(node.shape, axis, width))
+    skipped = int(mode == "reflect")
+    period = node if mode == "wrap" else flipped(node, axis).narrow(axis, skipped, extent - skipped)
+    if width > period.shape[axis]:
+        if mode != "wrap":
+            period = concat([period, node.narrow(axis, skipped, extent - skipped)], axis)
+        period = _repeated(period, axis, whole=ceil_div(width, period.shape[axis]))
+    return period.narrow(axis, 0, width)
+
+
+def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
+    widths = host_values(pad_width)
+    if widths.size and (not is_integer(widths.dtype) or widths.min() < 0):
+        raise ArgumentError(f"pad: cannot pad by {pad_width}. Use integers of 0 or more, and slices to crop.")
+    try:
+        return np.broadcast_to(widths, (rank, 2)).tolist() if rank else []
+    except ValueError:
+        raise ShapeError(
+            f"pad: widths {pad_width} do not fit {rank} axes. Give one width, (before, after), or a pair for each axis."
+        ) from None
+
+
+def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
+    """`pad_width` and `constant_values` are each one number, `(before, after)`, or such a pair for each axis."""
+    if mode not in _PAD_MODES:
+        raise ArgumentError(f"pad: the mode {mode!r} is unknown. Use one of: {', '.join(_PAD_MODES)}.")
+    node = as_node(x)
+    fills = converted(constant_values, node.dtype, node.device)
+    for axis, widths in enumerate(_pad_widths(pad_width, node.ndim)):
+        if not any(widths):
+            continue
+        if mode == "constant":
+            pair = fills.broadcast_to((node.ndim, 2)).narrow(0, axis, 1)
+            left, right = (
+                (pair.narrow(1, side, 1).reshape(()) if fills.ndim else fills).broadcast_to(
+                    as_shape(replaced(node.shape, axis, width))
+                )
+                for side, width in enumerate(widths)
+            )
+        elif node.shape[axis]:
+            left = flipped(_continuation(flipped(node, axis), axis, widths[0], mode), axis)
+            right = _continuation(node, axis, widths[1], mode)
+        else:
+            raise ShapeError(f"pad: axis {axis} of {node.shape} has no element to repeat. Use mode='constant'.")
+        node = concat([left, node, right], axis)
+    return Array(node)

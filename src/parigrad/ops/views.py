@@ -70,6 +70,10 @@ BROADCAST = define_op(
 )
 
 
+def flipped(x: Node, axis: int) -> Node:
+    return x.narrow(axis, x.shape[axis] - 1, x.shape[axis], -1) if x.shape[axis] > 1 else x
+
+
 def pad(x: Node, axis: int, before: int, after: int, fill: Scalar = 0) -> Node:
     left, right = (x.filled(fill, replaced(x.shape, axis, extent)) for extent in (before, after))
     return concat([left, x, right], axis)
@@ -81,7 +85,7 @@ def unslice(x: Node, extent: int, axis: int, start: int, step: int) -> Node:
     if length == 0:
         return x.filled(0, replaced(x.shape, axis, extent))
     if step < 0:
-        x, start, step = x.narrow(axis, length - 1, length, -1), start + (length - 1) * step, -step
+        x, start, step = flipped(x, axis), start + (length - 1) * step, -step
     span = (length - 1) * step + 1
     if step > 1:
         spaced = pad(x.reshape(replaced(x.shape, axis, length, 1)), axis + 1, 0, step - 1)

@@ -1,0 +1,245 @@
+"""NumPy's indexing and assignment: `x[key]` and `x[key] = value`."""
+
+import math
+import operator
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parigrad.arrays import creation
+from parigrad.arrays.array import Array
+from parigrad.arrays.operands import as_node, converted, host_values
+from parigrad.core.devices import Device
+from parigrad.core.dtypes import bool_, int64
+from parigrad.core.errors import IndexingError, ShapeError
+from parigrad.core.shapes import Shape, broadcast_shapes, replaced
+from parigrad.core.trees import flatten
+from parigrad.ops import indexing as ops
+from parigrad.ops.elementwise import WHERE
+from parigrad.ops.registry import Node, constant
+from parigrad.ops.views import unslice
+from parigrad.runtime.evaluate import read, upload
+
+
+def _out_of_range(index: int, size: int) -> IndexingError:
+    cure = f"Use indices from {-size} to {size - 1}." if size else "Give the array an element along it."
+    return IndexingError(f"index {index} is out of range for an axis of size {size}. {cure}")
+
+
+def valid_indices(indices: Any, size: int, device: Device) -> Node:
+    """Indices from 0 to `size` - 1. Those on the host are checked now, and those in an array when it is computed."""
+    if isinstance(indices, Node):
+        return indices
+    if isinstance(indices, Array):
+        return ops.checked(indices._value, size)
+    values = host_values(indices)
+    if values.size and values.dtype.kind not in "iu":
+        raise IndexingError(f"indices must be integers, not {values.dtype}. Cast them, or use a slice or a bool mask.")
+    if (bad := values[(values >= size) | (values < -size)]).size:
+        raise _out_of_range(int(bad[0]), size)
+    return upload(np.asarray(values.astype(int64) % max(size, 1)), device)
+
+
+class _Selection(NamedTuple):
+    """A key, as a slice of every axis, then the shape with new axes and without integer ones, then index arrays."""
+
+    slices: list[range]
+    shape: Shape
+    arrays: dict[int, Any]  # By axis of `shape`.
+    adjacent: bool
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Array | np.ndarray) and item.dtype == bool_
+
+
+def _axes_used(item: Any) -> int:
+    return 0 if item is None or item is Ellipsis else item.ndim if _is_mask(item) else 1
+
+
+def _as_item(item: Any) -> Any:
+    if isinstance(item, list | tuple) and any(isinstance(leaf, Array) for leaf in flatten(item)[0]):
+        return creation.asarray(item)
+    return host_values(item) if isinstance(item, list | tuple | range | bool | np.bool_) else item
+
+
+def _entries(key: Any, shape: Shape) -> list[Any]:
+    """The key with lists and bools as arrays, and an ellipsis followed by the slices that it stands for."""
+    items = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    used, ellipses = sum(map(_axes_used, items)), sum(item is Ellipsis for item in items)
+    if used > len(shape) or ellipses > 1:
+        raise IndexingError(f"too many indices for shape {shape}. Use at most {len(shape)}, and one ellipsis.")
+    entries: list[Any] = []
+    for item in items if ellipses else [*items, ...]:
+        if _is_mask(item):
+            axis = sum(map(_axes_used, entries))
+            if item.shape != shape[axis : axis + item.ndim]:
+                raise IndexingError(f"a mask of shape {item.shape} does not match shape {shape} from axis {axis} on.")
+        entries += [..., *[slice(None)] * (len(shape) - used)] if item is Ellipsis else [item]
+    return entries
+
+
+def _true_places(mask: Array | np.ndarray) -> Any:
+    """The flat positions of the true elements."""
+    return np.flatnonzero(read(mask._value) if isinstance(mask, Array) else mask)
+
+
+def _sliced(entry: slice, size: int) -> range:
+    """An unused start or step, which may be of any size, is dropped."""
+    part = range(size)[entry]
+    return part if len(part) > 1 else range(part[0], part[0] + 1) if part else range(0)
+
+
+def _select(entries: list[Any], shape: Shape) -> _Selection:
+    has_arrays = any(isinstance(entry, Array | np.ndarray) for entry in entries)
+    slices: list[range] = []
+    kept: list[int] = []
+    arrays, places = {}, []
+    for place, entry in enumerate(entries):
+        if entry is None or entry is Ellipsis:
+            kept += [1] * (entry is None)
+            continue
+        if _is_mask(entry):  # Its axes become one, which is new if it has none.
+            arrays[len(kept)] = _true_places(entry)
+            places.append(place)
+            slices += map(range, entry.shape)
+            kept.append(entry.size)
+            continue
+        size = shape[len(slices)]
+        try:
+            if isinstance(entry, slice):
+                slices.append(_sliced(entry, size))
+            elif has_arrays:  # Beside an index array, an integer counts as one.
+                arrays[len(kept)] = entry if isinstance(entry, Array | np.ndarray) else operator.index(entry)
+                places.append(place)
+                slices.append(range(size))
+            else:
+                index = operator.index(entry)
+                if not -size <= index < size:
+                    raise _out_of_range(index, size)
+                slices.append(range(index % size, index % size + 1))
+                continue
+        except (TypeError, ValueError) as error:
+            if type(error) not in (TypeError, ValueError):
+                raise
+            raise IndexingError(
+                f"cannot index with {entry!r} ({error}). Use integers, slices, None, ... or arrays."
+            ) from None
+        kept.append(len(slices[-1]))
+    return _Selection(slices, tuple(kept), arrays, not places or places[-1] - places[0] < len(places))
+
+
+def _region(node: Node, selection: _Selection) -> Node:
+    """What the slices, integers and new axes select."""
+    for axis, part in enumerate(selection.slices):
+        node = node.narrow(axis, part.start, len(part), part.step)
+    return node.reshape(selection.shape)
+
+
+def _with_region(node: Node, selection: _Selection, values: Node) -> Node:
+    values = values.reshape(tuple(map(len, selection.slices)))
+    inside = constant(True, bool_, node.device).broadcast_to(values.shape)
+    for axis, part in enumerate(selection.slices):
+        values, inside = (unslice(item, node.shape[axis], axis, part.start, part.step) for item in (values, inside))
+    replaces_all = math.prod(selection.shape) == node.size and values.device is node.device
+    return values if replaces_all else WHERE(inside, values, node)
+
+
+class _Picks(NamedTuple):
+    """The index arrays as one, `places`, into the `axis` that their axes make once the region is put in `order`."""
+
+    order: tuple[int, ...]
+    merged: Node
+    axis: int
+    places: Node
+
+
+def _picks(region: Node, selection: _Selection) -> _Picks:
+    axes = list(selection.arrays)
+    indices = [valid_indices(selection.arrays[axis], region.shape[axis], region.device) for axis in axes]
+    try:
+        broadcast_shapes("index arrays", *(index.shape for index in indices))
+    except ShapeError as error:
+        raise IndexingError(str(error)) from None
+    flat = indices[0]
+    for axis, index in zip(axes[1:], indices[1:], strict=True):
+        flat = flat * region.shape[axis] + index
+    first = axes[0] if selection.adjacent else 0
+    others = [axis for axis in range(region.ndim) if axis not in axes]
+    order, end = (*others[:first], *axes, *others[first:]), first + len(axes)
+    moved = region.permute(*order)
+    merged = moved.reshape((*moved.shape[:first], math.prod(moved.shape[first:end]), *moved.shape[end:]))
+    return _Picks(order, merged, first, flat)
+
+
+def get_item(x: Array, key: Any) -> Array:
+    node = x._value
+    selection = _select(_entries(key, node.shape), node.shape)
+    node = _region(node, selection)
+    if selection.arrays:
+        _, merged, axis, index = _picks(node, selection)
+        node = ops.TAKE(merged, index, axis=axis)
+    result, caller = Array(node), sys._getframe(2)
+    result._indexed_at = (caller.f_code, caller.f_lineno, caller.f_lasti)
+    return result
+
+
+def _is_chained(x: Array) -> bool:
+    """Whether `x` is the unnamed result of indexing in the statement that now assigns to it."""
+    made, caller = getattr(x, "_indexed_at", None), sys._getframe(3)
+    if made is None or made[:2] != (caller.f_code, caller.f_lineno) or made[2] > caller.f_lasti:
+        return False
+    return not any(value is x for value in caller.f_locals.values())
+
+
+def _without_leading_ones(node: Node, rank: int) -> Node:
+    while node.ndim > rank and node.shape[0] == 1:
+        node = node.reshape(node.shape[1:])
+    return node
+
+
+def _fitted(values: Node, shape: Shape) -> Node:
+    return _without_leading_ones(values, len(shape)).broadcast_to(shape)
+
+
+def _as_values(value: Any, like: Node) -> Node:
+    if isinstance(value, list | tuple):  # It may hold arrays.
+        value = creation.asarray(value, like.dtype, device=like.device)
+    return converted(value, like.dtype, like.device)
+
+
+def assigned(value: Any, like: Node, shape: Shape) -> Node:
+    return _fitted(_as_values(value, like), shape)
+
+
+def _blended(node: Node, entries: list[Any], values: Node) -> Node | None:
+    """Assignment through one mask, without counting it, where all of its true elements get the same values."""
+    arrays = [place for place, entry in enumerate(entries) if isinstance(entry, Array | np.ndarray)]
+    if len(arrays) != 1 or not _is_mask(mask := entries[place := arrays[0]]):
+        return None
+    later = sum(entry is None or isinstance(entry, slice) for entry in entries[place + 1 :])
+    if (values := _without_leading_ones(values, later)).ndim > later:
+        return None
+    selection = _select([*entries[:place], *[slice(None)] * mask.ndim, *entries[place + 1 :]], node.shape)
+    chosen = as_node(mask, node.device).reshape(mask.shape + (1,) * later)
+    blend = WHERE(chosen, values.broadcast_to(selection.shape), _region(node, selection))
+    return _with_region(node, selection, blend)
+
+
+def _written(node: Node, selection: _Selection, values: Node) -> Node:
+    if not selection.arrays:
+        return _with_region(node, selection, _fitted(values, selection.shape))
+    order, merged, axis, places = _picks(_region(node, selection), selection)
+    merged = ops.SCATTER(merged, places, _fitted(values, replaced(merged.shape, axis, *places.shape)), axis=axis)
+    moved = merged.reshape(tuple(selection.shape[n] for n in order))
+    return _with_region(node, selection, moved.permute(*map(order.index, range(len(order)))))
+
+
+def set_item(x: Array, key: Any, value: Any) -> None:
+    if _is_chained(x):
+        warnings.warn("x[i][j] = v changes a copy of x[i], not x. Write x[i, j] = v.", stacklevel=3)
+    node = x._value
+    entries, values = _entries(key, node.shape), _as_values(value, node)
+    x._value = _blended(node, entries, values) or _written(node, _select(entries, node.shape), values)
