@@ -1,3 +1,155 @@
-"""Sharing arrays with other libraries."""
+"""Sharing arrays with other libraries through DLPack."""
 
-__all__: list[str] = []
+import importlib
+from typing import Any
+
+import numpy as np
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.creation import asarray, empty
+from parigrad.backends import available, backend_for
+from parigrad.backends.base import Backend, Buffer
+from parigrad.core.devices import CPU, Device
+from parigrad.core.dtypes import int64
+from parigrad.core.errors import ArgumentError, DTypeError, SharingError
+from parigrad.core.node import ArrayType
+from parigrad.core.shapes import contiguous_strides
+from parigrad.ops.indexing import TAKE
+from parigrad.ops.registry import Node, constant
+from parigrad.ops.sources import data, positions
+from parigrad.runtime import dlpack
+from parigrad.runtime.evaluate import evaluate, read
+from parigrad.runtime.queues import lock, queue_of
+
+__all__ = ["from_dlpack"]
+
+_DEVICE_TYPES = {"cpu": dlpack.CPU_TYPE, "cuda": dlpack.CUDA_TYPE, "webgpu": dlpack.WEBGPU_TYPE}
+
+
+def dlpack_device(device: Device) -> tuple[int, int]:
+    return _DEVICE_TYPES[device.kind], device.ordinal
+
+
+def _cuda_sharing() -> Any:
+    return importlib.import_module("parigrad.backends.cuda.sharing")  # Its bindings are optional.
+
+
+def _cuda_context(device: Device) -> Any:
+    return backend_for(device).context  # type: ignore[attr-defined]
+
+
+def _finish(backend: Backend) -> None:
+    with lock:
+        fence = backend.fence(None, 0)
+    fence.block()
+    with lock:
+        fence.wait()
+
+
+def _copied(backend: Backend, source: Buffer, nbytes: int) -> Buffer:
+    """Done on return, so that the source may change or go."""
+    with lock:
+        target = backend.allocate(nbytes)
+        if nbytes:
+            backend.copy(target, source, nbytes)
+    _finish(backend)
+    return target
+
+
+def export(node: Node, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
+    """The values are there on return, so the consumer may read them on any stream."""
+    own, host = dlpack_device(node.device), dlpack_device(CPU)
+    target = own if dl_device is None else tuple(map(int, dl_device))
+    if target != host and (target != own or own[0] != dlpack.CUDA_TYPE):
+        raise SharingError(f"cannot share an array on {node.device} as DLPack device {target}. Move it with .to('cpu').")
+    if target != own and copy is False:
+        raise SharingError(f"an array on {node.device} reaches the cpu only as a copy. Leave copy=False out.")
+    if stream is not None and (target == host or not isinstance(stream, int) or stream == 0 or stream < -1):
+        raise ArgumentError(f"__dlpack__: cannot use the stream {stream!r}. Pass None, or on cuda -1, 1, 2 or a handle.")
+    is_copy = bool(copy) or target != own
+    if target == host:
+        values = np.array(read(node)) if is_copy else read(node)
+        lease = dlpack.Lease(values.ctypes.data, node.type, values)
+    else:
+        lease = _cuda_lease(node, is_copy)
+    return dlpack.make_capsule(lease, target, max_version is not None and max_version[0] >= 1, is_copy)
+
+
+def _cuda_lease(node: Node, is_copy: bool) -> dlpack.Lease:
+    backend = backend_for(node.device)
+    evaluate([node], "wait")
+    queue_of(backend).check(buffer := node.buffer)
+    if is_copy:
+        buffer = _copied(backend, buffer, node.type.nbytes)
+    else:
+        _finish(backend)
+    lease = dlpack.Lease(buffer.address, node.type, buffer)
+    _cuda_sharing().keep_until_idle(_cuda_context(node.device), lock, lease, buffer)
+    return lease
+
+
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Array:
+    """An array on `x`'s device, over its memory if that is contiguous and aligned. The memory is never written."""
+    if isinstance(x, Array):
+        if copy is False and device is not None and available(device) is not x.device:
+            raise _needs_copy(f"the values are on {x.device}")
+        return asarray(x, device=device)
+    if not hasattr(x, "__dlpack__") or not hasattr(x, "__dlpack_device__"):
+        raise DTypeError(f"from_dlpack: a {type(x).__name__} does not speak DLPack. Use pg.asarray.")
+    kind, ordinal = map(int, x.__dlpack_device__())
+    if kind == dlpack.CUDA_TYPE and (device is None or available(device) is not CPU):
+        home = available(f"cuda:{ordinal}")
+        request: dict[str, Any] = {"stream": int(_cuda_context(home).stream)}
+    elif kind in (dlpack.CPU_TYPE, dlpack.PINNED_TYPE):
+        home, request = CPU, {}
+    elif device is None or copy is False:
+        raise SharingError(f"from_dlpack: cannot share DLPack device {kind}. Pass device='cpu', and allow a copy.")
+    else:
+        home, request = CPU, {"dl_device": dlpack_device(CPU)}
+    moves = device is not None and available(device) is not home
+    if moves and copy is False:
+        raise _needs_copy(f"the values are on {home}")
+    foreign = dlpack.consume_capsule(_capsule_of(x, request))
+    if (foreign.device[0] == dlpack.CUDA_TYPE) != (home is not CPU):
+        raise SharingError(f"from_dlpack: asked for memory on {home}, and got another. Move the values there first.")
+    result = Array(_imported(foreign, home, copy))
+    return asarray(result.numpy(), device=device) if moves else result
+
+
+def _needs_copy(reason: str) -> SharingError:
+    return SharingError(f"from_dlpack: {reason}, so they need a copy. Leave copy=False out.")
+
+
+def _capsule_of(x: Any, request: dict[str, Any]) -> Any:
+    try:
+        return x.__dlpack__(max_version=dlpack.VERSION, **request)
+    except TypeError:  # A producer from before DLPack 1.0.
+        return x.__dlpack__(**request)
+
+
+def _imported(foreign: dlpack.Foreign, device: Device, copy: bool | None) -> Node:
+    shape, dtype = foreign.type
+    if 0 in shape:
+        return empty(shape, dtype, device=device)._value
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, foreign.strides, strict=True)]
+    before = -sum(reach for reach in reaches if reach < 0)
+    span = ArrayType((sum(map(abs, reaches)) + 1,), dtype)
+    buffer = Buffer(None, foreign.address - before * dtype.itemsize, span.nbytes, foreign.owner)
+    is_contiguous = reaches == [(n - 1) * stride for n, stride in zip(shape, contiguous_strides(shape), strict=True)]
+    is_aligned = buffer.address % (dtype.alignment if device is CPU else _cuda_sharing().ALIGNMENT) == 0
+    if copy is False and not (is_contiguous and is_aligned):
+        raise _needs_copy("the values are not contiguous and aligned")
+    if not is_aligned or (copy and is_contiguous):
+        buffer = _copied(backend_for(device), buffer, span.nbytes)
+    elif device is not CPU:
+        _cuda_sharing().keep_until_idle(_cuda_context(device), lock, buffer, foreign.owner)
+    if is_contiguous:
+        return data(buffer, foreign.type, device)
+    places = constant(before, int64, device)
+    for axis, stride in enumerate(foreign.strides):
+        places = places + positions(shape, axis, device) * stride
+    gathered = TAKE(data(buffer, span, device), places, axis=0)
+    del places  # Or evaluation would store it.
+    evaluate([gathered], "wait")
+    _finish(backend_for(device))
+    return gathered
