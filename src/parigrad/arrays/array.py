@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -12,9 +13,10 @@ import numpy as np
 from parigrad.arrays.scopes import active
 from parigrad.backends import available
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import NARROW_FLOATS, DType, as_dtype, float32, is_float, is_integer
+from parigrad.core.dtypes import NARROW_FLOATS, DType, as_dtype, float32, is_complex, is_float, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
-from parigrad.core.shapes import Axes, Shape
+from parigrad.core.shapes import Shape
+from parigrad.ops.complex import conj, imag, real
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import transfer
 from parigrad.runtime.backlog import MOST_DEPTH, MOST_WEIGHT, submit_backlog
@@ -23,7 +25,7 @@ from parigrad.runtime.evaluate import read
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any) -> Array:
-        if not isinstance(other, Array | bool | int | float | np.ndarray | np.generic | list | tuple):
+        if not isinstance(other, Array | bool | int | float | complex | np.ndarray | np.generic | list | tuple):
             return NotImplemented
         function = getattr(linear_algebra if name == "matmul" else elementwise, name)
         return function(other, self) if reflected else function(self, other)
@@ -42,12 +44,25 @@ def _operators(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
             raise ShapeError(
                 f"in-place {name}: the result {result.shape} does not fit {self.shape}. Assign it instead."
             )
-        if is_float(result.dtype) != is_float(self.dtype) or is_integer(result.dtype) != is_integer(self.dtype):
+        if any(is_kind(result.dtype) != is_kind(self.dtype) for is_kind in (is_complex, is_float, is_integer)):
             raise DTypeError(f"in-place {name}: a {result.dtype} result does not fit {self.dtype}. Assign it instead.")
         self._value = result._value.astype(self.dtype)
         return self
 
     return plain, _binary(name, reflected=True), in_place
+
+
+def _method(name: str) -> Callable[..., Array]:
+    """The function of that name as a method."""
+
+    def method(self: Array, *args: Any, **kwargs: Any) -> Array:
+        for unset in ("dtype", "out"):  # NumPy's functions pass these when they call the method of their name.
+            if kwargs.get(unset) is None:
+                kwargs.pop(unset, None)
+        return getattr(sys.modules["parigrad"], name)(self, *args, **kwargs)
+
+    method.__name__, method.__qualname__, method.__doc__ = name, f"Array.{name}", f"`pg.{name}` of this array."
+    return method
 
 
 class Array:
@@ -64,6 +79,8 @@ class Array:
         if type(node) is not Node:
             raise DTypeError("make an array with pg.asarray(values), not with Array(values).")
         self._node = node
+        for mapping in active.mappings:
+            mapping.made.add(id(self))
         if active.tracer is not None:
             active.tracer.adopt(self)
         elif (node.depth > MOST_DEPTH or node.weight > MOST_WEIGHT) and active.scope is None:
@@ -108,6 +125,10 @@ class Array:
         return self._value.type.nbytes
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
     def is_evaluated(self) -> bool:
         return self._value.buffer is not None
 
@@ -118,6 +139,34 @@ class Array:
     @property
     def mT(self) -> Array:
         return linear_algebra.matrix_transpose(self)
+
+    @property
+    def real(self) -> Array:
+        return Array(real(self._value))
+
+    @property
+    def imag(self) -> Array:
+        return Array(imag(self._value))
+
+    @property
+    def at(self) -> selection.At:
+        """`x.at[key].set(v)` and `.add(v)` give a changed copy, as in JAX."""
+        return selection.At(self._value)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in inspection.VERSIONS_SERVED:
+            raise ArgumentError(
+                f"the Array API version {api_version!r} is not served. Use '2024.12' or an earlier one."
+            )
+        return sys.modules["parigrad"]
+
+    def __dlpack__(
+        self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        return interchange.export(self._value, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return interchange.dlpack_device(self.device)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(read(self._value), dtype=dtype, copy=copy)
@@ -141,11 +190,19 @@ class Array:
     def __bool__(self) -> bool:
         return bool(self.item())
 
+    def _real_item(self) -> Any:
+        if is_complex(self.dtype):
+            raise DTypeError(f"a {self.dtype} value is not a real number. Take .real or abs() first, or use complex().")
+        return self.item()
+
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._real_item())
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(self._real_item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
 
     def __index__(self) -> int:
         if not is_integer(self.dtype) or self.ndim:
@@ -156,8 +213,10 @@ class Array:
         return format(self.item(), spec) if spec else str(self)
 
     def __repr__(self) -> str:
+        shows_shape = 0 < self.size <= np.get_printoptions()["threshold"] or self.shape == (0,)
+        shape = "" if shows_shape else f"shape={self.shape}, "
         try:
-            return f"Array({self._text('Array(')}, dtype={self.dtype}, device='{self.device}')"
+            return f"Array({self._text('Array(')}, {shape}dtype={self.dtype}, device='{self.device}')"
         except TraceError:
             return f"Array(traced {self._value.type}, device='{self.device}')"
 
@@ -214,6 +273,9 @@ class Array:
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
 
+    def __divmod__(self, other: Any) -> tuple[Array, Array]:
+        return self // other, self % other
+
     def __neg__(self) -> Array:
         return elementwise.negative(self)
 
@@ -229,7 +291,10 @@ class Array:
     def copy(self) -> Array:
         return Array(self._value)
 
-    def astype(self, dtype: Any) -> Array:
+    def conj(self) -> Array:
+        return Array(conj(self._value))
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Array:
         return Array(self._value.astype(as_dtype(dtype)))
 
     def to_device(self, device: str, /, *, stream: None = None) -> Array:
@@ -246,45 +311,29 @@ class Array:
     def transpose(self, *axes: Any) -> Array:
         return manipulation.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
 
-    def swapaxes(self, axis1: int, axis2: int) -> Array:
-        return manipulation.swapaxes(self, axis1, axis2)
-
-    def flatten(self) -> Array:
-        return self.reshape(-1)
-
-    def squeeze(self, axis: Axes = None) -> Array:
-        return manipulation.squeeze(self, axis)
-
-    def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
-        return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
-
-    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return reductions.mean(self, axis, keepdims=keepdims)
-
-    def var(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Array:
-        return reductions.var(self, axis, correction=correction, keepdims=keepdims)
-
-    def std(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Array:
-        return reductions.std(self, axis, correction=correction, keepdims=keepdims)
-
-    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return reductions.max(self, axis, keepdims=keepdims)
-
-    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return reductions.min(self, axis, keepdims=keepdims)
-
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
-        return reductions.argmax(self, axis, keepdims=keepdims)
-
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
-        return reductions.argmin(self, axis, keepdims=keepdims)
-
-    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return reductions.any(self, axis, keepdims=keepdims)
-
-    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return reductions.all(self, axis, keepdims=keepdims)
+    conjugate = conj
+    flatten = ravel = _method("ravel")
+    squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
+    diagonal, trace = _method("diagonal"), _method("trace")
+    repeat, take, dot = _method("repeat"), _method("take"), _method("dot")
+    clip, round = _method("clip"), _method("round")
+    sum, prod, mean = _method("sum"), _method("prod"), _method("mean")
+    var, std = _method("var"), _method("std")
+    max, min = _method("max"), _method("min")
+    argmax, argmin = _method("argmax"), _method("argmin")
+    any, all = _method("any"), _method("all")
+    cumsum, cumprod = _method("cumsum"), _method("cumprod")
+    argsort, searchsorted = _method("argsort"), _method("searchsorted")
+    nonzero: Callable[..., Any] = _method("nonzero")
 
 
 # Last, because these families need `Array`, while its methods need them only when called.
-from parigrad.arrays import creation, elementwise, linear_algebra, manipulation, reductions, selection  # noqa: E402
+from parigrad.arrays import (  # noqa: E402
+    creation,
+    elementwise,
+    inspection,
+    interchange,
+    linear_algebra,
+    manipulation,
+    selection,
+)

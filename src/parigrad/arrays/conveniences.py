@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from parigrad.arrays import elementwise, reductions
+from parigrad.arrays import reductions
 from parigrad.arrays.array import Array
 from parigrad.arrays.manipulation import concat, reshape, split
 from parigrad.arrays.operands import as_node, device_among, promoted
@@ -11,8 +11,8 @@ from parigrad.core.errors import ArgumentError
 from parigrad.core.shapes import Shape, as_axis, as_integer
 
 __all__ = [
-    "allclose", "append", "array_equal", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "column_stack",
-    "concatenate", "copy", "dstack", "hstack", "isclose", "ravel", "vstack",
+    "append", "array_equal", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "column_stack",
+    "concatenate", "copy", "dstack", "hstack", "ravel", "vstack",
 ]  # fmt: skip
 
 concatenate = concat
@@ -86,22 +86,8 @@ def array_split(x: Array, indices_or_sections: int | Sequence[int], /, axis: int
     return split(Array(node), [n * size + min(n, longer) for n in range(1, count)], axis)
 
 
-def _or_both_nan(same: Array, a: Array, b: Array, equal_nan: bool) -> Array:
-    return same | (elementwise.isnan(a) & elementwise.isnan(b)) if equal_nan else same
-
-
-def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
-    a, b = (Array(node.wide()) for node in promoted(a, b, floating=True))
-    near = (abs(a - b) <= atol + rtol * abs(b)) & elementwise.isfinite(b)
-    return _or_both_nan(near | (a == b), a, b, equal_nan)
-
-
-def allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
-    return reductions.all(isclose(a, b, rtol, atol, equal_nan))
-
-
 def array_equal(a: Any, b: Any, equal_nan: bool = False) -> Array:
     a, b = map(Array, promoted(a, b))
     if a.shape != b.shape:
         return Array(as_node(False, a.device))
-    return reductions.all(_or_both_nan(a == b, a, b, equal_nan))
+    return reductions.all((a == b) | ((a != a) & (b != b)) if equal_nan else a == b)

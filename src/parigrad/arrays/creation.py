@@ -10,7 +10,18 @@ from parigrad.arrays import manipulation
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import SCALARS, as_node, cast_on_host, chosen_device, device_among, host_values
 from parigrad.core.devices import CPU, Device
-from parigrad.core.dtypes import ALL_DTYPES, DType, as_dtype, float32, float64, int64, is_integer, limits, uint64, widened
+from parigrad.core.dtypes import (
+    ALL_DTYPES,
+    DType,
+    as_dtype,
+    float32,
+    float64,
+    int64,
+    is_integer,
+    limits,
+    uint64,
+    widened,
+)
 from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.shapes import as_integer, as_shape
 from parigrad.core.trees import flatten
@@ -172,13 +183,28 @@ def _rounded(values: np.ndarray, dtype: Any, device: str | None) -> Array:
 
 
 def linspace(
-    start: complex, stop: complex, /, num: int = 50, *, dtype: Any = None, device: str | None = None, endpoint: bool = True
+    start: complex,
+    stop: complex,
+    /,
+    num: int = 50,
+    *,
+    dtype: Any = None,
+    device: str | None = None,
+    endpoint: bool = True,
 ) -> Array:
     return _rounded(_spaced("linspace", start, stop, num, endpoint), dtype, device)
 
 
 def logspace(
-    start: float, stop: float, /, num: int = 50, *, base: float = 10.0, dtype: Any = None, device: str | None = None, endpoint: bool = True
+    start: float,
+    stop: float,
+    /,
+    num: int = 50,
+    *,
+    base: float = 10.0,
+    dtype: Any = None,
+    device: str | None = None,
+    endpoint: bool = True,
 ) -> Array:
     with np.errstate(all="ignore"):
         return _rounded(base ** _spaced("logspace", start, stop, num, endpoint), dtype, device)

@@ -74,7 +74,9 @@ def _window(name: str, node: Node, start: Any, size: int, axis: int) -> Node:
     if not isinstance(start, Array):
         place = np.asarray(start).item()
         if not 0 <= place + extent * (place < 0) <= extent - size:
-            raise IndexingError(f"{name}: {size} elements from {place} leave an axis of size {extent}. Start within it.")
+            raise IndexingError(
+                f"{name}: {size} elements from {place} leave an axis of size {extent}. Start within it."
+            )
     if first.dtype is uint64:
         first = first.minimum(limits(int64)[1])  # Or it would wrap to a valid negative start.
     first = first.astype(int64).reshape(())
@@ -94,7 +96,7 @@ def dynamic_update_slice(x: Array, update: Array, start: Any, axis: int = 0) -> 
     axis, values = as_axis(axis, node.ndim), converted(update, node.dtype, node.device)
     if values.ndim != node.ndim:
         raise ShapeError(
-            f"dynamic_update_slice: the update {values.shape} must have as many axes as {node.shape}. Add axes with None."
+            f"dynamic_update_slice: the update {values.shape} needs as many axes as {node.shape}. Add axes with None."
         )
     size = values.shape[axis]
     window = _window("dynamic_update_slice", node, start, size, axis)

@@ -61,11 +61,15 @@ def export(node: Node, stream: Any, max_version: Any, dl_device: Any, copy: bool
     own, host = dlpack_device(node.device), dlpack_device(CPU)
     target = own if dl_device is None else tuple(map(int, dl_device))
     if target != host and (target != own or own[0] != dlpack.CUDA_TYPE):
-        raise SharingError(f"cannot share an array on {node.device} as DLPack device {target}. Move it with .to('cpu').")
+        raise SharingError(
+            f"cannot share an array on {node.device} as DLPack device {target}. Move it with .to('cpu')."
+        )
     if target != own and copy is False:
         raise SharingError(f"an array on {node.device} reaches the cpu only as a copy. Leave copy=False out.")
     if stream is not None and (target == host or not isinstance(stream, int) or stream == 0 or stream < -1):
-        raise ArgumentError(f"__dlpack__: cannot use the stream {stream!r}. Pass None, or on cuda -1, 1, 2 or a handle.")
+        raise ArgumentError(
+            f"__dlpack__: cannot use the stream {stream!r}. Pass None, or on cuda -1, 1, 2 or a handle."
+        )
     is_copy = bool(copy) or target != own
     if target == host:
         values = np.array(read(node)) if is_copy else read(node)

@@ -6,7 +6,21 @@ from parigrad.arrays import diagonals
 from parigrad.arrays.array import Array
 from parigrad.arrays.contraction import outer, tensordot, vecdot
 from parigrad.arrays.factors import (
-    check_matrices, cholesky, det, eig, eigh, eigvals, eigvalsh, inv, matrix_rank, pinv, qr, slogdet, solve, svd, svdvals,
+    check_matrices,
+    cholesky,
+    det,
+    eig,
+    eigh,
+    eigvals,
+    eigvalsh,
+    inv,
+    matrix_rank,
+    pinv,
+    qr,
+    slogdet,
+    solve,
+    svd,
+    svdvals,
 )
 from parigrad.arrays.linear_algebra import matmul, matrix_transpose
 from parigrad.arrays.norms import matrix_norm, norm, vector_norm
@@ -45,7 +59,9 @@ def matrix_power(x: Array, n: int, /) -> Array:
     """By repeated squaring, of the inverse if `n` is negative."""
     square, n = Array(check_matrices("matrix_power", as_node(x), square=True)), as_integer(n, "the power")
     if n == 0:
-        return Array(diagonals.eye(square.shape[-1], dtype=square.dtype, device=square.device)._value.broadcast_to(square.shape))
+        return Array(
+            diagonals.eye(square.shape[-1], dtype=square.dtype, device=square.device)._value.broadcast_to(square.shape)
+        )
     result = base = inv(square) if n < 0 else square
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result

@@ -51,7 +51,9 @@ def matrix_norm(x: Array, /, *, keepdims: bool = False, ord: float | str = "fro"
         sizes = svdvals(wide) if abs(order) == 2 else abs(wide).sum(-2 if abs(order) == 1 else -1)
         result = _largest(sizes, -1) if order > 0 else sizes.min(-1)
     else:
-        raise ArgumentError(f"matrix_norm: the order {ord!r} is unknown. Use 'fro', 'nuc', or plus or minus 1, 2 or inf.")
+        raise ArgumentError(
+            f"matrix_norm: the order {ord!r} is unknown. Use 'fro', 'nuc', or plus or minus 1, 2 or inf."
+        )
     result = result.astype(part_dtype(node.dtype))
     return expand_dims(result, (-2, -1)) if keepdims else result
 

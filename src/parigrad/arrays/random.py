@@ -12,7 +12,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_float, as_node, chosen_device, converted
 from parigrad.arrays.reductions import argmax
-from parigrad.arrays.scopes import host_effect, host_input
+from parigrad.arrays.scopes import host_effect, host_input, stream_key
 from parigrad.core.dtypes import (
     FLOATS,
     INTEGERS,
@@ -29,8 +29,9 @@ from parigrad.core.dtypes import (
 )
 from parigrad.core.errors import ArgumentError
 from parigrad.core.node import ArrayType
-from parigrad.core.shapes import Shape, as_integer, as_shape
+from parigrad.core.shapes import Shape, as_axis, as_integer, as_shape
 from parigrad.ops.elementwise import ABS, LOG, WHERE
+from parigrad.ops.indexing import TAKE
 from parigrad.ops.random import ERFINV, RANDOM_WORDS, threefry
 from parigrad.ops.registry import Node, check_dtype
 from parigrad.ops.sorting import ARGSORT
@@ -87,6 +88,7 @@ def _words(shape: Shape, key: Array | None, device: str | None) -> Node:
         node = host_input(_stream.next_key, ArrayType((2,), uint32), chosen_device(device))
         if node.buffer is not None:
             node.attrs["from_stream"] = True
+        node = stream_key(node)
     else:
         node = as_node(key) if device is None else transfer(as_node(key), chosen_device(device))
         if node.type != ((2,), uint32):
@@ -190,8 +192,12 @@ def bernoulli(shape: Any = (), p: Any = 0.5, *, key: Array | None = None, device
     return Array(unit < _parameter(p, unit).broadcast_to(unit.shape))
 
 
-def permutation(n: int, *, key: Array | None = None, device: str | None = None) -> Array:
-    """The numbers below `n`, shuffled."""
+def permutation(n: int | Array, axis: int = 0, *, key: Array | None = None, device: str | None = None) -> Array:
+    """The numbers below `n`, shuffled; or an array, shuffled along `axis`."""
+    if isinstance(n, Array) and n.ndim:
+        axis = as_axis(axis, n.ndim)
+        return Array(TAKE(n._value, permutation(n.shape[axis], key=key, device=n.device)._value, axis=axis))
+    n = as_integer(n, "permutation's count")
     words = _words(as_shape((2, n)), key, device).astype(uint64)  # 64 bits each, so that ties are too rare to bias it.
     return Array(ARGSORT(((words.narrow(0, 0, 1) << 32) | words.narrow(0, 1, 1)).reshape((n,)), axis=0))
 

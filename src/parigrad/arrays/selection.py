@@ -214,7 +214,7 @@ def assigned(value: Any, like: Node, shape: Shape) -> Node:
     return _fitted(_as_values(value, like), shape)
 
 
-def _blended(node: Node, entries: list[Any], values: Node) -> Node | None:
+def _blended(node: Node, entries: list[Any], values: Node, adds: bool) -> Node | None:
     """Assignment through one mask, without counting it, where all of its true elements get the same values."""
     arrays = [place for place, entry in enumerate(entries) if isinstance(entry, Array | np.ndarray)]
     if len(arrays) != 1 or not _is_mask(mask := entries[place := arrays[0]]):
@@ -224,22 +224,51 @@ def _blended(node: Node, entries: list[Any], values: Node) -> Node | None:
         return None
     selection = _select([*entries[:place], *[slice(None)] * mask.ndim, *entries[place + 1 :]], node.shape)
     chosen = as_node(mask, node.device).reshape(mask.shape + (1,) * later)
-    blend = WHERE(chosen, values.broadcast_to(selection.shape), _region(node, selection))
-    return _with_region(node, selection, blend)
+    region, values = _region(node, selection), values.broadcast_to(selection.shape)
+    return _with_region(node, selection, WHERE(chosen, region + values if adds else values, region))
 
 
-def _written(node: Node, selection: _Selection, values: Node) -> Node:
+def _written(node: Node, selection: _Selection, values: Node, adds: bool) -> Node:
+    region = _region(node, selection)
     if not selection.arrays:
-        return _with_region(node, selection, _fitted(values, selection.shape))
-    order, merged, axis, places = _picks(_region(node, selection), selection)
-    merged = ops.SCATTER(merged, places, _fitted(values, replaced(merged.shape, axis, *places.shape)), axis=axis)
+        values = _fitted(values, selection.shape)
+        return _with_region(node, selection, region + values if adds else values)
+    order, merged, axis, places = _picks(region, selection)
+    values = _fitted(values, replaced(merged.shape, axis, *places.shape))
+    merged = (ops.SCATTER_ADD if adds else ops.SCATTER)(merged, places, values, axis=axis)
     moved = merged.reshape(tuple(selection.shape[n] for n in order))
     return _with_region(node, selection, moved.permute(*map(order.index, range(len(order)))))
+
+
+def _updated(node: Node, key: Any, value: Any, adds: bool = False) -> Node:
+    entries, values = _entries(key, node.shape), _as_values(value, node)
+    return _blended(node, entries, values, adds) or _written(node, _select(entries, node.shape), values, adds)
 
 
 def set_item(x: Array, key: Any, value: Any) -> None:
     if _is_chained(x):
         warnings.warn("x[i][j] = v changes a copy of x[i], not x. Write x[i, j] = v.", stacklevel=3)
-    node = x._value
-    entries, values = _entries(key, node.shape), _as_values(value, node)
-    x._value = _blended(node, entries, values) or _written(node, _select(entries, node.shape), values)
+    x._value = _updated(x._value, key, value)
+
+
+class At:
+    """The part of an array that a key selects. Its methods leave the array as it is."""
+
+    def __init__(self, node: Node, key: Any = ()) -> None:
+        self._node, self._key = node, key
+
+    def __getitem__(self, key: Any) -> "At":
+        return At(self._node, key)
+
+    def get(self) -> Array:
+        return Array(self._node)[self._key]
+
+    def set(self, values: Any) -> Array:
+        return Array(_updated(self._node, self._key, values))
+
+    def add(self, values: Any) -> Array:
+        """Repeated indices accumulate, unlike in `x[key] += values`."""
+        return Array(_updated(self._node, self._key, values, adds=True))
+
+    def subtract(self, values: Any) -> Array:
+        return self.add(Array(-_as_values(values, self._node)))

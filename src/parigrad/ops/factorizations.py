@@ -184,7 +184,10 @@ def _define_packed(
     """Gives the function from matrices to their factors, whose shapes follow from `shapes(rows, columns)`."""
     op = _define(
         name,
-        lambda a, **attrs: ((*a.shape[:-2], sum(map(math.prod, shapes(*a.shape[-2:], **attrs)))), result_dtype(a.dtype)),
+        lambda a, **attrs: (
+            (*a.shape[:-2], sum(map(math.prod, shapes(*a.shape[-2:], **attrs)))),
+            result_dtype(a.dtype),
+        ),
         lambda a, **attrs: _packed(compute(a, **attrs), a.shape[:-2]),
         samples=[sample(values(2, 4, 3 if attrs else 4), smooth=False, **attrs) for attrs in cases],
     )

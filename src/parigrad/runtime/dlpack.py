@@ -78,7 +78,12 @@ class Lease:
     def __init__(self, address: int, array_type: ArrayType, owner: object) -> None:
         self.owner, self.dtype = owner, array_type.dtype
         typestr = _stand_in(array_type.dtype).str
-        self.__array_interface__ = {"version": 3, "shape": array_type.shape, "typestr": typestr, "data": (address, False)}
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": array_type.shape,
+            "typestr": typestr,
+            "data": (address, False),
+        }
 
 
 def make_capsule(lease: Lease, device: tuple[int, int], versioned: bool, is_copy: bool) -> Any:
