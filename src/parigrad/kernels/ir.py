@@ -1,7 +1,7 @@
 """The kernel IR: typed vector values in structured blocks, and the builder that makes them.
 
 A kernel runs `tasks` times, independently. On a GPU a task is a block of `threads` threads. Values are bool, an
-integer, float32 or float64, in one or more lanes; narrow floats are their uint16 bits. The builder shares equal pure
+integer, float32 or float64, in one or more lanes; narrow floats are their bits. The builder shares equal pure
 values and places each in the outermost block that it can, so printers need no optimiser.
 
 Pure ops: const, add, sub, mul, div, rem, neg, abs, sqrt, floor, rint, fma, and, or, xor, shl, shr, lt, le, eq, ne,
@@ -9,8 +9,8 @@ select, convert, bitcast, pack (scalars to a vector), shuffle, task, thread, and
 native, narrow and widen. Signed arithmetic must not overflow, a float must fit the integer that it is
 converted to, a shift must be less than the width, and integer division truncates.
 Other ops: load, gather, store, prefetch, declare, get, set, loop, if. GPU only: barrier, exchange (with another
-thread of the subgroup), ballot, count_bits, larger (a maximum that may drop a NaN), rough_exp2, and the tile ops of
-`gpu.tiles`.
+thread of the subgroup), ballot, count_bits, increment (of a uint32 in scratch, atomically), larger (a maximum that may
+drop a NaN), rough_exp2, and the tile ops of `gpu.tiles`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from parigrad.core.dtypes import DType, Scalar, bool_, int32, is_float, unsigned_like, widened
+from parigrad.core.dtypes import DType, Scalar, bool_, int32, is_float, uint32, unsigned_like, widened
 from parigrad.core.shapes import round_up
 
 SCRATCH_ALIGNMENT = 64
@@ -158,9 +158,16 @@ _COMPARISONS = ("lt", "le", "eq", "ne")
 
 
 class Builder:
-    def __init__(self, index_dtype: DType, native_narrowing: bool = False, native_widening: bool = False) -> None:
+    def __init__(
+        self,
+        index_dtype: DType,
+        native_narrowing: bool = False,
+        native_widening: bool = False,
+        fused_products: bool = True,
+    ) -> None:
         self.index_dtype = index_dtype
         self.native_narrowing, self.native_widening = native_narrowing, native_widening
+        self.fused_products = fused_products  # Whether `fma` is sure to round once.
         self.count = 0
         self.blocks = [Block(0)]
         self.narrow_bits: dict[tuple[Value, DType], Value] = {}  # What a widened value was widened from.
@@ -271,6 +278,10 @@ class Builder:
     def store(self, memory: Memory, place: Place, value: Value, *, align: int = 1) -> None:
         assert value.dtype is memory.storage, f"cannot store {value.dtype} as {memory.storage}"
         self.emit("store", (self.lift(place), value), attr=(memory, align))
+
+    def increment(self, memory: Memory, place: Value) -> None:
+        assert memory.scratch and memory.dtype is uint32
+        self.emit("increment", (place,), attr=(memory, 1))
 
     def prefetch(self, memory: Memory, place: Place) -> None:
         """A hint that this element is needed soon. The place may lie outside the memory."""

@@ -170,6 +170,9 @@ class _Printer:
     def print_barrier(self, item: Value) -> None:
         self.line("__syncthreads();")
 
+    def print_increment(self, item: Value) -> None:
+        self.line(f"atomicAdd({self.pointer(item.attr[0], self.scalar(item.args[0]))}, 1u);")
+
     def accesses(self, item: Value, lanes: int) -> tuple[list[tuple[int, str]], int]:
         """The first lane and the address of each access, and the lanes in one: the most that alignment allows."""
         memory, align = item.attr

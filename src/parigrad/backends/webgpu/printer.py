@@ -31,7 +31,7 @@ def grid(tasks: int, abilities: Abilities) -> tuple[int, int]:
 
 def _accesses(block: Block) -> Iterator[Value]:
     for item in block.items:
-        if item.op in ("load", "gather", "store"):
+        if item.op in ("load", "gather", "store", "increment"):
             yield item
         elif item.op in ("loop", "if"):
             yield from _accesses(item.body)
@@ -145,6 +145,9 @@ class _Printer:
 
     def print_ballot(self, item: Value) -> list[str]:
         return [self.bind(f"ballot({self.names[item.args[0]][0]})")]
+
+    def print_increment(self, item: Value) -> None:
+        self.line(f"atomicAdd(&{self.arrays[item.attr[0]].name}_0[{self.names[item.args[0]][0]}], 1u);")
 
     def position(self, memory: Memory, place: str) -> str:
         """The number of an element in its array."""

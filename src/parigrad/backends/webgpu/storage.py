@@ -26,9 +26,11 @@ class Array:
     window_bytes: int = 0
     widest_load: int = 0
     narrowest_store: int | None = None
+    is_incremented: bool = False
 
     def note(self, item: Value) -> None:
-        if item.op == "store":
+        self.is_incremented |= item.op == "increment"
+        if item.op in ("store", "increment"):
             self.narrowest_store = min(access_bytes(item), self.narrowest_store or VECTOR_BYTES)
         else:
             self.widest_load = max(access_bytes(item), self.widest_load)
@@ -41,7 +43,7 @@ class Array:
     @property
     def is_atomic(self) -> bool:
         """Threads that store parts of one word change their own bits with atomics, whose order cannot matter."""
-        return (self.narrowest_store or 4) < 4
+        return self.is_incremented or (self.narrowest_store or 4) < 4
 
     def _in_windows(self, statement: str, unit_bytes: int) -> str:
         """`statement` with `ARRAY[at]` standing for the element `at` of whichever window holds it."""

@@ -1,25 +1,71 @@
-"""Scatters take the form [outer, extent, inner], in as many calls as the target needs."""
+"""Scatters take the form [outer, extent, inner]. A GPU first sorts the updates by destination if they are many."""
 
 import math
 
 from parigrad.compiler.lowered import reshaped, sliced
 from parigrad.compiler.stages.base import Lowering, stage
-from parigrad.ops.indexing import SCATTER, SCATTER_ADD
-from parigrad.ops.registry import Node
+from parigrad.compiler.stages.sort import radix_sorted
+from parigrad.core.dtypes import int32, int64, uint32, uint64
+from parigrad.core.shapes import ceil_div
+from parigrad.kernels.gpu.hardware import SUBGROUP
+from parigrad.kernels.gpu.scatter import GROUP
+from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
+from parigrad.ops.registry import Node, Op
+from parigrad.ops.sorting import SEARCHSORTED
+from parigrad.ops.sources import iota
+
+# Walking costs thousands of reads of each index. Beside wide updates that is little, up to a point.
+_MOST_WALKED, _MOST_WALKED_WIDE = 1 << 12, 1 << 15
+_LEVELS = 3  # Of updates and sums of their groups.
+_SPAN = 256  # Destinations whose threads share one search through all of the keys.
+
+# The operands are the base, sorted destinations [count], where every `span`-th destination starts among them, and the
+# updates in that order. If it `adds`, each further operand holds the sums of groups of the one before.
+SCATTER_RUNS = Op("scatter_runs", "opaque", lambda base, *_, adds, span: base.type)
 
 
 @stage(SCATTER, SCATTER_ADD)
 def _scatter(lowering: Lowering, node: Node, x: Node, index: Node, updates: Node) -> Node:
     if index.size == 0:
         return x
-    axis = node.attrs["axis"]
+    axis, target = node.attrs["axis"], lowering.target
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     if node.op is SCATTER_ADD:
         x, updates = x.wide(), updates.wide()
-    x, index = reshaped(x, (outer, x.shape[axis], inner)), reshaped(index, (index.size,))
-    updates, most = reshaped(updates, (outer, index.size, inner)), lowering.target.most_scattered or index.size
-    for start in range(0, index.size, most):
-        count = min(most, index.size - start)
-        operands = [x, sliced(index, 0, start, count), sliced(updates, 1, start, count)]
+    x, updates = reshaped(x, (outer, x.shape[axis], inner)), reshaped(updates, (outer, index.size, inner))
+    most = _MOST_WALKED_WIDE if inner >= SUBGROUP else _MOST_WALKED
+    index = reshaped(index, (index.size,))
+    if target.gpu and index.size > min(most, target.most_scattered or most):
+        x = _scatter_sorted(lowering, x, index, updates, adds=node.op is SCATTER_ADD)
+    else:
+        # The kernel that checks the indices then writes, and every task reads, half as much.
+        operands = [x, index.astype(int32 if x.shape[1] < 2**31 else int64), updates]
         x = lowering.call(node.op(*operands, axis=1), operands)
     return reshaped(x.astype(node.dtype), node.shape)
+
+
+def _scatter_sorted(lowering: Lowering, x: Node, index: Node, updates: Node, adds: bool) -> Node:
+    outer, extent, inner = x.shape
+    keys = reshaped(index.astype(uint32 if extent < 2**31 else uint64), (1, index.size))
+    bits = max(1, (extent - 1).bit_length())
+    if updates.size == index.size:  # They travel with their keys, which spares a gather from all over memory.
+        cargo = reshaped(updates, keys.shape)
+        cargo, keys = radix_sorted(lowering, keys, bits, cargo, results=(updates.dtype, keys.dtype))
+        levels = [reshaped(cargo, updates.shape)]
+    else:
+        order, keys = radix_sorted(lowering, keys, bits, results=(int64, keys.dtype))
+        levels = [TAKE(updates, reshaped(order, index.shape), axis=1)]
+    while adds and len(levels) < _LEVELS and (groups := levels[-1].shape[1] // GROUP) > 1:
+        grouped = reshaped(sliced(levels[-1], 1, 0, groups * GROUP), (outer, groups, GROUP, inner))
+        sums = lowering.inline([grouped], lambda members: members.sum(2))
+        assert isinstance(sums, Node)
+        levels.append(sums)
+    span = 1 if outer * inner >= SUBGROUP else _SPAN
+    keys = reshaped(keys, index.shape)
+    bounds = lowering.inline(
+        [keys],
+        lambda table: SEARCHSORTED(table, iota(ceil_div(extent, span) + 1, x.device, table.dtype) * span, right=False),
+    )
+    assert isinstance(bounds, Node)
+    operands = [x, keys, bounds, *levels]
+    return lowering.call(SCATTER_RUNS(*operands, adds=adds, span=span), operands)

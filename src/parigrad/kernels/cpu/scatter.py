@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 
-from parigrad.core.dtypes import int64
+from parigrad.core.dtypes import int64, uint64
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.arithmetic import add
 from parigrad.kernels.cpu.fused import LANES
 from parigrad.kernels.cpu.processor import Processor
 from parigrad.kernels.indices import coordinates
-from parigrad.kernels.ir import Builder, Kernel, Place
+from parigrad.kernels.ir import Builder, Kernel, Place, Value
 from parigrad.kernels.narrow import read, write
 from parigrad.kernels.specs import Call
 from parigrad.kernels.tensors import declare_tensors
 
 _TASK_ELEMENTS = 1 << 15
+_BATCH = 8192  # Indices that a task sifts at a time.
+_LOOKAHEAD = 32  # Updates between asking for a row and needing it: about as many as a core has misses in flight.
 
 
 def scatter_kernel(call: Call, processor: Processor) -> Kernel:
@@ -21,7 +23,9 @@ def scatter_kernel(call: Call, processor: Processor) -> Kernel:
     builder = Builder(int64)
     (base, indices, updates), (out,) = declare_tensors(builder, call)
     (outer, extent, inner), (count,) = base.shape, indices.shape
-    wanted = min(ceil_div(2 * processor.threads, outer), ceil_div((extent + count) * inner, _TASK_ELEMENTS))
+    # Spare tasks even out the load, but with short rows their walks would be most of the work.
+    tasks = processor.threads * (2 if inner >= LANES else 1)
+    wanted = min(ceil_div(tasks, outer), ceil_div((extent + count) * inner, _TASK_ELEMENTS))
     rows = ceil_div(extent, wanted)
     slab, part = coordinates(builder.task(), (outer, ceil_div(extent, rows)))
     first, end = part * rows, (part * rows + rows).minimum(extent)
@@ -33,21 +37,45 @@ def scatter_kernel(call: Call, processor: Processor) -> Kernel:
         if inner % LANES:
             visit(inner - inner % LANES, inner % LANES)
 
-    def copy(column: Place, lanes: int) -> None:
-        value = read(base.memory, base.place(slab, row, column), lanes, base.strides[2])
-        write(out.memory, out.place(slab, row, column), value)
+    def copy(row: Value, column: Place, lanes: int, stride: int) -> None:
+        write(out.memory, out.place(slab, row, column), read(base.memory, base.place(slab, row, column), lanes, stride))
 
-    def update(column: Place, lanes: int) -> None:
-        value = read(updates.memory, updates.place(slab, number, column), lanes, updates.strides[2])
-        place = out.place(slab, row, column)
-        write(out.memory, place, add(read(out.memory, place, lanes), value) if call.op == "scatter_add" else value)
+    def row_of(number: Value) -> Value:
+        return read(indices.memory, indices.place(number)).convert(int64)
 
-    with builder.loop(first, end) as row:
-        over_row(copy)
-    with builder.loop(0, count) as number:
-        row = read(indices.memory, indices.place(number))
-        with builder.when((row >= first) & (row < end)):
+    def update_all(length: Place, number_at: Callable[[Value], Value]) -> None:
+        def update(column: Place, lanes: int) -> None:
+            value = read(updates.memory, updates.place(slab, number, column), lanes, updates.strides[2])
+            place = out.place(slab, row, column)
+            write(out.memory, place, add(read(out.memory, place, lanes), value) if call.op == "scatter_add" else value)
+
+        with builder.loop(0, length) as turn:
+            if inner <= LANES and rows * inner * out.memory.dtype.itemsize > processor.cache_bytes:
+                builder.prefetch(
+                    out.memory, out.place(slab, row_of(number_at((turn + _LOOKAHEAD).minimum(length - 1))))
+                )
+            number = number_at(turn)
+            row = row_of(number)
             over_row(update)
+
+    rest = first
+    if inner == 1:
+        rest = end - ((end - first) & (LANES - 1))
+        with builder.loop(first, rest, LANES) as row:
+            copy(row, 0, LANES, base.strides[1])
+    with builder.loop(rest, end) as row:
+        over_row(lambda column, lanes: copy(row, column, lanes, base.strides[2]))
+    if rows == extent:
+        update_all(count, lambda turn: turn)
+    else:
+        owned = builder.scratch(int64, _BATCH)
+        with builder.loop(0, count, _BATCH) as start:
+            found = builder.variable(builder.lift(0))
+            with builder.loop(start, (start + _BATCH).minimum(count)) as number:
+                builder.store(owned, found.get(), number)  # Kept only if the count moves on, which takes no branch.
+                is_owned = (row_of(number) - first).bitcast(uint64) < (end - first).bitcast(uint64)
+                found.set(found.get() + is_owned.convert(int64))
+            update_all(found.get(), lambda turn: builder.load(owned, turn))
     return builder.finish(call.op, outer * ceil_div(extent, rows))
 
 

@@ -1,5 +1,153 @@
-"""Sorting on a processor."""
+"""Sorting and searching on a processor. The operands are [rows, length]; `compiler.stages.sort` defines the ops."""
 
-from parigrad.kernels.cpu.processor import Template
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-TEMPLATES: dict[str, Template] = {}
+from parigrad.core.dtypes import int32, int64, uint32
+from parigrad.core.shapes import ceil_div, round_up
+from parigrad.kernels.cpu.processor import Processor, Template
+from parigrad.kernels.indices import divide
+from parigrad.kernels.ir import Builder, Kernel, Memory, Value
+from parigrad.kernels.ordering import DIGIT_BITS, digit_of, key_bits, key_dtype, read_key, search
+from parigrad.kernels.specs import Call
+from parigrad.kernels.tensors import Tensor, declare_tensors
+
+_TASK_ELEMENTS = 4096
+_RANKED_PER_PASS = 48  # Comparing all pairs of so many keys costs about as much as one radix pass over them.
+_LINE_BYTES = 64
+
+
+def argsort_kernel(call: Call, processor: Processor) -> Kernel:
+    """A task sorts whole rows in its scratch."""
+    builder = Builder(int64)
+    (x,), (out,) = declare_tensors(builder, call)
+    (rows, length), dtype = x.shape, x.memory.dtype
+    rows_per_task = min(rows, ceil_div(_TASK_ELEMENTS, length))
+    passes, descending = ceil_div(key_bits(dtype), DIGIT_BITS), call.attr("descending", False)
+    first = builder.task() * rows_per_task
+    with builder.loop(first, (first + rows_per_task).minimum(rows)) as row:
+        if length <= _RANKED_PER_PASS * min(passes, 4):
+            _sort_by_ranks(x, out, row, descending, min(processor.lanes, length))
+        else:
+            _sort_by_digits(x, out, row, descending, passes)
+    return builder.finish("argsort", ceil_div(rows, rows_per_task))
+
+
+def _sort_by_ranks(x: Tensor, out: Tensor, row: Value, descending: bool, lanes: int) -> None:
+    """An element's place is the number of those that precede it, which vectors count without a branch."""
+    builder, length = x.builder, x.shape[1]
+    keys = builder.scratch(key_dtype(x.memory.dtype), round_up(length, lanes))
+    ranks = builder.scratch(int32, round_up(length, lanes))
+    with builder.loop(0, length) as column:
+        builder.store(keys, column, read_key(x, row, column, descending=descending))
+    with builder.loop(0, length, lanes) as start:
+        own, rank = builder.load(keys, start, lanes), builder.variable(builder.const(0, int32, lanes))
+        columns = builder.lane_numbers(lanes, int32) + start.convert(int32)
+        with builder.loop(0, length) as column:
+            other = builder.load(keys, column)
+            precedes = (other < own) | (other.equals(own) & (column.convert(int32) < columns))
+            rank.set(rank.get() + precedes.convert(int32))
+        builder.store(ranks, start, rank.get())
+    with builder.loop(0, length) as column:
+        builder.store(out.memory, out.place(row, builder.load(ranks, column).convert(int64)), column)
+
+
+def _advance(cursors: Memory, place: Value) -> Value:
+    """Adds one to a counter, and gives what it held."""
+    held = place.builder.load(cursors, place)
+    place.builder.store(cursors, place, held + 1)
+    return held.convert(int64)
+
+
+def _sort_by_digits(x: Tensor, out: Tensor, row: Value, descending: bool, passes: int) -> None:
+    """Radix passes, back and forth between two halves of the scratch. A digit that all keys share costs no pass."""
+    builder, length, digits = x.builder, x.shape[1], 1 << DIGIT_BITS
+    keys, columns = builder.scratch(key_dtype(x.memory.dtype), 2 * length), builder.scratch(int32, 2 * length)
+    cursors = builder.scratch(uint32, passes * digits)
+
+    def cursor_of(key: Value, number: Value) -> Value:
+        return number * digits + ((key >> (number * DIGIT_BITS).convert(key.dtype)) & (digits - 1)).convert(int64)
+
+    with builder.loop(0, passes * digits, 16) as place:
+        builder.store(cursors, place, builder.const(0, uint32, 16))
+    with builder.loop(0, length) as column:
+        key = read_key(x, row, column, descending=descending)
+        builder.store(keys, column, key)
+        builder.store(columns, column, column.convert(int32))
+        for number in range(passes):
+            _advance(cursors, cursor_of(key, builder.lift(number)))
+    half = builder.variable(builder.lift(0))
+    with builder.loop(0, passes) as current:
+        source = half.get()
+        with builder.when(builder.load(cursors, cursor_of(builder.load(keys, source), current)) < length):
+            half.set(length - source)
+            total = builder.variable(half.get().convert(uint32))
+            with builder.loop(current * digits, current * digits + digits) as place:
+                count = builder.load(cursors, place)
+                builder.store(cursors, place, total.get())
+                total.set(total.get() + count)
+            with builder.loop(source, source + length) as place:
+                key = builder.load(keys, place)
+                target = _advance(cursors, cursor_of(key, current))
+                builder.store(keys, target, key)
+                builder.store(columns, target, builder.load(columns, place))
+    with builder.loop(0, length) as column:
+        builder.store(out.memory, out.place(row, column), builder.load(columns, half.get() + column).convert(int64))
+
+
+@contextmanager
+def _over_tile(x: Tensor, tile: Value, span: int) -> Iterator[Value]:
+    with x.builder.loop(tile * span, (tile * span + span).minimum(x.shape[1])) as column:
+        yield column
+
+
+def count_digits_kernel(call: Call, processor: Processor) -> Kernel:
+    builder = Builder(int64)
+    (x,), (out,) = declare_tensors(builder, call)
+    rows, digits, tiles = out.shape
+    row, tile = divide(builder.task(), tiles)
+    counts = builder.scratch(out.memory.dtype, digits)
+    with builder.loop(0, digits) as digit:
+        builder.store(counts, digit, builder.const(0, counts.dtype))
+    with _over_tile(x, tile, call.attr("span")) as column:
+        _advance(counts, digit_of(read_key(x, row, column, descending=call.attr("descending")), call).convert(int64))
+    with builder.loop(0, digits) as digit:
+        builder.store(out.memory, out.place(row, digit, tile), builder.load(counts, digit))
+    return builder.finish(call.op, rows * tiles)
+
+
+def distribute_kernel(call: Call, processor: Processor) -> Kernel:
+    builder = Builder(int64)
+    (x, starts, *given), results = declare_tensors(builder, call)
+    rows, digits, tiles = starts.shape
+    row, tile = divide(builder.task(), tiles)
+    cursors = builder.scratch(starts.memory.dtype, digits)
+    with builder.loop(0, digits) as digit:
+        builder.store(cursors, digit, builder.load(starts.memory, starts.place(row, digit, tile)))
+    with _over_tile(x, tile, call.attr("span")) as column:
+        key = read_key(x, row, column, descending=call.attr("descending"))
+        cargo = builder.load(given[0].memory, given[0].place(row, column)) if given else column
+        target = _advance(cursors, digit_of(key, call).convert(int64))
+        for out, value in zip(results, (cargo, key), strict=False):
+            builder.store(out.memory, out.place(row, target), value.convert(out.memory.storage))
+            # There are more streams than the processor can follow by itself.
+            builder.prefetch(out.memory, out.place(row, target) + _LINE_BYTES // out.memory.dtype.itemsize)
+    return builder.finish(call.op, rows * tiles)
+
+
+def searchsorted_kernel(call: Call, processor: Processor) -> Kernel:
+    builder = Builder(int64)
+    (table, sought), (out,) = declare_tensors(builder, call)
+    rows, count = sought.shape
+    first = builder.task() * _TASK_ELEMENTS
+    with builder.loop(first, (first + _TASK_ELEMENTS).minimum(rows * count)) as place:
+        builder.store(out.memory, place, search(call, table, sought, *divide(place, count)))
+    return builder.finish(call.op, ceil_div(rows * count, _TASK_ELEMENTS))
+
+
+TEMPLATES: dict[str, Template] = {
+    "argsort": argsort_kernel,
+    "count_digits": count_digits_kernel,
+    "distribute": distribute_kernel,
+    "searchsorted": searchsorted_kernel,
+}

@@ -1,24 +1,31 @@
-"""Scatter on a GPU, without atomics. Each subgroup owns a piece of the result and walks all the indices in order."""
+"""Scatter on a GPU, without atomics: by walking the indices if they are few, and else from their sorted order."""
 
 import math
+from collections.abc import Callable
 
 from parigrad.core.dtypes import int32, uint32
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.arithmetic import add
 from parigrad.kernels.gpu.hardware import SUBGROUP, Gpu
 from parigrad.kernels.indices import coordinates, divide
-from parigrad.kernels.ir import Kernel
+from parigrad.kernels.ir import Kernel, Value
 from parigrad.kernels.narrow import read, write
+from parigrad.kernels.ordering import bisect
 from parigrad.kernels.specs import Call
-from parigrad.kernels.tensors import declare_tensors
+from parigrad.kernels.tensors import Tensor, declare_tensors
 
 _BLOCK = 128
 _OWNERS = 4096  # Enough to fill a GPU. Each more reads every index once more.
 _LOOKAHEAD = 4
+_RUNS_BLOCK = 256
+GROUP = 256  # Sorted updates that are summed beforehand, so that no thread has a long run to add.
 
 
 def scatter_kernel(call: Call, gpu: Gpu) -> Kernel:
-    """The operands are [outer, extent, inner], indices [count] and updates [outer, count, inner]."""
+    """Each subgroup owns a piece of the result and walks all the indices in order.
+
+    The operands are [outer, extent, inner], indices [count] and updates [outer, count, inner].
+    """
     builder = gpu.builder(call)
     (base, indices, updates), (out,) = declare_tensors(builder, call)
     (outer, extent, inner), (count,) = base.shape, indices.shape
@@ -60,4 +67,67 @@ def scatter_kernel(call: Call, gpu: Gpu) -> Kernel:
     return builder.finish(call.op, ceil_div(math.prod(grid), _BLOCK // SUBGROUP), _BLOCK)
 
 
-TEMPLATES = {"scatter": scatter_kernel, "scatter_add": scatter_kernel}
+def _add_run(total: Value, levels: list[Callable[[Value], Value]], start: Value, end: Value) -> None:
+    """Adds the elements from `start` to `end` of the first level, taking whole groups from the next one's sums."""
+    builder, (element, *coarser) = total.builder, levels
+
+    def add_each(first: Value, stop: Value) -> None:
+        with builder.loop(first, stop) as place:
+            total.set(add(total.get(), element(place)))
+
+    if not coarser:
+        add_each(start, end)
+        return
+    first_group, end_group = divide(start + (GROUP - 1), GROUP)[0], divide(end, GROUP)[0]
+    has_groups = first_group < end_group
+    add_each(start, has_groups.select(first_group * GROUP, end))
+    with builder.when(has_groups):
+        _add_run(total, coarser, first_group, end_group)
+        add_each(end_group * GROUP, end)
+
+
+def scatter_runs_kernel(call: Call, gpu: Gpu) -> Kernel:
+    """Each thread finds the run of sorted updates for one element. `compiler.stages.scatter` defines the op."""
+    builder = gpu.builder(call)
+    (base, keys, bounds, *levels), (out,) = declare_tensors(builder, call)
+    span, size = call.attr("span"), math.prod(base.shape)
+    place = builder.task() * _RUNS_BLOCK + builder.thread()
+    with builder.when(place < size):
+        slab, row, column = coordinates(place, base.shape)
+        start, end = (
+            read(bounds.memory, bounds.place(divide(row, span)[0] + step)).convert(builder.index_dtype)
+            for step in (0, 1)
+        )
+        if span > 1:
+
+            def key_at(number: Value) -> Value:
+                return read(keys.memory, keys.place(number)).convert(builder.index_dtype)
+
+            steps = _bit_length(end - start)
+            start, end = (
+                bisect(start, end, steps, lambda number: key_at(number) < row),
+                bisect(start, end, steps, lambda number: key_at(number) <= row),
+            )
+
+        def element_of(level: Tensor) -> Callable[[Value], Value]:
+            return lambda number: read(level.memory, level.place(slab, number, column))
+
+        result = builder.variable(read(base.memory, base.place(slab, row, column)))
+        if call.attr("adds"):
+            _add_run(result, [*map(element_of, levels)], start, end)
+        else:
+            with builder.when(start < end):
+                result.set(element_of(levels[0])(end - 1))
+        write(out.memory, place, result.get())
+    return builder.finish(call.op, ceil_div(size, _RUNS_BLOCK), _RUNS_BLOCK)
+
+
+def _bit_length(count: Value) -> Value:
+    """Of a count below 2**32."""
+    bits = count.convert(uint32)
+    for shift in (1, 2, 4, 8, 16):
+        bits |= bits >> shift
+    return count.builder.pure("count_bits", (bits,), int32, 1).convert(count.dtype)
+
+
+TEMPLATES = {"scatter": scatter_kernel, "scatter_add": scatter_kernel, "scatter_runs": scatter_runs_kernel}

@@ -1,0 +1,163 @@
+"""One pass of a radix sort on a GPU. A block orders its tile in shared memory first, so that its writes coalesce."""
+
+from parigrad.core.dtypes import uint32, uint64, unsigned_like
+from parigrad.core.shapes import ceil_div
+from parigrad.kernels.gpu.hardware import SUBGROUP, Gpu, barrier
+from parigrad.kernels.indices import divide
+from parigrad.kernels.ir import Builder, Kernel, Memory, Value
+from parigrad.kernels.ordering import DIGIT_BITS, digit_of, read_key
+from parigrad.kernels.specs import Call
+from parigrad.kernels.tensors import Tensor, declare_tensors
+
+_BLOCK = 1 << DIGIT_BITS  # A thread for each digit.
+_MOST_ITEMS = 15
+_ENOUGH_BLOCKS = 256  # To fill a GPU. Tiles grow only once there are so many.
+_ROUND_BITS = 4  # A tile is ordered by so many bits at a time, with a 16-bit counter for each value and thread.
+_COUNTER_WORDS = 1 << (_ROUND_BITS - 1)
+_TABLE_BYTES = 11 << 10  # All of a block's shared memory but the tile.
+
+
+def tile_span(rows: int, length: int, gpu: Gpu) -> int:
+    """Each thread takes an odd number of items, so that threads reading their own runs use different banks."""
+    fitting = (gpu.shared_bytes - _TABLE_BYTES) // (_BLOCK * uint32.itemsize)
+    items = min(_MOST_ITEMS, fitting, ceil_div(rows * length, _BLOCK * _ENOUGH_BLOCKS))
+    return _BLOCK * ((items - 1) | 1)
+
+
+class _Tile:
+    """A block's part of a row. Its threads take the slots in turn, and those past the row's end repeat its last."""
+
+    def __init__(self, call: Call, x: Tensor, tiles: int) -> None:
+        builder, span, length = x.builder, call.attr("span"), x.shape[1]
+        self.row, self.number = divide(builder.task(), tiles)
+        self.slots = [builder.thread() + start for start in range(0, span, _BLOCK)]
+        self.are_filled = [slot < length - self.number * span for slot in self.slots]
+        self.columns = [(self.number * span + slot).minimum(length - 1) for slot in self.slots]
+        self.keys = [read_key(x, self.row, column, descending=call.attr("descending")) for column in self.columns]
+
+
+def count_digits_kernel(call: Call, gpu: Gpu) -> Kernel:
+    builder = gpu.builder(call)
+    (x,), (out,) = declare_tensors(builder, call)
+    rows, digits, tiles = out.shape
+    tile, thread, counts = _Tile(call, x, tiles), builder.thread(), builder.scratch(uint32, _BLOCK)
+    builder.store(counts, thread, builder.const(0, uint32))
+    barrier(builder)
+    for key, is_filled in zip(tile.keys, tile.are_filled, strict=True):
+        with builder.when(is_filled):
+            builder.increment(counts, digit_of(key, call).convert(builder.index_dtype))
+    barrier(builder)
+    with builder.when(thread < digits):
+        count = builder.load(counts, thread).convert(out.memory.dtype)
+        builder.store(out.memory, out.place(tile.row, thread, tile.number), count)
+    return builder.finish(call.op, rows * tiles, _BLOCK)
+
+
+def _sums_over_block(value: Value) -> tuple[Value, Value]:
+    """The sum over the threads before this one, and over all."""
+    builder = value.builder
+    subgroup, lane = divide(builder.thread(), SUBGROUP)
+    totals, before = builder.scratch(uint32, _BLOCK // SUBGROUP), builder.const(0, uint32)
+    for bit in range(SUBGROUP.bit_length() - 1):
+        other = builder.emit("exchange", (value,), uint32, 1, 1 << bit)
+        before, value = before + (lane & (1 << bit)).differs(0).select(other, 0), value + other
+    with builder.when(lane.equals(0)):
+        builder.store(totals, subgroup, value)
+    barrier(builder)
+    total = builder.const(0, uint32)
+    for number in range(_BLOCK // SUBGROUP):
+        part = builder.load(totals, number)
+        before, total = before + (subgroup > number).select(part, 0), total + part
+    return before, total
+
+
+def _order_by_high_half(builder: Builder, words: Memory, items: int, bits: int) -> None:
+    """Stably sorts the words by `bits` bits from bit 16 up. Barriers come first and last."""
+    thread, index = builder.thread(), builder.index_dtype
+    counters = builder.scratch(uint32, _COUNTER_WORDS * (_BLOCK + _BLOCK // SUBGROUP))
+
+    def padded(place: Value) -> Value:
+        return place + divide(place, SUBGROUP)[0]
+
+    def own_counter(number: Value | int) -> Value:
+        return padded(thread) + number * (_BLOCK + _BLOCK // SUBGROUP)
+
+    barrier(builder)
+    with builder.loop(0, ceil_div(bits, _ROUND_BITS)) as round_number:
+        for number in range(_COUNTER_WORDS):
+            builder.store(counters, own_counter(number), builder.const(0, uint32))
+        ranked = []
+        for item in range(items):
+            word = builder.load(words, thread * items + item)
+            value = word >> (16 + round_number * _ROUND_BITS).convert(uint32)
+            place = own_counter((value & (_COUNTER_WORDS - 1)).convert(index))
+            half = (value & _COUNTER_WORDS) * (16 // _COUNTER_WORDS)
+            earlier = builder.load(counters, place)
+            builder.store(counters, place, earlier + (builder.const(1, uint32) << half))
+            ranked.append((word, place, half, earlier))
+        barrier(builder)
+        places = [padded(thread * _COUNTER_WORDS) + number for number in range(_COUNTER_WORDS)]
+        counts = [builder.load(counters, place) for place in places]
+        before, total = _sums_over_block(sum(counts[1:], counts[0]))
+        before += total << 16  # The values counted in high halves follow all of those in low halves.
+        for place, count in zip(places, counts, strict=True):
+            builder.store(counters, place, before)
+            before += count
+        barrier(builder)
+        for word, place, half, earlier in ranked:
+            builder.store(words, (((builder.load(counters, place) + earlier) >> half) & 0xFFFF).convert(index), word)
+        barrier(builder)
+
+
+def _permuted(values: list[Value], words: Memory, slots: list[Value], sources: list[Value]) -> list[Value]:
+    """Given the value of each of `slots`, those of `sources`. They pass through shared memory a word at a time."""
+    builder, dtype = values[0].builder, values[0].dtype
+    halves = []
+    for shift in range(0, 8 * dtype.itemsize, 32):
+        barrier(builder)
+        for slot, value in zip(slots, values, strict=True):
+            builder.store(words, slot, (value.bitcast(unsigned_like(dtype)) >> shift).convert(uint32))
+        barrier(builder)
+        halves.append([builder.load(words, source) for source in sources])
+    if len(halves) == 1:
+        return [word.convert(unsigned_like(dtype)).bitcast(dtype) for word in halves[0]]
+    return [
+        (low.convert(uint64) | (high.convert(uint64) << 32)).bitcast(dtype) for low, high in zip(*halves, strict=True)
+    ]
+
+
+def distribute_kernel(call: Call, gpu: Gpu) -> Kernel:
+    builder = gpu.builder(call)
+    (x, starts, *given), results = declare_tensors(builder, call)
+    (rows, digits, tiles), span = starts.shape, call.attr("span")
+    tile, thread, index = _Tile(call, x, tiles), builder.thread(), builder.index_dtype
+    words, offsets = builder.scratch(uint32, span), builder.scratch(index, _BLOCK)
+
+    start = builder.load(starts.memory, starts.place(tile.row, thread.minimum(digits - 1), tile.number))
+    builder.store(offsets, thread, start.convert(index))
+    for slot, key, is_filled in zip(tile.slots, tile.keys, tile.are_filled, strict=True):
+        digit = is_filled.select(digit_of(key, call), digits - 1)  # So that the empty slots stay last.
+        builder.store(words, slot, (digit << 16) | slot.convert(uint32))
+    _order_by_high_half(builder, words, len(tile.slots), call.attr("bits"))
+
+    # Each digit's offset becomes the distance from its slots to their places in the row.
+    ordered = [builder.load(words, slot) for slot in tile.slots]
+    for slot, word in zip(tile.slots, ordered, strict=True):
+        digit = (word >> 16).convert(index)
+        with builder.when((builder.load(words, (slot - 1).maximum(0)) >> 16).differs(word >> 16)):
+            builder.store(offsets, digit, builder.load(offsets, digit) - slot)
+    barrier(builder)
+    sources = [(word & 0xFFFF).convert(index) for word in ordered]
+
+    def write_all(out: Tensor, values: list[Value]) -> None:
+        for slot, word, value, is_filled in zip(tile.slots, ordered, values, tile.are_filled, strict=True):
+            with builder.when(is_filled):
+                target = builder.load(offsets, (word >> 16).convert(index)) + slot
+                builder.store(out.memory, out.place(tile.row, target), value.convert(out.memory.storage))
+
+    cargo = [builder.load(tensor.memory, tensor.place(tile.row, column)) for tensor in given for column in tile.columns]
+    if len(results) > 1:
+        write_all(results[1], _permuted(tile.keys, words, tile.slots, sources))
+    columns = [tile.number * span + source for source in sources]
+    write_all(results[0], _permuted(cargo, words, tile.slots, sources) if given else columns)
+    return builder.finish(call.op, rows * tiles, _BLOCK)
