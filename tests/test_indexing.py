@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from op_table import FULL
 
 import parigrad as pg
+from parigrad.core.node import ancestors
 
 
 def random_key(chance, shape):
@@ -30,11 +31,13 @@ def random_key(chance, shape):
     items = chance.choice((items, items[:end], [*items[:start], ..., *items[end:]]))
     for _ in range(chance.choice((0, 0, 1, 2))):
         items.insert(chance.randint(0, len(items)), None)
+    if chance.random() < 0.2:
+        items.insert(chance.randint(0, len(items)), chance.choice((True, np.array(True), np.array(count > 1 or len(items) > 1))))
     return tuple(items)
 
 
 @pytest.mark.parametrize("seed", range(300 if FULL else 80))
-def test_any_key_reads_and_assigns_as_in_numpy(seed, device):
+def test_any_key_reads_and_assigns_as_in_numpy(seed, natively):
     chance = random.Random(seed)
     shape = [chance.choice((0, *[1, 2, 3, 5, 17] * 4)) for _ in range(chance.randint(0, 4))]
     expected = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
@@ -49,15 +52,19 @@ def test_any_key_reads_and_assigns_as_in_numpy(seed, device):
     assert_array_equal(np.asarray(x), expected, strict=True)
 
 
-def test_negative_strides_are_read_and_written(device):
+@pytest.mark.parametrize("wrap", [lambda f: f, pg.compile], ids=["lazy", "compiled"])
+def test_negative_strides_are_read_and_written(wrap, natively):
+    def reverse_rows(x):
+        x[:, ::-1] = x
+
     x = pg.arange(10).reshape(2, 5)
-    assert (3 * x[:, ::-2] + 1).tolist() == [[13, 7, 1], [28, 22, 16]]
-    x[:, ::-1] = x
+    assert wrap(lambda x: 3 * x[:, ::-2] + 1)(x).tolist() == [[13, 7, 1], [28, 22, 16]]
+    wrap(reverse_rows)(x)
     assert x.tolist() == [[4, 3, 2, 1, 0], [9, 8, 7, 6, 5]]
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pg.compile], ids=["lazy", "compiled"])
-def test_overlapping_assignment_reads_before_it_writes(wrap, device):
+def test_overlapping_assignment_reads_before_it_writes(wrap, natively):
     def shift(x):
         x[1:] = x[:-1]
 
@@ -102,6 +109,73 @@ def test_masked_scalar_assignment_compiles(shape, device):
     values = np.asarray(np.cos(np.arange(np.prod(shape))).reshape(shape))
     pg.compile(zero_positives)(x := pg.asarray(values))
     assert_array_equal(np.asarray(x), np.minimum(values, 0))
+
+
+@pytest.mark.parametrize("transform", [pg.compile, pg.vmap], ids=["compile", "vmap"])
+def test_masked_assignment_needs_no_count_if_all_places_get_the_same(transform, natively):
+    def assign(x):
+        x = x.copy()
+        x[..., x[0, 0, :] > 0] = 7
+        x[1, x[1, :, 0] < 0, ::-2] = [1, 2]
+        x[x[0, 0, 0] > 0, 0] = 3
+        return x
+
+    values = np.cos(np.arange(48, dtype=np.float32) * 2).reshape(2, 2, 3, 4)
+    expected = np.stack([assign(example) for example in values])
+    actual = transform(assign)(pg.asarray(values)) if transform is pg.vmap else pg.stack([*map(transform(assign), pg.asarray(values))])
+    assert_array_equal(np.asarray(actual), expected)
+
+
+def on_placeholder(f):
+    return lambda x: f(pg.Graph("masks").input("x", x.shape))
+
+
+@pytest.mark.parametrize("transform", [pg.compile, pg.vmap, on_placeholder], ids=["compile", "vmap", "Graph"])
+@pytest.mark.parametrize("f", [lambda x: x[x > 0], lambda x: pg.repeat(x, x.astype(int).ravel())], ids=["mask", "repeat"])
+def test_a_shape_that_depends_on_data_cannot_be_traced(f, transform, device):
+    with pytest.raises(pg.TraceError, match="shape of the result depends on the values"):
+        transform(f)(pg.ones((2, 3)))
+
+
+def test_lone_bools_add_an_axis(device):
+    x = pg.ones((2, 3))
+    assert [x[key].shape for key in (True, False, (0, pg.asarray(False)), (..., True))] == [
+        (1, 2, 3), (0, 2, 3), (0, 3), (2, 3, 1),
+    ]  # fmt: skip
+
+
+def test_assigning_rows_stores_no_index_for_each_element(natively):
+    x, rows = pg.asarray(np.zeros((512, 512), np.uint8)), pg.arange(511, 0, -2)
+    pg.eval(rows)
+    x[rows] = 1
+    (scatter,) = (node for node in ancestors([x._value]) if node.op.name == "scatter")
+    assert scatter.inputs[1].size == 256
+    assert x.sum(1).tolist() == [0, 512] * 256
+
+
+def test_at_gives_changed_copies(natively):
+    x = pg.zeros((2, 3))
+    assert x.at[:, [2, 0, 2]].add(pg.asarray([1, 2, 4])).at[0, 1:].subtract(1).tolist() == [[2, -1, 4], [2, 0, 5]]
+    assert x.at[1].set([1, x[0, 0] + 2, 3]).at[x == 0].add(1).at[1, ::-1].get().tolist() == [4, 3, 2]
+    assert not x.any()
+
+
+def test_a_moving_window_compiles_once(natively):
+    @pg.compile
+    def double(x, start):
+        return pg.dynamic_update_slice(x, 2 * pg.dynamic_slice(x, start, 2, 1), start, 1)
+
+    x = double(pg.asarray(np.ones((2, 5), np.float32)), pg.asarray(0))
+    pg.eval(x)
+    before = pg.stats().kernels_compiled
+    for start in (1, -2, 3):
+        x = double(x, pg.asarray(start))
+    assert x.tolist() == [[2, 4, 2, 4, 4]] * 2 and pg.stats().kernels_compiled == before
+    for start in (4, -1, -6):
+        with pytest.raises(IndexError, match="size 5"):
+            double(x, pg.asarray(start)).tolist()
+        with pytest.raises(IndexError, match="size 5"):
+            pg.dynamic_slice(x, start, 2, 1)
 
 
 def test_mask_over_several_axes_selects_in_order(device):

@@ -1,6 +1,7 @@
 """Random bits are Threefry's on every device, and the distributions have the right shape."""
 
 import math
+import statistics
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ COUNT = 200_000
 NOISE = 5 / math.sqrt(COUNT)  # Five standard errors of the mean of values whose deviation is 1.
 
 
-def test_published_values(device):
+def test_published_values(natively):
     assert split(key(0)).tolist() == [[4146024105, 967050713], [2718843009, 1272950319]]
     assert bits((3,), key=key(42)).tolist() == [2465931498, 430176367, 255383827]
     assert_allclose(np.asarray(uniform((3,), key=key(42))), [0.57414442, 0.10015824, 0.05946118], atol=1e-8, rtol=0)
@@ -22,7 +23,7 @@ def test_published_values(device):
 
 @pytest.mark.parametrize("width", [1, 2, 4])
 @pytest.mark.parametrize("shape", [(1,), (3,), (5, 7), (2, 1001), (151936,)], ids=str)
-def test_narrow_bits_are_the_bytes_of_whole_words(width, shape, device):
+def test_narrow_bits_are_the_bytes_of_whole_words(width, shape, natively):
     count = math.prod(shape)
     for source in (key(42), *split(key(7), 3)):
         pg.eval(source)
@@ -31,12 +32,12 @@ def test_narrow_bits_are_the_bytes_of_whole_words(width, shape, device):
         assert_array_equal(np.asarray(bits(shape, width, key=source)), expected, strict=True)
 
 
-def test_split_keys_are_the_next_words(device):
+def test_split_keys_are_the_next_words(natively):
     assert split(key(3), 5).flatten().tolist() == RANDOM_WORDS.reference(np.array([0, 3], np.uint32), 10).tolist()
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pg.compile], ids=["lazy", "compiled"])
-def test_global_stream_splits_its_key_for_each_draw(wrap, device):
+def test_global_stream_splits_its_key_for_each_draw(wrap, natively):
     draw, kept = wrap(lambda: bits((4,))), key(5)
     seed(5)
     for _ in range(3):
@@ -44,28 +45,28 @@ def test_global_stream_splits_its_key_for_each_draw(wrap, device):
         assert draw().tolist() == bits((4,), key=given).tolist()
 
 
-def test_uniform_has_its_moments(device):
+def test_uniform_has_its_moments(natively):
     values = np.asarray(uniform((COUNT,), -1, 3, key=key(1)), np.float64)
     assert -1 <= values.min() < values.max() < 3
     assert_allclose([values.mean(), values.var()], [1, 4 / 3], atol=1.2 * NOISE)
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 1), (-1, 0), (-7, -4), (5, 7)])
-@pytest.mark.parametrize("dtype", [pg.bfloat16, pg.float16], ids=str)
-def test_narrow_uniform_stays_below_its_bound_without_wrapping_round(dtype, low, high, device):
+@pytest.mark.parametrize("dtype", [pg.bfloat16, pg.float16, pg.float8_e4m3fn, pg.float8_e5m2], ids=str)
+def test_narrow_uniform_stays_below_its_bound_without_wrapping_round(dtype, low, high, natively):
     values = np.asarray(uniform((COUNT,), low, high, dtype=dtype, key=key(1)), np.float64)
     assert low <= values.min() < values.max() < high
-    assert np.abs(values - np.asarray(uniform((COUNT,), low, high, key=key(1)))).max() <= max(-low, high) * 2**-7
+    assert np.abs(values - np.asarray(uniform((COUNT,), low, high, key=key(1)))).max() <= max(-low, high) * max(2**-7, pg.finfo(dtype).eps)
 
 
-def test_normal_has_its_moments_and_tails(device):
+def test_normal_has_its_moments_and_tails(natively):
     values = (np.asarray(normal((COUNT,), 2, 3, key=key(2)), np.float64) - 2) / 3
     for power, moment, deviation in ((1, 0, 1), (2, 1, 2**0.5), (3, 0, 15**0.5), (4, 3, 96**0.5)):
         assert (values**power).mean() == pytest.approx(moment, abs=deviation * NOISE)
     assert (np.abs(values) > 3).mean() == pytest.approx(0.0027, abs=0.052 * NOISE)
 
 
-def test_discrete_draws_have_their_frequencies(device):
+def test_discrete_draws_have_their_frequencies(natively):
     def frequencies(draws):
         return np.bincount(np.asarray(draws), minlength=4) / COUNT
 
@@ -75,12 +76,30 @@ def test_discrete_draws_have_their_frequencies(device):
     assert_allclose(frequencies(bernoulli((COUNT,), 0.2, key=key(5))), [0.8, 0.2, 0, 0], atol=NOISE / 2)
 
 
-def test_randint_spans_a_whole_dtype(device):
+def test_randint_spans_a_whole_dtype(natively):
     assert set(randint((9999,), -128, 128, dtype=pg.int8, key=key(6)).tolist()) == set(range(-128, 128))
     wide = randint((999,), -(2**63), 2**63, key=key(6)).tolist()
     assert min(wide) < -(2**62) and max(wide) > 2**62
 
 
-def test_permutation_holds_each_number_once(device):
+def test_permutation_holds_each_number_once(natively):
     order = permutation(1000, key=key(7)).tolist()
     assert order != sorted(order) == list(range(1000))
+    assert permutation(pg.arange(1000)[None] * 2, axis=1, key=key(7)).tolist() == [[2 * n for n in order]]
+
+
+def test_all_permutations_are_equally_likely(natively):
+    orders = np.asarray(pg.vmap(lambda source: permutation(4, key=source))(split(key(8), 24_000)))
+    _, counts = np.unique(orders, axis=0, return_counts=True)
+    assert len(counts) == 24
+    assert ((counts - 1000) ** 2 / 1000).sum() < 60  # Chi-squared with 23 degrees passes this once in 26,000.
+
+
+@pytest.mark.parametrize(
+    ("draw", "cumulative"), [(uniform, float), (normal, statistics.NormalDist().cdf)], ids=["uniform", "normal"]
+)
+def test_continuous_draws_follow_their_distribution_and_not_each_other(draw, cumulative, natively):
+    ranks = np.array([*map(cumulative, draw((COUNT,), key=key(9)).tolist())])
+    assert np.abs(np.sort(ranks) - np.arange(COUNT) / COUNT).max() < NOISE / 2  # Kolmogorov's test, at 1 in 100,000.
+    for lag in (1, COUNT // 2):  # Values half the array apart come from one counter.
+        assert abs(np.corrcoef(ranks[lag:], ranks[:-lag])[0, 1]) < NOISE * 2**0.5
