@@ -32,7 +32,9 @@ def random_key(chance, shape):
     for _ in range(chance.choice((0, 0, 1, 2))):
         items.insert(chance.randint(0, len(items)), None)
     if chance.random() < 0.2:
-        items.insert(chance.randint(0, len(items)), chance.choice((True, np.array(True), np.array(count > 1 or len(items) > 1))))
+        items.insert(
+            chance.randint(0, len(items)), chance.choice((True, np.array(True), np.array(count > 1 or len(items) > 1)))
+        )
     return tuple(items)
 
 
@@ -122,7 +124,11 @@ def test_masked_assignment_needs_no_count_if_all_places_get_the_same(transform, 
 
     values = np.cos(np.arange(48, dtype=np.float32) * 2).reshape(2, 2, 3, 4)
     expected = np.stack([assign(example) for example in values])
-    actual = transform(assign)(pg.asarray(values)) if transform is pg.vmap else pg.stack([*map(transform(assign), pg.asarray(values))])
+    actual = (
+        transform(assign)(pg.asarray(values))
+        if transform is pg.vmap
+        else pg.stack([*map(transform(assign), pg.asarray(values))])
+    )
     assert_array_equal(np.asarray(actual), expected)
 
 
@@ -131,7 +137,9 @@ def on_placeholder(f):
 
 
 @pytest.mark.parametrize("transform", [pg.compile, pg.vmap, on_placeholder], ids=["compile", "vmap", "Graph"])
-@pytest.mark.parametrize("f", [lambda x: x[x > 0], lambda x: pg.repeat(x, x.astype(int).ravel())], ids=["mask", "repeat"])
+@pytest.mark.parametrize(
+    "f", [lambda x: x[x > 0], lambda x: pg.repeat(x, x.astype(int).ravel())], ids=["mask", "repeat"]
+)
 def test_a_shape_that_depends_on_data_cannot_be_traced(f, transform, device):
     with pytest.raises(pg.TraceError, match="shape of the result depends on the values"):
         transform(f)(pg.ones((2, 3)))

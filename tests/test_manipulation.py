@@ -59,7 +59,9 @@ def test_function_matches_numpy(name, natively):
 def test_float32_arange_is_rounded_once(start, step, natively):
     expected = start + step * np.arange(1000.0)
     actual = np.asarray(pg.arange(start, start + 999.5 * step, step))
-    assert_array_equal(actual, expected.astype(np.float32), strict=True)
+    half_places = np.abs(np.spacing(actual), dtype=np.float64) / 2
+    assert actual.dtype == pg.float32
+    assert (np.abs(actual - expected) <= half_places).all()
 
 
 def test_nested_lists_of_arrays_are_differentiable(device):
@@ -93,7 +95,11 @@ def test_namespace_describes_itself(device):
     info = pg.__array_namespace_info__()
     assert pg.ones(1).__array_namespace__(api_version=pg.__array_api_version__) is pg
     assert info.default_device() == device and device in info.devices()
-    assert info.dtypes(kind=("bool", "real floating")) == {"bool": pg.bool, "float32": pg.float32, "float64": pg.float64}
+    assert info.dtypes(kind=("bool", "real floating")) == {
+        "bool": pg.bool,
+        "float32": pg.float32,
+        "float64": pg.float64,
+    }
     assert info.default_dtypes()["complex floating"] == pg.asarray(1j).dtype
 
 

@@ -56,7 +56,9 @@ def test_uniform_has_its_moments(natively):
 def test_narrow_uniform_stays_below_its_bound_without_wrapping_round(dtype, low, high, natively):
     values = np.asarray(uniform((COUNT,), low, high, dtype=dtype, key=key(1)), np.float64)
     assert low <= values.min() < values.max() < high
-    assert np.abs(values - np.asarray(uniform((COUNT,), low, high, key=key(1)))).max() <= max(-low, high) * max(2**-7, pg.finfo(dtype).eps)
+    assert np.abs(values - np.asarray(uniform((COUNT,), low, high, key=key(1)))).max() <= max(-low, high) * max(
+        2**-7, pg.finfo(dtype).eps
+    )
 
 
 def test_normal_has_its_moments_and_tails(natively):

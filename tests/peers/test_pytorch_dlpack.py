@@ -47,7 +47,12 @@ def test_lazy_results_are_exported_and_outlive_their_array(shared):
 
 def test_views_at_any_offset_and_stride_compute_correctly(shared):
     source = torch.arange(66 * 64, dtype=torch.float32, device=shared).reshape(66, 64) % 7
-    for view in (source.flatten()[1:4097].view(64, 64), source.flatten()[4:4100].view(64, 64), source[1:65].T, source[2:, 1:2].expand(64, 64)):
+    for view in (
+        source.flatten()[1:4097].view(64, 64),
+        source.flatten()[4:4100].view(64, 64),
+        source[1:65].T,
+        source[2:, 1:2].expand(64, 64),
+    ):
         x = pg.from_dlpack(view)
         assert (x @ x + x).tolist() == (view @ view + view).tolist()
 

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from parigrad.arrays import reductions
+from parigrad.arrays import elementwise, reductions
 from parigrad.arrays.array import Array
 from parigrad.arrays.manipulation import concat, reshape, split
+from parigrad.arrays.masks import true_positions
 from parigrad.arrays.operands import as_node, device_among, promoted
-from parigrad.core.errors import ArgumentError
+from parigrad.core.dtypes import bool_
+from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape, as_axis, as_integer
 
 __all__ = [
     "append", "array_equal", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "column_stack",
-    "concatenate", "copy", "dstack", "hstack", "ravel", "vstack",
+    "concatenate", "copy", "dstack", "flatnonzero", "hstack", "interp", "ravel", "vstack",
 ]  # fmt: skip
 
 concatenate = concat
@@ -84,6 +86,25 @@ def array_split(x: Array, indices_or_sections: int | Sequence[int], /, axis: int
         raise ArgumentError(f"array_split: cannot make {count} parts. Ask for 1 or more.")
     size, longer = divmod(node.shape[as_axis(axis, node.ndim)], count)
     return split(Array(node), [n * size + min(n, longer) for n in range(1, count)], axis)
+
+
+def flatnonzero(x: Array, /) -> Array:
+    return Array(true_positions("flatnonzero", as_node(x).astype(bool_)))
+
+
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Array:
+    """At `x`, the broken line through the points `(xp, fp)`, where `xp` rises."""
+    nodes = promoted(x, xp, fp, floating=True)
+    at, knots, heights = (Array(node.wide()) for node in nodes)
+    if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
+        raise ShapeError(f"interp: xp is {knots.shape} and fp is {heights.shape}. Give both one axis, of one length.")
+    passed = knots.searchsorted(at, side="right")
+    low, high = (elementwise.clip(index, 0, knots.size - 1) for index in (passed - 1, passed))
+    slope = (heights[high] - heights[low]) / elementwise.where(low == high, 1, knots[high] - knots[low])
+    values = elementwise.where(low == high, heights[low], heights[low] + slope * (at - knots[low]))
+    for is_outside, fill in ((at < knots[0], left), (at > knots[-1], right), (at != at, at)):
+        values = values if fill is None else elementwise.where(is_outside, fill, values)
+    return values.astype(nodes[0].dtype)
 
 
 def array_equal(a: Any, b: Any, equal_nan: bool = False) -> Array:

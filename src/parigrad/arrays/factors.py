@@ -86,13 +86,19 @@ def inv(x: Array, /) -> Array:
     return _like(ops.inverse(a.wide()), a)
 
 
+def _for_determinant(name: str, x: Array) -> Node:
+    """A host step takes no empty operand, and a matrix with no rows has the determinant of [[1]]."""
+    a = as_matrices(name, x, square=True)
+    return a if a.shape[-1] else a.filled(1, (*a.shape[:-2], 1, 1))
+
+
 def det(x: Array, /) -> Array:
-    a = as_matrices("det", x, square=True)
+    a = _for_determinant("det", x)
     return _like(ops.DET(a.wide()), a)
 
 
 def slogdet(x: Array, /) -> SlogdetResult:
-    a = as_matrices("slogdet", x, square=True)
+    a = _for_determinant("slogdet", x)
     sign, logarithm = ops.unpacked(ops.SLOGDET(a.wide()), [(), ()])
     return SlogdetResult(_like(sign, a), _real_like(logarithm, a))
 

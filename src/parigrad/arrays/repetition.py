@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 
 from parigrad.arrays.array import Array
+from parigrad.arrays.masks import read_extent
 from parigrad.arrays.operands import as_node, converted, host_values
 from parigrad.core.dtypes import int64, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Axes, as_axis, as_integers, as_shape, ceil_div, replaced
+from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.registry import Node
+from parigrad.ops.scans import cumulative
+from parigrad.ops.sorting import SEARCHSORTED
+from parigrad.ops.sources import iota
 from parigrad.ops.views import concat, flipped
 from parigrad.runtime.evaluate import upload
 
@@ -45,13 +50,23 @@ def repeat(x: Array, repeats: Any, /, axis: int | None = None) -> Array:
     """Counts held in an `Array` decide the shape, so they are evaluated at the call."""
     node = as_node(x)
     node, axis = (node.reshape((node.size,)), 0) if axis is None else (node, as_axis(axis, node.ndim))
-    counts = host_values(repeats)
-    _check_counts(counts, node.shape[axis])
-    _check_least(int(counts.min(initial=0)))
-    if counts.size == 1:
+    extent = node.shape[axis]
+    counts = repeats._value if isinstance(repeats, Array) else host_values(repeats)
+    _check_counts(counts, extent)
+    if not isinstance(counts, Node) and counts.size == 1:
+        _check_least(counts.item())
         return Array(_repeated(node, axis, each=counts.item()))
-    as_shape(replaced(node.shape, axis, sum(counts.tolist())))
-    return Array(TAKE(node, upload(np.arange(counts.size).repeat(counts.astype(int64)), node.device), axis=axis))
+    if isinstance(counts, Node):
+        wide = counts.astype(int64).broadcast_to((extent,))
+        total = read_extent("repeat", WHERE(wide.reduce("min") < 0, wide.reduce("min"), wide.sum())) if extent else 0
+    else:
+        wide = upload(counts.astype(int64), node.device)
+        total = min(int(counts.min(initial=0)), 0) or sum(counts.tolist())
+    _check_least(total)
+    places = iota(as_shape(replaced(node.shape, axis, total))[axis], node.device)
+    # The minimum keeps reads in range even if the sum has wrapped.
+    sources = SEARCHSORTED(cumulative(wide, "sum", 0), places, right=True).minimum(extent - 1)
+    return Array(TAKE(node, sources, axis=axis))
 
 
 def tile(x: Array, repetitions: int | Sequence[int], /) -> Array:

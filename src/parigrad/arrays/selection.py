@@ -10,6 +10,7 @@ import numpy as np
 
 from parigrad.arrays import creation
 from parigrad.arrays.array import Array
+from parigrad.arrays.masks import true_positions
 from parigrad.arrays.operands import as_node, converted, host_values
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import bool_, int64
@@ -20,7 +21,7 @@ from parigrad.ops import indexing as ops
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.registry import Node, constant
 from parigrad.ops.views import unslice
-from parigrad.runtime.evaluate import read, upload
+from parigrad.runtime.evaluate import upload
 
 
 def _out_of_range(index: int, size: int) -> IndexingError:
@@ -29,7 +30,7 @@ def _out_of_range(index: int, size: int) -> IndexingError:
 
 
 def valid_indices(indices: Any, size: int, device: Device) -> Node:
-    """Indices from 0 to `size` - 1. Those on the host are checked now, and those in an array when it is computed."""
+    """Indices below `size`. Host values are checked now, and an array when it is computed. A node is trusted."""
     if isinstance(indices, Node):
         return indices
     if isinstance(indices, Array):
@@ -83,7 +84,7 @@ def _entries(key: Any, shape: Shape) -> list[Any]:
 
 def _true_places(mask: Array | np.ndarray) -> Any:
     """The flat positions of the true elements."""
-    return np.flatnonzero(read(mask._value) if isinstance(mask, Array) else mask)
+    return true_positions("x[mask]", mask._value) if isinstance(mask, Array) else np.flatnonzero(mask)
 
 
 def _sliced(entry: slice, size: int) -> range:

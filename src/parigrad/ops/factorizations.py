@@ -79,8 +79,12 @@ def diagonal_offsets(a: Node) -> Node:
     return positions(a.shape, -1, a.device) - positions(a.shape, -2, a.device)
 
 
+def _identities(like: Node) -> Node:
+    return diagonal_offsets(like).equals(0).astype(like.dtype).broadcast_to(like.shape)
+
+
 def inverse(a: Node) -> Node:
-    return SOLVE(a, diagonal_offsets(a).equals(0).astype(a.dtype).broadcast_to(a.shape))
+    return SOLVE(a, _identities(a))
 
 
 def solve(a: Node, b: Node) -> Node:
@@ -191,7 +195,14 @@ def _define_packed(
         lambda a, **attrs: _packed(compute(a, **attrs), a.shape[:-2]),
         samples=[sample(values(2, 4, 3 if attrs else 4), smooth=False, **attrs) for attrs in cases],
     )
-    return lambda a, **attrs: unpacked(op(a, **attrs), shapes(*a.shape[-2:], **attrs))
+
+    def factors(a: Node, **attrs: Any) -> list[Node]:
+        packed = op(a, **attrs)
+        parts = unpacked(packed, shapes(*a.shape[-2:], **attrs))
+        # A host step takes no empty operand. The only factor that is not then empty too is a full basis.
+        return parts if a.size else [_identities(part) if part.size else part.filled(0) for part in parts]
+
+    return factors
 
 
 def _qr_shapes(rows: int, columns: int, full: bool) -> list[Shape]:
