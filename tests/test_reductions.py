@@ -9,6 +9,7 @@ from layouts import LAYOUTS, natively, wide
 from op_table import FULL
 
 import parigrad as pg
+import parigrad.nn.functional as F
 
 ERRORS = {pg.float32: 1e-4, pg.float16: 2e-2, pg.bfloat16: 1e-1}
 
@@ -126,6 +127,14 @@ def test_narrow_floats_accumulate_in_float32(device):
 )  # fmt: skip
 def test_empty_input(name, expected, device):
     np.testing.assert_array_equal(natively(getattr(pg, name)(pg.zeros((0, 2)), axis=0)), [expected] * 2)
+
+
+@pytest.mark.parametrize("shape", [(3, 1003), (1030, 4099)], ids=str)
+def test_long_rows_that_reuse_their_exponentials(shape):
+    values = np.random.default_rng(4).uniform(-5, 5, shape).astype(np.float32)
+    weights = np.exp(wide(values))
+    actual = natively(F.softmax(pg.asarray(values, device="cpu"), -1))
+    np.testing.assert_allclose(actual, weights / weights.sum(-1, keepdims=True), rtol=1e-5)
 
 
 def test_logsumexp_of_infinities(device):

@@ -63,7 +63,7 @@ def test_scans_match_numpy(shape, axis, how, dtype, backwards, layout, device):
 @pytest.mark.parametrize(("reverse", "exclusive"), [(False, True), (True, False)])
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((1,), 0), ((1001, 3), 1), ((33, 700), 1), ((257, 4100), 1), ((3, 3 * 4096 + 2), 1), ((70001, 4), 0),
+    [((1,), 0), ((1001, 3), 1), ((33, 700), 1), ((257, 4100), 1), ((3, 5 * 4096 + 2), 1), ((70001, 4), 0),
      ((67, 2100), 0), ((9, 11, 1400), 1), ((3, 1 << 17), 0)],
     ids=str,
 )  # fmt: skip

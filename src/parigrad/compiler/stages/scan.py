@@ -17,18 +17,20 @@ from parigrad.ops.scans import SCANS
 # Scans each `chunk` of the middle axis. Each but the first goes on from its own row of `carries`.
 RUNNING = Op("running", "opaque", lambda x, *carries, dtype, **_: (x.shape, dtype))
 
-_ROW_CHUNK = 4096
+_ROW_CHUNK = 4096  # The templates rely on both being whole numbers of their tiles.
+_COLUMN_CHUNK = 64
 
 
 def _chunk(space: Space, on_gpu: bool) -> int:
     """Cutting costs a second read, so it is only for want of tasks. It orders sums, so threads have no say."""
     outer, length, inner = space
-    if inner == 1:
-        enough = outer >= 256 and length <= 1 << 20 if on_gpu else outer >= 16 or outer * length <= 1 << 16
-        return length if enough else min(length, _ROW_CHUNK)
-    if on_gpu:
-        return length if outer * inner >= 1 << 17 and length <= 4096 else min(length, 64)
-    return length if outer * ceil_div(inner, 256) >= 16 or math.prod(space) <= 1 << 16 else min(length, 512)
+    if not on_gpu:
+        stays_whole = outer * ceil_div(inner, 256) >= 16 or math.prod(space) <= 1 << 16
+    elif inner == 1:
+        stays_whole = length <= (1 << 20 if outer >= 256 else 4 * _ROW_CHUNK)
+    else:
+        stays_whole = outer * inner >= 1 << 17 and length <= 4096
+    return length if stays_whole else min(length, _ROW_CHUNK if inner == 1 else _COLUMN_CHUNK)
 
 
 def _before_cast(x: Node) -> Node:

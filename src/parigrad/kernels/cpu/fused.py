@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from parigrad.core.dtypes import int64
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.kernels.arithmetic import ELEMENTARY
 from parigrad.kernels.combine import combine, fold_lanes
 from parigrad.kernels.cpu.processor import Processor
 from parigrad.kernels.cpu.tiles import transposed
 from parigrad.kernels.indices import Index, coordinates, divide
-from parigrad.kernels.ir import Builder, Kernel, Value
+from parigrad.kernels.ir import Builder, Kernel, Memory, Value
 from parigrad.kernels.narrow import read, write
 from parigrad.kernels.specs import Fused, Space
 from parigrad.kernels.terms import Terms
@@ -21,7 +22,9 @@ TASK_ELEMENTS = 16384  # Some microseconds of work, against a fraction of one to
 _UNROLLED_TERMS = 400  # Short rows are unrolled, which keeps them in registers from pass to pass.
 _COLUMN_BLOCK = 2048
 _ROWS_AT_ONCE = 8
-_TILE_ROWS, _TILE_COLUMNS = 256, 256
+_UNCACHED_ELEMENTS = 1 << 22
+_LONGEST_KEPT_ROW = 1 << 16
+_TILE_ROWS, _TILE_COLUMNS = 128, 128
 
 
 def fused_kernel(spec: Fused, processor: Processor) -> Kernel:
@@ -47,6 +50,23 @@ def over_block(builder: Builder, extent: int, block: Value, span: int, visit: Ca
     if tail:
         with builder.when(extent <= span or block.equals((extent - 1) // span)):
             visit(Index.lane(tail) + whole * LANES)
+
+
+def _prefetch(terms: Terms, read_at: Index, written_at: Index) -> None:
+    """Keeps memory busy during a pass over a row that is in the cache already."""
+    spec = terms.spec
+    loaded = [terms.inputs[term.attr] for term in spec.terms if term.op == "load" and term.size == spec.size]
+    stored = [terms.outputs[number] for number in terms.outputs_of_size(spec.size)]
+    for memories, index in ((loaded, read_at), (stored, written_at)):
+        for memory in memories:
+            terms.builder.prefetch(memory, index.first_lane().emit(terms.builder))
+
+
+def _worth_keeping(spec: Fused, phase: list[int]) -> list[int]:
+    """The elementary functions that these reductions take in and that are needed again, such as softmax's `exp`."""
+    uses = [*spec.outputs, *(arg for term in spec.terms for arg in term.args)]
+    operands = dict.fromkeys(spec.terms[number].args[0] for number in phase)
+    return [number for number in operands if spec.terms[number].op in ELEMENTARY and uses.count(number) > 1]
 
 
 def _map(terms: Terms) -> Kernel:
@@ -97,35 +117,51 @@ def _rows(terms: Terms, space: Space) -> Kernel:
     rows_per_task = min(rows, max(1, TASK_ELEMENTS // length))
     whole, tail = divmod(length, LANES)
 
+    is_unrolled, phases = whole * len(spec.terms) <= _UNROLLED_TERMS, spec.phases()
+    kept: dict[int, Memory] = {}
+
     def over_row(start: Index, visit: Callable[[Index], None]) -> None:
-        if whole * len(spec.terms) <= _UNROLLED_TERMS:
+        def at_columns(columns: Index) -> None:
+            for number, memory in kept.items():
+                terms.supply(number, start + columns, read(memory, columns.first_lane().emit(builder), columns.lanes))
+            visit(columns)
+
+        if is_unrolled:
             for vector in range(whole):
-                visit(start + Index.lane(LANES) + vector * LANES)
+                at_columns(Index.lane(LANES) + vector * LANES)
         else:
             with builder.loop(0, whole) as counter:
-                visit(start + Index.of(counter, whole) * LANES + Index.lane(LANES))
+                at_columns(Index.of(counter, whole) * LANES + Index.lane(LANES))
         if tail:
-            visit(start + Index.lane(tail) + whole * LANES)
+            at_columns(Index.lane(tail) + whole * LANES)
 
     def reduce_row(start: Index, phase: list[int]) -> None:
         totals = {number: builder.variable(terms.start(number, LANES)) for number in phase}
+        costly = [] if is_unrolled or length > _LONGEST_KEPT_ROW else _worth_keeping(spec, phase)
+        keeping = {number: builder.scratch(spec.terms[number].dtype, length) for number in costly}
 
-        def accumulate(index: Index) -> None:
+        def accumulate(columns: Index) -> None:
+            index = start + columns
+            if len(phases) > 1 and phase is phases[-1] and spec.size >= _UNCACHED_ELEMENTS:
+                _prefetch(terms, index + length, index)
             for number, total in totals.items():
                 value = terms.reduced_at(number, index).padded(LANES, terms.start(number, 1).attr)
                 total.set(combine(spec.terms[number].op, total.get(), value))
+            for number, memory in keeping.items():
+                write(memory, columns.first_lane().emit(builder), terms.at(number, index).splat(columns.lanes))
 
         over_row(start, accumulate)
+        kept.update(keeping)
         terms.given |= {number: fold_lanes(spec.terms[number].op, total.get()) for number, total in totals.items()}
 
     first = builder.task() * rows_per_task
     with builder.loop(first, (first + rows_per_task).minimum(rows)) as counter:
         row = Index.of(counter, rows)
-        for phase in spec.phases():
+        for phase in phases:
             reduce_row(row * length, phase)
         terms.store(terms.outputs_of_size(rows), row)
         if full := terms.outputs_of_size(spec.size):
-            over_row(row * length, lambda index: terms.store(full, index))
+            over_row(row * length, lambda columns: terms.store(full, row * length + columns))
     return builder.finish("rows", ceil_div(rows, rows_per_task))
 
 
