@@ -16,18 +16,10 @@ from parigrad.core.dtypes import (
 )
 from parigrad.kernels import elementary
 from parigrad.kernels.casts import cast
+from parigrad.kernels.elementary import exact, floats
 from parigrad.kernels.ir import Value
 from parigrad.kernels.narrow import rounded
 from parigrad.ops.random import threefry
-
-ELEMENTARY: dict[str, Callable[[Value], Value]] = {
-    "exp": elementary.exp,
-    "log": elementary.log,
-    "tanh": elementary.tanh,
-    "erf": elementary.erf,
-    "sigmoid": elementary.sigmoid,
-}
-
 
 def _wrapping(op: str) -> Callable[..., Value]:
     def emit(*args: Value) -> Value:
@@ -56,10 +48,11 @@ def _extreme(keeps_left: Callable[[Value, Value], Value], for_bool: str) -> Call
 
 
 maximum, minimum = _extreme(operator.gt, "or"), _extreme(operator.lt, "and")
-COMBINE = {"sum": add, "max": maximum, "min": minimum}
 
 
 def _floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    if is_float(a.dtype):
+        return exact.floor_divmod(a, b)
     # Hardware traps on a zero divisor, and on the least integer over -1.
     zero = b.equals(0)
     if a.dtype.kind == "u":
@@ -106,27 +99,26 @@ _EXACT: dict[str, Callable[..., Value]] = {
     "bitwise_xor": operator.xor,
     "left_shift": _shift(left=True),
     "right_shift": _shift(left=False),
-    "floor_divide": lambda a, b: _floor_divmod(a, b)[0],
-    "remainder": lambda a, b: _floor_divmod(a, b)[1],
+    "signbit": floats.signbit,
+    "copysign": floats.copysign,
+    "fmod": exact.fmod,
 }
 _ROUNDING: dict[str, Callable[..., Value]] = {
     "add": add,
     "subtract": _subtract,
     "multiply": _multiply,
     "divide": operator.truediv,
+    "floor_divide": lambda a, b: _floor_divmod(a, b)[0],
+    "remainder": lambda a, b: _floor_divmod(a, b)[1],
     "chain": lambda a, b: a.equals(0).select(0, a * b),
     "sqrt": lambda x: x.builder.apply("sqrt", x),
-    **ELEMENTARY,
+    **elementary.FUNCTIONS,
 }
 
 
 def has_kernel(op: str, dtype: DType) -> bool:
     """Whether `apply_elementwise` knows this op for results of this dtype."""
-    if op in ELEMENTARY:
-        return widened(dtype).itemsize == 4
-    if op in ("floor_divide", "remainder"):
-        return is_integer(dtype)
-    return op in _EXACT or op in _ROUNDING or op in ("cast", "bitcast", "threefry")
+    return op in _EXACT or op in _ROUNDING or op in ("cast", "bitcast", "threefry", "fma", "nextafter")
 
 
 def apply_elementwise(op: str, args: list[Value], dtype: DType, attr: Any) -> Value:
@@ -135,14 +127,10 @@ def apply_elementwise(op: str, args: list[Value], dtype: DType, attr: Any) -> Va
     if op == "bitcast":
         assert dtype not in NARROW_FLOATS
         return args[0].bitcast(dtype)
+    if op == "fma":
+        return rounded(exact.fma(args[0], args[1], args[2], dtype), dtype)
+    if op == "nextafter":
+        return exact.nextafter(args[0], args[1], dtype)
     if op == "threefry":
         return threefry(args[:2], args[2], args[3])[attr]
     return rounded(cast(args[0], dtype) if op == "cast" else _ROUNDING[op](*args), dtype)
-
-
-def fold_lanes(reduction: str, value: Value) -> Value:
-    """Combines a power of two of lanes into one, by halves."""
-    while value.lanes > 1:
-        half = value.lanes // 2
-        value = COMBINE[reduction](value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
-    return value
