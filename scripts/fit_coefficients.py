@@ -11,6 +11,8 @@ import numpy as np
 TARGET = Path(__file__).parent.parent / "src/parigrad/kernels/elementary/coefficients.py"
 HEAD = '''"""Polynomials through Chebyshev points, lowest power first. scripts/fit_coefficients.py writes this file."""
 
+from fractions import Fraction
+
 from parigrad.core.dtypes import float32, float64
 '''
 DIGITS = {"float32": 24, "float64": 53}
@@ -78,7 +80,7 @@ def main() -> None:
     lines += ["TWO_OVER_PI = (  # Its bits after the point, 24 at a time.", wrapped(limbs, 4), ")", "# fmt: on", ""]
     for name, value in {"PI": mp.pi, "LN2": mp.ln2, "LN10": mp.ln10}.items():
         lines.append(f'{name} = Fraction("{mp.nstr(value, 60)}")')
-    TARGET.write_text("\n".join(lines).replace("from parigrad", "from fractions import Fraction\n\nfrom parigrad") + "\n")
+    TARGET.write_text("\n".join(lines) + "\n")
 
 
 if __name__ == "__main__":

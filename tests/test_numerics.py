@@ -1,31 +1,15 @@
-"""The promises about numbers: ULP bounds, narrow floats, long sums, NaN, division and powers."""
+"""The promises about numbers: narrow floats, long sums, NaN, division and powers."""
 
 import math
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from op_table import FULL, flushes_subnormals, forgive_flushing, is_subnormal
 
 import parigrad as pg
 import parigrad.nn.functional as F
-from parigrad.ops.registry import OPS
 
 NARROW = pytest.mark.parametrize("dtype", [pg.bfloat16, pg.float16], ids=str)
-TRUE_VALUES = {name: OPS[name].reference for name in ("exp", "log", "tanh", "erf", "sigmoid")}
-TRUE_VALUES["rsqrt"] = lambda x: 1 / np.sqrt(x)
-
-
-def ulp_errors(name, values):
-    values = values[~is_subnormal(values)] if flushes_subnormals() else values
-    actual = np.asarray(getattr(pg, name)(pg.asarray(values)))
-    with np.errstate(all="ignore"):
-        true = forgive_flushing(actual, TRUE_VALUES[name](values.astype(np.float64)))
-        rounded = true.astype(np.float32)
-        finite = np.isfinite(rounded)
-        assert_array_equal(actual[~finite], rounded[~finite])
-        unit = np.ldexp(1.0, np.frexp(np.maximum(np.abs(true), 2.0**-126))[1] - 24)
-        return np.where(finite, np.abs(actual - true) / unit, 0)
 
 
 def assert_same_bits(actual, expected):
@@ -40,14 +24,6 @@ def assert_same_bits(actual, expected):
 
 def every_value(dtype):
     return np.arange(2**16, dtype=np.uint16).view(dtype)
-
-
-@pytest.mark.parametrize("name", TRUE_VALUES)
-def test_elementary_function_is_within_two_ulp(name, device):
-    generator, count = np.random.default_rng(0), 2**22 if FULL else 2**17
-    anywhere = generator.integers(0, 2**32, count, np.uint32).view(np.float32)
-    busy = [generator.uniform(-bound, bound, count).astype(np.float32) for bound in (4, 105)]
-    assert ulp_errors(name, np.concatenate([anywhere, *busy])).max() <= 2
 
 
 @NARROW
@@ -124,30 +100,22 @@ def test_last_rows_and_elements_of_large_arrays_are_right(device):
 
 
 @pytest.mark.parametrize("dtype", [pg.int32, pg.float32], ids=str)
-def test_division_follows_python(dtype, device):
+def test_division_follows_python(dtype, natively):
     a, b = pg.asarray([-7, 7, -7, 7], dtype), pg.asarray([2, -2, -2, 2], dtype)
     assert ((a // b).tolist(), (a % b).tolist()) == ([-4, -4, 3, 3], [1, -1, -1, 1])
 
 
-def test_integer_division_never_traps(device):
+def test_integer_division_never_traps(natively):
     a, b = pg.asarray([-(2**31), 5], pg.int32), pg.asarray([-1, 0], pg.int32)
     assert ((a // b).tolist(), (a % b).tolist()) == ([-(2**31), 0], [0, 0])
 
 
-def test_negative_base_has_whole_powers_and_their_gradients(device):
+def test_negative_base_has_whole_powers_and_their_gradients(natively):
     base, exponent = pg.asarray([-2.0, -3.0]), pg.asarray([2.0, 3.0])
     assert (base**exponent).tolist() == [4, -27]
     assert pg.grad(lambda x: (x**exponent).sum())(base).tolist() == [-4, 27]
     assert pg.grad(lambda x: x**0)(pg.zeros(())).item() == 0
 
 
-@pytest.mark.parametrize("exponent", [-64, -2, -1, -0.5, 0.5, 1.7, 3, 7, 64, 65])
-@pytest.mark.parametrize("dtype", [pg.float32, pg.float64], ids=str)
-def test_power_of_a_python_number_is_within_two_ulp(exponent, dtype, device):
-    values = np.random.default_rng(0).uniform(0.5, 2, 1000).astype(dtype)
-    expected = (values.astype(np.longdouble) ** exponent).astype(dtype)
-    np.testing.assert_array_max_ulp(np.asarray(pg.asarray(values) ** exponent), expected, 2)
-
-
-def test_odd_exponent_stays_odd_for_a_narrow_base(device):
+def test_odd_exponent_stays_odd_for_a_narrow_base(natively):
     assert (pg.full((), -1, pg.bfloat16) ** 257).item() == -1

@@ -1,5 +1,6 @@
 """Elementwise functions. Operands broadcast and promote."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,25 +10,37 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_float, as_node, device_among, promoted
-from parigrad.core.dtypes import INTEGERS, bool_, int64, is_float, is_integer, limits
+from parigrad.core.dtypes import (
+    BYTE_FLOATS,
+    INTEGERS,
+    bool_,
+    float32,
+    int64,
+    is_complex,
+    is_float,
+    is_inexact,
+    is_integer,
+    limits,
+)
 from parigrad.core.errors import ArgumentError
-from parigrad.ops import elementary
+from parigrad.ops import complex as parts
+from parigrad.ops import complex_forms, elementary
 from parigrad.ops import elementwise as ops
 from parigrad.ops.powers import cube_root, number_power, whole_power
 from parigrad.ops.registry import Node, Op, check_dtype
 
 __all__ = [
-    "abs", "absolute", "acos", "acosh", "add", "allclose", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
+    "abs", "absolute", "acos", "acosh", "add", "allclose", "angle", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
     "arctan2", "arctanh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert",
     "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "cbrt", "ceil", "clip",
-    "copysign", "cos", "cosh", "deg2rad", "degrees", "divide", "divmod", "equal", "erf", "exp", "exp2", "expm1", "fabs",
-    "fix", "floor", "floor_divide", "fma", "fmax", "fmin", "fmod", "greater", "greater_equal", "heaviside", "hypot",
-    "invert", "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "left_shift", "less", "less_equal",
-    "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "maximum",
-    "minimum", "mod", "multiply", "nan_to_num", "negative", "nextafter", "not_equal", "positive", "pow", "power",
-    "rad2deg", "radians", "reciprocal", "remainder", "right_shift", "rint", "round", "rsqrt", "sigmoid", "sign",
-    "signbit", "sin", "sinc", "sinh", "sqrt", "square", "stop_gradient", "subtract", "tan", "tanh", "true_divide",
-    "trunc", "where",
+    "conj", "conjugate", "copysign", "cos", "cosh", "deg2rad", "degrees", "divide", "divmod", "equal", "erf", "exp",
+    "exp2", "expm1", "fabs", "fix", "floor", "floor_divide", "fma", "fmax", "fmin", "fmod", "greater", "greater_equal",
+    "heaviside", "hypot", "imag", "invert", "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf",
+    "left_shift", "less", "less_equal", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "maximum", "minimum", "mod", "multiply", "nan_to_num", "negative", "nextafter",
+    "not_equal", "positive", "pow", "power", "rad2deg", "radians", "real", "reciprocal", "remainder", "right_shift",
+    "rint", "round", "rsqrt", "sigmoid", "sign", "signbit", "sin", "sinc", "sinh", "sqrt", "square", "stop_gradient",
+    "subtract", "tan", "tanh", "true_divide", "trunc", "where",
 ]  # fmt: skip
 
 
@@ -54,6 +67,8 @@ def _comparison(op: Op) -> Callable[[Any, Any], Array]:
                     assert op.reference is not None
                     answer = op.reference(*(0.0 if x is array else math.copysign(1, number) for x in (x1, x2)))
                     return Array(array._value.astype(bool_).filled(bool(answer)))
+        if type(x1) in (int, float) or type(x2) in (int, float):  # The same goes for a number beyond a float8.
+            x1, x2 = (x.astype(float32) if isinstance(x, Array) and x.dtype in BYTE_FLOATS else x for x in (x1, x2))
         return Array(op(*promoted(x1, x2)))
 
     return _named(compare, op)
@@ -164,7 +179,7 @@ def pow(x1: Any, x2: Any, /) -> Array:
 
 def _rounding(round_float: Callable[[Node], Node], x: Any) -> Array:
     node = as_node(x)
-    return Array(round_float(node) if is_float(node.dtype) else node)
+    return Array(round_float(node) if is_inexact(node.dtype) else node)
 
 
 def floor(x: Any, /) -> Array:
@@ -185,20 +200,44 @@ def round(x: Any, /) -> Array:
 
 
 def sign(x: Any, /) -> Array:
-    node = ops.STOP_GRADIENT(as_node(x))
+    node = as_node(x)
+    if is_complex(node.dtype):
+        return Array(complex_forms.sign(node))
+    node = ops.STOP_GRADIENT(node)
     return Array(ops.WHERE(node > 0, 1, node if node.dtype.kind == "u" else ops.WHERE(node < 0, -1, node)))
+
+
+def real(x: Any, /) -> Array:
+    return Array(parts.real(as_node(x)))
+
+
+def imag(x: Any, /) -> Array:
+    return Array(parts.imag(as_node(x)))
+
+
+def conj(x: Any, /) -> Array:
+    return Array(parts.conj(as_node(x)))
+
+
+def angle(x: Any, /) -> Array:
+    return atan2(imag(x), real(x))
 
 
 def isnan(x: Any, /) -> Array:
     return not_equal(x, x)
 
 
+def _sizes_of_parts(x: Any) -> list[Node]:
+    node = as_float(x).wide()  # One float8 has no infinity to compare with.
+    return [ops.ABS(part) for part in ((parts.real(node), parts.imag(node)) if is_complex(node.dtype) else (node,))]
+
+
 def isinf(x: Any, /) -> Array:
-    return Array(ops.ABS(as_float(x)).equals(math.inf))
+    return Array(functools.reduce(ops.BITWISE_OR, [size.equals(math.inf) for size in _sizes_of_parts(x)]))
 
 
 def isfinite(x: Any, /) -> Array:
-    return Array(ops.ABS(as_float(x)) < math.inf)
+    return Array(functools.reduce(ops.BITWISE_AND, [size < math.inf for size in _sizes_of_parts(x)]))
 
 
 def isposinf(x: Any, /) -> Array:
@@ -283,6 +322,9 @@ def allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: 
 def nan_to_num(x: Any, /, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Array:
     """Unless told otherwise, infinities become the largest finite values."""
     x = Array(as_node(x))
+    if is_complex(x.dtype):
+        both = (nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf)._value for part in (real(x), imag(x)))
+        return Array(parts.complex_of(*both))
     if not is_float(x.dtype):
         return x
     largest = float(ml_dtypes.finfo(x.dtype).max)
@@ -323,4 +365,4 @@ def sinc(x: Any, /) -> Array:
 arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh = asin, acos, atan, atan2, asinh, acosh, atanh
 absolute, fabs, power, mod, true_divide, rint, fix = abs, _unary(ops.ABS), pow, remainder, divide, round, trunc
 invert, bitwise_not, left_shift, right_shift = bitwise_invert, bitwise_invert, bitwise_left_shift, bitwise_right_shift
-radians, degrees = deg2rad, rad2deg
+radians, degrees, conjugate = deg2rad, rad2deg, conj

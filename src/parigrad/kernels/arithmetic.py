@@ -9,10 +9,8 @@ from parigrad.core.dtypes import (
     DType,
     bool_,
     is_float,
-    is_integer,
     uint8,
     unsigned_like,
-    widened,
 )
 from parigrad.kernels import elementary
 from parigrad.kernels.casts import cast
@@ -20,6 +18,7 @@ from parigrad.kernels.elementary import exact, floats
 from parigrad.kernels.ir import Value
 from parigrad.kernels.narrow import rounded
 from parigrad.ops.random import threefry
+
 
 def _wrapping(op: str) -> Callable[..., Value]:
     def emit(*args: Value) -> Value:

@@ -40,11 +40,11 @@ def _divide_further(rest: Value, gap: Value, divisor: Value) -> tuple[Value, Val
 def _divide_to_the_end(rest: Value, gap: Value, divisor: Value) -> tuple[Value, Value, Value]:
     builder, form = rest.builder, format_of(divisor)
     variables = builder.variable(rest), builder.variable(gap)
-    with builder.loop(0, 2 * form.bias + form.fraction_bits, _step_bits(divisor.dtype)):
-        with builder.when(any_lane(variables[1].get() > 0)):
-            further = _divide_further(variables[0].get(), variables[1].get(), divisor)
-            for variable, value in zip(variables, further, strict=True):
-                variable.set(value)
+    widest = 2 * form.bias + form.fraction_bits
+    with builder.loop(0, widest, _step_bits(divisor.dtype)), builder.when(any_lane(variables[1].get() > 0)):
+        further = _divide_further(variables[0].get(), variables[1].get(), divisor)
+        for variable, value in zip(variables, further, strict=True):
+            variable.set(value)
     return variables[0].get(), variables[1].get(), divisor
 
 
@@ -67,7 +67,9 @@ def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     near = (a - rest) / b
     near = wraps.select(near - 1, near)
     floor = a.builder.apply("floor", near)
-    floor = near.equals(0).select(times_sign_of(a, copysign(like(a, 0), b)), (near - floor > 0.5).select(floor + 1, floor))
+    floor = near.equals(0).select(
+        times_sign_of(a, copysign(like(a, 0), b)), (near - floor > 0.5).select(floor + 1, floor)
+    )
     return b.equals(0).select(a / b, floor), copysign(wraps.select(rest + b, rest), b)
 
 

@@ -98,7 +98,7 @@ def logaddexp(a: Value, b: Value) -> Value:
     gap = exact_sum(small, -large)
     result = _log_of_pair(ordered_sum(like(a, 1), fine_exp(gap))).plus(large).rounded()
     unordered = a.differs(a) | b.differs(b)
-    return unordered.select(math.nan, (is_finite(large) & is_finite(gap.high)).select(result, large))
+    return unordered.select(math.nan, (is_finite(large) & is_finite(gap.high)).select(result, large + 0))
 
 
 def _log_of_sum_with_root(x: Value, offset: int) -> Value:
