@@ -1,5 +1,6 @@
 """One line of the table: each contender's figure, and what went wrong."""
 
+import statistics
 import traceback
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -44,3 +45,12 @@ class Result:
                 self.agrees = False
                 shown = f": {np.round(answer, 4)} and {np.round(expected, 4)}" if np.size(answer) <= 8 else ""
                 self.problems.append(f"{name} differs from {first} by {error:.1e}{shown}")
+
+
+def geometric_mean(results):
+    mean = Result("geometric mean", agrees=all(result.agrees for result in results))
+    if all(OURS in result.figures for result in results):
+        mean.figures[OURS] = statistics.geometric_mean(result.figures[OURS] for result in results)
+    if all(ratios := [result.ratio for result in results]):
+        mean.figures["the fastest at each"] = mean.figures[OURS] * statistics.geometric_mean(ratios)
+    return mean

@@ -1,13 +1,12 @@
 """float32 matmul on the CPU, in shapes from a square to a single row."""
 
-import statistics
 from functools import partial
 
 import numpy as np
 
 import parigrad as pg
 from benchmarks.contenders import COMPILED, EAGER, JAX
-from benchmarks.results import OURS, Result
+from benchmarks.results import OURS, Result, geometric_mean
 from benchmarks.timing import take_turns
 
 SHAPES = (256, 256, 256), (2048, 2048, 2048), (2048, 128, 512), (4096, 768, 3072), (1, 768, 3072)
@@ -62,9 +61,4 @@ def run(peers, shapes=SHAPES, **timing):
         take_turns(result, runs, **timing)
         results.append(result)
         yield result
-    mean = Result("geometric mean", agrees=all(result.agrees for result in results))
-    if all(OURS in result.figures for result in results):
-        mean.figures[OURS] = statistics.geometric_mean(result.figures[OURS] for result in results)
-    if all(ratios := [result.ratio for result in results]):
-        mean.figures["the fastest at each shape"] = mean.figures[OURS] * statistics.geometric_mean(ratios)
-    yield mean
+    yield geometric_mean(results)

@@ -9,7 +9,7 @@ import pytest
 from benchmarks import __main__ as command
 from benchmarks.contenders import EAGER, JAX
 from benchmarks.results import OURS, Result
-from benchmarks.rows import ROWS, Row, matmul, memory, startup, step
+from benchmarks.rows import ROWS, Row, arrays, dispatch, matmul, memory, startup, step
 from benchmarks.timing import take_turns
 from benchmarks.workloads import Workload
 
@@ -27,6 +27,14 @@ def test_the_bfloat16_training_steps_agree():
     (result,) = step.run(replace(TINY, bfloat16=True), peers=True, names=(EAGER,), **BRIEF)
     assert result.problems == []
     assert result.ratio is not None
+
+
+def test_the_array_work_agrees():
+    results = [
+        *arrays.run("cpu", 32, True, names=(arrays.NUMPY, EAGER, JAX), **BRIEF),
+        *dispatch.run(True, 20, **BRIEF),
+    ]
+    assert [result.problems for result in results if result.ratio is None or result.problems] == []
 
 
 def test_rows_in_fresh_processes_give_figures():
