@@ -7,6 +7,7 @@ import pytest
 from devices import DEVICES, require
 
 import parigrad as pg
+from parigrad.runtime import programs
 
 _cache = tempfile.TemporaryDirectory(prefix="parigrad-tests-")
 os.environ.setdefault("PARIGRAD_CACHE_DIR", _cache.name)
@@ -15,6 +16,7 @@ os.environ.setdefault("PARIGRAD_CACHE_DIR", _cache.name)
 @pytest.fixture(params=DEVICES)
 def device(request):
     """The default device for the length of the test."""
+    programs._shapes_seen.clear()  # Or earlier tests' shapes would decide which kernels this one gets.
     with require(request.param):
         yield request.param
 

@@ -84,6 +84,7 @@ from parigrad.transforms.compile import Capture, capture, compile
 from parigrad.transforms.custom_vjp import custom_vjp
 from parigrad.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
 from parigrad.transforms.explain import explain
+from parigrad.transforms.scan import scan
 from parigrad.transforms.vmap import vmap
 
 __version__ = "0.1.0"
@@ -96,7 +97,7 @@ __all__ = [
     "async_eval", "autocast", "bfloat16", "bool", "capture", "compile", "debug_print", "default_device", "devices", "e",
     "eval", "explain", "fft", "float16", "float32", "float64", "grad", "inf", "int16", "int32", "int64", "int8",
     "is_available", "linalg", "load", "matmul_precision", "models", "nan", "newaxis", "nn", "optim", "pi", "random",
-    "save", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
+    "save", "scan", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
     "SharingError", "checkpoint", "custom_vjp", "hessian", "jacfwd", "jacrev", "jvp", "vmap",
 ]  # fmt: skip
 __all__ += _contraction.__all__

@@ -47,7 +47,9 @@ def host_values(value: Any, dtype: DType | None = None) -> np.ndarray:
     try:
         values = np.asarray(value)
         if values.dtype.kind in "OUSmM":
-            raise DTypeError(f"cannot make an array of {value!r:.60}. Pass complex or real numbers that fit in 64 bits.")
+            raise DTypeError(
+                f"cannot make an array of {value!r:.60}. Pass complex or real numbers that fit in 64 bits."
+            )
         if dtype is not None:
             _check_fits(values.dtype, dtype)
         if not isinstance(value, list | tuple | range | int | float | complex) or isinstance(value, np.generic):

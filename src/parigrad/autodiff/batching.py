@@ -106,13 +106,20 @@ class Examples(Tape):
 
     def stack(self, outputs: Sequence[Node]) -> list[Node]:
         """Ends the recording, and gives each output for all examples."""
-        nodes = [*outputs, *(node for waiting, _ in self._waiting for node in waiting)]
+        nodes = [*outputs, *self.awaited()]
         batched = batch(self.close(), list(self._values), list(self._values.values()), nodes)
-        results = iter([every or repeated(one, self.count) for one, every in zip(nodes, batched, strict=True)])
-        stacked = [next(results) for _ in outputs]
+        results = [every or repeated(one, self.count) for one, every in zip(nodes, batched, strict=True)]
+        self.deliver(results[len(outputs) :])
+        return results[: len(outputs)]
+
+    def awaited(self) -> list[Node]:
+        return [node for waiting, _ in self._waiting for node in waiting]
+
+    def deliver(self, stacks: Sequence[Node]) -> None:
+        """Hands each awaited node, for all examples, to its user."""
+        remaining = iter(stacks)
         for waiting, use in self._waiting:
-            use([next(results) for _ in waiting])
-        return stacked
+            use([next(remaining) for _ in waiting])
 
 
 def innermost_examples(nodes: Sequence[Node]) -> Examples | None:

@@ -1,10 +1,12 @@
 """The plan, and the passes that make it."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from parigrad.compiler.batch import batch
 from parigrad.compiler.describe import Launch, Stored, describe
@@ -12,12 +14,16 @@ from parigrad.compiler.fuse import fuse
 from parigrad.compiler.graph import Graph
 from parigrad.compiler.guards import Guard, add_guards
 from parigrad.compiler.legalize import legalize
-from parigrad.compiler.memory import Address, blocked_updates, place
+from parigrad.compiler.loops import prune_loops
+from parigrad.compiler.memory import ARENA, Address, blocked_updates, place
+from parigrad.compiler.pad import pad
 from parigrad.compiler.simplify import simplify
+from parigrad.compiler.stages.loop import REPEAT, Repeated
 from parigrad.compiler.target import Target
 from parigrad.core.modes import Source, using_mode
 from parigrad.core.node import ArrayType
-from parigrad.kernels.specs import Fused, Spec, Term
+from parigrad.kernels.specs import Call, Fused, Spec, Term
+from parigrad.ops.elementwise import COPY
 from parigrad.ops.sources import placeholder
 
 
@@ -27,7 +33,10 @@ class Region(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One kernel, run once for each set of arguments. The sets are independent of each other."""
+    """One kernel, run once for each set of arguments. The sets are independent of each other.
+
+    A loop is a step too. It runs its `body` so many `times`, and has no kernel of its own.
+    """
 
     spec: Spec
     arguments: tuple[tuple[Region, ...], ...]
@@ -35,9 +44,11 @@ class Step(NamedTuple):
     ops: tuple[str, ...]
     source: Source
     on_host: bool
+    body: tuple["Step", ...] = ()
+    times: int = 1
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Plan:
     """`outputs` omits updated state, which is written over its input. With `guards`, it ends with their report."""
 
@@ -52,35 +63,101 @@ class Plan:
 def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
     """`updates` maps the number of an output to that of the input, of the same type, that it replaces."""
     with using_mode("source", ("<plan>", 0)):
-        graph, guards = add_guards(simplify(graph))
+        graph, guards = add_guards(simplify(prune_loops(graph)))
         types = [node.type for number, node in enumerate(graph.outputs) if number not in updates]
-        graph = legalize(graph, target)
-        launches = describe(graph, fuse(graph, target), target.matmul_epilogues)
-        outputs = [Stored.of(node) for node in graph.outputs]
-        replaces = {outputs[new]: Stored(graph.inputs[old]) for new, old in updates.items()}
-        steps = batch(launches, replaces)
-        blocked = blocked_updates(steps, replaces)
-        copies = [_copy(stored) for stored in replaces if stored in blocked]
-        replaces.update({copy.outputs[0]: replaces.pop(copy.inputs[0]) for copy in copies})
-        steps += batch(copies, {})
+        return _schedule(_with_loops_in_arena(legalize(graph, target)), types, updates, guards, target)
+
+
+def make_padded_plan(graph: Graph, target: Target) -> tuple[Plan, list[np.ndarray]] | None:
+    """A plan whose kernels serve other shapes too, and the values of its last inputs. Its outputs are oversized."""
+    with using_mode("source", ("<plan>", 0)):
+        graph, guards = add_guards(simplify(graph))
+        if (padded := pad(legalize(graph, target), target)) is None:
+            return None
+        plan = _schedule(padded[0], [node.type for node in padded[0].outputs], {}, guards, target)
+    sizes = {slot: node.type.nbytes for slot, node in enumerate(graph.inputs)}
+
+    def real(region: Region) -> Region:
+        return region._replace(nbytes=sizes.get(region.address.slot, region.nbytes))
+
+    steps = [step._replace(arguments=tuple(tuple(map(real, x)) for x in step.arguments)) for step in plan.steps]
+    return dataclasses.replace(plan, steps=tuple(steps)), padded[1]
+
+
+def _schedule(
+    graph: Graph, types: list[ArrayType], updates: Mapping[int, int], guards: list[Guard], target: Target
+) -> Plan:
+    launches = describe(graph, fuse(graph, target), target.matmul_epilogues)
+    outputs = [Stored.of(node) for node in graph.outputs]
+    replaces = {outputs[new]: Stored(graph.inputs[old]) for new, old in updates.items()}
+    steps = batch(launches, replaces)
+    blocked = blocked_updates(steps, replaces)
+    copies = [_copy(stored) for stored in replaces if stored in blocked]
+    replaces.update({copy.outputs[0]: replaces.pop(copy.inputs[0]) for copy in copies})
+    steps += batch(copies, {})
     fresh = [stored for number, stored in enumerate(outputs) if number not in updates]
     fixed = {stored: Address(slot) for slot, stored in enumerate([*map(Stored, graph.inputs), *fresh])}
     addresses, arena_bytes = place(steps, fixed | {new: fixed[old] for new, old in replaces.items()})
+    placed, loop_bytes = [], 0
+    for step in (_step(launches, addresses) for launches in steps):
+        if isinstance(step.spec, Call) and step.spec.op == REPEAT.name:
+            repeated: Repeated = step.spec.attr("repeated")
+            body = _plan_body(repeated, target)
+            placed += _loop_steps(step, body, repeated.times, arena_bytes)
+            loop_bytes = max(loop_bytes, body.arena_bytes)
+        else:
+            placed.append(step)
     return Plan(
         tuple(node.type for node in graph.inputs),
         tuple(types),
         tuple(updates.values()),
-        tuple(_step(step, addresses) for step in steps),
-        arena_bytes,
+        tuple(placed),
+        arena_bytes + loop_bytes,
         tuple(guards),
     )
 
 
-def _copy(stored: Stored) -> Launch:
-    array_type, source = stored.type, stored.node.source
+def _with_loops_in_arena(graph: Graph) -> Graph:
+    """A back end may move a plan's results between segments, and a loop's must stay where they are."""
+    return Graph(graph.inputs, [COPY(x) if Stored.of(x).node.op is REPEAT else x for x in graph.outputs])
+
+
+def _plan_body(repeated: Repeated, target: Target) -> Plan:
+    """It needs no guards, since the loop carries their report."""
+    graph = _with_loops_in_arena(legalize(simplify(prune_loops(repeated.graph)), target))
+    return _schedule(graph, [], {number: number for number in range(repeated.carries)}, [], target)
+
+
+def _loop_steps(call: Step, body: Plan, times: int, free_offset: int) -> list[Step]:
+    """Copies the first carries into place, then repeats the body there, with its arena above the plan's own."""
+    inputs, outputs = call.arguments[0][: call.input_count], call.arguments[0][call.input_count :]
+    carries = len(body.updated)
+    homes = [region.address for region in (*outputs[:carries], *inputs[carries:], *outputs[carries:])]
+
+    def moved(region: Region) -> Region:
+        slot, offset = region.address
+        home = Address(ARENA, free_offset) if slot == ARENA else homes[slot]
+        return Region(Address(home.slot, home.offset + offset), region.nbytes)
+
+    def relocated(step: Step) -> Step:
+        arguments = tuple(tuple(map(moved, regions)) for regions in step.arguments)
+        return step._replace(arguments=arguments, body=tuple(map(relocated, step.body)))
+
+    starts = [
+        Step(_copying(array_type), (pair,), 1, ("copy",), call.source, False)
+        for array_type, pair in zip(body.inputs[:carries], zip(inputs, outputs, strict=False), strict=False)
+    ]
+    return [*starts, call._replace(ops=("scan",), body=tuple(map(relocated, body.steps)), times=times)]
+
+
+def _copying(array_type: ArrayType) -> Fused:
     size = math.prod(array_type.shape)
-    spec = Fused((Term("load", (), array_type.dtype, size, 0),), (0,), size, None)
-    return Launch(spec, [stored], [Stored(placeholder(array_type, stored.node.device))], [], ("copy",), source)
+    return Fused((Term("load", (), array_type.dtype, size, 0),), (0,), size, None)
+
+
+def _copy(stored: Stored) -> Launch:
+    target = Stored(placeholder(stored.type, stored.node.device))
+    return Launch(_copying(stored.type), [stored], [target], [], ("copy",), stored.node.source)
 
 
 def _step(launches: list[Launch], addresses: dict[Stored, Address]) -> Step:

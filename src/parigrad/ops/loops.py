@@ -1,1 +1,131 @@
-"""The loop."""
+"""The loop: one op, whatever its length, that runs a closed graph for each slice of some arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from parigrad.core.dtypes import is_complex
+from parigrad.core.errors import DeviceError
+from parigrad.core.modes import modes, using_mode
+from parigrad.core.node import ArrayType, ancestors
+from parigrad.ops.complex import from_pairs, pairs
+from parigrad.ops.indexing import CHECK_INDEX
+from parigrad.ops.registry import Node, define_op
+from parigrad.ops.sources import RESULT, placeholder
+from parigrad.ops.views import concat
+
+T = TypeVar("T")
+Step = Callable[[Sequence[Node], Sequence[Node]], tuple[Sequence[Node], Sequence[Node]]]
+
+
+def _copied(nodes: Sequence[Node], copies: dict[Node, Node]) -> dict[Node, Node]:
+    for node in nodes:
+        inputs = tuple([copies[operand] for operand in node.inputs])
+        copies[node] = Node(node.op, inputs, node.attrs, node.shape, node.dtype, node.device, node.source)
+        copies[node].results = node.results
+    return copies
+
+
+class Body:
+    """A closed graph from (carries, slices, constants) to (carries, slices of results). Equal structure is equality."""
+
+    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node], carries: int, slices: int) -> None:
+        self.inputs, self.outputs, self.carries, self.slices = tuple(inputs), tuple(outputs), carries, slices
+        given = set(inputs)
+        self.nodes = [node for node in ancestors(outputs) if node not in given]
+        numbers = {node: number for number, node in enumerate([*inputs, *self.nodes])}
+        steps = [
+            (x.op, x.type, x.source if x.op is CHECK_INDEX else None, *x.attrs.items(), *map(numbers.get, x.inputs))
+            for x in self.nodes
+        ]
+        self._key = (carries, slices, *(x.type for x in inputs)), tuple(steps), tuple(map(numbers.get, outputs))
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Body) and self._key == other._key
+
+    def __call__(self, *inputs: Node) -> list[Node]:
+        """One step, recorded anew on these inputs."""
+        copies = _copied(self.nodes, dict(zip(self.inputs, inputs, strict=True)))
+        return [copies[node] for node in self.outputs]
+
+    def split(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """Something for each input, as those of the carries, of the slices and of the constants."""
+        end = self.carries + self.slices
+        return list(items[: self.carries]), list(items[self.carries : end]), list(items[end:])
+
+
+def _type(*inputs: Node, body: Body, length: int, reverse: bool) -> list[ArrayType]:
+    stacked = [ArrayType((length, *node.shape), node.dtype) for node in body.outputs[body.carries :]]
+    return [node.type for node in inputs[: body.carries]] + stacked
+
+
+def _unrolled(*inputs: Node, body: Body, length: int, reverse: bool) -> tuple[Node, ...]:
+    carries, sliced, constants = body.split(inputs)
+    rows: list[Any] = [None] * length
+    for step in reversed(range(length)) if reverse else range(length):
+        outputs = body(*carries, *(x.narrow(0, step, 1).reshape(x.shape[1:]) for x in sliced), *constants)
+        carries, rows[step] = outputs[: body.carries], [y.reshape((1, *y.shape)) for y in outputs[body.carries :]]
+    return *carries, *(concat(parts, 0) for parts in zip(*rows, strict=True))
+
+
+# Its derivatives and its batching rule transform the body, so they are in autodiff/loops.py.
+LOOP = define_op("loop", "composite", _type, twin=_unrolled)
+
+
+def _close(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
+    """Cuts out what depends on the inputs: gives its own inputs and outputs, and the outer nodes that it also reads."""
+    nodes, varying = ancestors(outputs), set(inputs)
+    for node in nodes:
+        if not varying.isdisjoint(node.inputs):
+            varying.add(node)
+    needed = set(outputs)
+    inside: list[Node] = []
+    outside: list[Node] = []
+    for node in reversed(nodes):
+        if node in needed and node not in inputs:
+            # A view costs nothing inside, where outside it would be stored.
+            is_inside = node in varying or (node.op.kind == "view" and node.buffer is None)
+            (inside if is_inside else outside).append(node)
+            needed.update(node.inputs if is_inside else ())
+    outside.reverse()
+    copies = {node: placeholder(node.type, node.device) for node in (*inputs, *outside)}
+    own = list(copies.values())
+    _copied(inside[::-1], copies)
+    return own, [copies[node] for node in outputs], outside
+
+
+def _as_real(x: Node) -> Node:
+    return pairs(x) if is_complex(x.dtype) else x
+
+
+def _like(x: Node, original: Node) -> Node:
+    return from_pairs(x) if is_complex(original.dtype) else x
+
+
+def loop(step: Step, carries: Sequence[Node], xs: Sequence[Node], length: int, reverse: bool) -> list[Node]:
+    """The last carries and the stacked results of `step(carries, slices)`, which is called once, on placeholders."""
+    starts = [placeholder(node.type, node.device) for node in carries]
+    slices = [placeholder(ArrayType(x.shape[1:], x.dtype), x.device) for x in xs]
+    with using_mode("holds_backlog", True):
+        ends, ys = step(starts, slices)
+    if length == 0 or not (ends or ys):
+        return [*carries, *(y.filled(0, (length, *y.shape)) for y in ys)]
+    inputs, outputs, constants = _close([*starts, *slices], [*ends, *ys])
+    operands = [_as_real(node) for node in (*carries, *xs, *constants)]
+    if any(is_complex(node.dtype) for node in (*inputs, *outputs)):  # The loop's own arrays are real, as kernels' are.
+        whole = Body(inputs, outputs, len(carries), len(xs))
+        inputs = [placeholder(_as_real(node).type, node.device) for node in whole.inputs]
+        outputs = [*map(_as_real, whole(*map(_like, inputs, whole.inputs)))]
+    if modes.derivatives:
+        # A derivative needs each step's carries. If none is taken, the compiler drops them.
+        outputs += [node for node in inputs[: len(carries)] if node not in outputs[len(carries) :]]
+    body = Body(inputs, outputs, len(carries), len(xs))
+    if strays := [node for node in body.nodes if node.device is not operands[0].device]:
+        raise DeviceError(f"scan: a step uses {operands[0].device} and {strays[0].device}. Keep it to one device.")
+    node = LOOP(*operands, body=body, length=length, reverse=reverse)
+    return [_like(RESULT(node, index=index), made) for index, made in enumerate([*ends, *ys])]

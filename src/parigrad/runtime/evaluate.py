@@ -9,7 +9,6 @@ import numpy as np
 
 from parigrad.backends import backend_for
 from parigrad.backends.base import Buffer
-from parigrad.compiler.plan import make_plan
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import as_dtype
 from parigrad.core.errors import LEFT_BEHIND, TraceError
@@ -19,12 +18,11 @@ from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.registry import Node, results_of
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data
 from parigrad.runtime.extract import closed_graph, remembered, structure
-from parigrad.runtime.program import Intent, Program
+from parigrad.runtime.program import Intent
+from parigrad.runtime.programs import program_for
 from parigrad.runtime.queues import lock, queue_of
 
-_programs: OrderedDict[Hashable, Program] = OrderedDict()
 _scalars: OrderedDict[Hashable, Buffer] = OrderedDict()
-_MOST_PROGRAMS = 1024
 _MOST_SCALARS = 256
 
 
@@ -94,6 +92,8 @@ def _transfer(node: Node) -> None:
 
 def _unreadable(node: Node) -> TraceError:
     (file, line), (made_file, made_line) = user_source(), node.source
+    if reason := node.attrs.get("unreadable"):
+        return TraceError(f"{file}:{line} reads an array that comes from {made_file}:{made_line}. {reason}")
     return TraceError(
         f"{file}:{line} reads a value that exists only while a compiled function is traced or a Graph is built "
         f"(it depends on an array used at {made_file}:{made_line}). Return the array from the function and read the "
@@ -110,7 +110,7 @@ def _needs_no_kernel(node: Node) -> bool:
     if node.buffer is None and node.inputs and (held := node.inputs[0].buffer) is not None:
         if node.op is RESULT:
             _settle(node, held[node.attrs["index"]])
-        elif node.op is COPY or node.op is STOP_GRADIENT or node.op.name == "reshape":
+        elif node.op is COPY or node.op is STOP_GRADIENT or node.op.name in ("reshape", "pairs", "from_pairs"):
             _settle(node, held)
     return node.buffer is not None
 
@@ -159,14 +159,10 @@ def _evaluate_on(device: Device, roots: list[Node], intent: Intent) -> None:
     pending += [result for node in kept if node.results for result in results[node]]
     outputs = [result for node in kept for result in results[node]]
 
-    backend = backend_for(device)
-    program = remembered(
-        _programs,
-        (device, structure(inputs, pending, outputs, same)),
-        lambda: Program(make_plan(closed_graph(inputs, pending, outputs, same), {}, backend.target), backend, False),
-        _MOST_PROGRAMS,
-    )
-    buffers = iter(program.run([node.buffer or _scalar_buffer(node) for node in inputs], program.reserve(), intent))
+    work = inputs, pending, outputs, same
+    program, tables = program_for(backend_for(device), structure(*work), pending, lambda: closed_graph(*work))
+    held = [node.buffer or _scalar_buffer(node) for node in inputs]
+    buffers = iter(program.run(held + tables, program.reserve(), intent))
     for node in kept:
         _settle(node, tuple(next(buffers) for _ in node.results) if node.results else next(buffers))
 

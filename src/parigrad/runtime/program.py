@@ -14,7 +14,7 @@ from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call
 from parigrad.ops.registry import OPS
 from parigrad.runtime.queues import STATE, Submission, Update, queue_of
-from parigrad.runtime.slices import cut, estimated_seconds
+from parigrad.runtime.slices import cut, estimated_seconds, rounds_at_once
 
 # What the caller does next: wait for the results, submit more work on them, or leave them and go on.
 Intent: TypeAlias = Literal["wait", "chain", "leave"]
@@ -23,7 +23,7 @@ Intent: TypeAlias = Literal["wait", "chain", "leave"]
 class Program:
     def __init__(self, plan: Plan, backend: Backend, replayed: bool) -> None:
         self.plan, self.backend, self.queue = plan, backend, queue_of(backend)
-        self.launches = sum(not step.on_host for step in plan.steps)
+        self.launches = _launches(plan.steps)
         self.output_bytes = [array_type.nbytes for array_type in plan.outputs]
         self.segments = _load(backend, plan, plan.steps, replayed)
         slices = functools.cache(functools.partial(_load_slices, backend, plan))
@@ -78,14 +78,28 @@ class Program:
         )
 
 
+def _launches(steps: Sequence[Step]) -> int:
+    return sum(step.times * _launches(step.body) if step.body else not step.on_host for step in steps)
+
+
 def _load(backend: Backend, plan: Plan, steps: Sequence[Step], replayed: bool) -> list[Segment]:
     segments: list[Segment] = []
-    for on_host, group in itertools.groupby(steps, lambda step: step.on_host):
+    for (on_host, is_loop), group in itertools.groupby(steps, lambda step: (step.on_host, bool(step.body))):
         if on_host:
             segments += [functools.partial(_run_on_host, backend, step) for step in group]
+        elif is_loop:
+            segments += [segment for step in group for segment in _load_loop(backend, plan, step, replayed)]
         else:
             segments.append(backend.load(plan, list(group), replayed))
     return segments
+
+
+def _load_loop(backend: Backend, plan: Plan, loop: Step, replayed: bool) -> list[Segment]:
+    """Several rounds make one segment, which runs many times."""
+    rounds = rounds_at_once(loop, backend.speed)
+    times, left = divmod(loop.times, rounds)
+    whole = _load(backend, plan, loop.body * rounds, replayed or times > 2)
+    return whole * times + _load(backend, plan, loop.body * left, replayed)
 
 
 def _load_slices(backend: Backend, plan: Plan) -> Slices:

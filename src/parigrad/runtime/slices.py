@@ -8,10 +8,14 @@ from parigrad.core.dtypes import NARROW_FLOATS
 from parigrad.kernels.specs import Fused
 
 SLICE_SECONDS = 0.1
+_LAUNCH_SECONDS = 1e-6
+_MOST_UNROLLED_STEPS = 256  # Enough to hide the host's cost of starting a segment.
 
 
 def estimated_seconds(step: Step, speed: Speed) -> float:
     """Good to a small factor, which is enough to tell a training step from a minute's work."""
+    if step.body:
+        return step.times * sum(max(estimated_seconds(x, speed), _LAUNCH_SECONDS) for x in step.body)
     spec, flops, rate = step.spec, 0, speed.flops
     if isinstance(spec, Fused):
         flops = sum(term.size for term in spec.terms)
@@ -25,6 +29,14 @@ def estimated_seconds(step: Step, speed: Speed) -> float:
             rate = speed.narrow_flops
     nbytes = sum(region.nbytes for region in step.arguments[0])
     return len(step.arguments) * max(flops / rate, nbytes / speed.bytes)
+
+
+def rounds_at_once(loop: Step, speed: Speed) -> int:
+    """How many rounds of a loop to lay end to end."""
+    if any(step.body or step.on_host for step in loop.body):
+        return 1
+    in_a_slice = int(loop.times * SLICE_SECONDS / estimated_seconds(loop, speed))
+    return max(1, min(loop.times, in_a_slice, _MOST_UNROLLED_STEPS // len(loop.body)))
 
 
 def cut(plan: Plan, speed: Speed) -> tuple[list[list[Step]], list[list[Step]]]:

@@ -1,7 +1,7 @@
 """`explain`: what a function compiles to."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from parigrad.backends import backend_for
@@ -22,11 +22,14 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
         raise DeviceError("explain shows the plan for one device, and this function uses several. Explain each part.")
     plan, backend = replay.plan, backend_for(replay.device)
     firsts: dict[Spec, tuple[int, Step]] = {}
-    for step in plan.steps:
+    listed = list(_with_depths(plan.steps, 1))
+    launches = [step for step, _ in listed if not step.body]
+    for step in launches:
         firsts.setdefault(step.spec, (len(firsts), step))
-    print(f"{len(plan.steps)} launches of {len(firsts)} kernels on {replay.device}")
-    for step in plan.steps:
-        print(f"  kernel {firsts[step.spec][0]}: {summary(step)}  at {step.source[0]}:{step.source[1]}")
+    print(f"{len(launches)} launches of {len(firsts)} kernels on {replay.device}")
+    for step, depth in listed:
+        what = f"{step.times} times" if step.body else f"kernel {firsts[step.spec][0]}: {summary(step)}"
+        print(f"{'  ' * depth}{what}  at {step.source[0]}:{step.source[1]}")
     inputs, outputs = (sum(array_type.nbytes for array_type in types) for types in (plan.inputs, plan.outputs))
     print(
         f"planned memory: {format_bytes(plan.arena_bytes)} of temporaries, {format_bytes(outputs)} of results, "
@@ -35,6 +38,12 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
     for number, step in firsts.values():
         if code and not step.on_host:
             print(f"\nsource of kernel {number}:\n{backend.source(step)}")
+
+
+def _with_depths(steps: Sequence[Step], depth: int) -> Iterator[tuple[Step, int]]:
+    for step in steps:
+        yield step, depth
+        yield from _with_depths(step.body, depth + 1)
 
 
 def summary(step: Step) -> str:

@@ -127,7 +127,8 @@ class Replay:
         for node in pending:
             if node.op is PLACEHOLDER:
                 file, line = node.source
-                raise TraceError(f"an array from another trace was used (see {file}:{line}). {LEFT_BEHIND}")
+                reason = node.attrs.get("unreadable", LEFT_BEHIND)
+                raise TraceError(f"an array from another trace was used (see {file}:{line}). {reason}")
 
     def run(self, arrays: list[Array]) -> Any:
         """Runs on the arrays that `bindings` resolved. The caller holds the lock."""

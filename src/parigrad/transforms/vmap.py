@@ -19,8 +19,13 @@ from parigrad.transforms.recording import NUMERIC, in_order_of
 _MATCH = "Give one axis for all, or a tuple with an entry for each, in the same tuples, lists and dicts."
 
 
-class _OneExample:
+class OneOfMany:
     """The scope in which the mapped function runs. It keeps values of one example from getting out."""
+
+    refusal = (
+        "vmap: a value that differs between examples cannot be written to the {}, which comes from outside the mapped "
+        "function. Return the value, or change a copy made inside the function."
+    )
 
     def __init__(self, examples: Examples) -> None:
         self.examples, self.outer = examples, active.scope
@@ -41,10 +46,7 @@ class _OneExample:
             return
         nodes = [leaf._value if isinstance(leaf, Array) else leaf for leaf in flatten(value)[0]]
         if any(isinstance(node, Node) and self.examples in node.tapes for node in nodes):
-            raise TraceError(
-                f"vmap: a value that differs between examples cannot be written to the {type(target).__name__}, which "
-                "comes from outside the mapped function. Return the value, or change a copy made inside the function."
-            )
+            raise TraceError(self.refusal.format(type(target).__name__))
 
     def own_key(self, key: Node) -> Node:
         count = self.examples.count
@@ -122,7 +124,7 @@ def vmap(
             if axis is not None and leaves[place] is not None
         }
         with Examples(_count(list(values.values()), axis_size)) as examples:
-            scope = _OneExample(examples)
+            scope = OneOfMany(examples)
             with entered(scope, active.tracer), mapping_over(scope):
                 given = [Array(examples.one_of(values[n])) if n in values else x for n, x in enumerate(leaves)]
                 args, kwargs = unflatten(structure, given)

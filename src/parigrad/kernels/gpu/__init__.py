@@ -4,12 +4,14 @@ from parigrad.kernels.gpu import fft, matmul, scan, scatter, sort
 from parigrad.kernels.gpu.attention import attention_backward_kernel, attention_kernel
 from parigrad.kernels.gpu.fused import fused_kernel
 from parigrad.kernels.gpu.hardware import Gpu, Template
+from parigrad.kernels.gpu.store_row import store_row_kernel
 from parigrad.kernels.ir import Kernel
 from parigrad.kernels.specs import Fused, Spec
 
 TEMPLATES: dict[str, Template] = {
     "attention": attention_kernel,
     "attention_backward": attention_backward_kernel,
+    "store_row": store_row_kernel,
     **fft.TEMPLATES,
     **matmul.TEMPLATES,
     **scan.TEMPLATES,

@@ -1,0 +1,69 @@
+"""A loop becomes a graph to repeat. It counts its steps on the device, so that each repeat is the same work."""
+
+from dataclasses import dataclass
+
+from parigrad.compiler.graph import Graph, Mapped
+from parigrad.compiler.lowered import as_view, is_free, reshaped, zeros
+from parigrad.compiler.stages.base import Lowering, stage
+from parigrad.core.dtypes import int64
+from parigrad.core.node import ArrayType
+from parigrad.ops.elementwise import COPY
+from parigrad.ops.indexing import TAKE
+from parigrad.ops.loops import LOOP, Body
+from parigrad.ops.registry import Node, Op, constant
+from parigrad.ops.sources import CONSTANT, placeholder
+
+
+@dataclass(frozen=True, eq=False)
+class Repeated:
+    """The first `carries` outputs replace the first inputs. The others keep what earlier repeats wrote in them."""
+
+    graph: Graph
+    carries: int
+    times: int
+
+
+REPEAT = Op("repeat", "opaque", lambda *inputs, repeated: [node.type for node in repeated.graph.outputs])
+# Writes a flat value to one row of its result, and leaves the other rows as they are.
+STORE_ROW = Op("store_row", "opaque", lambda value, row, rows: ((rows, value.size), value.dtype))
+
+
+def _stored(x: Node) -> Node:
+    base, layout = as_view(x)
+    return base if layout.is_whole(base.size) and not is_free(base) else COPY(x)
+
+
+def _filler(x: Node, array_type: ArrayType) -> Node | None:
+    """What the body can use in place of an operand that is empty, or one known number throughout."""
+    base = as_view(x)[0] if x.size else constant(0, x.dtype, x.device)
+    if base.op is not CONSTANT:
+        return None
+    return Node(CONSTANT, (), base.attrs, (), x.dtype, x.device).broadcast_to(array_type.shape)
+
+
+@stage(LOOP)
+def _repeat(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    body: Body = node.attrs["body"]
+    length, reverse = node.attrs["length"], node.attrs["reverse"]
+    start = constant(length - 1 if reverse else 0, int64, node.device)
+    row = placeholder(start.type, node.device)
+    operands, places, values = [start], [row], []
+    for number, (x, inner) in enumerate(zip(inputs, body.inputs, strict=True)):
+        if (value := _filler(x, inner.type)) is None or (number < body.carries and x.size):
+            value = placeholder(x.type, x.device)
+            operands.append(x)
+            places.append(value)
+            value = TAKE(value, row, axis=0) if x.ndim > inner.ndim else value
+        values.append(value)
+    made = body(*values)
+    carried = [value for value in made[: body.carries] if value.size]
+    stacked = [STORE_ROW(y.reshape((y.size,)), row, rows=length) for y in made[body.carries :] if y.size]
+    graph = Graph(places, [row + (-1 if reverse else 1), *carried, *stacked])
+    results = iter(REPEAT.all(*map(_stored, operands), repeated=Repeated(graph, 1 + len(carried), length))[1:])
+
+    def result(array_type: ArrayType, value: Node) -> Node:
+        if not value.size:
+            return zeros(array_type.shape, value)
+        return reshaped(next(results), array_type.shape)
+
+    return tuple(map(result, node.results, made))

@@ -1,0 +1,146 @@
+"""`scan`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.operands import SCALARS, as_node, device_among
+from parigrad.arrays.scopes import active, entered, mapping_over
+from parigrad.autodiff.batching import Examples
+from parigrad.core.dtypes import promote_weak
+from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.shapes import as_integer
+from parigrad.core.trees import flatten, unflatten
+from parigrad.ops.indexing import TAKE
+from parigrad.ops.loops import loop
+from parigrad.ops.random import RANDOM_WORDS
+from parigrad.ops.registry import Node
+from parigrad.ops.sources import iota
+from parigrad.transforms.recording import NUMERIC, in_order_of
+from parigrad.transforms.vmap import OneOfMany
+
+_UNREADABLE = (
+    "Under scan an array stands for every step, so it has no one value, no shape can depend on it, and it does not "
+    "outlive the call. Return it from the function, branch with pg.where, or print it with pg.debug_print."
+)
+_CARRY_MISMATCH = "scan: the function must return a carry with the same tuples, lists and dicts as `init`."
+
+
+class _OneStep(OneOfMany):
+    refusal = (
+        "scan: a value that differs between steps cannot be written to the {}, which comes from outside the function. "
+        "Put it in the carry."
+    )
+
+    def __init__(self, steps: Examples, number: Node) -> None:
+        super().__init__(steps)
+        self.number = number
+
+    def own_key(self, key: Node) -> Node:
+        count = max(self.examples.count, 1)
+        return TAKE(RANDOM_WORDS(key, count=2 * count).reshape((count, 2)), self.number, axis=0)
+
+
+class _Tree:
+    """A tree of arrays and `None`, as nodes and back."""
+
+    def __init__(self, tree: Any, what: str, device: Any) -> None:
+        self.leaves, self.structure = flatten(tree)
+        if strays := [leaf for leaf in self.leaves if not (leaf is None or isinstance(leaf, NUMERIC))]:
+            raise DTypeError(f"scan: {what} holds a {type(strays[0]).__name__}. Use arrays, and close over the rest.")
+        self.nodes = [as_node(leaf, device) for leaf in self.leaves if leaf is not None]
+
+    def filled(self, nodes: Sequence[Node]) -> Any:
+        arrays = map(Array, nodes)
+        return unflatten(self.structure, [None if leaf is None else next(arrays) for leaf in self.leaves])
+
+
+def _length(xs: Sequence[Node], length: int | None) -> int:
+    if any(x.ndim == 0 for x in xs):
+        raise ShapeError("scan: an array in `xs` has no axis to step along. Close over it, or put it in the carry.")
+    lengths = [x.shape[0] for x in xs] + ([] if length is None else [as_integer(length, "scan: length")])
+    if not lengths or lengths[0] < 0:
+        raise ArgumentError("scan needs arrays in `xs`, or a `length` of 0 or more.")
+    if len(set(lengths)) > 1:
+        raise ShapeError(f"scan: the first axes have lengths {', '.join(map(str, lengths))}. Make them equal.")
+    return lengths[0]
+
+
+def _next_carries(carry: Any, init: _Tree, starts: Sequence[Node]) -> list[Node]:
+    leaves = in_order_of(init.structure, carry, _CARRY_MISMATCH)
+    if not all(
+        new is None if old is None else isinstance(new, NUMERIC) for new, old in zip(leaves, init.leaves, strict=True)
+    ):
+        raise ShapeError(_CARRY_MISMATCH)
+    return [
+        x.scalar(new) if type(new) in SCALARS and promote_weak(x.dtype, new) is x.dtype else as_node(new, x.device)
+        for new, x in zip([leaf for leaf in leaves if leaf is not None], starts, strict=True)
+    ]
+
+
+class _Retyped(Exception):
+    """A Python number in `init` met a step of another dtype, and takes that dtype."""
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Runs `carry, y = f(carry, x)` for each `x` along the first axis of `xs`, and gives the last carry and all `y`.
+
+    Each of them can be a tree of arrays. `f` is traced once, and its steps are one loop on the device.
+    """
+    if not callable(f):
+        raise DTypeError(f"scan needs a function, not a {type(f).__name__}.")
+    device = device_among(*flatten((init, xs))[0])
+    first, sliced = _Tree(init, "`init`", device), _Tree(xs, "`xs`", device)
+    count = _length(sliced.nodes, length)
+    numbers = {n: x for n, x in enumerate(leaf for leaf in first.leaves if leaf is not None) if type(x) in SCALARS}
+    outputs: list[_Tree] = []
+
+    def step(starts: Sequence[Node], slices: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        for node in (*starts, *slices):
+            node.tapes, node.attrs = (steps,), {"unreadable": _UNREADABLE}
+        scope = _OneStep(steps, slices[-1])
+        with entered(scope, active.tracer), mapping_over(scope):
+            result = f(first.filled(starts), sliced.filled(slices))
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise DTypeError("scan: the function must return a pair (carry, y). Give None for a y you do not need.")
+            ends = _next_carries(result[0], first, starts)
+            outputs[:] = [_Tree(result[1], "a step's result", device)]
+        _check_carries(first.nodes, ends, numbers)
+        return ends, [*outputs[0].nodes, *steps.awaited()]
+
+    while True:
+        with Examples(count) as steps:
+            try:
+                results = loop(step, first.nodes, [*sliced.nodes, iota(count, device)], count, bool(reverse))
+            except _Retyped:
+                continue
+            carries, ys = results[: len(first.nodes)], results[len(first.nodes) :]
+            steps.close()
+            shown = ys[len(outputs[0].nodes) :]
+            steps.deliver([x.narrow(0, count - 1, count, -1) if reverse and count else x for x in shown])
+        return first.filled(carries), outputs[0].filled(ys)
+
+
+def _check_carries(starts: list[Node], ends: Sequence[Node], numbers: dict[int, Any]) -> None:
+    weak = [
+        n
+        for n, x in numbers.items()
+        if ends[n].dtype is not starts[n].dtype and promote_weak(ends[n].dtype, x) is ends[n].dtype
+    ]
+    for number in weak:
+        starts[number] = ends[number].scalar(numbers.pop(number))
+    if weak:
+        raise _Retyped
+    for start, end in zip(starts, ends, strict=True):
+        if start.type != end.type:
+            error = ShapeError if start.shape != end.shape else DTypeError
+            raise error(
+                f"scan: a carry enters as {start.type} and leaves as {end.type}. Give `init` the shape and dtype that "
+                "each step makes."
+            )
