@@ -12,9 +12,8 @@ from parigrad.core.dtypes import (
     uint8,
     unsigned_like,
 )
-from parigrad.kernels import elementary
 from parigrad.kernels.casts import cast
-from parigrad.kernels.elementary import exact, floats
+from parigrad.kernels.elementary import ELEMENTARY, exact, floats
 from parigrad.kernels.ir import Value
 from parigrad.kernels.narrow import rounded
 from parigrad.ops.random import threefry
@@ -111,7 +110,7 @@ _ROUNDING: dict[str, Callable[..., Value]] = {
     "remainder": lambda a, b: _floor_divmod(a, b)[1],
     "chain": lambda a, b: a.equals(0).select(0, a * b),
     "sqrt": lambda x: x.builder.apply("sqrt", x),
-    **elementary.FUNCTIONS,
+    **ELEMENTARY,
 }
 
 

@@ -10,9 +10,9 @@ from parigrad.kernels.elementary.exponentials import exp_of_weight
 from parigrad.kernels.elementary.logarithms import log
 from parigrad.kernels.ir import Value
 
-__all__ = ["FUNCTIONS", "exp_of_weight", "log"]
+__all__ = ["ELEMENTARY", "exp_of_weight", "log"]
 
-FUNCTIONS: dict[str, Callable[..., Value]] = {
+ELEMENTARY: dict[str, Callable[..., Value]] = {
     "exp": exponentials.exp,
     "exp2": exponentials.exp2,
     "expm1": exponentials.expm1,
