@@ -34,11 +34,18 @@ def _on_each_part(name: str, *inputs: Node, **attrs: Any) -> Node:
     return complex_of(re, im)
 
 
-@_form("multiply", "chain", "matmul")
-def _product(name: str, z: Node, w: Node, *bias: Node, **attrs: Any) -> Node:
-    times = functools.partial(OPS[name], **attrs)
+@_form("multiply", "chain", "gather_mm")
+def _product(name: str, z: Node, w: Node, *indices: Node, **attrs: Any) -> Node:
+    def times(x: Node, y: Node) -> Node:
+        return OPS[name](x, y, *indices, **attrs)
+
     a, b, c, d = real(z), imag(z), real(w), imag(w)
-    product = complex_of(times(a, c) - times(b, d), times(a, d) + times(b, c))
+    return complex_of(times(a, c) - times(b, d), times(a, d) + times(b, c))
+
+
+@_form("matmul")
+def _matmul(name: str, z: Node, w: Node, *bias: Node, **attrs: Any) -> Node:
+    product = _product(name, z, w, **attrs)
     return product + bias[0] if bias else product
 
 
