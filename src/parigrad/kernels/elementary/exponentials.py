@@ -21,7 +21,7 @@ from parigrad.kernels.elementary.pairs import Pair, constant_pair, ordered_sum
 from parigrad.kernels.ir import Value
 
 # The first piece has few enough bits that its multiple by an exponent is exact.
-LN2_PIECES = {float32: pieces(LN2, float32, spare_bits=11), float64: pieces(LN2, float64, spare_bits=12)}
+LN2_PIECES = {float32: pieces(LN2, float32, spare_bits=9), float64: pieces(LN2, float64, spare_bits=12)}
 _VANISHES = {float32: -104, float64: -746}
 _OVERFLOWS = {float32: 90, float64: 711}  # Even after halving.
 _FLAT = {float32: 10, float64: 20}  # tanh is 1 from here on, and expm1 is -1 from twice as far down.
