@@ -1,6 +1,7 @@
 """`custom_vjp` and `checkpoint`."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -71,6 +72,14 @@ def test_rules_may_go_through_numpy():
     f = pg.custom_vjp(lambda x: pg.asarray(np.sinh(x.numpy())))
     f.defvjp(lambda x: (f(x), x), lambda x, g: (np.cosh(x.numpy()) * g.numpy(),))
     assert pg.grad(lambda x: f(x * 2))(0.5).item() == pytest.approx(2 * np.cosh(1))
+    with pytest.raises(pg.TraceError, match="reads its cotangent"):
+        pg.jvp(f, (0.5,), (1.0,))
+
+
+def test_the_rule_applies_on_another_thread():
+    f = with_rule(pg.sin, lambda _, g: (g * 7,))
+    with ThreadPoolExecutor(1) as pool:
+        assert pg.grad(lambda x: pool.submit(f, x).result())(1.0).item() == 7
 
 
 def test_a_closed_over_value_may_be_batched_but_not_differentiated():

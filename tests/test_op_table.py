@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from op_table import assert_matches, cases
+from op_table import FULL, assert_matches, cases
 
 import parigrad as pg
 from parigrad.core.dtypes import is_float
@@ -37,6 +37,54 @@ def test_twin_matches_reference(case, device):
         assert_matches(actual, expected, case.op.accuracy)
 
 
+def each_and_all(numbers):
+    return [[number] for number in numbers] + [list(numbers)] * (len(numbers) > 1)
+
+
+def of_some(case, inputs, numbers):
+    """The op as a function of the inputs with these numbers."""
+
+    def apply(*varied):
+        given = dict(zip(numbers, varied, strict=True))
+        return case.apply(*(given[n] if n in given else pg.asarray(x) for n, x in enumerate(inputs)))
+
+    return apply
+
+
+def examples_of(case):
+    """Three sets of inputs: the case's own, and two from other seeds."""
+    draws = list(enumerate(case.sample.draws))
+    others = [[np.asarray(draw(np.random.default_rng([seed, n]), case.dtype)) for n, draw in draws] for seed in (8, 9)]
+    return [case.inputs(), *others]
+
+
+def is_batched_in_tests(case):
+    """Large samples and those of edge values test kernels, which batching leaves as they are."""
+    inputs = case.inputs()
+    is_random = any(x.tobytes() != other.tobytes() for x, other in zip(inputs, examples_of(case)[1], strict=True))
+    is_empty = any(x.size == 0 for x in inputs)
+    is_chosen = FULL or case.number < (1 if case.op.kind == "elementwise" else 6)
+    is_chosen = is_chosen and case.op.name != "on_pairs"  # Only the compiler makes it, after all batching.
+    return is_chosen and (is_random or is_empty) and sum(x.size for x in inputs) < 10_000
+
+
+@pytest.mark.parametrize(
+    "case", cases(lambda case: case.dtype is case.op.dtypes[0] and is_batched_in_tests(case)), ids=str
+)
+def test_batching_matches_the_reference_on_each_example(case, device):
+    inputs, *_ = examples = examples_of(case)
+    stacks = [pg.asarray(np.stack(values)) for values in zip(*examples, strict=True)]
+    choices = each_and_all(range(len(inputs)))
+    actual = [pg.vmap(of_some(case, inputs, varied))(*(stacks[n] for n in varied)) for varied in choices]
+    pg.eval(actual)
+    for varied, results in zip(choices, actual, strict=True):
+        each = [case.reference(*(x if n in varied else inputs[n] for n, x in enumerate(one))) for one in examples]
+        for result, expected in zip(results, zip(*each, strict=True), strict=False):
+            assert_matches(result, np.stack(expected), case.op.accuracy)
+    empty = pg.vmap(case.apply)(*(stack[:0] for stack in stacks))
+    assert [np.asarray(x).shape for x in empty] == [(0, *x.shape[1:]) for x in actual[0]]
+
+
 def is_differentiable(case):
     return case.sample.smooth and is_float(case.dtype) and is_float(case.reference(*case.inputs())[0].dtype)
 
@@ -46,8 +94,7 @@ def gradients(case, inputs, weights):
     floats = [number for number, x in enumerate(inputs) if is_float(x.dtype)]
 
     def weighted(*varied):
-        given = dict(zip(floats, varied, strict=True))
-        results = case.apply(*(given[n] if n in given else pg.asarray(x) for n, x in enumerate(inputs)))
+        results = of_some(case, inputs, floats)(*varied)
         return sum((result * pg.asarray(w, result.dtype)).sum() for result, w in zip(results, weights, strict=False))
 
     return floats, pg.grad(weighted, argnums=range(len(floats)))
@@ -83,6 +130,23 @@ def test_derivative_matches_finite_differences(case, device):
         assert (np.asarray(actual) * direction).sum() == pytest.approx(slope, rel=1e-5, abs=1e-6)
 
 
+@pytest.mark.parametrize("case", [case for case in SMOOTH_CASES if FULL or case.number < 4], ids=str)
+def test_forward_derivative_matches_finite_differences(case, device):
+    inputs = case.inputs()
+    floats = [number for number, x in enumerate(inputs) if is_float(x.dtype)]
+    actual, expected = [], []
+    for varied in each_and_all(floats):
+        directions = [random_like(inputs)[number] for number in varied]
+        actual.append(pg.jvp(of_some(case, inputs, varied), [inputs[number] for number in varied], directions)[1])
+        ends = [case.reference(*with_step(inputs, varied, directions, step)) for step in (STEP, -STEP)]
+        expected.append([np.subtract(up, down, dtype=float) / (2 * STEP) for up, down in zip(*ends, strict=True)])
+    pg.eval(actual)
+    for tangents, slopes in zip(actual, expected, strict=True):
+        for tangent, slope in zip(tangents, slopes, strict=False):
+            assert tangent.shape == slope.shape
+            np.testing.assert_allclose(tangent, slope, rtol=1e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize("case", [case for case in SMOOTH_CASES if case.number < 2], ids=str)
 def test_second_derivative_matches_finite_differences(case, device):
     inputs = case.inputs()
@@ -101,6 +165,29 @@ def test_second_derivative_matches_finite_differences(case, device):
     actual = sum((np.asarray(bend) * direction).sum() for bend, direction in zip(bends, directions, strict=True))
     expected = (slope(*varied(STEP)).item() - slope(*varied(-STEP)).item()) / (2 * STEP)
     assert actual == pytest.approx(expected, rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in SMOOTH_CASES if case.op.kind != "elementwise" and (FULL or case.number < 1)], ids=str
+)
+def test_batching_and_derivatives_commute(case):
+    """The first reaches the batching rules of ops that only derivatives use, the second what twins might lose."""
+    inputs, *_ = examples = examples_of(case)
+    weights = random_like(case.reference(*inputs))
+    with pg.default_device("cpu"):
+        floats, gradient = gradients(case, inputs, weights)
+        stacks = [pg.asarray(np.stack([one[n] for one in examples])) for n in floats]
+
+        def total(*varied):
+            results = pg.vmap(of_some(case, inputs, floats))(*varied)
+            return sum((x * pg.asarray(w, x.dtype)).sum() for x, w in zip(results, weights, strict=False))
+
+        each = [gradient(*one) for one in zip(*stacks, strict=True)]
+        both = pg.vmap(gradient)(*stacks), pg.grad(total, range(len(floats)))(*stacks)
+        pg.eval(each, both)
+    for actual in both:
+        for found, expected in zip(actual, zip(*each, strict=True), strict=True):
+            np.testing.assert_allclose(found, np.stack(expected), rtol=1e-9, atol=1e-12)
 
 
 @pytest.mark.parametrize(

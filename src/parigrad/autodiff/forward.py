@@ -5,6 +5,7 @@ from typing import Any
 
 from parigrad.autodiff.reverse import input_cotangents, pull_back
 from parigrad.autodiff.tapes import Entries, as_tuple, is_differentiable, leading_to, watch
+from parigrad.core.errors import TraceError
 from parigrad.core.modes import modes, using_mode
 from parigrad.core.node import Tape
 from parigrad.ops.registry import Node, Op, results_of
@@ -66,5 +67,12 @@ def transposed(node: Node, inputs: Sequence[Node], tangents: Tangents) -> Tangen
     finally:
         entries = tape.close()
     seeds = [(cotangent, tangent) for cotangent, tangent in zip(pulled, tangents, strict=True) if cotangent is not None]
+    is_cut = any(tangent is not None and tape not in cotangent.tapes for cotangent, tangent in seeds)
+    if is_cut and any(x.buffer is not None for x in (*watched, *(made for made, _ in entries))):
+        file, line = node.source
+        raise TraceError(
+            f"the reverse rule of the function called at {file}:{line} reads its cotangent, so no forward derivative "
+            "follows from it. Write the rule in parigrad's functions, or use vjp or jacrev."
+        )
     pushed = iter(pull_back(entries, watched, seeds))
     return [None if point is None else next(pushed) for point in points]

@@ -38,6 +38,18 @@ def _taken_apart(tree: Any) -> tuple[list[Node], _Outline]:
     return [leaf._value for leaf in leaves if isinstance(leaf, Array)], _Outline(leaves, structure)
 
 
+class _InForward(Tape):
+    """Follows the arguments of a `fwd`."""
+
+
+def _open_derivatives(args: Any) -> int:
+    if modes.derivatives:
+        return modes.derivatives
+    # A function that is being differentiated may hand work to another thread, whose count is 0.
+    kinds = {type(tape) for node in _taken_apart(args)[0] for tape in node.tapes if tape.is_open}
+    return int(Tape in kinds and _InForward not in kinds)
+
+
 def _closed_over(tape: Tape, entries: Entries, outputs: Sequence[Node]) -> list[Node]:
     """The values in the outputs that some transform follows, and that did not come by way of the tape's arguments."""
     used = [*outputs, *(x for _, inputs in leading_to(entries, outputs) for x in inputs)]
@@ -75,7 +87,7 @@ class custom_vjp:
         args = self._by_position(args, kwargs)
         if not all(-len(args) <= number < len(args) for number in self._fixed):
             raise ArgumentError(f"nondiff_argnums={self._fixed} must name arguments among the {len(args)} given.")
-        return self._with_rule(args, *self._rules) if modes.derivatives else self._function(*args)
+        return self._with_rule(args, *self._rules) if _open_derivatives(args) else self._function(*args)
 
     def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:
@@ -97,10 +109,10 @@ class custom_vjp:
         fixed = sorted({number % len(args) for number in self._fixed})
         varying, varying_outline = _taken_apart(tuple(x for number, x in enumerate(args) if number not in fixed))
         nodes, outline = _taken_apart(args)
-        tape = Tape()
+        tape = _InForward()
         try:
             # This derivative is taken care of. `fwd` may call the function itself, for those further out.
-            with using_mode("derivatives", modes.derivatives - 1):
+            with using_mode("derivatives", _open_derivatives(args) - 1):
                 result = fwd(*outline.filled([watch(tape, node) for node in nodes]))
         finally:
             entries = tape.close()
