@@ -10,7 +10,7 @@ import parigrad as pg
 FUNCTIONS = {
     "complex to real": lambda xp, z, x: xp.abs(z) * xp.imag(z * z) + xp.real(z),
     "real to complex": lambda xp, z, x: xp.exp(1j * x) * x.astype(xp.complex64),
-    "holomorphic": lambda xp, z, x: xp.acosh(z) / xp.tan(z) + z**x,
+    "holomorphic": lambda xp, z, x: xp.asinh(z) / xp.tan(z) + z**x,
     "conjugates": lambda xp, z, x: xp.conj(z) @ z.T @ (z * x),
 }
 

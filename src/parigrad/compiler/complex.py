@@ -15,13 +15,14 @@ from parigrad.core.errors import DTypeError
 from parigrad.core.node import ArrayType
 from parigrad.ops.casts import CAST
 from parigrad.ops.complex import COMPLEX_OF, FROM_PAIRS, IMAG, ON_PAIRS, PAIRS, REAL, stored_type
+from parigrad.ops.custom import BARRIER
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import SCATTER, TAKE
 from parigrad.ops.registry import Node, constant
 from parigrad.ops.sources import CONSTANT, constant_value, placeholder
 from parigrad.ops.views import BROADCAST, CONCAT, PERMUTE, RESHAPE, SLICE
 
-_MOVES = (RESHAPE, BROADCAST, PERMUTE, SLICE, CONCAT, TAKE, SCATTER, WHERE, COPY, STOP_GRADIENT)
+_MOVES = (RESHAPE, BROADCAST, PERMUTE, SLICE, CONCAT, TAKE, SCATTER, WHERE, COPY, STOP_GRADIENT, BARRIER)
 
 
 def without_complex(graph: Graph) -> Graph:

@@ -14,8 +14,8 @@ from parigrad.ops.registry import COMPLEX_FORMS, OPS, Node, Op
 from parigrad.ops.views import concat, pad
 
 _NEED_ORDER = (
-    "less", "less_equal", "maximum", "minimum", "max", "min", "arg_extreme", "cummax", "cummin", "sort", "argsort",
-    "topk", "searchsorted",
+    "less", "less_equal", "maximum", "minimum", "max", "min", "arg_extreme", "cummax", "cummin", "argsort",
+    "searchsorted",
 )  # fmt: skip
 
 
@@ -23,9 +23,14 @@ def takes_complex(op: Op) -> bool:
     return op.name not in _NEED_ORDER and (op.name in COMPLEX_FORMS or any(map(is_complex, op.dtypes)))
 
 
-def _form(*names: str) -> Callable[[Callable[..., Node]], None]:
+def _form(*names: str) -> Callable[[Callable[..., Node]], Callable[..., Node]]:
     """Registers a function of the op's name, its operands and its attributes."""
-    return lambda form: COMPLEX_FORMS.update({name: functools.partial(form, name) for name in names})
+
+    def register(form: Callable[..., Node]) -> Callable[..., Node]:
+        COMPLEX_FORMS.update({name: functools.partial(form, name) for name in names})
+        return form
+
+    return register
 
 
 @_form("add", "subtract", "negative", "round", "sum", "cumsum", "scatter_add")
