@@ -1,19 +1,41 @@
 """A matmul becomes a call, several calls if its inner axis is long, or a reduction."""
 
+import math
+
 from parigrad.compiler.graph import Mapped
 from parigrad.compiler.lowered import as_view
 from parigrad.compiler.stages.base import Lowering, chunk_length, stage
+from parigrad.compiler.target import Target
+from parigrad.core.dtypes import float32, is_float, widened
 from parigrad.core.shapes import ceil_div
+from parigrad.kernels.cpu.thin_matmul import is_thin, thin_template
+from parigrad.ops.elementwise import COPY
+from parigrad.ops.gathered import GATHER_MM
+from parigrad.ops.indexing import TAKE
 from parigrad.ops.matmul import MATMUL, matmul_composed
-from parigrad.ops.registry import Node
+from parigrad.ops.registry import Node, Op
+
+# A `gather_mm` that the matmul template runs.
+GATHERED_MATMUL = Op("gathered_matmul", "opaque", GATHER_MM.type_rule)
 
 _ENOUGH_RESULTS = 1 << 22
 _SHORTEST_PART, _LONGEST_PART = 512, 1 << 16
+_ENOUGH_CPU_RESULTS, _FEW_CPU_RESULTS = 1 << 18, 1 << 12
+_SHORTEST_CPU_PART = 4096
+_MOST_CPU_PARTS = 256
+_TINY, _MANY_MATRICES = 8, 256  # A GPU's tile would be nearly empty.
 
 
-def _product_parts(results: int, inner: int) -> int:
-    """Into how many parts to cut a matmul's inner axis, so that there are enough results to fill a GPU."""
-    return max(min(_ENOUGH_RESULTS // results, inner // _SHORTEST_PART), ceil_div(inner, _LONGEST_PART))
+def _product_parts(results: int, inner: int, target: Target) -> int:
+    """Into how many parts to cut a matmul's inner axis, so that there are enough results to fill the device.
+
+    It does not depend on the number of threads, because it orders sums.
+    """
+    if target.splits_products:
+        return max(min(_ENOUGH_RESULTS // results, inner // _SHORTEST_PART), ceil_div(inner, _LONGEST_PART))
+    if target.gpu is None and results <= _FEW_CPU_RESULTS:
+        return min(_ENOUGH_CPU_RESULTS // results, inner // _SHORTEST_CPU_PART, _MOST_CPU_PARTS)
+    return 1
 
 
 def _split_product(a: Node, b: Node, chunk: int) -> Node:
@@ -28,17 +50,64 @@ def _split_product(a: Node, b: Node, chunk: int) -> Node:
     return total
 
 
-@stage(MATMUL)
-def _matmul(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
-    a, b, *bias = inputs
+def _is_reduction(node: Node, a: Node, b: Node, target: Target) -> bool:
+    """Whether there is too little to reuse for a template to pay."""
     (rows, inner), columns = a.shape[-2:], b.shape[-1]
-    if min(rows, inner, columns) <= 1 or not lowering.target.claims(node):
-        # With nothing to reuse, this is a reduction; let it run along whichever axis is contiguous.
-        inner_last = as_view(a)[1].strides[-1] == 1 if columns == 1 else as_view(b)[1].strides[-2] == 1
+    if target.gpu is None:
+        streams = thin_template(as_view(a)[1], as_view(b)[1]) is not None
+        return not is_float(a.dtype) or (min(rows, inner, columns) <= 1 and not streams)
+    is_tiny = max(rows, inner, columns) <= _TINY and math.prod(node.shape[:-2]) >= _MANY_MATRICES
+    return is_tiny or min(rows, inner, columns) <= 1
+
+
+def _sums_along_rows(a: Node, b: Node) -> bool:
+    """A reduction runs along whichever axis is contiguous."""
+    return as_view(a)[1].strides[-1] == 1 if b.shape[-1] == 1 else as_view(b)[1].strides[-2] == 1
+
+
+def _made_to_stream(lowering: Lowering, a: Node, b: Node) -> tuple[Node, Node]:
+    """If the large operand of a thin product runs along K, the small one is copied to do so too."""
+    (rows, inner), columns = a.shape[-2:], b.shape[-1]
+    if lowering.target.gpu is not None or not is_thin(rows, inner, columns):
+        return a, b
+    left, right = as_view(a)[1].strides[-1] == 1, as_view(b)[1].strides[-2] == 1
+    if rows < columns and right and not left:
+        return COPY(a), b
+    if rows > columns and left and not right:
+        copied = lowering.inline([b], lambda b: COPY(b.transposed()).transposed())
+        assert isinstance(copied, Node)
+        return a, copied
+    return a, b
+
+
+@stage(MATMUL)
+def _matmul(lowering: Lowering, node: Node, a: Node, b: Node, *bias: Node) -> Mapped:
+    (rows, inner), columns, target = a.shape[-2:], b.shape[-1], lowering.target
+    a, b = _made_to_stream(lowering, a, b)
+    inputs = (a, b, *bias)
+    if _is_reduction(node, a, b, target) or not (target.gpu is None or target.claims(node)):
+        inner_last = _sums_along_rows(a, b)
         return lowering.inline(inputs, lambda *nodes: matmul_composed(*nodes, **node.attrs, inner_last=inner_last))
-    if bias and lowering.target.matmul_epilogues:
+    if bias and target.matmul_epilogues:
         return lowering.inline(inputs, lambda a, b, bias: (MATMUL(a, b, wide=True) + bias.wide()).astype(node.dtype))
-    if lowering.target.splits_products and (parts := _product_parts(node.size, inner)) > 2:
+    if (parts := _product_parts(node.size, inner, target)) > 2:
         chunk = chunk_length(inner, ceil_div(inner, parts))
         return lowering.inline(inputs, lambda a, b: _split_product(a, b, chunk).astype(node.dtype))
+    if target.gpu is None and is_thin(rows, inner, columns) and rows > columns and as_view(a)[1].strides[-2] == 1:
+        return lowering.inline(inputs, lambda a, b: MATMUL(b.transposed(), a.transposed(), **node.attrs).transposed())
     return lowering.call(node, inputs)
+
+
+@stage(GATHER_MM)
+def _gather_mm(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    (a, b, *_), target = inputs, lowering.target
+    fits = target.gpu is None or (widened(a.dtype) is float32 and a.shape[-1] <= _LONGEST_PART)
+    if fits and not _is_reduction(node, a, b, target):
+        return lowering.call(GATHERED_MATMUL(*inputs, **node.attrs), inputs)
+    inner_last = _sums_along_rows(a, b)
+
+    def fused(a: Node, b: Node, left: Node, right: Node) -> Node:
+        picked = TAKE(b.transposed(), right, axis=0).transposed() if inner_last else TAKE(b, right, axis=0)
+        return matmul_composed(TAKE(a, left, axis=0), picked, **node.attrs, inner_last=inner_last)
+
+    return lowering.inline(inputs, fused)

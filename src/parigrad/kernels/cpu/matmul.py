@@ -8,17 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from parigrad.core.dtypes import float32, int64
+from parigrad.core.dtypes import DType, int64, widened
 from parigrad.core.shapes import ceil_div, round_up
-from parigrad.kernels.cpu.fused import LANES, over_block
+from parigrad.kernels.cpu.fused import LANES
 from parigrad.kernels.cpu.processor import Processor
-from parigrad.kernels.cpu.tiles import multiply_accumulate, transposed, zero_tile
+from parigrad.kernels.cpu.thin_matmul import finish_row, thin_template
+from parigrad.kernels.cpu.tiles import multiply_accumulate, tile_variables, transposed
 from parigrad.kernels.indices import Index, coordinates, divide
 from parigrad.kernels.ir import Builder, Kernel, Memory, Value
-from parigrad.kernels.layout import Layout
-from parigrad.kernels.narrow import read, rounded
-from parigrad.kernels.specs import Call, Strided
-from parigrad.kernels.terms import Terms
+from parigrad.kernels.narrow import read
+from parigrad.kernels.products import Product
+from parigrad.kernels.specs import Call
 
 _MOST_DEPTH = 512  # A strip of the left operand this deep stays in the level-1 cache.
 _LEAST_TASK_PRODUCTS = 1 << 18
@@ -34,15 +34,16 @@ class Blocking(NamedTuple):
     depth: int
 
 
-def choose_blocking(batch: int, m: int, n: int, k: int, packs_left: bool, processor: Processor) -> Blocking:
+def choose_blocking(product: Product, dtype: DType, packs_left: bool, processor: Processor) -> Blocking:
     """The cheapest way to cut the product into tasks whose packed blocks fit the level-2 cache."""
-    lanes = processor.lanes
+    batch, m, n, k = product.batch, product.m, product.n, product.k
+    lanes = processor.lanes * 4 // dtype.itemsize
     vectors = min(4 if processor.registers == 32 else 2, ceil_div(n, lanes))
     tile_columns = vectors * lanes
     most_rows = min(12, (processor.registers - vectors - 2) // vectors)
     tile_rows = ceil_div(m, ceil_div(m, most_rows))
     depth = min(k, round_up(ceil_div(k, ceil_div(k, _MOST_PACKED_DEPTH if packs_left else _MOST_DEPTH)), LANES))
-    budget = processor.cache_bytes // 8  # Floats in half of the cache.
+    budget = processor.cache_bytes // (2 * dtype.itemsize)  # Floats in half of the cache.
     threads = max(1, min(processor.threads, batch * m * n * k // _LEAST_TASK_PRODUCTS))
 
     def cuts(extent: int, unit: int) -> list[int]:
@@ -82,15 +83,15 @@ class _Side:
 
 
 class _Panels:
-    """A block of one operand in scratch: float32 panels [depth, width], padded with zeros."""
+    """A block of one operand in scratch: panels [depth, width], widened and padded with zeros."""
 
     def __init__(self, side: _Side, first: Value, span: int, width: int, depth: int, lanes: int) -> None:
         self.side, self.first, self.span, self.width, self.lanes = side, first, span, width, lanes
-        self.builder = first.builder
+        self.builder, self.dtype = first.builder, widened(side.memory.dtype)
         self.count = (side.extent - first).minimum(span)
         # An odd number of cache lines apart, or the panels would all fall into one set of the cache.
         self.spacing = round_up(depth * width, 2 * _LINE) + _LINE
-        self.memory = self.builder.scratch(float32, span // width * self.spacing)
+        self.memory = self.builder.scratch(self.dtype, span // width * self.spacing)
         self.pieces = [(start, min(lanes, width - start)) for start in range(0, width, lanes)]
 
     def place(self, panel: Value, k: Value) -> Value:
@@ -115,7 +116,7 @@ class _Panels:
     def _copy_row(self, panel: Value, valid: int, k0: Value, k: Value) -> None:
         side = self.side
         for start, size in self.pieces:
-            value = self.builder.const(0, float32, size)
+            value = self.builder.const(0, self.dtype, size)
             if start < valid:
                 place = side.place(self.first + panel * self.width + start, k0 + k)
                 value = read(side.memory, place, min(size, valid - start), side.stride).padded(size)
@@ -129,7 +130,7 @@ class _Panels:
                 rows = [
                     read(side.memory, corner + (start + row) * side.stride, lanes)
                     if start + row < valid and row < size
-                    else builder.const(0, float32, lanes)
+                    else builder.const(0, self.dtype, lanes)
                     for row in range(lanes)
                 ]
                 for step, value in enumerate(transposed(rows)):
@@ -157,28 +158,26 @@ class _Task:
     """One block of the result, made strip by strip. A strip's epilogue runs while its totals are in the cache."""
 
     def __init__(self, call: Call, processor: Processor) -> None:
-        assert call.epilogue is not None
         self.builder = builder = Builder(int64)
-        a, b = call.operands
-        (*batch_shape, m, k), n = a.shape, b.shape[-1]
-        self.m, self.n, self.k, self.lanes, self.dtype = m, n, k, processor.lanes, call.results[0].dtype
-        # A float32 left operand with contiguous rows is read where it lies, one broadcast element at a time.
-        packs_left = a.dtype is not float32 or a.layout.strides[-1] != 1
-        self.blocking = blocking = choose_blocking(math.prod(batch_shape), m, n, k, packs_left, processor)
+        self.product = product = Product(builder, call)
+        a, self.dtype = call.operands[0], widened(call.operands[0].dtype)
+        self.m, self.n, self.k = m, n, k = product.m, product.n, product.k
+        self.lanes = processor.lanes * 4 // self.dtype.itemsize
+        # A wide left operand with contiguous rows is read where it lies, one broadcast element at a time.
+        packs_left = a.dtype is not self.dtype or a.layout.strides[-1] != 1
+        self.blocking = blocking = choose_blocking(product, self.dtype, packs_left, processor)
         tile_rows, tile_columns, rows, columns, depth = blocking
-        self.grid = (math.prod(batch_shape), ceil_div(m, rows), ceil_div(n, columns))
+        self.grid = (product.batch, ceil_div(m, rows), ceil_div(n, columns))
         matrix, row_block, self.column_block = coordinates(builder.task(), self.grid)
         self.matrix, self.row0 = Index.of(matrix, self.grid[0]), row_block * rows
-        self.left, right = self._side(a, -2, -1), self._side(b, -1, -2)
+        self.left, right = self._side(0, -2, -1), self._side(1, -1, -2)
         self.right = _Panels(right, self.column_block * columns, columns, tile_columns, depth, self.lanes)
         self.packed_left = _Panels(self.left, self.row0, rows, tile_rows, depth, self.lanes) if packs_left else None
-        self.terms = Terms(builder, call.epilogue)
-        self.totals = builder.scratch(float32, (rows if depth < k else tile_rows) * columns)
+        self.totals = builder.scratch(self.dtype, (rows if depth < k else tile_rows) * columns)
 
-    def _side(self, operand: Strided, axis: int, depth_axis: int) -> _Side:
-        shape, strides, offset = operand.layout
-        origin = self.matrix.through(Layout(shape[:-2], strides[:-2], offset)).emit(self.builder)
-        memory = self.builder.argument(operand.dtype)
+    def _side(self, operand: int, axis: int, depth_axis: int) -> _Side:
+        shape, strides, _ = self.product.call.operands[operand].layout
+        memory, origin = self.product.memories[operand], self.product.origin(operand, self.matrix)
         return _Side(memory, origin, shape[axis], strides[axis], shape[depth_axis], strides[depth_axis])
 
     def emit(self) -> None:
@@ -199,12 +198,13 @@ class _Task:
                     builder.when(depth == k or k0 + depth >= k),
                     builder.loop(start, (top + tile_rows).minimum(m)) as row,
                 ):
-                    self._finish_row(row, totals + (row - top) * columns)
+                    first = totals + (row - top) * columns
+                    finish_row(self.product, self.matrix, row, self.column_block, columns, self.totals, first)
 
     def _multiply(self, strip: Value, panel: Value, top: Value, totals: Value, k0: Value, k_count: Value) -> None:
         builder, lanes, right, packed_left = self.builder, self.lanes, self.right, self.packed_left
         tile_rows, tile_columns, rows, columns, depth = self.blocking
-        tile = zero_tile(builder, tile_rows, tile_columns // lanes, lanes)
+        tile = tile_variables(builder, tile_rows, tile_columns // lanes, lambda *_: builder.const(0, self.dtype, lanes))
         places = [
             (total, totals + panel * tile_columns + (row * columns + vector * lanes))
             for row, variables in enumerate(tile)
@@ -239,31 +239,21 @@ class _Task:
 
     def _prefetch_epilogue(self, top: Value, column: Value, trip: Value) -> None:
         """Asks for this tile of each whole array that the epilogue touches, to arrive while the core works."""
-        spec, lines = self.terms.spec, ceil_div(self.blocking.tile_columns, _LINE)
-        arrays = [self.terms.inputs[term.attr] for term in spec.terms if term.op == "load" and term.size == spec.size]
+        terms = self.product.terms
+        spec, lines = terms.spec, ceil_div(self.blocking.tile_columns, _LINE)
+        arrays = [terms.inputs[term.attr] for term in spec.terms if term.op == "load" and term.size == spec.size]
         row, line = divide(trip.minimum(self.blocking.tile_rows * lines - 1), lines)
         corner = (self.matrix.emit(self.builder) * self.m + top) * self.n + column
-        for memory in [*arrays, *self.terms.outputs.values()]:
+        for memory in [*arrays, *terms.outputs.values()]:
             self.builder.prefetch(memory, corner + row * self.n + line * _LINE)
-
-    def _finish_row(self, row: Value, totals: Value) -> None:
-        builder, terms = self.builder, self.terms
-        (product,) = (number for number, term in enumerate(terms.spec.terms) if term.op == "product")
-
-        def finish(column: Index) -> None:
-            split = column.split_lane()
-            assert split is not None
-            place = totals - self.right.first + split[0].emit(builder)
-            terms.given[product] = rounded(builder.load(self.totals, place, column.lanes), self.dtype)
-            terms.store(terms.outputs, (self.matrix * self.m + Index.of(row, self.m)) * self.n + column)
-
-        over_block(builder, self.n, self.column_block, self.blocking.columns, finish)
 
 
 def matmul_kernel(call: Call, processor: Processor) -> Kernel:
+    if thin := thin_template(call.operands[0].layout, call.operands[1].layout):
+        return thin(call, processor)
     task = _Task(call, processor)
     task.emit()
     return task.builder.finish("matmul", math.prod(task.grid))
 
 
-TEMPLATES = {"matmul": matmul_kernel}
+TEMPLATES = {"matmul": matmul_kernel, "gathered_matmul": matmul_kernel}

@@ -1,4 +1,4 @@
-"""Tiled float32 matmul on a GPU, with a fused epilogue, for devices that have no vendor library.
+"""Tiled float32 matmul on a GPU, with a fused epilogue, for what no vendor library does.
 
 A block brings slabs of both operands through shared memory as [k, position], and each thread keeps 8 x 8 results in
 registers. The next slab is fetched into registers while this one is multiplied.
@@ -10,12 +10,11 @@ from parigrad.core.dtypes import float32
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.gpu.hardware import Gpu, barrier
 from parigrad.kernels.indices import Index, coordinates, divide
-from parigrad.kernels.ir import Builder, Kernel, Place, Value
-from parigrad.kernels.layout import Layout
-from parigrad.kernels.narrow import read, rounded
-from parigrad.kernels.specs import Call, Strided
+from parigrad.kernels.ir import Kernel, Place, Value
+from parigrad.kernels.narrow import read
+from parigrad.kernels.products import Product
+from parigrad.kernels.specs import Call
 from parigrad.kernels.tensors import Tensor
-from parigrad.kernels.terms import Terms
 
 _DEPTH = 16
 _UNROLLED_DEPTH = 4
@@ -26,18 +25,17 @@ _UNROLLED_EPILOGUE = 6
 class _Slab:
     """One operand as [position, k], where position runs along M or N. A thread moves a square of 4 x 4."""
 
-    def __init__(self, builder: Builder, operand: Strided, swap: bool, matrix: Value, first: Value, side: int) -> None:
+    def __init__(self, product: Product, number: int, matrix: Index, first: Value, side: int) -> None:
+        builder, operand, swap = product.builder, product.call.operands[number], number == 1
         self.builder, self.first, self.side, self.stride = builder, first, side, side + 4
-        shape, strides, offset = operand.layout
+        shape, strides, _ = operand.layout
         self.extent, self.depth = shape[:-3:-1] if swap else shape[-2:]
         axes = (*range(len(shape) - 2), *((-1, -2) if swap else (-2, -1)))
         self.along_k = strides[axes[-1]] == 1
         # The contiguous axis goes last, where `vector_lanes` looks for it.
         order = axes if self.along_k else (*axes[:-2], axes[-1], axes[-2])
-        self.tensor = Tensor(builder, operand.layout.permuted(order), builder.argument(operand.dtype))
-        self.origin = (
-            Index.of(matrix, math.prod(shape[:-2])).through(Layout(shape[:-2], strides[:-2], offset)).emit(builder)
-        )
+        self.tensor = Tensor(builder, operand.layout.permuted(order), product.memories[number])
+        self.origin = product.origin(number, matrix)
         self.shared = builder.scratch(float32, _DEPTH * self.stride)
         self.held = [builder.variable(builder.const(0, float32, 4)) for _ in range(4)]
 
@@ -81,16 +79,16 @@ class _Slab:
 
 
 def matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
-    assert call.epilogue is not None
-    builder, (a, b) = gpu.builder(call), call.operands
-    (*batch_shape, m, k), n = a.shape, b.shape[-1]
-    batch = math.prod(batch_shape)
+    builder = gpu.builder(call)
+    product = Product(builder, call)
+    batch, m, n, k = product.batch, product.m, product.n, product.k
     is_large = min(m, n) > 64 and batch * ceil_div(m, 128) * ceil_div(n, 128) >= _LARGE_TILES
     side = 128 if is_large and gpu.shared_bytes >= 2 * _DEPTH * 132 * 4 else 64 if max(m, n) > 32 else 32
     threads, grid = (side // 8) ** 2, (batch, ceil_div(m, side), ceil_div(n, side))
-    matrix, row_block, column_block = coordinates(builder.task(), grid)
-    left = _Slab(builder, a, False, matrix, row_block * side, side)
-    right = _Slab(builder, b, True, matrix, column_block * side, side)
+    position, row_block, column_block = coordinates(builder.task(), grid)
+    matrix = Index.of(position, batch)
+    left = _Slab(product, 0, matrix, row_block * side, side)
+    right = _Slab(product, 1, matrix, column_block * side, side)
     threads = max(threads, side)  # A slab is `side` squares.
     # Where there are threads enough, the two operands are moved by different ones.
     movers = [(left, builder.thread()), (right, builder.thread() - (threads - side))]
@@ -119,8 +117,6 @@ def matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
                         total.set(builder.fma(rows[row // 4].shuffle([row % 4]), vector, total.get()))
         barrier(builder)
 
-    terms = Terms(builder, call.epilogue)
-    (product,) = (number for number, term in enumerate(call.epilogue.terms) if term.op == "product")
     lanes = math.gcd(4, n)
     pieces = [
         total.get().shuffle(range(at, at + lanes)) for pair in totals for total in pair for at in range(0, 4, lanes)
@@ -131,11 +127,9 @@ def matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
         row = left.first + down * 4 + (row_half * (side // 2) + row)
         vector = divide(right.first + across * 4 + column_half * (side // 2), lanes)[0] + at
         with builder.when((row < m) & (vector < n // lanes) & (builder.thread() < (side // 8) ** 2)):
-            terms.given[product] = rounded(value, call.results[0].dtype)
-            index = (Index.of(matrix, batch) * m + Index.of(row, m)) * n + Index.of(vector, n // lanes) * lanes
-            terms.store(terms.outputs, index + Index.lane(lanes))
+            product.finish(matrix, row, Index.of(vector, n // lanes) * lanes + Index.lane(lanes), value)
 
-    if is_large and len(call.epilogue.terms) <= _UNROLLED_EPILOGUE:
+    if is_large and len(product.terms.spec.terms) <= _UNROLLED_EPILOGUE:
         for number, value in enumerate(pieces):
             finish(builder.lift(number), value)
     else:  # Registers cannot be indexed, and choosing among them costs less than many copies of the epilogue.
@@ -147,4 +141,4 @@ def matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
     return builder.finish("matmul", math.prod(grid), threads)
 
 
-TEMPLATES = {"matmul": matmul_kernel}
+TEMPLATES = {"matmul": matmul_kernel, "gathered_matmul": matmul_kernel}
