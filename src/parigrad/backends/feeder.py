@@ -47,6 +47,7 @@ class FedBackend(Backend):
     """While the thread has jobs, nobody else touches the device's queue, so work keeps its order."""
 
     slices_ahead: int  # How many the device holds behind the one that it runs.
+    brief_seconds = 0.0  # A caller waits so long for its turn, since tiny plans are slower through the thread.
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -84,7 +85,7 @@ class FedBackend(Backend):
         return work.segments
 
     def _goes_at_once(self) -> bool:
-        return (self._worker.is_idle() and self._is_ready()) or self._worker.is_this_thread()
+        return self._is_ready() if self._worker.is_idle() else self._worker.is_this_thread()
 
     def _in_turn(self, transfer: Callable[[], None]) -> None:
         def noting_failure(job: Job) -> None:
@@ -124,7 +125,10 @@ class FedBackend(Backend):
         if not work.segments:
             return self.fence(buffers[-2] if work.guards else None, work.guards)
         is_long, has_host_steps = work.is_long, len(work.segments) > 1
-        if not is_long and not (is_urgent and has_host_steps) and self._goes_at_once():
+        if not is_long and not has_host_steps and self._worker.is_idle(within=self.brief_seconds):
+            issue = self._prepared(work.segments[0], buffers, work.guards)  # While the device ends what it has.
+            return issue() if self._is_ready() else self._hand_over(lambda job: issue())
+        if not is_long and not is_urgent and self._goes_at_once():
             for segment in work.segments[:-1]:
                 segment(buffers)
             return self._prepared(work.segments[-1], buffers, work.guards)()

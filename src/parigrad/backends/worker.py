@@ -49,13 +49,14 @@ class Job:
         self._action = None
         self._running.release()
 
-    def is_done(self) -> bool:
+    def is_done(self, within: float = 0) -> bool:
+        if within and self._action is not None and self._running.acquire(timeout=within):
+            self._running.release()
         return self._action is None
 
     def block(self) -> None:
-        while self._action is not None:
-            if self._running.acquire(timeout=PATIENCE_SECONDS):
-                self._running.release()
+        while not self.is_done(PATIENCE_SECONDS):
+            pass
 
     def wait(self) -> Sequence[int]:
         self.block()
@@ -75,8 +76,8 @@ class Worker:
         self._process = 0
         self._thread: threading.Thread | None = None
 
-    def is_idle(self) -> bool:
-        return self._last is None or self._last.is_done()
+    def is_idle(self, within: float = 0) -> bool:
+        return self._last is None or self._last.is_done(within)
 
     def is_this_thread(self) -> bool:
         return self._thread is threading.current_thread()

@@ -34,6 +34,7 @@ class WebGpuBackend(FedBackend):
     """A submit waits for the one before: within Mesa's software driver, and elsewhere for wgpu-py's polling thread."""
 
     slices_ahead = 0
+    brief_seconds = 2e-3
     cache_limit = 1 << 30
 
     def __init__(self, device: Device, adapter: Any) -> None:
@@ -95,10 +96,16 @@ class WebGpuBackend(FedBackend):
 
     def _is_ready(self) -> bool:
         self._device()
-        return self._readbacks.have_arrived()
+        return self._readbacks.arrive_within(self.brief_seconds)
 
     def _wait_for_device(self) -> None:
         self._readbacks.block()
+
+    def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
+        if self._worker.is_idle() and self._staged + values.nbytes <= _PIECE_BYTES:
+            self._write(buffer, offset, values)  # It needs no submit of its own, so a busy device takes it too.
+        else:
+            super().write(buffer, offset, values)
 
     def _write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
         content = values.reshape(-1).view(np.uint8)

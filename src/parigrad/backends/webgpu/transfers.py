@@ -24,11 +24,11 @@ class Readbacks:
         self._nothing = device.create_buffer(size=4, usage=wgpu.BufferUsage.COPY_SRC)
         self._last: Readback | None = None
 
-    def have_arrived(self) -> bool:
-        return self._last is None or self._last.is_done()
+    def arrive_within(self, seconds: float) -> bool:
+        return self._last is None or self._last.is_done() or self._last.arrived.wait(seconds)
 
     def block(self) -> None:
-        if self._last is not None:
+        if self._last is not None and not self._last.is_done():
             self._last.block()
 
     @uninterrupted
@@ -60,13 +60,13 @@ class Readback:
         self._maker, self._staging, self._nbytes = maker, staging, nbytes
         self._values: list[int] | None = None
         self._promise: Any = staging.map_async("READ_NOSYNC")
-        self._arrived: threading.Event = self._promise._thread_event
+        self.arrived: threading.Event = self._promise._thread_event
 
     def is_done(self) -> bool:
-        return self._arrived.is_set()
+        return self.arrived.is_set()
 
     def block(self) -> None:
-        while not self._arrived.wait(PATIENCE_SECONDS):
+        while not self.arrived.wait(PATIENCE_SECONDS):
             pass
 
     def content(self) -> np.ndarray:
