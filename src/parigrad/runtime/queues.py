@@ -57,7 +57,7 @@ class Update(NamedTuple):
 
 
 class Queue:
-    """The waits, `drain`, `synchronize` and `check` take the lock themselves, and the rest need it."""
+    """The waits, `drain`, `synchronize`, `check` and `stop` take the lock themselves, and the rest need it."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -87,7 +87,7 @@ class Queue:
                     while submission.fence is fence:
                         self._retire()
         except KeyboardInterrupt:
-            self._stop()
+            self.stop()
             raise
 
     def wait_for_room(self) -> None:
@@ -141,7 +141,8 @@ class Queue:
                 raise type(origin.fault)(*origin.fault.args)
         return isinstance(origin, Submission)
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        """For Ctrl-C: stops all that can be run again."""
         with lock, Uninterrupted():
             for submission in list(self.in_flight):
                 if submission.redo is not None and submission.fence is not None and self.backend.stop(submission.fence):

@@ -40,7 +40,11 @@ def _run_one_of(replays: list[Replay], arguments: Sequence[Array]) -> tuple[Any]
     with lock:
         for replay in replays:
             if (arrays := replay.bindings.resolve(arguments)) is not None:
-                result, queue = replay.run(arrays), replay.queue
+                try:
+                    result, queue = replay.run(arrays), replay.queue
+                except KeyboardInterrupt:  # It may have been put off until the work was launched.
+                    replay.queue.stop()
+                    raise
                 break
         else:
             return None
