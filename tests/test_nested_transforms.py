@@ -42,6 +42,10 @@ TRANSFORMS = {
         lambda f: lambda x: pg.vmap(f, 1)(pg.stack([x, x * 0.5], 1)).sum(0),
         lambda f: lambda x: f(x) + f(x * 0.5),
     ),
+    "scan": (
+        lambda f: lambda x: pg.scan(lambda carry, scale: (f(carry * scale), None), x, np.array([1.0, 0.05]))[0] * 0.1,
+        lambda f: lambda x: f(f(x) * 0.05) * 0.1,
+    ),
     "compile": (pg.compile, lambda f: f),
     "checkpoint": (pg.checkpoint, lambda f: f),
     "custom_vjp": (with_own_rule, lambda f: f),

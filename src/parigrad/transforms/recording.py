@@ -136,7 +136,7 @@ def direction_for(node: Node, value: Any, what: str) -> Node:
     """A tangent or cotangent that the user gave, in the node's dtype. `what` names it in errors."""
     if not isinstance(value, (*NUMERIC, list, tuple)):
         raise DTypeError(f"{what} is a {type(value).__name__}. Give an array of shape {node.shape}.")
-    if type(value) in (float, complex) and is_inexact(node.dtype):
+    if (type(value) is float or type(value) is complex) and is_inexact(node.dtype):
         direction = node.scalar(value)  # By way of float32, a float64 value would lose bits.
     else:
         direction = as_node(value, node.device).astype(node.dtype)
