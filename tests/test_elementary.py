@@ -122,7 +122,8 @@ def test_function_of_two_is_accurate_over_its_whole_range(name, dtype, device):
 @WIDE
 def test_logaddexp_is_accurate_to_the_last_place_of_its_larger_term(dtype, device):
     a, b = pairs(dtype)
-    assert_accurate(pg.logaddexp, np.logaddexp, a, b, scale=np.abs(np.maximum(a, b)))
+    terms = np.abs(np.maximum(a, b)), np.log1p(np.exp(-np.abs(a - b)))
+    assert_accurate(pg.logaddexp, np.logaddexp, a, b, scale=np.fmax(*terms))
 
 
 @WIDE

@@ -83,7 +83,7 @@ def test_state_updated_in_place_spares_everything_that_shares_it(device):
 
 def test_host_fallback_is_counted(device):
     before = pg.stats().host_fallbacks
-    assert (pg.cos(pg.zeros(3) * 2) + 1).tolist() == [2, 2, 2]
+    assert (pg.linalg.inv(pg.ones((1, 1)) * 2) + 1).tolist() == [[1.5]]
     assert pg.stats().host_fallbacks == before + 1
 
 

@@ -61,7 +61,8 @@ def atan(x: Value) -> Value:
 
 def atan2(y: Value, x: Value) -> Value:
     rise, run = size_of(y), size_of(x)
-    scale = ((rise > 1) & (run > 1)).select(like(x, 0.25), 1)  # So that their sum cannot overflow.
+    # So that their sum cannot overflow, nor their difference be a subnormal that a driver flushes.
+    scale = ((rise > 1) ^ (run > 1)).select(1, (run > 1).select(like(x, 0.25), 2.0**30))
     is_level = rise.equals(run)  # Which takes in the two cases whose slope is no number.
     run = is_level.select(1, run * scale)
     rise = (is_level & (rise > 0)).select(1, rise * scale)

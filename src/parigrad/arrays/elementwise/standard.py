@@ -1,11 +1,10 @@
-"""Elementwise functions. Operands broadcast and promote."""
+"""The elementwise functions of the Array API standard, and the few more that have ops of their own."""
 
 import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from parigrad.arrays.array import Array
@@ -26,21 +25,18 @@ from parigrad.core.errors import ArgumentError
 from parigrad.ops import complex as parts
 from parigrad.ops import complex_forms, elementary
 from parigrad.ops import elementwise as ops
-from parigrad.ops.powers import cube_root, number_power, whole_power
+from parigrad.ops.powers import number_power, whole_power
 from parigrad.ops.registry import Node, Op, check_dtype
 
 __all__ = [
-    "abs", "absolute", "acos", "acosh", "add", "allclose", "angle", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
-    "arctan2", "arctanh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert",
-    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "cbrt", "ceil", "clip",
-    "conj", "conjugate", "copysign", "cos", "cosh", "deg2rad", "degrees", "divide", "divmod", "equal", "erf", "exp",
-    "exp2", "expm1", "fabs", "fix", "floor", "floor_divide", "fma", "fmax", "fmin", "fmod", "greater", "greater_equal",
-    "heaviside", "hypot", "imag", "invert", "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf",
-    "left_shift", "less", "less_equal", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "maximum", "minimum", "mod", "multiply", "nan_to_num", "negative", "nextafter",
-    "not_equal", "positive", "pow", "power", "rad2deg", "radians", "real", "reciprocal", "remainder", "right_shift",
-    "rint", "round", "rsqrt", "sigmoid", "sign", "signbit", "sin", "sinc", "sinh", "sqrt", "square", "stop_gradient",
-    "subtract", "tan", "tanh", "true_divide", "trunc", "where",
+    "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert",
+    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "ceil", "clip", "conj", "copysign", "cos",
+    "cosh", "divide", "equal", "erf", "exp", "exp2", "expm1", "floor", "floor_divide", "fma", "greater",
+    "greater_equal", "hypot", "imag", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "log1p", "log2",
+    "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "multiply",
+    "negative", "nextafter", "not_equal", "positive", "pow", "real", "reciprocal", "remainder", "round", "rsqrt",
+    "sigmoid", "sign", "signbit", "sin", "sinh", "sqrt", "square", "stop_gradient", "subtract", "tan", "tanh", "trunc",
+    "where",
 ]  # fmt: skip
 
 
@@ -120,19 +116,6 @@ def remainder(x1: Any, x2: Any, /) -> Array:
     return Array(ops.REMAINDER(*promoted(x1, x2)))
 
 
-def divmod(x1: Any, x2: Any, /) -> tuple[Array, Array]:
-    return floor_divide(x1, x2), remainder(x1, x2)
-
-
-def fmod(x1: Any, x2: Any, /) -> Array:
-    """The remainder with the sign of `x1`, as in C."""
-    a, b = promoted(x1, x2)
-    if not is_integer(a.dtype):
-        return Array(ops.FMOD(a, b))
-    rest = ops.REMAINDER(a, b)
-    return Array(ops.WHERE(rest.differs(0) & ((a ^ b) < 0), rest - b, rest))
-
-
 def fma(x1: Any, x2: Any, x3: Any, /) -> Array:
     """`x1 * x2 + x3`, rounded once."""
     a, b, c = promoted(x1, x2, x3)
@@ -154,10 +137,6 @@ def reciprocal(x: Any, /) -> Array:
 def rsqrt(x: Any, /) -> Array:
     node = as_float(x)
     return Array((1 / ops.SQRT(node.wide())).astype(node.dtype))
-
-
-def cbrt(x: Any, /) -> Array:
-    return Array(cube_root(as_float(x)))
 
 
 def pow(x1: Any, x2: Any, /) -> Array:
@@ -219,10 +198,6 @@ def conj(x: Any, /) -> Array:
     return Array(parts.conj(as_node(x)))
 
 
-def angle(x: Any, /) -> Array:
-    return atan2(imag(x), real(x))
-
-
 def isnan(x: Any, /) -> Array:
     return not_equal(x, x)
 
@@ -238,14 +213,6 @@ def isinf(x: Any, /) -> Array:
 
 def isfinite(x: Any, /) -> Array:
     return Array(functools.reduce(ops.BITWISE_AND, [size < math.inf for size in _sizes_of_parts(x)]))
-
-
-def isposinf(x: Any, /) -> Array:
-    return isinf(x) & greater(x, 0)
-
-
-def isneginf(x: Any, /) -> Array:
-    return isinf(x) & less(x, 0)
 
 
 def bitwise_invert(x: Any, /) -> Array:
@@ -292,77 +259,3 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
             outside = beyond(result, bound)
             result = where(outside if type(bound) is int else outside | (bound != bound), bound, result)
     return result
-
-
-def fmax(x1: Any, x2: Any, /) -> Array:
-    """The maximum, ignoring a NaN."""
-    return _ignoring_nan(ops.MAXIMUM, *promoted(x1, x2))
-
-
-def fmin(x1: Any, x2: Any, /) -> Array:
-    """The minimum, ignoring a NaN."""
-    return _ignoring_nan(ops.MINIMUM, *promoted(x1, x2))
-
-
-def _ignoring_nan(op: Op, a: Node, b: Node) -> Array:
-    return Array(ops.WHERE(a.differs(a), b, ops.WHERE(b.differs(b), a, op(a, b))))
-
-
-def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
-    """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
-    a, b = (Array(node.wide()) for node in promoted(a, b, floating=True))
-    close = (abs(a - b) <= atol + rtol * abs(b)) & isfinite(b) | (a == b)
-    return close | (isnan(a) & isnan(b)) if equal_nan else close
-
-
-def allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
-    return isclose(a, b, rtol, atol, equal_nan).all()
-
-
-def nan_to_num(x: Any, /, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Array:
-    """Unless told otherwise, infinities become the largest finite values."""
-    x = Array(as_node(x))
-    if is_complex(x.dtype):
-        both = (nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf)._value for part in (real(x), imag(x)))
-        return Array(parts.complex_of(*both))
-    if not is_float(x.dtype):
-        return x
-    largest = float(ml_dtypes.finfo(x.dtype).max)
-    ends = where(
-        x > 0, Array(x._value.scalar(largest if posinf is None else posinf)), -largest if neginf is None else neginf
-    )
-    return where(isnan(x), nan, where(isinf(x), ends, x))
-
-
-def heaviside(x1: Any, x2: Any, /) -> Array:
-    """0 below zero, 1 above, and `x2` at zero."""
-    x, at_zero = promoted(x1, x2, floating=True)
-    return where(Array(x.equals(0)), Array(at_zero), maximum(sign(Array(x)), 0))
-
-
-def _scaled(x: Any, factor: float) -> Array:
-    node = as_float(x)
-    return Array((node.wide() * factor).astype(node.dtype))
-
-
-def deg2rad(x: Any, /) -> Array:
-    return _scaled(x, math.pi / 180)
-
-
-def rad2deg(x: Any, /) -> Array:
-    return _scaled(x, 180 / math.pi)
-
-
-def sinc(x: Any, /) -> Array:
-    """`sin(pi * x) / (pi * x)`."""
-    node = as_float(x)
-    angle = node.wide() * math.pi
-    # The series gives the right second derivative at 0.
-    return Array(ops.WHERE(angle.equals(0), 1 - angle * angle / 6, ops.SIN(angle) / angle).astype(node.dtype))
-
-
-# NumPy's names.
-arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh = asin, acos, atan, atan2, asinh, acosh, atanh
-absolute, fabs, power, mod, true_divide, rint, fix = abs, _unary(ops.ABS), pow, remainder, divide, round, trunc
-invert, bitwise_not, left_shift, right_shift = bitwise_invert, bitwise_invert, bitwise_left_shift, bitwise_right_shift
-radians, degrees, conjugate = deg2rad, rad2deg, conj

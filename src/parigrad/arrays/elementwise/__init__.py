@@ -1,0 +1,9 @@
+"""Elementwise functions. Operands broadcast and promote."""
+
+from parigrad.arrays.elementwise import from_numpy, standard
+from parigrad.arrays.elementwise.from_numpy import *  # noqa: F403
+from parigrad.arrays.elementwise.standard import *  # noqa: F403
+
+__all__: list[str] = []
+__all__ += standard.__all__
+__all__ += from_numpy.__all__
