@@ -11,10 +11,12 @@ from parigrad.compiler.graph import Graph
 from parigrad.compiler.plan import make_plan
 from parigrad.compiler.target import Target
 from parigrad.core.devices import CPU
-from parigrad.core.dtypes import ALL_DTYPES, FLOATS, INTEGERS, DType, as_dtype
+from parigrad.core.dtypes import ALL_DTYPES, COMPLEXES, FLOATS, INTEGERS, DType, as_dtype
 from parigrad.core.node import ArrayType
 from parigrad.kernels.gpu.hardware import Gpu
 from parigrad.kernels.specs import Call
+from parigrad.ops.complex import ON_PAIRS
+from parigrad.ops.complex_forms import takes_complex
 from parigrad.ops.registry import OPS, Op
 from parigrad.ops.sources import placeholder
 
@@ -80,7 +82,7 @@ def named(dtypes: list[DType]) -> str:
     if len(dtypes) == len(ALL_DTYPES):
         return "all"
     names = [dtype.name for dtype in dtypes]
-    for label, group in (("floats", FLOATS), ("integers", INTEGERS)):
+    for label, group in (("floats", FLOATS), ("integers", INTEGERS), ("complex", COMPLEXES)):
         if set(group) <= set(dtypes):
             names = list(dict.fromkeys(label if name in map(str, group) else name for name in names))
     return ", ".join(names)
@@ -90,7 +92,9 @@ def page() -> str:
     lines = [HEAD, f"| Op | Dtypes | {' | '.join(TARGETS)} |", "|---" * (2 + len(TARGETS)) + "|"]
     for name, op in sorted(OPS.items()):
         rows: dict[tuple[str, ...], list[DType]] = {}
-        for dtype in op.dtypes if op.samples else ():
+        for dtype in ALL_DTYPES if op.samples and op is not ON_PAIRS else ():
+            if dtype not in op.dtypes and not (dtype in COMPLEXES and takes_complex(op)):
+                continue
             rows.setdefault(routes(op, dtype), []).append(dtype)
         lines += [f"| `{name}` | {named(dtypes)} | {' | '.join(cells)} |" for cells, dtypes in rows.items()]
     rest = ", ".join(f"`{name}`" for name, op in sorted(OPS.items()) if op.twin is not None and not op.samples)

@@ -13,6 +13,8 @@ from parigrad import nn
 from parigrad.core.dtypes import ALL_DTYPES, is_float
 from parigrad.io.graphs.rules import RULES
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
+from parigrad.ops.complex import ON_PAIRS
+from parigrad.ops.factorizations import FACTORIZATIONS
 from parigrad.ops.registry import OPS
 
 X = np.linspace(-1, 1, 8, dtype=np.float32).reshape(2, 4)
@@ -38,10 +40,12 @@ def affine(deploy):
 
 def test_every_op_can_be_stored_or_written_in_ops_that_can():
     left = {name for name, op in OPS.items() if name not in RULES and op.twin is None}
-    assert left == {"data", "placeholder", "transfer", "copy", "stop_gradient"}
+    assert left == {"data", "placeholder", "transfer", "copy", "stop_gradient", "on_pairs"}
 
 
-@pytest.mark.parametrize("case", cases(lambda case: case.dtype is case.op.dtypes[0]), ids=str)
+@pytest.mark.parametrize(
+    "case", cases(lambda case: case.dtype is case.op.dtypes[0] and case.op is not ON_PAIRS), ids=str
+)
 def test_op_survives_a_file_with_its_derivative(case, deploy):
     g, values = pg.Graph(), {f"x{number}": x for number, x in enumerate(case.inputs())}
     inputs = [g.input(name, x.shape, x.dtype) for name, x in values.items()]
@@ -50,9 +54,19 @@ def test_op_survives_a_file_with_its_derivative(case, deploy):
         deploy(g, *outputs, device="cpu").run(**values), case.reference(*values.values()), strict=False
     ):
         assert_matches(actual, expected, case.op.accuracy)
-    if is_float(inputs[0].dtype):
+    if is_float(inputs[0].dtype) and (case.sample.smooth or case.op not in FACTORIZATIONS):  # qr has no derivative.
         results, pullback = pg.vjp(lambda x: case.apply(x, *inputs[1:]), inputs[0])
         assert deploy(g, *pullback(results), device="cpu").device == "cpu"
+
+
+def test_a_long_scan_stays_one_loop_with_its_derivative(device, deploy, tmp_path):
+    def total(rate, xs):
+        return pg.scan(lambda total, x: (total + rate * x, total), 0.0, xs)[0]
+
+    g = pg.Graph()
+    exe = deploy(g, *pg.value_and_grad(total)(g.input("rate", ()), g.input("xs", 500)))
+    assert [x.item() for x in exe.run(rate=np.float32(2), xs=np.arange(500, dtype=np.float32))] == [249500, 124750]
+    assert max(path.stat().st_size for path in tmp_path.iterdir()) < 10_000
 
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)

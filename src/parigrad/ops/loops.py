@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from parigrad.core.dtypes import is_complex
 from parigrad.core.errors import DeviceError
@@ -13,7 +13,6 @@ from parigrad.ops.complex import from_pairs, pairs
 from parigrad.ops.indexing import CHECK_INDEX
 from parigrad.ops.registry import Node, define_op
 from parigrad.ops.sources import RESULT, placeholder
-from parigrad.ops.views import concat
 
 T = TypeVar("T")
 Step = Callable[[Sequence[Node], Sequence[Node]], tuple[Sequence[Node], Sequence[Node]]]
@@ -64,17 +63,8 @@ def _type(*inputs: Node, body: Body, length: int, reverse: bool) -> list[ArrayTy
     return [node.type for node in inputs[: body.carries]] + stacked
 
 
-def _unrolled(*inputs: Node, body: Body, length: int, reverse: bool) -> tuple[Node, ...]:
-    carries, sliced, constants = body.split(inputs)
-    rows: list[Any] = [None] * length
-    for step in reversed(range(length)) if reverse else range(length):
-        outputs = body(*carries, *(x.narrow(0, step, 1).reshape(x.shape[1:]) for x in sliced), *constants)
-        carries, rows[step] = outputs[: body.carries], [y.reshape((1, *y.shape)) for y in outputs[body.carries :]]
-    return *carries, *(concat(parts, 0) for parts in zip(*rows, strict=True))
-
-
 # Its derivatives and its batching rule transform the body, so they are in autodiff/loops.py.
-LOOP = define_op("loop", "composite", _type, twin=_unrolled)
+LOOP = define_op("loop", "opaque", _type)
 
 
 def _close(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:

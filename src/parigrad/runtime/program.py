@@ -98,7 +98,7 @@ def _load_loop(backend: Backend, plan: Plan, loop: Step, replayed: bool) -> list
     """Several rounds make one segment, which runs many times."""
     rounds = rounds_at_once(loop, backend.speed)
     times, left = divmod(loop.times, rounds)
-    whole = _load(backend, plan, loop.body * rounds, replayed or times > 2)
+    whole = _load(backend, plan, loop.body * rounds, replayed)
     return whole * times + _load(backend, plan, loop.body * left, replayed)
 
 

@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from parigrad.core.dtypes import complex128
 from parigrad.core.errors import TraceError
 from parigrad.core.modes import Source, using_mode
 from parigrad.core.node import ancestors
 from parigrad.io.graphs.description import Description, Entry
 from parigrad.io.graphs.draws import DrawWatch
 from parigrad.io.graphs.rules import RULES
+from parigrad.ops.complex import pairs
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
+from parigrad.ops.loops import LOOP, Body
 from parigrad.ops.matmul import MATMUL
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, placeholder
@@ -39,7 +42,12 @@ def record(
         computed, stored = _divide(nodes, outputs)
         draws.check(stored)
         for place, node in enumerate(stored):
-            numbers[node] = recorder.add(Entry("stored", (), {"name": str(place)}, node.type), node.source)
+            held = pairs(node) if node.dtype is complex128 else node  # Safetensors has no such dtype.
+            number = recorder.add(Entry("stored", (), {"name": str(place)}, held.type), node.source)
+            numbers[node] = (
+                number if held is node else recorder.add(Entry("from_pairs", (number,), {}, node.type), node.source)
+            )
+            stored[place] = held
         recorder.describe(computed, numbers)
         evaluate(stored)
     arrays = {str(place): np.array(read(node), order="C") for place, node in enumerate(stored)}
@@ -94,6 +102,8 @@ class _Recorder:
     def _describe(self, node: Node, inputs: tuple[int, ...]) -> _Number:
         if node.op in _IDENTITIES:
             return inputs[0]
+        if node.op is LOOP:
+            return self._loop(node, inputs)
         if node.op.name not in RULES and node.op.twin is not None:
             return self._inline(node, inputs)
         # The entry's type says what a cast or a reshape makes.
@@ -103,6 +113,18 @@ class _Recorder:
         elif node.op is MATMUL:
             attrs.setdefault("tf32", False)
         return self.add(Entry(node.op.name, inputs, attrs, None if node.results else node.type), node.source)
+
+    def _loop(self, node: Node, operands: tuple[int, ...]) -> int:
+        body: Body = node.attrs["body"]
+        numbers: dict[Node, _Number] = {
+            x: self.add(Entry("step_input", (), {}, x.type), node.source) for x in body.inputs
+        }
+        self.describe(body.nodes, numbers)
+        counts = dict(zip(("carries", "slices", "constants"), map(len, body.split(operands)), strict=True))
+        attrs = counts | {"length": node.attrs["length"], "reverse": node.attrs["reverse"]}
+        return self.add(
+            Entry("loop", operands + _singles(body.inputs + body.outputs, numbers), attrs, None), node.source
+        )
 
     def _inline(self, node: Node, inputs: tuple[int, ...]) -> _Number:
         assert node.op.twin is not None

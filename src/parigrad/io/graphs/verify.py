@@ -6,9 +6,10 @@ from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import as_dtype, bool_
 from parigrad.core.errors import ArgumentError, Error
 from parigrad.core.modes import Source, using_mode
-from parigrad.core.node import ArrayType
+from parigrad.core.node import ArrayType, ancestors
 from parigrad.io.graphs.description import Description, Entry
 from parigrad.io.graphs.rules import RULES, Site, check_shape, require
+from parigrad.io.graphs.rules.loops import is_step_input
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
 
@@ -48,7 +49,9 @@ def build(
     for place, number in enumerate(description.outputs):
         is_array = 0 <= number < len(nodes) and not nodes[number].results
         require(is_array, f"output {place} is node {number}, which is not an array of this graph.")
-    return [nodes[number] for number in description.outputs]
+    outputs = [nodes[number] for number in description.outputs]
+    require(not any(map(is_step_input, ancestors(outputs))), "an output reads a step_input outside its loop.")
+    return outputs
 
 
 def _check_form(entry: Entry, earlier: list[Node]) -> None:
@@ -59,9 +62,10 @@ def _check_form(entry: Entry, earlier: list[Node]) -> None:
     for number in entry.inputs:
         require(0 <= number < len(earlier), f"its operand, node {number}, does not come before it.")
         require(entry.op == "result" or not earlier[number].results, f"its operand, node {number}, is not one array.")
-    require(set(entry.attrs) == set(rule.attrs), f"it takes the attributes {[*rule.attrs]}, not {[*entry.attrs]}.")
-    for name, kind in rule.attrs.items():
-        value = entry.attrs[name]
+    has_all = set(entry.attrs).union(rule.optional) == set(rule.attrs)
+    require(has_all, f"it takes the attributes {[*rule.attrs]}, not {[*entry.attrs]}.")
+    for name, value in entry.attrs.items():
+        kind = rule.attrs[name]
         fits = type(value) is kind and (kind is not tuple or all(type(x) is int for x in entry.attrs[name]))
         require(fits, f"its attribute {name!r} must be {_KINDS[kind]}.")
         require(kind is not int or abs(value) < 1 << 63, f"its attribute {name!r} does not fit in 64 bits.")

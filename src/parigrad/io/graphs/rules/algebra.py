@@ -1,0 +1,84 @@
+"""Rules for products, attention, Fourier transforms and factorizations."""
+
+import math
+
+import numpy as np
+
+from parigrad.core.dtypes import FLOATS, bool_, float32, widened
+from parigrad.io.graphs.rules.base import Site, check_products, check_type, require, rule, safe_index
+from parigrad.ops.attention import ATTENTION, ATTENTION_BACKWARD
+from parigrad.ops.matmul import MATMUL
+from parigrad.ops.registry import OPS, Node, check_dtype
+
+
+@rule("matmul", 2, 3, optional="wide", tf32=bool, wide=bool)
+def _matmul(op: str, site: Site, a: Node, b: Node, *bias: Node, tf32: bool, wide: bool = False) -> Node:
+    require(a.ndim >= 2 and b.ndim >= 2, f"its operands need two axes or more, unlike {a.type} and {b.type}.")
+    check_type("the right operand", b, (*a.shape[:-2], a.shape[-1], b.shape[-1]), a.dtype)
+    for node in bias:
+        check_type("the bias", node, b.shape[-1:], a.dtype)
+    check_products(*a.shape, b.shape[-1])
+    require(not tf32 or a.dtype is float32, f"tf32 is for float32, not {a.dtype}.")
+    return MATMUL(a, b, *bias, **{name: True for name, is_set in (("tf32", tf32), ("wide", wide)) if is_set})
+
+
+@rule("gather_mm", 4, optional="wide", wide=bool)
+def _gather_mm(op: str, site: Site, a: Node, b: Node, left: Node, right: Node, **attrs: bool) -> Node:
+    require(a.ndim == b.ndim == 3 and a.dtype is b.dtype, f"{a.type} and {b.type} are not like stacks of matrices.")
+    require(left.ndim == 1 and left.shape == right.shape, "it needs two lists of as many indices.")
+    check_products(left.size, *a.shape[1:], b.shape[-1])
+    return OPS[op](a, b, safe_index(a, left, 0), safe_index(b, right, 0), **attrs)
+
+
+def _check_attention(q: Node, k: Node, v: Node, masks: tuple[Node, ...], scale: float) -> None:
+    check_dtype("attention", q.dtype, FLOATS)
+    require(q.ndim == k.ndim == v.ndim == 4, f"q, k and v need four axes, unlike {q.type}, {k.type} and {v.type}.")
+    (batch, queries, heads, width), (_, keys, groups, value_width) = q.shape, v.shape
+    require(groups and heads % groups == 0, f"{heads} query heads cannot share {groups} key heads.")
+    check_type("k", k, (batch, keys, groups, width), q.dtype)
+    check_type("v", v, (batch, keys, groups, value_width), q.dtype)
+    for mask in masks:
+        dtype = bool_ if mask.dtype is bool_ else widened(q.dtype)
+        check_type("the mask", mask, (batch, heads, queries, keys), dtype)
+    check_products(batch, heads, queries, keys, max(width, value_width))
+    require(abs(scale) <= float(np.finfo(float32).max), f"the scale {scale} is not a finite float32.")
+
+
+@rule("attention", 3, 4, has_results=True, scale=float, causal=bool)
+def _attention(op: str, site: Site, q: Node, k: Node, v: Node, *mask: Node, scale: float, causal: bool) -> Node:
+    _check_attention(q, k, v, mask, scale)
+    return ATTENTION(q, k, v, *mask, scale=scale, causal=causal)
+
+
+@rule("attention_backward", 6, 7, has_results=True, scale=float, causal=bool)
+def _attention_backward(op: str, site: Site, *operands: Node, scale: float, causal: bool) -> Node:
+    q, k, v, grad, log_total, pull = operands[:6]
+    _check_attention(q, k, v, operands[6:], scale)
+    check_type("the gradient", grad, (*q.shape[:3], v.shape[3]), q.dtype)
+    for node in (log_total, pull):
+        check_type("each statistic", node, (q.shape[0], q.shape[2], q.shape[1]), widened(q.dtype))
+    return ATTENTION_BACKWARD(*operands, scale=scale, causal=causal)
+
+
+@rule("fft", 1, axis=int, inverse=bool, scale=float)
+def _fft(op: str, site: Site, x: Node, axis: int, inverse: bool, scale: float) -> Node:
+    require(x.shape[-1:] == (2,) and 0 <= axis < x.ndim - 1, f"{x.type} is not pairs with an axis {axis} before them.")
+    require(math.isfinite(scale), f"the scale {scale} is not finite.")
+    return OPS[op](x, axis=axis, inverse=inverse, scale=scale)
+
+
+def _factorization(op: str, site: Site, a: Node, *right: Node, **attrs: bool) -> Node:
+    check_dtype(op, a.dtype, OPS[op].dtypes)
+    require(a.ndim >= 2, f"{a.type} is not a stack of matrices.")
+    require(op in ("qr", "svd", "svdvals") or a.shape[-1] == a.shape[-2], f"the matrices of {a.type} are not square.")
+    for b in right:
+        check_type("the right side", b, (*a.shape[:-1], *b.shape[-1:]), a.dtype)
+        require(b.ndim == a.ndim, f"{b.type} is not a stack of matrices.")
+    made = OPS[op](a, *right, **attrs)
+    require(a.size or not made.size, "its matrices are empty.")
+    return made
+
+
+rule("det slogdet cofactors cholesky eig eigh eigvalsh svdvals", 1)(_factorization)
+rule("qr svd", 1, full=bool)(_factorization)
+rule("solve", 2)(_factorization)
