@@ -30,6 +30,9 @@ NARROW_ACCUMULATED = (
     1.5  # Narrow floats accumulate in float32. Beside the last rounding, GPU attention rounds its weights.
 )
 
+# Ops whose reference needs the inputs' own dtype: for its spacing, or for its identity where it has no infinity.
+_DEPEND_ON_DTYPE = ("cast", "bitcast", "nextafter", "cummax", "cummin")
+
 
 def flushes_subnormals():
     """WebGPU lets a driver treat float32 subnormals as zero, and NVIDIA's does."""
@@ -83,7 +86,7 @@ class Case(NamedTuple):
         return [pg.Array(node) for node in (results if isinstance(results, tuple) else (results,))]
 
     def reference(self, *arrays):
-        if self.op.name not in ("cast", "bitcast", "nextafter"):
+        if self.op.name not in _DEPEND_ON_DTYPE:
             arrays = [in_double(x) for x in arrays]
         with np.errstate(all="ignore"):
             results = self.op.reference(*arrays, **self.sample.attrs)
