@@ -24,7 +24,7 @@ class Grain(NamedTuple):
     def planes(self) -> int:
         return self.outer * self.middle
 
-    def index(self, plane: Value, row: Index, column: Index) -> Index:
+    def element(self, plane: Value, row: Index, column: Index) -> Index:
         outer, middle = Index.of(plane, self.planes).divmod(self.middle)
         return ((outer * self.rows + row) * self.middle + middle) * self.columns + column
 

@@ -2,6 +2,7 @@
 
 import math
 
+from parigrad.compiler.graph import Mapped
 from parigrad.compiler.lowered import LONGEST_LONE_ROW, REDUCE, VIEW, as_view, fits_rows, reshaped, sliced, viewed
 from parigrad.compiler.stages.base import Lowering, chunk_length, stage
 from parigrad.kernels.combine import accumulator
@@ -47,7 +48,7 @@ def memory_order(x: Node) -> tuple[int, ...]:
 
 
 @stage(SUM, PROD, MAX, MIN)
-def _reduce(lowering: Lowering, node: Node, x: Node) -> Node:
+def _reduce(lowering: Lowering, node: Node, x: Node) -> Mapped:
     if x.size == 0:
         return lowering.inline([x], lambda empty: empty.filled(identity(node.op.name, node.dtype), node.shape))
     order = memory_order(x)

@@ -1,4 +1,4 @@
-"""Loops for fused kernels on a processor: maps, row reductions and column reductions."""
+"""Loops for fused kernels on a processor: maps, transposing maps, row reductions and column reductions."""
 
 import math
 from collections.abc import Callable
@@ -22,9 +22,9 @@ TASK_ELEMENTS = 16384  # Some microseconds of work, against a fraction of one to
 _UNROLLED_TERMS = 400  # Short rows are unrolled, which keeps them in registers from pass to pass.
 _COLUMN_BLOCK = 2048
 _ROWS_AT_ONCE = 8
-_UNCACHED_ELEMENTS = 1 << 22
+_UNCACHED_ELEMENTS = 1 << 22  # Smaller arrays are likely to be in a cache, where prefetching only costs.
 _LONGEST_KEPT_ROW = 1 << 16
-_TILE_ROWS, _TILE_COLUMNS = 128, 128
+_TILE = 128  # Runs of 512 bytes both ways. Tiles of 64 and of 512 measured slower.
 
 
 def fused_kernel(spec: Fused, processor: Processor) -> Kernel:
@@ -78,7 +78,7 @@ def _map(terms: Terms) -> Kernel:
 def _tiles(terms: Terms, grain: Grain, views: list[int]) -> Kernel:
     """Turns a tile of each view in scratch, a strip at a time, so that reads and writes both run along memory."""
     builder = terms.builder
-    height, width = min(_TILE_ROWS, round_up(grain.rows, LANES)), min(_TILE_COLUMNS, round_up(grain.columns, LANES))
+    height, width = min(_TILE, round_up(grain.rows, LANES)), min(_TILE, round_up(grain.columns, LANES))
     counts = grain.planes, ceil_div(grain.rows, height), ceil_div(grain.columns, width)
     plane, down, across = coordinates(builder.task(), counts)
     top, left = down * height, across * width
@@ -87,11 +87,11 @@ def _tiles(terms: Terms, grain: Grain, views: list[int]) -> Kernel:
     tiles = {view: builder.scratch(terms.spec.terms[view].dtype, height * pitch) for view in views}
 
     def fill_strip(rows: Index) -> None:
-        value = terms.at(view, grain.index(plane, rows, Index.of(column, grain.columns))).splat(rows.lanes)
+        value = terms.at(view, grain.element(plane, rows, Index.of(column, grain.columns))).splat(rows.lanes)
         write(strip, (column - first) * height - top + rows.first_lane().emit(builder), value)
 
     def store(columns: Index) -> None:
-        index = grain.index(plane, Index.of(row, grain.rows), columns)
+        index = grain.element(plane, Index.of(row, grain.rows), columns)
         place = (row - top) * pitch - left + columns.first_lane().emit(builder)
         for view, tile in tiles.items():
             terms.supply(view, index, read(tile, place, columns.lanes))

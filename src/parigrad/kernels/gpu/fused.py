@@ -1,4 +1,4 @@
-"""Thread layouts for fused kernels on a GPU: maps, row reductions and column reductions."""
+"""Thread layouts for fused kernels on a GPU: maps, transposing maps, row reductions and column reductions."""
 
 import itertools
 import math
@@ -67,9 +67,9 @@ def _tiles(terms: Terms, grain: Grain, views: list[int]) -> Kernel:
     row, column = block_down * high + down, block_across * wide + group_across * 8 + across
     with builder.when(_both(rows % high == 0 or row < rows, columns % wide == 0 or column < columns)):
         top, left = Index.of(row, rows) * height, Index.of(column, columns) * width
-        indices = [grain.index(plane, top + n, left + Index.lane(width)) for n in range(height)]
+        indices = [grain.element(plane, top + n, left + Index.lane(width)) for n in range(height)]
         for view in views:
-            strips = [terms.at(view, grain.index(plane, top + Index.lane(height), left + n)) for n in range(width)]
+            strips = [terms.at(view, grain.element(plane, top + Index.lane(height), left + n)) for n in range(width)]
             for n, index in enumerate(indices):
                 terms.supply(view, index, builder.pack([strip.splat(height).shuffle([n]) for strip in strips]))
         for index, number in itertools.product(indices, terms.outputs):  # All loads are in flight before a store.
