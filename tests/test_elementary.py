@@ -230,6 +230,8 @@ def test_fma_rounds_once(dtype, device):
         (lambda x: x**0, 0, 0),
         (lambda x: x ** pg.zeros(()), 0, 0),
         (lambda x: pg.zeros(()) ** x, 2, 0),
+        (pg.cbrt, -8, 1 / 12),
+        (pg.cbrt, 0, math.inf),
         (pg.rsqrt, 1e-24, -5e35),
     ],
 )

@@ -5,9 +5,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from parigrad.core.dtypes import float32, float64, is_float, widened
-from parigrad.ops.elementwise import ABS, CHAIN, COPYSIGN, LOG, POWER, SQRT, WHERE, define_elementwise
-from parigrad.ops.registry import Node, Op
+from parigrad.core.dtypes import FLOATS, float32, float64, is_float, widened
+from parigrad.ops.elementwise import CHAIN, COPYSIGN, LOG, POWER, SQRT, WHERE, define_elementwise
+from parigrad.ops.registry import Node, Op, check_dtype
 from parigrad.ops.samples import positive, sample, values
 
 _MOST_MULTIPLIED = 3  # More factors would gather over 2 ULP of rounding errors.
@@ -74,4 +74,7 @@ def number_power(base: Node, exponent: int | float) -> Node:
 
 
 def cube_root(x: Node) -> Node:
-    return COPYSIGN(_fraction_power(ABS(x.wide()), Fraction(1, 3)), x.wide()).astype(x.dtype)
+    check_dtype("cbrt", x.dtype, FLOATS)
+    wide = x.wide()
+    # Not `abs`, whose slope at 0 would hide the infinite one of the root.
+    return COPYSIGN(_fraction_power(COPYSIGN(wide, 1), Fraction(1, 3)), wide).astype(x.dtype)

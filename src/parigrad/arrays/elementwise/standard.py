@@ -170,7 +170,7 @@ def ceil(x: Any, /) -> Array:
 
 
 def trunc(x: Any, /) -> Array:
-    return _rounding(lambda node: ops.COPYSIGN(ops.FLOOR(ops.ABS(node)), node), x)
+    return _rounding(lambda node: ops.WHERE(node < 0, -ops.FLOOR(-node), ops.FLOOR(node)), x)
 
 
 def round(x: Any, /) -> Array:
