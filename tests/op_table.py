@@ -24,6 +24,7 @@ TOLERANCES = {
     "exact": 0,  # Correctly rounded, so equal to the rounded float64 result.
     "elementary": 2,  # Of each value: the promised 2 ULP.
     "complex": 8,  # Of each value's magnitude: a formula of several real functions, each good to 2 or 4 ULP.
+    "far power": 140,  # exp(w * log(z)) is good to |w * log(z)|, which is 139 for the largest complex edge values.
     "accumulated": 16,  # Of the largest value: rounding grows like the root of a sum's length, here 20,011 at most.
 }
 NARROW_ACCUMULATED = (
@@ -99,6 +100,8 @@ def dtypes_of(op):
 
 
 def _case(op, number, dtype):
+    if is_complex(dtype) and op.name == "power" and not op.samples[number].smooth:
+        return Case(dataclasses.replace(op, accuracy="far power"), number, dtype)
     is_formula = is_complex(dtype) and op.name in ("multiply", "chain", "abs", "holomorphic", *FUNCTIONS)
     return Case(dataclasses.replace(op, accuracy="complex") if is_formula else op, number, dtype)
 

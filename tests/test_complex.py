@@ -71,6 +71,13 @@ def test_powers(natively):
     assert (pg.zeros(3, pg.complex64) ** pg.asarray([0, 2, 1 + 1j])).tolist() == [1, 0, 0]
 
 
+def test_the_error_of_a_power_grows_only_with_its_logarithm(natively):
+    z, w = 8 * drawn(50), 16 * drawn(50, seed=1)
+    logarithm = w * np.log(z.astype(np.complex128))
+    error = abs(np.asarray(pg.asarray(z) ** w) / np.exp(logarithm) - 1)
+    np.testing.assert_array_less(error, (TOLERANCES["complex"] + 2 * abs(logarithm)) * pg.finfo(pg.float32).eps)
+
+
 def same_part(actual, expected, has_sign=True):
     if math.isnan(expected):
         return math.isnan(actual)
