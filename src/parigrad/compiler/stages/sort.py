@@ -43,9 +43,10 @@ def radix_sorted(
 ) -> tuple[Node, ...]:
     """As `DISTRIBUTE`, but by the lowest `bits` bits of the keys."""
     (rows, length), gpu = x.shape, lowering.target.gpu
-    span = tile_span(rows, length, gpu) if gpu else max(_LEAST_SPAN, ceil_div(length, _MOST_TILES))
-    width = ceil_div(bits, ceil_div(bits, DIGIT_BITS))
     between = (cargo[0].dtype if cargo else _position_dtype(x), key_dtype(x.dtype))
+    moved_bytes = sum(dtype.itemsize for dtype in between)
+    span = tile_span(rows, length, moved_bytes, gpu) if gpu else max(_LEAST_SPAN, ceil_div(length, _MOST_TILES))
+    width = ceil_div(bits, ceil_div(bits, DIGIT_BITS))
     moved = (*cargo, x)
     for shift in range(0, bits, width):
         *carried, keys = moved

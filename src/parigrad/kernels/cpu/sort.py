@@ -1,6 +1,6 @@
 """Sorting and searching on a processor. The operands are [rows, length]; `compiler.stages.sort` defines the ops."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from parigrad.core.dtypes import int32, int64, uint32
@@ -95,6 +95,31 @@ def _sort_by_digits(x: Tensor, out: Tensor, row: Value, descending: bool, passes
         builder.store(out.memory, out.place(row, column), builder.load(columns, half.get() + column).convert(int64))
 
 
+class _DigitCounters:
+    """One for each digit. Two live in registers: in memory, each step would wait for the last one's store."""
+
+    def __init__(self, builder: Builder, digits: int, initial: Callable[[Value], Value]) -> None:
+        self.builder = builder
+        self.pair = [builder.variable(initial(builder.lift(digit))) for digit in range(2)] if digits == 2 else []
+        if not self.pair:
+            self.memory = builder.scratch(int64, digits)
+            with builder.loop(0, digits) as digit:
+                builder.store(self.memory, digit, initial(digit))
+
+    def advance(self, digit: Value) -> Value:
+        if not self.pair:
+            return _advance(self.memory, digit)
+        zeros, ones = (counter.get() for counter in self.pair)
+        self.pair[0].set(zeros + 1 - digit)
+        self.pair[1].set(ones + digit)
+        return zeros + ((ones - zeros) & -digit)
+
+    def get(self, digit: Value) -> Value:
+        if not self.pair:
+            return self.builder.load(self.memory, digit)
+        return digit.equals(0).select(self.pair[0].get(), self.pair[1].get())
+
+
 @contextmanager
 def _over_tile(x: Tensor, tile: Value, span: int) -> Iterator[Value]:
     with x.builder.loop(tile * span, (tile * span + span).minimum(x.shape[1])) as column:
@@ -106,13 +131,11 @@ def count_digits_kernel(call: Call, processor: Processor) -> Kernel:
     (x,), (out,) = declare_tensors(builder, call)
     rows, digits, tiles = out.shape
     row, tile = divide(builder.task(), tiles)
-    counts = builder.scratch(out.memory.dtype, digits)
-    with builder.loop(0, digits) as digit:
-        builder.store(counts, digit, builder.const(0, counts.dtype))
+    counts = _DigitCounters(builder, digits, lambda digit: builder.lift(0))
     with _over_tile(x, tile, call.attr("span")) as column:
-        _advance(counts, digit_of(read_key(x, row, column, descending=call.attr("descending")), call).convert(int64))
+        counts.advance(digit_of(read_key(x, row, column, descending=call.attr("descending")), call).convert(int64))
     with builder.loop(0, digits) as digit:
-        builder.store(out.memory, out.place(row, digit, tile), builder.load(counts, digit))
+        builder.store(out.memory, out.place(row, digit, tile), counts.get(digit).convert(out.memory.dtype))
     return builder.finish(call.op, rows * tiles)
 
 
@@ -121,13 +144,13 @@ def distribute_kernel(call: Call, processor: Processor) -> Kernel:
     (x, starts, *given), results = declare_tensors(builder, call)
     rows, digits, tiles = starts.shape
     row, tile = divide(builder.task(), tiles)
-    cursors = builder.scratch(starts.memory.dtype, digits)
-    with builder.loop(0, digits) as digit:
-        builder.store(cursors, digit, builder.load(starts.memory, starts.place(row, digit, tile)))
+    cursors = _DigitCounters(
+        builder, digits, lambda digit: builder.load(starts.memory, starts.place(row, digit, tile)).convert(int64)
+    )
     with _over_tile(x, tile, call.attr("span")) as column:
         key = read_key(x, row, column, descending=call.attr("descending"))
         cargo = builder.load(given[0].memory, given[0].place(row, column)) if given else column
-        target = _advance(cursors, digit_of(key, call).convert(int64))
+        target = cursors.advance(digit_of(key, call).convert(int64))
         for out, value in zip(results, (cargo, key), strict=False):
             builder.store(out.memory, out.place(row, target), value.convert(out.memory.storage))
             # There are more streams than the processor can follow by itself.

@@ -1,6 +1,8 @@
 """One pass of a radix sort on a GPU. A block orders its tile in shared memory first, so that its writes coalesce."""
 
-from parigrad.core.dtypes import uint32, uint64, unsigned_like
+from collections.abc import Callable
+
+from parigrad.core.dtypes import uint32
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.gpu.hardware import SUBGROUP, Gpu, barrier
 from parigrad.kernels.indices import divide
@@ -14,25 +16,30 @@ _MOST_ITEMS = 15
 _ENOUGH_BLOCKS = 256  # To fill a GPU. Tiles grow only once there are so many.
 _ROUND_BITS = 4  # A tile is ordered by so many bits at a time, with a 16-bit counter for each value and thread.
 _COUNTER_WORDS = 1 << (_ROUND_BITS - 1)
-_TABLE_BYTES = 11 << 10  # All of a block's shared memory but the tile.
+_TABLE_BYTES = 10 << 10  # All of a block's shared memory but the tile.
 
 
-def tile_span(rows: int, length: int, gpu: Gpu) -> int:
+def tile_span(rows: int, length: int, moved_bytes: int, gpu: Gpu) -> int:
     """Each thread takes an odd number of items, so that threads reading their own runs use different banks."""
-    fitting = (gpu.shared_bytes - _TABLE_BYTES) // (_BLOCK * uint32.itemsize)
-    items = min(_MOST_ITEMS, fitting, ceil_div(rows * length, _BLOCK * _ENOUGH_BLOCKS))
+    fitting = (gpu.shared_bytes - _TABLE_BYTES) // (_BLOCK * (moved_bytes + uint32.itemsize))
+    items = min(_MOST_ITEMS, fitting, length // _BLOCK, ceil_div(rows * length, _BLOCK * _ENOUGH_BLOCKS))
     return _BLOCK * ((items - 1) | 1)
 
 
 class _Tile:
-    """A block's part of a row. Its threads take the slots in turn, and those past the row's end repeat its last."""
+    """A block's part of a row, whose slots its threads take in turn.
+
+    The last tile ends with the row, so that no load needs a test. Its slots before `overlap` count as empty.
+    """
 
     def __init__(self, call: Call, x: Tensor, tiles: int) -> None:
         builder, span, length = x.builder, call.attr("span"), x.shape[1]
         self.row, self.number = divide(builder.task(), tiles)
         self.slots = [builder.thread() + start for start in range(0, span, _BLOCK)]
-        self.are_filled = [slot < length - self.number * span for slot in self.slots]
-        self.columns = [(self.number * span + slot).minimum(length - 1) for slot in self.slots]
+        self.first = (self.number * span).minimum(length - span)
+        self.overlap = self.number * span - self.first
+        self.are_filled = [slot >= self.overlap for slot in self.slots]
+        self.columns = [self.first + slot for slot in self.slots]
         self.keys = [read_key(x, self.row, column, descending=call.attr("descending")) for column in self.columns]
 
 
@@ -72,7 +79,7 @@ def _sums_over_block(value: Value) -> tuple[Value, Value]:
 
 
 def _order_by_high_half(builder: Builder, words: Memory, items: int, bits: int) -> None:
-    """Stably sorts the words by `bits` bits from bit 16 up. Barriers come first and last."""
+    """Stably sorts the words by `bits` bits from bit 16 up. Their top bytes are 0. Barriers come first and last."""
     thread, index = builder.thread(), builder.index_dtype
     counters = builder.scratch(uint32, _COUNTER_WORDS * (_BLOCK + _BLOCK // SUBGROUP))
 
@@ -82,6 +89,12 @@ def _order_by_high_half(builder: Builder, words: Memory, items: int, bits: int) 
     def own_counter(number: Value | int) -> Value:
         return padded(thread) + number * (_BLOCK + _BLOCK // SUBGROUP)
 
+    def counter_of(word: Value) -> tuple[Value, Value]:
+        """The place of this thread's counter for the word's value, and its lowest bit there."""
+        value = word >> (16 + round_number * _ROUND_BITS).convert(uint32)
+        place = own_counter((value & (_COUNTER_WORDS - 1)).convert(index))
+        return place, (value & _COUNTER_WORDS) * (16 // _COUNTER_WORDS)
+
     barrier(builder)
     with builder.loop(0, ceil_div(bits, _ROUND_BITS)) as round_number:
         for number in range(_COUNTER_WORDS):
@@ -89,12 +102,10 @@ def _order_by_high_half(builder: Builder, words: Memory, items: int, bits: int) 
         ranked = []
         for item in range(items):
             word = builder.load(words, thread * items + item)
-            value = word >> (16 + round_number * _ROUND_BITS).convert(uint32)
-            place = own_counter((value & (_COUNTER_WORDS - 1)).convert(index))
-            half = (value & _COUNTER_WORDS) * (16 // _COUNTER_WORDS)
+            place, half = counter_of(word)
             earlier = builder.load(counters, place)
             builder.store(counters, place, earlier + (builder.const(1, uint32) << half))
-            ranked.append((word, place, half, earlier))
+            ranked.append(word | ((earlier >> half) << 24))  # One register an item leaves room for more blocks.
         barrier(builder)
         places = [padded(thread * _COUNTER_WORDS) + number for number in range(_COUNTER_WORDS)]
         counts = [builder.load(counters, place) for place in places]
@@ -104,26 +115,20 @@ def _order_by_high_half(builder: Builder, words: Memory, items: int, bits: int) 
             builder.store(counters, place, before)
             before += count
         barrier(builder)
-        for word, place, half, earlier in ranked:
-            builder.store(words, (((builder.load(counters, place) + earlier) >> half) & 0xFFFF).convert(index), word)
+        for word in ranked:
+            place, half = counter_of(word)
+            slot = ((builder.load(counters, place) >> half) & 0xFFFF) + (word >> 24)
+            builder.store(words, slot.convert(index), word & 0xFFFFFF)
         barrier(builder)
 
 
-def _permuted(values: list[Value], words: Memory, slots: list[Value], sources: list[Value]) -> list[Value]:
-    """Given the value of each of `slots`, those of `sources`. They pass through shared memory a word at a time."""
-    builder, dtype = values[0].builder, values[0].dtype
-    halves = []
-    for shift in range(0, 8 * dtype.itemsize, 32):
-        barrier(builder)
-        for slot, value in zip(slots, values, strict=True):
-            builder.store(words, slot, (value.bitcast(unsigned_like(dtype)) >> shift).convert(uint32))
-        barrier(builder)
-        halves.append([builder.load(words, source) for source in sources])
-    if len(halves) == 1:
-        return [word.convert(unsigned_like(dtype)).bitcast(dtype) for word in halves[0]]
-    return [
-        (low.convert(uint64) | (high.convert(uint64) << 32)).bitcast(dtype) for low, high in zip(*halves, strict=True)
-    ]
+def _stashed(tile: _Tile, values: list[Value]) -> Callable[[Value], Value]:
+    """Keeps a value for each slot in shared memory, and gives the means to read any of them after a barrier."""
+    builder = values[0].builder
+    memory = builder.scratch(values[0].dtype, len(values) * _BLOCK)
+    for slot, value in zip(tile.slots, values, strict=True):
+        builder.store(memory, slot, value)
+    return lambda slot: builder.load(memory, slot)
 
 
 def distribute_kernel(call: Call, gpu: Gpu) -> Kernel:
@@ -133,11 +138,15 @@ def distribute_kernel(call: Call, gpu: Gpu) -> Kernel:
     tile, thread, index = _Tile(call, x, tiles), builder.thread(), builder.index_dtype
     words, offsets = builder.scratch(uint32, span), builder.scratch(index, _BLOCK)
 
+    cargo = [builder.load(tensor.memory, tensor.place(tile.row, column)) for tensor in given for column in tile.columns]
     start = builder.load(starts.memory, starts.place(tile.row, thread.minimum(digits - 1), tile.number))
-    builder.store(offsets, thread, start.convert(index))
     for slot, key, is_filled in zip(tile.slots, tile.keys, tile.are_filled, strict=True):
-        digit = is_filled.select(digit_of(key, call), digits - 1)  # So that the empty slots stay last.
+        digit = is_filled.select(digit_of(key, call), 0)  # So that the empty slots stay first.
         builder.store(words, slot, (digit << 16) | slot.convert(uint32))
+    readers = [_stashed(tile, cargo) if given else lambda slot: tile.first + slot]
+    if len(results) > 1:
+        readers.append(_stashed(tile, tile.keys))
+    builder.store(offsets, thread, start.convert(index) - thread.equals(0).select(tile.overlap, 0))
     _order_by_high_half(builder, words, len(tile.slots), call.attr("bits"))
 
     # Each digit's offset becomes the distance from its slots to their places in the row.
@@ -147,17 +156,10 @@ def distribute_kernel(call: Call, gpu: Gpu) -> Kernel:
         with builder.when((builder.load(words, (slot - 1).maximum(0)) >> 16).differs(word >> 16)):
             builder.store(offsets, digit, builder.load(offsets, digit) - slot)
     barrier(builder)
-    sources = [(word & 0xFFFF).convert(index) for word in ordered]
-
-    def write_all(out: Tensor, values: list[Value]) -> None:
-        for slot, word, value, is_filled in zip(tile.slots, ordered, values, tile.are_filled, strict=True):
-            with builder.when(is_filled):
-                target = builder.load(offsets, (word >> 16).convert(index)) + slot
+    for slot, word, is_filled in zip(tile.slots, ordered, tile.are_filled, strict=True):
+        target = builder.load(offsets, (word >> 16).convert(index)) + slot
+        values = [read_slot((word & 0xFFFF).convert(index)) for read_slot in readers]
+        with builder.when(is_filled):
+            for out, value in zip(results, values, strict=True):
                 builder.store(out.memory, out.place(tile.row, target), value.convert(out.memory.storage))
-
-    cargo = [builder.load(tensor.memory, tensor.place(tile.row, column)) for tensor in given for column in tile.columns]
-    if len(results) > 1:
-        write_all(results[1], _permuted(tile.keys, words, tile.slots, sources))
-    columns = [tile.number * span + source for source in sources]
-    write_all(results[0], _permuted(cargo, words, tile.slots, sources) if given else columns)
     return builder.finish(call.op, rows * tiles, _BLOCK)
