@@ -50,10 +50,16 @@ def test_ties_keep_their_order_along_any_axis(rows, dtype, device):
     assert_same(ordered, np.take_along_axis(x, order, axis))
 
 
-@pytest.mark.parametrize("dtype", ORDERED if FULL else [pg.float32, pg.float64, pg.int8, pg.bool], ids=str)
-@pytest.mark.parametrize(("shape", "descending"), [((700, 5), False), ((3, 500), True), ((2, 66001), True)], ids=str)
-def test_every_dtype_sorts_over_its_whole_range(shape, descending, dtype, device):
-    generator = np.random.default_rng(1)
+SHORT, MEDIUM, LONG = (700, 5), (3, 500), (2, 66001)
+RANGE_CASES = [
+    *itertools.product([SHORT, MEDIUM], ORDERED if FULL else [pg.float32, pg.float64, pg.int8]),
+    *itertools.product([LONG], ORDERED if FULL else [pg.float64, pg.bool]),
+]
+
+
+@pytest.mark.parametrize(("shape", "dtype"), RANGE_CASES, ids=str)
+def test_every_dtype_sorts_over_its_whole_range(shape, dtype, device):
+    generator, descending = np.random.default_rng(1), shape != SHORT
     x = np.where(generator.random(shape) < 0.2, generator.choice(edges(dtype), shape), values(*shape)(generator, dtype))
     assert_same(pg.argsort(pg.asarray(x), descending=descending), stable_order(x, descending=descending))
 
@@ -104,6 +110,15 @@ def test_cotangents_return_to_where_the_values_came_from(device):
     assert pg.grad(lambda x: (pg.topk(x, 2).values * weights[:2]).sum())(x).tolist() == [0, 0, 2, 0, 1]
 
 
+def test_topk_and_searchsorted_batch_and_compile(device):
+    x = tied((3, 200))
+    assert_same(
+        pg.compile(pg.vmap(lambda row: pg.topk(row, 2).indices))(pg.asarray(x)), stable_order(x, descending=True)[:, :2]
+    )
+    places = pg.vmap(lambda row: pg.searchsorted(pg.sort(row), 1.0))(pg.asarray(x))
+    assert_same(places, (x < 1).sum(1))
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_searchsorted_matches_numpy(side, device):
     table, sought = np.append(tied(1000), np.float32("nan")), np.append(tied(299, seed=1) * 1.5, np.float32("nan"))
@@ -121,7 +136,7 @@ def test_nonzero_lists_places_in_order(shape, device):
         assert_same(actual, expected)
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((5, 40), "float32"), ((9000,), "int16"), ((), "bool"), ((300,), "F")])
+@pytest.mark.parametrize(("shape", "dtype"), [((5, 40), "float32"), ((9000,), "int8"), ((), "bool"), ((300,), "F")])
 def test_unique_matches_numpy(shape, dtype, device):
     x = np.asarray(tied(shape, np.int8) + 1j * tied(shape, np.int8, seed=1) if dtype == "F" else tied(shape), dtype)
     array, expected = pg.asarray(x), np.unique(x, return_index=True, return_inverse=True, return_counts=True)
@@ -153,6 +168,8 @@ def test_shapes_that_depend_on_values_are_refused_while_tracing(function, device
     x, refusal = pg.asarray([[1, 0], [2, 2]]), f"{function.__name__}: the shape of the result depends on the values"
     with pytest.raises(pg.Error, match=refusal):
         pg.compile(function)(x[0])
+    with pytest.raises(pg.Error, match=refusal):
+        pg.vmap(function)(x)
     with pytest.raises(pg.Error, match=refusal):
         function(pg.Graph("g").input("x", (2,), pg.int64))
 

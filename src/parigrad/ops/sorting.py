@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from parigrad.core.dtypes import ORDERED, DType, float64, int64, is_float
+from parigrad.core.dtypes import ORDERED, DType, float64, int8, int64, is_float
 from parigrad.core.shapes import Shape, replaced
 from parigrad.ops.indexing import take_along_axis
 from parigrad.ops.registry import Node, Op, along_next_axis, check_dtype, define_op
@@ -44,7 +44,7 @@ ARGSORT = define_op(
         sample(values(300, 2), axis=0, descending=True),
         sample(edge_pairs(0), axis=1),
         sample(edge_pairs(0), axis=1, descending=True),
-        sample(values(2, 4001), axis=1),
+        sample(values(2, 4100, dtype=int8), axis=1),
     ],
 )
 
