@@ -127,3 +127,17 @@ def test_graph_orders_every_pair_of_steps_that_touch_the_same_memory():
         clash = any(a[0] == b[0] and a[1] < b[2] and b[1] < a[2] and (a[3] or b[3]) for a, b in pairs)
         assert first in follows[second] or not (clash or (exclusive[first] and exclusive[second]))
     assert any(len(earlier) < number for number, earlier in enumerate(follows))
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "sm_75"])
+def test_long_sorts_and_scatters_compile_with_no_host_step(architecture):
+    keys, index = pg.zeros(1 << 20, pg.float64), pg.zeros(1 << 20, pg.int64)
+
+    def run():
+        rows = keys.reshape(-1, 4096)
+        ordered = pg.argsort(rows), pg.argsort(keys.astype(pg.bfloat16))
+        return ordered, pg.scatter_add(keys[:200], index, keys), pg.put_along_axis(keys[:200] > 0, index, keys > 0, 0)
+
+    plan = plan_for(architecture, run)
+    assert not any(step.on_host for step in plan.steps)
+    assert_compiles(plan, architecture)

@@ -94,6 +94,7 @@ def scatter_runs_kernel(call: Call, gpu: Gpu) -> Kernel:
     place = builder.task() * _RUNS_BLOCK + builder.thread()
     with builder.when(place < size):
         slab, row, column = coordinates(place, base.shape)
+        result = builder.variable(read(base.memory, base.place(slab, row, column)))
         start, end = (
             read(bounds.memory, bounds.place(divide(row, span)[0] + step)).convert(builder.index_dtype)
             for step in (0, 1)
@@ -112,7 +113,6 @@ def scatter_runs_kernel(call: Call, gpu: Gpu) -> Kernel:
         def element_of(level: Tensor) -> Callable[[Value], Value]:
             return lambda number: read(level.memory, level.place(slab, number, column))
 
-        result = builder.variable(read(base.memory, base.place(slab, row, column)))
         if call.attr("adds"):
             _add_run(result, [*map(element_of, levels)], start, end)
         else:
