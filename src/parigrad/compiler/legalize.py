@@ -78,7 +78,7 @@ class _Lowering:
             return self.call(node, inputs)
         if (twin := op.twin) is not None:
             return self.inline(inputs, lambda *operands: twin(*operands, **node.attrs))
-        if op.kind == "opaque" or (op.kind == "elementwise" and not has_kernel(op.name, node.dtype)):
+        if op.kind == "opaque" or (op.kind == "elementwise" and not has_kernel(op.name)):
             return _on_host(node, inputs)
         return copy_node(node, inputs)
 

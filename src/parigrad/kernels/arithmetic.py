@@ -114,8 +114,8 @@ _ROUNDING: dict[str, Callable[..., Value]] = {
 }
 
 
-def has_kernel(op: str, dtype: DType) -> bool:
-    """Whether `apply_elementwise` knows this op for results of this dtype."""
+def has_kernel(op: str) -> bool:
+    """Whether `apply_elementwise` knows this op."""
     return op in _EXACT or op in _ROUNDING or op in ("cast", "bitcast", "threefry", "fma", "nextafter")
 
 
