@@ -29,8 +29,10 @@ def _along_rows(x: Node, axis: int, **attrs: bool | float) -> Node:
 
 
 def _times(a: Node, b: Node) -> Node:
-    (a_real, a_imag), (b_real, b_imag) = ((x.narrow(-1, 0, 1), x.narrow(-1, 1, 1)) for x in (a, b))
-    return concat([a_real * b_real - a_imag * b_imag, a_real * b_imag + a_imag * b_real], a.ndim - 1)
+    """`b` is the smaller, and is spread out so that `a` is worked on in its own order."""
+    real, imag = (b.narrow(-1, part, 1) for part in (0, 1))
+    straight, crossed = (concat(parts, b.ndim - 1) for parts in ([real, real], [-imag, imag]))
+    return a * straight + a.narrow(-1, 1, 2, -1) * crossed
 
 
 def _by_convolution(x: Node, axis: int, inverse: bool, scale: float) -> Node:

@@ -33,7 +33,7 @@ class _Matrix(NamedTuple):
     origin: Value
     point_stride: int
     column_stride: int
-    ahead: int = 0  # How many pairs further on the same work is soon done again.
+    soon: tuple[Value, int] | None = None  # The origin and the step of as many vectors that are needed later.
 
     def place(self, point: Place, column: Place = 0) -> Value:
         return self.origin * 2 + column * (2 * self.column_stride) + point * (2 * self.point_stride)
@@ -83,9 +83,13 @@ class _Columns:
         picks = [lane + part for lane in range(lanes) for part in (0, lanes)]
         self.builder.store(memory, place, value.real.shuffle(picks, value.imag))
 
-    def _prefetch(self, matrix: _Matrix, place: Value) -> None:
-        for line in range(0, 2 * self.lanes if matrix.ahead else 0, _LINE_BYTES // self.dtype.itemsize):
-            self.builder.prefetch(matrix.memory, place + (2 * matrix.ahead + line))
+    def _prefetch(self, matrix: _Matrix, first: Value, count: int) -> None:
+        if matrix.soon is None or matrix.column_stride != 1:
+            return
+        origin, step = matrix.soon
+        for vector in range(count):
+            for line in range(0, 2 * self.lanes, _LINE_BYTES // self.dtype.itemsize):
+                self.builder.prefetch(matrix.memory, origin * 2 + first * (2 * step) + (2 * vector * step + line))
 
     def _transpose(self, matrix: _Matrix, parts: _Parts, is_load: bool) -> None:
         """Between columns that each lie in one piece and the scratch, where they lie across the lanes."""
@@ -122,16 +126,13 @@ class _Columns:
             if stage or source.column_stride != 1:
                 return old.load(point, skip).swapped(swaps_source and not stage)
             place = source.place(point) + 2 * skip * source.point_stride
-            self._prefetch(source, place)
             pairs = builder.load(source.memory, place, 2 * lanes)
             return Complex(*(pairs.shuffle(range(part, 2 * lanes, 2)) for part in (0, 1))).swapped(swaps_source)
 
         def store(is_last: bool, point: Value, skip: int, value: Complex) -> None:
             value = finish(point + skip, value) if is_last else value
             if is_last and target.column_stride == 1:
-                place = target.place(point) + 2 * skip * target.point_stride
-                self._prefetch(target, place)
-                self._store_pairs(target.memory, place, value)
+                self._store_pairs(target.memory, target.place(point) + 2 * skip * target.point_stride, value)
             else:
                 new.store(point, skip, value)
 
@@ -139,6 +140,8 @@ class _Columns:
         for stage, radix in enumerate(self.radices):
             rest = self.length // (done * radix)
             with builder.loop(0, rest) as m, builder.loop(0, done) as s:
+                for matrix in [source] * (stage == 0) + [target] * (rest == 1):
+                    self._prefetch(matrix, (m * done + s) * radix, radix)
                 results = transform([load(stage, m * done + s, j * rest * done) for j in range(radix)])
                 for k, value in enumerate(results):
                     if k and rest > 1:
@@ -178,9 +181,10 @@ def _pass_kernel(call: Call, most_lanes: int, threads: int) -> Kernel:
                 value *= root((m + builder.lane_numbers(lanes) if axis == 1 else m) * k, length * rest, columns.dtype)
             return _ending(call, value)
 
+        read, written = start + m * done + s, start + m * (length * done) + s
         columns.run(
-            _Matrix(source, start + m * done + s, rest * done, 1 if axis else length, lanes),
-            _Matrix(target, start + m * (length * done) + s, done, 1 if axis == 2 else length, lanes),
+            _Matrix(source, read, rest * done, 1 if axis else length, (read + lanes, rest * done)),
+            _Matrix(target, written, done, 1 if axis == 2 else length, (written + lanes, done)),
             call.attr("inverse"),
             finish,
         )
@@ -201,10 +205,11 @@ def _rows_kernel(call: Call, most_lanes: int, threads: int) -> Kernel:
         twiddles.store(block * radix + k, 0, root(m * k, length, dtype))
     share = _share(rows, length, _ROWS_FOR_A_TABLE, threads)
     with builder.loop(builder.task() * share, (builder.task() * share + share).minimum(rows)) as row:
+        next_row = (row + 1) * length  # It is fetched in the order of memory, not in that of its use.
         with builder.loop(0, blocks) as block:
             m = _first_column(block, first.lanes, rest)
             first.run(
-                _Matrix(source, row * length + m, rest, 1, length),
+                _Matrix(source, row * length + m, rest, 1, (next_row + m * radix, first.lanes)),
                 _Matrix(middle, m * spacing, 1, spacing),
                 call.attr("inverse"),
                 lambda k, value: value * twiddles.load(block * radix + k),
@@ -213,7 +218,7 @@ def _rows_kernel(call: Call, most_lanes: int, threads: int) -> Kernel:
             s = _first_column(block, second.lanes, radix)
             second.run(
                 _Matrix(middle, s, spacing, 1),
-                _Matrix(target, row * length + s, radix, 1, length),
+                _Matrix(target, row * length + s, radix, 1, (next_row + s * rest, second.lanes)),
                 False,
                 lambda k, value: _ending(call, value),
             )
