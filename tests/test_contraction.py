@@ -57,6 +57,10 @@ def test_einsum_is_exact_on_integers(dtype):
     np.testing.assert_array_equal(actual, np.einsum("ij,jk", a, b), strict=True)
 
 
+def test_vecdot_conjugates_its_first_operand():
+    assert pg.vecdot(pg.asarray([1j, 2]), pg.asarray([1j, 3j])).item() == 1 + 6j
+
+
 def test_einsum_is_differentiable():
     a, b = drawn((3, 3), (3, 4))
     assert_close(pg.grad(lambda x: pg.einsum("ii,ij->", x, pg.asarray(b)))(pg.asarray(a)), np.diag(b.sum(1)))

@@ -85,6 +85,15 @@ def test_frequencies_match_numpy(name, n):
     np.testing.assert_allclose(np.asarray(getattr(pg.fft, name)(n, d=0.3)), getattr(np.fft, name)(n, d=0.3), rtol=1e-7)
 
 
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_the_longest_rows_compile_for_cuda(dtype):
+    sources = pytest.importorskip("test_cuda_sources")
+    x = pg.asarray(signal(2, 8192, dtype=dtype), device="cpu")
+    plan = sources.plan_for("sm_90", lambda: pg.fft.fft(x))
+    assert len(plan.steps) == (1 if dtype is np.complex64 else 2)
+    sources.assert_compiles(plan, "sm_90")
+
+
 def test_gradient_of_a_filter_is_the_filter_reversed(natively):
     x, taps, weights = signal(3, 12, dtype=np.float32)
 

@@ -79,6 +79,14 @@ def test_every_term_is_counted_once_on_the_cpu(size, layouts):
         assert_near(laid_out(a, layouts[0]) @ laid_out(b, layouts[1]) + 1, a @ b + 1, 0)
 
 
+@pytest.mark.parametrize("layouts", [PLAIN, RIGHT], ids="-".join)
+def test_integer_product_is_exact_and_stores_no_terms(layouts, natively):
+    a, b = ((2**31 * drawn(*shape, dtype=pg.float64)).astype(pg.int32) for shape in ((30, 4099), (4099, 20)))
+    operands = [*map(laid_out, (a, b), layouts)]
+    np.testing.assert_array_equal(np.asarray(pg.matmul(*operands)), a @ b)
+    assert Replay(pg.matmul, *as_leaves(tuple(operands), {})).plan.arena_bytes < a.nbytes
+
+
 def test_double_precision_is_kept(device):
     assert_multiplies(drawn(40, 50, dtype=pg.float64), drawn(50, 37, dtype=pg.float64))
 

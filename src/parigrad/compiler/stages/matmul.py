@@ -3,7 +3,7 @@
 import math
 
 from parigrad.compiler.graph import Mapped
-from parigrad.compiler.lowered import as_view
+from parigrad.compiler.lowered import LONGEST_LONE_ROW, as_view
 from parigrad.compiler.stages.base import Lowering, chunk_length, stage
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import float32, is_float, widened
@@ -23,6 +23,7 @@ _SHORTEST_PART, _LONGEST_PART = 512, 1 << 16
 _ENOUGH_CPU_RESULTS, _FEW_CPU_RESULTS = 1 << 18, 1 << 12
 _SHORTEST_CPU_PART = 4096
 _MOST_CPU_PARTS = 256
+_LONGEST_COLUMN = 512
 _TINY, _MANY_MATRICES = 8, 256  # A GPU's tile would be nearly empty.
 
 
@@ -60,9 +61,28 @@ def _is_reduction(node: Node, a: Node, b: Node, target: Target) -> bool:
     return is_tiny or min(rows, inner, columns) <= 1
 
 
-def _sums_along_rows(a: Node, b: Node) -> bool:
-    """A reduction runs along whichever axis is contiguous."""
-    return as_view(a)[1].strides[-1] == 1 if b.shape[-1] == 1 else as_view(b)[1].strides[-2] == 1
+def _as_reduction(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    """A fused product and sum, along whichever axis is contiguous."""
+    a, b = inputs[:2]
+    inner, is_column = a.shape[-1], b.shape[-1] == 1
+    inner_last = as_view(a)[1].strides[-1] == 1 if is_column else as_view(b)[1].strides[-2] == 1
+    # A long sum is cut into chunks. Were there a remainder, two kernels would read the products, and so store them.
+    most = LONGEST_LONE_ROW if inner_last or is_column else _LONGEST_COLUMN
+    left = inner % most if inner > most and inner % chunk_length(inner, most) else 0
+
+    def part(start: int, length: int, a: Node, b: Node, *picks: Node) -> Node:
+        a, b = a.narrow(-1, start, length), b.narrow(-2, start, length)
+        if picks:
+            a = TAKE(a, picks[0], axis=0)
+            b = TAKE(b.transposed(), picks[1], axis=0).transposed() if inner_last else TAKE(b, picks[1], axis=0)
+        return matmul_composed(a, b, wide=True, inner_last=inner_last)
+
+    def define(*operands: Node) -> Node:
+        factors, bias = (operands[:2], operands[2:]) if node.op is MATMUL else (operands, ())
+        rest = [part(inner - left, left, *factors)] if left else []
+        return sum([*rest, *map(Node.wide, bias)], part(0, inner - left, *factors)).astype(node.dtype)
+
+    return lowering.inline(inputs, define)
 
 
 def _made_to_stream(lowering: Lowering, a: Node, b: Node) -> tuple[Node, Node]:
@@ -86,8 +106,7 @@ def _matmul(lowering: Lowering, node: Node, a: Node, b: Node, *bias: Node) -> Ma
     a, b = _made_to_stream(lowering, a, b)
     inputs = (a, b, *bias)
     if _is_reduction(node, a, b, target) or not (target.gpu is None or target.claims(node)):
-        inner_last = _sums_along_rows(a, b)
-        return lowering.inline(inputs, lambda *nodes: matmul_composed(*nodes, **node.attrs, inner_last=inner_last))
+        return _as_reduction(lowering, node, *inputs)
     if bias and target.matmul_epilogues:
         return lowering.inline(inputs, lambda a, b, bias: (MATMUL(a, b, wide=True) + bias.wide()).astype(node.dtype))
     if (parts := _product_parts(node.size, inner, target)) > 2:
@@ -104,10 +123,4 @@ def _gather_mm(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     fits = target.gpu is None or (widened(a.dtype) is float32 and a.shape[-1] <= _LONGEST_PART)
     if fits and not _is_reduction(node, a, b, target):
         return lowering.call(GATHERED_MATMUL(*inputs, **node.attrs), inputs)
-    inner_last = _sums_along_rows(a, b)
-
-    def fused(a: Node, b: Node, left: Node, right: Node) -> Node:
-        picked = TAKE(b.transposed(), right, axis=0).transposed() if inner_last else TAKE(b, right, axis=0)
-        return matmul_composed(TAKE(a, left, axis=0), picked, **node.attrs, inner_last=inner_last)
-
-    return lowering.inline(inputs, fused)
+    return _as_reduction(lowering, node, *inputs)

@@ -68,7 +68,8 @@ class _Block:
 
     def _shares(self, stage: int) -> list[tuple[Value, Value, Value | bool]]:
         """The column and the number of each small transform of this thread, and whether it exists."""
-        count, shares = self.length // self.radices[stage], []
+        count = self.length // self.radices[stage]
+        shares: list[tuple[Value, Value, Value | bool]] = []
         # Neighbouring threads take neighbouring columns where those are neighbours in the memory that they touch.
         across = self.done > 1 or (stage == 0 and self.rest > 1)
         total = count * self.columns
