@@ -163,7 +163,11 @@ class Program:
 
     def on_host(self, x):
         x = self.converted(x, pg.float32)
-        self.add("sin", lambda xp, x: pg.sin(x) if xp is pg else np.sin(wide(x)).astype(x.dtype), x)
+
+        def halved(xp, x):
+            return xp.linalg.solve(xp.full((1, 1), 2, dtype=x.dtype), x.reshape(1, x.size)).reshape(x.shape)
+
+        self.add("solve", halved, x)
 
     def binary(self, x):
         operands = [x, self.partner(self.values[x].shape, self.values[x].dtype)]

@@ -78,7 +78,7 @@ def test_the_manual_lists_each_op_with_its_attributes():
         ("take", {"op": "exec"}, "no such op"),
         ("take", {"inputs": [0, 10**6]}, "does not come before"),
         ("matmul", {"inputs": [0]}, "2 to 3 operands"),
-        ("matmul", {"wide": True}, "attributes"),
+        ("matmul", {"narrow": True}, "attributes"),
         ("broadcast", {"shape": [0, 1 << 62]}, "elements"),
         ("constant", {"bits": "00"}, "hexadecimal"),
         ("stored", {"name": "absent"}, "no array"),

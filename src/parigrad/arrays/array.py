@@ -25,7 +25,7 @@ from parigrad.runtime.evaluate import read
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any) -> Array:
-        if not isinstance(other, Array | bool | int | float | complex | np.ndarray | np.generic | list | tuple):
+        if not isinstance(other, _OPERANDS):
             return NotImplemented
         function = getattr(linear_algebra if name == "matmul" else elementwise, name)
         return function(other, self) if reflected else function(self, other)
@@ -326,6 +326,8 @@ class Array:
     argsort, searchsorted = _method("argsort"), _method("searchsorted")
     nonzero: Callable[..., Any] = _method("nonzero")
 
+
+_OPERANDS = Array, float, int, complex, np.ndarray, np.generic, list, tuple
 
 # Last, because these families need `Array`, while its methods need them only when called.
 from parigrad.arrays import (  # noqa: E402

@@ -44,11 +44,11 @@ _MODELS = _PACKAGE + "models" + os.sep
 _is_library: dict[str, bool] = {}
 
 
-def user_source() -> Source:
-    """The innermost line of the user's code. The bundled models count as such."""
+def user_source(depth: int = 1) -> Source:
+    """The innermost line of the user's code, at least so many calls up. The bundled models count as such."""
     if (source := modes.source) is not None:
         return source
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(depth)
     while frame is not None:
         file = frame.f_code.co_filename
         library = _is_library.get(file)

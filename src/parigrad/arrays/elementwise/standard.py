@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from parigrad.arrays.array import Array
+from parigrad.arrays.elementwise.shortcuts import with_binary_shortcut, with_unary_shortcut
 from parigrad.arrays.operands import as_float, as_node, device_among, promoted
 from parigrad.core.dtypes import (
     BYTE_FLOATS,
@@ -46,7 +47,8 @@ def _named(function: Callable[..., Array], op: Op) -> Callable[..., Array]:
 
 
 def _unary(op: Op, floating: bool = True) -> Callable[[Any], Array]:
-    return _named(lambda x, /: Array(op(*promoted(x, floating=floating))), op)
+    general = _named(lambda x, /: Array(op(*promoted(x, floating=floating))), op)
+    return general if op is ops.SIGNBIT else with_unary_shortcut(op, general)
 
 
 def _binary(op: Op, floating: bool = False) -> Callable[[Any, Any], Array]:
@@ -78,8 +80,10 @@ def _arithmetic(op: Op, for_bool: Op) -> Callable[[Any, Any], Array]:
     return _named(apply, op)
 
 
-add, multiply = _arithmetic(ops.ADD, ops.BITWISE_OR), _arithmetic(ops.MULTIPLY, ops.BITWISE_AND)
-subtract, divide = _binary(ops.SUBTRACT), _binary(ops.DIVIDE, floating=True)
+add = with_binary_shortcut(ops.ADD, _arithmetic(ops.ADD, ops.BITWISE_OR))
+multiply = with_binary_shortcut(ops.MULTIPLY, _arithmetic(ops.MULTIPLY, ops.BITWISE_AND))
+subtract = with_binary_shortcut(ops.SUBTRACT, _binary(ops.SUBTRACT))
+divide = with_binary_shortcut(ops.DIVIDE, _binary(ops.DIVIDE, floating=True))
 maximum, minimum = _binary(ops.MAXIMUM), _binary(ops.MINIMUM)
 bitwise_and, bitwise_or, bitwise_xor = _binary(ops.BITWISE_AND), _binary(ops.BITWISE_OR), _binary(ops.BITWISE_XOR)
 bitwise_left_shift, bitwise_right_shift = _binary(ops.LEFT_SHIFT), _binary(ops.RIGHT_SHIFT)

@@ -1,0 +1,59 @@
+"""Records the commonest calls, on floats that need no promotion or broadcasting, at a third of the usual cost."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.scopes import active
+from parigrad.core.devices import Device
+from parigrad.core.dtypes import FLOATS, DType
+from parigrad.core.modes import user_source
+from parigrad.core.shapes import Shape
+from parigrad.ops.registry import Node, Op, constant
+
+_FLOATS = frozenset(FLOATS)
+
+
+@functools.lru_cache(1024)
+def _filled(number: float, dtype: DType, shape: Shape, device: Device) -> Node | None:
+    """Only for small arrays, since the node may come to hold a buffer."""
+    return constant(number, dtype, device).broadcast_to(shape) if math.prod(shape) <= 4096 else None
+
+
+def _partner(x: Node, other: Any) -> Node | None:
+    if type(other) is Array:
+        y = other._value
+        return y if y.dtype is x.dtype and y.shape == x.shape and y.device is x.device else None
+    # As keys, the two zeros would be one. A transform would take the shared node for an array from outside.
+    if type(other) in (float, int) and other and active.scope is None:
+        return _filled(other, x.dtype, x.shape, x.device)
+    return None
+
+
+def with_unary_shortcut(op: Op, general: Callable[[Any], Array]) -> Callable[[Any], Array]:
+    """For an op that gives a float of its operand's dtype."""
+
+    @functools.wraps(general)
+    def apply(x: Any, /) -> Array:
+        if type(x) is Array and (a := x._value).dtype in _FLOATS:
+            return Array(Node(op, (a,), {}, a.shape, a.dtype, a.device, user_source(2)))
+        return general(x)
+
+    return apply
+
+
+def with_binary_shortcut(op: Op, general: Callable[[Any, Any], Array]) -> Callable[[Any, Any], Array]:
+    """For an op that gives a float of its operands' dtype."""
+
+    @functools.wraps(general)
+    def apply(x1: Any, x2: Any, /) -> Array:
+        if type(x1) is Array:
+            if (a := x1._value).dtype in _FLOATS and (b := _partner(a, x2)) is not None:
+                return Array(Node(op, (a, b), {}, a.shape, a.dtype, a.device, user_source(2)))
+        elif type(x2) is Array and (a := x2._value).dtype in _FLOATS and (b := _partner(a, x1)) is not None:
+            return Array(Node(op, (b, a), {}, a.shape, a.dtype, a.device, user_source(2)))
+        return general(x1, x2)
+
+    return apply
