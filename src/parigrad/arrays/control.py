@@ -9,13 +9,11 @@ from parigrad.arrays.operands import chosen_device
 from parigrad.arrays.scopes import active
 from parigrad.backends import available, backend_for, loaded_backends, present_devices
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import NARROW_FLOATS, as_dtype, float32
-from parigrad.core.errors import ArgumentError, DeviceError, TraceError
+from parigrad.core.dtypes import HALF_FLOATS, as_dtype, float32
+from parigrad.core.errors import ArgumentError, DeviceError
 from parigrad.core.modes import using_mode
-from parigrad.core.node import ancestors
-from parigrad.core.trees import Stateful, flatten, map_leaves
+from parigrad.core.trees import Stateful, flatten
 from parigrad.ops.registry import Node
-from parigrad.ops.sources import PLACEHOLDER
 from parigrad.runtime.evaluate import evaluate
 from parigrad.runtime.queues import lock, queue_of
 
@@ -41,7 +39,7 @@ def default_device(device: str) -> AbstractContextManager[None]:
 def autocast(dtype: Any) -> AbstractContextManager[None]:
     """Within the `with` block, matmul and attention narrow their inputs to `dtype`, unless it is float32 or `None`."""
     dtype = float32 if dtype is None else as_dtype(dtype)
-    if dtype is not float32 and dtype not in NARROW_FLOATS:
+    if dtype is not float32 and dtype not in HALF_FLOATS:
         raise ArgumentError(f"autocast: cannot narrow to {dtype}. Use bfloat16 or float16, or float32 for none.")
     return using_mode("autocast", None if dtype is float32 else dtype)
 
@@ -81,30 +79,6 @@ def synchronize(device: str | None = None) -> None:
     """Waits for the work submitted to one device, or to all."""
     for backend in loaded_backends() if device is None else [backend_for(available(device))]:
         queue_of(backend).synchronize()
-
-
-def debug_print(*values: Any, **named: Any) -> None:
-    """Prints now, or under `compile` at each call. A first string with braces is a format for the rest."""
-
-    def show(shown: Any) -> None:
-        (first, *rest), keywords = map_leaves(lambda x: x.numpy() if isinstance(x, Array) else x, shown)
-        if isinstance(first, str) and "{" in first and (rest or keywords):
-            print(first.format(*rest, **keywords))
-        else:
-            print(first, *rest, *(f"{name}={value}" for name, value in keywords.items()))
-
-    if active.tracer is None:
-        with lock:
-            has_no_value = any(node.op is PLACEHOLDER for node in ancestors(_nodes_in((values, named))))
-        if has_no_value:
-            raise TraceError(
-                "debug_print: the array has no value, since it depends on a Graph's placeholder or was left behind by "
-                "a compiled function. A Graph cannot print: add the array to set_outputs, and print what run returns. "
-                "In a compiled function, print it inside the function, or return it."
-            )
-        show((values or ("",), named))
-    else:
-        active.tracer.after_each_call(show, (values or ("",), named))
 
 
 @dataclass(frozen=True)

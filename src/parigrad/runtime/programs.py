@@ -29,14 +29,12 @@ _padded: OrderedDict[Hashable, _Padded] = OrderedDict()
 _shapes_seen: OrderedDict[Hashable, list[int]] = OrderedDict()  # A count for each sequence of ops.
 
 
-def _is_ragged(backend: Backend, pending: Sequence[Node]) -> bool:
-    """Whether these ops, on small arrays, keep arriving in new shapes."""
+def _compilations(backend: Backend, pending: Sequence[Node]) -> list[int]:
+    """A counter of how often these ops have needed new kernels. For large arrays it is not kept."""
     if any(node.size > MOST_ELEMENTS for node in pending):
-        return False
+        return [0]
     outline = backend.device, *[(node.op, node.dtype) for node in pending]
-    seen = remembered(_shapes_seen, outline, lambda: [0], _MOST_OUTLINES)
-    seen[0] += 1
-    return seen[0] > _SHAPES_BEFORE_PADDING
+    return remembered(_shapes_seen, outline, lambda: [0], _MOST_OUTLINES)
 
 
 def _load_padded(backend: Backend, graph: Graph) -> _Padded | None:
@@ -56,12 +54,15 @@ def program_for(
     if (program := _programs.get(key)) is not None:
         _programs.move_to_end(key)
         return program, []
-    padded = _padded.get(key)
-    if padded is None and _is_ragged(backend, pending) and (made := _load_padded(backend, graph())) is not None:
+    padded, compilations = _padded.get(key), _compilations(backend, pending)
+    is_ragged = compilations[0] >= _SHAPES_BEFORE_PADDING
+    if padded is None and is_ragged and (made := _load_padded(backend, graph())) is not None:
         padded = remembered(_padded, key, lambda: made, _MOST_PADDED)
     if padded is not None and padded.runs < _RUNS_BEFORE_SPECIALISING:
         padded.runs += 1
         return padded.program, padded.tables
     _padded.pop(key, None)
+    before = backend.counters.kernels_compiled
     program = Program(make_plan(graph(), {}, backend.target), backend, replayed=False)
+    compilations[0] += backend.counters.kernels_compiled > before
     return remembered(_programs, key, lambda: program, _MOST_PROGRAMS), []

@@ -9,7 +9,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.control import async_eval
 from parigrad.arrays.operands import cast_on_host, chosen_device, host_values
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import DType, as_dtype, bool_, is_float
+from parigrad.core.dtypes import DType, as_dtype, bool_, is_complex, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, StateError
 from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType
@@ -111,7 +111,11 @@ class Executable:
 def _on_host(value: Any, dtype: DType) -> np.ndarray:
     """Python numbers are weak: they take `dtype` unless they are of a higher kind. NumPy's values keep their own."""
     values = host_values(value, dtype)
-    if isinstance(value, np.ndarray | np.generic) or not isinstance(value, list | tuple | range | int | float):
+    if isinstance(value, np.ndarray | np.generic) or not isinstance(
+        value, list | tuple | range | int | float | complex
+    ):
         return values
-    fits = is_float(dtype) or values.dtype == bool_ or not values.size
+    fits = (
+        is_complex(dtype) or (is_float(dtype) and values.dtype.kind != "c") or values.dtype == bool_ or not values.size
+    )
     return cast_on_host(values, dtype) if fits else values
