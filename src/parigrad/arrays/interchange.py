@@ -38,6 +38,11 @@ def _cuda_context(device: Device) -> Any:
     return backend_for(device).context  # type: ignore[attr-defined]
 
 
+def _guarded(owner: object, device: Device) -> object:
+    """On cuda, queued work may still read shared memory after its last user has let go."""
+    return owner if device is CPU else _cuda_sharing().Guarded(_cuda_context(device), lock, owner)
+
+
 def _finish(backend: Backend) -> None:
     with lock:
         fence = backend.fence(None, 0)
@@ -87,9 +92,7 @@ def _cuda_lease(node: Node, is_copy: bool) -> dlpack.Lease:
         buffer = _copied(backend, buffer, node.type.nbytes)
     else:
         _finish(backend)
-    lease = dlpack.Lease(buffer.address, node.type, buffer)
-    _cuda_sharing().keep_until_idle(_cuda_context(node.device), lock, lease, buffer)
-    return lease
+    return dlpack.Lease(buffer.address, node.type, _guarded(buffer, node.device))
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Array:
@@ -113,7 +116,8 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     moves = device is not None and available(device) is not home
     if moves and copy is False:
         raise _needs_copy(f"the values are on {home}")
-    foreign = dlpack.consume_capsule(_capsule_of(x, request))
+    with lock:  # The producer makes our stream wait, which it must not do while another thread captures a graph.
+        foreign = dlpack.consume_capsule(_capsule_of(x, request))
     if (foreign.device[0] == dlpack.CUDA_TYPE) != (home is not CPU):
         raise SharingError(f"from_dlpack: asked for memory on {home}, and got another. Move the values there first.")
     result = Array(_imported(foreign, home, copy))
@@ -138,15 +142,13 @@ def _imported(foreign: dlpack.Foreign, device: Device, copy: bool | None) -> Nod
     reaches = [(extent - 1) * stride for extent, stride in zip(shape, foreign.strides, strict=True)]
     before = -sum(reach for reach in reaches if reach < 0)
     span = ArrayType((sum(map(abs, reaches)) + 1,), dtype)
-    buffer = Buffer(None, foreign.address - before * dtype.itemsize, span.nbytes, foreign.owner)
+    buffer = Buffer(None, foreign.address - before * dtype.itemsize, span.nbytes, _guarded(foreign.owner, device))
     is_contiguous = reaches == [(n - 1) * stride for n, stride in zip(shape, contiguous_strides(shape), strict=True)]
     is_aligned = buffer.address % (dtype.alignment if device is CPU else _cuda_sharing().ALIGNMENT) == 0
     if copy is False and not (is_contiguous and is_aligned):
         raise _needs_copy("the values are not contiguous and aligned")
     if not is_aligned or (copy and is_contiguous):
         buffer = _copied(backend_for(device), buffer, span.nbytes)
-    elif device is not CPU:
-        _cuda_sharing().keep_until_idle(_cuda_context(device), lock, buffer, foreign.owner)
     if is_contiguous:
         return data(buffer, foreign.type, device)
     places = constant(before, int64, device)

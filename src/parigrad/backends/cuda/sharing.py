@@ -1,7 +1,6 @@
 """Keeps memory that is shared with another library from reuse while either side's queued work may read it."""
 
 import weakref
-from contextlib import AbstractContextManager
 from typing import Any
 
 from cuda.bindings import driver
@@ -10,21 +9,27 @@ from parigrad.backends.cuda.context import Context, checked
 
 ALIGNMENT = 256  # What cuBLASLt is promised of every buffer.
 
-_released: list[object] = []
+_released: dict[Context, list[object]] = {}
 
 
-def keep_until_idle(context: Context, lock: AbstractContextManager[Any], watched: object, kept: object) -> None:
-    """Holds `kept` until `watched` has died and every stream of the GPU has finished what it had queued by then."""
-    weakref.finalize(watched, _release, context, lock, kept).atexit = False
+class Guarded:
+    """Holds `kept` until it has itself died, and every stream of the GPU has finished what was queued by then."""
+
+    def __init__(self, context: Context, lock: Any, kept: object) -> None:
+        weakref.finalize(self, _release, context, lock, kept).atexit = False
 
 
-def _release(context: Context, lock: AbstractContextManager[Any], kept: object) -> None:
-    with lock:
+def _release(context: Context, lock: Any, kept: object) -> None:
+    """It runs on any thread at any time. Where it cannot wait for the GPU, the next release does so for it."""
+    (waiting := _released.setdefault(context, [])).append(kept)
+    if not lock.acquire(blocking=False):  # The holder may be waiting for this thread.
+        return
+    try:
         context.enter()
         status = checked(driver.cuStreamIsCapturing(context.stream))
-        if status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE:
-            passed = [_released.pop() for _ in range(len(_released))]
+        if status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE:  # A wait would spoil a capture.
+            passed = [waiting.pop() for _ in range(len(waiting))]
             checked(driver.cuCtxSynchronize())
             passed.clear()
-        else:  # The garbage collector broke into the capture of a graph, which a wait would spoil.
-            _released.append(kept)
+    finally:
+        lock.release()
