@@ -156,6 +156,7 @@ MISTAKES = {
     "negative extent": (lambda x: pg.zeros(-1), ValueError, "0 or more"),
     "unaddressable shape": (lambda x: pg.zeros((2**40, 2**40)), ValueError, "smaller"),
     "axis": (lambda x: x.sum(2), ValueError, "from -2 to 1"),
+    "new axis": (lambda x: pg.expand_dims(x, 3), IndexError, "from -3 to 2"),
     "repeated axis": (lambda x: x.sum((0, -2)), ValueError, "each axis once"),
     "several axes for one": (lambda x: x.argmax((0, 1)), TypeError, "one integer"),
     "empty maximum": (lambda x: x[:0].max(), ValueError, "at least one element"),

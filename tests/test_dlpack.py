@@ -11,6 +11,8 @@ from numpy.testing import assert_array_equal
 
 import parigrad as pg
 from parigrad.core.dtypes import ALL_DTYPES
+from parigrad.core.node import ArrayType
+from parigrad.runtime import dlpack
 
 
 class Legacy:
@@ -103,6 +105,17 @@ def test_any_device_exchanges_copies_with_the_cpu(device):
     if device == "webgpu":
         with pytest.raises(BufferError, match=r"\.to\('cpu'\)"):
             x.__dlpack__()
+
+
+def test_a_capsule_describes_device_memory_without_reading_it():
+    array_type = ArrayType((2, 3), pg.bfloat16)
+    lease = dlpack.Lease(256, array_type, None)  # No process can read this address.
+    watched, capsule = weakref.ref(lease), dlpack.make_capsule(lease, (2, 1), versioned=True, is_copy=False)
+    foreign = dlpack.consume_capsule(capsule)
+    del lease, capsule
+    assert foreign[:4] == (256, array_type, (3, 1), (2, 1)) and watched() is not None
+    del foreign
+    assert watched() is None
 
 
 def test_mistakes_name_the_cure():

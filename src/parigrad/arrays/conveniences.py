@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from parigrad.arrays import elementwise, reductions
 from parigrad.arrays.array import Array
 from parigrad.arrays.manipulation import concat, reshape, split
@@ -79,7 +81,7 @@ def append(x: Array, values: Any, /, axis: int | None = None) -> Array:
 
 def array_split(x: Array, indices_or_sections: int | Sequence[int], /, axis: int = 0) -> list[Array]:
     """As `split`, but where the parts cannot be equal the first ones are one longer."""
-    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0):
+    if isinstance(indices_or_sections, Sequence) or np.ndim(indices_or_sections):
         return split(x, indices_or_sections, axis)
     node, count = as_node(x), as_integer(indices_or_sections, "indices_or_sections")
     if count < 1:

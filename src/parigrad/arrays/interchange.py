@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from parigrad.arrays.array import Array
+from parigrad.arrays.control import is_available
 from parigrad.arrays.creation import asarray, empty
 from parigrad.backends import available, backend_for
 from parigrad.backends.base import Backend, Buffer
@@ -34,13 +35,9 @@ def _cuda_sharing() -> Any:
     return importlib.import_module("parigrad.backends.cuda.sharing")  # Its bindings are optional.
 
 
-def _cuda_context(device: Device) -> Any:
-    return backend_for(device).context  # type: ignore[attr-defined]
-
-
 def _guarded(owner: object, device: Device) -> object:
     """On cuda, queued work may still read shared memory after its last user has let go."""
-    return owner if device is CPU else _cuda_sharing().Guarded(_cuda_context(device), lock, owner)
+    return owner if device is CPU else _cuda_sharing().Guarded(backend_for(device), lock, owner)
 
 
 def _finish(backend: Backend) -> None:
@@ -104,9 +101,9 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     if not hasattr(x, "__dlpack__") or not hasattr(x, "__dlpack_device__"):
         raise DTypeError(f"from_dlpack: a {type(x).__name__} does not speak DLPack. Use pg.asarray.")
     kind, ordinal = map(int, x.__dlpack_device__())
-    if kind == dlpack.CUDA_TYPE and (device is None or available(device) is not CPU):
+    if kind == dlpack.CUDA_TYPE and (device is None or is_available(f"cuda:{ordinal}")):
         home = available(f"cuda:{ordinal}")
-        request: dict[str, Any] = {"stream": int(_cuda_context(home).stream)}
+        request: dict[str, Any] = {"stream": _cuda_sharing().stream_handle(backend_for(home))}
     elif kind in (dlpack.CPU_TYPE, dlpack.PINNED_TYPE):
         home, request = CPU, {}
     elif device is None or copy is False:

@@ -68,12 +68,13 @@ def _as_item(item: Any) -> Any:
 
 def _entries(key: Any, shape: Shape) -> list[Any]:
     """The key with lists and bools as arrays, and an ellipsis followed by the slices that it stands for."""
-    items = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    items: list[Any] = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
     used, ellipses = sum(map(_axes_used, items)), sum(item is Ellipsis for item in items)
     if used > len(shape) or ellipses > 1:
         raise IndexingError(f"too many indices for shape {shape}. Use at most {len(shape)}, and one ellipsis.")
     entries: list[Any] = []
-    for item in items if ellipses else [*items, ...]:
+    items += [] if ellipses else [...]
+    for item in items:
         if _is_mask(item):
             axis = sum(map(_axes_used, entries))
             if item.shape != shape[axis : axis + item.ndim]:

@@ -13,6 +13,10 @@ class ShapeError(Error, ValueError):
     """Shapes or axes do not fit the operation."""
 
 
+class AxisError(ShapeError, IndexError):
+    """An axis is out of range."""
+
+
 class DTypeError(Error, TypeError):
     """A dtype or a Python type does not fit the operation."""
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from parigrad.core.errors import DTypeError, ShapeError
+from parigrad.core.errors import AxisError, DTypeError, ShapeError
 
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = int | Sequence[int] | None
@@ -42,7 +42,7 @@ def as_axis(axis: int, rank: int) -> int:
     axis = as_integer(axis, "an axis")
     if not -rank <= axis < rank:
         cure = f"Use an axis from {-rank} to {rank - 1}." if rank else "Reshape it to have one."
-        raise ShapeError(f"axis {axis} is out of range for an array with {rank} axes. {cure}")
+        raise AxisError(f"axis {axis} is out of range for an array with {rank} axes. {cure}")
     return axis % rank
 
 

@@ -47,7 +47,7 @@ def _define(name: str, type_rule: Callable[..., Any], compute: Callable[..., np.
     def no_derivative(*_: Any, **__: Any) -> Any:
         raise ArgumentError(f"linalg.{name} has no derivative. Pass its input through pg.stop_gradient.")
 
-    op = define_op(
+    op: Op = define_op(
         name,
         "opaque",
         type_rule,

@@ -88,7 +88,9 @@ class Lease:
 
 def make_capsule(lease: Lease, device: tuple[int, int], versioned: bool, is_copy: bool) -> Any:
     """Only a versioned capsule can say that memory which is not a copy is read-only."""
-    capsule = np.asarray(lease).__dlpack__(**{"max_version": VERSION} if versioned and VERSION else {})
+    carrier = np.asarray(lease)
+    capsule = carrier.__dlpack__(max_version=VERSION) if versioned and VERSION else carrier.__dlpack__()
+    del carrier  # A debugger that printed it would read device memory.
     tensor, header = _contents(capsule)
     (tensor.device_type, tensor.device_id), tensor.code = device, _CODES[lease.dtype]
     if header is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from parigrad.backends.cuda.backend import CudaBackend
 from parigrad.backends.cuda.context import Context, checked
 
 ALIGNMENT = 256  # What cuBLASLt is promised of every buffer.
@@ -12,11 +13,19 @@ ALIGNMENT = 256  # What cuBLASLt is promised of every buffer.
 _released: dict[Context, list[object]] = {}
 
 
+def _context_of(backend: CudaBackend) -> Context:
+    return backend._context
+
+
+def stream_handle(backend: CudaBackend) -> int:
+    return int(_context_of(backend).stream)
+
+
 class Guarded:
     """Holds `kept` until it has itself died, and every stream of the GPU has finished what was queued by then."""
 
-    def __init__(self, context: Context, lock: Any, kept: object) -> None:
-        weakref.finalize(self, _release, context, lock, kept).atexit = False
+    def __init__(self, backend: CudaBackend, lock: Any, kept: object) -> None:
+        weakref.finalize(self, _release, _context_of(backend), lock, kept).atexit = False
 
 
 def _release(context: Context, lock: Any, kept: object) -> None:
