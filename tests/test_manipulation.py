@@ -38,6 +38,8 @@ SAME_AS_NUMPY = {
     "array_split": lambda xp, x: xp.concatenate(xp.array_split(x.ravel(), 5)[::-2]),
     "array_equal": lambda xp, x: xp.asarray([xp.array_equal(x, other) for other in (x, -x, x[0])]),
     "logspace": lambda xp, x: xp.logspace(-1, 2, 5, dtype=xp.float32),
+    "linspace between arrays": lambda xp, x: xp.linspace(x.min(), x[0, 0], 5),
+    "arange to an array": lambda xp, x: xp.arange(x.argmax()),
     "complex linspace": lambda xp, x: xp.linspace(1j, 2, 4, dtype=xp.complex64),
     "unsigned arange": lambda xp, x: xp.arange(2**63 + 4, 2**63, -2, dtype=xp.uint64),
     "methods": lambda xp, x: x.clip(-2, 3).cumsum(1).take([2, 0], 1).prod(0).round().real,

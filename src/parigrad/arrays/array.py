@@ -204,6 +204,9 @@ class Array:
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self._real_item(), ndigits)
+
     def __index__(self) -> int:
         if not is_integer(self.dtype) or self.ndim:
             raise DTypeError(f"only an integer scalar can be an index, not {self._value.type}.")

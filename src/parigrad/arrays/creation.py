@@ -1,6 +1,7 @@
 """Functions that make arrays."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from parigrad.arrays import manipulation
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import SCALARS, as_node, cast_on_host, chosen_device, device_among, host_values
+from parigrad.arrays.operands import SCALARS, as_node, cast_on_host, chosen_device, device_among, host_values, promoted
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import (
     ALL_DTYPES,
@@ -120,11 +121,11 @@ def arange(
     start: float, /, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: str | None = None
 ) -> Array:
     given = (0, start, step) if stop is None else (start, stop, step)
-    bounds = [x.item() if isinstance(x, np.generic) else x for x in given]
+    bounds = [x.item() if isinstance(x, np.generic) else x.__index__() if isinstance(x, Array) else x for x in given]
     if not all(isinstance(x, int | float) for x in bounds):
         raise DTypeError(f"arange: the bounds must be Python numbers, not {bounds}.")
     start, stop, step = bounds
-    if step == 0 or not all(map(math.isfinite, bounds)):
+    if step == 0 or not all(abs(x) <= sys.float_info.max for x in bounds):
         raise ArgumentError(
             f"arange: cannot step from {start} to {stop} by {step}. Use finite bounds and a nonzero step."
         )
@@ -183,8 +184,8 @@ def _rounded(values: np.ndarray, dtype: Any, device: str | None) -> Array:
 
 
 def linspace(
-    start: complex,
-    stop: complex,
+    start: complex | Array,
+    stop: complex | Array,
     /,
     num: int = 50,
     *,
@@ -192,6 +193,12 @@ def linspace(
     device: str | None = None,
     endpoint: bool = True,
 ) -> Array:
+    if isinstance(start, Array) or isinstance(stop, Array):
+        ends = promoted(start, stop, floating=True)
+        first, last = (end.wide() for end in ends)
+        shares = linspace(0, 1, num, dtype=first.dtype, device=first.device, endpoint=endpoint)._value
+        shares = shares.reshape(shares.shape + (1,) * max(first.ndim, last.ndim))
+        return Array(first * (1 - shares) + last * shares).astype(ends[0].dtype if dtype is None else dtype)
     return _rounded(_spaced("linspace", start, stop, num, endpoint), dtype, device)
 
 

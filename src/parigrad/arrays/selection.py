@@ -256,6 +256,8 @@ def set_item(x: Array, key: Any, value: Any) -> None:
 class At:
     """The part of an array that a key selects. Its methods leave the array as it is."""
 
+    __iter__ = None  # Or Python would iterate by indexing, without end.
+
     def __init__(self, node: Node, key: Any = ()) -> None:
         self._node, self._key = node, key
 
