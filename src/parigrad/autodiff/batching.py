@@ -9,7 +9,6 @@ from parigrad.core.errors import TraceError
 from parigrad.core.modes import using_mode
 from parigrad.core.node import Tape
 from parigrad.ops.elementwise import COPY
-from parigrad.ops.indexing import CHECK_INDEX
 from parigrad.ops.registry import Node, Op, results_of, shared
 from parigrad.ops.sources import PLACEHOLDER, RESULT, TRANSFER, transfer
 
@@ -17,7 +16,6 @@ from parigrad.ops.sources import PLACEHOLDER, RESULT, TRANSFER, transfer
 # there is at least one, with the batch axis, and the others without. Each result that it gives has the axis.
 RULES: dict[Op, Callable[[Node, Sequence[Node], Sequence[bool]], Sequence[Node]]] = {
     TRANSFER: lambda node, inputs, _: [transfer(inputs[0], node.device)],
-    CHECK_INDEX: lambda node, inputs, _: [CHECK_INDEX(*inputs, **node.attrs)],  # Its twin would report nothing.
 }
 
 _UNREADABLE = (

@@ -7,6 +7,7 @@ import numpy as np
 from parigrad.core.dtypes import INTEGERS, NUMBERS, DType, int64, limits, uint64
 from parigrad.core.errors import DTypeError, IndexingError
 from parigrad.core.shapes import Shape, contiguous_strides, replaced
+from parigrad.ops.batch_rules import unchanged
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.registry import Node, Op, check_dtype, define_op, shared
 from parigrad.ops.samples import integers, sample, values
@@ -20,6 +21,7 @@ CHECK_INDEX = define_op(
     lambda index, size, wrap: (index.shape, int64),
     reference=lambda index, size, wrap: index % size,
     twin=lambda index, size, wrap: WHERE(index < 0, index + size, index).maximum(0).minimum(size - 1),
+    batch=unchanged("check_index"),  # Its twin would report nothing.
     dtypes=(int64,),
     samples=[sample(integers((3, 21), -5, 5), size=5, wrap=True)],
 )
