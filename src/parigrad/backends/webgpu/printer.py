@@ -55,7 +55,8 @@ def print_kernel(kernel: Kernel, arguments: Arguments, abilities: Abilities) -> 
     head += {array.name: array.declarations() for array in arrays.values()}.values()
     head += ["var<private> thread: u32;", "var<private> zero: u32;"]
     inputs = "@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) local: u32"
-    start = ["  thread = local;", "  zero = table[0].x;", f"  let task = block.x + block.y * {columns}u;"]
+    # Mesa compiles in the value of a uniform on which alone a branch depends, and would then see the zero.
+    start = ["  thread = local;", "  zero = table[0].x & block.x;", f"  let task = block.x + block.y * {columns}u;"]
     if "mailbox" in functions:
         head.append(f"var<workgroup> mailbox: array<u32, {kernel.threads}>;")
     if "subgroup_threads" in functions:
