@@ -17,3 +17,7 @@ def require(name):
     except pg.DeviceError as error:
         reason = str(error)
     return (pytest.fail if name in REQUIRED else pytest.skip)(reason)
+
+
+def is_webgpu(name):
+    return name in ("webgpu", "vulkan")

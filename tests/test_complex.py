@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 import pytest
-from op_table import FULL, TOLERANCES
+from devices import is_webgpu
+from op_table import FULL, TOLERANCES, flushes_subnormals
 
 import parigrad as pg
 
@@ -41,7 +42,8 @@ def assert_near(actual, expected):
     with np.errstate(all="ignore"):
         rounded = expected.astype(actual.dtype)
     fits = np.isfinite(rounded)
-    bound = TOLERANCES["complex"] * info.eps * abs(expected[fits]) + info.smallest_normal
+    lost = info.smallest_normal * (2**0.5 if flushes_subnormals() else 1)  # Both parts can be subnormal.
+    bound = TOLERANCES["complex"] * info.eps * abs(expected[fits]) + lost
     np.testing.assert_array_less(abs(actual[fits] - expected[fits]), bound)
     for part in (np.real, np.imag):
         overflows = np.isinf(part(rounded))
@@ -55,7 +57,7 @@ def test_functions_are_accurate_from_tiny_to_huge_and_on_both_sides_of_cuts(name
     near_one, overflowing = [0.6, 0.8, 1 - info.eps, 1, 1 + info.eps], math.log(info.max) + 0.2
     z = grid([0, 4 * info.tiny, 1e-20, 1e-4, 0.3, *near_one, 1.5708, 3, 21, overflowing, 1e8, 1e25, info.max], dtype)
     assert_near(getattr(pg, name)(pg.asarray(z)), precise(name, z))
-    assert pg.stats(device).host_fallbacks == before or (device, dtype) == ("webgpu", pg.complex128)
+    assert pg.stats(device).host_fallbacks == before or (is_webgpu(device) and dtype is pg.complex128)
 
 
 def test_division_does_not_overflow_or_underflow_needlessly(natively):

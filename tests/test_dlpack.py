@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
+from devices import is_webgpu
 from numpy.testing import assert_array_equal
 
 import parigrad as pg
@@ -102,7 +103,7 @@ def test_any_device_exchanges_copies_with_the_cpu(device):
             np.from_dlpack(x, device="cpu", copy=False)
         with pytest.raises(BufferError, match="copy"):
             pg.from_dlpack(np.arange(3), device=device, copy=False)
-    if device == "webgpu":
+    if is_webgpu(device):
         with pytest.raises(BufferError, match=r"\.to\('cpu'\)"):
             x.__dlpack__()
 

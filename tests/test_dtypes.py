@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from devices import is_webgpu
 from op_table import FULL
 
 import parigrad as pg
@@ -18,7 +19,7 @@ def test_a_graph_passes_through_float64_and_complex(device):
     x = pg.arange(100, dtype=pg.int32).astype(pg.float32)
     total = (pg.square((x + x).astype(pg.float64)).astype(pg.float32) + x).astype(pg.complex64).sum()
     assert (total.dtype, total.item()) == (pg.complex64, 1318350 + 0j)
-    assert device == "webgpu" or pg.stats(device).host_fallbacks == before
+    assert is_webgpu(device) or pg.stats(device).host_fallbacks == before
 
 
 @pytest.mark.parametrize(

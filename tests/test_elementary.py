@@ -7,6 +7,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
+from devices import is_webgpu
 from numpy.testing import assert_allclose, assert_array_equal
 from op_table import FULL, flushes_subnormals, forgive_flushing, is_subnormal
 from test_numerics import assert_same_bits
@@ -34,9 +35,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @pytest.fixture(autouse=True)
-def stays_on_the_device(natively, request):
-    if natively == "webgpu" and request.node.callspec.params.get("dtype") is pg.float64:
-        pytest.skip("webgpu has no float64 arithmetic")
+def stays_on_the_device(device, request):
+    if not (is_webgpu(device) and request.node.callspec.params.get("dtype") is pg.float64):
+        request.getfixturevalue("natively")
 
 
 def usable(values):
@@ -123,7 +124,8 @@ def test_function_of_two_is_accurate_over_its_whole_range(name, dtype, device):
 def test_logaddexp_is_accurate_to_the_last_place_of_its_larger_term(dtype, device):
     a, b = pairs(dtype)
     terms = np.abs(np.maximum(a, b)), np.log1p(np.exp(-np.abs(a - b)))
-    assert_accurate(pg.logaddexp, np.logaddexp, a, b, scale=np.fmax(*terms))
+    kept = ~is_subnormal(terms[1]) | (not flushes_subnormals())
+    assert_accurate(pg.logaddexp, np.logaddexp, a[kept], b[kept], scale=np.fmax(*terms)[kept])
 
 
 @WIDE
@@ -208,7 +210,7 @@ def test_fma_rounds_once(dtype, device):
         expected[n] = rounded_to_odd(Fraction(a[n]) * Fraction(b[n]) + Fraction(c[n]))
     with pg.default_device("cpu"):
         rounded = np.asarray(pg.asarray(expected).astype(dtype))
-    kept = ~is_subnormal(expected) | (device != "webgpu")
+    kept = ~is_subnormal(expected) | (not is_webgpu(device))
     assert_same_bits(np.asarray(pg.fma(*map(pg.asarray, inputs)))[kept], rounded[kept])
 
 

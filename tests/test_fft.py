@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from devices import is_webgpu
 from op_table import FULL
 
 import parigrad as pg
@@ -47,7 +48,7 @@ def test_columns(shape, natively):
 def test_double_precision(length, device):
     before = pg.stats().host_fallbacks
     assert_transforms("ifft", signal(3, length, dtype=np.complex128), norm="ortho")
-    assert pg.stats().host_fallbacks == before or device == "webgpu"
+    assert pg.stats().host_fallbacks == before or is_webgpu(device)
 
 
 @pytest.mark.parametrize(

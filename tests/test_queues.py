@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from devices import is_webgpu
 
 import parigrad as pg
 from parigrad import optim
-from parigrad.backends import backend_for
+from parigrad.backends import available, backend_for
 from parigrad.backends.base import Speed
 from parigrad.backends.worker import Job
-from parigrad.core.devices import CPU, as_device
+from parigrad.core.devices import CPU
 from parigrad.runtime.queues import lock
 
 HANG_SECONDS = 120
@@ -108,12 +109,12 @@ def test_large_intermediates_are_reused_without_harm(submit, device):
             y = pg.minimum((y + k) * x, 100)
             submit(y)
             assert pg.stats().live_bytes - before < 1.5 * values.nbytes
-        np.testing.assert_allclose(np.asarray(y + x), expected + values, rtol=1e-5 if device == "webgpu" else 0)
+        np.testing.assert_allclose(np.asarray(y + x), expected + values, rtol=1e-5 if is_webgpu(device) else 0)
 
 
 @pytest.mark.parametrize("is_sliced", [True, False], ids=["in slices", "in one submission"])
 def test_submissions_uploads_and_allocations_do_not_wait_for_earlier_work(is_sliced, device, monkeypatch):
-    backend = backend_for(as_device(device))
+    backend = backend_for(available(device))
     size = (4096 if backend.speed.flops > 2e11 else 256) + 64 * is_sliced  # Two sizes, since plans are kept.
     count = round(2 * backend.speed.flops / (2 * size**3))
     if not is_sliced:
@@ -136,7 +137,7 @@ def test_submissions_uploads_and_allocations_do_not_wait_for_earlier_work(is_sli
 
 
 def test_state_and_faults_survive_slicing(device, monkeypatch):
-    monkeypatch.setattr(backend_for(as_device(device)), "speed", Speed(1.0, 1.0, 1.0))
+    monkeypatch.setattr(backend_for(available(device)), "speed", Speed(1.0, 1.0, 1.0))
     table, total = pg.asarray(np.eye(13, dtype=np.float32)), pg.zeros(13)
 
     @pg.compile
@@ -152,7 +153,7 @@ def test_state_and_faults_survive_slicing(device, monkeypatch):
 
 
 def test_plan_that_proves_short_is_no_longer_sliced(device, monkeypatch):
-    backend, was_long = backend_for(as_device(device)), []
+    backend, was_long = backend_for(available(device)), []
     launch = backend.launch
     monkeypatch.setattr(backend, "speed", Speed(1.0, 1.0, 1.0))
     cube, x = pg.compile(lambda x: x @ x @ x), pg.asarray(2 * np.eye(11, dtype=np.float32))
@@ -277,7 +278,7 @@ def test_step_too_large_for_the_device_changes_nothing(wrap, device):
 
 
 def test_full_device_gives_up_its_cache_and_then_leaves_the_step_undone(device, monkeypatch):
-    backend, weights = backend_for(as_device(device)), {"w": pg.asarray(np.ones(3000, np.float32))}
+    backend, weights = backend_for(available(device)), {"w": pg.asarray(np.ones(3000, np.float32))}
     optimizer = optim.AdamW(weights, lr=0.5, weight_decay=0)
     step = pg.compile(lambda: optimizer.step({"w": weights["w"] * 2}) or weights["w"] * 1)
     first = step()

@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from devices import is_webgpu
 from layouts import LAYOUTS, natively, wide
 from op_table import FULL
 
@@ -75,7 +76,7 @@ def test_every_element_is_counted_once(shape, axis, reverse, exclusive, device):
 
 def test_a_row_cut_twice_counts_a_mask_without_widening_it_first(device):
     mask = np.random.default_rng(2).integers(0, 2, (1 << 24) + 5000, dtype=np.bool_)
-    if device == "webgpu" and not FULL:
+    if is_webgpu(device) and not FULL:
         mask = mask[:70000]  # A software adapter takes seconds over it all.
     actual = natively(pg.cumsum(pg.asarray(mask), dtype=pg.int32))
     np.testing.assert_array_equal(actual, np.cumsum(mask, dtype=np.int32), strict=True)

@@ -118,9 +118,11 @@ def _run_on_host(backend: Backend, step: Step, buffers: Sequence[Buffer]) -> Non
         backend.read(buffers[slot], offset, ArrayType(operand.shape, operand.dtype))
         for (slot, offset), operand in zip(reads, call.operands, strict=True)
     ]
-    reference = OPS[call.op].reference
-    assert reference is not None
+    op = OPS[call.op]
+    assert op.reference is not None
+    # Some builds of NumPy miss the promised accuracy in float64.
+    precise = np.longdouble if op.accuracy == "elementary" else float64
     with np.errstate(all="ignore"):
-        result = reference(*(x.astype(float64) if is_float(x.dtype) else x for x in arrays), **dict(call.attrs))
+        result = op.reference(*(x.astype(precise) if is_float(x.dtype) else x for x in arrays), **dict(call.attrs))
         backend.write(buffers[written.slot], written.offset, np.ascontiguousarray(result, call.results[0].dtype))
     backend.counters.host_fallbacks += 1

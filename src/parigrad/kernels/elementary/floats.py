@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from parigrad.core.dtypes import DType, float32, float64, int32, int64, uint32, uint64
+from parigrad.core.dtypes import DType, float16, float32, float64, int32, int64, uint32, uint64
 from parigrad.kernels.ir import Operand, Value
 
 
@@ -53,12 +53,18 @@ def is_finite(x: Value) -> Value:
     return size_of(x) < math.inf
 
 
+def _signed_bits(x: Value) -> Value:
+    """Bits whose first is the sign. A GPU's own widening of float16 drops that of a NaN."""
+    half = x.builder.narrow_bits.get((x, float16))
+    return bits_of(x) if half is None else half.convert(uint32) << 16
+
+
 def signbit(x: Value) -> Value:
-    return bits_of(x) >= format_of(x).sign_bit
+    return _signed_bits(x) >= format_of(x).sign_bit
 
 
 def times_sign_of(x: Value, value: Value) -> Value:
-    return (bits_of(value) ^ (bits_of(x) & format_of(x).sign_bit)).bitcast(x.dtype)
+    return (bits_of(value) ^ (_signed_bits(x) & format_of(x).sign_bit)).bitcast(x.dtype)
 
 
 def copysign(value: Value, x: Value) -> Value:
