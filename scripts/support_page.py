@@ -17,7 +17,7 @@ from parigrad.kernels.gpu.hardware import Gpu
 from parigrad.kernels.specs import Call
 from parigrad.ops.complex import ON_PAIRS
 from parigrad.ops.complex_forms import takes_complex
-from parigrad.ops.registry import OPS, Op
+from parigrad.ops.registry import COMPLEX_FORMS, OPS, Op
 from parigrad.ops.sources import placeholder
 
 PAGE = Path(__file__).parent.parent / "docs" / "support.md"
@@ -65,7 +65,8 @@ def route(op: Op, types: list[ArrayType], attrs: dict[str, object], target: Targ
     if any(step.on_host for step in steps):
         return "host"
     has_own = any(isinstance(step.spec, Call) and step.spec.op == op.name for step in steps)
-    return "kernel" if has_own or op.twin is None else "composed"
+    is_rewritten = op.name in COMPLEX_FORMS and types[0].dtype in COMPLEXES
+    return "kernel" if (has_own or op.twin is None) and not is_rewritten else "composed"
 
 
 def routes(op: Op, dtype: DType) -> tuple[str, ...]:
@@ -93,12 +94,11 @@ def page() -> str:
     for name, op in sorted(OPS.items()):
         rows: dict[tuple[str, ...], list[DType]] = {}
         for dtype in ALL_DTYPES if op.samples and op is not ON_PAIRS else ():
-            if dtype not in op.dtypes and not (dtype in COMPLEXES and takes_complex(op)):
-                continue
-            rows.setdefault(routes(op, dtype), []).append(dtype)
+            if takes_complex(op) if dtype in COMPLEXES else dtype in op.dtypes:
+                rows.setdefault(routes(op, dtype), []).append(dtype)
         lines += [f"| `{name}` | {named(dtypes)} | {' | '.join(cells)} |" for cells, dtypes in rows.items()]
     rest = ", ".join(f"`{name}`" for name, op in sorted(OPS.items()) if op.twin is not None and not op.samples)
-    return "\n".join([*lines, "", textwrap.fill(f"Not listed are the ops that only derivatives use: {rest}.", 120), ""])
+    return "\n".join([*lines, "", textwrap.fill(f"Not listed are the ops that only transforms make: {rest}.", 120), ""])
 
 
 if __name__ == "__main__":
