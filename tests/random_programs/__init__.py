@@ -1,0 +1,1 @@
+"""Seeded random array programs. A move adds a few steps to a program `p`, from value `x`."""

@@ -1,0 +1,50 @@
+"""Programs whose every value is known to the bit, whatever order a device adds in."""
+
+from parigrad.core.dtypes import is_float
+from random_programs import combining, elementwise, movement
+from random_programs.builder import Builder
+
+_COMMON = (
+    *(elementwise.unary, elementwise.binary, elementwise.binary, elementwise.binary),
+    *(movement.view, movement.view, combining.reduce, combining.normalise),
+)
+# Those that need only fused kernels.
+FUSED = elementwise.cast, elementwise.select, movement.concat, movement.take, movement.repetition, movement.assign
+_ALL = (
+    *FUSED,
+    *(elementwise.on_host, movement.scatter_add, movement.along_axis, movement.masked, movement.dynamic_slice),
+    *(movement.advanced_index, combining.cumulative, combining.sort) * 2,
+    *(combining.arg_extreme, combining.search, combining.matmul, combining.gather_mm, combining.einsum, combining.loop),
+)
+
+
+class Program(Builder):
+    """`updates` maps an input to the value that replaces it."""
+
+    def __init__(self, seed, *, moves=_ALL, examples=1, most_elements=200_000, shapes_follow_data=False):
+        super().__init__(seed, examples, most_elements)
+        self.shapes_follow_data = shapes_follow_data
+        moves = [*_COMMON, *self.random.choices(moves, k=8)]
+        for _ in range(self.random.choice((4, 8, 12, 20))):
+            self.random.choice(moves)(self, self.pick())
+        self.outputs = [len(self.values) - 1, *self.random.choices(range(len(self.values)), k=self.random.randrange(5))]
+        self.updates = {x: self._successor(x) for x in list(self.inputs) if self.chance(0.4)}
+
+    def __str__(self):
+        return f"{super().__str__()}\noutputs {self.outputs}, updates {self.updates}, varied {self.varied}"
+
+    def _successor(self, x):
+        old = self.values[x]
+        new = self.partner(old.shape, old.dtype, exact=True)
+        if self.chance(0.3):
+            new = self.add("flip", lambda xp, x: xp.flip(x), new)
+        return self.add(*elementwise.draw_binary(self, old.dtype), x, new) if self.chance(0.5) else new
+
+    def follow_product(self, x):
+        elementwise.binary(self, x)
+
+    def draw_bounded_binary(self, dtype):
+        """One that can be repeated without leaving the normal numbers."""
+        name, apply = elementwise.draw_binary(self, dtype)
+        scales = is_float(dtype) and name in ("multiply", "divide", "floor divide")
+        return self.draw_bounded_binary(dtype) if scales else (name, apply)
