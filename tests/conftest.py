@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import OrderedDict
 
 import pytest
 from devices import DEVICES, require
@@ -19,6 +20,15 @@ def device(request):
     programs._shapes_seen.clear()  # Or earlier tests' shapes would decide which kernels this one gets.
     with require(request.param):
         yield request.param
+
+
+@pytest.fixture
+def padding(monkeypatch):
+    """Small uncompiled work takes the kernels that many shapes share from the start. Gives the programs that did."""
+    monkeypatch.setattr(programs, "_SHAPES_BEFORE_PADDING", 0)
+    monkeypatch.setattr(programs, "_programs", OrderedDict())
+    monkeypatch.setattr(programs, "_padded", padded := OrderedDict())
+    return padded
 
 
 @pytest.fixture

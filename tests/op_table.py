@@ -24,7 +24,6 @@ TOLERANCES = {
     "exact": 0,  # Correctly rounded, so equal to the rounded float64 result.
     "elementary": 2,  # Of each value: the promised 2 ULP.
     "complex": 8,  # Of each value's magnitude: a formula of several real functions, each good to 2 or 4 ULP.
-    "far power": 140,  # exp(w * log(z)) is good to |w * log(z)|, which is 139 for the largest complex edge values.
     "accumulated": 16,  # Of the largest value: rounding grows like the root of a sum's length, here 20,011 at most.
 }
 NARROW_ACCUMULATED = (
@@ -93,6 +92,16 @@ class Case(NamedTuple):
             results = self.op.reference(*arrays, **self.sample.attrs)
         return [np.asarray(x) for x in (results if isinstance(results, tuple) else (results,))]
 
+    def condition(self, *arrays):
+        """How much the problem magnifies a rounding error, for each element.
+
+        An error of one epsilon in `w * log(z)` is one of `abs(w * log(z))` epsilons in its exponential, `z ** w`.
+        """
+        if self.op.name != "power" or not is_complex(self.dtype):
+            return 1
+        z, w = map(in_double, arrays)
+        return 1 + np.abs(w * np.log(z))
+
 
 def dtypes_of(op):
     real = [dtype for dtype in op.dtypes if not is_complex(dtype)]
@@ -100,9 +109,8 @@ def dtypes_of(op):
 
 
 def _case(op, number, dtype):
-    if is_complex(dtype) and op.name == "power" and not op.samples[number].smooth:
-        return Case(dataclasses.replace(op, accuracy="far power"), number, dtype)
-    is_formula = is_complex(dtype) and op.name in ("multiply", "chain", "abs", "holomorphic", *FUNCTIONS)
+    formulas = {"multiply", "chain", "abs", "holomorphic", *FUNCTIONS} - {"power"}  # See `Case.condition`.
+    is_formula = is_complex(dtype) and op.name in formulas
     return Case(dataclasses.replace(op, accuracy="complex") if is_formula else op, number, dtype)
 
 
@@ -117,8 +125,8 @@ def cases(keep=lambda case: True):
     ]
 
 
-def assert_matches(actual, expected, accuracy, precision=None):
-    """`precision` is the narrowest dtype on the way, if that is not the result's."""
+def assert_matches(actual, expected, accuracy, precision=None, condition=1):
+    """`precision` is the narrowest dtype on the way, if that is not the result's. `condition` scales the bound."""
     actual = np.asarray(actual)
     assert actual.shape == expected.shape
     expected = forgive_flushing(actual, expected)
@@ -135,6 +143,8 @@ def assert_matches(actual, expected, accuracy, precision=None):
     if accuracy == "accumulated":
         floor = max(1.0, np.abs(expected[np.isfinite(expected)]).max(initial=0))
     bound = units * float(info.eps)
-    np.testing.assert_allclose(
-        in_double(actual), expected, rtol=bound * (accuracy != "accumulated"), atol=bound * floor
-    )
+    conditions = np.broadcast_to(condition, actual.shape)
+    for factor in np.unique(condition):  # NumPy's assertion takes one tolerance at a time.
+        chosen = conditions == factor if np.ndim(condition) else ...
+        relative = bound * factor * (accuracy != "accumulated")
+        np.testing.assert_allclose(in_double(actual)[chosen], expected[chosen], rtol=relative, atol=bound * floor)

@@ -112,3 +112,11 @@ def test_special_case_matches_numpy(name, shapes, options):
 def test_a_bad_contraction_is_refused_with_its_cause(call, message):
     with pytest.raises(pg.Error, match=message):
         call(pg.ones((2, 3)))
+
+
+@pytest.mark.parametrize("dtype", [pg.bfloat16, pg.float16, pg.float8_e5m2])
+@pytest.mark.parametrize("formula", ["ab,b->", "ab,c->b", "ab,b->b"])
+def test_einsum_does_not_round_the_sum_over_one_operands_own_axis(formula, dtype):
+    a, b = np.array([[57344, -57344], [57344, -57344], [1, 0]]), np.array([0.25, 0.25])
+    result = pg.einsum(formula, pg.asarray(a, dtype=dtype), pg.asarray(b, dtype=dtype))
+    np.testing.assert_array_equal(np.asarray(result), np.einsum(formula, a, b).astype(dtype), strict=True)

@@ -20,7 +20,7 @@ def scrambled(values):
 def test_matches_reference(case, device):
     inputs = case.inputs()
     for actual, expected in zip(case.apply(*map(pg.asarray, inputs)), case.reference(*inputs), strict=False):
-        assert_matches(actual, expected, case.op.accuracy)
+        assert_matches(actual, expected, case.op.accuracy, condition=case.condition(*inputs))
 
 
 @pytest.mark.parametrize("case", cases(lambda case: case.dtype is case.op.dtypes[0]), ids=str)

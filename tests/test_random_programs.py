@@ -1,7 +1,5 @@
 """Random programs give NumPy's bits however they are run, and their derivatives match finite differences."""
 
-from collections import OrderedDict
-
 import numpy as np
 import pytest
 from op_table import FULL
@@ -10,7 +8,6 @@ from random_programs.exact import FUSED, Program
 from random_programs.smooth import SmoothProgram
 
 import parigrad as pg
-from parigrad.runtime import programs
 
 
 def seeds(first, count):
@@ -71,16 +68,17 @@ def test_compiled_program_that_updates_its_inputs_matches_numpy(seed, device):
         assert_values(program, zip([program.updates.get(place, place) for place in program.inputs], state, strict=True))
 
 
-@pytest.mark.parametrize("seed", seeds(40_000, 20))
-def test_program_on_kernels_shared_between_shapes_matches_numpy(seed, device, monkeypatch):
-    monkeypatch.setattr(programs, "_SHAPES_BEFORE_PADDING", 0)
-    monkeypatch.setattr(programs, "_programs", OrderedDict())
-    monkeypatch.setattr(programs, "_padded", OrderedDict())
-    program = Program(seed, moves=FUSED, most_elements=4000)
-    values = program.run(inputs_of(program), after_each=lambda value: program.chance(0.3) and pg.eval(value))
-    assert_values(program, [(place, values[place]) for place in (*program.outputs, *values)])
-    was_shared = programs._padded or not programs._programs
-    assert was_shared or device != "cpu" or any(x.size == 0 for x in program.values)
+@pytest.mark.parametrize("seed", seeds(40_000, 5))
+def test_programs_on_kernels_shared_between_shapes_match_numpy(seed, device, padding):
+    def evaluate_some(value):
+        if program.chance(0.3):
+            pg.eval(value)
+
+    for part in range(3):  # One alone may have nothing that can be padded.
+        program = Program(3 * seed + part, moves=FUSED, most_elements=4000)
+        values = program.run(inputs_of(program), after_each=evaluate_some)
+        assert_values(program, [(place, values[place]) for place in (*program.outputs, *values)])
+    assert padding
 
 
 @pytest.mark.parametrize("seed", seeds(50_000, 25))

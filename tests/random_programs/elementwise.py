@@ -69,7 +69,9 @@ _BINARY = {
 
 
 def _kind(dtype):
-    return "complex" if is_complex(dtype) else "float" if is_float(dtype) else "integer" if dtype in INTEGERS else "bool"
+    return (
+        "complex" if is_complex(dtype) else "float" if is_float(dtype) else "integer" if dtype in INTEGERS else "bool"
+    )
 
 
 def draw_binary(p, dtype):

@@ -17,7 +17,22 @@ def _function(name, shift=0):
     return lambda xp, x: getattr(xp, name)(_squashed(xp, x) + shift)
 
 
-_NEAR_ZERO = "exp", "expm1", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "atanh"
+_NEAR_ZERO = (
+    "exp",
+    "expm1",
+    "log1p",
+    "sin",
+    "cos",
+    "tan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "asin",
+    "acos",
+    "atan",
+    "asinh",
+    "atanh",
+)
 _UNARY = {name: _function(name) for name in (*_NEAR_ZERO, "square", "conj")}
 _UNARY |= {name: _function(name, 2) for name in ("log", "log2", "log10", "sqrt", "acosh", "reciprocal", "abs")}
 _BINARY = {
@@ -72,7 +87,15 @@ def _fourier(p, x):
 _MOVES = (
     *(_unary, _binary) * 4,
     *(_reduce, _cumulative, _fourier, movement.view) * 2,
-    *(_sort, elementwise.cast, elementwise.select, movement.concat, movement.repetition, movement.take, movement.masked),
+    *(
+        _sort,
+        elementwise.cast,
+        elementwise.select,
+        movement.concat,
+        movement.repetition,
+        movement.take,
+        movement.masked,
+    ),
     *(movement.scatter_add, movement.along_axis, movement.assign, movement.advanced_index, movement.dynamic_slice),
     *(combining.matmul, combining.gather_mm, combining.einsum, combining.loop),
 )

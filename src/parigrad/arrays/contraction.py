@@ -36,7 +36,8 @@ class _Factor(NamedTuple):
 
     def keeping(self, needed: set[int]) -> "_Factor":
         summed = [axis for axis, label in enumerate(self.labels) if label not in needed]
-        return _Factor(self.node.sum(summed), tuple(label for label in self.labels if label in needed))
+        total = self.node.wide().sum(summed) if summed else self.node  # A partial sum is not rounded.
+        return _Factor(total, tuple(label for label in self.labels if label in needed))
 
     def arranged(self, *groups: Sequence[int]) -> Node:
         """With one axis for each group of labels."""
@@ -47,6 +48,8 @@ class _Factor(NamedTuple):
 
 
 def _multiplied(a: _Factor, b: _Factor, needed: set[int]) -> _Factor:
+    if a.node.dtype is not b.node.dtype:
+        a, b = (x._replace(node=x.node.wide()) for x in (a, b))
     extents = dict(zip(a.labels + b.labels, a.node.shape + b.node.shape, strict=True))
     batch = [label for label in a.labels if label in b.labels and label in needed]
     summed = [label for label in a.labels if label not in needed]
@@ -77,11 +80,14 @@ def _contracted(nodes: Sequence[Node], terms: list[list[Any]], output: list[Any]
         left, right = order
         return _multiplied(contract(left, needed | labels_in(right)), contract(right, needed | labels_in(left)), needed)
 
-    return Array(contract(order, set(result)).arranged(*[[label] for label in result]))
+    return Array(contract(order, set(result)).arranged(*[[label] for label in result]).astype(nodes[0].dtype))
 
 
 def einsum(*operands: Any, optimize: Any = True) -> Array:
-    """NumPy's `einsum`, in either form. It always chooses the order of contraction, whatever `optimize` is."""
+    """NumPy's `einsum`, in either form. It always chooses the order of contraction, whatever `optimize` is.
+
+    With two narrow floats the result is rounded once. With more, each pair may round, as in `a @ b @ c`.
+    """
     values, terms, output = split_arguments(operands)
     return _contracted((product_operands if len(values) > 1 else promoted)(*values), terms, output)
 
