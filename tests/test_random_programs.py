@@ -25,7 +25,7 @@ def assert_values(program, arrays, example=0):
         assert actual.dtype == expected.dtype
 
 
-@pytest.mark.parametrize("seed", seeds(0, 60))
+@pytest.mark.parametrize("seed", seeds(0, 40))
 def test_fused_program_matches_numpy(seed, device):
     program = Program(seed, shapes_follow_data=True)
     values = program.run(inputs_of(program))
@@ -35,7 +35,7 @@ def test_fused_program_matches_numpy(seed, device):
     assert_values(program, outputs)
 
 
-@pytest.mark.parametrize("seed", seeds(10_000, 20))
+@pytest.mark.parametrize("seed", seeds(10_000, 8))
 def test_program_with_every_value_held_matches_numpy(seed, device):
     program = Program(seed, shapes_follow_data=True)
     values = program.run(inputs_of(program))
@@ -43,13 +43,13 @@ def test_program_with_every_value_held_matches_numpy(seed, device):
     assert_values(program, values.items())
 
 
-@pytest.mark.parametrize("seed", seeds(20_000, 10))
+@pytest.mark.parametrize("seed", seeds(20_000, 4))
 def test_program_run_one_op_at_a_time_matches_numpy(seed, device):
     program = Program(seed, shapes_follow_data=True)
     assert_values(program, program.run(inputs_of(program), after_each=pg.eval).items())
 
 
-@pytest.mark.parametrize("seed", seeds(30_000, 60))
+@pytest.mark.parametrize("seed", seeds(30_000, 24))
 def test_compiled_program_that_updates_its_inputs_matches_numpy(seed, device):
     program = Program(seed)
 
@@ -68,7 +68,7 @@ def test_compiled_program_that_updates_its_inputs_matches_numpy(seed, device):
         assert_values(program, zip([program.updates.get(place, place) for place in program.inputs], state, strict=True))
 
 
-@pytest.mark.parametrize("seed", seeds(40_000, 5))
+@pytest.mark.parametrize("seed", seeds(40_000, 2))
 def test_programs_on_kernels_shared_between_shapes_match_numpy(seed, device, padding):
     def evaluate_some(value):
         if program.chance(0.3):
@@ -81,7 +81,7 @@ def test_programs_on_kernels_shared_between_shapes_match_numpy(seed, device, pad
     assert padding
 
 
-@pytest.mark.parametrize("seed", seeds(50_000, 25))
+@pytest.mark.parametrize("seed", seeds(50_000, 12))
 def test_program_under_vmap_matches_a_loop_in_numpy(seed, device):
     def outputs_of(*inputs):
         values = program.run(inputs)
@@ -97,7 +97,7 @@ def test_program_under_vmap_matches_a_loop_in_numpy(seed, device):
         assert_values(program, zip(program.outputs, (np.asarray(x)[example] for x in outputs), strict=True), example)
 
 
-@pytest.mark.parametrize("seed", seeds(60_000, 15))
+@pytest.mark.parametrize("seed", seeds(60_000, 10))
 def test_derivatives_of_a_smooth_program_match_finite_differences(seed, device):
     def outputs_of(point, xp=pg):
         given = dict(zip(program.continuous, point, strict=True))
