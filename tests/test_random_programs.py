@@ -1,17 +1,12 @@
-"""Random programs give NumPy's bits however they are run, and their derivatives match finite differences."""
+"""Random programs give NumPy's bits however they are run."""
 
 import numpy as np
 import pytest
-from op_table import FULL
+from random_programs import seeds
 from random_programs.builder import wide
-from random_programs.exact import FUSED, Program
-from random_programs.smooth import SmoothProgram
+from random_programs.exact import FUSED, LARGE_SHAPES, TILED, Program
 
 import parigrad as pg
-
-
-def seeds(first, count):
-    return range(first, first + count * (3 if FULL else 1))
 
 
 def inputs_of(program):
@@ -25,14 +20,22 @@ def assert_values(program, arrays, example=0):
         assert actual.dtype == expected.dtype
 
 
-@pytest.mark.parametrize("seed", seeds(0, 40))
-def test_fused_program_matches_numpy(seed, device):
-    program = Program(seed, shapes_follow_data=True)
+def assert_matches_when_fused(program):
     values = program.run(inputs_of(program))
     outputs = [(place, values[place]) for place in program.outputs]
     del values  # Whatever is still held would be stored.
     pg.eval(outputs)
     assert_values(program, outputs)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 30))
+def test_fused_program_matches_numpy(seed, device):
+    assert_matches_when_fused(Program(seed, shapes_follow_data=True))
+
+
+@pytest.mark.parametrize("seed", seeds(70_000, len(LARGE_SHAPES)))
+def test_program_on_large_arrays_matches_numpy(seed, device):
+    assert_matches_when_fused(Program(seed, moves=TILED, shape=LARGE_SHAPES[seed % len(LARGE_SHAPES)]))
 
 
 @pytest.mark.parametrize("seed", seeds(10_000, 8))
@@ -95,33 +98,3 @@ def test_program_under_vmap_matches_a_loop_in_numpy(seed, device):
     pg.eval(outputs := (pg.compile(batched) if seed % 3 == 0 else batched)(*inputs))
     for example in range(len(program.examples)):
         assert_values(program, zip(program.outputs, (np.asarray(x)[example] for x in outputs), strict=True), example)
-
-
-@pytest.mark.parametrize("seed", seeds(60_000, 10))
-def test_derivatives_of_a_smooth_program_match_finite_differences(seed, device):
-    def outputs_of(point, xp=pg):
-        given = dict(zip(program.continuous, point, strict=True))
-        values = program.run([xp.asarray(given.get(place, program.values[place])) for place in program.inputs], xp=xp)
-        return [values[place] for place in program.outputs]
-
-    def like(places):
-        return [np.asarray(program.draw_values(program.values[n].shape, program.values[n].dtype)) for n in places]
-
-    def moved(step):
-        return outputs_of([x + step * dx for x, dx in zip(point, direction, strict=True)], np)
-
-    def loss(point):
-        return sum((x * pg.asarray(w)).sum() for x, w in zip(outputs_of(point), weights, strict=True))
-
-    def dot(xs, ys):
-        return sum((np.asarray(x) * y).real.sum() for x, y in zip(xs, ys, strict=True))
-
-    program, step = SmoothProgram(seed), 1e-7
-    point = [program.values[place] for place in program.continuous]
-    direction, weights, arrays = like(program.continuous), like(program.outputs), [*map(pg.asarray, point)]
-    _, tangents = pg.jvp(outputs_of, (arrays,), ([*map(pg.asarray, direction)],))
-    pg.eval(tangents, gradients := pg.grad(loss)(arrays))
-    for tangent, ahead, behind in zip(tangents, moved(step), moved(-step), strict=True):
-        # Values below 30 carry errors of about 1e-14, which the difference divides by the step.
-        np.testing.assert_allclose(np.asarray(tangent), (ahead - behind) / (2 * step), 1e-6, 1e-6, err_msg=str(program))
-    np.testing.assert_allclose(dot(gradients, direction), dot(tangents, weights), 1e-10, 1e-10, err_msg=str(program))

@@ -49,11 +49,11 @@ class Builder:
 
     dtypes = (*DTYPES, *[pg.float32] * 4, pg.bfloat16)
 
-    def __init__(self, seed, examples, most_elements):
+    def __init__(self, seed, examples, most_elements, first_shape=None):
         self.random, self.data = random.Random(seed), np.random.default_rng(seed)
         self.examples, self.most_elements = [[] for _ in range(examples)], most_elements
         self.values, self.steps, self.inputs, self.varied, self.usable = self.examples[0], {}, [], [], []
-        self.add_input(self.draw_shape(), self.random.choice(self.dtypes))
+        self.add_input(first_shape or self.draw_shape(), self.random.choice(self.dtypes))
 
     def __str__(self):
         return "\n".join(

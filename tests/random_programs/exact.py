@@ -10,6 +10,12 @@ _COMMON = (
 )
 # Those that need only fused kernels.
 FUSED = elementwise.cast, elementwise.select, movement.concat, movement.take, movement.repetition, movement.assign
+# Those whose kernels work in tiles or stages, and shapes that need several.
+TILED = (*[movement.transpose, combining.cumulative, combining.sort] * 2, combining.arg_extreme, movement.along_axis)
+LARGE_SHAPES = (
+    *((70001,), (131072,), (2, 66000), (65600, 3), (5, 20011), (4099, 33), (3, 4100, 16)),
+    *((257, 515), (384, 320), (17, 65, 130), (48, 3, 1031), (2, 64, 7, 96)),
+)
 _ALL = (
     *FUSED,
     *(elementwise.on_host, movement.scatter_add, movement.along_axis, movement.masked, movement.dynamic_slice),
@@ -21,11 +27,11 @@ _ALL = (
 class Program(Builder):
     """`updates` maps an input to the value that replaces it."""
 
-    def __init__(self, seed, *, moves=_ALL, examples=1, most_elements=200_000, shapes_follow_data=False):
-        super().__init__(seed, examples, most_elements)
+    def __init__(self, seed, *, moves=_ALL, examples=1, most_elements=200_000, shape=None, shapes_follow_data=False):
+        super().__init__(seed, examples, most_elements, shape)
         self.shapes_follow_data = shapes_follow_data
         moves = [*_COMMON, *self.random.choices(moves, k=8)]
-        for _ in range(self.random.choice((4, 8, 12, 20))):
+        for _ in range(self.random.choice((3, 5) if shape else (4, 8, 12, 20))):
             self.random.choice(moves)(self, self.pick())
         self.outputs = [len(self.values) - 1, *self.random.choices(range(len(self.values)), k=self.random.randrange(5))]
         self.updates = {x: self._successor(x) for x in list(self.inputs) if self.chance(0.4)}

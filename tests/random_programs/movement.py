@@ -44,6 +44,15 @@ def view(p, x):
         p.add("broadcast", lambda xp, x: xp.broadcast_to(xp.expand_dims(x, axis), grown), x)
 
 
+def transpose(p, x):
+    """A view that is read across the grain of memory, after a split if the value has one long axis."""
+    size = p.values[x].size
+    if splits := [n for n in range(16, 300) if size % n == 0 and size // n >= 16 and p.chance(0.1)]:
+        rows = p.random.choice(splits)
+        x = p.add("reshape", lambda xp, x: x.reshape(rows, -1), x)
+    p.add("transpose", lambda xp, x: x.T, x)
+
+
 def concat(p, x):
     if (axis := p.growing_axis(x)) is not None:
         extents = p.random.choices((0, 1, 3, 16, *[p.values[x].shape[axis]] * 3), k=p.random.randint(1, 3))
