@@ -197,3 +197,68 @@ def test_a_step_cannot_write_to_outside_state():
     with pytest.raises(pg.TraceError, match="Put it in the carry"):
         pg.scan(step, None, pg.ones(3))
     assert outside[0].item() == 0
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pg.compile])
+def test_prints_come_step_by_step_whether_or_not_they_vary(wrap, capsys):
+    def step(total, x):
+        pg.debug_print("step")
+        pg.debug_print("{}", total)
+        pg.debug_print("{}", x)
+        return total + x, None
+
+    wrap(pg.vmap(lambda xs: pg.scan(step, 0, xs)[0]))(pg.asarray([[1, 2], [3, 4]]))
+    assert capsys.readouterr().out.split() == ["step", "0", "1", "step", "1", "2", "step", "0", "3", "step", "3", "4"]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pg.compile])
+def test_a_reverse_rule_prints_at_each_step(wrap, capsys):
+    shown = pg.custom_vjp(lambda x: x)
+    shown.defvjp(lambda x: (x, None), lambda _, cotangent: (pg.debug_print("{}", cotangent) or cotangent,))
+    slopes = wrap(pg.grad(lambda xs: pg.scan(lambda c, x: (shown(c * x), None), 1.0, xs)[0]))(pg.asarray([2.0, 3, 4]))
+    assert slopes.tolist() == [12, 8, 6]
+    assert capsys.readouterr().out.split() == ["1.0", "4.0", "12.0"]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pg.compile])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_update_of_outside_state_is_refused_though_it_does_not_vary(wrap, in_place):
+    model = nn.Module()
+    model.register_buffer("count", pg.zeros(()))
+
+    def step(total, x):
+        if in_place:
+            model.count[...] += 1
+        else:
+            model.count = model.count + 1
+        return total + model.count, None
+
+    def restarted(xs):
+        model.count = pg.zeros(())
+        return pg.scan(step, 0.0, xs)
+
+    for run in (lambda xs: pg.scan(step, 0.0, xs), restarted):
+        with pytest.raises(pg.TraceError, match="once and not at each step"):
+            wrap(run)(pg.ones(3))
+        assert model.count.item() == 0
+
+
+def test_a_step_may_fill_a_cache():
+    model = nn.Module()
+
+    def step(total, x):
+        model.table = pg.arange(3)
+        return total + model.table[x], None
+
+    assert pg.scan(step, 0, pg.asarray([2, 1]), unroll=2)[0].item() == 3
+
+
+def test_a_carry_that_never_changes_is_not_stored_for_each_step(capsys):
+    def loss(scan):
+        return lambda w, xs: scan(lambda c, x: ((c[0], pg.tanh(c[0] @ c[1] + x)), c[1]), (w, xs[0]), xs)[1].sum()
+
+    w, xs = map(pg.asarray, drawn((4, 4), (3, 4)))
+    np.testing.assert_allclose(pg.grad(loss(pg.scan))(w, xs), pg.grad(loss(looped))(w, xs), rtol=1e-4, atol=1e-5)
+    pg.explain(pg.grad(loss(pg.scan)), w, xs, code=False)
+    stored = [line for line in capsys.readouterr().out.splitlines() if "store_row" in line]
+    assert stored and not any("float32[16]" in line for line in stored)

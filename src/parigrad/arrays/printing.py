@@ -1,5 +1,6 @@
 """`debug_print`, which shows values that do not exist yet while a transform records a function."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
-from parigrad.autodiff.batching import innermost_examples
+from parigrad.autodiff.batching import Examples, Steps, innermost_examples
 from parigrad.core.errors import TraceError
 from parigrad.core.node import ancestors
 from parigrad.core.trees import flatten, unflatten
@@ -16,9 +17,11 @@ from parigrad.ops.sources import PLACEHOLDER
 from parigrad.runtime.evaluate import read
 from parigrad.runtime.queues import lock
 
+Show = Callable[[Sequence[np.ndarray]], None]
+
 
 def debug_print(*values: Any, **named: Any) -> None:
-    """Prints now, under `compile` at each call, and under `vmap` for each example.
+    """Prints now, under `compile` at each call, under `scan` at each step, and under `vmap` for each example.
 
     A first string with braces is a format for the rest.
     """
@@ -37,13 +40,34 @@ def debug_print(*values: Any, **named: Any) -> None:
     _when_known(nodes, show)
 
 
-def _when_known(nodes: Sequence[Node], show: Callable[[Sequence[np.ndarray]], None]) -> None:
-    def show_each(stacks: Sequence[np.ndarray]) -> None:
-        for number in range(len(stacks[0])):
-            show([stack[number, ...] for stack in stacks])
+class _Prints:
+    """The prints that wait for a batch or a loop to end."""
 
+    def __init__(self, examples: Examples) -> None:
+        self.count, self.is_loop = examples.count, isinstance(examples, Steps)
+        self.nodes: list[Node] = []
+        self.shows: list[tuple[Show, slice]] = []
+
+    def add(self, nodes: Sequence[Node], show: Show) -> None:
+        self.shows.append((show, slice(len(self.nodes), len(self.nodes) + len(nodes))))
+        self.nodes += nodes
+
+    def deliver(self, stacks: Sequence[Node]) -> None:
+        self.nodes = []  # A compiled function keeps this object.
+        _when_known(stacks, self._show)
+
+    def _show(self, stacks: Sequence[np.ndarray]) -> None:
+        """A loop's prints come step by step, and a batch's print by print."""
+        for shows in [self.shows] if self.is_loop else [[one] for one in self.shows]:
+            for number, (show, own) in itertools.product(range(self.count), shows):
+                show([stack[number, ...] for stack in stacks[own]])
+
+
+def _when_known(nodes: Sequence[Node], show: Show) -> None:
     if (examples := innermost_examples(nodes)) is not None:
-        examples.when_stacked(nodes, lambda stacks: _when_known(stacks, show_each))
+        if not isinstance(examples.waiting, _Prints):
+            examples.waiting = _Prints(examples)
+        examples.waiting.add(nodes, show)
     elif active.tracer is None:
         _check_known(nodes)
         show([read(node) for node in nodes])

@@ -36,6 +36,9 @@ class Tracer(Scope, Protocol):
 
     def set_attribute(self, owner: Tracked, name: str, value: Any) -> None: ...
 
+    def assigned_to(self, owner: Tracked) -> dict[str, Any]:
+        """The attributes that the traced function has set, which the owner does not have yet."""
+
     def depend_on(self, probe: Callable[[], object]) -> None: ...
 
     def host_input(self, produce: Callable[[], np.ndarray], array_type: ArrayType, device: Device) -> Node: ...
@@ -53,8 +56,8 @@ class Mapping(Protocol):
     def own_key(self, key: Node) -> Node:
         """A random key that differs for each of the many."""
 
-    def check_write(self, target: Any, value: Any) -> None:
-        """Refuses to let a value that stands for many into an array or a tracked object from outside."""
+    def check_write(self, target: Any, old: Any, value: Any) -> None:
+        """Refuses to let a value that stands for many replace `old` in an array or a tracked object from outside."""
 
 
 class _Active(threading.local):
@@ -137,7 +140,8 @@ class Tracked(Stateful):
 
     def __setattr__(self, name: str, value: Any) -> None:
         for mapping in active.mappings:
-            mapping.check_write(self, value)
+            assigned = {} if active.tracer is None else active.tracer.assigned_to(self)
+            mapping.check_write(self, assigned.get(name, attributes_of(self).get(name)), value)
         if active.tracer is None or hasattr(getattr(type(self), name, None), "__set__"):
             assign(self, name, value)
         else:

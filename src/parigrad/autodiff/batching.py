@@ -1,14 +1,16 @@
 """Batching: from the ops recorded for one example to ops on all examples, which lie along a new first axis."""
 
 import itertools
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from parigrad.autodiff.tapes import Entries, applied_to, as_tuple, leading_to
 from parigrad.core.errors import TraceError
 from parigrad.core.modes import using_mode
 from parigrad.core.node import Tape
 from parigrad.ops.elementwise import COPY
+from parigrad.ops.loops import Step, loop
 from parigrad.ops.registry import Node, Op, results_of, shared
 from parigrad.ops.sources import PLACEHOLDER, RESULT, TRANSFER, transfer
 
@@ -19,7 +21,7 @@ RULES: dict[Op, Callable[[Node, Sequence[Node], Sequence[bool]], Sequence[Node]]
 }
 
 _UNREADABLE = (
-    "Under vmap an array stands for every example, so it has no one value, no shape can depend on it, and it does not "
+    "Under {} an array stands for every {}, so it has no one value, no shape can depend on it, and it does not "
     "outlive the call. Return it from the function, branch with pg.where, or print it with pg.debug_print."
 )
 _openings = itertools.count()
@@ -74,6 +76,14 @@ def batch_through(f: Callable[..., Sequence[Any]], inputs: Sequence[Node], is_ba
     return [None if x is None else next(results) for x in outputs]
 
 
+class Waiting(Protocol):
+    """Nodes that are wanted for all examples, though they are not outputs."""
+
+    nodes: list[Node]
+
+    def deliver(self, stacks: Sequence[Node]) -> None: ...
+
+
 class Examples(Tape):
     """Records what is done to stand-ins for one example, and then does it to all."""
 
@@ -82,25 +92,22 @@ class Examples(Tape):
         self.count = count
         self.opening = next(_openings)
         self._values: dict[Node, Node] = {}
-        self._waiting: list[tuple[Sequence[Node], Callable[[list[Node]], object]]] = []
+        self.waiting: Waiting | None = None
 
     def __enter__(self) -> "Examples":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-        self._values, self._waiting = {}, []
+        self._values, self.waiting = {}, None
 
     def one_of(self, value: Node) -> Node:
-        stand_in = Node(PLACEHOLDER, (), {"unreadable": _UNREADABLE}, value.shape[1:], value.dtype, value.device)
+        attrs = {"unreadable": _UNREADABLE.format("vmap", "example")}
+        stand_in = Node(PLACEHOLDER, (), attrs, value.shape[1:], value.dtype, value.device)
         stand_in.tapes = (self,)
         # Equal examples are still separate ones to a custom derivative, which need not be linear.
         self._values[stand_in] = value if shared(value) is None else COPY(value)
         return stand_in
-
-    def when_stacked(self, nodes: Sequence[Node], use: Callable[[list[Node]], object]) -> None:
-        """Has `stack` call `use` with these nodes, each for all examples."""
-        self._waiting.append((nodes, use))
 
     def stack(self, outputs: Sequence[Node]) -> list[Node]:
         """Ends the recording, and gives each output for all examples."""
@@ -111,16 +118,47 @@ class Examples(Tape):
         return results[: len(outputs)]
 
     def awaited(self) -> list[Node]:
-        return [node for waiting, _ in self._waiting for node in waiting]
+        return [] if self.waiting is None else self.waiting.nodes
 
     def deliver(self, stacks: Sequence[Node]) -> None:
-        """Hands each awaited node, for all examples, to its user."""
-        remaining = iter(stacks)
-        for waiting, use in self._waiting:
-            use([next(remaining) for _ in waiting])
+        if self.waiting is not None:
+            self.waiting.deliver(stacks)
+
+
+class Steps(Examples):
+    """Follows what varies between the steps of a loop."""
+
+    def loop(self, step: Step, carries: Sequence[Node], xs: Sequence[Node], reverse: bool) -> list[Node]:
+        """As `ops.loops.loop`, and it delivers what the step awaits, in the order in which the steps run."""
+
+        def followed(starts: Sequence[Node], slices: Sequence[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
+            for node in (*starts, *slices):
+                node.tapes, node.attrs = (self,), {"unreadable": _UNREADABLE.format("scan", "step")}
+            outer, _stepping.loop = _stepping.loop, self
+            try:
+                ends, ys = step(starts, slices)
+            finally:
+                _stepping.loop = outer
+                self.close()
+            return ends, [*ys, *self.awaited()]
+
+        with self:
+            results = loop(followed, carries, xs, self.count, reverse)
+            own = len(results) - len(self.awaited())
+            if self.count:
+                self.deliver([x.narrow(0, self.count - 1, self.count, -1) if reverse else x for x in results[own:]])
+        return results[:own]
+
+
+class _Stepping(threading.local):
+    loop: Steps | None = None
+
+
+_stepping = _Stepping()
 
 
 def innermost_examples(nodes: Sequence[Node]) -> Examples | None:
-    """The last batch to have opened, among those over which the nodes vary."""
-    tapes = [tape for node in nodes for tape in node.tapes if tape.is_open and isinstance(tape, Examples)]
-    return max(tapes, key=lambda tape: tape.opening, default=None)
+    """The last to have opened, among this thread's loops and the batches over which the nodes vary."""
+    tapes = [_stepping.loop, *(tape for node in nodes for tape in node.tapes)]
+    still_open = [tape for tape in tapes if isinstance(tape, Examples) and tape.is_open]
+    return max(still_open, key=lambda tape: tape.opening, default=None)

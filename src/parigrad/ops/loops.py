@@ -103,19 +103,32 @@ def loop(step: Step, carries: Sequence[Node], xs: Sequence[Node], length: int, r
     slices = [placeholder(ArrayType(x.shape[1:], x.dtype), x.device) for x in xs]
     with using_mode("holds_backlog", True):
         ends, ys = step(starts, slices)
-    if length == 0 or not (ends or ys):
+    # A carry that no step changes is a constant, which a derivative need not store for each step, nor `vmap` repeat.
+    moving = [n for n, end in enumerate(ends) if end is not starts[n]]
+    fixed = [n for n, end in enumerate(ends) if end is starts[n]]
+    if length == 0 or not (moving or ys):
         return [*carries, *(y.filled(0, (length, *y.shape)) for y in ys)]
-    inputs, outputs, constants = _close([*starts, *slices], [*ends, *ys])
-    operands = [_as_real(node) for node in (*carries, *xs, *constants)]
+    inputs = [*(starts[n] for n in moving), *slices, *(starts[n] for n in fixed)]
+    operands = [*(carries[n] for n in moving), *xs, *(carries[n] for n in fixed)]
+    results = _looped(inputs, [*(ends[n] for n in moving), *ys], operands, len(moving), len(xs), length, reverse)
+    last = dict(zip(moving, results, strict=False))
+    return [*(last.get(n, x) for n, x in enumerate(carries)), *results[len(moving) :]]
+
+
+def _looped(
+    given: list[Node], made: list[Node], operands: list[Node], carries: int, slices: int, length: int, reverse: bool
+) -> list[Node]:
+    inputs, outputs, constants = _close(given, made)
+    operands = [_as_real(node) for node in (*operands, *constants)]
     if any(is_complex(node.dtype) for node in (*inputs, *outputs)):  # The loop's own arrays are real, as kernels' are.
-        whole = Body(inputs, outputs, len(carries), len(xs))
+        whole = Body(inputs, outputs, carries, slices)
         inputs = [placeholder(_as_real(node).type, node.device) for node in whole.inputs]
         outputs = [*map(_as_real, whole(*map(_like, inputs, whole.inputs)))]
     if modes.derivatives:
         # A derivative needs each step's carries. If none is taken, the compiler drops them.
-        outputs += [node for node in inputs[: len(carries)] if node not in outputs[len(carries) :]]
-    body = Body(inputs, outputs, len(carries), len(xs))
+        outputs += [node for node in inputs[:carries] if node not in outputs[carries:]]
+    body = Body(inputs, outputs, carries, slices)
     if strays := [node for node in body.nodes if node.device is not operands[0].device]:
         raise DeviceError(f"scan: a step uses {operands[0].device} and {strays[0].device}. Keep it to one device.")
     node = LOOP(*operands, body=body, length=length, reverse=reverse)
-    return [_like(RESULT(node, index=index), made) for index, made in enumerate([*ends, *ys])]
+    return [_like(RESULT(node, index=index), x) for index, x in enumerate(made)]

@@ -6,23 +6,18 @@ from typing import Any
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import SCALARS, as_node, device_among
 from parigrad.arrays.scopes import active, entered, mapping_over
-from parigrad.autodiff.batching import Examples
+from parigrad.autodiff.batching import Steps
 from parigrad.core.dtypes import promote_weak
-from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from parigrad.core.shapes import as_integer
 from parigrad.core.trees import flatten, unflatten
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.loops import loop
 from parigrad.ops.random import RANDOM_WORDS
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import iota
 from parigrad.transforms.recording import NUMERIC, in_order_of
 from parigrad.transforms.vmap import OneOfMany
 
-_UNREADABLE = (
-    "Under scan an array stands for every step, so it has no one value, no shape can depend on it, and it does not "
-    "outlive the call. Return it from the function, branch with pg.where, or print it with pg.debug_print."
-)
 _CARRY_MISMATCH = "scan: the function must return a carry with the same tuples, lists and dicts as `init`."
 
 
@@ -32,9 +27,25 @@ class _OneStep(OneOfMany):
         "Put it in the carry."
     )
 
-    def __init__(self, steps: Examples, number: Node) -> None:
+    def __init__(self, steps: Steps, number: Node) -> None:
         super().__init__(steps)
         self.number = number
+        self.seen: set[int] = set()
+
+    def read(self, array: Array) -> Node:
+        self.seen.add(id(array))
+        return super().read(array)
+
+    def check_write(self, target: Any, old: Any, value: Any) -> None:
+        """Each step would have to read what the last one wrote, and the function runs only once."""
+        super().check_write(target, old, value)
+        if id(target) not in self.made and old is not value:
+            arrays = [id(leaf) for leaf in flatten(old)[0] if isinstance(leaf, Array)]
+            if any(array in self.seen and array not in self.made for array in arrays):
+                raise TraceError(
+                    f"scan: the function updates the {type(target).__name__}, which comes from outside it, so the "
+                    "update would happen once and not at each step. Put it in the carry."
+                )
 
     def own_key(self, key: Node) -> Node:
         count = max(self.examples.count, 1)
@@ -88,13 +99,17 @@ def scan(
     xs: Any = None,
     length: int | None = None,
     reverse: bool = False,
+    unroll: int | bool = 1,
 ) -> tuple[Any, Any]:
     """Runs `carry, y = f(carry, x)` for each `x` along the first axis of `xs`, and gives the last carry and all `y`.
 
     Each of them can be a tree of arrays. `f` is traced once, and its steps are one loop on the device.
+    `unroll` is JAX's hint to its compiler, and changes nothing here.
     """
     if not callable(f):
         raise DTypeError(f"scan needs a function, not a {type(f).__name__}.")
+    if not isinstance(unroll, bool) and as_integer(unroll, "scan: unroll") < 0:
+        raise ArgumentError(f"scan: unroll must be a bool or 0 or more, not {unroll}.")
     device = device_among(*flatten((init, xs))[0])
     first, sliced = _Tree(init, "`init`", device), _Tree(xs, "`xs`", device)
     count = _length(sliced.nodes, length)
@@ -102,8 +117,6 @@ def scan(
     outputs: list[_Tree] = []
 
     def step(starts: Sequence[Node], slices: Sequence[Node]) -> tuple[list[Node], list[Node]]:
-        for node in (*starts, *slices):
-            node.tapes, node.attrs = (steps,), {"unreadable": _UNREADABLE}
         scope = _OneStep(steps, slices[-1])
         with entered(scope, active.tracer), mapping_over(scope):
             result = f(first.filled(starts), sliced.filled(slices))
@@ -112,19 +125,15 @@ def scan(
             ends = _next_carries(result[0], first, starts)
             outputs[:] = [_Tree(result[1], "a step's result", device)]
         _check_carries(first.nodes, ends, numbers)
-        return ends, [*outputs[0].nodes, *steps.awaited()]
+        return ends, outputs[0].nodes
 
     while True:
-        with Examples(count) as steps:
-            try:
-                results = loop(step, first.nodes, [*sliced.nodes, iota(count, device)], count, bool(reverse))
-            except _Retyped:
-                continue
-            carries, ys = results[: len(first.nodes)], results[len(first.nodes) :]
-            steps.close()
-            shown = ys[len(outputs[0].nodes) :]
-            steps.deliver([x.narrow(0, count - 1, count, -1) if reverse and count else x for x in shown])
-        return first.filled(carries), outputs[0].filled(ys)
+        steps = Steps(count)
+        try:
+            results = steps.loop(step, first.nodes, [*sliced.nodes, iota(count, device)], bool(reverse))
+        except _Retyped:
+            continue
+        return first.filled(results[: len(first.nodes)]), outputs[0].filled(results[len(first.nodes) :])
 
 
 def _check_carries(starts: list[Node], ends: Sequence[Node], numbers: dict[int, Any]) -> None:

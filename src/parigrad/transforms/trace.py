@@ -179,6 +179,9 @@ class Trace:
         else:
             assigned[name] = value
 
+    def assigned_to(self, owner: Tracked) -> dict[str, Any]:
+        return self.assigned.get(id(owner), (owner, {}))[1]
+
     def depend_on(self, probe: Callable[[], object]) -> None:
         with entered(None, None):
             self.probes.append((probe, value_key(probe())))

@@ -35,13 +35,13 @@ class OneOfMany:
         return array._node if self.outer is None else self.outer.read(array)
 
     def write(self, array: Array, node: Node) -> None:
-        self.check_write(array, node)
+        self.check_write(array, array, node)
         if self.outer is None:
             array._node = node
         else:
             self.outer.write(array, node)
 
-    def check_write(self, target: Any, value: Any) -> None:
+    def check_write(self, target: Any, old: Any, value: Any) -> None:
         if id(target) in self.made:
             return
         nodes = [leaf._value if isinstance(leaf, Array) else leaf for leaf in flatten(value)[0]]
