@@ -262,3 +262,9 @@ def test_a_carry_that_never_changes_is_not_stored_for_each_step(capsys):
     pg.explain(pg.grad(loss(pg.scan)), w, xs, code=False)
     stored = [line for line in capsys.readouterr().out.splitlines() if "store_row" in line]
     assert stored and not any("float32[16]" in line for line in stored)
+
+
+@pytest.mark.parametrize("form", ["{} {}", "{name}", "{:.2f}", "{"])
+def test_a_format_that_does_not_fit_is_named(form):
+    with pytest.raises(pg.Error, match="does not fit its values"):
+        pg.scan(lambda _, x: (pg.debug_print(form, x), None), None, pg.ones((2, 3)))

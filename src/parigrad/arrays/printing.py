@@ -9,7 +9,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
 from parigrad.autodiff.batching import Examples, Steps, innermost_examples
-from parigrad.core.errors import TraceError
+from parigrad.core.errors import ArgumentError, TraceError
 from parigrad.core.node import ancestors
 from parigrad.core.trees import flatten, unflatten
 from parigrad.ops.registry import Node
@@ -33,11 +33,21 @@ def debug_print(*values: Any, **named: Any) -> None:
         remaining = iter(arrays)
         (first, *rest), keywords = unflatten(structure, [next(remaining) if x is Array else x for x in outline])
         if isinstance(first, str) and "{" in first and (rest or keywords):
-            print(first.format(*rest, **keywords))
+            print(_formatted(first, rest, keywords))
         else:
             print(first, *rest, *(f"{name}={value}" for name, value in keywords.items()))
 
     _when_known(nodes, show)
+
+
+def _formatted(form: str, values: Sequence[Any], named: dict[str, Any]) -> str:
+    try:
+        return form.format(*values, **named)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ArgumentError(
+            f"debug_print: {form!r} does not fit its values ({error}). Give a value for each field, and use a number "
+            "format such as {:.2f} only for an array without axes."
+        ) from None
 
 
 class _Prints:
