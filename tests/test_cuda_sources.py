@@ -4,6 +4,8 @@ import itertools
 
 import pytest
 from op_table import FULL, cases
+from random_programs import seeds
+from random_programs.exact import LARGE_SHAPES, TILED, Program
 
 import parigrad as pg
 from parigrad import optim
@@ -64,6 +66,19 @@ def forward_and_backward(case):
 @pytest.mark.parametrize("case", cases(), ids=str)
 def test_op_and_its_derivative_compile(case):
     assert_compiles(plan_for("sm_90", forward_and_backward(case)), "sm_90")
+
+
+@pytest.mark.parametrize("seed", seeds(80_000, 6))
+def test_random_program_compiles(seed):
+    def run():
+        values = program.run(inputs)
+        return [values[place] for place in program.outputs]
+
+    program = (
+        Program(seed) if seed % 3 else Program(seed, moves=TILED, shape=LARGE_SHAPES[seed // 3 % len(LARGE_SHAPES)])
+    )
+    inputs = [pg.asarray(program.values[place]) for place in program.inputs]
+    assert_compiles(plan_for("sm_90", run), "sm_90")
 
 
 @pytest.mark.parametrize("architecture", ["sm_86", "sm_75"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from random_programs import seeds
 from random_programs.builder import wide
-from random_programs.exact import FUSED, LARGE_SHAPES, TILED, Program
+from random_programs.exact import FUSED, LARGE_SHAPES, TILED, NonFiniteProgram, Program
 
 import parigrad as pg
 
@@ -36,6 +36,11 @@ def test_fused_program_matches_numpy(seed, device):
 @pytest.mark.parametrize("seed", seeds(70_000, len(LARGE_SHAPES)))
 def test_program_on_large_arrays_matches_numpy(seed, device):
     assert_matches_when_fused(Program(seed, moves=TILED, shape=LARGE_SHAPES[seed % len(LARGE_SHAPES)]))
+
+
+@pytest.mark.parametrize("seed", seeds(60_000, 12))
+def test_program_with_infinities_and_nan_matches_numpy(seed, device):
+    assert_matches_when_fused(NonFiniteProgram(seed, shapes_follow_data=True))
 
 
 @pytest.mark.parametrize("seed", seeds(10_000, 8))

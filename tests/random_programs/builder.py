@@ -133,7 +133,7 @@ class Builder:
         if source == dtype:
             return x
         if is_float(source) and dtype in INTEGERS:  # NumPy's casts do not saturate.
-            x = self.add("clamp", lambda xp, x: xp.minimum(abs(x), number(xp, 96, x)), x)
+            x = self.add("clamp", lambda xp, x: xp.fmin(abs(x), number(xp, 96, x)), x)
         elif is_inexact(dtype) and dtype.itemsize < 4:  # Those of ml_dtypes round twice, and these would overflow.
             x = self.converted(x, pg.float32)
             x = self.add("clip", lambda xp, x: xp.clip(x, -400, 400), x)

@@ -82,9 +82,7 @@ def cumulative(p, x):
 
 def _order(x, axis, descending, nan_first=False):
     keys = wide(x) if not descending else -wide(x) if is_float(x.dtype) else ~x
-    return np.argsort(
-        np.where(np.isnan(keys), -np.inf, keys) if nan_first and is_float(x.dtype) else keys, axis, "stable"
-    )
+    return np.lexsort((keys, np.isnan(keys) != nan_first), axis)
 
 
 def sort(p, x):

@@ -6,8 +6,8 @@ from random_programs.builder import INTEGERS, number
 
 
 def _nonzero(xp, x):
-    """Neither a divisor of 0 nor the sign of a zero, which sums and maxima leave open, decides a result."""
-    return xp.where(x == number(xp, 0, x), number(xp, 1, x), x)
+    """Neither a divisor of 0 nor the sign of a zero or a NaN, which other ops leave open, decides a result."""
+    return xp.where(abs(x) > number(xp, 0, x), x, number(xp, 1, x))
 
 
 _SIGNED_UNARY = {"negative": lambda xp, x: -x, "add 3": lambda xp, x: x + number(xp, 3, x)}

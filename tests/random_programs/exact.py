@@ -1,6 +1,9 @@
 """Programs whose every value is known to the bit, whatever order a device adds in."""
 
-from parigrad.core.dtypes import is_float
+import numpy as np
+
+import parigrad as pg
+from parigrad.core.dtypes import FLOATS, is_float
 from random_programs import combining, elementwise, movement
 from random_programs.builder import Builder
 
@@ -54,3 +57,19 @@ class Program(Builder):
         name, apply = elementwise.draw_binary(self, dtype)
         scales = is_float(dtype) and name in ("multiply", "divide", "floor divide")
         return self.draw_bounded_binary(dtype) if scales else (name, apply)
+
+
+class NonFiniteProgram(Program):
+    """With infinities and NaN among its floats. It has no complex values, whose parts NumPy then leaves open."""
+
+    dtypes = (*FLOATS, pg.float32, pg.float32, pg.int32)
+
+    def draw_values(self, shape, dtype):
+        values = super().draw_values(shape, dtype)
+        if not is_float(dtype):
+            return values
+        is_special = self.data.random(shape) < self.random.choice((0, 0.002, 0.05, 0.3))
+        return np.where(is_special, self.data.choice((np.nan, np.inf, -np.inf, -0.0), shape), values)
+
+    def is_usable(self, values):
+        return values.size <= self.most_elements
