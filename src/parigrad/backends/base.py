@@ -200,6 +200,14 @@ class Backend(ABC):
             address, handle = spare.pop()
         else:
             address, handle = self._reserve_or_fail(capacity)
+        return self._lend(capacity, address, handle)
+
+    def allocate_if_free(self, nbytes: int) -> Buffer | None:
+        """For use within a launch, since `allocate` may free the arena to make room."""
+        memory = self.reserve(capacity := _size_class(nbytes))
+        return None if memory is None else self._lend(capacity, *memory)
+
+    def _lend(self, capacity: int, address: int, handle: Any) -> Buffer:
         self.counters.live_bytes += capacity
         if self.counters.live_bytes > self.counters.peak_bytes:
             self.counters.peak_bytes = self.counters.live_bytes

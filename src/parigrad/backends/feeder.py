@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from parigrad.backends.base import Backend, Buffer, Fence, Segment, Work
+from parigrad.backends.base import Backend, Buffer, Fence, Segment, Slices, Work
 from parigrad.backends.worker import Job, Worker
 from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError
@@ -118,7 +118,7 @@ class FedBackend(Backend):
     def fence(self, report: Buffer | None, count: int) -> Fence:
         if self._goes_at_once():
             return self._mark(report, count)
-        return self._hand_over(lambda job: self._mark(report, count))
+        return self._hand_over(lambda job: self._mark(report, count) if job.commit() else None)
 
     def launch(self, work: Work, buffers: Sequence[Buffer], is_urgent: bool) -> Fence | None:
         self._check_transfers()
@@ -127,28 +127,27 @@ class FedBackend(Backend):
         is_long, has_host_steps = work.is_long, len(work.segments) > 1
         if not is_long and not has_host_steps and self._worker.is_idle(within=self.brief_seconds):
             issue = self._prepared(work.segments[0], buffers, work.guards)  # While the device ends what it has.
-            return issue() if self._is_ready() else self._hand_over(lambda job: issue())
+            return issue() if self._is_ready() else self._hand_over(lambda job: issue() if job.commit() else None)
         if not is_long and not is_urgent and self._goes_at_once():
             for segment in work.segments[:-1]:
                 segment(buffers)
             return self._prepared(work.segments[-1], buffers, work.guards)()
-        segments, stoppable = work.slices() if is_long else (self._queued_segments(work), 0)
-        lent = [buffer.lent() for buffer in buffers]
-        issues = [self._prepared(segment, lent, 0) for segment in segments[:-1]]
-        issues.append(self._prepared(segments[-1], lent, work.guards))
+        slices = work.slices() if is_long else Slices(self._queued_segments(work), 0)
         feed = self._feed_and_time if is_long else self._feed
-        return self._hand_over(functools.partial(feed, work, issues, stoppable))
+        return self._hand_over(functools.partial(feed, work, slices, [buffer.lent() for buffer in buffers]))
 
     def _hand_over(self, issue: Callable[[Job], Fence | None]) -> Fence:
         handover = _Handover(issue)
         self._worker.submit(handover.job)
         return handover
 
-    def _feed(self, work: Work, issues: list[Issue], stoppable: int, job: Job) -> Fence | None:
+    def _feed(self, work: Work, slices: Slices, buffers: Sequence[Buffer], job: Job) -> Fence | None:
         """Gives the mark at the end of the work, or `None` if it was stopped."""
         self._check_transfers()
         marks: deque[Fence] = deque()
-        for number, issue in enumerate(issues):
+        segments, stoppable = slices
+        for number, segment in enumerate(segments):
+            issue = self._prepared(segment, buffers, work.guards if number == len(segments) - 1 else 0)
             if len(marks) > self.slices_ahead:
                 _pass(marks.popleft())
             if job.stop_flag.value or (number == stoppable and not job.commit()):
@@ -159,10 +158,10 @@ class FedBackend(Backend):
             _pass(mark)
         return last
 
-    def _feed_and_time(self, work: Work, issues: list[Issue], stoppable: int, job: Job) -> Fence | None:
+    def _feed_and_time(self, work: Work, slices: Slices, buffers: Sequence[Buffer], job: Job) -> Fence | None:
         self._wait_for_device()
         start = time.perf_counter()
-        if (last := self._feed(work, issues, stoppable, job)) is not None:
+        if (last := self._feed(work, slices, buffers, job)) is not None:
             last.block()
             work.seconds = time.perf_counter() - start
         return last

@@ -78,6 +78,14 @@ class Queue:
         self._restart(submission)
         submission.redo = None
 
+    def origin_of_copy(self, source: Submission) -> Submission | None:
+        """For a copy that was just queued. With the source's own origin, a read would not wait for the copy."""
+        if source.is_clean:
+            return None
+        self.wait_for_room()
+        self.submit(copy := Submission(self.backend.fence(None, 0), (), [source], False, 0.0))
+        return copy
+
     def wait(self, submission: Submission) -> None:
         try:
             while (fence := submission.fence) is not None:

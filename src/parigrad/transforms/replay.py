@@ -27,7 +27,7 @@ from parigrad.ops.sources import DATA, PLACEHOLDER, RESULT, data
 from parigrad.runtime.evaluate import evaluate, upload
 from parigrad.runtime.extract import closed_graph, remembered, structure
 from parigrad.runtime.program import Program
-from parigrad.runtime.queues import STATE, lock, queue_of
+from parigrad.runtime.queues import STATE, Submission, lock, queue_of
 from parigrad.transforms.bindings import Bindings
 from parigrad.transforms.trace import Snapshot, Trace
 
@@ -220,11 +220,12 @@ def _filled(snapshot: Snapshot, nodes: list[Node]) -> Any:
 def _take_own_copy(array: Array) -> None:
     node = array._node
     backend = backend_for(node.device)
+    queue = queue_of(backend)
     if (origin := node.buffer.origin) is not None and origin is not STATE:
-        queue_of(backend).rely_on(origin)
+        queue.rely_on(origin)
     buffer = backend.allocate(node.type.nbytes)
     backend.copy(buffer, node.buffer, node.type.nbytes)
-    buffer.origin = origin
+    buffer.origin = queue.origin_of_copy(origin) if isinstance(origin, Submission) else origin
     array._node = data(buffer, node.type, node.device)
 
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from cuda.bindings import driver
@@ -86,14 +86,14 @@ class Graph(Launches):
         self._captured: list[int] = []
         self._moves: Counter[int] = Counter()
         self._staged: dict[int, Buffer] = {}
-        self._stage([slot for slot in self._fixed if slot >= len(plan.inputs)])
+        self._stage([slot for slot in self._fixed if slot >= len(plan.inputs)], backend.allocate)
 
     def __del__(self) -> None:
         if self._executable is not None and driver is not None:
             driver.cuGraphExecDestroy(self._executable)  # The driver lets a launch in flight finish first.
 
-    def _stage(self, slots: list[int]) -> None:
-        self._staged |= {slot: self._backend.allocate(self._sizes[slot]) for slot in slots}
+    def _stage(self, slots: list[int], allocate: Callable[[int], Buffer | None]) -> None:
+        self._staged |= {slot: own for slot in slots if (own := allocate(self._sizes[slot])) is not None}
         self._fixed = [slot for slot in self._fixed if slot not in self._staged]
 
     def __call__(self, buffers: Sequence[Buffer]) -> None:
@@ -117,7 +117,8 @@ class Graph(Launches):
             sum(self._sizes[slot] for slot in moved if slot not in self._in_place) <= _CHEAP_COPY_BYTES
             and len(moved) <= 8
         )
-        self._stage([slot for slot in moved if self._moves[slot] >= (1 if is_few else 3)])
+        restless = [slot for slot in moved if self._moves[slot] >= (1 if is_few else 3)]
+        self._stage(restless, self._backend.allocate_if_free)
         stream, tails = self.context.stream, []  # type: ignore[var-annotated]
         checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:

@@ -15,7 +15,7 @@ from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, abilities
 from parigrad.backends.webgpu.passes import Dispatch, Pass, Pipeline
 from parigrad.backends.webgpu.printer import TABLE_BYTES, Arguments, grid, print_kernel
 from parigrad.backends.webgpu.target import as_gpu, bind, make_target
-from parigrad.backends.webgpu.transfers import Readbacks
+from parigrad.backends.webgpu.transfers import BRIEF_SECONDS, Readbacks
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError, OutOfMemoryError
@@ -34,7 +34,7 @@ class WebGpuBackend(FedBackend):
     """A submit waits for the one before: within Mesa's software driver, and elsewhere for wgpu-py's polling thread."""
 
     slices_ahead = 0
-    brief_seconds = 2e-3
+    brief_seconds = BRIEF_SECONDS
     cache_limit = 1 << 30
 
     def __init__(self, device: Device, adapter: Any) -> None:
@@ -96,7 +96,7 @@ class WebGpuBackend(FedBackend):
 
     def _is_ready(self) -> bool:
         self._device()
-        return self._readbacks.arrive_within(self.brief_seconds)
+        return self._readbacks.is_ready()
 
     def _wait_for_device(self) -> None:
         self._readbacks.block()
@@ -141,11 +141,12 @@ class WebGpuBackend(FedBackend):
         return self._readbacks.prepare(report and report.handle, 0, 8 * count)()
 
     def _prepared(self, segment: Segment, buffers: Sequence[Buffer], guards: int) -> Issue:
-        """A pass and its mark are one submit. The caller encodes them, so only one thread uses the bind groups."""
+        """A pass and its mark are one submit. The caller comes here only while the thread is idle."""
         self._device()
         if not isinstance(segment, Pass):
             return super()._prepared(segment, buffers, guards)
-        start = self._readbacks.prepare(buffers[-2].handle if guards else None, 0, 8 * guards, segment.encoded(buffers))
+        report = buffers[-2].handle if guards else None
+        start = self._readbacks.prepare(report, 0, 8 * guards, segment.encoded(buffers), segment)
 
         def issue() -> Fence:
             self._staged = 0

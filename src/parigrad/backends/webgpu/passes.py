@@ -34,6 +34,7 @@ class Pass:
             for slot in {window.slot for window in dispatch.windows}:
                 self._users.setdefault(slot, []).append(dispatch)
         self._bound: dict[int, int] = {}
+        self.is_brief = False  # Whether it has been seen to end so soon that a submit may as well wait for it.
 
     @uninterrupted
     def __call__(self, buffers: Sequence[Buffer]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 import wgpu
 
 from parigrad.backends.base import PATIENCE_SECONDS
+from parigrad.backends.webgpu.passes import Pass
 from parigrad.core.errors import DeviceError
 from parigrad.core.interrupts import Uninterrupted, uninterrupted
 from parigrad.core.shapes import round_up
 
+BRIEF_SECONDS = 2e-3
 _KEPT_BYTES = 4096
 
 
@@ -23,22 +26,27 @@ class Readbacks:
         self.spare: list[Any] = []
         self._nothing = device.create_buffer(size=4, usage=wgpu.BufferUsage.COPY_SRC)
         self._last: Readback | None = None
+        self._last_slow: Readback | None = None  # The last whose work is not known to be brief.
 
-    def arrive_within(self, seconds: float) -> bool:
-        return self._last is None or self._last.is_done() or self._last.arrived.wait(seconds)
+    def is_ready(self) -> bool:
+        """Whether, after a brief wait at most, the device holds only brief work."""
+        slow = self._last_slow
+        return slow is None or slow.is_done() or (slow.arrived.wait(BRIEF_SECONDS) and slow.is_done())
 
     def block(self) -> None:
         if self._last is not None and not self._last.is_done():
             self._last.block()
 
     @uninterrupted
-    def prepare(self, source: Any | None, offset: int, nbytes: int, encoder: Any = None) -> Callable[[], "Readback"]:
+    def prepare(
+        self, source: Any | None, offset: int, nbytes: int, encoder: Any = None, encoded: Pass | None = None
+    ) -> Callable[[], "Readback"]:
         """Gives the call that queues a copy of these bytes for the host. Without a source it only marks the queue."""
         size = max(4, round_up(nbytes, 4))
         staging = self._staging(size)
         encoder = encoder or self.device.create_command_encoder()
         encoder.copy_buffer_to_buffer(source or self._nothing, offset, staging, 0, size)
-        return functools.partial(self._start, encoder.finish(), staging, nbytes)
+        return functools.partial(self._start, encoder.finish(), staging, nbytes, encoded)
 
     def _staging(self, size: int) -> Any:
         if size <= _KEPT_BYTES:
@@ -47,27 +55,37 @@ class Readbacks:
         usage = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
         return self.device.create_buffer(size=max(size, _KEPT_BYTES), usage=usage)
 
-    def _start(self, commands: Any, staging: Any, nbytes: int) -> "Readback":
-        self.block()  # The submit would wait too, but deaf to Ctrl-C, and holding locks that other threads need.
+    def _start(self, commands: Any, staging: Any, nbytes: int, encoded: Pass | None) -> "Readback":
+        if self._last_slow is not None:
+            self._last_slow.block()  # The submit would wait too, but deaf to Ctrl-C, and with locks that others need.
         with Uninterrupted():
+            started = time.perf_counter()
             self.device.queue.submit([commands])
-            self._last = readback = Readback(self, staging, nbytes)
+            self._last = readback = Readback(self, staging, nbytes, encoded, started)
+            if encoded is None or not encoded.is_brief:
+                self._last_slow = readback
         return readback
 
 
 class Readback:
-    def __init__(self, maker: Readbacks, staging: Any, nbytes: int) -> None:
+    def __init__(self, maker: Readbacks, staging: Any, nbytes: int, encoded: Pass | None, started: float) -> None:
         self._maker, self._staging, self._nbytes = maker, staging, nbytes
+        self._encoded, self._started = encoded, started
         self._values: list[int] | None = None
         self._promise: Any = staging.map_async("READ_NOSYNC")
         self.arrived: threading.Event = self._promise._thread_event
 
     def is_done(self) -> bool:
-        return self.arrived.is_set()
+        if not self.arrived.is_set():
+            return False
+        encoded, self._encoded = self._encoded, None
+        if encoded is not None and time.perf_counter() - self._started < BRIEF_SECONDS:
+            encoded.is_brief = True
+        return True
 
     def block(self) -> None:
-        while not self.arrived.wait(PATIENCE_SECONDS):
-            pass
+        while not self.is_done():
+            self.arrived.wait(PATIENCE_SECONDS)
 
     def content(self) -> np.ndarray:
         """The bytes, which can be taken once."""
