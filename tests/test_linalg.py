@@ -161,3 +161,32 @@ def test_mistake_names_the_cure(name, device):
     call, words = MISTAKES[name]
     with pytest.raises(pg.Error, match=words):
         call(pg.ones((2, 3)))
+
+
+@pytest.mark.parametrize("order", [2, 3, -2])
+@pytest.mark.parametrize("unit", [1, 1 + 1j])
+def test_norms_hold_where_their_powers_leave_the_range(order, unit, natively):
+    rows = np.array([[3e30, 4e30], [3e-30, 4e-30], [3, 4], [2e38, 1e30], [0, 0]]) * unit
+    with np.errstate(divide="ignore"):
+        expected = np.linalg.norm(rows, order, axis=1)
+    np.testing.assert_allclose(pg.linalg.norm(pg.asarray(rows.tolist()), order, axis=1), expected, rtol=1e-6)
+
+
+def test_the_gradient_of_a_norm_is_zero_at_zero_and_a_direction_elsewhere(natively):
+    rows = pg.asarray([[0, 0], [3e30, -4e30], [3e-30, 4e-30]])
+    slopes = pg.grad(lambda x: pg.linalg.norm(x, axis=1).sum())(rows)
+    np.testing.assert_allclose(slopes, [[0, 0], [0.6, -0.8], [0.6, 0.8]], rtol=1e-6)
+    assert pg.grad(lambda x: pg.linalg.norm(x, 3))(rows[0]).tolist() == [0, 0]
+
+
+def test_a_host_step_takes_an_empty_operand(device):
+    for empty in (pg.ones((2, 0, 0)), pg.asarray(np.ones((2, 0, 0), np.float32))):
+        assert pg.linalg.det(empty).tolist() == pg.compile(pg.linalg.det)(empty).tolist() == [1, 1]
+        assert pg.linalg.slogdet(empty).logabsdet.tolist() == [0, 0]
+
+
+def test_least_squares_match_numpy(device):
+    a, b = np.random.default_rng(0).normal(size=(2, 5, 3)).astype(np.float32)
+    for right in (b, b[:, 0]):
+        for ours, theirs in zip(pg.linalg.lstsq(pg.asarray(a), right), np.linalg.lstsq(a, right), strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)

@@ -10,6 +10,11 @@ from op_table import FULL
 
 import parigrad as pg
 import parigrad.nn.functional as F
+from parigrad.backends import available, backend_for
+from parigrad.compiler.graph import Graph
+from parigrad.compiler.plan import make_plan
+from parigrad.core.node import ArrayType
+from parigrad.ops.sources import placeholder
 
 ERRORS = {pg.float32: 1e-4, pg.float16: 2e-2, pg.bfloat16: 1e-1}
 
@@ -172,3 +177,12 @@ def test_the_variance_of_complex_numbers_is_real(device):
     actual = natively(pg.var(pg.asarray(values)))
     assert actual.dtype == pg.float32
     np.testing.assert_allclose(actual, np.var(values.astype(np.complex128)), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1031, 64), 0), ((70001,), 0), ((3, 10007), 1)])
+def test_terms_are_not_stored_when_chunks_leave_a_remainder(shape, axis, device):
+    a, b = np.random.default_rng(0).integers(-4, 5, (2, *shape)).astype(np.float32)
+    np.testing.assert_array_equal(natively((pg.asarray(a) * pg.asarray(b) + 1).sum(axis)), (a * b + 1).sum(axis))
+    x, y = (placeholder(ArrayType(shape, pg.float32), available(device)) for _ in range(2))
+    plan = make_plan(Graph([x, y], [(x * y + 1).sum(axis)]), {}, backend_for(x.device).target)
+    assert plan.arena_bytes < a.nbytes / 8

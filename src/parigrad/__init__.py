@@ -8,6 +8,7 @@ from parigrad import models, nn, optim
 from parigrad.arrays import Array, fft, linalg, random
 from parigrad.arrays import contraction as _contraction
 from parigrad.arrays import conveniences as _conveniences
+from parigrad.arrays import coordinates as _coordinates
 from parigrad.arrays import creation as _creation
 from parigrad.arrays import cumulative as _cumulative
 from parigrad.arrays import data_types as _data_types
@@ -20,7 +21,9 @@ from parigrad.arrays import linear_algebra as _linear_algebra
 from parigrad.arrays import manipulation as _manipulation
 from parigrad.arrays import reductions as _reductions
 from parigrad.arrays import repetition as _repetition
+from parigrad.arrays import signals as _signals
 from parigrad.arrays import sorting as _sorting
+from parigrad.arrays import statistics as _statistics
 from parigrad.arrays.contraction import *
 from parigrad.arrays.control import (
     async_eval,
@@ -34,6 +37,7 @@ from parigrad.arrays.control import (
     synchronize,
 )
 from parigrad.arrays.conveniences import *
+from parigrad.arrays.coordinates import *
 from parigrad.arrays.creation import *
 from parigrad.arrays.cumulative import *
 from parigrad.arrays.data_types import *
@@ -47,7 +51,9 @@ from parigrad.arrays.manipulation import *
 from parigrad.arrays.printing import debug_print
 from parigrad.arrays.reductions import *
 from parigrad.arrays.repetition import *
+from parigrad.arrays.signals import *
 from parigrad.arrays.sorting import *
+from parigrad.arrays.statistics import *
 from parigrad.core.dtypes import (
     bfloat16,
     float16,
@@ -102,6 +108,7 @@ __all__ = [
 ]  # fmt: skip
 __all__ += _contraction.__all__
 __all__ += _conveniences.__all__
+__all__ += _coordinates.__all__
 __all__ += _creation.__all__
 __all__ += _cumulative.__all__
 __all__ += _data_types.__all__
@@ -114,7 +121,9 @@ __all__ += _linear_algebra.__all__
 __all__ += _manipulation.__all__
 __all__ += _reductions.__all__
 __all__ += _repetition.__all__
+__all__ += _signals.__all__
 __all__ += _sorting.__all__
+__all__ += _statistics.__all__
 
 
 def __dir__() -> list[str]:

@@ -92,3 +92,18 @@ def test_exported_memory_is_not_reused_under_the_consumer(cuda):
         del tensor
         pg.eval(x * 3)
         assert total.item() == 2000
+
+
+def test_asarray_takes_a_snapshot_of_a_tensor_that_numpy_refuses():
+    tensor = torch.tensor([[1.5, 2], [3, 4]], dtype=torch.bfloat16)
+    whole, turned = pg.asarray(tensor), pg.asarray(tensor.T, dtype=pg.float32)
+    traced = pg.compile(lambda x: x + pg.asarray(tensor))(whole)
+    tensor += 1
+    assert (whole.dtype, whole.tolist(), turned.tolist()) == (pg.bfloat16, [[1.5, 2], [3, 4]], [[1.5, 3], [2, 4]])
+    assert traced.tolist() == [[3, 4], [6, 8]]
+
+
+@pytest.mark.parametrize("convert", [pg.asarray, pg.from_dlpack])
+def test_a_tensor_that_needs_gradients_is_refused_with_the_cure(convert):
+    with pytest.raises(pg.Error, match="detach"):
+        convert(torch.ones(2, requires_grad=True))

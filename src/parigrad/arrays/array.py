@@ -72,7 +72,6 @@ class Array:
     """
 
     __slots__ = ("_node", "_indexed_at", "__weakref__")
-    __array_ufunc__ = None  # So that NumPy leaves `ndarray + Array` to us.
     _indexed_at: tuple[CodeType, int, int]  # Where indexing made it, if it did, for the warning on `x[i][j] = v`.
 
     def __init__(self, node: Node) -> None:
@@ -150,7 +149,7 @@ class Array:
 
     @property
     def at(self) -> selection.At:
-        """`x.at[key].set(v)` and `.add(v)` give a changed copy, as in JAX."""
+        """`x.at[key].set(v)`, `.add(v)` and their kin give a changed copy, as in JAX."""
         return selection.At(self._value)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
@@ -170,6 +169,16 @@ class Array:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(read(self._value), dtype=dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        """`np.sin(x)` and `ndarray + x` are our functions of those names. Any other use reads the values."""
+        namespace = sys.modules["parigrad"]
+        if method == "__call__" and not kwargs and ufunc.__name__ in namespace.__all__:
+            return getattr(namespace, ufunc.__name__)(*inputs)
+        if any(isinstance(x, Array) for x in (inputs[:1] if method == "at" else kwargs.get("out", ()))):
+            raise ArgumentError(f"{ufunc.__name__}: NumPy cannot write to an Array. Assign the result, or use x.at.")
+        options = {name: x.numpy() if isinstance(x, Array) else x for name, x in kwargs.items()}
+        return getattr(ufunc, method)(*(x.numpy() if isinstance(x, Array) else x for x in inputs), **options)
 
     def numpy(self) -> np.ndarray:
         """The values, read-only."""
@@ -278,6 +287,9 @@ class Array:
 
     def __divmod__(self, other: Any) -> tuple[Array, Array]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Array, Array]:
+        return other // self, other % self
 
     def __neg__(self) -> Array:
         return elementwise.negative(self)

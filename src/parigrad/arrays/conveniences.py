@@ -1,5 +1,6 @@
 """NumPy's everyday functions that the standard lacks."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,19 +8,36 @@ import numpy as np
 
 from parigrad.arrays import elementwise, reductions
 from parigrad.arrays.array import Array
-from parigrad.arrays.manipulation import concat, reshape, split
+from parigrad.arrays.contraction import vecdot
+from parigrad.arrays.control import default_device
+from parigrad.arrays.linalg import cross
+from parigrad.arrays.manipulation import concat, flip, reshape, split, swapaxes
 from parigrad.arrays.masks import true_positions
 from parigrad.arrays.operands import as_node, device_among, promoted
 from parigrad.core.dtypes import bool_
 from parigrad.core.errors import ArgumentError, ShapeError
-from parigrad.core.shapes import Shape, as_axis, as_integer
+from parigrad.core.shapes import Axes, Shape, as_axes, as_axis, as_integer
 
 __all__ = [
     "append", "array_equal", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "column_stack",
-    "concatenate", "copy", "dstack", "flatnonzero", "hstack", "interp", "ravel", "vstack",
+    "concatenate", "copy", "cross", "dstack", "flatnonzero", "fliplr", "flipud", "hsplit", "hstack", "interp",
+    "ndarray", "ndim", "ravel", "rot90", "select", "shape", "size", "vdot", "vsplit", "vstack",
 ]  # fmt: skip
 
-concatenate = concat
+concatenate, ndarray = concat, Array
+
+
+def shape(x: Any, /) -> Shape:
+    return as_node(x).shape
+
+
+def ndim(x: Any, /) -> int:
+    return as_node(x).ndim
+
+
+def size(x: Any, /, axis: Axes = None) -> int:
+    node = as_node(x)
+    return math.prod(node.shape[n] for n in as_axes(axis, node.ndim))
 
 
 def copy(x: Array, /) -> Array:
@@ -86,8 +104,49 @@ def array_split(x: Array, indices_or_sections: int | Sequence[int], /, axis: int
     node, count = as_node(x), as_integer(indices_or_sections, "indices_or_sections")
     if count < 1:
         raise ArgumentError(f"array_split: cannot make {count} parts. Ask for 1 or more.")
-    size, longer = divmod(node.shape[as_axis(axis, node.ndim)], count)
-    return split(Array(node), [n * size + min(n, longer) for n in range(1, count)], axis)
+    least, longer = divmod(node.shape[as_axis(axis, node.ndim)], count)
+    return split(Array(node), [n * least + min(n, longer) for n in range(1, count)], axis)
+
+
+def vsplit(x: Array, indices_or_sections: int | Sequence[int], /) -> list[Array]:
+    return split(x, indices_or_sections, 0)
+
+
+def hsplit(x: Array, indices_or_sections: int | Sequence[int], /) -> list[Array]:
+    return split(x, indices_or_sections, int(ndim(x) > 1))
+
+
+def flipud(x: Array, /) -> Array:
+    return flip(x, 0)
+
+
+def fliplr(x: Array, /) -> Array:
+    return flip(x, 1)
+
+
+def rot90(x: Array, /, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
+    """`k` quarter turns, from the first of `axes` towards the second."""
+    plane, turns = as_axes(axes, ndim(x)), as_integer(k, "k") % 4
+    if len(plane) != 2:
+        raise ArgumentError(f"rot90: the axes are {axes}. Name two.")
+    flipped = flip(x, ((), plane[1], plane, plane[0])[turns])
+    return swapaxes(flipped, plane[0], plane[1]) if turns % 2 else flipped
+
+
+def vdot(a: Array, b: Array, /) -> Array:
+    first, second = (ravel(Array(node)) for node in promoted(a, b))
+    return vecdot(first, second)
+
+
+def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Array:
+    """For each element, the choice of the first condition that holds."""
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise ArgumentError(f"select: {len(condlist)} conditions have {len(choicelist)} choices. Give some, in pairs.")
+    with default_device(device_among(*condlist, *choicelist, default)):
+        *choices, result = map(Array, promoted(*choicelist, default))
+    for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
+        result = elementwise.where(condition, choice, result)
+    return result
 
 
 def flatnonzero(x: Array, /) -> Array:

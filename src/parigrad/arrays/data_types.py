@@ -9,11 +9,12 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import SCALARS
 from parigrad.core import dtypes
-from parigrad.core.dtypes import DType, complex64, complex128, float8_e4m3fn, float8_e5m2
+from parigrad.core.dtypes import DType, bool_, complex64, complex128, float8_e4m3fn, float8_e5m2
 from parigrad.core.errors import ArgumentError, DTypeError
 
 __all__ = [
-    "can_cast", "complex64", "complex128", "finfo", "float8_e4m3fn", "float8_e5m2", "iinfo", "isdtype", "result_type",
+    "bool_", "can_cast", "complex64", "complex128", "finfo", "float8_e4m3fn", "float8_e5m2", "iinfo", "isdtype",
+    "promote_types", "result_type",
 ]  # fmt: skip
 
 KINDS: dict[str, tuple[DType, ...]] = {
@@ -91,6 +92,10 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
         raise ArgumentError("result_type: there is nothing to promote. Pass at least one array or dtype.")
     strong = [_dtype_of(x) for x in arrays_and_dtypes if type(x) not in SCALARS]
     return dtypes.common_dtype(strong, [x for x in arrays_and_dtypes if type(x) in SCALARS])
+
+
+def promote_types(first: Any, second: Any, /) -> DType:
+    return dtypes.promote(dtypes.as_dtype(first), dtypes.as_dtype(second))
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:

@@ -86,19 +86,13 @@ def inv(x: Array, /) -> Array:
     return _like(ops.inverse(a.wide()), a)
 
 
-def _for_determinant(name: str, x: Array) -> Node:
-    """A host step takes no empty operand, and a matrix with no rows has the determinant of [[1]]."""
-    a = as_matrices(name, x, square=True)
-    return a if a.shape[-1] else a.filled(1, (*a.shape[:-2], 1, 1))
-
-
 def det(x: Array, /) -> Array:
-    a = _for_determinant("det", x)
+    a = as_matrices("det", x, square=True)
     return _like(ops.DET(a.wide()), a)
 
 
 def slogdet(x: Array, /) -> SlogdetResult:
-    a = _for_determinant("slogdet", x)
+    a = as_matrices("slogdet", x, square=True)
     sign, logarithm = ops.unpacked(ops.SLOGDET(a.wide()), [(), ()])
     return SlogdetResult(_like(sign, a), _real_like(logarithm, a))
 
@@ -138,7 +132,9 @@ def qr(x: Array, /, mode: str = "reduced") -> QRResult:
     return QRResult(_like(q, a), _like(r, a))
 
 
-def svd(x: Array, /, full_matrices: bool = True) -> SVDResult:
+def svd(x: Array, /, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    if not compute_uv:
+        return svdvals(x)
     a = as_matrices("svd", x)
     u, s, vh = ops.svd(a.wide(), full=bool(full_matrices))
     return SVDResult(_like(u, a), _real_like(s, a), _like(vh, a))
@@ -168,3 +164,18 @@ def pinv(x: Array, /, *, rtol: float | Array | None = None) -> Array:
     right = inverted.reshape((*inverted.shape, 1)) * ops.adjoint(u)
     left = ops.adjoint(vh)
     return _like(MATMUL(left.broadcast_to(right.shape[:-2] + left.shape[-2:]), right), a)
+
+
+def lstsq(a: Array, b: Array, /, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
+    """The shortest best solution, the squared residuals, the rank and the singular values, as in JAX.
+
+    The residuals are there whatever the rank, so that no shape depends on the values.
+    """
+    matrix, wanted = promoted(a, b, floating=True)
+    if matrix.ndim != 2 or wanted.ndim not in (1, 2) or wanted.shape[0] != matrix.shape[0]:
+        raise ShapeError(f"lstsq: cannot fit {matrix.shape} to {wanted.shape}. Give (M, N), and (M,) or (M, K).")
+    left, right = Array(matrix.wide()), Array(wanted.wide())
+    solution = pinv(left, rtol=rcond) @ right
+    residuals = (abs(left @ solution - right) ** 2).sum(0).reshape(-1)
+    rank = matrix_rank(left, rtol=rcond)
+    return _like(solution._value, matrix), _real_like(residuals._value, matrix), rank, svdvals(Array(matrix))

@@ -127,9 +127,12 @@ def _needs_copy(reason: str) -> SharingError:
 
 def _capsule_of(x: Any, request: dict[str, Any]) -> Any:
     try:
-        return x.__dlpack__(max_version=dlpack.VERSION, **request)
-    except TypeError:  # A producer from before DLPack 1.0.
-        return x.__dlpack__(**request)
+        try:
+            return x.__dlpack__(max_version=dlpack.VERSION, **request)
+        except TypeError:  # A producer from before DLPack 1.0.
+            return x.__dlpack__(**request)
+    except (BufferError, RuntimeError) as refusal:
+        raise SharingError(f"from_dlpack: the {type(x).__name__} cannot be shared: {refusal}") from None
 
 
 def _imported(foreign: dlpack.Foreign, device: Device, copy: bool | None) -> Node:

@@ -1,17 +1,20 @@
 """Norms of vectors and matrices."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 from parigrad.arrays import elementwise, reductions
 from parigrad.arrays.array import Array
+from parigrad.arrays.creation import ones_like
+from parigrad.arrays.data_types import finfo
 from parigrad.arrays.factors import as_matrices, svdvals
 from parigrad.arrays.manipulation import expand_dims, moveaxis
 from parigrad.arrays.operands import as_float
 from parigrad.core.dtypes import is_complex, part_dtype
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes
-from parigrad.ops.complex import imag, real
 
 
 def _largest(sizes: Array, axis: Axes, keepdims: bool = False) -> Array:
@@ -19,14 +22,41 @@ def _largest(sizes: Array, axis: Axes, keepdims: bool = False) -> Array:
     return (reductions.max if sizes.size else reductions.sum)(sizes, axis, keepdims=keepdims)
 
 
+def _root(total: Array, ord: float) -> Array:
+    """Its derivatives at 0 are 0, where the plain root's are infinite."""
+    safe = elementwise.where(total == 0, 1, total)
+    return elementwise.where(total == 0, 0, elementwise.sqrt(safe) if ord == 2 else safe ** (1 / ord))
+
+
+def _length(parts: list[Array], axis: Axes, keepdims: bool) -> Array:
+    """Values whose squares would leave the range are scaled by a power of two first, which rounds nothing."""
+    sizes = functools.reduce(elementwise.maximum, map(abs, parts))
+    peak = _largest(elementwise.stop_gradient(sizes), axis, keepdims=True)
+    reach = math.frexp(finfo(peak.dtype).max)[1]
+    limit, step = 2.0 ** (reach * 5 // 16), 2.0 ** (reach * 21 // 32)
+    scale = elementwise.where(peak > limit, 1 / step, elementwise.where(peak < 1 / limit, step, ones_like(peak)))
+    total = functools.reduce(operator.add, [elementwise.square(x * scale) for x in parts]).sum(axis, keepdims=keepdims)
+    return _root(total, 2) / scale.reshape(total.shape)
+
+
+def _power_norm(sizes: Array, ord: float, axis: Axes, keepdims: bool) -> Array:
+    """Powers are taken of ratios to the size that weighs most, so that none overflows."""
+    fixed = elementwise.stop_gradient(sizes)
+    peak = fixed.min(axis, keepdims=True) if ord < 0 and sizes.size else _largest(fixed, axis, keepdims=True)
+    unit = elementwise.where((peak > 0) & (peak < math.inf), peak, 1)
+    total = ((sizes / unit) ** ord).sum(axis, keepdims=keepdims)
+    return (_root(total, ord) if ord > 0 else total ** (1 / ord)) * unit.reshape(total.shape)
+
+
 def vector_norm(x: Array, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
     if isinstance(ord, str) or ord is None:
         raise ArgumentError(f"vector_norm: the order {ord!r} is not for vectors. Use a number or an infinity.")
     node = as_float(x)
-    sizes = elementwise.abs(Array(wide := node.wide()))
+    sizes = elementwise.abs(wide := Array(node.wide()))
     if ord == 2:
-        squares = real(wide) * real(wide) + imag(wide) * imag(wide) if is_complex(wide.dtype) else wide * wide
-        result = elementwise.sqrt(Array(squares.sum(axis, keepdims)))
+        result = _length([wide.real, wide.imag] if is_complex(wide.dtype) else [wide], axis, keepdims)
+    elif ord == 1:
+        result = sizes.sum(axis, keepdims=keepdims)
     elif ord == math.inf:
         result = _largest(sizes, axis, keepdims)
     elif ord == -math.inf:
@@ -34,7 +64,7 @@ def vector_norm(x: Array, /, *, axis: Axes = None, keepdims: bool = False, ord: 
     elif ord == 0:
         result = (sizes != 0).sum(axis, keepdims=keepdims)
     else:
-        result = (sizes**ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+        result = _power_norm(sizes, ord, axis, keepdims)
     return result.astype(part_dtype(node.dtype))
 
 

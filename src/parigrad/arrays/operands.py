@@ -1,5 +1,6 @@
 """From what users pass to the nodes that ops take: conversion, promotion and autocast."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from parigrad.core.dtypes import (
     is_integer,
     uint64,
 )
-from parigrad.core.errors import ArgumentError, DTypeError
+from parigrad.core.errors import ArgumentError, DTypeError, Error
 from parigrad.core.modes import modes
 from parigrad.core.trees import flatten
 from parigrad.ops.casts import CAST
@@ -42,10 +43,23 @@ def _check_fits(source: DType, dtype: DType) -> None:
         raise DTypeError(f"complex numbers do not fit in {dtype}. Use complex64, or pass real numbers.")
 
 
+def _through_numpy(value: Any) -> np.ndarray:
+    """Another library's array that NumPy refuses, for its dtype or its device, comes through DLPack."""
+    try:
+        return np.asarray(value)
+    except (TypeError, RuntimeError) as refusal:
+        if isinstance(refusal, Error):
+            raise
+        try:
+            return np.array(sys.modules["parigrad"].from_dlpack(value, device="cpu"))
+        except (TypeError, RuntimeError, BufferError):
+            raise DTypeError(f"cannot make an array of a {type(value).__name__}: {refusal}") from None
+
+
 def host_values(value: Any, dtype: DType | None = None) -> np.ndarray:
     """NumPy's values keep their dtype. Python floats make float32, unless they are on their way to `dtype`."""
     try:
-        values = np.asarray(value)
+        values = _through_numpy(value)
         if values.dtype.kind in "OUSmM":
             raise DTypeError(
                 f"cannot make an array of {value!r:.60}. Pass complex or real numbers that fit in 64 bits."

@@ -18,9 +18,10 @@ from parigrad.core.errors import IndexingError, ShapeError
 from parigrad.core.shapes import Shape, broadcast_shapes, replaced
 from parigrad.core.trees import flatten
 from parigrad.ops import indexing as ops
-from parigrad.ops.elementwise import WHERE
-from parigrad.ops.registry import Node, constant
-from parigrad.ops.views import unslice
+from parigrad.ops.elementwise import ADD, MAXIMUM, MINIMUM, MULTIPLY, WHERE
+from parigrad.ops.registry import Node, Op, constant
+from parigrad.ops.sorting import ARGSORT
+from parigrad.ops.views import concat, unslice
 from parigrad.runtime.evaluate import upload
 
 
@@ -216,7 +217,7 @@ def assigned(value: Any, like: Node, shape: Shape) -> Node:
     return _fitted(_as_values(value, like), shape)
 
 
-def _blended(node: Node, entries: list[Any], values: Node, adds: bool) -> Node | None:
+def _blended(node: Node, entries: list[Any], values: Node, combine: Op | None) -> Node | None:
     """Assignment through one mask, without counting it, where all of its true elements get the same values."""
     arrays = [place for place, entry in enumerate(entries) if isinstance(entry, Array | np.ndarray)]
     if len(arrays) != 1 or not _is_mask(mask := entries[place := arrays[0]]):
@@ -227,24 +228,40 @@ def _blended(node: Node, entries: list[Any], values: Node, adds: bool) -> Node |
     selection = _select([*entries[:place], *[slice(None)] * mask.ndim, *entries[place + 1 :]], node.shape)
     chosen = as_node(mask, node.device).reshape(mask.shape + (1,) * later)
     region, values = _region(node, selection), values.broadcast_to(selection.shape)
-    return _with_region(node, selection, WHERE(chosen, region + values if adds else values, region))
+    return _with_region(node, selection, WHERE(chosen, combine(region, values) if combine else values, region))
 
 
-def _written(node: Node, selection: _Selection, values: Node, adds: bool) -> Node:
+def _scattered(x: Node, places: Node, values: Node, axis: int, combine: Op | None) -> Node:
+    """Without a kernel for `combine`, repeats are sorted together and merged by doubling, so the last has them all."""
+    if combine is None or combine is ADD:
+        return (ops.SCATTER_ADD if combine else ops.SCATTER)(x, places, values, axis=axis)
+    count = places.size
+    order = ARGSORT(places := places.reshape((count,)), axis=0)
+    values = ops.TAKE(values.reshape(replaced(x.shape, axis, count)), order, axis=axis)
+    places = ops.TAKE(places, order, axis=0)
+    for distance in (1 << n for n in range(max(count - 1, 0).bit_length())):
+        earlier, later = (values.narrow(axis, start, count - distance) for start in (0, distance))
+        repeats = places.narrow(0, 0, count - distance).equals(places.narrow(0, distance, count - distance))
+        merged = WHERE(repeats.reshape(repeats.shape + (1,) * (x.ndim - axis - 1)), combine(earlier, later), later)
+        values = concat([values.narrow(axis, 0, distance), merged], axis)
+    return ops.SCATTER(x, places, combine(ops.TAKE(x, places, axis=axis), values), axis=axis)
+
+
+def _written(node: Node, selection: _Selection, values: Node, combine: Op | None) -> Node:
     region = _region(node, selection)
     if not selection.arrays:
         values = _fitted(values, selection.shape)
-        return _with_region(node, selection, region + values if adds else values)
+        return _with_region(node, selection, combine(region, values) if combine else values)
     order, merged, axis, places = _picks(region, selection)
     values = _fitted(values, replaced(merged.shape, axis, *places.shape))
-    merged = (ops.SCATTER_ADD if adds else ops.SCATTER)(merged, places, values, axis=axis)
+    merged = _scattered(merged, places, values, axis, combine)
     moved = merged.reshape(tuple(selection.shape[n] for n in order))
     return _with_region(node, selection, moved.permute(*map(order.index, range(len(order)))))
 
 
-def _updated(node: Node, key: Any, value: Any, adds: bool = False) -> Node:
+def _updated(node: Node, key: Any, value: Any, combine: Op | None = None) -> Node:
     entries, values = _entries(key, node.shape), _as_values(value, node)
-    return _blended(node, entries, values, adds) or _written(node, _select(entries, node.shape), values, adds)
+    return _blended(node, entries, values, combine) or _written(node, _select(entries, node.shape), values, combine)
 
 
 def set_item(x: Array, key: Any, value: Any) -> None:
@@ -272,7 +289,16 @@ class At:
 
     def add(self, values: Any) -> Array:
         """Repeated indices accumulate, unlike in `x[key] += values`."""
-        return Array(_updated(self._node, self._key, values, adds=True))
+        return Array(_updated(self._node, self._key, values, ADD))
 
     def subtract(self, values: Any) -> Array:
         return self.add(Array(-_as_values(values, self._node)))
+
+    def multiply(self, values: Any) -> Array:
+        return Array(_updated(self._node, self._key, values, MULTIPLY))
+
+    def min(self, values: Any) -> Array:
+        return Array(_updated(self._node, self._key, values, MINIMUM))
+
+    def max(self, values: Any) -> Array:
+        return Array(_updated(self._node, self._key, values, MAXIMUM))

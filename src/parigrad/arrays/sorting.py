@@ -19,8 +19,8 @@ from parigrad.ops.sorting import ARGSORT, SEARCHSORTED, top_positions
 from parigrad.ops.views import pad
 
 __all__ = [
-    "argsort", "bincount", "isin", "median", "nonzero", "searchsorted", "sort", "topk", "unique", "unique_all",
-    "unique_counts", "unique_inverse", "unique_values",
+    "argpartition", "argsort", "bincount", "isin", "lexsort", "median", "nonzero", "partition", "searchsorted", "sort",
+    "topk", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values",
 ]  # fmt: skip
 
 
@@ -62,14 +62,38 @@ def _sorting(name: str, x: Any, axis: int | None, descending: bool) -> tuple[Nod
     return node, ARGSORT(node, axis=axis, descending=True) if descending else ARGSORT(node, axis=axis), axis
 
 
-def argsort(x: Array, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Array:
+def argsort(
+    x: Array, /, axis: int | None = -1, kind: str | None = None, *, descending: bool = False, stable: bool = True
+) -> Array:
     """Always stable, with NaN last in either direction."""
     return Array(_sorting("argsort", x, axis, descending)[1])
 
 
-def sort(x: Array, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Array:
+def sort(
+    x: Array, /, axis: int | None = -1, kind: str | None = None, *, descending: bool = False, stable: bool = True
+) -> Array:
     """Always stable, with NaN last in either direction."""
     return Array(take_along_axis(*_sorting("sort", x, axis, descending)))
+
+
+def partition(x: Array, /, kth: Any, axis: int | None = -1) -> Array:
+    """Sorts, which puts every `kth` in its place. For a few of many, `topk` is faster."""
+    return sort(x, axis)
+
+
+def argpartition(x: Array, /, kth: Any, axis: int | None = -1) -> Array:
+    return argsort(x, axis)
+
+
+def lexsort(keys: Any, /, axis: int = -1) -> Array:
+    """The order by the last key, with ties broken by the one before it, and so on."""
+    nodes = [_ordered("lexsort", as_node(key, device_among(*keys))) for key in keys]
+    if len({node.shape for node in nodes}) != 1:
+        raise ShapeError(f"lexsort: the keys have shapes {[node.shape for node in nodes]}. Give keys of one shape.")
+    order = ARGSORT(nodes[0], axis=(axis := as_axis(axis, nodes[0].ndim)))
+    for node in nodes[1:]:
+        order = take_along_axis(order, ARGSORT(take_along_axis(node, order, axis), axis=axis), axis)
+    return Array(order)
 
 
 def topk(x: Array, k: int, axis: int = -1) -> TopK:

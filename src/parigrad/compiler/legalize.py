@@ -13,6 +13,7 @@ from parigrad.compiler.stages import STAGES
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import BYTE_FLOATS, float64
 from parigrad.kernels.arithmetic import has_kernel
+from parigrad.kernels.layout import Layout
 from parigrad.ops.attention import ATTENTION, ATTENTION_BACKWARD
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import SCATTER_ADD
@@ -36,9 +37,14 @@ def legalize(graph: Graph, target: Target) -> Graph:
     return Graph(graph.inputs, outputs)
 
 
+def _stored(x: Node) -> Node:
+    if x.size == 0:  # No kernel writes an empty array, so it is a view of one element.
+        return viewed(COPY(constant(0, x.dtype, x.device)), Layout(x.shape, (0,) * x.ndim))
+    return COPY(x) if is_free(x) else x
+
+
 def _on_host(node: Node, inputs: list[Node]) -> Node:
-    stored = [COPY(operand) if is_free(operand) else operand for operand in inputs]
-    return HOST(*stored, op=node.op.name, attrs=tuple(node.attrs.items()), type=node.type)
+    return HOST(*map(_stored, inputs), op=node.op.name, attrs=tuple(node.attrs.items()), type=node.type)
 
 
 def _widened(node: Node, operands: Sequence[Node]) -> Mapped:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -21,8 +21,10 @@ from parigrad.core.dtypes import (
     is_inexact,
     is_integer,
     limits,
+    uint64,
 )
 from parigrad.core.errors import ArgumentError
+from parigrad.core.shapes import as_integer
 from parigrad.ops import complex as parts
 from parigrad.ops import complex_forms, elementary
 from parigrad.ops import elementwise as ops
@@ -177,9 +179,29 @@ def trunc(x: Any, /) -> Array:
     return _rounding(lambda node: ops.WHERE(node < 0, -ops.FLOOR(-node), ops.FLOOR(node)), x)
 
 
-def round(x: Any, /) -> Array:
-    """Ties go to even."""
-    return _rounding(ops.ROUND, x)
+def round(x: Any, /, decimals: int = 0) -> Array:
+    """Ties go to even. As in NumPy, other `decimals` scale by a power of ten, round, and scale back."""
+    node, decimals = as_node(x), as_integer(decimals, "round: decimals")
+    if decimals == 0 or (decimals > 0 and not is_inexact(node.dtype)):
+        return _rounding(ops.ROUND, Array(node))
+    if is_complex(node.dtype):
+        re, im = (round(Array(part(node)), decimals)._value for part in (parts.real, parts.imag))
+        return Array(parts.complex_of(re, im))
+    if not is_float(node.dtype):
+        return _to_multiple(Array(node), 10 ** min(-decimals, 20))
+    wide = Array(node.wide())
+    scale = 10.0 ** min(decimals if decimals > 0 else -decimals, int(math.log10(np.finfo(wide.dtype).max)))
+    rounded = round(wide * scale) / scale if decimals > 0 else round(wide / scale) * scale
+    return where(isfinite(wide * scale) if decimals > 0 else True, rounded, stop_gradient(wide)).astype(node.dtype)
+
+
+def _to_multiple(x: Array, unit: int) -> Array:
+    wide = x if x.dtype is uint64 else x.astype(int64)
+    if unit > limits(wide.dtype)[1]:
+        return Array(x._value.filled(0))
+    count, rest = wide // unit, wide % unit
+    goes_up = (rest > unit // 2) | ((rest == unit // 2) & (count % 2 == 1))
+    return ((count + goes_up) * unit).astype(x.dtype)
 
 
 def sign(x: Any, /) -> Array:
@@ -245,7 +267,14 @@ def logical_not(x: Any, /) -> Array:
     return Array(~as_node(x).astype(bool_))
 
 
-def where(condition: Any, x1: Any, x2: Any, /) -> Array:
+@overload
+def where(condition: Any, /) -> tuple[Array, ...]: ...
+@overload
+def where(condition: Any, x1: Any, x2: Any, /) -> Array: ...
+def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
+    """With the condition alone, `nonzero`."""
+    if x1 is None and x2 is None:
+        return Array(as_node(condition)).nonzero()
     chosen = as_node(condition, device_among(x1, x2, condition)).astype(bool_)
     _, a, b = promoted(Array(chosen), x1, x2)
     return Array(ops.WHERE(chosen, a, b))

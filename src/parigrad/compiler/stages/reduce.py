@@ -1,14 +1,18 @@
 """Reductions take one canonical form, and are split when long."""
 
+import functools
 import math
 
-from parigrad.compiler.graph import Mapped
+from parigrad.compiler.graph import Mapped, copy_node
 from parigrad.compiler.lowered import LONGEST_LONE_ROW, REDUCE, VIEW, as_view, fits_rows, reshaped, sliced, viewed
 from parigrad.compiler.stages.base import Lowering, chunk_length, stage
 from parigrad.kernels.combine import accumulator
 from parigrad.kernels.specs import Space
+from parigrad.ops.elementwise import COPY
+from parigrad.ops.indexing import TAKE
 from parigrad.ops.reductions import COMBINERS, MAX, MIN, PROD, SUM, identity
 from parigrad.ops.registry import OPS, Node
+from parigrad.ops.views import CONCAT
 
 _LONGEST_COLUMN = 512
 _MANY_COLUMNS = 2048  # With this many, one stage has enough tasks even if the columns are long.
@@ -67,6 +71,25 @@ def _reduce(lowering: Lowering, node: Node, x: Node) -> Mapped:
     return permuted(total, tuple(order.index(axis) for axis in range(node.ndim)))
 
 
+def _duplicate(x: Node) -> Node:
+    """The same value from a copy of the maps that make it, if they are few. With two readers, they would be stored."""
+    maps, pending = set(), [x]
+    while pending:
+        node = pending.pop()
+        moves = node.op in (TAKE, CONCAT) or (node.op is VIEW and not node.attrs["layout"].repeats)
+        if node not in maps and (moves or (node.op.kind == "elementwise" and node.op is not COPY)):
+            maps.add(node)
+            pending += node.inputs[1:] if node.op is TAKE else node.inputs
+        if len(maps) > _MOST_INSPECTED:
+            return x
+
+    @functools.cache
+    def copied(node: Node) -> Node:
+        return copy_node(node, [copied(operand) for operand in node.inputs]) if node in maps else node
+
+    return copied(x)
+
+
 def in_stages(x: Node, how: str, space: Space) -> Node:
     """Reduces in chunks, then reduces the chunks' results. Each stage shrinks the length a hundredfold or more."""
     outer, length, inner = space
@@ -81,5 +104,5 @@ def in_stages(x: Node, how: str, space: Space) -> Node:
     total = in_stages(partial, how, Space(outer, chunks, inner))
     if not left:
         return total
-    rest = sliced(x, 1, chunks * chunk, left)
+    rest = sliced(_duplicate(x), 1, chunks * chunk, left)
     return OPS[COMBINERS[how]](total, in_stages(rest, how, Space(outer, left, inner)))
