@@ -198,3 +198,14 @@ def test_mistake_raises_at_the_call_and_names_the_cure(name, device):
     with pytest.raises(built_in, match=words) as caught:
         call(pg.ones((2, 3)))
     assert isinstance(caught.value, pg.Error)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pg.compile], ids=["uncompiled", "compiled"])
+def test_a_list_of_arrays_keeps_its_gradients_and_its_device(wrap, device):
+    def total(x):
+        listed = pg.sum([x, x * x]) + pg.stack([[x, x], [x, 1]]).sum() + pg.add(1, [x, x]).sum()
+        return listed + pg.take(x * pg.arange(3, device=x.device), [x.astype(pg.int64)]).sum()
+
+    x = pg.asarray(2.0)
+    with pg.default_device("cpu"):
+        assert wrap(pg.grad(total))(x).item() == 5 + 3 + 2 + 2

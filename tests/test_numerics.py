@@ -70,7 +70,7 @@ def test_fused_narrow_chain_rounds_after_each_op(dtype, device):
     assert_same_bits(pg.compile(lambda x, y: chain(x, y, id))(x, y), one_by_one)
 
 
-def test_narrow_floats_accumulate_in_float32(device):
+def test_narrow_floats_accumulate_in_float32(natively):
     assert pg.asarray(np.ones(1000), pg.bfloat16).sum().item() == 1000
     eighths = pg.asarray(np.full(4096, 0.125), pg.float16)
     assert (eighths @ eighths).item() == 64
@@ -83,7 +83,7 @@ def test_long_sum_keeps_its_small_terms(device):
         assert_allclose(np.asarray(pg.asarray(values).sum(axis)), values.sum(axis, np.float64), rtol=1e-6)
 
 
-def test_nan_wins_extremes(device):
+def test_nan_wins_extremes(natively):
     x = pg.asarray([2, -7, pg.nan, 9, pg.nan, 0])
     assert (x.argmax().item(), x.argmin().item()) == (2, 2)
     long = pg.zeros(300_000)

@@ -8,6 +8,8 @@ import parigrad as pg
 from parigrad.core.dtypes import is_float
 from parigrad.ops.registry import OPS
 
+FACTORIZATIONS = ["solve", "cofactors", "det", "slogdet", "cholesky", "svdvals", "eigvalsh", "qr", "svd", "eigh", "eig"]
+
 
 def scrambled(values):
     """An array with these values, as a view with its axes reversed in memory and the last of them flipped."""
@@ -18,9 +20,13 @@ def scrambled(values):
 
 @pytest.mark.parametrize("case", cases(), ids=str)
 def test_matches_reference(case, device):
-    inputs = case.inputs()
-    for actual, expected in zip(case.apply(*map(pg.asarray, inputs)), case.reference(*inputs), strict=False):
+    inputs, before = case.inputs(), pg.stats().host_fallbacks
+    results = case.apply(*map(pg.asarray, inputs))
+    for actual, expected in zip(results, case.reference(*inputs), strict=False):
         assert_matches(actual, expected, case.op.accuracy, condition=case.condition(*inputs))
+    is_double = any(x.dtype in (pg.float64, pg.complex128) for x in (*inputs, *results))
+    if case.op.name not in FACTORIZATIONS and not (is_double and device.startswith(("webgpu", "vulkan"))):
+        assert pg.stats().host_fallbacks == before
 
 
 @pytest.mark.parametrize("case", cases(lambda case: case.dtype is case.op.dtypes[0]), ids=str)

@@ -9,7 +9,16 @@ import numpy as np
 
 from parigrad.arrays import manipulation
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import SCALARS, as_node, cast_on_host, chosen_device, device_among, host_values, promoted
+from parigrad.arrays.operands import (
+    SCALARS,
+    as_node,
+    cast_on_host,
+    chosen_device,
+    device_among,
+    holds_arrays,
+    host_values,
+    promoted,
+)
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import (
     ALL_DTYPES,
@@ -25,7 +34,6 @@ from parigrad.core.dtypes import (
 )
 from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.shapes import as_integer, as_shape
-from parigrad.core.trees import flatten
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.registry import Node, constant
 from parigrad.ops.sources import iota, transfer
@@ -42,8 +50,8 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
     dtype = None if dtype is None else as_dtype(dtype)
     if copy is False:
         return _shared(obj, dtype, device)
-    if isinstance(obj, list | tuple) and any(isinstance(leaf, Array) for leaf in flatten(obj)[0]):
-        obj = _stacked(obj, dtype, chosen_device(device) if device else device_among(*flatten(obj)[0]))
+    if holds_arrays(obj):
+        obj = _stacked(obj, dtype, chosen_device(device) if device else device_among(obj))
     if isinstance(obj, Array):
         node = obj._value if dtype is None else obj._value.astype(dtype)
         return Array(node if device is None else transfer(node, chosen_device(device)))

@@ -93,6 +93,11 @@ def _first_item(value: Any) -> Any:
     return value
 
 
+def holds_arrays(value: Any) -> bool:
+    """Such a list is stacked on the device. By way of NumPy, it would lose its gradients."""
+    return isinstance(value, list | tuple) and any(isinstance(leaf, Array) for leaf in flatten(value)[0])
+
+
 def as_node(value: Any, device: Device | None = None) -> Node:
     """Anything but an `Array` is put on `device`."""
     if isinstance(value, Array):
@@ -100,6 +105,8 @@ def as_node(value: Any, device: Device | None = None) -> Node:
     device = device or current_device()
     if type(value) in SCALARS:
         return constant(value, as_dtype(type(value)), device)
+    if holds_arrays(value):
+        return sys.modules["parigrad"].asarray(value)._value
     return upload(host_values(value), device)
 
 
@@ -110,6 +117,8 @@ def converted(value: Any, dtype: DType, device: Device) -> Node:
         return value._value.astype(dtype)
     if type(value) in SCALARS:
         return constant(value, dtype, device)
+    if holds_arrays(value):
+        return sys.modules["parigrad"].asarray(value, dtype, device=device)._value
     return upload(cast_on_host(host_values(value, dtype), dtype), device)
 
 
@@ -122,7 +131,11 @@ def cast_on_host(values: np.ndarray, dtype: DType) -> np.ndarray:
 
 
 def device_among(*values: Any) -> Device:
-    return next((value.device for value in values if isinstance(value, Array)), None) or current_device()
+    for candidates in (values, (leaf for value in values if holds_arrays(value) for leaf in flatten(value)[0])):
+        for value in candidates:
+            if isinstance(value, Array):
+                return value.device
+    return current_device()
 
 
 def promoted(*values: Any, floating: bool = False) -> list[Node]:

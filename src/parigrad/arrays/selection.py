@@ -11,12 +11,11 @@ import numpy as np
 from parigrad.arrays import creation
 from parigrad.arrays.array import Array
 from parigrad.arrays.masks import true_positions
-from parigrad.arrays.operands import as_node, converted, host_values
+from parigrad.arrays.operands import as_node, converted, holds_arrays, host_values
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import bool_, int64
 from parigrad.core.errors import IndexingError, ShapeError
 from parigrad.core.shapes import Shape, broadcast_shapes, replaced
-from parigrad.core.trees import flatten
 from parigrad.ops import indexing as ops
 from parigrad.ops.elementwise import ADD, MAXIMUM, MINIMUM, MULTIPLY, WHERE
 from parigrad.ops.registry import Node, Op, constant
@@ -34,8 +33,8 @@ def valid_indices(indices: Any, size: int, device: Device) -> Node:
     """Indices below `size`. Host values are checked now, and an array when it is computed. A node is trusted."""
     if isinstance(indices, Node):
         return indices
-    if isinstance(indices, Array):
-        return ops.checked(indices._value, size)
+    if isinstance(indices, Array) or holds_arrays(indices):
+        return ops.checked(as_node(indices), size)
     values = host_values(indices)
     if values.size and values.dtype.kind not in "iu":
         raise IndexingError(f"indices must be integers, not {values.dtype}. Cast them, or use a slice or a bool mask.")
@@ -62,7 +61,7 @@ def _axes_used(item: Any) -> int:
 
 
 def _as_item(item: Any) -> Any:
-    if isinstance(item, list | tuple) and any(isinstance(leaf, Array) for leaf in flatten(item)[0]):
+    if holds_arrays(item):
         return creation.asarray(item)
     return host_values(item) if isinstance(item, list | tuple | range | bool | np.bool_) else item
 
@@ -208,8 +207,6 @@ def _fitted(values: Node, shape: Shape) -> Node:
 
 
 def _as_values(value: Any, like: Node) -> Node:
-    if isinstance(value, list | tuple):  # It may hold arrays.
-        value = creation.asarray(value, like.dtype, device=like.device)
     return converted(value, like.dtype, like.device)
 
 

@@ -29,8 +29,8 @@ def _convolved(a: Array, v: Array, mode: str) -> Array:
     before, after = {"full": (spare, spare), "same": (spare - spare // 2, spare // 2), "valid": (0, 0)}[mode]
     padded = Array(pad(signal._value.wide(), 0, before, after))
     shifts, starts = (creation.arange(count, device=a.device) for count in (taps.size, padded.size - spare))
-    places = shifts[:, None] + starts
-    real = (places >= before) & (places < before + signal.size)  # Or an infinite tap would make NaN of the padding.
+    places, first = shifts[:, None] + starts, before - shifts[:, None]
+    real = (starts >= first) & (starts < first + signal.size)  # Or an infinite tap would make NaN of the padding.
     terms = WHERE(real._value, (Array(TAKE(padded._value, places._value, axis=0)) * taps[::-1, None])._value, 0)
     return Array(terms).sum(0).astype(a.dtype)
 

@@ -9,7 +9,7 @@ from parigrad.arrays import creation, elementwise, indexing, manipulation, reduc
 from parigrad.arrays.array import Array
 from parigrad.arrays.conveniences import atleast_2d
 from parigrad.arrays.cumulative import diff
-from parigrad.arrays.operands import as_float, as_node, device_among, host_values, promoted
+from parigrad.arrays.operands import as_float, as_node, device_among, holds_arrays, host_values, promoted
 from parigrad.core.dtypes import float32, float64, int64, is_complex, is_integer
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_integer
@@ -36,6 +36,7 @@ def _quantile(name: str, x: Any, q: Any, whole: int, axis: Axes, method: str, ke
         raise ArgumentError(f"{name}: the method {method!r} is unknown. Use one of: {', '.join(_METHODS)}.")
     rows = node.permute(*axes, *kept).reshape((length, *(node.shape[other] for other in kept)))
     ascending = sorting.sort(Array(rows.wide()), 0)
+    q = creation.asarray(q) if holds_arrays(q) else q
     xp: Any = elementwise if isinstance(q, Array) else np
     shares: Any = Array(as_float(q).wide()) if isinstance(q, Array) else host_values(q, float64).astype(float64)
     is_valid = (shares >= 0) & (shares <= whole)
@@ -139,7 +140,7 @@ def histogram(
 ) -> tuple[Array, Array]:
     """The counts and the edges. `bins` is a count or rising edges, and only the last bin holds its upper edge."""
     node = as_node(x, device_among(x, bins, weights))
-    if np.ndim(bins):
+    if isinstance(bins, list | tuple) or np.ndim(bins):
         values, edges = map(Array, promoted(Array(node), bins))
     else:
         values = Array(node.astype(float32) if is_integer(node.dtype) else as_float(Array(node)).wide())
