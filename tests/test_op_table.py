@@ -9,6 +9,7 @@ from parigrad.core.dtypes import is_float
 from parigrad.ops.registry import OPS
 
 FACTORIZATIONS = ["solve", "cofactors", "det", "slogdet", "cholesky", "svdvals", "eigvalsh", "qr", "svd", "eigh", "eig"]
+ON_HOST = [*FACTORIZATIONS, "on_pairs"]  # The host step of a factorization of complex matrices.
 
 
 def scrambled(values):
@@ -25,7 +26,7 @@ def test_matches_reference(case, device):
     for actual, expected in zip(results, case.reference(*inputs), strict=False):
         assert_matches(actual, expected, case.op.accuracy, condition=case.condition(*inputs))
     is_double = any(x.dtype in (pg.float64, pg.complex128) for x in (*inputs, *results))
-    if case.op.name not in FACTORIZATIONS and not (is_double and device.startswith(("webgpu", "vulkan"))):
+    if case.op.name not in ON_HOST and not (is_double and device.startswith(("webgpu", "vulkan"))):
         assert pg.stats().host_fallbacks == before
 
 
