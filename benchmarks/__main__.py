@@ -39,6 +39,7 @@ def results_of(name, peers):
 
 def main():
     arguments = parse_arguments()
+    machine.keep_freed_memory()
     # Always in the table's order, small before large, since parigrad's peak memory is a high-water mark.
     names = [n for n, row in ROWS.items() if (n in arguments.rows if arguments.rows else pg.is_available(row.device))]
     record = {"machine": machine.describe({ROWS[name].device for name in names}), "results": []}

@@ -1,6 +1,7 @@
 """The hardware and the versions that a table's figures belong to."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -16,6 +17,14 @@ def processor():
         if found := re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text()):
             return found[1]
     return platform.processor() or platform.machine()
+
+
+def keep_freed_memory():
+    """Otherwise glibc maps each large result anew, and the peers' time goes to page faults that our cache spares us."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in (trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def describe(devices):

@@ -5,6 +5,7 @@ import time
 
 _PAUSE_SECONDS = 0.15  # Thread pools spin for a while after their work, which would slow the next contender.
 _MOST_CALLS = 2000
+_SLOW_SECONDS = 1.0  # Such a call makes a whole turn, and gains nothing from a warm start.
 
 
 def _seconds_per_call(run, calls):
@@ -18,14 +19,17 @@ def take_turns(result, runs, rounds=7, turn_seconds=0.3):
     calls, samples = {}, {name: [] for name in runs}
     for name, run in runs.items():
         with result.attempt(name):
-            run(2)
-            calls[name] = min(_MOST_CALLS, max(2, round(turn_seconds / _seconds_per_call(run, 2))))
+            if _seconds_per_call(run, 1) > _SLOW_SECONDS and _seconds_per_call(run, 1) > _SLOW_SECONDS:
+                calls[name] = 1
+            else:
+                calls[name] = min(_MOST_CALLS, max(2, round(turn_seconds / _seconds_per_call(run, 2))))
     for _ in range(rounds):
         for name in list(calls):
             count = calls.pop(name)  # A contender that fails takes no more turns.
             time.sleep(_PAUSE_SECONDS)
             with result.attempt(name):
-                runs[name](1)  # Wakes its threads, and refills the caches.
+                if count > 1:
+                    runs[name](1)  # Wakes its threads, and refills the caches.
                 samples[name].append(_seconds_per_call(runs[name], count))
                 calls[name] = count
     result.figures |= {name: statistics.median(samples[name]) for name in calls}

@@ -5,17 +5,16 @@ import threading
 import pytest
 
 import parigrad as pg
-from parigrad.backends import backend_for
+from parigrad.backends import available, backend_for
 from parigrad.backends.base import Work
 from parigrad.backends.feeder import FedBackend
-from parigrad.core.devices import as_device
 from parigrad.runtime.queues import lock, queue_of
 
 
 @pytest.fixture
 def backend(device):
     pg.synchronize()
-    return backend_for(as_device(device))
+    return backend_for(available(device))
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ class Readbacks:
     def is_ready(self) -> bool:
         """Whether, after a brief wait at most, the device holds only brief work."""
         slow = self._last_slow
-        return slow is None or slow.is_done() or (slow.arrived.wait(BRIEF_SECONDS) and slow.is_done())
+        return slow is None or slow.is_done() or slow.arrives_within(BRIEF_SECONDS)
 
     def block(self) -> None:
         if self._last is not None and not self._last.is_done():
@@ -73,19 +73,23 @@ class Readback:
         self._encoded, self._started = encoded, started
         self._values: list[int] | None = None
         self._promise: Any = staging.map_async("READ_NOSYNC")
-        self.arrived: threading.Event = self._promise._thread_event
+        self._arrived: threading.Event = self._promise._thread_event
 
     def is_done(self) -> bool:
-        if not self.arrived.is_set():
+        if not self._arrived.is_set():
             return False
         encoded, self._encoded = self._encoded, None
         if encoded is not None and time.perf_counter() - self._started < BRIEF_SECONDS:
             encoded.is_brief = True
         return True
 
+    @uninterrupted  # A Ctrl-C inside an event's wait can leave its lock in the wrong state.
+    def arrives_within(self, seconds: float) -> bool:
+        return self._arrived.wait(seconds) and self.is_done()
+
     def block(self) -> None:
         while not self.is_done():
-            self.arrived.wait(PATIENCE_SECONDS)
+            self.arrives_within(PATIENCE_SECONDS)
 
     def content(self) -> np.ndarray:
         """The bytes, which can be taken once."""
