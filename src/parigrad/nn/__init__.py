@@ -1,6 +1,13 @@
 """Modules and layers."""
 
-from parigrad.nn import functional, init
+from parigrad.nn import _activations, _experts, _losses, _norms, _recurrent, _transformer, _vision, functional, init
+from parigrad.nn._activations import *
+from parigrad.nn._experts import *
+from parigrad.nn._losses import *
+from parigrad.nn._norms import *
+from parigrad.nn._recurrent import *
+from parigrad.nn._transformer import *
+from parigrad.nn._vision import *
 from parigrad.nn.containers import ModuleList, Sequential
 from parigrad.nn.layers import GELU, Dropout, Embedding, Identity, LayerNorm, Linear, ReLU, RMSNorm, Sigmoid, SiLU, Tanh
 from parigrad.nn.module import Module
@@ -9,3 +16,10 @@ __all__ = [
     "GELU", "Dropout", "Embedding", "Identity", "LayerNorm", "Linear", "Module", "ModuleList", "RMSNorm", "ReLU",
     "Sequential", "SiLU", "Sigmoid", "Tanh", "functional", "init",
 ]  # fmt: skip
+__all__ += _activations.__all__
+__all__ += _experts.__all__
+__all__ += _losses.__all__
+__all__ += _norms.__all__
+__all__ += _recurrent.__all__
+__all__ += _transformer.__all__
+__all__ += _vision.__all__

@@ -1,8 +1,8 @@
 """Elementwise functions. Operands broadcast and promote."""
 
 from parigrad.arrays.elementwise import from_numpy, standard
-from parigrad.arrays.elementwise.from_numpy import *  # noqa: F403
-from parigrad.arrays.elementwise.standard import *  # noqa: F403
+from parigrad.arrays.elementwise.from_numpy import *
+from parigrad.arrays.elementwise.standard import *
 
 __all__: list[str] = []
 __all__ += standard.__all__

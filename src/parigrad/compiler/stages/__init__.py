@@ -1,6 +1,33 @@
 """How the ops that can take several kernels are cut into them, one file an op."""
 
-from parigrad.compiler.stages import fft, loop, matmul, reduce, scan, scatter, sort
+from parigrad.compiler.stages import (
+    convolution,
+    fft,
+    loop,
+    matmul,
+    norms,
+    quantized,
+    reduce,
+    scan,
+    scatter,
+    sort,
+    state_space,
+    wkv,
+)
 from parigrad.compiler.stages.base import STAGES
 
-__all__ = ["STAGES", "fft", "loop", "matmul", "reduce", "scan", "scatter", "sort"]
+__all__ = [
+    "STAGES",
+    "convolution",
+    "fft",
+    "loop",
+    "matmul",
+    "norms",
+    "quantized",
+    "reduce",
+    "scan",
+    "scatter",
+    "sort",
+    "state_space",
+    "wkv",
+]

@@ -1,6 +1,6 @@
 """Templates for processors: a task is a call on one core, with explicit vectors."""
 
-from parigrad.kernels.cpu import fft, matmul, scan, scatter, sort
+from parigrad.kernels.cpu import convolution, fft, matmul, norms, quantized, scan, scatter, sort, state_space, wkv
 from parigrad.kernels.cpu.attention import attention_backward_kernel, attention_kernel
 from parigrad.kernels.cpu.fused import fused_kernel
 from parigrad.kernels.cpu.processor import Processor, Template
@@ -12,6 +12,11 @@ TEMPLATES: dict[str, Template] = {
     "attention": attention_kernel,
     "attention_backward": attention_backward_kernel,
     "store_row": store_row_kernel,
+    **norms.TEMPLATES,
+    **wkv.TEMPLATES,
+    **state_space.TEMPLATES,
+    **convolution.TEMPLATES,
+    **quantized.TEMPLATES,
     **fft.TEMPLATES,
     **matmul.TEMPLATES,
     **scan.TEMPLATES,

@@ -1,6 +1,6 @@
 """Templates for GPUs: a task is a block of threads, in subgroups of 32, with shared scratch."""
 
-from parigrad.kernels.gpu import fft, matmul, scan, scatter, sort
+from parigrad.kernels.gpu import convolution, fft, matmul, norms, quantized, scan, scatter, sort, state_space, wkv
 from parigrad.kernels.gpu.attention import attention_backward_kernel, attention_kernel
 from parigrad.kernels.gpu.fused import fused_kernel
 from parigrad.kernels.gpu.hardware import Gpu, Template
@@ -12,6 +12,11 @@ TEMPLATES: dict[str, Template] = {
     "attention": attention_kernel,
     "attention_backward": attention_backward_kernel,
     "store_row": store_row_kernel,
+    **norms.TEMPLATES,
+    **wkv.TEMPLATES,
+    **state_space.TEMPLATES,
+    **convolution.TEMPLATES,
+    **quantized.TEMPLATES,
     **fft.TEMPLATES,
     **matmul.TEMPLATES,
     **scan.TEMPLATES,

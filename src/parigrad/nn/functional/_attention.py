@@ -10,6 +10,8 @@ from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.ops.attention import ATTENTION, SWAP_LENGTH_AND_HEADS
 from parigrad.ops.registry import check_dtype
 
+__all__ = ["attention"]
+
 
 def attention(
     q: Array,

@@ -1,0 +1,1 @@
+"""Convolution, cut into kernels."""

@@ -1,0 +1,1 @@
+"""State-space scans, cut into kernels."""

@@ -1,0 +1,5 @@
+"""Convolution on a processor."""
+
+from parigrad.kernels.cpu.processor import Template
+
+TEMPLATES: dict[str, Template] = {}

@@ -1,0 +1,5 @@
+"""State-space scans on a GPU."""
+
+from parigrad.kernels.gpu.hardware import Template
+
+TEMPLATES: dict[str, Template] = {}

@@ -1,0 +1,5 @@
+"""RWKV-7's recurrence on a GPU."""
+
+from parigrad.kernels.gpu.hardware import Template
+
+TEMPLATES: dict[str, Template] = {}

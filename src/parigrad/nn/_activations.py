@@ -1,0 +1,3 @@
+"""Activations as modules."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Mixtures of experts, and quantized layers."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Batch, group and channel norms as modules."""
+
+__all__: list[str] = []

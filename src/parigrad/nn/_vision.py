@@ -1,0 +1,3 @@
+"""Convolutions, pools and resampling as modules."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Pooling, patches and interpolation."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The layers of RWKV-7."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Drawing tokens from logits."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Rotary embedding and gated feed-forward blocks."""
+
+__all__: list[str] = []

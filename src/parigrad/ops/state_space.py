@@ -1,0 +1,1 @@
+"""The scans of state-space models."""
