@@ -9,12 +9,26 @@ from parigrad.nn._recurrent import *
 from parigrad.nn._transformer import *
 from parigrad.nn._vision import *
 from parigrad.nn.containers import ModuleList, Sequential
-from parigrad.nn.layers import GELU, Dropout, Embedding, Identity, LayerNorm, Linear, ReLU, RMSNorm, Sigmoid, SiLU, Tanh
+from parigrad.nn.layers import (
+    GELU,
+    Dropout,
+    Embedding,
+    Flatten,
+    Identity,
+    LayerNorm,
+    Linear,
+    ReLU,
+    RMSNorm,
+    Sigmoid,
+    SiLU,
+    Tanh,
+    Unflatten,
+)
 from parigrad.nn.module import Module
 
 __all__ = [
     "GELU", "Dropout", "Embedding", "Identity", "LayerNorm", "Linear", "Module", "ModuleList", "RMSNorm", "ReLU",
-    "Sequential", "SiLU", "Sigmoid", "Tanh", "functional", "init",
+    "Sequential", "SiLU", "Sigmoid", "Tanh", "Flatten", "Unflatten", "functional", "init",
 ]  # fmt: skip
 __all__ += _activations.__all__
 __all__ += _experts.__all__

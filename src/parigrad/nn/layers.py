@@ -6,8 +6,8 @@ from typing import Any
 from parigrad.arrays import creation, random
 from parigrad.arrays.array import Array
 from parigrad.core.dtypes import float32
-from parigrad.core.errors import ShapeError
-from parigrad.core.shapes import as_shape
+from parigrad.core.errors import ArgumentError, ShapeError
+from parigrad.core.shapes import as_axis, as_integers, as_shape
 from parigrad.nn import functional as F
 from parigrad.nn.module import Module
 
@@ -136,3 +136,35 @@ class Sigmoid(Module):
 class Identity(Module):
     def forward(self, x: Array) -> Array:
         return x.copy()
+
+
+class Flatten(Module):
+    """Joins the axes from `start_dim` to `end_dim`, both included."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Array) -> Array:
+        shape = x.shape or (1,)
+        first, last = as_axis(self.start_dim, len(shape)), as_axis(self.end_dim, len(shape))
+        if first > last:
+            raise ArgumentError(f"Flatten: axis {self.start_dim} of {shape} comes after {self.end_dim}. Swap them.")
+        return x.reshape((*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
+
+
+class Unflatten(Module):
+    """Splits one axis into several, of which one may be given as -1."""
+
+    def __init__(self, dim: int, unflattened_size: Any) -> None:
+        self.dim, self.unflattened_size = dim, as_integers(unflattened_size, "unflattened_size")
+
+    def forward(self, x: Array) -> Array:
+        axis = as_axis(self.dim, x.ndim)
+        known = math.prod(size for size in self.unflattened_size if size != -1)
+        sizes = [x.shape[axis] // (known or 1) if size == -1 else size for size in self.unflattened_size]
+        if math.prod(sizes) != x.shape[axis] or self.unflattened_size.count(-1) > 1:
+            raise ShapeError(
+                f"Unflatten: cannot split axis {self.dim} of {x.shape} into {self.unflattened_size}. "
+                f"Give sizes whose product is {x.shape[axis]}, with at most one -1."
+            )
+        return x.reshape((*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
