@@ -2,6 +2,7 @@
 
 from parigrad.ops import (
     attention,
+    batch_norm,
     casts,
     complex,
     complex_forms,
@@ -32,6 +33,7 @@ from parigrad.ops import (
 
 __all__ = [
     "attention",
+    "batch_norm",
     "casts",
     "complex",
     "complex_forms",

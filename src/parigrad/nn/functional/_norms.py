@@ -1,25 +1,43 @@
 """Norms."""
 
-from parigrad.arrays import operands
-from parigrad.arrays.array import Array
-from parigrad.core.errors import ArgumentError, ShapeError
-from parigrad.core.shapes import as_axis
-from parigrad.ops import layers as _layers
+import math
+from typing import Any
 
-__all__ = ["layer_norm", "rms_norm"]
+from parigrad.arrays import norms, operands
+from parigrad.arrays.array import Array
+from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.shapes import as_axis
+from parigrad.ops.batch_norm import BATCH_NORM, along_channels, rescaled
+from parigrad.ops.elementwise import STOP_GRADIENT
+from parigrad.ops.layers import NORM
+from parigrad.ops.registry import Node
+
+__all__ = [
+    "add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "layer_norm_2d",
+    "normalize", "rms_norm",
+]  # fmt: skip
+
+
+def _vectors(name: str, x: Node, axis: int, **given: tuple[Any, int]) -> list[Node]:
+    """Arrays with one value for each place along `axis`. Each comes with the number that stands in for `None`."""
+    shape, nodes = (x.shape[axis],), []
+    for role, (array, neutral) in given.items():
+        if isinstance(array, int | tuple):
+            raise ArgumentError(f"{name} takes no shape: it normalises axis {axis}. Pass an array as {role}.")
+        nodes.append(x.filled(neutral, shape) if array is None else operands.as_node(array, x.device))
+        if nodes[-1].shape != shape:
+            raise ShapeError(f"{name}: {role} must have shape {shape} for an input {x.shape}, not {nodes[-1].shape}.")
+    return nodes
+
+
+def _affine(name: str, x: Node, axis: int, weight: Array | None, bias: Array | None) -> list[Node]:
+    return _vectors(name, x, axis, weight=(weight, 1), bias=(bias, 0))
 
 
 def _norm(name: str, x: Array, weight: Array | None, bias: Array | None, eps: float, center: bool) -> Array:
     node = operands.as_float(x)
     as_axis(-1, node.ndim)
-    affine = []
-    for given, neutral in ((weight, 1), (bias, 0)):
-        if isinstance(given, int | tuple):
-            raise ArgumentError(f"{name} takes no shape: it normalises the last axis. Pass (x, weight, bias).")
-        affine.append(node.filled(neutral, node.shape[-1:]) if given is None else operands.as_node(given, node.device))
-        if affine[-1].shape != node.shape[-1:]:
-            raise ShapeError(f"{name}: weight and bias must have shape {node.shape[-1:]}, not {affine[-1].shape}.")
-    return Array(_layers.NORM.all(node, *affine, eps=float(eps), center=center)[0])
+    return Array(NORM.all(node, *_affine(name, node, -1, weight, bias), eps=float(eps), center=center)[0])
 
 
 def layer_norm(x: Array, weight: Array | None = None, bias: Array | None = None, *, eps: float = 1e-5) -> Array:
@@ -30,3 +48,137 @@ def layer_norm(x: Array, weight: Array | None = None, bias: Array | None = None,
 def rms_norm(x: Array, weight: Array | None = None, bias: Array | None = None, *, eps: float = 1e-5) -> Array:
     """Over the last axis."""
     return _norm("rms_norm", x, weight, bias, eps, center=False)
+
+
+def _added(name: str, x: Array, residual: Array) -> Array:
+    left, right = operands.promoted(x, residual, floating=True)
+    if left.shape != right.shape:
+        raise ShapeError(f"{name}: x {left.shape} and residual {right.shape} differ. Give them one shape.")
+    return Array(left + right)
+
+
+def add_layer_norm(
+    x: Array, residual: Array, weight: Array | None, bias: Array | None = None, *, eps: float = 1e-5
+) -> tuple[Array, Array]:
+    """The layer norm of `x + residual`, and that sum."""
+    total = _added("add_layer_norm", x, residual)
+    return _norm("add_layer_norm", total, weight, bias, eps, center=True), total
+
+
+def add_rms_norm(
+    x: Array, residual: Array, weight: Array | None, bias: Array | None = None, *, eps: float = 1e-5
+) -> tuple[Array, Array]:
+    """The RMS norm of `x + residual`, and that sum."""
+    total = _added("add_rms_norm", x, residual)
+    return _norm("add_rms_norm", total, weight, bias, eps, center=False), total
+
+
+def _with_channels(name: str, x: Array, least_axes: int = 2) -> Node:
+    node = operands.as_float(x)
+    if node.ndim < least_axes:
+        raise ShapeError(f"{name}: the input {node.shape} needs {least_axes} axes or more: [batch, channels, ...].")
+    return node
+
+
+def layer_norm_2d(x: Array, weight: Array | None = None, bias: Array | None = None, *, eps: float = 1e-5) -> Array:
+    """Over the channels of [N, C, H, W], at each pixel."""
+    node = _with_channels("layer_norm_2d", x)
+    affine = _affine("layer_norm_2d", node, 1, weight, bias)
+    last = NORM.all(node.permute(0, *range(2, node.ndim), 1), *affine, eps=float(eps), center=True)[0]
+    return Array(last.permute(0, node.ndim - 1, *range(1, node.ndim - 1)))
+
+
+def _grouped(name: str, x: Node, groups: int, weight: Array | None, bias: Array | None, eps: float) -> Array:
+    scale, shift = (along_channels(node, x) for node in _affine(name, x, 1, weight, bias))
+    rows = x.wide().reshape((x.shape[0], groups, math.prod(x.shape[1:]) // groups))
+    unit = NORM.all(rows, *_affine(name, rows, -1, None, None), eps=float(eps), center=True)[0]
+    return Array((unit.reshape(x.shape) * scale + shift).astype(x.dtype))
+
+
+def group_norm(
+    x: Array, num_groups: int, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
+) -> Array:
+    """Over each of `num_groups` runs of channels of [N, C, ...], with all their pixels."""
+    node = _with_channels("group_norm", x)
+    if not isinstance(num_groups, int) or num_groups < 1 or node.shape[1] % num_groups:
+        raise ArgumentError(f"group_norm: num_groups is {num_groups!r}. Use a divisor of the {node.shape[1]} channels.")
+    return _grouped("group_norm", node, num_groups, weight, bias, eps)
+
+
+def _running(name: str, x: Node, mean: Array | None, variance: Array | None, is_needed: bool) -> list[Node]:
+    if mean is None and variance is None and not is_needed:
+        return []
+    if mean is None or variance is None:
+        raise ArgumentError(f"{name}: pass both running_mean and running_var, or use the input's statistics alone.")
+    if not is_needed and not (isinstance(mean, Array) and isinstance(variance, Array)):
+        raise DTypeError(f"{name} updates running_mean and running_var in place. Pass arrays made by pg.asarray.")
+    return _vectors(name, x, 1, running_mean=(mean, 0), running_var=(variance, 1))
+
+
+def _move_towards(running: Array | None, seen: Node, momentum: float | Array) -> None:
+    assert running is not None
+    share, old = operands.converted(momentum, seen.dtype, seen.device), running._value.astype(seen.dtype)
+    running._value = STOP_GRADIENT(old * (1 - share) + seen * share).astype(running.dtype)
+
+
+def batch_norm(
+    x: Array,
+    running_mean: Array | None,
+    running_var: Array | None,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    training: bool = False,
+    momentum: float | Array = 0.1,
+    eps: float = 1e-5,
+) -> Array:
+    """For each channel of [N, C, ...]. In training it uses the batch's statistics, and updates the running ones."""
+    node = _with_channels("batch_norm", x)
+    scale, shift = _affine("batch_norm", node, 1, weight, bias)
+    running = _running("batch_norm", node, running_mean, running_var, not training)
+    if not training:
+        return Array(rescaled(node, running[0], running[1], scale, shift, float(eps)))
+    if node.size == 0:
+        return Array(node)
+    if (count := node.size // node.shape[1]) == 1:
+        raise ShapeError(f"batch_norm: {node.shape} has one value for each channel. Train on more, or call eval().")
+    out, mean, variance = BATCH_NORM.all(node, scale, shift, eps=float(eps))
+    if running:
+        _move_towards(running_mean, mean, momentum)
+        _move_towards(running_var, variance * (count / (count - 1)), momentum)
+    return Array(out)
+
+
+def instance_norm(
+    x: Array,
+    running_mean: Array | None = None,
+    running_var: Array | None = None,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Array:
+    """For each channel of each example of [N, C, ...]."""
+    node = _with_channels("instance_norm", x, 3)
+    running = _running("instance_norm", node, running_mean, running_var, not use_input_stats)
+    if not use_input_stats:
+        scale, shift = _affine("instance_norm", node, 1, weight, bias)
+        return Array(rescaled(node, running[0], running[1], scale, shift, float(eps)))
+    if node.size == 0:
+        return Array(node)
+    batch, channels, area = *node.shape[:2], math.prod(node.shape[2:])
+    if area == 1:
+        raise ShapeError(f"instance_norm: {node.shape} has one value for each channel. Pass a larger input.")
+    if running:
+        planes = node.wide().reshape((batch, channels, area))
+        means = planes.row_mean()
+        _move_towards(running_mean, means.sum((0, 2)) / batch, momentum)
+        _move_towards(running_var, ((planes - means) * (planes - means)).sum((0, 2)) / (batch * (area - 1)), momentum)
+    return _grouped("instance_norm", node, channels, weight, bias, eps)
+
+
+def normalize(x: Array, p: float = 2.0, axis: int | tuple[int, ...] = 1, eps: float = 1e-12) -> Array:
+    """Divides by the `p`-norm along `axis`, or by `eps` where that is larger."""
+    node = operands.as_float(x)
+    length = norms.vector_norm(Array(node.wide()), axis=axis, keepdims=True, ord=p)._value
+    return Array((node.wide() / length.maximum(eps)).astype(node.dtype))
