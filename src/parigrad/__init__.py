@@ -19,6 +19,7 @@ from parigrad.arrays import inspection as _inspection
 from parigrad.arrays import interchange as _interchange
 from parigrad.arrays import linear_algebra as _linear_algebra
 from parigrad.arrays import manipulation as _manipulation
+from parigrad.arrays import quantized as _quantized
 from parigrad.arrays import reductions as _reductions
 from parigrad.arrays import repetition as _repetition
 from parigrad.arrays import signals as _signals
@@ -49,6 +50,7 @@ from parigrad.arrays.interchange import *
 from parigrad.arrays.linear_algebra import *
 from parigrad.arrays.manipulation import *
 from parigrad.arrays.printing import debug_print
+from parigrad.arrays.quantized import *
 from parigrad.arrays.reductions import *
 from parigrad.arrays.repetition import *
 from parigrad.arrays.signals import *
@@ -119,6 +121,7 @@ __all__ += _inspection.__all__
 __all__ += _interchange.__all__
 __all__ += _linear_algebra.__all__
 __all__ += _manipulation.__all__
+__all__ += _quantized.__all__
 __all__ += _reductions.__all__
 __all__ += _repetition.__all__
 __all__ += _signals.__all__

@@ -45,9 +45,12 @@ def autocast(dtype: Any) -> AbstractContextManager[None]:
 
 
 def matmul_precision(precision: str) -> AbstractContextManager[None]:
-    """Within the `with` block, "tf32" lets float32 matmuls use tensor cores, and "highest" does not."""
-    if precision not in ("highest", "tf32"):
-        raise ArgumentError(f"matmul_precision: {precision!r} is unknown. Use 'highest' or 'tf32'.")
+    """Within the `with` block, "tf32" lets float32 matmuls use tensor cores, and "highest" does not.
+
+    "int8" lets a `linear` with a quantized weight round its input to 8 bits, block by block, where that is faster.
+    """
+    if precision not in ("highest", "tf32", "int8"):
+        raise ArgumentError(f"matmul_precision: {precision!r} is unknown. Use 'highest', 'tf32' or 'int8'.")
     return using_mode("matmul_precision", precision)
 
 

@@ -5,22 +5,17 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, product_operands
-from parigrad.core.dtypes import float32, int32, int64
+from parigrad.core.dtypes import float32
 from parigrad.core.errors import ShapeError
 from parigrad.core.modes import modes
-from parigrad.core.shapes import broadcast_shapes, ceil_div
-from parigrad.ops.elementwise import WHERE
-from parigrad.ops.gathered import GATHER_MM
-from parigrad.ops.indexing import SCATTER, TAKE, checked
+from parigrad.core.shapes import broadcast_shapes
+from parigrad.ops.gathered import gathered_product
+from parigrad.ops.indexing import checked
 from parigrad.ops.matmul import MATMUL, check_inner_sizes
-from parigrad.ops.registry import OPS, Node
-from parigrad.ops.scans import cumulative
+from parigrad.ops.registry import Node
 from parigrad.ops.sources import iota
 
 __all__ = ["addmm", "gather_mm", "matmul", "matrix_transpose"]
-
-_READING_COST = 32  # Of a right matrix, in rows multiplied by it.
-_LEAST_GPU_ROWS = 64  # Of a GPU's tile, which costs the same however few are used.
 
 
 def product(a: Node, b: Node, *bias: Node, wide: bool = False) -> Node:
@@ -60,31 +55,6 @@ def addmm(c: Array, a: Array, b: Array, /, *, alpha: float = 1, beta: float = 1)
     return Array(node.astype(left.dtype) if node.dtype is total.dtype else node)
 
 
-def _tile_size(a: Node, b: Node, count: int) -> int:
-    """How many left matrices that share a right one to stack, at the least cost of padding and rereading, or 1."""
-    (matrices, inner, columns), rows = b.shape, a.shape[1]
-    if count < 4 * matrices or not 0 < rows < _READING_COST or not 0 < matrices * _READING_COST <= inner * columns:
-        return 1
-    best = 1 << round(math.log2(_READING_COST * count * rows / matrices) / 2)
-    return ceil_div(best if a.device.kind == "cpu" else max(best, _LEAST_GPU_ROWS), rows)
-
-
-def _in_tiles(a: Node, b: Node, left: Node, right: Node, size: int) -> Node:
-    """Stacks the left matrices of each right one into tiles of `size`, of which the last is padded with zeros."""
-    count, matrices, (_, rows, inner), divide = left.size, b.shape[0], a.shape, OPS["floor_divide"]
-    tiles = (count + matrices * (size - 1)) // size
-    uses = right.reshape((1, count)).equals(iota(matrices, a.device).reshape((matrices, 1))).astype(int32)
-    so_far = cumulative(uses, "sum", 1)
-    padded = divide(so_far.narrow(1, count - 1, 1).astype(int64) + (size - 1), size).reshape((matrices,)) * size
-    rank = TAKE(so_far.reshape((so_far.size,)), right * count + iota(count, a.device), axis=0).astype(int64) - 1
-    slots = TAKE(cumulative(padded, "sum", 0, exclusive=True), right, axis=0) + rank
-    sources = SCATTER(left.filled(-1, (tiles * size,)), slots, left, axis=0)
-    stacked = WHERE((sources >= 0).reshape((tiles * size, 1, 1)), TAKE(a, sources.maximum(0), axis=0), 0)
-    picks = SCATTER(right.filled(0, (tiles,)), divide(slots, size), right, axis=0)
-    products = GATHER_MM(stacked.reshape((tiles, size * rows, inner)), b, iota(tiles, a.device), picks)
-    return TAKE(products.reshape((tiles * size, rows, b.shape[2])), slots, axis=0)
-
-
 def _stack_and_picks(x: Node, indices: Any) -> tuple[Node, Node]:
     count = math.prod(x.shape[:-2])
     picks = (
@@ -108,8 +78,7 @@ def gather_mm(
     (x, left), (y, right) = _stack_and_picks(x, lhs_indices), _stack_and_picks(y, rhs_indices)
     batch = broadcast_shapes("gather_mm", left.shape, right.shape)
     left, right = (picks.broadcast_to(batch).reshape((math.prod(batch),)) for picks in (left, right))
-    size = _tile_size(x, y, left.size)
-    result = _in_tiles(x, y, left, right, size) if size > 1 else GATHER_MM(x, y, left, right)
+    result = gathered_product(x, y, left, right)
     return Array(result.reshape(batch + result.shape[1:]))
 
 

@@ -1,14 +1,20 @@
 """The product of matrices that index arrays pick."""
 
+import math
 from typing import Any
 
-from parigrad.core.dtypes import NUMBERS, DType
-from parigrad.core.shapes import Shape
-from parigrad.ops.indexing import SCATTER_ADD, TAKE
+from parigrad.core.dtypes import NUMBERS, DType, int32, int64
+from parigrad.core.shapes import Shape, ceil_div
+from parigrad.ops.elementwise import FLOOR_DIVIDE, WHERE
+from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
 from parigrad.ops.matmul import MATMUL, check_inner_sizes
 from parigrad.ops.registry import Node, Op, check_dtype, define_op, shared
 from parigrad.ops.samples import integers, sample, values
+from parigrad.ops.scans import cumulative
 from parigrad.ops.sources import iota, positions
+
+_READING_COST = 32  # Of a right matrix, in rows multiplied by it.
+_LEAST_GPU_ROWS = 64  # Of a GPU's tile, which costs the same however few are used.
 
 
 def _type(a: Node, b: Node, left: Node, right: Node, wide: bool = False) -> tuple[Shape, DType]:
@@ -55,3 +61,34 @@ GATHER_MM: Op = define_op(
     samples=[_sample(5, 6, 7, 9), _sample(3, 1, 40, 35), _sample(0, 2, 3, 4)],
     accuracy="accumulated",
 )
+
+
+def _tile_size(a: Node, b: Node, count: int) -> int:
+    """How many left matrices that share a right one to stack, at the least cost of padding and rereading, or 1."""
+    (matrices, inner, columns), rows = b.shape, a.shape[1]
+    if count < 4 * matrices or not 0 < rows < _READING_COST or not 0 < matrices * _READING_COST <= inner * columns:
+        return 1
+    best = 1 << round(math.log2(_READING_COST * count * rows / matrices) / 2)
+    return ceil_div(best if a.device.kind == "cpu" else max(best, _LEAST_GPU_ROWS), rows)
+
+
+def _in_tiles(a: Node, b: Node, left: Node, right: Node, size: int) -> Node:
+    """Stacks the left matrices of each right one into tiles of `size`, of which the last is padded with zeros."""
+    count, matrices, (_, rows, inner) = left.size, b.shape[0], a.shape
+    tiles = (count + matrices * (size - 1)) // size
+    uses = right.reshape((1, count)).equals(iota(matrices, a.device).reshape((matrices, 1))).astype(int32)
+    so_far = cumulative(uses, "sum", 1)
+    padded = FLOOR_DIVIDE(so_far.narrow(1, count - 1, 1).astype(int64) + (size - 1), size).reshape((matrices,)) * size
+    rank = TAKE(so_far.reshape((so_far.size,)), right * count + iota(count, a.device), axis=0).astype(int64) - 1
+    slots = TAKE(cumulative(padded, "sum", 0, exclusive=True), right, axis=0) + rank
+    sources = SCATTER(left.filled(-1, (tiles * size,)), slots, left, axis=0)
+    stacked = WHERE((sources >= 0).reshape((tiles * size, 1, 1)), TAKE(a, sources.maximum(0), axis=0), 0)
+    picks = SCATTER(right.filled(0, (tiles,)), FLOOR_DIVIDE(slots, size), right, axis=0)
+    products = GATHER_MM(stacked.reshape((tiles, size * rows, inner)), b, iota(tiles, a.device), picks)
+    return TAKE(products.reshape((tiles * size, rows, b.shape[2])), slots, axis=0)
+
+
+def gathered_product(a: Node, b: Node, left: Node, right: Node) -> Node:
+    """As `GATHER_MM`, with thin left matrices stacked where that saves reading a right one again and again."""
+    size = _tile_size(a, b, left.size)
+    return _in_tiles(a, b, left, right, size) if size > 1 else GATHER_MM(a, b, left, right)

@@ -1,1 +1,157 @@
-"""Block-quantized weights."""
+"""Packing weights into blocks, unpacking them, and the product that reads the blocks as they are."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from parigrad.core.blocks import FORMATS, BlockFormat
+from parigrad.core.dtypes import FLOATS, DType, float16, float32, int8, uint8, uint32
+from parigrad.core.shapes import Shape
+from parigrad.ops.casts import BITCAST
+from parigrad.ops.elementwise import ABS, FLOOR, STOP_GRADIENT, WHERE
+from parigrad.ops.indexing import take_along_axis
+from parigrad.ops.matmul import MATMUL
+from parigrad.ops.reductions import ARG_EXTREME
+from parigrad.ops.registry import Node, Op, check_dtype, define_op, shared
+from parigrad.ops.samples import Draw, sample, values
+from parigrad.ops.sources import iota
+from parigrad.ops.views import concat
+
+# float16 against float32: the bits of fraction that it lacks, the difference of their biases, and its least step.
+_CUT, _REBIAS, _LEAST_HALF = 13, 112 << 23, 2.0**-24
+
+
+def _half_bits(x: Node) -> Node:
+    """The bits of `x` as a float16, in uint32. Only words can be reinterpreted."""
+    value = x.astype(float16).astype(float32)
+    word, size = BITCAST(value, dtype=uint32), ABS(value)
+    normal = (WHERE(size < math.inf, word - _REBIAS, word) >> _CUT) & 0x7FFF
+    return WHERE(size < 2.0**-14, (size / _LEAST_HALF).astype(uint32), normal) | (word >> 31 << 15)
+
+
+def _half_value(bits: Node) -> Node:
+    size = bits & 0x7FFF
+    normal = (size << _CUT) + WHERE(size < 0x7C00, size.filled(_REBIAS), 2 * _REBIAS)
+    subnormal = BITCAST(size.astype(float32) * _LEAST_HALF, dtype=uint32)
+    return BITCAST(WHERE(size < 0x400, subnormal, normal) | (bits >> 15 << 31), dtype=float32)
+
+
+def _in_steps(blocks: Node, scale: Node) -> Node:
+    """GGUF multiplies by the reciprocal of the scale as it is before rounding to float16, and ties depend on that."""
+    return blocks * WHERE(scale.equals(0), 0, 1 / scale)
+
+
+def _finite_or_zero(codes: Node) -> Node:
+    """The reciprocal of a tiny scale overflows. Such a block is stored with a scale of zero and codes of zero."""
+    return WHERE(ABS(codes) < math.inf, codes, 0)
+
+
+def _encode_q8_0(blocks: Node) -> tuple[Node, Node]:
+    scale = ABS(blocks).max(-1, keepdims=True) / 127
+    steps = _in_steps(blocks, scale)
+    whole = FLOOR(ABS(steps))
+    nearest = WHERE(ABS(steps) - whole < 0.5, whole, whole + 1)  # Ties go away from zero.
+    return scale, _finite_or_zero(WHERE(steps < 0, -nearest, nearest)).astype(int8).astype(uint8)
+
+
+def _encode_q4_0(blocks: Node) -> tuple[Node, Node]:
+    scale = take_along_axis(blocks, ARG_EXTREME(ABS(blocks), axis=1, extreme="max"), 1) / -8
+    return scale, _finite_or_zero(_in_steps(blocks, scale) + 8.5).minimum(15).astype(uint8)
+
+
+# From float32 [blocks, length] to each block's scale and codes.
+_ENCODERS = {"q8_0": _encode_q8_0, "q4_0": _encode_q4_0}
+
+
+def packed(x: Node, form: BlockFormat) -> Node:
+    """The bytes of rows whose length is a multiple of the block's."""
+    count, field, shape = x.size // form.length, form.codes, (*x.shape[:-1], x.shape[-1] // form.length * form.nbytes)
+    if count == 0:
+        return x.filled(0, shape).astype(uint8)
+    scale, codes = _ENCODERS[form.name](STOP_GRADIENT(x).astype(float32).reshape((count, form.length)))
+    scale_bytes = (_half_bits(scale) >> iota(2, x.device, uint32) * 8).astype(uint8)
+    planes = codes.reshape((count, form.code_bytes // field.span, field.planes, field.span))
+    joined = planes.narrow(2, 0, 1)
+    for plane in range(1, field.planes):
+        joined |= planes.narrow(2, plane, 1) << plane * field.bits
+    return concat([scale_bytes, joined.reshape((count, form.code_bytes))], 1).reshape(shape)
+
+
+def unpacked(data: Node, form: BlockFormat) -> Node:
+    """The float32 values of packed rows, exactly."""
+    count, field = data.size // form.nbytes, form.codes
+    blocks = data.reshape((count, form.nbytes))
+    low, high = (blocks.narrow(1, form.scale + byte, 1).astype(uint32) for byte in (0, 1))
+    scale = _half_value(low | (high << 8)).reshape((count, 1, 1, 1))
+    spans = (count, form.code_bytes // field.span, 1, field.span)
+    planes = iota(field.planes, data.device, uint8).reshape((field.planes, 1))
+    codes = field.plane(blocks.narrow(1, field.offset, form.code_bytes).reshape(spans), planes)
+    steps = codes.astype(int8).astype(float32) if form.zero is None else codes.astype(float32) - form.zero
+    return (steps * scale).reshape((*data.shape[:-1], form.width(data.shape[-1])))
+
+
+def _type(x: Node, data: Node, format: str, back: bool = False, wide: bool = False, **_: bool) -> tuple[Shape, DType]:
+    check_dtype("quantized_matmul", x.dtype, FLOATS)
+    return (x.shape[0], FORMATS[format].width(data.shape[1]) if back else data.shape[0]), (
+        x.wide() if wide else x
+    ).dtype
+
+
+def _twin(x: Node, data: Node, format: str, back: bool = False, wide: bool = False, **_: bool) -> Node:
+    weights = unpacked(data, FORMATS[format]).astype(x.wide().dtype)
+    total = MATMUL(x.wide(), weights if back else weights.transposed())
+    return total if wide else total.astype(x.dtype)
+
+
+def _reference(x: np.ndarray, data: np.ndarray, format: str, back: bool = False, **_: bool) -> np.ndarray:
+    form = FORMATS[format]
+    field, blocks = form.codes, data.reshape(-1, form.nbytes)
+    scales = blocks[:, form.scale : form.scale + 2].copy().view("<f2").astype(np.float64)
+    spans = blocks[:, field.offset : field.offset + form.code_bytes].reshape(len(blocks), -1, field.span)
+    codes = np.stack([field.plane(spans, plane) for plane in range(field.planes)], 2).reshape(-1, form.length)
+    steps = codes.astype(int8) if form.zero is None else codes.astype(int8) - form.zero
+    weights = (steps * scales).reshape(len(data), -1)
+    return x @ (weights if back else weights.T)
+
+
+def _vjp(grad: Node, out: Node, x: Node, data: Node, format: str, back: bool = False, **attrs: bool) -> tuple[Any, ...]:
+    precision = {"tf32": True} if attrs.get("tf32") else {}
+    return QUANTIZED_MATMUL(grad.astype(x.dtype), data, format=format, back=not back, **precision), None
+
+
+def _batch(x: Node, data: Node, **attrs: Any) -> Node:
+    if (matrix := shared(data)) is not None:
+        rows = QUANTIZED_MATMUL(x.reshape((x.shape[0] * x.shape[1], x.shape[2])), matrix, **attrs)
+        return rows.reshape((*x.shape[:2], rows.shape[1]))
+    return _twin(x, data, **attrs)
+
+
+def _blocks(rows: int, count: int, format: str) -> Draw:
+    def draw(generator: np.random.Generator, _: DType) -> np.ndarray:
+        form = FORMATS[format]
+        blocks = generator.integers(0, 256, (rows, count, form.nbytes), uint8)
+        scales = generator.uniform(-1, 1, (rows, count, 1)) / 2**form.codes.bits
+        blocks[..., form.scale : form.scale + 2] = scales.astype("<f2").view(uint8)
+        return blocks.reshape(rows, -1)
+
+    return draw
+
+
+# `x @ w.T`, or with `back`, `x @ w`, for the matrix `w` whose packed rows are `data`. `wide` and `tf32` are as for
+# matmul. `int8` allows a device to round `x` to 8 bits, block by block.
+QUANTIZED_MATMUL: Op = define_op(
+    "quantized_matmul",
+    "composite",
+    _type,
+    reference=_reference,
+    vjp=_vjp,
+    twin=_twin,
+    batch=_batch,
+    dtypes=FLOATS,
+    samples=[
+        sample(values(1, 96), _blocks(7, 3, "q8_0"), format="q8_0"),
+        sample(values(5, 64), _blocks(9, 2, "q4_0"), format="q4_0"),
+    ],
+    accuracy="accumulated",
+)

@@ -179,9 +179,13 @@ class _Function:
                 f"fneg {result} {operand}" if is_float(dtype) else f"sub {result} zeroinitializer, {operand}"
             )
         if op in _INTRINSICS:
-            callee = f"{result} @llvm.{_INTRINSICS[op]}.{_suffix(dtype, lanes)}"
-            self.declarations[f"declare {callee}({', '.join([result] * len(args))})"] = None
-            return self.assign(f"call {callee}({', '.join(map(self.typed, args))})")
+            names = [self.names[arg] for arg in args]
+            return self.call(result, f"{_INTRINSICS[op]}.{_suffix(dtype, lanes)}", result, *names)
+        if op == "widen":
+            halves = "half" if lanes == 1 else f"<{lanes} x half>"
+            return self.assign(
+                f"fpext {halves} {self.assign(f'bitcast {self.typed(args[0])} to {halves}')} to {result}"
+            )
         if op == "select":
             return self.assign(f"select {', '.join(map(self.typed, args))}")
         if op in ("convert", "bitcast"):
@@ -189,7 +193,19 @@ class _Function:
             return self.assign(f"{how} {self.typed(args[0])} to {result}")
         if op == "load":
             return self.assign(f"load {result}, ptr {self.address(item.attr[0], args[0])}, align {dtype.itemsize}")
-        return {"gather": self.gather, "pack": self.pack, "shuffle": self.shuffle}[op](item)
+        return {"gather": self.gather, "pack": self.pack, "shuffle": self.shuffle, "dot_bytes": self.dots}[op](item)
+
+    def call(self, result: str, intrinsic: str, kind: str, *names: str) -> str:
+        """Calls an intrinsic whose operands are all of one `kind`."""
+        self.declarations[f"declare {result} @llvm.{intrinsic}({', '.join([kind] * len(names))})"] = None
+        return self.assign(f"call {result} @llvm.{intrinsic}({', '.join(f'{kind} {name}' for name in names)})")
+
+    def dots(self, item: Value) -> str:
+        (left, right), kind = (self.names[arg] for arg in item.args), "<32 x i8>"
+        if item.args[0].dtype.kind == "i":  # The instruction's first operand is unsigned, so its signs move over.
+            left, right = (self.call(kind, "x86.avx2.psign.b", kind, name, left) for name in (left, right))
+        pairs = self.call("<16 x i16>", "x86.avx2.pmadd.ub.sw", kind, left, right)
+        return self.call("<8 x i32>", "x86.avx2.pmadd.wd", "<16 x i16>", pairs, "splat (i16 1)")
 
     def vector(self, scalars: list[str], dtype: DType) -> str:
         name = "poison"

@@ -3,6 +3,7 @@
 from parigrad.compiler.stages import (
     convolution,
     fft,
+    grouped,
     loop,
     matmul,
     norms,
@@ -20,6 +21,7 @@ __all__ = [
     "STAGES",
     "convolution",
     "fft",
+    "grouped",
     "loop",
     "matmul",
     "norms",

@@ -1,1 +1,74 @@
-"""Products with quantized weights, cut into kernels."""
+"""A product with a packed matrix reads the blocks directly if it has few rows, and else unpacks a slab at a time."""
+
+from collections.abc import Callable, Sequence
+
+from parigrad.compiler.graph import Mapped
+from parigrad.compiler.lowered import as_view, zeros
+from parigrad.compiler.stages.base import Lowering, chunk_length, stage
+from parigrad.core.blocks import FORMATS
+from parigrad.core.dtypes import HALF_FLOATS, float32, widened
+from parigrad.ops.elementwise import COPY
+from parigrad.ops.loops import loop
+from parigrad.ops.matmul import MATMUL
+from parigrad.ops.quantized import QUANTIZED_MATMUL, unpacked
+from parigrad.ops.registry import Node, Op
+from parigrad.ops.views import concat
+
+PACKED_DOTS = Op("packed_dots", "opaque", QUANTIZED_MATMUL.type_rule)
+
+_FEW_ROWS = 16
+_LONGEST_ROW = 1 << 18  # It bounds a processor's scratch, and the loop trips of a GPU's thread.
+# Values unpacked at once: on a processor they stay in the cache, and on a GPU they fill the device.
+_CPU_SLAB, _GPU_SLAB = 1 << 19, 1 << 24
+
+
+def _by_slabs(x: Node, data: Node, height: int, multiply: Callable[[Node, Node], Node]) -> Node:
+    """`x @ w.T`, side by side from slabs of `height` rows."""
+    rows, (count, left) = x.shape[0], divmod(data.shape[0], height)
+    slabs = data.narrow(0, 0, count * height).reshape((count, height, data.shape[1]))
+    (parts,) = loop(lambda _, slab: ([], [multiply(x, slab[0])]), [], [slabs], count, False)
+    whole = parts.permute(1, 0, 2).reshape((rows, count * height))
+    return concat([whole, multiply(x, data.narrow(0, count * height, left))], 1) if left else whole
+
+
+def _summed_over_slabs(x: Node, data: Node, height: int, multiply: Callable[[Node, Node], Node]) -> Node:
+    """`x @ w`. The sum starts from the last slab, which takes any remainder."""
+    count = (data.shape[0] - 1) // height
+    whole, left = count * height, data.shape[0] - count * height
+    slabs = data.narrow(0, 0, whole).reshape((count, height, data.shape[1]))
+    parts = x.narrow(1, 0, whole).reshape((x.shape[0], count, height)).permute(1, 0, 2)
+
+    def step(total: Sequence[Node], factors: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        return [total[0] + multiply(*factors)], []
+
+    return loop(step, [multiply(x.narrow(1, whole, left), data.narrow(0, whole, left))], [parts, slabs], count, False)[
+        0
+    ]
+
+
+@stage(QUANTIZED_MATMUL)
+def _quantized_matmul(lowering: Lowering, node: Node, x: Node, data: Node) -> Mapped:
+    if x.size == 0:
+        return zeros(node.shape, node)
+    form, back, gpu = FORMATS[node.attrs["format"]], node.attrs.get("back"), lowering.target.gpu
+    if not back and x.shape[0] <= _FEW_ROWS and x.shape[1] <= _LONGEST_ROW and widened(x.dtype) is float32:
+        _, (row_stride, stride), offset = as_view(data)[1]
+        operands = [x, data if stride == 1 and row_stride % 2 == offset % 2 == 0 else COPY(data)]
+        return lowering.call(PACKED_DOTS(*operands, **node.attrs), operands)
+    dtype = x.dtype if gpu and x.dtype in HALF_FLOATS else widened(x.dtype)  # Tensor cores need both sides narrow.
+    attrs = {"tf32": True} if node.attrs.get("tf32") and dtype is float32 else {}
+    if widened(dtype) is not dtype and (back or node.dtype is float32):
+        attrs["wide"] = True
+
+    def multiply(rows: Node, slab: Node) -> Node:
+        weights = unpacked(slab, form).astype(dtype)
+        return MATMUL(rows, weights if back else weights.transposed(), **attrs)
+
+    def define(x: Node, data: Node) -> Node:
+        x, most = x.astype(dtype), max(1, (_GPU_SLAB if gpu else _CPU_SLAB) // form.width(data.shape[1]))
+        if data.shape[0] <= most:
+            return multiply(x, data).astype(node.dtype)
+        height = chunk_length(data.shape[0], most)
+        return (_summed_over_slabs if back else _by_slabs)(x, data, height, multiply).astype(node.dtype)
+
+    return lowering.inline([x, data], define)

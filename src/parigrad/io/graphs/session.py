@@ -8,6 +8,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.control import async_eval
 from parigrad.arrays.operands import cast_on_host, chosen_device, host_values
+from parigrad.arrays.quantized import Quantized
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import DType, as_dtype, bool_, is_complex, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, StateError
@@ -96,6 +97,7 @@ class Executable:
                 cure = "It is a parameter: use set_param." if role == "input" else "It is an input: pass it to run."
             raise ArgumentError(f"graph {self._name!r} has no {role} {name!r}. {cure}")
         wanted, what = types[name], f"{role} {name!r} of graph {self._name!r}"
+        value = value.data if isinstance(value, Quantized) else value
         try:
             values = value._value if isinstance(value, Array) else _on_host(value, wanted.dtype)
             actual = ArrayType(values.shape, as_dtype(values.dtype))

@@ -1,6 +1,18 @@
 """Templates for processors: a task is a call on one core, with explicit vectors."""
 
-from parigrad.kernels.cpu import convolution, fft, matmul, norms, quantized, scan, scatter, sort, state_space, wkv
+from parigrad.kernels.cpu import (
+    convolution,
+    fft,
+    grouped,
+    matmul,
+    norms,
+    quantized,
+    scan,
+    scatter,
+    sort,
+    state_space,
+    wkv,
+)
 from parigrad.kernels.cpu.attention import attention_backward_kernel, attention_kernel
 from parigrad.kernels.cpu.fused import fused_kernel
 from parigrad.kernels.cpu.processor import Processor, Template
@@ -17,6 +29,7 @@ TEMPLATES: dict[str, Template] = {
     **state_space.TEMPLATES,
     **convolution.TEMPLATES,
     **quantized.TEMPLATES,
+    **grouped.TEMPLATES,
     **fft.TEMPLATES,
     **matmul.TEMPLATES,
     **scan.TEMPLATES,

@@ -13,6 +13,11 @@ class Processor(NamedTuple):
     threads: int
 
     @property
+    def has_avx2(self) -> bool:
+        """No other vectors are this wide. With them come conversions from float16, and dot products of bytes."""
+        return self.lanes >= 8
+
+    @property
     def cache_bytes(self) -> int:
         """The least level-2 cache that cores with these vectors have."""
         return 1 << 20 if self.lanes == 16 else 1 << 19

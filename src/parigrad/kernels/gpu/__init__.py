@@ -1,6 +1,18 @@
 """Templates for GPUs: a task is a block of threads, in subgroups of 32, with shared scratch."""
 
-from parigrad.kernels.gpu import convolution, fft, matmul, norms, quantized, scan, scatter, sort, state_space, wkv
+from parigrad.kernels.gpu import (
+    convolution,
+    fft,
+    grouped,
+    matmul,
+    norms,
+    quantized,
+    scan,
+    scatter,
+    sort,
+    state_space,
+    wkv,
+)
 from parigrad.kernels.gpu.attention import attention_backward_kernel, attention_kernel
 from parigrad.kernels.gpu.fused import fused_kernel
 from parigrad.kernels.gpu.hardware import Gpu, Template
@@ -17,6 +29,7 @@ TEMPLATES: dict[str, Template] = {
     **state_space.TEMPLATES,
     **convolution.TEMPLATES,
     **quantized.TEMPLATES,
+    **grouped.TEMPLATES,
     **fft.TEMPLATES,
     **matmul.TEMPLATES,
     **scan.TEMPLATES,
