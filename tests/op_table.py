@@ -50,6 +50,10 @@ def is_subnormal(values):
 
 def forgive_flushing(actual, expected):
     """`expected`, with a zero where such a driver gave one for a subnormal."""
+    if actual.dtype == pg.complex64 and flushes_subnormals():
+        expected = np.array(expected, np.complex128)
+        expected.real = forgive_flushing(actual.real, expected.real)
+        expected.imag = forgive_flushing(actual.imag, expected.imag)
     if actual.dtype in (pg.float32, pg.bfloat16) and flushes_subnormals():
         return np.where(is_subnormal(expected) & (actual == 0), 0, expected)
     return expected

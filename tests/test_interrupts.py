@@ -6,8 +6,11 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import pytest
+
+from parigrad.core.interrupts import Uninterrupted
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="this system cannot send SIGINT to one process")
 
@@ -157,3 +160,18 @@ with until_interrupted():
 assert pg.stats().in_flight == 1
 """
     interrupt(script, device, 0.2)
+
+
+def test_a_postponed_interrupt_keeps_nothing_of_the_code_that_it_met():
+    def work():
+        held.append(weakref.ref(view := memoryview(b"exported")))
+        signal.raise_signal(signal.SIGINT)
+        return len(view)
+
+    held, previous = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught, Uninterrupted():
+            work()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert caught.tb is not None and held[0]() is None

@@ -2,6 +2,7 @@
 
 import _signal  # type: ignore[import-not-found]  # The wrappers in `signal` cost ten times as much as the calls.
 import functools
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
@@ -16,7 +17,7 @@ class Uninterrupted:
     __slots__ = ("_handler", "_caught")
 
     def __enter__(self) -> None:
-        self._caught: tuple[int, FrameType | None] | None = None
+        self._caught = False
         self._handler: Any = _signal.getsignal(_signal.SIGINT)
         if callable(self._handler):
             try:
@@ -25,14 +26,14 @@ class Uninterrupted:
                 self._handler = None
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
-        self._caught = number, frame
+        # Not the frame: its locals can be exported views of wgpu's, which crash CPython's collector in a cycle.
+        self._caught = True
 
     def __exit__(self, *error: object) -> None:
         if callable(self._handler):
             _signal.signal(_signal.SIGINT, self._handler)
-            caught, self._caught = self._caught, None
-            if caught is not None:
-                self._handler(*caught)
+            if self._caught:
+                self._handler(_signal.SIGINT, sys._getframe(1))
 
 
 def uninterrupted(f: Callable[P, T]) -> Callable[P, T]:

@@ -111,7 +111,9 @@ def _define(how: str, combine: np.ufunc, dtypes: tuple[DType, ...], **rules: Any
 
     def reference(x: np.ndarray, axis: int, reverse: bool, exclusive: bool) -> np.ndarray:
         step = -1 if reverse else 1
-        running = combine.accumulate(np.moveaxis(x, axis, 0)[::step], dtype=x.dtype)
+        # One term at a time in double precision would lose more than the kernels' trees do.
+        precise = np.result_type(x, np.longdouble) if x.dtype.char in "dD" else x.dtype
+        running = combine.accumulate(np.moveaxis(x, axis, 0)[::step], dtype=precise).astype(x.dtype)
         if exclusive:
             running = np.concatenate([np.full_like(running[:1], identity(how, x.dtype)), running[:-1]])
         return np.moveaxis(running[::step], 0, axis)
