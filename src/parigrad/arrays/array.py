@@ -303,6 +303,13 @@ class Array:
     def __invert__(self) -> Array:
         return elementwise.bitwise_invert(self)
 
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        """Only an error, for code that comes from PyTorch."""
+        raise DTypeError(
+            "an array has no backward pass of its own: gradients are values. Write "
+            "`loss, grads = pg.value_and_grad(loss_of_model)(model)`, then `optimizer.step(grads)`."
+        )
+
     def copy(self) -> Array:
         return Array(self._value)
 

@@ -8,27 +8,13 @@ from parigrad.nn._norms import *
 from parigrad.nn._recurrent import *
 from parigrad.nn._transformer import *
 from parigrad.nn._vision import *
-from parigrad.nn.containers import ModuleList, Sequential
-from parigrad.nn.layers import (
-    GELU,
-    Dropout,
-    Embedding,
-    Flatten,
-    Identity,
-    LayerNorm,
-    Linear,
-    ReLU,
-    RMSNorm,
-    Sigmoid,
-    SiLU,
-    Tanh,
-    Unflatten,
-)
+from parigrad.nn.containers import ModuleDict, ModuleList, Parameter, ParameterDict, ParameterList, Sequential
+from parigrad.nn.layers import Embedding, Flatten, Identity, LayerNorm, Linear, RMSNorm, Unflatten
 from parigrad.nn.module import Module
 
 __all__ = [
-    "GELU", "Dropout", "Embedding", "Identity", "LayerNorm", "Linear", "Module", "ModuleList", "RMSNorm", "ReLU",
-    "Sequential", "SiLU", "Sigmoid", "Tanh", "Flatten", "Unflatten", "functional", "init",
+    "Embedding", "Flatten", "Identity", "LayerNorm", "Linear", "Module", "ModuleDict", "ModuleList", "Parameter",
+    "ParameterDict", "ParameterList", "RMSNorm", "Sequential", "Unflatten", "functional", "init",
 ]  # fmt: skip
 __all__ += _activations.__all__
 __all__ += _experts.__all__

@@ -1,57 +1,167 @@
-"""Modules that hold other modules by number."""
+"""Modules that hold other modules or parameters, by number or by name. Items are attributes, as in PyTorch."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from parigrad.core.errors import DTypeError, IndexingError
+from parigrad.arrays.array import Array
+from parigrad.arrays.creation import asarray
+from parigrad.core.dtypes import is_float
+from parigrad.core.errors import ArgumentError, DTypeError, IndexingError
 from parigrad.nn.module import Module
 
 
-class ModuleList(Module):
-    """Its items are the attributes "0", "1" and so on, which gives their parameters PyTorch's names."""
+def Parameter(data: Any, requires_grad: bool = True) -> Array:
+    """A copy of `data`, for ported code: any float array that is a module's attribute is a parameter already."""
+    array = asarray(data)
+    if not requires_grad or not is_float(array.dtype):
+        raise ArgumentError(
+            f"a Parameter is a float array that is trained, not {array.dtype} with requires_grad={requires_grad}. "
+            "Hold a fixed array with module.register_buffer(name, array), or call module.freeze(name)."
+        )
+    return array
 
-    def __init__(self, modules: Iterable[Module] = ()) -> None:
-        self.extend(modules)
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter([value for name, value in vars(self).items() if name.isdecimal()])
+class _Container(Module):
+    _holds: type = Module
+
+    def _checked(self, item: Any) -> Any:
+        if self._holds is Array:
+            return item if isinstance(item, Array) else Parameter(item)
+        if not callable(item):
+            raise DTypeError(f"{type(self).__name__} holds modules, not a {type(item).__name__}. Unpack a list with *.")
+        return item
+
+    def _items(self) -> dict[str, Any]:
+        """A numbered item may be any function."""
+        return {name: item for name, item in vars(self).items() if name.isdecimal() or isinstance(item, self._holds)}
 
     def __len__(self) -> int:
-        return sum(name.isdecimal() for name in vars(self))
+        return len(self._items())
 
-    def _position(self, index: int) -> str:
-        if not -len(self) <= index < len(self):
-            raise IndexingError(f"index {index} is out of range for {len(self)} modules.")
-        return str(index % len(self))
+
+class _Sequence(_Container):
+    def __init__(self, items: Iterable[Any] | None = None) -> None:
+        self.extend(() if items is None else items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items().values())
+
+    def _name_at(self, index: int) -> str:
+        names = list(self._items())
+        if isinstance(index, str):
+            raise DTypeError(
+                f"a {type(self).__name__} is indexed by position. For a name, use .get_submodule({index!r})."
+            )
+        if not -len(names) <= index < len(names):
+            raise IndexingError(f"index {index} is out of range for {len(names)} items.")
+        return names[index]
+
+    def _sliced(self, items: dict[str, Any]) -> Module:
+        return (ParameterList if self._holds is Array else ModuleList)(items.values())
 
     def __getitem__(self, index: int | slice) -> Any:
-        return ModuleList(list(self)[index]) if isinstance(index, slice) else getattr(self, self._position(index))
+        if isinstance(index, slice):
+            return self._sliced(dict(list(self._items().items())[index]))
+        return getattr(self, self._name_at(index))
 
-    def __setitem__(self, index: int, module: Module) -> None:
-        setattr(self, self._position(index), module)
+    def __setitem__(self, index: int, item: Any) -> None:
+        setattr(self, self._name_at(index), self._checked(item))
 
-    def append(self, module: Module) -> Self:
-        if not callable(module):
-            raise DTypeError(
-                f"{type(self).__name__} holds modules, not a {type(module).__name__}. Unpack a list with *."
-            )
-        setattr(self, str(len(self)), module)
+    def append(self, item: Any) -> Self:
+        taken = self._items()
+        setattr(self, next(str(n) for n in itertools.count(len(taken)) if str(n) not in taken), self._checked(item))
         return self
 
-    def extend(self, modules: Iterable[Module]) -> Self:
-        for module in modules:
-            self.append(module)
+    def extend(self, items: Iterable[Any]) -> Self:
+        for item in items:
+            self.append(item)
         return self
+
+
+class ModuleList(_Sequence):
+    """Its items are the attributes "0", "1" and so on."""
+
+    def __init__(self, modules: Iterable[Module] | None = None) -> None:
+        super().__init__(modules)
+
+
+class ParameterList(_Sequence):
+    _holds = Array
 
 
 class Sequential(ModuleList):
-    def __init__(self, *modules: Module) -> None:
-        super().__init__(modules)
+    """Calls its modules in turn. Given one dict, it names them by its keys."""
 
-    def __getitem__(self, index: int | slice) -> Any:
-        return Sequential(*list(self)[index]) if isinstance(index, slice) else super().__getitem__(index)
+    def __init__(self, *modules: Any) -> None:
+        if len(modules) == 1 and isinstance(modules[0], Mapping):
+            for name, module in modules[0].items():
+                self.add_module(name, module)
+        else:
+            super().__init__(modules)
+
+    def _sliced(self, items: dict[str, Any]) -> Module:
+        part = Sequential()
+        for name, item in items.items():
+            if name.isdecimal():
+                part.append(item)
+            else:
+                part.add_module(name, item)
+        return part
 
     def forward(self, x: Any) -> Any:
         for module in self:
             x = module(x)
         return x
+
+
+class _Dictionary(_Container):
+    def __init__(self, items: Any = None) -> None:
+        self.update(() if items is None else items)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._items()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._items()[name]
+
+    def __setitem__(self, name: str, item: Any) -> None:
+        if self._holds is Array:
+            self.register_parameter(name, self._checked(item))
+        else:
+            self.add_module(name, item)
+
+    def __delitem__(self, name: str) -> None:
+        self.pop(name)
+
+    def pop(self, name: str) -> Any:
+        item = self[name]
+        delattr(self, name)
+        return item
+
+    def keys(self) -> Iterable[str]:
+        return self._items().keys()
+
+    def values(self) -> Iterable[Any]:
+        return self._items().values()
+
+    def items(self) -> Iterable[tuple[str, Any]]:
+        return self._items().items()
+
+    def update(self, items: Any) -> None:
+        for name, item in dict(items).items():
+            self[name] = item
+
+
+class ModuleDict(_Dictionary):
+    """Modules by name, in the order given."""
+
+    def __init__(self, modules: Any = None) -> None:
+        super().__init__(modules)
+
+
+class ParameterDict(_Dictionary):
+    _holds = Array

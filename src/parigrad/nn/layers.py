@@ -97,43 +97,10 @@ class RMSNorm(_Norm):
         return self._apply(F.rms_norm, x)
 
 
-class Dropout(Module):
-    def __init__(self, p: float = 0.5) -> None:
-        self.p = p
-
-    def forward(self, x: Array) -> Array:
-        return F.dropout(x, self.p, self.training)
-
-
-class GELU(Module):
-    def __init__(self, approximate: str = "none") -> None:
-        self.approximate = approximate
-
-    def forward(self, x: Array) -> Array:
-        return F.gelu(x, self.approximate)
-
-
-class ReLU(Module):
-    def forward(self, x: Array) -> Array:
-        return F.relu(x)
-
-
-class SiLU(Module):
-    def forward(self, x: Array) -> Array:
-        return F.silu(x)
-
-
-class Tanh(Module):
-    def forward(self, x: Array) -> Array:
-        return F.tanh(x)
-
-
-class Sigmoid(Module):
-    def forward(self, x: Array) -> Array:
-        return F.sigmoid(x)
-
-
 class Identity(Module):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Takes any arguments, so that it can stand in for any layer."""
+
     def forward(self, x: Array) -> Array:
         return x.copy()
 

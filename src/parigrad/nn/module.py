@@ -74,11 +74,15 @@ class Module(Tracked):
     _transient: frozenset[str] = frozenset()
     _frozen: frozenset[str] = frozenset()
     _hooks: tuple[tuple[object, Callable[..., Any]], ...] = ()
+    _pre_hooks: tuple[tuple[object, Callable[..., Any]], ...] = ()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise DTypeError(f"{type(self).__name__} cannot be called. Give it a `forward` method.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for _, hook in self._pre_hooks:
+            if (replacement := hook(self, args)) is not None:
+                args = replacement if isinstance(replacement, tuple) else (replacement,)
         output = self.forward(*args, **kwargs)
         for _, hook in self._hooks:
             if (replacement := hook(self, args, output)) is not None:
@@ -90,6 +94,27 @@ class Module(Tracked):
         handle = HookHandle(self)
         self._hooks = (*self._hooks, (handle, hook))
         return handle
+
+    def register_forward_pre_hook(self, hook: Callable[[Module, tuple[Any, ...]], Any]) -> HookHandle:
+        """Calls `hook(module, args)` before each `forward`. Whatever it returns replaces the positional arguments."""
+        handle = HookHandle(self)
+        self._pre_hooks = (*self._pre_hooks, (handle, hook))
+        return handle
+
+    def _add_member(self, name: str, member: Any, kind: type) -> None:
+        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+            raise ArgumentError(
+                f"{name!r} cannot name a member. Use a string without dots that {type(self).__name__} does not use."
+            )
+        if member is not None and not isinstance(member, kind):
+            raise DTypeError(f"{name!r} is a {type(member).__name__}. Pass an instance of {kind.__name__}.")
+        setattr(self, name, member)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._add_member(name, module, Module)
+
+    def register_parameter(self, name: str, param: Array | None) -> None:
+        self._add_member(name, param, Array)
 
     def register_buffer(self, name: str, array: Array | None, persistent: bool = True) -> None:
         """Holds state that is not trained. Only a persistent buffer is part of `state_dict`."""
@@ -128,6 +153,27 @@ class Module(Tracked):
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
 
+    def get_submodule(self, target: str) -> Module:
+        """The module with this dotted name."""
+        modules = dict(self._walk())
+        if target not in modules:
+            raise ArgumentError(f"no module is named {target!r}. See the names in named_modules().")
+        return modules[target]
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Calls `fn` once on every module, each after those below it."""
+        seen = {id(self)}
+
+        def visit(module: Module) -> None:
+            for child in module.children():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    visit(child)
+            fn(module)
+
+        visit(self)
+        return self
+
     def _entries(self) -> list[_Entry]:
         return [
             _Entry(f"{path}.{name}".lstrip("."), member, module, name)
@@ -160,6 +206,17 @@ class Module(Tracked):
     def named_parameters(self) -> Iterator[tuple[str, Array]]:
         return iter(self._trainable().items())
 
+    def named_buffers(self) -> Iterator[tuple[str, Array]]:
+        """The arrays that are not parameters, each once."""
+        taken = {id(entry.array) for entry in self._parameter_entries()}
+        for name, array in self._state().items():
+            if id(array) not in taken:
+                taken.add(id(array))
+                yield name, array
+
+    def buffers(self) -> Iterator[Array]:
+        return (array for _, array in self.named_buffers())
+
     def _set_frozen(self, patterns: tuple[str, ...], frozen: bool) -> Self:
         entries, chosen = self._parameter_entries(), set()
         for pattern in patterns or ("*",):
@@ -180,6 +237,10 @@ class Module(Tracked):
 
     def unfreeze(self, *patterns: str) -> Self:
         return self._set_frozen(patterns, False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """PyTorch's way to say `unfreeze()` or `freeze()`."""
+        return self._set_frozen((), not requires_grad)
 
     def _persistent(self) -> dict[str, Array]:
         return {x.name: x.array for x in self._entries() if x.attribute.split(".")[0] not in x.owner._transient}
@@ -251,4 +312,12 @@ class HookHandle:
         self._module = module
 
     def remove(self) -> None:
-        self._module._hooks = tuple(entry for entry in self._module._hooks if entry[0] is not self)
+        module = self._module
+        module._hooks = tuple(entry for entry in module._hooks if entry[0] is not self)
+        module._pre_hooks = tuple(entry for entry in module._pre_hooks if entry[0] is not self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()

@@ -1,8 +1,9 @@
 """Parameter groups and their settings, which a compiled step reads anew at each call and may itself set."""
 
 import math
+import numbers
 import weakref
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from parigrad.arrays.array import Array
@@ -41,6 +42,17 @@ def is_below(value: Any, limit: float) -> bool:
         return False
 
 
+def _are_three_numbers(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 3 and all(isinstance(x, numbers.Real) for x in value)
+
+
+_CHOICES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "adjust_lr_fn": (lambda x: x in (None, "original", "match_rms_adamw"), "None, 'original' or 'match_rms_adamw'"),
+    "ns_coefficients": (_are_three_numbers, "three numbers"),
+    "ns_steps": (lambda x: isinstance(x, numbers.Integral) and x in range(100), "an integer from 0 to 99"),
+}
+
+
 def check_setting(name: str, value: Any) -> None:
     if active.tracer is not None and isinstance(value, Array):
         raise TraceError(
@@ -56,6 +68,10 @@ def check_setting(name: str, value: Any) -> None:
             raise ArgumentError(
                 f"betas must be two numbers from 0 up to, and not at, 1, such as (0.9, 0.999), not {value!r}."
             )
+    elif name in _CHOICES:
+        is_valid, wanted = _CHOICES[name]
+        if not is_valid(value):
+            raise ArgumentError(f"{name} must be {wanted}, not {value!r}.")
     elif not (name == "lr" and callable(value)) and not is_below(value, math.inf):
         schedule = ", or a function of the step" if name == "lr" else ""
         raise ArgumentError(f"{name} must be a finite number of 0 or more{schedule}, not {value!r}.")

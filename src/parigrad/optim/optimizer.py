@@ -1,7 +1,7 @@
 """What all optimizers share: groups, state, schedules, and settings that are read anew at each step."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,16 @@ class _Progress(Stateful):
         self.rate = 0.0
 
 
+class Work(NamedTuple):
+    """One parameter's part in a step. Its arrays are float32 or wider."""
+
+    group: dict[str, Any]
+    parameter: Array
+    grad: Array
+    moments: dict[str, Array]
+    coefficients: list[Array]
+
+
 class Optimizer(Tracked):
     """A setting such as `lr` is an attribute. A group in `param_groups` may override it with an entry of that name."""
 
@@ -58,8 +68,8 @@ class Optimizer(Tracked):
             raise ArgumentError(
                 "the optimizer was given no parameters. Pass model.parameters() of a model that has some."
             )
-        for name, (_, parameter) in members.items():
-            for moment in self._moments_of(name, parameter).values():
+        for name, member in members.items():
+            for moment in self._moments_of(name, *member).values():
                 if active.tracer is not None:  # Made in a compiled function, it starts afresh at each call.
                     moment[...] = 0
         host_effect(self._progress.restart)
@@ -81,17 +91,31 @@ class Optimizer(Tracked):
     def param_groups(self, groups: list[Any]) -> None:
         self._param_groups = groups
 
-    def _moment_names(self) -> Sequence[str]:
-        """The arrays of state that each parameter has."""
+    def _moment_names(self, group: dict[str, Any], parameter: Array) -> Sequence[str]:
+        """The arrays of state that a parameter has."""
         return ()
+
+    def _structure(self, group: dict[str, Any]) -> object:
+        """Whatever of a group's settings decides which work a step does. A change in it needs a new trace."""
+        return None
 
     def _coefficients(self, settings: dict[str, Any], update: int) -> Sequence[float]:
         """The numbers that `_update` needs, worked out on the host for a parameter's update number `update`, from 1."""
         raise DTypeError("Optimizer is only a base. Use AdamW, Adam or SGD.")
 
-    def _update(self, parameter: Array, grad: Array, moments: dict[str, Array], coefficients: list[Array]) -> Array:
-        """Changes `moments` in place, and gives the new parameter. All are float32 or wider."""
+    def _update(self, work: Work) -> Array:
+        """Changes the moments in place, and gives the new parameter."""
         raise DTypeError("Optimizer is only a base. Use AdamW, Adam or SGD.")
+
+    def _update_all(self, works: dict[str, Work]) -> Iterator[tuple[str, Array]]:
+        return ((name, self._update(work)) for name, work in works.items())
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Only an error, for code that comes from PyTorch."""
+        raise DTypeError(
+            "there are no stored gradients to clear, so drop this call. Write "
+            "`loss, grads = pg.value_and_grad(loss_of_model)(model)`, then `optimizer.step(grads)`."
+        )
 
     def _groups(self) -> list[dict[str, Any]]:
         """Each group's own entries. Read past `compile`, as settings are, so that a new rate needs no new trace."""
@@ -119,10 +143,10 @@ class Optimizer(Tracked):
                 seen.add(id(parameter))
         return members
 
-    def _moments_of(self, name: str, parameter: Array) -> dict[str, Array]:
+    def _moments_of(self, name: str, group: int, parameter: Array) -> dict[str, Array]:
         """Follows a parameter that was moved or cast, and starts afresh for one that is new or has a new shape."""
         shape, dtype, device = parameter.shape, widened(parameter.dtype), parameter.device
-        names = self._moment_names()
+        names = self._moment_names(self._groups()[group], parameter)
         with entered(None, None):  # State made during a trace must outlive it.
             moments = self._progress.moments.setdefault(name, {})
             for key in names:
@@ -132,7 +156,7 @@ class Optimizer(Tracked):
                     self._progress.updates.pop(name, None)
                 elif (moments[key].dtype, moments[key].device) != (dtype, device):
                     moments[key]._value = asarray(moments[key], dtype, device=device)._value
-        return moments
+        return {key: moments[key] for key in names}
 
     @property
     def step_count(self) -> int:
@@ -146,7 +170,7 @@ class Optimizer(Tracked):
     def step(self, grads: Mapping[str, Array | None]) -> None:
         """Updates this optimizer's parameters in place, from the gradients under their names."""
         members = self._members()
-        depend_on(lambda: [*self._moment_names(), *(group["params"] for group in self._groups())])
+        depend_on(lambda: [x for group in self._groups() for x in (self._structure(group), group["params"])])
         if not isinstance(grads, Mapping):
             raise DTypeError(
                 f"step needs a dict of gradients by name, not a {type(grads).__name__}. Pass what pg.grad gave."
@@ -165,17 +189,22 @@ class Optimizer(Tracked):
                 raise ShapeError(f"the gradient of {name!r} has shape {grad.shape}, not {parameter.shape}.")
             if grad.device != parameter.device:
                 raise DeviceError(f"the gradient of {name!r} is on {grad.device}. Move it to {parameter.device}.")
-        moments = {name: self._moments_of(name, members[name][1]) for name in chosen}
+        moments = {name: self._moments_of(name, *members[name]) for name in chosen}
         state = [array for name in chosen for array in (members[name][1], *moments[name].values())]
         progress, nodes = self._progress, [array._value for array in state]
         counts = progress.steps, dict(progress.updates), progress.rate
         try:
             with Uninterrupted(), using_mode("holds_backlog", True):  # Counts, moments and parameters move together.
                 tables = self._coefficient_tables({name: members[name] for name in chosen})
+                works, groups = {}, self._groups()
                 for name, grad in chosen.items():
-                    parameter = members[name][1]
+                    number, parameter = members[name]
                     wide = widened(parameter.dtype)
-                    updated = self._update(parameter.astype(wide), grad.astype(wide), moments[name], tables[name])
+                    works[name] = Work(
+                        groups[number], parameter.astype(wide), grad.astype(wide), moments[name], tables[name]
+                    )
+                for name, updated in self._update_all(works):
+                    parameter = members[name][1]
                     parameter._value = updated._value.astype(parameter.dtype)
             async_eval(state)
         except MemoryError:  # Left as they are, the parameters could never be read again.
@@ -237,7 +266,7 @@ class Optimizer(Tracked):
         """An error changes nothing. State for parameters that this optimizer lacks, such as frozen ones, is ignored."""
         check_state_dict(state)
         members = self._members()
-        own = {f"{name}.{key}": x for name, (_, p) in members.items() for key, x in self._moments_of(name, p).items()}
+        own = {f"{name}.{key}": x for name, m in members.items() for key, x in self._moments_of(name, *m).items()}
         if missing := [name for name in ("step", *own, *(f"{name}.step" for name in members)) if name not in state]:
             raise ArgumentError(
                 f"load_state_dict: missing {missing[:5]}. Load the state of the same kind of optimizer and model."

@@ -13,6 +13,7 @@ from parigrad.nn.functional import (
     _sampling,
     _state_space,
     _transformer,
+    _vectors,
 )
 from parigrad.nn.functional._activations import *
 from parigrad.nn.functional._attention import *
@@ -26,6 +27,7 @@ from parigrad.nn.functional._rwkv import *
 from parigrad.nn.functional._sampling import *
 from parigrad.nn.functional._state_space import *
 from parigrad.nn.functional._transformer import *
+from parigrad.nn.functional._vectors import *
 
 __all__: list[str] = []
 __all__ += _activations.__all__
@@ -40,3 +42,4 @@ __all__ += _rwkv.__all__
 __all__ += _sampling.__all__
 __all__ += _state_space.__all__
 __all__ += _transformer.__all__
+__all__ += _vectors.__all__
