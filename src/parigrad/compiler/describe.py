@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from parigrad.compiler.fuse import ALIGNED, Group
 from parigrad.compiler.graph import Graph
-from parigrad.compiler.lowered import HOST, REDUCE, VIEW, as_view, is_one_element
+from parigrad.compiler.lowered import BAND_SUM, HOST, REDUCE, VIEW, as_view, is_one_element
 from parigrad.core.modes import Source
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call, Fused, Spec, Strided, Term
@@ -104,6 +104,8 @@ def _fused(group: Group, written: list[Node]) -> tuple[Fused, list[tuple[Node, i
 def _attr(node: Node) -> Any:
     if node.op is VIEW:
         return node.attrs["layout"]
+    if node.op is BAND_SUM:
+        return node.attrs["band"]
     if node.op is CONSTANT:
         return node.attrs["bits"]
     if node.op is TAKE or node.op is CONCAT:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parigrad.compiler.graph import Graph
-from parigrad.compiler.lowered import REDUCE, VIEW, is_free, is_one_element
+from parigrad.compiler.lowered import BAND_SUM, REDUCE, VIEW, is_free, is_one_element
 from parigrad.compiler.target import Target
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.specs import Space
@@ -24,6 +24,7 @@ ALIGNED = "aligned"  # In the kernel's own order: element for element, or one el
 STORED = "stored"  # In a way that needs the node in memory.
 
 _MOST_MEMBERS = 96
+_MOST_BAND_SUMS = 4  # On a GPU each holds a row of totals in registers.
 _LONGEST_PATH = 8  # Each view on a path can add a round of divisions to the index of every element.
 
 
@@ -47,6 +48,10 @@ class Group:
     @property
     def has_rows(self) -> bool:
         return self.space is not None and self.space.inner == 1
+
+    @property
+    def band_sums(self) -> int:
+        return sum(node.op is BAND_SUM for node in self.members)
 
 
 def _is_call(node: Node) -> bool:
@@ -115,7 +120,7 @@ class _Backwards:
 
     def _start(self, node: Node, position: int) -> Group:
         group = Group(position, node.size, self.calls, node if _is_call(node) else None)
-        if node.op is REDUCE:
+        if node.op is REDUCE or node.op is BAND_SUM:
             self._take_space(group, node.attrs["space"])
         self.groups.append(group)
         return group
@@ -173,6 +178,8 @@ class _Backwards:
     def _passed_on(self, node: Node, position: int, access: Hashable) -> Hashable:
         if access == STORED or _is_call(node) or (node.op is TAKE and position == 0):
             return STORED
+        if node.inputs[position].op is BAND_SUM:
+            return STORED
         if node.op is VIEW:
             layout, size = node.attrs["layout"], node.inputs[0].size
             if layout.is_whole(size) or (access == ALIGNED and layout.is_aligned(size)):
@@ -202,9 +209,11 @@ def _merge_forwards(groups: list[Group], target: Target) -> list[Group]:
         ]
         latest = max(producers, key=lambda producer: producer.position, default=None)
         choices = [latest] if latest is not None else []
-        if group.space is not None and not group.has_rows:
-            choices = [siblings[key] for node in group.reads if (key := (group.space, node)) in siblings]
-            choices = [choice for choice in choices if latest is None or latest.position < choice.position]
+        if group.space is not None:
+            walked = [node for node in group.reads if not group.has_rows or node.size == group.size]
+            beside = [siblings[key] for node in walked if (key := (group.space, node)) in siblings]
+            beside = [choice for choice in beside if latest is None or latest.position < choice.position]
+            choices = choices + [x for x in beside if x.band_sums or group.band_sums] if group.has_rows else beside
         host = next((choice for choice in choices if _can_absorb(choice, group, home, target)), None)
         if host is None:
             kept.append(host := group)
@@ -227,6 +236,8 @@ def _can_absorb(host: Group, group: Group, home: dict[Node, Group], target: Targ
     if host.call is not None and not (host.call.op is MATMUL and target.matmul_epilogues and group.is_map):
         return False
     if not (group.is_map or host.space == group.space or (host.is_map and group.has_rows)):
+        return False
+    if host.band_sums + group.band_sums > _MOST_BAND_SUMS:
         return False
     arguments = host.extra_arguments + group.extra_arguments + _arguments(host.reads | group.reads, target)
     if len(host.members) + len(group.members) > _MOST_MEMBERS or arguments > target.most_arguments:

@@ -1,8 +1,9 @@
 """The ops that exist only after legalization, and how to make and read them."""
 
 from parigrad.core.dtypes import widened
-from parigrad.core.shapes import Shape
+from parigrad.core.shapes import Shape, ceil_div
 from parigrad.kernels.layout import Layout
+from parigrad.kernels.specs import Space
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.registry import Node, Op, constant
@@ -12,6 +13,8 @@ from parigrad.ops.sources import CONSTANT, IOTA
 VIEW = Op("view", "view", lambda x, layout: (layout.shape, x.dtype))
 # Reduces its input, read as `space` [outer, length, inner], by `how`.
 REDUCE = Op("reduce", "reduce", lambda x, how, space: ((space.outer, space.inner), x.dtype))
+# Sums each `band` of rows of its input, read as `space` [rows, length, 1], down the columns. The last may be short.
+BAND_SUM = Op("band_sum", "reduce", lambda x, space, band: ((ceil_div(space.outer, band), space.length), x.dtype))
 # Runs `op` in NumPy: the last resort.
 HOST = Op("host", "opaque", lambda *inputs, op, attrs, type: type)
 
@@ -31,6 +34,13 @@ def is_one_element(view: Node) -> bool:
 def fits_rows(rows: int, length: int) -> bool:
     """Whether one task for each row leaves enough tasks. It depends on shapes alone, because it orders sums."""
     return length <= LONGEST_LONE_ROW or (rows >= 64 and length <= 1 << 18)
+
+
+def may_sum_in_bands(how: str, space: Space) -> bool:
+    """Whether a sum of columns is too large to stay in a cache, with rows whose totals a task has room for."""
+    outer, rows, length = space
+    fits = 32 <= length <= (2048 if length % 4 else 8192)
+    return how == "sum" and outer == 1 and fits and rows >= 64 and rows * length > 1 << 15
 
 
 def is_free(node: Node) -> bool:

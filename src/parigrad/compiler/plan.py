@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parigrad.compiler.bands import stage_column_sums
 from parigrad.compiler.batch import batch
 from parigrad.compiler.describe import Launch, Stored, describe
 from parigrad.compiler.fuse import fuse
@@ -87,6 +88,7 @@ def make_padded_plan(graph: Graph, target: Target) -> tuple[Plan, list[np.ndarra
 def _schedule(
     graph: Graph, types: list[ArrayType], updates: Mapping[int, int], guards: list[Guard], target: Target
 ) -> Plan:
+    graph = stage_column_sums(graph, target)
     launches = describe(graph, fuse(graph, target), target.matmul_epilogues)
     outputs = [Stored.of(node) for node in graph.outputs]
     replaces = {outputs[new]: Stored(graph.inputs[old]) for new, old in updates.items()}

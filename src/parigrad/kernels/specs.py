@@ -15,7 +15,7 @@ class Term(NamedTuple):
 
     Besides elementwise ops and reductions there are: `load` (attr: the input's number), `element` (the same, but its
     first element at every index), `constant` (its bits), `iota`, `view` (a layout), `take` ((extent, inner)),
-    `concat` ((extents, inner)) and `product` (a matmul's result).
+    `concat` ((extents, inner)), `product` (a matmul's result) and `band_sum` (the rows in a band; only ever an output).
     """
 
     op: str
@@ -48,6 +48,10 @@ class Fused(NamedTuple):
     @property
     def largest(self) -> int:
         return max(term.size for term in self.terms)
+
+    @property
+    def band_sums(self) -> list[int]:
+        return [number for number in self.outputs if self.terms[number].op == "band_sum"]
 
     def phases(self) -> list[list[int]]:
         """The reductions, grouped so that each needs only those of earlier groups."""

@@ -59,7 +59,8 @@ class Terms:
         return self.builder.const(identity(term.op, term.dtype), term.dtype, lanes)
 
     def outputs_of_size(self, size: int) -> list[int]:
-        return [number for number in self.outputs if self.spec.terms[number].size == size]
+        terms = self.spec.terms
+        return [number for number in self.outputs if terms[number].size == size and terms[number].op != "band_sum"]
 
     def store(self, numbers: Iterable[int], index: Index, when: Value | bool = True) -> None:
         # All loads come before any store, because an output may take the place of an input.

@@ -4,7 +4,17 @@ import functools
 import math
 
 from parigrad.compiler.graph import Mapped, copy_node
-from parigrad.compiler.lowered import LONGEST_LONE_ROW, REDUCE, VIEW, as_view, fits_rows, reshaped, sliced, viewed
+from parigrad.compiler.lowered import (
+    LONGEST_LONE_ROW,
+    REDUCE,
+    VIEW,
+    as_view,
+    fits_rows,
+    may_sum_in_bands,
+    reshaped,
+    sliced,
+    viewed,
+)
 from parigrad.compiler.stages.base import Lowering, chunk_length, stage
 from parigrad.kernels.combine import accumulator
 from parigrad.kernels.specs import Space
@@ -66,7 +76,9 @@ def _reduce(lowering: Lowering, node: Node, x: Node) -> Mapped:
         x = permuted(x, (*before, *axes, *range(axes[-1] + 1, x.ndim)))
         axes = [len(before), axes[-1]]
     outer, inner = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
-    total = in_stages(x.astype(accumulator(x.dtype)), node.op.name, Space(outer, x.size // (outer * inner), inner))
+    x, how, space = x.astype(accumulator(x.dtype)), node.op.name, Space(outer, x.size // (outer * inner), inner)
+    # How to cut up a sum of columns depends on its neighbours, so `bands` does that later.
+    total = REDUCE(x, how=how, space=space) if may_sum_in_bands(how, space) else in_stages(x, how, space)
     total = reshaped(total.astype(node.dtype), tuple(node.shape[axis] for axis in order))
     return permuted(total, tuple(order.index(axis) for axis in range(node.ndim)))
 

@@ -114,7 +114,8 @@ def _tiles(terms: Terms, grain: Grain, views: list[int]) -> Kernel:
 def _rows(terms: Terms, space: Space) -> Kernel:
     builder, spec = terms.builder, terms.spec
     rows, length, _ = space
-    rows_per_task = min(rows, max(1, TASK_ELEMENTS // length))
+    sums, full = spec.band_sums, terms.outputs_of_size(spec.size)
+    rows_per_task = spec.terms[sums[0]].attr if sums else min(rows, max(1, TASK_ELEMENTS // length))
     whole, tail = divmod(length, LANES)
 
     is_unrolled, phases = whole * len(spec.terms) <= _UNROLLED_TERMS, spec.phases()
@@ -154,14 +155,30 @@ def _rows(terms: Terms, space: Space) -> Kernel:
         kept.update(keeping)
         terms.given |= {number: fold_lanes(spec.terms[number].op, total.get()) for number, total in totals.items()}
 
+    def in_band(columns: Index) -> Value:
+        return builder.task() * length + columns.first_lane().emit(builder)
+
+    def clear_sums(columns: Index) -> None:
+        for number in sums:
+            write(terms.outputs[number], in_band(columns), builder.const(0, spec.terms[number].dtype, columns.lanes))
+
+    def finish_row(columns: Index) -> None:
+        index = row * length + columns
+        for number in sums:
+            total = read(terms.outputs[number], in_band(columns), columns.lanes)
+            write(terms.outputs[number], in_band(columns), combine("sum", total, terms.reduced_at(number, index)))
+        terms.store(full, index)
+
+    if sums:
+        over_row(Index(), clear_sums)
     first = builder.task() * rows_per_task
     with builder.loop(first, (first + rows_per_task).minimum(rows)) as counter:
         row = Index.of(counter, rows)
         for phase in phases:
             reduce_row(row * length, phase)
         terms.store(terms.outputs_of_size(rows), row)
-        if full := terms.outputs_of_size(spec.size):
-            over_row(row * length, lambda columns: terms.store(full, row * length + columns))
+        if full or sums:
+            over_row(row * length, finish_row)
     return builder.finish("rows", ceil_div(rows, rows_per_task))
 
 

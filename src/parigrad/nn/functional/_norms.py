@@ -117,7 +117,8 @@ def _running(name: str, x: Node, mean: Array | None, variance: Array | None, is_
 
 def _move_towards(running: Array | None, seen: Node, momentum: float | Array) -> None:
     assert running is not None
-    share, old = operands.converted(momentum, seen.dtype, seen.device), running._value.astype(seen.dtype)
+    share = momentum._value.astype(seen.dtype) if isinstance(momentum, Array) else float(momentum)
+    old = running._value.astype(seen.dtype)
     running._value = STOP_GRADIENT(old * (1 - share) + seen * share).astype(running.dtype)
 
 

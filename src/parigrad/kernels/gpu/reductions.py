@@ -1,0 +1,235 @@
+"""Thread layouts for fused reductions on a GPU: of rows, of rows with sums down their columns, and of columns."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from parigrad.core.dtypes import DType
+from parigrad.core.shapes import ceil_div
+from parigrad.kernels.combine import combine, fold_lanes
+from parigrad.kernels.gpu.hardware import SUBGROUP, VECTOR_BYTES, Gpu, across_threads, barrier, power_of_two_above
+from parigrad.kernels.indices import Index, divide
+from parigrad.kernels.ir import Builder, Kernel, Memory, Value
+from parigrad.kernels.specs import Fused, Space
+from parigrad.kernels.terms import Terms
+
+BLOCK = 256
+_UNROLLED_TRIPS = 4  # A thread keeps this many vectors of a row in registers from pass to pass.
+_BANDED_TRIPS = 3  # Fewer, since the totals of its columns need registers too.
+_COLUMN_THREADS = 8  # With 16 bytes each they read whole cache lines.
+
+Visit = Callable[[Index, Value | bool], None]
+
+
+def reduction_kernel(terms: Terms, space: Space, gpu: Gpu) -> Kernel:
+    if space.inner > 1:
+        return _columns(terms, space)
+    rows = _Rows(terms, space, gpu)
+    return rows.in_bands() if terms.spec.band_sums else rows.side_by_side()
+
+
+def widest_lanes(spec: Fused) -> int:
+    """Enough that the narrowest array in memory moves in whole vectors."""
+    moved = [term for number, term in enumerate(spec.terms) if term.op == "load" or number in spec.outputs]
+    return min(8, VECTOR_BYTES // min(term.dtype.itemsize for term in moved))
+
+
+def _share_out(
+    builder: Builder, count: int, thread: Value, threads: int, visit: Visit, unrolled: int = _UNROLLED_TRIPS
+) -> None:
+    """Visits the numbers below `count`, each on one thread. A thread past the end gets the last, marked not valid."""
+    trips, left = divmod(count, threads)
+    if trips <= unrolled:
+        for trip in range(trips):
+            visit(Index.of(thread, threads) + trip * threads, True)
+    else:
+        with builder.loop(0, trips, unroll=_UNROLLED_TRIPS) as counter:
+            visit(Index.of(counter, trips) * threads + Index.of(thread, threads), True)
+    if left:
+        visit(Index.of(thread.minimum(left - 1), left) + trips * threads, thread < left)
+
+
+def _clamped(number: Value, count: int, group: int) -> tuple[Index, Value | bool]:
+    """A number that overshoots `count` by less than `group`, kept in range because barriers need every thread."""
+    if count % group == 0:
+        return Index.of(number, count), True
+    return Index.of(number.minimum(count - 1), count), number < count
+
+
+def both(a: Value | bool, b: Value | bool) -> Value | bool:
+    return b if a is True else a if b is True else a & b  # type: ignore[operator]
+
+
+def _accumulate(terms: Terms, phase: list[int], lanes: int, over: Callable[[Visit], None]) -> dict[int, Value]:
+    """Each thread's own total for the reductions of a phase."""
+    totals = {number: terms.builder.variable(terms.start(number, lanes)) for number in phase}
+
+    def visit(index: Index, valid: Value | bool) -> None:
+        for number, total in totals.items():
+            value = terms.reduced_at(number, index)
+            if isinstance(valid, Value):
+                value = valid.select(value, terms.start(number, 1))
+            total.set(combine(terms.spec.terms[number].op, total.get(), value))
+
+    over(visit)
+    return {number: total.get() for number, total in totals.items()}
+
+
+class _Rows:
+    """A power of two of threads take each row, and keep what they can of it in registers from pass to pass."""
+
+    def __init__(self, terms: Terms, space: Space, gpu: Gpu) -> None:
+        self.terms, self.builder, self.spec = terms, terms.builder, terms.spec
+        self.rows, self.length, _ = space
+        self.lanes = math.gcd(widest_lanes(self.spec), self.length, self.spec.run_length())
+        self.vectors = self.length // self.lanes
+        trips = _BANDED_TRIPS if self.spec.band_sums else _UNROLLED_TRIPS
+        wanted = power_of_two_above(max(min(self.vectors, SUBGROUP), ceil_div(self.vectors, trips)))
+        self.per_row = min(wanted, gpu.most_threads)
+        self.row_in_block, self.thread = divide(self.builder.thread(), self.per_row)
+        # Totals of columns are variables, which a loop could not index.
+        self.unrolled = self.vectors if self.spec.band_sums else _UNROLLED_TRIPS
+
+    def _over_columns(self, visit: Visit) -> None:
+        def at_vector(vector: Index, valid: Value | bool) -> None:
+            visit(vector * self.lanes + Index.lane(self.lanes), valid)
+
+        _share_out(self.builder, self.vectors, self.thread, self.per_row, at_vector, self.unrolled)
+
+    def _over_row(self, row: Index, visit: Visit) -> None:
+        self._over_columns(lambda columns, valid: visit(row * self.length + columns, valid))
+
+    def _compute(self, row: Index, numbers: list[int]) -> None:
+        """Puts loads in flight before a store or a barrier, which the compiler cannot move them past."""
+
+        def compute(index: Index, valid: Value | bool) -> None:
+            for number in numbers:
+                self.terms.at(number, index)
+
+        if self.vectors <= self.unrolled * self.per_row:
+            self._over_row(row, compute)
+
+    def _reduce(self, row: Index, threads: int, trip: Value | None = None) -> None:
+        """In a loop, odd and even trips use different scratch, so that no trip writes what the last still reads."""
+        terms, builder, subgroups = self.terms, self.builder, self.per_row // SUBGROUP
+        for phase in self.spec.phases():
+            joins = {number: partial(combine, self.spec.terms[number].op) for number in phase}
+            totals = {
+                number: across_threads(fold_lanes(how, total), joins[number], 1, min(self.per_row, SUBGROUP))
+                for number, total in _accumulate(terms, phase, self.lanes, partial(self._over_row, row)).items()
+                for how in [self.spec.terms[number].op]
+            }
+            if subgroups > 1:
+                slots = threads // SUBGROUP
+                first, count = (0, slots) if trip is None else ((trip & 1) * slots, 2 * slots)
+                shared = {number: builder.scratch(total.dtype, count) for number, total in totals.items()}
+                subgroup, place = divide(builder.thread(), SUBGROUP)
+                with builder.when(place.equals(0)):
+                    for number, total in totals.items():
+                        builder.store(shared[number], subgroup + first, total)
+                barrier(builder)
+                for number, memory in shared.items():
+                    part = builder.load(memory, self.row_in_block * subgroups + (place & (subgroups - 1)) + first)
+                    totals[number] = across_threads(part, joins[number], 1, subgroups)
+            terms.given |= totals
+
+    def _store(self, row: Index, exists: Value | bool) -> None:
+        terms, full = self.terms, self.terms.outputs_of_size(self.spec.size)
+        if per_row_outputs := terms.outputs_of_size(self.rows):
+            terms.store(per_row_outputs, row, both(exists, self.thread.equals(0)))
+        if full:
+            self._compute(row, full)
+            self._over_row(row, lambda index, valid: terms.store(full, index, both(exists, valid)))
+
+    def side_by_side(self) -> Kernel:
+        threads = max(self.per_row, SUBGROUP, min(BLOCK // 2, power_of_two_above(self.rows) * self.per_row))
+        at_once = threads // self.per_row
+        row, exists = _clamped(self.builder.task() * at_once + self.row_in_block, self.rows, at_once)
+        self._reduce(row, threads)
+        self._store(row, exists)
+        return self.builder.finish("rows", ceil_div(self.rows, at_once), threads)
+
+    def in_bands(self) -> Kernel:
+        """A block walks down a band of rows, and each thread keeps the totals of its own columns."""
+        terms, builder, spec = self.terms, self.builder, self.spec
+        band = spec.terms[spec.band_sums[0]].attr
+        at_once = math.gcd(band, max(1, BLOCK // self.per_row))
+        threads = at_once * self.per_row
+        assert threads >= SUBGROUP
+        owned: list[tuple[Index, Value | bool]] = []
+        self._over_columns(lambda columns, valid: owned.append((columns, valid)))
+        totals = [
+            (number, columns, valid, builder.variable(builder.const(0, spec.terms[number].dtype, self.lanes)))
+            for number in spec.band_sums
+            for columns, valid in owned
+        ]
+        with builder.loop(0, band // at_once) as trip:
+            row, exists = _clamped(builder.task() * band + trip * at_once + self.row_in_block, self.rows, band)
+            self._compute(row, [n for n, term in enumerate(spec.terms) if term.op == "load" and term.size == spec.size])
+            self._reduce(row, threads, trip)
+            for number, columns, _, total in totals:
+                value = terms.reduced_at(number, row * self.length + columns)
+                total.set(combine("sum", total.get(), exists.select(value, 0) if isinstance(exists, Value) else value))
+            self._store(row, exists)
+        folder = _Folder(builder, threads, self.per_row, self.lanes)
+        for number, columns, valid, total in totals:
+            summed = folder.fold("sum", total.get())
+            with builder.when(both(valid, self.row_in_block.equals(0))):
+                place = builder.task() * self.length + columns.first_lane().emit(builder)
+                builder.store(terms.outputs[number], place, summed, align=self.lanes)
+        return builder.finish("bands", ceil_div(self.rows, band), threads)
+
+
+class _Folder:
+    """Combines a vector from each thread of a block with those of the threads a multiple of `across` away."""
+
+    def __init__(self, builder: Builder, threads: int, across: int, lanes: int) -> None:
+        self.builder, self.across, self.lanes = builder, across, lanes
+        self.parts = threads // max(across, SUBGROUP)
+        self.shared: dict[DType, Memory] = {}
+
+    def fold(self, how: str, value: Value) -> Value:
+        """The result is right in the first `across` threads."""
+        builder, across, lanes = self.builder, self.across, self.lanes
+        value = across_threads(value, partial(combine, how), across, SUBGROUP)
+        if self.parts == 1:
+            return value
+        if value.dtype in self.shared:
+            barrier(builder)
+        else:
+            self.shared[value.dtype] = builder.scratch(value.dtype, self.parts * across * lanes)
+        memory, result = self.shared[value.dtype], builder.variable(value)
+        part, place = divide(builder.thread(), max(across, SUBGROUP))
+        with builder.when(place < across):
+            builder.store(memory, (part * across + place) * lanes, value, align=lanes)
+        barrier(builder)
+        with builder.when(builder.thread() < across):
+            for other in range(1, self.parts):
+                value = combine(how, value, builder.load(memory, (other * across + place) * lanes, lanes, align=lanes))
+            result.set(value)
+        return result.get()
+
+
+def _columns(terms: Terms, space: Space) -> Kernel:
+    builder, spec = terms.builder, terms.spec
+    outer, length, inner = space
+    (phase,) = spec.phases()
+    lanes = math.gcd(widest_lanes(spec), inner)
+    vectors = outer * inner // lanes
+    down = min(BLOCK // _COLUMN_THREADS, power_of_two_above(ceil_div(length, _UNROLLED_TRIPS)))
+    across = BLOCK // down
+    thread_down, thread_across = divide(builder.thread(), across)
+    vector, exists = _clamped(builder.task() * across + thread_across, vectors, across)
+    slab, column = (vector * lanes + Index.lane(lanes)).divmod(inner)
+
+    def over_column(visit: Visit) -> None:
+        _share_out(
+            builder, length, thread_down, down, lambda row, ok: visit((slab * length + row) * inner + column, ok)
+        )
+
+    folder = _Folder(builder, BLOCK, across, lanes)
+    for number, total in _accumulate(terms, phase, lanes, over_column).items():
+        terms.given[number] = folder.fold(spec.terms[number].op, total)
+    with builder.when(both(exists, thread_down.equals(0))):
+        terms.store(terms.outputs, vector * lanes + Index.lane(lanes))
+    return builder.finish("columns", ceil_div(vectors, across), BLOCK)
