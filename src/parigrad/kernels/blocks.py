@@ -5,9 +5,11 @@ from parigrad.core.dtypes import float32, int8, int32
 from parigrad.kernels.ir import Value
 
 
-def centred(codes: Value, form: BlockFormat) -> Value:
-    """Codes, held in bytes, as the float32 numbers that a block's scale multiplies."""
-    return (codes.bitcast(int8) if form.zero is None else codes.convert(int32) - form.zero).convert(float32)
+def centred(packed: Value, form: BlockFormat, plane: int) -> Value:
+    """One plane of some bytes of codes, as the float32 numbers that a block's scale multiplies."""
+    if form.zero is None:
+        return packed.bitcast(int8).convert(float32)
+    return (form.codes.plane(packed.convert(int32), plane) - form.zero).convert(float32)
 
 
 def first_value(form: BlockFormat, byte: Value | int, plane: int) -> Value | int:

@@ -3,6 +3,8 @@
 Each result is eight running sums, a block at a time, so it depends on neither the tiling nor the threads.
 """
 
+import itertools
+
 from parigrad.core.blocks import FORMATS, BlockFormat
 from parigrad.core.dtypes import float16, float32, int8, int32, int64, uint8, uint16
 from parigrad.core.shapes import ceil_div, round_up
@@ -22,16 +24,11 @@ _LEAST_TASK_BYTES, _TASKS_PER_THREAD = 1 << 15, 2
 _LEAST_MAGNITUDE = 1e-36  # Below this, 127 over a block's largest would overflow.
 
 
-def _codes(data: Tensor, form: BlockFormat, block: Value, lanes: int) -> list[Value]:
-    """The codes of the block that starts at this byte, in order, in vectors of at most `lanes` bytes."""
+def _codes(data: Tensor, form: BlockFormat, block: Value, lanes: int) -> list[tuple[Value, int]]:
+    """For each run of at most `lanes` values of the block that starts at this byte, its bytes and its plane."""
     field, lanes = form.codes, min(lanes, form.codes.span)
-    found = {
-        first_value(form, byte, plane): field.plane(
-            data.builder.load(data.memory, block + (field.offset + byte), lanes, fixed=True), plane
-        )
-        for byte in range(0, form.code_bytes, lanes)
-        for plane in range(field.planes)
-    }
+    runs = {at: data.builder.load(data.memory, block + (field.offset + at), lanes) for at in range(0, form.code_bytes, lanes)}
+    found = {first_value(form, at, plane): (runs[at], plane) for at in runs for plane in range(field.planes)}
     return [found[first] for first in range(0, form.length, lanes)]
 
 
@@ -51,7 +48,7 @@ class _FloatRows:
             self.builder.store(self.values, row * self.width + k, read(x.memory, x.place(row, k), _LANES, x.strides[1]))
 
     def decode(self, data: Tensor, block: Value) -> list[Value]:
-        return [centred(codes, self.form) for codes in _codes(data, self.form, block, _LANES)]
+        return [centred(packed, self.form, plane) for packed, plane in _codes(data, self.form, block, _LANES)]
 
     def add(self, total: Value, row: Value, number: Value, weights: list[Value], scale: Value) -> Value:
         builder, first = self.builder, row * self.width + number * self.form.length
@@ -85,7 +82,7 @@ class _ByteRows:
         return self.builder.pure("dot_bytes", (weights, inputs), int32, _LANES)
 
     def decode(self, data: Tensor, block: Value) -> list[Value]:
-        codes, *rest = _codes(data, self.form, block, self.form.length)
+        codes, *rest = itertools.starmap(self.form.codes.plane, _codes(data, self.form, block, self.form.length))
         codes = codes.shuffle(range(self.form.length), *rest)
         return [codes.bitcast(int8) if self.form.zero is None else codes]
 

@@ -50,7 +50,7 @@ def packed_dots_kernel(call: Call, gpu: Gpu) -> Kernel:
             scale = widen(builder.load(pairs.memory, block + form.scale // 2), float16)
             held = builder.load(pairs.memory, block + piece * (_PIECE // 2) + field.offset // 2, _PIECE // 2)
             codes = builder.pack([(held.shuffle([at // 2]) >> at % 2 * 8).convert(uint8) for at in range(_PIECE)])
-            weights = [centred(field.plane(codes, plane), form) for plane in range(field.planes)]
+            weights = [centred(codes, form, plane) for plane in range(field.planes)]
             for total, values in zip(variables, inputs, strict=True):
                 products = builder.const(0, float32)
                 for weight, value in zip(weights, values, strict=True):

@@ -5,18 +5,22 @@ import numbers
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_float
-from parigrad.arrays.random import categorical
+from parigrad.arrays.random import categorical, split
 from parigrad.arrays.reductions import argmax
 from parigrad.core.dtypes import FLOATS
 from parigrad.core.errors import ArgumentError, ShapeError
-from parigrad.core.shapes import as_integer
-from parigrad.ops.elementwise import EXP, STOP_GRADIENT, WHERE
-from parigrad.ops.indexing import take_along_axis
+from parigrad.core.shapes import as_integer, ceil_div
+from parigrad.ops.elementwise import EXP, LOG, STOP_GRADIENT, WHERE
+from parigrad.ops.indexing import TAKE, take_along_axis
 from parigrad.ops.registry import Node, check_dtype
 from parigrad.ops.scans import cumulative
 from parigrad.ops.sorting import top_positions
+from parigrad.ops.sources import iota
+from parigrad.ops.views import pad
 
 __all__ = ["sample"]
+
+_LONG_ROW, _CHUNK = 4096, 256
 
 
 def _tempered(logits: Node, best: Node, temperature: float) -> Node:
@@ -29,6 +33,22 @@ def _nucleus(scores: Node, top_p: float) -> Node:
     weights = EXP(scores)
     before = cumulative(weights, "sum", -1, exclusive=True)
     return WHERE(before.equals(0) | (before < weights.sum(-1, keepdims=True) * top_p), scores, -math.inf)
+
+
+def _drawn(scores: Node, key: Array | None) -> Node:
+    """A place in each row, whose best score is 0.
+
+    Noise costs far more than an exponential, so a long row draws a chunk by its total weight, and then a place in it.
+    """
+    *batch, length = scores.shape
+    if length <= _LONG_ROW:
+        return categorical(Array(scores), key=key)._value
+    rows, count = math.prod(batch), ceil_div(length, _CHUNK)
+    first, second = (None, None) if key is None else split(key)
+    chunks = pad(scores, len(batch), 0, -length % _CHUNK, -math.inf).reshape((rows * count, _CHUNK))
+    chunk = categorical(Array(LOG(EXP(chunks).sum(-1)).reshape((rows, count))), key=first)._value
+    members = TAKE(chunks, iota(rows, scores.device) * count + chunk, axis=0)
+    return (chunk * _CHUNK + categorical(Array(members), key=second)._value).reshape(tuple(batch))
 
 
 def sample(
@@ -54,9 +74,9 @@ def sample(
     last, vocabulary = scores.ndim - 1, scores.shape[-1]
     count = min(top_k or vocabulary, vocabulary)
     if count == vocabulary and top_p == 1:
-        return categorical(Array(_tempered(scores, scores.max(-1, keepdims=True), float(temperature))), key=key)
+        return Array(_drawn(_tempered(scores, scores.max(-1, keepdims=True), float(temperature)), key))
     tokens = top_positions(scores, count)
     scores = take_along_axis(scores, tokens, last)
     scores = _tempered(scores, scores.narrow(-1, 0, 1), float(temperature))
-    rank = categorical(Array(scores if top_p == 1 else _nucleus(scores, float(top_p))), key=key)._value
+    rank = _drawn(scores if top_p == 1 else _nucleus(scores, float(top_p)), key)
     return Array(take_along_axis(tokens, rank.reshape((*rank.shape, 1)), last).reshape(rank.shape))
