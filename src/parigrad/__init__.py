@@ -86,7 +86,7 @@ from parigrad.core.errors import (
 )
 from parigrad.io import load, save
 from parigrad.io.graphs import Executable, Graph, Session
-from parigrad.training import Trainer
+from parigrad.training import DataLoader, Trainer
 from parigrad.transforms.checkpoint import checkpoint
 from parigrad.transforms.compile import Capture, capture, compile
 from parigrad.transforms.custom_vjp import custom_vjp
@@ -106,7 +106,7 @@ __all__ = [
     "eval", "explain", "fft", "float16", "float32", "float64", "grad", "inf", "int16", "int32", "int64", "int8",
     "is_available", "linalg", "load", "matmul_precision", "models", "nan", "newaxis", "nn", "optim", "pi", "random",
     "save", "scan", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
-    "SharingError", "checkpoint", "custom_vjp", "hessian", "jacfwd", "jacrev", "jvp", "vmap",
+    "DataLoader", "SharingError", "checkpoint", "custom_vjp", "hessian", "jacfwd", "jacrev", "jvp", "vmap",
 ]  # fmt: skip
 __all__ += _contraction.__all__
 __all__ += _conveniences.__all__

@@ -19,6 +19,7 @@ from parigrad.arrays.operands import (
     host_values,
     promoted,
 )
+from parigrad.core.blocks import Packed
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import (
     ALL_DTYPES,
@@ -48,6 +49,8 @@ __all__ = [
 def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Array:
     """An array with a snapshot of `obj`'s values. With `copy=False` it shares the memory of a buffer on the cpu."""
     dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(obj, Packed):
+        obj._refuse()
     if copy is False:
         return _shared(obj, dtype, device)
     if holds_arrays(obj):

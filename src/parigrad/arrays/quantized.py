@@ -1,14 +1,14 @@
 """Weights packed in GGUF's block formats."""
 
 import math
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray
 from parigrad.arrays.operands import as_node
-from parigrad.core.blocks import FORMATS, BlockFormat, block_format
+from parigrad.core.blocks import FORMATS, BlockFormat, Packed, block_format
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import FLOATS, as_dtype, float32, uint8
 from parigrad.core.errors import DTypeError, ShapeError
@@ -50,7 +50,7 @@ def _checked_blocks(data: Any, form: BlockFormat, shape: Any, device: str | None
     return blocks
 
 
-class Quantized(tuple[Array]):
+class Quantized(Packed):
     """Values packed along their last axis. `F.linear` and `F.embedding` take one as their weight.
 
     `data` is uint8 [..., bytes in a row], as in a GGUF file, or with `shape`, the same bytes in any shape. In a tree it
@@ -82,11 +82,6 @@ class Quantized(tuple[Array]):
 
     def to_device(self, device: str) -> "Quantized":
         return Quantized(self.data, self.format, device=device)
-
-    def _refuse_arithmetic(self, other: Any) -> NoReturn:
-        raise DTypeError("a Quantized has no arithmetic. Pass it to F.linear, or use pg.dequantize first.")
-
-    __add__ = __radd__ = __mul__ = __rmul__ = __matmul__ = _refuse_arithmetic
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Quantized, (self.data, self.format)

@@ -1,8 +1,8 @@
 """GGUF's block formats: where a block keeps its scale and its codes. Graphs and kernels decode from this alone."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from parigrad.core.errors import ArgumentError
+from parigrad.core.errors import ArgumentError, DTypeError
 
 
 class BitField(NamedTuple):
@@ -57,3 +57,14 @@ def block_format(name: Any) -> BlockFormat:
     if not isinstance(name, str) or name.lower() not in FORMATS:
         raise ArgumentError(f"{name!r:.60} is not a block format. Use one of: {', '.join(map(repr, FORMATS))}.")
     return FORMATS[name.lower()]
+
+
+class Packed(tuple[Any]):
+    """The base of `Quantized`, by which arrays know not to take its bytes for its values."""
+
+    __slots__ = ()
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise DTypeError("a Quantized is not an array. Pass it to F.linear or F.embedding, or use pg.dequantize first.")
+
+    __add__ = __radd__ = __mul__ = __rmul__ = __matmul__ = __array__ = _refuse

@@ -85,7 +85,7 @@ def unpacked(data: Node, form: BlockFormat) -> Node:
     low, high = (blocks.narrow(1, form.scale + byte, 1).astype(uint32) for byte in (0, 1))
     scale = _half_value(low | (high << 8)).reshape((count, 1, 1, 1))
     spans = (count, form.code_bytes // field.span, 1, field.span)
-    planes = iota(field.planes, data.device, uint8).reshape((field.planes, 1))
+    planes = iota(field.planes, data.device).astype(uint8).reshape((field.planes, 1))
     codes = field.plane(blocks.narrow(1, field.offset, form.code_bytes).reshape(spans), planes)
     steps = codes.astype(int8).astype(float32) if form.zero is None else codes.astype(float32) - form.zero
     return (steps * scale).reshape((*data.shape[:-1], form.width(data.shape[-1])))

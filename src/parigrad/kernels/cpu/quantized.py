@@ -27,7 +27,10 @@ _LEAST_MAGNITUDE = 1e-36  # Below this, 127 over a block's largest would overflo
 def _codes(data: Tensor, form: BlockFormat, block: Value, lanes: int) -> list[tuple[Value, int]]:
     """For each run of at most `lanes` values of the block that starts at this byte, its bytes and its plane."""
     field, lanes = form.codes, min(lanes, form.codes.span)
-    runs = {at: data.builder.load(data.memory, block + (field.offset + at), lanes) for at in range(0, form.code_bytes, lanes)}
+    runs = {
+        at: data.builder.load(data.memory, block + (field.offset + at), lanes)
+        for at in range(0, form.code_bytes, lanes)
+    }
     found = {first_value(form, at, plane): (runs[at], plane) for at in runs for plane in range(field.planes)}
     return [found[first] for first in range(0, form.length, lanes)]
 
