@@ -101,7 +101,9 @@ CASES = [
         lambda x, y: weighted_nll(log_softmax(x, 1), y, 3),
         (LABELS,),
     ),
-    Case("BCELoss", {"weight": WEIGHT}, (P, Q), lambda p, y: -(WEIGHT * (y * np.log(p) + (1 - y) * np.log1p(-p))).mean()),
+    Case(
+        "BCELoss", {"weight": WEIGHT}, (P, Q), lambda p, y: -(WEIGHT * (y * np.log(p) + (1 - y) * np.log1p(-p))).mean()
+    ),
     Case(
         "BCEWithLogitsLoss",
         {"weight": P, "pos_weight": WEIGHT, "reduction": "none"},

@@ -59,7 +59,7 @@ def test_activations_keep_nan_and_reach_their_limits(natively):
     pg.eval(outputs)
     for case, output in zip(ELEMENTWISE, outputs, strict=True):
         limits = case.formula(np.array([1e300, -1e300]))
-        assert_allclose(output, [np.nan, *np.where(abs(limits) > 1e9, np.sign(limits) * np.inf, limits)], rtol=1e-6)
+        assert_allclose(output, [np.nan, *np.where(abs(limits) > 1e9, np.copysign(np.inf, limits), limits)], rtol=1e-6)
 
 
 def test_narrow_activations_round_once(natively):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray
+from parigrad.arrays.quantized import Quantized
 from parigrad.arrays.scopes import Tracked, holders_of
 from parigrad.core.dtypes import as_dtype, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
@@ -28,6 +29,8 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Array | Module]]:
     """The arrays and modules in an attribute, through any lists, tuples and dicts."""
     if isinstance(value, Array | Module):
         yield name, value
+    elif isinstance(value, Quantized):
+        yield name, value.data
     elif isinstance(value, list | tuple | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _members(f"{name}.{key}", item)
@@ -252,6 +255,7 @@ class Module(Tracked):
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> LoadResult:
         """Copies values in. Each array keeps its identity, dtype and device, and an error changes nothing."""
         check_state_dict(state)
+        state = {name: x.data if isinstance(x, Quantized) else x for name, x in state.items()}
         own = self._persistent()
         given = {id(array) for name, array in own.items() if name in state}
         result = LoadResult(
