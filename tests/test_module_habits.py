@@ -1,0 +1,97 @@
+"""Containers, hooks, initialisers and the other things that code from PyTorch expects of a module."""
+
+import copy
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import parigrad as pg
+from parigrad import nn, optim
+
+
+def test_a_named_sequence_slices_and_grows_in_order():
+    model = nn.Sequential({"first": nn.Linear(2, 2), "act": nn.ReLU(), "last": nn.Linear(2, 1)})
+    assert model[-1] is model.last is model.get_submodule("last")
+    assert list(model[1:].append(nn.PReLU()).parameters()) == ["last.weight", "last.bias", "2.weight"]
+    model[0] = nn.Identity(2, 2)
+    assert [type(layer) for layer in model.eval()] == [nn.Identity, nn.ReLU, nn.Linear]
+
+
+def test_a_module_dict_acts_as_a_dict():
+    heads = nn.ModuleDict([("b", nn.ReLU()), ("a", nn.Tanh())]).eval()
+    heads["c"] = nn.Linear(1, 1)
+    del heads["b"]
+    assert (list(heads), len(heads), "a" in heads, "training" in heads) == (["a", "c"], 2, True, False)
+    assert dict(heads) == {"a": heads.a, "c": heads.c}
+
+
+def test_a_compiled_function_sees_hooks_and_containers_change(device):
+    heads, scales = nn.ModuleDict({"a": nn.Identity()}), nn.ParameterList([pg.ones(())])
+    run, x = pg.compile(lambda x: sum(head(x) for head in heads.values()) * sum(scales)), pg.asarray(-1.0)
+    results = [run(x)]
+    with heads["a"].register_forward_pre_hook(lambda module, args: args[0] * 3):
+        results.append(run(x))
+        with heads["a"].register_forward_hook(lambda module, args, output: output + args[0]):
+            results.append(run(x))
+    results.append(run(x))
+    heads["b"] = nn.LeakyReLU(0.5)
+    results.append(run(x))
+    scales.append(pg.ones(()))
+    assert [result.item() for result in (*results, run(x))] == [-1, -3, -6, -1, -1.5, -3]
+
+
+def test_a_frozen_part_is_not_trained_until_it_is_released(device):
+    model = nn.Sequential(nn.PReLU(init=1), nn.PReLU(init=1))
+    optimizer = optim.SGD(model.parameters(), lr=0.5)
+    step = pg.compile(lambda: optimizer.step(pg.grad(lambda m: -m(-pg.ones(1)).sum())(model)))
+    model[0].requires_grad_(False)
+    step()
+    assert [layer.weight.item() for layer in model] == [1, 0.5]
+    model.requires_grad_()
+    step()
+    assert [layer.weight.item() for layer in model] == [0.75, 0]
+
+
+def test_apply_visits_a_shared_module_once_and_buffers_are_listed_once():
+    shared, seen = nn.NLLLoss([1.0, 2.0]), []
+    model = nn.ModuleList([shared, shared]).apply(seen.append)
+    assert seen == [shared, model]
+    assert (list(dict(copy.deepcopy(model).named_buffers())), len(model.parameters())) == (["0.weight"], 0)
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 4), (8, 3)])
+def test_orthogonal_weights_are_orthogonal(shape, device):
+    matrix = np.asarray(nn.init.orthogonal_(pg.empty(shape), gain=2)).reshape(shape[0], -1)
+    assert_allclose(np.linalg.svd(matrix, compute_uv=False), 2, rtol=1e-5)
+
+
+def test_initialisers_fill_in_place_within_their_bounds(natively):
+    pg.random.seed(0)
+    weight = pg.empty((100, 50), pg.float16)
+    assert nn.init.trunc_normal_(weight, a=-0.5, b=1) is weight
+    values = np.asarray(weight)
+    assert values.dtype == np.float16 and -0.5 <= values.min() < -0.49 and 0.99 < values.max() <= 1
+    assert_array_equal(nn.init.eye_(weight), np.eye(100, 50))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: pg.ones(()).backward(), "value_and_grad"),
+        (lambda: optim.SGD({"x": pg.ones(1)}).zero_grad(), "value_and_grad"),
+        (lambda: nn.Parameter(pg.ones(1), requires_grad=False), "register_buffer"),
+        (lambda: nn.ModuleDict({"train": nn.ReLU()}), "cannot name"),
+        (lambda: nn.ModuleDict({"a.b": nn.ReLU()}), "without dots"),
+        (lambda: nn.ModuleDict({"a": 3}), "Module"),
+        (lambda: nn.Sequential(nn.ReLU())["a"], "get_submodule"),
+        (lambda: nn.ReLU().get_submodule("a"), "named_modules"),
+        (lambda: nn.init.xavier_normal_(pg.ones(3)), "bias"),
+        (lambda: nn.init.kaiming_normal_(pg.ones((3, 3)), mode="in"), "fan_in"),
+        (lambda: nn.init.calculate_gain("gelu"), "relu"),
+        (lambda: nn.init.trunc_normal_(pg.ones(3), mean=10), "standard deviations"),
+    ],
+)
+def test_misuse_is_explained(call, message):
+    with pytest.raises(pg.Error, match=message):
+        call()
