@@ -1,1 +1,153 @@
-"""Convolution, cut into kernels."""
+"""Windows become strided views, and a convolution a matmul that gathers from them, or a fused sum of products."""
+
+import itertools
+import math
+
+from parigrad.compiler.graph import Mapped
+from parigrad.compiler.lowered import as_view, viewed, zeros
+from parigrad.compiler.stages.base import Lowering, chunk_length, stage
+from parigrad.compiler.target import Target
+from parigrad.core.dtypes import DType, float32, widened
+from parigrad.core.shapes import Shape, replaced
+from parigrad.kernels.layout import Layout
+from parigrad.ops.convolution import CONVOLUTION, as_images, as_matrices, patches
+from parigrad.ops.matmul import MATMUL, matmul_composed
+from parigrad.ops.pooling import MAX_POOL, UNPOOL
+from parigrad.ops.registry import Node, Op
+from parigrad.ops.windows import WINDOWS, Slides, bordered, borders, taps_of, windows_of
+
+
+def _patch_matmul_type(a: Node, b: Node, depth_axes: int, dtype: DType) -> tuple[Shape, DType]:
+    return (*a.shape[:-1], math.prod(b.shape[a.ndim - 2 + depth_axes :])), dtype
+
+
+def _bordered_type(x: Node, widths: tuple[tuple[int, int], ...], fill: float) -> tuple[Shape, DType]:
+    first = x.ndim - len(widths)
+    return x.shape[:first] + tuple(n + sum(pair) for n, pair in zip(x.shape[first:], widths, strict=True)), x.dtype
+
+
+# [..., M, K] by [..., K, N], where K and N are several axes each in the right factor.
+PATCH_MATMUL = Op("patch_matmul", "opaque", _patch_matmul_type)
+# These three are for a processor, where fused kernels would read rows of odd lengths one element at a time.
+BORDERED = Op("bordered", "opaque", _bordered_type)
+POOL_PLANES = Op("pool_planes", "opaque", MAX_POOL.type_rule)
+UNPOOL_PLANES = Op("unpool_planes", "opaque", UNPOOL.type_rule)
+
+_MOST_UNROLLED, _FEW_ROWS = 49, 2  # With so few rows, gathering a patch costs as much as using it.
+_SHALLOW = 4
+_LEAST_GPU_ROWS = 8
+_SHORTEST_PART, _LONGEST_PART = 512, 1 << 15
+_ENOUGH_RESULTS = 1 << 22
+_SHORTEST_CPU_PART, _ENOUGH_CPU_RESULTS = 4096, 1 << 18
+_MOST_POOLED_TAPS, _LARGEST_CPU_PLANE = 64, 1 << 18
+
+
+def _padded(lowering: Lowering, x: Node, slides: Slides, fill: float) -> Node:
+    widths = borders(x.shape, slides)
+    if not any(map(any, widths)):
+        return x
+    if lowering.target.gpu is None and x.size:
+        return lowering.call(BORDERED(x, widths=widths, fill=fill), [x])
+    padded = lowering.inline([x], lambda x: bordered(x, widths, fill))
+    assert isinstance(padded, Node)
+    return padded
+
+
+@stage(WINDOWS)
+def _windows(lowering: Lowering, node: Node, x: Node) -> Mapped:
+    slides = node.attrs["slides"]
+    base, (_, strides, offset) = as_view(_padded(lowering, x, slides, node.attrs.get("fill", 0)))
+    pairs = list(zip(slides, strides[-len(slides) :], strict=True))
+    offset += sum(max(-slide.before, 0) * stride for slide, stride in pairs)
+    steps = [slide.dilation * stride for slide, stride in pairs] + [slide.stride * stride for slide, stride in pairs]
+    return viewed(base, Layout(node.shape, (*strides[: -len(slides)], *steps), offset))
+
+
+def _unrolled(x: Node, weight: Node, slides: Slides) -> Node:
+    """One elementwise product for each channel and tap."""
+    windows, rank, terms = WINDOWS(x, slides=slides), len(slides), []
+    for place in itertools.product(*map(range, weight.shape[2:])):
+        value, factor = windows, weight
+        for axis, at in enumerate(place, 2):
+            value, factor = value.narrow(axis, at, 1), factor.narrow(axis, at, 1)
+        value = value.reshape((*x.shape[:2], 1, *windows_of(slides)))
+        terms.append(value.wide() * factor.reshape((*weight.shape[:2], *[1] * rank)).wide())
+    return sum(terms[1:], terms[0])
+
+
+def _part_length(results: int, depth: int, target: Target) -> int:
+    """How much of the depth one product should take, so that there are enough results to fill the device."""
+    if target.gpu is None:
+        return max(depth // max(_ENOUGH_CPU_RESULTS // results, 1), _SHORTEST_CPU_PART)
+    return min(max(depth // max(_ENOUGH_RESULTS // results, 1), _SHORTEST_PART), _LONGEST_PART)
+
+
+def _in_parts(weight: Node, columns: Node, most: int) -> Node:
+    """The sum of products of about `most` of the depth each: whole inner axes, and a chunk of the one before them."""
+    groups, rows, *depths = weight.shape
+    axis = next(axis for axis in range(len(depths)) if math.prod(depths[axis + 1 :]) <= most)
+    inner, extent = math.prod(depths[axis + 1 :]), depths[axis]
+    chunk = chunk_length(extent, min(extent, most // inner))
+
+    def parts(start: int, count: int, length: int) -> Node:
+        a, b = (
+            x.narrow(at, start, count * length).reshape(replaced(x.shape, at, count, length))
+            for x, at in ((weight, 2 + axis), (columns, 1 + axis))
+        )
+        batch = (groups, *depths[:axis], count)
+        a = a.permute(0, *range(2, 3 + axis), 1, *range(3 + axis, a.ndim)).reshape((*batch, rows, length * inner))
+        return PATCH_MATMUL(a, b, depth_axes=len(depths) - axis, dtype=widened(a.dtype)).sum(range(1, len(batch)))
+
+    count, left = divmod(extent, chunk)
+    return parts(0, count, chunk) + parts(count * chunk, 1, left) if left else parts(0, count, chunk)
+
+
+def _product(x: Node, weight: Node, slides: Slides, dtype: DType, target: Target) -> Node:
+    columns = patches(x, slides)
+    a, b = as_matrices(weight, columns)
+    (groups, rows, depth), width = a.shape, b.shape[-1]
+    if target.gpu is not None:
+        if rows < _LEAST_GPU_ROWS or widened(x.dtype) is not float32:
+            return matmul_composed(a, b, wide=True, inner_last=depth > width)
+        if not target.splits_products and columns.size <= x.size:  # No window overlaps, so the library can have it.
+            return MATMUL(a, b, **({} if dtype is x.dtype else {"wide": True}))
+    if 2 * (most := _part_length(groups * rows * width, depth, target)) <= depth:
+        return _in_parts(weight, columns, most)
+    return PATCH_MATMUL(a, columns, depth_axes=weight.ndim - 2, dtype=dtype)
+
+
+@stage(CONVOLUTION)
+def _convolution(lowering: Lowering, node: Node, x: Node, weight: Node) -> Mapped:
+    if not x.size:
+        return zeros(node.shape, node)
+    slides, rows, depth = node.attrs["slides"], weight.shape[1], math.prod(weight.shape[2:])
+
+    def define(x: Node, weight: Node) -> Node:
+        if depth <= (_MOST_UNROLLED if rows <= _FEW_ROWS else _SHALLOW):
+            return _unrolled(x, weight, slides).astype(node.dtype)
+        product = _product(x, weight, slides, node.dtype, lowering.target)
+        return as_images(product.astype(node.dtype), x.shape[0], slides)
+
+    return lowering.inline([x, weight], define)
+
+
+def _by_twin(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    twin = node.op.twin
+    assert twin is not None
+    return lowering.inline(inputs, lambda *operands: twin(*operands, **node.attrs))
+
+
+@stage(MAX_POOL)
+def _max_pool(lowering: Lowering, node: Node, x: Node) -> Mapped:
+    slides = node.attrs["slides"]
+    fits = math.prod(taps_of(slides)) <= _MOST_POOLED_TAPS and math.prod(x.shape[-len(slides) :]) <= _LARGEST_CPU_PLANE
+    if lowering.target.gpu is None and x.size and fits:
+        return lowering.call(POOL_PLANES(x, slides=slides), [x])
+    return _by_twin(lowering, node, x)
+
+
+@stage(UNPOOL)
+def _unpool(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    if lowering.target.gpu is None and math.prod(node.attrs["extents"]) <= _LARGEST_CPU_PLANE:
+        return lowering.call(UNPOOL_PLANES(*inputs, **node.attrs), inputs)
+    return _by_twin(lowering, node, *inputs)

@@ -68,7 +68,7 @@ def choose_blocking(product: Product, dtype: DType, packs_left: bool, processor:
 
 
 @dataclass(frozen=True)
-class _Side:
+class Side:
     """One operand as a matrix [extent, depth], where extent is M or N."""
 
     memory: Memory
@@ -82,10 +82,10 @@ class _Side:
         return self.origin + position * self.stride + k * self.depth_stride
 
 
-class _Panels:
+class Panels:
     """A block of one operand in scratch: panels [depth, width], widened and padded with zeros."""
 
-    def __init__(self, side: _Side, first: Value, span: int, width: int, depth: int, lanes: int) -> None:
+    def __init__(self, side: Side, first: Value, span: int, width: int, depth: int, lanes: int) -> None:
         self.side, self.first, self.span, self.width, self.lanes = side, first, span, width, lanes
         self.builder, self.dtype = first.builder, widened(side.memory.dtype)
         self.count = (side.extent - first).minimum(span)
@@ -154,10 +154,10 @@ class _Panels:
         self.builder.prefetch(side.memory, corner + run * stride + within * line)
 
 
-class _Task:
+class Task:
     """One block of the result, made strip by strip. A strip's epilogue runs while its totals are in the cache."""
 
-    def __init__(self, call: Call, processor: Processor) -> None:
+    def __init__(self, call: Call, processor: Processor, right_panels: Callable[..., Panels] = Panels) -> None:
         self.builder = builder = Builder(int64)
         self.product = product = Product(builder, call)
         a, self.dtype = call.operands[0], widened(call.operands[0].dtype)
@@ -171,14 +171,14 @@ class _Task:
         matrix, row_block, self.column_block = coordinates(builder.task(), self.grid)
         self.matrix, self.row0 = Index.of(matrix, self.grid[0]), row_block * rows
         self.left, right = self._side(0, -2, -1), self._side(1, -1, -2)
-        self.right = _Panels(right, self.column_block * columns, columns, tile_columns, depth, self.lanes)
-        self.packed_left = _Panels(self.left, self.row0, rows, tile_rows, depth, self.lanes) if packs_left else None
+        self.right = right_panels(right, self.column_block * columns, columns, tile_columns, depth, self.lanes)
+        self.packed_left = Panels(self.left, self.row0, rows, tile_rows, depth, self.lanes) if packs_left else None
         self.totals = builder.scratch(self.dtype, (rows if depth < k else tile_rows) * columns)
 
-    def _side(self, operand: int, axis: int, depth_axis: int) -> _Side:
+    def _side(self, operand: int, axis: int, depth_axis: int) -> Side:
         shape, strides, _ = self.product.call.operands[operand].layout
         memory, origin = self.product.memories[operand], self.product.origin(operand, self.matrix)
-        return _Side(memory, origin, shape[axis], strides[axis], shape[depth_axis], strides[depth_axis])
+        return Side(memory, origin, shape[axis], strides[axis], shape[depth_axis], strides[depth_axis])
 
     def emit(self) -> None:
         builder, m, k = self.builder, self.m, self.k
@@ -251,7 +251,7 @@ class _Task:
 def matmul_kernel(call: Call, processor: Processor) -> Kernel:
     if thin := thin_template(call.operands[0].layout, call.operands[1].layout):
         return thin(call, processor)
-    task = _Task(call, processor)
+    task = Task(call, processor)
     task.emit()
     return task.builder.finish("matmul", math.prod(task.grid))
 

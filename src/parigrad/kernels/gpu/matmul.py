@@ -5,6 +5,7 @@ registers. The next slab is fetched into registers while this one is multiplied.
 """
 
 import math
+from collections.abc import Callable
 
 from parigrad.core.dtypes import float32
 from parigrad.core.shapes import ceil_div
@@ -22,7 +23,7 @@ _LARGE_TILES = 96  # With fewer tiles of 128 x 128, most of a GPU would idle.
 _UNROLLED_EPILOGUE = 6
 
 
-class _Slab:
+class Slab:
     """One operand as [position, k], where position runs along M or N. A thread moves a square of 4 x 4."""
 
     def __init__(self, product: Product, number: int, matrix: Index, first: Value, side: int) -> None:
@@ -39,13 +40,13 @@ class _Slab:
         self.shared = builder.scratch(float32, _DEPTH * self.stride)
         self.held = [builder.variable(builder.const(0, float32, 4)) for _ in range(4)]
 
-    def _corner(self, mover: Value) -> tuple[Value, Value]:
+    def corner(self, mover: Value) -> tuple[Value, Value]:
         """The square's first position and k. Neighbouring threads read neighbouring memory."""
         position, k = divide(mover, _DEPTH // 4) if self.along_k else divide(mover, self.side // 4)[::-1]
         return position * 4, k * 4
 
     def fetch(self, mover: Value, k0: Place) -> None:
-        position, k = self._corner(mover)
+        position, k = self.corner(mover)
         position, k = position + self.first, k + k0
         lanes = 4 if self.tensor.vector_lanes(4) == 4 else 1
 
@@ -63,7 +64,7 @@ class _Slab:
             held.set(at(line, 0) if lanes == 4 else self.builder.pack([at(line, step) for step in range(4)]))
 
     def publish(self, mover: Value) -> None:
-        position, k = self._corner(mover)
+        position, k = self.corner(mover)
         lines = [held.get() for held in self.held]
         if self.along_k:
             lines = [self.builder.pack([line.shuffle([step]) for line in lines]) for step in range(4)]
@@ -78,17 +79,15 @@ class _Slab:
         ]
 
 
-def matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
-    builder = gpu.builder(call)
-    product = Product(builder, call)
-    batch, m, n, k = product.batch, product.m, product.n, product.k
+def tiled_matmul(name: str, product: Product, gpu: Gpu, right_slab: Callable[..., Slab] = Slab) -> Kernel:
+    builder, batch, m, n, k = product.builder, product.batch, product.m, product.n, product.k
     is_large = min(m, n) > 64 and batch * ceil_div(m, 128) * ceil_div(n, 128) >= _LARGE_TILES
     side = 128 if is_large and gpu.shared_bytes >= 2 * _DEPTH * 132 * 4 else 64 if max(m, n) > 32 else 32
     threads, grid = (side // 8) ** 2, (batch, ceil_div(m, side), ceil_div(n, side))
     position, row_block, column_block = coordinates(builder.task(), grid)
     matrix = Index.of(position, batch)
-    left = _Slab(product, 0, matrix, row_block * side, side)
-    right = _Slab(product, 1, matrix, column_block * side, side)
+    left = Slab(product, 0, matrix, row_block * side, side)
+    right = right_slab(product, 1, matrix, column_block * side, side)
     threads = max(threads, side)  # A slab is `side` squares.
     # Where there are threads enough, the two operands are moved by different ones.
     movers = [(left, builder.thread()), (right, builder.thread() - (threads - side))]
@@ -138,7 +137,11 @@ def matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
             for number, value in enumerate(pieces[1:], 1):
                 chosen = piece.equals(number).select(value, chosen)
             finish(piece, chosen)
-    return builder.finish("matmul", math.prod(grid), threads)
+    return builder.finish(name, math.prod(grid), threads)
+
+
+def matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
+    return tiled_matmul("matmul", Product(gpu.builder(call), call), gpu)
 
 
 TEMPLATES = {"matmul": matmul_kernel, "gathered_matmul": matmul_kernel}

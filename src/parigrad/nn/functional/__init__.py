@@ -8,6 +8,7 @@ from parigrad.nn.functional import (
     _experts,
     _losses,
     _norms,
+    _pooling,
     _resampling,
     _rwkv,
     _sampling,
@@ -22,6 +23,7 @@ from parigrad.nn.functional._dense import *
 from parigrad.nn.functional._experts import *
 from parigrad.nn.functional._losses import *
 from parigrad.nn.functional._norms import *
+from parigrad.nn.functional._pooling import *
 from parigrad.nn.functional._resampling import *
 from parigrad.nn.functional._rwkv import *
 from parigrad.nn.functional._sampling import *
@@ -37,6 +39,7 @@ __all__ += _dense.__all__
 __all__ += _experts.__all__
 __all__ += _losses.__all__
 __all__ += _norms.__all__
+__all__ += _pooling.__all__
 __all__ += _resampling.__all__
 __all__ += _rwkv.__all__
 __all__ += _sampling.__all__
