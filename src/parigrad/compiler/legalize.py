@@ -14,7 +14,6 @@ from parigrad.compiler.target import Target
 from parigrad.core.dtypes import BYTE_FLOATS, float64
 from parigrad.kernels.arithmetic import has_kernel
 from parigrad.kernels.layout import Layout
-from parigrad.ops.attention import ATTENTION, ATTENTION_BACKWARD
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import SCATTER_ADD
 from parigrad.ops.matmul import MATMUL
@@ -73,8 +72,6 @@ class _Lowering:
             return self.inline(
                 inputs, lambda *x: concat([concat(x[half], **node.attrs) for half in halves], **node.attrs)
             )
-        if op in (ATTENTION, ATTENTION_BACKWARD) and any(operand.size == 0 for operand in inputs):
-            return tuple(zeros(shape, constant(0, dtype, node.device)) for shape, dtype in node.results)
         has_bytes = any(operand.dtype in BYTE_FLOATS for operand in inputs)
         if has_bytes and op.kind == "composite" and (op in STAGES or self.target.claims(node)):
             return self.inline(inputs, lambda *operands: _widened(node, operands))

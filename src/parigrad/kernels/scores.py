@@ -1,12 +1,18 @@
-"""What every attention template shares: its arguments, and the map from a product to a masked score."""
+"""What every attention template shares: its arguments, the keys that a query sees, and the map to a masked score."""
 
 import math
 
 from parigrad.core.dtypes import bool_
-from parigrad.kernels.ir import Builder, Value
-from parigrad.kernels.narrow import read
+from parigrad.kernels.elementary.exponentials import tanh
+from parigrad.kernels.indices import divide
+from parigrad.kernels.ir import Builder, Place, Value
+from parigrad.kernels.narrow import read, write
 from parigrad.kernels.specs import Call
 from parigrad.kernels.tensors import declare_tensors
+
+
+def _like(place: Place, other: Value) -> Place:
+    return place if isinstance(place, int) else place.convert(other.dtype)
 
 
 class Scores:
@@ -14,19 +20,65 @@ class Scores:
         self.builder = builder
         operands, self.results = declare_tensors(builder, call)
         self.q, self.k, self.v = operands[:3]
-        fixed = 3 if call.op == "attention" else 6
+        fixed = 6 if call.op == "attention_backward" else 3
         self.saved = operands[3:fixed]  # The output's gradient, the log of each denominator, and each query's pull.
-        self.mask = operands[fixed] if len(operands) > fixed else None
+        by_axes = {len(tensor.shape): tensor for tensor in operands[fixed:]}
+        self.mask, self.lengths = by_axes.get(4), by_axes.get(1)
         self.batch, self.queries, self.heads, self.width = self.q.shape
         _, self.keys, self.groups, self.value_width = self.v.shape
         self.sharing = self.heads // self.groups
         self.scale: float = call.attr("scale")
         self.causal: bool = call.attr("causal")
-        self.lead = self.keys - self.queries  # Under `causal`, query t sees the keys up to t + lead.
+        self.softcap: float | None = call.attr("softcap")
+        self.window: int | None = call.attr("window") if call.attr("window", self.keys) < self.keys else None
+        self.fold: int = call.attr("fold", 1)  # Consecutive queries that stand at one position.
+        self.parts: int = call.attr("parts", 1)  # Tasks that share out a query's keys.
+        self.length: Place = self.keys
+        self.lead: Place = self.keys - self.queries // self.fold  # Under `causal`, position t sees keys up to t + lead.
 
-    def keys_seen_before(self, query_end: Value) -> Value:
-        """How many keys the queries below `query_end` can see."""
-        return (query_end + self.lead).minimum(self.keys) if self.causal else self.builder.lift(self.keys)
+    def read_length(self, batch: Value) -> None:
+        """Makes `length` and `lead` those of this batch entry."""
+        if self.lengths is not None:
+            given = read(self.lengths.memory, self.lengths.place(batch))
+            self.length = given.maximum(0).minimum(self.keys).convert(self.builder.index_dtype)
+            self.lead = self.length - self.queries // self.fold
+
+    def last_key(self, query: Value) -> Value:
+        """The last that this query sees under `causal`."""
+        return (query if self.fold == 1 else divide(query, self.fold)[0]) + _like(self.lead, query)
+
+    def keys_seen(self, query0: Value, count: int, tile: int) -> tuple[Place, Value]:
+        """The range that `count` queries from `query0` on can see. It starts at a multiple of `tile`."""
+        if not self.causal:
+            return 0, self.builder.lift(self.length)
+        end = self.last_key(query0 + (count + self.fold - 1)).minimum(self.length)
+        return 0 if self.window is None else (self.last_key(query0) - (self.window - 1)).maximum(0) & -tile, end
+
+    def share(self, keys: tuple[Place, Value], part: Value, tile: int) -> tuple[Place, Value]:
+        """One part's whole tiles of a range. They follow the length, so that a cache's first keys are spread too."""
+        if self.parts == 1:
+            return keys
+        start, end = keys
+        each = divide((end - start).maximum(0) + (self.parts * tile - 1), self.parts * tile)[0] * tile
+        first = part * each + start
+        return first, (first + each).minimum(end)
+
+    def queries_seeing(self, key0: Value, count: int, tile: int) -> tuple[Value, Place]:
+        """The range that can see `count` keys from `key0` on. It starts at a multiple of `tile`, and at a query."""
+        start = (key0 - self.lead).maximum(0) & -tile if self.causal else self.builder.lift(0)
+        end: Place = self.queries
+        if self.window is not None:
+            end = (key0 - self.lead + (count + self.window - 1)).minimum(end)
+        if self.lengths is not None:
+            start, end = start.minimum((self.queries - 1) & -tile), (key0 < self.length).select(end, 0)
+        return start, end
+
+    def scaled(self, product: Value, unit: float = 1.0) -> tuple[Value, Value | None]:
+        """The score in `unit`s, and the slope of the soft cap there."""
+        if self.softcap is None:
+            return product * (self.scale * unit), None
+        bent = tanh(product * (self.scale / self.softcap))
+        return bent * self.softcap * unit, self.builder.fma(-bent, bent, 1)
 
     def with_mask(self, score: Value, batch: Value, head: Value, query: Value, key: Value) -> Value:
         """Applies the mask argument. `query` and `key` may be vectors, and may lie past the end."""
@@ -37,6 +89,18 @@ class Scores:
         return entry.select(score, -math.inf) if entry.dtype is bool_ else score + entry
 
     def within_bounds(self, score: Value, query: Value, key: Value) -> Value:
-        """Hides keys in the future, and padding."""
-        visible = (query < self.queries) & (key <= query + self.lead if self.causal else key < self.keys)
+        """Hides keys in the future, before the window and past the length, and padding."""
+        visible = query < self.queries
+        visible &= key <= self.last_key(query) if self.causal else key < _like(self.length, key)
+        if self.window is not None:
+            visible &= key > self.last_key(query) - self.window
         return visible.select(score, -math.inf)
+
+    @property
+    def empty_log(self) -> float:
+        """The log of the denominator where no key is seen. Such a part must weigh nothing beside the others."""
+        return 0 if self.parts == 1 else -math.inf
+
+    def write_log(self, value: Value, batch: Value, head: Value, query: Value, part: Value) -> None:
+        logs = self.results[1]
+        write(logs.memory, logs.place(batch, head, query, part), value)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, bool_, widened
+from parigrad.core.dtypes import FLOATS, bool_, is_float, widened
 from parigrad.core.shapes import Shape
 from parigrad.ops.batch_rules import folding_examples
-from parigrad.ops.elementwise import EXP, LOG, STOP_GRADIENT, WHERE
+from parigrad.ops.elementwise import EXP, LOG, STOP_GRADIENT, TANH, WHERE
 from parigrad.ops.matmul import MATMUL
 from parigrad.ops.registry import Node, define_op
-from parigrad.ops.samples import booleans, sample, values
+from parigrad.ops.samples import booleans, integers, sample, values
 from parigrad.ops.sources import positions
 
 SWAP_LENGTH_AND_HEADS = (0, 2, 1, 3)
@@ -31,42 +31,86 @@ def _by_position(x: Node, like: Node) -> Node:
     return grouped.permute(*SWAP_LENGTH_AND_HEADS).astype(like.dtype)
 
 
-def _scores(q: Node, k: Node, mask: Sequence[Node], scale: float, causal: bool) -> Node:
-    heads = q.shape[2]
-    scores = MATMUL(_by_head(q, heads), _by_head(k, heads).transposed()) * scale
-    for node in mask:
-        scores = WHERE(node, scores, -np.inf) if node.dtype is bool_ else scores + node.astype(scores.dtype)
+def _split(limits: Sequence[Any]) -> tuple[Any, Any]:
+    """The mask and the lengths, or `None` for either."""
+    by_axes = {x.ndim: x for x in limits}
+    return by_axes.get(4), by_axes.get(1)
+
+
+def _keys_read(x: Node, limits: Sequence[Node]) -> Node:
+    """[B,S,G,D] with zeros from each length on, since a weight of zero would not hide a NaN."""
+    if (lengths := _split(limits)[1]) is None:
+        return x
+    return WHERE(positions(x.shape, 1, x.device) < lengths.reshape((x.shape[0], 1, 1, 1)), x, 0)
+
+
+def _products(q: Node, k: Node, scale: float) -> Node:
+    return MATMUL(_by_head(q, q.shape[2]), _by_head(k, q.shape[2]).transposed()) * scale
+
+
+def _scores(
+    q: Node,
+    k: Node,
+    limits: Sequence[Node],
+    scale: float,
+    causal: bool,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Node:
+    (mask, lengths), scores = _split(limits), _products(q, k, scale)
+    if softcap is not None:
+        scores = TANH(scores / softcap) * softcap
+    if mask is not None:
+        scores = WHERE(mask, scores, -np.inf) if mask.dtype is bool_ else scores + mask.astype(scores.dtype)
+    length = k.shape[1] if lengths is None else lengths.maximum(0).minimum(k.shape[1]).reshape((q.shape[0], 1, 1, 1))
+    query, key = (positions(scores.shape, axis, q.device) for axis in (2, 3))
     if causal:
-        query, key = (positions(scores.shape, axis, q.device) for axis in (2, 3))
-        scores = WHERE(key <= query + (k.shape[1] - q.shape[1]), scores, -np.inf)
-    return scores
+        last = query + (length - q.shape[1])
+        return WHERE(key <= last if window is None else (key <= last) & (last - key < window), scores, -np.inf)
+    return scores if lengths is None else WHERE(key < length, scores, -np.inf)
 
 
-def _attention(q: Node, k: Node, v: Node, *mask: Node, scale: float, causal: bool) -> tuple[Node, Node]:
-    scores = _scores(q, k, mask, scale, causal)
+def softmax_and_log_total(scores: Node) -> tuple[Node, Node]:
+    """Along the last axis, which the log lacks. Both are zeros where every score is minus infinity."""
     peak = STOP_GRADIENT(scores).max(-1, keepdims=True)
     empty = peak.equals(-np.inf)
     peak = WHERE(empty, 0, peak)
     weights = EXP(scores - peak)
     total = WHERE(empty, 1, weights.sum(-1, keepdims=True))
-    out = MATMUL(weights / total, _by_head(v, q.shape[2])).permute(*SWAP_LENGTH_AND_HEADS).astype(q.dtype)
-    return out, (peak + LOG(total)).reshape(peak.shape[:3])
+    return weights / total, (peak + LOG(total)).reshape(peak.shape[:-1])
+
+
+def attention_weights(q: Node, k: Node, *limits: Node, **attrs: Any) -> tuple[Node, Node]:
+    """The weights [B,H,T,S], stored, and the log of each denominator."""
+    return softmax_and_log_total(_scores(q, _keys_read(k, limits), limits, **attrs))
+
+
+def weighted_values(weights: Node, v: Node) -> Node:
+    return MATMUL(weights, _by_head(v, weights.shape[1])).permute(*SWAP_LENGTH_AND_HEADS).astype(v.dtype)
+
+
+def _attention(q: Node, k: Node, v: Node, *limits: Node, **attrs: Any) -> tuple[Node, Node]:
+    weights, log_total = attention_weights(q, k, *limits, **attrs)
+    return weighted_values(weights, _keys_read(v, limits)), log_total
 
 
 def _score_gradient(
-    q: Node, k: Node, v: Node, grad: Node, log_total: Node, pull: Node, mask: Sequence[Node], **attrs: Any
+    q: Node, k: Node, v: Node, grad: Node, log_total: Node, pull: Node, limits: Sequence[Node], **attrs: Any
 ) -> tuple[Node, Node]:
     heads, column = q.shape[2], (*log_total.shape, 1)
-    weights = EXP(_scores(q, k, mask, **attrs) - log_total.reshape(column))
+    weights = EXP(_scores(q, k, limits, **attrs) - log_total.reshape(column))
     for_weights = MATMUL(_by_head(grad, heads), _by_head(v, heads).transposed())
     return weights, weights * (for_weights - pull.reshape(column))
 
 
 def _attention_backward(
-    q: Node, k: Node, v: Node, grad: Node, log_total: Node, pull: Node, *mask: Node, scale: float, causal: bool
+    q: Node, k: Node, v: Node, grad: Node, log_total: Node, pull: Node, *limits: Node, **attrs: Any
 ) -> tuple[Node, Node, Node]:
-    heads = q.shape[2]
-    weights, for_scores = _score_gradient(q, k, v, grad, log_total, pull, mask, scale=scale, causal=causal)
+    heads, scale, k, v = q.shape[2], attrs["scale"], _keys_read(k, limits), _keys_read(v, limits)
+    weights, for_scores = _score_gradient(q, k, v, grad, log_total, pull, limits, **attrs)
+    if "softcap" in attrs:
+        bent = TANH(_products(q, k, scale) / attrs["softcap"])
+        for_scores = for_scores * (1 - bent * bent)
     return (
         _by_position(MATMUL(for_scores, _by_head(k, heads)) * scale, q),
         _by_position(MATMUL(for_scores.transposed(), _by_head(q, heads)) * scale, k),
@@ -75,27 +119,42 @@ def _attention_backward(
 
 
 def _vjp(grads: Sequence[Node | None], outs: Sequence[Node], *inputs: Node, **attrs: Any) -> list[Node | None]:
-    (q, k, v, *mask), (out, log_total) = inputs, outs
+    (q, k, v, *limits), (out, log_total) = inputs, outs
     grad = out.filled(0) if grads[0] is None else grads[0]
     pull = (grad.wide() * out.wide()).sum(-1).permute(0, 2, 1)
     if grads[1] is not None:
         pull = pull - grads[1]
-    cotangents: list[Node | None] = [*ATTENTION_BACKWARD.all(q, k, v, grad, log_total, pull, *mask, **attrs)]
-    for node in mask:
-        if node.dtype is bool_:
-            cotangents.append(None)
+    cotangents: list[Node | None] = [*ATTENTION_BACKWARD.all(q, k, v, grad, log_total, pull, *limits, **attrs)]
+    for node in limits:
+        if is_float(node.dtype):
+            read = _keys_read(k, limits), _keys_read(v, limits)
+            cotangents.append(_score_gradient(q, *read, grad, log_total, pull, limits, **attrs)[1].astype(node.dtype))
         else:
-            cotangents.append(_score_gradient(q, k, v, grad, log_total, pull, mask, **attrs)[1].astype(node.dtype))
+            cotangents.append(None)
     return cotangents
 
 
-def _reference(q: np.ndarray, k: np.ndarray, v: np.ndarray, *mask: np.ndarray, scale: float, causal: bool) -> Any:
+def _reference(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    *limits: np.ndarray,
+    scale: float,
+    causal: bool,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Any:
+    (mask, lengths), queries, keys = _split(limits), q.shape[1], k.shape[1]
+    length = np.reshape(keys if lengths is None else lengths.clip(0, keys), (-1, 1, 1, 1))
+    k, v = (np.where(np.arange(keys)[:, None, None] < length, x, 0) for x in (k, v))
     k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = np.einsum("bthd,bshd->bhts", q, k) * scale
-    for item in mask:
-        scores = np.where(item, scores, -np.inf) if item.dtype == bool_ else scores + item
-    if causal:
-        scores = np.where(np.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], dtype=bool), scores, -np.inf)
+    if softcap is not None:
+        scores = softcap * np.tanh(scores / softcap)
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool_ else scores + mask
+    age = (np.arange(queries)[:, None] + length - queries if causal else length - 1) - np.arange(keys)
+    scores = np.where((age >= 0) & (age < (window or keys)), scores, -np.inf)
     peak = scores.max(-1, keepdims=True)
     weights = np.exp(scores - np.where(np.isneginf(peak), 0, peak))
     total = weights.sum(-1, keepdims=True)
@@ -116,12 +175,13 @@ ATTENTION_BACKWARD = define_op(
     twin=_attention_backward,
     batch=folding_examples("attention_backward"),
 )
-# q [B,T,H,D], k [B,S,G,D], v [B,S,G,E] and an optional mask [B,H,T,S] give the output [B,T,H,E], and the log of each
-# softmax's denominator [B,H,T], which is 0 for a query that sees no key.
+# q [B,T,H,D], k [B,S,G,D], v [B,S,G,E] and the limits, an optional mask [B,H,T,S] and then optional int64 lengths [B],
+# give the output [B,T,H,E], and the log of each softmax's denominator [B,H,T], which is 0 for a query that sees no key.
+# A length is clamped to the keys. The attributes `window` and `softcap` are absent unless they apply.
 ATTENTION = define_op(
     "attention",
     "composite",
-    lambda q, k, v, *mask, **attrs: [
+    lambda q, k, v, *limits, **attrs: [
         ((*q.shape[:3], v.shape[3]), q.dtype),
         ((q.shape[0], q.shape[2], q.shape[1]), widened(q.dtype)),
     ],
@@ -139,6 +199,14 @@ ATTENTION = define_op(
         _sample(1, (128, 128), (2, 2), 32, causal=True),
         _sample(1, (150, 203), (2, 2), 64, causal=True),
         _sample(1, (70, 130), (1, 1), 128),
+        sample(
+            *(values(2, length, heads, 4) for length, heads in ((2, 2), (40, 1), (40, 1))),
+            integers((2,), 5, 40),
+            scale=0.5,
+            causal=True,
+            window=9,
+            softcap=1.5,
+        ),
     ],
     accuracy="accumulated",
 )

@@ -1,6 +1,7 @@
 """How the ops that can take several kernels are cut into them, one file an op."""
 
 from parigrad.compiler.stages import (
+    attention,
     convolution,
     fft,
     grouped,
@@ -9,6 +10,7 @@ from parigrad.compiler.stages import (
     norms,
     quantized,
     reduce,
+    rope,
     scan,
     scatter,
     sort,
@@ -19,6 +21,7 @@ from parigrad.compiler.stages.base import STAGES
 
 __all__ = [
     "STAGES",
+    "attention",
     "convolution",
     "fft",
     "grouped",
@@ -27,6 +30,7 @@ __all__ = [
     "norms",
     "quantized",
     "reduce",
+    "rope",
     "scan",
     "scatter",
     "sort",

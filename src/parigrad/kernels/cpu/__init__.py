@@ -14,8 +14,10 @@ from parigrad.kernels.cpu import (
     wkv,
 )
 from parigrad.kernels.cpu.attention import attention_backward_kernel, attention_kernel
+from parigrad.kernels.cpu.decoding import decoding_kernel
 from parigrad.kernels.cpu.fused import fused_kernel
 from parigrad.kernels.cpu.processor import Processor, Template
+from parigrad.kernels.cpu.rope import rope_kernel
 from parigrad.kernels.cpu.store_row import store_row_kernel
 from parigrad.kernels.ir import Kernel
 from parigrad.kernels.specs import Fused, Spec
@@ -23,6 +25,8 @@ from parigrad.kernels.specs import Fused, Spec
 TEMPLATES: dict[str, Template] = {
     "attention": attention_kernel,
     "attention_backward": attention_backward_kernel,
+    "attention_decoding": decoding_kernel,
+    "rope": rope_kernel,
     "store_row": store_row_kernel,
     **norms.TEMPLATES,
     **wkv.TEMPLATES,

@@ -13,9 +13,10 @@ from parigrad.kernels.gpu import (
     state_space,
     wkv,
 )
-from parigrad.kernels.gpu.attention import attention_backward_kernel, attention_kernel
+from parigrad.kernels.gpu.attention import attention_backward_kernel, attention_kernel, decoding_kernel
 from parigrad.kernels.gpu.fused import fused_kernel
 from parigrad.kernels.gpu.hardware import Gpu, Template
+from parigrad.kernels.gpu.rope import rope_kernel
 from parigrad.kernels.gpu.store_row import store_row_kernel
 from parigrad.kernels.ir import Kernel
 from parigrad.kernels.specs import Fused, Spec
@@ -23,6 +24,8 @@ from parigrad.kernels.specs import Fused, Spec
 TEMPLATES: dict[str, Template] = {
     "attention": attention_kernel,
     "attention_backward": attention_backward_kernel,
+    "attention_decoding": decoding_kernel,
+    "rope": rope_kernel,
     "store_row": store_row_kernel,
     **norms.TEMPLATES,
     **wkv.TEMPLATES,

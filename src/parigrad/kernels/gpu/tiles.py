@@ -97,16 +97,24 @@ class Tiles(ABC):
             self.builder.emit("await_copies")
         barrier(self.builder)
 
-    def load(self, tile: SharedTile, tensor: Tensor, batch: Value, first: Place, head: Value) -> None:
-        """Copies the rows from `first` on of one head of [batch, length, heads, width], padded with zeros."""
-        builder, (_, length, _, width) = self.builder, tensor.shape
+    def load(
+        self, tile: SharedTile, tensor: Tensor, batch: Value, first: Place, head: Value, length: Place | None = None
+    ) -> None:
+        """Copies the rows from `first` on of one head of [batch, length, heads, width], padded with zeros.
+
+        Rows from `length` on are padding too. Only if that is a value may `first` lie past the end.
+        """
+        builder, width = self.builder, tensor.shape[3]
+        length = tensor.shape[1] if length is None else length
         lanes = tensor.vector_lanes(VECTOR_BYTES // self.dtype.itemsize)
         across = tile.width // lanes
 
         def copy_vector(row: Value, vector: Value) -> None:
             position, column, valid = row + first, vector * lanes, builder.lift(True, bool_)
             place = tile.place(row, column)
-            if length % tile.rows:
+            if isinstance(length, Value):
+                position, valid = position.minimum((length - 1).maximum(0)), position < length
+            elif length % tile.rows:
                 position, valid = position.minimum(length - 1), position < length
             if width < tile.width:
                 column, valid = column.minimum(width - lanes), valid & (column < width)

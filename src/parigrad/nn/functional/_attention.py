@@ -1,16 +1,92 @@
 """Attention's options, checked and turned into the op's operands."""
 
 import math
+import numbers
 from typing import Any
+
+import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, product_operands
-from parigrad.core.dtypes import FLOATS, bool_, is_float
-from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
-from parigrad.ops.attention import ATTENTION, SWAP_LENGTH_AND_HEADS
-from parigrad.ops.registry import check_dtype
+from parigrad.core.dtypes import FLOATS, bool_, float32, int64, is_float, is_integer
+from parigrad.core.errors import ArgumentError, DTypeError, IndexingError, ShapeError
+from parigrad.core.shapes import broadcast_shapes
+from parigrad.nn.functional._activations import dropout
+from parigrad.ops.attention import ATTENTION, SWAP_LENGTH_AND_HEADS, attention_weights, weighted_values
+from parigrad.ops.elementwise import WHERE
+from parigrad.ops.indexing import checked
+from parigrad.ops.registry import Node, check_dtype, constant
+from parigrad.ops.sources import positions
 
-__all__ = ["attention"]
+__all__ = ["attention", "scaled_dot_product_attention"]
+
+_LARGEST = float(np.finfo(float32).max)
+
+
+def _operands(q: Array, k: Array, v: Array, layout: str) -> tuple[Node, Node, Node]:
+    """As [batch, length, heads, width]."""
+    if layout not in ("bshd", "bhsd"):
+        raise ArgumentError(f"attention: layout={layout!r} is unknown. Use 'bshd' or 'bhsd'.")
+    nodes = product_operands(q, k, v)
+    check_dtype("attention", nodes[0].dtype, FLOATS)
+    shapes = ", ".join(str(node.shape) for node in nodes)
+    if any(node.ndim != 4 for node in nodes):
+        raise ShapeError(f"attention: q, k and v must have four axes ({layout}), not shapes {shapes}.")
+    query, key, value = (node.permute(*SWAP_LENGTH_AND_HEADS) if layout == "bhsd" else node for node in nodes)
+    (batch, _, heads, width), groups = query.shape, key.shape[2]
+    fits = key.shape[:3] == value.shape[:3] and (key.shape[0], key.shape[3]) == (batch, width)
+    if not fits or not groups or heads % groups:
+        raise ShapeError(
+            f"attention: shapes {shapes} do not fit in layout '{layout}'. k and v must agree in all but width, q and k "
+            "in batch and width, and q's heads must be a multiple of k's."
+        )
+    return query, key, value
+
+
+def _masks(mask: Any, query: Node, key: Node) -> list[Node]:
+    if mask is None:
+        return []
+    node = as_node(mask, query.device)
+    if node.dtype is not bool_ and not is_float(node.dtype):
+        raise DTypeError(f"attention: a mask of {node.dtype} is ambiguous. Pass bool to keep, or a float to add.")
+    node = node if node.dtype is bool_ else node.astype(query.wide().dtype)
+    return [node.broadcast_to((query.shape[0], query.shape[2], query.shape[1], key.shape[1]))]
+
+
+def _lengths(kv_length: Any, key: Node) -> list[Node]:
+    if kv_length is None:
+        return []
+    batch, keys = key.shape[:2]
+    if isinstance(kv_length, numbers.Integral) and not isinstance(kv_length, bool):
+        if not 0 <= int(kv_length) <= keys:
+            raise IndexingError(f"attention: kv_length={kv_length} is out of range. Use a length from 0 to {keys}.")
+        return [constant(int(kv_length), int64, key.device).broadcast_to((batch,))]
+    node = as_node(kv_length, key.device)
+    if not is_integer(node.dtype):
+        raise DTypeError(f"attention: kv_length counts keys, so it cannot be {node.dtype}. Pass integers.")
+    if node.shape not in ((), (1,), (batch,)):
+        raise ShapeError(
+            f"attention: kv_length has shape {node.shape}. Pass one length, or {batch}: one for each batch entry."
+        )
+    return [checked(node, keys + 1, wrap=False).broadcast_to((batch,))]
+
+
+def _attrs(query: Node, causal: bool, scale: float | None, window: Any = None, softcap: Any = None) -> dict[str, Any]:
+    attrs: dict[str, Any] = {"scale": 1 / math.sqrt(max(query.shape[3], 1)) if scale is None else float(scale)}
+    attrs["causal"] = bool(causal)
+    if window is not None:
+        if not isinstance(window, numbers.Integral) or int(window) < 1:
+            raise ArgumentError(f"attention: window={window!r} counts the query's own key. Pass an int of 1 or more.")
+        if not causal:
+            raise ArgumentError("attention: a window looks back from each query. Pass causal=True too, or use a mask.")
+        attrs["window"] = min(int(window), 1 << 62)
+    if softcap is not None:
+        if not isinstance(softcap, numbers.Real) or not 1 / _LARGEST <= float(softcap) <= _LARGEST:
+            raise ArgumentError(
+                f"attention: softcap={softcap!r} must be a positive, finite number, or None for no cap."
+            )
+        attrs["softcap"] = float(softcap)
+    return attrs
 
 
 def attention(
@@ -20,42 +96,87 @@ def attention(
     *,
     mask: Any = None,
     causal: bool = False,
+    window: int | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    kv_length: Any = None,
     layout: str = "bshd",
 ) -> Array:
     """`softmax(scale * q @ k.T + mask) @ v` for each head, in memory that is linear in length.
 
     The arrays are [batch, length, heads, width], or with `layout="bhsd"` [batch, heads, length, width]. Consecutive
-    query heads may share a key head. `mask` broadcasts to [batch, heads, queries, keys]: a bool mask keeps where true,
-    and a float mask adds. `causal` aligns the last query with the last key. A query that sees no key gives zeros.
+    query heads may share a key head. `softcap` turns a scaled score `s` into `softcap * tanh(s / softcap)`. `mask`
+    broadcasts to [batch, heads, queries, keys]: a bool mask keeps where true, and a float mask adds. Keys from
+    `kv_length` on (one length, or one for each batch entry) are never read. `causal` aligns the last query with the
+    last key read, and `window` then counts the query's own key. A query that sees no key gives zeros.
     """
-    if layout not in ("bshd", "bhsd"):
-        raise ArgumentError(f"attention: layout={layout!r} is unknown. Use 'bshd' or 'bhsd'.")
-    nodes = product_operands(q, k, v)
-    check_dtype("attention", nodes[0].dtype, FLOATS)
-    shapes = ", ".join(str(node.shape) for node in nodes)
-    if any(node.ndim != 4 for node in nodes):
-        raise ShapeError(f"attention: q, k and v must have four axes ({layout}), not shapes {shapes}.")
-    query, key, value = (node.permute(*SWAP_LENGTH_AND_HEADS) if layout == "bhsd" else node for node in nodes)
-    batch, queries, heads, width = query.shape
-    groups = key.shape[2]
-    if (
-        key.shape[:3] != value.shape[:3]
-        or (key.shape[0], key.shape[3]) != (batch, width)
-        or not groups
-        or heads % groups
-    ):
-        raise ShapeError(
-            f"attention: shapes {shapes} do not fit in layout '{layout}'. k and v must agree in all but width, q and k "
-            "in batch and width, and q's heads must be a multiple of k's."
-        )
-    masks = []
-    if mask is not None:
-        node = as_node(mask, query.device)
-        if node.dtype is not bool_ and not is_float(node.dtype):
-            raise DTypeError(f"attention: a mask of {node.dtype} is ambiguous. Pass bool to keep, or a float to add.")
-        node = node if node.dtype is bool_ else node.astype(query.wide().dtype)
-        masks.append(node.broadcast_to((batch, heads, queries, key.shape[1])))
-    scale = 1 / math.sqrt(max(width, 1)) if scale is None else float(scale)
-    out = ATTENTION.all(query, key, value, *masks, scale=scale, causal=bool(causal))[0]
+    query, key, value = _operands(q, k, v, layout)
+    limits = *_masks(mask, query, key), *_lengths(kv_length, key)
+    out = ATTENTION.all(query, key, value, *limits, **_attrs(query, causal, scale, window, softcap))[0]
     return Array(out.permute(*SWAP_LENGTH_AND_HEADS) if layout == "bhsd" else out)
+
+
+def attention_and_weights(
+    q: Array, k: Array, v: Array, mask: Node | None, causal: bool, scale: float | None, dropout_p: float
+) -> tuple[Array, Array]:
+    """Attention on [batch, length, heads, width], and its weights [batch, heads, queries, keys] after dropout.
+
+    Without dropout the output does not come from the weights, so they are computed only if they are read.
+    """
+    query, key, value = _operands(q, k, v, "bshd")
+    masks, attrs = _masks(None if mask is None else Array(mask), query, key), _attrs(query, causal, scale)
+    if key.shape[1]:
+        weights = attention_weights(query, key, *masks, **attrs)[0]
+    else:
+        weights = query.wide().filled(0, (query.shape[0], query.shape[2], query.shape[1], 0))
+    weights = dropout(Array(weights), dropout_p)._value
+    out = weighted_values(weights, value) if dropout_p else ATTENTION.all(query, key, value, *masks, **attrs)[0]
+    return Array(out), Array(weights.astype(query.dtype))
+
+
+def causal_from_first(mask: Node | None, queries: int, keys: int, like: Node) -> Node:
+    """The mask with PyTorch's `is_causal`, which aligns the first query with the first key."""
+    query, key = (positions((queries, keys), axis, like.device) for axis in (0, 1))
+    return key <= query if mask is None else WHERE(key <= query, mask, False if mask.dtype is bool_ else -math.inf)
+
+
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Array:
+    """PyTorch's call, on [..., heads, length, width]. `is_causal` aligns the first query with the first key."""
+    nodes = product_operands(query, key, value)
+    shapes = ", ".join(str(node.shape) for node in nodes)
+    if min(node.ndim for node in nodes) < 2:
+        raise ShapeError(f"scaled_dot_product_attention: shapes {shapes} must each end in [length, width].")
+    axes = max(node.ndim for node in nodes)
+    counts = [node.shape[-3] if node.ndim > 2 else 1 for node in nodes]
+    heads, groups = counts[1] if counts[0] == 1 else counts[0], counts[2] if counts[1] == 1 else counts[1]
+    if not enable_gqa and groups not in (1, heads):
+        raise ShapeError(f"scaled_dot_product_attention: the heads of {shapes} differ. Pass enable_gqa=True.")
+    batch = broadcast_shapes("scaled_dot_product_attention", *(node.shape[:-3] for node in nodes))
+
+    def with_one_batch_axis(node: Node, *rest: int) -> Node:
+        return node.broadcast_to((*batch, *rest)).reshape((math.prod(batch), *rest))
+
+    q, k, v = (
+        Array(with_one_batch_axis(node, count, *node.shape[-2:]).permute(*SWAP_LENGTH_AND_HEADS))
+        for node, count in zip(nodes, (heads, groups, groups), strict=True)
+    )
+    mask, causal = None if attn_mask is None else as_node(attn_mask, q.device), False
+    if mask is not None and mask.ndim > 3:
+        mask = with_one_batch_axis(mask, *mask.shape[-3:])
+    if is_causal and q.shape[1] == k.shape[1]:
+        causal = True
+    elif is_causal:
+        mask = causal_from_first(mask, q.shape[1], k.shape[1], q._value)
+    out = attention_and_weights(q, k, v, mask, causal, scale, dropout_p)[0]._value
+    shape = (*batch, heads, q.shape[1], v.shape[3])
+    return Array(out.permute(*SWAP_LENGTH_AND_HEADS).reshape(shape[-axes:]))

@@ -1,3 +1,73 @@
 """Rotary embedding and gated feed-forward blocks."""
 
-__all__: list[str] = []
+import functools
+from collections.abc import Callable
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.operands import as_float, as_node, device_among
+from parigrad.core.dtypes import FLOATS, widened
+from parigrad.core.errors import ArgumentError, ShapeError
+from parigrad.nn.functional._activations import gelu, relu, sigmoid, silu, tanh
+from parigrad.nn.functional._dense import linear
+from parigrad.ops.registry import check_dtype
+from parigrad.ops.rope import ROPE
+
+__all__ = ["linear_act", "rope", "swiglu"]
+
+Activation = Callable[[Array], Array]
+_ACTIVATIONS: dict[str, Activation] = {
+    "relu": relu,
+    "gelu": gelu,
+    "gelu_tanh": functools.partial(gelu, approximate="tanh"),
+    "silu": silu,
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+}
+
+
+def as_activation(caller: str, activation: str | Activation) -> Activation:
+    if callable(activation):
+        return activation
+    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
+        raise ArgumentError(
+            f"{caller}: activation={activation!r} is unknown. Pass a function, or one of {[*_ACTIVATIONS]}."
+        )
+    return _ACTIVATIONS[activation]
+
+
+def linear_act(x: Array, weight: Array, bias: Array | None, activation: str | Activation | None) -> Array:
+    """`activation(linear(x, weight, bias))`, for a function or its name, such as "relu", "gelu" or "silu"."""
+    out = linear(x, weight, bias)
+    return out if activation is None else as_activation("linear_act", activation)(out)
+
+
+def swiglu(x: Array, gate: Array, up: Array, down: Array) -> Array:
+    """`linear(silu(linear(x, gate)) * linear(x, up), down)`, with the weights as [out, in]."""
+    gates, ups = linear(x, gate), linear(x, up)
+    if gates.shape != ups.shape:
+        raise ShapeError(f"swiglu: gate {gate.shape} and up {up.shape} must both be [hidden, in].")
+    return linear(silu(gates) * ups, down)
+
+
+def rope(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Array:
+    """Turns the first R features of each head of `x` [B,T,H,D] by the tables [T,R/2], or [B,T,R/2].
+
+    Feature j pairs with j + R/2, or if `interleaved`, 2j with 2j + 1. The result has the dtype of `x`.
+    """
+    device = device_among(x, cos, sin)
+    node, *tables = (as_float(Array(as_node(value, device))) for value in (x, cos, sin))
+    for operand in (node, *tables):
+        check_dtype("rope", operand.dtype, FLOATS)
+    shape = tables[0].shape
+    fits = node.ndim == 4 and shape[:-1] in (node.shape[1:2], node.shape[:2], (1, node.shape[1]))
+    if not fits or tables[1].shape != shape or 2 * shape[-1] > node.shape[3]:
+        raise ShapeError(
+            f"rope: x {node.shape}, cos {shape} and sin {tables[1].shape} do not fit. x must be [B,T,H,D], and both "
+            "tables [T,R/2] or [B,T,R/2], with R at most D: one column for each pair."
+        )
+    if shape[-1] == 0:
+        return Array(node)
+    wide = widened(node.dtype)
+    tables = [table if widened(table.dtype) is wide else table.astype(wide) for table in tables]
+    tables = [table.broadcast_to((*node.shape[:2], shape[-1])) for table in tables]
+    return Array(ROPE(node, *tables, interleaved=bool(interleaved), backwards=False))

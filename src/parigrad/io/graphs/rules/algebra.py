@@ -1,10 +1,12 @@
 """Rules for products, attention, Fourier transforms and factorizations."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, bool_, float32, widened
+from parigrad.core.dtypes import FLOATS, bool_, float32, int64, widened
 from parigrad.io.graphs.rules.base import Site, check_products, check_type, require, rule, safe_index
 from parigrad.ops.attention import ATTENTION, ATTENTION_BACKWARD
 from parigrad.ops.matmul import MATMUL
@@ -30,34 +32,44 @@ def _gather_mm(op: str, site: Site, a: Node, b: Node, left: Node, right: Node, *
     return OPS[op](a, b, safe_index(a, left, 0), safe_index(b, right, 0), **attrs)
 
 
-def _check_attention(q: Node, k: Node, v: Node, masks: tuple[Node, ...], scale: float) -> None:
+def _check_attention(q: Node, k: Node, v: Node, limits: Sequence[Node], attrs: dict[str, Any]) -> None:
     check_dtype("attention", q.dtype, FLOATS)
     require(q.ndim == k.ndim == v.ndim == 4, f"q, k and v need four axes, unlike {q.type}, {k.type} and {v.type}.")
     (batch, queries, heads, width), (_, keys, groups, value_width) = q.shape, v.shape
     require(groups and heads % groups == 0, f"{heads} query heads cannot share {groups} key heads.")
     check_type("k", k, (batch, keys, groups, width), q.dtype)
     check_type("v", v, (batch, keys, groups, value_width), q.dtype)
-    for mask in masks:
+    if limits and limits[-1].ndim == 1:
+        check_type("the lengths", limits[-1], (batch,), int64)  # Kernels clamp them.
+        limits = limits[:-1]
+    require(len(limits) <= 1, "after the mask it takes only the lengths, which have one axis.")
+    for mask in limits:
         dtype = bool_ if mask.dtype is bool_ else widened(q.dtype)
         check_type("the mask", mask, (batch, heads, queries, keys), dtype)
     check_products(batch, heads, queries, keys, max(width, value_width))
-    require(abs(scale) <= float(np.finfo(float32).max), f"the scale {scale} is not a finite float32.")
+    scale, largest = attrs["scale"], float(np.finfo(float32).max)
+    require(abs(scale) <= largest, f"the scale {scale} is not a finite float32.")
+    require("window" not in attrs or (attrs["causal"] and attrs["window"] > 0), "a window is positive, and causal.")
+    require(1 / largest <= attrs.get("softcap", 1) <= largest, "the soft cap is not a positive, finite float32.")
 
 
-@rule("attention", 3, 4, has_results=True, scale=float, causal=bool)
-def _attention(op: str, site: Site, q: Node, k: Node, v: Node, *mask: Node, scale: float, causal: bool) -> Node:
-    _check_attention(q, k, v, mask, scale)
-    return ATTENTION(q, k, v, *mask, scale=scale, causal=causal)
+_ATTENTION_ATTRS: dict[str, Any] = {"scale": float, "causal": bool, "window": int, "softcap": float}
 
 
-@rule("attention_backward", 6, 7, has_results=True, scale=float, causal=bool)
-def _attention_backward(op: str, site: Site, *operands: Node, scale: float, causal: bool) -> Node:
+@rule("attention", 3, 5, has_results=True, optional="window softcap", **_ATTENTION_ATTRS)
+def _attention(op: str, site: Site, q: Node, k: Node, v: Node, *limits: Node, **attrs: Any) -> Node:
+    _check_attention(q, k, v, limits, attrs)
+    return ATTENTION(q, k, v, *limits, **attrs)
+
+
+@rule("attention_backward", 6, 8, has_results=True, optional="window softcap", **_ATTENTION_ATTRS)
+def _attention_backward(op: str, site: Site, *operands: Node, **attrs: Any) -> Node:
     q, k, v, grad, log_total, pull = operands[:6]
-    _check_attention(q, k, v, operands[6:], scale)
+    _check_attention(q, k, v, operands[6:], attrs)
     check_type("the gradient", grad, (*q.shape[:3], v.shape[3]), q.dtype)
     for node in (log_total, pull):
         check_type("each statistic", node, (q.shape[0], q.shape[2], q.shape[1]), widened(q.dtype))
-    return ATTENTION_BACKWARD(*operands, scale=scale, causal=causal)
+    return ATTENTION_BACKWARD(*operands, **attrs)
 
 
 @rule("fft", 1, axis=int, inverse=bool, scale=float)

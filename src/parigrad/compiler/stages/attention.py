@@ -1,0 +1,75 @@
+"""Attention is one kernel, except for a few queries on many keys, whose work is rearranged to fill the device."""
+
+from parigrad.compiler.graph import Mapped
+from parigrad.compiler.lowered import zeros
+from parigrad.compiler.stages.base import Lowering, stage
+from parigrad.core.dtypes import float32
+from parigrad.core.node import ArrayType
+from parigrad.core.shapes import ceil_div
+from parigrad.ops.attention import ATTENTION, ATTENTION_BACKWARD, softmax_and_log_total
+from parigrad.ops.registry import Node, Op, constant
+
+
+def _part_types(q: Node, k: Node, v: Node, *limits: Node, parts: int, **attrs: object) -> list[ArrayType]:
+    batch, rows, groups, _ = q.shape
+    return [
+        ArrayType((batch * parts, rows, groups, v.shape[3]), q.dtype if parts == 1 else float32),
+        ArrayType((batch, groups, rows, parts), float32),
+    ]
+
+
+# Attention in which `fold` consecutive queries stand at one position, over each of `parts` shares of the keys.
+DECODING = Op("attention_decoding", "opaque", _part_types)
+
+_FEWEST_KEYS = 32
+_MOST_PARTS = 128
+
+
+def _parts(node: Node, on_gpu: bool) -> int:
+    """It orders sums, so threads have no say."""
+    (batch, queries, _, _), (_, keys, groups, _) = (x.shape for x in node.inputs[:2])
+    tasks, shortest = (1024, 64) if on_gpu else (32, 256)
+    seen = min(keys, node.attrs.get("window", keys) + queries - 1)
+    return min(ceil_div(tasks, batch * groups), ceil_div(seen, shortest), _MOST_PARTS)
+
+
+def _decoding(q: Node, k: Node, v: Node, *limits: Node, parts: int, **attrs: object) -> tuple[Node, Node]:
+    """The query heads that share a key head become rows of one, so that each key is read once."""
+    (batch, queries, heads, width), (_, keys, groups, value_width) = q.shape, v.shape
+    fold = heads // groups
+    rows = queries * fold
+
+    def folded_mask(mask: Node) -> Node:
+        return (
+            mask.reshape((batch, groups, fold, queries, keys))
+            .permute(0, 1, 3, 2, 4)
+            .reshape((batch, groups, rows, keys))
+        )
+
+    folded = (
+        q.reshape((batch, queries, groups, fold, width)).permute(0, 1, 3, 2, 4).reshape((batch, rows, groups, width))
+    )
+    limits = tuple(folded_mask(x) if x.ndim == 4 else x for x in limits)
+    out, logs = DECODING.all(folded, k, v, *limits, fold=fold, parts=parts, **attrs)
+    if parts > 1:
+        shares, logs = softmax_and_log_total(logs)
+        shares = shares.permute(0, 3, 2, 1).reshape((batch, parts, rows, groups, 1))
+        out = (out.reshape((batch, parts, rows, groups, value_width)) * shares).sum(1).astype(q.dtype)
+    out = out.reshape((batch, queries, fold, groups, value_width)).permute(0, 1, 3, 2, 4)
+    logs = logs.reshape((batch, groups, queries, fold)).permute(0, 1, 3, 2)
+    return out.reshape((batch, queries, heads, value_width)), logs.reshape((batch, heads, queries))
+
+
+@stage(ATTENTION, ATTENTION_BACKWARD)
+def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    if any(operand.size == 0 for operand in inputs):
+        return tuple(zeros(shape, constant(0, dtype, node.device)) for shape, dtype in node.results)
+    if not lowering.target.claims(node):
+        twin = node.op.twin
+        assert twin is not None
+        return lowering.inline(inputs, lambda *operands: twin(*operands, **node.attrs))
+    on_gpu = lowering.target.gpu is not None
+    queries, keys = (x.shape[1] for x in inputs[:2])
+    if node.op is ATTENTION and queries <= (16 if on_gpu else 8) and keys >= _FEWEST_KEYS:
+        return lowering.inline(inputs, lambda *operands: _decoding(*operands, parts=_parts(node, on_gpu), **node.attrs))
+    return lowering.call(node, inputs)

@@ -1,0 +1,125 @@
+"""How a block of an attention kernel streams tiles through shared memory, and scores them."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from parigrad.core.shapes import ceil_div
+from parigrad.kernels.elementary import exp_of_weight
+from parigrad.kernels.gpu.hardware import Gpu
+from parigrad.kernels.gpu.tiles import (
+    Fragments,
+    SharedTile,
+    current,
+    each,
+    make_tiles,
+    uses_tensor_cores,
+)
+from parigrad.kernels.indices import coordinates
+from parigrad.kernels.ir import Place, Value
+from parigrad.kernels.scores import Scores
+from parigrad.kernels.specs import Call
+
+
+class Tiling(NamedTuple):
+    subgroups: int
+    strips: int
+    streamed: int  # Rows in each tile of the streamed side.
+
+
+class Attention:
+    def __init__(self, call: Call, gpu: Gpu, tiling: Tiling) -> None:
+        self.builder = gpu.builder(call)
+        self.scores = scores = Scores(self.builder, call)
+        self.tiles = make_tiles(self.builder, gpu, call.operands[0].dtype, tiling.subgroups, tiling.strips)
+        self.kept, self.streamed = self.tiles.rows, tiling.streamed
+        self.streams = [self.tiles.shared(self.streamed, width, 2) for width in (scores.width, scores.value_width)]
+        # Weights that are about to be narrowed can come from the hardware's rough power of two. A mask rules that
+        # out, because scaling its most negative values would overflow.
+        self.in_twos = uses_tensor_cores(gpu, call.operands[0].dtype) and scores.mask is None
+        self.unit = math.log2(math.e) if self.in_twos else 1.0
+
+    def exp(self, x: Value) -> Value:
+        return self.builder.apply("rough_exp2", x) if self.in_twos else exp_of_weight(x)
+
+    @contextmanager
+    def streaming(
+        self, start: Place, end: Place, load: Callable[[Place, Place], None]
+    ) -> Iterator[tuple[Value, Value]]:
+        """Gives each tile's first row and stage. `load(first, stage)` fetches a tile while the last one is used."""
+        builder = self.builder
+        with builder.loop(start, end, self.streamed) as first:
+            stage = ((first - start) >> (self.streamed.bit_length() - 1)) & 1
+            self.tiles.await_copies()
+            with builder.when(first + self.streamed < end):
+                load(first + self.streamed, 1 - stage)
+            yield first, stage
+
+    def key_loader(self, batch: Value, head: Value) -> Callable[[Place, Place], None]:
+        scores = self.scores
+        length = scores.length if scores.parts == 1 else self.builder.lift(scores.length)  # A part may be empty.
+
+        def load(first: Place, stage: Place) -> None:
+            for tile, tensor in zip(self.streams, (scores.k, scores.v), strict=True):
+                self.tiles.load(tile.stage(stage), tensor, batch, first, head // scores.sharing, length)
+
+        return load
+
+    def product(self, left: object, right: SharedTile) -> Fragments:
+        totals = self.tiles.zeros(self.streamed)
+        self.tiles.multiply(totals, left, right, transposed=True)
+        return totals
+
+    def masked(
+        self, products: Fragments, batch: Value, head: Value, query0: Value, key0: Value, by_key: bool
+    ) -> tuple[Fragments, Callable[[int, int, Value], Value]]:
+        """The scores of a tile, in `unit`s, and the map that takes their gradients back through the soft cap.
+
+        Its rows are keys if `by_key`, else queries.
+        """
+        bends: dict[tuple[int, int], Value | None] = {}
+        scores, tiles = self.scores, self.tiles
+        queries, keys = (self.streamed, self.kept) if by_key else (self.kept, self.streamed)
+
+        def places(strip: int, column: int) -> tuple[Value, Value]:
+            rows, columns = tiles.rows_of(strip), tiles.columns_of(column)
+            return (columns + query0, rows + key0) if by_key else (rows + query0, columns + key0)
+
+        def scaled(strip: int, column: int, product: Value) -> Value:
+            score, bends[strip, column] = scores.scaled(product.get(), self.unit)
+            product.set(score if scores.mask is None else scores.with_mask(score, batch, head, *places(strip, column)))
+            return product
+
+        def bounded(strip: int, column: int, score: Value) -> Value:
+            score.set(scores.within_bounds(score.get(), *places(strip, column)))
+            return score
+
+        def uncapped(strip: int, column: int, slope: Value) -> Value:
+            return slope if (bend := bends[strip, column]) is None else slope * bend
+
+        each(scaled, products)
+        last_seen = scores.last_key(query0) if scores.causal else scores.length - 1
+        on_edge = (key0 + (keys - 1) > last_seen) | (query0 + queries > scores.queries)
+        if scores.window is not None:
+            on_edge |= key0 <= scores.last_key(query0 + (queries - 1)) - scores.window
+        with self.builder.when(on_edge):
+            each(bounded, products)
+        return current(products), uncapped
+
+    def query_block(self, task: Value) -> tuple[Value, Value, Value, Value]:
+        """The batch, part, head and first query. Late queries come first, since under `causal` they take longest."""
+        batch, part, head, block = coordinates(task, self.query_grid)
+        self.scores.read_length(batch)
+        return batch, part, head, (self.query_grid[-1] - 1 - block) * self.kept
+
+    def keys_seen(self, query0: Value, part: Value) -> tuple[Place, Value]:
+        return self.scores.share(self.scores.keys_seen(query0, self.kept, self.streamed), part, self.streamed)
+
+    @property
+    def query_grid(self) -> tuple[int, ...]:
+        return self.scores.batch, self.scores.parts, self.scores.heads, ceil_div(self.scores.queries, self.kept)
+
+    @property
+    def query_tasks(self) -> int:
+        return math.prod(self.query_grid)
