@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from parigrad.arrays.array import Array
+from parigrad.nn._activations import Dropout
 from parigrad.nn._multihead import MultiheadAttention
 from parigrad.nn.containers import ModuleList
 from parigrad.nn.functional._transformer import Activation, as_activation
-from parigrad.nn.layers import Dropout, LayerNorm, Linear
+from parigrad.nn.layers import LayerNorm, Linear
 from parigrad.nn.module import Module
 
 __all__ = [
