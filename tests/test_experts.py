@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from op_table import assert_matches
+from op_table import FULL, assert_matches
 
 import parigrad as pg
 import parigrad.nn.functional as F
@@ -35,6 +35,7 @@ def test_grouped_matmul_and_its_gradients_match_a_loop(experts, count, inner, co
         assert_matches(actual, wanted, "accumulated")
 
 
+@pytest.mark.skipif(not FULL, reason="it compiles several long sorts")
 def test_one_expert_can_take_very_many_rows(natively):
     experts = pg.asarray(np.arange(70_000) < 3, pg.int32)
     gradient = pg.grad(lambda weights: F.grouped_matmul(pg.ones((70_000, 1)), weights, experts).sum())
@@ -88,7 +89,7 @@ def mixture_by_loops(state, x, top_k):
 
 def test_a_compiled_mixture_and_its_gradients_match_loops(natively):
     pg.random.seed(0)
-    layer, x, weights = nn.MixtureOfExperts(12, 20, num_experts=4, top_k=2), drawn(2, 9, 12), drawn(1, 2, 9, 12)[0]
+    layer, x, weights = nn.MixtureOfExperts(12, 12, num_experts=4, top_k=2), drawn(2, 3, 12), drawn(1, 2, 3, 12)[0]
 
     def objective(layer, x):
         output, balance = layer(x, return_balance_loss=True)

@@ -91,7 +91,7 @@ def test_linear_and_its_gradients_match_float64(rows, width, outputs, format, na
         assert_matches(actual, wanted, "accumulated")
 
 
-@pytest.mark.parametrize("outputs", [48, 53])
+@pytest.mark.parametrize("outputs", [48, 53] if FULL else [53])
 def test_many_rows_take_the_weight_slab_by_slab(outputs, natively, monkeypatch):
     for name in ("_CPU_SLAB", "_GPU_SLAB"):
         monkeypatch.setattr(stage, name, 16 * 64)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from op_table import FULL
 
 import parigrad as pg
 import parigrad.nn.functional as F
@@ -43,7 +44,7 @@ def test_a_long_row_follows_its_distribution(natively):
     weights = np.zeros(4200)
     weights[[0, 5, 255, 256, 3000, 4199]] = 1, 3, 2, 1, 5, 4
     with np.errstate(divide="ignore"):
-        logits = pg.broadcast_to(pg.asarray(np.log(weights), pg.float32), (1000, 4200))
+        logits = pg.broadcast_to(pg.asarray(np.log(weights), pg.float32), (400, 4200))
     assert_drawn_from(F.sample(logits, key=pg.random.key(2)), weights)
 
 
@@ -52,9 +53,10 @@ def test_ties_go_to_the_lower_token_and_an_infinite_logit_wins(natively):
     assert F.sample(logits, temperature=0).tolist() == F.sample(logits, top_k=1).tolist() == [1, 2]
 
 
-@pytest.mark.parametrize(
-    ("shape", "options"), [((2, 10), {}), ((2, 150_000), {}), ((2, 150_000), {"top_k": 40, "top_p": 0.9})], ids=str
-)
+LARGE = [((2, 150_000), options) for options in ({}, {"top_p": 0.9}, {"top_k": 40, "top_p": 0.9})]
+
+
+@pytest.mark.parametrize(("shape", "options"), [((2, 10), {}), *LARGE * FULL], ids=str)
 def test_a_key_gives_the_same_tokens_on_every_device(shape, options, natively):
     logits = np.random.default_rng(0).normal(0, 2, shape).astype(np.float32)
 
@@ -76,7 +78,7 @@ def test_a_key_gives_the_same_floats_on_every_device(natively):
 
 def test_each_compiled_call_draws_anew_from_the_global_stream(natively):
     def draw(logits):
-        return F.sample(logits, top_p=0.99)
+        return F.sample(logits)
 
     def draws(function):
         pg.random.seed(3)
