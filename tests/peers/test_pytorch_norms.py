@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose
 
 import parigrad as pg
 import parigrad.nn.functional as F
+from benchmarks.contenders import EAGER, JAX
+from benchmarks.rows import norms
 from parigrad import nn
-
-pytestmark = pytest.mark.usefixtures("natively")
 
 MODULES = [
     ("BatchNorm1d", (6,), {}, (7, 6)),
@@ -29,7 +29,7 @@ def assert_close(ours, theirs):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("name", "sizes", "options", "shape"), MODULES)
-def test_modules_match_through_training_and_evaluation(name, sizes, options, shape, compiled):
+def test_modules_match_through_training_and_evaluation(name, sizes, options, shape, compiled, natively):
     torch.manual_seed(0)
     ours, theirs = getattr(nn, name)(*sizes, **options), getattr(torch.nn, name)(*sizes, **options)
     for parameter in theirs.parameters():
@@ -67,7 +67,7 @@ def channels_last_norm(x, weight, bias):
         (F.layer_norm_2d, channels_last_norm, [(2, 6, 3, 5), (6,), (6,)]),
     ],
 )
-def test_functions_match(ours, theirs, shapes):
+def test_functions_match(ours, theirs, shapes, natively):
     torch.manual_seed(0)
     inputs, grad = [torch.randn(shape, requires_grad=True) for shape in shapes], torch.randn(shapes[0])
     (expected := theirs(*inputs)).backward(grad)
@@ -75,3 +75,8 @@ def test_functions_match(ours, theirs, shapes):
     assert_close(out, expected)
     for found, x in zip(pull(pg.asarray(grad.numpy())), inputs, strict=True):
         assert_close(found, x.grad)
+
+
+def test_benchmark_contenders_agree():
+    (result,) = norms.run("cpu", [(300, 128)], True, (EAGER, JAX), rounds=1, turn_seconds=0.001)
+    assert (result.problems, len(result.figures)) == ([], 3)
