@@ -16,7 +16,8 @@ def single(values):
 
 
 def layer_of(case):
-    return getattr(nn, case.layer)(**case.settings).to(pg.float32)
+    settings = {key: single(x) if isinstance(x, np.ndarray) else x for key, x in case.settings.items()}
+    return getattr(nn, case.layer)(**settings)
 
 
 def slopes(function, inputs, position):
@@ -74,7 +75,7 @@ def test_smooth_activations_have_their_curvature_at_zero(natively):
         assert_allclose(pg.grad(pg.grad(function))(pg.zeros(())), curvature, rtol=1e-6)
 
 
-@pytest.mark.parametrize("case", CASES if FULL else CASES[3::6], ids=str)
+@pytest.mark.parametrize("case", CASES if FULL else CASES[3::12], ids=str)
 def test_layers_work_under_vmap_and_compile(case, natively):
     layer, fixed = layer_of(case), list(map(single, case.fixed))
     batches = [np.stack([x, x[::-1]]) for x in case.inputs]

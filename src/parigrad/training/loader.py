@@ -129,7 +129,7 @@ class DataLoader:
             return (self.collate_fn or _collated)([at(index) for index in indices.tolist()])
 
     def _batches(self, picks: Iterator[np.ndarray], device: str) -> Iterator[Any]:
-        """A generator, so that dropping it ends the thread. Uploads stay on the caller's, in order with its work."""
+        """A generator, so that dropping it ends the thread. The caller's thread moves each batch to the device."""
         reader = ThreadPoolExecutor(1, thread_name_prefix="parigrad-loader")
         try:
             if self.prefetch:
