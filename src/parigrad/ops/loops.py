@@ -115,6 +115,14 @@ def loop(step: Step, carries: Sequence[Node], xs: Sequence[Node], length: int, r
     return [*(last.get(n, x) for n, x in enumerate(carries)), *results[len(moving) :]]
 
 
+def loop_or_step(step: Step, carries: Sequence[Node], xs: Sequence[Node], reverse: bool) -> list[Node]:
+    """A `loop` along `xs`, or if they have one slice just that step, which can then fuse with its neighbours."""
+    if (length := xs[0].shape[0]) != 1:
+        return loop(step, carries, xs, length, reverse)
+    ends, ys = step(carries, [x.reshape(x.shape[1:]) for x in xs])
+    return [*ends, *(y.reshape((1, *y.shape)) for y in ys)]
+
+
 def _looped(
     given: list[Node], made: list[Node], operands: list[Node], carries: int, slices: int, length: int, reverse: bool
 ) -> list[Node]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from parigrad.compiler.graph import Graph, Mapped
+from parigrad.compiler.graph import Graph, Mapped, copy_node, rebuild
 from parigrad.compiler.lowered import as_view, is_free, reshaped, zeros
 from parigrad.compiler.stages.base import Lowering, stage
 from parigrad.core.dtypes import int64
@@ -12,6 +12,7 @@ from parigrad.ops.indexing import TAKE
 from parigrad.ops.loops import LOOP, Body
 from parigrad.ops.registry import Node, Op, constant
 from parigrad.ops.sources import CONSTANT, placeholder
+from parigrad.ops.views import SPLIT
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,18 @@ def _filler(x: Node, array_type: ArrayType) -> Node | None:
     return Node(CONSTANT, (), base.attrs, (), x.dtype, x.device).broadcast_to(array_type.shape)
 
 
+def _splitting_first(graph: Graph, row: Node) -> Graph:
+    """Takes each part of a step's slice from the whole array. A slice that is read in parts would be copied first."""
+
+    def visit(node: Node, inputs: list[Node]) -> Mapped:
+        if node.op is SPLIT and inputs[0].op is TAKE and inputs[0].inputs[1] is row and inputs[0].attrs["axis"] == 0:
+            parts = SPLIT.all(inputs[0].inputs[0], **node.attrs | {"axis": node.attrs["axis"] + 1})
+            return tuple(TAKE(part, row, axis=0) for part in parts)
+        return copy_node(node, inputs)
+
+    return rebuild(graph, visit)
+
+
 @stage(LOOP)
 def _repeat(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     body: Body = node.attrs["body"]
@@ -58,7 +71,7 @@ def _repeat(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     made = body(*values)
     carried = [value for value in made[: body.carries] if value.size]
     stacked = [STORE_ROW(y.reshape((y.size,)), row, rows=length) for y in made[body.carries :] if y.size]
-    graph = Graph(places, [row + (-1 if reverse else 1), *carried, *stacked])
+    graph = _splitting_first(Graph(places, [row + (-1 if reverse else 1), *carried, *stacked]), row)
     results = iter(REPEAT.all(*map(_stored, operands), repeated=Repeated(graph, 1 + len(carried), length))[1:])
 
     def result(array_type: ArrayType, value: Node) -> Node:
