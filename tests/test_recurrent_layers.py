@@ -87,13 +87,14 @@ def test_first_forward_and_second_derivatives_match_a_loop(kind):
     assert bend == pytest.approx((along(x + step) - along(x - step)).sum() / 2e-6, abs=1e-5)
 
 
-def test_vmap_compile_and_a_saved_graph_give_the_same_values():
+def test_vmap_compile_and_a_graph_give_the_same_values(natively):
     (layer, weights), xs = made("lstm"), draw(2, 1, 3, 4)
     expected = np.stack([looped("lstm", x, *weights) for x in xs])
     assert_matches(pg.vmap(lambda x: layer(x)[0])(pg.asarray(xs)), expected, "accumulated")
     assert_matches(pg.compile(lambda x: layer(x)[0])(pg.asarray(xs[0])), expected[0], "accumulated")
-    graph = pg.Graph.trace(lambda x: layer(x)[0], pg.asarray(xs[0]))
-    assert_matches(graph(pg.asarray(xs[1])), expected[1], "accumulated")
+    graph = pg.Graph()
+    graph.set_outputs(layer(graph.input("x", xs[0].shape))[0])
+    assert_matches(pg.Session(natively).compile(graph).run(x=xs[1])[0], expected[1], "accumulated")
 
 
 def test_autocast_narrows_outputs_but_not_gradients():
