@@ -8,10 +8,12 @@ from parigrad.compiler.stages.base import Lowering, chunk_length, stage
 from parigrad.core.blocks import FORMATS
 from parigrad.core.dtypes import HALF_FLOATS, float32, widened
 from parigrad.ops.elementwise import COPY
+from parigrad.ops.indexing import TAKE
 from parigrad.ops.loops import loop
 from parigrad.ops.matmul import MATMUL
 from parigrad.ops.quantized import QUANTIZED_MATMUL, unpacked
 from parigrad.ops.registry import Node, Op
+from parigrad.ops.sources import iota
 from parigrad.ops.views import concat
 
 PACKED_DOTS = Op("packed_dots", "opaque", QUANTIZED_MATMUL.type_rule)
@@ -22,12 +24,20 @@ _LONGEST_ROW = 1 << 18  # It bounds a processor's scratch, and the loop trips of
 _CPU_SLAB, _GPU_SLAB = 1 << 19, 1 << 24
 
 
+def _slab_rows(data: Node, count: int, height: int) -> Node:
+    """A loop goes over these numbers of rows. Given a part of the matrix itself, it would first copy that."""
+    return iota(count * height, data.device).reshape((count, height))
+
+
 def _by_slabs(x: Node, data: Node, height: int, multiply: Callable[[Node, Node], Node]) -> Node:
     """`x @ w.T`, side by side from slabs of `height` rows."""
-    rows, (count, left) = x.shape[0], divmod(data.shape[0], height)
-    slabs = data.narrow(0, 0, count * height).reshape((count, height, data.shape[1]))
-    (parts,) = loop(lambda _, slab: ([], [multiply(x, slab[0])]), [], [slabs], count, False)
-    whole = parts.permute(1, 0, 2).reshape((rows, count * height))
+    count, left = divmod(data.shape[0], height)
+
+    def step(_: Sequence[Node], rows: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        return [], [multiply(x, TAKE(data, rows[0], axis=0))]
+
+    (parts,) = loop(step, [], [_slab_rows(data, count, height)], count, False)
+    whole = parts.permute(1, 0, 2).reshape((x.shape[0], count * height))
     return concat([whole, multiply(x, data.narrow(0, count * height, left))], 1) if left else whole
 
 
@@ -35,15 +45,14 @@ def _summed_over_slabs(x: Node, data: Node, height: int, multiply: Callable[[Nod
     """`x @ w`. The sum starts from the last slab, which takes any remainder."""
     count = (data.shape[0] - 1) // height
     whole, left = count * height, data.shape[0] - count * height
-    slabs = data.narrow(0, 0, whole).reshape((count, height, data.shape[1]))
     parts = x.narrow(1, 0, whole).reshape((x.shape[0], count, height)).permute(1, 0, 2)
 
-    def step(total: Sequence[Node], factors: Sequence[Node]) -> tuple[list[Node], list[Node]]:
-        return [total[0] + multiply(*factors)], []
+    def step(total: Sequence[Node], slices: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        part, rows = slices
+        return [total[0] + multiply(part, TAKE(data, rows, axis=0))], []
 
-    return loop(step, [multiply(x.narrow(1, whole, left), data.narrow(0, whole, left))], [parts, slabs], count, False)[
-        0
-    ]
+    last = multiply(x.narrow(1, whole, left), data.narrow(0, whole, left))
+    return loop(step, [last], [parts, _slab_rows(data, count, height)], count, False)[0]
 
 
 @stage(QUANTIZED_MATMUL)
