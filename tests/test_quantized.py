@@ -75,6 +75,9 @@ def test_a_graph_takes_its_packed_weight_after_compiling(format, natively, tmp_p
     for value, data in ((weight, weight.data), (other := random_blocks(8, 64, format), other)):
         executable.set_param("w", value)
         assert np.abs(np.asarray(executable.run(x=x)[0]) - x @ decoded(data, format).T).max() < 1e-3
+    before = pg.stats().kernels_launched
+    pg.eval(executable.run(x=x))
+    assert pg.stats().kernels_launched - before == 1  # Nothing is unpacked first.
 
 
 SHAPES = [(1, 576, 70), (3, 32, 1), (7, 160, 33), (17, 96, 21), (2, 64, 8195)]

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, bool_, float32, int64, widened
+from parigrad.core.blocks import block_format
+from parigrad.core.dtypes import FLOATS, bool_, float32, int64, uint8, widened
 from parigrad.io.graphs.rules.base import Site, check_products, check_type, require, rule, safe_index
 from parigrad.ops.attention import ATTENTION, ATTENTION_BACKWARD
 from parigrad.ops.matmul import MATMUL
@@ -30,6 +31,17 @@ def _gather_mm(op: str, site: Site, a: Node, b: Node, left: Node, right: Node, *
     require(left.ndim == 1 and left.shape == right.shape, "it needs two lists of as many indices.")
     check_products(left.size, *a.shape[1:], b.shape[-1])
     return OPS[op](a, b, safe_index(a, left, 0), safe_index(b, right, 0), **attrs)
+
+
+@rule("quantized_matmul", 2, optional="back wide tf32 int8", format=str, back=bool, wide=bool, tf32=bool, int8=bool)
+def _quantized_matmul(op: str, site: Site, x: Node, data: Node, format: str, **flags: bool) -> Node:
+    form = block_format(format)
+    require(x.ndim == data.ndim == 2 and data.dtype is uint8, f"{x.type} and {data.type} are not rows and packed rows.")
+    require(data.shape[1] % form.nbytes == 0, f"the rows of {data.type} are not whole {form.name} blocks.")
+    shape = data.shape[0], form.width(data.shape[1])
+    require(x.shape[1] == shape[0 if flags.get("back") else 1], f"{x.type} does not fit a weight of shape {shape}.")
+    check_products(x.shape[0], *shape)
+    return OPS[op](x, data, format=form.name, **flags)
 
 
 def _check_attention(q: Node, k: Node, v: Node, limits: Sequence[Node], attrs: dict[str, Any]) -> None:
