@@ -1,0 +1,145 @@
+"""Convolutions, pools and resampling against plain float64 loops, under every transform, and their errors."""
+
+import numpy as np
+import pytest
+from op_table import assert_matches
+
+import parigrad as pg
+import parigrad.nn.functional as F
+from parigrad import nn
+from parigrad.kernels import gpu
+from parigrad.kernels.gpu.convolution import tensor_core_kernel
+
+pytestmark = pytest.mark.usefixtures("natively")
+
+
+def draw(*shapes, dtype=np.float32):
+    generator = np.random.default_rng(0)
+    return [generator.uniform(-1, 1, shape).astype(dtype) for shape in shapes]
+
+
+def looped(x, weight, grad=None, stride=1, padding=0, dilation=1, groups=1):
+    """The convolution, and the gradients of the input and the weights for the cotangent `grad`."""
+    x, weight = np.pad(x.astype(float), [(0, 0)] * 2 + [(padding, padding)] * 2), weight.astype(float)
+    spans = [(taps - 1) * dilation + 1 for taps in weight.shape[2:]]
+    out = np.zeros(
+        (len(x), len(weight), *((n - span) // stride + 1 for n, span in zip(x.shape[2:], spans, strict=True)))
+    )
+    for_x, for_weight, channels = np.zeros_like(x), np.zeros_like(weight), weight.shape[1]
+    for o, i, j in np.ndindex(out.shape[1:]):
+        first, top, left = o // (len(weight) // groups) * channels, i * stride, j * stride
+        patch = np.s_[:, first : first + channels, top : top + spans[0] : dilation, left : left + spans[1] : dilation]
+        out[:, o, i, j] = (x[patch] * weight[o]).sum((1, 2, 3))
+        if grad is not None:
+            pull = grad[:, o, i, j, None, None, None].astype(float)
+            for_x[patch] += pull * weight[o]
+            for_weight[o] += (pull * x[patch]).sum(0)
+    return out, for_x[:, :, padding : x.shape[2] - padding, padding : x.shape[3] - padding], for_weight
+
+
+def check_convolution(image, kernel, options, dtype=np.float32):
+    x, weight = draw(image, kernel, dtype=dtype)
+    out, pullback = pg.vjp(lambda x, weight: F.conv2d(x, weight, **options), pg.asarray(x), pg.asarray(weight))
+    (grad,) = draw(out.shape, dtype=dtype)
+    pg.eval(results := [out, *pullback(pg.asarray(grad))])
+    for actual, expected in zip(results, looped(x, weight, grad, **options), strict=True):
+        assert actual.dtype == dtype
+        assert_matches(actual, expected, "accumulated")
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "options"),
+    [
+        ((1, 2, 5, 5), (3, 2, 3, 3), {"padding": 1}),
+        ((1, 2, 5, 5), (3, 2, 3, 3), {"stride": 2, "padding": 1}),
+        ((1, 2, 5, 5), (3, 2, 3, 3), {}),
+        ((1, 4, 5, 5), (4, 1, 3, 3), {"padding": 1, "groups": 4}),
+        ((2, 130, 6, 16), (20, 130, 3, 3), {"padding": 1}),  # Several blocks of depth.
+        ((131, 2, 16, 16), (8, 2, 3, 3), {"stride": 2, "padding": 1}),  # A split sum for the weights, with a remainder.
+    ],
+)
+def test_convolution_and_its_gradients_match_a_loop(image, kernel, options):
+    check_convolution(image, kernel, options)
+
+
+@pytest.mark.parametrize(("image", "kernel"), [((2, 9, 7, 7), (70, 9, 3, 3)), ((2, 8, 4, 16), (16, 8, 2, 2))])
+def test_the_tensor_core_template_matches_a_loop(image, kernel, device, monkeypatch):
+    """Without tensor cores the same template multiplies in float32, which still tests its tiling."""
+    if device == "cpu":
+        pytest.skip("it is a GPU's template")
+    monkeypatch.setitem(gpu.TEMPLATES, "patch_matmul", tensor_core_kernel)
+    check_convolution(image, kernel, {"padding": 1}, pg.bfloat16)
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(2, 2, 0), (3, 2, 1)])
+def test_transposed_convolution_is_the_adjoint(kernel, stride, padding):
+    side = 2 * stride + kernel - 2 * padding
+    x, weight = draw((1, 2, 3, 3), (2, 3, kernel, kernel))
+    expected = looped(np.zeros((1, 3, side, side)), weight, x, stride, padding)[1]
+    assert_matches(
+        F.conv_transpose2d(pg.asarray(x), pg.asarray(weight), None, stride, padding), expected, "accumulated"
+    )
+
+
+def test_pools_and_patches_of_disjoint_windows():
+    (x,) = draw((1, 2, 4, 4))
+    squares = x.astype(float).reshape(1, 2, 2, 2, 2, 2).transpose(0, 1, 3, 5, 2, 4)
+    assert_matches(F.max_pool2d(pg.asarray(x), 2), squares.max((2, 3)), "exact")
+    assert_matches(F.avg_pool2d(pg.asarray(x), 2), squares.mean((2, 3)), "accumulated")
+    assert_matches(F.unfold(pg.asarray(x), 2, stride=2), squares.reshape(1, 8, 4), "exact")
+
+
+def test_nearest_upsampling_repeats():
+    (x,) = draw((1, 2, 2, 2))
+    assert_matches(F.interpolate(pg.asarray(x), scale_factor=2), x.repeat(2, 2).repeat(2, 3), "exact")
+
+
+def test_autocast_narrows_a_convolution_and_rounds_once():
+    x, weight, bias = (a.astype(pg.bfloat16) for a in draw((1, 8, 5, 5), (8, 8, 3, 3), (8,)))
+    with pg.autocast(pg.bfloat16):
+        out = F.conv2d(*(pg.asarray(a, pg.float32) for a in (x, weight, bias)))
+    assert out.dtype == pg.bfloat16
+    expected = looped(x, weight)[0] + bias.astype(float)[:, None, None]
+    np.testing.assert_allclose(np.asarray(out).astype(float), expected, rtol=2**-8, atol=1e-5)
+
+
+def test_an_empty_batch_gives_zero_gradients():
+    layer, x = nn.Conv2d(2, 3, 3, 2, 1), pg.zeros((0, 2, 5, 5))
+    grads, for_x = pg.grad(lambda layer, x: F.max_pool2d(layer(x), 2).sum(), (0, 1))(layer, x)
+    assert np.asarray(for_x).shape == x.shape
+    assert not any(np.asarray(grad).any() for grad in grads.values())
+
+
+def test_a_network_agrees_compiled_mapped_and_saved(device, tmp_path):
+    layers = nn.Conv2d(2, 3, 3, padding=1), nn.MaxPool2d(2), nn.ConvTranspose2d(3, 2, 3, 2), nn.AdaptiveAvgPool2d(3)
+    model, (x,) = nn.Sequential(*layers, nn.Upsample(4, mode="bilinear")), draw((2, 2, 4, 4))
+    graph = pg.Graph("images")
+    graph.set_outputs(model(graph.input("x", x.shape)))
+    graph.save(tmp_path / "images.graph")
+    (saved,) = pg.Session(device).compile(pg.Graph.load(tmp_path / "images.graph")).run(x=x)
+    expected = np.asarray(model(pg.asarray(x)))
+    assert_matches(saved, expected, "accumulated")
+    assert_matches(pg.compile(pg.vmap(model))(pg.asarray(x)[:, None])[:, 0], expected, "accumulated")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: F.conv2d(x, pg.ones((3, 5, 3, 3))), "has 2 channels"),
+        (lambda x: F.conv2d(x, pg.ones((3, 2, 5, 5))), "smaller kernel"),
+        (lambda x: F.conv2d(x, pg.ones((3, 2, 3, 3)), stride=0), "stride is 0"),
+        (lambda x: F.conv2d(x, pg.ones((3, 2, 3, 3)), stride=2, padding="same"), "stride of 1"),
+        (lambda x: F.conv1d(x, pg.ones((3, 2, 3))), "batch, channels, length"),
+        (lambda x: F.conv_transpose2d(x, pg.ones((2, 2, 3, 3)), output_padding=1), "below the stride"),
+        (lambda x: F.max_pool2d(x, 2, padding=2), "at most half"),
+        (lambda x: F.avg_pool2d(x.astype(pg.int32), 2), "astype"),
+        (lambda x: F.interpolate(x), "either size or scale_factor"),
+        (lambda x: F.interpolate(x, 8, mode="linear"), "1 more axes"),
+        (lambda x: F.pad(x, (4, 0), "reflect"), "too short"),
+        (lambda x: F.pixel_shuffle(x, 2), "cannot upscale"),
+        (lambda x: nn.Conv2d(3, 4, 3, groups=2), "divisor of both"),
+    ],
+)
+def test_bad_arguments_name_the_cure(call, message):
+    with pytest.raises(pg.Error, match=message):
+        call(pg.ones((1, 2, 4, 4)))
