@@ -63,10 +63,8 @@ def test_convolution_and_its_gradients_match_a_loop(image, kernel, options):
 
 
 @pytest.mark.parametrize(("image", "kernel"), [((2, 9, 7, 7), (70, 9, 3, 3)), ((2, 8, 4, 16), (16, 8, 2, 2))])
-def test_the_tensor_core_template_matches_a_loop(image, kernel, device, monkeypatch):
-    """Without tensor cores the same template multiplies in float32, which still tests its tiling."""
-    if device == "cpu":
-        pytest.skip("it is a GPU's template")
+def test_narrow_floats_match_a_loop(image, kernel, monkeypatch):
+    """On any GPU by the template for tensor cores, which without them multiplies the same tiles in float32."""
     monkeypatch.setitem(gpu.TEMPLATES, "patch_matmul", tensor_core_kernel)
     check_convolution(image, kernel, {"padding": 1}, pg.bfloat16)
 

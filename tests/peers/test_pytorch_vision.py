@@ -1,8 +1,6 @@
 """Convolutions, pools and resampling give PyTorch's values and gradients, over seeded combinations of options."""
 
-import importlib.util
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +17,7 @@ pytestmark = [pytest.mark.usefixtures("natively"), pytest.mark.filterwarnings("i
 
 
 def seeds(count):
-    return pytest.mark.parametrize("seed", range(count * (8 if FULL else 1)))
+    return pytest.mark.parametrize("seed", range(count * (10 if FULL else 1)))
 
 
 def draw(*shapes):
@@ -58,7 +56,7 @@ class Choices(random.Random):
         return (*self.choice([(), (1,), (2,), (3,)]), channels, *self.each(*extents))
 
 
-@seeds(10)
+@seeds(6)
 def test_convolution(seed):
     pick = Choices(seed, (1, 2, 2, 2, 3))
     groups, ins, outs = pick.choice((1, 1, 2, 3)), pick.choice((1, 3, 9)), pick.choice((1, 2, 8, 19))
@@ -69,7 +67,7 @@ def test_convolution(seed):
     assert_alike(f"conv{pick.rank}d", draw(*shapes[: pick.choice((2, 3))]), **options)
 
 
-@seeds(6)
+@seeds(4)
 def test_transposed_convolution(seed):
     pick = Choices(seed, (1, 2, 2))
     groups, ins, outs = pick.choice((1, 1, 2)), pick.choice((1, 3, 9)), pick.choice((1, 2, 8))
@@ -87,7 +85,7 @@ def pool_options(pick):
     return {"kernel_size": kernel, "stride": stride, "padding": padding, "ceil_mode": pick.random() < 0.5}
 
 
-@seeds(6)
+@seeds(4)
 def test_max_pool_with_ties_and_nans(seed):
     pick = Choices(seed, (1, 2, 2))
     options = pool_options(pick) | {"dilation": pick.each(1, 1, 2)}

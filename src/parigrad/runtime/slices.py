@@ -9,6 +9,7 @@ from parigrad.kernels.specs import Fused
 
 SLICE_SECONDS = 0.1
 _LAUNCH_SECONDS = 1e-6
+_PRODUCTS = ("matmul", "patch_matmul")
 _MOST_UNROLLED_STEPS = 256  # Enough to hide the host's cost of starting a segment.
 
 
@@ -19,9 +20,9 @@ def estimated_seconds(step: Step, speed: Speed) -> float:
     spec, flops, rate = step.spec, 0, speed.flops
     if isinstance(spec, Fused):
         flops = sum(term.size for term in spec.terms)
-    elif spec.op == "matmul" or spec.op.startswith("attention"):
+    elif spec.op in _PRODUCTS or spec.op.startswith("attention"):
         first, second = spec.operands[:2]
-        if spec.op == "matmul":
+        if spec.op in _PRODUCTS:
             flops = 2 * math.prod(spec.results[0].shape) * first.shape[-1]
         else:
             flops = 4 * math.prod(first.shape) * second.shape[1]
