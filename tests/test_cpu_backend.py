@@ -77,9 +77,12 @@ def test_training_gives_the_same_bits_at_any_vector_width(vectors, trained_weigh
 def test_op_table_and_random_programs_pass_with_narrower_vectors(vectors):
     require_vectors(vectors)
     files = [str(Path(__file__).with_name(name)) for name in ("test_op_table.py", "test_random_programs.py")]
-    assert " passed" in python(
-        "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, PARIGRAD_CPU_VECTORS=vectors
-    )
+    if int(vectors.replace("sse2", "0")) == 32 * host.instruction_set().lanes:
+        pytest.skip("the other tests run at this width")
+    # Forward and second derivatives and batching rules bring no kinds of kernel of their own.
+    chosen = "test_matches_reference or tuned_derivative or fused_program" + " or any_layout" * FULL
+    command = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, "-k", chosen
+    assert " passed" in python(*command, PARIGRAD_CPU_VECTORS=vectors)
 
 
 @pytest.mark.parametrize(("name", "value"), [("PARIGRAD_CPU_VECTORS", "1024"), ("PARIGRAD_NUM_THREADS", "0")])

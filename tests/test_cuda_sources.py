@@ -1,6 +1,7 @@
 """Every kernel that the cuda back end generates compiles with NVRTC, which needs no GPU."""
 
 import itertools
+import random
 
 import pytest
 from op_table import FULL, cases
@@ -63,7 +64,11 @@ def forward_and_backward(case):
     return run
 
 
-@pytest.mark.parametrize("case", cases(), ids=str)
+def is_compiled_by_default(case):
+    return (case.number == 0 and case.dtype is case.op.dtypes[0]) or random.Random(str(case)).random() < 0.25
+
+
+@pytest.mark.parametrize("case", cases(lambda case: FULL or is_compiled_by_default(case)), ids=str)
 def test_op_and_its_derivative_compile(case):
     assert_compiles(plan_for("sm_90", forward_and_backward(case)), "sm_90")
 
