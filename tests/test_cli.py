@@ -16,7 +16,7 @@ import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.cli.display import printable
 from parigrad.cli.main import main
-from parigrad.models import GPT, GPTConfig
+from parigrad.models import GPT, RWKV7, GPTConfig, RWKV7Config
 from parigrad.training.run import Run
 
 TINY = ["--layers", "1", "--width", "32", "--heads", "2", "--context", "16", "--batch", "8"]
@@ -57,6 +57,22 @@ def test_it_learns_more_than_a_bigram_model_and_saves_float32(records, device, d
     assert last["val_loss"] < last["bigram_loss"] - 0.2
     assert last["sample"].count("the ") > 5
     assert {x.dtype for x in pg.load("runs/gpt-1/model.safetensors").values()} == {pg.float32}
+
+
+def test_rwkv7_learns_and_its_folder_gives_the_reported_loss(records, natively):
+    last = records("text.txt", "--model", "rwkv7", "--steps", "60", "--lr", "0.01", "--device", natively)[-1]
+    assert last["val_loss"] < last["bigram_loss"] - 0.2
+    assert last["sample"].count("the ") > 5
+    config = json.loads(Path("runs/rwkv7-1/config.json").read_text())
+    assert (config["architecture"], config["format_version"]) == ("rwkv7", 1)
+    held = np.array(list(TEXT.encode()[len(TEXT) * 9 // 10 :]))
+    count = (len(held) - 1) // 16 * 16
+    with pg.default_device("cpu"):
+        model = RWKV7(RWKV7Config(**config["sizes"]))
+        model.load_state_dict(pg.load("runs/rwkv7-1/model.safetensors"))
+        logits = model(pg.asarray(held[:count].reshape(-1, 16))).reshape(count, 256)
+        loss = F.cross_entropy(logits, pg.asarray(held[1 : count + 1])).item()
+    assert last["val_loss"] == pytest.approx(loss, abs=1e-5)
 
 
 def test_the_saved_folder_is_as_documented_and_gives_the_reported_loss(records):

@@ -14,7 +14,7 @@ from parigrad.arrays.operands import chosen_device
 from parigrad.backends import backend_for
 from parigrad.backends.base import format_bytes
 from parigrad.cli.display import Display, show_error
-from parigrad.models.gpt import GPTConfig
+from parigrad.models import GPTConfig, RWKV7Config
 from parigrad.training import model_folder
 from parigrad.training.corpus import Corpus
 from parigrad.training.run import Recipe, Run, default_lr
@@ -27,6 +27,7 @@ _PROMPT_BYTES, _SAMPLE_BYTES, _SAMPLE_SECONDS = 32, 300, 10
 
 class Architecture(StrEnum):
     gpt = "gpt"
+    rwkv7 = "rwkv7"
 
 
 class Precision(StrEnum):
@@ -78,19 +79,20 @@ def train(
     seed: Annotated[int, Option(help="Decides the first weights, the batches and the sample.", callback=_seed)] = 0,
     out: Annotated[
         Path | None,
-        Option(help="The folder to save to.", parser=_path, metavar="<path>", show_default="a new runs/gpt-N"),
+        Option(help="The folder to save to.", parser=_path, metavar="<path>", show_default="a new runs/MODEL-N"),
     ] = None,
     save_every: Annotated[int | None, Option(help="Also save after every so many steps.", callback=_count)] = None,
     as_json: Annotated[bool, Option("--json", help="Write JSON lines: one a step, then the result.")] = False,
     layers: Annotated[int, Option(help="Blocks.", callback=_count, rich_help_panel=_SIZE)] = GPTConfig.layers,
     width: Annotated[int, Option(help="Channels.", callback=_count, rich_help_panel=_SIZE)] = GPTConfig.width,
-    heads: Annotated[int, Option(help="Attention heads.", callback=_count, rich_help_panel=_SIZE)] = GPTConfig.heads,
+    heads: Annotated[int, Option(help="Heads.", callback=_count, rich_help_panel=_SIZE)] = GPTConfig.heads,
     context: Annotated[int, Option(help="Bytes seen.", callback=_count, rich_help_panel=_SIZE)] = GPTConfig.context,
 ) -> None:
-    """Train a byte-level GPT on text, measure it on the last tenth, save it, and print a sample."""
+    """Train a byte-level model on text, measure it on the last tenth, save it, and print a sample."""
     if width % heads:
         raise typer.BadParameter(f"{width}. Use a multiple of --heads, which is {heads}.", param_hint="'--width'")
-    recipe = Recipe(GPTConfig(layers, width, heads, context), steps, batch, lr or default_lr(width), dtype.value, seed)
+    sizes = (GPTConfig if model is Architecture.gpt else RWKV7Config)(layers, width, heads, context)
+    recipe = Recipe(sizes, steps, batch, lr or default_lr(width), dtype.value, seed)
     display, place = Display(as_json), chosen_device(device)
     folder = model_folder.unused_folder(Path("runs"), model.value) if out is None else out
     # An absurd --lr overflows on the host too. It is reported once, as divergence.

@@ -1,5 +1,6 @@
 """Models that read top to bottom."""
 
 from parigrad.models.gpt import GPT, GPTConfig
+from parigrad.models.rwkv7 import RWKV7, RWKV7Config
 
-__all__ = ["GPT", "GPTConfig"]
+__all__ = ["GPT", "RWKV7", "GPTConfig", "RWKV7Config"]

@@ -1,4 +1,4 @@
-"""RWKV-7's ops: the recurrence on [batch, length, heads, width] with its derivative, and the squared ReLU."""
+"""RWKV-7's ops: the recurrence on [batch, length, heads, width] with its derivative, and the channel mix's parts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from parigrad.ops.elementwise import CHAIN, EXP, SQRT, WHERE
 from parigrad.ops.loops import loop
 from parigrad.ops.registry import Node, define_op
 from parigrad.ops.samples import Sample, sample, values
+from parigrad.ops.views import concat, pad
 
 
 def _time_first(x: Node) -> Node:
@@ -108,6 +109,35 @@ WKV7 = define_op(
     batch=folding_examples("wkv7"),
     dtypes=FLOATS,
     samples=[_sample(2, 2, 2, 5)],
+    accuracy="accumulated",
+)
+
+
+def _change(x: Node, first: Node) -> Node:
+    """From each step to the one before it."""
+    batch, length, width = x.shape
+    return concat([first.reshape((batch, 1, width)), x.narrow(1, 0, length - 1)], axis=1).wide() - x.wide()
+
+
+def _token_shift_vjp(grad: Node, out: Node, x: Node, first: Node, mix: Node) -> tuple[Node, ...]:
+    """Each of the three reads `grad` itself, so nothing of its size is stored between them, or by the forward pass."""
+    share, later = mix.wide(), pad(grad.narrow(1, 1, x.shape[1] - 1), 1, 0, 1).wide()
+    for_x = grad.wide() + CHAIN(later - grad.wide(), share)
+    for_first = CHAIN(grad.narrow(1, 0, 1).wide(), share).reshape(first.shape)
+    for_mix = CHAIN(grad.wide(), _change(x, first)).sum((0, 1))
+    return tuple(cotangent.astype(x.dtype) for cotangent in (for_x, for_first, for_mix))
+
+
+# Moves x [B,T,C] a share `mix` [C] of the way to the step before, which for the first step is `first` [B,C].
+TOKEN_SHIFT = define_op(
+    "token_shift",
+    "composite",
+    lambda x, first, mix: x.type,
+    reference=lambda x, first, mix: x + (np.concatenate([first[:, None], x[:, :-1]], 1) - x) * mix,
+    vjp=_token_shift_vjp,
+    twin=lambda x, first, mix: (x.wide() + _change(x, first) * mix.wide()).astype(x.dtype),
+    dtypes=FLOATS,
+    samples=[sample(values(2, 3, 5), values(2, 5), values(5))],
     accuracy="accumulated",
 )
 

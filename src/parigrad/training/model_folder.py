@@ -15,7 +15,7 @@ import numpy as np
 from parigrad import io
 from parigrad.core.errors import FileError
 from parigrad.io.atomic import replacing
-from parigrad.models.gpt import GPTConfig
+from parigrad.models import GPTConfig, RWKV7Config
 
 FORMAT, FORMAT_VERSION = "parigrad-model", 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -58,11 +58,11 @@ def holds_model(folder: Path) -> bool:
     return isinstance(config, dict) and config.get("format") == FORMAT
 
 
-def save_model(folder: Path, sizes: GPTConfig, weights: Mapping[str, np.ndarray]) -> None:
+def save_model(folder: Path, sizes: GPTConfig | RWKV7Config, weights: Mapping[str, np.ndarray]) -> None:
     config = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "architecture": "gpt",
+        "architecture": "gpt" if isinstance(sizes, GPTConfig) else "rwkv7",
         "tokenizer": "bytes",
         "sizes": dataclasses.asdict(sizes),
     }

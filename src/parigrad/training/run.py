@@ -1,4 +1,4 @@
-"""One run of a byte-level GPT on a corpus: its recipe, steps, held-out loss, saving and sample."""
+"""One run of a byte-level model on a corpus: its recipe, steps, held-out loss, saving and sample."""
 
 import math
 import time
@@ -20,7 +20,8 @@ from parigrad.backends import backend_for
 from parigrad.backends.base import format_bytes
 from parigrad.core.devices import CPU, Device
 from parigrad.core.errors import OutOfMemoryError, StateError
-from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
+from parigrad.models import GPT, RWKV7, GPTConfig, RWKV7Config
+from parigrad.models.gpt import next_token_loss
 from parigrad.nn import functional as F
 from parigrad.training.corpus import Corpus
 from parigrad.training.metrics import Metrics
@@ -34,7 +35,7 @@ _TEMPERATURE = 0.8
 
 @dataclass(frozen=True)
 class Recipe:
-    sizes: GPTConfig
+    sizes: GPTConfig | RWKV7Config
     steps: int
     batch: int
     lr: float
@@ -63,11 +64,12 @@ class Run:
         self.recipe, self.corpus, self.folder, self.device = recipe, corpus, folder, device
         self.saved_step: int | None = None
         random.seed(recipe.seed)
-        self.model = GPT(recipe.sizes)
+        self.model = GPT(recipe.sizes) if isinstance(recipe.sizes, GPTConfig) else RWKV7(recipe.sizes)
         parameters = dict(self.model.named_parameters())
+        decayed = {name: x for name, x in parameters.items() if x.ndim > 1 and name.endswith(".weight")}
         groups = [
-            {"params": {name: x for name, x in parameters.items() if x.ndim > 1}},
-            {"params": {name: x for name, x in parameters.items() if x.ndim == 1}, "weight_decay": 0.0},
+            {"params": decayed},
+            {"params": {name: x for name, x in parameters.items() if name not in decayed}, "weight_decay": 0.0},
         ]
         # A quicker warm-up makes the loss spike, and then runs that differ only in rounding drift apart.
         warmup = min(max(recipe.steps // 10, 20), 1000)
@@ -76,7 +78,7 @@ class Run:
         self.trainer = Trainer(self.model, self._loss, optimizer=optimizer)
         self._measure = compile(self._window_losses)
 
-    def _loss(self, model: GPT, windows: Array) -> Array:
+    def _loss(self, model: GPT | RWKV7, windows: Array) -> Array:
         with autocast(self.recipe.dtype):
             return next_token_loss(model, windows[:, :-1], windows[:, 1:])
 
@@ -152,7 +154,7 @@ class Run:
         text, context, deadline = bytearray(prompt), self.recipe.sizes.context, math.inf
         next_token = compile(self._next_token)
         while len(text) < len(prompt) + most_tokens and time.monotonic() < deadline:
-            # Always a whole context, so that it compiles once. Causal attention never sees the padding.
+            # Always a whole context, so that it compiles once. No position sees the padding after it.
             recent = text[-context:]
             tokens = np.frombuffer(recent.ljust(context), np.uint8)[None]
             text.append(next_token(_uploaded(tokens), asarray([len(recent) - 1])).item())
@@ -167,7 +169,8 @@ def _uploaded(tokens: np.ndarray) -> Array:
 def _check_memory(recipe: Recipe, device: Device) -> None:
     """Refuses at once what cannot fit, since merely building a huge model's graph takes minutes."""
     sizes = recipe.sizes
-    parameters = (12 * sizes.layers * sizes.width + sizes.vocabulary + sizes.context) * sizes.width
+    rows = sizes.vocabulary + (sizes.context if isinstance(sizes, GPTConfig) else sizes.vocabulary)
+    parameters = (12 * sizes.layers * sizes.width + rows) * sizes.width
     activations = recipe.batch * sizes.context * (8 * sizes.layers * sizes.width + sizes.vocabulary)
     least = 12 * parameters + 2 * activations  # Weights and Adam's two moments; activations in bfloat16.
     if (total := backend_for(device).total_bytes()) is not None and least > total:

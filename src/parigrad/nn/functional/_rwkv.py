@@ -6,8 +6,7 @@ from parigrad.arrays.operands import as_node, product_operands, promoted
 from parigrad.core.dtypes import FLOATS, widened
 from parigrad.core.errors import ShapeError
 from parigrad.ops.registry import check_dtype
-from parigrad.ops.views import concat
-from parigrad.ops.wkv import SQUARED_RELU, WKV7
+from parigrad.ops.wkv import SQUARED_RELU, TOKEN_SHIFT, WKV7
 
 __all__ = ["channel_mix", "wkv7"]
 
@@ -29,12 +28,8 @@ def channel_mix(x: Array, x_prev: Array, mix: Array, key: Array, value: Array) -
             f"channel_mix: shapes {', '.join(str(node.shape) for node in nodes)} do not fit. x, x_prev, mix, key and "
             "value must be [B,T,C], [B,C], [C], [C,F] and [F,C]; transpose weights that are stored as [out, in]."
         )
-    batch, length, width = now.shape
-    wide = now.wide()
-    if length:
-        shifted = concat([first.wide().reshape((batch, 1, width)), wide.narrow(1, 0, length - 1)], axis=1)
-        wide = wide + (shifted - wide) * share.wide()
-    mixed, up, down = product_operands(Array(wide.astype(now.dtype)), Array(up), Array(down))
+    shifted = TOKEN_SHIFT(now, first, share) if now.size else now
+    mixed, up, down = product_operands(Array(shifted), Array(up), Array(down))
     return Array(product(SQUARED_RELU(product(mixed, up)), down))
 
 
