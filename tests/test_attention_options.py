@@ -204,3 +204,28 @@ def test_bad_options_name_the_cure(options, complaint):
     x = pg.ones((2, 4, 1, 4), device="cpu")
     with pytest.raises(pg.Error, match=complaint):
         F.attention(x, x, x, **options)
+
+
+def test_each_example_of_a_batch_has_its_own_length():
+    x, lengths = np.random.default_rng(0).normal(size=(3, 2, 6, 1, 4)).astype(np.float32), np.array([6, 0, 4])
+
+    def summed(v, x, length):
+        return F.attention(x, x, v, causal=True, window=3, kv_length=length).sum()
+
+    with pg.default_device("cpu"):
+        found = pg.vmap(pg.grad(summed))(*map(pg.asarray, (x, x, lengths)))
+    for one, example, length in zip(found, x, lengths, strict=True):
+        expected = by_loop(example, example, example, np.ones_like(example), causal=True, window=3, kv_length=length)
+        assert_matches(one, expected[3], "accumulated")
+
+
+def test_second_derivatives_pass_through_the_cap_and_the_length():
+    generator = np.random.default_rng(0)
+    x, direction, cotangent = generator.normal(size=(3, 1, 5, 2, 3))
+    x[:, 4:] = direction[:, 4:] = 0
+    options, step = {"causal": True, "window": 2, "softcap": 0.8, "kv_length": 4}, 1e-5
+    ahead, behind = (sum(by_loop(*[x + n * direction] * 3, cotangent, **options)[1:4]) for n in (step, -step))
+    with pg.default_device("cpu"):
+        gradient = pg.grad(lambda x: (F.attention(x, x, x, **options) * pg.asarray(cotangent)).sum())
+        found = pg.jvp(gradient, (pg.asarray(x),), (pg.asarray(direction),))[1]
+    np.testing.assert_allclose(np.asarray(found), (ahead - behind) / (2 * step), atol=1e-7)

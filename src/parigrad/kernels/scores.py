@@ -8,7 +8,7 @@ from parigrad.kernels.indices import divide
 from parigrad.kernels.ir import Builder, Place, Value
 from parigrad.kernels.narrow import read, write
 from parigrad.kernels.specs import Call
-from parigrad.kernels.tensors import declare_tensors
+from parigrad.kernels.tensors import Tensor, declare_tensors
 
 
 def _like(place: Place, other: Value) -> Place:
@@ -19,6 +19,9 @@ class Scores:
     def __init__(self, builder: Builder, call: Call) -> None:
         self.builder = builder
         operands, self.results = declare_tensors(builder, call)
+        if call.op == "attention_decoding":  # Its output has heads first.
+            out = self.results[0]
+            self.results[0] = Tensor(builder, out.layout.permuted((0, 2, 1, 3)), out.memory)
         self.q, self.k, self.v = operands[:3]
         fixed = 6 if call.op == "attention_backward" else 3
         self.saved = operands[3:fixed]  # The output's gradient, the log of each denominator, and each query's pull.

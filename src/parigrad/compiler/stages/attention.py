@@ -13,12 +13,13 @@ from parigrad.ops.registry import Node, Op, constant
 def _part_types(q: Node, k: Node, v: Node, *limits: Node, parts: int, **attrs: object) -> list[ArrayType]:
     batch, rows, groups, _ = q.shape
     return [
-        ArrayType((batch * parts, rows, groups, v.shape[3]), q.dtype if parts == 1 else float32),
+        ArrayType((batch * parts, groups, rows, v.shape[3]), q.dtype if parts == 1 else float32),
         ArrayType((batch, groups, rows, parts), float32),
     ]
 
 
 # Attention in which `fold` consecutive queries stand at one position, over each of `parts` shares of the keys.
+# Its output has heads before rows, so that with one query no copy is needed to unfold it.
 DECODING = Op("attention_decoding", "opaque", _part_types)
 
 _FEWEST_KEYS = 32
@@ -53,9 +54,9 @@ def _decoding(q: Node, k: Node, v: Node, *limits: Node, parts: int, **attrs: obj
     out, logs = DECODING.all(folded, k, v, *limits, fold=fold, parts=parts, **attrs)
     if parts > 1:
         shares, logs = softmax_and_log_total(logs)
-        shares = shares.permute(0, 3, 2, 1).reshape((batch, parts, rows, groups, 1))
-        out = (out.reshape((batch, parts, rows, groups, value_width)) * shares).sum(1).astype(q.dtype)
-    out = out.reshape((batch, queries, fold, groups, value_width)).permute(0, 1, 3, 2, 4)
+        shares = shares.permute(0, 3, 1, 2).reshape((batch, parts, groups, rows, 1))
+        out = (out.reshape((batch, parts, groups, rows, value_width)) * shares).sum(1).astype(q.dtype)
+    out = out.reshape((batch, groups, queries, fold, value_width)).permute(0, 2, 1, 3, 4)
     logs = logs.reshape((batch, groups, queries, fold)).permute(0, 1, 3, 2)
     return out.reshape((batch, queries, heads, value_width)), logs.reshape((batch, heads, queries))
 

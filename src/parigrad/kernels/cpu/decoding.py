@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 
 from parigrad.core.shapes import round_up
-from parigrad.kernels.cpu.blocks import BLOCK, Blocks
+from parigrad.kernels.cpu.blocks import BLOCK, Blocks, Matrix
 from parigrad.kernels.cpu.processor import Processor
 from parigrad.kernels.elementary import exp_of_weight, log
 from parigrad.kernels.indices import coordinates
@@ -20,6 +20,25 @@ def _across_lanes(value: Value, combine: Callable[[Value, Value], Value]) -> Val
     return value
 
 
+def _sum_of_each(vectors: list[Value]) -> Value:
+    """Lane n is the sum of vector n. Each round halves the vectors, by adding neighbouring lanes."""
+    while len(vectors) > 1:
+        evens, odds = (range(side, 2 * vectors[0].lanes, 2) for side in (0, 1))
+        vectors = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]
+
+
+def _products(blocks: Blocks, queries: Matrix, row: Value, keys: Matrix, first: int) -> Value:
+    """One query times a vector's worth of keys."""
+    builder = blocks.builder
+    totals = [builder.variable(blocks.full(0)) for _ in range(blocks.lanes)]
+    with builder.loop(0, keys.columns, blocks.lanes) as column:
+        query = blocks.get(queries, row, column)
+        for key, total in enumerate(totals, first):
+            total.set(builder.fma(query, blocks.get(keys, key, column), total.get()))
+    return _sum_of_each([total.get() for total in totals])
+
+
 def decoding_kernel(call: Call, processor: Processor) -> Kernel:
     blocks = Blocks(call, processor)
     builder, scores, lanes = blocks.builder, blocks.scores, blocks.lanes
@@ -30,9 +49,10 @@ def decoding_kernel(call: Call, processor: Processor) -> Kernel:
     scores.read_length(batch)
     widths = (scores.width, scores.value_width, BLOCK, lanes, lanes)
     queries, outputs, weights, peaks, totals = (blocks.matrix(scores.queries, width) for width in widths)
-    (key_rows, key_columns), values = blocks.pair(scores.width), blocks.matrix(BLOCK, scores.value_width)
-    blocks.load_rows(queries, scores.q, batch, 0, head, builder.lift(scores.queries), rows[1])
+    keys, values = blocks.matrix(BLOCK, scores.width), blocks.matrix(BLOCK, scores.value_width)
+    blocks.load_rows(queries, scores.q, batch, 0, head, builder.lift(scores.queries), scores.queries)
     blocks.clear(outputs)
+    blocks.clear(weights)  # The last tile of rows may reach past the queries.
     blocks.clear(totals)
     with builder.loop(0, scores.queries) as row:
         blocks.put(peaks, row, 0, blocks.full(-math.inf))
@@ -44,13 +64,14 @@ def decoding_kernel(call: Call, processor: Processor) -> Kernel:
     with builder.loop(
         *scores.share(scores.keys_seen(builder.lift(0), scores.queries, BLOCK), part, BLOCK), BLOCK
     ) as key0:
-        blocks.load_rows(key_rows, scores.k, batch, key0, head, scores.length)
+        blocks.load_rows(keys, scores.k, batch, key0, head, scores.length)
         blocks.load_rows(values, scores.v, batch, key0, head, scores.length)
-        blocks.transpose(key_rows, key_columns)
-        blocks.multiply(weights, blocks.rows_of(queries), key_columns, scores.width, rows)
         with builder.loop(0, scores.queries) as row:
             columns = range(0, BLOCK, lanes)
-            found = [blocks.score(blocks.get(weights, row, n), batch, head, row, key0 + n, False)[0] for n in columns]
+            found = [
+                blocks.score(_products(blocks, queries, row, keys, n), batch, head, row, key0 + n, False)[0]
+                for n in columns
+            ]
             peak = old_peak = blocks.get(peaks, row, 0)
             for score in found:
                 peak = peak.maximum(score)  # A NaN score shows in the total.
