@@ -172,3 +172,15 @@ def test_batch_norm_keeps_a_small_variance_beside_a_large_mean(natively):
 def test_bad_input_is_named(call, message):
     with pytest.raises(pg.Error, match=message):
         call(pg.ones((2, 4, 5)))
+
+
+def test_batch_norm_has_second_and_forward_derivatives_and_maps_over_examples():
+    def loss(x):
+        return (F.batch_norm(x, None, None, training=True) ** 3 * weights).sum()
+
+    rng, step = np.random.default_rng(0), 1e-6
+    x, direction, weights = (pg.asarray(rng.standard_normal((3, 2, 4)), device="cpu") for _ in range(3))
+    ahead, behind = exactly(pg.vmap(pg.grad(loss))(pg.stack([x + step * direction, x - step * direction])))
+    backwards = pg.grad(lambda x: (pg.grad(loss)(x) * direction).sum())(x)
+    for found in (backwards, pg.jvp(pg.grad(loss), (x,), (direction,))[1]):
+        assert_allclose(exactly(found), (ahead - behind) / (2 * step), atol=1e-7)
