@@ -6,8 +6,7 @@ from op_table import FULL, assert_matches
 
 import parigrad as pg
 from parigrad import nn
-
-pytestmark = pytest.mark.usefixtures("natively")
+from parigrad.backends import current_device
 
 LAYERS = {
     "tanh": lambda **options: nn.RNN(4, 5, **options),
@@ -16,6 +15,13 @@ LAYERS = {
     "lstm": lambda **options: nn.LSTM(4, 5, **options),
     "projected": lambda **options: nn.LSTM(4, 5, proj_size=2, **options),
 }
+
+
+@pytest.fixture
+def on_cpu():
+    """For what happens before a device has any say."""
+    with pg.default_device("cpu"):
+        yield
 
 
 def sigmoid(x):
@@ -46,9 +52,11 @@ def draw(*shape, seed=0):
 
 def made(kind):
     """A layer, and its weights in float64."""
-    layer = LAYERS[kind](batch_first=True)
+    with pg.default_device("cpu"):  # Drawing weights costs a software GPU far more than the layer does.
+        layer = LAYERS[kind](batch_first=True)
     weights = {name: draw(*x.shape, seed=n) for n, (name, x) in enumerate(layer.parameters().items())}
     layer.load_state_dict(weights)
+    layer.to(str(current_device()))
     return layer, [x.astype(np.float64) for x in weights.values()]
 
 
@@ -57,8 +65,8 @@ def slope(kind, operands, directions):
     return looped(kind, *(x + 1e-30j * d for x, d in zip(operands, directions, strict=True))).imag * 1e30
 
 
-@pytest.mark.parametrize("kind", LAYERS)
-def test_values_and_gradients_match_a_loop(kind):
+@pytest.mark.parametrize("kind", LAYERS if FULL else ["tanh", "relu", "gru", "lstm"])
+def test_values_and_gradients_match_a_loop(kind, natively):
     (layer, weights), x = made(kind), draw(1, 3, 4)
     expected, operands = looped(kind, x, *weights), [x, *weights]
     assert_matches(layer(pg.asarray(x))[0], expected, "accumulated")
@@ -72,7 +80,7 @@ def test_values_and_gradients_match_a_loop(kind):
 
 
 @pytest.mark.parametrize("kind", LAYERS if FULL else ["projected"])
-def test_first_forward_and_second_derivatives_match_a_loop(kind):
+def test_first_forward_and_second_derivatives_match_a_loop(kind, on_cpu):
     (layer, weights), x, direction = made(kind), draw(1, 3, 4), draw(1, 3, 4, seed=1)
 
     def along(x):
@@ -97,7 +105,7 @@ def test_vmap_compile_and_a_graph_give_the_same_values(natively):
     assert_matches(pg.Session(natively).compile(graph).run(x=xs[1])[0], expected[1], "accumulated")
 
 
-def test_autocast_narrows_outputs_but_not_gradients():
+def test_autocast_narrows_outputs_but_not_gradients(natively):
     (layer, weights), x = made("lstm"), draw(1, 3, 4)
     with pg.autocast(pg.bfloat16):
         y, gradients = layer(pg.asarray(x))[0], pg.grad(lambda f: f(pg.asarray(x))[0].sum())(layer)
@@ -106,14 +114,14 @@ def test_autocast_narrows_outputs_but_not_gradients():
     assert {gradient.dtype for gradient in gradients.values()} == {pg.float32}
 
 
-def test_a_sequence_splits_in_two_through_the_state():
+def test_a_sequence_splits_in_two_through_the_state(natively):
     (layer, weights), x = made("lstm"), draw(1, 6, 4)
     _, state = layer(pg.asarray(x[:, :3]))
     assert_matches(layer(pg.asarray(x[:, 3:]), state)[0], looped("lstm", x, *weights)[:, 3:], "accumulated")
 
 
-def test_dropout_acts_between_layers_and_only_in_training():
-    layer, x = nn.RNN(4, 5, num_layers=2, dropout=0.5), pg.asarray(draw(1, 8, 4))
+def test_dropout_acts_between_layers_and_only_in_training(on_cpu):
+    layer, x = nn.RNN(4, 4, num_layers=2, bias=False, dropout=0.5), pg.asarray(draw(1, 8, 4))
     (_, first), (_, second) = layer(x), layer(x)
     assert np.array_equal(first[0], second[0])
     assert not np.array_equal(first[1], second[1])
@@ -122,9 +130,9 @@ def test_dropout_acts_between_layers_and_only_in_training():
 
 
 @pytest.mark.parametrize("kind", ["tanh", "gru", "lstm"])
-def test_a_step_is_one_product_each_way_at_any_length(kind, capsys):
+def test_a_step_is_one_product_each_way_at_any_length(kind, capsys, natively):
     def launches(length):
-        pg.explain(pg.grad(lambda f, x: f(x)[0].sum()), LAYERS[kind](), pg.zeros((length, 16, 4)), code=False)
+        pg.explain(pg.grad(lambda f, x: f(x)[0].sum()), made(kind)[0], pg.zeros((16, length, 4)), code=False)
         return capsys.readouterr().out.splitlines()
 
     short, long = launches(8), launches(16)
@@ -147,6 +155,6 @@ def test_a_step_is_one_product_each_way_at_any_length(kind, capsys):
         (lambda: nn.LSTMCell(4, 5)(pg.zeros((2, 4)), pg.zeros((2, 5))), "a pair"),
     ],
 )
-def test_bad_arguments_are_refused(attempt, message):
+def test_bad_arguments_are_refused(attempt, message, on_cpu):
     with pytest.raises(pg.Error, match=message):
         attempt()

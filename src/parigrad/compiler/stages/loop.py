@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from parigrad.compiler.graph import Graph, Mapped, copy_node, rebuild
 from parigrad.compiler.lowered import as_view, is_free, reshaped, zeros
+from parigrad.compiler.simplify import simplify
 from parigrad.compiler.stages.base import Lowering, stage
 from parigrad.core.dtypes import int64
 from parigrad.core.node import ArrayType
@@ -51,7 +52,7 @@ def _splitting_first(graph: Graph, row: Node) -> Graph:
             return tuple(TAKE(part, row, axis=0) for part in parts)
         return copy_node(node, inputs)
 
-    return rebuild(graph, visit)
+    return rebuild(simplify(graph), visit)
 
 
 @stage(LOOP)

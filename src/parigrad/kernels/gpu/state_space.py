@@ -197,7 +197,8 @@ def scan_backward_kernel(call: Call, gpu: Gpu) -> Kernel:
             with builder.loop(0, at_once, unroll=at_once) as slot:
                 starts[0].set(block.advanced(starts[0].get(), xs, deltas, bs, top + slot)[0])
         with builder.loop(0, CHUNK, at_once) as undone:
-            top, history, decays = CHUNK - at_once - undone, [starts[0].get()], []
+            top, history = CHUNK - at_once - undone, [starts[0].get()]
+            decays: list[Value] = []
             for upper, lower in itertools.pairwise(starts):
                 upper.set(lower.get())
             for n in range(at_once):
