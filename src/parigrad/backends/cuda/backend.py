@@ -21,6 +21,8 @@ from parigrad.core.devices import Device
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call, Spec
 
+_BYTES_IN_A_LAUNCH = 1 << 22  # Copied in about half the time that a launch from Python takes.
+
 
 class CudaBackend(FedBackend):
     slices_ahead = 1
@@ -110,12 +112,11 @@ class CudaBackend(FedBackend):
         keys = [(step.spec, table_sets(step)) for step in steps]
         self._compile({key: step for key, step in zip(keys, steps, strict=True) if key not in self._launchers})
         launchers = [self._launchers[key] for key in keys]
-        # A graph of one launch would only add copies.
-        return (
-            Graph(self, context, plan, steps, launchers)
-            if replayed and len(steps) > 1
-            else Launches(context, steps, launchers)
-        )
+        # A graph copies its results out, which can cost more than the launches that it saves.
+        result_bytes = sum(array_type.nbytes for array_type in plan.outputs)
+        if replayed and result_bytes < (len(steps) - 1) * _BYTES_IN_A_LAUNCH:
+            return Graph(self, context, plan, steps, launchers)
+        return Launches(context, steps, launchers)
 
     def _compile(self, steps: dict[tuple[Spec, int], Step]) -> None:
         """NVRTC runs in threads, while this one prints the next kernel and then prepares the matmuls."""
