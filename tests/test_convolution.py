@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from op_table import assert_matches
+from op_table import FULL, assert_matches
 
 import parigrad as pg
 import parigrad.nn.functional as F
@@ -54,7 +54,8 @@ def check_convolution(image, kernel, options, dtype=np.float32):
         ((1, 2, 5, 5), (3, 2, 3, 3), {"stride": 2, "padding": 1}),
         ((1, 2, 5, 5), (3, 2, 3, 3), {}),
         ((1, 4, 5, 5), (4, 1, 3, 3), {"padding": 1, "groups": 4}),
-        ((2, 130, 6, 16), (20, 130, 3, 3), {"padding": 1}),  # Several blocks of depth.
+        ((2, 2, 9, 37), (4, 1, 5, 5), {"padding": 2, "groups": 2}),  # Few rows, and too many taps to unroll on a cpu.
+        *[((2, 130, 6, 16), (20, 130, 3, 3), {"padding": 1})] * FULL,
         ((131, 2, 16, 16), (8, 2, 3, 3), {"stride": 2, "padding": 1}),  # A split sum for the weights, with a remainder.
     ],
 )
@@ -62,7 +63,7 @@ def test_convolution_and_its_gradients_match_a_loop(image, kernel, options):
     check_convolution(image, kernel, options)
 
 
-@pytest.mark.parametrize(("image", "kernel"), [((2, 9, 7, 7), (70, 9, 3, 3)), ((2, 8, 4, 16), (16, 8, 2, 2))])
+@pytest.mark.parametrize(("image", "kernel"), [((2, 5, 7, 7), (70, 5, 3, 3)), *[((2, 8, 4, 16), (16, 8, 2, 2))] * FULL])
 def test_narrow_floats_match_a_loop(image, kernel, monkeypatch):
     """On any GPU by the template for tensor cores, which without them multiplies the same tiles in float32."""
     monkeypatch.setitem(gpu.TEMPLATES, "patch_matmul", tensor_core_kernel)

@@ -7,6 +7,9 @@ from parigrad.kernels.indices import Index
 from parigrad.kernels.ir import Value
 from parigrad.kernels.layout import Layout
 from parigrad.kernels.specs import Call, Strided
+from parigrad.ops.windows import Slides, taps_of, windows_of
+
+FEW_ROWS = 2  # With so few rows on the left, packing a patch costs as much as using it.
 
 
 class Patches(NamedTuple):
@@ -14,6 +17,18 @@ class Patches(NamedTuple):
 
     depth: Layout
     columns: Layout
+
+
+def window_layout(padded: Layout, slides: Slides) -> Layout:
+    """The windows over the last axes of an array that has all the padding that they need."""
+    first = len(padded.shape) - len(slides)
+    pairs = list(zip(slides, padded.strides[first:], strict=True))
+    steps = [slide.dilation * stride for slide, stride in pairs] + [slide.stride * stride for slide, stride in pairs]
+    return Layout(
+        padded.shape[:first] + taps_of(slides) + windows_of(slides),
+        (*padded.strides[:first], *steps),
+        padded.offset + sum(max(-slide.before, 0) * stride for slide, stride in pairs),
+    )
 
 
 def split_patches(call: Call) -> tuple[Call, Patches]:

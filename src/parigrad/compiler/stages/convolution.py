@@ -9,12 +9,12 @@ from parigrad.compiler.stages.base import Lowering, chunk_length, stage
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import DType, float32, widened
 from parigrad.core.shapes import Shape, replaced
-from parigrad.kernels.layout import Layout
+from parigrad.kernels.patches import FEW_ROWS, window_layout
 from parigrad.ops.convolution import CONVOLUTION, as_images, as_matrices, patches
 from parigrad.ops.matmul import MATMUL, matmul_composed
 from parigrad.ops.pooling import MAX_POOL, UNPOOL
 from parigrad.ops.registry import Node, Op
-from parigrad.ops.windows import WINDOWS, Slides, bordered, borders, taps_of, windows_of
+from parigrad.ops.windows import FOLD, WINDOWS, Slides, bordered, borders, taps_of, windows_of
 
 
 def _patch_matmul_type(a: Node, b: Node, depth_axes: int, dtype: DType) -> tuple[Shape, DType]:
@@ -28,12 +28,13 @@ def _bordered_type(x: Node, widths: tuple[tuple[int, int], ...], fill: float) ->
 
 # [..., M, K] by [..., K, N], where K and N are several axes each in the right factor.
 PATCH_MATMUL = Op("patch_matmul", "opaque", _patch_matmul_type)
-# These three are for a processor, where fused kernels would read rows of odd lengths one element at a time.
+# These are for a processor, where fused kernels would read rows of odd lengths one element at a time.
 BORDERED = Op("bordered", "opaque", _bordered_type)
+FOLD_PLANES = Op("fold_planes", "opaque", FOLD.type_rule)
 POOL_PLANES = Op("pool_planes", "opaque", MAX_POOL.type_rule)
 UNPOOL_PLANES = Op("unpool_planes", "opaque", UNPOOL.type_rule)
 
-_MOST_UNROLLED, _FEW_ROWS = 49, 2  # With so few rows, gathering a patch costs as much as using it.
+_MOST_UNROLLED, _MOST_CPU_UNROLLED = 49, 16
 _SHALLOW = 4
 _LEAST_GPU_ROWS = 8
 _SHORTEST_PART, _LONGEST_PART = 512, 1 << 15
@@ -56,11 +57,8 @@ def _padded(lowering: Lowering, x: Node, slides: Slides, fill: float) -> Node:
 @stage(WINDOWS)
 def _windows(lowering: Lowering, node: Node, x: Node) -> Mapped:
     slides = node.attrs["slides"]
-    base, (_, strides, offset) = as_view(_padded(lowering, x, slides, node.attrs.get("fill", 0)))
-    pairs = list(zip(slides, strides[-len(slides) :], strict=True))
-    offset += sum(max(-slide.before, 0) * stride for slide, stride in pairs)
-    steps = [slide.dilation * stride for slide, stride in pairs] + [slide.stride * stride for slide, stride in pairs]
-    return viewed(base, Layout(node.shape, (*strides[: -len(slides)], *steps), offset))
+    base, layout = as_view(_padded(lowering, x, slides, node.attrs.get("fill", 0)))
+    return viewed(base, window_layout(layout, slides))
 
 
 def _unrolled(x: Node, weight: Node, slides: Slides) -> Node:
@@ -121,9 +119,10 @@ def _convolution(lowering: Lowering, node: Node, x: Node, weight: Node) -> Mappe
     if not x.size:
         return zeros(node.shape, node)
     slides, rows, depth = node.attrs["slides"], weight.shape[1], math.prod(weight.shape[2:])
+    most = _MOST_CPU_UNROLLED if lowering.target.gpu is None else _MOST_UNROLLED
 
     def define(x: Node, weight: Node) -> Node:
-        if depth <= (_MOST_UNROLLED if rows <= _FEW_ROWS else _SHALLOW):
+        if depth <= (most if rows <= FEW_ROWS else _SHALLOW):
             return _unrolled(x, weight, slides).astype(node.dtype)
         product = _product(x, weight, slides, node.dtype, lowering.target)
         return as_images(product.astype(node.dtype), x.shape[0], slides)
@@ -146,8 +145,8 @@ def _max_pool(lowering: Lowering, node: Node, x: Node) -> Mapped:
     return _by_twin(lowering, node, x)
 
 
-@stage(UNPOOL)
-def _unpool(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+@stage(UNPOOL, FOLD)
+def _add_back(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     if lowering.target.gpu is None and math.prod(node.attrs["extents"]) <= _LARGEST_CPU_PLANE:
-        return lowering.call(UNPOOL_PLANES(*inputs, **node.attrs), inputs)
+        return lowering.call((FOLD_PLANES if node.op is FOLD else UNPOOL_PLANES)(*inputs, **node.attrs), inputs)
     return _by_twin(lowering, node, *inputs)

@@ -1,16 +1,21 @@
-"""Convolution on a processor: the packed matmul, with its right panels gathered from the image."""
+"""Convolution on a processor: the packed matmul with its right panels gathered from the image, or direct sums."""
 
 import math
 
-from parigrad.core.dtypes import int64
-from parigrad.core.shapes import round_up
+from parigrad.core.dtypes import int64, widened
+from parigrad.core.shapes import ceil_div, round_up
+from parigrad.kernels.combine import fold_lanes
 from parigrad.kernels.cpu import planes
+from parigrad.kernels.cpu.fused import LANES, TASK_ELEMENTS
 from parigrad.kernels.cpu.matmul import Panels, Side, Task
-from parigrad.kernels.cpu.planes import read_spaced
+from parigrad.kernels.cpu.planes import along, once_along, read_spaced
 from parigrad.kernels.cpu.processor import Processor, Template
 from parigrad.kernels.cpu.tiles import transposed
-from parigrad.kernels.ir import Kernel, Value
-from parigrad.kernels.patches import Patches, last_run, offset_of, piece_length, split_patches
+from parigrad.kernels.indices import Index, coordinates
+from parigrad.kernels.ir import Builder, Kernel, Value
+from parigrad.kernels.narrow import read
+from parigrad.kernels.patches import FEW_ROWS, Patches, last_run, offset_of, piece_length, split_patches
+from parigrad.kernels.products import Product
 from parigrad.kernels.specs import Call
 
 
@@ -64,8 +69,55 @@ class _PatchPanels(Panels):
                     builder.store(self.memory, self.place(panel, k) + start + step * self.width, value)
 
 
+def _direct(call: Call, patches: Patches) -> Kernel:
+    """Reads the patches where they lie, in vectors along the columns or along the depth, whichever runs on longer."""
+    builder = Builder(int64)
+    product, (row_stride, k_stride) = Product(builder, call), call.operands[0].layout.strides[-2:]
+    (left, right), dtype = product.memories, widened(product.dtype)
+    (down, down_stride), (across, across_stride) = map(last_run, patches)
+    run = 1 if down > across else across
+    grid = (product.batch, product.m, product.n // run)
+    share = ceil_div(4 * TASK_ELEMENTS, run * product.k)
+
+    def finish(at: Value | int, total: Value) -> None:
+        column = Index.of(number * run + at, product.n) + Index.lane(total.lanes)
+        product.finish(matrix, row, column, total)
+
+    def across_columns(at: Value, lanes: int) -> None:
+        total = builder.variable(builder.const(0, dtype, lanes))
+        with builder.loop(0, product.k, down) as k, builder.loop(0, down) as step:
+            place = corner + at * across_stride + offset_of(k, patches.depth) + step * down_stride
+            factor = read(left, weights + (k + step) * k_stride)
+            total.set(builder.fma(factor, read_spaced(right, place, lanes, across_stride), total.get()))
+        finish(at, total.get())
+
+    def add_along_depth(at: Value, lanes: int) -> None:
+        factor = read_spaced(left, weights + (k + at) * k_stride, lanes, k_stride)
+        value = read_spaced(right, corner + offset_of(k, patches.depth) + at * down_stride, lanes, down_stride)
+        totals[lanes].set(builder.fma(factor, value, totals[lanes].get()))
+
+    first = builder.task() * share
+    with builder.loop(first, (first + share).minimum(math.prod(grid))) as item:
+        position, row, number = coordinates(item, grid)
+        matrix = Index.of(position, product.batch)
+        weights = product.origin(0, matrix) + row * row_stride
+        corner = product.origin(1, matrix) + offset_of(number * run, patches.columns)
+        if down > across:
+            sizes = [size for size in (1 << bit for bit in range(LANES.bit_length())) if size <= down]
+            totals = {size: builder.variable(builder.const(0, dtype, size)) for size in sizes}
+            with builder.loop(0, product.k, down) as k:
+                once_along(builder, down, LANES, add_along_depth)
+            sums = [fold_lanes("sum", total.get()) for total in totals.values()]
+            finish(0, sum(sums[1:], sums[0]))
+        else:
+            along(builder, run, 2 * LANES, across_columns)
+    return builder.finish("direct_convolution", ceil_div(math.prod(grid), share))
+
+
 def patch_matmul_kernel(call: Call, processor: Processor) -> Kernel:
     plain, patches = split_patches(call)
+    if call.operands[0].shape[-2] <= FEW_ROWS:
+        return _direct(plain, patches)
     task = Task(plain, processor, lambda *arguments: _PatchPanels(patches, *arguments))
     task.emit()
     return task.builder.finish("convolution", math.prod(task.grid))

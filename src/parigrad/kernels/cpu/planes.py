@@ -1,4 +1,4 @@
-"""Padding and max pooling on a processor, a few planes to a task and a row at a time."""
+"""Padding, folding and max pooling on a processor, a few planes to a task and a row at a time."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from parigrad.kernels.indices import coordinates
 from parigrad.kernels.ir import Builder, Kernel, Memory, Value
 from parigrad.kernels.layout import Layout
 from parigrad.kernels.narrow import read, write
-from parigrad.kernels.patches import offset_of
+from parigrad.kernels.patches import offset_of, window_layout
 from parigrad.kernels.specs import Call
 from parigrad.kernels.tensors import Tensor, declare_tensors
 from parigrad.ops.windows import Slides, borders, taps_of, windows_of
@@ -29,7 +29,7 @@ def read_spaced(memory: Memory, place: Value, lanes: int, stride: int) -> Value:
     return read(memory, place, lanes).shuffle(picks, read(memory, place + (lanes - 1), lanes))
 
 
-def _along(builder: Builder, length: int, lanes: int, visit: Callable[[Value, int], None]) -> None:
+def along(builder: Builder, length: int, lanes: int, visit: Callable[[Value, int], None]) -> None:
     """Visits a row in vectors. The last one moves back to fit, so some elements are visited twice."""
     if length:
         lanes = min(lanes, 1 << (length.bit_length() - 1))
@@ -39,11 +39,21 @@ def _along(builder: Builder, length: int, lanes: int, visit: Callable[[Value, in
             visit(builder.lift(length - lanes), lanes)
 
 
+def once_along(builder: Builder, length: int, lanes: int, visit: Callable[[Value, int], None]) -> None:
+    """Visits each element of a row once: in vectors of `lanes`, a power of two, and then in shorter ones."""
+    if length >= lanes:
+        with builder.loop(0, length - lanes + 1, lanes) as start:
+            visit(start, lanes)
+    while lanes := lanes // 2:
+        if length & lanes:
+            visit(builder.lift(length & -2 * lanes), lanes)
+
+
 class _Planes:
     """Shares the leading axes of an array among tasks."""
 
     def __init__(self, builder: Builder, shape: Shape, rank: int) -> None:
-        self.builder, self.rank, self.count = builder, rank, math.prod(shape[:-rank])
+        self.builder, self.leading, self.count = builder, len(shape) - rank, math.prod(shape[:-rank])
         self.share = min(self.count, ceil_div(TASK_ELEMENTS, math.prod(shape[-rank:])))
 
     @contextmanager
@@ -54,7 +64,7 @@ class _Planes:
 
     def origin(self, tensor: Tensor, plane: Value) -> Value:
         shape, strides, offset = tensor.layout
-        return offset_of(plane, Layout(shape[: -self.rank], strides[: -self.rank], offset))
+        return offset_of(plane, Layout(shape[: self.leading], strides[: self.leading], offset))
 
     def finish(self, name: str) -> Kernel:
         return self.builder.finish(name, ceil_div(self.count, self.share))
@@ -62,7 +72,7 @@ class _Planes:
 
 def _fill(memory: Memory, start: Value, length: int, number: float, lanes: int) -> None:
     builder, dtype = start.builder, widened(memory.dtype)
-    _along(builder, length, lanes, lambda at, size: write(memory, start + at, builder.const(number, dtype, size)))
+    along(builder, length, lanes, lambda at, size: write(memory, start + at, builder.const(number, dtype, size)))
 
 
 def _copy_inside(
@@ -75,7 +85,7 @@ def _copy_inside(
     with builder.loop(0, math.prod(rows)) as row:
         source = origin + offset_of(row, Layout(rows, x.strides[-rank:-1]))
         target, stride = start + offset_of(row, Layout(rows, steps[:-1])), x.strides[-1]
-        _along(
+        along(
             builder,
             x.shape[-1],
             lanes,
@@ -133,7 +143,7 @@ def pool_kernel(call: Call, processor: Processor) -> Kernel:
         before = tuple(pair[0] for pair in widths)
         _copy_inside(x, planes.origin(x, plane), scratch, builder.lift(0), before, padded, lanes)
         with builder.loop(0, math.prod(windows[:-1])) as row:
-            _along(builder, last.windows, lanes, pool)
+            along(builder, last.windows, lanes, pool)
     return planes.finish("max_pool")
 
 
@@ -152,11 +162,43 @@ def unpool_kernel(call: Call, processor: Processor) -> Kernel:
             )
             place = winner.convert(int64)
             builder.store(totals, place, builder.load(totals, place) + value)
-        _along(builder, size, lanes, lambda at, count: write(out.memory, plane * size + at, read(totals, at, count)))
+        along(builder, size, lanes, lambda at, count: write(out.memory, plane * size + at, read(totals, at, count)))
     return planes.finish("unpool")
 
 
+def fold_kernel(call: Call, processor: Processor) -> Kernel:
+    """Each plane is added up in scratch, with its padding, a tap at a time."""
+    builder, lanes = Builder(int64), processor.lanes
+    slides: Slides = call.attr("slides")
+    (x,), (out,) = declare_tensors(builder, call)
+    rank, widths, last = len(slides), borders(out.shape, slides), slides[-1]
+    planes, extents = _Planes(builder, out.shape, rank), out.shape[-rank:]
+    padded = tuple(extent + sum(pair) for extent, pair in zip(extents, widths, strict=True))
+    steps, totals = contiguous_strides(padded), builder.scratch(widened(x.memory.dtype), math.prod(padded))
+    rows = Layout(x.shape[-2 * rank : -1], x.strides[-2 * rank : -1])
+    targets = window_layout(Layout.contiguous(padded), slides)
+
+    def add(at: Value, size: int) -> None:
+        place = offset_of(row, Layout(rows.shape, targets.strides[:-1], targets.offset)) + at * last.stride
+        source = planes.origin(x, plane) + offset_of(row, rows) + at * x.strides[-1]
+        builder.store(totals, place, read(totals, place, size) + read_spaced(x.memory, source, size, x.strides[-1]))
+
+    def copy_out(at: Value, size: int) -> None:
+        corner = sum(before * step for (before, _), step in zip(widths, steps, strict=True))
+        value = read(totals, offset_of(row, Layout(extents[:-1], steps[:-1], corner)) + at, size)
+        write(out.memory, plane * math.prod(extents) + row * extents[-1] + at, value)
+
+    with planes.each() as plane:
+        _fill(totals, builder.lift(0), math.prod(padded), 0, lanes)
+        with builder.loop(0, rows.size) as row:
+            once_along(builder, last.windows, lanes if last.stride == 1 else 1, add)
+        with builder.loop(0, math.prod(extents[:-1])) as row:
+            along(builder, extents[-1], lanes, copy_out)
+    return planes.finish("fold")
+
+
 TEMPLATES: dict[str, Template] = {
+    "fold_planes": fold_kernel,
     "bordered": bordered_kernel,
     "pool_planes": pool_kernel,
     "unpool_planes": unpool_kernel,
