@@ -128,3 +128,8 @@ def test_complex_numbers_are_tested_part_by_part():
 def test_float8_compares_with_numbers_that_it_cannot_hold():
     x = pg.asarray([448.0, -1.0, pg.nan], pg.float8_e4m3fn)
     assert (x < 1000).tolist() == (x < pg.inf).tolist() == pg.isfinite(x).tolist() == [True, True, False]
+
+
+def test_sign_of_either_zero_is_positive_zero(device):
+    values = np.array([-0.0, 0.0, -3, 2, np.nan], np.float32)
+    assert_same_bits(pg.sign(pg.asarray(values)), np.array([0, 0, -1, 1, np.nan], np.float32))

@@ -209,7 +209,8 @@ def sign(x: Any, /) -> Array:
     if is_complex(node.dtype):
         return Array(complex_forms.sign(node))
     node = ops.STOP_GRADIENT(node)
-    return Array(ops.WHERE(node > 0, 1, node if node.dtype.kind == "u" else ops.WHERE(node < 0, -1, node)))
+    rest = node if node.dtype.kind == "u" else ops.WHERE(node < 0, -1, node)
+    return Array(ops.WHERE(node > 0, 1, ops.WHERE(node.equals(0), 0, rest)))
 
 
 def real(x: Any, /) -> Array:

@@ -1,1 +1,0 @@
-"""The backward pass of norms, cut into kernels."""

@@ -1,5 +1,0 @@
-"""The backward pass of norms on a GPU."""
-
-from parigrad.kernels.gpu.hardware import Template
-
-TEMPLATES: dict[str, Template] = {}
