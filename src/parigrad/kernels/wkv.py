@@ -53,6 +53,10 @@ class _Head:
     def read(self, tensor: Tensor, time: Value, column: Place, lanes: int = 1) -> Value:
         return self.value(tensor, time, self.fetch(tensor, time, column, lanes))
 
+    def prefetch(self, tensor: Tensor, time: Value, column: Place) -> None:
+        """A head's steps lie far apart in memory, so a processor does not foresee them."""
+        self.builder.prefetch(tensor.memory, tensor.place(self.example, time, self.head, column))
+
     def write(self, tensor: Tensor, time: Value, column: Place, value: Value, wanted: Value | bool = True) -> None:
         with self.builder.when(self.is_inside(time) & wanted):
             write(tensor.memory, tensor.place(self.example, time, self.head, column), value, value.lanes)

@@ -51,6 +51,8 @@ def sweep_kernel(call: Call, processor: Processor) -> Kernel:
                 value = sweep.read(tensor, sweep.time(tensor, start + step), column, lanes)
                 builder.store(memory, step * width + column, value)
         with builder.loop(0, width, len(offsets) * lanes) as row, builder.loop(skipped, chunk) as step:
+            for tensor in (*sweep.factors, sweep.v, *sweep.sums):
+                sweep.prefetch(tensor, sweep.time(tensor, start + step + chunk), row)
             recalled = [builder.load(carried, row + at, lanes) for at in offsets]
             v = [sweep.read(sweep.v, sweep.time(sweep.v, start + step), row + at, lanes) for at in offsets]
             sums = [[builder.variable(zero) for _ in sweep.outputs] for _ in offsets]
@@ -81,6 +83,8 @@ def columns_kernel(call: Call, processor: Processor) -> Kernel:
     states, grads = builder.scratch(float32, (chunk + 1) * width * lanes), builder.scratch(float32, width * lanes)
     decays, slab = builder.scratch(float32, chunk * lanes), width * lanes
     with builder.loop(0, chunk) as step, builder.loop(0, width, lanes) as row:
+        for tensor in (*part.by_column, *part.results):
+            part.prefetch(tensor, part.start + step, row)
         for tensor, memory in zip(part.by_row, by_row, strict=True):
             builder.store(memory, step * width + row, part.read(tensor, part.start + step, row, lanes))
     with builder.loop(0, width, lanes) as column:
