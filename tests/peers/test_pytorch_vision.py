@@ -125,10 +125,17 @@ def test_unfold_and_fold(seed):
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear", "bilinear", "bicubic", "area"])
 def test_interpolate(mode, seed):
     pick = Choices(f"{mode}{seed}", (1,) if mode == "linear" else (2,))
-    options = {"size": pick.each(1, 3, 6, 14, 23)} if seed % 2 else {"scale_factor": pick.each(0.5, 0.7, 1.1, 2.0, 2.6)}
+    options = {"size": pick.each(1, 3, 6, 14, 23)} if seed % 2 else {"scale_factor": pick.each(0.5, 0.7, 1.4, 2.0, 2.6)}
     if mode.endswith(("linear", "cubic")):
         options["align_corners"] = pick.choice((None, True))
     assert_alike("interpolate", draw((2, 2, *pick.each(3, 6, 7))), mode=mode, **options)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_a_scale_factor_too_small_to_change_the_size(mode):
+    """Values only: here PyTorch's bicubic gradient is that of a copy, though its result is not one."""
+    (x,), options = draw((1, 2, 7, 7)), {"scale_factor": 1.13, "mode": mode}
+    assert_close(F.interpolate(pg.asarray(x), **options), T.interpolate(torch.tensor(x), **options))
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
