@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from devices import require
+from devices import is_webgpu, require
+from op_table import FULL
 
 import parigrad as pg
 import parigrad.nn.functional as F
@@ -60,6 +61,8 @@ def test_it_learns_more_than_a_bigram_model_and_saves_float32(records, device, d
 
 
 def test_rwkv7_learns_and_its_folder_gives_the_reported_loss(records, natively):
+    if is_webgpu(natively) and not FULL:
+        pytest.skip("takes 40 seconds on a software driver; `make test-full` runs it")
     last = records("text.txt", "--model", "rwkv7", "--steps", "60", "--lr", "0.01", "--device", natively)[-1]
     assert last["val_loss"] < last["bigram_loss"] - 0.2
     assert last["sample"].count("the ") > 5
