@@ -18,6 +18,29 @@ def test_a_named_sequence_slices_and_grows_in_order():
     assert [type(layer) for layer in model.eval()] == [nn.Identity, nn.ReLU, nn.Linear]
 
 
+def test_a_named_attribute_is_no_item_of_a_sequence():
+    class Residual(nn.Sequential):
+        def __init__(self, *layers):
+            self.shortcut = nn.Tanh()
+            super().__init__(*layers)
+
+        def forward(self, x):
+            return super().forward(x) + self.shortcut(x)
+
+    x, layers = pg.asarray([-1.0, 2.0]), nn.ModuleList([nn.ReLU()])
+    assert_allclose(Residual(nn.ReLU())(x), [0, 2] + np.tanh([-1, 2]), rtol=1e-6)
+    assert_allclose(Residual()(x), [-1, 2] + np.tanh([-1, 2]), rtol=1e-6)
+    layers.head = nn.Linear(2, 2)
+    assert list(layers.append(nn.PReLU()).parameters()) == ["head.weight", "head.bias", "1.weight"]
+    assert [type(layer) for layer in layers] == [nn.ReLU, nn.PReLU]
+
+
+def test_a_sequential_with_only_attributes_calls_them():
+    model = nn.Sequential()
+    model.act, model.slope = nn.Tanh(), nn.LeakyReLU(0.5)
+    assert_allclose(model(pg.asarray([-1.0, 2.0])), np.tanh([-1, 2]) * [0.5, 1], rtol=1e-6)
+
+
 def test_a_module_dict_acts_as_a_dict():
     heads = nn.ModuleDict([("b", nn.ReLU()), ("a", nn.Tanh())]).eval()
     heads["c"] = nn.Linear(1, 1)

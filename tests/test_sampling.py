@@ -53,6 +53,11 @@ def test_ties_go_to_the_lower_token_and_an_infinite_logit_wins(natively):
     assert F.sample(logits, temperature=0).tolist() == F.sample(logits, top_k=1).tolist() == [1, 2]
 
 
+def test_no_temperature_makes_a_masked_token_eligible():
+    logits = pg.asarray([[-np.inf, 0, 5]] * 64)
+    assert set(F.sample(logits, temperature=1e50, key=pg.random.key(0)).tolist()) == {1, 2}
+
+
 LARGE = [((2, 150_000), options) for options in ({}, {"top_p": 0.9}, {"top_k": 40, "top_p": 0.9})]
 
 

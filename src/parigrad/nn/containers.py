@@ -1,4 +1,4 @@
-"""Modules that hold other modules or parameters, by number or by name. Items are attributes, as in PyTorch."""
+"""Modules that hold other modules or parameters as attributes, by number or by name."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -80,10 +80,19 @@ class _Sequence(_Container):
 
 
 class ModuleList(_Sequence):
-    """Its items are the attributes "0", "1" and so on."""
+    """Its items are the attributes "0", "1" and so on, and what `add_module` names. Other attributes are not."""
+
+    _named: frozenset[str] = frozenset()
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__(modules)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        super().add_module(name, module)
+        self._named |= {name}
+
+    def _items(self) -> dict[str, Any]:
+        return {name: item for name, item in super()._items().items() if name.isdecimal() or name in self._named}
 
 
 class ParameterList(_Sequence):
@@ -110,7 +119,9 @@ class Sequential(ModuleList):
         return part
 
     def forward(self, x: Any) -> Any:
-        for module in self:
+        # A subclass from PyTorch may do nothing but set its layers as attributes, and must not become the identity.
+        is_bare = not len(self) and type(self).forward is Sequential.forward
+        for module in _Container._items(self).values() if is_bare else self:
             x = module(x)
         return x
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -10,6 +11,11 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import MISSING, Tracer, active, depend_on, host_effect
 from parigrad.core.errors import ArgumentError, DTypeError, TraceError
 from parigrad.core.trees import Stateful
+
+NAMING = (
+    "Name parameters as the differentiated model does, as in "
+    "{name: x for name, x in model.named_parameters() if name.startswith('head.')}."
+)
 
 # What each open trace has set so far, by the id of the dict. The dicts themselves change only when it runs.
 _pending: weakref.WeakKeyDictionary[Tracer, dict[int, dict[str, Any]]] = weakref.WeakKeyDictionary()
@@ -30,6 +36,16 @@ def as_groups(parameters: Any) -> list[dict[str, Any]]:
                     "or groups such as [{'params': a_dict, 'lr': 0.1}]."
                 ) from None
     return groups
+
+
+def warn_of_short_names(parameters: Mapping[str, Any], grads: Mapping[str, Any]) -> None:
+    """A submodule's `parameters()` lack the prefix that its gradients have, so they would quietly never train."""
+    for name in parameters:
+        if name not in grads:
+            for longer in grads:
+                if longer not in parameters and str(longer).endswith(f".{name}"):
+                    warnings.warn(f"{name!r} has no gradient, though {longer!r} has one. {NAMING}", stacklevel=3)
+                    return
 
 
 def is_below(value: Any, limit: float) -> bool:

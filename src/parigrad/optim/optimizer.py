@@ -15,7 +15,7 @@ from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType
 from parigrad.core.trees import Stateful, check_state_dict
-from parigrad.optim.groups import Group, as_groups, check_setting, present, store
+from parigrad.optim.groups import NAMING, Group, as_groups, check_setting, present, store, warn_of_short_names
 from parigrad.optim.schedules import Schedule
 
 
@@ -136,9 +136,7 @@ class Optimizer(Tracked):
                 if not isinstance(parameter, Array) or not is_float(parameter.dtype):
                     raise DTypeError(f"parameter {name!r} must be a float Array. Make it one with pg.asarray.")
                 if name in members or id(parameter) in seen:
-                    raise ArgumentError(
-                        f"parameter {name!r} is given twice. Give each once, under its name in the model."
-                    )
+                    raise ArgumentError(f"parameter {name!r} is given twice. Give each once. {NAMING}")
                 members[name] = number, parameter
                 seen.add(id(parameter))
         return members
@@ -178,9 +176,9 @@ class Optimizer(Tracked):
         chosen = {name: grad for name in members if (grad := grads.get(name)) is not None}
         if not chosen:
             raise ArgumentError(
-                f"none of the gradients {list(grads)[:3]} is named like a parameter {list(members)[:3]}. "
-                "Differentiate with respect to the module whose parameters the optimizer was given."
+                f"none of the gradients {list(grads)[:3]} is named like a parameter {list(members)[:3]}. {NAMING}"
             )
+        warn_of_short_names(members, grads)
         for name, grad in chosen.items():
             parameter = members[name][1]
             if not isinstance(grad, Array):

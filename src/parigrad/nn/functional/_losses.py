@@ -130,7 +130,7 @@ def cross_entropy(
         raise ArgumentError(f"cross_entropy: label_smoothing must be from 0 to 1, not {label_smoothing}.")
     if is_float(given.target.dtype):
         shares = given.as_rows(given.target).astype(given.dtype)
-        shares = shares * (1 - label_smoothing) + label_smoothing / given.classes
+        shares = shares * (1 - label_smoothing) + label_smoothing / max(given.classes, 1)
         losses = -_ops.CHAIN(shares * scale, _layers.LOG_SOFTMAX(rows.wide())).sum(-1)
         return Array(_reduced(losses.reshape(kept), reduction, losses.size))
     counted, index = given.labels(ignore_index)

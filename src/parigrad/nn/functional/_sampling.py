@@ -25,7 +25,8 @@ _LONG_ROW, _CHUNK = 4096, 256
 
 def _tempered(logits: Node, best: Node, temperature: float) -> Node:
     """The best becomes 0 before the division, which therefore cannot overflow upwards, however cold it is."""
-    return WHERE(logits.equals(best), 0, (logits - best) / temperature)
+    scores = WHERE(logits.equals(-math.inf), logits, (logits - best) / temperature)  # It may round to an infinity.
+    return WHERE(logits.equals(best), 0, scores)
 
 
 def _nucleus(scores: Node, top_p: float) -> Node:
