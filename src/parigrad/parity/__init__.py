@@ -1,0 +1,1 @@
+"""The checker: finds the kernel that is wrong."""
