@@ -80,6 +80,11 @@ class FedBackend(Backend):
 
         return issue
 
+    def _issue(self, segment: Segment, buffers: Sequence[Buffer], guards: int) -> Fence:
+        """Runs a plan of one segment, while the thread is idle."""
+        issue = self._prepared(segment, buffers, guards)  # While the device ends what it has.
+        return issue() if self._is_ready() else self._hand_over(lambda job: issue() if job.commit() else None)
+
     def _queued_segments(self, work: Work) -> Sequence[Segment]:
         """What the thread runs for short work."""
         return work.segments
@@ -125,9 +130,8 @@ class FedBackend(Backend):
         if not work.segments:
             return self.fence(buffers[-2] if work.guards else None, work.guards)
         is_long, has_host_steps = work.is_long, len(work.segments) > 1
-        if not is_long and not has_host_steps and self._worker.is_idle(within=self.brief_seconds):
-            issue = self._prepared(work.segments[0], buffers, work.guards)  # While the device ends what it has.
-            return issue() if self._is_ready() else self._hand_over(lambda job: issue() if job.commit() else None)
+        if not is_long and not has_host_steps and self._worker.is_idle(self.brief_seconds):
+            return self._issue(work.segments[0], buffers, work.guards)
         if not is_long and not is_urgent and self._goes_at_once():
             for segment in work.segments[:-1]:
                 segment(buffers)

@@ -94,6 +94,10 @@ class CudaBackend(FedBackend):
         self._context.enter()
         return self._fences.mark(0 if report is None else report.address, count)
 
+    def _issue(self, segment: Segment, buffers: Sequence[Buffer], guards: int) -> Fence:
+        segment(buffers)  # It enters the context.
+        return self._fences.mark(buffers[-2].address if guards else 0, guards)
+
     def _queued_segments(self, work: Work) -> Sequence[Segment]:
         """Never a graph: capturing one allocates, which needs the runtime's lock."""
         return work.slices().segments

@@ -18,12 +18,11 @@ _SPIN_SECONDS = 0.01
 
 def checked(returned: tuple[Any, ...]) -> Any:
     """The first result of a driver call, if it has one."""
-    status = returned[0]
+    if (status := returned[0]) == SUCCESS:
+        return returned[1] if len(returned) > 1 else None
     if status == OUT_OF_MEMORY:
         raise OutOfMemoryError("out of memory on cuda. Use a smaller batch or model, or end other programs on the GPU.")
-    if status != SUCCESS:
-        raise DeviceError(f"cuda: the driver reported {status.name}. Restart the program, or use the device 'cpu'.")
-    return returned[1] if len(returned) > 1 else None
+    raise DeviceError(f"cuda: the driver reported {status.name}. Restart the program, or use the device 'cpu'.")
 
 
 def poll_until(is_done: Callable[[], bool]) -> None:
@@ -39,7 +38,9 @@ class Context:
         checked(driver.cuInit(0))
         self._device = checked(driver.cuDeviceGet(ordinal))
         self._context = checked(driver.cuDevicePrimaryCtxRetain(self._device))
-        self._process = os.getpid()
+        self._is_forked = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
         self.enter()
         apart = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
         self.stream, self.side_stream = (checked(driver.cuStreamCreate(apart)) for _ in range(2))
@@ -55,8 +56,8 @@ class Context:
         return checked(driver.cuDeviceGetAttribute(attribute, self._device))
 
     def enter(self) -> None:
-        """Makes this the calling thread's context."""
-        if self._process != os.getpid():
+        """Makes this the calling thread's context. Another library may have changed that since the last time."""
+        if self._is_forked:
             raise DeviceError("cuda cannot be used in a forked child. Start processes with multiprocessing's 'spawn'.")
         checked(driver.cuCtxSetCurrent(self._context))
 
