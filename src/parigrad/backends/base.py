@@ -124,6 +124,7 @@ class Backend(ABC):
     features: Sequence[str]
     speed: Speed
     runs_on_host = False
+    retires_in_batches = False  # Asking a fence is costly, and one that is done answers for all before it.
     cache_limit: int  # The most bytes to keep for reuse.
 
     def __init__(self, device: Device) -> None:

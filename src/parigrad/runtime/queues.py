@@ -14,6 +14,7 @@ from parigrad.core.errors import DeviceError, Error, IndexingError, OutOfMemoryE
 from parigrad.core.interrupts import Uninterrupted
 
 MOST_IN_FLIGHT = 10
+_LIKELY_DONE = -3  # The newest of a full queue that a device which keeps up has finished.
 
 # Guards evaluated nodes, back ends and queues. Threads wait for a device without it wherever they can.
 lock = threading.RLock()
@@ -63,14 +64,22 @@ class Queue:
         self.backend = backend
         self.in_flight: deque[Submission] = deque()
         self._state_fault: Error | None = None
+        self._seconds = 0.0  # No less than what the work in flight is expected to take.
 
     def submit(self, submission: Submission) -> None:
+        self._seconds += submission.seconds
         self.in_flight.append(submission)
-        self.poll()
+        if self._seconds > LONG_SECONDS or not self.backend.retires_in_batches:  # Long work holds its inputs.
+            self.poll()
 
     def poll(self) -> None:
-        while self.in_flight and ((fence := self.in_flight[0].fence) is None or fence.is_done()):
+        in_flight = self.in_flight
+        is_full = len(in_flight) >= MOST_IN_FLIGHT
+        if is_full and self.backend.retires_in_batches and (fence := in_flight[_LIKELY_DONE].fence) is not None:
+            fence.is_done()  # If so, those before it need not ask the device.
+        while in_flight and ((fence := in_flight[0].fence) is None or fence.is_done()):
             self._retire()
+        self._seconds = sum([submission.seconds for submission in in_flight])
 
     def rely_on(self, origin: Submission | Update) -> None:
         """Makes sure that it runs to its end before whatever is submitted next."""
@@ -108,13 +117,14 @@ class Queue:
 
     def wait_for_turn(self) -> None:
         """Before a compiled call, so that a loop of them keeps little work ahead for Ctrl-C to leave running."""
-        with lock:
-            submissions = list(self.in_flight)
-        ahead = 0.0
-        for submission in reversed(submissions):
-            if (ahead := ahead + submission.seconds) > LONG_SECONDS:
-                self.wait(submission)
-                break
+        if self._seconds > LONG_SECONDS:
+            with lock:
+                submissions = list(self.in_flight)
+            ahead = 0.0
+            for submission in reversed(submissions):
+                if (ahead := ahead + submission.seconds) > LONG_SECONDS:
+                    self.wait(submission)
+                    break
         self.wait_for_room()
         self.backend.catch_up()
 
@@ -163,6 +173,7 @@ class Queue:
             self.wait_for_room()
             with Uninterrupted():
                 submission.fence, submission.is_stopped = submission.redo(), False
+                self._seconds += submission.seconds
                 self.in_flight.append(submission)
 
     def _retire(self) -> None:
@@ -170,11 +181,16 @@ class Queue:
         submission = self.in_flight[0]
         if submission.fence is not None:
             try:
-                message = first_fault(submission.guards, submission.fence.wait())
-                own: Error | None = None if message is None else IndexingError(message)
+                report = submission.fence.wait()
+                message = first_fault(submission.guards, report) if submission.guards else None
+                fault: Error | None = None if message is None else IndexingError(message)
             except (DeviceError, OutOfMemoryError) as error:
-                own = self._state_fault = type(error)(*error.args)  # Without the frames, which hold buffers.
-            submission.fault = next((source.fault for source in submission.sources if source.fault), own)
+                fault = self._state_fault = type(error)(*error.args)  # Without the frames, which hold buffers.
+            for source in submission.sources:
+                if source.fault is not None:
+                    fault = source.fault
+                    break
+            submission.fault = fault
             if submission.updates_state and self._state_fault is None:
                 self._state_fault = submission.fault
         submission.fence, submission.sources, submission.redo = None, [], None

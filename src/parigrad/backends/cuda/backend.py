@@ -26,6 +26,7 @@ _BYTES_IN_A_LAUNCH = 1 << 22  # Copied in about half the time that a launch from
 
 class CudaBackend(FedBackend):
     slices_ahead = 1
+    retires_in_batches = True
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from parigrad.backends.cuda.context import NOT_READY, Context, checked, poll_until
+from parigrad.backends.cuda.context import NOT_READY, SUCCESS, Context, checked, poll_until
 from parigrad.core.shapes import round_up
 
 _RING_BYTES = 1 << 24
@@ -43,6 +43,8 @@ class Fences:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.spare: dict[int, list[tuple[Any, np.ndarray]]] = {}
+        self.made = 0
+        self.passed = 0  # So many are known to be done, since all lie in one stream.
 
     def mark(self, report_address: int, count: int) -> "EventFence":
         nbytes = round_up(8 * count + 1, 4096)
@@ -54,25 +56,34 @@ class Fences:
         if count:
             checked(driver.cuMemcpyDtoHAsync(report.ctypes.data, report_address, 8 * count, self.context.stream))
         checked(driver.cuEventRecord(event, self.context.stream))
+        self.made += 1
         return EventFence(self, event, report, count)
 
 
 class EventFence:
     def __init__(self, maker: Fences, event: Any, report: np.ndarray, count: int) -> None:
         self._maker, self._event, self._report, self._count = maker, event, report, count
+        self._number = maker.made
         self._values: list[int] | None = None
 
     def is_done(self) -> bool:
-        self._maker.context.enter()
-        return self._values is not None or driver.cuEventQuery(self._event)[0] != NOT_READY
+        maker = self._maker
+        if self._number <= maker.passed or self._values is not None:
+            return True
+        maker.context.enter()
+        if (status := driver.cuEventQuery(self._event)[0]) == SUCCESS:
+            maker.passed = max(maker.passed, self._number)
+        return status != NOT_READY
 
     def block(self) -> None:
         poll_until(self.is_done)
 
     def wait(self) -> Sequence[int]:
         if self._values is None:
-            self._maker.context.enter()
-            checked(driver.cuEventSynchronize(self._event))
-            self._values = self._report[: self._count].tolist()
-            self._maker.spare.setdefault(self._report.nbytes, []).append((self._event, self._report))
+            maker = self._maker
+            if self._number > maker.passed:  # It is running, or it failed.
+                maker.context.enter()
+                checked(driver.cuEventSynchronize(self._event))
+            self._values = self._report[: self._count].tolist() if self._count else []
+            maker.spare.setdefault(self._report.nbytes, []).append((self._event, self._report))
         return self._values
