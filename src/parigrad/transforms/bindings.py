@@ -10,7 +10,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import MISSING, Tracked, attribute_changes, attributes_of, version_of
 from parigrad.core.trees import flatten
 from parigrad.transforms.keys import value_key
-from parigrad.transforms.trace import Cell, Trace, mutable_containers
+from parigrad.transforms.trace import Trace, mutable_containers
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Bindings:
     def __init__(self, trace: Trace) -> None:
         cells = list(trace.cells.values())
         numbers = {id(cell.array): number for number, cell in enumerate(cells) if cell.reached}
-        self._types = [(cell.start.shape, cell.start.dtype, cell.start.device) for cell in cells]
+        self._types = [(n, cell.start.shape, cell.start.dtype, cell.start.device) for n, cell in enumerate(cells)]
         # Cells are traced as distinct arrays. That matters to a write, and to the gradient of a tied parameter.
         self._distinct = [number for number, cell in enumerate(cells) if cell.reached or cell.now is not cell.start]
         self._arguments = [
@@ -52,43 +52,49 @@ class Bindings:
                         self._homes.setdefault(numbers[id(leaf)], []).append((owner, name, place))
         # An array held in an attribute is held weakly here. If it dies once replaced, the function cannot have
         # reached it any other way, and from then on the cell follows the attribute.
-        self._arrays: list[Callable[[], Any]] = [self._reference(number, cell) for number, cell in enumerate(cells)]
+        self._weak = {number: weakref.ref(cells[number].array) for number in self._homes}
+        self._held: list[Any] = [
+            cell.array if cell.reached and number not in self._homes else None for number, cell in enumerate(cells)
+        ]
         self._following: set[int] = set()
-
-    def _reference(self, number: int, cell: Cell) -> Callable[[], Any]:
-        if number in self._homes:
-            return weakref.ref(cell.array)
-        array = cell.array if cell.reached else None
-        return lambda: array
 
     def resolve(self, arguments: Sequence[Array]) -> list[Array] | None:
         """Each cell's array, or `None` if the function must be traced anew."""
         if self._changes != attribute_changes() and not self._attributes_hold():
             return None
-        if self._mutable and not all(self._attribute_holds(watched, name) for watched, name in self._mutable):
-            return None
-        if self._probes and any(value_key(probe()) != key for probe, key in self._probes):
-            return None
-        arrays = [reference() for reference in self._arrays]
+        for watched, name in self._mutable:
+            if not self._attribute_holds(watched, name):
+                return None
+        for probe, key in self._probes:
+            if value_key(probe()) != key:
+                return None
+        arrays = self._held.copy()
+        for number, reference in self._weak.items():
+            arrays[number] = reference()
         for number, places, reached in self._arguments:
             if not reached:
                 arrays[number] = arguments[places[0]]
             for place in places:
                 if arguments[place] is not arrays[number]:
                     return None
-        for array, (shape, dtype, device) in zip(arrays, self._types, strict=True):
+        for number, shape, dtype, device in self._types:
             if (
-                array is None
+                (array := arrays[number]) is None
                 or (node := array._node).shape != shape
                 or node.dtype is not dtype
                 or node.device is not device
             ):
                 return None
-        if len(set(identities := list(map(id, arrays)))) < len(arrays):
-            uses = Counter(identities)
-            if any(uses[identities[number]] > 1 for number in self._distinct):
-                return None
+        # Only arguments and followed attributes can be other arrays than those that were traced.
+        if self._distinct and (self._arguments or self._following) and not self._are_distinct(arrays):
+            return None
         return arrays
+
+    def _are_distinct(self, arrays: list[Array]) -> bool:
+        if len(set(map(id, arrays))) == len(arrays):
+            return True
+        uses = Counter(map(id, arrays))
+        return all(uses[id(arrays[number])] == 1 for number in self._distinct)
 
     def _attributes_hold(self) -> bool:
         changes = attribute_changes()
@@ -121,7 +127,7 @@ class Bindings:
         return True
 
     def _follow(self, number: int, array: Array) -> bool:
-        if (bound := self._arrays[number]()) is array:
+        if (bound := self._weak[number]()) is array:
             return True
         if bound is not None and number not in self._following:
             return False
@@ -130,5 +136,5 @@ class Bindings:
             if place >= len(leaves) or leaves[place] is not array:
                 return False
         self._following.add(number)
-        self._arrays[number] = weakref.ref(array)
+        self._weak[number] = weakref.ref(array)
         return True

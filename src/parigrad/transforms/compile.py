@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import types
 import warnings
 from collections import OrderedDict
@@ -25,13 +26,7 @@ from parigrad.transforms.trace import Trace
 _MOST_SIGNATURES = 64
 _MOST_TRACES_OF_A_SIGNATURE = 8
 _WARNING_TRACES = 8
-
-
-def _argument_key(leaf: Any) -> Key:
-    if isinstance(leaf, Array):
-        node = leaf._node
-        return node.shape, node.dtype, node.device
-    return value_key(leaf)
+_type_of = operator.attrgetter("_node.shape", "_node.dtype", "_node.device")
 
 
 def _run_one_of(replays: list[Replay], arguments: Sequence[Array]) -> tuple[Any] | None:
@@ -68,6 +63,7 @@ class Compiled:
         functools.update_wrapper(self, f, updated=())
         self._function = f
         self._replays: OrderedDict[Hashable, list[Replay]] = OrderedDict()
+        self._latest: tuple[Hashable, list[Replay]] = None, []  # Comparing a signature is quicker than finding it.
         self._traces = 0
         self._last_traced: Any = None
 
@@ -81,10 +77,20 @@ class Compiled:
                 args, kwargs = unflatten(tree, leaves)
             return self._function(*args, **kwargs)
         leaves, tree = as_leaves(args, kwargs)
-        keys = tuple(map(_argument_key, leaves))
-        arguments = [leaf for leaf in leaves if isinstance(leaf, Array)]
-        with lock:
-            replays = remembered(self._replays, (tree, keys, modes.signature()), list, _MOST_SIGNATURES)
+        keys: list[Key] = []
+        arguments = []
+        for leaf in leaves:
+            if isinstance(leaf, Array):
+                keys.append(_type_of(leaf))
+                arguments.append(leaf)
+            else:
+                keys.append(value_key(leaf))
+        signature = tree, tuple(keys), modes.signature()
+        latest, replays = self._latest
+        if len(arguments) < len(leaves) or signature != latest:  # Other leaves may need their hashes to be told apart.
+            with lock:
+                replays = remembered(self._replays, signature, list, _MOST_SIGNATURES)
+                self._latest = signature if len(arguments) == len(leaves) else None, replays
         if (ran := _run_one_of(replays, arguments)) is not None:
             return ran[0]
         replay = Replay(self._function, leaves, tree)

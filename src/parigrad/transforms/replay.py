@@ -33,6 +33,7 @@ from parigrad.transforms.trace import Snapshot, Trace
 
 _plans: OrderedDict[Hashable, Plan] = OrderedDict()
 _MOST_PLANS = 64
+_ARRAYS = frozenset([Array])
 _RESULT_SOURCE = "<compiled call>", 0  # Finding the caller's line would be a tenth of a small call.
 
 
@@ -236,7 +237,7 @@ def _plain_call(count: int) -> Hashable:
 
 def as_leaves(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable]:
     """The arguments taken apart, with NumPy arrays turned into arrays."""
-    if not kwargs and set(map(type, args)) == {Array}:
+    if not kwargs and _ARRAYS.issuperset(map(type, args)):
         return list(args), _plain_call(len(args))
     leaves, tree = flatten((args, kwargs))
     if any(isinstance(leaf, np.ndarray) for leaf in leaves):
