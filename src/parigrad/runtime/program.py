@@ -32,7 +32,11 @@ class Program:
 
     def reserve(self) -> list[Buffer]:
         """The memory for one run. Taking it first means that running out changes nothing."""
-        return [*map(self.backend.allocate, self.output_bytes), self.backend.arena(self.plan.arena_bytes)]
+        backend, memory = self.backend, []
+        for nbytes in self.output_bytes:
+            memory.append(backend.allocate(nbytes))
+        memory.append(backend.arena(self.plan.arena_bytes))
+        return memory
 
     def run(self, inputs: list[Buffer], memory: list[Buffer], intent: Intent = "chain") -> list[Buffer]:
         """Submits the work and gives the outputs. The caller holds the lock, and owns the inputs that are updated."""

@@ -1,9 +1,9 @@
 """A traced function, ready to run again: its plan, and what to do with each result."""
 
 import functools
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from sys import getrefcount
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,12 +41,9 @@ class _Output(NamedTuple):
     number: int
 
 
-def _references(array: Array) -> tuple[int, int]:
-    return sys.getrefcount(array._node), sys.getrefcount(array._node.buffer)
-
-
-# What `_references` gives when nothing but the array holds its node, and nothing but the node its buffer.
-_UNSHARED = _references(Array(data(object(), ArrayType((), bool_), CPU)))
+# The counts of references when nothing but an array holds its node, and nothing but the node its buffer.
+_ALONE = Array(data(object(), ArrayType((), bool_), CPU))
+_UNSHARED_NODE, _UNSHARED_BUFFER = getrefcount(_ALONE._node), getrefcount(_ALONE._node.buffer)
 
 
 class Replay:
@@ -79,7 +76,8 @@ class Replay:
         self._program: Program | None = None
         self._plan(trace)
         self.queue = queue_of(backend_for(self.device))
-        self._has_state = any((self._updated, self._rebound, self._host, self._assigned, self._refills, self._escaped))
+        self._stores = any((self._rebound, self._assigned, self._refills, self._escaped))
+        self._has_state = any((self._updated, self._host, self._stores))
 
     def _output(self, node: Node) -> _Output:
         return self._outputs.setdefault(node, _Output(len(self._outputs)))
@@ -141,7 +139,9 @@ class Replay:
             program, memory = self._prepare(arrays)
             self.queue.wait_for_room()
             with Uninterrupted():  # Counts on the host, the launch and the attributes move together or not at all.
-                self._store(arrays, nodes := self._launch(program, arrays, memory))
+                nodes = self._launch(program, arrays, memory)
+                if self._stores:
+                    self._store(arrays, nodes)
         else:
             program, memory = self._prepare(arrays)
             nodes = self._launch(program, arrays, memory)
@@ -154,12 +154,17 @@ class Replay:
         backend = self.queue.backend
         if self._program is None:
             self._program = Program(self.plan, backend, replayed=True)
-        if lazy := [arrays[number]._node for number in self._cells if arrays[number]._node.buffer is None]:
-            evaluate(lazy)
-            lazy.clear()
+        for number in self._cells:
+            if arrays[number]._node.buffer is None:
+                evaluate([arrays[each]._node for each in self._cells])
+                break
         for number in self._updated:
             array = arrays[number]
-            if _references(array) != _UNSHARED or array._node.buffer.backend is None:
+            if (
+                getrefcount(array._node) != _UNSHARED_NODE
+                or getrefcount(array._node.buffer) != _UNSHARED_BUFFER
+                or array._node.buffer.backend is None
+            ):
                 _take_own_copy(array)
         if not self._host:
             return self._program, self._program.reserve()
@@ -170,16 +175,18 @@ class Replay:
         backend = program.backend
         inputs = [arrays[number]._node.buffer for number in self._cells]
         if self._host:
-            for produce, node in self._host:
+            for produce, host_node in self._host:
                 values = produce()
-                if node is not None:
+                if host_node is not None:
                     inputs.append(buffer := memory.pop(len(self.plan.outputs) + 1))
-                    if node.size:
+                    if host_node.size:
                         backend.write(buffer, 0, np.ascontiguousarray(values))
             memory[-1] = backend.arena(self.plan.arena_bytes)  # A schedule may have run plans, which can move it.
-        inputs += [node.buffer for node in self._constants]
-        nodes = []
-        for buffer, (shape, dtype) in zip(program.run(inputs, memory, "wait"), self.plan.outputs, strict=False):
+        for node in self._constants:
+            inputs.append(node.buffer)
+        nodes: list[Node] = []
+        for buffer in program.run(inputs, memory, "wait"):
+            shape, dtype = self.plan.outputs[len(nodes)]
             nodes.append(node := Node(DATA, (), {}, shape, dtype, self.device, _RESULT_SOURCE))
             node.buffer = buffer
         return nodes
@@ -215,6 +222,8 @@ class Replay:
 
 
 def _filled(snapshot: Snapshot, nodes: list[Node]) -> Any:
+    if snapshot.structure is None:
+        return Array(nodes[leaf.number]) if type(leaf := snapshot.leaves[0]) is _Output else leaf
     return unflatten(snapshot.structure, [Array(nodes[x.number]) if type(x) is _Output else x for x in snapshot.leaves])
 
 

@@ -100,13 +100,14 @@ class Graph(Launches):
         self.context.enter()
         if self._executable is None or [buffers[slot].address for slot in self._fixed] != self._captured:
             self._capture(buffers)
+        stream = self.context.stream
         for slot, own in self._staged.items():
             if slot not in self._written:
-                self._backend.copy(own, buffers[slot], self._sizes[slot])
-        checked(driver.cuGraphLaunch(self._executable, self.context.stream))
+                checked(driver.cuMemcpyDtoDAsync(own.address, buffers[slot].address, self._sizes[slot], stream))
+        checked(driver.cuGraphLaunch(self._executable, stream))
         for slot, own in self._staged.items():
             if slot in self._written:
-                self._backend.copy(buffers[slot], own, self._sizes[slot])
+                checked(driver.cuMemcpyDtoDAsync(buffers[slot].address, own.address, self._sizes[slot], stream))
 
     def _capture(self, buffers: Sequence[Buffer]) -> None:
         moved = [slot for slot, old in zip(self._fixed, self._captured, strict=False) if buffers[slot].address != old]

@@ -11,6 +11,7 @@ from parigrad.backends.cuda.context import NOT_READY, SUCCESS, Context, checked,
 from parigrad.core.shapes import round_up
 
 _RING_BYTES = 1 << 24
+_PAGE_BYTES = 4096
 
 
 def _pinned(nbytes: int) -> np.ndarray:
@@ -47,7 +48,7 @@ class Fences:
         self.passed = 0  # So many are known to be done, since all lie in one stream.
 
     def mark(self, report_address: int, count: int) -> "EventFence":
-        nbytes = round_up(8 * count + 1, 4096)
+        nbytes = round_up(8 * count + 1, _PAGE_BYTES) if count else _PAGE_BYTES
         if spare := self.spare.get(nbytes):
             event, report = spare.pop()
         else:
