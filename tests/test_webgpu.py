@@ -13,9 +13,11 @@ from devices import require
 from op_table import FULL
 
 import parigrad as pg
+import parigrad.nn.functional as F
 from parigrad import backends
 from parigrad.backends import webgpu
 from parigrad.backends.webgpu import backend as webgpu_backend
+from parigrad.backends.webgpu.target import as_gpu
 from parigrad.core.devices import as_device
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
 
@@ -156,6 +158,13 @@ def test_training_within_small_limits_matches_the_cpu(small_adapter):
 
     assert losses(small_adapter) == pytest.approx(losses("cpu"), abs=1e-4)
     assert pg.stats(small_adapter).host_fallbacks == 0
+
+
+def test_a_kernel_that_overfills_workgroup_memory_is_refused(small_adapter, monkeypatch):
+    monkeypatch.setattr(webgpu_backend, "as_gpu", lambda abilities: as_gpu(abilities._replace(shared_bytes=1 << 20)))
+    q = pg.ones((1, 128, 1, 32), device=small_adapter)
+    with pytest.raises(pg.DeviceError, match="bytes of workgroup memory"):
+        pg.eval(F.attention(q, q, q))
 
 
 def test_many_operands_are_spread_over_kernels(small_adapter):

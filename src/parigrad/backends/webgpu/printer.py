@@ -8,6 +8,7 @@ from parigrad.backends.webgpu.adapters import Abilities
 from parigrad.backends.webgpu.functions import needed_functions
 from parigrad.backends.webgpu.storage import Array, access_bytes
 from parigrad.core.dtypes import DType, int32, uint32
+from parigrad.core.errors import DeviceError
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.gpu.hardware import VECTOR_BYTES
 from parigrad.kernels.ir import Block, Kernel, Memory, Value
@@ -57,6 +58,12 @@ def print_kernel(kernel: Kernel, arguments: Arguments, abilities: Abilities) -> 
     inputs = "@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) local: u32"
     # Mesa compiles in the value of a uniform on which alone a branch depends, and would then see the zero.
     start = ["  thread = local;", "  zero = table[0].x & block.x;", f"  let task = block.x + block.y * {columns}u;"]
+    shared_bytes = sum(array.shared_bytes for array in arrays.values()) + 4 * kernel.threads * ("mailbox" in functions)
+    if shared_bytes > abilities.shared_bytes:  # wgpu does not check it, and a real GPU then hangs.
+        raise DeviceError(
+            f"webgpu: the {kernel.name} kernel needs {shared_bytes} bytes of workgroup memory, and this adapter has "
+            f"{abilities.shared_bytes}. Run this op on another device."
+        )
     if "mailbox" in functions:
         head.append(f"var<workgroup> mailbox: array<u32, {kernel.threads}>;")
     if "subgroup_threads" in functions:

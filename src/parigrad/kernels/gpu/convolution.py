@@ -49,21 +49,22 @@ def tensor_core_kernel(call: Call, gpu: Gpu) -> Kernel:
     product = Product(builder, plain)
     m, n, k, weights = product.m, product.n, product.k, plain.operands[0]
     tiles = make_tiles(builder, gpu, weights.dtype, _SUBGROUPS, 2 if m > _SUBGROUPS * ROWS else 1)
+    depth = _DEPTH * 2 // tiles.dtype.itemsize  # Wider tiles must fit the same shared memory.
     grid = (product.batch, ceil_div(n, _WIDTH), ceil_div(m, tiles.rows))
     position, column_block, row_block = coordinates(builder.task(), grid)
     matrix, top, first = Index.of(position, product.batch), row_block * tiles.rows, column_block * _WIDTH
     along_depth, tensor = _runs_along_depth(patches), Tensor(builder, weights.layout, product.memories[0])
-    left = tiles.shared(tiles.rows, _DEPTH, stages=2)
-    right = tiles.shared(*((_WIDTH, _DEPTH) if along_depth else (_DEPTH, _WIDTH)), stages=2)
+    left = tiles.shared(tiles.rows, depth, stages=2)
+    right = tiles.shared(*((_WIDTH, depth) if along_depth else (depth, _WIDTH)), stages=2)
     line, within = divide(builder.thread(), right.width)
     lines = [line + skip for skip in range(0, right.rows, tiles.threads // right.width)]
 
     def fetch(k0: Value, stage: Value) -> list[Value]:
         lanes = tensor.vector_lanes(VECTOR_BYTES // tiles.dtype.itemsize)
-        row, vector = divide(builder.thread(), _DEPTH // lanes)
+        row, vector = divide(builder.thread(), depth // lanes)
         step = k0 + vector * lanes
         corner = product.origin(0, matrix) + step.minimum(k - lanes) * tensor.strides[-1]
-        for skip in range(0, tiles.rows, tiles.threads * lanes // _DEPTH):
+        for skip in range(0, tiles.rows, tiles.threads * lanes // depth):
             source = corner + (top + row + skip).minimum(m - 1) * tensor.strides[-2]
             tiles.copy(
                 left.memory, left.stage(stage).place(row + skip, vector * lanes), tensor, source, lanes, step < k
@@ -77,10 +78,10 @@ def tensor_core_kernel(call: Call, gpu: Gpu) -> Kernel:
 
     totals, zero = tiles.zeros(_WIDTH), builder.lift(0)
     publish(fetch(zero, zero), zero)
-    with builder.loop(0, ceil_div(k, _DEPTH)) as trip:
+    with builder.loop(0, ceil_div(k, depth)) as trip:
         tiles.await_copies()
         stage = trip & 1
-        ahead = fetch(trip * _DEPTH + _DEPTH, 1 - stage)
+        ahead = fetch(trip * depth + depth, 1 - stage)
         tiles.multiply(totals, tiles.left_of_tile(left.stage(stage)), right.stage(stage), along_depth)
         publish(ahead, 1 - stage)
     tiles.await_copies()
