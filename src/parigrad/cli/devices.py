@@ -4,9 +4,9 @@ import importlib
 
 from parigrad.backends import PROVIDERS, backend_for, current_device
 from parigrad.backends.base import format_bytes
-from parigrad.cli.display import printable
 from parigrad.core.devices import Device, as_device
 from parigrad.core.errors import Error
+from parigrad.core.text import printable
 
 
 def devices() -> None:

@@ -2,18 +2,11 @@
 
 import json
 import sys
-import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-
-def printable(text: str, keep: str = "") -> str:
-    """Escapes what a terminal would obey rather than show, since file names and samples can hold anything."""
-    return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cf", "Cs", "Zl", "Zp") and char not in keep else char
-        for char in text
-    )
+from parigrad.core.text import printable
 
 
 def show_error(message: str) -> None:
