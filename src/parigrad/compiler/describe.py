@@ -40,6 +40,7 @@ class Launch(NamedTuple):
     source: Source
     on_host: bool = False
     offsets: tuple[int, ...] = ()  # For each input, the bytes that its argument skips; empty if none does.
+    lines: tuple[Source, ...] = ()  # For each fused term, where it came from.
 
 
 def describe(graph: Graph, groups: list[Group], matmul_epilogues: bool) -> list[Launch]:
@@ -51,9 +52,10 @@ def _launch(group: Group, needed: set[Node], matmul_epilogues: bool) -> Launch:
     call, members = group.call, group.members
     ops = tuple(node.attrs["how"] if node.op is REDUCE else node.op.name for node in members)
     inputs: list[tuple[Node, int]] = []
+    lines: tuple[Source, ...] = ()
     if call is None or (call.op is MATMUL and matmul_epilogues):
         written = [node for node in members if node in needed]
-        fused, inputs = _fused(group, written)
+        fused, inputs, lines = _fused(group, written)
         outputs = [Stored(node) for node in written]
     else:
         fused, outputs = None, [Stored(call, result) for result in range(len(call.results) or 1)]
@@ -68,10 +70,10 @@ def _launch(group: Group, needed: set[Node], matmul_epilogues: bool) -> Launch:
         inputs, ops = [(base, 0) for base, _ in views] + inputs, (name,) if on_host else ops
     assert spec is not None
     stored, offsets = [Stored.of(node) for node, _ in inputs], tuple(offset for _, offset in inputs)
-    return Launch(spec, stored, outputs, replaceable, ops, (call or members[-1]).source, on_host, offsets)
+    return Launch(spec, stored, outputs, replaceable, ops, (call or members[-1]).source, on_host, offsets, lines)
 
 
-def _fused(group: Group, written: list[Node]) -> tuple[Fused, list[tuple[Node, int]]]:
+def _fused(group: Group, written: list[Node]) -> tuple[Fused, list[tuple[Node, int]], tuple[Source, ...]]:
     """Numbers the terms in the order of a walk from the outputs, which depends on structure alone."""
     numbers: dict[Node, int] = {}
     terms: list[Term] = []
@@ -98,7 +100,8 @@ def _fused(group: Group, written: list[Node]) -> tuple[Fused, list[tuple[Node, i
         else:
             name = node.attrs["how"] if node.op is REDUCE else node.op.name
             terms.append(Term(name, tuple(numbers[x] for x in node.inputs), node.dtype, node.size, _attr(node)))
-    return Fused(tuple(terms), tuple(numbers[node] for node in written), group.size, group.space), inputs
+    fused = Fused(tuple(terms), tuple(numbers[node] for node in written), group.size, group.space)
+    return fused, inputs, tuple(node.source for node in numbers)
 
 
 def _attr(node: Node) -> Any:

@@ -47,6 +47,7 @@ class Step(NamedTuple):
     on_host: bool
     body: tuple["Step", ...] = ()
     times: int = 1
+    lines: tuple[tuple[Source, ...], ...] = ()  # For each set, where each fused term came from.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,4 +174,5 @@ def _step(launches: list[Launch], addresses: dict[Stored, Address]) -> Step:
         tuple(itertools.starmap(region, itertools.zip_longest((*launch.inputs, *launch.outputs), launch.offsets)))
         for launch in launches
     )
-    return Step(first.spec, arguments, len(first.inputs), first.ops, first.source, first.on_host)
+    lines = tuple(launch.lines for launch in launches)
+    return Step(first.spec, arguments, len(first.inputs), first.ops, first.source, first.on_host, lines=lines)

@@ -1,9 +1,22 @@
 """What a check found: a record for each kernel, and the faults among them."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from parigrad.kernels.specs import Spec
 
 Kind: TypeAlias = Literal["wrong", "nonfinite", "unstable"]
+
+
+class Evidence(NamedTuple):
+    """One kernel and its inputs, each flat: enough to generate and run it again."""
+
+    spec: Spec
+    inputs: list[np.ndarray]
+    on_host: bool = False
+    precise: list[np.ndarray] | None = None  # For an unstable result, the same inputs in the float64 run.
 
 
 @dataclass(frozen=True)
@@ -17,6 +30,7 @@ class Fault:
     kernel: int  # Its place among the report's kernels.
     ops: tuple[str, ...]  # The fewest ops that show it, of which `op` is the last.
     detail: str
+    evidence: Evidence | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -31,3 +45,4 @@ class KernelCheck:
     share_of_bound: float  # Above 1, rounding cannot explain that error.
     drift: float  # Against a float64 run of the whole program.
     code: str
+    undecided: float = 0.0  # The share of its elements that rounding could turn into anything, as near a pole.
