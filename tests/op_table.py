@@ -1,154 +1,28 @@
-"""The cases that the op registry yields, and the one table of tolerances."""
+"""The share of the op table that the tests run."""
 
-import dataclasses
-import functools
 import os
 import random
-from typing import NamedTuple
-
-import ml_dtypes
-import numpy as np
 
 import parigrad as pg
-from parigrad.backends import current_device
-from parigrad.core.dtypes import COMPLEXES, is_complex, is_float, is_inexact
-from parigrad.ops.complex_forms import takes_complex
-from parigrad.ops.complex_functions import FUNCTIONS
-from parigrad.ops.registry import OPS, Op
-from parigrad.ops.samples import Sample
-
-FULL = os.environ.get("PARIGRAD_TEST_FULL") == "1"
-
-# The largest error allowed, in units of the dtype's epsilon.
-TOLERANCES = {
-    "exact": 0,  # Correctly rounded, so equal to the rounded float64 result.
-    "elementary": 2,  # Of each value: the promised 2 ULP.
-    "complex": 8,  # Of each value's magnitude: a formula of several real functions, each good to 2 or 4 ULP.
-    "accumulated": 16,  # Of the largest value: rounding grows like the root of a sum's length, here 20,011 at most.
-}
-NARROW_ACCUMULATED = (
-    1.5  # Narrow floats accumulate in float32. Beside the last rounding, GPU attention rounds its weights.
+from parigrad.parity.op_cases import (
+    TOLERANCES,
+    assert_matches,
+    every_case,
+    flushes_subnormals,
+    forgive_flushing,
+    is_subnormal,
 )
 
-# Ops whose reference needs the inputs' own dtype: for its spacing, or for its identity where it has no infinity.
-_DEPEND_ON_DTYPE = ("cast", "bitcast", "nextafter", "cummax", "cummin")
+__all__ = ["FULL", "TOLERANCES", "assert_matches", "cases", "flushes_subnormals", "forgive_flushing", "is_subnormal"]
 
-
-def flushes_subnormals():
-    """WebGPU lets a driver treat float32 subnormals as zero, and NVIDIA's does."""
-    return _flushes(current_device())
-
-
-@functools.cache
-def _flushes(device):
-    return device.kind == "webgpu" and (pg.asarray([1e-40], device=device) * 2).item() == 0
-
-
-def is_subnormal(values):
-    return (np.abs(values) < 2.0**-126) & (values != 0)
-
-
-def forgive_flushing(actual, expected):
-    """`expected`, with a zero where such a driver gave one for a subnormal."""
-    if actual.dtype == pg.complex64 and flushes_subnormals():
-        expected = np.array(expected, np.complex128)
-        expected.real = forgive_flushing(actual.real, expected.real)
-        expected.imag = forgive_flushing(actual.imag, expected.imag)
-    if actual.dtype in (pg.float32, pg.bfloat16) and flushes_subnormals():
-        return np.where(is_subnormal(expected) & (actual == 0), 0, expected)
-    return expected
-
-
-def in_double(values):
-    return (
-        values.astype(np.complex128 if is_complex(values.dtype) else np.float64) if is_inexact(values.dtype) else values
-    )
-
-
-class Case(NamedTuple):
-    op: Op
-    number: int
-    dtype: np.dtype
-
-    @property
-    def sample(self) -> Sample:
-        return self.op.samples[self.number]
-
-    def __str__(self):
-        return f"{self.op.name}-{self.number}-{self.dtype}"
-
-    def inputs(self):
-        inputs = self.sample.inputs(self.dtype)
-        if self.dtype in (pg.float32, pg.bfloat16) and flushes_subnormals():
-            return [np.where(is_subnormal(x), np.zeros_like(x), x) if is_float(x.dtype) else x for x in inputs]
-        return inputs
-
-    def apply(self, *arrays, twin=False):
-        """The results that the reference also gives."""
-        nodes = [array._value for array in arrays]
-        results = (self.op.twin if twin else self.op.all)(*nodes, **self.sample.attrs)
-        return [pg.Array(node) for node in (results if isinstance(results, tuple) else (results,))]
-
-    def reference(self, *arrays):
-        if self.op.name not in _DEPEND_ON_DTYPE:
-            arrays = [in_double(x) for x in arrays]
-        with np.errstate(all="ignore"):
-            results = self.op.reference(*arrays, **self.sample.attrs)
-        return [np.asarray(x) for x in (results if isinstance(results, tuple) else (results,))]
-
-    def condition(self, *arrays):
-        """How much the problem magnifies a rounding error, for each element.
-
-        An error of one epsilon in `w * log(z)` is one of `abs(w * log(z))` epsilons in its exponential, `z ** w`.
-        """
-        if self.op.name != "power" or not is_complex(self.dtype):
-            return 1
-        z, w = map(in_double, arrays)
-        return 1 + np.abs(w * np.log(z))
-
-
-def dtypes_of(op):
-    real = [dtype for dtype in op.dtypes if not is_complex(dtype)]
-    return [*real, *COMPLEXES] if takes_complex(op) else real
-
-
-def _case(op, number, dtype):
-    formulas = {"multiply", "chain", "abs", "holomorphic", *FUNCTIONS} - {"power"}  # See `Case.condition`.
-    is_formula = is_complex(dtype) and op.name in formulas
-    return Case(dataclasses.replace(op, accuracy="complex") if is_formula else op, number, dtype)
+FULL = os.environ.get("PARIGRAD_TEST_FULL") == "1"
 
 
 def cases(keep=lambda case: True):
     """Every op with every sample in its first dtype and bfloat16; the other dtypes all, or a seeded share of them."""
     chosen = random.Random(0)
-    every = [_case(op, n, dtype) for op in OPS.values() for n in range(len(op.samples)) for dtype in dtypes_of(op)]
     return [
         case
-        for case in every
+        for case in every_case()
         if (chosen.random() < 0.2 or FULL or case.dtype in (case.op.dtypes[0], pg.bfloat16)) and keep(case)
     ]
-
-
-def assert_matches(actual, expected, accuracy, precision=None, condition=1):
-    """`precision` is the narrowest dtype on the way, if that is not the result's. `condition` scales the bound."""
-    actual = np.asarray(actual)
-    assert actual.shape == expected.shape
-    expected = forgive_flushing(actual, expected)
-    with np.errstate(all="ignore"):
-        rounded = expected.astype(actual.dtype)
-    if accuracy == "exact" or not is_inexact(actual.dtype):
-        np.testing.assert_array_equal(in_double(actual), in_double(rounded))
-        return
-    info = ml_dtypes.finfo(precision or actual.dtype)
-    units = NARROW_ACCUMULATED if accuracy == "accumulated" and info.bits < 32 else TOLERANCES[accuracy]
-    rounded = in_double(rounded)
-    expected = np.where(np.isfinite(rounded), expected, rounded)
-    floor = float(info.smallest_normal)
-    if accuracy == "accumulated":
-        floor = max(1.0, np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    bound = units * float(info.eps)
-    conditions = np.broadcast_to(condition, actual.shape)
-    for factor in np.unique(condition):  # NumPy's assertion takes one tolerance at a time.
-        chosen = conditions == factor if np.ndim(condition) else ...
-        relative = bound * factor * (accuracy != "accumulated")
-        np.testing.assert_allclose(in_double(actual)[chosen], expected[chosen], rtol=relative, atol=bound * floor)

@@ -23,14 +23,14 @@ def run(*command, **options):
 
 def test_importing_loads_no_heavy_dependency():
     loaded = run(sys.executable, "-c", "import sys, parigrad; print(*sys.modules)").split()
-    assert not {"typer", "rich", "safetensors", "llvmlite", "cuda", "torch"} & set(loaded)
+    assert not {"typer", "rich", "safetensors", "llvmlite", "cuda", "torch", "pytest"} & set(loaded)
 
 
 def test_all_lists_the_public_names_and_no_internal_package():
     values = {name for name, value in vars(pg).items() if name[0] != "_" and not isinstance(value, type(pg))}
     assert (
         set(pg.__all__)
-        == values | {"fft", "linalg", "models", "nn", "optim", "random"}
+        == values | {"fft", "linalg", "models", "nn", "optim", "random", "testing"}
         == set(dir(pg)) - {"__version__"}
     )
     assert pg.array is pg.asarray

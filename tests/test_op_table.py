@@ -22,9 +22,7 @@ def scrambled(values):
 @pytest.mark.parametrize("case", cases(), ids=str)
 def test_matches_reference(case, device):
     inputs, before = case.inputs(), pg.stats().host_fallbacks
-    results = case.apply(*map(pg.asarray, inputs))
-    for actual, expected in zip(results, case.reference(*inputs), strict=False):
-        assert_matches(actual, expected, case.op.accuracy, condition=case.condition(*inputs))
+    results = case.assert_right()
     is_double = any(x.dtype in (pg.float64, pg.complex128) for x in (*inputs, *results))
     if case.op.name not in ON_HOST and not (is_double and device.startswith(("webgpu", "vulkan"))):
         assert pg.stats().host_fallbacks == before
