@@ -1,22 +1,15 @@
-"""Turns a graph into Python functions that record it again."""
+"""Spells a kernel's spec as Python."""
 
-import cmath
 import json
-import os
+import math
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from parigrad.core.modes import using_mode
-from parigrad.core.node import ancestors
-from parigrad.core.text import printable
-from parigrad.ops.loops import Body
-from parigrad.ops.registry import Node
-from parigrad.ops.sources import CONSTANT, IOTA, RESULT, constant_value, placeholder
+from parigrad.kernels.specs import Term
 
-_BY_NAME = "parigrad.parity.by_name"
+_WIDTH, _INDENT = 110, "    "
 
 
 def literal(value: Any) -> str:
@@ -24,97 +17,57 @@ def literal(value: Any) -> str:
         value = value.item()
     if isinstance(value, np.dtype):
         return f"pg.{value.name}"
-    if isinstance(value, float | complex) and not cmath.isfinite(value):
-        return f'{type(value).__name__}("{value}")'
-    if isinstance(value, complex):
-        return f"complex({value.real}, {value.imag})"  # Its repr would lose the sign of a zero.
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
     if isinstance(value, str) and value.isascii():
         return json.dumps(value)
-    if value is None or isinstance(value, int | float | str | bytes):
-        return ascii(value)
-    raise _NoLiteral(value)
-
-
-class _NoLiteral(TypeError):
-    """An attribute, such as a user's derivative rule, that a script cannot spell."""
+    assert value is None or isinstance(value, int | float | str | bytes), value
+    return ascii(value)
 
 
 class Listing:
-    def __init__(self) -> None:
-        self.functions: list[str] = []
+    """Keeps track of the classes that its expressions name."""
+
+    def __init__(self, *classes: Any) -> None:
         self._imported: dict[str, set[str]] = defaultdict(set)
-        self._bodies: dict[Body, str] = {}
+        for kind in classes:
+            self._name(kind)
 
     def imports(self) -> list[str]:
         return [f"from {module} import {', '.join(sorted(names))}" for module, names in sorted(self._imported.items())]
 
-    def function(self, name: str, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
-        names = {node: f"x{number}" for number, node in enumerate(inputs)}
-        lines = [f"def {name}({', '.join(names.values())}):"]
-        results = self._write(outputs, names, lines)
-        self.functions.append("\n".join([*lines, f"    return [{', '.join(results)}]"]))
+    def _name(self, kind: Any) -> str:
+        self._imported[kind.__module__].add(kind.__name__)
+        return kind.__name__
 
-    def _write(self, outputs: Sequence[Node], names: dict[Node, str], lines: list[str]) -> list[str]:
-        """Adds the lines that make `outputs`, and gives an expression for each."""
-        nodes, needed = ancestors(outputs), set(outputs)
-        for node in reversed(nodes):
-            if node in needed and node not in names:
-                needed.update(_operands(node))
-        for node in nodes:
-            if node in needed and node not in names:
-                names[node] = self._expression(node, [names[x] for x in _operands(node)], lines)
-        return [names[node] for node in outputs]
-
-    def _expression(self, node: Node, operands: list[str], lines: list[str]) -> str:
-        if node.op is CONSTANT:
-            return self._call(_BY_NAME, "constant", literal(constant_value(node)), literal(node.dtype))
-        if node.op is IOTA:
-            return self._call(_BY_NAME, "iota", literal(node.size), literal(node.dtype))
-        if node.op is RESULT:
-            return f"{operands[0]}[{node.attrs['index']}]"
-        try:
-            attrs = [f"{name}={self._attribute(value)}" for name, value in node.attrs.items()]
-            made = self._call(_BY_NAME, "op", literal(node.op.name), *operands, *attrs)
-        except _NoLiteral:
-            made = self._twin(node, operands, lines)
-        name, (file, line) = f"v{len(lines) - 1}", node.source
-        types = ", ".join(map(str, node.results or [node.type]))
-        lines.append(f"    {name} = {made}  # {types}, from {printable(os.path.basename(file))}:{line}")
-        return name
-
-    def _twin(self, node: Node, operands: list[str], lines: list[str]) -> str:
-        assert node.op.twin is not None
-        with using_mode("source", node.source):
-            stand_ins = [placeholder(x.type, x.device) for x in node.inputs]
-            made = node.op.twin(*stand_ins, **node.attrs)
-        results = self._write(made if node.results else [made], dict(zip(stand_ins, operands, strict=True)), lines)
-        return f"[{', '.join(results)}]" if node.results else results[0]
-
-    def _attribute(self, value: Any) -> str:
-        if isinstance(value, Body):
-            return self._body(value)
+    def expression(self, value: Any) -> str:
+        """`value` is made of tuples, named or not, and literals."""
         if not isinstance(value, tuple):
             return literal(value)
-        items = [self._attribute(item) for item in value]
-        if type(value) is not tuple:
-            return self._call(type(value).__module__, type(value).__name__, *items)
-        return f"({', '.join(items)}{',' * (len(items) == 1)})"
+        name = "" if type(value) is tuple else self._name(type(value))
+        items = self._fields(value) if name else [self.expression(item) for item in value]
+        line = f"{name}({', '.join(items)}{',' * (not name and len(items) == 1)})"
+        are_terms = bool(value) and isinstance(value[0], Term)
+        if len(line) <= _WIDTH and "\n" not in line and not are_terms:
+            return line
+        rows = [f"{item},{f'  # {number}' * are_terms}" for number, item in enumerate(items)]
+        return "\n".join([f"{name}(", *rows]).replace("\n", "\n" + _INDENT) + "\n)"
 
-    def _body(self, body: Body) -> str:
-        if body not in self._bodies:
-            self._bodies[body] = f"step{len(self._bodies)}"
-            self.function(self._bodies[body], body.inputs, body.outputs)
-        types = self._attribute(tuple((x.shape, x.dtype) for x in body.inputs))
-        return self._call(_BY_NAME, "body", self._bodies[body], types, f"carries={body.carries}, slices={body.slices}")
+    def _fields(self, record: Any) -> list[str]:
+        if isinstance(record, Term):
+            items = [self.expression(item) for item in (record[:-1] if record.attr is None else record)]
+            return [*items[:-1], _bits(record)] if record.op == "constant" else items
+        defaults = record._field_defaults
+        return [
+            f"{name}={self.expression(item)}"
+            for name, item in record._asdict().items()
+            if name not in defaults or item != defaults[name]
+        ]
 
-    def _call(self, module: str, function: str, *arguments: str) -> str:
-        self._imported[module].add(function)
-        return f"{function}({', '.join(arguments)})"
 
-
-def _operands(node: Node) -> Sequence[Node]:
-    """Without the broadcasts that an elementwise op makes again by itself."""
-    if node.op.kind != "elementwise":
-        return node.inputs
-    plain = [x.inputs[0] if x.op.name == "broadcast" and x.inputs else x for x in node.inputs]
-    return plain if np.broadcast_shapes(*(x.shape for x in plain)) == node.shape else node.inputs
+def _bits(constant: Term) -> str:
+    """As a number, unless only the bytes say all, as of some NaNs."""
+    value = np.frombuffer(constant.attr, constant.dtype)[0].item()
+    if value != value or np.array(value, constant.dtype).tobytes() != constant.attr:
+        return literal(constant.attr)
+    return f"np.array({literal(value)}, {literal(constant.dtype)}).tobytes()"

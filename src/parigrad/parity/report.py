@@ -2,29 +2,22 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from parigrad.core.errors import StateError
 from parigrad.io.atomic import replacing
 from parigrad.parity import wording
 from parigrad.parity.findings import Fault, KernelCheck
-from parigrad.parity.reproducer import Excerpt, write_reproducer
 from parigrad.parity.table import table
 
 
 class Report:
     """A record for each kernel that ran, and the faults among them. Print it for a table."""
 
-    def __init__(
-        self,
-        device: str,
-        kernels: Sequence[KernelCheck],
-        faults: Sequence[Fault],
-        reproducer: Excerpt | Callable[[], Excerpt] | None = None,
-    ) -> None:
+    def __init__(self, device: str, kernels: Sequence[KernelCheck], faults: Sequence[Fault]) -> None:
         self.device, self.kernels, self.faults = str(device), list(kernels), list(faults)
-        self._reproducer = reproducer
+        self._first_faults_device = self.device
 
     @property
     def ok(self) -> bool:
@@ -50,10 +43,11 @@ class Report:
 
         It holds its own data, unless that is large: `NAME.py` then has `NAME.data.npz` beside it.
         """
-        if not self.faults or self._reproducer is None:
+        from parigrad.parity.reproducer import write_reproducer
+
+        if (fault := self.first_fault) is None or fault.evidence is None:
             raise StateError("this report has no fault to reproduce. Call write_reproducer only if report.ok is false.")
-        excerpt = self._reproducer() if callable(self._reproducer) else self._reproducer
-        write_reproducer(Path(path), excerpt, self.faults[0])
+        write_reproducer(Path(path), fault, fault.evidence, self._first_faults_device)
 
     def __str__(self) -> str:
         return table(self.device, self.kernels, self.faults)
@@ -63,10 +57,13 @@ class Report:
         first = "" if fault is None else f", first {fault.kind}: {wording.headline(fault)}, at {wording.place(fault)}"
         return f"<Report: {wording.verdict(self.device, self.kernels, self.faults)}{first}>"
 
-    def _extend(self, later: "Report") -> None:
-        """Adds the kernels of a plan that ran afterwards."""
-        if not self.faults:
-            self._reproducer = later._reproducer if later.faults else None
-        self.faults += [dataclasses.replace(x, kernel=x.kernel + len(self.kernels)) for x in later.faults]
-        self.device = ", ".join(dict.fromkeys([*(self.device.split(", ") if self.kernels else []), later.device]))
-        self.kernels += later.kernels
+
+def joined(reports: Sequence[Report]) -> Report:
+    """The reports of plans that ran one after another, as one."""
+    whole = Report(" and ".join(dict.fromkeys(report.device for report in reports)), [], [])
+    for report in reports:
+        if whole.ok:
+            whole._first_faults_device = report._first_faults_device
+        whole.faults += [dataclasses.replace(x, kernel=x.kernel + len(whole.kernels)) for x in report.faults]
+        whole.kernels += report.kernels
+    return whole

@@ -1,28 +1,25 @@
-"""Writes the ops that show a fault as a script, with their data."""
+"""Writes the kernel that shows a fault as a script, with its data."""
 
 import base64
 import io
 import textwrap
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from parigrad.compiler.graph import Graph
 from parigrad.core.text import printable
 from parigrad.io.atomic import replacing
 from parigrad.parity import wording
-from parigrad.parity.findings import Fault
+from parigrad.parity.checking import check_kernel
+from parigrad.parity.findings import Evidence, Fault
 from parigrad.parity.listing import Listing, literal
 
 _MOST_INLINE_BYTES = 32 << 10  # So that the script can still be pasted into a bug report.
+_MOST_COMPRESSED_BYTES = 16 << 20  # Floats hardly shrink, and trying is slow.
 
 _SCRIPT = '''\
-"""Reproduces a fault that parigrad {version} found. Exits with 1 while it is there, and with 0 once it is cured.
-
-To try another device, name it: python SCRIPT cpu
-"""
+"""Generates and runs one kernel in which parigrad {version} found a fault. Exits with 1 while the fault is there."""
 
 {finding}
 
@@ -33,55 +30,43 @@ import numpy as np
 import parigrad as pg
 {imports}
 
-{functions}
+KERNEL = {kernel}
 
 
-def main(device={device}):
+def main():
     data = np.load({data})
-    with pg.default_device(device):
-        report = pg.check(
-            suspect,
-{arguments}
-            device=device,
-        )
+{arrays}
+    report = check_kernel(Evidence({arguments}), {device})
     print(report)
     return int(any(fault.kind == {kind} for fault in report.faults))
 
 {inline}
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())
 '''
 
 
-class Excerpt(NamedTuple):
-    """Ops that show a fault, and a value for each of their inputs."""
-
-    graph: Graph
-    values: Sequence[np.ndarray]
-
-
-def write_reproducer(path: Path, excerpt: Excerpt, fault: Fault) -> None:
+def write_reproducer(path: Path, fault: Fault, evidence: Evidence, device: str) -> None:
     from parigrad import __version__
 
-    used = set(excerpt.graph.nodes())
-    given = [(node, x) for node, x in zip(excerpt.graph.inputs, excerpt.values, strict=True) if node in used]
-    listing = Listing()
-    listing.function("suspect", [node for node, _ in given], excerpt.graph.outputs)
-    arrays = {f"x{number}": np.asarray(values).reshape(node.shape) for number, (node, values) in enumerate(given)}
-    archive = _archive(arrays)
+    groups = {"inputs": evidence.inputs} | ({} if evidence.precise is None else {"precise": evidence.precise})
+    archive = _archive({f"{name}{n}": x for name, arrays in groups.items() for n, x in enumerate(arrays)})
     is_inline = len(archive) <= _MOST_INLINE_BYTES
     beside = path.parent / f"{path.stem}.data.npz"
+    listing = Listing(Evidence, check_kernel)
+    kernel = listing.expression(evidence.spec)
     script = _SCRIPT.format(
         version=__version__,
         finding=_comment(fault),
         standard_imports="import base64\nimport io\nimport sys"
         if is_inline
         else "import sys\nfrom pathlib import Path",
-        imports="".join(f"{line}\n" for line in listing.imports()),
-        functions="\n\n\n".join(listing.functions),
-        device=literal(str(excerpt.graph.outputs[0].device)),
+        imports="\n".join(listing.imports()),
+        kernel=kernel,
         data="io.BytesIO(base64.b64decode(DATA))" if is_inline else f"Path(__file__).with_name({literal(beside.name)})",
-        arguments="\n".join(f"{' ' * 12}{_argument(name, values)}" for name, values in arrays.items()),
+        arrays="\n".join(_loading(name, arrays) for name, arrays in groups.items()),
+        arguments="KERNEL, inputs" + ", on_host=True" * evidence.on_host + ", precise=precise" * ("precise" in groups),
+        device=literal(device),
         kind=literal(fault.kind),
         inline=f'\nDATA = "{base64.b64encode(archive).decode()}"\n' if is_inline else "",
     )
@@ -104,11 +89,16 @@ def _is_numpys_own(values: np.ndarray) -> bool:
 
 def _archive(arrays: dict[str, np.ndarray]) -> bytes:
     """The format has no bfloat16 or float8, so those are stored as their bits."""
-    stored: dict = {name: x if _is_numpys_own(x) else x.view(f"u{x.itemsize}") for name, x in arrays.items()}
-    np.savez_compressed(file := io.BytesIO(), **stored)
+    stored: dict[str, Any] = {name: x if _is_numpys_own(x) else x.view(f"u{x.itemsize}") for name, x in arrays.items()}
+    save = np.savez_compressed if sum(x.nbytes for x in arrays.values()) <= _MOST_COMPRESSED_BYTES else np.savez
+    save(file := io.BytesIO(), **stored)
     return file.getvalue()
 
 
-def _argument(name: str, values: np.ndarray) -> str:
-    view = "" if _is_numpys_own(values) else f".view({literal(values.dtype)})"
-    return f'pg.asarray(data["{name}"]{view}),  # {values.dtype}{list(values.shape)}'
+def _loading(name: str, arrays: list[np.ndarray]) -> str:
+    lines = [f"    {name} = ["]
+    for number, values in enumerate(arrays):
+        view = "" if _is_numpys_own(values) else f".view({literal(values.dtype)})"
+        first = ", ".join(str(value) for value in values.flat[:3]) + ", ..." * (values.size > 3)
+        lines.append(f'        data["{name}{number}"]{view},  # {values.size} of {values.dtype}: {first}')
+    return "\n".join([*lines, "    ]"])
