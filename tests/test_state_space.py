@@ -116,6 +116,18 @@ def test_one_huge_step_spoils_no_later_decay(scan, sizes):
     assert_values(scan, inputs)
 
 
+@pytest.mark.parametrize("operand", [0, 1, 3, 4], ids=["x", "dt", "b", "c"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize(("scan", "sizes"), [CASES[0], CASES[2]])
+def test_a_value_that_is_not_finite_reaches_no_earlier_output(scan, sizes, value, operand):
+    inputs = draw(scan, *sizes)
+    inputs[operand][0, 20, 1] = value
+    with np.errstate(invalid="ignore"):
+        expected = looped(scan, inputs)
+    for found, wanted in zip(map(np.asarray, scan(*map(pg.asarray, inputs))), expected, strict=True):
+        assert_allclose(*(np.where(np.isfinite(x), x, np.nan) for x in (found, wanted)), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize(("scan", "sizes"), SMALL)
 def test_narrow_inputs_keep_a_float32_state(scan, sizes):
     inputs = draw(scan, 1, 40, *sizes, dtype=pg.bfloat16)

@@ -1,5 +1,6 @@
 """State-space recurrences: Mamba's selective scan with its derivative, and Mamba-2's scan as matrix products."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from parigrad.core.dtypes import FLOATS, widened
 from parigrad.core.shapes import ceil_div
 from parigrad.ops.batch_rules import folding_examples
-from parigrad.ops.elementwise import EXP, WHERE
+from parigrad.ops.elementwise import ABS, EXP, STOP_GRADIENT, WHERE
 from parigrad.ops.loops import loop_or_step
 from parigrad.ops.matmul import MATMUL
 from parigrad.ops.registry import Node, define_op
@@ -114,14 +115,24 @@ SELECTIVE_SCAN = define_op(
 )
 
 
-def _decays_between(exponents: Node) -> Node:
-    """At [..., i, j], what is left at step i of a state from step j, or 0 if j is later.
+def _decayed(scores: Node, exponents: Node) -> Node:
+    """At [..., i, j], the score times what is left at step i of a state from step j, or 0 if j is later.
 
-    Each is the exponential of its own sum. A difference of two running sums would cancel after one large step.
+    Each decay is the exponential of its own sum. A difference of two running sums would cancel after one large step.
     """
     length = exponents.shape[-1]
     later, earlier = (positions((length, length), axis, exponents.device) for axis in (0, 1))
-    return WHERE(earlier <= later, EXP(cumulative(WHERE(earlier < later, _column(exponents), 0), "sum", -2)), 0)
+    decays = EXP(cumulative(WHERE(earlier < later, _column(exponents), 0), "sum", -2))
+    return WHERE(earlier <= later, decays * scores, 0)
+
+
+def _causal_product(weights: Node, inputs: Node, **attrs: Any) -> Node:
+    """Of lower triangular weights. An infinity or a NaN gives NaN from its row on, and times 0 spoils no row above."""
+    length, is_finite = inputs.shape[-2], ABS(STOP_GRADIENT(inputs)) < math.inf
+    rows = positions((length, 1), 0, inputs.device).astype(inputs.dtype)
+    left = WHERE(is_finite, 0, length - rows).max(-2, keepdims=True)
+    spoiled = WHERE(length - rows <= left, math.nan, inputs.scalar(0))
+    return MATMUL(weights, WHERE(is_finite, inputs, 0), **attrs) + spoiled
 
 
 def _carry_on(carries: Sequence[Node], slices: Sequence[Node]) -> Any:
@@ -153,8 +164,8 @@ def mamba2_scan(x: Node, dt: Node, a: Node, b: Node, c: Node, state: Node, **att
     exponents, inputs = by_chunk(exponents, sharing), by_chunk(inputs, sharing, width)
     b, c = by_chunk(b, states), by_chunk(c, states)
     scores = MATMUL(c, b.transposed(), **attrs).reshape((*lead, 1, chunk, chunk))
-    weights = _decays_between(exponents.transposed()) * scores
-    within = MATMUL(weights, inputs.permute(0, 1, 2, 4, 3, 5), **attrs).permute(0, 1, 2, 4, 3, 5)
+    weights = _decayed(scores, exponents.transposed())
+    within = _causal_product(weights, inputs.permute(0, 1, 2, 4, 3, 5), **attrs).permute(0, 1, 2, 4, 3, 5)
 
     from_start = EXP(cumulative(exponents, "sum", -2))
     to_end = EXP(cumulative(exponents, "sum", -2, reverse=True, exclusive=True))
