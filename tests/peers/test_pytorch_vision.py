@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as T
+from devices import is_webgpu
 from numpy.testing import assert_allclose, assert_array_equal
 from op_table import FULL
 
@@ -143,6 +144,19 @@ def test_pad(mode):
     assert_alike("pad", draw((1, 2, 5, 6)), (1, 2, 3, -2), mode, 1.5 if mode == "constant" else None)
 
 
+MORE_MODULES = [
+    ("Conv3d", (4, 6, (2, 3, 1)), {"stride": (1, 2, 3), "groups": 2}, (2, 4, 3, 5, 4)),
+    ("ConvTranspose1d", (4, 6, 3, 2, 1, 1), {"dilation": 2}, (2, 4, 3)),
+    ("ConvTranspose3d", (2, 3, 2), {"stride": (1, 2, 1)}, (2, 2, 3, 2)),
+    ("MaxPool1d", (3, 2, 1, 2), {"ceil_mode": True}, (2, 3, 8)),
+    ("AvgPool1d", (4, 3, 2, True, False), {}, (2, 3, 9)),
+    ("AdaptiveAvgPool1d", (7,), {}, (2, 3, 5)),
+    ("AdaptiveMaxPool1d", (3,), {}, (2, 3, 5)),
+    ("AdaptiveMaxPool2d", ((5, 2),), {}, (2, 3, 4)),
+    ("Fold", ((5, 6), (2, 3), 2, 1, 2), {}, (1, 12, 6)),
+]
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "options", "shape"),
     [
@@ -156,9 +170,10 @@ def test_pad(mode):
         ("Unfold", (2,), {}, (1, 2, 3, 3)),
         ("PixelShuffle", (2,), {}, (2, 8, 3, 2)),
         ("PixelUnshuffle", (2,), {}, (2, 3, 4, 6)),
+        *(MORE_MODULES if FULL else []),
     ],
 )
-def test_module_loads_the_state_dict(name, arguments, options, shape):
+def test_module_loads_the_state_dict(name, arguments, options, shape, device):
     torch.manual_seed(0)
     ours, theirs, (x,) = (
         getattr(nn, name)(*arguments, **options),
@@ -168,4 +183,19 @@ def test_module_loads_the_state_dict(name, arguments, options, shape):
     if state := {key: value.numpy() for key, value in theirs.state_dict().items()}:
         assert np.abs(np.asarray(ours.weight)).max() == pytest.approx(np.abs(state["weight"]).max(), rel=0.1)
     ours.load_state_dict(state)
-    assert_close(ours(pg.asarray(x)), theirs(torch.tensor(x)))
+    expected = theirs(tensor := torch.tensor(x, requires_grad=True))
+    (cotangent,) = draw(expected.shape)
+    expected.backward(torch.tensor(cotangent))
+    actual, pullback = pg.vjp(lambda module, x: module(x), ours, pg.asarray(x))
+    for_module, for_x = pullback(pg.asarray(cotangent))
+    assert_close(actual, expected)
+    if FULL or not is_webgpu(device):  # A software driver compiles slowly, and the functions' tests cover it.
+        assert_close(for_x, tensor.grad)
+        for key, parameter in theirs.named_parameters():
+            assert_close(for_module[key], parameter.grad)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 5), (1, 1, 5, 2, 2)], ids=str)
+def test_a_factor_just_above_two_counts_in_sequences_and_volumes(shape):
+    (x,) = draw(shape)  # Values alone: PyTorch's gradient here is not that of its own result.
+    assert_close(F.interpolate(pg.asarray(x), scale_factor=2.1), T.interpolate(torch.tensor(x), scale_factor=2.1))

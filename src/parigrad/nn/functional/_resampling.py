@@ -27,7 +27,7 @@ _CUBIC_SLOPE = -0.75  # Keys' parameter, as PyTorch and OpenCV set it.
 def _nearest(x: Node, axis: int, count: int, step: float, mode: str) -> Node:
     """Places are worked out in float32, because PyTorch's rounding decides which neighbour is nearer."""
     extent = x.shape[axis]
-    if mode == "nearest" and count in (extent, 2 * extent):  # PyTorch then sets a fractional scale factor aside.
+    if mode == "nearest" and x.ndim == 4 and count in (extent, 2 * extent):  # PyTorch then sets the factor aside.
         step = extent / count
     centres = np.arange(count, dtype=float32) + np.float32(0.5 if mode == "nearest-exact" else 0)
     places = np.minimum((centres * np.float32(step)).astype(np.int64), extent - 1)
