@@ -109,3 +109,8 @@ def test_a_compiled_mixture_and_its_gradients_match_loops(natively):
         direction = drawn(*gradient.shape).astype(np.float64)
         up, down = (objective_by_loops(point | {name: point[name] + step * direction}) for step in (1e-6, -1e-6))
         assert (np.asarray(gradient) * direction).sum() == pytest.approx((up - down) / 2e-6, rel=1e-4), name
+
+
+def test_a_mixture_takes_a_numpy_array():
+    layer, x = nn.MixtureOfExperts(4, 4, num_experts=2, device="cpu"), drawn(1, 4)
+    assert layer(x).tolist() == layer(pg.asarray(x, device="cpu")).tolist()

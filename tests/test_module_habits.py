@@ -18,6 +18,30 @@ def test_a_named_sequence_slices_and_grows_in_order():
     assert [type(layer) for layer in model.eval()] == [nn.Identity, nn.ReLU, nn.Linear]
 
 
+def test_a_function_can_replace_a_named_item():
+    model = nn.Sequential({"first": nn.ReLU(), "last": nn.ReLU()})
+    model[0] = pg.negative
+    assert model(pg.asarray([-1.0, 2.0])).tolist() == model[:](pg.asarray([-1.0, 2.0])).tolist() == [1, 0]
+
+
+def test_containers_take_their_arguments_by_name():
+    assert len(nn.ModuleList(modules=[nn.ReLU()]).append(module=nn.ReLU()).extend(modules=[nn.ReLU()])) == 3
+    assert len(nn.ParameterList(values=[[1.0]]).append(value=[2.0]).extend(values=[[3.0]])) == 3
+    assert list(nn.ParameterDict(parameters={"gate": [1.0]})) == ["gate"]
+
+
+@pytest.mark.parametrize("space", [nn, nn.functional, nn.init, optim, pg.models, pg.random], ids=lambda x: x.__name__)
+def test_a_namespace_lists_no_internal_name(space):
+    assert {name for name in dir(space) if not name.startswith("_")} == set(space.__all__)
+
+
+@pytest.mark.parametrize(("dtype", "eps"), [(pg.float32, None), (pg.float64, None), (pg.float64, 2.0**-23)])
+def test_rms_norm_defaults_to_the_epsilon_of_its_arithmetic(dtype, eps):
+    with pg.default_device("cpu"):
+        found = nn.RMSNorm(2, eps).to(dtype)(pg.full((2,), 1e-8, dtype))
+    assert_allclose(found, 1e-8 / np.sqrt(1e-16 + (eps or float(np.finfo(dtype).eps))), rtol=1e-6)
+
+
 def test_a_named_attribute_is_no_item_of_a_sequence():
     class Residual(nn.Sequential):
         def __init__(self, *layers):

@@ -207,3 +207,7 @@ def categorical(logits: Array, axis: int = -1, *, key: Array | None = None) -> A
     scores = as_float(logits).wide()
     gumbel = -LOG(-LOG(_unit(scores.shape, key, scores.device).maximum(2.0**-33)))
     return argmax(Array(scores + gumbel.astype(scores.dtype)), axis)
+
+
+def __dir__() -> list[str]:
+    return __all__

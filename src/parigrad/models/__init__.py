@@ -4,3 +4,7 @@ from parigrad.models.gpt import GPT, GPTConfig
 from parigrad.models.rwkv7 import RWKV7, RWKV7Config
 
 __all__ = ["GPT", "RWKV7", "GPTConfig", "RWKV7Config"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -23,3 +23,7 @@ __all__ += _norms.__all__
 __all__ += _recurrent.__all__
 __all__ += _transformer.__all__
 __all__ += _vision.__all__
+
+
+def __dir__() -> list[str]:
+    return __all__

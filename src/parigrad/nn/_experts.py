@@ -5,6 +5,7 @@ from typing import Any
 
 from parigrad.arrays import creation, random
 from parigrad.arrays.array import Array
+from parigrad.arrays.operands import as_node
 from parigrad.arrays.sorting import topk
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.errors import ArgumentError
@@ -43,7 +44,8 @@ class MixtureOfExperts(Module):
         logits = logits.astype(widened(logits.dtype))
         best, chosen = topk(logits, self.top_k)
         experts = chosen.reshape((tokens * self.top_k,))
-        repeated = x._value.reshape((tokens, 1, self.width)).broadcast_to((tokens, self.top_k, self.width))
+        repeated = as_node(x, logits.device).reshape((tokens, 1, self.width))
+        repeated = repeated.broadcast_to((tokens, self.top_k, self.width))
         rows = Array(repeated.reshape((experts.size, self.width)))
         hidden = F.silu(F.grouped_matmul(rows, self.gate, experts)) * F.grouped_matmul(rows, self.up, experts)
         outputs = F.grouped_matmul(hidden, self.down, experts).reshape(repeated.shape)

@@ -41,9 +41,6 @@ class _Container(Module):
 
 
 class _Sequence(_Container):
-    def __init__(self, items: Iterable[Any] | None = None) -> None:
-        self.extend(() if items is None else items)
-
     def __iter__(self) -> Iterator[Any]:
         return iter(self._items().values())
 
@@ -68,14 +65,9 @@ class _Sequence(_Container):
     def __setitem__(self, index: int, item: Any) -> None:
         setattr(self, self._name_at(index), self._checked(item))
 
-    def append(self, item: Any) -> Self:
+    def _append(self, item: Any) -> Self:
         taken = self._items()
         setattr(self, next(str(n) for n in itertools.count(len(taken)) if str(n) not in taken), self._checked(item))
-        return self
-
-    def extend(self, items: Iterable[Any]) -> Self:
-        for item in items:
-            self.append(item)
         return self
 
 
@@ -85,18 +77,37 @@ class ModuleList(_Sequence):
     _named: frozenset[str] = frozenset()
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
-        super().__init__(modules)
+        self.extend(() if modules is None else modules)
+
+    def append(self, module: Module) -> Self:
+        return self._append(module)
+
+    def extend(self, modules: Iterable[Module]) -> Self:
+        for module in modules:
+            self.append(module)
+        return self
 
     def add_module(self, name: str, module: Module | None) -> None:
         super().add_module(name, module)
         self._named |= {name}
 
     def _items(self) -> dict[str, Any]:
-        return {name: item for name, item in super()._items().items() if name.isdecimal() or name in self._named}
+        return {name: x for name, x in vars(self).items() if name.isdecimal() or (name in self._named and callable(x))}
 
 
 class ParameterList(_Sequence):
     _holds = Array
+
+    def __init__(self, values: Iterable[Any] | None = None) -> None:
+        self.extend(() if values is None else values)
+
+    def append(self, value: Any) -> Self:
+        return self._append(value)
+
+    def extend(self, values: Iterable[Any]) -> Self:
+        for value in values:
+            self.append(value)
+        return self
 
 
 class Sequential(ModuleList):
@@ -115,7 +126,8 @@ class Sequential(ModuleList):
             if name.isdecimal():
                 part.append(item)
             else:
-                part.add_module(name, item)
+                part.add_module(name, None)  # The item may be a plain function.
+                setattr(part, name, item)
         return part
 
     def forward(self, x: Any) -> Any:
@@ -176,3 +188,6 @@ class ModuleDict(_Dictionary):
 
 class ParameterDict(_Dictionary):
     _holds = Array
+
+    def __init__(self, parameters: Any = None) -> None:
+        super().__init__(parameters)

@@ -124,3 +124,7 @@ def eye_(array: Array) -> Array:
         raise ShapeError(f"eye_ fills a matrix, not an array of shape {array.shape}. Reshape it to two axes.")
     array[...] = diagonals.eye(array.shape[0], array.shape[1], dtype=array.dtype, device=array.device)
     return array
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -5,7 +5,7 @@ from typing import Any
 
 from parigrad.arrays import creation, random
 from parigrad.arrays.array import Array
-from parigrad.core.dtypes import float32
+from parigrad.core.dtypes import float32, float64
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_axis, as_integers, as_shape
 from parigrad.nn import functional as F
@@ -53,13 +53,13 @@ class _Norm(Module):
         self.weight = creation.ones(shape, dtype, device=device) if weight else None
         self.bias = creation.zeros(shape, dtype, device=device) if bias else None
 
-    def _apply(self, norm: Any, x: Array) -> Array:
+    def _apply(self, norm: Any, x: Array, eps: float) -> Array:
         """Joins the normalised axes into one."""
         first, width = x.ndim - len(self.normalized_shape), math.prod(self.normalized_shape)
         if x.shape[first:] != self.normalized_shape:
             raise ShapeError(f"{type(self).__name__}: the input {x.shape} must end in {self.normalized_shape}.")
         affine = [None if array is None else array.reshape(width) for array in (self.weight, self.bias)]
-        return norm(x.reshape((*x.shape[:first], width)), *affine, eps=self.eps).reshape(x.shape)
+        return norm(x.reshape((*x.shape[:first], width)), *affine, eps=eps).reshape(x.shape)
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}"
@@ -78,7 +78,7 @@ class LayerNorm(_Norm):
         super().__init__(normalized_shape, eps, elementwise_affine, elementwise_affine and bias, device, dtype)
 
     def forward(self, x: Array) -> Array:
-        return self._apply(F.layer_norm, x)
+        return self._apply(F.layer_norm, x, self.eps)
 
 
 class RMSNorm(_Norm):
@@ -90,11 +90,13 @@ class RMSNorm(_Norm):
         device: str | None = None,
         dtype: Any = None,
     ) -> None:
-        """Without `eps` it is float32's epsilon, as in PyTorch."""
+        """Without `eps` it is float32's epsilon, or float64's for such an input, as in PyTorch."""
+        self._default_eps = 2.0**-23 if eps is None else None
         super().__init__(normalized_shape, 2.0**-23 if eps is None else eps, elementwise_affine, False, device, dtype)
 
     def forward(self, x: Array) -> Array:
-        return self._apply(F.rms_norm, x)
+        is_finer = x.dtype == float64 and self.eps == self._default_eps
+        return self._apply(F.rms_norm, x, 2.0**-52 if is_finer else self.eps)
 
 
 class Identity(Module):

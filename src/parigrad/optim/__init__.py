@@ -7,3 +7,7 @@ from parigrad.optim.rules import SGD, Adam, AdamW
 from parigrad.optim.schedules import cosine, linear
 
 __all__ = ["SGD", "Adam", "AdamW", "Muon", "Optimizer", "clip_grad_norm", "cosine", "linear"]
+
+
+def __dir__() -> list[str]:
+    return __all__
