@@ -21,6 +21,7 @@ class Workload:
     batch: int = 16
     device: str = "cpu"
     bfloat16: bool = False
+    exact: bool = False
 
     def __str__(self):
         return f"{self.name}, {'bfloat16' if self.bfloat16 else 'float32'}"
@@ -59,4 +60,5 @@ class Workload:
 SMALL = Workload()
 SMALL_ON_GPU = replace(SMALL, device="cuda", bfloat16=True)
 GPT2_ON_GPU = Workload("GPT-2 124M at 16 × 1024", 12, 768, 12, 1024, 50304, 16, device="cuda", bfloat16=True)
-MEDIUM_ON_VULKAN = Workload("GPT of 6 × 384 at 32 × 256", 6, 384, 6, 256, 256, 32, device="vulkan")
+MEDIUM = Workload("GPT of 6 × 384 at 32 × 256", 6, 384, 6, 256, 256, 32)
+MEDIUM_ON_GPU, MEDIUM_ON_VULKAN = replace(MEDIUM, device="cuda"), replace(MEDIUM, device="vulkan")

@@ -10,7 +10,7 @@ from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
 
 class Training:
     def __init__(self, workload, weights, batches):
-        self.device = workload.device
+        self.device, self.mode = workload.device, pg.exact if workload.exact else None
         config = GPTConfig(workload.layers, workload.width, workload.heads, workload.context, workload.vocabulary)
         with pg.default_device(self.device):
             model = GPT(config)
@@ -29,7 +29,10 @@ class Training:
         self.train = train
 
     def step(self):
-        return self.train(*next(self.batches))
+        if self.mode is None:
+            return self.train(*next(self.batches))
+        with self.mode():
+            return self.train(*next(self.batches))
 
     def wait(self):
         pg.synchronize(self.device)

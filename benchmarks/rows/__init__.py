@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.rows import arrays, dispatch, matmul, memory, norms, portable, rwkv, startup, step, vision
-from benchmarks.workloads import GPT2_ON_GPU, MEDIUM_ON_VULKAN, SMALL, SMALL_ON_GPU
+from benchmarks.rows import arrays, dispatch, exact, matmul, memory, norms, portable, rwkv, startup, step, vision
+from benchmarks.workloads import GPT2_ON_GPU, MEDIUM, MEDIUM_ON_GPU, MEDIUM_ON_VULKAN, SMALL, SMALL_ON_GPU
 
 
 class Row(NamedTuple):
@@ -21,12 +21,14 @@ ROWS = {
     "cpu-channel-mix": Row("cpu", partial(rwkv.channel_mix, "cpu")),
     "cpu-norm": Row("cpu", partial(norms.run, "cpu", norms.CPU_SHAPES)),
     "cpu-resnet-step": Row("cpu", vision.run),
+    "cpu-exact": Row("cpu", partial(exact.run, MEDIUM)),
     "gpu-small-step": Row("cuda", partial(step.run, SMALL_ON_GPU)),
     "gpu-gpt2-step": Row("cuda", partial(step.run, GPT2_ON_GPU)),
     "gpu-arrays": Row("cuda", partial(arrays.run, "cuda", 8192)),
     "gpu-norm": Row("cuda", partial(norms.run, "cuda", norms.GPU_SHAPES)),
     "gpu-channel-mix": Row("cuda", partial(rwkv.channel_mix, "cuda")),
     "gpu-wkv7": Row("cuda", rwkv.wkv7),
+    "gpu-exact": Row("cuda", partial(exact.run, MEDIUM_ON_GPU)),
     "vulkan-step": Row("cuda", partial(portable.run, MEDIUM_ON_VULKAN)),
     "cpu-startup": Row("cpu", partial(startup.run, SMALL)),
     "gpu-startup": Row("cuda", partial(startup.run, GPT2_ON_GPU)),

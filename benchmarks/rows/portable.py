@@ -9,15 +9,19 @@ from benchmarks.rows.step import CHECKED_STEPS, train
 from benchmarks.timing import take_turns
 
 
-def run(workload, peers, reference="cuda", **timing):
-    weights, batches = workload.weights(), workload.batches()
-    result, runs, losses = Result(f"step of {workload}, on {workload.device}"), {}, {}
-    contenders = {OURS: workload, f"{OURS} on {reference}": replace(workload, device=reference)}
-    for name in contenders if peers else (OURS,):
+def against_ourselves(result, contenders, **timing):
+    """Fills the result from workloads that differ only in how they run."""
+    weights, batches, runs, losses = contenders[OURS].weights(), contenders[OURS].batches(), {}, {}
+    for name, workload in contenders.items():
         with result.attempt(name):
-            training = make_training(OURS, contenders[name], weights, batches)
+            training = make_training(OURS, workload, weights, batches)
             losses[name] = [float(training.step()) for _ in range(CHECKED_STEPS)]
             runs[name] = partial(train, training)
     result.check_agreement(losses, tolerance=1e-4)
     take_turns(result, runs, **timing)
-    yield result
+    return result
+
+
+def run(workload, peers, reference="cuda", **timing):
+    others = {f"{OURS} on {reference}": replace(workload, device=reference)} if peers else {}
+    yield against_ourselves(Result(f"step of {workload}, on {workload.device}"), {OURS: workload} | others, **timing)

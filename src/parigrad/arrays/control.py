@@ -1,6 +1,7 @@
 """Devices, evaluation, statistics and the per-thread modes."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from parigrad.backends import available, backend_for, loaded_backends, present_d
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import HALF_FLOATS, as_dtype, float32
 from parigrad.core.errors import ArgumentError, DeviceError
-from parigrad.core.modes import using_mode
+from parigrad.core.modes import ExactSource, modes, using_mode
 from parigrad.core.trees import Stateful, flatten
 from parigrad.ops.registry import Node
 from parigrad.runtime.evaluate import evaluate
@@ -52,6 +53,13 @@ def matmul_precision(precision: str) -> AbstractContextManager[None]:
     if precision not in ("highest", "tf32", "int8"):
         raise ArgumentError(f"matmul_precision: {precision!r} is unknown. Use 'highest', 'tf32' or 'int8'.")
     return using_mode("matmul_precision", precision)
+
+
+@contextmanager
+def exact() -> Iterator[None]:
+    """Ops recorded in the `with` block, and their derivatives, give the same bits on any CPU and any CUDA GPU."""
+    with using_mode("exact", True), using_mode("source", modes.source and ExactSource(modes.source)):
+        yield
 
 
 def _nodes_in(trees: tuple[Any, ...]) -> list[Node]:

@@ -19,6 +19,7 @@ from parigrad.arrays.operands import (
     host_values,
     promoted,
 )
+from parigrad.core import portable
 from parigrad.core.blocks import Packed
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import (
@@ -34,6 +35,7 @@ from parigrad.core.dtypes import (
     widened,
 )
 from parigrad.core.errors import ArgumentError, DTypeError
+from parigrad.core.modes import is_exact
 from parigrad.core.shapes import as_integer, as_shape
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.registry import Node, constant
@@ -224,5 +226,10 @@ def logspace(
     device: str | None = None,
     endpoint: bool = True,
 ) -> Array:
+    exponents = _spaced("logspace", start, stop, num, endpoint)
+    if is_exact():
+        if np.iscomplexobj(exponents) or np.iscomplexobj(base):
+            raise ArgumentError("logspace: in exact mode it takes real numbers. Use base ** pg.linspace(...).")
+        return _rounded(np.array([portable.power(base, x) for x in exponents], np.float64), dtype, device)
     with np.errstate(all="ignore"):
-        return _rounded(base ** _spaced("logspace", start, stop, num, endpoint), dtype, device)
+        return _rounded(base**exponents, dtype, device)

@@ -8,8 +8,10 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, chosen_device, converted
+from parigrad.core import portable
 from parigrad.core.dtypes import DType, as_dtype, complex_dtype, float32, is_complex, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.modes import is_exact
 from parigrad.core.shapes import Axes, as_axes, as_axis, as_integer, as_integers
 from parigrad.ops.complex import conj, from_pairs, pairs, real
 from parigrad.ops.fft import FFT
@@ -60,7 +62,8 @@ def _request(name: str, x: Array, s: _Integers, axes: _Integers, norm: _Norm, ha
     if any(length < 1 for length in lengths):
         raise ShapeError(f"{name}: cannot transform {min(lengths)} points of shape {node.shape}. Use 1 or more.")
     power = 1 - _FORWARD_POWERS[norm] if name.startswith("i") else _FORWARD_POWERS[norm]
-    return _Request(name, node, [*zip(chosen, lengths, strict=True)], math.prod(lengths) ** -power)
+    scale = portable.power(math.prod(lengths), -power) if is_exact() else math.prod(lengths) ** -power
+    return _Request(name, node, [*zip(chosen, lengths, strict=True)], scale)
 
 
 def _one(n: int | None) -> _Integers:

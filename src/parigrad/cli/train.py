@@ -1,6 +1,7 @@
 """`parigrad train`."""
 
 import math
+from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,11 +10,12 @@ import numpy as np
 import typer
 from typer import Argument, Option
 
-from parigrad.arrays.control import default_device
+from parigrad.arrays.control import default_device, exact
 from parigrad.arrays.operands import chosen_device
 from parigrad.backends import backend_for
 from parigrad.backends.base import format_bytes
 from parigrad.cli.display import Display, show_error
+from parigrad.core.node import check_exact_device
 from parigrad.models import GPTConfig, RWKV7Config
 from parigrad.training import model_folder
 from parigrad.training.corpus import Corpus
@@ -82,6 +84,7 @@ def train(
         Option(help="The folder to save to.", parser=_path, metavar="<path>", show_default="a new runs/MODEL-N"),
     ] = None,
     save_every: Annotated[int | None, Option(help="Also save after every so many steps.", callback=_count)] = None,
+    is_exact: Annotated[bool, Option("--exact", help="Get the same bits on any CPU and any CUDA GPU.")] = False,
     as_json: Annotated[bool, Option("--json", help="Write JSON lines: one a step, then the result.")] = False,
     layers: Annotated[int, Option(help="Blocks.", callback=_count, rich_help_panel=_SIZE)] = GPTConfig.layers,
     width: Annotated[int, Option(help="Channels.", callback=_count, rich_help_panel=_SIZE)] = GPTConfig.width,
@@ -94,13 +97,16 @@ def train(
     sizes = (GPTConfig if model is Architecture.gpt else RWKV7Config)(layers, width, heads, context)
     recipe = Recipe(sizes, steps, batch, lr or default_lr(width), dtype.value, seed)
     display, place = Display(as_json), chosen_device(device)
+    if is_exact:
+        check_exact_device(place)
     folder = model_folder.unused_folder(Path("runs"), model.value) if out is None else out
+    mode = exact() if is_exact else nullcontext()
     # An absurd --lr overflows on the host too. It is reported once, as divergence.
-    with model_folder.claimed(folder), default_device(place), np.errstate(over="ignore"):
+    with model_folder.claimed(folder), default_device(place), mode, np.errstate(over="ignore"):
         corpus, notes = _read_corpus(text or [], folder, context)
         run = Run(recipe, corpus, folder, place)
         count = sum(array.size for array in run.model.parameters().values())
-        display.note("device", f"{place} ({backend_for(place).description}), {dtype}")
+        display.note("device", f"{place} ({backend_for(place).description}), {dtype}{', exact' * is_exact}")
         for label, note in notes:
             display.note(label, note)
         display.note("model", f"{count:,} parameters: {layers} layers, width {width}, {heads} heads, context {context}")

@@ -4,7 +4,7 @@ Each task sums its own band of rows, and a small kernel adds the bands' sums. Ot
 """
 
 from parigrad.compiler.graph import Graph, copy_node, rebuild
-from parigrad.compiler.lowered import BAND_SUM, REDUCE, VIEW, may_sum_in_bands
+from parigrad.compiler.lowered import BAND_SUM, REDUCE, VIEW, is_ordered, may_sum_in_bands
 from parigrad.compiler.stages.reduce import in_stages
 from parigrad.compiler.target import Target
 from parigrad.core.shapes import ceil_div, round_up
@@ -74,11 +74,14 @@ def stage_column_sums(graph: Graph, target: Target) -> Graph:
     nodes = graph.nodes()
     reductions = [node for node in nodes if node.op is REDUCE]
     sums = {node for node in reductions if may_sum_in_bands(node.attrs["how"], node.attrs["space"])}
+    sums = {node for node in sums if not is_ordered(node)}
     if not sums:
         return graph
     families = _families(nodes)
     walks = {(families[node.inputs[0]], node.attrs["space"]) for node in reductions}
     banded = {node for node in sums if (families[node.inputs[0]], _by_rows(node)) in walks}
+    if any(map(is_ordered, reductions)):  # Their kernels have no bands.
+        banded = set()
     remade = _rescalings(nodes, [node.inputs[0] for node in banded])
 
     def visit(node: Node, inputs: list[Node]) -> Node:

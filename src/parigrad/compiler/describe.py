@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 from parigrad.compiler.fuse import ALIGNED, Group
 from parigrad.compiler.graph import Graph
-from parigrad.compiler.lowered import BAND_SUM, HOST, REDUCE, VIEW, as_view, is_one_element
+from parigrad.compiler.lowered import BAND_SUM, HOST, REDUCE, VIEW, as_view, is_one_element, is_ordered, takes_epilogue
 from parigrad.core.modes import Source
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call, Fused, Spec, Strided, Term
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.matmul import MATMUL
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import CONSTANT, RESULT
 from parigrad.ops.views import CONCAT
@@ -53,7 +52,7 @@ def _launch(group: Group, needed: set[Node], matmul_epilogues: bool) -> Launch:
     ops = tuple(node.attrs["how"] if node.op is REDUCE else node.op.name for node in members)
     inputs: list[tuple[Node, int]] = []
     lines: tuple[Source, ...] = ()
-    if call is None or (call.op is MATMUL and matmul_epilogues):
+    if call is None or takes_epilogue(call, matmul_epilogues):
         written = [node for node in members if node in needed]
         fused, inputs, lines = _fused(group, written)
         outputs = [Stored(node) for node in written]
@@ -107,6 +106,8 @@ def _fused(group: Group, written: list[Node]) -> tuple[Fused, list[tuple[Node, i
 def _attr(node: Node) -> Any:
     if node.op is VIEW:
         return node.attrs["layout"]
+    if node.op is REDUCE:
+        return "ordered" if is_ordered(node) else None
     if node.op is BAND_SUM:
         return node.attrs["band"]
     if node.op is CONSTANT:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parigrad.compiler.graph import Graph
-from parigrad.compiler.lowered import BAND_SUM, REDUCE, VIEW, is_free, is_one_element
+from parigrad.compiler.lowered import BAND_SUM, REDUCE, VIEW, is_free, is_one_element, takes_epilogue
 from parigrad.compiler.target import Target
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.specs import Space
@@ -147,7 +147,7 @@ class _Backwards:
         if access != ALIGNED or group.calls_after != self.calls:
             return False
         if node.op is MATMUL:
-            if self.target.matmul_epilogues and group.is_map and node.size == group.size:
+            if takes_epilogue(node, self.target.matmul_epilogues) and group.is_map and node.size == group.size:
                 group.call = node
             return group.call is node
         if node.op is not REDUCE:
@@ -233,7 +233,7 @@ def _merge_forwards(groups: list[Group], target: Target) -> list[Group]:
 def _can_absorb(host: Group, group: Group, home: dict[Node, Group], target: Target) -> bool:
     if group.call is not None or host.size != group.size:
         return False
-    if host.call is not None and not (host.call.op is MATMUL and target.matmul_epilogues and group.is_map):
+    if host.call is not None and not (takes_epilogue(host.call, target.matmul_epilogues) and group.is_map):
         return False
     if not (group.is_map or host.space == group.space or (host.is_map and group.has_rows)):
         return False

@@ -4,6 +4,7 @@ Composites that the target does not claim are inlined, views become strided layo
 form and are split when long, operands are copied where a kernel cannot read them, and the rest goes to the host.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 from parigrad.compiler.complex import without_complex
@@ -11,10 +12,12 @@ from parigrad.compiler.graph import Graph, Mapped, copy_node, rebuild
 from parigrad.compiler.lowered import HOST, as_view, is_free, reshaped, viewed, zeros
 from parigrad.compiler.stages import STAGES
 from parigrad.compiler.target import Target
-from parigrad.core.dtypes import BYTE_FLOATS, float64
+from parigrad.core.dtypes import BYTE_FLOATS, float64, is_float
+from parigrad.core.modes import is_exact
 from parigrad.kernels.arithmetic import has_kernel
 from parigrad.kernels.layout import Layout
-from parigrad.ops.elementwise import COPY, STOP_GRADIENT, WHERE
+from parigrad.ops.casts import BITCAST
+from parigrad.ops.elementwise import COPY, COPYSIGN, SIGNBIT, STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import SCATTER_ADD
 from parigrad.ops.matmul import MATMUL
 from parigrad.ops.registry import Node, constant
@@ -67,6 +70,8 @@ class _Lowering:
             return self._view(node, inputs[0])
         if self._lacks_dtype(node, inputs):
             return _on_host(node, inputs)
+        if op in (SIGNBIT, COPYSIGN, BITCAST) and is_exact(node.source) and is_float(inputs[-1].dtype):
+            inputs = [*inputs[:-1], self._with_one_nan(inputs[-1])]
         if op is CONCAT and len(inputs) > (most := self.target.most_arguments // 2):
             halves = slice(most), slice(most, None)
             return self.inline(
@@ -84,6 +89,12 @@ class _Lowering:
         if op.kind == "opaque" or (op.kind == "elementwise" and not has_kernel(op.name)):
             return _on_host(node, inputs)
         return copy_node(node, inputs)
+
+    def _with_one_nan(self, x: Node) -> Node:
+        """Devices give a NaN different signs and payloads, which an op that reads bits would turn into numbers."""
+        plain = self.inline([x], lambda x: WHERE(x.differs(x), math.nan, x))
+        assert isinstance(plain, Node)
+        return plain
 
     def _lacks_dtype(self, node: Node, inputs: list[Node]) -> bool:
         op = node.op

@@ -6,13 +6,15 @@ from parigrad.kernels.layout import Layout
 from parigrad.kernels.specs import Space
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY
+from parigrad.ops.matmul import MATMUL
 from parigrad.ops.registry import Node, Op, constant
 from parigrad.ops.sources import CONSTANT, IOTA
 
 # Any chain of reshapes, permutations, slices and broadcasts that strides can express, over its input's flat order.
 VIEW = Op("view", "view", lambda x, layout: (layout.shape, x.dtype))
-# Reduces its input, read as `space` [outer, length, inner], by `how`.
-REDUCE = Op("reduce", "reduce", lambda x, how, space: ((space.outer, space.inner), x.dtype))
+# Reduces its input, read as `space` [outer, length, inner], by `how`. If it is `ordered`, every device combines the
+# elements in one order, which kernels/combine.py defines.
+REDUCE = Op("reduce", "reduce", lambda x, how, space, ordered=False: ((space.outer, space.inner), x.dtype))
 # Sums each `band` of rows of its input, read as `space` [rows, length, 1], down the columns. The last may be short.
 BAND_SUM = Op("band_sum", "reduce", lambda x, space, band: ((ceil_div(space.outer, band), space.length), x.dtype))
 # Runs `op` in NumPy: the last resort.
@@ -41,6 +43,16 @@ def may_sum_in_bands(how: str, space: Space) -> bool:
     outer, rows, length = space
     fits = 32 <= length <= (2048 if length % 4 else 8192)
     return how == "sum" and outer == 1 and fits and rows >= 64 and rows * length > 1 << 15
+
+
+def is_ordered(node: Node) -> bool:
+    """Whether a reduction or a call must keep to the one order of arithmetic that all devices have."""
+    return "ordered" in node.attrs
+
+
+def takes_epilogue(node: Node, matmul_epilogues: bool) -> bool:
+    """An ordered matmul is never a vendor's."""
+    return node.op is MATMUL and (matmul_epilogues or is_ordered(node))
 
 
 def is_free(node: Node) -> bool:

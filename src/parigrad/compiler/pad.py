@@ -33,8 +33,8 @@ def _padded_length(size: int) -> int:
 
 def _can_pad(node: Node, target: Target) -> bool:
     if node.op is REDUCE:  # On a GPU the order in which floats are combined depends on their count.
-        is_ordered = is_float(node.dtype) and node.attrs["how"] not in ("max", "min")
-        return target.gpu is None or not is_ordered
+        is_rounded = is_float(node.dtype) and node.attrs["how"] not in ("max", "min")
+        return target.gpu is None or not is_rounded
     return (node.op in _MOVERS or node.op.kind == "elementwise") and 0 < node.size <= MOST_ELEMENTS
 
 

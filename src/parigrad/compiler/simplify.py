@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from parigrad.compiler.graph import Graph, copy_node, rebuild
 from parigrad.core.dtypes import widened
+from parigrad.core.modes import is_exact
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import CHAIN, COPY, NEGATIVE, STOP_GRADIENT
 from parigrad.ops.registry import Node, Op
@@ -57,7 +58,7 @@ def simplify(graph: Graph) -> Graph:
     def visit(node: Node, inputs: list[Node]) -> Node:
         if node.op in REWRITES and (replacement := REWRITES[node.op].apply(node, *inputs)) is not None:
             return replacement
-        key = (node.op, node.shape, node.dtype, *node.attrs.items(), *inputs)
+        key = (node.op, node.shape, node.dtype, is_exact(node.source), *node.attrs.items(), *inputs)
         if key not in known:
             known[key] = copy_node(node, inputs)
         return known[key]

@@ -14,16 +14,31 @@ from parigrad.core.dtypes import DType
 Source: TypeAlias = tuple[str, int]
 
 
+class ExactSource(tuple[str, int]):
+    """A line that ran in exact mode. Whatever is made on behalf of an op takes its source, and so its mode."""
+
+    __slots__ = ()
+
+
+def is_exact(source: Source | None = None) -> bool:
+    """Whether the ops from this source are in exact mode, or else those that this thread records now."""
+    source = source or modes.source
+    return modes.exact if source is None else type(source) is ExactSource
+
+
 class _Modes(threading.local):
     device: Device | None = None
     autocast: DType | None = None
     matmul_precision: str = "highest"
+    exact = False
     source: Source | None = None  # Set while ops are made on behalf of an earlier line, as in a derivative.
     derivatives = 0  # How many derivatives may yet be taken of the ops that are made now.
     holds_backlog = False  # Set while lazy work must not be submitted by itself, however much there is.
 
     def signature(self) -> tuple[object, ...]:
-        return self.device, str(self.autocast) if self.autocast is not None else None, self.matmul_precision
+        autocast = str(self.autocast) if self.autocast is not None else None
+        exact = self.exact if self.source is None else type(self.source) is ExactSource
+        return self.device, autocast, self.matmul_precision, exact
 
 
 modes = _Modes()
@@ -41,6 +56,7 @@ def using_mode(name: str, value: Any) -> Iterator[None]:
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELS = _PACKAGE + "models" + os.sep
+_UNKNOWN = "<unknown>", 0
 _is_library: dict[str, bool] = {}
 
 
@@ -55,6 +71,6 @@ def user_source(depth: int = 1) -> Source:
         if library is None:
             library = _is_library[file] = file.startswith(_PACKAGE) and not file.startswith(_MODELS)
         if not library:
-            return file, frame.f_lineno
+            return ExactSource((file, frame.f_lineno)) if modes.exact else (file, frame.f_lineno)
         frame = frame.f_back
-    return "<unknown>", 0
+    return ExactSource(_UNKNOWN) if modes.exact else _UNKNOWN

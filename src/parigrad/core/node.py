@@ -9,7 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import DType
-from parigrad.core.modes import Source, user_source
+from parigrad.core.errors import DeviceError
+from parigrad.core.modes import ExactSource, Source, user_source
 from parigrad.core.shapes import Shape
 
 
@@ -39,6 +40,14 @@ class Tape:
         """Hands the entries over. Nodes point at their tapes, so entries left here would form cycles."""
         entries, self.entries, self.is_open = self.entries, [], False
         return entries
+
+
+def check_exact_device(device: Device) -> None:
+    if device.kind == "webgpu":
+        raise DeviceError(
+            f"exact mode is not possible on {device}: WebGPU lets a driver round a fused multiply-add twice, and treat "
+            "subnormal numbers as zero. Use cpu or cuda."
+        )
 
 
 OpT = TypeVar("OpT")
@@ -76,7 +85,9 @@ class GraphNode(Generic[OpT]):
         self.dtype = dtype
         self.device = device
         self.results: tuple[ArrayType, ...] = ()
-        self.source: Source = source or user_source()
+        self.source = source = source or user_source()
+        if type(source) is ExactSource and inputs:
+            check_exact_device(device)
         self.serial = next_serial()
         self.buffer: Any = None
         self.tapes: tuple[Tape, ...] = ()

@@ -5,6 +5,10 @@ from parigrad.kernels.arithmetic import apply_elementwise
 from parigrad.kernels.ir import Value
 from parigrad.ops.reductions import COMBINERS
 
+# An ordered reduction of a row keeps this many totals, each from the identity. Element i joins total i % ROW_TOTALS,
+# and `fold_lanes` then joins them. One of a column has a single total. A processor's reductions are all like that.
+ROW_TOTALS = 16
+
 
 def accumulator(dtype: DType) -> DType:
     """The dtype in which values of `dtype` are combined."""

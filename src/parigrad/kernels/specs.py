@@ -16,6 +16,7 @@ class Term(NamedTuple):
     Besides elementwise ops and reductions there are: `load` (attr: the input's number), `element` (the same, but its
     first element at every index), `constant` (its bits), `iota`, `view` (a layout), `take` ((extent, inner)),
     `concat` ((extents, inner)), `product` (a matmul's result) and `band_sum` (the rows in a band; only ever an output).
+    A reduction's attr is "ordered" if it must keep to the order that all devices have.
     """
 
     op: str
@@ -52,6 +53,10 @@ class Fused(NamedTuple):
     @property
     def band_sums(self) -> list[int]:
         return [number for number in self.outputs if self.terms[number].op == "band_sum"]
+
+    @property
+    def is_ordered(self) -> bool:
+        return any(term.op in REDUCTIONS and term.attr for term in self.terms)
 
     def phases(self) -> list[list[int]]:
         """The reductions, grouped so that each needs only those of earlier groups."""

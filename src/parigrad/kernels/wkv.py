@@ -19,6 +19,14 @@ from parigrad.kernels.narrow import from_storage, read, write
 from parigrad.kernels.specs import Call
 from parigrad.kernels.tensors import Tensor, declare_tensors
 
+SHARE_LANES = 4  # A share of a row takes runs of this many columns, in turn with the others.
+_MOST_COLUMNS = 12
+
+
+def shares_per_row(width: int) -> int:
+    """Among how many threads a GPU shares out the sums along a row."""
+    return max(4, 1 << (ceil_div(width, _MOST_COLUMNS) - 1).bit_length())
+
 
 def read_along(tensor: Tensor, *at: Place, lanes: int = 1) -> Value:
     return read(tensor.memory, tensor.place(*at), lanes, tensor.strides[-1], tensor.vector_lanes(lanes))

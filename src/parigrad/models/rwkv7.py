@@ -13,12 +13,13 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray, full, zeros
 from parigrad.arrays.elementwise import maximum, rsqrt
 from parigrad.arrays.manipulation import concat
+from parigrad.core import portable
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import round_up
 from parigrad.nn import functional as F
 
-_STRONGEST_DECAY = math.exp(-0.5)  # As a logarithm, in one step.
+_STRONGEST_DECAY = 0.6065306597126334  # exp(-0.5). It is a logarithm, of the decay in one step.
 _HEAD_NORM_EPS = 64e-5
 
 
@@ -63,7 +64,7 @@ def _by_channel(values: np.ndarray) -> Array:
 
 def _shift_shares(width: int, power: float) -> Array:
     """From the first channel, which sees only the previous token, to the last, which sees almost only this one."""
-    return _by_channel(1 - (np.arange(width) / width) ** power)
+    return _by_channel(1 - portable.powers(np.arange(width) / width, power))
 
 
 def _low_rank(width: int, rank: int) -> tuple[Array, Array]:
@@ -84,7 +85,9 @@ class TimeMix(nn.Module):
             _shift_shares(width, power * (1 - depth)) for power in (0.2, 0.9, 0.7, 0.7, 0.9, 0.2)
         )
         # Each head starts with memories from hundreds of steps down to a few, and deeper blocks with more long ones.
-        self.w0 = _by_channel(np.tile(6 * np.linspace(0, 1, head_width) ** (1 + depth) - 5.5, config.heads))
+        self.w0 = _by_channel(
+            np.tile(6 * portable.powers(np.linspace(0, 1, head_width), 1 + depth) - 5.5, config.heads)
+        )
         self.w1, self.w2 = _low_rank(width, config.decay_rank)
         self.a0 = zeros((1, 1, width))
         self.a1, self.a2 = _low_rank(width, config.rate_rank)
@@ -126,7 +129,7 @@ class TimeMix(nn.Module):
 
 class ChannelMix(nn.Module):
     def __init__(self, config: RWKV7Config, depth: float) -> None:
-        self.x_k = _shift_shares(config.width, (1 - depth) ** 4)
+        self.x_k = _shift_shares(config.width, portable.power(1 - depth, 4))
         self.key = _linear(config.width, 4 * config.width, 0.5)
         self.value = _linear(4 * config.width, config.width, 0)
 

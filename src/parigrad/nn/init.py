@@ -4,6 +4,7 @@ import math
 
 from parigrad.arrays import diagonals, elementwise, factors, random
 from parigrad.arrays.array import Array
+from parigrad.core import portable
 from parigrad.core.dtypes import widened
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.ops.random import ERFINV
@@ -49,7 +50,7 @@ def trunc_normal_(array: Array, mean: float = 0.0, std: float = 1.0, a: float = 
             f"with some of the range within {_FARTHEST_TAIL} standard deviations of the mean."
         )
     edge = 1 - 2.0**-24  # At 1 the quantile is infinite, and would land on a bound however far away that is.
-    low, high = (max(-edge, min(edge, math.erf((bound - mean) / (std * math.sqrt(2))))) for bound in (a, b))
+    low, high = (max(-edge, min(edge, portable.erf((bound - mean) / (std * math.sqrt(2))))) for bound in (a, b))
     standard = Array(ERFINV(random.uniform(array.shape, low, high, device=array.device)._value))
     array[...] = elementwise.clip(standard.astype(widened(array.dtype)) * (std * math.sqrt(2)) + mean, a, b)
     return array
@@ -58,7 +59,8 @@ def trunc_normal_(array: Array, mean: float = 0.0, std: float = 1.0, a: float = 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     """The factor on a weight's spread that makes up for what the nonlinearity takes. `param` is a leaky slope."""
     if nonlinearity == "leaky_relu":
-        return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
+        slope = 0.01 if param is None else param
+        return math.sqrt(2 / (1 + slope * slope))
     if nonlinearity not in _GAINS:
         raise ArgumentError(f"no gain is known for {nonlinearity!r}. Use one of: leaky_relu, {', '.join(_GAINS)}.")
     return _GAINS[nonlinearity]

@@ -56,7 +56,9 @@ def _scores(
     causal: bool,
     window: int | None = None,
     softcap: float | None = None,
+    later: Node | None = None,
 ) -> Node:
+    """If `q` is only a block of the queries, `later` counts those after it."""
     (mask, lengths), scores = _split(limits), _products(q, k, scale)
     if softcap is not None:
         scores = TANH(scores / softcap) * softcap
@@ -66,6 +68,7 @@ def _scores(
     query, key = (positions(scores.shape, axis, q.device) for axis in (2, 3))
     if causal:
         last = query + (length - q.shape[1])
+        last = last if later is None else last - later
         return WHERE(key <= last if window is None else (key <= last) & (last - key < window), scores, -np.inf)
     return scores if lengths is None else WHERE(key < length, scores, -np.inf)
 

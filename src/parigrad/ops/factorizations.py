@@ -13,6 +13,7 @@ import numpy as np
 
 from parigrad.core.dtypes import COMPLEXES, DType, complex_dtype, float32, float64, is_complex, part_dtype
 from parigrad.core.errors import ArgumentError
+from parigrad.core.modes import is_exact
 from parigrad.core.shapes import Shape
 from parigrad.ops.complex import complex_of, conj, imag, real
 from parigrad.ops.elementwise import WHERE
@@ -47,10 +48,18 @@ def _define(name: str, type_rule: Callable[..., Any], compute: Callable[..., np.
     def no_derivative(*_: Any, **__: Any) -> Any:
         raise ArgumentError(f"linalg.{name} has no derivative. Pass its input through pg.stop_gradient.")
 
+    def unless_exact(*inputs: Node, **attrs: Any) -> Any:
+        if is_exact():
+            raise ArgumentError(
+                f"linalg.{name} is not possible in exact mode: LAPACK computes it, and its bits differ between "
+                "machines. Call it outside pg.exact()."
+            )
+        return type_rule(*inputs, **attrs)
+
     op: Op = define_op(
         name,
         "opaque",
-        type_rule,
+        unless_exact,
         reference=lambda *matrices, **attrs: _or_nan(functools.partial(compute, **attrs), *matrices),
         dtypes=(float32, float64, *COMPLEXES),
         accuracy="accumulated",

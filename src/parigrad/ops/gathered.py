@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from parigrad.core.dtypes import NUMBERS, DType, int32, int64
+from parigrad.core.modes import is_exact
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.ops.elementwise import FLOOR_DIVIDE, WHERE
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
@@ -69,7 +70,7 @@ def _tile_size(a: Node, b: Node, count: int) -> int:
     if count < 4 * matrices or not 0 < rows < _READING_COST or not 0 < matrices * _READING_COST <= inner * columns:
         return 1
     best = 1 << round(math.log2(_READING_COST * count * rows / matrices) / 2)
-    return ceil_div(best if a.device.kind == "cpu" else max(best, _LEAST_GPU_ROWS), rows)
+    return ceil_div(best if a.device.kind == "cpu" and not is_exact() else max(best, _LEAST_GPU_ROWS), rows)
 
 
 def _in_tiles(a: Node, b: Node, left: Node, right: Node, size: int) -> Node:

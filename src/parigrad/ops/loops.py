@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from parigrad.core.dtypes import is_complex
 from parigrad.core.errors import DeviceError
-from parigrad.core.modes import modes, using_mode
+from parigrad.core.modes import is_exact, modes, using_mode
 from parigrad.core.node import ArrayType, ancestors
 from parigrad.ops.complex import from_pairs, pairs
 from parigrad.ops.indexing import CHECK_INDEX
@@ -34,9 +34,10 @@ class Body:
         given = set(inputs)
         self.nodes = [node for node in ancestors(outputs) if node not in given]
         numbers = {node: number for number, node in enumerate([*inputs, *self.nodes])}
+        origins = [x.source if x.op is CHECK_INDEX else is_exact(x.source) for x in self.nodes]
         steps = [
-            (x.op, x.type, x.source if x.op is CHECK_INDEX else None, *x.attrs.items(), *map(numbers.get, x.inputs))
-            for x in self.nodes
+            (x.op, x.type, origin, *x.attrs.items(), *map(numbers.get, x.inputs))
+            for x, origin in zip(self.nodes, origins, strict=True)
         ]
         self._key = (carries, slices, *(x.type for x in inputs)), tuple(steps), tuple(map(numbers.get, outputs))
         self._hash = hash(self._key)

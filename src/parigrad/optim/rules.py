@@ -6,6 +6,7 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.elementwise import maximum, sqrt, where
+from parigrad.core import portable
 from parigrad.optim.optimizer import Optimizer, Work
 from parigrad.optim.schedules import Schedule
 
@@ -14,7 +15,8 @@ ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def adam_coefficients(lr: float, betas: tuple[float, float], eps: float, update: int) -> tuple[float, ...]:
     first, second = betas
-    return first, 1 - first, second, 1 - second, lr / (1 - first**update), 1 / math.sqrt(1 - second**update), eps
+    first_bias, second_bias = 1 - portable.power(first, update), 1 - portable.power(second, update)
+    return first, 1 - first, second, 1 - second, lr / first_bias, 1 / math.sqrt(second_bias), eps
 
 
 def adam_descent(grad: Array, moments: dict[str, Array], coefficients: Sequence[Array]) -> Array:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
+from parigrad.core import portable
 from parigrad.core.errors import ArgumentError
 
 Schedule: TypeAlias = Callable[[int], float]
@@ -29,7 +30,7 @@ def _schedule(
 def cosine(base_lr: float, total_steps: int, warmup_steps: int = 0, min_lr: float = 0) -> Schedule:
     """Rises in a line to `base_lr`, falls along half a cosine to `min_lr` at `total_steps`, and stays there."""
     return _schedule(
-        lambda progress: (1 + math.cos(math.pi * progress)) / 2, base_lr, total_steps, warmup_steps, min_lr
+        lambda progress: (1 + portable.cos(math.pi * progress)) / 2, base_lr, total_steps, warmup_steps, min_lr
     )
 
 

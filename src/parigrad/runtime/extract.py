@@ -38,7 +38,7 @@ def structure(
                     node.op,
                     node.shape,
                     node.dtype,
-                    node.source if node.op is CHECK_INDEX else None,  # Its error names the line.
+                    node.source if node.op is CHECK_INDEX else type(node.source),  # Its error's line, or the mode.
                     *node.attrs.items(),
                     *[numbers[operand] for operand in node.inputs],
                 )

@@ -190,7 +190,7 @@ def round(x: Any, /, decimals: int = 0) -> Array:
     if not is_float(node.dtype):
         return _to_multiple(Array(node), 10 ** min(-decimals, 20))
     wide = Array(node.wide())
-    scale = 10.0 ** min(decimals if decimals > 0 else -decimals, int(math.log10(np.finfo(wide.dtype).max)))
+    scale = float(10 ** min(decimals if decimals > 0 else -decimals, int(math.log10(np.finfo(wide.dtype).max))))
     rounded = round(wide * scale) / scale if decimals > 0 else round(wide / scale) * scale
     return where(isfinite(wide * scale) if decimals > 0 else True, rounded, stop_gradient(wide)).astype(node.dtype)
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from parigrad.backends.cuda.printer import print_kernel
 from parigrad.compiler.batch import MOST_ARGUMENTS
+from parigrad.compiler.lowered import is_ordered
 from parigrad.compiler.plan import Step
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import float32, float64, widened
@@ -36,7 +37,7 @@ def as_matrices(layout: Layout) -> Matrices | None:
 
 
 def _reads_layout(node: Node, position: int, layout: Layout) -> bool:
-    if node.op is not MATMUL:
+    if node.op is not MATMUL or is_ordered(node):
         return True
     is_aligned = layout.offset * node.dtype.itemsize % VECTOR_BYTES == 0
     return is_aligned and (layout.strides == (1,) if position == 2 else as_matrices(layout) is not None)
@@ -56,7 +57,7 @@ def make_target(gpu: Gpu) -> Target:
 
 
 def is_library_call(spec: Spec) -> bool:
-    return isinstance(spec, Call) and spec.op == MATMUL.name
+    return isinstance(spec, Call) and spec.op == MATMUL.name and not spec.attr("ordered")
 
 
 def table_sets(step: Step) -> int:

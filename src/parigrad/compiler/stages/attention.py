@@ -2,7 +2,8 @@
 
 from parigrad.compiler.graph import Mapped
 from parigrad.compiler.lowered import zeros
-from parigrad.compiler.stages.base import Lowering, stage
+from parigrad.compiler.stages.base import Lowering, needs_order, stage
+from parigrad.compiler.stages.query_blocks import in_query_blocks
 from parigrad.core.dtypes import float32
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import ceil_div
@@ -65,6 +66,8 @@ def _decoding(q: Node, k: Node, v: Node, *limits: Node, parts: int, **attrs: obj
 def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     if any(operand.size == 0 for operand in inputs):
         return tuple(zeros(shape, constant(0, dtype, node.device)) for shape, dtype in node.results)
+    if needs_order(node):
+        return in_query_blocks(lowering, node, *inputs)
     if not lowering.target.claims(node):
         twin = node.op.twin
         assert twin is not None

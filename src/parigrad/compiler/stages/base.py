@@ -5,6 +5,8 @@ from typing import Protocol
 
 from parigrad.compiler.graph import Mapped
 from parigrad.compiler.target import Target
+from parigrad.core.dtypes import is_float
+from parigrad.core.modes import is_exact
 from parigrad.ops.registry import Node, Op
 
 
@@ -24,6 +26,16 @@ STAGES: dict[Op, Callable[..., Mapped]] = {}
 
 def stage(*ops: Op) -> Callable[[Callable[..., Mapped]], None]:
     return lambda lower: STAGES.update(dict.fromkeys(ops, lower))
+
+
+def needs_order(node: Node) -> bool:
+    """Whether the op must become the same arithmetic on every target and in every layout. Integers never round."""
+    return is_exact(node.source) and is_float((node.results or [node.type])[0].dtype)
+
+
+def ordered(op: Op, like: Node, *inputs: Node, **attrs: object) -> Node:
+    """An op with the type of `like`, whose template keeps to the order that all devices have."""
+    return Node(op, inputs, attrs | {"ordered": True}, like.shape, like.dtype, like.device)
 
 
 def chunk_length(length: int, most: int) -> int:

@@ -5,7 +5,7 @@ import math
 
 from parigrad.compiler.graph import Mapped
 from parigrad.compiler.lowered import as_view, viewed, zeros
-from parigrad.compiler.stages.base import Lowering, chunk_length, stage
+from parigrad.compiler.stages.base import Lowering, chunk_length, needs_order, stage
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import DType, float32, widened
 from parigrad.core.shapes import Shape, replaced
@@ -43,6 +43,11 @@ _SHORTEST_CPU_PART, _ENOUGH_CPU_RESULTS = 4096, 1 << 18
 _MOST_POOLED_TAPS, _LARGEST_CPU_PLANE = 64, 1 << 18
 
 
+def _is_free_cpu(lowering: Lowering, node: Node) -> bool:
+    """Whether the target is a processor that may choose its own order of arithmetic."""
+    return lowering.target.gpu is None and not needs_order(node)
+
+
 def _padded(lowering: Lowering, x: Node, slides: Slides, fill: float) -> Node:
     widths = borders(x.shape, slides)
     if not any(map(any, widths)):
@@ -73,9 +78,9 @@ def _unrolled(x: Node, weight: Node, slides: Slides) -> Node:
     return sum(terms[1:], terms[0])
 
 
-def _part_length(results: int, depth: int, target: Target) -> int:
+def _part_length(results: int, depth: int, as_on_gpu: bool) -> int:
     """How much of the depth one product should take, so that there are enough results to fill the device."""
-    if target.gpu is None:
+    if not as_on_gpu:
         return max(depth // max(_ENOUGH_CPU_RESULTS // results, 1), _SHORTEST_CPU_PART)
     return min(max(depth // max(_ENOUGH_RESULTS // results, 1), _SHORTEST_PART), _LONGEST_PART)
 
@@ -100,16 +105,19 @@ def _in_parts(weight: Node, columns: Node, most: int) -> Node:
     return parts(0, count, chunk) + parts(count * chunk, 1, left) if left else parts(0, count, chunk)
 
 
-def _product(x: Node, weight: Node, slides: Slides, dtype: DType, target: Target) -> Node:
+def _product(x: Node, weight: Node, slides: Slides, dtype: DType, target: Target, in_order: bool) -> Node:
+    """In order, every device cuts it up as a GPU does."""
+    as_on_gpu = target.gpu is not None or in_order
     columns = patches(x, slides)
     a, b = as_matrices(weight, columns)
     (groups, rows, depth), width = a.shape, b.shape[-1]
-    if target.gpu is not None:
+    if as_on_gpu:
         if rows < _LEAST_GPU_ROWS or widened(x.dtype) is not float32:
             return matmul_composed(a, b, wide=True, inner_last=depth > width)
-        if not target.splits_products and columns.size <= x.size:  # No window overlaps, so the library can have it.
+        # Where no window overlaps, the library can have it.
+        if columns.size <= x.size and (in_order or not target.splits_products):
             return MATMUL(a, b, **({} if dtype is x.dtype else {"wide": True}))
-    if 2 * (most := _part_length(groups * rows * width, depth, target)) <= depth:
+    if 2 * (most := _part_length(groups * rows * width, depth, as_on_gpu)) <= depth:
         return _in_parts(weight, columns, most)
     return PATCH_MATMUL(a, columns, depth_axes=weight.ndim - 2, dtype=dtype)
 
@@ -119,12 +127,15 @@ def _convolution(lowering: Lowering, node: Node, x: Node, weight: Node) -> Mappe
     if not x.size:
         return zeros(node.shape, node)
     slides, rows, depth = node.attrs["slides"], weight.shape[1], math.prod(weight.shape[2:])
-    most = _MOST_CPU_UNROLLED if lowering.target.gpu is None else _MOST_UNROLLED
+    in_order = needs_order(node)
+    most = _MOST_CPU_UNROLLED if _is_free_cpu(lowering, node) else _MOST_UNROLLED
 
     def define(x: Node, weight: Node) -> Node:
         if depth <= (most if rows <= FEW_ROWS else _SHALLOW):
             return _unrolled(x, weight, slides).astype(node.dtype)
-        product = _product(x, weight, slides, node.dtype, lowering.target)
+        if in_order:  # Tensor cores would take narrow floats.
+            x, weight = x.wide(), weight.wide()
+        product = _product(x, weight, slides, x.dtype if in_order else node.dtype, lowering.target, in_order)
         return as_images(product.astype(node.dtype), x.shape[0], slides)
 
     return lowering.inline([x, weight], define)
@@ -140,13 +151,13 @@ def _by_twin(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
 def _max_pool(lowering: Lowering, node: Node, x: Node) -> Mapped:
     slides = node.attrs["slides"]
     fits = math.prod(taps_of(slides)) <= _MOST_POOLED_TAPS and math.prod(x.shape[-len(slides) :]) <= _LARGEST_CPU_PLANE
-    if lowering.target.gpu is None and x.size and fits:
+    if _is_free_cpu(lowering, node) and x.size and fits:
         return lowering.call(POOL_PLANES(x, slides=slides), [x])
     return _by_twin(lowering, node, x)
 
 
 @stage(UNPOOL, FOLD)
 def _add_back(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
-    if lowering.target.gpu is None and math.prod(node.attrs["extents"]) <= _LARGEST_CPU_PLANE:
+    if _is_free_cpu(lowering, node) and math.prod(node.attrs["extents"]) <= _LARGEST_CPU_PLANE:
         return lowering.call((FOLD_PLANES if node.op is FOLD else UNPOOL_PLANES)(*inputs, **node.attrs), inputs)
     return _by_twin(lowering, node, *inputs)

@@ -4,13 +4,13 @@ import math
 
 from parigrad.compiler.graph import Mapped
 from parigrad.compiler.lowered import HOST, as_view, reshaped
-from parigrad.compiler.stages.base import Lowering, stage
+from parigrad.compiler.stages.base import Lowering, needs_order, stage
 from parigrad.core.dtypes import float64
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.cpu import fft as cpu
-from parigrad.kernels.fourier import even_factors, is_smooth
+from parigrad.kernels.fourier import even_factors, is_smooth, small_factors
 from parigrad.kernels.gpu import fft as gpu
-from parigrad.ops.elementwise import COPY
+from parigrad.ops.elementwise import COPY, WHERE
 from parigrad.ops.fft import FFT
 from parigrad.ops.registry import OPS, Node, Op
 from parigrad.ops.sources import iota
@@ -53,6 +53,34 @@ def _by_convolution(x: Node, axis: int, inverse: bool, scale: float) -> Node:
     return _times(FFT(spectrum, axis=axis, inverse=True, scale=1.0).narrow(axis, 0, length), chirp)
 
 
+def _roots(rows: int, columns: int, like: Node, sign: int, period: int) -> tuple[Node, Node]:
+    """The parts of exp(sign 2 pi i j k / period) at [j, k]. Whole quarter turns come off in integers."""
+    fourfold = iota(rows, like.device).reshape((rows, 1)) * iota(columns, like.device) * 4
+    quarters = OPS["floor_divide"](fourfold + period // 2, period)
+    angle = (fourfold - quarters * period).astype(like.dtype) * (math.pi / 2 / period)
+    cosine, sine = OPS["cos"](angle), OPS["sin"](angle)
+    is_odd, is_opposite = (quarters & 1).differs(0), (quarters & 2).differs(0)
+    real, imag = WHERE(is_odd, -sine, cosine), WHERE(is_odd, cosine, sine)
+    return WHERE(is_opposite, -real, real), WHERE(is_opposite, -imag, imag) * sign
+
+
+def _by_sums(x: Node, axis: int, inverse: bool, scale: float) -> Node:
+    """Stockham's steps in ordinary ops, which exact mode can order."""
+    outer, rest, sign = math.prod(x.shape[:axis]), x.shape[axis], 1 if inverse else -1
+    real, imag = (x.narrow(-1, part, 1) for part in (0, 1))
+    while rest > 1:
+        radix = 4 if rest % 4 == 0 else small_factors(rest)[0]
+        rest //= radix
+        done = real.size // (outer * radix * rest)
+        a, b = (part.reshape((outer, radix, rest, 1, done)) for part in (real, imag))
+        c, d = (part.reshape((radix, 1, radix, 1)) for part in _roots(radix, radix, x, sign, radix))
+        real, imag = (a * c - b * d).sum(1), (a * d + b * c).sum(1)
+        if rest > 1:
+            c, d = (part.reshape((rest, radix, 1)) for part in _roots(rest, radix, x, sign, rest * radix))
+            real, imag = real * c - imag * d, real * d + imag * c
+    return concat([part.reshape((*x.shape[:-1], 1)) * scale for part in (real, imag)], x.ndim - 1)
+
+
 @stage(FFT)
 def _fft(lowering: Lowering, node: Node, x: Node) -> Mapped:
     axis, scale, device = node.attrs["axis"], node.attrs["scale"], lowering.target.gpu
@@ -63,6 +91,8 @@ def _fft(lowering: Lowering, node: Node, x: Node) -> Mapped:
         return lowering.inline([x], lambda x: x * scale)
     if not is_smooth(length):
         return lowering.inline([x], lambda x: _by_convolution(x, **node.attrs))
+    if needs_order(node):
+        return lowering.inline([x], lambda x: _by_sums(x, **node.attrs))
     if 1 < inner < _FEWEST_COLUMNS:
         return lowering.inline([x], lambda x: _along_rows(x, **node.attrs))
     longest_row = gpu.longest_row(device, x.dtype) if device else cpu.LONGEST_ROW

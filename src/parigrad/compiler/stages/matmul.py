@@ -4,10 +4,10 @@ import math
 
 from parigrad.compiler.graph import Mapped
 from parigrad.compiler.lowered import LONGEST_LONE_ROW, as_view
-from parigrad.compiler.stages.base import Lowering, chunk_length, stage
+from parigrad.compiler.stages.base import Lowering, chunk_length, needs_order, ordered, stage
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import float32, is_float, widened
-from parigrad.core.shapes import ceil_div
+from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.cpu.thin_matmul import is_thin, thin_template
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.gathered import GATHER_MM
@@ -17,6 +17,8 @@ from parigrad.ops.registry import Node, Op
 
 # A `gather_mm` that the matmul template runs.
 GATHERED_MATMUL = Op("gathered_matmul", "opaque", GATHER_MM.type_rule)
+# A matmul whose every result is one chain of fused multiply-adds, in the order of the inner axis.
+CHAINED_MATMUL = Op("chained_matmul", "opaque", MATMUL.type_rule)
 
 _ENOUGH_RESULTS = 1 << 22
 _SHORTEST_PART, _LONGEST_PART = 512, 1 << 16
@@ -27,27 +29,31 @@ _LONGEST_COLUMN = 512
 _TINY, _MANY_MATRICES = 8, 256  # A GPU's tile would be nearly empty.
 
 
+def _parts_for_gpu(results: int, inner: int) -> int:
+    return max(min(_ENOUGH_RESULTS // results, inner // _SHORTEST_PART), ceil_div(inner, _LONGEST_PART))
+
+
 def _product_parts(results: int, inner: int, target: Target) -> int:
     """Into how many parts to cut a matmul's inner axis, so that there are enough results to fill the device.
 
     It does not depend on the number of threads, because it orders sums.
     """
     if target.splits_products:
-        return max(min(_ENOUGH_RESULTS // results, inner // _SHORTEST_PART), ceil_div(inner, _LONGEST_PART))
+        return _parts_for_gpu(results, inner)
     if target.gpu is None and results <= _FEW_CPU_RESULTS:
         return min(_ENOUGH_CPU_RESULTS // results, inner // _SHORTEST_CPU_PART, _MOST_CPU_PARTS)
     return 1
 
 
-def _split_product(a: Node, b: Node, chunk: int) -> Node:
+def _split_product(a: Node, b: Node, chunk: int, multiply: Op = MATMUL) -> Node:
     """A batch of shorter products, summed."""
     *batch, rows, inner = a.shape
     parts, left = divmod(inner, chunk)
     lefts = a.transposed().narrow(-2, 0, parts * chunk).reshape((*batch, parts, chunk, rows)).transposed()
     rights = b.narrow(-2, 0, parts * chunk).reshape((*batch, parts, chunk, b.shape[-1]))
-    total = MATMUL(lefts, rights, wide=True).sum(-3)
+    total = multiply(lefts, rights, wide=True).sum(-3)
     if left:
-        total += MATMUL(a.narrow(-1, parts * chunk, left), b.narrow(-2, parts * chunk, left), wide=True)
+        total += multiply(a.narrow(-1, parts * chunk, left), b.narrow(-2, parts * chunk, left), wide=True)
     return total
 
 
@@ -100,8 +106,25 @@ def _made_to_stream(lowering: Lowering, a: Node, b: Node) -> tuple[Node, Node]:
     return a, b
 
 
+def _in_order(a: Node, b: Node, *bias: Node) -> Node:
+    """Exact mode's product, wide. Its chunks suit a GPU, and cost a processor little."""
+    inner = a.shape[-1]
+    if (parts := _parts_for_gpu(math.prod(a.shape[:-1]) * b.shape[-1], inner)) > 2:
+        total = _split_product(a, b, round_up(ceil_div(inner, parts), _SHORTEST_PART), CHAINED_MATMUL)
+    else:
+        total = CHAINED_MATMUL(a, b, wide=True)
+    return total + bias[0].wide() if bias else total
+
+
+@stage(CHAINED_MATMUL)
+def _chained_matmul(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    return lowering.call(ordered(MATMUL, node, *inputs, **node.attrs), inputs)
+
+
 @stage(MATMUL)
 def _matmul(lowering: Lowering, node: Node, a: Node, b: Node, *bias: Node) -> Mapped:
+    if needs_order(node) and a.size:
+        return lowering.inline((a, b, *bias), lambda *operands: _in_order(*operands).astype(node.dtype))
     (rows, inner), columns, target = a.shape[-2:], b.shape[-1], lowering.target
     a, b = _made_to_stream(lowering, a, b)
     inputs = (a, b, *bias)
@@ -120,6 +143,8 @@ def _matmul(lowering: Lowering, node: Node, a: Node, b: Node, *bias: Node) -> Ma
 @stage(GATHER_MM)
 def _gather_mm(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     (a, b, *_), target = inputs, lowering.target
+    if needs_order(node) and a.size and b.size:
+        return lowering.call(ordered(GATHERED_MATMUL, node, *inputs, **node.attrs), inputs)
     fits = target.gpu is None or (widened(a.dtype) is float32 and a.shape[-1] <= _LONGEST_PART)
     if fits and not _is_reduction(node, a, b, target):
         return lowering.call(GATHERED_MATMUL(*inputs, **node.attrs), inputs)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from parigrad.compiler.graph import Mapped
 from parigrad.compiler.lowered import as_view, zeros
-from parigrad.compiler.stages.base import Lowering, chunk_length, stage
+from parigrad.compiler.stages.base import Lowering, chunk_length, needs_order, stage
 from parigrad.core.blocks import FORMATS
 from parigrad.core.dtypes import HALF_FLOATS, float32, widened
 from parigrad.ops.elementwise import COPY
@@ -21,7 +21,7 @@ PACKED_DOTS = Op("packed_dots", "opaque", QUANTIZED_MATMUL.type_rule)
 _FEW_ROWS = 16
 _LONGEST_ROW = 1 << 18  # It bounds a processor's scratch, and the loop trips of a GPU's thread.
 # Values unpacked at once: on a processor they stay in the cache, and on a GPU they fill the device.
-_CPU_SLAB, _GPU_SLAB = 1 << 19, 1 << 24
+_CPU_SLAB, _GPU_SLAB, _EXACT_SLAB = 1 << 19, 1 << 24, 1 << 21
 
 
 def _slab_rows(data: Node, count: int, height: int) -> Node:
@@ -60,7 +60,10 @@ def _quantized_matmul(lowering: Lowering, node: Node, x: Node, data: Node) -> Ma
     if x.size == 0:
         return zeros(node.shape, node)
     form, back, gpu = FORMATS[node.attrs["format"]], node.attrs.get("back"), lowering.target.gpu
-    if not back and x.shape[0] <= _FEW_ROWS and x.shape[1] <= _LONGEST_ROW and widened(x.dtype) is float32:
+    is_thin, slab_size = x.shape[0] <= _FEW_ROWS and x.shape[1] <= _LONGEST_ROW, _GPU_SLAB if gpu else _CPU_SLAB
+    if needs_order(node):
+        is_thin, gpu, slab_size = False, None, _EXACT_SLAB
+    if not back and is_thin and widened(x.dtype) is float32:
         _, (row_stride, stride), offset = as_view(data)[1]
         operands = [x, data if stride == 1 and row_stride % 2 == offset % 2 == 0 else COPY(data)]
         return lowering.call(PACKED_DOTS(*operands, **node.attrs), operands)
@@ -74,7 +77,7 @@ def _quantized_matmul(lowering: Lowering, node: Node, x: Node, data: Node) -> Ma
         return MATMUL(rows, weights if back else weights.transposed(), **attrs)
 
     def define(x: Node, data: Node) -> Node:
-        x, most = x.astype(dtype), max(1, (_GPU_SLAB if gpu else _CPU_SLAB) // form.width(data.shape[1]))
+        x, most = x.astype(dtype), max(1, slab_size // form.width(data.shape[1]))
         if data.shape[0] <= most:
             return multiply(x, data).astype(node.dtype)
         height = chunk_length(data.shape[0], most)

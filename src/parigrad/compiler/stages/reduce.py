@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from parigrad.compiler.graph import Mapped, copy_node
 from parigrad.compiler.lowered import (
@@ -15,7 +16,7 @@ from parigrad.compiler.lowered import (
     sliced,
     viewed,
 )
-from parigrad.compiler.stages.base import Lowering, chunk_length, stage
+from parigrad.compiler.stages.base import Lowering, chunk_length, needs_order, stage
 from parigrad.kernels.combine import accumulator
 from parigrad.kernels.specs import Space
 from parigrad.ops.elementwise import COPY
@@ -28,6 +29,8 @@ _LONGEST_COLUMN = 512
 _MANY_COLUMNS = 2048  # With this many, one stage has enough tasks even if the columns are long.
 _LONGEST_OF_MANY_COLUMNS = 4096
 _MOST_INSPECTED = 24
+# In exact mode: the longest row and column that stay whole, and the chunks of longer ones. They decide results' bits.
+_ORDERED_ROWS, _ORDERED_COLUMNS = (4096, 1024), (128, 64)
 
 
 def _fits_one_stage(space: Space) -> bool:
@@ -65,7 +68,7 @@ def memory_order(x: Node) -> tuple[int, ...]:
 def _reduce(lowering: Lowering, node: Node, x: Node) -> Mapped:
     if x.size == 0:
         return lowering.inline([x], lambda empty: empty.filled(identity(node.op.name, node.dtype), node.shape))
-    order = memory_order(x)
+    order = tuple(range(x.ndim)) if needs_order(node) else memory_order(x)
     axes = [place for place, axis in enumerate(order) if axis in node.attrs["axes"] and x.shape[axis] > 1]
     if not axes:
         return x
@@ -77,8 +80,12 @@ def _reduce(lowering: Lowering, node: Node, x: Node) -> Mapped:
         axes = [len(before), axes[-1]]
     outer, inner = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
     x, how, space = x.astype(accumulator(x.dtype)), node.op.name, Space(outer, x.size // (outer * inner), inner)
-    # How to cut up a sum of columns depends on its neighbours, so `bands` does that later.
-    total = REDUCE(x, how=how, space=space) if may_sum_in_bands(how, space) else in_stages(x, how, space)
+    if needs_order(node):
+        total = in_order(x, how, space)
+    elif may_sum_in_bands(how, space):  # How to cut it up depends on its neighbours, so `bands` does that later.
+        total = REDUCE(x, how=how, space=space)
+    else:
+        total = in_stages(x, how, space)
     total = reshaped(total.astype(node.dtype), tuple(node.shape[axis] for axis in order))
     return permuted(total, tuple(order.index(axis) for axis in range(node.ndim)))
 
@@ -110,11 +117,28 @@ def in_stages(x: Node, how: str, space: Space) -> Node:
     if _fits_one_stage(space):
         return REDUCE(x, how=how, space=space)
     chunk = chunk_length(length, LONGEST_LONE_ROW if inner == 1 else _LONGEST_COLUMN)
+    return _in_chunks(x, how, space, chunk, in_stages)
+
+
+def in_order(x: Node, how: str, space: Space) -> Node:
+    """As `in_stages`, for exact mode. The order depends on the length, and on whether it is of a row or a column."""
+    longest, chunk = _ORDERED_ROWS if space.inner == 1 else _ORDERED_COLUMNS
+    if space.length == 1:
+        return reshaped(x, (space.outer, space.inner))
+    if space.length <= longest:
+        return REDUCE(x, how=how, space=space, ordered=True)
+    return _in_chunks(x, how, space, chunk, in_order, ordered=True)
+
+
+def _in_chunks(
+    x: Node, how: str, space: Space, chunk: int, reduce: Callable[[Node, str, Space], Node], **attrs: bool
+) -> Node:
+    outer, length, inner = space
     chunks, left = divmod(length, chunk)
     x = reshaped(x, space)
-    partial = REDUCE(sliced(x, 1, 0, chunks * chunk), how=how, space=Space(outer * chunks, chunk, inner))
-    total = in_stages(partial, how, Space(outer, chunks, inner))
+    partial = REDUCE(sliced(x, 1, 0, chunks * chunk), how=how, space=Space(outer * chunks, chunk, inner), **attrs)
+    total = reduce(partial, how, Space(outer, chunks, inner))
     if not left:
         return total
     rest = sliced(_duplicate(x), 1, chunks * chunk, left)
-    return OPS[COMBINERS[how]](total, in_stages(rest, how, Space(outer, left, inner)))
+    return OPS[COMBINERS[how]](total, reduce(rest, how, Space(outer, left, inner)))

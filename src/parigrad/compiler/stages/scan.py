@@ -3,8 +3,8 @@
 import math
 
 from parigrad.compiler.lowered import HOST, as_view, is_free, reshaped, sliced, viewed
-from parigrad.compiler.stages.base import Lowering, stage
-from parigrad.compiler.stages.reduce import in_stages, memory_order, permuted
+from parigrad.compiler.stages.base import Lowering, needs_order, stage
+from parigrad.compiler.stages.reduce import in_order, in_stages, memory_order, permuted
 from parigrad.core.dtypes import DType, float64
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.combine import accumulator
@@ -19,6 +19,7 @@ RUNNING = Op("running", "opaque", lambda x, *carries, dtype, **_: (x.shape, dtyp
 
 _ROW_CHUNK = 4096  # The templates rely on both being whole numbers of their tiles.
 _COLUMN_CHUNK = 64
+_ORDERED_CHUNK = 256
 
 
 def _chunk(space: Space, on_gpu: bool) -> int:
@@ -48,20 +49,22 @@ def _before_cast(x: Node) -> Node:
 def _scan(lowering: Lowering, node: Node, x: Node) -> Node:
     if x.dtype is float64 and not lowering.target.has_float64:
         return HOST(COPY(x), op=node.op.name, attrs=tuple(node.attrs.items()), type=node.type)
-    order = memory_order(x)
+    order = tuple(range(x.ndim)) if needs_order(node) else memory_order(x)
     x, axis = permuted(_before_cast(x), order), order.index(node.attrs["axis"])
     space = Space(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
-    how, reverse, exclusive = node.op.name.removeprefix("cum"), node.attrs["reverse"], node.attrs["exclusive"]
-    running = _in_chunks(lowering, reshaped(x, tuple(space)), node.dtype, how, reverse, exclusive)
+    running = _in_chunks(lowering, node, reshaped(x, tuple(space)), node.dtype, node.attrs["exclusive"])
     return permuted(reshaped(running, x.shape), tuple(order.index(n) for n in range(x.ndim)))
 
 
-def _in_chunks(lowering: Lowering, x: Node, dtype: DType, how: str, reverse: bool, exclusive: bool) -> Node:
+def _in_chunks(lowering: Lowering, node: Node, x: Node, dtype: DType, exclusive: bool) -> Node:
+    how, reverse = node.op.name.removeprefix("cum"), node.attrs["reverse"]
     outer, length, inner = space = Space(*x.shape)
-    chunk, operands = _chunk(space, lowering.target.gpu is not None), [x]
+    chunk, reduce, attrs, operands = _chunk(space, lowering.target.gpu is not None), in_stages, {}, [x]
+    if needs_order(node):
+        chunk, reduce, attrs = min(length, _ORDERED_CHUNK), in_order, {"ordered": True}
     if earlier := ceil_div(length, chunk) - 1:  # Chunks count from where the scan starts, so these are all whole.
         passed = sliced(x, 1, length - earlier * chunk if reverse else 0, earlier * chunk).astype(accumulator(dtype))
-        totals = reshaped(in_stages(passed, how, Space(outer * earlier, chunk, inner)), (outer, earlier, inner))
-        operands.append(_in_chunks(lowering, totals, totals.dtype, how, reverse, False) if earlier > 1 else totals)
-    running = RUNNING(*operands, dtype=dtype, how=how, reverse=reverse, exclusive=exclusive, chunk=chunk)
+        totals = reshaped(reduce(passed, how, Space(outer * earlier, chunk, inner)), (outer, earlier, inner))
+        operands.append(_in_chunks(lowering, node, totals, totals.dtype, False) if earlier > 1 else totals)
+    running = RUNNING(*operands, dtype=dtype, how=how, reverse=reverse, exclusive=exclusive, chunk=chunk, **attrs)
     return lowering.call(running, operands)

@@ -3,7 +3,7 @@
 import math
 
 from parigrad.compiler.lowered import reshaped, sliced
-from parigrad.compiler.stages.base import Lowering, stage
+from parigrad.compiler.stages.base import Lowering, needs_order, stage
 from parigrad.compiler.stages.sort import radix_sorted
 from parigrad.core.dtypes import int32, int64, uint32, uint64
 from parigrad.core.shapes import ceil_div
@@ -36,7 +36,8 @@ def _scatter(lowering: Lowering, node: Node, x: Node, index: Node, updates: Node
     most = _MOST_WALKED_WIDE if inner >= SUBGROUP else _MOST_WALKED
     index = reshaped(index, (index.size,))
     if target.gpu and index.size > min(most, target.most_scattered or most):
-        x = _scatter_sorted(lowering, x, index, updates, adds=node.op is SCATTER_ADD)
+        adds = node.op is SCATTER_ADD
+        x = _scatter_sorted(lowering, x, index, updates, adds, in_groups=adds and not needs_order(node))
     else:
         # The kernel that checks the indices then writes, and every task reads, half as much.
         operands = [x, index.astype(int32 if x.shape[1] < 2**31 else int64), updates]
@@ -44,7 +45,7 @@ def _scatter(lowering: Lowering, node: Node, x: Node, index: Node, updates: Node
     return reshaped(x.astype(node.dtype), node.shape)
 
 
-def _scatter_sorted(lowering: Lowering, x: Node, index: Node, updates: Node, adds: bool) -> Node:
+def _scatter_sorted(lowering: Lowering, x: Node, index: Node, updates: Node, adds: bool, in_groups: bool) -> Node:
     outer, extent, inner = x.shape
     keys = reshaped(index.astype(uint32 if extent < 2**31 else uint64), (1, index.size))
     bits = max(1, (extent - 1).bit_length())
@@ -55,7 +56,7 @@ def _scatter_sorted(lowering: Lowering, x: Node, index: Node, updates: Node, add
     else:
         order, keys = radix_sorted(lowering, keys, bits, results=(int64, keys.dtype))
         levels = [TAKE(updates, reshaped(order, index.shape), axis=1)]
-    while adds and len(levels) < _LEVELS and (groups := levels[-1].shape[1] // GROUP) > 1:
+    while in_groups and len(levels) < _LEVELS and (groups := levels[-1].shape[1] // GROUP) > 1:
         grouped = reshaped(sliced(levels[-1], 1, 0, groups * GROUP), (outer, groups, GROUP, inner))
         sums = lowering.inline([grouped], lambda members: members.sum(2))
         assert isinstance(sums, Node)

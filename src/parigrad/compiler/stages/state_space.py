@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from parigrad.autodiff.reverse import pull_through
 from parigrad.compiler.graph import Mapped
-from parigrad.compiler.stages.base import Lowering, stage
+from parigrad.compiler.stages.base import Lowering, needs_order, stage
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import DType, float32, widened
 from parigrad.core.shapes import Shape, ceil_div, round_up
@@ -125,6 +125,7 @@ def _selective_scan(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     (x, _, a, *_), target, is_forward = inputs, lowering.target, node.op is SELECTIVE_SCAN
     length = x.shape[1]
     has_kernel = target.gpu is None or (widened(x.dtype) is float32 and target.most_arguments >= _BACKWARD_ARGUMENTS)
+    has_kernel &= not needs_order(node)  # The templates sum over states in different orders.
     if has_kernel and length > 1 and x.size and a.size:  # One step is a single fused kernel.
         # A driver may limit a thread's trips through loops, and a step takes fewer than two.
         most, define = target.most_scattered or length, _forward if is_forward else _backward

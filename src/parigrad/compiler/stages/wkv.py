@@ -5,7 +5,7 @@ from functools import partial
 
 from parigrad.compiler.graph import Mapped
 from parigrad.compiler.lowered import zeros
-from parigrad.compiler.stages.base import Lowering, stage
+from parigrad.compiler.stages.base import Lowering, needs_order, stage
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.node import ArrayType
@@ -35,6 +35,8 @@ COLUMNS = Op("wkv_columns", "opaque", lambda *inputs, chunk: [x.type for x in in
 
 @stage(SWEEP, COLUMNS)
 def _call(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    if node.op is SWEEP and needs_order(node):
+        node = SWEEP(*inputs, **node.attrs, ordered=True)
     return lowering.call(node, inputs)
 
 
@@ -91,11 +93,12 @@ def _recurrence(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     (batch, length, heads, width), gpu = inputs[0].shape, lowering.target.gpu
     if not inputs[0].size:
         return tuple(zeros(shape, constant(0, dtype, node.device)) for shape, dtype in node.results)
-    padded = round_up(width, WIDTH_MULTIPLE) if gpu is None else padded_width(width)
-    chunk, longest = min(_CHUNK, power_of_two_above(length)), length
-    fits = widened(inputs[0].dtype) is float32 and (gpu is None or padded <= WIDEST_HEAD)
+    as_on_gpu = gpu is not None or needs_order(node)
+    padded = padded_width(width) if as_on_gpu else round_up(width, WIDTH_MULTIPLE)
+    chunk, longest = min(_CHUNK, power_of_two_above(length)), _LONGEST_ON_GPU if as_on_gpu else length
+    fits = widened(inputs[0].dtype) is float32 and (not as_on_gpu or padded <= WIDEST_HEAD)
     if fits and gpu is not None:
-        chunk, longest = min(chunk, longest_chunk(padded, gpu)), _LONGEST_ON_GPU
+        chunk = min(chunk, longest_chunk(padded, gpu))  # Every CUDA GPU has room for whole ones, as exact mode needs.
         fits = _has_bindings(node, (batch, length, heads, padded), chunk, lowering.target)
     if not fits:
         twin: Callable[..., Mapped] | None = node.op.twin

@@ -6,6 +6,8 @@ import numpy as np
 
 from parigrad.core.node import ArrayType
 
+EXACT = "exact"  # An attribute that any op may have: true if it was recorded in exact mode.
+
 
 class Entry(NamedTuple):
     """One node. `inputs` number earlier entries; `type` is `None` for an op with several results."""

@@ -6,9 +6,9 @@ import numpy as np
 
 from parigrad.core.dtypes import complex128
 from parigrad.core.errors import TraceError
-from parigrad.core.modes import Source, using_mode
+from parigrad.core.modes import Source, is_exact, using_mode
 from parigrad.core.node import ancestors
-from parigrad.io.graphs.description import Description, Entry
+from parigrad.io.graphs.description import EXACT, Description, Entry
 from parigrad.io.graphs.draws import DrawWatch
 from parigrad.io.graphs.rules import RULES
 from parigrad.ops.complex import pairs
@@ -86,7 +86,9 @@ class _Recorder:
         self.sources: list[Source] = []
 
     def add(self, entry: Entry, source: Source) -> int:
-        self.entries.append(entry)
+        self.entries.append(
+            entry._replace(attrs=entry.attrs | {EXACT: True}) if entry.inputs and is_exact(source) else entry
+        )
         self.sources.append(source)
         return len(self.entries) - 1
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import as_dtype, bool_
-from parigrad.core.errors import ArgumentError, Error
-from parigrad.core.modes import Source, using_mode
+from parigrad.core.errors import ArgumentError, DeviceError, Error
+from parigrad.core.modes import ExactSource, Source, is_exact, using_mode
 from parigrad.core.node import ArrayType, ancestors
-from parigrad.io.graphs.description import Description, Entry
+from parigrad.io.graphs.description import EXACT, Description, Entry
 from parigrad.io.graphs.rules import RULES, Site, check_shape, require
 from parigrad.io.graphs.rules.loops import is_step_input
 from parigrad.ops.registry import Node
@@ -35,13 +35,20 @@ def build(
     nodes: list[Node] = []
     names: set[str] = set()
     for number, entry in enumerate(description.entries):
+        source: Source = f"graph {description.name!r}, node", number
+        source = ExactSource(source) if is_exact() else source
+        if entry.attrs.get(EXACT) is True:
+            attrs = {name: value for name, value in entry.attrs.items() if name != EXACT}
+            source, entry = ExactSource(source), entry._replace(attrs=attrs)
         try:
             _check_form(entry, nodes)
             if entry.op in ("input", "param"):
                 require(entry.attrs["name"] not in names, f"the name {entry.attrs['name']!r} is taken.")
                 names.add(entry.attrs["name"])
-            with using_mode("source", (f"graph {description.name!r}, node", number)):
+            with using_mode("source", source):
                 nodes.append(_node(entry, nodes, Site(entry.type or ArrayType((), bool_), device, leaves)))
+        except DeviceError:  # The graph is not at fault.
+            raise
         except Error as error:
             made = ", made at {}:{}".format(*sources[number]) if sources else ""
             raise ArgumentError(f"node {number} ({entry.op:.40}{made}) is not valid: {error}") from None

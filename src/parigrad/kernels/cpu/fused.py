@@ -6,7 +6,7 @@ from collections.abc import Callable
 from parigrad.core.dtypes import int64
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.arithmetic import ELEMENTARY
-from parigrad.kernels.combine import combine, fold_lanes
+from parigrad.kernels.combine import ROW_TOTALS, combine, fold_lanes
 from parigrad.kernels.cpu.processor import Processor
 from parigrad.kernels.cpu.tiles import transposed
 from parigrad.kernels.indices import Index, coordinates, divide
@@ -17,7 +17,7 @@ from parigrad.kernels.terms import Terms
 from parigrad.kernels.transposes import Grain, transposed_views
 
 # The same on every processor, so that sums keep one order. LLVM splits it over narrower registers.
-LANES = 16
+LANES = ROW_TOTALS
 TASK_ELEMENTS = 16384  # Some microseconds of work, against a fraction of one to claim a task.
 _UNROLLED_TERMS = 400  # Short rows are unrolled, which keeps them in registers from pass to pass.
 _COLUMN_BLOCK = 2048

@@ -249,7 +249,7 @@ class Task:
 
 
 def matmul_kernel(call: Call, processor: Processor) -> Kernel:
-    if thin := thin_template(call.operands[0].layout, call.operands[1].layout):
+    if thin := thin_template(call.operands[0].layout, call.operands[1].layout, call.attr("ordered", False)):
         return thin(call, processor)
     task = Task(call, processor)
     task.emit()

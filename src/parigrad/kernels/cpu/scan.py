@@ -12,7 +12,7 @@ from parigrad.kernels.specs import Call, Space
 
 def scan_kernel(call: Call, processor: Processor) -> Kernel:
     scan = Scan(Builder(int64), call)
-    return _rows(scan) if scan.inner == 1 else _columns(scan, processor.threads)
+    return _rows(scan) if scan.inner == 1 and not call.attr("ordered") else _columns(scan, processor.threads)
 
 
 def _shifted(value: Value, distance: int, fill: Value) -> Value:

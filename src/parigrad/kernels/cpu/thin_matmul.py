@@ -32,13 +32,13 @@ def is_thin(m: int, k: int, n: int) -> bool:
     return min(m, n) <= FEW and min(k, max(m, n)) >= _SHORTEST
 
 
-def thin_template(a: Layout, b: Layout) -> Template | None:
+def thin_template(a: Layout, b: Layout, in_k_order: bool = False) -> Template | None:
     (m, k), n = a.shape[-2:], b.shape[-1]
     if not is_thin(m, k, n):
         return None
     if m <= FEW and b.strides[-1] == 1:
         return _rows_kernel
-    return _dots_kernel if a.strides[-1] == b.strides[-2] == 1 else None
+    return _dots_kernel if a.strides[-1] == b.strides[-2] == 1 and not in_k_order else None
 
 
 def finish_row(

@@ -9,10 +9,13 @@ from parigrad.kernels.cpu.processor import Processor, Template
 from parigrad.kernels.cpu.tiles import transposed
 from parigrad.kernels.ir import Builder, Kernel, Memory, Value
 from parigrad.kernels.specs import Call
-from parigrad.kernels.wkv import Columns, Sweep, advanced, pulled_back, read_along
+from parigrad.kernels.wkv import SHARE_LANES, Columns, Sweep, advanced, pulled_back, read_along, shares_per_row
 
 WIDTH_MULTIPLE = 8
 _UNROLL = 4
+
+# Advances the state's column at a place plus a number, and gives the two factors that it adds to each sum.
+_Advance = Callable[[Value, int], list[tuple[Value, Value]]]
 
 
 def _transpose(
@@ -22,6 +25,33 @@ def _transpose(
     with builder.loop(0, width, side) as row, builder.loop(0, width, side) as column:
         for n, vector in enumerate(transposed([read(row + n, column) for n in range(side)])):
             builder.store(memory, place(column + n, row), vector)
+
+
+def _sum_along(builder: Builder, width: int, count: int, lanes: int, advance: _Advance) -> list[Value]:
+    totals = [builder.variable(builder.const(0, float32, lanes)) for _ in range(count)]
+    with builder.loop(0, width, _UNROLL) as column:
+        for n in range(_UNROLL):
+            for total, pair in zip(totals, advance(column, n), strict=True):
+                total.set(builder.fma(*pair, total.get()))
+    return [total.get() for total in totals]
+
+
+def _sum_as_on_gpu(builder: Builder, width: int, count: int, lanes: int, advance: _Advance) -> list[Value]:
+    """Each share is a chain of its even columns plus one of its odd ones. Neighbouring shares then join in pairs."""
+    shares = shares_per_row(width)
+    kept = builder.scratch(float32, shares * count * lanes)
+    with builder.loop(0, shares) as share:
+        chains: dict[tuple[int, int], Value] = {}
+        for column in (at + n for at in range(0, width, shares * SHARE_LANES) for n in range(SHARE_LANES)):
+            for number, (x, y) in enumerate(advance(share * SHARE_LANES, column)):
+                key = number, column % 2
+                chains[key] = builder.fma(x, y, chains[key]) if key in chains else x * y
+        for number in range(count):
+            builder.store(kept, share * lanes + number * shares * lanes, chains[number, 0] + chains[number, 1])
+    totals = [builder.load(kept, place * lanes, lanes) for place in range(count * shares)]
+    while len(totals) > count:
+        totals = [a + b for a, b in zip(totals[::2], totals[1::2], strict=True)]
+    return totals
 
 
 def sweep_kernel(call: Call, processor: Processor) -> Kernel:
@@ -37,6 +67,18 @@ def sweep_kernel(call: Call, processor: Processor) -> Kernel:
     def held(column: Value, row: Value) -> Value:
         return builder.load(state, column * width + row, WIDTH_MULTIPLE)
 
+    def advance(column: Value, n: int) -> list[tuple[Value, Value]]:
+        decay, b, k, *probes = (builder.load(memory, step * width + column + n) for memory in factors)
+        pairs = []
+        for vector, at in enumerate(offsets):
+            place = column * width + row + (n * width + at)
+            new = advanced(builder.load(state, place, lanes), recalled[vector], v[vector], decay, b, k)
+            builder.store(state, place, new)
+            pairs += [(new, probe) for probe in probes]
+        return pairs
+
+    # A GPU takes more than one empty step first, which turns a row with an infinity into NaN.
+    sum_rows, first_step = (_sum_as_on_gpu, -2) if call.attr("ordered") else (_sum_along, -1)
     first = partial(read_along, sweep.first, *head, lanes=WIDTH_MULTIPLE)
     _transpose(builder, width, first, state, lambda column, row: column * width + row)
     with builder.loop(0, width, lanes) as row:
@@ -45,7 +87,7 @@ def sweep_kernel(call: Call, processor: Processor) -> Kernel:
         if sweep.kept is not None:
             with builder.when(start >= 0):
                 _transpose(builder, width, held, sweep.kept.memory, partial(sweep.kept_place, start))
-        skipped = (-1 - start).maximum(0)
+        skipped = (first_step - start).maximum(0)
         with builder.loop(skipped, chunk) as step, builder.loop(0, width, lanes) as column:
             for tensor, memory in zip(sweep.factors, factors, strict=True):
                 value = sweep.read(tensor, sweep.time(tensor, start + step), column, lanes)
@@ -55,21 +97,13 @@ def sweep_kernel(call: Call, processor: Processor) -> Kernel:
                 sweep.prefetch(tensor, sweep.time(tensor, start + step + chunk), row)
             recalled = [builder.load(carried, row + at, lanes) for at in offsets]
             v = [sweep.read(sweep.v, sweep.time(sweep.v, start + step), row + at, lanes) for at in offsets]
-            sums = [[builder.variable(zero) for _ in sweep.outputs] for _ in offsets]
-            with builder.loop(0, width, _UNROLL) as column:
-                for n in range(_UNROLL):
-                    decay, b, k, *probes = (builder.load(memory, step * width + column + n) for memory in factors)
-                    for vector, at in enumerate(offsets):
-                        place = column * width + row + (n * width + at)
-                        new = advanced(builder.load(state, place, lanes), recalled[vector], v[vector], decay, b, k)
-                        builder.store(state, place, new)
-                        for total, probe in zip(sums[vector], probes, strict=True):
-                            total.set(builder.fma(new, probe, total.get()))
-            for at, totals in zip(offsets, sums, strict=True):
-                builder.store(carried, row + at, totals[0].get())
+            sums = iter(sum_rows(builder, width, len(offsets) * len(sweep.outputs), lanes, advance))
+            for at in offsets:
+                totals = [next(sums) for _ in sweep.outputs]
+                builder.store(carried, row + at, totals[0])
                 for output, total in zip(sweep.outputs, totals, strict=True):
                     if output is not None:
-                        sweep.write(output, sweep.time(output, start + step), row + at, total.get())
+                        sweep.write(output, sweep.time(output, start + step), row + at, total)
     _transpose(builder, width, held, sweep.last.memory, partial(sweep.last.place, *head))
     return builder.finish("wkv_sweep", sweep.tasks)
 

@@ -1,13 +1,14 @@
-"""Tiled float32 matmul on a GPU, with a fused epilogue, for what no vendor library does.
+"""Tiled matmul on a GPU, with a fused epilogue, for what no vendor library does.
 
 A block brings slabs of both operands through shared memory as [k, position], and each thread keeps 8 x 8 results in
-registers. The next slab is fetched into registers while this one is multiplied.
+registers. The next slab is fetched into registers while this one is multiplied. Every result is one chain of fused
+multiply-adds in K order, as on a processor.
 """
 
 import math
 from collections.abc import Callable
 
-from parigrad.core.dtypes import float32
+from parigrad.core.dtypes import widened
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.gpu.hardware import Gpu, barrier
 from parigrad.kernels.indices import Index, coordinates, divide
@@ -37,8 +38,9 @@ class Slab:
         order = axes if self.along_k else (*axes[:-2], axes[-1], axes[-2])
         self.tensor = Tensor(builder, operand.layout.permuted(order), product.memories[number])
         self.origin = product.origin(number, matrix)
-        self.shared = builder.scratch(float32, _DEPTH * self.stride)
-        self.held = [builder.variable(builder.const(0, float32, 4)) for _ in range(4)]
+        self.shared = builder.scratch(widened(operand.dtype), _DEPTH * self.stride)
+        self.held = [builder.variable(builder.const(0, self.shared.dtype, 4)) for _ in range(4)]
+        self.padding = 0.0 if swap else -0.0  # Their product leaves any total as it is, even a negative zero.
 
     def corner(self, mover: Value) -> tuple[Value, Value]:
         """The square's first position and k. Neighbouring threads read neighbouring memory."""
@@ -58,7 +60,7 @@ class Slab:
             outer, inner = (here, now) if self.along_k else (now, here)
             place = self.origin + outer * self.tensor.strides[-2] + inner * self.tensor.strides[-1]
             value = read(self.tensor.memory, place, lanes, align=lanes)
-            return inside.select(value, 0) if self.depth % _DEPTH else value
+            return inside.select(value, self.padding) if self.depth % _DEPTH else value
 
         for line, held in enumerate(self.held):
             held.set(at(line, 0) if lanes == 4 else self.builder.pack([at(line, step) for step in range(4)]))
@@ -82,7 +84,8 @@ class Slab:
 def tiled_matmul(name: str, product: Product, gpu: Gpu, right_slab: Callable[..., Slab] = Slab) -> Kernel:
     builder, batch, m, n, k = product.builder, product.batch, product.m, product.n, product.k
     is_large = min(m, n) > 64 and batch * ceil_div(m, 128) * ceil_div(n, 128) >= _LARGE_TILES
-    side = 128 if is_large and gpu.shared_bytes >= 2 * _DEPTH * 132 * 4 else 64 if max(m, n) > 32 else 32
+    dtype = widened(product.call.operands[0].dtype)
+    side = 128 if is_large and gpu.shared_bytes >= 2 * _DEPTH * 132 * dtype.itemsize else 64 if max(m, n) > 32 else 32
     threads, grid = (side // 8) ** 2, (batch, ceil_div(m, side), ceil_div(n, side))
     position, row_block, column_block = coordinates(builder.task(), grid)
     matrix = Index.of(position, batch)
@@ -92,7 +95,7 @@ def tiled_matmul(name: str, product: Product, gpu: Gpu, right_slab: Callable[...
     # Where there are threads enough, the two operands are moved by different ones.
     movers = [(left, builder.thread()), (right, builder.thread() - (threads - side))]
     down, across = divide(builder.thread() & ((side // 8) ** 2 - 1), side // 8)
-    totals = [[builder.variable(builder.const(0, float32, 4)) for _ in range(2)] for _ in range(8)]
+    totals = [[builder.variable(builder.const(0, dtype, 4)) for _ in range(2)] for _ in range(8)]
 
     def fetch(k0: Place) -> None:
         for slab, mover in movers:

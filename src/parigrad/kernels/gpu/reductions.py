@@ -6,7 +6,7 @@ from functools import partial
 
 from parigrad.core.dtypes import DType
 from parigrad.core.shapes import ceil_div
-from parigrad.kernels.combine import combine, fold_lanes
+from parigrad.kernels.combine import ROW_TOTALS, combine, fold_lanes
 from parigrad.kernels.gpu.hardware import SUBGROUP, VECTOR_BYTES, Gpu, across_threads, barrier, power_of_two_above
 from parigrad.kernels.indices import Index, divide
 from parigrad.kernels.ir import Builder, Kernel, Memory, Value
@@ -17,11 +17,14 @@ BLOCK = 256
 _UNROLLED_TRIPS = 4  # A thread keeps this many vectors of a row in registers from pass to pass.
 _BANDED_TRIPS = 3  # Fewer, since the totals of its columns need registers too.
 _COLUMN_THREADS = 8  # With 16 bytes each they read whole cache lines.
+_ENOUGH_COLUMNS = 1 << 18  # With fewer, a thread for each vector would leave much of a GPU idle.
 
 Visit = Callable[[Index, Value | bool], None]
 
 
 def reduction_kernel(terms: Terms, space: Space, gpu: Gpu) -> Kernel:
+    if terms.spec.is_ordered:
+        return _ordered_columns(terms, space) if space.inner > 1 else _OrderedRows(terms, space, gpu).side_by_side()
     if space.inner > 1:
         return _columns(terms, space)
     rows = _Rows(terms, space, gpu)
@@ -81,14 +84,16 @@ class _Rows:
     def __init__(self, terms: Terms, space: Space, gpu: Gpu) -> None:
         self.terms, self.builder, self.spec = terms, terms.builder, terms.spec
         self.rows, self.length, _ = space
-        self.lanes = math.gcd(widest_lanes(self.spec), self.length, self.spec.run_length())
+        self.lanes, self.per_row = self._lanes_and_threads(gpu)
         self.vectors = self.length // self.lanes
-        trips = _BANDED_TRIPS if self.spec.band_sums else _UNROLLED_TRIPS
-        wanted = power_of_two_above(max(min(self.vectors, SUBGROUP), ceil_div(self.vectors, trips)))
-        self.per_row = min(wanted, gpu.most_threads)
         self.row_in_block, self.thread = divide(self.builder.thread(), self.per_row)
         # Totals of columns are variables, which a loop could not index.
         self.unrolled = self.vectors if self.spec.band_sums else _UNROLLED_TRIPS
+
+    def _lanes_and_threads(self, gpu: Gpu) -> tuple[int, int]:
+        lanes = math.gcd(widest_lanes(self.spec), self.length, self.spec.run_length())
+        vectors, trips = self.length // lanes, _BANDED_TRIPS if self.spec.band_sums else _UNROLLED_TRIPS
+        return lanes, min(power_of_two_above(max(min(vectors, SUBGROUP), ceil_div(vectors, trips))), gpu.most_threads)
 
     def _over_columns(self, visit: Visit) -> None:
         def at_vector(vector: Index, valid: Value | bool) -> None:
@@ -178,6 +183,42 @@ class _Rows:
                 place = builder.task() * self.length + columns.first_lane().emit(builder)
                 builder.store(terms.outputs[number], place, summed, align=self.lanes)
         return builder.finish("bands", ceil_div(self.rows, band), threads)
+
+
+class _OrderedRows(_Rows):
+    """Each of a row's totals has a thread. A short row leaves out those that would stay at the identity."""
+
+    def _lanes_and_threads(self, gpu: Gpu) -> tuple[int, int]:
+        return 1, min(ROW_TOTALS, power_of_two_above(self.length))
+
+    def _reduce(self, row: Index, threads: int, trip: Value | None = None) -> None:
+        for phase in self.spec.phases():
+            for number, total in _accumulate(self.terms, phase, 1, partial(self._over_row, row)).items():
+                half = self.per_row
+                while half := half // 2:
+                    other = self.builder.emit("exchange", (total,), total.dtype, 1, half)
+                    is_low = (self.thread & half).equals(0)  # Between two zeros, an extreme takes the second.
+                    total = combine(
+                        self.spec.terms[number].op, is_low.select(total, other), is_low.select(other, total)
+                    )
+                self.terms.given[number] = total
+
+
+def _ordered_columns(terms: Terms, space: Space) -> Kernel:
+    """Each thread walks down the whole of its own columns."""
+    builder, (outer, length, inner), (phase,) = terms.builder, space, terms.spec.phases()
+    lanes = math.gcd(widest_lanes(terms.spec), inner) if outer * inner >= _ENOUGH_COLUMNS else 1
+    vectors, threads = outer * inner // lanes, BLOCK // 2
+    vector, exists = _clamped(builder.task() * threads + builder.thread(), vectors, threads)
+    slab, column = (vector * lanes + Index.lane(lanes)).divmod(inner)
+
+    def over_column(visit: Visit) -> None:
+        with builder.loop(0, length, unroll=2 * _UNROLLED_TRIPS) as row:
+            visit((slab * length + Index.of(row, length)) * inner + column, True)
+
+    terms.given |= _accumulate(terms, phase, lanes, over_column)
+    terms.store(terms.outputs, vector * lanes + Index.lane(lanes), exists)
+    return builder.finish("columns", ceil_div(vectors, threads), threads)
 
 
 class _Folder:

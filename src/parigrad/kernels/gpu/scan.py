@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 8
 def scan_kernel(call: Call, gpu: Gpu) -> Kernel:
     scan = Scan(gpu.builder(call), call)
     most_lanes = min(4, VECTOR_BYTES // scan.narrowest_bytes)
-    if scan.inner == 1:
+    if scan.inner == 1 and not call.attr("ordered"):
         return _rows(scan, math.gcd(most_lanes, scan.length))
     return _columns(scan, math.gcd(most_lanes, scan.inner))
 

@@ -11,23 +11,18 @@ from parigrad.kernels.indices import divide
 from parigrad.kernels.ir import Kernel, Memory, Value
 from parigrad.kernels.specs import Call
 from parigrad.kernels.tensors import Tensor
-from parigrad.kernels.wkv import Columns, Sweep, advanced, pulled_back, read_along
+from parigrad.kernels.wkv import SHARE_LANES, Columns, Sweep, advanced, pulled_back, read_along, shares_per_row
 
 WIDEST_HEAD = 256  # Each column takes a thread of one block.
-_LANES = 4
+_LANES = SHARE_LANES
 _ROWS = 2  # Of a thread in a sweep. With one, reading the factors would take longer than the arithmetic.
-_MOST_COLUMNS = 12
 _BLOCK = 64  # Small, so that a few heads fill the multiprocessors evenly.
 _TILE_ELEMENTS = 512  # Of each factor, staged between two barriers.
 _ROWS_AHEAD = 4
 
 
-def _threads_per_row(width: int) -> int:
-    return max(4, power_of_two_above(ceil_div(width, _MOST_COLUMNS)))
-
-
 def padded_width(width: int) -> int:
-    return round_up(width, _LANES * _threads_per_row(width))
+    return round_up(width, _LANES * shares_per_row(width))
 
 
 def longest_chunk(width: int, gpu: Gpu) -> int:
@@ -36,7 +31,7 @@ def longest_chunk(width: int, gpu: Gpu) -> int:
 
 
 def _dot(row: list[Value], probe: list[Value]) -> Value:
-    """A thread's share, in two chains."""
+    """A thread's share, in two chains. In exact mode a processor follows this order."""
     halves = [[x.shuffle([at, at + 1]) for x in vectors for at in range(0, _LANES, 2)] for vectors in (row, probe)]
     (x, y), *others = zip(*halves, strict=True)
     total = reduce(lambda total, pair: x.builder.fma(*pair, total), others, x * y)
@@ -46,7 +41,7 @@ def _dot(row: list[Value], probe: list[Value]) -> Value:
 def sweep_kernel(call: Call, gpu: Gpu) -> Kernel:
     """A block takes some rows of a head. While it walks a tile of steps, the next tile is on its way to registers."""
     width = call.operands[0].shape[3]
-    per_row = _threads_per_row(width)
+    per_row = shares_per_row(width)
     threads = _BLOCK if width % (_BLOCK // per_row * _ROWS) == 0 else SUBGROUP
     block_rows = threads // per_row * _ROWS
     sweep = Sweep(builder := gpu.builder(call), call, width // block_rows)

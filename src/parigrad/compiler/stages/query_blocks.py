@@ -1,0 +1,76 @@
+"""Exact mode's attention: its twin, on one block of queries at a time if all their scores would take much memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from parigrad.compiler.graph import Mapped
+from parigrad.compiler.lowered import as_view, sliced
+from parigrad.compiler.stages.base import Lowering
+from parigrad.ops.attention import ATTENTION
+from parigrad.ops.indexing import TAKE
+from parigrad.ops.loops import loop
+from parigrad.ops.registry import Node
+from parigrad.ops.sources import iota
+from parigrad.ops.views import concat
+
+# They decide results' bits.
+_MOST_SCORES = 1 << 24
+_FEWEST_QUERIES = 32
+
+# For each operand before the limits, and for each result: the axis along which its queries lie. A result with none
+# is a sum over them.
+_FORWARD_AXES = (1, None, None), (1, 2)
+_BACKWARD_AXES = (1, None, None, 1, 2, 2), (1, None, None)
+
+
+def _unrepeated(x: Node) -> Node:
+    """A loop stores its operands, and a broadcast mask would then be as large as all the scores."""
+    for axis, stride in enumerate(as_view(x)[1].strides):
+        x = x if stride else sliced(x, axis, 0, 1)
+    return x
+
+
+def _unstacked(blocks: Node, axis: int) -> Node:
+    count, *shape = blocks.shape
+    shape[axis] *= count
+    return blocks.permute(*range(1, axis + 1), 0, *range(axis + 1, blocks.ndim)).reshape(tuple(shape))
+
+
+def _looped(node: Node, twin: Callable[..., Any], height: int, inputs: Sequence[Node]) -> tuple[Node, ...]:
+    """The sums start from the last block, which takes any remainder."""
+    given_axes, made_axes = _FORWARD_AXES if node.op is ATTENTION else _BACKWARD_AXES
+    axes = [*given_axes, *(2 if x.ndim == 4 else None for x in inputs[len(given_axes) :])]
+    inputs = [x.wide() if axis is None and x.ndim == 4 else x for x, axis in zip(inputs, axes, strict=True)]
+    queries = inputs[0].shape[1]
+    count = (queries - 1) // height
+
+    def block(pick: Callable[[Node, int], Node], **later: Node) -> tuple[list[Node], list[Node]]:
+        operands = [x if axis is None else pick(x, axis) for x, axis in zip(inputs, axes, strict=True)]
+        made = list(zip(twin(*operands, **node.attrs, **later), made_axes, strict=True))
+        return [x for x, axis in made if axis is None], [x for x, axis in made if axis is not None]
+
+    def step(totals: Sequence[Node], slices: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        (rows,) = slices
+        shares, parts = block(lambda x, axis: TAKE(x, rows, axis=axis), later=queries - height - rows.narrow(0, 0, 1))
+        return [total + share for total, share in zip(totals, shares, strict=True)], parts
+
+    shares, ends = block(lambda x, axis: x.narrow(axis, count * height, queries - count * height))
+    results = loop(step, shares, [iota(count * height, node.device).reshape((count, height))], count, False)
+    stacks = zip(results[len(shares) :], ends, (axis for axis in made_axes if axis is not None), strict=True)
+    joined = [concat([_unstacked(stack, axis), end], axis) for stack, end, axis in stacks]
+    wide = [*joined, *results[: len(shares)]]
+    return tuple(x.astype(wanted.dtype) for x, wanted in zip(wide, node.results, strict=True))
+
+
+def in_query_blocks(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    (batch, queries, heads, _), keys, twin = inputs[0].shape, inputs[1].shape[1], node.op.twin
+    assert twin is not None
+    fitting = max(_FEWEST_QUERIES, _MOST_SCORES // (batch * heads * keys))
+    if queries <= fitting:
+        return lowering.inline(inputs, lambda *operands: twin(*operands, **node.attrs))
+
+    def define(*operands: Node) -> tuple[Node, ...]:
+        whole = [x.broadcast_to(like.shape) for x, like in zip(operands, inputs, strict=True)]
+        return _looped(node, twin, 1 << fitting.bit_length() - 1, whole)
+
+    return lowering.inline([*map(_unrepeated, inputs)], define)
