@@ -18,10 +18,10 @@ from parigrad.cli.main import main
 SIZES = ["--layers", "1", "--width", "48", "--heads", "2", "--context", "40", "--batch", "41", "--steps", "3"]
 # A change to an op's arithmetic, an initializer or the recipe changes them. A change of machine must not.
 HASHES = {
-    ("gpt", "float32"): "H0",
-    ("rwkv7", "float32"): "H1",
-    ("gpt", "bfloat16"): "H2",
-    ("rwkv7", "bfloat16"): "H3",
+    ("gpt", "float32"): "e92b8a2ec680ceb35d69d0f145a80c3569268769c2393be4929c958965db3e4a",
+    ("rwkv7", "float32"): "b63e1ba01a953a4133d361d2870e3f336a12a8215b45f89a4a62701aef564aab",
+    ("gpt", "bfloat16"): "15125f03c5eb200bf3a07bae24328049e9c0ec39c8f1146b32f742b0b6db0496",
+    ("rwkv7", "bfloat16"): "6a4865a6d5da98c0937e87cf4fc2fe5e3089002e0b1df1f5e8be395ebf142d5f",
 }
 
 

@@ -105,9 +105,8 @@ __all__ = [
     "IndexingError", "OutOfMemoryError", "Session", "ShapeError", "StateError", "TraceError", "Trainer", "array",
     "async_eval", "autocast", "bfloat16", "bool", "capture", "compile", "debug_print", "default_device", "devices", "e",
     "eval", "exact", "explain", "fft", "float16", "float32", "float64", "grad", "inf", "int16", "int32", "int64",
-    "int8",
-    "is_available", "linalg", "load", "matmul_precision", "models", "nan", "newaxis", "nn", "optim", "pi", "random",
-    "save", "scan", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
+    "int8", "is_available", "linalg", "load", "matmul_precision", "models", "nan", "newaxis", "nn", "optim", "pi",
+    "random", "save", "scan", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
     "DataLoader", "SharingError", "checkpoint", "custom_vjp", "hessian", "jacfwd", "jacrev", "jvp", "testing", "vmap",
 ]  # fmt: skip
 __all__ += _contraction.__all__
