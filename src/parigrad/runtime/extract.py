@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from parigrad.compiler.graph import Graph, copy_node
-from parigrad.core.modes import using_mode
+from parigrad.core.modes import ExactSource, using_mode
 from parigrad.ops.indexing import CHECK_INDEX
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
@@ -38,7 +38,8 @@ def structure(
                     node.op,
                     node.shape,
                     node.dtype,
-                    node.source if node.op is CHECK_INDEX else type(node.source),  # Its error's line, or the mode.
+                    node.source if node.op is CHECK_INDEX else None,  # Its error names the line.
+                    type(node.source) is ExactSource,
                     *node.attrs.items(),
                     *[numbers[operand] for operand in node.inputs],
                 )
