@@ -25,6 +25,7 @@ from parigrad.core.modes import Source, using_mode
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call, Fused, Spec, Term
 from parigrad.ops.elementwise import COPY
+from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
 
 
@@ -60,6 +61,7 @@ class Plan:
     steps: tuple[Step, ...]
     arena_bytes: int
     guards: tuple[Guard, ...]
+    real_sizes: tuple[int, ...] = ()  # Of a padded plan, the elements of each output that count.
 
 
 def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
@@ -83,7 +85,7 @@ def make_padded_plan(graph: Graph, target: Target) -> tuple[Plan, list[np.ndarra
         return region._replace(nbytes=sizes.get(region.address.slot, region.nbytes))
 
     steps = [step._replace(arguments=tuple(tuple(map(real, x)) for x in step.arguments)) for step in plan.steps]
-    return dataclasses.replace(plan, steps=tuple(steps)), padded[1]
+    return dataclasses.replace(plan, steps=tuple(steps), real_sizes=tuple(x.size for x in graph.outputs)), padded[1]
 
 
 def _schedule(
@@ -122,7 +124,12 @@ def _schedule(
 
 def _with_loops_in_arena(graph: Graph) -> Graph:
     """A back end may move a plan's results between segments, and a loop's must stay where they are."""
-    return Graph(graph.inputs, [COPY(x) if Stored.of(x).node.op is REPEAT else x for x in graph.outputs])
+
+    def copied(x: Node) -> Node:
+        with using_mode("source", x.source):
+            return COPY(x)
+
+    return Graph(graph.inputs, [copied(x) if Stored.of(x).node.op is REPEAT else x for x in graph.outputs])
 
 
 def _plan_body(repeated: Repeated, target: Target) -> Plan:

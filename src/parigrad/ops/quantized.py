@@ -104,14 +104,17 @@ def _twin(x: Node, data: Node, format: str, back: bool = False, wide: bool = Fal
     return total if wide else total.astype(x.dtype)
 
 
-def _reference(x: np.ndarray, data: np.ndarray, format: str, back: bool = False, **_: bool) -> np.ndarray:
-    form = FORMATS[format]
+def unpacked_reference(data: np.ndarray, form: BlockFormat) -> np.ndarray:
     field, blocks = form.codes, data.reshape(-1, form.nbytes)
     scales = blocks[:, form.scale : form.scale + 2].copy().view("<f2").astype(np.float64)
     spans = blocks[:, field.offset : field.offset + form.code_bytes].reshape(len(blocks), -1, field.span)
     codes = np.stack([field.plane(spans, plane) for plane in range(field.planes)], 2).reshape(-1, form.length)
     steps = codes.astype(int8) if form.zero is None else codes.astype(int8) - form.zero
-    weights = (steps * scales).reshape(len(data), -1)
+    return (steps * scales).reshape(len(data), -1)
+
+
+def _reference(x: np.ndarray, data: np.ndarray, format: str, back: bool = False, **_: bool) -> np.ndarray:
+    weights = unpacked_reference(data, FORMATS[format])
     return x @ (weights if back else weights.T)
 
 

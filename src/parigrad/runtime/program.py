@@ -90,7 +90,7 @@ def _load(backend: Backend, plan: Plan, steps: Sequence[Step], replayed: bool) -
     segments: list[Segment] = []
     for (on_host, is_loop), group in itertools.groupby(steps, lambda step: (step.on_host, bool(step.body))):
         if on_host:
-            segments += [functools.partial(_run_on_host, backend, step) for step in group]
+            segments += [functools.partial(run_on_host, backend, step) for step in group]
         elif is_loop:
             segments += [segment for step in group for segment in _load_loop(backend, plan, step, replayed)]
         else:
@@ -114,7 +114,7 @@ def _load_slices(backend: Backend, plan: Plan) -> Slices:
     return Slices(before + after, len(before))
 
 
-def _run_on_host(backend: Backend, step: Step, buffers: Sequence[Buffer]) -> None:
+def run_on_host(backend: Backend, step: Step, buffers: Sequence[Buffer]) -> None:
     call = step.spec
     assert isinstance(call, Call)
     *reads, written = (region.address for region in step.arguments[0])

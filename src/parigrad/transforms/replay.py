@@ -114,12 +114,15 @@ class Replay:
             first_update = len(outputs) - len(updated)
             slots = {number: slot for slot, number in enumerate(self._cells)}
             updates = {first_update + place: slots[number] for place, number in enumerate(updated)}
-            self.plan = remembered(
-                _plans,
-                (self.device, structure(inputs, pending, outputs, {}), *updates.items()),
-                lambda: make_plan(closed_graph(inputs, pending, outputs, {}), updates, backend_for(self.device).target),
-                _MOST_PLANS,
-            )
+            self.plan = self._find_plan(inputs, pending, outputs, updates)
+
+    def _find_plan(self, inputs: list[Node], pending: list[Node], outputs: list[Node], updates: dict[int, int]) -> Plan:
+        return remembered(
+            _plans,
+            (self.device, structure(inputs, pending, outputs, {}), *updates.items()),
+            lambda: make_plan(closed_graph(inputs, pending, outputs, {}), updates, backend_for(self.device).target),
+            _MOST_PLANS,
+        )
 
     @staticmethod
     def _check(pending: list[Node]) -> None:

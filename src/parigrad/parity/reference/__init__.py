@@ -1,0 +1,41 @@
+"""What a kernel should give: its ops in float64 NumPy, each value with a bound on what rounding may do to it."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from parigrad.kernels.specs import Fused, Spec
+from parigrad.parity.reference import attention, indexed, products, recurrences
+from parigrad.parity.reference.bounded import Bounded, Model
+from parigrad.parity.reference.calls import CALLS, call_results
+from parigrad.parity.reference.fused import fused_outputs, term_values
+
+__all__ = ["CALLS", "attention", "expected", "indexed", "products", "recurrences", "term_values_of"]
+
+
+def expected(spec: Spec, inputs: Sequence[np.ndarray], model: Model, on_host: bool = False) -> list[Bounded]:
+    """Inputs and outputs are flat."""
+    with np.errstate(all="ignore"):
+        if isinstance(spec, Fused):
+            return fused_outputs(spec, inputs, model)
+        results = call_results(spec, inputs, model, on_host)
+        if spec.epilogue is None:
+            return results
+        return fused_outputs(spec.epilogue, inputs[len(spec.operands) :], model, results[0])
+
+
+def term_values_of(spec: Spec, inputs: Sequence[np.ndarray], model: Model) -> Iterator[Bounded]:
+    """Of a fused kernel, or of a matmul's epilogue."""
+    with np.errstate(all="ignore"):
+        if isinstance(spec, Fused):
+            values = term_values(spec, inputs, model)
+        else:
+            assert spec.epilogue is not None
+            (product,) = call_results(spec, inputs, model, on_host=False)
+            values = term_values(spec.epilogue, inputs[len(spec.operands) :], model, product)
+    while True:
+        with np.errstate(all="ignore"):  # Not around the yield, where it would reach into the caller.
+            value = next(values, None)
+        if value is None:
+            return
+        yield value

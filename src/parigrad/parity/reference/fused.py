@@ -1,0 +1,117 @@
+"""Evaluates the terms of a fused kernel. A term that is the same throughout holds one element."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from parigrad.core.shapes import ceil_div
+from parigrad.kernels.layout import Layout
+from parigrad.kernels.specs import REDUCTIONS, Fused, Term
+from parigrad.parity.reference.bounded import Bounded, Model, joined, loaded
+from parigrad.parity.reference.elementwise import apply
+from parigrad.parity.reference.sums import reduced
+
+LEAVES = ("load", "element", "constant", "iota", "product")
+MOVES = ("view", "take", "concat")
+_FEWEST_LANES, _SHORT_ROW = 8, 32  # Every template shares a longer row among at least so many running sums.
+
+
+def strided(flat: np.ndarray, layout: Layout) -> np.ndarray:
+    strides = [stride * flat.strides[0] for stride in layout.strides]
+    return np.lib.stride_tricks.as_strided(flat[layout.offset :], layout.shape, strides, writeable=False)
+
+
+def whole(flat: np.ndarray, size: int) -> np.ndarray:
+    return flat if flat.size == size else np.broadcast_to(flat, (size,))
+
+
+def picks_of(spec: Fused, term: Term, index: np.ndarray) -> np.ndarray:
+    return whole(index, spec.terms[term.args[1]].size).clip(0, term.attr[0] - 1)
+
+
+def mover(spec: Fused, term: Term, index: np.ndarray) -> Callable[[list[np.ndarray]], np.ndarray]:
+    """What a view, a take or a concat does to arrays like its operands. Only a take reads `index`."""
+    sizes = [spec.terms[arg].size for arg in term.args]
+
+    def view(parts: list[np.ndarray]) -> np.ndarray:
+        return parts[0] if parts[0].size == 1 else strided(parts[0], term.attr).reshape(-1)
+
+    def take(parts: list[np.ndarray]) -> np.ndarray:
+        return whole(parts[0], sizes[0]).reshape(-1, *term.attr).take(picks_of(spec, term, index), 1).reshape(-1)
+
+    def concat(parts: list[np.ndarray]) -> np.ndarray:
+        extents, inner = term.attr
+        outer = term.size // (sum(extents) * inner)
+        rows = [whole(part, size).reshape(outer, -1) for part, size in zip(parts, sizes, strict=True) if size]
+        return np.concatenate(rows, 1).reshape(-1)
+
+    return {"view": view, "take": take, "concat": concat}[term.op]
+
+
+def grouped(spec: Fused, term: Term, flat: np.ndarray) -> np.ndarray:
+    """A reduction's operand, with what it combines along the middle axis."""
+    assert spec.space is not None
+    flat = whole(flat, spec.terms[term.args[0]].size)
+    if term.op != "band_sum":
+        return flat.reshape(spec.space)
+    rows, length, _ = spec.space
+    return np.pad(flat, (0, -rows % term.attr * length)).reshape(-1, term.attr, length)
+
+
+def _leaf(term: Term, inputs: Sequence[np.ndarray], model: Model) -> Bounded:
+    if term.op == "constant":
+        return loaded(np.frombuffer(term.attr, term.dtype), model)
+    if term.op == "iota":
+        return loaded(np.arange(term.size).astype(term.dtype), model)
+    values = inputs[term.attr]
+    if term.op == "load" and values.size < term.size:  # A padded plan never reads so far.
+        values = np.pad(values, (0, term.size - values.size))
+    return loaded(values, model)
+
+
+def _computed(spec: Fused, term: Term, operands: list[Bounded], model: Model) -> Bounded:
+    if term.op in MOVES:
+        index = operands[-1]
+        result = joined(operands[:1] if term.op == "take" else operands, mover(spec, term, index.value))
+        if term.op != "take" or index.radius is None:
+            return result
+        doubt = np.where(whole(index.radius, spec.terms[term.args[1]].size) > 0, np.inf, 0)[:, None]
+        shape = (term.size // (doubt.size * term.attr[1]), doubt.size, term.attr[1])
+        return result.loosened(np.broadcast_to(doubt, shape).reshape(-1))
+    if term.op in REDUCTIONS or term.op == "band_sum":
+        x = operands[0].moved(lambda flat: grouped(spec, term, flat))
+        _, length, inner = x.value.shape
+        depth = min(length, ceil_div(length, _FEWEST_LANES) + _SHORT_ROW) if inner == 1 else length
+        return reduced(term.op.removeprefix("band_"), x, 1, term.dtype, model, depth).moved(np.ravel)
+    return apply(term.op, operands, term.dtype, model, spec.terms[term.args[-1]].dtype, term.attr)
+
+
+def term_values(
+    spec: Fused, inputs: Sequence[np.ndarray], model: Model, product: Bounded | None = None
+) -> Iterator[Bounded]:
+    """Each term's in turn. It holds only those that later terms read."""
+    last_use = {arg: number for number, term in enumerate(spec.terms) for arg in term.args}
+    known: dict[int, Bounded] = {}
+    for number, term in enumerate(spec.terms):
+        if term.op == "product":
+            assert product is not None
+            known[number] = product
+        elif term.op in LEAVES:
+            known[number] = _leaf(term, inputs, model)
+        else:
+            known[number] = _computed(spec, term, [known[arg] for arg in term.args], model)
+        yield known[number]
+        for arg in {number, *term.args}:
+            if last_use.get(arg, number) == number:
+                del known[arg]
+
+
+def fused_outputs(
+    spec: Fused, inputs: Sequence[np.ndarray], model: Model, product: Bounded | None = None
+) -> list[Bounded]:
+    values = {n: x for n, x in enumerate(term_values(spec, inputs, model, product)) if n in spec.outputs}
+    return [spread(values[number], spec.terms[number].size) for number in spec.outputs]
+
+
+def spread(x: Bounded, size: int) -> Bounded:
+    return x.moved(lambda flat: whole(flat, size))

@@ -1,0 +1,194 @@
+"""Runs a plan one step at a time on memory of its own, and shows what each launch read and wrote."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from parigrad.backends.base import Backend, Buffer, Segment, Slices, Work
+from parigrad.compiler.memory import ALIGNMENT, Address
+from parigrad.compiler.plan import Plan, Region, Step
+from parigrad.core.dtypes import DType, bool_, is_complex, part_dtype, uint8
+from parigrad.core.modes import Source
+from parigrad.core.node import ArrayType
+from parigrad.core.shapes import round_up
+from parigrad.kernels.specs import Call, Fused, Spec
+from parigrad.runtime.program import run_on_host
+from parigrad.runtime.queues import lock, queue_of
+
+_WORD = 4  # WebGPU moves whole words.
+_POISON = 0xFF  # NaN in every float dtype, so an element that is never written cannot pass for right.
+
+
+class Place(NamedTuple):
+    """A flat array in a plan's memory."""
+
+    address: Address
+    size: int
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Visit(NamedTuple):
+    """One run of a kernel on one set of arguments."""
+
+    kernel: int
+    step: Step
+    lines: tuple[Source, ...]
+    reads: list[Place]
+    inputs: list[np.ndarray]
+    writes: list[Place]
+    outputs: list[np.ndarray]
+    has_overrun: bool  # Whether it changed the memory that follows an output.
+
+
+def kernels_of(steps: Sequence[Step]) -> list[Step]:
+    """A loop's body counts once."""
+    return [kernel for step in steps for kernel in (kernels_of(step.body) if step.body else [step])]
+
+
+def fused_part(spec: Spec) -> Fused | None:
+    return spec if isinstance(spec, Fused) else spec.epilogue
+
+
+def output_types(spec: Spec) -> list[ArrayType]:
+    """Flat."""
+    if (fused := fused_part(spec)) is not None:
+        return [ArrayType((fused.terms[number].size,), fused.terms[number].dtype) for number in fused.outputs]
+    assert isinstance(spec, Call)
+    return [ArrayType((math.prod(shape),), dtype) for shape, dtype in spec.results]
+
+
+def _reads(spec: Spec, regions: Sequence[Region]) -> list[Place]:
+    fused = fused_part(spec)
+    wanted = [] if isinstance(spec, Fused) else [(operand.dtype, False) for operand in spec.operands]
+    wanted += [(x.dtype, x.op == "element") for x in (fused.terms if fused else ()) if x.op in ("load", "element")]
+    return [
+        Place(region.address, 1 if is_element else region.nbytes // dtype.itemsize, dtype)
+        for region, (dtype, is_element) in zip(regions, wanted, strict=False)
+    ]
+
+
+def _writes(step: Step, regions: Sequence[Region], inputs: Sequence[np.ndarray]) -> list[Place]:
+    if isinstance(step.spec, Call) and step.spec.op == "store_row":
+        (value, row), (slot, offset) = step.spec.operands, regions[-1].address
+        size, number = value.layout.size, int(inputs[1][row.layout.offset])
+        return [Place(Address(slot, offset + number * size * value.dtype.itemsize), size, value.dtype)]
+    pairs = zip(regions[step.input_count :], output_types(step.spec), strict=True)
+    return [Place(region.address, shape[0], dtype) for region, (shape, dtype) in pairs]
+
+
+def _whole(slot: int, array_type: ArrayType) -> Place:
+    shape, dtype = array_type
+    return Place(Address(slot), math.prod(shape) * (1 + is_complex(dtype)), part_dtype(dtype))
+
+
+class Run:
+    """It works on copies of the inputs, so state that the plan updates stays as it is."""
+
+    def __init__(self, plan: Plan, backend: Backend, inputs: Sequence[Buffer | np.ndarray]) -> None:
+        self.plan, self._backend, self.kernels = plan, backend, kernels_of(plan.steps)
+        self._numbers = {id(step): number for number, step in enumerate(self.kernels)}
+        self._segments: dict[int, Segment] = {}
+        queue_of(backend).drain()
+        with lock:
+            backend.finish_on_host()
+            sizes = [*(array_type.nbytes for array_type in (*plan.inputs, *plan.outputs)), plan.arena_bytes]
+            self._buffers = [backend.allocate(nbytes + 2 * ALIGNMENT) for nbytes in sizes]
+            for own, given, nbytes in zip(self._buffers, inputs, sizes, strict=False):
+                if isinstance(given, np.ndarray) and given.size:
+                    backend.write(own, 0, np.ascontiguousarray(given))
+                elif isinstance(given, Buffer) and nbytes:
+                    backend.copy(own, given, min(nbytes, given.capacity))  # A padded plan's inputs end early.
+            if on_device := [step for step in self.kernels if not step.on_host]:
+                backend.load(plan, on_device, replayed=False)  # Compiling them together is faster.
+
+    def inputs(self) -> list[Place]:
+        return [_whole(slot, array_type) for slot, array_type in enumerate(self.plan.inputs)]
+
+    def results(self) -> list[Place]:
+        """Without the guards' report."""
+        plan = self.plan
+        places = [_whole(slot, x) for slot, x in enumerate(plan.outputs, len(plan.inputs))]
+        if plan.real_sizes:
+            places = [place._replace(size=size) for place, size in zip(places, plan.real_sizes, strict=True)]
+        return places[: -1 if plan.guards else None]
+
+    def state(self) -> list[Place]:
+        return [_whole(slot, self.plan.inputs[slot]) for slot in self.plan.updated]
+
+    def guard_report(self) -> list[int]:
+        slot = len(self.plan.inputs) + len(self.plan.outputs) - 1
+        return self.read(_whole(slot, self.plan.outputs[-1]))[: len(self.plan.guards)].tolist()
+
+    def _read_bytes(self, address: Address, nbytes: int) -> np.ndarray:
+        with lock:
+            self._backend.finish_on_host()
+            content = self._backend.read(self._buffers[address.slot], address.offset, ArrayType((nbytes,), uint8))
+        return content.copy() if self._backend.runs_on_host else content
+
+    def read(self, place: Place) -> np.ndarray:
+        if not place.size:
+            return np.empty(0, place.dtype)
+        (slot, offset), skipped = place.address, place.address.offset % _WORD
+        content = self._read_bytes(Address(slot, offset - skipped), skipped + place.nbytes)[skipped:]
+        return content != 0 if place.dtype is bool_ else content.view(place.dtype)
+
+    def write(self, place: Place, values: np.ndarray) -> None:
+        (slot, offset), skipped = place.address, place.address.offset % _WORD
+        content = np.ascontiguousarray(values).view(uint8)
+        if skipped or content.size % _WORD:
+            words = self._read_bytes(Address(slot, offset - skipped), round_up(skipped + content.size, _WORD))
+            words[skipped : skipped + content.size], content = content, words
+        if content.size:
+            with lock:
+                self._backend.write(self._buffers[slot], offset - skipped, content)
+
+    def _launch(self, step: Step) -> None:
+        with lock:
+            self._backend.finish_on_host()
+            if step.on_host:
+                run_on_host(self._backend, step, self._buffers)
+                return
+            if id(step) not in self._segments:
+                self._segments[id(step)] = self._backend.load(self.plan, [step], replayed=False)
+            segments = [self._segments[id(step)]]
+            work = Work(segments, lambda: Slices(segments, 0), guards=0, updates_state=False, estimate=0, seconds=0)
+            if (fence := self._backend.launch(work, self._buffers, is_urgent=False)) is not None:
+                fence.block()
+                fence.wait()
+
+    def _visit(self, step: Step) -> Iterator[Visit]:
+        reads = [_reads(step.spec, regions) for regions in step.arguments]
+        inputs = [[self.read(place) for place in places] for places in reads]
+        writes = [_writes(step, *pair) for pair in zip(step.arguments, inputs, strict=True)]
+        read_from = {region.address for regions in step.arguments for region in regions[: step.input_count]}
+        for place in (place for places in writes for place in places if place.address not in read_from):
+            self.write(place, np.full(place.nbytes, _POISON, uint8))
+        written = [regions[step.input_count :] for regions in step.arguments]
+        starts = {region.address for regions in written for region in regions}
+        ends = [{Address(slot, at + round_up(size, ALIGNMENT)) for (slot, at), size in x} - starts for x in written]
+        beyond = [{end: self._read_bytes(end, ALIGNMENT) for end in each} for each in ends]
+        self._launch(step)
+        for number, places in enumerate(writes):
+            has_overrun = any((self._read_bytes(end, ALIGNMENT) != old).any() for end, old in beyond[number].items())
+            lines, outputs = step.lines[number] if step.lines else (), [self.read(place) for place in places]
+            kernel = self._numbers[id(step)]
+            yield Visit(kernel, step, lines, reads[number], inputs[number], places, outputs, has_overrun)
+
+    def visits(self, steps: Sequence[Step] | None = None) -> Iterator[Visit]:
+        """Runs the plan, as far as the caller goes."""
+        for step in self.plan.steps if steps is None else steps:
+            for _ in range(step.times):
+                yield from self.visits(step.body) if step.body else self._visit(step)
+
+
+def plan_of_one(spec: Spec, inputs: Sequence[np.ndarray], on_host: bool) -> Plan:
+    """The kernel alone."""
+    given, made = tuple(ArrayType(x.shape, x.dtype) for x in inputs), tuple(output_types(spec))
+    regions = tuple(Region(Address(slot), array_type.nbytes) for slot, array_type in enumerate(given + made))
+    return Plan(given, made, (), (Step(spec, (regions,), len(given), (), ("<kernel>", 0), on_host),), 0, ())
