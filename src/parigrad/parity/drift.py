@@ -28,7 +28,7 @@ class Gap(NamedTuple):
     error: float  # The root mean square of the difference,
     size: float  # and of the float64 values.
     count: int
-    peak: float = 0  # The largest difference, as a share of the largest value.
+    peak: float = 0  # The largest difference, as a share of the largest value, up to 1.
     overflows: bool = False
 
     @property
@@ -55,7 +55,7 @@ def gap(actual: np.ndarray, precise: np.ndarray) -> Gap:
             in_both = np.isfinite(actual - precise)
             (peak, error), precise = _norms(actual[in_both] - precise[in_both]), precise[in_both]
         top, size = _norms(precise)
-    return Gap(error, size, precise.size, peak / top if top else peak, overflows)
+    return Gap(error, size, precise.size, peak / max(top, peak) if peak else 0, overflows)
 
 
 class Lineage(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from parigrad.core.dtypes import unsigned_like
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.layout import Layout
 from parigrad.kernels.specs import REDUCTIONS, Fused, Term
@@ -18,7 +19,8 @@ _FEWEST_LANES, _SHORT_ROW = 8, 32  # Every template shares a longer row among at
 
 def strided(flat: np.ndarray, layout: Layout) -> np.ndarray:
     strides = [stride * flat.strides[0] for stride in layout.strides]
-    return np.lib.stride_tricks.as_strided(flat[layout.offset :], layout.shape, strides, writeable=False)
+    bits = flat[layout.offset :].view(unsigned_like(flat.dtype))  # NumPy's interface cannot name every float8.
+    return np.lib.stride_tricks.as_strided(bits, layout.shape, strides, writeable=False).view(flat.dtype)
 
 
 def whole(flat: np.ndarray, size: int) -> np.ndarray:
