@@ -1,0 +1,27 @@
+"""A stored model as its reader found it, before any weight is read."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parigrad.models.tokenizer import Tokenizer
+
+
+class StoredTensor(NamedTuple):
+    """With a block `format`, `read` gives uint8 [..., bytes in a row], and `shape` is still that of the values."""
+
+    file: Path
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+    format: str | None = None
+
+
+class Checkpoint(NamedTuple):
+    """`config` and the tensors' names are as on the hub. `path` is the file that holds the config."""
+
+    path: Path
+    config: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+    tokenizer: Tokenizer
