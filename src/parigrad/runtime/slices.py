@@ -28,6 +28,10 @@ def estimated_seconds(step: Step, speed: Speed) -> float:
             flops = 4 * math.prod(first.shape) * second.shape[1]
         if first.dtype in NARROW_FLOATS or spec.attr("tf32"):
             rate = speed.narrow_flops
+    elif spec.op == "library_convolution":
+        images, places = spec.operands[0], math.prod(slide.taps * slide.windows for slide in spec.attr("slides"))
+        flops = 2 * images.shape[0] * math.prod(spec.attr("channels")) * places
+        rate = speed.narrow_flops if spec.attr("narrow") else rate
     nbytes = sum(region.nbytes for region in step.arguments[0])
     return len(step.arguments) * max(flops / rate, nbytes / speed.bytes)
 

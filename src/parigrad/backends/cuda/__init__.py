@@ -1,4 +1,4 @@
-"""The cuda back end: CUDA C++ through NVRTC, cuBLASLt, and CUDA graphs."""
+"""The cuda back end: CUDA C++ through NVRTC, cuBLASLt, cuDNN, and CUDA graphs."""
 
 import ctypes
 import functools

@@ -12,14 +12,19 @@ from parigrad.backends.base import Buffer, Fence, Segment, Speed, Work
 from parigrad.backends.cuda import compiler
 from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Matmul
 from parigrad.backends.cuda.context import OUT_OF_MEMORY, Context, checked
+from parigrad.backends.cuda.convolution import Problem, as_problem
+from parigrad.backends.cuda.cudnn import Convolution, Cudnn
 from parigrad.backends.cuda.segments import GeneratedKernel, Graph, Launcher, Launches
 from parigrad.backends.cuda.target import generate, is_library_call, make_target, table_sets
 from parigrad.backends.cuda.transfers import Fences, Uploads
 from parigrad.backends.feeder import FedBackend
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.devices import Device
+from parigrad.core.errors import DeviceError
 from parigrad.core.node import ArrayType
+from parigrad.kernels.gpu.hardware import power_of_two_above
 from parigrad.kernels.specs import Call, Spec
+from parigrad.ops.matmul import MATMUL
 
 _BYTES_IN_A_LAUNCH = 1 << 22  # Copied in about half the time that a launch from Python takes.
 
@@ -31,7 +36,7 @@ class CudaBackend(FedBackend):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self._context = context = Context(device.ordinal)
-        self.target, self.description = make_target(context.gpu), context.name
+        self.target, self.description = make_target(context.gpu, self._cudnn_accepts), context.name
         major, minor = divmod(checked(driver.cuDriverGetVersion()), 1000)
         self.driver = f"CUDA {major}.{minor // 10}"
         self.features = [context.architecture, *["tensor cores"] * context.gpu.has_tiles, "float64"]
@@ -42,6 +47,8 @@ class CudaBackend(FedBackend):
         self._launchers: dict[tuple[Spec, int], Launcher] = {}
         self._blas: Blas | None = None
         self._workspace: Buffer | None = None
+        self._cudnn = Cudnn(int(context.stream))
+        self._cudnn_workspace: Buffer | None = None
 
     def total_bytes(self) -> int:
         return self._context.total_bytes
@@ -108,7 +115,8 @@ class CudaBackend(FedBackend):
 
     def source(self, step: Step) -> str:
         if is_library_call(step.spec):
-            return "// cublasLtMatmul"
+            assert isinstance(step.spec, Call)
+            return "// cublasLtMatmul" if step.spec.op == MATMUL.name else "// cudnnBackendExecute"
         return generate(step.spec, table_sets(step), self._context.gpu).text
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
@@ -124,7 +132,7 @@ class CudaBackend(FedBackend):
         return Launches(context, steps, launchers)
 
     def _compile(self, steps: dict[tuple[Spec, int], Step]) -> None:
-        """NVRTC runs in threads, while this one prints the next kernel and then prepares the matmuls."""
+        """NVRTC runs in threads, while this one prints the next kernel and then prepares the libraries' calls."""
         if not steps:
             return
         context = self._context
@@ -137,8 +145,10 @@ class CudaBackend(FedBackend):
                     jobs[key] = source, pool.submit(compiler.compile_source, source.text, context.architecture)
             for key in steps:
                 if key not in jobs:
-                    assert isinstance(key[0], Call)
-                    self._launchers[key] = Matmul(self._library(), key[0])
+                    call = key[0]
+                    assert isinstance(call, Call)
+                    is_matmul = call.op == MATMUL.name
+                    self._launchers[key] = Matmul(self._library(), call) if is_matmul else self._convolution(call)
             for key, (source, job) in jobs.items():
                 self._launchers[key] = GeneratedKernel(
                     context, source, job.result(), len(steps[key].arguments[0]), key[1]
@@ -150,3 +160,17 @@ class CudaBackend(FedBackend):
             self._workspace = self.allocate(WORKSPACE_BYTES)
             self._blas = Blas(int(self._context.stream), self._workspace.address)
         return self._blas
+
+    def _cudnn_accepts(self, problem: Problem) -> bool:
+        self._context.enter()
+        return self._cudnn.choose(problem) is not None
+
+    def _convolution(self, call: Call) -> Convolution:
+        images = call.operands[0]
+        problem = as_problem(images.shape, images.dtype, dict(call.attrs))
+        if (choice := self._cudnn.choose(problem)) is None:  # A reproducer from another machine.
+            raise DeviceError(self._cudnn.refusals[problem])
+        if self._cudnn_workspace is None or self._cudnn_workspace.capacity < choice.workspace_bytes:
+            # Earlier calls keep theirs, whose address graphs hold. Doubling keeps the total below twice the last.
+            self._cudnn_workspace = self.allocate(power_of_two_above(max(choice.workspace_bytes, 1)))
+        return Convolution(self._cudnn, choice, self._cudnn_workspace)

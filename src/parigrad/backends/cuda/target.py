@@ -1,11 +1,14 @@
 """What the cuda back end takes from the compiler, and the source of each step. None of this needs a GPU."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from parigrad.backends.cuda import convolution
 from parigrad.backends.cuda.printer import print_kernel
 from parigrad.compiler.batch import MOST_ARGUMENTS
 from parigrad.compiler.lowered import is_ordered
 from parigrad.compiler.plan import Step
+from parigrad.compiler.stages.library_convolution import LIBRARY_CONVOLUTION
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import float32, float64, widened
 from parigrad.kernels.gpu import TEMPLATES, build_kernel
@@ -37,14 +40,19 @@ def as_matrices(layout: Layout) -> Matrices | None:
 
 
 def _reads_layout(node: Node, position: int, layout: Layout) -> bool:
+    if node.op is LIBRARY_CONVOLUTION:
+        return layout.is_whole(layout.size)
     if node.op is not MATMUL or is_ordered(node):
         return True
     is_aligned = layout.offset * node.dtype.itemsize % VECTOR_BYTES == 0
     return is_aligned and (layout.strides == (1,) if position == 2 else as_matrices(layout) is not None)
 
 
-def make_target(gpu: Gpu) -> Target:
+def make_target(gpu: Gpu, cudnn_accepts: Callable[[convolution.Problem], bool] = lambda problem: False) -> Target:
     def claims(node: Node) -> bool:
+        if node.op is LIBRARY_CONVOLUTION:
+            problem = convolution.as_problem(node.inputs[0].shape, node.inputs[0].dtype, node.attrs)
+            return problem.is_supported and convolution.is_faster_in_cudnn(problem) and cudnn_accepts(problem)
         if node.op is MATMUL:
             return widened(node.dtype) is float32 or (node.dtype is float64 and len(node.inputs) == 2)
         if node.op.name not in TEMPLATES or node.op.kind == "opaque":
@@ -57,7 +65,7 @@ def make_target(gpu: Gpu) -> Target:
 
 
 def is_library_call(spec: Spec) -> bool:
-    return isinstance(spec, Call) and spec.op == MATMUL.name and not spec.attr("ordered")
+    return isinstance(spec, Call) and spec.op in (MATMUL.name, LIBRARY_CONVOLUTION.name) and not spec.attr("ordered")
 
 
 def table_sets(step: Step) -> int:

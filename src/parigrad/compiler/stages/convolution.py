@@ -6,6 +6,7 @@ import math
 from parigrad.compiler.graph import Mapped
 from parigrad.compiler.lowered import as_view, viewed, zeros
 from parigrad.compiler.stages.base import Lowering, chunk_length, needs_order, stage
+from parigrad.compiler.stages.library_convolution import by_library
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import DType, float32, widened
 from parigrad.core.shapes import Shape, replaced
@@ -131,6 +132,8 @@ def _convolution(lowering: Lowering, node: Node, x: Node, weight: Node) -> Mappe
     most = _MOST_CPU_UNROLLED if _is_free_cpu(lowering, node) else _MOST_UNROLLED
 
     def define(x: Node, weight: Node) -> Node:
+        if not in_order and (made := by_library(x, weight, slides, node.dtype, lowering.target)) is not None:
+            return made
         if depth <= (most if rows <= FEW_ROWS else _SHALLOW):
             return _unrolled(x, weight, slides).astype(node.dtype)
         if in_order:  # Tensor cores would take narrow floats.

@@ -1,9 +1,11 @@
 """References for kernels that add products: matmuls of every kind, rotary embedding and Fourier passes."""
 
+import functools
 import math
 
 import numpy as np
 
+from parigrad.compiler.stages.library_convolution import library_products
 from parigrad.core.blocks import FORMATS
 from parigrad.core.dtypes import HALF_FLOATS, float32, widened
 from parigrad.kernels.specs import Call
@@ -53,6 +55,17 @@ def _patches(call: Call, model: Model, a: Bounded, b: Bounded) -> list[Bounded]:
     on_tensor_cores = model.gpu is not None and model.gpu.has_tiles and call.operands[0].dtype in HALF_FLOATS
     b = b.moved(lambda x: x.reshape(*batch, depth, -1))
     return [product(a, b, call.results[0].dtype, model, tensor_core_depth(depth) if on_tensor_cores else depth)]
+
+
+@reference_of("library_convolution", part_of="convolution")
+def _library_convolution(call: Call, model: Model, x: Bounded, other: Bounded) -> list[Bounded]:
+    # Each result takes one product for each element of a row of the weights, or of a channel of the cotangent.
+    depth = other.value.size // other.value.shape[1 if call.attr("for_weights") else 0]
+    depth = tensor_core_depth(depth) if call.attr("narrow") else depth
+    total = product(
+        x, other, call.results[0].dtype, model, depth, functools.partial(library_products, **dict(call.attrs))
+    )
+    return [undecided_unless_finite(total, model)]  # An engine may skip the padding, or multiply it by an infinity.
 
 
 @reference_of("outer_runs", part_of="grouped_matmul")
