@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from parigrad import nn
 from parigrad.arrays.array import Array
+from parigrad.arrays.elementwise import minimum
 from parigrad.arrays.manipulation import split
 from parigrad.core.errors import ArgumentError, ShapeError
+from parigrad.models.memory import Memory, State, attend, by_layer, key_value_states, like, positions
 from parigrad.nn import functional as F
 
 
@@ -33,10 +35,10 @@ class Attention(nn.Module):
         self.c_attn = nn.Linear(config.width, 3 * config.width)
         self.c_proj = nn.Linear(config.width, config.width)
 
-    def forward(self, x: Array) -> Array:
+    def forward(self, x: Array, memory: Memory | None = None) -> Array:
         batch, length, width = x.shape
         q, k, v = (part.reshape(batch, length, self.heads, -1) for part in split(self.c_attn(x), 3, axis=-1))
-        return self.c_proj(F.attention(q, k, v, causal=True).reshape(batch, length, width))
+        return self.c_proj(attend(q, k, v, memory).reshape(batch, length, width))
 
 
 class MLP(nn.Module):
@@ -55,14 +57,14 @@ class Block(nn.Module):
         self.ln_2 = nn.LayerNorm(config.width)
         self.mlp = MLP(config)
 
-    def forward(self, x: Array) -> Array:
-        x = x + self.attn(self.ln_1(x))
+    def forward(self, x: Array, memory: Memory | None = None) -> Array:
+        x = x + self.attn(self.ln_1(x), memory)
         return x + self.mlp(self.ln_2(x))
 
 
 class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
-        self.config = config
+        self.config, self.vocabulary, self.context = config, config.vocabulary, config.context
         self.wte = nn.Embedding(config.vocabulary, config.width)
         self.wpe = nn.Embedding(config.context, config.width)
         self.h = nn.ModuleList(Block(config) for _ in range(config.layers))
@@ -74,14 +76,22 @@ class GPT(nn.Module):
                 # Each block adds twice to the residual stream, whose variance should not grow with depth.
                 nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * config.layers) if "c_proj" in name else 0.02)
 
-    def forward(self, tokens: Array) -> Array:
+    def forward(self, tokens: Array, memory: Memory | None = None) -> Array:
         """Tokens [batch, length] give logits [batch, length, vocabulary]."""
         if tokens.ndim != 2 or tokens.shape[1] > self.config.context:
             raise ShapeError(f"GPT takes tokens as [batch, at most {self.config.context}], not {tokens.shape}.")
-        x = self.wte(tokens) + self.wpe.weight[: tokens.shape[1]]
-        for block in self.h:
-            x = block(x)
+        if memory is None and isinstance(self.wpe.weight, Array):
+            x = self.wte(tokens) + self.wpe.weight[: tokens.shape[1]]
+        else:  # Padding may lie past the context, and packed rows come out as float32.
+            places = minimum(positions(tokens, memory), self.context - 1)
+            x = (self.wte(tokens) + self.wpe(places)).astype(like(self.ln_f).dtype)
+        for block, own in zip(self.h, by_layer(memory, len(self.h)), strict=True):
+            x = block(x, own)
         return F.linear(self.ln_f(x), self.wte.weight)  # The output layer shares the embedding's weights.
+
+    def new_states(self, batch: int, capacity: int) -> list[State]:
+        shape = batch, capacity, self.config.heads, self.config.width // self.config.heads
+        return key_value_states(len(self.h), shape, like(self.ln_f))
 
 
 def next_token_loss(model: nn.Module, tokens: Array, targets: Array) -> Array:

@@ -17,6 +17,7 @@ from parigrad.core import portable
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import round_up
+from parigrad.models.memory import Memory, State, latest, like, without_padding
 from parigrad.nn import functional as F
 
 _STRONGEST_DECAY = 0.6065306597126334  # exp(-0.5). It is a logarithm, of the decay in one step.
@@ -78,6 +79,10 @@ def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
+def _last(before: Array, x: Array, count: Array | None) -> Array:
+    return x[:, -1] if count is None else latest(before[:, None], x, count)[:, 0]
+
+
 class TimeMix(nn.Module):
     def __init__(self, config: RWKV7Config, depth: float) -> None:
         width, head_width = config.width, config.width // config.heads
@@ -99,7 +104,9 @@ class TimeMix(nn.Module):
         self.receptance, self.key, self.value, self.output = (_linear(width, width, x) for x in (0.5, 0.05, 0.5, 0))
         self.ln_x = nn.LayerNorm(width)  # Only its weight and bias are used, since each head is normalised alone.
 
-    def forward(self, x: Array, state: BlockState, first_v: Array | None) -> tuple[Array, Array, Array]:
+    def forward(
+        self, x: Array, state: BlockState, first_v: Array | None, count: Array | None
+    ) -> tuple[Array, Array, Array]:
         """Gives the output, the next `wkv` state, and the first block's values."""
         change = concat([state.att_input[:, None], x[:, :-1]], axis=1) - x
         shares = self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g
@@ -119,6 +126,7 @@ class TimeMix(nn.Module):
         r, w, k, v, rate, erased = (y.reshape(*x.shape[:2], *self.r_k.shape) for y in (r, w, k, v, rate, erased))
         wide = erased.astype(widened(erased.dtype))
         erased = (wide * rsqrt(maximum((wide * wide).sum(-1, keepdims=True), 1e-24))).astype(erased.dtype)
+        w, k, erased = (without_padding(y, count) for y in (w, k, erased))  # Zeros leave the state as it is.
         y, wkv = F.wkv7(r, w, k, v, -erased, erased * rate, state.wkv)
         weight, bias = self.ln_x.weight, self.ln_x.bias
         assert weight is not None and bias is not None
@@ -134,7 +142,12 @@ class ChannelMix(nn.Module):
         self.value = _linear(4 * config.width, config.width, 0)
 
     def forward(self, x: Array, state: BlockState) -> Array:
-        return F.channel_mix(x, state.ffn_input, self.x_k.reshape(-1), self.key.weight.T, self.value.weight.T)
+        if all(type(layer) is nn.Linear and isinstance(layer.weight, Array) for layer in (self.key, self.value)):
+            return F.channel_mix(x, state.ffn_input, self.x_k.reshape(-1), self.key.weight.T, self.value.weight.T)
+        # Packed or adapted layers have no plain matrix to hand over.
+        change = concat([state.ffn_input[:, None], x[:, :-1]], axis=1) - x
+        hidden = F.relu(self.key(x + change * self.x_k))
+        return self.value(hidden * hidden)
 
 
 class Block(nn.Module):
@@ -146,30 +159,44 @@ class Block(nn.Module):
         self.att = TimeMix(config, number / config.layers)
         self.ffn = ChannelMix(config, number / config.layers)
 
-    def forward(self, x: Array, state: BlockState, first_v: Array | None) -> tuple[Array, BlockState, Array]:
+    def forward(
+        self, x: Array, state: BlockState, first_v: Array | None, count: Array | None = None
+    ) -> tuple[Array, BlockState, Array]:
         x = x if self.ln0 is None else self.ln0(x)
         att_input = self.ln1(x)
-        mixed, wkv, values = self.att(att_input, state, first_v)
+        mixed, wkv, values = self.att(att_input, state, first_v, count)
         x = x + mixed
         ffn_input = self.ln2(x)
-        return x + self.ffn(ffn_input, state), BlockState(att_input[:, -1], wkv, ffn_input[:, -1]), values
+        after = BlockState(_last(state.att_input, att_input, count), wkv, _last(state.ffn_input, ffn_input, count))
+        return x + self.ffn(ffn_input, state), after, values
 
 
 class RWKV7(nn.Module):
+    context = None  # It reads any number of tokens.
+
     def __init__(self, config: RWKV7Config) -> None:
-        self.config = config
+        self.config, self.vocabulary = config, config.vocabulary
         self.emb = nn.Embedding(config.vocabulary, config.width)
         nn.init.uniform_(self.emb.weight, -1e-4, 1e-4)  # A norm follows, so the first updates can turn it anywhere.
         self.blocks = nn.ModuleList(Block(config, number) for number in range(config.layers))
         self.ln_out = nn.LayerNorm(config.width)
         self.head = _linear(config.width, config.vocabulary, 1)
 
-    def forward(self, tokens: Array) -> Array:
+    def forward(self, tokens: Array, memory: Memory | None = None) -> Array:
         """Tokens [batch, length] give logits [batch, length, vocabulary]."""
-        return self.advance(tokens)[0]
+        if memory is None:
+            return self.advance(tokens)[0]
+        logits, states = self._advance(tokens, [BlockState(*state) for state in memory.states], memory.count)
+        for before, after in zip(memory.states, states, strict=True):
+            for array, value in zip(before, after, strict=True):
+                array[...] = value
+        return logits
+
+    def new_states(self, batch: int, capacity: int) -> list[State]:
+        return list(self.initial_state(batch))
 
     def initial_state(self, batch: int) -> list[BlockState]:
-        weight, width, heads = self.emb.weight, self.config.width, self.config.heads
+        weight, width, heads = like(self.ln_out), self.config.width, self.config.heads
         row = zeros((batch, width), weight.dtype, device=weight.device)
         wkv = zeros((batch, heads, width // heads, width // heads), widened(weight.dtype), device=weight.device)
         return [BlockState(row[...], wkv[...], row[...]) for _ in self.blocks]
@@ -184,8 +211,13 @@ class RWKV7(nn.Module):
                 f"RWKV7: the state does not fit {len(self.blocks)} blocks and a batch of {len(tokens)}. "
                 "Pass what this model's advance gave for as many rows, or None to start afresh."
             )
-        x, first_v, states = self.emb(tokens), None, []
+        return self._advance(tokens, state, None)
+
+    def _advance(
+        self, tokens: Array, state: Sequence[BlockState], count: Array | None
+    ) -> tuple[Array, list[BlockState]]:
+        x, first_v, states = self.emb(tokens).astype(like(self.ln_out).dtype), None, []
         for block, before in zip(self.blocks, state, strict=True):
-            x, after, first_v = block(x, before, first_v)
+            x, after, first_v = block(x, before, first_v, count)
             states.append(after)
         return self.head(self.ln_out(x)), states
