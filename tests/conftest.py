@@ -1,8 +1,10 @@
 """Runs each test that takes `device` on every device, and keeps the kernel cache out of the user's."""
 
+import math
 import os
+import random
 import tempfile
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 
 import pytest
 from devices import DEVICES, require
@@ -37,3 +39,22 @@ def natively(device):
     before = pg.stats(device).host_fallbacks
     yield device
     assert pg.stats(device).host_fallbacks == before
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test marked `sampled(share, on=devices)`, the default run keeps a seeded share of those devices' cases."""
+    if os.environ.get("PARIGRAD_TEST_FULL") == "1":
+        return
+    groups = defaultdict(list)
+    for item in items:
+        if mark := item.get_closest_marker("sampled"):
+            device = getattr(getattr(item, "callspec", None), "params", {}).get("device")
+            if device in mark.kwargs.get("on", ("webgpu",)):
+                groups[item.nodeid.partition("[")[0], device, mark.args[0]].append(item)
+    dropped = {
+        item
+        for (name, device, share), cases in groups.items()
+        for item in random.Random(f"{name} {device}").sample(cases, len(cases) - math.ceil(share * len(cases)))
+    }
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]

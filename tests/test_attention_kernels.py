@@ -28,6 +28,7 @@ def output_and_gradients(arrays, dtype, **options):
         (33, 33, 1, 1, 300, 7, False),
     ],
 )
+@pytest.mark.sampled(0.14)
 def test_matches_float64(queries, keys, heads, groups, width, value_width, causal, dtype, device):
     generator = np.random.default_rng(0)
     shapes = [

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from devices import is_webgpu, require
-from op_table import FULL
+from devices import require
 
 import parigrad as pg
 import parigrad.nn.functional as F
@@ -51,6 +50,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.sampled(0.5)
 def test_it_learns_more_than_a_bigram_model_and_saves_float32(records, device, dtype):
     *steps, last = records("text.txt", "--steps", "150", "--lr", "0.01", "--device", device, "--dtype", dtype)
     assert [record["step"] for record in steps] == list(range(1, 151))
@@ -60,9 +60,8 @@ def test_it_learns_more_than_a_bigram_model_and_saves_float32(records, device, d
     assert {x.dtype for x in pg.load("runs/gpt-1/model.safetensors").values()} == {pg.float32}
 
 
+@pytest.mark.sampled(0)
 def test_rwkv7_learns_and_its_folder_gives_the_reported_loss(records, natively):
-    if is_webgpu(natively) and not FULL:
-        pytest.skip("takes 40 seconds on a software driver; `make test-full` runs it")
     last = records("text.txt", "--model", "rwkv7", "--steps", "60", "--lr", "0.01", "--device", natively)[-1]
     assert last["val_loss"] < last["bigram_loss"] - 0.2
     assert last["sample"].count("the ") > 5

@@ -72,6 +72,7 @@ def interrupt(script, device, delay):
     ["work(x)", "pg.compile(work)(x)", "pg.async_eval(y := work(x)) or y", "pg.compile(train)()"],
     ids=["lazy", "compiled", "submitted", "updating state"],
 )
+@pytest.mark.sampled(0.25, on=("cpu", "webgpu"))
 def test_very_long_work_is_stopped(start, device):
     script = f"""
 size = 8192 if pg.zeros(()).device.kind == "cuda" else 4096
