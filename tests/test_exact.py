@@ -128,7 +128,7 @@ def test_the_sign_of_a_nan_shows_nowhere():
 def is_chosen(case):
     if case.op.name in ON_HOST or not is_inexact(case.dtype):
         return False
-    is_ordered = case.op.accuracy == "accumulated"
+    is_ordered = case.accuracy == "accumulated"
     if is_ordered and case.number == 0 and case.dtype is case.op.dtypes[0]:
         return True
     return random.Random(str(case)).random() < (0.12 if is_ordered else 0.03) * (1 if FULL else 0.5)
@@ -141,7 +141,7 @@ def test_op_is_right_and_the_same_everywhere_with_its_derivative(case):
     run = with_gradients(case.apply, *inputs) if has_derivative else lambda: case.apply(*map(pg.asarray, inputs))
     with pg.default_device("cpu"):
         for actual, expected in zip(same_everywhere(run), case.reference(*inputs), strict=False):
-            assert_matches(actual, expected, case.op.accuracy, condition=case.condition(*inputs))
+            assert_matches(actual, expected, case.accuracy, condition=case.condition(*inputs))
 
 
 def wkv_inputs(length, width):

@@ -53,7 +53,7 @@ def test_op_survives_a_file_with_its_derivative(case, deploy):
     for actual, expected in zip(
         deploy(g, *outputs, device="cpu").run(**values), case.reference(*values.values()), strict=False
     ):
-        assert_matches(actual, expected, case.op.accuracy)
+        assert_matches(actual, expected, case.accuracy)
     if is_float(inputs[0].dtype) and (case.sample.smooth or case.op not in FACTORIZATIONS):  # qr has no derivative.
         results, pullback = pg.vjp(lambda x: case.apply(x, *inputs[1:]), inputs[0])
         assert deploy(g, *pullback(results), device="cpu").device == "cpu"

@@ -32,14 +32,14 @@ def test_matches_reference(case, device):
 def test_reads_any_layout(case, device):
     inputs = case.inputs()
     for actual, expected in zip(case.apply(*map(scrambled, inputs)), case.reference(*inputs), strict=False):
-        assert_matches(actual, expected, case.op.accuracy)
+        assert_matches(actual, expected, case.accuracy)
 
 
 @pytest.mark.parametrize("case", cases(lambda case: case.op.twin and case.dtype is case.op.dtypes[0]), ids=str)
 def test_twin_matches_reference(case, device):
     inputs = case.inputs()
     for actual, expected in zip(case.apply(*map(pg.asarray, inputs), twin=True), case.reference(*inputs), strict=False):
-        assert_matches(actual, expected, case.op.accuracy)
+        assert_matches(actual, expected, case.accuracy)
 
 
 def each_and_all(numbers):
@@ -85,7 +85,7 @@ def test_batching_matches_the_reference_on_each_example(case, device):
     for varied, results in zip(choices, actual, strict=True):
         each = [case.reference(*(x if n in varied else inputs[n] for n, x in enumerate(one))) for one in examples]
         for result, expected in zip(results, zip(*each, strict=True), strict=False):
-            assert_matches(result, np.stack(expected), case.op.accuracy)
+            assert_matches(result, np.stack(expected), case.accuracy)
     empty = pg.vmap(case.apply)(*(stack[:0] for stack in stacks))
     assert [np.asarray(x).shape for x in empty] == [(0, *x.shape[1:]) for x in actual[0]]
 

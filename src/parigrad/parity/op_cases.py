@@ -1,6 +1,5 @@
 """The op table: each sample of each op in each dtype, and how near to float64 its result must be."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -72,6 +71,11 @@ class Case(NamedTuple):
     def sample(self) -> Sample:
         return self.op.samples[self.number]
 
+    @property
+    def accuracy(self) -> str:
+        formulas = {"multiply", "chain", "abs", "holomorphic", *FUNCTIONS} - {"power"}  # See `condition`.
+        return "complex" if is_complex(self.dtype) and self.op.name in formulas else self.op.accuracy
+
     def __str__(self) -> str:
         return f"{self.op.name}-{self.number}-{self.dtype}"
 
@@ -109,8 +113,21 @@ class Case(NamedTuple):
         inputs = self.inputs()
         results = self.apply(*map(asarray, inputs))
         for actual, expected in zip(results, self.reference(*inputs), strict=False):
-            assert_matches(actual, expected, self.op.accuracy, condition=self.condition(*inputs))
+            try:
+                assert_matches(actual, expected, self.accuracy, condition=self.condition(*inputs))
+            except AssertionError as error:
+                raise AssertionError(_furthest(np.asarray(actual), expected)) from error
         return results
+
+
+def _furthest(actual: np.ndarray, expected: np.ndarray) -> str:
+    if actual.shape != expected.shape:
+        return f"The shape is {actual.shape}, not {expected.shape}."
+    with np.errstate(all="ignore"):
+        found, wanted = (x.astype(np.complex128).ravel() for x in (actual, expected.astype(actual.dtype)))
+        is_same = (actual == expected.astype(actual.dtype)).ravel() | (np.isnan(found) & np.isnan(wanted))
+        worst = np.argmax(np.where(is_same, -1, np.nan_to_num(np.abs(found - wanted), nan=np.inf)))
+    return f"Element {worst} of {actual.size} is {actual.flat[worst]!s}, and should be {expected.flat[worst]!s}."
 
 
 def dtypes_of(op: Op) -> list[DType]:
@@ -118,14 +135,8 @@ def dtypes_of(op: Op) -> list[DType]:
     return [*real, *COMPLEXES] if takes_complex(op) else real
 
 
-def _case(op: Op, number: int, dtype: DType) -> Case:
-    formulas = {"multiply", "chain", "abs", "holomorphic", *FUNCTIONS} - {"power"}  # See `Case.condition`.
-    changes: dict[str, Any] = {"accuracy": "complex"}
-    return Case(dataclasses.replace(op, **changes) if is_complex(dtype) and op.name in formulas else op, number, dtype)
-
-
 def every_case() -> list[Case]:
-    return [_case(op, n, dtype) for op in OPS.values() for n in range(len(op.samples)) for dtype in dtypes_of(op)]
+    return [Case(op, n, dtype) for op in OPS.values() for n in range(len(op.samples)) for dtype in dtypes_of(op)]
 
 
 def assert_matches(
