@@ -15,6 +15,7 @@ from parigrad.arrays.operands import chosen_device
 from parigrad.backends import backend_for
 from parigrad.backends.base import format_bytes
 from parigrad.cli.display import Display, show_error
+from parigrad.cli.options import nonempty_path, positive_count
 from parigrad.core.node import check_exact_device
 from parigrad.models import GPTConfig, RWKV7Config
 from parigrad.training import model_folder
@@ -23,7 +24,6 @@ from parigrad.training.run import Recipe, Run, default_lr
 from parigrad.training.text import read_standard_library, read_text
 
 _SIZE = "Model size (GPT-2's is 12 layers, width 768, 12 heads, context 1024)"
-_MOST = 2**31 - 1
 _PROMPT_BYTES, _SAMPLE_BYTES, _SAMPLE_SECONDS = 32, 300, 10
 
 
@@ -35,12 +35,6 @@ class Architecture(StrEnum):
 class Precision(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
-
-
-def _count(value: int | None) -> int | None:
-    if value is not None and not 1 <= value <= _MOST:
-        raise typer.BadParameter(f"{value}. Use a whole number {'of 1 or more' if value < 1 else f'up to {_MOST}'}.")
-    return value
 
 
 def _seed(value: int) -> int:
@@ -55,24 +49,18 @@ def _rate(value: float | None) -> float | None:
     return value
 
 
-def _path(value: str) -> Path:
-    if not value:  # As from an unset shell variable. Path would make it the current folder.
-        raise typer.BadParameter("an empty path. Name a file or folder, or use . for the current folder.")
-    return Path(value)
-
-
 def train(
     text: Annotated[
         list[Path] | None,
         Argument(
             help="Files or folders. With none, the source of Python's standard library.",
-            parser=_path,
+            parser=nonempty_path,
             metavar="TEXT...",
         ),
     ] = None,
     model: Annotated[Architecture, Option(help="The architecture.")] = Architecture.gpt,
-    steps: Annotated[int, Option(help="Updates in all.", callback=_count)] = 400,
-    batch: Annotated[int, Option(help="Windows of text in each step.", callback=_count)] = 16,
+    steps: Annotated[int, Option(help="Updates in all.", callback=positive_count)] = 400,
+    batch: Annotated[int, Option(help="Windows of text in each step.", callback=positive_count)] = 16,
     lr: Annotated[
         float | None, Option(help="Peak learning rate.", callback=_rate, show_default="0.004, less when wider")
     ] = None,
@@ -81,15 +69,21 @@ def train(
     seed: Annotated[int, Option(help="Decides the first weights, the batches and the sample.", callback=_seed)] = 0,
     out: Annotated[
         Path | None,
-        Option(help="The folder to save to.", parser=_path, metavar="<path>", show_default="a new runs/MODEL-N"),
+        Option(
+            help="The folder to save to.", parser=nonempty_path, metavar="<path>", show_default="a new runs/MODEL-N"
+        ),
     ] = None,
-    save_every: Annotated[int | None, Option(help="Also save after every so many steps.", callback=_count)] = None,
+    save_every: Annotated[
+        int | None, Option(help="Also save after every so many steps.", callback=positive_count)
+    ] = None,
     is_exact: Annotated[bool, Option("--exact", help="Get the same bits on any CPU and any CUDA GPU.")] = False,
     as_json: Annotated[bool, Option("--json", help="Write JSON lines: one a step, then the result.")] = False,
-    layers: Annotated[int, Option(help="Blocks.", callback=_count, rich_help_panel=_SIZE)] = GPTConfig.layers,
-    width: Annotated[int, Option(help="Channels.", callback=_count, rich_help_panel=_SIZE)] = GPTConfig.width,
-    heads: Annotated[int, Option(help="Heads.", callback=_count, rich_help_panel=_SIZE)] = GPTConfig.heads,
-    context: Annotated[int, Option(help="Bytes seen.", callback=_count, rich_help_panel=_SIZE)] = GPTConfig.context,
+    layers: Annotated[int, Option(help="Blocks.", callback=positive_count, rich_help_panel=_SIZE)] = GPTConfig.layers,
+    width: Annotated[int, Option(help="Channels.", callback=positive_count, rich_help_panel=_SIZE)] = GPTConfig.width,
+    heads: Annotated[int, Option(help="Heads.", callback=positive_count, rich_help_panel=_SIZE)] = GPTConfig.heads,
+    context: Annotated[
+        int, Option(help="Bytes seen.", callback=positive_count, rich_help_panel=_SIZE)
+    ] = GPTConfig.context,
 ) -> None:
     """Train a byte-level model on text, measure it on the last tenth, save it, and print a sample."""
     if width % heads:

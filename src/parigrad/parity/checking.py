@@ -16,7 +16,7 @@ from parigrad.kernels.specs import Call, Spec
 from parigrad.parity.comparison import Comparison, comparable, compare, model_of
 from parigrad.parity.drift import Shadow
 from parigrad.parity.findings import Evidence, Fault, KernelCheck
-from parigrad.parity.naming import fault_at, op_names
+from parigrad.parity.naming import fault_at, line_of, op_names
 from parigrad.parity.narrowing import narrowed, unnarrowed
 from parigrad.parity.nonfinite import first_nonfinite, is_nonfinite
 from parigrad.parity.reference import expected
@@ -67,7 +67,7 @@ class _Judge:
             if step.spec not in codes:
                 codes[step.spec] = "# NumPy, on the host" if step.on_host else self._backend.source(step)
             ops, code = op_names(step.spec), codes[step.spec]
-            checks.append(KernelCheck(ops, *step.source, _outputs(step), error, share, drift, code, undecided))
+            checks.append(KernelCheck(ops, *line_of(step), _outputs(step), error, share, drift, code, undecided))
         return checks
 
 

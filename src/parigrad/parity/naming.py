@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from parigrad.compiler.plan import Step
+from parigrad.core.modes import Source
 from parigrad.kernels.specs import Call, Fused, Spec
 from parigrad.parity.findings import Evidence, Fault, Kind
 from parigrad.parity.reference.calls import public_name
@@ -31,6 +33,12 @@ def op_names(spec: Spec, numbers: Collection[int] | None = None) -> tuple[str, .
         return (call,)
     chosen = [n for n in (range(len(fused.terms)) if numbers is None else numbers) if is_op(fused, n)]
     return tuple({"product": call, "band_sum": "sum"}.get(op := fused.terms[n].op, op) for n in chosen) or ("copy",)
+
+
+def line_of(step: Step) -> Source:
+    """That of its last op that has one. The compiler's own copies have none."""
+    terms = step.lines[0] if step.lines else ()
+    return next((source for source in (step.source, *reversed(terms)) if source[1]), step.source)
 
 
 class Culprit(NamedTuple):

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -18,6 +18,9 @@ from parigrad.runtime.slices import cut, estimated_seconds, rounds_at_once
 
 # What the caller does next: wait for the results, submit more work on them, or leave them and go on.
 Intent: TypeAlias = Literal["wait", "chain", "leave"]
+
+# Each hears of every run beforehand, with its inputs, and may run work of its own.
+watchers: list[Callable[["Program", Sequence[Buffer]], None]] = []
 
 
 class Program:
@@ -41,6 +44,10 @@ class Program:
     def run(self, inputs: list[Buffer], memory: list[Buffer], intent: Intent = "chain") -> list[Buffer]:
         """Submits the work and gives the outputs. The caller holds the lock, and owns the inputs that are updated."""
         plan, backend = self.plan, self.backend
+        if watchers:
+            for watcher in watchers:
+                watcher(self, inputs)
+            memory[-1] = backend.arena(plan.arena_bytes)
         self.queue.wait_for_room()
         sources, has_relied = [], False
         for buffer in inputs:

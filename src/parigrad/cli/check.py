@@ -1,0 +1,185 @@
+"""`parigrad check`: the op table as a pass matrix, or every plan of a script."""
+
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+from typer import Argument, Option
+
+from parigrad.backends import available, backend_for, present_devices
+from parigrad.cli.display import Display, show_error
+from parigrad.cli.options import nonempty_path, positive_count
+from parigrad.cli.scripts import readable_script, run_script
+from parigrad.core.devices import Device
+from parigrad.core.text import counted, printable
+from parigrad.parity import vetting
+from parigrad.parity.op_cases import Case
+from parigrad.parity.report import Report, joined
+from parigrad.parity.watching import Watch
+from parigrad.parity.wording import shortened
+
+SETTINGS = {"allow_interspersed_args": False}  # What follows the script is the script's.
+_MOST_FAILURES = 20
+_TABLE, _SCRIPT = "Without a script", "With a script"
+
+
+def _note(label: str, text: str) -> None:
+    Display(as_json=False).note(label, text)
+
+
+class _Files(NamedTuple):
+    html: Path | None
+    reproducer: Path | None
+
+    def write(self, report: Report) -> None:
+        if self.html is not None:
+            report.write_html(self.html)
+            _note("page", str(self.html))
+        if self.reproducer is not None and report.ok:
+            _note("script", "no reproducer was written, since no kernel has a fault")
+        elif self.reproducer is not None:
+            report.write_reproducer(self.reproducer)
+            _note("script", f"{self.reproducer} reproduces the first fault")
+
+
+def check(
+    script: Annotated[
+        Path | None, Argument(help="A Python script, which runs unchanged.", parser=nonempty_path, metavar="SCRIPT")
+    ] = None,
+    arguments: Annotated[
+        list[str] | None, Argument(help="The script's own. Our options go before the script.", metavar="ARGS...")
+    ] = None,
+    device: Annotated[
+        list[str] | None,
+        Option(help="A device for the op table (may be repeated), or the script's default.", metavar="<name>"),
+    ] = None,
+    html: Annotated[
+        Path | None, Option(help="Write the report as a page.", parser=nonempty_path, metavar="<path>")
+    ] = None,
+    reproducer: Annotated[
+        Path | None, Option(help="Write a script that shows the first fault.", parser=nonempty_path, metavar="<path>")
+    ] = None,
+    op: Annotated[
+        list[str] | None, Option(help="Only this op (may be repeated).", metavar="<name>", rich_help_panel=_TABLE)
+    ] = None,
+    full: Annotated[bool, Option("--full", help="Every sample in every dtype.", rich_help_panel=_TABLE)] = False,
+    every: Annotated[
+        int | None,
+        Option(help="Check a plan again after so many runs.", callback=positive_count, rich_help_panel=_SCRIPT),
+    ] = None,
+) -> None:
+    """Check every op on this machine's devices against float64, or every kernel that a script runs."""
+    files, names = _Files(html, reproducer), list(dict.fromkeys(device or []))
+    _refuse_clashes(files, script)
+    if script is None:
+        if every is not None:
+            raise typer.BadParameter("it needs a script.", param_hint="'--every'")
+        cases = _chosen_cases(op or [], full)
+        is_right = _check_table(cases, list(dict.fromkeys(map(available, names))) or present_devices(), full, files)
+    else:
+        if op or full:
+            raise typer.BadParameter("it is for the op table. Leave out the script.", param_hint="'--op' or '--full'")
+        if names[1:]:
+            raise typer.BadParameter("a script has one default device. Name one.", param_hint="'--device'")
+        script = readable_script(script)
+        for name in names:
+            available(name)
+        is_right = _check_script(script, arguments or [], names[0] if names else None, every, files)
+    raise typer.Exit(0 if is_right else 1)
+
+
+def _refuse_clashes(files: _Files, script: Path | None) -> None:
+    taken = [] if script is None else [os.path.realpath(script)]
+    for name, file in files._asdict().items():
+        if file is None:
+            continue
+        if file.is_dir() or os.path.realpath(file) in taken:
+            reason = "a folder" if file.is_dir() else "named twice in this command"
+            raise typer.BadParameter(f"{file} is {reason}. Name another file.", param_hint=f"'--{name}'")
+        taken.append(os.path.realpath(file))
+
+
+def _chosen_cases(names: Sequence[str], full: bool) -> dict[str, list[Case]]:
+    cases = vetting.cases_by_op(full)
+    if unknown := [name for name in names if name not in cases]:
+        raise typer.BadParameter(f"{unknown[0]}. Use one of: {', '.join(sorted(cases))}.", param_hint="'--op'")
+    return {name: cases[name] for name in sorted(set(names) or cases)}
+
+
+def _check_table(cases: dict[str, list[Case]], wanted: Sequence[Device], full: bool, files: _Files) -> bool:
+    devices = [device for device in wanted if _opens(device)]
+    if not devices:
+        return False
+
+    def show(name: str, count: object, cells: Sequence[str]) -> None:
+        print(f"{name:<17} {count:>5}   {''.join(f'{cell:<14}' for cell in cells)}".rstrip(), flush=True)
+
+    print()
+    show("op", "cases", devices)
+    failures: list[vetting.Failure] = []
+    for name, chosen in cases.items():
+        outcomes = [vetting.vet(chosen, device, full) for device in devices]
+        failures += [failure for outcome in outcomes for failure in outcome.failures]
+        cells = [
+            f"{len(x.failures)} FAILED" if x.failures else "pass (host)" if x.used_host else "pass" for x in outcomes
+        ]
+        show(name, len(chosen), cells)
+    print()
+    for case, device, reason, in_gradient, _ in failures[:_MOST_FAILURES]:
+        what = f"{'the gradient of ' * in_gradient}{case.op.name}, sample {case.number}, {case.dtype}"
+        print(f"FAILED on {device}: {what}\n    {printable(shortened(reason, 400))}")
+    if failures[_MOST_FAILURES:]:
+        print(f"and {len(failures) - _MOST_FAILURES:,} more. To see those of one op, use --op.")
+    total = sum(map(len, cases.values()))
+    for device in devices:
+        _note(device, f"{total - sum(x.device is device for x in failures):,} of {counted(total, 'case')} pass")
+    if any(files):
+        _write_failures(failures[:_MOST_FAILURES], files)
+    return not failures and len(devices) == len(wanted)
+
+
+def _opens(device: Device) -> bool:
+    try:
+        backend = backend_for(device)
+    except Exception as error:  # Drivers fail in ways of their own, and the other devices can still be checked.
+        show_error(f"{device} failed to open: {type(error).__name__}: {error}. See: parigrad devices")
+        return False
+    _note(device, f"{backend.description}; {backend.driver}")
+    return True
+
+
+def _write_failures(failures: Sequence[vetting.Failure], files: _Files) -> None:
+    reports = [vetting.checked(x.case, x.device, x.in_gradient) for x in failures if not x.has_crashed]
+    if faulty := [report for report in reports if not report.ok]:
+        files.write(joined(faulty))
+    else:
+        _note("files", f"none was written, since {'no single kernel shows these failures' if failures else 'all pass'}")
+
+
+def _check_script(script: Path, arguments: Sequence[str], device: str | None, every: int | None, files: _Files) -> bool:
+    watch, earlier_threads, was_interrupted = Watch(every), set(threading.enumerate()), False
+    try:
+        with watch.watching():
+            failure = run_script(script, arguments, device)
+    except KeyboardInterrupt:  # It is how one ends a long training once its plans have run.
+        failure, was_interrupted = "was interrupted", True
+    report = joined(watch.reports)
+    if watch.reports:
+        print(f"\n{counted(len(watch.reports), 'plan')} checked:\n{report}", flush=True)
+        files.write(report)
+    elif not failure and not watch.failures:
+        _note("warning", "the script ran no kernel, so nothing was checked. Work is lazy: print or pg.eval a result.")
+    if any(not thread.daemon for thread in set(threading.enumerate()) - earlier_threads):
+        _note("warning", "the script left threads running, and their later work is not checked. Join them.")
+    if ours := [x for x in arguments if x.partition("=")[0] in ("--html", "--reproducer", "--device", "--every")]:
+        _note("note", f"{ours[0]} went to the script. If it was meant for this command, put it before the script.")
+    if watch.failures:
+        show_error(f"{counted(len(watch.failures), 'plan')} could not be checked. The first: {watch.failures[0]}")
+    if failure:
+        show_error(f"{script.name} {failure}, so only what it ran until then was checked.")
+    if was_interrupted:
+        raise typer.Exit(130)
+    return report.ok and not failure and not watch.failures
