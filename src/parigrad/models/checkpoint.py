@@ -1,6 +1,6 @@
 """A stored model as its reader found it, before any weight is read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +10,14 @@ from parigrad.models.tokenizer import Tokenizer
 
 
 class StoredTensor(NamedTuple):
-    """With a block `format`, `read` gives uint8 [..., bytes in a row], and `shape` is still that of the values."""
+    """`read` gives the values, whole or in consecutive runs of whole words.
+
+    With a block `format`, it gives uint8 [..., bytes in a row], and `shape` is still that of the values.
+    """
 
     file: Path
     shape: tuple[int, ...]
-    read: Callable[[], np.ndarray]
+    read: Callable[[], np.ndarray | Iterator[np.ndarray]]
     format: str | None = None
 
 

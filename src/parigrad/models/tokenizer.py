@@ -1,11 +1,12 @@
 """Text to tokens and back: the interface, bytes, and the `tokenizers` library."""
 
 import codecs
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from parigrad.core.errors import ArgumentError, DTypeError
+from parigrad.core.errors import ArgumentError, DTypeError, FileError
 
 Messages = Sequence[Mapping[str, Any]]
 _BROKEN = "\ufffd"
@@ -35,9 +36,13 @@ class Tokenizer(ABC):
     def decode(self, tokens: Iterable[int]) -> str:
         """Special tokens are spelled out. Bytes that make no character become U+FFFD."""
 
+    def files(self) -> dict[str, str]:
+        """What a saved folder needs for this tokenizer, by file name."""
+        return {}
+
     def stream(self, prompt: Iterable[int] = ()) -> TextStream:
         """Decodes the tokens that follow a prompt, one at a time."""
-        return _Redecoding(self, _as_list(prompt))
+        return _Redecoding(self, as_ids(prompt))
 
     def render_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         """Messages, each a dict with a "role" and a "content", as the text that the model was trained on."""
@@ -58,10 +63,10 @@ class ByteTokenizer(Tokenizer):
     vocabulary = 256
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return list(_utf8(text))
+        return list(utf8(text))
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return bytes(token for token in _as_list(tokens) if token < self.vocabulary).decode(errors="replace")
+        return bytes(token for token in as_ids(tokens) if token < self.vocabulary).decode(errors="replace")
 
     def stream(self, prompt: Iterable[int] = ()) -> TextStream:
         return _ByteStream()
@@ -86,14 +91,34 @@ class FastTokenizer(Tokenizer):
         self.stop_tokens = frozenset(x for x in (*stop_tokens, ids.get("eos_token")) if x is not None)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        _utf8(text)
+        utf8(text)
         return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return self.backend.decode(_as_list(tokens), skip_special_tokens=False)
+        return self.backend.decode(as_ids(tokens), skip_special_tokens=False)
+
+    def files(self) -> dict[str, str]:
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self.named_tokens}
+        settings |= {"chat_template": self.chat_template} if self.chat_template else {}
+        return {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2) + "\n"}
 
 
-def _utf8(text: str) -> bytes:
+class AbsentTokenizer(Tokenizer):
+    """Stands in for one that a model's files lack, so that the model still serves those who bring tokens."""
+
+    vocabulary = 0
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        raise FileError(self._reason)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        raise FileError(self._reason)
+
+
+def utf8(text: str) -> bytes:
     if not isinstance(text, str):
         raise DTypeError(f"encode needs a str, not a {type(text).__name__}. Encode one text at a time.")
     try:
@@ -102,7 +127,7 @@ def _utf8(text: str) -> bytes:
         raise ArgumentError(f"the text is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
 
 
-def _as_list(tokens: Any) -> list[int]:
+def as_ids(tokens: Any) -> list[int]:
     tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
     try:
         ids = [token.__index__() for token in tokens]

@@ -1,5 +1,6 @@
 """Evaluates lazy nodes, and moves values between the host and devices."""
 
+import math
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
@@ -38,6 +39,21 @@ def upload_buffer(values: np.ndarray, device: Device) -> Buffer:
 def upload(values: np.ndarray, device: Device) -> Node:
     dtype = as_dtype(values.dtype)
     return data(upload_buffer(values.astype(dtype, copy=False), device), ArrayType(values.shape, dtype), device)
+
+
+def upload_runs(runs: Iterable[np.ndarray], array_type: ArrayType, device: Device) -> Node:
+    """From consecutive runs of the values, each but the last of whole words. The host holds one at a time."""
+    backend, offset, nbytes = backend_for(device), 0, math.prod(array_type.shape) * array_type.dtype.itemsize
+    with lock:
+        buffer = backend.allocate(nbytes)
+    for run in runs:
+        assert run.dtype == array_type.dtype and offset + run.nbytes <= nbytes
+        with lock:
+            backend.write(buffer, offset, np.ascontiguousarray(run))
+            backend.finish_on_host()  # Or copies of the runs would pile up in its queue.
+        offset += run.nbytes
+    assert offset == nbytes
+    return data(buffer, array_type, device)
 
 
 def borrow(values: np.ndarray) -> Node:

@@ -1,6 +1,5 @@
 """The folder that a training run saves. It is a stored format, which docs/training.md describes."""
 
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -15,9 +14,8 @@ import numpy as np
 from parigrad import io
 from parigrad.core.errors import FileError
 from parigrad.io.atomic import replacing
-from parigrad.models import GPTConfig, RWKV7Config
+from parigrad.models import GPTConfig, RWKV7Config, own_format
 
-FORMAT, FORMAT_VERSION = "parigrad-model", 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 
@@ -55,17 +53,11 @@ def holds_model(folder: Path) -> bool:
         config = json.loads((folder / CONFIG).read_bytes())
     except (OSError, ValueError):
         return False
-    return isinstance(config, dict) and config.get("format") == FORMAT
+    return isinstance(config, dict) and own_format.is_own(config)
 
 
 def save_model(folder: Path, sizes: GPTConfig | RWKV7Config, weights: Mapping[str, np.ndarray]) -> None:
-    config = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        "architecture": "gpt" if isinstance(sizes, GPTConfig) else "rwkv7",
-        "tokenizer": "bytes",
-        "sizes": dataclasses.asdict(sizes),
-    }
+    config = own_format.config_of(sizes)
     # Both files are whole before either is renamed, so a full disk cannot leave one without the other.
     with replacing(folder / WEIGHTS) as weights_draft, replacing(folder / CONFIG) as config_draft:
         io.save(weights_draft, weights)

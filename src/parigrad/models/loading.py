@@ -1,0 +1,111 @@
+"""`load`: a model and its tokenizer, from the hub, a folder or a GGUF file."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from parigrad import nn
+from parigrad.arrays.control import default_device
+from parigrad.arrays.operands import chosen_device
+from parigrad.core.blocks import block_format
+from parigrad.core.dtypes import as_dtype, bfloat16, float16, float32, float64
+from parigrad.core.errors import DeviceError, DTypeError, Error, FileError
+from parigrad.models import own_format
+
+if TYPE_CHECKING:
+    from parigrad.models.checkpoint import Checkpoint
+    from parigrad.models.sources import Folder
+    from parigrad.models.tokenizer import Tokenizer
+
+CONFIG = "config.json"
+_MOST_LAYERS = 1024  # Far above any real model's. Building millions would take hours, and only then fail.
+
+
+class Opened(NamedTuple):
+    """A model that has no weights yet, and the checkpoint that has them."""
+
+    model: nn.Module
+    checkpoint: Checkpoint
+
+
+def load(
+    source: str | os.PathLike[str], device: str | None = None, dtype: Any = None, *, quantize: str | None = None
+) -> tuple[nn.Module, Tokenizer]:
+    """From a hub name, a folder or a GGUF file. Nothing is unpickled, and none of a repository's code is run.
+
+    Weights become `dtype`, by default float32. Packed ones stay packed, and `quantize` packs the other matrices.
+    """
+    from parigrad.models.weights import fill
+
+    place, dtype = chosen_device(device), float32 if dtype is None else as_dtype(dtype)
+    if dtype not in (float16, bfloat16, float32, float64):
+        raise DTypeError(f"load: weights cannot be {dtype}. Use float32, bfloat16 or float16, or pass quantize='q8_0'.")
+    if quantize is not None:
+        block_format(quantize)
+    with default_device(place):
+        model, checkpoint = open_source(source)
+        fill(model, checkpoint, place, dtype, quantize)
+    return model.eval(), checkpoint.tokenizer
+
+
+def open_source(source: str | os.PathLike[str]) -> Opened:
+    from parigrad.models.sources import Folder, locate
+
+    if not isinstance(source, str | os.PathLike):
+        raise DTypeError(f"load needs a hub name or a path, not a {type(source).__name__}.")
+    found = locate(source)
+    return _open_folder(found) if isinstance(found, Folder) else _open_file(found)
+
+
+def _open_folder(folder: Folder) -> Opened:
+    from parigrad.models.checkpoint import Checkpoint
+    from parigrad.models.shards import stored_tensors
+    from parigrad.models.sources import read_json
+    from parigrad.models.tokenizer import ByteTokenizer
+    from parigrad.models.tokenizer_files import read_tokenizer
+
+    single = [name for name in folder.names() if name.endswith(".gguf")]
+    path = folder.get(CONFIG, f"Name one GGUF file: {folder.name}/{single[0]}" if single else "Give a model's folder.")
+    config = read_json(path)
+    model = _build(config, path)  # First, so that nothing large is downloaded for a model that cannot run.
+    tokenizer = ByteTokenizer() if own_format.is_own(config) else read_tokenizer(folder, config)
+    return Opened(model, Checkpoint(path, config, stored_tensors(folder), tokenizer))
+
+
+def _open_file(path: Path) -> Opened:
+    from parigrad.io.safetensors import refuse_pointer
+
+    try:
+        with path.open("rb") as file:
+            head = file.read(32)
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}. Check that it is a file that you may read.") from None
+    refuse_pointer(path, head)
+    if not head.startswith(b"GGUF"):
+        cure = "Download or copy it again" if path.suffix == ".gguf" else f"Give the folder that holds {CONFIG}"
+        raise FileError(f"{path} is not a GGUF file: it starts with {head[:8]!r}. {cure}.")
+    raise FileError(f"{path} is a GGUF file, which this release cannot read. Use the model's safetensors file.")
+
+
+def _build(config: dict[str, Any], path: Path) -> nn.Module:
+    try:
+        if own_format.is_own(config):
+            sizes = own_format.sizes_in(config)
+            _check_depth("layers", sizes.layers)
+            return own_format.build(sizes)
+        for key in ("num_hidden_layers", "n_layer"):
+            _check_depth(key, config.get(key))
+        from parigrad.models.architectures import build
+
+        return build(config)
+    except DeviceError:
+        raise
+    except Error as error:
+        raise FileError(f"{path}: {error}") from None
+
+
+def _check_depth(key: str, layers: object) -> None:
+    if isinstance(layers, int) and layers > _MOST_LAYERS:
+        raise FileError(f"{key} is {layers:,}, and no model has over {_MOST_LAYERS:,}. Correct it.")
