@@ -11,7 +11,8 @@ from parigrad.arrays.control import default_device
 from parigrad.arrays.operands import chosen_device
 from parigrad.core.blocks import block_format
 from parigrad.core.dtypes import as_dtype, bfloat16, float16, float32, float64
-from parigrad.core.errors import DeviceError, DTypeError, Error, FileError
+from parigrad.core.errors import ArgumentError, DTypeError, FileError, ShapeError
+from parigrad.core.modes import using_mode
 from parigrad.models import own_format
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from parigrad.models.tokenizer import Tokenizer
 
 CONFIG = "config.json"
-_MOST_LAYERS = 1024  # Far above any real model's. Building millions would take hours, and only then fail.
 
 
 class Opened(NamedTuple):
@@ -90,22 +90,10 @@ def _open_file(path: Path) -> Opened:
 
 
 def _build(config: dict[str, Any], path: Path) -> nn.Module:
+    from parigrad.models.architectures import build
+
     try:
-        if own_format.is_own(config):
-            sizes = own_format.sizes_in(config)
-            _check_depth("layers", sizes.layers)
-            return own_format.build(sizes)
-        for key in ("num_hidden_layers", "n_layer"):
-            _check_depth(key, config.get(key))
-        from parigrad.models.architectures import build
-
-        return build(config)
-    except DeviceError:
-        raise
-    except Error as error:
+        with using_mode("holds_backlog", True):  # Or the first weights, which are about to be replaced, are computed.
+            return own_format.build(own_format.sizes_in(config)) if own_format.is_own(config) else build(config)
+    except (ArgumentError, ShapeError) as error:
         raise FileError(f"{path}: {error}") from None
-
-
-def _check_depth(key: str, layers: object) -> None:
-    if isinstance(layers, int) and layers > _MOST_LAYERS:
-        raise FileError(f"{key} is {layers:,}, and no model has over {_MOST_LAYERS:,}. Correct it.")

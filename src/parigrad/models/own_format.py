@@ -9,6 +9,7 @@ from parigrad.models.gpt import GPT, GPTConfig
 from parigrad.models.rwkv7 import RWKV7, RWKV7Config
 
 FORMAT, FORMAT_VERSION = "parigrad-model", 1
+_MOST_LAYERS = 1 << 12  # Building millions would take hours, and only then fail.
 
 
 def config_of(sizes: GPTConfig | RWKV7Config) -> dict[str, Any]:
@@ -37,6 +38,8 @@ def sizes_in(config: Mapping[str, Any]) -> GPTConfig | RWKV7Config:
     names = [field.name for field in dataclasses.fields(kind)]
     if not isinstance(sizes, dict) or {name: type(x) for name, x in sizes.items()} != dict.fromkeys(names, int):
         raise ArgumentError(f"sizes is {sizes!r:.200}. Give a whole number for each of: {', '.join(names)}.")
+    if sizes["layers"] > _MOST_LAYERS or max(sizes.values()) >= 2**31:
+        raise ArgumentError(f"sizes is {sizes!r:.200}, which no model has. Correct it.")
     return kind(**sizes)
 
 

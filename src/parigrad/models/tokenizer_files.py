@@ -11,6 +11,7 @@ from parigrad.models.extras import require
 from parigrad.models.sources import Folder, read_json, read_text
 from parigrad.models.tokenizer import AbsentTokenizer, FastTokenizer, Tokenizer
 
+GENERATION = "generation_config.json"
 _END_OF_TEXT = "<|endoftext|>"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -108,8 +109,8 @@ def _is_token(value: object) -> bool:
 
 
 def _stop_tokens(folder: Folder, config: Mapping[str, Any]) -> list[int]:
-    stops = []
-    for name, settings in ("config.json", config), (name := "generation_config.json", _optional(folder, name)):
+    stops: list[int] = []
+    for name, settings in ("config.json", config), (GENERATION, _optional(folder, GENERATION)):
         given = settings.get("eos_token_id")
         tokens = [] if given is None else given if isinstance(given, list) else [given]
         if not all(type(token) is int for token in tokens):
