@@ -11,9 +11,9 @@ from parigrad.arrays.operands import as_node
 from parigrad.core.blocks import FORMATS, BlockFormat, Packed, block_format
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import FLOATS, as_dtype, float32, uint8
-from parigrad.core.errors import DTypeError, ShapeError
+from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Shape, as_shape
-from parigrad.ops.quantized import packed, unpacked
+from parigrad.ops.quantized import ENCODERS, packed, unpacked
 from parigrad.ops.registry import check_dtype
 
 __all__ = ["Quantized", "dequantize", "quantize"]
@@ -101,13 +101,15 @@ def quantize(w: Array, format: str) -> Quantized:
     if isinstance(w, Quantized):
         raise DTypeError(f"quantize: these values are packed already, as {w.format}. Use pg.dequantize first.")
     node, form = as_node(w), block_format(format)
+    if form.name not in ENCODERS:
+        raise ArgumentError(f"quantize: {form.name} can be read but not made. Use {' or '.join(map(repr, ENCODERS))}.")
     check_dtype("quantize", node.dtype, FLOATS)
     _packed_shape("quantize", node.shape, form)
     return Quantized(Array(packed(node, form)), form.name)
 
 
 def dequantize(q: Quantized, dtype: Any = float32) -> Array:
-    """The values, which float32 holds exactly."""
+    """The values, bit for bit as GGUF's own tools give them in float32."""
     if not isinstance(q, Quantized):
         raise DTypeError(
             f"dequantize needs a Quantized, not a {type(q).__name__}. For raw blocks, use pg.Quantized(data, format)."

@@ -5,11 +5,11 @@ from parigrad.core.dtypes import float32, int8, int32
 from parigrad.kernels.ir import Value
 
 
-def centred(packed: Value, form: BlockFormat, plane: int) -> Value:
-    """One plane of some bytes of codes, as the float32 numbers that a block's scale multiplies."""
+def centred(codes: Value, form: BlockFormat) -> Value:
+    """Codes, as the float32 numbers that a scale multiplies."""
     if form.zero is None:
-        return packed.bitcast(int8).convert(float32)
-    return (form.codes.plane(packed.convert(int32), plane) - form.zero).convert(float32)
+        return codes.bitcast(int8).convert(float32)
+    return (codes.convert(int32) - form.zero if form.zero else codes.convert(int32)).convert(float32)
 
 
 def first_value(form: BlockFormat, byte: Value | int, plane: int) -> Value | int:

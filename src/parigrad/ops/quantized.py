@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.blocks import FORMATS, BlockFormat
-from parigrad.core.dtypes import FLOATS, DType, float16, float32, int8, uint8, uint32
+from parigrad.core.blocks import FORMATS, BitField, BlockFormat, paired_factors
+from parigrad.core.dtypes import FLOATS, DType, float16, float32, int8, int32, uint8, uint32
 from parigrad.core.shapes import Shape
 from parigrad.ops.casts import BITCAST
 from parigrad.ops.elementwise import ABS, FLOOR, STOP_GRADIENT, WHERE
@@ -61,7 +61,7 @@ def _encode_q4_0(blocks: Node) -> tuple[Node, Node]:
 
 
 # From float32 [blocks, length] to each block's scale and codes.
-_ENCODERS = {"q8_0": _encode_q8_0, "q4_0": _encode_q4_0}
+ENCODERS = {"q8_0": _encode_q8_0, "q4_0": _encode_q4_0}
 
 
 def packed(x: Node, form: BlockFormat) -> Node:
@@ -69,7 +69,7 @@ def packed(x: Node, form: BlockFormat) -> Node:
     count, field, shape = x.size // form.length, form.codes, (*x.shape[:-1], x.shape[-1] // form.length * form.nbytes)
     if count == 0:
         return x.filled(0, shape).astype(uint8)
-    scale, codes = _ENCODERS[form.name](STOP_GRADIENT(x).astype(float32).reshape((count, form.length)))
+    scale, codes = ENCODERS[form.name](STOP_GRADIENT(x).astype(float32).reshape((count, form.length)))
     scale_bytes = (_half_bits(scale) >> iota(2, x.device, uint32) * 8).astype(uint8)
     planes = codes.reshape((count, form.code_bytes // field.span, field.planes, field.span))
     joined = planes.narrow(2, 0, 1)
@@ -78,17 +78,42 @@ def packed(x: Node, form: BlockFormat) -> Node:
     return concat([scale_bytes, joined.reshape((count, form.code_bytes))], 1).reshape(shape)
 
 
+def _half_at(blocks: Node, offset: int) -> Node:
+    low, high = (blocks.narrow(1, offset + byte, 1).astype(uint32) for byte in (0, 1))
+    return _half_value(low | (high << 8))
+
+
+def _bits(blocks: Node, field: BitField, length: int) -> Node:
+    """[blocks, spans, planes, span], which is the order of the values."""
+    nbytes = length // field.planes
+    spans = blocks.narrow(1, field.offset, nbytes).reshape((blocks.shape[0], nbytes // field.span, 1, field.span))
+    return field.plane(spans, iota(field.planes, blocks.device).astype(uint8).reshape((field.planes, 1)))
+
+
+def _scales_and_minimum(blocks: Node, form: BlockFormat) -> list[Node]:
+    """[blocks, groups] each. Not every format has a minimum."""
+    count, halves = blocks.shape[0], [_half_at(blocks, at) for at in (form.scale, form.minimum) if at is not None]
+    if form.factors is None:
+        return halves
+    if form.minimum is None:
+        return [halves[0] * blocks.narrow(1, form.factors, form.groups).astype(int8).astype(float32)]
+    a, b, c = (blocks.narrow(1, form.factors + at, 4).astype(int32).reshape((count, 1, 4)) for at in (0, 4, 8))
+    factors = paired_factors(a, b, c, iota(2, blocks.device, int32).reshape((2, 1)))
+    return [half * factor.astype(float32).reshape((count, 8)) for half, factor in zip(halves, factors, strict=True)]
+
+
 def unpacked(data: Node, form: BlockFormat) -> Node:
-    """The float32 values of packed rows, exactly."""
-    count, field = data.size // form.nbytes, form.codes
+    """The float32 values of packed rows. Only adding a minimum rounds."""
+    count = data.size // form.nbytes
     blocks = data.reshape((count, form.nbytes))
-    low, high = (blocks.narrow(1, form.scale + byte, 1).astype(uint32) for byte in (0, 1))
-    scale = _half_value(low | (high << 8)).reshape((count, 1, 1, 1))
-    spans = (count, form.code_bytes // field.span, 1, field.span)
-    planes = iota(field.planes, data.device).astype(uint8).reshape((field.planes, 1))
-    codes = field.plane(blocks.narrow(1, field.offset, form.code_bytes).reshape(spans), planes)
+    codes = _bits(blocks, form.codes, form.length)
+    if form.high:
+        codes |= _bits(blocks, form.high, form.length).reshape(codes.shape) << form.codes.bits
+    if form.groups > 1:
+        codes = codes.reshape((count, form.groups, 1, form.group))
+    scale, *minimum = (part.reshape((count, form.groups, 1, 1)) for part in _scales_and_minimum(blocks, form))
     steps = codes.astype(int8).astype(float32) if form.zero is None else codes.astype(float32) - form.zero
-    return (steps * scale).reshape((*data.shape[:-1], form.width(data.shape[-1])))
+    return sum(minimum, steps * scale).reshape((*data.shape[:-1], form.width(data.shape[-1])))
 
 
 def _type(x: Node, data: Node, format: str, back: bool = False, wide: bool = False, **_: bool) -> tuple[Shape, DType]:
@@ -105,12 +130,23 @@ def _twin(x: Node, data: Node, format: str, back: bool = False, wide: bool = Fal
 
 
 def unpacked_reference(data: np.ndarray, form: BlockFormat) -> np.ndarray:
-    field, blocks = form.codes, data.reshape(-1, form.nbytes)
-    scales = blocks[:, form.scale : form.scale + 2].copy().view("<f2").astype(np.float64)
-    spans = blocks[:, field.offset : field.offset + form.code_bytes].reshape(len(blocks), -1, field.span)
-    codes = np.stack([field.plane(spans, plane) for plane in range(field.planes)], 2).reshape(-1, form.length)
-    steps = codes.astype(int8) if form.zero is None else codes.astype(int8) - form.zero
-    return (steps * scales).reshape(len(data), -1)
+    blocks, places = data.reshape(-1, form.nbytes), np.arange(form.length)
+
+    def bits(field: BitField) -> np.ndarray:
+        return field.plane(blocks[:, field.byte_of(places)], field.plane_of(places).astype(uint8))
+
+    def half(offset: int | None) -> Any:
+        return 0 if offset is None else blocks[:, offset : offset + 2].copy().view("<f2").astype(float32)
+
+    codes = bits(form.codes) | bits(form.high) << form.codes.bits if form.high else bits(form.codes)
+    scale, minimum, groups = half(form.scale), half(form.minimum), places // form.group
+    if form.factors is not None and form.minimum is None:
+        scale = scale * blocks[:, form.factors + groups].astype(int8)
+    elif form.factors is not None:
+        a, b, c = (blocks[:, form.factors + groups % 4 + at].astype(int32) for at in (0, 4, 8))
+        factors = paired_factors(a, b, c, groups // 4)
+        scale, minimum = scale * factors[0].astype(float32), minimum * factors[1].astype(float32)
+    return ((codes.astype(int8) - (form.zero or 0)) * scale + minimum).astype(np.float64).reshape(len(data), -1)
 
 
 def _reference(x: np.ndarray, data: np.ndarray, format: str, back: bool = False, **_: bool) -> np.ndarray:
@@ -134,8 +170,9 @@ def _blocks(rows: int, count: int, format: str) -> Draw:
     def draw(generator: np.random.Generator, _: DType) -> np.ndarray:
         form = FORMATS[format]
         blocks = generator.integers(0, 256, (rows, count, form.nbytes), uint8)
-        scales = generator.uniform(-1, 1, (rows, count, 1)) / 2**form.codes.bits
-        blocks[..., form.scale : form.scale + 2] = scales.astype("<f2").view(uint8)
+        for at in (form.scale,) if form.minimum is None else (form.scale, form.minimum):
+            scales = generator.uniform(-1, 1, (rows, count, 1)) / 2**form.codes.bits / (64 if form.factors else 1)
+            blocks[..., at : at + 2] = scales.astype("<f2").view(uint8)
         return blocks.reshape(rows, -1)
 
     return draw
@@ -155,6 +192,7 @@ QUANTIZED_MATMUL: Op = define_op(
     samples=[
         sample(values(1, 96), _blocks(7, 3, "q8_0"), format="q8_0"),
         sample(values(5, 64), _blocks(9, 2, "q4_0"), format="q4_0"),
+        sample(values(1, 256), _blocks(3, 1, "q5_k"), format="q5_k"),
     ],
     accuracy="accumulated",
 )

@@ -3,98 +3,94 @@
 Each result is eight running sums, a block at a time, so it depends on neither the tiling nor the threads.
 """
 
-import itertools
+from typing import NamedTuple
 
-from parigrad.core.blocks import FORMATS, BlockFormat
-from parigrad.core.dtypes import float16, float32, int8, int32, int64, uint8, uint16
+from parigrad.core.blocks import FORMATS, RUN, BlockFormat
+from parigrad.core.dtypes import float32, int8, int32, int64, uint8
 from parigrad.core.shapes import ceil_div, round_up
-from parigrad.kernels.blocks import centred, first_value
+from parigrad.kernels.blocks import centred
 from parigrad.kernels.combine import fold_lanes
+from parigrad.kernels.cpu.packed import LANES, PackedBlock, dot_bytes, rounded_to_bytes
 from parigrad.kernels.cpu.processor import Processor, Template
 from parigrad.kernels.cpu.tiles import zero_tile
 from parigrad.kernels.ir import Builder, Kernel, Value
-from parigrad.kernels.narrow import read, widen, write
+from parigrad.kernels.narrow import read, write
 from parigrad.kernels.specs import Call
 from parigrad.kernels.tensors import Tensor, declare_tensors
 
-_LANES = 8
 _LINE = 64  # Bytes of a cache line.
 _AHEAD = 2048  # Bytes. Rows are read side by side in short runs, which a processor's prefetcher does not follow.
 _LEAST_TASK_BYTES, _TASKS_PER_THREAD = 1 << 15, 2
-_LEAST_MAGNITUDE = 1e-36  # Below this, 127 over a block's largest would overflow.
 
 
-def _codes(data: Tensor, form: BlockFormat, block: Value, lanes: int) -> list[tuple[Value, int]]:
-    """For each run of at most `lanes` values of the block that starts at this byte, its bytes and its plane."""
-    field, lanes = form.codes, min(lanes, form.codes.span)
-    runs = {
-        at: data.builder.load(data.memory, block + (field.offset + at), lanes)
-        for at in range(0, form.code_bytes, lanes)
-    }
-    found = {first_value(form, at, plane): (runs[at], plane) for at in runs for plane in range(field.planes)}
-    return [found[first] for first in range(0, form.length, lanes)]
+class _Run(NamedTuple):
+    """Some weights in registers, and the scale and the minimum that they still lack."""
 
-
-def _scale(data: Tensor, form: BlockFormat, block: Value) -> Value:
-    low, high = (data.builder.load(data.memory, block + (form.scale + byte)).convert(uint16) for byte in (0, 1))
-    bits = low | (high << 8)  # LLVM makes one load of the two.
-    return widen(bits.splat(_LANES) if data.builder.native_widening else bits, float16).splat(_LANES)
+    vectors: list[Value]
+    scale: Value | None = None
+    minimum: Value | None = None
 
 
 class _FloatRows:
     """The input as it is, widened into scratch."""
 
     def __init__(self, x: Tensor, form: BlockFormat) -> None:
-        self.builder, self.form, self.width = x.builder, form, x.shape[1]
+        self.builder, self.form, self.width, self.run = x.builder, form, x.shape[1], form.group
         self.values = self.builder.scratch(float32, x.layout.size)
-        with self.builder.loop(0, x.shape[0]) as row, self.builder.loop(0, self.width, _LANES) as k:
-            self.builder.store(self.values, row * self.width + k, read(x.memory, x.place(row, k), _LANES, x.strides[1]))
+        with self.builder.loop(0, x.shape[0]) as row, self.builder.loop(0, self.width, LANES) as k:
+            self.builder.store(self.values, row * self.width + k, read(x.memory, x.place(row, k), LANES, x.strides[1]))
 
-    def decode(self, data: Tensor, block: Value) -> list[Value]:
-        return [centred(packed, self.form, plane) for packed, plane in _codes(data, self.form, block, _LANES)]
+    def decode(self, block: PackedBlock, first: int) -> _Run:
+        steps = [centred(block.codes(at, LANES, int32), self.form) for at in range(first, first + self.run, LANES)]
+        scale, *minimum = block.scales(first, self.run)
+        # Summed apart from the steps, a minimum would cancel most of their digits.
+        return _Run([self.builder.fma(step, scale, *minimum) for step in steps]) if minimum else _Run(steps, scale)
 
-    def add(self, total: Value, row: Value, number: Value, weights: list[Value], scale: Value) -> Value:
-        builder, first = self.builder, row * self.width + number * self.form.length
-        inputs = [builder.load(self.values, first + at, _LANES) for at in range(0, self.form.length, _LANES)]
-        products = weights[0] * inputs[0]
-        for weight, value in zip(weights[1:], inputs[1:], strict=True):
+    def add(self, total: Value, row: Value, number: Value, first: int, weights: _Run) -> Value:
+        builder, start = self.builder, row * self.width + number * self.form.length
+        inputs = [builder.load(self.values, start + at, LANES) for at in range(first, first + self.run, LANES)]
+        products = weights.vectors[0] * inputs[0]
+        for weight, value in zip(weights.vectors[1:], inputs[1:], strict=True):
             products = builder.fma(weight, value, products)
-        return builder.fma(products, scale, total)
+        return products + total if weights.scale is None else builder.fma(products, weights.scale, total)
 
 
 class _ByteRows:
-    """The input rounded to signed bytes, with a float32 scale for each block, and multiplied as integers."""
+    """The input rounded to signed bytes, with a float32 scale for each run, and multiplied as integers."""
+
+    run = RUN
 
     def __init__(self, x: Tensor, form: BlockFormat) -> None:
         builder = self.builder = x.builder
-        self.form, self.blocks = form, x.shape[1] // form.length
-        count = x.shape[0] * self.blocks
-        self.codes, self.scales = builder.scratch(int8, count * form.length), builder.scratch(float32, count)
-        self.excess = builder.scratch(int32, count * _LANES)  # What the format's zero adds to each lane's products.
-        with builder.loop(0, x.shape[0]) as row, builder.loop(0, self.blocks) as number:
-            values = read(x.memory, x.place(row, number * form.length), form.length, x.strides[1])
-            largest = fold_lanes("max", builder.apply("abs", values)).maximum(_LEAST_MAGNITUDE)
-            steps = builder.apply("rint", values * (127 / largest))
-            codes, place = steps.equals(steps).select(steps, 0).convert(int8), row * self.blocks + number
-            builder.store(self.codes, place * form.length, codes)
-            builder.store(self.scales, place, largest / 127)  # Which carries an infinity or a NaN to the result.
-            if form.zero:
-                builder.store(self.excess, place * _LANES, self._dots(builder.const(form.zero, uint8, 32), codes))
+        self.form, self.runs = form, x.shape[1] // RUN
+        count = x.shape[0] * self.runs
+        self.codes, self.scales = builder.scratch(int8, count * RUN), builder.scratch(float32, count)
+        # What the format's zero adds to each lane's products, or each lane's sum of inputs, for its minimum.
+        self.sums = builder.scratch(int32 if form.minimum is None else float32, count * LANES)
+        with builder.loop(0, x.shape[0]) as row, builder.loop(0, self.runs) as number:
+            codes, scale = rounded_to_bytes(read(x.memory, x.place(row, number * RUN), RUN, x.strides[1]))
+            place = row * self.runs + number
+            builder.store(self.codes, place * RUN, codes)
+            builder.store(self.scales, place, scale)
+            if form.zero is not None:
+                sums = dot_bytes(builder.const(form.zero or 1, uint8, RUN), codes)
+                builder.store(self.sums, place * LANES, sums if form.zero else sums.convert(float32) * scale)
 
-    def _dots(self, weights: Value, inputs: Value) -> Value:
-        return self.builder.pure("dot_bytes", (weights, inputs), int32, _LANES)
+    def decode(self, block: PackedBlock, first: int) -> _Run:
+        return _Run([block.codes(first, RUN)], *block.scales(first, RUN))
 
-    def decode(self, data: Tensor, block: Value) -> list[Value]:
-        codes, *rest = itertools.starmap(self.form.codes.plane, _codes(data, self.form, block, self.form.length))
-        codes = codes.shuffle(range(self.form.length), *rest)
-        return [codes.bitcast(int8) if self.form.zero is None else codes]
-
-    def add(self, total: Value, row: Value, number: Value, weights: list[Value], scale: Value) -> Value:
-        builder, place = self.builder, row * self.blocks + number
-        dots = self._dots(weights[0], builder.load(self.codes, place * self.form.length, self.form.length, fixed=True))
-        if self.form.zero:
-            dots -= builder.load(self.excess, place * _LANES, _LANES, fixed=True)
-        return builder.fma(dots.convert(float32), scale * builder.load(self.scales, place, fixed=True), total)
+    def add(self, total: Value, row: Value, number: Value, first: int, weights: _Run) -> Value:
+        builder, start, run = self.builder, row * self.runs + number * (self.form.length // RUN), first // RUN
+        dots = dot_bytes(weights.vectors[0], builder.load(self.codes, start * RUN + first, RUN, fixed=True))
+        if self.form.zero is not None:
+            sums = builder.load(self.sums, start * LANES + run * LANES, LANES, fixed=True)
+            if weights.minimum is None:
+                dots -= sums
+            else:
+                total = builder.fma(weights.minimum, sums, total)
+        assert weights.scale is not None
+        scale = weights.scale * builder.load(self.scales, start + run, fixed=True)
+        return builder.fma(dots.convert(float32), scale, total)
 
 
 def packed_dots_kernel(call: Call, processor: Processor) -> Kernel:
@@ -102,7 +98,7 @@ def packed_dots_kernel(call: Call, processor: Processor) -> Kernel:
     (x, data), (out,) = declare_tensors(builder, call)
     (m, k), (n, row_bytes) = x.shape, data.shape
     rows = ceil_div(m, ceil_div(m, 4))
-    columns = 4 if rows <= 2 else 2
+    columns = 4 if rows <= 2 and form.length == RUN else 2
     tasks = min(ceil_div(m * n * row_bytes, _LEAST_TASK_BYTES), processor.threads * _TASKS_PER_THREAD)
     span = round_up(ceil_div(n, tasks), columns)
     inputs = (_ByteRows if call.attr("int8") and processor.has_avx2 else _FloatRows)(x, form)
@@ -111,7 +107,7 @@ def packed_dots_kernel(call: Call, processor: Processor) -> Kernel:
         # A tile that sticks out repeats the last row or column.
         down = [(top + row).minimum(m - 1) if m % rows else top + row for row in range(rows)]
         across = [(left + step).minimum(n - 1) if n % columns else left + step for step in range(columns)]
-        tile = zero_tile(builder, columns, rows, _LANES)
+        tile = zero_tile(builder, columns, rows, LANES)
         with builder.loop(0, k // form.length) as number:
             coming = data.place(left) + number * (columns * form.nbytes) + (columns * row_bytes + _AHEAD)
             for line in range(0, columns * form.nbytes, _LINE):
@@ -120,9 +116,11 @@ def packed_dots_kernel(call: Call, processor: Processor) -> Kernel:
                 block = data.place(column) + number * form.nbytes
                 if n % columns == 0:  # One address then serves all of the columns.
                     block = data.place(left) + number * form.nbytes + step * data.strides[0]
-                weights, scale = inputs.decode(data, block), _scale(data, form, block)
-                for row, total in zip(down, totals, strict=True):
-                    total.set(inputs.add(total.get(), row, number, weights, scale))
+                packed = PackedBlock(data.memory, block, form)
+                for first in range(0, form.length, inputs.run):
+                    weights = inputs.decode(packed, first)
+                    for row, total in zip(down, totals, strict=True):
+                        total.set(inputs.add(total.get(), row, number, first, weights))
         for column, totals in zip(across, tile, strict=True):
             for row, total in zip(down, totals, strict=True):
                 write(out.memory, out.place(row, column), fold_lanes("sum", total.get()))

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from parigrad.compiler.stages.library_convolution import library_products
-from parigrad.core.blocks import FORMATS
+from parigrad.core.blocks import FORMATS, RUN
 from parigrad.core.dtypes import HALF_FLOATS, float32, widened
 from parigrad.kernels.specs import Call
 from parigrad.ops.quantized import unpacked_reference
@@ -79,10 +79,10 @@ def _outer_runs(call: Call, model: Model, x: Bounded, y: Bounded, bounds: Bounde
 
 @reference_of("packed_dots", part_of="quantized_matmul")
 def _packed_dots(call: Call, model: Model, x: Bounded, data: Bounded) -> list[Bounded]:
-    weights = unpacked_reference(data.value, form := FORMATS[call.attr("format")])
+    weights = unpacked_reference(data.value, FORMATS[call.attr("format")])
     if call.attr("int8") and model.has_bounds:  # The caller lets each block of a row be rounded to 127 steps.
-        steps = np.abs(x.value).reshape(len(x.value), -1, form.length).max(2).clip(_LEAST_INT8_BLOCK) / 127
-        x = x.loosened(steps.repeat(form.length, 1) * 0.501)
+        steps = np.abs(x.value).reshape(len(x.value), -1, RUN).max(2).clip(_LEAST_INT8_BLOCK) / 127
+        x = x.loosened(steps.repeat(RUN, 1) * 0.501)
     return [product(x, Bounded(weights.T), call.results[0].dtype, model)]
 
 
