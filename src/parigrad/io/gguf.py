@@ -1,0 +1,174 @@
+"""Reads GGUF files: the header at once, with each count checked against the file's size, and tensors on demand."""
+
+import math
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, NoReturn
+
+import numpy as np
+
+from parigrad.core.blocks import FORMATS
+from parigrad.core.dtypes import DType, bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
+from parigrad.core.errors import FileError
+from parigrad.core.shapes import Shape, round_up
+
+MAGIC = b"GGUF"
+LFS_POINTER = b"version https://git-lfs"
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_PLAIN = {0: float32, 1: float16, 24: int8, 25: int16, 26: int32, 27: int64, 28: float64, 30: bfloat16}
+_PACKED = {2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0", 12: "q4_k", 13: "q5_k", 14: "q6_k"}
+_UNSUPPORTED = {
+    9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S",
+    20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
+}  # fmt: skip
+# Far beyond any real file. They keep a corrupt count in a large file from filling memory.
+_MOST_ENTRIES, _MOST_ITEMS, _LONGEST_TEXT, _MOST_AXES, _DEEPEST = 1 << 16, 1 << 22, 1 << 26, 4, 4
+_RUN_BYTES = 1 << 21
+
+
+class GgufTensor(NamedTuple):
+    """With a block `format`, `dtype` is uint8, and `shape` is still that of the values."""
+
+    path: Path
+    shape: Shape
+    dtype: DType
+    format: str | None
+    start: int
+
+    @property
+    def stored_shape(self) -> Shape:
+        if self.format is None:
+            return self.shape
+        form = FORMATS[self.format]
+        return (*self.shape[:-1], self.shape[-1] // form.length * form.nbytes)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.stored_shape) * self.dtype.itemsize
+
+    def read(self) -> np.ndarray:
+        return self._part(0, self.nbytes).reshape(self.stored_shape)
+
+    def runs(self) -> Iterator[np.ndarray]:
+        """The same elements, flat, a few megabytes at a time."""
+        return (self._part(at, min(_RUN_BYTES, self.nbytes - at)) for at in range(0, self.nbytes, _RUN_BYTES))
+
+    def _part(self, offset: int, nbytes: int) -> np.ndarray:
+        with _opened(self.path) as file:
+            part = np.fromfile(file, uint8, nbytes, offset=self.start + offset)
+        if len(part) < nbytes:
+            raise FileError(f"{self.path} became shorter while it was read. Load it again once it is whole.")
+        return part.view(self.dtype)
+
+
+class GgufFile(NamedTuple):
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, GgufTensor]
+
+
+def _opened(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}. Give the path of a GGUF file.") from None
+
+
+class _Header:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path, self.file, self.size = path, file, os.fstat(file.fileno()).st_size
+        self.left = self.size
+
+    def refuse(self, fault: str) -> NoReturn:
+        raise FileError(f"{self.path} is truncated or corrupt: {fault}. Download or convert it again.")
+
+    def take(self, nbytes: int) -> bytes:
+        if nbytes > self.left:
+            self.refuse(f"its header runs past the file's {self.size} bytes")
+        self.left -= nbytes
+        return self.file.read(nbytes)
+
+    def number(self, nbytes: int) -> int:
+        return int.from_bytes(self.take(nbytes), "little")
+
+    def count(self, things: str, most: int, least_bytes: int) -> int:
+        if (count := self.number(8)) > most or count * least_bytes > self.left:
+            self.refuse(f"its header claims {count} {things}, in a file of {self.size} bytes")
+        return count
+
+    def text(self) -> str:
+        return self.take(self.count("bytes of text", _LONGEST_TEXT, 1)).decode(errors="replace")
+
+    def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
+        if kind in _SCALARS:
+            return list(struct.unpack(f"<{count}{_SCALARS[kind]}", self.take(count * struct.calcsize(_SCALARS[kind]))))
+        if kind == _STRING:
+            return [self.text() for _ in range(count)]
+        if kind != _ARRAY or depth == _DEEPEST:
+            self.refuse("its lists nest too deeply" if kind == _ARRAY else f"a value has the unknown type {kind}")
+        return [self.values(self.number(4), self.count("items", _MOST_ITEMS, 1), depth + 1) for _ in range(count)]
+
+    def new_name(self, taken: dict[str, Any]) -> str:
+        if (name := self.text()) in taken:
+            self.refuse(f"it has {name!r:.80} twice")
+        return name
+
+    def tensor(self, name: str) -> GgufTensor:
+        if (axes := self.number(4)) > _MOST_AXES:
+            self.refuse(f"{name!r:.80} has {axes} axes")
+        shape, kind, start = tuple(self.number(8) for _ in range(axes))[::-1], self.number(4), self.number(8)
+        if math.prod(filter(None, shape)) > 2 * self.size + _MOST_ITEMS:  # An empty shape has no bytes to bound it.
+            self.refuse(f"{name!r:.80} claims the shape {shape}, in a file of {self.size} bytes")
+        if kind in _PLAIN:
+            return GgufTensor(self.path, shape, _PLAIN[kind], None, start)
+        if kind not in _PACKED:
+            raise FileError(
+                f"{name!r:.80} in {self.path} has the type {_UNSUPPORTED.get(kind, kind)}, which is not supported. "
+                f"Use a file of floats, or of {', '.join(FORMATS).upper()}."
+            )
+        if not shape or shape[-1] % FORMATS[_PACKED[kind]].length:
+            self.refuse(f"the rows of {name!r:.80}, of shape {shape}, are not whole {_PACKED[kind].upper()} blocks")
+        return GgufTensor(self.path, shape, uint8, _PACKED[kind], start)
+
+    def check_kind(self) -> None:
+        head = self.file.read(len(LFS_POINTER))
+        self.file.seek(0)
+        if head == LFS_POINTER:
+            raise FileError(f"{self.path} is a Git LFS pointer, not the weights. Fetch them with: git lfs pull")
+        if self.take(len(MAGIC)) != MAGIC:
+            raise FileError(f"{self.path} is not a GGUF file: it starts with {head[:4]!r}. Download it again.")
+        if (version := self.number(4)) not in (2, 3):
+            kind = "is big-endian" if version in (2 << 24, 3 << 24) else f"has version {version}"
+            raise FileError(f"{self.path} {kind}. Use a little-endian GGUF file of version 2 or 3.")
+
+    def placed(self, tensors: dict[str, GgufTensor], alignment: Any) -> dict[str, GgufTensor]:
+        """Offsets count from the aligned end of the header."""
+        if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+            self.refuse(f"its alignment, {alignment!r:.40}, is not a power of two")
+        base, end = round_up(self.size - self.left, alignment), 0
+        for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].start, item[1].nbytes)):
+            if tensor.start < end or tensor.start % alignment:
+                self.refuse(f"{name!r:.80} starts inside another tensor, or at an unaligned byte")
+            if base + (end := tensor.start + tensor.nbytes) > self.size:
+                self.refuse(f"{name!r:.80} ends at byte {base + end}, but the file has {self.size}")
+        return {name: tensor._replace(start=base + tensor.start) for name, tensor in tensors.items()}
+
+
+def open_gguf(path: Path) -> GgufFile:
+    metadata: dict[str, Any] = {}
+    tensors: dict[str, GgufTensor] = {}
+    with _opened(path) as file:
+        header = _Header(path, file)
+        header.check_kind()
+        tensor_count, key_count = header.count("tensors", _MOST_ENTRIES, 24), header.count("keys", _MOST_ENTRIES, 13)
+        for _ in range(key_count):
+            key = header.new_name(metadata)
+            (metadata[key],) = header.values(header.number(4), 1)
+        for _ in range(tensor_count):
+            name = header.new_name(tensors)
+            tensors[name] = header.tensor(name)
+    return GgufFile(path, metadata, header.placed(tensors, metadata.get("general.alignment", 32)))
