@@ -4,7 +4,8 @@ import gguf
 import numpy as np
 
 # The offsets of each format's float16 fields. Any other byte may have any value.
-HALVES = {"q8_0": [0], "q4_0": [0], "q4_1": [0, 2], "q5_0": [0], "q5_1": [0, 2], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208]}  # fmt: skip
+HALVES = {name: [0] for name in ("q8_0", "q4_0", "q5_0")} | {name: [0, 2] for name in ("q4_1", "q5_1", "q4_k", "q5_k")}
+HALVES["q6_k"] = [208]
 FORMATS = list(HALVES)
 
 

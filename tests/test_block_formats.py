@@ -54,7 +54,9 @@ def test_the_reference_of_a_check_reads_the_same_values(format):
 
     blocks = random_blocks(3, 512, format)
     np.testing.assert_array_equal(unpacked_reference(blocks, forms[format]), values_of(blocks, format))
-    assert (forms[format].length, forms[format].nbytes) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format.upper()]]
+    assert (forms[format].length, forms[format].nbytes) == gguf.GGML_QUANT_SIZES[
+        gguf.GGMLQuantizationType[format.upper()]
+    ]
 
 
 def test_a_format_that_can_only_be_read_names_those_that_can_be_made():

@@ -50,7 +50,7 @@ BAD_FILES = {
     "huge-header": (struct.pack("<Q", 2**60) + b"{}", "not a whole"),
     "unknown-dtype": (safetensors_bytes("F8_E8M0", 4, 4), "F8_E8M0"),
     "broken-zip": (b"PK\x03\x04" + bytes(9), "not a whole .npz"),
-    "gguf": (b"GGUF\3\0\0\0", "GGUF file"),
+    "gguf": (b"GGUF\3\0\0\0", "truncated"),
     "pointer": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "missing": (None, "cannot read"),
 }

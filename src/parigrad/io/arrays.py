@@ -1,4 +1,4 @@
-"""`save` and `load`: a dict of arrays as safetensors, or from NumPy's .npz."""
+"""`save` and `load`: a dict of arrays as safetensors, or from GGUF or NumPy's .npz."""
 
 import json
 import os
@@ -12,12 +12,13 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.control import async_eval
 from parigrad.arrays.creation import asarray
 from parigrad.arrays.operands import chosen_device, host_values
+from parigrad.arrays.quantized import Quantized
 from parigrad.core.dtypes import DType, as_dtype, complex128, float8_e4m3fn, float8_e5m2
 from parigrad.core.errors import ArgumentError, DTypeError, FileError
 from parigrad.io.atomic import replacing, unwritable
+from parigrad.io.gguf import LFS_POINTER, MAGIC, open_gguf
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
-_LFS_POINTER = b"version https://git-lfs"
 _BYTE_FLOATS = {"F8_E4M3": float8_e4m3fn, "F8_E5M2": float8_e5m2}
 
 
@@ -59,17 +60,23 @@ def _stored_values(name: object, array: Any) -> np.ndarray:
     return np.asarray(values, as_dtype(values.dtype), order="C")  # safetensors would ignore strides.
 
 
-def load(path: str | os.PathLike[str], device: str | None = None) -> dict[str, Array]:
-    """The arrays of a safetensors or .npz file, which is known by its contents. Nothing is ever unpickled."""
+def load(path: str | os.PathLike[str], device: str | None = None) -> dict[str, Any]:
+    """The arrays of a safetensors, GGUF or .npz file, which is known by its contents. Nothing is ever unpickled.
+
+    A GGUF file's packed tensors come as `Quantized`.
+    """
     path, place = Path(path), chosen_device(device)
     try:
         with path.open("rb") as file:
-            head = file.read(len(_LFS_POINTER))
+            head = file.read(len(LFS_POINTER))
     except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}. Give the path of a safetensors or .npz file.") from None
-    if head.startswith(b"GGUF"):
-        raise FileError(f"{path} is a GGUF file, which this release cannot read. Use the model's safetensors file.")
-    if head == _LFS_POINTER:
+        raise FileError(f"cannot read {path}: {error.strerror}. Give a safetensors, GGUF or .npz file.") from None
+    if head.startswith(MAGIC) or path.suffix.lower() == ".gguf":
+        return {
+            name: Quantized(x.read(), x.format, device=place) if x.format else asarray(x.read(), device=place)
+            for name, x in open_gguf(path).tensors.items()
+        }
+    if head == LFS_POINTER:
         raise FileError(f"{path} is a Git LFS pointer, not the arrays. Fetch them with: git lfs pull")
     arrays = {}
     for name, values in _read_npz(path) if head.startswith(_ZIP) else read_safetensors(path):

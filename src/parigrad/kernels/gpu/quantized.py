@@ -92,7 +92,9 @@ def packed_dots_kernel(call: Call, gpu: Gpu) -> Kernel:
             for row in range(rows)
         ]
         for column, variables in enumerate(totals):
-            block = _Block(pairs.memory, pairs.place((left + column).minimum(n - 1)) + number * (form.nbytes // 2), form)
+            block = _Block(
+                pairs.memory, pairs.place((left + column).minimum(n - 1)) + number * (form.nbytes // 2), form
+            )
             planes = [(block.steps(piece * _PIECE, plane, at), block.scales(at)) for plane, at in enumerate(firsts)]
             for total, values in zip(variables, inputs, strict=True):
                 added = total.get()

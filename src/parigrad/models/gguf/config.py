@@ -120,4 +120,6 @@ def _rope_scaling(file: GgufFile, keys: _Keys) -> dict[str, Any] | None:
     kind = keys.left.pop("rope.scaling.type", "linear" if options["factor"] else "none")
     if kind not in ("none", "linear", "yarn"):
         keys.refuse("rope.scaling.type", kind)
-    return None if kind == "none" else {"rope_type": kind} | (options if kind == "yarn" else {"factor": options["factor"]})
+    return (
+        None if kind == "none" else {"rope_type": kind} | (options if kind == "yarn" else {"factor": options["factor"]})
+    )

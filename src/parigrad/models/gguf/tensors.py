@@ -54,7 +54,7 @@ def tensors_of(file: GgufFile, config: dict[str, Any]) -> dict[str, StoredTensor
             continue
         layer, stem, suffix = _PARTS.fullmatch(name).groups("")  # type: ignore[union-attr]
         if (original := names.get(f"blk.#.{stem}" if layer else stem)) is None:
-            raise FileError(f"{file.path} has the tensor {name!r:.80}, which {config['model_type']} models lack. Use a model without it.")
+            raise FileError(f"{file.path} has the tensor {name!r:.80}, which is unknown. Use a model without it.")
         if tensor.format is None and not is_float(tensor.dtype):
             raise FileError(f"{name!r:.80} in {file.path} is {tensor.dtype}, not weights. Convert the model again.")
         found[original.replace("#", layer) + suffix] = _restored(tensor, stem, config)

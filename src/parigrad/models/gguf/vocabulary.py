@@ -62,7 +62,11 @@ def tokenizer_of(file: GgufFile) -> Tokenizer:
         )
     tokenizers, vocabulary = require("tokenizers"), _Vocabulary(file)
     backend = _by_scores(tokenizers, vocabulary) if model == "llama" else _by_merges(tokenizers, vocabulary, words)
-    whole = [(x, kind) for x, kind in zip(vocabulary.tokens, vocabulary.types, strict=True) if _NORMAL < kind <= _USER_DEFINED]
+    whole = [
+        (x, kind)
+        for x, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
+        if _NORMAL < kind <= _USER_DEFINED
+    ]
     backend.add_tokens([tokenizers.AddedToken(x, normalized=False, special=kind != _USER_DEFINED) for x, kind in whole])
     ids = {role: vocabulary.token_id(role) for role in ("bos", "eos", "eot", "eom")}
     if ids["bos"] is not None and vocabulary.get("add_bos_token", model == "llama" or words in _LLAMA3):
