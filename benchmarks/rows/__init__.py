@@ -4,7 +4,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.rows import arrays, dispatch, exact, matmul, memory, norms, portable, rwkv, startup, step, vision
+from benchmarks.rows import (
+    arrays,
+    decode,
+    dispatch,
+    exact,
+    matmul,
+    memory,
+    norms,
+    portable,
+    rwkv,
+    startup,
+    step,
+    vision,
+)
 from benchmarks.workloads import GPT2_ON_GPU, MEDIUM, MEDIUM_ON_GPU, MEDIUM_ON_VULKAN, SMALL, SMALL_ON_GPU
 
 
@@ -28,6 +41,7 @@ ROWS = {
     "gpu-norm": Row("cuda", partial(norms.run, "cuda", norms.GPU_SHAPES)),
     "gpu-channel-mix": Row("cuda", partial(rwkv.channel_mix, "cuda")),
     "gpu-wkv7": Row("cuda", rwkv.wkv7),
+    "gpu-decode": Row("cuda", partial(decode.run, "cuda", decode.LLAMA_1B)),
     "gpu-exact": Row("cuda", partial(exact.run, MEDIUM_ON_GPU)),
     "vulkan-step": Row("cuda", partial(portable.run, MEDIUM_ON_VULKAN)),
     "cpu-startup": Row("cpu", partial(startup.run, SMALL)),

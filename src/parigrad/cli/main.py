@@ -11,12 +11,14 @@ from parigrad import __version__
 from parigrad.cli.check import SETTINGS, check
 from parigrad.cli.devices import devices
 from parigrad.cli.display import show_error
+from parigrad.cli.generate import generate
 from parigrad.cli.train import train
 from parigrad.core.errors import Error
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(train)
 app.command(context_settings=SETTINGS)(check)
+app.command()(generate)
 app.command()(devices)
 
 
@@ -30,7 +32,7 @@ def _show_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
 ) -> None:
-    """Train models on a CPU or a GPU, and check its numbers."""
+    """Train and run models on a CPU or a GPU, and check its numbers."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -9,7 +9,7 @@ from parigrad.compiler.lowered import BAND_SUM, HOST, REDUCE, VIEW, as_view, is_
 from parigrad.core.modes import Source
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call, Fused, Spec, Strided, Term
-from parigrad.ops.indexing import TAKE
+from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import CONSTANT, RESULT
 from parigrad.ops.views import CONCAT
@@ -67,9 +67,17 @@ def _launch(group: Group, needed: set[Node], matmul_epilogues: bool) -> Launch:
         operands = tuple(Strided(layout, base.dtype) for base, layout in views)
         spec = Call(name, operands, call.results or (call.type,), attrs, fused)
         inputs, ops = [(base, 0) for base, _ in views] + inputs, (name,) if on_host else ops
+        if call.op in (SCATTER, SCATTER_ADD) and _can_scatter_in_place(call):
+            replaceable = [Stored.of(views[0][0])]
     assert spec is not None
     stored, offsets = [Stored.of(node) for node, _ in inputs], tuple(offset for _, offset in inputs)
     return Launch(spec, stored, outputs, replaceable, ops, (call or members[-1]).source, on_host, offsets, lines)
+
+
+def _can_scatter_in_place(scatter: Node) -> bool:
+    """Whether the array that it changes is laid out as the result, and is not the source of the changes too."""
+    (base, layout), *others = map(as_view, scatter.inputs)
+    return layout.is_whole(base.size) and all(Stored.of(other) != Stored.of(base) for other, _ in others)
 
 
 def _fused(group: Group, written: list[Node]) -> tuple[Fused, list[tuple[Node, int]], tuple[Source, ...]]:

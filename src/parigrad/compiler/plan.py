@@ -25,6 +25,7 @@ from parigrad.core.modes import Source, using_mode
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call, Fused, Spec, Term
 from parigrad.ops.elementwise import COPY
+from parigrad.ops.indexing import SCATTER, SCATTER_ADD
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
 
@@ -182,4 +183,9 @@ def _step(launches: list[Launch], addresses: dict[Stored, Address]) -> Step:
         for launch in launches
     )
     lines = tuple(launch.lines for launch in launches)
-    return Step(first.spec, arguments, len(first.inputs), first.ops, first.source, first.on_host, lines=lines)
+    spec = first.spec
+    if isinstance(spec, Call) and spec.op in (SCATTER.name, SCATTER_ADD.name):
+        base, *_, result = arguments[0]
+        if base.address == result.address:  # The kernel then leaves alone all that it does not change.
+            spec = spec._replace(attrs=(*spec.attrs, ("in_place", True)))
+    return Step(spec, arguments, len(first.inputs), first.ops, first.source, first.on_host, lines=lines)

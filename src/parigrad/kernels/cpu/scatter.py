@@ -25,7 +25,8 @@ def scatter_kernel(call: Call, processor: Processor) -> Kernel:
     (outer, extent, inner), (count,) = base.shape, indices.shape
     # Spare tasks even out the load, but with short rows their walks would be most of the work.
     tasks = processor.threads * (2 if inner >= LANES else 1)
-    wanted = min(ceil_div(tasks, outer), ceil_div((extent + count) * inner, _TASK_ELEMENTS))
+    copied = 0 if call.attr("in_place") else extent
+    wanted = min(ceil_div(tasks, outer), ceil_div((copied + count) * inner, _TASK_ELEMENTS))
     rows = ceil_div(extent, wanted)
     slab, part = coordinates(builder.task(), (outer, ceil_div(extent, rows)))
     first, end = part * rows, (part * rows + rows).minimum(extent)
@@ -58,13 +59,14 @@ def scatter_kernel(call: Call, processor: Processor) -> Kernel:
             row = row_of(number)
             over_row(update)
 
-    rest = first
-    if inner == 1:
-        rest = end - ((end - first) & (LANES - 1))
-        with builder.loop(first, rest, LANES) as row:
-            copy(row, 0, LANES, base.strides[1])
-    with builder.loop(rest, end) as row:
-        over_row(lambda column, lanes: copy(row, column, lanes, base.strides[2]))
+    if copied:
+        rest = first
+        if inner == 1:
+            rest = end - ((end - first) & (LANES - 1))
+            with builder.loop(first, rest, LANES) as row:
+                copy(row, 0, LANES, base.strides[1])
+        with builder.loop(rest, end) as row:
+            over_row(lambda column, lanes: copy(row, column, lanes, base.strides[2]))
     if rows == extent:
         update_all(count, lambda turn: turn)
     else:

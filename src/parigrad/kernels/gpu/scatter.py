@@ -17,6 +17,7 @@ from parigrad.kernels.tensors import Tensor, declare_tensors
 _BLOCK = 128
 _OWNERS = 4096  # Enough to fill a GPU. Each more reads every index once more.
 _LOOKAHEAD = 4
+_FEW_UPDATES = 4  # One owner makes them sooner than many owners start.
 _RUNS_BLOCK = 256
 GROUP = 256  # Sorted updates that are summed beforehand, so that no thread has a long run to add.
 
@@ -31,7 +32,8 @@ def scatter_kernel(call: Call, gpu: Gpu) -> Kernel:
     (outer, extent, inner), (count,) = base.shape, indices.shape
     lanes = math.gcd(4, inner)
     strips = ceil_div(inner, SUBGROUP * lanes)
-    rows = ceil_div(extent, ceil_div(_OWNERS, outer * strips))
+    in_place = call.attr("in_place", False)
+    rows = extent if in_place and count <= _FEW_UPDATES else ceil_div(extent, ceil_div(_OWNERS, outer * strips))
     grid = (outer, ceil_div(extent, rows), strips)
     subgroup, thread = divide(builder.thread(), SUBGROUP)
     owner = builder.task() * (_BLOCK // SUBGROUP) + subgroup
@@ -40,9 +42,10 @@ def scatter_kernel(call: Call, gpu: Gpu) -> Kernel:
     column = (strip * SUBGROUP + thread) * lanes
     has_work = (owner < math.prod(grid)) & (column < inner)  # Idle threads still vote, which may take a barrier.
 
-    with builder.when(has_work), builder.loop(first, end, unroll=4) as row:
-        value = read(base.memory, base.place(slab, row, column), lanes, base.strides[2], base.vector_lanes(lanes))
-        write(out.memory, out.place(slab, row, column), value, lanes)
+    if not in_place:
+        with builder.when(has_work), builder.loop(first, end, unroll=4) as row:
+            value = read(base.memory, base.place(slab, row, column), lanes, base.strides[2], base.vector_lanes(lanes))
+            write(out.memory, out.place(slab, row, column), value, lanes)
     with builder.loop(0, count, SUBGROUP * _LOOKAHEAD) as start:
         votes = []
         for ahead in range(min(_LOOKAHEAD, ceil_div(count, SUBGROUP))):
