@@ -15,6 +15,7 @@ class Target:
     matmul_epilogues: bool  # Whether any elementwise ops can follow a matmul in its kernel; else only a bias can.
     has_float64: bool = True  # Without it, float64 values can be moved, and arithmetic on them goes to the host.
     splits_products: bool = False  # Whether a matmul with a long inner axis needs cutting, to make enough tasks.
+    multiplies_bytes: bool = False  # Whether many rows rounded to bytes meet a packed matrix faster than floats do.
     most_arguments: int = 48
     argument_bytes: int = 1 << 62  # A larger array counts as several arguments.
     gpu: Gpu | None = None

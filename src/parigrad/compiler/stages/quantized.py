@@ -1,4 +1,4 @@
-"""A product with a packed matrix reads the blocks directly if it has few rows, and else unpacks a slab at a time."""
+"""A product with a packed matrix reads the blocks directly if it has few rows or rows of bytes, else by slabs."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,6 +7,7 @@ from parigrad.compiler.lowered import as_view, zeros
 from parigrad.compiler.stages.base import Lowering, chunk_length, needs_order, stage
 from parigrad.core.blocks import FORMATS
 from parigrad.core.dtypes import HALF_FLOATS, float32, widened
+from parigrad.kernels.cpu.packed_panels import COLUMNS
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.loops import loop
@@ -60,10 +61,12 @@ def _quantized_matmul(lowering: Lowering, node: Node, x: Node, data: Node) -> Ma
     if x.size == 0:
         return zeros(node.shape, node)
     form, back, gpu = FORMATS[node.attrs["format"]], node.attrs.get("back"), lowering.target.gpu
-    is_thin, slab_size = x.shape[0] <= _FEW_ROWS and x.shape[1] <= _LONGEST_ROW, _GPU_SLAB if gpu else _CPU_SLAB
+    is_direct, slab_size = x.shape[0] <= _FEW_ROWS and x.shape[1] <= _LONGEST_ROW, _GPU_SLAB if gpu else _CPU_SLAB
+    if node.attrs.get("int8") and lowering.target.multiplies_bytes and data.shape[0] >= COLUMNS:
+        is_direct = x.shape[1] <= _LONGEST_ROW
     if needs_order(node):
-        is_thin, gpu, slab_size = False, None, _EXACT_SLAB
-    if not back and is_thin and widened(x.dtype) is float32:
+        is_direct, gpu, slab_size = False, None, _EXACT_SLAB
+    if not back and is_direct and widened(x.dtype) is float32:
         _, (row_stride, stride), offset = as_view(data)[1]
         operands = [x, data if stride == 1 and row_stride % 2 == offset % 2 == 0 else COPY(data)]
         return lowering.call(PACKED_DOTS(*operands, **node.attrs), operands)

@@ -15,7 +15,8 @@ _LEAST_MAGNITUDE = 1e-36  # Below this, 127 over a run's largest would overflow.
 def rounded_to_bytes(values: Value) -> tuple[Value, Value]:
     """Signed bytes, and the scale that restores them, which carries an infinity or a NaN to the result."""
     builder = values.builder
-    largest = fold_lanes("max", builder.apply("abs", values)).maximum(_LEAST_MAGNITUDE)
+    sizes = values.bitcast(int32) & 0x7FFFFFFF  # As integers they keep their order, and a NaN is the largest.
+    largest = fold_lanes("max", sizes).bitcast(float32).maximum(_LEAST_MAGNITUDE)
     steps = builder.apply("rint", values * (127 / largest))
     return steps.equals(steps).select(steps, 0).convert(int8), largest / 127
 

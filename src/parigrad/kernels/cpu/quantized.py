@@ -11,6 +11,7 @@ from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.blocks import centred
 from parigrad.kernels.combine import fold_lanes
 from parigrad.kernels.cpu.packed import LANES, PackedBlock, dot_bytes, rounded_to_bytes
+from parigrad.kernels.cpu.packed_panels import COLUMNS, panel_kernel
 from parigrad.kernels.cpu.processor import Processor, Template
 from parigrad.kernels.cpu.tiles import zero_tile
 from parigrad.kernels.ir import Builder, Kernel, Value
@@ -21,6 +22,7 @@ from parigrad.kernels.tensors import Tensor, declare_tensors
 _LINE = 64  # Bytes of a cache line.
 _AHEAD = 2048  # Bytes. Rows are read side by side in short runs, which a processor's prefetcher does not follow.
 _LEAST_TASK_BYTES, _TASKS_PER_THREAD = 1 << 15, 2
+_ROWS_FOR_PANELS = 12  # With fewer, decoding a panel into memory does not pay.
 
 
 class _Run(NamedTuple):
@@ -94,6 +96,13 @@ class _ByteRows:
 
 
 def packed_dots_kernel(call: Call, processor: Processor) -> Kernel:
+    m, n = call.results[0].shape
+    if call.attr("int8") and processor.has_avx2 and m >= _ROWS_FOR_PANELS and n >= COLUMNS:
+        return panel_kernel(call, processor)
+    return _streaming_kernel(call, processor)
+
+
+def _streaming_kernel(call: Call, processor: Processor) -> Kernel:
     builder, form = Builder(int64, native_widening=processor.has_avx2), FORMATS[call.attr("format")]
     (x, data), (out,) = declare_tensors(builder, call)
     (m, k), (n, row_bytes) = x.shape, data.shape

@@ -1,0 +1,165 @@
+"""Many rows, rounded to bytes, times a packed matrix, with AVX2.
+
+A task rounds a band of rows once, and then decodes the matrix a panel at a time, with a word of one column in each lane.
+A word holds four codes of 4 bits as bytes, whose products add up in int16, or two longer codes as int16. Floats are
+touched once for each group of values.
+"""
+
+from parigrad.core.blocks import FORMATS, RUN, BlockFormat
+from parigrad.core.dtypes import DType, float32, int8, int16, int32, int64, uint8
+from parigrad.core.shapes import ceil_div, round_up
+from parigrad.kernels.combine import fold_lanes
+from parigrad.kernels.cpu.packed import LANES, PackedBlock, dot_bytes, rounded_to_bytes
+from parigrad.kernels.cpu.processor import Processor
+from parigrad.kernels.cpu.tiles import tile_variables, transposed
+from parigrad.kernels.ir import Builder, Kernel, Memory, Value
+from parigrad.kernels.narrow import read, write
+from parigrad.kernels.specs import Call
+from parigrad.kernels.tensors import Tensor, declare_tensors
+
+ROWS, COLUMNS = 4, 16  # Of a tile.
+_VECTORS = COLUMNS // LANES
+_UNROLL = 2  # Words. Given a whole group at once, LLVM reorders the sums and runs out of registers.
+_TASKS_PER_THREAD = 2
+_ROUNDING_COST = 4  # Of a row, where decoding a column costs 1.
+_LINE = 64
+
+
+def _as(value: Value, dtype: DType) -> Value:
+    """The same bits, in lanes of another size."""
+    return value.builder.pure("bitcast", (value,), dtype, value.lanes * value.dtype.itemsize // dtype.itemsize)
+
+
+def _code_dtype(form: BlockFormat) -> DType:
+    return int8 if form.codes.bits == 4 and not form.high else int16
+
+
+def _words(form: BlockFormat, values: int) -> int:
+    return values * _code_dtype(form).itemsize // 4
+
+
+class _Band:
+    """Some rows of the input, rounded. Each run has a scale, and the sum that the zero or the minimum multiplies."""
+
+    def __init__(self, x: Tensor, form: BlockFormat, top: Value, height: int) -> None:
+        builder, runs = x.builder, x.shape[1] // RUN
+        self.words = builder.scratch(int32, _words(form, height * x.shape[1]))
+        self.scales = builder.scratch(float32, height * runs)
+        self.sums = builder.scratch(int32 if form.minimum is None else float32, height * runs)
+        with builder.loop(0, height) as row, builder.loop(0, runs) as run:
+            codes, scale = rounded_to_bytes(read(x.memory, x.place(top + row, run * RUN), RUN, x.strides[1]))
+            # The rows of a tile lie side by side, so that one address serves them all.
+            place = (row // ROWS * runs + run) * ROWS + row % ROWS
+            builder.store(self.words, place * _words(form, RUN), _as(codes.convert(_code_dtype(form)), int32))
+            builder.store(self.scales, place, scale)
+            if form.minimum is not None or _code_dtype(form) is int8:
+                total = fold_lanes("sum", dot_bytes(builder.const(form.zero or 1, uint8, RUN), codes))
+                builder.store(self.sums, place, total if form.minimum is None else total.convert(float32) * scale)
+
+
+class _Panel:
+    """`COLUMNS` rows of the matrix. Bytes must stay unsigned, so only longer codes lose their zero here."""
+
+    def __init__(self, builder: Builder, form: BlockFormat, width: int) -> None:
+        self.builder, self.form, self.width = builder, form, width
+        self.by_column = builder.scratch(int32, LANES * _words(form, width))
+        self.words = builder.scratch(int32, COLUMNS * _words(form, width))
+        count = COLUMNS * width // form.group
+        self.scales = [builder.scratch(float32, count) for at in (form.scale, form.minimum) if at is not None]
+
+    def fill(self, data: Tensor, left: Value) -> None:
+        builder, depth = self.builder, _words(self.form, self.width)
+        with builder.loop(0, COLUMNS, LANES) as first:
+            with builder.loop(0, LANES) as lane:
+                self._decode(data, left + first + lane, first + lane, lane * depth)
+            with builder.loop(0, depth, LANES) as word:
+                columns = [builder.load(self.by_column, word + lane * depth, LANES) for lane in range(LANES)]
+                for step, codes in enumerate(transposed(columns)):
+                    builder.store(self.words, word * COLUMNS + first + step * COLUMNS, codes)
+
+    def _decode(self, data: Tensor, row: Value, column: Value, start: Value) -> None:
+        builder, form = self.builder, self.form
+        with builder.loop(0, self.width // form.length) as number:
+            block = PackedBlock(data.memory, data.place(row) + number * form.nbytes, form)
+            for line in range(0, form.nbytes, _LINE):
+                builder.prefetch(data.memory, block.start + (COLUMNS * data.strides[0] + line))
+            for first in range(0, form.length, RUN):
+                codes = block.codes(first, RUN)
+                if _code_dtype(form) is int16:
+                    codes = codes.convert(int16) - (form.zero or 0)
+                place = start + number * _words(form, form.length) + _words(form, first)
+                builder.store(self.by_column, place, _as(codes, int32))
+            for group in range(form.groups):
+                place = number * (form.groups * COLUMNS) + column + group * COLUMNS
+                for memory, scale in zip(self.scales, block.scales(group * form.group, form.group), strict=True):
+                    builder.store(memory, place, scale.shuffle([0]))
+
+
+def _integer_tile(band: _Band, panel: _Panel, inputs: Value, weights: Value) -> list[list[Value]]:
+    """The int32 products of one group, whose words start at these places."""
+    builder, form, dtype = panel.builder, panel.form, _code_dtype(panel.form)
+    wide, lanes = (int16, 2 * LANES) if dtype is int8 else (int32, LANES)
+    tile = tile_variables(builder, ROWS, _VECTORS, lambda row, vector: builder.const(0, wide, lanes))
+    with builder.loop(0, _words(form, form.group), _UNROLL) as word:
+        for step in range(_UNROLL):
+            places = [weights + word * COLUMNS + (step * COLUMNS + at) for at in range(0, COLUMNS, LANES)]
+            columns = [_as(builder.load(panel.words, place, LANES), dtype) for place in places]
+            for row, totals in enumerate(tile):
+                x = _as(builder.load(band.words, inputs + word + (row * _words(form, RUN) + step)).splat(LANES), dtype)
+                for total, column in zip(totals, columns, strict=True):
+                    total.set(total.get() + builder.pure("dot_pairs", (column, x), wide, lanes))
+    if wide is int32:
+        return [[total.get() for total in totals] for totals in tile]
+    ones = builder.const(1, int16, lanes)
+    return [[builder.pure("dot_pairs", (total.get(), ones), int32, LANES) for total in totals] for totals in tile]
+
+
+def _multiply(band: _Band, panel: _Panel, top: Value, totals: Memory) -> None:
+    """A tile of results. The integer sums fill the registers, so the totals stay in scratch."""
+    builder, form, per_run = panel.builder, panel.form, RUN // panel.form.group
+    builder.store(totals, 0, builder.const(0, float32, ROWS * COLUMNS))
+    with builder.loop(0, panel.width // form.group) as group:
+        run, words = top * (panel.width // RUN) + group // per_run * ROWS, _words(form, form.group)
+        tile = _integer_tile(band, panel, run * _words(form, RUN) + group % per_run * words, group * (words * COLUMNS))
+        for row, products in enumerate(tile):
+            scale, summed = builder.load(band.scales, run + row), builder.load(band.sums, run + row)
+            for at, dots in zip(range(0, COLUMNS, LANES), products, strict=True):
+                own, *minimum = (builder.load(x, group * COLUMNS + at, LANES, fixed=True) for x in panel.scales)
+                total = builder.load(totals, row * COLUMNS + at, LANES)
+                if minimum:
+                    total = builder.fma(minimum[0], summed, total)
+                elif _code_dtype(form) is int8:
+                    dots -= summed
+                builder.store(totals, row * COLUMNS + at, builder.fma(dots.convert(float32), own * scale, total))
+
+
+def _shares(m: int, row_bytes: int, n: int, processor: Processor) -> tuple[int, int]:
+    """The rows and the columns of a task. Each task rounds its own rows, and decodes its own columns."""
+    tasks = processor.threads * _TASKS_PER_THREAD if processor.threads > 1 else 1
+    bands = min(
+        (b for b in range(1, tasks + 1) if tasks % b == 0), key=lambda b: b * n + tasks // b * m * _ROUNDING_COST
+    )
+    bands *= ceil_div(m * row_bytes, bands * processor.cache_bytes // 2)
+    return min(m // ROWS * ROWS, round_up(ceil_div(m, bands), ROWS)), round_up(
+        ceil_div(n, ceil_div(tasks, bands)), COLUMNS
+    )
+
+
+def panel_kernel(call: Call, processor: Processor) -> Kernel:
+    """Needs at least a tile of results. A band or a panel that would stick out moves back, and repeats some."""
+    builder, form = Builder(int64, native_widening=True), FORMATS[call.attr("format")]
+    (x, data), (out,) = declare_tensors(builder, call)
+    (m, k), n = x.shape, data.shape[0]
+    height, span = _shares(m, 4 * _words(form, k), n, processor)
+    spans = ceil_div(n, span)
+    first_row, start = (builder.task() // spans * height).minimum(m - height), builder.task() % spans * span
+    band, panel = _Band(x, form, first_row, height), _Panel(builder, form, k)
+    totals = builder.scratch(float32, ROWS * COLUMNS)
+    with builder.loop(start, (start + span).minimum(n), COLUMNS) as column:
+        left = column.minimum(n - COLUMNS)
+        panel.fill(data, left)
+        with builder.loop(0, height, ROWS) as top:
+            _multiply(band, panel, top, totals)
+            for row in range(ROWS):
+                write(out.memory, out.place(first_row + top + row, left), builder.load(totals, row * COLUMNS, COLUMNS))
+    return builder.finish("packed_panels", ceil_div(m, height) * spans)
