@@ -60,5 +60,5 @@ def test_the_reference_of_a_check_reads_the_same_values(format):
 
 
 def test_a_format_that_can_only_be_read_names_those_that_can_be_made():
-    with pytest.raises(pg.ArgumentError, match="q4_k can be read but not made. Use 'q8_0' or 'q4_0'"):
+    with pytest.raises(pg.ArgumentError, match="'Q4_K' can be read but not made. Use one of: 'q8_0', 'q4_0'"):
         pg.quantize(pg.ones(256), "Q4_K")

@@ -96,13 +96,18 @@ class Quantized(Packed):
 _KINDS = {name: type("Quantized", (Quantized,), {"__slots__": (), "format": name}) for name in FORMATS}
 
 
+def packable_format(name: str) -> BlockFormat:
+    if not isinstance(name, str) or name.lower() not in ENCODERS:
+        fault = "can be read but not made" if str(name).lower() in FORMATS else "is not a block format"
+        raise ArgumentError(f"quantize: {name!r:.60} {fault}. Use one of: {', '.join(map(repr, ENCODERS))}.")
+    return block_format(name)
+
+
 def quantize(w: Array, format: str) -> Quantized:
     """Packs the last axis into "q8_0" or "q4_0" blocks, byte for byte as GGUF's own tools do."""
     if isinstance(w, Quantized):
         raise DTypeError(f"quantize: these values are packed already, as {w.format}. Use pg.dequantize first.")
-    node, form = as_node(w), block_format(format)
-    if form.name not in ENCODERS:
-        raise ArgumentError(f"quantize: {form.name} can be read but not made. Use {' or '.join(map(repr, ENCODERS))}.")
+    node, form = as_node(w), packable_format(format)
     check_dtype("quantize", node.dtype, FLOATS)
     _packed_shape("quantize", node.shape, form)
     return Quantized(Array(packed(node, form)), form.name)

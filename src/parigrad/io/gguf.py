@@ -27,7 +27,7 @@ _UNSUPPORTED = {
 }  # fmt: skip
 # Far beyond any real file. They keep a corrupt count in a large file from filling memory.
 _MOST_ENTRIES, _MOST_ITEMS, _LONGEST_TEXT, _MOST_AXES, _DEEPEST = 1 << 16, 1 << 22, 1 << 26, 4, 4
-_RUN_BYTES = 1 << 21
+_RUN_BYTES = 1 << 20
 
 
 class GgufTensor(NamedTuple):
@@ -54,8 +54,9 @@ class GgufTensor(NamedTuple):
         return self._part(0, self.nbytes).reshape(self.stored_shape)
 
     def runs(self) -> Iterator[np.ndarray]:
-        """The same elements, flat, a few megabytes at a time."""
-        return (self._part(at, min(_RUN_BYTES, self.nbytes - at)) for at in range(0, self.nbytes, _RUN_BYTES))
+        """The same elements, flat, about a megabyte of whole blocks and words at a time."""
+        step = round_up(_RUN_BYTES, 8 * FORMATS[self.format].nbytes if self.format else 8)
+        return (self._part(at, min(step, self.nbytes - at)) for at in range(0, self.nbytes, step))
 
     def _part(self, offset: int, nbytes: int) -> np.ndarray:
         with _opened(self.path) as file:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from parigrad import nn
 from parigrad.arrays.control import default_device
 from parigrad.arrays.operands import chosen_device
-from parigrad.core.blocks import block_format
+from parigrad.arrays.quantized import packable_format
 from parigrad.core.dtypes import as_dtype, bfloat16, float16, float32, float64
 from parigrad.core.errors import ArgumentError, DTypeError, FileError, ShapeError
 from parigrad.core.modes import using_mode
@@ -43,7 +43,7 @@ def load(
     if dtype not in (float16, bfloat16, float32, float64):
         raise DTypeError(f"load: weights cannot be {dtype}. Use float32, bfloat16 or float16, or pass quantize='q8_0'.")
     if quantize is not None:
-        block_format(quantize)
+        packable_format(quantize)
     with default_device(place):
         model, checkpoint = open_source(source)
         fill(model, checkpoint, place, dtype, quantize)
@@ -76,6 +76,7 @@ def _open_folder(folder: Folder) -> Opened:
 
 def _open_file(path: Path) -> Opened:
     from parigrad.io.safetensors import refuse_pointer
+    from parigrad.models.gguf import read_gguf
 
     try:
         with path.open("rb") as file:
@@ -86,7 +87,8 @@ def _open_file(path: Path) -> Opened:
     if not head.startswith(b"GGUF"):
         cure = "Download or copy it again" if path.suffix == ".gguf" else f"Give the folder that holds {CONFIG}"
         raise FileError(f"{path} is not a GGUF file: it starts with {head[:8]!r}. {cure}.")
-    raise FileError(f"{path} is a GGUF file, which this release cannot read. Use the model's safetensors file.")
+    checkpoint = read_gguf(path)
+    return Opened(_build(checkpoint.config, path), checkpoint)
 
 
 def _build(config: dict[str, Any], path: Path) -> nn.Module:

@@ -12,9 +12,9 @@ from parigrad.arrays.creation import asarray
 from parigrad.arrays.operands import cast_on_host
 from parigrad.arrays.quantized import Quantized, dequantize
 from parigrad.arrays.quantized import quantize as packed
-from parigrad.core.blocks import block_format
+from parigrad.core.blocks import BlockFormat, block_format
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import DType, float32
+from parigrad.core.dtypes import DType, float16, float32, uint8
 from parigrad.core.errors import FileError
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape
@@ -46,7 +46,7 @@ def fill(model: nn.Module, checkpoint: Checkpoint, device: Device, dtype: DType,
         tensor, shape = stored.tensor, getattr(slot.owner, slot.attribute).shape
         weight: Array | Quantized
         if tensor.format is not None:
-            weight = Quantized(_whole(tensor), tensor.format, tensor.shape, device=device)
+            weight = _blocks(stored, block_format(tensor.format), device)
             weight = weight if slot.is_packable else dequantize(weight, dtype).reshape(shape)
         elif quantize is not None and slot.is_packable and shape[1] % block_format(quantize).length == 0:
             weight = packed(_floats(stored, shape, device, float32), quantize)
@@ -105,6 +105,18 @@ def _floats(stored: _Stored, shape: Shape, device: Device, dtype: DType) -> Arra
         return asarray(_finite(stored, _whole(tensor), dtype).reshape(tensor.shape).T, device=device)
     runs = (_finite(stored, run, dtype) for run in _runs(tensor))
     return Array(upload_runs(runs, ArrayType(shape, dtype), device))
+
+
+def _blocks(stored: _Stored, form: BlockFormat, device: Device) -> Quantized:
+    def checked(run: np.ndarray) -> np.ndarray:
+        halves = run.reshape(-1).view(float16).reshape(-1, form.nbytes // 2)
+        _finite(stored, halves[:, [at // 2 for at in (form.scale, form.minimum) if at is not None]], float16)
+        return run.reshape(-1)
+
+    *leading, width = stored.tensor.shape
+    runs = [values] if isinstance(values := stored.tensor.read(), np.ndarray) else values
+    array_type = ArrayType((*leading, width // form.length * form.nbytes), uint8)
+    return Quantized(Array(upload_runs(map(checked, runs), array_type, device)), form.name)
 
 
 def _finite(stored: _Stored, values: np.ndarray, dtype: DType) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Many rows, rounded to bytes, times a packed matrix, with AVX2.
 
-A task rounds a band of rows once, and then decodes the matrix a panel at a time, with a word of one column in each lane.
+A task rounds a band of rows once, then decodes the matrix a panel at a time, with a word of one column in each lane.
 A word holds four codes of 4 bits as bytes, whose products add up in int16, or two longer codes as int16. Floats are
 touched once for each group of values.
 """
