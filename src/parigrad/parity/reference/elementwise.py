@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import DType, bool_, float32, float64, is_float
+from parigrad.core.dtypes import NARROW_FLOATS, DType, bool_, float32, float64, is_float
 from parigrad.ops.registry import OPS
-from parigrad.parity.reference.bounded import Bounded, Model, are_same, in_float64, rounded
+from parigrad.parity.reference.bounded import Bounded, Model, are_same, in_float64, rounded, underflow
 
 _ELEMENTARY_UNITS = 8  # The promised 2 ULP are up to 4, and NumPy's own float64 functions take as many.
 _NEED_NO_ROUNDING = {
     "copy", "where", "negative", "abs", "floor", "round", "maximum", "minimum", "copysign", "fmod", "bitcast",
     "nextafter",
 }  # fmt: skip
+_CORRECTLY_ROUNDED = ("add", "subtract", "multiply")
 _JUMPS = {"remainder": np.floor, "fmod": np.trunc, "floor_divide": np.floor}
 
 Function = Callable[..., np.ndarray]
@@ -131,6 +132,19 @@ def _of_integers(op: str, dtype: DType, operands: Sequence[Bounded]) -> np.ndarr
     return np.where(doubt > 0, np.inf, 0)
 
 
+def _correctly_rounded(x: Bounded, dtype: DType, model: Model) -> Bounded:
+    """Sums of narrow floats are often ties, which the least slack would leave open both ways."""
+    if dtype in NARROW_FLOATS:
+        if model.flushes:
+            x = x.loosened((np.abs(x.value) + x.slack > 0) * underflow(float32, model))
+        return rounded(x, dtype, model, 0)
+    value, radius = result = rounded(x, dtype, model)
+    if dtype is not float32 or x.radius is not None or radius is None:
+        return result
+    is_exact = (x.value.astype(float32) == x.value) & (np.abs(x.value) >= underflow(float32, model))
+    return Bounded(value, np.where(is_exact, 0, radius))
+
+
 def apply(
     op: str, operands: Sequence[Bounded], dtype: DType, model: Model, given: DType | None = None, word: Any = None
 ) -> Bounded:
@@ -155,5 +169,7 @@ def apply(
     if op == "cast":
         is_exact = given is float32 or (radius is None and not model.flushes)
         return rounded(Bounded(value, radius), dtype, model, 0 if is_exact else 1)
+    if op in _CORRECTLY_ROUNDED and model.has_bounds:
+        return _correctly_rounded(Bounded(value, radius), dtype, model)
     is_rough = OPS[op].accuracy == "elementary" or op == "floor_divide"
     return rounded(Bounded(value, radius), dtype, model, _ELEMENTARY_UNITS if is_rough else 1)
