@@ -9,6 +9,7 @@ import importlib
 from benchmarks.results import OURS
 
 EAGER, COMPILED, GRAPHED, JAX = "PyTorch eager", "torch.compile", "torch.compile in a CUDA graph", "jax.jit"
+FLOAT64 = "NumPy in float64"
 
 _CONTENDERS = {
     OURS: ("gpt_parigrad", "Training"),
@@ -16,6 +17,7 @@ _CONTENDERS = {
     COMPILED: ("gpt_torch", "CompiledTraining"),
     GRAPHED: ("gpt_torch", "GraphedTraining"),
     JAX: ("gpt_jax", "Training"),
+    FLOAT64: ("gpt_numpy", "Training"),
 }
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.rows import (
     arrays,
+    check,
     decode,
     dispatch,
     exact,
@@ -38,6 +39,7 @@ ROWS = {
     "cpu-exact": Row("cpu", partial(exact.run, MEDIUM)),
     "cpu-decode": Row("cpu", quantized.decode),
     "cpu-prefill": Row("cpu", quantized.prefill),
+    "cpu-check": Row("cpu", partial(check.run, SMALL)),
     "gpu-small-step": Row("cuda", partial(step.run, SMALL_ON_GPU)),
     "gpu-gpt2-step": Row("cuda", partial(step.run, GPT2_ON_GPU)),
     "gpu-arrays": Row("cuda", partial(arrays.run, "cuda", 8192)),

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks.contenders import EAGER, JAX
+from benchmarks.contenders import EAGER, FLOAT64, JAX
 from benchmarks.results import OURS, Result
-from benchmarks.rows import ROWS, Row, arrays, dispatch, matmul, memory, startup, step
+from benchmarks.rows import ROWS, Row, arrays, check, dispatch, matmul, memory, startup, step
 from benchmarks.timing import take_turns
 from benchmarks.workloads import Workload
 
@@ -27,6 +27,12 @@ def test_the_bfloat16_training_steps_agree():
     (result,) = step.run(replace(TINY, bfloat16=True), peers=True, names=(EAGER,), **BRIEF)
     assert result.problems == []
     assert result.ratio is not None
+
+
+def test_the_checked_step_agrees_with_the_float64_one():
+    (result,) = check.run(TINY, peers=True, **BRIEF)
+    assert result.problems == []
+    assert set(result.figures) == {OURS, FLOAT64}
 
 
 def test_the_array_work_agrees():
