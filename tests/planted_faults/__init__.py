@@ -1,0 +1,1 @@
+"""Seeded faults, planted in the kernels of real plans to see whether `pg.check` finds them."""

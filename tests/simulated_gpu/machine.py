@@ -1,0 +1,192 @@
+"""Runs a kernel's IR with all threads in step, so it shows no race. Every value is [lanes, tasks * threads].
+
+It raises on what would harm a real GPU: an access outside an argument or the scratch, a division by zero, and a
+barrier or an exchange that only some threads reach.
+"""
+
+import numpy as np
+
+from parigrad.core.dtypes import bool_, float16, float32, float64, is_float, uint8, uint16, uint32
+from parigrad.kernels.gpu.hardware import SUBGROUP
+
+_UFUNCS = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt,
+    "floor": np.floor, "rint": np.rint, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "shl": np.left_shift, "shr": np.right_shift, "lt": np.less, "le": np.less_equal, "eq": np.equal,
+    "ne": np.not_equal, "select": np.where, "larger": np.fmax, "count_bits": np.bitwise_count, "declare": np.copy,
+    "get": np.copy,
+}  # fmt: skip
+_QUAD, _IN_QUAD = np.divmod(np.arange(SUBGROUP), 4)
+
+
+class Harm(AssertionError):
+    pass
+
+
+def truncated(values):
+    """To float32 and toward zero, as tensor cores add."""
+    nearest = values.astype(float32)
+    is_over = np.isfinite(nearest) & (np.abs(nearest) > np.abs(values))
+    return np.where(is_over, np.nextafter(nearest, float32.type(0)), nearest)
+
+
+class Machine:
+    def __init__(self, kernel, arguments):
+        """`arguments` are arrays of bytes."""
+        self._kernel, self._arguments, self._values = kernel, arguments, {}
+        self._numbers = np.arange(kernel.tasks * kernel.threads)
+        self._task, self._thread = np.divmod(self._numbers, kernel.threads)
+        self._scratch = np.full(kernel.tasks * kernel.scratch_bytes, 0xFF, uint8)
+        self._active = np.ones(self._numbers.size, bool)
+
+    def run(self):
+        with np.errstate(all="ignore"):
+            self._block(self._kernel.body, self._active)
+
+    def _block(self, block, active):
+        outer, self._active = self._active, active
+        for item in block.items:
+            operands = [self._values[arg] for arg in item.args]
+            ufunc = _UFUNCS.get(item.op)
+            result = ufunc(*operands) if ufunc else getattr(self, f"_do_{item.op}")(item, *operands)
+            if result is not None:
+                result, shape = np.asarray(result).astype(item.dtype, copy=False), (item.lanes, active.size)
+                self._values[item] = result if result.shape == shape else np.broadcast_to(result, shape)
+        self._active = outer
+
+    def _together(self, item, count):
+        groups = self._active.reshape(-1, count)
+        if (groups.any(1) != groups.all(1)).any():
+            raise Harm(f"only some threads reach a {item.op}")
+
+    def _reach(self, memory, places, active, align=1):
+        """The memory's elements, and the places among them. Those of idle threads are 0."""
+        size = memory.storage.itemsize
+        content = self._scratch if memory.scratch else self._arguments[memory.position]
+        count = (memory.nbytes if memory.scratch else content.size) // size
+        places = np.where(active, places, 0)
+        if active.any() and not 0 <= places.min() <= places.max() < count:
+            raise Harm(f"elements {places.min()} to {places.max()} of {count} are used in {memory}")
+        if (places[0] % np.gcd(align, len(places))).any():
+            raise Harm(f"an access to {memory} is not aligned")
+        if memory.scratch:
+            places = places + (self._task * self._kernel.scratch_bytes + memory.position) // size
+        return content.view(memory.storage), places
+
+    def _read(self, memory, places, active, align=1):
+        content, places = self._reach(memory, places, active, align)
+        return content[places] if content.size else np.zeros(places.shape, content.dtype)
+
+    def _write(self, memory, place, values, align):
+        content, places = self._reach(memory, place + np.arange(len(values))[:, None], self._active, align)
+        content[places[:, self._active]] = values[:, self._active]
+
+    def _do_const(self, item):
+        return np.array(item.attr, item.dtype)
+
+    def _do_task(self, item):
+        return self._task
+
+    def _do_thread(self, item):
+        return self._thread
+
+    def _do_rem(self, item, a, b):
+        if not is_float(item.dtype) and (self._active & (b == 0)).any():
+            raise Harm("an integer is divided by zero")
+        return np.fmod(a, b)
+
+    def _do_div(self, item, a, b):
+        return a / b if is_float(item.dtype) else (a - self._do_rem(item, a, b)) // b
+
+    def _do_fma(self, item, a, b, c):
+        return a.astype(float64 if item.dtype is float32 else np.longdouble) * b + c
+
+    def _do_convert(self, item, x):
+        return x
+
+    def _do_bitcast(self, item, x):
+        return x.view(item.dtype)
+
+    def _do_pack(self, item, *scalars):
+        return np.concatenate(scalars)
+
+    def _do_shuffle(self, item, *vectors):
+        return np.concatenate(vectors)[list(item.attr)]
+
+    def _do_narrow(self, item, x):
+        return x.astype(item.attr).view(uint16)
+
+    def _do_widen(self, item, bits):
+        return bits.view(float16)
+
+    def _do_rough_exp2(self, item, x):
+        """It may be 2 ULP off, and gives no subnormals."""
+        power = truncated(np.exp2(x.astype(float64)) * (1 - 2.0**-24 * (x != 0)))
+        return np.where(power < 2.0**-126, 0, power)
+
+    def _do_set(self, item, variable, value):
+        self._values[item.args[0]] = np.where(self._active, value, variable)
+
+    def _do_if(self, item, condition):
+        if (active := self._active & condition[0]).any():
+            self._block(item.body, active)
+
+    def _do_loop(self, item, counter, stop):
+        while (active := self._active & (counter < stop)[0]).any():
+            self._values[item] = counter
+            self._block(item.body, active)
+            counter = counter + item.attr[0]
+
+    def _do_load(self, item, place):
+        return self._read(item.attr[0], place + np.arange(item.lanes)[:, None], self._active, item.attr[1])
+
+    def _do_gather(self, item, places):
+        return self._read(item.attr[0], places, self._active)
+
+    def _do_store(self, item, place, value):
+        self._write(item.attr[0], place, value, item.attr[1])
+
+    def _do_increment(self, item, place):
+        content, places = self._reach(item.attr[0], place, self._active)
+        np.add.at(content, places[0, self._active], 1)
+
+    def _do_copy_async(self, item, place, source, valid):
+        into, memory, lanes = item.attr
+        values = self._read(memory, source + np.arange(lanes)[:, None], self._active & valid[0], lanes)
+        self._write(into, place, np.where(valid, values, 0), lanes)
+
+    def _do_await_copies(self, item):
+        """They are done at once."""
+
+    def _do_barrier(self, item):
+        self._together(item, self._kernel.threads)
+
+    def _do_exchange(self, item, value):
+        self._together(item, SUBGROUP)
+        return value[:, self._numbers ^ item.attr]
+
+    def _do_ballot(self, item, votes):
+        self._together(item, SUBGROUP)
+        assert votes.dtype is bool_
+        return (votes.reshape(-1, SUBGROUP) << np.arange(SUBGROUP)).sum(1).repeat(SUBGROUP)
+
+    def _do_pair(self, item, halves):
+        return halves[::2].astype(uint32) | halves[1::2].astype(uint32) << 16
+
+    def _do_load_tiles(self, item, place):
+        self._together(item, SUBGROUP)
+        rows = self._read(item.attr[0], place + np.arange(8)[:, None], self._active, 8)
+        tiles = rows.T.reshape(-1, 4, 8, 8)
+        words = np.ascontiguousarray(tiles.swapaxes(2, 3) if item.attr[1] else tiles).view(uint32)
+        return words.reshape(-1, 4, SUBGROUP).swapaxes(0, 1).reshape(4, -1)
+
+    def _do_mma(self, item, a, b, total):
+        def tiles(words):
+            """[words, subgroups, 8, 8]"""
+            return np.ascontiguousarray(words).view(item.attr).reshape(len(words), -1, 8, 8).astype(float64)
+
+        self._together(item, SUBGROUP)
+        a, b = tiles(a), tiles(b).swapaxes(2, 3)
+        halves = a[:2] @ b[0] + a[2:] @ b[1]
+        lanes = [halves[lane // 2][:, _QUAD, 2 * _IN_QUAD + lane % 2].ravel() for lane in range(4)]
+        return truncated(np.stack(lanes) + total)
