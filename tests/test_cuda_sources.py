@@ -1,5 +1,6 @@
 """Every kernel that the cuda back end generates compiles with NVRTC, which needs no GPU."""
 
+import dataclasses
 import itertools
 import random
 
@@ -7,6 +8,7 @@ import pytest
 from op_table import FULL, cases
 from random_programs import seeds
 from random_programs.exact import LARGE_SHAPES, TILED, Program
+from tiny_models import CONFIGS
 
 import parigrad as pg
 from parigrad import optim
@@ -14,6 +16,8 @@ from parigrad.backends.cuda.dependencies import dependencies
 from parigrad.backends.cuda.target import generate, is_library_call, make_target, table_sets
 from parigrad.core.dtypes import is_float
 from parigrad.kernels.gpu.hardware import Gpu
+from parigrad.models.architectures import build
+from parigrad.models.decoder import Decoder, Sampling
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
 
 compiler = pytest.importorskip("parigrad.backends.cuda.compiler", reason="NVRTC is not installed", exc_type=ImportError)
@@ -161,3 +165,26 @@ def test_long_sorts_and_scatters_compile_with_no_host_step(architecture):
     plan = plan_for(architecture, run)
     assert not any(step.on_host for step in plan.steps)
     assert_compiles(plan, architecture)
+
+
+def test_a_token_of_a_large_llama_copies_neither_weights_nor_cache():
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+    config = {"model_type": "llama", "vocab_size": 128256, "num_hidden_layers": 2} | sizes
+    decoder = Decoder(build(config).to(pg.bfloat16), 1, 2048)
+    plan = plan_for("sm_90", lambda: decoder.next_token(Sampling(0.7)))
+    scatters = [step.spec for step in plan.steps if step.ops == ("scatter",)]
+    assert [spec.attr("in_place") for spec in scatters] == [True] * 4
+    assert plan.arena_bytes < decoder.states[0][0].size * 2  # Less than one layer's keys, or its smallest matrix.
+    assert len(plan.steps) <= 2 * 14 + 14 and not any(step.on_host or step.body for step in plan.steps)
+    assert_compiles(plan if FULL else dataclasses.replace(plan, steps=plan.steps[:11]), "sm_90")
+
+
+@pytest.mark.skipif(not FULL, reason="runs with PARIGRAD_TEST_FULL=1")
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [*((kind, pg.float32) for kind in CONFIGS), ("qwen3", pg.bfloat16)], ids=str
+)
+def test_generation_compiles(kind, dtype):
+    decoder = Decoder(build(CONFIGS[kind]).to(dtype), 2, 512)
+    tokens, count = pg.asarray([[0] * 128] * 2), pg.asarray([128, 2], pg.int32)
+    assert_compiles(plan_for("sm_90", lambda: decoder.read_chunk(tokens, count)), "sm_90")
+    assert_compiles(plan_for("sm_90", lambda: decoder.next_token(Sampling())), "sm_90")

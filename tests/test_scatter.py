@@ -102,3 +102,55 @@ def test_the_last_of_many_duplicates_wins(shape, dtype, device):
     for row, update in zip(index, updates, strict=True):
         expected[row] = update
     assert_same(pg.Array(SCATTER(*(pg.asarray(item)._value for item in (x, index, updates)), axis=0)), expected)
+
+
+@pytest.mark.parametrize(
+    "rows", [[299, 0, 7, 0, 150, 151, 7], *([[5], list(range(100, 300))] if FULL else [])], ids=len
+)
+def test_a_compiled_scatter_changes_state_in_place_and_spares_snapshots(rows, device):
+    expected = np.arange(300 * 200, dtype=np.float32).reshape(300, 200)
+    state, updates = pg.asarray(expected), -expected[: len(rows)]
+
+    @pg.compile
+    def write(index, values):
+        state[index] = values
+
+    snapshot, first = state.copy(), expected.copy()
+    for shift in (0, 1):
+        write(pg.asarray(rows) - shift, pg.asarray(updates))
+        for row, values_of_row in zip(rows, updates, strict=True):
+            expected[row - shift] = values_of_row
+    assert_same(state, expected)
+    assert_same(snapshot, first)
+    ((replay,),) = write._replays.values()
+    (step,) = [step for step in replay.plan.steps if "scatter" in step.ops]
+    assert step.spec.attr("in_place") and replay.plan.arena_bytes < expected.nbytes
+
+
+def test_a_scatter_is_not_in_place_while_the_old_values_are_needed(device):
+    start, index = np.arange(64, dtype=np.float32).reshape(8, 8), np.arange(1, 8)
+    shifted, watched = pg.asarray(start), pg.asarray(start)
+
+    @pg.compile
+    def write(rows):
+        old = watched.copy()
+        shifted[rows], watched[rows] = shifted[:-1], 0
+        return old - watched
+
+    change = write(pg.asarray(index))
+    assert_same(shifted, start[[0, *index - 1]])
+    assert_same(change, start * (np.arange(8) > 0)[:, None])
+
+
+def test_the_kernel_of_a_scatter_in_place_can_be_checked_alone():
+    from parigrad.backends import backend_for
+    from parigrad.core.devices import CPU
+    from parigrad.parity.stepping import Run, plan_of_one
+    from parigrad.transforms.replay import Replay, as_leaves
+
+    inputs = [np.arange(6, dtype=np.float32), np.array([4], np.int32), np.array([-1], np.float32)]
+    arrays = tuple(pg.asarray(x, device="cpu") for x in inputs)
+    plan = Replay(lambda x, index, value: x.__setitem__(index, value), *as_leaves(arrays, {})).plan
+    (spec,) = [step.spec for step in plan.steps if "scatter" in step.ops]
+    (visit,) = Run(plan_of_one(spec, inputs, False), backend_for(CPU), inputs).visits()
+    assert spec.attr("in_place") and visit.outputs[0].tolist() == [0, 1, 2, 3, -1, 5]

@@ -1,6 +1,9 @@
 """Small models of every architecture, with seeded weights."""
 
 import numpy as np
+import pytest
+from devices import is_webgpu
+from op_table import FULL
 
 import parigrad as pg
 from parigrad.models.architectures import build
@@ -38,6 +41,11 @@ CONFIGS = {
     }
     | {f"{name}_low_rank_dim": 8 for name in ("decay", "a", "v", "gate")},
 }
+
+
+def skip_slow_driver(device):
+    if is_webgpu(device) and not FULL:
+        pytest.skip("a software driver compiles slowly, so this runs with PARIGRAD_TEST_FULL=1")
 
 
 def seeded_weights(shapes, seed=0):

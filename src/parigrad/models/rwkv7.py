@@ -21,7 +21,6 @@ from parigrad.models.memory import Memory, State, latest, like, without_padding
 from parigrad.nn import functional as F
 
 _STRONGEST_DECAY = 0.6065306597126334  # exp(-0.5). It is a logarithm, of the decay in one step.
-_HEAD_NORM_EPS = 64e-5
 
 
 @dataclass(frozen=True)
@@ -84,6 +83,8 @@ def _last(before: Array, x: Array, count: Array | None) -> Array:
 
 
 class TimeMix(nn.Module):
+    head_norm_eps = 64e-5
+
     def __init__(self, config: RWKV7Config, depth: float) -> None:
         width, head_width = config.width, config.width // config.heads
         self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g = (
@@ -130,7 +131,7 @@ class TimeMix(nn.Module):
         y, wkv = F.wkv7(r, w, k, v, -erased, erased * rate, state.wkv)
         weight, bias = self.ln_x.weight, self.ln_x.bias
         assert weight is not None and bias is not None
-        y = F.layer_norm(y, eps=_HEAD_NORM_EPS) * weight.reshape(self.r_k.shape) + bias.reshape(self.r_k.shape)
+        y = F.layer_norm(y, eps=self.head_norm_eps) * weight.reshape(self.r_k.shape) + bias.reshape(self.r_k.shape)
         y = y + (r * k * self.r_k).sum(-1, keepdims=True) * v
         return self.output(y.reshape(x.shape) * gate), wkv, first_v
 

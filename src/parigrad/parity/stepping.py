@@ -191,4 +191,7 @@ def plan_of_one(spec: Spec, inputs: Sequence[np.ndarray], on_host: bool) -> Plan
     """The kernel alone."""
     given, made = tuple(ArrayType(x.shape, x.dtype) for x in inputs), tuple(output_types(spec))
     regions = tuple(Region(Address(slot), array_type.nbytes) for slot, array_type in enumerate(given + made))
-    return Plan(given, made, (), (Step(spec, (regions,), len(given), (), ("<kernel>", 0), on_host),), 0, ())
+    updated = (0,) if isinstance(spec, Call) and spec.attr("in_place") else ()
+    if updated:
+        made, regions = (), (*regions[:-1], regions[0])
+    return Plan(given, made, updated, (Step(spec, (regions,), len(given), (), ("<kernel>", 0), on_host),), 0, ())

@@ -7,6 +7,7 @@ from parigrad.models.memory import Memory, State
 from parigrad.models.rwkv7 import RWKV7, Block, RWKV7Config
 
 _RANKS = {"decay": 64, "a": 64, "v": 16, "gate": 128}
+_EPS = 1e-5
 
 
 def _block_slots(block: Block, is_first: bool) -> dict[str, Slot]:
@@ -37,16 +38,21 @@ class PretrainedRWKV7(Pretrained):
         super().__init__(settings)
         self.vocabulary, width = settings.size("vocab_size", 32000), settings.size("hidden_size", 2048)
         layers = settings.layers("num_hidden_layers", 24)
-        heads = width // settings.divisor("head_dim", width, 64)
-        fixed = {"hidden_act": "sqrelu", "hidden_ratio": 4, "intermediate_size": 4 * width, "norm_eps": 1e-5}
+        if settings.config.get("head_dim", 64) is None:
+            heads = settings.divisor("num_heads", width, None)
+        else:
+            heads = width // settings.divisor("head_dim", width, 64)
+        fixed = {"hidden_act": "sqrelu", "hidden_ratio": 4, "intermediate_size": 4 * width, "norm_eps": _EPS}
         fixed |= {"norm_first": True, "norm_bias": True, "tie_word_embeddings": False, "value_dim": [width] * layers}
         for name, value in fixed.items():
             settings.choice(name, value)
-        # head_dim decides the heads, whatever num_heads says. The rest choose other programs' kernels and losses.
+        # A head_dim overrules num_heads. The rest choose other programs' kernels and losses.
         settings.ignore("num_heads", "max_position_embeddings", "attn_mode", "use_l2warp")
         settings.ignore("fuse_norm", "fuse_cross_entropy", "fuse_linear_cross_entropy")
         ranks = [settings.size(f"{name}_low_rank_dim", default) for name, default in _RANKS.items()]
         self.network = RWKV7(RWKV7Config(layers, width, heads, 1, self.vocabulary, *ranks))
+        for block in self.network.blocks:
+            block.att.head_norm_eps = width // heads * _EPS
         for unused in ("v0", "v1", "v2"):  # The first block's values are the ones that the others mix in.
             setattr(self.network.blocks[0].att, unused, None)
 

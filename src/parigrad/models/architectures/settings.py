@@ -52,7 +52,7 @@ class Settings:
     def layers(self, name: str, default: int) -> int:
         return self.size(name, default, most=_MOST_LAYERS)
 
-    def divisor(self, name: str, whole: int, default: int) -> int:
+    def divisor(self, name: str, whole: int, default: int | None) -> int:
         if whole % (value := self.size(name, default)):
             self.refuse(name, f"It must divide {whole}.")
         return value
