@@ -1,10 +1,11 @@
 """`parigrad train`."""
 
 import math
+import os
 from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -16,25 +17,36 @@ from parigrad.backends import backend_for
 from parigrad.backends.base import format_bytes
 from parigrad.cli.display import Display, show_error
 from parigrad.cli.options import nonempty_path, positive_count
+from parigrad.core.devices import Device
 from parigrad.core.node import check_exact_device
-from parigrad.models import GPTConfig, RWKV7Config
+from parigrad.models import GPTConfig, RWKV7Config, load
 from parigrad.training import model_folder
 from parigrad.training.corpus import Corpus
-from parigrad.training.run import Recipe, Run, default_lr
-from parigrad.training.text import read_standard_library, read_text
+from parigrad.training.run import Recipe, Run, default_lr, new_model
+from parigrad.training.text import Text, read_standard_library, read_text
 
 _SIZE = "Model size (GPT-2's is 12 layers, width 768, 12 heads, context 1024)"
-_PROMPT_BYTES, _SAMPLE_BYTES, _SAMPLE_SECONDS = 32, 300, 10
-
-
-class Architecture(StrEnum):
-    gpt = "gpt"
-    rwkv7 = "rwkv7"
+_ARCHITECTURES: dict[str, type[GPTConfig | RWKV7Config]] = {"gpt": GPTConfig, "rwkv7": RWKV7Config}
+_STEPS, _BATCH = 400, 16
+_TUNING_STEPS, _TUNING_BATCH, _TUNING_LR, _LORA_LR = 100, 4, 5e-5, 1e-3
+_SAMPLE_SECONDS = 10
 
 
 class Precision(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
+
+
+def _model(value: str) -> str:
+    if value not in _ARCHITECTURES and "/" not in value and not os.path.exists(value):
+        raise typer.BadParameter(
+            f"{value!r}. Use gpt, rwkv7, a model's folder or GGUF file, or a hub name such as openai-community/gpt2."
+        )
+    return value
+
+
+def _size(meaning: str, default: int) -> Any:
+    return Option(help=meaning, callback=positive_count, rich_help_panel=_SIZE, show_default=str(default))
 
 
 def _seed(value: int) -> int:
@@ -58,11 +70,34 @@ def train(
             metavar="TEXT...",
         ),
     ] = None,
-    model: Annotated[Architecture, Option(help="The architecture.")] = Architecture.gpt,
-    steps: Annotated[int, Option(help="Updates in all.", callback=positive_count)] = 400,
-    batch: Annotated[int, Option(help="Windows of text in each step.", callback=positive_count)] = 16,
+    model: Annotated[
+        str, Option(help="gpt or rwkv7; or, to fine-tune, a hub name, a folder or a GGUF file.", callback=_model)
+    ] = "gpt",
+    lora: Annotated[
+        int | None,
+        Option(
+            help="Fine-tune only corrections of this rank, in less memory.", callback=positive_count, metavar="RANK"
+        ),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        Option(help="Updates in all.", callback=positive_count, show_default=f"{_STEPS}; fine-tuning {_TUNING_STEPS}"),
+    ] = None,
+    batch: Annotated[
+        int | None,
+        Option(
+            help="Windows of text in each step.",
+            callback=positive_count,
+            show_default=f"{_BATCH}; fine-tuning {_TUNING_BATCH}",
+        ),
+    ] = None,
     lr: Annotated[
-        float | None, Option(help="Peak learning rate.", callback=_rate, show_default="0.004, less when wider")
+        float | None,
+        Option(
+            help="Peak learning rate.",
+            callback=_rate,
+            show_default=f"0.004, less when wider; fine-tuning {_TUNING_LR}; LoRA {_LORA_LR}",
+        ),
     ] = None,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="the best")] = None,
     dtype: Annotated[Precision, Option(help="Of matmul and attention. Weights stay float32.")] = Precision.float32,
@@ -78,78 +113,113 @@ def train(
     ] = None,
     is_exact: Annotated[bool, Option("--exact", help="Get the same bits on any CPU and any CUDA GPU.")] = False,
     as_json: Annotated[bool, Option("--json", help="Write JSON lines: one a step, then the result.")] = False,
-    layers: Annotated[int, Option(help="Blocks.", callback=positive_count, rich_help_panel=_SIZE)] = GPTConfig.layers,
-    width: Annotated[int, Option(help="Channels.", callback=positive_count, rich_help_panel=_SIZE)] = GPTConfig.width,
-    heads: Annotated[int, Option(help="Heads.", callback=positive_count, rich_help_panel=_SIZE)] = GPTConfig.heads,
-    context: Annotated[
-        int, Option(help="Bytes seen.", callback=positive_count, rich_help_panel=_SIZE)
-    ] = GPTConfig.context,
+    layers: Annotated[int | None, _size("Blocks.", GPTConfig.layers)] = None,
+    width: Annotated[int | None, _size("Channels.", GPTConfig.width)] = None,
+    heads: Annotated[int | None, _size("Heads.", GPTConfig.heads)] = None,
+    context: Annotated[int | None, _size("Tokens seen, which in a new model are bytes.", GPTConfig.context)] = None,
 ) -> None:
-    """Train a byte-level model on text, measure it on the last tenth, save it, and print a sample."""
-    if width % heads:
-        raise typer.BadParameter(f"{width}. Use a multiple of --heads, which is {heads}.", param_hint="'--width'")
-    sizes = (GPTConfig if model is Architecture.gpt else RWKV7Config)(layers, width, heads, context)
-    recipe = Recipe(sizes, steps, batch, lr or default_lr(width), dtype.value, seed)
+    """Train a byte-level model on text, or fine-tune a pretrained one. Measure it, save it, and print a sample."""
+    sizes = _sizes(model, lora, {"layers": layers, "width": width, "heads": heads}, context)
+    if sizes is None:
+        usual = _TUNING_STEPS, _TUNING_BATCH, _LORA_LR if lora else _TUNING_LR
+    else:
+        usual = _STEPS, _BATCH, default_lr(sizes.width)
+    recipe = Recipe(steps or usual[0], batch or usual[1], lr or usual[2], dtype.value, seed)
     display, place = Display(as_json), chosen_device(device)
     if is_exact:
         check_exact_device(place)
-    folder = model_folder.unused_folder(Path("runs"), model.value) if out is None else out
+    folder = model_folder.unused_folder(Path("runs"), "tuned" if sizes is None else model) if out is None else out
     mode = exact() if is_exact else nullcontext()
     # An absurd --lr overflows on the host too. It is reported once, as divergence.
-    with model_folder.claimed(folder), default_device(place), mode, np.errstate(over="ignore"):
-        corpus, notes = _read_corpus(text or [], folder, context)
-        run = Run(recipe, corpus, folder, place)
-        count = sum(array.size for array in run.model.parameters().values())
+    with model_folder.claimed(folder, sizes is None), default_device(place), mode, np.errstate(over="ignore"):
+        own_files = [folder / name for name in model_folder.saved_files(sizes is None)]
+        given = read_text(text, leave_out=own_files) if text else read_standard_library()
+        if sizes is None:
+            run, about = _fine_tuning(recipe, given, folder, place, model, lora, context)
+        else:
+            run, about = _new_run(recipe, given, folder, place, sizes)
         display.note("device", f"{place} ({backend_for(place).description}), {dtype}{', exact' * is_exact}")
-        for label, note in notes:
-            display.note(label, note)
-        display.note("model", f"{count:,} parameters: {layers} layers, width {width}, {heads} heads, context {context}")
+        _describe_text(display, given, is_default=not text)
+        display.note("model", about)
         if model_folder.holds_model(folder):
             display.note("warning", f"saving will replace the model in {folder}")
         try:
-            _train(run, display, save_every)
+            _train(run, display, save_every, is_new=sizes is not None)
         except KeyboardInterrupt:
             show_error(f"interrupted. {run.what_is_saved()}")
             raise typer.Exit(130) from None
 
 
-def _read_corpus(paths: list[Path], folder: Path, context: int) -> tuple[Corpus, list[tuple[str, str]]]:
-    """The corpus, and notes about it."""
-    own_files = [folder / model_folder.CONFIG, folder / model_folder.WEIGHTS]
-    text = read_text(paths, leave_out=own_files) if paths else read_standard_library()
+def _sizes(
+    model: str, lora: int | None, shape: dict[str, int | None], context: int | None
+) -> GPTConfig | RWKV7Config | None:
+    """`None` for a stored model, which has its own."""
+    given = {name: value for name, value in shape.items() if value is not None}
+    if model not in _ARCHITECTURES:
+        if given:
+            raise typer.BadParameter("a stored model has its own size. Leave it out.", param_hint=f"'--{min(given)}'")
+        return None
+    if lora is not None:
+        raise typer.BadParameter("it adapts a trained model. Name one with --model.", param_hint="'--lora'")
+    width, heads = given.get("width", GPTConfig.width), given.get("heads", GPTConfig.heads)
+    if width % heads:
+        raise typer.BadParameter(f"{width}. Use a multiple of --heads, which is {heads}.", param_hint="'--width'")
+    return _ARCHITECTURES[model](given.get("layers", GPTConfig.layers), width, heads, context or GPTConfig.context)
+
+
+def _new_run(
+    recipe: Recipe, text: Text, folder: Path, place: Device, sizes: GPTConfig | RWKV7Config
+) -> tuple[Run, str]:
+    corpus = Corpus(np.frombuffer(text.data, np.uint8), sizes.context)
+    run = Run(recipe, corpus, folder, place, new_model(sizes, recipe, place))
+    shape = f"{sizes.layers} layers, width {sizes.width}, {sizes.heads} heads, context {sizes.context}"
+    return run, f"{_trained(run):,} parameters: {shape}"
+
+
+def _fine_tuning(
+    recipe: Recipe, text: Text, folder: Path, place: Device, source: str, rank: int | None, context: int | None
+) -> tuple[Run, str]:
+    from parigrad.training.fine_tuning import FineTuning, tokenized
+
+    model, tokenizer = load(source, place)
+    run = FineTuning(recipe, tokenized(text, model, tokenizer, context), folder, place, model, tokenizer, rank)
+    trained = f"LoRA of rank {rank} trains {_trained(run):,} more" if rank else "all trained"
+    return run, f"{source}, {run.size:,} parameters, {trained}; context {run.corpus.context}"
+
+
+def _trained(run: Run) -> int:
+    return sum(array.size for array in run.model.parameters().values())
+
+
+def _describe_text(display: Display, text: Text, is_default: bool) -> None:
     summary = f"{format_bytes(len(text.data))} in {_files(text.files)}"
-    summary += "" if paths else " of Python's standard library"
+    summary += " of Python's standard library" if is_default else ""
     summary += f"; skipped {_files(text.binary_files, 'binary ')}" if text.binary_files else ""
-    notes = [("text", summary)]
+    display.note("text", summary)
     if odd := text.not_utf8:
         names = f"{odd[0]}{f' and {len(odd) - 1} more' if odd[1:] else ''}"
-        notes.append(("warning", f"not UTF-8, so learned as raw bytes: {names}. For a readable sample, save as UTF-8."))
-    return Corpus(np.frombuffer(text.data, np.uint8), context), notes
+        display.note("warning", f"not UTF-8, so learned as raw bytes: {names}. For a readable sample, save as UTF-8.")
 
 
 def _files(count: int, kind: str = "") -> str:
     return f"{count:,} {kind}file{'s' * (count != 1)}"
 
 
-def _train(run: Run, display: Display, save_every: int | None) -> None:
+def _train(run: Run, display: Display, save_every: int | None, is_new: bool) -> None:
     with display.progress(run.recipe.steps) as show:
+        before = None if is_new else run.held_out_loss()
         for report in run.steps(save_every):
             display.record(report._asdict())
             show(report.step, f"loss {report.loss:.3f}  {report.tokens_per_second:,.0f} tokens/s")
-    loss, bigram = run.held_out_loss(), run.corpus.bigram_loss(run.recipe.sizes.vocabulary)
-    display.note("held out", f"loss {loss:.3f} nats a byte; a bigram model's is {bigram:.3f}")
+    loss = run.held_out_loss()
+    if before is None:
+        key, words, baseline = "bigram_loss", "a bigram model's is", run.corpus.bigram_loss(run.model.vocabulary)
+    else:
+        key, words, baseline = "initial_val_loss", "before, it was", before
+    display.note("held out", f"loss {loss:.3f} nats a {run.corpus.unit}; {words} {baseline:.3f}")
     digest = run.save()
     display.note("saved", str(run.folder))
-    prompt = _prompt(run.corpus)
-    sample = (prompt + run.sample(prompt, _SAMPLE_BYTES, _SAMPLE_SECONDS)).decode(errors="replace")
-    display.passage(sample)
+    display.passage(sample := run.sample(_SAMPLE_SECONDS))
     display.record(
-        {"val_loss": loss, "bigram_loss": bigram, "weights_sha256": digest, "out": str(run.folder), "sample": sample}
+        {"val_loss": loss, key: baseline, "weights_sha256": digest, "out": str(run.folder), "sample": sample}
     )
-
-
-def _prompt(corpus: Corpus) -> bytes:
-    """A few whole characters of held-out text, from the start of a line if one is near."""
-    head = corpus.held_out[:1024].tobytes()
-    start = head[:-_PROMPT_BYTES].find(b"\n") + 1
-    return head[start : start + _PROMPT_BYTES].decode(errors="ignore").encode() or b"\n"

@@ -14,13 +14,16 @@ _BIGRAM_PRIOR = 0.1
 class Corpus:
     """The last tenth is held out. A window is `context + 1` tokens: each but the last predicts the next."""
 
-    def __init__(self, tokens: np.ndarray, context: int) -> None:
+    def __init__(
+        self, tokens: np.ndarray, context: int, unit: str = "byte", measured: int = _MOST_MEASURED_TOKENS
+    ) -> None:
         cut = len(tokens) * 9 // 10
         self.training, self.held_out, self.context = tokens[:cut], tokens[cut:], context
+        self.unit, self._measured = unit, measured
         if len(tokens) < (least := 10 * (context + 1)):
             cure = f", or use --context {len(tokens) // 10 - 1} or less" if len(tokens) >= 20 else ""
             raise ArgumentError(
-                f"the text is too short: it has {len(tokens):,} bytes, and a context of {context} needs {least:,}. "
+                f"the text is too short: it has {len(tokens):,} {unit}s, and a context of {context} needs {least:,}. "
                 f"Give more text{cure}."
             )
         self._windows = sliding_window_view(self.training, context + 1)
@@ -32,7 +35,7 @@ class Corpus:
     def held_out_windows(self) -> np.ndarray:
         """Windows that predict no token twice: all of them, or for a long text an evenly spread sample."""
         windows = sliding_window_view(self.held_out, self.context + 1)[:: self.context]
-        count = min(len(windows), max(1, _MOST_MEASURED_TOKENS // self.context))
+        count = min(len(windows), max(1, self._measured // self.context))
         return windows[np.arange(count) * len(windows) // count]
 
     def bigram_loss(self, vocabulary: int) -> float:

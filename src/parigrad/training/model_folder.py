@@ -6,17 +6,25 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parigrad import io
 from parigrad.core.errors import FileError
+from parigrad.io.arrays import write_safetensors
 from parigrad.io.atomic import replacing
 from parigrad.models import GPTConfig, RWKV7Config, own_format
 
+if TYPE_CHECKING:
+    from parigrad.models.tokenizer import Tokenizer
+
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_GENERATION = "generation_config.json"
+_BYTE_FILES = (CONFIG, WEIGHTS)
+_TUNED_FILES = (*_BYTE_FILES, _GENERATION, "tokenizer.json", "tokenizer_config.json", "rwkv_vocab_v20230424.txt")
+_MARK = "parigrad_format_version"  # In a fine-tuned model's config, to show that a later run may replace it.
 
 
 def unused_folder(parent: Path, stem: str) -> Path:
@@ -24,12 +32,12 @@ def unused_folder(parent: Path, stem: str) -> Path:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path, is_fine_tuning: bool) -> Iterator[None]:
     """Makes sure at the start of a run that it can save. A run that saves nothing leaves no new folder."""
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise FileError(f"cannot save to {folder}: it is a file. Give --out a folder.")
-    for name in (CONFIG, WEIGHTS):
-        if os.path.lexists(folder / name) and not holds_model(folder):
+    for name in saved_files(is_fine_tuning):
+        if os.path.lexists(folder / name) and name not in _files_of_ours(folder):
             raise FileError(
                 f"saving would destroy {folder / name}, which is not parigrad's. Give --out another folder."
             )
@@ -48,20 +56,52 @@ def claimed(folder: Path) -> Iterator[None]:
                 path.rmdir()
 
 
+def saved_files(is_fine_tuning: bool) -> tuple[str, ...]:
+    return _TUNED_FILES if is_fine_tuning else _BYTE_FILES
+
+
 def holds_model(folder: Path) -> bool:
+    return bool(_files_of_ours(folder))
+
+
+def _files_of_ours(folder: Path) -> tuple[str, ...]:
     try:
         config = json.loads((folder / CONFIG).read_bytes())
     except (OSError, ValueError):
-        return False
-    return isinstance(config, dict) and own_format.is_own(config)
+        return ()
+    if not isinstance(config, dict):
+        return ()
+    return _BYTE_FILES if own_format.is_own(config) else _TUNED_FILES if _MARK in config else ()
 
 
-def save_model(folder: Path, sizes: GPTConfig | RWKV7Config, weights: Mapping[str, np.ndarray]) -> None:
-    config = own_format.config_of(sizes)
-    # Both files are whole before either is renamed, so a full disk cannot leave one without the other.
-    with replacing(folder / WEIGHTS) as weights_draft, replacing(folder / CONFIG) as config_draft:
-        io.save(weights_draft, weights)
-        config_draft.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+def save_model(folder: Path, sizes: GPTConfig | RWKV7Config, weights: dict[str, np.ndarray]) -> None:
+    _save(folder, weights, None, {CONFIG: _as_json(own_format.config_of(sizes))})
+
+
+def save_pretrained(
+    folder: Path, config: Mapping[str, Any], tokenizer: "Tokenizer", weights: dict[str, np.ndarray]
+) -> None:
+    """As the hub's models are laid out."""
+    config = {name: value for name, value in config.items() if name != "auto_map"}  # That code is not copied.
+    config |= {"dtype": "float32", "torch_dtype": "float32", _MARK: own_format.FORMAT_VERSION}
+    tokens = {"bos_token_id": tokenizer.start_token, "eos_token_id": sorted(tokenizer.stop_tokens) or None}
+    texts = {CONFIG: _as_json(config), _GENERATION: _as_json(tokens), **tokenizer.files()}
+    _save(folder, weights, {"format": "pt"}, texts)
+
+
+def _as_json(settings: Mapping[str, Any]) -> str:
+    return json.dumps(settings, indent=2) + "\n"
+
+
+def _save(folder: Path, weights: dict[str, np.ndarray], metadata: dict[str, str] | None, texts: dict[str, str]) -> None:
+    stale = set(_files_of_ours(folder)) - {WEIGHTS, *texts}
+    # All files are whole before any is renamed, so a full disk cannot leave one without the others.
+    with ExitStack() as drafts:
+        write_safetensors(drafts.enter_context(replacing(folder / WEIGHTS)), weights, metadata)
+        for name, text in texts.items():
+            drafts.enter_context(replacing(folder / name)).write_bytes(text.encode())
+    for name in stale:
+        (folder / name).unlink(missing_ok=True)
 
 
 def weights_sha256(weights: Mapping[str, np.ndarray]) -> str:

@@ -1,4 +1,4 @@
-"""One run of a byte-level model on a corpus: its recipe, steps, held-out loss, saving and sample."""
+"""One run of a model on a corpus: its recipe, steps, held-out loss, saving and sample."""
 
 import math
 import time
@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from parigrad.backends import backend_for
 from parigrad.backends.base import format_bytes
 from parigrad.core.devices import CPU, Device
 from parigrad.core.errors import OutOfMemoryError, StateError
-from parigrad.models import GPT, RWKV7, GPTConfig, RWKV7Config
+from parigrad.models import GPT, RWKV7, GPTConfig, RWKV7Config, own_format
 from parigrad.models.gpt import next_token_loss
 from parigrad.nn import functional as F
 from parigrad.training.corpus import Corpus
@@ -30,12 +30,12 @@ from parigrad.training.trainer import Trainer
 from parigrad.transforms.compile import compile
 
 _TIMED_STEPS = 20
-_TEMPERATURE = 0.8
+_PROMPT_BYTES, _SAMPLE_BYTES = 32, 300
+SAMPLE_TEMPERATURE = 0.8
 
 
 @dataclass(frozen=True)
 class Recipe:
-    sizes: GPTConfig | RWKV7Config
     steps: int
     batch: int
     lr: float
@@ -59,18 +59,16 @@ def default_lr(width: int) -> float:
 class Run:
     """Make and use it with `device` as the default device."""
 
-    def __init__(self, recipe: Recipe, corpus: Corpus, folder: Path, device: Device) -> None:
-        _check_memory(recipe, device)
-        self.recipe, self.corpus, self.folder, self.device = recipe, corpus, folder, device
+    def __init__(self, recipe: Recipe, corpus: Corpus, folder: Path, device: Device, model: Any) -> None:
+        self.recipe, self.corpus, self.folder, self.device, self.model = recipe, corpus, folder, device, model
         self.saved_step: int | None = None
-        random.seed(recipe.seed)
-        self.model = GPT(recipe.sizes) if isinstance(recipe.sizes, GPTConfig) else RWKV7(recipe.sizes)
         parameters = dict(self.model.named_parameters())
         decayed = {name: x for name, x in parameters.items() if x.ndim > 1 and name.endswith(".weight")}
         groups = [
             {"params": decayed},
             {"params": {name: x for name, x in parameters.items() if name not in decayed}, "weight_decay": 0.0},
         ]
+        groups = [group for group in groups if group["params"]]
         # A quicker warm-up makes the loss spike, and then runs that differ only in rounding drift apart.
         warmup = min(max(recipe.steps // 10, 20), 1000)
         schedule = optim.cosine(recipe.lr, max(recipe.steps, warmup), warmup, recipe.lr / 10)
@@ -84,18 +82,18 @@ class Run:
 
     def _window_losses(self, windows: Array) -> Array:
         with autocast(self.recipe.dtype):
-            logits = self.model(windows[:, :-1]).reshape(-1, self.recipe.sizes.vocabulary)
+            logits = self.model(windows[:, :-1]).reshape(-1, self.model.vocabulary)
         losses = F.cross_entropy(logits.astype("float32"), windows[:, 1:].reshape(-1), reduction="none")
         return losses.reshape(len(windows), -1).mean(1)
 
     def _next_token(self, tokens: Array, position: Array) -> Array:
         with autocast(self.recipe.dtype):
             logits = self.model(tokens)[0]
-        return random.categorical(take(logits, position, axis=0) / _TEMPERATURE)
+        return random.categorical(take(logits, position, axis=0) / SAMPLE_TEMPERATURE)
 
     def steps(self, save_every: int | None) -> Iterator[StepReport]:
         """Trains. The last step is not saved here, since `held_out_loss` should vouch for it first."""
-        recipe, tokens = self.recipe, self.recipe.batch * self.recipe.sizes.context
+        recipe, tokens = self.recipe, self.recipe.batch * self.corpus.context
         unread: deque[Metrics] = deque()
         times = deque([time.perf_counter()], maxlen=_TIMED_STEPS + 1)
         for step in range(1, recipe.steps + 1):
@@ -129,12 +127,20 @@ class Run:
 
     def save(self) -> str:
         """Gives the weights' SHA-256."""
-        weights = {name: array.numpy() for name, array in self.model.state_dict().items()}
+        weights = self._weights()
         for name, values in weights.items():
-            self._finite(f"largest value of {name}", float(np.abs(values).max()), self.trainer.global_step)
-        save_model(self.folder, self.recipe.sizes, weights)
+            self._finite(
+                f"largest value of {name}", float(np.maximum(values.max(), -values.min())), self.trainer.global_step
+            )
+        self._write(weights)
         self.saved_step = self.trainer.global_step
         return weights_sha256(weights)
+
+    def _weights(self) -> dict[str, np.ndarray]:
+        return {name: array.numpy() for name, array in self.model.state_dict().items()}
+
+    def _write(self, weights: dict[str, np.ndarray]) -> None:
+        save_model(self.folder, self.model.config, weights)
 
     def _finite(self, name: str, value: float, step: int) -> float:
         if not math.isfinite(value):
@@ -149,32 +155,45 @@ class Run:
             return "Nothing was saved or overwritten."
         return f"{self.folder} keeps step {self.saved_step}."
 
-    def sample(self, prompt: bytes, most_tokens: int, most_seconds: float) -> bytes:
-        """What the model writes after a prompt of one byte or more."""
-        text, context, deadline = bytearray(prompt), self.recipe.sizes.context, math.inf
+    def sample(self, most_seconds: float) -> str:
+        """A little held-out text, and what the model writes after it."""
+        prompt = _prompt(self.corpus)
+        text, context, deadline = bytearray(prompt), self.corpus.context, math.inf
         next_token = compile(self._next_token)
-        while len(text) < len(prompt) + most_tokens and time.monotonic() < deadline:
+        while len(text) < len(prompt) + _SAMPLE_BYTES and time.monotonic() < deadline:
             # Always a whole context, so that it compiles once. No position sees the padding after it.
             recent = text[-context:]
             tokens = np.frombuffer(recent.ljust(context), np.uint8)[None]
             text.append(next_token(_uploaded(tokens), asarray([len(recent) - 1])).item())
             deadline = min(deadline, time.monotonic() + most_seconds)
-        return bytes(text[len(prompt) :])
+        return text.decode(errors="replace")
+
+
+def _prompt(corpus: Corpus) -> bytes:
+    """A few whole characters of held-out text, from the start of a line if one is near."""
+    head = corpus.held_out[:1024].tobytes()
+    start = head[:-_PROMPT_BYTES].find(b"\n") + 1
+    return head[start : start + _PROMPT_BYTES].decode(errors="ignore").encode() or b"\n"
 
 
 def _uploaded(tokens: np.ndarray) -> Array:
     return asarray(tokens.astype(np.int64))
 
 
-def _check_memory(recipe: Recipe, device: Device) -> None:
+def new_model(sizes: GPTConfig | RWKV7Config, recipe: Recipe, device: Device) -> GPT | RWKV7:
     """Refuses at once what cannot fit, since merely building a huge model's graph takes minutes."""
-    sizes = recipe.sizes
     rows = sizes.vocabulary + (sizes.context if isinstance(sizes, GPTConfig) else sizes.vocabulary)
     parameters = (12 * sizes.layers * sizes.width + rows) * sizes.width
     activations = recipe.batch * sizes.context * (8 * sizes.layers * sizes.width + sizes.vocabulary)
     least = 12 * parameters + 2 * activations  # Weights and Adam's two moments; activations in bfloat16.
+    check_memory(least, device, "Use a smaller --batch, --context, --width or --layers.")
+    random.seed(recipe.seed)
+    return own_format.build(sizes)
+
+
+def check_memory(least: int, device: Device, cure: str) -> None:
     if (total := backend_for(device).total_bytes()) is not None and least > total:
         raise OutOfMemoryError(
             f"out of memory on {device}: this run needs over {format_bytes(least)}, and there is "
-            f"{format_bytes(total)}. Use a smaller --batch, --context, --width or --layers."
+            f"{format_bytes(total)}. {cure}"
         )

@@ -1,0 +1,109 @@
+"""A run that starts from a stored model, and trains all of it or low-rank corrections."""
+
+import re
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parigrad import models
+from parigrad.arrays import random
+from parigrad.arrays.array import Array
+from parigrad.arrays.quantized import Quantized, dequantize
+from parigrad.core.devices import Device
+from parigrad.core.errors import ArgumentError, FileError
+from parigrad.models.architectures import Pretrained
+from parigrad.models.tokenizer import ByteTokenizer, Tokenizer
+from parigrad.models.weights import slots_of
+from parigrad.training import lora
+from parigrad.training.corpus import Corpus
+from parigrad.training.model_folder import save_pretrained
+from parigrad.training.run import SAMPLE_TEMPERATURE, Recipe, Run, check_memory
+from parigrad.training.text import Text
+
+_CONTEXT, _SHORTEST_CONTEXT = 128, 8
+_MEASURED_TOKENS = 1 << 12  # A large model takes seconds for as many on a cpu.
+_PROMPT_TOKENS, _SAMPLE_TOKENS = 12, 80
+# `tokenizers` takes a hundred times a text's size. No token spans the end of a word that ends a line.
+_PIECE = re.compile(r".{65536,}?[^\W_](?=\n)|.+", re.DOTALL)
+
+
+def tokenized(text: Text, model: Any, tokenizer: Tokenizer, context: int | None) -> Corpus:
+    """Without a `context`, it is as long as the model and the text allow, up to a default."""
+    if context is not None and model.context is not None and context > model.context:
+        raise ArgumentError(f"--context {context} is more than the model can read. Use {model.context} or less.")
+    if isinstance(tokenizer, ByteTokenizer):
+        tokens = np.frombuffer(text.data, np.uint8)
+    elif text.not_utf8:
+        raise FileError(f"{text.not_utf8[0]} is not UTF-8, which the model's tokenizer needs. Save it as UTF-8.")
+    else:
+        pieces = (piece[0] for piece in _PIECE.finditer(text.data.decode()))
+        tokens = np.concatenate([np.array(tokenizer.encode(x, add_special_tokens=False), np.uint32) for x in pieces])
+    if (largest := tokens.max(initial=0)) >= model.vocabulary:
+        raise FileError(
+            f"the text has token {largest}, but the model knows only {model.vocabulary} tokens. "
+            "Use the tokenizer that came with the model."
+        )
+    context = context or min(_CONTEXT, model.context or _CONTEXT, max(len(tokens) // 10 - 1, _SHORTEST_CONTEXT))
+    return Corpus(tokens, context, "token", _MEASURED_TOKENS)
+
+
+class FineTuning(Run):
+    """With a `rank`, packed weights stay packed. What it saves is float32, with any corrections merged."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        corpus: Corpus,
+        folder: Path,
+        device: Device,
+        model: Any,
+        tokenizer: Tokenizer,
+        rank: int | None,
+    ) -> None:
+        self.tokenizer, self._slots = tokenizer, slots_of(model)
+        self.size = sum(int(np.prod(slot.shape)) for slot in self._slots.values())
+        logits = recipe.batch * corpus.context * model.vocabulary
+        cure = f"Use a smaller --batch or --context{'' if rank else ', or --lora 8'}."
+        check_memory(4 * logits + (0 if rank else 16 * self.size), device, cure)  # With gradients and Adam's moments.
+        random.seed(recipe.seed)
+        self._adapters = {id(adapter.base): adapter for adapter in lora.adapt(model, rank)} if rank else {}
+        for slot in () if rank else self._slots.values():
+            setattr(slot.owner, slot.attribute, _unpacked(getattr(slot.owner, slot.attribute)))
+        super().__init__(recipe, corpus, folder, device, model)
+
+    def _weights(self) -> dict[str, np.ndarray]:
+        weights = {}
+        for name, slot in self._slots.items():
+            held = _unpacked(getattr(slot.owner, slot.attribute))
+            if slot.attribute == "weight" and id(slot.owner) in self._adapters:
+                held = held + self._adapters[id(slot.owner)].correction()
+            values = held.numpy()
+            weights[name] = np.ascontiguousarray(values.T if slot.is_transposed else values.reshape(slot.shape))
+        return weights
+
+    def _write(self, weights: dict[str, np.ndarray]) -> None:
+        if isinstance(self.model, Pretrained):
+            save_pretrained(self.folder, self.model.config, self.tokenizer, weights)
+        else:
+            super()._write(weights)
+
+    def sample(self, most_seconds: float) -> str:
+        # Whole characters only, or the prompt's tokens would not be the text's.
+        text = self.tokenizer.decode(self.corpus.held_out[:_PROMPT_TOKENS]).strip("\ufffd") or "\n"
+        if self.model.context is not None and len(self.tokenizer.encode(text)) > self.model.context:
+            text = "\n"
+        pieces: Any = models.generate(self.model, self.tokenizer, text, _SAMPLE_TOKENS, SAMPLE_TEMPERATURE, raw=True)
+        deadline = None
+        with closing(pieces):
+            for piece in pieces:
+                text, deadline = text + piece, deadline or time.monotonic() + most_seconds
+                if time.monotonic() > deadline:
+                    break
+        return text
+
+
+def _unpacked(weight: Array | Quantized) -> Array:
+    return dequantize(weight) if isinstance(weight, Quantized) else weight
