@@ -154,9 +154,9 @@ class _Redecoding:
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
         self._decode = tokenizer.decode
-        self._shown, self._held = prompt[-_LONGEST_CHARACTER:], list[int]()
-        while self._shown and self._decode(self._shown).startswith(_BROKEN):
-            del self._shown[0]
+        ends = (prompt[-count:] for count in range(1, _LONGEST_CHARACTER + 1))
+        self._shown = next((end for end in ends if not self._decode(end).startswith(_BROKEN)), prompt)
+        self._held: list[int] = []
 
     def add(self, token: int) -> str:
         self._held.append(token)

@@ -1,0 +1,146 @@
+"""`parigrad train --model SOURCE`, whole and with LoRA."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from model_folders import byte_level_tokenizer, write_folder
+from safetensors.numpy import load_file
+from tiny_models import tiny_model
+
+import parigrad as pg
+import parigrad.nn.functional as F
+from parigrad.cli.main import main
+from parigrad.models import load
+from parigrad.models.tokenizer import FastTokenizer
+from parigrad.training import lora
+from parigrad.training.fine_tuning import tokenized
+from parigrad.training.text import Text
+
+TEXT = "the quick brown fox jumps over the lazy dog, and then the dog wakes.\n" * 20
+CHAT = [{"role": "user", "content": "hi"}]
+
+
+@pytest.fixture(autouse=True)
+def in_folder_with_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text(TEXT, newline="\n")
+
+
+@pytest.fixture
+def tune(capsys):
+    """Gives the last record."""
+
+    def run(*arguments):
+        job = "train text.txt --model base --out tuned --context 16 --batch 8 --steps 30 --lr 0.02 --device cpu --json"
+        status, (output, errors) = main([*job.split(), *arguments]), capsys.readouterr()
+        assert status == 0, errors
+        return json.loads(output.splitlines()[-1])
+
+    return run
+
+
+def held_out_loss(folder):
+    model, tokenizer = load(folder, "cpu")
+    tokens = tokenizer.encode(TEXT)
+    held = pg.asarray(tokens[len(tokens) * 9 // 10 :], device="cpu")
+    count = (len(held) - 1) // 16 * 16
+    return F.cross_entropy(model(held[:count].reshape(-1, 16)).reshape(count, -1), held[1 : count + 1]).item()
+
+
+def changes(before):
+    after = load_file("tuned/model.safetensors")
+    assert {name: (x.shape, x.dtype) for name, x in after.items()} == {n: (x.shape, x.dtype) for n, x in before.items()}
+    return {name: after[name] - x for name, x in before.items() if (after[name] != x).any()}
+
+
+def test_whole_fine_tuning_changes_every_weight_and_its_folder_generates(tune, capsys):
+    weights = write_folder(Path("base"), "gpt2", eos_token_id=[5, 6], n_layer=1)
+    last = tune()
+    assert last["initial_val_loss"] == pytest.approx(held_out_loss("base"), abs=1e-5)
+    assert last["val_loss"] == pytest.approx(held_out_loss("tuned"), abs=1e-5)
+    assert last["val_loss"] < last["initial_val_loss"] - 2
+    assert changes(weights).keys() == weights.keys()
+    before, after = load("base", "cpu")[1], load("tuned", "cpu")[1]
+    assert (after.encode_chat(CHAT), after.stop_tokens) == (before.encode_chat(CHAT), {5, 6, 257})
+    assert main(["generate", "tuned", "the", "--raw", "--max-tokens", "9", "--device", "cpu", "--json"]) == 0
+    assert set(json.loads(capsys.readouterr().out)["text"]) <= set(TEXT)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3", "mamba", "rwkv7"])
+@pytest.mark.sampled(0.2, on=(None,))
+def test_lora_changes_linear_layers_by_that_rank_and_the_merged_folder_gives_its_loss(tune, kind):
+    weights = write_folder(Path("base"), kind, **{"n_layer" if kind == "gpt2" else "num_hidden_layers": 1})
+    last = tune("--lora", "2")
+    assert last["initial_val_loss"] == pytest.approx(held_out_loss("base"), abs=1e-5)
+    assert last["val_loss"] == pytest.approx(held_out_loss("tuned"), abs=1e-4)
+    assert last["val_loss"] < last["initial_val_loss"] - 0.3
+    changed, linear = changes(weights), ("proj", "c_attn", "c_fc", "key", "value")
+    assert set(changed) == {name for name in weights if name.removesuffix(".weight").endswith(linear)}
+    assert {np.linalg.matrix_rank(change, tol=1e-5) for change in changed.values()} == {2}
+
+
+@pytest.mark.sampled(0, on=(None,))
+@pytest.mark.parametrize("flags", [[], ["--lora", "2"]], ids=str)
+def test_a_model_of_bytes_is_fine_tuned_into_its_own_format_even_in_place(tune, flags):
+    first = tune("--model", "gpt", "--out", "base", "--layers", "1", "--width", "32", "--steps", "15")
+    last = tune("--out", "base", *flags)
+    assert last["initial_val_loss"] == pytest.approx(first["val_loss"], abs=1e-5)
+    assert last["val_loss"] == pytest.approx(held_out_loss("base"), abs=1e-4)
+    assert last["val_loss"] < first["val_loss"] - 0.3
+    assert sorted(os.listdir("base")) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.sampled(0)
+def test_the_gradients_of_corrections_are_those_of_the_merged_weight(device):
+    model, merged = (tiny_model("llama", device, num_hidden_layers=1) for _ in range(2))
+    adapters, tokens = lora.adapt(model, 2), pg.asarray([[3, 1, 4, 1, 5]])
+    layer = model.model.layers[0].self_attn.v_proj
+    assert len(model.parameters()) == 2 * len(adapters) == 14
+    layer.up = pg.random.normal(layer.up.shape)
+    merged.model.layers[0].self_attn.v_proj.weight += layer.correction()
+    low, full = (pg.grad(lambda m: F.cross_entropy(m(tokens)[0], tokens[0]))(m) for m in (model, merged))
+    name = "model.layers.0.self_attn.v_proj"
+    whole = full[f"{name}.weight"].numpy()
+    np.testing.assert_allclose(low[f"{name}.up"].numpy(), whole @ layer.down.numpy().T, atol=1e-5)
+    np.testing.assert_allclose(low[f"{name}.down"].numpy(), layer.up.numpy().T @ whole, atol=1e-5)
+
+
+def test_a_long_text_is_tokenized_whole_and_a_short_one_shortens_the_context():
+    model, tokenizer = tiny_model("gpt2"), FastTokenizer(byte_level_tokenizer())
+    long = tokenized(Text(bytearray(TEXT.encode() * 60)), model, tokenizer, None)
+    assert ([*long.training, *long.held_out], long.context) == (tokenizer.encode(TEXT * 60), 128)
+    assert tokenized(Text(bytearray(b"a" * 200)), model, tokenizer, None).context == 19
+
+
+BAD_INPUTS = {
+    "text.txt --lora 4": "Name one with --model",
+    "text.txt --model base --lora 0": "1 or more",
+    "text.txt --model base --lora 33": "at most 32",
+    "text.txt --model base --width 128": "its own size",
+    "text.txt --model base --context 401": "400 or less",
+    "text.txt --model base --batch 2000000000": "smaller --batch or --context, or --lora",
+    "text.txt --model base --out base": "would destroy",
+    "text.txt --model base --out theirs": "would destroy theirs/tokenizer.json".replace("/", os.sep),
+    "text.txt --model ./absent": "does not exist",
+    "text.txt --model small": "knows only 100 tokens",
+    "latin.txt --model base": "latin.txt is not UTF-8",
+    "short.txt --model base": "it has 50 tokens",
+}
+
+
+@pytest.mark.parametrize("arguments", BAD_INPUTS)
+def test_bad_input_gives_one_line_before_any_training_and_leaves_nothing(capsys, arguments):
+    write_folder(Path("base"))
+    write_folder(Path("small"), vocab_size=100)
+    os.mkdir("theirs")
+    for name, data in {"latin.txt": b"caf\xe9" * 99, "short.txt": b"x" * 50, "theirs/tokenizer.json": b"{}"}.items():
+        Path(name).write_bytes(data)
+    before = set(Path().rglob("*"))
+    assert main(["train", "--device", "cpu", *arguments.split()]) != 0
+    output, errors = capsys.readouterr()
+    assert (output, len(errors.splitlines())) == ("", 1)
+    assert BAD_INPUTS[arguments] in errors
+    assert set(Path().rglob("*")) == before
