@@ -83,7 +83,7 @@ def test_lora_changes_linear_layers_by_that_rank_and_the_merged_folder_gives_its
 
 
 @pytest.mark.sampled(0, on=(None,))
-@pytest.mark.parametrize("flags", [[], ["--lora", "2"]], ids=str)
+@pytest.mark.parametrize("flags", [[], ["--lora", "16"]], ids=str)
 def test_a_model_of_bytes_is_fine_tuned_into_its_own_format_even_in_place(tune, flags):
     first = tune("--model", "gpt", "--out", "base", "--layers", "1", "--width", "32", "--steps", "15")
     last = tune("--out", "base", *flags)
