@@ -29,7 +29,7 @@ HASHES = {
 def command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(300)), newline="\n")
-    monkeypatch.setattr("parigrad.cli.train._SAMPLE_BYTES", 0)
+    monkeypatch.setattr("parigrad.training.run._SAMPLE_BYTES", 0)
     return ["train", "text.txt", "--exact", "--json", *SIZES]
 
 

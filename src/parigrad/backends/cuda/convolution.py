@@ -32,11 +32,11 @@ class Problem(NamedTuple):
 
 
 def is_faster_in_cudnn(problem: Problem) -> bool:
-    """Loading cuDNN takes seconds, so it gets only large work that suits its kernels for tensor cores."""
+    """It wins on large dense work with several taps, and loses on the rest. docs/benchmarks.md has the figures."""
     outs, ins, *taps = problem.weights
     is_dense = ins == problem.images[1] and ins % 8 == outs % 8 == 0 and math.prod(taps) > 1
     products = math.prod(problem.results) * ins * math.prod(taps)
-    return problem.dtype in HALF_FLOATS and is_dense and products >= 1 << 31
+    return is_dense and products >= 1 << 31 and (problem.is_narrow or all(s.stride == 1 for s in problem.slides))
 
 
 def as_problem(images: Shape, dtype: DType, attrs: Mapping[str, Any]) -> Problem:
