@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 from model_folders import write_folder, write_json
@@ -57,6 +58,13 @@ def test_weights_of_many_runs_take_the_dtype_and_the_device(tmp_path, device, st
     assert_holds(
         model, {n: x.astype(wanted or "float32") for n, x in load_file(tmp_path / "model.safetensors").items()}
     )
+
+
+@pytest.mark.sampled(0)
+def test_a_matrix_of_many_runs_is_packed_as_if_whole(tmp_path, device):
+    weights = write_folder(tmp_path, vocab_size=20001, num_hidden_layers=1, tie_word_embeddings=True)
+    held = load(tmp_path, quantize="q8_0")[0].model.embed_tokens.weight
+    np.testing.assert_array_equal(held.data.numpy(), gguf.quantize(weights[EMBEDDING], gguf.GGMLQuantizationType.Q8_0))
 
 
 def test_gpt2_loads_as_first_published_with_no_prefix_its_masks_and_a_copy_of_its_embedding(tmp_path):

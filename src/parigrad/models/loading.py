@@ -45,12 +45,12 @@ def load(
     if quantize is not None:
         packable_format(quantize)
     with default_device(place):
-        model, checkpoint = open_source(source)
+        model, checkpoint = _open_source(source)
         fill(model, checkpoint, place, dtype, quantize)
     return model.eval(), checkpoint.tokenizer
 
 
-def open_source(source: str | os.PathLike[str]) -> Opened:
+def _open_source(source: str | os.PathLike[str]) -> Opened:
     from parigrad.models.sources import Folder, locate
 
     if not isinstance(source, str | os.PathLike):

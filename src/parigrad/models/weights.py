@@ -49,7 +49,7 @@ def fill(model: nn.Module, checkpoint: Checkpoint, device: Device, dtype: DType,
             weight = _blocks(stored, block_format(tensor.format), device)
             weight = weight if slot.is_packable else dequantize(weight, dtype).reshape(shape)
         elif quantize is not None and slot.is_packable and shape[1] % block_format(quantize).length == 0:
-            weight = packed(_floats(stored, shape, device, float32), quantize)
+            weight = _packed(stored, shape, block_format(quantize), device)
         else:
             weight = _floats(stored, shape, device, dtype)
         evaluate(weight)
@@ -105,6 +105,16 @@ def _floats(stored: _Stored, shape: Shape, device: Device, dtype: DType) -> Arra
         return asarray(_finite(stored, _whole(tensor), dtype).reshape(tensor.shape).T, device=device)
     runs = (_finite(stored, run, dtype) for run in _runs(tensor))
     return Array(upload_runs(runs, ArrayType(shape, dtype), device))
+
+
+def _packed(stored: _Stored, shape: Shape, form: BlockFormat, device: Device) -> Quantized:
+    """Run by run, since an embedding in float32 can outweigh the whole packed model."""
+    if stored.is_transposed:
+        return packed(_floats(stored, shape, device, float32), form.name)
+    floats = (asarray(_finite(stored, run, float32), device=device) for run in _runs(stored.tensor))
+    runs = (packed(values.reshape(-1, form.length), form.name).data.numpy() for values in floats)
+    array_type = ArrayType((shape[0], shape[1] // form.length * form.nbytes), uint8)
+    return Quantized(Array(upload_runs(runs, array_type, device)), form.name)
 
 
 def _blocks(stored: _Stored, form: BlockFormat, device: Device) -> Quantized:
