@@ -18,9 +18,9 @@ Ending = Literal["stop", "max_tokens", "context"]
 
 
 def checked_sampling(temperature: Any, top_k: Any, top_p: Any) -> Sampling:
-    if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
+    if not (isinstance(temperature, numbers.Real) and 0 <= float(temperature) < math.inf):
         raise ArgumentError(f"temperature cannot be {temperature!r:.60}. Use a finite number, or 0 for the best token.")
-    if not (isinstance(top_p, numbers.Real) and 0 <= top_p <= 1):
+    if not (isinstance(top_p, numbers.Real) and 0 <= float(top_p) <= 1):
         raise ArgumentError(f"top_p cannot be {top_p!r:.60}. Use a number from 0 to 1, where 1 is no limit.")
     if (top_k := as_integer(top_k, "top_k")) < 0:
         raise ArgumentError(f"top_k cannot be {top_k}. Use a count of tokens, or 0 for no limit.")

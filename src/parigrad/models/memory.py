@@ -21,7 +21,7 @@ class Memory(NamedTuple):
 
     states: Sequence[State]
     start: Array  # int32 [batch]: the tokens read so far.
-    count: Array | None = None  # int32 [batch]: the new tokens that are not padding, if any are.
+    real: Array | None = None  # int32 [batch]: how many of the new tokens are not padding. None means all.
 
     @property
     def state(self) -> State:

@@ -187,7 +187,7 @@ class RWKV7(nn.Module):
         """Tokens [batch, length] give logits [batch, length, vocabulary]."""
         if memory is None:
             return self.advance(tokens)[0]
-        logits, states = self._advance(tokens, [BlockState(*state) for state in memory.states], memory.count)
+        logits, states = self._advance(tokens, [BlockState(*state) for state in memory.states], memory.real)
         for before, after in zip(memory.states, states, strict=True):
             for array, value in zip(before, after, strict=True):
                 array[...] = value

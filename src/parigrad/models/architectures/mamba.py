@@ -49,7 +49,7 @@ class Mixer(nn.Module):
 
     def forward(self, x: Array, memory: Memory | None) -> Array:
         before, state = self.new_state(len(x)) if memory is None else memory.state
-        count = None if memory is None else memory.count
+        count = None if memory is None else memory.real
         inputs, gate = split(self.in_proj(x), 2, axis=-1)
         x = self.activation(self.conv1d(inputs, before))
         step, b, c = split(self.x_proj(x), [self.rank, self.rank + self.states], axis=-1)
