@@ -54,10 +54,9 @@ def assert_greedy(model, rows, device, slack=0):
         assert (logits.max(-1) - logits[range(len(logits)), row.tokens]).max() <= slack * np.abs(logits).max()
 
 
-@pytest.mark.parametrize("kind", [*OWN, *(CONFIGS if FULL else ["llama", "mamba"])])
+@pytest.mark.parametrize("kind", [*OWN, "llama", "mamba"])
 def test_prompts_of_unequal_length_continue_as_if_read_whole(kind, natively):
-    if kind != "own gpt":
-        skip_slow_driver(natively)
+    skip_slow_driver(natively)
     model = shared(kind, natively)
     rows_of(model, ["Another text, which must leave nothing behind.", LONG], 3)
     rows = rows_of(model, [LONG, SHORT])

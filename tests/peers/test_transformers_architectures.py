@@ -124,6 +124,7 @@ def official_rwkv_weights(stored):
     return weights
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")
 def test_rwkv7_matches_the_rwkv_package(natively, tmp_path, monkeypatch):
     skip_slow_driver(natively)
     monkeypatch.setenv("RWKV_V7_ON", "1")
