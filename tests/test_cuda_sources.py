@@ -14,6 +14,7 @@ import parigrad as pg
 from parigrad import optim
 from parigrad.backends.cuda.dependencies import dependencies
 from parigrad.backends.cuda.target import generate, is_library_call, make_target, table_sets
+from parigrad.core.blocks import FORMATS as BLOCK_FORMATS
 from parigrad.core.dtypes import is_float
 from parigrad.kernels.gpu.hardware import Gpu
 from parigrad.models.architectures import build
@@ -188,3 +189,11 @@ def test_generation_compiles(kind, dtype):
     tokens, count = pg.asarray([[0] * 128] * 2), pg.asarray([128, 2], pg.int32)
     assert_compiles(plan_for("sm_90", lambda: decoder.read_chunk(tokens, count)), "sm_90")
     assert_compiles(plan_for("sm_90", lambda: decoder.next_token(Sampling())), "sm_90")
+
+
+@pytest.mark.parametrize("format", BLOCK_FORMATS)
+def test_products_with_every_block_format_compile(format):
+    weight = pg.Quantized(pg.ones((9, 2 * BLOCK_FORMATS[format].nbytes), pg.uint8), format)
+    inputs = [pg.ones((rows, weight.shape[1]), pg.bfloat16) for rows in ((1, 3, 20) if FULL else (1,))]
+    pg.eval(weight, inputs)
+    assert_compiles(plan_for("sm_90", lambda: [pg.nn.functional.linear(x, weight) for x in inputs]), "sm_90")

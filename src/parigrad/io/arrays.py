@@ -16,7 +16,8 @@ from parigrad.arrays.quantized import Quantized
 from parigrad.core.dtypes import DType, as_dtype, complex128, float8_e4m3fn, float8_e5m2
 from parigrad.core.errors import ArgumentError, DTypeError, FileError
 from parigrad.io.atomic import replacing, unwritable
-from parigrad.io.gguf import LFS_POINTER, MAGIC, open_gguf
+from parigrad.io.gguf import MAGIC, open_gguf
+from parigrad.io.safetensors import refuse_pointer
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _BYTE_FLOATS = {"F8_E4M3": float8_e4m3fn, "F8_E5M2": float8_e5m2}
@@ -68,7 +69,7 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> dict[str, A
     path, place = Path(path), chosen_device(device)
     try:
         with path.open("rb") as file:
-            head = file.read(len(LFS_POINTER))
+            head = file.read(32)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}. Give a safetensors, GGUF or .npz file.") from None
     if head.startswith(MAGIC) or path.suffix.lower() == ".gguf":
@@ -76,8 +77,7 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> dict[str, A
             name: Quantized(x.read(), x.format, device=place) if x.format else asarray(x.read(), device=place)
             for name, x in open_gguf(path).tensors.items()
         }
-    if head == LFS_POINTER:
-        raise FileError(f"{path} is a Git LFS pointer, not the arrays. Fetch them with: git lfs pull")
+    refuse_pointer(path, head)
     arrays = {}
     for name, values in _read_npz(path) if head.startswith(_ZIP) else read_safetensors(path):
         try:

@@ -13,9 +13,9 @@ from parigrad.core.blocks import FORMATS
 from parigrad.core.dtypes import DType, bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
 from parigrad.core.errors import FileError
 from parigrad.core.shapes import Shape, round_up
+from parigrad.io.safetensors import refuse_pointer
 
 MAGIC = b"GGUF"
-LFS_POINTER = b"version https://git-lfs"
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -136,10 +136,8 @@ class _Header:
         return GgufTensor(self.path, shape, uint8, _PACKED[kind], start)
 
     def check_kind(self) -> None:
-        head = self.file.read(len(LFS_POINTER))
+        refuse_pointer(self.path, head := self.file.read(32))
         self.file.seek(0)
-        if head == LFS_POINTER:
-            raise FileError(f"{self.path} is a Git LFS pointer, not the weights. Fetch them with: git lfs pull")
         if self.take(len(MAGIC)) != MAGIC:
             raise FileError(f"{self.path} is not a GGUF file: it starts with {head[:4]!r}. Download it again.")
         if (version := self.number(4)) not in (2, 3):

@@ -193,8 +193,8 @@ class _Function:
             return self.assign(f"{how} {self.typed(args[0])} to {result}")
         if op == "dot_pairs":
             instruction = "pmadd.ub.sw" if dtype.itemsize == 2 else "pmadd.wd"
-            kind = _type(args[0].dtype, args[0].lanes)
-            return self.call(result, f"x86.avx2.{instruction}", kind, *(self.names[arg] for arg in args))
+            vectors = _type(args[0].dtype, args[0].lanes)
+            return self.call(result, f"x86.avx2.{instruction}", vectors, *(self.names[arg] for arg in args))
         if op == "load":
             return self.assign(f"load {result}, ptr {self.address(item.attr[0], args[0])}, align {dtype.itemsize}")
         return {"gather": self.gather, "pack": self.pack, "shuffle": self.shuffle, "dot_bytes": self.dots}[op](item)
