@@ -54,30 +54,30 @@ def _check_against_whole_text(result, decoder, prompt):
         result.problems.append(f"decoding gave {tokens}, and the whole text {logits.argmax(-1).tolist()}")
 
 
-def _bandwidth_probes(nbytes, device, peers):
-    """Each moves `nbytes` in all, by reading or by copying."""
-    rows = nbytes // (8 * _PROBE_WIDTH)
+def _our_read(rows, device):
     halves = [pg.random.uniform((rows, _PROBE_WIDTH), key=pg.random.key(n, device=device)) for n in range(2)]
     pg.eval(halves)
     read = pg.compile(lambda: (halves[0] + halves[1]).sum(-1))
 
-    def our_read(count):
+    def repeat(count):
         for _ in range(count):
             read()
         pg.synchronize(device)
 
-    if not peers:
-        return {"our read": our_read}
+    return repeat
+
+
+def _their_copy(rows, device):
     import torch
 
     source, target = torch.ones((2, rows, _PROBE_WIDTH), device=device)
 
-    def their_copy(count):
+    def repeat(count):
         for _ in range(count):
             target.copy_(source)
         target[0, 0].item()
 
-    return {"our read": our_read, "PyTorch's copy": their_copy}
+    return repeat
 
 
 def run(device, config, peers, **timing):
@@ -89,7 +89,10 @@ def run(device, config, peers, **timing):
     prompt = np.random.default_rng(0).integers(model.vocabulary, size=_PROMPT_TOKENS).tolist()
     _check_against_whole_text(result, decoder, prompt)
     decoder.prefill([prompt])
-    probes = _bandwidth_probes(2 * count, device, peers)
+    probes = {}
+    for name, make in ({"our read": _our_read} | ({"PyTorch's copy": _their_copy} if peers else {})).items():
+        with result.attempt(name):  # Each touches two float32 arrays, which together are as large as the weights.
+            probes[name] = make(count // (4 * _PROBE_WIDTH), device)
     runs = {OURS: lambda tokens: deque(decoder.tokens(_SAMPLING, tokens), 0), **probes}
     take_turns(result, runs, **{"rounds": 5, "turn_seconds": 0.1} | timing)
     if times := [result.figures.pop(name) for name in probes if name in result.figures]:
