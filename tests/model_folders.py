@@ -2,6 +2,8 @@
 
 import json
 
+import gguf
+from gguf_files import converted, kind_of, metadata_of, write
 from safetensors.numpy import save_file
 from tiny_models import CONFIGS, seeded_weights
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -25,6 +27,17 @@ def byte_level_tokenizer():
 
 def write_json(path, value):
     path.write_text(json.dumps(value, indent=2), encoding="utf-8")
+
+
+def write_packed(path):
+    """A Llama of one layer, in Q8_0."""
+    config = CONFIGS["llama"] | {"num_hidden_layers": 1}
+    floats = converted(config, seeded_weights({name: slot.shape for name, slot in build(config).slots().items()}))
+    packed = {name: (gguf.quantize(x, kind_of("q8_0")), "q8_0") for name, x in floats.items() if x.ndim == 2}
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "th", "<s>", "</s>"]
+    keys = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": [1] * 257 + [3, 3], "merges": ["t h"]}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in (keys | {"eos_token_id": 258}).items()}
+    write(path, "llama", metadata_of(config) | metadata, floats | packed)
 
 
 def write_folder(folder, kind="llama", shards=1, **options):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from model_folders import byte_level_tokenizer, write_folder
+from model_folders import byte_level_tokenizer, write_folder, write_packed
 from safetensors.numpy import load_file
 from tiny_models import tiny_model
 
@@ -91,6 +91,16 @@ def test_a_model_of_bytes_is_fine_tuned_into_its_own_format_even_in_place(tune, 
     assert last["val_loss"] == pytest.approx(held_out_loss("base"), abs=1e-4)
     assert last["val_loss"] < first["val_loss"] - 0.3
     assert sorted(os.listdir("base")) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.sampled(0, on=(None,))
+@pytest.mark.parametrize("flags", [[], ["--lora", "2"]], ids=str)
+def test_a_packed_gguf_file_is_fine_tuned_into_a_folder(tune, flags):
+    write_packed(Path("base.gguf"))
+    last = tune("--model", "base.gguf", *flags)
+    assert last["initial_val_loss"] == pytest.approx(held_out_loss("base.gguf"), abs=1e-5)
+    assert last["val_loss"] == pytest.approx(held_out_loss("tuned"), abs=1e-4)
+    assert last["val_loss"] < last["initial_val_loss"] - 0.3
 
 
 @pytest.mark.sampled(0)

@@ -9,7 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from model_folders import write_folder, write_json
+from model_folders import write_folder, write_json, write_packed
 
 COMMIT = "1" * 40
 # The client reads its settings once, when it is imported.
@@ -18,7 +18,7 @@ import sys, parigrad as pg
 for name in sys.argv[1:]:
     try:
         model, tokenizer = pg.models.load(name, "cpu")
-        print(sum(abs(x.numpy()).sum(dtype="float64") for x in model.checkpoint().values()), *tokenizer.stop_tokens)
+        print(sum(abs(x.numpy()).sum(dtype="float64") for x in model.state_dict().values()), *tokenizer.stop_tokens)
     except pg.FileError as error:
         print(error)
 """
@@ -79,13 +79,15 @@ def test_only_what_is_needed_is_downloaded_and_it_then_loads_without_the_hub(hub
     needed = {f"good/{path.name}" for path in (tmp_path / "good").iterdir()}
     for name in ("pytorch_model.bin", "modeling.py", "consolidated.safetensors"):
         (tmp_path / "good" / name).write_text("unwanted")
+    write_packed(tmp_path / "good/q8.gguf")
     write_folder(tmp_path / "bert")
     write_json(tmp_path / "bert/config.json", {"model_type": "bert"})
 
-    (good, bert, absent, broken), progress = load(hub, "good", "bert", "absent", "broken")
+    (good, packed, bert, absent, broken), progress = load(hub, "good", "good/q8.gguf", "bert", "absent", "broken")
     total, stop = map(float, good.split())
     assert (total, stop) == (pytest.approx(sum(abs(x).sum(dtype="float64") for x in weights.values())), 257)
-    assert hub.asked == needed | {"bert/config.json"}
+    assert hub.asked == needed | {"good/q8.gguf", "bert/config.json"}
+    assert packed.endswith(" 258")
     assert "model-00001-of-00002.safetensors" in progress and "100%" in progress
     assert "'bert' is unknown" in bert
     assert "owner/absent" in absent and "no such model" in absent
@@ -97,6 +99,6 @@ def test_only_what_is_needed_is_downloaded_and_it_then_loads_without_the_hub(hub
 
     hub.shutdown()
     hub.server_close()
-    (cached, absent), errors = load(hub, "good", "absent")
-    assert (cached, errors) == (good, "")
+    (*cached, absent), errors = load(hub, "good", "good/q8.gguf", "absent")
+    assert (cached, errors) == ([good, packed], "")
     assert "config.json of owner/absent" in absent and f"127.0.0.1:{hub.server_port} cannot be reached" in absent

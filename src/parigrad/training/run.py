@@ -64,7 +64,7 @@ class Run:
         self.saved_step: int | None = None
         parameters = dict(self.model.named_parameters())
         decayed = {name: x for name, x in parameters.items() if x.ndim > 1 and name.endswith(".weight")}
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": decayed},
             {"params": {name: x for name, x in parameters.items() if name not in decayed}, "weight_decay": 0.0},
         ]
