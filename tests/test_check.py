@@ -12,6 +12,7 @@ from planted_faults.planting import Watch, miscompiling
 import parigrad as pg
 from parigrad import nn, optim
 from parigrad.nn import functional as F
+from parigrad.parity.checking import check_kernel
 
 
 @pytest.fixture
@@ -131,13 +132,25 @@ def test_the_bound_of_a_sum_follows_its_terms_and_not_its_result(device):
     assert [fault.kind for fault in report.faults] == ["unstable"]
 
 
-def test_a_kernel_that_writes_nothing_is_wrong(device):
-    def emptied(build):
-        (kernel := build()).body.items.clear()
-        return kernel
+def emptied(build):
+    (kernel := build()).body.items.clear()
+    return kernel
 
+
+def test_a_kernel_that_writes_nothing_is_wrong(device):
     with Watch(lambda step: True, emptied).running():
         assert pg.check(lambda x: x * 0, normal(40)).first_fault.kind == "wrong"
+
+
+def test_a_kernel_that_works_in_place_can_be_run_again_alone(device):
+    def f(x, index, updates):
+        return pg.scatter_add(x * 2, index, updates) + 1
+
+    with Watch(lambda step: "scatter_add" in step.ops, emptied).running():
+        report = pg.check(f, normal(9), pg.asarray([1, 4]), normal(2))
+    assert_fault(report, "wrong", "scatter_add", f, "pg.scatter_add")
+    assert report.first_fault.evidence.spec.attr("in_place")
+    assert check_kernel(report.first_fault.evidence, device).ok
 
 
 def test_a_kernel_that_writes_past_its_output_is_wrong():
