@@ -14,7 +14,7 @@ from parigrad.kernels.specs import Fused, Space
 from parigrad.kernels.terms import Terms
 
 BLOCK = 256
-_UNROLLED_TRIPS = 4  # A thread keeps this many vectors of a row in registers from pass to pass.
+UNROLLED_TRIPS = 4  # A thread keeps this many vectors of a row in registers from pass to pass.
 _BANDED_TRIPS = 3  # Fewer, since the totals of its columns need registers too.
 _COLUMN_THREADS = 8  # With 16 bytes each they read whole cache lines.
 _ENOUGH_COLUMNS = 1 << 18  # With fewer, a thread for each vector would leave much of a GPU idle.
@@ -38,7 +38,7 @@ def widest_lanes(spec: Fused) -> int:
 
 
 def _share_out(
-    builder: Builder, count: int, thread: Value, threads: int, visit: Visit, unrolled: int = _UNROLLED_TRIPS
+    builder: Builder, count: int, thread: Value, threads: int, visit: Visit, unrolled: int = UNROLLED_TRIPS
 ) -> None:
     """Visits the numbers below `count`, each on one thread. A thread past the end gets the last, marked not valid."""
     trips, left = divmod(count, threads)
@@ -46,7 +46,7 @@ def _share_out(
         for trip in range(trips):
             visit(Index.of(thread, threads) + trip * threads, True)
     else:
-        with builder.loop(0, trips, unroll=_UNROLLED_TRIPS) as counter:
+        with builder.loop(0, trips, unroll=UNROLLED_TRIPS) as counter:
             visit(Index.of(counter, trips) * threads + Index.of(thread, threads), True)
     if left:
         visit(Index.of(thread.minimum(left - 1), left) + trips * threads, thread < left)
@@ -88,11 +88,11 @@ class _Rows:
         self.vectors = self.length // self.lanes
         self.row_in_block, self.thread = divide(self.builder.thread(), self.per_row)
         # Totals of columns are variables, which a loop could not index.
-        self.unrolled = self.vectors if self.spec.band_sums else _UNROLLED_TRIPS
+        self.unrolled = self.vectors if self.spec.band_sums else UNROLLED_TRIPS
 
     def _lanes_and_threads(self, gpu: Gpu) -> tuple[int, int]:
         lanes = math.gcd(widest_lanes(self.spec), self.length, self.spec.run_length())
-        vectors, trips = self.length // lanes, _BANDED_TRIPS if self.spec.band_sums else _UNROLLED_TRIPS
+        vectors, trips = self.length // lanes, _BANDED_TRIPS if self.spec.band_sums else UNROLLED_TRIPS
         return lanes, min(power_of_two_above(max(min(vectors, SUBGROUP), ceil_div(vectors, trips))), gpu.most_threads)
 
     def _over_columns(self, visit: Visit) -> None:
@@ -213,7 +213,7 @@ def _ordered_columns(terms: Terms, space: Space) -> Kernel:
     slab, column = (vector * lanes + Index.lane(lanes)).divmod(inner)
 
     def over_column(visit: Visit) -> None:
-        with builder.loop(0, length, unroll=2 * _UNROLLED_TRIPS) as row:
+        with builder.loop(0, length, unroll=2 * UNROLLED_TRIPS) as row:
             visit((slab * length + Index.of(row, length)) * inner + column, True)
 
     terms.given |= _accumulate(terms, phase, lanes, over_column)
@@ -257,7 +257,7 @@ def _columns(terms: Terms, space: Space) -> Kernel:
     (phase,) = spec.phases()
     lanes = math.gcd(widest_lanes(spec), inner)
     vectors = outer * inner // lanes
-    down = min(BLOCK // _COLUMN_THREADS, power_of_two_above(ceil_div(length, _UNROLLED_TRIPS)))
+    down = min(BLOCK // _COLUMN_THREADS, power_of_two_above(ceil_div(length, UNROLLED_TRIPS)))
     across = BLOCK // down
     thread_down, thread_across = divide(builder.thread(), across)
     vector, exists = _clamped(builder.task() * across + thread_across, vectors, across)

@@ -6,6 +6,7 @@ import numpy as np
 
 from parigrad.core.dtypes import unsigned_like
 from parigrad.core.shapes import ceil_div
+from parigrad.kernels.gpu.reductions import UNROLLED_TRIPS
 from parigrad.kernels.layout import Layout
 from parigrad.kernels.specs import REDUCTIONS, Fused, Term
 from parigrad.parity.reference.bounded import Bounded, Model, joined, loaded
@@ -14,7 +15,7 @@ from parigrad.parity.reference.sums import reduced
 
 LEAVES = ("load", "element", "constant", "iota", "product")
 MOVES = ("view", "take", "concat")
-_FEWEST_LANES, _SHORT_ROW = 8, 32  # Every template shares a longer row among at least so many running sums.
+_FEWEST_LANES, _SHORT_ROW = 8, 32  # A processor shares a longer row among at least so many running sums.
 
 
 def strided(flat: np.ndarray, layout: Layout) -> np.ndarray:
@@ -71,6 +72,13 @@ def _leaf(term: Term, inputs: Sequence[np.ndarray], model: Model) -> Bounded:
     return loaded(values, model)
 
 
+def _depth_in_row(spec: Fused, length: int, model: Model) -> int:
+    """The most additions that a term meets. A GPU's threads add a few each, and then join their totals in a tree."""
+    if model.gpu is None or spec.is_ordered:
+        return min(length, ceil_div(length, _FEWEST_LANES) + _SHORT_ROW)
+    return min(length, max(UNROLLED_TRIPS, ceil_div(length, model.gpu.most_threads)) + length.bit_length())
+
+
 def _computed(spec: Fused, term: Term, operands: list[Bounded], model: Model) -> Bounded:
     if term.op in MOVES:
         index = operands[-1]
@@ -83,7 +91,7 @@ def _computed(spec: Fused, term: Term, operands: list[Bounded], model: Model) ->
     if term.op in REDUCTIONS or term.op == "band_sum":
         x = operands[0].moved(lambda flat: grouped(spec, term, flat))
         _, length, inner = x.value.shape
-        depth = min(length, ceil_div(length, _FEWEST_LANES) + _SHORT_ROW) if inner == 1 else length
+        depth = _depth_in_row(spec, length, model) if inner == 1 and term.op != "band_sum" else length
         return reduced(term.op.removeprefix("band_"), x, 1, term.dtype, model, depth).moved(np.ravel)
     return apply(term.op, operands, term.dtype, model, spec.terms[term.args[-1]].dtype, term.attr)
 
