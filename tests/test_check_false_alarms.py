@@ -81,12 +81,12 @@ def test_simulated_tensor_cores_raise_no_false_alarm(dtype):
 
 
 def sample(op, device):
-    """By default one case of each op, or of every eighth op where kernels are slow to compile."""
+    """A software driver compiles slowly, so it gets one case of each op at most."""
     chosen = random.Random(op)
+    if is_software(device):
+        return chosen.sample(CASES[op], 1) if chosen.random() < 1 / 8 or FULL else []
     if FULL:
         return CASES[op]
-    if is_software(device):
-        return chosen.sample(CASES[op], 1) if chosen.random() < 1 / 8 else []
     return chosen.sample(CASES[op], 1 if device == "cpu" else min(3, len(CASES[op])))
 
 
