@@ -11,6 +11,7 @@ import numpy as np
 
 import parigrad as pg
 import parigrad.nn.functional as F
+from parigrad.backends.cpu.host import thread_count
 
 NAME = "llama.cpp"
 VARIABLE = "PARIGRAD_LLAMA_CPP"
@@ -44,15 +45,16 @@ def quantize(path, format, *options):
     return packed
 
 
-def seconds(path, threads, prompt=0, tokens=0, flash="off"):
+def seconds(path, prompt=0, tokens=0, flash="off"):
     """For one pass, after a warm-up."""
-    sizes = "-p", prompt, "-n", tokens, "-t", threads, "-fa", flash
+    sizes = "-p", prompt, "-n", tokens, "-t", thread_count(), "-fa", flash
     (report,) = json.loads(_tool("bench", "-m", path, *sizes, "-r", 1, "-o", "json").stdout)
     return report["avg_ns"] / 1e9
 
 
 def perplexity(path, text_file, context, chunks):
-    done = _tool("perplexity", "-m", path, "-f", text_file, "-c", context, "--chunks", chunks, "--no-escape")
+    sizes = "-c", context, "--chunks", chunks, "-t", thread_count()
+    done = _tool("perplexity", "-m", path, "-f", text_file, *sizes, "--no-escape")
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
 
 

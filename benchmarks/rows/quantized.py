@@ -12,7 +12,6 @@ import numpy as np
 import parigrad as pg
 from benchmarks.contenders import llama_cpp
 from benchmarks.results import OURS, Result
-from parigrad.backends.cpu.host import thread_count
 from parigrad.models import load
 from parigrad.models.decoder import Decoder, Sampling, capacity_for
 
@@ -39,7 +38,7 @@ def _measure(result, model, tokenizer, path, rounds, **sizes):
             ours = llama_cpp.our_perplexity(model, tokenizer, **_CHECK)
         result.check_agreement({OURS: ours, llama_cpp.NAME: llama_cpp.perplexity(path, **_CHECK)}, tolerance=0.01)
         for flash, name in (("off", llama_cpp.NAME), ("on", f"{llama_cpp.NAME} with flash attention")):
-            runs[name] = partial(llama_cpp.seconds, path, thread_count(), **sizes, flash=flash)
+            runs[name] = partial(llama_cpp.seconds, path, **sizes, flash=flash)
     samples = defaultdict(list)
     for _ in range(rounds):
         for name, run in runs.items():
