@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -68,12 +69,14 @@ def greedy_reference(name):
 
 @pytest.mark.skipif(not FULL, reason="downloads 800 MB, and takes minutes: PARIGRAD_TEST_FULL=1")
 @pytest.mark.parametrize("name", [GPT2, SMOL])
-def test_real_weights_give_the_same_logits_and_64_greedy_tokens(name, natively, record_property):
+def test_real_weights_give_the_same_logits_and_64_greedy_tokens(name, natively):
+    if natively.startswith("webgpu") and "PARIGRAD_TEST_DEVICES" not in os.environ:
+        pytest.skip("takes many minutes on a software driver: PARIGRAD_TEST_DEVICES=webgpu")
     on_the_hub(name)
     tokens, expected = greedy_reference(name)
     model, tokenizer = load(name)
     error = np.abs(model(pg.asarray(tokens)).numpy() - expected).max() / np.abs(expected).max()
-    record_property("relative_error", float(error))
+    print(f"{name} on {natively}: error {error:.1e}")
     assert error < 1e-4
     generation = Generation(model, tokenizer, [PROMPT], 64, Sampling())
     assert len(list(generation.steps())) == 64
