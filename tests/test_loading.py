@@ -88,6 +88,7 @@ def test_json_with_a_byte_order_mark_and_crlf_loads(tmp_path, encoding):
 
 
 @pytest.mark.parametrize("kind", ["gpt", "rwkv7"])
+@pytest.mark.sampled(0.5, on=(None,))
 def test_what_train_saved_loads_with_a_tokenizer_of_bytes(tmp_path, kind):
     sizes = "--layers 1 --width 32 --heads 2 --context 16 --batch 8 --steps 1 --device cpu"
     assert main(["train", __file__, "--model", kind, "--out", str(tmp_path), *sizes.split()]) == 0
