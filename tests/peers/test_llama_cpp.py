@@ -47,10 +47,13 @@ def seeded_file(config, tokenizer_folder, folder):
     """With a real tokenizer, since the converter accepts no other."""
     weights = seeded_weights({name: slot.shape for name, slot in build(config).slots().items()})
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config))
+    # The converter goes by "architectures". This type would make it cut text in a way that the tokenizer does not.
+    (folder / "config.json").write_text(json.dumps(config).replace('"qwen2"', '"llama"'))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(tokenizer_folder / name, folder)
-    return llama_cpp.convert(folder, folder / "model.gguf", "f32")
+    path = llama_cpp.convert(folder, folder / "model.gguf", "f32")
+    (folder / "config.json").write_text(json.dumps(config))
+    return path
 
 
 @pytest.fixture(scope="module")
