@@ -70,7 +70,7 @@ def test_whole_fine_tuning_changes_every_weight_and_its_folder_generates(tune, c
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3", "mamba", "rwkv7"])
-@pytest.mark.sampled(0.2, on=(None,))
+@pytest.mark.sampled(0, on=(None,))  # tests/peers always runs one.
 def test_lora_changes_linear_layers_by_that_rank_and_the_merged_folder_gives_its_loss(tune, kind):
     weights = write_folder(Path("base"), kind, **{"n_layer" if kind == "gpt2" else "num_hidden_layers": 1})
     last = tune("--lora", "2")

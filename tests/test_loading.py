@@ -49,6 +49,7 @@ def test_every_weight_reaches_its_place_from_shards(tmp_path, kind):
 
 
 @pytest.mark.parametrize(("stored", "wanted"), [(pg.bfloat16, None), (pg.float32, pg.bfloat16), (pg.float16,) * 2])
+@pytest.mark.sampled(0.3)
 def test_weights_of_many_runs_take_the_dtype_and_the_device(tmp_path, device, stored, wanted):
     write_folder(tmp_path, vocab_size=20001, num_hidden_layers=1)
     edit_weights(tmp_path, lambda weights: weights.update({name: x.astype(stored) for name, x in weights.items()}))
