@@ -27,7 +27,7 @@ class Gap(NamedTuple):
 
     error: float  # The root mean square of the difference,
     size: float  # and of the float64 values.
-    count: int
+    elements: int
     peak: float = 0  # The largest difference, as a share of the largest value, up to 1.
     overflows: bool = False
 
@@ -118,8 +118,8 @@ class Shadow:
         """
         tolerance, results, state = self._tolerance(), self._gaps(self._run.results()), self._gaps(self._run.state())
         if state:
-            error, size = (math.hypot(*(x[field] * math.sqrt(x.count) for x, _ in state)) for field in (0, 1))
-            worst = max(state, key=lambda pair: pair[0].error * math.sqrt(pair[0].count))
+            error, size = (math.hypot(*(x[field] * math.sqrt(x.elements) for x, _ in state)) for field in (0, 1))
+            worst = max(state, key=lambda pair: pair[0].error * math.sqrt(pair[0].elements))
             results.append((Gap(error, size, 1), worst[1]))
         for found, place in results:
             size = found.size

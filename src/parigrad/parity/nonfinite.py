@@ -108,8 +108,8 @@ class _Makers:
             if (is_made := is_nonfinite(actual) & ~is_nonfinite(values[number])).any():
                 # The kernel's order of rounding led there, and NumPy's did not.
                 needed, bounded = behind(fused, number), enumerate(term_values_of(spec, visit.inputs, self.model))
-                term = next((n for n, x in bounded if n in needed and (x.slack == np.inf).any()), number)
-                found = np.where(is_made, self._maker(visit, [term], actual, is_made, "finite values"), found)
+                culprit = next((n for n, x in bounded if n in needed and (x.slack == np.inf).any()), number)
+                found = np.where(is_made, self._maker(visit, [culprit], actual, is_made, "finite values"), found)
             results.append(found)
         return results
 

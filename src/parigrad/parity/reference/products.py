@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -89,6 +90,8 @@ def _packed_dots(call: Call, model: Model, x: Bounded, data: Bounded) -> list[Bo
 @reference_of("rope")
 def _rope(call: Call, model: Model, x: Bounded, cos: Bounded, sin: Bounded) -> list[Bounded]:
     count, dtype = cos.value.shape[2], call.results[0].dtype
+    first: Any
+    second: Any
     first, second = np.s_[..., :count], np.s_[..., count : 2 * count]
     if call.attr("interleaved"):
         first, second = np.s_[..., : 2 * count : 2], np.s_[..., 1 : 2 * count : 2]
