@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -193,7 +194,9 @@ def test_saving_leaves_other_files_alone_and_never_reads_its_own(records):
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot send Ctrl-C to one process")
 def test_ctrl_c_says_which_step_is_saved():
     command = [sys.executable, "-m", "parigrad", "train", "text.txt", *TINY, "--steps", "99999", "--save-every", "2"]
-    with subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job inherits that it is ignored.
+    with subprocess.Popen([*command, "--json"], preexec_fn=heed_ctrl_c, **pipes) as process:
         assert [json.loads(process.stdout.readline())["step"] for _ in range(3)] == [1, 2, 3]
         process.send_signal(signal.SIGINT)
         errors = process.communicate(timeout=60)[1]

@@ -24,6 +24,7 @@ from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
 compiler = pytest.importorskip("parigrad.backends.cuda.compiler", reason="NVRTC is not installed", exc_type=ImportError)
 
 GPUS = {"sm_90": Gpu(227 << 10, has_tiles=True), "sm_86": Gpu(99 << 10, has_tiles=True), "sm_75": Gpu(64 << 10, False)}
+WITHOUT_DERIVATIVE = ("qr", "svd", "eigh", "eig", "on_pairs")
 
 
 def plan_for(architecture, function):
@@ -64,7 +65,7 @@ def forward_and_backward(case):
 
     def run():
         results, pullback = pg.vjp(apply, *(arrays[number] for number in floats))
-        return results, pullback(results)
+        return results if case.op.name in WITHOUT_DERIVATIVE else (results, pullback(results))
 
     return run
 

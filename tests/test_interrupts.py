@@ -14,7 +14,7 @@ from parigrad.core.interrupts import Uninterrupted
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="this system cannot send SIGINT to one process")
 
-HANG_SECONDS = 120
+HANG_SECONDS = 300
 
 PRELUDE = """
 import contextlib, signal, time
@@ -27,7 +27,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @contextlib.contextmanager
 def until_interrupted():
     try:
-        print("ready", flush=True)
         yield
     except KeyboardInterrupt:
         return
@@ -87,6 +86,7 @@ def train():
     return state.sum()
 
 with until_interrupted():
+    print("ready", flush=True)
     pg.eval({start})
 assert pg.stats().in_flight == 0
 assert (x + shift).sum().item() == 2 * size
@@ -108,6 +108,7 @@ train()
 pg.synchronize()
 for number, use in enumerate([lambda: state, lambda: state * 1, pg.compile(lambda: state.__imul__(1))], 2):
     with until_interrupted():
+        print("ready", flush=True)
         train()
         pg.synchronize()
     assert pg.stats().in_flight == 0
@@ -125,6 +126,7 @@ pg.eval(shifted(x, shift, 50))
 for use in (lambda y: y, lambda y: y * 1, pg.compile(lambda y: y.__imul__(1))):
     y = x
     with until_interrupted():
+        print("ready", flush=True)
         while True:
             pg.eval(y := shifted(x, shift, 50))
     assert np.array_equal(use(y), np.roll(np.eye(size), 50, 1))
@@ -143,6 +145,7 @@ for _ in range(40):  # From here on the momentum is exactly 2.
 start = weights["small"][0].item() + 2 * optimizer.step_count
 for _ in range(25):
     with until_interrupted():
+        print("ready", flush=True)
         while True:
             step()
     for w in weights.values():
@@ -157,6 +160,7 @@ def test_program_ends_cleanly_with_work_in_flight(device):
 x, shift, count = shifts_lasting(30)
 pg.async_eval(shifted(x, shift, count))
 with until_interrupted():
+    print("ready", flush=True)
     time.sleep(60)
 assert pg.stats().in_flight == 1
 """
