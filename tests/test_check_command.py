@@ -133,6 +133,13 @@ def test_a_kernel_that_ends_in_the_compilers_own_copy_has_the_scripts_line(check
     assert "copy" in output and set(re.findall(r"\S+:\d+$", output, re.MULTILINE)) == {"script.py:3", "script.py:4"}
 
 
+@pytest.mark.parametrize("root", ["pg.sqrt", "pg.compile(lambda x: pg.sqrt(x))"], ids=["uncompiled", "compiled"])
+def test_the_same_ops_on_another_line_are_checked_and_blamed_there(check, root):
+    script = f"print({root}(pg.asarray([1.0, 4])))\nprint({root}(pg.asarray([1.0, -4])))"
+    status, output, _ = check("--device", "cpu", "script.py", script=script)
+    assert status == 1 and re.search(r"^nonfinite: sqrt .*script\.py:3$", output, re.MULTILINE)
+
+
 LATE_NAN = "step = pg.compile(lambda x: pg.sqrt(x) - 1)\nx = pg.asarray([200.0])\nfor _ in range(7): x = step(x)"
 
 

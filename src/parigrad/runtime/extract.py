@@ -9,6 +9,7 @@ from parigrad.core.modes import ExactSource, using_mode
 from parigrad.ops.indexing import CHECK_INDEX
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
+from parigrad.runtime.program import watchers
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ def structure(
                     node.op,
                     node.shape,
                     node.dtype,
-                    node.source if node.op is CHECK_INDEX else None,  # Its error names the line.
+                    node.source if node.op is CHECK_INDEX or watchers else None,  # An error or a fault names the line.
                     type(node.source) is ExactSource,
                     *node.attrs.items(),
                     *[numbers[operand] for operand in node.inputs],

@@ -177,7 +177,7 @@ class Trainer:
         alone = first and last
         if active.tracer is not None and not alone:
             raise TraceError(
-                "a Trainer that accumulates cannot run under compile or capture. It compiles its own step."
+                "a Trainer that accumulates cannot run under compile, capture or check. It compiles its own step."
             )
         if (first, last) not in self._compiled:  # One for each, so that none looks like needless recompiling.
             self._compiled[first, last] = compile(_micro_step)

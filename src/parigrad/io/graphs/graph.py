@@ -8,6 +8,7 @@ from parigrad.arrays.array import Array
 from parigrad.backends import current_device
 from parigrad.core.dtypes import as_dtype, float32
 from parigrad.core.errors import ArgumentError, DTypeError, StateError
+from parigrad.core.modes import Source
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import as_shape
 from parigrad.io.graphs.description import Description, Entry
@@ -28,6 +29,7 @@ class Graph:
         self.name = name
         self._placeholders: dict[Node, Entry] = {}
         self._description: Description | None = None
+        self._sources: list[Source] = []  # The line that made each node. A file keeps none.
         self._draws = DrawWatch()
 
     def input(self, name: str, shape: Any, dtype: Any = float32) -> Array:
@@ -61,6 +63,7 @@ class Graph:
                 )
         description, sources = record(self.name, self._placeholders, [x._value for x in arrays], self._draws)
         verify(description, sources)
+        self._sources = sources
         self._finish(description)
 
     def _finish(self, description: Description) -> None:

@@ -1,6 +1,6 @@
 """`Session`, and the graph that it has compiled for its device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from parigrad.arrays.quantized import Quantized
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import DType, as_dtype, bool_, is_complex, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, StateError
-from parigrad.core.modes import using_mode
+from parigrad.core.modes import Source, using_mode
 from parigrad.core.node import ArrayType
 from parigrad.io.graphs.description import Description
 from parigrad.io.graphs.graph import Graph
@@ -35,13 +35,13 @@ class Session:
                 f"Session.compile needs a Graph, not a {type(graph).__name__}. For a file, use pg.Graph.load; for a "
                 "function, pg.compile."
             )
-        return Executable(graph._finished(), self.device)
+        return Executable(graph._finished(), self.device, graph._sources)
 
 
 class Executable:
     """A graph on a device, with parameters of its own. Its kernels are compiled by the first `run`."""
 
-    def __init__(self, description: Description, device: Device) -> None:
+    def __init__(self, description: Description, device: Device, sources: Sequence[Source] = ()) -> None:
         self.device, self._name = device, description.name
         self._types = {"input": description.types_of("input"), "parameter": description.types_of("param")}
         self._params: dict[str, Array] = {}
@@ -51,7 +51,7 @@ class Executable:
 
         def graph(*arrays: Array) -> list[Array]:
             given = {key: array._value for key, array in zip(keys, arrays, strict=True)}
-            return [Array(node) for node in build(description, device, stored | given)]
+            return [Array(node) for node in build(description, device, stored | given, sources)]
 
         self._compiled = compile(graph)
 

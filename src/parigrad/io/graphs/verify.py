@@ -12,6 +12,7 @@ from parigrad.io.graphs.rules import RULES, Site, check_shape, require
 from parigrad.io.graphs.rules.loops import is_step_input
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
+from parigrad.runtime.program import watchers
 
 _KINDS = {int: "an integer", float: "a float", bool: "true or false", str: "a string", tuple: "a list of integers"}
 
@@ -36,6 +37,8 @@ def build(
     names: set[str] = set()
     for number, entry in enumerate(description.entries):
         source: Source = f"graph {description.name!r}, node", number
+        if sources and watchers:  # A fault names the user's line. The mode comes from the entry, not from that line.
+            source = sources[number][0], sources[number][1]
         source = ExactSource(source) if is_exact() else source
         if entry.attrs.get(EXACT) is True:
             attrs = {name: value for name, value in entry.attrs.items() if name != EXACT}
