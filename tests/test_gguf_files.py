@@ -2,6 +2,7 @@
 
 import struct
 
+import gguf
 import numpy as np
 import pytest
 from gguf_files import FORMATS, random_blocks, write
@@ -31,6 +32,16 @@ def test_every_type_keeps_its_bytes(alignment, tmp_path, device):
     for format, (blocks, _) in packed.items():
         assert (loaded[format].format, loaded[format].shape, loaded[format].device) == (format, (3, 512), device)
         np.testing.assert_array_equal(loaded[format].data, blocks)
+
+
+def test_a_type_that_we_lack_is_called_what_the_package_calls_it(path):
+    whole, known = path.read_bytes(), {*FORMATS, "f16", "bf16", "f32", "f64", "i8", "i16", "i32", "i64"}
+    place = whole.index(b"other") + 25
+    names = {kind.value: kind.name for kind in gguf.GGMLQuantizationType if kind.name.lower() not in known}
+    for number, name in (names | {999: "999"}).items():
+        path.write_bytes(whole[:place] + struct.pack("<I", number) + whole[place + 4 :])
+        with pytest.raises(pg.FileError, match=f"has the type {name}, which is not supported"):
+            pg.load(path)
 
 
 def test_a_file_cut_at_any_byte_is_refused(path):

@@ -104,6 +104,7 @@ def nan_scale():
     [
         ({"~.block_count": None}, {}, "lacks the key llama.block_count"),
         ({"~.block_count": 3}, {}, r"model.layers.2.\S* is missing"),
+        ({"~.block_count": 1}, {}, r"'blk.1.\S*', which is unknown in a llama model"),
         ({"~.block_count": 2**30}, {}, "num_hidden_layers"),
         ({"~.attention.head_count": 0}, {}, "llama.attention.head_count = 0"),
         ({"~.attention.head_count_kv": [2, 4]}, {}, r"head_count_kv = \[2, 4\]"),

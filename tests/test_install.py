@@ -23,7 +23,7 @@ def run(*command, **options):
 
 def test_importing_loads_no_heavy_dependency():
     loaded = run(sys.executable, "-c", "import sys, parigrad; print(*sys.modules)").split()
-    assert not {"typer", "rich", "safetensors", "llvmlite", "cuda", "torch", "pytest"} & set(loaded)
+    assert not {"typer", "rich", "safetensors", "gguf", "llvmlite", "cuda", "torch", "pytest"} & set(loaded)
 
 
 def test_all_lists_the_public_names_and_no_internal_package():

@@ -16,7 +16,6 @@ from parigrad.arrays.quantized import Quantized
 from parigrad.core.dtypes import DType, as_dtype, complex128, float8_e4m3fn, float8_e5m2
 from parigrad.core.errors import ArgumentError, DTypeError, FileError
 from parigrad.io.atomic import replacing, unwritable
-from parigrad.io.gguf import MAGIC, open_gguf
 from parigrad.io.safetensors import refuse_pointer
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
@@ -72,7 +71,9 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> dict[str, A
             head = file.read(32)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}. Give a safetensors, GGUF or .npz file.") from None
-    if head.startswith(MAGIC) or path.suffix.lower() == ".gguf":
+    if head.startswith(b"GGUF") or path.suffix.lower() == ".gguf":
+        from parigrad.io.gguf import open_gguf
+
         return {
             name: Quantized(x.read(), x.format, device=place) if x.format else asarray(x.read(), device=place)
             for name, x in open_gguf(path).tensors.items()

@@ -1,13 +1,18 @@
-"""Reads GGUF files: the header at once, with each count checked against the file's size, and tensors on demand."""
+"""Reads GGUF files: the header at once, with each count checked against the file's size, and tensors on demand.
+
+`gguf.GGUFReader` trusts those counts, and is 40 times slower on a vocabulary, so only the package's tables are used.
+"""
 
 import math
 import os
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, NoReturn
 
+import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+from gguf import GGUFValueType as ValueType
 
 from parigrad.core.blocks import FORMATS
 from parigrad.core.dtypes import DType, bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
@@ -15,16 +20,12 @@ from parigrad.core.errors import FileError
 from parigrad.core.shapes import Shape, round_up
 from parigrad.io.safetensors import refuse_pointer
 
-MAGIC = b"GGUF"
-
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
-_PLAIN = {0: float32, 1: float16, 24: int8, 25: int16, 26: int32, 27: int64, 28: float64, 30: bfloat16}
-_PACKED = {2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0", 12: "q4_k", 13: "q5_k", 14: "q6_k"}
-_UNSUPPORTED = {
-    9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S",
-    20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
+_SCALARS = {int(kind): np.dtype(scalar) for kind, scalar in gguf.GGUFReader.gguf_scalar_to_np.items()}
+_PLAIN = {
+    TensorType.F32: float32, TensorType.F16: float16, TensorType.BF16: bfloat16, TensorType.F64: float64,
+    TensorType.I8: int8, TensorType.I16: int16, TensorType.I32: int32, TensorType.I64: int64,
 }  # fmt: skip
+_TYPE_NAMES = {kind.value: kind.name for kind in TensorType}
 # Far beyond any real file. They keep a corrupt count in a large file from filling memory.
 _MOST_ENTRIES, _MOST_ITEMS, _LONGEST_TEXT, _MOST_AXES, _DEEPEST = 1 << 16, 1 << 22, 1 << 26, 4, 4
 _RUN_BYTES = 1 << 20
@@ -43,8 +44,7 @@ class GgufTensor(NamedTuple):
     def stored_shape(self) -> Shape:
         if self.format is None:
             return self.shape
-        form = FORMATS[self.format]
-        return (*self.shape[:-1], self.shape[-1] // form.length * form.nbytes)
+        return gguf.quant_shape_to_byte_shape(self.shape, TensorType[self.format.upper()])
 
     @property
     def nbytes(self) -> int:
@@ -106,11 +106,13 @@ class _Header:
 
     def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
         if kind in _SCALARS:
-            return list(struct.unpack(f"<{count}{_SCALARS[kind]}", self.take(count * struct.calcsize(_SCALARS[kind]))))
-        if kind == _STRING:
+            return np.frombuffer(self.take(count * _SCALARS[kind].itemsize), _SCALARS[kind]).tolist()
+        if kind == ValueType.STRING:
             return [self.text() for _ in range(count)]
-        if kind != _ARRAY or depth == _DEEPEST:
-            self.refuse("its lists nest too deeply" if kind == _ARRAY else f"a value has the unknown type {kind}")
+        if kind != ValueType.ARRAY:
+            self.refuse(f"a value has the unknown type {kind}")
+        if depth == _DEEPEST:
+            self.refuse("its lists nest too deeply")
         return [self.values(self.number(4), self.count("items", _MOST_ITEMS, 1), depth + 1) for _ in range(count)]
 
     def new_name(self, taken: dict[str, Any]) -> str:
@@ -125,20 +127,20 @@ class _Header:
         if math.prod(filter(None, shape)) > 2 * self.size + _MOST_ITEMS:  # An empty shape has no bytes to bound it.
             self.refuse(f"{name!r:.80} claims the shape {shape}, in a file of {self.size} bytes")
         if kind in _PLAIN:
-            return GgufTensor(self.path, shape, _PLAIN[kind], None, start)
-        if kind not in _PACKED:
+            return GgufTensor(self.path, shape, _PLAIN[TensorType(kind)], None, start)
+        if (type_name := _TYPE_NAMES.get(kind, str(kind))).lower() not in FORMATS:
             raise FileError(
-                f"{name!r:.80} in {self.path} has the type {_UNSUPPORTED.get(kind, kind)}, which is not supported. "
+                f"{name!r:.80} in {self.path} has the type {type_name}, which is not supported. "
                 f"Use a file of floats, or of {', '.join(FORMATS).upper()}."
             )
-        if not shape or shape[-1] % FORMATS[_PACKED[kind]].length:
-            self.refuse(f"the rows of {name!r:.80}, of shape {shape}, are not whole {_PACKED[kind].upper()} blocks")
-        return GgufTensor(self.path, shape, uint8, _PACKED[kind], start)
+        if not shape or shape[-1] % gguf.GGML_QUANT_SIZES[TensorType(kind)][0]:
+            self.refuse(f"the rows of {name!r:.80}, of shape {shape}, are not whole {type_name} blocks")
+        return GgufTensor(self.path, shape, uint8, type_name.lower(), start)
 
     def check_kind(self) -> None:
         refuse_pointer(self.path, head := self.file.read(32))
         self.file.seek(0)
-        if self.take(len(MAGIC)) != MAGIC:
+        if self.number(4) != gguf.GGUF_MAGIC:
             raise FileError(f"{self.path} is not a GGUF file: it starts with {head[:4]!r}. Download it again.")
         if (version := self.number(4)) not in (2, 3):
             kind = "is big-endian" if version in (2 << 24, 3 << 24) else f"has version {version}"
@@ -170,4 +172,5 @@ def open_gguf(path: Path) -> GgufFile:
         for _ in range(tensor_count):
             name = header.new_name(tensors)
             tensors[name] = header.tensor(name)
-    return GgufFile(path, metadata, header.placed(tensors, metadata.get("general.alignment", 32)))
+    alignment = metadata.get(gguf.Keys.General.ALIGNMENT, gguf.GGUF_DEFAULT_ALIGNMENT)
+    return GgufFile(path, metadata, header.placed(tensors, alignment))

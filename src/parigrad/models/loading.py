@@ -87,8 +87,7 @@ def _open_file(path: Path) -> Opened:
     if not head.startswith(b"GGUF"):
         cure = "Download or copy it again" if path.suffix == ".gguf" else f"Give the folder that holds {CONFIG}"
         raise FileError(f"{path} is not a GGUF file: it starts with {head[:8]!r}. {cure}.")
-    checkpoint = read_gguf(path)
-    return Opened(_build(checkpoint.config, path), checkpoint)
+    return Opened(*read_gguf(path, _build))
 
 
 def _build(config: dict[str, Any], path: Path) -> nn.Module:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from gguf import TokenType
+
 from parigrad.core.errors import FileError
 from parigrad.io.gguf import GgufFile
 from parigrad.models.extras import require
 from parigrad.models.tokenizer import AbsentTokenizer, FastTokenizer, Tokenizer
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_WHOLE = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)  # Never cut into pieces.
 _SPACE = "▁"
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3_WORDS = (
@@ -30,7 +32,7 @@ class _Vocabulary:
     def __init__(self, file: GgufFile) -> None:
         self.file = file
         self.tokens = self.items("tokens", str)
-        self.types = self.items("token_type", int, len(self.tokens), [_NORMAL] * len(self.tokens))
+        self.types = self.items("token_type", int, len(self.tokens), [TokenType.NORMAL.value] * len(self.tokens))
         self.ids = {token: number for number, token in enumerate(self.tokens)}
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -62,18 +64,20 @@ def tokenizer_of(file: GgufFile) -> Tokenizer:
         )
     tokenizers, vocabulary = require("tokenizers"), _Vocabulary(file)
     backend = _by_scores(tokenizers, vocabulary) if model == "llama" else _by_merges(tokenizers, vocabulary, words)
-    whole = [
-        (x, kind)
-        for x, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
-        if _NORMAL < kind <= _USER_DEFINED
-    ]
-    backend.add_tokens([tokenizers.AddedToken(x, normalized=False, special=kind != _USER_DEFINED) for x, kind in whole])
+    whole = [(x, kind) for x, kind in zip(vocabulary.tokens, vocabulary.types, strict=True) if kind in _WHOLE]
+    backend.add_tokens(
+        [tokenizers.AddedToken(x, normalized=False, special=kind != TokenType.USER_DEFINED) for x, kind in whole]
+    )
     ids = {role: vocabulary.token_id(role) for role in ("bos", "eos", "eot", "eom")}
     if ids["bos"] is not None and vocabulary.get("add_bos_token", model == "llama" or words in _LLAMA3):
         start = {"id": "start", "ids": [ids["bos"]], "tokens": [vocabulary.tokens[ids["bos"]]]}
         backend.post_processor = tokenizers.processors.TemplateProcessing("start $A", special_tokens=[start])
     named = {f"{role}_token": vocabulary.tokens[n] for role in ("bos", "eos") if (n := ids[role]) is not None}
-    ends = [ids["eot"], ids["eom"], *(vocabulary.ids[x] for x, kind in whole if kind == _CONTROL and x in _ENDS)]
+    ends = [
+        ids["eot"],
+        ids["eom"],
+        *(vocabulary.ids[x] for x, kind in whole if kind == TokenType.CONTROL and x in _ENDS),
+    ]
     if not isinstance(template := file.metadata.get("tokenizer.chat_template"), str | None):
         raise vocabulary.corrupt("its chat template is not text")
     return FastTokenizer(backend, template, named, [number for number in ends if number is not None])
@@ -97,9 +101,13 @@ def _by_merges(tokenizers: Any, vocabulary: _Vocabulary, words: str) -> Any:
 def _by_scores(tokenizers: Any, vocabulary: _Vocabulary) -> Any:
     """SentencePiece's BPE, which always joins the neighbours that make the token of the best score."""
     tokens, ids, scores = vocabulary.tokens, vocabulary.ids, vocabulary.items("scores", float, len(vocabulary.tokens))
-    best = [tokens[n] for n in sorted(range(len(tokens)), key=lambda n: -scores[n]) if vocabulary.types[n] == _NORMAL]
+    best = [
+        tokens[n]
+        for n in sorted(range(len(tokens)), key=lambda n: -scores[n])
+        if vocabulary.types[n] == TokenType.NORMAL
+    ]
     merges = [(x[:cut], x[cut:]) for x in best for cut in range(1, len(x)) if x[:cut] in ids and x[cut:] in ids]
-    unknown = tokens[vocabulary.types.index(_UNKNOWN)] if _UNKNOWN in vocabulary.types else None
+    unknown = tokens[vocabulary.types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in vocabulary.types else None
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
     normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
     before = [normalizers.Replace(" ", _SPACE)]
