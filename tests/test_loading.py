@@ -205,6 +205,12 @@ def test_a_weight_that_overflows_the_dtype_is_refused(folder):
         load(folder, "cpu", "float16")
 
 
+def test_a_tokenizers_package_with_another_interface_is_blamed_and_not_the_file(folder, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.0")
+    with pytest.raises(pg.Error, match='^pretrained models need tokenizers 0.x.*pip install "tokenizers<1"'):
+        load(folder, "cpu")
+
+
 def test_bad_sources_and_arguments_are_refused(folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
