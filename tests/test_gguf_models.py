@@ -66,6 +66,20 @@ def test_rotary_options_are_followed(metadata, tensors, options, tmp_path):
     assert (ours.frequencies.tolist(), ours.gain) == (wanted.frequencies.tolist(), wanted.gain)
 
 
+@pytest.mark.parametrize(("head_width", "factor"), [(64, 32.0), (128, 8.0)])
+def test_llama_3_divisors_become_the_options_that_the_hub_states(head_width, factor, tmp_path):
+    wavelengths = 2 * np.pi * np.float32(5e5) ** (np.arange(0, head_width, 2, dtype=np.float32) / head_width)
+    smooth = np.clip((8192 / wavelengths - 1) / 3, 0, 1)
+    divisors = {"rope_freqs.weight": (1 / ((1 - smooth) / factor + smooth)).astype(np.float32)}
+    model, _ = load(model_file(tmp_path, "llama", {"~.rope.freq_base": 5e5}, divisors, head_dim=head_width), "cpu")
+    edges = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+    assert model.config["rope_scaling"] == {"rope_type": "llama3", "factor": factor, **edges}
+
+    divisors["rope_freqs.weight"][0] = 1.5
+    model, _ = load(model_file(tmp_path, "llama", {"~.rope.freq_base": 5e5}, divisors, head_dim=head_width), "cpu")
+    assert model.config["rope_scaling"]["divisors"] == divisors["rope_freqs.weight"].tolist()
+
+
 def test_packed_weights_stay_packed_and_give_the_logits_of_their_values(tmp_path):
     config = CONFIGS["llama"] | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     floats = converted(config, arrays_of(tiny_model("llama", **config)))

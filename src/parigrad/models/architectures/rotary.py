@@ -1,6 +1,7 @@
 """The frequencies of rotary embedding, with the scalings that stretch a model's context."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +47,33 @@ class Rotary:
         return cos(angles) * self.gain, sin(angles) * self.gain
 
 
+def scaling_of_divisors(divisors: np.ndarray, base: float) -> dict[str, Any]:
+    """Llama 3's options if they give these divisors, since other libraries read only those."""
+    listed = {"rope_type": "divisors", "divisors": divisors.tolist()}
+    if divisors.ndim != 1 or not divisors.size or not (np.isfinite(divisors) & (divisors >= 1)).all():
+        return listed
+    divisors, plain = divisors.astype(float), base ** -(np.arange(len(divisors)) / len(divisors))
+    factor = float(divisors.max())
+    if base <= 1 or (on_ramp := (divisors > 1) & (divisors < factor)).sum() < 2:
+        return listed
+    # The share that stays unscaled is linear in the frequency. The ramp is taken to start at one turn.
+    slope, offset = np.polyfit(plain[on_ramp], (factor / divisors[on_ramp] - 1) / (factor - 1), 1)
+    if not offset < 0 < slope:
+        return listed
+    trained, high = round(2 * math.pi * slope / -offset), float(f"{1 - 1 / offset:.5g}")
+    if high <= 1:
+        return listed
+    kept = _ramp(trained * plain / (2 * math.pi), 1, high)
+    if not np.allclose(divisors * (kept + (1 - kept) / factor), 1, rtol=0, atol=1e-5):
+        return listed
+    edges = {"low_freq_factor": 1.0, "high_freq_factor": high, "original_max_position_embeddings": trained}
+    return {"rope_type": "llama3", "factor": factor, **edges}
+
+
+def _ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:
+    return np.clip((x - low) / (high - low), 0, 1)
+
+
 def _divisors(scaling: Settings, count: int) -> np.ndarray:
     """One for each frequency, which is how a GGUF file states Llama 3's scaling."""
     values = scaling.get("divisors")
@@ -60,7 +88,7 @@ def _kept_by_llama3(scaling: Settings, frequencies: np.ndarray, context: int) ->
     if high <= low:
         scaling.refuse("high_freq_factor", "It must be above low_freq_factor.")
     turns = scaling.size("original_max_position_embeddings", context) * frequencies.astype(float) / (2 * math.pi)
-    return np.clip((turns - low) / (high - low), 0, 1)
+    return _ramp(turns, low, high)
 
 
 def _kept_by_yarn(scaling: Settings, base: float, width: int, context: int) -> np.ndarray:

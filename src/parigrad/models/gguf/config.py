@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from parigrad.core.errors import FileError
 from parigrad.io.gguf import GgufFile
+from parigrad.models.architectures.rotary import scaling_of_divisors
 
 ROPE_DIVISORS = "rope_freqs.weight"
 
@@ -103,19 +104,20 @@ def _llama_options(file: GgufFile, keys: _Keys, config: dict[str, Any]) -> dict[
     head_width = keys.take("attention.key_length", config["hidden_size"] // heads)
     keys.expect("attention.value_length", head_width)
     keys.expect("rope.dimension_count", head_width)
+    base = keys.take("rope.freq_base", 10000.0)
     return {
         "head_dim": head_width,
         "num_key_value_heads": keys.take("attention.head_count_kv", heads),
         "attention_bias": "blk.0.attn_q.bias" in file.tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in file.tensors,
-        "rope_theta": keys.take("rope.freq_base", 10000.0),
-        "rope_scaling": _rope_scaling(file, keys),
+        "rope_theta": base,
+        "rope_scaling": _rope_scaling(file, keys, base),
     }
 
 
-def _rope_scaling(file: GgufFile, keys: _Keys) -> dict[str, Any] | None:
+def _rope_scaling(file: GgufFile, keys: _Keys, base: float) -> dict[str, Any] | None:
     if (divisors := file.tensors.get(ROPE_DIVISORS)) is not None:
-        return {"rope_type": "divisors", "divisors": divisors.read().tolist()}
+        return scaling_of_divisors(divisors.read(), base)
     options = {name: keys.left.pop(f"rope.scaling.{key}", None) for key, name in _ROPE_SCALING.items()}
     kind = keys.left.pop("rope.scaling.type", "linear" if options["factor"] else "none")
     if kind not in ("none", "linear", "yarn"):
