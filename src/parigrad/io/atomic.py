@@ -12,7 +12,19 @@ from parigrad.core.errors import Error, FileError
 
 def unwritable(path: Path, reason: object) -> FileError:
     reason = getattr(reason, "strerror", None) or reason
-    return FileError(f"cannot write {path}: {reason}. Choose a place that you may write to and that has free space.")
+    error = FileError(f"cannot write {path}: {reason}. Choose a place that you may write to and that has free space.")
+    error.strerror = str(reason)
+    return error
+
+
+def flush_folder(folder: Path) -> None:
+    """Makes renames in it outlast a power cut, where the system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager
