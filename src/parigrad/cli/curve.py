@@ -8,7 +8,7 @@ _ROWS = 10
 _LEAST_COLUMNS = 8
 _BRAILLE = 0x2800
 _DOT_BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # The dots of a Braille cell, from its top left.
-_FINE, _PLAIN = "│┤└─", "|++-"
+_FINE, _PLAIN = tuple("│┤└─"), tuple("|++-")
 
 
 def loss_curve(steps: Sequence[int], losses: Sequence[float], width: int, encoding: str | None) -> str:
@@ -20,7 +20,7 @@ def loss_curve(steps: Sequence[int], losses: Sequence[float], width: int, encodi
     x, y = x[np.isfinite(y)], y[np.isfinite(y)]
     if not y.size:
         return ""
-    is_fine = _can_encode(_FINE + chr(_BRAILLE + 255), encoding)
+    is_fine = _can_encode("".join(_FINE) + chr(_BRAILLE + 255), encoding)
     (down, across), (wall, tick, corner, floor) = (_DOT_BITS.shape, _FINE) if is_fine else ((1, 1), _PLAIN)
     first, last = int(x.min()), int(x.max())
     margin, needed = 0, len("loss")
