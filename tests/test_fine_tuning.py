@@ -17,7 +17,7 @@ from parigrad.models import load
 from parigrad.models.tokenizer import FastTokenizer
 from parigrad.training import lora
 from parigrad.training.fine_tuning import tokenized
-from parigrad.training.text import Text
+from parigrad.training.text import read_text
 
 TEXT = "the quick brown fox jumps over the lazy dog, and then the dog wakes.\n" * 20
 CHAT = [{"role": "user", "content": "hi"}]
@@ -120,9 +120,11 @@ def test_the_gradients_of_corrections_are_those_of_the_merged_weight(device):
 
 def test_a_long_text_is_tokenized_whole_and_a_short_one_shortens_the_context():
     model, tokenizer = tiny_model("gpt2"), FastTokenizer(byte_level_tokenizer())
-    long = tokenized(Text(bytearray(TEXT.encode() * 60)), model, tokenizer, None)
-    assert ([*long.training, *long.held_out], long.context) == (tokenizer.encode(TEXT * 60), 128)
-    assert tokenized(Text(bytearray(b"a" * 200)), model, tokenizer, None).context == 19
+    Path("long.txt").write_text(TEXT * 60, newline="\n")
+    Path("short.txt").write_text("a" * 200)
+    long, short = (tokenized(read_text([Path(name)]), model, tokenizer, None) for name in ("long.txt", "short.txt"))
+    assert long.tokens.windows(np.array([0]), len(long.tokens))[0].tolist() == tokenizer.encode(TEXT * 60)
+    assert (long.context, short.context) == (128, 19)
 
 
 BAD_INPUTS = {

@@ -3,6 +3,7 @@
 import math
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,16 +15,19 @@ from typer import Argument, Option
 from parigrad.arrays.control import default_device, exact
 from parigrad.arrays.operands import chosen_device
 from parigrad.backends import backend_for
-from parigrad.backends.base import format_bytes
 from parigrad.cli.display import Display, show_error
 from parigrad.cli.options import nonempty_path, positive_count
+from parigrad.cli.text_notes import EncodingProgress, describe_text
 from parigrad.core.devices import Device
 from parigrad.core.node import check_exact_device
 from parigrad.models import GPTConfig, RWKV7Config, load
+from parigrad.models.tokenizer import ByteTokenizer
 from parigrad.training import model_folder
 from parigrad.training.corpus import Corpus
 from parigrad.training.run import Recipe, Run, default_lr, new_model
 from parigrad.training.text import Text, read_standard_library, read_text
+from parigrad.training.token_cache import Report, encoded
+from parigrad.training.tokenizer_choice import chosen_tokenizer
 
 _SIZE = "Model size (GPT-2's is 12 layers, width 768, 12 heads, context 1024)"
 _ARCHITECTURES: dict[str, type[GPTConfig | RWKV7Config]] = {"gpt": GPTConfig, "rwkv7": RWKV7Config}
@@ -73,6 +77,13 @@ def train(
     model: Annotated[
         str, Option(help="gpt or rwkv7; or, to fine-tune, a hub name, a folder or a GGUF file.", callback=_model)
     ] = "gpt",
+    tokenizer: Annotated[
+        str | None,
+        Option(help="Of a new model: a hub name, a folder or a tokenizer.json.", metavar="NAME", show_default="bytes"),
+    ] = None,
+    text_field: Annotated[
+        str | None, Option(help="The field that holds the text in JSON lines.", metavar="NAME", show_default="text")
+    ] = None,
     lora: Annotated[
         int | None,
         Option(
@@ -116,10 +127,14 @@ def train(
     layers: Annotated[int | None, _size("Blocks.", GPTConfig.layers)] = None,
     width: Annotated[int | None, _size("Channels.", GPTConfig.width)] = None,
     heads: Annotated[int | None, _size("Heads.", GPTConfig.heads)] = None,
-    context: Annotated[int | None, _size("Tokens seen, which in a new model are bytes.", GPTConfig.context)] = None,
+    context: Annotated[int | None, _size("Tokens seen at once.", GPTConfig.context)] = None,
 ) -> None:
-    """Train a byte-level model on text, or fine-tune a pretrained one. Measure it, save it, and print a sample."""
+    """Train a new model on text, or fine-tune a pretrained one. Measure it, save it, and print a sample."""
     sizes = _sizes(model, lora, {"layers": layers, "width": width, "heads": heads}, context)
+    if sizes is None and tokenizer is not None:
+        raise typer.BadParameter("a stored model has its own. Leave it out.", param_hint="'--tokenizer'")
+    if text_field is not None and not text:
+        raise typer.BadParameter("it is for JSON lines. Name a .jsonl file.", param_hint="'--text-field'")
     if sizes is None:
         usual = _TUNING_STEPS, _TUNING_BATCH, _LORA_LR if lora else _TUNING_LR
     else:
@@ -130,16 +145,17 @@ def train(
         check_exact_device(place)
     folder = model_folder.unused_folder(Path("runs"), "tuned" if sizes is None else model) if out is None else out
     mode = exact() if is_exact else nullcontext()
+    saves_tokenizer, report = sizes is None or tokenizer is not None, EncodingProgress(display)
     # An absurd --lr overflows on the host too. It is reported once, as divergence.
-    with model_folder.claimed(folder, sizes is None), default_device(place), mode, np.errstate(over="ignore"):
-        own_files = [folder / name for name in model_folder.saved_files(sizes is None)]
-        given = read_text(text, leave_out=own_files) if text else read_standard_library()
+    with model_folder.claimed(folder, saves_tokenizer), default_device(place), mode, np.errstate(over="ignore"):
+        own_files = [folder / name for name in model_folder.saved_files(saves_tokenizer)]
+        given = read_text(text, [folder, *own_files], text_field) if text else read_standard_library()
         if sizes is None:
-            run, about = _fine_tuning(recipe, given, folder, place, model, lora, context)
+            run, about = _fine_tuning(recipe, given, folder, place, model, lora, context, report)
         else:
-            run, about = _new_run(recipe, given, folder, place, sizes)
+            run, about = _new_run(recipe, given, folder, place, sizes, tokenizer, report)
         display.note("device", f"{place} ({backend_for(place).description}), {dtype}{', exact' * is_exact}")
-        _describe_text(display, given, is_default=not text)
+        describe_text(display, given, run.corpus, is_default=not text)
         display.note("model", about)
         if model_folder.holds_model(folder):
             display.note("warning", f"saving will replace the model in {folder}")
@@ -168,41 +184,44 @@ def _sizes(
 
 
 def _new_run(
-    recipe: Recipe, text: Text, folder: Path, place: Device, sizes: GPTConfig | RWKV7Config
+    recipe: Recipe,
+    text: Text,
+    folder: Path,
+    place: Device,
+    sizes: GPTConfig | RWKV7Config,
+    tokenizer_name: str | None,
+    report: Report,
 ) -> tuple[Run, str]:
-    corpus = Corpus(np.frombuffer(text.data, np.uint8), sizes.context)
-    run = Run(recipe, corpus, folder, place, new_model(sizes, recipe, place))
+    tokenizer = chosen_tokenizer(tokenizer_name)
+    # First, so that a model that cannot fit is refused before a long encoding.
+    model = new_model(replace(sizes, vocabulary=tokenizer.vocabulary), recipe, place)
+    unit = "byte" if isinstance(tokenizer, ByteTokenizer) else "token"
+    run = Run(recipe, Corpus(encoded(text, tokenizer, report), sizes.context, unit), folder, place, model, tokenizer)
     shape = f"{sizes.layers} layers, width {sizes.width}, {sizes.heads} heads, context {sizes.context}"
     return run, f"{_trained(run):,} parameters: {shape}"
 
 
 def _fine_tuning(
-    recipe: Recipe, text: Text, folder: Path, place: Device, source: str, rank: int | None, context: int | None
+    recipe: Recipe,
+    text: Text,
+    folder: Path,
+    place: Device,
+    source: str,
+    rank: int | None,
+    context: int | None,
+    report: Report,
 ) -> tuple[Run, str]:
     from parigrad.training.fine_tuning import FineTuning, tokenized
 
     model, tokenizer = load(source, place)
-    run = FineTuning(recipe, tokenized(text, model, tokenizer, context), folder, place, model, tokenizer, rank)
+    corpus = tokenized(text, model, tokenizer, context, report)
+    run = FineTuning(recipe, corpus, folder, place, model, tokenizer, rank)
     trained = f"LoRA of rank {rank} trains {_trained(run):,} more" if rank else "all trained"
     return run, f"{source}, {run.size:,} parameters, {trained}; context {run.corpus.context}"
 
 
 def _trained(run: Run) -> int:
     return sum(array.size for array in run.model.parameters().values())
-
-
-def _describe_text(display: Display, text: Text, is_default: bool) -> None:
-    summary = f"{format_bytes(len(text.data))} in {_files(text.files)}"
-    summary += " of Python's standard library" if is_default else ""
-    summary += f"; skipped {_files(text.binary_files, 'binary ')}" if text.binary_files else ""
-    display.note("text", summary)
-    if odd := text.not_utf8:
-        names = f"{odd[0]}{f' and {len(odd) - 1} more' if odd[1:] else ''}"
-        display.note("warning", f"not UTF-8, so learned as raw bytes: {names}. For a readable sample, save as UTF-8.")
-
-
-def _files(count: int, kind: str = "") -> str:
-    return f"{count:,} {kind}file{'s' * (count != 1)}"
 
 
 def _train(run: Run, display: Display, save_every: int | None, is_new: bool) -> None:

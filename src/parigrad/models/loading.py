@@ -70,7 +70,7 @@ def _open_folder(folder: Folder) -> Opened:
     path = folder.get(CONFIG, f"Name one GGUF file: {folder.name}/{single[0]}" if single else "Give a model's folder.")
     config = read_json(path)
     model = _build(config, path)  # First, so that nothing large is downloaded for a model that cannot run.
-    tokenizer = ByteTokenizer() if own_format.is_own(config) else read_tokenizer(folder, config)
+    tokenizer = ByteTokenizer() if own_format.is_of_bytes(config) else read_tokenizer(folder, config)
     return Opened(model, Checkpoint(path, config, stored_tensors(folder), tokenizer))
 
 

@@ -1,6 +1,5 @@
 """A run that starts from a stored model, and trains all of it or low-rank corrections."""
 
-import re
 import time
 from contextlib import closing
 from pathlib import Path
@@ -15,35 +14,26 @@ from parigrad.arrays.quantized import Quantized, dequantize
 from parigrad.core.devices import Device
 from parigrad.core.errors import ArgumentError, FileError
 from parigrad.models.architectures import Pretrained
-from parigrad.models.tokenizer import ByteTokenizer, Tokenizer
+from parigrad.models.tokenizer import Tokenizer
 from parigrad.models.weights import slots_of
 from parigrad.training import lora
 from parigrad.training.corpus import Corpus
 from parigrad.training.model_folder import save_pretrained
-from parigrad.training.run import SAMPLE_TEMPERATURE, Recipe, Run, check_memory
+from parigrad.training.run import SAMPLE_TEMPERATURE, SAMPLE_TOKENS, Recipe, Run, check_memory
 from parigrad.training.text import Text
+from parigrad.training.token_cache import Report, encoded, unreported
 
 _CONTEXT, _SHORTEST_CONTEXT = 128, 8
 _MEASURED_TOKENS = 1 << 12  # A large model takes seconds for as many on a cpu.
-_PROMPT_TOKENS, _SAMPLE_TOKENS = 12, 80
-# `tokenizers` takes a hundred times a text's size. No token spans the end of a word that ends a line.
-_PIECE = re.compile(r".{65536,}?[^\W_](?=\n)|.+", re.DOTALL)
 
 
-def tokenized(text: Text, model: Any, tokenizer: Tokenizer, context: int | None) -> Corpus:
+def tokenized(text: Text, model: Any, tokenizer: Tokenizer, context: int | None, report: Report = unreported) -> Corpus:
     """Without a `context`, it is as long as the model and the text allow, up to a default."""
     if context is not None and model.context is not None and context > model.context:
         raise ArgumentError(f"--context {context} is more than the model can read. Use {model.context} or less.")
-    if isinstance(tokenizer, ByteTokenizer):
-        tokens = np.frombuffer(text.data, np.uint8)
-    elif text.not_utf8:
-        raise FileError(f"{text.not_utf8[0]} is not UTF-8, which the model's tokenizer needs. Save it as UTF-8.")
-    else:
-        pieces = (piece[0] for piece in _PIECE.finditer(text.data.decode()))
-        tokens = np.concatenate([np.array(tokenizer.encode(x, add_special_tokens=False), np.uint32) for x in pieces])
-    if (largest := tokens.max(initial=0)) >= model.vocabulary:
+    if (tokens := encoded(text, tokenizer, report)).largest >= model.vocabulary:
         raise FileError(
-            f"the text has token {largest}, but the model knows only {model.vocabulary} tokens. "
+            f"the text has token {tokens.largest}, but the model knows only {model.vocabulary} tokens. "
             "Use the tokenizer that came with the model."
         )
     context = context or min(_CONTEXT, model.context or _CONTEXT, max(len(tokens) // 10 - 1, _SHORTEST_CONTEXT))
@@ -63,7 +53,7 @@ class FineTuning(Run):
         tokenizer: Tokenizer,
         rank: int | None,
     ) -> None:
-        self.tokenizer, self._slots = tokenizer, slots_of(model)
+        self._slots = slots_of(model)
         self.size = sum(int(np.prod(slot.shape)) for slot in self._slots.values())
         logits = recipe.batch * corpus.context * model.vocabulary
         cure = f"Use a smaller --batch or --context{'' if rank else ', or --lora 8'}."
@@ -72,7 +62,7 @@ class FineTuning(Run):
         self._adapters = {id(adapter.base): adapter for adapter in lora.adapt(model, rank)} if rank else {}
         for slot in () if rank else self._slots.values():
             setattr(slot.owner, slot.attribute, _unpacked(getattr(slot.owner, slot.attribute)))
-        super().__init__(recipe, corpus, folder, device, model)
+        super().__init__(recipe, corpus, folder, device, model, tokenizer)
 
     def _weights(self) -> dict[str, np.ndarray]:
         weights = {}
@@ -91,11 +81,10 @@ class FineTuning(Run):
             super()._write(weights)
 
     def sample(self, most_seconds: float) -> str:
-        # Whole characters only, or the prompt's tokens would not be the text's.
-        text = self.tokenizer.decode(self.corpus.held_out[:_PROMPT_TOKENS]).strip("\ufffd") or "\n"
+        text = self._prompt()
         if self.model.context is not None and len(self.tokenizer.encode(text)) > self.model.context:
             text = "\n"
-        pieces: Any = models.generate(self.model, self.tokenizer, text, _SAMPLE_TOKENS, SAMPLE_TEMPERATURE, raw=True)
+        pieces: Any = models.generate(self.model, self.tokenizer, text, SAMPLE_TOKENS, SAMPLE_TEMPERATURE, raw=True)
         deadline = None
         with closing(pieces):
             for piece in pieces:

@@ -133,7 +133,7 @@ class DataLoader:
         reader = ThreadPoolExecutor(1, thread_name_prefix="parigrad-loader")
         try:
             if self.prefetch:
-                batches = _ahead((reader.submit(self._gathered, x, device).result for x in picks), self.prefetch)
+                batches = ahead((reader.submit(self._gathered, x, device).result for x in picks), self.prefetch)
             else:
                 batches = (self._gathered(x, device) for x in picks)
             for batch in batches:
@@ -142,7 +142,7 @@ class DataLoader:
             reader.shutdown(wait=False, cancel_futures=True)
 
 
-def _ahead(waits: Iterator[Callable[[], Any]], count: int) -> Iterator[Any]:
+def ahead(waits: Iterator[Callable[[], Any]], count: int) -> Iterator[Any]:
     """The results of jobs, each of which starts when it is drawn, with `count` more always under way."""
     started = deque(itertools.islice(waits, count))
     while started:

@@ -71,11 +71,21 @@ def _files_of_ours(folder: Path) -> tuple[str, ...]:
         return ()
     if not isinstance(config, dict):
         return ()
-    return _BYTE_FILES if own_format.is_own(config) else _TUNED_FILES if _MARK in config else ()
+    if own_format.is_own(config):
+        return _BYTE_FILES if own_format.is_of_bytes(config) else _TUNED_FILES
+    return _TUNED_FILES if _MARK in config else ()
 
 
-def save_model(folder: Path, sizes: GPTConfig | RWKV7Config, weights: dict[str, np.ndarray]) -> None:
-    _save(folder, weights, None, {CONFIG: _as_json(own_format.config_of(sizes))})
+def save_model(
+    folder: Path, sizes: GPTConfig | RWKV7Config, weights: dict[str, np.ndarray], tokenizer: "Tokenizer | None" = None
+) -> None:
+    texts = _tokenizer_texts(tokenizer) if tokenizer is not None and tokenizer.files() else {}
+    _save(folder, weights, None, {CONFIG: _as_json(own_format.config_of(sizes, has_tokenizer=bool(texts))), **texts})
+
+
+def _tokenizer_texts(tokenizer: "Tokenizer") -> dict[str, str]:
+    tokens = {"bos_token_id": tokenizer.start_token, "eos_token_id": sorted(tokenizer.stop_tokens) or None}
+    return {_GENERATION: _as_json(tokens), **tokenizer.files()}
 
 
 def save_pretrained(
@@ -84,9 +94,7 @@ def save_pretrained(
     """As the hub's models are laid out."""
     config = {name: value for name, value in config.items() if name != "auto_map"}  # That code is not copied.
     config |= {"dtype": "float32", "torch_dtype": "float32", _MARK: own_format.FORMAT_VERSION}
-    tokens = {"bos_token_id": tokenizer.start_token, "eos_token_id": sorted(tokenizer.stop_tokens) or None}
-    texts = {CONFIG: _as_json(config), _GENERATION: _as_json(tokens), **tokenizer.files()}
-    _save(folder, weights, {"format": "pt"}, texts)
+    _save(folder, weights, {"format": "pt"}, {CONFIG: _as_json(config), **_tokenizer_texts(tokenizer)})
 
 
 def _as_json(settings: Mapping[str, Any]) -> str:

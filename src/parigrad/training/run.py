@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from parigrad.core.devices import CPU, Device
 from parigrad.core.errors import OutOfMemoryError, StateError
 from parigrad.models import GPT, RWKV7, GPTConfig, RWKV7Config, own_format
 from parigrad.models.gpt import next_token_loss
+from parigrad.models.tokenizer import ByteTokenizer, Tokenizer
 from parigrad.nn import functional as F
 from parigrad.training.corpus import Corpus
 from parigrad.training.metrics import Metrics
@@ -31,6 +33,7 @@ from parigrad.transforms.compile import compile
 
 _TIMED_STEPS = 20
 _PROMPT_BYTES, _SAMPLE_BYTES = 32, 300
+_PROMPT_TOKENS, SAMPLE_TOKENS = 12, 80
 SAMPLE_TEMPERATURE = 0.8
 
 
@@ -59,7 +62,10 @@ def default_lr(width: int) -> float:
 class Run:
     """Make and use it with `device` as the default device."""
 
-    def __init__(self, recipe: Recipe, corpus: Corpus, folder: Path, device: Device, model: Any) -> None:
+    def __init__(
+        self, recipe: Recipe, corpus: Corpus, folder: Path, device: Device, model: Any, tokenizer: Tokenizer
+    ) -> None:
+        self.tokenizer = tokenizer
         self.recipe, self.corpus, self.folder, self.device, self.model = recipe, corpus, folder, device, model
         self.saved_step: int | None = None
         parameters = dict(self.model.named_parameters())
@@ -93,11 +99,16 @@ class Run:
 
     def steps(self, save_every: int | None) -> Iterator[StepReport]:
         """Trains. The last step is not saved here, since `held_out_loss` should vouch for it first."""
+        recipe = self.recipe
+        with closing(self.corpus.batches(recipe.batch, recipe.seed, range(1, recipe.steps + 1))) as batches:
+            yield from self._steps(batches, save_every)
+
+    def _steps(self, batches: Iterator[np.ndarray], save_every: int | None) -> Iterator[StepReport]:
         recipe, tokens = self.recipe, self.recipe.batch * self.corpus.context
         unread: deque[Metrics] = deque()
         times = deque([time.perf_counter()], maxlen=_TIMED_STEPS + 1)
-        for step in range(1, recipe.steps + 1):
-            metrics = self.trainer.step(_uploaded(self.corpus.batch(recipe.batch, recipe.seed, step)))
+        for step, batch in enumerate(batches, 1):
+            metrics = self.trainer.step(_uploaded(batch))
             assert metrics is not None
             unread.append(metrics)
             saves = save_every is not None and step % save_every == 0 and step < recipe.steps
@@ -140,7 +151,7 @@ class Run:
         return {name: array.numpy() for name, array in self.model.state_dict().items()}
 
     def _write(self, weights: dict[str, np.ndarray]) -> None:
-        save_model(self.folder, self.model.config, weights)
+        save_model(self.folder, self.model.config, weights, self.tokenizer)
 
     def _finite(self, name: str, value: float, step: int) -> float:
         if not math.isfinite(value):
@@ -157,21 +168,28 @@ class Run:
 
     def sample(self, most_seconds: float) -> str:
         """A little held-out text, and what the model writes after it."""
-        prompt = _prompt(self.corpus)
-        text, context, deadline = bytearray(prompt), self.corpus.context, math.inf
+        if isinstance(self.tokenizer, ByteTokenizer):
+            prompt, count = list(_byte_prompt(self.corpus)), _SAMPLE_BYTES
+        else:
+            prompt, count = self.tokenizer.encode(self._prompt(), add_special_tokens=False) or [0], SAMPLE_TOKENS
+        tokens, context, deadline = list(prompt), self.corpus.context, math.inf
         next_token = compile(self._next_token)
-        while len(text) < len(prompt) + _SAMPLE_BYTES and time.monotonic() < deadline:
+        while len(tokens) < len(prompt) + count and time.monotonic() < deadline:
             # Always a whole context, so that it compiles once. No position sees the padding after it.
-            recent = text[-context:]
-            tokens = np.frombuffer(recent.ljust(context), np.uint8)[None]
-            text.append(next_token(_uploaded(tokens), asarray([len(recent) - 1])).item())
+            recent = tokens[-context:]
+            padded = np.pad(recent, (0, context - len(recent)))[None]
+            tokens.append(next_token(_uploaded(padded), asarray([len(recent) - 1])).item())
             deadline = min(deadline, time.monotonic() + most_seconds)
-        return text.decode(errors="replace")
+        return self.tokenizer.decode(tokens)
+
+    def _prompt(self) -> str:
+        """Whole characters only, or the prompt's tokens would not be the text's."""
+        return self.tokenizer.decode(self.corpus.held_out_start(_PROMPT_TOKENS)).strip("\ufffd") or "\n"
 
 
-def _prompt(corpus: Corpus) -> bytes:
+def _byte_prompt(corpus: Corpus) -> bytes:
     """A few whole characters of held-out text, from the start of a line if one is near."""
-    head = corpus.held_out[:1024].tobytes()
+    head = corpus.held_out_start(1024).tobytes()
     start = head[:-_PROMPT_BYTES].find(b"\n") + 1
     return head[start : start + _PROMPT_BYTES].decode(errors="ignore").encode() or b"\n"
 
