@@ -1,10 +1,10 @@
 """parigrad: write a model once, then train and run it on a CPU or a GPU.
 
-The public names are those in `__all__`, here and in `fft`, `linalg`, `models`, `nn`, `nn.functional`,
-`optim`, `random` and `testing`.
+The public names are those in `__all__`, here and in `distributed`, `fft`, `linalg`, `models`, `nn`,
+`nn.functional`, `optim`, `random` and `testing`.
 """
 
-from parigrad import models, nn, optim, testing
+from parigrad import distributed, models, nn, optim, testing
 from parigrad.arrays import Array, fft, linalg, random
 from parigrad.arrays import contraction as _contraction
 from parigrad.arrays import conveniences as _conveniences
@@ -109,7 +109,7 @@ __all__ = [
     "int8", "is_available", "linalg", "load", "matmul_precision", "models", "nan", "newaxis", "nn", "optim", "pi",
     "random", "save", "scan", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
     "DataLoader", "SharingError", "checkpoint", "custom_vjp", "hessian", "jacfwd", "jacrev", "jvp", "testing", "vmap",
-    "check",
+    "check", "distributed",
 ]  # fmt: skip
 __all__ += _contraction.__all__
 __all__ += _conveniences.__all__

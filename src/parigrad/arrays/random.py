@@ -1,5 +1,6 @@
 """Random numbers that are the same on every device: Threefry-2x32, from a key or from the global stream."""
 
+import functools
 import math
 import operator
 import secrets
@@ -28,6 +29,7 @@ from parigrad.core.dtypes import (
     widened,
 )
 from parigrad.core.errors import ArgumentError
+from parigrad.core.modes import modes
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape, as_axis, as_integer, as_shape
 from parigrad.ops.elementwise import ABS, LOG, WHERE
@@ -58,10 +60,12 @@ class _Stream:
         self.words = _key_words(secrets.randbits(64))
         self.lock = threading.Lock()
 
-    def next_key(self) -> np.ndarray:
+    def next_key(self, branch: int = 0) -> np.ndarray:
         with self.lock:  # As `split` would: the first key is kept, and the second is given out.
             (a, c), (b, d) = (threefry(self.words, i, i + 2, lambda word: word & 0xFFFFFFFF) for i in (0, 1))
             self.words = a, b
+        if branch:
+            c, d = threefry((c, d), branch, 0xFFFFFFFF, lambda word: word & 0xFFFFFFFF)
         return np.array([c, d], uint32)
 
 
@@ -85,7 +89,8 @@ def is_stream_key(node: Node) -> bool:
 
 def _words(shape: Shape, key: Array | None, device: str | None) -> Node:
     if key is None:
-        node = host_input(_stream.next_key, ArrayType((2,), uint32), chosen_device(device))
+        produce = functools.partial(_stream.next_key, modes.random_branch) if modes.random_branch else _stream.next_key
+        node = host_input(produce, ArrayType((2,), uint32), chosen_device(device))
         if node.buffer is not None:
             node.attrs["from_stream"] = True
         node = stream_key(node)

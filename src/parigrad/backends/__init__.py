@@ -9,6 +9,7 @@ from typing import Any
 from parigrad.backends.base import Backend
 from parigrad.core.devices import CPU, Device, as_device
 from parigrad.core.errors import DeviceError
+from parigrad.core.launcher import place_on_host
 from parigrad.core.modes import modes
 
 # By kind of device, best first: a module with `count()`, `why_absent()` and `create(device)`.
@@ -33,9 +34,16 @@ def backend_for(device: Device) -> Backend:
         return _loaded[device]
 
 
+@functools.cache
+def _rank_on_host() -> int:
+    return place_on_host().rank
+
+
 def available(name: str) -> Device:
-    """The named device, which must be present."""
+    """The named device, which must be present. Ranks on one host each take "cuda" to mean another of its GPUs."""
     device = as_device(name)
+    if type(name) is str and name == "cuda" and (rank := _rank_on_host()):
+        device = as_device(f"cuda:{rank % max(1, _provider('cuda').count())}")
     if device.kind == "vulkan":
         return _provider("webgpu").held_to_vulkan(device)
     if device not in _loaded:
@@ -59,8 +67,8 @@ def present_devices() -> list[Device]:
 
 @functools.cache
 def _best_device() -> Device:
-    if gpus := _devices_of("cuda"):
-        return gpus[0]
+    if _devices_of("cuda"):
+        return available("cuda")
     return present_devices()[0] if _provider("webgpu").may_have_gpu() else CPU
 
 

@@ -9,6 +9,7 @@ from parigrad.compiler.lowered import BAND_SUM, HOST, REDUCE, VIEW, as_view, is_
 from parigrad.core.modes import Source
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call, Fused, Spec, Strided, Term
+from parigrad.ops.exchange import EXCHANGE
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import CONSTANT, RESULT
@@ -69,6 +70,7 @@ def _launch(group: Group, needed: set[Node], matmul_epilogues: bool) -> Launch:
         inputs, ops = [(base, 0) for base, _ in views] + inputs, (name,) if on_host else ops
         if call.op in (SCATTER, SCATTER_ADD) and _can_scatter_in_place(call):
             replaceable = [Stored.of(views[0][0])]
+        on_host = on_host or call.op is EXCHANGE
     assert spec is not None
     stored, offsets = [Stored.of(node) for node, _ in inputs], tuple(offset for _, offset in inputs)
     return Launch(spec, stored, outputs, replaceable, ops, (call or members[-1]).source, on_host, offsets, lines)

@@ -97,7 +97,7 @@ def place(steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address]) -> tu
         }
         for launch in step:
             for new in launch.outputs:
-                if new in fixed:
+                if new in addresses:  # Fixed, or changed in place.
                     continue
                 spare = (
                     x for x in launch.replaceable if x in ending and _can_overwrite(x, new, launch, position, last)

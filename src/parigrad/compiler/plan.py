@@ -17,6 +17,7 @@ from parigrad.compiler.guards import Guard, add_guards
 from parigrad.compiler.legalize import legalize
 from parigrad.compiler.loops import prune_loops
 from parigrad.compiler.memory import ARENA, Address, blocked_updates, place
+from parigrad.compiler.overlap import await_exchanges, hoist_exchanges
 from parigrad.compiler.pad import pad
 from parigrad.compiler.simplify import simplify
 from parigrad.compiler.stages.loop import REPEAT, Repeated
@@ -68,7 +69,7 @@ class Plan:
 def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
     """`updates` maps the number of an output to that of the input, of the same type, that it replaces."""
     with using_mode("source", ("<plan>", 0)):
-        graph, guards = add_guards(simplify(prune_loops(graph)))
+        graph, guards = add_guards(hoist_exchanges(simplify(prune_loops(graph))))
         types = [node.type for number, node in enumerate(graph.outputs) if number not in updates]
         return _schedule(_with_loops_in_arena(legalize(graph, target)), types, updates, guards, target)
 
@@ -95,6 +96,7 @@ def _schedule(
     graph = stage_column_sums(graph, target)
     launches = describe(graph, fuse(graph, target), target.matmul_epilogues)
     outputs = [Stored.of(node) for node in graph.outputs]
+    launches = await_exchanges(launches, {*map(Stored, graph.inputs), *outputs})
     replaces = {outputs[new]: Stored(graph.inputs[old]) for new, old in updates.items()}
     steps = batch(launches, replaces)
     blocked = blocked_updates(steps, replaces)

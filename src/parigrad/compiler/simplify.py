@@ -8,6 +8,7 @@ from parigrad.core.dtypes import widened
 from parigrad.core.modes import is_exact
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import CHAIN, COPY, NEGATIVE, STOP_GRADIENT
+from parigrad.ops.exchange import EXCHANGE
 from parigrad.ops.registry import Node, Op
 from parigrad.ops.sources import CONSTANT, constant_value
 from parigrad.ops.views import BROADCAST, PERMUTE
@@ -58,6 +59,8 @@ def simplify(graph: Graph) -> Graph:
     def visit(node: Node, inputs: list[Node]) -> Node:
         if node.op in REWRITES and (replacement := REWRITES[node.op].apply(node, *inputs)) is not None:
             return replacement
+        if node.op is EXCHANGE:
+            return copy_node(node, inputs)
         key = (node.op, node.shape, node.dtype, is_exact(node.source), *node.attrs.items(), *inputs)
         if key not in known:
             known[key] = copy_node(node, inputs)

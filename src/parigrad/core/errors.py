@@ -29,6 +29,10 @@ class DeviceError(Error, ValueError, RuntimeError):
     """A device is unknown, absent or failing, or operands live on different devices."""
 
 
+class RankError(DeviceError):
+    """The ranks of a distributed run cannot reach each other, disagree, or have lost one of their number."""
+
+
 class OutOfMemoryError(Error, MemoryError):
     """A device cannot hold what was asked of it."""
 

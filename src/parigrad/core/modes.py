@@ -33,6 +33,7 @@ class _Modes(threading.local):
     exact = False
     source: Source | None = None  # Set while ops are made on behalf of an earlier line, as in a derivative.
     derivatives = 0  # How many derivatives may yet be taken of the ops that are made now.
+    random_branch = 0  # Ranks that share a seed draw from the stream under different numbers.
     holds_backlog = False  # Set while lazy work must not be submitted by itself, however much there is.
 
     def signature(self) -> tuple[object, ...]:

@@ -102,27 +102,30 @@ class Muon(Optimizer):
         batches: dict[tuple[Any, ...], dict[str, Work]] = {}
         for name, work in works.items():
             if "momentum_buffer" in work.moments:
-                kind = id(work.group), work.parameter.device, *sorted(work.parameter.shape)
+                kind = id(work.group), work.parameter.device, *sorted(work.shape)
                 batches.setdefault(kind, {})[name] = work
             else:
                 yield name, self._update(work)
         for batch in batches.values():
-            yield from zip(batch, self._update_matrices(list(batch.values())), strict=True)
+            yield from zip(batch, self._update_matrices(batch), strict=True)
 
     def _direction(self, work: Work) -> Array:
-        """Moves the momentum on. A tall matrix comes transposed, which makes its Gram matrix the smaller one."""
+        """Moves the momentum on."""
         keep, add, nesterov = work.coefficients[3:6]
         velocity = work.moments["momentum_buffer"]
         velocity[...] = velocity * keep + work.grad * add
-        direction = where(nesterov, velocity * keep + work.grad * add, velocity).astype(self.ns_dtype)
-        return direction.T if direction.shape[0] > direction.shape[1] else direction
+        return where(nesterov, velocity * keep + work.grad * add, velocity).astype(self.ns_dtype)
 
-    def _update_matrices(self, works: list[Work]) -> Iterator[Array]:
+    def _update_matrices(self, batch: dict[str, Work]) -> Iterator[Array]:
         """They share a group, and a shape or its transpose."""
+        works = list(batch.values())
         group, eps = works[0].group, works[0].coefficients[2]
         polynomial, steps, rule = (self._setting(group, x) for x in ("ns_coefficients", "ns_steps", "adjust_lr_fn"))
-        directions = _orthogonalized(stack([self._direction(work) for work in works]), polynomial, steps, eps)
+        wholes = self._wholes("momentum", {name: self._direction(work) for name, work in batch.items()}, batch)
+        # A tall matrix is transposed, which makes its Gram matrix the smaller one.
+        wide = [x.T if x.shape[0] > x.shape[1] else x for _, x in wholes]
+        directions = _orthogonalized(stack(wide), polynomial, steps, eps)
         for work, direction in zip(works, directions, strict=True):
-            (rows, columns), (shrink, lr) = work.parameter.shape, work.coefficients[:2]
-            descent = (direction.T if rows > columns else direction).astype(work.parameter.dtype)
+            (rows, columns), (shrink, lr) = work.shape, work.coefficients[:2]
+            descent = self._own_part(direction.T if rows > columns else direction).astype(work.parameter.dtype)
             yield work.parameter * shrink - descent * (lr * _rate_factor(rule, rows, columns))

@@ -1,6 +1,6 @@
 """What all optimizers share: groups, state, schedules, and settings that are read anew at each step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,9 @@ from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeEr
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType
+from parigrad.core.shapes import Shape
 from parigrad.core.trees import Stateful, check_state_dict
+from parigrad.distributed import shards
 from parigrad.optim.groups import NAMING, Group, as_groups, check_setting, present, store, warn_of_short_names
 from parigrad.optim.schedules import Schedule
 
@@ -24,6 +26,7 @@ class _Progress(Stateful):
 
     def __init__(self) -> None:
         self.moments: dict[str, dict[str, Array]] = {}
+        self.is_sharded = False  # Then each moment is only this rank's part, flat.
         self.restart()
 
     def restart(self) -> None:
@@ -33,13 +36,14 @@ class _Progress(Stateful):
 
 
 class Work(NamedTuple):
-    """One parameter's part in a step. Its arrays are float32 or wider."""
+    """One parameter's part in a step. Its arrays are float32 or wider, and if sharded only this rank's parts."""
 
     group: dict[str, Any]
     parameter: Array
     grad: Array
     moments: dict[str, Array]
     coefficients: list[Array]
+    shape: Shape  # The whole parameter's.
 
 
 class Optimizer(Tracked):
@@ -144,6 +148,7 @@ class Optimizer(Tracked):
     def _moments_of(self, name: str, group: int, parameter: Array) -> dict[str, Array]:
         """Follows a parameter that was moved or cast, and starts afresh for one that is new or has a new shape."""
         shape, dtype, device = parameter.shape, widened(parameter.dtype), parameter.device
+        shape = shards.part_shape(shape) if self._progress.is_sharded else shape
         names = self._moment_names(self._groups()[group], parameter)
         with entered(None, None):  # State made during a trace must outlive it.
             moments = self._progress.moments.setdefault(name, {})
@@ -155,6 +160,22 @@ class Optimizer(Tracked):
                 elif (moments[key].dtype, moments[key].device) != (dtype, device):
                     moments[key]._value = asarray(moments[key], dtype, device=device)._value
         return {key: moments[key] for key in names}
+
+    def _shard(self) -> None:
+        """From now on each rank keeps and updates one part of each parameter's state, and all must step together."""
+        if not self._progress.is_sharded:
+            for moment in self._state().values():
+                moment._value = shards.own_part(moment).copy()._value
+            self._progress.is_sharded = True
+
+    def _own_part(self, x: Array) -> Array:
+        return shards.own_part(x) if self._progress.is_sharded else x
+
+    def _wholes(self, purpose: str, parts: dict[str, Array], works: Mapping[str, Any]) -> Iterable[tuple[str, Array]]:
+        """`works` has, under the same names, something with each whole's shape."""
+        if not self._progress.is_sharded:
+            return parts.items()
+        return shards.wholes(purpose, parts, {name: works[name].shape for name in parts})
 
     @property
     def step_count(self) -> int:
@@ -198,12 +219,13 @@ class Optimizer(Tracked):
                 for name, grad in chosen.items():
                     number, parameter = members[name]
                     wide = widened(parameter.dtype)
+                    parts = (self._own_part(x).astype(wide) for x in (parameter, grad))
                     works[name] = Work(
-                        groups[number], parameter.astype(wide), grad.astype(wide), moments[name], tables[name]
+                        groups[number], next(parts), next(parts), moments[name], tables[name], grad.shape
                     )
-                for name, updated in self._update_all(works):
-                    parameter = members[name][1]
-                    parameter._value = updated._value.astype(parameter.dtype)
+                updated = {name: Array(x._value.astype(members[name][1].dtype)) for name, x in self._update_all(works)}
+                for name, whole in self._wholes("parameters", updated, works):
+                    members[name][1]._value = whole._value
             async_eval(state)
         except MemoryError:  # Left as they are, the parameters could never be read again.
             progress.steps, progress.updates, progress.rate = counts
@@ -252,12 +274,24 @@ class Optimizer(Tracked):
             f"{name}.{key}": array for name, moments in self._progress.moments.items() for key, array in moments.items()
         }
 
+    def _owners(self) -> dict[str, Array]:
+        """For each moment, its parameter."""
+        members = self._members().items()
+        return {f"{name}.{key}": member[1] for name, member in members for key in self._moments_of(name, *member)}
+
     def state_dict(self) -> dict[str, Array]:
-        """A snapshot of the moments and step counts, as arrays that `pg.save` takes. Settings are not part of it."""
+        """A snapshot of the moments and step counts, as arrays that `pg.save` takes. Settings are not part of it.
+
+        If a `Trainer` has sharded the state, every rank must call this, and gets the whole on the cpu.
+        """
         progress = self._progress
         counts = {"step": self.step_count}
         counts |= {f"{name}.step": progress.updates.get(name, 0) for name in progress.moments}
         arrays = {name: array.copy() for name, array in self._state().items()}
+        if progress.is_sharded:
+            owners = self._owners()
+            wholes = self._wholes("the optimizer's state", {name: arrays[name] for name in owners}, owners)
+            arrays = {name: asarray(whole.numpy(), device="cpu") for name, whole in wholes}
         return arrays | {name: asarray(count, device="cpu") for name, count in counts.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -269,12 +303,18 @@ class Optimizer(Tracked):
             raise ArgumentError(
                 f"load_state_dict: missing {missing[:5]}. Load the state of the same kind of optimizer and model."
             )
-        loaded = {name: asarray(state[name], array.dtype, device=array.device) for name, array in own.items()}
-        for name, values in loaded.items():
-            if values.shape != own[name].shape:
+        loaded = {}
+        for name, parameter in self._owners().items():
+            whole = asarray(
+                state[name], own[name].dtype, device="cpu" if self._progress.is_sharded else parameter.device
+            )
+            if whole.shape != parameter.shape:
                 raise ShapeError(
-                    f"load_state_dict: {name} has shape {values.shape}, not {own[name].shape}. Use the same model."
+                    f"load_state_dict: {name} has shape {whole.shape}, not {parameter.shape}. Use the same model."
                 )
+            # By way of NumPy, since a lazy part would keep the whole alive.
+            is_sharded = self._progress.is_sharded
+            loaded[name] = asarray(shards.own_values(whole.numpy()), device=parameter.device) if is_sharded else whole
         steps, updates = int(state["step"]), {name: int(state[f"{name}.step"]) for name in members}
         for name, values in loaded.items():
             own[name]._value = values._value

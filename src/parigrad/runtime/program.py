@@ -10,9 +10,12 @@ import numpy as np
 from parigrad.backends.base import LONG_SECONDS, Backend, Buffer, Fence, Segment, Slices, Work
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.dtypes import float64, is_float
+from parigrad.core.errors import RankError
+from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call
 from parigrad.ops.registry import OPS
+from parigrad.runtime.exchanges import collective_of, run_exchange
 from parigrad.runtime.queues import STATE, Submission, Update, queue_of
 from parigrad.runtime.slices import cut, estimated_seconds, rounds_at_once
 
@@ -29,6 +32,7 @@ class Program:
         self.launches = _launches(plan.steps)
         self.output_bytes = [array_type.nbytes for array_type in plan.outputs]
         self.segments = _load(backend, plan, plan.steps, replayed)
+        self._collective = next(filter(None, map(collective_of, plan.steps)), None)
         slices = functools.cache(functools.partial(_load_slices, backend, plan))
         estimate = sum(estimated_seconds(step, backend.speed) for step in plan.steps)
         self._work = Work(self.segments, slices, len(plan.guards), bool(plan.updated), estimate)
@@ -65,13 +69,19 @@ class Program:
             self.queue.wait_for_room()
             memory[-1] = backend.arena(plan.arena_bytes)
         seconds = self._work.expected_seconds
-        fence = backend.launch(self._work, inputs + memory, intent == "leave")
+        if self._collective is None:
+            fence = backend.launch(self._work, inputs + memory, intent == "leave")
+        else:  # Other ranks count on all of it, and on its running only once.
+            self._collective.claim(backend)
+            with Uninterrupted():
+                fence = backend.launch(self._work, inputs + memory, intent == "leave")
         backend.counters.kernels_launched += self.launches
         outputs, state_origin = memory[: -2 if plan.guards else -1], STATE
         if fence is not None or sources:
             submission = Submission(fence or backend.fence(None, 0), plan.guards, sources, bool(plan.updated), seconds)
             # A redo holds the inputs, and so keeps their memory from reuse. The cpu can stop any plan that is awaited.
-            if seconds > LONG_SECONDS or (backend.runs_on_host and intent == "wait" and not plan.updated):
+            may_stop = seconds > LONG_SECONDS or (backend.runs_on_host and intent == "wait" and not plan.updated)
+            if may_stop and self._collective is None:
                 submission.redo = functools.partial(self._launch_again, inputs + memory[:-1])
                 state_origin = Update(submission)
             for buffer in outputs:
@@ -97,7 +107,9 @@ def _load(backend: Backend, plan: Plan, steps: Sequence[Step], replayed: bool) -
     segments: list[Segment] = []
     for (on_host, is_loop), group in itertools.groupby(steps, lambda step: (step.on_host, bool(step.body))):
         if on_host:
-            segments += [functools.partial(run_on_host, backend, step) for step in group]
+            segments += [
+                functools.partial(run_exchange if collective_of(x) else run_on_host, backend, x) for x in group
+            ]
         elif is_loop:
             segments += [segment for step in group for segment in _load_loop(backend, plan, step, replayed)]
         else:
@@ -124,6 +136,8 @@ def _load_slices(backend: Backend, plan: Plan) -> Slices:
 def run_on_host(backend: Backend, step: Step, buffers: Sequence[Buffer]) -> None:
     call = step.spec
     assert isinstance(call, Call)
+    if collective_of(step):
+        raise RankError("the checker cannot repeat an exchange among ranks. Check one process, without a launcher.")
     *reads, written = (region.address for region in step.arguments[0])
     arrays = [
         backend.read(buffers[slot], offset, ArrayType(operand.shape, operand.dtype))

@@ -11,15 +11,18 @@ import numpy as np
 
 from parigrad import io
 from parigrad.arrays.array import Array
-from parigrad.arrays.creation import asarray
+from parigrad.arrays.creation import asarray, zeros_like
 from parigrad.arrays.elementwise import where
 from parigrad.arrays.scopes import active, host_input
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import float32, int64, widened
 from parigrad.core.errors import ArgumentError, DTypeError, Error, FileError, ShapeError, StateError, TraceError
 from parigrad.core.interrupts import Uninterrupted
+from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType
 from parigrad.core.trees import Stateful, map_leaves
+from parigrad.distributed import world
+from parigrad.distributed.collectives import in_buckets
 from parigrad.nn.module import Module
 from parigrad.optim import AdamW, Optimizer
 from parigrad.optim.clipping import clip_grad_norm, global_norm
@@ -39,6 +42,9 @@ class Trainer:
     """Trains a module or named arrays, with AdamW unless given an `optimizer`, whose own rate and decay then apply.
 
     `max_grad_norm=None` turns clipping off. An update happens at every `grad_accum_steps`-th micro-batch.
+
+    Under an MPI launcher it is data parallel: all ranks start from rank 0's weights, and each gives its own part of
+    every batch. With `shard_optimizer`, each keeps only its part of the optimizer's state.
     """
 
     def __init__(
@@ -51,6 +57,7 @@ class Trainer:
         max_grad_norm: float | None = 1.0,
         grad_accum_steps: int = 1,
         optimizer: Optimizer | None = None,
+        shard_optimizer: bool = False,
     ) -> None:
         if not isinstance(grad_accum_steps, int | np.integer) or grad_accum_steps < 1:
             raise ArgumentError(f"grad_accum_steps must be a whole number of 1 or more, not {grad_accum_steps!r}.")
@@ -64,12 +71,22 @@ class Trainer:
             parameters = as_groups(parameters)
             model = {name: array for group in parameters for name, array in group["params"].items()}
         self.model, self.loss_fn = model, loss_fn
+        self._is_parallel = world.exchanges()
+        self._is_sharded = bool(shard_optimizer) and self._is_parallel
         self.optimizer = AdamW(parameters, lr, weight_decay=weight_decay) if optimizer is None else optimizer
         self.max_grad_norm, self.grad_accum_steps = max_grad_norm, grad_accum_steps
         self._sums: Sums = {}
         self._micro_batches = 0
         self._compiled: dict[tuple[bool, bool], Callable[..., Any]] = {}
         self._captures: dict[str, Capture] = {}
+        if self._is_parallel:
+            self._take_first_ranks_weights()
+
+    def _take_first_ranks_weights(self) -> None:
+        held = self.model._persistent() if isinstance(self.model, Module) else self.model
+        own = dict({id(array): (name, array) for name, array in held.items()}.values())  # A tied weight goes once.
+        for name, first in in_buckets("broadcast", "the model", own):
+            own[name]._value = first._value
 
     @property
     def loss_fn(self) -> Callable[..., Array] | None:
@@ -98,6 +115,8 @@ class Trainer:
                 f"the optimizer's parameters {(odd or list(held))[:3]} are not the model's arrays of those names, so "
                 "the model would not be trained. Make the optimizer from this model's parameters()."
             )
+        if self._is_sharded:
+            optimizer._shard()
         self._optimizer = optimizer
 
     @property
@@ -181,11 +200,12 @@ class Trainer:
             )
         if (first, last) not in self._compiled:  # One for each, so that none looks like needless recompiling.
             self._compiled[first, last] = compile(_micro_step)
-        cancels = alone and not isinstance(weight, Array) and weight > 0
+        cancels = alone and not isinstance(weight, Array) and (weight == 1 if self._is_parallel else weight > 0)
         weight = None if cancels else self._scalar("weight", weight)
         optimizer = self.optimizer if last else None
         with contextlib.nullcontext() if alone else Uninterrupted():  # Or Ctrl-C could count a micro-batch twice.
-            result = self._compiled[first, last](loss_fn, given, weight, self._sums, optimizer, self.max_grad_norm)
+            settings = optimizer, self.max_grad_norm, self._is_parallel
+            result = self._compiled[first, last](loss_fn, given, weight, self._sums, *settings)
             self._sums, self._micro_batches = ({}, 0) if last else (self._sums | result, self._micro_batches + 1)
         return self._metrics(*result) if last else None
 
@@ -199,18 +219,43 @@ class Trainer:
         return Metrics(Array(step), loss, Array(rate), grad_norm)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model, the optimizer's state and any micro-batches still pending, as one safetensors file."""
-        parts: dict[str, Mapping[str, Any]] = {
-            "trainer": {"format_version": FORMAT_VERSION, "micro_batches": self._micro_batches},
-            "model": self._model_state(),
+        """Writes the model, the optimizer's state and any micro-batches still pending, as one safetensors file.
+
+        Every rank calls it, and rank 0 writes. The file loads at any number of ranks, sharded or not.
+        """
+        world.barrier("Trainer.save")
+        state, failure = self._state(), None
+        if world.rank() == 0:
+            try:
+                io.save(_file_at(path), state)
+            except (Error, OSError) as error:
+                failure = error
+        if (message := world.share(failure and str(failure), "Trainer.save")) is not None:
+            raise failure or FileError(f"rank 0 could not save: {message}")
+
+    def _state(self) -> dict[str, Array]:
+        """What `save` writes. Every rank calls it, and gets the same."""
+        model, sums = self._model_state(), self._sums
+        if self._is_parallel:  # Buffers, such as running means, follow each rank's own batches.
+            buffers = dict(self.model.named_buffers()) if isinstance(self.model, Module) else {}
+            buffers = {name: x for name, x in buffers.items() if name in model}
+            model |= dict(in_buckets("broadcast", "the model's buffers", buffers))
+            sums = sums | dict(in_buckets("all_reduce", "pending micro-batches", sums))
+        header = {"format_version": FORMAT_VERSION, "micro_batches": self._micro_batches}
+        parts: dict[str, Mapping[str, Array]] = {
+            "trainer": {name: asarray(number, device="cpu") for name, number in header.items()},
+            "model": model,
             "optimizer": self.optimizer.state_dict(),
-            "sums": self._sums,
+            "sums": sums,
         }
-        io.save(_file_at(path), {f"{part}.{name}": x for part, arrays in parts.items() for name, x in arrays.items()})
+        return {f"{part}.{name}": x for part, arrays in parts.items() for name, x in arrays.items()}
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restores what `save` wrote, onto this trainer's device. An error changes nothing."""
-        arrays = io.load(_file_at(path), "cpu")
+        self._load_state(io.load(_file_at(path), "cpu"), os.fspath(path))
+
+    def _load_state(self, arrays: Mapping[str, Array], path: str = "the saved state") -> None:
+        """Every rank is given the same arrays. `path` names them in errors."""
         header = _under("trainer.", arrays)
         if not {"format_version", "micro_batches"} <= header.keys():
             raise FileError(f"{path} was not written by Trainer.save. For weights, use load_state_dict(pg.load(path)).")
@@ -224,7 +269,8 @@ class Trainer:
             self._load_model_state(before)
             raise FileError(f"{path} does not fit this trainer: {error}") from None
         device = self._device()
-        self._sums = {name: asarray(array, device=device) for name, array in _under("sums.", arrays).items()}
+        sums = {name: asarray(array, device=device) for name, array in _under("sums.", arrays).items()}
+        self._sums = sums if world.rank() == 0 else {name: zeros_like(x) for name, x in sums.items()}
         self._micro_batches = int(header["micro_batches"])
 
     def _model_state(self) -> dict[str, Array]:
@@ -283,7 +329,9 @@ class _Watched(Stateful):
 
 
 def _loss_and_grads(loss_fn: Callable[..., Array], model: Any, *batch: Any) -> tuple[Array, dict[str, Array]]:
-    return value_and_grad(lambda _: loss_fn(model, *batch))(model if isinstance(model, Stateful) else _Watched(model))
+    watched = model if isinstance(model, Stateful) else _Watched(model)
+    with using_mode("random_branch", world.rank()):  # Ranks with one seed must not drop the same elements.
+        return value_and_grad(lambda _: loss_fn(model, *batch))(watched)
 
 
 def _micro_step(
@@ -293,20 +341,24 @@ def _micro_step(
     sums: Sums,
     optimizer: Optimizer | None,
     max_grad_norm: float | None,
+    is_parallel: bool,
 ) -> Sums | tuple[Array, Array]:
     """With an optimizer, updates and gives the loss and norm. Else adds to `sums`, and gives the entries it lacks.
 
-    Without `loss_fn`, the batch is the loss and gradients themselves. Without `weight`, it is the update's only one.
+    Without `loss_fn`, the batch is the loss and gradients themselves. Without `weight`, it is this rank's only one
+    in the update, and weighs 1.
     """
     loss, grads = batch if loss_fn is None else _loss_and_grads(loss_fn, *batch)
-    if weight is not None:
-        terms = _weighted(loss, grads, weight.astype(float32))
+    if weight is not None or is_parallel:
+        terms = _weighted(loss, grads, weight)
         if optimizer is None:
             for name in terms:
                 if name in sums:
                     sums[name] += terms[name]
             return {name: term for name, term in terms.items() if name not in sums}
         totals = sums | {name: sums[name] + term if name in sums else term for name, term in terms.items()}
+        if is_parallel:
+            totals = _over_ranks(totals)
         divisor = where(totals["weight"] == 0, 1, totals["weight"])
         loss, grads = totals["loss"] / divisor, {name: x / divisor for name, x in _under("grad.", totals).items()}
     assert optimizer is not None
@@ -315,11 +367,21 @@ def _micro_step(
     return loss, norm
 
 
-def _weighted(loss: Array, grads: Mapping[str, Array], weight: Array) -> Sums:
+def _weighted(loss: Array, grads: Mapping[str, Array], weight: Array | None) -> Sums:
     terms = {"loss": loss} | {f"grad.{name}": grad for name, grad in grads.items()}
+    if weight is None:
+        wide = {name: x.astype(widened(x.dtype)) for name, x in terms.items()}
+        return wide | {"weight": Array(loss._value.scalar(1).astype(float32))}
+    weight = weight.astype(float32)
     # The mean loss of no tokens is NaN, which a weight of 0 must hide.
     weighted = {name: where(weight == 0, 0, x.astype(widened(x.dtype)) * weight) for name, x in terms.items()}
     return weighted | {"weight": weight}
+
+
+def _over_ranks(sums: Sums) -> Sums:
+    """A backward pass reaches the last parameters first, so their buckets can leave while it works on the others."""
+    ordered = {name: sums[name] for name in ("weight", "loss", *reversed(sums))}
+    return sums | dict(in_buckets("all_reduce", "a step's gradients", ordered))
 
 
 def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from parigrad.core.errors import DeviceError
+from parigrad.core.launcher import place_on_host
 
 
 class InstructionSet(NamedTuple):
@@ -66,19 +67,27 @@ def _first_words(*paths: str) -> list[str]:
     return []
 
 
+def _cores_of(process: int) -> int:
+    with contextlib.suppress(AttributeError, OSError):
+        return len(os.sched_getaffinity(process))
+    return os.cpu_count() or 1
+
+
 def thread_count() -> int:
     if chosen := os.environ.get("PARIGRAD_NUM_THREADS"):
         if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
             raise DeviceError(f"PARIGRAD_NUM_THREADS={chosen} is not a number of threads. Use 1 to 1024, or unset it.")
         return int(chosen)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = own = _cores_of(0)
+    if (ranks := place_on_host().size) > 1:  # They share the launcher's cores, and it may have bound each to a few.
+        cores = max(own, _cores_of(os.getppid()))
     quota = _first_words("/sys/fs/cgroup/cpu.max") or [
         *_first_words("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
         *_first_words("/sys/fs/cgroup/cpu/cpu.cfs_period_us"),
     ]
     if len(quota) == 2 and quota[0].isdecimal():
         cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
-    return max(1, cores)
+    return max(1, min(own, cores // ranks))
 
 
 def memory_bytes() -> int:

@@ -14,6 +14,7 @@ from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Matmul
 from parigrad.backends.cuda.context import OUT_OF_MEMORY, Context, checked
 from parigrad.backends.cuda.convolution import Problem, as_problem
 from parigrad.backends.cuda.cudnn import Convolution, Cudnn
+from parigrad.backends.cuda.lane import Lane
 from parigrad.backends.cuda.segments import GeneratedKernel, Graph, Launcher, Launches
 from parigrad.backends.cuda.target import generate, is_library_call, make_target, table_sets
 from parigrad.backends.cuda.transfers import Fences, Uploads
@@ -109,6 +110,9 @@ class CudaBackend(FedBackend):
     def _queued_segments(self, work: Work) -> Sequence[Segment]:
         """Never a graph: capturing one allocates, which needs the runtime's lock."""
         return work.slices().segments
+
+    def new_lane(self) -> Lane:
+        return Lane(self._context)
 
     def catch_up(self) -> None:
         self._worker.drain()

@@ -3,6 +3,7 @@
 from parigrad.compiler.stages import (
     attention,
     convolution,
+    exchange,
     fft,
     grouped,
     loop,
@@ -22,6 +23,7 @@ __all__ = [
     "STAGES",
     "attention",
     "convolution",
+    "exchange",
     "fft",
     "grouped",
     "loop",

@@ -1,0 +1,11 @@
+"""Several processes, or ranks, that an MPI launcher started, and the exchange of arrays among them."""
+
+from parigrad.core.errors import RankError
+from parigrad.distributed.collectives import all_gather, all_reduce, broadcast, reduce_scatter
+from parigrad.distributed.world import init, rank, world_size
+
+__all__ = ["RankError", "all_gather", "all_reduce", "broadcast", "init", "rank", "reduce_scatter", "world_size"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,144 @@
+"""A collective as a step of a plan: it starts on NCCL or on a thread of the host, and is awaited later."""
+
+import ctypes
+import functools
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.worker import Job, Worker
+from parigrad.core.devices import CPU
+from parigrad.core.errors import RankError
+from parigrad.core.node import ArrayType
+from parigrad.distributed import host, nccl, world
+
+Kind: TypeAlias = Literal["all_reduce", "all_gather", "reduce_scatter", "broadcast"]
+Place: TypeAlias = tuple[Buffer, int]
+
+_thread = Worker(CPU)  # MPI moves data only while a thread is in it.
+_endings: deque[Callable[[], None]] = deque()
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Its operands are flat. `doing` says all that the ranks must agree on."""
+
+    kind: Kind
+    doing: str
+    op: str = "sum"
+    root: int = 0
+    is_ordered: bool = False
+
+    @property
+    def works_in_place(self) -> bool:
+        return self.kind in ("all_reduce", "broadcast")
+
+    def result_type(self, operand: ArrayType) -> ArrayType:
+        (length,), ranks = operand.shape, world.world_size()
+        lengths = {"all_gather": length * ranks, "reduce_scatter": length // ranks}
+        return ArrayType((lengths.get(self.kind, length),), operand.dtype)
+
+    def claim(self, backend: Backend) -> None:
+        world.claim(backend)
+
+    def start(
+        self, backend: Backend, types: Sequence[ArrayType], operands: Sequence[Place], results: Sequence[Place]
+    ) -> None:
+        _for_good(lambda: _endings.append(self._start(backend, types, operands, results)))
+
+    def finish(self) -> None:
+        _for_good(_endings.popleft())
+
+    def _start(
+        self, backend: Backend, types: Sequence[ArrayType], operands: Sequence[Place], results: Sequence[Place]
+    ) -> Callable[[], None]:
+        if self._suits_nccl(types) and (communicator := _communicator(backend)) is not None:
+            _agree_here(self.doing)
+            sources, targets = ([buffer.address + offset for buffer, offset in x] for x in (operands, results))
+            return communicator.start(self.kind, self.root, types, sources, targets)
+        result_types = [self.result_type(operand) for operand in types]
+        if backend.runs_on_host:
+            given, made = list(map(_in_memory, operands, types)), list(map(_in_memory, results, result_types))
+        else:
+            given = [backend.read(*place, operand) for place, operand in zip(operands, types, strict=True)]
+            made = [np.empty(*result) for result in result_types]
+        job = _thread.submit(Job(lambda job: self._on_host(given, made)))
+        lent = [] if backend.runs_on_host else [(buffer.lent(), offset) for buffer, offset in results]
+
+        def finish() -> None:
+            job.wait()
+            for place, values in zip(lent, made, strict=False):
+                backend.write(*place, values)
+
+        return finish
+
+    def _suits_nccl(self, types: Sequence[ArrayType]) -> bool:
+        """NCCL sums in an order of its own, and its maximum drops a NaN."""
+        if self.kind in ("all_gather", "broadcast"):
+            return True
+        return self.op == "sum" and not self.is_ordered and all(x.dtype.name in nccl.TYPES for x in types)
+
+    def _on_host(self, operands: host.Arrays, results: host.Arrays) -> None:
+        (channel := world.channel()).agree(self.doing)
+        if self.kind == "all_reduce":
+            host.all_reduce(channel, operands, results, self.op)
+        elif self.kind == "reduce_scatter":
+            host.reduce_scatter(channel, operands, results, self.op)
+        elif self.kind == "all_gather":
+            host.all_gather(channel, operands, results)
+        else:
+            host.broadcast(channel, operands, results, self.root)
+
+
+def _for_good(action: Callable[[], None]) -> None:
+    """After a failure the plan ends, so nothing may still write to its memory, and no later exchange may start."""
+    try:
+        action()
+    except BaseException as error:
+        channel = world.channel()
+        channel.failure = channel.failure or f"an exchange among the ranks failed: {error}"
+        _thread.drain()
+        _endings.clear()
+        raise
+
+
+def _in_memory(place: Place, array_type: ArrayType) -> np.ndarray:
+    content = (ctypes.c_uint8 * array_type.nbytes).from_address(place[0].address + place[1])
+    return np.frombuffer(memoryview(content), np.uint8).view(array_type.dtype)
+
+
+def _agree_here(doing: str) -> None:
+    _thread.drain()
+    world.channel().agree(doing)
+
+
+@functools.cache
+def _communicator(backend: Backend) -> nccl.Communicator | None:
+    """NCCL's, if every rank has the library and a GPU of its own."""
+    route, channel = world.chosen_route(), world.channel()
+    if route == "host" or (lane := _lane(backend)) is None:
+        return None
+    _agree_here("the first exchange on cuda")
+    gpus, have_library = zip(*channel.gather((lane.gpu, nccl.library() is not None)), strict=True)
+    if len(set(gpus)) < len(gpus):
+        if route == "nccl":
+            raise RankError("NCCL needs a GPU for each rank. Start fewer ranks, or unset PARIGRAD_COLLECTIVES.")
+        return None
+    if not all(have_library):
+        missing = f"rank {have_library.index(False)} cannot load NCCL. Run: pip install 'parigrad[nccl]'."
+        if route == "nccl":
+            raise RankError(missing)
+        if channel.rank == 0:
+            warnings.warn(f"The GPUs exchange through the host, which is slow, since {missing}", stacklevel=1)
+        return None
+    identity = channel.share(nccl.unique_id() if channel.rank == 0 else None)
+    return nccl.Communicator(lane, identity, channel.rank, channel.size)
+
+
+def _lane(backend: Any) -> Any:
+    return backend.new_lane() if hasattr(backend, "new_lane") else None

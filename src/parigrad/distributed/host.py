@@ -1,0 +1,66 @@
+"""Collectives on flat arrays in host memory. Ranks are always combined from first to last, so results repeat."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from parigrad.distributed.channel import Channel
+
+Arrays: TypeAlias = Sequence[np.ndarray]
+COMBINERS: dict[str, Callable[..., np.ndarray]] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def _peers(channel: Channel) -> list[int]:
+    """Each rank begins with another, so that none is flooded."""
+    return [(channel.rank + distance) % channel.size for distance in range(1, channel.size)]
+
+
+def _part(array: np.ndarray, rank: int, channel: Channel) -> np.ndarray:
+    return array[array.size * rank // channel.size : array.size * (rank + 1) // channel.size]
+
+
+def reduce_scatter(channel: Channel, operands: Arrays, results: Arrays, op: str) -> None:
+    peers = _peers(channel)
+    arrived = [{peer: np.empty_like(result) for peer in peers} for result in results]
+    channel.swap(
+        [(peer, _part(operand, peer, channel)) for peer in peers for operand in operands],
+        [(peer, parts[peer]) for peer in peers for parts in arrived],
+    )
+    for operand, result, parts in zip(operands, results, arrived, strict=True):
+        parts[channel.rank] = _part(operand, channel.rank, channel)
+        total = parts[0]
+        with np.errstate(all="ignore"):
+            for rank in range(1, channel.size):
+                # The result may lie over this rank's own part, so it is written last.
+                spare = parts[1 if channel.rank == 0 else 0]
+                total = COMBINERS[op](total, parts[rank], out=result if rank == channel.size - 1 else spare)
+        if total is not result:
+            result[:] = total
+
+
+def _spread_parts(channel: Channel, arrays: Arrays) -> None:
+    peers = _peers(channel)
+    channel.swap(
+        [(peer, _part(array, channel.rank, channel)) for peer in peers for array in arrays],
+        [(peer, _part(array, peer, channel)) for peer in peers for array in arrays],
+    )
+
+
+def all_reduce(channel: Channel, operands: Arrays, results: Arrays, op: str) -> None:
+    """Each rank combines one part for all, which moves no more bytes than a ring does."""
+    reduce_scatter(channel, operands, [_part(result, channel.rank, channel) for result in results], op)
+    _spread_parts(channel, results)
+
+
+def all_gather(channel: Channel, operands: Arrays, results: Arrays) -> None:
+    for operand, result in zip(operands, results, strict=True):
+        _part(result, channel.rank, channel)[:] = operand
+    _spread_parts(channel, results)
+
+
+def broadcast(channel: Channel, operands: Arrays, results: Arrays, root: int) -> None:
+    for operand, result in zip(operands, results, strict=True):
+        if channel.rank == root:
+            result[:] = operand
+        channel.broadcast(result, root)

@@ -1,0 +1,116 @@
+"""This process among the ranks: its number, small agreements with the others, and its end."""
+
+import atexit
+import os
+import sys
+import threading
+from typing import Any, NoReturn, TypeVar
+
+from parigrad.backends import available, loaded_backends
+from parigrad.backends.base import Backend
+from parigrad.core.devices import Device
+from parigrad.core.errors import ArgumentError, RankError
+from parigrad.core.launcher import is_launched as is_launched
+from parigrad.distributed.channel import Channel
+from parigrad.runtime.queues import queue_of
+
+T = TypeVar("T")
+
+_channel: Channel | None = None
+_starting = threading.Lock()
+_claimant: Backend | None = None  # The last to be given exchanges. Its own thread may still be running them.
+
+
+def channel() -> Channel:
+    global _channel
+    if _channel is None:
+        with _starting:
+            if _channel is None:
+                _channel = Channel()
+                if _channel.size > 1:
+                    atexit.register(_leave)
+    return _channel
+
+
+def init() -> None:
+    """Joins the other ranks, if a launcher started any. Whatever needs them does so itself, and again is harmless."""
+    channel()
+
+
+def rank() -> int:
+    """This process's number, from 0."""
+    return channel().rank
+
+
+def world_size() -> int:
+    """The number of ranks, which is 1 without a launcher."""
+    return channel().size
+
+
+def chosen_route() -> str | None:
+    if (route := os.environ.get("PARIGRAD_COLLECTIVES") or None) not in (None, "host", "nccl"):
+        raise ArgumentError(f"PARIGRAD_COLLECTIVES={route} is unknown. Use host or nccl, or unset it.")
+    return route
+
+
+def exchanges() -> bool:
+    """Whether collectives do any work. With a chosen route they do in a world of one too, which tries that route."""
+    return chosen_route() is not None or world_size() > 1
+
+
+def own_device(name: str) -> Device:
+    """The device of that name. Without an index, "cuda" is this rank's GPU."""
+    return available(str(name))
+
+
+def claim(backend: Backend | None) -> Channel:
+    """Gives the channel to a device's queue, or with `None` to this thread, once its last user has done with it."""
+    global _claimant
+    if _claimant is not None and _claimant is not backend:
+        _claimant.finish_on_host()
+    _claimant = backend
+    channel().check()
+    return channel()
+
+
+def share(value: T, doing: str = "share") -> T:
+    """Rank 0's value, which must pickle. `doing` names the call if the ranks disagree."""
+    (line := claim(None)).agree(doing)
+    return line.share(value)
+
+
+def gather(value: Any, doing: str = "gather") -> list[Any]:
+    (line := claim(None)).agree(doing)
+    return line.gather(value)
+
+
+def any_rank(flag: bool, doing: str = "any_rank") -> bool:
+    return claim(None).agree(doing, bool(flag))
+
+
+def barrier(doing: str = "barrier") -> None:
+    claim(None).agree(doing)
+
+
+def abort(code: int) -> NoReturn:
+    """Ends all ranks at once. In a world of one it is `sys.exit`."""
+    if _channel is None:
+        sys.exit(code)
+    _channel.abort(code)
+
+
+def _leave() -> None:
+    """Left to itself, a rank that failed would wait in MPI_Finalize for the others, and they for it."""
+    if not channel().is_open:
+        return
+    if (uncaught := getattr(sys, "last_value", None)) is not None:
+        abort(130 if isinstance(uncaught, KeyboardInterrupt) else 1)
+    try:
+        claim(None).leave()
+        for backend in loaded_backends():  # Another rank's GPU may still need this one's part of an exchange.
+            queue_of(backend).drain()
+    except RankError as error:
+        print(f"rank {rank()} stops, because {error}", file=sys.stderr)
+        abort(1)
+    except KeyboardInterrupt:
+        abort(130)

@@ -1,0 +1,31 @@
+"""The op by which ranks exchange arrays. What is exchanged, and over what, is the affair of `distributed/`."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from parigrad.core.node import ArrayType
+from parigrad.ops.registry import Op
+
+
+class Collective(Protocol):
+    """It is hashable. A place is a buffer and an offset in it."""
+
+    @property
+    def works_in_place(self) -> bool:
+        """Whether each result may lie over its operand."""
+
+    def result_type(self, operand: ArrayType) -> ArrayType: ...
+
+    def claim(self, backend: Any) -> None:
+        """Called before a plan that holds it is submitted, so that all ranks' exchanges keep one order."""
+
+    def start(self, backend: Any, types: Sequence[ArrayType], operands: Sequence[Any], results: Sequence[Any]) -> None:
+        """Returns while the exchange goes on."""
+
+    def finish(self) -> None:
+        """Makes later work on the device follow the oldest exchange that is unfinished."""
+
+
+# Has a result for each operand. Equal ones are never shared, since another rank's operands may differ.
+EXCHANGE = Op("exchange", "opaque", lambda *inputs, collective: [collective.result_type(x.type) for x in inputs])
+AWAIT = "await_exchange"  # The name of the step that ends one.
