@@ -47,6 +47,19 @@ def import_in_process(module):
     return _report_of(code, None)
 
 
+def command_in_process(arguments, caches):
+    """Gives `ready_seconds` to the end of a `parigrad` command, and `peak_bytes`."""
+    return _report_of(f"import {__name__} as p; p.command_here({arguments!r})", caches)
+
+
+def command_here(arguments):
+    from parigrad.cli.main import main
+
+    if status := main(arguments):
+        sys.exit(status)
+    print(json.dumps({"ready_at": time.time(), "peak_bytes": _peak_bytes()}))
+
+
 def train_here(name, fields, steps):
     workload = Workload(**fields)
     training = make_training(name, workload, None, workload.batches())

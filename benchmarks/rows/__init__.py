@@ -7,6 +7,7 @@ from typing import NamedTuple
 from benchmarks.rows import (
     arrays,
     check,
+    corpus,
     decode,
     dispatch,
     exact,
@@ -52,4 +53,5 @@ ROWS = {
     "cpu-startup": Row("cpu", partial(startup.run, SMALL)),
     "gpu-startup": Row("cuda", partial(startup.run, GPT2_ON_GPU)),
     "memory": Row("cpu", partial(memory.run, SMALL)),
+    "corpus-memory": Row("cpu", corpus.run),
 }

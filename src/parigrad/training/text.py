@@ -102,7 +102,8 @@ def _field_of(name: str, is_pipe: bool, field: str | None) -> str | None:
     name = name.lower().removesuffix(".gz")
     if field is None:
         return "text" if name.endswith(_JSON_LINES) else None
-    return field if is_pipe or name.endswith((*_JSON_LINES, ".json")) else None
+    is_stream = is_pipe or name == "/dev/stdin"  # Which a shell may have opened on a file.
+    return field if is_stream or name.endswith((*_JSON_LINES, ".json")) else None
 
 
 def _unreadable(error: OSError, path: object) -> FileError:
