@@ -88,6 +88,7 @@ from parigrad.core.errors import (
 from parigrad.io import load, save
 from parigrad.io.graphs import Executable, Graph, Session
 from parigrad.parity.check import check
+from parigrad.profiling.profile import Profile, profile
 from parigrad.training import DataLoader, Trainer
 from parigrad.transforms.checkpoint import checkpoint
 from parigrad.transforms.compile import Capture, capture, compile
@@ -109,7 +110,7 @@ __all__ = [
     "int8", "is_available", "linalg", "load", "matmul_precision", "models", "nan", "newaxis", "nn", "optim", "pi",
     "random", "save", "scan", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
     "DataLoader", "SharingError", "checkpoint", "custom_vjp", "hessian", "jacfwd", "jacrev", "jvp", "testing", "vmap",
-    "check", "distributed",
+    "check", "distributed", "Profile", "profile",
 ]  # fmt: skip
 __all__ += _contraction.__all__
 __all__ += _conveniences.__all__

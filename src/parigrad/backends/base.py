@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 import math
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -22,6 +24,7 @@ from parigrad.core.shapes import round_up
 
 PATIENCE_SECONDS = 0.1  # Waits go in slices, so that Ctrl-C gets through on every system.
 LONG_SECONDS = 0.25  # Longer work runs in slices, so that Ctrl-C can stop it.
+MOST_TIMED_STEPS = 64  # In one segment: few enough that the queue of a GPU takes them all before it starts.
 
 
 def format_bytes(count: float) -> str:
@@ -71,6 +74,8 @@ class Fence(Protocol):
 
 # Runs some steps of a plan, given the buffers of the plan's inputs, its outputs and its arena.
 Segment: TypeAlias = Callable[[Sequence[Buffer]], None]
+# The same, but it waits for them, and gives the start and end of each that ran, as `time.perf_counter_ns` counts.
+TimedSegment: TypeAlias = Callable[[Sequence[Buffer]], Sequence[tuple[int, int]]]
 
 
 class Speed(NamedTuple):
@@ -168,6 +173,28 @@ class Backend(ABC):
     @abstractmethod
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
         """Compiles the steps. `replayed` says that they will run many times on mostly the same buffers."""
+
+    def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
+        """For a device with no clock of its own, so each time includes the way there and back."""
+        segments = [self.load(plan, [step], replayed=False) for step in steps]
+
+        def time_when_idle() -> int:
+            (fence := self.fence(None, 0)).block()
+            fence.wait()
+            return time.perf_counter_ns()
+
+        def run(buffers: Sequence[Buffer]) -> list[tuple[int, int]]:
+            times = [time_when_idle()]
+            for segment in segments:
+                segment(buffers)
+                times.append(time_when_idle())
+            return list(itertools.pairwise(times))
+
+        return run
+
+    def library_of(self, step: Step) -> str | None:
+        """The vendor's library that runs the step, if one does."""
+        return None
 
     @abstractmethod
     def fence(self, report: Buffer | None, count: int) -> Fence:

@@ -56,13 +56,13 @@ def using_mode(name: str, value: Any) -> Iterator[None]:
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_MODELS = _PACKAGE + "models" + os.sep
+_AS_USERS = _PACKAGE + "models" + os.sep, _PACKAGE + os.path.join("training", "run.py")
 _UNKNOWN = "<unknown>", 0
 _is_library: dict[str, bool] = {}
 
 
 def user_source(depth: int = 1) -> Source:
-    """The innermost line of the user's code, at least so many calls up. The bundled models count as such."""
+    """The innermost line of the user's code, at least so many calls up. The bundled models and recipe count too."""
     if (source := modes.source) is not None:
         return source
     frame: FrameType | None = sys._getframe(depth)
@@ -70,7 +70,7 @@ def user_source(depth: int = 1) -> Source:
         file = frame.f_code.co_filename
         library = _is_library.get(file)
         if library is None:
-            library = _is_library[file] = file.startswith(_PACKAGE) and not file.startswith(_MODELS)
+            library = _is_library[file] = file.startswith(_PACKAGE) and not file.startswith(_AS_USERS)
         if not library:
             return ExactSource((file, frame.f_lineno)) if modes.exact else (file, frame.f_lineno)
         frame = frame.f_back

@@ -22,8 +22,9 @@ from parigrad.runtime.slices import cut, estimated_seconds, rounds_at_once
 # What the caller does next: wait for the results, submit more work on them, or leave them and go on.
 Intent: TypeAlias = Literal["wait", "chain", "leave"]
 
-# Each hears of every run beforehand, with its inputs, and may run work of its own.
-watchers: list[Callable[["Program", Sequence[Buffer]], None]] = []
+# Each hears of every run beforehand, with its inputs, and may run work of its own. It may give the same work in
+# another form, which then runs instead.
+watchers: list[Callable[["Program", Sequence[Buffer]], Work | None]] = []
 
 
 class Program:
@@ -31,11 +32,11 @@ class Program:
         self.plan, self.backend, self.queue = plan, backend, queue_of(backend)
         self.launches = _launches(plan.steps)
         self.output_bytes = [array_type.nbytes for array_type in plan.outputs]
-        self.segments = _load(backend, plan, plan.steps, replayed)
+        self.segments = load_steps(backend, plan, plan.steps, replayed)
         self._collective = next(filter(None, map(collective_of, plan.steps)), None)
         slices = functools.cache(functools.partial(_load_slices, backend, plan))
         estimate = sum(estimated_seconds(step, backend.speed) for step in plan.steps)
-        self._work = Work(self.segments, slices, len(plan.guards), bool(plan.updated), estimate)
+        self.work = Work(self.segments, slices, len(plan.guards), bool(plan.updated), estimate)
 
     def reserve(self) -> list[Buffer]:
         """The memory for one run. Taking it first means that running out changes nothing."""
@@ -47,10 +48,10 @@ class Program:
 
     def run(self, inputs: list[Buffer], memory: list[Buffer], intent: Intent = "chain") -> list[Buffer]:
         """Submits the work and gives the outputs. The caller holds the lock, and owns the inputs that are updated."""
-        plan, backend = self.plan, self.backend
+        plan, backend, work = self.plan, self.backend, self.work
         if watchers:
-            for watcher in watchers:
-                watcher(self, inputs)
+            for watcher in list(watchers):
+                work = watcher(self, inputs) or work
             memory[-1] = backend.arena(plan.arena_bytes)
         self.queue.wait_for_room()
         sources, has_relied = [], False
@@ -68,13 +69,13 @@ class Program:
         if sources or has_relied:  # Restarting one of them takes room, and can move the arena.
             self.queue.wait_for_room()
             memory[-1] = backend.arena(plan.arena_bytes)
-        seconds = self._work.expected_seconds
+        seconds = work.expected_seconds
         if self._collective is None:
-            fence = backend.launch(self._work, inputs + memory, intent == "leave")
+            fence = backend.launch(work, inputs + memory, intent == "leave")
         else:  # Other ranks count on all of it, and on its running only once.
             self._collective.claim(backend)
             with Uninterrupted():
-                fence = backend.launch(self._work, inputs + memory, intent == "leave")
+                fence = backend.launch(work, inputs + memory, intent == "leave")
         backend.counters.kernels_launched += self.launches
         outputs, state_origin = memory[: -2 if plan.guards else -1], STATE
         if fence is not None or sources:
@@ -94,7 +95,7 @@ class Program:
     def _launch_again(self, buffers: list[Buffer]) -> Fence:
         """The inputs are as they were, since a stopped run writes no state, and no other updates a held buffer."""
         backend = self.backend
-        return backend.launch(self._work, [*buffers, backend.arena(self.plan.arena_bytes)], True) or backend.fence(
+        return backend.launch(self.work, [*buffers, backend.arena(self.plan.arena_bytes)], True) or backend.fence(
             None, 0
         )
 
@@ -103,7 +104,7 @@ def _launches(steps: Sequence[Step]) -> int:
     return sum(step.times * _launches(step.body) if step.body else not step.on_host for step in steps)
 
 
-def _load(backend: Backend, plan: Plan, steps: Sequence[Step], replayed: bool) -> list[Segment]:
+def load_steps(backend: Backend, plan: Plan, steps: Sequence[Step], replayed: bool) -> list[Segment]:
     segments: list[Segment] = []
     for (on_host, is_loop), group in itertools.groupby(steps, lambda step: (step.on_host, bool(step.body))):
         if on_host:
@@ -121,13 +122,13 @@ def _load_loop(backend: Backend, plan: Plan, loop: Step, replayed: bool) -> list
     """Several rounds make one segment, which runs many times."""
     rounds = rounds_at_once(loop, backend.speed)
     times, left = divmod(loop.times, rounds)
-    whole = _load(backend, plan, loop.body * rounds, replayed)
-    return whole * times + _load(backend, plan, loop.body * left, replayed)
+    whole = load_steps(backend, plan, loop.body * rounds, replayed)
+    return whole * times + load_steps(backend, plan, loop.body * left, replayed)
 
 
 def _load_slices(backend: Backend, plan: Plan) -> Slices:
     before, after = (
-        [segment for steps in slices for segment in _load(backend, plan, steps, replayed=False)]
+        [segment for steps in slices for segment in load_steps(backend, plan, steps, replayed=False)]
         for slices in cut(plan, backend.speed)
     )
     return Slices(before + after, len(before))

@@ -1,6 +1,7 @@
 """Memory, kernels and launches on the cpu."""
 
 import ctypes
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite.binding import llvm_version_info
 
-from parigrad.backends.base import Backend, Buffer, Fence, Segment, Slices, Speed, Work
-from parigrad.backends.cpu import host
+from parigrad.backends.base import Backend, Buffer, Fence, Segment, Slices, Speed, TimedSegment, Work
+from parigrad.backends.cpu import clock, host
 from parigrad.backends.cpu.jit import Jit, keep_forever
 from parigrad.backends.cpu.pool import Pool, aligned_bytes
 from parigrad.backends.cpu.printer import print_module
@@ -218,6 +219,17 @@ class CpuBackend(Backend):
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
         self._compile([spec for spec in dict.fromkeys(step.spec for step in steps) if spec not in self._kernels])
         return _Steps(self._pool, steps, [self._kernels[step.spec] for step in steps])
+
+    def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
+        """The pool reads the clock between steps. In Python, each time would include a wait for the GIL."""
+        self._compile([spec for spec in dict.fromkeys(step.spec for step in steps) if spec not in self._kernels])
+        ticks = clock.Ticks(plan, steps)
+        kernels = [self._clock, *(kernel for step in steps for kernel in (self._kernels[step.spec], self._clock))]
+        return functools.partial(ticks.around, _Steps(self._pool, ticks.steps, kernels))
+
+    @functools.cached_property
+    def _clock(self) -> _Compiled:
+        return _Compiled(self._jit.load(clock.SOURCE, ["tick"])[0], tasks=1, scratch_bytes=0)
 
     def _compile(self, specs: list[Spec]) -> None:
         """As one module, since each module has a cost of its own."""

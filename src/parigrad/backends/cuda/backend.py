@@ -1,5 +1,6 @@
 """Memory, kernels and launches on one NVIDIA GPU."""
 
+import functools
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from parigrad.backends.base import Buffer, Fence, Segment, Speed, Work
+from parigrad.backends.base import Buffer, Fence, Segment, Speed, TimedSegment, Work
 from parigrad.backends.cuda import compiler
 from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Matmul
 from parigrad.backends.cuda.context import OUT_OF_MEMORY, Context, checked
@@ -16,6 +17,7 @@ from parigrad.backends.cuda.convolution import Problem, as_problem
 from parigrad.backends.cuda.cudnn import Convolution, Cudnn
 from parigrad.backends.cuda.lane import Lane
 from parigrad.backends.cuda.segments import GeneratedKernel, Graph, Launcher, Launches
+from parigrad.backends.cuda.stopwatch import Stopwatch
 from parigrad.backends.cuda.target import generate, is_library_call, make_target, table_sets
 from parigrad.backends.cuda.transfers import Fences, Uploads
 from parigrad.backends.feeder import FedBackend
@@ -134,6 +136,18 @@ class CudaBackend(FedBackend):
         if replayed and result_bytes < (len(steps) - 1) * _BYTES_IN_A_LAUNCH:
             return Graph(self, context, plan, steps, launchers)
         return Launches(context, steps, launchers)
+
+    def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
+        return functools.partial(self._stopwatch.time, [self.load(plan, [step], replayed=False) for step in steps])
+
+    @functools.cached_property
+    def _stopwatch(self) -> Stopwatch:
+        return Stopwatch(self._context)
+
+    def library_of(self, step: Step) -> str | None:
+        if not isinstance(step.spec, Call) or not is_library_call(step.spec):
+            return None
+        return "cuBLASLt" if step.spec.op == MATMUL.name else "cuDNN"
 
     def _compile(self, steps: dict[tuple[Spec, int], Step]) -> None:
         """NVRTC runs in threads, while this one prints the next kernel and then prepares the libraries' calls."""

@@ -14,14 +14,14 @@ _RING_BYTES = 1 << 24
 _PAGE_BYTES = 4096
 
 
-def _pinned(nbytes: int) -> np.ndarray:
+def pinned(nbytes: int) -> np.ndarray:
     """Lives as long as the process."""
     return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(int(checked(driver.cuMemAllocHost(nbytes)))))
 
 
 class Uploads:
     def __init__(self, context: Context) -> None:
-        self._context, self._ring, self._used = context, _pinned(_RING_BYTES), 0
+        self._context, self._ring, self._used = context, pinned(_RING_BYTES), 0
         self._address = self._ring.ctypes.data
 
     def send(self, address: int, content: np.ndarray) -> None:
@@ -53,7 +53,7 @@ class Fences:
             event, report = spare.pop()
         else:
             event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
-            report = _pinned(nbytes).view(np.int64)
+            report = pinned(nbytes).view(np.int64)
         if count:
             checked(driver.cuMemcpyDtoHAsync(report.ctypes.data, report_address, 8 * count, self.context.stream))
         checked(driver.cuEventRecord(event, self.context.stream))

@@ -9,7 +9,12 @@ from parigrad.core.errors import DeviceError
 
 _RANKS = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
 _APIS = ("Vulkan", "Metal", "D3D12")  # Not OpenGL, whose compute shaders lack too much.
-OPTIONAL_FEATURES = {"float16": "shader-f16", "int64": "shader-int64", "subgroups": "subgroup"}
+OPTIONAL_FEATURES = {
+    "float16": "shader-f16",
+    "int64": "shader-int64",
+    "subgroups": "subgroup",
+    "timestamps": "timestamp-query",
+}
 _SOFTWARE_TRIPS = 60000  # Mesa's software driver silently ends a thread's loops after 65,535 trips in all.
 
 

@@ -1,5 +1,6 @@
 """Memory, kernels and launches on one WebGPU adapter."""
 
+import functools
 import itertools
 import os
 from collections.abc import Sequence
@@ -8,12 +9,13 @@ from typing import Any
 import numpy as np
 import wgpu
 
-from parigrad.backends.base import Buffer, Fence, Segment, Speed, format_bytes
+from parigrad.backends.base import Buffer, Fence, Segment, Speed, TimedSegment, format_bytes
 from parigrad.backends.cpu.host import memory_bytes
 from parigrad.backends.feeder import FedBackend, Issue
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, abilities
 from parigrad.backends.webgpu.passes import Dispatch, Pass, Pipeline
 from parigrad.backends.webgpu.printer import TABLE_BYTES, Arguments, grid, print_kernel
+from parigrad.backends.webgpu.stopwatch import Stopwatch
 from parigrad.backends.webgpu.target import as_gpu, bind, make_target
 from parigrad.backends.webgpu.transfers import BRIEF_SECONDS, Readbacks
 from parigrad.compiler.plan import Plan, Step
@@ -158,7 +160,7 @@ class WebGpuBackend(FedBackend):
         kernel = build_kernel(step.spec, as_gpu(self.abilities))
         return print_kernel(kernel, bind(step.spec, step.arguments[0], self.abilities)[0], self.abilities)
 
-    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
+    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Pass:
         dispatches = []
         tables: dict[tuple[int, ...], int] = {(): 0}
         for step in steps:
@@ -172,6 +174,15 @@ class WebGpuBackend(FedBackend):
         return Pass(
             self._wgpu, dispatches, self._device().create_buffer_with_data(data=words, usage=wgpu.BufferUsage.UNIFORM)
         )
+
+    def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
+        if "timestamps" not in self.abilities.features:
+            return super().load_timed(plan, steps)
+        return functools.partial(self._stopwatch.time, [self.load(plan, [step], replayed=False) for step in steps])
+
+    @functools.cached_property
+    def _stopwatch(self) -> Stopwatch:
+        return Stopwatch(self._device(), self._readbacks)
 
     @uninterrupted
     def _pipeline(self, spec: Spec, arguments: Arguments) -> Pipeline:

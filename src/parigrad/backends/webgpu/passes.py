@@ -43,20 +43,22 @@ class Pass:
     @uninterrupted
     def encoded(self, buffers: Sequence[Buffer]) -> Any:
         """An encoder that holds the pass, and can take more commands."""
+        self.encode((encoder := self._device.create_command_encoder()).begin_compute_pass(), buffers)
+        return encoder
+
+    def encode(self, compute: Any, buffers: Sequence[Buffer]) -> None:
+        """Fills a compute pass that has been begun, and ends it."""
         for slot, users in self._users.items():
             if self._bound.get(slot) != buffers[slot].address:
                 for dispatch in users:
                     dispatch.group = None
                 self._bound[slot] = buffers[slot].address
-        encoder = self._device.create_command_encoder()
-        compute = encoder.begin_compute_pass()
         for dispatch in self._dispatches:
             dispatch.group = dispatch.group or self._bind_group(dispatch, buffers)
             compute.set_pipeline(dispatch.pipeline.pipeline)
             compute.set_bind_group(0, dispatch.group)
             compute.dispatch_workgroups(*dispatch.pipeline.grid)
         compute.end()
-        return encoder
 
     def _bind_group(self, dispatch: Dispatch, buffers: Sequence[Buffer]) -> Any:
         resources = [(self._tables, dispatch.table_offset, TABLE_BYTES)]

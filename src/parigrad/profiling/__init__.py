@@ -1,0 +1,1 @@
+"""`pg.profile`: where the time of a program goes, kernel by kernel."""
