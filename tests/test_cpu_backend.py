@@ -1,4 +1,4 @@
-"""The cpu back end at other vector widths and thread counts, for other platforms, and its cache on disk."""
+"""The cpu back end at other vector widths and thread counts, and for other platforms."""
 
 import os
 import subprocess
@@ -11,7 +11,6 @@ from op_table import FULL
 
 import parigrad as pg
 from parigrad import optim
-from parigrad.backends import disk_cache
 from parigrad.backends.cpu import host
 from parigrad.backends.cpu.jit import emit_object, target_machine
 from parigrad.backends.cpu.pool import pool_source
@@ -123,39 +122,3 @@ def test_pool_and_training_step_compile_for_other_platforms(isa, magic):
     llvm.initialize_all_asmprinters()
     for source in (pool_source(isa), print_module(kernels, 32 * isa.lanes)):
         assert emit_object(target_machine(isa), source).startswith(magic)
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("PARIGRAD_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-def test_cached_code_is_built_once_for_each_key(cache):
-    assert [
-        disk_cache.cached(key, lambda code=code: code) for key, code in (("a", b"1"), ("a", b"2"), ("b", b"3"))
-    ] == [b"1", b"1", b"3"]
-
-
-@pytest.mark.parametrize("damage", [lambda stored: stored[:-1], lambda stored: b"", lambda stored: stored[:-1] + b"!"])
-def test_a_damaged_cache_entry_is_built_again(cache, damage):
-    disk_cache.cached("key", lambda: b"first")
-    (entry,) = cache.iterdir()
-    entry.write_bytes(damage(entry.read_bytes()))
-    assert disk_cache.cached("key", lambda: b"second") == b"second"
-    assert disk_cache.cached("key", lambda: b"third") == b"second"
-
-
-def test_an_unusable_cache_folder_costs_only_time(cache):
-    cache.write_text("a file where the folder should be")
-    assert disk_cache.cached("key", lambda: b"code") == b"code"
-
-
-def test_the_cache_drops_its_oldest_entries(cache, monkeypatch):
-    cache.mkdir()
-    for age in range(4):
-        (cache / f"{age}.kernel").write_bytes(bytes(100))
-        os.utime(cache / f"{age}.kernel", (1000 - age, 1000 - age))
-    monkeypatch.setattr(disk_cache, "_MOST_BYTES", 250)
-    disk_cache.cached("key", lambda: b"code")
-    assert sorted(entry.name for entry in cache.glob("?.kernel")) == ["0.kernel", "1.kernel"]

@@ -1,15 +1,22 @@
-"""Machine code on disk, keyed by its source, target and compiler. Any trouble with the cache costs only time."""
+"""Machine code on disk, keyed by its source, target and compiler. Any trouble with the cache costs only time.
+
+Processes share it without locks: an entry appears whole, by a rename, and is checked against its name when it is read.
+"""
 
 import contextlib
+import functools
 import hashlib
 import os
+import secrets
+import stat
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 _MOST_BYTES = 256 << 20
 _DIGEST_BYTES = 32
-_trimmed: set[Path] = set()
+_OURS = "[0-9a-f]" * 64 + "*.kernel"  # Entries, and the drafts of processes that were killed.
+_room: dict[Path, int] = {}  # The bytes that this process may write to a folder before it trims it again.
 
 
 def cache_folder() -> Path:
@@ -17,47 +24,71 @@ def cache_folder() -> Path:
         return Path(chosen)
     import platformdirs
 
-    return Path(platformdirs.user_cache_dir("parigrad"))
+    # For a user with no home, as in many containers, platformdirs raises, and its older versions leave a "~".
+    with contextlib.suppress(RuntimeError):
+        if (folder := Path(platformdirs.user_cache_dir("parigrad"))).is_absolute():
+            return folder
+    return Path(_private_folder().name)
+
+
+@functools.cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="parigrad-", ignore_cleanup_errors=True)
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     name = hashlib.sha256(key.encode()).hexdigest()
-    path = cache_folder() / f"{name}.kernel"
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
+        stored = _read(path := _entry(name))
         if stored[:_DIGEST_BYTES] == _digest(name, stored[_DIGEST_BYTES:]):
             with contextlib.suppress(OSError):
-                path.touch()
+                os.utime(path)
             return stored[_DIGEST_BYTES:]
     code = build()
     with contextlib.suppress(OSError):
-        _write(path, _digest(name, code) + code)
+        _write(_entry(name), _digest(name, code) + code)
     return code
+
+
+def _entry(name: str) -> Path:
+    return cache_folder() / f"{name}.kernel"
 
 
 def _digest(name: str, code: bytes) -> bytes:
     return hashlib.sha256(name.encode() + code).digest()
 
 
+def _read(path: Path) -> bytes:
+    """Nothing, in place of a pipe or a huge file, which could take for ever."""
+    status = path.stat()
+    return path.read_bytes() if stat.S_ISREG(status.st_mode) and status.st_size <= _MOST_BYTES else b""
+
+
 def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if path.parent not in _trimmed:
-        _trimmed.add(path.parent)
-        _trim(path.parent)
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".kernel")
+    folder = path.parent
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if _room.get(folder, 0) <= 0:
+        _room[folder] = _MOST_BYTES // 8
+        _trim(folder)
+    _room[folder] -= len(content)
+    # Not `tempfile`, which on Windows tries name after name in a folder that it may not write to.
+    draft = path.with_suffix(f".{secrets.token_hex(8)}.kernel")
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(partial, path)
-    except OSError:
-        os.unlink(partial)
-        raise
+        draft.touch(mode=0o600, exist_ok=False)
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _trim(folder: Path) -> None:
-    """Drops the entries used longest ago. It runs at a process's first write."""
-    total = 0
-    for status, path in sorted(((path.stat(), path) for path in folder.glob("*.kernel")), key=lambda e: -e[0].st_mtime):
-        total += status.st_size
-        if total > _MOST_BYTES:
-            path.unlink(missing_ok=True)
+    """Drops the entries used longest ago. Other processes add, rename and drop entries meanwhile."""
+    entries, total = [], 0
+    for path in folder.glob(_OURS):
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            entries.append((status.st_mtime, status.st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        if (total := total + size) > _MOST_BYTES:
+            with contextlib.suppress(OSError):
+                path.unlink()

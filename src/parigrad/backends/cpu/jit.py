@@ -35,7 +35,7 @@ class Jit:
     def __init__(self, isa: InstructionSet) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        self._identity = f"{isa} {llvmlite.__version__}"
+        self._identity = f"{isa} {llvmlite.__version__} {llvm.llvm_version_info}"
         self._machine = target_machine(isa)
         self._engine = llvm.create_lljit_compiler(target_machine(isa), use_jit_link=os.name != "nt")
         self._numbers = itertools.count()
