@@ -13,13 +13,15 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 from devices import require
+from op_table import cases
 
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
 from parigrad.backends import available
 from parigrad.backends.base import MOST_TIMED_STEPS
-from parigrad.profiling import recorder
+from parigrad.parity import stepping
+from parigrad.profiling import costs, recorder
 from parigrad.runtime import program
 from parigrad.transforms import replay
 
@@ -293,3 +295,12 @@ def test_the_kernel_that_holds_a_cuda_stream_compiles():
     from parigrad.backends.cuda import compiler, stopwatch
 
     assert b"gate" in compiler.compile_source(stopwatch._GATE, "sm_90")
+
+
+def test_the_kernels_of_every_op_have_costs_within_the_memory_that_they_are_given(device):
+    for case in cases(lambda case: case.number == 0 and case.dtype is case.op.dtypes[0]):
+        inputs = [pg.asarray(values) for values in case.inputs()]
+        plan = replay.Replay(case.apply, *replay.as_leaves(inputs, {})).plan
+        for step in stepping.kernels_of(plan.steps):
+            given = sum(region.nbytes for regions in step.arguments for region in regions)
+            assert 0 < costs.moved_bytes(step) <= given and costs.flops(step) >= 0, case
