@@ -12,28 +12,44 @@ from parigrad.core import launcher
 from parigrad.core.errors import RankError
 
 _INSTALL = "Run: pip install 'parigrad[mpi]', and unless the system has an MPI, also: pip install mpich."
+_MATCH = "With the mpich package use the mpiexec beside python, and for the system's MPI run: pip uninstall mpich."
 _DIGEST_BYTES, _TEXT_BYTES = 16, 239
 _ENDED = "has ended"
 _SPIN_SECONDS, _LONGEST_NAP_SECONDS = 1e-4, 0.01
 _MOST_MESSAGE_BYTES = 1 << 30  # Some MPIs count in 32 bits.
 
 
-def _start_mpi() -> Any:
+def _load_mpi() -> Any:
     try:
+        import mpi4py
+
+        if "mpi4py.MPI" not in sys.modules:
+            mpi4py.rc(initialize=False, finalize=True)
         from mpi4py import MPI
     except ModuleNotFoundError:
         raise RankError(f"this process was started by an MPI launcher, but mpi4py is missing. {_INSTALL}") from None
     except (ImportError, RuntimeError) as error:
         raise RankError(f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]}). {_INSTALL}") from None
-    if (size := MPI.COMM_WORLD.Get_size()) != (launcher.launched_size() or size):
-        raise RankError(
-            f"the launcher started {launcher.launched_size()} ranks, but this one's MPI ({MPI.get_vendor()[0]}) sees "
-            f"{size}, so each would work alone. Use the mpiexec of the MPI that mpi4py loads: that beside python for "
-            "the mpich package, or the system's after pip uninstall mpich."
-        )
-    if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
-        raise RankError("MPI was started for one thread only. Leave mpi4py.rc.thread_level at its default.")
     return MPI
+
+
+def _start_mpi() -> Any:
+    mpi = _load_mpi()
+    vendor = mpi.get_vendor()[0]
+    if not mpi.Is_initialized():
+        # MPICH would end the process, with a message that names no cure.
+        speaks_pmix = vendor != "MPICH" or "pmix" in mpi.Get_library_version().lower()
+        if "PMIX_RANK" in os.environ and "PMI_RANK" not in os.environ and not speaks_pmix:
+            raise RankError(f"the launcher speaks PMIx, as Open MPI's does, and mpi4py's MPICH does not. {_MATCH}")
+        mpi.Init_thread()
+    if (size := mpi.COMM_WORLD.Get_size()) != (launcher.launched_size() or size):
+        raise RankError(
+            f"the launcher started {launcher.launched_size()} ranks, but mpi4py's {vendor} sees {size}, so each would "
+            f"work alone. {_MATCH}"
+        )
+    if mpi.Query_thread() < mpi.THREAD_SERIALIZED:
+        raise RankError("MPI was started for one thread only. Leave mpi4py.rc.thread_level at its default.")
+    return mpi
 
 
 def _messages(array: np.ndarray) -> list[np.ndarray]:
@@ -128,8 +144,8 @@ def _disagreement(headers: np.ndarray) -> str:
     if _ENDED in doings:
         waiting = next(rank for rank, doing in enumerate(doings) if doing != _ENDED)
         return (
-            f"rank {doings.index(_ENDED)} has ended, while rank {waiting} waits for it in {doings[waiting]}. Look for "
-            "its error above. If it has none, give every rank the same number of steps."
+            f"rank {doings.index(_ENDED)} has ended, while rank {waiting} waits for it in {doings[waiting]}. Unless it "
+            "failed, give every rank the same number of steps."
         )
     other = next(rank for rank, header in enumerate(headers) if (header != headers[0]).any())
     return (

@@ -9,14 +9,11 @@ from parigrad.arrays.operands import as_node
 from parigrad.arrays.scopes import active
 from parigrad.core.dtypes import is_complex, is_inexact, uint8
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
-from parigrad.core.modes import is_exact
 from parigrad.core.shapes import Shape
 from parigrad.distributed import world
-from parigrad.distributed.exchange import Exchange, Kind
+from parigrad.distributed.exchange import Kind, exchanged, keep_in_trace
 from parigrad.ops.complex import FROM_PAIRS, PAIRS
-from parigrad.ops.exchange import EXCHANGE
-from parigrad.ops.registry import Node, constant, results_of
-from parigrad.runtime.evaluate import evaluate
+from parigrad.ops.registry import Node, constant
 
 BUCKET_BYTES = 25 << 20
 _LEAST_BUCKET_BYTES = 1 << 20
@@ -73,9 +70,8 @@ def _alone(kind: Kind, x: Node, **settings: Any) -> Node:
         return x.reshape(_result_shape(kind, x.shape))
     # Of an empty array too, the ranks must find out whether they agree.
     sent = _real(x) if x.size else constant(0, uint8, x.device).broadcast_to((world.world_size(),))
-    (flat,) = _exchanged(kind, f"of {x.type}", [sent], **settings)
-    if active.tracer is not None:  # Even if this rank drops the result, the others need its part.
-        active.tracer.after_each_call(lambda _: None, Array(flat))
+    (flat,) = exchanged(kind, f"of {x.type}", [sent], **settings)
+    keep_in_trace(flat)
     return _restored(kind, flat, x) if x.size else x.filled(0, _result_shape(kind, x.shape))
 
 
@@ -86,21 +82,6 @@ def _real(x: Node) -> Node:
 def _restored(kind: Kind, flat: Node, x: Node) -> Node:
     shape = _result_shape(kind, x.shape)
     return FROM_PAIRS(flat.reshape((*shape, 2))) if is_complex(x.dtype) else flat.reshape(shape)
-
-
-def _exchanged(kind: Kind, subject: str, operands: list[Node], op: str = "sum", root: int = 0) -> tuple[Node, ...]:
-    """Flat results. Outside `compile` it runs at once: left lazy, it would run when each rank happened to read it."""
-    combines = kind in ("all_reduce", "reduce_scatter")
-    is_ordered = combines and is_exact()
-    settings = f" ({'exact ' * is_ordered}{op})" if combines else f" from rank {root}" * (kind == "broadcast")
-    collective = Exchange(kind, f"{kind}{settings} on {operands[0].device.kind} {subject}", op, root, is_ordered)
-    node = EXCHANGE(*[x.reshape((x.size,)) for x in operands], collective=collective)
-    if active.tracer is not None:
-        return results_of(node)
-    evaluate([node], "wait")
-    world.claim(None)  # An error then comes from this call.
-    evaluate(results := results_of(node))
-    return results
 
 
 def _buckets(arrays: Mapping[str, Node]) -> Iterator[dict[str, Node]]:
@@ -123,5 +104,5 @@ def in_buckets(kind: Kind, purpose: str, arrays: Mapping[str, Array]) -> Iterato
     for bucket in _buckets({name: x._value for name, x in arrays.items() if x.size}):
         subject = f"of {purpose}: " + ", ".join(f"{name} {x.type}" for name, x in bucket.items())
         sent = [_real(x) for x in bucket.values()]
-        for (name, x), flat in zip(bucket.items(), _exchanged(kind, subject, sent), strict=True):
+        for (name, x), flat in zip(bucket.items(), exchanged(kind, subject, sent), strict=True):
             yield name, Array(_restored(kind, flat, x))

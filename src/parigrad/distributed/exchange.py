@@ -10,16 +10,28 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from parigrad.arrays.array import Array
+from parigrad.arrays.scopes import active
 from parigrad.backends.base import Backend, Buffer
 from parigrad.backends.worker import Job, Worker
 from parigrad.core.devices import CPU
-from parigrad.core.errors import RankError
+from parigrad.core.errors import DTypeError, RankError
+from parigrad.core.modes import is_exact
 from parigrad.core.node import ArrayType
 from parigrad.distributed import host, nccl, world
+from parigrad.ops.exchange import EXCHANGE
+from parigrad.ops.registry import Node, results_of
+from parigrad.runtime.evaluate import evaluate
 
 Kind: TypeAlias = Literal["all_reduce", "all_gather", "reduce_scatter", "broadcast"]
 Place: TypeAlias = tuple[Buffer, int]
 
+_TRANSPOSES: dict[Kind, Kind] = {
+    "all_reduce": "all_reduce",
+    "all_gather": "reduce_scatter",
+    "reduce_scatter": "all_gather",
+    "broadcast": "all_reduce",
+}
 _thread = Worker(CPU)  # MPI moves data only while a thread is in it.
 _endings: deque[Callable[[], None]] = deque()
 
@@ -42,6 +54,17 @@ class Exchange:
         (length,), ranks = operand.shape, world.world_size()
         lengths = {"all_gather": length * ranks, "reduce_scatter": length // ranks}
         return ArrayType((lengths.get(self.kind, length),), operand.dtype)
+
+    def pull_back(self, cotangents: Sequence[Node]) -> Sequence[Node]:
+        """Each rank gets the gradient of the sum of all ranks' losses."""
+        if self.op != "sum":
+            raise DTypeError(f"the {self.op} over ranks has no derivative. Pass its input through pg.stop_gradient.")
+        wide = [x.wide() for x in cotangents]
+        pulled = exchanged(_TRANSPOSES[self.kind], f"of the gradient of {self.doing}", wide)
+        if self.kind == "broadcast" and world.rank() != self.root:
+            keep_in_trace(*pulled)
+            return [x.filled(0) for x in cotangents]
+        return [x.astype(like.dtype) for x, like in zip(pulled, cotangents, strict=True)]
 
     def claim(self, backend: Backend) -> None:
         world.claim(backend)
@@ -93,6 +116,27 @@ class Exchange:
             host.all_gather(channel, operands, results)
         else:
             host.broadcast(channel, operands, results, self.root)
+
+
+def exchanged(kind: Kind, subject: str, operands: list[Node], op: str = "sum", root: int = 0) -> tuple[Node, ...]:
+    """Flat results. Outside `compile` it runs at once: left lazy, it would run when each rank happened to read it."""
+    combines = kind in ("all_reduce", "reduce_scatter")
+    is_ordered = combines and is_exact()
+    settings = f" ({'exact ' * is_ordered}{op})" if combines else f" from rank {root}" * (kind == "broadcast")
+    collective = Exchange(kind, f"{kind}{settings} on {operands[0].device.kind} {subject}", op, root, is_ordered)
+    node = EXCHANGE(*[x.reshape((x.size,)) for x in operands], collective=collective)
+    if active.tracer is not None:
+        return results_of(node)
+    evaluate([node], "wait")
+    world.claim(None)  # An error then comes from this call.
+    evaluate(results := results_of(node))
+    return results
+
+
+def keep_in_trace(*results: Node) -> None:
+    """Even if this rank drops them, the others need its part."""
+    if active.tracer is not None:
+        active.tracer.after_each_call(lambda _: None, [Array(x) for x in results])
 
 
 def _for_good(action: Callable[[], None]) -> None:

@@ -29,11 +29,10 @@ def reduce_scatter(channel: Channel, operands: Arrays, results: Arrays, op: str)
     )
     for operand, result, parts in zip(operands, results, arrived, strict=True):
         parts[channel.rank] = _part(operand, channel.rank, channel)
-        total = parts[0]
+        # The result may lie over this rank's own part, so it is written last.
+        total, spare = parts[0], parts.get(1 if channel.rank == 0 else 0)
         with np.errstate(all="ignore"):
             for rank in range(1, channel.size):
-                # The result may lie over this rank's own part, so it is written last.
-                spare = parts[1 if channel.rank == 0 else 0]
                 total = COMBINERS[op](total, parts[rank], out=result if rank == channel.size - 1 else spare)
         if total is not result:
             result[:] = total

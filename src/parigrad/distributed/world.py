@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import sys
 import threading
 from typing import Any, NoReturn, TypeVar
@@ -94,9 +95,24 @@ def barrier(doing: str = "barrier") -> None:
 
 def abort(code: int) -> NoReturn:
     """Ends all ranks at once. In a world of one it is `sys.exit`."""
-    if _channel is None:
-        sys.exit(code)
-    _channel.abort(code)
+    if _channel is not None:
+        _channel.abort(code)
+    if is_launched():
+        _die()
+    sys.exit(code)
+
+
+def _die() -> None:
+    """Before a rank has joined, MPICH's launcher heeds its death by a signal, but not its exit code."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
+
+
+def _leave_unjoined() -> None:
+    if _channel is None and hasattr(sys, "last_value"):
+        _die()
 
 
 def _leave() -> None:
@@ -114,3 +130,7 @@ def _leave() -> None:
         abort(1)
     except KeyboardInterrupt:
         abort(130)
+
+
+if is_launched():
+    atexit.register(_leave_unjoined)

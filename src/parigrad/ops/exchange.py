@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from parigrad.core.node import ArrayType
-from parigrad.ops.registry import Op
+from parigrad.ops.registry import Node, Op
 
 
 class Collective(Protocol):
@@ -16,6 +16,8 @@ class Collective(Protocol):
 
     def result_type(self, operand: ArrayType) -> ArrayType: ...
 
+    def pull_back(self, cotangents: Sequence[Node]) -> Sequence[Node]: ...
+
     def claim(self, backend: Any) -> None:
         """Called before a plan that holds it is submitted, so that all ranks' exchanges keep one order."""
 
@@ -26,6 +28,14 @@ class Collective(Protocol):
         """Makes later work on the device follow the oldest exchange that is unfinished."""
 
 
+def _vjp(grads: Sequence[Node | None], outs: Sequence[Node], *inputs: Node, collective: Collective) -> Sequence[Node]:
+    return collective.pull_back(
+        [out.filled(0) if grad is None else grad for grad, out in zip(grads, outs, strict=True)]
+    )
+
+
 # Has a result for each operand. Equal ones are never shared, since another rank's operands may differ.
-EXCHANGE = Op("exchange", "opaque", lambda *inputs, collective: [collective.result_type(x.type) for x in inputs])
+EXCHANGE = Op(
+    "exchange", "opaque", lambda *inputs, collective: [collective.result_type(x.type) for x in inputs], vjp=_vjp
+)
 AWAIT = "await_exchange"  # The name of the step that ends one.

@@ -1,0 +1,1 @@
+"""Programs that run on several ranks, and the means to start them."""

@@ -1,0 +1,97 @@
+"""Ranks that die, disagree or cannot reach each other end with an error, and never hang."""
+
+import importlib.metadata
+import os
+import sys
+
+import pytest
+from op_table import FULL
+from ranks.launch import run
+
+import parigrad as pg
+from parigrad import backends, distributed
+from parigrad.backends import cuda
+from parigrad.backends.cpu import host
+from parigrad.distributed import world
+
+FATES = {
+    "exception": "ValueError: the data is missing",
+    "exit": "rank 1 has ended, while rank 0 waits for it in all_reduce",
+    "kill": "9",
+    "shape": "of float32[3,2], and rank 1 in all_reduce (sum) on cpu of float32[2,3]",
+    "early": "ValueError: the data is missing",
+}
+if FULL:
+    FATES |= {"compiled shape": "of float32[5], and rank 1", "model": "w float32[4]", "lone save": "in Trainer.save"}
+
+
+@pytest.mark.parametrize("fate", FATES)
+def test_all_ranks_end_with_an_error_when_one_fails(fate, tmp_path):
+    code, output = run(2, "-m", "ranks.failing", fate, tmp_path / "saved", PARIGRAD_DEVICE="cpu")
+    assert code not in (0, None), output
+    assert FATES[fate] in output
+
+
+def test_without_a_launcher_mpi4py_is_never_imported():
+    code = "import sys, parigrad as pg; pg.distributed.init(); pg.Trainer({'w': pg.ones(1)}); print(*sys.modules)"
+    status, output = run(1, "-c", code, PARIGRAD_DEVICE="cpu")
+    assert status == 0 and "parigrad.distributed" in output and "mpi4py" not in output
+
+
+def test_a_launcher_without_mpi4py_is_an_error_with_the_cure(monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "2")
+    monkeypatch.setattr(world, "_channel", None)
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(distributed.RankError, match=r"pip install 'parigrad\[mpi\]'"):
+        pg.Trainer({"w": pg.ones(1, device="cpu")})
+
+
+@pytest.mark.parametrize("pmix", [{}, {"PMIX_RANK": "0"}], ids=["old", "pmix"])
+def test_the_launcher_of_another_mpi_is_an_error_with_the_cure(pmix):
+    if not any(importlib.metadata.distributions(name="mpich")):
+        pytest.skip("needs the mpich package")
+    code, output = run(1, "-c", "import parigrad as pg; pg.distributed.init()", OMPI_COMM_WORLD_SIZE="2", **pmix)
+    assert code not in (0, None) and "use the mpiexec beside python" in output
+
+
+@pytest.fixture
+def rank_five_of_eight(monkeypatch):
+    for name, value in {"SIZE": "16", "LOCAL_RANK": "5", "LOCAL_SIZE": "8"}.items():
+        monkeypatch.setenv(f"OMPI_COMM_WORLD_{name}", value)
+    backends._rank_on_host.cache_clear()
+    yield
+    backends._rank_on_host.cache_clear()
+
+
+@pytest.mark.parametrize(("own", "launchers", "threads"), [(32, 32, 4), (16, 32, 4), (2, 32, 2), (4, 4, 1)])
+def test_ranks_divide_the_cores_that_they_are_not_bound_to(rank_five_of_eight, monkeypatch, own, launchers, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launchers if pid else own), raising=False)
+    monkeypatch.setattr(host, "_first_words", lambda *paths: [])
+    monkeypatch.delenv("PARIGRAD_NUM_THREADS", raising=False)
+    assert host.thread_count() == threads
+    monkeypatch.setenv("PARIGRAD_NUM_THREADS", "7")
+    assert host.thread_count() == 7
+
+
+@pytest.mark.parametrize(("gpus", "own"), [(8, "cuda:5"), (4, "cuda:1"), (1, "cuda:0")])
+def test_cuda_without_an_index_is_the_ranks_own_gpu(rank_five_of_eight, monkeypatch, gpus, own):
+    monkeypatch.setattr(cuda, "count", lambda: gpus)
+    assert world.own_device("cuda") == own == backends._best_device.__wrapped__()
+    assert world.own_device("cuda:0") == "cuda:0"
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: distributed.all_reduce(x, "product"), pg.ArgumentError, "one of 'sum'"),
+        (lambda x: distributed.all_reduce(x.astype(pg.int32), "mean"), pg.DTypeError, "Cast it"),
+        (lambda x: distributed.all_reduce(x * 1j, "max"), pg.DTypeError, "complex"),
+        (lambda x: distributed.reduce_scatter(x[0]), pg.ShapeError, "first axis"),
+        (lambda x: distributed.broadcast(x, 1), pg.ArgumentError, "from 0 to 0"),
+        (lambda x: pg.vmap(distributed.all_gather)(x), pg.TraceError, "vmap"),
+        (lambda x: pg.scan(lambda c, y: (c, distributed.all_reduce(y)), x[0], x), pg.TraceError, "scan"),
+    ],
+)
+def test_bad_arguments_are_refused_in_a_world_of_one_too(call, error, message):
+    with pytest.raises(error, match=message):
+        call(pg.ones(4, device="cpu"))
