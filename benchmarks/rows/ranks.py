@@ -37,7 +37,14 @@ def _launch(size, workload, steps):
         raise RuntimeError("mpiexec is missing. Run: pip install mpi4py mpich")
     code = f"import {__name__} as row; row.train_here({vars(workload)!r}, {steps})"
     environment = os.environ | {"PARIGRAD_NUM_THREADS": "1", "PARIGRAD_DEVICE": workload.device}
-    command = [mpiexec, "-n", str(size), sys.executable, "-c", f"import sys; sys.path.insert(0, {str(_CHECKOUT)!r}); {code}"]
+    command = [
+        mpiexec,
+        "-n",
+        str(size),
+        sys.executable,
+        "-c",
+        f"import sys; sys.path.insert(0, {str(_CHECKOUT)!r}); {code}",
+    ]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     if done.returncode:
         raise RuntimeError(f"exit code {done.returncode}: {done.stderr[-180:]}")
