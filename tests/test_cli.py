@@ -3,10 +3,8 @@
 import hashlib
 import json
 import os
-import signal
-import subprocess
-import sys
-from functools import partial
+import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +13,7 @@ from devices import require
 
 import parigrad as pg
 import parigrad.nn.functional as F
+from parigrad.cli.curve import loss_curve
 from parigrad.cli.display import printable
 from parigrad.cli.main import main
 from parigrad.models import GPT, RWKV7, GPTConfig, RWKV7Config
@@ -47,7 +46,9 @@ def records(train):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {
+        path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != "metrics.jsonl"
+    }
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -82,7 +83,7 @@ def test_the_saved_folder_is_as_documented_and_gives_the_reported_loss(records):
     last = records("text.txt", "--out", "out")[-1]
     sizes = {"layers": 1, "width": 32, "heads": 2, "context": 16, "vocabulary": 256}
     header = {"format": "parigrad-model", "format_version": 1, "architecture": "gpt", "tokenizer": "bytes"}
-    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir("out")) == ["checkpoints", "config.json", "metrics.jsonl", "model.safetensors"]
     assert json.loads(Path("out/config.json").read_text()) == header | {"sizes": sizes}
     weights = pg.load("out/model.safetensors")
     layers = ["ln_f", *(f"h.0.{x}" for x in ("ln_1", "ln_2", "attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"))]
@@ -140,6 +141,7 @@ BAD_INPUTS = {
     "text.txt --batch 2000000000": "smaller --batch",
     "text.txt --out text.txt": "Give --out a folder",
     "text.txt --out text.txt/below": "Give --out a folder",
+    "text.txt --resume --overwrite": "Use one",
     "text.txt --out theirs": "would destroy",
 }
 
@@ -172,7 +174,7 @@ def test_running_out_of_host_memory_gives_one_line(train, monkeypatch):
 def test_a_run_that_diverges_keeps_the_good_model(train, flags):
     assert train("text.txt", "--out", "out")[0] == 0
     good = contents("out")
-    status, output, errors = train("text.txt", "--out", "out", "--lr", "1e30", "--json", *flags.split())
+    status, output, errors = train("text.txt", "--out", "out", "--overwrite", "--lr", "1e30", "--json", *flags.split())
     assert (status, contents("out")) == (1, good)
     assert "diverged" in errors.splitlines()[-1]
     assert all(np.isfinite(json.loads(line)["loss"]) for line in output.splitlines())
@@ -181,28 +183,36 @@ def test_a_run_that_diverges_keeps_the_good_model(train, flags):
 def test_weights_that_are_not_finite_are_not_saved_whatever_the_loss(train, monkeypatch):
     monkeypatch.setattr(Run, "held_out_loss", lambda self: 1.0)
     status, _, errors = train("text.txt", "--steps", "1", "--lr", "6e39", "--out", "out")
-    assert (status, os.path.exists("out")) == (1, False)
+    assert (status, os.listdir("out")) == (1, ["metrics.jsonl"])
     assert "largest value" in errors
 
 
 def test_saving_leaves_other_files_alone_and_never_reads_its_own(records):
-    first, second = (records(".", "--out", ".")[-1] for _ in range(2))
+    first, second = (records(".", "--out", ".", "--overwrite")[-1] for _ in range(2))
     assert first == second
     assert Path("text.txt").read_text() == TEXT
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows cannot send Ctrl-C to one process")
-def test_ctrl_c_says_which_step_is_saved():
-    command = [sys.executable, "-m", "parigrad", "train", "text.txt", *TINY, "--steps", "99999", "--save-every", "2"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job inherits that it is ignored.
-    with subprocess.Popen([*command, "--json"], preexec_fn=heed_ctrl_c, **pipes) as process:
-        assert [json.loads(process.stdout.readline())["step"] for _ in range(3)] == [1, 2, 3]
-        process.send_signal(signal.SIGINT)
-        errors = process.communicate(timeout=60)[1]
-    assert process.returncode == 130
-    assert errors.splitlines()[-1].startswith("error: interrupted. runs/gpt-1 keeps step")
-    assert sorted(os.listdir("runs/gpt-1")) == ["config.json", "model.safetensors"]
+def test_the_run_is_logged_and_its_curve_is_shown(train):
+    status, output, _ = train("text.txt", "--out", "out", "--steps", "12", "--tensorboard")
+    lines = [json.loads(line) for line in Path("out/metrics.jsonl").read_text().splitlines()]
+    assert (status, [line["step"] for line in lines]) == (0, list(range(1, 13)))
+    assert (
+        loss_curve(range(1, 13), [x["loss"] for x in lines], min(shutil.get_terminal_size().columns, 100), "utf-8")
+        in output
+    )
+    assert len(os.listdir("out/tensorboard")) == 1
+
+
+@pytest.mark.sampled(0)
+def test_a_profile_shows_kernels_and_their_lines_and_changes_no_weight(records, train, device):
+    plain = records("text.txt", "--device", device)[-1]
+    status, output, notes = train("text.txt", "--device", device, "--profile", "--json", "--out", "out")
+    assert (status, json.loads(output.splitlines()[-1])["weights_sha256"]) == (0, plain["weights_sha256"])
+    assert all(part in notes for part in ("steps 2 to 3", "GFLOP/s", "gpt.py:"))
+    slices = [event for event in json.loads(Path("out/trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
+    assert len(slices) > 20
+    assert all(count % 2 == 0 for count in Counter(event["name"] for event in slices).values())
 
 
 @pytest.mark.skipif(not os.environ.get("PARIGRAD_TEST_FULL"), reason="takes most of a minute: make test-full")

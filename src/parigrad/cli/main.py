@@ -2,6 +2,7 @@
 
 import io
 import sys
+import time
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -14,6 +15,9 @@ from parigrad.cli.display import show_error
 from parigrad.cli.generate import generate
 from parigrad.cli.train import train
 from parigrad.core.errors import Error
+from parigrad.distributed import world
+
+_FIRST_RANK_SECONDS = 3
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(train)
@@ -36,7 +40,7 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Gives the exit status: 2 for a bad command line, 130 for Ctrl-C, and 1 for any other failure."""
+    """Gives the exit status: 2 for a bad command line, 130 for Ctrl-C, 143 for SIGTERM, and 1 for any other failure."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A sample may hold what the console cannot encode.
@@ -46,12 +50,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "parigrad")
         message = " ".join(error.format_message().split())
-        show_error(f"{message}{'' if message.endswith(('.', '?', ')')) else '.'} See: {command} --help")
-        return 2
+        return _fail(f"{message}{'' if message.endswith(('.', '?', ')')) else '.'} See: {command} --help", 2)
     except Error as error:
-        show_error(str(error))
+        return _fail(str(error))
     except MemoryError:
-        show_error("out of memory on the host. Use less text, or a smaller batch or model.")
+        return _fail("out of memory on the host. Use less text, or a smaller batch or model.")
     except OSError as error:
-        show_error(f"{error}. Check that the disk has room and that the output can be written.")
-    return 1
+        return _fail(f"{error}. Check that the disk has room and that the output can be written.")
+
+
+def _fail(message: str, status: int = 1) -> int:
+    """Under MPI it ends every rank. Most failures strike them all, and then rank 0's message is enough."""
+    if (rank := world.joined_rank()) not in (0, None):
+        time.sleep(_FIRST_RANK_SECONDS)
+    show_error(f"rank {rank}: {message}" if rank else message)
+    if rank is not None:
+        world.abort(status)
+    return status

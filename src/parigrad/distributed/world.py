@@ -48,6 +48,11 @@ def world_size() -> int:
     return channel().size
 
 
+def joined_rank() -> int | None:
+    """`None` unless this process has joined other ranks. Unlike `rank`, it never does so."""
+    return _channel.rank if _channel is not None and _channel.is_open else None
+
+
 def chosen_route() -> str | None:
     if (route := os.environ.get("PARIGRAD_COLLECTIVES") or None) not in (None, "host", "nccl"):
         raise ArgumentError(f"PARIGRAD_COLLECTIVES={route} is unknown. Use host or nccl, or unset it.")

@@ -13,13 +13,15 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.quantized import Quantized, dequantize
 from parigrad.core.devices import Device
 from parigrad.core.errors import ArgumentError, FileError
+from parigrad.distributed import world
 from parigrad.models.architectures import Pretrained
 from parigrad.models.tokenizer import Tokenizer
 from parigrad.models.weights import slots_of
 from parigrad.training import lora
 from parigrad.training.corpus import Corpus
+from parigrad.training.job import Job
 from parigrad.training.model_folder import save_pretrained
-from parigrad.training.run import SAMPLE_TEMPERATURE, SAMPLE_TOKENS, Recipe, Run, check_memory
+from parigrad.training.run import SAMPLE_TEMPERATURE, SAMPLE_TOKENS, Run, check_memory
 from parigrad.training.text import Text
 from parigrad.training.token_cache import Report, encoded, unreported
 
@@ -41,30 +43,23 @@ def tokenized(text: Text, model: Any, tokenizer: Tokenizer, context: int | None,
 
 
 class FineTuning(Run):
-    """With a `rank`, packed weights stay packed. What it saves is float32, with any corrections merged."""
+    """Under LoRA, packed weights stay packed. What it saves is float32, with any corrections merged."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        corpus: Corpus,
-        folder: Path,
-        device: Device,
-        model: Any,
-        tokenizer: Tokenizer,
-        rank: int | None,
+        self, job: Job, corpus: Corpus, device: Device, model: Any, tokenizer: Tokenizer, shard_optimizer: bool
     ) -> None:
-        self._slots = slots_of(model)
+        self._slots, rank = slots_of(model), job.lora
         self.size = sum(int(np.prod(slot.shape)) for slot in self._slots.values())
-        logits = recipe.batch * corpus.context * model.vocabulary
+        logits = job.batch // world.world_size() * corpus.context * model.vocabulary
         cure = f"Use a smaller --batch or --context{'' if rank else ', or --lora 8'}."
         check_memory(4 * logits + (0 if rank else 16 * self.size), device, cure)  # With gradients and Adam's moments.
-        random.seed(recipe.seed)
+        random.seed(job.seed)
         self._adapters = {id(adapter.base): adapter for adapter in lora.adapt(model, rank)} if rank else {}
         for slot in () if rank else self._slots.values():
             setattr(slot.owner, slot.attribute, _unpacked(getattr(slot.owner, slot.attribute)))
-        super().__init__(recipe, corpus, folder, device, model, tokenizer)
+        super().__init__(job, corpus, device, model, tokenizer, shard_optimizer)
 
-    def _weights(self) -> dict[str, np.ndarray]:
+    def weights(self) -> dict[str, np.ndarray]:
         weights = {}
         for name, slot in self._slots.items():
             held = _unpacked(getattr(slot.owner, slot.attribute))
@@ -74,11 +69,11 @@ class FineTuning(Run):
             weights[name] = np.ascontiguousarray(values.T if slot.is_transposed else values.reshape(slot.shape))
         return weights
 
-    def _write(self, weights: dict[str, np.ndarray]) -> None:
+    def write(self, folder: Path, weights: dict[str, np.ndarray]) -> None:
         if isinstance(self.model, Pretrained):
-            save_pretrained(self.folder, self.model.config, self.tokenizer, weights)
+            save_pretrained(folder, self.model.config, self.tokenizer, weights)
         else:
-            super()._write(weights)
+            super().write(folder, weights)
 
     def sample(self, most_seconds: float) -> str:
         text = self._prompt()

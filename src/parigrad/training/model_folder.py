@@ -1,12 +1,10 @@
-"""The folder that a training run saves. It is a stored format, which docs/training.md describes."""
+"""The model that a training run saves in its folder. It is a stored format, which docs/training.md describes."""
 
 import hashlib
-import itertools
 import json
 import os
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,37 +25,24 @@ _TUNED_FILES = (*_BYTE_FILES, _GENERATION, "tokenizer.json", "tokenizer_config.j
 _MARK = "parigrad_format_version"  # In a fine-tuned model's config, to show that a later run may replace it.
 
 
-def unused_folder(parent: Path, stem: str) -> Path:
-    return next(path for n in itertools.count(1) if not os.path.lexists(path := parent / f"{stem}-{n}"))
-
-
-@contextmanager
-def claimed(folder: Path, is_fine_tuning: bool) -> Iterator[None]:
-    """Makes sure at the start of a run that it can save. A run that saves nothing leaves no new folder."""
-    if os.path.lexists(folder) and not os.path.isdir(folder):
-        raise FileError(f"cannot save to {folder}: it is a file. Give --out a folder.")
-    for name in saved_files(is_fine_tuning):
+def refuse_foreign_files(folder: Path, with_tokenizer: bool) -> None:
+    for name in saved_files(with_tokenizer):
         if os.path.lexists(folder / name) and name not in _files_of_ours(folder):
             raise FileError(
                 f"saving would destroy {folder / name}, which is not parigrad's. Give --out another folder."
             )
-    new = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-    try:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-                probe.write(b"\0")
-        except OSError as error:
-            raise FileError(f"cannot save to {folder}: {error.strerror}. Give --out a folder you can write.") from None
-        yield
-    finally:
-        for path in new:
-            with suppress(OSError):
-                path.rmdir()
 
 
-def saved_files(is_fine_tuning: bool) -> tuple[str, ...]:
-    return _TUNED_FILES if is_fine_tuning else _BYTE_FILES
+def remove_drafts(folder: Path) -> None:
+    """Those of a save that was killed. While there is one of the weights, safetensors has its own beside it."""
+    drafts = [path for name in _TUNED_FILES for path in folder.glob(f".*{name}.{'[0-9a-f]' * 8}*.tmp")]
+    for path in (*(folder.glob(".tmp??????") if any(WEIGHTS in x.name for x in drafts) else ()), *drafts):
+        with suppress(OSError):
+            path.unlink()
+
+
+def saved_files(with_tokenizer: bool) -> tuple[str, ...]:
+    return _TUNED_FILES if with_tokenizer else _BYTE_FILES
 
 
 def holds_model(folder: Path) -> bool:

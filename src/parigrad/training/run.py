@@ -1,11 +1,10 @@
-"""One run of a model on a corpus: its recipe, steps, held-out loss, saving and sample."""
+"""One run of a model on a corpus: its steps, held-out loss, weights and sample."""
 
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,13 +20,15 @@ from parigrad.backends import backend_for
 from parigrad.backends.base import format_bytes
 from parigrad.core.devices import CPU, Device
 from parigrad.core.errors import OutOfMemoryError, StateError
+from parigrad.distributed import world
 from parigrad.models import GPT, RWKV7, GPTConfig, RWKV7Config, own_format
 from parigrad.models.gpt import next_token_loss
 from parigrad.models.tokenizer import ByteTokenizer, Tokenizer
 from parigrad.nn import functional as F
 from parigrad.training.corpus import Corpus
+from parigrad.training.job import Job
 from parigrad.training.metrics import Metrics
-from parigrad.training.model_folder import save_model, weights_sha256
+from parigrad.training.model_folder import save_model
 from parigrad.training.trainer import Trainer
 from parigrad.transforms.compile import compile
 
@@ -37,13 +38,8 @@ _PROMPT_TOKENS, SAMPLE_TOKENS = 12, 80
 SAMPLE_TEMPERATURE = 0.8
 
 
-@dataclass(frozen=True)
-class Recipe:
-    steps: int
-    batch: int
-    lr: float
-    dtype: str
-    seed: int
+class Divergence(StateError):
+    pass
 
 
 class StepReport(NamedTuple):
@@ -54,20 +50,15 @@ class StepReport(NamedTuple):
     tokens_per_second: float
 
 
-def default_lr(width: int) -> float:
-    """Adam's best rate falls about as one over the width."""
-    return 4e-3 * min(1, 128 / width)
-
-
 class Run:
-    """Make and use it with `device` as the default device."""
+    """Make and use it with `device` as the default device. Each rank takes its own rows of every batch."""
 
     def __init__(
-        self, recipe: Recipe, corpus: Corpus, folder: Path, device: Device, model: Any, tokenizer: Tokenizer
+        self, job: Job, corpus: Corpus, device: Device, model: Any, tokenizer: Tokenizer, shard_optimizer: bool
     ) -> None:
-        self.tokenizer = tokenizer
-        self.recipe, self.corpus, self.folder, self.device, self.model = recipe, corpus, folder, device, model
-        self.saved_step: int | None = None
+        self.job, self.corpus, self.device, self.model, self.tokenizer = job, corpus, device, model, tokenizer
+        rank, ranks = world.rank(), world.world_size()
+        self._rows = slice(job.batch * rank // ranks, job.batch * (rank + 1) // ranks)
         parameters = dict(self.model.named_parameters())
         decayed = {name: x for name, x in parameters.items() if x.ndim > 1 and name.endswith(".weight")}
         groups: list[dict[str, Any]] = [
@@ -76,95 +67,78 @@ class Run:
         ]
         groups = [group for group in groups if group["params"]]
         # A quicker warm-up makes the loss spike, and then runs that differ only in rounding drift apart.
-        warmup = min(max(recipe.steps // 10, 20), 1000)
-        schedule = optim.cosine(recipe.lr, max(recipe.steps, warmup), warmup, recipe.lr / 10)
+        warmup = min(max(job.steps // 10, 20), 1000)
+        schedule = optim.cosine(job.lr, max(job.steps, warmup), warmup, job.lr / 10)
         optimizer = optim.AdamW(groups, schedule, betas=(0.9, 0.95), weight_decay=0.1)
-        self.trainer = Trainer(self.model, self._loss, optimizer=optimizer)
+        self.trainer = Trainer(self.model, self._loss, optimizer=optimizer, shard_optimizer=shard_optimizer)
         self._measure = compile(self._window_losses)
 
     def _loss(self, model: GPT | RWKV7, windows: Array) -> Array:
-        with autocast(self.recipe.dtype):
+        with autocast(self.job.dtype):
             return next_token_loss(model, windows[:, :-1], windows[:, 1:])
 
     def _window_losses(self, windows: Array) -> Array:
-        with autocast(self.recipe.dtype):
+        with autocast(self.job.dtype):
             logits = self.model(windows[:, :-1]).reshape(-1, self.model.vocabulary)
         losses = F.cross_entropy(logits.astype("float32"), windows[:, 1:].reshape(-1), reduction="none")
         return losses.reshape(len(windows), -1).mean(1)
 
     def _next_token(self, tokens: Array, position: Array) -> Array:
-        with autocast(self.recipe.dtype):
+        with autocast(self.job.dtype):
             logits = self.model(tokens)[0]
         return random.categorical(take(logits, position, axis=0) / SAMPLE_TEMPERATURE)
 
-    def steps(self, save_every: int | None) -> Iterator[StepReport]:
-        """Trains. The last step is not saved here, since `held_out_loss` should vouch for it first."""
-        recipe = self.recipe
-        with closing(self.corpus.batches(recipe.batch, recipe.seed, range(1, recipe.steps + 1))) as batches:
-            yield from self._steps(batches, save_every)
+    def steps(
+        self, pauses: Callable[[int], bool], watched: Callable[[int], AbstractContextManager[Any]]
+    ) -> Generator[tuple[StepReport, bool], None, None]:
+        """Takes the steps that are left, each within `watched(step)`.
 
-    def _steps(self, batches: Iterator[np.ndarray], save_every: int | None) -> Iterator[StepReport]:
-        recipe, tokens = self.recipe, self.recipe.batch * self.corpus.context
+        `pauses(step)` is asked of each but the last. If it says so, the report comes with True, before the next begins.
+        """
+        job, tokens, first = self.job, self.job.batch * self.corpus.context, self.trainer.global_step + 1
+        is_even = job.batch % world.world_size() == 0
         unread: deque[Metrics] = deque()
         times = deque([time.perf_counter()], maxlen=_TIMED_STEPS + 1)
-        for step, batch in enumerate(batches, 1):
-            metrics = self.trainer.step(_uploaded(batch))
-            assert metrics is not None
-            unread.append(metrics)
-            saves = save_every is not None and step % save_every == 0 and step < recipe.steps
-            # A GPU is read one step behind, so that it has work queued while the host waits.
-            behind = 0 if self.device is CPU or saves or step in (1, recipe.steps) else 1
-            while len(unread) > behind:
-                done = unread.popleft()
-                loss = self._finite("loss", done.loss, done.step)
-                grad_norm = self._finite("gradient norm", done.grad_norm, done.step)
-                times.append(time.perf_counter())
-                speed = tokens * (len(times) - 1) / (times[-1] - times[0])
-                if done.step == 1:
-                    times.popleft()  # It includes compiling.
-                yield StepReport(done.step, loss, done.lr, grad_norm, speed)
-            if saves:
-                self.held_out_loss(most_windows=recipe.batch)  # A step's own loss is from before its update.
-                self.save()
+        with closing(self.corpus.batches(job.batch, job.seed, range(first, job.steps + 1), self._rows)) as batches:
+            for step, batch in enumerate(batches, first):
+                with watched(step):
+                    metrics = self.trainer.step(_uploaded(batch), weight=1 if is_even else len(batch))
+                assert metrics is not None
+                unread.append(metrics)
+                is_paused = step < job.steps and pauses(step)
+                # A GPU is read one step behind, so that it has work queued while the host waits.
+                behind = 0 if self.device is CPU or is_paused or step in (first, job.steps) else 1
+                while len(unread) > behind:
+                    done = unread.popleft()
+                    loss = self.finite("loss", done.loss, done.step)
+                    grad_norm = self.finite("gradient norm", done.grad_norm, done.step)
+                    times.append(time.perf_counter())
+                    speed = tokens * (len(times) - 1) / (times[-1] - times[0])
+                    if done.step == first:
+                        times.popleft()  # It includes compiling.
+                    yield StepReport(done.step, loss, done.lr, grad_norm, speed), is_paused and not unread
 
     def held_out_loss(self, most_windows: int | None = None) -> float:
         """Nats a token."""
-        windows, size = self.corpus.held_out_windows()[:most_windows], self.recipe.batch
+        windows, size = self.corpus.held_out_windows()[:most_windows], self.job.batch
         rows = np.arange(-(-len(windows) // size) * size) % len(windows)  # Repeats fill the last batch's shape.
-        losses = [self._measure(_uploaded(windows[batch])) for batch in rows.reshape(-1, size)]
+        measured = [self._measure(_uploaded(windows[batch[self._rows]])) for batch in rows.reshape(-1, size)]
+        losses = np.concatenate(world.gather(np.stack([x.numpy() for x in measured])), axis=1)
         with np.errstate(invalid="ignore"):
-            mean = np.concatenate([x.numpy() for x in losses])[: len(windows)].mean(dtype=np.float64)
-        return self._finite("held-out loss", float(mean), self.trainer.global_step)
+            return self.finite("held-out loss", float(losses.reshape(-1)[: len(windows)].mean(dtype=np.float64)))
 
-    def save(self) -> str:
-        """Gives the weights' SHA-256."""
-        weights = self._weights()
-        for name, values in weights.items():
-            self._finite(
-                f"largest value of {name}", float(np.maximum(values.max(), -values.min())), self.trainer.global_step
-            )
-        self._write(weights)
-        self.saved_step = self.trainer.global_step
-        return weights_sha256(weights)
-
-    def _weights(self) -> dict[str, np.ndarray]:
+    def weights(self) -> dict[str, np.ndarray]:
+        """As the saved model has them."""
         return {name: array.numpy() for name, array in self.model.state_dict().items()}
 
-    def _write(self, weights: dict[str, np.ndarray]) -> None:
-        save_model(self.folder, self.model.config, weights, self.tokenizer)
+    def write(self, folder: Path, weights: dict[str, np.ndarray]) -> None:
+        save_model(folder, self.model.config, weights, self.tokenizer)
 
-    def _finite(self, name: str, value: float, step: int) -> float:
+    def finite(self, name: str, value: float, step: int | None = None) -> float:
         if not math.isfinite(value):
-            raise StateError(
-                f"training diverged: the {name} is {value} at step {step}, no longer finite. {self.what_is_saved()} "
-                f"Use an --lr below {self.recipe.lr:g}."
-            )
+            step = step or self.trainer.global_step
+            raise Divergence(f"training diverged: the {name} is {value} at step {step}, no longer finite.")
         return value
-
-    def what_is_saved(self) -> str:
-        if self.saved_step is None:
-            return "Nothing was saved or overwritten."
-        return f"{self.folder} keeps step {self.saved_step}."
 
     def sample(self, most_seconds: float) -> str:
         """A little held-out text, and what the model writes after it."""
@@ -198,14 +172,14 @@ def _uploaded(tokens: np.ndarray) -> Array:
     return asarray(tokens.astype(np.int64))
 
 
-def new_model(sizes: GPTConfig | RWKV7Config, recipe: Recipe, device: Device) -> GPT | RWKV7:
+def new_model(sizes: GPTConfig | RWKV7Config, job: Job, device: Device) -> GPT | RWKV7:
     """Refuses at once what cannot fit, since merely building a huge model's graph takes minutes."""
     rows = sizes.vocabulary + (sizes.context if isinstance(sizes, GPTConfig) else sizes.vocabulary)
     parameters = (12 * sizes.layers * sizes.width + rows) * sizes.width
-    activations = recipe.batch * sizes.context * (8 * sizes.layers * sizes.width + sizes.vocabulary)
+    activations = job.batch // world.world_size() * sizes.context * (8 * sizes.layers * sizes.width + sizes.vocabulary)
     least = 12 * parameters + 2 * activations  # Weights and Adam's two moments; activations in bfloat16.
     check_memory(least, device, "Use a smaller --batch, --context, --width or --layers.")
-    random.seed(recipe.seed)
+    random.seed(job.seed)
     return own_format.build(sizes)
 
 
