@@ -86,7 +86,7 @@ def test_lora_changes_linear_layers_by_that_rank_and_the_merged_folder_gives_its
 @pytest.mark.parametrize("flags", [[], ["--lora", "16"]], ids=str)
 def test_a_model_of_bytes_is_fine_tuned_into_its_own_format_even_in_place(tune, flags):
     first = tune("--model", "gpt", "--out", "base", "--layers", "1", "--width", "32", "--steps", "15")
-    last = tune("--out", "base", *flags)
+    last = tune("--out", "base", "--overwrite", *flags)
     assert last["initial_val_loss"] == pytest.approx(first["val_loss"], abs=1e-5)
     assert last["val_loss"] == pytest.approx(held_out_loss("base"), abs=1e-4)
     assert last["val_loss"] < first["val_loss"] - 0.3
