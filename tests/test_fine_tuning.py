@@ -90,7 +90,7 @@ def test_a_model_of_bytes_is_fine_tuned_into_its_own_format_even_in_place(tune, 
     assert last["initial_val_loss"] == pytest.approx(first["val_loss"], abs=1e-5)
     assert last["val_loss"] == pytest.approx(held_out_loss("base"), abs=1e-4)
     assert last["val_loss"] < first["val_loss"] - 0.3
-    assert sorted(os.listdir("base")) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir("base")) == ["checkpoints", "config.json", "metrics.jsonl", "model.safetensors"]
 
 
 @pytest.mark.sampled(0, on=(None,))

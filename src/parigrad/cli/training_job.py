@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -147,8 +147,13 @@ def _trained(run: Run) -> int:
 
 
 def _open_log(stack: ExitStack, saver: Saver, tensorboard: bool) -> RunLog:
+    def remove_if_empty() -> None:  # Or it would count as a run.
+        with suppress(OSError):
+            if not log.path.stat().st_size:
+                log.path.unlink()
+
     log = RunLog(saver.folder, saver.step or 0, tensorboard)
-    stack.callback(lambda: log.path.stat().st_size or log.path.unlink())  # Or it would count as a run.
+    stack.callback(remove_if_empty)
     return stack.enter_context(log)
 
 
