@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo $(VENV)/installed-cuda)
+WORKERS := -n auto --dist worksteal
 
 .PHONY: demo test test-full test-peers lint bench
 .NOTPARALLEL:
@@ -13,13 +14,13 @@ demo: $(VENV)/installed $(GPU)
 	$(BIN)/parigrad train $(ARGS)
 
 test: $(VENV)/installed-dev $(GPU)
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-full: $(VENV)/installed-dev $(GPU)
-	PARIGRAD_TEST_FULL=1 $(BIN)/python -m pytest -n auto $(ARGS)
+	PARIGRAD_TEST_FULL=1 $(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-peers: $(VENV)/installed-dev $(VENV)/installed-peers $(GPU)
-	$(BIN)/python -m pytest -n auto tests/peers $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) tests/peers $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -42,15 +42,18 @@ def natively(device):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of a test marked `sampled(share, on=devices)`, the default run keeps a seeded share of those devices' cases."""
+    """Of a test marked `sampled(share, on=devices)`, the default run keeps a seeded share of those devices' cases.
+
+    Any other test keeps a third of its cases on webgpu, whose software driver compiles slowly.
+    """
     if os.environ.get("PARIGRAD_TEST_FULL") == "1":
         return
     groups = defaultdict(list)
     for item in items:
-        if mark := item.get_closest_marker("sampled"):
-            device = getattr(getattr(item, "callspec", None), "params", {}).get("device")
-            if device in mark.kwargs.get("on", ("webgpu",)):
-                groups[item.nodeid.partition("[")[0], device, mark.args[0]].append(item)
+        mark = item.get_closest_marker("sampled", pytest.mark.sampled(1 / 3).mark)
+        device = getattr(getattr(item, "callspec", None), "params", {}).get("device")
+        if device in mark.kwargs.get("on", ("webgpu",)):
+            groups[item.nodeid.partition("[")[0], device, mark.args[0]].append(item)
     dropped = {
         item
         for (name, device, share), cases in groups.items()

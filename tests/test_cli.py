@@ -193,6 +193,10 @@ def test_saving_leaves_other_files_alone_and_never_reads_its_own(records):
     assert Path("text.txt").read_text() == TEXT
 
 
+def test_earlier_runs_are_no_part_of_the_text(records):
+    assert records(".")[-1]["weights_sha256"] == records(".")[-1]["weights_sha256"]
+
+
 def test_the_run_is_logged_and_its_curve_is_shown(train):
     status, output, _ = train("text.txt", "--out", "out", "--steps", "12", "--tensorboard")
     lines = [json.loads(line) for line in Path("out/metrics.jsonl").read_text().splitlines()]

@@ -19,6 +19,7 @@ def scrambled(values):
     return pg.flip(pg.asarray(np.flip(values, -1).T.copy()).T, -1)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("case", cases(), ids=str)
 def test_matches_reference(case, device):
     inputs, before = case.inputs(), pg.stats().host_fallbacks
@@ -195,6 +196,7 @@ def test_batching_and_derivatives_commute(case):
             np.testing.assert_allclose(found, np.stack(expected), rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.sampled(0.15)
 @pytest.mark.parametrize(
     "case", cases(lambda c: c.dtype in (pg.float32, pg.bfloat16) and is_differentiable(c)), ids=str
 )

@@ -17,7 +17,7 @@ from parigrad.backends import backend_for
 from parigrad.cli.display import Display, show_error
 from parigrad.cli.text_notes import EncodingProgress, describe_text
 from parigrad.core.devices import Device
-from parigrad.core.errors import ArgumentError
+from parigrad.core.errors import ArgumentError, FileError
 from parigrad.core.node import check_exact_device
 from parigrad.distributed import world
 from parigrad.models import load
@@ -72,6 +72,8 @@ def carry_out(given: Mapping[str, Any], conduct: Conduct) -> None:
         with default_device(place), exact() if job.exact else nullcontext(), np.errstate(over="ignore"):
             text = _text(job, folder)
             run, about = (_fine_tuning if job.is_fine_tuning else _new_run)(job, text, place, conduct, display)
+            if len(set(world.gather(run.corpus.fingerprint))) > 1:
+                raise FileError("the ranks read different text. Give each the same files, and no pipe.")
             saver = Saver(run, folder, start)
             ranks = f", {world.world_size()} ranks" * (world.world_size() > 1)
             manner = f"{job.dtype}{', exact' * job.exact}{ranks}"
@@ -118,7 +120,7 @@ def _text(job: Job, folder: Path) -> Text:
     if not job.text:
         return read_standard_library()
     own = [folder / name for name in (*model_folder.saved_files(job.saves_tokenizer), *run_folder.OWN_NAMES)]
-    return read_text([Path(name) for name in job.text], [folder, *own], job.text_field)
+    return read_text([Path(name) for name in job.text], [folder, *run_folder.chosen_by_runs(), *own], job.text_field)
 
 
 def _new_run(job: Job, text: Text, place: Device, conduct: Conduct, display: Display) -> tuple[Run, str]:

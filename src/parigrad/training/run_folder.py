@@ -16,9 +16,14 @@ OWN_NAMES = (checkpoints.FOLDER, METRICS, "tensorboard", TRACE)
 _LOCK = ".parigrad.lock"
 
 
+def chosen_by_runs(stem: str | None = None) -> list[Path]:
+    """The folders of earlier runs that had no --out."""
+    return [folder for folder in RUNS.glob(f"{stem or '*'}-[0-9]*") if checkpoints.stored_in(folder)]
+
+
 def latest(stem: str | None) -> Path | None:
-    """Of the folders that runs chose for themselves, the one that saved a checkpoint last."""
-    folders = [folder for folder in RUNS.glob(f"{stem or '*'}-[0-9]*") if checkpoints.stored_in(folder)]
+    """Of those, the one that saved last."""
+    folders = chosen_by_runs(stem)
     return max(folders, key=lambda folder: (folder / checkpoints.FOLDER).stat().st_mtime_ns, default=None)
 
 
