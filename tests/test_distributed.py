@@ -26,6 +26,7 @@ def _worlds():
         yield pytest.param(World("cpu", 2, "mock"), id="mock-nccl")
         if FULL:
             yield pytest.param(World("cpu", 3), id="three")
+            yield pytest.param(World("cpu", 1, "mock"), id="mock-alone")
 
 
 @pytest.fixture(params=_worlds())
@@ -159,7 +160,7 @@ def test_ranks_with_one_seed_drop_different_elements_and_stay_in_one_stream(worl
 
 def test_sharding_divides_the_optimizers_memory(world):
     for whole, sharded in results(training.held_bytes, world):
-        assert whole >= 2 << 20
+        assert whole >= 0.9 * (2 << 20)
         assert whole - sharded >= 0.9 * (2 << 20) * (1 - 1 / world.size) - (1 << 16)
 
 

@@ -9,7 +9,7 @@ import pytest
 from benchmarks import __main__ as command
 from benchmarks.contenders import EAGER, FLOAT64, JAX
 from benchmarks.results import OURS, Result
-from benchmarks.rows import ROWS, Row, arrays, check, dispatch, matmul, memory, startup, step
+from benchmarks.rows import ROWS, Row, arrays, check, dispatch, matmul, memory, ranks, startup, step
 from benchmarks.timing import take_turns
 from benchmarks.workloads import Workload
 
@@ -46,6 +46,11 @@ def test_the_array_work_agrees():
 def test_rows_in_fresh_processes_give_figures():
     results = [*startup.run(TINY, peers=False, warm_rounds=1), *memory.run(TINY, peers=False)]
     assert [(result.problems, OURS in result.figures) for result in results] == [([], True)] * 6
+
+
+def test_two_ranks_agree_with_one():
+    (result,) = ranks.run(TINY, peers=True, rounds=1, steps=2)
+    assert result.problems == [] and result.ratio is not None
 
 
 def test_the_command_prints_a_table_and_writes_json(tmp_path, monkeypatch, capsys):

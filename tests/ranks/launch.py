@@ -34,7 +34,8 @@ class World(NamedTuple):
 
 
 def mpiexec():
-    found = shutil.which("mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
+    folders = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    found = shutil.which(os.environ.get("PARIGRAD_TEST_MPIEXEC", "mpiexec"), path=folders)
     if found is None or importlib.util.find_spec("mpi4py") is None:
         pytest.skip("needs mpi4py and mpiexec")
     return found
@@ -59,7 +60,7 @@ def _finished(module, world):
     """Launches it once, however many of pytest's workers ask."""
     fcntl = pytest.importorskip("fcntl")
     (folder := world.folder / f"{module}-{world.device}-{world.size}-{world.route}").mkdir(exist_ok=True)
-    variables = {"PARIGRAD_DEVICE": world.device, "PARIGRAD_COLLECTIVES": "nccl" if world.route == "nccl" else ""}
+    variables = {"PARIGRAD_DEVICE": world.device, "PARIGRAD_COLLECTIVES": "" if world.route == "host" else "nccl"}
     if world.device == "cuda" and world.route == "host":  # All ranks see only the first GPU.
         variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     with open(folder / "lock", "w") as lock:
