@@ -1,5 +1,6 @@
 """The one line between the ranks. Each use begins with a roll call, so that a rank that strays or ends is an error."""
 
+import contextlib
 import hashlib
 import os
 import sys
@@ -122,13 +123,18 @@ class Channel:
         self.agree(_ENDED)
 
     def abort(self, code: int) -> NoReturn:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        flush_output()
         if self.is_open:
             time.sleep(0.2)  # The launcher drops the output that it has not yet passed on.
             self._mpi.COMM_WORLD.Abort(code)
             os._exit(code)
         sys.exit(code)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):  # A closed pipe must not keep the job alive.
+            stream.flush()
 
 
 def _await_rank(request: Any) -> None:

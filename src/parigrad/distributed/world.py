@@ -12,7 +12,7 @@ from parigrad.backends.base import Backend
 from parigrad.core.devices import Device
 from parigrad.core.errors import ArgumentError, RankError
 from parigrad.core.launcher import is_launched as is_launched
-from parigrad.distributed.channel import Channel
+from parigrad.distributed.channel import Channel, flush_output
 from parigrad.runtime.queues import queue_of
 
 T = TypeVar("T")
@@ -109,8 +109,7 @@ def abort(code: int) -> NoReturn:
 
 def _die() -> None:
     """Before a rank has joined, MPICH's launcher heeds its death by a signal, but not its exit code."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    flush_output()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
 
