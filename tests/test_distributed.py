@@ -23,10 +23,10 @@ def _worlds():
         elif FULL or not is_webgpu(device) or len(DEVICES) == 1:
             yield pytest.param(World(device, 2), id=device)
     if "cpu" in DEVICES:
-        yield pytest.param(World("cpu", 2, "mock"), id="mock-nccl")
+        yield pytest.param(World("cpu", 1, "mock"), id="mock-alone")
         if FULL:
             yield pytest.param(World("cpu", 3), id="three")
-            yield pytest.param(World("cpu", 1, "mock"), id="mock-alone")
+            yield pytest.param(World("cpu", 2, "mock"), id="mock-nccl")
 
 
 @pytest.fixture(params=_worlds())

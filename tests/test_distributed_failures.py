@@ -19,9 +19,9 @@ FATES = {
     "exit": "rank 1 has ended, while rank 0 waits for it in all_reduce",
     "kill": "9",
     "shape": "of float32[3,2], and rank 1 in all_reduce (sum) on cpu of float32[2,3]",
-    "early": "ValueError: the data is missing",
 }
 if FULL:
+    FATES |= {"early": "ValueError: the data is missing"}
     FATES |= {"compiled shape": "of float32[5], and rank 1", "model": "w float32[4]", "lone save": "in Trainer.save"}
 
 
@@ -46,7 +46,7 @@ def test_a_launcher_without_mpi4py_is_an_error_with_the_cure(monkeypatch):
         pg.Trainer({"w": pg.ones(1, device="cpu")})
 
 
-@pytest.mark.parametrize("pmix", [{}, {"PMIX_RANK": "0"}], ids=["old", "pmix"])
+@pytest.mark.parametrize("pmix", [{}, {"PMIX_RANK": "0"}][: 1 + FULL], ids=str)
 def test_the_launcher_of_another_mpi_is_an_error_with_the_cure(pmix):
     if not any(importlib.metadata.distributions(name="mpich")):
         pytest.skip("needs the mpich package")
