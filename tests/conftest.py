@@ -44,7 +44,8 @@ def natively(device):
 def pytest_collection_modifyitems(config, items):
     """Of a test marked `sampled(share, on=devices)`, the default run keeps a seeded share of those devices' cases.
 
-    Any other test keeps a third of its cases on webgpu, whose software driver compiles slowly.
+    Any other test keeps a third of its cases on webgpu, whose software driver compiles slowly. A test that
+    runs others again under another setting thins them all with PARIGRAD_TEST_SHARE.
     """
     if os.environ.get("PARIGRAD_TEST_FULL") == "1":
         return
@@ -59,5 +60,7 @@ def pytest_collection_modifyitems(config, items):
         for (name, device, share), cases in groups.items()
         for item in random.Random(f"{name} {device}").sample(cases, len(cases) - math.ceil(share * len(cases)))
     }
+    share = float(os.environ.get("PARIGRAD_TEST_SHARE", 1))
+    dropped |= {item for item in items if random.Random(item.nodeid).random() >= share}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]

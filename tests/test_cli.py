@@ -52,7 +52,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.sampled(0.5)
+@pytest.mark.sampled(0)
 def test_it_learns_more_than_a_bigram_model_and_saves_float32(records, device, dtype):
     *steps, last = records("text.txt", "--steps", "150", "--lr", "0.01", "--device", device, "--dtype", dtype)
     assert [record["step"] for record in steps] == list(range(1, 151))

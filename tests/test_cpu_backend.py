@@ -81,7 +81,7 @@ def test_op_table_and_random_programs_pass_with_narrower_vectors(vectors):
     # Forward and second derivatives and batching rules bring no kinds of kernel of their own.
     chosen = "test_matches_reference or tuned_derivative or fused_program" + " or any_layout" * FULL
     command = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, "-k", chosen
-    assert " passed" in python(*command, PARIGRAD_CPU_VECTORS=vectors)
+    assert " passed" in python(*command, PARIGRAD_CPU_VECTORS=vectors, PARIGRAD_TEST_SHARE="0.25")
 
 
 @pytest.mark.parametrize(("name", "value"), [("PARIGRAD_CPU_VECTORS", "1024"), ("PARIGRAD_NUM_THREADS", "0")])

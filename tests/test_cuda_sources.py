@@ -71,7 +71,7 @@ def forward_and_backward(case):
 
 
 def is_compiled_by_default(case):
-    return (case.number == 0 and case.dtype is case.op.dtypes[0]) or random.Random(str(case)).random() < 0.25
+    return (case.number == 0 and case.dtype is case.op.dtypes[0]) or random.Random(str(case)).random() < 0.08
 
 
 @pytest.mark.parametrize("case", cases(lambda case: FULL or is_compiled_by_default(case)), ids=str)

@@ -176,17 +176,29 @@ def test_sentencepiece_joins_by_score_and_falls_back_on_bytes(tmp_path):
     assert tokenizer.decode(tokenizer.encode(TEXT, add_special_tokens=False)) == TEXT
 
 
+def greedy(model, prompt):
+    text = list(prompt)
+    for _ in range(3):
+        text.append(int(model(pg.asarray([(text + [0] * 5)[:6]], device="cpu"))[0, len(text) - 1].argmax()))
+    return text[len(prompt) :]
+
+
 def test_the_chat_template_and_the_stop_tokens_come_from_the_file(tmp_path):
     template = {"tokenizer.chat_template": "{{ bos_token }}{{ messages[0].content }}<|im_end|>"}
     path = model_file(tmp_path, metadata=byte_level(add_bos_token=True) | template)
-    model, tokenizer = load(path, "cpu", quantize="q8_0")
+    model, tokenizer = load(path, "cpu")
     assert tokenizer.encode_chat([{"role": "user", "content": "12"}]) == [258, 256, 257]
     assert tokenizer.stop_tokens == {257, 258}
-    text = [258, 256, 257]
-    for _ in range(3):
-        with pg.matmul_precision("int8"):
-            text.append(int(model(pg.asarray([(text + [0] * 3)[:6]], device="cpu"))[0, len(text) - 1].argmax()))
-    assert "".join(generate(model, tokenizer, "12", max_tokens=3, temperature=0)) == tokenizer.decode(text[3:])
+    wanted = tokenizer.decode(greedy(model, [258, 256, 257]))
+    assert "".join(generate(model, tokenizer, "12", max_tokens=3, temperature=0)) == wanted
+
+
+def test_a_packed_model_generates_with_int8_products(tmp_path):
+    """From the start token alone, since whether a longer prompt's products are rounded depends on the processor."""
+    model, tokenizer = load(model_file(tmp_path, metadata=byte_level(add_bos_token=True)), "cpu", quantize="q8_0")
+    with pg.matmul_precision("int8"):
+        wanted = tokenizer.decode(greedy(model, [258]))
+    assert "".join(generate(model, tokenizer, "", max_tokens=3, temperature=0, raw=True)) == wanted
 
 
 @pytest.mark.parametrize(

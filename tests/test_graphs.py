@@ -80,6 +80,7 @@ def test_inputs_parameters_and_stored_arrays_take_any_dtype(device, deploy, dtyp
     assert out.numpy().tobytes() == np.stack([a, b, c, np.ones(3, dtype)]).tobytes()
 
 
+@pytest.mark.sampled(0)
 def test_a_model_and_its_gradients_built_on_one_device_run_on_another(device, deploy):
     tokens = np.arange(16).reshape(2, 8) % 11
     with pg.default_device("cpu"):

@@ -139,6 +139,7 @@ def training(transform):
     return lambda: step(pg.asarray(rng.integers(0, 8, (4, 17)))).item()
 
 
+@pytest.mark.sampled(0)
 def test_training_gives_the_same_losses_compiled_or_not_and_settles():
     runs = []
     for step in (training(lambda f: f), training(pg.compile)):

@@ -52,6 +52,7 @@ def test_op_table_passes_without_an_optional_feature(feature, affected):
         *("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", str(TESTS / "test_op_table.py"), *chosen),
         PARIGRAD_TEST_DEVICES="webgpu",
         PARIGRAD_WEBGPU_WITHOUT=feature,
+        PARIGRAD_TEST_SHARE="0.3",
     )
     assert " passed" in output and "skipped" not in output
 
