@@ -94,3 +94,8 @@ def test_if_a_rank_is_killed_the_run_ends_with_an_error():
 @pytest.mark.parametrize(("flags", "cause"), [(["--batch", 1], "for all 2 ranks"), (["--out", "text.txt"], "a file")])
 def test_a_bad_job_ends_every_rank_with_one_message(flags, cause):
     assert finished(launched(2, *CPU_JOB, *flags), status=1)[1].count(cause) == 1
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs /dev/stdin")
+def test_a_pipe_is_refused_since_only_one_rank_would_get_it():
+    assert "cannot read one pipe" in finished(launched(2, "/dev/stdin", *CPU_JOB[1:]), status=1)[1]

@@ -1,5 +1,6 @@
 """`parigrad train --resume` goes on as if the run had never stopped, however it was stopped."""
 
+import errno
 import json
 import os
 import random
@@ -15,7 +16,7 @@ from op_table import FULL
 from training_runs import JOB, TEXT, checkpoints_in, logged, losses, result, started
 
 import parigrad as pg
-from parigrad.training import checkpoints
+from parigrad.training import checkpoints, run_folder
 from parigrad.training.run_log import RunLog
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs signals and resource limits")
@@ -173,6 +174,22 @@ def test_overwriting_leaves_nothing_of_the_old_run_to_resume(train):
     assert (checkpoints_in("out"), len(logged("out"))) == (["step-00000001"], 1)
 
 
+def test_another_trainers_checkpoints_are_never_removed(train):
+    (theirs := Path("out/checkpoints/step-500")).mkdir(parents=True)
+    train(*CPU_JOB, "--steps", 1, "--out", "out", "--overwrite")
+    assert theirs.is_dir()
+
+
+@posix
+def test_without_locks_a_run_leaves_no_mark_that_would_keep_its_resume_out(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with run_folder.claimed(Path("out"), "gpt"), run_folder.claimed(Path("out"), "gpt") as folder:
+        assert folder == Path("out")
+
+
 @posix
 def test_a_full_disk_loses_no_checkpoint(train):
     import resource
@@ -203,6 +220,21 @@ def test_a_second_run_is_kept_out_and_ctrl_c_saves_the_first(train):
     assert (process.returncode, logged("out")[-1][0]) == (130, step)
     assert notes.splitlines()[-1].startswith(f"error: interrupted. out keeps step {step}.")
     assert pg.models.load("out", "cpu")[0].config.width == 32
+
+
+@posix
+def test_a_signal_saves_though_it_also_ends_the_reader_of_the_output():
+    with started(*CPU_JOB, "--steps", 10**7, "--out", "out") as process:
+        try:
+            process.stdout.readline()
+            process.send_signal(signal.SIGSTOP)  # So that it meets both at once.
+            os.waitpid(process.pid, os.WUNTRACED)
+            process.stdout.close()
+            process.stderr.close()
+        finally:
+            process.terminate()
+            process.send_signal(signal.SIGCONT)
+    assert (process.returncode, checkpoints.newest(Path("out"), pytest.fail).step) == (143, logged("out")[-1][0])
 
 
 def wait_for(condition, process):

@@ -1,6 +1,7 @@
 """What commands show: notes, progress and errors for people, and JSON lines for programs."""
 
 import json
+import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,15 @@ _WIDEST_CURVE = 100
 
 def show_error(message: str) -> None:
     print(f"error: {printable(message)}", file=sys.stderr)
+
+
+def drop_unread_output() -> None:
+    """If its reader has gone, Python would try it again at exit, and change the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class Display:

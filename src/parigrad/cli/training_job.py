@@ -14,7 +14,7 @@ import typer
 from parigrad.arrays.control import default_device, exact
 from parigrad.arrays.operands import chosen_device
 from parigrad.backends import backend_for
-from parigrad.cli.display import Display, show_error
+from parigrad.cli.display import Display, drop_unread_output, show_error
 from parigrad.cli.text_notes import EncodingProgress, describe_text
 from parigrad.core.devices import Device
 from parigrad.core.errors import ArgumentError, FileError
@@ -71,9 +71,11 @@ def carry_out(given: Mapping[str, Any], conduct: Conduct) -> None:
         # An absurd --lr overflows on the host too. It is reported once, as divergence.
         with default_device(place), exact() if job.exact else nullcontext(), np.errstate(over="ignore"):
             text = _text(job, folder)
+            if text.stored_bytes is None and world.world_size() > 1:  # Only one would get it, and the rest wait.
+                raise ArgumentError("several ranks cannot read one pipe. Save the text as a file, and name that.")
             run, about = (_fine_tuning if job.is_fine_tuning else _new_run)(job, text, place, conduct, display)
             if len(set(world.gather(run.corpus.fingerprint))) > 1:
-                raise FileError("the ranks read different text. Give each the same files, and no pipe.")
+                raise FileError("the ranks read different text. Give each the same files.")
             saver = Saver(run, folder, start)
             ranks = f", {world.world_size()} ranks" * (world.world_size() > 1)
             manner = f"{job.dtype}{', exact' * job.exact}{ranks}"
@@ -93,7 +95,10 @@ def carry_out(given: Mapping[str, Any], conduct: Conduct) -> None:
                 number = stop.number if isinstance(stop, Stopped) else signal.SIGINT
                 if not display.is_silent:
                     advice = " To go on, add --resume." * (saver.step is not None and saver.step < job.steps)
-                    show_error(f"{'interrupted' if number == signal.SIGINT else 'terminated'}. {saver.kept()}{advice}")
+                    cause = "interrupted" if number == signal.SIGINT else "terminated"
+                    with suppress(BrokenPipeError):
+                        show_error(f"{cause}. {saver.kept()}{advice}")
+                    drop_unread_output()
                 raise typer.Exit(128 + number) from None
 
 
@@ -217,12 +222,16 @@ def _take_steps(
         for report, is_paused in steps:
             if log is not None:
                 log.write(report._asdict())
-            display.record(report._asdict())
-            show(report.step, f"loss {report.loss:.3f}  {report.tokens_per_second:,.0f} tokens/s")
-            if kernels is not None and report.step == profiled[-1]:
-                kernels.write_trace(trace := folder / run_folder.TRACE)
-                display.note("profile", f"steps {profiled[0]} to {profiled[-1]}; Perfetto opens {trace}")
-                display.table(str(kernels))
+            try:
+                display.record(report._asdict())
+                show(report.step, f"loss {report.loss:.3f}  {report.tokens_per_second:,.0f} tokens/s")
+                if kernels is not None and report.step == profiled[-1]:
+                    kernels.write_trace(trace := folder / run_folder.TRACE)
+                    display.note("profile", f"steps {profiled[0]} to {profiled[-1]}; Perfetto opens {trace}")
+                    display.table(str(kernels))
+            except BrokenPipeError:  # The signal that asks for a save also ends the `tee` that reads the output.
+                if request.number is None:
+                    raise
             if is_paused:
                 run.held_out_loss(most_windows=run.job.batch)  # A step's own loss is from before its update.
                 save()

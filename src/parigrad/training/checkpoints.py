@@ -18,7 +18,7 @@ from parigrad.io.atomic import flush_folder, replacing
 
 FORMAT, FORMAT_VERSION = "parigrad-checkpoint", 1
 FOLDER, _RECORD, _ARRAYS = "checkpoints", "checkpoint.json", "state.safetensors"
-_WHOLE = re.compile(r"step-(\d+)", re.ASCII)
+_WHOLE = re.compile(r"step-(\d{8,})", re.ASCII)  # Other trainers write step-500, which must never be removed.
 _LEFTOVER = re.compile(r"\.(draft|old)-[0-9a-f]{8}")
 _MOST_RECORD_BYTES = 1 << 26
 

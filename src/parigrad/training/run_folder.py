@@ -85,7 +85,7 @@ def _locked(folder: Path) -> Iterator[None]:
     """The system ends the lock with the process, however that ends."""
     import filelock
 
-    lock = filelock.FileLock(folder / _LOCK)
+    lock = filelock.FileLock(folder / _LOCK, fallback_to_soft=False)  # A soft one would outlive a killed run.
     try:
         lock.acquire(timeout=2)  # A run that was just killed may take a moment to go.
     except filelock.Timeout:
