@@ -57,9 +57,10 @@ def train_here(fields, steps):
     model = GPT(GPTConfig(workload.layers, workload.width, workload.heads, workload.context, workload.vocabulary))
     model.load_state_dict(workload.weights())
     trainer = pg.Trainer(model, next_token_loss, lr=LR)
-    batches = workload.batches(_WARM_STEPS + steps)
-    losses = [trainer.step(*batch).loss for batch in batches[:_WARM_STEPS]]
-    start = time.perf_counter()
-    losses += [trainer.step(*batch).loss for batch in batches[_WARM_STEPS:]]
+    losses, seconds = [], []
+    for batch in workload.batches(_WARM_STEPS + steps):
+        start = time.perf_counter()
+        losses.append(trainer.step(*batch).loss)
+        seconds.append(time.perf_counter() - start)
     if pg.distributed.rank() == 0:
-        print(json.dumps([(time.perf_counter() - start) / steps, losses]))
+        print(json.dumps([statistics.median(seconds[_WARM_STEPS:]), losses]))

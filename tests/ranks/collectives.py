@@ -26,7 +26,7 @@ def values_of(rank, dtype="float32"):
 def spread_out(rank):
     """Their sum depends on its order."""
     rng = np.random.default_rng(rank)
-    return (rng.standard_normal(1001) * 10.0 ** rng.integers(-4, 4, 1001)).astype("float32")
+    return (rng.standard_normal(100_001) * 10.0 ** rng.integers(-4, 4, 100_001)).astype("float32")
 
 
 def _all_four(x):

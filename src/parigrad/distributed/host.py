@@ -9,6 +9,7 @@ from parigrad.distributed.channel import Channel
 
 Arrays: TypeAlias = Sequence[np.ndarray]
 COMBINERS: dict[str, Callable[..., np.ndarray]] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+_PACKED_BYTES = 1 << 16  # A smaller message costs more than copying it into a shared one.
 
 
 def _peers(channel: Channel) -> list[int]:
@@ -48,8 +49,18 @@ def _spread_parts(channel: Channel, arrays: Arrays) -> None:
 
 def all_reduce(channel: Channel, operands: Arrays, results: Arrays, op: str) -> None:
     """Each rank combines one part for all, which moves no more bytes than a ring does."""
-    reduce_scatter(channel, operands, [_part(result, channel.rank, channel) for result in results], op)
-    _spread_parts(channel, results)
+    small: dict[np.dtype, list[int]] = {}
+    for number, operand in enumerate(operands):
+        if operand.nbytes < _PACKED_BYTES * channel.size:
+            small.setdefault(operand.dtype, []).append(number)
+    packs = [np.concatenate([operands[number] for number in numbers]) for numbers in small.values()]
+    large = [number for number, operand in enumerate(operands) if operand.nbytes >= _PACKED_BYTES * channel.size]
+    sent, totals = ([arrays[number] for number in large] + packs for arrays in (operands, results))
+    reduce_scatter(channel, sent, [_part(total, channel.rank, channel) for total in totals], op)
+    _spread_parts(channel, totals)
+    for numbers, pack in zip(small.values(), packs, strict=True):
+        for number in numbers:
+            results[number][:], pack = pack[: results[number].size], pack[results[number].size :]
 
 
 def all_gather(channel: Channel, operands: Arrays, results: Arrays) -> None:
