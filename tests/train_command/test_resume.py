@@ -168,6 +168,13 @@ def test_a_run_can_be_made_longer_with_its_text_moved_and_resaved(train):
     assert "changed --steps from 2 to 4" in notes
 
 
+def test_a_run_on_a_folder_goes_on_after_another_has_saved_there(train):
+    job = [".", *CPU_JOB[1:], "--steps", 1]
+    first, _ = train(*job, "--out", "first")
+    assert result(train(*job, "--out", "second")[0]) == result(first)
+    assert result(train("--resume", "--out", "first", "--device", "cpu")[0]) == result(first)
+
+
 def test_overwriting_leaves_nothing_of_the_old_run_to_resume(train):
     train(*CPU_JOB, "--steps", 6, "--save-every", 2, "--out", "out")
     train(*CPU_JOB, "--steps", 1, "--out", "out", "--overwrite")

@@ -21,6 +21,14 @@ def chosen_by_runs(stem: str | None = None) -> list[Path]:
     return [folder for folder in RUNS.glob(f"{stem or '*'}-[0-9]*") if checkpoints.stored_in(folder)]
 
 
+def made_by_a_run(folder: Path) -> tuple[str, ...]:
+    """The names there that are a run's. As text they would change with each save, and no run on it could resume."""
+    with suppress(OSError):
+        if checkpoints.stored_in(folder):
+            return *OWN_NAMES, *model_folder.saved_files(with_tokenizer=True)
+    return ()
+
+
 def latest(stem: str | None) -> Path | None:
     """Of those, the one that saved last."""
     folders = chosen_by_runs(stem)

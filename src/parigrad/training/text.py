@@ -15,6 +15,7 @@ from parigrad.backends.disk_cache import cache_folder
 from parigrad.core.errors import ArgumentError, FileError
 from parigrad.training.decoding import text_chunks
 from parigrad.training.json_lines import OtherRecordsError, documents
+from parigrad.training.run_folder import made_by_a_run
 
 _JSON_LINES = (".jsonl", ".ndjson")
 # Installed packages, parts that distributions leave out, and generated tables.
@@ -111,14 +112,16 @@ def _unreadable(error: OSError, path: object) -> FileError:
 
 
 def _files_under(root: Path, is_unwanted: Callable[[str], bool]) -> Iterator[str]:
-    """Regular files, without hidden ones such as those of .git."""
+    """Regular files, without hidden ones such as those of .git, or those that a training run made."""
 
     def fail(error: OSError) -> None:
         raise _unreadable(error, error.filename) from None
 
     for folder, folders, names in os.walk(root, onerror=fail):
-        folders[:] = sorted(x for x in folders if not x.startswith(".") and not is_unwanted(os.path.join(folder, x)))
-        files = (str(Path(folder, name)) for name in sorted(names) if not name.startswith("."))
+        made = made_by_a_run(Path(folder))
+        kept = {x for x in (*folders, *names) if not x.startswith(".") and x not in made}
+        folders[:] = sorted(x for x in folders if x in kept and not is_unwanted(os.path.join(folder, x)))
+        files = (str(Path(folder, name)) for name in sorted(names) if name in kept)
         yield from filter(os.path.isfile, files)
 
 
