@@ -159,6 +159,7 @@ def test_optimizer_matches_with_groups_clipping_and_absent_gradients(name, setti
         assert_close(arrays[key], tensors[key])
 
 
+@pytest.mark.sampled(0)
 def test_fifty_steps_of_the_small_gpt_give_the_same_losses(device):
     weights, batches = SMALL.weights(), SMALL.batches(50)
     trainings = (
