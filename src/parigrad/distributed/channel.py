@@ -18,6 +18,7 @@ _DIGEST_BYTES, _TEXT_BYTES = 16, 239
 _ENDED = "has ended"
 _SPIN_SECONDS, _LONGEST_NAP_SECONDS = 1e-4, 0.01
 _MOST_MESSAGE_BYTES = 1 << 30  # Some MPIs count in 32 bits.
+_yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 def _load_mpi() -> Any:
@@ -115,8 +116,8 @@ class Channel:
         """Flat arrays, each with the rank at its other end. Those between two ranks pair up in order."""
         requests = [self._ranks.Irecv(message, rank) for rank, array in received for message in _messages(array)]
         requests += [self._ranks.Isend(message, rank) for rank, array in sent for message in _messages(array)]
-        if requests:
-            self._mpi.Request.Waitall(requests)
+        while requests and not self._mpi.Request.Testall(requests):
+            _yield_core()  # The backward pass may share it, and gets on while the other rank catches up.
 
     def leave(self) -> None:
         """Waits for the others to end too. One that still counts on this rank gets an error."""

@@ -1,7 +1,10 @@
 """A collective as a step of a plan: it starts on NCCL or on a thread of the host, and is awaited later."""
 
+import contextlib
 import ctypes
 import functools
+import os
+import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -90,7 +93,8 @@ class Exchange:
         else:
             given = [backend.read(*place, operand) for place, operand in zip(operands, types, strict=True)]
             made = [np.empty(*result) for result in result_types]
-        job = _thread.submit(Job(lambda job: self._on_host(given, made)))
+        cores = _cores_for_thread(backend)
+        job = _thread.submit(Job(lambda job: self._on_host(given, made, cores)))
         lent = [] if backend.runs_on_host else [(buffer.lent(), offset) for buffer, offset in results]
 
         def finish() -> None:
@@ -106,7 +110,10 @@ class Exchange:
             return True
         return self.op == "sum" and not self.is_ordered and all(x.dtype.name in nccl.TYPES for x in types)
 
-    def _on_host(self, operands: host.Arrays, results: host.Arrays) -> None:
+    def _on_host(self, operands: host.Arrays, results: host.Arrays, cores: set[int] | None) -> None:
+        if cores is not None:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, cores)
         (channel := world.channel()).agree(self.doing)
         if self.kind == "all_reduce":
             host.all_reduce(channel, operands, results, self.op)
@@ -149,6 +156,19 @@ def _for_good(action: Callable[[], None]) -> None:
         _thread.drain()
         _endings.clear()
         raise
+
+
+def _cores_for_thread(backend: Backend) -> set[int] | None:
+    """With every core computing, it shares the caller's. Left free, it draws two ranks onto one core."""
+    if sys.platform != "linux":
+        return None
+    core = _libc().sched_getcpu() if backend.runs_on_host else -1
+    return {core} if core >= 0 else os.sched_getaffinity(0)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _in_memory(place: Place, array_type: ArrayType) -> np.ndarray:
