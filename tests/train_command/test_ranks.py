@@ -4,23 +4,20 @@ import json
 import os
 import shutil
 import signal
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from devices import is_webgpu
 from op_table import FULL
+from ranks.launch import mpiexec
 from training_runs import JOB, checkpoints_in, logged, losses, records_in, result, started
 
 CPU_JOB = [*JOB, "--device", "cpu"]
 
 
 def launched(count, *arguments):
-    pytest.importorskip("mpi4py")
-    if not (mpiexec := shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")):
-        pytest.skip("there is no mpiexec: pip install mpich")
-    return started(*arguments, launcher=[mpiexec, "-n", str(count)])
+    return started(*arguments, launcher=[mpiexec(), "-n", str(count)])
 
 
 def finished(process, status=0):
