@@ -6,37 +6,23 @@ import random
 
 import pytest
 from op_table import FULL, cases
+from planning import GPUS, plan_for, training_step
 from random_programs import seeds
 from random_programs.exact import LARGE_SHAPES, TILED, Program
 from tiny_models import CONFIGS
 
 import parigrad as pg
-from parigrad import optim
 from parigrad.backends.cuda.dependencies import dependencies
-from parigrad.backends.cuda.target import generate, is_library_call, make_target, table_sets
+from parigrad.backends.cuda.target import generate, is_library_call, table_sets
 from parigrad.core.blocks import FORMATS as BLOCK_FORMATS
 from parigrad.core.dtypes import is_float
-from parigrad.kernels.gpu.hardware import Gpu
 from parigrad.models.architectures import build
 from parigrad.models.decoder import Decoder, Sampling
-from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
+from parigrad.models.gpt import GPTConfig
 
 compiler = pytest.importorskip("parigrad.backends.cuda.compiler", reason="NVRTC is not installed", exc_type=ImportError)
 
-GPUS = {"sm_90": Gpu(227 << 10, has_tiles=True), "sm_86": Gpu(99 << 10, has_tiles=True), "sm_75": Gpu(64 << 10, False)}
 WITHOUT_DERIVATIVE = ("qr", "svd", "eigh", "eig", "on_pairs")
-
-
-def plan_for(architecture, function):
-    """The plan of `function()`, whose arrays are on the cpu, as it would be on a GPU."""
-    from parigrad.backends import backend_for
-    from parigrad.core.devices import CPU
-    from parigrad.transforms import replay
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend_for(CPU), "target", make_target(GPUS[architecture]))
-        patch.setattr(replay, "_plans", type(replay._plans)())
-        return replay.Replay(function, *replay.as_leaves((), {})).plan
 
 
 def assert_compiles(plan, architecture):
@@ -98,19 +84,6 @@ def test_random_program_compiles(seed):
 )
 def test_attention_fits_smaller_gpus(case, architecture):
     assert_compiles(plan_for(architecture, forward_and_backward(case)), architecture)
-
-
-def training_step(config, batch, dtype):
-    model = GPT(config)
-    optimizer, tokens = optim.AdamW(model.parameters()), pg.zeros((batch, config.context), pg.int64)
-
-    def step():
-        with pg.autocast(dtype):
-            loss, grads = pg.value_and_grad(next_token_loss)(model, tokens, tokens)
-        optimizer.step(optim.clip_grad_norm(grads, 1.0)[0])
-        return loss
-
-    return step
 
 
 @pytest.mark.parametrize(

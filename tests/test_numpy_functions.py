@@ -96,3 +96,11 @@ def test_rounding_to_decimals_keeps_large_values():
 def test_bad_arguments_are_refused_at_the_call(call):
     with pytest.raises(pg.Error):
         call(pg.ones(3))
+
+
+def test_namespaces_can_be_imported_from():
+    from parigrad.fft import rfft
+    from parigrad.linalg import solve
+    from parigrad.random import key
+
+    assert (rfft, solve, key) == (pg.fft.rfft, pg.linalg.solve, pg.random.key)

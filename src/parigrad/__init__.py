@@ -4,6 +4,8 @@ The public names are those in `__all__`, here and in `distributed`, `fft`, `lina
 `nn.functional`, `optim`, `random` and `testing`.
 """
 
+import sys as _sys
+
 from parigrad import distributed, models, nn, optim, testing
 from parigrad.arrays import Array, fft, linalg, random
 from parigrad.arrays import contraction as _contraction
@@ -101,6 +103,8 @@ from parigrad.transforms.vmap import vmap
 __version__ = "0.1.0"
 inf, nan, pi, e, newaxis = float("inf"), float("nan"), 3.141592653589793, 2.718281828459045, None
 array = asarray
+# They live in `arrays`. This lets `from parigrad.linalg import solve` work, as it does in NumPy.
+_sys.modules.update({"parigrad.fft": fft, "parigrad.linalg": linalg, "parigrad.random": random})
 
 __all__ = [
     "ArgumentError", "Array", "Capture", "DTypeError", "DeviceError", "Error", "Executable", "FileError", "Graph",

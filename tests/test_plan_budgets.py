@@ -1,0 +1,65 @@
+"""The main workloads keep their counts of kernels and of bytes, so that a lost fusion fails without any timing."""
+
+from functools import partial
+
+import pytest
+from planning import plan_for, training_step
+
+import parigrad as pg
+import parigrad.nn.functional as F
+from parigrad.models import GPTConfig
+from parigrad.models.architectures import build
+from parigrad.models.decoder import Decoder, Sampling
+
+MIB = 1 << 20
+
+
+def both_ways(function, dtype, *shapes):
+    pg.eval(arrays := [pg.zeros(shape, dtype) for shape in shapes])
+
+    def run():
+        results, pullback = pg.vjp(function, *arrays)
+        return results, pullback(results)
+
+    return run
+
+
+def norm(dtype):
+    return both_ways(F.add_rms_norm, dtype, (4096, 768), (4096, 768), (768,))
+
+
+def token(dtype):
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    config = {"model_type": "llama", "vocab_size": 49152, "num_hidden_layers": 2, "tie_word_embeddings": True}
+    decoder = Decoder(build(config | sizes).to(dtype), 1, 2048)
+    return lambda: decoder.next_token(Sampling(0.7))
+
+
+WORKLOADS = {
+    "small GPT step": partial(training_step, GPTConfig(), 16),
+    "GPT-2 step, 2 layers": partial(training_step, GPTConfig(2, 768, 12, 1024, 50304), 16),
+    "add and RMS norm": norm,
+    "Llama token, 2 layers": token,
+}
+# The most launches, MiB of arena, and MiB that all the launches are given. Lower them when the compiler does better.
+BUDGETS = {
+    ("small GPT step", "cpu", "float32"): (143, 69, 503),
+    ("small GPT step", "sm_90", "bfloat16"): (167, 41, 324),
+    ("GPT-2 step, 2 layers", "sm_90", "bfloat16"): (114, 2685, 20537),
+    ("add and RMS norm", "cpu", "float32"): (2, 0.2, 61),
+    ("add and RMS norm", "sm_90", "bfloat16"): (2, 0.8, 32),
+    ("Llama token, 2 layers", "cpu", "float32"): (46, 0.2, 263),
+    ("Llama token, 2 layers", "sm_90", "bfloat16"): (42, 0.3, 132),
+}
+
+
+@pytest.mark.parametrize(("workload", "machine", "dtype"), BUDGETS)
+def test_a_plan_keeps_within_its_budget(workload, machine, dtype):
+    with pg.default_device("cpu"):
+        plan = plan_for(machine, WORKLOADS[workload](getattr(pg, dtype)))
+    given = sum(region.nbytes for step in plan.steps for regions in step.arguments for region in regions)
+    launches, arena, traffic = BUDGETS[workload, machine, dtype]
+    assert not any(step.on_host for step in plan.steps)
+    assert len(plan.steps) <= launches
+    assert plan.arena_bytes <= arena * MIB
+    assert given <= traffic * MIB
