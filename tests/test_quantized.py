@@ -81,7 +81,9 @@ def test_a_graph_takes_its_packed_weight_after_compiling(format, natively, tmp_p
 
 
 SHAPES = [(1, 576, 70), (3, 32, 1), (7, 160, 33), (17, 96, 21), (2, 64, 8195)]
-LINEARS = [(*shape, format) for n, shape in enumerate(SHAPES) for format in (FORMATS if FULL else [FORMATS[n % 2]])]
+LINEARS = [
+    (*shape, format) for n, shape in enumerate(SHAPES) for format in (FORMATS if FULL or n == 4 else [FORMATS[n % 2]])
+]
 
 
 @pytest.mark.parametrize(("rows", "width", "outputs", "format"), LINEARS)

@@ -23,6 +23,7 @@ _FEW_ROWS = 16
 _LONGEST_ROW = 1 << 18  # It bounds a processor's scratch, and the loop trips of a GPU's thread.
 # Values unpacked at once: on a processor they stay in the cache, and on a GPU they fill the device.
 _CPU_SLAB, _GPU_SLAB, _EXACT_SLAB = 1 << 19, 1 << 24, 1 << 21
+_LONGEST_CPU_SUM = 1024  # A processor adds a slab's rows in one chain, whose rounding error grows with its length.
 
 
 def _slab_rows(data: Node, count: int, height: int) -> Node:
@@ -81,6 +82,8 @@ def _quantized_matmul(lowering: Lowering, node: Node, x: Node, data: Node) -> Ma
 
     def define(x: Node, data: Node) -> Node:
         x, most = x.astype(dtype), max(1, slab_size // form.width(data.shape[1]))
+        if back and gpu is None:
+            most = min(most, _LONGEST_CPU_SUM)
         if data.shape[0] <= most:
             return multiply(x, data).astype(node.dtype)
         height = chunk_length(data.shape[0], most)
