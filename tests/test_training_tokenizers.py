@@ -54,7 +54,7 @@ def test_a_new_model_follows_its_tokenizer_and_its_folder_loads(bpe, capsys, kin
     assert last["val_loss"] == pytest.approx(loss, abs=1e-5)
     assert last_record(capsys, "generate out the --temperature 0 --max-tokens 4 --device cpu --json")["text"] in TEXT
     tuned = last_record(
-        capsys, "train text.txt --model out --out out --overwrite --steps 1 --batch 8 --device cpu --json"
+        capsys, "train text.txt --model out --out out --overwrite --context 16 --steps 1 --batch 8 --device cpu --json"
     )
     assert tuned["initial_val_loss"] == pytest.approx(loss, abs=1e-5)
     assert load("out", "cpu")[1].encode(TEXT) == tokens
