@@ -25,10 +25,14 @@ compiler = pytest.importorskip("parigrad.backends.cuda.compiler", reason="NVRTC 
 WITHOUT_DERIVATIVE = ("qr", "svd", "eigh", "eig", "on_pairs")
 
 
+def launches(steps):
+    """A loop has no kernel but those of its body."""
+    return [launch for step in steps for launch in (launches(step.body) if step.body else [step])]
+
+
 def assert_compiles(plan, architecture):
-    kernels = {
-        (step.spec, table_sets(step)) for step in plan.steps if not step.on_host and not is_library_call(step.spec)
-    }
+    steps = [step for step in launches(plan.steps) if not step.on_host and not is_library_call(step.spec)]
+    kernels = {(step.spec, table_sets(step)) for step in steps}
     for spec, sets in kernels:
         source = generate(spec, sets, GPUS[architecture])
         assert source.shared_bytes <= GPUS[architecture].shared_bytes
