@@ -57,6 +57,15 @@ def test_op_table_passes_without_an_optional_feature(feature, affected):
     assert " passed" in output and "skipped" not in output
 
 
+def test_old_pipelines_are_dropped_and_the_plans_that_hold_them_still_run(monkeypatch):
+    monkeypatch.setattr(webgpu_backend, "_MOST_PIPELINES", 2)
+    monkeypatch.setattr(backends.backend_for(as_device("webgpu")), "_pipelines", kept := {})
+    power = pg.compile(lambda x: x * x * x - 17)
+    for length in (71, 72, 73, 74, 71):
+        assert power(pg.asarray([3.0] * length)).tolist() == [10] * length
+    assert len(kept) == 2
+
+
 def test_an_unknown_feature_is_named(monkeypatch):
     monkeypatch.setenv("PARIGRAD_WEBGPU_WITHOUT", "int128")
     with pytest.raises(pg.DeviceError, match="int128"):

@@ -26,6 +26,9 @@ from parigrad.core.node import ArrayType
 from parigrad.kernels.gpu import build_kernel
 from parigrad.kernels.specs import Spec
 
+# Kept for new plans to share; a plan holds its own. A software driver spends over a megabyte on each.
+_MOST_PIPELINES = 1024
+
 _PIECE_BYTES = 1 << 25  # Transfers go in pieces, since running out of staging memory loses the device.
 # WebGPU tells nothing of speed. These are low, since a plan that proves short is whole from its second run on.
 _SPEEDS = {"CPU": Speed(5e9, 5e9, 1e9), "DiscreteGPU": Speed(5e12, 5e12, 3e11)}
@@ -186,7 +189,7 @@ class WebGpuBackend(FedBackend):
 
     @uninterrupted
     def _pipeline(self, spec: Spec, arguments: Arguments) -> Pipeline:
-        if (spec, arguments) not in self._pipelines:
+        if (kept := self._pipelines.pop((spec, arguments), None)) is None:
             device, kernel = self._device(), build_kernel(spec, as_gpu(self.abilities))
             layout = self._layout(sum(arguments.windows))
             try:
@@ -197,9 +200,12 @@ class WebGpuBackend(FedBackend):
                 )
             except wgpu.GPUError as error:
                 raise DeviceError(f"webgpu: the driver refused a kernel: {str(error)[:2000]}") from None
-            self._pipelines[spec, arguments] = Pipeline(pipeline, layout, grid(kernel.tasks, self.abilities))
+            kept = Pipeline(pipeline, layout, grid(kernel.tasks, self.abilities))
             self.counters.kernels_compiled += 1
-        return self._pipelines[spec, arguments]
+        self._pipelines[spec, arguments] = kept  # In the order of their last use.
+        if len(self._pipelines) > _MOST_PIPELINES:
+            del self._pipelines[next(iter(self._pipelines))]
+        return kept
 
     def _layout(self, windows: int) -> Any:
         if windows not in self._layouts:
