@@ -3,9 +3,10 @@
 import math
 import struct
 
+from parigrad.backends.lane_printer import LanePrinter
 from parigrad.core.dtypes import DType, bfloat16, bool_, float32, is_float
 from parigrad.kernels.gpu.hardware import VECTOR_BYTES
-from parigrad.kernels.ir import Block, Kernel, Memory, Value
+from parigrad.kernels.ir import Kernel, Memory, Value
 
 _PRELUDE = """\
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
@@ -66,23 +67,10 @@ def print_kernel(kernel: Kernel, sets: int) -> str:
     )
 
 
-class _Printer:
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.names: dict[Value, list[str]] = {}
-        self.depth = 1
-        self.count = 0
-
-    def line(self, text: str) -> None:
-        self.lines.append(f"{'  ' * self.depth}{text}\n")
-
+class _Printer(LanePrinter):
     def declare(self, kind: str, expression: str | None = None) -> str:
-        self.count += 1
-        self.line(f"{kind} v{self.count}{'' if expression is None else f' = {expression}'};")
-        return f"v{self.count}"
-
-    def scalar(self, value: Value) -> str:
-        (name,) = self.names[value]
+        name = self.new_name()
+        self.line(f"{kind} {name}{'' if expression is None else f' = {expression}'};")
         return name
 
     def pointer(self, memory: Memory, place: str) -> str:
@@ -93,13 +81,9 @@ class _Printer:
         offset = f"{memory.position} + (u32){self.scalar(place)} * {memory.storage.itemsize}"
         return f"(u32)__cvta_generic_to_shared(scratch) + {offset}"
 
-    def block(self, block: Block) -> None:
-        for item in block.items:
-            if (method := getattr(self, f"print_{item.op}", None)) is not None:
-                self.names[item] = method(item)
-                continue
-            operands = zip(*(self.names[arg] for arg in item.args), strict=True) if item.args else [()]
-            self.names[item] = [self.declare(_type(item.dtype), self.lane_expression(item, *lane)) for lane in operands]
+    def lane_by_lane(self, item: Value) -> list[str]:
+        operands = zip(*(self.names[arg] for arg in item.args), strict=True) if item.args else [()]
+        return [self.declare(_type(item.dtype), self.lane_expression(item, *lane)) for lane in operands]
 
     def lane_expression(self, item: Value, *names: str) -> str:
         op, dtype = item.op, item.dtype
@@ -137,13 +121,6 @@ class _Printer:
         self.line(f'asm{volatile}("{instruction};" : {outputs} : {", ".join(operands)}{clobber});')
         return names
 
-    def nested(self, head: str, item: Value) -> None:
-        self.line(head + " {")
-        self.depth += 1
-        self.block(item.body)
-        self.depth -= 1
-        self.line("}")
-
     def print_loop(self, item: Value) -> None:
         (step, unroll), name = item.attr, f"i{item.number}_"
         self.names[item] = [name]
@@ -151,21 +128,8 @@ class _Printer:
         self.line(f"#pragma unroll {unroll}")
         self.nested(f"for ({_type(item.dtype)} {name} = {start}; {name} < {stop}; {name} += {step})", item)
 
-    def print_if(self, item: Value) -> None:
-        self.nested(f"if ({self.scalar(item.args[0])})", item)
-
     def print_const(self, item: Value) -> list[str]:
         return [_literal(item.attr, item.dtype)] * item.lanes
-
-    def print_pack(self, item: Value) -> list[str]:
-        return [self.scalar(arg) for arg in item.args]
-
-    def print_shuffle(self, item: Value) -> list[str]:
-        names = [name for arg in item.args for name in self.names[arg]]
-        return [names[pick] for pick in item.attr]
-
-    def print_set(self, item: Value) -> None:
-        self.line(" ".join(f"{a} = {b};" for a, b in zip(*(self.names[arg] for arg in item.args), strict=True)))
 
     def print_barrier(self, item: Value) -> None:
         self.line("__syncthreads();")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from parigrad.backends.lane_printer import LanePrinter
 from parigrad.backends.webgpu import scalars
 from parigrad.backends.webgpu.adapters import Abilities
 from parigrad.backends.webgpu.functions import needed_functions
@@ -76,45 +77,25 @@ def print_kernel(kernel: Kernel, arguments: Arguments, abilities: Abilities) -> 
     return "\n".join([*head, functions, entry, *start, body + "}\n"])
 
 
-class _Printer:
+class _Printer(LanePrinter):
     def __init__(self, arrays: dict[Memory, Array], skipping: tuple[int, ...]) -> None:
+        super().__init__()
         self.arrays, self.skipping = arrays, skipping
-        self.lines: list[str] = []
-        self.names: dict[Value, list[str]] = {}
-        self.depth = 1
-        self.count = 0
-
-    def line(self, text: str) -> None:
-        self.lines.append(f"{'  ' * self.depth}{text}\n")
 
     def bind(self, expression: str, keyword: str = "let") -> str:
-        self.count += 1
-        self.line(f"{keyword} v{self.count} = {expression};")
-        return f"v{self.count}"
+        name = self.new_name()
+        self.line(f"{keyword} {name} = {expression};")
+        return name
 
-    def block(self, block: Block) -> None:
-        for item in block.items:
-            if (method := getattr(self, f"print_{item.op}", None)) is not None:
-                self.names[item] = method(item)
-            else:
-                lanes = zip(*(self.names[arg] for arg in item.args), strict=True)
-                self.names[item] = [self.bind(scalars.expression(item, names)) for names in lanes]
-
-    def nested(self, head: str, item: Value) -> None:
-        self.line(head + " {")
-        self.depth += 1
-        self.block(item.body)
-        self.depth -= 1
-        self.line("}")
+    def lane_by_lane(self, item: Value) -> list[str]:
+        lanes = zip(*(self.names[arg] for arg in item.args), strict=True)
+        return [self.bind(scalars.expression(item, names)) for names in lanes]
 
     def print_loop(self, item: Value) -> None:
         name, (start,), (stop,) = f"counter{item.number}", *(self.names[arg] for arg in item.args)
         self.names[item] = [name]
         assert item.dtype is int32
         self.nested(f"for (var {name} = {start}; {name} < {stop}; {name} += {item.attr[0]})", item)
-
-    def print_if(self, item: Value) -> None:
-        self.nested(f"if ({self.names[item.args[0]][0]})", item)
 
     def print_const(self, item: Value) -> list[str]:
         return [self.bind(scalars.literal(item.attr, item.dtype))] * item.lanes
@@ -125,21 +106,11 @@ class _Printer:
     def print_thread(self, item: Value) -> list[str]:
         return ["i32(thread)"]
 
-    def print_pack(self, item: Value) -> list[str]:
-        return [name for arg in item.args for name in self.names[arg]]
-
-    def print_shuffle(self, item: Value) -> list[str]:
-        names = self.print_pack(item)
-        return [names[pick] for pick in item.attr]
-
     def print_declare(self, item: Value) -> list[str]:
         return [self.bind(name, "var") for name in self.names[item.args[0]]]
 
     def print_get(self, item: Value) -> list[str]:
         return [self.bind(name) for name in self.names[item.args[0]]]
-
-    def print_set(self, item: Value) -> None:
-        self.line(" ".join(f"{a} = {b};" for a, b in zip(*(self.names[arg] for arg in item.args), strict=True)))
 
     def print_barrier(self, item: Value) -> None:
         self.line("workgroupBarrier();")
