@@ -12,30 +12,24 @@ import numpy as np
 from parigrad import io
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray, zeros_like
-from parigrad.arrays.elementwise import where
 from parigrad.arrays.scopes import active, host_input
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import float32, int64, widened
+from parigrad.core.dtypes import float32, int64
 from parigrad.core.errors import ArgumentError, DTypeError, Error, FileError, ShapeError, StateError, TraceError
 from parigrad.core.interrupts import Uninterrupted
-from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType
-from parigrad.core.trees import Stateful, map_leaves
+from parigrad.core.trees import map_leaves
 from parigrad.distributed import world
 from parigrad.distributed.collectives import in_buckets
 from parigrad.nn.module import Module
 from parigrad.optim import AdamW, Optimizer
-from parigrad.optim.clipping import clip_grad_norm, global_norm
 from parigrad.optim.groups import as_groups, is_below
 from parigrad.optim.schedules import Schedule
 from parigrad.training.metrics import Metrics
+from parigrad.training.micro_step import Sums, micro_step, under
 from parigrad.transforms.compile import Capture, capture, compile
-from parigrad.transforms.derivatives import value_and_grad
 
 FORMAT_VERSION = 1
-
-# Weighted sums over an update's micro-batches so far, under "weight", "loss" and "grad." with a parameter's name.
-Sums = dict[str, Array]
 
 
 class Trainer:
@@ -199,7 +193,7 @@ class Trainer:
                 "a Trainer that accumulates cannot run under compile, capture or check. It compiles its own step."
             )
         if (first, last) not in self._compiled:  # One for each, so that none looks like needless recompiling.
-            self._compiled[first, last] = compile(_micro_step)
+            self._compiled[first, last] = compile(micro_step)
         cancels = alone and not isinstance(weight, Array) and (weight == 1 if self._is_parallel else weight > 0)
         weight = None if cancels else self._scalar("weight", weight)
         optimizer = self.optimizer if last else None
@@ -256,20 +250,20 @@ class Trainer:
 
     def _load_state(self, arrays: Mapping[str, Array], path: str = "the saved state") -> None:
         """Every rank is given the same arrays. `path` names them in errors."""
-        header = _under("trainer.", arrays)
+        header = under("trainer.", arrays)
         if not {"format_version", "micro_batches"} <= header.keys():
             raise FileError(f"{path} was not written by Trainer.save. For weights, use load_state_dict(pg.load(path)).")
         if (version := int(header["format_version"])) > FORMAT_VERSION:
             raise FileError(f"{path} has format version {version}, which is newer than this release. Upgrade parigrad.")
         before = self._model_state()
         try:
-            self._load_model_state(_under("model.", arrays))
-            self.optimizer.load_state_dict(_under("optimizer.", arrays))
+            self._load_model_state(under("model.", arrays))
+            self.optimizer.load_state_dict(under("optimizer.", arrays))
         except Error as error:
             self._load_model_state(before)
             raise FileError(f"{path} does not fit this trainer: {error}") from None
         device = self._device()
-        sums = {name: asarray(array, device=device) for name, array in _under("sums.", arrays).items()}
+        sums = {name: asarray(array, device=device) for name, array in under("sums.", arrays).items()}
         self._sums = sums if world.rank() == 0 else {name: zeros_like(x) for name, x in sums.items()}
         self._micro_batches = int(header["micro_batches"])
 
@@ -316,76 +310,6 @@ class Trainer:
 
     def clear_graphs(self) -> None:
         self._captures.clear()
-
-
-class _Watched(Stateful):
-    """A dict's arrays, which `grad` then knows by identity, however the loss function reaches them."""
-
-    def __init__(self, arrays: Mapping[str, Array]) -> None:
-        self._arrays = arrays
-
-    def _trainable(self) -> dict[str, Array]:
-        return dict(self._arrays)
-
-
-def _loss_and_grads(loss_fn: Callable[..., Array], model: Any, *batch: Any) -> tuple[Array, dict[str, Array]]:
-    watched = model if isinstance(model, Stateful) else _Watched(model)
-    with using_mode("random_branch", world.rank()):  # Ranks with one seed must not drop the same elements.
-        return value_and_grad(lambda _: loss_fn(model, *batch))(watched)
-
-
-def _micro_step(
-    loss_fn: Callable[..., Array] | None,
-    batch: tuple[Any, ...],
-    weight: Array | None,
-    sums: Sums,
-    optimizer: Optimizer | None,
-    max_grad_norm: float | None,
-    is_parallel: bool,
-) -> Sums | tuple[Array, Array]:
-    """With an optimizer, updates and gives the loss and norm. Else adds to `sums`, and gives the entries it lacks.
-
-    Without `loss_fn`, the batch is the loss and gradients themselves. Without `weight`, it is this rank's only one
-    in the update, and weighs 1.
-    """
-    loss, grads = batch if loss_fn is None else _loss_and_grads(loss_fn, *batch)
-    if weight is not None or is_parallel:
-        terms = _weighted(loss, grads, weight)
-        if optimizer is None:
-            for name in terms:
-                if name in sums:
-                    sums[name] += terms[name]
-            return {name: term for name, term in terms.items() if name not in sums}
-        totals = sums | {name: sums[name] + term if name in sums else term for name, term in terms.items()}
-        if is_parallel:
-            totals = _over_ranks(totals)
-        divisor = where(totals["weight"] == 0, 1, totals["weight"])
-        loss, grads = totals["loss"] / divisor, {name: x / divisor for name, x in _under("grad.", totals).items()}
-    assert optimizer is not None
-    grads, norm = (grads, global_norm(grads)) if max_grad_norm is None else clip_grad_norm(grads, max_grad_norm)
-    optimizer.step(grads)
-    return loss, norm
-
-
-def _weighted(loss: Array, grads: Mapping[str, Array], weight: Array | None) -> Sums:
-    terms = {"loss": loss} | {f"grad.{name}": grad for name, grad in grads.items()}
-    if weight is None:
-        wide = {name: x.astype(widened(x.dtype)) for name, x in terms.items()}
-        return wide | {"weight": Array(loss._value.scalar(1).astype(float32))}
-    weight = weight.astype(float32)
-    # The mean loss of no tokens is NaN, which a weight of 0 must hide.
-    weighted = {name: where(weight == 0, 0, x.astype(widened(x.dtype)) * weight) for name, x in terms.items()}
-    return weighted | {"weight": weight}
-
-
-def _over_ranks(sums: Sums) -> Sums:
-    """A backward pass reaches the last parameters first, so their buckets can leave while it works on the others."""
-    ordered = {name: sums[name] for name in ("weight", "loss", *reversed(sums))}
-    return sums | dict(in_buckets("all_reduce", "a step's gradients", ordered))
-
-
-def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
 def _file_at(path: str | os.PathLike[str]) -> Path:
