@@ -1,8 +1,10 @@
 """The time from the start of a process to the end of its first training step."""
 
+import compileall
 import statistics
 import tempfile
 
+import parigrad
 from benchmarks.contenders import COMPILED, JAX
 from benchmarks.processes import import_in_process, train_in_process
 from benchmarks.results import OURS, Result
@@ -13,6 +15,8 @@ def run(workload, peers, warm_rounds=3):
     cold = Result(f"first step of {workload}, caches empty", asides=(JAX,))
     warm = Result("the same with a warm cache")
     losses = {}
+    # pip did this for the peers. It skips an editable install, and Python may have been told to write no bytecode.
+    compileall.compile_dir(parigrad.__path__[0], quiet=2)
 
     def start_cold(name, caches):
         with cold.attempt(name):
