@@ -48,7 +48,7 @@ def draw() -> None:
         drawn = panel.barh(places, [x - 1 for x in ratios], left=1, color=[LEADS if x >= 1 else TRAILS for x in ratios])
         panel.bar_label(drawn, [bar.ratio for bar in group], padding=3)
         panel.set_yticks(places, [bar.label for bar in group])
-        panel.set(title=section, xscale="log", xlim=(0.35, 32), ylim=(len(group) - 0.5, -0.5))
+        panel.set(title=section, xscale="log", xlim=(0.3, 32), ylim=(len(group) - 0.5, -0.5))
         panel.axvline(1, color="black", linewidth=0.8)
         panel.spines[["top", "right"]].set_visible(False)
         panel.minorticks_off()
