@@ -55,9 +55,10 @@ def test_the_reference_of_a_check_reads_the_same_values(format):
     np.testing.assert_array_equal(unpacked_reference(blocks, block_format(format)), values_of(blocks, format))
 
 
+@pytest.mark.parametrize("outputs", [19, 35])  # A tile is 16 wide, or 32 with AVX-512.
 @pytest.mark.parametrize("format", ["q4_0", "q8_0"])
-def test_many_rows_of_bytes_err_by_half_a_step_and_keep_nan_in_its_row(format):
-    blocks, x = random_blocks(19, 96, format), drawn(96, 14).T * np.repeat(np.float32([1, 0, 1e-3]), 32)
+def test_many_rows_of_bytes_err_by_half_a_step_and_keep_nan_in_its_row(format, outputs):
+    blocks, x = random_blocks(outputs, 96, format), drawn(96, 14).T * np.repeat(np.float32([1, 0, 1e-3]), 32)
     x[12, 5], x[13, 70] = np.nan, -np.inf
     with pg.default_device("cpu"), pg.matmul_precision("int8"):
         result = np.asarray(F.linear(pg.asarray(x.T.copy()).T, pg.Quantized(blocks, format)))
@@ -68,10 +69,10 @@ def test_many_rows_of_bytes_err_by_half_a_step_and_keep_nan_in_its_row(format):
 
 @pytest.mark.parametrize("format", FORMATS if FULL else ["q4_0", "q6_k"])
 def test_the_largest_codes_overflow_no_integer_sum(format):
-    blocks = random_blocks(16, 256, format).reshape(-1, block_format(format).nbytes)
+    blocks = random_blocks(32, 256, format).reshape(-1, block_format(format).nbytes)
     kept = [at + byte for at in HALVES[format] for byte in (0, 1)]
     blocks[:, np.delete(np.arange(blocks.shape[1]), kept)] = 128 if format == "q8_0" else 255
-    blocks, x = blocks.reshape(16, -1), np.ones((12, 256), np.float32) * np.float32([[127], [-127]] * 6)
+    blocks, x = blocks.reshape(32, -1), np.ones((12, 256), np.float32) * np.float32([[127], [-127]] * 6)
     with pg.default_device("cpu"), pg.matmul_precision("int8"):
         result = F.linear(pg.asarray(x), pg.Quantized(blocks, format))
     assert_matches(result, x.astype(np.float64) @ values_of(blocks, format).T, "accumulated")

@@ -10,7 +10,7 @@ native, narrow and widen. Signed arithmetic must not overflow, a float must fit 
 converted to, a shift must be less than the width, and integer division truncates.
 With AVX2, dot_bytes sums the products of two vectors of 32 bytes in fours; neither of its sums of two may pass int16,
 and the second vector is signed and holds no -128. There, dot_pairs sums products in twos, of bytes in int16 (the first
-vector is unsigned) or of int16 in int32, and bitcast may change the size of the lanes.
+vector is unsigned) or of int16 in int32, on 64 bytes too with AVX-512, and bitcast may change the size of the lanes.
 Other ops: load, gather, store, prefetch, declare, get, set, loop, if. GPU only: barrier, exchange (with another
 thread of the subgroup), ballot, count_bits, increment (of a uint32 in scratch, atomically), larger (a maximum that may
 drop a NaN), rough_exp2, and the tile ops of `gpu.tiles`.

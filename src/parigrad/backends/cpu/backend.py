@@ -111,8 +111,7 @@ class CpuBackend(Backend):
         super().__init__(device)
         isa, threads = host.instruction_set(), host.thread_count()
         self.processor = Processor(isa.lanes, isa.registers, threads)
-        # Vectors twice as wide multiply floats about as fast as AVX2 does bytes.
-        self.target = replace(self.target, multiplies_bytes=isa.lanes == 8)
+        self.target = replace(self.target, multiplies_bytes=self.processor.has_avx2)
         self.description = f"{threads} thread{'s' * (threads > 1)}, {32 * isa.lanes}-bit vectors"
         self.driver = f"LLVM {'.'.join(map(str, llvm_version_info))} for {isa.cpu}"
         self.features = [f"{32 * isa.lanes}-bit vectors", "float64"]

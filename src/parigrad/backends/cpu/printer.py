@@ -11,6 +11,12 @@ _UNSIGNED_OPS = {"div": "udiv", "rem": "urem", "shr": "lshr"}
 _BINARY = ("add", "sub", "mul", "div", "rem", "and", "or", "xor", "shl", "shr")
 _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "rint": "rint", "fma": "fma"}
+_DOT_PAIRS = {  # By the result's item size and lanes.
+    (2, 16): "x86.avx2.pmadd.ub.sw",
+    (4, 8): "x86.avx2.pmadd.wd",
+    (2, 32): "x86.avx512.pmaddubs.w.512",
+    (4, 16): "x86.avx512.pmaddw.d.512",
+}
 
 
 def _scalar_type(dtype: DType) -> str:
@@ -192,9 +198,8 @@ class _Function:
             how = op if op == "bitcast" else _conversion(args[0].dtype, dtype)
             return self.assign(f"{how} {self.typed(args[0])} to {result}")
         if op == "dot_pairs":
-            instruction = "pmadd.ub.sw" if dtype.itemsize == 2 else "pmadd.wd"
             vectors = _type(args[0].dtype, args[0].lanes)
-            return self.call(result, f"x86.avx2.{instruction}", vectors, *(self.names[arg] for arg in args))
+            return self.call(result, _DOT_PAIRS[dtype.itemsize, lanes], vectors, *(self.names[arg] for arg in args))
         if op == "load":
             return self.assign(f"load {result}, ptr {self.address(item.attr[0], args[0])}, align {dtype.itemsize}")
         return {"gather": self.gather, "pack": self.pack, "shuffle": self.shuffle, "dot_bytes": self.dots}[op](item)

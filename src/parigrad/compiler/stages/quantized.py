@@ -7,7 +7,7 @@ from parigrad.compiler.lowered import as_view, zeros
 from parigrad.compiler.stages.base import Lowering, chunk_length, needs_order, stage
 from parigrad.core.blocks import FORMATS
 from parigrad.core.dtypes import HALF_FLOATS, float32, widened
-from parigrad.kernels.cpu.packed_panels import COLUMNS
+from parigrad.kernels.cpu.packed_panels import LEAST_COLUMNS
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.loops import loop
@@ -63,7 +63,7 @@ def _quantized_matmul(lowering: Lowering, node: Node, x: Node, data: Node) -> Ma
         return zeros(node.shape, node)
     form, back, gpu = FORMATS[node.attrs["format"]], node.attrs.get("back"), lowering.target.gpu
     is_direct, slab_size = x.shape[0] <= _FEW_ROWS and x.shape[1] <= _LONGEST_ROW, _GPU_SLAB if gpu else _CPU_SLAB
-    if node.attrs.get("int8") and lowering.target.multiplies_bytes and data.shape[0] >= COLUMNS:
+    if node.attrs.get("int8") and lowering.target.multiplies_bytes and data.shape[0] >= LEAST_COLUMNS:
         is_direct = x.shape[1] <= _LONGEST_ROW
     if needs_order(node):
         is_direct, gpu, slab_size = False, None, _EXACT_SLAB

@@ -1,4 +1,4 @@
-"""Many rows, rounded to bytes, times a packed matrix, with AVX2.
+"""Many rows, rounded to bytes, times a packed matrix, with AVX2 or AVX-512.
 
 A task rounds a band of rows once, then decodes the matrix a panel at a time, with a word of one column in each lane.
 A word holds four codes of 4 bits as bytes, whose products add up in int16, or two longer codes as int16. Floats are
@@ -17,8 +17,8 @@ from parigrad.kernels.narrow import read, write
 from parigrad.kernels.specs import Call
 from parigrad.kernels.tensors import Tensor, declare_tensors
 
-ROWS, COLUMNS = 4, 16  # Of a tile.
-_VECTORS = COLUMNS // LANES
+ROWS, _VECTORS = 4, 2  # Of a tile.
+LEAST_COLUMNS = _VECTORS * LANES
 _UNROLL = 2  # Words. Given a whole group at once, LLVM reorders the sums and runs out of registers.
 _TASKS_PER_THREAD = 2
 _ROUNDING_COST = 4  # Of a row, where decoding a column costs 1.
@@ -58,31 +58,32 @@ class _Band:
 
 
 class _Panel:
-    """`COLUMNS` rows of the matrix. Bytes must stay unsigned, so only longer codes lose their zero here."""
+    """The matrix's rows for one tile's columns. Bytes must stay unsigned, so only longer codes lose their zero here."""
 
-    def __init__(self, builder: Builder, form: BlockFormat, width: int) -> None:
+    def __init__(self, builder: Builder, form: BlockFormat, width: int, lanes: int) -> None:
         self.builder, self.form, self.width = builder, form, width
+        self.lanes, self.columns = lanes, _VECTORS * lanes
         self.by_column = builder.scratch(int32, LANES * _words(form, width))
-        self.words = builder.scratch(int32, COLUMNS * _words(form, width))
-        count = COLUMNS * width // form.group
+        self.words = builder.scratch(int32, self.columns * _words(form, width))
+        count = self.columns * width // form.group
         self.scales = [builder.scratch(float32, count) for at in (form.scale, form.minimum) if at is not None]
 
     def fill(self, data: Tensor, left: Value) -> None:
         builder, depth = self.builder, _words(self.form, self.width)
-        with builder.loop(0, COLUMNS, LANES) as first:
+        with builder.loop(0, self.columns, LANES) as first:
             with builder.loop(0, LANES) as lane:
                 self._decode(data, left + first + lane, first + lane, lane * depth)
             with builder.loop(0, depth, LANES) as word:
                 columns = [builder.load(self.by_column, word + lane * depth, LANES) for lane in range(LANES)]
                 for step, codes in enumerate(transposed(columns)):
-                    builder.store(self.words, word * COLUMNS + first + step * COLUMNS, codes)
+                    builder.store(self.words, word * self.columns + first + step * self.columns, codes)
 
     def _decode(self, data: Tensor, row: Value, column: Value, start: Value) -> None:
         builder, form = self.builder, self.form
         with builder.loop(0, self.width // form.length) as number:
             block = PackedBlock(data.memory, data.place(row) + number * form.nbytes, form)
             for line in range(0, form.nbytes, _LINE):
-                builder.prefetch(data.memory, block.start + (COLUMNS * data.strides[0] + line))
+                builder.prefetch(data.memory, block.start + (self.columns * data.strides[0] + line))
             for first in range(0, form.length, RUN):
                 codes = block.codes(first, RUN)
                 if _code_dtype(form) is int16:
@@ -90,7 +91,7 @@ class _Panel:
                 place = start + number * _words(form, form.length) + _words(form, first)
                 builder.store(self.by_column, place, _as(codes, int32))
             for group in range(form.groups):
-                place = number * (form.groups * COLUMNS) + column + group * COLUMNS
+                place = number * (form.groups * self.columns) + column + group * self.columns
                 for memory, scale in zip(self.scales, block.scales(group * form.group, form.group), strict=True):
                     builder.store(memory, place, scale.shuffle([0]))
 
@@ -98,42 +99,51 @@ class _Panel:
 def _integer_tile(band: _Band, panel: _Panel, inputs: Value, weights: Value) -> list[list[Value]]:
     """The int32 products of one group, whose words start at these places."""
     builder, form, dtype = panel.builder, panel.form, _code_dtype(panel.form)
-    wide, lanes = (int16, 2 * LANES) if dtype is int8 else (int32, LANES)
+    wide, lanes = (int16, 2 * panel.lanes) if dtype is int8 else (int32, panel.lanes)
     tile = tile_variables(builder, ROWS, _VECTORS, lambda row, vector: builder.const(0, wide, lanes))
     with builder.loop(0, _words(form, form.group), _UNROLL) as word:
         for step in range(_UNROLL):
-            places = [weights + word * COLUMNS + (step * COLUMNS + at) for at in range(0, COLUMNS, LANES)]
-            columns = [_as(builder.load(panel.words, place, LANES), dtype) for place in places]
+            places = [
+                weights + word * panel.columns + (step * panel.columns + at)
+                for at in range(0, panel.columns, panel.lanes)
+            ]
+            columns = [_as(builder.load(panel.words, place, panel.lanes), dtype) for place in places]
             for row, totals in enumerate(tile):
-                x = _as(builder.load(band.words, inputs + word + (row * _words(form, RUN) + step)).splat(LANES), dtype)
+                x = _as(
+                    builder.load(band.words, inputs + word + (row * _words(form, RUN) + step)).splat(panel.lanes), dtype
+                )
                 for total, column in zip(totals, columns, strict=True):
                     total.set(total.get() + builder.pure("dot_pairs", (column, x), wide, lanes))
     if wide is int32:
         return [[total.get() for total in totals] for totals in tile]
     ones = builder.const(1, int16, lanes)
-    return [[builder.pure("dot_pairs", (total.get(), ones), int32, LANES) for total in totals] for totals in tile]
+    return [[builder.pure("dot_pairs", (total.get(), ones), int32, panel.lanes) for total in totals] for totals in tile]
 
 
 def _multiply(band: _Band, panel: _Panel, top: Value, totals: Memory) -> None:
     """A tile of results. The integer sums fill the registers, so the totals stay in scratch."""
     builder, form, per_run = panel.builder, panel.form, RUN // panel.form.group
-    builder.store(totals, 0, builder.const(0, float32, ROWS * COLUMNS))
+    builder.store(totals, 0, builder.const(0, float32, ROWS * panel.columns))
     with builder.loop(0, panel.width // form.group) as group:
         run, words = top * (panel.width // RUN) + group // per_run * ROWS, _words(form, form.group)
-        tile = _integer_tile(band, panel, run * _words(form, RUN) + group % per_run * words, group * (words * COLUMNS))
+        tile = _integer_tile(
+            band, panel, run * _words(form, RUN) + group % per_run * words, group * (words * panel.columns)
+        )
         for row, products in enumerate(tile):
             scale, summed = builder.load(band.scales, run + row), builder.load(band.sums, run + row)
-            for at, dots in zip(range(0, COLUMNS, LANES), products, strict=True):
-                own, *minimum = (builder.load(x, group * COLUMNS + at, LANES, fixed=True) for x in panel.scales)
-                total = builder.load(totals, row * COLUMNS + at, LANES)
+            for at, dots in zip(range(0, panel.columns, panel.lanes), products, strict=True):
+                own, *minimum = (
+                    builder.load(x, group * panel.columns + at, panel.lanes, fixed=True) for x in panel.scales
+                )
+                total = builder.load(totals, row * panel.columns + at, panel.lanes)
                 if minimum:
                     total = builder.fma(minimum[0], summed, total)
                 elif _code_dtype(form) is int8:
                     dots -= summed
-                builder.store(totals, row * COLUMNS + at, builder.fma(dots.convert(float32), own * scale, total))
+                builder.store(totals, row * panel.columns + at, builder.fma(dots.convert(float32), own * scale, total))
 
 
-def _shares(m: int, row_bytes: int, n: int, processor: Processor) -> tuple[int, int]:
+def _shares(m: int, row_bytes: int, n: int, columns: int, processor: Processor) -> tuple[int, int]:
     """The rows and the columns of a task. Each task rounds its own rows, and decodes its own columns."""
     tasks = processor.threads * _TASKS_PER_THREAD if processor.threads > 1 else 1
     bands = min(
@@ -141,7 +151,7 @@ def _shares(m: int, row_bytes: int, n: int, processor: Processor) -> tuple[int, 
     )
     bands *= ceil_div(m * row_bytes, bands * processor.cache_bytes // 2)
     return min(m // ROWS * ROWS, round_up(ceil_div(m, bands), ROWS)), round_up(
-        ceil_div(n, ceil_div(tasks, bands)), COLUMNS
+        ceil_div(n, ceil_div(tasks, bands)), columns
     )
 
 
@@ -150,16 +160,18 @@ def panel_kernel(call: Call, processor: Processor) -> Kernel:
     builder, form = Builder(int64, native_widening=True), FORMATS[call.attr("format")]
     (x, data), (out,) = declare_tensors(builder, call)
     (m, k), n = x.shape, data.shape[0]
-    height, span = _shares(m, 4 * _words(form, k), n, processor)
+    panel = _Panel(builder, form, k, processor.lanes if n >= _VECTORS * processor.lanes else LANES)
+    columns = panel.columns
+    height, span = _shares(m, 4 * _words(form, k), n, columns, processor)
     spans = ceil_div(n, span)
     first_row, start = (builder.task() // spans * height).minimum(m - height), builder.task() % spans * span
-    band, panel = _Band(x, form, first_row, height), _Panel(builder, form, k)
-    totals = builder.scratch(float32, ROWS * COLUMNS)
-    with builder.loop(start, (start + span).minimum(n), COLUMNS) as column:
-        left = column.minimum(n - COLUMNS)
+    band = _Band(x, form, first_row, height)
+    totals = builder.scratch(float32, ROWS * columns)
+    with builder.loop(start, (start + span).minimum(n), columns) as column:
+        left = column.minimum(n - columns)
         panel.fill(data, left)
         with builder.loop(0, height, ROWS) as top:
             _multiply(band, panel, top, totals)
             for row in range(ROWS):
-                write(out.memory, out.place(first_row + top + row, left), builder.load(totals, row * COLUMNS, COLUMNS))
+                write(out.memory, out.place(first_row + top + row, left), builder.load(totals, row * columns, columns))
     return builder.finish("packed_panels", ceil_div(m, height) * spans)

@@ -11,7 +11,7 @@ from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.blocks import centred
 from parigrad.kernels.combine import fold_lanes
 from parigrad.kernels.cpu.packed import LANES, PackedBlock, dot_bytes, rounded_to_bytes
-from parigrad.kernels.cpu.packed_panels import COLUMNS, panel_kernel
+from parigrad.kernels.cpu.packed_panels import LEAST_COLUMNS, panel_kernel
 from parigrad.kernels.cpu.processor import Processor, Template
 from parigrad.kernels.cpu.tiles import zero_tile
 from parigrad.kernels.ir import Builder, Kernel, Value
@@ -97,7 +97,7 @@ class _ByteRows:
 
 def packed_dots_kernel(call: Call, processor: Processor) -> Kernel:
     m, n = call.results[0].shape
-    if call.attr("int8") and processor.has_avx2 and m >= _ROWS_FOR_PANELS and n >= COLUMNS:
+    if call.attr("int8") and processor.has_avx2 and m >= _ROWS_FOR_PANELS and n >= LEAST_COLUMNS:
         return panel_kernel(call, processor)
     return _streaming_kernel(call, processor)
 
