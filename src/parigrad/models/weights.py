@@ -1,5 +1,6 @@
 """Gives a model the weights of a checkpoint, with little more memory than they take."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,10 +21,12 @@ from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape
 from parigrad.models.architectures.base import Pretrained, Slot
 from parigrad.models.checkpoint import Checkpoint, StoredTensor
+from parigrad.models.heap import trim_heap
 from parigrad.runtime.evaluate import upload_runs
 
 _HEAD = "lm_head.weight"
 _RUN_VALUES = 1 << 18
+_LEAST_TRIMMED_VALUES = 1 << 16  # A trim walks the whole heap, and a smaller weight leaves little in it.
 _CURE = "Use the config and the weights of one model."
 
 
@@ -54,6 +57,8 @@ def fill(model: nn.Module, checkpoint: Checkpoint, device: Device, dtype: DType,
             weight = _floats(stored, shape, device, dtype)
         evaluate(weight)
         setattr(slot.owner, slot.attribute, weight)
+        if math.prod(shape) >= _LEAST_TRIMMED_VALUES:
+            trim_heap()  # Of what its runs left, and the tokenizer's parser.
 
 
 def _paired(model: nn.Module, checkpoint: Checkpoint) -> list[tuple[Slot, _Stored]]:
