@@ -88,6 +88,17 @@ def test_a_zero_tangent_stays_zero_at_an_infinite_slope(run):
     ]
 
 
+@pytest.mark.parametrize(
+    "hessian", [pg.hessian, lambda f: pg.jacrev(pg.grad(f)), lambda f: pg.jacfwd(pg.jacfwd(f))], ids=["fr", "rr", "ff"]
+)
+def test_the_branch_not_taken_stays_out_of_second_derivatives(run, hessian):
+    def f(x):
+        return pg.where(x > 0, pg.sqrt(x) + pg.log(x) + x**1.5, x * x).sum()
+
+    curvature = -1 / 32 - 1 / 16 + 3 / 8
+    assert_allclose(run(hessian(f), pg.asarray([-1.0, 0.0, 4.0])), np.diag([2, 2, curvature]), rtol=1e-6)
+
+
 def test_nested_tangents_are_not_confused(run):
     def slope_of(f, x):
         return pg.jvp(f, (x,), (1.0,))[1]

@@ -58,6 +58,12 @@ WHERE: Op = define_op(
     samples=[sample(booleans(*shape), values(*shape), values(*shape)) for shape in _SHAPES],
 )
 
+
+def _chain_of_either(a: Node, b: Node) -> Node:
+    """A zero on either side wins. Both branches are the whole product, so its derivatives are the plain ones."""
+    return WHERE(b.equals(0), CHAIN(b, a), CHAIN(a, b))
+
+
 # A product in which a zero on the left wins over infinity and NaN. Derivative rules multiply with it, so that a
 # branch that `where` did not take cannot poison a gradient. Its own derivative is that of the plain product.
 CHAIN: Op = define_elementwise(
@@ -65,7 +71,7 @@ CHAIN: Op = define_elementwise(
     2,
     lambda a, b: np.where(a == 0, np.zeros_like(a), a * b),
     FLOATS,
-    vjp=lambda grad, out, a, b: (CHAIN(grad, b), CHAIN(grad, a)),
+    vjp=lambda grad, out, a, b: (CHAIN(grad, b), _chain_of_either(grad, a)),
 )
 
 ADD = define_elementwise("add", 2, np.add, NUMBERS, vjp=lambda grad, out, a, b: (grad, grad))
