@@ -188,6 +188,11 @@ MISTAKES = {
     "unknown device": (lambda x: x.to("tpu"), ValueError, "Use one of"),
     "key": (lambda x: pg.random.uniform(key=3, device=x.device), ValueError, r"random\.key"),
     "empty range": (lambda x: pg.random.randint((), 3, 3), ValueError, "low < high"),
+    "key first": (lambda x: pg.random.normal(pg.random.key(0), (3,)), TypeError, "key=key"),
+    "key first in a permutation": (lambda x: pg.random.permutation(pg.random.key(0), 5), ValueError, "key=key"),
+    "extents apart": (lambda x: pg.zeros(2, 3), TypeError, "one tuple"),
+    "dtype for a device": (lambda x: x.to(pg.float16), pg.DeviceError, "astype"),
+    "float labels": (lambda x: pg.nn.functional.cross_entropy(pg.ones((2, 3)), pg.ones(2)), ValueError, "astype"),
     "probability": (lambda x: pg.random.bernoulli((), 2), ValueError, "from 0 to 1"),
 }
 

@@ -91,6 +91,7 @@ def test_a_saved_file_has_ordinary_permissions(tmp_path):
         ("a", {1: 1.0}, "Use a string"),
         ("a", {"z": np.zeros(2, np.complex128)}, "Cast it to complex64"),
         ("a.npz", {}, ".safetensors"),
+        ("a", "model.safetensors", "path first"),
         ("", {}, "name of a file"),
     ],
 )

@@ -28,7 +28,7 @@ from parigrad.core.dtypes import (
     uint64,
     widened,
 )
-from parigrad.core.errors import ArgumentError
+from parigrad.core.errors import ArgumentError, AxisError, DTypeError
 from parigrad.core.modes import modes
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape, as_axis, as_integer, as_shape
@@ -122,8 +122,14 @@ def bits(shape: Any = (), width: int = 4, *, key: Array | None = None, device: s
     return Array(words.astype(_WIDTHS[width]).reshape((words.size,)).narrow(0, 0, count).reshape(shape))
 
 
+def _is_key(value: Any) -> bool:
+    return isinstance(value, Array) and value._value.type == ((2,), uint32)
+
+
 def _unit(shape: Any, key: Array | None, device: str | None) -> Node:
     """float32 values from 0 up to, and never at, 1."""
+    if _is_key(shape):
+        raise DTypeError("the shape comes first, and the key by name, as in pg.random.normal(shape, key=key).")
     return (_words(as_shape(shape), key, device).astype(float32) * 2.0**-32).minimum(_BELOW_ONE)
 
 
@@ -199,6 +205,8 @@ def bernoulli(shape: Any = (), p: Any = 0.5, *, key: Array | None = None, device
 
 def permutation(n: int | Array, axis: int = 0, *, key: Array | None = None, device: str | None = None) -> Array:
     """The numbers below `n`, shuffled; or an array, shuffled along `axis`."""
+    if _is_key(n) and as_integer(axis, "an axis") > 0:
+        raise AxisError("permutation takes its key by name: pg.random.permutation(n, key=key).")
     if isinstance(n, Array) and n.ndim:
         axis = as_axis(axis, n.ndim)
         return Array(TAKE(n._value, permutation(n.shape[axis], key=key, device=n.device)._value, axis=axis))

@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+
 from parigrad.core.errors import DeviceError
 
 
@@ -33,6 +35,8 @@ def as_device(name: str) -> Device:
     if isinstance(name, Device):
         return name
     match = re.fullmatch(r"([a-z]+)(?::(\d+))?", name) if isinstance(name, str) else None
+    if isinstance(name, np.dtype | type):
+        raise DeviceError(f"{name!r} is a dtype, not a device name. To cast, use astype.")
     if match is None:
         raise DeviceError(f"{name!r} is not a device name. Use cpu, cuda or webgpu, with an optional index: 'cuda:1'.")
     kind, ordinal = match[1], int(match[2] or 0)

@@ -55,6 +55,8 @@ def as_dtype(value: Any) -> DType:
             return _PYTHON_TYPES.get(value) or _CANONICAL[np.dtype(value).newbyteorder("=")]
         except (KeyError, TypeError, ValueError, SyntaxError):
             pass
+    if type(value) is int:
+        raise DTypeError(f"{value} is not a supported dtype. Give a shape as one tuple, as in pg.zeros((2, 3)).")
     names = ", ".join(dtype.name for dtype in ALL_DTYPES)
     raise DTypeError(f"{value!r} is not a supported dtype. Use one of: {names}.")
 

@@ -24,6 +24,8 @@ _BYTE_FLOATS = {"F8_E4M3": float8_e4m3fn, "F8_E5M2": float8_e5m2}
 
 def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
     """Writes named arrays as safetensors. A file that is already there is replaced only once the new one is whole."""
+    if isinstance(arrays, str | os.PathLike):
+        raise DTypeError("save takes the path first, then a dict of arrays: pg.save(path, arrays).")
     if not isinstance(arrays, Mapping):
         raise DTypeError(f"save needs a dict of arrays, not a {type(arrays).__name__}. For a model, pass state_dict().")
     path, arrays = Path(path), dict(arrays.items())

@@ -78,6 +78,10 @@ def huber_loss(prediction: Array, target: Any, reduction: str = "mean", delta: f
     return _result(_ops.WHERE(size < delta, error * error * 0.5, (size - 0.5 * delta) * delta), reduction, dtype)
 
 
+_CAST_LABELS = "Cast class numbers with .astype(pg.int64); probabilities must have the logits' shape."
+_FLATTEN = "Classes are on axis 1: flatten [B, T, C] logits with .reshape(-1, C), and targets with .reshape(-1)."
+
+
 class _Classified:
     """Scores with their classes on axis 1, as one row for each target."""
 
@@ -88,9 +92,9 @@ class _Classified:
         self.classes, self.dtype = node.shape[axis], promote(node.dtype, float32)
         self.kept: Shape = node.shape[:axis] + node.shape[axis + 1 :]
         if self.target.shape != (node.shape if takes_shares and is_float(self.target.dtype) else self.kept):
+            cure = _CAST_LABELS if self.target.shape == self.kept else _FLATTEN
             raise ShapeError(
-                f"{name}: logits {node.shape} need integer targets of shape {self.kept}, not {self.target.type}. "
-                "Classes are on axis 1: flatten [B, T, C] logits with .reshape(-1, C), and targets with .reshape(-1)."
+                f"{name}: logits {node.shape} need integer targets of shape {self.kept}, not {self.target.type}. {cure}"
             )
         self.rows = self.as_rows(node)
         scale = node.filled(1, (self.classes,)) if weight is None else operands.as_node(weight, node.device)
