@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from parigrad.core.dtypes import int32, uint32
-from parigrad.core.shapes import ceil_div
+from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.arithmetic import add
-from parigrad.kernels.gpu.hardware import SUBGROUP, Gpu
+from parigrad.kernels.gpu.hardware import SUBGROUP, Gpu, barrier
 from parigrad.kernels.indices import coordinates, divide
 from parigrad.kernels.ir import Kernel, Value
 from parigrad.kernels.narrow import read, write
@@ -16,14 +16,15 @@ from parigrad.kernels.tensors import Tensor, declare_tensors
 
 _BLOCK = 128
 _OWNERS = 4096  # Enough to fill a GPU. Each more reads every index once more.
-_LOOKAHEAD = 4
+_STRETCH = 256  # Indices that are looked through at a time.
+_AT_ONCE = 8  # Updates whose loads are in flight together.
 _FEW_UPDATES = 4  # One owner makes them sooner than many owners start.
 _RUNS_BLOCK = 256
 GROUP = 256  # Sorted updates that are summed beforehand, so that no thread has a long run to add.
 
 
 def scatter_kernel(call: Call, gpu: Gpu) -> Kernel:
-    """Each subgroup owns a piece of the result and walks all the indices in order.
+    """Each subgroup owns some rows of the result. It lists the updates for them, and makes those in order.
 
     The operands are [outer, extent, inner], indices [count] and updates [outer, count, inner].
     """
@@ -32,42 +33,79 @@ def scatter_kernel(call: Call, gpu: Gpu) -> Kernel:
     (outer, extent, inner), (count,) = base.shape, indices.shape
     lanes = math.gcd(4, inner)
     strips = ceil_div(inner, SUBGROUP * lanes)
-    in_place = call.attr("in_place", False)
-    rows = extent if in_place and count <= _FEW_UPDATES else ceil_div(extent, ceil_div(_OWNERS, outer * strips))
-    grid = (outer, ceil_div(extent, rows), strips)
+    in_place, adds = call.attr("in_place", False), call.op == "scatter_add"
+    # Rows are dealt out in turn, since a vocabulary's commonest tokens are neighbours.
+    parts = 1 if in_place and count <= _FEW_UPDATES else min(extent, ceil_div(_OWNERS, outer * strips))
+    owners, stretch = outer * parts * strips, min(_STRETCH, round_up(count, SUBGROUP))
     subgroup, thread = divide(builder.thread(), SUBGROUP)
     owner = builder.task() * (_BLOCK // SUBGROUP) + subgroup
-    slab, part, strip = coordinates(owner, grid)
-    first, end = part * rows, (part * rows + rows).minimum(extent)
+    slab, part, strip = coordinates(owner, (outer, parts, strips))
     column = (strip * SUBGROUP + thread) * lanes
-    has_work = (owner < math.prod(grid)) & (column < inner)  # Idle threads still vote, which may take a barrier.
+    has_work = (owner < owners) & (column < inner)  # Idle threads still vote, which may take a barrier.
+    listed, list_start = builder.scratch(int32, _BLOCK // SUBGROUP * stretch), subgroup * stretch
+
+    def row_of(number: Value) -> Value:
+        return read(indices.memory, indices.place(number)).convert(builder.index_dtype)
+
+    def from_row(tensor: Tensor, row: Value) -> Value:
+        place = tensor.place(slab, row, column)
+        return read(tensor.memory, place, lanes, tensor.strides[2], tensor.vector_lanes(lanes))
+
+    def to_row(row: Value, value: Value) -> None:
+        write(out.memory, out.place(slab, row, column), value, lanes)
+
+    def is_own(row: Value) -> Value:
+        return (row >= 0) & (row < extent) & divide(row, parts)[1].equals(part)
+
+    def list_own(start: Value) -> Value:
+        numbers = [start + ahead + thread for ahead in range(0, stretch, SUBGROUP)]
+        votes = [(number < count) & is_own(row_of(number.minimum(count - 1))) for number in numbers]
+        hits, lower = builder.lift(0), (builder.const(1, uint32) << thread.convert(uint32)) - 1
+        for number, vote in zip(numbers, votes, strict=True):
+            bits = builder.emit("ballot", (vote,), uint32, 1)
+            with builder.when(vote):
+                builder.store(listed, list_start + hits + _count_bits(bits & lower), number.convert(int32))
+            hits += _count_bits(bits)
+        return hits
+
+    def put_back() -> None:
+        with builder.when(open_row.get() >= 0):
+            to_row(open_row.get(), total.get())
+
+    def add_to_row(row: Value, value: Value) -> None:
+        """A row stays in registers until another is needed, so a common index does not wait for memory each time."""
+        with builder.when(row.differs(open_row.get())):
+            put_back()
+            total.set(from_row(out, row))
+            open_row.set(row)
+        total.set(add(total.get(), value))
 
     if not in_place:
-        with builder.when(has_work), builder.loop(first, end, unroll=4) as row:
-            value = read(base.memory, base.place(slab, row, column), lanes, base.strides[2], base.vector_lanes(lanes))
-            write(out.memory, out.place(slab, row, column), value, lanes)
-    with builder.loop(0, count, SUBGROUP * _LOOKAHEAD) as start:
-        votes = []
-        for ahead in range(min(_LOOKAHEAD, ceil_div(count, SUBGROUP))):
-            number = start + ahead * SUBGROUP + thread
-            row = read(indices.memory, indices.place(number.minimum(count - 1))).convert(builder.index_dtype)
-            votes.append((number < count) & (row >= first) & (row < end))
-        for ahead, vote in enumerate(votes):
-            pending = builder.variable(builder.emit("ballot", (vote,), uint32, 1))
-            hits = builder.pure("count_bits", (pending.get(),), int32, 1).convert(builder.index_dtype)
-            with builder.when(has_work), builder.loop(0, hits):
-                bits = pending.get()
-                pending.set(bits & (bits - 1))
-                lowest = builder.pure("count_bits", ((bits ^ (bits - 1)) >> 1,), int32, 1)
-                number = start + ahead * SUBGROUP + lowest.convert(builder.index_dtype)
-                place = updates.place(slab, number, column)
-                value = read(updates.memory, place, lanes, updates.strides[2], updates.vector_lanes(lanes))
-                row = read(indices.memory, indices.place(number)).convert(builder.index_dtype)
-                place = out.place(slab, row, column)
-                if call.op == "scatter_add":
-                    value = add(read(out.memory, place, lanes, align=lanes), value)
-                write(out.memory, place, value, lanes)
-    return builder.finish(call.op, ceil_div(math.prod(grid), _BLOCK // SUBGROUP), _BLOCK)
+        with builder.when(has_work), builder.loop(part, extent, parts, unroll=4) as row:
+            to_row(row, from_row(base, row))
+    if adds:
+        open_row, total = (
+            builder.variable(builder.lift(-1)),
+            builder.variable(builder.const(0, out.memory.dtype, lanes)),
+        )
+    with builder.loop(0, count, stretch) as start:
+        hits, at_once = list_own(start), min(_AT_ONCE, count)
+        barrier(builder)
+        with builder.when(has_work), builder.loop(0, hits, at_once) as first:
+            places = [list_start + (first + ahead).minimum(hits - 1) for ahead in range(at_once)]
+            numbers = [builder.load(listed, place).convert(builder.index_dtype) for place in places]
+            for ahead, update in enumerate([(row_of(number), from_row(updates, number)) for number in numbers]):
+                with builder.when(first + ahead < hits):
+                    (add_to_row if adds else to_row)(*update)
+        if stretch < count:
+            barrier(builder)
+    if adds:
+        put_back()
+    return builder.finish(call.op, ceil_div(owners, _BLOCK // SUBGROUP), _BLOCK)
+
+
+def _count_bits(bits: Value) -> Value:
+    return bits.builder.pure("count_bits", (bits,), int32, 1).convert(bits.builder.index_dtype)
 
 
 def _add_run(total: Value, levels: list[Callable[[Value], Value]], start: Value, end: Value) -> None:
@@ -130,7 +168,7 @@ def _bit_length(count: Value) -> Value:
     bits = count.convert(uint32)
     for shift in (1, 2, 4, 8, 16):
         bits |= bits >> shift
-    return count.builder.pure("count_bits", (bits,), int32, 1).convert(count.dtype)
+    return _count_bits(bits)
 
 
 TEMPLATES = {"scatter": scatter_kernel, "scatter_add": scatter_kernel, "scatter_runs": scatter_runs_kernel}
