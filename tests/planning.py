@@ -5,13 +5,12 @@ import pytest
 import parigrad as pg
 from parigrad import optim
 from parigrad.backends import backend_for
-from parigrad.backends.cuda.target import make_target
+from parigrad.backends.cuda.target import describe_gpu, make_target
 from parigrad.core.devices import CPU
-from parigrad.kernels.gpu.hardware import Gpu
 from parigrad.models.gpt import GPT, next_token_loss
 from parigrad.transforms import replay
 
-GPUS = {"sm_90": Gpu(227 << 10, has_tiles=True), "sm_86": Gpu(99 << 10, has_tiles=True), "sm_75": Gpu(64 << 10, False)}
+GPUS = {"sm_90": describe_gpu(9, 227 << 10), "sm_86": describe_gpu(8, 99 << 10), "sm_75": describe_gpu(7, 64 << 10)}
 
 
 def plan_for(architecture, function):

@@ -44,12 +44,12 @@ WORKLOADS = {
 # The most launches, MiB of arena, and MiB that all the launches are given. Lower them when the compiler does better.
 BUDGETS = {
     ("small GPT step", "cpu", "float32"): (143, 69, 503),
-    ("small GPT step", "sm_90", "bfloat16"): (167, 41, 324),
-    ("GPT-2 step, 2 layers", "sm_90", "bfloat16"): (114, 2685, 20537),
+    ("small GPT step", "sm_90", "bfloat16"): (151, 46, 280),
+    ("GPT-2 step, 2 layers", "sm_90", "bfloat16"): (104, 2691, 16345),
     ("add and RMS norm", "cpu", "float32"): (2, 0.2, 61),
     ("add and RMS norm", "sm_90", "bfloat16"): (2, 0.8, 32),
     ("Llama token, 2 layers", "cpu", "float32"): (46, 0.2, 263),
-    ("Llama token, 2 layers", "sm_90", "bfloat16"): (42, 0.3, 132),
+    ("Llama token, 2 layers", "sm_90", "bfloat16"): (40, 0.7, 132),
 }
 
 

@@ -82,7 +82,9 @@ def test_faults_for_a_real_gpu_compile_and_do_no_harm(kind):
     with simulated_cuda():
         for trial in itertools.islice(trials(kind, "cuda", PROGRAMS if FULL else PROGRAMS[2:4]), 3 if FULL else 1):
             assert trial.kernel.scratch_bytes <= GPU.shared_bytes
-            assert compiler.compile_source(print_kernel(trial.kernel, 1), ARCHITECTURE).startswith(b"\x7fELF")
+            assert compiler.compile_source(print_kernel(trial.kernel, 1, starts_early=True), ARCHITECTURE).startswith(
+                b"\x7fELF"
+            )
 
 
 def test_the_simulated_gpu_notices_an_access_out_of_bounds():

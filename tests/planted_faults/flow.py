@@ -5,9 +5,9 @@ import math
 from parigrad.core.dtypes import is_float
 
 _READS = ("load", "gather", "load_tiles")
-_ADDRESSES = (*_READS, "store", "increment", "prefetch")
+_ADDRESSES = (*_READS, "store", "increment")
 # Every thread of a subgroup or block must come to these, or the GPU may hang.
-COLLECTIVE = ("barrier", "exchange", "ballot", "mma", "load_tiles", "await_copies")
+COLLECTIVE = ("barrier", "exchange", "ballot", "mma", "load_tiles", "await_copies", "multiply_group", "await_products")
 _PICKS = ("declare", "get", "select", "lt", "eq", "ne", "or", "larger", "shuffle", "exchange")
 
 
@@ -40,8 +40,10 @@ def written_by(item):
 
 def _steering(item):
     """The operands that decide where an instruction reads or writes, whether it runs, or whether it traps."""
-    if item.op in ("loop", "if", "copy_async"):
+    if item.op in ("loop", "if", "copy_async", "prefetch"):
         return item.args
+    if item.op == "multiply_group":
+        return [arg for arg in item.args if arg.dtype.kind == "i"]
     if item.op in _ADDRESSES:
         return item.args[:1]
     return item.args[1:] if item.op in ("div", "rem") and not is_float(item.dtype) else ()

@@ -12,11 +12,10 @@ from parigrad.backends.base import Backend, Speed
 from parigrad.backends.cuda import target
 from parigrad.core.devices import as_device
 from parigrad.core.dtypes import float32, float64, uint8, uint32
-from parigrad.kernels.gpu.hardware import Gpu
 from parigrad.parity.reference.fused import strided
 from simulated_gpu.machine import Machine, truncated
 
-ARCHITECTURE, GPU = "sm_90", Gpu(227 << 10, has_tiles=True)
+ARCHITECTURE, GPU = "sm_90", target.describe_gpu(9, 227 << 10)
 
 
 def _library_matmul(call, arguments):

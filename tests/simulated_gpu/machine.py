@@ -7,6 +7,7 @@ barrier or an exchange that only some threads reach.
 import numpy as np
 
 from parigrad.core.dtypes import bool_, float16, float32, float64, is_float, uint8, uint16, uint32
+from parigrad.kernels.gpu.groups import GROUP, PANEL
 from parigrad.kernels.gpu.hardware import SUBGROUP
 
 _UFUNCS = {
@@ -37,6 +38,7 @@ class Machine:
         self._numbers = np.arange(kernel.tasks * kernel.threads)
         self._task, self._thread = np.divmod(self._numbers, kernel.threads)
         self._scratch = np.full(kernel.tasks * kernel.scratch_bytes, 0xFF, uint8)
+        self._running = []
         self._active = np.ones(self._numbers.size, bool)
 
     def run(self):
@@ -124,6 +126,13 @@ class Machine:
         power = truncated(np.exp2(x.astype(float64)) * (1 - 2.0**-24 * (x != 0)))
         return np.where(power < 2.0**-126, 0, power)
 
+    def _do_rough_reciprocal(self, item, x):
+        inverse = truncated(1 / x.astype(float64))
+        return np.where(np.abs(inverse) < 2.0**-126, 0, inverse)
+
+    def _do_rough_sqrt(self, item, x):
+        return truncated(np.sqrt(x.astype(float64)))
+
     def _do_set(self, item, variable, value):
         self._values[item.args[0]] = np.where(self._active, value, variable)
 
@@ -158,6 +167,14 @@ class Machine:
     def _do_await_copies(self, item):
         """They are done at once."""
 
+    _do_end_copies = _do_show_to_tensor_cores = _do_await_copies
+
+    def _do_prefetch(self, item, place, wanted):
+        memory, count = item.attr
+        self._reach(memory, place + np.array([[0], [count - 1]]), self._active & wanted[0])
+        if ((place * memory.dtype.itemsize | count * memory.dtype.itemsize) % 16).any():
+            raise Harm(f"a prefetch from {memory} is not aligned")
+
     def _do_barrier(self, item):
         self._together(item, self._kernel.threads)
 
@@ -190,3 +207,39 @@ class Machine:
         halves = a[:2] @ b[0] + a[2:] @ b[1]
         lanes = [halves[lane // 2][:, _QUAD, 2 * _IN_QUAD + lane % 2].ravel() for lane in range(4)]
         return truncated(np.stack(lanes) + total)
+
+    def _panels(self, memory, start, rows, shape):
+        """[groups, *shape] from a tile in panels. As on a GPU, the swizzle acts on the bits of an address."""
+        row, column = np.indices(shape).reshape(2, -1, 1)
+        places = start[0, ::GROUP] + column // PANEL * rows * PANEL + row * PANEL + column % PANEL
+        active = self._active[::GROUP]
+        if memory.position % 1024 or not 0 <= places[:, active].min() <= 2 * places[:, active].max() < memory.nbytes:
+            raise Harm(f"a product reads outside {memory}, or from a tile that is not aligned")
+        places = np.where(active, places ^ (places >> 6 & 7) << 3, 0)
+        places += (self._task[::GROUP] * self._kernel.scratch_bytes + memory.position) // 2
+        return self._scratch.view(memory.dtype)[places.T].reshape(-1, *shape).astype(float64)
+
+    def _do_multiply_group(self, item, start, *operands):
+        """The totals hold NaN until they are awaited."""
+        self._together(item, GROUP)
+        product, variables = item.attr, [arg for arg in item.args if arg.op == "declare"]
+        shape = 8 * len(variables), product.depth
+        right = self._panels(product.right, start, product.right_rows, shape if product.transposed else shape[::-1])
+        right = right.swapaxes(1, 2) if product.transposed else right
+        if product.left is None:
+            words = np.stack(operands[: -len(variables)]).view(product.dtype).reshape(-1, 2, 2, len(right), 4, 8, 8)
+            left = words.transpose(3, 4, 2, 5, 0, 1, 6).reshape(len(right), 64, -1).astype(float64)
+        else:
+            left = self._panels(product.left, operands[0], product.left_rows, (64, product.depth))
+        totals = np.stack(operands[-len(variables) :]) if product.adds else 0
+        for k in range(0, product.depth, 16):
+            part = (left[..., k : k + 16] @ right[:, k : k + 16]).reshape(len(right), 4, 2, 8, -1, 4, 2)
+            totals = truncated(totals + part.transpose(4, 2, 6, 0, 1, 3, 5).reshape(len(variables), 4, -1))
+        self._running.append(list(zip(variables, totals, strict=True)))
+        for variable in variables:
+            self._values[variable] = np.where(self._active, np.nan, self._values[variable])
+
+    def _do_await_products(self, item, *variables):
+        while len(self._running) > item.attr:
+            for variable, total in self._running.pop(0):
+                self._values[variable] = np.where(self._active, total, self._values[variable])

@@ -1,8 +1,9 @@
 """What the GPU printers share: C's statements and braces, with a name for each lane of a vector."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
-from parigrad.kernels.ir import Block, Value
+from parigrad.kernels.ir import Value
 
 
 class LanePrinter(ABC):
@@ -28,14 +29,14 @@ class LanePrinter(ABC):
         (name,) = self.names[value]
         return name
 
-    def block(self, block: Block) -> None:
-        for item in block.items:
+    def items(self, items: Iterable[Value]) -> None:
+        for item in items:
             self.names[item] = getattr(self, f"print_{item.op}", self.lane_by_lane)(item)
 
     def nested(self, head: str, item: Value) -> None:
         self.line(head + " {")
         self.depth += 1
-        self.block(item.body)
+        self.items(item.body.items)
         self.depth -= 1
         self.line("}")
 

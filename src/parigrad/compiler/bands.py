@@ -1,18 +1,24 @@
 """Lets a row kernel sum columns too, such as the gradients of a norm's weights and of the biases beside it.
 
-Each task sums its own band of rows, and a small kernel adds the bands' sums. Other column sums take the usual stages.
+Each task sums its own band of rows, and a small kernel adds the bands' sums. On cuda a map or a matmul's epilogue does
+the same, a square at a time. Other column sums take the usual stages.
 """
 
+from collections import Counter
+
 from parigrad.compiler.graph import Graph, copy_node, rebuild
-from parigrad.compiler.lowered import BAND_SUM, REDUCE, VIEW, is_ordered, may_sum_in_bands
+from parigrad.compiler.lowered import BAND_SUM, REDUCE, VIEW, is_free, is_ordered, may_sum_in_bands
 from parigrad.compiler.stages.reduce import in_stages
 from parigrad.compiler.target import Target
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.kernels.gpu.squares import SIDE
 from parigrad.kernels.specs import Space
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import CHAIN, DIVIDE, MULTIPLY
 from parigrad.ops.registry import Node
+from parigrad.ops.views import CONCAT
 
+_LEAST_TALL = 8 * SIDE  # From so many rows on, squares are the quickest way even for a lone sum.
 _GPU_BANDS = 256  # About two blocks for each multiprocessor of a large GPU.
 _CPU_BANDS = 64
 _LEAST_CPU_BAND = 32  # The bands' sums then add a sixteenth of one array to the traffic.
@@ -69,24 +75,43 @@ def _rescalings(nodes: list[Node], summed: list[Node]) -> set[Node]:
     return found
 
 
+def _sums_a_stored_map(column_sum: Node, readers: Counter[Node]) -> bool:
+    """Whether its elements come from a map that stores them for others, as a layer's gradient is for its bias."""
+    x = column_sum.inputs[0]
+    while is_free(x) and x.inputs and (x.op is CAST or x.attrs["layout"].is_whole(x.inputs[0].size)):
+        x = x.inputs[0]
+    return (x.op.kind == "elementwise" or x.op is CONCAT) and readers[x] > 1
+
+
+def _is_tall(column_sum: Node) -> bool:
+    _, rows, length = column_sum.attrs["space"]
+    return rows >= _LEAST_TALL and length >= SIDE
+
+
 def stage_column_sums(graph: Graph, target: Target) -> Graph:
-    """Cuts up the sums that legalization left whole: in bands if the same elements are reduced along their rows."""
+    """Cuts up the sums that legalization left whole: in bands if another kernel walks the same elements."""
     nodes = graph.nodes()
     reductions = [node for node in nodes if node.op is REDUCE]
     sums = {node for node in reductions if may_sum_in_bands(node.attrs["how"], node.attrs["space"])}
     sums = {node for node in sums if not is_ordered(node)}
     if not sums:
         return graph
-    families = _families(nodes)
+    families, readers = _families(nodes), Counter(operand for node in nodes for operand in node.inputs)
+    readers.update(graph.outputs)
     walks = {(families[node.inputs[0]], node.attrs["space"]) for node in reductions}
     banded = {node for node in sums if (families[node.inputs[0]], _by_rows(node)) in walks}
+    # Where every matmul takes an epilogue, the map is better off there.
+    in_squares = {
+        x for x in sums - banded if not target.matmul_epilogues and (_sums_a_stored_map(x, readers) or _is_tall(x))
+    }
     if any(map(is_ordered, reductions)):  # Their kernels have no bands.
-        banded = set()
+        banded = in_squares = set()
     remade = _rescalings(nodes, [node.inputs[0] for node in banded])
 
     def visit(node: Node, inputs: list[Node]) -> Node:
-        if node in banded:
-            bands = BAND_SUM(inputs[0], space=_by_rows(node), band=_band(_by_rows(node), target))
+        if node in banded or node in in_squares:
+            band = _band(_by_rows(node), target) if node in banded else SIDE
+            bands = BAND_SUM(inputs[0], space=_by_rows(node), band=band)
             return in_stages(bands, "sum", Space(1, bands.shape[0], node.size))
         if node in sums:
             return in_stages(inputs[0], "sum", node.attrs["space"])

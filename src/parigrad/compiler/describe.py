@@ -53,7 +53,8 @@ def _launch(group: Group, needed: set[Node], matmul_epilogues: bool) -> Launch:
     ops = tuple(node.attrs["how"] if node.op is REDUCE else node.op.name for node in members)
     inputs: list[tuple[Node, int]] = []
     lines: tuple[Source, ...] = ()
-    if call is None or takes_epilogue(call, matmul_epilogues):
+    is_bare = call is not None and "in_groups" in call.attrs and len(members) == 1
+    if call is None or (takes_epilogue(call, matmul_epilogues) and not is_bare):
         written = [node for node in members if node in needed]
         fused, inputs, lines = _fused(group, written)
         outputs = [Stored(node) for node in written]
@@ -126,4 +127,4 @@ def _attr(node: Node) -> Any:
         axis, first = node.attrs["axis"], node.inputs[0]
         extents = first.shape[axis] if node.op is TAKE else tuple(part.shape[axis] for part in node.inputs)
         return extents, math.prod(first.shape[axis + 1 :])
-    return node.attrs.get("word")
+    return "rough" if "rough" in node.attrs else node.attrs.get("word")

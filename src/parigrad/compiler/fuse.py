@@ -12,6 +12,7 @@ from parigrad.compiler.graph import Graph
 from parigrad.compiler.lowered import BAND_SUM, REDUCE, VIEW, is_free, is_one_element, takes_epilogue
 from parigrad.compiler.target import Target
 from parigrad.core.shapes import ceil_div
+from parigrad.kernels.gpu.squares import SIDE
 from parigrad.kernels.specs import Space
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.matmul import MATMUL
@@ -25,6 +26,7 @@ STORED = "stored"  # In a way that needs the node in memory.
 
 _MOST_MEMBERS = 96
 _MOST_BAND_SUMS = 4  # On a GPU each holds a row of totals in registers.
+_LEAST_SHARED_WALK = 1 << 22  # Elements. Fewer are read again from a cache, by a kernel that can run alongside.
 _LONGEST_PATH = 8  # Each view on a path can add a round of divisions to the index of every element.
 
 
@@ -50,8 +52,9 @@ class Group:
         return self.space is not None and self.space.inner == 1
 
     @property
-    def band_sums(self) -> int:
-        return sum(node.op is BAND_SUM for node in self.members)
+    def bands(self) -> list[int]:
+        """The rows in a band, for each of its band sums."""
+        return [node.attrs["band"] for node in self.members if node.op is BAND_SUM]
 
 
 def _is_call(node: Node) -> bool:
@@ -202,6 +205,7 @@ class _Backwards:
 def _merge_forwards(groups: list[Group], target: Target) -> list[Group]:
     home: dict[Node, Group] = {}
     siblings: dict[tuple[Space, Node], Group] = {}
+    walkers: dict[Node, Group] = {}
     kept: list[Group] = []
     for group in groups:
         producers = [
@@ -213,7 +217,12 @@ def _merge_forwards(groups: list[Group], target: Target) -> list[Group]:
             walked = [node for node in group.reads if not group.has_rows or node.size == group.size]
             beside = [siblings[key] for node in walked if (key := (group.space, node)) in siblings]
             beside = [choice for choice in beside if latest is None or latest.position < choice.position]
-            choices = choices + [x for x in beside if x.band_sums or group.band_sums] if group.has_rows else beside
+            choices = choices + [x for x in beside if x.bands or group.bands] if group.has_rows else beside
+        elif group.is_map and target.gpu is not None:  # A gather joins the check of its indices.
+            indices = [node for node, access in group.reads.items() if access != STORED and node.dtype.kind in "iu"]
+            beside = [walkers[node] for node in indices if node in walkers and node.size >= _LEAST_SHARED_WALK]
+            beside = [choice for choice in beside if latest is None or latest.position < choice.position]
+            choices += [choice for choice in beside if choice.calls_after == group.calls_after]
         host = next((choice for choice in choices if _can_absorb(choice, group, home, target)), None)
         if host is None:
             kept.append(host := group)
@@ -227,17 +236,30 @@ def _merge_forwards(groups: list[Group], target: Target) -> list[Group]:
         home.update(dict.fromkeys(group.members, host))
         if host.space is not None:
             siblings.update({(host.space, node): host for node in group.reads})
+        if host.has_rows and host.call is None:
+            walkers.update({node: host for node in group.reads if node.size == host.size})
     return kept
+
+
+def _sums_squares(call: Node, group: Group) -> bool:
+    """Whether the group is a map whose only sums are down the columns of the squares that this matmul makes."""
+    return (
+        "in_groups" in call.attrs
+        and group.space == (*call.shape, 1)
+        and all(x.attrs["band"] == SIDE if x.op is BAND_SUM else x.size == group.size for x in group.members)
+    )
 
 
 def _can_absorb(host: Group, group: Group, home: dict[Node, Group], target: Target) -> bool:
     if group.call is not None or host.size != group.size:
         return False
-    if host.call is not None and not (takes_epilogue(host.call, target.matmul_epilogues) and group.is_map):
+    if host.call is not None:
+        is_epilogue = group.is_map or _sums_squares(host.call, group)
+        if not (takes_epilogue(host.call, target.matmul_epilogues) and is_epilogue):
+            return False
+    elif not (group.is_map or host.space == group.space or (host.is_map and group.has_rows)):
         return False
-    if not (group.is_map or host.space == group.space or (host.is_map and group.has_rows)):
-        return False
-    if host.band_sums + group.band_sums > _MOST_BAND_SUMS:
+    if len(bands := host.bands + group.bands) > _MOST_BAND_SUMS or len(set(bands)) > 1:
         return False
     arguments = host.extra_arguments + group.extra_arguments + _arguments(host.reads | group.reads, target)
     if len(host.members) + len(group.members) > _MOST_MEMBERS or arguments > target.most_arguments:

@@ -12,9 +12,10 @@ from parigrad.compiler.graph import Graph, Mapped, copy_node, rebuild
 from parigrad.compiler.lowered import HOST, as_view, is_free, reshaped, viewed, zeros
 from parigrad.compiler.stages import STAGES
 from parigrad.compiler.target import Target
-from parigrad.core.dtypes import BYTE_FLOATS, float64, is_float
+from parigrad.core.dtypes import BYTE_FLOATS, HALF_FLOATS, float64, is_float
 from parigrad.core.modes import is_exact
 from parigrad.kernels.arithmetic import has_kernel
+from parigrad.kernels.elementary.rough import ROUGH
 from parigrad.kernels.layout import Layout
 from parigrad.ops.casts import BITCAST
 from parigrad.ops.elementwise import COPY, COPYSIGN, SIGNBIT, STOP_GRADIENT, WHERE
@@ -23,6 +24,12 @@ from parigrad.ops.matmul import MATMUL
 from parigrad.ops.registry import Node, constant
 from parigrad.ops.sources import PLACEHOLDER, placeholder
 from parigrad.ops.views import BROADCAST, CONCAT, PERMUTE, RESHAPE, SLICE, concat
+
+# In narrow floats these move so few bytes that accurate elementary functions would decide their speed.
+_ROUGH_LAYERS = {
+    "gelu", "gelu_backward", "softmax", "log_softmax", "cross_entropy", "cross_entropy_backward",
+    "cross_entropy_both_ways", "squared_relu_backward",
+}  # fmt: skip
 
 
 def legalize(graph: Graph, target: Target) -> Graph:
@@ -56,6 +63,13 @@ def _widened(node: Node, operands: Sequence[Node]) -> Mapped:
     return results if node.results else results[0]
 
 
+def _roughened(made: Mapped) -> Mapped:
+    for node in Graph((), made if isinstance(made, tuple) else [made]).nodes():
+        if node.op.name in ROUGH:
+            node.attrs = {"rough": True}
+    return made
+
+
 class _Lowering:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -85,10 +99,17 @@ class _Lowering:
         if op.kind in ("composite", "opaque") and self.target.claims(node):
             return self.call(node, inputs)
         if (twin := op.twin) is not None:
+            if self._may_be_rough(node):
+                return self.inline(inputs, lambda *operands: _roughened(twin(*operands, **node.attrs)))
             return self.inline(inputs, lambda *operands: twin(*operands, **node.attrs))
         if op.kind == "opaque" or (op.kind == "elementwise" and not has_kernel(op.name)):
             return _on_host(node, inputs)
         return copy_node(node, inputs)
+
+    def _may_be_rough(self, node: Node) -> bool:
+        gpu = self.target.gpu
+        is_narrow = node.op.name in _ROUGH_LAYERS and node.inputs[0].dtype in HALF_FLOATS
+        return is_narrow and gpu is not None and gpu.has_tiles and not is_exact(node.source)
 
     def _with_one_nan(self, x: Node) -> Node:
         """Devices give a NaN different signs and payloads, which an op that reads bits would turn into numbers."""

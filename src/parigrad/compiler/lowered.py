@@ -51,8 +51,8 @@ def is_ordered(node: Node) -> bool:
 
 
 def takes_epilogue(node: Node, matmul_epilogues: bool) -> bool:
-    """An ordered matmul is never a vendor's."""
-    return node.op is MATMUL and (matmul_epilogues or is_ordered(node))
+    """An ordered matmul is never a vendor's, and one that may run `in_groups` only if it gets no epilogue."""
+    return node.op is MATMUL and (matmul_epilogues or is_ordered(node) or "in_groups" in node.attrs)
 
 
 def is_free(node: Node) -> bool:

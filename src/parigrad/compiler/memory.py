@@ -11,6 +11,7 @@ from parigrad.core.shapes import round_up
 
 ALIGNMENT = 256
 ARENA = -1
+_LARGEST_APART, _ALL_APART = 1 << 21, 1 << 23
 
 
 class Address(NamedTuple):
@@ -87,9 +88,24 @@ def blocked_updates(steps: Sequence[Sequence[Launch]], replaces: dict[Stored, St
     }
 
 
-def place(steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address]) -> tuple[dict[Stored, Address], int]:
+def _set_apart(steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address], arena: _Arena) -> dict[Stored, Address]:
+    """Places for the smallest arrays alone. Shared ones would make independent steps wait for each other."""
+    made = dict.fromkeys(x for step in steps for launch in step for x in launch.outputs if x not in fixed)
+    addresses = {}
+    for stored in sorted(made, key=lambda stored: stored.type.nbytes):
+        if stored.type.nbytes > _LARGEST_APART or arena.size > _ALL_APART:
+            break
+        addresses[stored] = Address(ARENA, arena.take(round_up(stored.type.nbytes, ALIGNMENT)))
+    return addresses
+
+
+def place(
+    steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address], side_by_side: bool
+) -> tuple[dict[Stored, Address], int]:
     """Every array's address, and the size of the arena."""
-    addresses, arena, last = dict(fixed), _Arena(), _last_readers(steps)
+    arena, last = _Arena(), _last_readers(steps)
+    fixed = fixed | _set_apart(steps, fixed, arena) if side_by_side else fixed
+    addresses = dict(fixed)
     for position, step in enumerate(steps):
         touched = dict.fromkeys(stored for launch in step for stored in (*launch.inputs, *launch.outputs))
         ending = {

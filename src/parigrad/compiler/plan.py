@@ -14,8 +14,10 @@ from parigrad.compiler.describe import Launch, Stored, describe
 from parigrad.compiler.fuse import fuse
 from parigrad.compiler.graph import Graph
 from parigrad.compiler.guards import Guard, add_guards
+from parigrad.compiler.joined import join_attention_gradients
 from parigrad.compiler.legalize import legalize
 from parigrad.compiler.loops import prune_loops
+from parigrad.compiler.losses import join_losses
 from parigrad.compiler.memory import ARENA, Address, blocked_updates, place
 from parigrad.compiler.overlap import await_exchanges, hoist_exchanges
 from parigrad.compiler.pad import pad
@@ -69,7 +71,7 @@ class Plan:
 def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
     """`updates` maps the number of an output to that of the input, of the same type, that it replaces."""
     with using_mode("source", ("<plan>", 0)):
-        graph, guards = add_guards(hoist_exchanges(simplify(prune_loops(graph))))
+        graph, guards = add_guards(hoist_exchanges(join_losses(simplify(prune_loops(graph)), target)))
         types = [node.type for number, node in enumerate(graph.outputs) if number not in updates]
         return _schedule(_with_loops_in_arena(legalize(graph, target)), types, updates, guards, target)
 
@@ -93,7 +95,7 @@ def make_padded_plan(graph: Graph, target: Target) -> tuple[Plan, list[np.ndarra
 def _schedule(
     graph: Graph, types: list[ArrayType], updates: Mapping[int, int], guards: list[Guard], target: Target
 ) -> Plan:
-    graph = stage_column_sums(graph, target)
+    graph = stage_column_sums(join_attention_gradients(graph, target), target)
     launches = describe(graph, fuse(graph, target), target.matmul_epilogues)
     outputs = [Stored.of(node) for node in graph.outputs]
     launches = await_exchanges(launches, {*map(Stored, graph.inputs), *outputs})
@@ -105,7 +107,8 @@ def _schedule(
     steps += batch(copies, {})
     fresh = [stored for number, stored in enumerate(outputs) if number not in updates]
     fixed = {stored: Address(slot) for slot, stored in enumerate([*map(Stored, graph.inputs), *fresh])}
-    addresses, arena_bytes = place(steps, fixed | {new: fixed[old] for new, old in replaces.items()})
+    fixed |= {new: fixed[old] for new, old in replaces.items()}
+    addresses, arena_bytes = place(steps, fixed, target.runs_side_by_side)
     placed, loop_bytes = [], 0
     for step in (_step(launches, addresses) for launches in steps):
         if isinstance(step.spec, Call) and step.spec.op == REPEAT.name:

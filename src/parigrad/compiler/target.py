@@ -16,6 +16,7 @@ class Target:
     has_float64: bool = True  # Without it, float64 values can be moved, and arithmetic on them goes to the host.
     splits_products: bool = False  # Whether a matmul with a long inner axis needs cutting, to make enough tasks.
     multiplies_bytes: bool = False  # Whether many rows rounded to bytes meet a packed matrix faster than floats do.
+    runs_side_by_side: bool = False  # Whether steps that touch different memory may overlap.
     most_arguments: int = 48
     argument_bytes: int = 1 << 62  # A larger array counts as several arguments.
     gpu: Gpu | None = None

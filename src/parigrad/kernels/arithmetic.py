@@ -14,6 +14,7 @@ from parigrad.core.dtypes import (
 )
 from parigrad.kernels.casts import cast
 from parigrad.kernels.elementary import ELEMENTARY, exact, floats
+from parigrad.kernels.elementary.rough import ROUGH
 from parigrad.kernels.ir import Value
 from parigrad.kernels.narrow import rounded
 from parigrad.ops.random import threefry
@@ -129,6 +130,8 @@ def apply_elementwise(op: str, args: list[Value], dtype: DType, attr: Any) -> Va
         return rounded(exact.fma(args[0], args[1], args[2], dtype), dtype)
     if op == "nextafter":
         return exact.nextafter(args[0], args[1], dtype)
+    if attr == "rough":
+        return ROUGH[op](*args)
     if op == "threefry":
         return threefry(args[:2], args[2], args[3])[attr]
     return rounded(cast(args[0], dtype) if op == "cast" else _ROUNDING[op](*args), dtype)

@@ -13,7 +13,7 @@ and the second vector is signed and holds no -128. There, dot_pairs sums product
 vector is unsigned) or of int16 in int32, on 64 bytes too with AVX-512, and bitcast may change the size of the lanes.
 Other ops: load, gather, store, prefetch, declare, get, set, loop, if. GPU only: barrier, exchange (with another
 thread of the subgroup), ballot, count_bits, increment (of a uint32 in scratch, atomically), larger (a maximum that may
-drop a NaN), rough_exp2, and the tile ops of `gpu.tiles`.
+drop a NaN), rough_exp2, rough_reciprocal, rough_sqrt, and the ops of `gpu.tiles` and `gpu.groups`.
 """
 
 from __future__ import annotations
@@ -154,6 +154,7 @@ class Kernel:
     tasks: int
     threads: int
     scratch_bytes: int
+    resident: int = 0  # If known, the blocks that should share a GPU's multiprocessor, which limits their registers.
 
 
 _FOLDS: dict[str, Callable[[int, int], int]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
@@ -178,14 +179,15 @@ class Builder:
         self._scratch_bytes = 0
         self._shared: dict[tuple[Any, ...], Value] = {}
 
-    def finish(self, name: str, tasks: int, threads: int = 1) -> Kernel:
-        return Kernel(name, tuple(self._arguments), self.blocks[0], tasks, threads, self._scratch_bytes)
+    def finish(self, name: str, tasks: int, threads: int = 1, resident: int = 0) -> Kernel:
+        return Kernel(name, tuple(self._arguments), self.blocks[0], tasks, threads, self._scratch_bytes, resident)
 
     def argument(self, dtype: DType) -> Memory:
         self._arguments.append(Memory(dtype, len(self._arguments)))
         return self._arguments[-1]
 
-    def scratch(self, dtype: DType, count: int) -> Memory:
+    def scratch(self, dtype: DType, count: int, align: int = SCRATCH_ALIGNMENT) -> Memory:
+        self._scratch_bytes = round_up(self._scratch_bytes, align)
         memory = Memory(dtype, self._scratch_bytes, True, round_up(count * dtype.itemsize, SCRATCH_ALIGNMENT))
         self._scratch_bytes += memory.nbytes
         return memory

@@ -20,6 +20,7 @@ class Product:
         self.memories: list[Memory] = [builder.argument(operand.dtype) for operand in call.operands]
         size = math.prod(shape)
         self.terms = Terms(builder, call.epilogue or Fused((Term("product", (), self.dtype, size),), (0,), size, None))
+        (self.term,) = (number for number, term in enumerate(self.terms.spec.terms) if term.op == "product")
 
     def origin(self, operand: int, matrix: Index) -> Value:
         """Where the left (0) or right (1) factor of this matrix of the result starts."""
@@ -33,6 +34,5 @@ class Product:
     def finish(self, matrix: Index, row: Value, column: Index, totals: Value) -> None:
         """Runs the epilogue on these totals, and stores what it gives."""
         terms = self.terms
-        (product,) = (number for number, term in enumerate(terms.spec.terms) if term.op == "product")
-        terms.given[product] = rounded(totals, self.dtype)
+        terms.given[self.term] = rounded(totals, self.dtype)
         terms.store(terms.outputs, (matrix * self.m + Index.of(row, self.m)) * self.n + column)

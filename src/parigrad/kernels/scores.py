@@ -6,6 +6,7 @@ from parigrad.core.dtypes import bool_
 from parigrad.kernels.elementary.exponentials import tanh
 from parigrad.kernels.indices import divide
 from parigrad.kernels.ir import Builder, Place, Value
+from parigrad.kernels.layout import Layout
 from parigrad.kernels.narrow import read, write
 from parigrad.kernels.specs import Call
 from parigrad.kernels.tensors import Tensor, declare_tensors
@@ -23,6 +24,11 @@ class Scores:
             out = self.results[0]
             self.results[0] = Tensor(builder, out.layout.permuted((0, 2, 1, 3)), out.memory)
         self.q, self.k, self.v = operands[:3]
+        if call.attr("joined"):  # One result holds the heads of all three gradients.
+            (batch, length, _, width), counts = operands[0].shape, [x.shape[2] for x in operands[:3]]
+            whole = Layout.contiguous((batch, length, sum(counts), width))
+            layouts = [whole.sliced(2, sum(counts[:n]), count, 1) for n, count in enumerate(counts)]
+            self.results = [Tensor(builder, layout, self.results[0].memory) for layout in layouts]
         fixed = 6 if call.op == "attention_backward" else 3
         self.saved = operands[3:fixed]  # The output's gradient, the log of each denominator, and each query's pull.
         by_axes = {len(tensor.shape): tensor for tensor in operands[fixed:]}

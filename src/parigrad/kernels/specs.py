@@ -16,7 +16,8 @@ class Term(NamedTuple):
     Besides elementwise ops and reductions there are: `load` (attr: the input's number), `element` (the same, but its
     first element at every index), `constant` (its bits), `iota`, `view` (a layout), `take` ((extent, inner)),
     `concat` ((extents, inner)), `product` (a matmul's result) and `band_sum` (the rows in a band; only ever an output).
-    A reduction's attr is "ordered" if it must keep to the order that all devices have.
+    A reduction's attr is "ordered" if it must keep to the order that all devices have, and that of an elementary
+    function is "rough" if it is the one in `elementary.rough`.
     """
 
     op: str

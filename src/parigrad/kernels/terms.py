@@ -64,10 +64,12 @@ class Terms:
 
     def store(self, numbers: Iterable[int], index: Index, when: Value | bool = True) -> None:
         # All loads come before any store, because an output may take the place of an input.
-        values = [(number, self.at(number, index)) for number in numbers]
+        self.write({number: self.at(number, index) for number in numbers}, index, when)
+
+    def write(self, values: dict[int, Value], index: Index, when: Value | bool = True) -> None:
         first = index.first_lane()
         with self.builder.when(when):
-            for number, value in values:
+            for number, value in values.items():
                 write(self.outputs[number], first.emit(self.builder), value.splat(index.lanes), first.alignment())
 
     def _shared(self, number: int, index: Index) -> _Emission:

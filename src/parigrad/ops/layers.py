@@ -193,10 +193,22 @@ def _cross_entropy(logits: Node, target: Node) -> tuple[Node, Node, Node]:
     return log_total - (take_along_axis(wide, target, 1) - shift), shift, log_total
 
 
+def _is_target(logits: Node, target: Node) -> Node:
+    return positions(logits.shape, 1, logits.device, int32).equals(target.astype(int32))
+
+
 def _cross_entropy_backward(logits: Node, target: Node, shift: Node, log_total: Node, soft: Node, hard: Node) -> Node:
-    chosen = positions(logits.shape, 1, logits.device, int32).equals(target.astype(int32))
+    chosen = _is_target(logits, target)
     spread = CHAIN(soft, EXP(logits.wide() - shift - log_total))
     return WHERE(chosen, spread - hard, spread).astype(logits.dtype)
+
+
+def _cross_entropy_both_ways(logits: Node, target: Node, soft: Node, hard: Node) -> tuple[Node, ...]:
+    _, shift, log_total = _cross_entropy(logits, target)
+    gradient = _cross_entropy_backward(logits, target, shift, log_total, soft, hard)
+    # A sum finds the target's logit, since a gather would keep the gradient from taking the logits' place.
+    picked = WHERE(_is_target(logits, target), logits.wide() - shift, 0).sum(-1, keepdims=True)
+    return log_total - picked, shift, log_total, gradient
 
 
 def _cross_entropy_vjp(
@@ -226,4 +238,11 @@ CROSS_ENTROPY = _define(
         sample(values(rows, classes, low=-bound, high=bound), integers((rows, 1), 0, classes))
         for rows, classes, bound in ((5, 37, 2), (3, 256, 90), (0, 4, 2))
     ],
+)
+# The results of both, which only the compiler asks for.
+CROSS_ENTROPY_BOTH_WAYS = Op(
+    "cross_entropy_both_ways",
+    "composite",
+    lambda logits, *_: [*[_row_statistic(logits)] * 3, logits.type],
+    twin=_cross_entropy_both_ways,
 )

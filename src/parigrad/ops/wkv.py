@@ -147,19 +147,26 @@ def _squared_relu(x: Node) -> Node:
     return (positive * positive).astype(x.dtype)
 
 
-def _squared_relu_vjp(grad: Node, out: Node, x: Node) -> tuple[Node]:
+def _squared_relu_backward(grad: Node, out: Node) -> Node:
     """From the result, which the product that follows keeps anyway, so that the input need not be stored."""
     is_off = out.wide() <= 0
     root = SQRT(WHERE(is_off, 1, out.wide()))  # At zero it has no derivative, and takes a GPU's slow path.
-    return (WHERE(is_off, 0, CHAIN(grad.wide(), root * 2)).astype(x.dtype),)
+    return WHERE(is_off, 0, CHAIN(grad.wide(), root * 2)).astype(out.dtype)
 
 
+SQUARED_RELU_BACKWARD = define_op(
+    "squared_relu_backward",
+    "composite",
+    lambda grad, out: out.type,
+    twin=_squared_relu_backward,
+    batch=unchanged("squared_relu_backward"),
+)
 SQUARED_RELU = define_op(
     "squared_relu",
     "composite",
     lambda x: x.type,
     reference=lambda x: np.maximum(x, 0) ** 2,
-    vjp=_squared_relu_vjp,
+    vjp=lambda grad, out, x: (SQUARED_RELU_BACKWARD(grad, out),),
     twin=_squared_relu,
     batch=unchanged("squared_relu"),
     dtypes=FLOATS,

@@ -15,8 +15,9 @@ from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Matmul
 from parigrad.backends.cuda.context import OUT_OF_MEMORY, Context, checked
 from parigrad.backends.cuda.convolution import Problem, as_problem
 from parigrad.backends.cuda.cudnn import Convolution, Cudnn
+from parigrad.backends.cuda.graphs import PlacedGraphs, StagedGraph
 from parigrad.backends.cuda.lane import Lane
-from parigrad.backends.cuda.segments import GeneratedKernel, Graph, Launcher, Launches
+from parigrad.backends.cuda.segments import GeneratedKernel, Launcher, Launches
 from parigrad.backends.cuda.stopwatch import Stopwatch
 from parigrad.backends.cuda.target import generate, is_library_call, make_target, table_sets
 from parigrad.backends.cuda.transfers import Fences, Uploads
@@ -30,6 +31,7 @@ from parigrad.kernels.specs import Call, Spec
 from parigrad.ops.matmul import MATMUL
 
 _BYTES_IN_A_LAUNCH = 1 << 22  # Copied in about half the time that a launch from Python takes.
+_FEWEST_PLACED = 3
 
 
 class CudaBackend(FedBackend):
@@ -131,10 +133,12 @@ class CudaBackend(FedBackend):
         keys = [(step.spec, table_sets(step)) for step in steps]
         self._compile({key: step for key, step in zip(keys, steps, strict=True) if key not in self._launchers})
         launchers = [self._launchers[key] for key in keys]
-        # A graph copies its results out, which can cost more than the launches that it saves.
+        # Copying a graph's results out can cost more than the launches that it saves.
         result_bytes = sum(array_type.nbytes for array_type in plan.outputs)
         if replayed and result_bytes < (len(steps) - 1) * _BYTES_IN_A_LAUNCH:
-            return Graph(self, context, plan, steps, launchers)
+            return StagedGraph(self, context, plan, steps, launchers)
+        if replayed and len(steps) >= _FEWEST_PLACED:
+            return PlacedGraphs(context, steps, launchers)
         return Launches(context, steps, launchers)
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:

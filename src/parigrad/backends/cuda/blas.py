@@ -22,7 +22,7 @@ _TRANSPOSE_FIRST, _TRANSPOSE_SECOND, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
 _EPILOGUE_BIAS = 4
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_FIRST, _ALIGNMENT_SECOND = 1, 3, 5, 6
-_REDUCE_IN_COMPUTE_TYPE = 2  # The other ways to split K round partial sums to the result's dtype.
+_REDUCE_ANYHOW, _REDUCE_IN_COMPUTE_TYPE = 7, 2  # The other ways to split K round partial sums to the result's dtype.
 _ALLOCATION_FAILED = 3
 
 
@@ -71,7 +71,8 @@ class Matmul:
         self._offsets = [operand.layout.offset * operand.dtype.itemsize for operand in call.operands]
         preference = blas.create("MatmulPreference")
         blas.set("MatmulPreference", preference, _MOST_WORKSPACE, c_uint64(WORKSPACE_BYTES))
-        blas.set("MatmulPreference", preference, _REDUCTION_SCHEMES, c_uint32(_REDUCE_IN_COMPUTE_TYPE))
+        schemes = _REDUCE_ANYHOW if dtype is scale else _REDUCE_IN_COMPUTE_TYPE
+        blas.set("MatmulPreference", preference, _REDUCTION_SCHEMES, c_uint32(schemes))
         self._layouts = []
         for operand, transpose, alignment in (
             (b, _TRANSPOSE_FIRST, _ALIGNMENT_FIRST),
@@ -86,7 +87,7 @@ class Matmul:
         if bias:
             blas.set("MatmulDesc", self._description, _EPILOGUE, c_uint32(_EPILOGUE_BIAS))
             self._point_at_bias(256)  # The choice of kernel looks only at its alignment.
-        # Always the first choice: picking by timing would let results vary from run to run.
+        # Always the first choice: picking by timing would let results vary from run to run, and gained under 3%.
         self._choice, found = _Heuristic(), c_int()
         arguments = (blas.handle, self._description, *self._layouts, preference, 1, byref(self._choice), byref(found))
         blas.call("MatmulAlgoGetHeuristic", *arguments)

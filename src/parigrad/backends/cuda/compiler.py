@@ -16,6 +16,7 @@ def version() -> str:
 
 
 def compile_source(source: str, architecture: str) -> bytes:
+    architecture += "a" * (architecture == "sm_90")  # With the instructions that later GPUs lack.
     # No contraction: only the IR decides where a multiply and an add round once.
     options = [f"--gpu-architecture={architecture}", "--fmad=false", "--std=c++17", "--disable-warnings"]
     return cached(f"{version()} {options} {source}", lambda: _compile(source, [option.encode() for option in options]))

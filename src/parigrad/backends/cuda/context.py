@@ -7,8 +7,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from parigrad.backends.cuda.target import describe_gpu
 from parigrad.core.errors import DeviceError, OutOfMemoryError
-from parigrad.kernels.gpu.hardware import Gpu
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 OUT_OF_MEMORY = driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
@@ -49,7 +49,7 @@ class Context:
         major, minor = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self.architecture = f"sm_{major}{minor}"
-        self.gpu = Gpu(self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), has_tiles=major >= 8)
+        self.gpu = describe_gpu(major, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -1,8 +1,11 @@
 """Prints the kernel IR as CUDA C++ that needs no header. Each lane of a vector becomes a variable of its own."""
 
+import itertools
 import math
 import struct
+from collections.abc import Sequence
 
+from parigrad.backends.cuda import wgmma
 from parigrad.backends.lane_printer import LanePrinter
 from parigrad.core.dtypes import DType, bfloat16, bool_, float32, is_float
 from parigrad.kernels.gpu.hardware import VECTOR_BYTES
@@ -12,13 +15,14 @@ _PRELUDE = """\
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
 typedef float f32; typedef double f64;
-extern __shared__ __align__(128) char scratch[];
+extern __shared__ __align__(1024) char scratch[];
 """
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^", "shl": "<<",
     "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
 _FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "rint": "rint", "fma": "fma", "larger": "fmax"}
+_NEED_NO_MEMORY = {*_OPERATORS, "const", "task", "thread", "convert", "select", "prefetch"}
 _WORDS = {4: ("u32", [""]), 8: ("uint2", [".x", ".y"]), 16: ("uint4", [".x", ".y", ".z", ".w"])}
 
 
@@ -52,17 +56,27 @@ def _literal(number: float, dtype: DType) -> str:
     return _from_bits("0x" + struct.pack(">f" if dtype is float32 else ">d", number).hex(), dtype)
 
 
-def print_kernel(kernel: Kernel, sets: int) -> str:
-    """The kernel takes a table with room for `sets` sets of arguments, and the grid's second axis picks one."""
+def print_kernel(kernel: Kernel, sets: int, starts_early: bool) -> str:
+    """The kernel takes a table with room for `sets` sets of arguments, and the grid's second axis picks one.
+
+    If it `starts_early`, it lets the next do so too, and waits for the earlier ones before it touches memory.
+    """
     printer = _Printer()
+    if starts_early:
+        printer.assembly("griddepcontrol.launch_dependents", [], [], ordered=True)
     for memory in kernel.arguments:
         name, kind = f"a{memory.position}", _type(memory.storage)
         pointer = f"table.sets[{'blockIdx.y' if sets > 1 else 0}][{memory.position}]"
         printer.line(f"{kind}* {name} = ({kind}*){pointer}; __builtin_assume(__isGlobal({name}));")
-    printer.block(kernel.body)
+    opening = list(itertools.takewhile(lambda item: item.op in _NEED_NO_MEMORY, kernel.body.items))
+    printer.items(opening)
+    if starts_early:
+        printer.assembly("griddepcontrol.wait", [], [], ordered=True)
+    printer.items(kernel.body.items[len(opening) :])
+    bounds = f"{kernel.threads}, {kernel.resident}" if kernel.resident else kernel.threads
     return (
         f"{_PRELUDE}struct Table {{ void* sets[{sets}][{len(kernel.arguments)}]; }};\n"
-        f'extern "C" __global__ void __launch_bounds__({kernel.threads}) {kernel.name}_kernel'
+        f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}_kernel'
         f"(const __grid_constant__ Table table) {{\n{''.join(printer.lines)}}}\n"
     )
 
@@ -194,11 +208,24 @@ class _Printer(LanePrinter):
     def print_widen(self, item: Value) -> list[str]:
         return [self.assembly("cvt.f32.f16 %0, %1", [("f32", "f")], [f'"h"({x})'])[0] for x in self.names[item.args[0]]]
 
+    def approximated(self, name: str, item: Value) -> list[str]:
+        instruction = f"{name}.f32 %0, %1"
+        return [self.assembly(instruction, [("f32", "f")], [f'"f"({x})'])[0] for x in self.names[item.args[0]]]
+
     def print_rough_exp2(self, item: Value) -> list[str]:
-        return [
-            self.assembly("ex2.approx.ftz.f32 %0, %1", [("f32", "f")], [f'"f"({x})'])[0]
-            for x in self.names[item.args[0]]
-        ]
+        return self.approximated("ex2.approx.ftz", item)
+
+    def print_rough_reciprocal(self, item: Value) -> list[str]:
+        return self.approximated("rcp.approx.ftz", item)
+
+    def print_rough_sqrt(self, item: Value) -> list[str]:
+        return self.approximated("sqrt.approx", item)
+
+    def print_prefetch(self, item: Value) -> None:
+        (memory, count), (place, wanted) = item.attr, map(self.scalar, item.args)
+        self.line(f"if ({wanted})")
+        address = f'"l"(__cvta_generic_to_global{self.pointer(memory, place)})'
+        self.assembly(f"cp.async.bulk.prefetch.L2.global [%0], {count * memory.dtype.itemsize}", [], [address], True)
 
     def print_copy_async(self, item: Value) -> None:
         (into, memory, lanes), (place, source, valid) = item.attr, item.args
@@ -212,8 +239,33 @@ class _Printer(LanePrinter):
             f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [%0], [%1], {size}, %2", [], operands, True
         )
 
+    def print_end_copies(self, item: Value) -> None:
+        self.assembly("cp.async.commit_group", [], [], ordered=True)
+
     def print_await_copies(self, item: Value) -> None:
-        self.assembly("cp.async.wait_all", [], [], ordered=True)
+        self.assembly("cp.async.wait_all" if item.attr is None else f"cp.async.wait_group {item.attr}", [], [], True)
+
+    def print_show_to_tensor_cores(self, item: Value) -> None:
+        self.assembly("fence.proxy.async.shared::cta", [], [], ordered=True)
+
+    def in_place(self, text: str, variables: Sequence[Value], constraint: str, operands: Sequence[str] = ()) -> None:
+        """Tensor cores write these variables later, so the compiler must not use a copy of one."""
+        outputs = ", ".join(f'"{constraint}"({name})' for variable in variables for name in self.names[variable])
+        self.line(f'asm volatile("{text}" : {outputs} : {", ".join(operands)} : "memory");')
+
+    def print_multiply_group(self, item: Value) -> None:
+        def address(memory: Memory, place: Value) -> str:
+            return wgmma.address_in_units(f"{memory.position} + (u32){self.scalar(place)} * {memory.dtype.itemsize}")
+
+        product, totals = item.attr, [arg for arg in item.args if arg.op == "declare"]
+        right, *left = item.args[: -len(totals)]
+        lefts = [address(product.left, *left)] if product.left else [name for x in left for name in self.names[x]]
+        text = wgmma.instructions(product, _narrow_name(product.dtype), 4 * len(totals))
+        operands = [f'"r"({operand})' for operand in (address(product.right, right), *lefts)]
+        self.in_place(text, totals, "+f" if product.adds else "=f", operands)
+
+    def print_await_products(self, item: Value) -> None:
+        self.in_place(f"wgmma.wait_group.sync.aligned {item.attr};", item.args, "+f")
 
     def print_load_tiles(self, item: Value) -> list[str]:
         memory, transposed = item.attr

@@ -48,6 +48,11 @@ def _reads_layout(node: Node, position: int, layout: Layout) -> bool:
     return is_aligned and (layout.strides == (1,) if position == 2 else as_matrices(layout) is not None)
 
 
+def describe_gpu(major: int, shared_bytes: int) -> Gpu:
+    """`major` is that of its compute capability."""
+    return Gpu(shared_bytes, has_tiles=major >= 8, has_groups=major == 9, starts_early=major >= 9)
+
+
 def make_target(gpu: Gpu, cudnn_accepts: Callable[[convolution.Problem], bool] = lambda problem: False) -> Target:
     def claims(node: Node) -> bool:
         if node.op is LIBRARY_CONVOLUTION:
@@ -61,11 +66,13 @@ def make_target(gpu: Gpu, cudnn_accepts: Callable[[convolution.Problem], bool] =
         widest = WIDEST_HEAD if uses_tensor_cores(gpu, q.dtype) else WIDEST_HEAD // 2
         return widened(q.dtype) is float32 and max(q.shape[3], v.shape[3]) <= widest
 
-    return Target(claims, _reads_layout, matmul_epilogues=False, gpu=gpu)
+    return Target(claims, _reads_layout, matmul_epilogues=False, runs_side_by_side=True, gpu=gpu)
 
 
 def is_library_call(spec: Spec) -> bool:
-    return isinstance(spec, Call) and spec.op in (MATMUL.name, LIBRARY_CONVOLUTION.name) and not spec.attr("ordered")
+    if not isinstance(spec, Call) or spec.op not in (MATMUL.name, LIBRARY_CONVOLUTION.name):
+        return False
+    return spec.epilogue is None and not spec.attr("ordered")
 
 
 def table_sets(step: Step) -> int:
@@ -79,10 +86,10 @@ class Source(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
+    starts_early: bool = False
 
 
 def generate(spec: Spec, sets: int, gpu: Gpu) -> Source:
     kernel = build_kernel(spec, gpu)
-    return Source(
-        print_kernel(kernel, sets), f"{kernel.name}_kernel", kernel.tasks, kernel.threads, kernel.scratch_bytes
-    )
+    text = print_kernel(kernel, sets, gpu.starts_early)
+    return Source(text, f"{kernel.name}_kernel", kernel.tasks, kernel.threads, kernel.scratch_bytes, gpu.starts_early)

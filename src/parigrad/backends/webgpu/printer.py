@@ -49,7 +49,7 @@ def print_kernel(kernel: Kernel, arguments: Arguments, abilities: Abilities) -> 
         memory = item.attr[0]
         arrays.setdefault(memory, Array(f"shared{memory.position}", memory.nbytes)).note(item)
     printer = _Printer(arrays, arguments.skipping)
-    printer.block(kernel.body)
+    printer.items(kernel.body.items)
     body = "".join(printer.lines)
     functions = needed_functions(body, abilities.features)
     columns, _ = grid(kernel.tasks, abilities)

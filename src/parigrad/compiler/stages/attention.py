@@ -1,5 +1,7 @@
 """Attention is one kernel, except for a few queries on many keys, whose work is rearranged to fill the device."""
 
+from functools import partial
+
 from parigrad.compiler.graph import Mapped
 from parigrad.compiler.lowered import zeros
 from parigrad.compiler.stages.base import Lowering, needs_order, stage
@@ -25,6 +27,7 @@ DECODING = Op("attention_decoding", "opaque", _part_types)
 
 _FEWEST_KEYS = 32
 _MOST_PARTS = 128
+_FEW_PARTIAL_RESULTS = 1 << 18
 
 
 def _parts(node: Node, on_gpu: bool) -> int:
@@ -35,7 +38,7 @@ def _parts(node: Node, on_gpu: bool) -> int:
     return min(ceil_div(tasks, batch * groups), ceil_div(seen, shortest), _MOST_PARTS)
 
 
-def _decoding(q: Node, k: Node, v: Node, *limits: Node, parts: int, **attrs: object) -> tuple[Node, Node]:
+def _decoding(q: Node, k: Node, v: Node, *limits: Node, parts: int, on_gpu: bool, **attrs: object) -> tuple[Node, Node]:
     """The query heads that share a key head become rows of one, so that each key is read once."""
     (batch, queries, heads, width), (_, keys, groups, value_width) = q.shape, v.shape
     fold = heads // groups
@@ -53,7 +56,14 @@ def _decoding(q: Node, k: Node, v: Node, *limits: Node, parts: int, **attrs: obj
     )
     limits = tuple(folded_mask(x) if x.ndim == 4 else x for x in limits)
     out, logs = DECODING.all(folded, k, v, *limits, fold=fold, parts=parts, **attrs)
-    if parts > 1:
+    if parts > 1 and on_gpu and out.size <= _FEW_PARTIAL_RESULTS:
+        # Each element works out the shares anew, which is sooner done than a kernel of their own.
+        each = logs.reshape((batch, groups, rows, 1, parts)).broadcast_to((batch, groups, rows, value_width, parts))
+        out = out.reshape((batch, parts, groups, rows, value_width)).permute(0, 2, 3, 4, 1)
+        as_rows = out.size // parts, parts
+        out = (out.reshape(as_rows) * softmax_and_log_total(each.reshape(as_rows))[0]).sum(-1).astype(q.dtype)
+        logs = softmax_and_log_total(logs)[1]
+    elif parts > 1:
         shares, logs = softmax_and_log_total(logs)
         shares = shares.permute(0, 3, 1, 2).reshape((batch, parts, groups, rows, 1))
         out = (out.reshape((batch, parts, groups, rows, value_width)) * shares).sum(1).astype(q.dtype)
@@ -75,5 +85,5 @@ def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     on_gpu = lowering.target.gpu is not None
     queries, keys = (x.shape[1] for x in inputs[:2])
     if node.op is ATTENTION and queries <= (16 if on_gpu else 8) and keys >= _FEWEST_KEYS:
-        return lowering.inline(inputs, lambda *operands: _decoding(*operands, parts=_parts(node, on_gpu), **node.attrs))
+        return lowering.inline(inputs, partial(_decoding, parts=_parts(node, on_gpu), on_gpu=on_gpu, **node.attrs))
     return lowering.call(node, inputs)

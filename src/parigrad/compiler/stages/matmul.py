@@ -9,6 +9,7 @@ from parigrad.compiler.target import Target
 from parigrad.core.dtypes import float32, is_float, widened
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.cpu.thin_matmul import is_thin, thin_template
+from parigrad.kernels.gpu.group_matmul import suits_groups
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.gathered import GATHER_MM
 from parigrad.ops.indexing import TAKE
@@ -137,7 +138,11 @@ def _matmul(lowering: Lowering, node: Node, a: Node, b: Node, *bias: Node) -> Ma
         return lowering.inline(inputs, lambda a, b: _split_product(a, b, chunk).astype(node.dtype))
     if target.gpu is None and is_thin(rows, inner, columns) and rows > columns and as_view(a)[1].strides[-2] == 1:
         return lowering.inline(inputs, lambda a, b: MATMUL(b.transposed(), a.transposed(), **node.attrs).transposed())
-    return lowering.call(node, inputs)
+    call = lowering.call(node, inputs)
+    left, right = (as_view(operand)[1] for operand in call.inputs[:2])
+    if target.gpu is not None and node.dtype is a.dtype and suits_groups(left, right, a.dtype, target.gpu):
+        call.attrs = call.attrs | {"in_groups": True}
+    return call
 
 
 @stage(GATHER_MM)

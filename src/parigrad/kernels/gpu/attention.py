@@ -11,11 +11,13 @@ from collections.abc import Callable
 from parigrad.core.dtypes import float32
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.elementary import log
+from parigrad.kernels.gpu.groups import PANEL, GroupTiles
 from parigrad.kernels.gpu.hardware import Gpu, across_threads, barrier, power_of_two_above
 from parigrad.kernels.gpu.streaming import Attention, Tiling
 from parigrad.kernels.gpu.tiles import (
     COLUMNS,
     ROWS,
+    Fragments,
     SharedTile,
     current,
     each,
@@ -27,6 +29,15 @@ from parigrad.kernels.narrow import read
 from parigrad.kernels.specs import Call
 
 WIDEST_HEAD = 256
+# By the width of a head: the fastest of those tried on an H100.
+_FORWARD_IN_GROUPS = {
+    64: Tiling(4, 1, 64, in_groups=True, resident=4),
+    128: Tiling(8, 1, 64, in_groups=True, resident=2),
+}
+_BACKWARD_IN_GROUPS = {
+    64: Tiling(4, 1, 64, stages=3, in_groups=True, resident=3),
+    128: Tiling(4, 1, 64, in_groups=True, resident=2),
+}
 _BY_ROW, _BY_COLUMN = (0, 0, 1, 1), (0, 1, 0, 1)
 
 
@@ -48,13 +59,15 @@ def _forward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
     queries, load = tiles.shared(attention.kept, scores.width), attention.key_loader(batch, head)
     tiles.load(queries, scores.q, batch, query0, head)
     start, end = attention.keys_seen(query0, part)
-    load(start, 0)
-    tiles.await_copies()
+    pipeline = attention.stream(start, end, load)
+    pipeline.await_tile()
     left, outputs = tiles.left_of_tile(queries), tiles.zeros(values.width)
     peaks, totals = ([builder.variable(builder.const(x, float32, 2)) for _ in outputs] for x in (-math.inf, 0))
 
-    with attention.streaming(start, end, load) as (key0, stage):
-        products = attention.product(left, keys.stage(stage))
+    with pipeline.turns() as (key0, stage, fetch):
+        products = tiles.product(left, keys.stage(stage))
+        fetch()
+        tiles.await_products()
         weights, _ = attention.masked(products, batch, head, query0, key0, by_key=False)
         for strip, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
             old = highest = peak.get()
@@ -83,32 +96,33 @@ def _forward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
                 scores.write_log(logs.shuffle([half]), batch, head, query, part)
     normalised = each(lambda strip, column, x: x.get() * inverses[strip], outputs)
     tiles.store(normalised, out, batch * scores.parts + part, query0, head)
-    return builder.finish(call.op, attention.query_tasks, tiles.threads)
+    return builder.finish(call.op, attention.query_tasks, tiles.threads, tiling.resident)
 
 
 def _query_gradient(attention: Attention, kept: list[SharedTile], task: Value) -> None:
-    builder, scores, tiles = attention.builder, attention.scores, attention.tiles
+    scores, tiles = attention.scores, attention.tiles
     (keys, values), (grad, *statistics) = attention.streams, scores.saved
     batch, part, head, query0 = attention.query_block(task)
     load = attention.key_loader(batch, head)
     for tile, tensor in zip(kept, (scores.q, grad), strict=True):
         tiles.load(tile, tensor, batch, query0, head)
     start, end = attention.keys_seen(query0, part)
-    load(start, 0)
+    pipeline = attention.stream(start, end, load)
     rows = [
         (tiles.rows_of(strip).shuffle([0, 2]) + query0).minimum(scores.queries - 1) for strip in range(tiles.strips)
     ]
     logs, pulls = ([read(x.memory, x.place(batch, head, row)).shuffle(_BY_ROW) for row in rows] for x in statistics)
-    tiles.await_copies()
+    pipeline.await_tile()
     lefts, totals = [tiles.left_of_tile(tile) for tile in kept], tiles.zeros(keys.width)
 
-    def slope(strip: int, column: int, score: Value, pulled: Value) -> Value:
-        return attention.exp(builder.fma(logs[strip], -attention.unit, score)) * (pulled.get() - pulls[strip])
-
-    with attention.streaming(start, end, load) as (key0, stage):
-        products = attention.product(lefts[0], keys.stage(stage))
+    with pipeline.turns() as (key0, stage, fetch):
+        products, pulled = (tiles.product(left, x.stage(stage)) for left, x in zip(lefts, (keys, values), strict=True))
+        fetch()
+        tiles.await_products(1)
         masked, uncapped = attention.masked(products, batch, head, query0, key0, by_key=False)
-        slopes = each(uncapped, each(slope, masked, attention.product(lefts[1], values.stage(stage))))
+        weights = each(lambda strip, _, score: attention.weight(score, logs[strip]), masked)
+        tiles.await_products()
+        slopes = each(uncapped, each(lambda strip, _, weight, x: weight * (x.get() - pulls[strip]), weights, pulled))
         tiles.multiply(totals, tiles.left_of_fragments(slopes), keys.stage(stage), transposed=False)
     tiles.store(each(lambda strip, column, x: x.get() * scores.scale, totals), scores.results[0], batch, query0, head)
 
@@ -120,7 +134,7 @@ def _key_gradients(attention: Attention, kept: list[SharedTile], task: Value) ->
     key0 = block * attention.kept
     scores.read_length(batch)
     start, end = scores.queries_seeing(key0, attention.kept, streamed)
-    saved = [builder.scratch(float32, 2 * streamed) for _ in statistics]
+    saved = [builder.scratch(float32, attention.stages * streamed) for _ in statistics]
     for tile, tensor in zip(kept, (scores.k, scores.v), strict=True):
         tiles.load(tile, tensor, batch, key0, group, scores.length)
     for_keys, for_values = tiles.zeros(queries.width), tiles.zeros(grads.width)
@@ -133,6 +147,9 @@ def _key_gradients(attention: Attention, kept: list[SharedTile], task: Value) ->
                 source = tensor.place(batch, head, (row + first).minimum(scores.queries - 1))
                 tiles.copy(memory, row + stage * streamed, tensor, source, 1, True)
 
+    def pull() -> Fragments:
+        return tiles.product(tiles.left_of_tile(kept[1]), grads.stage(stage))
+
     def statistic(which: int, column: int) -> Value:
         place = stage * streamed + tiles.column + column * COLUMNS
         return builder.load(saved[which], place, 2, align=2).shuffle(_BY_COLUMN)
@@ -140,20 +157,19 @@ def _key_gradients(attention: Attention, kept: list[SharedTile], task: Value) ->
     with builder.loop(0, scores.sharing) as member:
         head = group * scores.sharing + member
         barrier(builder)  # The head before may still be reading the first stage.
-        load(start, 0)
-        with attention.streaming(start, end, load) as (query0, stage):
-            products = attention.product(tiles.left_of_tile(kept[0]), queries.stage(stage))
+        pipeline = attention.stream(start, end, load)
+        with pipeline.turns() as (query0, stage, fetch):
+            products = tiles.product(tiles.left_of_tile(kept[0]), queries.stage(stage))
+            # Where products run behind the threads, the second starts now. Elsewhere it would only hold registers.
+            pulled = pull() if isinstance(tiles, GroupTiles) else None
+            fetch()
+            tiles.await_products(1)
             masked, uncapped = attention.masked(products, batch, head, query0, key0, by_key=True)
-            weights = each(
-                lambda strip, column, score: attention.exp(builder.fma(statistic(0, column), -attention.unit, score)),
-                masked,
-            )
+            weights = each(lambda strip, column, score: attention.weight(score, statistic(0, column)), masked)
             tiles.multiply(for_values, tiles.left_of_fragments(weights), grads.stage(stage), transposed=False)
-            slopes = each(
-                lambda strip, column, weight, pulled: weight * (pulled.get() - statistic(1, column)),
-                weights,
-                attention.product(tiles.left_of_tile(kept[1]), grads.stage(stage)),
-            )
+            pulled = pulled or pull()
+            tiles.await_products(1)
+            slopes = each(lambda strip, column, weight, x: weight * (x.get() - statistic(1, column)), weights, pulled)
             slopes = each(uncapped, slopes)
             tiles.multiply(for_keys, tiles.left_of_fragments(slopes), queries.stage(stage), transposed=False)
     if isinstance(end, Value):
@@ -171,7 +187,8 @@ def _backward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
         _key_gradients(attention, kept, builder.task())
     with builder.when(builder.task() >= key_tasks):
         _query_gradient(attention, kept, builder.task() - key_tasks)
-    return builder.finish("attention_backward", key_tasks + attention.query_tasks, attention.tiles.threads)
+    tasks = key_tasks + attention.query_tasks
+    return builder.finish("attention_backward", tasks, attention.tiles.threads, tiling.resident)
 
 
 def _first_that_fits(build: Callable[[Call, Gpu, Tiling], Kernel], call: Call, gpu: Gpu, best: Tiling) -> Kernel:
@@ -192,7 +209,15 @@ def _widest(call: Call) -> int:
     return max(operand.shape[3] for operand in call.operands[:3])
 
 
+def _suits_groups(call: Call, gpu: Gpu) -> bool:
+    q, _, v = call.operands[:3]
+    has_panels = q.shape[3] == v.shape[3] and q.shape[3] in _FORWARD_IN_GROUPS
+    return gpu.has_groups and uses_tensor_cores(gpu, q.dtype) and has_panels and min(q.shape[1], v.shape[1]) > PANEL
+
+
 def attention_kernel(call: Call, gpu: Gpu) -> Kernel:
+    if _suits_groups(call, gpu):
+        return _forward(call, gpu, _FORWARD_IN_GROUPS[_widest(call)])
     return _first_that_fits(_forward, call, gpu, Tiling(4, 1, 64 if _widest(call) <= 128 else 32))
 
 
@@ -203,6 +228,8 @@ def decoding_kernel(call: Call, gpu: Gpu) -> Kernel:
 
 
 def attention_backward_kernel(call: Call, gpu: Gpu) -> Kernel:
+    if _suits_groups(call, gpu):
+        return _backward(call, gpu, _BACKWARD_IN_GROUPS[_widest(call)])
     # Two strips use twice what is read from shared memory, but only narrow heads leave the registers for them.
     q = call.operands[0]
     strips = 2 if _widest(call) <= 64 and q.shape[1] >= 512 and uses_tensor_cores(gpu, q.dtype) else 1

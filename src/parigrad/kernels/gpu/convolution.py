@@ -1,6 +1,7 @@
 """Convolution on a GPU: a tiled matmul whose right tiles are gathered from the image."""
 
 import math
+from typing import Any
 
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.gpu.hardware import VECTOR_BYTES, Gpu, Template
@@ -31,8 +32,8 @@ def _gather(product: Product, patches: Patches, origin: Value, k: Value, column:
 
 
 class _PatchSlab(Slab):
-    def __init__(self, patches: Patches, product: Product, number: int, matrix: Index, first: Value, side: int) -> None:
-        super().__init__(product, number, matrix, first, side)
+    def __init__(self, patches: Patches, product: Product, *arguments: Any) -> None:
+        super().__init__(product, *arguments)
         self.product, self.patches, self.along_k = product, patches, _runs_along_depth(patches)
 
     def fetch(self, mover: Value, k0: Place) -> None:

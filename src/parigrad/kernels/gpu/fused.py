@@ -6,6 +6,7 @@ import math
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.gpu.hardware import SUBGROUP, Gpu, power_of_two_above
 from parigrad.kernels.gpu.reductions import BLOCK, both, reduction_kernel, widest_lanes
+from parigrad.kernels.gpu.squares import SIDE, squares_kernel
 from parigrad.kernels.indices import Index, coordinates
 from parigrad.kernels.ir import Kernel
 from parigrad.kernels.specs import Fused
@@ -17,6 +18,9 @@ def fused_kernel(spec: Fused, gpu: Gpu) -> Kernel:
     terms = Terms(gpu.builder(spec), spec)
     if spec.space is None:
         return _map(terms) if (found := transposed_views(spec)) is None else _tiles(terms, *found)
+    sums_squares = {spec.terms[number].attr for number in spec.band_sums} == {SIDE}
+    if sums_squares and not spec.phases() and not terms.outputs_of_size(spec.space.outer):
+        return squares_kernel(terms, spec.space[:2])
     return reduction_kernel(terms, spec.space, gpu)
 
 

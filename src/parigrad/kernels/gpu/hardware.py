@@ -19,6 +19,8 @@ class Gpu(NamedTuple):
     widens_float16: bool = True
     has_long_indices: bool = True
     fused_products: bool = True  # Whether `fma` is sure to round once.
+    has_groups: bool = False  # Hopper's tensor cores, which `groups` drives.
+    starts_early: bool = False  # Whether a kernel may start, and prefetch, before those that it waits for have ended.
 
     def builder(self, spec: Spec) -> Builder:
         is_short = spec.largest < 2**31 - 2**24  # Much cheaper. The margin is for threads that overshoot the end.

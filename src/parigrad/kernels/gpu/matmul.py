@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from parigrad.core.dtypes import widened
 from parigrad.core.shapes import ceil_div
+from parigrad.kernels.gpu.group_matmul import group_matmul_kernel
 from parigrad.kernels.gpu.hardware import Gpu, barrier
 from parigrad.kernels.indices import Index, coordinates, divide
 from parigrad.kernels.ir import Kernel, Place, Value
@@ -19,9 +20,9 @@ from parigrad.kernels.specs import Call
 from parigrad.kernels.tensors import Tensor
 
 _DEPTH = 16
-_UNROLLED_DEPTH = 4
-_LARGE_TILES = 96  # With fewer tiles of 128 x 128, most of a GPU would idle.
+_LARGE_TILES = 600  # With fewer tiles of 128 x 128, part of a GPU would idle for long at the end.
 _UNROLLED_EPILOGUE = 6
+_MUCH_WORK = 1 << 27  # Multiply-adds, from which longer code is worth the time to compile it.
 
 
 class Slab:
@@ -84,6 +85,7 @@ class Slab:
 def tiled_matmul(name: str, product: Product, gpu: Gpu, right_slab: Callable[..., Slab] = Slab) -> Kernel:
     builder, batch, m, n, k = product.builder, product.batch, product.m, product.n, product.k
     is_large = min(m, n) > 64 and batch * ceil_div(m, 128) * ceil_div(n, 128) >= _LARGE_TILES
+    is_much = batch * m * n * k >= _MUCH_WORK
     dtype = widened(product.call.operands[0].dtype)
     side = 128 if is_large and gpu.shared_bytes >= 2 * _DEPTH * 132 * dtype.itemsize else 64 if max(m, n) > 32 else 32
     threads, grid = (side // 8) ** 2, (batch, ceil_div(m, side), ceil_div(n, side))
@@ -94,28 +96,30 @@ def tiled_matmul(name: str, product: Product, gpu: Gpu, right_slab: Callable[...
     threads = max(threads, side)  # A slab is `side` squares.
     # Where there are threads enough, the two operands are moved by different ones.
     movers = [(left, builder.thread()), (right, builder.thread() - (threads - side))]
-    down, across = divide(builder.thread() & ((side // 8) ** 2 - 1), side // 8)
+    if threads > side:
+        right.held = left.held
+    # Two neighbours share their columns, and every other thread its rows. Hardware serves such reads twice as fast.
+    pair, across, which = coordinates(builder.thread() & ((side // 8) ** 2 - 1), (side // 16, side // 8, 2))
+    down = pair * 2 + which
     totals = [[builder.variable(builder.const(0, dtype, 4)) for _ in range(2)] for _ in range(8)]
 
-    def fetch(k0: Place) -> None:
+    def move(action: Callable[[Slab, Value], None]) -> None:
         for slab, mover in movers:
             with builder.when(threads == side or (mover >= 0) & (mover < side)):
-                slab.fetch(mover, k0)
+                action(slab, mover)
 
-    fetch(0)
+    move(lambda slab, mover: slab.fetch(mover, 0))
     with builder.loop(0, k, _DEPTH) as k0:
-        for slab, mover in movers:
-            with builder.when(threads == side or (mover >= 0) & (mover < side)):
-                slab.publish(mover)
+        move(lambda slab, mover: slab.publish(mover))
         barrier(builder)
         if k > _DEPTH:
             with builder.when(k0 + _DEPTH < k):
-                fetch(k0 + _DEPTH)
-        with builder.loop(0, _DEPTH, _UNROLLED_DEPTH) as first:
-            for step in range(_UNROLLED_DEPTH):
+                move(lambda slab, mover: slab.fetch(mover, k0 + _DEPTH))
+        with builder.loop(0, _DEPTH, unrolled := _DEPTH if is_much else 4) as first:
+            for step in range(unrolled):
                 rows, columns = left.halves(first + step, down), right.halves(first + step, across)
-                for row, pair in enumerate(totals):
-                    for total, vector in zip(pair, columns, strict=True):
+                for row, halves in enumerate(totals):
+                    for total, vector in zip(halves, columns, strict=True):
                         total.set(builder.fma(rows[row // 4].shuffle([row % 4]), vector, total.get()))
         barrier(builder)
 
@@ -128,22 +132,25 @@ def tiled_matmul(name: str, product: Product, gpu: Gpu, right_slab: Callable[...
         row_half, row, column_half, at = coordinates(piece, (2, 4, 2, 4 // lanes))
         row = left.first + down * 4 + (row_half * (side // 2) + row)
         vector = divide(right.first + across * 4 + column_half * (side // 2), lanes)[0] + at
-        with builder.when((row < m) & (vector < n // lanes) & (builder.thread() < (side // 8) ** 2)):
+        is_whole = m % side == n % side == 0 and threads == (side // 8) ** 2
+        with builder.when(is_whole or (row < m) & (vector < n // lanes) & (builder.thread() < (side // 8) ** 2)):
             product.finish(matrix, row, Index.of(vector, n // lanes) * lanes + Index.lane(lanes), value)
 
-    if is_large and len(product.terms.spec.terms) <= _UNROLLED_EPILOGUE:
-        for number, value in enumerate(pieces):
-            finish(builder.lift(number), value)
-    else:  # Registers cannot be indexed, and choosing among them costs less than many copies of the epilogue.
-        with builder.loop(0, len(pieces)) as piece:
-            chosen = pieces[0]
-            for number, value in enumerate(pieces[1:], 1):
-                chosen = piece.equals(number).select(value, chosen)
-            finish(piece, chosen)
-    return builder.finish(name, math.prod(grid), threads)
+    # Registers cannot be indexed, so a loop must choose among them. That is slower, but compiles sooner than copies.
+    is_light = len(product.terms.spec.terms) <= _UNROLLED_EPILOGUE
+    copies = 1 if not is_much else len(pieces) if is_light else 4
+    with builder.loop(0, len(pieces), copies) as first:
+        for copy in range(copies):
+            chosen = pieces[copy]
+            for number in range(copies, len(pieces), copies):
+                chosen = first.equals(number).select(pieces[number + copy], chosen)
+            finish(first + copy, chosen)
+    return builder.finish(name, math.prod(grid), threads, 2 if side == 128 and dtype.itemsize == 4 else 0)
 
 
 def matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
+    if call.attr("in_groups"):
+        return group_matmul_kernel(call, gpu)
     return tiled_matmul("matmul", Product(gpu.builder(call), call), gpu)
 
 

@@ -10,7 +10,7 @@ from parigrad.kernels.combine import ROW_TOTALS, combine, fold_lanes
 from parigrad.kernels.gpu.hardware import SUBGROUP, VECTOR_BYTES, Gpu, across_threads, barrier, power_of_two_above
 from parigrad.kernels.indices import Index, divide
 from parigrad.kernels.ir import Builder, Kernel, Memory, Value
-from parigrad.kernels.specs import Fused, Space
+from parigrad.kernels.specs import REDUCTIONS, Fused, Space
 from parigrad.kernels.terms import Terms
 
 BLOCK = 256
@@ -18,6 +18,9 @@ UNROLLED_TRIPS = 4  # A thread keeps this many vectors of a row in registers fro
 _BANDED_TRIPS = 3  # Fewer, since the totals of its columns need registers too.
 _COLUMN_THREADS = 8  # With 16 bytes each they read whole cache lines.
 _ENOUGH_COLUMNS = 1 << 18  # With fewer, a thread for each vector would leave much of a GPU idle.
+_LEAST_PREFETCHED = 1 << 17  # Elements. Padded plans are smaller, and their rows may end beyond an array.
+_FEW_ROWS = 64
+_EARLY_ELEMENTS = 1 << 21  # Twice as many slowed decoding, by delaying the reads of the kernels before.
 
 Visit = Callable[[Index, Value | bool], None]
 
@@ -52,7 +55,7 @@ def _share_out(
         visit(Index.of(thread.minimum(left - 1), left) + trips * threads, thread < left)
 
 
-def _clamped(number: Value, count: int, group: int) -> tuple[Index, Value | bool]:
+def clamped(number: Value, count: int, group: int) -> tuple[Index, Value | bool]:
     """A number that overshoots `count` by less than `group`, kept in range because barriers need every thread."""
     if count % group == 0:
         return Index.of(number, count), True
@@ -82,7 +85,7 @@ class _Rows:
     """A power of two of threads take each row, and keep what they can of it in registers from pass to pass."""
 
     def __init__(self, terms: Terms, space: Space, gpu: Gpu) -> None:
-        self.terms, self.builder, self.spec = terms, terms.builder, terms.spec
+        self.terms, self.builder, self.spec, self.gpu = terms, terms.builder, terms.spec, gpu
         self.rows, self.length, _ = space
         self.lanes, self.per_row = self._lanes_and_threads(gpu)
         self.vectors = self.length // self.lanes
@@ -146,10 +149,39 @@ class _Rows:
             self._compute(row, full)
             self._over_row(row, lambda index, valid: terms.store(full, index, both(exists, valid)))
 
+    def _prefetch(self, row: Index, wanted: Value) -> None:
+        """Brings a row of each large input to the level-2 cache."""
+        terms, builder = self.terms, self.builder
+        if not self.gpu.starts_early or self.spec.size < _LEAST_PREFETCHED:
+            return
+        for term in self.spec.terms:
+            row_bytes = self.length * term.dtype.itemsize
+            is_worthwhile = row_bytes >= 1024 and row_bytes % VECTOR_BYTES == 0
+            if term.op == "load" and term.size == self.spec.size and is_worthwhile:
+                operands = (row * self.length).emit(builder), wanted & self.thread.equals(0)
+                builder.emit("prefetch", operands, attr=(terms.inputs[term.attr], self.length))
+
+    def _needing_no_reduction(self) -> list[int]:
+        """The last such terms on each way to the outputs, element for element."""
+        terms = self.spec.terms
+        is_late: list[bool] = []
+        for term in terms:
+            is_late.append(term.op in REDUCTIONS or any(is_late[arg] for arg in term.args))
+        wanted = set(self.terms.outputs_of_size(self.spec.size))
+        for number in reversed(range(len(terms))):
+            if number in wanted and is_late[number] and terms[number].op not in (*REDUCTIONS, "view", "take", "concat"):
+                wanted.update(terms[number].args)
+        return sorted(number for number in wanted if not is_late[number])
+
     def side_by_side(self) -> Kernel:
         threads = max(self.per_row, SUBGROUP, min(BLOCK // 2, power_of_two_above(self.rows) * self.per_row))
         at_once = threads // self.per_row
-        row, exists = _clamped(self.builder.task() * at_once + self.row_in_block, self.rows, at_once)
+        row, exists = clamped(self.builder.task() * at_once + self.row_in_block, self.rows, at_once)
+        if not self.terms.outputs_of_size(self.spec.size):
+            # The first blocks start while earlier kernels still run, and can fetch meanwhile, as weights in decoding.
+            self._prefetch(row, self.builder.task() < _EARLY_ELEMENTS // (at_once * self.length))
+        if self.rows <= _FEW_ROWS:  # Nothing else hides the wait for a norm's weights.
+            self._compute(row, self._needing_no_reduction())
         self._reduce(row, threads)
         self._store(row, exists)
         return self.builder.finish("rows", ceil_div(self.rows, at_once), threads)
@@ -169,14 +201,16 @@ class _Rows:
             for columns, valid in owned
         ]
         with builder.loop(0, band // at_once) as trip:
-            row, exists = _clamped(builder.task() * band + trip * at_once + self.row_in_block, self.rows, band)
+            row, exists = clamped(builder.task() * band + trip * at_once + self.row_in_block, self.rows, band)
             self._compute(row, [n for n, term in enumerate(spec.terms) if term.op == "load" and term.size == spec.size])
+            following = (builder.task() * band + (trip + 1) * at_once + self.row_in_block).minimum(self.rows - 1)
+            self._prefetch(Index.of(following, self.rows), trip + 1 < band // at_once)
             self._reduce(row, threads, trip)
             for number, columns, _, total in totals:
                 value = terms.reduced_at(number, row * self.length + columns)
                 total.set(combine("sum", total.get(), exists.select(value, 0) if isinstance(exists, Value) else value))
             self._store(row, exists)
-        folder = _Folder(builder, threads, self.per_row, self.lanes)
+        folder = Folder(builder, threads, self.per_row, self.lanes)
         for number, columns, valid, total in totals:
             summed = folder.fold("sum", total.get())
             with builder.when(both(valid, self.row_in_block.equals(0))):
@@ -209,7 +243,7 @@ def _ordered_columns(terms: Terms, space: Space) -> Kernel:
     builder, (outer, length, inner), (phase,) = terms.builder, space, terms.spec.phases()
     lanes = math.gcd(widest_lanes(terms.spec), inner) if outer * inner >= _ENOUGH_COLUMNS else 1
     vectors, threads = outer * inner // lanes, BLOCK // 2
-    vector, exists = _clamped(builder.task() * threads + builder.thread(), vectors, threads)
+    vector, exists = clamped(builder.task() * threads + builder.thread(), vectors, threads)
     slab, column = (vector * lanes + Index.lane(lanes)).divmod(inner)
 
     def over_column(visit: Visit) -> None:
@@ -221,7 +255,7 @@ def _ordered_columns(terms: Terms, space: Space) -> Kernel:
     return builder.finish("columns", ceil_div(vectors, threads), threads)
 
 
-class _Folder:
+class Folder:
     """Combines a vector from each thread of a block with those of the threads a multiple of `across` away."""
 
     def __init__(self, builder: Builder, threads: int, across: int, lanes: int) -> None:
@@ -260,7 +294,7 @@ def _columns(terms: Terms, space: Space) -> Kernel:
     down = min(BLOCK // _COLUMN_THREADS, power_of_two_above(ceil_div(length, UNROLLED_TRIPS)))
     across = BLOCK // down
     thread_down, thread_across = divide(builder.thread(), across)
-    vector, exists = _clamped(builder.task() * across + thread_across, vectors, across)
+    vector, exists = clamped(builder.task() * across + thread_across, vectors, across)
     slab, column = (vector * lanes + Index.lane(lanes)).divmod(inner)
 
     def over_column(visit: Visit) -> None:
@@ -268,7 +302,7 @@ def _columns(terms: Terms, space: Space) -> Kernel:
             builder, length, thread_down, down, lambda row, ok: visit((slab * length + row) * inner + column, ok)
         )
 
-    folder = _Folder(builder, BLOCK, across, lanes)
+    folder = Folder(builder, BLOCK, across, lanes)
     for number, total in _accumulate(terms, phase, lanes, over_column).items():
         terms.given[number] = folder.fold(spec.terms[number].op, total)
     with builder.when(both(exists, thread_down.equals(0))):

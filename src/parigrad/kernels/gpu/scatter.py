@@ -19,6 +19,7 @@ _OWNERS = 4096  # Enough to fill a GPU. Each more reads every index once more.
 _STRETCH = 256  # Indices that are looked through at a time.
 _AT_ONCE = 8  # Updates whose loads are in flight together.
 _FEW_UPDATES = 4  # One owner makes them sooner than many owners start.
+_SHORT_RUN = 7
 _RUNS_BLOCK = 256
 GROUP = 256  # Sorted updates that are summed beforehand, so that no thread has a long run to add.
 
@@ -145,11 +146,10 @@ def scatter_runs_kernel(call: Call, gpu: Gpu) -> Kernel:
             def key_at(number: Value) -> Value:
                 return read(keys.memory, keys.place(number)).convert(builder.index_dtype)
 
-            steps = _bit_length(end - start)
-            start, end = (
-                bisect(start, end, steps, lambda number: key_at(number) < row),
-                bisect(start, end, steps, lambda number: key_at(number) <= row),
-            )
+            start = bisect(start, end, _bit_length(end - start), lambda number: key_at(number) < row)
+            near = (start + _SHORT_RUN).minimum(end)  # Most runs end by then, which spares a second long search.
+            end = ((near < end) & (key_at(near.minimum(keys.shape[0] - 1)) <= row)).select(end, near)
+            end = bisect(start, end, _bit_length(end - start), lambda number: key_at(number) <= row)
 
         def element_of(level: Tensor) -> Callable[[Value], Value]:
             return lambda number: read(level.memory, level.place(slab, number, column))

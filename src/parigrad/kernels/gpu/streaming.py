@@ -1,16 +1,16 @@
 """How a block of an attention kernel streams tiles through shared memory, and scores them."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple
 
 from parigrad.core.shapes import ceil_div
 from parigrad.kernels.elementary import exp_of_weight
+from parigrad.kernels.gpu.groups import GroupTiles
 from parigrad.kernels.gpu.hardware import Gpu
+from parigrad.kernels.gpu.pipeline import Pipeline
 from parigrad.kernels.gpu.tiles import (
     Fragments,
-    SharedTile,
     current,
     each,
     make_tiles,
@@ -26,35 +26,43 @@ class Tiling(NamedTuple):
     subgroups: int
     strips: int
     streamed: int  # Rows in each tile of the streamed side.
+    stages: int = 2  # Such tiles in shared memory.
+    in_groups: bool = False
+    resident: int = 0  # As in `Kernel`.
 
 
 class Attention:
     def __init__(self, call: Call, gpu: Gpu, tiling: Tiling) -> None:
         self.builder = gpu.builder(call)
         self.scores = scores = Scores(self.builder, call)
-        self.tiles = make_tiles(self.builder, gpu, call.operands[0].dtype, tiling.subgroups, tiling.strips)
-        self.kept, self.streamed = self.tiles.rows, tiling.streamed
-        self.streams = [self.tiles.shared(self.streamed, width, 2) for width in (scores.width, scores.value_width)]
+        dtype = call.operands[0].dtype
+        self.tiles = tiles = (
+            GroupTiles(self.builder, gpu, dtype, tiling.subgroups)
+            if tiling.in_groups
+            else make_tiles(self.builder, gpu, dtype, tiling.subgroups, tiling.strips)
+        )
+        self.kept, self.streamed, self.stages = tiles.rows, tiling.streamed, tiling.stages
+        self.streams = [tiles.shared(self.streamed, width, self.stages) for width in (scores.width, scores.value_width)]
         # Weights that are about to be narrowed can come from the hardware's rough power of two. A mask rules that
         # out, because scaling its most negative values would overflow.
-        self.in_twos = uses_tensor_cores(gpu, call.operands[0].dtype) and scores.mask is None
+        self.in_twos = uses_tensor_cores(gpu, dtype) and scores.mask is None
         self.unit = math.log2(math.e) if self.in_twos else 1.0
+        # Backwards no maximum is sought, so products stay unscaled until the multiply-add that makes their exponent.
+        self.scales_late = (
+            self.in_twos and bool(scores.saved) and scores.softcap is None and 1e-30 < scores.scale < 1e30
+        )
 
     def exp(self, x: Value) -> Value:
         return self.builder.apply("rough_exp2", x) if self.in_twos else exp_of_weight(x)
 
-    @contextmanager
-    def streaming(
-        self, start: Place, end: Place, load: Callable[[Place, Place], None]
-    ) -> Iterator[tuple[Value, Value]]:
-        """Gives each tile's first row and stage. `load(first, stage)` fetches a tile while the last one is used."""
-        builder = self.builder
-        with builder.loop(start, end, self.streamed) as first:
-            stage = ((first - start) >> (self.streamed.bit_length() - 1)) & 1
-            self.tiles.await_copies()
-            with builder.when(first + self.streamed < end):
-                load(first + self.streamed, 1 - stage)
-            yield first, stage
+    def weight(self, score: Value, log_total: Value) -> Value:
+        if self.scales_late:
+            return self.exp(self.builder.fma(score, self.scores.scale * self.unit, log_total * -self.unit))
+        return self.exp(self.builder.fma(log_total, -self.unit, score))
+
+    def stream(self, start: Place, end: Place, load: Callable[[Place, Place], None]) -> Pipeline:
+        (pipeline := Pipeline(self.tiles, self.stages, start, end, self.streamed, load)).begin()
+        return pipeline
 
     def key_loader(self, batch: Value, head: Value) -> Callable[[Place, Place], None]:
         scores = self.scores
@@ -66,15 +74,10 @@ class Attention:
 
         return load
 
-    def product(self, left: object, right: SharedTile) -> Fragments:
-        totals = self.tiles.zeros(self.streamed)
-        self.tiles.multiply(totals, left, right, transposed=True)
-        return totals
-
     def masked(
         self, products: Fragments, batch: Value, head: Value, query0: Value, key0: Value, by_key: bool
     ) -> tuple[Fragments, Callable[[int, int, Value], Value]]:
-        """The scores of a tile, in `unit`s, and the map that takes their gradients back through the soft cap.
+        """The scores of a tile, as `exp` or `weight` takes them, and the map of their gradients through the soft cap.
 
         Its rows are keys if `by_key`, else queries.
         """
@@ -96,9 +99,10 @@ class Attention:
             return score
 
         def uncapped(strip: int, column: int, slope: Value) -> Value:
-            return slope if (bend := bends[strip, column]) is None else slope * bend
+            return slope if (bend := bends.get((strip, column))) is None else slope * bend
 
-        each(scaled, products)
+        if not self.scales_late:
+            each(scaled, products)
         last_seen = scores.last_key(query0) if scores.causal else scores.length - 1
         on_edge = (key0 + (keys - 1) > last_seen) | (query0 + queries > scores.queries)
         if scores.window is not None:

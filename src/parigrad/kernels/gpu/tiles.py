@@ -3,7 +3,8 @@
 A subgroup's accumulators are fragments of 16 x 8. Thread t holds four values of each: rows t // 4 and 8 more, at
 columns 2 * (t % 4) and 1 more. Narrow floats multiply on tensor cores, by these IR ops:
 
-- copy_async, await_copies: a copy from an argument to scratch, which gives zeros if not valid, and the wait for all
+- copy_async: a copy from an argument to scratch, which gives zeros if not valid
+- end_copies, await_copies: the end of a batch of those, and the wait for all, or for all but the last few batches
 - load_tiles: four 8 x 8 tiles from scratch, each thread naming one row and getting one word of each tile
 - pair: narrow floats, two to a word
 - mma: a fragment plus a 16 x 16 by 16 x 8 product
@@ -15,8 +16,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from parigrad.core.dtypes import HALF_FLOATS, DType, bool_, float32, uint32
-from parigrad.core.shapes import round_up
+from parigrad.core.dtypes import HALF_FLOATS, DType, bool_, float32, uint16, uint32
+from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.gpu.hardware import SUBGROUP, VECTOR_BYTES, Gpu, barrier
 from parigrad.kernels.indices import divide
 from parigrad.kernels.ir import Builder, Memory, Place, Value
@@ -92,9 +93,13 @@ class Tiles(ABC):
                 lanes,
             )
 
-    def await_copies(self) -> None:
+    def end_copies(self) -> None:
         if self.gpu.has_tiles:
-            self.builder.emit("await_copies")
+            self.builder.emit("end_copies")
+
+    def await_copies(self, pending: int | None = None) -> None:
+        if self.gpu.has_tiles:
+            self.builder.emit("await_copies", attr=pending)
         barrier(self.builder)
 
     def load(
@@ -131,17 +136,45 @@ class Tiles(ABC):
 
     def store(self, values: Fragments, tensor: Tensor, batch: Value, first: Value, head: Value) -> None:
         builder, (_, length, _, width) = self.builder, tensor.shape
-        lanes = tensor.vector_lanes(2)
+        lanes, is_paired = tensor.vector_lanes(2), tensor.vector_lanes(16) == 16 and self.dtype in HALF_FLOATS
         for strip, fragments in enumerate(values):
             for half in (0, 1):
                 row = first + self.row + (strip * ROWS + 8 * half)
+                pairs = [x.shuffle([2 * half, 2 * half + 1]) for x in fragments[: ceil_div(width, COLUMNS)]]
+                if is_paired and tensor.memory.dtype is self.dtype:
+                    runs = [
+                        self._swapped(number * COLUMNS, *pairs[number : number + 2])
+                        for number in range(0, len(pairs), 2)
+                    ]
+                    with builder.when(length % self.rows == 0 or row < length):
+                        for column, bits in runs:
+                            builder.store(tensor.memory, tensor.place(batch, row, head, column), bits, align=4)
+                    continue
                 with builder.when(length % self.rows == 0 or row < length):
                     for start in range(0, width, COLUMNS):
                         for lane in range(0, 2, lanes):
-                            value = fragments[start // COLUMNS].shuffle(range(2 * half + lane, 2 * half + lane + lanes))
+                            value = pairs[start // COLUMNS].shuffle(range(lane, lane + lanes))
                             column = self.column + (start + lane)
                             with builder.when(start + COLUMNS <= width or column < width):
                                 write(tensor.memory, tensor.place(batch, row, head, column), value, lanes)
+
+    def _swapped(self, start: int, first: Value, second: Value) -> tuple[Value, Value]:
+        """Four columns for each thread from two fragments, so that a row's writes fill a whole sector of memory."""
+        builder, is_odd = self.builder, (self.thread & 1).differs(0)
+        words = builder.pure("pair", (narrow(first.shuffle(range(4), second), self.dtype),), uint32, 2)
+        low, high = words.shuffle([0]), words.shuffle([1])
+        other = builder.emit("exchange", (is_odd.select(low, high),), uint32, 1, 1)
+        words = builder.pack([is_odd.select(other, low), is_odd.select(high, other)])
+        bits = words.convert(uint16).shuffle([0, 2, 1, 3], (words >> 16).convert(uint16))
+        return (self.column & 4) + (self.thread & 1) * COLUMNS + start, bits
+
+    def product(self, left: Any, right: SharedTile) -> Fragments:
+        """Variables that hold `left @ right.T`."""
+        self.multiply(totals := self.zeros(right.rows), left, right, transposed=True)
+        return totals
+
+    def await_products(self, pending: int = 0) -> None:  # noqa: B027
+        """Totals may be used only after this, which leaves the last few products running."""
 
     @abstractmethod
     def left_of_tile(self, tile: SharedTile) -> Any:
@@ -156,7 +189,7 @@ class Tiles(ABC):
         """Adds `left @ right`, or `left @ right.T`, to the variables `totals`."""
 
 
-class _TensorCoreTiles(Tiles):
+class TensorCoreTiles(Tiles):
     def _load_tiles(self, tile: SharedTile, place: Value, transposed: bool) -> Value:
         return self.builder.emit("load_tiles", (place,), uint32, 4, (tile.memory, transposed))
 
@@ -235,5 +268,5 @@ def uses_tensor_cores(gpu: Gpu, dtype: DType) -> bool:
 
 def make_tiles(builder: Builder, gpu: Gpu, dtype: DType, subgroups: int, strips: int) -> Tiles:
     if uses_tensor_cores(gpu, dtype):
-        return _TensorCoreTiles(builder, gpu, dtype, subgroups, strips)
+        return TensorCoreTiles(builder, gpu, dtype, subgroups, strips)
     return _FloatTiles(builder, gpu, float32, subgroups, strips)

@@ -16,7 +16,7 @@ from parigrad.kernels.wkv import SHARE_LANES, Columns, Sweep, advanced, pulled_b
 WIDEST_HEAD = 256  # Each column takes a thread of one block.
 _LANES = SHARE_LANES
 _ROWS = 2  # Of a thread in a sweep. With one, reading the factors would take longer than the arithmetic.
-_BLOCK = 64  # Small, so that a few heads fill the multiprocessors evenly.
+_BLOCK = 128  # Small, so that a few heads fill the multiprocessors evenly.
 _TILE_ELEMENTS = 512  # Of each factor, staged between two barriers.
 _ROWS_AHEAD = 4
 
@@ -42,7 +42,7 @@ def sweep_kernel(call: Call, gpu: Gpu) -> Kernel:
     """A block takes some rows of a head. While it walks a tile of steps, the next tile is on its way to registers."""
     width = call.operands[0].shape[3]
     per_row = shares_per_row(width)
-    threads = _BLOCK if width % (_BLOCK // per_row * _ROWS) == 0 else SUBGROUP
+    threads = next((n for n in (_BLOCK, _BLOCK // 2) if width % (n // per_row * _ROWS) == 0), SUBGROUP)
     block_rows = threads // per_row * _ROWS
     sweep = Sweep(builder := gpu.builder(call), call, width // block_rows)
     tile = min(sweep.chunk, _TILE_ELEMENTS // power_of_two_above(width))
@@ -117,6 +117,9 @@ def columns_kernel(call: Call, gpu: Gpu) -> Kernel:
     part = Columns(builder := gpu.builder(call), call)
     width, steps, column = part.width, range(part.chunk), builder.thread()
     count, zero = len(part.by_row), builder.const(0, float32)
+    for kept in part.kept if gpu.starts_early else ():
+        operands = kept.place(part.example, part.head, part.part), column.equals(0)
+        builder.emit("prefetch", operands, attr=(kept.memory, width * width))
     shared = builder.scratch(float32, part.chunk * width * count)
     with builder.loop(0, part.chunk, unroll=part.chunk) as time:
         own = builder.pack([part.read(tensor, part.start + time, column) for tensor in part.by_row])
@@ -137,7 +140,7 @@ def columns_kernel(call: Call, gpu: Gpu) -> Kernel:
     barrier(builder)
     with builder.loop(0, width, _ROWS_AHEAD) as first:
         coming = read_kept((first + _ROWS_AHEAD).minimum(width - _ROWS_AHEAD))
-        with builder.loop(first, first + _ROWS_AHEAD) as row:
+        with builder.loop(first, first + _ROWS_AHEAD, unroll=_ROWS_AHEAD) as row:
             state, grad = (queue.get().shuffle([0]) for queue in queues)
             for queue in queues:  # Registers cannot be indexed, so the next row moves to the front.
                 queue.set(queue.get().shuffle([*range(1, _ROWS_AHEAD), 0]))

@@ -146,6 +146,8 @@ def _by_groups(
     ]
     whole = [joined(part, np.concatenate) for part in zip(*parts, strict=True)]
     results = [x.moved(lambda values: values.reshape(batch, -1, *values.shape[2:])) for x in whole]
+    if call.attr("joined"):
+        results = [joined(results, lambda parts: np.concatenate(parts, 1))]
     return [
         rounded(undecided_unless_finite(x, model), array_type.dtype, model, 0)
         for x, array_type in zip(results, call.results, strict=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from parigrad.core.dtypes import NARROW_FLOATS, DType, bool_, float32, float64, is_float
 from parigrad.ops.registry import OPS
-from parigrad.parity.reference.bounded import Bounded, Model, are_same, in_float64, rounded, underflow
+from parigrad.parity.reference.bounded import Bounded, Model, are_same, in_float64, rounded, underflow, unit
 
 _ELEMENTARY_UNITS = 8  # The promised 2 ULP are up to 4, and NumPy's own float64 functions take as many.
 _NEED_NO_ROUNDING = {
@@ -171,5 +171,10 @@ def apply(
         return rounded(Bounded(value, radius), dtype, model, 0 if is_exact else 1)
     if op in _CORRECTLY_ROUNDED and model.has_bounds:
         return _correctly_rounded(Bounded(value, radius), dtype, model)
-    is_rough = OPS[op].accuracy == "elementary" or op == "floor_divide"
-    return rounded(Bounded(value, radius), dtype, model, _ELEMENTARY_UNITS if is_rough else 1)
+    if word == "rough" and op != "sqrt" and model.has_bounds:
+        # Its argument is rounded in another base, and subnormals are lost.
+        size = value if radius is None else value + radius
+        more = size * (2 * unit(float32) * np.abs(operands[0].value).clip(max=128)) + (size > 0) * 2.0**-126
+        radius = Bounded(value, radius).loosened(np.where(np.isfinite(value), more, 0)).radius
+    is_approximate = OPS[op].accuracy == "elementary" or op == "floor_divide" or word == "rough"
+    return rounded(Bounded(value, radius), dtype, model, _ELEMENTARY_UNITS if is_approximate else 1)
