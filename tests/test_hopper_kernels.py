@@ -103,6 +103,20 @@ def test_an_epilogue_takes_slices_transposes_and_other_dtypes(gpu):
     assert_agrees(function, arrays)
 
 
+def test_an_epilogue_reads_past_the_reach_of_short_indices(gpu):
+    def function(x, weights, table, rows):
+        return x @ weights + table[rows].astype(x.dtype) - table[-1024:].astype(x.dtype)
+
+    x, weights = drawn(pg.bfloat16, (1024, 64), (64, 1024))
+    table = np.zeros((2**21 + 2048, 1024), np.int8)
+    table[-2048:] = np.random.default_rng(0).integers(-3, 4, (2048, 1024))
+    rows = len(table) - 1 - 2 * np.arange(1024)
+    steps = steps_on_hopper(function, [x, weights, table, rows])
+    assert "subtract" in next(step.ops for step in steps if "matmul" in step.ops)
+    found = pg.compile(function)(*map(pg.asarray, (x, weights, table, rows)))
+    assert_matches(found, function(x.astype(float), weights.astype(float), table, rows), "accumulated", pg.bfloat16)
+
+
 @pytest.mark.parametrize("dtype", [pg.bfloat16, pg.float32], ids=str)
 @pytest.mark.parametrize("shape", [(256, 384), (1000, 33), (130, 1000)], ids=str)
 def test_a_map_sums_its_own_columns(shape, dtype, gpu):

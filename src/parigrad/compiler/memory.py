@@ -93,9 +93,10 @@ def _set_apart(steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address], 
     made = dict.fromkeys(x for step in steps for launch in step for x in launch.outputs if x not in fixed)
     addresses = {}
     for stored in sorted(made, key=lambda stored: stored.type.nbytes):
-        if stored.type.nbytes > _LARGEST_APART or arena.size > _ALL_APART:
+        size = round_up(stored.type.nbytes, ALIGNMENT)
+        if size > _LARGEST_APART or arena.size + size > _ALL_APART:
             break
-        addresses[stored] = Address(ARENA, arena.take(round_up(stored.type.nbytes, ALIGNMENT)))
+        addresses[stored] = Address(ARENA, arena.take(size))
     return addresses
 
 

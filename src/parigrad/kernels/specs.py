@@ -112,7 +112,8 @@ class Call(NamedTuple):
             layout.offset + sum(n * abs(stride) for n, stride in zip(layout.shape, layout.strides, strict=True))
             for layout, _ in self.operands
         ]
-        return max(*reaches, *(math.prod(result.shape) for result in self.results))
+        sizes = [math.prod(result.shape) for result in self.results]
+        return max(*reaches, *sizes, self.epilogue.largest if self.epilogue else 0)
 
 
 Spec: TypeAlias = Fused | Call
