@@ -119,3 +119,9 @@ def test_negative_base_has_whole_powers_and_their_gradients(natively):
 
 def test_odd_exponent_stays_odd_for_a_narrow_base(natively):
     assert (pg.full((), -1, pg.bfloat16) ** 257).item() == -1
+
+
+@pytest.mark.parametrize("through", [pg.bool, pg.int32, pg.uint32, pg.int64, pg.bfloat16], ids=str)
+def test_infinity_times_false_is_nan(through, device):
+    x, keep = pg.asarray([np.inf, np.nan, -2.0, np.inf]), pg.asarray([False, False, False, True])
+    assert_same_bits(x * keep.astype(through).astype(pg.float32), np.float32([np.nan, np.nan, -0.0, np.inf]))

@@ -63,3 +63,22 @@ def test_a_plan_keeps_within_its_budget(workload, machine, dtype):
     assert len(plan.steps) <= launches
     assert plan.arena_bytes <= arena * MIB
     assert given <= traffic * MIB
+
+
+def test_steps_that_may_overlap_cost_a_small_plan_little_memory():
+    def chain():
+        y = x
+        for _ in range(100):
+            y = y @ y
+        return y
+
+    with pg.default_device("cpu"):
+        pg.eval(x := pg.ones((64, 64)))
+        assert plan_for("sm_90", chain).arena_bytes <= 3 * 64 * 64 * 4
+
+
+def test_a_small_scatter_lands_on_its_input_where_steps_may_overlap():
+    with pg.default_device("cpu"):
+        pg.eval(x := pg.ones((64, 64)), rows := pg.asarray([1, 4]))
+        plan = plan_for("sm_90", lambda: pg.scatter_add(x[0] * 2, rows, x[1, :2]) + 1)
+    assert [step.spec.attr("in_place") for step in plan.steps if "scatter_add" in step.ops] == [True]

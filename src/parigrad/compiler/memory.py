@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from parigrad.compiler.describe import Launch, Stored
 from parigrad.core.shapes import round_up
+from parigrad.kernels.specs import Call
 
 ALIGNMENT = 256
 ARENA = -1
-_LARGEST_APART, _ALL_APART = 1 << 21, 1 << 23
+_LARGEST_APART, _ALL_APART, _SHARE_APART = 1 << 21, 1 << 23, 1 / 6
 
 
 class Address(NamedTuple):
@@ -88,13 +89,18 @@ def blocked_updates(steps: Sequence[Sequence[Launch]], replaces: dict[Stored, St
     }
 
 
-def _set_apart(steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address], arena: _Arena) -> dict[Stored, Address]:
+def _set_apart(
+    steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address], budget: int, arena: _Arena
+) -> dict[Stored, Address]:
     """Places for the smallest arrays alone. Shared ones would make independent steps wait for each other."""
-    made = dict.fromkeys(x for step in steps for launch in step for x in launch.outputs if x not in fixed)
+    launches = [launch for step in steps for launch in step]
+    # A call that lands on its input, as a scatter does, is spared a copy.
+    landing = {x for y in launches if isinstance(y.spec, Call) and y.replaceable for x in (*y.replaceable, *y.outputs)}
+    made = dict.fromkeys(x for launch in launches for x in launch.outputs if x not in fixed and x not in landing)
     addresses = {}
     for stored in sorted(made, key=lambda stored: stored.type.nbytes):
         size = round_up(stored.type.nbytes, ALIGNMENT)
-        if size > _LARGEST_APART or arena.size + size > _ALL_APART:
+        if size > _LARGEST_APART or arena.size + size > budget:
             break
         addresses[stored] = Address(ARENA, arena.take(size))
     return addresses
@@ -104,8 +110,19 @@ def place(
     steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address], side_by_side: bool
 ) -> tuple[dict[Stored, Address], int]:
     """Every array's address, and the size of the arena."""
-    arena, last = _Arena(), _last_readers(steps)
-    fixed = fixed | _set_apart(steps, fixed, arena) if side_by_side else fixed
+    addresses, arena_bytes = _share(steps, fixed, _Arena())
+    if not side_by_side:
+        return addresses, arena_bytes
+    needed = arena_bytes + sum({address: stored.type.nbytes for stored, address in fixed.items()}.values())
+    arena, budget = _Arena(), min(_ALL_APART, int(needed * _SHARE_APART))
+    return _share(steps, fixed | _set_apart(steps, fixed, budget, arena), arena)
+
+
+def _share(
+    steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address], arena: _Arena
+) -> tuple[dict[Stored, Address], int]:
+    """Lets arrays that are never needed together have one place."""
+    last = _last_readers(steps)
     addresses = dict(fixed)
     for position, step in enumerate(steps):
         touched = dict.fromkeys(stored for launch in step for stored in (*launch.inputs, *launch.outputs))

@@ -120,8 +120,10 @@ def _wide(op: str, a: str, b: str, signed: bool) -> str:
 def _converted(name: str, source: DType, target: DType) -> str:
     if target is float32:
         if source.itemsize == 8:
-            return f"wide_to_float{'_signed' * (source.kind == 'i')}({name})"
-        return f"word_to_float({name})" if source.kind == "u" and source.itemsize == 4 else f"f32({name})"
+            plain = f"wide_to_float{'_signed' * (source.kind == 'i')}({name})"
+        else:
+            plain = f"word_to_float({name})" if source.kind == "u" and source.itemsize == 4 else f"f32({name})"
+        return f"sealed({plain})"  # Or x * false would become 0.
     if source is float32:
         return f"float_to_wide({name})" if target.itemsize == 8 else f"{type_name(target)}({name})"
     if target.itemsize < 8:

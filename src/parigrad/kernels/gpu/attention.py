@@ -12,7 +12,7 @@ from parigrad.core.dtypes import float32
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.elementary import log
 from parigrad.kernels.gpu.groups import PANEL, GroupTiles
-from parigrad.kernels.gpu.hardware import Gpu, across_threads, barrier, power_of_two_above
+from parigrad.kernels.gpu.hardware import Gpu, across_threads, power_of_two_above
 from parigrad.kernels.gpu.streaming import Attention, Tiling
 from parigrad.kernels.gpu.tiles import (
     COLUMNS,
@@ -156,7 +156,6 @@ def _key_gradients(attention: Attention, kept: list[SharedTile], task: Value) ->
 
     with builder.loop(0, scores.sharing) as member:
         head = group * scores.sharing + member
-        barrier(builder)  # The head before may still be reading the first stage.
         pipeline = attention.stream(start, end, load)
         with pipeline.turns() as (query0, stage, fetch):
             products = tiles.product(tiles.left_of_tile(kept[0]), queries.stage(stage))
@@ -172,8 +171,8 @@ def _key_gradients(attention: Attention, kept: list[SharedTile], task: Value) ->
             slopes = each(lambda strip, column, weight, x: weight * (x.get() - statistic(1, column)), weights, pulled)
             slopes = each(uncapped, slopes)
             tiles.multiply(for_keys, tiles.left_of_fragments(slopes), queries.stage(stage), transposed=False)
-    if isinstance(end, Value):
-        tiles.await_copies()  # With no query to stream, nothing has waited for the first tiles.
+        # The next head fills the first stage anew. With no query to stream, nothing has waited for this one's copies.
+        tiles.await_copies()
     tiles.store(each(lambda strip, column, x: x.get() * scores.scale, for_keys), scores.results[1], batch, key0, group)
     tiles.store(current(for_values), scores.results[2], batch, key0, group)
 
