@@ -9,7 +9,7 @@ import math
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -173,6 +173,9 @@ class Backend(ABC):
     @abstractmethod
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
         """Compiles the steps. `replayed` says that they will run many times on mostly the same buffers."""
+
+    def foresee(self, steps: Iterable[Step]) -> None:  # noqa: B027
+        """Hears of steps that `load` will get after other work, and may start to compile them."""
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         """For a device with no clock of its own, so each time includes the way there and back."""

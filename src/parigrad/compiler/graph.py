@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from parigrad.core.modes import using_mode
+from parigrad.core.modes import modes, using_mode
 from parigrad.core.node import ancestors
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import RESULT
@@ -35,14 +35,15 @@ def rebuild(graph: Graph, visit: Callable[[Node, list[Node]], Mapped]) -> Graph:
     """
     mapped = {node: node for node in graph.inputs}
     split: dict[Node, tuple[Node, ...]] = {}
-    for node in graph.nodes():
-        if node.op is RESULT and node.inputs[0] in split:
-            mapped[node] = split[node.inputs[0]][node.attrs["index"]]
-        elif node not in mapped:
-            with using_mode("source", node.source):
+    with using_mode("source", None):  # Once, since a scope for each node costs as much as copying it.
+        for node in graph.nodes():
+            if node.op is RESULT and node.inputs[0] in split:
+                mapped[node] = split[node.inputs[0]][node.attrs["index"]]
+            elif node not in mapped:
+                modes.source = node.source
                 made = visit(node, [mapped[operand] for operand in node.inputs])
-            if isinstance(made, tuple):
-                split[node] = made
-            else:
-                mapped[node] = made
+                if isinstance(made, tuple):
+                    split[node] = made
+                else:
+                    mapped[node] = made
     return Graph(graph.inputs, [mapped[node] for node in graph.outputs])

@@ -24,6 +24,7 @@ from parigrad.compiler.pad import pad
 from parigrad.compiler.simplify import simplify
 from parigrad.compiler.stages.loop import REPEAT, Repeated
 from parigrad.compiler.target import Target
+from parigrad.core.collector import pausing_collection
 from parigrad.core.modes import Source, using_mode
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call, Fused, Spec, Term
@@ -70,7 +71,7 @@ class Plan:
 
 def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
     """`updates` maps the number of an output to that of the input, of the same type, that it replaces."""
-    with using_mode("source", ("<plan>", 0)):
+    with using_mode("source", ("<plan>", 0)), pausing_collection():
         graph, guards = add_guards(hoist_exchanges(join_losses(simplify(prune_loops(graph)), target)))
         types = [node.type for number, node in enumerate(graph.outputs) if number not in updates]
         return _schedule(_with_loops_in_arena(legalize(graph, target)), types, updates, guards, target)

@@ -155,12 +155,14 @@ class Replay:
     def _prepare(self, arrays: list[Array]) -> tuple[Program, list[Buffer]]:
         """All that can take long or run out of memory. The memory ends with that for the host's inputs."""
         backend = self.queue.backend
-        if self._program is None:
-            self._program = Program(self.plan, backend, replayed=True)
         for number in self._cells:
             if arrays[number]._node.buffer is None:
+                if self._program is None:  # As a new model's weights are drawn, the kernels of its step can compile.
+                    backend.foresee(self.plan.steps)
                 evaluate([arrays[each]._node for each in self._cells])
                 break
+        if self._program is None:
+            self._program = Program(self.plan, backend, replayed=True)
         for number in self._updated:
             array = arrays[number]
             if (

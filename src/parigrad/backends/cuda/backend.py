@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from parigrad.backends.cuda.graphs import PlacedGraphs, StagedGraph
 from parigrad.backends.cuda.lane import Lane
 from parigrad.backends.cuda.segments import GeneratedKernel, Launcher, Launches
 from parigrad.backends.cuda.stopwatch import Stopwatch
-from parigrad.backends.cuda.target import generate, is_library_call, make_target, table_sets
+from parigrad.backends.cuda.target import Source, generate, is_library_call, make_target, table_sets
 from parigrad.backends.cuda.transfers import Fences, Uploads
 from parigrad.backends.feeder import FedBackend
 from parigrad.compiler.plan import Plan, Step
@@ -27,11 +27,16 @@ from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError
 from parigrad.core.node import ArrayType
 from parigrad.kernels.gpu.hardware import power_of_two_above
-from parigrad.kernels.specs import Call, Spec
+from parigrad.kernels.specs import Call, Fused, Spec
 from parigrad.ops.matmul import MATMUL
 
 _BYTES_IN_A_LAUNCH = 1 << 22  # Copied in about half the time that a launch from Python takes.
 _FEWEST_PLACED = 3
+
+
+def _compiling_order(spec: Spec) -> tuple[bool, bool]:
+    """Templates take NVRTC the longest, and then reductions, so those start first."""
+    return isinstance(spec, Fused), isinstance(spec, Fused) and spec.space is None
 
 
 class CudaBackend(FedBackend):
@@ -50,6 +55,7 @@ class CudaBackend(FedBackend):
         self.cache_limit = context.total_bytes // 4
         self._uploads, self._fences = Uploads(context), Fences(context)
         self._launchers: dict[tuple[Spec, int], Launcher] = {}
+        self._compiling: dict[tuple[Spec, int], tuple[Source, Future[bytes]]] = {}
         self._blas: Blas | None = None
         self._workspace: Buffer | None = None
         self._cudnn = Cudnn(int(context.stream))
@@ -153,29 +159,37 @@ class CudaBackend(FedBackend):
             return None
         return "cuBLASLt" if step.spec.op == MATMUL.name else "cuDNN"
 
-    def _compile(self, steps: dict[tuple[Spec, int], Step]) -> None:
-        """NVRTC runs in threads, while this one prints the next kernel and then prepares the libraries' calls."""
-        if not steps:
+    def foresee(self, steps: Iterable[Step]) -> None:
+        """NVRTC runs in threads, while this one prints the next kernel and then goes on to other work."""
+        keys = {(step.spec, table_sets(step)): None for step in steps if not step.on_host and not step.body}
+        new = [x for x in keys if not is_library_call(x[0]) and x not in self._launchers and x not in self._compiling]
+        if not new:
             return
-        context = self._context
         compiler.version()
-        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            jobs = {}
-            for key in steps:
-                if not is_library_call(key[0]):
-                    source = generate(*key, context.gpu)
-                    jobs[key] = source, pool.submit(compiler.compile_source, source.text, context.architecture)
-            for key in steps:
-                if key not in jobs:
-                    call = key[0]
-                    assert isinstance(call, Call)
-                    is_matmul = call.op == MATMUL.name
-                    self._launchers[key] = Matmul(self._library(), call) if is_matmul else self._convolution(call)
-            for key, (source, job) in jobs.items():
-                self._launchers[key] = GeneratedKernel(
-                    context, source, job.result(), len(steps[key].arguments[0]), key[1]
+        pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+        try:
+            for key in sorted(new, key=lambda key: _compiling_order(key[0])):
+                source = generate(*key, self._context.gpu)
+                self._compiling[key] = (
+                    source,
+                    pool.submit(compiler.compile_source, source.text, self._context.architecture),
                 )
-                self.counters.kernels_compiled += 1
+        finally:
+            pool.shutdown(wait=False)
+
+    def _compile(self, steps: dict[tuple[Spec, int], Step]) -> None:
+        self.foresee(steps.values())
+        jobs = {key: self._compiling.pop(key) for key in steps if not is_library_call(key[0])}
+        for key in steps:
+            if key not in jobs:
+                call = key[0]
+                assert isinstance(call, Call)
+                is_matmul = call.op == MATMUL.name
+                self._launchers[key] = Matmul(self._library(), call) if is_matmul else self._convolution(call)
+        for key, (source, job) in jobs.items():
+            arguments = len(steps[key].arguments[0])
+            self._launchers[key] = GeneratedKernel(self._context, source, job.result(), arguments, key[1])
+            self.counters.kernels_compiled += 1
 
     def _library(self) -> Blas:
         if self._blas is None:
