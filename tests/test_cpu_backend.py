@@ -72,6 +72,30 @@ def test_training_gives_the_same_bits_at_any_vector_width(vectors, trained_weigh
     assert python("-c", TRAIN, PARIGRAD_CPU_VECTORS=vectors) == trained_weights
 
 
+PACKED_PRODUCTS = """
+import hashlib, sys
+import numpy as np
+import parigrad as pg
+import parigrad.nn.functional as F
+sys.path.insert(0, sys.argv[1])
+from gguf_files import FORMATS, random_blocks
+
+for format in FORMATS:
+    for rows, outputs in (1, 8), (2, 7), (5, 3):
+        x = pg.asarray(np.random.default_rng(rows).normal(size=(rows, 512)), pg.float32)
+        with pg.matmul_precision("int8"):
+            result = np.asarray(F.linear(x, pg.Quantized(random_blocks(outputs, 512, format), format)))
+        assert np.isfinite(result).all()
+        print(format, rows, hashlib.sha256(result.tobytes()).hexdigest())
+"""
+
+
+def test_packed_columns_that_share_a_vector_keep_their_bits():
+    require_vectors("512")
+    command = "-c", PACKED_PRODUCTS, str(Path(__file__).parent)
+    assert python(*command, PARIGRAD_CPU_VECTORS="512") == python(*command, PARIGRAD_CPU_VECTORS="256")
+
+
 @pytest.mark.parametrize("vectors", ["256", "128", *["sse2"] * FULL])
 def test_op_table_and_random_programs_pass_with_narrower_vectors(vectors):
     require_vectors(vectors)

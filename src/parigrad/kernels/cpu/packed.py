@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from parigrad.core.blocks import BitField, BlockFormat, paired_factors
-from parigrad.core.dtypes import DType, float16, float32, int8, int32, uint8, uint16
+from parigrad.core.dtypes import DType, float16, float32, int8, int16, int32, uint8, uint16, uint32
 from parigrad.kernels.combine import fold_lanes
 from parigrad.kernels.ir import Memory, Value
 from parigrad.kernels.narrow import widen
@@ -22,7 +22,17 @@ def rounded_to_bytes(values: Value) -> tuple[Value, Value]:
 
 
 def dot_bytes(left: Value, right: Value) -> Value:
-    return left.builder.pure("dot_bytes", (left, right), int32, LANES)
+    """Sums the products in fours. On 64 bytes, which needs AVX-512, `left` must be unsigned."""
+    builder, lanes = left.builder, left.lanes // 4
+    if lanes == LANES:
+        return builder.pure("dot_bytes", (left, right), int32, lanes)
+    pairs = builder.pure("dot_pairs", (left, right), int16, 2 * lanes)
+    return builder.pure("dot_pairs", (pairs, builder.const(1, int16, 2 * lanes)), int32, lanes)
+
+
+def viewed_as(value: Value, dtype: DType) -> Value:
+    """The same bits, in lanes of another size."""
+    return value.builder.pure("bitcast", (value,), dtype, value.lanes * value.dtype.itemsize // dtype.itemsize)
 
 
 class PackedBlock:
@@ -42,11 +52,14 @@ class PackedBlock:
             spread = self._bytes(field.byte_of(first), lanes // 8).shuffle([lane // 8 for lane in range(lanes)])
             masks = builder.pack([builder.const(1 << lane % 8, dtype) for lane in range(lanes)])
             return (spread.convert(dtype) & masks).equals(masks).select(builder.const(1 << shift, dtype), 0)
-        bits, *rest = (
-            field.plane(self._bytes(field.byte_of(at), min(lanes, field.span)).convert(dtype), field.plane_of(at))
-            for at in range(first, first + lanes, field.span)
-        )
-        bits = bits.shuffle(range(lanes), *rest)
+        packed = self._bytes(field.byte_of(first), min(lanes, field.span))
+        if lanes <= field.span:
+            bits = field.plane(packed.convert(dtype), field.plane_of(first))
+        else:  # Both planes at once. Only whole words can each be shifted by their own amount.
+            places = range(first, first + lanes, 4)
+            words = viewed_as(packed, uint32).shuffle([at % field.span // 4 for at in places])
+            words >>= builder.pack([builder.const(field.plane_of(at) * field.bits, uint32) for at in places])
+            bits = viewed_as(words & 0x01010101 * ((1 << field.bits) - 1), uint8).convert(dtype)
         return bits << shift if shift else bits
 
     def codes(self, first: int, lanes: int, dtype: DType = uint8) -> Value:

@@ -9,7 +9,7 @@ from parigrad.core.blocks import FORMATS, RUN, BlockFormat
 from parigrad.core.dtypes import DType, float32, int8, int16, int32, int64, uint8
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.combine import fold_lanes
-from parigrad.kernels.cpu.packed import LANES, PackedBlock, dot_bytes, rounded_to_bytes
+from parigrad.kernels.cpu.packed import LANES, PackedBlock, dot_bytes, rounded_to_bytes, viewed_as
 from parigrad.kernels.cpu.processor import Processor
 from parigrad.kernels.cpu.tiles import tile_variables, transposed
 from parigrad.kernels.ir import Builder, Kernel, Memory, Value
@@ -23,11 +23,6 @@ _UNROLL = 2  # Words. Given a whole group at once, LLVM reorders the sums and ru
 _TASKS_PER_THREAD = 2
 _ROUNDING_COST = 4  # Of a row, where decoding a column costs 1.
 _LINE = 64
-
-
-def _as(value: Value, dtype: DType) -> Value:
-    """The same bits, in lanes of another size."""
-    return value.builder.pure("bitcast", (value,), dtype, value.lanes * value.dtype.itemsize // dtype.itemsize)
 
 
 def _code_dtype(form: BlockFormat) -> DType:
@@ -50,7 +45,7 @@ class _Band:
             codes, scale = rounded_to_bytes(read(x.memory, x.place(top + row, run * RUN), RUN, x.strides[1]))
             # The rows of a tile lie side by side, so that one address serves them all.
             place = (row // ROWS * runs + run) * ROWS + row % ROWS
-            builder.store(self.words, place * _words(form, RUN), _as(codes.convert(_code_dtype(form)), int32))
+            builder.store(self.words, place * _words(form, RUN), viewed_as(codes.convert(_code_dtype(form)), int32))
             builder.store(self.scales, place, scale)
             if form.minimum is not None or _code_dtype(form) is int8:
                 total = fold_lanes("sum", dot_bytes(builder.const(form.zero or 1, uint8, RUN), codes))
@@ -89,7 +84,7 @@ class _Panel:
                 if _code_dtype(form) is int16:
                     codes = codes.convert(int16) - (form.zero or 0)
                 place = start + number * _words(form, form.length) + _words(form, first)
-                builder.store(self.by_column, place, _as(codes, int32))
+                builder.store(self.by_column, place, viewed_as(codes, int32))
             for group in range(form.groups):
                 place = number * (form.groups * self.columns) + column + group * self.columns
                 for memory, scale in zip(self.scales, block.scales(group * form.group, form.group), strict=True):
@@ -107,9 +102,9 @@ def _integer_tile(band: _Band, panel: _Panel, inputs: Value, weights: Value) -> 
                 weights + word * panel.columns + (step * panel.columns + at)
                 for at in range(0, panel.columns, panel.lanes)
             ]
-            columns = [_as(builder.load(panel.words, place, panel.lanes), dtype) for place in places]
+            columns = [viewed_as(builder.load(panel.words, place, panel.lanes), dtype) for place in places]
             for row, totals in enumerate(tile):
-                x = _as(
+                x = viewed_as(
                     builder.load(band.words, inputs + word + (row * _words(form, RUN) + step)).splat(panel.lanes), dtype
                 )
                 for total, column in zip(totals, columns, strict=True):

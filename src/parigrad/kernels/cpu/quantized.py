@@ -1,8 +1,10 @@
 """A few rows times a packed matrix on a processor. The blocks stream by once, and are decoded in registers.
 
 Each result is eight running sums, a block at a time, so it depends on neither the tiling nor the threads.
+With AVX-512, unsigned codes are multiplied two columns abreast, each in half of a vector.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 from parigrad.core.blocks import FORMATS, RUN, BlockFormat
@@ -14,13 +16,13 @@ from parigrad.kernels.cpu.packed import LANES, PackedBlock, dot_bytes, rounded_t
 from parigrad.kernels.cpu.packed_panels import LEAST_COLUMNS, panel_kernel
 from parigrad.kernels.cpu.processor import Processor, Template
 from parigrad.kernels.cpu.tiles import zero_tile
-from parigrad.kernels.ir import Builder, Kernel, Value
+from parigrad.kernels.ir import Builder, Kernel, Memory, Value
 from parigrad.kernels.narrow import read, write
 from parigrad.kernels.specs import Call
 from parigrad.kernels.tensors import Tensor, declare_tensors
 
 _LINE = 64  # Bytes of a cache line.
-_AHEAD = 2048  # Bytes. Rows are read side by side in short runs, which a processor's prefetcher does not follow.
+_AHEAD = 4096  # Bytes. Rows are read side by side in short runs, which a processor's prefetcher does not follow.
 _LEAST_TASK_BYTES, _TASKS_PER_THREAD = 1 << 15, 2
 _ROWS_FOR_PANELS = 12  # With fewer, decoding a panel into memory does not pay.
 
@@ -33,8 +35,14 @@ class _Run(NamedTuple):
     minimum: Value | None = None
 
 
+def _joined(first: Value, second: Value) -> Value:
+    return first.shuffle(range(2 * first.lanes), second)
+
+
 class _FloatRows:
     """The input as it is, widened into scratch."""
+
+    abreast = 1
 
     def __init__(self, x: Tensor, form: BlockFormat) -> None:
         self.builder, self.form, self.width, self.run = x.builder, form, x.shape[1], form.group
@@ -42,7 +50,8 @@ class _FloatRows:
         with self.builder.loop(0, x.shape[0]) as row, self.builder.loop(0, self.width, LANES) as k:
             self.builder.store(self.values, row * self.width + k, read(x.memory, x.place(row, k), LANES, x.strides[1]))
 
-    def decode(self, block: PackedBlock, first: int) -> _Run:
+    def decode(self, blocks: list[PackedBlock], first: int) -> _Run:
+        (block,) = blocks
         steps = [centred(block.codes(at, LANES, int32), self.form) for at in range(first, first + self.run, LANES)]
         scale, *minimum = block.scales(first, self.run)
         # Summed apart from the steps, a minimum would cancel most of their digits.
@@ -62,8 +71,9 @@ class _ByteRows:
 
     run = RUN
 
-    def __init__(self, x: Tensor, form: BlockFormat) -> None:
+    def __init__(self, x: Tensor, form: BlockFormat, processor: Processor) -> None:
         builder = self.builder = x.builder
+        self.abreast = 1 if form.zero is None else processor.lanes // LANES  # AVX-512 has no way to move a byte's sign.
         self.form, self.runs = form, x.shape[1] // RUN
         count = x.shape[0] * self.runs
         self.codes, self.scales = builder.scratch(int8, count * RUN), builder.scratch(float32, count)
@@ -78,14 +88,19 @@ class _ByteRows:
                 sums = dot_bytes(builder.const(form.zero or 1, uint8, RUN), codes)
                 builder.store(self.sums, place * LANES, sums if form.zero else sums.convert(float32) * scale)
 
-    def decode(self, block: PackedBlock, first: int) -> _Run:
-        return _Run([block.codes(first, RUN)], *block.scales(first, RUN))
+    def decode(self, blocks: list[PackedBlock], first: int) -> _Run:
+        parts = [(block.codes(first, RUN), *block.scales(first, RUN)) for block in blocks]
+        codes, *scales = (reduce(_joined, part) for part in zip(*parts, strict=True))
+        return _Run([codes], *scales)
+
+    def _for_each_column(self, memory: Memory, place: Value, lanes: int) -> Value:
+        return self.builder.load(memory, place, lanes, fixed=True).shuffle([*range(lanes)] * self.abreast)
 
     def add(self, total: Value, row: Value, number: Value, first: int, weights: _Run) -> Value:
         builder, start, run = self.builder, row * self.runs + number * (self.form.length // RUN), first // RUN
-        dots = dot_bytes(weights.vectors[0], builder.load(self.codes, start * RUN + first, RUN, fixed=True))
+        dots = dot_bytes(weights.vectors[0], self._for_each_column(self.codes, start * RUN + first, RUN))
         if self.form.zero is not None:
-            sums = builder.load(self.sums, start * LANES + run * LANES, LANES, fixed=True)
+            sums = self._for_each_column(self.sums, start * LANES + run * LANES, LANES)
             if weights.minimum is None:
                 dots -= sums
             else:
@@ -110,29 +125,34 @@ def _streaming_kernel(call: Call, processor: Processor) -> Kernel:
     columns = 4 if rows <= 2 and form.length == RUN else 2
     tasks = min(ceil_div(m * n * row_bytes, _LEAST_TASK_BYTES), processor.threads * _TASKS_PER_THREAD)
     span = round_up(ceil_div(n, tasks), columns)
-    inputs = (_ByteRows if call.attr("int8") and processor.has_avx2 else _FloatRows)(x, form)
-    start = builder.task() * span
+    start, lead = builder.task() * span, columns * row_bytes + _AHEAD
+    with builder.loop(0, lead, _LINE) as early:  # The first weights arrive while the input is prepared.
+        builder.prefetch(data.memory, data.place(start) + early)
+    inputs = _ByteRows(x, form, processor) if call.attr("int8") and processor.has_avx2 else _FloatRows(x, form)
+    abreast = inputs.abreast
     with builder.loop(start, (start + span).minimum(n), columns) as left, builder.loop(0, m, rows) as top:
         # A tile that sticks out repeats the last row or column.
         down = [(top + row).minimum(m - 1) if m % rows else top + row for row in range(rows)]
         across = [(left + step).minimum(n - 1) if n % columns else left + step for step in range(columns)]
-        tile = zero_tile(builder, columns, rows, LANES)
+        tile = zero_tile(builder, columns // abreast, rows, LANES * abreast)
         with builder.loop(0, k // form.length) as number:
-            coming = data.place(left) + number * (columns * form.nbytes) + (columns * row_bytes + _AHEAD)
+            coming = data.place(left) + number * (columns * form.nbytes) + lead
             for line in range(0, columns * form.nbytes, _LINE):
                 builder.prefetch(data.memory, coming + line)
-            for step, (column, totals) in enumerate(zip(across, tile, strict=True)):
-                block = data.place(column) + number * form.nbytes
-                if n % columns == 0:  # One address then serves all of the columns.
-                    block = data.place(left) + number * form.nbytes + step * data.strides[0]
-                packed = PackedBlock(data.memory, block, form)
+            if n % columns:
+                places = [data.place(column) + number * form.nbytes for column in across]
+            else:  # One address serves all of the columns.
+                places = [data.place(left) + number * form.nbytes + step * data.strides[0] for step in range(columns)]
+            for step, totals in zip(range(0, columns, abreast), tile, strict=True):
+                blocks = [PackedBlock(data.memory, place, form) for place in places[step : step + abreast]]
                 for first in range(0, form.length, inputs.run):
-                    weights = inputs.decode(packed, first)
+                    weights = inputs.decode(blocks, first)
                     for row, total in zip(down, totals, strict=True):
                         total.set(inputs.add(total.get(), row, number, first, weights))
-        for column, totals in zip(across, tile, strict=True):
-            for row, total in zip(down, totals, strict=True):
-                write(out.memory, out.place(row, column), fold_lanes("sum", total.get()))
+        for step, column in enumerate(across):
+            own = [step % abreast * LANES + lane for lane in range(LANES)]
+            for row, total in zip(down, tile[step // abreast], strict=True):
+                write(out.memory, out.place(row, column), fold_lanes("sum", total.get().shuffle(own)))
     return builder.finish("packed_dots", ceil_div(n, span))
 
 
