@@ -7,6 +7,8 @@ from planning import plan_for, training_step
 
 import parigrad as pg
 import parigrad.nn.functional as F
+from parigrad import nn
+from parigrad.core.blocks import block_format
 from parigrad.models import GPTConfig
 from parigrad.models.architectures import build
 from parigrad.models.decoder import Decoder, Sampling
@@ -28,11 +30,30 @@ def norm(dtype):
     return both_ways(F.add_rms_norm, dtype, (4096, 768), (4096, 768), (768,))
 
 
-def token(dtype):
+def channel_mix(dtype):
+    return both_ways(F.channel_mix, dtype, (8, 512, 768), (8, 768), (768,), (768, 3072), (3072, 768))
+
+
+def recurrence(dtype):
+    return both_ways(F.wkv7, dtype, *[(8, 1024, 12, 64)] * 6)
+
+
+def token(dtype, format=None):
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
     config = {"model_type": "llama", "vocab_size": 49152, "num_hidden_layers": 2, "tie_word_embeddings": True}
-    decoder = Decoder(build(config | sizes).to(dtype), 1, 2048)
-    return lambda: decoder.next_token(Sampling(0.7))
+    model = build(config | sizes).to(dtype)
+    for module in model.modules():
+        if format and isinstance(module, nn.Linear | nn.Embedding):
+            rows, width = module.weight.shape
+            form = block_format(format)
+            module.weight = pg.Quantized(pg.zeros((rows, width // form.length * form.nbytes), pg.uint8), format)
+    decoder = Decoder(model, 1, 2048)
+
+    def run():
+        with pg.matmul_precision("int8" if format else "highest"):
+            return decoder.next_token(Sampling(0.7))
+
+    return run
 
 
 WORKLOADS = {
@@ -40,6 +61,9 @@ WORKLOADS = {
     "GPT-2 step, 2 layers": partial(training_step, GPTConfig(2, 768, 12, 1024, 50304), 16),
     "add and RMS norm": norm,
     "Llama token, 2 layers": token,
+    "Llama token, 2 layers in Q4_0": partial(token, format="q4_0"),
+    "channel mix": channel_mix,
+    "wkv7": recurrence,
 }
 # The most launches, MiB of arena, and MiB that all the launches are given. Lower them when the compiler does better.
 BUDGETS = {
@@ -50,6 +74,11 @@ BUDGETS = {
     ("add and RMS norm", "sm_90", "bfloat16"): (2, 0.8, 32),
     ("Llama token, 2 layers", "cpu", "float32"): (46, 0.2, 263),
     ("Llama token, 2 layers", "sm_90", "bfloat16"): (40, 0.7, 132),
+    ("Llama token, 2 layers in Q4_0", "cpu", "float32"): (51, 0.2, 54),
+    ("channel mix", "cpu", "float32"): (11, 61, 547),
+    ("channel mix", "sm_90", "float32"): (13, 109, 739),
+    ("channel mix", "sm_90", "bfloat16"): (11, 31, 274),
+    ("wkv7", "sm_90", "bfloat16"): (5, 244, 859),
 }
 
 
