@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from op_table import FULL, cases
@@ -175,3 +176,9 @@ def test_products_with_every_block_format_compile(format):
     inputs = [pg.ones((rows, weight.shape[1]), pg.bfloat16) for rows in ((1, 3, 20) if FULL else (1,))]
     pg.eval(weight, inputs)
     assert_compiles(plan_for("sm_90", lambda: [pg.nn.functional.linear(x, weight) for x in inputs]), "sm_90")
+
+
+def test_a_kernel_compiles_when_threads_take_no_more_work():
+    (pool := ThreadPoolExecutor()).shutdown()
+    job = compiler.start_compiling('extern "C" __global__ void late_kernel() {}', "sm_90", pool)
+    assert job.result().startswith(b"\x7fELF")

@@ -1,5 +1,6 @@
 """Ctrl-C, sent to a program in the middle of its work."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -9,8 +10,12 @@ import time
 import weakref
 
 import pytest
+from planning import plan_for
 
+import parigrad as pg
+from parigrad.compiler import plan
 from parigrad.core.interrupts import Uninterrupted
+from parigrad.core.modes import modes
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="this system cannot send SIGINT to one process")
 
@@ -180,3 +185,19 @@ def test_a_postponed_interrupt_keeps_nothing_of_the_code_that_it_met():
     finally:
         signal.signal(signal.SIGINT, previous)
     assert caught.tb is not None and held[0]() is None
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_interrupted_planning_leaves_the_collector_and_the_source_line_as_they_were(collects, monkeypatch):
+    def interrupt(*_):
+        assert not gc.isenabled()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(plan, "legalize", interrupt)
+    (gc.enable if collects else gc.disable)()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            plan_for("cpu", lambda: pg.ones(3, device="cpu") + 1)
+        assert (gc.isenabled(), modes.source) == (collects, None)
+    finally:
+        gc.enable()

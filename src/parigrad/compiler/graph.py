@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from parigrad.core.modes import modes, using_mode
+from parigrad.core.modes import modes
 from parigrad.core.node import ancestors
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import RESULT
@@ -35,7 +35,8 @@ def rebuild(graph: Graph, visit: Callable[[Node, list[Node]], Mapped]) -> Graph:
     """
     mapped = {node: node for node in graph.inputs}
     split: dict[Node, tuple[Node, ...]] = {}
-    with using_mode("source", None):  # Once, since a scope for each node costs as much as copying it.
+    source = modes.source
+    try:  # A scope for each node would cost as much as copying it.
         for node in graph.nodes():
             if node.op is RESULT and node.inputs[0] in split:
                 mapped[node] = split[node.inputs[0]][node.attrs["index"]]
@@ -46,4 +47,6 @@ def rebuild(graph: Graph, visit: Callable[[Node, list[Node]], Mapped]) -> Graph:
                     split[node] = made
                 else:
                     mapped[node] = made
+    finally:
+        modes.source = source
     return Graph(graph.inputs, [mapped[node] for node in graph.outputs])

@@ -1,10 +1,12 @@
 """The plan, and the passes that make it."""
 
 import dataclasses
+import functools
+import gc
 import itertools
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -24,14 +26,16 @@ from parigrad.compiler.pad import pad
 from parigrad.compiler.simplify import simplify
 from parigrad.compiler.stages.loop import REPEAT, Repeated
 from parigrad.compiler.target import Target
-from parigrad.core.collector import pausing_collection
-from parigrad.core.modes import Source, using_mode
+from parigrad.core.modes import Source, modes, using_mode
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call, Fused, Spec, Term
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Region(NamedTuple):
@@ -69,21 +73,40 @@ class Plan:
     real_sizes: tuple[int, ...] = ()  # Of a padded plan, the elements of each output that count.
 
 
+def _planning(make: Callable[P, T]) -> Callable[P, T]:
+    """Pauses the cycle collector, which would walk a large graph again and again while it grows."""
+
+    @functools.wraps(make)
+    def paused(*args: P.args, **kwargs: P.kwargs) -> T:
+        source, collects = modes.source, gc.isenabled()
+        try:  # Not a context manager, whose exit Ctrl-C can skip.
+            modes.source = "<plan>", 0
+            if collects:
+                gc.disable()
+            return make(*args, **kwargs)
+        finally:
+            modes.source = source
+            if collects:
+                gc.enable()
+
+    return paused
+
+
+@_planning
 def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
     """`updates` maps the number of an output to that of the input, of the same type, that it replaces."""
-    with using_mode("source", ("<plan>", 0)), pausing_collection():
-        graph, guards = add_guards(hoist_exchanges(join_losses(simplify(prune_loops(graph)), target)))
-        types = [node.type for number, node in enumerate(graph.outputs) if number not in updates]
-        return _schedule(_with_loops_in_arena(legalize(graph, target)), types, updates, guards, target)
+    graph, guards = add_guards(hoist_exchanges(join_losses(simplify(prune_loops(graph)), target)))
+    types = [node.type for number, node in enumerate(graph.outputs) if number not in updates]
+    return _schedule(_with_loops_in_arena(legalize(graph, target)), types, updates, guards, target)
 
 
+@_planning
 def make_padded_plan(graph: Graph, target: Target) -> tuple[Plan, list[np.ndarray]] | None:
     """A plan whose kernels serve other shapes too, and the values of its last inputs. Its outputs are oversized."""
-    with using_mode("source", ("<plan>", 0)):
-        graph, guards = add_guards(simplify(graph))
-        if (padded := pad(legalize(graph, target), target)) is None:
-            return None
-        plan = _schedule(padded[0], [node.type for node in padded[0].outputs], {}, guards, target)
+    graph, guards = add_guards(simplify(graph))
+    if (padded := pad(legalize(graph, target), target)) is None:
+        return None
+    plan = _schedule(padded[0], [node.type for node in padded[0].outputs], {}, guards, target)
     sizes = {slot: node.type.nbytes for slot, node in enumerate(graph.inputs)}
 
     def real(region: Region) -> Region:

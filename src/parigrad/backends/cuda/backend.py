@@ -170,10 +170,7 @@ class CudaBackend(FedBackend):
         try:
             for key in sorted(new, key=lambda key: _compiling_order(key[0])):
                 source = generate(*key, self._context.gpu)
-                self._compiling[key] = (
-                    source,
-                    pool.submit(compiler.compile_source, source.text, self._context.architecture),
-                )
+                self._compiling[key] = source, compiler.start_compiling(source.text, self._context.architecture, pool)
         finally:
             pool.shutdown(wait=False)
 

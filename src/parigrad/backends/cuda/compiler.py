@@ -1,6 +1,7 @@
 """CUDA C++ to machine code, through NVRTC. It needs no GPU."""
 
 import functools
+from concurrent.futures import Executor, Future
 
 from cuda.bindings import nvrtc
 
@@ -20,6 +21,15 @@ def compile_source(source: str, architecture: str) -> bytes:
     # No contraction: only the IR decides where a multiply and an add round once.
     options = [f"--gpu-architecture={architecture}", "--fmad=false", "--std=c++17", "--disable-warnings"]
     return cached(f"{version()} {options} {source}", lambda: _compile(source, [option.encode() for option in options]))
+
+
+def start_compiling(source: str, architecture: str, pool: Executor) -> Future[bytes]:
+    try:
+        return pool.submit(compile_source, source, architecture)
+    except RuntimeError:  # Pools take no work once the main thread has ended, as in a handler of `atexit`.
+        done: Future[bytes] = Future()
+        done.set_result(compile_source(source, architecture))
+        return done
 
 
 def _compile(source: str, options: list[bytes]) -> bytes:
