@@ -1,8 +1,10 @@
 """Turns LLVM IR into callable addresses."""
 
+import contextlib
 import ctypes
 import itertools
 import os
+import sys
 from collections.abc import Iterable
 
 import llvmlite
@@ -11,6 +13,8 @@ import llvmlite.binding as llvm
 from parigrad.backends.cpu.host import InstructionSet
 from parigrad.backends.disk_cache import cached
 from parigrad.core.errors import DeviceError
+
+_LARGE_SOURCE = 1 << 18  # Characters.
 
 
 def keep_forever(value: object) -> None:
@@ -25,10 +29,15 @@ def target_machine(isa: InstructionSet) -> llvm.TargetMachine:
 
 
 def emit_object(machine: llvm.TargetMachine, source: str) -> bytes:
-    module = llvm.parse_assembly(source)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    return machine.emit_object(module)
+    # The global context would keep every constant for good.
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        code: bytes = machine.emit_object(module)
+    if len(source) > _LARGE_SOURCE and sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # Only glibc has it, and glibc keeps the megabytes that LLVM freed.
+            ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+    return code
 
 
 class Jit:
