@@ -13,6 +13,7 @@ import pytest
 from planning import plan_for
 
 import parigrad as pg
+from parigrad.backends import webgpu
 from parigrad.compiler import plan
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import modes
@@ -185,6 +186,26 @@ def test_a_postponed_interrupt_keeps_nothing_of_the_code_that_it_met():
     finally:
         signal.signal(signal.SIGINT, previous)
     assert caught.tb is not None and held[0]() is None
+
+
+ENDS_BUSY = """
+import atexit
+
+def last():
+    backend = backend_for(x.device)
+    print(backend._worker.is_idle() and backend._is_ready(), np.asarray(x)[0].argmax() == count % x.shape[0])
+
+atexit.register(last)  # Before the import, so it runs after parigrad's own.
+"""
+
+
+def test_a_software_driver_is_left_idle_at_exit_and_loses_nothing(device):
+    if (place := pg.zeros((), device=device).device).kind != "webgpu" or not webgpu.is_software(place):
+        pytest.skip("only a software Vulkan driver must be left idle")
+    script = ENDS_BUSY + PRELUDE + "x, shift, count = shifts_lasting(2)\npg.async_eval(x := shifted(x, shift, count))"
+    environment = os.environ | {"PARIGRAD_DEVICE": device}
+    run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, timeout=HANG_SECONDS)
+    assert (run.returncode, run.stdout.split()) == (0, [b"True", b"True"]), run.stderr
 
 
 @pytest.mark.parametrize("collects", [True, False])

@@ -174,6 +174,9 @@ class Backend(ABC):
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
         """Compiles the steps. `replayed` says that they will run many times on mostly the same buffers."""
 
+    def before_exit(self, stop_work: Callable[[], None]) -> None:  # noqa: B027
+        """For a driver that cannot be left busy. Stopped work starts anew if a later handler needs its results."""
+
     def foresee(self, steps: Iterable[Step]) -> None:  # noqa: B027
         """Hears of steps that `load` will get after other work, and may start to compile them."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 from collections import deque
@@ -202,6 +203,12 @@ _queues: dict[Backend, Queue] = {}
 
 def queue_of(backend: Backend) -> Queue:
     return _queues.get(backend) or _queues.setdefault(backend, Queue(backend))
+
+
+@atexit.register
+def _before_exit() -> None:
+    for backend, queue in list(_queues.items()):
+        backend.before_exit(queue.stop)
 
 
 def _before_fork() -> None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from parigrad.kernels.specs import Spec
 # Kept for new plans to share; a plan holds its own. A software driver spends over a megabyte on each.
 _MOST_PIPELINES = 1024
 
+_EXIT_SECONDS = 5.0  # The longest of each wait at exit, for work that cannot be stopped.
 _PIECE_BYTES = 1 << 25  # Transfers go in pieces, since running out of staging memory loses the device.
 # WebGPU tells nothing of speed. These are low, since a plan that proves short is whole from its second run on.
 _SPEEDS = {"CPU": Speed(5e9, 5e9, 1e9), "DiscreteGPU": Speed(5e12, 5e12, 3e11)}
@@ -50,7 +51,7 @@ class WebGpuBackend(FedBackend):
         features = [OPTIONAL_FEATURES[name] for name in self.features]
         self._wgpu = adapter.request_device_sync(required_features=features)
         self.speed = _SPEEDS.get(info["adapter_type"], _INTEGRATED_SPEED)
-        self._process = os.getpid()
+        self._process, self._is_software = os.getpid(), info["adapter_type"] == "CPU"
         self._largest_buffer: int = self._wgpu.limits["max-buffer-size"]
         # WebGPU does not tell a GPU's memory. Other adapters use the host's, which Linux grants beyond what it has.
         self._total = None if info["adapter_type"] == "DiscreteGPU" else memory_bytes()
@@ -105,6 +106,13 @@ class WebGpuBackend(FedBackend):
 
     def _wait_for_device(self) -> None:
         self._readbacks.block()
+
+    def before_exit(self, stop_work: Callable[[], None]) -> None:
+        """Mesa compiles a kernel when it first runs it, in a thread that crashes once exit has destroyed LLVM."""
+        if self._is_software and self._process == os.getpid():
+            stop_work()
+            self._worker.is_idle(_EXIT_SECONDS)
+            self._readbacks.block_at_most(_EXIT_SECONDS)
 
     def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
         if self._worker.is_idle() and self._staged + values.nbytes <= _PIECE_BYTES:

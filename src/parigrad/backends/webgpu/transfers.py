@@ -37,6 +37,10 @@ class Readbacks:
         if self._last is not None and not self._last.is_done():
             self._last.block()
 
+    def block_at_most(self, seconds: float) -> None:
+        if self._last is not None:
+            self._last.arrives_within(seconds)
+
     @uninterrupted
     def prepare(
         self, source: Any | None, offset: int, nbytes: int, encoder: Any = None, encoded: Pass | None = None
