@@ -10,10 +10,10 @@ import time
 import weakref
 
 import pytest
+from devices import is_software
 from planning import plan_for
 
 import parigrad as pg
-from parigrad.backends import webgpu
 from parigrad.compiler import plan
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import modes
@@ -200,7 +200,7 @@ atexit.register(last)  # Before the import, so it runs after parigrad's own.
 
 
 def test_a_software_driver_is_left_idle_at_exit_and_loses_nothing(device):
-    if (place := pg.zeros((), device=device).device).kind != "webgpu" or not webgpu.is_software(place):
+    if not is_software(device):
         pytest.skip("only a software Vulkan driver must be left idle")
     script = ENDS_BUSY + PRELUDE + "x, shift, count = shifts_lasting(2)\npg.async_eval(x := shifted(x, shift, count))"
     environment = os.environ | {"PARIGRAD_DEVICE": device}

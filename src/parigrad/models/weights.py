@@ -17,11 +17,11 @@ from parigrad.core.blocks import BlockFormat, block_format
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import DType, float16, float32, uint8
 from parigrad.core.errors import FileError
+from parigrad.core.heap import trim_heap
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape
 from parigrad.models.architectures.base import Pretrained, Slot
 from parigrad.models.checkpoint import Checkpoint, StoredTensor
-from parigrad.models.heap import trim_heap
 from parigrad.runtime.evaluate import upload_runs
 
 _HEAD = "lm_head.weight"

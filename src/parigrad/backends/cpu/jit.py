@@ -1,10 +1,8 @@
 """Turns LLVM IR into callable addresses."""
 
-import contextlib
 import ctypes
 import itertools
 import os
-import sys
 from collections.abc import Iterable
 
 import llvmlite
@@ -13,6 +11,7 @@ import llvmlite.binding as llvm
 from parigrad.backends.cpu.host import InstructionSet
 from parigrad.backends.disk_cache import cached
 from parigrad.core.errors import DeviceError
+from parigrad.core.heap import trim_heap
 
 _LARGE_SOURCE = 1 << 18  # Characters.
 
@@ -34,9 +33,8 @@ def emit_object(machine: llvm.TargetMachine, source: str) -> bytes:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         code: bytes = machine.emit_object(module)
-    if len(source) > _LARGE_SOURCE and sys.platform == "linux":
-        with contextlib.suppress(AttributeError):  # Only glibc has it, and glibc keeps the megabytes that LLVM freed.
-            ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+    if len(source) > _LARGE_SOURCE:
+        trim_heap()  # Of the megabytes that LLVM freed.
     return code
 
 

@@ -10,21 +10,13 @@ from parigrad.kernels.cpu.fused import LANES, TASK_ELEMENTS
 from parigrad.kernels.cpu.matmul import Panels, Side, Task
 from parigrad.kernels.cpu.planes import along, once_along, read_spaced
 from parigrad.kernels.cpu.processor import Processor, Template
-from parigrad.kernels.cpu.tiles import transposed
+from parigrad.kernels.cpu.tiles import joined, transposed
 from parigrad.kernels.indices import Index, coordinates
 from parigrad.kernels.ir import Builder, Kernel, Value
 from parigrad.kernels.narrow import read
 from parigrad.kernels.patches import FEW_ROWS, Patches, last_run, offset_of, piece_length, split_patches
 from parigrad.kernels.products import Product
 from parigrad.kernels.specs import Call
-
-
-def _joined(pieces: list[Value]) -> Value:
-    if pieces[0].lanes == 1:
-        return pieces[0].builder.pack(pieces)
-    while len(pieces) > 1:
-        pieces = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
-    return pieces[0]
 
 
 class _PatchPanels(Panels):
@@ -62,7 +54,7 @@ class _PatchPanels(Panels):
                 starts = [(k0 + k + skip).minimum(layout.size - piece) for skip in range(0, lanes, piece)]
                 places = [self.side.origin + offset_of(at, layout) for at in starts]
                 square = [
-                    _joined([read_spaced(self.side.memory, place + column, piece, stride) for place in places])
+                    joined([read_spaced(self.side.memory, place + column, piece, stride) for place in places])
                     for column in columns
                 ]
                 for step, value in enumerate(transposed(square)):

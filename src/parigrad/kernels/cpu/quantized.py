@@ -4,7 +4,6 @@ Each result is eight running sums, a block at a time, so it depends on neither t
 With AVX-512, unsigned codes are multiplied two columns abreast, each in half of a vector.
 """
 
-from functools import reduce
 from typing import NamedTuple
 
 from parigrad.core.blocks import FORMATS, RUN, BlockFormat
@@ -15,7 +14,7 @@ from parigrad.kernels.combine import fold_lanes
 from parigrad.kernels.cpu.packed import LANES, PackedBlock, dot_bytes, rounded_to_bytes
 from parigrad.kernels.cpu.packed_panels import LEAST_COLUMNS, panel_kernel
 from parigrad.kernels.cpu.processor import Processor, Template
-from parigrad.kernels.cpu.tiles import zero_tile
+from parigrad.kernels.cpu.tiles import joined, zero_tile
 from parigrad.kernels.ir import Builder, Kernel, Memory, Value
 from parigrad.kernels.narrow import read, write
 from parigrad.kernels.specs import Call
@@ -33,10 +32,6 @@ class _Run(NamedTuple):
     vectors: list[Value]
     scale: Value | None = None
     minimum: Value | None = None
-
-
-def _joined(first: Value, second: Value) -> Value:
-    return first.shuffle(range(2 * first.lanes), second)
 
 
 class _FloatRows:
@@ -90,7 +85,7 @@ class _ByteRows:
 
     def decode(self, blocks: list[PackedBlock], first: int) -> _Run:
         parts = [(block.codes(first, RUN), *block.scales(first, RUN)) for block in blocks]
-        codes, *scales = (reduce(_joined, part) for part in zip(*parts, strict=True))
+        codes, *scales = (joined(list(part)) for part in zip(*parts, strict=True))
         return _Run([codes], *scales)
 
     def _for_each_column(self, memory: Memory, place: Value, lanes: int) -> Value:

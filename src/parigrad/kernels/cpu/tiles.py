@@ -41,6 +41,15 @@ def multiply_accumulate(
                     total.set(builder.fma(scalar, vector, total.get()))
 
 
+def joined(pieces: list[Value]) -> Value:
+    """One vector of a power of two of equal pieces, end to end."""
+    if pieces[0].lanes == 1:
+        return pieces[0].builder.pack(pieces)
+    while len(pieces) > 1:
+        pieces = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0]
+
+
 def transposed(rows: list[Value]) -> list[Value]:
     """Transposes a square of vectors by swapping one bit of the row and lane numbers at a time."""
     size, bit = len(rows), 1
