@@ -14,6 +14,7 @@ from parigrad.kernels.layout import Layout
 from parigrad.kernels.specs import Call
 
 WORKSPACE_BYTES = 1 << 25  # What NVIDIA advises for Hopper.
+_COUNTER_BYTES = 16  # So small a workspace hands out tiles. Clearing it before each call costs more than that gains.
 
 # From library_types.h, cublas_api.h and cublasLt.h.
 _DATA_TYPES = {float32: 0, float64: 1, float16: 2, bfloat16: 14}
@@ -70,7 +71,6 @@ class Matmul:
         self._one, self._zero = ((c_double if scale is float64 else c_float)(number) for number in (1, 0))
         self._offsets = [operand.layout.offset * operand.dtype.itemsize for operand in call.operands]
         preference = blas.create("MatmulPreference")
-        blas.set("MatmulPreference", preference, _MOST_WORKSPACE, c_uint64(WORKSPACE_BYTES))
         schemes = _REDUCE_ANYHOW if dtype is scale else _REDUCE_IN_COMPUTE_TYPE
         blas.set("MatmulPreference", preference, _REDUCTION_SCHEMES, c_uint32(schemes))
         self._layouts = []
@@ -87,16 +87,23 @@ class Matmul:
         if bias:
             blas.set("MatmulDesc", self._description, _EPILOGUE, c_uint32(_EPILOGUE_BIAS))
             self._point_at_bias(256)  # The choice of kernel looks only at its alignment.
-        # Always the first choice: picking by timing would let results vary from run to run, and gained under 3%.
-        self._choice, found = _Heuristic(), c_int()
-        arguments = (blas.handle, self._description, *self._layouts, preference, 1, byref(self._choice), byref(found))
-        blas.call("MatmulAlgoGetHeuristic", *arguments)
+        choice = self._choose(preference, WORKSPACE_BYTES)
+        if choice is not None and 0 < choice.workspace <= _COUNTER_BYTES:
+            choice = self._choose(preference, 0) or choice
         blas.call("MatmulPreferenceDestroy", preference)
-        if not found.value:
+        if choice is None:
             raise DeviceError(
                 f"cuda: cuBLASLt has no {a.dtype} kernel for {a.shape} by {b.shape} on this GPU. Use float32."
             )
-        self.uses_workspace = self._choice.workspace > 0
+        self._choice, self.uses_workspace = choice, choice.workspace > 0
+
+    def _choose(self, preference: c_void_p, workspace: int) -> _Heuristic | None:
+        """Always the first choice: picking by timing would let results vary from run to run, and gained under 3%."""
+        blas, choice, found = self._blas, _Heuristic(), c_int()
+        blas.set("MatmulPreference", preference, _MOST_WORKSPACE, c_uint64(workspace))
+        problem = (blas.handle, self._description, *self._layouts, preference)
+        blas.call("MatmulAlgoGetHeuristic", *problem, 1, byref(choice), byref(found))
+        return choice if found.value else None
 
     def _describe(self, layout: Layout, dtype: DType) -> tuple[c_void_p, bool]:
         matrices = as_matrices(layout)
