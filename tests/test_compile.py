@@ -147,6 +147,28 @@ def test_results_snapshots_and_views_never_change():
         assert (snapshot.tolist(), before.tolist(), after.tolist()) == ([n + 1, n + 2], [n + 1, n + 2], [n + 2, n + 3])
 
 
+@pytest.mark.parametrize("products", [2, 6])
+def test_large_results_are_right_whether_their_places_recur_or_not(products, device):
+    def shifted(x):
+        for _ in range(products):
+            x = x @ turn
+        calls[...] += 1
+        return x + calls, x.sum(0)
+
+    values = np.random.default_rng(0).integers(-9, 9, (1 << 16, 16)).astype(np.float32)
+    turn, calls = pg.asarray(np.roll(np.eye(16, dtype=np.float32), 1, 1)), pg.zeros(())
+    compiled, inputs, kept = pg.compile(shifted), [pg.asarray(values + n) for n in range(3)], []
+    for call in range(40):
+        which = call % 3 if call > 20 else 0
+        expected, found = np.roll(values + which, products, 1), compiled(inputs[which])
+        np.testing.assert_array_equal(np.asarray(found[0]), expected + (call + 1))
+        np.testing.assert_array_equal(np.asarray(found[1]), expected.sum(0))
+        if 10 < call < 16:
+            kept.append((found[0], expected + (call + 1)))
+    for found, expected in kept:
+        np.testing.assert_array_equal(np.asarray(found), expected)
+
+
 def test_a_result_that_is_then_written_leaves_constants_and_its_twin_alone():
     make = pg.compile(lambda: [pg.asarray([1.0, 2.0])] * 2)
     bump = pg.compile(lambda x: x.__iadd__(1).sum())

@@ -31,7 +31,7 @@ from parigrad.kernels.specs import Call, Fused, Spec
 from parigrad.ops.matmul import MATMUL
 
 _BYTES_IN_A_LAUNCH = 1 << 22  # Copied in about half the time that a launch from Python takes.
-_FEWEST_PLACED = 3
+_FEWEST_PLACED, _LEAST_PLACED_BYTES = 3, 1 << 20
 
 
 def _compiling_order(spec: Spec) -> tuple[bool, bool]:
@@ -141,11 +141,11 @@ class CudaBackend(FedBackend):
         launchers = [self._launchers[key] for key in keys]
         # Copying a graph's results out can cost more than the launches that it saves.
         result_bytes = sum(array_type.nbytes for array_type in plan.outputs)
-        if replayed and result_bytes < (len(steps) - 1) * _BYTES_IN_A_LAUNCH:
-            return StagedGraph(self, context, plan, steps, launchers)
-        if replayed and len(steps) >= _FEWEST_PLACED:
-            return PlacedGraphs(context, steps, launchers)
-        return Launches(context, steps, launchers)
+        is_staged = replayed and result_bytes < (len(steps) - 1) * _BYTES_IN_A_LAUNCH
+        usual = StagedGraph(self, context, plan, steps, launchers) if is_staged else Launches(context, steps, launchers)
+        if replayed and len(steps) >= _FEWEST_PLACED and result_bytes >= _LEAST_PLACED_BYTES:
+            return PlacedGraphs(context, steps, launchers, usual)
+        return usual
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         return functools.partial(self._stopwatch.time, [self.load(plan, [step], replayed=False) for step in steps])

@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.base import Backend, Buffer, Segment
 from parigrad.backends.cuda.context import Context, checked
 from parigrad.backends.cuda.dependencies import dependencies
 from parigrad.backends.cuda.segments import Launcher, Launches
@@ -112,10 +112,14 @@ class StagedGraph(_Capturable):
 
 
 class PlacedGraphs(_Capturable):
-    """For results too large to copy. In a loop the allocator gives them a few places in turn, and each gets a graph."""
+    """Writes large results where they belong. In a loop the allocator gives them a few places in turn, and each gets
+    a graph. Places that do not recur are left to `otherwise`."""
 
-    def __init__(self, context: Context, steps: Sequence[Step], launchers: Sequence[Launcher]) -> None:
+    def __init__(
+        self, context: Context, steps: Sequence[Step], launchers: Sequence[Launcher], otherwise: Segment
+    ) -> None:
         super().__init__(context, steps, launchers)
+        self._otherwise = otherwise
         self._executables: dict[tuple[int, ...], _Executable] = {}
         self._sightings: Counter[tuple[int, ...]] = Counter()
         self._patience = 2  # Doubles whenever a graph is dropped, so that capturing never takes over.
@@ -123,7 +127,7 @@ class PlacedGraphs(_Capturable):
     def __call__(self, buffers: Sequence[Buffer]) -> None:
         placing = tuple([buffers[slot].address for slot in self._slots])
         if placing not in self._executables and not self._is_common(placing):
-            super().__call__(buffers)
+            self._otherwise(buffers)
             return
         self.context.enter()
         if placing not in self._executables:
