@@ -189,6 +189,10 @@ def test_large_logits_give_their_loss_and_gradient_in_one_kernel(dtype, gpu):
     assert_agrees(pg.value_and_grad(loss), arrays)
 
 
+def test_two_long_rows_share_a_multiprocessor(gpu):
+    assert_agrees(lambda x: [F.log_softmax(x * 8, -1)], drawn(pg.float32, (256, 16404)))
+
+
 def test_a_loss_that_its_own_cotangent_needs_comes_first(gpu):
     def loss(logits):
         return (F.cross_entropy(logits, pg.arange(700), reduction="none") ** 2).sum()

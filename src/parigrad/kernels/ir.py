@@ -155,6 +155,7 @@ class Kernel:
     threads: int
     scratch_bytes: int
     resident: int = 0  # If known, the blocks that should share a GPU's multiprocessor, which limits their registers.
+    streamed: tuple[Memory, ...] = ()  # Arguments that are read once, which a cache should drop before others.
 
 
 _FOLDS: dict[str, Callable[[int, int], int]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
@@ -179,8 +180,11 @@ class Builder:
         self._scratch_bytes = 0
         self._shared: dict[tuple[Any, ...], Value] = {}
 
-    def finish(self, name: str, tasks: int, threads: int = 1, resident: int = 0) -> Kernel:
-        return Kernel(name, tuple(self._arguments), self.blocks[0], tasks, threads, self._scratch_bytes, resident)
+    def finish(
+        self, name: str, tasks: int, threads: int = 1, resident: int = 0, streamed: Sequence[Memory] = ()
+    ) -> Kernel:
+        arguments, body = tuple(self._arguments), self.blocks[0]
+        return Kernel(name, arguments, body, tasks, threads, self._scratch_bytes, resident, tuple(streamed))
 
     def argument(self, dtype: DType) -> Memory:
         self._arguments.append(Memory(dtype, len(self._arguments)))

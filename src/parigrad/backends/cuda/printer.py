@@ -23,6 +23,7 @@ _OPERATORS = {
 }  # fmt: skip
 _FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "rint": "rint", "fma": "fma", "larger": "fmax"}
 _NEED_NO_MEMORY = {*_OPERATORS, "const", "task", "thread", "convert", "select", "prefetch"}
+_GLOBAL = "__cvta_generic_to_global"
 _WORDS = {4: ("u32", [""]), 8: ("uint2", [".x", ".y"]), 16: ("uint4", [".x", ".y", ".z", ".w"])}
 
 
@@ -61,7 +62,7 @@ def print_kernel(kernel: Kernel, sets: int, starts_early: bool) -> str:
 
     If it `starts_early`, it lets the next do so too, and waits for the earlier ones before it touches memory.
     """
-    printer = _Printer()
+    printer = _Printer(kernel.streamed)
     if starts_early:
         printer.assembly("griddepcontrol.launch_dependents", [], [], ordered=True)
     for memory in kernel.arguments:
@@ -82,6 +83,10 @@ def print_kernel(kernel: Kernel, sets: int, starts_early: bool) -> str:
 
 
 class _Printer(LanePrinter):
+    def __init__(self, streamed: Sequence[Memory]) -> None:
+        super().__init__()
+        self.streamed = streamed
+
     def declare(self, kind: str, expression: str | None = None) -> str:
         name = self.new_name()
         self.line(f"{kind} {name}{'' if expression is None else f' = {expression}'};")
@@ -161,15 +166,21 @@ class _Printer(LanePrinter):
             (at, self.pointer(memory, f"{self.scalar(item.args[0])} + {at}")) for at in range(0, lanes, width)
         ], width
 
+    def load_words(self, address: str, size: int, is_streamed: bool) -> list[str]:
+        if is_streamed and size == VECTOR_BYTES:
+            instruction, operand = "ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4]", f'"l"({_GLOBAL}{address})'
+            return self.assembly(instruction, [("u32", "r")] * 4, [operand], ordered=True)
+        kind, fields = _WORDS[size]
+        vector = self.declare(kind, f"*({kind}*){address}")
+        return [vector + field for field in fields]
+
     def print_load(self, item: Value) -> list[str]:
         (accesses, width), dtype, names = self.accesses(item, item.lanes), item.dtype, []
         for _, address in accesses:
             if width == 1:
                 names.append(self.declare(_type(dtype), f"*{address}"))
                 continue
-            kind, fields = _WORDS[width * dtype.itemsize]
-            vector = self.declare(kind, f"*({kind}*){address}")
-            words = [vector + field for field in fields]
+            words = self.load_words(address, width * dtype.itemsize, item.attr[0] in self.streamed)
             if dtype.itemsize == 8:
                 pieces = [f"(u64){high} << 32 | {low}" for low, high in zip(words[::2], words[1::2], strict=True)]
             else:
@@ -224,15 +235,29 @@ class _Printer(LanePrinter):
     def print_prefetch(self, item: Value) -> None:
         (memory, count), (place, wanted) = item.attr, map(self.scalar, item.args)
         self.line(f"if ({wanted})")
-        address = f'"l"(__cvta_generic_to_global{self.pointer(memory, place)})'
+        address = f'"l"({_GLOBAL}{self.pointer(memory, place)})'
         self.assembly(f"cp.async.bulk.prefetch.L2.global [%0], {count * memory.dtype.itemsize}", [], [address], True)
+
+    def constant_apart(self, place: Value) -> tuple[str, int]:
+        """An expression and a number whose sum it is. Neighbouring addresses can then share a register."""
+        if place.op == "const" and place.attr >= 0:
+            return "0", place.attr
+        if place.op == "add":
+            (left, first), (right, second) = map(self.constant_apart, place.args)
+            if first or second:
+                return f"({left} + {right})", first + second
+        if place.op == "mul" and (factor := place.args[1]).op == "const" and factor.attr > 0:
+            rest, number = self.constant_apart(place.args[0])
+            if number:
+                return f"({rest} * {self.scalar(factor)})", number * factor.attr
+        return self.scalar(place), 0
 
     def print_copy_async(self, item: Value) -> None:
         (into, memory, lanes), (place, source, valid) = item.attr, item.args
-        size = lanes * memory.storage.itemsize
+        size, (rest, number) = lanes * memory.storage.itemsize, self.constant_apart(source)
         operands = [
             f'"r"({self.shared_address(into, place)})',
-            f'"l"(__cvta_generic_to_global{self.pointer(memory, self.scalar(source))})',
+            f'"l"({_GLOBAL}({self.pointer(memory, rest)} + {number}))',
             f'"r"({self.scalar(valid)} ? {size} : 0)',
         ]
         self.assembly(

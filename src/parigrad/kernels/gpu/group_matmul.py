@@ -61,9 +61,8 @@ def group_matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
 
     pipeline, totals = Pipeline(tiles, _STAGES, 0, k // PANEL, 1, load), tiles.zeros(SIDE)
     pipeline.begin()
-    with pipeline.turns() as (_, stage, fetch):
-        tiles.multiply(totals, left.stage(stage), right.stage(stage), along_k)
-        fetch()
+    # Other arithmetic is slow while the tensor cores hold the registers, so none should go to addresses.
+    pipeline.unrolled(lambda stage: tiles.multiply(totals, left.stage(stage), right.stage(stage), along_k))
 
     # The product passes through the stages' memory, so that each thread of the epilogue has whole vectors.
     stride = SIDE + _LANES

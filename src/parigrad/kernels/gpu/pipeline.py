@@ -45,3 +45,15 @@ class Pipeline(NamedTuple):
             self.await_tile()
             yield first, stage, fetch
             self.tiles.await_products()
+
+    def unrolled(self, use: Callable[[int], None]) -> None:
+        """Calls `use` with each tile's stage. Without a loop, every address is a register plus a constant."""
+        assert isinstance(self.start, int) and isinstance(self.end, int)
+        positions = range(self.start, self.end, self.step)
+        for turn in range(len(positions)):
+            self.await_tile()
+            use(turn % self.stages)
+            if (later := turn + self.stages - 1) < len(positions):
+                self.load(positions[later], later % self.stages)
+            self.tiles.end_copies()
+            self.tiles.await_products()

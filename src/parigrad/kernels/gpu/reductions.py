@@ -20,6 +20,8 @@ _COLUMN_THREADS = 8  # With 16 bytes each they read whole cache lines.
 _ENOUGH_COLUMNS = 1 << 18  # With fewer, a thread for each vector would leave much of a GPU idle.
 _LEAST_PREFETCHED = 1 << 17  # Elements. Padded plans are smaller, and their rows may end beyond an array.
 _FEW_ROWS = 64
+_FEW_ELEMENTS = 1 << 17  # They leave most of a GPU idle, so the time is that of one thread's work.
+_MANY_ROWS, _HALF_A_CACHE = 256, 112 << 10  # Two for each multiprocessor, and half of its level-1 cache.
 _EARLY_ELEMENTS = 1 << 21  # Twice as many slowed decoding, by delaying the reads of the kernels before.
 
 Visit = Callable[[Index, Value | bool], None]
@@ -95,8 +97,16 @@ class _Rows:
 
     def _lanes_and_threads(self, gpu: Gpu) -> tuple[int, int]:
         lanes = math.gcd(widest_lanes(self.spec), self.length, self.spec.run_length())
-        vectors, trips = self.length // lanes, _BANDED_TRIPS if self.spec.band_sums else UNROLLED_TRIPS
-        return lanes, min(power_of_two_above(max(min(vectors, SUBGROUP), ceil_div(vectors, trips))), gpu.most_threads)
+        trips, most = _BANDED_TRIPS if self.spec.band_sums else UNROLLED_TRIPS, gpu.most_threads
+        if self.spec.size <= _FEW_ELEMENTS and not self.spec.band_sums:
+            trips = 1
+            while lanes > 1 and lanes * SUBGROUP > self.length:
+                lanes //= 2
+        vectors = self.length // lanes
+        is_read_again = vectors > trips * most and not self.spec.band_sums and len(self.spec.phases()) > 1
+        if is_read_again and self.rows >= _MANY_ROWS and vectors * VECTOR_BYTES <= _HALF_A_CACHE:
+            most = min(most, 2 * BLOCK)  # Two blocks then share a multiprocessor: one computes while the other reads.
+        return lanes, min(power_of_two_above(max(min(vectors, SUBGROUP), ceil_div(vectors, trips))), most)
 
     def _over_columns(self, visit: Visit) -> None:
         def at_vector(vector: Index, valid: Value | bool) -> None:
@@ -149,17 +159,18 @@ class _Rows:
             self._compute(row, full)
             self._over_row(row, lambda index, valid: terms.store(full, index, both(exists, valid)))
 
+    def _large_inputs(self) -> list[Memory]:
+        """Those for which hints to the cache pay."""
+        if not self.gpu.starts_early or self.spec.size < _LEAST_PREFETCHED:
+            return []
+        loaded = [self.terms.inputs[x.attr] for x in self.spec.terms if x.op == "load" and x.size == self.spec.size]
+        return [x for x in loaded if (nbytes := self.length * x.dtype.itemsize) >= 1024 and nbytes % VECTOR_BYTES == 0]
+
     def _prefetch(self, row: Index, wanted: Value) -> None:
         """Brings a row of each large input to the level-2 cache."""
-        terms, builder = self.terms, self.builder
-        if not self.gpu.starts_early or self.spec.size < _LEAST_PREFETCHED:
-            return
-        for term in self.spec.terms:
-            row_bytes = self.length * term.dtype.itemsize
-            is_worthwhile = row_bytes >= 1024 and row_bytes % VECTOR_BYTES == 0
-            if term.op == "load" and term.size == self.spec.size and is_worthwhile:
-                operands = (row * self.length).emit(builder), wanted & self.thread.equals(0)
-                builder.emit("prefetch", operands, attr=(terms.inputs[term.attr], self.length))
+        for memory in self._large_inputs():
+            operands = (row * self.length).emit(self.builder), wanted & self.thread.equals(0)
+            self.builder.emit("prefetch", operands, attr=(memory, self.length))
 
     def _needing_no_reduction(self) -> list[int]:
         """The last such terms on each way to the outputs, element for element."""
@@ -177,14 +188,16 @@ class _Rows:
         threads = max(self.per_row, SUBGROUP, min(BLOCK // 2, power_of_two_above(self.rows) * self.per_row))
         at_once = threads // self.per_row
         row, exists = clamped(self.builder.task() * at_once + self.row_in_block, self.rows, at_once)
-        if not self.terms.outputs_of_size(self.spec.size):
+        if only_reduces := not self.terms.outputs_of_size(self.spec.size):
             # The first blocks start while earlier kernels still run, and can fetch meanwhile, as weights in decoding.
             self._prefetch(row, self.builder.task() < _EARLY_ELEMENTS // (at_once * self.length))
         if self.rows <= _FEW_ROWS:  # Nothing else hides the wait for a norm's weights.
             self._compute(row, self._needing_no_reduction())
         self._reduce(row, threads)
         self._store(row, exists)
-        return self.builder.finish("rows", ceil_div(self.rows, at_once), threads)
+        # Or else weights would push the code and the small arrays of other kernels out of the cache.
+        streamed = self._large_inputs() if only_reduces and len(self.spec.phases()) == 1 else []
+        return self.builder.finish("rows", ceil_div(self.rows, at_once), threads, streamed=streamed)
 
     def in_bands(self) -> Kernel:
         """A block walks down a band of rows, and each thread keeps the totals of its own columns."""
