@@ -147,15 +147,15 @@ def test_results_snapshots_and_views_never_change():
         assert (snapshot.tolist(), before.tolist(), after.tolist()) == ([n + 1, n + 2], [n + 1, n + 2], [n + 2, n + 3])
 
 
-@pytest.mark.parametrize("products", [2, 6])
-def test_large_results_are_right_whether_their_places_recur_or_not(products, device):
+@pytest.mark.parametrize(("products", "rows"), [(6, 1 << 16), (2, 1 << 19)], ids=["cheap to copy", "dear to copy"])
+def test_large_results_are_right_whether_their_places_recur_or_not(products, rows, device):
     def shifted(x):
         for _ in range(products):
             x = x @ turn
         calls[...] += 1
         return x + calls, x.sum(0)
 
-    values = np.random.default_rng(0).integers(-9, 9, (1 << 16, 16)).astype(np.float32)
+    values = np.random.default_rng(0).integers(-9, 9, (rows, 16)).astype(np.float32)
     turn, calls = pg.asarray(np.roll(np.eye(16, dtype=np.float32), 1, 1)), pg.zeros(())
     compiled, inputs, kept = pg.compile(shifted), [pg.asarray(values + n) for n in range(3)], []
     for call in range(40):
@@ -163,7 +163,7 @@ def test_large_results_are_right_whether_their_places_recur_or_not(products, dev
         expected, found = np.roll(values + which, products, 1), compiled(inputs[which])
         np.testing.assert_array_equal(np.asarray(found[0]), expected + (call + 1))
         np.testing.assert_array_equal(np.asarray(found[1]), expected.sum(0))
-        if 10 < call < 16:
+        if call % 5 == 4 or 10 < call < 14:
             kept.append((found[0], expected + (call + 1)))
     for found, expected in kept:
         np.testing.assert_array_equal(np.asarray(found), expected)

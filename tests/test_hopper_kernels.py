@@ -5,11 +5,12 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 from op_table import assert_matches
-from planning import plan_for
+from planning import GPUS, plan_for
 from simulated_gpu.backend import simulated_cuda
 
 import parigrad as pg
 import parigrad.nn.functional as F
+from parigrad.kernels.gpu import build_kernel
 from parigrad.kernels.specs import Call
 
 HALVES = [pg.bfloat16, pg.float16]
@@ -189,8 +190,15 @@ def test_large_logits_give_their_loss_and_gradient_in_one_kernel(dtype, gpu):
     assert_agrees(pg.value_and_grad(loss), arrays)
 
 
-def test_two_long_rows_share_a_multiprocessor(gpu):
-    assert_agrees(lambda x: [F.log_softmax(x * 8, -1)], drawn(pg.float32, (256, 16404)))
+@pytest.mark.parametrize(("length", "threads"), [(16404, 512), (7167, 1024)])
+def test_two_long_rows_share_a_multiprocessor_if_they_are_read_in_vectors(length, threads, gpu):
+    def function(x):
+        return [F.log_softmax(x * 8, -1)]
+
+    arrays = drawn(pg.float32, (256, length))
+    (step,) = steps_on_hopper(function, arrays)
+    assert build_kernel(step.spec, GPUS["sm_90"]).threads == threads
+    assert_agrees(function, arrays)
 
 
 def test_a_loss_that_its_own_cotangent_needs_comes_first(gpu):

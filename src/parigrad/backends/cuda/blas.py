@@ -88,7 +88,8 @@ class Matmul:
             blas.set("MatmulDesc", self._description, _EPILOGUE, c_uint32(_EPILOGUE_BIAS))
             self._point_at_bias(256)  # The choice of kernel looks only at its alignment.
         choice = self._choose(preference, WORKSPACE_BYTES)
-        if choice is not None and 0 < choice.workspace <= _COUNTER_BYTES:
+        # Where K may be split in place, the counters of that are as small, and worth their cost.
+        if choice is not None and 0 < choice.workspace <= _COUNTER_BYTES and schemes == _REDUCE_IN_COMPUTE_TYPE:
             choice = self._choose(preference, 0) or choice
         blas.call("MatmulPreferenceDestroy", preference)
         if choice is None:
@@ -98,7 +99,7 @@ class Matmul:
         self._choice, self.uses_workspace = choice, choice.workspace > 0
 
     def _choose(self, preference: c_void_p, workspace: int) -> _Heuristic | None:
-        """Always the first choice: picking by timing would let results vary from run to run, and gained under 3%."""
+        """The first that fits: picking by timing would let results vary from run to run, and gained under 3%."""
         blas, choice, found = self._blas, _Heuristic(), c_int()
         blas.set("MatmulPreference", preference, _MOST_WORKSPACE, c_uint64(workspace))
         problem = (blas.handle, self._description, *self._layouts, preference)

@@ -104,7 +104,9 @@ class _Rows:
                 lanes //= 2
         vectors = self.length // lanes
         is_read_again = vectors > trips * most and not self.spec.band_sums and len(self.spec.phases()) > 1
-        if is_read_again and self.rows >= _MANY_ROWS and vectors * VECTOR_BYTES <= _HALF_A_CACHE:
+        # With single elements, each thread's chain of additions would outgrow what the checker allows for.
+        fits_twice = lanes == widest_lanes(self.spec) and vectors * VECTOR_BYTES <= _HALF_A_CACHE
+        if is_read_again and fits_twice and self.rows >= _MANY_ROWS:
             most = min(most, 2 * BLOCK)  # Two blocks then share a multiprocessor: one computes while the other reads.
         return lanes, min(power_of_two_above(max(min(vectors, SUBGROUP), ceil_div(vectors, trips))), most)
 
