@@ -13,6 +13,7 @@ from parigrad.backends.base import Backend, Buffer, Fence, Segment, Slices, Work
 from parigrad.backends.worker import Job, Worker
 from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError
+from parigrad.core.interrupts import resend_lost_interrupts
 
 # Puts work in the device's own queue, and marks its end.
 Issue: TypeAlias = Callable[[], Fence]
@@ -53,6 +54,7 @@ class FedBackend(Backend):
         super().__init__(device)
         self._worker = Worker(device)
         self._lost_transfer: str | None = None
+        resend_lost_interrupts()  # A driver's objects are released by finalizers, at any time.
 
     @abstractmethod
     def _write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None: ...

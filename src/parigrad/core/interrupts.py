@@ -1,8 +1,11 @@
-"""Puts off Ctrl-C over a short stretch of code that must not be left half done."""
+"""Puts off Ctrl-C over a short stretch of code that must not be left half done, or that would lose it."""
 
 import _signal  # type: ignore[import-not-found]  # The wrappers in `signal` cost ten times as much as the calls.
+import _thread
 import functools
 import sys
+import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
@@ -45,3 +48,26 @@ def uninterrupted(f: Callable[P, T]) -> Callable[P, T]:
             return f(*args, **kwargs)
 
     return whole
+
+
+@functools.cache
+def resend_lost_interrupts() -> None:
+    """From now on, a Ctrl-C that Python drops in a finalizer of ours or of wgpu's comes again a moment later."""
+    previous = sys.unraisablehook
+
+    def hook(lost: Any) -> None:
+        package = str(getattr(lost.object, "__module__", "")).partition(".")[0]
+        if lost.exc_type is KeyboardInterrupt and package in ("parigrad", "wgpu"):
+            _thread.start_new_thread(_interrupt_soon, ())  # `threading` takes locks that the finalizer may hold.
+        else:
+            previous(lost)
+
+    sys.unraisablehook = hook
+
+
+def _interrupt_soon() -> None:
+    time.sleep(0.005)  # Or it would land in the hook, and be dropped there.
+    if hasattr(_signal, "pthread_kill"):  # A real signal also ends a sleep.
+        _signal.pthread_kill(threading.main_thread().ident, _signal.SIGINT)
+    else:
+        _thread.interrupt_main()
