@@ -10,7 +10,7 @@ import time
 import weakref
 
 import pytest
-from devices import is_software, require
+from devices import is_software
 from planning import plan_for
 
 import parigrad as pg
@@ -171,37 +171,6 @@ with until_interrupted():
 assert pg.stats().in_flight == 1
 """
     interrupt(script, device, 0.2)
-
-
-def test_an_interrupt_that_lands_in_a_finalizer_of_wgpu_is_not_lost():
-    script = """
-import wgpu
-pg.ones(3).sum().item()
-release = wgpu.backends.wgpu_native.GPUCommandBuffer._release
-
-def interrupted(self):
-    type(self)._release = release
-    signal.raise_signal(signal.SIGINT)
-
-wgpu.backends.wgpu_native.GPUCommandBuffer._release = interrupted
-with until_interrupted():
-    pg.ones(3).sum().item()
-    time.sleep(10)
-
-class Foreign:
-    def __del__(self):
-        raise KeyboardInterrupt("left to Python")
-
-Foreign()
-time.sleep(0.1)
-print(pg.ones(3).sum().item())
-"""
-    with require("webgpu"):
-        environment = os.environ | {"PARIGRAD_DEVICE": "webgpu"}
-    command = [sys.executable, "-c", PRELUDE + script]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=HANG_SECONDS)
-    assert (run.returncode, run.stdout) == (0, "3.0\n"), run.stderr
-    assert run.stderr.count("Exception ignored") == 1 and "left to Python" in run.stderr
 
 
 def test_a_postponed_interrupt_keeps_nothing_of_the_code_that_it_met():

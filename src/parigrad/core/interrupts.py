@@ -6,6 +6,7 @@ import functools
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
@@ -53,11 +54,10 @@ def uninterrupted(f: Callable[P, T]) -> Callable[P, T]:
 @functools.cache
 def resend_lost_interrupts() -> None:
     """From now on, a Ctrl-C that Python drops in a finalizer of ours or of wgpu's comes again a moment later."""
-    previous = sys.unraisablehook
+    previous = getattr(sys, "unraisablehook", None) or sys.__unraisablehook__
 
     def hook(lost: Any) -> None:
-        package = str(getattr(lost.object, "__module__", "")).partition(".")[0]
-        if lost.exc_type is KeyboardInterrupt and package in ("parigrad", "wgpu"):
+        if _can_resend(lost):
             _thread.start_new_thread(_interrupt_soon, ())  # `threading` takes locks that the finalizer may hold.
         else:
             previous(lost)
@@ -65,9 +65,19 @@ def resend_lost_interrupts() -> None:
     sys.unraisablehook = hook
 
 
+def _can_resend(lost: Any) -> bool:
+    """The handler has already run. Any but Python's own might take a second signal for a second press."""
+    if lost.exc_type is not KeyboardInterrupt or _signal.getsignal(_signal.SIGINT) is not _signal.default_int_handler:
+        return False
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(lost.exc_traceback))
+    return any(module.partition(".")[0] in ("parigrad", "wgpu") for module in modules)
+
+
 def _interrupt_soon() -> None:
     time.sleep(0.005)  # Or it would land in the hook, and be dropped there.
+    if not (main := threading.main_thread()).is_alive():  # The program has ended: let its exit handlers finish.
+        return
     if hasattr(_signal, "pthread_kill"):  # A real signal also ends a sleep.
-        _signal.pthread_kill(threading.main_thread().ident, _signal.SIGINT)
+        _signal.pthread_kill(main.ident, _signal.SIGINT)
     else:
         _thread.interrupt_main()

@@ -21,9 +21,10 @@ class StopRequest:
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         # A scheduler and a launcher may each send SIGTERM, so its second is no sign of impatience.
-        if not self.is_patient or number == self.number == signal.SIGINT:
+        stops_now = not self.is_patient or number == self.number == signal.SIGINT
+        self.number = number  # In either case, since Python drops an exception that is raised in a finalizer.
+        if stops_now:
             raise Stopped(number)
-        self.number = number
 
     @contextmanager
     def listening(self) -> Iterator[None]:
