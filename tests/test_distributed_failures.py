@@ -76,8 +76,8 @@ def test_ranks_divide_the_cores_that_they_are_not_bound_to(rank_five_of_eight, m
 @pytest.mark.parametrize(("gpus", "own"), [(8, "cuda:5"), (4, "cuda:1"), (1, "cuda:0")])
 def test_cuda_without_an_index_is_the_ranks_own_gpu(rank_five_of_eight, monkeypatch, gpus, own):
     monkeypatch.setattr(cuda, "count", lambda: gpus)
-    assert world.own_device("cuda") == own == backends._best_device.__wrapped__()
-    assert world.own_device("cuda:0") == "cuda:0"
+    assert backends.available("cuda") == own == backends._best_device.__wrapped__()
+    assert backends.available("cuda:0") == "cuda:0"
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,8 @@ import sys
 import threading
 from typing import Any, NoReturn, TypeVar
 
-from parigrad.backends import available, loaded_backends
+from parigrad.backends import loaded_backends
 from parigrad.backends.base import Backend
-from parigrad.core.devices import Device
 from parigrad.core.errors import ArgumentError, RankError
 from parigrad.core.launcher import is_launched as is_launched
 from parigrad.distributed.channel import Channel, flush_output
@@ -62,11 +61,6 @@ def chosen_route() -> str | None:
 def exchanges() -> bool:
     """Whether collectives do any work. With a chosen route they do in a world of one too, which tries that route."""
     return chosen_route() is not None or world_size() > 1
-
-
-def own_device(name: str) -> Device:
-    """The device of that name. Without an index, "cuda" is this rank's GPU."""
-    return available(str(name))
 
 
 def claim(backend: Backend | None) -> Channel:
