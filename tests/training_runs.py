@@ -19,7 +19,7 @@ def started(*arguments, launcher=(), **options):
     heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job inherits that it is ignored.
     command = [*launcher, sys.executable, "-m", "parigrad", "train", "--json", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, **pipes, **{"preexec_fn": heed_ctrl_c} | options)
+    return subprocess.Popen(command, **pipes | {"preexec_fn": heed_ctrl_c} | options)
 
 
 def checkpoints_in(folder):

@@ -6,14 +6,16 @@ import os
 import random
 import shutil
 import signal
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 from exact_mode import other_machines
 from op_table import FULL
-from training_runs import JOB, TEXT, checkpoints_in, logged, losses, result, started
+from training_runs import JOB, TEXT, checkpoints_in, logged, losses, records_in, result, started
 
 import parigrad as pg
 from parigrad.training import checkpoints, run_folder
@@ -242,6 +244,31 @@ def test_a_signal_saves_though_it_also_ends_the_reader_of_the_output():
             process.terminate()
             process.send_signal(signal.SIGCONT)
     assert (process.returncode, checkpoints.newest(Path("out"), pytest.fail).step) == (143, logged("out")[-1][0])
+
+
+@posix
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_though_the_reader_of_the_output_has_stalled(number):
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    with suppress(BlockingIOError):
+        while os.write(writer, b" "):
+            pass
+    os.set_blocking(writer, True)
+    log = Path("out/metrics.jsonl")
+    with started(*CPU_JOB, "--steps", 10**7, "--out", "out", stdout=writer) as process, open(reader) as output:
+        os.close(writer)
+        try:
+            wait_for(lambda: log.exists() and log.stat().st_size, process)
+        finally:
+            process.send_signal(number)
+        (watchdog := threading.Timer(120, process.kill)).start()
+        error = next((line for line in process.stderr if line.startswith("error")), "")
+        watchdog.cancel()
+        saved = checkpoints.newest(Path("out"), pytest.fail)
+        records = records_in(output.read())
+    assert saved is not None and f"out keeps step {saved.step}." in error
+    assert (process.returncode, [record["step"] for record in records]) == (128 + number, [*range(1, saved.step + 1)])
 
 
 def wait_for(condition, process):

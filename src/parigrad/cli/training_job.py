@@ -15,6 +15,7 @@ from parigrad.arrays.control import default_device, exact
 from parigrad.arrays.operands import chosen_device
 from parigrad.backends import backend_for
 from parigrad.cli.display import Display, drop_unread_output, show_error
+from parigrad.cli.step_printer import StepPrinter
 from parigrad.cli.text_notes import EncodingProgress, describe_text
 from parigrad.core.devices import Device
 from parigrad.core.errors import ArgumentError, FileError
@@ -27,7 +28,7 @@ from parigrad.training import checkpoints, model_folder, run_folder
 from parigrad.training.checkpoints import Checkpoint
 from parigrad.training.corpus import Corpus
 from parigrad.training.job import ARCHITECTURES, Job
-from parigrad.training.run import Run, new_model
+from parigrad.training.run import Run, StepReport, new_model
 from parigrad.training.run_log import RunLog, require_tensorboard
 from parigrad.training.saver import Saver, on_first_rank
 from parigrad.training.stopping import Stopped, StopRequest
@@ -36,6 +37,7 @@ from parigrad.training.token_cache import encoded
 from parigrad.training.tokenizer_choice import chosen_tokenizer
 
 _SAMPLE_SECONDS, _PROFILED_STEPS = 10, 10
+_CATCH_UP_SECONDS = 0.1  # For the last steps to show before the error. Open MPI kills a rank 1 s after SIGTERM.
 
 
 @dataclass(frozen=True)
@@ -89,15 +91,18 @@ def carry_out(given: Mapping[str, Any], conduct: Conduct) -> None:
             elif model_folder.holds_model(folder):
                 display.note("warning", f"saving will replace the model in {folder}")
             log = on_first_rank(lambda: _open_log(stack, saver, conduct.tensorboard), shares=False)
+            printer = stack.enter_context(closing(StepPrinter(request := StopRequest())))
             try:
-                _train(run, saver, log, conduct, display)
+                _train(run, saver, request, printer, log, conduct, display)
             except KeyboardInterrupt as stop:
                 number = stop.number if isinstance(stop, Stopped) else signal.SIGINT
                 if not display.is_silent:
                     advice = " To go on, add --resume." * (saver.step is not None and saver.step < job.steps)
                     cause = "interrupted" if number == signal.SIGINT else "terminated"
+                    printer.catch_up(_CATCH_UP_SECONDS)
                     with suppress(BrokenPipeError):
                         show_error(f"{cause}. {saver.kept()}{advice}")
+                    printer.close()
                     drop_unread_output()
                 raise typer.Exit(128 + number) from None
 
@@ -164,17 +169,25 @@ def _open_log(stack: ExitStack, saver: Saver, tensorboard: bool) -> RunLog:
     return stack.enter_context(log)
 
 
-def _train(run: Run, saver: Saver, log: RunLog | None, conduct: Conduct, display: Display) -> None:
+def _train(
+    run: Run,
+    saver: Saver,
+    request: StopRequest,
+    printer: StepPrinter,
+    log: RunLog | None,
+    conduct: Conduct,
+    display: Display,
+) -> None:
     def save() -> str:
         if log is not None:
             log.sync()
         return saver.save()
 
-    with (request := StopRequest()).listening(), saver.explaining_divergence():
+    with request.listening(), saver.explaining_divergence():
         request.is_patient = world.world_size() > 1  # Alone, it has nothing to lose before the first step ends.
         if run.job.is_fine_tuning and saver.initial_loss is None:
             saver.initial_loss = run.held_out_loss()
-        _take_steps(run, saver.folder, save, request, log, conduct, display)
+        _take_steps(run, saver.folder, save, request, printer, log, conduct, display)
         loss = run.held_out_loss()
         digest = save()
     if request.number is not None:
@@ -200,6 +213,7 @@ def _take_steps(
     folder: Path,
     save: Callable[[], str],
     request: StopRequest,
+    printer: StepPrinter,
     log: RunLog | None,
     conduct: Conduct,
     display: Display,
@@ -218,20 +232,21 @@ def _take_steps(
     def watched(step: int) -> Any:
         return kernels if kernels is not None and step in profiled else nullcontext()
 
+    def show_step(report: StepReport) -> None:
+        display.record(report._asdict())
+        show(report.step, f"loss {report.loss:.3f}  {report.tokens_per_second:,.0f} tokens/s")
+
     with display.progress(run.job.steps, done) as show, closing(run.steps(pauses, watched)) as steps:
         for report, is_paused in steps:
             if log is not None:
                 log.write(report._asdict())
-            try:
-                display.record(report._asdict())
-                show(report.step, f"loss {report.loss:.3f}  {report.tokens_per_second:,.0f} tokens/s")
-                if kernels is not None and report.step == profiled[-1]:
-                    kernels.write_trace(trace := folder / run_folder.TRACE)
-                    display.note("profile", f"steps {profiled[0]} to {profiled[-1]}; Perfetto opens {trace}")
-                    display.table(str(kernels))
-            except BrokenPipeError:  # The signal that asks for a save also ends the `tee` that reads the output.
-                if request.number is None:
-                    raise
+            if not display.is_silent:
+                printer.call(show_step, report)
+            if kernels is not None and report.step == profiled[-1]:
+                kernels.write_trace(trace := folder / run_folder.TRACE)
+                where = f"steps {profiled[0]} to {profiled[-1]}; Perfetto opens {trace}"
+                printer.call(display.note, "profile", where)
+                printer.call(display.table, str(kernels))
             if is_paused:
                 run.held_out_loss(most_windows=run.job.batch)  # A step's own loss is from before its update.
                 save()
