@@ -34,6 +34,12 @@ def padding(monkeypatch):
 
 
 @pytest.fixture
+def whole_sample(monkeypatch):
+    """Or `parigrad train` would cut its sample short on a busy device, at a place that varies."""
+    monkeypatch.setattr("parigrad.cli.training_job._SAMPLE_SECONDS", math.inf)
+
+
+@pytest.fixture
 def natively(device):
     """As `device`, and fails a test in which anything fell back to the host."""
     before = pg.stats(device).host_fallbacks

@@ -30,7 +30,7 @@ def in_folder_with_text(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def train(capsys):
+def train(capsys, whole_sample):
     """Runs a tiny job, and gives its status, output and errors."""
     return lambda *arguments: (main(["train", *TINY, "--steps", "3", *arguments]), *capsys.readouterr())
 

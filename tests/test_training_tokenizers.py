@@ -41,7 +41,7 @@ def last_record(capsys, command):
 
 
 @pytest.mark.parametrize("kind", ["gpt", pytest.param("rwkv7", marks=pytest.mark.sampled(0, on=(None,)))])
-def test_a_new_model_follows_its_tokenizer_and_its_folder_loads(bpe, capsys, kind):
+def test_a_new_model_follows_its_tokenizer_and_its_folder_loads(bpe, capsys, whole_sample, kind):
     last = last_record(capsys, f"{JOB} text.txt --model {kind} --tokenizer bpe.json")
     assert last["val_loss"] < 1 and last["sample"].count(" the ") > 3
     os.remove("bpe.json")

@@ -15,7 +15,7 @@ def in_folder_with_text(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def train(capsys):
+def train(capsys, whole_sample):
     """Gives the records and the notes of a run that ends with this status."""
 
     def run(*arguments, status=0):
