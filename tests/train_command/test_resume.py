@@ -8,7 +8,7 @@ import shutil
 import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -246,9 +246,9 @@ def test_a_signal_saves_though_it_also_ends_the_reader_of_the_output():
     assert (process.returncode, checkpoints.newest(Path("out"), pytest.fail).step) == (143, logged("out")[-1][0])
 
 
-@posix
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_though_the_reader_of_the_output_has_stalled(number):
+@contextmanager
+def saved_behind_a_stalled_reader(number):
+    """Signals a run whose output is a full pipe. Gives the process, the pipe, and the step that it says it saved."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     with suppress(BlockingIOError):
@@ -258,17 +258,40 @@ def test_a_signal_saves_though_the_reader_of_the_output_has_stalled(number):
     log = Path("out/metrics.jsonl")
     with started(*CPU_JOB, "--steps", 10**7, "--out", "out", stdout=writer) as process, open(reader) as output:
         os.close(writer)
+        (watchdog := threading.Timer(120, process.kill)).start()
         try:
             wait_for(lambda: log.exists() and log.stat().st_size, process)
-        finally:
             process.send_signal(number)
-        (watchdog := threading.Timer(120, process.kill)).start()
-        error = next((line for line in process.stderr if line.startswith("error")), "")
-        watchdog.cancel()
-        saved = checkpoints.newest(Path("out"), pytest.fail)
-        records = records_in(output.read())
-    assert saved is not None and f"out keeps step {saved.step}." in error
-    assert (process.returncode, [record["step"] for record in records]) == (128 + number, [*range(1, saved.step + 1)])
+            error = next((line for line in process.stderr if line.startswith("error")), "")
+            saved = checkpoints.newest(Path("out"), pytest.fail)
+            assert saved is not None and f"out keeps step {saved.step}." in error
+            yield process, output, saved.step
+        finally:
+            watchdog.cancel()
+            process.kill()
+
+
+@posix
+def test_a_signal_saves_behind_a_stalled_reader_which_then_gets_every_step():
+    with saved_behind_a_stalled_reader(signal.SIGTERM) as (process, output, step):
+        assert [record["step"] for record in records_in(output.read())] == list(range(1, step + 1))
+        assert process.wait() == 143
+
+
+@posix
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_a_stopped_run_ends_though_its_reader_stays_stalled(is_repeated):
+    with saved_behind_a_stalled_reader(signal.SIGINT) as (process, _, _):
+        if is_repeated:
+            process.send_signal(signal.SIGINT)
+        assert (process.wait(), process.stderr.read()) == (130, "")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_output_to_a_full_disk_is_one_error():
+    with open("/dev/full", "w") as full, started(*CPU_JOB, "--steps", 2, stdout=full) as process:
+        notes = process.communicate(timeout=120)[1]
+    assert process.returncode == 1 and "Check that the disk has room" in notes.splitlines()[-1]
 
 
 def wait_for(condition, process):

@@ -19,11 +19,11 @@ def show_error(message: str) -> None:
 
 
 def drop_unread_output() -> None:
-    """If its reader has gone, Python would try it again at exit, and change the exit status."""
+    """If its reader has gone or its disk is full, Python would try it again at exit, and change the exit status."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
-        except BrokenPipeError:
+        except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 

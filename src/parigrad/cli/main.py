@@ -11,7 +11,7 @@ import typer
 from parigrad import __version__
 from parigrad.cli.check import SETTINGS, check
 from parigrad.cli.devices import devices
-from parigrad.cli.display import show_error
+from parigrad.cli.display import drop_unread_output, show_error
 from parigrad.cli.generate import generate
 from parigrad.cli.train import train
 from parigrad.core.errors import Error
@@ -56,6 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except MemoryError:
         return _fail("out of memory on the host. Use less text, or a smaller batch or model.")
     except OSError as error:
+        drop_unread_output()
         return _fail(f"{error}. Check that the disk has room and that the output can be written.")
 
 

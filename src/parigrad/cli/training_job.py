@@ -14,7 +14,7 @@ import typer
 from parigrad.arrays.control import default_device, exact
 from parigrad.arrays.operands import chosen_device
 from parigrad.backends import backend_for
-from parigrad.cli.display import Display, drop_unread_output, show_error
+from parigrad.cli.display import Display
 from parigrad.cli.step_printer import StepPrinter
 from parigrad.cli.text_notes import EncodingProgress, describe_text
 from parigrad.core.devices import Device
@@ -37,7 +37,6 @@ from parigrad.training.token_cache import encoded
 from parigrad.training.tokenizer_choice import chosen_tokenizer
 
 _SAMPLE_SECONDS, _PROFILED_STEPS = 10, 10
-_CATCH_UP_SECONDS = 0.1  # For the last steps to show before the error. Open MPI kills a rank 1 s after SIGTERM.
 
 
 @dataclass(frozen=True)
@@ -99,11 +98,7 @@ def carry_out(given: Mapping[str, Any], conduct: Conduct) -> None:
                 if not display.is_silent:
                     advice = " To go on, add --resume." * (saver.step is not None and saver.step < job.steps)
                     cause = "interrupted" if number == signal.SIGINT else "terminated"
-                    printer.catch_up(_CATCH_UP_SECONDS)
-                    with suppress(BrokenPipeError):
-                        show_error(f"{cause}. {saver.kept()}{advice}")
-                    printer.close()
-                    drop_unread_output()
+                    printer.end_with_error(f"{cause}. {saver.kept()}{advice}", 128 + number)
                 raise typer.Exit(128 + number) from None
 
 
