@@ -1,7 +1,7 @@
-"""Runs a kernel's IR with all threads in step, so it shows no race. Every value is [lanes, tasks * threads].
+"""Runs a kernel's IR with all threads in step. Every value is [lanes, tasks * threads].
 
-It raises on what would harm a real GPU: an access outside an argument or the scratch, a division by zero, and a
-barrier or an exchange that only some threads reach.
+It raises on what would harm a real GPU: an access outside an argument or the scratch, a division by zero, a
+barrier or an exchange that only some threads reach, and a race between loads and stores of the scratch.
 """
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from parigrad.core.dtypes import bool_, float16, float32, float64, is_float, uint8, uint16, uint32
 from parigrad.kernels.gpu.groups import GROUP, PANEL
 from parigrad.kernels.gpu.hardware import SUBGROUP
+from simulated_gpu.races import Races
 
 _UFUNCS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt,
@@ -38,6 +39,7 @@ class Machine:
         self._numbers = np.arange(kernel.tasks * kernel.threads)
         self._task, self._thread = np.divmod(self._numbers, kernel.threads)
         self._scratch = np.full(kernel.tasks * kernel.scratch_bytes, 0xFF, uint8)
+        self._races = Races(kernel.tasks, kernel.threads, kernel.scratch_bytes)
         self._running = []
         self._active = np.ones(self._numbers.size, bool)
 
@@ -77,10 +79,14 @@ class Machine:
 
     def _read(self, memory, places, active, align=1):
         content, places = self._reach(memory, places, active, align)
+        if memory.scratch and self._races.on_read(places * content.itemsize, active):
+            raise Harm(f"a race: a load from {memory} follows another thread's store, with no barrier")
         return content[places] if content.size else np.zeros(places.shape, content.dtype)
 
     def _write(self, memory, place, values, align):
         content, places = self._reach(memory, place + np.arange(len(values))[:, None], self._active, align)
+        if memory.scratch and self._races.on_write(places * content.itemsize, self._active):
+            raise Harm(f"a race: a store to {memory} meets another thread's use of it, with no barrier")
         content[places[:, self._active]] = values[:, self._active]
 
     def _do_const(self, item):
@@ -177,6 +183,7 @@ class Machine:
 
     def _do_barrier(self, item):
         self._together(item, self._kernel.threads)
+        self._races.pass_barrier(self._active)
 
     def _do_exchange(self, item, value):
         self._together(item, SUBGROUP)
