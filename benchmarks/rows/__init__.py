@@ -1,4 +1,7 @@
-"""The rows of the table. To add one, write a generator of `Result`s that takes `peers`, and list it here."""
+"""The rows of the table. To add one, write a generator of `Result`s that takes `peers`, and list it here.
+
+Give `benchmarks.verify` its calls too.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -34,7 +37,7 @@ ROWS = {
     "cpu-matmul": Row("cpu", matmul.run),
     "cpu-step": Row("cpu", partial(step.run, SMALL)),
     "cpu-dispatch": Row("cpu", dispatch.run),
-    "cpu-arrays": Row("cpu", partial(arrays.run, "cpu", 4096)),
+    "cpu-arrays": Row("cpu", partial(arrays.run, "cpu", arrays.CPU_SIDE)),
     "cpu-channel-mix": Row("cpu", partial(rwkv.channel_mix, "cpu")),
     "cpu-norm": Row("cpu", partial(norms.run, "cpu", norms.CPU_SHAPES)),
     "cpu-resnet-step": Row("cpu", vision.run),
@@ -45,7 +48,7 @@ ROWS = {
     "cpu-check": Row("cpu", partial(check.run, SMALL)),
     "gpu-small-step": Row("cuda", partial(step.run, SMALL_ON_GPU)),
     "gpu-gpt2-step": Row("cuda", partial(step.run, GPT2_ON_GPU)),
-    "gpu-arrays": Row("cuda", partial(arrays.run, "cuda", 8192)),
+    "gpu-arrays": Row("cuda", partial(arrays.run, "cuda", arrays.GPU_SIDE)),
     "gpu-norm": Row("cuda", partial(norms.run, "cuda", norms.GPU_SHAPES)),
     "gpu-channel-mix": Row("cuda", partial(rwkv.channel_mix, "cuda")),
     "gpu-wkv7": Row("cuda", rwkv.wkv7),

@@ -13,6 +13,7 @@ from benchmarks.results import OURS, Result, geometric_mean
 from benchmarks.timing import take_turns
 
 NUMPY = "NumPy"
+CPU_SIDE, GPU_SIDE = 4096, 8192
 
 
 class Task(NamedTuple):
@@ -142,3 +143,9 @@ def run(device, side, peers, names=None, tasks=TASKS, **timing):
         results.append(result)
         yield result
     yield geometric_mean(results)
+
+
+def calls(device, side):
+    data = _data(side)
+    for title, task in TASKS.items():
+        yield title, _parigrad(task, [data[key] for key in task.inputs], device).start

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from functools import partial
 
 import numpy as np
 
@@ -41,6 +42,11 @@ def random_model(config, device):
         pg.eval(values := values.astype(pg.bfloat16))
         model.set_weight(slot, values)
     return model
+
+
+def decoder_and_prompt(model, length=_PROMPT_TOKENS):
+    prompt = np.random.default_rng(0).integers(model.vocabulary, size=length).tolist()
+    return Decoder(model, 1, capacity_for(model, length)), prompt
 
 
 def _check_against_whole_text(result, decoder, prompt):
@@ -85,8 +91,7 @@ def run(device, config, peers, **timing):
     model = random_model(config, device)
     count = sum(array.size for array in model.parameters().values())
     result = Result(f"a token of a Llama of {count / 1e9:.3g}B bfloat16 weights")
-    decoder = Decoder(model, 1, capacity_for(model, _PROMPT_TOKENS))
-    prompt = np.random.default_rng(0).integers(model.vocabulary, size=_PROMPT_TOKENS).tolist()
+    decoder, prompt = decoder_and_prompt(model)
     _check_against_whole_text(result, decoder, prompt)
     decoder.prefill([prompt])
     probes = {}
@@ -99,3 +104,9 @@ def run(device, config, peers, **timing):
         result.figures[FLOOR] = min(times)
         result.workload += f"; bandwidth {2 * count / min(times) / 1e9:,.0f} GB/s"
     yield result
+
+
+def calls(device, config):
+    decoder, prompt = decoder_and_prompt(random_model(config, device))
+    decoder.prefill([prompt])
+    yield "a token of a Llama", partial(decoder.next_token, sampling=_SAMPLING)

@@ -48,11 +48,17 @@ def _repeat(multiply, count):
         multiply()
 
 
-def run(peers, shapes=SHAPES, **timing):
-    rng, results = np.random.default_rng(0), []
+def _operands(shapes):
+    rng = np.random.default_rng(0)
     for rows, inner, columns in shapes:
         a, b = rng.standard_normal((rows, inner), np.float32), rng.standard_normal((inner, columns), np.float32)
-        result, runs, products = Result(f"{rows}×{inner}×{columns}"), {}, {}
+        yield f"{rows}×{inner}×{columns}", a, b
+
+
+def run(peers, shapes=SHAPES, **timing):
+    results = []
+    for title, a, b in _operands(shapes):
+        result, runs, products = Result(title), {}, {}
         for name, prepare in ({OURS: _parigrad} | (_PEERS if peers else {})).items():
             with result.attempt(name):
                 multiply = prepare(a, b)
@@ -62,3 +68,8 @@ def run(peers, shapes=SHAPES, **timing):
         results.append(result)
         yield result
     yield geometric_mean(results)
+
+
+def calls(shapes=SHAPES):
+    for title, a, b in _operands(shapes):
+        yield title, partial(pg.matmul, pg.asarray(a, device="cpu"), pg.asarray(b, device="cpu"))

@@ -105,14 +105,20 @@ def _repeat(start, wait, count):
     wait(results)
 
 
+def _data(shape):
+    generator = np.random.default_rng(0)
+    return [generator.standard_normal(size, np.float32) for size in (shape, shape, shape[1], shape, shape)]
+
+
+def _title(shape):
+    return f"add and RMS norm, forward and backward, {list(shape)}"
+
+
 def run(device, shapes, peers, names=None, **timing):
     names = names or ((EAGER, COMPILED, JAX) if device == "cpu" else (GRAPHED, LIGER))
     makers = {OURS: _parigrad} | {name: _PEERS[name] for name in names if peers}
     for shape in shapes:
-        generator = np.random.default_rng(0)
-        data = [generator.standard_normal(size, np.float32) for size in (shape, shape, shape[1], shape, shape)]
-        result = Result(f"add and RMS norm, forward and backward, {list(shape)}")
-        runs, answers = {}, {}
+        data, result, runs, answers = _data(shape), Result(_title(shape)), {}, {}
         for name, make in makers.items():
             with result.attempt(name):
                 start, wait, fetch = make(data, device)
@@ -121,3 +127,8 @@ def run(device, shapes, peers, names=None, **timing):
             result.check_agreement({name: x[part] for name, x in answers.items()}, 1e-4 if device == "cpu" else 3e-2)
         take_turns(result, runs, **{"rounds": 5, "turn_seconds": 0.15} | timing)
         yield result
+
+
+def calls(device, shapes):
+    for shape in shapes:
+        yield _title(shape), partial(_parigrad(_data(shape), device)[0])

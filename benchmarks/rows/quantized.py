@@ -12,11 +12,13 @@ import numpy as np
 import parigrad as pg
 from benchmarks.contenders import llama_cpp
 from benchmarks.results import OURS, Result
+from benchmarks.rows.decode import decoder_and_prompt
 from parigrad.models import load
 from parigrad.models.decoder import Decoder, Sampling, capacity_for
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = "q8_0", "q4_0"
+_TOKENS, _PROMPT = 128, 512
 _CHECK = {"text_file": Path(__file__).parents[2] / "LICENSE", "context": 256, "chunks": 4}
 
 
@@ -65,9 +67,30 @@ def _run(workload, peers, source=MODEL, formats=FORMATS, rounds=5, **sizes):
             yield result
 
 
-def decode(peers, tokens=128, **options):
+def decode(peers, tokens=_TOKENS, **options):
     return _run(f"each of {tokens} tokens", peers, prompt=0, tokens=tokens, **options)
 
 
-def prefill(peers, prompt=512, **options):
+def prefill(peers, prompt=_PROMPT, **options):
     return _run(f"a prompt of {prompt} tokens", peers, prompt=prompt, tokens=0, **options)
+
+
+def _decoders(source, formats, length):
+    """Each has read a prompt, so that its cache is not empty, and comes with the precision that it runs in."""
+    for format in formats:
+        decoder, prompt = decoder_and_prompt(load(source, "cpu", quantize=format)[0], length)
+        decoder.prefill([prompt])
+        with pg.matmul_precision("int8"):
+            yield f"{Path(source).name} in {format.upper()}", decoder, prompt
+
+
+def decode_calls(source=MODEL, formats=FORMATS, tokens=_TOKENS):
+    for name, decoder, _ in _decoders(source, formats, tokens):
+        yield f"a token, {name}", partial(decoder.next_token, sampling=Sampling())
+
+
+def prefill_calls(source=MODEL, formats=FORMATS, prompt=_PROMPT):
+    for name, decoder, ids in _decoders(source, formats, prompt):
+        chunk = ids[: decoder.chunk]
+        arrays = pg.asarray([chunk], pg.int64, device="cpu"), pg.asarray([decoder.chunk], pg.int32, device="cpu")
+        yield f"a chunk of a prompt, {name}", partial(decoder.read_chunk, *arrays)

@@ -15,6 +15,7 @@ from benchmarks.timing import take_turns
 FLA, GRAPHED_FLA = "fla-core", "fla-core in a CUDA graph"
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 4e-2}
 _FORWARD_RUNS = 20
+_MIX_SIZES, _WKV7_SHAPE = (8, 512, 768, 3072), (8, 1024, 12, 64)
 
 
 def _parigrad(function, arrays, device, dtype):
@@ -122,16 +123,33 @@ def _forward_with_uploads(title, inputs, device):
     return result
 
 
-def channel_mix(device, peers, sizes=(8, 512, 768, 3072), names=None, **timing):
+def _mix_arrays(sizes):
     (batch, length, width, hidden), uniform = sizes, np.random.default_rng(0).uniform
     shapes = sizes[:3], (batch, width), width, (width, hidden), (hidden, width), (batch, length, width)
     bounds = 1, 1, 0.5, 0.3, 0.3, 1
-    arrays = [uniform(-bound, bound, shape).astype(np.float32) for shape, bound in zip(shapes, bounds, strict=True)]
+    return [uniform(-bound, bound, shape).astype(np.float32) for shape, bound in zip(shapes, bounds, strict=True)]
+
+
+def _mix_dtypes(device):
+    return ["float32"] if device == "cpu" else list(_TOLERANCES)
+
+
+def channel_mix(device, peers, sizes=_MIX_SIZES, names=None, **timing):
+    arrays = _mix_arrays(sizes)
     names = names or ((EAGER, COMPILED, JAX) if device == "cpu" else (EAGER, GRAPHED))
     makers = {OURS: partial(_parigrad, F.channel_mix)} | {name: _MIX_PEERS[name] for name in names if peers}
-    for dtype in ["float32"] if device == "cpu" else _TOLERANCES:
+    for dtype in _mix_dtypes(device):
         yield _compare(f"channel_mix {sizes}", makers, arrays, device, dtype, timing)
     yield _forward_with_uploads(f"channel_mix {sizes}", arrays[:-1], device)
+
+
+def channel_mix_calls(device, sizes=_MIX_SIZES):
+    for dtype in _mix_dtypes(device):
+        yield f"channel_mix {sizes}, {dtype}", _parigrad(F.channel_mix, _mix_arrays(sizes), device, dtype).start
+
+
+def _our_wkv7(*inputs):
+    return F.wkv7(*inputs)[0]
 
 
 def _fla(*inputs):
@@ -140,13 +158,20 @@ def _fla(*inputs):
     return chunk_rwkv7(*inputs, lower_bound=-0.61)[0]  # The model's bound on `w` allows its fastest kernels.
 
 
-def wkv7(peers, shape=(8, 1024, 12, 64), device="cuda", **timing):
+def _wkv7_arrays(shape):
     generator = np.random.default_rng(0)
     r, k, v, unit, cotangent = generator.standard_normal((5, *shape), np.float32)
     unit /= np.linalg.norm(unit, axis=-1, keepdims=True)
     w, rate = generator.random((2, *shape), np.float32)
-    makers = {OURS: partial(_parigrad, lambda *inputs: F.wkv7(*inputs)[0])}
+    return [r, -0.6 * w, k, v, -unit, unit * rate, cotangent]
+
+
+def wkv7(peers, shape=_WKV7_SHAPE, device="cuda", **timing):
+    makers = {OURS: partial(_parigrad, _our_wkv7)}
     if peers:
         makers |= {FLA: partial(_torch, _fla), GRAPHED_FLA: partial(_torch, _fla, graphed=True)}
-    arrays = [r, -0.6 * w, k, v, -unit, unit * rate, cotangent]
-    yield _compare(f"wkv7 {shape}", makers, arrays, device, "bfloat16", timing)
+    yield _compare(f"wkv7 {shape}", makers, _wkv7_arrays(shape), device, "bfloat16", timing)
+
+
+def wkv7_calls(shape=_WKV7_SHAPE, device="cuda"):
+    yield f"wkv7 {shape}, bfloat16", _parigrad(_our_wkv7, _wkv7_arrays(shape), device, "bfloat16").start

@@ -1,5 +1,6 @@
 """A GPT's training step in the steady state, and on a GPU the memory that it takes."""
 
+from contextlib import nullcontext
 from functools import partial
 
 from benchmarks.contenders import COMPILED, EAGER, GRAPHED, JAX, make_training
@@ -33,3 +34,9 @@ def run(workload, peers, names=None, **timing):
     yield speed
     if on_gpu:
         yield memory
+
+
+def calls(workload):
+    training = make_training(OURS, workload, workload.weights(), workload.batches())
+    with (training.mode or nullcontext)():
+        yield f"step of {workload}", partial(training.train, *next(training.batches))

@@ -13,6 +13,8 @@ from benchmarks.workloads import BETAS, EPS, LR, MAX_NORM, WEIGHT_DECAY
 from examples.resnet18 import ResNet18
 from parigrad import optim
 
+BATCH, SIDE = 16, 128
+
 
 def _parigrad(weights, images, labels):
     with pg.default_device("cpu"):
@@ -50,14 +52,18 @@ def _data(batch, side):
     return weights, generator.standard_normal((batch, 3, side, side), np.float32), generator.integers(0, 1000, batch)
 
 
+def _title(batch, side):
+    return f"step of ResNet-18, batch {batch}, {side}×{side}"
+
+
 def _train(step, count):
     for _ in range(count):
         step()
     pg.synchronize("cpu")
 
 
-def run(peers, names=None, batch=16, side=128, **timing):
-    result, data = Result(f"step of ResNet-18, batch {batch}, {side}×{side}"), _data(batch, side)
+def run(peers, names=None, batch=BATCH, side=SIDE, **timing):
+    result, data = Result(_title(batch, side)), _data(batch, side)
     runs, losses = {}, {}
     for name, make in ({OURS: _parigrad} | {name: _PEERS[name] for name in names or _PEERS if peers}).items():
         with result.attempt(name):
@@ -67,3 +73,7 @@ def run(peers, names=None, batch=16, side=128, **timing):
     result.check_agreement(losses, tolerance=2e-3)
     take_turns(result, runs, **timing)
     yield result
+
+
+def calls(batch=BATCH, side=SIDE):
+    yield _title(batch, side), _parigrad(*_data(batch, side))
