@@ -2,39 +2,14 @@
 
 import argparse
 import sys
-from dataclasses import replace
 from functools import partial
 
 import parigrad as pg
 from benchmarks import machine
 from benchmarks.results import OURS, Result
-from benchmarks.rows import ROWS, arrays, decode, dispatch, matmul, norms, quantized, rwkv, step, vision
-from benchmarks.workloads import GPT2_ON_GPU, MEDIUM, MEDIUM_ON_GPU, MEDIUM_ON_VULKAN, SMALL, SMALL_ON_GPU
+from benchmarks.rows import ROWS
 
-# Each yields a title and a `partial`, and holds any mode that the call needs while it waits.
-# The rows that are left out measure the start, the memory, the ranks or the check of a step like cpu-step's.
-CALLS = {
-    "cpu-matmul": matmul.calls,
-    "cpu-step": partial(step.calls, SMALL),
-    "cpu-dispatch": dispatch.calls,
-    "cpu-arrays": partial(arrays.calls, "cpu", arrays.CPU_SIDE),
-    "cpu-channel-mix": partial(rwkv.channel_mix_calls, "cpu"),
-    "cpu-norm": partial(norms.calls, "cpu", norms.CPU_SHAPES),
-    "cpu-resnet-step": vision.calls,
-    "cpu-exact": partial(step.calls, replace(MEDIUM, exact=True)),
-    "cpu-decode": quantized.decode_calls,
-    "cpu-prefill": quantized.prefill_calls,
-    "gpu-small-step": partial(step.calls, SMALL_ON_GPU),
-    # Further layers repeat the same kernels on the same shapes.
-    "gpu-gpt2-step": partial(step.calls, replace(GPT2_ON_GPU, name=f"two layers of {GPT2_ON_GPU.name}", layers=2)),
-    "gpu-arrays": partial(arrays.calls, "cuda", arrays.GPU_SIDE),
-    "gpu-norm": partial(norms.calls, "cuda", norms.GPU_SHAPES),
-    "gpu-channel-mix": partial(rwkv.channel_mix_calls, "cuda"),
-    "gpu-wkv7": rwkv.wkv7_calls,
-    "gpu-decode": partial(decode.calls, "cuda", decode.LLAMA_1B),
-    "gpu-exact": partial(step.calls, replace(MEDIUM_ON_GPU, exact=True)),
-    "vulkan-step": partial(step.calls, MEDIUM_ON_VULKAN),
-}
+CALLS = {name: row.calls for name, row in ROWS.items() if row.calls}
 
 
 def is_clean(name):

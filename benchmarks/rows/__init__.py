@@ -1,9 +1,7 @@
-"""The rows of the table. To add one, write a generator of `Result`s that takes `peers`, and list it here.
-
-Give `benchmarks.verify` its calls too.
-"""
+"""The rows of the table. To add one, write a generator of `Result`s that takes `peers`, and list it here."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -29,32 +27,48 @@ from benchmarks.workloads import GPT2_ON_GPU, MEDIUM, MEDIUM_ON_GPU, MEDIUM_ON_V
 
 
 class Row(NamedTuple):
+    """`calls` yields the work for `benchmarks.verify`, as titles and `partial`s, inside any mode that it needs.
+
+    A row has none if it measures the start, the memory, the ranks or the check of a step like another row's.
+    """
+
     device: str
     run: Callable
+    calls: Callable | None = None
+
+
+def _row(device, run, calls, *arguments):
+    return Row(device, partial(run, *arguments), partial(calls, *arguments))
+
+
+# Further layers repeat the same kernels on the same shapes.
+_SHALLOW_GPT2 = replace(GPT2_ON_GPU, name=f"two layers of {GPT2_ON_GPU.name}", layers=2)
 
 
 ROWS = {
-    "cpu-matmul": Row("cpu", matmul.run),
-    "cpu-step": Row("cpu", partial(step.run, SMALL)),
-    "cpu-dispatch": Row("cpu", dispatch.run),
-    "cpu-arrays": Row("cpu", partial(arrays.run, "cpu", arrays.CPU_SIDE)),
-    "cpu-channel-mix": Row("cpu", partial(rwkv.channel_mix, "cpu")),
-    "cpu-norm": Row("cpu", partial(norms.run, "cpu", norms.CPU_SHAPES)),
-    "cpu-resnet-step": Row("cpu", vision.run),
-    "cpu-exact": Row("cpu", partial(exact.run, MEDIUM)),
+    "cpu-matmul": Row("cpu", matmul.run, matmul.calls),
+    "cpu-step": _row("cpu", step.run, step.calls, SMALL),
+    "cpu-dispatch": Row("cpu", dispatch.run, dispatch.calls),
+    "cpu-arrays": _row("cpu", arrays.run, arrays.calls, "cpu", 4096),
+    "cpu-channel-mix": _row("cpu", rwkv.channel_mix, rwkv.channel_mix_calls, "cpu"),
+    "cpu-norm": _row("cpu", norms.run, norms.calls, "cpu", norms.CPU_SHAPES),
+    "cpu-resnet-step": Row("cpu", vision.run, vision.calls),
+    "cpu-exact": Row("cpu", partial(exact.run, MEDIUM), partial(step.calls, replace(MEDIUM, exact=True))),
     "cpu-ranks": Row("cpu", partial(ranks.run, SMALL)),
-    "cpu-decode": Row("cpu", quantized.decode),
-    "cpu-prefill": Row("cpu", quantized.prefill),
+    "cpu-decode": Row("cpu", quantized.decode, quantized.decode_calls),
+    "cpu-prefill": Row("cpu", quantized.prefill, quantized.prefill_calls),
     "cpu-check": Row("cpu", partial(check.run, SMALL)),
-    "gpu-small-step": Row("cuda", partial(step.run, SMALL_ON_GPU)),
-    "gpu-gpt2-step": Row("cuda", partial(step.run, GPT2_ON_GPU)),
-    "gpu-arrays": Row("cuda", partial(arrays.run, "cuda", arrays.GPU_SIDE)),
-    "gpu-norm": Row("cuda", partial(norms.run, "cuda", norms.GPU_SHAPES)),
-    "gpu-channel-mix": Row("cuda", partial(rwkv.channel_mix, "cuda")),
-    "gpu-wkv7": Row("cuda", rwkv.wkv7),
-    "gpu-decode": Row("cuda", partial(decode.run, "cuda", decode.LLAMA_1B)),
-    "gpu-exact": Row("cuda", partial(exact.run, MEDIUM_ON_GPU)),
-    "vulkan-step": Row("cuda", partial(portable.run, MEDIUM_ON_VULKAN)),
+    "gpu-small-step": _row("cuda", step.run, step.calls, SMALL_ON_GPU),
+    "gpu-gpt2-step": Row("cuda", partial(step.run, GPT2_ON_GPU), partial(step.calls, _SHALLOW_GPT2)),
+    "gpu-arrays": _row("cuda", arrays.run, arrays.calls, "cuda", 8192),
+    "gpu-norm": _row("cuda", norms.run, norms.calls, "cuda", norms.GPU_SHAPES),
+    "gpu-channel-mix": _row("cuda", rwkv.channel_mix, rwkv.channel_mix_calls, "cuda"),
+    "gpu-wkv7": Row("cuda", rwkv.wkv7, rwkv.wkv7_calls),
+    "gpu-decode": _row("cuda", decode.run, decode.calls, "cuda", decode.LLAMA_1B),
+    "gpu-exact": Row(
+        "cuda", partial(exact.run, MEDIUM_ON_GPU), partial(step.calls, replace(MEDIUM_ON_GPU, exact=True))
+    ),
+    "vulkan-step": _row("cuda", portable.run, step.calls, MEDIUM_ON_VULKAN),
     "cpu-startup": Row("cpu", partial(startup.run, SMALL)),
     "gpu-startup": Row("cuda", partial(startup.run, GPT2_ON_GPU)),
     "memory": Row("cpu", partial(memory.run, SMALL)),

@@ -13,7 +13,6 @@ from benchmarks.results import OURS, Result, geometric_mean
 from benchmarks.timing import take_turns
 
 NUMPY = "NumPy"
-CPU_SIDE, GPU_SIDE = 4096, 8192
 
 
 class Task(NamedTuple):

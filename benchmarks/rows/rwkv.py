@@ -144,8 +144,9 @@ def channel_mix(device, peers, sizes=_MIX_SIZES, names=None, **timing):
 
 
 def channel_mix_calls(device, sizes=_MIX_SIZES):
+    arrays = _mix_arrays(sizes)
     for dtype in _mix_dtypes(device):
-        yield f"channel_mix {sizes}, {dtype}", _parigrad(F.channel_mix, _mix_arrays(sizes), device, dtype).start
+        yield f"channel_mix {sizes}, {dtype}", _parigrad(F.channel_mix, arrays, device, dtype).start
 
 
 def _our_wkv7(*inputs):
