@@ -46,3 +46,7 @@ __all__ += _sampling.__all__
 __all__ += _state_space.__all__
 __all__ += _transformer.__all__
 __all__ += _vectors.__all__
+
+
+def __dir__() -> list[str]:
+    return __all__
