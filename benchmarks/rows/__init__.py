@@ -41,10 +41,6 @@ def _row(device, run, calls, *arguments):
     return Row(device, partial(run, *arguments), partial(calls, *arguments))
 
 
-# Further layers repeat the same kernels on the same shapes.
-_SHALLOW_GPT2 = replace(GPT2_ON_GPU, name=f"two layers of {GPT2_ON_GPU.name}", layers=2)
-
-
 ROWS = {
     "cpu-matmul": Row("cpu", matmul.run, matmul.calls),
     "cpu-step": _row("cpu", step.run, step.calls, SMALL),
@@ -59,7 +55,7 @@ ROWS = {
     "cpu-prefill": Row("cpu", quantized.prefill, quantized.prefill_calls),
     "cpu-check": Row("cpu", partial(check.run, SMALL)),
     "gpu-small-step": _row("cuda", step.run, step.calls, SMALL_ON_GPU),
-    "gpu-gpt2-step": Row("cuda", partial(step.run, GPT2_ON_GPU), partial(step.calls, _SHALLOW_GPT2)),
+    "gpu-gpt2-step": _row("cuda", step.run, step.calls, GPT2_ON_GPU),
     "gpu-arrays": _row("cuda", arrays.run, arrays.calls, "cuda", 8192),
     "gpu-norm": _row("cuda", norms.run, norms.calls, "cuda", norms.GPU_SHAPES),
     "gpu-channel-mix": _row("cuda", rwkv.channel_mix, rwkv.channel_mix_calls, "cuda"),

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import ml_dtypes
@@ -16,6 +17,7 @@ from parigrad.parity.mirror import Mirror
 from parigrad.parity.naming import Culprit, evidence_of, fault_at, is_op
 from parigrad.parity.reference import expected, term_values_of
 from parigrad.parity.reference.bounded import Model, in_float64, unit
+from parigrad.parity.reference.pieces import in_threads, pieces_of
 from parigrad.parity.stepping import Place, Run, Visit, fused_part, output_types
 
 _AS_COARSE_AS = {"tf32": float16, "int8": bfloat16}
@@ -46,16 +48,25 @@ def _norms(values: np.ndarray) -> tuple[float, float]:
     return top, factor * math.sqrt(np.einsum("i,i", scaled, scaled) / values.size)
 
 
+def _gap_of_piece(actual: np.ndarray, precise: np.ndarray, piece: slice) -> tuple[Gap, float]:
+    """Its `peak` is not yet a share. The second result is the largest value."""
+    actual, precise = (x[piece].astype(float64, copy=False) for x in (actual, precise))
+    (peak, error), overflows = _norms(actual - precise), False
+    if not math.isfinite(peak):
+        overflows = bool((np.isfinite(precise) & ~np.isfinite(actual)).any())
+        in_both = np.isfinite(actual - precise)
+        (peak, error), precise = _norms(actual[in_both] - precise[in_both]), precise[in_both]
+    top, size = _norms(precise)
+    return Gap(error, size, precise.size, peak, overflows), top
+
+
 def gap(actual: np.ndarray, precise: np.ndarray) -> Gap:
-    actual, precise = np.broadcast_arrays(actual.astype(float64, copy=False), precise.astype(float64, copy=False))
-    with np.errstate(all="ignore"):
-        (peak, error), overflows = _norms(actual - precise), False
-        if not math.isfinite(peak):
-            overflows = bool((np.isfinite(precise) & ~np.isfinite(actual)).any())
-            in_both = np.isfinite(actual - precise)
-            (peak, error), precise = _norms(actual[in_both] - precise[in_both]), precise[in_both]
-        top, size = _norms(precise)
-    return Gap(error, size, precise.size, peak / max(top, peak) if peak else 0, overflows)
+    """Both are flat."""
+    actual, precise = np.broadcast_arrays(actual, precise)
+    parts, tops = zip(*in_threads(partial(_gap_of_piece, actual, precise), pieces_of(actual.size)), strict=True)
+    elements, peak = sum(x.elements for x in parts), max(x.peak for x in parts)
+    error, size = (math.hypot(*(x[n] * math.sqrt(x.elements / elements) for x in parts if x.elements)) for n in (0, 1))
+    return Gap(error, size, elements, peak / max(*tops, peak) if peak else 0, any(x.overflows for x in parts))
 
 
 class Lineage(NamedTuple):

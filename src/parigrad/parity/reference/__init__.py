@@ -6,9 +6,10 @@ import numpy as np
 
 from parigrad.kernels.specs import Fused, Spec
 from parigrad.parity.reference import attention, indexed, products, recurrences
+from parigrad.parity.reference.bands import call_in_bands, fused_in_bands
 from parigrad.parity.reference.bounded import Bounded, Model
 from parigrad.parity.reference.calls import CALLS, call_results
-from parigrad.parity.reference.fused import fused_outputs, term_values
+from parigrad.parity.reference.fused import term_values
 
 __all__ = ["CALLS", "attention", "expected", "indexed", "products", "recurrences", "term_values_of"]
 
@@ -17,11 +18,11 @@ def expected(spec: Spec, inputs: Sequence[np.ndarray], model: Model, on_host: bo
     """Inputs and outputs are flat."""
     with np.errstate(all="ignore"):
         if isinstance(spec, Fused):
-            return fused_outputs(spec, inputs, model)
-        results = call_results(spec, inputs, model, on_host)
+            return fused_in_bands(spec, inputs, model)
+        results = call_in_bands(spec, inputs, model, on_host)
         if spec.epilogue is None:
             return results
-        return fused_outputs(spec.epilogue, inputs[len(spec.operands) :], model, results[0])
+        return fused_in_bands(spec.epilogue, inputs[len(spec.operands) :], model, results[0])
 
 
 def term_values_of(spec: Spec, inputs: Sequence[np.ndarray], model: Model) -> Iterator[Bounded]:

@@ -11,6 +11,7 @@ from parigrad.ops.registry import OPS
 from parigrad.parity.reference.bounded import Bounded, Model, are_same, in_float64, rounded, underflow, unit
 
 _ELEMENTARY_UNITS = 8  # The promised 2 ULP are up to 4, and NumPy's own float64 functions take as many.
+_SMALL_SLACK = 1e-3  # Beyond it, a function that levels off is not bounded by its steepest slope.
 _NEED_NO_ROUNDING = {
     "copy", "where", "negative", "abs", "floor", "round", "maximum", "minimum", "copysign", "fmod", "bitcast",
     "nextafter",
@@ -65,7 +66,7 @@ def _of_product(a: Bounded, b: Bounded) -> np.ndarray:
 
 
 def _by_formula(op: str, value: np.ndarray, a: Bounded, b: Bounded) -> np.ndarray | None:
-    """For finite values."""
+    """For finite values. It is infinite where the formula would be far too loose."""
     if op in ("negative", "abs", "sin", "cos"):
         return a.slack
     if op in ("add", "subtract", "hypot"):
@@ -75,9 +76,9 @@ def _by_formula(op: str, value: np.ndarray, a: Bounded, b: Bounded) -> np.ndarra
     if op == "divide":
         return (a.slack + np.abs(value) * b.slack) / np.maximum(np.abs(b.value) - b.slack, 0)
     if op in ("exp", "sigmoid"):  # Their logarithms have a slope of 1 at most.
-        return value * np.expm1(a.slack) if a.slack.max() < 1 else None
+        return np.where(a.slack < (1 if op == "exp" else _SMALL_SLACK), value * np.expm1(a.slack), np.inf)
     if op in ("tanh", "erf"):
-        return (1.0 if op == "tanh" else 1.13) * a.slack if a.slack.max() < 1e-3 else None
+        return np.where(a.slack < _SMALL_SLACK, (1.0 if op == "tanh" else 1.13) * a.slack, np.inf)
     return None
 
 

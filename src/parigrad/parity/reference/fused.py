@@ -61,7 +61,7 @@ def grouped(spec: Fused, term: Term, flat: np.ndarray) -> np.ndarray:
     return np.pad(flat, (0, -rows % term.attr * length)).reshape(-1, term.attr, length)
 
 
-def _leaf(term: Term, inputs: Sequence[np.ndarray], model: Model) -> Bounded:
+def leaf(term: Term, inputs: Sequence[np.ndarray], model: Model) -> Bounded:
     if term.op == "constant":
         return loaded(np.frombuffer(term.attr, term.dtype), model)
     if term.op == "iota":
@@ -79,7 +79,7 @@ def _depth_in_row(spec: Fused, length: int, model: Model) -> int:
     return min(length, max(UNROLLED_TRIPS, ceil_div(length, model.gpu.most_threads)) + length.bit_length())
 
 
-def _computed(spec: Fused, term: Term, operands: list[Bounded], model: Model) -> Bounded:
+def computed(spec: Fused, term: Term, operands: list[Bounded], model: Model) -> Bounded:
     if term.op in MOVES:
         index = operands[-1]
         result = joined(operands[:1] if term.op == "take" else operands, mover(spec, term, index.value))
@@ -107,9 +107,9 @@ def term_values(
             assert product is not None
             known[number] = product
         elif term.op in LEAVES:
-            known[number] = _leaf(term, inputs, model)
+            known[number] = leaf(term, inputs, model)
         else:
-            known[number] = _computed(spec, term, [known[arg] for arg in term.args], model)
+            known[number] = computed(spec, term, [known[arg] for arg in term.args], model)
         yield known[number]
         for arg in {number, *term.args}:
             if last_use.get(arg, number) == number:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from parigrad.core.dtypes import DType, float64, is_float, widened
+from parigrad.parity.reference import pieces
 from parigrad.parity.reference.bounded import Bounded, Model, largest, rounded, underflow, unit
+from parigrad.parity.reference.pieces import end_to_end, in_threads, pieces_of
 
 UFUNCS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 _LONGEST_WORST_CASE = 1024
@@ -100,4 +102,14 @@ def product(
         inherited = f(np.broadcast_to(a.radius, a.value.shape), sizes[1] + b.slack)
     if b.radius is not None:
         inherited = f(sizes[0], np.broadcast_to(b.radius, b.value.shape)) + (0 if inherited is None else inherited)
-    return summed(total, f(*sizes), a.value.shape[-1] if depth is None else depth, dtype, model, inherited)
+    depth, size = a.value.shape[-1] if depth is None else depth, f(*sizes)
+    if total.size <= pieces.ELEMENTS or np.ndim(depth):
+        return summed(total, size, depth, dtype, model, inherited)
+    flat = [x.ravel() for x in (total, size, inherited) if x is not None]
+
+    def bounded(piece: slice) -> list[Bounded]:
+        total, size, *inherited = (x[piece] for x in flat)
+        return [summed(total, size, depth, dtype, model, *inherited)]
+
+    (result,) = end_to_end(in_threads(bounded, pieces_of(total.size)), [total.size])
+    return result.moved(lambda values: values.reshape(total.shape))

@@ -1,0 +1,62 @@
+"""Works through large arrays a piece at a time, so that the float64 temporaries stay small and every core helps."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from parigrad.backends.cpu.host import thread_count
+from parigrad.parity.reference.bounded import Bounded
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+ELEMENTS = 1 << 17  # In a piece: a megabyte in float64.
+_FEWEST_FOR_THREADS = 16  # Fewer pieces do not repay their start.
+
+
+def pieces_of(length: int, step: int | None = None) -> list[slice]:
+    """There is always one, if only an empty one."""
+    step = step or ELEMENTS
+    return [slice(start, min(start + step, length)) for start in range(0, length or 1, step)]
+
+
+def in_threads(f: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """As `map`, with NumPy's warnings off."""
+
+    def quietly(item: Item) -> Result:
+        with np.errstate(all="ignore"):
+            return f(item)
+
+    if len(items) < _FEWEST_FOR_THREADS:
+        yield from map(quietly, items)
+        return
+    pool = ThreadPoolExecutor(thread_count(), "parigrad-check")
+    try:
+        try:
+            results = pool.map(quietly, items)
+        except RuntimeError:  # No pool takes work once the main thread has ended.
+            results = map(quietly, items)
+        yield from results
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def end_to_end(pieces: Iterable[Sequence[Bounded]], sizes: Sequence[int]) -> list[Bounded]:
+    """Each piece has the next part of every flat result. None is kept once it is copied."""
+    values: dict[int, np.ndarray] = {}
+    radii: dict[int, np.ndarray] = {}
+    ends = [0] * len(sizes)
+    for piece in pieces:
+        for number, (value, radius) in enumerate(piece):
+            place = slice(ends[number], ends[number] + value.size)
+            if number not in values:
+                values[number] = np.empty(sizes[number], value.dtype)
+            values[number][place], ends[number] = value, place.stop
+            if radius is not None:
+                if number not in radii:
+                    radii[number] = np.zeros(sizes[number])
+                radii[number][place] = radius
+    assert ends == list(sizes)
+    return [Bounded(value, radii.get(number)) for number, value in values.items()]
