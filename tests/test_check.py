@@ -395,3 +395,12 @@ def test_misuse_is_refused_with_the_cure():
         pg.check(lambda x: x + 1, pg.arange(3), grad=True)
     with pytest.raises(pg.Error, match="from outside"):
         pg.compile(lambda x: pg.check(pg.exp, x))(pg.zeros(2))
+
+
+@pytest.mark.parametrize("op", ["tanh", "erf", "sigmoid"])
+def test_a_small_fault_shows_where_a_function_is_flat_though_its_operand_is_in_doubt(op, device):
+    rng, function = np.random.default_rng(0), {"tanh": pg.tanh, "erf": pg.erf, "sigmoid": F.sigmoid}[op]
+    x, weight = (pg.asarray(rng.uniform(0.5, 1, shape), pg.float32) for shape in ((8, 64), (64, 8)))
+    assert pg.check(lambda x, weight: function(x @ weight), x, weight).ok
+    report = check_miscompiled(op, lambda apply, x: apply(x) * 1.00001, lambda x, w: function(x @ w), x, weight)
+    assert report.first_fault.kind == "wrong" and report.first_fault.detail.startswith("64 of 64 elements")

@@ -132,3 +132,10 @@ def test_derivatives_in_the_op_table_have_no_wrong_kernel(op, device):
     for case in random.Random(op).sample(cases, min(len(cases), 4 if FULL else 1)):
         report = pg.check(case.apply, *map(pg.asarray, case.inputs()), grad=True)
         assert [fault for fault in report.faults if fault.kind == "wrong"] == [], str(case)
+
+
+@pytest.mark.parametrize("dtype", [pg.float32, pg.float64], ids=str)
+def test_logaddexp_may_cancel_its_terms(dtype, device):
+    a = np.linspace(-0.9, -0.5, 999)
+    report = pg.check(pg.logaddexp, pg.asarray(a, dtype), pg.asarray(np.log(1.002 - np.exp(a)), dtype))
+    assert report.ok, report.first_fault

@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,13 +14,16 @@ from random_programs import seeds
 from random_programs.exact import NonFiniteProgram, Program
 
 import parigrad as pg
+import parigrad.nn.functional as F
 from parigrad.core.dtypes import is_float
 from parigrad.kernels.specs import Fused
 from parigrad.models import GPTConfig
 from parigrad.parity import checking
+from parigrad.parity.comparison import compare
 from parigrad.parity.drift import gap
 from parigrad.parity.reference import bands, expected, pieces
-from parigrad.parity.reference.bounded import Model
+from parigrad.parity.reference.bounded import Bounded, Model
+from parigrad.parity.reference.sums import product
 from parigrad.parity.stepping import _reads, fused_part, kernels_of
 
 NEVER = 1 << 60
@@ -83,6 +88,46 @@ def test_the_large_kernels_of_gpt2_fall_into_bands():
     plan = plan_for("sm_90", training_step(GPTConfig(1, 768, 12, 1024, 50304), 16, "bfloat16"))
     large = [x for step in kernels_of(plan.steps) if (x := fused_part(step.spec)) and x.largest > 50304 * 768]
     assert len(large) >= 3 and all(map(is_cut, large))
+
+
+@pytest.mark.parametrize("kind", ["loss", "product"])
+def test_the_reference_holds_little_more_than_its_results(kind, monkeypatch):
+    monkeypatch.setenv("PARIGRAD_NUM_THREADS", "2")
+    x, targets = pg.ones((4096, 128), pg.bfloat16), pg.zeros(4096, pg.int64)
+    pg.eval(x, targets)
+    work = {"loss": lambda: pg.grad(F.cross_entropy)(x, targets), "product": lambda: x @ x[:128].T}[kind]
+    step = max(kernels_of(plan_for("sm_90", work).steps), key=lambda step: step.spec.largest)
+    inputs = [np.ones(place.size, place.dtype) for place in _reads(step.spec, step.arguments[0])]
+    tracemalloc.start()
+    try:
+        in_pieces_of(1024, expected, step.spec, inputs, Model("bounded"))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert 16 <= peak / x.size < 24  # Bytes: a value and a radius.
+
+
+def test_a_product_in_pieces_keeps_the_doubt_in_its_operands():
+    a, b = np.random.default_rng(0).uniform(1, 2, (2, 30, 30))
+    found = in_pieces_of(16, product, Bounded(a, a / 100), Bounded(b), pg.float32, Model("bounded"))
+    assert_allclose(found.radius, a @ b / 100, 1e-3)
+
+
+def test_a_comparison_takes_its_figures_from_every_piece():
+    value, actual, radius = np.ones((3, 1000))
+    value[300] = actual[300] = 8
+    actual[600], radius[900:] = 1.5, np.inf
+    assert in_pieces_of(64, compare, actual, Bounded(value, radius))[:3] == (0.5 / 8, 0.5, 0.1)
+
+
+def test_the_threads_stop_soon_after_their_reader(monkeypatch):
+    monkeypatch.setenv("PARIGRAD_NUM_THREADS", "2")
+    pools, done = [], []
+    monkeypatch.setattr(pieces, "ThreadPoolExecutor", lambda *x: pools.append(ThreadPoolExecutor(*x)) or pools[0])
+    next(results := pieces.in_threads(done.append, range(1000)))
+    pools[0].shutdown()  # As at exit, while a traceback still holds the results.
+    assert len(done) == 5
+    results.close()
 
 
 def test_wrong_elements_in_several_bands_are_counted_and_the_first_is_named():

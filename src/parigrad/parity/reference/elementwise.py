@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import NARROW_FLOATS, DType, bool_, float32, float64, is_float
+from parigrad.core.dtypes import NARROW_FLOATS, DType, bool_, float32, float64, is_float, widened
 from parigrad.ops.registry import OPS
 from parigrad.parity.reference.bounded import Bounded, Model, are_same, in_float64, rounded, underflow, unit
 
 _ELEMENTARY_UNITS = 8  # The promised 2 ULP are up to 4, and NumPy's own float64 functions take as many.
-_SMALL_SLACK = 1e-3  # Beyond it, a function that levels off is not bounded by its steepest slope.
+_SMALL_SLACK = 1e-3  # Within it, a slope hardly changes.
 _NEED_NO_ROUNDING = {
     "copy", "where", "negative", "abs", "floor", "round", "maximum", "minimum", "copysign", "fmod", "bitcast",
     "nextafter",
@@ -20,6 +20,19 @@ _CORRECTLY_ROUNDED = ("add", "subtract", "multiply")
 _JUMPS = {"remainder": np.floor, "fmod": np.trunc, "floor_divide": np.floor}
 
 Function = Callable[..., np.ndarray]
+
+
+def _slope_of_sigmoid(size: np.ndarray) -> np.ndarray:
+    decay = np.exp(-size)
+    return decay / np.square(1 + decay)
+
+
+# Each falls with the distance from zero, so a range is steepest at its nearest point.
+_SLOPES: dict[str, Function] = {
+    "sigmoid": _slope_of_sigmoid,
+    "tanh": lambda size: 4 * _slope_of_sigmoid(2 * size),
+    "erf": lambda size: 1.13 * np.exp(-np.square(size)),
+}
 
 
 def _function(op: str, given: DType, dtype: DType, word: Any, model: Model) -> Function:
@@ -75,10 +88,10 @@ def _by_formula(op: str, value: np.ndarray, a: Bounded, b: Bounded) -> np.ndarra
         return _of_product(a, b)
     if op == "divide":
         return (a.slack + np.abs(value) * b.slack) / np.maximum(np.abs(b.value) - b.slack, 0)
-    if op in ("exp", "sigmoid"):  # Their logarithms have a slope of 1 at most.
-        return np.where(a.slack < (1 if op == "exp" else _SMALL_SLACK), value * np.expm1(a.slack), np.inf)
-    if op in ("tanh", "erf"):
-        return np.where(a.slack < _SMALL_SLACK, (1.0 if op == "tanh" else 1.13) * a.slack, np.inf)
+    if op == "exp":
+        return np.where(a.slack < 1, value * np.expm1(a.slack), np.inf)
+    if op in _SLOPES:
+        return np.where(a.slack < _SMALL_SLACK, _SLOPES[op](np.maximum(np.abs(a.value) - a.slack, 0)) * a.slack, np.inf)
     return None
 
 
@@ -177,5 +190,10 @@ def apply(
         size = value if radius is None else value + radius
         more = size * (2 * unit(float32) * np.abs(operands[0].value).clip(max=128)) + (size > 0) * 2.0**-126
         radius = Bounded(value, radius).loosened(np.where(np.isfinite(value), more, 0)).radius
+    if op == "logaddexp" and model.has_bounds:  # Its promise is in ULP of the larger of two terms, which can cancel.
+        larger = np.maximum(operands[0].value, operands[1].value)
+        lost = np.maximum(-larger, value - larger) - np.abs(value)
+        more = np.where(lost > 0, lost, 0) * (_ELEMENTARY_UNITS * unit(widened(dtype)))
+        radius = Bounded(value, radius).loosened(more).radius
     is_approximate = OPS[op].accuracy == "elementary" or op == "floor_divide" or word == "rough"
     return rounded(Bounded(value, radius), dtype, model, _ELEMENTARY_UNITS if is_approximate else 1)

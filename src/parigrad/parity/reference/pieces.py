@@ -1,7 +1,9 @@
 """Works through large arrays a piece at a time, so that the float64 temporaries stay small and every core helps."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -23,7 +25,7 @@ def pieces_of(length: int, step: int | None = None) -> list[slice]:
 
 
 def in_threads(f: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """As `map`, with NumPy's warnings off."""
+    """As `map`, with NumPy's warnings off. It runs only a little ahead of its reader, whom a Ctrl-C may stop."""
 
     def quietly(item: Item) -> Result:
         with np.errstate(all="ignore"):
@@ -32,15 +34,17 @@ def in_threads(f: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[R
     if len(items) < _FEWEST_FOR_THREADS:
         yield from map(quietly, items)
         return
-    pool = ThreadPoolExecutor(thread_count(), "parigrad-check")
-    try:
-        try:
-            results = pool.map(quietly, items)
-        except RuntimeError:  # No pool takes work once the main thread has ended.
-            results = map(quietly, items)
-        yield from results
-    finally:
-        pool.shutdown(cancel_futures=True)
+    threads, started = thread_count(), deque[Callable[[], Result]]()
+    with ThreadPoolExecutor(threads, "parigrad-check") as pool:
+        for item in items:
+            try:
+                started.append(pool.submit(quietly, item).result)
+            except RuntimeError:  # No pool takes work once the main thread has ended.
+                started.append(partial(quietly, item))
+            if len(started) > 2 * threads:
+                yield started.popleft()()
+        while started:
+            yield started.popleft()()
 
 
 def end_to_end(pieces: Iterable[Sequence[Bounded]], sizes: Sequence[int]) -> list[Bounded]:
