@@ -25,6 +25,13 @@ def device(request):
 
 
 @pytest.fixture
+def on_cpu():
+    """For a test in which the device has no say."""
+    with pg.default_device("cpu"):
+        yield
+
+
+@pytest.fixture
 def padding(monkeypatch):
     """Small uncompiled work takes the kernels that many shapes share from the start. Gives the programs that did."""
     monkeypatch.setattr(programs, "_SHAPES_BEFORE_PADDING", 0)

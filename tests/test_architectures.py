@@ -10,12 +10,6 @@ from parigrad.models.architectures import build
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
-@pytest.fixture
-def on_cpu():
-    with pg.default_device("cpu"):
-        yield
-
-
 @pytest.mark.parametrize(
     ("kind", "options", "named"),
     [

@@ -26,13 +26,9 @@ from parigrad.parity.reference.bounded import Bounded, Model
 from parigrad.parity.reference.sums import product
 from parigrad.parity.stepping import _reads, fused_part, kernels_of
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 NEVER = 1 << 60
-
-
-@pytest.fixture(autouse=True)
-def on_cpu():
-    with pg.default_device("cpu"):
-        yield
 
 
 def in_pieces_of(elements, f, *args):

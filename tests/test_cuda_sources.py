@@ -23,6 +23,8 @@ from parigrad.models.gpt import GPTConfig
 
 compiler = pytest.importorskip("parigrad.backends.cuda.compiler", reason="NVRTC is not installed", exc_type=ImportError)
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 WITHOUT_DERIVATIVE = ("qr", "svd", "eigh", "eig", "on_pairs")
 
 
@@ -38,12 +40,6 @@ def assert_compiles(plan, architecture):
         source = generate(spec, sets, GPUS[architecture])
         assert source.shared_bytes <= GPUS[architecture].shared_bytes
         assert compiler.compile_source(source.text, architecture).startswith(b"\x7fELF")
-
-
-@pytest.fixture(autouse=True)
-def on_cpu():
-    with pg.default_device("cpu"):
-        yield
 
 
 def forward_and_backward(case):

@@ -53,12 +53,6 @@ def any_device(natively, monkeypatch):
     return natively
 
 
-@pytest.fixture
-def on_cpu():
-    with pg.default_device("cpu"):
-        yield
-
-
 SPACES = [(5, 3, 1), (9, 37, 1), (2, 4096, 1), (2, 5000, 1), (2, 128, 3), (1, 1000, 36), (1, 8300, 2)]
 
 

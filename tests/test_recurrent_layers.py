@@ -17,13 +17,6 @@ LAYERS = {
 }
 
 
-@pytest.fixture
-def on_cpu():
-    """For what happens before a device has any say."""
-    with pg.default_device("cpu"):
-        yield
-
-
 def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 

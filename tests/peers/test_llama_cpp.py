@@ -21,14 +21,11 @@ from parigrad.models.architectures import build
 from parigrad.models.gguf.vocabulary import tokenizer_of
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.skipif(not os.environ.get(llama_cpp.VARIABLE), reason=f"{llama_cpp.VARIABLE} is not set")
+pytestmark = [
+    pytest.mark.skipif(not os.environ.get(llama_cpp.VARIABLE), reason=f"{llama_cpp.VARIABLE} is not set"),
+    pytest.mark.usefixtures("on_cpu"),
+]
 TEXT = {"text_file": ROOT / "LICENSE", "context": 256, "chunks": 4}
-
-
-@pytest.fixture(autouse=True)
-def on_cpu():
-    with pg.default_device("cpu"):
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,9 @@ from parigrad.core.dtypes import (
     DType,
     Scalar,
     bool_,
+    float64,
     is_complex,
+    is_float,
     is_inexact,
     limits,
     rounded_once,
@@ -76,6 +78,12 @@ class Op:
     def all(self, *inputs: Any, **attrs: Any) -> tuple[Node, ...]:
         """Applies the op, and gives each of its results."""
         return results_of(self(*inputs, **attrs))
+
+    def on_host(self, *arrays: np.ndarray, **attrs: Any) -> Any:
+        """The reference on widened floats. In float64, some builds of NumPy miss an elementary function's promise."""
+        assert self.reference is not None
+        precise = np.longdouble if self.accuracy == "elementary" else float64
+        return self.reference(*(x.astype(precise) if is_float(x.dtype) else x for x in arrays), **attrs)
 
     def __repr__(self) -> str:
         return self.name

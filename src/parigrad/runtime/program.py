@@ -9,7 +9,6 @@ import numpy as np
 
 from parigrad.backends.base import LONG_SECONDS, Backend, Buffer, Fence, Segment, Slices, Work
 from parigrad.compiler.plan import Plan, Step
-from parigrad.core.dtypes import float64, is_float
 from parigrad.core.errors import RankError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.node import ArrayType
@@ -144,11 +143,7 @@ def run_on_host(backend: Backend, step: Step, buffers: Sequence[Buffer]) -> None
         backend.read(buffers[slot], offset, ArrayType(operand.shape, operand.dtype))
         for (slot, offset), operand in zip(reads, call.operands, strict=True)
     ]
-    op = OPS[call.op]
-    assert op.reference is not None
-    # Some builds of NumPy miss the promised accuracy in float64.
-    precise = np.longdouble if op.accuracy == "elementary" else float64
     with np.errstate(all="ignore"):
-        result = op.reference(*(x.astype(precise) if is_float(x.dtype) else x for x in arrays), **dict(call.attrs))
+        result = OPS[call.op].on_host(*arrays, **dict(call.attrs))
         backend.write(buffers[written.slot], written.offset, np.ascontiguousarray(result, call.results[0].dtype))
     backend.counters.host_fallbacks += 1

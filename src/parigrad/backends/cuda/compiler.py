@@ -8,6 +8,7 @@ from cuda.bindings import nvrtc
 from parigrad.backends.cuda.libraries import library_path
 from parigrad.backends.disk_cache import cached
 from parigrad.core.errors import DeviceError
+from parigrad.core.pools import submit_or_run
 
 
 @functools.cache
@@ -24,12 +25,7 @@ def compile_source(source: str, architecture: str) -> bytes:
 
 
 def start_compiling(source: str, architecture: str, pool: Executor) -> Future[bytes]:
-    try:
-        return pool.submit(compile_source, source, architecture)
-    except RuntimeError:  # Pools take no work once the main thread has ended, as in a handler of `atexit`.
-        done: Future[bytes] = Future()
-        done.set_result(compile_source(source, architecture))
-        return done
+    return submit_or_run(pool, compile_source, source, architecture)
 
 
 def _compile(source: str, options: list[bytes]) -> bytes:

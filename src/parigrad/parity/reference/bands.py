@@ -11,7 +11,7 @@ from parigrad.kernels.specs import REDUCTIONS, Call, Fused, Term
 from parigrad.parity.reference import pieces
 from parigrad.parity.reference.bounded import Bounded, Model, loaded
 from parigrad.parity.reference.calls import call_results
-from parigrad.parity.reference.fused import LEAVES, computed, fused_outputs, leaf, spread
+from parigrad.parity.reference.fused import LEAVES, computed, fused_outputs, leaf, spread, walk
 from parigrad.parity.reference.pieces import end_to_end, in_threads, pieces_of
 
 _SHARED_BELOW = 1 / 8  # Of the largest term. One so small, if made of no larger one, is computed once and whole.
@@ -71,7 +71,6 @@ class _Bands:
         self, spec: Fused, inputs: Sequence[np.ndarray], model: Model, product: Bounded | None, rows: int
     ) -> None:
         self._spec, self._inputs, self._model, self._product, self._rows = spec, inputs, model, product, rows
-        self._last_use = {arg: number for number, term in enumerate(spec.terms) for arg in term.args}
         self._shared: dict[int, Bounded] = {}
         for number in sorted(_shared_terms(spec)):
             term = spec.terms[number]
@@ -114,25 +113,20 @@ class _Bands:
         return leaf(term, self._inputs, self._model)
 
     def evaluate(self, band: slice) -> list[Bounded]:
-        spec, known = self._narrowed(band), dict[int, Bounded]()
+        spec, shared = self._narrowed(band), self._shared
 
-        def value_of(number: int, is_viewed: bool) -> Bounded:
-            if number not in self._shared:
-                return known[number]
-            return self._shared[number] if is_viewed else self._part(self._shared[number], band)
-
-        for number, term in enumerate(spec.terms):
-            if number in self._shared:
-                continue
+        def value_of(number: int, term: Term, operands: list[Bounded]) -> Bounded:
+            if number in shared:
+                return shared[number]
             if term.op in LEAVES:
-                known[number] = self._leaf(number, term, band)
-            else:
-                operands = [value_of(arg, term.op == "view") for arg in term.args]
-                known[number] = computed(spec, term, operands, self._model)
-            for arg in term.args:
-                if self._last_use[arg] == number and arg not in spec.outputs:
-                    known.pop(arg, None)
-        return [spread(known[n], spec.terms[n].size) for n in spec.outputs if n not in self._shared]
+                return self._leaf(number, term, band)
+            if term.op != "view":
+                pairs = zip(term.args, operands, strict=True)
+                operands = [self._part(x, band) if arg in shared else x for arg, x in pairs]
+            return computed(spec, term, operands, self._model)
+
+        values = {n: x for n, x in enumerate(walk(spec, value_of)) if n in spec.outputs}
+        return [spread(values[n], spec.terms[n].size) for n in spec.outputs if n not in shared]
 
     def outputs(self) -> list[Bounded]:
         spec = self._spec

@@ -41,9 +41,8 @@ def by_registry(op: str, call: Call, operands: Sequence[Bounded]) -> list[np.nda
 
 def _on_host(call: Call, model: Model, *operands: Bounded) -> list[Bounded]:
     """A host step is the op's own reference, so this checks only the way there and back."""
-    if OPS[call.op].accuracy == "elementary":  # As the step does.
-        operands = tuple(Bounded(x.value.astype(np.longdouble)) if is_float(x.value.dtype) else x for x in operands)
-    (values,), dtype = by_registry(call.op, call, operands), call.results[0].dtype
+    values = np.asarray(OPS[call.op].on_host(*(x.value for x in operands), **dict(call.attrs)))
+    dtype = call.results[0].dtype
     if not is_float(dtype):
         return [Bounded(values.astype(dtype))]
     return [rounded(Bounded(in_float64(values).astype(float)), dtype, model, _HOST_UNITS)]

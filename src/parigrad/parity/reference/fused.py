@@ -96,24 +96,28 @@ def computed(spec: Fused, term: Term, operands: list[Bounded], model: Model) -> 
     return apply(term.op, operands, term.dtype, model, spec.terms[term.args[-1]].dtype, term.attr)
 
 
-def term_values(
-    spec: Fused, inputs: Sequence[np.ndarray], model: Model, product: Bounded | None = None
-) -> Iterator[Bounded]:
-    """Each term's in turn. It holds only those that later terms read."""
+def walk(spec: Fused, value_of: Callable[[int, Term, list[Bounded]], Bounded]) -> Iterator[Bounded]:
+    """Gives `value_of(number, term, operands)` for each term in turn. It holds only those that later terms read."""
     last_use = {arg: number for number, term in enumerate(spec.terms) for arg in term.args}
     known: dict[int, Bounded] = {}
     for number, term in enumerate(spec.terms):
-        if term.op == "product":
-            assert product is not None
-            known[number] = product
-        elif term.op in LEAVES:
-            known[number] = leaf(term, inputs, model)
-        else:
-            known[number] = computed(spec, term, [known[arg] for arg in term.args], model)
+        known[number] = value_of(number, term, [known[arg] for arg in term.args])
         yield known[number]
         for arg in {number, *term.args}:
             if last_use.get(arg, number) == number:
                 del known[arg]
+
+
+def term_values(
+    spec: Fused, inputs: Sequence[np.ndarray], model: Model, product: Bounded | None = None
+) -> Iterator[Bounded]:
+    def value_of(_: int, term: Term, operands: list[Bounded]) -> Bounded:
+        if term.op == "product":
+            assert product is not None
+            return product
+        return leaf(term, inputs, model) if term.op in LEAVES else computed(spec, term, operands, model)
+
+    return walk(spec, value_of)
 
 
 def fused_outputs(

@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
 from parigrad.backends.cpu.host import thread_count
+from parigrad.core.pools import submit_or_run
 from parigrad.parity.reference.bounded import Bounded
 
 Item = TypeVar("Item")
@@ -34,17 +34,14 @@ def in_threads(f: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[R
     if len(items) < _FEWEST_FOR_THREADS:
         yield from map(quietly, items)
         return
-    threads, started = thread_count(), deque[Callable[[], Result]]()
+    threads, started = thread_count(), deque[Future[Result]]()
     with ThreadPoolExecutor(threads, "parigrad-check") as pool:
         for item in items:
-            try:
-                started.append(pool.submit(quietly, item).result)
-            except RuntimeError:  # No pool takes work once the main thread has ended.
-                started.append(partial(quietly, item))
+            started.append(submit_or_run(pool, quietly, item))
             if len(started) > 2 * threads:
-                yield started.popleft()()
+                yield started.popleft().result()
         while started:
-            yield started.popleft()()
+            yield started.popleft().result()
 
 
 def end_to_end(pieces: Iterable[Sequence[Bounded]], sizes: Sequence[int]) -> list[Bounded]:
