@@ -131,6 +131,7 @@ class Backend(ABC):
     runs_on_host = False
     retires_in_batches = False  # Asking a fence is costly, and one that is done answers for all before it.
     cache_limit: int  # The most bytes to keep for reuse.
+    kernel_bytes = 1 << 15  # Roughly what a loaded kernel holds, for as long as any segment has it.
 
     def __init__(self, device: Device) -> None:
         self.device, self.counters = device, Counters()

@@ -52,6 +52,7 @@ class WebGpuBackend(FedBackend):
         self._wgpu = adapter.request_device_sync(required_features=features)
         self.speed = _SPEEDS.get(info["adapter_type"], _INTEGRATED_SPEED)
         self._process, self._is_software = os.getpid(), info["adapter_type"] == "CPU"
+        self.kernel_bytes = 1 << (20 if self._is_software else 17)
         self._largest_buffer: int = self._wgpu.limits["max-buffer-size"]
         # WebGPU does not tell a GPU's memory. Other adapters use the host's, which Linux grants beyond what it has.
         self._total = None if info["adapter_type"] == "DiscreteGPU" else memory_bytes()
