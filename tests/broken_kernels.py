@@ -20,5 +20,4 @@ def broken_maximum():
         patch.setitem(arithmetic._EXACT, "maximum", arithmetic._EXACT["minimum"])
         patch.setattr(backend, _LOADED[backend.device.kind], {})
         patch.setattr(programs, "_programs", OrderedDict())
-        patch.setattr(programs, "_padded", OrderedDict())
         yield

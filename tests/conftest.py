@@ -4,13 +4,12 @@ import math
 import os
 import random
 import tempfile
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 
 import pytest
 from devices import DEVICES, require
 
 import parigrad as pg
-from parigrad.runtime import programs
 
 _cache = tempfile.TemporaryDirectory(prefix="parigrad-tests-")
 os.environ.setdefault("PARIGRAD_CACHE_DIR", _cache.name)
@@ -19,7 +18,6 @@ os.environ.setdefault("PARIGRAD_CACHE_DIR", _cache.name)
 @pytest.fixture(params=DEVICES)
 def device(request):
     """The default device for the length of the test."""
-    programs._shapes_seen.clear()  # Or earlier tests' shapes would decide which kernels this one gets.
     with require(request.param):
         yield request.param
 
@@ -29,15 +27,6 @@ def on_cpu():
     """For a test in which the device has no say."""
     with pg.default_device("cpu"):
         yield
-
-
-@pytest.fixture
-def padding(monkeypatch):
-    """Small uncompiled work takes the kernels that many shapes share from the start. Gives the programs that did."""
-    monkeypatch.setattr(programs, "_SHAPES_BEFORE_PADDING", 0)
-    monkeypatch.setattr(programs, "_programs", OrderedDict())
-    monkeypatch.setattr(programs, "_padded", padded := OrderedDict())
-    return padded
 
 
 @pytest.fixture

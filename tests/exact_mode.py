@@ -28,8 +28,7 @@ def altered_cpu(**attributes):
     with pytest.MonkeyPatch.context() as patch, pg.default_device("cpu"):
         for name, value in attributes.items():
             patch.setattr(backend_for(CPU), name, value)
-        for name in ("_programs", "_padded", "_shapes_seen"):
-            patch.setattr(programs, name, OrderedDict())
+        patch.setattr(programs, "_programs", OrderedDict())
         patch.setattr(replay, "_plans", type(replay._plans)())
         yield
         pg.synchronize("cpu")

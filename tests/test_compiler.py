@@ -14,7 +14,6 @@ from parigrad.compiler.simplify import REWRITES
 from parigrad.core.devices import CPU
 from parigrad.ops.elementwise import CHAIN, COPY
 from parigrad.ops.samples import edges
-from parigrad.runtime import programs
 from parigrad.transforms.replay import Replay, as_leaves
 
 
@@ -111,7 +110,6 @@ def test_map_writes_nothing_beyond_its_array(size):
         blocks.append((nbytes, np.full(nbytes + 2**17, 0xAB, np.uint8)))
         return Buffer(None, blocks[-1][1].ctypes.data, nbytes, blocks[-1][1])
 
-    programs._shapes_seen.clear()  # Or the later sizes would share padded kernels, which have tests of their own.
     blocks, values = [], quarters(size)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backend_for(CPU), "allocate", spacious)

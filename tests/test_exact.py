@@ -209,14 +209,6 @@ def test_random_program_is_the_same_everywhere_and_however_it_is_evaluated(seed,
     assert_same_bits(exactly(lambda: run(after_each=pg.eval)), same_everywhere(run))
 
 
-def test_kernels_shared_between_shapes_keep_the_order(any_device, padding):
-    values = draw(1, 100, 3)
-    results = exactly(lambda: [pg.asarray(values).sum(1), pg.asarray(values).sum((1, 2)), pg.asarray(values).max()])
-    whole = exact_mode.reduced(values.reshape(1, -1, 1))[0]
-    assert_same_bits(results, [exact_mode.reduced(values), whole, values.max()])
-    assert padding or any_device != "cpu"
-
-
 class TestBinding:
     """The sum of a transposed array's columns shows the mode, since normal mode adds along memory."""
 

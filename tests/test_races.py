@@ -19,7 +19,6 @@ from parigrad.runtime import programs
 def fresh_simulated_gpu(monkeypatch):
     """No kernel comes from another test, or is left for one."""
     monkeypatch.setattr(programs, "_programs", OrderedDict())
-    monkeypatch.setattr(programs, "_padded", OrderedDict())
     monkeypatch.setattr(backend._SIMULATED, "_launchers", {})
     with backend.simulated_cuda():
         yield

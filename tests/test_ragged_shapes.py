@@ -1,9 +1,10 @@
-"""Uncompiled work on small arrays of ever new shapes shares its kernels, and keeps its bits."""
+"""Uncompiled work on ever new shapes in one process gives the right values, and holds little memory."""
 
 import numpy as np
 import pytest
 
 import parigrad as pg
+import parigrad.nn.functional as F
 
 pytestmark = pytest.mark.usefixtures("natively")
 
@@ -13,13 +14,39 @@ def mixed(xp, x, picks):
     return joined[picks].max(0) + xp.arange(x.shape[0]), (x > 0).sum(1), x.min()
 
 
-def test_many_shapes_compile_few_kernels():
-    generator, before = np.random.default_rng(0), pg.stats().kernels_compiled
-    for rows in range(9, 40):
+def test_views_and_gathers_of_many_shapes_match_numpy():
+    generator = np.random.default_rng(0)
+    for rows in range(9, 15):
         x, picks = generator.integers(-99, 99, (rows, 8 + rows % 3)), generator.integers(-9, 9, rows - 4)
         pg.eval(actual := mixed(pg, pg.asarray(x), pg.asarray(picks)))
         assert [found.tolist() for found in actual] == [wanted.tolist() for wanted in mixed(np, x, picks)]
-    assert pg.stats().kernels_compiled - before < 45
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pg.compile], ids=["plain", "compiled"])
+def test_a_column_sum_is_broadcast_in_each_of_a_run_of_shapes(run):
+    normalized = run(lambda x: x / x.sum(0))
+    for rows in 70, 71, 72, 73:
+        x = np.tile(np.arange(1, 101, dtype=np.float32), (rows, 1))
+        np.testing.assert_allclose(normalized(pg.asarray(x)), np.full(x.shape, 1 / rows), rtol=1e-6)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pg.compile], ids=["plain", "compiled"])
+def test_a_column_sum_is_sliced_in_each_of_a_run_of_shapes(run):
+    sliced = run(lambda x: x.sum(0)[1:4])
+    for rows in 3, 4, 5, 6:
+        x = np.tile(np.arange(1, 769, dtype=np.int32), (rows, 1))
+        assert sliced(pg.asarray(x)).tolist() == [2 * rows, 3 * rows, 4 * rows]
+
+
+def test_new_shapes_leave_little_memory_held():
+    def loss(x):
+        return (F.softmax(F.layer_norm(x), -1) ** 2).sum()
+
+    before = pg.stats().live_bytes
+    for length in range(2001, 2013):
+        x = pg.asarray(np.random.default_rng(length).normal(size=(3, length)), pg.float32)
+        assert np.isfinite(pg.grad(loss)(x).numpy()).all()
+    assert pg.stats().live_bytes - before < 2**21
 
 
 @pytest.mark.parametrize("axis", [0, 1, None])

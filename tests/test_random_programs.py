@@ -76,17 +76,15 @@ def test_compiled_program_that_updates_its_inputs_matches_numpy(seed, device):
         assert_values(program, zip([program.updates.get(place, place) for place in program.inputs], state, strict=True))
 
 
-@pytest.mark.parametrize("seed", seeds(40_000, 2))
-def test_programs_on_kernels_shared_between_shapes_match_numpy(seed, device, padding):
+@pytest.mark.parametrize("seed", seeds(40_000, 4))
+def test_program_evaluated_in_parts_matches_numpy(seed, device):
     def evaluate_some(value):
         if program.chance(0.3):
             pg.eval(value)
 
-    for part in range(3):  # One alone may have nothing that can be padded.
-        program = Program(3 * seed + part, moves=FUSED, most_elements=4000)
-        values = program.run(inputs_of(program), after_each=evaluate_some)
-        assert_values(program, [(place, values[place]) for place in (*program.outputs, *values)])
-    assert padding
+    program = Program(seed, moves=FUSED, most_elements=4000)
+    values = program.run(inputs_of(program), after_each=evaluate_some)
+    assert_values(program, [(place, values[place]) for place in (*program.outputs, *values)])
 
 
 @pytest.mark.parametrize("seed", seeds(50_000, 12))

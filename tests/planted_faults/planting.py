@@ -105,7 +105,6 @@ class Watch:
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(vars(self._backend), "load", self._load_watched)
             patch.setattr(programs, "_programs", OrderedDict())
-            patch.setattr(programs, "_padded", OrderedDict())
             yield self
 
     def _load_watched(self, plan, steps, replayed):

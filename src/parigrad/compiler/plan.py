@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, ParamSpec, TypeVar
 
-import numpy as np
-
 from parigrad.compiler.bands import stage_column_sums
 from parigrad.compiler.batch import batch
 from parigrad.compiler.describe import Launch, Stored, describe
@@ -22,7 +20,6 @@ from parigrad.compiler.loops import prune_loops
 from parigrad.compiler.losses import join_losses
 from parigrad.compiler.memory import ARENA, Address, blocked_updates, place
 from parigrad.compiler.overlap import await_exchanges, hoist_exchanges
-from parigrad.compiler.pad import pad
 from parigrad.compiler.simplify import simplify
 from parigrad.compiler.stages.loop import REPEAT, Repeated
 from parigrad.compiler.target import Target
@@ -70,7 +67,6 @@ class Plan:
     steps: tuple[Step, ...]
     arena_bytes: int
     guards: tuple[Guard, ...]
-    real_sizes: tuple[int, ...] = ()  # Of a padded plan, the elements of each output that count.
 
 
 def _planning(make: Callable[P, T]) -> Callable[P, T]:
@@ -98,22 +94,6 @@ def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
     graph, guards = add_guards(hoist_exchanges(join_losses(simplify(prune_loops(graph)), target)))
     types = [node.type for number, node in enumerate(graph.outputs) if number not in updates]
     return _schedule(_with_loops_in_arena(legalize(graph, target)), types, updates, guards, target)
-
-
-@_planning
-def make_padded_plan(graph: Graph, target: Target) -> tuple[Plan, list[np.ndarray]] | None:
-    """A plan whose kernels serve other shapes too, and the values of its last inputs. Its outputs are oversized."""
-    graph, guards = add_guards(simplify(graph))
-    if (padded := pad(legalize(graph, target), target)) is None:
-        return None
-    plan = _schedule(padded[0], [node.type for node in padded[0].outputs], {}, guards, target)
-    sizes = {slot: node.type.nbytes for slot, node in enumerate(graph.inputs)}
-
-    def real(region: Region) -> Region:
-        return region._replace(nbytes=sizes.get(region.address.slot, region.nbytes))
-
-    steps = [step._replace(arguments=tuple(tuple(map(real, x)) for x in step.arguments)) for step in plan.steps]
-    return dataclasses.replace(plan, steps=tuple(steps), real_sizes=tuple(x.size for x in graph.outputs)), padded[1]
 
 
 def _schedule(

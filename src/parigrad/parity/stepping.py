@@ -103,7 +103,7 @@ class Run:
                 if isinstance(given, np.ndarray) and given.size:
                     backend.write(own, 0, np.ascontiguousarray(given))
                 elif isinstance(given, Buffer) and nbytes:
-                    backend.copy(own, given, min(nbytes, given.capacity))  # A padded plan's inputs end early.
+                    backend.copy(own, given, nbytes)
             if on_device := [step for step in self.kernels if not step.on_host]:
                 backend.load(plan, on_device, replayed=False)  # Compiling them together is faster.
 
@@ -114,8 +114,6 @@ class Run:
         """Without the guards' report."""
         plan = self.plan
         places = [_whole(slot, x) for slot, x in enumerate(plan.outputs, len(plan.inputs))]
-        if plan.real_sizes:
-            places = [place._replace(size=size) for place, size in zip(places, plan.real_sizes, strict=True)]
         return places[: -1 if plan.guards else None]
 
     def state(self) -> list[Place]:

@@ -176,9 +176,9 @@ def _evaluate_on(device: Device, roots: list[Node], intent: Intent) -> None:
     outputs = [result for node in kept for result in results[node]]
 
     work = inputs, pending, outputs, same
-    program, tables = program_for(backend_for(device), structure(*work), pending, lambda: closed_graph(*work))
+    program = program_for(backend_for(device), structure(*work), lambda: closed_graph(*work))
     held = [node.buffer or _scalar_buffer(node) for node in inputs]
-    buffers = iter(program.run(held + tables, program.reserve(), intent))
+    buffers = iter(program.run(held, program.reserve(), intent))
     for node in kept:
         _settle(node, tuple(next(buffers) for _ in node.results) if node.results else next(buffers))
 

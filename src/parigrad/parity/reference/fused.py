@@ -66,10 +66,7 @@ def leaf(term: Term, inputs: Sequence[np.ndarray], model: Model) -> Bounded:
         return loaded(np.frombuffer(term.attr, term.dtype), model)
     if term.op == "iota":
         return loaded(np.arange(term.size).astype(term.dtype), model)
-    values = inputs[term.attr]
-    if term.op == "load" and values.size < term.size:  # A padded plan never reads so far.
-        values = np.pad(values, (0, term.size - values.size))
-    return loaded(values, model)
+    return loaded(inputs[term.attr], model)
 
 
 def _depth_in_row(spec: Fused, length: int, model: Model) -> int:

@@ -1,4 +1,4 @@
-"""Kernels that many shapes share run over padded lengths, and still keep within their arrays' memory."""
+"""Kernels keep within their arrays' memory."""
 
 import ctypes
 import mmap
@@ -25,17 +25,16 @@ WORK = {
 def before_a_closed_page(nbytes):
     """A buffer past whose end any read or write is a segmentation fault."""
     end = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, end + 2**18), np.uint8)  # Wider than any padding.
+    pages = np.frombuffer(mmap.mmap(-1, end + 2**18), np.uint8)
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + end), ctypes.c_size_t(2**18), 0) == 0
     return Buffer(None, pages.ctypes.data + end - nbytes, nbytes, pages[end - nbytes : end])
 
 
 @pytest.mark.parametrize("name", WORK)
 @pytest.mark.parametrize("dtype", [pg.float32, pg.int8])
-def test_padded_kernels_touch_nothing_beyond_their_arrays(name, dtype, padding, monkeypatch):
-    for count, size in enumerate((2, 63, 65, 513, 4097, 16383), 1):
+def test_kernels_touch_nothing_beyond_their_arrays(name, dtype, monkeypatch):
+    for size in 2, 63, 65, 513, 4097, 16383:
         values = np.random.default_rng(size).integers(-8, 9, size).astype(dtype)
         with monkeypatch.context() as patch:
             patch.setattr(backend_for(CPU), "allocate", before_a_closed_page)
             assert_array_equal(np.asarray(WORK[name](pg, pg.asarray(values, device="cpu"))), WORK[name](np, values))
-        assert len(padding) == count
