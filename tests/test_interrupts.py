@@ -14,7 +14,7 @@ from devices import is_software
 from planning import plan_for
 
 import parigrad as pg
-from parigrad.compiler import plan
+from parigrad.compiler import passes
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import modes
 
@@ -214,7 +214,7 @@ def test_interrupted_planning_leaves_the_collector_and_the_source_line_as_they_w
         assert not gc.isenabled()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(plan, "legalize", interrupt)
+    monkeypatch.setattr(passes, "legalize", interrupt)
     (gc.enable if collects else gc.disable)()
     try:
         with pytest.raises(KeyboardInterrupt):

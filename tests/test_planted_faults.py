@@ -69,9 +69,9 @@ def test_a_fault_in_the_code_of_one_op_is_narrowed_to_that_op_and_its_line(name,
 
 
 def test_a_planted_fault_is_gone_afterwards(natively):
-    program, cached = PROGRAMS[0], list(programs._programs)
+    program, cached = PROGRAMS[0], [cache.values() for cache in programs._programs.values()]
     assert not check(program, 0, Watch(lambda step: True, miscompiling("sqrt", lambda apply, x: x))).ok
-    assert list(programs._programs) == cached
+    assert [cache.values() for cache in programs._programs.values()] == cached
     assert pg.check(program.function, *program.arguments(0)).ok
 
 

@@ -1,10 +1,13 @@
 """Uncompiled work on ever new shapes in one process gives the right values, and holds little memory."""
 
+import weakref
+
 import numpy as np
 import pytest
 
 import parigrad as pg
 import parigrad.nn.functional as F
+from parigrad.runtime import programs
 
 pytestmark = pytest.mark.usefixtures("natively")
 
@@ -63,3 +66,17 @@ def test_a_bad_index_names_its_own_size():
     for size in range(2, 8):
         with pytest.raises(IndexError, match=f"index 9 .* size {size}"):
             pg.ones(size)[pg.asarray([0, 9])].tolist()
+
+
+def test_programs_of_old_shapes_are_let_go(natively, monkeypatch):
+    monkeypatch.setattr(programs, "_programs", {})
+    monkeypatch.setattr(programs, "_MAX_BYTES", 0)
+    monkeypatch.setattr(programs, "_MIN_KERNELS", 4)
+    loaded = []
+    for length in range(2, 12):
+        assert (pg.asarray(np.arange(length)) * 2).tolist() == list(range(0, 2 * length, 2))
+        (cache,) = programs._programs.values()
+        loaded.append(weakref.ref(cache.values()[-1]))
+        assert cache.nbytes <= cache.max_bytes
+    pg.synchronize()
+    assert [program() is None for program in (loaded[0], loaded[5], loaded[-1])] == [True, True, False]

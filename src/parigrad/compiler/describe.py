@@ -12,7 +12,7 @@ from parigrad.kernels.specs import Call, Fused, Spec, Strided, Term
 from parigrad.ops.exchange import EXCHANGE
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
 from parigrad.ops.registry import Node
-from parigrad.ops.sources import CONSTANT, RESULT
+from parigrad.ops.sources import CONSTANT, RESULT, placeholder
 from parigrad.ops.views import CONCAT
 
 
@@ -46,6 +46,16 @@ class Launch(NamedTuple):
 def describe(graph: Graph, groups: list[Group], matmul_epilogues: bool) -> list[Launch]:
     needed = {*graph.outputs, *(node for group in groups for node in group.reads)}
     return [_launch(group, needed, matmul_epilogues) for group in groups if group.size]
+
+
+def copying(array_type: ArrayType) -> Fused:
+    size = math.prod(array_type.shape)
+    return Fused((Term("load", (), array_type.dtype, size, 0),), (0,), size, None)
+
+
+def copy_of(stored: Stored) -> Launch:
+    target = Stored(placeholder(stored.type, stored.node.device))
+    return Launch(copying(stored.type), [stored], [target], [], ("copy",), stored.node.source)
 
 
 def _launch(group: Group, needed: set[Node], matmul_epilogues: bool) -> Launch:

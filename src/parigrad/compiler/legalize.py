@@ -7,13 +7,13 @@ form and are split when long, operands are copied where a kernel cannot read the
 import math
 from collections.abc import Callable, Sequence
 
-from parigrad.compiler.complex import without_complex
 from parigrad.compiler.graph import Graph, Mapped, copy_node, rebuild
 from parigrad.compiler.lowered import HOST, as_view, is_free, reshaped, viewed, zeros
 from parigrad.compiler.stages import STAGES
+from parigrad.compiler.stages.loop import REPEAT
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import BYTE_FLOATS, HALF_FLOATS, float64, is_float
-from parigrad.core.modes import is_exact
+from parigrad.core.modes import is_exact, using_mode
 from parigrad.kernels.arithmetic import has_kernel
 from parigrad.kernels.elementary.rough import ROUGH
 from parigrad.kernels.layout import Layout
@@ -22,7 +22,7 @@ from parigrad.ops.elementwise import COPY, COPYSIGN, SIGNBIT, STOP_GRADIENT, WHE
 from parigrad.ops.indexing import SCATTER_ADD
 from parigrad.ops.matmul import MATMUL
 from parigrad.ops.registry import Node, constant
-from parigrad.ops.sources import PLACEHOLDER, placeholder
+from parigrad.ops.sources import PLACEHOLDER, RESULT, placeholder
 from parigrad.ops.views import BROADCAST, CONCAT, PERMUTE, RESHAPE, SLICE, concat
 
 # In narrow floats these move so few bytes that accurate elementary functions would decide their speed.
@@ -34,13 +34,17 @@ _ROUGH_LAYERS = {
 
 def legalize(graph: Graph, target: Target) -> Graph:
     lowering = _Lowering(target)
-    graph = rebuild(without_complex(graph), lowering.lower)
+    graph = rebuild(graph, lowering.lower)
     stored: set[Node] = set()
     outputs = []
     for node in graph.outputs:
         base, layout = as_view(node)
         if not layout.is_whole(base.size) or is_free(base) or base.op is PLACEHOLDER or base in stored:
             base = COPY(node)
+        elif base.op is RESULT and base.inputs[0].op is REPEAT:
+            # A back end may move a plan's results between segments, and a loop's must stay where they are.
+            with using_mode("source", base.source):
+                base = COPY(base)
         stored.add(base)
         outputs.append(base)
     return Graph(graph.inputs, outputs)

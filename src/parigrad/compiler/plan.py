@@ -1,38 +1,28 @@
-"""The plan, and the passes that make it."""
+"""The plan, and how the launches that the passes leave are linked into one."""
 
 import dataclasses
 import functools
 import gc
 import itertools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, ParamSpec, TypeVar
 
-from parigrad.compiler.bands import stage_column_sums
-from parigrad.compiler.batch import batch
-from parigrad.compiler.describe import Launch, Stored, describe
-from parigrad.compiler.fuse import fuse
+from parigrad.compiler.describe import Launch, Stored, copying
 from parigrad.compiler.graph import Graph
-from parigrad.compiler.guards import Guard, add_guards
-from parigrad.compiler.joined import join_attention_gradients
-from parigrad.compiler.legalize import legalize
-from parigrad.compiler.loops import prune_loops
-from parigrad.compiler.losses import join_losses
-from parigrad.compiler.memory import ARENA, Address, blocked_updates, place
-from parigrad.compiler.overlap import await_exchanges, hoist_exchanges
-from parigrad.compiler.simplify import simplify
+from parigrad.compiler.guards import Guard
+from parigrad.compiler.memory import ARENA, Address
+from parigrad.compiler.passes import PASSES, Draft, body_draft, for_loops, run_passes
 from parigrad.compiler.stages.loop import REPEAT, Repeated
 from parigrad.compiler.target import Target
-from parigrad.core.modes import Source, modes, using_mode
+from parigrad.core.modes import Source, modes
 from parigrad.core.node import ArrayType
-from parigrad.kernels.specs import Call, Fused, Spec, Term
-from parigrad.ops.elementwise import COPY
+from parigrad.kernels.specs import Call, Spec
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD
-from parigrad.ops.registry import Node
-from parigrad.ops.sources import placeholder
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_PLAN_BYTES, _NODE_BYTES, _ITEM_BYTES = 8192, 700, 200  # As measured with tracemalloc.
 
 
 class Region(NamedTuple):
@@ -67,6 +57,21 @@ class Plan:
     steps: tuple[Step, ...]
     arena_bytes: int
     guards: tuple[Guard, ...]
+    recorded: Draft | None = dataclasses.field(default=None, compare=False, repr=False)  # Before the first pass.
+
+
+def kernels_of(steps: Sequence[Step]) -> list[Step]:
+    """A loop's body counts once."""
+    return [kernel for step in steps for kernel in (kernels_of(step.body) if step.body else [step])]
+
+
+def plan_bytes(plan: Plan) -> int:
+    """Roughly what a plan holds on the host, with the structure by which a cache finds it. Kernels are not counted."""
+    kernels = kernels_of(plan.steps)
+    nodes = len(plan.recorded.graph.nodes()) if plan.recorded else 0
+    terms = sum(len(lines) for step in kernels for lines in step.lines)
+    arguments = sum(len(regions) for step in kernels for regions in step.arguments)
+    return _PLAN_BYTES + nodes * _NODE_BYTES + (terms + arguments) * _ITEM_BYTES
 
 
 def _planning(make: Callable[P, T]) -> Callable[P, T]:
@@ -91,61 +96,30 @@ def _planning(make: Callable[P, T]) -> Callable[P, T]:
 @_planning
 def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
     """`updates` maps the number of an output to that of the input, of the same type, that it replaces."""
-    graph, guards = add_guards(hoist_exchanges(join_losses(simplify(prune_loops(graph)), target)))
-    types = [node.type for number, node in enumerate(graph.outputs) if number not in updates]
-    return _schedule(_with_loops_in_arena(legalize(graph, target)), types, updates, guards, target)
+    recorded = Draft(graph, updates, target)
+    return dataclasses.replace(link(run_passes(recorded, PASSES)), recorded=recorded)
 
 
-def _schedule(
-    graph: Graph, types: list[ArrayType], updates: Mapping[int, int], guards: list[Guard], target: Target
-) -> Plan:
-    graph = stage_column_sums(join_attention_gradients(graph, target), target)
-    launches = describe(graph, fuse(graph, target), target.matmul_epilogues)
-    outputs = [Stored.of(node) for node in graph.outputs]
-    launches = await_exchanges(launches, {*map(Stored, graph.inputs), *outputs})
-    replaces = {outputs[new]: Stored(graph.inputs[old]) for new, old in updates.items()}
-    steps = batch(launches, replaces)
-    blocked = blocked_updates(steps, replaces)
-    copies = [_copy(stored) for stored in replaces if stored in blocked]
-    replaces.update({copy.outputs[0]: replaces.pop(copy.inputs[0]) for copy in copies})
-    steps += batch(copies, {})
-    fresh = [stored for number, stored in enumerate(outputs) if number not in updates]
-    fixed = {stored: Address(slot) for slot, stored in enumerate([*map(Stored, graph.inputs), *fresh])}
-    fixed |= {new: fixed[old] for new, old in replaces.items()}
-    addresses, arena_bytes = place(steps, fixed, target.runs_side_by_side)
+def link(draft: Draft) -> Plan:
+    """Gives each launch its addresses, and plans the bodies of loops."""
+    assert draft.steps is not None and draft.addresses is not None
     placed, loop_bytes = [], 0
-    for step in (_step(launches, addresses) for launches in steps):
+    for step in (_step(launches, draft.addresses) for launches in draft.steps):
         if isinstance(step.spec, Call) and step.spec.op == REPEAT.name:
             repeated: Repeated = step.spec.attr("repeated")
-            body = _plan_body(repeated, target)
-            placed += _loop_steps(step, body, repeated.times, arena_bytes)
+            body = link(run_passes(body_draft(repeated, draft.target), for_loops(PASSES)))
+            placed += _loop_steps(step, body, repeated.times, draft.arena_bytes)
             loop_bytes = max(loop_bytes, body.arena_bytes)
         else:
             placed.append(step)
     return Plan(
-        tuple(node.type for node in graph.inputs),
-        tuple(types),
-        tuple(updates.values()),
+        tuple(node.type for node in draft.graph.inputs),
+        tuple(draft.results),
+        tuple(draft.updates.values()),
         tuple(placed),
-        arena_bytes + loop_bytes,
-        tuple(guards),
+        draft.arena_bytes + loop_bytes,
+        tuple(draft.guards),
     )
-
-
-def _with_loops_in_arena(graph: Graph) -> Graph:
-    """A back end may move a plan's results between segments, and a loop's must stay where they are."""
-
-    def copied(x: Node) -> Node:
-        with using_mode("source", x.source):
-            return COPY(x)
-
-    return Graph(graph.inputs, [copied(x) if Stored.of(x).node.op is REPEAT else x for x in graph.outputs])
-
-
-def _plan_body(repeated: Repeated, target: Target) -> Plan:
-    """It needs no guards, since the loop carries their report."""
-    graph = _with_loops_in_arena(legalize(simplify(prune_loops(repeated.graph)), target))
-    return _schedule(graph, [], {number: number for number in range(repeated.carries)}, [], target)
 
 
 def _loop_steps(call: Step, body: Plan, times: int, free_offset: int) -> list[Step]:
@@ -164,20 +138,10 @@ def _loop_steps(call: Step, body: Plan, times: int, free_offset: int) -> list[St
         return step._replace(arguments=arguments, body=tuple(map(relocated, step.body)))
 
     starts = [
-        Step(_copying(array_type), (pair,), 1, ("copy",), call.source, False)
+        Step(copying(array_type), (pair,), 1, ("copy",), call.source, False)
         for array_type, pair in zip(body.inputs[:carries], zip(inputs, outputs, strict=False), strict=False)
     ]
     return [*starts, call._replace(ops=("scan",), body=tuple(map(relocated, body.steps)), times=times)]
-
-
-def _copying(array_type: ArrayType) -> Fused:
-    size = math.prod(array_type.shape)
-    return Fused((Term("load", (), array_type.dtype, size, 0),), (0,), size, None)
-
-
-def _copy(stored: Stored) -> Launch:
-    target = Stored(placeholder(stored.type, stored.node.device))
-    return Launch(_copying(stored.type), [stored], [target], [], ("copy",), stored.node.source)
 
 
 def _step(launches: list[Launch], addresses: dict[Stored, Address]) -> Step:

@@ -8,7 +8,7 @@ import numpy as np
 
 from parigrad.backends.base import Backend, Buffer, Segment, Slices, Work
 from parigrad.compiler.memory import ALIGNMENT, Address
-from parigrad.compiler.plan import Plan, Region, Step
+from parigrad.compiler.plan import Plan, Region, Step, kernels_of
 from parigrad.core.dtypes import DType, bool_, is_complex, part_dtype, uint8
 from parigrad.core.modes import Source
 from parigrad.core.node import ArrayType
@@ -44,11 +44,6 @@ class Visit(NamedTuple):
     writes: list[Place]
     outputs: list[np.ndarray]
     has_overrun: bool  # Whether it changed the memory that follows an output.
-
-
-def kernels_of(steps: Sequence[Step]) -> list[Step]:
-    """A loop's body counts once."""
-    return [kernel for step in steps for kernel in (kernels_of(step.body) if step.body else [step])]
 
 
 def fused_part(spec: Spec) -> Fused | None:
