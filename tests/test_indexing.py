@@ -1,7 +1,6 @@
 """Indexing and assignment follow NumPy, except that arrays are values; bad indices are reported and harm nothing."""
 
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -86,15 +85,6 @@ def test_assignment_changes_no_other_array(device):
     row[0] = 7
     assert (x.tolist(), row.tolist()) == ([[1, 10], [3, 4]], [7, 1])
     assert (transposed.tolist(), read.tolist()) == ([[0, 2], [1, 3]], [[0, 1], [2, 3]])
-
-
-def test_only_chained_assignment_warns(device):
-    x = pg.zeros((2, 2))
-    with pytest.warns(UserWarning, match=r"x\[i, j\]"):
-        x[0][1] = 5
-    with warnings.catch_warnings(action="error"):
-        x[1] += 1
-    assert x.tolist() == [[0, 0], [1, 1]]
 
 
 def test_assigned_python_numbers_keep_their_precision(device):

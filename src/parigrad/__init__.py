@@ -81,6 +81,7 @@ from parigrad.core.errors import (
     Error,
     FileError,
     IndexingError,
+    LostWriteError,
     OutOfMemoryError,
     ShapeError,
     SharingError,
@@ -114,7 +115,7 @@ __all__ = [
     "int8", "is_available", "linalg", "load", "matmul_precision", "models", "nan", "newaxis", "nn", "optim", "pi",
     "random", "save", "scan", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
     "DataLoader", "SharingError", "checkpoint", "custom_vjp", "hessian", "jacfwd", "jacrev", "jvp", "testing", "vmap",
-    "check", "distributed", "Profile", "profile",
+    "check", "distributed", "Profile", "profile", "LostWriteError",
 ]  # fmt: skip
 __all__ += _contraction.__all__
 __all__ += _conveniences.__all__

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from types import CodeType
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,13 @@ from parigrad.backends import available
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import NARROW_FLOATS, DType, as_dtype, float32, is_complex, is_float, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from parigrad.core.node import BORROWED_DEPTH
 from parigrad.core.shapes import Shape
-from parigrad.ops.complex import conj, imag, real
+from parigrad.ops.complex import conj
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import transfer
 from parigrad.runtime.backlog import MOST_DEPTH, MOST_WEIGHT, submit_backlog
+from parigrad.runtime.borrowed import detach_from_borrowed
 from parigrad.runtime.evaluate import read
 
 
@@ -47,6 +48,7 @@ def _operators(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
         if any(is_kind(result.dtype) != is_kind(self.dtype) for is_kind in (is_complex, is_float, is_integer)):
             raise DTypeError(f"in-place {name}: a {result.dtype} result does not fit {self.dtype}. Assign it instead.")
         self._value = result._value.astype(self.dtype)
+        writes.note_write(self)
         return self
 
     return plain, _binary(name, reflected=True), in_place
@@ -65,14 +67,23 @@ def _method(name: str) -> Callable[..., Array]:
     return method
 
 
+def _bound_lazy_work(node: Node) -> None:
+    if node.depth >= BORROWED_DEPTH:
+        detach_from_borrowed(node, may_evaluate=active.tracer is None)
+    if active.scope is None:
+        submit_backlog(node)
+
+
 class Array:
     """An n-dimensional array on one device, computed when it is read. Make one with `asarray`.
 
     Arrays are values: `x += y` and `x[i] = v` change `x` alone, never a slice or transpose taken from it.
     """
 
-    __slots__ = ("_node", "_indexed_at", "__weakref__")
-    _indexed_at: tuple[CodeType, int, int]  # Where indexing made it, if it did, for the warning on `x[i][j] = v`.
+    __slots__ = ("_node", "_base", "_read_at", "__weakref__")
+    # Only what other libraries would make as a view has these: its base, and the first read after a write to it.
+    _base: Callable[[], object] | None
+    _read_at: writes.Instruction | None
 
     def __init__(self, node: Node) -> None:
         if type(node) is not Node:
@@ -82,8 +93,8 @@ class Array:
             mapping.made.add(id(self))
         if active.tracer is not None:
             active.tracer.adopt(self)
-        elif (node.depth > MOST_DEPTH or node.weight > MOST_WEIGHT) and active.scope is None:
-            submit_backlog(node)
+        if node.depth > MOST_DEPTH or node.weight > MOST_WEIGHT:
+            _bound_lazy_work(node)
 
     @property
     def _value(self) -> Node:
@@ -95,9 +106,10 @@ class Array:
     def _value(self, node: Node) -> None:
         if active.scope is None:
             self._node = node
-            submit_backlog(node)
         else:
             active.scope.write(self, node)
+        if node.depth > MOST_DEPTH or node.weight > MOST_WEIGHT:
+            _bound_lazy_work(node)
 
     @property
     def shape(self) -> Shape:
@@ -141,11 +153,11 @@ class Array:
 
     @property
     def real(self) -> Array:
-        return Array(real(self._value))
+        return elementwise.real(self)
 
     @property
     def imag(self) -> Array:
-        return Array(imag(self._value))
+        return elementwise.imag(self)
 
     @property
     def at(self) -> selection.At:
@@ -162,26 +174,26 @@ class Array:
     def __dlpack__(
         self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
+        interchange.check_may_leave(self._value)
         return interchange.export(self._value, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return interchange.dlpack_device(self.device)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        interchange.check_may_leave(self._value)
         return np.array(read(self._value), dtype=dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         """`np.sin(x)` and `ndarray + x` are our functions of those names. Any other use reads the values."""
-        namespace = sys.modules["parigrad"]
-        if method == "__call__" and not kwargs and ufunc.__name__ in namespace.__all__:
-            return getattr(namespace, ufunc.__name__)(*inputs)
-        if any(isinstance(x, Array) for x in (inputs[:1] if method == "at" else kwargs.get("out", ()))):
-            raise ArgumentError(f"{ufunc.__name__}: NumPy cannot write to an Array. Assign the result, or use x.at.")
-        options = {name: x.numpy() if isinstance(x, Array) else x for name, x in kwargs.items()}
-        return getattr(ufunc, method)(*(x.numpy() if isinstance(x, Array) else x for x in inputs), **options)
+        return numpy_dispatch.call_ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Collection[type], args: Any, kwargs: Any) -> Any:
+        """`np.stack` and `np.linalg.norm` are our functions of those names. Any other use reads the values."""
+        return numpy_dispatch.call_function(function, types, args, kwargs)
 
     def numpy(self) -> np.ndarray:
-        """The values, read-only."""
+        """The values, read-only. No derivative passes through them."""
         return read(self._value)
 
     def tolist(self) -> Any:
@@ -246,17 +258,22 @@ class Array:
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Array]:
-        snapshot = self.copy()
+        snapshot = writes.view_of(self.copy(), self)
         return (snapshot[index] for index in range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
         return bool(elementwise.equal(self, value).any())
 
     def __getitem__(self, key: Any) -> Array:
-        return selection.get_item(self, key)
+        return writes.view_of(selection.get_item(self, key), self)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        selection.set_item(self, key, value)
+        references = sys.getrefcount(self)
+        node = selection.updated(self._value, key, value)
+        if references <= writes.TEMPORARY_REFERENCES:
+            writes.check_named(self, sys._getframe(1))
+        self._value = node
+        writes.note_write(self)
 
     def __copy__(self) -> Array:
         return self.copy()
@@ -265,7 +282,7 @@ class Array:
         return self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return creation.restore, (np.array(self), str(self.device))
+        return creation.restore, (np.array(self.numpy()), str(self.device))
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -359,5 +376,7 @@ from parigrad.arrays import (  # noqa: E402
     interchange,
     linear_algebra,
     manipulation,
+    numpy_dispatch,
     selection,
+    writes,
 )

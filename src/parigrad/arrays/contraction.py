@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from parigrad.arrays.array import Array
+from parigrad.arrays.elementwise import multiply
 from parigrad.arrays.linear_algebra import product
-from parigrad.arrays.operands import product_operands, promoted
+from parigrad.arrays.operands import SCALARS, product_operands, promoted
 from parigrad.arrays.subscripts import Labels, Order, contraction_order, resolve, split_arguments
 from parigrad.core.dtypes import bool_, float32
 from parigrad.core.errors import ArgumentError, ShapeError
@@ -125,25 +126,38 @@ def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
     return _contracted([conj(a), b], [[..., 0], [..., 0]], None)
 
 
+def _has_number(*operands: Any) -> bool:
+    """A Python scalar is multiplied as such, since promoting it first could round it to a narrow float."""
+    return any(type(x) in SCALARS for x in operands)
+
+
 def dot(a: Array, b: Array, /) -> Array:
     """Sums over the last axis of `a` and the last but one of `b`, or its only one. A scalar just multiplies."""
+    if _has_number(a, b):
+        return multiply(a, b)
     x, y = product_operands(a, b)
     return _paired("dot", x, y, *(([x.ndim - 1], [max(y.ndim - 2, 0)]) if x.ndim and y.ndim else ([], [])))
 
 
 def inner(a: Array, b: Array, /) -> Array:
     """Sums over the last axis of both. A scalar just multiplies."""
+    if _has_number(a, b):
+        return multiply(a, b)
     x, y = product_operands(a, b)
     return _paired("inner", x, y, *(([x.ndim - 1], [y.ndim - 1]) if x.ndim and y.ndim else ([], [])))
 
 
 def outer(a: Array, b: Array, /) -> Array:
     """Each element of `a` times each of `b`, as a matrix."""
+    if _has_number(a, b):
+        return multiply(a, b).reshape((1, -1) if _has_number(a) else (-1, 1))
     return _contracted([x.reshape((x.size,)) for x in promoted(a, b)], [[0], [1]], None)
 
 
 def kron(a: Array, b: Array, /) -> Array:
     """The Kronecker product: a block for each element of `a`, which is that element times `b`."""
+    if _has_number(a, b):
+        return multiply(a, b)
     nodes = promoted(a, b)
     rank = max(x.ndim for x in nodes)
     x, y = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in nodes)

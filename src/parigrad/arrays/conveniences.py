@@ -13,7 +13,8 @@ from parigrad.arrays.control import default_device
 from parigrad.arrays.linalg import cross
 from parigrad.arrays.manipulation import concat, flip, reshape, split, swapaxes
 from parigrad.arrays.masks import true_positions
-from parigrad.arrays.operands import as_node, device_among, promoted
+from parigrad.arrays.operands import as_node, comparable, device_among, promoted, wide_operands
+from parigrad.arrays.writes import view_of
 from parigrad.core.dtypes import bool_
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, Shape, as_axes, as_axis, as_integer
@@ -57,7 +58,7 @@ def _raised(shape: Shape, rank: int) -> Shape:
 def _with_rank(arrays: Sequence[Any], rank: int) -> list[Array]:
     device = device_among(*arrays)
     nodes = [as_node(x, device) for x in arrays]
-    return [Array(node.reshape(_raised(node.shape, rank))) for node in nodes]
+    return [view_of(Array(node.reshape(_raised(node.shape, rank))), x) for node, x in zip(nodes, arrays, strict=True)]
 
 
 def _one_or_all(arrays: list[Array]) -> Any:
@@ -105,7 +106,7 @@ def array_split(x: Array, indices_or_sections: int | Sequence[int], /, axis: int
     if count < 1:
         raise ArgumentError(f"array_split: cannot make {count} parts. Ask for 1 or more.")
     least, longer = divmod(node.shape[as_axis(axis, node.ndim)], count)
-    return split(Array(node), [n * least + min(n, longer) for n in range(1, count)], axis)
+    return split(x, [n * least + min(n, longer) for n in range(1, count)], axis)
 
 
 def vsplit(x: Array, indices_or_sections: int | Sequence[int], /) -> list[Array]:
@@ -155,8 +156,8 @@ def flatnonzero(x: Array, /) -> Array:
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Array:
     """At `x`, the broken line through the points `(xp, fp)`, where `xp` rises."""
-    nodes = promoted(x, xp, fp, floating=True)
-    at, knots, heights = (Array(node.wide()) for node in nodes)
+    nodes, dtype = wide_operands(x, xp, fp, floating=True)
+    at, knots, heights = map(Array, nodes)
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
         raise ShapeError(f"interp: xp is {knots.shape} and fp is {heights.shape}. Give both one axis, of one length.")
     passed = knots.searchsorted(at, side="right")
@@ -165,11 +166,11 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Arr
     values = elementwise.where(low == high, heights[low], heights[low] + slope * (at - knots[low]))
     for is_outside, fill in ((at < knots[0], left), (at > knots[-1], right), (at != at, at)):
         values = values if fill is None else elementwise.where(is_outside, fill, values)
-    return values.astype(nodes[0].dtype)
+    return values.astype(dtype)
 
 
 def array_equal(a: Any, b: Any, equal_nan: bool = False) -> Array:
-    a, b = map(Array, promoted(a, b))
+    a, b = map(Array, comparable(a, b)[0])
     if a.shape != b.shape:
         return Array(as_node(False, a.device))
     return reductions.all((a == b) | ((a != a) & (b != b)) if equal_nan else a == b)

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +18,10 @@ from parigrad.arrays.operands import (
     device_among,
     holds_arrays,
     host_values,
-    promoted,
+    wide_operands,
 )
+from parigrad.arrays.writes import view_of
+from parigrad.backends.base import Buffer
 from parigrad.core import portable
 from parigrad.core.blocks import Packed
 from parigrad.core.devices import CPU, Device
@@ -36,11 +39,13 @@ from parigrad.core.dtypes import (
 )
 from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.modes import is_exact
+from parigrad.core.node import ArrayType
 from parigrad.core.shapes import as_integer, as_shape
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.registry import Node, constant
-from parigrad.ops.sources import iota, transfer
-from parigrad.runtime.evaluate import borrow, upload
+from parigrad.ops.sources import data, iota, transfer
+from parigrad.runtime.borrowed import borrow, is_borrowed
+from parigrad.runtime.evaluate import upload
 
 __all__ = [
     "arange", "asarray", "astype", "empty", "empty_like", "full", "full_like", "linspace", "logspace", "ones",
@@ -67,7 +72,8 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
 def _shared(obj: Any, dtype: DType | None, device: str | None) -> Array:
     if isinstance(obj, Array):
         if (dtype is None or dtype is obj.dtype) and (device is None or chosen_device(device) is obj.device):
-            return obj.copy()
+            node = obj._value
+            return borrowing(node.buffer, node.type, node.device) if is_borrowed(node) else view_of(obj.copy(), obj)
         raise ArgumentError("asarray: another dtype or device needs a copy. Leave copy=False out.")
     try:
         values = np.asarray(obj if isinstance(obj, np.ndarray) else memoryview(obj))
@@ -76,7 +82,24 @@ def _shared(obj: Any, dtype: DType | None, device: str | None) -> Array:
     shareable = values.flags.c_contiguous and values.flags.aligned and values.dtype in ALL_DTYPES
     if not (shareable and chosen_device(device) is CPU and (dtype is None or dtype == values.dtype)):
         raise ArgumentError("asarray: copy=False needs contiguous memory, its own dtype and device='cpu'.")
-    return Array(borrow(values))
+    buffer = Buffer(None, values.ctypes.data, values.nbytes, values)
+    return borrowing(buffer, ArrayType(values.shape, as_dtype(values.dtype)), CPU)
+
+
+def borrowing(buffer: Buffer, array_type: ArrayType, device: Device) -> Array:
+    """An array that shows what another library's memory holds at each moment, until it is assigned to."""
+    array = Array(data(buffer, array_type, device))
+    array._node = _loan_to(weakref.ref(array), buffer, array_type, device)
+    array._base = object  # Its base always counts as alive, since the lender cannot be watched.
+    return array
+
+
+def _loan_to(holder: weakref.ref[Array], buffer: Buffer, array_type: ArrayType, device: Device) -> Node:
+    def renew(copied: Node) -> None:
+        if (array := holder()) is not None and array._node is copied:
+            array._node = _loan_to(holder, buffer, array_type, device)
+
+    return borrow(buffer, array_type, device, renew)
 
 
 def _stacked(items: Sequence[Any], dtype: DType | None, device: Device) -> Array:
@@ -207,11 +230,10 @@ def linspace(
     endpoint: bool = True,
 ) -> Array:
     if isinstance(start, Array) or isinstance(stop, Array):
-        ends = promoted(start, stop, floating=True)
-        first, last = (end.wide() for end in ends)
+        (first, last), common = wide_operands(start, stop, floating=True)
         shares = linspace(0, 1, num, dtype=first.dtype, device=first.device, endpoint=endpoint)._value
         shares = shares.reshape(shares.shape + (1,) * max(first.ndim, last.ndim))
-        return Array(first * (1 - shares) + last * shares).astype(ends[0].dtype if dtype is None else dtype)
+        return Array(first * (1 - shares) + last * shares).astype(common if dtype is None else dtype)
     return _rounded(_spaced("linspace", start, stop, num, endpoint), dtype, device)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from parigrad.arrays import manipulation, reductions
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, chosen_device
+from parigrad.arrays.writes import view_of
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import as_dtype, float32
 from parigrad.core.errors import ShapeError
@@ -66,7 +67,8 @@ def diagonal(x: Array, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Ar
     *batch, rows, columns = node.shape
     length = max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
     start = max(offset, -offset * columns) if length else 0
-    return Array(node.reshape((*batch, rows * columns)).narrow(-1, start, length, columns + 1 if length > 1 else 1))
+    flat = node.reshape((*batch, rows * columns))
+    return view_of(Array(flat.narrow(-1, start, length, columns + 1 if length > 1 else 1)), x)
 
 
 def trace(x: Array, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Array:
@@ -77,7 +79,7 @@ def diag(x: Array, /, k: int = 0) -> Array:
     """Diagonal `k` of a matrix, or the matrix that has a vector there."""
     node, k = as_node(x), as_integer(k, "k")
     if node.ndim == 2:
-        return diagonal(Array(node), k)
+        return diagonal(x, k)
     if node.ndim != 1:
         raise ShapeError(f"diag: needs a vector or a matrix, not shape {node.shape}. Use diagonal for more axes.")
     by_column = pad(node, 0, max(k, 0), max(-k, 0))

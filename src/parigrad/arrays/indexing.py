@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_node, converted, device_among
+from parigrad.arrays.operands import SCALARS, as_node, converted, device_among
 from parigrad.arrays.selection import assigned, valid_indices
 from parigrad.core.dtypes import INTEGERS, int64, limits, uint64
 from parigrad.core.errors import IndexingError, ShapeError
@@ -50,7 +50,7 @@ def put_along_axis(x: Array, indices: Any, values: Any, axis: int) -> Array:
 
 def scatter_add_along_axis(x: Array, indices: Any, values: Any, axis: int) -> Array:
     flat, places = _along_axis(x, indices, axis)
-    return Array(ops.SCATTER_ADD(flat, places, assigned(values, flat, places.shape), axis=0).reshape(np.shape(x)))
+    return Array(_added(flat, places, values, 0).reshape(np.shape(x)))
 
 
 def scatter_add(x: Array, indices: Any, updates: Any, axis: int = 0) -> Array:
@@ -58,8 +58,13 @@ def scatter_add(x: Array, indices: Any, updates: Any, axis: int = 0) -> Array:
     node = as_node(x, device_among(x, indices, updates))
     axis = as_axis(axis, node.ndim)
     index = valid_indices(indices, node.shape[axis], node.device)
-    slices = assigned(updates, node, replaced(node.shape, axis, *index.shape))
-    return Array(ops.SCATTER_ADD(node, index, slices, axis=axis))
+    return Array(_added(node, index, updates, axis))
+
+
+def _added(x: Node, index: Node, updates: Any, axis: int) -> Node:
+    total = x.wide() if type(updates) in SCALARS else x
+    slices = assigned(updates, total, replaced(x.shape, axis, *index.shape))
+    return ops.SCATTER_ADD(total, index, slices, axis=axis).astype(x.dtype)
 
 
 def _window(name: str, node: Node, start: Any, size: int, axis: int) -> Node:

@@ -1,4 +1,4 @@
-"""Sharing arrays with other libraries through DLPack."""
+"""Sharing arrays with other libraries."""
 
 import importlib
 from typing import Any
@@ -7,18 +7,22 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.control import is_available
-from parigrad.arrays.creation import asarray, empty
+from parigrad.arrays.creation import asarray, borrowing, empty
+from parigrad.autodiff.batching import Examples
+from parigrad.autodiff.tapes import varies_along
 from parigrad.backends import available, backend_for
-from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.base import Buffer
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import int64
-from parigrad.core.errors import ArgumentError, DTypeError, SharingError
-from parigrad.core.node import ArrayType
+from parigrad.core.errors import ArgumentError, DTypeError, SharingError, TraceError
+from parigrad.core.modes import modes, user_source
+from parigrad.core.node import ArrayType, Tape
 from parigrad.core.shapes import contiguous_strides
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.registry import Node, constant
 from parigrad.ops.sources import data, positions
 from parigrad.runtime import dlpack
+from parigrad.runtime.borrowed import copied, finish
 from parigrad.runtime.evaluate import evaluate, read
 from parigrad.runtime.queues import lock, queue_of
 
@@ -40,22 +44,20 @@ def _guarded(owner: object, device: Device) -> object:
     return owner if device is CPU else _cuda_sharing().Guarded(backend_for(device), lock, owner)
 
 
-def _finish(backend: Backend) -> None:
-    with lock:
-        fence = backend.fence(None, 0)
-    fence.block()
-    with lock:
-        fence.wait()
-
-
-def _copied(backend: Backend, source: Buffer, nbytes: int) -> Buffer:
-    """Done on return, so that the source may change or go."""
-    with lock:
-        target = backend.allocate(nbytes)
-        if nbytes:
-            backend.copy(target, source, nbytes)
-    _finish(backend)
-    return target
+def check_may_leave(node: Node) -> None:
+    """Refuses a value that is being differentiated, since its derivative would be lost without a sign."""
+    tapes = [tape for tape in node.tapes if tape.is_open and not isinstance(tape, Examples)]
+    # The other kind of tape follows the `fwd` of a custom rule, which takes care of one derivative.
+    derivatives = [tape for tape in tapes if type(tape) is Tape]
+    if len(derivatives) < len(tapes) and not modes.derivatives:
+        return
+    if any(varies_along(tape, node) for tape in derivatives):
+        file, line = user_source()
+        raise TraceError(
+            f"{file}:{line} hands an array that is being differentiated to NumPy or another library, which would lose "
+            "its derivative. Use parigrad's functions, or give the call a derivative with pg.custom_vjp. To treat the "
+            "value as a constant, pass pg.stop_gradient(x) or x.numpy()."
+        )
 
 
 def export(node: Node, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
@@ -86,18 +88,22 @@ def _cuda_lease(node: Node, is_copy: bool) -> dlpack.Lease:
     evaluate([node], "wait")
     queue_of(backend).check(buffer := node.buffer)
     if is_copy:
-        buffer = _copied(backend, buffer, node.type.nbytes)
+        buffer = copied(backend, buffer, node.type.nbytes)
     else:
-        _finish(backend)
+        finish(backend)
     return dlpack.Lease(buffer.address, node.type, _guarded(buffer, node.device))
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Array:
-    """An array on `x`'s device, over its memory if that is contiguous and aligned. The memory is never written."""
+    """An array on `x`'s device, over its memory if that is contiguous and aligned. The memory is never written.
+
+    Each op on the array takes the values that the memory holds at that call.
+    """
     if isinstance(x, Array):
         if copy is False and device is not None and available(device) is not x.device:
             raise _needs_copy(f"the values are on {x.device}")
-        return asarray(x, device=device)
+        stays = device is None or available(device) is x.device
+        return asarray(x, device=device, copy=False if stays and not copy else None)
     if not hasattr(x, "__dlpack__") or not hasattr(x, "__dlpack_device__"):
         raise DTypeError(f"from_dlpack: a {type(x).__name__} does not speak DLPack. Use pg.asarray.")
     kind, ordinal = map(int, x.__dlpack_device__())
@@ -117,7 +123,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
         foreign = dlpack.consume_capsule(_capsule_of(x, request))
     if (foreign.device[0] == dlpack.CUDA_TYPE) != (home is not CPU):
         raise SharingError(f"from_dlpack: asked for memory on {home}, and got another. Move the values there first.")
-    result = Array(_imported(foreign, home, copy))
+    result = _imported(foreign, home, copy)
     return asarray(result.numpy(), device=device) if moves else result
 
 
@@ -135,10 +141,10 @@ def _capsule_of(x: Any, request: dict[str, Any]) -> Any:
         raise SharingError(f"from_dlpack: the {type(x).__name__} cannot be shared: {refusal}") from None
 
 
-def _imported(foreign: dlpack.Foreign, device: Device, copy: bool | None) -> Node:
+def _imported(foreign: dlpack.Foreign, device: Device, copy: bool | None) -> Array:
     shape, dtype = foreign.type
     if 0 in shape:
-        return empty(shape, dtype, device=device)._value
+        return empty(shape, dtype, device=device)
     reaches = [(extent - 1) * stride for extent, stride in zip(shape, foreign.strides, strict=True)]
     before = -sum(reach for reach in reaches if reach < 0)
     span = ArrayType((sum(map(abs, reaches)) + 1,), dtype)
@@ -147,15 +153,17 @@ def _imported(foreign: dlpack.Foreign, device: Device, copy: bool | None) -> Nod
     is_aligned = buffer.address % (dtype.alignment if device is CPU else _cuda_sharing().ALIGNMENT) == 0
     if copy is False and not (is_contiguous and is_aligned):
         raise _needs_copy("the values are not contiguous and aligned")
-    if not is_aligned or (copy and is_contiguous):
-        buffer = _copied(backend_for(device), buffer, span.nbytes)
+    if is_contiguous and is_aligned and not copy:
+        return borrowing(buffer, foreign.type, device)
+    if is_contiguous or not is_aligned:
+        buffer = copied(backend_for(device), buffer, span.nbytes)
     if is_contiguous:
-        return data(buffer, foreign.type, device)
+        return Array(data(buffer, foreign.type, device))
     places = constant(before, int64, device)
     for axis, stride in enumerate(foreign.strides):
         places = places + positions(shape, axis, device) * stride
     gathered = TAKE(data(buffer, span, device), places, axis=0)
     del places  # Or evaluation would store it.
     evaluate([gathered], "wait")
-    _finish(backend_for(device))
-    return gathered
+    finish(backend_for(device))
+    return Array(gathered)

@@ -5,6 +5,7 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, product_operands
+from parigrad.arrays.writes import view_of
 from parigrad.core.dtypes import float32
 from parigrad.core.errors import ShapeError
 from parigrad.core.modes import modes
@@ -86,4 +87,4 @@ def matrix_transpose(x: Array, /) -> Array:
     node = as_node(x)
     if node.ndim < 2:
         raise ShapeError(f"matrix_transpose: shape {node.shape} has fewer than two axes.")
-    return Array(node.transposed())
+    return view_of(Array(node.transposed()), x)

@@ -7,6 +7,7 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, device_among, promoted
+from parigrad.arrays.writes import view_of
 from parigrad.core import shapes
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, Shape, as_axes, as_axis, as_integers, as_shape
@@ -27,7 +28,8 @@ def reshape(x: Array, /, shape: Any, *, copy: bool | None = None) -> Array:
                 f"reshape: cannot turn {node.shape} into {extents}. Use one -1, and extents that divide {node.size}."
             )
         extents = tuple(node.size // known if extent == -1 else extent for extent in extents)
-    return Array(node.reshape(as_shape(extents)))
+    result = Array(node.reshape(as_shape(extents)))
+    return result if copy else view_of(result, x)
 
 
 def permute_dims(x: Array, /, axes: Sequence[int]) -> Array:
@@ -37,7 +39,7 @@ def permute_dims(x: Array, /, axes: Sequence[int]) -> Array:
         raise ShapeError(
             f"permute_dims: {order} does not order the axes of {node.shape}. Name each axis, or use swapaxes."
         )
-    return Array(node.permute(*order))
+    return view_of(Array(node.permute(*order)), x)
 
 
 def transpose(x: Array, /, axes: Sequence[int] | None = None) -> Array:
@@ -48,7 +50,7 @@ def swapaxes(x: Array, axis1: int, axis2: int, /) -> Array:
     node = as_node(x)
     order, first, second = list(range(node.ndim)), as_axis(axis1, node.ndim), as_axis(axis2, node.ndim)
     order[first], order[second] = second, first
-    return Array(node.permute(*order))
+    return view_of(Array(node.permute(*order)), x)
 
 
 def moveaxis(x: Array, source: int | Sequence[int], destination: int | Sequence[int], /) -> Array:
@@ -59,14 +61,14 @@ def moveaxis(x: Array, source: int | Sequence[int], destination: int | Sequence[
     order = [axis for axis in range(node.ndim) if axis not in sources]
     for place, axis in sorted(zip(destinations, sources, strict=True)):
         order.insert(place, axis)
-    return Array(node.permute(*order))
+    return view_of(Array(node.permute(*order)), x)
 
 
 def expand_dims(x: Array, /, axis: int | Sequence[int] = 0) -> Array:
     node = as_node(x)
     rank, extents = node.ndim + len(as_integers(axis, "axis")), iter(node.shape)
     added = as_axes(axis, rank)
-    return Array(node.reshape(tuple(1 if place in added else next(extents) for place in range(rank))))
+    return view_of(Array(node.reshape(tuple(1 if place in added else next(extents) for place in range(rank)))), x)
 
 
 def squeeze(x: Array, /, axis: Axes = None) -> Array:
@@ -74,7 +76,7 @@ def squeeze(x: Array, /, axis: Axes = None) -> Array:
     axes = [i for i, extent in enumerate(node.shape) if extent == 1] if axis is None else as_axes(axis, node.ndim)
     if any(node.shape[i] != 1 for i in axes):
         raise ShapeError(f"squeeze: axes {axis} of {node.shape} must have extent 1.")
-    return Array(node.reshape(tuple(extent for i, extent in enumerate(node.shape) if i not in axes)))
+    return view_of(Array(node.reshape(tuple(extent for i, extent in enumerate(node.shape) if i not in axes))), x)
 
 
 def broadcast_to(x: Array, /, shape: Any) -> Array:
@@ -110,7 +112,7 @@ def flip(x: Array, /, axis: Axes = None) -> Array:
     node = as_node(x)
     for along in as_axes(axis, node.ndim):
         node = views.flipped(node, along)
-    return Array(node)
+    return view_of(Array(node), x)
 
 
 def concat(arrays: Sequence[Array], /, axis: int | None = 0) -> Array:
@@ -142,10 +144,10 @@ def split(x: Array, indices_or_sections: int | Sequence[int], /, axis: int = 0) 
         raise ShapeError(
             f"split: cannot cut {extent} elements by {indices_or_sections}. Use a divisor, or rising indices."
         )
-    return [Array(part) for part in views.SPLIT.all(node, axis=axis, sizes=tuple(sizes))]
+    return [view_of(Array(part), x) for part in views.SPLIT.all(node, axis=axis, sizes=tuple(sizes))]
 
 
 def unstack(x: Array, /, axis: int = 0) -> tuple[Array, ...]:
     node = as_node(x)
     count = node.shape[as_axis(axis, node.ndim)]
-    return tuple(squeeze(part, axis) for part in split(Array(node), count, axis)) if count else ()
+    return tuple(squeeze(part, axis) for part in split(x, count, axis)) if count else ()

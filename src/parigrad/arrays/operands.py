@@ -1,6 +1,7 @@
 """From what users pass to the nodes that ops take: conversion, promotion and autocast."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,11 @@ from parigrad.core.dtypes import (
     float64,
     is_complex,
     is_float,
+    is_in_range,
     is_inexact,
     is_integer,
     uint64,
+    widened,
 )
 from parigrad.core.errors import ArgumentError, DTypeError, Error
 from parigrad.core.modes import modes
@@ -138,14 +141,53 @@ def device_among(*values: Any) -> Device:
     return current_device()
 
 
-def promoted(*values: Any, floating: bool = False) -> list[Node]:
-    """The operands in their common dtype, in which Python scalars are weak. `floating` makes integers float32."""
+def _common(values: tuple[Any, ...], floating: bool) -> tuple[list[Any], DType, Device]:
+    """The operands as nodes and Python scalars, and the dtype and device of their result."""
     device = device_among(*values)
     operands: list[Any] = [value if type(value) in SCALARS else as_node(value, device) for value in values]
     dtype = common_dtype([x.dtype for x in operands if type(x) is Node], [x for x in operands if type(x) is not Node])
     if floating and not is_inexact(dtype):
         dtype = float32
+    if dtype is float64 or dtype is complex128:  # The floats of a list must not come by way of float32.
+        operands = [
+            converted(value, dtype, device) if isinstance(value, list | tuple) and x.dtype is not dtype else x
+            for value, x in zip(values, operands, strict=True)
+        ]
+    return operands, dtype, device
+
+
+def _in_dtype(operands: list[Any], dtype: DType, device: Device) -> list[Node]:
     return [x.astype(dtype) if type(x) is Node else constant(x, dtype, device) for x in operands]
+
+
+def promoted(*values: Any, floating: bool = False) -> list[Node]:
+    """The operands in their common dtype, in which Python scalars are weak. `floating` makes integers float32."""
+    return _in_dtype(*_common(values, floating))
+
+
+def wide_operands(*values: Any, floating: bool = False) -> tuple[list[Node], DType]:
+    """The operands in the dtype of their arithmetic, and their common dtype. No Python scalar is made narrow."""
+    operands, dtype, device = _common(values, floating)
+    return _in_dtype(operands, widened(dtype), device), dtype
+
+
+def arithmetic(op: Callable[..., Node], *values: Any, floating: bool = False) -> Array:
+    """The op on promoted operands. A Python scalar meets a narrow float in float32, and the result is rounded once."""
+    operands, dtype, device = _common(values, floating)
+    if widened(dtype) is dtype or all(type(x) is Node for x in operands):
+        return Array(op(*_in_dtype(operands, dtype, device)))
+    return Array(op(*_in_dtype(operands, float32, device)).astype(dtype))
+
+
+def comparable(*values: Any, floating: bool = False) -> tuple[list[Node], DType]:
+    """The operands of a comparison, and their common dtype.
+
+    As in PyTorch and NumPy, 0.1 equals the narrow float that was made from it. A scalar that would round to zero,
+    infinity or NaN stands for no such float, and is compared in float32.
+    """
+    operands, dtype, device = _common(values, floating)
+    is_held = widened(dtype) is dtype or all(type(x) is Node or is_in_range(x, dtype) for x in operands)
+    return _in_dtype(operands, dtype if is_held else float32, device), dtype
 
 
 def as_float(value: Any) -> Node:

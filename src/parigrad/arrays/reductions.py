@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_float, as_node, promoted
+from parigrad.arrays.operands import as_float, as_node, wide_operands
 from parigrad.core.dtypes import as_dtype, bool_, int32, int64, is_complex, is_float, uint64
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_axis, replaced
@@ -54,15 +54,14 @@ def average(x: Array, /, axis: Axes = None, weights: Any = None, *, keepdims: bo
     """The weighted mean. `weights` has the shape of `x`, or of its axes `axis`."""
     if weights is None:
         return mean(x, axis, keepdims=keepdims)
-    node, shares = promoted(x, weights, floating=True)
+    (node, shares), dtype = wide_operands(x, weights, floating=True)
     axes = as_axes(axis, node.ndim)
     if shares.shape != node.shape:
         if shares.shape != (wanted := tuple(node.shape[n] for n in axes)):
             raise ShapeError(f"average: weights {shares.shape} do not fit {node.shape}. Give them shape {wanted}.")
         shares = shares.permute(*(axes.index(n) for n in sorted(axes)))
         shares = shares.reshape(tuple(extent if n in axes else 1 for n, extent in enumerate(node.shape)))
-    total = (node.wide() * shares.wide()).sum(axes, keepdims)
-    return Array((total / shares.wide().sum(axes, keepdims)).astype(node.dtype))
+    return Array(((node * shares).sum(axes, keepdims) / shares.sum(axes, keepdims)).astype(dtype))
 
 
 def _spread(x: Array, axis: Axes, correction: float, ddof: float, keepdims: bool, root: bool) -> Array:

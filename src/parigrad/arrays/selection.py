@@ -2,8 +2,6 @@
 
 import math
 import operator
-import sys
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +9,9 @@ import numpy as np
 from parigrad.arrays import creation
 from parigrad.arrays.array import Array
 from parigrad.arrays.masks import true_positions
-from parigrad.arrays.operands import as_node, converted, holds_arrays, host_values
+from parigrad.arrays.operands import SCALARS, as_node, converted, holds_arrays, host_values
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import bool_, int64
+from parigrad.core.dtypes import bool_, int64, is_float
 from parigrad.core.errors import IndexingError, ShapeError
 from parigrad.core.shapes import Shape, broadcast_shapes, replaced
 from parigrad.ops import indexing as ops
@@ -183,17 +181,7 @@ def get_item(x: Array, key: Any) -> Array:
     if selection.arrays:
         _, merged, axis, index = _picks(node, selection)
         node = ops.TAKE(merged, index, axis=axis)
-    result, caller = Array(node), sys._getframe(2)
-    result._indexed_at = (caller.f_code, caller.f_lineno, caller.f_lasti)
-    return result
-
-
-def _is_chained(x: Array) -> bool:
-    """Whether `x` is the unnamed result of indexing in the statement that now assigns to it."""
-    made, caller = getattr(x, "_indexed_at", None), sys._getframe(3)
-    if made is None or made[:2] != (caller.f_code, caller.f_lineno) or made[2] > caller.f_lasti:
-        return False
-    return not any(value is x for value in caller.f_locals.values())
+    return Array(node)
 
 
 def _without_leading_ones(node: Node, rank: int) -> Node:
@@ -256,15 +244,11 @@ def _written(node: Node, selection: _Selection, values: Node, combine: Op | None
     return _with_region(node, selection, moved.permute(*map(order.index, range(len(order)))))
 
 
-def _updated(node: Node, key: Any, value: Any, combine: Op | None = None) -> Node:
+def updated(node: Node, key: Any, value: Any, combine: Op | None = None) -> Node:
+    if combine is not None and type(value) in SCALARS and (wide := node.wide()) is not node:
+        return updated(wide, key, value, combine).astype(node.dtype)
     entries, values = _entries(key, node.shape), _as_values(value, node)
     return _blended(node, entries, values, combine) or _written(node, _select(entries, node.shape), values, combine)
-
-
-def set_item(x: Array, key: Any, value: Any) -> None:
-    if _is_chained(x):
-        warnings.warn("x[i][j] = v changes a copy of x[i], not x. Write x[i, j] = v.", stacklevel=3)
-    x._value = _updated(x._value, key, value)
 
 
 class At:
@@ -282,20 +266,21 @@ class At:
         return Array(self._node)[self._key]
 
     def set(self, values: Any) -> Array:
-        return Array(_updated(self._node, self._key, values))
+        return Array(updated(self._node, self._key, values))
 
     def add(self, values: Any) -> Array:
         """Repeated indices accumulate, unlike in `x[key] += values`."""
-        return Array(_updated(self._node, self._key, values, ADD))
+        return Array(updated(self._node, self._key, values, ADD))
 
     def subtract(self, values: Any) -> Array:
-        return self.add(Array(-_as_values(values, self._node)))
+        is_number = type(values) in SCALARS and is_float(self._node.dtype)
+        return self.add(-values if is_number else Array(-_as_values(values, self._node)))
 
     def multiply(self, values: Any) -> Array:
-        return Array(_updated(self._node, self._key, values, MULTIPLY))
+        return Array(updated(self._node, self._key, values, MULTIPLY))
 
     def min(self, values: Any) -> Array:
-        return Array(_updated(self._node, self._key, values, MINIMUM))
+        return Array(updated(self._node, self._key, values, MINIMUM))
 
     def max(self, values: Any) -> Array:
-        return Array(_updated(self._node, self._key, values, MAXIMUM))
+        return Array(updated(self._node, self._key, values, MAXIMUM))

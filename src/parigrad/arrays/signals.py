@@ -4,7 +4,7 @@ from typing import Any
 
 from parigrad.arrays import creation, manipulation
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_float, promoted
+from parigrad.arrays.operands import as_float, promoted, wide_operands
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes
 from parigrad.ops.elementwise import WHERE
@@ -78,18 +78,18 @@ def gradient(f: Array, /, *spacings: Any, axis: Axes = None) -> Any:
 
 def trapezoid(y: Array, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
     """The area under the broken line through the values."""
-    node, spacing = promoted(y, dx if x is None else x, floating=True)
-    heights, widths = manipulation.moveaxis(Array(node.wide()), axis, -1), Array(spacing.wide())
+    (node, spacing), dtype = wide_operands(y, dx if x is None else x, floating=True)
+    heights, widths = manipulation.moveaxis(Array(node), axis, -1), Array(spacing)
     if x is not None:
         places = widths if widths.ndim == 1 else manipulation.moveaxis(widths, axis, -1)
         widths = places[..., 1:] - places[..., :-1]
-    return (widths * (heights[..., 1:] + heights[..., :-1]) / 2).sum(-1).astype(node.dtype)
+    return (widths * (heights[..., 1:] + heights[..., :-1]) / 2).sum(-1).astype(dtype)
 
 
 def polyval(p: Any, x: Any) -> Array:
     """The polynomial whose coefficients, highest power first, are `p`."""
-    coefficients, at = promoted(p, x)
-    total = Array(at.wide().filled(0))
-    for coefficient in Array(coefficients.wide()):
-        total = total * Array(at.wide()) + coefficient
-    return total.astype(at.dtype)
+    (coefficients, at), dtype = wide_operands(p, x)
+    total = Array(at.filled(0))
+    for coefficient in Array(coefficients):
+        total = total * Array(at) + coefficient
+    return total.astype(dtype)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from parigrad.arrays.array import Array
 from parigrad.arrays.indexing import valid_indices
 from parigrad.arrays.masks import read_extent, true_coordinates, true_positions
-from parigrad.arrays.operands import as_float, as_node, device_among, promoted
+from parigrad.arrays.operands import as_float, as_node, comparable, device_among
 from parigrad.core.dtypes import bool_, int64, is_complex, is_inexact, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_axis, as_integer, as_shape
@@ -133,7 +133,7 @@ def searchsorted(x1: Array, x2: Any, /, side: Literal["left", "right"] = "left",
     """Where each of `x2` belongs in `x1`, which is ascending, or is so in the order of `sorter`."""
     if side not in ("left", "right"):
         raise ArgumentError(f"searchsorted: side is {side!r}. Use 'left' or 'right'.")
-    table, sought = promoted(x1, x2)
+    (table, sought), _ = comparable(x1, x2)
     if _ordered("searchsorted", table).ndim != 1:
         raise ShapeError(f"searchsorted: the sorted array has shape {table.shape}. Give it one axis, or use vmap.")
     if sorter is not None:
@@ -146,7 +146,7 @@ def searchsorted(x1: Array, x2: Any, /, side: Literal["left", "right"] = "left",
 
 def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Array:
     """Whether each of `x1` equals any of `x2`."""
-    sought, table = promoted(x1, x2)
+    (sought, table), _ = comparable(x1, x2)
     found = constant(False, bool_, sought.device).broadcast_to(sought.shape)
     if _ordered("isin", table).size:
         table = TAKE(_flat(table), ARGSORT(_flat(table), axis=0), axis=0)

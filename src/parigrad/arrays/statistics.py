@@ -9,7 +9,7 @@ from parigrad.arrays import creation, elementwise, indexing, manipulation, reduc
 from parigrad.arrays.array import Array
 from parigrad.arrays.conveniences import atleast_2d
 from parigrad.arrays.cumulative import diff
-from parigrad.arrays.operands import as_float, as_node, device_among, holds_arrays, host_values, promoted
+from parigrad.arrays.operands import as_float, as_node, comparable, device_among, holds_arrays, host_values, promoted
 from parigrad.core.dtypes import float32, float64, int64, is_complex, is_integer
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_integer
@@ -107,7 +107,7 @@ def corrcoef(x: Array, y: Any = None, rowvar: bool = True) -> Array:
 
 def digitize(x: Array, bins: Any, right: bool = False) -> Array:
     """The bin of each value, between edges that rise or fall."""
-    values, edges = map(Array, promoted(x, bins))
+    values, edges = map(Array, comparable(x, bins)[0])
     if edges.ndim != 1:
         raise ShapeError(f"digitize: the bins have shape {edges.shape}. Give them one axis.")
     falls = (edges[:1] > edges[-1:]).any()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from parigrad.core.dtypes import is_inexact
 from parigrad.core.node import Tape
 from parigrad.ops.custom import CHECKPOINT, CUSTOM_VJP
-from parigrad.ops.elementwise import COPY
+from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.registry import Node
 
 Entries = Sequence[tuple[Node, tuple[Node, ...]]]
@@ -20,6 +20,17 @@ def watch(tape: Tape, x: Node) -> Node:
 
 def is_differentiable(node: Node) -> bool:
     return bool(node.results) or is_inexact(node.dtype)
+
+
+def varies_along(tape: Tape, node: Node) -> bool:
+    """Whether a node on an open tape has a derivative with respect to the nodes that the tape watches."""
+    entries = tape.entries[(start := tape.examined) :]
+    for made, inputs in entries:
+        is_cut = made.op is STOP_GRADIENT or not is_differentiable(made)
+        if is_cut or all(x in tape.fixed or tape not in x.tapes for x in inputs):
+            tape.fixed.add(made)
+    tape.examined = start + len(entries)
+    return node not in tape.fixed
 
 
 def leading_to(entries: Entries, outputs: Iterable[Node], for_derivatives: bool = False) -> Entries:

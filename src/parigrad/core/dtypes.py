@@ -109,6 +109,13 @@ def limits(dtype: DType) -> tuple[Scalar, Scalar]:
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
+def is_in_range(number: Scalar, dtype: DType) -> bool:
+    """Whether a narrow float dtype has a value for it that is zero or not finite only if the number is."""
+    info = ml_dtypes.finfo(dtype)
+    size = abs(number)
+    return size == 0 or float(info.smallest_subnormal) / 2 < size <= float(info.max) or size == limits(dtype)[1]
+
+
 def promote(a: DType, b: DType) -> DType:
     """Within a kind as in the Array API standard; across kinds the higher kind wins, as in PyTorch."""
     if a is b:

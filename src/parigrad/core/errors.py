@@ -45,6 +45,10 @@ class StateError(Error, RuntimeError, ValueError):
     """An object was used before it was ready, such as a replay before any capture."""
 
 
+class LostWriteError(Error, RuntimeError):
+    """A write went to a copy, such as a slice or a row, where nothing could see it."""
+
+
 class FileError(Error, ValueError, OSError):
     """A file is missing, unreadable or not what it should be."""
 

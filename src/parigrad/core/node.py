@@ -35,10 +35,14 @@ class Tape:
     def __init__(self) -> None:
         self.entries: list[tuple[Any, tuple[Any, ...]]] = []
         self.is_open = True
+        # The nodes without a derivative among so many entries. Only `autodiff.tapes.varies_along` fills them in.
+        self.fixed: set[Any] = set()
+        self.examined = 0
 
     def close(self) -> list[tuple[Any, tuple[Any, ...]]]:
         """Hands the entries over. Nodes point at their tapes, so entries left here would form cycles."""
         entries, self.entries, self.is_open = self.entries, [], False
+        self.fixed = set()
         return entries
 
 
@@ -51,6 +55,7 @@ def check_exact_device(device: Device) -> None:
 
 
 OpT = TypeVar("OpT")
+BORROWED_DEPTH = 1 << 29
 next_serial = itertools.count().__next__  # Nodes are numbered in the order of making.
 
 
@@ -61,6 +66,9 @@ class GraphNode(Generic[OpT]):
 
     `depth` and `weight` estimate the lazy work behind it: the longest chain, and a count of ops and of each 64 KiB of
     evaluated inputs. A node hands its weight to its first user, so that nothing shared counts twice.
+
+    A node on borrowed memory has `BORROWED_DEPTH`. So work on it, which must not wait, fails the same cheap test as
+    work that has grown too deep.
     """
 
     __slots__ = (
@@ -97,8 +105,11 @@ class GraphNode(Generic[OpT]):
                 weight += node.weight
                 if node.depth > depth:
                     depth = node.depth
-            elif node.weight:
-                weight += math.prod(node.shape) * node.dtype.itemsize >> 16
+            else:
+                if node.weight:
+                    weight += math.prod(node.shape) * node.dtype.itemsize >> 16
+                if node.depth >= BORROWED_DEPTH:
+                    depth = BORROWED_DEPTH
             node.weight = 0
             for tape in node.tapes:
                 if tape.is_open and tape not in self.tapes:

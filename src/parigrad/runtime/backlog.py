@@ -8,7 +8,7 @@ from parigrad.core.modes import modes
 from parigrad.core.node import ancestors
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import PLACEHOLDER
-from parigrad.runtime.evaluate import evaluate
+from parigrad.runtime.evaluate import submit
 
 MOST_DEPTH = 2000
 MOST_WEIGHT = 1 << 14  # As many ops, or 1 GiB of arrays that they hold.
@@ -32,4 +32,4 @@ def submit_backlog(node: Node) -> None:
     node.depth = node.weight = 1  # If it stays lazy, the next try is as far off again.
     if all(ancestor.op is not PLACEHOLDER for ancestor in ancestors([node])):
         with contextlib.suppress(OutOfMemoryError, IndexingError):  # Whoever reads the value meets these again.
-            evaluate([node], "leave")
+            submit([node], "leave")

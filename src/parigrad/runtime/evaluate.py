@@ -10,7 +10,7 @@ import numpy as np
 
 from parigrad.backends import backend_for
 from parigrad.backends.base import Buffer
-from parigrad.core.devices import CPU, Device
+from parigrad.core.devices import Device
 from parigrad.core.dtypes import as_dtype
 from parigrad.core.errors import LEFT_BEHIND, TraceError
 from parigrad.core.modes import user_source
@@ -19,6 +19,7 @@ from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.registry import Node, results_of
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data
 from parigrad.runtime.extract import closed_graph, remembered, structure
+from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.runtime.program import Intent
 from parigrad.runtime.programs import program_for
 from parigrad.runtime.queues import lock, queue_of
@@ -56,12 +57,6 @@ def upload_runs(runs: Iterable[np.ndarray], array_type: ArrayType, device: Devic
     return data(buffer, array_type, device)
 
 
-def borrow(values: np.ndarray) -> Node:
-    """A node on the cpu over the memory of contiguous values."""
-    buffer = Buffer(None, values.ctypes.data, values.nbytes, values)
-    return data(buffer, ArrayType(values.shape, as_dtype(values.dtype)), CPU)
-
-
 def read(node: Node) -> np.ndarray:
     """The node's values, read-only."""
     backend = backend_for(node.device)
@@ -81,6 +76,12 @@ def read(node: Node) -> np.ndarray:
 
 
 def evaluate(nodes: Iterable[Node], intent: Intent = "chain") -> None:
+    """`submit`, for values that the user has asked for. It is here that a lost write is reported."""
+    check_lost_writes()
+    submit(nodes, intent)
+
+
+def submit(nodes: Iterable[Node], intent: Intent) -> None:
     """Submits the work that gives each node a buffer."""
     if not (roots := [node for node in nodes if node.buffer is None]):
         return
@@ -126,6 +127,8 @@ def _needs_no_kernel(node: Node) -> bool:
     if node.buffer is None and node.inputs and (held := node.inputs[0].buffer) is not None:
         if node.op is RESULT:
             _settle(node, held[node.attrs["index"]])
+        elif isinstance(held, Buffer) and held.backend is None:
+            return False  # Borrowed memory may be refilled.
         elif node.op is COPY or node.op is STOP_GRADIENT or node.op.name in ("reshape", "pairs", "from_pairs"):
             _settle(node, held)
     return node.buffer is not None

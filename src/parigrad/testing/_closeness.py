@@ -91,7 +91,7 @@ def _values(value: Any, where: str) -> np.ndarray | None:
     if value is None or isinstance(value, str | bytes | Mapping):
         return None
     if isinstance(value, Array):
-        return np.asarray(value)  # What reading it raises is not a matter of types.
+        return value.numpy()  # What reading it raises is not a matter of types.
     try:
         values = np.asarray(value)
         return values.astype(dtypes.as_dtype(values.dtype), copy=False)

@@ -36,7 +36,7 @@ from parigrad.arrays.elementwise.standard import (
     trunc,
     where,
 )
-from parigrad.arrays.operands import as_float, as_node, promoted
+from parigrad.arrays.operands import arithmetic, as_float, as_node, comparable, promoted
 from parigrad.core.dtypes import (
     is_complex,
     is_float,
@@ -61,11 +61,14 @@ def divmod(x1: Any, x2: Any, /) -> tuple[Array, Array]:
 
 def fmod(x1: Any, x2: Any, /) -> Array:
     """The remainder with the sign of `x1`, as in C."""
-    a, b = promoted(x1, x2)
+    return arithmetic(_truncated_remainder, x1, x2)
+
+
+def _truncated_remainder(a: Node, b: Node) -> Node:
     if not is_integer(a.dtype):
-        return Array(ops.FMOD(a, b))
+        return ops.FMOD(a, b)
     rest = ops.REMAINDER(a, b)
-    return Array(ops.WHERE(rest.differs(0) & ((a ^ b) < 0), rest - b, rest))
+    return ops.WHERE(rest.differs(0) & ((a ^ b) < 0), rest - b, rest)
 
 
 def cbrt(x: Any, /) -> Array:
@@ -90,21 +93,22 @@ def isneginf(x: Any, /) -> Array:
 
 def fmax(x1: Any, x2: Any, /) -> Array:
     """The maximum, ignoring a NaN."""
-    return _ignoring_nan(ops.MAXIMUM, *promoted(x1, x2))
+    return _ignoring_nan(ops.MAXIMUM, x1, x2)
 
 
 def fmin(x1: Any, x2: Any, /) -> Array:
     """The minimum, ignoring a NaN."""
-    return _ignoring_nan(ops.MINIMUM, *promoted(x1, x2))
+    return _ignoring_nan(ops.MINIMUM, x1, x2)
 
 
-def _ignoring_nan(op: Op, a: Node, b: Node) -> Array:
-    return Array(ops.WHERE(a.differs(a), b, ops.WHERE(b.differs(b), a, op(a, b))))
+def _ignoring_nan(op: Op, x1: Any, x2: Any) -> Array:
+    (a, b), dtype = comparable(x1, x2)
+    return Array(ops.WHERE(a.differs(a), b, ops.WHERE(b.differs(b), a, op(a, b))).astype(dtype))
 
 
 def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
     """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
-    a, b = (Array(node.wide()) for node in promoted(a, b, floating=True))
+    a, b = (Array(node.wide()) for node in comparable(a, b, floating=True)[0])
     close = (abs(a - b) <= atol + rtol * abs(b)) & isfinite(b) | (a == b)
     return close | (isnan(a) & isnan(b)) if equal_nan else close
 

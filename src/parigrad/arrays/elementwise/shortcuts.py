@@ -8,9 +8,10 @@ from typing import Any
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import FLOATS, DType
+from parigrad.core.dtypes import FLOATS, DType, float32, widened
 from parigrad.core.modes import user_source
 from parigrad.core.shapes import Shape
+from parigrad.ops.casts import CAST
 from parigrad.ops.registry import Node, Op, constant
 
 _FLOATS = frozenset(FLOATS)
@@ -28,8 +29,16 @@ def _partner(x: Node, other: Any) -> Node | None:
         return y if y.dtype is x.dtype and y.shape == x.shape and y.device is x.device else None
     # As keys, the two zeros would be one. A transform would take the shared node for an array from outside.
     if type(other) in (float, int) and other and active.scope is None:
-        return _filled(other, x.dtype, x.shape, x.device)
+        return _filled(other, widened(x.dtype), x.shape, x.device)
     return None
+
+
+def _in_float32(op: Op, x: Node, number: Node, is_reflected: bool) -> Array:
+    """A number meets a narrow float in float32, and the result is rounded once."""
+    shape, device, source = x.shape, x.device, user_source(3)
+    wide = Node(CAST, (x,), {"dtype": float32}, shape, float32, device, source)
+    result = Node(op, (number, wide) if is_reflected else (wide, number), {}, shape, float32, device, source)
+    return Array(Node(CAST, (result,), {"dtype": x.dtype}, shape, x.dtype, device, source))
 
 
 def with_unary_shortcut(op: Op, general: Callable[[Any], Array]) -> Callable[[Any], Array]:
@@ -51,8 +60,12 @@ def with_binary_shortcut(op: Op, general: Callable[[Any, Any], Array]) -> Callab
     def apply(x1: Any, x2: Any, /) -> Array:
         if type(x1) is Array:
             if (a := x1._value).dtype in _FLOATS and (b := _partner(a, x2)) is not None:
+                if b.dtype is not a.dtype:
+                    return _in_float32(op, a, b, is_reflected=False)
                 return Array(Node(op, (a, b), {}, a.shape, a.dtype, a.device, user_source(2)))
         elif type(x2) is Array and (a := x2._value).dtype in _FLOATS and (b := _partner(a, x1)) is not None:
+            if b.dtype is not a.dtype:
+                return _in_float32(op, a, b, is_reflected=True)
             return Array(Node(op, (b, a), {}, a.shape, a.dtype, a.device, user_source(2)))
         return general(x1, x2)
 

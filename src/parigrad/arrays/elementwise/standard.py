@@ -9,12 +9,12 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.elementwise.shortcuts import with_binary_shortcut, with_unary_shortcut
-from parigrad.arrays.operands import as_float, as_node, device_among, promoted
+from parigrad.arrays.operands import arithmetic, as_float, as_node, comparable, device_among, promoted
+from parigrad.arrays.writes import view_of
 from parigrad.core.dtypes import (
-    BYTE_FLOATS,
     INTEGERS,
+    NARROW_FLOATS,
     bool_,
-    float32,
     int64,
     is_complex,
     is_float,
@@ -54,7 +54,15 @@ def _unary(op: Op, floating: bool = True) -> Callable[[Any], Array]:
 
 
 def _binary(op: Op, floating: bool = False) -> Callable[[Any, Any], Array]:
-    return _named(lambda x1, x2, /: Array(op(*promoted(x1, x2, floating=floating))), op)
+    return _named(lambda x1, x2, /: arithmetic(op, x1, x2, floating=floating), op)
+
+
+def _extreme(op: Op) -> Callable[[Any, Any], Array]:
+    def choose(x1: Any, x2: Any, /) -> Array:
+        operands, dtype = comparable(x1, x2)
+        return Array(op(*operands).astype(dtype))
+
+    return _named(choose, op)
 
 
 def _comparison(op: Op) -> Callable[[Any, Any], Array]:
@@ -67,26 +75,23 @@ def _comparison(op: Op) -> Callable[[Any, Any], Array]:
                     assert op.reference is not None
                     answer = op.reference(*(0.0 if x is array else math.copysign(1, number) for x in (x1, x2)))
                     return Array(array._value.astype(bool_).filled(bool(answer)))
-        if type(x1) in (int, float) or type(x2) in (int, float):  # The same goes for a number beyond a float8.
-            x1, x2 = (x.astype(float32) if isinstance(x, Array) and x.dtype in BYTE_FLOATS else x for x in (x1, x2))
-        return Array(op(*promoted(x1, x2)))
+        return Array(op(*comparable(x1, x2)[0]))
 
     return _named(compare, op)
 
 
-def _arithmetic(op: Op, for_bool: Op) -> Callable[[Any, Any], Array]:
-    def apply(x1: Any, x2: Any, /) -> Array:
-        a, b = promoted(x1, x2)
-        return Array((for_bool if a.dtype is bool_ else op)(a, b))
+def _also_for_bool(op: Op, for_bool: Op) -> Callable[[Any, Any], Array]:
+    def apply(a: Node, b: Node) -> Node:
+        return (for_bool if a.dtype is bool_ else op)(a, b)
 
-    return _named(apply, op)
+    return _named(lambda x1, x2, /: arithmetic(apply, x1, x2), op)
 
 
-add = with_binary_shortcut(ops.ADD, _arithmetic(ops.ADD, ops.BITWISE_OR))
-multiply = with_binary_shortcut(ops.MULTIPLY, _arithmetic(ops.MULTIPLY, ops.BITWISE_AND))
+add = with_binary_shortcut(ops.ADD, _also_for_bool(ops.ADD, ops.BITWISE_OR))
+multiply = with_binary_shortcut(ops.MULTIPLY, _also_for_bool(ops.MULTIPLY, ops.BITWISE_AND))
 subtract = with_binary_shortcut(ops.SUBTRACT, _binary(ops.SUBTRACT))
 divide = with_binary_shortcut(ops.DIVIDE, _binary(ops.DIVIDE, floating=True))
-maximum, minimum = _binary(ops.MAXIMUM), _binary(ops.MINIMUM)
+maximum, minimum = _extreme(ops.MAXIMUM), _extreme(ops.MINIMUM)
 bitwise_and, bitwise_or, bitwise_xor = _binary(ops.BITWISE_AND), _binary(ops.BITWISE_OR), _binary(ops.BITWISE_XOR)
 bitwise_left_shift, bitwise_right_shift = _binary(ops.LEFT_SHIFT), _binary(ops.RIGHT_SHIFT)
 less, less_equal = _comparison(ops.LESS), _comparison(ops.LESS_EQUAL)
@@ -102,8 +107,12 @@ asin, acos, atan = _unary(elementary.ASIN), _unary(elementary.ACOS), _unary(elem
 asinh, acosh, atanh = _unary(elementary.ASINH), _unary(elementary.ACOSH), _unary(elementary.ATANH)
 atan2, hypot = _binary(elementary.ATAN2, floating=True), _binary(elementary.HYPOT, floating=True)
 logaddexp, signbit = _binary(elementary.LOGADDEXP, floating=True), _unary(ops.SIGNBIT)
-copysign, nextafter = _binary(ops.COPYSIGN, floating=True), _binary(ops.NEXTAFTER, floating=True)
-stop_gradient = _unary(ops.STOP_GRADIENT, floating=False)
+floor_divide, remainder = _binary(ops.FLOOR_DIVIDE), _binary(ops.REMAINDER)
+copysign = _binary(ops.COPYSIGN, floating=True)
+
+
+def stop_gradient(x: Any, /) -> Array:
+    return view_of(Array(ops.STOP_GRADIENT(as_node(x))), x)
 
 
 def greater(x1: Any, x2: Any, /) -> Array:
@@ -114,18 +123,22 @@ def greater_equal(x1: Any, x2: Any, /) -> Array:
     return less_equal(x2, x1)
 
 
-def floor_divide(x1: Any, x2: Any, /) -> Array:
-    return Array(ops.FLOOR_DIVIDE(*promoted(x1, x2)))
-
-
-def remainder(x1: Any, x2: Any, /) -> Array:
-    return Array(ops.REMAINDER(*promoted(x1, x2)))
+def nextafter(x1: Any, x2: Any, /) -> Array:
+    start, goal = promoted(x1, x2, floating=True)
+    if type(x2) in (int, float) and start.dtype in NARROW_FLOATS:  # It only gives the direction, and may not fit.
+        (here, there), _ = comparable(Array(start), x2)
+        least, most = (start.scalar(end) for end in limits(start.dtype))
+        goal = ops.WHERE(there > here, most, ops.WHERE(there < here, least, goal))
+    return Array(ops.NEXTAFTER(start, goal))
 
 
 def fma(x1: Any, x2: Any, x3: Any, /) -> Array:
     """`x1 * x2 + x3`, rounded once."""
-    a, b, c = promoted(x1, x2, x3)
-    return Array(elementary.FMA(a, b, c)) if is_float(a.dtype) else add(multiply(Array(a), Array(b)), Array(c))
+    return arithmetic(_multiply_add, x1, x2, x3)
+
+
+def _multiply_add(a: Node, b: Node, c: Node) -> Node:
+    return elementary.FMA(a, b, c) if is_float(a.dtype) else add(multiply(Array(a), Array(b)), Array(c))._value
 
 
 def positive(x: Any, /) -> Array:
@@ -148,18 +161,19 @@ def rsqrt(x: Any, /) -> Array:
 def pow(x1: Any, x2: Any, /) -> Array:
     """Integer powers wrap. With a negative exponent in an array they are 0, unless the base is 1 or -1."""
     x2 = x2.item() if isinstance(x2, np.integer) else x2
-    is_number = type(x2) in (int, float)
+    if type(x2) not in (int, float):
+        return arithmetic(lambda base, exponent: ops.POWER(_counted(base), _counted(exponent)), x1, x2)
     # Only its kind counts in promotion: the exponent need not fit the base's dtype.
-    base, exponent = promoted(x1, type(x2)() if is_number else x2)
-    if base.dtype is bool_:
-        base, exponent = base.astype(int64), exponent.astype(int64)
-    if not is_number:
-        return Array(ops.POWER(base, exponent))
+    base = _counted(promoted(x1, type(x2)())[0])
     if not is_integer(base.dtype):
         return Array(number_power(base, x2))
     if x2 < 0:
         raise ArgumentError("pow: an integer base needs an exponent of 0 or more. Cast it to a float.")
     return Array(whole_power(base, x2))
+
+
+def _counted(x: Node) -> Node:
+    return x.astype(int64) if x.dtype is bool_ else x
 
 
 def _rounding(round_float: Callable[[Node], Node], x: Any) -> Array:
@@ -214,11 +228,11 @@ def sign(x: Any, /) -> Array:
 
 
 def real(x: Any, /) -> Array:
-    return Array(parts.real(as_node(x)))
+    return view_of(Array(parts.real(as_node(x))), x)
 
 
 def imag(x: Any, /) -> Array:
-    return Array(parts.imag(as_node(x)))
+    return view_of(Array(parts.imag(as_node(x))), x)
 
 
 def conj(x: Any, /) -> Array:
