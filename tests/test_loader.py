@@ -80,6 +80,43 @@ def test_each_epoch_has_a_new_order_that_the_seed_repeats():
     assert epoch(pg.DataLoader(range(50), 8, shuffle=True, seed=4)) not in (first, second)
 
 
+def test_without_a_seed_the_order_comes_from_the_global_stream():
+    def orders(seed):
+        pg.random.seed(seed)
+        return [tuple(epoch(pg.DataLoader(range(50), 50, shuffle=True))) for _ in range(2)]
+
+    found = orders(1) + orders(2)
+    assert len(set(found)) == 4 and orders(1) + orders(2) == found
+
+
+def test_a_drawn_seed_repeats_the_order():
+    loader = pg.DataLoader(range(50), 50)
+    loader.shuffle = True
+    order = epoch(loader)
+    assert order == epoch(pg.DataLoader(range(50), 50, True, pg.asarray(loader.seed).item())) != sorted(order)
+
+
+class Noisy:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return pg.random.bits()
+
+
+def test_a_dataset_that_draws_repeats_with_the_seed_and_leaves_the_callers_numbers_alone():
+    def run(prefetch):
+        pg.random.seed(0)
+        loader = pg.DataLoader(Noisy(), 1, prefetch=prefetch)
+        pairs = [(batch.item(), pg.random.bits().item()) for _ in range(2) for batch in loader]
+        return tuple(zip(*pairs, strict=True))
+
+    items, callers = run(2)
+    assert (items, callers) == run(0) and len({*items, *callers}) == 24
+    pg.random.seed(0)
+    assert callers == tuple(pg.random.bits().item() for _ in range(12))
+
+
 def test_shuffling_keeps_columns_together():
     for x, y in pg.DataLoader((ROWS, LABELS), 5, shuffle=True):
         assert_array_equal(x, ROWS[np.asarray(y)])

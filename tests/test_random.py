@@ -1,7 +1,11 @@
 """Random bits are Threefry's on every device, and the distributions have the right shape."""
 
+import json
 import math
+import os
 import statistics
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -43,6 +47,64 @@ def test_global_stream_splits_its_key_for_each_draw(wrap, natively):
     for _ in range(3):
         kept, given = split(kept)
         assert draw().tolist() == bits((4,), key=given).tolist()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pg.compile], ids=["plain", "compiled"])
+def test_the_stream_goes_back_to_a_saved_state(wrap, device, tmp_path):
+    draw = wrap(lambda: (pg.random.get_state(), bits(4)))
+    draw()
+    pg.save(tmp_path / "state", {"random": pg.random.get_state()})
+    (_, first), (between, second) = draw(), draw()
+    pg.random.set_state(pg.load(tmp_path / "state")["random"])
+    assert draw()[1].tolist() == first.tolist() != second.tolist()
+    pg.random.seed(0)
+    pg.random.set_state(between)
+    assert draw()[1].tolist() == second.tolist()
+
+
+@pytest.mark.parametrize("state", [3, [1, 2], [1.5, 2, 3], [-1, 2, 3], None, "abc"], ids=repr)
+def test_only_a_state_can_be_set(state):
+    with pytest.raises(pg.ArgumentError, match="get_state"):
+        pg.random.set_state(state)
+
+
+FORKING = """
+import json, multiprocessing, parigrad as pg
+
+draw = pg.compile(lambda: pg.random.bits(2))
+
+def work(queue):
+    queue.put([draw().tolist(), pg.random.bits(2).tolist()])
+
+def epoch():
+    context, found = multiprocessing.get_context("fork"), []
+    for _ in range(2):
+        worker = context.Process(target=work, args=(queue := context.SimpleQueue(),))
+        worker.start()
+        worker.join()
+        found += queue.get()
+    return found
+
+draw(), pg.random.bits(2).tolist()
+runs = {"unseeded": epoch() + epoch() + [draw().tolist()]}
+for name in ("seeded", "again"):
+    pg.random.seed(1)
+    first, state = epoch(), pg.random.get_state()
+    runs[name] = first + epoch() + [draw().tolist()]
+pg.random.set_state(state)
+runs["resumed"] = epoch()
+pg.random.seed(1)
+print(json.dumps(runs | {"alone": draw().tolist()}))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_each_forked_worker_has_its_own_stream_which_the_parents_seed_repeats():
+    environment = os.environ | {"PARIGRAD_DEVICE": "cpu"}
+    runs = json.loads(subprocess.check_output([sys.executable, "-c", FORKING], env=environment, timeout=120))
+    assert len(set(map(tuple, runs["unseeded"] + runs["seeded"]))) == 18
+    assert runs["again"] == runs["seeded"]
+    assert (runs["resumed"], runs["alone"]) == (runs["seeded"][4:8], runs["seeded"][8])
 
 
 def test_uniform_has_its_moments(natively):

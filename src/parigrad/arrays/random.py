@@ -1,10 +1,13 @@
 """Random numbers that are the same on every device: Threefry-2x32, from a key or from the global stream."""
 
+import contextlib
 import functools
 import math
 import operator
+import os
 import secrets
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import ml_dtypes
@@ -13,7 +16,8 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_float, as_node, chosen_device, converted
 from parigrad.arrays.reductions import argmax
-from parigrad.arrays.scopes import host_effect, host_input, stream_key
+from parigrad.arrays.scopes import active, host_effect, host_input, stream_key
+from parigrad.core.devices import CPU
 from parigrad.core.dtypes import (
     FLOATS,
     INTEGERS,
@@ -28,7 +32,7 @@ from parigrad.core.dtypes import (
     uint64,
     widened,
 )
-from parigrad.core.errors import ArgumentError, AxisError, DTypeError
+from parigrad.core.errors import ArgumentError, AxisError, DTypeError, TraceError
 from parigrad.core.modes import modes
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape, as_axis, as_integer, as_shape
@@ -40,8 +44,12 @@ from parigrad.ops.sorting import ARGSORT
 from parigrad.ops.sources import iota, transfer
 from parigrad.runtime.evaluate import upload
 
-__all__ = ["bernoulli", "bits", "categorical", "key", "normal", "permutation", "randint", "seed", "split", "uniform"]
+__all__ = [
+    "bernoulli", "bits", "categorical", "get_state", "key", "normal", "permutation", "randint", "seed", "set_state",
+    "split", "uniform",
+]  # fmt: skip
 
+STATE_SHAPE = (3,)
 _BELOW_ONE = 1 - 2.0**-24
 _WIDTHS = {1: uint8, 2: uint16, 4: uint32}
 
@@ -53,29 +61,102 @@ def _key_words(n: int) -> tuple[int, int]:
         raise ArgumentError(f"a seed must be an integer, not {n!r}.") from None
 
 
-class _Stream:
+def _encrypted(words: tuple[int, int], x: int, y: int) -> tuple[int, int]:
+    return threefry(words, x, y, lambda word: word & 0xFFFFFFFF)
+
+
+class Stream:
     """Its key stays on the host, so that one stream serves every device and compiled function."""
 
-    def __init__(self) -> None:
-        self.words = _key_words(secrets.randbits(64))
+    def __init__(self, words: tuple[int, int]) -> None:
+        self.words, self.children = words, 0
         self.lock = threading.Lock()
 
     def next_key(self, branch: int = 0) -> np.ndarray:
         with self.lock:  # As `split` would: the first key is kept, and the second is given out.
-            (a, c), (b, d) = (threefry(self.words, i, i + 2, lambda word: word & 0xFFFFFFFF) for i in (0, 1))
+            (a, c), (b, d) = (_encrypted(self.words, i, i + 2) for i in (0, 1))
             self.words = a, b
         if branch:
-            c, d = threefry((c, d), branch, 0xFFFFFFFF, lambda word: word & 0xFFFFFFFF)
+            c, d = _encrypted((c, d), branch, 0xFFFFFFFF)
         return np.array([c, d], uint32)
 
+    def spawn(self) -> "Stream":
+        """A new stream each time, which this one's state decides. This one's own numbers stay as they were."""
+        with self.lock:
+            self.children = (self.children + 1) % 2**32
+            return Stream(_encrypted(self.words, self.children, 0xFFFFFFFE))
 
-_stream = _Stream()
+    def state(self) -> np.ndarray:
+        with self.lock:
+            return np.array([*self.words, self.children], uint32)
+
+    def restore(self, first: int, second: int, children: int = 0) -> None:
+        with self.lock:
+            self.words, self.children = (first, second), children
+
+
+class _Thread(threading.local):
+    stream: Stream | None = None  # What it draws from in place of the global stream.
+    for_child: Stream  # While it forks.
+
+
+_stream, _thread = Stream(_key_words(secrets.randbits(64))), _Thread()
+
+
+def current_stream() -> Stream:
+    return _thread.stream or _stream
+
+
+@contextlib.contextmanager
+def drawing_from(stream: Stream | None) -> Iterator[None]:
+    """For work on another thread, whose draws would otherwise race with the caller's."""
+    previous, _thread.stream = _thread.stream, stream
+    try:
+        yield
+    finally:
+        _thread.stream = previous
+
+
+def _next_key(branch: int = 0) -> np.ndarray:
+    return current_stream().next_key(branch)
+
+
+def _before_fork() -> None:
+    _thread.for_child = current_stream().spawn()
+
+
+def _in_forked_child() -> None:
+    vars(_stream).update(vars(_thread.for_child))  # With a new lock, since another thread may have held the old one.
+    _thread.stream = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
 
 
 def seed(n: int) -> None:
     """Restarts the global stream. Until then it starts from the system's entropy."""
     words = _key_words(n)
-    host_effect(lambda: setattr(_stream, "words", words))
+    host_effect(lambda: current_stream().restore(*words))
+
+
+def get_state() -> Array:
+    """Where the global stream stands, as an array for `set_state` that `pg.save` can store."""
+    device = CPU if active.tracer is None else chosen_device(None)
+    return Array(host_input(lambda: current_stream().state(), ArrayType(STATE_SHAPE, uint32), device))
+
+
+def set_state(state: Any) -> None:
+    """Takes the global stream back to where `get_state` found it."""
+    if isinstance(state, Array) and active.tracer is not None:
+        raise TraceError("a compiled function cannot set the random stream from an array. Set it before the call.")
+    values = np.asarray(state)
+    if values.shape != STATE_SHAPE or values.dtype.kind not in "iu" or (values.astype(uint32) != values).any():
+        raise ArgumentError(
+            f"set_state needs what pg.random.get_state() gave, not {state!r:.80}. For a number, use pg.random.seed."
+        )
+    words = values.tolist()
+    host_effect(lambda: current_stream().restore(*words))
 
 
 def key(n: int, *, device: str | None = None) -> Array:
@@ -89,7 +170,7 @@ def is_stream_key(node: Node) -> bool:
 
 def _words(shape: Shape, key: Array | None, device: str | None) -> Node:
     if key is None:
-        produce = functools.partial(_stream.next_key, modes.random_branch) if modes.random_branch else _stream.next_key
+        produce = functools.partial(_next_key, modes.random_branch) if modes.random_branch else _next_key
         node = host_input(produce, ArrayType((2,), uint32), chosen_device(device))
         if node.buffer is not None:
             node.attrs["from_stream"] = True

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from parigrad.arrays import random
 from parigrad.arrays.array import Array
 from parigrad.arrays.control import default_device
 from parigrad.arrays.creation import asarray
@@ -72,6 +73,7 @@ class DataLoader:
     """Batches of anything with `len` and integer indexing, or of the rows of an array or a tuple or dict of arrays.
 
     Each pass is an epoch, whose shuffled order depends on `seed` and `.epoch` alone: set `.epoch` to resume a run.
+    Without a `seed`, a loader that shuffles draws one from the global random stream when it is made.
     One thread reads up to `prefetch` batches ahead; with 0, the caller's thread reads each when it is asked for.
     """
 
@@ -80,7 +82,7 @@ class DataLoader:
         dataset: Any,
         batch_size: int,
         shuffle: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         device: str | None = None,
         *,
         drop_last: bool = False,
@@ -93,9 +95,17 @@ class DataLoader:
             )
         self.dataset, self.shuffle, self.drop_last, self.collate_fn = dataset, shuffle, drop_last, collate_fn
         self.batch_size, self.prefetch = _at_least(1, batch_size, "batch_size"), _at_least(0, prefetch, "prefetch")
-        self.seed, self.epoch = as_integer(seed, "seed"), 0
+        self.seed, self.epoch = None if seed is None else as_integer(seed, "seed"), 0
         self.device = None if device is None else chosen_device(device)
         self._item_count()
+        if shuffle:
+            self._seed()
+
+    def _seed(self) -> int:
+        if self.seed is None:
+            high, low = random.current_stream().next_key().tolist()
+            self.seed = high << 31 | low >> 1  # It fits an int64, so `pg.save` can store it.
+        return self.seed
 
     def _item_count(self) -> int:
         if not _is_columns(self.dataset):
@@ -111,13 +121,15 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         count, size, device = self._item_count(), self.batch_size, chosen_device(self.device)
-        rng = np.random.default_rng([self.seed % 2**64, self.epoch])
-        order = rng.permutation(count) if self.shuffle else np.arange(count)
+        order = np.arange(count)
+        if self.shuffle:
+            order = np.random.default_rng([self._seed() % 2**64, self.epoch]).permutation(count)
         self.epoch += 1
         picks = (order[start : start + size] for start in range(0, len(self) * size, size))
-        return self._batches(picks, device)
+        runs_users_code = self.collate_fn is not None or not _is_columns(self.dataset)
+        return self._batches(picks, device, random.current_stream().spawn() if runs_users_code else None)
 
-    def _gathered(self, indices: np.ndarray, device: str) -> Any:
+    def _gathered(self, indices: np.ndarray, device: str, stream: random.Stream | None) -> Any:
         dataset, is_columns = self.dataset, _is_columns(self.dataset)
 
         def at(index: Any) -> Any:
@@ -125,17 +137,18 @@ class DataLoader:
 
         if is_columns and self.collate_fn is None:
             return at(indices)
-        with default_device(device):
+        with default_device(device), random.drawing_from(stream):
             return (self.collate_fn or _collated)([at(index) for index in indices.tolist()])
 
-    def _batches(self, picks: Iterator[np.ndarray], device: str) -> Iterator[Any]:
+    def _batches(self, picks: Iterator[np.ndarray], device: str, stream: random.Stream | None) -> Iterator[Any]:
         """A generator, so that dropping it ends the thread. The caller's thread moves each batch to the device."""
         reader = ThreadPoolExecutor(1, thread_name_prefix="parigrad-loader")
         try:
             if self.prefetch:
-                batches = ahead((reader.submit(self._gathered, x, device).result for x in picks), self.prefetch)
+                waits = (reader.submit(self._gathered, x, device, stream).result for x in picks)
+                batches = ahead(waits, self.prefetch)
             else:
-                batches = (self._gathered(x, device) for x in picks)
+                batches = (self._gathered(x, device, stream) for x in picks)
             for batch in batches:
                 yield map_leaves(lambda leaf: _on_device(leaf, device), batch)
         finally:
