@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from devices import DEVICES, is_webgpu, require
 from op_table import FULL
-from ranks import collectives, training
+from ranks import collectives, resuming, training
 from ranks.launch import World, exit_of, results
 
 import parigrad as pg
@@ -156,6 +156,24 @@ def test_ranks_with_one_seed_drop_different_elements_and_stay_in_one_stream(worl
     assert len({mask.tobytes() for mask in masks}) == world.size
     assert len({draws.tobytes() for draws in later}) == 1
     assert_same(masks[0], training.dropout_masks()[0])
+
+
+def test_small_updates_to_narrow_weights_add_up_through_sharding_and_saving(world):
+    expected = 1 - 33 * 2.0**-13 * np.arange(5)
+    for weights, masters in results(resuming.narrow_weights, world):
+        assert (weights, masters) == ((np.round(expected * 256) / 256).tolist(), expected.tolist())
+
+
+def test_each_rank_gets_its_own_random_stream_back(world):
+    first, again = zip(*results(resuming.own_streams, world), strict=True)
+    assert first == again and len(set(map(tuple, first))) == world.size
+
+
+def test_further_ranks_share_the_saved_stream_only_if_they_shared_one(world):
+    shared, own = zip(*results(resuming.streams_from_fewer_ranks, world), strict=True)
+    pg.random.seed(100)
+    assert set(shared) == {own[0]} == {pg.random.bits().item()}
+    assert len(set(own)) == world.size
 
 
 def test_sharding_divides_the_optimizers_memory(world):

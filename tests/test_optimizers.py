@@ -47,14 +47,6 @@ def test_muon_orthogonalizes_matrices_and_gives_the_rest_to_adamw(dtype, toleran
         assert np.linalg.norm(np.asarray(x) - expected[name]) < tolerance * np.linalg.norm(expected[name] - start[name])
 
 
-def test_a_group_named_from_a_submodule_is_not_skipped_in_silence():
-    model = nn.ModuleDict({"body": nn.Linear(2, 2), "head": nn.Linear(2, 1)})
-    body = {name: x for name, x in model.named_parameters() if name.startswith("body.")}
-    optimizer = optim.SGD([{"params": body}, {"params": model.head.parameters()}])
-    with pytest.warns(UserWarning, match="'weight' has no gradient, though 'head.weight'"):
-        optimizer.step({name: pg.ones_like(x) for name, x in model.named_parameters()})
-
-
 def test_muon_leaves_a_group_to_adamw_when_told():
     ours, theirs, grads = on_device(drawn(0)), on_device(drawn(0)), on_device(drawn(1))
     optim.Muon([{"params": ours, "orthogonalize": False}], lr=0.1).step(grads)

@@ -169,7 +169,7 @@ def test_a_file_that_does_not_fit_changes_nothing(tmp_path):
     pg.Trainer(parameters, optimizer=optim.SGD(parameters)).save(tmp_path / "other-optimizer")
     pg.Trainer({"w": pg.ones(3)}).save(tmp_path / "other-shape")
     pg.save(tmp_path / "weights", parameters)
-    pg.save(tmp_path / "future", {"trainer.format_version": 2, "trainer.micro_batches": 0})
+    pg.save(tmp_path / "future", {"trainer.format_version": 3, "trainer.micro_batches": 0})
     trainer = pg.Trainer({"w": pg.zeros(2)})
     causes = {"other-optimizer": "missing", "other-shape": "shapes", "weights": "not written by", "future": "newer"}
     for name, cause in causes.items():

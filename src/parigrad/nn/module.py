@@ -13,6 +13,7 @@ from parigrad.arrays.quantized import Quantized
 from parigrad.arrays.scopes import Tracked, holders_of
 from parigrad.core.dtypes import as_dtype, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.namings import named
 from parigrad.core.trees import Stateful, check_state_dict
 
 
@@ -192,13 +193,12 @@ class Module(Tracked):
 
     def _trainable(self) -> dict[str, Array]:
         entries = self._parameter_entries()
-        taken = {id(entry.array) for entry in entries if entry.attribute in entry.owner._frozen}
-        trainable = {}
+        frozen = {id(entry.array) for entry in entries if entry.attribute in entry.owner._frozen}
+        firsts: dict[int, tuple[str, Array]] = {}
         for entry in entries:
-            if id(entry.array) not in taken:
-                taken.add(id(entry.array))
-                trainable[entry.name] = entry.array
-        return trainable
+            firsts.setdefault(id(entry.array), (entry.name, entry.array))
+        arrays = named(dict(firsts.values()))
+        return {name: array for name, array in arrays.items() if id(array) not in frozen} if frozen else arrays
 
     def _state(self) -> dict[str, Array]:
         return {entry.name: entry.array for entry in self._entries()}

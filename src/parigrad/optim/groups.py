@@ -2,20 +2,17 @@
 
 import math
 import numbers
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
+
+import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import MISSING, Tracer, active, depend_on, host_effect
 from parigrad.core.errors import ArgumentError, DTypeError, TraceError
 from parigrad.core.trees import Stateful
-
-NAMING = (
-    "Name parameters as the differentiated model does, as in "
-    "{name: x for name, x in model.named_parameters() if name.startswith('head.')}."
-)
+from parigrad.optim.schedules import Decay
 
 # What each open trace has set so far, by the id of the dict. The dicts themselves change only when it runs.
 _pending: weakref.WeakKeyDictionary[Tracer, dict[int, dict[str, Any]]] = weakref.WeakKeyDictionary()
@@ -38,14 +35,27 @@ def as_groups(parameters: Any) -> list[dict[str, Any]]:
     return groups
 
 
-def warn_of_short_names(parameters: Mapping[str, Any], grads: Mapping[str, Any]) -> None:
-    """A submodule's `parameters()` lack the prefix that its gradients have, so they would quietly never train."""
-    for name in parameters:
-        if name not in grads:
-            for longer in grads:
-                if longer not in parameters and str(longer).endswith(f".{name}"):
-                    warnings.warn(f"{name!r} has no gradient, though {longer!r} has one. {NAMING}", stacklevel=3)
-                    return
+class Defaults(dict[str, Any]):
+    """The optimizer's settings, for the groups that have none of their own."""
+
+    replaced_schedule = False  # Whether one, here or in a group, was ever exchanged for something else.
+
+
+def is_varying(value: Any) -> bool:
+    """Whether the setting is a schedule, or an array that the program may change in place."""
+    return callable(value) or isinstance(value, Array)
+
+
+def plain(value: Any) -> Any:
+    """A setting in Python's own types, so that it gives the same bits before and after it is saved."""
+    if value is None or isinstance(value, str) or type(value) in (float, int, bool):
+        return value
+    if isinstance(value, tuple | list):
+        return tuple(map(plain, value))
+    if hasattr(value, "tolist"):
+        values = np.asarray(value)
+        return values.item() if values.size == 1 else tuple(values.tolist())
+    return float(value)
 
 
 def is_below(value: Any, limit: float) -> bool:
@@ -101,17 +111,27 @@ def present(entries: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in merged.items() if value is not MISSING}
 
 
-def store(entries: dict[str, Any], name: str, value: Any) -> None:
+def store(entries: dict[str, Any], name: str, value: Any, defaults: Defaults) -> None:
     """Sets an entry, or drops it if the value is `MISSING`, in time for a step later in the same compiled call."""
     if active.tracer is not None:
         _pending.setdefault(active.tracer, {}).setdefault(id(entries), {})[name] = value
-    host_effect(lambda: entries.pop(name, None) if value is MISSING else entries.update({name: value}))
+
+    def change() -> None:
+        old = entries.get(name)
+        if name in defaults and is_varying(old) and old is not value and not (isinstance(old, Decay) and old == value):
+            defaults.replaced_schedule = True
+        if value is MISSING:
+            entries.pop(name, None)
+        else:
+            entries[name] = value
+
+    host_effect(change)
 
 
 class Group(Stateful, MutableMapping[str, Any]):
     """Shows every setting: the group's own if it has set one, and else the optimizer's."""
 
-    def __init__(self, own: dict[str, Any], defaults: dict[str, Any]) -> None:
+    def __init__(self, own: dict[str, Any], defaults: Defaults) -> None:
         self.own, self._defaults = own, defaults
 
     def _all(self) -> dict[str, Any]:
@@ -125,12 +145,12 @@ class Group(Stateful, MutableMapping[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         if name in present(self._defaults):
             check_setting(name, value)
-        store(self.own, name, value)
+        store(self.own, name, value, self._defaults)
 
     def __delitem__(self, name: str) -> None:
         if name not in self._all():
             raise KeyError(name)
-        store(self.own, name, MISSING)
+        store(self.own, name, MISSING, self._defaults)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._all())

@@ -7,7 +7,8 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.control import async_eval
-from parigrad.arrays.creation import asarray, zeros
+from parigrad.arrays.creation import asarray, zeros, zeros_like
+from parigrad.arrays.elementwise import where
 from parigrad.arrays.scopes import MISSING, Tracked, active, attributes_of, depend_on, entered, host_effect, host_input
 from parigrad.core.dtypes import float32, float64, is_float, widened
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, TraceError
@@ -17,8 +18,13 @@ from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape
 from parigrad.core.trees import Stateful, check_state_dict
 from parigrad.distributed import shards
-from parigrad.optim.groups import NAMING, Group, as_groups, check_setting, present, store, warn_of_short_names
+from parigrad.optim import saved_settings
+from parigrad.optim.groups import Defaults, Group, as_groups, check_setting, plain, present, store
+from parigrad.optim.matching import NAMING, matched
 from parigrad.optim.schedules import Schedule
+
+# A narrow parameter's float32 value, which keeps the updates that are too small to move the parameter itself.
+_MASTER = "master_weight"
 
 
 class _Progress(Stateful):
@@ -56,7 +62,7 @@ class Optimizer(Tracked):
         groups = as_groups(parameters)
         self._param_groups: list[Any] = list(groups)
         self._progress = _Progress()
-        self._defaults = dict(settings)
+        self._defaults = defaults = Defaults(settings)
         for name, value in settings.items():
             setattr(self, name, value)
         for group in groups:
@@ -67,7 +73,8 @@ class Optimizer(Tracked):
             for name in settings:
                 if name in group:
                     check_setting(name, group[name])
-                store(group, name, group.get(name, MISSING))  # Made in a compiled function, it starts so at each call.
+                # Made in a compiled function, it starts so at each call.
+                store(group, name, group.get(name, MISSING), defaults)
         if not (members := self._members()):
             raise ArgumentError(
                 "the optimizer was given no parameters. Pass model.parameters() of a model that has some."
@@ -81,7 +88,7 @@ class Optimizer(Tracked):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in (defaults := attributes_of(self).get("_defaults", ())):
             check_setting(name, value)
-            store(defaults, name, value)
+            store(defaults, name, value, defaults)
         super().__setattr__(name, value)
 
     @property
@@ -150,13 +157,15 @@ class Optimizer(Tracked):
         shape, dtype, device = parameter.shape, widened(parameter.dtype), parameter.device
         shape = shards.part_shape(shape) if self._progress.is_sharded else shape
         names = self._moment_names(self._groups()[group], parameter)
+        names = names if dtype is parameter.dtype else (*names, _MASTER)
         with entered(None, None):  # State made during a trace must outlive it.
             moments = self._progress.moments.setdefault(name, {})
             for key in names:
                 if key not in moments or moments[key].shape != shape:
                     fresh = zeros(shape, dtype, device=device)
                     moments.setdefault(key, fresh)._value = fresh._value  # Traces know a moment by its identity.
-                    self._progress.updates.pop(name, None)
+                    if key != _MASTER:
+                        self._progress.updates.pop(name, None)
                 elif (moments[key].dtype, moments[key].device) != (dtype, device):
                     moments[key]._value = asarray(moments[key], dtype, device=device)._value
         return {key: moments[key] for key in names}
@@ -187,19 +196,19 @@ class Optimizer(Tracked):
         return self._progress.steps
 
     def step(self, grads: Mapping[str, Array | None]) -> None:
-        """Updates this optimizer's parameters in place, from the gradients under their names."""
+        """Updates this optimizer's parameters in place, from gradients named by them or by a model that has them."""
         members = self._members()
         depend_on(lambda: [x for group in self._groups() for x in (self._structure(group), group["params"])])
         if not isinstance(grads, Mapping):
             raise DTypeError(
                 f"step needs a dict of gradients by name, not a {type(grads).__name__}. Pass what pg.grad gave."
             )
-        chosen = {name: grad for name in members if (grad := grads.get(name)) is not None}
+        own = matched({name: parameter for name, (_, parameter) in members.items()}, grads)
+        chosen = {name: grad for name in members if (grad := own.get(name)) is not None}
         if not chosen:
             raise ArgumentError(
                 f"none of the gradients {list(grads)[:3]} is named like a parameter {list(members)[:3]}. {NAMING}"
             )
-        warn_of_short_names(members, grads)
         for name, grad in chosen.items():
             parameter = members[name][1]
             if not isinstance(grad, Array):
@@ -215,15 +224,18 @@ class Optimizer(Tracked):
         try:
             with Uninterrupted(), using_mode("holds_backlog", True):  # Counts, moments and parameters move together.
                 tables = self._coefficient_tables({name: members[name] for name in chosen})
-                works, groups = {}, self._groups()
+                works, groups, masters = {}, self._groups(), {}
                 for name, grad in chosen.items():
                     number, parameter = members[name]
-                    wide = widened(parameter.dtype)
-                    parts = (self._own_part(x).astype(wide) for x in (parameter, grad))
-                    works[name] = Work(
-                        groups[number], next(parts), next(parts), moments[name], tables[name], grad.shape
-                    )
-                updated = {name: Array(x._value.astype(members[name][1].dtype)) for name, x in self._update_all(works)}
+                    masters[name] = moments[name].pop(_MASTER, None)
+                    wide = _wide_value(self._own_part(parameter), masters[name])
+                    part = self._own_part(grad).astype(wide.dtype)
+                    works[name] = Work(groups[number], wide, part, moments[name], tables[name], grad.shape)
+                updated = {}
+                for name, wide in self._update_all(works):
+                    updated[name] = Array(wide._value.astype(members[name][1].dtype))
+                    if (master := masters[name]) is not None:
+                        master._value = wide._value
                 for name, whole in self._wholes("parameters", updated, works):
                     members[name][1]._value = whole._value
             async_eval(state)
@@ -246,6 +258,7 @@ class Optimizer(Tracked):
                     values["lr"] = values["lr"](progress.steps)
                 for name, value in values.items():
                     check_setting(name, value)
+                    values[name] = plain(value)
                 values["lr"] = float(values["lr"])
             for name, group in groups.items():
                 key = group, progress.updates.get(name, 0) + 1
@@ -280,42 +293,70 @@ class Optimizer(Tracked):
         return {f"{name}.{key}": member[1] for name, member in members for key in self._moments_of(name, *member)}
 
     def state_dict(self) -> dict[str, Array]:
-        """A snapshot of the moments and step counts, as arrays that `pg.save` takes. Settings are not part of it.
+        """A snapshot of the moments, step counts and settings, as arrays that `pg.save` takes.
 
         If a `Trainer` has sharded the state, every rank must call this, and gets the whole on the cpu.
         """
-        progress = self._progress
-        counts = {"step": self.step_count}
+        progress, counts = self._progress, {"step": self.step_count}
+        owners = self._owners()  # It makes the moments that a changed setting needs, which loading will ask for.
         counts |= {f"{name}.step": progress.updates.get(name, 0) for name in progress.moments}
         arrays = {name: array.copy() for name, array in self._state().items()}
         if progress.is_sharded:
-            owners = self._owners()
             wholes = self._wholes("the optimizer's state", {name: arrays[name] for name in owners}, owners)
             arrays = {name: asarray(whole.numpy(), device="cpu") for name, whole in wholes}
+        arrays["settings"] = saved_settings.saved(attributes_of(self)["_defaults"], self._groups())
         return arrays | {name: asarray(count, device="cpu") for name, count in counts.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """An error changes nothing. State for parameters that this optimizer lacks, such as frozen ones, is ignored."""
+        """An error changes nothing. State for parameters that this optimizer lacks, such as frozen ones, is ignored.
+
+        The saved settings replace this optimizer's. It keeps a schedule, unless the saved run had replaced its own.
+        """
         check_state_dict(state)
+        defaults, groups = attributes_of(self)["_defaults"], self._groups()
+        restored = saved_settings.restored(state["settings"], defaults, groups) if "settings" in state else None
         members = self._members()
-        own = {f"{name}.{key}": x for name, m in members.items() for key, x in self._moments_of(name, *m).items()}
-        if missing := [name for name in ("step", *own, *(f"{name}.step" for name in members)) if name not in state]:
+        wanted: dict[str, Array] = {}
+        for name, (number, parameter) in members.items():
+            # Settings such as momentum decide which moments there are.
+            settings = restored[0][0] | restored[0][number + 1] if restored else groups[number]
+            wanted |= {f"{name}.{key}": parameter for key in self._moment_names(settings, parameter)}
+        if missing := [name for name in ("step", *wanted, *(f"{name}.step" for name in members)) if name not in state]:
             raise ArgumentError(
                 f"load_state_dict: missing {missing[:5]}. Load the state of the same kind of optimizer and model."
             )
-        loaded = {}
-        for name, parameter in self._owners().items():
-            whole = asarray(
-                state[name], own[name].dtype, device="cpu" if self._progress.is_sharded else parameter.device
-            )
-            if whole.shape != parameter.shape:
-                raise ShapeError(
-                    f"load_state_dict: {name} has shape {whole.shape}, not {parameter.shape}. Use the same model."
-                )
-            # By way of NumPy, since a lazy part would keep the whole alive.
-            is_sharded = self._progress.is_sharded
-            loaded[name] = asarray(shards.own_values(whole.numpy()), device=parameter.device) if is_sharded else whole
+        wanted |= {f"{name}.{_MASTER}": x for name, (_, x) in members.items() if widened(x.dtype) is not x.dtype}
+        loaded = {name: self._loaded(name, state[name], x) for name, x in wanted.items() if name in state}
         steps, updates = int(state["step"]), {name: int(state[f"{name}.step"]) for name in members}
-        for name, values in loaded.items():
-            own[name]._value = values._value
+        if restored:
+            self._take_settings(*restored)
+        for name, member in members.items():
+            for key, moment in self._moments_of(name, *member).items():
+                values = loaded.get(f"{name}.{key}")  # Without a master weight, the parameter itself counts.
+                moment._value = (zeros_like(moment) if values is None else values)._value
         self._progress.steps, self._progress.updates = steps, updates
+
+    def _loaded(self, name: str, values: Any, parameter: Array) -> Array:
+        is_sharded = self._progress.is_sharded
+        whole = asarray(values, widened(parameter.dtype), device="cpu" if is_sharded else parameter.device)
+        if whole.shape != parameter.shape:
+            raise ShapeError(
+                f"load_state_dict: {name} has shape {whole.shape}, not {parameter.shape}. Use the same model."
+            )
+        # By way of NumPy, since a lazy part would keep the whole alive.
+        return asarray(shards.own_values(whole.numpy()), device=parameter.device) if is_sharded else whole
+
+    def _take_settings(self, tables: list[dict[str, Any]], replaced_schedule: bool) -> None:
+        defaults = attributes_of(self)["_defaults"]
+        for name, value in tables[0].items():
+            setattr(self, name, value)
+        for group, table in zip(self._groups(), tables[1:], strict=True):
+            for name in defaults:
+                store(group, name, table.get(name, MISSING), defaults)
+        defaults.replaced_schedule = replaced_schedule
+
+
+def _wide_value(parameter: Array, master: Array | None) -> Array:
+    """The master weight counts only where it rounds to the parameter, so whatever else wrote to the parameter wins."""
+    wide = parameter.astype(widened(parameter.dtype))
+    return wide if master is None else where(master.astype(parameter.dtype) == parameter, master, wide)

@@ -63,7 +63,7 @@ def micro_step(
         loss, grads = totals["loss"] / divisor, {name: x / divisor for name, x in under("grad.", totals).items()}
     assert optimizer is not None
     grads, norm = (grads, global_norm(grads)) if max_grad_norm is None else clip_grad_norm(grads, max_grad_norm)
-    optimizer.step(grads)
+    optimizer.step({name: grads[name] for name in optimizer._members() if name in grads})  # Its names are the model's.
     return loss, norm
 
 

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from parigrad import io
+from parigrad.arrays import random
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray, zeros_like
 from parigrad.arrays.scopes import active, host_input
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import float32, int64
+from parigrad.core.dtypes import float32, int64, uint32
 from parigrad.core.errors import ArgumentError, DTypeError, Error, FileError, ShapeError, StateError, TraceError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.node import ArrayType
@@ -23,13 +24,15 @@ from parigrad.distributed import world
 from parigrad.distributed.collectives import in_buckets
 from parigrad.nn.module import Module
 from parigrad.optim import AdamW, Optimizer
-from parigrad.optim.groups import as_groups, is_below
+from parigrad.optim.groups import as_groups, is_below, plain
+from parigrad.optim.matching import matched
+from parigrad.optim.saved_settings import as_json_array, from_json_array
 from parigrad.optim.schedules import Schedule
 from parigrad.training.metrics import Metrics
 from parigrad.training.micro_step import Sums, micro_step, under
 from parigrad.transforms.compile import Capture, capture, compile
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Trainer:
@@ -53,10 +56,7 @@ class Trainer:
         optimizer: Optimizer | None = None,
         shard_optimizer: bool = False,
     ) -> None:
-        if not isinstance(grad_accum_steps, int | np.integer) or grad_accum_steps < 1:
-            raise ArgumentError(f"grad_accum_steps must be a whole number of 1 or more, not {grad_accum_steps!r}.")
-        if max_grad_norm not in (None, math.inf) and not (is_below(max_grad_norm, math.inf) and max_grad_norm):
-            raise ArgumentError(f"max_grad_norm must be above 0, not {max_grad_norm!r}. For no clipping, pass None.")
+        _check_settings(grad_accum_steps, max_grad_norm)
         if loss_fn is not None and not callable(loss_fn):
             raise DTypeError(f"loss_fn must be a function, not {loss_fn!r}. Give settings by name, as in lr=1e-3.")
         model = model_or_parameters
@@ -69,12 +69,21 @@ class Trainer:
         self._is_sharded = bool(shard_optimizer) and self._is_parallel
         self.optimizer = AdamW(parameters, lr, weight_decay=weight_decay) if optimizer is None else optimizer
         self.max_grad_norm, self.grad_accum_steps = max_grad_norm, grad_accum_steps
+        self._first_settings = self._settings()
         self._sums: Sums = {}
         self._micro_batches = 0
         self._compiled: dict[tuple[bool, bool], Callable[..., Any]] = {}
         self._captures: dict[str, Capture] = {}
         if self._is_parallel:
             self._take_first_ranks_weights()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy traces anew: traces and captured passes are bound to this trainer's arrays."""
+        return vars(self) | {"_compiled": {}, "_captures": {}, "_plain_loss": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.loss_fn = self._loss_fn
 
     def _take_first_ranks_weights(self) -> None:
         held = self.model._persistent() if isinstance(self.model, Module) else self.model
@@ -151,8 +160,9 @@ class Trainer:
         """Takes one micro-batch's gradients, by parameter name, and its loss. Gives `None` while accumulating."""
         if not isinstance(grads, Mapping):
             raise DTypeError(f"apply needs a dict of gradients, not a {type(grads).__name__}. Pass what pg.grad gave.")
-        grads = {name: self._placed(grad) for name, grad in grads.items() if grad is not None}
         parameters = dict(self._parameters().items())
+        own = matched(parameters, grads)
+        grads = {name: self._placed(grad) for name, grad in own.items() if grad is not None}
         if others := grads.keys() - parameters.keys():
             others -= self.optimizer._members().keys()
             if unknown := others - (self.model._state().keys() if isinstance(self.model, Module) else set()):
@@ -213,12 +223,13 @@ class Trainer:
         return Metrics(Array(step), loss, Array(rate), grad_norm)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model, the optimizer's state and any micro-batches still pending, as one safetensors file.
+        """Writes the model, the optimizer, any pending micro-batches and the random stream, as one safetensors file.
 
         Every rank calls it, and rank 0 writes. The file loads at any number of ranks, sharded or not.
         """
         world.barrier("Trainer.save")
-        state, failure = self._state(), None
+        streams = np.stack(world.gather(random.get_state().numpy(), "Trainer.save"))
+        state, failure = self._state() | {"trainer.random": streams}, None
         if world.rank() == 0:
             try:
                 io.save(_file_at(path), state)
@@ -228,21 +239,27 @@ class Trainer:
             raise failure or FileError(f"rank 0 could not save: {message}")
 
     def _state(self) -> dict[str, Array]:
-        """What `save` writes. Every rank calls it, and gets the same."""
+        """What `save` writes, but for the ranks' random streams. Every rank calls it, and gets the same."""
         model, sums = self._model_state(), self._sums
         if self._is_parallel:  # Buffers, such as running means, follow each rank's own batches.
             buffers = dict(self.model.named_buffers()) if isinstance(self.model, Module) else {}
             buffers = {name: x for name, x in buffers.items() if name in model}
             model |= dict(in_buckets("broadcast", "the model's buffers", buffers))
             sums = sums | dict(in_buckets("all_reduce", "pending micro-batches", sums))
-        header = {"format_version": FORMAT_VERSION, "micro_batches": self._micro_batches}
+        counts = {"format_version": FORMAT_VERSION, "micro_batches": self._micro_batches}
+        header = {name: asarray(number, device="cpu") for name, number in counts.items()}
+        # The others stay the program's to choose, as when it resumes on more ranks with fewer micro-batches.
+        changed = {name: value for name, value in self._settings().items() if value != self._first_settings[name]}
         parts: dict[str, Mapping[str, Array]] = {
-            "trainer": {name: asarray(number, device="cpu") for name, number in header.items()},
+            "trainer": header | {"settings": as_json_array(changed)},
             "model": model,
             "optimizer": self.optimizer.state_dict(),
             "sums": sums,
         }
         return {f"{part}.{name}": x for part, arrays in parts.items() for name, x in arrays.items()}
+
+    def _settings(self) -> dict[str, Any]:
+        return {"grad_accum_steps": plain(self.grad_accum_steps), "max_grad_norm": plain(self.max_grad_norm)}
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restores what `save` wrote, onto this trainer's device. An error changes nothing."""
@@ -255,17 +272,33 @@ class Trainer:
             raise FileError(f"{path} was not written by Trainer.save. For weights, use load_state_dict(pg.load(path)).")
         if (version := int(header["format_version"])) > FORMAT_VERSION:
             raise FileError(f"{path} has format version {version}, which is newer than this release. Upgrade parigrad.")
-        before = self._model_state()
+        held = self.model._state() if isinstance(self.model, Module) else self.model
+        before = [(array, array._value) for array in held.values()]
         try:
+            settings, streams = self._saved_settings(header), header.get("random")
+            if streams is not None and not (streams.dtype is uint32 and streams.shape[1:] == random.STATE_SHAPE):
+                raise ArgumentError(f"its random streams are {streams._value.type}. Remove trainer.random from it.")
             self._load_model_state(under("model.", arrays))
             self.optimizer.load_state_dict(under("optimizer.", arrays))
         except Error as error:
-            self._load_model_state(before)
+            for array, node in before:
+                array._value = node
             raise FileError(f"{path} does not fit this trainer: {error}") from None
+        vars(self).update(settings)
         device = self._device()
         sums = {name: asarray(array, device=device) for name, array in under("sums.", arrays).items()}
         self._sums = sums if world.rank() == 0 else {name: zeros_like(x) for name, x in sums.items()}
         self._micro_batches = int(header["micro_batches"])
+        if streams is not None:
+            _restore_stream(streams.numpy())
+
+    def _saved_settings(self, header: Mapping[str, Array]) -> dict[str, Any]:
+        try:
+            changed = from_json_array(header["settings"]) if "settings" in header else {}
+            _check_settings(**self._settings() | changed)
+        except (ValueError, TypeError) as error:
+            raise ArgumentError(f"its settings are damaged ({error}). Remove trainer.settings from it.") from None
+        return changed
 
     def _model_state(self) -> dict[str, Array]:
         if isinstance(self.model, Module):
@@ -310,6 +343,23 @@ class Trainer:
 
     def clear_graphs(self) -> None:
         self._captures.clear()
+
+
+def _check_settings(grad_accum_steps: Any, max_grad_norm: Any) -> None:
+    if not isinstance(grad_accum_steps, int | np.integer) or grad_accum_steps < 1:
+        raise ArgumentError(f"grad_accum_steps must be a whole number of 1 or more, not {grad_accum_steps!r}.")
+    if max_grad_norm not in (None, math.inf) and not (is_below(max_grad_norm, math.inf) and max_grad_norm):
+        raise ArgumentError(f"max_grad_norm must be above 0, not {max_grad_norm!r}. For no clipping, pass None.")
+
+
+def _restore_stream(streams: np.ndarray) -> None:
+    """There is a row for each rank that saved. A further rank keeps its own stream, unless all ranks share one."""
+    rank = world.rank()
+    if world.world_size() > len(streams):
+        present = world.gather(random.get_state().tolist(), "Trainer.load")
+        rank = 0 if present.count(present[0]) == len(present) else rank
+    if rank < len(streams):
+        random.set_state(streams[rank])
 
 
 def _file_at(path: str | os.PathLike[str]) -> Path:
