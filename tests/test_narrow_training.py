@@ -1,5 +1,6 @@
 """Small updates to bfloat16 and float16 state add up, and do not round away."""
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -91,6 +92,30 @@ def test_a_float32_parameter_has_no_further_state():
     w = pg.ones(2)
     stepper(optimizer := optim.SGD({"w": w}), w)(1)
     assert set(optimizer.state_dict()) == {"step", "w.step", "settings"}
+
+
+@compiled_or_not
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.BatchNorm1d(1, momentum=0.001, dtype=pg.bfloat16),
+        lambda: nn.Sequential(nn.BatchNorm1d(1, momentum=0.001)).to(pg.float16)[0],
+        lambda: nn.InstanceNorm1d(1, momentum=0.001, affine=True, track_running_stats=True).to(pg.bfloat16),
+    ],
+    ids=["made", "cast", "instance"],
+)
+def test_running_statistics_follow_small_changes(make, wrap):
+    norm = make()
+    norm.running_mean[...] = 2
+    x, call = pg.asarray([[[1.75, 3.0]]], norm.weight.dtype), wrap(norm)
+    for _ in range(40):
+        call(x)
+    kept = 0.999**40
+    mean, variance = 2 * kept + 2.375 * (1 - kept), kept + 0.78125 * (1 - kept)
+    assert_allclose([norm.running_mean.item(), norm.running_var.item()], [mean, variance], rtol=1e-5)
+    out = norm.eval()(x)
+    assert out.dtype is x.dtype is not pg.float32
+    assert_allclose(out.tolist(), (np.array(x.tolist()) - mean) / np.sqrt(variance + 1e-5), rtol=2**-8)
 
 
 @narrow

@@ -101,6 +101,27 @@ def test_a_copy_of_a_loader_goes_on_from_the_same_epoch(clone, device):
     assert twins.tolist() == second.tolist() != next(running).tolist()
 
 
+@pytest.mark.parametrize("part", ["model", "optimizer"])
+def test_a_write_to_a_state_dict_is_loaded_or_reported(part):
+    owner = getattr(Experiment().trainer, part)
+
+    def halved():
+        state = owner.state_dict()
+        for name, array in state.items():
+            if name.startswith(("weight", "bias")) and array.ndim:
+                array *= 0.5
+        return state
+
+    expected = values(halved())
+    owner.load_state_dict(halved())
+    assert values(owner.state_dict()) == expected
+    nn.Linear(3, 3, bias=False).load_state_dict(halved(), strict=False)
+    assert (pg.ones(1) + 1).item() == 2
+    with pytest.raises(pg.LostWriteError, match="load_state_dict"):
+        halved()
+        (pg.ones(1) + 1).item()
+
+
 def grouped(make=optim.AdamW, own=None, **settings):
     return make([{"params": {"a": pg.ones(2)}}, {"params": {"b": pg.ones(2)}, **(own or {})}], **settings)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from parigrad.arrays import creation
 from parigrad.arrays.array import Array
-from parigrad.core.dtypes import float32, int64
+from parigrad.core.dtypes import as_dtype, float32, int64, widened
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.nn import functional as F
 from parigrad.nn.module import Module
@@ -24,6 +24,7 @@ class _ChannelNorm(Module):
 
 class _RunningNorm(_ChannelNorm):
     _ranks: tuple[int, ...]
+    _running = ("running_mean", "running_var")
     running_mean: Array | None
     running_var: Array | None
     num_batches_tracked: Array | None
@@ -42,9 +43,10 @@ class _RunningNorm(_ChannelNorm):
     ) -> None:
         self.num_features, self.momentum, self.track_running_stats = num_features, momentum, track_running_stats
         super().__init__(num_features, eps, affine, bias, device, dtype)
+        wide = None if dtype is None else widened(as_dtype(dtype))
         for name, first in (
-            ("running_mean", creation.zeros(num_features, dtype, device=device)),
-            ("running_var", creation.ones(num_features, dtype, device=device)),
+            ("running_mean", creation.zeros(num_features, wide, device=device)),
+            ("running_var", creation.ones(num_features, wide, device=device)),
             ("num_batches_tracked", creation.zeros((), int64, device=device)),
         ):
             self.register_buffer(name, first if track_running_stats else None)

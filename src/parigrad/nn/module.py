@@ -11,10 +11,11 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray
 from parigrad.arrays.quantized import Quantized
 from parigrad.arrays.scopes import Tracked, holders_of
-from parigrad.core.dtypes import as_dtype, is_float
+from parigrad.core.dtypes import as_dtype, is_float, widened
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.namings import named
-from parigrad.core.trees import Stateful, check_state_dict
+from parigrad.core.trees import Stateful
+from parigrad.nn.state_dicts import received, snapshot
 
 
 class _Entry(NamedTuple):
@@ -77,6 +78,7 @@ class Module(Tracked):
     _buffers: frozenset[str] = frozenset()
     _transient: frozenset[str] = frozenset()
     _frozen: frozenset[str] = frozenset()
+    _running: tuple[str, ...] = ()  # Buffers that add up small changes, and so are never narrower than float32.
     _hooks: tuple[tuple[object, Callable[..., Any]], ...] = ()
     _pre_hooks: tuple[tuple[object, Callable[..., Any]], ...] = ()
 
@@ -250,12 +252,11 @@ class Module(Tracked):
 
     def state_dict(self) -> dict[str, Array]:
         """A snapshot of every array, with a tied weight under each of its names."""
-        return {name: array.copy() for name, array in self._persistent().items()}
+        return snapshot(self._persistent())
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> LoadResult:
         """Copies values in. Each array keeps its identity, dtype and device, and an error changes nothing."""
-        check_state_dict(state)
-        state = {name: x.data if isinstance(x, Quantized) else x for name, x in state.items()}
+        state = {name: x.data if isinstance(x, Quantized) else x for name, x in received(state).items()}
         own = self._persistent()
         given = {id(array) for name, array in own.items() if name in state}
         result = LoadResult(
@@ -284,8 +285,10 @@ class Module(Tracked):
         dtype = None if dtype is None else as_dtype(dtype)
         if dtype is not None and not is_float(dtype):
             raise DTypeError(f"a module cannot be cast to {dtype}. Use a float dtype.")
-        for array in self._state().values():
-            array._value = asarray(array, dtype if is_float(array.dtype) else None, device=device)._value
+        for _, array, owner, attribute in self._entries():
+            wanted = dtype if is_float(array.dtype) else None
+            wanted = widened(wanted) if wanted is not None and attribute in owner._running else wanted
+            array._value = asarray(array, wanted, device=device)._value
         return self
 
     def train(self, mode: bool = True) -> Self:

@@ -10,14 +10,16 @@ from parigrad.arrays.control import async_eval
 from parigrad.arrays.creation import asarray, zeros, zeros_like
 from parigrad.arrays.elementwise import where
 from parigrad.arrays.scopes import MISSING, Tracked, active, attributes_of, depend_on, entered, host_effect, host_input
+from parigrad.arrays.writes import view_of
 from parigrad.core.dtypes import float32, float64, is_float, widened
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, TraceError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape
-from parigrad.core.trees import Stateful, check_state_dict
+from parigrad.core.trees import Stateful
 from parigrad.distributed import shards
+from parigrad.nn.state_dicts import received, snapshot
 from parigrad.optim import saved_settings
 from parigrad.optim.groups import Defaults, Group, as_groups, check_setting, plain, present, store
 from parigrad.optim.matching import NAMING, matched
@@ -300,10 +302,10 @@ class Optimizer(Tracked):
         progress, counts = self._progress, {"step": self.step_count}
         owners = self._owners()  # It makes the moments that a changed setting needs, which loading will ask for.
         counts |= {f"{name}.step": progress.updates.get(name, 0) for name in progress.moments}
-        arrays = {name: array.copy() for name, array in self._state().items()}
+        arrays = snapshot(self._state())
         if progress.is_sharded:
             wholes = self._wholes("the optimizer's state", {name: arrays[name] for name in owners}, owners)
-            arrays = {name: asarray(whole.numpy(), device="cpu") for name, whole in wholes}
+            arrays = {name: view_of(asarray(x.numpy(), device="cpu"), owners[name]) for name, x in wholes}
         arrays["settings"] = saved_settings.saved(attributes_of(self)["_defaults"], self._groups())
         return arrays | {name: asarray(count, device="cpu") for name, count in counts.items()}
 
@@ -312,7 +314,7 @@ class Optimizer(Tracked):
 
         The saved settings replace this optimizer's. It keeps a schedule, unless the saved run had replaced its own.
         """
-        check_state_dict(state)
+        state = received(state)
         defaults, groups = attributes_of(self)["_defaults"], self._groups()
         restored = saved_settings.restored(state["settings"], defaults, groups) if "settings" in state else None
         members = self._members()
