@@ -66,6 +66,8 @@ class Channel:
         self.rank, self.size = 0, 1
         self.failure: str | None = None  # Once set, the ranks are out of step for good.
         self._process = os.getpid()
+        if why := launcher.why_ranks_cannot_join():
+            raise RankError(why)
         if launcher.is_launched():
             self._mpi = _start_mpi()
             self._ranks = self._mpi.COMM_WORLD.Dup()  # The user's own messages cannot meet ours.

@@ -1,15 +1,14 @@
 """What this machine offers: its instruction set, its cores and its memory, within any container's quota."""
 
 import contextlib
-import math
 import os
-from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from parigrad.backends.cpu import cgroups
+from parigrad.core import launcher
 from parigrad.core.errors import DeviceError
-from parigrad.core.launcher import place_on_host
 
 
 class InstructionSet(NamedTuple):
@@ -60,17 +59,20 @@ def instruction_set() -> InstructionSet:
     return choices[name]
 
 
-def _first_words(*paths: str) -> list[str]:
-    for path in paths:
-        with contextlib.suppress(OSError):
-            return Path(path).read_text().split()
-    return []
-
-
 def _cores_of(process: int) -> int:
     with contextlib.suppress(AttributeError, OSError):
         return len(os.sched_getaffinity(process))
     return os.cpu_count() or 1
+
+
+def _cores_of_launcher() -> int:
+    """Wrapper scripts may stand between it and this rank. From within a container it may not be seen at all."""
+    process = os.getppid()
+    while process and (status := cgroups.words(cgroups.ROOT / f"proc/{process}/status")):
+        if status[1] in launcher.PROGRAMS:
+            return _cores_of(process)
+        process = int(status[status.index("PPid:") + 1])
+    return int(min(os.cpu_count() or 1, cgroups.cores_in_set()))
 
 
 def thread_count() -> int:
@@ -78,28 +80,21 @@ def thread_count() -> int:
         if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
             raise DeviceError(f"PARIGRAD_NUM_THREADS={chosen} is not a number of threads. Use 1 to 1024, or unset it.")
         return int(chosen)
-    cores = own = _cores_of(0)
-    if (ranks := place_on_host().size) > 1:  # They share the launcher's cores, and it may have bound each to a few.
-        cores = max(own, _cores_of(os.getppid()))
-    quota = _first_words("/sys/fs/cgroup/cpu.max") or [
-        *_first_words("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
-        *_first_words("/sys/fs/cgroup/cpu/cpu.cfs_period_us"),
-    ]
-    if len(quota) == 2 and quota[0].isdecimal():
-        cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
-    return max(1, min(own, cores // ranks))
+    own, ranks = _cores_of(0), launcher.place_on_host().size
+    cores = max(own, _cores_of_launcher()) if ranks > 1 else own  # It may have bound each rank to a few of them.
+    return max(1, min(own, int(min(cores, cgroups.cores())) // ranks))
 
 
 def memory_bytes() -> int:
-    """Physical memory, or the container's limit. Windows does not say, but there allocation fails cleanly."""
+    """Physical memory, or the group's limit. Windows does not say, but there allocation fails cleanly."""
     total = 1 << 62
     with contextlib.suppress(AttributeError, ValueError, OSError):
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = _first_words("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-    return min(total, int(limit[0])) if limit and limit[0].isdecimal() else total
+    return int(min(total, cgroups.memory_bytes()))
 
 
 def available_bytes() -> int:
     """What Linux can still give without swapping; elsewhere, no limit."""
-    words = _first_words("/proc/meminfo")
-    return int(words[words.index("MemAvailable:") + 1]) * 1024 if "MemAvailable:" in words else 1 << 62
+    words = cgroups.words(cgroups.ROOT / "proc/meminfo")
+    free = int(words[words.index("MemAvailable:") + 1]) * 1024 if "MemAvailable:" in words else 1 << 62
+    return int(min(free, cgroups.available_bytes()))
