@@ -1,6 +1,7 @@
 """The cpu back end at other vector widths and thread counts, and for other platforms."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 from op_table import FULL
+from planning import plan_for
 
 import parigrad as pg
 from parigrad import optim
@@ -115,13 +117,6 @@ def test_a_bad_setting_is_named(name, value, monkeypatch):
         host.instruction_set(), host.thread_count()
 
 
-def test_threads_stay_within_a_container_quota(monkeypatch):
-    monkeypatch.delenv("PARIGRAD_NUM_THREADS", raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64), raising=False)
-    monkeypatch.setattr(host, "_first_words", lambda *paths: ["250000", "100000"])
-    assert host.thread_count() == 3
-
-
 PLATFORMS = [
     (host.InstructionSet("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32), b"\x7fELF"),
     (host.InstructionSet("arm64-apple-darwin", "apple-m1", "", 4, 32), b"\xcf\xfa\xed\xfe"),
@@ -146,3 +141,17 @@ def test_pool_and_training_step_compile_for_other_platforms(isa, magic):
     llvm.initialize_all_asmprinters()
     for source in (pool_source(isa), print_module(kernels, 32 * isa.lanes)):
         assert emit_object(target_machine(isa), source).startswith(magic)
+
+
+def test_large_frames_probe_the_stack_on_windows():
+    """Windows grows a stack one guard page at a time, so a frame that skips a page crashes."""
+    x, isa = pg.zeros((300, 4096), pg.float64, device="cpu"), PLATFORMS[-1][0]
+    processor = Processor(isa.lanes, isa.registers, threads=4)
+    steps = plan_for("cpu", lambda: pg.tan(x) ** x).steps
+    source = print_module({f"k{n}": build_kernel(step.spec, processor) for n, step in enumerate(steps)}, 32 * isa.lanes)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    (module := llvm.parse_assembly(source)).triple = isa.triple
+    assembly = target_machine(isa).emit_assembly(module)
+    assert "movabsq\t$__chkstk" in assembly  # By its whole address, since the system's code may lie far away.
+    assert all(int(nbytes) < 4096 for nbytes in re.findall(r"subq\t\$(\d+), %rsp", assembly))

@@ -59,7 +59,7 @@ def print_module(kernels: dict[str, Kernel], vector_bits: int) -> str:
     """Each kernel becomes `void name(ptr arguments, i64 task, ptr scratch)`."""
     declarations: dict[str, None] = {}
     functions = [_Function(name, kernel, declarations).text() for name, kernel in kernels.items()]
-    attributes = f'"prefer-vector-width"="{vector_bits}" "min-legal-vector-width"="{vector_bits}" "no-stack-arg-probe"'
+    attributes = f'"prefer-vector-width"="{vector_bits}" "min-legal-vector-width"="{vector_bits}"'
     return "\n".join([*functions, *declarations, f"attributes #0 = {{ nounwind {attributes} }}", ""])
 
 
