@@ -9,6 +9,7 @@ from parigrad.backends.webgpu.adapters import Abilities
 from parigrad.backends.webgpu.printer import Arguments
 from parigrad.compiler.memory import ALIGNMENT
 from parigrad.compiler.plan import Region
+from parigrad.compiler.stages.query_blocks import SHORT_KEYS
 from parigrad.compiler.target import Target
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.errors import OutOfMemoryError
@@ -23,7 +24,7 @@ from parigrad.ops.registry import Node
 _MAILBOX_BYTES = 1024
 # Without tensor cores, and with little shared memory, attention's kernel is several times slower than its matmuls.
 # So much work on few keys stores its scores, whose memory is then still a bounded multiple of the length.
-_SHORT_KEYS, _MANY_SCORES = 512, 1 << 22
+_MANY_SCORES = 1 << 22
 
 
 def as_gpu(abilities: Abilities) -> Gpu:
@@ -48,7 +49,7 @@ def make_target(abilities: Abilities) -> Target:
         if node.op is MATMUL:
             return True
         q, _, v = node.inputs[:3]
-        if v.shape[1] <= _SHORT_KEYS and math.prod(q.shape[:3]) * v.shape[1] >= _MANY_SCORES:
+        if v.shape[1] <= SHORT_KEYS and math.prod(q.shape[:3]) * v.shape[1] >= _MANY_SCORES:
             return False
         tiles = ceil_div(max(q.shape[1] * (q.shape[2] // v.shape[2]), v.shape[1]), 16)
         trips = tiles * ((q.shape[3] + v.shape[3]) // 2 + 12)

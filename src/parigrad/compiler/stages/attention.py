@@ -76,12 +76,8 @@ def _decoding(q: Node, k: Node, v: Node, *limits: Node, parts: int, on_gpu: bool
 def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     if any(operand.size == 0 for operand in inputs):
         return tuple(zeros(shape, constant(0, dtype, node.device)) for shape, dtype in node.results)
-    if needs_order(node):
+    if needs_order(node) or not lowering.target.claims(node):
         return in_query_blocks(lowering, node, *inputs)
-    if not lowering.target.claims(node):
-        twin = node.op.twin
-        assert twin is not None
-        return lowering.inline(inputs, lambda *operands: twin(*operands, **node.attrs))
     on_gpu = lowering.target.gpu is not None
     queries, keys = (x.shape[1] for x in inputs[:2])
     if node.op is ATTENTION and queries <= (16 if on_gpu else 8) and keys >= _FEWEST_KEYS:

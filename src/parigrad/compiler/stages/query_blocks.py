@@ -1,11 +1,11 @@
-"""Exact mode's attention: its twin, on one block of queries at a time if all their scores would take much memory."""
+"""Attention with no kernel of its own: its twin, on one block of queries at a time, so that memory stays linear."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from parigrad.compiler.graph import Mapped
 from parigrad.compiler.lowered import as_view, sliced
-from parigrad.compiler.stages.base import Lowering
+from parigrad.compiler.stages.base import Lowering, needs_order
 from parigrad.ops.attention import ATTENTION
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.loops import loop
@@ -13,9 +13,12 @@ from parigrad.ops.registry import Node
 from parigrad.ops.sources import iota
 from parigrad.ops.views import concat
 
-# They decide results' bits.
+# In exact mode, where they decide results' bits.
 _MOST_SCORES = 1 << 24
 _FEWEST_QUERIES = 32
+# Elsewhere. Blocks of fewer queries spend their time on adding up the gradients of keys and values.
+_BLOCK_SCORES, _BLOCK_QUERIES = 1 << 22, 256
+SHORT_KEYS = 512  # On so few, all the scores take a bounded multiple of the queries' memory.
 
 # For each operand before the limits, and for each result: the axis along which its queries lie. A result with none
 # is a sum over them.
@@ -65,7 +68,10 @@ def _looped(node: Node, twin: Callable[..., Any], height: int, inputs: Sequence[
 def in_query_blocks(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     (batch, queries, heads, _), keys, twin = inputs[0].shape, inputs[1].shape[1], node.op.twin
     assert twin is not None
-    fitting = max(_FEWEST_QUERIES, _MOST_SCORES // (batch * heads * keys))
+    if needs_order(node):
+        fitting = max(_FEWEST_QUERIES, _MOST_SCORES // (batch * heads * keys))
+    else:
+        fitting = queries if keys <= SHORT_KEYS else max(_BLOCK_QUERIES, _BLOCK_SCORES // (batch * heads * keys))
     if queries <= fitting:
         return lowering.inline(inputs, lambda *operands: twin(*operands, **node.attrs))
 
