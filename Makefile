@@ -4,7 +4,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
-GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo $(VENV)/installed-cuda)
+CUDA := $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo cuda12 || echo cuda)
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo $(VENV)/installed-$(CUDA))
 WORKERS := -n auto --dist worksteal
 
 .PHONY: demo test test-full test-peers lint bench

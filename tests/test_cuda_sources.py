@@ -13,6 +13,7 @@ from random_programs.exact import LARGE_SHAPES, TILED, Program
 from tiny_models import CONFIGS
 
 import parigrad as pg
+from parigrad.backends.cuda import compiler
 from parigrad.backends.cuda.dependencies import dependencies
 from parigrad.backends.cuda.target import generate, is_library_call, table_sets
 from parigrad.core.blocks import FORMATS as BLOCK_FORMATS
@@ -21,7 +22,7 @@ from parigrad.models.architectures import build
 from parigrad.models.decoder import Decoder, Sampling
 from parigrad.models.gpt import GPTConfig
 
-compiler = pytest.importorskip("parigrad.backends.cuda.compiler", reason="NVRTC is not installed", exc_type=ImportError)
+pytest.importorskip("cuda.pathfinder", reason="NVRTC is not installed")
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

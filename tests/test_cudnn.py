@@ -15,7 +15,7 @@ from test_convolution import check_convolution, draw, looped
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.backends import backend_for
-from parigrad.backends.cuda import convolution
+from parigrad.backends.cuda import convolution, libraries
 from parigrad.backends.cuda.target import make_target
 from parigrad.compiler.stages import library_convolution
 from parigrad.core.devices import CPU
@@ -130,10 +130,8 @@ def test_our_kernels_take_what_cudnn_refuses():
 def forced(monkeypatch):
     """All convolutions are offered to cuDNN. Gives the problems that it ran."""
     with require("cuda"):
-        from parigrad.backends.cuda.libraries import cudnn_path
-
         try:
-            cudnn_path()
+            libraries.load("cudnn", extra="cudnn")
         except pg.DeviceError as error:
             pytest.skip(str(error))
         backend, ran = backend_for(pg.zeros(1)._node.device), []
@@ -143,7 +141,7 @@ def forced(monkeypatch):
         for module, name in ((programs, "_programs"), (replay, "_plans")):
             monkeypatch.setattr(module, name, OrderedDict())
         yield ran
-        assert ran, backend._cudnn.refusals
+        assert ran, backend._cudnn.choices.values()
 
 
 @pytest.mark.parametrize("dtype", [pg.float32, pg.bfloat16], ids=str)
@@ -243,7 +241,8 @@ class StandIn:
 
 @pytest.fixture
 def cudnn():
-    return pytest.importorskip("parigrad.backends.cuda.cudnn", reason="no cuda-pathfinder", exc_type=ImportError)
+    pytest.importorskip("cuda.pathfinder")
+    return pytest.importorskip("parigrad.backends.cuda.cudnn")
 
 
 def chosen(cudnn, load, dtype=pg.float32):
@@ -251,8 +250,8 @@ def chosen(cudnn, load, dtype=pg.float32):
     attrs = {"channels": (1, 8, 8), "slides": (Slide(3, 4),), "for_weights": False, "narrow": dtype is not pg.float32}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cudnn, "_load", load)
-        library = cudnn.Cudnn(0)
-        return library.choose(convolution.as_problem((2, 8, 6), dtype, attrs)), "".join(library.refusals.values())
+        choice = cudnn.Cudnn(0).choose(convolution.as_problem((2, 8, 6), dtype, attrs))
+        return (None, choice) if isinstance(choice, str) else (choice, "")
 
 
 def test_only_engines_that_add_the_products_themselves_are_taken(cudnn):
@@ -282,8 +281,7 @@ def test_a_wheel_is_found_and_a_broken_one_declines(cudnn, tmp_path, monkeypatch
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "nvidia", None)  # So that it is put back as it was.
     del sys.modules["nvidia"]
-    monkeypatch.setattr(cudnn, "library_path", str)
-    assert cudnn.cudnn_path() == str(path)
+    assert libraries.in_wheel("cudnn") == path
     choice, reason = chosen(cudnn, cudnn._load)
     assert choice is None
-    assert "did not load" in reason
+    assert "missing or broken" in reason

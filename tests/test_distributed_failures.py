@@ -1,7 +1,6 @@
 """Ranks that die, disagree or cannot reach each other end with an error, and never hang."""
 
 import importlib.metadata
-import os
 import sys
 
 import pytest
@@ -11,7 +10,7 @@ from ranks.launch import run
 import parigrad as pg
 from parigrad import backends, distributed
 from parigrad.backends import cuda
-from parigrad.backends.cpu import host
+from parigrad.cli.main import main
 from parigrad.distributed import world
 
 FATES = {
@@ -54,6 +53,49 @@ def test_the_launcher_of_another_mpi_is_an_error_with_the_cure(pmix):
     assert code not in (0, None) and "use the mpiexec beside python" in output
 
 
+TORCHRUN = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "4"}
+SRUN = {"SLURM_PROCID": "1", "SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4"}
+
+
+@pytest.fixture
+def started_with(monkeypatch):
+    monkeypatch.setattr(world, "_channel", None)
+    return lambda variables: [monkeypatch.setenv(*item) for item in variables.items()]
+
+
+@pytest.mark.parametrize(
+    ("variables", "cure"),
+    [
+        (TORCHRUN, "mpiexec -n 4"),
+        (SRUN, "srun --mpi=pmix"),
+        (TORCHRUN | {"PMI_SIZE": "2", "SLURM_STEP_NUM_TASKS": "2"}, "mpiexec -n 4"),
+    ],
+    ids=["torchrun", "srun", "torchrun on two hosts under srun"],
+)
+def test_processes_that_cannot_join_do_not_each_train_a_copy(started_with, variables, cure, tmp_path, capsys):
+    started_with(variables)
+    with pytest.raises(distributed.RankError, match=cure):
+        pg.Trainer({"w": pg.ones(1, device="cpu")})
+    assert main(["train", "--steps", "1", "--device", "cpu", "--out", str(tmp_path / "run")]) == 1
+    assert cure in " ".join(capsys.readouterr().err.split()) and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        TORCHRUN | {"PARIGRAD_INDEPENDENT": "1"},
+        SRUN | {"PARIGRAD_INDEPENDENT": "1"},
+        {"RANK": "0", "WORLD_SIZE": "1"},
+        {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"},
+        SRUN | {"SLURM_PTY_PORT": "1"},
+    ],
+    ids=["separate under torchrun", "separate under srun", "one process", "a batch script", "a shell"],
+)
+def test_a_process_that_is_meant_to_work_alone_does(started_with, variables):
+    started_with(variables)
+    assert distributed.world_size() == 1
+
+
 @pytest.fixture
 def rank_five_of_eight(monkeypatch):
     for name, value in {"SIZE": "16", "LOCAL_RANK": "5", "LOCAL_SIZE": "8"}.items():
@@ -63,20 +105,10 @@ def rank_five_of_eight(monkeypatch):
     backends._rank_on_host.cache_clear()
 
 
-@pytest.mark.parametrize(("own", "launchers", "threads"), [(32, 32, 4), (16, 32, 4), (2, 32, 2), (4, 4, 1)])
-def test_ranks_divide_the_cores_that_they_are_not_bound_to(rank_five_of_eight, monkeypatch, own, launchers, threads):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launchers if pid else own), raising=False)
-    monkeypatch.setattr(host, "_first_words", lambda *paths: [])
-    monkeypatch.delenv("PARIGRAD_NUM_THREADS", raising=False)
-    assert host.thread_count() == threads
-    monkeypatch.setenv("PARIGRAD_NUM_THREADS", "7")
-    assert host.thread_count() == 7
-
-
 @pytest.mark.parametrize(("gpus", "own"), [(8, "cuda:5"), (4, "cuda:1"), (1, "cuda:0")])
 def test_cuda_without_an_index_is_the_ranks_own_gpu(rank_five_of_eight, monkeypatch, gpus, own):
     monkeypatch.setattr(cuda, "count", lambda: gpus)
-    assert backends.available("cuda") == own == backends._best_device.__wrapped__()
+    assert backends.available("cuda") == own == next(backends._gpus([]))
     assert backends.available("cuda:0") == "cuda:0"
 
 

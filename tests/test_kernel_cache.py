@@ -131,8 +131,8 @@ def test_a_read_only_folder_serves_what_it_has_and_the_rest_is_compiled(monkeypa
         disk_cache.cached("old", lambda: b"old")
         with read_only(Path(name)):
             assert disk_cache.cached("old", never) == b"old"
-            (address,) = jit.load("define i32 @answer() { ret i32 42 }", ["answer"])
-        assert ctypes.CFUNCTYPE(ctypes.c_int32)(address)() == 42
+            library = jit.load("define i32 @answer() { ret i32 42 }", ["answer"])
+        assert ctypes.CFUNCTYPE(ctypes.c_int32)(library.addresses[0])() == 42
         assert len(os.listdir(name)) == 1
 
 

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,9 +18,12 @@ import parigrad.nn.functional as F
 from parigrad import backends
 from parigrad.backends import webgpu
 from parigrad.backends.webgpu import backend as webgpu_backend
+from parigrad.backends.webgpu.printer import print_kernel
 from parigrad.backends.webgpu.target import as_gpu
+from parigrad.cli.self_test import wrong_results
 from parigrad.core.devices import as_device
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
+from parigrad.runtime import programs
 
 TESTS = Path(__file__).parent
 
@@ -55,15 +59,6 @@ def test_op_table_passes_without_an_optional_feature(feature, affected):
         PARIGRAD_TEST_SHARE="0.3",
     )
     assert " passed" in output and "skipped" not in output
-
-
-def test_old_pipelines_are_dropped_and_the_plans_that_hold_them_still_run(monkeypatch):
-    monkeypatch.setattr(webgpu_backend, "_MOST_PIPELINES", 2)
-    monkeypatch.setattr(backends.backend_for(as_device("webgpu")), "_pipelines", kept := {})
-    power = pg.compile(lambda x: x * x * x - 17)
-    for length in (71, 72, 73, 74, 71):
-        assert power(pg.asarray([3.0] * length)).tolist() == [10] * length
-    assert len(kept) == 2
 
 
 def test_an_unknown_feature_is_named(monkeypatch):
@@ -168,6 +163,45 @@ def test_training_within_small_limits_matches_the_cpu(small_adapter):
 
     assert losses(small_adapter) == pytest.approx(losses("cpu"), abs=1e-4)
     assert pg.stats(small_adapter).host_fallbacks == 0
+
+
+@pytest.mark.parametrize("subgroups", ["num_subgroups", "num_subgroups + 1u"], ids=["full", "ragged"])
+def test_kernels_assume_nothing_of_which_threads_share_a_subgroup(monkeypatch, subgroups):
+    def scrambled(kernel, *rest):
+        """As on a driver that deals the threads out in another order, or does not fill its subgroups."""
+        source = print_kernel(kernel, *rest)
+        source = source.replace("index) local:", "index) dealt:").replace(") subgroups:", ") num_subgroups:")
+        start = f"let local = (dealt * 5u + 3u) % {kernel.threads}u;" if kernel.threads % 5 else "let local = dealt;"
+        start += f" let subgroups = {subgroups};" * ("num_subgroups" in source)
+        return re.sub(r"_kernel\(.*\{", lambda entry: f"{entry[0]} {start}", source)
+
+    monkeypatch.setattr(webgpu_backend, "print_kernel", scrambled)
+    monkeypatch.setattr(backends.backend_for(pg.ones(1).device), "_pipelines", {})
+    monkeypatch.setattr(programs, "_programs", {})
+    before = pg.stats().kernels_compiled
+    assert wrong_results("webgpu") == [] and pg.stats().kernels_compiled > before
+
+
+@pytest.mark.parametrize("how", ["backend._wgpu.destroy()", "lib.wgpuDeviceDestroy(backend._wgpu._internal)"])
+def test_every_use_of_a_lost_device_says_so(how):
+    script = f"""
+import numpy as np, parigrad as pg
+from parigrad.backends import backend_for
+from wgpu.backends.wgpu_native._ffi import lib
+x, twice = pg.asarray(np.ones(5, np.float32)), pg.compile(lambda x: x * 2)
+twice(x).numpy()
+unread, backend = twice(x), backend_for(x.device)
+{how}
+uploads = [lambda n=n: pg.asarray(np.ones(n, np.float32)) for n in (5, 1 << 20)]
+for use in lambda: unread, lambda: x, lambda: twice(x), lambda: pg.sin(x), *uploads:
+    try:
+        print(use().numpy())
+    except pg.DeviceError as error:
+        print(error)
+print(pg.ones(3, device="cpu").sum().item())
+"""
+    *errors, last = python("-c", script, PARIGRAD_DEVICE="webgpu").splitlines()
+    assert len(errors) == 6 and all("the device was lost" in error for error in errors) and last == "3.0"
 
 
 def test_a_kernel_that_overfills_workgroup_memory_is_refused(small_adapter, monkeypatch):

@@ -88,6 +88,7 @@ from parigrad.core.errors import (
     StateError,
     TraceError,
 )
+from parigrad.core.version import __version__ as __version__
 from parigrad.io import load, save
 from parigrad.io.graphs import Executable, Graph, Session
 from parigrad.parity.check import check
@@ -101,7 +102,6 @@ from parigrad.transforms.explain import explain
 from parigrad.transforms.scan import scan
 from parigrad.transforms.vmap import vmap
 
-__version__ = "0.1.0"
 inf, nan, pi, e, newaxis = float("inf"), float("nan"), 3.141592653589793, 2.718281828459045, None
 array = asarray
 # They live in `arrays`. This lets `from parigrad.linalg import solve` work, as it does in NumPy.

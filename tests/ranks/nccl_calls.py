@@ -1,5 +1,6 @@
 """Counts the calls into NCCL, and stands in for it and for a GPU's second stream where there is no GPU."""
 
+import contextlib
 import ctypes
 import types
 from collections import Counter, deque
@@ -43,16 +44,13 @@ class _Mock:
     """NCCL's calls on MPI's own collectives. Work is done only when it is awaited, so whatever reads a result too
     early, or reuses an operand's memory, goes wrong."""
 
-    address = _STREAM
+    address, context = _STREAM, contextlib.nullcontext()
 
     def __init__(self):
         from mpi4py import MPI
 
         self._ranks, self.gpu = MPI.COMM_WORLD.Dup(), b"GPU %d" % pg.distributed.rank()
         self._groups, self._has_branched = deque(), False
-
-    def enter(self):
-        pass
 
     def branch(self):
         self._has_branched = True

@@ -131,7 +131,7 @@ class Backend(ABC):
     runs_on_host = False
     retires_in_batches = False  # Asking a fence is costly, and one that is done answers for all before it.
     cache_limit: int  # The most bytes to keep for reuse.
-    kernel_bytes = 1 << 15  # Roughly what a loaded kernel holds, for as long as any segment has it.
+    kernel_bytes = 1 << 16  # Roughly what a loaded kernel holds, for as long as any segment has it.
 
     def __init__(self, device: Device) -> None:
         self.device, self.counters = device, Counters()
@@ -225,6 +225,9 @@ class Backend(ABC):
 
     def catch_up(self) -> None:  # noqa: B027 - most have nothing to wait for.
         """Waits for whatever would keep the next replay from its fastest path."""
+
+    def wait_for_other_libraries(self) -> None:  # noqa: B027
+        """Waits for what they have queued on the device, which may write to memory that is borrowed from them."""
 
     def allocate(self, nbytes: int) -> Buffer:
         capacity = _size_class(nbytes)

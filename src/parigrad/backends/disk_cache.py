@@ -37,21 +37,28 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
-    name = hashlib.sha256(key.encode()).hexdigest()
-    with contextlib.suppress(OSError):
-        stored = _read(path := _entry(name))
-        if stored[:_DIGEST_BYTES] == _digest(name, stored[_DIGEST_BYTES:]):
-            with contextlib.suppress(OSError):
-                os.utime(path)
-            return stored[_DIGEST_BYTES:]
-    code = build()
-    with contextlib.suppress(OSError):
-        _write(_entry(name), _digest(name, code) + code)
+    if (code := recall(key)) is None:
+        store(key, code := build())
     return code
 
 
-def _entry(name: str) -> Path:
-    return cache_folder() / f"{name}.kernel"
+def recall(key: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        stored = _read(path := path_of(key))
+        if stored[:_DIGEST_BYTES] == _digest(path.stem, stored[_DIGEST_BYTES:]):
+            with contextlib.suppress(OSError):
+                os.utime(path)
+            return stored[_DIGEST_BYTES:]
+    return None
+
+
+def store(key: str, content: bytes) -> None:
+    with contextlib.suppress(OSError):
+        _write(path := path_of(key), _digest(path.stem, content) + content)
+
+
+def path_of(key: str) -> Path:
+    return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
 
 
 def _digest(name: str, code: bytes) -> bytes:

@@ -2,7 +2,7 @@
 
 import importlib
 
-from parigrad.backends import PROVIDERS, backend_for, current_device
+from parigrad.backends import PROVIDERS, backend_for, current_device, failures, forget_failed_self_tests
 from parigrad.backends.base import format_bytes
 from parigrad.core.devices import Device, as_device
 from parigrad.core.errors import Error
@@ -10,10 +10,14 @@ from parigrad.core.text import printable
 
 
 def devices() -> None:
-    """List each device with its memory, features and driver, and say why the others are absent."""
+    """List each device with its memory, features and driver, and say why the others are absent.
+
+    A GPU that has failed its self-test takes it again.
+    """
     # Drivers fail in ways of their own, and this is the command that people run to find out why: it catches them all.
     default, complaint = None, None
     try:
+        forget_failed_self_tests()
         default = current_device()
     except Exception as error:
         complaint = _reason(error)
@@ -34,6 +38,9 @@ def devices() -> None:
 
 
 def _show_device(device: Device, marks: list[str]) -> None:
+    if device in failures:  # Opening it could crash this process too.
+        _show(device, f"not the default: {failures[device]}")
+        return
     suffix = f" ({', '.join(marks)})" if marks else ""
     try:
         backend = backend_for(device)

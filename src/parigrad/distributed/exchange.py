@@ -16,6 +16,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
 from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.cuda.libraries import how_to_install
 from parigrad.backends.worker import Job, Worker
 from parigrad.core.devices import CPU
 from parigrad.core.errors import DTypeError, RankError
@@ -194,7 +195,7 @@ def _communicator(backend: Backend) -> nccl.Communicator | None:
             raise RankError("NCCL needs a GPU for each rank. Start fewer ranks, or unset PARIGRAD_COLLECTIVES.")
         return None
     if not all(have_library):
-        missing = f"rank {have_library.index(False)} cannot load NCCL. Run: pip install 'parigrad[nccl]'."
+        missing = f"rank {have_library.index(False)} cannot load NCCL. {how_to_install('nccl')}"
         if route == "nccl":
             raise RankError(missing)
         if channel.rank == 0:

@@ -2,12 +2,11 @@
 
 import ctypes
 import functools
-import importlib.util
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
-from pathlib import Path
 from typing import Any
 
+from parigrad.backends.cuda.libraries import in_wheel
 from parigrad.core.errors import RankError
 from parigrad.core.node import ArrayType
 
@@ -39,10 +38,8 @@ SIGNATURES: dict[str, list[Any]] = {
 @functools.cache
 def library() -> Any:
     """That of NVIDIA's wheel, or else the system's, or `None`."""
-    wheels = importlib.util.find_spec("nvidia")
-    paths = [Path(folder, "nccl/lib", _FILE) for folder in (wheels and wheels.submodule_search_locations) or ()]
     try:
-        loaded = ctypes.CDLL(str(next((path for path in paths if path.exists()), _FILE)))
+        loaded = ctypes.CDLL(str(in_wheel("nccl") or _FILE))
     except OSError:
         return None
     for name, arguments in SIGNATURES.items():
@@ -69,21 +66,22 @@ class Communicator:
 
     def __init__(self, lane: Any, identity: bytes, rank: int, size: int) -> None:
         self._lane, self._size, self._handle = lane, size, c_void_p()
-        lane.enter()
-        _call("ncclCommInitRank", ctypes.byref(self._handle), size, UniqueId.from_buffer_copy(identity), rank)
+        with lane.context:
+            _call("ncclCommInitRank", ctypes.byref(self._handle), size, UniqueId.from_buffer_copy(identity), rank)
 
     def start(
         self, kind: str, root: int, types: Sequence[ArrayType], operands: Sequence[int], results: Sequence[int]
     ) -> Callable[[], None]:
         """Queues it behind the device's work so far. Gives the call that makes later work wait for it."""
         self._lane.branch()
-        _call("ncclGroupStart")  # The arrays of a bucket then share their kernels.
-        try:
-            for array_type, operand, result in zip(types, operands, results, strict=True):
-                name, *arguments = self._arguments(kind, root, array_type)
-                _call(name, operand, result, *arguments, self._handle, self._lane.address)
-        finally:
-            _call("ncclGroupEnd")
+        with self._lane.context:
+            _call("ncclGroupStart")  # The arrays of a bucket then share their kernels.
+            try:
+                for array_type, operand, result in zip(types, operands, results, strict=True):
+                    name, *arguments = self._arguments(kind, root, array_type)
+                    _call(name, operand, result, *arguments, self._handle, self._lane.address)
+            finally:
+                _call("ncclGroupEnd")
         return self._lane.mark()
 
     def _arguments(self, kind: str, root: int, operand: ArrayType) -> tuple[Any, ...]:

@@ -12,9 +12,10 @@ from llvmlite.binding import llvm_version_info
 
 from parigrad.backends.base import Backend, Buffer, Fence, Segment, Slices, Speed, TimedSegment, Work
 from parigrad.backends.cpu import clock, host
-from parigrad.backends.cpu.jit import Jit, keep_forever
+from parigrad.backends.cpu.jit import Jit, Library, keep_forever
 from parigrad.backends.cpu.pool import Pool, aligned_bytes
 from parigrad.backends.cpu.printer import print_module
+from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.worker import Job, Worker
 from parigrad.compiler.plan import Plan, Step
 from parigrad.compiler.target import Target
@@ -28,6 +29,7 @@ from parigrad.kernels.specs import Spec
 from parigrad.ops.registry import Node
 
 _LARGE_BYTES = 1 << 26
+_MAX_KERNEL_BYTES = 1 << 26  # Of kernels that no program holds.
 # Work that last took less runs on the caller's thread, where it holds the lock and cannot be interrupted.
 _SHORT_SECONDS = 0.05
 _HANDOVER_SECONDS = 1e-4  # The same for a caller in a hurry: about what it costs to wake the worker.
@@ -43,6 +45,15 @@ class _Compiled(NamedTuple):
     address: int
     tasks: int
     scratch_bytes: int
+
+
+class _Module:
+    """Kernels that were compiled together, and are unloaded together. A job holds those that it is to run."""
+
+    def __init__(self, library: Library, kernels: dict[Spec, _Compiled]) -> None:
+        self.kernels, self.nbytes = kernels, library.nbytes + len(kernels) * CpuBackend.kernel_bytes
+        # It owns the code, whose finalizers then run at the next load, and not wherever the last program dies.
+        self.unload: Callable[[], None] | None = [library].clear
 
 
 class _Done(NamedTuple):
@@ -78,7 +89,8 @@ def _view(buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
 class _Steps:
     """A table of steps for the pool. Between calls only the pointers into buffers that have moved are rewritten."""
 
-    def __init__(self, pool: Pool, steps: Sequence[Step], kernels: Sequence[_Compiled]) -> None:
+    def __init__(self, pool: Pool, steps: Sequence[Step], kernels: Sequence[_Compiled], owners: object) -> None:
+        self._owners = owners  # Of the kernels' code.
         addresses = [region.address for step in steps for regions in step.arguments for region in regions]
         self._pool, self._pointers = pool, (ctypes.c_uint64 * len(addresses))()
         self._uses: dict[int, list[tuple[int, int]]] = {}
@@ -124,7 +136,7 @@ class CpuBackend(Backend):
         self._worker, self._never = Worker(device), self._pool.stop
         keep_forever(self._worker)  # And with it the memory of a job that is still running when the interpreter ends.
         self._transfers: dict[int, Job] = {}  # Writes and copies that had to queue, by their target's address.
-        self._kernels: dict[Spec, _Compiled] = {}
+        self._kernels: KernelCache[Spec, _Module] = KernelCache(_MAX_KERNEL_BYTES)
 
     def total_bytes(self) -> int:
         return self._total
@@ -216,27 +228,35 @@ class CpuBackend(Backend):
         return print_module({kernel.name: kernel}, 32 * self.processor.lanes)
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
-        self._compile([spec for spec in dict.fromkeys(step.spec for step in steps) if spec not in self._kernels])
-        return _Steps(self._pool, steps, [self._kernels[step.spec] for step in steps])
+        return _Steps(self._pool, steps, *self._kernels_of(steps))
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         """The pool reads the clock between steps. In Python, each time would include a wait for the GIL."""
-        self._compile([spec for spec in dict.fromkeys(step.spec for step in steps) if spec not in self._kernels])
-        ticks = clock.Ticks(plan, steps)
-        kernels = [self._clock, *(kernel for step in steps for kernel in (self._kernels[step.spec], self._clock))]
-        return functools.partial(ticks.around, _Steps(self._pool, ticks.steps, kernels))
+        (kernels, modules), ticks = self._kernels_of(steps), clock.Ticks(plan, steps)
+        kernels = [self._clock, *(each for kernel in kernels for each in (kernel, self._clock))]
+        return functools.partial(ticks.around, _Steps(self._pool, ticks.steps, kernels, modules))
 
     @functools.cached_property
     def _clock(self) -> _Compiled:
-        return _Compiled(self._jit.load(clock.SOURCE, ["tick"])[0], tasks=1, scratch_bytes=0)
+        keep_forever(library := self._jit.load(clock.SOURCE, ["tick"]))
+        return _Compiled(library.addresses[0], tasks=1, scratch_bytes=0)
 
-    def _compile(self, specs: list[Spec]) -> None:
+    def _kernels_of(self, steps: Sequence[Step]) -> tuple[list[_Compiled], set[_Module]]:
+        specs = dict.fromkeys(step.spec for step in steps)
+        modules = {spec: module for spec in specs if (module := self._kernels.get(spec)) is not None}
+        if new := [spec for spec in specs if spec not in modules]:
+            modules |= dict.fromkeys(new, self._compile(new))
+        return [modules[step.spec].kernels[step.spec] for step in steps], set(modules.values())
+
+    def _compile(self, specs: list[Spec]) -> _Module:
         """As one module, since each module has a cost of its own."""
-        if not specs:
-            return
         built = [build_kernel(spec, self.processor) for spec in specs]
         kernels = {f"{kernel.name}_{number}": kernel for number, kernel in enumerate(built)}
-        addresses = self._jit.load(print_module(kernels, 32 * self.processor.lanes), kernels)
-        for spec, kernel, address in zip(specs, built, addresses, strict=True):
-            self._kernels[spec] = _Compiled(address, kernel.tasks, kernel.scratch_bytes)
+        library = self._jit.load(print_module(kernels, 32 * self.processor.lanes), kernels)
+        placed = zip(specs, built, library.addresses, strict=True)
+        module = _Module(library, {spec: _Compiled(at, each.tasks, each.scratch_bytes) for spec, each, at in placed})
+        with Uninterrupted():
+            for spec in specs:
+                self._kernels[spec] = module
         self.counters.kernels_compiled += len(specs)
+        return module

@@ -1,9 +1,9 @@
 """Turns LLVM IR into callable addresses."""
 
 import ctypes
-import itertools
 import os
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -14,6 +14,7 @@ from parigrad.core.errors import DeviceError
 from parigrad.core.heap import trim_heap
 
 _LARGE_SOURCE = 1 << 18  # Characters.
+_LIBRARIES_IN_AN_ENGINE = 16  # An engine keeps 9 KB for each library that it has ever held, and 160 KB of its own.
 
 
 def keep_forever(value: object) -> None:
@@ -38,25 +39,34 @@ def emit_object(machine: llvm.TargetMachine, source: str) -> bytes:
     return code
 
 
+class Library(NamedTuple):
+    """Machine code in memory. Its addresses are good until this is dropped."""
+
+    addresses: list[int]
+    nbytes: int
+    owners: tuple[object, ...]
+
+
 class Jit:
     def __init__(self, isa: InstructionSet) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        self._identity = f"{isa} {llvmlite.__version__} {llvm.llvm_version_info}"
+        self._isa, self._identity = isa, f"{isa} {llvmlite.__version__} {llvm.llvm_version_info}"
         self._machine = target_machine(isa)
-        self._engine = llvm.create_lljit_compiler(target_machine(isa), use_jit_link=os.name != "nt")
-        self._numbers = itertools.count()
-        keep_forever(self._engine)
+        self._engine: llvm.LLJIT = None
+        self._linked = 0
 
-    def load(self, source: str, names: Iterable[str]) -> list[int]:
+    def load(self, source: str, names: Iterable[str]) -> Library:
         """Linking fails, before anything runs, if the code needs a symbol that the process lacks."""
         code = cached(self._identity + source, lambda: emit_object(self._machine, source))
-        library, names = llvm.JITLibraryBuilder().add_object_img(code).add_current_process(), list(names)
+        builder, names = llvm.JITLibraryBuilder().add_object_img(code).add_current_process(), list(names)
         for name in names:
-            library.export_symbol(name)
+            builder.export_symbol(name)
+        if self._linked % _LIBRARIES_IN_AN_ENGINE == 0:
+            self._engine = llvm.create_lljit_compiler(target_machine(self._isa), use_jit_link=os.name != "nt")
+        self._linked += 1
         try:
-            loaded = library.link(self._engine, f"module{next(self._numbers)}")
+            tracker = builder.link(self._engine, f"module{self._linked}")
         except RuntimeError as error:
             raise DeviceError(f"cpu: generated code could not be linked: {error}. Please report this.") from None
-        keep_forever(loaded)
-        return [loaded[name] for name in names]
+        return Library([tracker[name] for name in names], len(code), (self._engine, tracker))

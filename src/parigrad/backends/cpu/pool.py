@@ -234,7 +234,8 @@ class Pool:
     """One caller at a time. Once another thread sets the value of `stop`, the tasks that are left are skipped."""
 
     def __init__(self, jit: Jit, isa: InstructionSet, threads: int) -> None:
-        run, self._work = jit.load(pool_source(isa), ["run", "work"])
+        keep_forever(library := jit.load(pool_source(isa), ["run", "work"]))
+        run, self._work = library.addresses
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(run)
         self._threads = threads
         self._process = 0

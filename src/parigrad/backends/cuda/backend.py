@@ -2,9 +2,9 @@
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from cuda.bindings import driver
@@ -22,7 +22,9 @@ from parigrad.backends.cuda.stopwatch import Stopwatch
 from parigrad.backends.cuda.target import Source, generate, is_library_call, make_target, table_sets
 from parigrad.backends.cuda.transfers import Fences, Uploads
 from parigrad.backends.feeder import FedBackend
+from parigrad.backends.kernel_cache import KernelCache
 from parigrad.compiler.plan import Plan, Step
+from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError
 from parigrad.core.node import ArrayType
@@ -32,6 +34,10 @@ from parigrad.ops.matmul import MATMUL
 
 _BYTES_IN_A_LAUNCH = 1 << 22  # Copied in about half the time that a launch from Python takes.
 _FEWEST_PLACED, _LEAST_PLACED_BYTES = 3, 1 << 20
+_MAX_KERNEL_BYTES = 1 << 26  # Of kernels that no program holds.
+
+_Key: TypeAlias = tuple[Spec, int]  # With the sets of arguments that the kernel has room for.
+_Compiling: TypeAlias = tuple[Source, Future[bytes]]
 
 
 def _compiling_order(spec: Spec) -> tuple[bool, bool]:
@@ -53,9 +59,10 @@ class CudaBackend(FedBackend):
         flops = 4e11 * context.multiprocessors  # 128 fused multiply-adds in each, at about 1.5 GHz.
         self.speed = Speed(flops, flops * (8 if context.gpu.has_tiles else 1), 1.5e10 * context.multiprocessors)
         self.cache_limit = context.total_bytes // 4
-        self._uploads, self._fences = Uploads(context), Fences(context)
-        self._launchers: dict[tuple[Spec, int], Launcher] = {}
-        self._compiling: dict[tuple[Spec, int], tuple[Source, Future[bytes]]] = {}
+        with context:
+            self._uploads, self._fences = Uploads(context), Fences(context)
+        self._launchers: KernelCache[_Key, Launcher] = KernelCache(_MAX_KERNEL_BYTES)
+        self._foreseen: LruCache[_Key, _Compiling] = LruCache(_MAX_KERNEL_BYTES)
         self._blas: Blas | None = None
         self._workspace: Buffer | None = None
         self._cudnn = Cudnn(int(context.stream))
@@ -65,26 +72,35 @@ class CudaBackend(FedBackend):
         return self._context.total_bytes
 
     def reserve(self, nbytes: int) -> tuple[int, Any] | None:
-        self._context.enter()
-        if nbytes > self._context.total_bytes or (result := driver.cuMemAlloc(nbytes))[0] == OUT_OF_MEMORY:
-            return None
+        with self._context:
+            if nbytes > self._context.total_bytes or (result := driver.cuMemAlloc(nbytes))[0] == OUT_OF_MEMORY:
+                return None
         address = int(checked(result))
         return address, address
 
     def free(self, handle: int) -> None:
-        def release() -> None:
-            self._wait_for_device()  # Queued work may still use it.
-            checked(driver.cuMemFree(handle))
+        self._after_queued_work(lambda: checked(driver.cuMemFree(handle)))
 
-        self._in_turn(release)
+    def _after_queued_work(self, release: Callable[[], object]) -> None:
+        """Gives up something that the work in the queue may still use."""
+
+        def in_turn() -> None:
+            self._wait_for_device()
+            with self._context:
+                release()
+
+        self._in_turn(in_turn)
 
     def _wait_for_device(self) -> None:
-        self._context.enter()
         self._context.synchronize()
 
+    def wait_for_other_libraries(self) -> None:
+        with self._context:
+            checked(driver.cuCtxSynchronize())
+
     def _write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
-        self._context.enter()
-        self._uploads.send(buffer.address + offset, values.reshape(-1).view(np.uint8))
+        with self._context:
+            self._uploads.send(buffer.address + offset, values.reshape(-1).view(np.uint8))
 
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
         self.finish_on_host()
@@ -99,23 +115,27 @@ class CudaBackend(FedBackend):
         return is_finished
 
     def _download(self, address: int, array_type: ArrayType, stream: Any) -> np.ndarray:
-        self._context.enter()
         values = np.empty(*array_type)
-        checked(driver.cuMemcpyDtoHAsync(values.ctypes.data, address, values.nbytes, stream))
-        checked(driver.cuStreamSynchronize(stream))
+        with self._context:
+            checked(driver.cuMemcpyDtoHAsync(values.ctypes.data, address, values.nbytes, stream))
+            checked(driver.cuStreamSynchronize(stream))
         return values
 
     def _copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
-        self._context.enter()
-        checked(driver.cuMemcpyDtoDAsync(target.address, source.address, nbytes, self._context.stream))
+        with self._context:
+            checked(driver.cuMemcpyDtoDAsync(target.address, source.address, nbytes, self._context.stream))
 
     def _mark(self, report: Buffer | None, count: int) -> Fence:
-        self._context.enter()
-        return self._fences.mark(0 if report is None else report.address, count)
+        with self._context:
+            return self._fences.mark(0 if report is None else report.address, count)
 
     def _issue(self, segment: Segment, buffers: Sequence[Buffer], guards: int) -> Fence:
-        segment(buffers)  # It enters the context.
-        return self._fences.mark(buffers[-2].address if guards else 0, guards)
+        with self._context:
+            if isinstance(segment, Launches):  # Nearly all are, and need not enter the context again.
+                segment.run(buffers)
+            else:
+                segment(buffers)
+            return self._fences.mark(buffers[-2].address if guards else 0, guards)
 
     def _queued_segments(self, work: Work) -> Sequence[Segment]:
         """Never a graph: capturing one allocates, which needs the runtime's lock."""
@@ -134,11 +154,7 @@ class CudaBackend(FedBackend):
         return generate(step.spec, table_sets(step), self._context.gpu).text
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
-        context = self._context
-        context.enter()
-        keys = [(step.spec, table_sets(step)) for step in steps]
-        self._compile({key: step for key, step in zip(keys, steps, strict=True) if key not in self._launchers})
-        launchers = [self._launchers[key] for key in keys]
+        context, launchers = self._context, self._launchers_of(steps)
         # Copying a graph's results out can cost more than the launches that it saves.
         result_bytes = sum(array_type.nbytes for array_type in plan.outputs)
         is_staged = replayed and result_bytes < (len(steps) - 1) * _BYTES_IN_A_LAUNCH
@@ -152,7 +168,8 @@ class CudaBackend(FedBackend):
 
     @functools.cached_property
     def _stopwatch(self) -> Stopwatch:
-        return Stopwatch(self._context)
+        with self._context:
+            return Stopwatch(self._context)
 
     def library_of(self, step: Step) -> str | None:
         if not isinstance(step.spec, Call) or not is_library_call(step.spec):
@@ -160,33 +177,45 @@ class CudaBackend(FedBackend):
         return "cuBLASLt" if step.spec.op == MATMUL.name else "cuDNN"
 
     def foresee(self, steps: Iterable[Step]) -> None:
-        """NVRTC runs in threads, while this one prints the next kernel and then goes on to other work."""
         keys = {(step.spec, table_sets(step)): None for step in steps if not step.on_host and not step.body}
-        new = [x for x in keys if not is_library_call(x[0]) and x not in self._launchers and x not in self._compiling]
-        if not new:
-            return
-        compiler.version()
-        pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
-        try:
-            for key in sorted(new, key=lambda key: _compiling_order(key[0])):
-                source = generate(*key, self._context.gpu)
-                self._compiling[key] = source, compiler.start_compiling(source.text, self._context.architecture, pool)
-        finally:
-            pool.shutdown(wait=False)
+        for key, (source, job) in self._start_compiling([x for x in keys if self._launchers.get(x) is None]).items():
+            self._foreseen.put(key, (source, job), len(source.text) + self.kernel_bytes)
 
-    def _compile(self, steps: dict[tuple[Spec, int], Step]) -> None:
-        self.foresee(steps.values())
-        jobs = {key: self._compiling.pop(key) for key in steps if not is_library_call(key[0])}
-        for key in steps:
-            if key not in jobs:
-                call = key[0]
-                assert isinstance(call, Call)
-                is_matmul = call.op == MATMUL.name
-                self._launchers[key] = Matmul(self._library(), call) if is_matmul else self._convolution(call)
-        for key, (source, job) in jobs.items():
-            arguments = len(steps[key].arguments[0])
-            self._launchers[key] = GeneratedKernel(self._context, source, job.result(), arguments, key[1])
-            self.counters.kernels_compiled += 1
+    def _start_compiling(self, keys: list[_Key]) -> dict[_Key, _Compiling]:
+        """NVRTC runs in threads, while this one prints the next kernel and then goes on to other work."""
+        keys = [key for key in keys if not is_library_call(key[0])]
+        jobs = {key: job for key in keys if (job := self._foreseen.pop(key)) is not None}
+        if new := [key for key in keys if key not in jobs]:
+            compiler.version()
+            pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+            try:
+                for key in sorted(new, key=lambda key: _compiling_order(key[0])):
+                    source = generate(*key, self._context.gpu)
+                    jobs[key] = source, compiler.start_compiling(source.text, self._context.architecture, pool)
+            finally:
+                pool.shutdown(wait=False)
+        return jobs
+
+    def _launchers_of(self, steps: Sequence[Step]) -> list[Launcher]:
+        keys = [(step.spec, table_sets(step)) for step in steps]
+        widths = {key: len(step.arguments[0]) for key, step in zip(keys, steps, strict=True)}
+        launchers = {key: launcher for key in widths if (launcher := self._launchers.get(key)) is not None}
+        jobs = self._start_compiling(new := [key for key in widths if key not in launchers])
+        with self._context:
+            for key in sorted(new, key=jobs.__contains__):  # The libraries load while NVRTC works.
+                made = self._generated(*jobs[key], widths[key], key[1]) if key in jobs else self._from_library(key[0])
+                made.unload = made.unload and functools.partial(self._after_queued_work, made.unload)
+                self._launchers[key] = launchers[key] = made
+        return [launchers[key] for key in keys]
+
+    def _generated(self, source: Source, job: Future[bytes], width: int, sets: int) -> Launcher:
+        kernel = GeneratedKernel(self._context, source, job.result(), width, sets)
+        self.counters.kernels_compiled += 1
+        return kernel
+
+    def _from_library(self, call: Spec) -> Launcher:
+        assert isinstance(call, Call)
+        return Matmul(self._library(), call) if call.op == MATMUL.name else self._convolution(call)
 
     def _library(self) -> Blas:
         if self._blas is None:
@@ -195,14 +224,14 @@ class CudaBackend(FedBackend):
         return self._blas
 
     def _cudnn_accepts(self, problem: Problem) -> bool:
-        self._context.enter()
-        return self._cudnn.choose(problem) is not None
+        with self._context:
+            return not isinstance(self._cudnn.choose(problem), str)
 
     def _convolution(self, call: Call) -> Convolution:
         images = call.operands[0]
         problem = as_problem(images.shape, images.dtype, dict(call.attrs))
-        if (choice := self._cudnn.choose(problem)) is None:  # A reproducer from another machine.
-            raise DeviceError(self._cudnn.refusals[problem])
+        if isinstance(choice := self._cudnn.choose(problem), str):  # A reproducer from another machine.
+            raise DeviceError(choice)
         if self._cudnn_workspace is None or self._cudnn_workspace.capacity < choice.workspace_bytes:
             # Earlier calls keep theirs, whose address graphs hold. Doubling keeps the total below twice the last.
             self._cudnn_workspace = self.allocate(power_of_two_above(max(choice.workspace_bytes, 1)))

@@ -1,12 +1,13 @@
 """Matmul through cuBLASLt. The few calls go through ctypes, so that they need only NVIDIA's own wheel."""
 
 import ctypes
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_double, c_float, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from parigrad.backends.cuda.libraries import library_path
+from parigrad.backends.cuda import libraries
 from parigrad.backends.cuda.target import as_matrices
 from parigrad.core.dtypes import DType, bfloat16, float16, float32, float64, widened
 from parigrad.core.errors import DeviceError, OutOfMemoryError
@@ -39,7 +40,8 @@ class _Heuristic(ctypes.Structure):
 
 class Blas:
     def __init__(self, stream: int, workspace: int) -> None:
-        self._library = ctypes.CDLL(library_path("cublasLt"))
+        self._library = libraries.load("cublasLt")
+        libraries.check_version("cuBLASLt", self._library.cublasLtGetCudartVersion() // 1000)
         self.stream, self.workspace = c_void_p(stream), c_void_p(workspace)
         self.handle = self.create("")
 
@@ -55,12 +57,18 @@ class Blas:
         self.call(f"{kind}Create", byref(made), *arguments)
         return made
 
+    def destroy(self, descriptors: Sequence[tuple[str, c_void_p]]) -> None:
+        for kind, descriptor in descriptors:
+            self.call(f"{kind}Destroy", descriptor)
+
     def set(self, kind: str, descriptor: c_void_p, attribute: int, value: Any) -> None:
         self.call(f"{kind}SetAttribute", descriptor, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
 
 
 class Matmul:
     """cuBLASLt is column-major, so it computes the transposed result: its first operand is our right one."""
+
+    nbytes = 1 << 14  # With its spec.
 
     def __init__(self, blas: Blas, call: Call) -> None:
         self._blas = blas
@@ -97,6 +105,8 @@ class Matmul:
                 f"cuda: cuBLASLt has no {a.dtype} kernel for {a.shape} by {b.shape} on this GPU. Use float32."
             )
         self._choice, self.uses_workspace = choice, choice.workspace > 0
+        made = [("MatmulDesc", self._description), *(("MatrixLayout", layout) for layout in self._layouts[:3])]
+        self.unload: Callable[[], None] | None = functools.partial(blas.destroy, made)
 
     def _choose(self, preference: c_void_p, workspace: int) -> _Heuristic | None:
         """The first that fits: picking by timing would let results vary from run to run, and gained under 3%."""

@@ -1,20 +1,30 @@
-"""CUDA C++ to machine code, through NVRTC. It needs no GPU."""
+"""CUDA C++ to machine code, through NVRTC. It needs no GPU.
+
+The calls go through ctypes, since the bindings would choose a version of NVRTC themselves.
+"""
 
 import functools
 from concurrent.futures import Executor, Future
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p, create_string_buffer
+from typing import Any
 
-from cuda.bindings import nvrtc
-
-from parigrad.backends.cuda.libraries import library_path
+from parigrad.backends.cuda import libraries
 from parigrad.backends.disk_cache import cached
 from parigrad.core.errors import DeviceError
 from parigrad.core.pools import submit_or_run
 
 
 @functools.cache
+def _nvrtc() -> Any:
+    return libraries.load("nvrtc")
+
+
+@functools.cache
 def version() -> str:
-    library_path("nvrtc")
-    return ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+    major, minor = c_int(), c_int()
+    _nvrtc().nvrtcVersion(byref(major), byref(minor))
+    libraries.check_version("NVRTC", major.value)
+    return f"{major.value}.{minor.value}"
 
 
 def compile_source(source: str, architecture: str) -> bytes:
@@ -28,15 +38,19 @@ def start_compiling(source: str, architecture: str, pool: Executor) -> Future[by
     return submit_or_run(pool, compile_source, source, architecture)
 
 
+def _product(program: c_void_p, name: str) -> bytes:
+    getattr(_nvrtc(), f"nvrtcGet{name}Size")(program, byref(size := c_size_t()))
+    getattr(_nvrtc(), f"nvrtcGet{name}")(program, content := create_string_buffer(size.value))
+    return content.raw
+
+
 def _compile(source: str, options: list[bytes]) -> bytes:
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    nvrtc, program = _nvrtc(), c_void_p()
+    nvrtc.nvrtcCreateProgram(byref(program), source.encode(), b"kernel.cu", 0, None, None)
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-            nvrtc.nvrtcGetProgramLog(program, log)
-            raise DeviceError(f"cuda: NVRTC {version()} refused a kernel: {log.decode(errors='replace')[:2000]}")
-        code = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, code)
-        return bytes(code)
+        if nvrtc.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options)):
+            log = _product(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise DeviceError(f"cuda: NVRTC {version()} refused a kernel: {log[:2000]}")
+        return _product(program, "CUBIN")
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(byref(program))

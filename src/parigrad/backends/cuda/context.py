@@ -14,6 +14,7 @@ SUCCESS = driver.CUresult.CUDA_SUCCESS
 OUT_OF_MEMORY = driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 NOT_READY = driver.CUresult.CUDA_ERROR_NOT_READY
 _SPIN_SECONDS = 0.01
+_EARLY_STARTS_IN_GRAPHS = 12030  # The first driver that can capture them.
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -34,6 +35,9 @@ def poll_until(is_done: Callable[[], bool]) -> None:
 
 
 class Context:
+    """Current for the calling thread within a `with` block. Other libraries, such as PyTorch, take the current
+    context for their current device, so it is put back afterwards."""
+
     def __init__(self, ordinal: int) -> None:
         checked(driver.cuInit(0))
         self._device = checked(driver.cuDeviceGet(ordinal))
@@ -41,26 +45,32 @@ class Context:
         self._is_forked = False
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
-        self.enter()
         apart = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
-        self.stream, self.side_stream = (checked(driver.cuStreamCreate(apart)) for _ in range(2))
+        with self:
+            self.stream, self.side_stream = (checked(driver.cuStreamCreate(apart)) for _ in range(2))
         self.name = checked(driver.cuDeviceGetName(128, self._device)).split(b"\0")[0].decode()
         self.total_bytes: int = checked(driver.cuDeviceTotalMem(self._device))
         major, minor = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self.architecture = f"sm_{major}{minor}"
         self.gpu = describe_gpu(major, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        if checked(driver.cuDriverGetVersion()) < _EARLY_STARTS_IN_GRAPHS:
+            self.gpu = self.gpu._replace(starts_early=False)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return checked(driver.cuDeviceGetAttribute(attribute, self._device))
 
-    def enter(self) -> None:
-        """Makes this the calling thread's context. Another library may have changed that since the last time."""
+    def __enter__(self) -> None:
         if self._is_forked:
             raise DeviceError("cuda cannot be used in a forked child. Start processes with multiprocessing's 'spawn'.")
-        checked(driver.cuCtxSetCurrent(self._context))
+        if (returned := driver.cuCtxPushCurrent(self._context))[0]:
+            checked(returned)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        driver.cuCtxPopCurrent()
 
     def synchronize(self) -> None:
-        poll_until(lambda: driver.cuStreamQuery(self.stream)[0] != NOT_READY)
-        checked(driver.cuStreamSynchronize(self.stream))
+        with self:
+            poll_until(lambda: driver.cuStreamQuery(self.stream)[0] != NOT_READY)
+            checked(driver.cuStreamSynchronize(self.stream))

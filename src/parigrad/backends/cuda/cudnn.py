@@ -2,19 +2,21 @@
 
 import ctypes
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
 from parigrad.backends.base import Buffer
+from parigrad.backends.cuda import libraries
 from parigrad.backends.cuda.convolution import Problem
-from parigrad.backends.cuda.libraries import cudnn_path, library_path
+from parigrad.core.cache import LruCache
 from parigrad.core.dtypes import bfloat16, float16, float32
 from parigrad.core.errors import DeviceError, Error, OutOfMemoryError
 from parigrad.core.shapes import Shape, contiguous_strides
 
 _SPARE_WORKSPACE = 1 << 28  # Beyond two copies of the arrays. Free memory has no say, so that results repeat.
 _ALIGNMENT = 16
+_PLAN_BYTES, _MAX_PLAN_BYTES = 1 << 18, 1 << 26  # Roughly what one holds, and the most to keep for reuse.
 
 # From cudnn_graph.h: the kinds of descriptor, the types of attribute, and their values.
 _CONVOLUTION, _ENGINE, _CONFIGURATION, _HEURISTIC, _PLAN = 1, 2, 3, 4, 5
@@ -154,13 +156,11 @@ class Choice(NamedTuple):
 
 
 def _load() -> Any:
-    path = cudnn_path()
+    library = libraries.load("cudnn", extra="cudnn")
+    libraries.check_version("cuDNN", major := library.cudnnGetCudartVersion() // 1000, "cudnn")
     for name in ("cublasLt", "nvrtc"):  # cuDNN opens them by name, so they must be loaded already.
-        library_path(name)
-    try:
-        return ctypes.CDLL(path)
-    except OSError as error:
-        raise DeviceError(f"cuda: cuDNN did not load: {error}. Install nvidia-cudnn-cu13 again.") from None
+        libraries.load(name, major)
+    return library
 
 
 class Cudnn:
@@ -171,25 +171,24 @@ class Cudnn:
         self._library: Any = None
         self._why_absent = ""
         self._lock = threading.Lock()  # A handle serves one thread at a time, and the feeder launches from its own.
-        self._choices: dict[Problem, Choice | None] = {}
-        self.refusals: dict[Problem, str] = {}
+        self.choices: LruCache[Problem, Choice | str] = LruCache(_MAX_PLAN_BYTES)
 
-    def choose(self, problem: Problem) -> Choice | None:
+    def choose(self, problem: Problem) -> Choice | str:
+        """A plan, or why there is none."""
         with self._lock:
-            if problem not in self._choices:
+            if (choice := self.choices.get(problem)) is None:
                 try:
                     self._start()
-                    self._choices[problem] = self._first_faithful(problem)
+                    choice = self._first_faithful(problem)
                 except Error as error:
-                    self._choices[problem], self.refusals[problem] = None, str(error)
-            return self._choices[problem]
+                    choice = str(error)
+                self.choices.put(problem, choice, _PLAN_BYTES)
+            return choice
 
     def _start(self) -> None:
         if self._library is None and not self._why_absent:
             try:
                 library = _load()
-                if library.cudnnGetCudartVersion() // 1000 != 13:
-                    raise DeviceError("cuda: this cuDNN is not for CUDA 13. Install nvidia-cudnn-cu13.")
                 _call(library, "Create", byref(self._handle))
                 _call(library, "SetStream", self._handle, self._stream)
                 self._library = library
@@ -236,9 +235,11 @@ class Cudnn:
 
 class Convolution:
     uses_workspace = True  # Calls take turns even without one, since they share the handle's side streams.
+    nbytes = _PLAN_BYTES
 
     def __init__(self, cudnn: Cudnn, choice: Choice, workspace: Buffer) -> None:
         self._cudnn, self._choice, self._workspace = cudnn, choice, workspace
+        self.unload: Callable[[], None] | None = [choice].clear  # Until then the plan, and any code of its own, lives.
 
     def launch(self, addresses: Sequence[int]) -> None:
         self._cudnn.run(self._choice, addresses, self._workspace.address)

@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from parigrad.backends.base import Backend, Buffer, Segment
+from parigrad.backends.base import Backend, Buffer
 from parigrad.backends.cuda.context import Context, checked
 from parigrad.backends.cuda.dependencies import dependencies
 from parigrad.backends.cuda.segments import Launcher, Launches
@@ -57,7 +57,8 @@ class _Capturable(Launches):
     def _follow(self, nodes: list[Any]) -> None:
         """Makes the next captured launch wait for these nodes and no others."""
         replace = driver.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES.value
-        checked(driver.cuStreamUpdateCaptureDependencies(self.context.stream, nodes, None, len(nodes), replace))
+        edges = [None] * (driver.CUDA_VERSION >= 13000)  # An argument that the bindings for CUDA 12 lack.
+        checked(driver.cuStreamUpdateCaptureDependencies(self.context.stream, nodes, *edges, len(nodes), replace))
 
 
 class StagedGraph(_Capturable):
@@ -83,8 +84,7 @@ class StagedGraph(_Capturable):
         self._staged |= {slot: own for slot in slots if (own := allocate(self._sizes[slot])) is not None}
         self._slots = [slot for slot in self._slots if slot not in self._staged]
 
-    def __call__(self, buffers: Sequence[Buffer]) -> None:
-        self.context.enter()
+    def run(self, buffers: Sequence[Buffer]) -> None:
         if self._executable is None or [buffers[slot].address for slot in self._slots] != self._captured:
             self._stage_restless(buffers)
             self._executable = self._capture(lambda slot: self._staged.get(slot, buffers[slot]))
@@ -116,7 +116,7 @@ class PlacedGraphs(_Capturable):
     a graph. Places that do not recur are left to `otherwise`."""
 
     def __init__(
-        self, context: Context, steps: Sequence[Step], launchers: Sequence[Launcher], otherwise: Segment
+        self, context: Context, steps: Sequence[Step], launchers: Sequence[Launcher], otherwise: Launches
     ) -> None:
         super().__init__(context, steps, launchers)
         self._otherwise = otherwise
@@ -124,12 +124,11 @@ class PlacedGraphs(_Capturable):
         self._sightings: Counter[tuple[int, ...]] = Counter()
         self._patience = 2  # Doubles whenever a graph is dropped, so that capturing never takes over.
 
-    def __call__(self, buffers: Sequence[Buffer]) -> None:
+    def run(self, buffers: Sequence[Buffer]) -> None:
         placing = tuple([buffers[slot].address for slot in self._slots])
         if placing not in self._executables and not self._is_common(placing):
-            self._otherwise(buffers)
+            self._otherwise.run(buffers)
             return
-        self.context.enter()
         if placing not in self._executables:
             if len(self._executables) == _MOST_PLACINGS:
                 del self._executables[next(iter(self._executables))]

@@ -1,20 +1,21 @@
 """Runs the steps of a plan one launch at a time."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from cuda.bindings import driver
 
-from parigrad.backends.base import Buffer
+from parigrad.backends.base import Backend, Buffer
 from parigrad.backends.cuda.context import Context, checked
 from parigrad.backends.cuda.target import Source
+from parigrad.backends.kernel_cache import Loaded
 from parigrad.compiler.plan import Step
 
 _DEFAULT_SHARED_BYTES = 48 << 10
 
 
-class Launcher(Protocol):
+class Launcher(Loaded, Protocol):
     uses_workspace: bool
 
     def launch(self, addresses: Sequence[int]) -> None: ...
@@ -24,9 +25,10 @@ class GeneratedKernel:
     uses_workspace = False
 
     def __init__(self, context: Context, source: Source, code: bytes, width: int, sets: int) -> None:
-        self._function = checked(
-            driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(code)), source.name.encode())
-        )
+        module = checked(driver.cuModuleLoadData(code))
+        self.nbytes = 2 * len(code) + Backend.kernel_bytes  # The driver keeps a copy on the host.
+        self.unload: Callable[[], None] | None = lambda: checked(driver.cuModuleUnload(module))
+        self._function = checked(driver.cuModuleGetFunction(module, source.name.encode()))
         if source.shared_bytes > _DEFAULT_SHARED_BYTES:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(self._function, limit, source.shared_bytes))
@@ -58,6 +60,10 @@ class Launches:
         ]
 
     def __call__(self, buffers: Sequence[Buffer]) -> None:
-        self.context.enter()
+        with self.context:
+            self.run(buffers)
+
+    def run(self, buffers: Sequence[Buffer]) -> None:
+        """Within the context."""
         for launcher, addresses in self.launches:
             launcher.launch([buffers[slot].address + offset for slot, offset in addresses])

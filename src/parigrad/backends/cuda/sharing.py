@@ -34,11 +34,11 @@ def _release(context: Context, lock: Any, kept: object) -> None:
     if not lock.acquire(blocking=False):  # The holder may be waiting for this thread.
         return
     try:
-        context.enter()
-        status = checked(driver.cuStreamIsCapturing(context.stream))
-        if status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE:  # A wait would spoil a capture.
-            passed = [waiting.pop() for _ in range(len(waiting))]
-            checked(driver.cuCtxSynchronize())
-            passed.clear()
+        with context:
+            status = checked(driver.cuStreamIsCapturing(context.stream))
+            if status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE:  # A wait would spoil a capture.
+                passed = [waiting.pop() for _ in range(len(waiting))]
+                checked(driver.cuCtxSynchronize())
+                passed.clear()
     finally:
         lock.release()

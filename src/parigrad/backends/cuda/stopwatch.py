@@ -25,7 +25,6 @@ extern "C" __global__ void gate(const volatile unsigned char* is_open) {
 
 class Stopwatch:
     def __init__(self, context: Context) -> None:
-        context.enter()
         self._context, self._is_open = context, pinned(64)  # The GPU reads pinned memory at the host's address.
         source = Source(_GATE, "gate", blocks=1, threads=1, shared_bytes=0)
         self._gate = GeneratedKernel(context, source, compile_source(_GATE, context.architecture), width=1, sets=1)
@@ -34,17 +33,17 @@ class Stopwatch:
 
     def time(self, launches: Sequence[Segment], buffers: Sequence[Buffer]) -> list[tuple[int, int]]:
         context, (first, *events) = self._context, self._events[: len(launches) + 1]
-        context.enter()
-        self._is_open[0] = 0
-        try:
-            self._gate.launch([self._is_open.ctypes.data])
-            checked(driver.cuEventRecord(first, context.stream))
-            for launch, event in zip(launches, events, strict=True):
-                launch(buffers)
-                checked(driver.cuEventRecord(event, context.stream))
-        finally:
-            self._is_open[0] = 1
-        context.synchronize()
-        now = time.perf_counter_ns()
-        ticks = [0, *(round(1e6 * checked(driver.cuEventElapsedTime(first, event))) for event in events)]
+        with context:
+            self._is_open[0] = 0
+            try:
+                self._gate.launch([self._is_open.ctypes.data])
+                checked(driver.cuEventRecord(first, context.stream))
+                for launch, event in zip(launches, events, strict=True):
+                    launch(buffers)
+                    checked(driver.cuEventRecord(event, context.stream))
+            finally:
+                self._is_open[0] = 1
+            context.synchronize()
+            now = time.perf_counter_ns()
+            ticks = [0, *(round(1e6 * checked(driver.cuEventElapsedTime(first, event))) for event in events)]
         return list(itertools.pairwise(now - ticks[-1] + tick for tick in ticks))

@@ -68,23 +68,30 @@ class EventFence:
         self._values: list[int] | None = None
 
     def is_done(self) -> bool:
-        maker = self._maker
-        if self._number <= maker.passed or self._values is not None:
+        if self._is_known_done():
             return True
-        maker.context.enter()
+        with self._maker.context:
+            return self._query()
+
+    def _is_known_done(self) -> bool:
+        return self._number <= self._maker.passed or self._values is not None
+
+    def _query(self) -> bool:
         if (status := driver.cuEventQuery(self._event)[0]) == SUCCESS:
-            maker.passed = max(maker.passed, self._number)
+            self._maker.passed = max(self._maker.passed, self._number)
         return status != NOT_READY
 
     def block(self) -> None:
-        poll_until(self.is_done)
+        if not self._is_known_done():
+            with self._maker.context:
+                poll_until(lambda: self._is_known_done() or self._query())
 
     def wait(self) -> Sequence[int]:
         if self._values is None:
             maker = self._maker
             if self._number > maker.passed:  # It is running, or it failed.
-                maker.context.enter()
-                checked(driver.cuEventSynchronize(self._event))
+                with maker.context:
+                    checked(driver.cuEventSynchronize(self._event))
             self._values = self._report[: self._count].tolist() if self._count else []
             maker.spare.setdefault(self._report.nbytes, []).append((self._event, self._report))
         return self._values

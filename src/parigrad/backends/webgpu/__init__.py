@@ -1,10 +1,11 @@
 """The webgpu back end: WGSL through wgpu, on Vulkan, Metal or DX12."""
 
 import glob
+import platform
 import sys
 
 from parigrad.backends.base import Backend
-from parigrad.backends.webgpu.adapters import adapters
+from parigrad.backends.webgpu.adapters import abilities, adapters
 from parigrad.core.devices import Device, as_device
 from parigrad.core.errors import DeviceError
 
@@ -27,6 +28,15 @@ def may_have_gpu() -> bool:
 
 def is_software(device: Device) -> bool:
     return adapters()[device.ordinal].info["adapter_type"] == "CPU"
+
+
+def identity(device: Device) -> str:
+    """Metal has no version but that of the system."""
+    import wgpu
+
+    adapter = adapters()[device.ordinal]
+    features = sorted(abilities(adapter).features)
+    return f"{sorted(adapter.info.items())} {features} {wgpu.__version__} {platform.mac_ver()[0]}"
 
 
 def held_to_vulkan(named: Device) -> Device:

@@ -12,7 +12,9 @@ import wgpu
 from parigrad.backends.base import Buffer, Fence, Segment, Speed, TimedSegment, format_bytes
 from parigrad.backends.cpu.host import memory_bytes
 from parigrad.backends.feeder import FedBackend, Issue
+from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, abilities
+from parigrad.backends.webgpu.loss import check_not_lost, reporting_loss, submit
 from parigrad.backends.webgpu.passes import Dispatch, Pass, Pipeline
 from parigrad.backends.webgpu.printer import TABLE_BYTES, Arguments, grid, print_kernel
 from parigrad.backends.webgpu.stopwatch import Stopwatch
@@ -26,9 +28,7 @@ from parigrad.core.node import ArrayType
 from parigrad.kernels.gpu import build_kernel
 from parigrad.kernels.specs import Spec
 
-# Kept for new plans to share; a plan holds its own. A software driver spends over a megabyte on each.
-_MOST_PIPELINES = 1024
-
+_MAX_PIPELINE_BYTES = 1 << 28  # Of those that no program holds.
 _EXIT_SECONDS = 5.0  # The longest of each wait at exit, for work that cannot be stopped.
 _PIECE_BYTES = 1 << 25  # Transfers go in pieces, since running out of staging memory loses the device.
 # WebGPU tells nothing of speed. These are low, since a plan that proves short is whole from its second run on.
@@ -52,7 +52,7 @@ class WebGpuBackend(FedBackend):
         self._wgpu = adapter.request_device_sync(required_features=features)
         self.speed = _SPEEDS.get(info["adapter_type"], _INTEGRATED_SPEED)
         self._process, self._is_software = os.getpid(), info["adapter_type"] == "CPU"
-        self.kernel_bytes = 1 << (20 if self._is_software else 17)
+        self.kernel_bytes = 1 << (20 if self._is_software else 18)
         self._largest_buffer: int = self._wgpu.limits["max-buffer-size"]
         # WebGPU does not tell a GPU's memory. Other adapters use the host's, which Linux grants beyond what it has.
         self._total = None if info["adapter_type"] == "DiscreteGPU" else memory_bytes()
@@ -60,7 +60,7 @@ class WebGpuBackend(FedBackend):
         self._alive: set[Any] = set()  # Or collecting a cycle would release a buffer on its way to the cache.
         self._serials = itertools.count(1)
         self._readbacks = Readbacks(self._wgpu)
-        self._pipelines: dict[tuple[Spec, Arguments], Pipeline] = {}
+        self._pipelines: KernelCache[tuple[Spec, Arguments], Pipeline] = KernelCache(_MAX_PIPELINE_BYTES)
         self._layouts: dict[int, Any] = {}
 
     def _device(self) -> Any:
@@ -86,6 +86,7 @@ class WebGpuBackend(FedBackend):
         try:
             buffer = self._device().create_buffer(size=nbytes, usage=usage)
         except wgpu.GPUError:
+            check_not_lost(self._wgpu)
             return None
         self._reserved += nbytes
         self._alive.add(buffer)
@@ -130,7 +131,8 @@ class WebGpuBackend(FedBackend):
                 staged = piece.size
             words = np.pad(piece, (0, -piece.size % 4)) if piece.size % 4 else piece
             with Uninterrupted():  # A traceback would keep wgpu's exported view, which crashes CPython's collector.
-                self._device().queue.write_buffer(buffer.handle, offset + start, words)
+                check_not_lost(self._device())
+                self._wgpu.queue.write_buffer(buffer.handle, offset + start, words)
             self._staged = staged
 
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
@@ -146,9 +148,10 @@ class WebGpuBackend(FedBackend):
     @uninterrupted
     def _copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
         self._wait_for_device()
-        encoder = self._device().create_command_encoder()
-        encoder.copy_buffer_to_buffer(source.handle, 0, target.handle, 0, nbytes + -nbytes % 4)
-        self._wgpu.queue.submit([encoder.finish()])
+        with reporting_loss(self._device()):
+            encoder = self._wgpu.create_command_encoder()
+            encoder.copy_buffer_to_buffer(source.handle, 0, target.handle, 0, nbytes + -nbytes % 4)
+            submit(self._wgpu, encoder.finish())
 
     def _mark(self, report: Buffer | None, count: int) -> Fence:
         self._staged = 0
@@ -183,9 +186,9 @@ class WebGpuBackend(FedBackend):
         words = np.zeros((len(tables), TABLE_BYTES // 4), np.uint32)
         for entries, row in tables.items():
             words[row, 1 : 1 + len(entries)] = entries
-        return Pass(
-            self._wgpu, dispatches, self._device().create_buffer_with_data(data=words, usage=wgpu.BufferUsage.UNIFORM)
-        )
+        with reporting_loss(self._device()):
+            uniforms = self._wgpu.create_buffer_with_data(data=words, usage=wgpu.BufferUsage.UNIFORM)
+        return Pass(self._wgpu, dispatches, uniforms)
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         if "timestamps" not in self.abilities.features:
@@ -198,22 +201,21 @@ class WebGpuBackend(FedBackend):
 
     @uninterrupted
     def _pipeline(self, spec: Spec, arguments: Arguments) -> Pipeline:
-        if (kept := self._pipelines.pop((spec, arguments), None)) is None:
+        if (kept := self._pipelines.get((spec, arguments))) is None:
             device, kernel = self._device(), build_kernel(spec, as_gpu(self.abilities))
-            layout = self._layout(sum(arguments.windows))
             try:
+                layout = self._layout(sum(arguments.windows))
                 module = device.create_shader_module(code=print_kernel(kernel, arguments, self.abilities))
                 pipeline = device.create_compute_pipeline(
                     layout=device.create_pipeline_layout(bind_group_layouts=[layout]),
                     compute={"module": module, "entry_point": f"{kernel.name}_kernel"},
                 )
             except wgpu.GPUError as error:
+                check_not_lost(device)
                 raise DeviceError(f"webgpu: the driver refused a kernel: {str(error)[:2000]}") from None
-            kept = Pipeline(pipeline, layout, grid(kernel.tasks, self.abilities))
+            kept = Pipeline(pipeline, layout, grid(kernel.tasks, self.abilities), self.kernel_bytes)
+            self._pipelines[spec, arguments] = kept
             self.counters.kernels_compiled += 1
-        self._pipelines[spec, arguments] = kept  # In the order of their last use.
-        if len(self._pipelines) > _MOST_PIPELINES:
-            del self._pipelines[next(iter(self._pipelines))]
         return kept
 
     def _layout(self, windows: int) -> Any:

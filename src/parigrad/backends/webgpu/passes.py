@@ -1,19 +1,23 @@
 """Runs the steps of a plan as one compute pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from parigrad.backends.base import Buffer
+from parigrad.backends.webgpu.loss import reporting_loss, submit
 from parigrad.backends.webgpu.printer import TABLE_BYTES
 from parigrad.backends.webgpu.target import Window
 from parigrad.core.interrupts import uninterrupted
 
 
-class Pipeline(NamedTuple):
+@dataclass
+class Pipeline:
     pipeline: Any
     layout: Any
     grid: tuple[int, int]
+    nbytes: int
+    unload: Callable[[], None] | None = None  # wgpu itself keeps what queued work uses.
 
 
 @dataclass
@@ -38,12 +42,14 @@ class Pass:
 
     @uninterrupted
     def __call__(self, buffers: Sequence[Buffer]) -> None:
-        self._device.queue.submit([self.encoded(buffers).finish()])
+        with reporting_loss(self._device):
+            submit(self._device, self.encoded(buffers).finish())
 
     @uninterrupted
     def encoded(self, buffers: Sequence[Buffer]) -> Any:
         """An encoder that holds the pass, and can take more commands."""
-        self.encode((encoder := self._device.create_command_encoder()).begin_compute_pass(), buffers)
+        with reporting_loss(self._device):
+            self.encode((encoder := self._device.create_command_encoder()).begin_compute_pass(), buffers)
         return encoder
 
     def encode(self, compute: Any, buffers: Sequence[Buffer]) -> None:

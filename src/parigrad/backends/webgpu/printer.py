@@ -16,6 +16,12 @@ from parigrad.kernels.ir import Block, Kernel, Memory, Value
 
 # Binding 0 is a table of words: a zero that the driver cannot see through, then the bytes that each argument skips.
 TABLE_BYTES = 256
+_SUBGROUP_INPUTS = {
+    "size": "subgroup_size",
+    "lane": "subgroup_invocation_id",
+    "subgroup": "subgroup_id",
+    "subgroups": "num_subgroups",
+}
 
 
 class Arguments(NamedTuple):
@@ -69,8 +75,14 @@ def print_kernel(kernel: Kernel, arguments: Arguments, abilities: Abilities) -> 
         head.append(f"var<workgroup> mailbox: array<u32, {kernel.threads}>;")
     if "subgroup_threads" in functions:
         head.append("var<private> subgroup_threads: u32;")
-        inputs += ", @builtin(subgroup_size) size: u32"
-        start.append("  subgroup_threads = size;")
+        inputs += "".join(f", @builtin({builtin}) {name}: u32" for name, builtin in _SUBGROUP_INPUTS.items())
+        # WGSL does not relate `local` to subgroups, so threads take their numbers from their places in those. That
+        # leaves no gaps if all are full, or there is only one. Otherwise all exchanges go through memory.
+        start += [
+            f"  let is_dense = (subgroups * size == {kernel.threads}u) | (subgroups == 1u);",
+            "  thread = select(local, subgroup * size + lane, is_dense);",
+            "  subgroup_threads = select(1u, size, is_dense);",
+        ]
     if kernel.tasks % columns:
         start.append(f"  if (task >= {kernel.tasks}u) {{ return; }}")
     entry = f"@compute @workgroup_size({kernel.threads})\nfn {kernel.name}_kernel({inputs}) {{"

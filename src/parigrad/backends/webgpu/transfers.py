@@ -11,6 +11,7 @@ import numpy as np
 import wgpu
 
 from parigrad.backends.base import PATIENCE_SECONDS
+from parigrad.backends.webgpu.loss import LOST, check_not_lost, is_lost, reporting_loss, submit
 from parigrad.backends.webgpu.passes import Pass
 from parigrad.core.errors import DeviceError
 from parigrad.core.interrupts import Uninterrupted, uninterrupted
@@ -47,10 +48,11 @@ class Readbacks:
     ) -> Callable[[], "Readback"]:
         """Gives the call that queues a copy of these bytes for the host. Without a source it only marks the queue."""
         size = max(4, round_up(nbytes, 4))
-        staging = self._staging(size)
-        encoder = encoder or self.device.create_command_encoder()
-        encoder.copy_buffer_to_buffer(source or self._nothing, offset, staging, 0, size)
-        return functools.partial(self._start, encoder.finish(), staging, nbytes, encoded)
+        with reporting_loss(self.device):
+            staging = self._staging(size)
+            encoder = encoder or self.device.create_command_encoder()
+            encoder.copy_buffer_to_buffer(source or self._nothing, offset, staging, 0, size)
+            return functools.partial(self._start, encoder.finish(), staging, nbytes, encoded)
 
     def _staging(self, size: int) -> Any:
         if size <= _KEPT_BYTES:
@@ -62,9 +64,9 @@ class Readbacks:
     def _start(self, commands: Any, staging: Any, nbytes: int, encoded: Pass | None) -> "Readback":
         if self._last_slow is not None:
             self._last_slow.block()  # The submit would wait too, but deaf to Ctrl-C, and with locks that others need.
-        with Uninterrupted():
+        with Uninterrupted(), reporting_loss(self.device):
             started = time.perf_counter()
-            self.device.queue.submit([commands])
+            submit(self.device, commands)
             self._last = readback = Readback(self, staging, nbytes, encoded, started)
             if encoded is None or not encoded.is_brief:
                 self._last_slow = readback
@@ -93,7 +95,12 @@ class Readback:
 
     def block(self) -> None:
         while not self.is_done():
-            self.arrives_within(PATIENCE_SECONDS)
+            self._wait_a_while()
+
+    @uninterrupted
+    def _wait_a_while(self) -> None:
+        if not self._arrived.wait(PATIENCE_SECONDS) and is_lost(self._maker.device):
+            self._arrived.set()  # Nothing else may ever do so.
 
     def content(self) -> np.ndarray:
         """The bytes, which can be taken once."""
@@ -102,10 +109,11 @@ class Readback:
             return self._take()
 
     def _take(self) -> np.ndarray:
+        check_not_lost(self._maker.device)
         try:
             self._promise.sync_wait()
-        except RuntimeError as error:
-            raise DeviceError(f"webgpu: the device was lost ({error}). Restart the program.") from None
+        except RuntimeError:
+            raise DeviceError(LOST) from None
         content = np.frombuffer(self._staging.read_mapped(copy=False), np.uint8)[: self._nbytes].copy()
         self._staging.unmap()
         if self._staging.size == _KEPT_BYTES:
