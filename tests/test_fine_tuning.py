@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from corpora import stored, whole
 from model_folders import byte_level_tokenizer, write_folder, write_packed
 from safetensors.numpy import load_file
 from tiny_models import tiny_model
@@ -113,9 +114,9 @@ def test_the_gradients_of_corrections_are_those_of_the_merged_weight(device):
     merged.model.layers[0].self_attn.v_proj.weight += layer.correction()
     low, full = (pg.grad(lambda m: F.cross_entropy(m(tokens)[0], tokens[0]))(m) for m in (model, merged))
     name = "model.layers.0.self_attn.v_proj"
-    whole = full[f"{name}.weight"].numpy()
-    np.testing.assert_allclose(low[f"{name}.up"].numpy(), whole @ layer.down.numpy().T, atol=1e-5)
-    np.testing.assert_allclose(low[f"{name}.down"].numpy(), layer.up.numpy().T @ whole, atol=1e-5)
+    dense = full[f"{name}.weight"].numpy()
+    np.testing.assert_allclose(low[f"{name}.up"].numpy(), dense @ layer.down.numpy().T, atol=1e-5)
+    np.testing.assert_allclose(low[f"{name}.down"].numpy(), layer.up.numpy().T @ dense, atol=1e-5)
 
 
 def test_a_long_text_is_tokenized_whole_and_a_short_one_shortens_the_context():
@@ -125,6 +126,25 @@ def test_a_long_text_is_tokenized_whole_and_a_short_one_shortens_the_context():
     long, short = (tokenized(read_text([Path(name)]), model, tokenizer, None) for name in ("long.txt", "short.txt"))
     assert long.tokens.windows(np.array([0]), len(long.tokens))[0].tolist() == tokenizer.encode(TEXT * 60)
     assert (long.context, short.context) == (128, 19)
+
+
+def test_each_of_several_files_ends_with_the_end_token_and_one_alone_does_not():
+    model, tokenizer = tiny_model("gpt2"), FastTokenizer(byte_level_tokenizer(), None, {"eos_token": "</s>"})
+
+    def text_of(*names, tokenizer=tokenizer):
+        corpus = tokenized(read_text(list(map(Path, names))), model, tokenizer, 2)
+        return tokenizer.decode(whole(corpus.tokens))
+
+    os.makedirs("notes/alone")
+    files = {"a.txt": TEXT, "b.txt": "", "c.jsonl": '{"text": "record"}', "d.md": "page", "alone/e.txt": TEXT}
+    for name, content in (files | {"alone/logo.png": "\0" * 99}).items():
+        Path("notes", name).write_text(content, newline="\n")
+    assert text_of("notes") == f"{TEXT}</s>record</s>page</s>{TEXT}</s>"
+    assert text_of("text.txt", "notes/d.md") == f"{TEXT}</s>page</s>"
+    assert text_of("text.txt") == text_of("notes/alone") == TEXT
+    assert text_of("text.txt", "notes/d.md", tokenizer=FastTokenizer(byte_level_tokenizer())) == f"{TEXT}page"
+    new_model = stored(Path("text.txt"), Path("notes/d.md"), tokenizer=tokenizer)
+    assert tokenizer.decode(whole(new_model)) == f"{TEXT}page"
 
 
 BAD_INPUTS = {

@@ -17,7 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import parigrad as pg
 from parigrad.models.tokenizer import ByteTokenizer
-from parigrad.training import decoding, json_lines
+from parigrad.training import decoding, formats
 from parigrad.training.corpus import Corpus
 from parigrad.training.text import read_standard_library
 from parigrad.training.token_cache import encoded
@@ -29,13 +29,6 @@ ENCODINGS = [(mark, name) for mark in ("", "\ufeff") for name in ("utf-8", "utf-
 def small_chunks(monkeypatch):
     """Their edges fall inside characters, and between CR and LF."""
     monkeypatch.setattr(decoding, "_CHUNK_BYTES", 7)
-
-
-@pytest.fixture(params=["short lines", "long lines"])
-def any_lines(request, monkeypatch, small_chunks):
-    if request.param == "long lines":
-        monkeypatch.setattr(decoding, "_HEAD_BYTES", 8)
-        monkeypatch.setattr(json_lines, "_LONG_LINE_BYTES", 3)
 
 
 def as_lines(*texts, field="text"):
@@ -79,9 +72,18 @@ def test_a_stray_zero_byte_does_not_make_text_binary(tmp_path):
     assert read(tmp_path / "a") == data
 
 
+@pytest.mark.parametrize("data", [("Привет, мир\n" * 99).encode("utf-16-le"), b"a\0" + PLAIN.encode(), bytes(99)])
+def test_an_encoding_that_cannot_be_told_is_an_error_for_a_named_file_or_a_txt_file(tmp_path, data):
+    (tmp_path / "a.TXT").write_bytes(data)
+    (tmp_path / "b.txt").write_text("words")
+    for path in (tmp_path, tmp_path / "a.TXT"):
+        with pytest.raises(pg.FileError, match=r"a\.TXT is not text, or its encoding cannot be told.*in UTF-8"):
+            read(path)
+
+
 def test_truncated_utf16_is_refused(tmp_path):
-    (tmp_path / "a").write_bytes(data := PLAIN.encode("utf-16")[:-1])
-    with pytest.raises(pg.FileError, match=f"broken UTF-16 at byte {len(data) - 1}"):
+    (tmp_path / "a").write_bytes(PLAIN.encode("utf-16")[:-1])
+    with pytest.raises(pg.FileError, match="broken UTF-16 .*Save it as UTF-8"):
         read(tmp_path / "a")
 
 
@@ -92,7 +94,7 @@ def test_damaged_gzip_is_named_even_in_a_folder(tmp_path, damage):
         read(tmp_path)
 
 
-def test_json_lines_give_their_field_as_documents(tmp_path, any_lines):
+def test_json_lines_give_their_field_as_documents(tmp_path):
     rng, others = np.random.default_rng(0), {"id": -1.5e9, "in": [{"body": 'a\\"'}, [], {}, None, True], '"': "}"}
     texts = ["".join(rng.choice(list('ab "\\/\n\t\u2028é🌍u'), size)) for size in (1, 12, 700, 9000)]
     lines = [json.dumps(others | {"body": x, "z": 0}, ensure_ascii=ascii) for x in texts for ascii in (True, False)]
@@ -117,10 +119,26 @@ BAD_LINES = {
 
 
 @pytest.mark.parametrize("line", BAD_LINES, ids=lambda line: ascii(line[:30]))
-def test_a_bad_line_is_named_by_file_and_number(tmp_path, any_lines, line):
+def test_a_bad_line_is_named_by_file_and_number(tmp_path, line):
     (tmp_path / "a.jsonl").write_bytes(as_lines("the first").encode() + b"\n" + line + b"\n" + as_lines("z").encode())
     with pytest.raises(pg.FileError, match=rf"a\.jsonl, line 3:? {BAD_LINES[line]}"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+@pytest.mark.parametrize("before", [0, 1])
+def test_a_record_past_the_limit_is_an_error_with_the_cure(tmp_path, monkeypatch, name, before):
+    def write(length):
+        texts = ["first"] * before + ["x" * (length - (name != "a.csv") * len('{"text": ""}')), "last"]
+        (tmp_path / name).write_text("\n".join(["text", *texts]) if name == "a.csv" else as_lines(*texts))
+        return "".join(text + "\n\n" for text in texts).encode()
+
+    monkeypatch.setattr(formats, "MAX_RECORD", 20_000)
+    assert write(20_000) == read(tmp_path / name)
+    for length in (20_001, 90_000):
+        write(length)
+        with pytest.raises(pg.FileError, match="longer than 20,000 characters.*Split it"):
+            read(tmp_path / name)
 
 
 def test_other_records_are_skipped_and_counted_only_beside_text_in_a_folder(tmp_path):

@@ -63,6 +63,13 @@ def test_a_folder_follows_its_files():
     assert read(Path()) == b"new" + DATA
 
 
+def test_the_same_files_under_other_rules_get_other_tokens():
+    Path("a.json").write_text('{"text": "one", "title": "two"}')
+    options = [{}, {"field": "title"}, {"version": 1}]
+    expected = [b"one\n\n", b"two\n\n", Path("a.json").read_bytes()]
+    assert [read(Path("a.json"), **x) for x in options * 2] == expected * 2
+
+
 def flipped(data, place):
     return data[:place] + bytes([data[place] ^ 1]) + data[place:][1:]
 
@@ -192,9 +199,11 @@ def test_only_a_long_encoding_shows_progress(monkeypatch, capsys):
     assert (output, notes.splitlines()[-1]) == ("", f"encoding  {size:.1f} KiB of {size:.1f} KiB, 0 s left")
 
 
-@pytest.mark.parametrize(("name", "start", "end"), [("a.txt", b"", b""), ("a.jsonl", b'{"text": "', b'"}')])
-def test_one_huge_line_is_never_held(name, start, end):
-    Path(name).write_bytes(start + b"words " * 8_000_000 + end)
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
+def test_a_long_text_is_never_held(name):
+    words = b"words " * 1000
+    line = {"a.txt": words, "a.jsonl": b'{"text": "%s"}\n' % words, "a.csv": b'"%s"\n' % words}[name]
+    Path(name).write_bytes(b"text\n" * (name == "a.csv") + line * 8000)
     tracemalloc.start()
     try:
         corpus = Corpus(stored(Path(name)), 8)

@@ -29,11 +29,23 @@ def _plain(folder, words, megabytes):
     return [str(path)]
 
 
-def _one_compressed_line(folder, words, megabytes):
-    start, middle, end = (gzip.compress(x.encode()) for x in ('{"text": "', json.dumps(words)[1:-1], '"}\n'))
+def _compressed_lines(folder, words, megabytes):
+    lines = "".join(json.dumps({"text": document}) + "\n" for document in _documents(words))
     with (path := folder / "text.jsonl.gz").open("wb") as file:
-        file.writelines([start, *[middle] * megabytes, end])
+        file.writelines([gzip.compress(lines.encode())] * megabytes)
     return [str(path)]
+
+
+def _parquet(folder, words, megabytes):
+    import pyarrow.parquet
+
+    table = pyarrow.concat_tables([pyarrow.table({"text": _documents(words)})] * megabytes)
+    pyarrow.parquet.write_table(table, path := folder / "text.parquet", use_dictionary=False)
+    return [str(path)]
+
+
+def _documents(words):
+    return [words[start : start + 2000] for start in range(0, len(words), 2000)]
 
 
 def _tokenized(folder, words, megabytes):
@@ -47,7 +59,8 @@ def _tokenized(folder, words, megabytes):
 
 _CASES = {
     "a text file": (_plain, 1000),
-    "one JSON line in gzip": (_one_compressed_line, 1000),
+    "JSON lines in gzip": (_compressed_lines, 1000),
+    "Parquet of one row group": (_parquet, 1000),
     "a text file through a BPE tokenizer": (_tokenized, 100),  # A gigabyte would take minutes.
 }
 

@@ -12,8 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 from exact_mode import other_machines
+from model_folders import write_folder
 from op_table import FULL
 from training_runs import JOB, TEXT, checkpoints_in, logged, losses, records_in, result, started
 
@@ -22,7 +24,7 @@ from parigrad.training import checkpoints, run_folder
 from parigrad.training.run_log import RunLog
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs signals and resource limits")
-STORED = Path(__file__).parents[1] / "data" / "checkpoint1"
+STORED = Path(__file__).parents[1] / "data"
 CPU_JOB = [*JOB, "--device", "cpu"]
 
 
@@ -45,6 +47,16 @@ def stopped(train, monkeypatch):
             signal.signal(signal.SIGINT, before)
 
     return run
+
+
+def write_mixed_corpus():
+    write_folder(Path("base"), num_hidden_layers=1)
+    lines = "".join(json.dumps({"text": line}) + "\n" for line in TEXT.splitlines()[:20]).encode()
+    files = {"a.txt": TEXT[:500].encode(), "b.txt": TEXT[500:900].encode(), "c.json": lines, "d.csv": b"text\nrow\n"}
+    files |= {"e.jsonl": lines, "f.jsonl.zst": pyarrow.compress(lines, "zstd", asbytes=True), "g.txt": b"the end"}
+    os.mkdir("mixed")
+    for name, data in files.items():
+        Path("mixed", name).write_bytes(data)
 
 
 def files_in(folder):
@@ -144,7 +156,7 @@ REFUSALS = {
     "--resume --steps 1": (None, "--steps is the total"),
     "--resume --steps 9": (lambda: Path("text.txt").write_text(TEXT[::-1]), "tokens are not those"),
     "--resume --steps 8": (lambda: flip_a_bit(Path("out/checkpoints/step-00000002/state.safetensors")), "no earlier"),
-    "--resume --steps 7": (lambda: rewrite_record("out", format_version=2), "Upgrade parigrad"),
+    "--resume --steps 7": (lambda: rewrite_record("out", format_version=3), "Upgrade parigrad"),
     "--resume --steps 6": (lambda: shutil.rmtree("out/checkpoints"), "no checkpoint to resume from"),
 }
 
@@ -330,8 +342,22 @@ def test_kills_at_any_moment_change_nothing(train):
 
 def test_a_checkpoint_of_format_1_goes_on(train):
     """Made by 3 of 6 steps. The losses are those that its own release went on with."""
-    shutil.copytree(STORED, "out")
+    shutil.copytree(STORED / "checkpoint1", "out")
     stored = checkpoints.newest(Path("out"), pytest.fail)
     rest, _ = train("text.txt", "--resume", "--out", "out", "--device", "cpu")
     assert (stored.step, stored.record["format_version"]) == (3, 1)
     np.testing.assert_allclose(losses(rest), [5.1660328, 4.9312472, 4.5879664], rtol=1e-6)
+
+
+def test_fine_tuning_of_format_1_stays_on_the_tokens_that_its_release_made_of_a_folder(train, stopped):
+    """That release learned markup, skipped zstd, and joined files. The losses are those that it went on with."""
+    write_mixed_corpus()
+    shutil.copytree(STORED / "checkpoint1-tuned", "out")
+    first = checkpoints.newest(Path("out"), pytest.fail).record
+    job = ["--resume", "--out", "out", "--device", "cpu"]
+    records = stopped(5, *job)[0]
+    second = checkpoints.newest(Path("out"), pytest.fail).record
+    assert (first["format_version"], second["format_version"], second["step"]) == (1, 2, 6)
+    np.testing.assert_allclose(losses(records + train(*job)[0]), [5.8222733, 5.7300682, 5.5033665, 5.29848], rtol=1e-6)
+    train("mixed", "--model", "base", "--lora", 1, "--context", 16, "--steps", 1, "--out", "new", "--device", "cpu")
+    assert checkpoints.newest(Path("new"), pytest.fail).record["data"]["sha256"] != first["data"]["sha256"]

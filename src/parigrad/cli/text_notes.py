@@ -49,10 +49,12 @@ def describe_text(display: Display, text: Text, corpus: Corpus, is_default: bool
     if tally.first_not_utf8 is not None:
         names = _names(text.files[tally.first_not_utf8].path, tally.not_utf8)
         display.note("warning", f"not UTF-8, so learned as raw bytes: {names}. For a readable sample, save as UTF-8.")
-    if tally.first_other_records is not None:
-        file = text.files[tally.first_other_records]
-        names = _names(file.path, tally.other_records)
-        display.note("warning", f"skipped for lack of a field {file.field!r}: {names}. --text-field names another.")
+    if tally.first_markup is not None:
+        names = _names(text.files[tally.first_markup].path, tally.markup)
+        field = text.field or "text"
+        display.note("warning", f"no documents in a field {field!r}, so learned as plain text, markup and all: {names}")
+    if tally.other_records:
+        display.note("warning", f"skipped {_files(tally.other_records, 'data ')}: {tally.why_other_records}")
 
 
 def _names(first: str, count: int) -> str:

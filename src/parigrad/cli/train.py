@@ -68,7 +68,7 @@ def train(
         Option(help="Of a new model: a hub name, a folder or a tokenizer.json.", metavar="NAME", show_default="bytes"),
     ] = None,
     text_field: Annotated[
-        str | None, Option(help="The field that holds the text in JSON lines.", metavar="NAME", show_default="text")
+        str | None, Option(help="The field or column that holds the text.", metavar="NAME", show_default="text")
     ] = None,
     lora: Annotated[
         int | None,

@@ -32,6 +32,7 @@ from parigrad.training.run import Run, StepReport, new_model
 from parigrad.training.run_log import RunLog, require_tensorboard
 from parigrad.training.saver import Saver, on_first_rank
 from parigrad.training.stopping import Stopped, StopRequest
+from parigrad.training.text import VERSION as TEXT_VERSION
 from parigrad.training.text import Text, read_standard_library, read_text
 from parigrad.training.token_cache import encoded
 from parigrad.training.tokenizer_choice import chosen_tokenizer
@@ -71,7 +72,7 @@ def carry_out(given: Mapping[str, Any], conduct: Conduct) -> None:
             check_exact_device(place)
         # An absurd --lr overflows on the host too. It is reported once, as divergence.
         with default_device(place), exact() if job.exact else nullcontext(), np.errstate(over="ignore"):
-            text = _text(job, folder)
+            text = _text(job, folder, TEXT_VERSION if start is None else start.text_version)
             if text.stored_bytes is None and world.world_size() > 1:  # Only one would get it, and the rest wait.
                 raise ArgumentError("several ranks cannot read one pipe. Save the text as a file, and name that.")
             run, about = (_fine_tuning if job.is_fine_tuning else _new_run)(job, text, place, conduct, display)
@@ -121,11 +122,12 @@ def _opened(
     return folder, start, job
 
 
-def _text(job: Job, folder: Path) -> Text:
+def _text(job: Job, folder: Path, version: int) -> Text:
     if not job.text:
-        return read_standard_library()
+        return read_standard_library(version)
     own = [folder / name for name in (*model_folder.saved_files(job.saves_tokenizer), *run_folder.OWN_NAMES)]
-    return read_text([Path(name) for name in job.text], [folder, *run_folder.chosen_by_runs(), *own], job.text_field)
+    leave_out = [folder, *run_folder.chosen_by_runs(), *own]
+    return read_text([Path(name) for name in job.text], leave_out, job.text_field, version)
 
 
 def _new_run(job: Job, text: Text, place: Device, conduct: Conduct, display: Display) -> tuple[Run, str]:

@@ -1,4 +1,4 @@
-"""Imports the packages of the `models` extra on first use."""
+"""Imports the packages of an extra on first use."""
 
 import importlib
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 from parigrad.core.errors import StateError
 
 
-def require(module: str) -> Any:
+def require(module: str, extra: str = "models", subject: str = "pretrained models need") -> Any:
     try:
         package = importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise StateError(
-            f'pretrained models need the package {error.name}. Install it with: pip install "parigrad[models]"'
+            f'{subject} the package {error.name}. Install it with: pip install "parigrad[{extra}]"'
         ) from None
     if module == "tokenizers" and not package.__version__.startswith("0."):
         raise StateError(

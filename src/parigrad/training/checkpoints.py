@@ -16,7 +16,7 @@ from parigrad.core.errors import FileError
 from parigrad.io.arrays import read_safetensors, write_safetensors
 from parigrad.io.atomic import flush_folder, replacing
 
-FORMAT, FORMAT_VERSION = "parigrad-checkpoint", 1
+FORMAT, FORMAT_VERSION = "parigrad-checkpoint", 2
 FOLDER, _RECORD, _ARRAYS = "checkpoints", "checkpoint.json", "state.safetensors"
 _WHOLE = re.compile(r"step-(\d{8,})", re.ASCII)  # Other trainers write step-500, which must never be removed.
 _LEFTOVER = re.compile(r"\.(draft|old)-[0-9a-f]{8}")
@@ -32,6 +32,11 @@ class Checkpoint(NamedTuple):
     @property
     def step(self) -> int:
         return self.record["step"]
+
+    @property
+    def text_version(self) -> int:
+        """Of the rules by which its run reads files."""
+        return self.record["data"].get("version", 1)
 
     def arrays(self) -> dict[str, np.ndarray]:
         return dict(read_safetensors(self.path / _ARRAYS))
@@ -117,9 +122,9 @@ def _verified(path: Path) -> Checkpoint:
             record = json.loads(file.read(_MOST_RECORD_BYTES))
         if not isinstance(record, dict) or record.pop("sha256", None) != _digest(record):
             raise _Damage(f"{name} does not match its checksum")
-        if (record.get("format"), record.get("format_version")) != (FORMAT, FORMAT_VERSION):
+        if record.get("format") != FORMAT or record.get("format_version") not in range(1, FORMAT_VERSION + 1):
             raise FileError(
-                f"{path} has format version {record.get('format_version')!r}, and this release reads "
+                f"{path} has format version {record.get('format_version')!r}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade parigrad."
             )
         name = _ARRAYS

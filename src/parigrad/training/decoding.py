@@ -1,89 +1,111 @@
-"""One file's bytes as chunks of UTF-8 with LF line ends, however it was saved or compressed."""
+"""One file's bytes as text with LF line ends, however it was saved or compressed."""
 
 import codecs
-import gzip
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-from io import BufferedReader
+import importlib
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from typing import Any
 
-from parigrad.core.errors import FileError
+from parigrad.core.errors import Error, FileError
+from parigrad.models.extras import require
 
 _HEAD_BYTES, _CHUNK_BYTES = 8192, 1 << 18
-_GZIP_MARK = b"\x1f\x8b"
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+_SIGNATURES = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18)|(?P<bzip2>BZh[1-9](1AY&SY|\x17rE8P))"
+    rb"|(?P<xz>\xfd7zXZ\x00)|(?P<lz4>\x04\x22\x4d\x18)"
 )
+_MODULES = {"gzip": "gzip", "bzip2": "bz2", "xz": "lzma"}
 _CONTROLS = bytes(set(range(32)) - set(b"\b\t\n\v\f\r\x1b"))
 
 
-def text_chunks(file: BufferedReader, name: str, when_not_utf8: Callable[[], None]) -> Iterator[bytes] | None:
-    """`None` for a binary file. Text in an unknown encoding keeps its bytes."""
-    start = file.peek(2)[:2]  # A pipe may have only one byte ready.
-    source = gzip.GzipFile(fileobj=file) if start and _GZIP_MARK.startswith(start) else file
-    head = source.read(_HEAD_BYTES)
-    if (encoding := _encoding_of(head)) is None:
-        return None
-    chunks = itertools.chain([head], iter(lambda: source.read(_CHUNK_BYTES), b""), [b""])
-    return plain(_checked(chunks, when_not_utf8) if encoding == "utf-8" else _recoded(chunks, encoding, name))
+class NotTextError(FileError):
+    pass
 
 
-def plain(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """UTF-8 without its byte-order mark, and with LF line ends."""
-    unwanted = codecs.BOM_UTF8
-    for chunk in filter(None, chunks):
-        chunk = chunk.removeprefix(unwanted)
-        unwanted = b"\n" if chunk.endswith(b"\r") else b""
-        yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
+def peekable(stream: Any) -> io.BufferedReader:
+    """Its `peek` gives a whole head, where a pipe's gives only what has arrived."""
+    return io.BufferedReader(stream, _HEAD_BYTES)
 
 
-def _checked(chunks: Iterator[bytes], when_not_utf8: Callable[[], None]) -> Iterator[bytes]:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    for chunk in chunks:
-        try:
-            decoder.decode(chunk, final=not chunk)
-        except UnicodeDecodeError:
-            when_not_utf8()
-            yield from itertools.chain([chunk], chunks)
-            return
-        yield chunk
+def compression_of(head: bytes) -> str | None:
+    return match.lastgroup if (match := _SIGNATURES.match(head)) else None
 
 
-def _recoded(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:
-    decoder, end = codecs.getincrementaldecoder(encoding)(), 0
-    for chunk in chunks:
-        end += len(chunk)
-        try:
-            yield decoder.decode(chunk, final=not chunk).encode()
-        except UnicodeDecodeError as error:
-            place = end - len(error.object) + error.start
-            raise FileError(f"{name} is broken {encoding.upper()} at byte {place}. Save it as UTF-8.") from None
-
-
-def _encoding_of(head: bytes) -> str | None:
-    """`None` for a binary file."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding if _decodes_as_text(head, encoding) else None
-    if b"\0" not in head:
-        return "utf-8" if _has_few_controls(head) else None
-    # In UTF-16 with no mark, the zero halves of spaces, line ends and Latin letters fall on one side.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    wide = "utf-16-le" if odd > even else "utf-16-be"
-    encoding = wide if abs(odd - even) > len(head) // 32 else "utf-8"  # Logs hold stray zeros.
-    return encoding if _decodes_as_text(head, encoding) else None
-
-
-def _decodes_as_text(head: bytes, encoding: str) -> bool:
+@contextmanager
+def decompressed(stored: io.BufferedReader, compression: str | None, name: str) -> Iterator[io.BufferedReader]:
+    if compression is None:
+        yield stored
+        return
+    if compression in _MODULES:
+        module = importlib.import_module(_MODULES[compression])
+        stream, faults = module.open(stored), (OSError, EOFError, getattr(module, "LZMAError", zlib.error))
+    else:
+        pyarrow = require("pyarrow", "data", f"{name} is {compression}, which needs")
+        stream, faults = pyarrow.CompressedInputStream(stored, compression), (OSError, EOFError, pyarrow.ArrowException)
     try:
-        return _has_few_controls(codecs.getincrementaldecoder(encoding)().decode(head).encode())
-    except UnicodeError:
-        return False
+        yield peekable(stream)
+    except faults as error:
+        if isinstance(error, Error) or getattr(error, "errno", None):  # Those are not the compression's.
+            raise
+        if "too much memory" in str(error):
+            raise FileError(
+                f"{name} is zstd with a window over 128 MiB. Unpack it first with: zstd -d --long=31 FILE"
+            ) from None
+        raise FileError(f"{name} is damaged {compression} ({error}). Download or copy it again.") from None
 
 
-def _has_few_controls(data: bytes) -> bool:
-    """Compressed and random bytes are about a tenth control codes."""
-    return len(data) - len(data.translate(None, _CONTROLS)) <= len(data) // 32
+@contextmanager
+def decoded(stream: io.BufferedReader, name: str) -> Iterator["TextStream"]:
+    """Bytes of an 8-bit encoding that are not UTF-8 come through as lone surrogates."""
+    encoding = json.detect_encoding(head := stream.peek()).removesuffix("-sig")
+    if not _is_text(head, encoding):
+        raise NotTextError(
+            f"{name} is not text, or its encoding cannot be told. If it is an archive or a document, save it as "
+            "plain text first, in UTF-8."
+        )
+    try:
+        yield TextStream(io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding == "utf-8" else "strict"))
+    except UnicodeDecodeError as error:
+        raise FileError(f"{name} is broken {encoding.upper()} ({error.reason}). Save it as UTF-8.") from None
+
+
+class TextStream:
+    """Text without its byte-order mark, whose start can be looked at first even in a pipe."""
+
+    def __init__(self, text: io.TextIOWrapper) -> None:
+        self._rest, self.start = text, text.read(_HEAD_BYTES).removeprefix("\ufeff")
+
+    def first_line(self, longest: int) -> str:
+        """The first that is not blank, up to a little past `longest` characters. It stays to be read."""
+        if "\n" not in self.start.lstrip():
+            self.start += self._rest.readline(longest + 1)
+        return self.start.lstrip().partition("\n")[0]
+
+    def chunks(self) -> Iterator[str]:
+        return chain([self.start] * bool(self.start), iter(partial(self._rest.read, _CHUNK_BYTES), ""))
+
+    def lines(self, longest: int) -> Iterator[str]:
+        """One of over `longest` characters may come in parts, of which the first is over that too."""
+        read = partial(self._rest.readline, longest + 1)
+        *whole, part = self.start.split("\n")
+        return chain((line + "\n" for line in whole), filter(None, [part + read()]), iter(read, ""))
+
+
+def _is_text(head: bytes, encoding: str) -> bool:
+    """Compressed and random bytes are about a tenth control codes. Logs hold stray zeros."""
+    if encoding != "utf-8" or b"\0" in head:
+        try:
+            text = codecs.getincrementaldecoder(encoding)().decode(head)
+        except UnicodeError:
+            return False
+        # Almost any bytes pass for UTF-16 without a mark, but then they spell no spaces and line ends.
+        if encoding.endswith(("-le", "-be")) and text.count(" ") + text.count("\n") < max(len(text) // 100, 1):
+            return False
+        head = text.encode()
+    return len(head) - len(head.translate(None, _CONTROLS)) <= len(head) // 32

@@ -23,17 +23,17 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self.needs_utf8 = tokenizer, not isinstance(tokenizer, ByteTokenizer)
         self.dtype = np.min_scalar_type(max(token_count(tokenizer) - 1, 0)).newbyteorder("<")
-        self._end = _end_token(tokenizer)
-        description = type(tokenizer).__name__, self._end, tokenizer.files()
+        self.end = _end_token(tokenizer)
+        description = type(tokenizer).__name__, self.end, tokenizer.files()
         self.identity = hashlib.sha256(ascii(description).encode()).hexdigest()
 
     def runs(self, chunks: Iterable[bytes | None]) -> Iterator[np.ndarray]:
         """`None` ends a document, with the end token or else a blank line."""
         chunks = _without_empty_documents(chunks)
-        if self._end is None:
+        if self.end is None:
             chunks = (_BLANK_LINE.encode() if chunk is None else chunk for chunk in chunks)
         if not self.needs_utf8:
-            return (np.frombuffer(chunk, np.uint8) for chunk in chunks if chunk)
+            return (np.frombuffer(chunk, np.uint8) for chunk in _joined(chunks))
         return map(self._encoded, _batched(_pieces(chunks)))
 
     def _encoded(self, pieces: list[str | None]) -> np.ndarray:
@@ -45,7 +45,7 @@ class Encoder:
                 raise FileError(f"the tokenizer cannot encode the text ({error}). Use another tokenizer.") from None
         else:
             rows = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
-        tokens = itertools.chain.from_iterable([self._end] if piece is None else next(rows) for piece in pieces)
+        tokens = itertools.chain.from_iterable([self.end] if piece is None else next(rows) for piece in pieces)
         return np.fromiter(tokens, self.dtype)
 
 
@@ -68,6 +68,17 @@ def _without_empty_documents(chunks: Iterable[bytes | None]) -> Iterator[bytes |
         if chunk or (chunk is None and has_text):
             has_text = chunk is not None
             yield chunk
+
+
+def _joined(chunks: Iterable[bytes | None]) -> Iterator[bytearray]:
+    """A run has a cost of its own, which would outweigh that of a short document."""
+    held = bytearray()
+    for chunk in chunks:
+        held += chunk or b""
+        if len(held) >= _SHORTEST_PIECE:
+            yield held
+            held = bytearray()
+    yield held
 
 
 def _pieces(chunks: Iterable[bytes | None]) -> Iterator[str | None]:

@@ -33,7 +33,7 @@ def tokenized(text: Text, model: Any, tokenizer: Tokenizer, context: int | None,
     """Without a `context`, it is as long as the model and the text allow, up to a default."""
     if context is not None and model.context is not None and context > model.context:
         raise ArgumentError(f"--context {context} is more than the model can read. Use {model.context} or less.")
-    if (tokens := encoded(text, tokenizer, report)).largest >= model.vocabulary:
+    if (tokens := encoded(text, tokenizer, report, ends_files=True)).largest >= model.vocabulary:
         raise FileError(
             f"the text has token {tokens.largest}, but the model knows only {model.vocabulary} tokens. "
             "Use the tokenizer that came with the model."

@@ -82,7 +82,7 @@ class Job:
     def fault(self) -> tuple[str, str] | None:
         """A flag that does not go with the others, and why."""
         if self.text_field is not None and not self.text:
-            return "text-field", "it is for JSON lines. Name a .jsonl file."
+            return "text-field", "it is for JSON lines, JSON arrays and tables. Name such a file."
         if self.is_fine_tuning:
             if self.tokenizer is not None:
                 return "tokenizer", "a stored model has its own. Leave it out."

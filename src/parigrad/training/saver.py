@@ -14,7 +14,7 @@ from parigrad.arrays.control import async_eval
 from parigrad.arrays.creation import asarray
 from parigrad.core.errors import Error, FileError, StateError
 from parigrad.distributed import world
-from parigrad.training import checkpoints
+from parigrad.training import checkpoints, text
 from parigrad.training.checkpoints import Checkpoint
 from parigrad.training.model_folder import weights_sha256
 from parigrad.training.run import Divergence, Run
@@ -35,6 +35,7 @@ class Saver:
         self.step: int | None = None  # Of the last checkpoint.
         self.initial_loss: float | None = None  # On held-out text, before fine-tuning.
         self._last: Path | None = None
+        self._text_version = text.VERSION if start is None else start.text_version
         # LoRA leaves the base model as it is, so a checkpoint holds only its hash.
         trained, held = run.model.parameters(), run.model.state_dict() if run.job.lora else {}
         frozen = {f"model.{name}": array for name, array in held.items() if name not in trained}
@@ -78,7 +79,11 @@ class Saver:
             record = {
                 "step": step,
                 "job": replace(run.job, context=run.corpus.context).stored(),
-                "data": {"tokens": len(run.corpus.tokens), "sha256": run.corpus.fingerprint},
+                "data": {
+                    "tokens": len(run.corpus.tokens),
+                    "sha256": run.corpus.fingerprint,
+                    "version": self._text_version,
+                },
                 "random": [int(word) for word in random._stream.words],
                 "base_sha256": self._base,
                 "initial_val_loss": self.initial_loss,

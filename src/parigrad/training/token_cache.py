@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import importlib.util
 import os
 import secrets
 import tempfile
@@ -16,14 +17,15 @@ from parigrad.core.errors import Error, FileError
 from parigrad.models.tokenizer import Tokenizer
 from parigrad.training import token_file
 from parigrad.training.encoding import Encoder
-from parigrad.training.text import Reading, Text, token_folder
+from parigrad.training.reading import Reading
+from parigrad.training.text import Text, token_folder
 from parigrad.training.token_file import TokenFile
 
 # Takes the work, the bytes done, and their total if that is known.
 Report = Callable[[Literal["encoding", "checking", "waiting"], int, int | None], None]
 _Write = Callable[[IO[bytes]], dict[str, Any]]
 
-_VERSION = 1  # Raise it when the same files would give other tokens, or an entry's layout changes.
+_VERSION = 2  # Raise it when the same files would give other tokens, or an entry's layout changes.
 _MOST_BYTES = 16 << 30
 _DAY = 24 * 60 * 60
 _SPARED_SECONDS, _KEPT_SECONDS = _DAY, 30 * _DAY
@@ -34,24 +36,30 @@ def unreported(work: str, done: int, total: int | None) -> None:
     """The `Report` of a caller who shows no progress."""
 
 
-def encoded(text: Text, tokenizer: Tokenizer, report: Report = unreported) -> TokenFile:
+def encoded(text: Text, tokenizer: Tokenizer, report: Report = unreported, ends_files: bool = False) -> TokenFile:
+    """With `ends_files`, each of several files is followed by the tokenizer's end token, if it has one."""
     encoder = Encoder(tokenizer)
-    key = f"{_VERSION} {text.identity} {encoder.identity}"
+    ends_files = ends_files and encoder.end is not None and text.version > 1
+    rules = _VERSION, text.version, text.field, ends_files, encoder.identity
+    has_pyarrow = importlib.util.find_spec("pyarrow") is not None  # Without it, stray tables are passed over.
+    key = hashlib.sha256(ascii((rules, text.identity, has_pyarrow)).encode()).hexdigest()
 
     def write(file: IO[bytes]) -> dict[str, Any]:
-        reading = Reading(text, encoder.needs_utf8)
+        reading = Reading(text, encoder.needs_utf8, ends_files)
 
         def chunks() -> Iterator[bytes | None]:
+            reported = None
             for chunk in reading:
-                report("encoding", reading.done_bytes, text.stored_bytes)
+                if reported != (progress := (reading.done_bytes, reading.tally.text_bytes >> 20)):
+                    report("encoding", reading.done_bytes, text.stored_bytes)
+                    reported = progress
                 yield chunk
 
         return token_file.write(file, encoder.runs(chunks()), encoder.dtype, reading.tally, key)
 
     if text.stored_bytes is not None:
         # Named without the files' identity, so that a changed text takes the place of its old tokens.
-        fields = sorted({file.field for file in text.files if file.field is not None})
-        name = ascii((_VERSION, [os.path.realpath(path) for path in text.paths], fields, encoder.identity))
+        name = ascii((rules, [os.path.realpath(path) for path in text.paths]))
         entry = token_folder() / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.tokens"
         try:
             while (tokens := _opened(entry, key, report)) is None:

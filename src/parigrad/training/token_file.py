@@ -15,9 +15,9 @@ from typing import IO, Any
 import numpy as np
 
 from parigrad.core.errors import FileError
-from parigrad.training.text import Tally
+from parigrad.training.reading import Tally
 
-_DIGEST_BYTES, _LENGTH_BYTES, _LONGEST_DESCRIPTION = 32, 4, 1 << 12
+_DIGEST_BYTES, _LENGTH_BYTES, _LONGEST_DESCRIPTION = 32, 4, 1 << 16
 _CHECKED_BYTES = 1 << 20
 _WINDOWS_A_MAP = 8  # Touching one byte can make 2 MB resident, until the map is dropped.
 

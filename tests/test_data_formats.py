@@ -1,0 +1,234 @@
+"""JSON, tables and compressed shards give their documents' text, named or in a folder."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from corpora import read, stored
+
+import parigrad as pg
+from parigrad.cli.main import main
+from parigrad.training import formats, tables
+
+TEXTS = ["Grüße, 世界 🌍; a | b", 'She said "no",\n\tand left.\n', '"Quoted," it began', "NA", "007", "last"]
+README = b"# A data set\n" * 400
+SOURCE = {f"module_{n}.py": f"def f{n}(x):\n    return x + {n}\n".encode() for n in range(3)}
+PACKERS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    ".lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
+}
+
+
+@pytest.fixture(autouse=True)
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def joined(texts):
+    return "".join(text + "\n\n" for text in texts).encode()
+
+
+def delimited(rows, **options):
+    csv.writer(file := io.StringIO(), **options).writerows(rows)
+    return file.getvalue().encode()
+
+
+def of_table(table, kind):
+    file = io.BytesIO()
+    if kind == "parquet":
+        pq.write_table(table, file, row_group_size=4, write_page_checksum=True)
+    else:
+        with (pa.ipc.new_file if kind == "feather" else pa.ipc.new_stream)(file, table.schema) as writer:
+            writer.write_table(table, max_chunksize=4)
+    return file.getvalue()
+
+
+def shard(kind, texts=TEXTS, field="text"):
+    records = [{"id": n, field: text, "note": "other words"} for n, text in enumerate(texts)]
+    rows = [list(records[0]), *(record.values() for record in records)]
+    makers = {
+        "lines": lambda: "".join(json.dumps(x) + "\n" for x in records).encode(),
+        "array": lambda: json.dumps(records).encode(),
+        "indented array": lambda: json.dumps(records, indent=2).encode(),
+        "indented objects": lambda: "\n".join(json.dumps(x, indent=2) for x in records).encode(),
+        "strings": lambda: json.dumps(texts).encode(),
+        "commas": lambda: delimited(rows),
+        "semicolons": lambda: "sep=;\n".encode("utf-8-sig") + delimited(rows, delimiter=";"),
+        "titled": lambda: delimited([["My notes", "", ""], [], ["id", f" {field.title()}", ""], *rows[1:], ["", ""]]),
+        "tabs": lambda: delimited(rows, delimiter="\t").decode().encode("utf-16"),
+    }
+    return makers[kind]() if kind in makers else of_table(pa.Table.from_pylist(records), kind)
+
+
+def folder_of(files, folder="data"):
+    for name, data in files.items():
+        (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    return Path(folder)
+
+
+def packed(name, data):
+    return next((pack for ending, pack in PACKERS.items() if ending and name.lower().endswith(ending)), bytes)(data)
+
+
+SHARDS = [
+    *(("lines", name) for name in ("a.json", "a.JSON.GZ", "a.jsonl.zst", "a.json.bz2", "a.ndjson.xz", "a.jsonl.lz4")),
+    *((kind, "a.json") for kind in ("array", "indented array", "indented objects", "strings")),
+    ("array", "a.json.zst"),
+    *((kind, "a.csv") for kind in ("commas", "semicolons", "titled")),
+    ("commas", "a.CSV.gz"),
+    ("tabs", "a.tsv.zst"),
+    *(("parquet", name) for name in ("a.parquet", "a.snappy.PARQUET", "a.parquet.gzip")),
+    ("feather", "a.feather"),
+    ("stream", "a.arrow"),
+]
+
+
+@pytest.mark.parametrize(("kind", "name"), [*SHARDS, ("lines", "part-01"), ("lines", "a.1.zst"), ("parquet", "00_0")])
+@pytest.mark.parametrize("field", [None, "body"])
+def test_each_format_gives_its_documents_named_or_beside_a_longer_readme(kind, name, field):
+    folder = folder_of({"README.md": README, f"train/{name}": packed(name, shard(kind, field=field or "text"))})
+    assert read(folder / "train" / name, field=field) == joined(TEXTS)
+    assert read(folder, field=field) == README + b"\n\n" + joined(TEXTS)
+
+
+@pytest.mark.parametrize(("kind", "name"), [x for x in SHARDS if x[0] != "strings"])
+def test_shards_without_the_field_stop_the_run_and_are_named(kind, name):
+    folder = folder_of({"README.md": README, "LICENSE": README, name: packed(name, shard(kind, field="body"))})
+    for path in (folder, folder / name):
+        with pytest.raises(pg.FileError, match=rf"(?i){name}.* 'text', only \['id', ' ?body'.*--text-field"):
+            read(path)
+
+
+@pytest.mark.parametrize(("kind", "name"), [x for x in SHARDS if x[0] not in ("commas", "semicolons", "titled")])
+def test_one_truncated_shard_among_whole_ones_stops_the_run(kind, name):
+    data = packed(name, shard(kind))
+    with pytest.raises(pg.FileError, match=f"3{name}.* (is damaged|is not whole JSON|is not one JSON)"):
+        read(folder_of({f"1{name}": data, f"2{name}": data, f"3{name}": data[:-21], "README.md": README}))
+
+
+@pytest.mark.parametrize("ending", PACKERS)
+def test_compressed_text_is_read_through_all_its_parts(ending):
+    folder = folder_of({f"a.txt{ending}": PACKERS[ending](b"one\r\n") + PACKERS[ending](b"two")})
+    assert read(folder) == read(folder / f"a.txt{ending}") == b"one\ntwo"
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.tar": bytes(999), "b.tar": bytes(999), "get.sh": b"ls"}, r"mostly data.*a\.tar.*2 files.*b\.tar"),
+        ({"a.parquet": b"version https://git-lfs.github.com/spec/v1\n"}, "git lfs pull"),
+        ({"a.parquet": shard("parquet", [1, 2])}, "holds int64, not strings"),
+        ({"a.parquet": shard("parquet", field="body"), **SOURCE}, "has no column 'text'"),
+        ({"a.jsonl": shard("lines", TEXTS * 4000, "body"), **SOURCE}, "has no field 'text'"),
+        ({"a.parquet": shard("parquet").replace(b"and left", b"and loft", 1)}, "damaged Parquet"),
+        ({"a.parquet.gz": gzip.compress(shard("parquet"))}, "Unpack it first"),
+        ({"a.json": b'[{"text": "a"}, {"id": 1}]'}, "record 2 has no field 'text'"),
+        ({"a.json": b'[\n{"text": "caf\xe9"}]'}, "line 2 is not UTF-8"),
+        ({"a.csv": b"id,text\n1,caf\xe9\n"}, "is not UTF-8"),
+        ({"a.csv": b"id,text\n1,a\n2,b, c\n"}, "3 cells in row 3, and 2 in its header"),
+        ({"a.csv": b'id,text\n1,a\n2,"cut\n3,short\n'}, "row 3 opens a quote that never closes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_folder_of_bad_shards_is_an_error_and_never_its_readme_alone(files, message):
+    with pytest.raises(pg.FileError, match=message):
+        read(folder_of(files | {"README.md": README}))
+
+
+STRAYS = {
+    "package.json": b'{\n  "name": "x"\n}\n',
+    "lock.json": json.dumps({str(n): n for n in range(9000)}).encode(),
+    "tsconfig.json": b'{\n  // A comment\n  "strict": true,\n}\n',
+    "words.json": b'["a", "b"]',
+    "cases.json": b'[{"text": "a"}, {"id": 1}]',
+    "empty.json": b"",
+    "points.csv": b"x,y\n" + b"1,2\n" * 9000,
+    "ragged.csv": b"id,text\n1,a,b\n",
+    "types.tsv": b"name\ttype\ntitle\ttext\n",
+}
+
+
+@pytest.mark.parametrize("name", STRAYS)
+def test_a_stray_among_source_files_is_plain_text_and_stops_nothing(name):
+    files = SOURCE | {name: STRAYS[name]}
+    expected, folder = b"".join(files[name] for name in sorted(files)), folder_of(files)
+    assert read(folder) == read(*sorted(folder.iterdir())) == expected
+    assert stored(folder).tally.markup == 1
+
+
+def test_strays_that_hold_documents_give_them_and_other_data_is_skipped_with_its_reason(capsys, whole_sample):
+    source = {f"{n}.py": README for n in range(6)}
+    strays = {"a.json": shard("array"), "b.parquet": shard("parquet"), "c.parquet": shard("parquet", field="body")}
+    folder = folder_of(source | strays | {"d.txt.xz": lzma.compress(README)[:-9], "weights.npy": bytes(10**5)})
+    assert read(folder) == README * 6 + b"\n\n" + joined(TEXTS * 2)
+    assert main(["train", "data", "--steps", "1", "--layers", "1", "--width", "8", "--device", "cpu"]) == 0
+    assert "skipped 2 data files: data/c.parquet" in capsys.readouterr().out.replace("\\", "/")
+
+
+def test_what_describes_shards_stops_nothing():
+    about = {"info.json": b'{"rows": 6,}', "original.zip": bytes(10**5), "log.jsonl": b'{"step": 1}'}
+    folder = folder_of(about | {f"train/{n}.jsonl": shard("lines") for n in range(4)})
+    assert read(folder) == about["info.json"] + b"\n\n" + joined(TEXTS * 4)
+    folder = folder_of({"info.json": b'{"rows": 6}', "1.json": shard("array"), "2.json": shard("lines")}, "other")
+    assert (read(folder), stored(folder).tally.other_records) == (joined(TEXTS * 2), 1)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("parquet", "a.parquet"), ("commas", "a.csv"), ("lines", "a.jsonl.zst")])
+def test_without_pyarrow_shards_give_the_cure_and_strays_stop_nothing(monkeypatch, kind, name):
+    files, source = {name: packed(name, shard(kind))}, {f"{n}.py": README for n in range(3)}
+    shards, project = folder_of(files | {"README.md": README}), folder_of(files | source, "project")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "pyarrow", None)
+        for path in (shards, shards / name):
+            with pytest.raises(pg.StateError, match=rf'{name} is .* pip install "parigrad\[data\]"'):
+                read(path)
+        assert read(project) == README * 3 and "parigrad[data]" in stored(project).tally.why_other_records
+    assert read(project) == README * 3 + b"\n\n" + joined(TEXTS)
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary(), pa.dictionary(pa.int8(), pa.string())])
+@pytest.mark.parametrize("name", ["parquet", "stream"])
+def test_any_column_of_strings_is_read_without_its_nulls(name, kind):
+    table = pa.table({"meta": [{"text": "no"}] * 8, "text": pa.array([None, "", *TEXTS], kind)})
+    assert read(folder_of({"a.parquet" if name == "parquet" else "a.arrow": of_table(table, name)})) == joined(TEXTS)
+
+
+@pytest.mark.parametrize("columns", [["text"], ["text", "id"], ["id", "text"]], ids=str)
+def test_rows_of_csv_may_span_any_blocks(monkeypatch, columns):
+    monkeypatch.setattr(tables, "_BLOCK", 40)
+    rng = np.random.default_rng(0)
+    texts = ["a" + "".join(rng.choice(list('ab ",\né\\'), size)) for size in rng.integers(200, size=60)]
+    rows = [columns, *([text if name == "text" else '5"\n' for name in columns] for text in texts)]
+    assert read(folder_of({"a.csv": delimited(rows).rstrip()})) == joined(texts)
+
+
+def test_tsv_without_quoting_keeps_its_quotation_marks():
+    texts = ['"Hello," she said', '"And one that never ends', "last"]
+    assert read(folder_of({"a.tsv": "".join(f"1\t{x}\n" for x in ["text", *texts]).encode()})) == joined(texts)
+
+
+def test_json_past_the_limit_is_an_error_unless_it_is_lines(monkeypatch):
+    monkeypatch.setattr(formats, "MAX_JSON_FILE", 100)
+    assert read(folder_of({"a.json": shard("lines")})) == joined(TEXTS)
+    with pytest.raises(pg.FileError, match="over 100 characters.*Convert it to JSON lines"):
+        read(folder_of({"a.json": shard("array")}))
+
+
+def test_a_txt_file_keeps_its_markup_and_a_field_that_nothing_has_is_an_error():
+    assert read(folder_of({"a.txt": shard("lines")})) == shard("lines")
+    with pytest.raises(pg.ArgumentError, match="--text-field is for"):
+        read(folder_of(SOURCE | {"package.json": STRAYS["package.json"]}, "project"), field="body")
