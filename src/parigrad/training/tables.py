@@ -167,7 +167,7 @@ def _rows(block: str, header: _Header, is_quoted: bool, name: str, done: int) ->
     for row in others:
         if row.text.replace(header.delimiter, "").strip():
             raise FileError(
-                f"{name} has {counted(row.actual_columns, 'cell')} in row {done + row.number}, and {header.columns} in its "
-                f"header: {row.text[:60]!r}. Correct the row: a cell that holds {header.delimiter!r} needs quotes."
+                f"{name} has {counted(row.actual_columns, 'cell')} in row {done + row.number}, and {header.columns} "
+                f"in its header: {row.text[:60]!r}. Correct the row: a cell with {header.delimiter!r} needs quotes."
             )
     return table.column(0).to_pylist(), last.text.rpartition("\0")[0]
