@@ -13,11 +13,10 @@ from parigrad.ops.registry import Node
 from parigrad.ops.sources import iota
 from parigrad.ops.views import concat
 
-# In exact mode, where they decide results' bits.
+# They decide the bits of exact mode's results.
 _MOST_SCORES = 1 << 24
 _FEWEST_QUERIES = 32
-# Elsewhere. Blocks of fewer queries spend their time on adding up the gradients of keys and values.
-_BLOCK_SCORES, _BLOCK_QUERIES = 1 << 22, 256
+_FEWEST_FAST_QUERIES = 512  # Elsewhere. Smaller blocks spend their time on adding up the gradients of keys and values.
 SHORT_KEYS = 512  # On so few, all the scores take a bounded multiple of the queries' memory.
 
 # For each operand before the limits, and for each result: the axis along which its queries lie. A result with none
@@ -68,10 +67,8 @@ def _looped(node: Node, twin: Callable[..., Any], height: int, inputs: Sequence[
 def in_query_blocks(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     (batch, queries, heads, _), keys, twin = inputs[0].shape, inputs[1].shape[1], node.op.twin
     assert twin is not None
-    if needs_order(node):
-        fitting = max(_FEWEST_QUERIES, _MOST_SCORES // (batch * heads * keys))
-    else:
-        fitting = queries if keys <= SHORT_KEYS else max(_BLOCK_QUERIES, _BLOCK_SCORES // (batch * heads * keys))
+    fewest = _FEWEST_QUERIES if needs_order(node) else queries if keys <= SHORT_KEYS else _FEWEST_FAST_QUERIES
+    fitting = max(fewest, _MOST_SCORES // (batch * heads * keys))
     if queries <= fitting:
         return lowering.inline(inputs, lambda *operands: twin(*operands, **node.attrs))
 
