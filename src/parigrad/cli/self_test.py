@@ -1,6 +1,7 @@
 """The program that tests a GPU for `backends/self_test.py`: kernels of each main kind, against NumPy in float64."""
 
 import faulthandler
+import gc
 import json
 import math
 import os
@@ -85,5 +86,6 @@ def verdict_on(device: str) -> Verdict:
 
 if __name__ == "__main__":
     faulthandler.dump_traceback_later(2 * TIMEOUT_SECONDS, exit=True)  # In case whoever waits for it is killed.
+    gc.disable()
     print(f"\n{json.dumps(verdict_on(sys.argv[1]))}", flush=True)
     os._exit(0)  # Drivers are slow to shut down, and some crash in it.

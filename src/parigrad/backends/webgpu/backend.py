@@ -3,8 +3,9 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
 
 import numpy as np
 import wgpu
@@ -14,7 +15,7 @@ from parigrad.backends.cpu.host import memory_bytes
 from parigrad.backends.feeder import FedBackend, Issue
 from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, abilities
-from parigrad.backends.webgpu.loss import check_not_lost, reporting_loss, submit
+from parigrad.backends.webgpu.loss import Monitor
 from parigrad.backends.webgpu.passes import Dispatch, Pass, Pipeline
 from parigrad.backends.webgpu.printer import TABLE_BYTES, Arguments, grid, print_kernel
 from parigrad.backends.webgpu.stopwatch import Stopwatch
@@ -25,6 +26,7 @@ from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError, OutOfMemoryError
 from parigrad.core.interrupts import Uninterrupted, uninterrupted
 from parigrad.core.node import ArrayType
+from parigrad.core.pools import submit_or_run
 from parigrad.kernels.gpu import build_kernel
 from parigrad.kernels.specs import Spec
 
@@ -34,6 +36,8 @@ _PIECE_BYTES = 1 << 25  # Transfers go in pieces, since running out of staging m
 # WebGPU tells nothing of speed. These are low, since a plan that proves short is whole from its second run on.
 _SPEEDS = {"CPU": Speed(5e9, 5e9, 1e9), "DiscreteGPU": Speed(5e12, 5e12, 3e11)}
 _INTEGRATED_SPEED = Speed(5e11, 5e11, 3e10)
+
+_Key: TypeAlias = tuple[Spec, Arguments]
 
 
 class WebGpuBackend(FedBackend):
@@ -59,8 +63,9 @@ class WebGpuBackend(FedBackend):
         self._reserved = self._staged = 0
         self._alive: set[Any] = set()  # Or collecting a cycle would release a buffer on its way to the cache.
         self._serials = itertools.count(1)
-        self._readbacks = Readbacks(self._wgpu)
-        self._pipelines: KernelCache[tuple[Spec, Arguments], Pipeline] = KernelCache(_MAX_PIPELINE_BYTES)
+        self._monitor = Monitor(self._wgpu)
+        self._readbacks = Readbacks(self._monitor)
+        self._pipelines: KernelCache[_Key, Pipeline] = KernelCache(_MAX_PIPELINE_BYTES)
         self._layouts: dict[int, Any] = {}
 
     def _device(self) -> Any:
@@ -86,7 +91,7 @@ class WebGpuBackend(FedBackend):
         try:
             buffer = self._device().create_buffer(size=nbytes, usage=usage)
         except wgpu.GPUError:
-            check_not_lost(self._wgpu)
+            self._monitor.check()
             return None
         self._reserved += nbytes
         self._alive.add(buffer)
@@ -130,9 +135,10 @@ class WebGpuBackend(FedBackend):
                 self._mark(None, 0).wait()
                 staged = piece.size
             words = np.pad(piece, (0, -piece.size % 4)) if piece.size % 4 else piece
+            device = self._device()
+            self._monitor.check()
             with Uninterrupted():  # A traceback would keep wgpu's exported view, which crashes CPython's collector.
-                check_not_lost(self._device())
-                self._wgpu.queue.write_buffer(buffer.handle, offset + start, words)
+                device.queue.write_buffer(buffer.handle, offset + start, words)
             self._staged = staged
 
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
@@ -148,10 +154,10 @@ class WebGpuBackend(FedBackend):
     @uninterrupted
     def _copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
         self._wait_for_device()
-        with reporting_loss(self._device()):
-            encoder = self._wgpu.create_command_encoder()
+        with self._monitor:
+            encoder = self._device().create_command_encoder()
             encoder.copy_buffer_to_buffer(source.handle, 0, target.handle, 0, nbytes + -nbytes % 4)
-            submit(self._wgpu, encoder.finish())
+            self._monitor.submit(encoder.finish())
 
     def _mark(self, report: Buffer | None, count: int) -> Fence:
         self._staged = 0
@@ -176,19 +182,20 @@ class WebGpuBackend(FedBackend):
         return print_kernel(kernel, bind(step.spec, step.arguments[0], self.abilities)[0], self.abilities)
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Pass:
-        dispatches = []
+        device, dispatches = self._device(), []
+        bound = [(step.spec, *bind(step.spec, regions, self.abilities)) for step in steps for regions in step.arguments]
+        with self._monitor:
+            pipelines = self._pipelines_for({(spec, arguments): None for spec, arguments, _, _ in bound})
         tables: dict[tuple[int, ...], int] = {(): 0}
-        for step in steps:
-            for regions in step.arguments:
-                arguments, windows, skips = bind(step.spec, regions, self.abilities)
-                table = tables.setdefault(tuple(skips) if arguments.skipping else (), len(tables))
-                dispatches.append(Dispatch(self._pipeline(step.spec, arguments), windows, table * TABLE_BYTES))
+        for spec, arguments, windows, skips in bound:
+            table = tables.setdefault(tuple(skips) if arguments.skipping else (), len(tables))
+            dispatches.append(Dispatch(pipelines[spec, arguments], windows, table * TABLE_BYTES))
         words = np.zeros((len(tables), TABLE_BYTES // 4), np.uint32)
         for entries, row in tables.items():
             words[row, 1 : 1 + len(entries)] = entries
-        with reporting_loss(self._device()):
-            uniforms = self._wgpu.create_buffer_with_data(data=words, usage=wgpu.BufferUsage.UNIFORM)
-        return Pass(self._wgpu, dispatches, uniforms)
+        with self._monitor:
+            uniforms = device.create_buffer_with_data(data=words, usage=wgpu.BufferUsage.UNIFORM)
+        return Pass(self._monitor, dispatches, uniforms)
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         if "timestamps" not in self.abilities.features:
@@ -199,25 +206,37 @@ class WebGpuBackend(FedBackend):
     def _stopwatch(self) -> Stopwatch:
         return Stopwatch(self._device(), self._readbacks)
 
-    @uninterrupted
-    def _pipeline(self, spec: Spec, arguments: Arguments) -> Pipeline:
-        if (kept := self._pipelines.get((spec, arguments))) is None:
-            device, kernel = self._device(), build_kernel(spec, as_gpu(self.abilities))
-            try:
-                layout = self._layout(sum(arguments.windows))
-                module = device.create_shader_module(code=print_kernel(kernel, arguments, self.abilities))
-                pipeline = device.create_compute_pipeline(
-                    layout=device.create_pipeline_layout(bind_group_layouts=[layout]),
-                    compute={"module": module, "entry_point": f"{kernel.name}_kernel"},
-                )
-            except wgpu.GPUError as error:
-                check_not_lost(device)
-                raise DeviceError(f"webgpu: the driver refused a kernel: {str(error)[:2000]}") from None
-            kept = Pipeline(pipeline, layout, grid(kernel.tasks, self.abilities), self.kernel_bytes)
-            self._pipelines[spec, arguments] = kept
-            self.counters.kernels_compiled += 1
-        return kept
+    def _pipelines_for(self, keys: Iterable[_Key]) -> dict[_Key, Pipeline]:
+        """The driver compiles in threads, while this one prints the next kernel."""
+        pipelines, jobs = {}, {}
+        pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+        try:
+            for key in keys:
+                if (kept := self._pipelines.get(key)) is not None:
+                    pipelines[key] = kept
+                    continue
+                kernel, arguments = build_kernel(key[0], as_gpu(self.abilities)), key[1]
+                source, layout = print_kernel(kernel, arguments, self.abilities), self._layout(sum(arguments.windows))
+                jobs[key] = submit_or_run(pool, self._compile, source, kernel.name, kernel.tasks, layout)
+            for key, job in jobs.items():
+                self._pipelines[key] = pipelines[key] = job.result()
+                self.counters.kernels_compiled += 1
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        return pipelines
 
+    def _compile(self, source: str, name: str, tasks: int, layout: Any) -> Pipeline:
+        try:
+            pipeline = self._wgpu.create_compute_pipeline(
+                layout=self._wgpu.create_pipeline_layout(bind_group_layouts=[layout]),
+                compute={"module": self._wgpu.create_shader_module(code=source), "entry_point": f"{name}_kernel"},
+            )
+        except wgpu.GPUError as error:
+            self._monitor.check()
+            raise DeviceError(f"webgpu: the driver refused a kernel: {str(error)[:2000]}") from None
+        return Pipeline(pipeline, layout, grid(tasks, self.abilities), self.kernel_bytes)
+
+    @uninterrupted
     def _layout(self, windows: int) -> Any:
         if windows not in self._layouts:
             entries = [

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parigrad.backends.base import Buffer
-from parigrad.backends.webgpu.loss import reporting_loss, submit
+from parigrad.backends.webgpu.loss import Monitor
 from parigrad.backends.webgpu.printer import TABLE_BYTES
 from parigrad.backends.webgpu.target import Window
 from parigrad.core.interrupts import uninterrupted
@@ -31,8 +31,8 @@ class Dispatch:
 class Pass:
     """Keeps its bind groups, and makes anew only those whose buffers have changed."""
 
-    def __init__(self, device: Any, dispatches: list[Dispatch], tables: Any) -> None:
-        self._device, self._dispatches, self._tables = device, dispatches, tables
+    def __init__(self, monitor: Monitor, dispatches: list[Dispatch], tables: Any) -> None:
+        self._monitor, self._device, self._dispatches, self._tables = monitor, monitor.device, dispatches, tables
         self._users: dict[int, list[Dispatch]] = {}
         for dispatch in dispatches:
             for slot in {window.slot for window in dispatch.windows}:
@@ -42,13 +42,13 @@ class Pass:
 
     @uninterrupted
     def __call__(self, buffers: Sequence[Buffer]) -> None:
-        with reporting_loss(self._device):
-            submit(self._device, self.encoded(buffers).finish())
+        with self._monitor:
+            self._monitor.submit(self.encoded(buffers).finish())
 
     @uninterrupted
     def encoded(self, buffers: Sequence[Buffer]) -> Any:
         """An encoder that holds the pass, and can take more commands."""
-        with reporting_loss(self._device):
+        with self._monitor:
             self.encode((encoder := self._device.create_command_encoder()).begin_compute_pass(), buffers)
         return encoder
 

@@ -9,7 +9,6 @@ import wgpu
 from wgpu.backends.wgpu_native._ffi import lib
 
 from parigrad.backends.base import MOST_TIMED_STEPS, Buffer
-from parigrad.backends.webgpu.loss import reporting_loss
 from parigrad.backends.webgpu.passes import Pass
 from parigrad.backends.webgpu.transfers import Readback, Readbacks
 from parigrad.core.interrupts import uninterrupted
@@ -25,7 +24,7 @@ class Stopwatch:
         self._tick_nanoseconds: float = lib.wgpuQueueGetTimestampPeriod(device.queue._internal)
 
     def time(self, passes: Sequence[Pass], buffers: Sequence[Buffer]) -> list[tuple[int, int]]:
-        with reporting_loss(self._device):
+        with self._readbacks.monitor:
             ticks = self._prepared(passes, buffers)().content().view(np.int64).reshape(-1, 2)
         now = time.perf_counter_ns()
         before_now = np.rint((ticks.max() - ticks) * self._tick_nanoseconds)

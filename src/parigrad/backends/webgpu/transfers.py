@@ -11,7 +11,7 @@ import numpy as np
 import wgpu
 
 from parigrad.backends.base import PATIENCE_SECONDS
-from parigrad.backends.webgpu.loss import LOST, check_not_lost, is_lost, reporting_loss, submit
+from parigrad.backends.webgpu.loss import LOST, Monitor
 from parigrad.backends.webgpu.passes import Pass
 from parigrad.core.errors import DeviceError
 from parigrad.core.interrupts import Uninterrupted, uninterrupted
@@ -22,10 +22,10 @@ _KEPT_BYTES = 4096
 
 
 class Readbacks:
-    def __init__(self, device: Any) -> None:
-        self.device = device
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor, self.device = monitor, monitor.device
         self.spare: list[Any] = []
-        self._nothing = device.create_buffer(size=4, usage=wgpu.BufferUsage.COPY_SRC)
+        self._nothing = self.device.create_buffer(size=4, usage=wgpu.BufferUsage.COPY_SRC)
         self._last: Readback | None = None
         self._last_slow: Readback | None = None  # The last whose work is not known to be brief.
 
@@ -48,7 +48,7 @@ class Readbacks:
     ) -> Callable[[], "Readback"]:
         """Gives the call that queues a copy of these bytes for the host. Without a source it only marks the queue."""
         size = max(4, round_up(nbytes, 4))
-        with reporting_loss(self.device):
+        with self.monitor:
             staging = self._staging(size)
             encoder = encoder or self.device.create_command_encoder()
             encoder.copy_buffer_to_buffer(source or self._nothing, offset, staging, 0, size)
@@ -64,9 +64,9 @@ class Readbacks:
     def _start(self, commands: Any, staging: Any, nbytes: int, encoded: Pass | None) -> "Readback":
         if self._last_slow is not None:
             self._last_slow.block()  # The submit would wait too, but deaf to Ctrl-C, and with locks that others need.
-        with Uninterrupted(), reporting_loss(self.device):
+        with Uninterrupted(), self.monitor:
             started = time.perf_counter()
-            submit(self.device, commands)
+            self.monitor.submit(commands)
             self._last = readback = Readback(self, staging, nbytes, encoded, started)
             if encoded is None or not encoded.is_brief:
                 self._last_slow = readback
@@ -99,7 +99,7 @@ class Readback:
 
     @uninterrupted
     def _wait_a_while(self) -> None:
-        if not self._arrived.wait(PATIENCE_SECONDS) and is_lost(self._maker.device):
+        if not self._arrived.wait(PATIENCE_SECONDS) and self._maker.monitor.is_lost():
             self._arrived.set()  # Nothing else may ever do so.
 
     def content(self) -> np.ndarray:
@@ -109,7 +109,7 @@ class Readback:
             return self._take()
 
     def _take(self) -> np.ndarray:
-        check_not_lost(self._maker.device)
+        self._maker.monitor.check()
         try:
             self._promise.sync_wait()
         except RuntimeError:
