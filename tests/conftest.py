@@ -1,4 +1,4 @@
-"""Runs each test that takes `device` on every device, and keeps the kernel cache out of the user's."""
+"""Runs each test that takes `device` on every device, verifies every pass, and keeps a kernel cache of its own."""
 
 import math
 import os
@@ -10,9 +10,11 @@ import pytest
 from devices import DEVICES, require
 
 import parigrad as pg
+from parigrad.compiler import passes, verifier
 
 _cache = tempfile.TemporaryDirectory(prefix="parigrad-tests-")
 os.environ.setdefault("PARIGRAD_CACHE_DIR", _cache.name)
+passes.run_pass = verifier.run_verified
 
 
 @pytest.fixture(params=DEVICES)

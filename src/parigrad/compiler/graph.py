@@ -1,6 +1,7 @@
 """A closed graph, as the passes take and give it."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from parigrad.core.modes import modes
@@ -21,6 +22,9 @@ class Graph(NamedTuple):
 
 Mapped = Node | tuple[Node, ...]
 
+# Set by the verifier, to hear of each node that `rebuild` maps, and of what it becomes.
+on_replacement: ContextVar[Callable[[Node, Mapped], None] | None] = ContextVar("on_replacement", default=None)
+
 
 def copy_node(node: Node, inputs: Sequence[Node]) -> Node:
     fresh = Node(node.op, tuple(inputs), node.attrs, node.shape, node.dtype, node.device)
@@ -35,7 +39,7 @@ def rebuild(graph: Graph, visit: Callable[[Node, list[Node]], Mapped]) -> Graph:
     """
     mapped = {node: node for node in graph.inputs}
     split: dict[Node, tuple[Node, ...]] = {}
-    source = modes.source
+    source, verify = modes.source, on_replacement.get()
     try:  # A scope for each node would cost as much as copying it.
         for node in graph.nodes():
             if node.op is RESULT and node.inputs[0] in split:
@@ -43,6 +47,8 @@ def rebuild(graph: Graph, visit: Callable[[Node, list[Node]], Mapped]) -> Graph:
             elif node not in mapped:
                 modes.source = node.source
                 made = visit(node, [mapped[operand] for operand in node.inputs])
+                if verify is not None:
+                    verify(node, made)
                 if isinstance(made, tuple):
                     split[node] = made
                 else:

@@ -7,7 +7,7 @@ from parigrad.compiler.graph import Graph, Mapped, copy_node, rebuild
 from parigrad.core.node import ancestors
 from parigrad.ops.loops import LOOP, Body
 from parigrad.ops.registry import Node
-from parigrad.ops.sources import RESULT
+from parigrad.ops.sources import RESULT, placeholder
 
 
 def _live(body: Body, read: set[int]) -> tuple[list[int], list[int]]:
@@ -27,7 +27,8 @@ def _pruned(node: Node, inputs: Sequence[Node], kept: list[int], made: list[int]
     slices = sum(number < body.carries + body.slices for number in kept) - carries
     smaller = Body([body.inputs[n] for n in kept], [body.outputs[n] for n in made], carries, slices)
     results = dict(zip(made, LOOP.all(*(inputs[n] for n in kept), **node.attrs | {"body": smaller}), strict=True))
-    return tuple(results.get(number, node) for number in range(len(node.results)))  # The others are never looked up.
+    # Nothing that is kept reads the others.
+    return tuple(results.get(number) or placeholder(x, node.device) for number, x in enumerate(node.results))
 
 
 def prune_loops(graph: Graph) -> Graph:

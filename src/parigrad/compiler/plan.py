@@ -97,10 +97,10 @@ def _planning(make: Callable[P, T]) -> Callable[P, T]:
 def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
     """`updates` maps the number of an output to that of the input, of the same type, that it replaces."""
     recorded = Draft(graph, updates, target)
-    return dataclasses.replace(link(run_passes(recorded, PASSES)), recorded=recorded)
+    return link(run_passes(recorded, PASSES), recorded)
 
 
-def link(draft: Draft) -> Plan:
+def link(draft: Draft, recorded: Draft | None = None) -> Plan:
     """Gives each launch its addresses, and plans the bodies of loops."""
     assert draft.steps is not None and draft.addresses is not None
     placed, loop_bytes = [], 0
@@ -119,6 +119,7 @@ def link(draft: Draft) -> Plan:
         tuple(placed),
         draft.arena_bytes + loop_bytes,
         tuple(draft.guards),
+        recorded,
     )
 
 

@@ -1,0 +1,27 @@
+"""The verifier's error, and the rules that graphs and kernels share."""
+
+from parigrad.kernels.layout import Layout
+from parigrad.ops.registry import Node
+
+
+class MalformedError(AssertionError):
+    """A pass broke a rule at this node."""
+
+    def __init__(self, node: Node, reason: str) -> None:
+        super().__init__(reason)
+        self.node, self.reason, self.pass_name = node, reason, ""
+
+    def __str__(self) -> str:
+        file, line = self.node.source
+        return f"in the pass {self.pass_name!r}, {self.node!r} from {file}:{line} {self.reason}"
+
+
+def require(holds: object, node: Node, reason: str) -> None:
+    if not holds:
+        raise MalformedError(node, reason)
+
+
+def stays_inside(layout: Layout, size: int) -> bool:
+    reaches = [(extent - 1) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True)]
+    first, last = (layout.offset + sum(end(reach, 0) for reach in reaches) for end in (min, max))
+    return not layout.size or (first >= 0 and last < size)

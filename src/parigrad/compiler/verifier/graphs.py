@@ -1,0 +1,113 @@
+"""The rules of a graph, and of a pass from one graph to another."""
+
+import math
+
+from parigrad.compiler.graph import Graph, Mapped
+from parigrad.compiler.lowered import BAND_SUM, REDUCE, VIEW
+from parigrad.compiler.passes import Draft
+from parigrad.compiler.stages.loop import REPEAT
+from parigrad.compiler.verifier.base import MalformedError, require, stays_inside
+from parigrad.core.dtypes import part_dtype
+from parigrad.core.errors import Error
+from parigrad.core.node import ArrayType
+from parigrad.core.shapes import replaced
+from parigrad.kernels.layout import Layout
+from parigrad.ops.attention import ATTENTION_BACKWARD
+from parigrad.ops.elementwise import WHERE
+from parigrad.ops.loops import LOOP
+from parigrad.ops.registry import Node
+from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT
+from parigrad.ops.views import CONCAT, SLICE
+
+_MARKS = "ordered", "in_groups", "rough"  # Attributes that passes leave for later ones, and that no type rule takes.
+
+
+def _types(made: Mapped) -> tuple[ArrayType, ...]:
+    return tuple(x.type for x in made) if isinstance(made, tuple) else made.results or (made.type,)
+
+
+def _listed(types: tuple[ArrayType, ...]) -> str:
+    return ", ".join(map(str, types))
+
+
+def verify_replacement(node: Node, made: Mapped) -> None:
+    if _types(made) != _types(node):
+        raise MalformedError(node, f"changes its type from {_listed(_types(node))} to {_listed(_types(made))}")
+
+
+def verify_graph(graph: Graph) -> None:
+    inputs = set(graph.inputs)
+    for node in graph.inputs:
+        require(node.op is PLACEHOLDER and len(inputs) == len(graph.inputs), node, "is no input of its own")
+    for node in graph.outputs:
+        require(not node.results, node, "is an output, but has several results")
+    for node in graph.nodes():
+        require(node.buffer is None, node, "holds a buffer")
+        for operand in node.inputs:
+            require(operand.serial < node.serial, node, "comes before its operand")
+            require(bool(operand.results) == (node.op is RESULT), node, "confuses an array with several results")
+        if node.op is CONSTANT:
+            require(node.shape == () and len(node.attrs["bits"]) == node.dtype.itemsize, node, "is not one number")
+        elif node.op.kind == "source" and node.op is not RESULT:
+            require(node.op is IOTA or node in inputs, node, "is not among the graph's inputs")
+        else:
+            _verify_type(node)
+            require(_fits_operands(node), node, "does not fit its operands")
+        if node.op is LOOP or node.op is REPEAT:
+            _verify_body(node)
+
+
+def _verify_type(node: Node) -> None:
+    try:
+        ruled = node.op.type_rule(*node.inputs, **{x: node.attrs[x] for x in node.attrs if x not in _MARKS})
+    except Error as error:
+        raise MalformedError(node, f"breaks its op's rule: {error}") from error
+    types = tuple(ArrayType(*x) for x in (ruled if type(ruled) is list else [ruled]))
+    if node.op is ATTENTION_BACKWARD and "joined" in node.attrs:  # Its results lie side by side in one array.
+        holds = node.type.nbytes == sum(x.nbytes for x in types) and all(x.dtype is node.dtype for x in types)
+    else:
+        holds = types == _types(node)
+    if not holds:
+        raise MalformedError(node, f"has the type {_listed(_types(node))}, where its op's rule gives {_listed(types)}")
+
+
+def _fits_operands(node: Node) -> bool:
+    """What type rules take on trust from the public functions."""
+    op, attrs, x = node.op, node.attrs, node.inputs[0]
+    if op.kind == "elementwise":
+        dtypes = {operand.dtype for operand in node.inputs[op is WHERE :]}
+        return all(operand.shape == node.shape for operand in node.inputs) and len(dtypes) == 1
+    if op is VIEW:
+        return stays_inside(attrs["layout"], x.size)
+    if op is SLICE:
+        return stays_inside(Layout((attrs["length"],), (attrs["step"],), attrs["start"]), x.shape[attrs["axis"]])
+    if op is CONCAT:
+        return len({(replaced(part.shape, attrs["axis"]), part.dtype) for part in node.inputs}) == 1
+    return math.prod(attrs["space"]) == x.size if op is REDUCE or op is BAND_SUM else True
+
+
+def _verify_body(node: Node) -> None:
+    if node.op is LOOP:
+        body = node.attrs["body"]
+        graph, carries, slices = Graph(body.inputs, body.outputs), body.carries, body.slices
+    else:
+        graph, carries, slices = node.attrs["repeated"].graph, node.attrs["repeated"].carries, 0
+    verify_graph(graph)
+    require(len(node.inputs) == len(graph.inputs), node, "has not one operand for each input of its body")
+    for number, (operand, inner) in enumerate(zip(node.inputs, graph.inputs, strict=True)):
+        steps = node.attrs["length"] if carries <= number < carries + slices else 1
+        require((operand.size, operand.dtype) == (inner.size * steps, inner.dtype), node, "does not fit its body")
+    for old, new in zip(graph.inputs[:carries], graph.outputs, strict=False):
+        require(old.type == new.type, new, f"succeeds a carry of the type {old.type}")
+
+
+def verify_interface(before: Draft, after: Draft) -> None:
+    """Inputs and outputs are memory, so they may change shape, and be complex numbers or their parts."""
+    has_new_report = bool(after.guards) and not before.guards
+    outputs = after.graph.outputs[: -1 if has_new_report else None]
+    for olds, news in (before.graph.inputs, after.graph.inputs), (before.graph.outputs, outputs):
+        if len(olds) != len(news):
+            raise MalformedError([*olds, *news][0], f"is one of {len(olds)} inputs or outputs that become {len(news)}")
+        for old, new in zip(olds, news, strict=True):
+            if old.type.nbytes != new.type.nbytes or part_dtype(old.dtype) is not part_dtype(new.dtype):
+                raise MalformedError(old, f"is an input or an output, and changes its type to {new.type}")
