@@ -1,31 +1,25 @@
 """Random programs give NumPy's bits however they are run."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
+from devices import is_software
 from random_programs import seeds
-from random_programs.builder import wide
 from random_programs.exact import FUSED, LARGE_SHAPES, TILED, NonFiniteProgram, Program
+from random_programs.thresholds import MOST_ELEMENTS, MOST_ELEMENTS_RARELY, Sizes, integers_in, thresholds
+from random_programs.trials import (
+    SHIFTS,
+    assert_matches_when_compiled,
+    assert_matches_when_fused,
+    assert_values,
+    inputs_of,
+    run_seed,
+)
 
 import parigrad as pg
-
-
-def inputs_of(program):
-    return [pg.asarray(program.values[place]) for place in program.inputs]
-
-
-def assert_values(program, arrays, example=0):
-    for place, array in arrays:
-        actual, expected = np.asarray(array), program.examples[example][place]
-        np.testing.assert_array_equal(wide(actual), wide(expected), f"v{place} of\n{program}", strict=True)
-        assert actual.dtype == expected.dtype
-
-
-def assert_matches_when_fused(program):
-    values = program.run(inputs_of(program))
-    outputs = [(place, values[place]) for place in program.outputs]
-    del values  # Whatever is still held would be stored.
-    pg.eval(outputs)
-    assert_values(program, outputs)
 
 
 @pytest.mark.parametrize("seed", seeds(0, 30))
@@ -59,21 +53,7 @@ def test_program_run_one_op_at_a_time_matches_numpy(seed, device):
 
 @pytest.mark.parametrize("seed", seeds(30_000, 24))
 def test_compiled_program_that_updates_its_inputs_matches_numpy(seed, device):
-    program = Program(seed)
-
-    @pg.compile
-    def step(*state):
-        values = program.run(state)
-        for place, array in zip(program.inputs, state, strict=True):
-            if place in program.updates:
-                array[...] = values[program.updates[place]]
-        return [values[place] for place in program.outputs]
-
-    for _ in range(2):  # The second call finds what the first left in the arena.
-        state = inputs_of(program)
-        outputs = step(*state)
-        assert_values(program, zip(program.outputs, outputs, strict=True))
-        assert_values(program, zip([program.updates.get(place, place) for place in program.inputs], state, strict=True))
+    assert_matches_when_compiled(Program(seed), calls=2)  # The second finds what the first left in the arena.
 
 
 @pytest.mark.parametrize("seed", seeds(40_000, 4))
@@ -101,3 +81,46 @@ def test_program_under_vmap_matches_a_loop_in_numpy(seed, device):
     pg.eval(outputs := (pg.compile(batched) if seed % 3 == 0 else batched)(*inputs))
     for example in range(len(program.examples)):
         assert_values(program, zip(program.outputs, (np.asarray(x)[example] for x in outputs), strict=True), example)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 24))
+def test_program_in_three_neighbouring_sizes_matches_numpy(seed, device):
+    run_seed(seed, most=1 << 16 if is_software(device) else MOST_ELEMENTS)
+
+
+def test_sizes_are_drawn_on_both_sides_of_every_threshold():
+    drawn = {n for seed in range(6000) for shift in SHIFTS for n in Sizes(seed, shift).shape(None)}
+    wanted = {t for t in thresholds() if t <= MOST_ELEMENTS_RARELY}
+    assert {512, 1 << 15, 8 * 128, 112 << 10, 1 << 22} <= wanted  # Named, in a comparison, derived, in a tuple.
+    assert [t for t in wanted if not {t - 1, t, t + 1} <= drawn] == []
+
+
+def test_a_threshold_beyond_the_random_programs_is_accounted_for():
+    """Whoever adds one tests both of its sides, with a smaller value if need be, and lists it here."""
+    beyond = {(t, file) for t, files in thresholds().items() for file in files if t > MOST_ELEMENTS_RARELY}
+    assert beyond <= {
+        (1 << 23, "compiler/memory.py"),  # Bytes, which programs of a million elements pass.
+        (1 << 27, "kernels/gpu/matmul.py"),  # Products, which they pass too.
+        (1 << 24, "compiler/stages/quantized.py"),  # The tests of these two ops lower them.
+        (1 << 24, "compiler/stages/query_blocks.py"),
+        (1 << 31, "backends/cuda/convolution.py"),  # Products, from which cuDNN is used. Its tests force the choice.
+        # The rest choose 64-bit indices, for arrays of gigabytes.
+        ((1 << 31) - 1, "backends/cuda/convolution.py"),
+        ((1 << 31) - (1 << 24), "kernels/gpu/hardware.py"),
+        (1 << 28, "kernels/fourier.py"),
+        (1 << 31, "compiler/stages/scatter.py"),
+        (1 << 31, "compiler/stages/sort.py"),
+    }
+
+
+def test_a_new_threshold_is_found_however_it_is_written():
+    source = "FEW = 3 << 10\ndef f(n):\n    return min(n, 2 * SIDE) if n > 777 else ceil_div(n, 1000)"
+    assert integers_in(source, {"SIDE": 100}) == {3072, 200, 777, 1000}
+
+
+def test_the_command_runs_a_range_of_seeds_on_several_processes():
+    command = [sys.executable, "-m", "random_programs.campaign", "--first", "30", "--count", "3", "--processes", "2"]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, "cpu: 3 seeds passed (9 programs), 0 failed\n"), done.stderr

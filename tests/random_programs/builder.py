@@ -78,6 +78,10 @@ class Builder:
             shape[self.random.randrange(len(shape))] = self.random.choice(_LONG) if luck > 0.04 else 0
         return tuple(shape) if math.prod(max(n, 1) for n in shape) <= self.most_elements else self.draw_shape()
 
+    def draw_extent(self, usual, most):
+        """For a new axis. Each of the `usual` extents fits."""
+        return self.random.choice(usual)
+
     def draw_values(self, shape, dtype):
         if is_complex(dtype):
             return self.draw_values(shape, pg.float64) + 1j * self.draw_values(shape, pg.float64)

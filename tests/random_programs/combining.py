@@ -119,7 +119,7 @@ def _product(p, name, apply, x, shape, *indices):
 
 def _draw_columns(p, shape):
     widest = p.most_elements // max(1, *shape[-1:], math.prod(shape[:-1]))
-    return p.random.choice([n for n in (1, 2, 15, 16, 33, 64, 65, 130) if n <= max(widest, 1)])
+    return p.draw_extent([n for n in (1, 2, 15, 16, 33, 64, 65, 130) if n <= max(widest, 1)], widest)
 
 
 def matmul(p, x):

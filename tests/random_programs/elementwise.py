@@ -1,7 +1,7 @@
 """Moves that add elementwise steps with exactly known results."""
 
 import parigrad as pg
-from parigrad.core.dtypes import is_complex, is_float
+from parigrad.core.dtypes import is_complex, is_float, widened
 from random_programs.builder import INTEGERS, number
 
 
@@ -22,7 +22,7 @@ _UNARY = {
     "integer": _REAL_UNARY | {"invert": lambda xp, x: ~x, "cube": lambda xp, x: x**3, "third": lambda xp, x: x // 3},
     "float": _REAL_UNARY
     | {
-        "scale": lambda xp, x: x * number(xp, 0.3, x),
+        "scale": lambda xp, x: x * 0.3 if xp is pg else (x.astype(widened(x.dtype)) * 0.3).astype(x.dtype),
         "root": lambda xp, x: xp.sqrt(abs(x)),
         "floor": lambda xp, x: xp.floor(x),
         "ceil": lambda xp, x: xp.ceil(x),

@@ -1,11 +1,14 @@
 """Programs whose every value is known to the bit, whatever order a device adds in."""
 
+import math
+
 import numpy as np
 
 import parigrad as pg
 from parigrad.core.dtypes import FLOATS, is_float
 from random_programs import combining, elementwise, movement
 from random_programs.builder import Builder
+from random_programs.thresholds import Sizes
 
 _COMMON = (
     *(elementwise.unary, elementwise.binary, elementwise.binary, elementwise.binary),
@@ -57,6 +60,20 @@ class Program(Builder):
         name, apply = elementwise.draw_binary(self, dtype)
         scales = is_float(dtype) and name in ("multiply", "divide", "floor divide")
         return self.draw_bounded_binary(dtype) if scales else (name, apply)
+
+
+class SizedProgram(Program):
+    """With extents near thresholds."""
+
+    def __init__(self, seed, shift, most):
+        self._sizes = Sizes(seed, shift, most)
+        shape = self._sizes.shape(*[None] * (1, 2, 2, 3, 3)[seed % 5])
+        super().__init__(
+            seed, moves=(*_ALL, *TILED), most_elements=max(self._sizes.most, math.prod(shape)), shape=shape
+        )
+
+    def draw_extent(self, usual, most):
+        return self._sizes.extent(most) if self.chance(0.7) else super().draw_extent(usual, most)
 
 
 class NonFiniteProgram(Program):

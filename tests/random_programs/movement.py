@@ -80,7 +80,9 @@ def repetition(p, x):
 
 
 def _draw_indices(p, x, axis):
-    return p.indices(p.random.choice(((), (0,), (1,), (5,), (16,), (19,), (2, 8))), p.values[x].shape[axis])
+    extent = p.values[x].shape[axis]
+    shape = p.draw_extent(((), 0, 1, 5, 16, 19, (2, 8)), p.most_elements * extent // max(p.values[x].size, 1))
+    return p.indices(shape if isinstance(shape, tuple) else (shape,), extent)
 
 
 def take(p, x):
