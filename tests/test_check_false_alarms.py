@@ -15,6 +15,7 @@ from parigrad.core.dtypes import is_float, is_inexact
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
 from parigrad.models.rwkv7 import RWKV7, RWKV7Config
 from parigrad.nn import functional as F
+from parigrad.parity.findings import BUGS
 from parigrad.parity.op_cases import every_case, in_double
 
 CASES = defaultdict(list)
@@ -131,7 +132,7 @@ def test_derivatives_in_the_op_table_have_no_wrong_kernel(op, device):
         pytest.skip("no derivative, or not in the sample")
     for case in random.Random(op).sample(cases, min(len(cases), 4 if FULL else 1)):
         report = pg.check(case.apply, *map(pg.asarray, case.inputs()), grad=True)
-        assert [fault for fault in report.faults if fault.kind == "wrong"] == [], str(case)
+        assert [fault for fault in report.faults if fault.kind in BUGS] == [], str(case)
 
 
 @pytest.mark.parametrize("dtype", [pg.float32, pg.float64], ids=str)

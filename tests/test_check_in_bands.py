@@ -24,7 +24,7 @@ from parigrad.parity.drift import gap
 from parigrad.parity.reference import bands, expected, pieces
 from parigrad.parity.reference.bounded import Bounded, Model
 from parigrad.parity.reference.sums import product
-from parigrad.parity.stepping import _reads, fused_part, kernels_of
+from parigrad.parity.stepping import fused_part, kernels_of, reads_of
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -72,7 +72,7 @@ def test_the_kernels_of_a_step_have_the_same_reference_in_bands(architecture, dt
     plan, rng = plan_for(architecture, training_step(GPTConfig(1, 64, 2, 50, 300), 7, dtype)), np.random.default_rng(0)
     steps = {x.spec: x for x in kernels_of(plan.steps) if isinstance(x.spec, Fused) or x.spec.op == "matmul"}
     for spec, step in steps.items():
-        places = _reads(spec, step.arguments[0])
+        places = reads_of(spec, step.arguments[0])
         inputs = [rng.uniform(0.1, 2, place.size).astype(place.dtype) for place in places]
         assert_same_in_bands(100, spec, inputs, Model("bounded", has_library=architecture != "cpu"))
     cut = [spec for spec in steps if isinstance(spec, Fused) and is_cut(spec)]
@@ -93,7 +93,7 @@ def test_the_reference_holds_little_more_than_its_results(kind, monkeypatch):
     pg.eval(x, targets)
     work = {"loss": lambda: pg.grad(F.cross_entropy)(x, targets), "product": lambda: x @ x[:128].T}[kind]
     step = max(kernels_of(plan_for("sm_90", work).steps), key=lambda step: step.spec.largest)
-    inputs = [np.ones(place.size, place.dtype) for place in _reads(step.spec, step.arguments[0])]
+    inputs = [np.ones(place.size, place.dtype) for place in reads_of(step.spec, step.arguments[0])]
     tracemalloc.start()
     try:
         in_pieces_of(1024, expected, step.spec, inputs, Model("bounded"))

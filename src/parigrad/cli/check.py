@@ -39,7 +39,7 @@ class _Files(NamedTuple):
             report.write_html(self.html)
             _note("page", str(self.html))
         if self.reproducer is not None and report.ok:
-            _note("script", "no reproducer was written, since no kernel has a fault")
+            _note("script", "no reproducer was written, since there is no fault")
         elif self.reproducer is not None:
             report.write_reproducer(self.reproducer)
             _note("script", f"{self.reproducer} reproduces the first fault")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 def check(f: Callable[..., Any], *args: Any, device: str | None = None, grad: bool = False) -> "Report":
     """Runs the compiled `f(*args)` a kernel at a time, and holds each against float64 on that kernel's own inputs.
 
+    First it holds the whole plan against `f` as it was recorded, to find a pass of the compiler that changed it.
     `device` runs it there, wherever the arrays are. `grad` adds the gradients for every floating argument and every
     module. No array, optimizer or random stream changes.
     """

@@ -1,4 +1,4 @@
-"""Checks a plan, or one kernel: first for wrong kernels, then for NaN and infinity, then for drift."""
+"""Checks a plan: for passes that changed it, then for wrong kernels, then for NaN and infinity, then for drift."""
 
 import dataclasses
 import math
@@ -9,19 +9,21 @@ import numpy as np
 from parigrad.backends import available, backend_for
 from parigrad.backends.base import Backend, Buffer
 from parigrad.compiler.guards import first_fault
-from parigrad.compiler.plan import Plan, Step
+from parigrad.compiler.plan import Plan, Step, kernels_of, make_plan
 from parigrad.core.dtypes import as_dtype
 from parigrad.core.errors import IndexingError
 from parigrad.kernels.specs import Call, Spec
 from parigrad.parity.comparison import Comparison, comparable, compare, model_of
 from parigrad.parity.drift import Shadow
-from parigrad.parity.findings import Evidence, Fault, KernelCheck
+from parigrad.parity.findings import Evidence, Fault, KernelCheck, Recording
+from parigrad.parity.miscompilation import find_miscompilation
 from parigrad.parity.naming import fault_at, line_of, op_names
 from parigrad.parity.narrowing import narrowed, unnarrowed
 from parigrad.parity.nonfinite import first_nonfinite, is_nonfinite
 from parigrad.parity.reference import expected
 from parigrad.parity.report import Report
-from parigrad.parity.stepping import Run, Visit, fused_part, output_types, plan_of_one
+from parigrad.parity.stepping import Run, Visit, fused_part, output_types, plan_of_one, values_of
+from parigrad.runtime.exchanges import collective_of
 
 _OVERRUN = Comparison(0, math.inf, 0, "It writes past the end of an output.")
 _MOST_WITH_EVIDENCE = 4  # Each holds its kernel's inputs.
@@ -71,6 +73,10 @@ class _Judge:
         return checks
 
 
+def _listed(step: Step) -> KernelCheck:
+    return KernelCheck(op_names(step.spec), *line_of(step), _outputs(step), 0, 0, 0, "# Not run.", has_run=False)
+
+
 def _outputs(step: Step) -> str:
     spec = step.spec
     types = spec.results if isinstance(spec, Call) and spec.epilogue is None else output_types(spec)
@@ -101,7 +107,18 @@ def _check(
 
 def check_plan(plan: Plan, backend: Backend, inputs: Sequence[Buffer | np.ndarray], raises: bool = False) -> Report:
     """It changes no input. With `raises`, an index out of range is an error, as in a real run."""
-    return _check(lambda: Run(plan, backend, inputs), backend, raises=raises)
+    found = None
+    if not any(map(collective_of, plan.steps)):  # Running those is refused, with the reason.
+        found = find_miscompilation(plan, values_of(plan, backend, inputs))
+    if found is None:
+        return _check(lambda: Run(plan, backend, inputs), backend, raises=raises)
+    return Report(backend.device, [*map(_listed, kernels_of(plan.steps))], [found])  # They could stray if they ran.
+
+
+def check_recording(recording: Recording, device: str) -> Report:
+    """Compiles the graph anew, and runs it on the inputs that it had."""
+    inputs, backend = [x.view(as_dtype(x.dtype)) for x in recording.inputs], backend_for(available(device))
+    return check_plan(make_plan(recording.graph, recording.updates, backend.target), backend, inputs)
 
 
 def check_kernel(evidence: Evidence, device: str) -> Report:

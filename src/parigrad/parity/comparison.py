@@ -80,9 +80,10 @@ def compare(actual: np.ndarray, wanted: Bounded) -> Comparison:
         return found
     return found._replace(
         detail=f"{sum(x.wrong for x in parts):,} of {actual.size:,} elements are wrong. Element {at:,} is "
-        f"{_number(actual[at])}, where float64 gives {_number(value[at])} and rounding explains {radius[at]:.2g}."
+        f"{number_text(actual[at])}, where float64 gives {number_text(value[at])} "
+        f"and rounding explains {radius[at]:.2g}."
     )
 
 
-def _number(value: np.generic) -> str:
+def number_text(value: np.generic) -> str:
     return f"{float(value.astype(float64)):.9g}" if is_float(value.dtype) else str(value)

@@ -5,9 +5,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from parigrad.compiler.graph import Graph
 from parigrad.kernels.specs import Spec
 
-Kind: TypeAlias = Literal["wrong", "nonfinite", "unstable"]
+Kind: TypeAlias = Literal["miscompiled", "wrong", "nonfinite", "unstable"]
+BUGS = "miscompiled", "wrong"  # The kinds that are never the program's own doing.
 
 
 class Evidence(NamedTuple):
@@ -17,6 +19,14 @@ class Evidence(NamedTuple):
     inputs: list[np.ndarray]
     on_host: bool = False
     precise: list[np.ndarray] | None = None  # For an unstable result, the same inputs in the float64 run.
+
+
+class Recording(NamedTuple):
+    """A graph as it was recorded, and its inputs, each flat: enough to compile and run it again."""
+
+    graph: Graph
+    updates: dict[int, int]
+    inputs: list[np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class Fault:
     kernel: int  # Its place among the report's kernels.
     ops: tuple[str, ...]  # The fewest ops that show it, of which `op` is the last.
     detail: str
-    evidence: Evidence | None = field(default=None, repr=False, compare=False)
+    evidence: Evidence | Recording | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -46,3 +56,4 @@ class KernelCheck:
     drift: float  # Against a float64 run of the whole program.
     code: str
     undecided: float = 0.0  # The share of its elements that rounding could turn into anything, as near a pole.
+    has_run: bool = True  # The kernels of a miscompiled plan are only listed.

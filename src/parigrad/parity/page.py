@@ -90,9 +90,7 @@ def _kernel(number: int, kernel: KernelCheck, kind: str, first: int) -> str:
     ops, outputs = escape(wording.op_list(kernel.ops)), escape(printable(kernel.outputs))
     cells = (
         number,
-        wording.number(kernel.error),
-        wording.share(kernel.share_of_bound),
-        wording.number(kernel.drift),
+        *wording.figures(kernel),
         f'<b class="kind">{kind}</b> {ops}' if kind else ops,
         outputs,
         escape(wording.place(kernel, short=True)),
@@ -145,14 +143,14 @@ def _plot(kernels: Sequence[KernelCheck], kinds: Mapping[int, str]) -> str:
     ]
     every = next(step * 10**power for power in range(9) for step in (1, 2, 5) if len(xs) <= 20 * step * 10**power)
     parts += [f'<text x="{xs[n]}" y="{_HEIGHT - 6}" text-anchor="middle">{n}</text>' for n in range(0, len(xs), every)]
-    drift = " ".join(f"{x},{scale.y(kernel.drift)}" for x, kernel in zip(xs, kernels, strict=True))
+    drift = " ".join(f"{x},{scale.y(kernel.drift)}" for x, kernel in zip(xs, kernels, strict=True) if kernel.has_run)
     parts.append(f'<polyline class="drift" points="{drift}"/>')
     for number in sorted(range(len(kernels)), key=kinds.__contains__):  # Faults last, so that they lie on top.
         kernel, x, is_faulty = kernels[number], xs[number], number in kinds
-        band = max(width, 6 * is_faulty)
+        (error, _, drifted), band = wording.figures(kernel), max(width, 6 * is_faulty)
         hint = (
             f"kernel {number}: {wording.op_list(kernel.ops)}\n{wording.place(kernel, short=True)}\n"
-            f"error {wording.number(kernel.error)}, drift {wording.number(kernel.drift)}"
+            f"error {error}, drift {drifted}"
         )
         parts.append(
             f'<a href="#k{number}" class="{"faulty" * is_faulty}" tabindex="-1"><title>{escape(hint)}</title>'

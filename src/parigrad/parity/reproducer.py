@@ -1,4 +1,4 @@
-"""Writes the kernel that shows a fault as a script, with its data."""
+"""Writes the kernel or the graph that shows a fault as a script, with its data."""
 
 import base64
 import io
@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from parigrad.core.devices import as_device
 from parigrad.core.text import printable
 from parigrad.io.atomic import replacing
 from parigrad.parity import wording
-from parigrad.parity.checking import check_kernel
-from parigrad.parity.findings import Evidence, Fault
+from parigrad.parity.checking import check_kernel, check_recording
+from parigrad.parity.findings import Evidence, Fault, Recording
 from parigrad.parity.listing import Listing, literal
 
 _MOST_INLINE_BYTES = 32 << 10  # So that the script can still be pasted into a bug report.
 _MOST_COMPRESSED_BYTES = 16 << 20  # Floats hardly shrink, and trying is slow.
 
 _SCRIPT = '''\
-"""Generates and runs one kernel in which parigrad {version} found a fault. Exits with 1 while the fault is there."""
+"""Generates and runs one {subject} in which parigrad {version} found a fault. Exits with 1 while it is there."""
 
 {finding}
 
@@ -30,13 +31,13 @@ import numpy as np
 import parigrad as pg
 {imports}
 
-KERNEL = {kernel}
+{definition}
 
 
 def main():
     data = np.load({data})
 {arrays}
-    report = check_kernel(Evidence({arguments}), {device})
+    report = {check}
     print(report)
     return int(any(fault.kind == {kind} for fault in report.faults))
 
@@ -46,15 +47,23 @@ if __name__ == "__main__":
 '''
 
 
-def write_reproducer(path: Path, fault: Fault, evidence: Evidence, device: str) -> None:
+def write_reproducer(path: Path, fault: Fault, evidence: Evidence | Recording, device: str) -> None:
     from parigrad import __version__
 
-    groups = {"inputs": evidence.inputs} | ({} if evidence.precise is None else {"precise": evidence.precise})
+    groups = {"inputs": evidence.inputs}
+    if isinstance(evidence, Recording):
+        subject, listing = "graph", Listing(Recording, check_recording, as_device)
+        definition = "\n".join([f"DEVICE = as_device({literal(device)})", *listing.graph(evidence.graph)])
+        check = f"check_recording(Recording(GRAPH, {evidence.updates}, inputs), DEVICE)"
+    else:
+        groups |= {} if evidence.precise is None else {"precise": evidence.precise}
+        subject, listing = "kernel", Listing(Evidence, check_kernel)
+        definition = f"KERNEL = {listing.expression(evidence.spec)}"
+        options = ", on_host=True" * evidence.on_host + ", precise=precise" * ("precise" in groups)
+        check = f"check_kernel(Evidence(KERNEL, inputs{options}), {literal(device)})"
     archive = _archive({f"{name}{n}": x for name, arrays in groups.items() for n, x in enumerate(arrays)})
     is_inline = len(archive) <= _MOST_INLINE_BYTES
     beside = path.parent / f"{path.stem}.data.npz"
-    listing = Listing(Evidence, check_kernel)
-    kernel = listing.expression(evidence.spec)
     script = _SCRIPT.format(
         version=__version__,
         finding=_comment(fault),
@@ -62,11 +71,11 @@ def write_reproducer(path: Path, fault: Fault, evidence: Evidence, device: str) 
         if is_inline
         else "import sys\nfrom pathlib import Path",
         imports="\n".join(listing.imports()),
-        kernel=kernel,
+        subject=subject,
+        definition=definition,
         data="io.BytesIO(base64.b64decode(DATA))" if is_inline else f"Path(__file__).with_name({literal(beside.name)})",
         arrays="\n".join(_loading(name, arrays) for name, arrays in groups.items()),
-        arguments="KERNEL, inputs" + ", on_host=True" * evidence.on_host + ", precise=precise" * ("precise" in groups),
-        device=literal(device),
+        check=check,
         kind=literal(fault.kind),
         inline=f'\nDATA = "{base64.b64encode(archive).decode()}"\n' if is_inline else "",
     )

@@ -58,7 +58,7 @@ def output_types(spec: Spec) -> list[ArrayType]:
     return [ArrayType((math.prod(shape),), dtype) for shape, dtype in spec.results]
 
 
-def _reads(spec: Spec, regions: Sequence[Region]) -> list[Place]:
+def reads_of(spec: Spec, regions: Sequence[Region]) -> list[Place]:
     fused = fused_part(spec)
     wanted = [] if isinstance(spec, Fused) else [(operand.dtype, False) for operand in spec.operands]
     wanted += [(x.dtype, x.op == "element") for x in (fused.terms if fused else ()) if x.op in ("load", "element")]
@@ -68,7 +68,7 @@ def _reads(spec: Spec, regions: Sequence[Region]) -> list[Place]:
     ]
 
 
-def _writes(step: Step, regions: Sequence[Region], inputs: Sequence[np.ndarray]) -> list[Place]:
+def writes_of(step: Step, regions: Sequence[Region], inputs: Sequence[np.ndarray]) -> list[Place]:
     if isinstance(step.spec, Call) and step.spec.op == "store_row":
         (value, row), (slot, offset) = step.spec.operands, regions[-1].address
         size, number = value.layout.size, int(inputs[1][row.layout.offset])
@@ -77,9 +77,34 @@ def _writes(step: Step, regions: Sequence[Region], inputs: Sequence[np.ndarray])
     return [Place(region.address, shape[0], dtype) for region, (shape, dtype) in pairs]
 
 
-def _whole(slot: int, array_type: ArrayType) -> Place:
+def whole_place(slot: int, array_type: ArrayType) -> Place:
     shape, dtype = array_type
     return Place(Address(slot), math.prod(shape) * (1 + is_complex(dtype)), part_dtype(dtype))
+
+
+def _read_bytes(backend: Backend, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
+    with lock:
+        backend.finish_on_host()
+        content = backend.read(buffer, offset, ArrayType((nbytes,), uint8))
+    return content.copy() if backend.runs_on_host else content
+
+
+def _read(backend: Backend, buffer: Buffer, place: Place) -> np.ndarray:
+    if not place.size:
+        return np.empty(0, place.dtype)
+    skipped = place.address.offset % _WORD
+    content = _read_bytes(backend, buffer, place.address.offset - skipped, skipped + place.nbytes)[skipped:]
+    return content != 0 if place.dtype is bool_ else content.view(place.dtype)
+
+
+def values_of(plan: Plan, backend: Backend, inputs: Sequence[Buffer | np.ndarray]) -> list[np.ndarray]:
+    """The plan's inputs on the host, flat and real."""
+    queue_of(backend).drain()
+    places = [whole_place(slot, array_type) for slot, array_type in enumerate(plan.inputs)]
+    return [
+        _read(backend, given, place) if isinstance(given, Buffer) else np.ravel(given).view(place.dtype)
+        for given, place in zip(inputs, places, strict=True)
+    ]
 
 
 class Run:
@@ -103,33 +128,26 @@ class Run:
                 backend.load(plan, on_device, replayed=False)  # Compiling them together is faster.
 
     def inputs(self) -> list[Place]:
-        return [_whole(slot, array_type) for slot, array_type in enumerate(self.plan.inputs)]
+        return [whole_place(slot, array_type) for slot, array_type in enumerate(self.plan.inputs)]
 
     def results(self) -> list[Place]:
         """Without the guards' report."""
         plan = self.plan
-        places = [_whole(slot, x) for slot, x in enumerate(plan.outputs, len(plan.inputs))]
+        places = [whole_place(slot, x) for slot, x in enumerate(plan.outputs, len(plan.inputs))]
         return places[: -1 if plan.guards else None]
 
     def state(self) -> list[Place]:
-        return [_whole(slot, self.plan.inputs[slot]) for slot in self.plan.updated]
+        return [whole_place(slot, self.plan.inputs[slot]) for slot in self.plan.updated]
 
     def guard_report(self) -> list[int]:
         slot = len(self.plan.inputs) + len(self.plan.outputs) - 1
-        return self.read(_whole(slot, self.plan.outputs[-1]))[: len(self.plan.guards)].tolist()
+        return self.read(whole_place(slot, self.plan.outputs[-1]))[: len(self.plan.guards)].tolist()
 
     def _read_bytes(self, address: Address, nbytes: int) -> np.ndarray:
-        with lock:
-            self._backend.finish_on_host()
-            content = self._backend.read(self._buffers[address.slot], address.offset, ArrayType((nbytes,), uint8))
-        return content.copy() if self._backend.runs_on_host else content
+        return _read_bytes(self._backend, self._buffers[address.slot], address.offset, nbytes)
 
     def read(self, place: Place) -> np.ndarray:
-        if not place.size:
-            return np.empty(0, place.dtype)
-        (slot, offset), skipped = place.address, place.address.offset % _WORD
-        content = self._read_bytes(Address(slot, offset - skipped), skipped + place.nbytes)[skipped:]
-        return content != 0 if place.dtype is bool_ else content.view(place.dtype)
+        return _read(self._backend, self._buffers[place.address.slot], place)
 
     def write(self, place: Place, values: np.ndarray) -> None:
         (slot, offset), skipped = place.address, place.address.offset % _WORD
@@ -156,9 +174,9 @@ class Run:
                 fence.wait()
 
     def _visit(self, step: Step) -> Iterator[Visit]:
-        reads = [_reads(step.spec, regions) for regions in step.arguments]
+        reads = [reads_of(step.spec, regions) for regions in step.arguments]
         inputs = [[self.read(place) for place in places] for places in reads]
-        writes = [_writes(step, *pair) for pair in zip(step.arguments, inputs, strict=True)]
+        writes = [writes_of(step, *pair) for pair in zip(step.arguments, inputs, strict=True)]
         read_from = {region.address for regions in step.arguments for region in regions[: step.input_count]}
         for place in (place for places in writes for place in places if place.address not in read_from):
             self.write(place, np.full(place.nbytes, _POISON, uint8))

@@ -43,9 +43,7 @@ def _most_telling(kernels: Sequence[KernelCheck], faults: Sequence[Fault]) -> li
 def _row(number: int, kernel: KernelCheck, kind: str) -> tuple[str, ...]:
     return (
         str(number),
-        wording.number(kernel.error),
-        wording.share(kernel.share_of_bound),
-        wording.number(kernel.drift),
+        *wording.figures(kernel),
         kind,
         wording.shortened(wording.op_list(kernel.ops), 32),
         wording.shortened(printable(kernel.outputs), 22),

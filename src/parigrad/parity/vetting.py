@@ -15,6 +15,7 @@ from parigrad.ops.casts import CAST
 from parigrad.ops.registry import OPS, Op
 from parigrad.ops.samples import Draw, Sample
 from parigrad.parity.check import check
+from parigrad.parity.findings import BUGS
 from parigrad.parity.op_cases import Case, every_case
 from parigrad.parity.report import Report
 
@@ -107,7 +108,7 @@ def _failure(case: Case, device: Device, full: bool) -> Failure | None:
 
 
 def checked(case: Case, device: Device, grad: bool) -> Report:
-    """With wrong kernels alone for faults, since samples overflow and cancel on purpose."""
+    """With bugs alone for faults, since samples overflow and cancel on purpose."""
     with default_device(device):
         inputs = [asarray(values) for values in case.inputs()]
 
@@ -116,4 +117,4 @@ def checked(case: Case, device: Device, grad: bool) -> Report:
             return (result * asarray(np.random.default_rng(1).uniform(-1, 1, result.shape), result.dtype)).sum()
 
         report = check(weighted if grad else case.apply, *inputs, device=device, grad=grad)
-    return Report(report.device, report.kernels, [fault for fault in report.faults if fault.kind == "wrong"])
+    return Report(report.device, report.kernels, [fault for fault in report.faults if fault.kind in BUGS])

@@ -44,5 +44,10 @@ def share(value: float) -> str:
     return f"{value:.2f}" if value < 1000 else number(value)
 
 
+def figures(kernel: KernelCheck) -> tuple[str, str, str]:
+    """Its error, share of the bound, and drift."""
+    return (number(kernel.error), share(kernel.share_of_bound), number(kernel.drift)) if kernel.has_run else ("-",) * 3
+
+
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."

@@ -12,9 +12,9 @@ from parigrad.kernels.gpu.hardware import Gpu
 
 
 class Model(NamedTuple):
-    """How to evaluate: with bounds, in plain float64, or rounding each op to its dtype as a kernel would."""
+    """How to evaluate: with bounds, in plain float64, rounding each op as a kernel would, or only narrow floats."""
 
-    mode: Literal["bounded", "precise", "rounded"]
+    mode: Literal["bounded", "precise", "rounded", "narrow"]
     gpu: Gpu | None = None
     flushes: bool = False  # Whether float32 subnormals may become zero.
     has_library: bool = False  # Whether matmul is a vendor's, which may use tensor cores.
@@ -94,9 +94,9 @@ def are_same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def rounded(x: Bounded, dtype: DType, model: Model, units: float = 1) -> Bounded:
     """A result that is computed to so many `units` in float32 or wider, and then takes `dtype`."""
-    if not is_float(dtype) or model.mode == "precise":
+    if not is_float(dtype) or model.mode == "precise" or (model.mode == "narrow" and dtype not in NARROW_FLOATS):
         return x
-    if model.mode == "rounded":
+    if not model.has_bounds:
         return Bounded(_nearest(x.value, dtype))
     wide, (value, radius), top = widened(dtype), x, np.inf
     if units:

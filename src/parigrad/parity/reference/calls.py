@@ -8,6 +8,7 @@ from parigrad.core.dtypes import is_float
 from parigrad.kernels.specs import Call
 from parigrad.ops.registry import OPS
 from parigrad.parity.reference.bounded import Bounded, Model, in_float64, loaded, rounded
+from parigrad.parity.reference.elementwise import apply
 from parigrad.parity.reference.fused import strided
 
 Reference = Callable[..., Sequence[Bounded]]
@@ -39,8 +40,10 @@ def by_registry(op: str, call: Call, operands: Sequence[Bounded]) -> list[np.nda
     return [np.asarray(x) for x in (results if isinstance(results, tuple) else [results])]
 
 
-def _on_host(call: Call, model: Model, *operands: Bounded) -> list[Bounded]:
+def host_results(call: Call, model: Model, *operands: Bounded) -> list[Bounded]:
     """A host step is the op's own reference, so this checks only the way there and back."""
+    if OPS[call.op].kind == "elementwise" and not model.has_bounds:
+        return [apply(call.op, operands, call.results[0].dtype, model, call.operands[-1].dtype, call.attr("word"))]
     values = np.asarray(OPS[call.op].on_host(*(x.value for x in operands), **dict(call.attrs)))
     dtype = call.results[0].dtype
     if not is_float(dtype):
@@ -53,4 +56,4 @@ def call_results(call: Call, inputs: Sequence[np.ndarray], model: Model, on_host
     if on_host:
         model = model._replace(flushes=False)
     operands = [loaded(strided(flat, x.layout), model) for flat, x in zip(inputs, call.operands, strict=False)]
-    return [x.moved(np.ravel) for x in (_on_host if on_host else CALLS[call.op])(call, model, *operands)]
+    return [x.moved(np.ravel) for x in (host_results if on_host else CALLS[call.op])(call, model, *operands)]
