@@ -36,7 +36,7 @@ def test_memory_is_linear_in_length(name, monkeypatch):
         x = pg.zeros((1, length, 8, width), dtype, device="cpu")
         step = lambda q, k, v, cotangent: with_gradients(q, k, v, cotangent, causal=True)  # noqa: E731
         plan = replay.Replay(step, *replay.as_leaves([x + number for number in range(4)], {})).plan
-        assert plan.arena_bytes < length * 8 * 4096 * dtype.itemsize  # A few blocks of scores, and the operands.
+        assert plan.arena_bytes < length * 8 * 5000 * dtype.itemsize  # A few blocks of scores, and the operands.
 
 
 def reference(q, k, v, cotangent, seen):
@@ -56,7 +56,7 @@ def reference(q, k, v, cotangent, seen):
 
 @pytest.mark.parametrize("limit", ["window", "mask"])
 def test_blocks_give_the_output_and_its_gradients(device, limit, monkeypatch):
-    for name, value in {"_MOST_SCORES": 1, "_FEWEST_FAST_QUERIES": 16, "SHORT_KEYS": 1}.items():
+    for name, value in {"_MOST_SCORES": 1, "_FAST_QUERIES": 16, "SHORT_KEYS": 1}.items():
         monkeypatch.setattr(query_blocks, name, value)
     generator, (queries, keys, width) = np.random.default_rng(0), (53, 61, 272)
     dtype = np.float64 if device == "cpu" else np.float32  # The cpu has a kernel for any width in float32.

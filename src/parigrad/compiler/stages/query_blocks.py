@@ -16,7 +16,9 @@ from parigrad.ops.views import concat
 # They decide the bits of exact mode's results.
 _MOST_SCORES = 1 << 24
 _FEWEST_QUERIES = 32
-_FEWEST_FAST_QUERIES = 512  # Elsewhere. Smaller blocks spend their time on adding up the gradients of keys and values.
+# Elsewhere blocks are taller, since each adds to the gradients of all keys and values. On an H200, those of 1,024
+# queries take at most 7% longer than stored scores, and those of 512 a fifth. They shrink only where they grow large.
+_FAST_QUERIES, _LARGE_SCORES, _FEWEST_IF_LARGE = 1024, 1 << 26, 256
 SHORT_KEYS = 512  # On so few, all the scores take a bounded multiple of the queries' memory.
 
 # For each operand before the limits, and for each result: the axis along which its queries lie. A result with none
@@ -64,11 +66,19 @@ def _looped(node: Node, twin: Callable[..., Any], height: int, inputs: Sequence[
     return tuple(x.astype(wanted.dtype) for x, wanted in zip(wide, node.results, strict=True))
 
 
+def _fitting_queries(node: Node, heads: int, keys: int) -> int | None:
+    fewest = _FEWEST_QUERIES
+    if not needs_order(node):
+        if keys <= SHORT_KEYS:
+            return None
+        fewest = min(_FAST_QUERIES, max(_FEWEST_IF_LARGE, _LARGE_SCORES // (heads * keys)))
+    return max(fewest, _MOST_SCORES // (heads * keys))
+
+
 def in_query_blocks(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     (batch, queries, heads, _), keys, twin = inputs[0].shape, inputs[1].shape[1], node.op.twin
     assert twin is not None
-    fewest = _FEWEST_QUERIES if needs_order(node) else queries if keys <= SHORT_KEYS else _FEWEST_FAST_QUERIES
-    fitting = max(fewest, _MOST_SCORES // (batch * heads * keys))
+    fitting = _fitting_queries(node, batch * heads, keys) or queries
     if queries <= fitting:
         return lowering.inline(inputs, lambda *operands: twin(*operands, **node.attrs))
 
