@@ -16,7 +16,7 @@ import parigrad as pg
 from parigrad import backends
 from parigrad.backends import cuda, self_test, webgpu
 from parigrad.backends.cuda import libraries, system
-from parigrad.core.devices import as_device
+from parigrad.core.devices import CPU, as_device
 from parigrad.runtime import programs, queues
 
 driver = pytest.importorskip("cuda.bindings.driver")
@@ -45,7 +45,7 @@ def installed(monkeypatch):
     monkeypatch.setattr(cuda, "_probe", cuda._probe.__wrapped__)
     monkeypatch.setattr(webgpu, "may_have_gpu", lambda: False)
     monkeypatch.setattr(self_test, "why_failed", lambda device, identity: None)
-    for name, value in {"_best": None, "_loaded": {}, "failures": {}}.items():
+    for name, value in {"_best": None, "_loaded": {CPU: backends.backend_for(CPU)}, "failures": {}}.items():
         monkeypatch.setattr(backends, name, value)
     return install
 

@@ -7,7 +7,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from devices import require
 
@@ -16,6 +15,7 @@ from parigrad import backends
 from parigrad.backends import self_test
 from parigrad.cli.main import main
 from parigrad.cli.self_test import wrong_results
+from parigrad.core.devices import CPU
 
 # They take the place of cuda's. The file "fault" says what is wrong with the first.
 GPUS = """
@@ -96,7 +96,7 @@ def machine(tmp_path, monkeypatch, caplog):
     for name, function in vars(names["provider"]).items():
         monkeypatch.setattr(backends._provider("cuda"), name, function)
     monkeypatch.setattr(backends._provider("webgpu"), "may_have_gpu", lambda: False)
-    monkeypatch.setattr(backends, "_loaded", {})
+    monkeypatch.setattr(backends, "_loaded", {CPU: backends.backend_for(CPU)})
     caplog.set_level(logging.WARNING, "parigrad")
     (made := Machine(tmp_path, monkeypatch, caplog)).have()
     made.restart()
@@ -170,34 +170,39 @@ def test_the_devices_command_shows_a_failure_and_tests_again(machine, capsys):
     assert machine.default() == ("cuda", []) and len(machine.tests) == 2
 
 
-def test_a_device_that_is_named_takes_no_test(machine, monkeypatch):
+def python(script, **variables):
+    """Whatever computes on a stand-in needs a process of its own, or it would share programs with a real GPU."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
+    command = [sys.executable, "-c", f"import parigrad as pg\n{script}"]
+    return subprocess.check_output(command, env=environment, text=True).strip()
+
+
+def test_a_device_that_is_named_takes_no_test(machine):
     machine.have("crash")
-    assert pg.ones(2, device="cuda").sum().item() == 2
-    with pg.default_device("cuda"):
-        assert pg.ones(2).device == "cuda"
-    monkeypatch.setenv("PARIGRAD_DEVICE", "cuda")
-    assert machine.default() == ("cuda", []) and machine.tests == []
+    named = 'x = pg.ones(2, device="cuda")\nwith pg.default_device("cuda"): print((x @ pg.ones(2)).item())'
+    assert python(named) == "2.0"
+    assert python("print(pg.ones(2).device)", PARIGRAD_DEVICE="cuda") == "cuda"
+    assert machine.tests == []
 
 
 def test_a_first_use_within_a_trace_leaves_the_stream_the_statistics_and_the_modes_alone(machine):
-    def draws():
-        pg.random.seed(3)
-        with pg.autocast(pg.bfloat16):
-            made = pg.compile(lambda: pg.random.normal((2, 2)) @ pg.ones((2, 2)))()
-        return made.dtype, made.tolist(), pg.random.normal((2,)).tolist(), pg.stats().kernels_launched
-
-    *first, launches = draws()
-    assert draws() == (*first, 2 * launches) and first[0] == pg.bfloat16
+    script = """
+pg.random.seed(3)
+step = pg.compile(lambda: pg.random.normal((2, 2)) @ pg.ones((2, 2)))
+with pg.autocast(pg.bfloat16):
+    made = [step() for _ in range(3)]
+print(made[0].device, made[0].dtype, [x.tolist() for x in made], pg.random.normal((2,)).tolist())
+print(pg.stats().kernels_launched, pg.stats().kernels_compiled, pg.stats().peak_bytes)
+"""
+    assert (first := python(script)) == python(script, PARIGRAD_DEVICE="cuda") and first.startswith("cuda bfloat16")
     assert machine.tests == ["cuda"]
 
 
 def test_threads_and_processes_that_start_together_share_one_test(machine):
-    command = [sys.executable, "-c", "import parigrad as pg; print(pg.ones(1).device)"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with ThreadPoolExecutor(6) as pool:
-        jobs = [pool.submit(subprocess.check_output, command, env=environment, text=True) for _ in range(3)]
-        jobs += [pool.submit(lambda: pg.asarray(np.ones(1)).device) for _ in range(3)]
-    assert [job.result().strip() for job in jobs] == ["cuda"] * 6
+        jobs = [pool.submit(python, "print(pg.ones(1).device)") for _ in range(3)]
+        jobs += [pool.submit(backends.current_device) for _ in range(3)]
+    assert [job.result() for job in jobs] == ["cuda"] * 6
     assert machine.tests == ["cuda"]
 
 

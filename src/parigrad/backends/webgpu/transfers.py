@@ -78,6 +78,7 @@ class Readback:
         self._maker, self._staging, self._nbytes = maker, staging, nbytes
         self._encoded, self._started = encoded, started
         self._values: list[int] | None = None
+        self._is_lost = False
         self._promise: Any = staging.map_async("READ_NOSYNC")
         self._arrived: threading.Event = self._promise._thread_event
 
@@ -100,6 +101,7 @@ class Readback:
     @uninterrupted
     def _wait_a_while(self) -> None:
         if not self._arrived.wait(PATIENCE_SECONDS) and self._maker.monitor.is_lost():
+            self._is_lost = True
             self._arrived.set()  # Nothing else may ever do so.
 
     def content(self) -> np.ndarray:
@@ -109,13 +111,18 @@ class Readback:
             return self._take()
 
     def _take(self) -> np.ndarray:
-        self._maker.monitor.check()
+        if self._is_lost:
+            raise DeviceError(LOST)
         try:
             self._promise.sync_wait()
         except RuntimeError:
             raise DeviceError(LOST) from None
-        content = np.frombuffer(self._staging.read_mapped(copy=False), np.uint8)[: self._nbytes].copy()
-        self._staging.unmap()
+        content = np.empty(self._nbytes, np.uint8)
+        if self._nbytes:
+            self._maker.monitor.check()
+            content[:] = np.frombuffer(self._staging.read_mapped(copy=False), np.uint8)[: self._nbytes]
+        with self._maker.monitor:
+            self._staging.unmap()
         if self._staging.size == _KEPT_BYTES:
             self._maker.spare.append(self._staging)
         else:
