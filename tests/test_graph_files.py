@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from damage import flipped_bits
 from op_table import FULL, assert_matches
 from safetensors import safe_open
 from safetensors.numpy import save_file
@@ -17,6 +18,7 @@ from parigrad.io.graphs.rules import RULES
 
 # Users hold files like this one. Never write it again: add another beside it.
 VERSION_1 = Path(__file__).parent / "data" / "version1.graph"
+VERSION_2 = VERSION_1.with_name("version2.graph")
 INPUTS = {"ids": np.array([[2, 0, -1]]), "key": np.array([0, 42], np.uint32)}
 WEIGHT = np.linspace(-1, 1, 16, dtype=np.float32).reshape(4, 4)
 
@@ -42,14 +44,15 @@ def written(tmp_path):
     return write
 
 
-def test_a_file_of_version_1_gives_the_right_values(device):
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_2], ids=lambda path: path.stem)
+def test_a_file_of_each_version_gives_the_right_values(device, path):
     table = np.arange(20).reshape(5, 4) / 16
     rows = table[[2, 0, 4]]
     hidden = rows @ WEIGHT.astype(np.float64).T + [1, 0, -1, 0.5]
     weights = np.exp(hidden @ hidden.T / 2) * np.tri(3)
     weights /= weights.sum(1, keepdims=True)
     table[[2, 0, 4]] += rows
-    attended, for_values, joined, scattered, largest, bits = run(VERSION_1)
+    attended, for_values, joined, scattered, largest, bits = run(path)
     assert_matches(attended, (weights @ rows).reshape(1, 3, 1, 4), "accumulated")
     assert_matches(for_values, weights.sum(0).repeat(4).reshape(1, 3, 1, 4), "accumulated")
     assert_matches(joined, np.concatenate([np.maximum(hidden, 0), hidden[:, ::-2]], 1), "accumulated")
@@ -123,13 +126,26 @@ def test_a_file_that_is_not_a_whole_graph_is_refused(written, tmp_path):
         (lambda: tmp_path / "arrays", "pg.load"),
         (lambda: tmp_path / "absent", "no such file"),
         (lambda: tmp_path, "no such file"),
-        (lambda: written(document, arrays, version="2"), "version '2'.*Upgrade"),
+        (lambda: written(document, arrays, version="3"), "version '3'.*Upgrade"),
+        (lambda: written(document, arrays, version="2"), "checksum"),
         (lambda: written("[" * 100000, arrays), "not a sound graph"),
         (lambda: written([], arrays), "must have a name"),
         (lambda: written(document | {"outputs": [-1]}, arrays), "output 0"),
     ]:
         with pytest.raises(pg.FileError, match=message):
             pg.Graph.load(make())
+
+
+def test_every_flipped_bit_is_refused(tmp_path, on_cpu):
+    graph = pg.Graph("g")
+    graph.set_outputs(graph.input("x", (2,)) * 0.5 + pg.asarray([1.0, 2.0]))
+    graph.save(path := tmp_path / "graph")
+    whole = path.read_bytes()
+    downgraded = whole.replace(b'version":"2"', b'version":"1"')
+    for damaged in (downgraded, *flipped_bits(whole)):
+        path.write_bytes(damaged)
+        with pytest.raises(pg.FileError):
+            pg.Graph.load(path)
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

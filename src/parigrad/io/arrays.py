@@ -15,6 +15,7 @@ from parigrad.arrays.operands import chosen_device, host_values
 from parigrad.arrays.quantized import Quantized
 from parigrad.core.dtypes import DType, as_dtype, complex128, float8_e4m3fn, float8_e5m2
 from parigrad.core.errors import ArgumentError, DTypeError, FileError
+from parigrad.io import checksums
 from parigrad.io.atomic import replacing, unwritable
 from parigrad.io.safetensors import refuse_pointer
 
@@ -35,7 +36,9 @@ def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
     write_safetensors(path, {name: _stored_values(name, array) for name, array in arrays.items()})
 
 
-def write_safetensors(path: Path, values: dict[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
+def write_safetensors(
+    path: Path, values: dict[str, np.ndarray], metadata: dict[str, str] | None = None, adds_checksums: bool = True
+) -> None:
     """The values must be contiguous."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
@@ -46,11 +49,26 @@ def write_safetensors(path: Path, values: dict[str, np.ndarray], metadata: dict[
                 f"save: {name!r} is complex128, which safetensors cannot hold. "
                 "Cast it to complex64, or save its real and imaginary parts."
             )
+    if adds_checksums:  # Releases of transformers before 5 refuse metadata that names no format.
+        metadata = {"format": "pt"} | (metadata or {}) | checksums.as_metadata(values)
     with replacing(path) as draft:
         try:
             save_file(values, draft, metadata)
         except SafetensorError as error:
             raise unwritable(path, error) from None
+        if metadata:
+            _sort_metadata(draft)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes its keys in a random order, and equal arrays should make equal files."""
+    with path.open("rb+") as file:
+        header = json.loads(file.read(length := int.from_bytes(file.read(8), "little")))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        assert len(text) <= length
+        file.seek(8)
+        file.write(text.ljust(length))
 
 
 def _stored_values(name: object, array: Any) -> np.ndarray:
@@ -95,6 +113,7 @@ def read_safetensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
 
     try:
         with safe_open(path, framework="numpy") as file:
+            expected = checksums.from_metadata(path, file.metadata(), file.keys())
             for name in sorted(file.keys()):
                 dtype = file.get_slice(name).get_dtype()
                 try:
@@ -105,6 +124,7 @@ def read_safetensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
                     raise FileError(
                         f"{name!r} in {path} is {dtype}, which is not supported. Use a wider one."
                     ) from None
+                (values,) = checksums.checked(path, name, expected.get(name), values.dtype, values.shape, [values])
                 yield name, values
     except SafetensorError as error:
         raise FileError(f"{path} is not a whole safetensors or .npz file ({error}). Copy or save it again.") from None

@@ -10,6 +10,7 @@ import numpy as np
 
 from parigrad.core.dtypes import DType
 from parigrad.core.errors import FileError
+from parigrad.io import checksums
 
 _RUN_BYTES = 1 << 20
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
@@ -19,10 +20,12 @@ _AGAIN = "Download or copy it again."
 class Entry(NamedTuple):
     """`dtype` is the format's name for it, and the offsets are in the file."""
 
+    name: str
     dtype: str
     shape: tuple[int, ...]
     start: int
     end: int
+    checksum: int | None = None
 
 
 def refuse_pointer(path: Path, head: bytes) -> None:
@@ -46,7 +49,7 @@ def read_header(path: Path) -> dict[str, Entry]:
         raise FileError(f"cannot read {path}: {error.strerror}. Check that it is a file that you may read.") from None
     try:
         entries = {
-            name: Entry(x["dtype"], tuple(x["shape"]), *(8 + length + offset for offset in x["data_offsets"]))
+            name: Entry(name, x["dtype"], tuple(x["shape"]), *(8 + length + offset for offset in x["data_offsets"]))
             for name, x in json.loads(header).items()
             if name != "__metadata__"
         }
@@ -55,10 +58,11 @@ def read_header(path: Path) -> dict[str, Entry]:
     if (claimed := max((entry.end for entry in entries.values()), default=0)) > size:
         raise FileError(f"{path} is truncated: its header claims {claimed:,} bytes, and it holds {size:,}. {_AGAIN}")
     try:
-        with safe_open(path, framework="numpy"):  # It checks shapes against offsets, and for gaps and overlaps.
-            return entries
+        with safe_open(path, framework="numpy") as opened:  # It checks shapes against offsets, gaps and overlaps.
+            expected = checksums.from_metadata(path, opened.metadata(), entries)
     except SafetensorError as error:
         raise FileError(f"{path} is corrupt ({error}). {_AGAIN}") from None
+    return {name: entry._replace(checksum=expected.get(name)) for name, entry in entries.items()}
 
 
 def _header_length(path: Path, head: bytes, size: int) -> int:
@@ -77,6 +81,10 @@ def _header_length(path: Path, head: bytes, size: int) -> int:
 
 
 def read_runs(path: Path, entry: Entry, dtype: DType) -> Iterator[np.ndarray]:
+    return checksums.checked(path, entry.name, entry.checksum, dtype, entry.shape, _runs(path, entry, dtype))
+
+
+def _runs(path: Path, entry: Entry, dtype: DType) -> Iterator[np.ndarray]:
     with path.open("rb") as file:
         file.seek(entry.start)
         for start in range(entry.start, entry.end, _RUN_BYTES):

@@ -1,5 +1,6 @@
 """The graph file: safetensors, with the nodes as JSON in its metadata. docs/graphs.md specifies it."""
 
+import hashlib
 import json
 import zlib
 from pathlib import Path
@@ -11,12 +12,13 @@ from parigrad.core.dtypes import ALL_DTYPES, bool_
 from parigrad.core.errors import ArgumentError, FileError
 from parigrad.core.node import ArrayType
 from parigrad.io.arrays import read_safetensors, write_safetensors
+from parigrad.io.checksums import bytes_of
 from parigrad.io.graphs.description import Description, Entry
 from parigrad.io.graphs.rules import require
 from parigrad.io.graphs.verify import verify
 
-VERSION = 1
-_VERSION_KEY, _GRAPH_KEY = "parigrad.graph.version", "parigrad.graph"
+VERSION = 2
+_VERSION_KEY, _GRAPH_KEY, _DIGEST_KEY = "parigrad.graph.version", "parigrad.graph", "parigrad.graph.sha256"
 _DTYPES = {dtype.name: dtype for dtype in ALL_DTYPES}
 
 
@@ -28,7 +30,13 @@ def write_graph(path: Path, description: Description) -> None:
         "crc32": _checksums(description.arrays),
     }
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
-    write_safetensors(path, description.arrays, {_VERSION_KEY: str(VERSION), _GRAPH_KEY: text})
+    metadata = {_VERSION_KEY: str(VERSION), _GRAPH_KEY: text}
+    write_safetensors(path, description.arrays, metadata | {_DIGEST_KEY: _digest(metadata)}, adds_checksums=False)
+
+
+def _digest(metadata: dict[str, str]) -> str:
+    """It covers the stored arrays too, since the JSON has their checksums and types."""
+    return hashlib.sha256(f"{metadata[_VERSION_KEY]}\n{metadata[_GRAPH_KEY]}".encode()).hexdigest()
 
 
 def _encoded(entry: Entry) -> dict[str, Any]:
@@ -36,12 +44,8 @@ def _encoded(entry: Entry) -> dict[str, Any]:
     return {"op": entry.op, "inputs": entry.inputs, **declared, **entry.attrs}
 
 
-def _bytes(values: np.ndarray) -> np.ndarray:
-    return values.reshape(-1).view(np.uint8)
-
-
 def _checksums(arrays: dict[str, np.ndarray]) -> dict[str, int]:
-    return {name: zlib.crc32(_bytes(values).data) for name, values in arrays.items()}
+    return {name: zlib.crc32(bytes_of(values).data) for name, values in arrays.items()}
 
 
 def read_graph(path: Path) -> Description:
@@ -71,12 +75,18 @@ def _graph_text(path: Path) -> str:
         raise FileError(f"cannot read {path}: {error}. Check its permissions.") from None
     except SafetensorError as error:
         raise FileError(f"{path} is not a whole graph file ({error}). Copy it again, or save it anew.") from None
-    if _VERSION_KEY not in metadata or _GRAPH_KEY not in metadata:
+    if metadata.keys().isdisjoint([_VERSION_KEY, _GRAPH_KEY]):
         raise FileError(f"{path} holds arrays but no graph. Read it with pg.load, or write one with Graph.save.")
-    if metadata[_VERSION_KEY] != str(VERSION):
+    is_whole, version = {_VERSION_KEY, _GRAPH_KEY} <= metadata.keys(), metadata.get(_VERSION_KEY)
+    # Version 1 has no digest, so a file that has one cannot pass for it by a change to its version.
+    if is_whole and (_DIGEST_KEY in metadata or version == str(VERSION)):
+        is_whole = metadata.get(_DIGEST_KEY) == _digest(metadata)
+    if not is_whole:
+        raise FileError(f"{path} is damaged: its graph does not match its checksum. Copy it again, or save it anew.")
+    if version not in ("1", str(VERSION)):
         raise FileError(
-            f"{path} has graph format version {metadata[_VERSION_KEY]!r:.20}, and this release reads version "
-            f"{VERSION}. Upgrade parigrad."
+            f"{path} has graph format version {version!r:.20}, and this release reads versions up to {VERSION}. "
+            "Upgrade parigrad."
         )
     return metadata[_GRAPH_KEY]
 
@@ -87,7 +97,7 @@ def _decoded(document: Any, arrays: dict[str, np.ndarray]) -> Description:
     require(is_whole, "it must have a name, a list of nodes, a list of outputs and a table crc32, and nothing else.")
     for name, checksum in _checksums(arrays).items():
         require(document["crc32"].get(name) == checksum, f"the stored array {name!r} does not match its checksum.")
-        is_valid = arrays[name].dtype != bool_ or _bytes(arrays[name]).max(initial=0) <= 1
+        is_valid = arrays[name].dtype != bool_ or bytes_of(arrays[name]).max(initial=0) <= 1
         require(is_valid, f"the stored array {name!r} has bools that are neither 0 nor 1.")
     entries = []
     for number, node in enumerate(document["nodes"]):
