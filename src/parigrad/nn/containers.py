@@ -8,18 +8,19 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray
 from parigrad.core.dtypes import is_float
 from parigrad.core.errors import ArgumentError, DTypeError, IndexingError
+from parigrad.nn.caches import declare_parameter
 from parigrad.nn.module import Module
 
 
 def Parameter(data: Any, requires_grad: bool = True) -> Array:
-    """A copy of `data`, for ported code: any float array that is a module's attribute is a parameter already."""
+    """A copy of `data` that a module trains. Only inside `forward` is it needed: elsewhere any float array will do."""
     array = asarray(data)
     if not requires_grad or not is_float(array.dtype):
         raise ArgumentError(
             f"a Parameter is a float array that is trained, not {array.dtype} with requires_grad={requires_grad}. "
             "Hold a fixed array with module.register_buffer(name, array), or call module.freeze(name)."
         )
-    return array
+    return declare_parameter(array)
 
 
 class _Container(Module):
@@ -27,7 +28,7 @@ class _Container(Module):
 
     def _checked(self, item: Any) -> Any:
         if self._holds is Array:
-            return item if isinstance(item, Array) else Parameter(item)
+            return declare_parameter(item) if isinstance(item, Array) else Parameter(item)
         if not callable(item):
             raise DTypeError(f"{type(self).__name__} holds modules, not a {type(item).__name__}. Unpack a list with *.")
         return item

@@ -7,14 +7,17 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray
 from parigrad.arrays.quantized import Quantized
-from parigrad.arrays.scopes import Tracked, holders_of
+from parigrad.arrays.scopes import MISSING, Tracked, holders_of
 from parigrad.core.dtypes import as_dtype, is_float, widened
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.namings import named
 from parigrad.core.trees import Stateful
+from parigrad.nn import caches
 from parigrad.nn.state_dicts import received, snapshot
 
 
@@ -26,6 +29,11 @@ class _Entry(NamedTuple):
     owner: Module
     attribute: str
 
+    @property
+    def is_cached(self) -> bool:
+        cached, path = self.owner._cached, self.attribute
+        return bool(cached) and (path in cached or path.split(".")[0] in cached) and path not in self.owner._declared
+
 
 def _members(name: str, value: Any) -> Iterator[tuple[str, Array | Module]]:
     """The arrays and modules in an attribute, through any lists, tuples and dicts."""
@@ -36,6 +44,10 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Array | Module]]:
     elif isinstance(value, list | tuple | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _members(f"{name}.{key}", item)
+
+
+def _arrays(name: str, value: Any) -> dict[str, Array]:
+    return {path: member for path, member in _members(name, value) if isinstance(member, Array)}
 
 
 class Parameters(Stateful, Mapping[str, Array]):
@@ -72,20 +84,67 @@ class Parameters(Stateful, Mapping[str, Array]):
 
 
 class Module(Tracked):
-    """Define `forward`. Floating arrays set as attributes are parameters, unless given to `register_buffer`."""
+    """Define `forward`. Floating arrays set as attributes are parameters, unless given to `register_buffer`.
+
+    An array that is first assigned inside `forward` is neither trained nor saved, unless it comes from `Parameter`.
+    """
 
     training = True
     _buffers: frozenset[str] = frozenset()
     _transient: frozenset[str] = frozenset()
     _frozen: frozenset[str] = frozenset()
+    _cached: frozenset[str] = frozenset()  # The attributes, or items in them, whose arrays `forward` first put there.
+    _declared: frozenset[str] = frozenset()  # Those among them that are parameters all the same.
     _running: tuple[str, ...] = ()  # Buffers that add up small changes, and so are never narrower than float32.
     _hooks: tuple[tuple[object, Callable[..., Any]], ...] = ()
     _pre_hooks: tuple[tuple[object, Callable[..., Any]], ...] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in ("forward", "__call__"):
+            caches.watch_method(cls, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not isinstance(value, Array | Quantized | list | tuple | dict):
+            super().__setattr__(name, value)
+            if value is MISSING:
+                self._forget_gains(name)
+            return
+        old, is_running = caches.present_attributes(self).get(name), caches.is_in_forward(Module.__call__)
+        super().__setattr__(name, value)
+        if value is not old and name in caches.present_attributes(self):  # A property may have taken it.
+            self._note_gains(name, [(name, old, value)], is_running)
+            if is_running:
+                caches.watch_assigned(self, name, value)
+
+    def _note_gains(self, attribute: str, changes: list[tuple[str, Any, Any]], is_running: bool) -> None:
+        """Each change has a path in the attribute, what was there, and what is there now."""
+        declared, gained = set(), set()
+        for place, old, new in changes:
+            arrays = _arrays(place, new)
+            declared |= {path for path, array in arrays.items() if caches.take_declaration(array)}
+            gained |= arrays.keys() - _arrays(place, old).keys() if is_running else set()
+        gained -= declared
+        if gained and attribute not in self._cached and attribute not in self._buffers and gained - self._cached:
+            held = _arrays(attribute, caches.present_attributes(self).get(attribute))
+            self._cached |= {attribute} if held.keys() <= gained | declared else gained
+        if declared and self._cached and declared - self._declared:
+            self._declared |= declared
+
+    def _forget_gains(self, attribute: str) -> None:
+        for name in ("_cached", "_declared"):
+            if paths := {path for path in getattr(self, name) if path.split(".")[0] == attribute}:
+                setattr(self, name, getattr(self, name) - paths)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise DTypeError(f"{type(self).__name__} cannot be called. Give it a `forward` method.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._pre_hooks or self._hooks:
+            return caches.run_watched(Module._call_with_hooks, self, args, kwargs)
+        return self.forward(*args, **kwargs)
+
+    def _call_with_hooks(self, *args: Any, **kwargs: Any) -> Any:
         for _, hook in self._pre_hooks:
             if (replacement := hook(self, args)) is not None:
                 args = replacement if isinstance(replacement, tuple) else (replacement,)
@@ -120,10 +179,11 @@ class Module(Tracked):
         self._add_member(name, module, Module)
 
     def register_parameter(self, name: str, param: Array | None) -> None:
-        self._add_member(name, param, Array)
+        self._add_member(name, caches.declare_parameter(param) if isinstance(param, Array) else param, Array)
 
     def register_buffer(self, name: str, array: Array | None, persistent: bool = True) -> None:
         """Holds state that is not trained. Only a persistent buffer is part of `state_dict`."""
+        self._forget_gains(name)
         self._buffers |= {name}
         self._transient = self._transient - {name} if persistent else self._transient | {name}
         setattr(self, name, array)
@@ -189,9 +249,8 @@ class Module(Tracked):
         ]
 
     def _parameter_entries(self) -> list[_Entry]:
-        return [
-            x for x in self._entries() if is_float(x.array.dtype) and x.attribute.split(".")[0] not in x.owner._buffers
-        ]
+        floats = (x for x in self._entries() if not x.is_cached and is_float(x.array.dtype))
+        return [x for x in floats if x.attribute.split(".")[0] not in x.owner._buffers]
 
     def _trainable(self) -> dict[str, Array]:
         entries = self._parameter_entries()
@@ -248,16 +307,23 @@ class Module(Tracked):
         return self._set_frozen((), not requires_grad)
 
     def _persistent(self) -> dict[str, Array]:
-        return {x.name: x.array for x in self._entries() if x.attribute.split(".")[0] not in x.owner._transient}
+        kept = (x for x in self._entries() if not x.is_cached)
+        return {x.name: x.array for x in kept if x.attribute.split(".")[0] not in x.owner._transient}
 
     def state_dict(self) -> dict[str, Array]:
-        """A snapshot of every array, with a tied weight under each of its names."""
+        """A snapshot of the parameters and persistent buffers, with a tied weight under each of its names."""
         return snapshot(self._persistent())
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> LoadResult:
         """Copies values in. Each array keeps its identity, dtype and device, and an error changes nothing."""
         state = {name: x.data if isinstance(x, Quantized) else x for name, x in received(state).items()}
         own = self._persistent()
+        for entry in self._entries():  # A cache is loaded if it is given, unless it has since taken another shape.
+            if entry.is_cached and entry.name in state:
+                if np.shape(state[entry.name]) == entry.array.shape:
+                    own[entry.name] = entry.array
+                else:
+                    del state[entry.name]
         given = {id(array) for name, array in own.items() if name in state}
         result = LoadResult(
             [n for n, array in own.items() if id(array) not in given], [n for n in state if n not in own]

@@ -1,0 +1,147 @@
+"""Notices the arrays that a module gains while `forward` runs, such as a cached mask, so that they are not trained.
+
+An assignment finds out for itself whether it is inside `forward`. A list or a dict cannot, so the outermost `forward`
+of the user's compares those of its modules before and after.
+"""
+
+import functools
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.scopes import Tracked, active, attributes_of
+from parigrad.transforms.compile import Compiled
+
+_MAX_COMPARED_ITEMS = 1024  # Of a longer list or dict, such as a vocabulary, only what is added at the end is noticed.
+_HOLDERS = list, dict, tuple, Tracked
+
+_declared: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+
+def declare_parameter(array: Array) -> Array:
+    """The next module that is given this array trains it, even if that happens in `forward`."""
+    _declared[id(array)] = array
+    return array
+
+
+def take_declaration(array: Array) -> bool:
+    return _declared.pop(id(array), None) is not None
+
+
+def present_attributes(owner: Tracked) -> dict[str, Any]:
+    """With what this thread's trace has set. The trace does not come to depend on them."""
+    tracer = active.tracer
+    return attributes_of(owner) if tracer is None else attributes_of(owner) | tracer.assigned_to(owner)
+
+
+class _Container(NamedTuple):
+    """A list or a dict at `path` in a module's attribute, as it was."""
+
+    owner: Any
+    attribute: str
+    path: str
+    items: Any
+    length: int
+    before: dict[Any, Any] | None
+
+    def changes(self) -> Iterator[tuple[str, Any, Any]]:
+        """The path of each item that is new, what was there, and the item."""
+        items = self.items
+        if self.before is None:
+            keys = reversed(items) if isinstance(items, dict) else reversed(range(len(items)))
+            for key in itertools.islice(keys, max(len(items) - self.length, 0)):
+                yield f"{self.path}.{key}", None, items[key]
+            return
+        for key, item in _entries(items):
+            if (old := self.before.get(key)) is not item:
+                yield f"{self.path}.{key}", old, item
+
+
+def _entries(items: Any) -> Any:
+    return list(items.items() if isinstance(items, dict) else enumerate(items))
+
+
+class _Watch(threading.local):
+    def __init__(self) -> None:
+        self.seen: dict[int, Any] = {}  # The modules and containers, kept so that no other takes an id.
+        self.containers: list[_Container] = []
+
+    def add_module(self, module: Tracked) -> None:
+        self.seen[id(module)] = module
+        for name, value in list(present_attributes(module).items()):
+            if isinstance(value, _HOLDERS):
+                self.add(module, name, name, value)
+
+    def add(self, owner: Tracked, attribute: str, path: str, value: Any) -> None:
+        if id(value) in self.seen:
+            return
+        if isinstance(value, Tracked):
+            if hasattr(type(value), "_note_gains"):
+                self.add_module(value)
+            return
+        self.seen[id(value)] = value
+        before = dict(_entries(value)) if len(value) <= _MAX_COMPARED_ITEMS else None
+        if not isinstance(value, tuple):
+            self.containers.append(_Container(owner, attribute, path, value, len(value), before))
+        for key, item in (before or {}).items():
+            if isinstance(item, _HOLDERS):
+                self.add(owner, attribute, f"{path}.{key}", item)
+
+    def finish(self) -> None:
+        containers, self.containers, self.seen = self.containers, [], {}
+        for container in containers:
+            if changes := list(container.changes()):
+                container.owner._note_gains(container.attribute, changes, True)
+
+
+_watch = _Watch()
+
+
+def watch_assigned(owner: Tracked, name: str, value: Any) -> None:
+    """A list or dict that `forward` assigns may be filled afterwards."""
+    if _watch.seen and isinstance(value, list | dict | tuple):
+        _watch.add(owner, name, name, value)
+
+
+def run_watched(method: Callable[..., Any], module: Tracked, args: Any, kwargs: Any) -> Any:
+    if id(module) in _watch.seen:
+        return method(module, *args, **kwargs)
+    is_outermost = not _watch.seen
+    try:
+        _watch.add_module(module)
+        return method(module, *args, **kwargs)
+    finally:
+        if is_outermost:
+            _watch.finish()
+
+
+def watch_method(kind: type, name: str) -> None:
+    """Wraps a method that the user wrote. The library's own layers keep nothing, and pay nothing."""
+    method = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
+    function = method._function if isinstance(method, Compiled) else method
+    if not isinstance(function, FunctionType) or function.__globals__.get("__name__", "").startswith("parigrad."):
+        return
+
+    @functools.wraps(function)
+    def watched(self: Tracked, /, *args: Any, **kwargs: Any) -> Any:
+        return run_watched(function, self, args, kwargs)
+
+    if isinstance(method, Compiled):
+        method._function = watched  # Inside the trace, so that a replay pays nothing.
+    else:
+        setattr(kind, name, watched)
+
+
+def is_in_forward(call: Callable[..., Any]) -> bool:
+    """`call` is the modules' `__call__`. A layer that is built in the midst of `forward` is only being built."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (code := frame.f_code).co_name != "__init__":
+        if code is call.__code__ or code is run_watched.__code__:
+            return True
+        frame = frame.f_back
+    return False
