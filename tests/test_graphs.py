@@ -261,3 +261,14 @@ def test_misuse_of_a_graph_names_the_cure():
     ]:
         with pytest.raises(pg.Error, match=message):
             misuse()
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_building_a_graph_in_training_mode_leaves_the_running_statistics(kind, device):
+    norm, graph, x = kind(1, track_running_stats=True), pg.Graph(), np.array([[[1, 3]]], np.float32)
+    out = norm(graph.input("x", x.shape) * 1)
+    assert (norm.running_mean.item(), norm.running_var.item(), norm.num_batches_tracked.item()) == (0, 1, 0)
+    norm(pg.asarray(x))
+    graph.set_outputs(out)
+    assert norm.running_mean.item() == pytest.approx(0.2)
+    np.testing.assert_allclose(pg.Session().compile(graph).run(x=x)[0], [[[-1, 1]]], rtol=1e-4)

@@ -52,6 +52,13 @@ def test_loading_and_casting_keep_identities_and_leave_snapshots_alone():
     assert (values(model.state_dict()), values(snapshot)) == (values(other.state_dict()), before)
 
 
+@pytest.mark.parametrize("name", ["first.weight", "second.weight"])
+def test_an_edit_to_either_entry_of_a_tied_weight_is_loaded(name):
+    model = Tied()
+    model.load_state_dict(model.state_dict() | {name: pg.eye(2)})
+    assert model.first.weight.tolist() == [[1, 0], [0, 1]]
+
+
 def test_a_failed_load_changes_nothing():
     model = Tied()
     before = values(model.state_dict())

@@ -6,6 +6,7 @@ from parigrad.arrays import creation
 from parigrad.arrays.array import Array
 from parigrad.core.dtypes import as_dtype, float32, int64, widened
 from parigrad.core.errors import ArgumentError, ShapeError
+from parigrad.core.open_graphs import depends_on_open_graph
 from parigrad.nn import functional as F
 from parigrad.nn.module import Module
 
@@ -56,6 +57,13 @@ class _RunningNorm(_ChannelNorm):
             if buffer is not None:
                 buffer[...] = first
 
+    def _is_tracking(self, x: Array) -> bool:
+        return (
+            self.training
+            and self.track_running_stats
+            and not (isinstance(x, Array) and depends_on_open_graph(x._value))
+        )
+
     def _check_rank(self, x: Array) -> None:
         if x.ndim not in self._ranks:
             ranks = " or ".join(map(str, self._ranks))
@@ -67,7 +75,7 @@ class _BatchNorm(_RunningNorm):
 
     def forward(self, x: Array) -> Array:
         self._check_rank(x)
-        seen, is_tracking = self.num_batches_tracked, self.training and self.track_running_stats
+        seen, is_tracking = self.num_batches_tracked, self._is_tracking(x)
         momentum: float | Array = self.momentum or 0.0
         if is_tracking and seen is not None and self.momentum is None:
             momentum = 1 / (seen + 1).astype(x.dtype if x.dtype.itemsize == 8 else float32)
@@ -108,7 +116,8 @@ class _InstanceNorm(_RunningNorm):
     def forward(self, x: Array) -> Array:
         self._check_rank(x)
         batch = x[None] if x.ndim == self._ranks[0] else x
-        state = self.running_mean, self.running_var, self.weight, self.bias
+        running = (self.running_mean, self.running_var) if self._is_tracking(x) or not self.training else (None, None)
+        state = *running, self.weight, self.bias
         uses_input = self.training or not self.track_running_stats
         return F.instance_norm(batch, *state, uses_input, self.momentum or 0.0, self.eps).reshape(x.shape)
 

@@ -18,7 +18,8 @@ from parigrad.arrays.scopes import Tracked, active, attributes_of
 from parigrad.transforms.compile import Compiled
 
 _MAX_COMPARED_ITEMS = 1024  # Of a longer list or dict, such as a vocabulary, only what is added at the end is noticed.
-_HOLDERS = list, dict, tuple, Tracked
+_CONTAINERS = list, dict, tuple
+_LEAVES = frozenset([Array, int, float, bool, str, frozenset, type(None)])
 
 _declared: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
@@ -72,24 +73,33 @@ class _Watch(threading.local):
         self.containers: list[_Container] = []
 
     def add_module(self, module: Tracked) -> None:
-        self.seen[id(module)] = module
-        for name, value in list(present_attributes(module).items()):
-            if isinstance(value, _HOLDERS):
-                self.add(module, name, name, value)
+        """Each uncompiled call pays for this walk, so it tests types: `isinstance` asks a module for its class."""
+        seen, pending = self.seen, [module]
+        read = attributes_of if active.tracer is None else present_attributes
+        for owner in pending:
+            if id(owner) not in seen:
+                seen[id(owner)] = owner
+                for name, value in read(owner).copy().items():
+                    if (kind := type(value)) in _LEAVES:
+                        continue
+                    if hasattr(kind, "_note_gains"):
+                        pending.append(value)
+                    elif issubclass(kind, _CONTAINERS):
+                        self.add(owner, name, name, value)
 
     def add(self, owner: Tracked, attribute: str, path: str, value: Any) -> None:
         if id(value) in self.seen:
-            return
-        if isinstance(value, Tracked):
-            if hasattr(type(value), "_note_gains"):
-                self.add_module(value)
             return
         self.seen[id(value)] = value
         before = dict(_entries(value)) if len(value) <= _MAX_COMPARED_ITEMS else None
         if not isinstance(value, tuple):
             self.containers.append(_Container(owner, attribute, path, value, len(value), before))
         for key, item in (before or {}).items():
-            if isinstance(item, _HOLDERS):
+            if (kind := type(item)) in _LEAVES:
+                continue
+            if hasattr(kind, "_note_gains"):
+                self.add_module(item)
+            elif issubclass(kind, _CONTAINERS):
                 self.add(owner, attribute, f"{path}.{key}", item)
 
     def finish(self) -> None:

@@ -340,8 +340,9 @@ class Module(Tracked):
                     f"load_state_dict: {name} has shape {values.shape}, but the model's is {own[name].shape}. "
                     "Load into a model of the same size."
                 )
-        for name, values in loaded.items():
-            own[name]._value = values._value
+        # Of a tied weight's entries, one that was edited wins over one that is still the weight itself.
+        for name in [name for name, values in loaded.items() if values._value is not own[name]._value]:
+            own[name]._value = loaded[name]._value
         return result
 
     def to(self, *where: Any, device: str | None = None, dtype: Any = None) -> Self:

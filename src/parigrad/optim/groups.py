@@ -14,6 +14,8 @@ from parigrad.core.errors import ArgumentError, DTypeError, TraceError
 from parigrad.core.trees import Stateful
 from parigrad.optim.schedules import Decay
 
+_NUMBERS = frozenset([float, int, bool])
+
 # What each open trace has set so far, by the id of the dict. The dicts themselves change only when it runs.
 _pending: weakref.WeakKeyDictionary[Tracer, dict[int, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
@@ -48,7 +50,7 @@ def is_varying(value: Any) -> bool:
 
 def plain(value: Any) -> Any:
     """A setting in Python's own types, so that it gives the same bits before and after it is saved."""
-    if value is None or isinstance(value, str) or type(value) in (float, int, bool):
+    if type(value) in _NUMBERS or value is None or isinstance(value, str):
         return value
     if isinstance(value, tuple | list):
         return tuple(map(plain, value))
@@ -60,6 +62,8 @@ def plain(value: Any) -> Any:
 
 def is_below(value: Any, limit: float) -> bool:
     """Whether it is one number, from 0 up to and not at `limit`."""
+    if type(value) in _NUMBERS:  # Each step checks every setting.
+        return 0 <= value < limit
     if isinstance(value, Array):
         return value.size == 1 and 0 <= float(value) < limit
     try:

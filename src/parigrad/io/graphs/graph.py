@@ -10,6 +10,7 @@ from parigrad.core.dtypes import as_dtype, float32
 from parigrad.core.errors import ArgumentError, DTypeError, StateError
 from parigrad.core.modes import Source
 from parigrad.core.node import ArrayType
+from parigrad.core.open_graphs import open_graphs
 from parigrad.core.shapes import as_shape
 from parigrad.io.graphs.description import Description, Entry
 from parigrad.io.graphs.draws import DrawWatch
@@ -49,6 +50,7 @@ class Graph:
             raise ArgumentError(f"graph {self.name!r} already has an input or parameter {name!r}. Use another name.")
         node = placeholder(ArrayType(as_shape(shape), as_dtype(dtype)), current_device())
         self._placeholders[node] = Entry(op, (), {"name": str(name)}, node.type)
+        open_graphs.add(self)
         return Array(node)
 
     def set_outputs(self, *arrays: Array) -> None:
@@ -69,6 +71,7 @@ class Graph:
     def _finish(self, description: Description) -> None:
         self._description = description
         self._draws.release_modules()
+        open_graphs.discard(self)
 
     def _finished(self) -> Description:
         if self._description is None:
