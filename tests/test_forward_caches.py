@@ -203,6 +203,19 @@ def test_a_forward_that_fails_leaves_its_cache_a_constant_and_later_assignments_
     assert list(inspect.signature(model.forward).parameters) == ["x"]
 
 
+def test_a_container_that_comes_after_the_first_call_is_watched_too():
+    class Recording(nn.Module):
+        def forward(self, x):
+            getattr(self.inner, "seen", []).append(x)
+
+    model = Recording()
+    model.inner = nn.Identity()
+    model(pg.ones(2))
+    model.inner.seen = []
+    model(pg.ones(2))
+    assert (len(model.inner.seen), len(model.parameters())) == (1, 0)
+
+
 def test_a_constructor_may_run_forward_to_learn_a_size():
     class Probing(Masked):
         def __init__(self):

@@ -14,7 +14,7 @@ from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import Tracked, active, attributes_of
+from parigrad.arrays.scopes import Tracked, active, attribute_changes, attributes_of
 from parigrad.transforms.compile import Compiled
 
 _MAX_COMPARED_ITEMS = 1024  # Of a longer list or dict, such as a vocabulary, only what is added at the end is noticed.
@@ -67,28 +67,58 @@ def _entries(items: Any) -> Any:
     return list(items.items() if isinstance(items, dict) else enumerate(items))
 
 
+class _Layout(NamedTuple):
+    """The ids of a module and those in its attributes, however deep, and their attributes that hold containers."""
+
+    modules: dict[int, None]
+    containers: list[tuple[weakref.ref[Tracked], str]]
+
+
+def _is_module(value: Any) -> bool:
+    return hasattr(type(value), "_note_gains")
+
+
+def _layout(module: Tracked) -> _Layout:
+    layout, pending = _Layout({}, []), [module]
+    for owner in pending:
+        if id(owner) not in layout.modules:
+            layout.modules[id(owner)] = None
+            for name, value in present_attributes(owner).copy().items():
+                if issubclass(type(value), _CONTAINERS):
+                    layout.containers.append((weakref.ref(owner), name))
+                elif type(value) not in _LEAVES and _is_module(value):
+                    pending.append(value)
+    return layout
+
+
+@functools.lru_cache(maxsize=1)
+def _layouts(changes: int) -> dict[int, _Layout]:
+    """By a module's id. They hold until any module's attribute is set, as happens whenever one is made."""
+    return {}
+
+
+def _layout_of(module: Tracked) -> _Layout:
+    if active.tracer is not None:
+        return _layout(module)
+    layouts = _layouts(attribute_changes())
+    return layouts.get(id(module)) or layouts.setdefault(id(module), _layout(module))
+
+
 class _Watch(threading.local):
     def __init__(self) -> None:
-        self.seen: dict[int, Any] = {}  # The modules and containers, kept so that no other takes an id.
+        self.seen: dict[int, Any] = {}  # By the ids of modules and containers.
         self.containers: list[_Container] = []
 
     def add_module(self, module: Tracked) -> None:
-        """Each uncompiled call pays for this walk, so it tests types: `isinstance` asks a module for its class."""
-        seen, pending = self.seen, [module]
-        read = attributes_of if active.tracer is None else present_attributes
-        for owner in pending:
-            if id(owner) not in seen:
-                seen[id(owner)] = owner
-                for name, value in read(owner).copy().items():
-                    if (kind := type(value)) in _LEAVES:
-                        continue
-                    if hasattr(kind, "_note_gains"):
-                        pending.append(value)
-                    elif issubclass(kind, _CONTAINERS):
-                        self.add(owner, name, name, value)
+        if id(module) not in self.seen:
+            layout = _layout_of(module)
+            self.seen.update(layout.modules)
+            for reference, name in layout.containers:
+                if (owner := reference()) is not None:
+                    self.add(owner, name, name, present_attributes(owner).get(name, ()))
 
     def add(self, owner: Tracked, attribute: str, path: str, value: Any) -> None:
-        if id(value) in self.seen:
+        if id(value) in self.seen or not isinstance(value, _CONTAINERS):
             return
         self.seen[id(value)] = value
         before = dict(_entries(value)) if len(value) <= _MAX_COMPARED_ITEMS else None
@@ -97,7 +127,7 @@ class _Watch(threading.local):
         for key, item in (before or {}).items():
             if (kind := type(item)) in _LEAVES:
                 continue
-            if hasattr(kind, "_note_gains"):
+            if _is_module(item):
                 self.add_module(item)
             elif issubclass(kind, _CONTAINERS):
                 self.add(owner, attribute, f"{path}.{key}", item)
@@ -114,7 +144,7 @@ _watch = _Watch()
 
 def watch_assigned(owner: Tracked, name: str, value: Any) -> None:
     """A list or dict that `forward` assigns may be filled afterwards."""
-    if _watch.seen and isinstance(value, list | dict | tuple):
+    if _watch.seen:
         _watch.add(owner, name, name, value)
 
 
