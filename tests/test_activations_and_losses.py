@@ -129,9 +129,11 @@ def test_a_label_out_of_range_is_an_error(label, device):
             call(pg.asarray([0, label])).tolist()
 
 
-def test_a_column_against_a_row_warns():
-    with pytest.warns(UserWarning, match="every target"):
-        F.mse_loss(pg.ones((3, 1)), pg.ones(3))
+@pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div])
+def test_a_column_against_a_row_is_an_error(loss):
+    with pytest.raises(pg.ShapeError, match="every target.*same shape"):
+        loss(pg.ones((3, 1)), pg.ones(3))
+    assert loss(pg.ones((3, 2)), pg.ones(2), reduction="none").shape == (3, 2)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_float, converted, promoted
+from parigrad.arrays.autocast import sensitive_float, wide_under_autocast
+from parigrad.arrays.linear_algebra import product
+from parigrad.arrays.operands import converted, promoted
 from parigrad.core.dtypes import part_dtype
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import broadcast_shapes
@@ -44,15 +46,15 @@ def check_matrices(name: str, node: Node, square: bool = False) -> Node:
 
 
 def as_matrices(name: str, x: Array, square: bool = False) -> Node:
-    return check_matrices(name, as_float(x), square)
+    return check_matrices(name, sensitive_float(x), square)
 
 
 def _like(result: Node, a: Node) -> Array:
-    return Array(result.astype(a.dtype))
+    return Array(result.astype(wide_under_autocast(a.dtype)))
 
 
 def _real_like(result: Node, a: Node) -> Array:
-    return Array(real(result).astype(part_dtype(a.dtype)))
+    return Array(real(result).astype(wide_under_autocast(part_dtype(a.dtype))))
 
 
 def _mirrored(a: Node, upper: bool) -> Node:
@@ -175,7 +177,9 @@ def lstsq(a: Array, b: Array, /, rcond: float | None = None) -> tuple[Array, Arr
     if matrix.ndim != 2 or wanted.ndim not in (1, 2) or wanted.shape[0] != matrix.shape[0]:
         raise ShapeError(f"lstsq: cannot fit {matrix.shape} to {wanted.shape}. Give (M, N), and (M,) or (M, K).")
     left, right = Array(matrix.wide()), Array(wanted.wide())
-    solution = pinv(left, rtol=rcond) @ right
-    residuals = (abs(left @ solution - right) ** 2).sum(0).reshape(-1)
+    if isinstance(rcond, int | float) and rcond < 0:  # As in LAPACK, which NumPy follows.
+        rcond = float(np.finfo(left.dtype).eps)
+    solution = Array(product(pinv(left, rtol=rcond)._value, right._value))
+    residuals = (abs(Array(product(left._value, solution._value)) - right) ** 2).sum(0).reshape(-1)
     rank = matrix_rank(left, rtol=rcond)
     return _like(solution._value, matrix), _real_like(residuals._value, matrix), rank, svdvals(Array(matrix))

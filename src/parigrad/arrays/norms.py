@@ -7,6 +7,7 @@ from typing import Any
 
 from parigrad.arrays import elementwise, reductions
 from parigrad.arrays.array import Array
+from parigrad.arrays.autocast import sensitive_float
 from parigrad.arrays.creation import ones_like
 from parigrad.arrays.data_types import finfo
 from parigrad.arrays.factors import as_matrices, svdvals
@@ -15,17 +16,12 @@ from parigrad.arrays.operands import as_float
 from parigrad.core.dtypes import is_complex, part_dtype
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes
+from parigrad.ops.powers import length_root
 
 
 def _largest(sizes: Array, axis: Axes, keepdims: bool = False) -> Array:
     """Of values that are not negative, so that the largest of none is 0."""
     return (reductions.max if sizes.size else reductions.sum)(sizes, axis, keepdims=keepdims)
-
-
-def _root(total: Array, ord: float) -> Array:
-    """Its derivatives at 0 are 0, where the plain root's are infinite."""
-    safe = elementwise.where(total == 0, 1, total)
-    return elementwise.where(total == 0, 0, elementwise.sqrt(safe) if ord == 2 else safe ** (1 / ord))
 
 
 def _length(parts: list[Array], axis: Axes, keepdims: bool) -> Array:
@@ -36,7 +32,7 @@ def _length(parts: list[Array], axis: Axes, keepdims: bool) -> Array:
     limit, step = 2.0 ** (reach * 5 // 16), 2.0 ** (reach * 21 // 32)
     scale = elementwise.where(peak > limit, 1 / step, elementwise.where(peak < 1 / limit, step, ones_like(peak)))
     total = functools.reduce(operator.add, [elementwise.square(x * scale) for x in parts]).sum(axis, keepdims=keepdims)
-    return _root(total, 2) / scale.reshape(total.shape)
+    return Array(length_root(total._value)) / scale.reshape(total.shape)
 
 
 def _power_norm(sizes: Array, ord: float, axis: Axes, keepdims: bool) -> Array:
@@ -45,13 +41,13 @@ def _power_norm(sizes: Array, ord: float, axis: Axes, keepdims: bool) -> Array:
     peak = fixed.min(axis, keepdims=True) if ord < 0 and sizes.size else _largest(fixed, axis, keepdims=True)
     unit = elementwise.where((peak > 0) & (peak < math.inf), peak, 1)
     total = ((sizes / unit) ** ord).sum(axis, keepdims=keepdims)
-    return (_root(total, ord) if ord > 0 else total ** (1 / ord)) * unit.reshape(total.shape)
+    return (Array(length_root(total._value, ord)) if ord > 0 else total ** (1 / ord)) * unit.reshape(total.shape)
 
 
 def vector_norm(x: Array, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
     if isinstance(ord, str) or ord is None:
         raise ArgumentError(f"vector_norm: the order {ord!r} is not for vectors. Use a number or an infinity.")
-    node = as_float(x)
+    node = sensitive_float(x)
     sizes = elementwise.abs(wide := Array(node.wide()))
     if ord == 2:
         result = _length([wide.real, wide.imag] if is_complex(wide.dtype) else [wide], axis, keepdims)

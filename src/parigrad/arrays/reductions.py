@@ -6,12 +6,14 @@ import operator
 from typing import Any
 
 from parigrad.arrays.array import Array
+from parigrad.arrays.autocast import sensitive_float, wide_under_autocast
 from parigrad.arrays.operands import as_float, as_node, wide_operands
 from parigrad.core.dtypes import as_dtype, bool_, int32, int64, is_complex, is_float, uint64
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_axis, replaced
 from parigrad.ops.complex import imag, real
-from parigrad.ops.elementwise import ABS, EXP, LOG, SQRT, STOP_GRADIENT, WHERE
+from parigrad.ops.elementwise import ABS, EXP, LOG, STOP_GRADIENT, WHERE
+from parigrad.ops.powers import length_root
 from parigrad.ops.reductions import ARG_EXTREME, identity
 from parigrad.ops.registry import Node
 
@@ -25,7 +27,7 @@ def accumulated(x: Array, dtype: Any) -> Node:
     """The operand of a sum or a product, in the dtype of the result."""
     node = as_node(x)
     if dtype is None:
-        dtype = {"b": int64, "i": int64, "u": uint64}.get(node.dtype.kind, node.dtype)
+        dtype = {"b": int64, "i": int64, "u": uint64}.get(node.dtype.kind) or wide_under_autocast(node.dtype)
     return node.astype(as_dtype(dtype))
 
 
@@ -47,7 +49,8 @@ def _count(node: Node, axis: Axes) -> int:
 
 def mean(x: Array, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     node = as_float(x if dtype is None else Array(accumulated(x, dtype)))
-    return Array((node.wide().sum(axis, keepdims) / _count(node, axis)).astype(node.dtype))
+    result = node.wide().sum(axis, keepdims) / _count(node, axis)
+    return Array(result.astype(node.dtype if dtype is None else as_dtype(dtype)))
 
 
 def average(x: Array, /, axis: Axes = None, weights: Any = None, *, keepdims: bool = False) -> Array:
@@ -67,13 +70,13 @@ def average(x: Array, /, axis: Axes = None, weights: Any = None, *, keepdims: bo
 def _spread(x: Array, axis: Axes, correction: float, ddof: float, keepdims: bool, root: bool) -> Array:
     if correction and ddof:
         raise ArgumentError("correction and ddof mean the same. Pass only one.")
-    node = as_float(x)
+    node = sensitive_float(x)
     count, parts = _count(node, axis), (real(node), imag(node)) if is_complex(node.dtype) else (node,)
     centered = [part.wide() - part.wide().sum(axis, keepdims=True) / count for part in parts]
     squares = functools.reduce(operator.add, [distance * distance for distance in centered])
     freedom = count - correction - ddof
     variance = squares.sum(axis, keepdims) / (freedom if freedom > 0 else math.nan)
-    return Array((SQRT(variance) if root else variance).astype(parts[0].dtype))
+    return Array((length_root(variance) if root else variance).astype(parts[0].dtype))
 
 
 def var(x: Array, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
@@ -171,7 +174,7 @@ def argmin(x: Array, /, axis: int | None = None, *, keepdims: bool = False) -> A
 
 
 def logsumexp(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    node = as_float(x)
+    node = sensitive_float(x)
     if node.size == 0:
         return Array(LOG(node.sum(axis, keepdims)))
     peak = STOP_GRADIENT(node.wide()).max(axis, keepdims=True)

@@ -7,12 +7,15 @@ import numpy as np
 
 from parigrad.arrays import creation, elementwise, indexing, manipulation, reductions, sorting
 from parigrad.arrays.array import Array
+from parigrad.arrays.autocast import sensitive_float, wide_under_autocast
 from parigrad.arrays.conveniences import atleast_2d
 from parigrad.arrays.cumulative import diff
+from parigrad.arrays.linear_algebra import product
 from parigrad.arrays.operands import as_float, as_node, comparable, device_among, holds_arrays, host_values, promoted
 from parigrad.core.dtypes import float32, float64, int64, is_complex, is_integer
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_integer
+from parigrad.ops.powers import length_root
 
 __all__ = ["corrcoef", "cov", "digitize", "histogram", "nanstd", "nanvar", "percentile", "quantile"]
 
@@ -70,13 +73,13 @@ def _variance_without_nan(x: Array, axis: Axes, ddof: float, keepdims: bool) -> 
 
 
 def nanvar(x: Array, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
-    x = Array(as_float(x))
+    x = Array(sensitive_float(x))
     return _variance_without_nan(x, axis, ddof, keepdims).astype(x.real.dtype)
 
 
 def nanstd(x: Array, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
-    x = Array(as_float(x))
-    return elementwise.sqrt(_variance_without_nan(x, axis, ddof, keepdims)).astype(x.real.dtype)
+    x = Array(sensitive_float(x))
+    return Array(length_root(_variance_without_nan(x, axis, ddof, keepdims)._value)).astype(x.real.dtype)
 
 
 def _scatter_matrix(name: str, x: Any, y: Any, rowvar: bool) -> tuple[Array, int, Any]:
@@ -88,7 +91,7 @@ def _scatter_matrix(name: str, x: Any, y: Any, rowvar: bool) -> tuple[Array, int
         [atleast_2d(Array(n.wide())) if rowvar or n.ndim < 2 else Array(n.wide()).T for n in nodes]
     )
     centered = rows - rows.mean(1, keepdims=True)
-    return centered @ centered.conj().T, rows.shape[1], nodes[0].dtype
+    return Array(product(centered._value, centered.conj().T._value)), rows.shape[1], wide_under_autocast(nodes[0].dtype)
 
 
 def cov(x: Array, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: float | None = None) -> Array:

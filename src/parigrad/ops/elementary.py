@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from parigrad.core.dtypes import FLOATS, float64
-from parigrad.ops.elementwise import CHAIN, EXP, SIGMOID, SQRT, WHERE, define_elementwise, elementwise_samples
+from parigrad.ops.elementwise import CHAIN, EXP, SIGMOID, SQRT, WHERE, chained, define_elementwise, elementwise_samples
 from parigrad.ops.registry import Node, Op
 from parigrad.ops.samples import positive, sample, values
 
@@ -26,7 +26,7 @@ def _function(
         1,
         reference,
         FLOATS,
-        vjp=lambda grad, out, x: (CHAIN(grad, slope(out, x)),),
+        vjp=lambda grad, out, x: (chained(grad, slope(out.wide(), x.wide())),),
         samples=elementwise_samples(1, draw),
         accuracy="elementary",
     )
@@ -60,23 +60,19 @@ def _over_squared_length(top: Node | float, a: Node, b: Node | float) -> Node:
     return top / length / length
 
 
+def _atan2_vjp(grad: Node, out: Node, y: Node, x: Node) -> tuple[Node, Node]:
+    y, x = y.wide(), x.wide()
+    safe = WHERE(y.equals(0) & x.equals(0), 1, x)  # The gradient is 0 at the origin, as for `hypot`.
+    return chained(grad, _over_squared_length(x, safe, y)), chained(grad, _over_squared_length(-y, safe, y))
+
+
 def _logaddexp_vjp(grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
     lead = WHERE(a.equals(b) & (a - b).differs(0), 0, a - b)  # Equal infinities share it.
     return CHAIN(grad, SIGMOID(lead)), CHAIN(grad, SIGMOID(-lead))
 
 
 HYPOT: Op = define_elementwise("hypot", 2, np.hypot, FLOATS, vjp=_hypot_vjp, accuracy="elementary")
-ATAN2 = define_elementwise(
-    "atan2",
-    2,
-    np.arctan2,
-    FLOATS,
-    vjp=lambda grad, out, y, x: (
-        CHAIN(grad, _over_squared_length(x, x, y)),
-        CHAIN(grad, _over_squared_length(-y, x, y)),
-    ),
-    accuracy="elementary",
-)
+ATAN2 = define_elementwise("atan2", 2, np.arctan2, FLOATS, vjp=_atan2_vjp, accuracy="elementary")
 LOGADDEXP = define_elementwise(
     "logaddexp",
     2,

@@ -74,6 +74,12 @@ CHAIN: Op = define_elementwise(
     vjp=lambda grad, out, a, b: (CHAIN(grad, b), _chain_of_either(grad, a)),
 )
 
+
+def chained(grad: Node, slope: Node) -> Node:
+    """For a slope that is worked out wide, since in a narrow float it may overflow where the product does not."""
+    return CHAIN(grad.wide(), slope).astype(grad.dtype)
+
+
 ADD = define_elementwise("add", 2, np.add, NUMBERS, vjp=lambda grad, out, a, b: (grad, grad))
 SUBTRACT = define_elementwise("subtract", 2, np.subtract, NUMBERS, vjp=lambda grad, out, a, b: (grad, -grad))
 MULTIPLY = define_elementwise(
@@ -84,7 +90,7 @@ DIVIDE = define_elementwise(
     2,
     np.divide,
     FLOATS,
-    vjp=lambda grad, out, a, b: (CHAIN(grad, 1 / b), CHAIN(grad, -out / b)),
+    vjp=lambda grad, out, a, b: (chained(grad, 1 / b.wide()), chained(grad, -out.wide() / b.wide())),
     samples=elementwise_samples(2, positive),
 )
 FLOOR_DIVIDE = define_elementwise("floor_divide", 2, np.floor_divide, NUMBERS, vjp=_no_gradient)
@@ -141,7 +147,7 @@ LOG = define_elementwise(
     1,
     np.log,
     FLOATS,
-    vjp=lambda grad, out, x: (CHAIN(grad, 1 / x),),
+    vjp=lambda grad, out, x: (chained(grad, 1 / x.wide()),),
     samples=elementwise_samples(1, positive),
     accuracy="elementary",
 )
@@ -182,7 +188,8 @@ LOG1P = define_elementwise(
 
 
 def _power_vjp(grad: Node, out: Node, base: Node, exponent: Node) -> tuple[Node, Node]:
-    return CHAIN(grad, CHAIN(exponent, POWER(base, exponent - 1))), CHAIN(grad, CHAIN(out, LOG(base)))
+    by_exponent = CHAIN(out, LOG(WHERE(base.equals(0) & exponent.equals(0), 1, base)))  # Flat at 0 ** 0, as just above.
+    return CHAIN(grad, CHAIN(exponent, POWER(base, exponent - 1))), CHAIN(grad, by_exponent)
 
 
 def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:

@@ -73,6 +73,13 @@ def number_power(base: Node, exponent: int | float) -> Node:
     return result.astype(base.dtype)
 
 
+def length_root(total: Node, order: float = 2) -> Node:
+    """The root of a sum of powers. Its derivatives at 0 are 0, as for `abs`, where the plain root's are infinite."""
+    is_zero = total.equals(0)
+    safe = WHERE(is_zero, 1, total)
+    return WHERE(is_zero, 0, SQRT(safe) if order == 2 else number_power(safe, 1 / order))
+
+
 def cube_root(x: Node) -> Node:
     check_dtype("cbrt", x.dtype, FLOATS)
     wide = x.wide()

@@ -71,6 +71,10 @@ def _truncated_remainder(a: Node, b: Node) -> Node:
     return ops.WHERE(rest.differs(0) & ((a ^ b) < 0), rest - b, rest)
 
 
+def rint(x: Any, /) -> Array:
+    return round(x)
+
+
 def cbrt(x: Any, /) -> Array:
     return Array(cube_root(as_float(x)))
 
@@ -155,11 +159,13 @@ def sinc(x: Any, /) -> Array:
     """`sin(pi * x) / (pi * x)`."""
     node = as_float(x)
     angle = node.wide() * math.pi
-    # The series gives the right second derivative at 0.
-    return Array(ops.WHERE(angle.equals(0), 1 - angle * angle / 6, ops.SIN(angle) / angle).astype(node.dtype))
+    # Near 0 the derivatives of the quotient cancel, and then overflow. There the series is as exact as the dtype.
+    is_small = ops.ABS(angle) < float(ml_dtypes.finfo(angle.dtype).eps) ** (1 / 6)
+    square = angle * angle
+    return Array(ops.WHERE(is_small, 1 - square / 6 * (1 - square / 20), ops.SIN(angle) / angle).astype(node.dtype))
 
 
 arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh = asin, acos, atan, atan2, asinh, acosh, atanh
-absolute, power, mod, true_divide, rint, fix = abs, pow, remainder, divide, round, trunc
+absolute, power, mod, true_divide, fix = abs, pow, remainder, divide, trunc
 invert, bitwise_not, left_shift, right_shift = bitwise_invert, bitwise_invert, bitwise_left_shift, bitwise_right_shift
 radians, degrees, conjugate = deg2rad, rad2deg, conj

@@ -9,7 +9,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import FLOATS, DType, float32, widened
-from parigrad.core.modes import user_source
+from parigrad.core.modes import modes, user_source
 from parigrad.core.shapes import Shape
 from parigrad.ops.casts import CAST
 from parigrad.ops.registry import Node, Op, constant
@@ -41,12 +41,12 @@ def _in_float32(op: Op, x: Node, number: Node, is_reflected: bool) -> Array:
     return Array(Node(CAST, (result,), {"dtype": x.dtype}, shape, x.dtype, device, source))
 
 
-def with_unary_shortcut(op: Op, general: Callable[[Any], Array]) -> Callable[[Any], Array]:
-    """For an op that gives a float of its operand's dtype."""
+def with_unary_shortcut(op: Op, general: Callable[[Any], Array], widens: bool = False) -> Callable[[Any], Array]:
+    """For an op that gives a float of its operand's dtype, unless it `widens` that under `autocast`."""
 
     @functools.wraps(general)
     def apply(x: Any, /) -> Array:
-        if type(x) is Array and (a := x._value).dtype in _FLOATS:
+        if type(x) is Array and (a := x._value).dtype in _FLOATS and not (widens and modes.autocast is not None):
             return Array(Node(op, (a,), {}, a.shape, a.dtype, a.device, user_source(2)))
         return general(x)
 

@@ -8,6 +8,7 @@ from typing import Any, overload
 import numpy as np
 
 from parigrad.arrays.array import Array
+from parigrad.arrays.autocast import sensitive_float
 from parigrad.arrays.elementwise.shortcuts import with_binary_shortcut, with_unary_shortcut
 from parigrad.arrays.operands import arithmetic, as_float, as_node, comparable, device_among, promoted
 from parigrad.arrays.writes import view_of
@@ -24,6 +25,7 @@ from parigrad.core.dtypes import (
     uint64,
 )
 from parigrad.core.errors import ArgumentError
+from parigrad.core.modes import modes
 from parigrad.core.shapes import as_integer
 from parigrad.ops import complex as parts
 from parigrad.ops import complex_forms, elementary
@@ -51,6 +53,10 @@ def _named(function: Callable[..., Array], op: Op) -> Callable[..., Array]:
 def _unary(op: Op, floating: bool = True) -> Callable[[Any], Array]:
     general = _named(lambda x, /: Array(op(*promoted(x, floating=floating))), op)
     return general if op is ops.SIGNBIT else with_unary_shortcut(op, general)
+
+
+def _sensitive(op: Op) -> Callable[[Any], Array]:
+    return with_unary_shortcut(op, _named(lambda x, /: Array(op(sensitive_float(x))), op), widens=True)
 
 
 def _binary(op: Op, floating: bool = False) -> Callable[[Any, Any], Array]:
@@ -97,13 +103,13 @@ bitwise_left_shift, bitwise_right_shift = _binary(ops.LEFT_SHIFT), _binary(ops.R
 less, less_equal = _comparison(ops.LESS), _comparison(ops.LESS_EQUAL)
 equal, not_equal = _comparison(ops.EQUAL), _comparison(ops.NOT_EQUAL)
 negative, abs = _unary(ops.NEGATIVE, floating=False), _unary(ops.ABS, floating=False)
-sqrt, exp, log = _unary(ops.SQRT), _unary(ops.EXP), _unary(ops.LOG)
+sqrt, exp, log = _unary(ops.SQRT), _sensitive(ops.EXP), _sensitive(ops.LOG)
 tanh, erf, sigmoid = _unary(ops.TANH), _unary(ops.ERF), _unary(ops.SIGMOID)
-sin, cos, log1p = _unary(ops.SIN), _unary(ops.COS), _unary(ops.LOG1P)
-exp2, expm1 = _unary(elementary.EXP2), _unary(elementary.EXPM1)
-log2, log10 = _unary(elementary.LOG2), _unary(elementary.LOG10)
-tan, sinh, cosh = _unary(elementary.TAN), _unary(elementary.SINH), _unary(elementary.COSH)
-asin, acos, atan = _unary(elementary.ASIN), _unary(elementary.ACOS), _unary(elementary.ATAN)
+sin, cos, log1p = _unary(ops.SIN), _unary(ops.COS), _sensitive(ops.LOG1P)
+exp2, expm1 = _sensitive(elementary.EXP2), _sensitive(elementary.EXPM1)
+log2, log10 = _sensitive(elementary.LOG2), _sensitive(elementary.LOG10)
+tan, sinh, cosh = _sensitive(elementary.TAN), _sensitive(elementary.SINH), _sensitive(elementary.COSH)
+asin, acos, atan = _sensitive(elementary.ASIN), _sensitive(elementary.ACOS), _unary(elementary.ATAN)
 asinh, acosh, atanh = _unary(elementary.ASINH), _unary(elementary.ACOSH), _unary(elementary.ATANH)
 atan2, hypot = _binary(elementary.ATAN2, floating=True), _binary(elementary.HYPOT, floating=True)
 logaddexp, signbit = _binary(elementary.LOGADDEXP, floating=True), _unary(ops.SIGNBIT)
@@ -150,16 +156,18 @@ def square(x: Any, /) -> Array:
 
 
 def reciprocal(x: Any, /) -> Array:
-    return Array(1 / as_float(x))
+    return Array(1 / sensitive_float(x))
 
 
 def rsqrt(x: Any, /) -> Array:
-    node = as_float(x)
+    node = sensitive_float(x)
     return Array((1 / ops.SQRT(node.wide())).astype(node.dtype))
 
 
 def pow(x1: Any, x2: Any, /) -> Array:
     """Integer powers wrap. With a negative exponent in an array they are 0, unless the base is 1 or -1."""
+    if modes.autocast is not None:
+        x1, x2 = (Array(x._value.wide()) if isinstance(x, Array) else x for x in (x1, x2))
     x2 = x2.item() if isinstance(x2, np.integer) else x2
     if type(x2) not in (int, float):
         return arithmetic(lambda base, exponent: ops.POWER(_counted(base), _counted(exponent)), x1, x2)

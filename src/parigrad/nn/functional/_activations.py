@@ -5,6 +5,7 @@ from collections.abc import Callable
 from parigrad.arrays import elementwise, manipulation, operands
 from parigrad.arrays import random as _random
 from parigrad.arrays.array import Array
+from parigrad.arrays.autocast import sensitive_float
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape, as_axis
 from parigrad.ops import elementwise as _ops
@@ -111,7 +112,9 @@ def softplus(x: Array, beta: float = 1.0, threshold: float = 20.0) -> Array:
     if beta == 0:
         raise ArgumentError("softplus: beta must not be 0, since it divides the result. The default is 1.")
     beta, threshold = float(beta), float(threshold)
-    return _widened(x, lambda v: _ops.WHERE(v * beta > threshold, v, _softplus(v * beta) / beta))
+    return _widened(
+        Array(sensitive_float(x)), lambda v: _ops.WHERE(v * beta > threshold, v, _softplus(v * beta) / beta)
+    )
 
 
 def logsigmoid(x: Array) -> Array:
@@ -142,7 +145,7 @@ def glu(x: Array, axis: int = -1) -> Array:
 
 
 def _along(op: Op, x: Array, axis: int) -> Array:
-    node = operands.as_float(x)
+    node = sensitive_float(x)
     if node.size == 0:
         return Array(node)
     return manipulation.moveaxis(Array(op(manipulation.moveaxis(Array(node), axis, -1)._value)), -1, axis)

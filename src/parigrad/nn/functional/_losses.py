@@ -1,11 +1,11 @@
-"""Losses. Each is worked out in float32 or wider."""
+"""Losses. Each is worked out in float32 or wider, and under `autocast` stays so."""
 
 import math
-import warnings
 from typing import Any
 
 from parigrad.arrays import elementwise, indexing, manipulation, operands
 from parigrad.arrays.array import Array
+from parigrad.arrays.autocast import wide_under_autocast
 from parigrad.core.dtypes import INTEGERS, DType, float32, int64, is_float, promote
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape, as_axis, broadcast_shapes
@@ -32,19 +32,23 @@ def _reduced(losses: Node, reduction: str, count: Node | int) -> Node:
 
 
 def _result(losses: Node, reduction: str, dtype: DType) -> Array:
-    return Array(_reduced(losses, reduction, losses.size).astype(dtype))
+    return Array(_reduced(losses, reduction, losses.size).astype(wide_under_autocast(dtype)))
+
+
+def _compared(name: str, prediction: Array, target: Any) -> tuple[Node, Node, DType]:
+    """One may be broadcast to the other, but a column against a row is nearly always a missing `squeeze`."""
+    (a, b), dtype = operands.wide_operands(prediction, target, floating=True)
+    if math.prod(shape := broadcast_shapes(name, a.shape, b.shape)) > max(a.size, b.size):
+        raise ShapeError(
+            f"{name}: a prediction {a.shape} and a target {b.shape} broadcast to {shape}, which compares each "
+            "prediction with every target. Give them the same shape, or if you mean that, use pg.broadcast_arrays."
+        )
+    return a, b, dtype
 
 
 def _errors(name: str, prediction: Array, target: Any) -> tuple[Node, DType]:
-    a, b = operands.promoted(prediction, target, floating=True)
-    error = a.wide() - b.wide()
-    if error.size > max(a.size, b.size):
-        warnings.warn(
-            f"{name}: a prediction {a.shape} and a target {b.shape} broadcast to {error.shape}, which compares each "
-            "prediction with every target. Give them the same shape.",
-            stacklevel=3,
-        )
-    return error, a.dtype
+    a, b, dtype = _compared(name, prediction, target)
+    return a - b, dtype
 
 
 def mse_loss(prediction: Array, target: Any, reduction: str = "mean") -> Array:
@@ -167,10 +171,10 @@ def nll_loss(
 
 
 def _paired(name: str, prediction: Array, target: Any) -> tuple[Node, Node, DType]:
-    a, b = operands.promoted(prediction, target, floating=True)
+    (a, b), dtype = operands.wide_operands(prediction, target, floating=True)
     if a.shape != b.shape:
         raise ShapeError(f"{name}: the prediction is {a.shape} and the target {b.shape}. Give them the same shape.")
-    return a.wide(), b.wide(), a.dtype
+    return a, b, dtype
 
 
 def _weighted(name: str, losses: Node, weight: Array | None) -> Node:
@@ -209,13 +213,12 @@ def binary_cross_entropy_with_logits(
 
 def kl_div(log_probabilities: Array, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Array:
     """`target * (log(target) - log_probabilities)`, or 0 where the target is. "batchmean" gives the true divergence."""
-    a, b = operands.promoted(log_probabilities, target, floating=True)
-    y = b.wide()
+    a, y, dtype = _compared("kl_div", log_probabilities, target)
     shares, logs = (_ops.EXP(y), y) if log_target else (y, _ops.LOG(_ops.WHERE(y.equals(0), 1, y)))
-    losses = _ops.CHAIN(shares, logs - a.wide())
+    losses = _ops.CHAIN(shares, logs - a)
     if reduction == "batchmean":
-        return Array((losses.sum() / (a.shape[0] if a.ndim else 1)).astype(a.dtype))
-    return _result(losses, reduction, a.dtype)
+        return _result(losses.sum() / (a.shape[0] if a.ndim else 1), "none", dtype)
+    return _result(losses, reduction, dtype)
 
 
 def _hinge(x: Node) -> Node:
@@ -224,16 +227,16 @@ def _hinge(x: Node) -> Node:
 
 def margin_ranking_loss(x1: Array, x2: Array, target: Any, margin: float = 0.0, *, reduction: str = "mean") -> Array:
     """A target of 1 wants `x1` above `x2` by `margin`, and -1 wants it below."""
-    a, b, sign = operands.promoted(x1, x2, target, floating=True)
+    (a, b, sign), dtype = operands.wide_operands(x1, x2, target, floating=True)
     if not a.ndim == b.ndim == sign.ndim:
         raise ShapeError(f"margin_ranking_loss: got {a.shape}, {b.shape} and {sign.shape}. Give all the same shape.")
-    return _result(_hinge((b.wide() - a.wide()) * sign.wide() + float(margin)), reduction, a.dtype)
+    return _result(_hinge((b - a) * sign + float(margin)), reduction, dtype)
 
 
 def cosine_embedding_loss(x1: Array, x2: Array, target: Any, margin: float = 0.0, *, reduction: str = "mean") -> Array:
     """A target of 1 wants two rows to point the same way, and -1 wants their cosine below `margin`."""
-    first, second = operands.promoted(x1, x2, floating=True)
-    a, b, sign = first.wide(), second.wide(), operands.as_node(target, first.device)
+    (a, b), dtype = operands.wide_operands(x1, x2, floating=True)
+    sign = operands.as_node(target, a.device)
     if not a.ndim == b.ndim == sign.ndim + 1:
         raise ShapeError(
             f"cosine_embedding_loss: got {a.shape}, {b.shape} and {sign.shape}. They must be [N, D], [N, D] and [N]."
@@ -241,7 +244,7 @@ def cosine_embedding_loss(x1: Array, x2: Array, target: Any, margin: float = 0.0
     length_a, length_b = (_ops.SQRT((v * v).sum(-1) + _LEAST_DENOMINATOR) for v in (a, b))
     cosine, sign = (a * b).sum(-1) / (length_a * length_b), sign.astype(a.dtype)
     losses = _ops.WHERE(sign.equals(1), 1 - cosine, _ops.WHERE(sign.equals(-1), _hinge(cosine - float(margin)), 0))
-    return _result(losses, reduction, first.dtype)
+    return _result(losses, reduction, dtype)
 
 
 def triplet_margin_loss(
@@ -256,11 +259,11 @@ def triplet_margin_loss(
     reduction: str = "mean",
 ) -> Array:
     """Wants `negative` farther from `anchor` than `positive` is, by `margin`. With `swap`, from `positive` too."""
-    nodes = operands.promoted(anchor, positive, negative, floating=True)
+    nodes, dtype = operands.wide_operands(anchor, positive, negative, floating=True)
     if len({node.ndim for node in nodes}) > 1:
         raise ShapeError(f"triplet_margin_loss: got {[node.shape for node in nodes]}. Give all the same shape.")
-    anchor, positive, negative = (Array(node.wide()) for node in nodes)
+    anchor, positive, negative = map(Array, nodes)
     near, far = (pairwise_distance(anchor, other, p, eps)._value for other in (positive, negative))
     if swap:
         far = far.minimum(pairwise_distance(positive, negative, p, eps)._value)
-    return _result(_hinge(near - far + float(margin)), reduction, nodes[0].dtype)
+    return _result(_hinge(near - far + float(margin)), reduction, dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 from parigrad.arrays import norms, operands
 from parigrad.arrays.array import Array
+from parigrad.arrays.autocast import sensitive_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import as_axis
 from parigrad.ops.batch_norm import BATCH_NORM, along_channels, rescaled
@@ -180,6 +181,6 @@ def instance_norm(
 
 def normalize(x: Array, p: float = 2.0, axis: int | tuple[int, ...] = 1, eps: float = 1e-12) -> Array:
     """Divides by the `p`-norm along `axis`, or by `eps` where that is larger."""
-    node = operands.as_float(x)
+    node = sensitive_float(x)
     length = norms.vector_norm(Array(node.wide()), axis=axis, keepdims=True, ord=p)._value
     return Array((node.wide() / length.maximum(eps)).astype(node.dtype))

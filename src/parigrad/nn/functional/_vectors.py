@@ -4,6 +4,7 @@ from typing import Any
 
 from parigrad.arrays import creation, manipulation, norms, operands
 from parigrad.arrays.array import Array
+from parigrad.arrays.autocast import wide_under_autocast
 from parigrad.core.dtypes import INTEGERS, int64
 from parigrad.core.errors import ArgumentError
 from parigrad.core.shapes import as_integer
@@ -15,15 +16,15 @@ __all__ = ["cosine_similarity", "one_hot", "pairwise_distance"]
 
 
 def cosine_similarity(x1: Array, x2: Array, axis: int = 1, eps: float = 1e-8) -> Array:
-    nodes = operands.promoted(x1, x2, floating=True)
-    a, b = (normalize(x, 2, axis, eps) for x in manipulation.broadcast_arrays(*(Array(x.wide()) for x in nodes)))
-    return (a * b).sum(axis).astype(nodes[0].dtype)
+    nodes, dtype = operands.wide_operands(x1, x2, floating=True)
+    a, b = (normalize(x, 2, axis, eps) for x in manipulation.broadcast_arrays(*map(Array, nodes)))
+    return (a * b).sum(axis).astype(wide_under_autocast(dtype))
 
 
 def pairwise_distance(x1: Array, x2: Array, p: float = 2.0, eps: float = 1e-6, keepdims: bool = False) -> Array:
     """The length of `x1 - x2 + eps` along the last axis."""
-    a, b = operands.promoted(x1, x2, floating=True)
-    return norms.vector_norm(Array(a.wide() - b.wide()) + eps, axis=-1, keepdims=keepdims, ord=p).astype(a.dtype)
+    (a, b), dtype = operands.wide_operands(x1, x2, floating=True)
+    return norms.vector_norm(Array(a - b) + eps, axis=-1, keepdims=keepdims, ord=p).astype(wide_under_autocast(dtype))
 
 
 def one_hot(labels: Any, num_classes: int = -1) -> Array:
