@@ -20,7 +20,6 @@ from parigrad.arrays.operands import (
     host_values,
     wide_operands,
 )
-from parigrad.arrays.writes import view_of
 from parigrad.backends.base import Buffer
 from parigrad.core import portable
 from parigrad.core.blocks import Packed
@@ -41,10 +40,10 @@ from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.modes import is_exact
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import as_integer, as_shape
-from parigrad.ops.elementwise import WHERE
+from parigrad.ops.elementwise import FLOOR, WHERE
 from parigrad.ops.registry import Node, constant
 from parigrad.ops.sources import data, iota, transfer
-from parigrad.runtime.borrowed import borrow, is_borrowed
+from parigrad.runtime.borrowed import borrow
 from parigrad.runtime.evaluate import upload
 
 __all__ = [
@@ -54,7 +53,7 @@ __all__ = [
 
 
 def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Array:
-    """An array with a snapshot of `obj`'s values. With `copy=False` it shares the memory of a buffer on the cpu."""
+    """An array with a snapshot of `obj`'s values. With `copy=False`, an array itself or a cpu buffer's memory."""
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Packed):
         obj._refuse()
@@ -72,8 +71,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
 def _shared(obj: Any, dtype: DType | None, device: str | None) -> Array:
     if isinstance(obj, Array):
         if (dtype is None or dtype is obj.dtype) and (device is None or chosen_device(device) is obj.device):
-            node = obj._value
-            return borrowing(node.buffer, node.type, node.device) if is_borrowed(node) else view_of(obj.copy(), obj)
+            return obj
         raise ArgumentError("asarray: another dtype or device needs a copy. Leave copy=False out.")
     try:
         values = np.asarray(obj if isinstance(obj, np.ndarray) else memoryview(obj))
@@ -114,7 +112,12 @@ def restore(values: np.ndarray, device: str) -> Array:
 
 
 def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Array:
-    return asarray(Array(as_node(x)), dtype, device=device)
+    """With `copy=False`, `x` itself if nothing changes."""
+    dtype, node = as_dtype(dtype), as_node(x)
+    place = node.device if device is None else chosen_device(device)
+    if not copy and isinstance(x, Array) and dtype is node.dtype and place is node.device:
+        return x
+    return Array(transfer(node.astype(dtype), place))
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: str | None = None) -> Array:
@@ -233,7 +236,8 @@ def linspace(
         (first, last), common = wide_operands(start, stop, floating=True)
         shares = linspace(0, 1, num, dtype=first.dtype, device=first.device, endpoint=endpoint)._value
         shares = shares.reshape(shares.shape + (1,) * max(first.ndim, last.ndim))
-        return Array(first * (1 - shares) + last * shares).astype(common if dtype is None else dtype)
+        values, dtype = first * (1 - shares) + last * shares, common if dtype is None else as_dtype(dtype)
+        return astype(Array(FLOOR(values) if is_integer(dtype) else values), dtype, device=device)
     return _rounded(_spaced("linspace", start, stop, num, endpoint), dtype, device)
 
 

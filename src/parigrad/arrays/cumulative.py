@@ -65,6 +65,8 @@ def diff(x: Array, /, n: int = 1, axis: int = -1, *, prepend: Any = None, append
     """Each element less the one before it, `n` times over. For bool, whether they differ."""
     if (n := as_integer(n, "n")) < 0:
         raise ArgumentError(f"diff: n is {n}. Use 0 or more.")
+    if n == 0:  # As in NumPy, nothing is joined on either.
+        prepend = append = None
     parts = promoted(*(part for part in (prepend, x, append) if part is not None))
     shape = parts[prepend is not None].shape
     axis = as_axis(axis, len(shape))

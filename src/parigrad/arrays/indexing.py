@@ -1,5 +1,6 @@
 """The functions that take or put by index."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import SCALARS, as_node, converted, device_among
 from parigrad.arrays.selection import assigned, valid_indices
+from parigrad.arrays.writes import check_result_is_kept
 from parigrad.core.dtypes import INTEGERS, int64, limits, uint64
 from parigrad.core.errors import IndexingError, ShapeError
 from parigrad.core.shapes import as_axis, as_integer, broadcast_shapes, replaced
@@ -45,12 +47,14 @@ def take_along_axis(x: Array, indices: Any, /, axis: int = -1) -> Array:
 def put_along_axis(x: Array, indices: Any, values: Any, axis: int) -> Array:
     """A new array, in which the last duplicate wins."""
     flat, places = _along_axis(x, indices, axis)
-    return Array(ops.SCATTER(flat, places, assigned(values, flat, places.shape), axis=0).reshape(np.shape(x)))
+    result = ops.SCATTER(flat, places, assigned(values, flat, places.shape), axis=0)
+    check_result_is_kept("put_along_axis", sys._getframe(1))
+    return Array(result.reshape(as_node(x).shape))
 
 
 def scatter_add_along_axis(x: Array, indices: Any, values: Any, axis: int) -> Array:
     flat, places = _along_axis(x, indices, axis)
-    return Array(_added(flat, places, values, 0).reshape(np.shape(x)))
+    return Array(_added(flat, places, values, 0).reshape(as_node(x).shape))
 
 
 def scatter_add(x: Array, indices: Any, updates: Any, axis: int = 0) -> Array:

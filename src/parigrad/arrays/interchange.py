@@ -22,7 +22,7 @@ from parigrad.ops.indexing import TAKE
 from parigrad.ops.registry import Node, constant
 from parigrad.ops.sources import data, positions
 from parigrad.runtime import dlpack
-from parigrad.runtime.borrowed import copied, finish
+from parigrad.runtime.borrowed import copied, finish, is_borrowed
 from parigrad.runtime.evaluate import evaluate, read
 from parigrad.runtime.queues import lock, queue_of
 
@@ -102,8 +102,9 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     if isinstance(x, Array):
         if copy is False and device is not None and available(device) is not x.device:
             raise _needs_copy(f"the values are on {x.device}")
-        stays = device is None or available(device) is x.device
-        return asarray(x, device=device, copy=False if stays and not copy else None)
+        if is_borrowed(node := x._value) and not copy and (device is None or available(device) is node.device):
+            return borrowing(node.buffer, node.type, node.device)
+        return asarray(x, device=device)
     if not hasattr(x, "__dlpack__") or not hasattr(x, "__dlpack_device__"):
         raise DTypeError(f"from_dlpack: a {type(x).__name__} does not speak DLPack. Use pg.asarray.")
     kind, ordinal = map(int, x.__dlpack_device__())

@@ -125,6 +125,8 @@ def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: An
     """`pad_width` and `constant_values` are each one number, `(before, after)`, or such a pair for each axis."""
     if mode not in _PAD_MODES:
         raise ArgumentError(f"pad: the mode {mode!r} is unknown. Use one of: {', '.join(_PAD_MODES)}.")
+    if mode != "constant" and not (type(constant_values) is int and constant_values == 0):
+        raise ArgumentError(f"pad: the mode {mode!r} takes no constant_values. Leave them out, or use mode='constant'.")
     node = as_node(x)
     fills = converted(constant_values, node.dtype, node.device)
     for axis, widths in enumerate(_pad_widths(pad_width, node.ndim)):

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from parigrad.arrays.array import Array
 from parigrad.arrays.indexing import valid_indices
 from parigrad.arrays.masks import read_extent, true_coordinates, true_positions
-from parigrad.arrays.operands import as_float, as_node, comparable, device_among
+from parigrad.arrays.operands import as_float, as_node, comparable, device_among, host_values
 from parigrad.core.dtypes import bool_, int64, is_complex, is_inexact, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_axis, as_integer, as_shape
@@ -22,6 +22,8 @@ __all__ = [
     "argpartition", "argsort", "bincount", "isin", "lexsort", "median", "nonzero", "partition", "searchsorted", "sort",
     "topk", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values",
 ]  # fmt: skip
+
+_KINDS = (None, "stable", "mergesort", "quicksort", "heapsort")  # A stable sort keeps the promise of each.
 
 
 class TopK(NamedTuple):
@@ -56,7 +58,12 @@ def _flat(x: Node) -> Node:
     return x.reshape((x.size,))
 
 
-def _sorting(name: str, x: Any, axis: int | None, descending: bool) -> tuple[Node, Node, int]:
+def _sorting(name: str, x: Any, axis: int | None, kind: str | None, descending: bool) -> tuple[Node, Node, int]:
+    if kind not in _KINDS:
+        raise ArgumentError(
+            f"{name}: kind={kind!r} is none of NumPy's algorithms. Leave it out, and for falling order pass "
+            "descending=True."
+        )
     node = _ordered(name, as_node(x))
     node, axis = (_flat(node), 0) if axis is None else (node, as_axis(axis, node.ndim))
     return node, ARGSORT(node, axis=axis, descending=True) if descending else ARGSORT(node, axis=axis), axis
@@ -66,22 +73,32 @@ def argsort(
     x: Array, /, axis: int | None = -1, kind: str | None = None, *, descending: bool = False, stable: bool = True
 ) -> Array:
     """Always stable, with NaN last in either direction."""
-    return Array(_sorting("argsort", x, axis, descending)[1])
+    return Array(_sorting("argsort", x, axis, kind, descending)[1])
 
 
 def sort(
     x: Array, /, axis: int | None = -1, kind: str | None = None, *, descending: bool = False, stable: bool = True
 ) -> Array:
     """Always stable, with NaN last in either direction."""
-    return Array(take_along_axis(*_sorting("sort", x, axis, descending)))
+    return Array(take_along_axis(*_sorting("sort", x, axis, kind, descending)))
+
+
+def _check_kth(name: str, x: Any, kth: Any, axis: int | None) -> None:
+    """An `Array` is not read for this, since the result is right for any of its values."""
+    node, places = as_node(x), host_values(() if isinstance(kth, Array) else kth)
+    extent = node.size if axis is None else node.shape[as_axis(axis, node.ndim)]
+    if places.size and not (is_integer(places.dtype) and -extent <= places.min() and places.max() < extent):
+        raise ArgumentError(f"{name}: kth is {kth!r}. Give integers from {-extent} to {extent - 1}.")
 
 
 def partition(x: Array, /, kth: Any, axis: int | None = -1) -> Array:
     """Sorts, which puts every `kth` in its place. For a few of many, `topk` is faster."""
+    _check_kth("partition", x, kth, axis)
     return sort(x, axis)
 
 
 def argpartition(x: Array, /, kth: Any, axis: int | None = -1) -> Array:
+    _check_kth("argpartition", x, kth, axis)
     return argsort(x, axis)
 
 

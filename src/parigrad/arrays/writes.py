@@ -73,6 +73,16 @@ def _in_one_statement(read: Instruction | None, write: Instruction | None) -> bo
     return _ENDS_STATEMENT.isdisjoint(read[0].co_code[read[1] : write[1] : 2])
 
 
+def check_result_is_kept(name: str, caller: FrameType) -> None:
+    """For a call that writes in place in other libraries, and so is made there as a statement."""
+    following = caller.f_code.co_code[caller.f_lasti + 2 :: 2]
+    if next((code for code in following if code != dis.opmap["CACHE"]), None) == dis.opmap["POP_TOP"]:
+        raise LostWriteError(
+            f"{caller.f_code.co_filename}:{caller.f_lineno} drops the result of {name}, which gives a new array and "
+            "leaves its argument as it was. Assign the result."
+        )
+
+
 class _Probe:
     def __setitem__(self, counts: list[int], value: None) -> None:
         counts.append(sys.getrefcount(self))

@@ -38,7 +38,13 @@ def as_shape(value: Any) -> Shape:
     return shape
 
 
+def _refuse_flag(axis: Any) -> None:
+    if axis is True or axis is False:  # It is meant for another parameter, as in PyTorch's `x.std(False)`.
+        raise DTypeError(f"an axis must be an integer, not {axis}. Pass a flag by its name, as in keepdims=True.")
+
+
 def as_axis(axis: int, rank: int) -> int:
+    _refuse_flag(axis)
     axis = as_integer(axis, "an axis")
     if not -rank <= axis < rank:
         cure = f"Use an axis from {-rank} to {rank - 1}." if rank else "Reshape it to have one."
@@ -50,6 +56,7 @@ def as_axes(axes: Axes, rank: int) -> tuple[int, ...]:
     """Non-negative axes, in the order given. `None` means all."""
     if axes is None:
         return tuple(range(rank))
+    _refuse_flag(axes)
     result = tuple(as_axis(axis, rank) for axis in as_integers(axes, "axis"))
     if len(set(result)) != len(result):
         raise ShapeError(f"axes {axes} name one axis twice. Give each axis once.")

@@ -1,9 +1,11 @@
-"""Activations and dropout as modules. `inplace` is accepted and changes nothing: use the result."""
+"""Activations and dropout as modules."""
 
+import sys
 from typing import Any
 
 from parigrad.arrays import creation
 from parigrad.arrays.array import Array
+from parigrad.arrays.writes import check_result_is_kept
 from parigrad.core.dtypes import float32
 from parigrad.nn import functional as F
 from parigrad.nn.module import Module
@@ -16,8 +18,17 @@ __all__ = [
 
 
 class _TakesInplace(Module):
+    """The compiler reuses memory by itself, and the input keeps its values, so a call must not drop the result."""
+
+    inplace = False
+
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.inplace:
+            check_result_is_kept(f"{type(self).__name__}(inplace=True)", sys._getframe(1))
+        return super().__call__(*args, **kwargs)
 
 
 class ReLU(_TakesInplace):
@@ -30,24 +41,27 @@ class ReLU6(_TakesInplace):
         return F.relu6(x)
 
 
-class LeakyReLU(Module):
+class LeakyReLU(_TakesInplace):
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.negative_slope = negative_slope
 
     def forward(self, x: Array) -> Array:
         return F.leaky_relu(x, self.negative_slope)
 
 
-class ELU(Module):
+class ELU(_TakesInplace):
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.alpha = alpha
 
     def forward(self, x: Array) -> Array:
         return F.elu(x, self.alpha)
 
 
-class CELU(Module):
+class CELU(_TakesInplace):
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.alpha = alpha
 
     def forward(self, x: Array) -> Array:
@@ -92,8 +106,9 @@ class LogSigmoid(Module):
         return F.logsigmoid(x)
 
 
-class Hardtanh(Module):
+class Hardtanh(_TakesInplace):
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.min_val, self.max_val = min_val, max_val
 
     def forward(self, x: Array) -> Array:
@@ -164,8 +179,9 @@ class CosineSimilarity(_AlongAxis):
         return F.cosine_similarity(x1, x2, self.axis, self.eps)
 
 
-class _Dropout(Module):
+class _Dropout(_TakesInplace):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.p = p
 
 
