@@ -97,6 +97,7 @@ LOST = {
     "rows, twice": standardize_rows,
     "reshape": fill_through_reshape,
     "split": scale_parts,
+    "running statistics": lambda x: nn.functional.batch_norm(x, x[0], x[1], training=True),
     "shared": write_to_shared_memory,
     "index array": zeroing(lambda x: x[[0, 1]]),
     "view of a view": zeroing(lambda x: x.T.reshape(-1)[1:]),

@@ -78,7 +78,7 @@ EXITS = {
 @pytest.mark.parametrize("name", EXITS)
 def test_a_differentiated_value_leaves_only_when_told_to(device, name):
     leave, x = EXITS[name], pg.asarray(POINT)
-    with pytest.raises(pg.TraceError, match=r"hands an array .* pg.stop_gradient\(x\) or x.numpy\(\)"):
+    with pytest.raises(pg.TraceError, match=r"dispatch.py:\d+ hands an array .* pg.stop_gradient\(x\) or x.numpy\(\)"):
         pg.grad(lambda x: x.sum() + float(np.sum(leave(x * 2))))(x)
 
     def told(x):

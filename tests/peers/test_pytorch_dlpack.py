@@ -83,6 +83,25 @@ def test_import_waits_for_the_producers_stream(cuda):
             assert pg.from_dlpack(source).sum().item() == 1000 * value
 
 
+@pytest.mark.parametrize("size", [4, 1 << 20])
+def test_work_on_a_tensor_takes_the_values_of_its_moment(shared, size):
+    source = torch.zeros(size, device=shared)
+    x, sums = pg.from_dlpack(source), []
+    for value in range(3):
+        if shared == "cuda":
+            torch.cuda._sleep(LONG_WAIT)
+        source.fill_(value)
+        sums += [x.sum(), x[: size // 2].sum() * 2]
+    source.fill_(-1)
+    assert [total.item() for total in sums] == [0, 0, size, size, 2 * size, 2 * size]
+
+
+@pytest.mark.parametrize("leave", [torch.from_dlpack, torch.as_tensor])
+def test_a_differentiated_value_cannot_become_a_tensor(shared, leave):
+    with pytest.raises(pg.TraceError, match=r"test_pytorch_dlpack.py:\d+ hands an array"):
+        pg.grad(lambda x: x.sum() + leave(x).sum().item())(pg.ones(2))
+
+
 def test_exported_memory_is_not_reused_under_the_consumer(cuda):
     x = pg.asarray(np.ones(1000, np.float32))
     for _ in range(2):

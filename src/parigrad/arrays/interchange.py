@@ -1,6 +1,9 @@
 """Sharing arrays with other libraries."""
 
 import importlib
+import os
+import sysconfig
+import traceback
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,7 @@ from parigrad.backends.base import Buffer
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import int64
 from parigrad.core.errors import ArgumentError, DTypeError, SharingError, TraceError
-from parigrad.core.modes import modes, user_source
+from parigrad.core.modes import Source, modes, user_source
 from parigrad.core.node import ArrayType, Tape
 from parigrad.core.shapes import contiguous_strides
 from parigrad.ops.indexing import TAKE
@@ -52,12 +55,19 @@ def check_may_leave(node: Node) -> None:
     if len(derivatives) < len(tapes) and not modes.derivatives:
         return
     if any(varies_along(tape, node) for tape in derivatives):
-        file, line = user_source()
+        file, line = _line_outside_libraries()
         raise TraceError(
             f"{file}:{line} hands an array that is being differentiated to NumPy or another library, which would lose "
             "its derivative. Use parigrad's functions, or give the call a derivative with pg.custom_vjp. To treat the "
             "value as a constant, pass pg.stop_gradient(x) or x.numpy()."
         )
+
+
+def _line_outside_libraries() -> Source:
+    """The line that called SciPy, and not the one in SciPy that reads the array."""
+    libraries = (*map(sysconfig.get_path, ("purelib", "stdlib")), os.path.dirname(os.path.dirname(__file__)) + os.sep)
+    lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return next((line for line in lines if not line[0].startswith(libraries)), user_source())
 
 
 def export(node: Node, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:

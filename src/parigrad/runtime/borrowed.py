@@ -49,6 +49,9 @@ def detach_from_borrowed(root: Node, may_evaluate: bool) -> None:
     """Ends the root's dependence on borrowed memory: it is computed now, or else that memory is copied now."""
     work = _work_on_borrowed(root)
     loans = [node for node in work if is_borrowed(node)]
+    for device in {loan.device for loan in loans}:
+        with lock:
+            backend_for(device).wait_for_other_libraries()  # A refill may only be queued so far.
     nbytes = sum(loan.type.nbytes for loan in loans)
     is_copy_cheaper = nbytes <= _MAX_COPIED_BYTES or (root.op.kind == "view" and root.type.nbytes >= nbytes)
     if may_evaluate and not is_copy_cheaper and _can_run(root):

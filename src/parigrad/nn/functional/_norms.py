@@ -6,6 +6,7 @@ from typing import Any
 from parigrad.arrays import norms, operands
 from parigrad.arrays.array import Array
 from parigrad.arrays.autocast import sensitive_float
+from parigrad.arrays.writes import note_write
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import as_axis
 from parigrad.ops.batch_norm import BATCH_NORM, along_channels, rescaled
@@ -121,6 +122,7 @@ def _move_towards(running: Array | None, seen: Node, momentum: float | Array) ->
     share = momentum._value.astype(seen.dtype) if isinstance(momentum, Array) else float(momentum)
     old = running._value.astype(seen.dtype)
     running._value = STOP_GRADIENT(old * (1 - share) + seen * share).astype(running.dtype)
+    note_write(running)
 
 
 def batch_norm(
