@@ -65,6 +65,14 @@ def test_a_sequential_with_only_attributes_calls_them():
     assert_allclose(model(pg.asarray([-1.0, 2.0])), np.tanh([-1, 2]) * [0.5, 1], rtol=1e-6)
 
 
+def test_a_module_set_on_a_sequential_is_a_step_in_the_order_of_setting():
+    model = nn.Sequential(nn.LeakyReLU(0.5))
+    model.act = nn.Tanh()
+    model.append(nn.LeakyReLU(0.25))
+    assert (len(model), model[1]) == (3, model.act)
+    assert_allclose(model(pg.asarray([-1.0, 2.0])), np.tanh([-0.5, 2]) * [0.25, 1], rtol=1e-6)
+
+
 def test_a_module_dict_acts_as_a_dict():
     heads = nn.ModuleDict([("b", nn.ReLU()), ("a", nn.Tanh())]).eval()
     heads["c"] = nn.Linear(1, 1)

@@ -68,6 +68,13 @@ def test_only_a_state_can_be_set(state):
         pg.random.set_state(state)
 
 
+@pytest.mark.parametrize(("draw", "rest"), [(uniform, (1,)), (normal, (1.0,)), (normal, (1, 100)), (randint, (9, 100))])
+def test_arguments_in_numpys_order_give_no_empty_array(draw, rest):
+    with pytest.raises(pg.ArgumentError, match="shape comes first"):
+        draw(0, *rest)
+    assert draw((0,), *rest).shape == draw(0, 0, 1).shape == (0,)
+
+
 FORKING = """
 import json, multiprocessing, parigrad as pg
 

@@ -218,6 +218,14 @@ def _parameter(value: Any, like: Node) -> Node:
     return converted(value, like.dtype, like.device)
 
 
+def _refuse_numpy_order(name: str, shape: Any, second: Any) -> None:
+    """NumPy's `normal(0, 1)` would be an empty array here."""
+    if type(shape) is int and type(second) in (int, float) and shape == 0 and second > 0:
+        raise ArgumentError(
+            f"{name}: the shape comes first, as in pg.random.{name}((3,), 0, {second}). For an empty array, pass (0,)."
+        )
+
+
 def _dtype(name: str, dtype: Any, allowed: tuple[DType, ...]) -> DType:
     check_dtype(name, as_dtype(dtype), allowed)
     return as_dtype(dtype)
@@ -233,6 +241,7 @@ def uniform(
     device: str | None = None,
 ) -> Array:
     """From `low` up to, and never at, `high`."""
+    _refuse_numpy_order("uniform", shape, low)
     dtype = _dtype("uniform", dtype, FLOATS)
     unit = _unit(shape, key, device).astype(widened(dtype))
     low, high = (_parameter(bound, unit).broadcast_to(unit.shape) for bound in (low, high))
@@ -253,6 +262,7 @@ def normal(
     key: Array | None = None,
     device: str | None = None,
 ) -> Array:
+    _refuse_numpy_order("normal", shape, mean)
     dtype = _dtype("normal", dtype, FLOATS)
     standard = ERFINV(_unit(shape, key, device) * 2 - _BELOW_ONE) * math.sqrt(2)
     values = standard.astype(widened(dtype))
@@ -264,6 +274,7 @@ def randint(
     shape: Any, low: int, high: int, *, dtype: Any = int64, key: Array | None = None, device: str | None = None
 ) -> Array:
     """From `low` up to, and never at, `high`."""
+    _refuse_numpy_order("randint", shape, low)
     dtype, shape = _dtype("randint", dtype, (int64, *INTEGERS)), as_shape(shape)
     low, high = as_integer(low, "randint's low"), as_integer(high, "randint's high")
     least, most = limits(dtype)

@@ -121,6 +121,13 @@ class Sequential(ModuleList):
         else:
             super().__init__(modules)
 
+    def _items(self) -> dict[str, Any]:
+        """As in PyTorch, a module set as an attribute is a step too, unless another `forward` may call it."""
+        items = super()._items()
+        if type(self).forward is not Sequential.forward:
+            return items
+        return {name: x for name, x in vars(self).items() if name in items or isinstance(x, Module)}
+
     def _sliced(self, items: dict[str, Any]) -> Module:
         part = Sequential()
         for name, item in items.items():
@@ -132,9 +139,7 @@ class Sequential(ModuleList):
         return part
 
     def forward(self, x: Any) -> Any:
-        # A subclass from PyTorch may do nothing but set its layers as attributes, and must not become the identity.
-        is_bare = not len(self) and type(self).forward is Sequential.forward
-        for module in _Container._items(self).values() if is_bare else self:
+        for module in self:
             x = module(x)
         return x
 
