@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tiny_models import CONFIGS, seeded_weights, with_weights
+from tiny_models import CONFIGS, seeded_weights, tiny_model, with_weights
 
 import parigrad as pg
 from parigrad.models.architectures import build
@@ -19,6 +19,17 @@ pytestmark = pytest.mark.usefixtures("on_cpu")
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"sliding_window": 16}, "sliding_window"),
         ("llama", {"use_rope": False}, "use_rope"),
+        ("llama", {"output_multiplier": 0.5}, "output_multiplier"),
+        ("llama", {"attention_multiplier": 1}, "attention_multiplier"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("llama", {"rope_version": 2}, "rope_version"),
+        ("llama", {"useQkNorm": True}, "useQkNorm"),
+        ("llama", {"num_local_experts": 8}, "num_local_experts"),
+        ("llama", {"rope_traditional": True}, "rope_traditional"),
+        ("llama", {"use_sliding_window": True}, "use_sliding_window"),
+        ("llama", {"auto_map": {"AutoModel": "x.X"}, "magic": 3}, "magic"),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2, "magic": 3}}, "rope_scaling.magic"),
         ("llama", {"hidden_act": "mish"}, "hidden_act"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
@@ -46,10 +57,27 @@ def test_an_option_that_we_lack_or_a_bad_value_is_refused_by_name(kind, options,
         build(CONFIGS[kind] | options)
 
 
-def test_options_that_leave_the_maths_alone_are_accepted():
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_options_that_leave_the_maths_alone_are_accepted(kind):
     notes = {"_name_or_path": "x", "torch_dtype": "bfloat16", "transformers.js_config": {"a": 1}, "rope_scaling": None}
     notes |= {"attention_dropout": 0.1, "pad_token_id": 0, "rope_interleaved": False, "unsloth_version": "1"}
-    assert build(CONFIGS["llama"] | notes).slots().keys() == build(CONFIGS["llama"]).slots().keys()
+    notes |= {"model_name": "mine", "max_sequence_length": 2048, "seq_length": 512, "use_flash_attention_2": True}
+    notes |= {"trained_by": "me", "learning_rate": 3e-4, "run": {"epochs": 3}, "tags": ["a"], "min_p": 0.1}
+    assert build(CONFIGS[kind] | notes).slots().keys() == build(CONFIGS[kind]).slots().keys()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sliding_window": 400},
+        {"sliding_window": 2, "use_sliding_window": False, "max_window_layers": 0},
+        {"auto_map": {"AutoModel": "x.X"}, "model_name": "mine", "max_sequence_length": 2, "bias": False},
+    ],
+    ids=str,
+)
+def test_an_option_that_does_nothing_at_its_value_leaves_the_logits_alone(options):
+    tokens = pg.asarray([[3, 1, 4, 1, 5]])
+    np.testing.assert_array_equal(tiny_model("llama", **options)(tokens), tiny_model("llama")(tokens))
 
 
 def test_building_a_large_model_computes_nothing():

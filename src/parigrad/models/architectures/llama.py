@@ -33,7 +33,12 @@ def _sizes(settings: Settings) -> Sizes:
 def _windows(settings: Settings, kind: str) -> list[int | None]:
     """For each layer, how many keys a query sees, if not all."""
     layers, window, first = settings.layers("num_hidden_layers", 32), None, 0
-    if kind != "llama":
+    if kind == "llama":
+        # A model converted from Qwen or Mistral may keep a window that is switched off, or that hides nothing.
+        size, context = settings.config.get("sliding_window"), settings.size("max_position_embeddings", 2048)
+        if settings.config.get("use_sliding_window") is False or (type(size) is int and size >= context):
+            settings.ignore("sliding_window", "max_window_layers")
+    else:
         settings.ignore("sliding_window")
         first = settings.size("max_window_layers", 28, least=0)
         if settings.flag("use_sliding_window", False) and settings.config.get("sliding_window", 4096) is not None:

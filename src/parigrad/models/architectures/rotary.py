@@ -23,7 +23,7 @@ class Rotary:
         settings.choice("use_mrope", False)
         base = scaling.number("rope_theta", settings.number("rope_theta", 10000))
         kind_name = "rope_type" if scaling.get("rope_type") else "type"
-        scaling.ignore("type")
+        scaling.ignore("type", "finetuned", "original_max_position_embeddings")  # Those that need the last read it.
         kind = scaling.choice(kind_name, "default", "linear", "llama3", "yarn", "divisors")
         plain = 1 / (base ** (np.arange(0, width, 2, dtype=float32) / width).astype(float)).astype(float32)
         self.gain = 1.0

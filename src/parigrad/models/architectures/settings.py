@@ -1,30 +1,14 @@
-"""Reads a config.json so that no option goes unnoticed: each is used, known to be harmless, or refused by name."""
+"""Reads a config.json so that no option goes unnoticed: each is used, found harmless, or refused by name."""
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from parigrad.core.errors import ArgumentError
+from parigrad.models.architectures.option_names import is_harmless
 
 _MOST_LAYERS, _LARGEST_SIZE = 1 << 10, 1 << 24
-_HARMLESS = re.compile(
-    "|".join(
-        [
-            # Where the file came from, and notes for other programs.
-            r"_.*|.*_version|.*_fixed|model_type|architectures|auto_map|(torch_)?dtype|name_or_path|tokenizer_class",
-            r"transformers\.js_config|is_llama_config|task_specific_params|finetuning_task|problem_type|prefix",
-            r"id2label|label2id|num_labels|summary_.*|output_.*|return_dict.*|torchscript|tf_legacy_loss|is_decoder",
-            # How it was trained, and how fast it runs elsewhere.
-            r"initializer_range|.*dropout|.*_pdrop|gradient_checkpointing|pretraining_tp|use_cache|use_bfloat16",
-            r"chunk_size_feed_forward|attn_implementation|tie_encoder_decoder",
-            # Tokens, and defaults for other programs' sampling.
-            r".*_token_id|m(ax|in)_length|do_sample|early_stopping|num_(beams|beam_groups|return_sequences)",
-            r"temperature|top_[kp]|typical_p|.*_penalty|.*no_repeat_ngram_size|remove_invalid_values|.*suppress_tokens",
-        ]
-    )
-)
 
 
 class Settings:
@@ -86,5 +70,6 @@ class Settings:
         for name in ("add_cross_attention", "is_encoder_decoder"):
             self.choice(name, False)
         for name in self._unread:
-            if not _HARMLESS.fullmatch(name):
+            # Whatever a group of options holds is about that group.
+            if self._within or not is_harmless(name, self.config[name], has_own_code="auto_map" in self.config):
                 self.refuse(name, "If it does not change what the model computes, remove it from the config.")
