@@ -29,7 +29,7 @@ def write_json(path, value):
     path.write_text(json.dumps(value, indent=2), encoding="utf-8")
 
 
-def write_packed(path):
+def write_packed(path, more=()):
     """A Llama of one layer, in Q8_0."""
     config = CONFIGS["llama"] | {"num_hidden_layers": 1}
     floats = converted(config, seeded_weights({name: slot.shape for name, slot in build(config).slots().items()}))
@@ -37,7 +37,7 @@ def write_packed(path):
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "th", "<s>", "</s>"]
     keys = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": [1] * 257 + [3, 3], "merges": ["t h"]}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in (keys | {"eos_token_id": 258}).items()}
-    write(path, "llama", metadata_of(config) | metadata, floats | packed)
+    write(path, "llama", metadata_of(config) | metadata | dict(more), floats | packed)
 
 
 def write_folder(folder, kind="llama", shards=1, **options):

@@ -21,6 +21,7 @@ from parigrad.training.fine_tuning import tokenized
 from parigrad.training.text import read_text
 
 TEXT = "the quick brown fox jumps over the lazy dog, and then the dog wakes.\n" * 20
+GENERATION = "generation_config.json"
 CHAT = [{"role": "user", "content": "hi"}]
 
 
@@ -59,14 +60,20 @@ def changes(before):
 
 def test_whole_fine_tuning_changes_every_weight_and_its_folder_generates(tune, capsys):
     weights = write_folder(Path("base"), "gpt2", eos_token_id=[5, 6], n_layer=1)
+    settings = {"top_p": 0.8, "repetition_penalty": 1.1, "bos_token_id": 3, "pad_token_id": 4, "a_note": [1]}
+    Path("base", GENERATION).write_text(json.dumps(settings))
     last = tune()
+    assert load("tuned", "cpu")[0].generation_config == settings | {"eos_token_id": [5, 6, 257]}
     assert last["initial_val_loss"] == pytest.approx(held_out_loss("base"), abs=1e-5)
     assert last["val_loss"] == pytest.approx(held_out_loss("tuned"), abs=1e-5)
     assert last["val_loss"] < last["initial_val_loss"] - 2
     assert changes(weights).keys() == weights.keys()
     before, after = load("base", "cpu")[1], load("tuned", "cpu")[1]
     assert (after.encode_chat(CHAT), after.stop_tokens) == (before.encode_chat(CHAT), {5, 6, 257})
-    assert main(["generate", "tuned", "the", "--raw", "--max-tokens", "9", "--device", "cpu", "--json"]) == 0
+    assert (
+        main(["generate", "tuned", "the", "--raw", "--max-tokens", "9", "--seed", "0", "--device", "cpu", "--json"])
+        == 0
+    )
     assert set(json.loads(capsys.readouterr().out)["text"]) <= set(TEXT)
 
 
@@ -102,6 +109,14 @@ def test_a_packed_gguf_file_is_fine_tuned_into_a_folder(tune, flags):
     assert last["initial_val_loss"] == pytest.approx(held_out_loss("base.gguf"), abs=1e-5)
     assert last["val_loss"] == pytest.approx(held_out_loss("tuned"), abs=1e-4)
     assert last["val_loss"] < last["initial_val_loss"] - 0.3
+
+
+def test_a_folder_from_a_gguf_file_has_its_sampling_and_what_converters_need(tune):
+    write_packed(Path("base.gguf"), {"general.sampling.temp": 0.6, "general.sampling.top_k": 20})
+    tune("--model", "base.gguf", "--steps", "1")
+    config, settings = (json.loads(Path("tuned", name).read_text()) for name in ("config.json", GENERATION))
+    assert (config["architectures"], config["eos_token_id"]) == (["LlamaForCausalLM"], 258)
+    assert settings.items() >= {"do_sample": True, "temperature": 0.6, "top_k": 20}.items()
 
 
 @pytest.mark.sampled(0)

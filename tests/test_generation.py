@@ -6,15 +6,17 @@ import json
 
 import numpy as np
 import pytest
+from model_folders import TEMPLATE, byte_level_tokenizer
 from op_table import FULL
 from tiny_models import CONFIGS, seeded_weights, skip_slow_driver, tiny_model
+from tokenizers import processors
 
 import parigrad as pg
 from parigrad.cli.main import main
 from parigrad.models import GPT, RWKV7, GPTConfig, RWKV7Config, generate
 from parigrad.models.decoder import Decoder, Sampling, capacity_for
 from parigrad.models.generation import Continuation, Generation, encode_prompt
-from parigrad.models.tokenizer import ByteTokenizer
+from parigrad.models.tokenizer import ByteTokenizer, FastTokenizer
 from parigrad.training.model_folder import save_model
 
 BYTES = ByteTokenizer()
@@ -184,6 +186,16 @@ def test_a_chat_model_gets_its_template_unless_raw():
     assert list(map(BYTES.decode, prompts)) == ["<user>Hi<bot>", "Hi", "<system>A<user>B<bot>"]
 
 
+def test_a_raw_prompt_gets_one_start_token_whether_or_not_it_spells_one():
+    backend = byte_level_tokenizer()
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    tokenizer = FastTokenizer(backend, TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"})
+    chat = [{"role": "user", "content": "Hi"}]
+    assert encode_prompt(tokenizer, tokenizer.render_chat(chat), True) == tokenizer.encode_chat(chat)
+    prompts = [tokenizer.decode(encode_prompt(tokenizer, text, True)) for text in ("aa", "<s>aa", "a<s>", "<s>", "")]
+    assert prompts == ["<s>aa", "<s>aa", "<s>a<s>", "<s>", "<s>"]
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
@@ -246,6 +258,8 @@ def test_the_command_escapes_controls_and_says_when_the_context_is_full(command)
         (["a", "--temperature", "nan"], 2, "--temperature"),
         (["a", "--top-p", "1.5"], 2, "--top-p"),
         (["a", "--max-tokens", "-1"], 2, "--max-tokens"),
+        (["a", "--repetition-penalty", "0"], 2, "--repetition-penalty"),
+        (["a", "--top-k", "-1"], 2, "--top-k"),
         (["a", "--stop", ""], 2, "--stop"),
         (["a", "--quantize", "q3"], 2, "q8_0"),
     ],

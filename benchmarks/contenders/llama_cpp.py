@@ -45,6 +45,11 @@ def quantize(path, format, *options):
     return packed
 
 
+def tokens(path, text):
+    (file := path.with_suffix(".txt")).write_bytes(text.encode())
+    return json.loads(_tool("tokenize", "-m", path, "-f", file, "--ids", "--no-escape", "--log-disable").stdout)
+
+
 def seconds(path, prompt=0, tokens=0, flash="off"):
     """For one pass, after a warm-up."""
     sizes = "-p", prompt, "-n", tokens, "-t", thread_count(), "-fa", flash

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from gguf_files import values_of
+from gguf_files import converted, metadata_of, values_of, write
 from op_table import FULL
 from tiny_models import CONFIGS, seeded_weights
 
 import parigrad as pg
 from benchmarks.contenders import llama_cpp
 from benchmarks.rows.quantized import MODEL
+from parigrad.cli.main import main
 from parigrad.io.gguf import open_gguf
 from parigrad.models import load
 from parigrad.models.architectures import build
@@ -112,11 +113,56 @@ def test_other_architectures_survive_conversion(kind, folder, tmp_path):
     assert_same_logits(seeded_file(config, folder, tmp_path), tmp_path)
 
 
+def cases_of(path):
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    return zip(texts, ([*map(int, line.split())] for line in Path(f"{path}.out").read_text().split("\n")), strict=True)
+
+
+def tuned_and_converted(path, folder):
+    job = [
+        "--model",
+        path,
+        "--steps",
+        1,
+        "--context",
+        8,
+        "--batch",
+        16,
+        "--lr",
+        0.1,
+        "--device",
+        "cpu",
+        "--out",
+        folder,
+    ]
+    assert main(["train", str(ROOT / "LICENSE"), *map(str, job)]) == 0
+    return llama_cpp.convert(folder, folder / "again.gguf", "f32")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("llama", "llama-spm"), ("llama", "llama-bpe"), ("qwen2", "qwen2"), ("qwen3", "qwen2"), ("gpt2", "gpt-2")]
+    + [("mamba", "mpt")],
+)
+def test_a_model_that_was_fine_tuned_from_a_file_converts_back(kind, name, tmp_path):
+    vocabulary = llama_cpp.checkout() / "models" / f"ggml-vocab-{name}.gguf"
+    keys = {key: x for key, x in open_gguf(vocabulary).metadata.items() if key.startswith("tokenizer.")}
+    config = CONFIGS[kind] | {"vocab_size": len(keys["tokenizer.ggml.tokens"])}
+    weights = seeded_weights({name: slot.shape for name, slot in build(config).slots().items()})
+    keys |= metadata_of(config) | {"general.sampling.temp": 0.6}
+    first = write(tmp_path / "first.gguf", kind, keys, converted(config, weights))
+    again = tuned_and_converted(first, tmp_path / "tuned")
+    assert_same_logits(again, tmp_path / "tuned")
+    (_, before), (model, after) = load(first), load(again)
+    assert (after.stop_tokens, model.generation_config["temperature"]) == (before.stop_tokens, 0.6)
+    for text, tokens in cases_of(vocabulary):
+        assert after.encode(text) == llama_cpp.tokens(again, text) == before.encode("") + tokens
+
+
 @pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "llama-spm", "mpt", "qwen2"])
 def test_tokenizers_give_the_tokens_that_llama_cpp_expects(name):
     path = llama_cpp.checkout() / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = tokenizer_of(open_gguf(path))
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    for text, line in zip(texts, Path(f"{path}.out").read_text().split("\n"), strict=True):
-        assert tokenizer.encode(text, add_special_tokens=False) == (tokens := list(map(int, line.split())))
+    for text, tokens in cases_of(path):
+        assert tokenizer.encode(text, add_special_tokens=False) == tokens
         assert tokenizer.decode(tokens) == text

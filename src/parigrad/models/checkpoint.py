@@ -28,3 +28,4 @@ class Checkpoint(NamedTuple):
     config: dict[str, Any]
     tensors: dict[str, StoredTensor]
     tokenizer: Tokenizer
+    generation_config: dict[str, Any]

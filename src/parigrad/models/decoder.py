@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from parigrad import nn
 from parigrad.arrays import random
 from parigrad.arrays.array import Array
 from parigrad.arrays.control import matmul_precision
-from parigrad.arrays.creation import asarray, zeros
+from parigrad.arrays.creation import arange, asarray, zeros
 from parigrad.arrays.elementwise import minimum
 from parigrad.arrays.quantized import Quantized
 from parigrad.arrays.scopes import attributes_of
@@ -19,7 +19,7 @@ from parigrad.backends import backend_for
 from parigrad.core.dtypes import int32, int64, uint32
 from parigrad.core.shapes import round_up
 from parigrad.models.memory import Memory, State
-from parigrad.nn import functional as F
+from parigrad.models.sampling import Sampling, choose
 from parigrad.transforms.compile import compile
 
 # Prompts are read in chunks of one size, so that their lengths decide no shape. A short one pays for a whole chunk.
@@ -41,12 +41,6 @@ class LanguageModel(Protocol):
     def modules(self) -> Iterator[nn.Module]: ...
 
 
-class Sampling(NamedTuple):
-    temperature: float = 0
-    top_k: int = 0
-    top_p: float = 1
-
-
 def capacity_for(model: LanguageModel, length: int) -> int:
     """Room for `length` tokens in one of a few sizes, since memory for all of a long context would be wasted."""
     capacity = _LEAST_CAPACITY
@@ -66,8 +60,9 @@ class Decoder:
         self.chunk = 1 << self.chunk.bit_length() - 1  # It must divide the capacity.
         self._position, self._token = zeros(batch, int32, device=device), zeros(batch, int64, device=device)
         self._key = zeros(2, uint32, device=device)
+        self._seen = zeros((batch, model.vocabulary), bool, device=device)
         self._begin, self._read = compile(self.begin), compile(self.read_chunk)
-        self._step: tuple[Sampling, Callable[[], Array]] | None = None
+        self._step: tuple[Sampling, Callable[..., Array]] | None = None
         self._precision: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def begin(self, token: Array, key: Array) -> None:
@@ -81,12 +76,14 @@ class Decoder:
         self.model(tokens, Memory(self.states, self._position, count))
         self._position[...] = self._position + count
 
-    def next_token(self, sampling: Sampling) -> Array:
+    def next_token(self, sampling: Sampling, bias: Array | None = None) -> Array:
         logits = self.model(self._token[:, None], Memory(self.states, self._position))[:, 0]
         key = None
         if sampling.temperature:
             self._key[...], key = random.split(self._key)
-        self._token[...] = token = F.sample(logits, **sampling._asdict(), key=key)
+        self._token[...] = token = choose(logits if bias is None else logits + bias, sampling, self._seen, key)
+        if sampling.repetition_penalty != 1:
+            self._seen[...] = self._seen | (token[:, None] == arange(self.model.vocabulary, device=self.device))
         # A row that has ended goes on beside the others, and must stay inside its cache.
         self._position[...] = minimum(self._position + 1, self.capacity - 1)
         return token
@@ -99,26 +96,30 @@ class Decoder:
         self._begin(asarray([prompt[-1] for prompt in prompts], int64, device=self.device), key)
         lengths = np.array([len(prompt) - 1 for prompt in prompts], int32)
         padded = np.zeros((len(prompts), round_up(int(lengths.max()), self.chunk)), int64)
-        for row, prompt in zip(padded, prompts, strict=True):
-            row[: len(prompt) - 1] = prompt[:-1]
+        seen = np.zeros(self._seen.shape, bool)
+        for row, marks, prompt in zip(padded, seen, prompts, strict=True):
+            row[: len(prompt) - 1], marks[list(prompt)] = prompt[:-1], True
+        self._seen[...] = asarray(seen, device=self.device)
         for start in range(0, padded.shape[1], self.chunk):
             chunk = padded[:, start : start + self.chunk], np.clip(lengths - start, 0, self.chunk)
             with self._precision():
                 self._read(*(asarray(values, device=self.device) for values in chunk))
 
-    def step(self, sampling: Sampling) -> Array:
+    def step(self, sampling: Sampling, bias: np.ndarray | None = None) -> Array:
         """Submits the work of one token for each row, and does not wait for it."""
         if self._step is None or self._step[0] != sampling:
             self._step = sampling, compile(partial(self.next_token, sampling))
         with self._precision():
-            return self._step[1]()
+            return self._step[1]() if bias is None else self._step[1](asarray(bias, device=self.device))
 
-    def tokens(self, sampling: Sampling, count: int) -> Iterator[list[int]]:
-        """A GPU is given each step before the one before is read, so that it never waits for the host."""
+    def tokens(
+        self, sampling: Sampling, count: int, bias: Callable[[], np.ndarray] | None = None
+    ) -> Iterator[list[int]]:
+        """A GPU is given each step before the one before is read, unless a `bias` on the logits depends on that."""
         ahead = None
         for number in range(count):
-            current = self.step(sampling) if ahead is None else ahead
-            ahead = None if self.runs_on_host or number + 1 == count else self.step(sampling)
+            current = self.step(sampling, None if bias is None else bias()) if ahead is None else ahead
+            ahead = None if self.runs_on_host or bias or number + 1 == count else self.step(sampling)
             yield np.asarray(current).tolist()
 
 

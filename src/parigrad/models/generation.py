@@ -1,30 +1,23 @@
 """Prompts in and text out: checks, chat templates, the reasons to stop, and streaming."""
 
-import math
-import numbers
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+import numpy as np
 
 from parigrad.arrays import random
 from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.shapes import as_integer
-from parigrad.models.decoder import LanguageModel, Sampling, borrowed_decoder
+from parigrad.models.decoder import LanguageModel, borrowed_decoder
+from parigrad.models.generation_config import options_of
+from parigrad.models.sampling import Sampling
+from parigrad.models.token_rules import TokenRules
 from parigrad.models.tokenizer import Messages, Tokenizer
 
-MAX_TOKENS, TEMPERATURE = 256, 0.7
 Prompt = str | Messages
 Ending = Literal["stop", "max_tokens", "context"]
-
-
-def checked_sampling(temperature: Any, top_k: Any, top_p: Any) -> Sampling:
-    if not (isinstance(temperature, numbers.Real) and 0 <= float(temperature) < math.inf):
-        raise ArgumentError(f"temperature cannot be {temperature!r:.60}. Use a finite number, or 0 for the best token.")
-    if not (isinstance(top_p, numbers.Real) and 0 <= float(top_p) <= 1):
-        raise ArgumentError(f"top_p cannot be {top_p!r:.60}. Use a number from 0 to 1, where 1 is no limit.")
-    if (top_k := as_integer(top_k, "top_k")) < 0:
-        raise ArgumentError(f"top_k cannot be {top_k}. Use a count of tokens, or 0 for no limit.")
-    return Sampling(float(temperature), top_k, float(top_p)) if temperature else Sampling()
+_NO_RULES = TokenRules()
 
 
 def _is_chat(prompt: Any) -> bool:
@@ -40,7 +33,10 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, raw: bool) -> list[int]:
         return tokenizer.encode_chat(prompt)
     if tokenizer.chat_template is not None and not raw:
         return tokenizer.encode_chat([{"role": "user", "content": prompt}])
-    return tokenizer.encode(prompt) or ([] if tokenizer.start_token is None else [tokenizer.start_token])
+    tokens, bare = tokenizer.encode(prompt), tokenizer.encode(prompt, add_special_tokens=False)
+    if bare and tokens[: len(bare) + 1] == [bare[0], *bare]:
+        return bare  # It spells out its own start token, as a rendered chat does.
+    return tokens or ([] if tokenizer.start_token is None else [tokenizer.start_token])
 
 
 def _check_prompt(model: LanguageModel, tokens: Sequence[int]) -> None:
@@ -107,6 +103,8 @@ class Generation:
         seed: int | None = None,
         stop: str | int | Iterable[str | int] = (),
         raw: bool = False,
+        rules: TokenRules = _NO_RULES,
+        stop_texts: Iterable[str] = (),
     ) -> None:
         if not hasattr(model, "new_states") or not isinstance(tokenizer, Tokenizer):
             raise DTypeError(
@@ -116,15 +114,37 @@ class Generation:
         if (max_tokens := as_integer(max_tokens, "max_tokens")) < 0:
             raise ArgumentError(f"max_tokens cannot be {max_tokens}. Use a count of tokens.")
         given = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else stop
-        stops = [x if isinstance(x, str) else as_integer(x, "stop") for x in (*given, *tokenizer.stop_tokens)]
+        stops = [x if isinstance(x, str) else as_integer(x, "stop") for x in given]
+        stops += [*tokenizer.stop_tokens, *stop_texts]
         if "" in stops:
             raise ArgumentError("an empty stop text would end the text before it starts. Leave it out.")
-        self._model, self._sampling = model, sampling
+        self._model, self._sampling, self._rules, self._ends = model, sampling, rules, tokenizer.stop_tokens
         self._seed = None if seed is None else as_integer(seed, "seed")
         self.rows: list[Continuation] = []
         for prompt in prompts:
             _check_prompt(model, tokens := encode_prompt(tokenizer, prompt, raw))
             self.rows.append(Continuation(tokenizer, tokens, max_tokens, model.context, stops))
+
+    @classmethod
+    def configured(
+        cls,
+        model: LanguageModel,
+        tokenizer: Tokenizer,
+        prompts: Sequence[Prompt],
+        max_tokens: int | None,
+        config: Mapping[str, Any] | None,
+        seed: int | None,
+        stop: str | int | Iterable[str | int],
+        raw: bool,
+        **sampling: Any,
+    ) -> Self:
+        """What is None comes from `config`, which by default is the model's own."""
+        config = getattr(model, "generation_config", {}) if config is None else config
+        most, chosen, rules, stop_texts = options_of(config, max_tokens, **sampling)
+        return cls(model, tokenizer, prompts, most, chosen, seed, stop, raw, rules, stop_texts)
+
+    def _bias(self) -> np.ndarray:
+        return np.stack([self._rules.bias(x.prompt, x.tokens, self._ends, self._model.vocabulary) for x in self.rows])
 
     def steps(self) -> Generator[list[str], None, None]:
         """For each token, the new text of each row."""
@@ -137,7 +157,8 @@ class Generation:
             else:
                 key = random.key(self._seed or 0, device=decoder.device)
             decoder.prefill([row.prompt for row in rows], key)
-            for tokens in decoder.tokens(self._sampling, max(row.most for row in rows)):
+            bias = None if self._rules == _NO_RULES else self._bias
+            for tokens in decoder.tokens(self._sampling, max(row.most for row in rows), bias):
                 yield [row.add(token) for row, token in zip(rows, tokens, strict=True)]
                 if all(row.ending for row in rows):
                     return
@@ -147,25 +168,33 @@ def generate(
     model: LanguageModel,
     tokenizer: Tokenizer,
     prompt: Prompt | Sequence[Prompt],
-    max_tokens: int = MAX_TOKENS,
-    temperature: float = TEMPERATURE,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
     *,
-    top_k: int = 0,
-    top_p: float = 1,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
     seed: int | None = None,
     stop: str | int | Iterable[str | int] = (),
     raw: bool = False,
+    generation_config: Mapping[str, Any] | None = None,
 ) -> Iterator[Any]:
     """Yields pieces of the text that follows a prompt, which is a str or a list of chat messages.
 
     For a list of prompts it yields lists, with a piece for each. A str goes through the model's chat template, if it
     has one, unless `raw`. The text ends at one of the tokenizer's stop tokens, at a token or text in `stop`, after
     `max_tokens`, or when the context is full. Without a `seed`, the key comes from `pg.random`'s stream.
+
+    Options that are left out come from `generation_config`, by default the model's own. Failing that, it draws up to
+    256 tokens at a temperature of 0.7.
     """
     is_batch = isinstance(prompt, list | tuple) and not _is_chat(prompt)
     prompts: Any = prompt if is_batch else [prompt]
-    sampling = checked_sampling(temperature, top_k, top_p)
-    steps = Generation(model, tokenizer, prompts, max_tokens, sampling, seed, stop, raw).steps()
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    sampling["repetition_penalty"] = repetition_penalty
+    config = generation_config
+    steps = Generation.configured(model, tokenizer, prompts, max_tokens, config, seed, stop, raw, **sampling).steps()
 
     def pieces() -> Iterator[Any]:
         with closing(steps):

@@ -13,7 +13,7 @@ from parigrad.arrays.quantized import packable_format
 from parigrad.core.dtypes import as_dtype, bfloat16, float16, float32, float64
 from parigrad.core.errors import ArgumentError, DTypeError, FileError, ShapeError
 from parigrad.core.modes import using_mode
-from parigrad.models import own_format
+from parigrad.models import generation_config, own_format
 
 if TYPE_CHECKING:
     from parigrad.models.checkpoint import Checkpoint
@@ -47,6 +47,7 @@ def load(
     with default_device(place):
         model, checkpoint = _open_source(source)
         fill(model, checkpoint, place, dtype, quantize)
+    model.generation_config = checkpoint.generation_config
     return model.eval(), checkpoint.tokenizer
 
 
@@ -71,7 +72,9 @@ def _open_folder(folder: Folder) -> Opened:
     config = read_json(path)
     model = _build(config, path)  # First, so that nothing large is downloaded for a model that cannot run.
     tokenizer = ByteTokenizer() if own_format.is_of_bytes(config) else read_tokenizer(folder, config)
-    return Opened(model, Checkpoint(path, config, stored_tensors(folder), tokenizer))
+    own_file = folder.find(generation_config.FILE)
+    settings = generation_config.within_config(config) if own_file is None else read_json(own_file)
+    return Opened(model, Checkpoint(path, config, stored_tensors(folder), tokenizer, settings))
 
 
 def _open_file(path: Path) -> Opened:

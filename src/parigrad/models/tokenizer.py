@@ -97,8 +97,16 @@ class FastTokenizer(Tokenizer):
     def decode(self, tokens: Iterable[int]) -> str:
         return self.backend.decode(as_ids(tokens), skip_special_tokens=False)
 
+    @property
+    def adds_space(self) -> bool:
+        """Whether it puts SentencePiece's sign for a space before a text."""
+        return "".join(self.backend.encode("a", add_special_tokens=False).tokens).startswith("▁")
+
     def files(self) -> dict[str, str]:
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self.named_tokens}
+        settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **self.named_tokens}
+        if getattr(self.backend.model, "byte_fallback", False):  # llama.cpp would assume both.
+            settings["add_prefix_space"] = self.adds_space
+            settings["add_bos_token"] = self.encode("")[:1] == [self.start_token]
         settings |= {"chat_template": self.chat_template} if self.chat_template else {}
         return {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2) + "\n"}
 

@@ -8,10 +8,10 @@ from typing import Any
 from parigrad.core.errors import Error, FileError
 from parigrad.models import world_tokenizer
 from parigrad.models.extras import require
+from parigrad.models.generation_config import FILE as GENERATION
 from parigrad.models.sources import Folder, read_json, read_text
 from parigrad.models.tokenizer import AbsentTokenizer, FastTokenizer, Tokenizer
 
-GENERATION = "generation_config.json"
 _END_OF_TEXT = "<|endoftext|>"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 

@@ -71,7 +71,7 @@ class FineTuning(Run):
 
     def write(self, folder: Path, weights: dict[str, np.ndarray]) -> None:
         if isinstance(self.model, Pretrained):
-            save_pretrained(folder, self.model.config, self.tokenizer, weights)
+            save_pretrained(folder, self.model, self.tokenizer, weights)
         else:
             super().write(folder, weights)
 
@@ -79,7 +79,9 @@ class FineTuning(Run):
         text = self._prompt()
         if self.model.context is not None and len(self.tokenizer.encode(text)) > self.model.context:
             text = "\n"
-        pieces: Any = models.generate(self.model, self.tokenizer, text, SAMPLE_TOKENS, SAMPLE_TEMPERATURE, raw=True)
+        pieces: Any = models.generate(
+            self.model, self.tokenizer, text, SAMPLE_TOKENS, SAMPLE_TEMPERATURE, raw=True, generation_config={}
+        )
         deadline = None
         with closing(pieces):
             for piece in pieces:

@@ -13,15 +13,16 @@ import numpy as np
 from parigrad.core.errors import FileError
 from parigrad.io.arrays import write_safetensors
 from parigrad.io.atomic import replacing
-from parigrad.models import GPTConfig, RWKV7Config, own_format
+from parigrad.models import GPTConfig, RWKV7Config, own_format, sentencepiece_file
+from parigrad.models.generation_config import FILE as _GENERATION
 
 if TYPE_CHECKING:
     from parigrad.models.tokenizer import Tokenizer
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-_GENERATION = "generation_config.json"
 _BYTE_FILES = (CONFIG, WEIGHTS)
-_TUNED_FILES = (*_BYTE_FILES, _GENERATION, "tokenizer.json", "tokenizer_config.json", "rwkv_vocab_v20230424.txt")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", sentencepiece_file.FILE, "rwkv_vocab_v20230424.txt")
+_TUNED_FILES = (*_BYTE_FILES, _GENERATION, *_TOKENIZER_FILES)
 _MARK = "parigrad_format_version"  # In a fine-tuned model's config, to show that a later run may replace it.
 
 
@@ -62,37 +63,52 @@ def _files_of_ours(folder: Path) -> tuple[str, ...]:
 
 
 def save_model(
-    folder: Path, sizes: GPTConfig | RWKV7Config, weights: dict[str, np.ndarray], tokenizer: "Tokenizer | None" = None
+    folder: Path,
+    sizes: GPTConfig | RWKV7Config,
+    weights: dict[str, np.ndarray],
+    tokenizer: "Tokenizer | None" = None,
+    generation_config: Mapping[str, Any] | None = None,
 ) -> None:
-    texts = _tokenizer_texts(tokenizer) if tokenizer is not None and tokenizer.files() else {}
-    _save(folder, weights, None, {CONFIG: _as_json(own_format.config_of(sizes, has_tokenizer=bool(texts))), **texts})
+    has_files = tokenizer is not None and bool(tokenizer.files())
+    files = {CONFIG: _as_json(own_format.config_of(sizes, has_tokenizer=has_files))}
+    if tokenizer is not None and (has_files or generation_config):
+        files |= _text_files(tokenizer, generation_config or {})
+    _save(folder, weights, None, files)
 
 
-def _tokenizer_texts(tokenizer: "Tokenizer") -> dict[str, str]:
-    tokens = {"bos_token_id": tokenizer.start_token, "eos_token_id": sorted(tokenizer.stop_tokens) or None}
-    return {_GENERATION: _as_json(tokens), **tokenizer.files()}
+def _text_files(tokenizer: "Tokenizer", generation_config: Mapping[str, Any]) -> dict[str, bytes]:
+    settings = {"bos_token_id": tokenizer.start_token, **generation_config}
+    settings["eos_token_id"] = sorted(tokenizer.stop_tokens) or None
+    return {_GENERATION: _as_json(settings), **{name: text.encode() for name, text in tokenizer.files().items()}}
 
 
-def save_pretrained(
-    folder: Path, config: Mapping[str, Any], tokenizer: "Tokenizer", weights: dict[str, np.ndarray]
-) -> None:
+def save_pretrained(folder: Path, model: Any, tokenizer: "Tokenizer", weights: dict[str, np.ndarray]) -> None:
     """As the hub's models are laid out."""
-    config = {name: value for name, value in config.items() if name != "auto_map"}  # That code is not copied.
+    from parigrad.models.architectures import portable
+
+    config = {
+        name: value for name, value in portable(model.config).items() if name != "auto_map"
+    }  # Code is not copied.
     config |= {"dtype": "float32", "torch_dtype": "float32", _MARK: own_format.FORMAT_VERSION}
-    _save(folder, weights, {"format": "pt"}, {CONFIG: _as_json(config), **_tokenizer_texts(tokenizer)})
+    files = {CONFIG: _as_json(config), **_text_files(tokenizer, model.generation_config)}
+    if pieces := sentencepiece_file.written(tokenizer):
+        files[sentencepiece_file.FILE] = pieces
+    _save(folder, weights, {"format": "pt"}, files)
 
 
-def _as_json(settings: Mapping[str, Any]) -> str:
-    return json.dumps(settings, indent=2) + "\n"
+def _as_json(settings: Mapping[str, Any]) -> bytes:
+    return (json.dumps(settings, indent=2) + "\n").encode()
 
 
-def _save(folder: Path, weights: dict[str, np.ndarray], metadata: dict[str, str] | None, texts: dict[str, str]) -> None:
-    stale = set(_files_of_ours(folder)) - {WEIGHTS, *texts}
+def _save(
+    folder: Path, weights: dict[str, np.ndarray], metadata: dict[str, str] | None, files: dict[str, bytes]
+) -> None:
+    stale = set(_files_of_ours(folder)) - {WEIGHTS, *files}
     # All files are whole before any is renamed, so a full disk cannot leave one without the others.
     with ExitStack() as drafts:
         write_safetensors(drafts.enter_context(replacing(folder / WEIGHTS)), weights, metadata)
-        for name, text in texts.items():
-            drafts.enter_context(replacing(folder / name)).write_bytes(text.encode())
+        for name, data in files.items():
+            drafts.enter_context(replacing(folder / name)).write_bytes(data)
     for name in stale:
         (folder / name).unlink(missing_ok=True)
 

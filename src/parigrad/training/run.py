@@ -132,7 +132,7 @@ class Run:
         return {name: array.numpy() for name, array in self.model.state_dict().items()}
 
     def write(self, folder: Path, weights: dict[str, np.ndarray]) -> None:
-        save_model(folder, self.model.config, weights, self.tokenizer)
+        save_model(folder, self.model.config, weights, self.tokenizer, getattr(self.model, "generation_config", None))
 
     def finite(self, name: str, value: float, step: int | None = None) -> float:
         if not math.isfinite(value):

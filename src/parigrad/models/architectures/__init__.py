@@ -12,7 +12,7 @@ from parigrad.models.architectures.mamba import Mamba
 from parigrad.models.architectures.rwkv7 import PretrainedRWKV7
 from parigrad.models.architectures.settings import Settings
 
-__all__ = ["ARCHITECTURES", "Pretrained", "build"]
+__all__ = ["ARCHITECTURES", "Pretrained", "build", "portable"]
 
 ARCHITECTURES: dict[str, type[Pretrained]] = {
     "gpt2": GPT2,
@@ -22,6 +22,16 @@ ARCHITECTURES: dict[str, type[Pretrained]] = {
     "mamba": Mamba,
     "rwkv7": PretrainedRWKV7,
 }
+_CLASS_NAMES = {"gpt2": "GPT2LMHeadModel", "rwkv7": "RWKV7ForCausalLM"}
+
+
+def portable(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With what other programs need, and we do not: llama.cpp's converter goes by the name of a class."""
+    kind = config["model_type"]
+    added: dict[str, Any] = {"architectures": [_CLASS_NAMES.get(kind, f"{kind.title()}ForCausalLM")]}
+    if kind == "gpt2":
+        added["n_ctx"] = config.get("n_positions") or 1024
+    return {**config, **added}
 
 
 def build(config: Mapping[str, Any]) -> Pretrained:

@@ -64,7 +64,7 @@ class Pretrained(nn.Module):
     lm_head: nn.Linear | None  # None if the embedding serves as the head too.
 
     def __init__(self, settings: Settings) -> None:
-        self.config = settings.config
+        self.config, self.generation_config = settings.config, dict[str, Any]()
 
     def new_states(self, batch: int, capacity: int) -> list[State]:
         """For a `Memory` of up to `capacity` tokens in each row. They start as zeros."""

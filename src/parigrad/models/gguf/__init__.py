@@ -8,7 +8,7 @@ from parigrad import nn
 from parigrad.core.errors import FileError
 from parigrad.io.gguf import open_gguf
 from parigrad.models.checkpoint import Checkpoint
-from parigrad.models.gguf.config import config_of
+from parigrad.models.gguf.config import config_of, generation_config_of
 from parigrad.models.gguf.tensors import tensors_of
 from parigrad.models.gguf.vocabulary import tokenizer_of
 from parigrad.models.weights import slots_of
@@ -23,4 +23,5 @@ def read_gguf(path: Path, build: Callable[[dict[str, Any], Path], nn.Module]) ->
         raise FileError(f"{path} is one part of a split model. Join the parts with: llama-gguf-split --merge")
     config = config_of(file)
     model = build(config, path)
-    return model, Checkpoint(path, config, tensors_of(file, config, slots_of(model)), tokenizer_of(file))
+    tensors = tensors_of(file, config, slots_of(model))
+    return model, Checkpoint(path, config, tensors, tokenizer_of(file), generation_config_of(file))

@@ -49,6 +49,8 @@ _ROPE_SCALING = {
 _HARMLESS = {"vocab_size", "rope.scaling.finetuned"}
 _UNUSED_BY_MAMBA = {"context_length", "feed_forward_length", "attention.head_count"}
 _NEUTRAL = {"expert_count": 0, "expert_used_count": 0, "attention.causal": True, "ssm.dt_b_c_rms": False}
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p", "penalty_last_n", "xtc_probability", "mirostat")}
 
 
 class _Keys:
@@ -89,6 +91,8 @@ def config_of(file: GgufFile) -> dict[str, Any]:
     config = {name: keys.take(key) for key, name in _REQUIRED[kind].items()}
     config |= {"model_type": kind, "vocab_size": embedding.shape[0]}
     config["tie_word_embeddings"] = "output.weight" not in file.tensors
+    roles = {role: file.metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos")}
+    config |= {f"{role}_token_id": token for role, token in roles.items() if type(token) is int}
     if kind == "mamba":
         config["use_bias"] = "blk.0.ssm_in.bias" in file.tensors
     elif kind != "gpt2":
@@ -97,6 +101,15 @@ def config_of(file: GgufFile) -> dict[str, Any]:
         if key not in _HARMLESS and not (kind == "mamba" and key in _UNUSED_BY_MAMBA) and _NEUTRAL.get(key) != value:
             keys.refuse(key, value)
     return config
+
+
+def generation_config_of(file: GgufFile) -> dict[str, Any]:
+    found = {name: file.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+    # A float32 0.6 would be saved as 0.6000000238418579.
+    settings = {
+        name: float(f"{x:.7g}") if type(x) is float else x for name, x in found.items() if type(x) in (int, float)
+    }
+    return settings | ({"do_sample": True} if settings.get("temperature") else {})
 
 
 def _llama_options(file: GgufFile, keys: _Keys, config: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Rebuilds a model's tokenizer and chat template from a GGUF file's metadata."""
 
+import re
 from typing import Any
 
 from gguf import TokenType
@@ -69,10 +70,15 @@ def tokenizer_of(file: GgufFile) -> Tokenizer:
         [tokenizers.AddedToken(x, normalized=False, special=kind != TokenType.USER_DEFINED) for x, kind in whole]
     )
     ids = {role: vocabulary.token_id(role) for role in ("bos", "eos", "eot", "eom")}
+    for role in ("unknown", "padding"):  # Older files have -1 for none.
+        ids[role] = n if (n := vocabulary.get(f"{role}_token_id")) in range(len(vocabulary.tokens)) else None
     if ids["bos"] is not None and vocabulary.get("add_bos_token", model == "llama" or words in _LLAMA3):
-        start = {"id": "start", "ids": [ids["bos"]], "tokens": [vocabulary.tokens[ids["bos"]]]}
-        backend.post_processor = tokenizers.processors.TemplateProcessing("start $A", special_tokens=[start])
-    named = {f"{role}_token": vocabulary.tokens[n] for role in ("bos", "eos") if (n := ids[role]) is not None}
+        text = vocabulary.tokens[ids["bos"]]
+        name = text if re.fullmatch(r"[^\s:$]+", text) else "start"  # Others mean something in a template.
+        start = {"id": name, "ids": [ids["bos"]], "tokens": [text]}
+        backend.post_processor = tokenizers.processors.TemplateProcessing(f"{name} $A", special_tokens=[start])
+    roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+    named = {f"{name}_token": vocabulary.tokens[n] for name, role in roles.items() if (n := ids[role]) is not None}
     ends = [
         ids["eot"],
         ids["eom"],
