@@ -361,3 +361,13 @@ def test_fine_tuning_of_format_1_stays_on_the_tokens_that_its_release_made_of_a_
     np.testing.assert_allclose(losses(records + train(*job)[0]), [5.8222733, 5.7300682, 5.5033665, 5.29848], rtol=1e-6)
     train("mixed", "--model", "base", "--lora", 1, "--context", 16, "--steps", 1, "--out", "new", "--device", "cpu")
     assert checkpoints.newest(Path("new"), pytest.fail).record["data"]["sha256"] != first["data"]["sha256"]
+
+
+def test_a_checkpoint_of_format_2_goes_on(train):
+    """Made by 4 of 8 steps. The losses are those that its own release went on with."""
+    write_mixed_corpus()
+    shutil.copytree(STORED / "checkpoint2", "out")
+    stored = checkpoints.newest(Path("out"), pytest.fail)
+    rest, _ = train("--resume", "--out", "out", "--device", "cpu")
+    assert (stored.step, stored.record["format_version"], stored.text_version) == (4, 2, 2)
+    np.testing.assert_allclose(losses(rest), [5.6828218, 5.7045918, 5.6170225, 5.5676899], rtol=1e-6)

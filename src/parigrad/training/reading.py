@@ -90,7 +90,8 @@ class Reading:
                     yield None
         tally.files += 1
         if source.format is Format.TEXT and self._text.files[place].format is not Format.TEXT:
-            tally.markup, tally.first_markup = tally.markup + 1, tally.first_markup if tally.markup else place
+            tally.first_markup = tally.first_markup if tally.markup else place
+            tally.markup += 1
 
     def _encoded(self, pieces: Iterator[str], place: int) -> Iterator[bytes]:
         for piece in pieces:
@@ -102,10 +103,7 @@ class Reading:
                     raise FileError(
                         f"{path} is not UTF-8, which the model's tokenizer needs. Save it as UTF-8."
                     ) from None
-                tally = self.tally
-                tally.not_utf8, tally.first_not_utf8 = (
-                    tally.not_utf8 + 1,
-                    tally.first_not_utf8 if tally.not_utf8 else place,
-                )
+                self.tally.first_not_utf8 = self.tally.first_not_utf8 if self.tally.not_utf8 else place
+                self.tally.not_utf8 += 1
                 yield piece.encode(errors="surrogateescape")
                 yield from (rest.encode(errors="surrogateescape") for rest in pieces)

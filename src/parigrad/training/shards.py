@@ -19,7 +19,7 @@ from parigrad.training.text import Text, TextFile
 
 _NOTES = re.compile(r"(readme|licen[sc]e|copying|notice|citation)\b", re.IGNORECASE)  # They come with any folder.
 _MARKUP = (Format.JSON, Format.CSV, Format.TSV)  # Projects keep their settings and small tables in these.
-_MAX_LOG_BYTES = 1 << 20
+_MAX_STRAY_BYTES = 1 << 20  # A smaller log or table may outweigh a small project, and still be no shard.
 
 Plan = dict[TextFile, Source | Error]
 
@@ -43,10 +43,10 @@ def _plan_folder(folder: str, files: Sequence[TextFile], text: Text) -> Plan:
         return {file: _as_stray(file, text, fault) for file, fault in faults.items()}
     # Beside shards of another format, a .json or .csv file only describes them.
     kinds = {kind for kind in _MARKUP if _is_main_format(kind, likely, faults)}
-    shards = {file: fault for file, fault in faults.items() if not _is_markup(file) or file.format in kinds}
+    shards = {file: fault for file, fault in faults.items() if not _is_markup(file) or file.format in kinds} or faults
     unread = {file: fault for file, fault in shards.items() if fault is not None}
-    for fault in unread.values():
-        if not isinstance(fault, NoDocumentsError | NotTextError):
+    for file, fault in unread.items():
+        if not isinstance(fault, NoDocumentsError) and not _is_other_binary(file, fault):
             raise fault
     if unread and (len(unread) == len(shards) or all(_majorities(unread, shards))):
         others = f" That is so for {len(unread):,} files, up to {list(unread)[-1].path}." * (len(unread) > 1)
@@ -73,13 +73,18 @@ def _is_markup(file: TextFile) -> bool:
     return file.format in _MARKUP and file.compression is None and not file.is_pipe
 
 
+def _is_other_binary(file: TextFile, fault: Error | None) -> bool:
+    """Under the name of a format that is read, what cannot be decoded is damaged."""
+    return isinstance(fault, NotTextError) and file.format in (Format.TEXT, Format.UNNAMED, Format.UNSUPPORTED)
+
+
 def _is_likely_shard(file: TextFile, fault: Error | None) -> bool:
-    if isinstance(fault, NotTextError) and file.format in (Format.TEXT, Format.UNNAMED, Format.UNSUPPORTED):
-        return False
+    is_large = file.size > _MAX_STRAY_BYTES
     if _is_markup(file):
-        return not isinstance(fault, FileError)
-    is_small_log = file.format is Format.JSON_LINES and file.compression is None and file.size <= _MAX_LOG_BYTES
-    return not (is_small_log and isinstance(fault, NoDocumentsError))
+        return is_large and not isinstance(fault, FileError)
+    if file.format is Format.JSON_LINES and file.compression is None:
+        return is_large or not isinstance(fault, NoDocumentsError)
+    return not _is_other_binary(file, fault)
 
 
 def _first_faults(files: Sequence[TextFile], text: Text) -> Iterator[tuple[TextFile, Error | None]]:
