@@ -135,7 +135,7 @@ def _blocks(stored: _Stored, form: BlockFormat, device: Device) -> Quantized:
 
 
 def _finite(stored: _Stored, values: np.ndarray, dtype: DType) -> np.ndarray:
-    """The files have no checksums, so this is the one sign of damage that their values can give."""
+    """Other programs' files have no checksums, so this is the one sign of damage that their values can give."""
     cast = cast_on_host(values, dtype)
     with np.errstate(invalid="ignore"):
         if np.isfinite(cast).all():
