@@ -11,6 +11,7 @@ from devices import DEVICES, require
 
 import parigrad as pg
 from parigrad.compiler import passes, verifier
+from parigrad.transforms.trace import Trace
 
 _cache = tempfile.TemporaryDirectory(prefix="parigrad-tests-")
 os.environ.setdefault("PARIGRAD_CACHE_DIR", _cache.name)
@@ -29,6 +30,14 @@ def on_cpu():
     """For a test in which the device has no say."""
     with pg.default_device("cpu"):
         yield
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Grows whenever a compiled function's Python code runs. A counter in that code would make it run at each call."""
+    runs, run = [], Trace.run
+    monkeypatch.setattr(Trace, "run", lambda *args: runs.append(1) or run(*args))
+    return runs
 
 
 @pytest.fixture

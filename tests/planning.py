@@ -9,6 +9,7 @@ from parigrad.backends.cuda.target import describe_gpu, make_target
 from parigrad.core.devices import CPU
 from parigrad.models.gpt import GPT, next_token_loss
 from parigrad.transforms import replay
+from parigrad.transforms.rehearsal import plan_of
 
 GPUS = {"sm_90": describe_gpu(9, 227 << 10), "sm_86": describe_gpu(8, 99 << 10), "sm_75": describe_gpu(7, 64 << 10)}
 
@@ -19,7 +20,7 @@ def plan_for(architecture, function):
         if architecture != "cpu":
             patch.setattr(backend_for(CPU), "target", make_target(GPUS[architecture]))
         patch.setattr(replay, "_plans", type(replay._plans)())
-        return replay.Replay(function, *replay.as_leaves((), {})).plan
+        return plan_of(function)
 
 
 def training_step(config, batch, dtype):

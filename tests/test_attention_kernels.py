@@ -6,7 +6,7 @@ from op_table import assert_matches
 
 import parigrad as pg
 import parigrad.nn.functional as F
-from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms.rehearsal import plan_of
 
 
 def output_and_gradients(arrays, dtype, **options):
@@ -58,6 +58,6 @@ def test_memory_is_linear_in_length(device):
     def planned_bytes(length):
         x = pg.zeros((1, length, 2, 32))
         gradient = pg.grad(lambda q, k, v: F.attention(q, k, v, causal=True).sum(), argnums=(0, 1, 2))
-        return Replay(gradient, *as_leaves((x, x + 1, x + 2), {})).plan.arena_bytes
+        return plan_of(gradient, x, x + 1, x + 2).arena_bytes
 
     assert planned_bytes(16384) <= 16.5 * planned_bytes(1024)

@@ -11,7 +11,7 @@ from op_table import FULL, assert_matches
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.core.dtypes import widened
-from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms.rehearsal import plan_of
 
 
 def by_loop(q, k, v, cotangent, mask=None, causal=False, window=None, softcap=None, kv_length=None):
@@ -185,7 +185,7 @@ def test_memory_stays_linear_in_length(device):
             return F.attention(q, k, v, causal=True, window=500, softcap=30.0, kv_length=length - 1).sum()
 
         x = pg.zeros((1, length, 2, 32))
-        return Replay(pg.grad(loss, argnums=(0, 1, 2)), *as_leaves((x, x + 1, x + 2), {})).plan.arena_bytes
+        return plan_of(pg.grad(loss, argnums=(0, 1, 2)), x, x + 1, x + 2).arena_bytes
 
     assert planned_bytes(16384) <= 16.5 * planned_bytes(1024)
 

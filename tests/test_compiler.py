@@ -14,11 +14,11 @@ from parigrad.compiler.simplify import REWRITES
 from parigrad.core.devices import CPU
 from parigrad.ops.elementwise import CHAIN, COPY
 from parigrad.ops.samples import edges
-from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms import rehearsal
 
 
 def plan_of(f, *args):
-    return Replay(f, *as_leaves(args, {})).plan
+    return rehearsal.plan_of(f, *args)
 
 
 def repeated(apply, x, times):

@@ -20,7 +20,7 @@ from parigrad.backends.cpu.printer import print_module
 from parigrad.kernels.cpu import build_kernel
 from parigrad.kernels.cpu.processor import Processor
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
-from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms.rehearsal import plan_of
 
 TRAIN = """
 import hashlib, time
@@ -130,9 +130,7 @@ def test_pool_and_training_step_compile_for_other_platforms(isa, magic):
         model, tokens = GPT(GPTConfig(layers=1)), pg.zeros((2, 128), pg.int64)
         optimizer = optim.AdamW(model.parameters())
         with pg.autocast(pg.bfloat16):
-            plan = Replay(
-                lambda: optimizer.step(pg.grad(next_token_loss)(model, tokens, tokens)), *as_leaves((), {})
-            ).plan
+            plan = plan_of(lambda: optimizer.step(pg.grad(next_token_loss)(model, tokens, tokens)))
     processor = Processor(isa.lanes, isa.registers, threads=4)
     kernels = {
         f"k{number}": build_kernel(spec, processor) for number, spec in enumerate({step.spec for step in plan.steps})

@@ -30,6 +30,7 @@ from parigrad.parity.reference.bounded import Model
 from parigrad.parity.reference.calls import public_name
 from parigrad.runtime import programs
 from parigrad.transforms import replay
+from parigrad.transforms.rehearsal import plan_of
 
 LIBRARY = library_convolution.LIBRARY_CONVOLUTION
 GPU = Gpu(227 << 10, has_tiles=True)
@@ -104,7 +105,7 @@ def library_calls(
         patch.setattr(backend_for(CPU), "target", make_target(GPU, accepts))
         patch.setattr(replay, "_plans", OrderedDict())
         arrays = pg.zeros(image, dtype), pg.zeros(kernel, dtype)
-        plan = replay.Replay(run, *replay.as_leaves(arrays, {})).plan
+        plan = plan_of(run, *arrays)
     return [step.spec for step in plan.steps if getattr(step.spec, "op", None) == LIBRARY.name], plan
 
 

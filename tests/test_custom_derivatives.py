@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
-from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms.rehearsal import plan_of
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -171,7 +171,7 @@ def test_values_read_inside_a_checkpoint_keep_their_gradients():
 
 
 def planned_bytes(f, *args):
-    return Replay(f, *as_leaves(args, {})).plan.arena_bytes
+    return plan_of(f, *args).arena_bytes
 
 
 @pytest.mark.parametrize("mapped", [False, True], ids=["plain", "mapped"])

@@ -21,7 +21,7 @@ from parigrad.core.dtypes import is_inexact
 from parigrad.core.trees import flatten
 from parigrad.nn import functional as F
 from parigrad.ops.factorizations import FACTORIZATIONS
-from parigrad.transforms import replay
+from parigrad.transforms.rehearsal import plan_of
 
 ON_HOST = {op.name for op in FACTORIZATIONS}
 
@@ -196,7 +196,7 @@ def test_attention_needs_no_memory_for_all_its_scores(on_cpu):
         with pg.exact():
             return pg.grad(lambda x: F.attention(x, x, x, mask=mask, causal=True).sum())(x)
 
-    assert replay.Replay(run, *replay.as_leaves((), {})).plan.arena_bytes < 2 * 32768**2 * 4 / 16
+    assert plan_of(run).arena_bytes < 2 * 32768**2 * 4 / 16
 
 
 @pytest.mark.parametrize("seed", seeds(90_000, 4))

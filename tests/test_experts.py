@@ -7,7 +7,7 @@ from op_table import FULL, assert_matches
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
-from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms.rehearsal import plan_of
 
 
 def drawn(*shape):
@@ -53,7 +53,7 @@ def test_a_nan_stays_with_its_own_expert(natively):
 def test_no_matrix_is_held_for_each_row_or_tile(rows, device):
     weights = pg.zeros((4, 2048, 2048))
     gradients = pg.grad(lambda *operands: (F.grouped_matmul(*operands) ** 2).sum(), argnums=(0, 1))
-    plan = Replay(gradients, *as_leaves((pg.zeros((rows, 2048)), weights, pg.zeros(rows, pg.int64)), {})).plan
+    plan = plan_of(gradients, pg.zeros((rows, 2048)), weights, pg.zeros(rows, pg.int64))
     assert plan.arena_bytes < 2 * 2048 * 2048 * 4
 
 

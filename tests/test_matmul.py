@@ -8,7 +8,7 @@ import pytest
 from op_table import FULL
 
 import parigrad as pg
-from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms.rehearsal import plan_of
 
 # The error allowed for each term of a sum of products of numbers within 1.
 TERM_ERRORS = {pg.float32: 1e-6, pg.float16: 2e-3, pg.bfloat16: 1.6e-2, pg.float64: 2e-15}
@@ -84,7 +84,7 @@ def test_integer_product_is_exact_and_stores_no_terms(layouts, natively):
     a, b = ((2**31 * drawn(*shape, dtype=pg.float64)).astype(pg.int32) for shape in ((30, 4099), (4099, 20)))
     operands = [*map(laid_out, (a, b), layouts)]
     np.testing.assert_array_equal(np.asarray(pg.matmul(*operands)), a @ b)
-    assert Replay(pg.matmul, *as_leaves(tuple(operands), {})).plan.arena_bytes < a.nbytes
+    assert plan_of(pg.matmul, *operands).arena_bytes < a.nbytes
 
 
 def test_double_precision_is_kept(device):
@@ -192,7 +192,7 @@ def test_many_rows_share_few_matrices(rows, natively):
 def test_gathered_matrices_are_not_copied(count, rows, natively):
     a, b = pg.ones((count, rows, 256)), pg.asarray(drawn(2, 256, 256))
     right = pg.arange(count) % 2
-    plan = Replay(pg.gather_mm, *as_leaves((a, b, None, right), {})).plan
+    plan = plan_of(pg.gather_mm, a, b, None, right)
     assert plan.arena_bytes < count * 256 * 256 * 4 / 10
 
 

@@ -11,7 +11,7 @@ import parigrad.nn.functional as F
 from parigrad import nn
 from parigrad.core.dtypes import FLOATS
 from parigrad.kernels.specs import Fused
-from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms.rehearsal import plan_of
 
 TOLERANCES = {
     pg.float64: (1e-12, 1e-14),
@@ -88,7 +88,7 @@ def test_add_norm_and_its_gradients_in_every_dtype(kind, dtype, case, device):
 
 
 def steps_of(f, *args):
-    return Replay(f, *as_leaves(args, {})).plan.steps
+    return plan_of(f, *args).steps
 
 
 # Rows that share a subgroup, fill one, or span several; bands that end short; rows that end within a vector.

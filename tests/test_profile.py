@@ -24,6 +24,7 @@ from parigrad.parity import stepping
 from parigrad.profiling import costs, recorder
 from parigrad.runtime import program
 from parigrad.transforms import replay
+from parigrad.transforms.rehearsal import plan_of
 
 
 @pytest.fixture(autouse=True)
@@ -300,7 +301,7 @@ def test_the_kernel_that_holds_a_cuda_stream_compiles():
 def test_the_kernels_of_every_op_have_costs_within_the_memory_that_they_are_given(device):
     for case in cases(lambda case: case.number == 0 and case.dtype is case.op.dtypes[0]):
         inputs = [pg.asarray(values) for values in case.inputs()]
-        plan = replay.Replay(case.apply, *replay.as_leaves(inputs, {})).plan
+        plan = plan_of(case.apply, *inputs)
         for step in stepping.kernels_of(plan.steps):
             given = sum(region.nbytes for regions in step.arguments for region in regions)
             assert 0 < costs.moved_bytes(step) <= given and costs.flops(step) >= 0, case

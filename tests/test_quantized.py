@@ -10,7 +10,7 @@ import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
 from parigrad.compiler.stages import quantized as stage
-from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms.rehearsal import plan_of
 
 FORMATS = ["q8_0", "q4_0"]
 BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}
@@ -112,7 +112,7 @@ def test_the_unpacked_matrix_is_never_stored(rows, device):
     side = 1 << 14
     weight = pg.Quantized(pg.zeros((side, side // 32 * 18), pg.uint8), "q4_0")
     gradient = pg.grad(lambda x, weight: (F.linear(x, weight) ** 2).sum())
-    plan = Replay(gradient, *as_leaves((pg.zeros((rows, side)), weight), {})).plan
+    plan = plan_of(gradient, pg.zeros((rows, side)), weight)
     assert plan.arena_bytes < side * side
 
 

@@ -146,11 +146,11 @@ def test_the_kernel_of_a_scatter_in_place_can_be_checked_alone():
     from parigrad.backends import backend_for
     from parigrad.core.devices import CPU
     from parigrad.parity.stepping import Run, plan_of_one
-    from parigrad.transforms.replay import Replay, as_leaves
+    from parigrad.transforms.rehearsal import plan_of
 
     inputs = [np.arange(6, dtype=np.float32), np.array([4], np.int32), np.array([-1], np.float32)]
     arrays = tuple(pg.asarray(x, device="cpu") for x in inputs)
-    plan = Replay(lambda x, index, value: x.__setitem__(index, value), *as_leaves(arrays, {})).plan
+    plan = plan_of(lambda x, index, value: x.__setitem__(index, value), *arrays)
     (spec,) = [step.spec for step in plan.steps if "scatter" in step.ops]
     (visit,) = Run(plan_of_one(spec, inputs, False), backend_for(CPU), inputs).visits()
     assert spec.attr("in_place") and visit.outputs[0].tolist() == [0, 1, 2, 3, -1, 5]

@@ -9,7 +9,7 @@ import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
 from parigrad.backends import backend_for, current_device
-from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms import rehearsal
 
 pytestmark = pytest.mark.usefixtures("natively")
 
@@ -22,7 +22,7 @@ def draw(*shapes):
 
 
 def plan_of(function, *arrays):
-    return Replay(function, *as_leaves(tuple(map(pg.asarray, arrays)), {})).plan
+    return rehearsal.plan_of(function, *map(pg.asarray, arrays))
 
 
 def turned(x, cos, sin, interleaved=False):

@@ -94,8 +94,9 @@ from parigrad.io.graphs import Executable, Graph, Session
 from parigrad.parity.check import check
 from parigrad.profiling.profile import Profile, profile
 from parigrad.training import DataLoader, Trainer
+from parigrad.transforms.capture import Capture, capture
 from parigrad.transforms.checkpoint import checkpoint
-from parigrad.transforms.compile import Capture, capture, compile
+from parigrad.transforms.compile import compile
 from parigrad.transforms.custom_vjp import custom_vjp
 from parigrad.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
 from parigrad.transforms.explain import explain

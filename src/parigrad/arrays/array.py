@@ -22,6 +22,8 @@ from parigrad.ops.sources import transfer
 from parigrad.runtime.backlog import MOST_DEPTH, MOST_WEIGHT, submit_backlog
 from parigrad.runtime.borrowed import detach_from_borrowed
 from parigrad.runtime.evaluate import read
+from parigrad.runtime.index_checks import require_valid_indices
+from parigrad.runtime.queues import saving
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
@@ -104,6 +106,8 @@ class Array:
 
     @_value.setter
     def _value(self, node: Node) -> None:
+        if node.is_unchecked and active.tracer is None:  # Or this array could never be read again.
+            require_valid_indices([node])
         if active.scope is None:
             self._node = node
         else:
@@ -282,7 +286,8 @@ class Array:
         return self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return creation.restore, (np.array(self.numpy()), str(self.device))
+        with saving():
+            return creation.restore, (np.array(self.numpy()), str(self.device))
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")

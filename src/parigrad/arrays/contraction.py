@@ -128,7 +128,7 @@ def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
 
 def _has_number(*operands: Any) -> bool:
     """A Python scalar is multiplied as such, since promoting it first could round it to a narrow float."""
-    return any(type(x) in SCALARS for x in operands)
+    return any(x.__class__ in SCALARS for x in operands)
 
 
 def dot(a: Array, b: Array, /) -> Array:

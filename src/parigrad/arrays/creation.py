@@ -15,6 +15,7 @@ from parigrad.arrays.operands import (
     as_node,
     cast_on_host,
     chosen_device,
+    converted,
     device_among,
     holds_arrays,
     host_values,
@@ -40,6 +41,7 @@ from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.modes import is_exact
 from parigrad.core.node import ArrayType
 from parigrad.core.shapes import as_integer, as_shape
+from parigrad.core.symbols import Symbol
 from parigrad.ops.elementwise import FLOOR, WHERE
 from parigrad.ops.registry import Node, constant
 from parigrad.ops.sources import data, iota, transfer
@@ -64,6 +66,10 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
     if isinstance(obj, Array):
         node = obj._value if dtype is None else obj._value.astype(dtype)
         return Array(node if device is None else transfer(node, chosen_device(device)))
+    if type(obj) is Symbol:
+        return Array(
+            as_node(obj, chosen_device(device)) if dtype is None else converted(obj, dtype, chosen_device(device))
+        )
     values = host_values(memoryview(obj) if type(obj) is bytes else obj, dtype)
     return Array(upload(values if dtype is None else cast_on_host(values, dtype), chosen_device(device)))
 
@@ -103,7 +109,9 @@ def _loan_to(holder: weakref.ref[Array], buffer: Buffer, array_type: ArrayType, 
 def _stacked(items: Sequence[Any], dtype: DType | None, device: Device) -> Array:
     """Without a `dtype`, Python scalars among the items stay weak."""
     weak = SCALARS if dtype is None else ()
-    return manipulation.stack([item if type(item) in weak else asarray(item, dtype, device=device) for item in items])
+    return manipulation.stack(
+        [item if item.__class__ in weak else asarray(item, dtype, device=device) for item in items]
+    )
 
 
 def restore(values: np.ndarray, device: str) -> Array:
@@ -121,9 +129,9 @@ def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: str | None = N
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: str | None = None) -> Array:
-    if type(fill_value) not in SCALARS:
+    if fill_value.__class__ not in SCALARS:
         return Array(asarray(fill_value, dtype, device=device)._value.broadcast_to(as_shape(shape)))
-    dtype = as_dtype(type(fill_value) if dtype is None else dtype)
+    dtype = as_dtype(fill_value.__class__ if dtype is None else dtype)
     return Array(constant(fill_value, dtype, chosen_device(device)).broadcast_to(as_shape(shape)))
 
 

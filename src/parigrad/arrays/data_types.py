@@ -90,8 +90,8 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     """The dtype to which these arrays, dtypes and Python scalars promote."""
     if not arrays_and_dtypes:
         raise ArgumentError("result_type: there is nothing to promote. Pass at least one array or dtype.")
-    strong = [_dtype_of(x) for x in arrays_and_dtypes if type(x) not in SCALARS]
-    return dtypes.common_dtype(strong, [x for x in arrays_and_dtypes if type(x) in SCALARS])
+    strong = [_dtype_of(x) for x in arrays_and_dtypes if x.__class__ not in SCALARS]
+    return dtypes.common_dtype(strong, [x for x in arrays_and_dtypes if x.__class__ in SCALARS])
 
 
 def promote_types(first: Any, second: Any, /) -> DType:

@@ -66,7 +66,7 @@ def scatter_add(x: Array, indices: Any, updates: Any, axis: int = 0) -> Array:
 
 
 def _added(x: Node, index: Node, updates: Any, axis: int) -> Node:
-    total = x.wide() if type(updates) in SCALARS else x
+    total = x.wide() if updates.__class__ in SCALARS else x
     slices = assigned(updates, total, replaced(x.shape, axis, *index.shape))
     return ops.SCATTER_ADD(total, index, slices, axis=axis).astype(x.dtype)
 

@@ -28,11 +28,13 @@ from parigrad.core.dtypes import (
 )
 from parigrad.core.errors import ArgumentError, DTypeError, Error
 from parigrad.core.modes import modes
+from parigrad.core.symbols import Symbol
 from parigrad.core.trees import flatten
 from parigrad.ops.casts import CAST
 from parigrad.ops.registry import Node, constant
 from parigrad.runtime.evaluate import upload
 
+# Look up `value.__class__` in it, and not `type(value)`, so that a symbol passes for its number.
 SCALARS = (bool, int, float, complex)
 
 
@@ -106,8 +108,8 @@ def as_node(value: Any, device: Device | None = None) -> Node:
     if isinstance(value, Array):
         return value._value
     device = device or current_device()
-    if type(value) in SCALARS:
-        return constant(value, as_dtype(type(value)), device)
+    if value.__class__ in SCALARS or type(value) is Symbol:
+        return constant(value, as_dtype(value.__class__), device)  # type: ignore[arg-type]
     if holds_arrays(value):
         return sys.modules["parigrad"].asarray(value)._value
     return upload(host_values(value), device)
@@ -118,7 +120,7 @@ def converted(value: Any, dtype: DType, device: Device) -> Node:
     if isinstance(value, Array):
         _check_fits(value.dtype, dtype)
         return value._value.astype(dtype)
-    if type(value) in SCALARS:
+    if value.__class__ in SCALARS:
         return constant(value, dtype, device)
     if holds_arrays(value):
         return sys.modules["parigrad"].asarray(value, dtype, device=device)._value
@@ -144,7 +146,7 @@ def device_among(*values: Any) -> Device:
 def _common(values: tuple[Any, ...], floating: bool) -> tuple[list[Any], DType, Device]:
     """The operands as nodes and Python scalars, and the dtype and device of their result."""
     device = device_among(*values)
-    operands: list[Any] = [value if type(value) in SCALARS else as_node(value, device) for value in values]
+    operands: list[Any] = [value if value.__class__ in SCALARS else as_node(value, device) for value in values]
     dtype = common_dtype([x.dtype for x in operands if type(x) is Node], [x for x in operands if type(x) is not Node])
     if floating and not is_inexact(dtype):
         dtype = float32

@@ -289,7 +289,7 @@ def randint(
 
 def bernoulli(shape: Any = (), p: Any = 0.5, *, key: Array | None = None, device: str | None = None) -> Array:
     """True with probability `p`."""
-    if type(p) in (int, float) and not 0 <= p <= 1:
+    if p.__class__ in (int, float) and not 0 <= p <= 1:
         raise ArgumentError(f"bernoulli: p must be from 0 to 1, not {p}.")
     unit = _unit(shape, key, p.device if isinstance(p, Array) else device)
     return Array(unit < _parameter(p, unit).broadcast_to(unit.shape))

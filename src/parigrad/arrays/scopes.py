@@ -15,6 +15,7 @@ from parigrad.core.node import ArrayType
 from parigrad.core.trees import Stateful
 from parigrad.ops.registry import Node
 from parigrad.runtime.evaluate import upload
+from parigrad.runtime.index_checks import require_valid_indices
 
 
 class Scope(Protocol):
@@ -29,6 +30,9 @@ class Tracer(Scope, Protocol):
 
     def original(self, array: Any) -> Any:
         """The caller's array that an argument stands in for, or else the array itself."""
+
+    def reference(self, owner: Tracked) -> Callable[[], Any]:
+        """For a step on the host. It is weak, unless the traced function made the object."""
 
     def get_attribute(self, owner: Tracked, name: str) -> Any: ...
 
@@ -136,12 +140,18 @@ class Tracked(Stateful):
 
     def __getattribute__(self, name: str) -> Any:
         tracer = active.tracer
-        return object.__getattribute__(self, name) if tracer is None else tracer.get_attribute(self, name)
+        if tracer is not None:
+            return tracer.get_attribute(self, name)
+        if name == "__dict__":  # It may be written to.
+            _note_change(self)
+        return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         for mapping in active.mappings:
             assigned = {} if active.tracer is None else active.tracer.assigned_to(self)
             mapping.check_write(self, assigned.get(name, attributes_of(self).get(name)), value)
+        if active.tracer is None and not active.mappings:
+            require_valid_indices(_nodes_in(value))
         if active.tracer is None or hasattr(getattr(type(self), name, None), "__set__"):
             assign(self, name, value)
         else:
@@ -149,6 +159,12 @@ class Tracked(Stateful):
 
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, MISSING)
+
+
+def _nodes_in(value: Any) -> list[Node]:
+    """Of an array or a tuple of them."""
+    leaves = value if type(value) is tuple else (value,)
+    return [leaf._node for leaf in leaves if hasattr(type(leaf), "_node")]
 
 
 def attributes_of(owner: Tracked) -> dict[str, Any]:
@@ -173,6 +189,11 @@ def version_of(owner: Tracked) -> int:
     return object.__getattribute__(owner, "_version")
 
 
+def _note_change(owner: Tracked) -> None:
+    object.__setattr__(owner, "_version", version_of(owner) + 1)
+    _changes[0] += 1
+
+
 class AssignmentLog:
     """While it lives, it keeps every tracked object that has an attribute set."""
 
@@ -190,8 +211,7 @@ def assign(owner: Tracked, name: str, value: Any) -> None:
         object.__delattr__(owner, name)
     else:
         object.__setattr__(owner, name, value)
-    object.__setattr__(owner, "_version", version_of(owner) + 1)
-    _changes[0] += 1
+    _note_change(owner)
     for reference in _logs.copy():
         if (log := reference()) is not None:
             log.owners[id(owner)] = owner

@@ -245,7 +245,7 @@ def _written(node: Node, selection: _Selection, values: Node, combine: Op | None
 
 
 def updated(node: Node, key: Any, value: Any, combine: Op | None = None) -> Node:
-    if combine is not None and type(value) in SCALARS and (wide := node.wide()) is not node:
+    if combine is not None and value.__class__ in SCALARS and (wide := node.wide()) is not node:
         return updated(wide, key, value, combine).astype(node.dtype)
     entries, values = _entries(key, node.shape), _as_values(value, node)
     return _blended(node, entries, values, combine) or _written(node, _select(entries, node.shape), values, combine)
@@ -273,7 +273,7 @@ class At:
         return Array(updated(self._node, self._key, values, ADD))
 
     def subtract(self, values: Any) -> Array:
-        is_number = type(values) in SCALARS and is_float(self._node.dtype)
+        is_number = values.__class__ in SCALARS and is_float(self._node.dtype)
         return self.add(-values if is_number else Array(-_as_values(values, self._node)))
 
     def multiply(self, values: Any) -> Array:

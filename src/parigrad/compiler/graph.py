@@ -32,16 +32,17 @@ def copy_node(node: Node, inputs: Sequence[Node]) -> Node:
     return fresh
 
 
-def rebuild(graph: Graph, visit: Callable[[Node, list[Node]], Mapped]) -> Graph:
+def rebuild(graph: Graph, visit: Callable[[Node, list[Node]], Mapped], order: Sequence[Node] | None = None) -> Graph:
     """Maps each node, given its mapped inputs. A node with several results may map to a tuple of nodes.
 
-    New nodes keep the source line, and the place in the order, of the node that they stand for.
+    New nodes keep the source line, and the place in the order, of the node that they stand for. `order` may
+    give the nodes in another one.
     """
     mapped = {node: node for node in graph.inputs}
     split: dict[Node, tuple[Node, ...]] = {}
     source, verify = modes.source, on_replacement.get()
     try:  # A scope for each node would cost as much as copying it.
-        for node in graph.nodes():
+        for node in order or graph.nodes():
             if node.op is RESULT and node.inputs[0] in split:
                 mapped[node] = split[node.inputs[0]][node.attrs["index"]]
             elif node not in mapped:

@@ -1,17 +1,24 @@
-"""Adds an output that reports indices out of range, so that kernels need no way to raise."""
+"""Adds an output that reports indices out of range, so that kernels need no way to raise.
 
-from collections.abc import Sequence
+A plan that updates state keeps the old state if it meets such an index, on this rank or on any other.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from parigrad.compiler.graph import Graph, Mapped, copy_node, rebuild
-from parigrad.core.dtypes import int64, limits
-from parigrad.core.modes import Source
+from parigrad.core.dtypes import float32, int64, limits
+from parigrad.core.modes import Source, using_mode
+from parigrad.core.node import ancestors
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.indexing import CHECK_INDEX
+from parigrad.ops.exchange import EXCHANGE
+from parigrad.ops.indexing import CHECK_INDEX, SCATTER, SCATTER_ADD, TAKE
 from parigrad.ops.loops import LOOP, Body
-from parigrad.ops.registry import Node, results_of
+from parigrad.ops.reductions import ARG_EXTREME
+from parigrad.ops.registry import Node, constant
+from parigrad.ops.sorting import ARGSORT
 from parigrad.ops.sources import placeholder
-from parigrad.ops.views import concat
+from parigrad.ops.views import RESHAPE, concat
 
 _ALL_VALID = limits(int64)[0]
 
@@ -22,51 +29,129 @@ class Guard(NamedTuple):
     source: Source
 
 
-def _has_checks(nodes: Sequence[Node]) -> bool:
-    return any(x.op is CHECK_INDEX or (x.op is LOOP and _has_checks(x.attrs["body"].nodes)) for x in nodes)
+_OTHER_RANKS = Guard(-1, False, ("", 0))
+
+
+def is_checked(node: Node) -> bool:
+    """Whether the node, or its body, has indices that may be out of range."""
+    if node.op is LOOP:
+        return any(map(is_checked, node.attrs["body"].nodes))
+    if node.op is not CHECK_INDEX or not node.size or not node.inputs:
+        return False
+    index = node.inputs[0]
+    while index.op.kind == "view" and len(index.inputs) == 1:
+        index = index.inputs[0]
+    is_position = index.op in (ARGSORT, ARG_EXTREME) and bool(index.inputs)
+    return not (is_position and index.inputs[0].shape[index.attrs["axis"]] <= node.attrs["size"])
 
 
 def _guarded_loop(node: Node, inputs: list[Node]) -> tuple[tuple[Node, ...], list[Guard]]:
     """The loop with one more carry, the first, in which the reports of its steps gather."""
     body: Body = node.attrs["body"]
-    graph, guards = add_guards(Graph(body.inputs, body.outputs))
-    if not guards:
-        return results_of(copy_node(node, inputs)), guards
+    graph, guards = add_guards(Graph(body.inputs, body.outputs), {})
     *outputs, report = graph.outputs
     earlier = placeholder(report.type, report.device)
     guarded = Body([earlier, *body.inputs], [earlier.maximum(report), *outputs], body.carries + 1, body.slices)
     return LOOP.all(report.filled(_ALL_VALID), *inputs, **node.attrs | {"body": guarded}), guards
 
 
-def add_guards(graph: Graph) -> tuple[Graph, list[Guard]]:
-    """If there are guards, the graph gains a last output with one int64 for each."""
+def _without_reshapes(node: Node) -> Node:
+    while node.op is RESHAPE:
+        node = node.inputs[0]
+    return node
+
+
+def _scatters_in_place(graph: Graph, updates: Mapping[int, int], checks: Sequence[Node]) -> dict[int, Node]:
+    """By output, those that can write the old values back. Choosing between whole arrays would cost a copy of each."""
+    ends = {new: _without_reshapes(graph.outputs[new]) for new in updates}
+    scatters = {
+        new: node
+        for new, node in ends.items()
+        if node.op in (SCATTER, SCATTER_ADD) and _without_reshapes(node.inputs[0]) is graph.inputs[updates[new]]
+    }
+    before_verdict = set(ancestors(checks)) if scatters else set()
+    return {new: node for new, node in scatters.items() if node not in before_verdict}
+
+
+def add_guards(graph: Graph, updates: Mapping[int, int]) -> tuple[Graph, list[Guard]]:
+    """If there are guards, the graph gains a last output with one int64 for each.
+
+    `updates` maps the number of an output to that of the input whose values it must keep if a guard fails.
+    """
+    nodes = graph.nodes()
+    checks = [node for node in nodes if is_checked(node)]
+    exchanges = [node for node in nodes if node.op is EXCHANGE] if updates else []
+    if not (checks or exchanges):
+        return graph, []
+    scatters = _scatters_in_place(graph, updates, checks)
+    unvisited, waiting = set(checks), set(scatters.values())
     guards: list[Guard] = []
     reports: list[Node] = []
+    verdicts: list[Node] = []
+
+    def is_valid() -> Node:
+        """Made once. Ranks share it before their first exchange after the checks, so that none waits for it."""
+        if not verdicts:
+            device = nodes[0].device
+            is_own_valid = concat(reports, 0).max().equals(_ALL_VALID) if reports else constant(1, int64, device) > 0
+            verdicts.append(_among_ranks(is_own_valid, exchanges[0], reports, guards) if exchanges else is_own_valid)
+        return verdicts[0]
 
     def visit(node: Node, inputs: list[Node]) -> Mapped:
-        if node.op is LOOP:
-            results, inner = _guarded_loop(node, inputs)
-            reports.extend(results[: bool(inner)])
-            guards.extend(inner)
-            return results[bool(inner) :]
-        if node.op is CHECK_INDEX and node.size:
+        if node in unvisited:
+            unvisited.remove(node)
+            if node.op is LOOP:
+                (report, *results), inner = _guarded_loop(node, inputs)
+                reports.append(report)
+                guards.extend(inner)
+                return tuple(results)
             index, size, wrap = inputs[0].reshape((node.size,)), node.attrs["size"], node.attrs["wrap"]
             bad = (index >= size) | (index < (-size if wrap else 0))
             reports.append(WHERE(bad, index.maximum(_ALL_VALID + 1), _ALL_VALID).max(keepdims=True))
             guards.append(Guard(size, wrap, node.source))
+        elif node in waiting:
+            base, index, values = inputs
+            idle = TAKE(base, index, **node.attrs) if node.op is SCATTER else values.filled(-0.0)
+            inputs = [base, index, WHERE(is_valid(), values, idle)]
+        elif node.op is EXCHANGE and updates and not unvisited:
+            is_valid()
         return copy_node(node, inputs)
 
-    if not _has_checks(graph.nodes()):
-        return graph, guards
-    graph = rebuild(graph, visit)
-    return Graph(graph.inputs, [*graph.outputs, concat(reports, 0)] if reports else graph.outputs), guards
+    rebuilt = rebuild(graph, visit, _checks_first(nodes, checks, waiting))
+    outputs = list(rebuilt.outputs)
+    for new, old in updates.items():
+        with using_mode("source", outputs[new].source):
+            verdict = is_valid()
+            outputs[new] = outputs[new] if new in scatters else WHERE(verdict, outputs[new], graph.inputs[old])
+    return Graph(graph.inputs, [*outputs, concat(reports, 0)]), guards
+
+
+def _checks_first(nodes: list[Node], checks: Sequence[Node], waiting: set[Node]) -> list[Node]:
+    """The nodes in an order in which no check comes after one that waits for the verdict."""
+    if not (waiting and checks):
+        return nodes
+    first = next(place for place, node in enumerate(nodes) if node in waiting)
+    needed = set(ancestors(checks))
+    return nodes[:first] + sorted(nodes[first:], key=lambda node: node not in needed)
+
+
+def _among_ranks(is_valid: Node, exchange: Node, reports: list[Node], guards: list[Guard]) -> Node:
+    """Or the other ranks would take a step that this one does not, with gradients from its bad batch."""
+    (faults,) = EXCHANGE.all((~is_valid).astype(float32).reshape((1,)), collective=exchange.attrs["collective"].poll())
+    reports.append(WHERE(faults > 0, constant(0, int64, faults.device), _ALL_VALID))
+    guards.append(_OTHER_RANKS)
+    return faults.reshape(()).equals(0)
 
 
 def first_fault(guards: Sequence[Guard], report: Sequence[int]) -> str | None:
-    for (size, wrap, (file, line)), index in zip(guards, report, strict=True):
-        if index != _ALL_VALID:
-            return (
-                f"index {index} is out of range for an axis of size {size}, at {file}:{line}. "
-                f"Use indices from {-size if wrap else 0} to {size - 1}."
-            )
+    for guard, index in zip(guards, report, strict=True):
+        if index == _ALL_VALID:
+            continue
+        if guard == _OTHER_RANKS:
+            return "an index is out of range on another rank, whose own error names the line."
+        size, wrap, (file, line) = guard
+        return (
+            f"index {index} is out of range for an axis of size {size}, at {file}:{line}. "
+            f"Use indices from {-size if wrap else 0} to {size - 1}."
+        )
     return None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, ParamSpec, TypeVar
@@ -14,6 +13,7 @@ from parigrad.compiler.memory import ARENA, Address
 from parigrad.compiler.passes import PASSES, Draft, body_draft, for_loops, run_passes
 from parigrad.compiler.stages.loop import REPEAT, Repeated
 from parigrad.compiler.target import Target
+from parigrad.core.heap import collector_paused
 from parigrad.core.modes import Source, modes
 from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call, Spec
@@ -75,28 +75,25 @@ def plan_bytes(plan: Plan) -> int:
 
 
 def _planning(make: Callable[P, T]) -> Callable[P, T]:
-    """Pauses the cycle collector, which would walk a large graph again and again while it grows."""
+    """Gives the nodes that belong to no line of the user's a source, which spares the search for one."""
 
+    @collector_paused
     @functools.wraps(make)
     def paused(*args: P.args, **kwargs: P.kwargs) -> T:
-        source, collects = modes.source, gc.isenabled()
+        source = modes.source
         try:  # Not a context manager, whose exit Ctrl-C can skip.
             modes.source = "<plan>", 0
-            if collects:
-                gc.disable()
             return make(*args, **kwargs)
         finally:
             modes.source = source
-            if collects:
-                gc.enable()
 
     return paused
 
 
 @_planning
-def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
+def make_plan(graph: Graph, updates: Mapping[int, int], target: Target, is_atomic: bool = True) -> Plan:
     """`updates` maps the number of an output to that of the input, of the same type, that it replaces."""
-    recorded = Draft(graph, updates, target)
+    recorded = Draft(graph, updates, target, is_atomic)
     return link(run_passes(recorded, PASSES), recorded)
 
 

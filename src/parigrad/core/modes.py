@@ -35,6 +35,7 @@ class _Modes(threading.local):
     derivatives = 0  # How many derivatives may yet be taken of the ops that are made now.
     random_branch = 0  # Ranks that share a seed draw from the stream under different numbers.
     holds_backlog = False  # Set while lazy work must not be submitted by itself, however much there is.
+    replace_constant: Any = None  # A trace's function from a constant node, and its Python value, to the node to use.
 
     def signature(self) -> tuple[object, ...]:
         autocast = str(self.autocast) if self.autocast is not None else None

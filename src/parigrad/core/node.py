@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import DType
@@ -54,7 +54,12 @@ def check_exact_device(device: Device) -> None:
         )
 
 
-OpT = TypeVar("OpT")
+class _Op(Protocol):
+    @property
+    def checks_indices(self) -> bool: ...
+
+
+OpT = TypeVar("OpT", bound=_Op)
 BORROWED_DEPTH = 1 << 29
 next_serial = itertools.count().__next__  # Nodes are numbered in the order of making.
 
@@ -67,13 +72,15 @@ class GraphNode(Generic[OpT]):
     `depth` and `weight` estimate the lazy work behind it: the longest chain, and a count of ops and of each 64 KiB of
     evaluated inputs. A node hands its weight to its first user, so that nothing shared counts twice.
 
+    `is_unchecked` says that it may depend on an index out of range.
+
     A node on borrowed memory has `BORROWED_DEPTH`. So work on it, which must not wait, fails the same cheap test as
     work that has grown too deep.
     """
 
     __slots__ = (
         "op", "inputs", "attrs", "shape", "dtype", "device", "results", "source", "serial", "buffer", "tapes",
-        "depth", "weight",
+        "depth", "weight", "is_unchecked",
     )  # fmt: skip
 
     def __init__(
@@ -99,8 +106,10 @@ class GraphNode(Generic[OpT]):
         self.serial = next_serial()
         self.buffer: Any = None
         self.tapes: tuple[Tape, ...] = ()
-        depth, weight = 0, 1
+        depth, weight, self.is_unchecked = 0, 1, op.checks_indices
         for node in inputs:
+            if node.is_unchecked:
+                self.is_unchecked = True
             if node.buffer is None:
                 weight += node.weight
                 if node.depth > depth:

@@ -1,8 +1,12 @@
-"""Nested tuples, lists and dicts, taken apart into leaves and put together again."""
+"""Nested tuples, lists, dicts and dataclasses, taken apart into leaves and put together again."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any
+import dataclasses
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from parigrad.core.classes import instance_dict, per_class, slots_of
 from parigrad.core.errors import DTypeError
 
 
@@ -23,6 +27,10 @@ class Stateful:
         """Every array held."""
         return {}
 
+    def _held(self) -> list[Any]:
+        """Every array that it keeps alive."""
+        return list(self._state().values())
+
 
 def check_state_dict(state: Any) -> None:
     if not isinstance(state, Mapping):
@@ -32,21 +40,117 @@ def check_state_dict(state: Any) -> None:
         )
 
 
-def flatten(tree: Any) -> tuple[list[Any], Hashable]:
-    """The leaves in order, and a description of the rest. Whatever is not a container is a leaf."""
+class Record(NamedTuple):
+    """How an instance is put together again, with none of its own code: first its fields, then any items of a dict."""
+
+    kind: type
+    fields: int
+    items_are_fields: bool = False  # The idiom `self.__dict__ = self`.
+
+
+class Parts(NamedTuple):
+    """One level of a container."""
+
+    kind: Any
+    keys: tuple[Any, ...] | None
+    items: Sequence[Any]
+
+
+def _sequence_parts(tree: Any) -> Parts:
+    return Parts(type(tree), None, tuple(tree))
+
+
+def _dict_parts(tree: Any) -> Parts:
+    entries = dict(tree.items())
+    return Parts(dict, tuple(entries), tuple(entries.values()))
+
+
+def _record_parts(tree: Any) -> Parts:
+    own = instance_dict(tree)
+    fields = {} if own is None or own is tree else dict(own)
+    fields |= {name: getattr(tree, name) for name in slots_of(type(tree)) if hasattr(tree, name)}
+    if isinstance(tree, defaultdict):
+        fields["default_factory"] = tree.default_factory
+    entries = [*fields.items(), *(_dict_base(type(tree)).items(tree) if isinstance(tree, dict) else ())]
+    record = Record(type(tree), len(fields), own is tree)
+    return Parts(record, tuple([key for key, _ in entries]), [item for _, item in entries])
+
+
+def _dict_base(kind: type) -> Any:
+    return OrderedDict if issubclass(kind, OrderedDict) else dict
+
+
+@per_class
+def _splitter(kind: type, keeps_types: bool) -> Callable[[Any], Parts] | None:
+    if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return _sequence_parts
+    if issubclass(kind, Stateful):
+        return None
+    if issubclass(kind, Mapping) and (not keeps_types or kind is dict or kind is types.MappingProxyType):
+        return _dict_parts
+    return _record_parts if issubclass(kind, Mapping) or dataclasses.is_dataclass(kind) else None
+
+
+def parts_of(tree: Any, keeps_types: bool = False) -> Parts | None:
+    """`None` for a leaf."""
+    split = _splitter(type(tree), keeps_types)
+    return None if split is None else split(tree)
+
+
+def assembled(kind: Any, keys: tuple[Any, ...] | None, items: Sequence[Any]) -> Any:
+    if keys is None:
+        return kind(items) if kind is tuple or kind is list else kind(*items)
+    made = {} if kind is dict else (dict if issubclass(kind.kind, dict) else object).__new__(kind.kind)
+    _fill(made, kind, keys, items)
+    return made
+
+
+def _fill(container: Any, kind: Any, keys: tuple[Any, ...], items: Sequence[Any]) -> None:
+    entries = zip(keys, items, strict=True)
+    if kind is dict:
+        container.update(entries)
+        return
+    if kind.items_are_fields:
+        object.__setattr__(container, "__dict__", container)
+    for number, (key, item) in enumerate(entries):
+        if number >= kind.fields:
+            _dict_base(kind.kind).__setitem__(container, key, item)
+        elif key in slots_of(kind.kind) or (key == "default_factory" and isinstance(container, defaultdict)):
+            object.__setattr__(container, key, item)
+        else:
+            vars(container)[key] = item
+
+
+def refill(container: Any, parts: Parts) -> None:
+    """Gives a list, a dict or a record other contents."""
+    if parts.keys is None:
+        container[:] = parts.items
+        return
+    if isinstance(container, dict):
+        _dict_base(type(container)).clear(container)
+    (instance_dict(container) or {}).clear()
+    _fill(container, parts.kind, parts.keys, parts.items)
+
+
+def flatten(tree: Any, keeps_types: bool = False) -> tuple[list[Any], Hashable]:
+    """The leaves in order, and a description of the rest. Whatever is not a container is a leaf.
+
+    Any mapping comes back as a plain dict, unless `keeps_types` asks for its own class and fields.
+    """
     leaves: list[Any] = []
-    return leaves, _describe(tree, leaves)
+    return leaves, _describe(tree, leaves, keeps_types, ())
 
 
-def _describe(tree: Any, leaves: list[Any]) -> Hashable:
+def _describe(tree: Any, leaves: list[Any], keeps_types: bool, above: tuple[int, ...]) -> Hashable:
     kind: Any = type(tree)
-    if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
-        return kind, None, tuple([_describe(item, leaves) for item in tree])
-    if kind is dict or (isinstance(tree, Mapping) and not isinstance(tree, Stateful)):
-        items = list(tree.items())
-        return dict, tuple([key for key, _ in items]), tuple([_describe(item, leaves) for _, item in items])
-    leaves.append(tree)
-    return None
+    if kind is tuple or kind is list:
+        return kind, None, tuple([_describe(item, leaves, keeps_types, above) for item in tree])
+    if (split := _splitter(kind, keeps_types)) is None or id(tree) in above:  # A record may point back at its parent.
+        leaves.append(tree)
+        return None
+    kind, keys, items = split(tree)
+    above += (id(tree),)
+    return kind, keys, tuple([_describe(item, leaves, keeps_types, above) for item in items])
 
 
 def unflatten(structure: Hashable, leaves: Iterable[Any]) -> Any:
@@ -57,10 +161,7 @@ def _build(structure: Any, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, children = structure
-    items = [_build(child, leaves) for child in children]
-    if kind is dict:
-        return dict(zip(keys, items, strict=True))
-    return kind(items) if kind is tuple or kind is list else kind(*items)
+    return assembled(kind, keys, [_build(child, leaves) for child in children])
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

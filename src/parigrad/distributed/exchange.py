@@ -70,6 +70,9 @@ class Exchange:
             return [x.filled(0) for x in cotangents]
         return [x.astype(like.dtype) for x, like in zip(pulled, cotangents, strict=True)]
 
+    def poll(self) -> "Exchange":
+        return Exchange("all_reduce", "the check of a compiled step's indices")
+
     def claim(self, backend: Backend) -> None:
         world.claim(backend)
 

@@ -18,11 +18,13 @@ from parigrad.core.errors import ArgumentError, DTypeError, FileError
 from parigrad.io import checksums
 from parigrad.io.atomic import replacing, unwritable
 from parigrad.io.safetensors import refuse_pointer
+from parigrad.runtime.queues import saving
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _BYTE_FLOATS = {"F8_E4M3": float8_e4m3fn, "F8_E5M2": float8_e5m2}
 
 
+@saving()
 def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
     """Writes named arrays as safetensors. A file that is already there is replaced only once the new one is whole."""
     if isinstance(arrays, str | os.PathLike):

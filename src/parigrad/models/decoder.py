@@ -18,9 +18,10 @@ from parigrad.arrays.scopes import attributes_of
 from parigrad.backends import backend_for
 from parigrad.core.dtypes import int32, int64, uint32
 from parigrad.core.shapes import round_up
+from parigrad.core.trees import Stateful
 from parigrad.models.memory import Memory, State
 from parigrad.models.sampling import Sampling, choose
-from parigrad.transforms.compile import compile
+from parigrad.transforms.compile import Compiled
 
 # Prompts are read in chunks of one size, so that their lengths decide no shape. A short one pays for a whole chunk.
 _CPU_CHUNK, _GPU_CHUNK = 64, 128
@@ -49,7 +50,12 @@ def capacity_for(model: LanguageModel, length: int) -> int:
     return min(capacity, round_up(model.context or capacity, max(_CPU_CHUNK, _GPU_CHUNK)))
 
 
-class Decoder:
+def _compiled(f: Callable[..., Any]) -> Compiled:
+    """Each prompt starts the state afresh, so a bad token need not leave it as it was."""
+    return Compiled(f, is_atomic=False)
+
+
+class Decoder(Stateful):
     """Continues `batch` prompts. The position, the latest token and the random key stay on the device."""
 
     def __init__(self, model: LanguageModel, batch: int, capacity: int) -> None:
@@ -61,7 +67,7 @@ class Decoder:
         self._position, self._token = zeros(batch, int32, device=device), zeros(batch, int64, device=device)
         self._key = zeros(2, uint32, device=device)
         self._seen = zeros((batch, model.vocabulary), bool, device=device)
-        self._begin, self._read = compile(self.begin), compile(self.read_chunk)
+        self._begin, self._read = _compiled(self.begin), _compiled(self.read_chunk)
         self._step: tuple[Sampling, Callable[..., Array]] | None = None
         self._precision: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -108,7 +114,7 @@ class Decoder:
     def step(self, sampling: Sampling, bias: np.ndarray | None = None) -> Array:
         """Submits the work of one token for each row, and does not wait for it."""
         if self._step is None or self._step[0] != sampling:
-            self._step = sampling, compile(partial(self.next_token, sampling))
+            self._step = sampling, _compiled(partial(self.next_token, sampling))
         with self._precision():
             return self._step[1]() if bias is None else self._step[1](asarray(bias, device=self.device))
 

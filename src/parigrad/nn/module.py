@@ -19,6 +19,7 @@ from parigrad.core.namings import named
 from parigrad.core.trees import Stateful
 from parigrad.nn import caches
 from parigrad.nn.state_dicts import received, snapshot
+from parigrad.runtime.queues import settle_attributes
 
 
 class _Entry(NamedTuple):
@@ -312,6 +313,7 @@ class Module(Tracked):
 
     def state_dict(self) -> dict[str, Array]:
         """A snapshot of the parameters and persistent buffers, with a tied weight under each of its names."""
+        settle_attributes()
         return snapshot(self._persistent())
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> LoadResult:

@@ -18,6 +18,9 @@ class Collective(Protocol):
 
     def pull_back(self, cotangents: Sequence[Node]) -> Sequence[Node]: ...
 
+    def poll(self) -> "Collective":
+        """The sum by which ranks tell each other of an index out of range."""
+
     def claim(self, backend: Any) -> None:
         """Called before a plan that holds it is submitted, so that all ranks' exchanges keep one order."""
 

@@ -23,6 +23,7 @@ CHECK_INDEX = define_op(
     twin=lambda index, size, wrap: WHERE(index < 0, index + size, index).maximum(0).minimum(size - 1),
     batch=unchanged("check_index"),  # Its twin would report nothing.
     dtypes=(int64,),
+    checks_indices=True,
     samples=[sample(integers((3, 21), -5, 5), size=5, wrap=True)],
 )
 

@@ -65,7 +65,7 @@ def _type(*inputs: Node, body: Body, length: int, reverse: bool) -> list[ArrayTy
 
 
 # Its derivatives and its batching rule transform the body, so they are in autodiff/loops.py.
-LOOP = define_op("loop", "opaque", _type)
+LOOP = define_op("loop", "opaque", _type, checks_indices=True)
 
 
 def _close(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:

@@ -25,8 +25,10 @@ from parigrad.core.dtypes import (
     widened,
 )
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError
+from parigrad.core.modes import modes
 from parigrad.core.node import ArrayType, GraphNode
 from parigrad.core.shapes import Axes, Shape, as_axes, broadcast_shapes
+from parigrad.core.symbols import plain
 from parigrad.ops.samples import Sample
 
 Kind: TypeAlias = Literal["source", "elementwise", "view", "reduce", "index", "composite", "opaque"]
@@ -56,6 +58,7 @@ class Op:
     dtypes: tuple[DType, ...] = ALL_DTYPES
     samples: Sequence[Sample] = ()
     accuracy: Accuracy = "exact"
+    checks_indices: bool = False  # Whether it can meet an index out of range, which the plan then reports.
 
     def __call__(self, *inputs: Any, **attrs: Any) -> Node:
         if self.kind == "elementwise":
@@ -128,6 +131,12 @@ def check_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
 
 
 def constant(value: Scalar | complex, dtype: DType, device: Device) -> Node:
+    # Bits, because as dictionary keys 0.0 equals -0.0 and no NaN equals another.
+    node = Node(OPS["constant"], (), {"bits": scalar_bits(plain(value), dtype)}, (), dtype, device)
+    return node if (replace := modes.replace_constant) is None else replace(node, value)
+
+
+def scalar_bits(value: Scalar | complex, dtype: DType) -> bytes:
     if isinstance(value, complex):
         if not is_complex(dtype) and dtype is not bool_:
             raise DTypeError(f"{value} is complex, so it does not fit in {dtype}. Use complex64, or its .real.")
@@ -144,8 +153,7 @@ def constant(value: Scalar | complex, dtype: DType, device: Device) -> Node:
         if dtype is not bool_ and not least <= value <= most:
             raise ArgumentError(f"{value} does not fit in {dtype}. Cast the array to a wider dtype first.")
         bits = np.array(value, dtype).tobytes()
-    # Bits, because as dictionary keys 0.0 equals -0.0 and no NaN equals another.
-    return Node(OPS["constant"], (), {"bits": bits}, (), dtype, device)
+    return bits
 
 
 def _aligned(name: str, inputs: tuple[Any, ...]) -> tuple[Node, ...]:

@@ -11,6 +11,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import MISSING, Tracer, active, depend_on, host_effect
 from parigrad.core.errors import ArgumentError, DTypeError, TraceError
+from parigrad.core.symbols import later
 from parigrad.core.trees import Stateful
 from parigrad.optim.schedules import Decay
 
@@ -66,6 +67,8 @@ def is_below(value: Any, limit: float) -> bool:
         return 0 <= value < limit
     if isinstance(value, Array):
         return value.size == 1 and 0 <= float(value) < limit
+    if isinstance(value, int | float):  # With no conversion, which a symbol could not follow.
+        return 0 <= value < limit
     try:
         return not isinstance(value, str | bytes) and 0 <= float(value) < limit
     except (TypeError, ValueError):
@@ -120,8 +123,10 @@ def store(entries: dict[str, Any], name: str, value: Any, defaults: Defaults) ->
     if active.tracer is not None:
         _pending.setdefault(active.tracer, {}).setdefault(id(entries), {})[name] = value
 
+    current = later(value)
+
     def change() -> None:
-        old = entries.get(name)
+        old, value = entries.get(name), current()
         if name in defaults and is_varying(old) and old is not value and not (isinstance(old, Decay) and old == value):
             defaults.replaced_schedule = True
         if value is MISSING:

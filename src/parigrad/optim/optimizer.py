@@ -3,44 +3,29 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from parigrad.arrays.array import Array
 from parigrad.arrays.control import async_eval
 from parigrad.arrays.creation import asarray, zeros, zeros_like
 from parigrad.arrays.elementwise import where
-from parigrad.arrays.scopes import MISSING, Tracked, active, attributes_of, depend_on, entered, host_effect, host_input
+from parigrad.arrays.scopes import MISSING, Tracked, active, attributes_of, depend_on, entered, host_effect
 from parigrad.arrays.writes import view_of
-from parigrad.core.dtypes import float32, float64, is_float, widened
+from parigrad.core.dtypes import is_float, widened
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, TraceError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import using_mode
-from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape
-from parigrad.core.trees import Stateful
 from parigrad.distributed import shards
 from parigrad.nn.state_dicts import received, snapshot
 from parigrad.optim import saved_settings
-from parigrad.optim.groups import Defaults, Group, as_groups, check_setting, plain, present, store
+from parigrad.optim.coefficients import coefficients_for
+from parigrad.optim.groups import Defaults, Group, as_groups, check_setting, present, store
 from parigrad.optim.matching import NAMING, matched
+from parigrad.optim.progress import Progress
 from parigrad.optim.schedules import Schedule
+from parigrad.runtime.index_checks import require_valid_indices
 
 # A narrow parameter's float32 value, which keeps the updates that are too small to move the parameter itself.
 _MASTER = "master_weight"
-
-
-class _Progress(Stateful):
-    """What changes as an optimizer runs. It is kept out of the attributes that `compile` follows."""
-
-    def __init__(self) -> None:
-        self.moments: dict[str, dict[str, Array]] = {}
-        self.is_sharded = False  # Then each moment is only this rank's part, flat.
-        self.restart()
-
-    def restart(self) -> None:
-        self.steps = 0
-        self.updates: dict[str, int] = {}  # A parameter that was frozen or given no gradient has had fewer.
-        self.rate = 0.0
 
 
 class Work(NamedTuple):
@@ -63,7 +48,7 @@ class Optimizer(Tracked):
     def __init__(self, parameters: Any, **settings: Any) -> None:
         groups = as_groups(parameters)
         self._param_groups: list[Any] = list(groups)
-        self._progress = _Progress()
+        self._progress = Progress()
         self._defaults = defaults = Defaults(settings)
         for name, value in settings.items():
             setattr(self, name, value)
@@ -195,12 +180,18 @@ class Optimizer(Tracked):
                 "an optimizer's step count would stay fixed in a compiled function. Read it outside and pass it in as "
                 "an array, or make lr a function of the step."
             )
+        self._progress.settle()
         return self._progress.steps
+
+    def _layout(self) -> list[object]:
+        return [x for group in self._groups() for x in (self._structure(group), group["params"])]
 
     def step(self, grads: Mapping[str, Array | None]) -> None:
         """Updates this optimizer's parameters in place, from gradients named by them or by a model that has them."""
         members = self._members()
-        depend_on(lambda: [x for group in self._groups() for x in (self._structure(group), group["params"])])
+        if active.tracer is not None:
+            reference = active.tracer.reference(self)
+            depend_on(lambda: reference()._layout())
         if not isinstance(grads, Mapping):
             raise DTypeError(
                 f"step needs a dict of gradients by name, not a {type(grads).__name__}. Pass what pg.grad gave."
@@ -219,13 +210,16 @@ class Optimizer(Tracked):
                 raise ShapeError(f"the gradient of {name!r} has shape {grad.shape}, not {parameter.shape}.")
             if grad.device != parameter.device:
                 raise DeviceError(f"the gradient of {name!r} is on {grad.device}. Move it to {parameter.device}.")
+        if active.tracer is None:
+            require_valid_indices([grad._value for grad in chosen.values()])
+            self._progress.settle()
         moments = {name: self._moments_of(name, *members[name]) for name in chosen}
         state = [array for name in chosen for array in (members[name][1], *moments[name].values())]
         progress, nodes = self._progress, [array._value for array in state]
         counts = progress.steps, dict(progress.updates), progress.rate
         try:
             with Uninterrupted(), using_mode("holds_backlog", True):  # Counts, moments and parameters move together.
-                tables = self._coefficient_tables({name: members[name] for name in chosen})
+                tables = coefficients_for(self, {name: members[name] for name in chosen})
                 works, groups, masters = {}, self._groups(), {}
                 for name, grad in chosen.items():
                     number, parameter = members[name]
@@ -247,42 +241,8 @@ class Optimizer(Tracked):
                 array._value = node
             raise
 
-    def _coefficient_tables(self, members: dict[str, tuple[int, Array]]) -> dict[str, list[Array]]:
-        """One host input for each device and dtype, with a row for each parameter."""
-        groups = {name: group for name, (group, _) in members.items()}
-        rows: dict[str, Sequence[float]] = {}
-
-        def advance() -> None:
-            progress, known = self._progress, {}
-            settings = [self._settings_of(group) for group in self._groups()]
-            for values in settings:
-                if callable(values["lr"]):
-                    values["lr"] = values["lr"](progress.steps)
-                for name, value in values.items():
-                    check_setting(name, value)
-                    values[name] = plain(value)
-                values["lr"] = float(values["lr"])
-            for name, group in groups.items():
-                key = group, progress.updates.get(name, 0) + 1
-                if key not in known:
-                    known[key] = self._coefficients(settings[group], key[1])
-                rows[name], progress.updates[name] = known[key], key[1]
-            progress.steps, progress.rate = progress.steps + 1, settings[0]["lr"]
-
-        host_effect(advance)
-        places: dict[tuple[Any, ...], list[str]] = {}
-        for name, (_, parameter) in members.items():
-            places.setdefault((parameter.device, float64 if parameter.dtype is float64 else float32), []).append(name)
-        tables: dict[str, list[Array]] = {}
-        count = self._coefficient_count
-        for (device, dtype), names in places.items():
-
-            def produce(names: list[str] = names, dtype: Any = dtype) -> np.ndarray:
-                return np.array([rows[name] for name in names], dtype)
-
-            table = Array(host_input(produce, ArrayType((len(names), count), dtype), device))
-            tables |= {name: [table[row, column] for column in range(count)] for row, name in enumerate(names)}
-        return tables
+    def _held(self) -> list[Array]:
+        return [*super()._held(), *(parameter for _, parameter in self._members().values())]
 
     def _state(self) -> dict[str, Array]:
         return {
@@ -336,7 +296,7 @@ class Optimizer(Tracked):
             for key, moment in self._moments_of(name, *member).items():
                 values = loaded.get(f"{name}.{key}")  # Without a master weight, the parameter itself counts.
                 moment._value = (zeros_like(moment) if values is None else values)._value
-        self._progress.steps, self._progress.updates = steps, updates
+        self._progress.steps, self._progress.updates, self._progress.unsure = steps, updates, []
 
     def _loaded(self, name: str, values: Any, parameter: Array) -> Array:
         is_sharded = self._progress.is_sharded

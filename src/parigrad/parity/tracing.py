@@ -1,7 +1,8 @@
 """From a call to the plan that `compile` would run and the values of its inputs, leaving no mark on any state."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import Tracked, active, attributes_of
 from parigrad.backends import available, backend_for
 from parigrad.backends.base import Buffer
-from parigrad.compiler.plan import Plan, make_plan
+from parigrad.compiler.plan import make_plan
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import is_inexact
-from parigrad.core.errors import ArgumentError, DeviceError, TraceError
+from parigrad.core.errors import ArgumentError, TraceError
 from parigrad.core.trees import flatten, unflatten
 from parigrad.nn.module import Module
 from parigrad.ops.registry import Node
@@ -23,10 +24,11 @@ from parigrad.optim.groups import Group
 from parigrad.parity.checking import check_plan
 from parigrad.parity.report import Report
 from parigrad.runtime.evaluate import evaluate, read, upload
-from parigrad.runtime.extract import closed_graph
 from parigrad.runtime.queues import queue_of
+from parigrad.transforms.arguments import Call, call_of
 from parigrad.transforms.derivatives import vjp
-from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms.rehearsal import on_one_device, rehearsed
+from parigrad.transforms.replay import Replay
 from parigrad.transforms.trace import Trace
 
 
@@ -35,6 +37,7 @@ def _undone(owners: Sequence[Tracked]) -> Iterator[None]:
     """A call's steps on the host draw from the random stream, and move optimizers' counts and settings."""
     tables = []
     for optimizer in (attributes_of(owner) for owner in owners if isinstance(owner, Optimizer)):
+        optimizer["_progress"].settle()
         tables += [vars(optimizer["_progress"]), optimizer["_progress"].updates, optimizer["_defaults"]]
         tables += [group.own if isinstance(group, Group) else group for group in optimizer["_param_groups"]]
     saved = [(table, dict(table)) for table in (vars(random._stream), *tables)]
@@ -47,44 +50,26 @@ def _undone(owners: Sequence[Tracked]) -> Iterator[None]:
                 del table[name]
 
 
-class _Rehearsal(Replay):
-    """A replay that is never run. Its plan is its own, since a cached one may bear another function's lines."""
+def _owners(trace: Trace) -> list[Tracked]:
+    return [root.owner for root in trace.finder.reads.roots.values() if root.owner is not None]
 
-    def __init__(self, f: Callable[..., Any], leaves: Sequence[Any], tree: Hashable, device: Device | None) -> None:
-        self._asked = device
-        super().__init__(f, leaves, tree)
-        if self.spans_devices:
-            raise DeviceError("check runs the plan for one device, and this function uses several. Check each part.")
 
-    def _plan(self, trace: Trace) -> None:
-        self._owners = [owner for owner, _ in trace.seen.values()]
-        self._arrays = [cell.array for cell in trace.cells.values()]
-        super()._plan(trace)
-
-    def _find_plan(self, inputs: list[Node], pending: list[Node], outputs: list[Node], updates: dict[int, int]) -> Plan:
-        self.device = self._asked or self.device
-        return make_plan(closed_graph(inputs, pending, outputs, {}), updates, backend_for(self.device).target)
-
-    def inputs(self) -> list[Buffer | np.ndarray]:
-        nodes = [self._arrays[number]._node for number in self._cells]
-        evaluate(nodes)
-        with _undone(self._owners):
-            produced = [(produce(), node) for produce, node in self._host]
-        given = [np.asarray(values, node.dtype) for values, node in produced if node is not None]
-        return [*map(self._contents, nodes), *given, *map(self._contents, self._constants)]
-
-    def _contents(self, node: Node) -> Buffer | np.ndarray:
-        if node.device is not self.device:
+def _inputs(trace: Trace, replay: Replay, device: Device) -> list[Buffer | np.ndarray]:
+    def contents(node: Node) -> Buffer | np.ndarray:
+        if node.device is not device:
             return read(node)
         queue_of(backend_for(node.device)).check(node.buffer)
         return node.buffer
 
+    with _undone(_owners(trace)):
+        nodes = replay.input_nodes([cell.array for cell in trace.cells.values()])
+    evaluate(nodes)
+    return list(map(contents, nodes))
 
-def _modules_used(f: Callable[..., Any], leaves: Sequence[Any], tree: Hashable) -> list[Module]:
-    trace = Trace()
-    args, _ = unflatten(tree, [trace.argument(n, x) if isinstance(x, Array) else x for n, x in enumerate(leaves)])
-    trace.run(lambda: f(*args))
-    return [owner for owner, _ in trace.seen.values() if isinstance(owner, Module)]
+
+def _modules_used(call: Call) -> list[Module]:
+    with rehearsed(call) as trace:
+        return [owner for owner in _owners(trace) if isinstance(owner, Module)]
 
 
 def _is_floating(leaf: Any) -> bool:
@@ -99,8 +84,9 @@ def _cotangent(result: Array, generator: np.random.Generator) -> Array:
 
 
 def _with_gradients(f: Callable[..., Any], modules: Sequence[Module]) -> Callable[..., Any]:
+    @functools.wraps(f, updated=())
     def with_gradients(*args: Any) -> Any:
-        leaves, tree = flatten(args)
+        leaves, tree = flatten(args, keeps_types=True)
         chosen = [number for number, leaf in enumerate(leaves) if _is_floating(leaf)]
 
         def of_floats(floats: Sequence[Array], *_: Module) -> tuple[list[Array], Any]:
@@ -121,8 +107,12 @@ def _with_gradients(f: Callable[..., Any], modules: Sequence[Module]) -> Callabl
 def check_call(f: Callable[..., Any], args: tuple[Any, ...], device: str | None, grad: bool) -> Report:
     if active.scope is not None:
         raise TraceError("check cannot run inside compile or grad. Give it the whole function from outside.")
-    asked, (leaves, tree) = None if device is None else available(device), as_leaves(args, {})
+    asked, call = None if device is None else available(device), call_of(f, args, {})
     if grad:
-        f = _with_gradients(f, _modules_used(f, leaves, tree))
-    rehearsal = _Rehearsal(f, leaves, tree, asked)
-    return check_plan(rehearsal.plan, backend_for(rehearsal.device), rehearsal.inputs(), raises=True)
+        call = call_of(_with_gradients(f, _modules_used(call)), args, {})
+    with rehearsed(call) as trace:
+        replay = on_one_device(trace, "check")
+        backend = backend_for(asked or replay.device)
+        plan = make_plan(replay.graph(), replay.updates, backend.target)  # A cached one may bear other lines.
+        inputs = _inputs(trace, replay, backend.device)
+    return check_plan(plan, backend, inputs, raises=True)

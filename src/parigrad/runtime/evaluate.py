@@ -1,5 +1,6 @@
 """Evaluates lazy nodes, and moves values between the host and devices."""
 
+import contextlib
 import math
 import sys
 from collections import Counter, OrderedDict
@@ -13,7 +14,7 @@ from parigrad.backends.base import Buffer
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import as_dtype
 from parigrad.core.errors import LEFT_BEHIND, TraceError
-from parigrad.core.modes import user_source
+from parigrad.core.modes import modes, user_source, using_mode
 from parigrad.core.node import ArrayType, ancestors
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.registry import Node, results_of
@@ -26,6 +27,7 @@ from parigrad.runtime.queues import lock, queue_of
 
 _scalars: OrderedDict[Hashable, Buffer] = OrderedDict()
 _MOST_SCALARS = 256
+_AS_IT_IS = contextlib.nullcontext()  # Otherwise a trace is open, and the compiler's own constants are none of its.
 
 
 def upload_buffer(values: np.ndarray, device: Device) -> Buffer:
@@ -95,7 +97,7 @@ def submit(nodes: Iterable[Node], intent: Intent) -> None:
         _transfer(crossings.pop())
     for device in dict.fromkeys(node.device for node in roots):
         queue_of(backend_for(device)).wait_for_room()
-        with lock:
+        with lock, using_mode("replace_constant", None) if modes.replace_constant else _AS_IT_IS:
             _evaluate_on(device, [node for node in roots if node.device is device], intent)
 
 

@@ -15,7 +15,7 @@ from parigrad.core.node import ArrayType
 from parigrad.kernels.specs import Call
 from parigrad.ops.registry import OPS
 from parigrad.runtime.exchanges import collective_of, run_exchange
-from parigrad.runtime.queues import STATE, Submission, Update, queue_of
+from parigrad.runtime.queues import STATE, Outcome, Submission, Update, queue_of
 from parigrad.runtime.slices import cut, estimated_seconds, rounds_at_once
 
 # What the caller does next: wait for the results, submit more work on them, or leave them and go on.
@@ -45,7 +45,9 @@ class Program:
         memory.append(backend.arena(self.plan.arena_bytes))
         return memory
 
-    def run(self, inputs: list[Buffer], memory: list[Buffer], intent: Intent = "chain") -> list[Buffer]:
+    def run(
+        self, inputs: list[Buffer], memory: list[Buffer], intent: Intent = "chain", outcome: Outcome | None = None
+    ) -> list[Buffer]:
         """Submits the work and gives the outputs. The caller holds the lock, and owns the inputs that are updated."""
         plan, backend, work = self.plan, self.backend, self.work
         if watchers:
@@ -86,6 +88,8 @@ class Program:
                 state_origin = Update(submission)
             for buffer in outputs:
                 buffer.origin = submission
+            if outcome is not None:
+                outcome.watch(submission)
             self.queue.submit(submission)
         for number in plan.updated:
             inputs[number].origin = state_origin

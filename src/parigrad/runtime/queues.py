@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import threading
+import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from parigrad.backends.base import LONG_SECONDS, Backend, Buffer, Fence
@@ -27,7 +29,10 @@ class Submission:
     While it has `redo`, nothing depends on it, so Ctrl-C may stop it. It then starts anew when a result is needed.
     """
 
-    __slots__ = ("fence", "guards", "sources", "updates_state", "seconds", "fault", "redo", "is_stopped")
+    __slots__ = (
+        "fence", "guards", "sources", "updates_state", "seconds", "fault", "redo", "is_stopped", "is_suspect",
+        "outcome",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -42,10 +47,72 @@ class Submission:
         self.fault: Error | None = None
         self.redo: Callable[[], Fence] | None = None
         self.is_stopped = False
+        self.is_suspect: bool = bool(guards) or any(source.is_suspect for source in sources)  # Of a bad index.
+        self.outcome: Outcome | None = None
 
     @property
     def is_clean(self) -> bool:
         return self.fence is None and self.fault is None
+
+
+class Outcome:
+    """Whether a compiled step met an index out of range, and so left the arrays that it updates as they were."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self._has_failed = queue, False
+        self._submission: Submission | None = None
+        self.undos: list[Callable[[], None]] = []  # For what the host changed in the meantime.
+
+    @property
+    def is_known(self) -> bool:
+        return self._submission is None
+
+    def has_failed(self) -> bool:
+        """Waits for the step."""
+        if (submission := self._submission) is not None:
+            self._queue.wait(submission)
+        return self._has_failed
+
+    def on_failure(self, undo: Callable[[], None]) -> None:
+        """The caller holds the lock."""
+        if not self.is_known:
+            self.undos.append(undo)
+        elif self._has_failed:
+            undo()
+
+    def watch(self, submission: Submission) -> None:
+        self._submission, submission.outcome = submission, self
+
+    def learn(self, has_failed: bool) -> None:
+        for undo in self.undos if has_failed else ():
+            undo()
+        self._has_failed, self._submission, self.undos = has_failed, None, []
+
+
+class _Running(threading.local):
+    outcome: Outcome | None = None  # Of this thread's latest compiled call with state, if it is a step that can fail.
+    is_saving = False
+
+
+running = _Running()
+
+
+@contextlib.contextmanager
+def saving() -> Iterator[None]:
+    """Within the block, reads leave a step's bad index for a later one to report, so that it cannot cost a file."""
+    before, running.is_saving = running.is_saving, True
+    try:
+        yield
+    finally:
+        running.is_saving = before
+
+
+def settle_attributes() -> None:
+    """Waits for the steps that have assigned to modules' attributes, which get their old values back if one fails."""
+    for queue in list(_queues.values()):
+        for submission in list(queue.in_flight):
+            if (outcome := submission.outcome) is not None and outcome.undos:
+                outcome.has_failed()
 
 
 # The origin of state that was updated in place. It reports a fault once, and passes none on.
@@ -65,6 +132,7 @@ class Queue:
         self.backend = backend
         self.in_flight: deque[Submission] = deque()
         self._state_fault: Error | None = None
+        self._bad_steps: tuple[Error, int] | None = None  # The first that is yet to be reported, and how many are.
         self._seconds = 0.0  # No less than what the work in flight is expected to take.
 
     def submit(self, submission: Submission) -> None:
@@ -141,10 +209,25 @@ class Queue:
         self.drain()
         with lock:
             fault, self._state_fault = self._state_fault, None
-        if isinstance(fault, IndexingError):
-            raise IndexingError(f"{fault} The step that met it has updated its state as if the index were in range.")
         if fault is not None:
             raise fault
+        self.report_bad_steps()
+
+    def report_bad_steps(self) -> None:
+        """Raises once for the steps that are known by now to have met an index out of range."""
+        if self._bad_steps is not None and not running.is_saving:
+            with lock:
+                known, self._bad_steps = self._bad_steps, None
+            if known is not None:
+                others = f", and nor did {known[1] - 1} more after it" if known[1] > 1 else ""
+                raise IndexingError(f"{known[0]} The step that met it changed nothing{others}.")
+
+    def require_valid(self, buffer: Buffer) -> None:
+        """Raises if the buffer was computed from an index out of range. It waits only if that may be so."""
+        if isinstance(origin := buffer.origin, Submission) and origin.is_suspect:
+            self.wait(origin)
+            if origin.fault is not None:
+                self.check(buffer)
 
     def check(self, buffer: Buffer) -> bool:
         """Waits for the submission that wrote the buffer and raises its fault, if any. False if none is known."""
@@ -156,8 +239,9 @@ class Queue:
             self.synchronize()
         elif origin is not None:
             self.wait(origin)
-            if origin.fault is not None:
-                raise type(origin.fault)(*origin.fault.args)
+        self.report_bad_steps()
+        if isinstance(origin, Submission) and origin.fault is not None:
+            raise type(origin.fault)(*origin.fault.args)
         return isinstance(origin, Submission)
 
     def stop(self) -> None:
@@ -192,8 +276,15 @@ class Queue:
                     fault = source.fault
                     break
             submission.fault = fault
-            if submission.updates_state and self._state_fault is None:
-                self._state_fault = submission.fault
+            bad_index = fault if isinstance(fault, IndexingError) else None
+            if (outcome := submission.outcome) is not None:
+                if bad_index is not None:
+                    first, count = self._bad_steps or (bad_index, 0)
+                    self._bad_steps = first, count + 1
+                outcome.learn(has_failed=bad_index is not None)
+                submission.outcome = None
+            if submission.updates_state and self._state_fault is None and bad_index is None:
+                self._state_fault = fault
         submission.fence, submission.sources, submission.redo = None, [], None
         self.in_flight.popleft()
 
@@ -208,6 +299,12 @@ def queue_of(backend: Backend) -> Queue:
 @atexit.register
 def _before_exit() -> None:
     for backend, queue in list(_queues.items()):
+        try:
+            with lock, contextlib.suppress(DeviceError):  # In a forked child the device is out of reach.
+                queue.poll()
+            queue.report_bad_steps()
+        except IndexingError as error:
+            warnings.warn(f"No result was read after this error: {error}", stacklevel=1)
         backend.before_exit(queue.stop)
 
 

@@ -5,15 +5,24 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
+from parigrad.optim.progress import Doubt
 
 
 class Metrics(Mapping[str, Any]):
-    """Numbers by attribute or by key. Only reading `loss` or `grad_norm` waits for the device."""
+    """Numbers by attribute or by key. Only reading `loss` or `grad_norm` waits for the update."""
 
-    def __init__(self, step: int | Array, loss: Array, lr: float | Array, grad_norm: Array) -> None:
+    def __init__(
+        self, step: int | Array, loss: Array, lr: float | Array, grad_norm: Array, doubt: Doubt | None = None
+    ) -> None:
         self._values = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm}
+        self._doubt = doubt
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Metrics, (self["step"], self._values["loss"], self["lr"], self._values["grad_norm"])
 
     def __getitem__(self, name: str) -> Any:
+        if name in ("step", "lr") and self._doubt is not None and self._doubt.earlier.has_failed():
+            return getattr(self._doubt, name)
         value = self._values[name]
         return value.item() if isinstance(value, Array) and active.tracer is None else value
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.elementwise import where
+from parigrad.arrays.scopes import host_effect
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.modes import using_mode
 from parigrad.core.trees import Stateful
@@ -52,6 +53,7 @@ def micro_step(
     if weight is not None or is_parallel:
         terms = _weighted(loss, grads, weight)
         if optimizer is None:
+            host_effect(_count)
             for name in terms:
                 if name in sums:
                     sums[name] += terms[name]
@@ -65,6 +67,10 @@ def micro_step(
     grads, norm = (grads, global_norm(grads)) if max_grad_norm is None else clip_grad_norm(grads, max_grad_norm)
     optimizer.step({name: grads[name] for name in optimizer._members() if name in grads})  # Its names are the model's.
     return loss, norm
+
+
+def _count() -> None:
+    """The trainer counts the micro-batch. So the first is a step too, though it changes no array."""
 
 
 def _weighted(loss: Array, grads: Mapping[str, Array], weight: Array | None) -> Sums:

@@ -20,6 +20,7 @@ from parigrad.backends import backend_for
 from parigrad.backends.base import format_bytes
 from parigrad.core.devices import CPU, Device
 from parigrad.core.errors import OutOfMemoryError, StateError
+from parigrad.core.trees import Stateful
 from parigrad.distributed import world
 from parigrad.models import GPT, RWKV7, GPTConfig, RWKV7Config, own_format
 from parigrad.models.gpt import next_token_loss
@@ -50,7 +51,7 @@ class StepReport(NamedTuple):
     tokens_per_second: float
 
 
-class Run:
+class Run(Stateful):
     """Make and use it with `device` as the default device. Each rank takes its own rows of every batch."""
 
     def __init__(

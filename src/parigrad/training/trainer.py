@@ -1,6 +1,7 @@
 """`Trainer`: gradient accumulation, clipping and the optimizer's update as one compiled step."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -19,7 +20,7 @@ from parigrad.core.dtypes import float32, int64, uint32
 from parigrad.core.errors import ArgumentError, DTypeError, Error, FileError, ShapeError, StateError, TraceError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.node import ArrayType
-from parigrad.core.trees import map_leaves
+from parigrad.core.trees import flatten
 from parigrad.distributed import world
 from parigrad.distributed.collectives import in_buckets
 from parigrad.nn.module import Module
@@ -28,9 +29,13 @@ from parigrad.optim.groups import as_groups, is_below, plain
 from parigrad.optim.matching import matched
 from parigrad.optim.saved_settings import as_json_array, from_json_array
 from parigrad.optim.schedules import Schedule
+from parigrad.runtime.queues import Outcome, running, saving
 from parigrad.training.metrics import Metrics
 from parigrad.training.micro_step import Sums, micro_step, under
-from parigrad.transforms.compile import Capture, capture, compile
+from parigrad.transforms.arguments import call_of, with_own_arrays
+from parigrad.transforms.capture import Capture, capture
+from parigrad.transforms.compile import Compiled
+from parigrad.transforms.state.values import is_foreign_array
 
 FORMAT_VERSION = 2
 
@@ -72,18 +77,15 @@ class Trainer:
         self._first_settings = self._settings()
         self._sums: Sums = {}
         self._micro_batches = 0
-        self._compiled: dict[tuple[bool, bool], Callable[..., Any]] = {}
+        self._unsure: tuple[Outcome, Sums, int] | None = None  # The last micro-batch, and the two above before it.
         self._captures: dict[str, Capture] = {}
         if self._is_parallel:
             self._take_first_ranks_weights()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy traces anew: traces and captured passes are bound to this trainer's arrays."""
-        return vars(self) | {"_compiled": {}, "_captures": {}, "_plain_loss": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.loss_fn = self._loss_fn
+        self._settle()
+        return vars(self) | {"_compiled": {}, "_captures": {}}
 
     def _take_first_ranks_weights(self) -> None:
         held = self.model._persistent() if isinstance(self.model, Module) else self.model
@@ -97,8 +99,8 @@ class Trainer:
 
     @loss_fn.setter
     def loss_fn(self, loss_fn: Callable[..., Array] | None) -> None:
-        # `compile` knows a plain function by identity. A method or an object would count by all that it holds.
-        self._loss_fn, self._plain_loss = loss_fn, None if loss_fn is None else lambda *args: loss_fn(*args)
+        self._loss_fn = loss_fn
+        self._compiled: dict[tuple[bool, bool, bool], Compiled] = {}
 
     @property
     def optimizer(self) -> Optimizer:
@@ -154,7 +156,9 @@ class Trainer:
         """Takes one micro-batch, whose loss is `loss_fn(model, *batch)`. Gives `None` while accumulating."""
         if self.loss_fn is None:
             raise StateError("step needs a loss function. Pass loss_fn to Trainer, or give your gradients to apply.")
-        return self._take(self._plain_loss, (self.model, *map_leaves(self._placed, batch)), weight)
+        if any(is_foreign_array(type(leaf)) for leaf in flatten(batch, keeps_types=True)[0]):
+            batch = with_own_arrays(call_of(self.loss_fn, batch, {}, self._device())).args
+        return self._take(self.loss_fn, (self.model, *batch), weight)
 
     def apply(self, grads: Mapping[str, Any], loss: float | Array, weight: float | Array = 1) -> Metrics | None:
         """Takes one micro-batch's gradients, by parameter name, and its loss. Gives `None` while accumulating."""
@@ -184,10 +188,9 @@ class Trainer:
         return next((array.device for array in self._parameters().values()), None)
 
     def _placed(self, leaf: Any) -> Any:
-        return asarray(leaf, device=self._device()) if isinstance(leaf, np.ndarray) else leaf
+        return asarray(leaf, device=self._device()) if is_foreign_array(type(leaf)) else leaf
 
     def _scalar(self, name: str, value: Any) -> Array:
-        """An array, since a Python number would be part of the signature, and each new one would compile."""
         array = value if isinstance(value, Array) else asarray(value, float32, device=self._device())
         if array.shape:
             raise ShapeError(f"{name} must be a scalar, not of shape {array.shape}. Reduce it first.")
@@ -196,32 +199,52 @@ class Trainer:
     def _take(self, loss_fn: Callable[..., Array] | None, given: tuple[Any, ...], weight: Any) -> Metrics | None:
         if not isinstance(weight, Array) and not is_below(weight, math.inf):
             raise ArgumentError(f"a micro-batch's weight must be a finite number of 0 or more, not {weight!r}.")
+        self._settle()
         first, last = self._micro_batches == 0, self._micro_batches + 1 >= self.grad_accum_steps
         alone = first and last
         if active.tracer is not None and not alone:
             raise TraceError(
                 "a Trainer that accumulates cannot run under compile, capture or check. It compiles its own step."
             )
-        if (first, last) not in self._compiled:  # One for each, so that none looks like needless recompiling.
-            self._compiled[first, last] = compile(micro_step)
+        if (key := (first, last, loss_fn is None)) not in self._compiled:  # So that none looks like recompiling.
+            self._compiled[key] = Compiled(functools.partial(micro_step, loss_fn))
         cancels = alone and not isinstance(weight, Array) and (weight == 1 if self._is_parallel else weight > 0)
         weight = None if cancels else self._scalar("weight", weight)
         optimizer = self.optimizer if last else None
         with contextlib.nullcontext() if alone else Uninterrupted():  # Or Ctrl-C could count a micro-batch twice.
             settings = optimizer, self.max_grad_norm, self._is_parallel
-            result = self._compiled[first, last](loss_fn, given, weight, self._sums, *settings)
+            result = self._compiled[key](given, weight, self._sums, *settings)
+            if not alone and (outcome := running.outcome) is not None:
+                if last or not self._is_parallel:
+                    self._unsure = outcome, self._sums, self._micro_batches
+                elif outcome.has_failed():  # Ranks must agree on which one is the last, so it counts, with no weight.
+                    result = {}
             self._sums, self._micro_batches = ({}, 0) if last else (self._sums | result, self._micro_batches + 1)
         return self._metrics(*result) if last else None
+
+    def _settle(self) -> None:
+        """Forgets the last micro-batch if it met an index out of range."""
+        if self._unsure is not None:
+            outcome, sums, count = self._unsure
+            if outcome.has_failed():
+                self._sums, self._micro_batches = sums, count
+            self._unsure = None
 
     def _metrics(self, loss: Array, grad_norm: Array) -> Metrics:
         progress = self.optimizer._progress
         if active.tracer is None:
-            return Metrics(progress.steps, loss, progress.rate, grad_norm)
+            return Metrics(progress.steps, loss, progress.rate, grad_norm, progress.doubt)
+
+        def count() -> np.ndarray:
+            progress.settle(running.outcome)
+            return np.array(progress.steps, int64)
+
         # Inside the caller's own trace, Python numbers would stay at their first values.
-        step = host_input(lambda: np.array(progress.steps, int64), ArrayType((), int64), loss.device)
-        rate = host_input(lambda: np.array(progress.rate, float32), ArrayType((), float32), loss.device)
+        step = host_input(count, ArrayType((), int64), loss.device)
+        rate = host_input(lambda: np.array(progress.true_rate(), float32), ArrayType((), float32), loss.device)
         return Metrics(Array(step), loss, Array(rate), grad_norm)
 
+    @saving()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model, the optimizer, any pending micro-batches and the random stream, as one safetensors file.
 
@@ -240,6 +263,7 @@ class Trainer:
 
     def _state(self) -> dict[str, Array]:
         """What `save` writes, but for the ranks' random streams. Every rank calls it, and gets the same."""
+        self._settle()
         model, sums = self._model_state(), self._sums
         if self._is_parallel:  # Buffers, such as running means, follow each rank's own batches.
             buffers = dict(self.model.named_buffers()) if isinstance(self.model, Module) else {}
@@ -288,7 +312,7 @@ class Trainer:
         device = self._device()
         sums = {name: asarray(array, device=device) for name, array in under("sums.", arrays).items()}
         self._sums = sums if world.rank() == 0 else {name: zeros_like(x) for name, x in sums.items()}
-        self._micro_batches = int(header["micro_batches"])
+        self._micro_batches, self._unsure = int(header["micro_batches"]), None
         if streams is not None:
             _restore_stream(streams.numpy())
 

@@ -7,20 +7,25 @@ from typing import Any
 from parigrad.backends import backend_for
 from parigrad.backends.base import format_bytes
 from parigrad.compiler.plan import Step
-from parigrad.core.errors import DeviceError
 from parigrad.kernels.specs import Call, Spec
-from parigrad.transforms.replay import Replay, as_leaves
+from parigrad.transforms.arguments import call_of
+from parigrad.transforms.compile import Compiled
+from parigrad.transforms.history import History
+from parigrad.transforms.rehearsal import on_one_device, rehearsed
+from parigrad.transforms.trace import Trace
 
 
 def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any) -> None:
     """Prints the kernels of `f(*args)`, what each fused, the planned memory and, with `code`, each kernel's source.
 
+    It also says whether `compile` can replay the function, or must run its Python code at each call, and why.
     Nothing runs, and no state changes.
     """
-    replay = Replay(f, *as_leaves(args, kwargs))
-    if replay.spans_devices:
-        raise DeviceError("explain shows the plan for one device, and this function uses several. Explain each part.")
-    plan, backend = replay.plan, backend_for(replay.device)
+    call = call_of(f, args, kwargs)
+    with rehearsed(call) as trace:
+        (replay := on_one_device(trace, "explain")).load()
+        verdict = _verdict(trace, f.history_of(call) if isinstance(f, Compiled) else None)
+    plan, backend = replay.loaded.plan, backend_for(replay.device)
     firsts: dict[Spec, tuple[int, Step]] = {}
     listed = list(_with_depths(plan.steps, 1))
     launches = [step for step, _ in listed if not step.body]
@@ -35,9 +40,21 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
         f"planned memory: {format_bytes(plan.arena_bytes)} of temporaries, {format_bytes(outputs)} of results, "
         f"{format_bytes(inputs)} of inputs ({len(plan.updated)} updated in place)"
     )
+    print(verdict)
     for number, step in firsts.values():
         if code and not step.on_host:
             print(f"\nsource of kernel {number}:\n{backend.source(step)}")
+
+
+def _verdict(trace: Trace, history: History | None) -> str:
+    """A compiled function's history knows what changed between its calls."""
+    if trace.reason is not None:
+        return f"Python: runs again at each call, and reuses the plan, for as long as {trace.reason}"
+    if history is not None and history.misses > 2:
+        cause = ", ".join(history.changed[:3]) or "some state that it reads"
+        return f"Python: ran at each of the last {history.misses} calls, because {cause} kept changing"
+    inputs = f"; {', '.join(history.inputs)} may change, as inputs of the plan" if history and history.inputs else ""
+    return f"Python: replayed, while the state that it read stays the same{inputs}"
 
 
 def _with_depths(steps: Sequence[Step], depth: int) -> Iterator[tuple[Step, int]]:

@@ -1,5 +1,6 @@
 """Runs a function once with its arguments watched, which is how every derivative starts."""
 
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,12 +11,13 @@ from parigrad.arrays.operands import as_node, device_among
 from parigrad.arrays.scopes import active, entered
 from parigrad.autodiff.tapes import Entries, leading_to, watch
 from parigrad.core.dtypes import is_inexact
-from parigrad.core.errors import DTypeError, ShapeError
+from parigrad.core.errors import DTypeError, IndexingError, ShapeError
 from parigrad.core.modes import modes, using_mode
-from parigrad.core.node import Tape
-from parigrad.core.trees import Stateful, flatten, map_leaves, unflatten
+from parigrad.core.node import Tape, next_serial
+from parigrad.core.trees import Stateful, flatten, map_leaves, parts_of, unflatten
 from parigrad.ops.registry import Node
 from parigrad.runtime.backlog import submit_backlog
+from parigrad.runtime.index_checks import require_valid_indices
 
 NUMERIC = Array, int, float, complex, np.ndarray, np.generic
 
@@ -24,8 +26,9 @@ class _Watching:
     """Shows this thread a watched node in place of each parameter of a module. Writes go through, once."""
 
     def __init__(self) -> None:
-        self.outer = active.scope
+        self.outer, self.start = active.scope, next_serial()
         self.shown: dict[int, tuple[Array, Node]] = {}
+        self.overwritten: dict[int, tuple[weakref.ref[Array], Node]] = {}
 
     def key(self, array: Array) -> int:
         """A parameter is the same one when it also arrives as an argument of a compiled function."""
@@ -39,10 +42,22 @@ class _Watching:
     def write(self, array: Array, node: Node) -> None:
         if (key := self.key(array)) in self.shown:
             self.shown[key] = array, node
-        if self.outer is None:
-            array._node = node
-        else:
+        if self.outer is not None:
             self.outer.write(array, node)
+            return
+        if array._node.serial < self.start:
+            self.overwritten.setdefault(id(array), (weakref.ref(array), array._node))
+        array._node = node
+
+    def undo_if_invalid(self, outputs: Sequence[Node]) -> None:
+        """A batch with a bad label must not move the running statistics that its forward pass wrote."""
+        try:
+            require_valid_indices(outputs if self.overwritten else ())
+        except IndexingError:
+            for reference, node in self.overwritten.values():
+                if (array := reference()) is not None:
+                    array._node = node
+            raise
 
 
 class Layout(NamedTuple):
@@ -106,6 +121,7 @@ def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Reco
             outputs = [as_node(leaf, device) for leaf in map(_checked_output, out_leaves)]
     finally:
         entries = tape.close()
+    scope.undo_if_invalid(outputs)
     nodes, slot_structure = flatten(unflatten(structure, slots))
     layout = Layout(slot_structure, [node is not None for node in nodes])
     # Whatever the tape holds is stored when the output is read, so it must let go of a checkpoint's insides.
@@ -152,11 +168,13 @@ def in_order_of(structure: Any, tree: Any, mismatch: str, spreads: Callable[[Any
     """
     if structure is None:
         return [tree]
-    _, keys, children = structure
+    (_, keys, children), parts = structure, parts_of(tree)
     if spreads is not None and spreads(tree):
         items = [tree] * len(children)
     elif keys is not None and isinstance(tree, Mapping) and set(tree) == set(keys):
         items = [tree[key] for key in keys]
+    elif keys is not None and parts is not None and parts.keys == keys:
+        items = list(parts.items)
     elif keys is None and isinstance(tree, tuple | list) and len(tree) == len(children):
         items = list(tree)
     else:

@@ -1,44 +1,74 @@
 """A traced function, ready to run again: its plan, and what to do with each result."""
 
 import functools
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+import operator
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from sys import getrefcount
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_node, device_among
-from parigrad.arrays.scopes import MISSING, assign, attributes_of, entered
+from parigrad.arrays.scopes import MISSING, Tracked, assign, attributes_of
 from parigrad.backends import backend_for, current_device
-from parigrad.backends.base import Buffer
-from parigrad.compiler.graph import copy_node
-from parigrad.compiler.plan import Plan, make_plan
-from parigrad.core.devices import CPU
+from parigrad.backends.base import Backend, Buffer
+from parigrad.compiler.graph import Graph, copy_node
+from parigrad.compiler.plan import Plan, kernels_of, make_plan, plan_bytes
+from parigrad.core.cache import LruCache
+from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import bool_
-from parigrad.core.errors import LEFT_BEHIND, TraceError
+from parigrad.core.errors import LEFT_BEHIND, IndexingError, TraceError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType, ancestors
-from parigrad.core.trees import flatten, unflatten
+from parigrad.core.trees import unflatten
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import DATA, PLACEHOLDER, RESULT, data
+from parigrad.runtime.borrowed import finish
 from parigrad.runtime.evaluate import evaluate, upload
-from parigrad.runtime.extract import closed_graph, remembered, structure
+from parigrad.runtime.extract import closed_graph, structure
+from parigrad.runtime.index_checks import require_valid_indices
 from parigrad.runtime.program import Program
-from parigrad.runtime.queues import STATE, Submission, lock, queue_of
-from parigrad.transforms.bindings import Bindings
-from parigrad.transforms.trace import Snapshot, Trace
+from parigrad.runtime.queues import STATE, Outcome, Submission, lock, queue_of, running
+from parigrad.transforms.trace import Cell, Computed, Fresh, Snapshot, Trace
 
-_plans: OrderedDict[Hashable, Plan] = OrderedDict()
-_MOST_PLANS = 64
-_ARRAYS = frozenset([Array])
+_MAX_PLAN_BYTES = 128 << 20
+_plans: dict[Device, LruCache[Hashable, Plan]] = {}
 _RESULT_SOURCE = "<compiled call>", 0  # Finding the caller's line would be a tenth of a small call.
 
 
 class _Output(NamedTuple):
+    """A new array for one of the plan's results. Leaves with the same `key` get the same array."""
+
     number: int
+    key: int
+
+
+class _Outside(NamedTuple):
+    """The array that a cell stands for."""
+
+    cell: int
+
+
+class _Work(NamedTuple):
+    inputs: list[Node]
+    pending: list[Node]
+    outputs: list[Node]
+
+
+@dataclass(eq=False)
+class Loaded:
+    """A plan, and from its first run on its program. Traces that come to the same plan share one."""
+
+    plan: Plan
+    program: Program | None = None
+
+    def nbytes(self, backend: Backend) -> int:
+        """A program may keep a buffer for each result."""
+        kernels = len({step.spec for step in kernels_of(self.plan.steps)})
+        return plan_bytes(self.plan) + kernels * backend.kernel_bytes + sum(x.nbytes for x in self.plan.outputs)
 
 
 # The counts of references when nothing but an array holds its node, and nothing but the node its buffer.
@@ -47,122 +77,159 @@ _UNSHARED_NODE, _UNSHARED_BUFFER = getrefcount(_ALONE._node), getrefcount(_ALONE
 
 
 class Replay:
-    """With `keeps_escaped`, arrays that the function left outside are refreshed at each run, as its results are."""
+    """The arrays that escaped from the trace are given values at each run, as its results are.
 
-    def __init__(
-        self, f: Callable[..., Any], leaves: Sequence[Any], tree: Hashable, keeps_escaped: bool = False
-    ) -> None:
-        trace = Trace()
-        numbers = iter(range(len(leaves)))
-        args, kwargs = unflatten(
-            tree, [trace.argument(next(numbers), x) if isinstance(x, Array) else x for x in leaves]
-        )
-        result = trace.run(lambda: f(*args, **kwargs))
-        with entered(trace, trace):
-            assigned = [
-                (owner, name, trace.snapshot(value))
-                for owner, values in trace.assigned.values()
-                for name, value in values.items()
-            ]
-        self._outputs: dict[Node, _Output] = {}
-        self._result = self._planned(result)
-        self._assigned = [(owner, name, self._planned(value)) for owner, name, value in assigned]
-        self._effects = [(effect, self._planned(value)) for effect, value in trace.effects]
-        self._refills = [(refill, self._planned(value)) for refill, value in trace.refills]
-        trace.assigned.clear()
-        escaped = [x for x in trace.made.values() if isinstance(x, Array)] if keeps_escaped else []
-        self._escaped = [(array, self._output(array._node)) for array in escaped]
-        self.bindings = Bindings(trace)
-        self._program: Program | None = None
-        self._plan(trace)
-        self.queue = queue_of(backend_for(self.device))
-        self._stores = any((self._rebound, self._assigned, self._refills, self._escaped))
-        self._has_state = any((self._updated, self._host, self._stores))
+    A step is a call that changes state. If it `is_atomic`, one that meets an index out of range changes none.
+    """
 
-    def _output(self, node: Node) -> _Output:
-        return self._outputs.setdefault(node, _Output(len(self._outputs)))
+    loaded: Loaded
 
-    def _planned(self, snapshot: Snapshot) -> Snapshot:
-        return snapshot._replace(leaves=[self._output(x) if isinstance(x, Node) else x for x in snapshot.leaves])
-
-    def _plan(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, is_atomic: bool = True) -> None:
         cells = list(trace.cells.values())
+        numbers = {cell: number for number, cell in enumerate(cells)}
+        outputs: dict[Node, int] = {}
+        keys: dict[Fresh, int] = {}
+
+        def output(node: Node) -> int:
+            return outputs.setdefault(node, len(outputs))
+
+        def leaf_for(x: Any) -> Any:
+            if type(x) is Fresh:
+                return _Output(output(x.node), keys.setdefault(x, len(keys)))
+            return _Outside(numbers[x]) if type(x) is Cell else x
+
+        def planned(snapshot: Snapshot) -> Snapshot:
+            return snapshot._replace(leaves=list(map(leaf_for, snapshot.leaves)))
+
+        self._result = planned(trace.result)
+        self._assigned = [(weakref.ref(owner), name, planned(value)) for owner, name, value in trace.assignments]
+        self._effects = [(effect, planned(value)) for effect, value in trace.effects]
+        self._escaped = [(array, output(node)) for array, node in trace.escaped]
         written = {number: cell for number, cell in enumerate(cells) if cell.now is not cell.start}
         updated = {n: cell for n, cell in written.items() if cell.now.type == cell.start.type and cell.now.size}
-        self._rebound = [(number, self._output(cell.now)) for number, cell in written.items() if number not in updated]
-        outputs = [*self._outputs, *(cell.now for cell in updated.values())]
-        self._outputs = {}
+        self._rebound = [(number, output(cell.now)) for number, cell in written.items() if number not in updated]
+        self._updated = list(updated)
+        self.written_arguments = [(n, cell.was_used) for cell in written.values() for n in cell.arguments]
         with lock:
-            nodes = ancestors([*outputs, *(cell.start for cell in updated.values())])
-            evaluate([x for x in nodes if x.op is RESULT and x.buffer is None and x.inputs[0].buffer is not None])
-            nodes = [node for node in nodes if not (node.results and node.buffer is not None)]
-            used = set(nodes)
-            self._cells = [number for number, cell in enumerate(cells) if cell.start in used]
-            self._updated = list(updated)
-            self._host = [(produce, node if node in used else None) for produce, node in trace.host_inputs]
-            self._constants = [node for node in nodes if node.buffer is not None]
-            inputs = [cells[number].start for number in self._cells]
-            inputs += [node for _, node in trace.host_inputs if node is not None and node in used] + self._constants
-            known = set(inputs)
-            pending = [node for node in nodes if node not in known]
-            self._check(pending)
-            self.device = nodes[0].device if nodes else current_device()
-            self.spans_devices = any(node.device is not self.device for node in nodes)
-            if self.spans_devices:
-                self._graph = closed_graph(inputs, pending, outputs, {})
-                return
-            first_update = len(outputs) - len(updated)
-            slots = {number: slot for slot, number in enumerate(self._cells)}
-            updates = {first_update + place: slots[number] for place, number in enumerate(updated)}
-            self.plan = self._find_plan(inputs, pending, outputs, updates)
+            self._cut_out(trace, [*outputs, *(cell.now for cell in updated.values())])
+        self.queue = queue_of(backend_for(self.device))
+        self._stores = any((self._rebound, self._assigned, self._escaped))
+        self._has_state = any((self._updated, self._host, self._stores))
+        has_effects = any(node is None for _, node in trace.host_inputs)
+        self.is_atomic = is_atomic and any((self._updated, self._stores, has_effects))
+        self.has_run = self._has_borrowed = False
 
-    def _find_plan(self, inputs: list[Node], pending: list[Node], outputs: list[Node], updates: dict[int, int]) -> Plan:
-        return remembered(
-            _plans,
-            (self.device, structure(inputs, pending, outputs, {}), *updates.items()),
-            lambda: make_plan(closed_graph(inputs, pending, outputs, {}), updates, backend_for(self.device).target),
-            _MOST_PLANS,
-        )
-
-    @staticmethod
-    def _check(pending: list[Node]) -> None:
+    def _cut_out(self, trace: Trace, outputs: list[Node]) -> None:
+        cells = list(trace.cells.values())
+        nodes = ancestors([*outputs, *(cells[number].start for number in self._updated)])
+        evaluate([x for x in nodes if x.op is RESULT and x.buffer is None and x.inputs[0].buffer is not None])
+        nodes = [node for node in nodes if not (node.results and node.buffer is not None)]
+        used = set(nodes)
+        self._cells = [number for number, cell in enumerate(cells) if cell.start in used]
+        self._host = [(produce, node if node in used else None) for produce, node in trace.host_inputs]
+        self._constants = [node for node in nodes if node.buffer is not None]
+        inputs = [cells[number].start for number in self._cells]
+        inputs += [node for _, node in self._host if node is not None] + self._constants
+        known = set(inputs)
+        pending = [node for node in nodes if node not in known]
         for node in pending:
             if node.op is PLACEHOLDER:
                 file, line = node.source
                 reason = node.attrs.get("unreadable", LEFT_BEHIND)
                 raise TraceError(f"an array from another trace was used (see {file}:{line}). {reason}")
+        self.device = nodes[0].device if nodes else current_device()
+        self.spans_devices = any(node.device is not self.device for node in nodes)
+        self._work: _Work | Graph = _Work(inputs, pending, outputs)
+
+    @property
+    def updates(self) -> dict[int, int]:
+        """From the number of an output to that of the input that it replaces."""
+        first = len(self._work.outputs) - len(self._updated)
+        slots = {number: slot for slot, number in enumerate(self._cells)}
+        return {first + place: slots[number] for place, number in enumerate(self._updated)}
+
+    def graph(self) -> Graph:
+        return closed_graph(*self._work, {}) if isinstance(self._work, _Work) else self._work
+
+    def outline(self) -> object:
+        """Equal for two traces of one call if they do the same, whichever of their scalars come from the host."""
+        assert isinstance(self._work, _Work)
+        inputs, pending, outputs = self._work
+        others = sorted(inputs[len(self._cells) :], key=operator.attrgetter("serial"))
+        trees = [self._result, *(each[-1] for each in self._assigned), *(each[-1] for each in self._effects)]
+        values = [([x.get() if type(x) is Computed else x for x in leaves], shape) for leaves, shape in trees]
+        work = structure(inputs[: len(self._cells)] + others, pending, outputs, {})
+        return (
+            work,
+            values,
+            self._cells,
+            self._updated,
+            self._rebound,
+            [(id(x()), name) for x, name, _ in self._assigned],
+        )
+
+    def load(self, share: Callable[[Plan], Loaded] = Loaded) -> None:
+        """Finds the plan, and lets go of the trace's nodes."""
+        with lock:
+            if self.spans_devices:
+                self._work = self.graph()
+                return
+            assert isinstance(self._work, _Work)
+            plans = _plans.setdefault(self.device, LruCache(_MAX_PLAN_BYTES))
+            if (plan := plans.get(key := (structure(*self._work, {}), self.is_atomic, *self.updates.items()))) is None:
+                plan = make_plan(self.graph(), self.updates, self.queue.backend.target, self.is_atomic)
+                plans.put(key, plan, plan_bytes(plan))
+            assert plan.recorded is not None
+            self.loaded, self._work = share(plan), plan.recorded.graph
+
+    @property
+    def nbytes(self) -> int:
+        """Of the arrays that it alone keeps."""
+        return sum(node.type.nbytes for node in self._constants)
 
     def run(self, arrays: list[Array]) -> Any:
-        """Runs on the arrays that `bindings` resolved. The caller holds the lock."""
+        """Runs on the arrays that its cells stand for. The caller holds the lock."""
         if self.spans_devices:
-            with Uninterrupted(), using_mode("holds_backlog", True):
-                self._store(arrays, nodes := self._record(arrays))
-            evaluate(nodes)
+            evaluate(nodes := self.run_lazily(arrays))
         elif self._has_state:
             program, memory = self._prepare(arrays)
             self.queue.wait_for_room()
             with Uninterrupted():  # Counts on the host, the launch and the attributes move together or not at all.
-                nodes = self._launch(program, arrays, memory)
+                running.outcome = outcome = Outcome(self.queue) if self.is_atomic and program.plan.guards else None
+                nodes = self._launch(program, arrays, memory, outcome)
                 if self._stores:
-                    self._store(arrays, nodes)
+                    self._store(arrays, nodes, outcome)
+                self.has_run = True
         else:
             program, memory = self._prepare(arrays)
-            nodes = self._launch(program, arrays, memory)
+            nodes = self._launch(program, arrays, memory, None)
+        if self._has_borrowed:  # Its owner may refill it as soon as the call returns.
+            finish(self.queue.backend)
         for effect, snapshot in self._effects:
-            effect(_filled(snapshot, nodes))
-        return _filled(self._result, nodes)
+            effect(_filled(snapshot, arrays, nodes, {}))
+        return _filled(self._result, arrays, nodes, {})
+
+    def _admit(self, arrays: list[Array]) -> None:
+        """Gives the inputs buffers that the plan may read."""
+        backend, self._has_borrowed = self.queue.backend, False
+        for number in self._cells:
+            if (node := arrays[number]._node).is_unchecked and self.is_atomic:
+                require_valid_indices([node])
+            if (buffer := node.buffer) is None:
+                if self.loaded.program is None:  # As a new model's weights are drawn, its step's kernels can compile.
+                    backend.foresee(self.loaded.plan.steps)
+                evaluate([arrays[each]._node for each in self._cells])
+            elif buffer.backend is None:
+                self._has_borrowed = True
+        if self._has_borrowed:  # Its owner may have queued work on it.
+            backend.wait_for_other_libraries()
 
     def _prepare(self, arrays: list[Array]) -> tuple[Program, list[Buffer]]:
         """All that can take long or run out of memory. The memory ends with that for the host's inputs."""
-        backend = self.queue.backend
-        for number in self._cells:
-            if arrays[number]._node.buffer is None:
-                if self._program is None:  # As a new model's weights are drawn, the kernels of its step can compile.
-                    backend.foresee(self.plan.steps)
-                evaluate([arrays[each]._node for each in self._cells])
-                break
-        if self._program is None:
-            self._program = Program(self.plan, backend, replayed=True)
+        backend, loaded = self.queue.backend, self.loaded
+        self._admit(arrays)
+        if (program := loaded.program) is None:
+            program = loaded.program = Program(loaded.plan, backend, replayed=True)
         for number in self._updated:
             array = arrays[number]
             if (
@@ -172,64 +239,100 @@ class Replay:
             ):
                 _take_own_copy(array)
         if not self._host:
-            return self._program, self._program.reserve()
+            return program, program.reserve()
         staged = [backend.allocate(node.type.nbytes) for _, node in self._host if node is not None]
-        return self._program, self._program.reserve() + staged
+        return program, program.reserve() + staged
 
-    def _launch(self, program: Program, arrays: list[Array], memory: list[Buffer]) -> list[Node]:
-        backend = program.backend
+    def _launch(
+        self, program: Program, arrays: list[Array], memory: list[Buffer], outcome: Outcome | None
+    ) -> list[Node]:
+        backend, plan = program.backend, program.plan
         inputs = [arrays[number]._node.buffer for number in self._cells]
         if self._host:
             for produce, host_node in self._host:
                 values = produce()
                 if host_node is not None:
-                    inputs.append(buffer := memory.pop(len(self.plan.outputs) + 1))
+                    inputs.append(buffer := memory.pop(len(plan.outputs) + 1))
                     if host_node.size:
                         backend.write(buffer, 0, np.ascontiguousarray(values))
-            memory[-1] = backend.arena(self.plan.arena_bytes)  # A schedule may have run plans, which can move it.
+            memory[-1] = backend.arena(plan.arena_bytes)  # A schedule may have run plans, which can move it.
         for node in self._constants:
             inputs.append(node.buffer)
         nodes: list[Node] = []
-        for buffer in program.run(inputs, memory, "wait"):
-            shape, dtype = self.plan.outputs[len(nodes)]
+        for buffer in program.run(inputs, memory, "wait", outcome):
+            shape, dtype = plan.outputs[len(nodes)]
             nodes.append(node := Node(DATA, (), {}, shape, dtype, self.device, _RESULT_SOURCE))
-            node.buffer = buffer
+            node.buffer, node.is_unchecked = buffer, (origin := buffer.origin) is not None and origin.is_suspect
         return nodes
 
-    def _record(self, arrays: list[Array]) -> list[Node]:
-        """A graph over several devices is made anew as lazy work, which finds its plans between the transfers."""
-        inputs = [arrays[number]._node for number in self._cells]
-        for produce, host_node in self._host:
-            values = produce()
-            if host_node is not None:
-                inputs.append(upload(np.asarray(values), host_node.device))
-        copies = dict(zip(self._graph.inputs, inputs + self._constants, strict=True))
-        for node in self._graph.nodes():
-            if node not in copies:
-                with using_mode("source", node.source):
-                    copies[node] = copy_node(node, [copies[operand] for operand in node.inputs])
-        nodes = [copies[node] for node in self._graph.outputs]
-        for number, node in zip(self._updated, nodes[len(nodes) - len(self._updated) :], strict=True):
-            arrays[number]._node = node
+    def input_nodes(self, arrays: list[Array], outcome: Outcome | None = None) -> list[Node]:
+        """Takes the call's steps on the host, and gives a node for each input of the graph."""
+        running.outcome = outcome
+        produced = [(produce(), node) for produce, node in self._host]
+        uploaded = [upload(np.asarray(values, x.dtype), x.device) for values, x in produced if x is not None]
+        return [arrays[number]._node for number in self._cells] + uploaded + self._constants
+
+    def run_lazily(self, arrays: list[Array]) -> list[Node]:
+        """Changes all state, and leaves the work to whoever reads it. That finds its plans between any transfers."""
+        with Uninterrupted(), using_mode("holds_backlog", True):
+            graph, outcome = self.graph(), Outcome(self.queue)
+            copies = dict(zip(graph.inputs, self.input_nodes(arrays, outcome), strict=True))
+            for node in graph.nodes():
+                if node not in copies:
+                    with using_mode("source", node.source):
+                        copies[node] = copy_node(node, [copies[operand] for operand in node.inputs])
+            nodes = [copies[node] for node in graph.outputs]
+            try:
+                require_valid_indices(nodes if self.is_atomic else ())
+            except IndexingError:
+                outcome.learn(has_failed=True)
+                raise
+            for number, node in zip(self._updated, nodes[len(nodes) - len(self._updated) :], strict=True):
+                arrays[number]._node = node
+            self._store(arrays, nodes)
+            self.has_run = True
         return nodes
 
-    def _store(self, arrays: list[Array], nodes: list[Node]) -> None:
+    def _store(self, arrays: list[Array], nodes: list[Node], outcome: Outcome | None = None) -> None:
+        undos: list[Callable[[], None]] = []
         for number, output in self._rebound:
-            arrays[number]._node = nodes[output.number]
+            undos.append(functools.partial(_rebind, arrays[number], nodes[output], arrays[number]._node))
+            arrays[number]._node = nodes[output]
         for array, output in self._escaped:
-            array._node = nodes[output.number]
-        for owner, name, snapshot in self._assigned:
-            value = _filled(snapshot, nodes)
-            if attributes_of(owner).get(name, MISSING) is not value:
+            array._node = nodes[output]
+        made: dict[int, Array] = {}
+        for reference, name, snapshot in self._assigned:
+            value = _filled(snapshot, arrays, nodes, made)
+            if (owner := reference()) is not None and (old := attributes_of(owner).get(name, MISSING)) is not value:
+                undos.append(functools.partial(_reassign, owner, name, value, old))
                 assign(owner, name, value)
-        for refill, snapshot in self._refills:
-            refill(_filled(snapshot, nodes))
+        if outcome is not None:
+            for undo in undos:
+                outcome.on_failure(undo)
 
 
-def _filled(snapshot: Snapshot, nodes: list[Node]) -> Any:
+def _rebind(array: Array, present: Node, earlier: Node) -> None:
+    if array._node is present:
+        array._node = earlier
+
+
+def _reassign(owner: Tracked, name: str, present: Any, earlier: Any) -> None:
+    if attributes_of(owner).get(name, MISSING) is present:
+        assign(owner, name, earlier)
+
+
+def _filled(snapshot: Snapshot, arrays: list[Array], nodes: list[Node], made: dict[int, Array]) -> Any:
     if snapshot.structure is None:
-        return Array(nodes[leaf.number]) if type(leaf := snapshot.leaves[0]) is _Output else leaf
-    return unflatten(snapshot.structure, [Array(nodes[x.number]) if type(x) is _Output else x for x in snapshot.leaves])
+        return _leaf(snapshot.leaves[0], arrays, nodes, made)
+    return unflatten(snapshot.structure, [_leaf(leaf, arrays, nodes, made) for leaf in snapshot.leaves])
+
+
+def _leaf(leaf: Any, arrays: list[Array], nodes: list[Node], made: dict[int, Array]) -> Any:
+    if (kind := type(leaf)) is _Output:
+        if leaf.key not in made:
+            made[leaf.key] = Array(nodes[leaf.number])
+        return made[leaf.key]
+    return arrays[leaf.cell] if kind is _Outside else leaf.get() if kind is Computed else leaf
 
 
 def _take_own_copy(array: Array) -> None:
@@ -242,19 +345,3 @@ def _take_own_copy(array: Array) -> None:
     backend.copy(buffer, node.buffer, node.type.nbytes)
     buffer.origin = queue.origin_of_copy(origin) if isinstance(origin, Submission) else origin
     array._node = data(buffer, node.type, node.device)
-
-
-@functools.cache
-def _plain_call(count: int) -> Hashable:
-    return flatten(((None,) * count, {}))[1]
-
-
-def as_leaves(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable]:
-    """The arguments taken apart, with NumPy arrays turned into arrays."""
-    if not kwargs and _ARRAYS.issuperset(map(type, args)):
-        return list(args), _plain_call(len(args))
-    leaves, tree = flatten((args, kwargs))
-    if any(isinstance(leaf, np.ndarray) for leaf in leaves):
-        device = device_among(*leaves)
-        leaves = [Array(as_node(leaf, device)) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
-    return leaves, tree

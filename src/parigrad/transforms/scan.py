@@ -84,7 +84,7 @@ def _next_carries(carry: Any, init: _Tree, starts: Sequence[Node]) -> list[Node]
     ):
         raise ShapeError(_CARRY_MISMATCH)
     return [
-        x.scalar(new) if type(new) in SCALARS and promote_weak(x.dtype, new) is x.dtype else as_node(new, x.device)
+        x.scalar(new) if new.__class__ in SCALARS and promote_weak(x.dtype, new) is x.dtype else as_node(new, x.device)
         for new, x in zip([leaf for leaf in leaves if leaf is not None], starts, strict=True)
     ]
 
@@ -113,7 +113,7 @@ def scan(
     device = device_among(*flatten((init, xs))[0])
     first, sliced = _Tree(init, "`init`", device), _Tree(xs, "`xs`", device)
     count = _length(sliced.nodes, length)
-    numbers = {n: x for n, x in enumerate(leaf for leaf in first.leaves if leaf is not None) if type(x) in SCALARS}
+    numbers = {n: x for n, x in enumerate(leaf for leaf in first.leaves if leaf is not None) if x.__class__ in SCALARS}
     outputs: list[_Tree] = []
 
     def step(starts: Sequence[Node], slices: Sequence[Node]) -> tuple[list[Node], list[Node]]:

@@ -131,7 +131,7 @@ def greater_equal(x1: Any, x2: Any, /) -> Array:
 
 def nextafter(x1: Any, x2: Any, /) -> Array:
     start, goal = promoted(x1, x2, floating=True)
-    if type(x2) in (int, float) and start.dtype in NARROW_FLOATS:  # It only gives the direction, and may not fit.
+    if x2.__class__ in (int, float) and start.dtype in NARROW_FLOATS:  # It only gives the direction, and may not fit.
         (here, there), _ = comparable(Array(start), x2)
         least, most = (start.scalar(end) for end in limits(start.dtype))
         goal = ops.WHERE(there > here, most, ops.WHERE(there < here, least, goal))
@@ -169,15 +169,15 @@ def pow(x1: Any, x2: Any, /) -> Array:
     if modes.autocast is not None:
         x1, x2 = (Array(x._value.wide()) if isinstance(x, Array) else x for x in (x1, x2))
     x2 = x2.item() if isinstance(x2, np.integer) else x2
-    if type(x2) not in (int, float):
+    if x2.__class__ not in (int, float):
         return arithmetic(lambda base, exponent: ops.POWER(_counted(base), _counted(exponent)), x1, x2)
     # Only its kind counts in promotion: the exponent need not fit the base's dtype.
-    base = _counted(promoted(x1, type(x2)())[0])
+    base = _counted(promoted(x1, x2.__class__())[0])
     if not is_integer(base.dtype):
         return Array(number_power(base, x2))
     if x2 < 0:
         raise ArgumentError("pow: an integer base needs an exponent of 0 or more. Cast it to a float.")
-    return Array(whole_power(base, x2))
+    return Array(whole_power(base, int(x2)))
 
 
 def _counted(x: Node) -> Node:

@@ -19,6 +19,7 @@ from parigrad.io.graphs.recording import record
 from parigrad.io.graphs.verify import verify
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
+from parigrad.runtime.queues import saving
 
 
 class Graph:
@@ -91,6 +92,7 @@ class Graph:
     def _types_of(self, op: str) -> dict[str, ArrayType]:
         return (self._description or Description(self.name, (*self._placeholders.values(),), (), {})).types_of(op)
 
+    @saving()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which holds no code. A file that is already there is replaced only by a whole one."""
         write_graph(Path(path), self._finished())

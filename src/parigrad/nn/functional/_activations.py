@@ -8,6 +8,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.autocast import sensitive_float
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape, as_axis
+from parigrad.core.symbols import applied
 from parigrad.ops import elementwise as _ops
 from parigrad.ops import layers as _layers
 from parigrad.ops.registry import Node, Op
@@ -46,7 +47,7 @@ def _widened(x: Array, formula: Callable[[Node], Node]) -> Array:
 
 
 def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
-    return _widened(x, lambda v: _ops.WHERE(v > 0, v, v * float(negative_slope)))
+    return _widened(x, lambda v: _ops.WHERE(v > 0, v, v * applied(float, negative_slope)))
 
 
 def prelu(x: Array, weight: Array) -> Array:
@@ -164,7 +165,7 @@ def _dropped(node: Node, draws: Shape, p: float, training: bool, key: Array | No
         raise ArgumentError(f"dropout: p must be from 0 to 1, not {p}.")
     if not training or p == 0:
         return Array(node)
-    dropped = _random.bernoulli(draws, float(p), key=key, device=node.device)
+    dropped = _random.bernoulli(draws, applied(float, p), key=key, device=node.device)
     return Array(_ops.WHERE(dropped._value, 0, (node.wide() * (1 / (1 - p) if p < 1 else 0)).astype(node.dtype)))
 
 

@@ -1,0 +1,143 @@
+"""Python numbers that change between the calls of a compiled function, and the arithmetic that it does on them."""
+
+from __future__ import annotations
+
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+_NUMBERS = int, float, np.integer, np.floating
+
+
+class ValueNeeded(Exception):
+    """Something used a symbol in a way that cannot be redone for another value."""
+
+
+class Formulas:
+    """What one trace worked out from its symbols, so that a later call can do the same with other values."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []  # First the inputs'. After `update`, those of the present call.
+        self.needed: set[Hashable] = set()  # The inputs whose very values the function used.
+        self.symbols: weakref.WeakValueDictionary[int, Symbol] = weakref.WeakValueDictionary()
+        self.thread: int | None = threading.get_ident()  # To any other, and afterwards, a symbol is just its value.
+        self._steps: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
+        self._types: list[type] = []
+        self._conditions: list[tuple[int, bool]] = []
+
+    def symbol(self, value: Any, inputs: frozenset[Hashable]) -> Symbol:
+        self.symbols[len(self.values)] = symbol = Symbol(value, self, len(self.values), inputs)
+        self.values.append(value)
+        self._types.append(type(value))
+        return symbol
+
+    def step(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """A comparison gives its plain answer, which a later call must then have too."""
+        value = function(*map(plain, operands))
+        if self.thread != threading.get_ident():
+            return value
+        own = {id(x): x for x in operands if type(x) is Symbol and x.formulas is self}
+        self._steps.append((function, tuple([_Slot(x.slot) if id(x) in own else plain(x) for x in operands])))
+        symbol = self.symbol(value, frozenset().union(*(x.inputs for x in own.values())))
+        if isinstance(value, bool | np.bool_):
+            self._conditions.append((symbol.slot, bool(value)))
+            return value
+        return symbol
+
+    def update(self, inputs: list[Any]) -> bool:
+        """False if the function would have gone another way with these inputs, or have raised."""
+        values = list(inputs)
+        try:
+            for function, operands in self._steps:
+                values.append(function(*[values[x] if type(x) is _Slot else x for x in operands]))
+        except Exception:  # A new trace raises it at the user's line.
+            return False
+        if list(map(type, values)) != self._types or any(values[n] != answer for n, answer in self._conditions):
+            return False
+        self.values = values
+        return True
+
+
+class _Slot(int):
+    pass
+
+
+class Symbol:
+    """Stands for a number while a function is traced, and passes for one with `isinstance`."""
+
+    __slots__ = ("value", "formulas", "slot", "inputs", "__weakref__")
+    __array_ufunc__ = None  # NumPy's scalars then leave their arithmetic with it to this class.
+
+    def __init__(self, value: Any, formulas: Formulas, slot: int, inputs: frozenset[Hashable]) -> None:
+        self.value, self.formulas, self.slot, self.inputs = value, formulas, slot, inputs
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(self.value, name):
+            raise AttributeError(name)
+        return getattr(_needed(self), name)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(_needed(self), dtype)
+
+
+def _needed(symbol: Symbol) -> Any:
+    if symbol.formulas.thread != threading.get_ident():
+        return symbol.value
+    symbol.formulas.needed |= symbol.inputs
+    raise ValueNeeded
+
+
+def _binary(function: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[[Symbol, Any], Any]:
+    def method(self: Symbol, other: Any) -> Any:
+        if isinstance(other, _NUMBERS):
+            return self.formulas.step(function, *((other, self) if is_reflected else (self, other)))
+        if other is None or isinstance(other, str) or type(other).__module__.startswith("parigrad."):
+            return NotImplemented
+        return function(other, _needed(self)) if is_reflected else function(_needed(self), other)
+
+    return method
+
+
+def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: self.formulas.step(function, self, *others)
+
+
+def _by_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: function(_needed(self), *others)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(Symbol, f"__{_name}__", _binary(getattr(operator, _name), False))
+    setattr(Symbol, f"__r{_name}__", _binary(getattr(operator, _name), True))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    setattr(Symbol, f"__{_name}__", _binary(getattr(operator, _name), False))
+_function: Any
+for _function in (operator.neg, operator.pos, abs, bool, round):
+    setattr(Symbol, f"__{_function.__name__}__", _unary(_function))
+for _function in (float, int, complex, operator.index, hash, str, repr, format):
+    setattr(Symbol, f"__{_function.__name__}__", _by_value(_function))
+
+
+def plain(value: Any) -> Any:
+    return value.value if type(value) is Symbol else value
+
+
+def applied(function: Callable[..., Any], value: Any, *constants: Any) -> Any:
+    """`function(value, *constants)`, in a way that a symbol can follow. It must be pure."""
+    return value.formulas.step(function, value, *constants) if type(value) is Symbol else function(value, *constants)
+
+
+def later(value: Any) -> Callable[[], Any]:
+    """For a step on the host at each call: gives the value, or for a symbol the one that it has in that call."""
+    if type(value) is not Symbol:
+        return lambda: value
+    formulas, slot = value.formulas, value.slot
+    return lambda: formulas.values[slot]

@@ -1,0 +1,122 @@
+"""The numbers that a step needs, worked out on the host before each one and sent as one small table.
+
+A GPU is given a step before the last has ended, so the host cannot know yet whether that one met a bad index and was
+not taken. The table then has the numbers for either case, and the device picks.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.creation import zeros
+from parigrad.arrays.elementwise import where
+from parigrad.arrays.scopes import Tracer, active, entered, host_effect, host_input
+from parigrad.core.devices import CPU, Device
+from parigrad.core.dtypes import DType, float32, float64
+from parigrad.core.node import ArrayType
+from parigrad.ops.registry import Node
+from parigrad.optim.groups import check_setting, plain
+from parigrad.optim.progress import Counts, Doubt, Progress, Step
+from parigrad.runtime.queues import running
+
+_STAMPS = 1 << 20  # A float32 holds them all exactly.
+
+# For each open trace, by the identity of a `Progress`: whether the call before this one was taken.
+_was_taken: weakref.WeakKeyDictionary[Tracer, dict[int, Node]] = weakref.WeakKeyDictionary()
+
+
+class _Rows:
+    """One step's numbers, for each parameter. It refers to the optimizer weakly, since traces keep it."""
+
+    def __init__(self, optimizer: Any, groups: dict[str, int], device: Device | None) -> None:
+        self._is_traced = active.tracer is not None
+        self._optimizer: Callable[[], Any] = active.tracer.reference(optimizer) if active.tracer else lambda: optimizer
+        self._groups, self._device = groups, device
+        self._cases: list[dict[str, Sequence[float]]] = []
+        self._stamps = 0, 0
+
+    def advance(self) -> None:
+        optimizer, outcome = self._optimizer(), running.outcome if self._is_traced else None
+        progress: Progress = optimizer._progress
+        unsure = progress.settle(outcome, self._device)
+        settings = [optimizer._settings_of(group) for group in optimizer._groups()]
+        schedules, rates = [values.pop("lr") for values in settings], dict[tuple[int, int], Any]()
+        for values in settings:
+            for name, value in values.items():
+                check_setting(name, value)
+                values[name] = plain(value)
+
+        def case(counts: Counts, known: dict[tuple[int, int], Any]) -> tuple[dict[str, Sequence[float]], float]:
+            for values, rate in zip(settings, schedules, strict=True):
+                if callable(rate):
+                    key = id(rate), counts.steps
+                    rate = rates[key] = known[key] if key in known else rate(counts.steps)
+                check_setting("lr", rate)
+                values["lr"] = float(plain(rate))
+            keys = {name: (group, counts.updates.get(name, 0) + 1) for name, group in self._groups.items()}
+            rows = {key: optimizer._coefficients(settings[key[0]], key[1]) for key in set(keys.values())}
+            return {name: rows[key] for name, key in keys.items()}, settings[0]["lr"]
+
+        rows, rate = case(progress.without([]), {})
+        self._cases, progress.doubt = [rows], None
+        if unsure:
+            counts = progress.without(unsure)
+            other_rows, other_rate = case(counts, {key: x for step in unsure for key, x in step.rates.items()})
+            self._cases.append(other_rows)
+            progress.doubt = Doubt(unsure[0].outcome, counts.steps + 1, other_rate)
+        for name in self._groups:
+            progress.updates[name] = progress.updates.get(name, 0) + 1
+        self._stamps = progress.stamp, progress.stamp % _STAMPS + 1
+        progress.steps, progress.rate, progress.stamp = progress.steps + 1, rate, self._stamps[1]
+        if outcome is not None:
+            progress.unsure.append(Step(outcome, self._device or CPU, self._groups, rates))
+
+    def table(self, names: list[str], dtype: DType) -> np.ndarray:
+        return np.array([self._cases[0][name] for name in names], dtype)
+
+    def both_tables(self, names: list[str], dtype: DType) -> np.ndarray:
+        """Flat, and followed by the last step's stamp and this one's."""
+        firsts: dict[int, int] = {}  # Most parameters share one row, and converting each would be the main cost.
+        rows = [case[name] for case in (self._cases[0], self._cases[-1]) for name in names]
+        picks = [firsts.setdefault(id(row), len(firsts)) for row in rows]
+        distinct = np.array(list({id(row): row for row in rows}.values()), dtype)
+        return np.concatenate([distinct[picks].reshape(-1), self._stamps], dtype=dtype)
+
+
+def coefficients_for(optimizer: Any, members: dict[str, tuple[int, Array]]) -> dict[str, list[Array]]:
+    """Counts a step, and gives each parameter's numbers. There is one host input for each device and dtype."""
+    places: dict[tuple[Device, DType], list[str]] = {}
+    for name, (_, parameter) in members.items():
+        places.setdefault((parameter.device, float64 if parameter.dtype is float64 else float32), []).append(name)
+    devices = {device for device, _ in places}
+    runs_behind = active.tracer is not None and len(devices) == 1 and CPU not in devices
+    rows = _Rows(
+        optimizer, {name: group for name, (group, _) in members.items()}, min(devices) if runs_behind else None
+    )
+    host_effect(rows.advance)
+    coefficients: dict[str, list[Array]] = {}
+    for (device, dtype), names in places.items():
+        shape = len(names), optimizer._coefficient_count
+        if runs_behind:
+            flat = ArrayType((2 * shape[0] * shape[1] + 2,), dtype)
+            both = Array(host_input(functools.partial(rows.both_tables, names, dtype), flat, device))
+            table = _picked(both, optimizer._progress).reshape(shape)
+        else:
+            table = Array(host_input(functools.partial(rows.table, names, dtype), ArrayType(shape, dtype), device))
+        coefficients |= {name: [table[row, column] for column in range(shape[1])] for row, name in enumerate(names)}
+    return coefficients
+
+
+def _picked(both: Array, progress: Progress) -> Array:
+    assert active.tracer is not None
+    if both.device not in progress.landed:
+        with entered(None, None):  # State made during a trace must outlive it.
+            progress.landed[both.device] = zeros((), float32, device=both.device)
+    landed, size, known = progress.landed[both.device], both.size // 2 - 1, _was_taken.setdefault(active.tracer, {})
+    was_taken = Array(known.setdefault(id(progress), (landed == both[-2])._value))
+    landed._value = both[-1].astype(float32)._value
+    return where(was_taken, both[:size], both[size:-2])

@@ -1,0 +1,109 @@
+"""A call's arguments: taken apart into leaves, shown to a trace with stand-ins, and changed as the function asks."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.operands import as_node, device_among
+from parigrad.arrays.writes import note_write
+from parigrad.core.devices import Device
+from parigrad.core.errors import DTypeError
+from parigrad.core.trees import Parts, assembled, flatten, parts_of, refill
+from parigrad.transforms.state.values import is_foreign_array
+
+_ARRAYS = frozenset([Array])
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tree: Hashable
+    given: Sequence[Any]  # The leaves as the caller gave them.
+    values: list[Any]  # The function, and then the leaves with other libraries' arrays made ours.
+
+
+@functools.lru_cache(64)
+def _plain_tree(count: int) -> Hashable:
+    return flatten(((None,) * count, {}))[1]
+
+
+def call_of(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], device: Device | None = None) -> Call:
+    if not kwargs and _ARRAYS.issuperset(map(type, args)):
+        return tuple.__new__(Call, (args, kwargs, _plain_tree(len(args)), args, [f, *args]))
+    given, tree = flatten((args, kwargs), keeps_types=True)
+    foreign = {id(leaf): leaf for leaf in given if is_foreign_array(type(leaf))}
+    if not foreign:
+        return Call(args, kwargs, tree, given, [f, *given])
+    device = device or device_among(*given)
+    ours = {key: _converted(leaf, device) for key, leaf in foreign.items()}
+    return Call(args, kwargs, tree, given, [f, *[ours.get(id(leaf), leaf) for leaf in given]])
+
+
+def _converted(leaf: Any, device: Device) -> Any:
+    try:
+        return Array(as_node(leaf, device))
+    except DTypeError:  # Such as an array of names, which stays a Python value.
+        return leaf
+
+
+def pass_on_writes(call: Call, written: Iterable[tuple[int, bool]]) -> None:
+    """For the leaves that the function changed in place, each with whether it then used the new values."""
+    for number, was_used in written:
+        if (source := call.given[number]) is not (array := call.values[number + 1]):
+            np.copyto(np.asarray(source), array.numpy())  # Another library's array changes as well.
+        elif not was_used:
+            note_write(array)
+
+
+class _Container(NamedTuple):
+    original: Any
+    before: Parts
+    shown: Any  # The original itself, unless a leaf in it was replaced.
+    shown_before: Parts
+
+
+class Shown:
+    """The arguments with other leaves. A container whose leaves all stay is the caller's own."""
+
+    def __init__(self, call: Call, leaves: Sequence[Any]) -> None:
+        self._containers: dict[int, _Container] = {}
+        self._originals = {id(new): old for new, old in zip(leaves, call.given, strict=True) if new is not old}
+        self.args, self.kwargs = self._with_leaves((call.args, call.kwargs), call.tree, iter(leaves))
+
+    def _with_leaves(self, tree: Any, structure: Any, leaves: Iterator[Any]) -> Any:
+        if structure is None:
+            return next(leaves)
+        parts = parts_of(tree, keeps_types=True)
+        assert parts is not None
+        items = [self._with_leaves(*pair, leaves) for pair in zip(parts.items, structure[2], strict=True)]
+        if id(tree) not in self._containers:
+            shown = tree if all(map(operator.is_, items, parts.items)) else assembled(parts.kind, parts.keys, items)
+            self._containers[id(tree)] = _Container(tree, parts, shown, parts._replace(items=items))
+            self._originals[id(shown)] = tree
+        return self._containers[id(tree)].shown
+
+    def classes(self) -> list[type]:
+        return list(dict.fromkeys(type(each.original) for each in self._containers.values()))
+
+    def holds(self, container: Any) -> bool:
+        return id(container) in self._originals and not isinstance(container, tuple)
+
+    def pass_on_changes(self) -> list[Callable[[], None]]:
+        """Does to the caller's containers what the function did to those that it was shown. Gives what undoes that."""
+        undos: list[Callable[[], None]] = []
+        for original, before, shown, shown_before in self._containers.values():
+            now = parts_of(shown, keeps_types=True)
+            assert now is not None
+            is_same = len(now.items) == len(before.items) and all(map(operator.is_, now.items, shown_before.items))
+            if not (is_same and now.keys == before.keys):
+                refill(original, now._replace(items=[self._originals.get(id(item), item) for item in now.items]))
+                undos.append(functools.partial(refill, original, before))
+        return undos
+
+
+def with_own_arrays(call: Call) -> Shown:
+    return Shown(call, call.values[1:])

@@ -1,0 +1,170 @@
+"""Finds, at each call, the arrays that a trace's placeholders stand for, or finds that the trace no longer applies."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.scopes import attribute_changes, attributes_of, version_of
+from parigrad.core.symbols import Formulas
+from parigrad.transforms.state.finder import PROBES
+from parigrad.transforms.state.reads import Label, Read
+from parigrad.transforms.state.values import Check, by_type
+from parigrad.transforms.trace import Trace
+
+
+class _Guard(NamedTuple):
+    """Gets a value from an earlier one, by that one's number, and checks it."""
+
+    parent: int
+    get: Callable[[Any], Any]
+    expected: Any
+    holds: Callable[[Any, Any], bool]
+
+
+def _passes(guards: Sequence[_Guard], values: list[Any]) -> bool:
+    """Appends each guard's value."""
+    try:
+        for parent, get, expected, holds in guards:
+            values.append(value := get(values[parent]))
+            if value is not expected and not holds(value, expected):
+                return False
+    except Exception:  # Such as a key that is gone.
+        return False
+    return True
+
+
+_ANYTHING = Check(None, lambda value, _: True)
+_ANY_ARRAY = Check(Array, isinstance)
+
+
+def _guards(reads: Sequence[Read], numbers: dict[Read | None, int], checks: dict[Read, Check]) -> list[_Guard]:
+    """`numbers` has those of the values that are there from the start, and gains the rest."""
+    guards = []
+    for read in reads:
+        guards.append(_Guard(numbers[read.parent], read.get, *checks.get(read, read.check or _ANYTHING)))
+        numbers[read] = len(numbers)
+    return guards
+
+
+@dataclass
+class _Attributes:
+    """Those of one module or optimizer that cannot change unless one is set."""
+
+    owner: Callable[[], Any]
+    guards: list[_Guard]
+    version: int | None = None  # At which they last held. Another thread may have changed them during the trace.
+
+
+class Guards:
+    """An array at one of the `varying` places may be any of its type, and so may a number that has a symbol."""
+
+    def __init__(
+        self, trace: Trace, varying: Container[Label], numbers: Sequence[Read] = (), formulas: Formulas | None = None
+    ) -> None:
+        reads, cells = trace.finder.reads, list(trace.cells.values())
+        arrays = [read for read in reads if isinstance(read.value, Array)]
+        assigned = {(id(owner), name) for owner, name, _ in trace.assignments}
+        followed = {
+            read: None
+            for read in arrays
+            if (label := read.label)[0] != PROBES and (label in varying or label[:2] in assigned)
+        }
+        checks = dict.fromkeys(followed, _ANY_ARRAY) | {read: by_type(read.value) for read in numbers}
+        places = self._sort_out(list(reads.roots.values()), checks)
+        self._formulas, self._numbers = formulas, [places[read] for read in numbers]
+
+        reached = {id(cell.array): number for number, cell in enumerate(cells) if cell.reached}
+        self._followed = [(reached[id(x.value)], places[x]) for x in followed if id(x.value) in reached]
+        free = {id(x.value) for x in followed} - {id(x.value) for x in arrays if x not in followed}
+        # The others are held weakly too. If one has gone, whatever led the function to it has changed.
+        self._fixed = [
+            (number, weakref.ref(cell.array))
+            for number, cell in enumerate(cells)
+            if cell.reached and id(cell.array) not in free
+        ]
+        self._arguments = [(number, place + 1) for number, cell in enumerate(cells) for place in cell.arguments]
+        self._types = [(cell.start.shape, cell.start.dtype, cell.start.device) for cell in cells]
+        # Cells are traced as distinct arrays. That matters to a write, and to the gradient of a tied parameter.
+        self._distinct = [number for number, cell in enumerate(cells) if cell.reached or cell.now is not cell.start]
+        self._changes: int | None = None
+
+    def _sort_out(self, roots: Sequence[Read], checks: dict[Read, Check]) -> dict[Read | None, int]:
+        """Divides the reads into those to check at every call, whose numbers it gives, and the rest."""
+        lasting = [root for root in roots if root.owner is None and root.key != "call"]
+        self._roots = [root.value for root in lasting]
+        self._attributes: list[_Attributes] = []
+        volatile: list[Read] = []
+        for root in roots:
+            if root.owner is None:
+                volatile += root.family()[root.key != "call" :]
+                continue
+            families: dict[bool, list[Read]] = {False: [], True: []}
+            for family in (child.family() for child in root.children.values()):
+                families[any(x in checks or (x.children and not isinstance(x.value, tuple)) for x in family)] += family
+            self._attributes.append(_Attributes(weakref.ref(root.owner), _guards(families[False], {root: 0}, {})))
+            volatile += [root, *families[True]] if families[True] else []
+        places: dict[Read | None, int] = {root: number for number, root in enumerate([None, *lasting])}
+        self._volatile = _guards(volatile, places, checks)
+        return places
+
+    @property
+    def follows_arrays(self) -> bool:
+        return bool(self._followed)
+
+    @property
+    def is_obsolete(self) -> bool:
+        """Whether something that the function used is gone, so that no call can pass again."""
+        return any(x.owner() is None for x in self._attributes) or any(x() is None for _, x in self._fixed)
+
+    def resolve(self, call: list[Any]) -> list[Array] | None:
+        """Each cell's array, or `None` if the function must be traced anew. `call` is the function and its leaves."""
+        if not _passes(self._volatile, values := [call, *self._roots]):
+            return None
+        if self._changes != attribute_changes() and not self._attributes_hold():
+            return None
+        arrays: list[Any] = [None] * len(self._types)
+        for number, reference in self._fixed:
+            if (array := reference()) is None:
+                return None
+            arrays[number] = array
+        for found, places in ((call, self._arguments), (values, self._followed)):
+            for number, place in places:
+                if arrays[number] is None:
+                    arrays[number] = found[place]
+                elif arrays[number] is not found[place]:
+                    return None
+        if not have_types(arrays, self._types):
+            return None
+        if self._distinct and len(self._fixed) < len(arrays) and not self._are_distinct(arrays):
+            return None
+        if self._formulas is not None and not self._formulas.update([values[place] for place in self._numbers]):
+            return None
+        return arrays
+
+    def _are_distinct(self, arrays: list[Array]) -> bool:
+        if len(set(map(id, arrays))) == len(arrays):
+            return True
+        uses = Counter(map(id, arrays))
+        return all(uses[id(arrays[number])] == 1 for number in self._distinct)
+
+    def _attributes_hold(self) -> bool:
+        changes = attribute_changes()
+        for each in self._attributes:
+            if (owner := each.owner()) is None:
+                return False
+            if (version := version_of(owner)) != each.version:
+                if not _passes(each.guards, [attributes_of(owner)]):
+                    return False
+                each.version = version
+        self._changes = changes
+        return True
+
+
+def have_types(arrays: Sequence[Array], types: Sequence[tuple[Any, ...]]) -> bool:
+    for array, (shape, dtype, device) in zip(arrays, types, strict=True):
+        if (node := array._node).shape != shape or node.dtype is not dtype or node.device is not device:
+            return False
+    return True
