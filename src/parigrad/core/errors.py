@@ -58,7 +58,6 @@ class SharingError(Error, BufferError, ValueError):
 
 
 LEFT_BEHIND = (
-    "An array that a compiled function assigns to a global, a plain dict or a list, as in p['w'] = p['w'] - step, has "
-    "no value afterwards, and nor has a pullback made in it. Change the array in place (p['w'] -= step), or return "
-    "the new value and assign it outside. To keep a pullback, make it under pg.capture."
+    "An array has no value outside the Graph that it belongs to, nor outside a compiled call that raised an error, "
+    "nor on another thread while that call is traced."
 )
