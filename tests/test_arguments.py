@@ -52,6 +52,7 @@ def test_rint_takes_no_decimals():
 def test_copy_false_gives_the_array_itself(device):
     x = pg.ones(2)
     assert pg.asarray(x, copy=False) is x and pg.astype(x, pg.float32, copy=False) is x
+    assert x.astype(pg.float32, copy=False) is x
     assert all(y is not x for y in (pg.asarray(x), pg.astype(x, pg.float32), pg.astype(x, pg.int8, copy=False)))
 
 

@@ -13,6 +13,7 @@ from parigrad.backends.webgpu.adapters import Abilities
 from parigrad.compiler.stages import query_blocks
 from parigrad.core.devices import CPU
 from parigrad.transforms import replay
+from parigrad.transforms.rehearsal import plan_of
 
 SMALL_ADAPTER = Abilities(frozenset(), 8, 1 << 30, shared_bytes=32 << 10, threads=256, grid=65535, trips=None)
 TARGETS = {
@@ -35,7 +36,7 @@ def test_memory_is_linear_in_length(name, monkeypatch):
     for length in (8192, 32768):
         x = pg.zeros((1, length, 8, width), dtype, device="cpu")
         step = lambda q, k, v, cotangent: with_gradients(q, k, v, cotangent, causal=True)  # noqa: E731
-        plan = replay.Replay(step, *replay.as_leaves([x + number for number in range(4)], {})).plan
+        plan = plan_of(step, *[x + number for number in range(4)])
         assert plan.arena_bytes < length * 8 * 5000 * dtype.itemsize  # A few blocks of scores, and the operands.
 
 

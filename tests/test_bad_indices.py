@@ -150,6 +150,26 @@ def test_attributes_and_buffers_that_a_bad_step_writes_keep_their_values(pace):
     assert (cache.tolist(), totals.tolist()) == ([[2, 2], [0, 0]], [2, 0, 0, 0])
 
 
+@pytest.mark.parametrize(("extent", "count", "width"), [(4, 3, 1), (256, 5000, 1), (300, 40000, 33), (70000, 300, 16)])
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_bad_step_scatters_nothing_however_many_rows_it_has(extent, count, width, adds):
+    rng = np.random.default_rng(0)
+    expected, rows = rng.integers(-9, 9, (extent, width), np.int32), rng.integers(0, extent, count)
+    state = pg.asarray(expected)
+
+    @pg.compile
+    def step(rows):
+        state[...] = state.at[rows].add(1) if adds else state.at[rows].set(1)
+
+    step(np.append(rows[1:], extent))
+    with pytest.raises(IndexError):
+        pg.synchronize()
+    np.testing.assert_array_equal(state.numpy(), expected)
+    step(rows)
+    (np.add.at if adds else np.ndarray.__setitem__)(expected, rows, 1)
+    np.testing.assert_array_equal(state.numpy(), expected)
+
+
 def test_an_index_that_comes_from_written_state_or_a_loop_is_guarded_too():
     cache, table = pg.zeros(2, pg.int64), pg.arange(4)
 

@@ -127,6 +127,14 @@ def test_fifty_steps_match_one_process_with_the_same_global_batch(world, case):
         np.testing.assert_equal(weights, found[0][1])
 
 
+def test_a_bad_label_on_one_rank_is_a_step_that_no_rank_takes(world):
+    (_, _, expected), _ = in_one_process(training.bad_label_on_one_rank, world.device)
+    for ends in results(training.bad_label_on_one_rank, world):
+        for raised, steps, weight in ends:
+            assert (raised, steps) == ([1], 3)
+            np.testing.assert_allclose(weight, expected, rtol=0, atol=1e-5)
+
+
 def test_training_goes_through_nccl_only_with_a_gpu_for_each_rank(world):
     for counts in results(training.calls_into_nccl, world):
         assert counts == {} if world.route == "host" else min(counts["ncclAllReduce"], counts["ncclAllGather"]) >= 50

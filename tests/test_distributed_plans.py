@@ -47,7 +47,8 @@ BATCH = np.random.default_rng(0).standard_normal((8, WIDTH), np.float32)
 @pytest.mark.parametrize("weight", [1, 3])
 def test_each_bucket_leaves_during_the_backward_pass_and_is_awaited_after_it(device, plans, weight):
     new_trainer().step(BATCH, weight=weight)
-    assert re.fullmatch(f"(m+s){{{LAYERS}}}w{{{LAYERS}}}", outline(plans[-1]))
+    # One more, with the first bucket, tells the other ranks of any index out of range.
+    assert re.fullmatch(f"m+ss(m+s){{{LAYERS - 1}}}w{{{LAYERS + 1}}}", outline(plans[-1]))
 
 
 def test_only_the_last_micro_batch_exchanges(plans):
@@ -57,7 +58,7 @@ def test_only_the_last_micro_batch_exchanges(plans):
         for _ in range(3):
             trainer.step(BATCH)
             starts.append(outline(plans[-1]).count("s"))
-    assert starts == [0, 0, LAYERS]
+    assert starts == [0, 0, LAYERS + 1]
 
 
 def test_gradients_are_summed_where_they_lie(plans):

@@ -82,15 +82,16 @@ def test_a_packed_model_generates(kind):
     assert_greedy(model, rows_of(model, [LONG]), "cpu", slack=0.05)  # Generation rounds activations to 8 bits.
 
 
-def test_no_length_of_prompt_or_text_compiles_anything_new():
+def test_no_length_of_prompt_or_text_compiles_anything_new(traces):
     model = shared("llama", "cpu")
     tokens_of(model, SHORT, 2)
     (decoder,) = model._spare_decoder.decoders
     before = pg.stats("cpu").kernels_compiled, decoder._step
+    traces.clear()
     for length in (1, 7, 64, 65, 66, 300):
         assert len(tokens_of(model, "a" * length, 100)) == 100
     assert (pg.stats("cpu").kernels_compiled, decoder._step) == before
-    assert [f._traces for f in (decoder._begin, decoder._read, decoder._step[1])] == [1, 1, 1]
+    assert not traces
 
 
 def test_the_cache_is_never_moved():

@@ -67,14 +67,14 @@ WORKLOADS = {
 }
 # The most launches, MiB of arena, and MiB that all the launches are given. Lower them when the compiler does better.
 BUDGETS = {
-    ("small GPT step", "cpu", "float32"): (143, 69, 503),
-    ("small GPT step", "sm_90", "bfloat16"): (151, 46, 280),
-    ("GPT-2 step, 2 layers", "sm_90", "bfloat16"): (104, 2691, 16345),
+    ("small GPT step", "cpu", "float32"): (144, 69, 503),
+    ("small GPT step", "sm_90", "bfloat16"): (152, 46, 280),
+    ("GPT-2 step, 2 layers", "sm_90", "bfloat16"): (105, 2691, 16345),
     ("add and RMS norm", "cpu", "float32"): (2, 0.2, 61),
     ("add and RMS norm", "sm_90", "bfloat16"): (2, 0.8, 32),
-    ("Llama token, 2 layers", "cpu", "float32"): (46, 0.2, 263),
-    ("Llama token, 2 layers", "sm_90", "bfloat16"): (40, 0.7, 132),
-    ("Llama token, 2 layers in Q4_0", "cpu", "float32"): (51, 0.2, 54),
+    ("Llama token, 2 layers", "cpu", "float32"): (47, 0.2, 263),
+    ("Llama token, 2 layers", "sm_90", "bfloat16"): (41, 0.7, 132),
+    ("Llama token, 2 layers in Q4_0", "cpu", "float32"): (52, 0.2, 54),
     ("channel mix", "cpu", "float32"): (11, 61, 547),
     ("channel mix", "sm_90", "float32"): (13, 109, 739),
     ("channel mix", "sm_90", "bfloat16"): (11, 31, 274),

@@ -11,6 +11,7 @@ import parigrad as pg
 from parigrad.core.dtypes import INTEGERS
 from parigrad.ops.indexing import SCATTER
 from parigrad.ops.samples import values
+from parigrad.transforms.rehearsal import plan_of
 
 pytestmark = pytest.mark.usefixtures("natively")
 
@@ -122,9 +123,9 @@ def test_a_compiled_scatter_changes_state_in_place_and_spares_snapshots(rows, de
             expected[row - shift] = values_of_row
     assert_same(state, expected)
     assert_same(snapshot, first)
-    ((replay,),) = write._replays.values()
-    (step,) = [step for step in replay.plan.steps if "scatter" in step.ops]
-    assert step.spec.attr("in_place") and replay.plan.arena_bytes < expected.nbytes
+    plan = plan_of(write, pg.asarray(rows), pg.asarray(updates))
+    (step,) = [step for step in plan.steps if "scatter" in step.ops]
+    assert step.spec.attr("in_place") and plan.arena_bytes < expected.nbytes
 
 
 def test_a_scatter_is_not_in_place_while_the_old_values_are_needed(device):
@@ -146,7 +147,6 @@ def test_the_kernel_of_a_scatter_in_place_can_be_checked_alone():
     from parigrad.backends import backend_for
     from parigrad.core.devices import CPU
     from parigrad.parity.stepping import Run, plan_of_one
-    from parigrad.transforms.rehearsal import plan_of
 
     inputs = [np.arange(6, dtype=np.float32), np.array([4], np.int32), np.array([-1], np.float32)]
     arrays = tuple(pg.asarray(x, device="cpu") for x in inputs)

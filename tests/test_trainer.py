@@ -59,9 +59,8 @@ def test_loss_falls_and_metrics_read_late_are_each_their_own():
     assert history[-1].loss < 0.1 * history[0].loss
 
 
-def test_a_schedule_or_a_new_rate_is_followed_without_tracing_again():
-    traces = []
-    trainer = pg.Trainer({"w": pg.zeros(2)}, lambda p: traces.append(1) or distance(p, 1))
+def test_a_schedule_or_a_new_rate_is_followed_without_tracing_again(traces):
+    trainer = pg.Trainer({"w": pg.zeros(2)}, lambda p: distance(p, 1))
     trainer.lr = optim.cosine(0.01, 100, warmup_steps=10, min_lr=0.001)
     assert trainer.global_step == 0
     assert [trainer.step().lr for _ in range(2)] == pytest.approx([0.001, 0.002])
@@ -343,16 +342,15 @@ def test_an_argument_of_the_wrong_kind_is_refused_with_its_cure(cure):
         WRONG_KINDS[cure]({"w": pg.ones(2)})
 
 
-def test_a_loss_that_is_a_method_is_traced_once_whatever_its_object_holds():
+def test_a_loss_that_is_a_method_is_traced_once_whatever_its_object_holds(traces):
     class Experiment:
         def __init__(self):
             self.trainer, self.history = pg.Trainer(nn.Linear(3, 2), self.loss), []
 
         def loss(self, model, x, y):
-            traces.append(1)
             return F.mse_loss(model(x), y)
 
-    experiment, traces = Experiment(), []
+    experiment = Experiment()
     for _ in range(3):
         experiment.history.append(experiment.trainer.step(X, Y).loss)
     assert len(traces) == 1

@@ -39,6 +39,23 @@ def sharded_gpt():
     return _gpt(shard=True)
 
 
+def bad_label_on_one_rank():
+    """Gives the steps at which a read raised, and the weights, without and with a sharded optimizer."""
+    ends = []
+    for shard in (False, True):
+        pg.random.seed(0)
+        model = nn.Linear(3, 4)
+        trainer = pg.Trainer(model, lambda m, x, y: F.cross_entropy(m(x), y), lr=0.1, shard_optimizer=shard)
+        rows, raised = np.random.default_rng(0).standard_normal((6, 3), np.float32), []
+        for number, last in enumerate((1, 9, 2, 3)):
+            try:
+                trainer.step(_own(rows), _own(np.array([0, 1, 2, 3, 0, last])))["loss"]
+            except IndexError:
+                raised.append(number)
+        ends.append((raised, trainer.global_step, model.weight.numpy()))
+    return ends
+
+
 def _squared_error(model, rows):
     return F.mse_loss(model(rows[:, :5]), rows[:, 5:])
 
@@ -143,6 +160,7 @@ def calls_into_nccl():
 CASES = [
     gpt,
     sharded_gpt,
+    bad_label_on_one_rank,
     calls_into_nccl,
     accumulated,
     sharded_muon,

@@ -339,7 +339,7 @@ class Array:
         return Array(conj(self._value))
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Array:
-        return Array(self._value.astype(as_dtype(dtype)))
+        return Array(self._value.astype(as_dtype(dtype))) if copy else creation.astype(self, dtype, copy=False)
 
     def to_device(self, device: str, /, *, stream: None = None) -> Array:
         if stream is not None:

@@ -3,6 +3,7 @@
 A plan that updates state keeps the old state if it meets such an index, on this rank or on any other.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from parigrad.core.modes import Source, using_mode
 from parigrad.core.node import ancestors
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.exchange import EXCHANGE
-from parigrad.ops.indexing import CHECK_INDEX, SCATTER, SCATTER_ADD, TAKE
+from parigrad.ops.indexing import CHECK_INDEX, SCATTER, SCATTER_ADD
 from parigrad.ops.loops import LOOP, Body
 from parigrad.ops.reductions import ARG_EXTREME
 from parigrad.ops.registry import Node, constant
@@ -62,7 +63,7 @@ def _without_reshapes(node: Node) -> Node:
 
 
 def _scatters_in_place(graph: Graph, updates: Mapping[int, int], checks: Sequence[Node]) -> dict[int, Node]:
-    """By output, those that can write the old values back. Choosing between whole arrays would cost a copy of each."""
+    """By output, those that can skip their rows. Choosing between whole arrays would cost a copy of each."""
     ends = {new: _without_reshapes(graph.outputs[new]) for new in updates}
     scatters = {
         new: node
@@ -87,15 +88,26 @@ def add_guards(graph: Graph, updates: Mapping[int, int]) -> tuple[Graph, list[Gu
     unvisited, waiting = set(checks), set(scatters.values())
     guards: list[Guard] = []
     reports: list[Node] = []
-    verdicts: list[Node] = []
 
+    def is_own_valid() -> Node:
+        worst = [report.max() if report.size > 1 else report.reshape(()) for report in reports]
+        none = constant(_ALL_VALID, int64, nodes[0].device)
+        return functools.reduce(Node.maximum, worst or [none]).equals(none)
+
+    @functools.cache
+    def faults_of_all_ranks() -> Node:
+        """Or the other ranks would take a step that this one does not, with gradients from its bad batch."""
+        own = (~is_own_valid()).astype(float32).reshape((1,))
+        return EXCHANGE.all(own, collective=exchanges[0].attrs["collective"].poll())[0]
+
+    @functools.cache
     def is_valid() -> Node:
-        """Made once. Ranks share it before their first exchange after the checks, so that none waits for it."""
-        if not verdicts:
-            device = nodes[0].device
-            is_own_valid = concat(reports, 0).max().equals(_ALL_VALID) if reports else constant(1, int64, device) > 0
-            verdicts.append(_among_ranks(is_own_valid, exchanges[0], reports, guards) if exchanges else is_own_valid)
-        return verdicts[0]
+        if not exchanges:
+            return is_own_valid()
+        faults = faults_of_all_ranks()
+        reports.append(WHERE(faults > 0, constant(0, int64, faults.device), _ALL_VALID))
+        guards.append(_OTHER_RANKS)
+        return faults.reshape(()).equals(0)
 
     def visit(node: Node, inputs: list[Node]) -> Mapped:
         if node in unvisited:
@@ -111,18 +123,18 @@ def add_guards(graph: Graph, updates: Mapping[int, int]) -> tuple[Graph, list[Gu
             guards.append(Guard(size, wrap, node.source))
         elif node in waiting:
             base, index, values = inputs
-            idle = TAKE(base, index, **node.attrs) if node.op is SCATTER else values.filled(-0.0)
-            inputs = [base, index, WHERE(is_valid(), values, idle)]
+            rows = WHERE(is_valid(), index, base.shape[node.attrs["axis"]])
+            return node.op(base, rows, values, **node.attrs, may_skip=True)
         elif node.op is EXCHANGE and updates and not unvisited:
-            is_valid()
+            faults_of_all_ranks()  # It starts ahead of the gradients, so that no rank waits for it.
         return copy_node(node, inputs)
 
     rebuilt = rebuild(graph, visit, _checks_first(nodes, checks, waiting))
     outputs = list(rebuilt.outputs)
     for new, old in updates.items():
-        with using_mode("source", outputs[new].source):
-            verdict = is_valid()
-            outputs[new] = outputs[new] if new in scatters else WHERE(verdict, outputs[new], graph.inputs[old])
+        if new not in scatters:
+            with using_mode("source", outputs[new].source):
+                outputs[new] = WHERE(is_valid(), outputs[new], graph.inputs[old])
     return Graph(graph.inputs, [*outputs, concat(reports, 0)]), guards
 
 
@@ -133,14 +145,6 @@ def _checks_first(nodes: list[Node], checks: Sequence[Node], waiting: set[Node])
     first = next(place for place, node in enumerate(nodes) if node in waiting)
     needed = set(ancestors(checks))
     return nodes[:first] + sorted(nodes[first:], key=lambda node: node not in needed)
-
-
-def _among_ranks(is_valid: Node, exchange: Node, reports: list[Node], guards: list[Guard]) -> Node:
-    """Or the other ranks would take a step that this one does not, with gradients from its bad batch."""
-    (faults,) = EXCHANGE.all((~is_valid).astype(float32).reshape((1,)), collective=exchange.attrs["collective"].poll())
-    reports.append(WHERE(faults > 0, constant(0, int64, faults.device), _ALL_VALID))
-    guards.append(_OTHER_RANKS)
-    return faults.reshape(()).equals(0)
 
 
 def first_fault(guards: Sequence[Guard], report: Sequence[int]) -> str | None:

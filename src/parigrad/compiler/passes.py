@@ -28,7 +28,6 @@ class Draft(NamedTuple):
     graph: Graph
     updates: Mapping[int, int]  # From the number of an output to that of the input, of the same type, that it replaces.
     target: Target
-    is_atomic: bool = True  # Whether the updates are left undone if an index is out of range.
     guards: Sequence[Guard] = ()
     results: Sequence[ArrayType] = ()  # Of the outputs that update nothing, as the caller sees them.
     groups: list[Group] | None = None
@@ -62,7 +61,7 @@ class Pass(NamedTuple):
 
 
 def _guards(draft: Draft) -> Draft:
-    graph, guards = add_guards(draft.graph, draft.updates if draft.is_atomic else {})
+    graph, guards = add_guards(draft.graph, draft.updates)
     results = [node.type for number, node in enumerate(graph.outputs) if number not in draft.updates]
     return draft._replace(graph=graph, guards=guards, results=results)
 

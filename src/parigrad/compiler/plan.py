@@ -91,9 +91,9 @@ def _planning(make: Callable[P, T]) -> Callable[P, T]:
 
 
 @_planning
-def make_plan(graph: Graph, updates: Mapping[int, int], target: Target, is_atomic: bool = True) -> Plan:
+def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
     """`updates` maps the number of an output to that of the input, of the same type, that it replaces."""
-    recorded = Draft(graph, updates, target, is_atomic)
+    recorded = Draft(graph, updates, target)
     return link(run_passes(recorded, PASSES), recorded)
 
 

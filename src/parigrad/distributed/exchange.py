@@ -71,7 +71,7 @@ class Exchange:
         return [x.astype(like.dtype) for x, like in zip(pulled, cotangents, strict=True)]
 
     def poll(self) -> "Exchange":
-        return Exchange("all_reduce", "the check of a compiled step's indices")
+        return Exchange("all_reduce", "all_reduce of whether a compiled step's indices are in range")
 
     def claim(self, backend: Backend) -> None:
         world.claim(backend)

@@ -21,7 +21,7 @@ from parigrad.core.shapes import round_up
 from parigrad.core.trees import Stateful
 from parigrad.models.memory import Memory, State
 from parigrad.models.sampling import Sampling, choose
-from parigrad.transforms.compile import Compiled
+from parigrad.transforms.compile import compile
 
 # Prompts are read in chunks of one size, so that their lengths decide no shape. A short one pays for a whole chunk.
 _CPU_CHUNK, _GPU_CHUNK = 64, 128
@@ -50,11 +50,6 @@ def capacity_for(model: LanguageModel, length: int) -> int:
     return min(capacity, round_up(model.context or capacity, max(_CPU_CHUNK, _GPU_CHUNK)))
 
 
-def _compiled(f: Callable[..., Any]) -> Compiled:
-    """Each prompt starts the state afresh, so a bad token need not leave it as it was."""
-    return Compiled(f, is_atomic=False)
-
-
 class Decoder(Stateful):
     """Continues `batch` prompts. The position, the latest token and the random key stay on the device."""
 
@@ -67,7 +62,7 @@ class Decoder(Stateful):
         self._position, self._token = zeros(batch, int32, device=device), zeros(batch, int64, device=device)
         self._key = zeros(2, uint32, device=device)
         self._seen = zeros((batch, model.vocabulary), bool, device=device)
-        self._begin, self._read = _compiled(self.begin), _compiled(self.read_chunk)
+        self._begin, self._read = compile(self.begin), compile(self.read_chunk)
         self._step: tuple[Sampling, Callable[..., Array]] | None = None
         self._precision: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -114,7 +109,7 @@ class Decoder(Stateful):
     def step(self, sampling: Sampling, bias: np.ndarray | None = None) -> Array:
         """Submits the work of one token for each row, and does not wait for it."""
         if self._step is None or self._step[0] != sampling:
-            self._step = sampling, _compiled(partial(self.next_token, sampling))
+            self._step = sampling, compile(partial(self.next_token, sampling))
         with self._precision():
             return self._step[1]() if bias is None else self._step[1](asarray(bias, device=self.device))
 

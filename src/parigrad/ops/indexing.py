@@ -1,5 +1,7 @@
 """Ops whose indices are held in arrays."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -75,7 +77,8 @@ def _scatter_batch(op: Op, x: Node, index: Node, updates: Node, axis: int) -> No
 
 _TAKES = [((7, 20), (3, 4), 0), ((3, 9), (21,), 1), ((2, 5, 16), (), 1), ((4, 3), (0,), 0), ((3, 130), (70,), 0)]
 
-# `take` and the scatters trust their indices: pass them through `checked`.
+# `take` and the scatters trust their indices: pass them through `checked`. A scatter that `may_skip`, which only the
+# compiler makes, leaves out an update whose index is the length of the axis.
 TAKE: Op = define_op(
     "take",
     "index",
@@ -91,13 +94,15 @@ _SCATTERS = [
 ]
 
 
-def _scatter_add_reference(x: np.ndarray, index: np.ndarray, updates: np.ndarray, axis: int) -> np.ndarray:
-    result = x.copy()
-    np.add.at(result, (slice(None),) * axis + (index,), updates)  # type: ignore[arg-type]
-    return result
+def _scattered(
+    write: Callable[..., None], x: np.ndarray, index: np.ndarray, updates: np.ndarray, axis: int, may_skip: bool = False
+) -> np.ndarray:
+    result = np.pad(x, [(0, int(may_skip and each == axis)) for each in range(x.ndim)])
+    write(result, (slice(None),) * axis + (index,), updates)
+    return result[(slice(None),) * axis + (slice(x.shape[axis]),)]
 
 
-def _scatter_add_type(x: Node, index: Node, updates: Node, axis: int) -> tuple[Shape, DType]:
+def _scatter_add_type(x: Node, index: Node, updates: Node, axis: int, may_skip: bool = False) -> tuple[Shape, DType]:
     check_dtype("scatter_add", x.dtype, NUMBERS)
     return x.type
 
@@ -106,7 +111,7 @@ SCATTER_ADD: Op = define_op(
     "scatter_add",
     "opaque",
     _scatter_add_type,
-    reference=_scatter_add_reference,
+    reference=functools.partial(_scattered, np.add.at),
     vjp=lambda grad, out, x, index, updates, axis: (grad, None, TAKE(grad, index, axis=axis)),
     batch=lambda *inputs, **attrs: _scatter_batch(SCATTER_ADD, *inputs, **attrs),
     dtypes=NUMBERS,
@@ -115,11 +120,10 @@ SCATTER_ADD: Op = define_op(
 )
 
 
-def _scatter_reference(x: np.ndarray, index: np.ndarray, updates: np.ndarray, axis: int) -> np.ndarray:
-    result = x.copy()
+def _put_in_order(result: np.ndarray, key: tuple[Any, ...], updates: np.ndarray) -> None:
+    *before, index = key
     for place in np.ndindex(index.shape):
-        result[(slice(None),) * axis + (index[place],)] = updates[(slice(None),) * axis + place]
-    return result
+        result[(*before, index[place])] = updates[(*before, *place)]
 
 
 def _scatter_vjp(grad: Node, out: Node, x: Node, index: Node, updates: Node, axis: int) -> tuple[Any, ...]:
@@ -133,8 +137,8 @@ def _scatter_vjp(grad: Node, out: Node, x: Node, index: Node, updates: Node, axi
 SCATTER: Op = define_op(
     "scatter",
     "opaque",
-    lambda x, index, updates, axis: x.type,
-    reference=_scatter_reference,
+    lambda x, index, updates, axis, may_skip=False: x.type,
+    reference=functools.partial(_scattered, _put_in_order),
     vjp=_scatter_vjp,
     batch=lambda *inputs, **attrs: _scatter_batch(SCATTER, *inputs, **attrs),
     samples=_SCATTERS,

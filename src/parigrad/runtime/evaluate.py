@@ -71,7 +71,8 @@ def read(node: Node) -> np.ndarray:
         if not backend.reads_at_once(node.buffer, is_finished):
             queue.drain()  # Here, and not in the read, where it would hold up other threads.
         with lock:
-            buffer = node.buffer
+            if (buffer := node.buffer).backend is None:  # It is borrowed, and its owner may have queued a write.
+                backend.wait_for_other_libraries()
             values = backend.read_finished(buffer, node.type) if is_finished else backend.read(buffer, 0, node.type)
     values.flags.writeable = False
     return values

@@ -37,10 +37,9 @@ def _key_of(leaf: Any) -> Any:
 class Compiled(Stateful):
     """A function whose traces are replayed for as long as that gives what the function itself would."""
 
-    def __init__(self, f: Callable[..., Any], is_atomic: bool = True) -> None:
-        """Unless it `is_atomic`, a call with an index out of range spoils its state, which spares a little work."""
+    def __init__(self, f: Callable[..., Any]) -> None:
         functools.update_wrapper(self, f, updated=())
-        self._function, self.is_atomic = f, is_atomic
+        self._function = f
         self._cache = TraceCache()
         self._latest: tuple[Hashable, list[Variant]] = None, []  # Comparing a signature is quicker than finding it.
         self._plans = 0
@@ -51,7 +50,7 @@ class Compiled(Stateful):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
         memo[id(self)] = made = Compiled.__new__(Compiled)
-        Compiled.__init__(made, copy.deepcopy(self._function, memo), self.is_atomic)
+        Compiled.__init__(made, copy.deepcopy(self._function, memo))
         return made
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -61,7 +60,7 @@ class Compiled(Stateful):
                 return name
         except (AttributeError, KeyError):
             pass
-        return Compiled, (self._function, self.is_atomic)
+        return Compiled, (self._function,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(call_of(self._function, args, kwargs))
@@ -90,7 +89,7 @@ class Compiled(Stateful):
         trace = history.new_trace()
         try:
             trace.run(call)
-            replay = Replay(trace, self.is_atomic)
+            replay = Replay(trace)
             variant = history.variant_of(call, trace, replay)
             replay = replay if variant is None else variant.replay
             replay.load(functools.partial(self._loaded, call, history, replay))

@@ -99,7 +99,7 @@ class History:
             finally:
                 _take_back(numbers, formulas)
             if trace.reason is None and not formulas.needed and list(trace.cells) == list(first.cells):
-                own = Replay(trace, replay.is_atomic)
+                own = Replay(trace)
                 if own.outline() == replay.outline():
                     guards = Guards(trace, self._varying, numbers, formulas)
                     variant = Variant(guards, own, self, first.finder.reads.nbytes + own.nbytes)

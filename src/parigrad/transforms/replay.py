@@ -79,12 +79,12 @@ _UNSHARED_NODE, _UNSHARED_BUFFER = getrefcount(_ALONE._node), getrefcount(_ALONE
 class Replay:
     """The arrays that escaped from the trace are given values at each run, as its results are.
 
-    A step is a call that changes state. If it `is_atomic`, one that meets an index out of range changes none.
+    A step is a call that changes state. One that meets an index out of range changes none.
     """
 
     loaded: Loaded
 
-    def __init__(self, trace: Trace, is_atomic: bool = True) -> None:
+    def __init__(self, trace: Trace) -> None:
         cells = list(trace.cells.values())
         numbers = {cell: number for number, cell in enumerate(cells)}
         outputs: dict[Node, int] = {}
@@ -116,7 +116,7 @@ class Replay:
         self._stores = any((self._rebound, self._assigned, self._escaped))
         self._has_state = any((self._updated, self._host, self._stores))
         has_effects = any(node is None for _, node in trace.host_inputs)
-        self.is_atomic = is_atomic and any((self._updated, self._stores, has_effects))
+        self._is_step = any((self._updated, self._stores, has_effects))
         self.has_run = self._has_borrowed = False
 
     def _cut_out(self, trace: Trace, outputs: list[Node]) -> None:
@@ -176,8 +176,8 @@ class Replay:
                 return
             assert isinstance(self._work, _Work)
             plans = _plans.setdefault(self.device, LruCache(_MAX_PLAN_BYTES))
-            if (plan := plans.get(key := (structure(*self._work, {}), self.is_atomic, *self.updates.items()))) is None:
-                plan = make_plan(self.graph(), self.updates, self.queue.backend.target, self.is_atomic)
+            if (plan := plans.get(key := (structure(*self._work, {}), *self.updates.items()))) is None:
+                plan = make_plan(self.graph(), self.updates, self.queue.backend.target)
                 plans.put(key, plan, plan_bytes(plan))
             assert plan.recorded is not None
             self.loaded, self._work = share(plan), plan.recorded.graph
@@ -195,7 +195,7 @@ class Replay:
             program, memory = self._prepare(arrays)
             self.queue.wait_for_room()
             with Uninterrupted():  # Counts on the host, the launch and the attributes move together or not at all.
-                running.outcome = outcome = Outcome(self.queue) if self.is_atomic and program.plan.guards else None
+                running.outcome = outcome = Outcome(self.queue) if self._is_step and program.plan.guards else None
                 nodes = self._launch(program, arrays, memory, outcome)
                 if self._stores:
                     self._store(arrays, nodes, outcome)
@@ -213,7 +213,7 @@ class Replay:
         """Gives the inputs buffers that the plan may read."""
         backend, self._has_borrowed = self.queue.backend, False
         for number in self._cells:
-            if (node := arrays[number]._node).is_unchecked and self.is_atomic:
+            if (node := arrays[number]._node).is_unchecked and self._is_step:
                 require_valid_indices([node])
             if (buffer := node.buffer) is None:
                 if self.loaded.program is None:  # As a new model's weights are drawn, its step's kernels can compile.
@@ -283,7 +283,7 @@ class Replay:
                         copies[node] = copy_node(node, [copies[operand] for operand in node.inputs])
             nodes = [copies[node] for node in graph.outputs]
             try:
-                require_valid_indices(nodes if self.is_atomic else ())
+                require_valid_indices(nodes if self._is_step else ())
             except IndexingError:
                 outcome.learn(has_failed=True)
                 raise

@@ -37,18 +37,22 @@ def _scatter(lowering: Lowering, node: Node, x: Node, index: Node, updates: Node
     index = reshaped(index, (index.size,))
     if target.gpu and index.size > min(most, target.most_scattered or most):
         adds = node.op is SCATTER_ADD
-        x = _scatter_sorted(lowering, x, index, updates, adds, in_groups=adds and not needs_order(node))
+        last = x.shape[1] - 1 + node.attrs.get("may_skip", False)
+        x = _scatter_sorted(lowering, x, index, updates, last, adds, in_groups=adds and not needs_order(node))
     else:
         # The kernel that checks the indices then writes, and every task reads, half as much.
         operands = [x, index.astype(int32 if x.shape[1] < 2**31 else int64), updates]
-        x = lowering.call(node.op(*operands, axis=1), operands)
+        x = lowering.call(node.op(*operands, **node.attrs | {"axis": 1}), operands)
     return reshaped(x.astype(node.dtype), node.shape)
 
 
-def _scatter_sorted(lowering: Lowering, x: Node, index: Node, updates: Node, adds: bool, in_groups: bool) -> Node:
+def _scatter_sorted(
+    lowering: Lowering, x: Node, index: Node, updates: Node, last: int, adds: bool, in_groups: bool
+) -> Node:
+    """`last` is the greatest index there can be."""
     outer, extent, inner = x.shape
     keys = reshaped(index.astype(uint32 if extent < 2**31 else uint64), (1, index.size))
-    bits = max(1, (extent - 1).bit_length())
+    bits = max(1, last.bit_length())
     if updates.size == index.size:  # They travel with their keys, which spares a gather from all over memory.
         cargo = reshaped(updates, keys.shape)
         cargo, keys = radix_sorted(lowering, keys, bits, cargo, results=(updates.dtype, keys.dtype))

@@ -67,7 +67,7 @@ def scatter_kernel(call: Call, processor: Processor) -> Kernel:
                 copy(row, 0, LANES, base.strides[1])
         with builder.loop(rest, end) as row:
             over_row(lambda column, lanes: copy(row, column, lanes, base.strides[2]))
-    if rows == extent:
+    if rows == extent and not call.attr("may_skip"):
         update_all(count, lambda turn: turn)
     else:
         owned = builder.scratch(int64, _BATCH)

@@ -44,7 +44,7 @@ def _scattered(call: Call, model: Model, base: Bounded, index: np.ndarray, updat
     extent = base.value.shape[1]
 
     def scatter(both: np.ndarray) -> np.ndarray:
-        result = both[:, :extent].copy()
+        result = both[:, : extent + 1].copy()  # The spare row takes the updates that are skipped.
         if adds:
             order = np.argsort(index, kind="stable")
             places, starts = np.unique(index[order], return_index=True)
@@ -52,7 +52,7 @@ def _scattered(call: Call, model: Model, base: Bounded, index: np.ndarray, updat
         else:
             places, from_end = np.unique(index[::-1], return_index=True)
             result[:, places] = both[:, -1 - from_end]
-        return result
+        return result[:, :extent]
 
     both = joined([base, updates], lambda parts: np.concatenate(parts, 1))
     return added_up(scatter, both, call.results[0].dtype, model) if adds else both.moved(scatter)

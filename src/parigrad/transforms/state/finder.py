@@ -274,7 +274,7 @@ def _fill_cell(cell: types.CellType, value: Any) -> None:
 
 def _is_member(name: str, value: Any) -> bool:
     """Leaves out the records that Python and its library keep in a class."""
-    is_record = (name[0] == name[-1] == "_" and not _methods_in(value)) or name == "_abc_impl"
+    is_record = name == "_abc_impl" or (name[0] == name[-1] == "_" and (isinstance(value, type) or not callable(value)))
     return not (is_record or isinstance(value, types.MemberDescriptorType))
 
 
