@@ -68,9 +68,8 @@ class SizedProgram(Program):
     def __init__(self, seed, shift, most):
         self._sizes = Sizes(seed, shift, most)
         shape = self._sizes.shape(*[None] * (1, 2, 2, 3, 3)[seed % 5])
-        super().__init__(
-            seed, moves=(*_ALL, *TILED), most_elements=max(self._sizes.most, math.prod(shape)), shape=shape
-        )
+        moves = [move for move in (*_ALL, *TILED) if move is not elementwise.on_host]  # Exact mode refuses that one.
+        super().__init__(seed, moves=moves, most_elements=max(self._sizes.most, math.prod(shape)), shape=shape)
 
     def draw_extent(self, usual, most):
         return self._sizes.extent(most) if self.chance(0.7) else super().draw_extent(usual, most)

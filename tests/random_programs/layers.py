@@ -31,8 +31,8 @@ def affine(x, scale, shift):
     return x * scale + shift, lambda g: [g * scale, summed_to(g * x, scale.shape), summed_to(g, shift.shape)]
 
 
-def tanh(x):
-    return (y := np.tanh(x)), lambda g: [g * (1 - y * y)]
+def sin(x):
+    return np.sin(x), lambda g: [g * np.cos(x)]
 
 
 def gelu(x):

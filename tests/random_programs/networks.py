@@ -13,7 +13,14 @@ import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.core.dtypes import widened
 from random_programs import layers
-from random_programs.thresholds import MOST_ELEMENTS_RARELY, Sizes
+from random_programs.thresholds import MOST_ELEMENTS_RARELY, Edge, Sizes
+
+_SEEDS_FOR_A_CORNER = 23
+_MOST_HELD = 1 << 24  # Elements in all, after which no layer is added.
+
+
+def is_corner(seed):
+    return seed % _SEEDS_FOR_A_CORNER == 1
 
 
 class Step(NamedTuple):
@@ -29,13 +36,20 @@ class Network:
     def __init__(self, seed, shift=0, most=MOST_ELEMENTS_RARELY):
         self.random, self.data, self.sizes = random.Random(seed), np.random.default_rng(seed), Sizes(seed, shift, most)
         self.dtype = self.random.choice((*[pg.float32] * 6, *[pg.bfloat16] * 3, pg.float64))
-        self.values, self.inputs, self.steps = [], [], {}
-        x = self.random.choice(_FIRST)(self)
+        self.values, self.inputs, self.steps, self.kept, self.axis = [], [], {}, [], None
+        first = self.random.choice(_FIRST)
+        if is_corner(seed) and most >= MOST_ELEMENTS_RARELY:
+            laps, number = divmod(seed // _SEEDS_FOR_A_CORNER, len(_CORNERS))
+            first, *self.sizes.given = _CORNERS[number]
+            self.sizes.most, self.dtype = most, (pg.float32, pg.bfloat16)[(laps + number) % 2]
+        x = first(self)
         for _ in range(self.random.choice((0, 1, 2, 3))):
+            if sum(values.size for values in self.values) > _MOST_HELD:
+                break
             x = self.random.choice(_LATER)(
                 self, x if self.values[x].ndim else _moved(self, "unsqueeze", _unsqueezed, x)
             )
-        self.outputs = list(dict.fromkeys([x, self.random.choice(list(self.steps))]))
+        self.outputs = list(dict.fromkeys([x, self.random.choice(list(self.steps)), *self.kept]))
         self.cotangents = [self._draw(self.values[x].shape) for x in self.outputs]
 
     def __str__(self):
@@ -76,6 +90,8 @@ class Network:
         return place
 
     def any_axis(self, x):
+        if self.axis is not None:
+            return self.axis % self.values[x].ndim
         return self.random.choice((0, -1, self.random.randrange(self.values[x].ndim))) % self.values[x].ndim
 
     def some_axes(self, x):
@@ -126,7 +142,7 @@ def _array(p):
 
 def _activation(p, x):
     if p.chance(0.5):
-        return p.add("tanh", pg.tanh, layers.tanh, x)
+        return p.add("sin", pg.sin, layers.sin, x)
     return p.add("gelu", partial(F.gelu, approximate="tanh"), layers.gelu, x)
 
 
@@ -194,14 +210,14 @@ def _view(p, x):
 
 def _views(p, x):
     """More in a row than one kernel sees through."""
-    for _ in range(p.random.randint(3, 12)):
+    for _ in range(p.random.randint(3, 12 if p.values[x].size < 1 << 19 else 4)):
         x = _view(p, _activation(p, x) if p.chance(0.3) else x)
     return x
 
 
 def _long_chain(p, x):
     for _ in range(p.sizes.extent(128 if p.values[x].size < 1 << 14 else 4)):
-        x = p.add("tanh", pg.tanh, layers.tanh, x)
+        x = p.add("sin", pg.sin, layers.sin, x)
     return x
 
 
@@ -245,7 +261,7 @@ def _sort(p):
 
 
 def _matmul(p):
-    batch = p.sizes.shape(None) if p.chance(0.25) else ()
+    batch = p.sizes.shape(p.sizes.most // 64) if p.chance(0.25) or p.sizes.given else ()
     most = max(64, p.sizes.most // math.prod(batch))
     rows, columns = p.sizes.shape(None, None, most=most)
     inner = p.sizes.extent(most // max(rows, columns), rows, columns)
@@ -278,10 +294,16 @@ def _quantized(p):
     weight[..., 0] = 127 * 2.0 ** -(6 + blocks.bit_length() // 2)
     weight = weight.reshape(columns, -1)
 
-    def apply(x):
-        return F.linear(x, pg.quantize(pg.asarray(weight, pg.float32), "q8_0"))
+    x = p.input(rows, 32 * blocks, plain=True)
+    if in_bytes := p.chance(0.5):  # So do the rows, where they are rounded to bytes.
+        p.values[x] = np.round(p.values[x] * 127) / 128
+        p.values[x][:, ::32] = 127 / 128
 
-    return p.add("quantized", apply, lambda x: (x @ weight.T, lambda g: [g @ weight]), p.input(rows, 32 * blocks))
+    def apply(x):
+        with pg.matmul_precision("int8" if in_bytes else "highest"):
+            return F.linear(x, pg.quantize(pg.asarray(weight, pg.float32), "q8_0"))
+
+    return p.add(f"quantized {in_bytes=}", apply, lambda x: (x @ weight.T, lambda g: [g @ weight]), x)
 
 
 def _cross_entropy(p):
@@ -295,7 +317,11 @@ def _cross_entropy(p):
 
 
 def _attention(p):
-    width, sharing = p.random.choice((32, 64, 64, 128, p.sizes.extent(300))), p.random.choice((1, 1, 2, 3))
+    width, sharing = p.sizes.extent(300), p.random.choice((1, 1, 2, 3, 9))
+    if not p.sizes.given:
+        width = p.random.choice((32, 64, 64, 128, width))
+    else:
+        sharing = p.sizes.extent(9)
     batch, groups, *lengths = p.sizes.shape(4, 8, 2048, 1 << 15, most=p.sizes.most // sharing)
     keys = min(max(lengths), max(64, 2 * p.sizes.most // (batch * groups * width)))
     queries, causal = min(*lengths, keys), p.chance(0.6)
@@ -337,6 +363,7 @@ def _rope(p):
 
 def _sliding(p, height, width):
     kernel = tuple(min(extent, p.random.choice((1, 2, 3, 3, 4, 5, 7, 8, 9))) for extent in (height, width))
+    kernel = p.sizes.shape(height, width) if p.sizes.given else kernel
     return kernel, p.random.choice((1, 1, 2, 3)), tuple(p.random.randint(0, taps // 2) for taps in kernel)
 
 
@@ -372,6 +399,30 @@ def _batch_norm(p):
     return p.add("batch_norm", apply, partial(layers.norm, axes=(0, 2), center=True), *operands)
 
 
+def _many(p):
+    """Arrays of one shape, whose kernels are batched, as an optimizer's are."""
+    count, shape = p.sizes.extent(256), p.sizes.shape(None, most=max(1, p.sizes.most // 256))
+    parts = [p.add("sin", pg.sin, layers.sin, p.input(*shape, plain=True)) for _ in range(count)]
+    p.kept += parts
+    return parts[-1]
+
+
+def _reshaped(p):
+    """Reshapes that no strides can express, one on another."""
+    x = p.input(6, 10, p.sizes.extent(p.sizes.most // 60))
+    for _ in range(p.random.randint(2, 5)):
+        x = _moved(p, "shuffle", lambda xp, x: xp.permute_dims(x, (2, 0, 1)).reshape(10, 6, -1), x)
+    return x
+
+
+def _after_array(move, axis=None):
+    def first(p):
+        p.axis = axis
+        return move(p, _array(p))
+
+    return first
+
+
 def _loop(p):
     def apply(x):
         _, ys = pg.scan(
@@ -383,7 +434,8 @@ def _loop(p):
 
 
 def _wkv7(p):
-    width = p.random.choice((16, 64, p.sizes.extent(300), p.sizes.extent(8)))
+    width = p.sizes.extent(300)
+    width = width if p.sizes.given else p.random.choice((4, 16, 64, width))
     shape = (*p.sizes.shape(4, 1 << 14, 8, most=max(32, 2 * p.sizes.most // max(width, 8) ** 2)), width)
     r, k, v = (p.input(*shape) for _ in range(3))
     a, b = (p.weights(*shape, depth=16 * width) for _ in range(2))
@@ -397,14 +449,51 @@ def _selective_scan(p):
     return p.add("selective_scan", lambda *x: F.selective_scan(*x)[0], layers.selective_scan, x, delta, a, b, c)
 
 
+_softmax, _cumsum = _along_axis("softmax", F.softmax), _along_axis("cumsum", pg.cumsum)
+_fourier = _along_axis("hartley", _hartley)
 _LATER = (
     *(_activation, _affine, _total, _share, _norm, _linear, _view) * 2,
-    *(_residual, _views, _long_chain, _concat, _take, _scatter_add),
-    *(_along_axis("softmax", F.softmax), _along_axis("cumsum", pg.cumsum), _along_axis("hartley", _hartley)),
+    *(_residual, _views, _long_chain, _concat, _take, _scatter_add, _softmax, _cumsum, _fourier),
 )
 _FIRST = (
-    *(lambda p, move=move: move(p, _array(p)) for move in _LATER),
+    *map(_after_array, _LATER),
     *(_matmul, _dense, _attention, _convolution) * 3,
     *(_sort, _cross_entropy, _quantized) * 2,
-    *(_extreme, _experts, _rope, _pool, _batch_norm, _loop, _wkv7, _selective_scan),
+    *(_extreme, _experts, _rope, _pool, _batch_norm, _loop, _wkv7, _selective_scan, _many, _reshaped),
+)
+# Thresholds that several sizes must meet at once, which chance seldom arranges: a layer, and the sizes that it draws.
+_CORNERS = (
+    (_cross_entropy, (Edge(128), 1 << 15)),
+    (_after_array(_take, 0), (1000,), Edge(1 << 22)),
+    (_after_array(_softmax, -1), (64, Edge(1 << 16))),
+    (_after_array(_fourier, 0), (96, Edge(3))),
+    (_convolution, (1, Edge(4096), 6, 6), (3, 3), 8),
+    (_after_array(_softmax, -1), (Edge(256), 16400)),
+    (_after_array(_norm), (8, Edge(7168 * 4))),
+    (_after_array(_norm), (Edge(1 << 16), 32)),
+    (_after_array(_total, -1), (Edge(64), 1 << 16)),
+    (_after_array(_cumsum, 0), (Edge(4096), 1 << 10)),
+    (_after_array(_fourier, -1), (3, Edge(1 << 13))),
+    (_sort, (Edge(1 << 21),)),
+    (_matmul, (Edge(600),), (66, 70), 20),
+    (_matmul, (Edge(256),), (8, 7), 8),
+    (_matmul, (1,), (4, 3), Edge(1 << 20)),
+    (_dense, *[Edge(1024)] * 6, *[128] * 3),
+    (_attention, 64, 1, (1, 2, Edge(512), 520)),
+    (_attention, 32, 1, (4, 4, 512, Edge(512))),
+    (_attention, Edge(128), 2, (1, 1, 70, 130)),
+    (_attention, Edge(256), 1, (1, 1, 40, 70)),
+    (_attention, 64, 9, (1, 2, Edge(8), 3000)),
+    (_convolution, (8, 2, 256, Edge(256)), (3, 3), 8),
+    (_convolution, (2, Edge(128), 24, 24), (3, 3), 128),
+    (_pool, (2, 3, 30, 31), (8, Edge(8))),
+    (_pool, (1, 2, 512, Edge(512)), (3, 3)),
+    (_quantized, (Edge(8192), 2), 3),
+    (_quantized, (3, Edge(1 << 13)), 2),
+    (_quantized, (Edge(32), 4), Edge(12)),
+    (_experts, (3, 8, 9), Edge(30000)),
+    (_wkv7, 4, (1, Edge(1 << 14), 1)),
+    (_wkv7, Edge(256), (1, 18, 1)),
+    (_selective_scan, (1, Edge(30000), 2, 2)),
+    (_many, Edge(240), (5,)),
 )

@@ -55,11 +55,16 @@ def thresholds():
     return dict(sorted(found.items()))
 
 
+class Edge(int):
+    """Among given extents, one that takes the shift."""
+
+
 class Sizes:
     """Draws extents. With a `shift` of -1, 0 and 1, one seed gives three neighbouring sets of them."""
 
     def __init__(self, seed, shift=0, most=MOST_ELEMENTS_RARELY):
         self._random, self._shift, self._count = random.Random(f"sizes {seed}"), shift, 0
+        self.given = []  # Extents and shapes that are handed out before any is drawn.
         budgets = 1 << 12, 1 << 16, MOST_ELEMENTS, MOST_ELEMENTS_RARELY
         self.most = min(most, *self._random.choices(budgets, (2, 7, 10, 1)))
 
@@ -76,6 +81,8 @@ class Sizes:
         luck = self._random.random()
         if luck < 0.1:
             return self._random.randint(1, min(most, 8))
+        if luck > 0.9:
+            return most
         return round(most ** self._random.random()) if luck < 0.25 else self._near_threshold(most, others)
 
     def _moved(self, centre):
@@ -83,11 +90,18 @@ class Sizes:
         luck, step = self._random.random(), self._random.choice((-1, 0, 0, 1))
         return max(1, centre + (self._shift if self._count == 1 or luck < 0.3 else step))
 
+    def _shifted(self, extent):
+        return extent + self._shift * isinstance(extent, Edge)
+
     def extent(self, most, *others):
+        if self.given:
+            return self._shifted(self.given.pop(0))
         return self._moved(self._centre(max(1, most), others))
 
     def shape(self, *limits, most=None):
         """One extent for each limit, which may be `None`, with a product of about `most` or less."""
+        if self.given:
+            return tuple(map(self._shifted, self.given.pop(0)))
         centres = {}
         for axis in self._random.sample(range(len(limits)), len(limits)):
             room = max(1, (most or self.most) // math.prod(centres.values()))

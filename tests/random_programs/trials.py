@@ -8,7 +8,7 @@ import numpy as np
 import parigrad as pg
 from random_programs.builder import wide
 from random_programs.exact import SizedProgram
-from random_programs.networks import Network
+from random_programs.networks import Network, is_corner
 from random_programs.thresholds import MOST_ELEMENTS_RARELY
 
 SHIFTS = -1, 0, 1
@@ -85,7 +85,7 @@ def run_seed(seed, most=MOST_ELEMENTS_RARELY):
     is_compiled, is_exact = seed % 2, seed % 11 == 10 and not pg.ones(()).device.startswith("webgpu")
     with pg.exact() if is_exact else contextlib.nullcontext():
         for shift in SHIFTS:
-            if seed % 3:
+            if seed % 3 or is_corner(seed):
                 assert_network_matches(Network(seed, shift, most), is_compiled)
             else:
                 (assert_matches_when_compiled if is_compiled else assert_matches_when_fused)(
