@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -54,9 +55,16 @@ def pass_on_writes(call: Call, written: Iterable[tuple[int, bool]]) -> None:
     """For the leaves that the function changed in place, each with whether it then used the new values."""
     for number, was_used in written:
         if (source := call.given[number]) is not (array := call.values[number + 1]):
-            np.copyto(np.asarray(source), array.numpy())  # Another library's array changes as well.
+            _write(source, array)
         elif not was_used:
             note_write(array)
+
+
+def _write(target: Any, array: Array) -> None:
+    """Another library's array changes as the one that was made of it did."""
+    namespace = sys.modules[type(target).__module__.partition(".")[0]]
+    is_shared = not isinstance(target, np.ndarray) and hasattr(namespace, "from_dlpack")
+    target[...] = namespace.from_dlpack(array.to_device("cpu")) if is_shared else array.numpy()
 
 
 class _Container(NamedTuple):
