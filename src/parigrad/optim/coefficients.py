@@ -5,8 +5,9 @@ not taken. The table then has the numbers for either case, and the device picks.
 """
 
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ class _Rows:
         self._is_traced = active.tracer is not None
         self._optimizer: Callable[[], Any] = active.tracer.reference(optimizer) if active.tracer else lambda: optimizer
         self._groups, self._device = groups, device
-        self._cases: list[dict[str, Sequence[float]]] = []
+        self._cases: list[np.ndarray] = []
         self._stamps = 0, 0
 
     def advance(self) -> None:
@@ -50,16 +51,18 @@ class _Rows:
                 check_setting(name, value)
                 values[name] = plain(value)
 
-        def case(counts: Counts, known: dict[tuple[int, int], Any]) -> tuple[dict[str, Sequence[float]], float]:
+        def case(counts: Counts, known: dict[tuple[int, int], Any]) -> tuple[np.ndarray, float]:
             for values, rate in zip(settings, schedules, strict=True):
                 if callable(rate):
                     key = id(rate), counts.steps
                     rate = rates[key] = known[key] if key in known else rate(counts.steps)
                 check_setting("lr", rate)
                 values["lr"] = float(plain(rate))
-            keys = {name: (group, counts.updates.get(name, 0) + 1) for name, group in self._groups.items()}
-            rows = {key: optimizer._coefficients(settings[key[0]], key[1]) for key in set(keys.values())}
-            return {name: rows[key] for name, key in keys.items()}, settings[0]["lr"]
+            # Most parameters share one row. Python code for each would be much of a small step's time on the host.
+            keys = list(zip(self._groups.values(), self._taken(counts.updates), strict=True))
+            places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+            rows = np.array([optimizer._coefficients(settings[group], taken + 1) for group, taken in places], float64)
+            return rows.take(list(map(places.__getitem__, keys)), axis=0), settings[0]["lr"]
 
         rows, rate = case(progress.without([]), {})
         self._cases, progress.doubt = [rows], None
@@ -68,23 +71,21 @@ class _Rows:
             other_rows, other_rate = case(counts, {key: x for step in unsure for key, x in step.rates.items()})
             self._cases.append(other_rows)
             progress.doubt = Doubt(unsure[0].outcome, counts.steps + 1, other_rate)
-        for name in self._groups:
-            progress.updates[name] = progress.updates.get(name, 0) + 1
+        progress.updates.update(zip(self._groups, [n + 1 for n in self._taken(progress.updates)], strict=True))
         self._stamps = progress.stamp, progress.stamp % _STAMPS + 1
         progress.steps, progress.rate, progress.stamp = progress.steps + 1, rate, self._stamps[1]
         if outcome is not None:
             progress.unsure.append(Step(outcome, self._device or CPU, self._groups, rates))
 
-    def table(self, names: list[str], dtype: DType) -> np.ndarray:
-        return np.array([self._cases[0][name] for name in names], dtype)
+    def _taken(self, updates: dict[str, int]) -> Iterator[int]:
+        return map(updates.get, self._groups, itertools.repeat(0))
 
-    def both_tables(self, names: list[str], dtype: DType) -> np.ndarray:
+    def table(self, rows: np.ndarray, dtype: DType) -> np.ndarray:
+        return self._cases[0][rows].astype(dtype)
+
+    def both_tables(self, rows: np.ndarray, dtype: DType) -> np.ndarray:
         """Flat, and followed by the last step's stamp and this one's."""
-        firsts: dict[int, int] = {}  # Most parameters share one row, and converting each would be the main cost.
-        rows = [case[name] for case in (self._cases[0], self._cases[-1]) for name in names]
-        picks = [firsts.setdefault(id(row), len(firsts)) for row in rows]
-        distinct = np.array(list({id(row): row for row in rows}.values()), dtype)
-        return np.concatenate([distinct[picks].reshape(-1), self._stamps], dtype=dtype)
+        return np.concatenate([self._cases[0][rows], self._cases[-1][rows], self._stamps], axis=None, dtype=dtype)
 
 
 def coefficients_for(optimizer: Any, members: dict[str, tuple[int, Array]]) -> dict[str, list[Array]]:
@@ -98,15 +99,16 @@ def coefficients_for(optimizer: Any, members: dict[str, tuple[int, Array]]) -> d
         optimizer, {name: group for name, (group, _) in members.items()}, min(devices) if runs_behind else None
     )
     host_effect(rows.advance)
+    numbers = {name: number for number, name in enumerate(members)}
     coefficients: dict[str, list[Array]] = {}
     for (device, dtype), names in places.items():
-        shape = len(names), optimizer._coefficient_count
+        shape, picks = (len(names), optimizer._coefficient_count), np.array([numbers[name] for name in names])
         if runs_behind:
             flat = ArrayType((2 * shape[0] * shape[1] + 2,), dtype)
-            both = Array(host_input(functools.partial(rows.both_tables, names, dtype), flat, device))
+            both = Array(host_input(functools.partial(rows.both_tables, picks, dtype), flat, device))
             table = _picked(both, optimizer._progress).reshape(shape)
         else:
-            table = Array(host_input(functools.partial(rows.table, names, dtype), ArrayType(shape, dtype), device))
+            table = Array(host_input(functools.partial(rows.table, picks, dtype), ArrayType(shape, dtype), device))
         coefficients |= {name: [table[row, column] for column in range(shape[1])] for row, name in enumerate(names)}
     return coefficients
 

@@ -75,5 +75,6 @@ class Progress(Stateful):
         updates = dict(self.updates) if steps else self.updates
         for step in steps:
             for name in step.names:
-                updates[name] = max(0, updates.get(name, 0) - 1)
+                if updates.get(name):
+                    updates[name] -= 1
         return Counts(self.steps - len(steps), updates)

@@ -1,5 +1,7 @@
 """Finds, at each call, the arrays that a trace's placeholders stand for, or finds that the trace no longer applies."""
 
+import itertools
+import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
@@ -34,6 +36,10 @@ def _passes(guards: Sequence[_Guard], values: list[Any]) -> bool:
     except Exception:  # Such as a key that is gone.
         return False
     return True
+
+
+def _unknown() -> None:
+    """In place of the reference to an array that each call supplies."""
 
 
 _ANYTHING = Check(None, lambda value, _: True)
@@ -80,11 +86,12 @@ class Guards:
         self._followed = [(reached[id(x.value)], places[x]) for x in followed if id(x.value) in reached]
         free = {id(x.value) for x in followed} - {id(x.value) for x in arrays if x not in followed}
         # The others are held weakly too. If one has gone, whatever led the function to it has changed.
-        self._fixed = [
-            (number, weakref.ref(cell.array))
-            for number, cell in enumerate(cells)
-            if cell.reached and id(cell.array) not in free
+        is_fixed = [cell.reached and id(cell.array) not in free for cell in cells]
+        self._references = [
+            weakref.ref(x.array) if fixed else _unknown for x, fixed in zip(cells, is_fixed, strict=True)
         ]
+        self._open = [number for number, fixed in enumerate(is_fixed) if not fixed]
+        self._fixed_ids = frozenset(id(cell.array) for cell in itertools.compress(cells, is_fixed))
         self._arguments = [(number, place + 1) for number, cell in enumerate(cells) for place in cell.arguments]
         self._types = [(cell.start.shape, cell.start.dtype, cell.start.device) for cell in cells]
         # Cells are traced as distinct arrays. That matters to a write, and to the gradient of a tied parameter.
@@ -117,7 +124,8 @@ class Guards:
     @property
     def is_obsolete(self) -> bool:
         """Whether something that the function used is gone, so that no call can pass again."""
-        return any(x.owner() is None for x in self._attributes) or any(x() is None for _, x in self._fixed)
+        references = [*(each.owner for each in self._attributes), *self._references]
+        return any(reference() is None for reference in references if reference is not _unknown)
 
     def resolve(self, call: list[Any]) -> list[Array] | None:
         """Each cell's array, or `None` if the function must be traced anew. `call` is the function and its leaves."""
@@ -125,27 +133,24 @@ class Guards:
             return None
         if self._changes != attribute_changes() and not self._attributes_hold():
             return None
-        arrays: list[Any] = [None] * len(self._types)
-        for number, reference in self._fixed:
-            if (array := reference()) is None:
-                return None
-            arrays[number] = array
+        arrays: list[Any] = list(map(operator.call, self._references))
         for found, places in ((call, self._arguments), (values, self._followed)):
             for number, place in places:
-                if arrays[number] is None:
+                if arrays[number] is None and self._references[number] is _unknown:
                     arrays[number] = found[place]
                 elif arrays[number] is not found[place]:
                     return None
         if not have_types(arrays, self._types):
             return None
-        if self._distinct and len(self._fixed) < len(arrays) and not self._are_distinct(arrays):
+        if self._distinct and self._open and not self._are_distinct(arrays):
             return None
         if self._formulas is not None and not self._formulas.update([values[place] for place in self._numbers]):
             return None
         return arrays
 
     def _are_distinct(self, arrays: list[Array]) -> bool:
-        if len(set(map(id, arrays))) == len(arrays):
+        others = {id(arrays[number]) for number in self._open}
+        if len(others) == len(self._open) and others.isdisjoint(self._fixed_ids):
             return True
         uses = Counter(map(id, arrays))
         return all(uses[id(arrays[number])] == 1 for number in self._distinct)
@@ -165,6 +170,11 @@ class Guards:
 
 def have_types(arrays: Sequence[Array], types: Sequence[tuple[Any, ...]]) -> bool:
     for array, (shape, dtype, device) in zip(arrays, types, strict=True):
-        if (node := array._node).shape != shape or node.dtype is not dtype or node.device is not device:
+        if (
+            array is None
+            or (node := array._node).shape != shape
+            or node.dtype is not dtype
+            or node.device is not device
+        ):
             return False
     return True
