@@ -3,7 +3,7 @@
 import contextlib
 import math
 import sys
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from parigrad.backends import backend_for
 from parigrad.backends.base import Buffer
+from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import as_dtype
 from parigrad.core.errors import LEFT_BEHIND, TraceError
@@ -19,14 +20,14 @@ from parigrad.core.node import ArrayType, ancestors
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.registry import Node, results_of
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data
-from parigrad.runtime.extract import closed_graph, remembered, structure
+from parigrad.runtime.extract import closed_graph, structure
 from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.runtime.program import Intent
 from parigrad.runtime.programs import program_for
 from parigrad.runtime.queues import lock, queue_of
 
-_scalars: OrderedDict[Hashable, Buffer] = OrderedDict()
-_MOST_SCALARS = 256
+_SCALAR_BYTES = 1024  # Its buffer, and what the host holds for it.
+_scalars: LruCache[Hashable, Buffer] = LruCache(256 * _SCALAR_BYTES)
 _AS_IT_IS = contextlib.nullcontext()  # Otherwise a trace is open, and the compiler's own constants are none of its.
 
 
@@ -191,6 +192,6 @@ def _evaluate_on(device: Device, roots: list[Node], intent: Intent) -> None:
 
 def _scalar_buffer(node: Node) -> Buffer:
     key = (node.device, node.dtype, node.attrs["bits"])
-    return remembered(
-        _scalars, key, lambda: upload_buffer(np.asarray(constant_value(node)), node.device), _MOST_SCALARS
+    return _scalars.get(key) or _scalars.put(
+        key, upload_buffer(np.asarray(constant_value(node)), node.device), _SCALAR_BYTES
     )

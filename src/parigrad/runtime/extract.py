@@ -1,8 +1,6 @@
 """Cuts the unevaluated part out of the live graph, and names its structure so that its plan can be reused."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Hashable, Mapping, Sequence
 
 from parigrad.compiler.graph import Graph, copy_node
 from parigrad.core.modes import ExactSource, using_mode
@@ -10,19 +8,6 @@ from parigrad.ops.indexing import CHECK_INDEX
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
 from parigrad.runtime.program import watchers
-
-T = TypeVar("T")
-
-
-def remembered(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T], most: int) -> T:
-    """Looks `key` up in a cache that drops what was used longest ago."""
-    if (value := cache.get(key)) is None:  # A key can be a whole graph, which is costly to hash.
-        value = cache[key] = make()
-        if len(cache) > most:
-            cache.popitem(last=False)
-    else:
-        cache.move_to_end(key)
-    return value
 
 
 def structure(
