@@ -193,6 +193,17 @@ def test_a_random_program_is_not_taken_for_miscompiled(seed, device, passes_alon
     assert pg.check(network.run, *inputs, grad=True).first_fault is None
 
 
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_a_bad_index_is_an_error_and_no_fault_of_the_compiler(in_loop, device):
+    def step(table, total, rows):
+        table[rows] = 5.0
+        total[...] = total + (pg.scan(lambda _, row: (_, table[row]), 0.0, rows)[1] if in_loop else table[rows]).sum()
+
+    assert pg.check(step, pg.ones((4, 3)), pg.ones(()), pg.asarray([1, 3]))
+    with pytest.raises(IndexError, match="index 9"):
+        pg.check(step, pg.ones((4, 3)), pg.ones(()), pg.asarray([1, 9]))
+
+
 def test_the_recorded_graph_holds_neither_all_its_values_nor_all_scores(on_cpu, passes_alone):
     def f(x):
         for _ in range(40):

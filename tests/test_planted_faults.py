@@ -78,7 +78,9 @@ def test_a_planted_fault_is_gone_afterwards(natively):
 @pytest.mark.parametrize("kind", KINDS)
 def test_faults_for_a_real_gpu_compile_and_do_no_harm(kind, monkeypatch):
     """The simulated GPU raises on an access out of bounds, or a barrier that only some threads reach."""
-    compiler = pytest.importorskip("parigrad.backends.cuda.compiler", reason="no NVRTC", exc_type=ImportError)
+    pytest.importorskip("cuda.pathfinder", reason="no NVRTC")
+    from parigrad.backends.cuda import compiler
+
     for use in ("on_read", "on_write"):  # A planted race only spoils values, as it is meant to.
         monkeypatch.setattr(f"simulated_gpu.races.Races.{use}", lambda *arguments: False)
     with simulated_cuda():

@@ -103,6 +103,7 @@ def test_a_threshold_beyond_the_random_programs_is_accounted_for():
         (1 << 27, "kernels/gpu/matmul.py"),  # Products, which they pass too.
         (1 << 24, "compiler/stages/quantized.py"),  # The tests of these two ops lower them.
         (1 << 24, "compiler/stages/query_blocks.py"),
+        (1 << 26, "compiler/stages/query_blocks.py"),
         (1 << 31, "backends/cuda/convolution.py"),  # Products, from which cuDNN is used. Its tests force the choice.
         # The rest choose 64-bit indices, for arrays of gigabytes.
         ((1 << 31) - 1, "backends/cuda/convolution.py"),

@@ -12,6 +12,7 @@ import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.compiler import bands, complex, fuse, loops, losses, memory, passes, plan, simplify
 from parigrad.compiler.graph import copy_node, rebuild
+from parigrad.compiler.guards import add_guards
 from parigrad.compiler.lowered import REDUCE, sliced
 from parigrad.compiler.stages import reduce
 from parigrad.kernels.layout import Layout
@@ -108,6 +109,10 @@ def shares(x):
 
 def looked_up(x):
     return x[(x[:, 0] * 9).astype(pg.int32)]  # Here.
+
+
+def counted(x):
+    x[...] = x + x[(x[:, 0] * 9).astype(pg.int32)]  # Here.
 
 
 def loss_and_gradient(x):
@@ -232,6 +237,9 @@ FAULTS = {
     "hoisting changes an op": Planted("overlap", _swapping("hoist_exchanges"), clipped),
     "a bad index is not reported": Planted(
         "guards", lambda patch: patch.setattr(passes, "add_guards", lambda graph, *_: (graph, [])), looked_up
+    ),
+    "a step with a bad index is taken": Planted(
+        "guards", lambda patch: patch.setattr(passes, "add_guards", lambda graph, _: add_guards(graph, {})), counted
     ),
     "the wrong part is taken": Planted("complex", _taking_the_real_part, conjugated),
     "one term of 100,003 is lost": Planted(

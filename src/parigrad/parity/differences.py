@@ -74,12 +74,16 @@ class Expectation:
 
     def _first(self, found: Outcome) -> Difference | None:
         has_bad_index = self._wanted.has_bad_index
-        if has_bad_index is None or (has_bad_index and found.has_bad_index is not False):
-            return None  # The run is an error, and has no results.
+        if has_bad_index is None or (has_bad_index and found.has_bad_index is None):
+            return None
         if has_bad_index != found.has_bad_index:
             return Difference(None, "a bad index goes unreported" if has_bad_index else "a valid index is refused")
-        details = (self._unexplained(*pair) for pair in enumerate(found.outputs))
-        return next((Difference(number, detail) for number, detail in enumerate(details) if detail), None)
+        for number in (
+            self._recorded.updates if has_bad_index else range(len(found.outputs))
+        ):  # An error has no results.
+            if detail := self._unexplained(number, found.outputs[number]):
+                return Difference(number, detail)
+        return None
 
     def _add_noisy_runs(self) -> None:
         self._pairs_left -= 1

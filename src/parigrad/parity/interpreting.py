@@ -62,6 +62,8 @@ def run_draft(
     outputs = interpreter.run(draft.graph, [x.view(complex128) if is_complex(n.dtype) else x for x, n in pairs])
     if any(each.name == "guards" for each in passes):  # From then on, only their report counts.
         return _outcome(draft, outputs)
+    if interpreter.has_bad_index:  # Such a step leaves its state as it was.
+        outputs = [in_float64(inputs[draft.updates[n]]) if n in draft.updates else x for n, x in enumerate(outputs)]
     is_unknown = interpreter.has_bad_index_in_loop and not interpreter.has_bad_index
     return _outcome(draft, outputs, None if is_unknown else interpreter.has_bad_index)
 
