@@ -140,3 +140,9 @@ def test_logaddexp_may_cancel_its_terms(dtype, device):
     a = np.linspace(-0.9, -0.5, 999)
     report = pg.check(pg.logaddexp, pg.asarray(a, dtype), pg.asarray(np.log(1.002 - np.exp(a)), dtype))
     assert report.ok, report.first_fault
+
+
+def test_the_gradient_of_one_step_of_wkv7_raises_no_false_alarm(device):
+    operands = pg.asarray(np.random.default_rng(0).uniform(-0.5, 0, (6, 2, 1, 3, 8)), pg.float32)
+    report = pg.check(F.wkv7, *operands, grad=True)
+    assert report.ok, report.first_fault

@@ -5,6 +5,11 @@ import math
 import numpy as np
 
 
+def damping(terms):
+    """A power of two that keeps a sum of so many near the size of each, or later layers would amplify its rounding."""
+    return 2.0 ** -(terms.bit_length() // 2)
+
+
 def summed_to(x, shape):
     x = x.sum(tuple(range(x.ndim - len(shape))))
     return x.sum(tuple(axis for axis, n in enumerate(shape) if n == 1), keepdims=True)
@@ -56,7 +61,8 @@ def share(x, axes):
 
 
 def cumsum(x, axis):
-    return x.cumsum(axis), lambda g: [np.flip(np.flip(g, axis).cumsum(axis), axis)]
+    scale = damping(x.shape[axis])
+    return x.cumsum(axis) * scale, lambda g: [np.flip(np.flip(g * scale, axis).cumsum(axis), axis)]
 
 
 def softmax(x, axis=-1):

@@ -159,7 +159,7 @@ def _residual(p, x):
 
 def _total(p, x):
     axes = p.some_axes(x)
-    scale = 2.0 ** -(math.prod(p.values[x].shape[axis] for axis in axes).bit_length() // 2)
+    scale = layers.damping(math.prod(p.values[x].shape[axis] for axis in axes))
     return p.add(f"sum {axes}", lambda x: x.sum(axes) * scale, partial(layers.total, axes=axes, scale=scale), x)
 
 
@@ -449,7 +449,8 @@ def _selective_scan(p):
     return p.add("selective_scan", lambda *x: F.selective_scan(*x)[0], layers.selective_scan, x, delta, a, b, c)
 
 
-_softmax, _cumsum = _along_axis("softmax", F.softmax), _along_axis("cumsum", pg.cumsum)
+_softmax = _along_axis("softmax", F.softmax)
+_cumsum = _along_axis("cumsum", lambda x, axis: pg.cumsum(x, axis) * layers.damping(x.shape[axis]))
 _fourier = _along_axis("hartley", _hartley)
 _LATER = (
     *(_activation, _affine, _total, _share, _norm, _linear, _view) * 2,

@@ -74,7 +74,7 @@ def _sweep(call: Call, model: Model, exp: Exp, *operands: np.ndarray) -> list[np
     v, b, k, a, *r = (_by_time(x, 1, steps + 2) for x in (v, b, k, a, *r))
     recalls, ys, kept, recalled = np.zeros_like(v), np.zeros_like(v), [], np.zeros_like(v[0])
     for step in range(-1, steps):
-        if step % chunk == 0 and call.attr("keeps"):
+        if step >= 0 and step % chunk == 0 and call.attr("keeps"):
             kept.append(state)
         now = steps - 1 - step if reverse else step + 1
         of_decay, of_a = (now + 1, now) if reverse else (now, now + 1)
