@@ -10,10 +10,11 @@ import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.backends import backend_for
 from parigrad.backends.base import Buffer
-from parigrad.compiler.simplify import REWRITES
+from parigrad.compiler.simplify import REWRITES, Rewrite
 from parigrad.core.devices import CPU
-from parigrad.ops.elementwise import CHAIN, COPY
+from parigrad.ops.elementwise import CHAIN, COPY, DIVIDE
 from parigrad.ops.samples import edges
+from parigrad.runtime import programs
 from parigrad.transforms import rehearsal
 
 
@@ -182,3 +183,12 @@ def test_deep_graph_needs_no_deep_recursion(name, device):
     apply, times = DEEP[name]
     values = quarters(6, 35)
     assert_array_equal(np.asarray(repeated(apply, pg.asarray(values), times)), repeated(apply, values, times))
+
+
+def test_exact_mode_gets_no_rewrite_that_changes_bits(on_cpu, monkeypatch):
+    monkeypatch.setitem(REWRITES, DIVIDE, Rewrite(lambda node, a, b: a * b.scalar(1 / 3), exact=False))
+    monkeypatch.setattr(programs, "_programs", {})
+    values = np.arange(1, 100, dtype=np.float32)
+    assert (np.asarray(pg.asarray(values) / 3) != values / 3).any()
+    with pg.exact():
+        assert_array_equal(pg.asarray(values) / 3, values / 3)

@@ -57,7 +57,8 @@ def simplify(graph: Graph) -> Graph:
     known: dict[Hashable, Node] = {}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
-        if node.op in REWRITES and (replacement := REWRITES[node.op].apply(node, *inputs)) is not None:
+        found = REWRITES.get(node.op)
+        if found and (found.exact or not is_exact(node.source)) and (replacement := found.apply(node, *inputs)):
             return replacement
         if node.op is EXCHANGE:
             return copy_node(node, inputs)
