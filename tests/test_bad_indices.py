@@ -69,19 +69,50 @@ def test_only_the_bad_step_raises_and_it_changes_nothing(transform, dtype):
     assert run([GOOD, BAD, GOOD, GOOD]) == ([1], run([GOOD] * 3)[1])
 
 
-def test_a_plain_step_raises_though_nothing_is_read():
+def test_plain_derivatives_and_writes_raise_though_nothing_is_read():
     model = nn.Linear(3, 4)
     optimizer = optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    before, grads = state_of(model, optimizer), pg.grad(loss_of)(model, pg.asarray(BAD))
+    before, spoiled = state_of(model, optimizer), pg.ones((4, 3))[pg.asarray(BAD)]
     with pytest.raises(IndexError):
-        optimizer.step(grads)
+        pg.grad(loss_of)(model, pg.asarray(BAD))
     with pytest.raises(IndexError):
-        model.weight -= grads["weight"]
+        optimizer.step({"weight": spoiled})
     with pytest.raises(IndexError):
-        model.weight = model.weight - grads["weight"]
+        model.weight -= spoiled
+    with pytest.raises(IndexError):
+        model.weight = model.weight - spoiled
     with pytest.raises(IndexError):
         model.bias[pg.asarray(BAD)] = 0
     assert state_of(model, optimizer) == before
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, pg.compile], ids=["plain", "compiled"])
+@pytest.mark.parametrize("home", ["dict", "list", "argument"])
+@pytest.mark.parametrize("bad", [0, 1, 11])
+def test_weights_that_are_replaced_and_not_updated_survive(transform, home, bad):
+    def descended(w, labels):
+        loss, grad = pg.value_and_grad(lambda w: F.cross_entropy(pg.asarray(X) @ w, labels))(w)
+        return loss, w - grad
+
+    def step(labels):
+        loss, held[0] = descended(held[0], labels)
+        return loss
+
+    def run(batches):
+        held[0], raised = pg.zeros((3, 4)), []
+        f = transform(descended if home == "argument" else step)
+        for number, labels in enumerate(batches):
+            try:
+                if home == "argument":
+                    _, held[0] = f(held[0], pg.asarray(labels))
+                else:
+                    f(pg.asarray(labels)).item()
+            except IndexError:
+                raised.append(number)
+        return raised, held[0].tolist()
+
+    held = [None] if home == "list" else {}
+    assert run([GOOD] * bad + [BAD] + [GOOD] * (12 - bad)) == ([bad], run([GOOD] * 12)[1])
 
 
 @pytest.mark.parametrize("repeats", [1, 2])

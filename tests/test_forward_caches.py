@@ -1,6 +1,7 @@
 """An array that a module first gets inside `forward` is a constant, unless it comes from `nn.Parameter`."""
 
 import copy
+import functools
 import inspect
 import pickle
 
@@ -223,3 +224,22 @@ def test_a_constructor_may_run_forward_to_learn_a_size():
             self.bias = pg.zeros(self.forward(pg.ones(2)).shape)
 
     assert list(Probing().parameters()) == ["weight", "bias"]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, pg.compile], ids=["plain", "compiled"])
+def test_a_cached_property_and_a_cache_that_the_loss_fills_are_not_trained(transform, device):
+    class Masked(nn.Module):
+        def __init__(self):
+            self.weight = pg.ones(2)
+
+        @functools.cached_property
+        def mask(self):
+            return pg.ones(2)
+
+        def loss(self):
+            self.table = getattr(self, "table", pg.ones(2))
+            return (self.weight * self.mask * self.table).sum()
+
+    model, gradient = Masked(), transform(pg.grad(Masked.loss))
+    assert [list(gradient(model)) for _ in range(3)] == [["weight"]] * 3
+    assert list(model.state_dict()) == ["weight"]

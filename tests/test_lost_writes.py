@@ -272,3 +272,13 @@ def test_a_thread_hears_of_its_own_lost_writes_and_of_those_of_ended_threads():
     assert len(errors) == 1
     with pytest.raises(pg.LostWriteError):
         x.tolist()
+
+
+def test_a_lost_write_is_reported_only_once_the_file_is_saved(tmp_path):
+    x = pg.ones((2, 2))
+    for row in x:
+        row /= 2
+    del row
+    with pytest.raises(pg.LostWriteError):
+        pg.save(tmp_path / "x.safetensors", {"x": x})
+    assert pg.load(tmp_path / "x.safetensors")["x"].tolist() == [[1, 1]] * 2

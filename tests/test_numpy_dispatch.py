@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import parigrad as pg
+import parigrad.nn.functional as F
 
 POINT = np.array([3.0, 4.0], np.float32)
 
@@ -154,3 +155,18 @@ def test_functions_with_another_meaning_stay_numpys(device):
     np.save(file, x)
     assert (target.tolist(), np.load(io.BytesIO(file.getvalue())).tolist()) == ([[0, 5]], [[1, 0]])
     assert np.array_equal(x, x.to("cpu")) and not np.array_equal(x, None)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, s: F.leaky_relu(x, s),
+        lambda x, s: F.softplus(x, s),
+        lambda x, s: F.attention(*[x.reshape(1, 2, 1, 1)] * 3, scale=s),
+    ],
+)
+def test_a_learned_number_cannot_be_an_option_that_has_no_derivative(use, device):
+    x, s = pg.asarray([-1.0, 2.0]), pg.asarray(0.5)
+    with pytest.raises(pg.TraceError, match="test_numpy_dispatch.py.*plain number"):
+        pg.grad(lambda s: use(x, s).sum())(s)
+    assert pg.grad(lambda s: use(x, pg.stop_gradient(s)).sum())(s).item() == 0

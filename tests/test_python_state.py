@@ -1,6 +1,7 @@
 """A compiled function gives what the plain one gives, whatever Python state it reads or changes."""
 
 import collections
+import contextlib
 import contextvars
 import cProfile
 import dataclasses
@@ -23,6 +24,7 @@ import pytest
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn, optim
+from parigrad.transforms import trace_cache
 from parigrad.transforms.state import reads
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -160,6 +162,19 @@ PROGRAMS = {
     "field that appears": "c = types.SimpleNamespace()\ndef f(x): return x * getattr(c, 'v', 7)\n"
     "def change(n):\n if n == 2: c.v = 1",
     "entry that appears": "d = {}\ndef f(x): return x * d.get('v', 7)\ndef change(n):\n if n == 2: d['v'] = 1",
+    "field of a thread": "class C(threading.Thread):\n def f(self, x): return x * getattr(self, name)\nname = 'v'\n"
+    "c = C(); f = c.f\ndef change(n): c.v = n",
+    "new function attribute": "def g(): pass\ndef f(x):\n g.n = getattr(g, 'n', 0) + 1\n return x * g.n",
+    "code replaced": "def g(x): return x\ndef f(x): return g(x)\n"
+    "def change(n):\n if n == 2: g.__code__ = (lambda x: -x).__code__",
+    "class replaced": "class A(nn.Module): v = 1\nclass B(nn.Module): v = 2\nm = A()\ndef f(x): return x * m.v\n"
+    "def change(n):\n if n == 2: m.__class__ = B",
+    "structured row": "a = np.zeros(2, [('v', 'f')]); row = a[1]\ndef change(n): a['v'] = n\n"
+    "def f(x): return x * row['v']",
+    "spawned seeds": "s = np.random.SeedSequence(0)\n"
+    "def f(x): return x * np.random.default_rng(s.spawn(1)[0]).random()",
+    "config in a module": "class M(nn.Module):\n def forward(self, x):\n  c = self.c\n  return x * c.a * self.c.b\n"
+    "f = M(); f.c = types.SimpleNamespace(a=1, b=1)\ndef change(n): setattr(f.c, 'ab'[n % 2], n)",
     "linked list": "last = None\ndef change(n):\n global last\n last = types.SimpleNamespace(next=last)\n"
     "def f(x):\n node = last\n while node: x, node = x * 2, node.next\n return x",
     "set": "s = set()\nchange = s.add\ndef f(x): return x * len(s)",
@@ -273,6 +288,69 @@ class Runner:
 def test_state_that_the_function_does_not_read_causes_no_trace(traces):
     (runner := Runner()).fit()
     assert (runner.history, len(traces)) == ([2] * 5, 1)
+
+
+class Experiment(Runner):
+    def __init__(self):
+        super().__init__()
+        self.layer = Configured(self)
+
+    @contextlib.contextmanager
+    def timed(self):
+        yield self.uses_noise
+
+    def scaled(self, x):
+        with self.timed():
+            return self.layer(super().scaled(x)) * getattr(self, "weight", 1.0)
+
+
+class Configured(nn.Module):
+    def __init__(self, owner):
+        self.owner = owner
+
+    def forward(self, x):
+        return x * self.owner.settings["scale"] / 2
+
+
+def test_nor_does_it_through_base_classes_decorators_and_modules(traces):
+    (experiment := Experiment()).fit()
+    assert (experiment.history, len(traces)) == ([2] * 5, 1)
+
+
+def test_a_patch_to_one_of_our_layers_is_seen(monkeypatch):
+    f = pg.compile(nn.ReLU())
+    assert f(pg.asarray(-1.0)).item() == 0
+    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x * 2)
+    assert f(pg.asarray(-1.0)).item() == -2
+
+
+@pytest.mark.parametrize("make", [pg.ones, np.ones])
+def test_an_argument_that_is_also_reached_by_name_is_one_object(make):
+    state = {"w": make(2), "n": 0}
+
+    @pg.compile
+    def f(given):
+        state["n"] += 1
+        return pg.asarray(given["w"]) * given["n"] * (given is state)
+
+    assert [f(state).tolist() for _ in range(3)] == [[1, 1], [2, 2], [3, 3]]
+
+
+def test_a_numpy_argument_whose_values_are_needed_is_given_as_it_is():
+    calls, batch = [], Batch(np.float32([4, 9]))
+    f = pg.compile(lambda x, batch, n: calls.append(n) or x * math.sqrt(batch.x[n]))
+    assert [f(pg.ones(()), batch, n).item() for n in (0, 1, 0)] == [2, 3, 2]
+    batch.x[0] = 16
+    assert (f(pg.ones(()), batch, 0).item(), calls) == (4, [0, 1, 0, 0])
+
+
+def test_copies_of_an_array_that_keeps_changing_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(trace_cache, "_MAX_IDLE_BYTES", 3000)
+    buffer = np.zeros(256, np.float32)
+    f = pg.compile(lambda x: x * buffer[0])
+    for buffer[0] in range(8):
+        assert f(pg.ones(())).item() == buffer[0]
+    assert [len(variants) for variants in f._cache.variants.values()] == [3]
 
 
 def test_a_change_that_settles_costs_one_more_trace(traces):
@@ -424,6 +502,22 @@ def test_changes_to_arguments_reach_the_caller():
         f(table, log, batch, values)
         assert (table["w"].item(), len(log), batch.scale, values.tolist()) == (-n, n, 2**n, [n, n])
     assert all(x is batch.x for x in log)
+
+
+def test_a_changed_argument_that_is_returned_is_the_callers_own():
+    def f(state):
+        state["w"] = state["w"] + 1
+        return state["w"] * 2, state
+
+    state = {"w": pg.zeros(())}
+    doubled, returned = pg.compile(f)(state)
+    assert returned is state and (doubled.item(), state["w"].item()) == (2, 1)
+
+
+def test_a_numpy_argument_that_is_written_and_read_by_name_is_one_array():
+    values = np.ones(2, np.float32)
+    f = pg.compile(lambda x: (x.__imul__(2), pg.asarray(values).sum())[1])
+    assert [f(values).item() for _ in range(3)] == [4, 8, 16]
 
 
 def test_any_object_may_be_returned():

@@ -356,3 +356,13 @@ def test_a_loss_that_is_a_method_is_traced_once_whatever_its_object_holds(traces
     assert len(traces) == 1
     experiment.trainer.loss_fn = lambda model, x, y: model(x).sum() * 0
     assert experiment.trainer.step(X, Y).loss == 0
+
+
+def test_a_model_that_the_optimizer_or_the_loss_does_not_use_is_refused():
+    trainer = regression()
+    trainer.step(X, Y)
+    trainer.model = other = nn.Linear(3, 2)
+    with pytest.raises(pg.ArgumentError, match="would not be trained"):
+        trainer.step(X, Y)
+    with pytest.raises(pg.ArgumentError, match="none of the trainer's parameters"):
+        pg.Trainer(nn.Linear(3, 2), lambda model, x: other(x).sum()).step(X)

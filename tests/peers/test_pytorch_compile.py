@@ -43,3 +43,10 @@ def test_a_trainer_takes_tensors(traces):
     trainer, batch = pg.Trainer(model, lambda model, x: model(x).sum() * 0 + x.sum()), torch.zeros(2, 1)
     assert [trainer.step(batch.fill_(n)).loss for n in range(3)] == [0, 2, 4]
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize("use", [lambda x: x.transpose(0, 1), lambda x: x.std(), lambda x: x.float().numpy()])
+def test_a_tensors_own_methods_keep_their_meaning(use):
+    f, tensor = pg.compile(lambda x: pg.asarray(use(x)) * 2), torch.tensor([[1.0, 2.0], [4.0, 8.0]])
+    for _ in range(3):
+        assert f(tensor.mul_(2)).tolist() == (use(tensor) * 2).tolist()

@@ -47,19 +47,34 @@ def _guarded(owner: object, device: Device) -> object:
     return owner if device is CPU else _cuda_sharing().Guarded(backend_for(device), lock, owner)
 
 
-def check_may_leave(node: Node) -> None:
-    """Refuses a value that is being differentiated, since its derivative would be lost without a sign."""
+def _is_differentiated(node: Node) -> bool:
     tapes = [tape for tape in node.tapes if tape.is_open and not isinstance(tape, Examples)]
     # The other kind of tape follows the `fwd` of a custom rule, which takes care of one derivative.
     derivatives = [tape for tape in tapes if type(tape) is Tape]
     if len(derivatives) < len(tapes) and not modes.derivatives:
-        return
-    if any(varies_along(tape, node) for tape in derivatives):
+        return False
+    return any(varies_along(tape, node) for tape in derivatives)
+
+
+def check_may_leave(node: Node) -> None:
+    """Refuses a value that is being differentiated, since its derivative would be lost without a sign."""
+    if _is_differentiated(node):
         file, line = _line_outside_libraries()
         raise TraceError(
             f"{file}:{line} hands an array that is being differentiated to NumPy or another library, which would lose "
             "its derivative. Use parigrad's functions, or give the call a derivative with pg.custom_vjp. To treat the "
             "value as a constant, pass pg.stop_gradient(x) or x.numpy()."
+        )
+
+
+def check_may_be_option(node: Node) -> None:
+    """The same, for an argument of ours that is a Python number."""
+    if _is_differentiated(node):
+        file, line = user_source()
+        raise TraceError(
+            f"{file}:{line} passes an array that is being differentiated for an option that is a plain number, which "
+            "would lose its derivative. Write that step with arrays, as in attention(q * scale, k, v, scale=1) or "
+            "prelu(x, slope). To treat the value as a constant, pass pg.stop_gradient(x)."
         )
 
 

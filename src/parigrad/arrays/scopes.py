@@ -28,9 +28,6 @@ class Tracer(Scope, Protocol):
     def adopt(self, made: Any) -> None:
         """Hears of an array or a tracked object that the traced function made."""
 
-    def original(self, array: Any) -> Any:
-        """The caller's array that an argument stands in for, or else the array itself."""
-
     def reference(self, owner: Tracked) -> Callable[[], Any]:
         """For a step on the host. It is weak, unless the traced function made the object."""
 

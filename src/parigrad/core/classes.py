@@ -28,3 +28,9 @@ def instance_dict(instance: Any) -> dict[str, Any] | None:
         return object.__getattribute__(instance, "__dict__")
     except AttributeError:
         return None
+
+
+@per_class
+def cached_properties_of(kind: type) -> frozenset[str]:
+    members = [item for base in kind.__mro__ for item in vars(base).items()]
+    return frozenset(name for name, member in members if isinstance(member, functools.cached_property))

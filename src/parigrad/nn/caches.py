@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import Tracked, active, attribute_changes, attributes_of
 from parigrad.transforms.compile import Compiled
+from parigrad.transforms.recording import record
 
 _MAX_COMPARED_ITEMS = 1024  # Of a longer list or dict, such as a vocabulary, only what is added at the end is noticed.
 _CONTAINERS = list, dict, tuple
@@ -178,10 +179,13 @@ def watch_method(kind: type, name: str) -> None:
 
 
 def is_in_forward(call: Callable[..., Any]) -> bool:
-    """`call` is the modules' `__call__`. A layer that is built in the midst of `forward` is only being built."""
+    """`call` is the modules' `__call__`. A function that is being differentiated is a forward pass too.
+
+    A layer that is built in the midst of `forward` is only being built.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (code := frame.f_code).co_name != "__init__":
-        if code is call.__code__ or code is run_watched.__code__:
+        if code is call.__code__ or code is run_watched.__code__ or code is record.__code__:
             return True
         frame = frame.f_back
     return False

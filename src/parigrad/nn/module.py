@@ -13,6 +13,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray
 from parigrad.arrays.quantized import Quantized
 from parigrad.arrays.scopes import MISSING, Tracked, holders_of
+from parigrad.core.classes import cached_properties_of
 from parigrad.core.dtypes import as_dtype, is_float, widened
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.namings import named
@@ -33,7 +34,10 @@ class _Entry(NamedTuple):
     @property
     def is_cached(self) -> bool:
         cached, path = self.owner._cached, self.attribute
-        return bool(cached) and (path in cached or path.split(".")[0] in cached) and path not in self.owner._declared
+        attribute = path.partition(".")[0]
+        if attribute in cached_properties_of(type(self.owner)):
+            return True
+        return bool(cached) and (path in cached or attribute in cached) and path not in self.owner._declared
 
 
 def _members(name: str, value: Any) -> Iterator[tuple[str, Array | Module]]:

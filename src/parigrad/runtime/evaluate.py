@@ -24,7 +24,7 @@ from parigrad.runtime.extract import closed_graph, structure
 from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.runtime.program import Intent
 from parigrad.runtime.programs import program_for
-from parigrad.runtime.queues import lock, queue_of
+from parigrad.runtime.queues import lock, queue_of, running
 
 _SCALAR_BYTES = 1024  # Its buffer, and what the host holds for it.
 _scalars: LruCache[Hashable, Buffer] = LruCache(256 * _SCALAR_BYTES)
@@ -81,7 +81,8 @@ def read(node: Node) -> np.ndarray:
 
 def evaluate(nodes: Iterable[Node], intent: Intent = "chain") -> None:
     """`submit`, for values that the user has asked for. It is here that a lost write is reported."""
-    check_lost_writes()
+    if not running.is_saving:
+        check_lost_writes()
     submit(nodes, intent)
 
 

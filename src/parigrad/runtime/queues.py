@@ -15,6 +15,7 @@ from parigrad.backends.base import LONG_SECONDS, Backend, Buffer, Fence
 from parigrad.compiler.guards import Guard, first_fault
 from parigrad.core.errors import DeviceError, Error, IndexingError, OutOfMemoryError
 from parigrad.core.interrupts import Uninterrupted
+from parigrad.runtime.lost_writes import check_lost_writes
 
 MOST_IN_FLIGHT = 10
 _LIKELY_DONE = -3  # The newest of a full queue that a device which keeps up has finished.
@@ -99,12 +100,17 @@ running = _Running()
 
 @contextlib.contextmanager
 def saving() -> Iterator[None]:
-    """Within the block, reads leave a step's bad index for a later one to report, so that it cannot cost a file."""
+    """Within the block, reads leave a step's bad index for a later one to report, so that it cannot cost a file.
+
+    A lost write may be missing from that file, so it is reported once the file is whole.
+    """
     before, running.is_saving = running.is_saving, True
     try:
         yield
     finally:
         running.is_saving = before
+    if not before:
+        check_lost_writes()
 
 
 def settle_attributes() -> None:

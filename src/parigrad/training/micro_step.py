@@ -7,10 +7,12 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.elementwise import where
 from parigrad.arrays.scopes import host_effect
 from parigrad.core.dtypes import float32, widened
+from parigrad.core.errors import ArgumentError
 from parigrad.core.modes import using_mode
 from parigrad.core.trees import Stateful
 from parigrad.distributed import world
 from parigrad.distributed.collectives import in_buckets
+from parigrad.nn.module import Module
 from parigrad.optim import Optimizer
 from parigrad.optim.clipping import clip_grad_norm, global_norm
 from parigrad.transforms.derivatives import value_and_grad
@@ -31,8 +33,30 @@ class _Watched(Stateful):
 
 def _loss_and_grads(loss_fn: Callable[..., Array], model: Any, *batch: Any) -> tuple[Array, dict[str, Array]]:
     watched = model if isinstance(model, Stateful) else _Watched(model)
+
+    def loss_of(_: Any) -> Array:
+        loss = loss_fn(model, *batch)
+        if isinstance(loss, Array) and not any(tape.is_open for tape in loss._value.tapes) and world.world_size() == 1:
+            raise ArgumentError(
+                "the loss depends on none of the trainer's parameters, so nothing would be trained. Compute it from "
+                "the model that loss_fn is given, and not from another that it closes over."
+            )
+        return loss
+
     with using_mode("random_branch", world.rank()):  # Ranks with one seed must not drop the same elements.
-        return value_and_grad(lambda _: loss_fn(model, *batch))(watched)
+        return value_and_grad(loss_of)(watched)
+
+
+def check_optimizer(optimizer: Optimizer, parameters: Mapping[str, Array]) -> None:
+    own = dict(parameters.items())
+    held = {name: array for name, (_, array) in optimizer._members().items()}
+    identities = set(map(id, own.values()))
+    odd = [name for name, x in held.items() if own.get(name) is not x and (name in own or id(x) in identities)]
+    if odd or not own.keys() & held.keys():
+        raise ArgumentError(
+            f"the optimizer's parameters {(odd or list(held))[:3]} are not the model's arrays of those names, so "
+            "the model would not be trained. Make the optimizer from this model's parameters()."
+        )
 
 
 def micro_step(
@@ -49,6 +73,8 @@ def micro_step(
     Without `loss_fn`, the batch is the loss and gradients themselves. Without `weight`, it is this rank's only one
     in the update, and weighs 1.
     """
+    if loss_fn is not None and optimizer is not None:
+        check_optimizer(optimizer, batch[0].parameters() if isinstance(batch[0], Module) else batch[0])
     loss, grads = batch if loss_fn is None else _loss_and_grads(loss_fn, *batch)
     if weight is not None or is_parallel:
         terms = _weighted(loss, grads, weight)

@@ -20,7 +20,6 @@ from parigrad.core.dtypes import float32, int64, uint32
 from parigrad.core.errors import ArgumentError, DTypeError, Error, FileError, ShapeError, StateError, TraceError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.node import ArrayType
-from parigrad.core.trees import flatten
 from parigrad.distributed import world
 from parigrad.distributed.collectives import in_buckets
 from parigrad.nn.module import Module
@@ -31,8 +30,7 @@ from parigrad.optim.saved_settings import as_json_array, from_json_array
 from parigrad.optim.schedules import Schedule
 from parigrad.runtime.queues import Outcome, running, saving
 from parigrad.training.metrics import Metrics
-from parigrad.training.micro_step import Sums, micro_step, under
-from parigrad.transforms.arguments import call_of, with_own_arrays
+from parigrad.training.micro_step import Sums, check_optimizer, micro_step, under
 from parigrad.transforms.capture import Capture, capture
 from parigrad.transforms.compile import Compiled
 from parigrad.transforms.state.values import is_foreign_array
@@ -111,15 +109,7 @@ class Trainer:
     def optimizer(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise DTypeError(f"optimizer is {optimizer!r}. Pass one such as optim.SGD(model.parameters(), lr=0.1).")
-        own = dict(self._parameters().items())
-        held = {name: array for name, (_, array) in optimizer._members().items()}
-        identities = set(map(id, own.values()))
-        odd = [name for name, x in held.items() if own.get(name) is not x and (name in own or id(x) in identities)]
-        if odd or not own.keys() & held.keys():
-            raise ArgumentError(
-                f"the optimizer's parameters {(odd or list(held))[:3]} are not the model's arrays of those names, so "
-                "the model would not be trained. Make the optimizer from this model's parameters()."
-            )
+        check_optimizer(optimizer, self._parameters())
         if self._is_sharded:
             optimizer._shard()
         self._optimizer = optimizer
@@ -156,8 +146,6 @@ class Trainer:
         """Takes one micro-batch, whose loss is `loss_fn(model, *batch)`. Gives `None` while accumulating."""
         if self.loss_fn is None:
             raise StateError("step needs a loss function. Pass loss_fn to Trainer, or give your gradients to apply.")
-        if any(is_foreign_array(type(leaf)) for leaf in flatten(batch, keeps_types=True)[0]):
-            batch = with_own_arrays(call_of(self.loss_fn, batch, {}, self._device())).args
         return self._take(self.loss_fn, (self.model, *batch), weight)
 
     def apply(self, grads: Mapping[str, Any], loss: float | Array, weight: float | Array = 1) -> Metrics | None:
@@ -213,7 +201,7 @@ class Trainer:
         optimizer = self.optimizer if last else None
         with contextlib.nullcontext() if alone else Uninterrupted():  # Or Ctrl-C could count a micro-batch twice.
             settings = optimizer, self.max_grad_norm, self._is_parallel
-            result = self._compiled[key](given, weight, self._sums, *settings)
+            result = self._compiled[key].call((given, weight, self._sums, *settings), {}, self._device)
             if not alone and (outcome := running.outcome) is not None:
                 if last or not self._is_parallel:
                     self._unsure = outcome, self._sums, self._micro_batches

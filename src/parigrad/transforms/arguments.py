@@ -1,4 +1,4 @@
-"""A call's arguments: taken apart into leaves, shown to a trace with stand-ins, and changed as the function asks."""
+"""A call's arguments: taken apart into leaves, shown to a trace, and changed as the function asks."""
 
 import functools
 import operator
@@ -12,7 +12,8 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, device_among
 from parigrad.arrays.writes import note_write
 from parigrad.core.devices import Device
-from parigrad.core.errors import DTypeError
+from parigrad.core.errors import DTypeError, TraceError
+from parigrad.core.modes import user_source
 from parigrad.core.trees import Parts, assembled, flatten, parts_of, refill
 from parigrad.transforms.state.values import is_foreign_array
 
@@ -26,27 +27,58 @@ class Call(NamedTuple):
     given: Sequence[Any]  # The leaves as the caller gave them.
     values: list[Any]  # The function, and then the leaves with other libraries' arrays made ours.
 
+    @property
+    def has_converted(self) -> bool:
+        return any(
+            isinstance(new, Array) and new is not old for new, old in zip(self.values[1:], self.given, strict=True)
+        )
+
 
 @functools.lru_cache(64)
 def _plain_tree(count: int) -> Hashable:
     return flatten(((None,) * count, {}))[1]
 
 
-def call_of(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], device: Device | None = None) -> Call:
+class _Converted(Array):
+    """Made from a tensor of a library other than NumPy. A method that may mean something else there is refused."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        file, line = user_source()
+        raise TraceError(
+            f"{file}:{line} uses .{name} of an argument that is another library's array, and that compile has made one "
+            "of its own. Do that before the call, or convert the argument with pg.asarray."
+        )
+
+
+for _name in ("transpose", "std", "var", "max", "min", "size", "repeat", "take", "flatten", "argsort", "nonzero"):
+    setattr(_Converted, _name, property(operator.methodcaller("__getattr__", _name)))
+
+
+def call_of(
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    device: Callable[[], Device | None] | None = None,
+    converts: bool = True,
+) -> Call:
     if not kwargs and _ARRAYS.issuperset(map(type, args)):
         return tuple.__new__(Call, (args, kwargs, _plain_tree(len(args)), args, [f, *args]))
     given, tree = flatten((args, kwargs), keeps_types=True)
-    foreign = {id(leaf): leaf for leaf in given if is_foreign_array(type(leaf))}
+    foreign = {id(leaf): leaf for leaf in given if converts and is_foreign_array(type(leaf))}
     if not foreign:
         return Call(args, kwargs, tree, given, [f, *given])
-    device = device or device_among(*given)
-    ours = {key: _converted(leaf, device) for key, leaf in foreign.items()}
+    place = (device and device()) or device_among(*given)
+    ours = {key: _converted(leaf, place) for key, leaf in foreign.items()}
     return Call(args, kwargs, tree, given, [f, *[ours.get(id(leaf), leaf) for leaf in given]])
 
 
 def _converted(leaf: Any, device: Device) -> Any:
     try:
-        return Array(as_node(leaf, device))
+        return (Array if isinstance(leaf, np.ndarray) else _Converted)(as_node(leaf, device))
     except DTypeError:  # Such as an array of names, which stays a Python value.
         return leaf
 
@@ -56,7 +88,7 @@ def pass_on_writes(call: Call, written: Iterable[tuple[int, bool]]) -> None:
     for number, was_used in written:
         if (source := call.given[number]) is not (array := call.values[number + 1]):
             _write(source, array)
-        elif not was_used:
+        elif not was_used and any(array is arg for arg in call.args):
             note_write(array)
 
 
@@ -75,9 +107,11 @@ class _Container(NamedTuple):
 
 
 class Shown:
-    """The arguments with other leaves. A container whose leaves all stay is the caller's own."""
+    """The arguments with the call's values as leaves. A container whose leaves all stay is the caller's own."""
 
-    def __init__(self, call: Call, leaves: Sequence[Any]) -> None:
+    def __init__(self, call: Call) -> None:
+        leaves = call.values[1:]
+        self._has_converted = call.has_converted
         self._containers: dict[int, _Container] = {}
         self._originals = {id(new): old for new, old in zip(leaves, call.given, strict=True) if new is not old}
         self.args, self.kwargs = self._with_leaves((call.args, call.kwargs), call.tree, iter(leaves))
@@ -97,8 +131,19 @@ class Shown:
     def classes(self) -> list[type]:
         return list(dict.fromkeys(type(each.original) for each in self._containers.values()))
 
+    def copied_for_arrays(self) -> list[Any]:
+        """The caller's containers of which the function sees copies, and so would miss other changes to them."""
+        copied = [each.original for each in self._containers.values() if each.shown is not each.original]
+        return [container for container in copied if self._has_converted and not isinstance(container, tuple)]
+
     def holds(self, container: Any) -> bool:
         return id(container) in self._originals and not isinstance(container, tuple)
+
+    def is_returned(self, result: Any) -> bool:
+        return any(map(self.holds, result if type(result) is tuple else (result,)))
+
+    def as_callers(self, result: Any) -> Any:
+        return tuple(map(self.as_callers, result)) if type(result) is tuple else self._originals.get(id(result), result)
 
     def pass_on_changes(self) -> list[Callable[[], None]]:
         """Does to the caller's containers what the function did to those that it was shown. Gives what undoes that."""
@@ -111,7 +156,3 @@ class Shown:
                 refill(original, now._replace(items=[self._originals.get(id(item), item) for item in now.items]))
                 undos.append(functools.partial(refill, original, before))
         return undos
-
-
-def with_own_arrays(call: Call) -> Shown:
-    return Shown(call, call.values[1:])

@@ -5,10 +5,12 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.core.errors import StateError, TraceError
+from parigrad.core.trees import flatten
+from parigrad.runtime.index_checks import require_valid_indices
 from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.runtime.queues import lock, settle_attributes
 from parigrad.transforms.guards import have_types
-from parigrad.transforms.history import Variant
+from parigrad.transforms.history import History, Variant
 from parigrad.transforms.replay import Replay
 from parigrad.transforms.trace import Trace
 
@@ -26,23 +28,29 @@ def run_first_match(variants: list[Variant], values: list[Any]) -> tuple[Any, Re
                 if variant is not variants[0]:
                     variants[:] = [variant, *[other for other in variants if other is not variant]]
                 variant.history.misses, replay = 0, variant.replay
-                result = _launch(replay, arrays)
+                replay.was_replayed = True
+                is_in_a_loop, result = replay.is_in_a_loop(arrays, is_first=False), _launch(replay, arrays)
                 break
         else:
             return None
-    _finish(replay)
+    _finish(replay, result, is_in_a_loop)
     return result, replay
 
 
-def run_traced(replay: Replay, trace: Trace) -> Any:
+def run_traced(replay: Replay, trace: Trace, history: History | None = None) -> Any:
     """The call that was traced needs no guards."""
     cells = trace.cells.values()
     with lock:
         arrays = [cell.array for cell in cells]
         if not have_types(arrays, [(cell.start.shape, cell.start.dtype, cell.start.device) for cell in cells]):
             raise StateError("another thread moved or cast an array while a function was traced on it. Call it again.")
-        result = _launch(replay, arrays)
-    _finish(replay)
+        is_in_a_loop, result = replay.is_in_a_loop(arrays, is_first=True), _launch(replay, arrays)
+        outcome = replay.outcome
+    if history is not None and trace.reason is not None and trace.escaped and outcome is not None:
+        history.must_watch = trace.finder.is_complete  # Only a watched trace can be undone.
+        if outcome.has_failed() and trace.finder.is_complete:
+            trace.undo(keeps_constants=True)
+    _finish(replay, result, is_in_a_loop)
     return result
 
 
@@ -54,9 +62,11 @@ def _launch(replay: Replay, arrays: list[Array]) -> Any:
         raise
 
 
-def _finish(replay: Replay) -> None:
+def _finish(replay: Replay, result: Any, is_in_a_loop: bool) -> None:
     if (queue := replay.queue).in_flight and queue.backend.runs_on_host:
         queue.drain()  # So that Ctrl-C meets the call that is running, with no others queued behind it.
+    if is_in_a_loop:  # Raised any later, a bad index would have cost the caller the weights that it passed.
+        require_valid_indices([leaf._node for leaf in flatten(result)[0] if isinstance(leaf, Array)])
 
 
 def abandon(trace: Trace) -> None:

@@ -13,11 +13,12 @@ from typing import Any
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
 from parigrad.compiler.plan import Plan
-from parigrad.core.errors import DTypeError
+from parigrad.core.devices import Device
+from parigrad.core.errors import DTypeError, TraceError
 from parigrad.core.modes import modes
 from parigrad.core.trees import Stateful, unflatten
 from parigrad.runtime.queues import lock
-from parigrad.transforms.arguments import Call, call_of, pass_on_writes, with_own_arrays
+from parigrad.transforms.arguments import Call, Shown, call_of, pass_on_writes
 from parigrad.transforms.calls import abandon, run_first_match, run_traced
 from parigrad.transforms.history import History, Variant
 from parigrad.transforms.replay import Loaded, Replay
@@ -34,6 +35,10 @@ def _key_of(leaf: Any) -> Any:
     return id(leaf._identity()) if isinstance(leaf, Stateful) else leaf if type(leaf) in (bool, str) else type(leaf)
 
 
+class _NeedsOriginals(Exception):
+    """The function did something with another library's array that ours cannot do under a trace, such as read it."""
+
+
 class Compiled(Stateful):
     """A function whose traces are replayed for as long as that gives what the function itself would."""
 
@@ -42,7 +47,7 @@ class Compiled(Stateful):
         self._function = f
         self._cache = TraceCache()
         self._latest: tuple[Hashable, list[Variant]] = None, []  # Comparing a signature is quicker than finding it.
-        self._plans = 0
+        self._plans, self._converts = 0, True
         self._last_planned: dict[str, Any] = {}
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -63,11 +68,15 @@ class Compiled(Stateful):
         return Compiled, (self._function,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.call(call_of(self._function, args, kwargs))
+        return self.call(args, kwargs)
 
-    def call(self, call: Call) -> Any:
+    def call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], device: Callable[[], Device | None] | None = None
+    ) -> Any:
+        """With `device`, which finds where they go, other libraries' arrays are only read: writes stay in copies."""
+        call = call_of(self._function, args, kwargs, device, self._converts)
         if active.scope is not None:  # Inside another transform, the ops join its graph.
-            shown = with_own_arrays(call)
+            shown = Shown(call)
             try:
                 return self._function(*shown.args, **shown.kwargs)
             finally:
@@ -76,10 +85,22 @@ class Compiled(Stateful):
         latest, variants = self._latest
         if signature != latest:
             self._latest = _, variants = signature, self._cache.variants.get(signature) or []
-        result, replay = run_first_match(variants, call.values) or self._trace(call, signature)
-        if replay.written_arguments:
+        try:
+            result, replay = run_first_match(variants, call.values) or self._trace(call, signature)
+        except _NeedsOriginals as need:
+            return self._call_with_originals(call, need.args[0])
+        if replay.written_arguments and device is None:
             pass_on_writes(call, replay.written_arguments)
         return result
+
+    def _call_with_originals(self, call: Call, error: TraceError) -> Any:
+        """From now on other libraries' arrays stay as they are, and count as Python state."""
+        self._converts = False
+        try:
+            return self.call(call.args, call.kwargs)
+        except Exception:
+            self._converts = True
+            raise error from None
 
     def history_of(self, call: Call) -> History | None:
         return self._cache.histories.get(_history_key(call))
@@ -97,8 +118,11 @@ class Compiled(Stateful):
                 self._cache.put_history(_history_key(call), history)
                 if variant is not None:
                     self._latest = signature, self._cache.put_variant(signature, variant)
-            return run_traced(replay, trace), replay
-        except BaseException:
+            return run_traced(replay, trace, history), replay
+        except BaseException as error:
+            if isinstance(error, TraceError) and replay is None and call.has_converted and trace.finder.doubt is None:
+                trace.undo(keeps_constants=False)
+                raise _NeedsOriginals(error) from None
             if replay is None or not replay.has_run:
                 abandon(trace)
             raise

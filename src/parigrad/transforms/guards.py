@@ -3,7 +3,6 @@
 import itertools
 import operator
 import weakref
-from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -60,6 +59,7 @@ class _Attributes:
     """Those of one module or optimizer that cannot change unless one is set."""
 
     owner: Callable[[], Any]
+    kind: Any
     guards: list[_Guard]
     version: int | None = None  # At which they last held. Another thread may have changed them during the trace.
 
@@ -82,11 +82,11 @@ class Guards:
         places = self._sort_out(list(reads.roots.values()), checks)
         self._formulas, self._numbers = formulas, [places[read] for read in numbers]
 
-        reached = {id(cell.array): number for number, cell in enumerate(cells) if cell.reached}
-        self._followed = [(reached[id(x.value)], places[x]) for x in followed if id(x.value) in reached]
-        free = {id(x.value) for x in followed} - {id(x.value) for x in arrays if x not in followed}
-        # The others are held weakly too. If one has gone, whatever led the function to it has changed.
-        is_fixed = [cell.reached and id(cell.array) not in free for cell in cells]
+        by_array = {id(cell.array): number for number, cell in enumerate(cells)}
+        self._followed = [(by_array[id(x.value)], places[x]) for x in followed if id(x.value) in by_array]
+        pinned, free = ({id(x.value) for x in arrays if (x in followed) is is_free} for is_free in (False, True))
+        # The fixed ones are held weakly too. If one has gone, whatever led the function to it has changed.
+        is_fixed = [id(x.array) in pinned or not (x.arguments or id(x.array) in free) for x in cells]
         self._references = [
             weakref.ref(x.array) if fixed else _unknown for x, fixed in zip(cells, is_fixed, strict=True)
         ]
@@ -94,8 +94,6 @@ class Guards:
         self._fixed_ids = frozenset(id(cell.array) for cell in itertools.compress(cells, is_fixed))
         self._arguments = [(number, place + 1) for number, cell in enumerate(cells) for place in cell.arguments]
         self._types = [(cell.start.shape, cell.start.dtype, cell.start.device) for cell in cells]
-        # Cells are traced as distinct arrays. That matters to a write, and to the gradient of a tied parameter.
-        self._distinct = [number for number, cell in enumerate(cells) if cell.reached or cell.now is not cell.start]
         self._changes: int | None = None
 
     def _sort_out(self, roots: Sequence[Read], checks: dict[Read, Check]) -> dict[Read | None, int]:
@@ -111,7 +109,9 @@ class Guards:
             families: dict[bool, list[Read]] = {False: [], True: []}
             for family in (child.family() for child in root.children.values()):
                 families[any(x in checks or (x.children and not isinstance(x.value, tuple)) for x in family)] += family
-            self._attributes.append(_Attributes(weakref.ref(root.owner), _guards(families[False], {root: 0}, {})))
+            self._attributes.append(
+                _Attributes(weakref.ref(root.owner), type(root.owner), _guards(families[False], {root: 0}, {}))
+            )
             volatile += [root, *families[True]] if families[True] else []
         places: dict[Read | None, int] = {root: number for number, root in enumerate([None, *lasting])}
         self._volatile = _guards(volatile, places, checks)
@@ -142,23 +142,21 @@ class Guards:
                     return None
         if not have_types(arrays, self._types):
             return None
-        if self._distinct and self._open and not self._are_distinct(arrays):
+        if len(arrays) > 1 and not self._are_distinct(arrays):
             return None
         if self._formulas is not None and not self._formulas.update([values[place] for place in self._numbers]):
             return None
         return arrays
 
     def _are_distinct(self, arrays: list[Array]) -> bool:
+        """As they were traced. That matters to a write, and to the gradient of a tied parameter."""
         others = {id(arrays[number]) for number in self._open}
-        if len(others) == len(self._open) and others.isdisjoint(self._fixed_ids):
-            return True
-        uses = Counter(map(id, arrays))
-        return all(uses[id(arrays[number])] == 1 for number in self._distinct)
+        return len(others) == len(self._open) and others.isdisjoint(self._fixed_ids)
 
     def _attributes_hold(self) -> bool:
         changes = attribute_changes()
         for each in self._attributes:
-            if (owner := each.owner()) is None:
+            if type(owner := each.owner()) is not each.kind:
                 return False
             if (version := version_of(owner)) != each.version:
                 if not _passes(each.guards, [attributes_of(owner)]):

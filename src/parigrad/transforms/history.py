@@ -28,14 +28,15 @@ class Variant(NamedTuple):
     guards: Guards
     replay: Replay
     history: "History"
-    nbytes: int
+    state_bytes: int  # Of the arrays that it keeps, to compare with or as constants.
+    plan_bytes: int = 0
 
 
 class History:
     def __init__(self) -> None:
         self.misses = 0  # The calls in a row that found no trace to replay.
-        self.reason: str | None = None  # Why the last watched trace could not be replayed.
-        self.changed: list[str] = []  # The numbers and arrays that differed from those of the trace before it.
+        self.must_watch = False  # Whether a trace may have to be undone, for an index out of range.
+        self.changed: list[str] = []  # What differed between the last two watched traces.
         self.inputs: list[str] = []  # The numbers that are inputs of its plan.
         self.scalars = ScalarHistory()
         self._last: dict[Label, Check] = {}
@@ -46,7 +47,7 @@ class History:
 
     def new_trace(self) -> Trace:
         self.misses += 1
-        is_watched = self.misses <= _WATCHED_MISSES or self.misses % _WATCHING_PERIOD == 0
+        is_watched = self.must_watch or self.misses <= _WATCHED_MISSES or self.misses % _WATCHING_PERIOD == 0
         return Trace(StateFinder(follows_code=True) if is_watched else StateFinder.idle("not watched"), self.scalars)
 
     def variant_of(self, call: Call, trace: Trace, replay: Replay) -> Variant | None:
@@ -54,7 +55,7 @@ class History:
         finder = trace.finder
         if not finder.reads.roots.get("call"):
             return None
-        self.reason, self.inputs = trace.reason, []
+        self.inputs = []
         self._has_drawn |= bool(finder.hidden.advanced_generators())
         numbers = self._compare(finder)
         if trace.reason is not None:
@@ -74,14 +75,14 @@ class History:
         if any(owner() is None for owner in self._owners):  # Its label may now be another object's.
             self._last, self._varying, self._needed = {}, set(), set()
         self._owners = [weakref.ref(root.owner) for root in finder.reads.roots.values() if root.owner is not None]
-        reads = {x.label: x for x in finder.reads if isinstance(x.value, Array) or (x.put and is_number(x.value))}
+        reads = {read.label: read for read in finder.reads if read.check is not None}
         changed = [
-            label for label, x in reads.items() if label in self._last and not self._last[label].accepts(x.value)
+            read for label, read in reads.items() if label in self._last and not self._last[label].accepts(read.value)
         ]
-        self._varying.update(changed)
-        self.changed = [reads[label].name for label in changed]
+        self._varying.update(read.label for read in changed if _may_vary(read))
+        self.changed = list(dict.fromkeys(read.name for read in changed))
         self._last = {label: read.check for label, read in reads.items() if read.check is not None}
-        return [x for label, x in reads.items() if label in self._varying and is_number(x.value) and label[0] != PROBES]
+        return [x for label, x in reads.items() if label in self._varying and _may_vary(x) and is_number(x.value)]
 
     @collector_paused
     def _with_symbols(self, call: Call, first: Trace, replay: Replay, numbers: list[Read]) -> Variant | None:
@@ -113,6 +114,11 @@ class History:
         if formulas.needed or len(self.scalars.varying) == lifted:  # Else the first trace still had it as a constant.
             self._needed |= formulas.needed or {read.label for read in numbers}
         return None
+
+
+def _may_vary(read: Read) -> bool:
+    is_input = isinstance(read.value, Array) or (read.put is not None and is_number(read.value))
+    return is_input and read.label[0] != PROBES
 
 
 def _take_back(numbers: list[Read], formulas: Formulas) -> None:

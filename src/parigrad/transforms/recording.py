@@ -30,17 +30,13 @@ class _Watching:
         self.shown: dict[int, tuple[Array, Node]] = {}
         self.overwritten: dict[int, tuple[weakref.ref[Array], Node]] = {}
 
-    def key(self, array: Array) -> int:
-        """A parameter is the same one when it also arrives as an argument of a compiled function."""
-        return id(array if active.tracer is None else active.tracer.original(array))
-
     def read(self, array: Array) -> Node:
-        if (entry := self.shown.get(self.key(array))) is not None:
+        if (entry := self.shown.get(id(array))) is not None:
             return entry[1]
         return array._node if self.outer is None else self.outer.read(array)
 
     def write(self, array: Array, node: Node) -> None:
-        if (key := self.key(array)) in self.shown:
+        if (key := id(array)) in self.shown:
             self.shown[key] = array, node
         if self.outer is not None:
             self.outer.write(array, node)
@@ -50,9 +46,9 @@ class _Watching:
         array._node = node
 
     def undo_if_invalid(self, outputs: Sequence[Node]) -> None:
-        """A batch with a bad label must not move the running statistics that its forward pass wrote."""
+        """A bad label must spoil no weights by way of gradients, nor move statistics that the forward pass wrote."""
         try:
-            require_valid_indices(outputs if self.overwritten else ())
+            require_valid_indices(outputs if self.outer is None else ())
         except IndexingError:
             for reference, node in self.overwritten.values():
                 if (array := reference()) is not None:
@@ -101,7 +97,7 @@ def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Reco
         return watch(tape, node)
 
     def parameter(array: Array) -> Node:
-        if (key := scope.key(array)) not in scope.shown:
+        if (key := id(array)) not in scope.shown:
             scope.shown[key] = array, watched(array)
         return scope.shown[key][1]
 

@@ -20,8 +20,7 @@ def rehearsed(call: Call) -> Iterator[Trace]:
         trace.run(call)
         yield trace
     finally:
-        trace.undo()
-        trace.finder.hidden.rewind_generators()
+        trace.undo(keeps_constants=False)
         trace.finder.reads.release()
 
 

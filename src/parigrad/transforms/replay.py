@@ -18,12 +18,13 @@ from parigrad.compiler.graph import Graph, copy_node
 from parigrad.compiler.plan import Plan, kernels_of, make_plan, plan_bytes
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import CPU, Device
-from parigrad.core.dtypes import bool_
+from parigrad.core.dtypes import bool_, is_inexact
 from parigrad.core.errors import LEFT_BEHIND, IndexingError, TraceError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType, ancestors
 from parigrad.core.trees import unflatten
+from parigrad.ops.elementwise import STOP_GRADIENT
 from parigrad.ops.registry import Node
 from parigrad.ops.sources import DATA, PLACEHOLDER, RESULT, data
 from parigrad.runtime.borrowed import finish
@@ -117,7 +118,16 @@ class Replay:
         self._has_state = any((self._updated, self._host, self._stores))
         has_effects = any(node is None for _, node in trace.host_inputs)
         self._is_step = any((self._updated, self._stores, has_effects))
-        self.has_run = self._has_borrowed = False
+        self.has_run = self.was_replayed = self._has_borrowed = False
+        self.outcome: Outcome | None = None  # Of its latest run.
+        results = [leaf.node for leaf in trace.result.leaves if type(leaf) is Fresh]
+        types = {x.type for x in results if x.ndim and is_inexact(x.dtype)}
+        self._carried = [  # The arguments that a result could replace, as weights or a recurrence's state.
+            number
+            for number, cell in enumerate(cells)
+            if cell.arguments and number not in written and cell.start.type in types
+        ]
+        self._has_several_results = len(results) > 1
 
     def _cut_out(self, trace: Trace, outputs: list[Node]) -> None:
         cells = list(trace.cells.values())
@@ -187,6 +197,14 @@ class Replay:
         """Of the arrays that it alone keeps."""
         return sum(node.type.nbytes for node in self._constants)
 
+    def is_in_a_loop(self, arrays: list[Array], is_first: bool) -> bool:
+        """Whether the results seem to be the next arguments, as in `loss, weights = step(weights, batch)`."""
+        if not self._carried or self.spans_devices or not self.loaded.plan.guards:
+            return False
+        nodes = [arrays[number]._node for number in self._carried]
+        makers = [x.inputs[0] if x.op is STOP_GRADIENT and x.inputs else x for x in nodes]
+        return (is_first and self._has_several_results) or any(x.attrs.get("may_be_bad") for x in makers)
+
     def run(self, arrays: list[Array]) -> Any:
         """Runs on the arrays that its cells stand for. The caller holds the lock."""
         if self.spans_devices:
@@ -195,7 +213,9 @@ class Replay:
             program, memory = self._prepare(arrays)
             self.queue.wait_for_room()
             with Uninterrupted():  # Counts on the host, the launch and the attributes move together or not at all.
-                running.outcome = outcome = Outcome(self.queue) if self._is_step and program.plan.guards else None
+                running.outcome = self.outcome = outcome = (
+                    Outcome(self.queue) if self._is_step and program.plan.guards else None
+                )
                 nodes = self._launch(program, arrays, memory, outcome)
                 if self._stores:
                     self._store(arrays, nodes, outcome)
@@ -259,9 +279,10 @@ class Replay:
         for node in self._constants:
             inputs.append(node.buffer)
         nodes: list[Node] = []
+        attrs = {"may_be_bad": bool(plan.guards)}
         for buffer in program.run(inputs, memory, "wait", outcome):
             shape, dtype = plan.outputs[len(nodes)]
-            nodes.append(node := Node(DATA, (), {}, shape, dtype, self.device, _RESULT_SOURCE))
+            nodes.append(node := Node(DATA, (), attrs, shape, dtype, self.device, _RESULT_SOURCE))
             node.buffer, node.is_unchecked = buffer, (origin := buffer.origin) is not None and origin.is_suspect
         return nodes
 

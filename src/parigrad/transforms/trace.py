@@ -1,6 +1,7 @@
 """Runs a function once on placeholders, and notes all the outside state that it reads and writes."""
 
 import gc
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import MISSING, Tracked, assign, attributes_of, entered
 from parigrad.core.devices import Device
+from parigrad.core.errors import TraceError
 from parigrad.core.heap import collector_paused
 from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType, ancestors
@@ -35,7 +37,6 @@ class Cell:
     start: Node
     now: Node
     arguments: list[int] = field(default_factory=list)  # Its places among the call's leaves.
-    reached: bool = False
     was_used: bool = False  # Since it was last written.
 
 
@@ -92,7 +93,6 @@ class Trace:
         self.reason: str | None = None  # Why it stands for this call alone, and cannot be replayed.
         self._scalars, self._refreshes_escaped = scalars, refreshes_escaped
         self._assigned: dict[int, tuple[Tracked, dict[str, Any]]] = {}
-        self._stand_ins: dict[int, Cell] = {}
         self._undos: list[Callable[[], None]] = []
         self._referred: list[Tracked] = []  # They last until this call has run, even if the function drops them.
         self._values: list[Any] = []
@@ -100,29 +100,30 @@ class Trace:
     @collector_paused
     def run(self, call: Call, before_checking: Callable[[], None] = lambda: None) -> None:
         self._values = call.values
-        shown = Shown(call, self._with_stand_ins(call.values[1:]))
+        for number, leaf in enumerate(call.values[1:]):
+            if isinstance(leaf, Array):
+                self._cell(leaf).arguments.append(number)
+        shown = Shown(call)
         try:
             self.finder.begin(call.values, call.args, shown.classes())
             with entered(self, self), using_mode("replace_constant", self._scalars and self._scalars.replacer()):
-                self.result = self._snapshot(call.values[0](*shown.args, **shown.kwargs))
+                self.result = self._snapshot(result := call.values[0](*shown.args, **shown.kwargs))
         finally:
             self.finder.end()
             before_checking()
             self._undos = shown.pass_on_changes()
+        written = [call.given[n] for cell in self.cells.values() if cell.now is not cell.start for n in cell.arguments]
+        if any(map(self.finder.reads.has_met, [*written, *shown.copied_for_arrays()])):
+            raise TraceError(
+                "the function reaches one of its arguments by another name too, and that argument is or holds "
+                "another library's array. Convert the array with pg.asarray before the call."
+            )
         self.reason = self._python_change() or self._unrepeatable_value(shown)
-        del shown
+        if self._undos and shown.is_returned(result):  # As in `state["w"] = w; return state`.
+            self.result = Snapshot([shown.as_callers(result)], None)
+        del shown, result
         self.conclude()
         check_lost_writes()
-
-    def _with_stand_ins(self, leaves: list[Any]) -> list[Any]:
-        """So that the same array reached another way can be told from the argument."""
-        stand_ins: dict[Cell, Array] = {}
-        for number, leaf in enumerate(leaves):
-            if isinstance(leaf, Array):
-                (cell := self._cell(leaf)).arguments.append(number)
-                leaves[number] = stand_in = stand_ins.setdefault(cell, Array(cell.start))
-                self.made[id(stand_in)], self._stand_ins[id(stand_in)] = stand_in, cell
-        return leaves
 
     def _python_change(self) -> str | None:
         if self._undos:
@@ -153,7 +154,7 @@ class Trace:
         """Takes stock of what the function assigned, and of the arrays that outlive it."""
         fresh: dict[int, Fresh] = {}
         self.assignments += [
-            (owner, name, self._snapshot(x, fresh) if self.reason is None else Snapshot([self._cell_or(x)], None))
+            (owner, name, self._snapshot(x, fresh) if self.reason is None else Snapshot([x], None))
             for owner, values in self._assigned.values()
             for name, x in values.items()
         ]
@@ -163,7 +164,6 @@ class Trace:
             return
         if self._survivors():
             gc.collect(0)  # The collector was paused, so any dead cycles that hold them are young.
-            self._stand_ins = {key: cell for key, cell in self._stand_ins.items() if key in self.made}
             for pullback in [x for x in self.made.values() if isinstance(x, Pullback)]:
                 with entered(self, self):
                     pullback.backward = pullback.backward and pullback.backward.on_arrays()
@@ -188,13 +188,15 @@ class Trace:
                     own.add(node)
         return [(array, node) for array, node in arrays if node in own and node not in foreign]
 
-    def undo(self, keeps_constants: bool = False) -> None:
+    def undo(self, keeps_constants: bool) -> None:
         """Puts back the Python state that the function changed, or only that which now holds more than plain values."""
         for undo in self._undos:
             undo()
         for read, now in self.finder.reads.changes(self._values):
             if not (keeps_constants and all(map(is_constant, flatten(now)[0]))):
                 read.restore()
+        if not keeps_constants:
+            self.finder.hidden.rewind_generators()
 
     def _snapshot(self, tree: Any, fresh: dict[int, Fresh] | None = None) -> Snapshot:
         """With `fresh`, arrays keep their identities: an outside one stays itself, and one met twice is one."""
@@ -208,9 +210,6 @@ class Trace:
                 leaves[number] = self._outside(leaf) or fresh.setdefault(id(leaf), Fresh(leaf._node))
         return Snapshot(leaves, structure)
 
-    def _cell_or(self, value: Any) -> Any:
-        return self._stand_ins.get(id(value), value) if isinstance(value, Array) else value
-
     def _cell(self, array: Array) -> Cell:
         if id(array) not in self.cells:
             start = placeholder(array._node.type, array._node.device)
@@ -218,14 +217,7 @@ class Trace:
         return self.cells[id(array)]
 
     def _outside(self, array: Array) -> Cell | None:
-        if id(array) in self.made:
-            return self._stand_ins.get(id(array))
-        cell = self._cell(array)
-        cell.reached = True
-        return cell
-
-    def original(self, array: Array) -> Array:
-        return self._stand_ins[id(array)].array if id(array) in self._stand_ins else array
+        return None if id(array) in self.made else self._cell(array)
 
     def reference(self, owner: Tracked) -> Callable[[], Any]:
         self._referred.append(owner)
@@ -263,7 +255,7 @@ class Trace:
             listed = self._list(owner, list)
             return listed if assigned else attributes_of(owner)  # A write to the real one is found as any other is.
         if name not in assigned:
-            self.finder.attribute(owner, name)
+            self.finder.attribute(owner, name, sys._getframe(2))
             return object.__getattribute__(owner, name)
         if assigned[name] is MISSING:
             raise AttributeError(name)

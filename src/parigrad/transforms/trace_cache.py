@@ -10,6 +10,7 @@ from parigrad.transforms.history import History, Variant
 from parigrad.transforms.replay import Loaded
 
 _MIN_BYTES, _DEVICE_SHARE = 1 << 30, 8  # It may hold that much, or that part of its device's memory.
+_MAX_IDLE_BYTES = 64 << 20
 _MAX_ENTRIES = 64  # Of signatures, of the variants of each, and of programs. Each counts as that part at least.
 
 
@@ -28,11 +29,11 @@ class TraceCache:
         """Gives the signature's variants. The new one is first, and stays however large it is."""
         for variants in self.variants.values():
             variants[:] = [variant for variant in variants if not variant.guards.is_obsolete]
-        replay, older = new.replay, self.variants.get(signature) or []
-        if not replay.spans_devices:
-            new = new._replace(nbytes=new.nbytes + replay.loaded.nbytes(replay.queue.backend))
-        limit = self.variants.max_bytes = _limit(replay.queue.backend)
-        totals = list(itertools.accumulate(variant.nbytes for variant in [new, *older[: _MAX_ENTRIES - 1]]))
+        backend, older = new.replay.queue.backend, _without_idle(self.variants.get(signature) or [])
+        if not new.replay.spans_devices:
+            new = new._replace(plan_bytes=new.replay.loaded.nbytes(backend))
+        limit = self.variants.max_bytes = _limit(backend)
+        totals = list(itertools.accumulate(x.state_bytes + x.plan_bytes for x in [new, *older[: _MAX_ENTRIES - 1]]))
         count = max(1, sum(total <= limit for total in totals))
         return self.variants.put(signature, [new, *older][:count], max(totals[count - 1], limit // _MAX_ENTRIES))
 
@@ -45,6 +46,13 @@ class TraceCache:
             loaded, self._programs.max_bytes = Loaded(plan), _limit(backend)
             self._programs.put(key, loaded, max(loaded.nbytes(backend), self._programs.max_bytes // _MAX_ENTRIES))
         return loaded
+
+
+def _without_idle(variants: list[Variant]) -> list[Variant]:
+    """Each may hold a copy of a NumPy array that has changed since, and never will be as it was."""
+    idle = itertools.accumulate(0 if each.replay.was_replayed else each.state_bytes for each in variants)
+    pairs = zip(variants, idle, strict=True)
+    return [each for each, nbytes in pairs if each.replay.was_replayed or nbytes <= _MAX_IDLE_BYTES]
 
 
 def _limit(backend: Backend) -> int:

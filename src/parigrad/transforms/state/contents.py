@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from parigrad.arrays.array import Array
 from parigrad.arrays.operands import host_values
 from parigrad.arrays.scopes import MISSING
 from parigrad.core.classes import instance_dict, per_class, slots_of
@@ -20,6 +21,7 @@ from parigrad.transforms.state.reads import MAX_BYTES, Read, Reads
 from parigrad.transforms.state.values import by_contents, is_constant, is_foreign_array
 
 _MAX_SINGLE_CONSTANTS = 64  # More in one container are checked together, so none of them can become an input.
+_MAX_SINGLE_ARRAYS = 1024  # Likewise, as in a log of losses.
 _PLAIN_BASES = object, dict, list, tuple, set, frozenset, deque, types.SimpleNamespace, threading.local
 _IS_IMMUTABLE_TYPE = 1 << 8  # The flag of the types that are written in C.
 
@@ -32,7 +34,9 @@ def places_in(reads: Reads, read: Read) -> Iterator[Read]:
     """Makes reads for all that is directly in the value, and gives those that may hold more."""
     value = read.value
     is_array = is_foreign_array(type(value)) or _has_buffer(value)
-    if is_array:
+    if isinstance(value, np.void):
+        yield reads.child(read, "row", "", np.void.tobytes)
+    elif is_array:
         yield from _elements(reads, read)
     elif isinstance(value, dict):
         yield from _entries(reads, read)
@@ -67,7 +71,7 @@ def _entries(reads: Reads, read: Read) -> Iterator[Read]:
 
 def _items(reads: Reads, read: Read) -> Iterator[Read]:
     items = read.value
-    if _are_many_constants(items):
+    if _are_many_constants(items) or (len(items) > _MAX_SINGLE_ARRAYS and all(isinstance(x, Array) for x in items)):
         reads.constants(read, list, list).undo = _refiller(items)
         return
     reads.child(read, len, "", len).undo = _refiller(items)

@@ -4,12 +4,14 @@ A function's bytecode gives the paths that it may follow from its globals, its c
 just before it first runs. Whatever a path ends at may be used in any way, so everything in it counts too.
 """
 
+import abc
 import functools
 import importlib.util
 import io
 import operator
 import sys
 import types
+import typing
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -22,13 +24,14 @@ from parigrad.core.trees import Stateful
 from parigrad.transforms.state.calls import Calls
 from parigrad.transforms.state.contents import fields_of, places_in
 from parigrad.transforms.state.hidden import HiddenState, generator_in
-from parigrad.transforms.state.paths import Path, Step, paths_in
+from parigrad.transforms.state.paths import Path, Step, paths_in, steps_from
 from parigrad.transforms.state.reads import MAX_BYTES, MAX_READS, Read, Reads, TooMuchState
 from parigrad.transforms.state.values import (
     is_constant,
     is_foreign_array,
     is_native_function,
     is_opaque,
+    is_users_file,
     is_users_function,
     is_users_module,
     receiver_of,
@@ -64,9 +67,30 @@ class StateFinder:
         if self._follows_code:
             self._do(lambda: self._begin(call, args, classes))
 
-    def attribute(self, owner: Tracked, name: str) -> None:
-        if not self._has_ended and name not in (root := self._attributes(owner)).children:
-            self._do(lambda: self._whole(self.reads.entry(root, name, f".{name}")))
+    def attribute(self, owner: Tracked, name: str, reader: types.FrameType | None = None) -> None:
+        if self._has_ended:
+            return
+        root = self._attributes(owner)
+        if (read := root.children.get(name)) is None or not read.is_whole:
+            self._do(lambda: self._attribute(root, name, reader))
+
+    def _attribute(self, root: Read, name: str, reader: types.FrameType | None) -> None:
+        read = self.reads.entry(root, name, f".{name}")
+        if name not in root.value and not name.startswith("_") and self._follows_code:
+            self._inherited(type(root.owner), name)
+        if isinstance(read.value, Array | Tracked) or is_constant(read.value):
+            root.children[name].is_whole = True
+        elif self._follows_code and reader is not None and is_users_file(reader.f_code.co_filename):
+            for steps in steps_from(reader.f_code, reader.f_lasti, name):
+                self._follow(read, steps)
+        else:
+            self._whole(read)
+
+    def _inherited(self, kind: type, name: str) -> None:
+        """From one of our classes, which a program may patch. The user's own are read whole."""
+        if (base := next((base for base in kind.__mro__ if name in vars(base)), None)) is not None:
+            root = self.reads.root(id(base), base.__name__, vars(base))
+            self._whole(self.reads.child(root, name, f".{name}", operator.itemgetter(name)))
 
     def listing(self, owner: Tracked, names_in: Callable[[dict[str, Any]], list[str]]) -> None:
         if not self._has_ended and names_in not in (root := self._attributes(owner)).children:
@@ -172,12 +196,12 @@ class StateFinder:
         for path in paths_in(code):
             if path[:2] == ("local", name):
                 self._follow(read, path.steps)
-            elif path[:2] in (("global", "super"), ("global", "vars")):
+            elif path[:2] == ("global", "vars") or (path[:2] == ("global", "super") and _has_other_bases(read.value)):
                 self._whole(read)
 
     def _enter(self, read: Read) -> None:
         """The function is about to run."""
-        for name in ("__defaults__", "__kwdefaults__"):
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
             if getattr(read.value, name):
                 self._whole(self.reads.child(read, name, f".{name}", operator.attrgetter(name)))
         for path in paths_in(read.value.__code__):
@@ -209,7 +233,11 @@ class StateFinder:
             elif is_attribute and _has_plain_attribute(value, key):
                 read = self.reads.entry(fields_of(self.reads, read), key, f".{key}")
             else:
+                if is_attribute and is_foreign_array(kind) and is_users_module(kind.__module__):
+                    self.hidden.note_use(f"{read.name}.{key}", getattr(kind, key, None))
                 break
+        if is_users_function(read.value):  # It may be given an attribute.
+            self._whole(fields_of(self.reads, read))
         self.hidden.note_use(read.name, read.value)
         self._whole(read)
 
@@ -236,6 +264,8 @@ class StateFinder:
         elif issubclass(kind, Stateful):  # What it holds, it reports itself.
             if not issubclass(kind, Tracked) and "__wrapped__" in (instance_dict(value) or ()):
                 self._follow(read, [Step(True, "__wrapped__")])
+        elif value is sys.modules:
+            self._doubt("it looks into sys.modules, through which it may read any variable")
         elif _is_hidden_iterator(value):
             self._doubt(f"it may advance the iterator {read.name}")
         elif not is_opaque(kind) and generator_in(value) is None:
@@ -282,6 +312,8 @@ def _methods_in(member: Any) -> list[types.FunctionType]:
     if isinstance(member, property):
         return [function for function in (member.fget, member.fset, member.fdel) if is_users_function(function)]  # type: ignore[misc]
     function = member.func if isinstance(member, functools.cached_property) else member
+    while not is_users_function(function) and "__wrapped__" in (own := instance_dict(function) or {}):
+        function = own["__wrapped__"]  # A decorator of ours or Python's, which only passes the instance on.
     return [function] if is_users_function(function) else []  # type: ignore[list-item]
 
 
@@ -293,10 +325,16 @@ def _has_plain_attribute(value: Any, name: str) -> bool:
     if issubclass(kind, types.ModuleType):
         return name in fields or not is_users_module(value.__name__)
     if (base := next((base for base in kind.__mro__ if name in vars(base)), None)) is None:
-        return name in fields or is_users_function(getattr(kind, "__getattr__", None))
+        return name in fields or not hasattr(kind, "__getattr__") or is_users_function(kind.__getattr__)
     member = vars(base)[name]
     ignores_instance = isinstance(member, staticmethod | classmethod) or not hasattr(type(member), "__get__")
     return is_users_module(base.__module__) and (ignores_instance or bool(_methods_in(member)))
+
+
+def _has_other_bases(value: Any) -> bool:
+    """Whether `super()` may lead to code that is not followed."""
+    plain = object, abc.ABC, typing.Generic
+    return not all(base in plain or is_users_module(base.__module__) for base in type(value).__mro__)
 
 
 def _is_hidden_iterator(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """State that is in no variable, field or item: that of random generators, and of what cannot be looked into."""
 
 import importlib
+import logging
 import os
 import pickle
 import random
@@ -40,11 +41,11 @@ def generator_in(value: Any) -> Any:
         return None
     if isinstance(value, module.Generator):
         return value.bit_generator
-    return value if isinstance(value, module.RandomState | module.BitGenerator) else None
+    return value if isinstance(value, module.RandomState | module.BitGenerator | module.SeedSequence) else None
 
 
 def _state_of(value: Any) -> bytes:
-    return pickle.dumps(generator_in(value).__getstate__())
+    return pickle.dumps(generator_in(value))
 
 
 class _Generator(NamedTuple):
@@ -72,6 +73,8 @@ class HiddenState:
         value = read.value
         if generator_in(value) is not None and id(value) not in self._generators:
             self._generators[id(value)] = _Generator(read.name, value, _state_of(value), read)
+        if isinstance(value, logging.Logger):
+            self._reads.summary(read, "level", logging.Logger.getEffectiveLevel, check_for)
         name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
         if isinstance(name, str) and name.startswith(_WATCHED_MODULES):
             self._listen()
@@ -80,6 +83,8 @@ class HiddenState:
         """For what the function's code names, and so may call."""
         if any(value is lookup for lookup in _DYNAMIC_LOOKUPS):
             self._doubt(f"it calls {name}, through which it may read any variable")
+        elif isinstance(value, types.MethodDescriptorType) and is_users_module(value.__objclass__.__module__):
+            self._doubt(f"it calls {name}, which may use state that cannot be seen")
         elif is_native_function(value) and value.__module__ is not None and is_users_module(value.__module__):
             self._doubt(f"it calls {name}, whose state cannot be seen")
         elif value is os.getenv:
@@ -103,7 +108,8 @@ class HiddenState:
 
     def rewind_generators(self) -> None:
         for each in self._generators.values():
-            generator_in(each.value).__setstate__(pickle.loads(each.state))
+            if (state := pickle.loads(each.state).__getstate__()) is not None:  # A seed sequence cannot go back.
+                generator_in(each.value).__setstate__(state)
 
     def read_generators(self) -> None:
         """A function that sets a seed and then draws can end where its last call did, and yet has set the state."""

@@ -36,7 +36,14 @@ class _Instruction(NamedTuple):
     value: Any
 
 
-def _instructions(code: CodeType) -> Iterator[_Instruction]:
+@functools.lru_cache(4096)
+def _instructions(code: CodeType) -> tuple[list[_Instruction], dict[int, int]]:
+    """Also gives the number of each by its offset in the code."""
+    placed = list(_placed_instructions(code))
+    return [each for _, each in placed], {offset: number for number, (offset, _) in enumerate(placed)}
+
+
+def _placed_instructions(code: CodeType) -> Iterator[tuple[int, _Instruction]]:
     """In one form for every release of Python. The later ones have fused instructions, and variants of each."""
     for each in dis.get_instructions(code):
         name = each.opname
@@ -44,11 +51,11 @@ def _instructions(code: CodeType) -> Iterator[_Instruction]:
             names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
             first = name.partition("_")[0] + "_FAST"
             second = "STORE_FAST" if name.endswith("_STORE_FAST") else "LOAD_FAST"
-            yield from map(_Instruction, (first, second), names)
+            yield from ((each.offset, x) for x in map(_Instruction, (first, second), names))
         elif name == "BINARY_OP" and each.argrepr == "[]":
-            yield _Instruction("BINARY_SUBSCR", None)
+            yield each.offset, _Instruction("BINARY_SUBSCR", None)
         elif name != "EXTENDED_ARG":
-            yield _Instruction(name, each.argval)
+            yield each.offset, _Instruction(name, each.argval)
 
 
 def _start(code: CodeType, instructions: Sequence[_Instruction], at: int) -> Path | None:
@@ -96,9 +103,20 @@ def _steps(instructions: Sequence[_Instruction], at: int) -> tuple[list[Step], _
         at += 1
 
 
+def _looked_up(instructions: Sequence[_Instruction], at: int, user: _Instruction) -> str | None:
+    """The name in `hasattr(path, "name")` or `getattr(path, "name", default)`, for the path that starts at `at`."""
+    before = [each for each in instructions[max(at - 2, 0) : at] if each.name != "PUSH_NULL"][-1:]
+    if before not in ([("LOAD_GLOBAL", "getattr")], [("LOAD_GLOBAL", "hasattr")]) or type(user.value) is not str:
+        return None
+    end = next(place for place in range(at, len(instructions)) if instructions[place] is user)
+    after = [each.name for each in instructions[end + 1 : end + 3]]
+    after = after[1:] if after[0] in (*_LOADS_CONSTANT, "LOAD_FAST") else after
+    return user.value if user.name == "LOAD_CONST" and after[0] in ("PRECALL", "CALL") else None
+
+
 def _written_paths(code: CodeType) -> Iterator[tuple[Path, str | None]]:
     """Each path, with the local name that it is assigned to, if any. Nested functions count as part of this one."""
-    instructions = list(_instructions(code))
+    instructions = _instructions(code)[0]
     for at, (name, _) in enumerate(instructions):
         if (path := _start(code, instructions, at)) is None:
             continue
@@ -106,6 +124,10 @@ def _written_paths(code: CodeType) -> Iterator[tuple[Path, str | None]]:
             yield path, None
             continue
         steps, user = _steps(instructions, at + 1)
+        if user.name == "LOAD_SUPER_ATTR":  # The method that it finds gets `self`, and is followed in its turn.
+            continue
+        if (attribute := _looked_up(instructions, at, user)) is not None:
+            steps.append(Step(True, attribute))
         if not (name.startswith("IMPORT_") and user.name in ("IMPORT_FROM", "SWAP")):
             is_named = user.name in ("STORE_FAST", "STORE_DEREF") and user.value not in code.co_freevars
             yield path._replace(steps=(*path.steps, *steps)), user.value if is_named else None
@@ -133,3 +155,14 @@ def paths_in(code: CodeType) -> tuple[Path, ...]:
         for source in sources.get(use.name, ())
     ]
     return tuple(dict.fromkeys(uses + aliased))
+
+
+def steps_from(code: CodeType, offset: int, name: str) -> list[tuple[Step, ...]]:
+    """Where the code goes on from the attribute that the instruction at `offset` loads. No steps means anywhere."""
+    instructions, numbers = _instructions(code)
+    if (at := numbers.get(offset)) is None or instructions[at] not in (("LOAD_ATTR", name), ("LOAD_METHOD", name)):
+        return [()]
+    steps, user = _steps(instructions, at + 1)
+    if user.name not in ("STORE_FAST", "STORE_DEREF") or user.value in code.co_freevars:
+        return [tuple(steps)]
+    return [(*steps, *use.steps) for use in paths_in(code) if use[:2] == ("local", user.value)]

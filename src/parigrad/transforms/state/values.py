@@ -70,7 +70,7 @@ def is_constant(value: Any) -> bool:
     """Whether it can never change, and any equal value would do as well."""
     kind = type(value)
     if kind in _PLAIN or kind is float or kind is complex or issubclass(kind, np.generic):
-        return True
+        return not issubclass(kind, np.void)  # That is a view of a structured array's row.
     if kind is tuple or kind is frozenset:
         return all(map(is_constant, value))
     return _is_constant_kind(kind)
@@ -109,7 +109,9 @@ def is_foreign_array(kind: type) -> bool:
 
 def is_opaque(kind: type) -> bool:
     """Whether only its identity counts, since no result depends on what is in it."""
-    return issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(_OWN_INTERNALS)
+    return (issubclass(kind, _OPAQUE) and not is_users_module(kind.__module__)) or str(kind.__module__).startswith(
+        _OWN_INTERNALS
+    )
 
 
 class Check(NamedTuple):
@@ -119,7 +121,10 @@ class Check(NamedTuple):
     holds: Callable[[Any, Any], bool]
 
     def accepts(self, value: Any) -> bool:
-        return value is self.expected or self.holds(value, self.expected)
+        try:
+            return value is self.expected or self.holds(value, self.expected)
+        except Exception:  # It may now be another kind of value altogether.
+            return False
 
 
 def _never(value: Any, expected: Any) -> bool:
@@ -154,7 +159,11 @@ def _as_bytes(values: np.ndarray) -> np.ndarray:
 def _has_items(value: list[Any], expected: list[Any]) -> bool:
     if len(value) != len(expected):
         return False
-    return all(map(operator.is_, value, expected)) or all(map(same_constant, value, expected))
+    return all(map(operator.is_, value, expected)) or all(map(_same_item, value, expected))
+
+
+def _same_item(value: Any, expected: Any) -> bool:
+    return value is expected or (is_constant(expected) and same_constant(value, expected))
 
 
 def _has_name(value: Any, expected: tuple[Any, str]) -> bool:
