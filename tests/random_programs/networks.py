@@ -187,6 +187,8 @@ def _hartley(x, axis):
 
 def _norm(p, x):
     width, center = p.values[x].shape[-1], p.chance(0.5)
+    if width < 3 and np.abs(p.values[x]).max() > 2:  # Its gradient would be all cancellation.
+        return _affine(p, x)
     apply = partial(F.layer_norm, eps=1e-2) if center else lambda x, w, b: F.rms_norm(x, w, eps=1e-2) + b
     layer = partial(layers.norm, axes=-1, center=center)
     return p.add(f"norm {center=}", apply, layer, x, p.input(width), p.input(width))
@@ -217,7 +219,7 @@ def _views(p, x):
 
 def _long_chain(p, x):
     for _ in range(p.sizes.extent(128 if p.values[x].size < 1 << 14 else 4)):
-        x = p.add("sin", pg.sin, layers.sin, x)
+        x = p.add("reflect", lambda x: 0.25 - x, lambda x: (0.25 - x, lambda g: [-g]), x)
     return x
 
 

@@ -69,6 +69,8 @@ def assert_network_matches(network, is_compiled):
     for number, (name, result, wanted) in enumerate(zip(names, results, network.expected(), strict=True)):
         assert (result.shape, result.dtype) == (np.shape(wanted), network.dtype), f"{name} of\n{network}"
         errors, spread = np.abs(wide(np.asarray(result)) - wanted), unit * np.abs(wanted) + _UNDERFLOW
+        if not np.any(wanted):  # It cancels exactly in NumPy, as the gradient of a softmax of one score does.
+            spread = spread + unit
         if not (errors <= _ALLOWED[network.dtype] * (spread + _typical(spread))).all():  # Terms may have cancelled.
             noisy = noisy or [network.expected(np.random.default_rng(seed)) for seed in range(_NOISY_RUNS)]
             spread = np.max([spread, *(np.abs(run[number] - wanted) for run in noisy)], 0)
