@@ -8,7 +8,7 @@ from parigrad.compiler.lowered import as_view, viewed, zeros
 from parigrad.compiler.stages.base import Lowering, chunk_length, needs_order, stage
 from parigrad.compiler.stages.library_convolution import by_library
 from parigrad.compiler.target import Target
-from parigrad.core.dtypes import DType, float32, widened
+from parigrad.core.dtypes import DType, float32, float64, widened
 from parigrad.core.shapes import Shape, replaced
 from parigrad.kernels.patches import FEW_ROWS, window_layout
 from parigrad.ops.convolution import CONVOLUTION, as_images, as_matrices, patches
@@ -112,6 +112,8 @@ def _product(x: Node, weight: Node, slides: Slides, dtype: DType, target: Target
     columns = patches(x, slides)
     a, b = as_matrices(weight, columns)
     (groups, rows, depth), width = a.shape, b.shape[-1]
+    if x.dtype is float64 and not target.has_float64:  # On the host, a sum of products would store each of them.
+        return MATMUL(a, b)
     if as_on_gpu:
         if rows < _LEAST_GPU_ROWS or widened(x.dtype) is not float32:
             return matmul_composed(a, b, wide=True, inner_last=depth > width)

@@ -6,7 +6,7 @@ from parigrad.compiler.graph import Mapped
 from parigrad.compiler.lowered import LONGEST_LONE_ROW, as_view
 from parigrad.compiler.stages.base import Lowering, chunk_length, needs_order, ordered, stage
 from parigrad.compiler.target import Target
-from parigrad.core.dtypes import float32, is_float, widened
+from parigrad.core.dtypes import float32, float64, is_float, widened
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.kernels.cpu.thin_matmul import is_thin, thin_template
 from parigrad.kernels.gpu.group_matmul import suits_groups
@@ -148,6 +148,8 @@ def _matmul(lowering: Lowering, node: Node, a: Node, b: Node, *bias: Node) -> Ma
 @stage(GATHER_MM)
 def _gather_mm(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     (a, b, *_), target = inputs, lowering.target
+    if a.dtype is float64 and not target.has_float64:  # On the host, a sum of products would store each of them.
+        return lowering.inline(inputs, lambda a, b, left, right: MATMUL(TAKE(a, left, axis=0), TAKE(b, right, axis=0)))
     if needs_order(node) and a.size and b.size:
         return lowering.call(ordered(GATHERED_MATMUL, node, *inputs, **node.attrs), inputs)
     fits = target.gpu is None or (widened(a.dtype) is float32 and a.shape[-1] <= _LONGEST_PART)
