@@ -1,5 +1,6 @@
 """A step with an index out of range changes nothing, is reported once, and never costs a save."""
 
+import contextlib
 import copy
 import os
 import pickle
@@ -127,6 +128,31 @@ def test_steps_that_are_not_read_train_as_if_the_bad_ones_were_left_out(bad, rep
     for _ in range(6 - len(bad)):
         step(pg.asarray(GOOD))
     assert state_of(*pair) == state_of(*expected)
+
+
+@pytest.mark.parametrize("bad", [{0}, {1}, {2}, {3, 4}, {6}], ids=str)
+def test_a_bad_step_of_some_parameters_is_taken_off_their_counts_alone(bad, pace):
+    turns = [["0.weight"], ["0.weight", "1.bias"], ["1.weight"]]
+
+    def run(numbers):
+        model, optimizer = fresh()
+
+        @pg.compile
+        def step(labels, names):
+            grads = pg.grad(loss_of)(model, labels)
+            optimizer.step({name: grads[name] for name in names})
+
+        for number in numbers:
+            step(pg.asarray(BAD if number in bad else GOOD), turns[number % 3])
+        with contextlib.suppress(IndexError):
+            pg.synchronize()
+        return state_of(model, optimizer)
+
+    good = [number for number in range(8) if number not in bad]
+    found = run(range(8))
+    assert found == run(good)
+    for name in ("0.weight", "1.bias", "1.weight"):
+        assert found[f"{name}.step"] == sum(name in turns[number % 3] for number in good)
 
 
 @pytest.mark.parametrize("accumulated", [1, 2, 3])

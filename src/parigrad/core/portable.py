@@ -27,8 +27,13 @@ def _decimals() -> "Context":
 def power(base: float, exponent: float) -> float:
     if exponent == 0 or base == 1:
         return 1.0
+    return _power(float(base), float(exponent))
+
+
+@functools.lru_cache(64)  # An optimizer asks for the last step's again.
+def _power(base: float, exponent: float) -> float:
     context = _decimals()
-    return float(context.power(*(context.create_decimal_from_float(float(x)) for x in (base, exponent))))
+    return float(context.power(*map(context.create_decimal_from_float, (base, exponent))))
 
 
 def cos(x: float) -> float:

@@ -5,9 +5,8 @@ not taken. The table then has the numbers for either case, and the device picks.
 """
 
 import functools
-import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,6 +37,7 @@ class _Rows:
         self._optimizer: Callable[[], Any] = active.tracer.reference(optimizer) if active.tracer else lambda: optimizer
         self._groups, self._device = groups, device
         self._cases: list[np.ndarray] = []
+        self._sorted: tuple[object, list[tuple[int, int | None]], np.ndarray] = None, [], np.empty(0)
         self._stamps = 0, 0
 
     def advance(self) -> None:
@@ -58,34 +58,38 @@ class _Rows:
                     rate = rates[key] = known[key] if key in known else rate(counts.steps)
                 check_setting("lr", rate)
                 values["lr"] = float(plain(rate))
-            # Most parameters share one row. Python code for each would be much of a small step's time on the host.
-            keys = list(zip(self._groups.values(), self._taken(counts.updates), strict=True))
-            places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
-            rows = np.array([optimizer._coefficients(settings[group], taken + 1) for group, taken in places], float64)
-            return rows.take(list(map(places.__getitem__, keys)), axis=0), settings[0]["lr"]
+            kinds, places = self._kinds(counts.missed)
+            rows = [optimizer._coefficients(settings[x], 1 if n is None else counts.steps - n + 1) for x, n in kinds]
+            return np.array(rows, float64).take(places, axis=0), settings[0]["lr"]
 
-        rows, rate = case(progress.without([]), {})
+        rows, rate = case(progress.counts, {})
         self._cases, progress.doubt = [rows], None
         if unsure:
-            counts = progress.without(unsure)
+            counts = progress.counts.without(unsure)
             other_rows, other_rate = case(counts, {key: x for step in unsure for key, x in step.rates.items()})
             self._cases.append(other_rows)
             progress.doubt = Doubt(unsure[0].outcome, counts.steps + 1, other_rate)
-        progress.updates.update(zip(self._groups, [n + 1 for n in self._taken(progress.updates)], strict=True))
         self._stamps = progress.stamp, progress.stamp % _STAMPS + 1
-        progress.steps, progress.rate, progress.stamp = progress.steps + 1, rate, self._stamps[1]
+        progress.counts = progress.counts.moved(1, self._groups.keys())
+        progress.rate, progress.stamp = rate, self._stamps[1]
         if outcome is not None:
-            progress.unsure.append(Step(outcome, self._device or CPU, self._groups, rates))
+            progress.unsure.append(Step(outcome, self._device or CPU, self._groups.keys(), rates))
 
-    def _taken(self, updates: dict[str, int]) -> Iterator[int]:
-        return map(updates.get, self._groups, itertools.repeat(0))
+    def _kinds(self, missed: dict[str, int]) -> tuple[list[tuple[int, int | None]], np.ndarray]:
+        """The distinct pairs of a group and the steps missed, which share a row, and each parameter's place there."""
+        if self._sorted[0] is not missed:
+            keys = list(zip(self._groups.values(), map(missed.get, self._groups), strict=True))
+            places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+            self._sorted = missed, list(places), np.array([places[key] for key in keys], np.intp)
+        return self._sorted[1:]
 
     def table(self, rows: np.ndarray, dtype: DType) -> np.ndarray:
-        return self._cases[0][rows].astype(dtype)
+        return self._cases[0].take(rows, 0).astype(dtype)
 
     def both_tables(self, rows: np.ndarray, dtype: DType) -> np.ndarray:
         """Flat, and followed by the last step's stamp and this one's."""
-        return np.concatenate([self._cases[0][rows], self._cases[-1][rows], self._stamps], axis=None, dtype=dtype)
+        tables = self._cases[0].take(rows, 0), self._cases[-1].take(rows, 0)
+        return np.concatenate([*tables, self._stamps], axis=None, dtype=dtype)
 
 
 def coefficients_for(optimizer: Any, members: dict[str, tuple[int, Array]]) -> dict[str, list[Array]]:

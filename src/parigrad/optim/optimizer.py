@@ -20,7 +20,7 @@ from parigrad.optim import saved_settings
 from parigrad.optim.coefficients import coefficients_for
 from parigrad.optim.groups import Defaults, Group, as_groups, check_setting, present, store
 from parigrad.optim.matching import NAMING, matched
-from parigrad.optim.progress import Progress
+from parigrad.optim.progress import Counts, Progress
 from parigrad.optim.schedules import Schedule
 from parigrad.runtime.index_checks import require_valid_indices
 
@@ -152,7 +152,7 @@ class Optimizer(Tracked):
                     fresh = zeros(shape, dtype, device=device)
                     moments.setdefault(key, fresh)._value = fresh._value  # Traces know a moment by its identity.
                     if key != _MASTER:
-                        self._progress.updates.pop(name, None)
+                        self._progress.forget_updates(name)
                 elif (moments[key].dtype, moments[key].device) != (dtype, device):
                     moments[key]._value = asarray(moments[key], dtype, device=device)._value
         return {key: moments[key] for key in names}
@@ -181,7 +181,7 @@ class Optimizer(Tracked):
                 "an array, or make lr a function of the step."
             )
         self._progress.settle()
-        return self._progress.steps
+        return self._progress.counts.steps
 
     def _layout(self) -> list[object]:
         return [x for group in self._groups() for x in (self._structure(group), group["params"])]
@@ -216,7 +216,7 @@ class Optimizer(Tracked):
         moments = {name: self._moments_of(name, *members[name]) for name in chosen}
         state = [array for name in chosen for array in (members[name][1], *moments[name].values())]
         progress, nodes = self._progress, [array._value for array in state]
-        counts = progress.steps, dict(progress.updates), progress.rate
+        before = progress.counts, progress.rate
         try:
             with Uninterrupted(), using_mode("holds_backlog", True):  # Counts, moments and parameters move together.
                 tables = coefficients_for(self, {name: members[name] for name in chosen})
@@ -236,7 +236,7 @@ class Optimizer(Tracked):
                     members[name][1]._value = whole._value
             async_eval(state)
         except MemoryError:  # Left as they are, the parameters could never be read again.
-            progress.steps, progress.updates, progress.rate = counts
+            progress.counts, progress.rate = before
             for array, node in zip(state, nodes, strict=True):
                 array._value = node
             raise
@@ -261,7 +261,7 @@ class Optimizer(Tracked):
         """
         progress, counts = self._progress, {"step": self.step_count}
         owners = self._owners()  # It makes the moments that a changed setting needs, which loading will ask for.
-        counts |= {f"{name}.step": progress.updates.get(name, 0) for name in progress.moments}
+        counts |= {f"{name}.step": progress.counts.updates_of(name) for name in progress.moments}
         arrays = snapshot(self._state())
         if progress.is_sharded:
             wholes = self._wholes("the optimizer's state", {name: arrays[name] for name in owners}, owners)
@@ -289,14 +289,15 @@ class Optimizer(Tracked):
             )
         wanted |= {f"{name}.{_MASTER}": x for name, (_, x) in members.items() if widened(x.dtype) is not x.dtype}
         loaded = {name: self._loaded(name, state[name], x) for name, x in wanted.items() if name in state}
-        steps, updates = int(state["step"]), {name: int(state[f"{name}.step"]) for name in members}
+        steps = int(state["step"])
+        counts = Counts(steps, {name: steps - int(state[f"{name}.step"]) for name in members})
         if restored:
             self._take_settings(*restored)
         for name, member in members.items():
             for key, moment in self._moments_of(name, *member).items():
                 values = loaded.get(f"{name}.{key}")  # Without a master weight, the parameter itself counts.
                 moment._value = (zeros_like(moment) if values is None else values)._value
-        self._progress.steps, self._progress.updates, self._progress.unsure = steps, updates, []
+        self._progress.counts, self._progress.unsure = counts, []
 
     def _loaded(self, name: str, values: Any, parameter: Array) -> Array:
         is_sharded = self._progress.is_sharded

@@ -1,6 +1,6 @@
 """An optimizer's counts and moments. A step that turns out to have met a bad index is taken off the counts again."""
 
-from collections.abc import Iterable
+from collections.abc import KeysView
 from typing import Any, NamedTuple
 
 from parigrad.arrays.array import Array
@@ -10,8 +10,28 @@ from parigrad.runtime.queues import Outcome
 
 
 class Counts(NamedTuple):
+    """`missed` has, for each parameter that was ever updated, the steps that it was frozen or given no gradient.
+
+    It is replaced and never changed. A step of all the parameters keeps it, and so needs no Python code for each.
+    """
+
     steps: int
-    updates: dict[str, int]  # A parameter that was frozen or given no gradient has had fewer.
+    missed: dict[str, int]
+
+    def updates_of(self, name: str) -> int:
+        return self.steps - self.missed.get(name, self.steps)
+
+    def moved(self, by: int, names: KeysView[str]) -> "Counts":
+        """With a step of these parameters added, for 1, or taken off, for -1."""
+        missed = self.missed
+        if missed.keys() != names:
+            missed = dict.fromkeys(names, self.steps) | {x: n if x in names else n + by for x, n in missed.items()}
+        return Counts(self.steps + by, missed)
+
+    def without(self, steps: list["Step"]) -> "Counts":
+        for step in steps:
+            self = self.moved(-1, step.names)
+        return self
 
 
 class Step(NamedTuple):
@@ -19,7 +39,7 @@ class Step(NamedTuple):
 
     outcome: Outcome
     device: Device
-    names: Iterable[str]
+    names: KeysView[str]
     rates: dict[tuple[int, int], Any]  # By a schedule's identity and a count, so that it is asked once for each.
 
 
@@ -46,8 +66,7 @@ class Progress(Stateful):
         return vars(self) | {"rate": self.true_rate(), "doubt": None}
 
     def restart(self) -> None:
-        self.steps, self.rate = 0, 0.0
-        self.updates: dict[str, int] = {}
+        self.counts, self.rate = Counts(0, {}), 0.0
         self.unsure: list[Step] = []
         self.doubt: Doubt | None = None  # Of the last step's count and rate.
 
@@ -68,13 +87,10 @@ class Progress(Stateful):
         if last is not None and last.is_known:
             failed, still_open = failed + (still_open if last.has_failed() else []), []
         own = [step for step in self.unsure if step.outcome is running]
-        (self.steps, self.updates), self.unsure = self.without(failed), still_open + own
+        self.counts, self.unsure = self.counts.without(failed), still_open + own
         return still_open
 
-    def without(self, steps: list[Step]) -> Counts:
-        updates = dict(self.updates) if steps else self.updates
-        for step in steps:
-            for name in step.names:
-                if updates.get(name):
-                    updates[name] -= 1
-        return Counts(self.steps - len(steps), updates)
+    def forget_updates(self, name: str) -> None:
+        if name in self.counts.missed:
+            self.settle()
+            self.counts = self.counts._replace(missed={x: n for x, n in self.counts.missed.items() if x != name})

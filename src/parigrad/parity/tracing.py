@@ -38,7 +38,7 @@ def _undone(owners: Sequence[Tracked]) -> Iterator[None]:
     tables = []
     for optimizer in (attributes_of(owner) for owner in owners if isinstance(owner, Optimizer)):
         optimizer["_progress"].settle()
-        tables += [vars(optimizer["_progress"]), optimizer["_progress"].updates, optimizer["_defaults"]]
+        tables += [vars(optimizer["_progress"]), optimizer["_defaults"]]
         tables += [group.own if isinstance(group, Group) else group for group in optimizer["_param_groups"]]
     saved = [(table, dict(table)) for table in (vars(random._stream), *tables)]
     try:

@@ -221,11 +221,11 @@ class Trainer:
     def _metrics(self, loss: Array, grad_norm: Array) -> Metrics:
         progress = self.optimizer._progress
         if active.tracer is None:
-            return Metrics(progress.steps, loss, progress.rate, grad_norm, progress.doubt)
+            return Metrics(progress.counts.steps, loss, progress.rate, grad_norm, progress.doubt)
 
         def count() -> np.ndarray:
             progress.settle(running.outcome)
-            return np.array(progress.steps, int64)
+            return np.array(progress.counts.steps, int64)
 
         # Inside the caller's own trace, Python numbers would stay at their first values.
         step = host_input(count, ArrayType((), int64), loss.device)

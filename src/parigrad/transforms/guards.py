@@ -43,6 +43,7 @@ def _unknown() -> None:
 
 _ANYTHING = Check(None, lambda value, _: True)
 _ANY_ARRAY = Check(Array, isinstance)
+_FEW_ARRAYS = 16
 
 
 def _guards(reads: Sequence[Read], numbers: dict[Read | None, int], checks: dict[Read, Check]) -> list[_Guard]:
@@ -94,6 +95,7 @@ class Guards:
         self._fixed_ids = frozenset(id(cell.array) for cell in itertools.compress(cells, is_fixed))
         self._arguments = [(number, place + 1) for number, cell in enumerate(cells) for place in cell.arguments]
         self._types = [(cell.start.shape, cell.start.dtype, cell.start.device) for cell in cells]
+        self._serials = [-1] * len(cells)
         self._changes: int | None = None
 
     def _sort_out(self, roots: Sequence[Read], checks: dict[Read, Check]) -> dict[Read | None, int]:
@@ -140,13 +142,27 @@ class Guards:
                     arrays[number] = found[place]
                 elif arrays[number] is not found[place]:
                     return None
-        if not have_types(arrays, self._types):
+        if not self._have_types(arrays):
             return None
         if len(arrays) > 1 and not self._are_distinct(arrays):
             return None
         if self._formulas is not None and not self._formulas.update([values[place] for place in self._numbers]):
             return None
         return arrays
+
+    def _have_types(self, arrays: list[Any]) -> bool:
+        """State that is updated in place keeps its node from call to call, and a node keeps its type."""
+        if len(arrays) < _FEW_ARRAYS:
+            return have_types(arrays, self._types)
+        try:
+            serials = [array._node.serial for array in arrays]
+        except AttributeError:  # One is gone.
+            return False
+        for number in itertools.compress(itertools.count(), map(operator.ne, serials, self._serials)):
+            if not have_types([arrays[number]], [self._types[number]]):
+                return False
+        self._serials = serials
+        return True
 
     def _are_distinct(self, arrays: list[Array]) -> bool:
         """As they were traced. That matters to a write, and to the gradient of a tied parameter."""

@@ -113,6 +113,7 @@ class Replay:
         self.written_arguments = [(n, cell.was_used) for cell in written.values() for n in cell.arguments]
         with lock:
             self._cut_out(trace, [*outputs, *(cell.now for cell in updated.values())])
+        self._only_read = [number for number in self._cells if number not in updated]
         self.queue = queue_of(backend_for(self.device))
         self._stores = any((self._rebound, self._assigned, self._escaped))
         self._has_state = any((self._updated, self._host, self._stores))
@@ -229,10 +230,10 @@ class Replay:
             effect(_filled(snapshot, arrays, nodes, {}))
         return _filled(self._result, arrays, nodes, {})
 
-    def _admit(self, arrays: list[Array]) -> None:
-        """Gives the inputs buffers that the plan may read."""
+    def _admit(self, arrays: list[Array], numbers: list[int]) -> None:
+        """Gives these inputs buffers that the plan may read."""
         backend, self._has_borrowed = self.queue.backend, False
-        for number in self._cells:
+        for number in numbers:
             if (node := arrays[number]._node).is_unchecked and self._is_step:
                 require_valid_indices([node])
             if (buffer := node.buffer) is None:
@@ -247,17 +248,13 @@ class Replay:
     def _prepare(self, arrays: list[Array]) -> tuple[Program, list[Buffer]]:
         """All that can take long or run out of memory. The memory ends with that for the host's inputs."""
         backend, loaded = self.queue.backend, self.loaded
-        self._admit(arrays)
+        unready = _not_writable(arrays, self._updated) if self._updated else []
+        self._admit(arrays, self._only_read + unready)
         if (program := loaded.program) is None:
             program = loaded.program = Program(loaded.plan, backend, replayed=True)
-        for number in self._updated:
-            array = arrays[number]
-            if (
-                getrefcount(array._node) != _UNSHARED_NODE
-                or getrefcount(array._node.buffer) != _UNSHARED_BUFFER
-                or array._node.buffer.backend is None
-            ):
-                _take_own_copy(array)
+        for number in unready:
+            if _not_writable(arrays, [number]):
+                _take_own_copy(arrays[number])
         if not self._host:
             return program, program.reserve()
         staged = [backend.allocate(node.type.nbytes) for _, node in self._host if node is not None]
@@ -354,6 +351,18 @@ def _leaf(leaf: Any, arrays: list[Array], nodes: list[Node], made: dict[int, Arr
             made[leaf.key] = Array(nodes[leaf.number])
         return made[leaf.key]
     return arrays[leaf.cell] if kind is _Outside else leaf.get() if kind is Computed else leaf
+
+
+def _not_writable(arrays: list[Array], numbers: list[int]) -> list[int]:
+    """Those without a checked buffer of their own."""
+    return [
+        number
+        for number in numbers
+        if getrefcount((array := arrays[number])._node) != _UNSHARED_NODE
+        or getrefcount(array._node.buffer) != _UNSHARED_BUFFER
+        or array._node.buffer.backend is None
+        or array._node.is_unchecked
+    ]
 
 
 def _take_own_copy(array: Array) -> None:
