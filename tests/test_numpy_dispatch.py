@@ -1,6 +1,7 @@
 """NumPy's functions on our arrays: they call their namesakes, and never drop a derivative."""
 
 import io
+import math
 import pickle
 import threading
 
@@ -118,6 +119,36 @@ def test_values_leave_freely_once_the_derivative_is_taken_or_to_be_shown(on_cpu)
 
     out, _, aux = pg.vjp(f, pg.asarray(POINT), has_aux=True)
     assert (np.asarray(out), np.asarray(aux).tolist()) == (7, [6, 8])
+
+
+def through_a_local(x, root=math.sqrt):
+    return root(x)
+
+
+def through_an_import(x):
+    from math import log
+
+    return 2 * log(
+        x * x,
+        10,
+    )
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: math.exp(x) * x, lambda x: math.hypot(1, x), through_a_local, through_an_import]
+)
+def test_math_does_not_drop_a_derivative(on_cpu, f):
+    for _ in range(20):  # Python rewrites the calls that it runs often.
+        with pytest.raises(pg.TraceError, match=r"test_numpy_dispatch.py:\d+ .* to math\.\w+, which"):
+            pg.grad(lambda x: x + f(x))(4.0)
+
+
+def test_math_takes_what_has_no_derivative_to_lose(on_cpu):
+    def f(x):
+        assert math.isfinite(x) and not math.isnan(x) and math.floor(x) == 4
+        return x * math.sqrt(float(x)) * math.sqrt(x.item()) * math.sqrt(pg.stop_gradient(x))
+
+    assert pg.grad(f)(4.0).item() == 8
 
 
 def test_a_custom_rule_may_use_numpy_for_the_one_derivative_that_it_gives(on_cpu):

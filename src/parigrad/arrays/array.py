@@ -224,8 +224,8 @@ class Array:
         return int(self._real_item())
 
     def __float__(self) -> float:
-        if (node := self._value).tapes and sys._getframe(1).f_globals.get("__name__", "").startswith("parigrad."):
-            interchange.check_may_be_option(node)
+        if (node := self._value).tapes:
+            interchange.check_may_be_float(node, sys._getframe(1))
         return float(self._real_item())
 
     def __complex__(self) -> complex:

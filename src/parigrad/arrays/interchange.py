@@ -1,9 +1,11 @@
 """Sharing arrays with other libraries."""
 
 import importlib
+import math
 import os
 import sysconfig
 import traceback
+from types import BuiltinFunctionType, FrameType
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from parigrad.autodiff.batching import Examples
 from parigrad.autodiff.tapes import varies_along
 from parigrad.backends import available, backend_for
 from parigrad.backends.base import Buffer
+from parigrad.core.callees import callee_of
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import int64
 from parigrad.core.errors import ArgumentError, DTypeError, SharingError, TraceError
@@ -32,6 +35,7 @@ from parigrad.runtime.queues import lock, queue_of
 __all__ = ["from_dlpack"]
 
 _DEVICE_TYPES = {"cpu": dlpack.CPU_TYPE, "cuda": dlpack.CUDA_TYPE, "webgpu": dlpack.WEBGPU_TYPE}
+_WITHOUT_SLOPE = frozenset([math.isnan, math.isinf, math.isfinite, math.isclose, math.floor, math.ceil, math.trunc])
 
 
 def dlpack_device(device: Device) -> tuple[int, int]:
@@ -67,14 +71,23 @@ def check_may_leave(node: Node) -> None:
         )
 
 
-def check_may_be_option(node: Node) -> None:
-    """The same, for an argument of ours that is a Python number."""
-    if _is_differentiated(node):
+def check_may_be_float(node: Node, caller: FrameType) -> None:
+    """The same, where the user has not asked for a Python number: as an argument of ours, or of `math`."""
+    if not _is_differentiated(node):
+        return
+    if caller.f_globals.get("__name__", "").startswith("parigrad."):
         file, line = user_source()
         raise TraceError(
             f"{file}:{line} passes an array that is being differentiated for an option that is a plain number, which "
             "would lose its derivative. Write that step with arrays, as in attention(q * scale, k, v, scale=1) or "
             "prelu(x, slope). To treat the value as a constant, pass pg.stop_gradient(x)."
+        )
+    callee = callee_of(caller)
+    if isinstance(callee, BuiltinFunctionType) and callee.__self__ is math and callee not in _WITHOUT_SLOPE:
+        raise TraceError(
+            f"{caller.f_code.co_filename}:{caller.f_lineno} passes an array that is being differentiated to "
+            f"math.{callee.__name__}, which would lose its derivative. Use parigrad's functions. To treat the value as "
+            "a constant, pass x.item()."
         )
 
 
