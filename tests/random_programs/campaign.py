@@ -43,6 +43,9 @@ def _outcomes(options):
 
     def hand_out(connection=None, process=None):
         if (seed := next(seeds, None)) is None:
+            if connection is not None:
+                connection.send(None)
+                process.join()
             return
         if connection is None:
             connection, theirs = context.Pipe()

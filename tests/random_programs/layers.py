@@ -1,8 +1,19 @@
 """Layers in float64 NumPy. Each gives its result, and a function from that result's cotangent to its operands'."""
 
 import math
+from contextvars import ContextVar
 
 import numpy as np
+
+# While it is set, to a generator and the size of one rounding, values err as rounding might make them.
+noise = ContextVar("noise", default=None)
+
+
+def shaken(x, roundings=1):
+    if noise.get() is None:
+        return x
+    generator, unit = noise.get()
+    return x * (1 + roundings * unit * generator.choice((-1, 1), np.shape(x)))
 
 
 def damping(terms):
@@ -57,18 +68,21 @@ def extreme(x, axes):
 def share(x, axes):
     """x / (1 + the sum of its squares)."""
     below = 1 + (x * x).sum(axes, keepdims=True)
-    return x / below, lambda g: [g / below - 2 * x * (g * x).sum(axes, keepdims=True) / below**2]
+    return x / below, lambda g: [g / below - 2 * x * shaken((g * x).sum(axes, keepdims=True)) / below**2]
 
 
 def cumsum(x, axis):
-    scale = damping(x.shape[axis])
-    return x.cumsum(axis) * scale, lambda g: [np.flip(np.flip(g * scale, axis).cumsum(axis), axis)]
+    def running(x):  # In float32, a long chain of like terms rounds the same way at each.
+        is_narrow = noise.get() is not None and noise.get()[1] > 1e-6
+        return shaken(x.cumsum(axis), 1 if is_narrow else 1 + min(x.shape[axis], 4096) / 256) * damping(x.shape[axis])
+
+    return running(x), lambda g: [np.flip(running(np.flip(g, axis)), axis)]
 
 
 def softmax(x, axis=-1):
     y = np.exp(x - x.max(axis, keepdims=True))
     y /= y.sum(axis, keepdims=True)
-    return y, lambda g: [y * (g - (g * y).sum(axis, keepdims=True))]
+    return y, lambda g: [y * (g - shaken((g * y).sum(axis, keepdims=True)))]
 
 
 def cross_entropy(logits, labels):
@@ -83,8 +97,8 @@ def norm(x, weight, bias, axes, center):
 
     def back(g):
         pulled, *rest = through_affine(g)
-        along = (pulled * unit).mean(axes, keepdims=True)
-        return [(pulled - pulled.mean(axes, keepdims=True) * center - unit * along) * scale, *rest]
+        along, mean = (shaken(x.mean(axes, keepdims=True)) for x in (pulled * unit, pulled))
+        return [(pulled - mean * center - unit * along) * scale, *rest]
 
     return y, back
 

@@ -13,6 +13,7 @@ import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.core.dtypes import widened
 from random_programs import layers
+from random_programs.layers import shaken
 from random_programs.thresholds import MOST_ELEMENTS_RARELY, Edge, Sizes
 
 _SEEDS_FOR_A_CORNER = 23
@@ -104,13 +105,15 @@ class Network:
             values[place] = step.apply(*(values[x] for x in step.operands))
         return [values[x] for x in self.outputs]
 
-    def expected(self, noise=None):
-        """The outputs and then the gradients. With a generator of `noise`, each layer errs as rounding might."""
-        unit = float(ml_dtypes.finfo(self.dtype).eps) / 2
+    def expected_with_noise(self, seed):
+        token = layers.noise.set((np.random.default_rng(seed), float(ml_dtypes.finfo(self.dtype).eps) / 2))
+        try:
+            return self.expected()
+        finally:
+            layers.noise.reset(token)
 
-        def shaken(x):
-            return x if noise is None else x * (1 + unit * noise.choice((-1, 1), np.shape(x)))
-
+    def expected(self):
+        """The outputs and then the gradients."""
         values, backs = {x: self.values[x] for x in self.inputs}, {}
         for place, step in self.steps.items():
             shakes = not step.name.startswith(_SELECTING)
@@ -187,8 +190,6 @@ def _hartley(x, axis):
 
 def _norm(p, x):
     width, center = p.values[x].shape[-1], p.chance(0.5)
-    if width < 3 and np.abs(p.values[x]).max() > 2:  # Its gradient would be all cancellation.
-        return _affine(p, x)
     apply = partial(F.layer_norm, eps=1e-2) if center else lambda x, w, b: F.rms_norm(x, w, eps=1e-2) + b
     layer = partial(layers.norm, axes=-1, center=center)
     return p.add(f"norm {center=}", apply, layer, x, p.input(width), p.input(width))

@@ -14,6 +14,7 @@ from random_programs.thresholds import MOST_ELEMENTS_RARELY
 SHIFTS = -1, 0, 1
 # In units of what one rounding at each layer does. A long sum rounds many times, unless it is of narrow floats.
 _ALLOWED = {pg.bfloat16: 12, pg.float32: 200, pg.float64: 2000}
+_LONG_SUM = 1 << 16  # Beyond it, the error grows with the root of the length.
 _NOISY_RUNS, _UNDERFLOW = 4, 2.0**-126
 
 
@@ -66,15 +67,15 @@ def assert_network_matches(network, is_compiled):
     pg.eval(results := (pg.compile(both_ways) if is_compiled else both_ways)(*given))
     names = [*(f"v{x}" for x in network.outputs), *(f"the gradient of v{x}" for x in network.inputs)]
     unit, noisy = float(ml_dtypes.finfo(network.dtype).eps) / 2, []
+    longest = 1 if network.dtype == pg.bfloat16 else max(max(x.shape, default=1) for x in network.values)
+    allowed = _ALLOWED[network.dtype] * max(1, longest / _LONG_SUM) ** 0.5
     for number, (name, result, wanted) in enumerate(zip(names, results, network.expected(), strict=True)):
         assert (result.shape, result.dtype) == (np.shape(wanted), network.dtype), f"{name} of\n{network}"
         errors, spread = np.abs(wide(np.asarray(result)) - wanted), unit * np.abs(wanted) + _UNDERFLOW
-        if not np.any(wanted):  # It cancels exactly in NumPy, as the gradient of a softmax of one score does.
-            spread = spread + unit
-        if not (errors <= _ALLOWED[network.dtype] * (spread + _typical(spread))).all():  # Terms may have cancelled.
-            noisy = noisy or [network.expected(np.random.default_rng(seed)) for seed in range(_NOISY_RUNS)]
+        if not (errors <= allowed * (spread + _typical(spread))).all():  # Terms may have cancelled.
+            noisy = noisy or [network.expected_with_noise(seed) for seed in range(_NOISY_RUNS)]
             spread = np.max([spread, *(np.abs(run[number] - wanted) for run in noisy)], 0)
-        is_wrong = ~(errors <= _ALLOWED[network.dtype] * (spread + _typical(spread)))
+        is_wrong = ~(errors <= allowed * (spread + _typical(spread)))
         assert not is_wrong.any(), (
             f"{is_wrong.sum()} of {is_wrong.size} elements are wrong, from {np.argwhere(is_wrong)[0].tolist()} on, by "
             f"up to {errors.max():.3g} where a typical one is {_typical(wanted):.3g} and one rounding moves any by "
