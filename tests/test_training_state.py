@@ -175,6 +175,7 @@ SHORT, LONG = optim.cosine(0.1, 10), optim.cosine(0.1, 20)
         ([halving, 0.001], halving, 0.001),
         ([SHORT, LONG], SHORT, LONG),
         ([halving], halving, halving),
+        ([0.1, halving], halving, halving),
         ([halving], 0.2, 0.2),
     ],
     ids=lambda x: getattr(x, "__name__", None),
@@ -193,6 +194,25 @@ def test_a_schedule_stays_unless_the_saved_run_replaced_its_own(rates_saved, rat
         state, optimizer = optimizer.state_dict(), made(rate_given)
         optimizer.load_state_dict(state)
         assert optimizer.param_groups[1]["lr"] == expected
+
+
+@pytest.mark.parametrize("in_group", [False, True], ids=["default", "group"])
+@pytest.mark.parametrize("first", [0.1, SHORT], ids=["number", "cosine"])
+def test_a_function_that_replaced_the_rate_must_be_set_before_loading(first, in_group):
+    saved, loading = grouped(lr=first, weight_decay=0.5), grouped(lr=first, weight_decay=0.25)
+    if in_group:
+        saved.param_groups[1]["lr"] = halving
+    else:
+        saved.lr = halving
+    with pytest.raises(pg.ArgumentError, match="Set lr to that function before loading"):
+        loading.load_state_dict(saved.state_dict())
+    assert (loading.lr, loading.weight_decay) == (first, 0.25)
+    if in_group:
+        loading.param_groups[1]["lr"] = halving
+    else:
+        loading.lr = halving
+    loading.load_state_dict(saved.state_dict())
+    assert (loading.param_groups[1]["lr"], loading.weight_decay) == (halving, 0.5)
 
 
 def test_a_group_takes_the_settings_of_the_one_with_its_parameters():

@@ -41,12 +41,17 @@ def as_groups(parameters: Any) -> list[dict[str, Any]]:
 class Defaults(dict[str, Any]):
     """The optimizer's settings, for the groups that have none of their own."""
 
-    replaced_schedule = False  # Whether one, here or in a group, was ever exchanged for something else.
+    replaced_schedule = False  # Whether one, here or in a group, gave way, or a function of the user's came in.
 
 
 def is_varying(value: Any) -> bool:
     """Whether the setting is a schedule, or an array that the program may change in place."""
     return callable(value) or isinstance(value, Array)
+
+
+def is_own_function(value: Any) -> bool:
+    """Whether it is a schedule that cannot be stored."""
+    return callable(value) and not isinstance(value, Decay)
 
 
 def plain(value: Any) -> Any:
@@ -127,7 +132,8 @@ def store(entries: dict[str, Any], name: str, value: Any, defaults: Defaults) ->
 
     def change() -> None:
         old, value = entries.get(name), current()
-        if name in defaults and is_varying(old) and old is not value and not (isinstance(old, Decay) and old == value):
+        is_same = old is value or (isinstance(old, Decay) and old == value)
+        if name in defaults and not is_same and (is_varying(old) or is_own_function(value)):
             defaults.replaced_schedule = True
         if value is MISSING:
             entries.pop(name, None)

@@ -8,7 +8,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray
 from parigrad.core.errors import ArgumentError
-from parigrad.optim.groups import Defaults, check_setting, is_varying, plain
+from parigrad.optim.groups import Defaults, check_setting, is_own_function, is_varying, plain
 from parigrad.optim.schedules import Decay
 
 _FUNCTION = "function"  # Stands for a schedule of the user's own, which is code.
@@ -55,6 +55,12 @@ def restored(array: Any, defaults: Defaults, groups: list[dict[str, Any]]) -> tu
         raise ArgumentError(
             f"load_state_dict: the entry 'settings' is damaged ({error}). Remove it to keep the present settings."
         ) from None
+    for source, table in zip(sources, merged, strict=True):
+        if replaced and source and source.get("lr") == _FUNCTION and not is_own_function((merged[0] | table)["lr"]):
+            raise ArgumentError(
+                "load_state_dict: the saved run had replaced its lr by a function, which is not stored. Set lr to that "
+                "function before loading. To go on with another rate, set that after loading."
+            )
     return merged, replaced
 
 
