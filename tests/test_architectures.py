@@ -63,6 +63,7 @@ def test_options_that_leave_the_maths_alone_are_accepted(kind):
     notes |= {"attention_dropout": 0.1, "pad_token_id": 0, "rope_interleaved": False, "unsloth_version": "1"}
     notes |= {"model_name": "mine", "max_sequence_length": 2048, "seq_length": 512, "use_flash_attention_2": True}
     notes |= {"trained_by": "me", "learning_rate": 3e-4, "run": {"epochs": 3}, "tags": ["a"], "min_p": 0.1}
+    notes |= {"global_rank": 0, "time_stamp": 1.7e9, "pad_vocab_size_multiple": 8, "context_size": 64}
     assert build(CONFIGS[kind] | notes).slots().keys() == build(CONFIGS[kind]).slots().keys()
 
 
@@ -70,6 +71,7 @@ def test_options_that_leave_the_maths_alone_are_accepted(kind):
     "options",
     [
         {"sliding_window": 400},
+        {"n_positions": 2, "block_size": 2, "context_size": 2, "max_window_layers": 1, "pad_vocab_size_multiple": 7},
         {"sliding_window": 2, "use_sliding_window": False, "max_window_layers": 0},
         {"auto_map": {"AutoModel": "x.X"}, "model_name": "mine", "max_sequence_length": 2, "bias": False},
     ],

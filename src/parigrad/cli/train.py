@@ -96,7 +96,7 @@ def train(
             show_default=f"0.004, less when wider; fine-tuning {TUNING_LR}; LoRA {LORA_LR}",
         ),
     ] = None,
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="the best")] = None,
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:N, webgpu or vulkan.", show_default="the best")] = None,
     dtype: Annotated[
         Precision | None, Option(help="Of matmul and attention. Weights stay float32.", show_default="float32")
     ] = None,

@@ -16,9 +16,11 @@ _HARMLESS = re.compile(
             r"output_(attentions|hidden_states|past|scores|logits)|num_logits_to_keep|keys_to_ignore.*|.*[tpe]p_plan",
             # Other names for the context, and the vocabulary before its padding.
             r"(model_)?(max_)?(seq|sequence|context|model)_len(gth)?|model_max_length|n_ctx|(unpadded|real)_vocab_size",
+            r"(n|num|max)_positions|(max_)?context_size|pad_vocab_size_(multiple|to)|make_vocab_size_divisible_by",
             # How it was trained, and how fast it runs elsewhere.
             r"initializer_.*|(.*_)?init_(std|device|method)|.*dropout(_p|_prob|_rate)?|.*_pdrop|layerdrop|.*_loss_coef",
-            r"(train|training|trained|eval|adam|optimizer|lr|wandb)_.*|global_(step|batch_size)|local_rank",
+            r"(train|training|trained|eval|adam|optimizer|lr|wandb)_.*|global_(step|batch_size)",
+            r"(local|global|node|world)_rank|(.*_)?time_?stamp|(start|end|creation|save|total|elapsed)_time",
             r"(max_)?grad_norm|.*checkpointing|pretraining_tp|use_cache|use_bfloat16|.*softmax_in_fp32",
             r"(tensor|pipeline|data|model|sequence)_parallel(_size)?|_?(use_)?flash_?att(n|ention)_?2?",
             r"chunk_size_feed_forward|attn_implementation|tie_encoder_decoder",
@@ -29,6 +31,8 @@ _HARMLESS = re.compile(
         ]
     )
 )
+# Left over from other architectures. A model's own code might use them for sparse attention.
+_LEFT_OVER = ("block_size", "max_window_layers")
 # The starts of words for the parts of a network, and for what is done to them.
 _COMPUTATION = re.compile(
     r"att(n|en)|q?kv?$|qk|[qv]$|quer|value$|heads?$|window|sliding|causal|bidirect|mask|sink|alibi|nope|softmax|swa$"
@@ -50,6 +54,8 @@ def is_harmless(name: str, value: Any, has_own_code: bool) -> bool:
     """A `model_type`'s standard code ignores names that it does not know. A model's own code may read any."""
     if _HARMLESS.fullmatch(name) or (value is False and _ABSENT.fullmatch(name)):
         return True
+    if name in _LEFT_OVER:
+        return not has_own_code
     words = re.findall(r"[a-z\d]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
     if any(map(_COMPUTATION.match, words)) or {"text", "config"} <= {*words}:
         return False
