@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 import sys
 from pathlib import Path
 
@@ -145,6 +146,8 @@ def test_compressed_text_is_read_through_all_its_parts(ending):
         ({"a.json": b'[\n{"text": "caf\xe9"}]'}, "line 2 is not UTF-8"),
         ({"a.csv": b"id,text\n1,caf\xe9\n"}, "is not UTF-8"),
         ({"a.csv": b"id,text\n1,a\n2,b, c\n"}, "3 cells in row 3, and 2 in its header"),
+        ({"a.csv": b'id,text\n1,"a\nb"\n2,"Hello" he said\n'}, "line 4 has text after a closing quote"),
+        ({"a.csv": b'id,text\n1,"he said \\"hi\\" then"\n'}, "line 2 has text after a closing quote"),
         ({"a.csv": b'id,text\n1,a\n2,"cut\n3,short\n'}, "row 3 opens a quote that never closes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -154,12 +157,88 @@ def test_a_folder_of_bad_shards_is_an_error_and_never_its_readme_alone(files, me
         read(folder_of(files | {"README.md": README}))
 
 
+PROSE = [f"Story {n} says that the cat sat on the mat,\nand then it left." for n in range(40)]
+NOISE = np.random.default_rng(0).bytes(9000)
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"a" * 64 + b"\nsize 123456\n"
+CARD = {"README.md": README, "load.py": b"import os\n" * 20, "config.json": b'{"rows": 40}', "_SUCCESS": b""}
+UNREADABLE = {
+    **{f"train.{ending}": NOISE for ending in ("zip", "tar", "pt", "msgpack", "pdf", "npy")},
+    "train.tar.gz": gzip.compress(NOISE),
+    "pointer.parquet": POINTER,
+    "pointer.txt": POINTER,
+    "ids.parquet": of_table(pa.table({"ids": range(999)}), "parquet"),
+    "other.jsonl": shard("lines", PROSE, "body"),
+    "other.jl": shard("lines", PROSE, "body"),
+    "part-00000": shard("lines", PROSE, "body"),
+    "part-00000.gz": gzip.compress(shard("lines", PROSE * 20, "body")),
+    "other.csv": shard("commas", PROSE, "body"),
+    "other.json": shard("indented array", ["昨天晚上我们去了公园"] * 40, "body"),
+    "wrapped.json": b'{"version": 1, "data": %s}' % shard("array", PROSE),
+    "truncated.json": shard("array", PROSE)[:-30],
+    "ragged.csv": shard("commas", PROSE) + b"1,a,b,c\n",
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_a_run_never_trains_on_only_what_describes_or_loads_the_data(name):
+    folder = folder_of(CARD | {name: UNREADABLE[name]})
+    with pytest.raises(pg.FileError, match=name):
+        read(folder)
+    assert read(folder / "README.md", folder / "load.py") == README + CARD["load.py"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows lets few users make links")
+def test_links_that_are_not_followed_stop_a_data_set_and_not_a_project():
+    shards = folder_of({"a.parquet": shard("parquet")}, "elsewhere").resolve()
+    linked, broken, project = folder_of(CARD, "linked"), folder_of(CARD, "broken"), folder_of(SOURCE, "project")
+    for folder in (linked, project):
+        (folder / "train").symlink_to(shards)
+    for folder in (broken, project):
+        (folder / "a.parquet").symlink_to("nowhere")
+    with pytest.raises(pg.FileError, match="train is a link to a folder, which is read only if you name it too"):
+        read(linked)
+    assert read(linked, linked / "train").endswith(joined(TEXTS))
+    with pytest.raises(pg.FileError, match="a.parquet is a link to .*nowhere, which is missing"):
+        read(broken)
+    assert (read(project), stored(project).tally.other_records) == (b"".join(SOURCE.values()), 2)
+
+
+def test_a_few_small_shards_with_the_field_do_not_hide_large_ones_without():
+    files = {f"eval{n}.jsonl": shard("lines") for n in range(3)} | {"train.jsonl": shard("lines", PROSE, "body")}
+    with pytest.raises(pg.FileError, match="mostly data.*train.jsonl"):
+        read(folder_of(files))
+
+
+def test_the_bookkeeping_of_a_saved_data_set_is_left_out():
+    about = {"dataset_dict.json": b'{"splits": ["a"]}', "a/state.json": b"{}", "a/dataset_info.json": b'{"rows": 6}'}
+    assert read(folder_of(about | {"a/data.arrow": shard("stream")})) == joined(TEXTS)
+
+
+LOCK = json.dumps({f"package-{n}": {"version": "1.0.0"} for n in range(300)}, indent=2).encode()
+PROJECTS = {
+    "settings": ({"a.js": b"f()\n", "package.json": LOCK, "package-lock.json": LOCK, "tsconfig.json": LOCK}, {}),
+    "one script": ({"README.md": README, "main.py": b"f()\n", "lock.json": LOCK, "x.csv": b"x,y\n1,2\n" * 999}, {}),
+    "a logo": ({"README.md": README, "main.py": b"f()\n"}, {"logo.png": NOISE}),
+    "a fixture": (SOURCE, {"fixture.parquet": UNREADABLE["ids.parquet"], "release.zip": NOISE}),
+    "arrays": ({"a.txt": b"words"}, {"v.npy": NOISE, "w.npy": NOISE}),
+    "a diary": (SOURCE | {"2024.01.05": b'{"text": "a line of JSON"}\nand one that is not\n'}, {}),
+}
+
+
+@pytest.mark.parametrize("name", PROJECTS)
+def test_data_that_outweighs_a_project_and_holds_no_records_of_prose_stops_nothing(name):
+    learned, skipped = PROJECTS[name]
+    assert read(folder_of(learned | skipped)) == b"".join(learned[x] for x in sorted(learned))
+
+
 STRAYS = {
     "package.json": b'{\n  "name": "x"\n}\n',
     "lock.json": json.dumps({str(n): n for n in range(9000)}).encode(),
     "tsconfig.json": b'{\n  // A comment\n  "strict": true,\n}\n',
     "words.json": b'["a", "b"]',
     "cases.json": b'[{"text": "%s"}, {"id": 1}]' % (b"a" * 9000),
+    "message.json": json.dumps({"text": "Hello there", "title": "A greeting"}, indent=1).encode(),
+    "labels.json": json.dumps([{"text": "OK", "help": "It closes the box, and keeps what you typed."}] * 9).encode(),
     "empty.json": b"",
     "points.csv": b"x,y\n" + b"1,2\n" * 9000,
     "ragged.csv": b"id,text\n1,a,b\n",
@@ -221,9 +300,24 @@ def test_rows_of_csv_may_span_any_blocks(monkeypatch, columns):
     assert read(folder_of({"a.csv": delimited(rows).rstrip()})) == joined(texts)
 
 
-def test_tsv_without_quoting_keeps_its_quotation_marks():
-    texts = ['"Hello," she said', '"And one that never ends', "last"]
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Hello," she said', '"And one that never ends', "last"],
+        ['"Stop there, he said', "plain", 'the screen is 5"', "last"],
+        ['a 5" screen', '"Quoted whole"'],
+        [*["plain"] * 3000, '"Hello," she said'],
+    ],
+    ids=["broken", "paired", "within", "late"],
+)
+def test_tsv_without_quoting_keeps_its_quotation_marks(monkeypatch, texts):
+    monkeypatch.setattr(tables, "_BLOCK", 999)
     assert read(folder_of({"a.tsv": "".join(f"1\t{x}\n" for x in ["text", *texts]).encode()})) == joined(texts)
+
+
+def test_rows_may_have_the_spaces_that_their_header_has():
+    assert read(folder_of({"a.csv": b'id, text\n1, "a, ""b"",\n c"\n2, d e\n'})) == joined(['a, "b",\n c', "d e"])
+    assert read(folder_of({"a.csv": b'"a, b",text\n1, c\n'})) == joined([" c"])
 
 
 def test_json_past_the_limit_is_an_error_unless_it_is_lines(monkeypatch):

@@ -53,12 +53,15 @@ def test_a_folder_gives_its_text_in_order_once_without_binary_or_hidden_files(tm
     noise = np.random.default_rng(0).integers(1, 256, 4000, np.uint8).tobytes()
     files = {"b": b"2", "a": b"1", "c/d": b"4", ".git/config": b"hidden", ".env": b"hidden", "own": b"left out"}
     files |= {"noise": noise, "noise.gz": gzip.compress(noise), "ids": np.arange(200, dtype="<i2").tobytes()}
+    files |= {
+        "messages.mo": b"\xde\x12\x04\x95" + np.arange(32, 72, dtype="<i4").tobytes() + b"Words in a catalogue" * 300
+    }
     files |= {"z.gz": gzip.compress(b"3"), "c/run/checkpoints/state.json": b"left out"}
     for name, data in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
         (tmp_path / name).write_bytes(data)
     tokens = stored(tmp_path, tmp_path / "a", leave_out=[tmp_path / "own", tmp_path / "c/run", tmp_path])
-    assert (whole(tokens).tobytes(), tokens.tally.files, tokens.tally.binary_files) == (b"1234", 4, 3)
+    assert (whole(tokens).tobytes(), tokens.tally.files, tokens.tally.binary_files) == (b"1234", 4, 4)
 
 
 def test_an_unknown_encoding_keeps_its_bytes_and_is_reported(tmp_path):
@@ -67,17 +70,33 @@ def test_an_unknown_encoding_keeps_its_bytes_and_is_reported(tmp_path):
     assert (whole(tokens).tobytes(), tokens.tally.not_utf8) == (PLAIN.encode() + b"caf\xe9\n", 1)
 
 
-def test_a_stray_zero_byte_does_not_make_text_binary(tmp_path):
-    (tmp_path / "a").write_bytes(data := b"one\0two\n" + PLAIN.encode())
+@pytest.mark.parametrize("start", [b"one\0two\n", b"a\0"])
+def test_a_stray_zero_byte_does_not_make_text_binary(tmp_path, start):
+    (tmp_path / "a").write_bytes(data := start + PLAIN.encode())
     assert read(tmp_path / "a") == data
 
 
-@pytest.mark.parametrize("data", [("Привет, мир\n" * 99).encode("utf-16-le"), b"a\0" + PLAIN.encode(), bytes(99)])
-def test_an_encoding_that_cannot_be_told_is_an_error_for_a_named_file_or_a_txt_file(tmp_path, data):
-    (tmp_path / "a.TXT").write_bytes(data)
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "line",
+    ["“Hello,” she said.\n", "Привет, мир\n", "नमस्ते दुनिया\n", "你好，世界。\n", "┌─┐ │a│ {[(;)]}\n", "x" + "🌍🌍 " * 3],
+    ids=["quote", "Russian", "Hindi", "Chinese", "symbols", "emoji"],
+)
+def test_utf16_without_a_mark_may_start_with_any_character(tmp_path, line, encoding, version):
+    for shift in range(3):  # The head that is judged may end within a character.
+        (tmp_path / "a.md").write_bytes((text := line + " " * shift + line * 900).encode(encoding))
+        (tmp_path / "b.md").write_text("words")
+        assert read(tmp_path, version=version) == text.encode() + b"words"
+
+
+@pytest.mark.parametrize("name", ["a.TXT", "a.md"])
+@pytest.mark.parametrize("data", [("Приветмир" * 99).encode("utf-16-le"), bytes(99)], ids=["no ASCII", "zeros"])
+def test_an_encoding_that_cannot_be_told_is_an_error_for_a_file_that_is_named_or_named_as_text(tmp_path, data, name):
+    (tmp_path / name).write_bytes(data)
     (tmp_path / "b.txt").write_text("words")
-    for path in (tmp_path, tmp_path / "a.TXT"):
-        with pytest.raises(pg.FileError, match=r"a\.TXT is not text, or its encoding cannot be told.*in UTF-8"):
+    for path in (tmp_path, tmp_path / name):
+        with pytest.raises(pg.FileError, match=f"{name} is not text, or its encoding cannot be told.*in UTF-8"):
             read(path)
 
 

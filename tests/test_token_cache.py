@@ -19,8 +19,12 @@ from corpora import PLAIN, read, stored, whole
 import parigrad as pg
 from parigrad.cli import text_notes
 from parigrad.cli.display import Display
-from parigrad.training import token_cache
+from parigrad.models.tokenizer import ByteTokenizer
+from parigrad.training import token_cache, token_file
 from parigrad.training.corpus import Corpus
+from parigrad.training.encoding import Encoder
+from parigrad.training.reading import Tally
+from parigrad.training.text import token_folder
 
 DATA, TEXT, CACHE = PLAIN.encode(), Path("text.txt"), Path("cache/tokens")
 DAY = 24 * 60 * 60
@@ -219,3 +223,20 @@ def test_batches_leave_nothing_mapped():
     kept = [*corpus.batches(20, 0, range(3)), corpus.held_out_windows(), corpus.held_out_start(5)]
     assert np.isfinite(corpus.bigram_loss(256)) and len(kept) == 5
     assert str(CACHE.resolve()) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("name", ["a.md", "a.jsonl"])
+def test_a_run_of_version_1_finds_its_tokens_under_the_names_of_that_version(tmp_path, name):
+    (path := tmp_path / name).write_bytes(bytes(99))  # Which gives no text now.
+    real, status, encoder = os.path.realpath(path), path.stat(), Encoder(ByteTokenizer())
+    fields = ["text"] * name.endswith("l")
+    file = real, True, next(iter(fields), None), status.st_ino, 99, (status.st_mtime_ns, status.st_ctime_ns)
+    identity, entry = (
+        hashlib.sha256(ascii(x).encode()).hexdigest() for x in (file, (1, [real], fields, encoder.identity))
+    )
+    token_folder().mkdir(parents=True, exist_ok=True)
+    with (token_folder() / f"{entry[:32]}.tokens").open("wb") as cached:
+        token_file.write(
+            cached, [np.frombuffer(b"kept", np.uint8)], encoder.dtype, Tally(), f"1 {identity} {encoder.identity}"
+        )
+    assert read(path, version=1) == b"kept"

@@ -52,9 +52,10 @@ def describe_text(display: Display, text: Text, corpus: Corpus, is_default: bool
     if tally.first_markup is not None:
         names = _names(text.files[tally.first_markup].path, tally.markup)
         field = text.field or "text"
-        display.note("warning", f"no documents in a field {field!r}, so learned as plain text, markup and all: {names}")
+        display.note("warning", f"not whole records of text in a field {field!r}, so learned markup and all: {names}")
     if tally.other_records:
-        display.note("warning", f"skipped {_files(tally.other_records, 'data ')}: {tally.why_other_records}")
+        reason = f": {tally.why_other_records}" if tally.why_other_records else ""
+        display.note("warning", f"skipped {_files(tally.other_records, 'data ')}{reason}")
 
 
 def _names(first: str, count: int) -> str:

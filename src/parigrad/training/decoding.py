@@ -4,6 +4,7 @@ import codecs
 import importlib
 import io
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ _SIGNATURES = re.compile(
 )
 _MODULES = {"gzip": "gzip", "bzip2": "bz2", "xz": "lzma"}
 _CONTROLS = bytes(set(range(32)) - set(b"\b\t\n\v\f\r\x1b"))
+_UNMARKED, _HIGH_SURROGATES = ("utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"), range(0xD8, 0xDC)
 
 
 class NotTextError(FileError):
@@ -63,11 +65,10 @@ def decompressed(stored: io.BufferedReader, compression: str | None, name: str) 
 @contextmanager
 def decoded(stream: io.BufferedReader, name: str) -> Iterator["TextStream"]:
     """Bytes of an 8-bit encoding that are not UTF-8 come through as lone surrogates."""
-    encoding = json.detect_encoding(head := stream.peek()).removesuffix("-sig")
-    if not _is_text(head, encoding):
+    if (encoding := _encoding_of(stream.peek())) is None:
         raise NotTextError(
-            f"{name} is not text, or its encoding cannot be told. If it is an archive or a document, save it as "
-            "plain text first, in UTF-8."
+            f"{name} is not text, or its encoding cannot be told. If it is an archive or a document, unpack it or "
+            "save it as plain text first, in UTF-8."
         )
     try:
         yield TextStream(io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding == "utf-8" else "strict"))
@@ -97,6 +98,23 @@ class TextStream:
         return chain((line + "\n" for line in whole), filter(None, [part + read()]), iter(read, ""))
 
 
+def _encoding_of(head: bytes) -> str | None:
+    """`None` for a binary file."""
+    marked = json.detect_encoding(head)
+    if _is_text(head, encoding := marked if marked in ("utf-16", "utf-32") else "utf-8"):
+        return encoding
+    from charset_normalizer import from_bytes
+
+    # It decodes strictly, so the sample must not end within a character.
+    end = len(head) // 2 * 2
+    while end > 4 and any(byte in _HIGH_SURROGATES for byte in head[end - 2 : end]):
+        end -= 4
+    # No limit on disorder, or it would refuse source code and drawn tables.
+    match = from_bytes(head[:end], cp_isolation=list(_UNMARKED), threshold=math.inf).best()
+    wide = match and match.encoding.replace("_", "-")
+    return wide if wide and _is_text(head, wide) else None
+
+
 def _is_text(head: bytes, encoding: str) -> bool:
     """Compressed and random bytes are about a tenth control codes. Logs hold stray zeros."""
     if encoding != "utf-8" or b"\0" in head:
@@ -104,8 +122,9 @@ def _is_text(head: bytes, encoding: str) -> bool:
             text = codecs.getincrementaldecoder(encoding)().decode(head)
         except UnicodeError:
             return False
-        # Almost any bytes pass for UTF-16 without a mark, but then they spell no spaces and line ends.
-        if encoding.endswith(("-le", "-be")) and text.count(" ") + text.count("\n") < max(len(text) // 100, 1):
+        # Almost any bytes pass for UTF-16 without a mark, but then they spell zeros, or next to no ASCII.
+        is_odd = "\0" in text.rstrip("\0") or len(text.encode("ascii", "ignore")) < max(len(text) // 100, 1)
+        if is_odd and encoding.endswith(("-le", "-be")):
             return False
         head = text.encode()
     return len(head) - len(head.translate(None, _CONTROLS)) <= len(head) // 32

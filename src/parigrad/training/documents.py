@@ -37,7 +37,7 @@ def opened(source: Source, text: Text, takes_strings: bool = True) -> Iterator[C
     try:
         with open(name, "rb") as file:
             head = (stored := peekable(file)).peek()
-            if source.is_data and format not in (Format.TEXT, Format.UNNAMED):
+            if source.is_data:
                 refuse_pointer(Path(name), head)
             compression = compression_of(head)
             compression = compression if source.is_data or compression == "gzip" else None
@@ -48,7 +48,7 @@ def opened(source: Source, text: Text, takes_strings: bool = True) -> Iterator[C
                 yield Contents(file, tables.stored_documents(stored, name, format, field), True)
                 return
             with decompressed(stored, compression, name) as unpacked, decoded(unpacked, name) as stream:
-                if format is Format.UNNAMED and json_records.starts_with_document(stream, field):
+                if format is Format.UNNAMED and json_records.starts_with_document(stream, field, source.is_data):
                     format = Format.JSON_LINES
                 if format is Format.JSON_LINES:
                     longest = formats.MAX_RECORD if text.version > 1 else sys.maxsize // 2

@@ -1,6 +1,7 @@
 """The formats of training data, as a file's name or its first bytes give them away."""
 
 import os
+import re
 from enum import Enum
 
 from parigrad.core.errors import FileError
@@ -27,19 +28,29 @@ class NoDocumentsError(FileError):
 
 _UNSUPPORTED = (
     *("tar", "tgz", "zip", "7z", "rar", "br", "snappy", "orc", "avro", "tfrecord", "tfrecords", "array_record", "mds"),
-    *("lance", "xlsx", "xls", "ods", "sqlite", "db", "h5", "hdf5", "npy", "npz", "pkl", "bin"),
+    *(
+        "lance",
+        "xlsx",
+        "xls",
+        "ods",
+        "sqlite",
+        "db",
+    ),
 )
 _EXTENSIONS = {
     **dict.fromkeys(("jsonl", "ndjson", "jsonlines", "ldjson"), Format.JSON_LINES),
     **dict.fromkeys(("parquet", "parq", "pq"), Format.PARQUET),
     **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), Format.ARROW),
     **dict.fromkeys(_UNSUPPORTED, Format.UNSUPPORTED),
+    **dict.fromkeys(("jl", "dat", "data", "part"), Format.UNNAMED),  # Julia's source is .jl too.
     "json": Format.JSON,
     "csv": Format.CSV,
     "tsv": Format.TSV,
 }
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bzip2", "xz": "xz", "lz4": "lz4"}
 _SIGNATURES = {b"PAR1\x15": Format.PARQUET, b"ARROW1\0\0": Format.ARROW}
+# Words in a row, but not two that make a name, or a run of letters beyond ASCII, which JSON may have escaped.
+_PHRASE = re.compile(r"\b[^\W\d]\w*+(?:(?: \w++){2,}| [a-z]\w*+)|(?:(?:[^\x00-\x7f]|\\u\w{4}) ?){6,}")
 
 
 def format_of(name: str) -> tuple[Format, str | None]:
@@ -52,6 +63,11 @@ def format_of(name: str) -> tuple[Format, str | None]:
 
 def table_format(head: bytes) -> Format | None:
     return next((format for signature, format in _SIGNATURES.items() if head.startswith(signature)), None)
+
+
+def is_prose(sample: str) -> bool:
+    """Whether a tenth of it is phrases. Settings, lock files and tables of numbers have next to none."""
+    return 10 * sum(map(len, _PHRASE.findall(sample))) > len(sample)
 
 
 def no_field(place: str, kind: str, field: str, found: list[str]) -> str:

@@ -14,9 +14,10 @@ _DECODER = json.JSONDecoder(strict=False)  # Raw tabs are common in files that w
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def starts_with_document(text: TextStream, field: str) -> bool:
-    record = _first_line(text)
-    return isinstance(record, dict) and isinstance(record.get(field), str)
+def starts_with_document(text: TextStream, field: str, in_any_field: bool) -> bool:
+    if not isinstance(record := _first_line(text), dict):
+        return False
+    return isinstance(record.get(field), str) or (in_any_field and formats.is_prose(text.start))
 
 
 def documents(text: TextStream, name: str, field: str, takes_strings: bool) -> Iterator[str]:

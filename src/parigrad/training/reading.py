@@ -11,6 +11,7 @@ from parigrad.training.formats import Format, NoDocumentsError
 from parigrad.training.text import Text, TextFile, unused_field
 
 _PROGRESS_BYTES, _LONGEST_REASON = 1 << 18, 2000
+_PLAINLY_TEXT = (".txt", ".text", ".md", ".markdown", ".rst")
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Tally:
     binary_files: int = 0  # Skipped.
     other_records: int = 0  # Data files of a folder that give no documents. Skipped.
     why_other_records: str | None = None  # Of the first.
-    markup: int = 0  # JSON and CSV files among others, which give no documents and are read as plain text.
+    markup: int = 0  # JSON and CSV files among others, which are not records of text and are read whole.
     first_markup: int | None = None
     not_utf8: int = 0  # Files in some other encoding, whose bytes are kept.
     first_not_utf8: int | None = None
@@ -48,7 +49,7 @@ class Reading:
             before = tally.text_bytes
             if isinstance(source := plan.get(file, Source(file.path, file.format)), Error):
                 self._skip(file, source)
-            else:
+            elif source is not None:
                 try:
                     yield from self._chunks_of(source, place, stored_bytes, self._ends_files and with_text > 0)
                 except (NoDocumentsError, NotTextError) as error:
@@ -64,9 +65,11 @@ class Reading:
         yield from [None] * (self._ends_files and with_text > 1)
 
     def _skip(self, file: TextFile, reason: Error) -> None:
-        if file.folder is None or (self._text.version > 1 and file.path.lower().endswith(".txt")):
+        if file.folder is None:
             raise reason
         if isinstance(reason, NotTextError):
+            if self._text.version > 1 and file.path.lower().removesuffix(".gz").endswith(_PLAINLY_TEXT):
+                raise reason
             self.tally.binary_files += 1
             return
         if self._first_skip is None:

@@ -2,7 +2,9 @@
 
 import csv
 import io
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ from parigrad.training.formats import Format, NoDocumentsError
 _BATCH_ROWS, _BLOCK = 128, 1 << 20
 _DELIMITERS = {Format.CSV: ",;\t|", Format.TSV: "\t,;|"}
 _MAX_TITLE_ROWS = 10
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 16, 8192
+_OPEN_CELL = r'"(?:[^"]++|"")*+'  # Quoted, up to its closing quote.
 
 
 def _column(names: list[str], field: str) -> int | None:
@@ -26,28 +30,46 @@ def _column(names: list[str], field: str) -> int | None:
 
 def stored_documents(stored: io.BufferedReader, name: str, format: Format, field: str) -> Iterator[str]:
     """Of Parquet or Arrow. Nulls are left out."""
+    with _table(stored, name, format) as (schema, batches):
+        column, strings = _text_column(schema, name, format, field), require("pyarrow").large_string()
+        for batch in batches([column]):
+            (values := batch.column(column)).validate(full=True)
+            for start in range(0, len(values), _BATCH_ROWS):
+                yield from filter(None, values.slice(start, _BATCH_ROWS).cast(strings).to_pylist())
+
+
+def stored_sample(name: str, format: Format) -> str:
+    """The start of each column of Parquet or Arrow that has strings in it, at any depth."""
+    with open(name, "rb") as stored, _table(stored, name, format) as (schema, batches):
+        columns = [x.name for x in schema if "string" in str(x.type)]
+        if not columns or (batch := next(batches(columns), None)) is None:
+            return ""
+        batch = batch.slice(0, _SAMPLE_ROWS)
+        batch.validate(full=True)
+        return "".join(f"{batch.column(column).to_pylist()!s:.{_SAMPLE_CHARACTERS}}" for column in columns)
+
+
+@contextmanager
+def _table(
+    stored: io.BufferedReader, name: str, format: Format
+) -> Iterator[tuple[Any, Callable[[list[str]], Iterator[Any]]]]:
+    """Its schema, and what gives its batches with at least these columns."""
     if not stored.seekable():
         raise FileError(f"{name} is {format.value}, which cannot be read from a pipe. Name the file itself.")
     pyarrow = require("pyarrow", "data", f"{name} is {format.value}, which needs")
+    options = pyarrow.ipc.IpcReadOptions(use_threads=False)
     try:
         if format is Format.PARQUET:
             table = require("pyarrow.parquet").ParquetFile(
                 stored, buffer_size=_BLOCK, pre_buffer=False, page_checksum_verification=True
             )
-            column = _text_column(table.schema_arrow, name, format, field)
-            batches = table.iter_batches(_BATCH_ROWS, columns=[column], use_threads=False)
+            yield table.schema_arrow, lambda names: table.iter_batches(_BATCH_ROWS, columns=names, use_threads=False)
+        elif formats.table_format(stored.peek()) is Format.ARROW:
+            table = pyarrow.ipc.open_file(stored, options=options)
+            yield table.schema, lambda _: map(table.get_batch, range(table.num_record_batches))
         else:
-            options = pyarrow.ipc.IpcReadOptions(use_threads=False)
-            if formats.table_format(stored.peek()) is Format.ARROW:
-                table = pyarrow.ipc.open_file(stored, options=options)
-                batches = map(table.get_batch, range(table.num_record_batches))
-            else:
-                batches = table = pyarrow.ipc.open_stream(stored, options=options)
-            column = _text_column(table.schema, name, format, field)
-        for batch in batches:
-            (values := batch.column(column)).validate(full=True)
-            for start in range(0, len(values), _BATCH_ROWS):
-                yield from filter(None, values.slice(start, _BATCH_ROWS).cast(pyarrow.large_string()).to_pylist())
+            table = pyarrow.ipc.open_stream(stored, options=options)
+            yield table.schema, lambda _: iter(table)
     except (pyarrow.ArrowException, OSError, KeyError, UnicodeError) as error:
         if isinstance(error, Error) or getattr(error, "errno", None):
             raise
@@ -72,6 +94,7 @@ class _Header(NamedTuple):
     columns: int
     place: int  # Of the text among the columns.
     lines: int  # Up to its end.
+    is_spaced: bool  # Whether spaces follow its delimiters, and so those of the rows.
 
 
 def _header(block: str, name: str, format: Format, field: str) -> _Header:
@@ -83,7 +106,9 @@ def _header(block: str, name: str, format: Format, field: str) -> _Header:
             for number, names in enumerate(islice(filter(any, rows), _MAX_TITLE_ROWS)):
                 is_wide = sum(map(bool, names)) > 1
                 if (is_wide or not number) and (place := _column(names, field)) is not None:
-                    return _Header(delimiter, len(names), place, rows.line_num)
+                    line = block.split("\n", rows.line_num)[rows.line_num - 1]
+                    is_spaced = f"{delimiter} " in re.sub(f'{_OPEN_CELL}"', "", line)
+                    return _Header(delimiter, len(names), place, rows.line_num, is_spaced)
                 seen += [names] * (is_wide or not number)
                 if is_wide:
                     break
@@ -93,16 +118,32 @@ def _header(block: str, name: str, format: Format, field: str) -> _Header:
     raise NoDocumentsError(formats.no_field(f"{name}, which is {format.value},", "column", field, names))
 
 
-def _is_quoted(block: str, delimiter: str) -> bool:
-    """Some programs write TSV with CSV's quotes, and others with none, so that a quotation breaks CSV's rules."""
-    if delimiter != "\t":
+def _is_quoted(block: str, header: _Header) -> bool:
+    """Some programs write TSV with CSV's quotes, and others with none, so that its quotes are part of the text."""
+    if header.delimiter != "\t":
         return True
-    try:
-        for _ in csv.reader(io.StringIO(block), delimiter="\t", strict=True):
-            pass
-    except csv.Error as error:
-        return "expected after" not in str(error)
-    return True
+    if not re.fullmatch(rf'(?:(?:{_OPEN_CELL}"|[^"\t\n]*+)(?:[\t\n]|\Z))*+(?:{_OPEN_CELL})?', block):
+        return False
+    # Two stray quotes may happen to pair up. Then the lines from one to the other are whole rows.
+    lines = list(filter(None, block.split("\n")))
+    has_whole_rows = header.columns > 1 and all(line.count("\t") == header.columns - 1 for line in lines)
+    return not (has_whole_rows and any(line.count('"') % 2 for line in lines))
+
+
+def _unspaced(block: str, delimiter: str) -> str:
+    return re.sub(rf' *+({_OPEN_CELL}"?[^{delimiter}\n]*+|[^{delimiter}\n]*+)', r"\1", block)
+
+
+def _check_quotes(block: str, delimiter: str, name: str, first_line: int) -> None:
+    """`pyarrow` would drop the quotes that break CSV's rules, and go on."""
+    cell = rf'(?:{_OPEN_CELL}"|(?!")[^{delimiter}\n]*+)'
+    end = re.match(rf"(?:{cell}(?:[{delimiter}\n]|\Z))*+", block).end()  # type: ignore[union-attr]
+    if end < len(block) and not re.fullmatch(_OPEN_CELL, block[end:]):
+        line = first_line + block.count("\n", 0, end)
+        raise FileError(
+            f"{name}, line {line} has text after a closing quote: {block[end : end + 60]!r}. "
+            "Put the whole cell in quotes, and double each quote within it."
+        )
 
 
 def delimited_documents(text: TextStream, name: str, format: Format, field: str) -> Iterator[str]:
@@ -110,12 +151,15 @@ def delimited_documents(text: TextStream, name: str, format: Format, field: str)
     lines = text.lines(formats.MAX_RECORD)
     block = _block(lines, _BLOCK, name)
     header = _header(block, name, format, field)
-    is_quoted = _is_quoted(block, header.delimiter)
     require("pyarrow", "data", f"{name} is {format.value}, which needs")
     block, done = "".join(block.split("\n", header.lines)[header.lines :]), header.lines
+    is_quoted, line = None, header.lines + 1
     while True:
-        texts, unfinished = _rows(block, header, is_quoted, f"{name}, which is {format.value},", done)
-        done += len(texts)
+        block = _unspaced(block, header.delimiter) if header.is_spaced else block
+        if '"' in block and (is_quoted := _is_quoted(block, header) if is_quoted is None else is_quoted):
+            _check_quotes(block, header.delimiter, name, line)
+        texts, unfinished = _rows(block, header, bool(is_quoted), f"{name}, which is {format.value},", done)
+        done, line = done + len(texts), line + block.count("\n") - unfinished.count("\n")
         if len(unfinished) > formats.MAX_RECORD or max(map(len, texts), default=0) > formats.MAX_RECORD:
             raise formats.too_long(f"a row of {name}")
         yield from texts

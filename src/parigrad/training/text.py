@@ -31,6 +31,7 @@ class TextFile(NamedTuple):
     compression: str | None  # As its name has it.
     size: int
     is_pipe: bool
+    link: str | None = None  # The target, if it is a folder or is missing. Such a link is not followed.
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,17 @@ def read_text(
     """
     seen = {os.path.realpath(path) for path in (*leave_out, cache_folder(), token_folder())}
     files, identity, size, changed, has_pipe = [], hashlib.sha256(), 0, 0, False
+    roots = [os.path.realpath(path) for path in paths]
     for number, path in enumerate(paths):
         is_folder = os.path.isdir(path)
         for name in _files_under(path, lambda x: os.path.realpath(x) in seen) if is_folder else [str(path)]:
             if (real := os.path.realpath(name)) in seen:
                 continue  # A second copy could be held out while the first is trained on.
+            if is_folder and not os.path.isfile(name):
+                if version > 1 and not (os.path.isdir(name) and any(map(Path(real).is_relative_to, roots))):
+                    files.append(TextFile(name, str(path), *format_of(name), 0, False, link=real))
+                    identity.update(ascii((name, real)).encode())
+                continue
             seen.add(real)
             try:
                 status = os.stat(name)
@@ -71,8 +78,10 @@ def read_text(
             files.append(TextFile(name, folder, format, compression, status.st_size, is_pipe))
             # The time of the last change of status gives away an edit that put the other time back.
             times = status.st_mtime_ns, status.st_ctime_ns
-            place = number if is_folder else None, os.path.basename(name)
-            identity.update(ascii((real, place, format.name, status.st_ino, status.st_size, times)).encode())
+            manner: tuple[object, object] = (number if is_folder else None, os.path.basename(name)), format.name
+            if version == 1:
+                manner = not is_folder, (field or "text") if format is Format.JSON_LINES else None
+            identity.update(ascii((real, *manner, status.st_ino, status.st_size, times)).encode())
             size, changed, has_pipe = size + status.st_size, max(changed, status.st_ctime_ns), has_pipe or is_pipe
     if field is not None and all(file.format is Format.TEXT for file in files):
         raise unused_field()
@@ -82,7 +91,7 @@ def read_text(
 def read_standard_library(version: int = VERSION) -> Text:
     root = Path(sysconfig.get_path("stdlib"))
     names = _files_under(root, lambda folder: os.path.basename(folder) in _NOT_LIBRARY) if root.is_dir() else ()
-    files = [file for file in map(Path, names) if file.suffix == ".py"]
+    files = [file for file in map(Path, names) if file.suffix == ".py" and file.is_file()]
     files = [file for file in files if "_sysconfigdata" not in file.name and "config-" not in file.parent.name]
     if not files:
         raise FileError(f"this Python has no library source in {root}. Name a text: parigrad train FILE")
@@ -119,7 +128,7 @@ def unreadable(error: OSError, path: object) -> FileError:
 
 
 def _files_under(root: Path, is_unwanted: Callable[[str], bool]) -> Iterator[str]:
-    """Regular files, without hidden ones such as those of .git, or those that a training run made."""
+    """Regular files, and links to folders or to nothing. Not hidden ones, nor those that a training run made."""
 
     def fail(error: OSError) -> None:
         raise unreadable(error, error.filename) from None
@@ -129,4 +138,5 @@ def _files_under(root: Path, is_unwanted: Callable[[str], bool]) -> Iterator[str
         kept = {x for x in (*folders, *names) if not x.startswith(".") and x not in made}
         folders[:] = sorted(x for x in folders if x in kept and not is_unwanted(os.path.join(folder, x)))
         files = (str(Path(folder, name)) for name in sorted(names) if name in kept)
-        yield from filter(os.path.isfile, files)
+        yield from (x for x in files if os.path.isfile(x) or (os.path.islink(x) and not os.path.exists(x)))
+        yield from filter(os.path.islink, (str(Path(folder, name)) for name in folders))

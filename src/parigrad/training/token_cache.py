@@ -17,6 +17,7 @@ from parigrad.core.errors import Error, FileError
 from parigrad.models.tokenizer import Tokenizer
 from parigrad.training import token_file
 from parigrad.training.encoding import Encoder
+from parigrad.training.formats import Format
 from parigrad.training.reading import Reading
 from parigrad.training.text import Text, token_folder
 from parigrad.training.token_file import TokenFile
@@ -25,7 +26,7 @@ from parigrad.training.token_file import TokenFile
 Report = Callable[[Literal["encoding", "checking", "waiting"], int, int | None], None]
 _Write = Callable[[IO[bytes]], dict[str, Any]]
 
-_VERSION = 2  # Raise it when the same files would give other tokens, or an entry's layout changes.
+_VERSION = 3  # Raise it when the same files would give other tokens, or an entry's layout changes.
 _MOST_BYTES = 16 << 30
 _DAY = 24 * 60 * 60
 _SPARED_SECONDS, _KEPT_SECONDS = _DAY, 30 * _DAY
@@ -58,9 +59,10 @@ def encoded(text: Text, tokenizer: Tokenizer, report: Report = unreported, ends_
         return token_file.write(file, encoder.runs(chunks()), encoder.dtype, reading.tally, key)
 
     if text.stored_bytes is not None:
+        if text.version == 1 and (tokens := _first_version_entry(text, encoder, report)) is not None:
+            return tokens
         # Named without the files' identity, so that a changed text takes the place of its old tokens.
-        name = ascii((rules, [os.path.realpath(path) for path in text.paths]))
-        entry = token_folder() / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.tokens"
+        entry = _entry(ascii((rules, [os.path.realpath(path) for path in text.paths])))
         try:
             while (tokens := _opened(entry, key, report)) is None:
                 with _turn(entry, report) as has_waited:
@@ -73,6 +75,17 @@ def encoded(text: Text, tokenizer: Tokenizer, report: Report = unreported, ends_
             if error.errno in _NO_ROOM:
                 raise _unwritable(entry.parent, error, "PARIGRAD_CACHE_DIR") from None
     return _temporary(write)
+
+
+def _first_version_entry(text: Text, encoder: Encoder, report: Report) -> TokenFile | None:
+    """The very tokens that a checkpoint of version 1 was trained on, however its files would be decoded now."""
+    fields = [text.field or "text"] * any(file.format is Format.JSON_LINES for file in text.files)
+    name = ascii((1, [os.path.realpath(path) for path in text.paths], fields, encoder.identity))
+    return _opened(_entry(name), f"1 {text.identity} {encoder.identity}", report)
+
+
+def _entry(name: str) -> Path:
+    return token_folder() / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.tokens"
 
 
 def _opened(entry: Path, key: str, report: Report) -> TokenFile | None:

@@ -9,7 +9,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import IO, Any
 
 import numpy as np
@@ -29,7 +29,7 @@ class TokenFile:
         self._file, self._count, self.dtype = file, description["count"], np.dtype(description["dtype"])
         self.fingerprint: str = description["fingerprint"]
         self.largest: int = description["largest"]
-        self.tally = Tally(**description["tally"])
+        self.tally = Tally(**{x.name: description["tally"].get(x.name, x.default) for x in fields(Tally)})
         weakref.finalize(self, file.close)
 
     def __len__(self) -> int:
