@@ -124,6 +124,8 @@ class Network:
             if place in grads:
                 for x, grad in zip(self.steps[place].operands, backs.pop(place)(shaken(grads[place])), strict=True):
                     grads[x] = grads.get(x, 0) + shaken(grad)
+                    if layers.noise.get():  # A small term that all elements share can round away in each of them.
+                        grads[x] = self.rounded(grads[x])
         return [*(values[x] for x in self.outputs), *(grads[x] for x in self.inputs)]
 
 
