@@ -136,6 +136,18 @@ def test_a_fault_deep_in_a_training_step_is_found_in_its_state(dtype, on_cpu):
     assert fault.kind == "miscompiled" and "The pass 'bands' changes updated state" in fault.detail
 
 
+@pytest.mark.parametrize("fill", [-1e12, float(np.finfo(np.float32).min), -np.inf])
+@pytest.mark.parametrize("then", [pg.positive, F.log_softmax, lambda x: x.sum(1)], ids=["masked", "softmax", "summed"])
+def test_a_masks_filler_hides_no_fault_beside_it(fill, then, on_cpu):
+    def f(x):
+        return then(pg.where(pg.tril(pg.ones(x.shape, pg.bool), 8), pg.maximum(x, 0), fill))
+
+    x = pg.asarray(np.random.default_rng(0).standard_normal((12, 20)), pg.float32)
+    assert all(fault.kind == "nonfinite" for fault in pg.check(f, x).faults)
+    with FAULTS["hoisting changes an op"].planted():
+        assert pg.check(f, x).first_fault.kind == "miscompiled"
+
+
 def _centered(x):
     return x - x.mean(0)
 

@@ -17,6 +17,7 @@ from parigrad.parity.reference.noise import Noise, has_own_kernels
 
 _SAME = 2.0**-34  # Of an element, or of a typical one. So small a difference needs no explanation.
 _TIMES_THE_SPREAD = 16
+_JUMP = 2.0**-12  # Of an element. Noise that moves it less has flipped no comparison or rounding.
 _SAMPLE = 4096
 
 
@@ -50,12 +51,14 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return distance if np.isfinite(distance).all() else np.where(are_same(a, b), 0, np.fmin(distance, np.inf))
 
 
-def _negligible(wanted: np.ndarray) -> np.ndarray | float:
-    if wanted.dtype.kind != "f":
-        return 0
-    size = np.nan_to_num(np.abs(wanted), copy=False, posinf=0)
+def _size(values: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(np.abs(values), copy=False, posinf=0) if values.dtype.kind == "f" else np.zeros(values.shape)
+
+
+def _negligible(size: np.ndarray) -> np.ndarray:
+    """For elements that differ at all. A typical one counts only up to 1, since it may be a mask's huge filler."""
     sample = size[:: math.ceil(size.size / _SAMPLE) | 1]
-    return (size + (np.median(sample[sample > 0]) if sample.any() else 0)) * _SAME
+    return (size + (min(float(np.median(sample[sample > 0])), 1) if sample.any() else 0)) * _SAME
 
 
 class Expectation:
@@ -101,16 +104,17 @@ class Expectation:
 
     def _unexplained(self, number: int, actual: np.ndarray) -> str | None:
         wanted = self._wanted.outputs[number]
-        if not wanted.size:
-            return None
         distance = _distance(wanted, actual)
-        allowed = self._spreads[number] * _TIMES_THE_SPREAD if self._spreads else np.zeros(1)
-        (wrong,) = np.nonzero(distance > allowed + _negligible(wanted))
+        allowed = self._spreads[number] * _TIMES_THE_SPREAD if self._spreads else np.zeros(wanted.size)
+        (wrong,) = np.nonzero(distance)
+        wrong = wrong[distance[wrong] > allowed[wrong] + _negligible(_size(wanted[wrong]))]
         if not wrong.size:
             return None
-        # Among many ties, a few escape the noise by chance. So more must differ by some amount than noise moves so far.
-        if self._spreads and not (np.sort(distance[wrong]) > np.sort(allowed)[-wrong.size :]).any():
-            return None
+        # Among many ties, a few escape the noise by chance. So more must differ by some amount than jump so far in it.
+        if self._spreads:
+            jumps = np.where(allowed > _size(wanted) * _JUMP, allowed, 0)
+            if not (np.sort(distance[wrong]) > np.sort(jumps)[-wrong.size :]).any():
+                return None
         at = wrong[np.argmax(distance[wrong])]
         return (
             f"{wrong.size:,} of {wanted.size:,} elements differ, and element {at:,} is {number_text(actual[at])} "

@@ -10,7 +10,7 @@ from parigrad.compiler.graph import Graph
 from parigrad.compiler.lowered import BAND_SUM, HOST, REDUCE, VIEW
 from parigrad.compiler.stages import STAGES
 from parigrad.compiler.stages.loop import REPEAT, STORE_ROW, Repeated
-from parigrad.core.dtypes import DType, bool_, complex128, float64, is_complex, is_float, part_dtype
+from parigrad.core.dtypes import DType, bool_, complex128, float64, is_complex, is_float, part_dtype, widened
 from parigrad.core.modes import using_mode
 from parigrad.core.node import ArrayType
 from parigrad.kernels.layout import Layout
@@ -37,6 +37,7 @@ _BY_ROWS = CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_BOTH_WAYS  # Oft
 _PIECES_IN_A_BAND = 8
 _DECOMPOSITION_UNITS = 64  # How far the constants and polynomials of a decomposition may take it from its reference,
 _REFERENCE_ERROR = 1e-14  # which may itself cancel, as 1 + tanh does.
+_LARGEST_TERM = 64  # That a small result is taken to come from. A larger one may be a mask's filler.
 
 
 def held_dtype(dtype: DType) -> DType:
@@ -208,7 +209,9 @@ class Interpreter:
         results = self._decomposed(node, operands)
         for number, (x, y, (_, dtype)) in enumerate(zip(results, wanted, _types(node), strict=False)):
             if x.dtype.kind in "fc":
-                allowed = _DECOMPOSITION_UNITS * unit(part_dtype(dtype)) * finite_peak(y) + _REFERENCE_ERROR
+                rounding = unit(widened(part_dtype(dtype)) if self._model.mode == "precise" else part_dtype(dtype))
+                size = np.abs(y) + min(finite_peak(y), _LARGEST_TERM)
+                allowed = size * (_DECOMPOSITION_UNITS * rounding) + _REFERENCE_ERROR
                 y = np.where(np.isfinite(error := np.abs(x - y)) & (error > allowed), y, x)
             results[number] = y
         return results

@@ -39,7 +39,8 @@ def _is_open(node: Node, operands: Sequence[np.ndarray], results: Sequence[np.nd
     if node.op.name in ("prod", "cumprod"):
         octaves = np.nan_to_num(np.abs(np.log2(np.abs(floats[0]))), posinf=0)
         return octaves.sum(node.attrs.get("axes", node.attrs.get("axis"))).max(initial=0) > _MOST_OCTAVES
-    if node.op.kind != "elementwise" and any(finite_peak(x) > _LARGEST_SAFE for x in floats):
+    is_inlined = node.op.twin is not None and node.op not in STAGES  # Its own ops are asked in turn.
+    if node.op.kind != "elementwise" and not is_inlined and any(finite_peak(x) > _LARGEST_SAFE for x in floats):
         return True
     if not has_own_kernels(node) and (node.op.kind != "opaque" or node.op in STAGES):
         return False
