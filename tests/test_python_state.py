@@ -313,6 +313,8 @@ class Configured(nn.Module):
 
 
 def test_nor_does_it_through_base_classes_decorators_and_modules(traces):
+    for _ in range(100):  # Python rewrites the code that it runs often.
+        Experiment().scaled(pg.asarray(1.0))
     (experiment := Experiment()).fit()
     assert (experiment.history, len(traces)) == ([2] * 5, 1)
 

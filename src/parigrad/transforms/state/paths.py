@@ -1,5 +1,6 @@
 """Reads from a function's bytecode which variables it uses, and how far into each it reaches."""
 
+import bisect
 import dis
 import functools
 from collections.abc import Iterator, Sequence
@@ -37,10 +38,10 @@ class _Instruction(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _instructions(code: CodeType) -> tuple[list[_Instruction], dict[int, int]]:
-    """Also gives the number of each by its offset in the code."""
+def _instructions(code: CodeType) -> tuple[list[_Instruction], list[int]]:
+    """Also gives the offset of each in the code."""
     placed = list(_placed_instructions(code))
-    return [each for _, each in placed], {offset: number for number, (offset, _) in enumerate(placed)}
+    return [each for _, each in placed], [offset for offset, _ in placed]
 
 
 def _placed_instructions(code: CodeType) -> Iterator[tuple[int, _Instruction]]:
@@ -159,8 +160,9 @@ def paths_in(code: CodeType) -> tuple[Path, ...]:
 
 def steps_from(code: CodeType, offset: int, name: str) -> list[tuple[Step, ...]]:
     """Where the code goes on from the attribute that the instruction at `offset` loads. No steps means anywhere."""
-    instructions, numbers = _instructions(code)
-    if (at := numbers.get(offset)) is None or instructions[at] not in (("LOAD_ATTR", name), ("LOAD_METHOD", name)):
+    instructions, offsets = _instructions(code)
+    at = bisect.bisect_right(offsets, offset) - 1  # In code that runs often, it may lie in the instruction's cache.
+    if instructions[at] not in (("LOAD_ATTR", name), ("LOAD_METHOD", name)):
         return [()]
     steps, user = _steps(instructions, at + 1)
     if user.name not in ("STORE_FAST", "STORE_DEREF") or user.value in code.co_freevars:
