@@ -9,11 +9,12 @@ import sys
 
 import numpy as np
 import pytest
-from planning import plan_for
+from planning import GPUS, plan_for
 
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn, optim
+from parigrad.kernels.gpu import build_kernel
 from parigrad.runtime.queues import Queue
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -261,6 +262,19 @@ def test_a_guarded_write_to_a_cache_still_costs_its_rows_alone(architecture):
             return table[cache.sum(0).argmax()]
 
         assert plan_for(architecture, decode).arena_bytes < cache.nbytes / 4
+
+
+def test_the_verdict_does_not_change_how_a_gpu_shares_out_an_update():
+    with pg.default_device("cpu"):
+        weights, place, table = pg.zeros(1 << 16), pg.asarray(1), pg.ones(4)
+
+        def grid(rate):
+            plan = plan_for("sm_90", lambda: weights.__iadd__(weights * rate()))
+            update = max((step.spec for step in plan.steps), key=lambda spec: spec.size)
+            kernel = build_kernel(update, GPUS["sm_90"])
+            return len(plan.guards), kernel.tasks, kernel.threads
+
+        assert grid(lambda: table[place]) == (1, *grid(table.sum)[1:])
 
 
 def test_a_bad_step_that_nothing_reads_is_reported_at_exit():

@@ -18,7 +18,7 @@ UNROLLED_TRIPS = 4  # A thread keeps this many vectors of a row in registers fro
 _BANDED_TRIPS = 3  # Fewer, since the totals of its columns need registers too.
 _COLUMN_THREADS = 8  # With 16 bytes each they read whole cache lines.
 _ENOUGH_COLUMNS = 1 << 18  # With fewer, a thread for each vector would leave much of a GPU idle.
-_LEAST_PREFETCHED = 1 << 17  # Elements. Padded plans are smaller, and their rows may end beyond an array.
+_LEAST_PREFETCHED = 1 << 17  # Elements. Smaller arrays are likely to be in a cache.
 _FEW_ROWS = 64
 _FEW_ELEMENTS = 1 << 17  # They leave most of a GPU idle, so the time is that of one thread's work.
 _MANY_ROWS, _HALF_A_CACHE = 256, 112 << 10  # Two for each multiprocessor, and half of its level-1 cache.
@@ -37,9 +37,10 @@ def reduction_kernel(terms: Terms, space: Space, gpu: Gpu) -> Kernel:
 
 
 def widest_lanes(spec: Fused) -> int:
-    """Enough that the narrowest array in memory moves in whole vectors."""
+    """Enough that the narrowest array in memory moves in whole vectors. A scalar, such as a flag, does not count."""
     moved = [term for number, term in enumerate(spec.terms) if term.op == "load" or number in spec.outputs]
-    return min(8, VECTOR_BYTES // min(term.dtype.itemsize for term in moved))
+    arrays = [term for term in moved if term.size > 1] or moved
+    return min(8, VECTOR_BYTES // min(term.dtype.itemsize for term in arrays))
 
 
 def _share_out(
