@@ -14,12 +14,12 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import zeros
 from parigrad.arrays.elementwise import where
-from parigrad.arrays.scopes import Tracer, active, entered, host_effect, host_input
+from parigrad.arrays.scopes import MISSING, Tracer, active, entered, host_effect, host_input
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import DType, float32, float64
 from parigrad.core.node import ArrayType
 from parigrad.ops.registry import Node
-from parigrad.optim.groups import check_setting, plain
+from parigrad.optim.groups import check_setting, is_constant, plain
 from parigrad.optim.progress import Counts, Doubt, Progress, Step
 from parigrad.runtime.queues import running
 
@@ -38,6 +38,7 @@ class _Rows:
         self._groups, self._device = groups, device
         self._cases: list[np.ndarray] = []
         self._sorted: tuple[object, list[tuple[int, int | None]], np.ndarray] = None, [], np.empty(0)
+        self._checked: dict[str, Any] = {}  # Settings that were valid, are plain, and cannot change in place.
         self._stamps = 0, 0
 
     def advance(self) -> None:
@@ -48,8 +49,11 @@ class _Rows:
         schedules, rates = [values.pop("lr") for values in settings], dict[tuple[int, int], Any]()
         for values in settings:
             for name, value in values.items():
-                check_setting(name, value)
-                values[name] = plain(value)
+                if value is not self._checked.get(name, MISSING):
+                    check_setting(name, value)
+                    values[name] = plain(value)
+                    if is_constant(value):
+                        self._checked[name] = value
 
         def case(counts: Counts, known: dict[tuple[int, int], Any]) -> tuple[np.ndarray, float]:
             for values, rate in zip(settings, schedules, strict=True):

@@ -66,6 +66,11 @@ def plain(value: Any) -> Any:
     return float(value)
 
 
+def is_constant(value: Any) -> bool:
+    """Whether it is one of Python's numbers, or a tuple of them."""
+    return _NUMBERS.issuperset(map(type, value if type(value) is tuple else (value,)))
+
+
 def is_below(value: Any, limit: float) -> bool:
     """Whether it is one number, from 0 up to and not at `limit`."""
     if type(value) in _NUMBERS:  # Each step checks every setting.

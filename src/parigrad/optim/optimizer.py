@@ -123,7 +123,8 @@ class Optimizer(Tracked):
         return group[name] if name in group else present(attributes_of(self)["_defaults"])[name]
 
     def _settings_of(self, group: dict[str, Any]) -> dict[str, Any]:
-        return {name: self._setting(group, name) for name in attributes_of(self)["_defaults"]}
+        defaults = present(names := attributes_of(self)["_defaults"])
+        return {name: group[name] if name in group else defaults[name] for name in names}
 
     def _members(self) -> dict[str, tuple[int, Array]]:
         """Each parameter, with the number of its group."""
