@@ -102,7 +102,7 @@ assert (x + shift).sum().item() == 2 * size
 
 def test_stopped_update_of_state_happens_once_when_the_state_is_needed(device):
     script = """
-x, shift, count = shifts_lasting(0.6 if is_software() else 5)
+x, shift, count = shifts_lasting(2 if is_software() else 5)
 state, calls = x * 1, pg.zeros(())
 
 @pg.compile
