@@ -14,7 +14,7 @@ from benchmarks.contenders import make_training
 from benchmarks.workloads import Workload
 
 _CHECKOUT = Path(__file__).parent.parent
-_MOST_SECONDS = 600
+_MAX_SECONDS = 600
 # Inductor keeps its precompiled headers under TMPDIR, whatever its own cache is.
 _CACHES = ("PARIGRAD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TMPDIR")
 
@@ -27,7 +27,7 @@ def _report_of(code, caches):
         environment[variable] = str(folder)
     command = [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(_CHECKOUT)!r}); {code}"]
     start = time.time()
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_MOST_SECONDS)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_MAX_SECONDS)
     if done.returncode:
         raise RuntimeError(f"exit code {done.returncode}: {done.stderr[-180:]}")
     report = json.loads(done.stdout.splitlines()[-1])

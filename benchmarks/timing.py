@@ -4,7 +4,7 @@ import statistics
 import time
 
 _PAUSE_SECONDS = 0.15  # Thread pools spin for a while after their work, which would slow the next contender.
-_MOST_CALLS = 2000
+_MAX_CALLS = 2000
 _SLOW_SECONDS = 1.0  # Such a call makes a whole turn, and gains nothing from a warm start.
 
 
@@ -22,7 +22,7 @@ def take_turns(result, runs, rounds=7, turn_seconds=0.3):
             if _seconds_per_call(run, 1) > _SLOW_SECONDS and _seconds_per_call(run, 1) > _SLOW_SECONDS:
                 calls[name] = 1
             else:
-                calls[name] = min(_MOST_CALLS, max(2, round(turn_seconds / _seconds_per_call(run, 2))))
+                calls[name] = min(_MAX_CALLS, max(2, round(turn_seconds / _seconds_per_call(run, 2))))
     for _ in range(rounds):
         for name in list(calls):
             count = calls.pop(name)  # A contender that fails takes no more turns.

@@ -1,4 +1,4 @@
-"""Fits the polynomials of the elementary functions, and writes kernels/elementary/coefficients.py."""
+"""Fits the polynomials of the elementary functions, and writes ir/elementary/coefficients.py."""
 
 import textwrap
 from collections.abc import Callable

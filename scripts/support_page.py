@@ -7,23 +7,23 @@ from parigrad.backends.cpu.backend import CpuBackend
 from parigrad.backends.cuda import target as cuda
 from parigrad.backends.webgpu import target as webgpu
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, Abilities
-from parigrad.compiler.graph import Graph
 from parigrad.compiler.plan import make_plan
-from parigrad.compiler.target import Target
 from parigrad.core.devices import CPU
 from parigrad.core.dtypes import ALL_DTYPES, COMPLEXES, FLOATS, INTEGERS, DType, as_dtype
-from parigrad.core.node import ArrayType
-from parigrad.kernels.gpu.hardware import Gpu
-from parigrad.kernels.specs import Call
+from parigrad.graph.closed import ClosedGraph
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import COMPLEX_FORMS, OPS, Op
+from parigrad.ir.gpu.hardware import Gpu
+from parigrad.ir.specs import Call
+from parigrad.library.target import Target
 from parigrad.ops.complex import ON_PAIRS
 from parigrad.ops.complex_forms import takes_complex
-from parigrad.ops.registry import COMPLEX_FORMS, OPS, Op
 from parigrad.ops.sources import placeholder
 
 PAGE = Path(__file__).parent.parent / "docs" / "support.md"
 TARGETS = {
     "cpu": CpuBackend.target,
-    "cuda": cuda.make_target(Gpu(99 << 10, has_tiles=True)),
+    "cuda": cuda.make_target(Gpu(99 << 10, has_tensor_cores=True)),
     "webgpu": webgpu.make_target(
         Abilities(
             features=frozenset(OPTIONAL_FEATURES),
@@ -61,12 +61,12 @@ memory and every optional feature. `pg.explain` shows what one function becomes 
 
 def route(op: Op, types: list[ArrayType], attrs: dict[str, object], target: Target) -> str:
     inputs = [placeholder(array_type, CPU) for array_type in types]
-    steps = make_plan(Graph(inputs, op.all(*inputs, **attrs)), {}, target).steps
+    steps = make_plan(ClosedGraph(inputs, op.all(*inputs, **attrs)), {}, target).steps
     if any(step.on_host for step in steps):
         return "host"
     has_own = any(isinstance(step.spec, Call) and step.spec.op == op.name for step in steps)
     is_rewritten = op.name in COMPLEX_FORMS and types[0].dtype in COMPLEXES
-    return "kernel" if (has_own or op.twin is None) and not is_rewritten else "composed"
+    return "kernel" if (has_own or op.decomposition is None) and not is_rewritten else "composed"
 
 
 def routes(op: Op, dtype: DType) -> tuple[str, ...]:
@@ -97,7 +97,7 @@ def page() -> str:
             if takes_complex(op) if dtype in COMPLEXES else dtype in op.dtypes:
                 rows.setdefault(routes(op, dtype), []).append(dtype)
         lines += [f"| `{name}` | {named(dtypes)} | {' | '.join(cells)} |" for cells, dtypes in rows.items()]
-    rest = ", ".join(f"`{name}`" for name, op in sorted(OPS.items()) if op.twin is not None and not op.samples)
+    rest = ", ".join(f"`{name}`" for name, op in sorted(OPS.items()) if op.decomposition is not None and not op.samples)
     return "\n".join([*lines, "", textwrap.fill(f"Not listed are the ops that only transforms make: {rest}.", 120), ""])
 
 

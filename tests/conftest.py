@@ -10,12 +10,12 @@ import pytest
 from devices import DEVICES, require
 
 import parigrad as pg
-from parigrad.compiler import passes, verifier
-from parigrad.transforms.trace import Trace
+from parigrad.compiler import pipeline, verifier
+from parigrad.tracing.trace import Trace
 
 _cache = tempfile.TemporaryDirectory(prefix="parigrad-tests-")
 os.environ.setdefault("PARIGRAD_CACHE_DIR", _cache.name)
-passes.run_pass = verifier.run_verified
+pipeline.run_pass = verifier.run_verified
 
 
 @pytest.fixture(params=DEVICES)

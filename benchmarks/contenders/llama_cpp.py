@@ -11,11 +11,11 @@ import numpy as np
 
 import parigrad as pg
 import parigrad.nn.functional as F
-from parigrad.backends.cpu.host import thread_count
+from parigrad.core.host import thread_count
 
 NAME = "llama.cpp"
 VARIABLE = "PARIGRAD_LLAMA_CPP"
-_MOST_SECONDS = 600
+_MAX_SECONDS = 600
 
 
 def checkout():
@@ -25,7 +25,7 @@ def checkout():
 
 
 def _run(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, errors="replace", timeout=_MOST_SECONDS)
+    done = subprocess.run(list(map(str, command)), capture_output=True, errors="replace", timeout=_MAX_SECONDS)
     if done.returncode:
         raise RuntimeError(f"{Path(command[0]).name} ended with code {done.returncode}: {done.stderr[-400:]}")
     return done

@@ -27,7 +27,7 @@ LLAMA_1B = {  # The sizes of Llama 3.2 1B.
 FLOOR = "its weights at the measured bandwidth"
 _PROMPT_TOKENS, _CHECKED_TOKENS, _PROBE_WIDTH = 112, 16, 2048
 _SAMPLING = Sampling(temperature=0.7)
-_LEAST_SHARE = 0.9  # Of the best logit. Rounding in bfloat16 can swap near ties; a wrong token's is near 0.
+_MIN_SHARE = 0.9  # Of the best logit. Rounding in bfloat16 can swap near ties; a wrong token's is near 0.
 
 
 def random_model(config, device):
@@ -55,7 +55,7 @@ def _check_against_whole_text(result, decoder, prompt):
     tokens = [token for (token,) in decoder.tokens(Sampling(), _CHECKED_TOKENS)]
     text = pg.asarray([prompt + tokens], device=decoder.device)
     logits = np.asarray(decoder.model(text))[0, len(prompt) - 1 : -1].astype(np.float32)
-    if not (logits[range(len(tokens)), tokens] >= _LEAST_SHARE * logits.max(-1)).all():
+    if not (logits[range(len(tokens)), tokens] >= _MIN_SHARE * logits.max(-1)).all():
         result.agrees = False
         result.problems.append(f"decoding gave {tokens}, and the whole text {logits.argmax(-1).tolist()}")
 

@@ -21,7 +21,7 @@ from parigrad.models.decoder import Sampling
 from parigrad.models.generation import Generation
 from parigrad.models.sources import locate, read_json
 from parigrad.models.tokenizer_files import read_tokenizer
-from parigrad.models.world_tokenizer import FILE, WorldTokenizer
+from parigrad.tokenizers.world import FILE, WorldTokenizer
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Why is the sky blue?"

@@ -12,14 +12,14 @@ import numpy as np
 from parigrad.arrays.scopes import active
 from parigrad.backends import available
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import NARROW_FLOATS, DType, as_dtype, float32, is_complex, is_float, is_integer
+from parigrad.core.dtypes import LOW_PRECISION_FLOATS, DType, as_dtype, float32, is_complex, is_float, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
-from parigrad.core.node import BORROWED_DEPTH
 from parigrad.core.shapes import Shape
+from parigrad.graph.node import BORROWED_DEPTH
+from parigrad.graph.op import Node
 from parigrad.ops.complex import conj
-from parigrad.ops.registry import Node
 from parigrad.ops.sources import transfer
-from parigrad.runtime.backlog import MOST_DEPTH, MOST_WEIGHT, submit_backlog
+from parigrad.runtime.backlog import MAX_DEPTH, MAX_WEIGHT, submit_backlog
 from parigrad.runtime.borrowed import detach_from_borrowed
 from parigrad.runtime.evaluate import read
 from parigrad.runtime.index_checks import require_valid_indices
@@ -95,7 +95,7 @@ class Array:
             mapping.made.add(id(self))
         if active.tracer is not None:
             active.tracer.adopt(self)
-        if node.depth > MOST_DEPTH or node.weight > MOST_WEIGHT:
+        if node.depth > MAX_DEPTH or node.weight > MAX_WEIGHT:
             _bound_lazy_work(node)
 
     @property
@@ -112,7 +112,7 @@ class Array:
             self._node = node
         else:
             active.scope.write(self, node)
-        if node.depth > MOST_DEPTH or node.weight > MOST_WEIGHT:
+        if node.depth > MAX_DEPTH or node.weight > MAX_WEIGHT:
             _bound_lazy_work(node)
 
     @property
@@ -202,7 +202,7 @@ class Array:
 
     def tolist(self) -> Any:
         values = self.numpy()
-        return (values.astype(float32) if values.dtype in NARROW_FLOATS else values).tolist()
+        return (values.astype(float32) if values.dtype in LOW_PRECISION_FLOATS else values).tolist()
 
     def item(self) -> Any:
         if self.size != 1:
@@ -255,7 +255,7 @@ class Array:
 
     def _text(self, prefix: str) -> str:
         values = self.numpy()
-        values = values.astype(float32) if values.dtype in NARROW_FLOATS else values
+        values = values.astype(float32) if values.dtype in LOW_PRECISION_FLOATS else values
         return np.array2string(values, separator=", " if prefix else " ", prefix=prefix)
 
     def __len__(self) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 from parigrad.arrays.operands import as_float
 from parigrad.core.dtypes import DType, widened
 from parigrad.core.modes import modes
-from parigrad.ops.registry import Node
+from parigrad.graph.op import Node
 
 
 def wide_under_autocast(dtype: DType) -> DType:

@@ -12,8 +12,8 @@ from parigrad.arrays.subscripts import Labels, Order, contraction_order, resolve
 from parigrad.core.dtypes import bool_, float32
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_axes, as_axis, as_integer, broadcast_shapes
+from parigrad.graph.op import Node
 from parigrad.ops.complex import conj
-from parigrad.ops.registry import Node
 
 __all__ = ["dot", "einsum", "inner", "kron", "outer", "tensordot", "vecdot"]
 
@@ -31,7 +31,7 @@ class _Factor(NamedTuple):
             pair = repeated[0], labels.index(labels[repeated[0]], repeated[0] + 1)
             rest, extent = [axis for axis in range(node.ndim) if axis not in pair], node.shape[pair[0]]
             node = node.permute(*rest, *pair)
-            node = node.reshape((*node.shape[:-2], extent * extent)).narrow(-1, 0, extent, extent + 1)
+            node = node.reshape((*node.shape[:-2], extent * extent)).slice(-1, 0, extent, extent + 1)
             labels = tuple(labels[axis] for axis in (*rest, pair[0]))
         return _Factor(node, labels)
 
@@ -87,7 +87,7 @@ def _contracted(nodes: Sequence[Node], terms: list[list[Any]], output: list[Any]
 def einsum(*operands: Any, optimize: Any = True) -> Array:
     """NumPy's `einsum`, in either form. It always chooses the order of contraction, whatever `optimize` is.
 
-    With two narrow floats the result is rounded once. With more, each pair may round, as in `a @ b @ c`.
+    With two low-precision floats the result is rounded once. With more, each pair may round, as in `a @ b @ c`.
     """
     values, terms, output = split_arguments(operands)
     return _contracted((product_operands if len(values) > 1 else promoted)(*values), terms, output)
@@ -127,7 +127,7 @@ def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
 
 
 def _has_number(*operands: Any) -> bool:
-    """A Python scalar is multiplied as such, since promoting it first could round it to a narrow float."""
+    """A Python scalar is multiplied as such, since promoting it first could round it to a low-precision float."""
     return any(x.__class__ in SCALARS for x in operands)
 
 

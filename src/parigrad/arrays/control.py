@@ -12,9 +12,9 @@ from parigrad.backends import available, backend_for, loaded_backends, present_d
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import HALF_FLOATS, as_dtype, float32
 from parigrad.core.errors import ArgumentError, DeviceError
-from parigrad.core.modes import ExactSource, modes, using_mode
+from parigrad.core.modes import using_mode
 from parigrad.core.trees import Stateful, flatten
-from parigrad.ops.registry import Node
+from parigrad.graph.op import Node
 from parigrad.runtime.evaluate import evaluate
 from parigrad.runtime.queues import lock, queue_of
 
@@ -61,7 +61,7 @@ def matmul_precision(precision: str) -> AbstractContextManager[None]:
 @contextmanager
 def exact() -> Iterator[None]:
     """Ops recorded in the `with` block, and their derivatives, give the same bits on any CPU and any CUDA GPU."""
-    with using_mode("exact", True), using_mode("source", modes.source and ExactSource(modes.source)):
+    with using_mode("exact", True):
         yield
 
 

@@ -38,12 +38,12 @@ from parigrad.core.dtypes import (
     widened,
 )
 from parigrad.core.errors import ArgumentError, DTypeError
-from parigrad.core.modes import is_exact
-from parigrad.core.node import ArrayType
+from parigrad.core.modes import modes
 from parigrad.core.shapes import as_integer, as_shape
 from parigrad.core.symbols import Symbol
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node, constant
 from parigrad.ops.elementwise import FLOOR, WHERE
-from parigrad.ops.registry import Node, constant
 from parigrad.ops.sources import data, iota, transfer
 from parigrad.runtime.borrowed import borrow
 from parigrad.runtime.evaluate import upload
@@ -261,7 +261,7 @@ def logspace(
     endpoint: bool = True,
 ) -> Array:
     exponents = _spaced("logspace", start, stop, num, endpoint)
-    if is_exact():
+    if modes.exact:
         if np.iscomplexobj(exponents) or np.iscomplexobj(base):
             raise ArgumentError("logspace: in exact mode it takes real numbers. Use base ** pg.linspace(...).")
         return _rounded(np.array([portable.power(base, x) for x in exponents], np.float64), dtype, device)

@@ -8,9 +8,9 @@ from parigrad.arrays.reductions import accumulated
 from parigrad.core.dtypes import bool_
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_axis, as_integer, replaced
-from parigrad.ops import scans
+from parigrad.graph.op import Node
+from parigrad.library.cumulative import op as scans
 from parigrad.ops.reductions import identity
-from parigrad.ops.registry import Node
 from parigrad.ops.views import concat, pad
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "diff"]
@@ -72,6 +72,6 @@ def diff(x: Array, /, n: int = 1, axis: int = -1, *, prepend: Any = None, append
     axis = as_axis(axis, len(shape))
     node = concat([part if part.ndim else part.broadcast_to(replaced(shape, axis, 1)) for part in parts], axis)
     for _ in range(min(n, node.shape[axis])):
-        later, earlier = (node.narrow(axis, start, node.shape[axis] - 1) for start in (1, 0))
+        later, earlier = (node.slice(axis, start, node.shape[axis] - 1) for start in (1, 0))
         node = later.differs(earlier) if node.dtype is bool_ else later - earlier
     return Array(node)

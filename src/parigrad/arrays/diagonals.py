@@ -10,8 +10,8 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import as_dtype, float32
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, as_integer, as_shape
+from parigrad.graph.op import Node
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.registry import Node
 from parigrad.ops.sources import positions
 from parigrad.ops.views import pad
 
@@ -68,7 +68,7 @@ def diagonal(x: Array, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Ar
     length = max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
     start = max(offset, -offset * columns) if length else 0
     flat = node.reshape((*batch, rows * columns))
-    return view_of(Array(flat.narrow(-1, start, length, columns + 1 if length > 1 else 1)), x)
+    return view_of(Array(flat.slice(-1, start, length, columns + 1 if length > 1 else 1)), x)
 
 
 def trace(x: Array, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Array:

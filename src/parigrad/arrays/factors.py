@@ -1,4 +1,4 @@
-"""The functions of `linalg` that factor matrices. Integers and narrow floats are factored as float32."""
+"""The functions of `linalg` that factor matrices. Integers and low-precision floats are factored as float32."""
 
 from typing import Any, NamedTuple
 
@@ -11,11 +11,11 @@ from parigrad.arrays.operands import converted, promoted
 from parigrad.core.dtypes import part_dtype
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import broadcast_shapes
-from parigrad.ops import factorizations as ops
+from parigrad.graph.op import Node
+from parigrad.library.factorizations import op as ops
+from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.complex import real
 from parigrad.ops.elementwise import STOP_GRADIENT, WHERE
-from parigrad.ops.matmul import MATMUL
-from parigrad.ops.registry import Node
 
 
 class EigResult(NamedTuple):
@@ -151,7 +151,7 @@ def _is_negligible(singular: Node, a: Node, rtol: Any) -> Node:
     """Which of the falling singular values are at most `rtol` times the first."""
     rtol = max(a.shape[-2:]) * float(np.finfo(singular.dtype).eps) if rtol is None else rtol
     ratio = converted(rtol, singular.dtype, singular.device)
-    return singular <= ratio.reshape((*ratio.shape, 1)) * singular.narrow(-1, 0, min(1, singular.shape[-1]))
+    return singular <= ratio.reshape((*ratio.shape, 1)) * singular.slice(-1, 0, min(1, singular.shape[-1]))
 
 
 def matrix_rank(x: Array, /, *, rtol: float | Array | None = None) -> Array:

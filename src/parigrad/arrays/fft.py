@@ -11,11 +11,11 @@ from parigrad.arrays.operands import as_node, chosen_device, converted
 from parigrad.core import portable
 from parigrad.core.dtypes import DType, as_dtype, complex_dtype, float32, is_complex, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
-from parigrad.core.modes import is_exact
+from parigrad.core.modes import modes
 from parigrad.core.shapes import Axes, as_axes, as_axis, as_integer, as_integers
+from parigrad.graph.op import Node
+from parigrad.library.fft.op import FFT
 from parigrad.ops.complex import conj, from_pairs, pairs, real
-from parigrad.ops.fft import FFT
-from parigrad.ops.registry import Node
 from parigrad.ops.views import concat, pad
 
 __all__ = [
@@ -62,7 +62,7 @@ def _request(name: str, x: Array, s: _Integers, axes: _Integers, norm: _Norm, ha
     if any(length < 1 for length in lengths):
         raise ShapeError(f"{name}: cannot transform {min(lengths)} points of shape {node.shape}. Use 1 or more.")
     power = 1 - _FORWARD_POWERS[norm] if name.startswith("i") else _FORWARD_POWERS[norm]
-    scale = portable.power(math.prod(lengths), -power) if is_exact() else math.prod(lengths) ** -power
+    scale = portable.power(math.prod(lengths), -power) if modes.exact else math.prod(lengths) ** -power
     return _Request(name, node, [*zip(chosen, lengths, strict=True)], scale)
 
 
@@ -73,7 +73,7 @@ def _one(n: int | None) -> _Integers:
 
 
 def _fitted(x: Node, axis: int, length: int) -> Node:
-    return x.narrow(axis, 0, length) if length <= x.shape[axis] else pad(x, axis, 0, length - x.shape[axis])
+    return x.slice(axis, 0, length) if length <= x.shape[axis] else pad(x, axis, 0, length - x.shape[axis])
 
 
 def _as_pairs(x: Node) -> Node:
@@ -94,7 +94,7 @@ def _of_real(request: _Request, inverse: bool = False) -> Array:
     name, x, (*others, (axis, length)), scale = request
     if is_complex(x.dtype):
         raise DTypeError(f"{name}: the input is {x.dtype}. Pass pg.real(x), or use fft.")
-    half = _transformed(_as_pairs(x), [(axis, length)], inverse, scale).narrow(axis, 0, length // 2 + 1)
+    half = _transformed(_as_pairs(x), [(axis, length)], inverse, scale).slice(axis, 0, length // 2 + 1)
     return Array(from_pairs(_transformed(half, others, inverse)))
 
 
@@ -102,7 +102,7 @@ def _to_real(request: _Request, inverse: bool = True) -> Array:
     _, x, (*others, (axis, length)), scale = request
     half = from_pairs(_transformed(_fitted(_as_pairs(x), axis, length // 2 + 1), others, inverse))
     mirrored = (length - 1) // 2
-    whole = concat([half, conj(half.narrow(axis, mirrored, mirrored, -1))], axis)
+    whole = concat([half, conj(half.slice(axis, mirrored, mirrored, -1))], axis)
     return Array(real(from_pairs(_transformed(pairs(whole), [(axis, length)], inverse, scale))))
 
 
@@ -189,7 +189,7 @@ def _halves_swapped(x: Array, axes: Axes, round_up: bool) -> Array:
     node = as_node(x)
     for axis in as_axes(axes, node.ndim):
         first = (node.shape[axis] + round_up) // 2
-        node = concat([node.narrow(axis, first, node.shape[axis] - first), node.narrow(axis, 0, first)], axis)
+        node = concat([node.slice(axis, first, node.shape[axis] - first), node.slice(axis, 0, first)], axis)
     return Array(node)
 
 

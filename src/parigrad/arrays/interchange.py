@@ -22,10 +22,10 @@ from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import int64
 from parigrad.core.errors import ArgumentError, DTypeError, SharingError, TraceError
 from parigrad.core.modes import Source, modes, user_source
-from parigrad.core.node import ArrayType, Tape
 from parigrad.core.shapes import contiguous_strides
+from parigrad.graph.node import ArrayType, Tape
+from parigrad.graph.op import Node, constant
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.registry import Node, constant
 from parigrad.ops.sources import data, positions
 from parigrad.runtime import dlpack
 from parigrad.runtime.borrowed import copied, finish, is_borrowed

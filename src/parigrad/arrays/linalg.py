@@ -51,7 +51,7 @@ def cross(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
     back = as_axis(axis, rank) - rank
     if any(x.ndim < -back or x.shape[back] != 3 for x in (a, b)):
         raise ShapeError(f"cross: cannot cross {a.shape} and {b.shape}. Give both 3 elements along axis {axis}.")
-    u, v = ([x.wide().narrow(back, n, 1) for n in range(3)] for x in (a, b))
+    u, v = ([x.wide().slice(back, n, 1) for n in range(3)] for x in (a, b))
     parts = [u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))]
     return Array(concat(parts, rank + back).astype(a.dtype))
 

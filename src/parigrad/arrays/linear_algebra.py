@@ -10,10 +10,10 @@ from parigrad.core.dtypes import float32
 from parigrad.core.errors import ShapeError
 from parigrad.core.modes import modes
 from parigrad.core.shapes import broadcast_shapes
-from parigrad.ops.gathered import gathered_product
+from parigrad.graph.op import Node
+from parigrad.library.gathered_matmul.op import gathered_product
+from parigrad.library.matmul.op import MATMUL, check_inner_sizes
 from parigrad.ops.indexing import checked
-from parigrad.ops.matmul import MATMUL, check_inner_sizes
-from parigrad.ops.registry import Node
 from parigrad.ops.sources import iota
 
 __all__ = ["addmm", "gather_mm", "matmul", "matrix_transpose"]

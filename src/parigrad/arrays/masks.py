@@ -2,9 +2,9 @@
 
 from parigrad.core.dtypes import int64
 from parigrad.core.errors import TraceError
+from parigrad.graph.op import Node
+from parigrad.library.sort.op import ARGSORT
 from parigrad.ops.elementwise import FLOOR_DIVIDE, REMAINDER
-from parigrad.ops.registry import Node
-from parigrad.ops.sorting import ARGSORT
 from parigrad.runtime.evaluate import read
 
 
@@ -23,7 +23,7 @@ def true_positions(name: str, mask: Node) -> Node:
     """The flat positions at which a bool mask is true, in order."""
     flat = mask.reshape((mask.size,))
     count = read_extent(name, flat.astype(int64).sum())
-    return ARGSORT(flat, axis=0, descending=True).narrow(0, 0, count)
+    return ARGSORT(flat, axis=0, descending=True).slice(0, 0, count)
 
 
 def true_coordinates(name: str, mask: Node) -> list[Node]:

@@ -30,8 +30,8 @@ from parigrad.core.errors import ArgumentError, DTypeError, Error
 from parigrad.core.modes import modes
 from parigrad.core.symbols import Symbol
 from parigrad.core.trees import flatten
+from parigrad.graph.op import Node, constant
 from parigrad.ops.casts import CAST
-from parigrad.ops.registry import Node, constant
 from parigrad.runtime.evaluate import upload
 
 # Look up `value.__class__` in it, and not `type(value)`, so that a symbol passes for its number.
@@ -174,7 +174,10 @@ def wide_operands(*values: Any, floating: bool = False) -> tuple[list[Node], DTy
 
 
 def arithmetic(op: Callable[..., Node], *values: Any, floating: bool = False) -> Array:
-    """The op on promoted operands. A Python scalar meets a narrow float in float32, and the result is rounded once."""
+    """The op on promoted operands.
+
+    A Python scalar meets a low-precision float in float32, and the result is rounded once.
+    """
     operands, dtype, device = _common(values, floating)
     if widened(dtype) is dtype or all(type(x) is Node for x in operands):
         return Array(op(*_in_dtype(operands, dtype, device)))
@@ -184,8 +187,8 @@ def arithmetic(op: Callable[..., Node], *values: Any, floating: bool = False) ->
 def comparable(*values: Any, floating: bool = False) -> tuple[list[Node], DType]:
     """The operands of a comparison, and their common dtype.
 
-    As in PyTorch and NumPy, 0.1 equals the narrow float that was made from it. A scalar that would round to zero,
-    infinity or NaN stands for no such float, and is compared in float32.
+    As in PyTorch and NumPy, 0.1 equals the low-precision float that was made from it. A scalar that would round to
+    zero, infinity or NaN stands for no such float, and is compared in float32.
     """
     operands, dtype, device = _common(values, floating)
     is_held = widened(dtype) is dtype or all(type(x) is Node or is_in_range(x, dtype) for x in operands)

@@ -8,11 +8,11 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
-from parigrad.autodiff.batching import Examples, Steps, innermost_examples
+from parigrad.autodiff.batching import Examples, LoopSteps, innermost_examples
 from parigrad.core.errors import ArgumentError, TraceError
-from parigrad.core.node import ancestors
 from parigrad.core.trees import flatten, unflatten
-from parigrad.ops.registry import Node
+from parigrad.graph.node import ancestors
+from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER
 from parigrad.runtime.evaluate import read
 from parigrad.runtime.queues import lock
@@ -54,7 +54,7 @@ class _Prints:
     """The prints that wait for a batch or a loop to end."""
 
     def __init__(self, examples: Examples) -> None:
-        self.count, self.is_loop = examples.count, isinstance(examples, Steps)
+        self.count, self.is_loop = examples.count, isinstance(examples, LoopSteps)
         self.nodes: list[Node] = []
         self.shows: list[tuple[Show, slice]] = []
 

@@ -34,13 +34,13 @@ from parigrad.core.dtypes import (
 )
 from parigrad.core.errors import ArgumentError, AxisError, DTypeError, TraceError
 from parigrad.core.modes import modes
-from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape, as_axis, as_integer, as_shape
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node, check_dtype
+from parigrad.library.sort.op import ARGSORT
 from parigrad.ops.elementwise import ABS, LOG, WHERE
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.random import ERFINV, RANDOM_WORDS, threefry
-from parigrad.ops.registry import Node, check_dtype
-from parigrad.ops.sorting import ARGSORT
 from parigrad.ops.sources import iota, transfer
 from parigrad.runtime.evaluate import upload
 
@@ -200,7 +200,7 @@ def bits(shape: Any = (), width: int = 4, *, key: Array | None = None, device: s
     words = _words((-(-count // per_word), 1), key, device)
     if width < 4:
         words = words >> (iota(per_word, words.device, uint32) * (8 * width))
-    return Array(words.astype(_WIDTHS[width]).reshape((words.size,)).narrow(0, 0, count).reshape(shape))
+    return Array(words.astype(_WIDTHS[width]).reshape((words.size,)).slice(0, 0, count).reshape(shape))
 
 
 def _is_key(value: Any) -> bool:
@@ -246,7 +246,8 @@ def uniform(
     unit = _unit(shape, key, device).astype(widened(dtype))
     low, high = (_parameter(bound, unit).broadcast_to(unit.shape) for bound in (low, high))
     values = (unit * (high - low) + low).astype(dtype)
-    # Rounding can reach `high`. Such values step back by about one place, or a narrow dtype would gather them at `low`.
+    # Rounding can reach `high`. Such values step back by about one place, or a low-precision dtype would gather them at
+    # `low`.
     info = ml_dtypes.finfo(dtype)
     place = (ABS(high) * (0.75 * float(info.eps))).maximum(float(info.smallest_normal))
     below = WHERE(low < high, (high.astype(dtype).wide() - place).maximum(low), low).astype(dtype)
@@ -281,7 +282,7 @@ def randint(
     if not least <= low < high <= most + 1:
         raise ArgumentError(f"randint: cannot draw {dtype} from {low} up to {high}. Use low < high, within the dtype.")
     words = _words((2, *shape), key, device).astype(uint64)
-    wide = ((words.narrow(0, 0, 1) << 32) | words.narrow(0, 1, 1)).reshape(shape)
+    wide = ((words.slice(0, 0, 1) << 32) | words.slice(0, 1, 1)).reshape(shape)
     if high - low < 2**64:
         wide = (Array(wide) % (high - low))._value
     return Array((wide + low % 2**64).astype(dtype))
@@ -304,7 +305,7 @@ def permutation(n: int | Array, axis: int = 0, *, key: Array | None = None, devi
         return Array(TAKE(n._value, permutation(n.shape[axis], key=key, device=n.device)._value, axis=axis))
     n = as_integer(n, "permutation's count")
     words = _words(as_shape((2, n)), key, device).astype(uint64)  # 64 bits each, so that ties are too rare to bias it.
-    return Array(ARGSORT(((words.narrow(0, 0, 1) << 32) | words.narrow(0, 1, 1)).reshape((n,)), axis=0))
+    return Array(ARGSORT(((words.slice(0, 0, 1) << 32) | words.slice(0, 1, 1)).reshape((n,)), axis=0))
 
 
 def categorical(logits: Array, axis: int = -1, *, key: Array | None = None) -> Array:

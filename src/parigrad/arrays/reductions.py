@@ -1,4 +1,4 @@
-"""Reductions. Narrow floats accumulate in float32, and sums of integers in 64 bits."""
+"""Reductions. Low-precision floats accumulate in float32, and sums of integers in 64 bits."""
 
 import functools
 import math
@@ -11,11 +11,11 @@ from parigrad.arrays.operands import as_float, as_node, wide_operands
 from parigrad.core.dtypes import as_dtype, bool_, int32, int64, is_complex, is_float, uint64
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_axis, replaced
+from parigrad.graph.op import Node
 from parigrad.ops.complex import imag, real
 from parigrad.ops.elementwise import ABS, EXP, LOG, STOP_GRADIENT, WHERE
 from parigrad.ops.powers import length_root
 from parigrad.ops.reductions import ARG_EXTREME, identity
-from parigrad.ops.registry import Node
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "average", "count_nonzero", "logsumexp", "max", "mean", "min",

@@ -12,11 +12,11 @@ from parigrad.arrays.operands import as_node, converted, host_values
 from parigrad.core.dtypes import int64, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Axes, as_axis, as_integers, as_shape, ceil_div, replaced
+from parigrad.graph.op import Node
+from parigrad.library.cumulative.op import cumulative
+from parigrad.library.sort.op import SEARCHSORTED
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.registry import Node
-from parigrad.ops.scans import cumulative
-from parigrad.ops.sorting import SEARCHSORTED
 from parigrad.ops.sources import iota
 from parigrad.ops.views import concat, flipped
 from parigrad.runtime.evaluate import upload
@@ -89,7 +89,7 @@ def roll(x: Array, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
     count = len(axes) if len(shifts) == 1 else len(shifts)
     for steps, along in zip((shifts * count)[:count], (axes * count)[:count], strict=True):
         if node.size and (moved := steps % (extent := node.shape[along])):
-            node = concat([node.narrow(along, extent - moved, moved), node.narrow(along, 0, extent - moved)], along)
+            node = concat([node.slice(along, extent - moved, moved), node.slice(along, 0, extent - moved)], along)
     return Array(node)
 
 
@@ -97,16 +97,16 @@ def _continuation(node: Node, axis: int, width: int, mode: str) -> Node:
     """The `width` elements that follow the last."""
     extent = node.shape[axis]
     if not width:
-        return node.narrow(axis, 0, 0)
+        return node.slice(axis, 0, 0)
     if mode == "edge" or extent == 1:
-        return node.narrow(axis, extent - 1, 1).broadcast_to(replaced(node.shape, axis, width))
+        return node.slice(axis, extent - 1, 1).broadcast_to(replaced(node.shape, axis, width))
     skipped = int(mode == "reflect")
-    period = node if mode == "wrap" else flipped(node, axis).narrow(axis, skipped, extent - skipped)
+    period = node if mode == "wrap" else flipped(node, axis).slice(axis, skipped, extent - skipped)
     if width > period.shape[axis]:
         if mode != "wrap":
-            period = concat([period, node.narrow(axis, skipped, extent - skipped)], axis)
+            period = concat([period, node.slice(axis, skipped, extent - skipped)], axis)
         period = _repeated(period, axis, whole=ceil_div(width, period.shape[axis]))
-    return period.narrow(axis, 0, width)
+    return period.slice(axis, 0, width)
 
 
 def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
@@ -133,9 +133,9 @@ def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: An
         if not any(widths):
             continue
         if mode == "constant":
-            pair = fills.broadcast_to((node.ndim, 2)).narrow(0, axis, 1)
+            pair = fills.broadcast_to((node.ndim, 2)).slice(0, axis, 1)
             left, right = (
-                (pair.narrow(1, side, 1).reshape(()) if fills.ndim else fills).broadcast_to(
+                (pair.slice(1, side, 1).reshape(()) if fills.ndim else fills).broadcast_to(
                     as_shape(replaced(node.shape, axis, width))
                 )
                 for side, width in enumerate(widths)

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from parigrad.core.devices import Device
-from parigrad.core.node import ArrayType
 from parigrad.core.trees import Stateful
-from parigrad.ops.registry import Node
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node
 from parigrad.runtime.evaluate import upload
 from parigrad.runtime.index_checks import require_valid_indices
 

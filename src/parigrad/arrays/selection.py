@@ -14,10 +14,10 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import bool_, int64, is_float
 from parigrad.core.errors import IndexingError, ShapeError
 from parigrad.core.shapes import Shape, broadcast_shapes, replaced
+from parigrad.graph.op import Node, Op, constant
+from parigrad.library.sort.op import ARGSORT
 from parigrad.ops import indexing as ops
 from parigrad.ops.elementwise import ADD, MAXIMUM, MINIMUM, MULTIPLY, WHERE
-from parigrad.ops.registry import Node, Op, constant
-from parigrad.ops.sorting import ARGSORT
 from parigrad.ops.views import concat, unslice
 from parigrad.runtime.evaluate import upload
 
@@ -134,7 +134,7 @@ def _select(entries: list[Any], shape: Shape) -> _Selection:
 def _region(node: Node, selection: _Selection) -> Node:
     """What the slices, integers and new axes select."""
     for axis, part in enumerate(selection.slices):
-        node = node.narrow(axis, part.start, len(part), part.step)
+        node = node.slice(axis, part.start, len(part), part.step)
     return node.reshape(selection.shape)
 
 
@@ -225,10 +225,10 @@ def _scattered(x: Node, places: Node, values: Node, axis: int, combine: Op | Non
     values = ops.TAKE(values.reshape(replaced(x.shape, axis, count)), order, axis=axis)
     places = ops.TAKE(places, order, axis=0)
     for distance in (1 << n for n in range(max(count - 1, 0).bit_length())):
-        earlier, later = (values.narrow(axis, start, count - distance) for start in (0, distance))
-        repeats = places.narrow(0, 0, count - distance).equals(places.narrow(0, distance, count - distance))
+        earlier, later = (values.slice(axis, start, count - distance) for start in (0, distance))
+        repeats = places.slice(0, 0, count - distance).equals(places.slice(0, distance, count - distance))
         merged = WHERE(repeats.reshape(repeats.shape + (1,) * (x.ndim - axis - 1)), combine(earlier, later), later)
-        values = concat([values.narrow(axis, 0, distance), merged], axis)
+        values = concat([values.slice(axis, 0, distance), merged], axis)
     return ops.SCATTER(x, places, combine(ops.TAKE(x, places, axis=axis), values), axis=axis)
 
 

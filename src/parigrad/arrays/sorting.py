@@ -10,12 +10,12 @@ from parigrad.arrays.operands import as_float, as_node, comparable, device_among
 from parigrad.core.dtypes import bool_, int64, is_complex, is_inexact, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_axis, as_integer, as_shape
+from parigrad.graph.op import Node, constant
+from parigrad.library.cumulative.op import cumulative
+from parigrad.library.sort.op import ARGSORT, SEARCHSORTED, top_positions
 from parigrad.ops.complex import imag, real
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE, take_along_axis
-from parigrad.ops.registry import Node, constant
-from parigrad.ops.scans import cumulative
-from parigrad.ops.sorting import ARGSORT, SEARCHSORTED, top_positions
 from parigrad.ops.views import pad
 
 __all__ = [
@@ -137,7 +137,7 @@ def median(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     rows = node.permute(*kept, *axes).reshape((*shape, length))
     order = ARGSORT(rows, axis=len(kept))
     low, high, last = (
-        take_along_axis(rows, order.narrow(-1, place, 1), len(kept)).wide()
+        take_along_axis(rows, order.slice(-1, place, 1), len(kept)).wide()
         for place in ((length - 1) // 2, length // 2, length - 1)
     )
     middle = WHERE(last.differs(last), last, low if length % 2 else (low + high) / 2).astype(node.dtype)
@@ -206,13 +206,13 @@ def _unique(name: str, x: Any, equal_nan: bool = False) -> UniqueAll:
     else:
         order = ARGSORT(flat, axis=0)
     ascending = TAKE(flat, order, axis=0)
-    previous, current = (ascending.narrow(0, start, max(size - 1, 0)) for start in (0, min(size, 1)))
+    previous, current = (ascending.slice(0, start, max(size - 1, 0)) for start in (0, min(size, 1)))
     is_new = current.differs(previous)
     if equal_nan and is_inexact(node.dtype):
         is_new &= previous.equals(previous)
     is_first = pad(is_new, 0, min(size, 1), 0, True)
     starts = true_positions(name, is_first)
-    ends = pad(starts, 0, 0, 1, size).narrow(0, 1, starts.size)
+    ends = pad(starts, 0, 0, 1, size).slice(0, 1, starts.size)
     inverse = SCATTER(order.filled(0), order, cumulative(is_first.astype(int64), "sum", 0) - 1, axis=0)
     indices = TAKE(order, starts, axis=0)
     return UniqueAll(*map(Array, (TAKE(flat, indices, axis=0), indices, inverse.reshape(node.shape), ends - starts)))

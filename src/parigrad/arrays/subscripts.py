@@ -16,7 +16,7 @@ Labels: TypeAlias = tuple[int, ...]
 Order: TypeAlias = "int | tuple[Order, Order]"
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
-_MOST_SEARCHED = 8  # The search for the best order takes 3**operands steps.
+_MAX_SEARCHED = 8  # The search for the best order takes 3**operands steps.
 
 
 def _term(text: str) -> list[Any]:
@@ -136,7 +136,7 @@ def contraction_order(inputs: tuple[Labels, ...], output: Labels, extents: tuple
                 choices.append((left_cost + right_cost + step, (left_order, right_order)))
         return min(choices, key=lambda choice: choice[0])
 
-    while len(groups) > _MOST_SEARCHED:
+    while len(groups) > _MAX_SEARCHED:
         a, b = min(itertools.combinations(groups, 2), key=growth)
         groups[a | b] = groups.pop(a), groups.pop(b)
     return best(tuple(groups))[1]

@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from parigrad.autodiff.tapes import Entries, applied_to, as_tuple, leading_to
+from parigrad.autodiff.tapes import Entries, as_tuple, leading_to
 from parigrad.core.errors import TraceError
-from parigrad.core.modes import using_mode
-from parigrad.core.node import Tape
+from parigrad.graph.closed import copy_node
+from parigrad.graph.node import Tape, on_behalf_of
+from parigrad.graph.op import Node, Op, results_of, shared
+from parigrad.library.loop.op import Step, loop
 from parigrad.ops.elementwise import COPY
-from parigrad.ops.loops import Step, loop
-from parigrad.ops.registry import Node, Op, results_of, shared
 from parigrad.ops.sources import PLACEHOLDER, RESULT, TRANSFER, transfer
 
 # For ops whose rule needs batching itself. `rule(node, inputs, is_batched)` gets the inputs that are batched, of which
@@ -45,7 +45,7 @@ def batch(
         if node.op is RESULT:
             batched[node] = batched[inputs[0]][node.attrs["index"]]
             continue
-        with using_mode("source", node.source):
+        with on_behalf_of(node):
             results = _batch_op(node, [batched.get(x) or repeated(x, count) for x in inputs], count)
         batched[node] = results if node.results else results[0]
     return [batched.get(node) for node in outputs]
@@ -55,7 +55,7 @@ def _batch_op(node: Node, inputs: Sequence[Node], count: int) -> Sequence[Node]:
     op, common = node.op, [shared(x) for x in inputs]
     least = [one or every for one, every in zip(common, inputs, strict=True)]
     if not any(is_batched := [one is None for one in common]):
-        return [repeated(result, count) for result in results_of(applied_to(node, least))]
+        return [repeated(result, count) for result in results_of(copy_node(node, least))]
     if op in RULES:
         return RULES[op](node, least, is_batched)
     if op.batch is not None:
@@ -63,9 +63,9 @@ def _batch_op(node: Node, inputs: Sequence[Node], count: int) -> Sequence[Node]:
         return results_of(made) if isinstance(made, Node) else made
     if op.kind == "elementwise":
         return op.all(*inputs, **node.attrs)
-    if (twin := op.twin) is None:
+    if (decomposition := op.decomposition) is None:
         raise TraceError(f"vmap cannot batch {op.name}. Apply it outside the mapped function.")
-    return batch_through(lambda *x: as_tuple(twin(*x, **node.attrs)), least, is_batched)
+    return batch_through(lambda *x: as_tuple(decomposition(*x, **node.attrs)), least, is_batched)
 
 
 def batch_through(f: Callable[..., Sequence[Any]], inputs: Sequence[Node], is_batched: Sequence[bool]) -> list[Any]:
@@ -125,7 +125,7 @@ class Examples(Tape):
             self.waiting.deliver(stacks)
 
 
-class Steps(Examples):
+class LoopSteps(Examples):
     """Follows what varies between the steps of a loop."""
 
     def loop(self, step: Step, carries: Sequence[Node], xs: Sequence[Node], reverse: bool) -> list[Node]:
@@ -146,12 +146,12 @@ class Steps(Examples):
             results = loop(followed, carries, xs, self.count, reverse)
             own = len(results) - len(self.awaited())
             if self.count:
-                self.deliver([x.narrow(0, self.count - 1, self.count, -1) if reverse else x for x in results[own:]])
+                self.deliver([x.slice(0, self.count - 1, self.count, -1) if reverse else x for x in results[own:]])
         return results[:own]
 
 
 class _Stepping(threading.local):
-    loop: Steps | None = None
+    loop: LoopSteps | None = None
 
 
 _stepping = _Stepping()

@@ -6,8 +6,8 @@ from parigrad.autodiff import batching, forward, reverse
 from parigrad.autodiff.batching import batch_through, repeated
 from parigrad.autodiff.forward import Tangents
 from parigrad.core.errors import TraceError
-from parigrad.ops.custom import BARRIER, CHECKPOINT, CUSTOM_VJP, Rule
-from parigrad.ops.registry import Node, results_of
+from parigrad.graph.op import Node, results_of
+from parigrad.ops.custom import BARRIER, CHECKPOINT, CUSTOM_VJP, CustomRule
 
 
 def _count(inputs: Sequence[Node], is_batched: Sequence[bool]) -> int:
@@ -41,13 +41,13 @@ def _batch_custom(node: Node, inputs: Sequence[Node], is_batched: Sequence[bool]
     # A shared argument is repeated, so that its cotangent is summed over the examples.
     operands = _all_batched(inputs, is_batched, _count(inputs, is_batched))
     operands[count:held] = inputs[count:held]
-    return CUSTOM_VJP.all(*operands, **node.attrs | {"rule": Rule(pull)})
+    return CUSTOM_VJP.all(*operands, **node.attrs | {"rule": CustomRule(pull)})
 
 
 def _first(x: Node, axes: int) -> Node:
     """`x` at index 0 along its leading axes."""
     for axis in range(axes):
-        x = x.narrow(axis, 0, 1)
+        x = x.slice(axis, 0, 1)
     return x.reshape(x.shape[axes:])
 
 
@@ -71,7 +71,7 @@ def _push_checkpoint(node: Node, inputs: Sequence[Node], tangents: Tangents) -> 
 def _batch_checkpoint(node: Node, inputs: Sequence[Node], is_batched: Sequence[bool]) -> Sequence[Node]:
     held, rule = node.attrs["held"], node.attrs["rule"]
     results = _all_batched(inputs[:held], is_batched, _count(inputs, is_batched))
-    batched_rule = Rule(lambda *values: batch_through(rule.apply, values, is_batched[held:]))
+    batched_rule = CustomRule(lambda *values: batch_through(rule.apply, values, is_batched[held:]))
     return CHECKPOINT.all(*results, *inputs[held:], **node.attrs | {"rule": batched_rule})
 
 

@@ -7,8 +7,8 @@ from parigrad.autodiff.reverse import input_cotangents, pull_back
 from parigrad.autodiff.tapes import Entries, as_tuple, is_differentiable, leading_to, watch
 from parigrad.core.errors import TraceError
 from parigrad.core.modes import modes, using_mode
-from parigrad.core.node import Tape
-from parigrad.ops.registry import Node, Op, results_of
+from parigrad.graph.node import Tape, on_behalf_of
+from parigrad.graph.op import Node, Op, results_of
 from parigrad.ops.sources import RESULT
 
 Tangents = Sequence[Node | None]
@@ -28,7 +28,7 @@ def push_forward(entries: Entries, watched: Sequence[Node], tangents: Tangents, 
         if node.op is RESULT:
             known[node] = known[inputs[0]][node.attrs["index"]]
             continue
-        with using_mode("source", node.source):
+        with on_behalf_of(node):
             pushed = _result_tangents(node, inputs, given)
         known[node] = pushed if node.results else pushed[0]
     return [known.get(node) for node in outputs]
@@ -49,8 +49,8 @@ def _result_tangents(node: Node, inputs: Sequence[Node], tangents: Tangents) -> 
     op = node.op
     if op in RULES:
         return RULES[op](node, inputs, tangents)
-    if op.vjp is None and (twin := op.twin) is not None:
-        return push_through(lambda *x: twin(*x, **node.attrs), inputs, tangents)
+    if op.vjp is None and (decomposition := op.decomposition) is not None:
+        return push_through(lambda *x: decomposition(*x, **node.attrs), inputs, tangents)
     return transposed(node, inputs, tangents)
 
 

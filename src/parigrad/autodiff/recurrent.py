@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from parigrad.autodiff import reverse
-from parigrad.ops.loops import loop_or_step
-from parigrad.ops.recurrent import RECURRENT, gated, wide_product
-from parigrad.ops.registry import Node, results_of
+from parigrad.graph.op import Node, results_of
+from parigrad.library.loop.op import loop_or_step
+from parigrad.library.recurrent.op import RECURRENT, gated, wide_product
 from parigrad.ops.views import concat
 
 
@@ -21,7 +21,7 @@ def _plus(total: Node, term: Node | None) -> Node:
 
 def _delayed(stack: Node, start: Node, is_reversed: bool) -> Node:
     """The state before each step, from that after each."""
-    parts = [start.reshape((1, *start.shape)), stack.narrow(0, int(is_reversed), stack.shape[0] - 1)]
+    parts = [start.reshape((1, *start.shape)), stack.slice(0, int(is_reversed), stack.shape[0] - 1)]
     return concat(parts[::-1] if is_reversed else parts, 0)
 
 

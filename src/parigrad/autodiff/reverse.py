@@ -5,10 +5,9 @@ from typing import Any
 
 from parigrad.autodiff.tapes import Entries, as_tuple, is_differentiable, watch
 from parigrad.core.errors import DTypeError
-from parigrad.core.modes import using_mode
-from parigrad.core.node import Tape
+from parigrad.graph.node import Tape, on_behalf_of
+from parigrad.graph.op import Node, Op, results_of
 from parigrad.ops.elementwise import STOP_GRADIENT
-from parigrad.ops.registry import Node, Op, results_of
 from parigrad.ops.sources import RESULT
 
 # For ops whose derivative needs autodiff itself. `rule(node, inputs, cotangent, wanted)` gives a cotangent or `None`
@@ -32,7 +31,7 @@ def pull_back(
     for node, inputs in reversed(entries):
         if (cotangent := cotangents.pop(node, None)) is None:
             continue
-        with using_mode("source", node.source):
+        with on_behalf_of(node):
             if node.op is RESULT:
                 slots = cotangents.setdefault(inputs[0], [None] * len(inputs[0].results))
                 index = node.attrs["index"]
@@ -61,9 +60,11 @@ def input_cotangents(
         return RULES[op](node, inputs, cotangent, wanted)
     if op.vjp is not None:
         return op.vjp(cotangent, results_of(node) if node.results else node, *inputs, **node.attrs)
-    if (twin := op.twin) is None:
+    if (decomposition := op.decomposition) is None:
         raise DTypeError(f"{op.name} has no derivative. Pass its input through pg.stop_gradient, or use pg.custom_vjp.")
-    return pull_through(lambda *x: twin(*x, **node.attrs), inputs, cotangent if node.results else [cotangent], wanted)
+    return pull_through(
+        lambda *x: decomposition(*x, **node.attrs), inputs, cotangent if node.results else [cotangent], wanted
+    )
 
 
 def pull_through(

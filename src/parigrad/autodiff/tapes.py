@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from parigrad.core.dtypes import is_inexact
-from parigrad.core.node import Tape
+from parigrad.graph.node import Tape
+from parigrad.graph.op import Node
 from parigrad.ops.custom import CHECKPOINT, CUSTOM_VJP
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
-from parigrad.ops.registry import Node
 
 Entries = Sequence[tuple[Node, tuple[Node, ...]]]
 
@@ -43,13 +43,6 @@ def leading_to(entries: Entries, outputs: Iterable[Node], for_derivatives: bool 
             needed.update(inputs[node.attrs["held"] :] if is_custom else inputs)
             kept.append(entry)
     return kept[::-1]
-
-
-def applied_to(node: Node, inputs: Iterable[Node]) -> Node:
-    """The node's op, on other inputs of the same types."""
-    fresh = Node(node.op, tuple(inputs), node.attrs, node.shape, node.dtype, node.device, node.source)
-    fresh.results = node.results
-    return fresh
 
 
 def as_tuple(results: Node | Sequence[Node]) -> tuple[Node, ...]:

@@ -16,15 +16,15 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from parigrad.compiler.plan import Plan, Step
-from parigrad.compiler.target import Target
 from parigrad.core.devices import Device
 from parigrad.core.errors import OutOfMemoryError
-from parigrad.core.node import ArrayType
 from parigrad.core.shapes import round_up
+from parigrad.graph.node import ArrayType
+from parigrad.library.target import Target
 
 PATIENCE_SECONDS = 0.1  # Waits go in slices, so that Ctrl-C gets through on every system.
 LONG_SECONDS = 0.25  # Longer work runs in slices, so that Ctrl-C can stop it.
-MOST_TIMED_STEPS = 64  # In one segment: few enough that the queue of a GPU takes them all before it starts.
+MAX_TIMED_STEPS = 64  # In one segment: few enough that the queue of a GPU takes them all before it starts.
 
 
 def format_bytes(count: float) -> str:
@@ -69,7 +69,7 @@ class Fence(Protocol):
         """Returns once it is done. It needs no lock, and Ctrl-C gets through."""
 
     def wait(self) -> Sequence[int]:
-        """Blocks until the work before it is done, and gives the guard report that it was made with."""
+        """Blocks until the work before it is done, and gives the bounds report that it was made with."""
 
 
 # Runs some steps of a plan, given the buffers of the plan's inputs, its outputs and its arena.
@@ -82,7 +82,7 @@ class Speed(NamedTuple):
     """Roughly what a device does in a second."""
 
     flops: float
-    narrow_flops: float
+    low_precision_flops: float
     bytes: float
 
 
@@ -93,11 +93,11 @@ class Slices(NamedTuple):
 
 @dataclass
 class Work:
-    """A whole plan. Its last output, if `guards` is not 0, is a report of as many values."""
+    """A whole plan. Its last output, if `bounds_checks` is not 0, is a report of as many values."""
 
     segments: Sequence[Segment]
     slices: Callable[[], Slices]  # The same steps in short segments, loaded when first asked for.
-    guards: int
+    bounds_checks: int
     updates_state: bool
     estimate: float
     seconds: float = math.inf  # How long it last took, where the back end knows.
@@ -178,7 +178,7 @@ class Backend(ABC):
     def before_exit(self, stop_work: Callable[[], None]) -> None:  # noqa: B027
         """For a driver that cannot be left busy. Stopped work starts anew if a later handler needs its results."""
 
-    def foresee(self, steps: Iterable[Step]) -> None:  # noqa: B027
+    def precompile(self, steps: Iterable[Step]) -> None:  # noqa: B027
         """Hears of steps that `load` will get after other work, and may start to compile them."""
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-_MOST_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 _DIGEST_BYTES = 32
 _OURS = "[0-9a-f]" * 64 + "*.kernel"  # Entries, and the drafts of processes that were killed.
 _room: dict[Path, int] = {}  # The bytes that this process may write to a folder before it trims it again.
@@ -68,14 +68,14 @@ def _digest(name: str, code: bytes) -> bytes:
 def _read(path: Path) -> bytes:
     """Nothing, in place of a pipe or a huge file, which could take for ever."""
     status = path.stat()
-    return path.read_bytes() if stat.S_ISREG(status.st_mode) and status.st_size <= _MOST_BYTES else b""
+    return path.read_bytes() if stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_BYTES else b""
 
 
 def _write(path: Path, content: bytes) -> None:
     folder = path.parent
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if _room.get(folder, 0) <= 0:
-        _room[folder] = _MOST_BYTES // 8
+        _room[folder] = _MAX_BYTES // 8
         _trim(folder)
     _room[folder] -= len(content)
     # Not `tempfile`, which on Windows tries name after name in a folder that it may not write to.
@@ -96,6 +96,6 @@ def _trim(folder: Path) -> None:
             status = path.stat()
             entries.append((status.st_mtime, status.st_size, path))
     for _, size, path in sorted(entries, reverse=True):
-        if (total := total + size) > _MOST_BYTES:
+        if (total := total + size) > _MAX_BYTES:
             with contextlib.suppress(OSError):
                 path.unlink()

@@ -7,17 +7,17 @@ from typing import Any, Generic, Protocol, TypeVar
 from parigrad.core.cache import LruCache
 
 
-class Loaded(Protocol):
+class LoadedKernel(Protocol):
     nbytes: int  # Roughly what it holds, on the host and on the device.
     # Called once the object has died, so it must not refer to it. It waits for queued work that may run the code.
     unload: Callable[[], None] | None
 
 
 Key = TypeVar("Key", bound=Hashable)
-Kernel = TypeVar("Kernel", bound=Loaded)
+Kernel = TypeVar("Kernel", bound=LoadedKernel)
 
 
-class _Listing(weakref.ref[Kernel]):
+class _KernelRef(weakref.ref[Kernel]):
     """Reports a kernel's death with no Python code, since that can come on any thread and at any time."""
 
     __slots__ = ("key", "unload")
@@ -30,8 +30,8 @@ class KernelCache(Generic[Key, Kernel]):
 
     def __init__(self, max_bytes: int) -> None:
         self.latest: LruCache[int, Kernel] = LruCache(max_bytes)
-        self._listings: dict[Key, _Listing[Kernel]] = {}
-        self._dead: list[_Listing[Kernel]] = []
+        self._listings: dict[Key, _KernelRef[Kernel]] = {}
+        self._dead: list[_KernelRef[Kernel]] = []
 
     def __len__(self) -> int:
         return len(self._listings)
@@ -42,7 +42,7 @@ class KernelCache(Generic[Key, Kernel]):
         return self.latest.get(id(kernel)) or self.latest.put(id(kernel), kernel, kernel.nbytes)
 
     def __setitem__(self, key: Key, kernel: Kernel) -> None:
-        listing = _Listing(kernel, self._dead.append)
+        listing = _KernelRef(kernel, self._dead.append)
         listing.key, listing.unload = key, None if id(kernel) in self.latest else kernel.unload
         self._listings[key] = listing
         self.latest.put(id(kernel), kernel, kernel.nbytes)

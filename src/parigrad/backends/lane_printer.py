@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from parigrad.kernels.ir import Value
+from parigrad.ir.kernel import Value
 
 
 class LanePrinter(ABC):

@@ -12,12 +12,12 @@ from parigrad.core.errors import DeviceError, OutOfMemoryError
 from parigrad.core.interrupts import Uninterrupted
 
 
-class Job:
-    """Its own fence. The action gives the guard report, if there is one, and ends early once `stop_flag` is set."""
+class Task:
+    """Its own fence. The action gives the bounds report, if there is one, and ends early once `stop_flag` is set."""
 
-    def __init__(self, action: Callable[["Job"], Sequence[int] | None]) -> None:
+    def __init__(self, action: Callable[["Task"], Sequence[int] | None]) -> None:
         self.stop_flag = ctypes.c_int64()
-        self._action: Callable[[Job], Sequence[int] | None] | None = action
+        self._action: Callable[[Task], Sequence[int] | None] | None = action
         self._report: Sequence[int] = ()
         self._failure: tuple[type[Exception], str] | None = None
         self._is_committed = False
@@ -71,8 +71,8 @@ class Worker:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._last: Job | None = None
-        self._running: Job | None = None
+        self._last: Task | None = None
+        self._running: Task | None = None
         self._process = 0
         self._thread: threading.Thread | None = None
 
@@ -82,10 +82,10 @@ class Worker:
     def is_this_thread(self) -> bool:
         return self._thread is threading.current_thread()
 
-    def submit(self, job: Job) -> Job:
+    def submit(self, job: Task) -> Task:
         with Uninterrupted():
             if self._process != os.getpid():  # Threads do not survive a fork.
-                self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+                self._jobs: queue.SimpleQueue[Task] = queue.SimpleQueue()
                 self._thread = threading.Thread(target=self._serve, name=f"parigrad-{self._device}", daemon=True)
                 self._thread.start()
                 self._process = os.getpid()

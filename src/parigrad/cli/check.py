@@ -22,7 +22,7 @@ from parigrad.parity.watching import Watch
 from parigrad.parity.wording import shortened
 
 SETTINGS = {"allow_interspersed_args": False}  # What follows the script is the script's.
-_MOST_FAILURES = 20
+_MAX_FAILURES = 20
 _TABLE, _SCRIPT = "Without a script", "With a script"
 
 
@@ -128,16 +128,16 @@ def _check_table(cases: dict[str, list[Case]], wanted: Sequence[Device], full: b
         ]
         show(name, len(chosen), cells)
     print()
-    for case, device, reason, in_gradient, _ in failures[:_MOST_FAILURES]:
+    for case, device, reason, in_gradient, _ in failures[:_MAX_FAILURES]:
         what = f"{'the gradient of ' * in_gradient}{case.op.name}, sample {case.number}, {case.dtype}"
         print(f"FAILED on {device}: {what}\n    {printable(shortened(reason, 400))}")
-    if failures[_MOST_FAILURES:]:
-        print(f"and {len(failures) - _MOST_FAILURES:,} more. To see those of one op, use --op.")
+    if failures[_MAX_FAILURES:]:
+        print(f"and {len(failures) - _MAX_FAILURES:,} more. To see those of one op, use --op.")
     total = sum(map(len, cases.values()))
     for device in devices:
         _note(device, f"{total - sum(x.device is device for x in failures):,} of {counted(total, 'case')} pass")
     if any(files):
-        _write_failures(failures[:_MOST_FAILURES], files)
+        _write_failures(failures[:_MAX_FAILURES], files)
     return not failures and len(devices) == len(wanted)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 _ROWS = 10
-_LEAST_COLUMNS = 8
+_MIN_COLUMNS = 8
 _BRAILLE = 0x2800
 _DOT_BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # The dots of a Braille cell, from its top left.
 _FINE, _PLAIN = tuple("│┤└─"), tuple("|++-")
@@ -26,7 +26,7 @@ def loss_curve(steps: Sequence[int], losses: Sequence[float], width: int, encodi
     margin, needed = 0, len("loss")
     while margin < needed:  # The labels' width decides the columns, and their means decide the labels.
         margin = needed
-        columns = max(width - margin - 2, _LEAST_COLUMNS)
+        columns = max(width - margin - 2, _MIN_COLUMNS)
         heights = _column_means(x, y, columns * across)
         labels = _labels(heights.max(), heights.min())
         needed = max(map(len, labels.values()))

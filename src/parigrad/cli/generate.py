@@ -20,7 +20,7 @@ _SAMPLING = "Sampling"
 _SHOWN_AS_IS = "\n\t\u200c\u200d"  # Persian, Indian scripts and emoji need the joiners.
 
 
-class Precision(StrEnum):
+class WeightPrecision(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"
@@ -56,7 +56,7 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="End before this text. May repeat.", callback=_stop_texts)] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:N, webgpu or vulkan.", show_default="the best")] = None,
-    dtype: Annotated[Precision | None, Option(help="Of weights and arithmetic.", show_default="float32")] = None,
+    dtype: Annotated[WeightPrecision | None, Option(help="Of weights and arithmetic.", show_default="float32")] = None,
     quantize: Annotated[Packing | None, Option(help="Pack the weights as they load.")] = None,
     as_json: Annotated[bool, Option("--json", help="Write one JSON line, with the tokens and the speed.")] = False,
     temperature: Annotated[

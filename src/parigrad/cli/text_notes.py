@@ -4,9 +4,9 @@ import time
 
 from parigrad.backends.base import format_bytes
 from parigrad.cli.display import Display
-from parigrad.training.corpus import Corpus
-from parigrad.training.text import Text
-from parigrad.training.token_file import TokenFile
+from parigrad.data.corpus import Corpus
+from parigrad.data.text import Text
+from parigrad.data.token_file import TokenFile
 
 _QUIET_SECONDS, _LONGEST_PAUSE = 3, 60
 

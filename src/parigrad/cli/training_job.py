@@ -19,22 +19,22 @@ from parigrad.cli.step_printer import StepPrinter
 from parigrad.cli.text_notes import EncodingProgress, describe_text
 from parigrad.core.devices import Device
 from parigrad.core.errors import ArgumentError, FileError
-from parigrad.core.node import check_exact_device
+from parigrad.data.corpus import Corpus
+from parigrad.data.text import VERSION as TEXT_VERSION
+from parigrad.data.text import Text, read_standard_library, read_text
+from parigrad.data.token_cache import encoded
 from parigrad.distributed import world
+from parigrad.graph.node import check_exact_device
 from parigrad.models import load
-from parigrad.models.tokenizer import ByteTokenizer
 from parigrad.profiling.profile import profile
+from parigrad.tokenizers.base import ByteTokenizer
 from parigrad.training import checkpoints, model_folder, run_folder
 from parigrad.training.checkpoints import Checkpoint
-from parigrad.training.corpus import Corpus
 from parigrad.training.job import ARCHITECTURES, Job
 from parigrad.training.run import Run, StepReport, new_model
 from parigrad.training.run_log import RunLog, require_tensorboard
 from parigrad.training.saver import Saver, on_first_rank
 from parigrad.training.stopping import Stopped, StopRequest
-from parigrad.training.text import VERSION as TEXT_VERSION
-from parigrad.training.text import Text, read_standard_library, read_text
-from parigrad.training.token_cache import encoded
 from parigrad.training.tokenizer_choice import chosen_tokenizer
 
 _SAMPLE_SECONDS, _PROFILED_STEPS = 10, 10
@@ -245,7 +245,7 @@ def _take_steps(
                 printer.call(display.note, "profile", where)
                 printer.call(display.table, str(kernels))
             if is_paused:
-                run.held_out_loss(most_windows=run.job.batch)  # A step's own loss is from before its update.
+                run.held_out_loss(max_windows=run.job.batch)  # A step's own loss is from before its update.
                 save()
                 if is_stopping:
                     raise Stopped(request.number or signal.SIGTERM)

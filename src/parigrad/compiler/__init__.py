@@ -1,1 +1,6 @@
 """Graph to plan, one pure pass a file."""
+
+from parigrad import library
+
+library.load("op")
+library.load("lowering")

@@ -6,17 +6,17 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, ParamSpec, TypeVar
 
-from parigrad.compiler.describe import Launch, Stored, copying
-from parigrad.compiler.graph import Graph
-from parigrad.compiler.guards import Guard
-from parigrad.compiler.memory import ARENA, Address
-from parigrad.compiler.passes import PASSES, Draft, body_draft, for_loops, run_passes
-from parigrad.compiler.stages.loop import REPEAT, Repeated
-from parigrad.compiler.target import Target
+from parigrad.compiler.passes.bounds_checks import BoundsCheck
+from parigrad.compiler.passes.describe import Launch, Stored, copying
+from parigrad.compiler.passes.memory import ARENA, Address
+from parigrad.compiler.pipeline import PASSES, Draft, body_draft, for_loops, run_passes
 from parigrad.core.heap import collector_paused
 from parigrad.core.modes import Source, modes
-from parigrad.core.node import ArrayType
-from parigrad.kernels.specs import Call, Spec
+from parigrad.graph.closed import ClosedGraph
+from parigrad.graph.node import ArrayType
+from parigrad.ir.specs import Call, Spec
+from parigrad.library.loop.lowering import REPEAT, Repeated
+from parigrad.library.target import Target
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD
 
 P = ParamSpec("P")
@@ -49,14 +49,17 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`outputs` omits updated state, which is written over its input. With `guards`, it ends with their report."""
+    """`outputs` omits updated state, which is written over its input.
+
+    With `bounds_checks`, it ends with their report.
+    """
 
     inputs: tuple[ArrayType, ...]
     outputs: tuple[ArrayType, ...]
     updated: tuple[int, ...]
     steps: tuple[Step, ...]
     arena_bytes: int
-    guards: tuple[Guard, ...]
+    bounds_checks: tuple[BoundsCheck, ...]
     recorded: Draft | None = dataclasses.field(default=None, compare=False, repr=False)  # Before the first pass.
 
 
@@ -80,18 +83,18 @@ def _planning(make: Callable[P, T]) -> Callable[P, T]:
     @collector_paused
     @functools.wraps(make)
     def paused(*args: P.args, **kwargs: P.kwargs) -> T:
-        source = modes.source
+        previous = modes.source, modes.exact
         try:  # Not a context manager, whose exit Ctrl-C can skip.
-            modes.source = "<plan>", 0
+            modes.source, modes.exact = ("<plan>", 0), False
             return make(*args, **kwargs)
         finally:
-            modes.source = source
+            modes.source, modes.exact = previous
 
     return paused
 
 
 @_planning
-def make_plan(graph: Graph, updates: Mapping[int, int], target: Target) -> Plan:
+def make_plan(graph: ClosedGraph, updates: Mapping[int, int], target: Target) -> Plan:
     """`updates` maps the number of an output to that of the input, of the same type, that it replaces."""
     recorded = Draft(graph, updates, target)
     return link(run_passes(recorded, PASSES), recorded)
@@ -115,7 +118,7 @@ def link(draft: Draft, recorded: Draft | None = None) -> Plan:
         tuple(draft.updates.values()),
         tuple(placed),
         draft.arena_bytes + loop_bytes,
-        tuple(draft.guards),
+        tuple(draft.bounds_checks),
         recorded,
     )
 

@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 
 @dataclass(eq=False, slots=True)
-class _Entry(Generic[Key, Value]):
+class _CacheEntry(Generic[Key, Value]):
     key: Key
     value: Value
     nbytes: int
@@ -21,8 +21,10 @@ class LruCache(Generic[Key, Value]):
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes, self.nbytes = max_bytes, 0
-        self._entries: dict[Key, _Entry[Key, Value]] = {}
-        self._by_age: OrderedDict[_Entry[Key, Value], None] = OrderedDict()  # Apart, so that a hit hashes its key once.
+        self._entries: dict[Key, _CacheEntry[Key, Value]] = {}
+        self._by_age: OrderedDict[_CacheEntry[Key, Value], None] = (
+            OrderedDict()
+        )  # Apart, so that a hit hashes its key once.
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -45,7 +47,7 @@ class LruCache(Generic[Key, Value]):
     def put(self, key: Key, value: Value, nbytes: int) -> Value:
         """`nbytes` is roughly what the key and the value keep alive. Gives the value back."""
         self.pop(key)
-        entry = _Entry(key, value, nbytes)
+        entry = _CacheEntry(key, value, nbytes)
         self._by_age[entry] = None
         self.nbytes += nbytes
         self._entries[key] = entry
@@ -62,7 +64,7 @@ class LruCache(Generic[Key, Value]):
     def clear(self) -> None:
         self._entries, self._by_age, self.nbytes = {}, OrderedDict(), 0
 
-    def _drop(self, entry: _Entry[Key, Value]) -> None:
+    def _drop(self, entry: _CacheEntry[Key, Value]) -> None:
         if self._entries.get(entry.key) is entry:  # Not so where Ctrl-C landed in `put`, or here.
             del self._entries[entry.key]
         del self._by_age[entry]

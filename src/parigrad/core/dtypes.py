@@ -35,8 +35,8 @@ UNSIGNED = (uint8, uint16, uint32, uint64)
 INTEGERS = SIGNED + UNSIGNED
 HALF_FLOATS = (bfloat16, float16)
 BYTE_FLOATS = (float8_e4m3fn, float8_e5m2)
-NARROW_FLOATS = HALF_FLOATS + BYTE_FLOATS
-FLOATS = (float32, *NARROW_FLOATS, float64)
+LOW_PRECISION_FLOATS = HALF_FLOATS + BYTE_FLOATS
+FLOATS = (float32, *LOW_PRECISION_FLOATS, float64)
 NUMBERS = FLOATS + INTEGERS  # The real ones. ops/complex_forms.py extends ops on them to complex numbers.
 ORDERED = (*NUMBERS, bool_)
 COMPLEXES = (complex64, complex128)
@@ -45,7 +45,7 @@ ALL_DTYPES = ORDERED + COMPLEXES
 _CANONICAL = {dtype: dtype for dtype in ALL_DTYPES}
 _PYTHON_TYPES = {bool: bool_, int: int64, float: float32, complex: complex64}
 _FLOAT_SET = frozenset(FLOATS)
-_NARROW_SET = frozenset(NARROW_FLOATS)
+_LOW_PRECISION_SET = frozenset(LOW_PRECISION_FLOATS)
 
 
 def as_dtype(value: Any) -> DType:
@@ -91,7 +91,7 @@ def is_integer(dtype: DType) -> bool:
 
 def widened(dtype: DType) -> DType:
     """The dtype in which arithmetic on `dtype` is done."""
-    return float32 if dtype in _NARROW_SET else dtype
+    return float32 if dtype in _LOW_PRECISION_SET else dtype
 
 
 def unsigned_like(dtype: DType) -> DType:
@@ -110,7 +110,7 @@ def limits(dtype: DType) -> tuple[Scalar, Scalar]:
 
 
 def is_in_range(number: Scalar, dtype: DType) -> bool:
-    """Whether a narrow float dtype has a value for it that is zero or not finite only if the number is."""
+    """Whether a low-precision float dtype has a value for it that is zero or not finite only if the number is."""
     info = ml_dtypes.finfo(dtype)
     size = abs(number)
     return size == 0 or float(info.smallest_subnormal) / 2 < size <= float(info.max) or size == limits(dtype)[1]
@@ -149,7 +149,7 @@ def common_dtype(dtypes: Sequence[DType], scalars: Sequence[Scalar | complex]) -
 
 
 def rounded_once(values: np.ndarray, dtype: DType) -> np.ndarray:
-    """Real values as a narrow float dtype, correctly rounded."""
+    """Real values as a low-precision float dtype, correctly rounded."""
     nearest = values.astype(float32)
     if values.dtype.itemsize >= 4 and values.dtype != float32:
         # Some releases of ml_dtypes round twice, through float32. A sticky last bit there makes that harmless.

@@ -21,7 +21,7 @@ PROGRAMS = {
 }
 
 
-class Place(NamedTuple):
+class LocalRank(NamedTuple):
     """Among the ranks of one host."""
 
     rank: int
@@ -60,9 +60,9 @@ def why_ranks_cannot_join() -> str | None:
     )
 
 
-def place_on_host() -> Place:
+def place_on_host() -> LocalRank:
     if is_launched():
         for rank_name, size_name in _PLACES:
             if (rank := _number(rank_name)) is not None and (size := _number(size_name)):
-                return Place(rank, size)
-    return Place(0, 1)
+                return LocalRank(rank, size)
+    return LocalRank(0, 1)

@@ -14,18 +14,6 @@ from parigrad.core.dtypes import DType
 Source: TypeAlias = tuple[str, int]
 
 
-class ExactSource(tuple[str, int]):
-    """A line that ran in exact mode. Whatever is made on behalf of an op takes its source, and so its mode."""
-
-    __slots__ = ()
-
-
-def is_exact(source: Source | None = None) -> bool:
-    """Whether the ops from this source are in exact mode, or else those that this thread records now."""
-    source = source or modes.source
-    return modes.exact if source is None else type(source) is ExactSource
-
-
 class _Modes(threading.local):
     device: Device | None = None
     autocast: DType | None = None
@@ -39,8 +27,7 @@ class _Modes(threading.local):
 
     def signature(self) -> tuple[object, ...]:
         autocast = str(self.autocast) if self.autocast is not None else None
-        exact = self.exact if self.source is None else type(self.source) is ExactSource
-        return self.device, autocast, self.matmul_precision, exact
+        return self.device, autocast, self.matmul_precision, self.exact
 
 
 modes = _Modes()
@@ -73,6 +60,6 @@ def user_source(depth: int = 1) -> Source:
         if library is None:
             library = _is_library[file] = file.startswith(_PACKAGE) and not file.startswith(_AS_USERS)
         if not library:
-            return ExactSource((file, frame.f_lineno)) if modes.exact else (file, frame.f_lineno)
+            return file, frame.f_lineno
         frame = frame.f_back
-    return ExactSource(_UNKNOWN) if modes.exact else _UNKNOWN
+    return _UNKNOWN

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from parigrad.core.node import GraphNode, ancestors
+from parigrad.graph.node import GraphNode, ancestors
 
 open_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 

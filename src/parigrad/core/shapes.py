@@ -10,7 +10,7 @@ from parigrad.core.errors import AxisError, DTypeError, ShapeError
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = int | Sequence[int] | None
 
-_MOST_ELEMENTS = 1 << 59  # The bytes of so many fit in an int64.
+_MAX_ELEMENTS = 1 << 59  # The bytes of so many fit in an int64.
 
 
 def as_integer(value: Any, what: str) -> int:
@@ -33,7 +33,7 @@ def as_shape(value: Any) -> Shape:
     shape = as_integers(value, "a shape")
     if any(extent < 0 for extent in shape):
         raise ShapeError(f"shape {shape} has a negative extent. Use extents of 0 or more.")
-    if math.prod(shape) > _MOST_ELEMENTS:
+    if math.prod(shape) > _MAX_ELEMENTS:
         raise ShapeError(f"shape {shape} has more elements than any device can address. Use a smaller one.")
     return shape
 

@@ -41,7 +41,7 @@ class Formulas:
         if self.thread != threading.get_ident():
             return value
         own = {id(x): x for x in operands if type(x) is Symbol and x.formulas is self}
-        self._steps.append((function, tuple([_Slot(x.slot) if id(x) in own else plain(x) for x in operands])))
+        self._steps.append((function, tuple([_SymbolSlot(x.slot) if id(x) in own else plain(x) for x in operands])))
         symbol = self.symbol(value, frozenset().union(*(x.inputs for x in own.values())))
         if isinstance(value, bool | np.bool_):
             self._conditions.append((symbol.slot, bool(value)))
@@ -53,7 +53,7 @@ class Formulas:
         values = list(inputs)
         try:
             for function, operands in self._steps:
-                values.append(function(*[values[x] if type(x) is _Slot else x for x in operands]))
+                values.append(function(*[values[x] if type(x) is _SymbolSlot else x for x in operands]))
         except Exception:  # A new trace raises it at the user's line.
             return False
         if list(map(type, values)) != self._types or any(values[n] != answer for n, answer in self._conditions):
@@ -62,7 +62,7 @@ class Formulas:
         return True
 
 
-class _Slot(int):
+class _SymbolSlot(int):
     pass
 
 

@@ -17,7 +17,7 @@ _MATCH = "With the mpich package use the mpiexec beside python, and for the syst
 _DIGEST_BYTES, _TEXT_BYTES = 16, 239
 _ENDED = "has ended"
 _SPIN_SECONDS, _LONGEST_NAP_SECONDS = 1e-4, 0.01
-_MOST_MESSAGE_BYTES = 1 << 30  # Some MPIs count in 32 bits.
+_MAX_MESSAGE_BYTES = 1 << 30  # Some MPIs count in 32 bits.
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
@@ -56,7 +56,7 @@ def _start_mpi() -> Any:
 
 def _messages(array: np.ndarray) -> list[np.ndarray]:
     content = array.view(np.uint8)
-    return [content[start : start + _MOST_MESSAGE_BYTES] for start in range(0, content.size, _MOST_MESSAGE_BYTES)]
+    return [content[start : start + _MAX_MESSAGE_BYTES] for start in range(0, content.size, _MAX_MESSAGE_BYTES)]
 
 
 class Channel:

@@ -12,12 +12,12 @@ from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceErr
 from parigrad.core.shapes import Shape
 from parigrad.distributed import world
 from parigrad.distributed.exchange import Kind, exchanged, keep_in_trace
+from parigrad.graph.op import Node, constant
 from parigrad.ops.complex import FROM_PAIRS, PAIRS
-from parigrad.ops.registry import Node, constant
 
 BUCKET_BYTES = 25 << 20
-_LEAST_BUCKET_BYTES = 1 << 20
-_LEAST_BUCKETS = 4  # The exchange of the last has nothing to hide behind.
+_MIN_BUCKET_BYTES = 1 << 20
+_MIN_BUCKETS = 4  # The exchange of the last has nothing to hide behind.
 _OPS = "sum", "mean", "max", "min"
 
 
@@ -87,7 +87,7 @@ def _restored(kind: Kind, flat: Node, x: Node) -> Node:
 def _buckets(arrays: Mapping[str, Node]) -> Iterator[dict[str, Node]]:
     """Runs of arrays on one device. An array larger than a bucket has one to itself."""
     total = sum(x.type.nbytes for x in arrays.values())
-    most = min(BUCKET_BYTES, max(_LEAST_BUCKET_BYTES, total // _LEAST_BUCKETS))
+    most = min(BUCKET_BYTES, max(_MIN_BUCKET_BYTES, total // _MIN_BUCKETS))
     bucket: dict[str, Node] = {}
     nbytes, device = 0, None
     for name, x in arrays.items():

@@ -17,14 +17,14 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
 from parigrad.backends.base import Backend, Buffer
 from parigrad.backends.cuda.libraries import how_to_install
-from parigrad.backends.worker import Job, Worker
+from parigrad.backends.worker import Task, Worker
 from parigrad.core.devices import CPU
 from parigrad.core.errors import DTypeError, RankError
-from parigrad.core.modes import is_exact
-from parigrad.core.node import ArrayType
+from parigrad.core.modes import modes
 from parigrad.distributed import host, nccl, world
-from parigrad.ops.exchange import EXCHANGE
-from parigrad.ops.registry import Node, results_of
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node, results_of
+from parigrad.library.collective.op import COLLECTIVE
 from parigrad.runtime.evaluate import evaluate
 
 Kind: TypeAlias = Literal["all_reduce", "all_gather", "reduce_scatter", "broadcast"]
@@ -98,7 +98,7 @@ class Exchange:
             given = [backend.read(*place, operand) for place, operand in zip(operands, types, strict=True)]
             made = [np.empty(*result) for result in result_types]
         cores = _cores_for_thread(backend)
-        job = _thread.submit(Job(lambda job: self._on_host(given, made, cores)))
+        job = _thread.submit(Task(lambda job: self._on_host(given, made, cores)))
         lent = [] if backend.runs_on_host else [(buffer.lent(), offset) for buffer, offset in results]
 
         def finish() -> None:
@@ -132,10 +132,10 @@ class Exchange:
 def exchanged(kind: Kind, subject: str, operands: list[Node], op: str = "sum", root: int = 0) -> tuple[Node, ...]:
     """Flat results. Outside `compile` it runs at once: left lazy, it would run when each rank happened to read it."""
     combines = kind in ("all_reduce", "reduce_scatter")
-    is_ordered = combines and is_exact()
+    is_ordered = combines and modes.exact
     settings = f" ({'exact ' * is_ordered}{op})" if combines else f" from rank {root}" * (kind == "broadcast")
     collective = Exchange(kind, f"{kind}{settings} on {operands[0].device.kind} {subject}", op, root, is_ordered)
-    node = EXCHANGE(*[x.reshape((x.size,)) for x in operands], collective=collective)
+    node = COLLECTIVE(*[x.reshape((x.size,)) for x in operands], collective=collective)
     if active.tracer is not None:
         return results_of(node)
     evaluate([node], "wait")

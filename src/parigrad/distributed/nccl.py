@@ -8,7 +8,7 @@ from typing import Any
 
 from parigrad.backends.cuda.libraries import in_wheel
 from parigrad.core.errors import RankError
-from parigrad.core.node import ArrayType
+from parigrad.graph.node import ArrayType
 
 _FILE = "libnccl.so.2"
 SUM = 0

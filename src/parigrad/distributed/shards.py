@@ -28,7 +28,7 @@ def own_part(x: Array) -> Array:
     flat, (start, taken, padding) = x._value.reshape((x.size,)), _own_span(x.size)
     if not taken:
         return Array(flat.filled(0, (padding,)))
-    part = flat.narrow(0, start, taken)
+    part = flat.slice(0, start, taken)
     return Array(concat([part, flat.filled(0, (padding,))], axis=0) if padding else part)
 
 
@@ -39,5 +39,5 @@ def own_values(values: np.ndarray) -> np.ndarray:
 
 def wholes(purpose: str, parts: Mapping[str, Array], shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Array]]:
     for name, joined in in_buckets("all_gather", purpose, parts):
-        yield name, Array(joined._value.narrow(0, 0, math.prod(shapes[name])).reshape(shapes[name]))
+        yield name, Array(joined._value.slice(0, 0, math.prod(shapes[name])).reshape(shapes[name]))
     yield from ((name, part.reshape(shapes[name])) for name, part in parts.items() if not part.size)

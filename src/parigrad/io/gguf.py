@@ -27,7 +27,7 @@ _PLAIN = {
 }  # fmt: skip
 _TYPE_NAMES = {kind.value: kind.name for kind in TensorType}
 # Far beyond any real file. They keep a corrupt count in a large file from filling memory.
-_MOST_ENTRIES, _MOST_ITEMS, _LONGEST_TEXT, _MOST_AXES, _DEEPEST = 1 << 16, 1 << 22, 1 << 26, 4, 4
+_MAX_ENTRIES, _MAX_ITEMS, _LONGEST_TEXT, _MAX_AXES, _DEEPEST = 1 << 16, 1 << 22, 1 << 26, 4, 4
 _RUN_BYTES = 1 << 20
 
 
@@ -79,7 +79,7 @@ def _opened(path: Path) -> BinaryIO:
         raise FileError(f"cannot read {path}: {error.strerror}. Give the path of a GGUF file.") from None
 
 
-class _Header:
+class _GgufHeader:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path, self.file, self.size = path, file, os.fstat(file.fileno()).st_size
         self.left = self.size
@@ -96,8 +96,8 @@ class _Header:
     def number(self, nbytes: int) -> int:
         return int.from_bytes(self.take(nbytes), "little")
 
-    def count(self, things: str, most: int, least_bytes: int) -> int:
-        if (count := self.number(8)) > most or count * least_bytes > self.left:
+    def count(self, things: str, most: int, min_bytes: int) -> int:
+        if (count := self.number(8)) > most or count * min_bytes > self.left:
             self.refuse(f"its header claims {count} {things}, in a file of {self.size} bytes")
         return count
 
@@ -113,7 +113,7 @@ class _Header:
             self.refuse(f"a value has the unknown type {kind}")
         if depth == _DEEPEST:
             self.refuse("its lists nest too deeply")
-        return [self.values(self.number(4), self.count("items", _MOST_ITEMS, 1), depth + 1) for _ in range(count)]
+        return [self.values(self.number(4), self.count("items", _MAX_ITEMS, 1), depth + 1) for _ in range(count)]
 
     def new_name(self, taken: dict[str, Any]) -> str:
         if (name := self.text()) in taken:
@@ -121,10 +121,10 @@ class _Header:
         return name
 
     def tensor(self, name: str) -> GgufTensor:
-        if (axes := self.number(4)) > _MOST_AXES:
+        if (axes := self.number(4)) > _MAX_AXES:
             self.refuse(f"{name!r:.80} has {axes} axes")
         shape, kind, start = tuple(self.number(8) for _ in range(axes))[::-1], self.number(4), self.number(8)
-        if math.prod(filter(None, shape)) > 2 * self.size + _MOST_ITEMS:  # An empty shape has no bytes to bound it.
+        if math.prod(filter(None, shape)) > 2 * self.size + _MAX_ITEMS:  # An empty shape has no bytes to bound it.
             self.refuse(f"{name!r:.80} claims the shape {shape}, in a file of {self.size} bytes")
         if kind in _PLAIN:
             return GgufTensor(self.path, shape, _PLAIN[TensorType(kind)], None, start)
@@ -163,9 +163,9 @@ def open_gguf(path: Path) -> GgufFile:
     metadata: dict[str, Any] = {}
     tensors: dict[str, GgufTensor] = {}
     with _opened(path) as file:
-        header = _Header(path, file)
+        header = _GgufHeader(path, file)
         header.check_kind()
-        tensor_count, key_count = header.count("tensors", _MOST_ENTRIES, 24), header.count("keys", _MOST_ENTRIES, 13)
+        tensor_count, key_count = header.count("tensors", _MAX_ENTRIES, 24), header.count("keys", _MAX_ENTRIES, 13)
         for _ in range(key_count):
             key = header.new_name(metadata)
             (metadata[key],) = header.values(header.number(4), 1)

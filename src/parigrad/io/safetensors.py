@@ -17,7 +17,7 @@ _LONGEST_HEADER = 100_000_000  # The format's own limit.
 _AGAIN = "Download or copy it again."
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """`dtype` is the format's name for it, and the offsets are in the file."""
 
     name: str
@@ -33,7 +33,7 @@ def refuse_pointer(path: Path, head: bytes) -> None:
         raise FileError(f"{path} is a Git LFS pointer, not the file itself. Fetch that with: git lfs pull")
 
 
-def read_header(path: Path) -> dict[str, Entry]:
+def read_header(path: Path) -> dict[str, TensorEntry]:
     """Checked against the file's size, so that no read can ask for more than there is."""
     from safetensors import SafetensorError, safe_open
 
@@ -49,7 +49,9 @@ def read_header(path: Path) -> dict[str, Entry]:
         raise FileError(f"cannot read {path}: {error.strerror}. Check that it is a file that you may read.") from None
     try:
         entries = {
-            name: Entry(name, x["dtype"], tuple(x["shape"]), *(8 + length + offset for offset in x["data_offsets"]))
+            name: TensorEntry(
+                name, x["dtype"], tuple(x["shape"]), *(8 + length + offset for offset in x["data_offsets"])
+            )
             for name, x in json.loads(header).items()
             if name != "__metadata__"
         }
@@ -80,11 +82,11 @@ def _header_length(path: Path, head: bytes, size: int) -> int:
     return length
 
 
-def read_runs(path: Path, entry: Entry, dtype: DType) -> Iterator[np.ndarray]:
+def read_runs(path: Path, entry: TensorEntry, dtype: DType) -> Iterator[np.ndarray]:
     return checksums.checked(path, entry.name, entry.checksum, dtype, entry.shape, _runs(path, entry, dtype))
 
 
-def _runs(path: Path, entry: Entry, dtype: DType) -> Iterator[np.ndarray]:
+def _runs(path: Path, entry: TensorEntry, dtype: DType) -> Iterator[np.ndarray]:
     with path.open("rb") as file:
         file.seek(entry.start)
         for start in range(entry.start, entry.end, _RUN_BYTES):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parigrad.models.tokenizer import Tokenizer
+from parigrad.tokenizers.base import Tokenizer
 
 
 class StoredTensor(NamedTuple):
@@ -21,7 +21,7 @@ class StoredTensor(NamedTuple):
     format: str | None = None
 
 
-class Checkpoint(NamedTuple):
+class StoredModel(NamedTuple):
     """`config` and the tensors' names are as on the hub. `path` is the file that holds the config."""
 
     path: Path

@@ -19,13 +19,13 @@ from parigrad.backends import backend_for
 from parigrad.core.dtypes import int32, int64, uint32
 from parigrad.core.shapes import round_up
 from parigrad.core.trees import Stateful
-from parigrad.models.memory import Memory, State
+from parigrad.models.kv_cache import KVCache, State
 from parigrad.models.sampling import Sampling, choose
 from parigrad.transforms.compile import compile
 
 # Prompts are read in chunks of one size, so that their lengths decide no shape. A short one pays for a whole chunk.
 _CPU_CHUNK, _GPU_CHUNK = 64, 128
-_LEAST_CAPACITY, _CAPACITY_GROWTH = 2048, 4
+_MIN_CAPACITY, _CAPACITY_GROWTH = 2048, 4
 
 
 class LanguageModel(Protocol):
@@ -35,7 +35,7 @@ class LanguageModel(Protocol):
     def context(self) -> int | None:
         """None for a recurrent model, whose states have one size for any number of tokens."""
 
-    def __call__(self, tokens: Array, memory: Memory) -> Array: ...
+    def __call__(self, tokens: Array, kv_cache: KVCache) -> Array: ...
 
     def new_states(self, batch: int, capacity: int) -> list[State]: ...
 
@@ -44,7 +44,7 @@ class LanguageModel(Protocol):
 
 def capacity_for(model: LanguageModel, length: int) -> int:
     """Room for `length` tokens in one of a few sizes, since memory for all of a long context would be wasted."""
-    capacity = _LEAST_CAPACITY
+    capacity = _MIN_CAPACITY
     while model.context is not None and capacity < length:
         capacity *= _CAPACITY_GROWTH
     return min(capacity, round_up(model.context or capacity, max(_CPU_CHUNK, _GPU_CHUNK)))
@@ -74,11 +74,11 @@ class Decoder(Stateful):
 
     def read_chunk(self, tokens: Array, count: Array) -> None:
         """The logits go unused, so they are never computed."""
-        self.model(tokens, Memory(self.states, self._position, count))
+        self.model(tokens, KVCache(self.states, self._position, count))
         self._position[...] = self._position + count
 
     def next_token(self, sampling: Sampling, bias: Array | None = None) -> Array:
-        logits = self.model(self._token[:, None], Memory(self.states, self._position))[:, 0]
+        logits = self.model(self._token[:, None], KVCache(self.states, self._position))[:, 0]
         key = None
         if sampling.temperature:
             self._key[...], key = random.split(self._key)

@@ -13,7 +13,7 @@ from parigrad.models.decoder import LanguageModel, borrowed_decoder
 from parigrad.models.generation_config import options_of
 from parigrad.models.sampling import Sampling
 from parigrad.models.token_rules import TokenRules
-from parigrad.models.tokenizer import Messages, Tokenizer
+from parigrad.tokenizers.base import Messages, Tokenizer
 
 Prompt = str | Messages
 Ending = Literal["stop", "max_tokens", "context"]

@@ -8,7 +8,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.elementwise import minimum
 from parigrad.arrays.manipulation import split
 from parigrad.core.errors import ArgumentError, ShapeError
-from parigrad.models.memory import Memory, State, attend, by_layer, key_value_states, like, positions
+from parigrad.models.kv_cache import KVCache, State, attend, by_layer, key_value_states, like, positions
 from parigrad.nn import functional as F
 
 
@@ -29,19 +29,19 @@ class GPTConfig:
             )
 
 
-class Attention(nn.Module):
+class GPTAttention(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         self.heads = config.heads
         self.c_attn = nn.Linear(config.width, 3 * config.width)
         self.c_proj = nn.Linear(config.width, config.width)
 
-    def forward(self, x: Array, memory: Memory | None = None) -> Array:
+    def forward(self, x: Array, memory: KVCache | None = None) -> Array:
         batch, length, width = x.shape
         q, k, v = (part.reshape(batch, length, self.heads, -1) for part in split(self.c_attn(x), 3, axis=-1))
         return self.c_proj(attend(q, k, v, memory).reshape(batch, length, width))
 
 
-class MLP(nn.Module):
+class GPTMLP(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         self.c_fc = nn.Linear(config.width, 4 * config.width)
         self.c_proj = nn.Linear(4 * config.width, config.width)
@@ -50,14 +50,14 @@ class MLP(nn.Module):
         return self.c_proj(F.gelu(self.c_fc(x), approximate="tanh"))
 
 
-class Block(nn.Module):
+class GPTBlock(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         self.ln_1 = nn.LayerNorm(config.width)
-        self.attn = Attention(config)
+        self.attn = GPTAttention(config)
         self.ln_2 = nn.LayerNorm(config.width)
-        self.mlp = MLP(config)
+        self.mlp = GPTMLP(config)
 
-    def forward(self, x: Array, memory: Memory | None = None) -> Array:
+    def forward(self, x: Array, memory: KVCache | None = None) -> Array:
         x = x + self.attn(self.ln_1(x), memory)
         return x + self.mlp(self.ln_2(x))
 
@@ -67,7 +67,7 @@ class GPT(nn.Module):
         self.config, self.vocabulary, self.context = config, config.vocabulary, config.context
         self.wte = nn.Embedding(config.vocabulary, config.width)
         self.wpe = nn.Embedding(config.context, config.width)
-        self.h = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.h = nn.ModuleList(GPTBlock(config) for _ in range(config.layers))
         self.ln_f = nn.LayerNorm(config.width)
         for name, parameter in self.parameters().items():
             if name.endswith("bias"):
@@ -76,7 +76,7 @@ class GPT(nn.Module):
                 # Each block adds twice to the residual stream, whose variance should not grow with depth.
                 nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * config.layers) if "c_proj" in name else 0.02)
 
-    def forward(self, tokens: Array, memory: Memory | None = None) -> Array:
+    def forward(self, tokens: Array, memory: KVCache | None = None) -> Array:
         """Tokens [batch, length] give logits [batch, length, vocabulary]."""
         if tokens.ndim != 2 or tokens.shape[1] > self.config.context:
             raise ShapeError(f"GPT takes tokens as [batch, at most {self.config.context}], not {tokens.shape}.")

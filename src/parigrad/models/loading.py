@@ -16,9 +16,9 @@ from parigrad.core.modes import using_mode
 from parigrad.models import generation_config, own_format
 
 if TYPE_CHECKING:
-    from parigrad.models.checkpoint import Checkpoint
+    from parigrad.models.checkpoint import StoredModel
     from parigrad.models.sources import Folder
-    from parigrad.models.tokenizer import Tokenizer
+    from parigrad.tokenizers.base import Tokenizer
 
 CONFIG = "config.json"
 
@@ -27,7 +27,7 @@ class Opened(NamedTuple):
     """A model that has no weights yet, and the checkpoint that has them."""
 
     model: nn.Module
-    checkpoint: Checkpoint
+    checkpoint: StoredModel
 
 
 def load(
@@ -61,11 +61,11 @@ def _open_source(source: str | os.PathLike[str]) -> Opened:
 
 
 def _open_folder(folder: Folder) -> Opened:
-    from parigrad.models.checkpoint import Checkpoint
+    from parigrad.models.checkpoint import StoredModel
     from parigrad.models.shards import stored_tensors
     from parigrad.models.sources import read_json
-    from parigrad.models.tokenizer import ByteTokenizer
     from parigrad.models.tokenizer_files import read_tokenizer
+    from parigrad.tokenizers.base import ByteTokenizer
 
     single = [name for name in folder.names() if name.endswith(".gguf")]
     path = folder.get(CONFIG, f"Name one GGUF file: {folder.name}/{single[0]}" if single else "Give a model's folder.")
@@ -74,7 +74,7 @@ def _open_folder(folder: Folder) -> Opened:
     tokenizer = ByteTokenizer() if own_format.is_of_bytes(config) else read_tokenizer(folder, config)
     own_file = folder.find(generation_config.FILE)
     settings = generation_config.within_config(config) if own_file is None else read_json(own_file)
-    return Opened(model, Checkpoint(path, config, stored_tensors(folder), tokenizer, settings))
+    return Opened(model, StoredModel(path, config, stored_tensors(folder), tokenizer, settings))
 
 
 def _open_file(path: Path) -> Opened:

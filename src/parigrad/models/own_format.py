@@ -9,7 +9,7 @@ from parigrad.models.gpt import GPT, GPTConfig
 from parigrad.models.rwkv7 import RWKV7, RWKV7Config
 
 FORMAT, FORMAT_VERSION = "parigrad-model", 1
-_MOST_LAYERS = 1 << 12  # Building millions would take hours, and only then fail.
+_MAX_LAYERS = 1 << 12  # Building millions would take hours, and only then fail.
 
 
 def config_of(sizes: GPTConfig | RWKV7Config, has_tokenizer: bool = False) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def sizes_in(config: Mapping[str, Any]) -> GPTConfig | RWKV7Config:
     names = [field.name for field in dataclasses.fields(kind)]
     if not isinstance(sizes, dict) or {name: type(x) for name, x in sizes.items()} != dict.fromkeys(names, int):
         raise ArgumentError(f"sizes is {sizes!r:.200}. Give a whole number for each of: {', '.join(names)}.")
-    if sizes["layers"] > _MOST_LAYERS or max(sizes.values()) >= 2**31:
+    if sizes["layers"] > _MAX_LAYERS or max(sizes.values()) >= 2**31:
         raise ArgumentError(f"sizes is {sizes!r:.200}, which no model has. Correct it.")
     return kind(**sizes)
 

@@ -17,7 +17,7 @@ from parigrad.core import portable
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import round_up
-from parigrad.models.memory import Memory, State, latest, like, without_padding
+from parigrad.models.kv_cache import KVCache, State, latest, like, without_padding
 from parigrad.nn import functional as F
 
 _STRONGEST_DECAY = 0.6065306597126334  # exp(-0.5). It is a logarithm, of the decay in one step.
@@ -151,7 +151,7 @@ class ChannelMix(nn.Module):
         return self.value(hidden * hidden)
 
 
-class Block(nn.Module):
+class RWKV7Block(nn.Module):
     """It starts as the identity, since both of its output layers start at zero."""
 
     def __init__(self, config: RWKV7Config, number: int) -> None:
@@ -179,11 +179,11 @@ class RWKV7(nn.Module):
         self.config, self.vocabulary = config, config.vocabulary
         self.emb = nn.Embedding(config.vocabulary, config.width)
         nn.init.uniform_(self.emb.weight, -1e-4, 1e-4)  # A norm follows, so the first updates can turn it anywhere.
-        self.blocks = nn.ModuleList(Block(config, number) for number in range(config.layers))
+        self.blocks = nn.ModuleList(RWKV7Block(config, number) for number in range(config.layers))
         self.ln_out = nn.LayerNorm(config.width)
         self.head = _linear(config.width, config.vocabulary, 1)
 
-    def forward(self, tokens: Array, memory: Memory | None = None) -> Array:
+    def forward(self, tokens: Array, memory: KVCache | None = None) -> Array:
         """Tokens [batch, length] give logits [batch, length, vocabulary]."""
         if memory is None:
             return self.advance(tokens)[0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from parigrad.core.dtypes import bfloat16, float16, float32, float64
 from parigrad.core.errors import FileError
-from parigrad.io.safetensors import Entry, read_header, read_runs
+from parigrad.io.safetensors import TensorEntry, read_header, read_runs
 from parigrad.models.checkpoint import StoredTensor
 from parigrad.models.sources import Folder, read_json
 
@@ -26,7 +26,7 @@ def stored_tensors(folder: Folder) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _read(path: Path, name: str, entry: Entry) -> Iterator[np.ndarray]:
+def _read(path: Path, name: str, entry: TensorEntry) -> Iterator[np.ndarray]:
     if entry.dtype not in _FLOATS:  # Integers and float8 mean nothing without the scales of their scheme.
         raise FileError(f"{name} in {path} is {entry.dtype}. Use weights in {', '.join(_FLOATS)}, or a GGUF file.")
     return read_runs(path, entry, _FLOATS[entry.dtype])

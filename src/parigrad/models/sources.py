@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from parigrad.core.errors import FileError
+from parigrad.core.extras import require
 from parigrad.io.safetensors import refuse_pointer
-from parigrad.models.extras import require
 
 _PART = r"\w([\w.-]*\w)?"
 _HUB_NAME = re.compile(rf"(?P<repository>{_PART}(/{_PART})?)(?P<file>(/{_PART})*/{_PART}\.gguf)?", re.ASCII)

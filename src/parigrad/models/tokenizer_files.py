@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from parigrad.core.errors import Error, FileError
-from parigrad.models import world_tokenizer
-from parigrad.models.extras import require
+from parigrad.core.extras import require
 from parigrad.models.generation_config import FILE as GENERATION
 from parigrad.models.sources import Folder, read_json, read_text
-from parigrad.models.tokenizer import AbsentTokenizer, FastTokenizer, Tokenizer
+from parigrad.tokenizers import world
+from parigrad.tokenizers.base import AbsentTokenizer, FastTokenizer, Tokenizer
 
 _END_OF_TEXT = "<|endoftext|>"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -28,9 +28,9 @@ def read_tokenizer(folder: Folder, config: Mapping[str, Any]) -> Tokenizer:
         }
         named = {name: text for name, text in (named | _named_tokens(settings)).items() if text is not None}
         return FastTokenizer(backend, _chat_template(folder, settings), named, stops)
-    if (path := folder.find(world_tokenizer.FILE)) is not None:
+    if (path := folder.find(world.FILE)) is not None:
         with _blaming(path):
-            return world_tokenizer.WorldTokenizer(read_text(path))
+            return world.WorldTokenizer(read_text(path))
     return AbsentTokenizer(str(folder.absence("tokenizer.json", "To work with text, put the model's own there.")))
 
 

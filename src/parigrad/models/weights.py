@@ -18,19 +18,19 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import DType, float16, float32, uint8
 from parigrad.core.errors import FileError
 from parigrad.core.heap import trim_heap
-from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape
+from parigrad.graph.node import ArrayType
 from parigrad.models.architectures.base import Pretrained, Slot
-from parigrad.models.checkpoint import Checkpoint, StoredTensor
+from parigrad.models.checkpoint import StoredModel, StoredTensor
 from parigrad.runtime.evaluate import upload_runs
 
 _HEAD = "lm_head.weight"
 _RUN_VALUES = 1 << 18
-_LEAST_TRIMMED_VALUES = 1 << 16  # A trim walks the whole heap, and a smaller weight leaves little in it.
+_MIN_TRIMMED_VALUES = 1 << 16  # A trim walks the whole heap, and a smaller weight leaves little in it.
 _CURE = "Use the config and the weights of one model."
 
 
-class _Stored(NamedTuple):
+class _StoredWeight(NamedTuple):
     name: str
     tensor: StoredTensor
     is_transposed: bool = False
@@ -43,7 +43,7 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
     return {x.name: Slot(x.owner, x.attribute, getattr(x.owner, x.attribute).shape) for x in model._entries()}
 
 
-def fill(model: nn.Module, checkpoint: Checkpoint, device: Device, dtype: DType, quantize: str | None = None) -> None:
+def fill(model: nn.Module, checkpoint: StoredModel, device: Device, dtype: DType, quantize: str | None = None) -> None:
     """Checks every name and shape, and only then reads the weights, one at a time."""
     for slot, stored in _paired(model, checkpoint):
         tensor, shape = stored.tensor, getattr(slot.owner, slot.attribute).shape
@@ -57,11 +57,11 @@ def fill(model: nn.Module, checkpoint: Checkpoint, device: Device, dtype: DType,
             weight = _floats(stored, shape, device, dtype)
         evaluate(weight)
         setattr(slot.owner, slot.attribute, weight)
-        if math.prod(shape) >= _LEAST_TRIMMED_VALUES:
+        if math.prod(shape) >= _MIN_TRIMMED_VALUES:
             trim_heap()  # Of what its runs left, and the tokenizer's parser.
 
 
-def _paired(model: nn.Module, checkpoint: Checkpoint) -> list[tuple[Slot, _Stored]]:
+def _paired(model: nn.Module, checkpoint: StoredModel) -> list[tuple[Slot, _StoredWeight]]:
     slots, tensors = slots_of(model), checkpoint.tensors
     names = {name: model.slot_name(name) if isinstance(model, Pretrained) else name for name in tensors}
     stored_as = {own: name for name, own in names.items()}
@@ -75,7 +75,7 @@ def _paired(model: nn.Module, checkpoint: Checkpoint) -> list[tuple[Slot, _Store
         shape = slot.shape[::-1] if slot.is_transposed and tensor.format else slot.shape  # Blocks run along inputs.
         if tuple(tensor.shape) != shape:
             raise FileError(f"{name} in {tensor.file} has shape {tensor.shape}, but the config needs {shape}. {_CURE}")
-        pairs.append((slot, _Stored(name, tensor, slot.is_transposed and not tensor.format)))
+        pairs.append((slot, _StoredWeight(name, tensor, slot.is_transposed and not tensor.format)))
     for name, place in names.items():
         if place is not None and (place not in slots or stored_as[place] != name):
             raise FileError(f"{tensors[name].file} holds {name}, which the config has no place for. {_CURE}")
@@ -84,7 +84,7 @@ def _paired(model: nn.Module, checkpoint: Checkpoint) -> list[tuple[Slot, _Store
     return pairs
 
 
-def _check_tie(head: StoredTensor, embedding: _Stored) -> None:
+def _check_tie(head: StoredTensor, embedding: _StoredWeight) -> None:
     runs = zip(_runs(head), _runs(embedding.tensor), strict=False)
     if head.shape != embedding.tensor.shape or not all(np.array_equal(a, b) for a, b in runs):
         raise FileError(
@@ -104,7 +104,7 @@ def _whole(tensor: StoredTensor) -> np.ndarray:
     return values if isinstance(values := tensor.read(), np.ndarray) else np.concatenate(list(values))
 
 
-def _floats(stored: _Stored, shape: Shape, device: Device, dtype: DType) -> Array:
+def _floats(stored: _StoredWeight, shape: Shape, device: Device, dtype: DType) -> Array:
     tensor = stored.tensor
     if stored.is_transposed:
         return asarray(_finite(stored, _whole(tensor), dtype).reshape(tensor.shape).T, device=device)
@@ -112,7 +112,7 @@ def _floats(stored: _Stored, shape: Shape, device: Device, dtype: DType) -> Arra
     return Array(upload_runs(runs, ArrayType(shape, dtype), device))
 
 
-def _packed(stored: _Stored, shape: Shape, form: BlockFormat, device: Device) -> Quantized:
+def _packed(stored: _StoredWeight, shape: Shape, form: BlockFormat, device: Device) -> Quantized:
     """Run by run, since an embedding in float32 can outweigh the whole packed model."""
     if stored.is_transposed:
         return packed(_floats(stored, shape, device, float32), form.name)
@@ -122,7 +122,7 @@ def _packed(stored: _Stored, shape: Shape, form: BlockFormat, device: Device) ->
     return Quantized(Array(upload_runs(runs, array_type, device)), form.name)
 
 
-def _blocks(stored: _Stored, form: BlockFormat, device: Device) -> Quantized:
+def _blocks(stored: _StoredWeight, form: BlockFormat, device: Device) -> Quantized:
     def checked(run: np.ndarray) -> np.ndarray:
         halves = run.reshape(-1).view(float16).reshape(-1, form.nbytes // 2)
         _finite(stored, halves[:, [at // 2 for at in (form.scale, form.minimum) if at is not None]], float16)
@@ -134,7 +134,7 @@ def _blocks(stored: _Stored, form: BlockFormat, device: Device) -> Quantized:
     return Quantized(Array(upload_runs(map(checked, runs), array_type, device)), form.name)
 
 
-def _finite(stored: _Stored, values: np.ndarray, dtype: DType) -> np.ndarray:
+def _finite(stored: _StoredWeight, values: np.ndarray, dtype: DType) -> np.ndarray:
     """Other programs' files have no checksums, so this is the one sign of damage that their values can give."""
     cast = cast_on_host(values, dtype)
     with np.errstate(invalid="ignore"):

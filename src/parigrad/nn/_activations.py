@@ -179,22 +179,22 @@ class CosineSimilarity(_AlongAxis):
         return F.cosine_similarity(x1, x2, self.axis, self.eps)
 
 
-class _Dropout(_TakesInplace):
+class _DropoutBase(_TakesInplace):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.p = p
 
 
-class Dropout(_Dropout):
+class Dropout(_DropoutBase):
     def forward(self, x: Array) -> Array:
         return F.dropout(x, self.p, self.training)
 
 
-class Dropout1d(_Dropout):
+class Dropout1d(_DropoutBase):
     def forward(self, x: Array) -> Array:
         return F.dropout1d(x, self.p, self.training)
 
 
-class Dropout2d(_Dropout):
+class Dropout2d(_DropoutBase):
     def forward(self, x: Array) -> Array:
         return F.dropout2d(x, self.p, self.training)

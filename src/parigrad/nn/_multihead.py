@@ -9,13 +9,13 @@ from parigrad.arrays.operands import as_node
 from parigrad.core.dtypes import bool_, is_float, widened
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Shape
+from parigrad.graph.op import Node
 from parigrad.nn import functional as F
 from parigrad.nn import init
 from parigrad.nn.functional._attention import attention_and_weights, causal_from_first
 from parigrad.nn.layers import Linear
 from parigrad.nn.module import Module
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.registry import Node
 from parigrad.ops.views import concat
 
 

@@ -11,10 +11,10 @@ from parigrad.core.dtypes import FLOATS, float32
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.modes import modes
 from parigrad.core.shapes import Shape, as_shape
+from parigrad.graph.op import Node, check_dtype
+from parigrad.library.recurrent.op import GATES, RECURRENT
 from parigrad.nn import functional as F
 from parigrad.nn.module import Module
-from parigrad.ops.recurrent import GATES, RECURRENT
-from parigrad.ops.registry import Node, check_dtype
 from parigrad.ops.views import concat
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
@@ -91,7 +91,7 @@ class _Recurrent(Module):
         return tuple(map(Array, states)) if self._cell == "lstm" else Array(states[0])
 
 
-class _Cell(_Recurrent):
+class _RecurrentCell(_Recurrent):
     def __init__(
         self, cell: str, input_size: int, hidden_size: int, bias: bool, device: str | None, dtype: Any
     ) -> None:
@@ -107,7 +107,7 @@ class _Cell(_Recurrent):
         return self._public([last.reshape((*leading, self.hidden_size)) for last in lasts])
 
 
-class RNNCell(_Cell):
+class RNNCell(_RecurrentCell):
     def __init__(
         self,
         input_size: int,
@@ -121,14 +121,14 @@ class RNNCell(_Cell):
         self.nonlinearity = nonlinearity
 
 
-class GRUCell(_Cell):
+class GRUCell(_RecurrentCell):
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool = True, device: str | None = None, dtype: Any = None
     ) -> None:
         super().__init__("gru", input_size, hidden_size, bias, device, dtype)
 
 
-class LSTMCell(_Cell):
+class LSTMCell(_RecurrentCell):
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool = True, device: str | None = None, dtype: Any = None
     ) -> None:
@@ -187,7 +187,7 @@ class _Layers(_Recurrent):
                 xs = as_node(F.dropout(Array(xs), self.dropout, self.training))
             outputs = []
             for direction in self._directions:
-                starts = [state.narrow(0, len(lasts), 1).reshape((batch, state.shape[-1])) for state in states]
+                starts = [state.slice(0, len(lasts), 1).reshape((batch, state.shape[-1])) for state in states]
                 hs, ends = self._run(f"_l{layer}{direction}", xs, starts, reverse=bool(direction))
                 outputs.append(hs)
                 lasts.append(ends)

@@ -22,7 +22,7 @@ __all__ = [
 ]
 
 
-class _Layer(Module):
+class _TransformerLayer(Module):
     """Residual blocks, each with a numbered norm and dropout: one for each attention, and then the feed-forward one."""
 
     _attentions: tuple[str, ...]
@@ -70,7 +70,7 @@ class _Layer(Module):
         return x
 
 
-class TransformerEncoderLayer(_Layer):
+class TransformerEncoderLayer(_TransformerLayer):
     _attentions = ("self_attn",)
 
     def forward(
@@ -79,7 +79,7 @@ class TransformerEncoderLayer(_Layer):
         return self._through(src, (None, src_mask, src_key_padding_mask, is_causal))
 
 
-class TransformerDecoderLayer(_Layer):
+class TransformerDecoderLayer(_TransformerLayer):
     _attentions = ("self_attn", "multihead_attn")
 
     def forward(

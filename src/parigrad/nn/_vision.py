@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 
-class _Layer(Module):
+class _VisionLayer(Module):
     _function: ClassVar[Callable[..., Any]]
 
     def extra_repr(self) -> str:
@@ -45,7 +45,7 @@ class _Layer(Module):
         return ", ".join(f"{name}={value}" for name, value in shown.items())
 
 
-class _Weighted(_Layer):
+class _Weighted(_VisionLayer):
     _rank: ClassVar[int]
 
     def _set_up(
@@ -167,7 +167,7 @@ class ConvTranspose3d(_ConvTranspose):
     _rank, _function = 3, F.conv_transpose3d
 
 
-class _Options(_Layer):
+class _ConfiguredFunction(_VisionLayer):
     """A function of the input and of options, each of which is an attribute."""
 
     def __init__(self, **options: Any) -> None:
@@ -179,7 +179,7 @@ class _Options(_Layer):
         return type(self)._function(x, **{name: getattr(self, name) for name in self._options})
 
 
-class _MaxPool(_Options):
+class _MaxPool(_ConfiguredFunction):
     def __init__(
         self,
         kernel_size: Sizes,
@@ -207,7 +207,7 @@ class MaxPool2d(_MaxPool):
     _function = F.max_pool2d
 
 
-class AvgPool1d(_Options):
+class AvgPool1d(_ConfiguredFunction):
     _function = F.avg_pool1d
 
     def __init__(
@@ -227,7 +227,7 @@ class AvgPool1d(_Options):
         )
 
 
-class AvgPool2d(_Options):
+class AvgPool2d(_ConfiguredFunction):
     _function = F.avg_pool2d
 
     def __init__(
@@ -249,35 +249,35 @@ class AvgPool2d(_Options):
         )
 
 
-class AdaptiveAvgPool1d(_Options):
+class AdaptiveAvgPool1d(_ConfiguredFunction):
     _function = F.adaptive_avg_pool1d
 
     def __init__(self, output_size: OutputSize) -> None:
         super().__init__(output_size=output_size)
 
 
-class AdaptiveAvgPool2d(_Options):
+class AdaptiveAvgPool2d(_ConfiguredFunction):
     _function = F.adaptive_avg_pool2d
 
     def __init__(self, output_size: OutputSize) -> None:
         super().__init__(output_size=output_size)
 
 
-class AdaptiveMaxPool1d(_Options):
+class AdaptiveMaxPool1d(_ConfiguredFunction):
     _function = F.adaptive_max_pool1d
 
     def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
         super().__init__(output_size=output_size, return_indices=return_indices)
 
 
-class AdaptiveMaxPool2d(_Options):
+class AdaptiveMaxPool2d(_ConfiguredFunction):
     _function = F.adaptive_max_pool2d
 
     def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
         super().__init__(output_size=output_size, return_indices=return_indices)
 
 
-class Upsample(_Options):
+class Upsample(_ConfiguredFunction):
     _function = F.interpolate
 
     def __init__(
@@ -297,14 +297,14 @@ class Upsample(_Options):
         )
 
 
-class Unfold(_Options):
+class Unfold(_ConfiguredFunction):
     _function = F.unfold
 
     def __init__(self, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> None:
         super().__init__(kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
 
 
-class Fold(_Options):
+class Fold(_ConfiguredFunction):
     _function = F.fold
 
     def __init__(
@@ -315,14 +315,14 @@ class Fold(_Options):
         )
 
 
-class PixelShuffle(_Options):
+class PixelShuffle(_ConfiguredFunction):
     _function = F.pixel_shuffle
 
     def __init__(self, upscale_factor: int) -> None:
         super().__init__(upscale_factor=upscale_factor)
 
 
-class PixelUnshuffle(_Options):
+class PixelUnshuffle(_ConfiguredFunction):
     _function = F.pixel_unshuffle
 
     def __init__(self, downscale_factor: int) -> None:

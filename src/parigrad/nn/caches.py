@@ -41,7 +41,7 @@ def present_attributes(owner: Tracked) -> dict[str, Any]:
     return attributes_of(owner) if tracer is None else attributes_of(owner) | tracer.assigned_to(owner)
 
 
-class _Container(NamedTuple):
+class _ContainerSnapshot(NamedTuple):
     """A list or a dict at `path` in a module's attribute, as it was."""
 
     owner: Any
@@ -68,7 +68,7 @@ def _entries(items: Any) -> Any:
     return list(items.items() if isinstance(items, dict) else enumerate(items))
 
 
-class _Layout(NamedTuple):
+class _ModuleSnapshot(NamedTuple):
     """The ids of a module and those in its attributes, however deep, and their attributes that hold containers."""
 
     modules: dict[int, None]
@@ -79,8 +79,8 @@ def _is_module(value: Any) -> bool:
     return hasattr(type(value), "_note_gains")
 
 
-def _layout(module: Tracked) -> _Layout:
-    layout, pending = _Layout({}, []), [module]
+def _layout(module: Tracked) -> _ModuleSnapshot:
+    layout, pending = _ModuleSnapshot({}, []), [module]
     for owner in pending:
         if id(owner) not in layout.modules:
             layout.modules[id(owner)] = None
@@ -93,22 +93,22 @@ def _layout(module: Tracked) -> _Layout:
 
 
 @functools.lru_cache(maxsize=1)
-def _layouts(changes: int) -> dict[int, _Layout]:
+def _layouts(changes: int) -> dict[int, _ModuleSnapshot]:
     """By a module's id. They hold until any module's attribute is set, as happens whenever one is made."""
     return {}
 
 
-def _layout_of(module: Tracked) -> _Layout:
+def _layout_of(module: Tracked) -> _ModuleSnapshot:
     if active.tracer is not None:
         return _layout(module)
     layouts = _layouts(attribute_changes())
     return layouts.get(id(module)) or layouts.setdefault(id(module), _layout(module))
 
 
-class _Watch(threading.local):
+class _ForwardWatch(threading.local):
     def __init__(self) -> None:
         self.seen: dict[int, Any] = {}  # By the ids of modules and containers.
-        self.containers: list[_Container] = []
+        self.containers: list[_ContainerSnapshot] = []
 
     def add_module(self, module: Tracked) -> None:
         if id(module) not in self.seen:
@@ -124,7 +124,7 @@ class _Watch(threading.local):
         self.seen[id(value)] = value
         before = dict(_entries(value)) if len(value) <= _MAX_COMPARED_ITEMS else None
         if not isinstance(value, tuple):
-            self.containers.append(_Container(owner, attribute, path, value, len(value), before))
+            self.containers.append(_ContainerSnapshot(owner, attribute, path, value, len(value), before))
         for key, item in (before or {}).items():
             if (kind := type(item)) in _LEAVES:
                 continue
@@ -140,7 +140,7 @@ class _Watch(threading.local):
                 container.owner._note_gains(container.attribute, changes, True)
 
 
-_watch = _Watch()
+_watch = _ForwardWatch()
 
 
 def watch_assigned(owner: Tracked, name: str, value: Any) -> None:

@@ -23,7 +23,7 @@ from parigrad.nn.state_dicts import received, snapshot
 from parigrad.runtime.queues import settle_attributes
 
 
-class _Entry(NamedTuple):
+class _NamedArray(NamedTuple):
     """One array of a module, under its dotted `name`. `owner` holds it as `attribute`."""
 
     name: str
@@ -245,15 +245,15 @@ class Module(Tracked):
         visit(self)
         return self
 
-    def _entries(self) -> list[_Entry]:
+    def _entries(self) -> list[_NamedArray]:
         return [
-            _Entry(f"{path}.{name}".lstrip("."), member, module, name)
+            _NamedArray(f"{path}.{name}".lstrip("."), member, module, name)
             for path, module in self._walk()
             for name, member in module._own_members()
             if isinstance(member, Array)
         ]
 
-    def _parameter_entries(self) -> list[_Entry]:
+    def _parameter_entries(self) -> list[_NamedArray]:
         floats = (x for x in self._entries() if not x.is_cached and is_float(x.array.dtype))
         return [x for x in floats if x.attribute.split(".")[0] not in x.owner._buffers]
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from parigrad.core.dtypes import FLOATS, DType, widened
 from parigrad.core.shapes import Shape
+from parigrad.graph.op import Node, define_op
+from parigrad.graph.samples import sample, values
 from parigrad.ops.elementwise import SQRT
-from parigrad.ops.registry import Node, define_op
-from parigrad.ops.samples import sample, values
 
 
 def along_channels(values: Node, x: Node) -> Node:
@@ -89,7 +89,7 @@ def _types(x: Node, *_: Node, **attrs: Any) -> list[tuple[Shape, DType]]:
 
 
 BATCH_NORM_BACKWARD = define_op(
-    "batch_norm_backward", "composite", _types, twin=_backward, dtypes=FLOATS, accuracy="accumulated"
+    "batch_norm_backward", "composite", _types, decomposition=_backward, dtypes=FLOATS, accuracy="accumulated"
 )
 # x [N, C, ...], weight [C] and bias [C] give the result, and each channel's mean and biased variance.
 BATCH_NORM = define_op(
@@ -98,7 +98,7 @@ BATCH_NORM = define_op(
     _types,
     reference=_reference,
     vjp=_vjp,
-    twin=_batch_norm,
+    decomposition=_batch_norm,
     dtypes=FLOATS,
     accuracy="accumulated",
     samples=[sample(values(*shape), values(3), values(3), eps=1e-5) for shape in ((9, 3), (2, 3, 4, 5))],

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from parigrad.ops.registry import OPS, Node
+from parigrad.graph.op import OPS, Node
 
 
 def unchanged(name: str) -> Callable[..., tuple[Node, ...]]:

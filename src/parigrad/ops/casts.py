@@ -4,7 +4,7 @@ import numpy as np
 
 from parigrad.core.dtypes import (
     ALL_DTYPES,
-    NARROW_FLOATS,
+    LOW_PRECISION_FLOATS,
     DType,
     bool_,
     float32,
@@ -17,14 +17,14 @@ from parigrad.core.dtypes import (
     rounded_once,
     uint32,
 )
-from parigrad.ops.registry import define_op
-from parigrad.ops.samples import edge_values, sample, values
+from parigrad.graph.op import define_op
+from parigrad.graph.samples import edge_values, sample, values
 
 
 def _cast_reference(x: np.ndarray, dtype: DType) -> np.ndarray:
     if is_complex(x.dtype) and not is_complex(dtype) and dtype is not bool_:
         x = x.real
-    if dtype in NARROW_FLOATS:
+    if dtype in LOW_PRECISION_FLOATS:
         return rounded_once(x, dtype)
     if not (is_float(x.dtype) and is_integer(dtype)):
         return x.astype(dtype)

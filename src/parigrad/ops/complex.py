@@ -11,8 +11,8 @@ import numpy as np
 from parigrad.core.dtypes import COMPLEXES, DType, complex128, complex_dtype, float32, float64, part_dtype
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
-from parigrad.ops.registry import OPS, Node, Op, check_dtype, define_op
-from parigrad.ops.samples import sample, values
+from parigrad.graph.op import OPS, Node, Op, check_dtype, define_op
+from parigrad.graph.samples import sample, values
 
 _PART_DTYPES = (float32, float64)
 

@@ -7,10 +7,10 @@ from typing import Any
 from parigrad.core.dtypes import is_complex
 from parigrad.core.errors import DTypeError
 from parigrad.core.shapes import replaced
+from parigrad.graph.op import COMPLEX_FORMS, OPS, Node, Op
 from parigrad.ops.complex import complex_of, imag, real
 from parigrad.ops.complex_functions import FUNCTIONS, HOLOMORPHIC
 from parigrad.ops.elementwise import ABS, STOP_GRADIENT, WHERE
-from parigrad.ops.registry import COMPLEX_FORMS, OPS, Node, Op
 from parigrad.ops.views import concat, pad
 
 _NEED_ORDER = (
@@ -90,8 +90,8 @@ def _prod(name: str, z: Node, axes: tuple[int, ...]) -> Node:
         if z.shape[axis] == 0:
             z = z.filled(1, replaced(z.shape, axis, 1))
         while (half := z.shape[axis] // 2) > 0:
-            products = z.narrow(axis, 0, half) * z.narrow(axis, half, half)
-            z = concat([products, z.narrow(axis, 2 * half, z.shape[axis] % 2)], axis)
+            products = z.slice(axis, 0, half) * z.slice(axis, half, half)
+            z = concat([products, z.slice(axis, 2 * half, z.shape[axis] % 2)], axis)
     return z
 
 
@@ -100,8 +100,8 @@ def _cumprod(name: str, z: Node, axis: int, reverse: bool, exclusive: bool) -> N
     if (length := z.shape[axis]) == 0:
         return z
     if reverse:
-        flipped = z.narrow(axis, length - 1, length, -1)
-        return _running_product(flipped, axis, exclusive).narrow(axis, length - 1, length, -1)
+        flipped = z.slice(axis, length - 1, length, -1)
+        return _running_product(flipped, axis, exclusive).slice(axis, length - 1, length, -1)
     return _running_product(z, axis, exclusive)
 
 
@@ -109,10 +109,10 @@ def _running_product(z: Node, axis: int, exclusive: bool) -> Node:
     """Each round doubles the number of factors that every place has taken in."""
     length, steps = z.shape[axis], 1
     if exclusive:
-        z = pad(z.narrow(axis, 0, length - 1), axis, 1, 0, fill=1)
+        z = pad(z.slice(axis, 0, length - 1), axis, 1, 0, fill=1)
     while steps < length:
-        later = z.narrow(axis, 0, length - steps) * z.narrow(axis, steps, length - steps)
-        z, steps = concat([z.narrow(axis, 0, steps), later], axis), 2 * steps
+        later = z.slice(axis, 0, length - steps) * z.slice(axis, steps, length - steps)
+        z, steps = concat([z.slice(axis, 0, steps), later], axis), 2 * steps
     return z
 
 

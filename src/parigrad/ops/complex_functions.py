@@ -11,10 +11,10 @@ from typing import TypeAlias
 import numpy as np
 
 from parigrad.core.dtypes import COMPLEXES
+from parigrad.graph.op import OPS, Node, Op, define_op
+from parigrad.graph.samples import sample, values
 from parigrad.ops.complex import complex_of, imag, real
 from parigrad.ops.elementwise import ABS, CHAIN, WHERE
-from parigrad.ops.registry import OPS, Node, Op, define_op
-from parigrad.ops.samples import sample, values
 
 Parts: TypeAlias = tuple[Node, Node]
 
@@ -242,7 +242,7 @@ def _root_of_one_less_square(z: Node) -> Node:
     return sqrt(_shifted(-z, 1)) * sqrt(_shifted(z, 1))
 
 
-def _twin(*operands: Node, function: str) -> Node:
+def _decomposition(*operands: Node, function: str) -> Node:
     return complex_of(*_FORMULAS[function](*[part(z) for z in operands for part in (real, imag)]))
 
 
@@ -252,7 +252,7 @@ HOLOMORPHIC: Op = define_op(
     lambda z, *_, function: z.type,
     reference=lambda *operands, function: getattr(np, function)(*operands),
     vjp=lambda grad, out, *operands, function: [CHAIN(grad, slope) for slope in _SLOPES[function](out, *operands)],
-    twin=_twin,
+    decomposition=_decomposition,
     dtypes=COMPLEXES,
     samples=[sample(values(3, 37), function="sqrt"), sample(values(5), values(5), function="divide")],
     accuracy="elementary",

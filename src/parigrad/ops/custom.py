@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from parigrad.graph.op import Op, define_op
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.registry import Op, define_op
 
 
 @dataclass(frozen=True)
-class Rule:
+class CustomRule:
     """A function on nodes that only derivatives call. All compare equal, since a plan is the same for any."""
 
     apply: Callable[..., Any] = field(compare=False)
@@ -20,7 +20,7 @@ def _define_marker(name: str) -> Op:
         name,
         "composite",
         lambda *inputs, count, **_: [x.type for x in inputs[:count]],
-        twin=lambda *inputs, count, **_: inputs[:count],
+        decomposition=lambda *inputs, count, **_: inputs[:count],
     )
 
 
@@ -38,5 +38,5 @@ BARRIER = define_op(
     "composite",
     lambda x, *after: x.type,
     vjp=lambda grad, out, x, *after: (grad, *[None] * len(after)),
-    twin=lambda x, *after: WHERE(after[0], x, x) if after else x,
+    decomposition=lambda x, *after: WHERE(after[0], x, x) if after else x,
 )

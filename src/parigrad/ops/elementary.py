@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from parigrad.core.dtypes import FLOATS, float64
+from parigrad.graph.op import Node, Op
+from parigrad.graph.samples import positive, sample, values
 from parigrad.ops.elementwise import CHAIN, EXP, SIGMOID, SQRT, WHERE, chained, define_elementwise, elementwise_samples
-from parigrad.ops.registry import Node, Op
-from parigrad.ops.samples import positive, sample, values
 
 
 def _function(

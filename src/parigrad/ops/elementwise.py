@@ -15,8 +15,8 @@ from parigrad.core.dtypes import (
     bool_,
 )
 from parigrad.core.errors import DTypeError
-from parigrad.ops.registry import Node, Op, check_dtype, define_op
-from parigrad.ops.samples import Sample, booleans, edge_pairs, edge_values, integers, positive, sample, values
+from parigrad.graph.op import Node, Op, check_dtype, define_op
+from parigrad.graph.samples import Sample, booleans, edge_pairs, edge_values, integers, positive, sample, values
 
 _SHAPES = [(3, 37), (), (0, 4)]
 _BITS = (*INTEGERS, bool_)
@@ -76,7 +76,7 @@ CHAIN: Op = define_elementwise(
 
 
 def chained(grad: Node, slope: Node) -> Node:
-    """For a slope that is worked out wide, since in a narrow float it may overflow where the product does not."""
+    """For a slope that is worked out wide, since in low precision it may overflow where the product does not."""
     return CHAIN(grad.wide(), slope).astype(grad.dtype)
 
 

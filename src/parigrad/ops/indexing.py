@@ -9,10 +9,10 @@ import numpy as np
 from parigrad.core.dtypes import INTEGERS, NUMBERS, DType, int64, limits, uint64
 from parigrad.core.errors import DTypeError, IndexingError
 from parigrad.core.shapes import Shape, contiguous_strides, replaced
+from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
+from parigrad.graph.samples import integers, sample, values
 from parigrad.ops.batch_rules import unchanged
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.registry import Node, Op, check_dtype, define_op, shared
-from parigrad.ops.samples import integers, sample, values
 from parigrad.ops.sources import iota, positions
 
 # Wraps negative indices if `wrap`, and forces the rest into range so that no kernel strays. The compiler adds an
@@ -22,8 +22,8 @@ CHECK_INDEX = define_op(
     "composite",
     lambda index, size, wrap: (index.shape, int64),
     reference=lambda index, size, wrap: index % size,
-    twin=lambda index, size, wrap: WHERE(index < 0, index + size, index).maximum(0).minimum(size - 1),
-    batch=unchanged("check_index"),  # Its twin would report nothing.
+    decomposition=lambda index, size, wrap: WHERE(index < 0, index + size, index).maximum(0).minimum(size - 1),
+    batch=unchanged("check_index"),  # Its decomposition would report nothing.
     dtypes=(int64,),
     checks_indices=True,
     samples=[sample(integers((3, 21), -5, 5), size=5, wrap=True)],

@@ -12,11 +12,11 @@ import numpy as np
 
 from parigrad.core.dtypes import FLOATS, DType, int32, widened
 from parigrad.core.shapes import Shape
+from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
+from parigrad.graph.samples import integers, sample, values
 from parigrad.ops.batch_rules import folding_examples, unchanged
 from parigrad.ops.elementwise import CHAIN, ERF, EXP, LOG, SIGMOID, SQRT, STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import take_along_axis
-from parigrad.ops.registry import Node, Op, check_dtype, define_op, shared
-from parigrad.ops.samples import integers, sample, values
 from parigrad.ops.sources import positions
 from parigrad.ops.views import sum_to
 
@@ -29,9 +29,11 @@ def _float_like_first(x: Node, *_: Node, **attrs: Any) -> tuple[Shape, DType]:
     return x.shape, x.dtype
 
 
-def _define(name: str, twin: Callable[..., Any], type_rule: Any = _float_like_first, **rules: Any) -> Op:
+def _define(name: str, decomposition: Callable[..., Any], type_rule: Any = _float_like_first, **rules: Any) -> Op:
     rules.setdefault("batch", unchanged(name))
-    return define_op(name, "composite", type_rule, twin=twin, dtypes=FLOATS, accuracy="accumulated", **rules)
+    return define_op(
+        name, "composite", type_rule, decomposition=decomposition, dtypes=FLOATS, accuracy="accumulated", **rules
+    )
 
 
 def _row_statistic(x: Node) -> tuple[Shape, DType]:
@@ -167,7 +169,7 @@ NORM_BACKWARD = _define(
     "norm_backward",
     _norm_backward,
     lambda grad, x, weight, mean, scale, center: [x.type, *[(weight.shape, scale.dtype)] * 2],
-    batch=None,  # Its twin sums for the weight within each example.
+    batch=None,  # Its decomposition sums for the weight within each example.
 )
 # Layer norm if `center`, else RMS norm, over the last axis. Also gives each row's mean and 1 / deviation.
 NORM = _define(
@@ -188,27 +190,27 @@ NORM = _define(
 def _cross_entropy(logits: Node, target: Node) -> tuple[Node, Node, Node]:
     wide = logits.wide()
     shift = _shift(wide)
-    log_total = LOG(EXP(wide - shift).sum(-1, keepdims=True))
+    logsumexp = LOG(EXP(wide - shift).sum(-1, keepdims=True))
     # The shift and the log stay apart: their sum would round away the loss when logits are large.
-    return log_total - (take_along_axis(wide, target, 1) - shift), shift, log_total
+    return logsumexp - (take_along_axis(wide, target, 1) - shift), shift, logsumexp
 
 
 def _is_target(logits: Node, target: Node) -> Node:
     return positions(logits.shape, 1, logits.device, int32).equals(target.astype(int32))
 
 
-def _cross_entropy_backward(logits: Node, target: Node, shift: Node, log_total: Node, soft: Node, hard: Node) -> Node:
+def _cross_entropy_backward(logits: Node, target: Node, shift: Node, logsumexp: Node, soft: Node, hard: Node) -> Node:
     chosen = _is_target(logits, target)
-    spread = CHAIN(soft, EXP(logits.wide() - shift - log_total))
+    spread = CHAIN(soft, EXP(logits.wide() - shift - logsumexp))
     return WHERE(chosen, spread - hard, spread).astype(logits.dtype)
 
 
 def _cross_entropy_both_ways(logits: Node, target: Node, soft: Node, hard: Node) -> tuple[Node, ...]:
-    _, shift, log_total = _cross_entropy(logits, target)
-    gradient = _cross_entropy_backward(logits, target, shift, log_total, soft, hard)
+    _, shift, logsumexp = _cross_entropy(logits, target)
+    gradient = _cross_entropy_backward(logits, target, shift, logsumexp, soft, hard)
     # A sum finds the target's logit, since a gather would keep the gradient from taking the logits' place.
     picked = WHERE(_is_target(logits, target), logits.wide() - shift, 0).sum(-1, keepdims=True)
-    return log_total - picked, shift, log_total, gradient
+    return logsumexp - picked, shift, logsumexp, gradient
 
 
 def _cross_entropy_vjp(
@@ -244,5 +246,5 @@ CROSS_ENTROPY_BOTH_WAYS = Op(
     "cross_entropy_both_ways",
     "composite",
     lambda logits, *_: [*[_row_statistic(logits)] * 3, logits.type],
-    twin=_cross_entropy_both_ways,
+    decomposition=_cross_entropy_both_ways,
 )

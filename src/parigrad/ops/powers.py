@@ -6,12 +6,12 @@ from fractions import Fraction
 import numpy as np
 
 from parigrad.core.dtypes import FLOATS, float32, float64, is_float, widened
+from parigrad.graph.op import Node, Op, check_dtype
+from parigrad.graph.samples import positive, sample, values
 from parigrad.ops.elementwise import CHAIN, COPYSIGN, LOG, POWER, SQRT, WHERE, define_elementwise
-from parigrad.ops.registry import Node, Op, check_dtype
-from parigrad.ops.samples import positive, sample, values
 
-_MOST_MULTIPLIED = 3  # More factors would gather over 2 ULP of rounding errors.
-_MOST_MULTIPLIED_WITH_ROOM = 64  # For a narrow float, whose factors are float32, and for a complex number.
+_MAX_MULTIPLIED = 3  # More factors would gather over 2 ULP of rounding errors.
+_MAX_MULTIPLIED_WITH_ROOM = 64  # For a low-precision float, whose factors are float32, and for a complex number.
 _SATURATING, _VANISHING = 2**40, 1e-30  # Beyond these, the size of an exponent no longer changes a float32 power.
 
 
@@ -59,7 +59,7 @@ def number_power(base: Node, exponent: int | float) -> Node:
     """For a float or a complex base."""
     wide, is_real = base.wide(), is_float(base.dtype)
     has_room = not is_real or widened(base.dtype) is not base.dtype
-    if exponent % 1 == 0 and -1 <= exponent <= (_MOST_MULTIPLIED_WITH_ROOM if has_room else _MOST_MULTIPLIED):
+    if exponent % 1 == 0 and -1 <= exponent <= (_MAX_MULTIPLIED_WITH_ROOM if has_room else _MAX_MULTIPLIED):
         result = 1 / wide if exponent < 0 else whole_power(wide, int(exponent))
     elif is_real and abs(exponent) == 0.5:
         root = SQRT(WHERE(wide.equals(-math.inf), math.inf, wide + 0.0))  # Unlike roots, powers drop these two signs.

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from parigrad.core.dtypes import float32, uint32
+from parigrad.graph.op import Node, define_op
+from parigrad.graph.samples import sample, values
 from parigrad.ops.elementwise import LOG, SQRT, WHERE
-from parigrad.ops.registry import Node, define_op
-from parigrad.ops.samples import sample, values
 from parigrad.ops.sources import iota
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -35,7 +35,7 @@ def _random_words(key: Node, count: int) -> Node:
     in_first = position < half
     low = WHERE(in_first, position, position - half)
     high = WHERE(low < count - half, low + half, 0)
-    words = [key.narrow(0, index, 1) for index in (0, 1)]
+    words = [key.slice(0, index, 1) for index in (0, 1)]
     return WHERE(in_first, THREEFRY(*words, low, high, word=0), THREEFRY(*words, low, high, word=1))
 
 
@@ -57,7 +57,7 @@ RANDOM_WORDS = define_op(
     "composite",
     lambda key, count: ((count,), uint32),
     reference=_random_words_reference,
-    twin=_random_words,
+    decomposition=_random_words,
     dtypes=(uint32,),
     samples=[sample(values(2), count=count) for count in (0, 1, 6, 1001)],
 )
@@ -91,7 +91,7 @@ ERFINV = define_op(
     "composite",
     lambda u: u.type,
     reference=np.vectorize(lambda u: statistics.NormalDist(sigma=0.5**0.5).inv_cdf((u + 1) / 2), otypes=[float]),
-    twin=_erfinv,
+    decomposition=_erfinv,
     dtypes=(float32,),
     samples=[sample(values(200, low=low, high=0.9999999), smooth=False) for low in (-0.99, 0.999)],
     accuracy="accumulated",

@@ -8,9 +8,9 @@ import numpy as np
 from parigrad.core.dtypes import ALL_DTYPES, NUMBERS, DType, Scalar, int64, is_float, limits
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
+from parigrad.graph.op import OPS, Node, Op, along_next_axis, check_dtype, define_op
+from parigrad.graph.samples import Draw, edge_pairs, sample, values
 from parigrad.ops.elementwise import CHAIN, WHERE
-from parigrad.ops.registry import OPS, Node, Op, along_next_axis, check_dtype, define_op
-from parigrad.ops.samples import Draw, edge_pairs, sample, values
 from parigrad.ops.sources import positions
 
 # For each reduction, the elementwise op that it repeats.
@@ -96,7 +96,7 @@ MIN = _define(
 )
 
 
-def _arg_extreme_twin(x: Node, axis: int, extreme: str) -> Node:
+def _arg_extreme_decomposition(x: Node, axis: int, extreme: str) -> Node:
     chosen = x.equals(x.reduce(extreme, axis, keepdims=True))
     if is_float(x.dtype):
         chosen = chosen | x.differs(x)  # With a NaN present nothing equals the extreme, so the first NaN wins.
@@ -108,7 +108,7 @@ ARG_EXTREME = define_op(
     "composite",
     lambda x, axis, extreme: (MAX.type_rule(x, (axis,))[0], int64),
     reference=lambda x, axis, extreme: getattr(np, f"arg{extreme}")(x, axis, keepdims=True),
-    twin=_arg_extreme_twin,
+    decomposition=_arg_extreme_decomposition,
     samples=[
         sample(values(5, 37), axis=1, extreme="max"),
         sample(values(37, 5), axis=0, extreme="min"),

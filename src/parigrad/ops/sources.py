@@ -6,9 +6,9 @@ import numpy as np
 
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import DType, int64
-from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape
-from parigrad.ops.registry import Node, define_op
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node, define_op
 
 
 def _typed_by_maker() -> ArrayType:

@@ -10,10 +10,10 @@ import numpy as np
 from parigrad.core.dtypes import DType, Scalar
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, replaced
-from parigrad.ops.registry import Node, along_next_axis, define_op
-from parigrad.ops.samples import sample, values
+from parigrad.graph.op import Node, along_next_axis, define_op
+from parigrad.graph.samples import sample, values
 
-_MOST_CONCAT_INPUTS = 16  # One kernel reads them all, and a kernel's arguments are limited.
+_MAX_CONCAT_INPUTS = 16  # One kernel reads them all, and a kernel's arguments are limited.
 
 
 def _reshape_type(x: Node, shape: Shape) -> tuple[Shape, DType]:
@@ -71,7 +71,7 @@ BROADCAST = define_op(
 
 
 def flipped(x: Node, axis: int) -> Node:
-    return x.narrow(axis, x.shape[axis] - 1, x.shape[axis], -1) if x.shape[axis] > 1 else x
+    return x.slice(axis, x.shape[axis] - 1, x.shape[axis], -1) if x.shape[axis] > 1 else x
 
 
 def pad(x: Node, axis: int, before: int, after: int, fill: Scalar = 0) -> Node:
@@ -89,7 +89,7 @@ def unslice(x: Node, extent: int, axis: int, start: int, step: int) -> Node:
     span = (length - 1) * step + 1
     if step > 1:
         spaced = pad(x.reshape(replaced(x.shape, axis, length, 1)), axis + 1, 0, step - 1)
-        x = spaced.reshape(replaced(x.shape, axis, length * step)).narrow(axis, 0, span)
+        x = spaced.reshape(replaced(x.shape, axis, length * step)).slice(axis, 0, span)
     return pad(x, axis, start, extent - start - span)
 
 
@@ -113,9 +113,9 @@ def _concat_type(*parts: Node, axis: int) -> tuple[Shape, DType]:
     return replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype
 
 
-def _split_twin(x: Node, axis: int, sizes: Sequence[int]) -> tuple[Node, ...]:
+def _split_decomposition(x: Node, axis: int, sizes: Sequence[int]) -> tuple[Node, ...]:
     starts = itertools.accumulate(sizes, initial=0)
-    return tuple(x.narrow(axis, start, size) for start, size in zip(starts, sizes, strict=False))
+    return tuple(x.slice(axis, start, size) for start, size in zip(starts, sizes, strict=False))
 
 
 CONCAT = define_op(
@@ -123,7 +123,7 @@ CONCAT = define_op(
     "index",
     _concat_type,
     reference=lambda *parts, axis: np.concatenate(parts, axis),
-    vjp=lambda grad, out, *parts, axis: _split_twin(grad, axis, [part.shape[axis] for part in parts]),
+    vjp=lambda grad, out, *parts, axis: _split_decomposition(grad, axis, [part.shape[axis] for part in parts]),
     batch=along_next_axis("concat"),
     samples=[
         sample(values(2, 3), values(2, 20), values(2, 1), axis=1),
@@ -140,7 +140,7 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
             raise ShapeError(f"concat: shapes {first.shape} and {part.shape} must agree on every axis but {axis}.")
     parts = [part for part in parts if part.shape[axis]] or [first]
     while len(parts) > 1:
-        runs = [parts[start : start + _MOST_CONCAT_INPUTS] for start in range(0, len(parts), _MOST_CONCAT_INPUTS)]
+        runs = [parts[start : start + _MAX_CONCAT_INPUTS] for start in range(0, len(parts), _MAX_CONCAT_INPUTS)]
         parts = [CONCAT(*run, axis=axis) if len(run) > 1 else run[0] for run in runs]
     return parts[0]
 
@@ -156,7 +156,7 @@ SPLIT = define_op(
     lambda x, axis, sizes: [(replaced(x.shape, axis, size), x.dtype) for size in sizes],
     reference=lambda x, axis, sizes: tuple(np.split(x, np.cumsum(sizes)[:-1], axis)),
     vjp=_split_vjp,
-    twin=_split_twin,
+    decomposition=_split_decomposition,
     batch=along_next_axis("split"),
     samples=[sample(values(3, 24), axis=1, sizes=(16, 0, 8))],
 )

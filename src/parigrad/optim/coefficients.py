@@ -17,10 +17,10 @@ from parigrad.arrays.elementwise import where
 from parigrad.arrays.scopes import MISSING, Tracer, active, entered, host_effect, host_input
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import DType, float32, float64
-from parigrad.core.node import ArrayType
-from parigrad.ops.registry import Node
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node
 from parigrad.optim.groups import check_setting, is_constant, plain
-from parigrad.optim.progress import Counts, Doubt, Progress, Step
+from parigrad.optim.progress import Counts, Doubt, PendingStep, Progress
 from parigrad.runtime.queues import running
 
 _STAMPS = 1 << 20  # A float32 holds them all exactly.
@@ -29,7 +29,7 @@ _STAMPS = 1 << 20  # A float32 holds them all exactly.
 _was_taken: weakref.WeakKeyDictionary[Tracer, dict[int, Node]] = weakref.WeakKeyDictionary()
 
 
-class _Rows:
+class _CoefficientRows:
     """One step's numbers, for each parameter. It refers to the optimizer weakly, since traces keep it."""
 
     def __init__(self, optimizer: Any, groups: dict[str, int], device: Device | None) -> None:
@@ -77,7 +77,7 @@ class _Rows:
         progress.counts = progress.counts.moved(1, self._groups.keys())
         progress.rate, progress.stamp = rate, self._stamps[1]
         if outcome is not None:
-            progress.unsure.append(Step(outcome, self._device or CPU, self._groups.keys(), rates))
+            progress.unsure.append(PendingStep(outcome, self._device or CPU, self._groups.keys(), rates))
 
     def _kinds(self, missed: dict[str, int]) -> tuple[list[tuple[int, int | None]], np.ndarray]:
         """The distinct pairs of a group and the steps missed, which share a row, and each parameter's place there."""
@@ -103,7 +103,7 @@ def coefficients_for(optimizer: Any, members: dict[str, tuple[int, Array]]) -> d
         places.setdefault((parameter.device, float64 if parameter.dtype is float64 else float32), []).append(name)
     devices = {device for device, _ in places}
     runs_behind = active.tracer is not None and len(devices) == 1 and CPU not in devices
-    rows = _Rows(
+    rows = _CoefficientRows(
         optimizer, {name: group for name, (group, _) in members.items()}, min(devices) if runs_behind else None
     )
     host_effect(rows.advance)

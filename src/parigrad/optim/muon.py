@@ -12,7 +12,7 @@ from parigrad.arrays.norms import vector_norm
 from parigrad.core.dtypes import as_dtype, bfloat16, is_float, widened
 from parigrad.core.errors import DTypeError
 from parigrad.core.modes import using_mode
-from parigrad.optim.optimizer import Optimizer, Work
+from parigrad.optim.optimizer import Optimizer, ParameterUpdate
 from parigrad.optim.rules import ADAM_MOMENTS, adam_coefficients, adam_descent
 from parigrad.optim.schedules import Schedule
 
@@ -95,11 +95,11 @@ class Muon(Optimizer):
             *adam_coefficients(lr, settings["betas"], settings["adamw_eps"], update),
         )
 
-    def _update(self, work: Work) -> Array:
+    def _update(self, work: ParameterUpdate) -> Array:
         return work.parameter * work.coefficients[0] - adam_descent(work.grad, work.moments, work.coefficients[6:])
 
-    def _update_all(self, works: dict[str, Work]) -> Iterator[tuple[str, Array]]:
-        batches: dict[tuple[Any, ...], dict[str, Work]] = {}
+    def _update_all(self, works: dict[str, ParameterUpdate]) -> Iterator[tuple[str, Array]]:
+        batches: dict[tuple[Any, ...], dict[str, ParameterUpdate]] = {}
         for name, work in works.items():
             if "momentum_buffer" in work.moments:
                 kind = id(work.group), work.parameter.device, *sorted(work.shape)
@@ -109,14 +109,14 @@ class Muon(Optimizer):
         for batch in batches.values():
             yield from zip(batch, self._update_matrices(batch), strict=True)
 
-    def _direction(self, work: Work) -> Array:
+    def _direction(self, work: ParameterUpdate) -> Array:
         """Moves the momentum on."""
         keep, add, nesterov = work.coefficients[3:6]
         velocity = work.moments["momentum_buffer"]
         velocity[...] = velocity * keep + work.grad * add
         return where(nesterov, velocity * keep + work.grad * add, velocity).astype(self.ns_dtype)
 
-    def _update_matrices(self, batch: dict[str, Work]) -> Iterator[Array]:
+    def _update_matrices(self, batch: dict[str, ParameterUpdate]) -> Iterator[Array]:
         """They share a group, and a shape or its transpose."""
         works = list(batch.values())
         group, eps = works[0].group, works[0].coefficients[2]

@@ -28,7 +28,7 @@ from parigrad.runtime.index_checks import require_valid_indices
 _MASTER = "master_weight"
 
 
-class Work(NamedTuple):
+class ParameterUpdate(NamedTuple):
     """One parameter's part in a step. Its arrays are float32 or wider, and if sharded only this rank's parts."""
 
     group: dict[str, Any]
@@ -101,11 +101,11 @@ class Optimizer(Tracked):
         """The numbers that `_update` needs, worked out on the host for a parameter's update number `update`, from 1."""
         raise DTypeError("Optimizer is only a base. Use AdamW, Adam or SGD.")
 
-    def _update(self, work: Work) -> Array:
+    def _update(self, work: ParameterUpdate) -> Array:
         """Changes the moments in place, and gives the new parameter."""
         raise DTypeError("Optimizer is only a base. Use AdamW, Adam or SGD.")
 
-    def _update_all(self, works: dict[str, Work]) -> Iterator[tuple[str, Array]]:
+    def _update_all(self, works: dict[str, ParameterUpdate]) -> Iterator[tuple[str, Array]]:
         return ((name, self._update(work)) for name, work in works.items())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -227,7 +227,7 @@ class Optimizer(Tracked):
                     masters[name] = moments[name].pop(_MASTER, None)
                     wide = _wide_value(self._own_part(parameter), masters[name])
                     part = self._own_part(grad).astype(wide.dtype)
-                    works[name] = Work(groups[number], wide, part, moments[name], tables[name], grad.shape)
+                    works[name] = ParameterUpdate(groups[number], wide, part, moments[name], tables[name], grad.shape)
                 updated = {}
                 for name, wide in self._update_all(works):
                     updated[name] = Array(wide._value.astype(members[name][1].dtype))

@@ -28,13 +28,13 @@ class Counts(NamedTuple):
             missed = dict.fromkeys(names, self.steps) | {x: n if x in names else n + by for x, n in missed.items()}
         return Counts(self.steps + by, missed)
 
-    def without(self, steps: list["Step"]) -> "Counts":
+    def without(self, steps: list["PendingStep"]) -> "Counts":
         for step in steps:
             self = self.moved(-1, step.names)
         return self
 
 
-class Step(NamedTuple):
+class PendingStep(NamedTuple):
     """One that is counted, though its device has yet to say whether it was taken."""
 
     outcome: Outcome
@@ -67,13 +67,13 @@ class Progress(Stateful):
 
     def restart(self) -> None:
         self.counts, self.rate = Counts(0, {}), 0.0
-        self.unsure: list[Step] = []
+        self.unsure: list[PendingStep] = []
         self.doubt: Doubt | None = None  # Of the last step's count and rate.
 
     def true_rate(self) -> float:
         return self.doubt.lr if self.doubt is not None and self.doubt.earlier.has_failed() else self.rate
 
-    def settle(self, running: Outcome | None = None, device: Device | None = None) -> list[Step]:
+    def settle(self, running: Outcome | None = None, device: Device | None = None) -> list[PendingStep]:
         """Waits to learn which steps were taken, but for those of the `running` call.
 
         Given a device, it does not wait for the last call there, and gives that call's steps if they are still open.

@@ -7,7 +7,7 @@ from typing import Any
 from parigrad.arrays.array import Array
 from parigrad.arrays.elementwise import maximum, sqrt, where
 from parigrad.core import portable
-from parigrad.optim.optimizer import Optimizer, Work
+from parigrad.optim.optimizer import Optimizer, ParameterUpdate
 from parigrad.optim.schedules import Schedule
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -30,7 +30,7 @@ def adam_descent(grad: Array, moments: dict[str, Array], coefficients: Sequence[
     return step_size * mean / (sqrt(square) * unbias + eps)
 
 
-def _downhill(optimizer: Optimizer, work: Work) -> Array:
+def _downhill(optimizer: Optimizer, work: ParameterUpdate) -> Array:
     return -work.grad if optimizer._setting(work.group, "maximize") else work.grad
 
 
@@ -67,7 +67,7 @@ class Adam(Optimizer):
             lr, settings["betas"], settings["eps"], update
         ), 1 - lr * decay if self._decoupled else decay
 
-    def _update(self, work: Work) -> Array:
+    def _update(self, work: ParameterUpdate) -> Array:
         *coefficients, decay = work.coefficients
         parameter, grad = work.parameter, _downhill(self, work)
         if self._decoupled:
@@ -130,7 +130,7 @@ class SGD(Optimizer):
         share = 1 - settings["dampening"] if update > 1 else 1
         return settings["lr"], settings["weight_decay"], settings["momentum"], share, settings["nesterov"]
 
-    def _update(self, work: Work) -> Array:
+    def _update(self, work: ParameterUpdate) -> Array:
         lr, decay, momentum, share, nesterov = work.coefficients
         grad = _downhill(self, work) + work.parameter * decay
         if work.moments:

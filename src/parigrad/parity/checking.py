@@ -8,29 +8,29 @@ import numpy as np
 
 from parigrad.backends import available, backend_for
 from parigrad.backends.base import Backend, Buffer
-from parigrad.compiler.guards import first_fault
+from parigrad.compiler.passes.bounds_checks import first_fault
 from parigrad.compiler.plan import Plan, Step, kernels_of, make_plan
 from parigrad.core.dtypes import as_dtype
 from parigrad.core.errors import IndexingError
-from parigrad.kernels.specs import Call, Spec
+from parigrad.ir.specs import Call, Spec
 from parigrad.parity.comparison import Comparison, comparable, compare, model_of
 from parigrad.parity.drift import Shadow
-from parigrad.parity.findings import Evidence, Fault, KernelCheck, Recording
+from parigrad.parity.findings import Evidence, Fault, KernelCheck, RecordedGraph
+from parigrad.parity.minimization import minimized, unminimized
 from parigrad.parity.miscompilation import find_miscompilation
 from parigrad.parity.naming import fault_at, line_of, op_names
-from parigrad.parity.narrowing import narrowed, unnarrowed
 from parigrad.parity.nonfinite import first_nonfinite, is_nonfinite
 from parigrad.parity.reference import expected
 from parigrad.parity.report import Report
-from parigrad.parity.stepping import Run, Visit, fused_part, output_types, plan_of_one, values_of
-from parigrad.runtime.exchanges import collective_of
+from parigrad.parity.stepping import SteppedRun, Visit, fused_part, output_types, plan_of_one, values_of
+from parigrad.runtime.collectives import collective_of
 
 _OVERRUN = Comparison(0, math.inf, 0, "It writes past the end of an output.")
-_MOST_WITH_EVIDENCE = 4  # Each holds its kernel's inputs.
+_MAX_WITH_EVIDENCE = 4  # Each holds its kernel's inputs.
 
 
 class _Judge:
-    def __init__(self, run: Run, backend: Backend, shadow: Shadow) -> None:
+    def __init__(self, run: SteppedRun, backend: Backend, shadow: Shadow) -> None:
         self._run, self._backend, self._shadow, self._model = run, backend, shadow, model_of(backend)
         self.figures = np.zeros((len(run.kernels), 4))  # Error, share of the bound, undecided share, and drift.
         self.faults: dict[int, Fault] = {}
@@ -57,9 +57,9 @@ class _Judge:
             return
         fused = fused_part(visit.step.spec)
         output = wrong[0] if fused is None else min(wrong, key=fused.outputs.__getitem__)
-        culprit = unnarrowed(visit, output) if self.faults else narrowed(visit, output, self._backend)
+        culprit = unminimized(visit, output) if self.faults else minimized(visit, output, self._backend)
         fault = fault_at("wrong", visit, culprit, found[output].detail)
-        is_kept = len(self.faults) < _MOST_WITH_EVIDENCE
+        is_kept = len(self.faults) < _MAX_WITH_EVIDENCE
         self.faults[visit.kernel] = fault if is_kept else dataclasses.replace(fault, evidence=None)
 
     def kernels(self) -> list[KernelCheck]:
@@ -84,7 +84,7 @@ def _outputs(step: Step) -> str:
 
 
 def _check(
-    start: Callable[[], Run], backend: Backend, precise: Sequence[np.ndarray] | None = None, raises: bool = False
+    start: Callable[[], SteppedRun], backend: Backend, precise: Sequence[np.ndarray] | None = None, raises: bool = False
 ) -> Report:
     """Tracing a NaN or a drift to its cause takes a second run, so that the first need keep nothing for it."""
     run, model = start(), model_of(backend)
@@ -94,7 +94,11 @@ def _check(
     kernels, faults = judge.kernels(), list(judge.faults.values())
     if faults:
         return Report(backend.device, kernels, faults)
-    if raises and run.plan.guards and (message := first_fault(run.plan.guards, run.guard_report())):
+    if (
+        raises
+        and run.plan.bounds_checks
+        and (message := first_fault(run.plan.bounds_checks, run.bounds_check_report()))
+    ):
         raise IndexingError(message)
     has_nonfinite = any(is_nonfinite(run.read(place)).any() for place in (*run.results(), *run.state()))
     far_off = shadow.first_far_off()
@@ -111,11 +115,11 @@ def check_plan(plan: Plan, backend: Backend, inputs: Sequence[Buffer | np.ndarra
     if not any(map(collective_of, plan.steps)):  # Running those is refused, with the reason.
         found = find_miscompilation(plan, values_of(plan, backend, inputs))
     if found is None:
-        return _check(lambda: Run(plan, backend, inputs), backend, raises=raises)
+        return _check(lambda: SteppedRun(plan, backend, inputs), backend, raises=raises)
     return Report(backend.device, [*map(_listed, kernels_of(plan.steps))], [found])  # They could stray if they ran.
 
 
-def check_recording(recording: Recording, device: str) -> Report:
+def check_recording(recording: RecordedGraph, device: str) -> Report:
     """Compiles the graph anew, and runs it on the inputs that it had."""
     inputs, backend = [x.view(as_dtype(x.dtype)) for x in recording.inputs], backend_for(available(device))
     return check_plan(make_plan(recording.graph, recording.updates, backend.target), backend, inputs)
@@ -125,4 +129,4 @@ def check_kernel(evidence: Evidence, device: str) -> Report:
     """Generates the kernel anew, and runs it on the inputs that it had."""
     inputs, backend = [x.view(as_dtype(x.dtype)) for x in evidence.inputs], backend_for(available(device))
     plan = plan_of_one(evidence.spec, inputs, evidence.on_host)
-    return _check(lambda: Run(plan, backend, inputs), backend, evidence.precise)
+    return _check(lambda: SteppedRun(plan, backend, inputs), backend, evidence.precise)

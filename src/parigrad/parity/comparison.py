@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from parigrad.backends.base import Backend
+from parigrad.bounds.bounded import Bounded, Model, are_same, in_float64
+from parigrad.bounds.pieces import in_threads, pieces_of
 from parigrad.core.dtypes import float64, is_float
-from parigrad.kernels.specs import Call, Spec
-from parigrad.parity.reference.attention import evenly_shared
-from parigrad.parity.reference.bounded import Bounded, Model, are_same, in_float64
-from parigrad.parity.reference.pieces import in_threads, pieces_of
+from parigrad.ir.specs import Call, Spec
+from parigrad.library.attention.bounds import evenly_shared
 
 
 class Comparison(NamedTuple):
@@ -33,7 +33,7 @@ def model_of(backend: Backend) -> Model:
 
 def comparable(spec: Spec, outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """In the form that the reference gives."""
-    if isinstance(spec, Call) and spec.op == "attention_decoding" and spec.attr("parts") > 1:
+    if isinstance(spec, Call) and spec.op == "attention_decoding" and spec.attr("kv_splits") > 1:
         with np.errstate(all="ignore"):
             return evenly_shared(spec, *map(in_float64, outputs))
     return list(outputs)

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parigrad.compiler.passes import Draft
-from parigrad.core.dtypes import NARROW_FLOATS, float64, is_inexact, part_dtype
+from parigrad.bounds.bounded import Model, are_same
+from parigrad.compiler.pipeline import Draft
+from parigrad.core.dtypes import LOW_PRECISION_FLOATS, float64, is_inexact, part_dtype
+from parigrad.graph.op import Node
 from parigrad.ops.casts import CAST
-from parigrad.ops.registry import Node
 from parigrad.parity.comparison import number_text
-from parigrad.parity.interpreting import Outcome, run_draft
-from parigrad.parity.reference.bounded import Model, are_same
+from parigrad.parity.interpreting import Interpreted, run_draft
 from parigrad.parity.reference.graphs import Arrays, with_bodies
 from parigrad.parity.reference.noise import Noise, has_own_kernels
 
@@ -28,17 +28,17 @@ class Difference(NamedTuple):
 
 def models_for(recorded: Draft) -> list[Model]:
     """Without any rounding, a long program still agrees to many digits. But only a run that rounds shows a cast that
-    is lost or added, so a second one does, unless kernels have the say in where narrow floats are rounded.
+    is lost or added, so a second one does, unless kernels have the say in where low-precision floats are rounded.
     """
 
-    def is_narrow(node: Node) -> bool:
-        return any(x.dtype in NARROW_FLOATS for x in (*node.inputs, *(node.results or [node])))
+    def is_low_precision(node: Node) -> bool:
+        return any(x.dtype in LOW_PRECISION_FLOATS for x in (*node.inputs, *(node.results or [node])))
 
     def loses_digits(node: Node) -> bool:
         return node.op is CAST and is_inexact(node.dtype) and part_dtype(node.inputs[0].dtype) is float64
 
     nodes = with_bodies(recorded.graph)
-    narrow = [*filter(is_narrow, nodes)]
+    narrow = [*filter(is_low_precision, nodes)]
     is_rounded = (narrow or any(map(loses_digits, nodes))) and not any(map(has_own_kernels, narrow))
     return [Model("precise"), Model("narrow")] if is_rounded else [Model("precise")]
 
@@ -64,18 +64,18 @@ def _negligible(size: np.ndarray) -> np.ndarray:
 class Expectation:
     """The recorded graph's results. How far rounding can move them is found only if some result needs that."""
 
-    def __init__(self, recorded: Draft, inputs: Arrays, model: Model, most_pairs: int) -> None:
-        self._recorded, self._inputs, self._model, self._pairs_left = recorded, inputs, model, most_pairs
+    def __init__(self, recorded: Draft, inputs: Arrays, model: Model, max_pairs: int) -> None:
+        self._recorded, self._inputs, self._model, self._pairs_left = recorded, inputs, model, max_pairs
         self._wanted = run_draft(recorded, (), inputs, model)
         self._spreads: list[np.ndarray] = []
 
-    def difference(self, found: Outcome) -> Difference | None:
+    def difference(self, found: Interpreted) -> Difference | None:
         """The first that rounding does not explain."""
         while (difference := self._first(found)) is not None and self._pairs_left:
             self._add_noisy_runs()
         return difference
 
-    def _first(self, found: Outcome) -> Difference | None:
+    def _first(self, found: Interpreted) -> Difference | None:
         has_bad_index = self._wanted.has_bad_index
         if has_bad_index is None or (has_bad_index and found.has_bad_index is None):
             return None

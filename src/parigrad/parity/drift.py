@@ -9,16 +9,16 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from parigrad.bounds.bounded import Model, in_float64, unit
+from parigrad.bounds.pieces import in_threads, pieces_of
 from parigrad.core.dtypes import DType, bfloat16, float16, float32, float64, is_float
-from parigrad.kernels.specs import Call
+from parigrad.ir.specs import Call
 from parigrad.parity.comparison import comparable
 from parigrad.parity.findings import Fault
 from parigrad.parity.mirror import Mirror
 from parigrad.parity.naming import Culprit, evidence_of, fault_at, is_op
 from parigrad.parity.reference import expected, term_values_of
-from parigrad.parity.reference.bounded import Model, in_float64, unit
-from parigrad.parity.reference.pieces import in_threads, pieces_of
-from parigrad.parity.stepping import Place, Run, Visit, fused_part, output_types
+from parigrad.parity.stepping import PlacedArray, SteppedRun, Visit, fused_part, output_types
 
 _AS_COARSE_AS = {"tf32": float16, "int8": bfloat16}
 _VANISHING = 1e-6  # A float64 result so much smaller than the error is itself rounding noise about a true zero.
@@ -88,7 +88,7 @@ def _descended(parents: Sequence[Lineage], share: float, dtype: DType, step: int
 class Shadow:
     """`given` has the float64 run's inputs, where they are not the plan's own."""
 
-    def __init__(self, run: Run, model: Model, given: Sequence[np.ndarray] | None = None) -> None:
+    def __init__(self, run: SteppedRun, model: Model, given: Sequence[np.ndarray] | None = None) -> None:
         self._run, self._model, self._mirror = run, model._replace(mode="precise"), Mirror[Lineage]()
         self._visits = 0
         for place, values in zip(run.inputs(), given or (), strict=False):
@@ -108,7 +108,7 @@ class Shadow:
         self._visits += 1
         return peak
 
-    def _gaps(self, places: Sequence[Place]) -> list[tuple[Gap, Place]]:
+    def _gaps(self, places: Sequence[PlacedArray]) -> list[tuple[Gap, PlacedArray]]:
         pairs = ((self._run.read(place), place) for place in places if is_float(place.dtype))
         return [(gap(values, self._mirror.get(place, values)), place) for values, place in pairs]
 

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from parigrad.compiler.graph import Graph
-from parigrad.kernels.specs import Spec
+from parigrad.graph.closed import ClosedGraph
+from parigrad.ir.specs import Spec
 
 Kind: TypeAlias = Literal["miscompiled", "wrong", "nonfinite", "unstable"]
 BUGS = "miscompiled", "wrong"  # The kinds that are never the program's own doing.
@@ -21,10 +21,10 @@ class Evidence(NamedTuple):
     precise: list[np.ndarray] | None = None  # For an unstable result, the same inputs in the float64 run.
 
 
-class Recording(NamedTuple):
+class RecordedGraph(NamedTuple):
     """A graph as it was recorded, and its inputs, each flat: enough to compile and run it again."""
 
-    graph: Graph
+    graph: ClosedGraph
     updates: dict[int, int]
     inputs: list[np.ndarray]
 
@@ -40,7 +40,7 @@ class Fault:
     kernel: int  # Its place among the report's kernels.
     ops: tuple[str, ...]  # The fewest ops that show it, of which `op` is the last.
     detail: str
-    evidence: Evidence | Recording | None = field(default=None, repr=False, compare=False)
+    evidence: Evidence | RecordedGraph | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

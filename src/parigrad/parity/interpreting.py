@@ -5,24 +5,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parigrad.compiler.describe import Launch, Stored
-from parigrad.compiler.graph import Graph
-from parigrad.compiler.guards import first_fault
-from parigrad.compiler.passes import Draft, Pass, body_draft, for_loops
+from parigrad.bounds.bounded import Model, in_float64
+from parigrad.compiler.passes.bounds_checks import first_fault
+from parigrad.compiler.passes.describe import Launch, Stored
+from parigrad.compiler.pipeline import Draft, Pass, body_draft, for_loops
 from parigrad.compiler.plan import Plan, Step
-from parigrad.compiler.stages.loop import REPEAT, STORE_ROW, Repeated
 from parigrad.core.dtypes import complex128, float64, is_complex
-from parigrad.kernels.specs import Call
-from parigrad.ops.registry import Node
+from parigrad.graph.closed import ClosedGraph
+from parigrad.graph.op import Node
+from parigrad.ir.specs import Call
+from parigrad.library.loop.lowering import REPEAT, STORE_ROW, Repeated
 from parigrad.parity.mirror import Mirror
 from parigrad.parity.reference import expected
-from parigrad.parity.reference.bounded import Model, in_float64
 from parigrad.parity.reference.graphs import Arrays, Interpreter, Stacks, body_of, held_dtype, run_repeated
 from parigrad.parity.reference.noise import Noise
-from parigrad.parity.stepping import Place, fused_part, reads_of, whole_place, writes_of
+from parigrad.parity.stepping import PlacedArray, fused_part, reads_of, whole_place, writes_of
 
 
-class Outcome(NamedTuple):
+class Interpreted(NamedTuple):
     """`outputs` are flat and real, in the order of the recorded graph's, and so include new state."""
 
     outputs: Arrays
@@ -35,24 +35,24 @@ def applied(draft: Draft, passes: Sequence[Pass]) -> Draft:
     return draft
 
 
-def _outcome(draft: Draft, outputs: Arrays, has_bad_index: bool | None = False) -> Outcome:
+def _outcome(draft: Draft, outputs: Arrays, has_bad_index: bool | None = False) -> Interpreted:
     flat = [np.ascontiguousarray(x).view(float64).ravel() if x.dtype is complex128 else x.ravel() for x in outputs]
-    if draft.guards:
-        has_bad_index = first_fault(draft.guards, flat.pop().tolist()) is not None
-    return Outcome(flat, has_bad_index)
+    if draft.bounds_checks:
+        has_bad_index = first_fault(draft.bounds_checks, flat.pop().tolist()) is not None
+    return Interpreted(flat, has_bad_index)
 
 
 def run_draft(
     draft: Draft, passes: Sequence[Pass], inputs: Arrays, model: Model, noise: Noise | None = None
-) -> Outcome:
+) -> Interpreted:
     """`passes` are those that it has been through, which the bodies of its loops then go through as well.
 
     Fusion only groups the nodes of the graph, and the verifier answers for that.
     """
     if draft.steps is not None:
-        return _outcome(draft, _Launcher(passes, model).run(draft, inputs))
+        return _outcome(draft, _LaunchInterpreter(passes, model).run(draft, inputs))
 
-    def prepare(loop: Node) -> Graph:
+    def prepare(loop: Node) -> ClosedGraph:
         if loop.op is REPEAT:
             return applied(body_draft(loop.attrs["repeated"], draft.target), for_loops(passes)).graph
         return applied(Draft(body_of(loop), {}, draft.target), for_loops(passes)).graph
@@ -60,7 +60,7 @@ def run_draft(
     pairs = zip(map(in_float64, inputs), draft.graph.inputs, strict=True)
     interpreter = Interpreter(model, prepare, noise)
     outputs = interpreter.run(draft.graph, [x.view(complex128) if is_complex(n.dtype) else x for x, n in pairs])
-    if any(each.name == "guards" for each in passes):  # From then on, only their report counts.
+    if any(each.name == "bounds_checks" for each in passes):  # From then on, only their report counts.
         return _outcome(draft, outputs)
     if interpreter.has_bad_index:  # Such a step leaves its state as it was.
         outputs = [in_float64(inputs[draft.updates[n]]) if n in draft.updates else x for n, x in enumerate(outputs)]
@@ -68,7 +68,7 @@ def run_draft(
     return _outcome(draft, outputs, None if is_unknown else interpreter.has_bad_index)
 
 
-class _Launcher:
+class _LaunchInterpreter:
     """Runs launches on arrays that are found by their address, or by their node until they have one."""
 
     def __init__(self, passes: Sequence[Pass], model: Model) -> None:
@@ -114,13 +114,13 @@ class _Launcher:
         return results
 
 
-def run_plan(plan: Plan, inputs: Arrays, model: Model) -> Outcome:
+def run_plan(plan: Plan, inputs: Arrays, model: Model) -> Interpreted:
     """On a mirror of its memory, in which what was never written, or was written over in part, is NaN or zero."""
     memory = Mirror[None]()
     for slot, (values, array_type) in enumerate(zip(inputs, plan.inputs, strict=True)):
         memory.put(whole_place(slot, array_type), values, None)
 
-    def read(place: Place) -> np.ndarray:
+    def read(place: PlacedArray) -> np.ndarray:
         unwritten = np.array(np.nan if (dtype := held_dtype(place.dtype)) is float64 else 0, dtype)
         return in_float64(memory.get(place, np.broadcast_to(unwritten, place.size)))
 
@@ -141,4 +141,6 @@ def run_plan(plan: Plan, inputs: Arrays, model: Model) -> Outcome:
     updates, fresh = plan.recorded.updates, iter(enumerate(plan.outputs, len(plan.inputs)))
     numbers = range(len(plan.outputs) + len(updates))
     slots = [(updates[n], plan.inputs[updates[n]]) if n in updates else next(fresh) for n in numbers]
-    return _outcome(plan.recorded._replace(guards=plan.guards), [read(whole_place(*slot)) for slot in slots])
+    return _outcome(
+        plan.recorded._replace(bounds_checks=plan.bounds_checks), [read(whole_place(*slot)) for slot in slots]
+    )

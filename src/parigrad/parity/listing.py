@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.compiler.graph import Graph
-from parigrad.core.modes import is_exact
-from parigrad.kernels.specs import Term
-from parigrad.ops.custom import Rule
-from parigrad.ops.loops import Body
-from parigrad.ops.registry import Node
+from parigrad.graph.closed import ClosedGraph
+from parigrad.graph.op import Node
+from parigrad.ir.specs import Term
+from parigrad.library.loop.op import Body
+from parigrad.ops.custom import CustomRule
 
 _WIDTH, _INDENT = 110, "    "
 
@@ -58,21 +57,23 @@ class Listing:
         rows = [f"{item},{f'  # {number}' * are_terms}" for number, item in enumerate(items)]
         return "\n".join([f"{name}(", *rows]).replace("\n", "\n" + _INDENT) + "\n)"
 
-    def graph(self, graph: Graph) -> list[str]:
+    def graph(self, graph: ClosedGraph) -> list[str]:
         """Statements that build it on `DEVICE`, and leave it in `GRAPH`."""
         lines: list[str] = []
         self._imported[Node.__module__].add("OPS")
         inputs, outputs = self._nodes(graph, {}, lines)
-        return [*lines, f"GRAPH = {self._name(Graph)}({inputs}, {outputs})"]
+        return [*lines, f"GRAPH = {self._name(ClosedGraph)}({inputs}, {outputs})"]
 
-    def _nodes(self, graph: Graph | Body, names: dict[Node, str], lines: list[str]) -> tuple[str, str]:
+    def _nodes(self, graph: ClosedGraph | Body, names: dict[Node, str], lines: list[str]) -> tuple[str, str]:
         def attribute(value: Any) -> str:
             if isinstance(value, Body):
                 inputs, outputs = self._nodes(value, names, lines)
                 return f"{self._name(Body)}({inputs}, {outputs}, {value.carries}, {value.slices})"
-            return "None" if isinstance(value, Rule) else self.expression(value)  # Only a derivative calls a rule.
+            return (
+                "None" if isinstance(value, CustomRule) else self.expression(value)
+            )  # Only a derivative calls a rule.
 
-        for node in (*graph.inputs, *Graph((), graph.outputs).nodes()):
+        for node in (*graph.inputs, *ClosedGraph((), graph.outputs).nodes()):
             if node in names:
                 continue
             op, attrs = f"OPS[{literal(node.op.name)}]", {name: attribute(x) for name, x in node.attrs.items()}
@@ -82,7 +83,7 @@ class Listing:
                 table = ", ".join(f"{literal(name)}: {value}" for name, value in attrs.items())
                 made = f"{self._name(Node)}({op}, (), {{{table}}}, {node.shape}, {literal(node.dtype)}, DEVICE)"
             names[node] = f"v{len(names)}"
-            lines.append(f"with pg.exact():\n{_INDENT}" * is_exact(node.source) + f"{names[node]} = {made}")
+            lines.append(f"with pg.exact():\n{_INDENT}" * node.exact + f"{names[node]} = {made}")
         inputs, outputs = (f"[{', '.join(map(names.__getitem__, x))}]" for x in (graph.inputs, graph.outputs))
         return inputs, outputs
 

@@ -5,20 +5,20 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from parigrad.compiler.graph import Graph
-from parigrad.compiler.passes import PASSES, Draft, Pass, body_draft, for_loops
+from parigrad.bounds.bounded import Model
+from parigrad.compiler.pipeline import PASSES, Draft, Pass, body_draft, for_loops
 from parigrad.compiler.plan import Plan, kernels_of, link
-from parigrad.compiler.stages.loop import REPEAT
 from parigrad.compiler.verifier import MalformedError, run_verified
 from parigrad.core.modes import using_mode
-from parigrad.core.node import ancestors
+from parigrad.graph.closed import ClosedGraph
+from parigrad.graph.node import ancestors
+from parigrad.graph.op import Node
+from parigrad.library.loop.lowering import REPEAT
 from parigrad.ops.indexing import CHECK_INDEX
-from parigrad.ops.registry import Node
 from parigrad.ops.sources import RESULT
 from parigrad.parity.differences import Difference, Expectation, models_for
-from parigrad.parity.findings import Fault, Recording
-from parigrad.parity.interpreting import Outcome, applied, run_draft, run_plan
-from parigrad.parity.reference.bounded import Model
+from parigrad.parity.findings import Fault, RecordedGraph
+from parigrad.parity.interpreting import Interpreted, applied, run_draft, run_plan
 from parigrad.parity.reference.graphs import Arrays
 
 _PAIRS_TO_ACCUSE, _PAIRS_TO_LOCATE = 4, 1  # Of noisy runs that must fail to explain a difference.
@@ -29,7 +29,7 @@ def find_miscompilation(plan: Plan, inputs: Arrays) -> Fault | None:
     """`inputs` are flat and real. No device takes part: each kernel answers to its own reference later."""
     assert plan.recorded is not None
     recorded = plan.recorded
-    with np.errstate(all="ignore"), using_mode("source", ("<plan>", 0)):
+    with np.errstate(all="ignore"), using_mode("source", ("<plan>", 0)), using_mode("exact", False):
         try:
             _verify(recorded, PASSES)
         except MalformedError as error:
@@ -55,11 +55,11 @@ def _fault(plan: Plan, inputs: Arrays, node: Node, detail: str) -> Fault:
     lines = [{step.source, *(line for each in step.lines for line in each)} for step in kernels_of(plan.steps)]
     kernel = next((number for number, own in enumerate(lines) if node.source in own), len(lines) - 1)
     op = node.attrs.get("how", node.op.name)
-    evidence = Recording(plan.recorded.graph, dict(plan.recorded.updates), inputs)
+    evidence = RecordedGraph(plan.recorded.graph, dict(plan.recorded.updates), inputs)
     return Fault("miscompiled", op, *node.source, kernel, (op,), detail, evidence)
 
 
-def _differs(expectation: Expectation, run: Callable[[], Outcome]) -> Difference | None:
+def _differs(expectation: Expectation, run: Callable[[], Interpreted]) -> Difference | None:
     try:
         found = run()
     except IndexError as error:  # The recorded graph has run, so the compiler made this index.
@@ -90,7 +90,7 @@ class _Search:
         detail = f"The pass '{name}' changes {what}: {difference.detail}."
         return _fault(self._plan, self._inputs, self._first_wrong(node, guilty), detail)
 
-    def _run(self, draft: Draft, last: int) -> Outcome:
+    def _run(self, draft: Draft, last: int) -> Interpreted:
         """As it stands after the pass with this number."""
         passes = PASSES[: last + 1]
         if last < len(PASSES):
@@ -98,7 +98,7 @@ class _Search:
         return run_plan(link(applied(draft, passes), draft), self._inputs, self._model)
 
     def _is_wrong_alone(self, node: Node, last: int) -> bool:
-        part = Draft(Graph(self._recorded.graph.inputs, [node]), {}, self._recorded.target)
+        part = Draft(ClosedGraph(self._recorded.graph.inputs, [node]), {}, self._recorded.target)
         expectation = Expectation(part, self._inputs, self._model, _PAIRS_TO_LOCATE)
         return _differs(expectation, lambda: self._run(part, last)) is not None
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from parigrad.compiler.plan import Step
 from parigrad.core.modes import Source
-from parigrad.kernels.specs import Call, Fused, Spec
+from parigrad.ir.specs import Call, Fused, Spec
 from parigrad.parity.findings import Evidence, Fault, Kind
 from parigrad.parity.reference.calls import public_name
 from parigrad.parity.reference.fused import LEAVES
@@ -32,7 +32,9 @@ def op_names(spec: Spec, numbers: Collection[int] | None = None) -> tuple[str, .
     if fused is None:
         return (call,)
     chosen = [n for n in (range(len(fused.terms)) if numbers is None else numbers) if is_op(fused, n)]
-    return tuple({"product": call, "band_sum": "sum"}.get(op := fused.terms[n].op, op) for n in chosen) or ("copy",)
+    return tuple({"product": call, "partial_column_sum": "sum"}.get(op := fused.terms[n].op, op) for n in chosen) or (
+        "copy",
+    )
 
 
 def line_of(step: Step) -> Source:

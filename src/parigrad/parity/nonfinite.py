@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parigrad.bounds.bounded import Model, in_float64
 from parigrad.core.dtypes import is_float
-from parigrad.kernels.specs import REDUCTIONS, Fused, Term
+from parigrad.ir.specs import REDUCTIONS, Fused, Term
 from parigrad.parity.findings import Fault
 from parigrad.parity.mirror import Mirror
 from parigrad.parity.naming import Culprit, behind, evidence_of, fault_at
 from parigrad.parity.reference import term_values_of
-from parigrad.parity.reference.bounded import Model, in_float64
 from parigrad.parity.reference.fused import LEAVES, MOVES, grouped, mover, whole
-from parigrad.parity.stepping import Run, Visit, fused_part
+from parigrad.parity.stepping import SteppedRun, Visit, fused_part
 
 _NOBODY = np.array([np.iinfo(np.int32).max], np.int32)  # Makers are numbered in order, so the least is the first.
 
@@ -47,7 +47,7 @@ def _taint_of_call(operands: Sequence[np.ndarray], makers: Sequence[np.ndarray])
 
 def _taint_of_term(fused: Fused, term: Term, operands: Sequence[np.ndarray], makers: Sequence[np.ndarray]) -> _Taint:
     def most(parts: Sequence[np.ndarray]) -> np.ndarray:
-        if term.op in (*REDUCTIONS, "band_sum"):
+        if term.op in (*REDUCTIONS, "partial_column_sum"):
             return grouped(fused, term, parts[0]).max(1).ravel()
         return functools.reduce(np.maximum, parts)
 
@@ -126,7 +126,7 @@ class _Makers:
             self.mirror.put(place, whole(each, place.size), {n: known[n] for n in np.unique(each) if n in known})
 
 
-def first_nonfinite(run: Run, model: Model) -> Fault | None:
+def first_nonfinite(run: SteppedRun, model: Model) -> Fault | None:
     makers = _Makers(model)
     with np.errstate(all="ignore"):
         for visit in run.visits():

@@ -12,10 +12,10 @@ from parigrad.arrays.creation import asarray
 from parigrad.backends import current_device
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import COMPLEXES, DType, bfloat16, complex64, float32, is_complex, is_float, is_inexact
+from parigrad.graph.op import OPS, Op
+from parigrad.graph.samples import Sample
 from parigrad.ops.complex_forms import takes_complex
 from parigrad.ops.complex_functions import FUNCTIONS
-from parigrad.ops.registry import OPS, Op
-from parigrad.ops.samples import Sample
 
 # The largest error allowed, in units of the dtype's epsilon.
 TOLERANCES = {
@@ -24,8 +24,8 @@ TOLERANCES = {
     "complex": 8,  # Of each value's magnitude: a formula of several real functions, each good to 2 or 4 ULP.
     "accumulated": 16,  # Of the largest value: rounding grows like the root of a sum's length, here 20,011 at most.
 }
-# Narrow floats accumulate in float32. Beside the last rounding, GPU attention rounds its weights.
-NARROW_ACCUMULATED = 1.5
+# Low-precision floats accumulate in float32. Beside the last rounding, GPU attention rounds its weights.
+LOW_PRECISION_ACCUMULATED = 1.5
 
 # Ops whose reference needs the inputs' own dtype: for its spacing, or for its identity where it has no infinity.
 _DEPEND_ON_DTYPE = ("cast", "bitcast", "nextafter", "cummax", "cummin")
@@ -85,9 +85,9 @@ class Case(NamedTuple):
             return [np.where(is_subnormal(x), np.zeros_like(x), x) if is_float(x.dtype) else x for x in inputs]
         return inputs
 
-    def apply(self, *arrays: Array, twin: bool = False) -> list[Array]:
+    def apply(self, *arrays: Array, decomposition: bool = False) -> list[Array]:
         """The results that the reference also gives."""
-        record: Any = self.op.twin if twin else self.op.all
+        record: Any = self.op.decomposition if decomposition else self.op.all
         results = record(*(array._value for array in arrays), **self.sample.attrs)
         return [Array(node) for node in (results if isinstance(results, tuple) else (results,))]
 
@@ -153,7 +153,7 @@ def assert_matches(
         np.testing.assert_array_equal(in_double(actual), in_double(rounded))
         return
     info = ml_dtypes.finfo(precision or actual.dtype)
-    units = NARROW_ACCUMULATED if accuracy == "accumulated" and info.bits < 32 else TOLERANCES[accuracy]
+    units = LOW_PRECISION_ACCUMULATED if accuracy == "accumulated" and info.bits < 32 else TOLERANCES[accuracy]
     rounded = in_double(rounded)
     expected = np.where(np.isfinite(rounded), expected, rounded)
     floor = float(info.smallest_normal)

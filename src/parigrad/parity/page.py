@@ -41,7 +41,7 @@ largest value. Above 1 <b>of bound</b>, rounding cannot explain the error. Click
 </body>
 </html>
 """
-_MOST_OPEN_FAULTS = 3
+_MAX_OPEN_FAULTS = 3
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _HEIGHT = 1100, 64, 1090, 12, 252, 280
 _GAP = 24  # Between the logarithmic scale and the rows for 0 and for infinity.
 
@@ -74,8 +74,8 @@ def _faults(faults: Sequence[Fault]) -> str:
         f"{_source(fault)}<p>{escape(printable(fault.detail))}</p></section>"
         for fault in faults
     ]
-    if later := cards[_MOST_OPEN_FAULTS:]:
-        cards[_MOST_OPEN_FAULTS:] = [f"<details><summary>{len(later):,} more</summary>", *later, "</details>"]
+    if later := cards[_MAX_OPEN_FAULTS:]:
+        cards[_MAX_OPEN_FAULTS:] = [f"<details><summary>{len(later):,} more</summary>", *later, "</details>"]
     return "\n".join(cards)
 
 

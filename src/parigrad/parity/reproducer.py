@@ -13,11 +13,11 @@ from parigrad.core.text import printable
 from parigrad.io.atomic import replacing
 from parigrad.parity import wording
 from parigrad.parity.checking import check_kernel, check_recording
-from parigrad.parity.findings import Evidence, Fault, Recording
+from parigrad.parity.findings import Evidence, Fault, RecordedGraph
 from parigrad.parity.listing import Listing, literal
 
-_MOST_INLINE_BYTES = 32 << 10  # So that the script can still be pasted into a bug report.
-_MOST_COMPRESSED_BYTES = 16 << 20  # Floats hardly shrink, and trying is slow.
+_MAX_INLINE_BYTES = 32 << 10  # So that the script can still be pasted into a bug report.
+_MAX_COMPRESSED_BYTES = 16 << 20  # Floats hardly shrink, and trying is slow.
 
 _SCRIPT = '''\
 """Generates and runs one {subject} in which parigrad {version} found a fault. Exits with 1 while it is there."""
@@ -47,12 +47,12 @@ if __name__ == "__main__":
 '''
 
 
-def write_reproducer(path: Path, fault: Fault, evidence: Evidence | Recording, device: str) -> None:
+def write_reproducer(path: Path, fault: Fault, evidence: Evidence | RecordedGraph, device: str) -> None:
     from parigrad import __version__
 
     groups = {"inputs": evidence.inputs}
-    if isinstance(evidence, Recording):
-        subject, listing = "graph", Listing(Recording, check_recording, as_device)
+    if isinstance(evidence, RecordedGraph):
+        subject, listing = "graph", Listing(RecordedGraph, check_recording, as_device)
         definition = "\n".join([f"DEVICE = as_device({literal(device)})", *listing.graph(evidence.graph)])
         check = f"check_recording(Recording(GRAPH, {evidence.updates}, inputs), DEVICE)"
     else:
@@ -62,7 +62,7 @@ def write_reproducer(path: Path, fault: Fault, evidence: Evidence | Recording, d
         options = ", on_host=True" * evidence.on_host + ", precise=precise" * ("precise" in groups)
         check = f"check_kernel(Evidence(KERNEL, inputs{options}), {literal(device)})"
     archive = _archive({f"{name}{n}": x for name, arrays in groups.items() for n, x in enumerate(arrays)})
-    is_inline = len(archive) <= _MOST_INLINE_BYTES
+    is_inline = len(archive) <= _MAX_INLINE_BYTES
     beside = path.parent / f"{path.stem}.data.npz"
     script = _SCRIPT.format(
         version=__version__,
@@ -99,7 +99,7 @@ def _is_numpys_own(values: np.ndarray) -> bool:
 def _archive(arrays: dict[str, np.ndarray]) -> bytes:
     """The format has no bfloat16 or float8, so those are stored as their bits."""
     stored: dict[str, Any] = {name: x if _is_numpys_own(x) else x.view(f"u{x.itemsize}") for name, x in arrays.items()}
-    save = np.savez_compressed if sum(x.nbytes for x in arrays.values()) <= _MOST_COMPRESSED_BYTES else np.savez
+    save = np.savez_compressed if sum(x.nbytes for x in arrays.values()) <= _MAX_COMPRESSED_BYTES else np.savez
     save(file := io.BytesIO(), **stored)
     return file.getvalue()
 

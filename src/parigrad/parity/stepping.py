@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from parigrad.backends.base import Backend, Buffer, Segment, Slices, Work
-from parigrad.compiler.memory import ALIGNMENT, Address
+from parigrad.compiler.passes.memory import ALIGNMENT, Address
 from parigrad.compiler.plan import Plan, Region, Step, kernels_of
 from parigrad.core.dtypes import DType, bool_, is_complex, part_dtype, uint8
 from parigrad.core.modes import Source
-from parigrad.core.node import ArrayType
 from parigrad.core.shapes import round_up
-from parigrad.kernels.specs import Call, Fused, Spec
+from parigrad.graph.node import ArrayType
+from parigrad.ir.specs import Call, Fused, Spec
 from parigrad.runtime.program import run_on_host
 from parigrad.runtime.queues import lock, queue_of
 
@@ -21,7 +21,7 @@ _WORD = 4  # WebGPU moves whole words.
 _POISON = 0xFF  # NaN in every float dtype, so an element that is never written cannot pass for right.
 
 
-class Place(NamedTuple):
+class PlacedArray(NamedTuple):
     """A flat array in a plan's memory."""
 
     address: Address
@@ -39,9 +39,9 @@ class Visit(NamedTuple):
     kernel: int
     step: Step
     lines: tuple[Source, ...]
-    reads: list[Place]
+    reads: list[PlacedArray]
     inputs: list[np.ndarray]
-    writes: list[Place]
+    writes: list[PlacedArray]
     outputs: list[np.ndarray]
     has_overrun: bool  # Whether it changed the memory that follows an output.
 
@@ -58,28 +58,28 @@ def output_types(spec: Spec) -> list[ArrayType]:
     return [ArrayType((math.prod(shape),), dtype) for shape, dtype in spec.results]
 
 
-def reads_of(spec: Spec, regions: Sequence[Region]) -> list[Place]:
+def reads_of(spec: Spec, regions: Sequence[Region]) -> list[PlacedArray]:
     fused = fused_part(spec)
     wanted = [] if isinstance(spec, Fused) else [(operand.dtype, False) for operand in spec.operands]
     wanted += [(x.dtype, x.op == "element") for x in (fused.terms if fused else ()) if x.op in ("load", "element")]
     return [
-        Place(region.address, 1 if is_element else region.nbytes // dtype.itemsize, dtype)
+        PlacedArray(region.address, 1 if is_element else region.nbytes // dtype.itemsize, dtype)
         for region, (dtype, is_element) in zip(regions, wanted, strict=False)
     ]
 
 
-def writes_of(step: Step, regions: Sequence[Region], inputs: Sequence[np.ndarray]) -> list[Place]:
+def writes_of(step: Step, regions: Sequence[Region], inputs: Sequence[np.ndarray]) -> list[PlacedArray]:
     if isinstance(step.spec, Call) and step.spec.op == "store_row":
         (value, row), (slot, offset) = step.spec.operands, regions[-1].address
         size, number = value.layout.size, int(inputs[1][row.layout.offset])
-        return [Place(Address(slot, offset + number * size * value.dtype.itemsize), size, value.dtype)]
+        return [PlacedArray(Address(slot, offset + number * size * value.dtype.itemsize), size, value.dtype)]
     pairs = zip(regions[step.input_count :], output_types(step.spec), strict=True)
-    return [Place(region.address, shape[0], dtype) for region, (shape, dtype) in pairs]
+    return [PlacedArray(region.address, shape[0], dtype) for region, (shape, dtype) in pairs]
 
 
-def whole_place(slot: int, array_type: ArrayType) -> Place:
+def whole_place(slot: int, array_type: ArrayType) -> PlacedArray:
     shape, dtype = array_type
-    return Place(Address(slot), math.prod(shape) * (1 + is_complex(dtype)), part_dtype(dtype))
+    return PlacedArray(Address(slot), math.prod(shape) * (1 + is_complex(dtype)), part_dtype(dtype))
 
 
 def _read_bytes(backend: Backend, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
@@ -89,7 +89,7 @@ def _read_bytes(backend: Backend, buffer: Buffer, offset: int, nbytes: int) -> n
     return content.copy() if backend.runs_on_host else content
 
 
-def _read(backend: Backend, buffer: Buffer, place: Place) -> np.ndarray:
+def _read(backend: Backend, buffer: Buffer, place: PlacedArray) -> np.ndarray:
     if not place.size:
         return np.empty(0, place.dtype)
     skipped = place.address.offset % _WORD
@@ -107,7 +107,7 @@ def values_of(plan: Plan, backend: Backend, inputs: Sequence[Buffer | np.ndarray
     ]
 
 
-class Run:
+class SteppedRun:
     """It works on copies of the inputs, so state that the plan updates stays as it is."""
 
     def __init__(self, plan: Plan, backend: Backend, inputs: Sequence[Buffer | np.ndarray]) -> None:
@@ -127,29 +127,29 @@ class Run:
             if on_device := [step for step in self.kernels if not step.on_host]:
                 backend.load(plan, on_device, replayed=False)  # Compiling them together is faster.
 
-    def inputs(self) -> list[Place]:
+    def inputs(self) -> list[PlacedArray]:
         return [whole_place(slot, array_type) for slot, array_type in enumerate(self.plan.inputs)]
 
-    def results(self) -> list[Place]:
-        """Without the guards' report."""
+    def results(self) -> list[PlacedArray]:
+        """Without the bounds report."""
         plan = self.plan
         places = [whole_place(slot, x) for slot, x in enumerate(plan.outputs, len(plan.inputs))]
-        return places[: -1 if plan.guards else None]
+        return places[: -1 if plan.bounds_checks else None]
 
-    def state(self) -> list[Place]:
+    def state(self) -> list[PlacedArray]:
         return [whole_place(slot, self.plan.inputs[slot]) for slot in self.plan.updated]
 
-    def guard_report(self) -> list[int]:
+    def bounds_check_report(self) -> list[int]:
         slot = len(self.plan.inputs) + len(self.plan.outputs) - 1
-        return self.read(whole_place(slot, self.plan.outputs[-1]))[: len(self.plan.guards)].tolist()
+        return self.read(whole_place(slot, self.plan.outputs[-1]))[: len(self.plan.bounds_checks)].tolist()
 
     def _read_bytes(self, address: Address, nbytes: int) -> np.ndarray:
         return _read_bytes(self._backend, self._buffers[address.slot], address.offset, nbytes)
 
-    def read(self, place: Place) -> np.ndarray:
+    def read(self, place: PlacedArray) -> np.ndarray:
         return _read(self._backend, self._buffers[place.address.slot], place)
 
-    def write(self, place: Place, values: np.ndarray) -> None:
+    def write(self, place: PlacedArray, values: np.ndarray) -> None:
         (slot, offset), skipped = place.address, place.address.offset % _WORD
         content = np.ascontiguousarray(values).view(uint8)
         if skipped or content.size % _WORD:
@@ -168,7 +168,9 @@ class Run:
             if id(step) not in self._segments:
                 self._segments[id(step)] = self._backend.load(self.plan, [step], replayed=False)
             segments = [self._segments[id(step)]]
-            work = Work(segments, lambda: Slices(segments, 0), guards=0, updates_state=False, estimate=0, seconds=0)
+            work = Work(
+                segments, lambda: Slices(segments, 0), bounds_checks=0, updates_state=False, estimate=0, seconds=0
+            )
             if (fence := self._backend.launch(work, self._buffers, is_urgent=False)) is not None:
                 fence.block()
                 fence.wait()

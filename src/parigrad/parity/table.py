@@ -7,7 +7,7 @@ from parigrad.core.text import counted, printable
 from parigrad.parity import wording
 from parigrad.parity.findings import Fault, KernelCheck
 
-_MOST_ROWS, _MOST_FAULTS = 20, 5
+_MAX_ROWS, _MAX_FAULTS = 20, 5
 _HEADINGS = ("kernel", "error", "of bound", "drift", "fault", "ops", "outputs", "line")
 _NUMBERS = 4  # The first columns, which are set to the right.
 
@@ -20,10 +20,10 @@ def table(device: str, kernels: Sequence[KernelCheck], faults: Sequence[Fault]) 
     lines = [*_aligned([_HEADINGS, *rows]), ""] if rows else []
     if left := len(kernels) - len(chosen):
         lines.insert(-1, f"and {counted(left, 'other kernel')}, which the HTML page lists")
-    for fault in faults[:_MOST_FAULTS]:
+    for fault in faults[:_MAX_FAULTS]:
         lines += [*describe(fault), ""]
-    if faults[_MOST_FAULTS:]:
-        lines += [f"and {counted(len(faults) - _MOST_FAULTS, 'later fault')}", ""]
+    if faults[_MAX_FAULTS:]:
+        lines += [f"and {counted(len(faults) - _MAX_FAULTS, 'later fault')}", ""]
     return "\n".join([*lines, wording.verdict(device, kernels, faults) + "."])
 
 
@@ -37,7 +37,7 @@ def _most_telling(kernels: Sequence[KernelCheck], faults: Sequence[Fault]) -> li
     shares = [math.inf if math.isnan(kernel.share_of_bound) else kernel.share_of_bound for kernel in kernels]
     nearest = sorted(range(len(kernels)), key=lambda number: -shares[number])
     faulty = [fault.kernel for fault in faults if 0 <= fault.kernel < len(kernels)]
-    return sorted(list(dict.fromkeys(faulty + nearest))[:_MOST_ROWS])
+    return sorted(list(dict.fromkeys(faulty + nearest))[:_MAX_ROWS])
 
 
 def _row(number: int, kernel: KernelCheck, kind: str) -> tuple[str, ...]:

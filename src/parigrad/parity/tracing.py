@@ -17,19 +17,19 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import is_inexact
 from parigrad.core.errors import ArgumentError, TraceError
 from parigrad.core.trees import flatten, unflatten
+from parigrad.graph.op import Node
 from parigrad.nn.module import Module
-from parigrad.ops.registry import Node
 from parigrad.optim import Optimizer
 from parigrad.optim.groups import Group
 from parigrad.parity.checking import check_plan
 from parigrad.parity.report import Report
 from parigrad.runtime.evaluate import evaluate, read, upload
 from parigrad.runtime.queues import queue_of
-from parigrad.transforms.arguments import Call, call_of
+from parigrad.tracing.arguments import CallArguments, call_of
+from parigrad.tracing.rehearsal import on_one_device, rehearsed
+from parigrad.tracing.replay import Replay
+from parigrad.tracing.trace import Trace
 from parigrad.transforms.derivatives import vjp
-from parigrad.transforms.rehearsal import on_one_device, rehearsed
-from parigrad.transforms.replay import Replay
-from parigrad.transforms.trace import Trace
 
 
 @contextlib.contextmanager
@@ -67,7 +67,7 @@ def _inputs(trace: Trace, replay: Replay, device: Device) -> list[Buffer | np.nd
     return list(map(contents, nodes))
 
 
-def _modules_used(call: Call) -> list[Module]:
+def _modules_used(call: CallArguments) -> list[Module]:
     with rehearsed(call) as trace:
         return [owner for owner in _owners(trace) if isinstance(owner, Module)]
 

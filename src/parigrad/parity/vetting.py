@@ -10,10 +10,10 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.control import default_device, stats
 from parigrad.arrays.creation import asarray
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import NARROW_FLOATS, bfloat16, float16, float32, int32, int64, is_float
+from parigrad.core.dtypes import LOW_PRECISION_FLOATS, bfloat16, float16, float32, int32, int64, is_float
+from parigrad.graph.op import OPS, Op
+from parigrad.graph.samples import Draw, Sample
 from parigrad.ops.casts import CAST
-from parigrad.ops.registry import OPS, Op
-from parigrad.ops.samples import Draw, Sample
 from parigrad.parity.check import check
 from parigrad.parity.findings import BUGS
 from parigrad.parity.op_cases import Case, every_case
@@ -38,7 +38,7 @@ class Failure(NamedTuple):
     has_crashed: bool
 
 
-class Outcome(NamedTuple):
+class OpVerdict(NamedTuple):
     """Of one op on one device."""
 
     failures: list[Failure]
@@ -68,7 +68,7 @@ def _quick(op: Op) -> list[Case]:
     main = op.dtypes[0]
     if op is CAST:
         numbers = {sample.attrs["dtype"]: number for number, sample in enumerate(op.samples)}
-        return [Case(op, numbers[dtype], float32) for dtype in (*NARROW_FLOATS, int32, int64)]
+        return [Case(op, numbers[dtype], float32) for dtype in (*LOW_PRECISION_FLOATS, int32, int64)]
     others = _OTHER_DTYPES.get(op.name, ())
     if op.kind == "elementwise" and all(sample.attrs == op.samples[0].attrs for sample in op.samples):
         return [_AllSamples(op, 0, dtype) for dtype in (main, *others)]
@@ -85,10 +85,10 @@ def _has_gradient_kernels(case: Case, full: bool) -> bool:
     return is_tuned and case.number == 0 and case.dtype is float32 and f"{case.op.name}_backward" in OPS
 
 
-def vet(cases: Sequence[Case], device: Device, full: bool) -> Outcome:
+def vet(cases: Sequence[Case], device: Device, full: bool) -> OpVerdict:
     before = stats(device).host_fallbacks
     failures = [failure for case in cases if (failure := _failure(case, device, full)) is not None]
-    return Outcome(failures, stats(device).host_fallbacks > before)
+    return OpVerdict(failures, stats(device).host_fallbacks > before)
 
 
 def _failure(case: Case, device: Device, full: bool) -> Failure | None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from parigrad.core.text import counted, printable
 from parigrad.parity.findings import Fault, KernelCheck
 
-_MOST_LINE_CHARACTERS = 200
+_MAX_LINE_CHARACTERS = 200
 
 
 def verdict(device: str, kernels: Sequence[KernelCheck], faults: Sequence[Fault]) -> str:
@@ -28,7 +28,7 @@ def place(found: Fault | KernelCheck, short: bool = False) -> str:
 
 def source_line(found: Fault | KernelCheck) -> str:
     """Empty if the file cannot be read."""
-    return printable(shortened(linecache.getline(found.file, found.line).strip(), _MOST_LINE_CHARACTERS), keep="\t")
+    return printable(shortened(linecache.getline(found.file, found.line).strip(), _MAX_LINE_CHARACTERS), keep="\t")
 
 
 def headline(fault: Fault) -> str:

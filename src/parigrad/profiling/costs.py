@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from parigrad.compiler.plan import Region, Step
-from parigrad.kernels.layout import Layout
-from parigrad.kernels.specs import REDUCTIONS, Call, Fused
-from parigrad.runtime.exchanges import collective_of
+from parigrad.ir.layout import Layout
+from parigrad.ir.specs import REDUCTIONS, Call, Fused
+from parigrad.runtime.collectives import collective_of
 
 # Each result is a sum of products along the last axis of the first operand.
 _PRODUCTS = ("matmul", "gathered_matmul", "patch_matmul", "packed_dots")
@@ -58,7 +58,7 @@ def _loaded_bytes(fused: Fused) -> list[int]:
         count = min(needed[number], _distinct(term.attr)) if term.op == "view" else needed[number]
         for arg in term.args:
             size = fused.terms[arg].size
-            needed[arg] = size if term.op in (*REDUCTIONS, "band_sum") else min(size, needed[arg] + count)
+            needed[arg] = size if term.op in (*REDUCTIONS, "partial_column_sum") else min(size, needed[arg] + count)
     return [
         (count if term.op == "load" else 1) * term.dtype.itemsize
         for term, count in zip(fused.terms, needed, strict=True)
@@ -76,7 +76,7 @@ def _multiply_adds(call: Call) -> int:
         return call.operands[0].shape[0] * math.prod(call.attr("channels")) * places
     if call.op in ("attention", "attention_backward", "attention_decoding"):
         (batch, rows, heads, width), (_, keys, _, value_width) = call.operands[0].shape, call.operands[2].shape
-        fold = call.attr("fold", 1)
+        fold = call.attr("packed_heads", 1)
         pairs = rows * keys
         if call.attr("causal"):
             window = call.attr("window") or keys

@@ -34,7 +34,7 @@ class KernelProfile:
         return ops if self.runs_in == "kernel" else f"{self.runs_in}: {ops}"
 
 
-class Launch(NamedTuple):
+class TimedLaunch(NamedTuple):
     """One run of a kernel, on the clock of `time.perf_counter_ns`."""
 
     kernel: KernelProfile

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 from parigrad.backends.base import Backend, Buffer, Work
 from parigrad.compiler.plan import Step
-from parigrad.core.node import ArrayType
-from parigrad.kernels.specs import Fused, Spec
+from parigrad.graph.node import ArrayType
+from parigrad.ir.specs import Fused, Spec
 from parigrad.parity.naming import line_of, op_names
 from parigrad.profiling.costs import flops, moved_bytes
-from parigrad.profiling.kernels import KernelProfile, Launch
+from parigrad.profiling.kernels import KernelProfile, TimedLaunch
 from parigrad.profiling.timing import Listener, timed_work
 from parigrad.runtime.program import Program
 from parigrad.runtime.queues import lock, queue_of
 
-MOST_KERNELS = 10_000
-MOST_LAUNCHES = 100_000
+MAX_KERNELS = 10_000
+MAX_LAUNCHES = 100_000
 # Between launches of one device. A viewer drops a slice that rounding makes overlap the one before.
 _GAP_NANOSECONDS = 2
 
@@ -36,7 +36,7 @@ class Recorder:
     def __init__(self) -> None:
         self._timed: weakref.WeakKeyDictionary[Program, Work] = weakref.WeakKeyDictionary()
         self._totals: dict[KernelProfile, _Totals] = {}
-        self._launches: deque[Launch] = deque(maxlen=MOST_LAUNCHES)
+        self._launches: deque[TimedLaunch] = deque(maxlen=MAX_LAUNCHES)
         self._ends: dict[Backend, int] = {}  # When the last launch on each ended.
 
     def __call__(self, program: Program, inputs: Sequence[Buffer]) -> Work:
@@ -53,7 +53,7 @@ class Recorder:
     def _listener(self, backend: Backend, step: Step) -> Listener:
         runs_in, device = "host" if step.on_host else backend.library_of(step) or "kernel", str(backend.device)
         kernel = KernelProfile(op_names(step.spec), _shapes(step.spec), *line_of(step), device, runs_in)
-        if kernel not in self._totals and len(self._totals) >= MOST_KERNELS:
+        if kernel not in self._totals and len(self._totals) >= MAX_KERNELS:
             kernel = KernelProfile(("others",), "", "<unknown>", 0, device, runs_in)
         totals, nbytes, count = self._totals.setdefault(kernel, _Totals()), moved_bytes(step), flops(step)
         launches, ends = self._launches, self._ends
@@ -66,7 +66,7 @@ class Recorder:
             totals.flops += count
             start = max(start, ends[backend] + _GAP_NANOSECONDS)
             ends[backend] = start + nanoseconds
-            launches.append(Launch(kernel, start, nanoseconds, nbytes, count))
+            launches.append(TimedLaunch(kernel, start, nanoseconds, nbytes, count))
 
         return listener
 
@@ -79,7 +79,7 @@ class Recorder:
         ]
         return sorted(kernels, key=lambda kernel: -kernel.seconds)
 
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[TimedLaunch]:
         self._wait()
         return list(self._launches)
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from parigrad.backends.base import MOST_TIMED_STEPS, Buffer, Segment, Slices, TimedSegment, Work
+from parigrad.backends.base import MAX_TIMED_STEPS, Buffer, Segment, Slices, TimedSegment, Work
 from parigrad.compiler.plan import Step
 from parigrad.runtime.program import Program, load_steps
 from parigrad.runtime.slices import cut, rounds_at_once
@@ -27,7 +27,7 @@ def timed_work(program: Program, listener_for: Callable[[Step], Listener]) -> Wo
         segments: list[Segment] = []
         for is_kernel, group in itertools.groupby(steps, lambda step: not step.on_host and not step.body):
             if is_kernel:
-                while batch := list(itertools.islice(group, MOST_TIMED_STEPS)):
+                while batch := list(itertools.islice(group, MAX_TIMED_STEPS)):
                     segments.append(reporting(backend.load_timed(plan, batch), batch))
                 continue
             for step in group:

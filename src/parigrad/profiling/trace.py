@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from parigrad.io.atomic import replacing
-from parigrad.profiling.kernels import Launch
+from parigrad.profiling.kernels import TimedLaunch
 
 
-def write_trace(path: Path, launches: Sequence[Launch], left_out: int) -> None:
+def write_trace(path: Path, launches: Sequence[TimedLaunch], left_out: int) -> None:
     with replacing(path) as draft, draft.open("w", encoding="ascii") as file:
         file.write(f'{{"displayTimeUnit": "ns", "otherData": {{"launches_left_out": {left_out}}}, "traceEvents": [')
         for number, event in enumerate(_events(launches)):
@@ -18,7 +18,7 @@ def write_trace(path: Path, launches: Sequence[Launch], left_out: int) -> None:
         file.write("\n]}\n")
 
 
-def _events(launches: Sequence[Launch]) -> Iterator[dict[str, Any]]:
+def _events(launches: Sequence[TimedLaunch]) -> Iterator[dict[str, Any]]:
     """Each device is a thread, and times are microseconds from the first launch."""
     process, origin = os.getpid(), min((launch.start for launch in launches), default=0)
     devices = sorted({launch.kernel.device for launch in launches})

@@ -5,13 +5,13 @@ from collections.abc import Hashable
 
 from parigrad.core.errors import IndexingError, OutOfMemoryError
 from parigrad.core.modes import modes
-from parigrad.core.node import ancestors
-from parigrad.ops.registry import Node
+from parigrad.graph.node import ancestors
+from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER
 from parigrad.runtime.evaluate import submit
 
-MOST_DEPTH = 2000
-MOST_WEIGHT = 1 << 14  # As many ops, or 1 GiB of arrays that they hold.
+MAX_DEPTH = 2000
+MAX_WEIGHT = 1 << 14  # As many ops, or 1 GiB of arrays that they hold.
 _LARGE_BYTES = 1 << 26
 
 # The ops at which work was cut. A loop that is always cut at the same one repeats its plan, and compiles once.
@@ -20,7 +20,7 @@ _cuts: set[Hashable] = set()
 
 def submit_backlog(node: Node) -> None:
     """Submits the work behind the node if there is too much of it, and this is a good place to cut."""
-    excess = max(node.depth / MOST_DEPTH, node.weight / MOST_WEIGHT)
+    excess = max(node.depth / MAX_DEPTH, node.weight / MAX_WEIGHT)
     if excess <= 1 or node.buffer is not None or modes.holds_backlog:
         return
     # Left lazy, a view or a large value might never be stored, so a better place is worth waiting for.

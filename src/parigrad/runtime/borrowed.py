@@ -5,8 +5,8 @@ from collections.abc import Callable
 from parigrad.backends import backend_for
 from parigrad.backends.base import Backend, Buffer
 from parigrad.core.devices import Device
-from parigrad.core.node import BORROWED_DEPTH, ArrayType, ancestors
-from parigrad.ops.registry import Node
+from parigrad.graph.node import BORROWED_DEPTH, ArrayType, ancestors
+from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER, data
 from parigrad.runtime.evaluate import submit
 from parigrad.runtime.queues import lock, queue_of

@@ -11,8 +11,8 @@ import numpy as np
 
 from parigrad.core.dtypes import ALL_DTYPES, DType, complex128
 from parigrad.core.errors import SharingError
-from parigrad.core.node import ArrayType
 from parigrad.core.shapes import contiguous_strides
+from parigrad.graph.node import ArrayType
 
 CPU_TYPE, CUDA_TYPE, PINNED_TYPE, WEBGPU_TYPE = 1, 2, 3, 15
 # NumPy knows the versioned capsule from 2.1 on.
@@ -24,7 +24,7 @@ _CODES = {dtype: _CODES_BY_NAME.get(dtype.name) or _CODES_BY_KIND[dtype.kind] fo
 _DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = [
         ("data", ctypes.c_void_p),
         ("device_type", ctypes.c_int32),
@@ -46,7 +46,7 @@ class _Versioned(ctypes.Structure):
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     ]
 
 
@@ -56,9 +56,9 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 )
 
 
-def _contents(capsule: Any) -> tuple[_Tensor, _Versioned | None]:
+def _contents(capsule: Any) -> tuple[_DLTensor, _Versioned | None]:
     if _is_named(capsule, b"dltensor"):
-        return _Tensor.from_address(_pointer(capsule, b"dltensor")), None
+        return _DLTensor.from_address(_pointer(capsule, b"dltensor")), None
     if not _is_named(capsule, b"dltensor_versioned"):
         raise SharingError(f"{capsule!r:.60} is not an unused DLPack capsule. Pass the array that made it.")
     header = _Versioned.from_address(_pointer(capsule, b"dltensor_versioned"))
@@ -68,7 +68,7 @@ def _contents(capsule: Any) -> tuple[_Tensor, _Versioned | None]:
 
 
 def _stand_in(dtype: DType) -> DType:
-    """A dtype of the same size that NumPy can exchange."""
+    """A dtype of the same size that NumPy can collective."""
     return dtype if dtype is complex128 else np.dtype(f"u{dtype.itemsize}")
 
 

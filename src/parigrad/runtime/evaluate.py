@@ -16,9 +16,9 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import as_dtype
 from parigrad.core.errors import LEFT_BEHIND, TraceError
 from parigrad.core.modes import modes, user_source, using_mode
-from parigrad.core.node import ArrayType, ancestors
+from parigrad.graph.node import ArrayType, ancestors
+from parigrad.graph.op import Node, results_of
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
-from parigrad.ops.registry import Node, results_of
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data
 from parigrad.runtime.extract import closed_graph, structure
 from parigrad.runtime.lost_writes import check_lost_writes

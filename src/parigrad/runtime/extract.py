@@ -2,10 +2,9 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 
-from parigrad.compiler.graph import Graph, copy_node
-from parigrad.core.modes import ExactSource, using_mode
+from parigrad.graph.closed import ClosedGraph, substitute
+from parigrad.graph.op import Node
 from parigrad.ops.indexing import CHECK_INDEX
-from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
 from parigrad.runtime.program import watchers
 
@@ -25,7 +24,7 @@ def structure(
                     node.shape,
                     node.dtype,
                     node.source if node.op is CHECK_INDEX or watchers else None,  # An error or a fault names the line.
-                    type(node.source) is ExactSource,
+                    node.exact,
                     *node.attrs.items(),
                     *[numbers[operand] for operand in node.inputs],
                 )
@@ -38,11 +37,9 @@ def structure(
 
 def closed_graph(
     inputs: Sequence[Node], pending: Sequence[Node], outputs: Sequence[Node], same: Mapping[Node, Node]
-) -> Graph:
+) -> ClosedGraph:
     """A copy that refers to no live node, and so keeps no buffer alive."""
     copies = {node: placeholder(node.type, node.device) for node in inputs}
     copies.update({node: copies[first] for node, first in same.items()})
-    for node in pending:
-        with using_mode("source", node.source):
-            copies[node] = copy_node(node, [copies[operand] for operand in node.inputs])
-    return Graph([copies[node] for node in inputs], [copies[node] for node in outputs])
+    copies = substitute(pending, copies)
+    return ClosedGraph([copies[node] for node in inputs], [copies[node] for node in outputs])

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from parigrad.backends import backend_for
-from parigrad.compiler.guards import is_checked
-from parigrad.core.node import ancestors
-from parigrad.ops.registry import Node
+from parigrad.compiler.passes.bounds_checks import is_checked
+from parigrad.graph.node import ancestors
+from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER
 from parigrad.runtime.evaluate import submit
 from parigrad.runtime.queues import lock, queue_of

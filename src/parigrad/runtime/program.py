@@ -11,10 +11,10 @@ from parigrad.backends.base import LONG_SECONDS, Backend, Buffer, Fence, Segment
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.errors import RankError
 from parigrad.core.interrupts import Uninterrupted
-from parigrad.core.node import ArrayType
-from parigrad.kernels.specs import Call
-from parigrad.ops.registry import OPS
-from parigrad.runtime.exchanges import collective_of, run_exchange
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import OPS
+from parigrad.ir.specs import Call
+from parigrad.runtime.collectives import collective_of, run_collective
 from parigrad.runtime.queues import STATE, Outcome, Submission, Update, queue_of
 from parigrad.runtime.slices import cut, estimated_seconds, rounds_at_once
 
@@ -35,7 +35,7 @@ class Program:
         self._collective = next(filter(None, map(collective_of, plan.steps)), None)
         slices = functools.cache(functools.partial(_load_slices, backend, plan))
         estimate = sum(estimated_seconds(step, backend.speed) for step in plan.steps)
-        self.work = Work(self.segments, slices, len(plan.guards), bool(plan.updated), estimate)
+        self.work = Work(self.segments, slices, len(plan.bounds_checks), bool(plan.updated), estimate)
 
     def reserve(self) -> list[Buffer]:
         """The memory for one run. Taking it first means that running out changes nothing."""
@@ -78,9 +78,11 @@ class Program:
             with Uninterrupted():
                 fence = backend.launch(work, inputs + memory, intent == "leave")
         backend.counters.kernels_launched += self.launches
-        outputs, state_origin = memory[: -2 if plan.guards else -1], STATE
+        outputs, state_origin = memory[: -2 if plan.bounds_checks else -1], STATE
         if fence is not None or sources:
-            submission = Submission(fence or backend.fence(None, 0), plan.guards, sources, bool(plan.updated), seconds)
+            submission = Submission(
+                fence or backend.fence(None, 0), plan.bounds_checks, sources, bool(plan.updated), seconds
+            )
             # A redo holds the inputs, and so keeps their memory from reuse. The cpu can stop any plan that is awaited.
             may_stop = seconds > LONG_SECONDS or (backend.runs_on_host and intent == "wait" and not plan.updated)
             if may_stop and self._collective is None:
@@ -112,7 +114,7 @@ def load_steps(backend: Backend, plan: Plan, steps: Sequence[Step], replayed: bo
     for (on_host, is_loop), group in itertools.groupby(steps, lambda step: (step.on_host, bool(step.body))):
         if on_host:
             segments += [
-                functools.partial(run_exchange if collective_of(x) else run_on_host, backend, x) for x in group
+                functools.partial(run_collective if collective_of(x) else run_on_host, backend, x) for x in group
             ]
         elif is_loop:
             segments += [segment for step in group for segment in _load_loop(backend, plan, step, replayed)]
@@ -141,7 +143,7 @@ def run_on_host(backend: Backend, step: Step, buffers: Sequence[Buffer]) -> None
     call = step.spec
     assert isinstance(call, Call)
     if collective_of(step):
-        raise RankError("the checker cannot repeat an exchange among ranks. Check one process, without a launcher.")
+        raise RankError("the checker cannot repeat a collective among ranks. Check one process, without a launcher.")
     *reads, written = (region.address for region in step.arguments[0])
     arrays = [
         backend.read(buffers[slot], offset, ArrayType(operand.shape, operand.dtype))

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable
 
 from parigrad.backends.base import Backend
-from parigrad.compiler.graph import Graph
 from parigrad.compiler.plan import kernels_of, make_plan, plan_bytes
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
+from parigrad.graph.closed import ClosedGraph
 from parigrad.runtime.program import Program
 
 _MAX_BYTES = 96 << 20  # For each device.
@@ -15,7 +15,7 @@ _MIN_KERNELS = 512  # A software driver's are large, and a loop whose kernels di
 _programs: dict[Device, LruCache[Hashable, Program]] = {}
 
 
-def program_for(backend: Backend, structure: Hashable, graph: Callable[[], Graph]) -> Program:
+def program_for(backend: Backend, structure: Hashable, graph: Callable[[], ClosedGraph]) -> Program:
     """The caller holds the lock."""
     if (cache := _programs.get(backend.device)) is None:
         cache = _programs[backend.device] = LruCache(max(_MAX_BYTES, _MIN_KERNELS * backend.kernel_bytes))

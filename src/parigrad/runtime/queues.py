@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from parigrad.backends.base import LONG_SECONDS, Backend, Buffer, Fence
-from parigrad.compiler.guards import Guard, first_fault
+from parigrad.compiler.passes.bounds_checks import BoundsCheck, first_fault
 from parigrad.core.errors import DeviceError, Error, IndexingError, OutOfMemoryError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.runtime.lost_writes import check_lost_writes
 
-MOST_IN_FLIGHT = 10
+MAX_IN_FLIGHT = 10
 _LIKELY_DONE = -3  # The newest of a full queue that a device which keeps up has finished.
 
 # Guards evaluated nodes, back ends and queues. Threads wait for a device without it wherever they can.
@@ -31,24 +31,24 @@ class Submission:
     """
 
     __slots__ = (
-        "fence", "guards", "sources", "updates_state", "seconds", "fault", "redo", "is_stopped", "is_suspect",
+        "fence", "bounds_checks", "sources", "updates_state", "seconds", "fault", "redo", "is_stopped", "is_suspect",
         "outcome",
     )  # fmt: skip
 
     def __init__(
         self,
         fence: Fence | None,
-        guards: Sequence[Guard],
+        bounds_checks: Sequence[BoundsCheck],
         sources: list[Submission],
         updates_state: bool,
         seconds: float,
     ) -> None:
-        self.fence, self.guards, self.sources, self.updates_state = fence, guards, sources, updates_state
+        self.fence, self.bounds_checks, self.sources, self.updates_state = fence, bounds_checks, sources, updates_state
         self.seconds = seconds  # How long it is expected to take.
         self.fault: Error | None = None
         self.redo: Callable[[], Fence] | None = None
         self.is_stopped = False
-        self.is_suspect: bool = bool(guards) or any(source.is_suspect for source in sources)  # Of a bad index.
+        self.is_suspect: bool = bool(bounds_checks) or any(source.is_suspect for source in sources)  # Of a bad index.
         self.outcome: Outcome | None = None
 
     @property
@@ -149,7 +149,7 @@ class Queue:
 
     def poll(self) -> None:
         in_flight = self.in_flight
-        is_full = len(in_flight) >= MOST_IN_FLIGHT
+        is_full = len(in_flight) >= MAX_IN_FLIGHT
         if is_full and self.backend.retires_in_batches and (fence := in_flight[_LIKELY_DONE].fence) is not None:
             fence.is_done()  # If so, those before it need not ask the device.
         while in_flight and ((fence := in_flight[0].fence) is None or fence.is_done()):
@@ -183,10 +183,10 @@ class Queue:
             raise
 
     def wait_for_room(self) -> None:
-        while len(self.in_flight) >= MOST_IN_FLIGHT:
+        while len(self.in_flight) >= MAX_IN_FLIGHT:
             with lock:
                 self.poll()
-                oldest = self.in_flight[0] if len(self.in_flight) >= MOST_IN_FLIGHT else None
+                oldest = self.in_flight[0] if len(self.in_flight) >= MAX_IN_FLIGHT else None
             if oldest is not None:
                 self.wait(oldest)
 
@@ -273,7 +273,7 @@ class Queue:
         if submission.fence is not None:
             try:
                 report = submission.fence.wait()
-                message = first_fault(submission.guards, report) if submission.guards else None
+                message = first_fault(submission.bounds_checks, report) if submission.bounds_checks else None
                 fault: Error | None = None if message is None else IndexingError(message)
             except (DeviceError, OutOfMemoryError) as error:
                 fault = self._state_fault = type(error)(*error.args)  # Without the frames, which hold buffers.

@@ -4,13 +4,13 @@ import math
 
 from parigrad.backends.base import Speed
 from parigrad.compiler.plan import Plan, Step
-from parigrad.core.dtypes import NARROW_FLOATS
-from parigrad.kernels.specs import Fused
+from parigrad.core.dtypes import LOW_PRECISION_FLOATS
+from parigrad.ir.specs import Fused
 
 SLICE_SECONDS = 0.1
 _LAUNCH_SECONDS = 1e-6
 _PRODUCTS = ("matmul", "patch_matmul")
-_MOST_UNROLLED_STEPS = 256  # Enough to hide the host's cost of starting a segment.
+_MAX_UNROLLED_STEPS = 256  # Enough to hide the host's cost of starting a segment.
 
 
 def estimated_seconds(step: Step, speed: Speed) -> float:
@@ -26,12 +26,12 @@ def estimated_seconds(step: Step, speed: Speed) -> float:
             flops = 2 * math.prod(spec.results[0].shape) * first.shape[-1]
         else:
             flops = 4 * math.prod(first.shape) * second.shape[1]
-        if first.dtype in NARROW_FLOATS or spec.attr("tf32"):
-            rate = speed.narrow_flops
+        if first.dtype in LOW_PRECISION_FLOATS or spec.attr("tf32"):
+            rate = speed.low_precision_flops
     elif spec.op == "library_convolution":
         images, places = spec.operands[0], math.prod(slide.taps * slide.windows for slide in spec.attr("slides"))
         flops = 2 * images.shape[0] * math.prod(spec.attr("channels")) * places
-        rate = speed.narrow_flops if spec.attr("narrow") else rate
+        rate = speed.low_precision_flops if spec.attr("narrow") else rate
     nbytes = sum(region.nbytes for region in step.arguments[0])
     return len(step.arguments) * max(flops / rate, nbytes / speed.bytes)
 
@@ -41,7 +41,7 @@ def rounds_at_once(loop: Step, speed: Speed) -> int:
     if any(step.body or step.on_host for step in loop.body):
         return 1
     in_a_slice = int(loop.times * SLICE_SECONDS / estimated_seconds(loop, speed))
-    return max(1, min(loop.times, in_a_slice, _MOST_UNROLLED_STEPS // len(loop.body)))
+    return max(1, min(loop.times, in_a_slice, _MAX_UNROLLED_STEPS // len(loop.body)))
 
 
 def cut(plan: Plan, speed: Speed) -> tuple[list[list[Step]], list[list[Step]]]:

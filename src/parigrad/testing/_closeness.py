@@ -23,7 +23,7 @@ _DEFAULTS = {
     dtypes.float64: (1e-7, 1e-7),
     dtypes.complex128: (1e-7, 1e-7),
 }
-_MOST_SHOWN = 8
+_MAX_SHOWN = 8
 
 
 class _Demands(NamedTuple):
@@ -53,8 +53,8 @@ def assert_close(
         if tolerance is not None and not (isinstance(tolerance, numbers.Real) and float(tolerance) >= 0):
             raise ArgumentError(f"assert_close: {name} is {tolerance!r:.40}. Use a number of 0 or more.")
     if found := list(_differences(actual, expected, "", _Demands(rtol, atol, equal_nan, check_dtype))):
-        more = [f"and {len(found) - _MOST_SHOWN} more"] if found[_MOST_SHOWN:] else []
-        raise AssertionError("\n".join([*([str(msg)] if msg else []), *found[:_MOST_SHOWN], *more]))
+        more = [f"and {len(found) - _MAX_SHOWN} more"] if found[_MAX_SHOWN:] else []
+        raise AssertionError("\n".join([*([str(msg)] if msg else []), *found[:_MAX_SHOWN], *more]))
 
 
 def _differences(actual: Any, expected: Any, path: str, demands: _Demands) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """The trainer, and the data and files of a training run."""
 
-from parigrad.training.loader import DataLoader
+from parigrad.data.loader import DataLoader
 from parigrad.training.metrics import Metrics
 from parigrad.training.trainer import Trainer
 

@@ -20,7 +20,7 @@ FORMAT, FORMAT_VERSION = "parigrad-checkpoint", 2
 FOLDER, _RECORD, _ARRAYS = "checkpoints", "checkpoint.json", "state.safetensors"
 _WHOLE = re.compile(r"step-(\d{8,})", re.ASCII)  # Other trainers write step-500, which must never be removed.
 _LEFTOVER = re.compile(r"\.(draft|old)-[0-9a-f]{8}")
-_MOST_RECORD_BYTES = 1 << 26
+_MAX_RECORD_BYTES = 1 << 26
 
 
 class Checkpoint(NamedTuple):
@@ -119,7 +119,7 @@ def _verified(path: Path) -> Checkpoint:
     name = _RECORD
     try:
         with (path / name).open("rb") as file:
-            record = json.loads(file.read(_MOST_RECORD_BYTES))
+            record = json.loads(file.read(_MAX_RECORD_BYTES))
         if not isinstance(record, dict) or record.pop("sha256", None) != _digest(record):
             raise _Damage(f"{name} does not match its checksum")
         if record.get("format") != FORMAT or record.get("format_version") not in range(1, FORMAT_VERSION + 1):

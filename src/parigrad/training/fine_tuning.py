@@ -13,17 +13,17 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.quantized import Quantized, dequantize
 from parigrad.core.devices import Device
 from parigrad.core.errors import ArgumentError, FileError
+from parigrad.data.corpus import Corpus
+from parigrad.data.text import Text
+from parigrad.data.token_cache import Report, encoded, unreported
 from parigrad.distributed import world
 from parigrad.models.architectures import Pretrained
-from parigrad.models.tokenizer import Tokenizer
 from parigrad.models.weights import slots_of
+from parigrad.tokenizers.base import Tokenizer
 from parigrad.training import lora
-from parigrad.training.corpus import Corpus
 from parigrad.training.job import Job
 from parigrad.training.model_folder import save_pretrained
 from parigrad.training.run import SAMPLE_TEMPERATURE, SAMPLE_TOKENS, Run, check_memory
-from parigrad.training.text import Text
-from parigrad.training.token_cache import Report, encoded, unreported
 
 _CONTEXT, _SHORTEST_CONTEXT = 128, 8
 _MEASURED_TOKENS = 1 << 12  # A large model takes seconds for as many on a cpu.
@@ -75,7 +75,7 @@ class FineTuning(Run):
         else:
             super().write(folder, weights)
 
-    def sample(self, most_seconds: float) -> str:
+    def sample(self, max_seconds: float) -> str:
         text = self._prompt()
         if self.model.context is not None and len(self.tokenizer.encode(text)) > self.model.context:
             text = "\n"
@@ -85,7 +85,7 @@ class FineTuning(Run):
         deadline = None
         with closing(pieces):
             for piece in pieces:
-                text, deadline = text + piece, deadline or time.monotonic() + most_seconds
+                text, deadline = text + piece, deadline or time.monotonic() + max_seconds
                 if time.monotonic() > deadline:
                     break
         return text

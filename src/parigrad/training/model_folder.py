@@ -13,11 +13,12 @@ import numpy as np
 from parigrad.core.errors import FileError
 from parigrad.io.arrays import write_safetensors
 from parigrad.io.atomic import replacing
-from parigrad.models import GPTConfig, RWKV7Config, own_format, sentencepiece_file
+from parigrad.models import GPTConfig, RWKV7Config, own_format
 from parigrad.models.generation_config import FILE as _GENERATION
+from parigrad.tokenizers import sentencepiece_file
 
 if TYPE_CHECKING:
-    from parigrad.models.tokenizer import Tokenizer
+    from parigrad.tokenizers.base import Tokenizer
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _BYTE_FILES = (CONFIG, WEIGHTS)

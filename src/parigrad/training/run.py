@@ -21,12 +21,12 @@ from parigrad.backends.base import format_bytes
 from parigrad.core.devices import CPU, Device
 from parigrad.core.errors import OutOfMemoryError, StateError
 from parigrad.core.trees import Stateful
+from parigrad.data.corpus import Corpus
 from parigrad.distributed import world
 from parigrad.models import GPT, RWKV7, GPTConfig, RWKV7Config, own_format
 from parigrad.models.gpt import next_token_loss
-from parigrad.models.tokenizer import ByteTokenizer, Tokenizer
 from parigrad.nn import functional as F
-from parigrad.training.corpus import Corpus
+from parigrad.tokenizers.base import ByteTokenizer, Tokenizer
 from parigrad.training.job import Job
 from parigrad.training.metrics import Metrics
 from parigrad.training.model_folder import save_model
@@ -119,9 +119,9 @@ class Run(Stateful):
                         times.popleft()  # It includes compiling.
                     yield StepReport(done.step, loss, done.lr, grad_norm, speed), is_paused and not unread
 
-    def held_out_loss(self, most_windows: int | None = None) -> float:
+    def held_out_loss(self, max_windows: int | None = None) -> float:
         """Nats a token."""
-        windows, size = self.corpus.held_out_windows()[:most_windows], self.job.batch
+        windows, size = self.corpus.held_out_windows()[:max_windows], self.job.batch
         rows = np.arange(-(-len(windows) // size) * size) % len(windows)  # Repeats fill the last batch's shape.
         measured = [self._measure(_uploaded(windows[batch[self._rows]])) for batch in rows.reshape(-1, size)]
         losses = np.concatenate(world.gather(np.stack([x.numpy() for x in measured])), axis=1)
@@ -141,7 +141,7 @@ class Run(Stateful):
             raise Divergence(f"training diverged: the {name} is {value} at step {step}, no longer finite.")
         return value
 
-    def sample(self, most_seconds: float) -> str:
+    def sample(self, max_seconds: float) -> str:
         """A little held-out text, and what the model writes after it."""
         if isinstance(self.tokenizer, ByteTokenizer):
             prompt, count = list(_byte_prompt(self.corpus)), _SAMPLE_BYTES
@@ -154,7 +154,7 @@ class Run(Stateful):
             recent = tokens[-context:]
             padded = np.pad(recent, (0, context - len(recent)))[None]
             tokens.append(next_token(_uploaded(padded), asarray([len(recent) - 1])).item())
-            deadline = min(deadline, time.monotonic() + most_seconds)
+            deadline = min(deadline, time.monotonic() + max_seconds)
         return self.tokenizer.decode(tokens)
 
     def _prompt(self) -> str:

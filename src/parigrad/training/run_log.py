@@ -13,7 +13,7 @@ from typing import Any, Self
 from parigrad.core.errors import ArgumentError, StateError
 from parigrad.io.atomic import unwritable
 
-MOST_POINTS = 4096
+MAX_POINTS = 4096
 # TensorBoard reads files in the order of their names. A count keeps that order where a clock would not.
 _EVENTS = "events.out.tfevents.{}.parigrad"
 
@@ -61,7 +61,7 @@ class RunLog:
             self._events.file.sync()
 
     def losses(self) -> tuple[list[int], list[float]]:
-        """Of the whole run. Beyond `MOST_POINTS`, each but the first and the last is the mean of some neighbours."""
+        """Of the whole run. Beyond `MAX_POINTS`, each but the first and the last is the mean of some neighbours."""
         pairs = ((x["step"], x["loss"]) for x, _ in self._records() if isinstance(x.get("loss"), int | float))
         if (first := next(pairs, None)) is None:
             return [], []
@@ -69,7 +69,7 @@ class RunLog:
         size, last = 1, None
         for pair in pairs:
             if last is not None:
-                if len(groups) == MOST_POINTS - 2 and groups[-1][2] == size:
+                if len(groups) == MAX_POINTS - 2 and groups[-1][2] == size:
                     halves = zip(groups[::2], groups[1::2], strict=True)
                     groups, size = [(a[0] + b[0], a[1] + b[1], 2 * size) for a, b in halves], 2 * size
                 steps, total, count = groups.pop() if groups and groups[-1][2] < size else (0, 0.0, 0)

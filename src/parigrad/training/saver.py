@@ -13,8 +13,9 @@ from parigrad.arrays import random
 from parigrad.arrays.control import async_eval
 from parigrad.arrays.creation import asarray
 from parigrad.core.errors import Error, FileError, StateError
+from parigrad.data import text
 from parigrad.distributed import world
-from parigrad.training import checkpoints, text
+from parigrad.training import checkpoints
 from parigrad.training.checkpoints import Checkpoint
 from parigrad.training.model_folder import weights_sha256
 from parigrad.training.run import Divergence, Run

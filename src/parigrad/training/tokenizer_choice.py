@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from parigrad.core.errors import FileError
+from parigrad.data.encoding import token_count
 from parigrad.models import own_format
 from parigrad.models.sources import Folder, locate, read_json
-from parigrad.models.tokenizer import AbsentTokenizer, ByteTokenizer, FastTokenizer, Tokenizer
 from parigrad.models.tokenizer_files import read_tokenizer
-from parigrad.training.encoding import token_count
+from parigrad.tokenizers.base import AbsentTokenizer, ByteTokenizer, FastTokenizer, Tokenizer
 
 _FILE = "tokenizer.json"
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")

@@ -19,9 +19,9 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import float32, int64, uint32
 from parigrad.core.errors import ArgumentError, DTypeError, Error, FileError, ShapeError, StateError, TraceError
 from parigrad.core.interrupts import Uninterrupted
-from parigrad.core.node import ArrayType
 from parigrad.distributed import world
 from parigrad.distributed.collectives import in_buckets
+from parigrad.graph.node import ArrayType
 from parigrad.nn.module import Module
 from parigrad.optim import AdamW, Optimizer
 from parigrad.optim.groups import as_groups, is_below, plain
@@ -29,11 +29,11 @@ from parigrad.optim.matching import matched
 from parigrad.optim.saved_settings import as_json_array, from_json_array
 from parigrad.optim.schedules import Schedule
 from parigrad.runtime.queues import Outcome, running, saving
+from parigrad.tracing.state.values import is_foreign_array
 from parigrad.training.metrics import Metrics
 from parigrad.training.micro_step import Sums, check_optimizer, micro_step, under
 from parigrad.transforms.capture import Capture, capture
 from parigrad.transforms.compile import Compiled
-from parigrad.transforms.state.values import is_foreign_array
 
 FORMAT_VERSION = 2
 

@@ -7,14 +7,14 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
 from parigrad.core.errors import DTypeError, TraceError
 from parigrad.core.trees import Stateful, flatten
-from parigrad.transforms.arguments import call_of
-from parigrad.transforms.calls import run_first_match, run_traced
-from parigrad.transforms.guards import Guards
-from parigrad.transforms.history import History, Variant
+from parigrad.tracing.arguments import call_of
+from parigrad.tracing.calls import run_first_match, run_traced
+from parigrad.tracing.guards import Guards
+from parigrad.tracing.history import History, Variant
+from parigrad.tracing.replay import Replay
+from parigrad.tracing.state.finder import StateFinder
+from parigrad.tracing.trace import Trace
 from parigrad.transforms.pullbacks import CapturedPullbacks, Pullback
-from parigrad.transforms.replay import Replay
-from parigrad.transforms.state.finder import StateFinder
-from parigrad.transforms.trace import Trace
 
 _MAX_VARIANTS = 8
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from parigrad.arrays.array import Array
-from parigrad.autodiff.tapes import applied_to
 from parigrad.core.errors import DTypeError
 from parigrad.core.modes import modes
-from parigrad.core.node import next_serial
 from parigrad.core.trees import flatten, unflatten
-from parigrad.ops.custom import CHECKPOINT, Rule
+from parigrad.graph.closed import substitute
+from parigrad.graph.node import next_serial
+from parigrad.graph.op import Node
+from parigrad.library.matmul.op import MATMUL
+from parigrad.ops.custom import CHECKPOINT, CustomRule
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.matmul import MATMUL
-from parigrad.ops.registry import Node
 from parigrad.ops.sources import CONSTANT, IOTA, RESULT, TRANSFER, placeholder
 
 
@@ -41,13 +41,6 @@ def _work_since(start: int, outputs: Sequence[Node]) -> tuple[list[Node], dict[N
     return sorted(kept, key=by_age), {node: steps[node] for node in sorted(steps, key=by_age)}
 
 
-def _replayed(steps: dict[Node, tuple[Node, ...]], given: dict[Node, Node]) -> dict[Node, Node]:
-    copies = dict(given)
-    for node, inputs in steps.items():
-        copies[node] = applied_to(node, [copies[operand] for operand in inputs])
-    return copies
-
-
 def _should_wait(kept: Sequence[Node], steps: dict[Node, tuple[Node, ...]]) -> tuple[bool, ...]:
     """Waiting would copy a matrix or a table, and a matmul is never moved early, so these need not."""
     waiting: set[Node] = set()
@@ -63,16 +56,16 @@ def _marked(start: int, outputs: Sequence[Node]) -> tuple[Node, ...]:
     kept, steps = _work_since(start, outputs)
     # The rule outlives this call in the cache of plans, so it is a copy that refers to no buffer.
     stand_ins = [placeholder(node.type, node.device) for node in kept]
-    copies = _replayed(steps, dict(zip(kept, stand_ins, strict=True)))
+    copies = substitute(steps, dict(zip(kept, stand_ins, strict=True)), steps)
     body, results = {copies[node]: copies[node].inputs for node in steps}, [copies[node] for node in outputs]
 
     def recompute(*values: Node) -> list[Node]:
-        again = _replayed(body, dict(zip(stand_ins, values, strict=True)))
+        again = substitute(body, dict(zip(stand_ins, values, strict=True)), body)
         return [again[node] for node in results]
 
     count = len(outputs)
     return CHECKPOINT.all(
-        *outputs, *kept, count=count, held=count, rule=Rule(recompute), waits=_should_wait(kept, steps)
+        *outputs, *kept, count=count, held=count, rule=CustomRule(recompute), waits=_should_wait(kept, steps)
     )
 
 

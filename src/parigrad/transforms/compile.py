@@ -18,11 +18,11 @@ from parigrad.core.errors import DTypeError, TraceError
 from parigrad.core.modes import modes
 from parigrad.core.trees import Stateful, unflatten
 from parigrad.runtime.queues import lock
-from parigrad.transforms.arguments import Call, Shown, call_of, pass_on_writes
-from parigrad.transforms.calls import abandon, run_first_match, run_traced
-from parigrad.transforms.history import History, Variant
-from parigrad.transforms.replay import Loaded, Replay
-from parigrad.transforms.trace_cache import TraceCache
+from parigrad.tracing.arguments import CallArguments, Shown, call_of, pass_on_writes
+from parigrad.tracing.calls import abandon, run_first_match, run_traced
+from parigrad.tracing.history import History, Variant
+from parigrad.tracing.replay import Loaded, Replay
+from parigrad.tracing.trace_cache import TraceCache
 
 _WARNING_PLANS = 8
 _type_of = operator.attrgetter("_node.shape", "_node.dtype", "_node.device")
@@ -93,7 +93,7 @@ class Compiled(Stateful):
             pass_on_writes(call, replay.written_arguments)
         return result
 
-    def _call_with_originals(self, call: Call, error: TraceError) -> Any:
+    def _call_with_originals(self, call: CallArguments, error: TraceError) -> Any:
         """From now on other libraries' arrays stay as they are, and count as Python state."""
         self._converts = False
         try:
@@ -102,10 +102,10 @@ class Compiled(Stateful):
             self._converts = True
             raise error from None
 
-    def history_of(self, call: Call) -> History | None:
+    def history_of(self, call: CallArguments) -> History | None:
         return self._cache.histories.get(_history_key(call))
 
-    def _trace(self, call: Call, signature: Hashable) -> tuple[Any, Replay]:
+    def _trace(self, call: CallArguments, signature: Hashable) -> tuple[Any, Replay]:
         history, replay = self.history_of(call) or History(), None
         trace = history.new_trace()
         try:
@@ -129,13 +129,13 @@ class Compiled(Stateful):
         finally:
             trace.finder.reads.release()
 
-    def _loaded(self, call: Call, history: History, replay: Replay, plan: Plan) -> Loaded:
+    def _loaded(self, call: CallArguments, history: History, replay: Replay, plan: Plan) -> Loaded:
         if not self._cache.has_plan(plan):
             self._note_plan(call, history)
         models = [_key_of(leaf) for leaf in call.values if isinstance(leaf, Stateful)]
         return self._cache.loaded(plan, tuple(models), replay.queue.backend)
 
-    def _note_plan(self, call: Call, history: History) -> None:
+    def _note_plan(self, call: CallArguments, history: History) -> None:
         args, kwargs = unflatten(call.tree, [[_key_of(leaf)] for leaf in call.values[1:]])
         try:
             named = inspect.signature(self._function).bind(*args, **kwargs).arguments
@@ -152,7 +152,7 @@ class Compiled(Stateful):
             )
 
 
-def _history_key(call: Call) -> Hashable:
+def _history_key(call: CallArguments) -> Hashable:
     """Coarser than the signature, so that a list which grows among the arguments keeps its history."""
     return frozenset(map(_key_of, call.values[1:])), modes.signature()
 

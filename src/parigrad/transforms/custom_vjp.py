@@ -13,10 +13,10 @@ from parigrad.autodiff.tapes import Entries, leading_to, watch
 from parigrad.core.dtypes import is_inexact
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, StateError
 from parigrad.core.modes import modes, using_mode
-from parigrad.core.node import ArrayType, Tape
 from parigrad.core.trees import flatten, unflatten
-from parigrad.ops.custom import CUSTOM_VJP, Rule
-from parigrad.ops.registry import Node
+from parigrad.graph.node import ArrayType, Tape
+from parigrad.graph.op import Node
+from parigrad.ops.custom import CUSTOM_VJP, CustomRule
 from parigrad.ops.sources import placeholder
 from parigrad.transforms.recording import NUMERIC, direction_for, in_order_of
 
@@ -126,14 +126,14 @@ class custom_vjp:
             return result[0]
         residuals, kept_outline = _taken_apart(([args[number] for number in fixed], result[1]))
         closed = _closed_over(tape, entries, outputs)
-        rule = _Backward(self._name, bwd, kept_outline, out_outline, varying_outline, [x.type for x in varying])
+        rule = _UserBackward(self._name, bwd, kept_outline, out_outline, varying_outline, [x.type for x in varying])
         held = [*outputs, *residuals]
-        attrs = {"count": len(outputs), "held": len(held), "closed": len(closed), "rule": Rule(rule)}
+        attrs = {"count": len(outputs), "held": len(held), "closed": len(closed), "rule": CustomRule(rule)}
         return out_outline.filled(CUSTOM_VJP.all(*held, *varying, *closed, **attrs))
 
 
 @dataclass(frozen=True)
-class _Backward:
+class _UserBackward:
     """A user's `bwd` as a function on nodes, with its results checked."""
 
     name: str

@@ -12,7 +12,7 @@ from parigrad.autodiff.reverse import pull_back
 from parigrad.core.dtypes import is_complex, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.trees import unflatten
-from parigrad.ops.registry import Node
+from parigrad.graph.op import Node
 from parigrad.ops.sources import iota
 from parigrad.transforms.pullbacks import Backward, Pullback
 from parigrad.transforms.recording import Recording, direction_for, in_order_of, lazy, or_zeros, record

@@ -7,12 +7,12 @@ from typing import Any
 from parigrad.backends import backend_for
 from parigrad.backends.base import format_bytes
 from parigrad.compiler.plan import Step
-from parigrad.kernels.specs import Call, Spec
-from parigrad.transforms.arguments import call_of
+from parigrad.ir.specs import Call, Spec
+from parigrad.tracing.arguments import call_of
+from parigrad.tracing.history import History
+from parigrad.tracing.rehearsal import on_one_device, rehearsed
+from parigrad.tracing.trace import Trace
 from parigrad.transforms.compile import Compiled
-from parigrad.transforms.history import History
-from parigrad.transforms.rehearsal import on_one_device, rehearsed
-from parigrad.transforms.trace import Trace
 
 
 def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active, depend_on
 from parigrad.core.errors import TraceError
-from parigrad.core.node import ancestors
 from parigrad.core.trees import Stateful
-from parigrad.ops.registry import Node
+from parigrad.graph.closed import substitute
+from parigrad.graph.node import ancestors
+from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER, RESULT, placeholder
 
 
@@ -47,10 +48,7 @@ class Backward(Stateful):
 
         def pull(given: list[Node]) -> list[Node]:
             copies = dict(zip(seeds, given, strict=True)) | {node: array._value for node, array in residuals.items()}
-            for node in ordered:
-                inputs = tuple(copies.get(operand, operand) for operand in node.inputs)
-                copies[node] = copy = Node(node.op, inputs, node.attrs, node.shape, node.dtype, node.device)
-                copy.results, copy.source = node.results, node.source
+            copies = substitute(ordered, copies)
             return [copies.get(node, node) for node in gradients]
 
         return Backward(seeds, pull, self.arrange, self.seeds_of)

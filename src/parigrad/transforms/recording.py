@@ -13,9 +13,9 @@ from parigrad.autodiff.tapes import Entries, leading_to, watch
 from parigrad.core.dtypes import is_inexact
 from parigrad.core.errors import DTypeError, IndexingError, ShapeError
 from parigrad.core.modes import modes, using_mode
-from parigrad.core.node import Tape, next_serial
 from parigrad.core.trees import Stateful, flatten, map_leaves, parts_of, unflatten
-from parigrad.ops.registry import Node
+from parigrad.graph.node import Tape, next_serial
+from parigrad.graph.op import Node
 from parigrad.runtime.backlog import submit_backlog
 from parigrad.runtime.index_checks import require_valid_indices
 
@@ -56,7 +56,7 @@ class _Watching:
             raise
 
 
-class Layout(NamedTuple):
+class PrimalTrees(NamedTuple):
     """The trees of the primals, with a dict of parameters for each module, and which leaves are not `None`."""
 
     structure: Hashable
@@ -71,7 +71,7 @@ class Recording(NamedTuple):
     entries: Entries
     inputs: list[Node]
     outputs: list[Node]
-    layout: Layout
+    layout: PrimalTrees
     out_structure: Hashable
     aux: list[Any]  # Empty without `has_aux`.
 
@@ -119,7 +119,7 @@ def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Reco
         entries = tape.close()
     scope.undo_if_invalid(outputs)
     nodes, slot_structure = flatten(unflatten(structure, slots))
-    layout = Layout(slot_structure, [node is not None for node in nodes])
+    layout = PrimalTrees(slot_structure, [node is not None for node in nodes])
     # Whatever the tape holds is stored when the output is read, so it must let go of a checkpoint's insides.
     entries = list(leading_to(entries, outputs, for_derivatives=True))
     return Recording(entries, [node for node in nodes if node is not None], outputs, layout, out_structure, aux)

@@ -6,14 +6,14 @@ from typing import Any
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import SCALARS, as_node, device_among
 from parigrad.arrays.scopes import active, entered, mapping_over
-from parigrad.autodiff.batching import Steps
+from parigrad.autodiff.batching import LoopSteps
 from parigrad.core.dtypes import promote_weak
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from parigrad.core.shapes import as_integer
 from parigrad.core.trees import flatten, unflatten
+from parigrad.graph.op import Node
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.random import RANDOM_WORDS
-from parigrad.ops.registry import Node
 from parigrad.ops.sources import iota
 from parigrad.transforms.recording import NUMERIC, in_order_of
 from parigrad.transforms.vmap import OneOfMany
@@ -27,7 +27,7 @@ class _OneStep(OneOfMany):
         "Put it in the carry."
     )
 
-    def __init__(self, steps: Steps, number: Node) -> None:
+    def __init__(self, steps: LoopSteps, number: Node) -> None:
         super().__init__(steps)
         self.number = number
         self.seen: set[int] = set()
@@ -128,7 +128,7 @@ def scan(
         return ends, outputs[0].nodes
 
     while True:
-        steps = Steps(count)
+        steps = LoopSteps(count)
         try:
             results = steps.loop(step, first.nodes, [*sliced.nodes, iota(count, device)], bool(reverse))
         except _Retyped:

@@ -12,8 +12,8 @@ from parigrad.arrays.scopes import active, entered, mapping_over
 from parigrad.autodiff.batching import Examples
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from parigrad.core.trees import flatten, unflatten
+from parigrad.graph.op import Node
 from parigrad.ops.random import RANDOM_WORDS
-from parigrad.ops.registry import Node
 from parigrad.transforms.recording import NUMERIC, in_order_of
 
 _MATCH = "Give one axis for all, or a tuple with an entry for each, in the same tuples, lists and dicts."

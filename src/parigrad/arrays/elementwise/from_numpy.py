@@ -42,10 +42,10 @@ from parigrad.core.dtypes import (
     is_float,
     is_integer,
 )
+from parigrad.graph.op import Node, Op
 from parigrad.ops import complex as parts
 from parigrad.ops import elementwise as ops
 from parigrad.ops.powers import cube_root
-from parigrad.ops.registry import Node, Op
 
 __all__ = [
     "absolute", "allclose", "angle", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",

@@ -11,8 +11,8 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import FLOATS, DType, float32, widened
 from parigrad.core.modes import modes, user_source
 from parigrad.core.shapes import Shape
+from parigrad.graph.op import Node, Op, constant
 from parigrad.ops.casts import CAST
-from parigrad.ops.registry import Node, Op, constant
 
 _FLOATS = frozenset(FLOATS)
 
@@ -34,7 +34,7 @@ def _partner(x: Node, other: Any) -> Node | None:
 
 
 def _in_float32(op: Op, x: Node, number: Node, is_reflected: bool) -> Array:
-    """A number meets a narrow float in float32, and the result is rounded once."""
+    """A number meets a low-precision float in float32, and the result is rounded once."""
     shape, device, source = x.shape, x.device, user_source(3)
     wide = Node(CAST, (x,), {"dtype": float32}, shape, float32, device, source)
     result = Node(op, (number, wide) if is_reflected else (wide, number), {}, shape, float32, device, source)

@@ -14,7 +14,7 @@ from parigrad.arrays.operands import arithmetic, as_float, as_node, comparable, 
 from parigrad.arrays.writes import view_of
 from parigrad.core.dtypes import (
     INTEGERS,
-    NARROW_FLOATS,
+    LOW_PRECISION_FLOATS,
     bool_,
     int64,
     is_complex,
@@ -27,11 +27,11 @@ from parigrad.core.dtypes import (
 from parigrad.core.errors import ArgumentError
 from parigrad.core.modes import modes
 from parigrad.core.shapes import as_integer
+from parigrad.graph.op import Node, Op, check_dtype
 from parigrad.ops import complex as parts
 from parigrad.ops import complex_forms, elementary
 from parigrad.ops import elementwise as ops
 from parigrad.ops.powers import number_power, whole_power
-from parigrad.ops.registry import Node, Op, check_dtype
 
 __all__ = [
     "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert",
@@ -131,7 +131,9 @@ def greater_equal(x1: Any, x2: Any, /) -> Array:
 
 def nextafter(x1: Any, x2: Any, /) -> Array:
     start, goal = promoted(x1, x2, floating=True)
-    if x2.__class__ in (int, float) and start.dtype in NARROW_FLOATS:  # It only gives the direction, and may not fit.
+    if (
+        x2.__class__ in (int, float) and start.dtype in LOW_PRECISION_FLOATS
+    ):  # It only gives the direction, and may not fit.
         (here, there), _ = comparable(Array(start), x2)
         least, most = (start.scalar(end) for end in limits(start.dtype))
         goal = ops.WHERE(there > here, most, ops.WHERE(there < here, least, goal))

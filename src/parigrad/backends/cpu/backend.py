@@ -11,22 +11,23 @@ import numpy as np
 from llvmlite.binding import llvm_version_info
 
 from parigrad.backends.base import Backend, Buffer, Fence, Segment, Slices, Speed, TimedSegment, Work
-from parigrad.backends.cpu import clock, host
+from parigrad.backends.cpu import clock
 from parigrad.backends.cpu.jit import Jit, Library, keep_forever
 from parigrad.backends.cpu.pool import Pool, aligned_bytes
 from parigrad.backends.cpu.printer import print_module
 from parigrad.backends.kernel_cache import KernelCache
-from parigrad.backends.worker import Job, Worker
+from parigrad.backends.worker import Task, Worker
 from parigrad.compiler.plan import Plan, Step
-from parigrad.compiler.target import Target
+from parigrad.core import host
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import float32, int64, widened
 from parigrad.core.interrupts import Uninterrupted
-from parigrad.core.node import ArrayType
-from parigrad.kernels.cpu import TEMPLATES, build_kernel
-from parigrad.kernels.cpu.processor import Processor
-from parigrad.kernels.specs import Spec
-from parigrad.ops.registry import Node
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node
+from parigrad.ir.cpu.processor import Processor
+from parigrad.ir.specs import Spec
+from parigrad.library.cpu_templates import TEMPLATES, build_kernel
+from parigrad.library.target import Target
 
 _LARGE_BYTES = 1 << 26
 _MAX_KERNEL_BYTES = 1 << 26  # Of kernels that no program holds.
@@ -35,22 +36,22 @@ _SHORT_SECONDS = 0.05
 _HANDOVER_SECONDS = 1e-4  # The same for a caller in a hurry: about what it costs to wake the worker.
 
 
-def _claims(node: Node) -> bool:
+def _supports(node: Node) -> bool:
     if node.op.name not in TEMPLATES:
         return False
     return node.op.kind == "opaque" or all(widened(x.dtype) is float32 for x in node.inputs[:3])
 
 
-class _Compiled(NamedTuple):
+class _NativeKernel(NamedTuple):
     address: int
-    tasks: int
-    scratch_bytes: int
+    programs: int
+    shared_memory_bytes: int
 
 
-class _Module:
+class _NativeLibrary:
     """Kernels that were compiled together, and are unloaded together. A job holds those that it is to run."""
 
-    def __init__(self, library: Library, kernels: dict[Spec, _Compiled]) -> None:
+    def __init__(self, library: Library, kernels: dict[Spec, _NativeKernel]) -> None:
         self.kernels, self.nbytes = kernels, library.nbytes + len(kernels) * CpuBackend.kernel_bytes
         # It owns the code, whose finalizers then run at the next load, and not wherever the last program dies.
         self.unload: Callable[[], None] | None = [library].clear
@@ -86,10 +87,10 @@ def _view(buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
     return np.asarray(_Exported(buffer, offset, array_type.nbytes)).view(array_type.dtype).reshape(array_type.shape)
 
 
-class _Steps:
+class _StepTable:
     """A table of steps for the pool. Between calls only the pointers into buffers that have moved are rewritten."""
 
-    def __init__(self, pool: Pool, steps: Sequence[Step], kernels: Sequence[_Compiled], owners: object) -> None:
+    def __init__(self, pool: Pool, steps: Sequence[Step], kernels: Sequence[_NativeKernel], owners: object) -> None:
         self._owners = owners  # Of the kernels' code.
         addresses = [region.address for step in steps for regions in step.arguments for region in regions]
         self._pool, self._pointers = pool, (ctypes.c_uint64 * len(addresses))()
@@ -100,10 +101,10 @@ class _Steps:
         words, first = [], ctypes.addressof(self._pointers)
         for step, kernel in zip(steps, kernels, strict=True):
             sets, width = len(step.arguments), len(step.arguments[0])
-            words += [kernel.address, first, kernel.tasks * sets, kernel.tasks, width]
+            words += [kernel.address, first, kernel.programs * sets, kernel.programs, width]
             first += 8 * sets * width
         self._table = (ctypes.c_uint64 * len(words))(*words)
-        self._call = ctypes.addressof(self._table), len(steps), max(kernel.scratch_bytes for kernel in kernels)
+        self._call = ctypes.addressof(self._table), len(steps), max(kernel.shared_memory_bytes for kernel in kernels)
 
     def __call__(self, buffers: Sequence[Buffer]) -> None:
         for slot, base in self._bases.items():
@@ -117,7 +118,7 @@ class _Steps:
 
 class CpuBackend(Backend):
     runs_on_host = True
-    target = Target(_claims, reads_layout=lambda node, position, layout: True, matmul_epilogues=True)
+    target = Target(_supports, reads_layout=lambda node, position, layout: True, matmul_epilogues=True)
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -135,8 +136,8 @@ class CpuBackend(Backend):
         self.speed = Speed(2e10 * threads, 2e10 * threads, 5e9)
         self._worker, self._never = Worker(device), self._pool.stop
         keep_forever(self._worker)  # And with it the memory of a job that is still running when the interpreter ends.
-        self._transfers: dict[int, Job] = {}  # Writes and copies that had to queue, by their target's address.
-        self._kernels: KernelCache[Spec, _Module] = KernelCache(_MAX_KERNEL_BYTES)
+        self._transfers: dict[int, Task] = {}  # Writes and copies that had to queue, by their target's address.
+        self._kernels: KernelCache[Spec, _NativeLibrary] = KernelCache(_MAX_KERNEL_BYTES)
 
     def total_bytes(self) -> int:
         return self._total
@@ -184,13 +185,13 @@ class CpuBackend(Backend):
         while transfers and transfers[oldest := next(iter(transfers))].is_done():
             del transfers[oldest]
         with Uninterrupted():
-            transfers[target.address] = self._worker.submit(Job(lambda job: action()))
+            transfers[target.address] = self._worker.submit(Task(lambda job: action()))
 
     def fence(self, report: Buffer | None, count: int) -> Fence:
         def fetch() -> Sequence[int]:
             return () if report is None else _view(report, 0, ArrayType((count,), int64)).tolist()
 
-        return _Done(fetch()) if self._worker.is_idle() else self._worker.submit(Job(lambda job: fetch()))
+        return _Done(fetch()) if self._worker.is_idle() else self._worker.submit(Task(lambda job: fetch()))
 
     def launch(self, work: Work, buffers: Sequence[Buffer], is_urgent: bool) -> Fence | None:
         if work.seconds < (_HANDOVER_SECONDS if is_urgent else _SHORT_SECONDS) and self._worker.is_idle():
@@ -201,9 +202,9 @@ class CpuBackend(Backend):
         else:
             slices = work.slices() if work.is_long else Slices(work.segments, 0)
         lent = [buffer.lent() for buffer in buffers]
-        return self._worker.submit(Job(lambda job: self._run(work, slices, lent, job)))
+        return self._worker.submit(Task(lambda job: self._run(work, slices, lent, job)))
 
-    def _run(self, work: Work, slices: Slices, buffers: Sequence[Buffer], job: Job | None) -> Sequence[int]:
+    def _run(self, work: Work, slices: Slices, buffers: Sequence[Buffer], job: Task | None) -> Sequence[int]:
         segments, start = slices.segments, time.perf_counter()
         self._pool.stop = self._never if job is None else job.stop_flag
         if job is not None:
@@ -215,10 +216,10 @@ class CpuBackend(Backend):
         for segment in segments[slices.stoppable :]:
             segment(buffers)
         work.seconds = time.perf_counter() - start
-        return _view(buffers[-2], 0, ArrayType((work.guards,), int64)).tolist() if work.guards else ()
+        return _view(buffers[-2], 0, ArrayType((work.bounds_checks,), int64)).tolist() if work.bounds_checks else ()
 
     def stop(self, fence: Fence) -> bool:
-        return isinstance(fence, Job) and fence.stop()
+        return isinstance(fence, Task) and fence.stop()
 
     def finish_on_host(self) -> None:
         self._worker.drain()
@@ -228,33 +229,35 @@ class CpuBackend(Backend):
         return print_module({kernel.name: kernel}, 32 * self.processor.lanes)
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
-        return _Steps(self._pool, steps, *self._kernels_of(steps))
+        return _StepTable(self._pool, steps, *self._kernels_of(steps))
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         """The pool reads the clock between steps. In Python, each time would include a wait for the GIL."""
         (kernels, modules), ticks = self._kernels_of(steps), clock.Ticks(plan, steps)
         kernels = [self._clock, *(each for kernel in kernels for each in (kernel, self._clock))]
-        return functools.partial(ticks.around, _Steps(self._pool, ticks.steps, kernels, modules))
+        return functools.partial(ticks.around, _StepTable(self._pool, ticks.steps, kernels, modules))
 
     @functools.cached_property
-    def _clock(self) -> _Compiled:
+    def _clock(self) -> _NativeKernel:
         keep_forever(library := self._jit.load(clock.SOURCE, ["tick"]))
-        return _Compiled(library.addresses[0], tasks=1, scratch_bytes=0)
+        return _NativeKernel(library.addresses[0], programs=1, shared_memory_bytes=0)
 
-    def _kernels_of(self, steps: Sequence[Step]) -> tuple[list[_Compiled], set[_Module]]:
+    def _kernels_of(self, steps: Sequence[Step]) -> tuple[list[_NativeKernel], set[_NativeLibrary]]:
         specs = dict.fromkeys(step.spec for step in steps)
         modules = {spec: module for spec in specs if (module := self._kernels.get(spec)) is not None}
         if new := [spec for spec in specs if spec not in modules]:
             modules |= dict.fromkeys(new, self._compile(new))
         return [modules[step.spec].kernels[step.spec] for step in steps], set(modules.values())
 
-    def _compile(self, specs: list[Spec]) -> _Module:
+    def _compile(self, specs: list[Spec]) -> _NativeLibrary:
         """As one module, since each module has a cost of its own."""
         built = [build_kernel(spec, self.processor) for spec in specs]
         kernels = {f"{kernel.name}_{number}": kernel for number, kernel in enumerate(built)}
         library = self._jit.load(print_module(kernels, 32 * self.processor.lanes), kernels)
         placed = zip(specs, built, library.addresses, strict=True)
-        module = _Module(library, {spec: _Compiled(at, each.tasks, each.scratch_bytes) for spec, each, at in placed})
+        module = _NativeLibrary(
+            library, {spec: _NativeKernel(at, each.programs, each.shared_memory_bytes) for spec, each, at in placed}
+        )
         with Uninterrupted():
             for spec in specs:
                 self._kernels[spec] = module

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import llvmlite
 import llvmlite.binding as llvm
 
-from parigrad.backends.cpu.host import InstructionSet
 from parigrad.backends.disk_cache import cached
 from parigrad.core.errors import DeviceError
 from parigrad.core.heap import trim_heap
+from parigrad.core.host import InstructionSet
 
 _LARGE_SOURCE = 1 << 18  # Characters.
 _LIBRARIES_IN_AN_ENGINE = 16  # An engine keeps 9 KB for each library that it has ever held, and 160 KB of its own.

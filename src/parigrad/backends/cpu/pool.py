@@ -10,8 +10,8 @@ import os
 
 import numpy as np
 
-from parigrad.backends.cpu.host import InstructionSet
 from parigrad.backends.cpu.jit import Jit, keep_forever
+from parigrad.core.host import InstructionSet
 from parigrad.core.interrupts import Uninterrupted
 
 # The pool's state is rows of 16 words, each on cache lines of its own:
@@ -242,14 +242,14 @@ class Pool:
         self.stop = ctypes.c_int64()
         self._scratch = aligned_bytes(0)
 
-    def run(self, steps: int, count: int, scratch_bytes: int) -> None:
+    def run(self, steps: int, count: int, shared_memory_bytes: int) -> None:
         """Runs the table of `count` steps at the address `steps`."""
         if self._process != os.getpid():  # Threads do not survive a fork.
             with Uninterrupted():
                 self._start()
-        if self._scratch.size < scratch_bytes * self._threads:
+        if self._scratch.size < shared_memory_bytes * self._threads:
             with Uninterrupted():
-                self._scratch = aligned_bytes((scratch_bytes + 4095) // 4096 * 4096 * self._threads)
+                self._scratch = aligned_bytes((shared_memory_bytes + 4095) // 4096 * 4096 * self._threads)
                 self._share_scratch()
         self._run(self._address, steps, count, ctypes.addressof(self.stop))
 

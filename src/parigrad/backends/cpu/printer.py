@@ -3,7 +3,7 @@
 import struct
 
 from parigrad.core.dtypes import DType, bool_, float32, is_float
-from parigrad.kernels.ir import Block, Kernel, Memory, Value
+from parigrad.ir.kernel import Block, Kernel, Memory, Value
 
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _SIGNED_OPS = {"add": "add nsw", "sub": "sub nsw", "mul": "mul nsw", "div": "sdiv", "rem": "srem", "shr": "ashr"}
@@ -150,7 +150,7 @@ class _Function:
     def address(self, memory: Memory, place: Value) -> str:
         base = (
             self.assign(f"getelementptr i8, ptr %scratch, i64 {memory.position}")
-            if memory.scratch
+            if memory.is_shared
             else self.pointers[memory]
         )
         element = _scalar_type(memory.storage)
@@ -167,7 +167,7 @@ class _Function:
         if op == "const":
             literal = _literal(item.attr, dtype)
             return literal if lanes == 1 else f"splat ({_scalar_type(dtype)} {literal})"
-        if op == "task":
+        if op == "program_id":
             return "%task"
         if op in ("declare", "get"):
             return self.names[args[0]]

@@ -8,8 +8,8 @@ from parigrad.backends.cuda import libraries, system
 from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError
 
-_LEAST_CAPABILITY = 7, 5
-_LEAST_DRIVER = 12000
+_MIN_CAPABILITY = 7, 5
+_MIN_DRIVER = 12000
 
 
 def _has_packages() -> bool:
@@ -21,10 +21,10 @@ def _bindings_version() -> str:
 
 
 def _why_too_old(ordinal: int) -> str | None:
-    if (capability := system.capability(ordinal)) >= _LEAST_CAPABILITY:
+    if (capability := system.capability(ordinal)) >= _MIN_CAPABILITY:
         return None
     return "the GPU has compute capability {}.{}, and {}.{} is needed. Use the device 'webgpu' or 'cpu'.".format(
-        *capability, *_LEAST_CAPABILITY
+        *capability, *_MIN_CAPABILITY
     )
 
 
@@ -37,7 +37,7 @@ def _probe() -> tuple[int, str]:
         return 0, "the NVIDIA driver sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the device 'cpu'."
     if all(map(_why_too_old, range(gpus))):
         return 0, str(_why_too_old(0))
-    if system.cuda_version() < _LEAST_DRIVER:
+    if system.cuda_version() < _MIN_DRIVER:
         return 0, "the NVIDIA driver is older than CUDA 12. Install release 525 or later, or use the device 'cpu'."
     if not _has_packages():
         return 0, f"NVIDIA's Python packages are missing. {libraries.how_to_install()}"

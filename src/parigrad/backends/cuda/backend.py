@@ -18,26 +18,26 @@ from parigrad.backends.cuda.cudnn import Convolution, Cudnn
 from parigrad.backends.cuda.graphs import PlacedGraphs, StagedGraph
 from parigrad.backends.cuda.lane import Lane
 from parigrad.backends.cuda.segments import GeneratedKernel, Launcher, Launches
-from parigrad.backends.cuda.stopwatch import Stopwatch
-from parigrad.backends.cuda.target import Source, generate, is_library_call, make_target, table_sets
+from parigrad.backends.cuda.stopwatch import EventTimer
+from parigrad.backends.cuda.target import CudaSource, generate, is_library_call, make_target, table_sets
 from parigrad.backends.cuda.transfers import Fences, Uploads
-from parigrad.backends.feeder import FedBackend
 from parigrad.backends.kernel_cache import KernelCache
+from parigrad.backends.submission_thread import ThreadedBackend
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError
-from parigrad.core.node import ArrayType
-from parigrad.kernels.gpu.hardware import power_of_two_above
-from parigrad.kernels.specs import Call, Fused, Spec
-from parigrad.ops.matmul import MATMUL
+from parigrad.graph.node import ArrayType
+from parigrad.ir.gpu.hardware import power_of_two_above
+from parigrad.ir.specs import Call, Fused, Spec
+from parigrad.library.matmul.op import MATMUL
 
 _BYTES_IN_A_LAUNCH = 1 << 22  # Copied in about half the time that a launch from Python takes.
-_FEWEST_PLACED, _LEAST_PLACED_BYTES = 3, 1 << 20
+_MIN_PLACED, _MIN_PLACED_BYTES = 3, 1 << 20
 _MAX_KERNEL_BYTES = 1 << 26  # Of kernels that no program holds.
 
 _Key: TypeAlias = tuple[Spec, int]  # With the sets of arguments that the kernel has room for.
-_Compiling: TypeAlias = tuple[Source, Future[bytes]]
+_Compiling: TypeAlias = tuple[CudaSource, Future[bytes]]
 
 
 def _compiling_order(spec: Spec) -> tuple[bool, bool]:
@@ -45,7 +45,7 @@ def _compiling_order(spec: Spec) -> tuple[bool, bool]:
     return isinstance(spec, Fused), isinstance(spec, Fused) and spec.space is None
 
 
-class CudaBackend(FedBackend):
+class CudaBackend(ThreadedBackend):
     slices_ahead = 1
     retires_in_batches = True
 
@@ -55,14 +55,14 @@ class CudaBackend(FedBackend):
         self.target, self.description = make_target(context.gpu, self._cudnn_accepts), context.name
         major, minor = divmod(checked(driver.cuDriverGetVersion()), 1000)
         self.driver = f"CUDA {major}.{minor // 10}"
-        self.features = [context.architecture, *["tensor cores"] * context.gpu.has_tiles, "float64"]
+        self.features = [context.architecture, *["tensor cores"] * context.gpu.has_tensor_cores, "float64"]
         flops = 4e11 * context.multiprocessors  # 128 fused multiply-adds in each, at about 1.5 GHz.
-        self.speed = Speed(flops, flops * (8 if context.gpu.has_tiles else 1), 1.5e10 * context.multiprocessors)
+        self.speed = Speed(flops, flops * (8 if context.gpu.has_tensor_cores else 1), 1.5e10 * context.multiprocessors)
         self.cache_limit = context.total_bytes // 4
         with context:
             self._uploads, self._fences = Uploads(context), Fences(context)
         self._launchers: KernelCache[_Key, Launcher] = KernelCache(_MAX_KERNEL_BYTES)
-        self._foreseen: LruCache[_Key, _Compiling] = LruCache(_MAX_KERNEL_BYTES)
+        self._precompiling: LruCache[_Key, _Compiling] = LruCache(_MAX_KERNEL_BYTES)
         self._blas: Blas | None = None
         self._workspace: Buffer | None = None
         self._cudnn = Cudnn(int(context.stream))
@@ -129,13 +129,13 @@ class CudaBackend(FedBackend):
         with self._context:
             return self._fences.mark(0 if report is None else report.address, count)
 
-    def _issue(self, segment: Segment, buffers: Sequence[Buffer], guards: int) -> Fence:
+    def _issue(self, segment: Segment, buffers: Sequence[Buffer], bounds_checks: int) -> Fence:
         with self._context:
             if isinstance(segment, Launches):  # Nearly all are, and need not enter the context again.
                 segment.run(buffers)
             else:
                 segment(buffers)
-            return self._fences.mark(buffers[-2].address if guards else 0, guards)
+            return self._fences.mark(buffers[-2].address if bounds_checks else 0, bounds_checks)
 
     def _queued_segments(self, work: Work) -> Sequence[Segment]:
         """Never a graph: capturing one allocates, which needs the runtime's lock."""
@@ -159,7 +159,7 @@ class CudaBackend(FedBackend):
         result_bytes = sum(array_type.nbytes for array_type in plan.outputs)
         is_staged = replayed and result_bytes < (len(steps) - 1) * _BYTES_IN_A_LAUNCH
         usual = StagedGraph(self, context, plan, steps, launchers) if is_staged else Launches(context, steps, launchers)
-        if replayed and len(steps) >= _FEWEST_PLACED and result_bytes >= _LEAST_PLACED_BYTES:
+        if replayed and len(steps) >= _MIN_PLACED and result_bytes >= _MIN_PLACED_BYTES:
             return PlacedGraphs(context, steps, launchers, usual)
         return usual
 
@@ -167,24 +167,24 @@ class CudaBackend(FedBackend):
         return functools.partial(self._stopwatch.time, [self.load(plan, [step], replayed=False) for step in steps])
 
     @functools.cached_property
-    def _stopwatch(self) -> Stopwatch:
+    def _stopwatch(self) -> EventTimer:
         with self._context:
-            return Stopwatch(self._context)
+            return EventTimer(self._context)
 
     def library_of(self, step: Step) -> str | None:
         if not isinstance(step.spec, Call) or not is_library_call(step.spec):
             return None
         return "cuBLASLt" if step.spec.op == MATMUL.name else "cuDNN"
 
-    def foresee(self, steps: Iterable[Step]) -> None:
+    def precompile(self, steps: Iterable[Step]) -> None:
         keys = {(step.spec, table_sets(step)): None for step in steps if not step.on_host and not step.body}
         for key, (source, job) in self._start_compiling([x for x in keys if self._launchers.get(x) is None]).items():
-            self._foreseen.put(key, (source, job), len(source.text) + self.kernel_bytes)
+            self._precompiling.put(key, (source, job), len(source.text) + self.kernel_bytes)
 
     def _start_compiling(self, keys: list[_Key]) -> dict[_Key, _Compiling]:
         """NVRTC runs in threads, while this one prints the next kernel and then goes on to other work."""
         keys = [key for key in keys if not is_library_call(key[0])]
-        jobs = {key: job for key in keys if (job := self._foreseen.pop(key)) is not None}
+        jobs = {key: job for key in keys if (job := self._precompiling.pop(key)) is not None}
         if new := [key for key in keys if key not in jobs]:
             compiler.version()
             pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
@@ -208,7 +208,7 @@ class CudaBackend(FedBackend):
                 self._launchers[key] = launchers[key] = made
         return [launchers[key] for key in keys]
 
-    def _generated(self, source: Source, job: Future[bytes], width: int, sets: int) -> Launcher:
+    def _generated(self, source: CudaSource, job: Future[bytes], width: int, sets: int) -> Launcher:
         kernel = GeneratedKernel(self._context, source, job.result(), width, sets)
         self.counters.kernels_compiled += 1
         return kernel

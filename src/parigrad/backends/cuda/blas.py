@@ -11,8 +11,8 @@ from parigrad.backends.cuda import libraries
 from parigrad.backends.cuda.target import as_matrices
 from parigrad.core.dtypes import DType, bfloat16, float16, float32, float64, widened
 from parigrad.core.errors import DeviceError, OutOfMemoryError
-from parigrad.kernels.layout import Layout
-from parigrad.kernels.specs import Call
+from parigrad.ir.layout import Layout
+from parigrad.ir.specs import Call
 
 WORKSPACE_BYTES = 1 << 25  # What NVIDIA advises for Hopper.
 _COUNTER_BYTES = 16  # So small a workspace hands out tiles. Clearing it before each call costs more than that gains.
@@ -23,7 +23,7 @@ _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _TRANSPOSE_FIRST, _TRANSPOSE_SECOND, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
 _EPILOGUE_BIAS = 4
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
-_MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_FIRST, _ALIGNMENT_SECOND = 1, 3, 5, 6
+_MAX_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_FIRST, _ALIGNMENT_SECOND = 1, 3, 5, 6
 _REDUCE_ANYHOW, _REDUCE_IN_COMPUTE_TYPE = 7, 2  # The other ways to split K round partial sums to the result's dtype.
 _ALLOCATION_FAILED = 3
 
@@ -111,7 +111,7 @@ class Matmul:
     def _choose(self, preference: c_void_p, workspace: int) -> _Heuristic | None:
         """The first that fits: picking by timing would let results vary from run to run, and gained under 3%."""
         blas, choice, found = self._blas, _Heuristic(), c_int()
-        blas.set("MatmulPreference", preference, _MOST_WORKSPACE, c_uint64(workspace))
+        blas.set("MatmulPreference", preference, _MAX_WORKSPACE, c_uint64(workspace))
         problem = (blas.handle, self._description, *self._layouts, preference)
         blas.call("MatmulAlgoGetHeuristic", *problem, 1, byref(choice), byref(found))
         return choice if found.value else None

@@ -14,7 +14,7 @@ SUCCESS = driver.CUresult.CUDA_SUCCESS
 OUT_OF_MEMORY = driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 NOT_READY = driver.CUresult.CUDA_ERROR_NOT_READY
 _SPIN_SECONDS = 0.01
-_EARLY_STARTS_IN_GRAPHS = 12030  # The first driver that can capture them.
+_DEPENDENT_LAUNCH_IN_GRAPHS = 12030  # The first driver that can capture them.
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -54,8 +54,8 @@ class Context:
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self.architecture = f"sm_{major}{minor}"
         self.gpu = describe_gpu(major, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
-        if checked(driver.cuDriverGetVersion()) < _EARLY_STARTS_IN_GRAPHS:
-            self.gpu = self.gpu._replace(starts_early=False)
+        if checked(driver.cuDriverGetVersion()) < _DEPENDENT_LAUNCH_IN_GRAPHS:
+            self.gpu = self.gpu._replace(has_dependent_launch=False)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

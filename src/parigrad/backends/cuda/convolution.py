@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from parigrad.core.dtypes import HALF_FLOATS, DType, float32
 from parigrad.core.shapes import Shape
-from parigrad.ops.windows import Slide, Slides, taps_of, windows_of
+from parigrad.library.windows.op import Slide, Slides, taps_of, windows_of
 
-_MOST_ELEMENTS = (1 << 31) - 1
+_MAX_ELEMENTS = (1 << 31) - 1
 
 
 class Problem(NamedTuple):
@@ -20,7 +20,7 @@ class Problem(NamedTuple):
     slides: Slides
     dtype: DType
     for_weights: bool  # Whether it writes `weights`, from the cotangent in `results`.
-    is_narrow: bool  # Whether the values are half floats, even if they are stored in float32.
+    is_low_precision: bool  # Whether the values are half floats, even if they are stored in float32.
 
     @property
     def sizes(self) -> list[int]:
@@ -28,7 +28,7 @@ class Problem(NamedTuple):
 
     @property
     def is_supported(self) -> bool:
-        return self.dtype in (float32, *HALF_FLOATS) and len(self.slides) <= 3 and max(self.sizes) <= _MOST_ELEMENTS
+        return self.dtype in (float32, *HALF_FLOATS) and len(self.slides) <= 3 and max(self.sizes) <= _MAX_ELEMENTS
 
 
 def is_faster_in_cudnn(problem: Problem) -> bool:
@@ -36,7 +36,7 @@ def is_faster_in_cudnn(problem: Problem) -> bool:
     outs, ins, *taps = problem.weights
     is_dense = ins == problem.images[1] and ins % 8 == outs % 8 == 0 and math.prod(taps) > 1
     products = math.prod(problem.results) * ins * math.prod(taps)
-    return is_dense and products >= 1 << 31 and (problem.is_narrow or all(s.stride == 1 for s in problem.slides))
+    return is_dense and products >= 1 << 31 and (problem.is_low_precision or all(s.stride == 1 for s in problem.slides))
 
 
 def as_problem(images: Shape, dtype: DType, attrs: Mapping[str, Any]) -> Problem:

@@ -27,7 +27,7 @@ _C_TYPES: dict[int, Any] = {_INT64: c_int64, _FLOAT: c_float} | dict.fromkeys(
 )
 _DATA_TYPES = {float32: 0, float16: 2, bfloat16: 9}
 _CROSS_CORRELATION, _MODE_A, _MODE_FALLBACK = 1, 3, 2
-_TENSOR_CORE, _STRICT_NAN, _MOST_NOTES = 0, 9, 16
+_TENSOR_CORE, _STRICT_NAN, _MAX_NOTES = 0, 9, 16
 _ALLOCATION_FAILED = (4003, 4004)
 # Each attribute's number and type.
 _ATTRIBUTES = {
@@ -62,12 +62,12 @@ _ATTRIBUTES = {
 _IMAGES, _WEIGHTS, _RESULTS = 1, 2, 3
 
 
-def is_faithful(notes: Collection[int], is_narrow: bool) -> bool:
+def is_faithful(notes: Collection[int], is_low_precision: bool) -> bool:
     """Whether an engine adds the products themselves, in float32 and in one order.
 
     The other notes are for atomics, narrower inputs or sums, FFT and Winograd. Tensor cores cut float32 to TF32.
     """
-    return set(notes) <= ({_STRICT_NAN, _TENSOR_CORE} if is_narrow else {_STRICT_NAN})
+    return set(notes) <= ({_STRICT_NAN, _TENSOR_CORE} if is_low_precision else {_STRICT_NAN})
 
 
 def _call(library: Any, name: str, *arguments: Any) -> None:
@@ -170,7 +170,9 @@ class Cudnn:
         self._stream, self._handle = c_void_p(stream), c_void_p()
         self._library: Any = None
         self._why_absent = ""
-        self._lock = threading.Lock()  # A handle serves one thread at a time, and the feeder launches from its own.
+        self._lock = (
+            threading.Lock()
+        )  # A handle serves one thread at a time, and the submission thread launches from its own.
         self.choices: LruCache[Problem, Choice | str] = LruCache(_MAX_PLAN_BYTES)
 
     def choose(self, problem: Problem) -> Choice | str:
@@ -202,7 +204,7 @@ class Cudnn:
         library = self._library
         graph = _Descriptor(library, _GRAPH, operations=_operation(library, problem), handle=self._handle)
         # For float32 the best few dozen can all be TF32.
-        for mode in (_MODE_A,) if problem.is_narrow else (_MODE_A, _MODE_FALLBACK):
+        for mode in (_MODE_A,) if problem.is_low_precision else (_MODE_A, _MODE_FALLBACK):
             heuristic = _Descriptor(library, _HEURISTIC, graph=graph, mode=mode)
             yield from ((heuristic, choice) for choice in heuristic.descriptors("choices", _CONFIGURATION))
 
@@ -212,8 +214,8 @@ class Cudnn:
         seen: set[tuple[int, ...]] = set()
         for heuristic, configuration in self._candidates(problem):
             (engine,) = configuration.descriptors("engine", _ENGINE, 1)
-            seen.add(notes := tuple(engine.numbers("notes", _MOST_NOTES)))
-            if not is_faithful(notes, problem.is_narrow):
+            seen.add(notes := tuple(engine.numbers("notes", _MAX_NOTES)))
+            if not is_faithful(notes, problem.is_low_precision):
                 continue
             try:
                 plan = _Descriptor(self._library, _PLAN, handle=self._handle, configuration=configuration)

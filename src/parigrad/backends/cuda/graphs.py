@@ -13,14 +13,14 @@ from parigrad.backends.base import Backend, Buffer
 from parigrad.backends.cuda.context import Context, checked
 from parigrad.backends.cuda.dependencies import dependencies
 from parigrad.backends.cuda.segments import Launcher, Launches
-from parigrad.compiler.memory import ARENA
+from parigrad.compiler.passes.memory import ARENA
 from parigrad.compiler.plan import Plan, Step
 
 _CHEAP_COPY_BYTES = 1 << 22
-_MOST_PLACINGS, _MOST_REMEMBERED = 8, 64
+_MAX_PLACINGS, _MAX_REMEMBERED = 8, 64
 
 
-class _Executable:
+class _GraphExec:
     def __init__(self, handle: Any) -> None:
         self.handle = handle
 
@@ -35,7 +35,7 @@ class _Capturable(Launches):
         self._waits = dependencies(steps, [launcher.uses_workspace for launcher in launchers])
         self._slots = sorted({slot for _, addresses in self.launches for slot, _ in addresses})
 
-    def _capture(self, buffer_in: Callable[[int], Buffer]) -> _Executable:
+    def _capture(self, buffer_in: Callable[[int], Buffer]) -> _GraphExec:
         stream, tails = self.context.stream, []  # type: ignore[var-annotated]
         checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
@@ -50,7 +50,7 @@ class _Capturable(Launches):
             ended = driver.cuStreamEndCapture(stream)
         graph = checked(ended)
         try:
-            return _Executable(checked(driver.cuGraphInstantiate(graph, 0)))
+            return _GraphExec(checked(driver.cuGraphInstantiate(graph, 0)))
         finally:
             driver.cuGraphDestroy(graph)
 
@@ -74,7 +74,7 @@ class StagedGraph(_Capturable):
         self._written = {
             r.address.slot for step in steps for regions in step.arguments for r in regions[step.input_count :]
         }
-        self._executable: _Executable | None = None
+        self._executable: _GraphExec | None = None
         self._captured: list[int] = []
         self._moves: Counter[int] = Counter()
         self._staged: dict[int, Buffer] = {}
@@ -120,7 +120,7 @@ class PlacedGraphs(_Capturable):
     ) -> None:
         super().__init__(context, steps, launchers)
         self._otherwise = otherwise
-        self._executables: dict[tuple[int, ...], _Executable] = {}
+        self._executables: dict[tuple[int, ...], _GraphExec] = {}
         self._sightings: Counter[tuple[int, ...]] = Counter()
         self._patience = 2  # Doubles whenever a graph is dropped, so that capturing never takes over.
 
@@ -130,14 +130,14 @@ class PlacedGraphs(_Capturable):
             self._otherwise.run(buffers)
             return
         if placing not in self._executables:
-            if len(self._executables) == _MOST_PLACINGS:
+            if len(self._executables) == _MAX_PLACINGS:
                 del self._executables[next(iter(self._executables))]
                 self._patience *= 2
             self._executables[placing] = self._capture(buffers.__getitem__)
         checked(driver.cuGraphLaunch(self._executables[placing].handle, self.context.stream))
 
     def _is_common(self, placing: tuple[int, ...]) -> bool:
-        if len(self._sightings) > _MOST_REMEMBERED:
+        if len(self._sightings) > _MAX_REMEMBERED:
             self._sightings.clear()
         self._sightings[placing] += 1
         return self._sightings[placing] >= self._patience and bool(self._sightings.pop(placing))

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from parigrad.backends.cuda import wgmma
 from parigrad.backends.lane_printer import LanePrinter
 from parigrad.core.dtypes import DType, bfloat16, bool_, float32, is_float
-from parigrad.kernels.gpu.hardware import VECTOR_BYTES
-from parigrad.kernels.ir import Kernel, Memory, Value
+from parigrad.ir.gpu.hardware import VECTOR_BYTES
+from parigrad.ir.kernel import Kernel, Memory, Value
 
 _PRELUDE = """\
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
@@ -22,7 +22,7 @@ _OPERATORS = {
     "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
 _FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "rint": "rint", "fma": "fma", "larger": "fmax"}
-_NEED_NO_MEMORY = {*_OPERATORS, "const", "task", "thread", "convert", "select", "prefetch"}
+_NEED_NO_MEMORY = {*_OPERATORS, "const", "program_id", "thread", "convert", "select", "prefetch"}
 _GLOBAL = "__cvta_generic_to_global"
 _WORDS = {4: ("u32", [""]), 8: ("uint2", [".x", ".y"]), 16: ("uint4", [".x", ".y", ".z", ".w"])}
 
@@ -57,13 +57,13 @@ def _literal(number: float, dtype: DType) -> str:
     return _from_bits("0x" + struct.pack(">f" if dtype is float32 else ">d", number).hex(), dtype)
 
 
-def print_kernel(kernel: Kernel, sets: int, starts_early: bool) -> str:
+def print_kernel(kernel: Kernel, sets: int, has_dependent_launch: bool) -> str:
     """The kernel takes a table with room for `sets` sets of arguments, and the grid's second axis picks one.
 
-    If it `starts_early`, it lets the next do so too, and waits for the earlier ones before it touches memory.
+    If it `has_dependent_launch`, it lets the next do so too, and waits for the earlier ones before it touches memory.
     """
-    printer = _Printer(kernel.streamed)
-    if starts_early:
+    printer = _CudaPrinter(kernel.streamed)
+    if has_dependent_launch:
         printer.assembly("griddepcontrol.launch_dependents", [], [], ordered=True)
     for memory in kernel.arguments:
         name, kind = f"a{memory.position}", _type(memory.storage)
@@ -71,10 +71,10 @@ def print_kernel(kernel: Kernel, sets: int, starts_early: bool) -> str:
         printer.line(f"{kind}* {name} = ({kind}*){pointer}; __builtin_assume(__isGlobal({name}));")
     opening = list(itertools.takewhile(lambda item: item.op in _NEED_NO_MEMORY, kernel.body.items))
     printer.items(opening)
-    if starts_early:
+    if has_dependent_launch:
         printer.assembly("griddepcontrol.wait", [], [], ordered=True)
     printer.items(kernel.body.items[len(opening) :])
-    bounds = f"{kernel.threads}, {kernel.resident}" if kernel.resident else kernel.threads
+    bounds = f"{kernel.threads}, {kernel.min_blocks_per_sm}" if kernel.min_blocks_per_sm else kernel.threads
     return (
         f"{_PRELUDE}struct Table {{ void* sets[{sets}][{len(kernel.arguments)}]; }};\n"
         f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}_kernel'
@@ -82,7 +82,7 @@ def print_kernel(kernel: Kernel, sets: int, starts_early: bool) -> str:
     )
 
 
-class _Printer(LanePrinter):
+class _CudaPrinter(LanePrinter):
     def __init__(self, streamed: Sequence[Memory]) -> None:
         super().__init__()
         self.streamed = streamed
@@ -93,7 +93,7 @@ class _Printer(LanePrinter):
         return name
 
     def pointer(self, memory: Memory, place: str) -> str:
-        base = f"({_type(memory.storage)}*)(scratch + {memory.position})" if memory.scratch else f"a{memory.position}"
+        base = f"({_type(memory.storage)}*)(scratch + {memory.position})" if memory.is_shared else f"a{memory.position}"
         return f"({base} + {place})"
 
     def shared_address(self, memory: Memory, place: Value) -> str:
@@ -117,14 +117,14 @@ class _Printer(LanePrinter):
         if op == "gather":
             return f"*{self.pointer(item.attr[0], names[0])}"
         templates = {
-            "task": "blockIdx.x",
+            "program_id": "blockIdx.x",
             "thread": "threadIdx.x",
             "neg": "-{}",
             "select": "{} ? {} : {}",
             "convert": f"({_type(dtype)}){{}}",
             "declare": "{}",
             "get": "{}",
-            "exchange": f"__shfl_xor_sync(~0u, {{}}, {item.attr})",
+            "warp_shuffle": f"__shfl_xor_sync(~0u, {{}}, {item.attr})",
             "ballot": "__ballot_sync(~0u, {})",
             "count_bits": "__popc({})",
         }
@@ -223,13 +223,13 @@ class _Printer(LanePrinter):
         instruction = f"{name}.f32 %0, %1"
         return [self.assembly(instruction, [("f32", "f")], [f'"f"({x})'])[0] for x in self.names[item.args[0]]]
 
-    def print_rough_exp2(self, item: Value) -> list[str]:
+    def print_fast_math_exp2(self, item: Value) -> list[str]:
         return self.approximated("ex2.approx.ftz", item)
 
-    def print_rough_reciprocal(self, item: Value) -> list[str]:
+    def print_fast_math_reciprocal(self, item: Value) -> list[str]:
         return self.approximated("rcp.approx.ftz", item)
 
-    def print_rough_sqrt(self, item: Value) -> list[str]:
+    def print_fast_math_sqrt(self, item: Value) -> list[str]:
         return self.approximated("sqrt.approx", item)
 
     def print_prefetch(self, item: Value) -> None:
@@ -278,7 +278,7 @@ class _Printer(LanePrinter):
         outputs = ", ".join(f'"{constraint}"({name})' for variable in variables for name in self.names[variable])
         self.line(f'asm volatile("{text}" : {outputs} : {", ".join(operands)} : "memory");')
 
-    def print_multiply_group(self, item: Value) -> None:
+    def print_wgmma(self, item: Value) -> None:
         def address(memory: Memory, place: Value) -> str:
             return wgmma.address_in_units(f"{memory.position} + (u32){self.scalar(place)} * {memory.dtype.itemsize}")
 

@@ -8,14 +8,14 @@ from cuda.bindings import driver
 
 from parigrad.backends.base import Backend, Buffer
 from parigrad.backends.cuda.context import Context, checked
-from parigrad.backends.cuda.target import Source
-from parigrad.backends.kernel_cache import Loaded
+from parigrad.backends.cuda.target import CudaSource
+from parigrad.backends.kernel_cache import LoadedKernel
 from parigrad.compiler.plan import Step
 
 _DEFAULT_SHARED_BYTES = 48 << 10
 
 
-class Launcher(Loaded, Protocol):
+class Launcher(LoadedKernel, Protocol):
     uses_workspace: bool
 
     def launch(self, addresses: Sequence[int]) -> None: ...
@@ -24,7 +24,7 @@ class Launcher(Loaded, Protocol):
 class GeneratedKernel:
     uses_workspace = False
 
-    def __init__(self, context: Context, source: Source, code: bytes, width: int, sets: int) -> None:
+    def __init__(self, context: Context, source: CudaSource, code: bytes, width: int, sets: int) -> None:
         module = checked(driver.cuModuleLoadData(code))
         self.nbytes = 2 * len(code) + Backend.kernel_bytes  # The driver keeps a copy on the host.
         self.unload: Callable[[], None] | None = lambda: checked(driver.cuModuleUnload(module))
@@ -39,7 +39,7 @@ class GeneratedKernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = source.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = source.threads, 1, 1
         config.sharedMemBytes, config.hStream = source.shared_bytes, context.stream
-        if source.starts_early:
+        if source.has_dependent_launch:
             early = driver.CUlaunchAttribute()
             early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1

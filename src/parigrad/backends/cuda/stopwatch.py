@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from cuda.bindings import driver
 
-from parigrad.backends.base import MOST_TIMED_STEPS, Buffer, Segment
+from parigrad.backends.base import MAX_TIMED_STEPS, Buffer, Segment
 from parigrad.backends.cuda.compiler import compile_source
 from parigrad.backends.cuda.context import Context, checked
 from parigrad.backends.cuda.segments import GeneratedKernel
-from parigrad.backends.cuda.target import Source
+from parigrad.backends.cuda.target import CudaSource
 from parigrad.backends.cuda.transfers import pinned
 
 # Holds the stream until the host has queued every launch, or a short kernel's time would be that of Python's launch.
@@ -23,13 +23,13 @@ extern "C" __global__ void gate(const volatile unsigned char* is_open) {
 """
 
 
-class Stopwatch:
+class EventTimer:
     def __init__(self, context: Context) -> None:
         self._context, self._is_open = context, pinned(64)  # The GPU reads pinned memory at the host's address.
-        source = Source(_GATE, "gate", blocks=1, threads=1, shared_bytes=0)
+        source = CudaSource(_GATE, "gate", blocks=1, threads=1, shared_bytes=0)
         self._gate = GeneratedKernel(context, source, compile_source(_GATE, context.architecture), width=1, sets=1)
         timing = driver.CUevent_flags.CU_EVENT_DEFAULT.value
-        self._events = [checked(driver.cuEventCreate(timing)) for _ in range(MOST_TIMED_STEPS + 1)]
+        self._events = [checked(driver.cuEventCreate(timing)) for _ in range(MAX_TIMED_STEPS + 1)]
 
     def time(self, launches: Sequence[Segment], buffers: Sequence[Buffer]) -> list[tuple[int, int]]:
         context, (first, *events) = self._context, self._events[: len(launches) + 1]

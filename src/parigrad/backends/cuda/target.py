@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 from parigrad.backends.cuda import convolution
 from parigrad.backends.cuda.printer import print_kernel
-from parigrad.compiler.batch import MOST_ARGUMENTS
-from parigrad.compiler.lowered import is_ordered
+from parigrad.compiler.passes.horizontal_fusion import MAX_ARGUMENTS
 from parigrad.compiler.plan import Step
-from parigrad.compiler.stages.library_convolution import LIBRARY_CONVOLUTION
-from parigrad.compiler.target import Target
 from parigrad.core.dtypes import float32, float64, widened
-from parigrad.kernels.gpu import TEMPLATES, build_kernel
-from parigrad.kernels.gpu.attention import WIDEST_HEAD
-from parigrad.kernels.gpu.hardware import VECTOR_BYTES, Gpu
-from parigrad.kernels.gpu.tiles import uses_tensor_cores
-from parigrad.kernels.layout import Layout
-from parigrad.kernels.specs import Call, Spec
-from parigrad.ops.matmul import MATMUL
-from parigrad.ops.registry import Node
+from parigrad.graph.op import Node
+from parigrad.ir.gpu.hardware import VECTOR_BYTES, Gpu
+from parigrad.ir.gpu.tiles import uses_tensor_cores
+from parigrad.ir.layout import Layout
+from parigrad.ir.specs import Call, Spec
+from parigrad.library.attention.gpu import WIDEST_HEAD
+from parigrad.library.convolution.vendor import LIBRARY_CONVOLUTION
+from parigrad.library.gpu_templates import TEMPLATES, build_kernel
+from parigrad.library.lowered import is_ordered
+from parigrad.library.matmul.op import MATMUL
+from parigrad.library.target import Target
 
 
 class Matrices(NamedTuple):
@@ -50,11 +50,11 @@ def _reads_layout(node: Node, position: int, layout: Layout) -> bool:
 
 def describe_gpu(major: int, shared_bytes: int) -> Gpu:
     """`major` is that of its compute capability."""
-    return Gpu(shared_bytes, has_tiles=major >= 8, has_groups=major == 9, starts_early=major >= 9)
+    return Gpu(shared_bytes, has_tensor_cores=major >= 8, has_wgmma=major == 9, has_dependent_launch=major >= 9)
 
 
 def make_target(gpu: Gpu, cudnn_accepts: Callable[[convolution.Problem], bool] = lambda problem: False) -> Target:
-    def claims(node: Node) -> bool:
+    def supports(node: Node) -> bool:
         if node.op is LIBRARY_CONVOLUTION:
             problem = convolution.as_problem(node.inputs[0].shape, node.inputs[0].dtype, node.attrs)
             return problem.is_supported and convolution.is_faster_in_cudnn(problem) and cudnn_accepts(problem)
@@ -66,7 +66,7 @@ def make_target(gpu: Gpu, cudnn_accepts: Callable[[convolution.Problem], bool] =
         widest = WIDEST_HEAD if uses_tensor_cores(gpu, q.dtype) else WIDEST_HEAD // 2
         return widened(q.dtype) is float32 and max(q.shape[3], v.shape[3]) <= widest
 
-    return Target(claims, _reads_layout, matmul_epilogues=False, runs_side_by_side=True, gpu=gpu)
+    return Target(supports, _reads_layout, matmul_epilogues=False, runs_side_by_side=True, gpu=gpu)
 
 
 def is_library_call(spec: Spec) -> bool:
@@ -77,19 +77,26 @@ def is_library_call(spec: Spec) -> bool:
 
 def table_sets(step: Step) -> int:
     """The sets of arguments that the step's kernel has room for: one or all, so that few variants are compiled."""
-    return 1 if len(step.arguments) == 1 else MOST_ARGUMENTS // len(step.arguments[0])
+    return 1 if len(step.arguments) == 1 else MAX_ARGUMENTS // len(step.arguments[0])
 
 
-class Source(NamedTuple):
+class CudaSource(NamedTuple):
     text: str
     name: str
     blocks: int
     threads: int
     shared_bytes: int
-    starts_early: bool = False
+    has_dependent_launch: bool = False
 
 
-def generate(spec: Spec, sets: int, gpu: Gpu) -> Source:
+def generate(spec: Spec, sets: int, gpu: Gpu) -> CudaSource:
     kernel = build_kernel(spec, gpu)
-    text = print_kernel(kernel, sets, gpu.starts_early)
-    return Source(text, f"{kernel.name}_kernel", kernel.tasks, kernel.threads, kernel.scratch_bytes, gpu.starts_early)
+    text = print_kernel(kernel, sets, gpu.has_dependent_launch)
+    return CudaSource(
+        text,
+        f"{kernel.name}_kernel",
+        kernel.programs,
+        kernel.threads,
+        kernel.shared_memory_bytes,
+        gpu.has_dependent_launch,
+    )

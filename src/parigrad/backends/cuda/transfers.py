@@ -1,4 +1,4 @@
-"""Pinned host memory, which lets uploads and guard reports queue behind running work without a wait."""
+"""Pinned host memory, which lets uploads and bounds reports queue behind running work without a wait."""
 
 import ctypes
 from collections.abc import Sequence

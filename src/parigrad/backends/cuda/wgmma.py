@@ -1,6 +1,6 @@
-"""The PTX for one product of `kernels.gpu.groups`: a `wgmma` for each 16 steps of its depth."""
+"""The PTX for one product of `gpu.warpgroups`: a `wgmma` for each 16 steps of its depth."""
 
-from parigrad.kernels.gpu.groups import PANEL, PATTERN_BYTES, GroupProduct
+from parigrad.ir.gpu.warpgroups import PANEL, PATTERN_BYTES, WgmmaProduct
 
 _STEP, _ELEMENT_BYTES = 16, 2
 _UNIT = 16  # A descriptor counts bytes in sixteens.
@@ -18,10 +18,10 @@ def _descriptor(name: str, address: str, rows: int, k: int, runs_along_k: bool) 
 
 
 def address_in_units(offset: str) -> str:
-    return f"((u32)__cvta_generic_to_shared(scratch) & 0x3ffff) / {_UNIT} + ({offset}) / {_UNIT}"
+    return f"((u32)__cvta_generic_to_shared(shared memory) & 0x3ffff) / {_UNIT} + ({offset}) / {_UNIT}"
 
 
-def instructions(product: GroupProduct, kind: str, totals: int) -> str:
+def instructions(product: WgmmaProduct, kind: str, totals: int) -> str:
     """Its operands are a thread's totals, the right tile's address, and the left one's address or words."""
     results = ", ".join(f"%{number}" for number in range(totals))
     lines = ["{ .reg .b32 low; .reg .b64 a, b", "wgmma.fence.sync.aligned"]

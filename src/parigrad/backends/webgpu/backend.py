@@ -11,24 +11,24 @@ import numpy as np
 import wgpu
 
 from parigrad.backends.base import Buffer, Fence, Segment, Speed, TimedSegment, format_bytes
-from parigrad.backends.cpu.host import memory_bytes
-from parigrad.backends.feeder import FedBackend, Issue
 from parigrad.backends.kernel_cache import KernelCache
+from parigrad.backends.submission_thread import Issue, ThreadedBackend
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, abilities
 from parigrad.backends.webgpu.loss import Monitor
-from parigrad.backends.webgpu.passes import Dispatch, Pass, Pipeline
+from parigrad.backends.webgpu.passes import ComputePass, ComputePipeline, Dispatch
 from parigrad.backends.webgpu.printer import TABLE_BYTES, Arguments, grid, print_kernel
-from parigrad.backends.webgpu.stopwatch import Stopwatch
+from parigrad.backends.webgpu.stopwatch import QueryTimer
 from parigrad.backends.webgpu.target import as_gpu, bind, make_target
 from parigrad.backends.webgpu.transfers import BRIEF_SECONDS, Readbacks
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError, OutOfMemoryError
+from parigrad.core.host import memory_bytes
 from parigrad.core.interrupts import Uninterrupted, uninterrupted
-from parigrad.core.node import ArrayType
 from parigrad.core.pools import submit_or_run
-from parigrad.kernels.gpu import build_kernel
-from parigrad.kernels.specs import Spec
+from parigrad.graph.node import ArrayType
+from parigrad.ir.specs import Spec
+from parigrad.library.gpu_templates import build_kernel
 
 _MAX_PIPELINE_BYTES = 1 << 28  # Of those that no program holds.
 _EXIT_SECONDS = 5.0  # The longest of each wait at exit, for work that cannot be stopped.
@@ -40,7 +40,7 @@ _INTEGRATED_SPEED = Speed(5e11, 5e11, 3e10)
 _Key: TypeAlias = tuple[Spec, Arguments]
 
 
-class WebGpuBackend(FedBackend):
+class WebGpuBackend(ThreadedBackend):
     """A submit waits for the one before: within Mesa's software driver, and elsewhere for wgpu-py's polling thread."""
 
     slices_ahead = 0
@@ -65,7 +65,7 @@ class WebGpuBackend(FedBackend):
         self._serials = itertools.count(1)
         self._monitor = Monitor(self._wgpu)
         self._readbacks = Readbacks(self._monitor)
-        self._pipelines: KernelCache[_Key, Pipeline] = KernelCache(_MAX_PIPELINE_BYTES)
+        self._pipelines: KernelCache[_Key, ComputePipeline] = KernelCache(_MAX_PIPELINE_BYTES)
         self._layouts: dict[int, Any] = {}
 
     def _device(self) -> Any:
@@ -163,13 +163,13 @@ class WebGpuBackend(FedBackend):
         self._staged = 0
         return self._readbacks.prepare(report and report.handle, 0, 8 * count)()
 
-    def _prepared(self, segment: Segment, buffers: Sequence[Buffer], guards: int) -> Issue:
+    def _prepared(self, segment: Segment, buffers: Sequence[Buffer], bounds_checks: int) -> Issue:
         """A pass and its mark are one submit. The caller comes here only while the thread is idle."""
         self._device()
-        if not isinstance(segment, Pass):
-            return super()._prepared(segment, buffers, guards)
-        report = buffers[-2].handle if guards else None
-        start = self._readbacks.prepare(report, 0, 8 * guards, segment.encoded(buffers), segment)
+        if not isinstance(segment, ComputePass):
+            return super()._prepared(segment, buffers, bounds_checks)
+        report = buffers[-2].handle if bounds_checks else None
+        start = self._readbacks.prepare(report, 0, 8 * bounds_checks, segment.encoded(buffers), segment)
 
         def issue() -> Fence:
             self._staged = 0
@@ -181,7 +181,7 @@ class WebGpuBackend(FedBackend):
         kernel = build_kernel(step.spec, as_gpu(self.abilities))
         return print_kernel(kernel, bind(step.spec, step.arguments[0], self.abilities)[0], self.abilities)
 
-    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Pass:
+    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> ComputePass:
         device, dispatches = self._device(), []
         bound = [(step.spec, *bind(step.spec, regions, self.abilities)) for step in steps for regions in step.arguments]
         with self._monitor:
@@ -195,7 +195,7 @@ class WebGpuBackend(FedBackend):
             words[row, 1 : 1 + len(entries)] = entries
         with self._monitor:
             uniforms = device.create_buffer_with_data(data=words, usage=wgpu.BufferUsage.UNIFORM)
-        return Pass(self._monitor, dispatches, uniforms)
+        return ComputePass(self._monitor, dispatches, uniforms)
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         if "timestamps" not in self.abilities.features:
@@ -203,10 +203,10 @@ class WebGpuBackend(FedBackend):
         return functools.partial(self._stopwatch.time, [self.load(plan, [step], replayed=False) for step in steps])
 
     @functools.cached_property
-    def _stopwatch(self) -> Stopwatch:
-        return Stopwatch(self._device(), self._readbacks)
+    def _stopwatch(self) -> QueryTimer:
+        return QueryTimer(self._device(), self._readbacks)
 
-    def _pipelines_for(self, keys: Iterable[_Key]) -> dict[_Key, Pipeline]:
+    def _pipelines_for(self, keys: Iterable[_Key]) -> dict[_Key, ComputePipeline]:
         """The driver compiles in threads, while this one prints the next kernel."""
         pipelines, jobs = {}, {}
         pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
@@ -217,7 +217,7 @@ class WebGpuBackend(FedBackend):
                     continue
                 kernel, arguments = build_kernel(key[0], as_gpu(self.abilities)), key[1]
                 source, layout = print_kernel(kernel, arguments, self.abilities), self._layout(sum(arguments.windows))
-                jobs[key] = submit_or_run(pool, self._compile, source, kernel.name, kernel.tasks, layout)
+                jobs[key] = submit_or_run(pool, self._compile, source, kernel.name, kernel.programs, layout)
             for key, job in jobs.items():
                 self._pipelines[key] = pipelines[key] = job.result()
                 self.counters.kernels_compiled += 1
@@ -225,7 +225,7 @@ class WebGpuBackend(FedBackend):
             pool.shutdown(wait=False, cancel_futures=True)
         return pipelines
 
-    def _compile(self, source: str, name: str, tasks: int, layout: Any) -> Pipeline:
+    def _compile(self, source: str, name: str, programs: int, layout: Any) -> ComputePipeline:
         try:
             pipeline = self._wgpu.create_compute_pipeline(
                 layout=self._wgpu.create_pipeline_layout(bind_group_layouts=[layout]),
@@ -234,7 +234,7 @@ class WebGpuBackend(FedBackend):
         except wgpu.GPUError as error:
             self._monitor.check()
             raise DeviceError(f"webgpu: the driver refused a kernel: {str(error)[:2000]}") from None
-        return Pipeline(pipeline, layout, grid(tasks, self.abilities), self.kernel_bytes)
+        return ComputePipeline(pipeline, layout, grid(programs, self.abilities), self.kernel_bytes)
 
     @uninterrupted
     def _layout(self, windows: int) -> Any:

@@ -154,12 +154,12 @@ fn mailed_ballot(vote: bool) -> u32 {
 }
 """
 _WITHOUT_SUBGROUPS = """
-fn exchange(value: u32, distance: u32) -> u32 { return mailed(value, thread ^ distance); }
+fn warp_shuffle(value: u32, distance: u32) -> u32 { return mailed(value, thread ^ distance); }
 fn ballot(vote: bool) -> u32 { return mailed_ballot(vote); }
 """
 # A driver picks the size of subgroups for each kernel, so the kernel has to ask.
 _WITH_SUBGROUPS = """
-fn exchange(value: u32, distance: u32) -> u32 {
+fn warp_shuffle(value: u32, distance: u32) -> u32 {
   if (distance < subgroup_threads) { return subgroupShuffleXor(value, distance); }
   return mailed(value, thread ^ distance);
 }

@@ -12,7 +12,7 @@ from parigrad.core.interrupts import uninterrupted
 
 
 @dataclass
-class Pipeline:
+class ComputePipeline:
     pipeline: Any
     layout: Any
     grid: tuple[int, int]
@@ -22,13 +22,13 @@ class Pipeline:
 
 @dataclass
 class Dispatch:
-    pipeline: Pipeline
+    pipeline: ComputePipeline
     windows: list[Window]
     table_offset: int
     group: Any = None
 
 
-class Pass:
+class ComputePass:
     """Keeps its bind groups, and makes anew only those whose buffers have changed."""
 
     def __init__(self, monitor: Monitor, dispatches: list[Dispatch], tables: Any) -> None:

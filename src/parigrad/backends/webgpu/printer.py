@@ -7,12 +7,12 @@ from parigrad.backends.lane_printer import LanePrinter
 from parigrad.backends.webgpu import scalars
 from parigrad.backends.webgpu.adapters import Abilities
 from parigrad.backends.webgpu.functions import needed_functions
-from parigrad.backends.webgpu.storage import Array, access_bytes
+from parigrad.backends.webgpu.storage import WgslArray, access_bytes
 from parigrad.core.dtypes import DType, int32, uint32
 from parigrad.core.errors import DeviceError
 from parigrad.core.shapes import ceil_div
-from parigrad.kernels.gpu.hardware import VECTOR_BYTES
-from parigrad.kernels.ir import Block, Kernel, Memory, Value
+from parigrad.ir.gpu.hardware import VECTOR_BYTES
+from parigrad.ir.kernel import Block, Kernel, Memory, Value
 
 # Binding 0 is a table of words: a zero that the driver cannot see through, then the bytes that each argument skips.
 TABLE_BYTES = 256
@@ -32,9 +32,9 @@ class Arguments(NamedTuple):
     skipping: tuple[int, ...]  # The arguments that start some bytes into their array.
 
 
-def grid(tasks: int, abilities: Abilities) -> tuple[int, int]:
-    rows = ceil_div(tasks, abilities.grid)
-    return ceil_div(tasks, rows), rows
+def grid(programs: int, abilities: Abilities) -> tuple[int, int]:
+    rows = ceil_div(programs, abilities.grid)
+    return ceil_div(programs, rows), rows
 
 
 def _accesses(block: Block) -> Iterator[Value]:
@@ -47,24 +47,24 @@ def _accesses(block: Block) -> Iterator[Value]:
 
 def print_kernel(kernel: Kernel, arguments: Arguments, abilities: Abilities) -> str:
     bound = [
-        Array(f"array{number}", 0, 1 + sum(arguments.windows[:number]), windows, abilities.binding_bytes)
+        WgslArray(f"array{number}", 0, 1 + sum(arguments.windows[:number]), windows, abilities.binding_bytes)
         for number, windows in enumerate(arguments.windows)
     ]
     arrays = {memory: bound[number] for memory, number in zip(kernel.arguments, arguments.arrays, strict=True)}
     for item in _accesses(kernel.body):
         memory = item.attr[0]
-        arrays.setdefault(memory, Array(f"shared{memory.position}", memory.nbytes)).note(item)
-    printer = _Printer(arrays, arguments.skipping)
+        arrays.setdefault(memory, WgslArray(f"shared{memory.position}", memory.nbytes)).note(item)
+    printer = _WgslPrinter(arrays, arguments.skipping)
     printer.items(kernel.body.items)
     body = "".join(printer.lines)
     functions = needed_functions(body, abilities.features)
-    columns, _ = grid(kernel.tasks, abilities)
+    columns, _ = grid(kernel.programs, abilities)
     head = [f"@group(0) @binding(0) var<uniform> table: array<vec4<u32>, {TABLE_BYTES // VECTOR_BYTES}>;"]
     head += {array.name: array.declarations() for array in arrays.values()}.values()
     head += ["var<private> thread: u32;", "var<private> zero: u32;"]
     inputs = "@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) local: u32"
     # Mesa compiles in the value of a uniform on which alone a branch depends, and would then see the zero.
-    start = ["  thread = local;", "  zero = table[0].x & block.x;", f"  let task = block.x + block.y * {columns}u;"]
+    start = ["  thread = local;", "  zero = table[0].x & block.x;", f"  let program = block.x + block.y * {columns}u;"]
     shared_bytes = sum(array.shared_bytes for array in arrays.values()) + 4 * kernel.threads * ("mailbox" in functions)
     if shared_bytes > abilities.shared_bytes:  # wgpu does not check it, and a real GPU then hangs.
         raise DeviceError(
@@ -77,20 +77,20 @@ def print_kernel(kernel: Kernel, arguments: Arguments, abilities: Abilities) -> 
         head.append("var<private> subgroup_threads: u32;")
         inputs += "".join(f", @builtin({builtin}) {name}: u32" for name, builtin in _SUBGROUP_INPUTS.items())
         # WGSL does not relate `local` to subgroups, so threads take their numbers from their places in those. That
-        # leaves no gaps if all are full, or there is only one. Otherwise all exchanges go through memory.
+        # leaves no gaps if all are full, or there is only one. Otherwise all warp shuffles go through memory.
         start += [
             f"  let is_dense = (subgroups * size == {kernel.threads}u) | (subgroups == 1u);",
             "  thread = select(local, subgroup * size + lane, is_dense);",
             "  subgroup_threads = select(1u, size, is_dense);",
         ]
-    if kernel.tasks % columns:
-        start.append(f"  if (task >= {kernel.tasks}u) {{ return; }}")
+    if kernel.programs % columns:
+        start.append(f"  if (program >= {kernel.programs}u) {{ return; }}")
     entry = f"@compute @workgroup_size({kernel.threads})\nfn {kernel.name}_kernel({inputs}) {{"
     return "\n".join([*head, functions, entry, *start, body + "}\n"])
 
 
-class _Printer(LanePrinter):
-    def __init__(self, arrays: dict[Memory, Array], skipping: tuple[int, ...]) -> None:
+class _WgslPrinter(LanePrinter):
+    def __init__(self, arrays: dict[Memory, WgslArray], skipping: tuple[int, ...]) -> None:
         super().__init__()
         self.arrays, self.skipping = arrays, skipping
 
@@ -112,8 +112,8 @@ class _Printer(LanePrinter):
     def print_const(self, item: Value) -> list[str]:
         return [self.bind(scalars.literal(item.attr, item.dtype))] * item.lanes
 
-    def print_task(self, item: Value) -> list[str]:
-        return ["i32(task)"]
+    def print_program_id(self, item: Value) -> list[str]:
+        return ["i32(program)"]
 
     def print_thread(self, item: Value) -> list[str]:
         return ["i32(thread)"]
@@ -127,12 +127,12 @@ class _Printer(LanePrinter):
     def print_barrier(self, item: Value) -> None:
         self.line("workgroupBarrier();")
 
-    def print_exchange(self, item: Value) -> list[str]:
-        def exchanged(name: str) -> str:
-            words = [self.bind(f"exchange({word}, {item.attr}u)") for word in scalars.to_words(name, item.dtype)]
+    def print_warp_shuffle(self, item: Value) -> list[str]:
+        def shuffled(name: str) -> str:
+            words = [self.bind(f"warp_shuffle({word}, {item.attr}u)") for word in scalars.to_words(name, item.dtype)]
             return self.bind(scalars.from_words(words, item.dtype))
 
-        return [exchanged(name) for name in self.names[item.args[0]]]
+        return [shuffled(name) for name in self.names[item.args[0]]]
 
     def print_ballot(self, item: Value) -> list[str]:
         return [self.bind(f"ballot({self.names[item.args[0]][0]})")]
@@ -143,7 +143,7 @@ class _Printer(LanePrinter):
     def position(self, memory: Memory, place: str) -> str:
         """The number of an element in its array."""
         position = f"bitcast<u32>({place})"
-        if not memory.scratch and memory.position in self.skipping:
+        if not memory.is_shared and memory.position in self.skipping:
             entry = 1 + memory.position
             position += f" + table[{entry // 4}][{entry % 4}] / {memory.storage.itemsize}u"
         return self.bind(position)

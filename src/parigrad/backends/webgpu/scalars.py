@@ -8,7 +8,7 @@ import math
 import struct
 
 from parigrad.core.dtypes import DType, bool_, float32
-from parigrad.kernels.ir import Value
+from parigrad.ir.kernel import Value
 
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^", "shl": "<<",

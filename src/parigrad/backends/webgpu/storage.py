@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from parigrad.kernels.gpu.hardware import VECTOR_BYTES
-from parigrad.kernels.ir import Value
+from parigrad.ir.gpu.hardware import VECTOR_BYTES
+from parigrad.ir.kernel import Value
 
 
 def access_bytes(item: Value) -> int:
@@ -16,7 +16,7 @@ def access_bytes(item: Value) -> int:
 
 
 @dataclass
-class Array:
+class WgslArray:
     """An array of workgroup memory if it has `shared_bytes`, else one or more bindings, each a window on the array."""
 
     name: str

@@ -7,19 +7,19 @@ from typing import NamedTuple
 from parigrad.backends.base import format_bytes
 from parigrad.backends.webgpu.adapters import Abilities
 from parigrad.backends.webgpu.printer import Arguments
-from parigrad.compiler.memory import ALIGNMENT
+from parigrad.compiler.passes.memory import ALIGNMENT
 from parigrad.compiler.plan import Region
-from parigrad.compiler.stages.query_blocks import SHORT_KEYS
-from parigrad.compiler.target import Target
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.errors import OutOfMemoryError
 from parigrad.core.shapes import ceil_div, round_up
-from parigrad.kernels.gpu import TEMPLATES
-from parigrad.kernels.gpu.attention import fits_shared_memory
-from parigrad.kernels.gpu.hardware import VECTOR_BYTES, Gpu
-from parigrad.kernels.specs import Fused, Spec
-from parigrad.ops.matmul import MATMUL
-from parigrad.ops.registry import Node
+from parigrad.graph.op import Node
+from parigrad.ir.gpu.hardware import VECTOR_BYTES, Gpu
+from parigrad.ir.specs import Fused, Spec
+from parigrad.library.attention.gpu import fits_shared_memory
+from parigrad.library.attention.query_blocks import SHORT_KEYS
+from parigrad.library.gpu_templates import TEMPLATES
+from parigrad.library.matmul.op import MATMUL
+from parigrad.library.target import Target
 
 _MAILBOX_BYTES = 1024
 # Without tensor cores, and with little shared memory, attention's kernel is several times slower than its matmuls.
@@ -30,8 +30,8 @@ _MANY_SCORES = 1 << 22
 def as_gpu(abilities: Abilities) -> Gpu:
     return Gpu(
         abilities.shared_bytes - _MAILBOX_BYTES,
-        has_tiles=False,
-        most_threads=abilities.threads,
+        has_tensor_cores=False,
+        max_threads=abilities.threads,
         widens_float16="float16" in abilities.features,
         has_long_indices=False,
         fused_products=False,
@@ -41,7 +41,7 @@ def as_gpu(abilities: Abilities) -> Gpu:
 def make_target(abilities: Abilities) -> Target:
     gpu = as_gpu(abilities)
 
-    def claims(node: Node) -> bool:
+    def supports(node: Node) -> bool:
         if node.op.name not in TEMPLATES or node.op.kind == "opaque":
             return node.op.name in TEMPLATES
         if widened(node.inputs[0].dtype) is not float32:
@@ -57,15 +57,15 @@ def make_target(abilities: Abilities) -> Target:
         return has_bindings and fits_shared_memory(q.shape[3], v.shape[3], gpu) and trips <= (abilities.trips or trips)
 
     return Target(
-        claims,
+        supports,
         reads_layout=lambda node, position, layout: True,
         matmul_epilogues=True,
         has_float64=False,
         splits_products=True,
-        most_arguments=abilities.bindings,
+        max_arguments=abilities.bindings,
         argument_bytes=abilities.binding_bytes,
         gpu=gpu,
-        most_scattered=abilities.trips and abilities.trips // 2,
+        max_scattered=abilities.trips and abilities.trips // 2,
     )
 
 

@@ -12,7 +12,7 @@ import wgpu
 
 from parigrad.backends.base import PATIENCE_SECONDS
 from parigrad.backends.webgpu.loss import LOST, Monitor
-from parigrad.backends.webgpu.passes import Pass
+from parigrad.backends.webgpu.passes import ComputePass
 from parigrad.core.errors import DeviceError
 from parigrad.core.interrupts import Uninterrupted, uninterrupted
 from parigrad.core.shapes import round_up
@@ -44,7 +44,7 @@ class Readbacks:
 
     @uninterrupted
     def prepare(
-        self, source: Any | None, offset: int, nbytes: int, encoder: Any = None, encoded: Pass | None = None
+        self, source: Any | None, offset: int, nbytes: int, encoder: Any = None, encoded: ComputePass | None = None
     ) -> Callable[[], "Readback"]:
         """Gives the call that queues a copy of these bytes for the host. Without a source it only marks the queue."""
         size = max(4, round_up(nbytes, 4))
@@ -61,7 +61,7 @@ class Readbacks:
         usage = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
         return self.device.create_buffer(size=max(size, _KEPT_BYTES), usage=usage)
 
-    def _start(self, commands: Any, staging: Any, nbytes: int, encoded: Pass | None) -> "Readback":
+    def _start(self, commands: Any, staging: Any, nbytes: int, encoded: ComputePass | None) -> "Readback":
         if self._last_slow is not None:
             self._last_slow.block()  # The submit would wait too, but deaf to Ctrl-C, and with locks that others need.
         with Uninterrupted(), self.monitor:
@@ -74,7 +74,9 @@ class Readbacks:
 
 
 class Readback:
-    def __init__(self, maker: Readbacks, staging: Any, nbytes: int, encoded: Pass | None, started: float) -> None:
+    def __init__(
+        self, maker: Readbacks, staging: Any, nbytes: int, encoded: ComputePass | None, started: float
+    ) -> None:
         self._maker, self._staging, self._nbytes = maker, staging, nbytes
         self._encoded, self._started = encoded, started
         self._values: list[int] | None = None

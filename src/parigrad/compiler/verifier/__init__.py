@@ -1,11 +1,11 @@
 """Checks what must hold after each pass. The tests and `pg.check` run it, and nothing else loads it."""
 
-from parigrad.compiler.graph import on_replacement
-from parigrad.compiler.passes import Draft, Pass
+from parigrad.compiler.pipeline import Draft, Pass
 from parigrad.compiler.verifier.base import MalformedError
 from parigrad.compiler.verifier.graphs import verify_graph, verify_interface, verify_replacement
 from parigrad.compiler.verifier.groups import verify_groups
 from parigrad.compiler.verifier.launches import verify_addresses, verify_steps
+from parigrad.graph.closed import on_replacement
 
 __all__ = ["MalformedError", "run_verified", "verify_graph"]
 

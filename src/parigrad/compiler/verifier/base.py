@@ -1,7 +1,7 @@
 """The verifier's error, and the rules that graphs and kernels share."""
 
-from parigrad.kernels.layout import Layout
-from parigrad.ops.registry import Node
+from parigrad.graph.op import Node
+from parigrad.ir.layout import Layout
 
 
 class MalformedError(AssertionError):

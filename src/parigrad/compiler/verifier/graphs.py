@@ -2,24 +2,28 @@
 
 import math
 
-from parigrad.compiler.graph import Graph, Mapped
-from parigrad.compiler.lowered import BAND_SUM, REDUCE, VIEW
-from parigrad.compiler.passes import Draft
-from parigrad.compiler.stages.loop import REPEAT
+from parigrad.compiler.pipeline import Draft
 from parigrad.compiler.verifier.base import MalformedError, require, stays_inside
 from parigrad.core.dtypes import part_dtype
 from parigrad.core.errors import Error
-from parigrad.core.node import ArrayType
 from parigrad.core.shapes import replaced
-from parigrad.kernels.layout import Layout
-from parigrad.ops.attention import ATTENTION_BACKWARD
+from parigrad.graph.closed import ClosedGraph, Mapped
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node
+from parigrad.ir.layout import Layout
+from parigrad.library.attention.op import ATTENTION_BACKWARD
+from parigrad.library.loop.lowering import REPEAT
+from parigrad.library.loop.op import LOOP
+from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.loops import LOOP
-from parigrad.ops.registry import Node
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT
 from parigrad.ops.views import CONCAT, SLICE
 
-_MARKS = "ordered", "in_groups", "rough"  # Attributes that passes leave for later ones, and that no type rule takes.
+_MARKS = (
+    "ordered",
+    "uses_wgmma",
+    "fast_math",
+)  # Attributes that passes leave for later ones, and that no type rule takes.
 
 
 def _types(made: Mapped) -> tuple[ArrayType, ...]:
@@ -35,7 +39,7 @@ def verify_replacement(node: Node, made: Mapped) -> None:
         raise MalformedError(node, f"changes its type from {_listed(_types(node))} to {_listed(_types(made))}")
 
 
-def verify_graph(graph: Graph) -> None:
+def verify_graph(graph: ClosedGraph) -> None:
     inputs = set(graph.inputs)
     for node in graph.inputs:
         require(node.op is PLACEHOLDER and len(inputs) == len(graph.inputs), node, "is no input of its own")
@@ -83,13 +87,13 @@ def _fits_operands(node: Node) -> bool:
         return stays_inside(Layout((attrs["length"],), (attrs["step"],), attrs["start"]), x.shape[attrs["axis"]])
     if op is CONCAT:
         return len({(replaced(part.shape, attrs["axis"]), part.dtype) for part in node.inputs}) == 1
-    return math.prod(attrs["space"]) == x.size if op is REDUCE or op is BAND_SUM else True
+    return math.prod(attrs["space"]) == x.size if op is REDUCE or op is PARTIAL_COLUMN_SUM else True
 
 
 def _verify_body(node: Node) -> None:
     if node.op is LOOP:
         body = node.attrs["body"]
-        graph, carries, slices = Graph(body.inputs, body.outputs), body.carries, body.slices
+        graph, carries, slices = ClosedGraph(body.inputs, body.outputs), body.carries, body.slices
     else:
         graph, carries, slices = node.attrs["repeated"].graph, node.attrs["repeated"].carries, 0
     verify_graph(graph)
@@ -103,7 +107,7 @@ def _verify_body(node: Node) -> None:
 
 def verify_interface(before: Draft, after: Draft) -> None:
     """Inputs and outputs are memory, so they may change shape, and be complex numbers or their parts."""
-    has_new_report = bool(after.guards) and not before.guards
+    has_new_report = bool(after.bounds_checks) and not before.bounds_checks
     outputs = after.graph.outputs[: -1 if has_new_report else None]
     for olds, news in (before.graph.inputs, after.graph.inputs), (before.graph.outputs, outputs):
         if len(olds) != len(news):

@@ -1,11 +1,11 @@
 """The rules of fusion: each node is computed once, after its operands, and in step with the kernel that holds it."""
 
-from parigrad.compiler.fuse import ALIGNED, Group
-from parigrad.compiler.lowered import BAND_SUM, REDUCE, VIEW, is_free
-from parigrad.compiler.passes import Draft
+from parigrad.compiler.passes.fuse import ALIGNED, FusionGroup
+from parigrad.compiler.pipeline import Draft
 from parigrad.compiler.verifier.base import require
+from parigrad.graph.op import Node
+from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW, is_free
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.registry import Node
 from parigrad.ops.sources import RESULT
 from parigrad.ops.views import CONCAT
 
@@ -27,7 +27,7 @@ def verify_groups(draft: Draft) -> None:
         require(is_made(node), node, "is an output that no kernel makes")
 
 
-def _verify_members(group: Group) -> None:
+def _verify_members(group: FusionGroup) -> None:
     # For each value, whether it exists only at the kernel's own position, as a row's total or an overwritten input.
     is_local = {node: access == ALIGNED for node, access in group.reads.items()}
 
@@ -41,13 +41,13 @@ def _verify_members(group: Group) -> None:
         is_local[node] = takes_local or node.op is REDUCE or node is group.call
 
     for node in group.members:
-        if node.op is REDUCE or node.op is BAND_SUM:
+        if node.op is REDUCE or node.op is PARTIAL_COLUMN_SUM:
             require(node.attrs["space"] == group.space, node, f"is in a kernel that walks {group.space}")
         require((node.op.kind in ("composite", "opaque")) == (node is group.call), node, "is not its kernel's one call")
         visit(node)
 
 
-def _moves_elements(node: Node, group: Group) -> bool:
+def _moves_elements(node: Node, group: FusionGroup) -> bool:
     if node.op is VIEW:
         return not node.attrs["layout"].is_aligned(node.inputs[0].size)
     return node.op is TAKE or node.op is CONCAT or node is group.call or (node.op is REDUCE and not group.has_rows)

@@ -4,18 +4,18 @@ import bisect
 import math
 from collections import defaultdict
 
-from parigrad.compiler.describe import Launch, Stored
-from parigrad.compiler.memory import ALIGNMENT, ARENA, Address
-from parigrad.compiler.passes import Draft
+from parigrad.compiler.passes.describe import Launch, Stored
+from parigrad.compiler.passes.memory import ALIGNMENT, ARENA, Address
+from parigrad.compiler.pipeline import Draft
 from parigrad.compiler.verifier.base import require, stays_inside
-from parigrad.kernels.specs import Call, Fused
-from parigrad.ops.exchange import AWAIT, EXCHANGE
+from parigrad.ir.specs import Call, Fused
+from parigrad.library.collective.op import AWAIT, COLLECTIVE
 from parigrad.ops.sources import PLACEHOLDER
 
 
-def _is_exchange(launch: Launch) -> bool:
+def _is_collective(launch: Launch) -> bool:
     """Its results may be its operands, which it has not finished with until it is awaited."""
-    return isinstance(launch.spec, Call) and launch.spec.op in (EXCHANGE.name, AWAIT)
+    return isinstance(launch.spec, Call) and launch.spec.op in (COLLECTIVE.name, AWAIT)
 
 
 def verify_steps(draft: Draft) -> None:
@@ -28,7 +28,7 @@ def verify_steps(draft: Draft) -> None:
             _verify_arguments(launch)
         for launch in step:
             for stored in launch.outputs:
-                require(stored not in made or _is_exchange(launch), stored.node, "is made twice")
+                require(stored not in made or _is_collective(launch), stored.node, "is made twice")
                 made.add(stored)
     for stored in draft.outputs:
         require(stored in made or not stored.type.nbytes, stored.node, "is an output that no step makes")

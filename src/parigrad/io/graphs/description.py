@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parigrad.core.node import ArrayType
+from parigrad.graph.node import ArrayType
 
 EXACT = "exact"  # An attribute that any op may have: true if it was recorded in exact mode.
 
 
-class Entry(NamedTuple):
+class NodeEntry(NamedTuple):
     """One node. `inputs` number earlier entries; `type` is `None` for an op with several results."""
 
     op: str
@@ -20,7 +20,7 @@ class Entry(NamedTuple):
 
 class Description(NamedTuple):
     name: str
-    entries: tuple[Entry, ...]
+    entries: tuple[NodeEntry, ...]
     outputs: tuple[int, ...]
     arrays: dict[str, np.ndarray]  # The values of the `stored` entries, by name.
 

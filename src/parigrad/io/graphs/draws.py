@@ -6,9 +6,9 @@ from parigrad.arrays.scopes import AssignmentLog, attributes_of
 from parigrad.core.devices import CPU
 from parigrad.core.dtypes import bool_
 from parigrad.core.errors import TraceError
-from parigrad.core.node import ArrayType
 from parigrad.core.trees import flatten
-from parigrad.ops.registry import Node
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node
 from parigrad.ops.sources import placeholder
 
 

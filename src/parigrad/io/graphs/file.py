@@ -10,10 +10,10 @@ import numpy as np
 
 from parigrad.core.dtypes import ALL_DTYPES, bool_
 from parigrad.core.errors import ArgumentError, FileError
-from parigrad.core.node import ArrayType
+from parigrad.graph.node import ArrayType
 from parigrad.io.arrays import read_safetensors, write_safetensors
 from parigrad.io.checksums import bytes_of
-from parigrad.io.graphs.description import Description, Entry
+from parigrad.io.graphs.description import Description, NodeEntry
 from parigrad.io.graphs.rules import require
 from parigrad.io.graphs.verify import verify
 
@@ -39,7 +39,7 @@ def _digest(metadata: dict[str, str]) -> str:
     return hashlib.sha256(f"{metadata[_VERSION_KEY]}\n{metadata[_GRAPH_KEY]}".encode()).hexdigest()
 
 
-def _encoded(entry: Entry) -> dict[str, Any]:
+def _encoded(entry: NodeEntry) -> dict[str, Any]:
     declared = {} if entry.type is None else {"dtype": entry.type.dtype.name, "shape": entry.type.shape}
     return {"op": entry.op, "inputs": entry.inputs, **declared, **entry.attrs}
 
@@ -108,7 +108,7 @@ def _decoded(document: Any, arrays: dict[str, np.ndarray]) -> Description:
     return Description(document["name"], tuple(entries), _integers(document["outputs"], "outputs"), arrays)
 
 
-def _entry(node: Any) -> Entry:
+def _entry(node: Any) -> NodeEntry:
     require(type(node) is dict and type(node.get("op")) is str, "it names no op.")
     attrs: dict[str, Any] = {name: tuple(value) if type(value) is list else value for name, value in node.items()}
     op, inputs, declared = attrs.pop("op"), _integers(attrs.pop("inputs", None), "its inputs"), None
@@ -116,7 +116,7 @@ def _entry(node: Any) -> Entry:
         dtype = attrs.pop("dtype", None)
         require(type(dtype) is str and dtype in _DTYPES, f"{dtype!r:.40} is not a dtype.")
         declared = ArrayType(_integers(attrs.pop("shape", None), "its shape"), _DTYPES[dtype])
-    return Entry(op, inputs, attrs, declared)
+    return NodeEntry(op, inputs, attrs, declared)
 
 
 def _integers(value: Any, what: str) -> tuple[int, ...]:

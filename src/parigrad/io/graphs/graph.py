@@ -9,15 +9,15 @@ from parigrad.backends import current_device
 from parigrad.core.dtypes import as_dtype, float32
 from parigrad.core.errors import ArgumentError, DTypeError, StateError
 from parigrad.core.modes import Source
-from parigrad.core.node import ArrayType
 from parigrad.core.open_graphs import open_graphs
 from parigrad.core.shapes import as_shape
-from parigrad.io.graphs.description import Description, Entry
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node
+from parigrad.io.graphs.description import Description, NodeEntry
 from parigrad.io.graphs.draws import DrawWatch
 from parigrad.io.graphs.file import read_graph, write_graph
 from parigrad.io.graphs.recording import record
 from parigrad.io.graphs.verify import verify
-from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
 from parigrad.runtime.queues import saving
 
@@ -29,7 +29,7 @@ class Graph:
         if not isinstance(name, str):
             raise DTypeError(f"a graph's name must be a string, not {name!r:.60}. To read a file, use Graph.load.")
         self.name = name
-        self._placeholders: dict[Node, Entry] = {}
+        self._placeholders: dict[Node, NodeEntry] = {}
         self._description: Description | None = None
         self._sources: list[Source] = []  # The line that made each node. A file keeps none.
         self._draws = DrawWatch()
@@ -50,7 +50,7 @@ class Graph:
         if any(entry.attrs["name"] == name for entry in self._placeholders.values()):
             raise ArgumentError(f"graph {self.name!r} already has an input or parameter {name!r}. Use another name.")
         node = placeholder(ArrayType(as_shape(shape), as_dtype(dtype)), current_device())
-        self._placeholders[node] = Entry(op, (), {"name": str(name)}, node.type)
+        self._placeholders[node] = NodeEntry(op, (), {"name": str(name)}, node.type)
         open_graphs.add(self)
         return Array(node)
 

@@ -6,16 +6,16 @@ import numpy as np
 
 from parigrad.core.dtypes import complex128
 from parigrad.core.errors import TraceError
-from parigrad.core.modes import Source, is_exact, using_mode
-from parigrad.core.node import ancestors
-from parigrad.io.graphs.description import EXACT, Description, Entry
+from parigrad.core.modes import Source, using_mode
+from parigrad.graph.node import ancestors
+from parigrad.graph.op import Node
+from parigrad.io.graphs.description import EXACT, Description, NodeEntry
 from parigrad.io.graphs.draws import DrawWatch
 from parigrad.io.graphs.rules import RULES
+from parigrad.library.loop.op import LOOP, Body
+from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.complex import pairs
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
-from parigrad.ops.loops import LOOP, Body
-from parigrad.ops.matmul import MATMUL
-from parigrad.ops.registry import Node
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, placeholder
 from parigrad.runtime.evaluate import evaluate, read
 from parigrad.runtime.queues import lock
@@ -26,11 +26,11 @@ _Number = int | tuple[int, ...]  # An inlined op with several results has an ent
 
 
 def record(
-    name: str, placeholders: Mapping[Node, Entry], outputs: Sequence[Node], draws: DrawWatch
+    name: str, placeholders: Mapping[Node, NodeEntry], outputs: Sequence[Node], draws: DrawWatch
 ) -> tuple[Description, list[Source]]:
     """Also gives the line that made each entry."""
-    recorder = _Recorder()
-    numbers: dict[Node, _Number] = {node: recorder.add(entry, node.source) for node, entry in placeholders.items()}
+    recorder = _GraphRecorder()
+    numbers: dict[Node, _Number] = {node: recorder.add(entry, node) for node, entry in placeholders.items()}
     with lock:  # Evaluation on another thread would take nodes' inputs away.
         nodes = ancestors(outputs)
         if stray := [node for node in nodes if node.op is PLACEHOLDER and node not in placeholders]:
@@ -43,9 +43,9 @@ def record(
         draws.check(stored)
         for place, node in enumerate(stored):
             held = pairs(node) if node.dtype is complex128 else node  # Safetensors has no such dtype.
-            number = recorder.add(Entry("stored", (), {"name": str(place)}, held.type), node.source)
+            number = recorder.add(NodeEntry("stored", (), {"name": str(place)}, held.type), node)
             numbers[node] = (
-                number if held is node else recorder.add(Entry("from_pairs", (number,), {}, node.type), node.source)
+                number if held is node else recorder.add(NodeEntry("from_pairs", (number,), {}, node.type), node)
             )
             stored[place] = held
         recorder.describe(computed, numbers)
@@ -80,16 +80,14 @@ def _singles(nodes: Sequence[Node], numbers: Mapping[Node, _Number]) -> tuple[in
     return tuple(number for node in nodes if isinstance(number := numbers[node], int))
 
 
-class _Recorder:
+class _GraphRecorder:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[NodeEntry] = []
         self.sources: list[Source] = []
 
-    def add(self, entry: Entry, source: Source) -> int:
-        self.entries.append(
-            entry._replace(attrs=entry.attrs | {EXACT: True}) if entry.inputs and is_exact(source) else entry
-        )
-        self.sources.append(source)
+    def add(self, entry: NodeEntry, node: Node) -> int:
+        self.entries.append(entry._replace(attrs=entry.attrs | {EXACT: True}) if entry.inputs and node.exact else entry)
+        self.sources.append(node.source)
         return len(self.entries) - 1
 
     def describe(self, nodes: list[Node], numbers: dict[Node, _Number]) -> None:
@@ -106,7 +104,7 @@ class _Recorder:
             return inputs[0]
         if node.op is LOOP:
             return self._loop(node, inputs)
-        if node.op.name not in RULES and node.op.twin is not None:
+        if node.op.name not in RULES and node.op.decomposition is not None:
             return self._inline(node, inputs)
         # The entry's type says what a cast or a reshape makes.
         attrs = {name: value for name, value in node.attrs.items() if name not in ("dtype", "shape")}
@@ -114,26 +112,22 @@ class _Recorder:
             attrs["bits"] = attrs["bits"].hex()
         elif node.op is MATMUL:
             attrs.setdefault("tf32", False)
-        return self.add(Entry(node.op.name, inputs, attrs, None if node.results else node.type), node.source)
+        return self.add(NodeEntry(node.op.name, inputs, attrs, None if node.results else node.type), node)
 
     def _loop(self, node: Node, operands: tuple[int, ...]) -> int:
         body: Body = node.attrs["body"]
-        numbers: dict[Node, _Number] = {
-            x: self.add(Entry("step_input", (), {}, x.type), node.source) for x in body.inputs
-        }
+        numbers: dict[Node, _Number] = {x: self.add(NodeEntry("step_input", (), {}, x.type), node) for x in body.inputs}
         self.describe(body.nodes, numbers)
         counts = dict(zip(("carries", "slices", "constants"), map(len, body.split(operands)), strict=True))
         attrs = counts | {"length": node.attrs["length"], "reverse": node.attrs["reverse"]}
-        return self.add(
-            Entry("loop", operands + _singles(body.inputs + body.outputs, numbers), attrs, None), node.source
-        )
+        return self.add(NodeEntry("loop", operands + _singles(body.inputs + body.outputs, numbers), attrs, None), node)
 
     def _inline(self, node: Node, inputs: tuple[int, ...]) -> _Number:
-        assert node.op.twin is not None
-        with using_mode("source", node.source):
+        assert node.op.decomposition is not None
+        with using_mode("source", node):
             stand_ins = [placeholder(operand.type, operand.device) for operand in node.inputs]
-            # Like legalization, it spares a twin the empty results that its reductions could not make.
-            made = node.op.twin(*stand_ins, **node.attrs) if node.size else node.filled(0)
+            # Like legalization, it spares a decomposition the empty results that its reductions could not make.
+            made = node.op.decomposition(*stand_ins, **node.attrs) if node.size else node.filled(0)
         results = made if isinstance(made, tuple) else (made,)
         numbers: dict[Node, _Number] = dict(zip(stand_ins, inputs, strict=True))
         self.describe(ancestors(results), numbers)

@@ -13,7 +13,7 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import DType, as_dtype, bool_, is_complex, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, StateError
 from parigrad.core.modes import Source, using_mode
-from parigrad.core.node import ArrayType
+from parigrad.graph.node import ArrayType
 from parigrad.io.graphs.description import Description
 from parigrad.io.graphs.graph import Graph
 from parigrad.io.graphs.verify import build

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import as_dtype, bool_
 from parigrad.core.errors import ArgumentError, DeviceError, Error
-from parigrad.core.modes import ExactSource, Source, is_exact, using_mode
-from parigrad.core.node import ArrayType, ancestors
-from parigrad.io.graphs.description import EXACT, Description, Entry
+from parigrad.core.modes import Source, modes, using_mode
+from parigrad.graph.node import ArrayType, ancestors
+from parigrad.graph.op import Node
+from parigrad.io.graphs.description import EXACT, Description, NodeEntry
 from parigrad.io.graphs.rules import RULES, Site, check_shape, require
 from parigrad.io.graphs.rules.loops import is_step_input
-from parigrad.ops.registry import Node
 from parigrad.ops.sources import placeholder
 from parigrad.runtime.program import watchers
 
@@ -24,7 +24,7 @@ def verify(description: Description, sources: Sequence[Source] = ()) -> None:
     build(description, CPU, {key: placeholder(array_type, CPU) for key, array_type in types.items()}, sources)
 
 
-def _named(entries: Sequence[Entry], op: str) -> dict[str, ArrayType]:
+def _named(entries: Sequence[NodeEntry], op: str) -> dict[str, ArrayType]:
     """As `types_of`, for entries that are not yet checked."""
     return {name: x.type for x in entries if x.op == op and x.type and type(name := x.attrs.get("name")) is str}
 
@@ -37,18 +37,18 @@ def build(
     names: set[str] = set()
     for number, entry in enumerate(description.entries):
         source: Source = f"graph {description.name!r}, node", number
-        if sources and watchers:  # A fault names the user's line. The mode comes from the entry, not from that line.
-            source = sources[number][0], sources[number][1]
-        source = ExactSource(source) if is_exact() else source
+        if sources and watchers:  # A fault names the user's line.
+            source = sources[number]
+        exact = modes.exact
         if entry.attrs.get(EXACT) is True:
             attrs = {name: value for name, value in entry.attrs.items() if name != EXACT}
-            source, entry = ExactSource(source), entry._replace(attrs=attrs)
+            exact, entry = True, entry._replace(attrs=attrs)
         try:
             _check_form(entry, nodes)
             if entry.op in ("input", "param"):
                 require(entry.attrs["name"] not in names, f"the name {entry.attrs['name']!r} is taken.")
                 names.add(entry.attrs["name"])
-            with using_mode("source", source):
+            with using_mode("source", source), using_mode("exact", exact):
                 nodes.append(_node(entry, nodes, Site(entry.type or ArrayType((), bool_), device, leaves)))
         except DeviceError:  # The graph is not at fault.
             raise
@@ -64,7 +64,7 @@ def build(
     return outputs
 
 
-def _check_form(entry: Entry, earlier: list[Node]) -> None:
+def _check_form(entry: NodeEntry, earlier: list[Node]) -> None:
     require(entry.op in RULES, "this release has no such op.")
     rule = RULES[entry.op]
     counts = " to ".join(map(str, sorted({rule.operands[0], rule.operands[-1]})))
@@ -84,7 +84,7 @@ def _check_form(entry: Entry, earlier: list[Node]) -> None:
         check_shape(entry.type.shape)
 
 
-def _node(entry: Entry, earlier: list[Node], site: Site) -> Node:
+def _node(entry: NodeEntry, earlier: list[Node], site: Site) -> Node:
     node = RULES[entry.op].build(site, *(earlier[number] for number in entry.inputs), **entry.attrs)
     if entry.type is not None and node.type != entry.type:
         raise ArgumentError(f"it gives {node.type}, but claims {entry.type}.")

@@ -11,7 +11,7 @@ from parigrad.arrays.quantized import Quantized, dequantize
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.models.architectures.settings import Settings
-from parigrad.models.memory import State
+from parigrad.models.kv_cache import State
 from parigrad.nn import functional as F
 
 _TANH_GELU = functools.partial(F.gelu, approximate="tanh")
@@ -29,13 +29,13 @@ def activation(settings: Settings, name: str, default: str) -> Callable[[Array],
     return _ACTIVATIONS[settings.choice(name, *dict.fromkeys([default, *_ACTIVATIONS]))]
 
 
-class Linear(nn.Linear):
+class UnloadedLinear(nn.Linear):
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         self.in_features, self.out_features = inputs, outputs
         self.weight, self.bias = zeros((outputs, inputs)), zeros(outputs) if bias else None
 
 
-class Embedding(nn.Embedding):
+class UnloadedEmbedding(nn.Embedding):
     def __init__(self, rows: int, width: int) -> None:
         self.num_embeddings, self.embedding_dim, self.padding_idx = rows, width, None
         self.weight = zeros((rows, width))
@@ -56,7 +56,7 @@ class Slot(NamedTuple):
 
 
 class Pretrained(nn.Module):
-    """`model(tokens, memory=None)` turns [batch, length] into logits [batch, length, vocabulary]."""
+    """`model(tokens, kv_cache=None)` turns [batch, length] into logits [batch, length, vocabulary]."""
 
     vocabulary: int
     context: int | None  # The most tokens that it can read, if there is a limit.
@@ -67,7 +67,7 @@ class Pretrained(nn.Module):
         self.config, self.generation_config = settings.config, dict[str, Any]()
 
     def new_states(self, batch: int, capacity: int) -> list[State]:
-        """For a `Memory` of up to `capacity` tokens in each row. They start as zeros."""
+        """For a `KVCache` of up to `capacity` tokens in each row. They start as zeros."""
         raise NotImplementedError
 
     def slots(self) -> dict[str, Slot]:

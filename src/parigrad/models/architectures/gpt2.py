@@ -5,55 +5,57 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.elementwise import minimum
 from parigrad.arrays.manipulation import split
 from parigrad.core.shapes import Shape
-from parigrad.models.architectures.base import Embedding, Linear, Pretrained, Slot, activation
+from parigrad.models.architectures.base import Pretrained, Slot, UnloadedEmbedding, UnloadedLinear, activation
 from parigrad.models.architectures.settings import Settings
-from parigrad.models.memory import Memory, State, attend, by_layer, check_tokens, key_value_states, like, positions
+from parigrad.models.kv_cache import KVCache, State, attend, by_layer, check_tokens, key_value_states, like, positions
 
 
-class Attention(nn.Module):
+class GPT2Attention(nn.Module):
     def __init__(self, settings: Settings, width: int, number: int) -> None:
         self.heads = settings.divisor("n_head", width, 12)
         self.scale = (width // self.heads) ** -0.5 if settings.flag("scale_attn_weights", True) else 1.0
         if settings.flag("scale_attn_by_inverse_layer_idx", False):
             self.scale /= number + 1
-        self.c_attn, self.c_proj = Linear(width, 3 * width, bias=True), Linear(width, width, bias=True)
+        self.c_attn, self.c_proj = UnloadedLinear(width, 3 * width, bias=True), UnloadedLinear(width, width, bias=True)
 
-    def forward(self, x: Array, memory: Memory | None) -> Array:
+    def forward(self, x: Array, kv_cache: KVCache | None) -> Array:
         q, k, v = (part.reshape(*x.shape[:2], self.heads, -1) for part in split(self.c_attn(x), 3, axis=-1))
-        return self.c_proj(attend(q, k, v, memory, self.scale).reshape(x.shape))
+        return self.c_proj(attend(q, k, v, kv_cache, self.scale).reshape(x.shape))
 
 
-class MLP(nn.Module):
+class GPT2MLP(nn.Module):
     def __init__(self, settings: Settings, width: int) -> None:
         hidden = settings.size("n_inner", 4 * width)
-        self.c_fc, self.c_proj = Linear(width, hidden, bias=True), Linear(hidden, width, bias=True)
+        self.c_fc, self.c_proj = UnloadedLinear(width, hidden, bias=True), UnloadedLinear(hidden, width, bias=True)
         self.activation = activation(settings, "activation_function", "gelu_new")
 
     def forward(self, x: Array) -> Array:
         return self.c_proj(self.activation(self.c_fc(x)))
 
 
-class Block(nn.Module):
+class GPT2Block(nn.Module):
     def __init__(self, settings: Settings, width: int, eps: float, number: int) -> None:
-        self.ln_1, self.attn = nn.LayerNorm(width, eps), Attention(settings, width, number)
-        self.ln_2, self.mlp = nn.LayerNorm(width, eps), MLP(settings, width)
+        self.ln_1, self.attn = nn.LayerNorm(width, eps), GPT2Attention(settings, width, number)
+        self.ln_2, self.mlp = nn.LayerNorm(width, eps), GPT2MLP(settings, width)
 
-    def forward(self, x: Array, memory: Memory | None) -> Array:
-        x = x + self.attn(self.ln_1(x), memory)
+    def forward(self, x: Array, kv_cache: KVCache | None) -> Array:
+        x = x + self.attn(self.ln_1(x), kv_cache)
         return x + self.mlp(self.ln_2(x))
 
 
-class Body(nn.Module):
+class GPT2Model(nn.Module):
     def __init__(self, settings: Settings, vocabulary: int, context: int, width: int) -> None:
         eps = settings.number("layer_norm_epsilon", 1e-5)
-        self.wte, self.wpe = Embedding(vocabulary, width), Embedding(context, width)
-        self.h = nn.ModuleList(Block(settings, width, eps, number) for number in range(settings.layers("n_layer", 12)))
+        self.wte, self.wpe = UnloadedEmbedding(vocabulary, width), UnloadedEmbedding(context, width)
+        self.h = nn.ModuleList(
+            GPT2Block(settings, width, eps, number) for number in range(settings.layers("n_layer", 12))
+        )
         self.ln_f = nn.LayerNorm(width, eps)
 
-    def forward(self, tokens: Array, memory: Memory | None) -> Array:
-        places = minimum(positions(tokens, memory), self.wpe.num_embeddings - 1)  # Padding may lie past the context.
+    def forward(self, tokens: Array, kv_cache: KVCache | None) -> Array:
+        places = minimum(positions(tokens, kv_cache), self.wpe.num_embeddings - 1)  # Padding may lie past the context.
         x = self.wte(tokens).astype(like(self.ln_f).dtype) + self.wpe(places).astype(like(self.ln_f).dtype)
-        for block, own in zip(self.h, by_layer(memory, len(self.h)), strict=True):
+        for block, own in zip(self.h, by_layer(kv_cache, len(self.h)), strict=True):
             x = block(x, own)
         return self.ln_f(x)
 
@@ -67,12 +69,14 @@ class GPT2(Pretrained):
         settings.ignore("reorder_and_upcast_attn")  # Scores are float32 in any case.
         self.vocabulary, self.context = settings.size("vocab_size", 50257), settings.size("n_positions", 1024)
         self.width = settings.size("n_embd", 768)
-        self.transformer = Body(settings, self.vocabulary, self.context, self.width)
-        self.lm_head = None if settings.flag("tie_word_embeddings", True) else Linear(self.width, self.vocabulary)
+        self.transformer = GPT2Model(settings, self.vocabulary, self.context, self.width)
+        self.lm_head = (
+            None if settings.flag("tie_word_embeddings", True) else UnloadedLinear(self.width, self.vocabulary)
+        )
 
-    def forward(self, tokens: Array, memory: Memory | None = None) -> Array:
+    def forward(self, tokens: Array, kv_cache: KVCache | None = None) -> Array:
         check_tokens(self, tokens, self.context)
-        return self._logits(self.transformer(tokens, memory), self.transformer.wte)
+        return self._logits(self.transformer(tokens, kv_cache), self.transformer.wte)
 
     def new_states(self, batch: int, capacity: int) -> list[State]:
         body, heads = self.transformer, self.transformer.h[0].attn.heads

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from parigrad import nn
 from parigrad.arrays.array import Array
-from parigrad.models.architectures.base import Embedding, Linear, Pretrained, activation
+from parigrad.models.architectures.base import Pretrained, UnloadedEmbedding, UnloadedLinear, activation
 from parigrad.models.architectures.rotary import Rotary
 from parigrad.models.architectures.settings import Settings
-from parigrad.models.memory import Memory, State, attend, by_layer, check_tokens, key_value_states, like, positions
+from parigrad.models.kv_cache import KVCache, State, attend, by_layer, check_tokens, key_value_states, like, positions
 from parigrad.nn import functional as F
 
 
@@ -50,60 +50,63 @@ def _windows(settings: Settings, kind: str) -> list[int | None]:
     return [window if name == "sliding_attention" else None for name in types]
 
 
-class Attention(nn.Module):
+class LlamaAttention(nn.Module):
     def __init__(self, settings: Settings, sizes: Sizes, window: int | None) -> None:
         kind, width, heads, key_heads, self.head_width, eps = sizes
         biased = bool(
             settings.choice("attention_bias", True) if kind == "qwen2" else settings.flag("attention_bias", False)
         )
         self.window = window
-        self.q_proj = Linear(width, heads * self.head_width, biased)
-        self.k_proj = Linear(width, key_heads * self.head_width, biased)
-        self.v_proj = Linear(width, key_heads * self.head_width, biased)
-        self.o_proj = Linear(heads * self.head_width, width, biased and kind != "qwen2")
+        self.q_proj = UnloadedLinear(width, heads * self.head_width, biased)
+        self.k_proj = UnloadedLinear(width, key_heads * self.head_width, biased)
+        self.v_proj = UnloadedLinear(width, key_heads * self.head_width, biased)
+        self.o_proj = UnloadedLinear(heads * self.head_width, width, biased and kind != "qwen2")
         self.q_norm = nn.RMSNorm(self.head_width, eps) if kind == "qwen3" else None
         self.k_norm = nn.RMSNorm(self.head_width, eps) if kind == "qwen3" else None
 
-    def forward(self, x: Array, turns: tuple[Array, Array], memory: Memory | None) -> Array:
+    def forward(self, x: Array, turns: tuple[Array, Array], kv_cache: KVCache | None) -> Array:
         q, k, v = (f(x).reshape(*x.shape[:2], -1, self.head_width) for f in (self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        mixed = attend(F.rope(q, *turns), F.rope(k, *turns), v, memory, window=self.window)
+        mixed = attend(F.rope(q, *turns), F.rope(k, *turns), v, kv_cache, window=self.window)
         return self.o_proj(mixed.reshape(*x.shape[:2], -1))
 
 
-class MLP(nn.Module):
+class LlamaMLP(nn.Module):
     def __init__(self, settings: Settings, width: int) -> None:
         hidden, biased = settings.size("intermediate_size"), settings.flag("mlp_bias", False)
-        self.gate_proj, self.up_proj = Linear(width, hidden, biased), Linear(width, hidden, biased)
-        self.down_proj = Linear(hidden, width, biased)
+        self.gate_proj, self.up_proj = UnloadedLinear(width, hidden, biased), UnloadedLinear(width, hidden, biased)
+        self.down_proj = UnloadedLinear(hidden, width, biased)
         self.activation = activation(settings, "hidden_act", "silu")
 
     def forward(self, x: Array) -> Array:
         return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
-class Block(nn.Module):
+class LlamaBlock(nn.Module):
     def __init__(self, settings: Settings, sizes: Sizes, window: int | None) -> None:
-        self.input_layernorm, self.self_attn = nn.RMSNorm(sizes.width, sizes.eps), Attention(settings, sizes, window)
-        self.post_attention_layernorm, self.mlp = nn.RMSNorm(sizes.width, sizes.eps), MLP(settings, sizes.width)
+        self.input_layernorm, self.self_attn = (
+            nn.RMSNorm(sizes.width, sizes.eps),
+            LlamaAttention(settings, sizes, window),
+        )
+        self.post_attention_layernorm, self.mlp = nn.RMSNorm(sizes.width, sizes.eps), LlamaMLP(settings, sizes.width)
 
-    def forward(self, x: Array, turns: tuple[Array, Array], memory: Memory | None) -> Array:
-        x = x + self.self_attn(self.input_layernorm(x), turns, memory)
+    def forward(self, x: Array, turns: tuple[Array, Array], kv_cache: KVCache | None) -> Array:
+        x = x + self.self_attn(self.input_layernorm(x), turns, kv_cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
-class Body(nn.Module):
+class LlamaModel(nn.Module):
     def __init__(self, settings: Settings, sizes: Sizes, vocabulary: int, context: int) -> None:
         self.rotary = Rotary(settings, sizes.head_width, context)
-        self.embed_tokens = Embedding(vocabulary, sizes.width)
-        self.layers = nn.ModuleList(Block(settings, sizes, window) for window in _windows(settings, sizes.kind))
+        self.embed_tokens = UnloadedEmbedding(vocabulary, sizes.width)
+        self.layers = nn.ModuleList(LlamaBlock(settings, sizes, window) for window in _windows(settings, sizes.kind))
         self.norm = nn.RMSNorm(sizes.width, sizes.eps)
 
-    def forward(self, tokens: Array, memory: Memory | None) -> Array:
+    def forward(self, tokens: Array, kv_cache: KVCache | None) -> Array:
         x = self.embed_tokens(tokens).astype(like(self.norm).dtype)
-        turns = self.rotary.tables(positions(x, memory))
-        for block, own in zip(self.layers, by_layer(memory, len(self.layers)), strict=True):
+        turns = self.rotary.tables(positions(x, kv_cache))
+        for block, own in zip(self.layers, by_layer(kv_cache, len(self.layers)), strict=True):
             x = block(x, turns, own)
         return self.norm(x)
 
@@ -114,12 +117,14 @@ class Llama(Pretrained):
         self.sizes = sizes = _sizes(settings)
         self.vocabulary = settings.size("vocab_size")
         self.context = settings.size("max_position_embeddings", 2048 if sizes.kind == "llama" else 32768)
-        self.model = Body(settings, sizes, self.vocabulary, self.context)
-        self.lm_head = None if settings.flag("tie_word_embeddings", False) else Linear(sizes.width, self.vocabulary)
+        self.model = LlamaModel(settings, sizes, self.vocabulary, self.context)
+        self.lm_head = (
+            None if settings.flag("tie_word_embeddings", False) else UnloadedLinear(sizes.width, self.vocabulary)
+        )
 
-    def forward(self, tokens: Array, memory: Memory | None = None) -> Array:
+    def forward(self, tokens: Array, kv_cache: KVCache | None = None) -> Array:
         check_tokens(self, tokens, self.context)
-        return self._logits(self.model(tokens, memory), self.model.embed_tokens)
+        return self._logits(self.model(tokens, kv_cache), self.model.embed_tokens)
 
     def new_states(self, batch: int, capacity: int) -> list[State]:
         shape = batch, capacity, self.sizes.key_heads, self.sizes.head_width

@@ -7,9 +7,9 @@ from parigrad.arrays.elementwise import exp
 from parigrad.arrays.manipulation import concat, split
 from parigrad.core.dtypes import widened
 from parigrad.core.shapes import ceil_div
-from parigrad.models.architectures.base import Embedding, Linear, Pretrained, activation
+from parigrad.models.architectures.base import Pretrained, UnloadedEmbedding, UnloadedLinear, activation
 from parigrad.models.architectures.settings import Settings
-from parigrad.models.memory import Memory, State, by_layer, check_tokens, latest, like, without_padding
+from parigrad.models.kv_cache import KVCache, State, by_layer, check_tokens, latest, like, without_padding
 from parigrad.nn import functional as F
 
 
@@ -35,10 +35,16 @@ class Mixer(nn.Module):
         self.states, biased = settings.size("state_size", 16), settings.flag("use_bias", False)
         is_automatic = settings.get("time_step_rank", "auto") == "auto"
         self.rank = ceil_div(width, 16) if is_automatic else settings.size("time_step_rank")
-        self.in_proj, self.out_proj = Linear(width, 2 * channels, biased), Linear(channels, width, biased)
+        self.in_proj, self.out_proj = (
+            UnloadedLinear(width, 2 * channels, biased),
+            UnloadedLinear(channels, width, biased),
+        )
         taps = settings.size("conv_kernel", 4, least=2, most=64)
         self.conv1d = ShortConvolution(channels, taps, settings.flag("use_conv_bias", True))
-        self.x_proj, self.dt_proj = Linear(channels, self.rank + 2 * self.states), Linear(self.rank, channels, True)
+        self.x_proj, self.dt_proj = (
+            UnloadedLinear(channels, self.rank + 2 * self.states),
+            UnloadedLinear(self.rank, channels, True),
+        )
         self.A_log, self.D = zeros((channels, self.states)), zeros(channels)
         self.activation = activation(settings, "hidden_act", "silu")
 
@@ -47,39 +53,39 @@ class Mixer(nn.Module):
         inputs = zeros((batch, taps - 1, channels), dtype, device=device)
         return inputs, zeros((batch, channels, self.states), widened(dtype), device=device)
 
-    def forward(self, x: Array, memory: Memory | None) -> Array:
-        before, state = self.new_state(len(x)) if memory is None else memory.state
-        count = None if memory is None else memory.real
+    def forward(self, x: Array, kv_cache: KVCache | None) -> Array:
+        before, state = self.new_state(len(x)) if kv_cache is None else kv_cache.state
+        count = None if kv_cache is None else kv_cache.real
         inputs, gate = split(self.in_proj(x), 2, axis=-1)
         x = self.activation(self.conv1d(inputs, before))
         step, b, c = split(self.x_proj(x), [self.rank, self.rank + self.states], axis=-1)
         delta = without_padding(F.softplus(_wide(self.dt_proj(step))), count)  # A step of 0 changes no state.
         y, after = F.selective_scan(x, delta, -exp(_wide(self.A_log)), b, c, state)
-        if memory is not None:
+        if kv_cache is not None:
             before[...], state[...] = latest(before, inputs, count), after
         return self.out_proj((y + x * self.D) * self.activation(gate))
 
 
-class Block(nn.Module):
+class MambaBlock(nn.Module):
     def __init__(self, settings: Settings, width: int, eps: float) -> None:
         self.norm, self.mixer = nn.RMSNorm(width, eps), Mixer(settings, width)
 
-    def forward(self, x: Array, memory: Memory | None) -> Array:
-        return x + self.mixer(self.norm(x.astype(like(self.norm).dtype)), memory)
+    def forward(self, x: Array, kv_cache: KVCache | None) -> Array:
+        return x + self.mixer(self.norm(x.astype(like(self.norm).dtype)), kv_cache)
 
 
-class Body(nn.Module):
+class MambaModel(nn.Module):
     def __init__(self, settings: Settings, vocabulary: int, width: int) -> None:
         eps, layers = settings.number("layer_norm_epsilon", 1e-5), settings.layers("num_hidden_layers", 32)
         self.has_wide_residual = settings.flag("residual_in_fp32", True)
-        self.embeddings = Embedding(vocabulary, width)
-        self.layers = nn.ModuleList(Block(settings, width, eps) for _ in range(layers))
+        self.embeddings = UnloadedEmbedding(vocabulary, width)
+        self.layers = nn.ModuleList(MambaBlock(settings, width, eps) for _ in range(layers))
         self.norm_f = nn.RMSNorm(width, eps)
 
-    def forward(self, tokens: Array, memory: Memory | None) -> Array:
+    def forward(self, tokens: Array, kv_cache: KVCache | None) -> Array:
         dtype = like(self.norm_f).dtype
         x = self.embeddings(tokens).astype(widened(dtype) if self.has_wide_residual else dtype)
-        for block, own in zip(self.layers, by_layer(memory, len(self.layers)), strict=True):
+        for block, own in zip(self.layers, by_layer(kv_cache, len(self.layers)), strict=True):
             x = block(x, own)
         return self.norm_f(x.astype(dtype))
 
@@ -96,12 +102,12 @@ class Mamba(Pretrained):
         settings.ignore("rescale_prenorm_residual", "fused_add_norm", "use_mambapy", "use_associative_scan")
         settings.ignore("d_model", "d_inner", "n_layer", "pad_vocab_size_multiple")
         self.vocabulary, width = settings.size("vocab_size", 50280), settings.size("hidden_size", 768)
-        self.backbone = Body(settings, self.vocabulary, width)
-        self.lm_head = None if settings.flag("tie_word_embeddings", True) else Linear(width, self.vocabulary)
+        self.backbone = MambaModel(settings, self.vocabulary, width)
+        self.lm_head = None if settings.flag("tie_word_embeddings", True) else UnloadedLinear(width, self.vocabulary)
 
-    def forward(self, tokens: Array, memory: Memory | None = None) -> Array:
+    def forward(self, tokens: Array, kv_cache: KVCache | None = None) -> Array:
         check_tokens(self, tokens, None)
-        return self._logits(self.backbone(tokens, memory), self.backbone.embeddings)
+        return self._logits(self.backbone(tokens, kv_cache), self.backbone.embeddings)
 
     def new_states(self, batch: int, capacity: int) -> list[State]:
         return [block.mixer.new_state(batch) for block in self.backbone.layers]

@@ -3,14 +3,14 @@
 from parigrad.arrays.array import Array
 from parigrad.models.architectures.base import Pretrained, Slot
 from parigrad.models.architectures.settings import Settings
-from parigrad.models.memory import Memory, State
-from parigrad.models.rwkv7 import RWKV7, Block, RWKV7Config
+from parigrad.models.kv_cache import KVCache, State
+from parigrad.models.rwkv7 import RWKV7, RWKV7Block, RWKV7Config
 
 _RANKS = {"decay": 64, "a": 64, "v": 16, "gate": 128}
 _EPS = 1e-5
 
 
-def _block_slots(block: Block, is_first: bool) -> dict[str, Slot]:
+def _block_slots(block: RWKV7Block, is_first: bool) -> dict[str, Slot]:
     att, ffn, width = block.att, block.ffn, block.att.r_k.size
     norms = {"pre_norm": block.ln0, "attn_norm": block.ln1, "ffn_norm": block.ln2, "attn.g_norm": att.ln_x}
     linears = {"attn.r_proj": att.receptance, "attn.k_proj": att.key, "attn.v_proj": att.value}
@@ -56,8 +56,8 @@ class PretrainedRWKV7(Pretrained):
         for unused in ("v0", "v1", "v2"):  # The first block's values are the ones that the others mix in.
             setattr(self.network.blocks[0].att, unused, None)
 
-    def forward(self, tokens: Array, memory: Memory | None = None) -> Array:
-        return self.network(tokens, memory)
+    def forward(self, tokens: Array, kv_cache: KVCache | None = None) -> Array:
+        return self.network(tokens, kv_cache)
 
     def new_states(self, batch: int, capacity: int) -> list[State]:
         return self.network.new_states(batch, capacity)

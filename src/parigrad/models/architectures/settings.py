@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from parigrad.core.errors import ArgumentError
 from parigrad.models.architectures.option_names import is_harmless
 
-_MOST_LAYERS, _LARGEST_SIZE = 1 << 10, 1 << 24
+_MAX_LAYERS, _LARGEST_SIZE = 1 << 10, 1 << 24
 
 
 class Settings:
@@ -34,7 +34,7 @@ class Settings:
         return value
 
     def layers(self, name: str, default: int) -> int:
-        return self.size(name, default, most=_MOST_LAYERS)
+        return self.size(name, default, most=_MAX_LAYERS)
 
     def divisor(self, name: str, whole: int, default: int | None) -> int:
         if whole % (value := self.size(name, default)):

@@ -7,7 +7,7 @@ from typing import Any
 from parigrad import nn
 from parigrad.core.errors import FileError
 from parigrad.io.gguf import open_gguf
-from parigrad.models.checkpoint import Checkpoint
+from parigrad.models.checkpoint import StoredModel
 from parigrad.models.gguf.config import config_of, generation_config_of
 from parigrad.models.gguf.tensors import tensors_of
 from parigrad.models.gguf.vocabulary import tokenizer_of
@@ -16,7 +16,7 @@ from parigrad.models.weights import slots_of
 __all__ = ["read_gguf"]
 
 
-def read_gguf(path: Path, build: Callable[[dict[str, Any], Path], nn.Module]) -> tuple[nn.Module, Checkpoint]:
+def read_gguf(path: Path, build: Callable[[dict[str, Any], Path], nn.Module]) -> tuple[nn.Module, StoredModel]:
     """The model comes from `build`, still without weights, and decides what the tensors are called."""
     file = open_gguf(path)
     if file.metadata.get("split.count", 0) not in (0, 1):
@@ -24,4 +24,4 @@ def read_gguf(path: Path, build: Callable[[dict[str, Any], Path], nn.Module]) ->
     config = config_of(file)
     model = build(config, path)
     tensors = tensors_of(file, config, slots_of(model))
-    return model, Checkpoint(path, config, tensors, tokenizer_of(file), generation_config_of(file))
+    return model, StoredModel(path, config, tensors, tokenizer_of(file), generation_config_of(file))

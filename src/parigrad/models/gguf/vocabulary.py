@@ -6,9 +6,9 @@ from typing import Any
 from gguf import TokenType
 
 from parigrad.core.errors import FileError
+from parigrad.core.extras import require
 from parigrad.io.gguf import GgufFile
-from parigrad.models.extras import require
-from parigrad.models.tokenizer import AbsentTokenizer, FastTokenizer, Tokenizer
+from parigrad.tokenizers.base import AbsentTokenizer, FastTokenizer, Tokenizer
 
 _WHOLE = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)  # Never cut into pieces.
 _SPACE = "▁"

@@ -1,4 +1,7 @@
-"""Activations, softmax and dropout. Each rounds once in a narrow float, and has PyTorch's gradient at its kinks."""
+"""Activations, softmax and dropout.
+
+Each rounds once in a low-precision float, and has PyTorch's gradient at its kinks.
+"""
 
 from collections.abc import Callable
 
@@ -9,9 +12,9 @@ from parigrad.arrays.autocast import sensitive_float
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape, as_axis
 from parigrad.core.symbols import applied
+from parigrad.graph.op import Node, Op
 from parigrad.ops import elementwise as _ops
 from parigrad.ops import layers as _layers
-from parigrad.ops.registry import Node, Op
 
 __all__ = [
     "celu", "dropout", "dropout1d", "dropout2d", "elu", "gelu", "glu", "hardsigmoid", "hardswish", "hardtanh",
@@ -142,7 +145,7 @@ def glu(x: Array, axis: int = -1) -> Array:
     half, odd = divmod(node.shape[axis], 2)
     if odd:
         raise ShapeError(f"glu: cannot halve axis {axis} of {node.shape}. Give that axis an even size.")
-    return _widened(x, lambda v: v.narrow(axis, 0, half) * _ops.SIGMOID(v.narrow(axis, half, half)))
+    return _widened(x, lambda v: v.slice(axis, 0, half) * _ops.SIGMOID(v.slice(axis, half, half)))
 
 
 def _along(op: Op, x: Array, axis: int) -> Array:

@@ -11,11 +11,11 @@ from parigrad.arrays.operands import as_node, product_operands
 from parigrad.core.dtypes import FLOATS, bool_, float32, int64, is_float, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from parigrad.core.shapes import broadcast_shapes
+from parigrad.graph.op import Node, check_dtype, constant
+from parigrad.library.attention.op import ATTENTION, SWAP_LENGTH_AND_HEADS, attention_weights, weighted_values
 from parigrad.nn.functional._activations import dropout
-from parigrad.ops.attention import ATTENTION, SWAP_LENGTH_AND_HEADS, attention_weights, weighted_values
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import checked
-from parigrad.ops.registry import Node, check_dtype, constant
 from parigrad.ops.sources import positions
 
 __all__ = ["attention", "scaled_dot_product_attention"]

@@ -7,10 +7,10 @@ from parigrad.arrays.array import Array
 from parigrad.core.dtypes import FLOATS
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_integer
+from parigrad.graph.op import Node, check_dtype
+from parigrad.library.convolution.op import CONVOLUTION, transposed_convolution
+from parigrad.library.windows.op import FOLD, WINDOWS, Slide, taps_of, windows_of
 from parigrad.nn.functional._sliding import Sizes, check_images, each_axis, floats, sliding
-from parigrad.ops.convolution import CONVOLUTION, transposed_convolution
-from parigrad.ops.registry import Node, check_dtype
-from parigrad.ops.windows import FOLD, WINDOWS, Slide, taps_of, windows_of
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "fold", "unfold"]
 

@@ -8,10 +8,10 @@ from parigrad.arrays.quantized import Quantized, dequantize
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.modes import modes
 from parigrad.core.shapes import Shape
+from parigrad.graph.op import Node
+from parigrad.library.quantized.op import QUANTIZED_MATMUL
 from parigrad.ops import elementwise as _ops
 from parigrad.ops import indexing as _indexing
-from parigrad.ops.quantized import QUANTIZED_MATMUL
-from parigrad.ops.registry import Node
 
 __all__ = ["embedding", "linear"]
 

@@ -3,7 +3,7 @@
 from parigrad.arrays import operands
 from parigrad.arrays.array import Array
 from parigrad.core.errors import ShapeError
-from parigrad.ops.grouped import GROUPED_MATMUL
+from parigrad.library.grouped_matmul.op import GROUPED_MATMUL
 from parigrad.ops.indexing import checked
 
 __all__ = ["grouped_matmul"]

@@ -9,12 +9,12 @@ from parigrad.arrays.autocast import wide_under_autocast
 from parigrad.core.dtypes import INTEGERS, DType, float32, int64, is_float, promote
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape, as_axis, broadcast_shapes
+from parigrad.graph.op import Node, check_dtype
 from parigrad.nn.functional._activations import logsigmoid
 from parigrad.nn.functional._vectors import pairwise_distance
 from parigrad.ops import elementwise as _ops
 from parigrad.ops import indexing as _indexing
 from parigrad.ops import layers as _layers
-from parigrad.ops.registry import Node, check_dtype
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cosine_embedding_loss", "cross_entropy", "huber_loss",
@@ -22,7 +22,7 @@ __all__ = [
 ]  # fmt: skip
 
 # PyTorch's guards: the least logarithm of a probability, and the least denominator.
-_LEAST_LOG, _LEAST_DENOMINATOR = -100.0, 1e-12
+_MIN_LOG, _MIN_DENOMINATOR = -100.0, 1e-12
 
 
 def _reduced(losses: Node, reduction: str, count: Node | int) -> Node:
@@ -193,11 +193,11 @@ def binary_cross_entropy(
     name = "binary_cross_entropy"
     p, y, dtype = _paired(name, probabilities, target)
     fixed = _ops.STOP_GRADIENT(p)
-    saturated = fixed * (1 - fixed) < _LEAST_DENOMINATOR
+    saturated = fixed * (1 - fixed) < _MIN_DENOMINATOR
     q = _ops.WHERE(saturated, fixed, p)
-    losses = (y - 1) * _ops.LOG1P(-q).maximum(_LEAST_LOG) - y * _ops.LOG(q).maximum(_LEAST_LOG)
+    losses = (y - 1) * _ops.LOG1P(-q).maximum(_MIN_LOG) - y * _ops.LOG(q).maximum(_MIN_LOG)
     # Zero in value. It gives a saturated prediction a steep, finite slope, where the stopped logarithm has none.
-    slope = _ops.WHERE(saturated, (p - fixed) * (fixed - y) / _LEAST_DENOMINATOR, 0)
+    slope = _ops.WHERE(saturated, (p - fixed) * (fixed - y) / _MIN_DENOMINATOR, 0)
     return _result(_weighted(name, losses + slope, weight), reduction, dtype)
 
 
@@ -241,7 +241,7 @@ def cosine_embedding_loss(x1: Array, x2: Array, target: Any, margin: float = 0.0
         raise ShapeError(
             f"cosine_embedding_loss: got {a.shape}, {b.shape} and {sign.shape}. They must be [N, D], [N, D] and [N]."
         )
-    length_a, length_b = (_ops.SQRT((v * v).sum(-1) + _LEAST_DENOMINATOR) for v in (a, b))
+    length_a, length_b = (_ops.SQRT((v * v).sum(-1) + _MIN_DENOMINATOR) for v in (a, b))
     cosine, sign = (a * b).sum(-1) / (length_a * length_b), sign.astype(a.dtype)
     losses = _ops.WHERE(sign.equals(1), 1 - cosine, _ops.WHERE(sign.equals(-1), _hinge(cosine - float(margin)), 0))
     return _result(losses, reduction, dtype)

@@ -9,10 +9,10 @@ from parigrad.arrays.autocast import sensitive_float
 from parigrad.arrays.writes import note_write
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import as_axis
+from parigrad.graph.op import Node
 from parigrad.ops.batch_norm import BATCH_NORM, along_channels, rescaled
 from parigrad.ops.elementwise import STOP_GRADIENT
 from parigrad.ops.layers import NORM
-from parigrad.ops.registry import Node
 
 __all__ = [
     "add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "layer_norm_2d",
@@ -75,10 +75,10 @@ def add_rms_norm(
     return _norm("add_rms_norm", total, weight, bias, eps, center=False), total
 
 
-def _with_channels(name: str, x: Array, least_axes: int = 2) -> Node:
+def _with_channels(name: str, x: Array, min_axes: int = 2) -> Node:
     node = operands.as_float(x)
-    if node.ndim < least_axes:
-        raise ShapeError(f"{name}: the input {node.shape} needs {least_axes} axes or more: [batch, channels, ...].")
+    if node.ndim < min_axes:
+        raise ShapeError(f"{name}: the input {node.shape} needs {min_axes} axes or more: [batch, channels, ...].")
     return node
 
 

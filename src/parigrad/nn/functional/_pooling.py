@@ -8,13 +8,13 @@ from parigrad.arrays.array import Array
 from parigrad.core.dtypes import int32, int64
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape, ceil_div
+from parigrad.graph.op import OPS, Node
+from parigrad.library.max_pool.op import LARGEST_PLANE, MAX_POOL, first_largest, picked
+from parigrad.library.windows.op import WINDOWS, Slide, Slides, spread, taps_of
 from parigrad.nn.functional._sliding import Sizes, each_axis, floats, sliding
 from parigrad.ops.elementwise import STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.pooling import LARGEST_PLANE, MAX_POOL, first_largest, picked
-from parigrad.ops.registry import OPS, Node
 from parigrad.ops.sources import iota
-from parigrad.ops.windows import WINDOWS, Slide, Slides, spread, taps_of
 
 __all__ = [
     "adaptive_avg_pool1d",

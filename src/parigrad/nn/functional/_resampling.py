@@ -11,10 +11,10 @@ from parigrad.arrays.array import Array
 from parigrad.core.dtypes import FLOATS, DType, Scalar, float32, float64
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_integer, as_integers, replaced
+from parigrad.graph.op import Node, check_dtype
 from parigrad.nn.functional._pooling import averaged
 from parigrad.nn.functional._sliding import Sizes, each_axis
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.registry import Node, check_dtype
 
 __all__ = ["interpolate", "pad", "pixel_shuffle", "pixel_unshuffle"]
 
@@ -126,7 +126,7 @@ def pad(x: Array, pad: Sequence[int], mode: str = "constant", value: Scalar | No
 
     def cropped(node: Node) -> Node:
         for axis, (before, after) in enumerate(pairs):
-            node = node.narrow(axis, max(-before, 0), node.shape[axis] + min(before, 0) + min(after, 0))
+            node = node.slice(axis, max(-before, 0), node.shape[axis] + min(before, 0) + min(after, 0))
         return node
 
     def grown(node: Node) -> Node:

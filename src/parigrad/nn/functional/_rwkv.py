@@ -5,8 +5,8 @@ from parigrad.arrays.linear_algebra import product
 from parigrad.arrays.operands import as_node, product_operands, promoted
 from parigrad.core.dtypes import FLOATS, widened
 from parigrad.core.errors import ShapeError
-from parigrad.ops.registry import check_dtype
-from parigrad.ops.wkv import SQUARED_RELU, TOKEN_SHIFT, WKV7
+from parigrad.graph.op import check_dtype
+from parigrad.library.wkv.op import SQUARED_RELU, TOKEN_SHIFT, WKV7
 
 __all__ = ["channel_mix", "wkv7"]
 
@@ -37,7 +37,7 @@ def wkv7(r: Array, w: Array, k: Array, v: Array, a: Array, b: Array, state: Arra
     """RWKV-7's recurrence on arrays of [batch, length, heads, width]. Gives `y` and the last state.
 
     For each head and step, `S = S @ diag(exp(w)) + outer(S @ a, b) + outer(v, k)`, and then `y = S @ r`. The state is
-    [batch, heads, width, width], zeros unless given. For narrow floats it is float32, as is all the arithmetic.
+    [batch, heads, width, width], zeros unless given. For low-precision floats it is float32, as is all the arithmetic.
     """
     nodes = promoted(r, w, k, v, a, b, floating=True)
     like = nodes[0]

@@ -10,11 +10,11 @@ from parigrad.arrays.reductions import argmax
 from parigrad.core.dtypes import FLOATS
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_integer, ceil_div
+from parigrad.graph.op import Node, check_dtype
+from parigrad.library.cumulative.op import cumulative
+from parigrad.library.sort.op import top_positions
 from parigrad.ops.elementwise import EXP, LOG, STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import TAKE, take_along_axis
-from parigrad.ops.registry import Node, check_dtype
-from parigrad.ops.scans import cumulative
-from parigrad.ops.sorting import top_positions
 from parigrad.ops.sources import iota
 from parigrad.ops.views import pad
 
@@ -78,6 +78,6 @@ def sample(
         return Array(_drawn(_tempered(scores, scores.max(-1, keepdims=True), float(temperature)), key))
     tokens = top_positions(scores, count)
     scores = take_along_axis(scores, tokens, last)
-    scores = _tempered(scores, scores.narrow(-1, 0, 1), float(temperature))
+    scores = _tempered(scores, scores.slice(-1, 0, 1), float(temperature))
     rank = _drawn(scores if top_p == 1 else _nucleus(scores, float(top_p)), key)
     return Array(take_along_axis(tokens, rank.reshape((*rank.shape, 1)), last).reshape(rank.shape))

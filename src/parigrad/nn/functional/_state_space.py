@@ -5,8 +5,8 @@ from parigrad.arrays.operands import as_node, device_among
 from parigrad.core.dtypes import FLOATS, float32, float64
 from parigrad.core.errors import ShapeError
 from parigrad.core.modes import modes
-from parigrad.ops.registry import Node, check_dtype
-from parigrad.ops.state_space import SELECTIVE_SCAN, mamba2_scan
+from parigrad.graph.op import Node, check_dtype
+from parigrad.library.selective_scan.op import SELECTIVE_SCAN, mamba2_scan
 
 __all__ = ["mamba2", "selective_scan"]
 

@@ -7,10 +7,10 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_float, as_node, device_among
 from parigrad.core.dtypes import FLOATS, widened
 from parigrad.core.errors import ArgumentError, ShapeError
+from parigrad.graph.op import check_dtype
+from parigrad.library.rope.op import ROPE
 from parigrad.nn.functional._activations import gelu, relu, sigmoid, silu, tanh
 from parigrad.nn.functional._dense import linear
-from parigrad.ops.registry import check_dtype
-from parigrad.ops.rope import ROPE
 
 __all__ = ["linear_act", "rope", "swiglu"]
 

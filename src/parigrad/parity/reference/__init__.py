@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from parigrad.kernels.specs import Fused, Spec
-from parigrad.parity.reference import attention, indexed, products, recurrences
-from parigrad.parity.reference.bands import call_in_bands, fused_in_bands
-from parigrad.parity.reference.bounded import Bounded, Model
+from parigrad.bounds.bounded import Bounded, Model
+from parigrad.ir.specs import Fused, Spec
+from parigrad.library.attention import bounds as attention
+from parigrad.parity.reference import indexed, products, recurrences
 from parigrad.parity.reference.calls import CALLS, call_results
 from parigrad.parity.reference.fused import term_values
+from parigrad.parity.reference.row_chunks import call_in_row_chunks, fused_in_row_chunks
 
 __all__ = ["CALLS", "attention", "expected", "indexed", "products", "recurrences", "term_values_of"]
 
@@ -18,11 +19,11 @@ def expected(spec: Spec, inputs: Sequence[np.ndarray], model: Model, on_host: bo
     """Inputs and outputs are flat."""
     with np.errstate(all="ignore"):
         if isinstance(spec, Fused):
-            return fused_in_bands(spec, inputs, model)
-        results = call_in_bands(spec, inputs, model, on_host)
+            return fused_in_row_chunks(spec, inputs, model)
+        results = call_in_row_chunks(spec, inputs, model, on_host)
         if spec.epilogue is None:
             return results
-        return fused_in_bands(spec.epilogue, inputs[len(spec.operands) :], model, results[0])
+        return fused_in_row_chunks(spec.epilogue, inputs[len(spec.operands) :], model, results[0])
 
 
 def term_values_of(spec: Spec, inputs: Sequence[np.ndarray], model: Model) -> Iterator[Bounded]:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from parigrad.bounds.bounded import Bounded, Model, in_float64, loaded, rounded
+from parigrad.bounds.elementwise import apply
 from parigrad.core.dtypes import is_float
-from parigrad.kernels.specs import Call
-from parigrad.ops.registry import OPS
-from parigrad.parity.reference.bounded import Bounded, Model, in_float64, loaded, rounded
-from parigrad.parity.reference.elementwise import apply
+from parigrad.graph.op import OPS
+from parigrad.ir.specs import Call
 from parigrad.parity.reference.fused import strided
 
 Reference = Callable[..., Sequence[Bounded]]

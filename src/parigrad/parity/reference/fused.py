@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from parigrad.bounds.bounded import Bounded, Model, joined, loaded
+from parigrad.bounds.elementwise import apply
+from parigrad.bounds.sums import reduced
 from parigrad.core.dtypes import unsigned_like
 from parigrad.core.shapes import ceil_div
-from parigrad.kernels.gpu.reductions import UNROLLED_TRIPS
-from parigrad.kernels.layout import Layout
-from parigrad.kernels.specs import REDUCTIONS, Fused, Term
-from parigrad.parity.reference.bounded import Bounded, Model, joined, loaded
-from parigrad.parity.reference.elementwise import apply
-from parigrad.parity.reference.sums import reduced
+from parigrad.ir.gpu.reductions import UNROLLED_TRIPS
+from parigrad.ir.layout import Layout
+from parigrad.ir.specs import REDUCTIONS, Fused, Term
 
 LEAVES = ("load", "element", "constant", "iota", "product")
 MOVES = ("view", "take", "concat")
-_FEWEST_LANES, _SHORT_ROW = 8, 32  # A processor shares a longer row among at least so many running sums.
+_MIN_LANES, _SHORT_ROW = 8, 32  # A processor shares a longer row among at least so many running sums.
 
 
 def strided(flat: np.ndarray, layout: Layout) -> np.ndarray:
@@ -55,7 +55,7 @@ def grouped(spec: Fused, term: Term, flat: np.ndarray) -> np.ndarray:
     """A reduction's operand, with what it combines along the middle axis."""
     assert spec.space is not None
     flat = whole(flat, spec.terms[term.args[0]].size)
-    if term.op != "band_sum":
+    if term.op != "partial_column_sum":
         return flat.reshape(spec.space)
     rows, length, _ = spec.space
     return np.pad(flat, (0, -rows % term.attr * length)).reshape(-1, term.attr, length)
@@ -72,8 +72,8 @@ def leaf(term: Term, inputs: Sequence[np.ndarray], model: Model) -> Bounded:
 def _depth_in_row(spec: Fused, length: int, model: Model) -> int:
     """The most additions that a term meets. A GPU's threads add a few each, and then join their totals in a tree."""
     if model.gpu is None or spec.is_ordered:
-        return min(length, ceil_div(length, _FEWEST_LANES) + _SHORT_ROW)
-    return min(length, max(UNROLLED_TRIPS, ceil_div(length, model.gpu.most_threads)) + length.bit_length())
+        return min(length, ceil_div(length, _MIN_LANES) + _SHORT_ROW)
+    return min(length, max(UNROLLED_TRIPS, ceil_div(length, model.gpu.max_threads)) + length.bit_length())
 
 
 def computed(spec: Fused, term: Term, operands: list[Bounded], model: Model) -> Bounded:
@@ -85,11 +85,11 @@ def computed(spec: Fused, term: Term, operands: list[Bounded], model: Model) -> 
         doubt = np.where(whole(index.radius, spec.terms[term.args[1]].size) > 0, np.inf, 0)[:, None]
         shape = (term.size // (doubt.size * term.attr[1]), doubt.size, term.attr[1])
         return result.loosened(np.broadcast_to(doubt, shape).reshape(-1))
-    if term.op in REDUCTIONS or term.op == "band_sum":
+    if term.op in REDUCTIONS or term.op == "partial_column_sum":
         x = operands[0].moved(lambda flat: grouped(spec, term, flat))
         _, length, inner = x.value.shape
-        depth = _depth_in_row(spec, length, model) if inner == 1 and term.op != "band_sum" else length
-        return reduced(term.op.removeprefix("band_"), x, 1, term.dtype, model, depth).moved(np.ravel)
+        depth = _depth_in_row(spec, length, model) if inner == 1 and term.op != "partial_column_sum" else length
+        return reduced(term.op.removeprefix("row_tile_"), x, 1, term.dtype, model, depth).moved(np.ravel)
     return apply(term.op, operands, term.dtype, model, spec.terms[term.args[-1]].dtype, term.attr)
 
 

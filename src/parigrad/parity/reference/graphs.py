@@ -6,35 +6,34 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.compiler.graph import Graph
-from parigrad.compiler.lowered import BAND_SUM, HOST, REDUCE, VIEW
-from parigrad.compiler.stages import STAGES
-from parigrad.compiler.stages.loop import REPEAT, STORE_ROW, Repeated
+from parigrad.bounds import pieces
+from parigrad.bounds.bounded import Bounded, Model, rounded, unit
+from parigrad.bounds.elementwise import apply
+from parigrad.bounds.sums import UFUNCS, reduced
 from parigrad.core.dtypes import DType, bool_, complex128, float64, is_complex, is_float, part_dtype, widened
-from parigrad.core.modes import using_mode
-from parigrad.core.node import ArrayType
-from parigrad.kernels.layout import Layout
-from parigrad.kernels.specs import Call, Strided
-from parigrad.ops.attention import ATTENTION, ATTENTION_BACKWARD
+from parigrad.graph.closed import ClosedGraph
+from parigrad.graph.node import ArrayType, on_behalf_of
+from parigrad.graph.op import OPS, Node
+from parigrad.ir.layout import Layout
+from parigrad.ir.specs import Call, Strided
+from parigrad.library.attention.op import ATTENTION, ATTENTION_BACKWARD
+from parigrad.library.loop.lowering import REPEAT, STORE_ROW, Repeated
+from parigrad.library.loop.op import LOOP, Body
+from parigrad.library.lowered import HOST, PARTIAL_COLUMN_SUM, REDUCE, VIEW
+from parigrad.library.lowering import LOWERING_RULES
 from parigrad.ops.casts import CAST
 from parigrad.ops.indexing import CHECK_INDEX, TAKE
 from parigrad.ops.layers import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_BOTH_WAYS
-from parigrad.ops.loops import LOOP, Body
 from parigrad.ops.reductions import identity
-from parigrad.ops.registry import OPS, Node
 from parigrad.ops.sources import CONSTANT, IOTA, RESULT, constant_value, placeholder
-from parigrad.parity.reference import pieces
-from parigrad.parity.reference.bounded import Bounded, Model, rounded, unit
 from parigrad.parity.reference.calls import CALLS, call_results, host_results
-from parigrad.parity.reference.elementwise import apply
 from parigrad.parity.reference.fused import strided
 from parigrad.parity.reference.noise import Noise, finite_peak
-from parigrad.parity.reference.sums import UFUNCS, reduced
 
 Arrays = list[np.ndarray]
 
 _BY_ROWS = CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_BOTH_WAYS  # Often the largest arrays by far.
-_PIECES_IN_A_BAND = 8
+_PIECES_IN_A_ROW_TILE = 8
 _DECOMPOSITION_UNITS = 64  # How far the constants and polynomials of a decomposition may take it from its reference,
 _REFERENCE_ERROR = 1e-14  # which may itself cancel, as 1 + tanh does.
 _LARGEST_TERM = 64  # That a small result is taken to come from. A larger one may be a mask's filler.
@@ -77,15 +76,17 @@ class Interpreter:
     """`prepare` gives the graph to run for a loop's body. With `noise`, results err as a right plan's might."""
 
     def __init__(
-        self, model: Model, prepare: Callable[[Node], Graph] | None = None, noise: Noise | None = None
+        self, model: Model, prepare: Callable[[Node], ClosedGraph] | None = None, noise: Noise | None = None
     ) -> None:
         self.has_bad_index = self.has_bad_index_in_loop = False
         self._model, self._prepare, self._noise, self._loops = model, prepare, noise, 0
         self._stacks = Stacks()
-        self._inner: dict[tuple[Node, int], Graph] = {}  # Bodies, and decompositions by the size of their operands.
-        self._orders: dict[int, tuple[Graph, list[Node], dict[Node, Node]]] = {}
+        self._inner: dict[
+            tuple[Node, int], ClosedGraph
+        ] = {}  # Bodies, and decompositions by the size of their operands.
+        self._orders: dict[int, tuple[ClosedGraph, list[Node], dict[Node, Node]]] = {}
 
-    def run(self, graph: Graph, inputs: Sequence[np.ndarray]) -> Arrays:
+    def run(self, graph: ClosedGraph, inputs: Sequence[np.ndarray]) -> Arrays:
         """It holds each value only until its last reader has run."""
         if id(graph) not in self._orders:
             nodes = graph.nodes()
@@ -145,9 +146,9 @@ class Interpreter:
             return [operands[0].take(operands[1], attrs["axis"], mode="clip")]
         if op is REDUCE:
             return [reduced(attrs["how"], Bounded(operands[0].reshape(attrs["space"])), 1, node.dtype, model).value]
-        if op is BAND_SUM:
+        if op is PARTIAL_COLUMN_SUM:
             rows = operands[0].reshape(attrs["space"][:2])
-            return [np.add.reduceat(rows, range(0, len(rows), attrs["band"]), dtype=rows.dtype)]
+            return [np.add.reduceat(rows, range(0, len(rows), attrs["row_tile"]), dtype=rows.dtype)]
         if op.name in ("cummax", "cummin"):  # It starts from the end of its own dtype, which may have no infinity.
             how = op.name.removeprefix("cum")
             return [
@@ -158,7 +159,7 @@ class Interpreter:
         if op is HOST:
             call = self._call(node, attrs["op"], attrs["attrs"])
             return [x.value for x in host_results(call, model, *map(Bounded, operands))]
-        if op.kind == "elementwise" and op.twin is None:
+        if op.kind == "elementwise" and op.decomposition is None:
             return [self._elementwise(node, operands)]
         is_kernel = op.name in CALLS and op.name not in OPS
         # Attention's own reference would hold all of the scores at once.
@@ -166,11 +167,12 @@ class Interpreter:
             call = self._call(node, op.name, tuple(attrs.items()))
             return [x.value for x in call_results(call, [x.ravel() for x in operands], model, on_host=False)]
         if op in _BY_ROWS and len(operands[0]):
-            step = max(1, _PIECES_IN_A_BAND * pieces.ELEMENTS // operands[0][0].size)
-            bands = [
-                self._composite(node, [x[band] for x in operands]) for band in pieces.pieces_of(len(operands[0]), step)
+            step = max(1, _PIECES_IN_A_ROW_TILE * pieces.ELEMENTS // operands[0][0].size)
+            row_tiles = [
+                self._composite(node, [x[row_tile] for x in operands])
+                for row_tile in pieces.pieces_of(len(operands[0]), step)
             ]
-            return [np.concatenate(parts) for parts in zip(*bands, strict=True)]
+            return [np.concatenate(parts) for parts in zip(*row_tiles, strict=True)]
         return self._composite(node, operands)
 
     @staticmethod
@@ -201,10 +203,10 @@ class Interpreter:
         they allow, its values stand. It also gives what the reference leaves out, and settles NaN and infinity.
         """
         op = node.op
-        if op.reference is None or (op.twin is not None and not all(x.size for x in operands)):
+        if op.reference is None or (op.decomposition is not None and not all(x.size for x in operands)):
             return self._decomposed(node, operands)
         wanted = _listed(op.reference(*operands, **node.attrs))
-        if op.twin is None or (op in STAGES and len(wanted) == len(_types(node))):
+        if op.decomposition is None or (op in LOWERING_RULES and len(wanted) == len(_types(node))):
             return wanted
         results = self._decomposed(node, operands)
         for number, (x, y, (_, dtype)) in enumerate(zip(results, wanted, _types(node), strict=False)):
@@ -218,14 +220,14 @@ class Interpreter:
 
     def _decomposed(self, node: Node, operands: Arrays) -> Arrays:
         if (key := (node, operands[0].size)) not in self._inner:
-            assert node.op.twin is not None
-            with using_mode("source", node.source):
+            assert node.op.decomposition is not None
+            with on_behalf_of(node):
                 pairs = zip(operands, node.inputs, strict=True)
                 inputs = [placeholder(ArrayType(x.shape, like.dtype), like.device) for x, like in pairs]
-                self._inner[key] = Graph(inputs, _listed(node.op.twin(*inputs, **node.attrs)))
+                self._inner[key] = ClosedGraph(inputs, _listed(node.op.decomposition(*inputs, **node.attrs)))
         return self.run(self._inner[key], operands)
 
-    def _body(self, node: Node) -> Graph:
+    def _body(self, node: Node) -> ClosedGraph:
         if (node, 0) not in self._inner:
             self._inner[node, 0] = body_of(node) if self._prepare is None else self._prepare(node)
         return self._inner[node, 0]
@@ -245,13 +247,13 @@ class Interpreter:
         return run_repeated(node.attrs["repeated"], operands, lambda inputs: self.run(self._body(node), inputs))
 
 
-def body_of(loop: Node) -> Graph:
+def body_of(loop: Node) -> ClosedGraph:
     if loop.op is REPEAT:
         return loop.attrs["repeated"].graph
-    return Graph(loop.attrs["body"].inputs, loop.attrs["body"].outputs)
+    return ClosedGraph(loop.attrs["body"].inputs, loop.attrs["body"].outputs)
 
 
-def with_bodies(graph: Graph) -> list[Node]:
+def with_bodies(graph: ClosedGraph) -> list[Node]:
     """Its nodes, and those inside its loops."""
     nodes = graph.nodes()
     return [*nodes, *itertools.chain(*(with_bodies(body_of(x)) for x in nodes if x.op is LOOP or x.op is REPEAT))]

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from parigrad.bounds.bounded import Bounded, Model, joined
+from parigrad.bounds.sums import added_up, combined
 from parigrad.core.dtypes import bool_, is_float, unsigned_like
 from parigrad.core.shapes import ceil_div
-from parigrad.kernels.ordering import key_bits, key_dtype
-from parigrad.kernels.specs import Call
+from parigrad.ir.specs import Call
+from parigrad.library.sort.common import key_bits, key_dtype
 from parigrad.ops.reductions import identity
-from parigrad.parity.reference.bounded import Bounded, Model, joined
 from parigrad.parity.reference.calls import by_registry, reference_of
-from parigrad.parity.reference.sums import added_up, combined
 
 
 @reference_of("running")

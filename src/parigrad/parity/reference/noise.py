@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from parigrad.compiler.stages import STAGES
 from parigrad.core.dtypes import float64, is_inexact, part_dtype
-from parigrad.ops.registry import Node
+from parigrad.graph.op import Node
+from parigrad.library.lowering import LOWERING_RULES
 
 _FINE, _COARSE = 2.0**-38, 2.0**-22  # Far beyond float64's rounding in any order, and beyond float32's of a constant.
 _READ_A_SIGN = "signbit", "copysign", "bitcast"
 _PICK_A_ZERO = "max", "min", "cummax", "cummin"
-_LARGEST_SAFE, _MOST_OCTAVES = 1e150, 1000  # Beyond these, even float64 overflows in some order.
+_LARGEST_SAFE, _MAX_OCTAVES = 1e150, 1000  # Beyond these, even float64 overflows in some order.
 
 
 def finite_peak(x: np.ndarray) -> float:
@@ -25,7 +25,11 @@ def finite_peak(x: np.ndarray) -> float:
 
 def has_own_kernels(node: Node) -> bool:
     """Whether the plan may compute it by other formulas than its reference, and not only in another order."""
-    return node.op in STAGES and node.op.name != "matmul" and (node.op.twin is not None or node.op.name == "fft")
+    return (
+        node.op in LOWERING_RULES
+        and node.op.name != "matmul"
+        and (node.op.decomposition is not None or node.op.name == "fft")
+    )
 
 
 def _is_approximate(node: Node) -> bool:
@@ -38,11 +42,11 @@ def _is_open(node: Node, operands: Sequence[np.ndarray], results: Sequence[np.nd
     floats = [x for x in operands if x.dtype.kind in "fc"]
     if node.op.name in ("prod", "cumprod"):
         octaves = np.nan_to_num(np.abs(np.log2(np.abs(floats[0]))), posinf=0)
-        return octaves.sum(node.attrs.get("axes", node.attrs.get("axis"))).max(initial=0) > _MOST_OCTAVES
-    is_inlined = node.op.twin is not None and node.op not in STAGES  # Its own ops are asked in turn.
+        return octaves.sum(node.attrs.get("axes", node.attrs.get("axis"))).max(initial=0) > _MAX_OCTAVES
+    is_inlined = node.op.decomposition is not None and node.op not in LOWERING_RULES  # Its own ops are asked in turn.
     if node.op.kind != "elementwise" and not is_inlined and any(finite_peak(x) > _LARGEST_SAFE for x in floats):
         return True
-    if not has_own_kernels(node) and (node.op.kind != "opaque" or node.op in STAGES):
+    if not has_own_kernels(node) and (node.op.kind != "opaque" or node.op in LOWERING_RULES):
         return False
     return not all(np.isfinite(x).all() for x in results) or not all((x.real < np.inf).all() for x in floats)
 
@@ -70,7 +74,7 @@ class Noise:
     def _shaken(self, node: Node, x: np.ndarray) -> np.ndarray:
         if x.dtype.kind not in "fc":
             return x
-        is_coarse = has_own_kernels(node) or (node.op.kind == "opaque" and node.op not in STAGES)
+        is_coarse = has_own_kernels(node) or (node.op.kind == "opaque" and node.op not in LOWERING_RULES)
         is_coarse &= all(part_dtype(dtype) is not float64 for _, dtype in node.results or [node.type])
         drawn = self._drawn(x) * (_COARSE if is_coarse else _FINE)
         # Each result of a Fourier transform errs in proportion to them all.

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.compiler.stages.library_convolution import library_products
+from parigrad.bounds.bounded import Bounded, Model, rounded, undecided_unless_finite, underflow, unit
+from parigrad.bounds.elementwise import apply
+from parigrad.bounds.sums import product
 from parigrad.core.blocks import FORMATS, RUN
 from parigrad.core.dtypes import HALF_FLOATS, float32, widened
-from parigrad.kernels.specs import Call
-from parigrad.ops.quantized import unpacked_reference
-from parigrad.parity.reference.bounded import Bounded, Model, rounded, undecided_unless_finite, underflow, unit
+from parigrad.ir.specs import Call
+from parigrad.library.convolution.vendor import library_products
+from parigrad.library.quantized.op import unpacked_reference
 from parigrad.parity.reference.calls import reference_of
-from parigrad.parity.reference.elementwise import apply
-from parigrad.parity.reference.sums import product
 
 _TF32_UNIT = 2.0**-10  # Tensor cores may cut the operands' last bits off, without rounding.
-_LEAST_INT8_BLOCK = 1e-36
+_MIN_INT8_BLOCK = 1e-36
 
 
 def tensor_core_depth(length: int) -> int:
@@ -53,7 +53,7 @@ def _gathered(call: Call, model: Model, a: Bounded, b: Bounded, left: Bounded, r
 @reference_of("patch_matmul", part_of="convolution")
 def _patches(call: Call, model: Model, a: Bounded, b: Bounded) -> list[Bounded]:
     *batch, _, depth = a.value.shape
-    on_tensor_cores = model.gpu is not None and model.gpu.has_tiles and call.operands[0].dtype in HALF_FLOATS
+    on_tensor_cores = model.gpu is not None and model.gpu.has_tensor_cores and call.operands[0].dtype in HALF_FLOATS
     b = b.moved(lambda x: x.reshape(*batch, depth, -1))
     return [product(a, b, call.results[0].dtype, model, tensor_core_depth(depth) if on_tensor_cores else depth)]
 
@@ -82,7 +82,7 @@ def _outer_runs(call: Call, model: Model, x: Bounded, y: Bounded, bounds: Bounde
 def _packed_dots(call: Call, model: Model, x: Bounded, data: Bounded) -> list[Bounded]:
     weights = unpacked_reference(data.value, FORMATS[call.attr("format")])
     if call.attr("int8") and model.has_bounds:  # The caller lets each block of a row be rounded to 127 steps.
-        steps = np.abs(x.value).reshape(len(x.value), -1, RUN).max(2).clip(_LEAST_INT8_BLOCK) / 127
+        steps = np.abs(x.value).reshape(len(x.value), -1, RUN).max(2).clip(_MIN_INT8_BLOCK) / 127
         x = x.loosened(steps.repeat(RUN, 1) * 0.501)
     return [product(x, Bounded(weights.T), call.results[0].dtype, model)]
 
@@ -109,7 +109,7 @@ def _rope(call: Call, model: Model, x: Bounded, cos: Bounded, sin: Bounded) -> l
 
 @reference_of("fft_pass", part_of="fft")
 def _fft_pass(call: Call, model: Model, x: Bounded) -> list[Bounded]:
-    """As kernels/fourier.py describes. Each stage errs in proportion to the norm of what it transforms."""
+    """As library/fft/common.py describes. Each stage errs in proportion to the norm of what it transforms."""
     (_, length, rest, _, _), dtype, scale = x.value.shape, call.results[0].dtype, call.attr("scale")
     signal, sign = np.ascontiguousarray(x.value).view(np.complex128)[..., 0], 1 if call.attr("inverse") else -1
     spectrum = np.fft.ifft(signal, axis=1, norm="forward") if sign > 0 else np.fft.fft(signal, axis=1)

@@ -9,15 +9,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from parigrad.bounds.bounded import Bounded, Model, rounded, undecided_unless_finite, underflow, unit
 from parigrad.core.dtypes import widened
 from parigrad.core.shapes import ceil_div
-from parigrad.kernels.gpu.state_space import HELD
-from parigrad.kernels.specs import Call
-from parigrad.parity.reference.bounded import Bounded, Model, rounded, undecided_unless_finite, underflow, unit
+from parigrad.ir.specs import Call
+from parigrad.library.selective_scan.gpu import HELD
 from parigrad.parity.reference.calls import Reference, reference_of
 
 _JITTER_UNITS, _SKEW_UNITS, _MARGIN = 8, 2, 8
-_LEAST_DECAY = 1e-37  # A template's exponential may give zero below it.
+_MIN_DECAY = 1e-37  # A template's exponential may give zero below it.
 
 Exp = Callable[[np.ndarray], np.ndarray]
 Steps = Callable[..., Sequence[np.ndarray]]
@@ -45,7 +45,7 @@ def _rehearsed(steps: Steps) -> Reference:
         for skew in (_SKEW_UNITS, -_SKEW_UNITS):
             trial = steps(call, model, functools.partial(skewed_exp, skew), *map(disturbed, operands))
             strays = [np.maximum(most, np.abs(x - value)) for most, x, value in zip(strays, trial, values, strict=True)]
-        floor = _LEAST_DECAY * max(np.abs(x.value[np.isfinite(x.value)]).max(initial=1) for x in operands) ** 2
+        floor = _MIN_DECAY * max(np.abs(x.value[np.isfinite(x.value)]).max(initial=1) for x in operands) ** 2
         results = []
         for value, stray, dtype in zip(values, strays, dtypes, strict=True):
             usual = stray[(stray > 0) & (stray < np.inf)]
@@ -65,7 +65,7 @@ def _by_time(x: np.ndarray, before: int, length: int) -> np.ndarray:
 @reference_of("wkv_sweep", part_of="wkv7")
 @_rehearsed
 def _sweep(call: Call, model: Model, exp: Exp, *operands: np.ndarray) -> list[np.ndarray]:
-    """As kernels/wkv.py describes. Place t + 1 of each sequence here holds time t."""
+    """As library/wkv/common.py describes. Place t + 1 of each sequence here holds time t."""
     w, v, state, b, k, a, *r = operands
     length, chunk, reverse = w.shape[1], call.attr("chunk"), call.attr("reverse")
     steps = ceil_div(length, chunk) * chunk
@@ -121,8 +121,8 @@ def _columns(call: Call, model: Model, exp: Exp, w: np.ndarray, *operands: np.nd
     return list(np.stack(examples, 1))
 
 
-class _Blocks:
-    """How the selective scan's tasks divide states [B,C,N] among them."""
+class _StateBlocks:
+    """How the selective scan's programs divide states [B,C,N] among them."""
 
     def __init__(self, call: Call, model: Model) -> None:
         batch, channels, states = self.shape = call.operands[2].shape
@@ -152,7 +152,7 @@ class _Blocks:
 @reference_of("selective_steps", part_of="selective_scan")
 @_rehearsed
 def _steps(call: Call, model: Model, exp: Exp, *operands: np.ndarray) -> list[np.ndarray]:
-    (x, delta, a, b, c, state), blocks, made = operands, _Blocks(call, model), []
+    (x, delta, a, b, c, state), blocks, made = operands, _StateBlocks(call, model), []
     for t in range(x.shape[1]):
         if call.attr("marks") and t % blocks.chunk == 0:
             made.append(state)
@@ -165,7 +165,7 @@ def _steps(call: Call, model: Model, exp: Exp, *operands: np.ndarray) -> list[np
 @reference_of("selective_steps_back", part_of="selective_scan")
 @_rehearsed
 def _steps_back(call: Call, model: Model, exp: Exp, *operands: np.ndarray) -> list[np.ndarray]:
-    (x, delta, a, b, c, marks, of_y, carried), blocks = operands, _Blocks(call, model)
+    (x, delta, a, b, c, marks, of_y, carried), blocks = operands, _StateBlocks(call, model)
     of_a, of_x, of_delta, of_mixing = np.zeros_like(a), [], [], []
     for number, mark in reversed(list(enumerate(blocks.from_marks(marks)))):
         times = range(number * blocks.chunk, min((number + 1) * blocks.chunk, x.shape[1]))

@@ -8,10 +8,10 @@ import numpy as np
 
 from parigrad.core.blocks import block_format
 from parigrad.core.dtypes import FLOATS, bool_, float32, int64, uint8, widened
+from parigrad.graph.op import OPS, Node, check_dtype
 from parigrad.io.graphs.rules.base import Site, check_products, check_type, require, rule, safe_index
-from parigrad.ops.attention import ATTENTION, ATTENTION_BACKWARD
-from parigrad.ops.matmul import MATMUL
-from parigrad.ops.registry import OPS, Node, check_dtype
+from parigrad.library.attention.op import ATTENTION, ATTENTION_BACKWARD
+from parigrad.library.matmul.op import MATMUL
 
 
 @rule("matmul", 2, 3, optional="wide", tf32=bool, wide=bool)
@@ -76,10 +76,10 @@ def _attention(op: str, site: Site, q: Node, k: Node, v: Node, *limits: Node, **
 
 @rule("attention_backward", 6, 8, has_results=True, optional="window softcap", **_ATTENTION_ATTRS)
 def _attention_backward(op: str, site: Site, *operands: Node, **attrs: Any) -> Node:
-    q, k, v, grad, log_total, pull = operands[:6]
+    q, k, v, grad, logsumexp, delta = operands[:6]
     _check_attention(q, k, v, operands[6:], attrs)
     check_type("the gradient", grad, (*q.shape[:3], v.shape[3]), q.dtype)
-    for node in (log_total, pull):
+    for node in (logsumexp, delta):
         check_type("each statistic", node, (q.shape[0], q.shape[2], q.shape[1]), widened(q.dtype))
     return ATTENTION_BACKWARD(*operands, **attrs)
 

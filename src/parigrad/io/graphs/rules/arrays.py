@@ -6,15 +6,15 @@ from typing import Any
 
 from parigrad.core.dtypes import bool_, float32, int32, int64, limits, uint32
 from parigrad.core.shapes import replaced
-from parigrad.io.graphs.rules.base import MOST_ELEMENTS, Site, check_axis, check_type, require, rule, safe_index
+from parigrad.graph.op import OPS, Node, check_dtype
+from parigrad.io.graphs.rules.base import MAX_ELEMENTS, Site, check_axis, check_type, require, rule, safe_index
 from parigrad.ops.casts import BITCAST
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import TAKE, checked
-from parigrad.ops.registry import OPS, Node, check_dtype
 from parigrad.ops.sources import CONSTANT, RESULT, iota
 from parigrad.ops.views import concat
 
-_MOST_SCATTERED = 1 << 31  # Some targets plan a step for every few thousand.
+_MAX_SCATTERED = 1 << 31  # Some targets plan a step for every few thousand.
 
 
 @rule("input param stored", 0, name=str)
@@ -101,10 +101,10 @@ def _slice(op: str, site: Site, x: Node, axis: int, start: int, length: int, ste
     check_axis(x, axis)
     require(length >= 0 and step, f"a slice cannot have length {length} and step {step}.")
     if length == 0:
-        return x.narrow(axis, 0, 0)
+        return x.slice(axis, 0, 0)
     last, extent = start + (length - 1) * step, x.shape[axis]
     require(0 <= start < extent and 0 <= last < extent, f"it reads from {start} to {last} of an axis of size {extent}.")
-    return x.narrow(axis, start, length, step if length > 1 else 1)
+    return x.slice(axis, start, length, step if length > 1 else 1)
 
 
 @rule("concat", 1, 16, axis=int)
@@ -140,7 +140,7 @@ def _searchsorted(op: str, site: Site, table: Node, sought: Node, right: bool) -
 @rule("check_index", 1, size=int, wrap=bool)
 def _check_index(op: str, site: Site, index: Node, size: int, wrap: bool) -> Node:
     check_type("the indices", index, index.shape, int64)
-    require(0 <= size <= MOST_ELEMENTS, f"an axis cannot have size {size}.")
+    require(0 <= size <= MAX_ELEMENTS, f"an axis cannot have size {size}.")
     return checked(index, size, wrap)
 
 
@@ -151,7 +151,7 @@ def _take(op: str, site: Site, x: Node, index: Node, axis: int) -> Node:
 
 @rule("scatter scatter_add", 3, axis=int)
 def _scatter(op: str, site: Site, x: Node, index: Node, updates: Node, axis: int) -> Node:
-    require(index.size <= _MOST_SCATTERED, "it has more than 2**31 indices.")
+    require(index.size <= _MAX_SCATTERED, "it has more than 2**31 indices.")
     index = safe_index(x, index, axis)
     check_type("the updates", updates, replaced(x.shape, axis, *index.shape), x.dtype)
     return OPS[op](x, index, updates, axis=axis)

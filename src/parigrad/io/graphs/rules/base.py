@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import int64
 from parigrad.core.errors import ArgumentError
-from parigrad.core.node import ArrayType
 from parigrad.core.shapes import Shape
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node
 from parigrad.ops.indexing import CHECK_INDEX, checked
-from parigrad.ops.registry import Node
 
-MOST_AXES = 32
-MOST_ELEMENTS = 1 << 40
-_MOST_PRODUCTS = 1 << 56  # A product without a kernel is composed from an array of them all, whose bytes must count.
+MAX_AXES = 32
+MAX_ELEMENTS = 1 << 40
+_MAX_PRODUCTS = 1 << 56  # A product without a kernel is composed from an array of them all, whose bytes must count.
 
 
 class Site(NamedTuple):
@@ -26,7 +26,7 @@ class Site(NamedTuple):
     leaves: Mapping[tuple[str, str], Node]  # The inputs, parameters and stored arrays, by op and name.
 
 
-class Rule(NamedTuple):
+class StorageRule(NamedTuple):
     """`build(site, *operands, **attrs)` checks them and makes the node."""
 
     operands: range
@@ -36,7 +36,7 @@ class Rule(NamedTuple):
     optional: tuple[str, ...]  # Attributes that the op gained later, which a file may lack.
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, StorageRule] = {}
 
 
 def rule(
@@ -47,7 +47,9 @@ def rule(
     def register(build: Callable[..., Node]) -> None:
         operands = range(least, (most or least) + 1)
         for name in names.split():
-            RULES[name] = Rule(operands, attrs, functools.partial(build, name), has_results, tuple(optional.split()))
+            RULES[name] = StorageRule(
+                operands, attrs, functools.partial(build, name), has_results, tuple(optional.split())
+            )
 
     return register
 
@@ -58,9 +60,9 @@ def require(holds: object, complaint: str) -> None:
 
 
 def check_shape(shape: Shape) -> None:
-    require(len(shape) <= MOST_AXES, f"a shape may have at most {MOST_AXES} axes, not {len(shape)}.")
+    require(len(shape) <= MAX_AXES, f"a shape may have at most {MAX_AXES} axes, not {len(shape)}.")
     require(min(shape, default=0) >= 0, f"shape {shape} has a negative extent.")
-    require(math.prod(n or 1 for n in shape) <= MOST_ELEMENTS, f"shape {shape} spans more than 2**40 elements.")
+    require(math.prod(n or 1 for n in shape) <= MAX_ELEMENTS, f"shape {shape} spans more than 2**40 elements.")
 
 
 def check_type(role: str, node: Node, shape: Shape, dtype: Any) -> None:
@@ -72,7 +74,7 @@ def check_axis(x: Node, axis: int) -> None:
 
 
 def check_products(*extents: int) -> None:
-    require(math.prod(n or 1 for n in extents) <= _MOST_PRODUCTS, "it needs more than 2**56 multiplications.")
+    require(math.prod(n or 1 for n in extents) <= _MAX_PRODUCTS, "it needs more than 2**56 multiplications.")
 
 
 def safe_index(x: Node, index: Node, axis: int) -> Node:

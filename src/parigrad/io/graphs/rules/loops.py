@@ -1,14 +1,14 @@
 """Rules for the loop, whose body is stored as ordinary nodes that start from `step_input` nodes."""
 
 from parigrad.core.dtypes import is_complex
-from parigrad.core.node import ancestors
+from parigrad.graph.node import ancestors
+from parigrad.graph.op import Node
 from parigrad.io.graphs.rules.base import Site, check_shape, check_type, require, rule
-from parigrad.ops.loops import LOOP, Body
-from parigrad.ops.registry import Node
+from parigrad.library.loop.op import LOOP, Body
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER
 
-_MOST_OPERANDS = 1 << 16
-_MOST_STEPS = 1 << 31
+_MAX_OPERANDS = 1 << 16
+_MAX_STEPS = 1 << 31
 
 
 def is_step_input(node: Node) -> bool:
@@ -20,7 +20,7 @@ def _step_input(op: str, site: Site) -> Node:
     return Node(PLACEHOLDER, (), {"in_step": True}, *site.type, site.device)
 
 
-@rule("loop", 3, _MOST_OPERANDS, has_results=True, carries=int, slices=int, constants=int, length=int, reverse=bool)
+@rule("loop", 3, _MAX_OPERANDS, has_results=True, carries=int, slices=int, constants=int, length=int, reverse=bool)
 def _loop(
     op: str, site: Site, *nodes: Node, carries: int, slices: int, constants: int, length: int, reverse: bool
 ) -> Node:
@@ -29,7 +29,7 @@ def _loop(
         min(carries, slices, constants) >= 0 and count and len(nodes) >= 2 * count + max(carries, 1),
         "its counts do not fit its operands.",
     )
-    require(0 < length <= _MOST_STEPS, f"it cannot take {length} steps.")
+    require(0 < length <= _MAX_STEPS, f"it cannot take {length} steps.")
     require(not any(is_complex(node.dtype) for node in nodes), "it takes complex numbers as pairs.")
     operands, inputs, outputs = nodes[:count], nodes[count : 2 * count], nodes[2 * count :]
     own = set(filter(is_step_input, inputs))

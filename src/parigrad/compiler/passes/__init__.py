@@ -1,0 +1,1 @@
+"""The passes, one to a file. `compiler/pipeline.py` gives their order."""

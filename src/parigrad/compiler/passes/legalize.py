@@ -1,0 +1,158 @@
+"""Rewrites a graph into what a target can run.
+
+Composites that the target does not support are inlined, views become strided layouts, reductions take one canonical
+form and are split when long, operands are copied where a kernel cannot read them, and the rest goes to the host.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from parigrad.core.dtypes import BYTE_FLOATS, HALF_FLOATS, float64, is_float
+from parigrad.graph.closed import ClosedGraph, Mapped, copy_node, rebuild
+from parigrad.graph.node import on_behalf_of
+from parigrad.graph.op import Node, constant
+from parigrad.ir.arithmetic import has_kernel
+from parigrad.ir.elementary.fast_math import FAST_MATH
+from parigrad.ir.layout import Layout
+from parigrad.library.loop.lowering import REPEAT
+from parigrad.library.lowered import HOST, as_view, is_free, reshaped, viewed, zeros
+from parigrad.library.lowering import LOWERING_RULES
+from parigrad.library.matmul.op import MATMUL
+from parigrad.library.target import Target
+from parigrad.ops.casts import BITCAST
+from parigrad.ops.elementwise import COPY, COPYSIGN, SIGNBIT, STOP_GRADIENT, WHERE
+from parigrad.ops.indexing import SCATTER_ADD
+from parigrad.ops.sources import PLACEHOLDER, RESULT, placeholder
+from parigrad.ops.views import BROADCAST, CONCAT, PERMUTE, RESHAPE, SLICE, concat
+
+# In low-precision floats these move so few bytes that accurate elementary functions would decide their speed.
+_FAST_MATH_LAYERS = {
+    "gelu", "gelu_backward", "softmax", "log_softmax", "cross_entropy", "cross_entropy_backward",
+    "cross_entropy_both_ways", "squared_relu_backward",
+}  # fmt: skip
+
+
+def legalize(graph: ClosedGraph, target: Target) -> ClosedGraph:
+    lowering = _Legalizer(target)
+    graph = rebuild(graph, lowering.lower)
+    stored: set[Node] = set()
+    outputs = []
+    for node in graph.outputs:
+        base, layout = as_view(node)
+        if not layout.is_whole(base.size) or is_free(base) or base.op is PLACEHOLDER or base in stored:
+            base = COPY(node)
+        elif base.op is RESULT and base.inputs[0].op is REPEAT:
+            # A back end may move a plan's results between segments, and a loop's must stay where they are.
+            with on_behalf_of(base):
+                base = COPY(base)
+        stored.add(base)
+        outputs.append(base)
+    return ClosedGraph(graph.inputs, outputs)
+
+
+def _stored(x: Node) -> Node:
+    if x.size == 0:  # No kernel writes an empty array, so it is a view of one element.
+        return viewed(COPY(constant(0, x.dtype, x.device)), Layout(x.shape, (0,) * x.ndim))
+    return COPY(x) if is_free(x) else x
+
+
+def _on_host(node: Node, inputs: list[Node]) -> Node:
+    return HOST(*map(_stored, inputs), op=node.op.name, attrs=tuple(node.attrs.items()), type=node.type)
+
+
+def _widened(node: Node, operands: Sequence[Node]) -> Mapped:
+    """The op with float32 in place of float8, which products' kernels and cuBLASLt do not read."""
+    made = node.op.all(*[x.wide() if x.dtype in BYTE_FLOATS else x for x in operands], **node.attrs)
+    results = tuple(x.astype(wanted.dtype) for x, wanted in zip(made, node.results or [node.type], strict=True))
+    return results if node.results else results[0]
+
+
+def _with_fast_math(made: Mapped) -> Mapped:
+    for node in ClosedGraph((), made if isinstance(made, tuple) else [made]).nodes():
+        if node.op.name in FAST_MATH:
+            node.attrs = {"fast_math": True}
+    return made
+
+
+class _Legalizer:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def lower(self, node: Node, inputs: list[Node]) -> Mapped:
+        op = node.op
+        if node.size == 0:
+            return zeros(node.shape, node)
+        if op is STOP_GRADIENT:
+            return inputs[0]
+        if op.kind == "view":
+            return self._view(node, inputs[0])
+        if self._lacks_dtype(node, inputs):
+            return _on_host(node, inputs)
+        if op in (SIGNBIT, COPYSIGN, BITCAST) and node.exact and is_float(inputs[-1].dtype):
+            inputs = [*inputs[:-1], self._with_one_nan(inputs[-1])]
+        if op is CONCAT and len(inputs) > (most := self.target.max_arguments // 2):
+            halves = slice(most), slice(most, None)
+            return self.inline(
+                inputs, lambda *x: concat([concat(x[half], **node.attrs) for half in halves], **node.attrs)
+            )
+        has_bytes = any(operand.dtype in BYTE_FLOATS for operand in inputs)
+        if has_bytes and op.kind == "composite" and (op in LOWERING_RULES or self.target.supports(node)):
+            return self.inline(inputs, lambda *operands: _widened(node, operands))
+        if op in LOWERING_RULES:
+            return LOWERING_RULES[op](self, node, *inputs)
+        if op.kind in ("composite", "opaque") and self.target.supports(node):
+            return self.call(node, inputs)
+        if (decomposition := op.decomposition) is not None:
+            if self._allows_fast_math(node):
+                return self.inline(inputs, lambda *operands: _with_fast_math(decomposition(*operands, **node.attrs)))
+            return self.inline(inputs, lambda *operands: decomposition(*operands, **node.attrs))
+        if op.kind == "opaque" or (op.kind == "elementwise" and not has_kernel(op.name)):
+            return _on_host(node, inputs)
+        return copy_node(node, inputs)
+
+    def _allows_fast_math(self, node: Node) -> bool:
+        gpu = self.target.gpu
+        is_low_precision = node.op.name in _FAST_MATH_LAYERS and node.inputs[0].dtype in HALF_FLOATS
+        return is_low_precision and gpu is not None and gpu.has_tensor_cores and not node.exact
+
+    def _with_one_nan(self, x: Node) -> Node:
+        """Devices give a NaN different signs and payloads, which an op that reads bits would turn into numbers."""
+        plain = self.inline([x], lambda x: WHERE(x.differs(x), math.nan, x))
+        assert isinstance(plain, Node)
+        return plain
+
+    def _lacks_dtype(self, node: Node, inputs: list[Node]) -> bool:
+        op = node.op
+        computes = op in (MATMUL, SCATTER_ADD) or (op.kind in ("elementwise", "reduce") and op not in (COPY, WHERE))
+        computes = computes and all(x.size for x in inputs)  # With an empty operand there is nothing to work out.
+        return computes and not self.target.has_float64 and any(x.dtype is float64 for x in (node, *inputs))
+
+    def inline(self, inputs: Sequence[Node], define: Callable[..., Mapped]) -> Mapped:
+        stand_ins = [placeholder(operand.type, operand.device) for operand in inputs]
+        made = define(*stand_ins)
+        actual = dict(zip(stand_ins, inputs, strict=True))
+        body = ClosedGraph((), made if isinstance(made, tuple) else [made])
+        outputs = rebuild(body, lambda node, operands: actual.get(node) or self.lower(node, operands)).outputs
+        return tuple(outputs) if isinstance(made, tuple) else outputs[0]
+
+    def _view(self, node: Node, x: Node) -> Node:
+        if node.op is RESHAPE:
+            return reshaped(x, node.shape)
+        base, layout = as_view(x)
+        if node.op is PERMUTE:
+            return viewed(base, layout.permuted(node.attrs["axes"]))
+        if node.op is BROADCAST:
+            return viewed(base, layout.broadcast(node.shape))
+        assert node.op is SLICE
+        return viewed(base, layout.sliced(**node.attrs))
+
+    def call(self, node: Node, inputs: Sequence[Node]) -> Node:
+        operands = []
+        for position, operand in enumerate(inputs):
+            base, layout = as_view(operand)
+            if not self.target.reads_layout(node, position, layout):
+                operand = COPY(operand)
+            elif is_free(base):
+                operand = viewed(COPY(base), layout)
+            operands.append(operand)
+        return copy_node(node, operands)

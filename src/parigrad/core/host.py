@@ -1,0 +1,99 @@
+"""What this machine offers: its instruction set, its cores and its memory, within any container's quota."""
+
+import contextlib
+import os
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from parigrad.core import cgroups, launcher
+from parigrad.core.errors import DeviceError
+
+
+class InstructionSet(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    lanes: int
+    registers: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+def instruction_sets() -> dict[str, InstructionSet]:
+    """Those that this processor can run, widest last."""
+    triple = llvm.get_process_triple()
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot list them on every system.
+        features = llvm.FeatureMap()
+    host = InstructionSet(triple, llvm.get_host_cpu_name(), features.flatten(), 4, 32)
+    choices = {"128": host}
+    if host.is_x86:
+        # Without FMA instructions each fused multiply-add is a call into the C library: right, but slow.
+        choices = {"sse2": InstructionSet(triple, "x86-64", "", 4, 16)}
+        choices["128"] = choices["sse2"]
+        if features.get("avx2") and features.get("fma"):
+            avx2 = (
+                InstructionSet(triple, "x86-64-v3", "", 8, 16)
+                if features.get("avx512f")
+                else host._replace(lanes=8, registers=16)
+            )
+            choices |= {"128": avx2._replace(lanes=4), "256": avx2}
+        if all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
+            choices["512"] = host._replace(lanes=16)
+    return choices
+
+
+def instruction_set() -> InstructionSet:
+    """The widest, or the one that PARIGRAD_CPU_VECTORS names."""
+    choices = instruction_sets()
+    name = os.environ.get("PARIGRAD_CPU_VECTORS") or list(choices)[-1]
+    if name not in choices:
+        raise DeviceError(
+            f"PARIGRAD_CPU_VECTORS={name} is not possible on this processor. Use one of: {', '.join(choices)}."
+        )
+    return choices[name]
+
+
+def _cores_of(process: int) -> int:
+    with contextlib.suppress(AttributeError, OSError):
+        return len(os.sched_getaffinity(process))
+    return os.cpu_count() or 1
+
+
+def _cores_of_launcher() -> int:
+    """Wrapper scripts may stand between it and this rank. From within a container it may not be seen at all."""
+    process = os.getppid()
+    while process and (status := cgroups.words(cgroups.ROOT / f"proc/{process}/status")):
+        if status[1] in launcher.PROGRAMS:
+            return _cores_of(process)
+        process = int(status[status.index("PPid:") + 1])
+    return int(min(os.cpu_count() or 1, cgroups.cores_in_set()))
+
+
+def thread_count() -> int:
+    if chosen := os.environ.get("PARIGRAD_NUM_THREADS"):
+        if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
+            raise DeviceError(f"PARIGRAD_NUM_THREADS={chosen} is not a number of threads. Use 1 to 1024, or unset it.")
+        return int(chosen)
+    own, ranks = _cores_of(0), launcher.place_on_host().size
+    cores = max(own, _cores_of_launcher()) if ranks > 1 else own  # It may have bound each rank to a few of them.
+    return max(1, min(own, int(min(cores, cgroups.cores())) // ranks))
+
+
+def memory_bytes() -> int:
+    """Physical memory, or the group's limit. Windows does not say, but there allocation fails cleanly."""
+    total = 1 << 62
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return int(min(total, cgroups.memory_bytes()))
+
+
+def available_bytes() -> int:
+    """What Linux can still give without swapping; elsewhere, no limit."""
+    words = cgroups.words(cgroups.ROOT / "proc/meminfo")
+    free = int(words[words.index("MemAvailable:") + 1]) * 1024 if "MemAvailable:" in words else 1 << 62
+    return int(min(free, cgroups.available_bytes()))

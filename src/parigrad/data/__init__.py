@@ -1,0 +1,1 @@
+"""Training data: from files to text, tokens and batches."""

@@ -1,0 +1,1 @@
+"""The graph: its nodes, the record of an op, and closed graphs."""

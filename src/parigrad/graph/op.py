@@ -1,0 +1,242 @@
+"""The op record, the table of all ops, and the node on which rules and composites are written."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from parigrad.core.devices import Device
+from parigrad.core.dtypes import (
+    ALL_DTYPES,
+    LOW_PRECISION_FLOATS,
+    DType,
+    Scalar,
+    bool_,
+    float64,
+    is_complex,
+    is_float,
+    is_inexact,
+    limits,
+    rounded_once,
+    widened,
+)
+from parigrad.core.errors import ArgumentError, DeviceError, DTypeError
+from parigrad.core.modes import modes
+from parigrad.core.shapes import Axes, Shape, as_axes, broadcast_shapes
+from parigrad.core.symbols import plain
+from parigrad.graph.node import ArrayType, GraphNode
+from parigrad.graph.samples import Sample
+
+Kind: TypeAlias = Literal["source", "elementwise", "view", "reduce", "index", "composite", "opaque"]
+Accuracy: TypeAlias = Literal["exact", "elementary", "accumulated"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    """All that is known of one op.
+
+    `type_rule(*inputs, **attrs)` gives the result's type, or a list of types for several results.
+    `reference(*arrays, **attrs)` computes it in NumPy.
+    `vjp(grad, out, *inputs, **attrs)` gives a cotangent or `None` for each input; for several results, `grad` and
+    `out` are tuples. `decomposition(*inputs, **attrs)` is a composite's meaning in simpler ops, and its default
+    derivative.
+    `batch(*inputs, **attrs)` applies it to every example at once: each input and each result has one more axis, in
+    front. An input that all examples share arrives broadcast, and `shared` undoes that. Elementwise ops and
+    composites need no such rule.
+    """
+
+    name: str
+    kind: Kind
+    type_rule: Callable[..., Any]
+    reference: Callable[..., Any] | None = None
+    vjp: Callable[..., Sequence[Node | None]] | None = None
+    decomposition: Callable[..., Any] | None = None
+    batch: Callable[..., Any] | None = None
+    dtypes: tuple[DType, ...] = ALL_DTYPES
+    samples: Sequence[Sample] = ()
+    accuracy: Accuracy = "exact"
+    checks_indices: bool = False  # Whether it can meet an index out of range, which the plan then reports.
+
+    def __call__(self, *inputs: Any, **attrs: Any) -> Node:
+        if self.kind == "elementwise":
+            inputs = _aligned(self.name, inputs)
+        device = inputs[0].device
+        for node in inputs:
+            if node.device is not device:
+                raise DeviceError(
+                    f"{self.name}: operands live on {device} and {node.device}. Move one with .to_device('{device}')."
+                )
+        if self.name in COMPLEX_FORMS and inputs[0].dtype.kind == "c":
+            return COMPLEX_FORMS[self.name](*inputs, **attrs)
+        result = self.type_rule(*inputs, **attrs)
+        if type(result) is not list:
+            return Node(self, inputs, attrs, result[0], result[1], device)
+        node = Node(self, inputs, attrs, (), bool_, device)
+        node.results = tuple(ArrayType(*item) for item in result)
+        return node
+
+    def all(self, *inputs: Any, **attrs: Any) -> tuple[Node, ...]:
+        """Applies the op, and gives each of its results."""
+        return results_of(self(*inputs, **attrs))
+
+    def on_host(self, *arrays: np.ndarray, **attrs: Any) -> Any:
+        """The reference on widened floats. In float64, some builds of NumPy miss an elementary function's promise."""
+        assert self.reference is not None
+        precise = np.longdouble if self.accuracy == "elementary" else float64
+        return self.reference(*(x.astype(precise) if is_float(x.dtype) else x for x in arrays), **attrs)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+OPS: dict[str, Op] = {}
+# By an op's name, what is recorded in its place when its operands are complex.
+COMPLEX_FORMS: dict[str, Callable[..., Node]] = {}
+
+
+def define_op(name: str, kind: Kind, type_rule: Callable[..., Any], **rules: Any) -> Op:
+    OPS[name] = op = Op(name, kind, type_rule, **rules)
+    return op
+
+
+def results_of(node: Node) -> tuple[Node, ...]:
+    return tuple(OPS["result"](node, index=index) for index in range(len(node.results))) or (node,)
+
+
+def shared(x: Node) -> Node | None:
+    """For an input of a batching rule, the one example if it is known to be the same in all."""
+    is_repeated = x.op is OPS["broadcast"] and x.inputs and x.inputs[0].shape == x.shape[1:]
+    return x.inputs[0] if is_repeated else None
+
+
+def along_next_axis(name: str) -> Callable[..., Any]:
+    """The batching rule of an op that works along `axis` or `axes`, and alike along all others."""
+
+    def batch(*inputs: Node, **attrs: Any) -> Any:
+        moved = {"axis": attrs["axis"] + 1} if "axis" in attrs else {"axes": tuple(n + 1 for n in attrs["axes"])}
+        node = OPS[name](*inputs, **attrs | moved)
+        return results_of(node) if node.results else node
+
+    return batch
+
+
+def check_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
+    if dtype not in allowed:
+        if is_complex(dtype):
+            raise DTypeError(f"{name}: {dtype} is not supported. Apply it to pg.real(x) and pg.imag(x), or pg.abs(x).")
+        raise DTypeError(f"{name}: {dtype} is not supported. Cast with astype, for example to {allowed[0]}.")
+
+
+def constant(value: Scalar | complex, dtype: DType, device: Device) -> Node:
+    # Bits, because as dictionary keys 0.0 equals -0.0 and no NaN equals another.
+    node = Node(OPS["constant"], (), {"bits": scalar_bits(plain(value), dtype)}, (), dtype, device)
+    return node if (replace := modes.replace_constant) is None else replace(node, value)
+
+
+def scalar_bits(value: Scalar | complex, dtype: DType) -> bytes:
+    if isinstance(value, complex):
+        if not is_complex(dtype) and dtype is not bool_:
+            raise DTypeError(f"{value} is complex, so it does not fit in {dtype}. Use complex64, or its .real.")
+        with np.errstate(over="ignore"):
+            bits = np.array(value).astype(dtype).tobytes()
+    elif is_inexact(dtype):
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise ArgumentError("a Python integer is too large for any float. Use math.inf.")
+        with np.errstate(over="ignore"):
+            exact = np.array(float(value))
+            bits = (rounded_once(exact, dtype) if dtype in LOW_PRECISION_FLOATS else exact.astype(dtype)).tobytes()
+    else:
+        least, most = limits(dtype)
+        if dtype is not bool_ and not least <= value <= most:
+            raise ArgumentError(f"{value} does not fit in {dtype}. Cast the array to a wider dtype first.")
+        bits = np.array(value, dtype).tobytes()
+    return bits
+
+
+def _aligned(name: str, inputs: tuple[Any, ...]) -> tuple[Node, ...]:
+    """Gives Python scalars the dtype of the last node, and broadcasts everything to one shape."""
+    nodes = [node for node in inputs if type(node) is Node]
+    shape = broadcast_shapes(name, *[node.shape for node in nodes])
+    return tuple([(node if type(node) is Node else nodes[-1].scalar(node)).broadcast_to(shape) for node in inputs])
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[[Node, Node | Scalar | complex], Node]:
+    if reflected:
+        return lambda self, other: OPS[name](other, self)
+    return lambda self, other: OPS[name](self, other)
+
+
+class Node(GraphNode[Op]):
+    """A graph node with operators. Nothing promotes here: operands share a dtype, which Python scalars take."""
+
+    __slots__ = ()
+    inputs: tuple[Node, ...]
+
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", True)
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", True)
+    __and__, __or__, __xor__ = _binary("bitwise_and"), _binary("bitwise_or"), _binary("bitwise_xor")
+    __lshift__, __rshift__ = _binary("left_shift"), _binary("right_shift")
+    __lt__, __gt__ = _binary("less"), _binary("less", True)
+    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", True)
+    equals, differs = _binary("equal"), _binary("not_equal")
+    maximum, minimum = _binary("maximum"), _binary("minimum")
+
+    def __neg__(self) -> Node:
+        return OPS["negative"](self)
+
+    def __invert__(self) -> Node:
+        return self ^ (-1 if self.dtype.kind == "i" else limits(self.dtype)[1])
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.type}>"
+
+    def scalar(self, value: Scalar | complex) -> Node:
+        return constant(value, self.dtype, self.device)
+
+    def filled(self, value: Scalar | complex, shape: Shape | None = None) -> Node:
+        return self.scalar(value).broadcast_to(self.shape if shape is None else shape)
+
+    def astype(self, dtype: DType) -> Node:
+        return self if dtype is self.dtype else OPS["cast"](self, dtype=dtype)
+
+    def wide(self) -> Node:
+        return self.astype(widened(self.dtype))
+
+    def reshape(self, shape: Shape) -> Node:
+        return self if shape == self.shape else OPS["reshape"](self, shape=shape)
+
+    def broadcast_to(self, shape: Shape) -> Node:
+        return self if shape == self.shape else OPS["broadcast"](self, shape=shape)
+
+    def permute(self, *axes: int) -> Node:
+        return self if axes == tuple(range(self.ndim)) else OPS["permute"](self, axes=axes)
+
+    def transposed(self) -> Node:
+        """With the last two axes swapped."""
+        return self.permute(*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)
+
+    def slice(self, axis: int, start: int, length: int, step: int = 1) -> Node:
+        if (start, length, step) == (0, self.shape[axis], 1):
+            return self
+        return OPS["slice"](self, axis=axis % self.ndim, start=start, length=length, step=step)
+
+    def reduce(self, name: str, axis: Axes = None, keepdims: bool = False) -> Node:
+        axes = tuple(sorted(as_axes(axis, self.ndim)))
+        kept = OPS[name](self, axes=axes) if axes else self
+        return kept if keepdims else kept.reshape(tuple(n for i, n in enumerate(self.shape) if i not in axes))
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Node:
+        return self.reduce("sum", axis, keepdims)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Node:
+        return self.reduce("max", axis, keepdims)
+
+    def row_mean(self) -> Node:
+        """The mean over the last axis, which is kept."""
+        return self.sum(-1, keepdims=True) / self.shape[-1]

@@ -1,0 +1,69 @@
+"""Thread layouts for fused kernels on a GPU: maps and transposing maps."""
+
+import itertools
+import math
+
+from parigrad.core.shapes import ceil_div
+from parigrad.ir.gpu.block_tiles import SIDE, block_tiles_kernel
+from parigrad.ir.gpu.hardware import WARP, Gpu, power_of_two_above
+from parigrad.ir.gpu.reductions import BLOCK, both, reduction_kernel, widest_lanes
+from parigrad.ir.indices import Index, coordinates
+from parigrad.ir.kernel import Kernel
+from parigrad.ir.specs import Fused
+from parigrad.ir.terms import Terms
+from parigrad.ir.transposes import Grain, transposed_views
+
+
+def fused_kernel(spec: Fused, gpu: Gpu) -> Kernel:
+    terms = Terms(gpu.builder(spec), spec)
+    if spec.space is None:
+        return _map(terms) if (found := transposed_views(spec)) is None else _tiles(terms, *found)
+    sums_block_tiles = {spec.terms[number].attr for number in spec.partial_column_sums} == {SIDE}
+    if sums_block_tiles and not spec.phases() and not terms.outputs_of_size(spec.space.outer):
+        return block_tiles_kernel(terms, spec.space[:2])
+    return reduction_kernel(terms, spec.space, gpu)
+
+
+def _map(terms: Terms) -> Kernel:
+    builder, spec = terms.builder, terms.spec
+    lanes = widest_lanes(spec)
+    if (run := spec.run_length()) < spec.size:
+        lanes = math.gcd(lanes, run)
+    whole, tail = divmod(spec.size, lanes)
+    count = whole + (tail > 0)
+    threads = min(BLOCK, max(WARP, power_of_two_above(count)))
+    vector = builder.program_id() * threads + builder.thread()
+    if whole:
+        with builder.when(whole % threads == tail == 0 or vector < whole):
+            terms.store(terms.outputs, Index.of(vector, whole) * lanes + Index.lane(lanes))
+    if tail:
+        with builder.when(vector.equals(whole)):
+            terms.store(terms.outputs, Index.lane(tail) + whole * lanes)
+    return builder.finish("map", ceil_div(count, threads), threads)
+
+
+def _tiles(terms: Terms, grain: Grain, views: list[int]) -> Kernel:
+    """Each thread turns a small tile in its registers. A warp is 4 tiles down and 8 across, so that its reads
+    and its writes both cover whole sectors of memory."""
+    builder, spec = terms.builder, terms.spec
+    height = math.gcd(widest_lanes(spec), 4, grain.rows)
+    width = math.gcd(widest_lanes(spec), grain.columns, spec.run_length())
+    rows, columns = grain.rows // height, grain.columns // width
+    warps = min(4, power_of_two_above(ceil_div(rows, 4))), min(2, ceil_div(columns, 8))
+    high, wide = 4 * warps[0], 8 * warps[1]
+    counts = grain.planes, ceil_div(rows, high), ceil_div(columns, wide)
+    plane, block_down, block_across = coordinates(builder.program_id(), counts)
+    group_across, down, across = coordinates(builder.thread(), (warps[1], high, 8))
+    row, column = block_down * high + down, block_across * wide + group_across * 8 + across
+    with builder.when(both(rows % high == 0 or row < rows, columns % wide == 0 or column < columns)):
+        top, left = Index.of(row, rows) * height, Index.of(column, columns) * width
+        indices = [grain.element(plane, top + n, left + Index.lane(width)) for n in range(height)]
+        for view in views:
+            strips = [terms.at(view, grain.element(plane, top + Index.lane(height), left + n)) for n in range(width)]
+            for n, index in enumerate(indices):
+                terms.supply(view, index, builder.pack([strip.splat(height).shuffle([n]) for strip in strips]))
+        for index, number in itertools.product(indices, terms.outputs):  # All loads are in flight before a store.
+            terms.at(number, index)
+        for index in indices:
+            terms.store(terms.outputs, index)
+    return builder.finish("tiles", math.prod(counts), high * wide)

@@ -1,0 +1,120 @@
+"""What the compiler asks of a template. A spec is the kernel's structure alone, so equal layers share one kernel."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+from parigrad.core.dtypes import DType
+from parigrad.graph.node import ArrayType
+from parigrad.ir.layout import Layout
+
+REDUCTIONS = ("sum", "prod", "max", "min")
+
+
+class Term(NamedTuple):
+    """One op of a fused kernel: a function from a flat index below `size` to a value. `args` number earlier terms.
+
+    Besides elementwise ops and reductions there are: `load` (attr: the input's number), `element` (the same, but its
+    first element at every index), `constant` (its bits), `iota`, `view` (a layout), `take` ((extent, inner)),
+    `concat` ((extents, inner)), `product` (a matmul's result) and `partial_column_sum` (the rows in a row tile; only
+    ever an output).
+    A reduction's attr is "ordered" if it must keep to the order that all devices have, and that of an elementary
+    function is "fast_math" if it is the one in `elementary.fast_math`.
+    """
+
+    op: str
+    args: tuple[int, ...]
+    dtype: DType
+    size: int
+    attr: Any = None
+
+
+class Space(NamedTuple):
+    """Elements as [outer, length, inner], reduced along the middle."""
+
+    outer: int
+    length: int
+    inner: int
+
+
+class Fused(NamedTuple):
+    """Elementwise ops, views and reductions in one kernel. Its arguments are the inputs, then the outputs."""
+
+    terms: tuple[Term, ...]
+    outputs: tuple[int, ...]
+    size: int
+    space: Space | None
+
+    @property
+    def input_dtypes(self) -> list[DType]:
+        return [term.dtype for term in self.terms if term.op in ("load", "element")]
+
+    @property
+    def largest(self) -> int:
+        return max(term.size for term in self.terms)
+
+    @property
+    def partial_column_sums(self) -> list[int]:
+        return [number for number in self.outputs if self.terms[number].op == "partial_column_sum"]
+
+    @property
+    def is_ordered(self) -> bool:
+        return any(term.op in REDUCTIONS and term.attr for term in self.terms)
+
+    def phases(self) -> list[list[int]]:
+        """The reductions, grouped so that each needs only those of earlier groups."""
+        depths: list[int] = []
+        phases: dict[int, list[int]] = {}
+        for number, term in enumerate(self.terms):
+            depths.append(max((depths[arg] for arg in term.args), default=0) + (term.op in REDUCTIONS))
+            if term.op in REDUCTIONS:
+                phases.setdefault(depths[-1], []).append(number)
+        return [phases[depth] for depth in sorted(phases)]
+
+    def run_length(self) -> int:
+        """A number of elements that, taken from a multiple of it, no view or seam breaks up."""
+        length = self.size
+        for term in self.terms:
+            if term.op == "view" and len(runs := term.attr.runs()) > 1:
+                length = math.gcd(length, runs[-1][0])
+            elif term.op == "take":
+                length = math.gcd(length, term.attr[1])
+            elif term.op == "concat":
+                length = math.gcd(length, *(extent * term.attr[1] for extent in term.attr[0]))
+        return length
+
+
+class Strided(NamedTuple):
+    layout: Layout
+    dtype: DType
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+
+class Call(NamedTuple):
+    """An op with a template or a library call of its own. Its arguments are the operands, then the results.
+
+    A matmul may have an epilogue, whose inputs and outputs then stand in place of the results.
+    """
+
+    op: str
+    operands: tuple[Strided, ...]
+    results: tuple[ArrayType, ...]
+    attrs: tuple[tuple[str, Any], ...]
+    epilogue: Fused | None = None
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        return dict(self.attrs).get(name, default)
+
+    @property
+    def largest(self) -> int:
+        reaches = [
+            layout.offset + sum(n * abs(stride) for n, stride in zip(layout.shape, layout.strides, strict=True))
+            for layout, _ in self.operands
+        ]
+        sizes = [math.prod(result.shape) for result in self.results]
+        return max(*reaches, *sizes, self.epilogue.largest if self.epilogue else 0)
+
+
+Spec: TypeAlias = Fused | Call

@@ -1,0 +1,153 @@
+"""Emits the terms of a fused kernel at symbolic indices. The templates around it choose the loops."""
+
+from collections.abc import Generator, Iterable
+from typing import TypeAlias
+
+import numpy as np
+
+from parigrad.core.dtypes import is_float, widened
+from parigrad.ir.arithmetic import apply_elementwise
+from parigrad.ir.indices import Index
+from parigrad.ir.kernel import Builder, Value
+from parigrad.ir.low_precision import from_storage, write
+from parigrad.ir.specs import Fused, Term
+from parigrad.ops.reductions import identity
+
+# Yields each term that it needs and where, is sent that value, and returns its own. Long chains then need no recursion.
+_Emission: TypeAlias = Generator[tuple[int, Index], Value, Value]
+
+
+class Terms:
+    """Declares the kernel's inputs and outputs on `builder`, and gives the value of any term at any index.
+
+    A value has one lane where it is the same in all. The template puts the results of reductions and of a matmul in
+    `given`.
+    """
+
+    def __init__(self, builder: Builder, spec: Fused) -> None:
+        self.builder, self.spec = builder, spec
+        self.inputs = [builder.argument(dtype) for dtype in spec.input_dtypes]
+        self.outputs = {number: builder.argument(spec.terms[number].dtype) for number in spec.outputs}
+        self.given: dict[int, Value] = {}
+        self._known: dict[tuple[int, Index], Value] = {}
+
+    def at(self, number: int, index: Index) -> Value:
+        pending = [self._shared(number, index)]
+        value = None
+        while True:
+            try:
+                needed = next(pending[-1]) if value is None else pending[-1].send(value)
+            except StopIteration as finished:
+                pending.pop()
+                if not pending:
+                    return finished.value
+                value = finished.value
+            else:
+                pending.append(self._shared(*needed))
+                value = None
+
+    def supply(self, number: int, index: Index, value: Value) -> None:
+        """Notes a value that the template has come by in a way of its own."""
+        self._known[number, index] = value
+
+    def reduced_at(self, number: int, index: Index) -> Value:
+        """What the reduction with this number takes in."""
+        return self.at(self.spec.terms[number].args[0], index).splat(index.lanes)
+
+    def start(self, number: int, lanes: int) -> Value:
+        term = self.spec.terms[number]
+        return self.builder.const(identity(term.op, term.dtype), term.dtype, lanes)
+
+    def outputs_of_size(self, size: int) -> list[int]:
+        terms = self.spec.terms
+        return [
+            number for number in self.outputs if terms[number].size == size and terms[number].op != "partial_column_sum"
+        ]
+
+    def store(self, numbers: Iterable[int], index: Index, when: Value | bool = True) -> None:
+        # All loads come before any store, because an output may take the place of an input.
+        self.write({number: self.at(number, index) for number in numbers}, index, when)
+
+    def write(self, values: dict[int, Value], index: Index, when: Value | bool = True) -> None:
+        first = index.first_lane()
+        with self.builder.when(when):
+            for number, value in values.items():
+                write(self.outputs[number], first.emit(self.builder), value.splat(index.lanes), first.alignment())
+
+    def _shared(self, number: int, index: Index) -> _Emission:
+        if number in self.given:
+            return self.given[number]
+        value = self._known.get((number, index))
+        if value is None or not value.block.is_open:
+            value = self._known[number, index] = yield from self._emit(self.spec.terms[number], index)
+        return value
+
+    def _emit(self, term: Term, index: Index) -> _Emission:
+        builder = self.builder
+        if term.op in ("load", "element"):
+            return from_storage(self._load(term.attr, index if term.op == "load" else Index()), term.dtype)
+        if term.op == "constant":
+            number = np.frombuffer(term.attr, term.dtype)[0]
+            return builder.const(float(number) if is_float(term.dtype) else number.item(), widened(term.dtype))
+        if term.op == "iota":
+            return self._iota(term, index)
+        if term.op == "view":
+            return (yield term.args[0], index.through(term.attr))
+        if term.op == "take":
+            return (yield from self._take(term, index))
+        if term.op == "concat":
+            return (yield from self._concat(term, index))
+        operands = []
+        for arg in term.args:
+            operands.append((yield arg, index))
+        return apply_elementwise(term.op, operands, term.dtype, term.attr)
+
+    def _load(self, position: int, index: Index) -> Value:
+        builder, memory = self.builder, self.inputs[position]
+        split = index.split_lane()
+        if split is not None and split[1] == -1:
+            forwards = split[0] + (1 - index.lanes) + Index.lane(index.lanes)
+            return self._load(position, forwards).shuffle(range(index.lanes)[::-1])
+        if split is None or split[1] not in (0, 1):
+            return builder.load(memory, index.emit(builder), fixed=True)
+        return builder.load(memory, split[0].emit(builder), index.lanes, align=split[0].alignment(), fixed=True)
+
+    def _iota(self, term: Term, index: Index) -> Value:
+        builder, split = self.builder, index.split_lane()
+        if split is not None and split[1] == 1:  # Stays in the term's dtype, which may be narrower than an index.
+            return split[0].emit(builder).convert(term.dtype) + builder.lane_numbers(index.lanes, term.dtype)
+        return index.emit(builder).convert(term.dtype)
+
+    def _take(self, term: Term, index: Index) -> _Emission:
+        (table, picks), (extent, inner) = term.args, term.attr
+        rest, within = index.divmod(inner)
+        outer, pick = rest.divmod(self.spec.terms[picks].size)
+        row = Index.of((yield picks, pick).convert(self.builder.index_dtype), extent)
+        return (yield table, (outer * extent + row) * inner + within)
+
+    def _concat(self, term: Term, index: Index) -> _Emission:
+        builder, (extents, inner) = self.builder, term.attr
+        spans = [extent * inner for extent in extents]
+        outer, within = index.divmod(sum(spans))
+        lanes, split = within.lanes, within.split_lane()
+        whole_vectors = split is not None and split[1] in (0, 1) and outer.split_lane() == (outer, 0)
+        if whole_vectors and split is not None:
+            group, rest = split[0].divmod(lanes)
+            whole_vectors = rest == Index() and all(span % lanes == 0 for span in spans)
+        if not whole_vectors:
+            # Lanes may fall in different parts, so read every part at a clamped place and choose.
+            place, start, result = within.emit(builder), 0, None
+            for part, span in zip(term.args, spans, strict=True):
+                value = yield part, outer * span + Index.of((place - start).maximum(0).minimum(span - 1), span)
+                result = value if result is None else (place >= start).select(value, result)
+                start += span
+            assert result is not None
+            return result
+        chosen = builder.variable(builder.const(0, widened(term.dtype), lanes))
+        place, start = group.emit(builder), 0
+        for part, span in zip(term.args, spans, strict=True):
+            count = span // lanes
+            with builder.when((place >= start) & (place < start + count)):
+                chosen.set((yield part, outer * span + Index.of(place - start, count) * lanes + Index.lane(lanes)))
+            start += count
+        return chosen.get()

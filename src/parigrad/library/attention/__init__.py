@@ -1,0 +1,1 @@
+"""Flash attention, and its split-KV form for decoding."""

@@ -1,0 +1,188 @@
+"""References for attention, its derivative and decoding, with the roundings that their templates may make."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from parigrad.bounds.bounded import (
+    Bounded,
+    Model,
+    joined,
+    rounded,
+    undecided_unless_finite,
+    underflow,
+    unit,
+)
+from parigrad.bounds.elementwise import apply
+from parigrad.bounds.sums import product, reduced
+from parigrad.core.dtypes import HALF_FLOATS, bool_, float32
+from parigrad.ir.specs import Call
+from parigrad.parity.reference.calls import reference_of
+from parigrad.parity.reference.products import tensor_core_depth
+
+_MIN_WEIGHT = 1e-37  # The templates' exponentials give zero below it.
+_SHORTEST_TILE = 16  # After each tile of keys, the weights so far are rescaled.
+_MAX_SCORES = 1 << 16  # At once, so that they stay in a cache.
+
+
+def _transposed(x: Bounded) -> Bounded:
+    return x.moved(lambda values: values.swapaxes(-1, -2))
+
+
+class _HeadGroup:
+    """Some key heads of one example as [groups, 1, keys, width], and their queries as [groups, sharing, ...]."""
+
+    def __init__(self, call: Call, model: Model, operands: Sequence[Bounded], example: int, groups: slice) -> None:
+        self.call, self.model, self._at = call, model, (example, groups)
+        self.dtype, self._groups = call.operands[0].dtype, call.operands[1].shape[2]
+        self.on_tensor_cores = model.gpu is not None and model.gpu.has_tensor_cores and self.dtype in HALF_FLOATS
+        limits = {x.value.ndim: x for x in operands[6 if call.op == "attention_backward" else 3 :]}
+        self.mask = self.heads_first(limits[4]) if 4 in limits else None
+        self.keys = call.operands[1].shape[1]
+        self.length = int(limits[1].value[example].clip(0, self.keys)) if 1 in limits else self.keys
+        self.q, k, v = map(self.by_head, operands[:3])
+        is_read = (np.arange(self.keys) < self.length)[:, None]
+        self.k, self.v = (x.moved(lambda values: np.where(is_read, values, 0)) for x in (k, v))
+
+    def heads_first(self, x: Bounded) -> Bounded:
+        example, groups = self._at
+        return x.moved(lambda values: values[example].reshape(self._groups, -1, *values.shape[2:])[groups])
+
+    def by_head(self, x: Bounded) -> Bounded:
+        return self.heads_first(x.moved(lambda values: values.swapaxes(1, 2)))
+
+    def op(self, name: str, *operands: Bounded | float) -> Bounded:
+        return apply(name, [x if isinstance(x, Bounded) else self._number(x) for x in operands], float32, self.model)
+
+    def _number(self, value: float) -> Bounded:
+        """It is rounded, alone or as a part of another constant."""
+        return rounded(Bounded(np.array([value])), float32, self.model)
+
+    def product(self, a: Bounded, b: Bounded) -> Bounded:
+        depth = a.value.shape[-1]
+        return product(a, b, float32, self.model, tensor_core_depth(depth) if self.on_tensor_cores else depth)
+
+    def narrowed(self, x: Bounded) -> Bounded:
+        """Tensor cores take both operands in the low-precision dtype."""
+        if not (self.on_tensor_cores and self.model.has_bounds):
+            return x
+        size = np.abs(x.value) + x.slack
+        return x.loosened(size * unit(self.dtype) + (size > 0) * underflow(self.dtype, self.model))
+
+    def scores(self) -> tuple[Bounded, np.ndarray, Bounded | None]:
+        """The scores, which of them count, and the soft cap's tanh."""
+        call, bent = self.call, None
+        scores = self.op("multiply", self.product(self.q, _transposed(self.k)), float(call.attr("scale")))
+        if (cap := call.attr("softcap")) is not None:
+            bent = self.op("tanh", self.op("divide", scores, float(cap)))
+            scores = self.op("multiply", bent, float(cap))
+        queries, packed_heads, key = self.q.value.shape[2], call.attr("packed_heads", 1), np.arange(self.keys)
+        last = np.arange(queries)[:, None] // packed_heads + (self.length - queries // packed_heads)
+        age = last - key if call.attr("causal") else self.length - 1 - key
+        is_seen = (age >= 0) & (age < call.attr("window", self.keys + queries))
+        if self.mask is not None and self.mask.value.dtype is bool_:
+            is_seen = is_seen & self.mask.value
+        elif self.mask is not None:
+            is_open = self.mask.value != -np.inf
+            is_seen = is_seen & (is_open | ~np.isfinite(scores.value))
+            scores = self.op("add", scores, self.mask.moved(lambda values: np.where(is_open, values, 0)))
+        return scores, is_seen, bent
+
+    def weights(self, scores: Bounded, is_seen: np.ndarray, shift: np.ndarray) -> Bounded:
+        """exp(scores - shift). The error of a shift that all of a row share would cancel, so it has none."""
+        exponent = np.where(is_seen, scores.value - shift, -np.inf)
+        weights = np.exp(exponent)
+        if not self.model.has_bounds:
+            return Bounded(weights)
+        units = 3 * (np.abs(scores.value) + np.abs(shift)) + (8 + 6 * self.keys / _SHORTEST_TILE)
+        highest = np.exp(exponent + (scores.slack + units * unit(float32)))
+        return Bounded(weights, np.where(is_seen, highest - weights + _MIN_WEIGHT, 0))
+
+
+def _forward(group: _HeadGroup, empty_log: float) -> list[Bounded]:
+    scores, is_seen, _ = group.scores()
+    peak = np.where(is_seen, scores.value, -np.inf).max(-1, keepdims=True)
+    is_empty = peak == -np.inf
+    peak = np.where(is_empty, 0, peak)
+    weights = group.weights(scores, is_seen, peak)
+    total = reduced("sum", weights, -1, float32, group.model)
+    total = Bounded(np.where(is_empty, 1, total.value), total.radius)
+    out = group.op("multiply", group.product(group.narrowed(weights), group.v), group.op("divide", 1.0, total))
+    logs = group.op("add", group.op("multiply", Bounded(peak), 1.0), group.op("log", total))
+    return [out, Bounded(np.where(is_empty, empty_log, logs.value), logs.radius)]
+
+
+def _backward(group: _HeadGroup, grad: Bounded, logs: Bounded, delta: Bounded) -> list[Bounded]:
+    scores, is_seen, bent = group.scores()
+    grad = group.by_head(grad)
+    logs, delta = (group.heads_first(x.moved(lambda values: values[..., None])) for x in (logs, delta))
+    weights = group.weights(scores, is_seen, logs.value)
+    slopes = group.op("multiply", weights, group.op("subtract", group.product(grad, _transposed(group.v)), delta))
+    if bent is not None:
+        slopes = group.op("multiply", slopes, group.op("subtract", 1.0, group.op("multiply", bent, bent)))
+    slopes, scale = group.narrowed(slopes), float(group.call.attr("scale"))
+
+    def over_queries(left: Bounded, right: Bounded) -> Bounded:
+        left, right = (x.moved(lambda v: v.reshape(len(v), 1, -1, v.shape[-1])) for x in (left, right))
+        return group.product(_transposed(left), right)
+
+    return [
+        group.op("multiply", group.product(slopes, group.k), scale),
+        group.op("multiply", over_queries(slopes, group.q), scale),
+        over_queries(group.narrowed(weights), grad),
+    ]
+
+
+def _by_groups(
+    call: Call, model: Model, operands: Sequence[Bounded], f: Callable[[_HeadGroup], list[Bounded]]
+) -> list[Bounded]:
+    """Each result as [batch, heads, length, width]."""
+    (batch, queries, heads, _), (_, keys, groups, _) = (x.shape for x in call.operands[:2])
+    at_once = max(1, _MAX_SCORES * groups // (heads * queries * keys))
+    parts = [
+        f(_HeadGroup(call, model, operands, example, slice(first, first + at_once)))
+        for example in range(batch)
+        for first in range(0, groups, at_once)
+    ]
+    whole = [joined(part, np.concatenate) for part in zip(*parts, strict=True)]
+    results = [x.moved(lambda values: values.reshape(batch, -1, *values.shape[2:])) for x in whole]
+    if call.attr("joined"):
+        results = [joined(results, lambda parts: np.concatenate(parts, 1))]
+    return [
+        rounded(undecided_unless_finite(x, model), array_type.dtype, model, 0)
+        for x, array_type in zip(results, call.results, strict=True)
+    ]
+
+
+def _by_position(x: Bounded) -> Bounded:
+    return x.moved(lambda values: values.swapaxes(1, 2))
+
+
+@reference_of("attention")
+def _attention(call: Call, model: Model, *operands: Bounded) -> list[Bounded]:
+    out, logs = _by_groups(call, model, operands, lambda group: _forward(group, 0))
+    return [_by_position(out), logs]
+
+
+@reference_of("attention_backward")
+def _attention_backward(call: Call, model: Model, *operands: Bounded) -> list[Bounded]:
+    return [*map(_by_position, _by_groups(call, model, operands, lambda group: _backward(group, *operands[3:6])))]
+
+
+@reference_of("attention_decoding", part_of="attention")
+def _decoding(call: Call, model: Model, *operands: Bounded) -> list[Bounded]:
+    """How the keys are shared out is the template's affair, so every part gets an equal share of the whole."""
+    parts = call.attr("kv_splits")
+    out, logs = _by_groups(call, model, operands, lambda group: _forward(group, 0 if parts == 1 else -np.inf))
+    logs = Bounded(logs.value - np.log(parts), logs.radius)
+    return [out.moved(lambda x: x.repeat(parts, 0)), logs.moved(lambda x: x.repeat(parts, 3))]
+
+
+def evenly_shared(call: Call, out: np.ndarray, logs: np.ndarray) -> list[np.ndarray]:
+    """A decoding kernel's flat outputs, in the form that the reference gives."""
+    batch, groups, rows, parts = shape = call.results[1].shape
+    logs = logs.astype(float).reshape(shape)
+    total = np.logaddexp.reduce(logs, -1, keepdims=True)
+    shares = np.exp(logs - np.where(total == -np.inf, 0, total)).transpose(0, 3, 1, 2)[..., None]
+    merged = (out.reshape(batch, parts, groups, rows, -1) * shares).sum(1)
+    return [merged.repeat(parts, 0).ravel(), (total - np.log(parts)).repeat(parts, 3).ravel()]

@@ -1,0 +1,117 @@
+"""What every attention template shares: its arguments, the keys that a query sees, and the map to a masked score."""
+
+import math
+
+from parigrad.core.dtypes import bool_
+from parigrad.ir.elementary.exponentials import tanh
+from parigrad.ir.indices import divide
+from parigrad.ir.kernel import Builder, Place, Value
+from parigrad.ir.layout import Layout
+from parigrad.ir.low_precision import read, write
+from parigrad.ir.specs import Call
+from parigrad.ir.tensors import Tensor, declare_tensors
+
+
+def _like(place: Place, other: Value) -> Place:
+    return place if isinstance(place, int) else place.convert(other.dtype)
+
+
+class Scores:
+    def __init__(self, builder: Builder, call: Call) -> None:
+        self.builder = builder
+        operands, self.results = declare_tensors(builder, call)
+        if call.op == "attention_decoding":  # Its output has heads first.
+            out = self.results[0]
+            self.results[0] = Tensor(builder, out.layout.permuted((0, 2, 1, 3)), out.memory)
+        self.q, self.k, self.v = operands[:3]
+        if call.attr("joined"):  # One result holds the heads of all three gradients.
+            (batch, length, _, width), counts = operands[0].shape, [x.shape[2] for x in operands[:3]]
+            whole = Layout.contiguous((batch, length, sum(counts), width))
+            layouts = [whole.sliced(2, sum(counts[:n]), count, 1) for n, count in enumerate(counts)]
+            self.results = [Tensor(builder, layout, self.results[0].memory) for layout in layouts]
+        fixed = 6 if call.op == "attention_backward" else 3
+        self.saved = operands[3:fixed]  # The output's gradient, the log of each denominator, and each query's delta.
+        by_axes = {len(tensor.shape): tensor for tensor in operands[fixed:]}
+        self.mask, self.lengths = by_axes.get(4), by_axes.get(1)
+        self.batch, self.queries, self.heads, self.width = self.q.shape
+        _, self.keys, self.groups, self.value_width = self.v.shape
+        self.sharing = self.heads // self.groups
+        self.scale: float = call.attr("scale")
+        self.causal: bool = call.attr("causal")
+        self.softcap: float | None = call.attr("softcap")
+        self.window: int | None = call.attr("window") if call.attr("window", self.keys) < self.keys else None
+        self.packed_heads: int = call.attr("packed_heads", 1)  # Consecutive queries that stand at one position.
+        self.kv_splits: int = call.attr("kv_splits", 1)  # Programs that share out a query's keys.
+        self.length: Place = self.keys
+        self.lead: Place = (
+            self.keys - self.queries // self.packed_heads
+        )  # Under `causal`, position t sees keys up to t + lead.
+
+    def read_length(self, batch: Value) -> None:
+        """Makes `length` and `lead` those of this batch entry."""
+        if self.lengths is not None:
+            given = read(self.lengths.memory, self.lengths.place(batch))
+            self.length = given.maximum(0).minimum(self.keys).convert(self.builder.index_dtype)
+            self.lead = self.length - self.queries // self.packed_heads
+
+    def last_key(self, query: Value) -> Value:
+        """The last that this query sees under `causal`."""
+        return (query if self.packed_heads == 1 else divide(query, self.packed_heads)[0]) + _like(self.lead, query)
+
+    def keys_seen(self, query0: Value, count: int, tile: int) -> tuple[Place, Value]:
+        """The range that `count` queries from `query0` on can see. It starts at a multiple of `tile`."""
+        if not self.causal:
+            return 0, self.builder.lift(self.length)
+        end = self.last_key(query0 + (count + self.packed_heads - 1)).minimum(self.length)
+        return 0 if self.window is None else (self.last_key(query0) - (self.window - 1)).maximum(0) & -tile, end
+
+    def share(self, keys: tuple[Place, Value], split: Value, tile: int) -> tuple[Place, Value]:
+        """One split's whole tiles of a range. They follow the length, so that a cache's first keys are spread too."""
+        if self.kv_splits == 1:
+            return keys
+        start, end = keys
+        each = divide((end - start).maximum(0) + (self.kv_splits * tile - 1), self.kv_splits * tile)[0] * tile
+        first = split * each + start
+        return first, (first + each).minimum(end)
+
+    def queries_seeing(self, key0: Value, count: int, tile: int) -> tuple[Value, Place]:
+        """The range that can see `count` keys from `key0` on. It starts at a multiple of `tile`, and at a query."""
+        start = (key0 - self.lead).maximum(0) & -tile if self.causal else self.builder.lift(0)
+        end: Place = self.queries
+        if self.window is not None:
+            end = (key0 - self.lead + (count + self.window - 1)).minimum(end)
+        if self.lengths is not None:
+            start, end = start.minimum((self.queries - 1) & -tile), (key0 < self.length).select(end, 0)
+        return start, end
+
+    def scaled(self, product: Value, unit: float = 1.0) -> tuple[Value, Value | None]:
+        """The score in `unit`s, and the slope of the soft cap there."""
+        if self.softcap is None:
+            return product * (self.scale * unit), None
+        bent = tanh(product * (self.scale / self.softcap))
+        return bent * self.softcap * unit, self.builder.fma(-bent, bent, 1)
+
+    def with_mask(self, score: Value, batch: Value, head: Value, query: Value, key: Value) -> Value:
+        """Applies the mask argument. `query` and `key` may be vectors, and may lie past the end."""
+        if self.mask is None:
+            return score
+        place = self.mask.place(batch, head, query.minimum(self.queries - 1), key.minimum(self.keys - 1))
+        entry = read(self.mask.memory, place)
+        return entry.select(score, -math.inf) if entry.dtype is bool_ else score + entry
+
+    def within_bounds(self, score: Value, query: Value, key: Value) -> Value:
+        """Hides keys in the future, before the window and past the length, and padding."""
+        visible = query < self.queries
+        visible &= key <= self.last_key(query) if self.causal else key < _like(self.length, key)
+        if self.window is not None:
+            visible &= key > self.last_key(query) - self.window
+        return visible.select(score, -math.inf)
+
+    @property
+    def empty_log(self) -> float:
+        """The log of the denominator where no key is seen. Such a split must weigh nothing beside the others."""
+        return 0 if self.kv_splits == 1 else -math.inf
+
+    def write_log(self, value: Value, batch: Value, head: Value, query: Value, split: Value) -> None:
+        logs = self.results[1]
+        write(logs.memory, logs.place(batch, head, query, split), value)

@@ -1,0 +1,128 @@
+"""Blocked online-softmax attention on a processor, and its derivative.
+
+Scores are held transposed, [key, query], with queries along the lanes, so that a softmax needs no sum across lanes.
+"""
+
+import math
+
+from parigrad.core.shapes import ceil_div
+from parigrad.ir.cpu.processor import Processor
+from parigrad.ir.elementary import exp_of_weight, log
+from parigrad.ir.indices import coordinates
+from parigrad.ir.kernel import Kernel, Value
+from parigrad.ir.low_precision import read, write
+from parigrad.ir.specs import Call
+from parigrad.library.attention.cpu_blocks import BLOCK, AttentionBlocks
+
+
+def attention_kernel(call: Call, processor: Processor) -> Kernel:
+    blocks = AttentionBlocks(call, processor)
+    builder, scores = blocks.builder, blocks.scores
+    out, logsumexp = scores.results
+    # With few heads, programs also share out the query blocks, in turn so that causal work stays even.
+    parts = min(ceil_div(scores.queries, BLOCK), ceil_div(4 * processor.threads, scores.batch * scores.heads))
+    grid = (scores.batch, scores.heads, parts)
+    batch, head, part = coordinates(builder.program_id(), grid)
+    keys, values = blocks.load_keys_and_values(batch, head // scores.sharing)
+    (q_rows, q_columns), (out_rows, out_columns) = blocks.pair(scores.width), blocks.pair(scores.value_width)
+    weights, running = blocks.matrix(BLOCK, BLOCK), blocks.matrix(3, BLOCK)
+    peaks, totals, decays = range(3)
+
+    with builder.loop(part * BLOCK, scores.queries, parts * BLOCK) as query0:
+        blocks.load_rows(q_rows, scores.q, batch, query0, head)
+        blocks.transpose(q_rows, q_columns)
+        blocks.clear(out_columns)
+        with blocks.query_vectors() as column:
+            blocks.put(running, peaks, column, blocks.full(-math.inf))
+            blocks.put(running, totals, column, blocks.full(0))
+        with builder.loop(*scores.keys_seen(query0, BLOCK, BLOCK), BLOCK) as key0:
+            blocks.multiply(weights, blocks.rows_of(keys, key0), q_columns, scores.width)
+            with blocks.query_vectors() as column:
+                old_peak = blocks.get(running, peaks, column)
+                peak = builder.variable(old_peak)
+                with builder.loop(0, BLOCK, 2) as pair:
+                    both = [
+                        blocks.score(blocks.get(weights, key, column), batch, head, query0 + column, key0 + key)[0]
+                        for key in (pair, pair + 1)
+                    ]
+                    blocks.put(weights, pair, column, both[0])
+                    blocks.put(weights, pair + 1, column, both[1])
+                    peak.set(peak.get().maximum(both[0].maximum(both[1])))  # A NaN score shows in the total.
+                blocks.put(running, peaks, column, peak.get())
+                shift = peak.get().equals(-math.inf).select(0, peak.get())
+                decay = exp_of_weight(old_peak - shift)
+                blocks.put(running, decays, column, decay)
+                total = builder.variable(blocks.get(running, totals, column) * decay)
+                with builder.loop(0, BLOCK) as key:
+                    weight = exp_of_weight(blocks.get(weights, key, column) - shift)
+                    blocks.put(weights, key, column, weight)
+                    total.set(total.get() + weight)
+                blocks.put(running, totals, column, total.get())
+            blocks.multiply(
+                out_columns,
+                blocks.columns_of(values, key0),
+                weights,
+                BLOCK,
+                initial=lambda old, column: old * blocks.get(running, decays, column),
+            )
+        with blocks.query_vectors() as column:
+            total = blocks.get(running, totals, column)
+            empty = total.equals(0)
+            blocks.put(running, totals, column, empty.select(0, blocks.get(running, peaks, column) + log(total)))
+            inverse = 1 / empty.select(1, total)
+            with builder.loop(0, out_columns.rows) as row:
+                blocks.put(out_columns, row, column, blocks.get(out_columns, row, column) * inverse)
+        blocks.transpose(out_columns, out_rows)
+        blocks.store_rows(out_rows, out, batch, query0, head)
+        with builder.loop(0, (scores.queries - query0).minimum(BLOCK)) as row:
+            write(logsumexp.memory, logsumexp.place(batch, head, query0 + row), blocks.get(running, totals, row, 1))
+    return builder.finish("attention", math.prod(grid))
+
+
+def attention_backward_kernel(call: Call, processor: Processor) -> Kernel:
+    """One program owns a key head, so that no two programs add to one gradient."""
+    blocks = AttentionBlocks(call, processor)
+    builder, scores = blocks.builder, blocks.scores
+    (grad, *statistics), (for_q, for_k, for_v) = scores.saved, scores.results
+    batch, group = coordinates(builder.program_id(), (scores.batch, scores.groups))
+    keys, values = blocks.load_keys_and_values(batch, group)
+    key_grads, value_grads = blocks.matrix(keys.rows, keys.columns), blocks.matrix(values.rows, values.columns)
+    (q_rows, q_columns), (grad_rows, grad_columns) = blocks.pair(scores.width), blocks.pair(scores.value_width)
+    _, q_grads = blocks.pair(scores.width)
+    weights, slopes, saved = blocks.matrix(BLOCK, BLOCK), blocks.matrix(BLOCK, BLOCK), blocks.matrix(2, BLOCK)
+    blocks.clear(key_grads)
+    blocks.clear(value_grads)
+
+    def kept(old: Value, column: Value) -> Value:
+        return old
+
+    with builder.loop(0, scores.sharing) as member, builder.loop(0, scores.queries, BLOCK) as query0:
+        head = group * scores.sharing + member
+        for tensor, rows, columns in ((scores.q, q_rows, q_columns), (grad, grad_rows, grad_columns)):
+            blocks.load_rows(rows, tensor, batch, query0, head)
+            blocks.transpose(rows, columns)
+        with builder.loop(0, BLOCK) as row:
+            for slot, tensor in enumerate(statistics):
+                place = tensor.place(batch, head, (query0 + row).minimum(scores.queries - 1))
+                blocks.put(saved, slot, row, read(tensor.memory, place))
+        blocks.clear(q_grads)
+        with builder.loop(*scores.keys_seen(query0, BLOCK, BLOCK), BLOCK) as key0:
+            blocks.multiply(weights, blocks.rows_of(keys, key0), q_columns, scores.width)
+            blocks.multiply(slopes, blocks.rows_of(values, key0), grad_columns, scores.value_width)
+            with blocks.query_vectors() as column:
+                logsumexp, delta = blocks.get(saved, 0, column), blocks.get(saved, 1, column)
+                with builder.loop(0, BLOCK) as key:
+                    product = blocks.get(weights, key, column)
+                    score, bend = blocks.score(product, batch, head, query0 + column, key0 + key)
+                    weight = exp_of_weight(score - logsumexp)
+                    blocks.put(weights, key, column, weight)
+                    slope = weight * (blocks.get(slopes, key, column) - delta) * scores.scale
+                    blocks.put(slopes, key, column, slope if bend is None else slope * bend)
+            blocks.multiply(value_grads, blocks.rows_of(weights), grad_rows, BLOCK, (key0, BLOCK), kept)
+            blocks.multiply(key_grads, blocks.rows_of(slopes), q_rows, BLOCK, (key0, BLOCK), kept)
+            blocks.multiply(q_grads, blocks.columns_of(keys, key0), slopes, BLOCK, initial=kept)
+        blocks.transpose(q_grads, q_rows)
+        blocks.store_rows(q_rows, for_q, batch, query0, head)
+    blocks.store_rows(key_grads, for_k, batch, 0, group)
+    blocks.store_rows(value_grads, for_v, batch, 0, group)
+    return builder.finish("attention_backward", scores.batch * scores.groups)

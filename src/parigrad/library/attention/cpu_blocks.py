@@ -1,0 +1,164 @@
+"""The blocks of queries, keys and scores that attention works on in a processor's scratch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from parigrad.core.dtypes import DType, float32, int32, int64
+from parigrad.core.shapes import round_up
+from parigrad.ir.cpu.processor import Processor
+from parigrad.ir.cpu.tiles import multiply_accumulate, tile_variables, transposed
+from parigrad.ir.kernel import Builder, Memory, Place, Value
+from parigrad.ir.low_precision import read, write
+from parigrad.ir.specs import Call
+from parigrad.ir.tensors import Tensor
+from parigrad.library.attention.common import Scores
+
+BLOCK = 32  # Queries and keys in a block: small, so that causal attention skips nearly half. Fixed, as it orders sums.
+
+
+class Matrix(NamedTuple):
+    """Float32 rows in scratch."""
+
+    memory: Memory
+    rows: int
+    columns: int
+
+
+class AttentionBlocks:
+    """Matrix arithmetic in scratch."""
+
+    def __init__(self, call: Call, processor: Processor) -> None:
+        self.builder = Builder(int64)
+        self.scores = Scores(self.builder, call)
+        self.lanes = processor.lanes
+        self.tile_rows = 8 if processor.registers == 32 else 4
+
+    def matrix(self, rows: int, columns: int) -> Matrix:
+        rows, columns = round_up(rows, self.lanes), round_up(round_up(columns, self.lanes), self.tile_rows)
+        return Matrix(self.builder.shared_memory(float32, rows * columns), rows, columns)
+
+    def pair(self, width: int) -> tuple[Matrix, Matrix]:
+        """Room for a block of rows, and for its transpose."""
+        rows = self.matrix(BLOCK, width)
+        return rows, self.matrix(rows.columns, BLOCK)
+
+    def get(self, matrix: Matrix, row: Place, column: Place, lanes: int | None = None) -> Value:
+        return self.builder.load(matrix.memory, row * matrix.columns + column, lanes or self.lanes)
+
+    def put(self, matrix: Matrix, row: Place, column: Place, value: Value) -> None:
+        self.builder.store(matrix.memory, row * matrix.columns + column, value)
+
+    def full(self, number: float) -> Value:
+        return self.builder.const(number, float32, self.lanes)
+
+    def clear(self, matrix: Matrix) -> None:
+        with self.builder.loop(0, matrix.rows * matrix.columns, self.lanes) as place:
+            self.builder.store(matrix.memory, place, self.full(0))
+
+    def load_rows(
+        self,
+        into: Matrix,
+        tensor: Tensor,
+        batch: Value,
+        first: Place,
+        head: Value,
+        length: Place | None = None,
+        count: Place | None = None,
+    ) -> None:
+        """Fills `count` rows, or all. Rows from `length` on or past the end, and columns past the width, are zeros."""
+        length, width = tensor.shape[1] if length is None else length, tensor.shape[3]
+        is_ragged = not isinstance(length, int) or length % BLOCK
+        with self.builder.loop(0, into.rows if count is None else count) as row:
+            position = (row + first).minimum(length - 1)
+            for column in range(0, into.columns, self.lanes):
+                value = self.full(0)
+                if column < width:
+                    place = tensor.place(batch, position, head, column)
+                    value = read(tensor.memory, place, min(self.lanes, width - column), tensor.strides[3]).padded(
+                        self.lanes
+                    )
+                    value = (row + first < length).select(value, 0) if is_ragged else value
+                self.put(into, row, column, value)
+
+    def store_rows(self, matrix: Matrix, tensor: Tensor, batch: Value, first: Place, head: Value) -> None:
+        _, length, _, width = tensor.shape
+        with self.builder.loop(0, self.builder.lift(length - first).minimum(matrix.rows)) as row:
+            for column in range(0, width, self.lanes):
+                value = self.get(matrix, row, column, min(self.lanes, width - column))
+                write(tensor.memory, tensor.place(batch, row + first, head, column), value)
+
+    def transpose(self, source: Matrix, into: Matrix) -> None:
+        lanes = self.lanes
+        with self.builder.loop(0, source.rows, lanes) as row, self.builder.loop(0, source.columns, lanes) as column:
+            square = [self.get(source, row, column + step * source.columns) for step in range(lanes)]
+            for step, value in enumerate(transposed(square)):
+                self.put(into, column, row + step * into.columns, value)
+
+    def multiply(
+        self,
+        into: Matrix,
+        left: Callable[[Value, int, Value], Value],
+        right: Matrix,
+        depth: int,
+        rows: tuple[Place, int] | None = None,
+        initial: Callable[[Value, Value], Value] | None = None,
+    ) -> None:
+        """into = initial(into, column) + left @ right, on `rows` (first, count). `left` takes (strip, row, k)."""
+        builder, lanes = self.builder, self.lanes
+        vectors = 2 if into.columns % (2 * lanes) == 0 else 1
+        first, count = rows or (0, into.rows)
+        with builder.loop(0, into.columns, vectors * lanes) as column, builder.loop(0, count, self.tile_rows) as strip:
+
+            def corner(row: int, vector: int) -> tuple[Value, Value]:
+                return strip + first, column + (row * into.columns + vector * lanes)
+
+            def start(row: int, vector: int) -> Value:
+                if initial is None:
+                    return self.full(0)
+                return initial(self.get(into, *corner(row, vector)), column + vector * lanes)
+
+            tile = tile_variables(builder, self.tile_rows, vectors, start)
+            multiply_accumulate(
+                tile,
+                depth,
+                lambda row, k: left(strip, row, k),
+                lambda k, vector: self.get(right, k, column + vector * lanes),
+                unroll=2 if depth % 2 == 0 else 1,
+            )
+            for row, totals in enumerate(tile):
+                for vector, total in enumerate(totals):
+                    self.put(into, *corner(row, vector), total.get())
+
+    def rows_of(self, matrix: Matrix, first: Place = 0) -> Callable[[Value, int, Value], Value]:
+        return lambda strip, row, k: self.get(matrix, strip + first, k + row * matrix.columns, 1)
+
+    def columns_of(self, matrix: Matrix, first: Place) -> Callable[[Value, int, Value], Value]:
+        return lambda strip, row, k: self.get(matrix, k + first, strip + row, 1)
+
+    @contextmanager
+    def query_vectors(self) -> Iterator[Value]:
+        with self.builder.loop(0, BLOCK, self.lanes) as column:
+            yield column
+
+    def score(
+        self, product: Value, batch: Value, head: Value, query: Value, key: Value, by_query: bool = True
+    ) -> tuple[Value, Value | None]:
+        """The masked score, and the soft cap's slope. Lanes count on from `query` if `by_query`, else from `key`."""
+        builder, scores = self.builder, self.scores
+
+        def places(dtype: DType) -> tuple[Value, Value]:
+            lanes, pair = builder.lane_numbers(self.lanes, dtype), (query.convert(dtype), key.convert(dtype))
+            return (pair[0] + lanes, pair[1]) if by_query else (pair[0], pair[1] + lanes)
+
+        score, slope = scores.scaled(product)
+        return scores.within_bounds(scores.with_mask(score, batch, head, *places(int64)), *places(int32)), slope
+
+    def load_keys_and_values(self, batch: Value, group: Value) -> tuple[Matrix, Matrix]:
+        scores = self.scores
+        scores.read_length(batch)
+        keys, values = (self.matrix(round_up(scores.keys, BLOCK), n) for n in (scores.width, scores.value_width))
+        count = (scores.length + (BLOCK - 1)) & -BLOCK
+        self.load_rows(keys, scores.k, batch, 0, group, scores.length, count)
+        self.load_rows(values, scores.v, batch, 0, group, scores.length, count)
+        return keys, values

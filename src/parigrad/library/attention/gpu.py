@@ -1,0 +1,235 @@
+"""Online-softmax attention on a GPU, and its derivative.
+
+A block keeps some rows of one side in shared memory and streams the other side past them. The derivative has blocks
+that keep queries and blocks that keep keys, so that no two add to one gradient and no atomics are needed.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+
+from parigrad.core.dtypes import float32
+from parigrad.core.shapes import ceil_div, round_up
+from parigrad.ir.elementary import log
+from parigrad.ir.gpu.hardware import Gpu, across_threads, power_of_two_above
+from parigrad.ir.gpu.tiles import (
+    COLUMNS,
+    ROWS,
+    Fragments,
+    SharedTile,
+    current,
+    each,
+    uses_tensor_cores,
+)
+from parigrad.ir.gpu.warpgroups import PANEL, WgmmaTiles
+from parigrad.ir.indices import coordinates
+from parigrad.ir.kernel import Kernel, Place, Value
+from parigrad.ir.low_precision import read
+from parigrad.ir.specs import Call
+from parigrad.library.attention.gpu_streaming import FlashAttention, Tiling
+
+WIDEST_HEAD = 256
+# By the width of a head: the fastest of those tried on an H100.
+_FORWARD_WITH_WGMMA = {
+    64: Tiling(4, 1, 64, uses_wgmma=True, min_blocks_per_sm=4),
+    128: Tiling(8, 1, 64, uses_wgmma=True, min_blocks_per_sm=2),
+}
+_BACKWARD_WITH_WGMMA = {
+    64: Tiling(4, 1, 64, stages=3, uses_wgmma=True, min_blocks_per_sm=3),
+    128: Tiling(4, 1, 64, uses_wgmma=True, min_blocks_per_sm=2),
+}
+_BY_ROW, _BY_COLUMN = (0, 0, 1, 1), (0, 1, 0, 1)
+
+
+def _larger(a: Value, b: Value) -> Value:
+    """May drop a NaN, which still shows in the sum of weights."""
+    return a.builder.apply("larger", a, b)
+
+
+def _halves(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """From a fragment's four values to one for each of its two rows."""
+    return combine(value.shuffle([0, 2]), value.shuffle([1, 3]))
+
+
+def _forward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
+    attention = FlashAttention(call, gpu, tiling)
+    builder, scores, tiles = attention.builder, attention.scores, attention.tiles
+    (keys, values), out = attention.streams, scores.results[0]
+    batch, split, head, query0 = attention.query_block(builder.program_id())
+    queries, load = tiles.shared(attention.kept, scores.width), attention.key_loader(batch, head)
+    tiles.load(queries, scores.q, batch, query0, head)
+    start, end = attention.keys_seen(query0, split)
+    pipeline = attention.stream(start, end, load)
+    pipeline.await_tile()
+    left, outputs = tiles.left_of_tile(queries), tiles.zeros(values.width)
+    peaks, totals = ([builder.variable(builder.const(x, float32, 2)) for _ in outputs] for x in (-math.inf, 0))
+
+    with pipeline.turns() as (key0, stage, fetch):
+        products = tiles.product(left, keys.stage(stage))
+        fetch()
+        tiles.await_products()
+        weights, _ = attention.masked(products, batch, head, query0, key0, by_key=False)
+        for strip, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
+            old = highest = peak.get()
+            for score in weights[strip]:
+                highest = _larger(highest, _halves(score, _larger))
+            peak.set(highest := across_threads(highest, _larger, 1, 4))
+            shift = highest.equals(-math.inf).select(0, highest)
+            decay = attention.exp(old - shift)
+            weights[strip] = [attention.exp(score - shift.shuffle(_BY_ROW)) for score in weights[strip]]
+            total.set(
+                builder.fma(total.get(), decay, _halves(sum(weights[strip][1:], weights[strip][0]), operator.add))
+            )
+            for output in outputs[strip]:
+                output.set(output.get() * decay.shuffle(_BY_ROW))
+        tiles.multiply(outputs, tiles.left_of_fragments(weights), values.stage(stage), transposed=False)
+
+    inverses = []
+    for strip, (peak, partial) in enumerate(zip(peaks, totals, strict=True)):
+        total = across_threads(partial.get(), operator.add, 1, 4)
+        empty = total.equals(0)
+        inverses.append((1 / empty.select(1, total)).shuffle(_BY_ROW))
+        logs = empty.select(scores.empty_log, peak.get() * (1 / attention.unit) + log(total))
+        for half in (0, 1):
+            query = query0 + tiles.row + (strip * ROWS + 8 * half)
+            with builder.when(tiles.column.equals(0) & (query < scores.queries)):
+                scores.write_log(logs.shuffle([half]), batch, head, query, split)
+    normalised = each(lambda strip, column, x: x.get() * inverses[strip], outputs)
+    tiles.store(normalised, out, batch * scores.kv_splits + split, query0, head)
+    return builder.finish(call.op, attention.query_programs, tiles.threads, tiling.min_blocks_per_sm)
+
+
+def _query_gradient(attention: FlashAttention, kept: list[SharedTile], program: Value) -> None:
+    scores, tiles = attention.scores, attention.tiles
+    (keys, values), (grad, *statistics) = attention.streams, scores.saved
+    batch, split, head, query0 = attention.query_block(program)
+    load = attention.key_loader(batch, head)
+    for tile, tensor in zip(kept, (scores.q, grad), strict=True):
+        tiles.load(tile, tensor, batch, query0, head)
+    start, end = attention.keys_seen(query0, split)
+    pipeline = attention.stream(start, end, load)
+    rows = [
+        (tiles.rows_of(strip).shuffle([0, 2]) + query0).minimum(scores.queries - 1) for strip in range(tiles.strips)
+    ]
+    logs, deltas = ([read(x.memory, x.place(batch, head, row)).shuffle(_BY_ROW) for row in rows] for x in statistics)
+    pipeline.await_tile()
+    lefts, totals = [tiles.left_of_tile(tile) for tile in kept], tiles.zeros(keys.width)
+
+    with pipeline.turns() as (key0, stage, fetch):
+        products, pulled = (tiles.product(left, x.stage(stage)) for left, x in zip(lefts, (keys, values), strict=True))
+        fetch()
+        tiles.await_products(1)
+        masked, uncapped = attention.masked(products, batch, head, query0, key0, by_key=False)
+        weights = each(lambda strip, _, score: attention.weight(score, logs[strip]), masked)
+        tiles.await_products()
+        slopes = each(uncapped, each(lambda strip, _, weight, x: weight * (x.get() - deltas[strip]), weights, pulled))
+        tiles.multiply(totals, tiles.left_of_fragments(slopes), keys.stage(stage), transposed=False)
+    tiles.store(each(lambda strip, column, x: x.get() * scores.scale, totals), scores.results[0], batch, query0, head)
+
+
+def _key_gradients(attention: FlashAttention, kept: list[SharedTile], program: Value) -> None:
+    builder, scores, tiles = attention.builder, attention.scores, attention.tiles
+    (queries, grads), (grad, *statistics), streamed = attention.streams, scores.saved, attention.streamed
+    batch, group, block = coordinates(program, (scores.batch, scores.groups, ceil_div(scores.keys, attention.kept)))
+    key0 = block * attention.kept
+    scores.read_length(batch)
+    start, end = scores.queries_seeing(key0, attention.kept, streamed)
+    saved = [builder.shared_memory(float32, attention.stages * streamed) for _ in statistics]
+    for tile, tensor in zip(kept, (scores.k, scores.v), strict=True):
+        tiles.load(tile, tensor, batch, key0, group, scores.length)
+    for_keys, for_values = tiles.zeros(queries.width), tiles.zeros(grads.width)
+
+    def load(first: Place, stage: Place) -> None:
+        tiles.load(queries.stage(stage), scores.q, batch, first, head)
+        tiles.load(grads.stage(stage), grad, batch, first, head)
+        with builder.loop(builder.thread(), streamed, tiles.threads) as row:
+            for memory, tensor in zip(saved, statistics, strict=True):
+                source = tensor.place(batch, head, (row + first).minimum(scores.queries - 1))
+                tiles.copy(memory, row + stage * streamed, tensor, source, 1, True)
+
+    def delta() -> Fragments:
+        return tiles.product(tiles.left_of_tile(kept[1]), grads.stage(stage))
+
+    def statistic(which: int, column: int) -> Value:
+        place = stage * streamed + tiles.column + column * COLUMNS
+        return builder.load(saved[which], place, 2, align=2).shuffle(_BY_COLUMN)
+
+    with builder.loop(0, scores.sharing) as member:
+        head = group * scores.sharing + member
+        pipeline = attention.stream(start, end, load)
+        with pipeline.turns() as (query0, stage, fetch):
+            products = tiles.product(tiles.left_of_tile(kept[0]), queries.stage(stage))
+            # Where products run behind the threads, the second starts now. Elsewhere it would only hold registers.
+            pulled = delta() if isinstance(tiles, WgmmaTiles) else None
+            fetch()
+            tiles.await_products(1)
+            masked, uncapped = attention.masked(products, batch, head, query0, key0, by_key=True)
+            weights = each(lambda strip, column, score: attention.weight(score, statistic(0, column)), masked)
+            tiles.multiply(for_values, tiles.left_of_fragments(weights), grads.stage(stage), transposed=False)
+            pulled = pulled or delta()
+            tiles.await_products(1)
+            slopes = each(lambda strip, column, weight, x: weight * (x.get() - statistic(1, column)), weights, pulled)
+            slopes = each(uncapped, slopes)
+            tiles.multiply(for_keys, tiles.left_of_fragments(slopes), queries.stage(stage), transposed=False)
+        # The next head fills the first stage anew. With no query to stream, nothing has waited for this one's copies.
+        tiles.await_copies()
+    tiles.store(each(lambda strip, column, x: x.get() * scores.scale, for_keys), scores.results[1], batch, key0, group)
+    tiles.store(current(for_values), scores.results[2], batch, key0, group)
+
+
+def _backward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
+    attention = FlashAttention(call, gpu, tiling)
+    builder, scores = attention.builder, attention.scores
+    kept = [attention.tiles.shared(attention.kept, width) for width in (scores.width, scores.value_width)]
+    key_programs = scores.batch * scores.groups * ceil_div(scores.keys, attention.kept)
+    with builder.when(builder.program_id() < key_programs):
+        _key_gradients(attention, kept, builder.program_id())
+    with builder.when(builder.program_id() >= key_programs):
+        _query_gradient(attention, kept, builder.program_id() - key_programs)
+    programs = key_programs + attention.query_programs
+    return builder.finish("attention_backward", programs, attention.tiles.threads, tiling.min_blocks_per_sm)
+
+
+def _first_that_fits(build: Callable[[Call, Gpu, Tiling], Kernel], call: Call, gpu: Gpu, best: Tiling) -> Kernel:
+    smaller = [tiling for tiling in (Tiling(4, 1, 32), Tiling(2, 1, 16), Tiling(1, 1, 16)) if tiling < best]
+    for tiling in (best, *smaller):
+        if (kernel := build(call, gpu, tiling)).shared_memory_bytes <= gpu.shared_bytes:
+            break
+    return kernel
+
+
+def fits_shared_memory(width: int, value_width: int, gpu: Gpu) -> bool:
+    """Whether the smallest float32 tiling does: three tiles of each width, one of weights, and the statistics."""
+    floats = sum(3 * ROWS * (round_up(extent, ROWS) + 4) for extent in (width, value_width)) + ROWS * (ROWS + 8)
+    return 4 * floats <= gpu.shared_bytes
+
+
+def _widest(call: Call) -> int:
+    return max(operand.shape[3] for operand in call.operands[:3])
+
+
+def _suits_wgmma(call: Call, gpu: Gpu) -> bool:
+    q, _, v = call.operands[:3]
+    has_panels = q.shape[3] == v.shape[3] and q.shape[3] in _FORWARD_WITH_WGMMA
+    return gpu.has_wgmma and uses_tensor_cores(gpu, q.dtype) and has_panels and min(q.shape[1], v.shape[1]) > PANEL
+
+
+def attention_kernel(call: Call, gpu: Gpu) -> Kernel:
+    if _suits_wgmma(call, gpu):
+        return _forward(call, gpu, _FORWARD_WITH_WGMMA[_widest(call)])
+    return _first_that_fits(_forward, call, gpu, Tiling(4, 1, 64 if _widest(call) <= 128 else 32))
+
+
+def decoding_kernel(call: Call, gpu: Gpu) -> Kernel:
+    """Small blocks, of which many run at once: the work is reading the keys, not multiplying."""
+    warps = min(4, power_of_two_above(ceil_div(call.operands[0].shape[1], ROWS)))
+    return _first_that_fits(_forward, call, gpu, Tiling(warps, 1, 32))
+
+
+def attention_backward_kernel(call: Call, gpu: Gpu) -> Kernel:
+    if _suits_wgmma(call, gpu):
+        return _backward(call, gpu, _BACKWARD_WITH_WGMMA[_widest(call)])
+    # Two strips use twice what is read from shared memory, but only narrow heads leave the registers for them.
+    q = call.operands[0]
+    strips = 2 if _widest(call) <= 64 and q.shape[1] >= 512 and uses_tensor_cores(gpu, q.dtype) else 1
+    return _first_that_fits(_backward, call, gpu, Tiling(4, strips, 32))

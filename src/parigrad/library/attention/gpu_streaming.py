@@ -1,0 +1,129 @@
+"""How a block of an attention kernel streams tiles through shared memory, and scores them."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from parigrad.core.shapes import ceil_div
+from parigrad.ir.elementary import exp_of_weight
+from parigrad.ir.gpu.hardware import Gpu
+from parigrad.ir.gpu.pipeline import Pipeline
+from parigrad.ir.gpu.tiles import (
+    Fragments,
+    current,
+    each,
+    make_tiles,
+    uses_tensor_cores,
+)
+from parigrad.ir.gpu.warpgroups import WgmmaTiles
+from parigrad.ir.indices import coordinates
+from parigrad.ir.kernel import Place, Value
+from parigrad.ir.specs import Call
+from parigrad.library.attention.common import Scores
+
+
+class Tiling(NamedTuple):
+    warps: int
+    strips: int
+    streamed: int  # Rows in each tile of the streamed side.
+    stages: int = 2  # Such tiles in shared memory.
+    uses_wgmma: bool = False
+    min_blocks_per_sm: int = 0  # As in `Kernel`.
+
+
+class FlashAttention:
+    def __init__(self, call: Call, gpu: Gpu, tiling: Tiling) -> None:
+        self.builder = gpu.builder(call)
+        self.scores = scores = Scores(self.builder, call)
+        dtype = call.operands[0].dtype
+        self.tiles = tiles = (
+            WgmmaTiles(self.builder, gpu, dtype, tiling.warps)
+            if tiling.uses_wgmma
+            else make_tiles(self.builder, gpu, dtype, tiling.warps, tiling.strips)
+        )
+        self.kept, self.streamed, self.stages = tiles.rows, tiling.streamed, tiling.stages
+        self.streams = [tiles.shared(self.streamed, width, self.stages) for width in (scores.width, scores.value_width)]
+        # Weights that are about to be narrowed can come from the hardware's fast-math power of two. A mask rules that
+        # out, because scaling its most negative values would overflow.
+        self.in_twos = uses_tensor_cores(gpu, dtype) and scores.mask is None
+        self.unit = math.log2(math.e) if self.in_twos else 1.0
+        # Backwards no maximum is sought, so products stay unscaled until the multiply-add that makes their exponent.
+        self.scales_late = (
+            self.in_twos and bool(scores.saved) and scores.softcap is None and 1e-30 < scores.scale < 1e30
+        )
+
+    def exp(self, x: Value) -> Value:
+        return self.builder.apply("fast_math_exp2", x) if self.in_twos else exp_of_weight(x)
+
+    def weight(self, score: Value, logsumexp: Value) -> Value:
+        if self.scales_late:
+            return self.exp(self.builder.fma(score, self.scores.scale * self.unit, logsumexp * -self.unit))
+        return self.exp(self.builder.fma(logsumexp, -self.unit, score))
+
+    def stream(self, start: Place, end: Place, load: Callable[[Place, Place], None]) -> Pipeline:
+        (pipeline := Pipeline(self.tiles, self.stages, start, end, self.streamed, load)).begin()
+        return pipeline
+
+    def key_loader(self, batch: Value, head: Value) -> Callable[[Place, Place], None]:
+        scores = self.scores
+        length = scores.length if scores.kv_splits == 1 else self.builder.lift(scores.length)  # A split may be empty.
+
+        def load(first: Place, stage: Place) -> None:
+            for tile, tensor in zip(self.streams, (scores.k, scores.v), strict=True):
+                self.tiles.load(tile.stage(stage), tensor, batch, first, head // scores.sharing, length)
+
+        return load
+
+    def masked(
+        self, products: Fragments, batch: Value, head: Value, query0: Value, key0: Value, by_key: bool
+    ) -> tuple[Fragments, Callable[[int, int, Value], Value]]:
+        """The scores of a tile, as `exp` or `weight` takes them, and the map of their gradients through the soft cap.
+
+        Its rows are keys if `by_key`, else queries.
+        """
+        bends: dict[tuple[int, int], Value | None] = {}
+        scores, tiles = self.scores, self.tiles
+        queries, keys = (self.streamed, self.kept) if by_key else (self.kept, self.streamed)
+
+        def places(strip: int, column: int) -> tuple[Value, Value]:
+            rows, columns = tiles.rows_of(strip), tiles.columns_of(column)
+            return (columns + query0, rows + key0) if by_key else (rows + query0, columns + key0)
+
+        def scaled(strip: int, column: int, product: Value) -> Value:
+            score, bends[strip, column] = scores.scaled(product.get(), self.unit)
+            product.set(score if scores.mask is None else scores.with_mask(score, batch, head, *places(strip, column)))
+            return product
+
+        def bounded(strip: int, column: int, score: Value) -> Value:
+            score.set(scores.within_bounds(score.get(), *places(strip, column)))
+            return score
+
+        def uncapped(strip: int, column: int, slope: Value) -> Value:
+            return slope if (bend := bends.get((strip, column))) is None else slope * bend
+
+        if not self.scales_late:
+            each(scaled, products)
+        last_seen = scores.last_key(query0) if scores.causal else scores.length - 1
+        on_edge = (key0 + (keys - 1) > last_seen) | (query0 + queries > scores.queries)
+        if scores.window is not None:
+            on_edge |= key0 <= scores.last_key(query0 + (queries - 1)) - scores.window
+        with self.builder.when(on_edge):
+            each(bounded, products)
+        return current(products), uncapped
+
+    def query_block(self, program: Value) -> tuple[Value, Value, Value, Value]:
+        """The batch, split, head and first query. Late queries come first, since under `causal` they take longest."""
+        batch, split, head, block = coordinates(program, self.query_grid)
+        self.scores.read_length(batch)
+        return batch, split, head, (self.query_grid[-1] - 1 - block) * self.kept
+
+    def keys_seen(self, query0: Value, split: Value) -> tuple[Place, Value]:
+        return self.scores.share(self.scores.keys_seen(query0, self.kept, self.streamed), split, self.streamed)
+
+    @property
+    def query_grid(self) -> tuple[int, ...]:
+        return self.scores.batch, self.scores.kv_splits, self.scores.heads, ceil_div(self.scores.queries, self.kept)
+
+    @property
+    def query_programs(self) -> int:
+        return math.prod(self.query_grid)

@@ -1,0 +1,91 @@
+"""Attention with no kernel of its own: its decomposition, on one block of queries at a time, so that memory stays
+linear.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from parigrad.graph.closed import Mapped
+from parigrad.graph.op import Node
+from parigrad.library.attention.op import ATTENTION
+from parigrad.library.loop.op import loop
+from parigrad.library.lowered import as_view, sliced
+from parigrad.library.lowering import Lowering, needs_order
+from parigrad.ops.indexing import TAKE
+from parigrad.ops.sources import iota
+from parigrad.ops.views import concat
+
+# They decide the bits of exact mode's results.
+_MAX_SCORES = 1 << 24
+_MIN_QUERIES = 32
+# Elsewhere blocks are taller, since each adds to the gradients of all keys and values. On an H200, those of 1,024
+# queries take at most 7% longer than stored scores, and those of 512 a fifth. They shrink only where they grow large.
+_FAST_QUERIES, _LARGE_SCORES, _MIN_IF_LARGE = 1024, 1 << 26, 256
+SHORT_KEYS = 512  # On so few, all the scores take a bounded multiple of the queries' memory.
+
+# For each operand before the limits, and for each result: the axis along which its queries lie. A result with none
+# is a sum over them.
+_FORWARD_AXES = (1, None, None), (1, 2)
+_BACKWARD_AXES = (1, None, None, 1, 2, 2), (1, None, None)
+
+
+def _unrepeated(x: Node) -> Node:
+    """A loop stores its operands, and a broadcast mask would then be as large as all the scores."""
+    for axis, stride in enumerate(as_view(x)[1].strides):
+        x = x if stride else sliced(x, axis, 0, 1)
+    return x
+
+
+def _unstacked(blocks: Node, axis: int) -> Node:
+    count, *shape = blocks.shape
+    shape[axis] *= count
+    return blocks.permute(*range(1, axis + 1), 0, *range(axis + 1, blocks.ndim)).reshape(tuple(shape))
+
+
+def _looped(node: Node, decomposition: Callable[..., Any], height: int, inputs: Sequence[Node]) -> tuple[Node, ...]:
+    """The sums start from the last block, which takes any remainder."""
+    given_axes, made_axes = _FORWARD_AXES if node.op is ATTENTION else _BACKWARD_AXES
+    axes = [*given_axes, *(2 if x.ndim == 4 else None for x in inputs[len(given_axes) :])]
+    inputs = [x.wide() if axis is None and x.ndim == 4 else x for x, axis in zip(inputs, axes, strict=True)]
+    queries = inputs[0].shape[1]
+    count = (queries - 1) // height
+
+    def block(pick: Callable[[Node, int], Node], **later: Node) -> tuple[list[Node], list[Node]]:
+        operands = [x if axis is None else pick(x, axis) for x, axis in zip(inputs, axes, strict=True)]
+        made = list(zip(decomposition(*operands, **node.attrs, **later), made_axes, strict=True))
+        return [x for x, axis in made if axis is None], [x for x, axis in made if axis is not None]
+
+    def step(totals: Sequence[Node], slices: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        (rows,) = slices
+        shares, parts = block(lambda x, axis: TAKE(x, rows, axis=axis), later=queries - height - rows.slice(0, 0, 1))
+        return [total + share for total, share in zip(totals, shares, strict=True)], parts
+
+    shares, ends = block(lambda x, axis: x.slice(axis, count * height, queries - count * height))
+    results = loop(step, shares, [iota(count * height, node.device).reshape((count, height))], count, False)
+    stacks = zip(results[len(shares) :], ends, (axis for axis in made_axes if axis is not None), strict=True)
+    joined = [concat([_unstacked(stack, axis), end], axis) for stack, end, axis in stacks]
+    wide = [*joined, *results[: len(shares)]]
+    return tuple(x.astype(wanted.dtype) for x, wanted in zip(wide, node.results, strict=True))
+
+
+def _fitting_queries(node: Node, heads: int, keys: int) -> int | None:
+    fewest = _MIN_QUERIES
+    if not needs_order(node):
+        if keys <= SHORT_KEYS:
+            return None
+        fewest = min(_FAST_QUERIES, max(_MIN_IF_LARGE, _LARGE_SCORES // (heads * keys)))
+    return max(fewest, _MAX_SCORES // (heads * keys))
+
+
+def in_query_blocks(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    (batch, queries, heads, _), keys, decomposition = inputs[0].shape, inputs[1].shape[1], node.op.decomposition
+    assert decomposition is not None
+    fitting = _fitting_queries(node, batch * heads, keys) or queries
+    if queries <= fitting:
+        return lowering.inline(inputs, lambda *operands: decomposition(*operands, **node.attrs))
+
+    def define(*operands: Node) -> tuple[Node, ...]:
+        whole = [x.broadcast_to(like.shape) for x, like in zip(operands, inputs, strict=True)]
+        return _looped(node, decomposition, 1 << fitting.bit_length() - 1, whole)
+
+    return lowering.inline([*map(_unrepeated, inputs)], define)

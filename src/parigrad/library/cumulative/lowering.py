@@ -1,0 +1,70 @@
+"""Scans take the form [outer, length, inner]. A long one is cut into chunks, each told the total of those before it."""
+
+import math
+
+from parigrad.core.dtypes import DType, float64
+from parigrad.core.shapes import ceil_div
+from parigrad.graph.op import Node, Op
+from parigrad.ir.combine import accumulator
+from parigrad.ir.specs import Space
+from parigrad.library.cumulative.op import SCANS
+from parigrad.library.lowered import HOST, as_view, is_free, reshaped, sliced, viewed
+from parigrad.library.lowering import Lowering, lowering_rule, needs_order
+from parigrad.library.reduce.lowering import in_order, in_stages, memory_order, permuted
+from parigrad.ops.casts import CAST
+from parigrad.ops.elementwise import COPY
+
+# Scans each `chunk` of the middle axis. Each but the first goes on from its own row of `carries`.
+RUNNING = Op("running", "opaque", lambda x, *carries, dtype, **_: (x.shape, dtype))
+
+_ROW_CHUNK = 4096  # The templates rely on both being whole numbers of their tiles.
+_COLUMN_CHUNK = 64
+_ORDERED_CHUNK = 256
+
+
+def _chunk(space: Space, on_gpu: bool) -> int:
+    """Cutting costs a second read, so it is only for want of programs. It orders sums, so threads have no say."""
+    outer, length, inner = space
+    if not on_gpu:
+        stays_whole = outer * ceil_div(inner, 256) >= 16 or math.prod(space) <= 1 << 16
+    elif inner == 1:
+        stays_whole = length <= (1 << 20 if outer >= 256 else 4 * _ROW_CHUNK)
+    else:
+        stays_whole = outer * inner >= 1 << 17 and length <= 4096
+    return length if stays_whole else min(length, _ROW_CHUNK if inner == 1 else _COLUMN_CHUNK)
+
+
+def _before_cast(x: Node) -> Node:
+    """The kernel widens as it reads, which saves a pass over a mask that is counted."""
+    base, layout = as_view(x)
+    if base.op is not CAST or base.dtype is not accumulator(base.dtype):
+        return x
+    (source,) = base.inputs
+    if source.dtype.kind not in "biu" and not is_free(base):
+        return x
+    return source if base is x else viewed(source, layout)
+
+
+@lowering_rule(*SCANS.values())
+def _scan(lowering: Lowering, node: Node, x: Node) -> Node:
+    if x.dtype is float64 and not lowering.target.has_float64:
+        return HOST(COPY(x), op=node.op.name, attrs=tuple(node.attrs.items()), type=node.type)
+    order = tuple(range(x.ndim)) if needs_order(node) else memory_order(x)
+    x, axis = permuted(_before_cast(x), order), order.index(node.attrs["axis"])
+    space = Space(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+    running = _in_chunks(lowering, node, reshaped(x, tuple(space)), node.dtype, node.attrs["exclusive"])
+    return permuted(reshaped(running, x.shape), tuple(order.index(n) for n in range(x.ndim)))
+
+
+def _in_chunks(lowering: Lowering, node: Node, x: Node, dtype: DType, exclusive: bool) -> Node:
+    how, reverse = node.op.name.removeprefix("cum"), node.attrs["reverse"]
+    outer, length, inner = space = Space(*x.shape)
+    chunk, reduce, attrs, operands = _chunk(space, lowering.target.gpu is not None), in_stages, {}, [x]
+    if needs_order(node):
+        chunk, reduce, attrs = min(length, _ORDERED_CHUNK), in_order, {"ordered": True}
+    if earlier := ceil_div(length, chunk) - 1:  # Chunks count from where the scan starts, so these are all whole.
+        passed = sliced(x, 1, length - earlier * chunk if reverse else 0, earlier * chunk).astype(accumulator(dtype))
+        totals = reshaped(reduce(passed, how, Space(outer * earlier, chunk, inner)), (outer, earlier, inner))
+        operands.append(_in_chunks(lowering, node, totals, totals.dtype, False) if earlier > 1 else totals)
+    running = RUNNING(*operands, dtype=dtype, how=how, reverse=reverse, exclusive=exclusive, chunk=chunk, **attrs)
+    return lowering.call(running, operands)

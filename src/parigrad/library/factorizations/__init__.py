@@ -1,0 +1,1 @@
+"""Matrix factorizations, which LAPACK does on the host."""

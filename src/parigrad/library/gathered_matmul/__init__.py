@@ -1,0 +1,1 @@
+"""Products of matrices that index arrays pick."""

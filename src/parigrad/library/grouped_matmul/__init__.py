@@ -1,0 +1,1 @@
+"""The grouped GEMM of a mixture of experts."""

@@ -1,0 +1,64 @@
+"""The product of each row with its expert's matrix, and the sums of outer products that are its derivative."""
+
+import numpy as np
+
+from parigrad.core.dtypes import FLOATS, DType
+from parigrad.core.shapes import Shape
+from parigrad.graph.op import Node, Op, check_dtype, define_op
+from parigrad.graph.samples import integers, sample, values
+from parigrad.library.gathered_matmul.op import gathered_product
+from parigrad.library.matmul.op import MATMUL
+from parigrad.ops.elementwise import WHERE
+from parigrad.ops.sources import iota
+
+
+def _product_type(x: Node, weights: Node, experts: Node) -> tuple[Shape, DType]:
+    check_dtype("grouped_matmul", x.dtype, FLOATS)
+    return (x.shape[0], weights.shape[2]), x.dtype
+
+
+def _product_decomposition(x: Node, weights: Node, experts: Node) -> Node:
+    rows, inner = x.shape
+    products = gathered_product(x.reshape((rows, 1, inner)), weights, iota(rows, x.device), experts)
+    return products.reshape((rows, weights.shape[2]))
+
+
+# Row i is x[i] @ weights[experts[i]]. It trusts its indices: pass them through `checked`.
+GROUPED_MATMUL: Op = define_op(
+    "grouped_matmul",
+    "composite",
+    _product_type,
+    reference=lambda x, weights, experts: np.einsum("mk,mkn->mn", x, weights[experts]),
+    vjp=lambda grad, out, x, weights, experts: (
+        GROUPED_MATMUL(grad, weights.transposed(), experts),
+        GROUPED_OUTER(x, grad, experts, count=weights.shape[0]),
+        None,
+    ),
+    decomposition=_product_decomposition,
+    dtypes=FLOATS,
+    samples=[sample(values(7, 5), values(3, 5, 6), integers((7,), 0, 3))],
+    accuracy="accumulated",
+)
+
+
+def outer_composed(x: Node, y: Node, experts: Node, count: int) -> Node:
+    is_member = experts.reshape((experts.size, 1)).equals(iota(count, x.device).reshape((count, 1, 1)))
+    return MATMUL(WHERE(is_member, x, 0).transposed(), WHERE(is_member, y, 0))
+
+
+# Matrix e of `count` is the sum of outer(x[i], y[i]) over the rows i whose expert is e.
+GROUPED_OUTER: Op = define_op(
+    "grouped_outer",
+    "composite",
+    lambda x, y, experts, count: ((count, x.shape[1], y.shape[1]), x.dtype),
+    reference=lambda x, y, experts, count: np.stack([x[experts == e].T @ y[experts == e] for e in range(count)]),
+    vjp=lambda grad, out, x, y, experts, count: (
+        GROUPED_MATMUL(y, grad.transposed(), experts),
+        GROUPED_MATMUL(x, grad, experts),
+        None,
+    ),
+    decomposition=outer_composed,
+    dtypes=FLOATS,
+    samples=[sample(values(11, 19), values(11, 6), integers((11,), 0, 3), count=4)],
+    accuracy="accumulated",
+)

@@ -1,0 +1,136 @@
+"""The loop: one op, whatever its length, that runs a closed graph for each slice of some arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from parigrad.core.dtypes import is_complex
+from parigrad.core.errors import DeviceError
+from parigrad.core.modes import modes, using_mode
+from parigrad.graph.closed import substitute
+from parigrad.graph.node import ArrayType, ancestors
+from parigrad.graph.op import Node, define_op
+from parigrad.ops.complex import from_pairs, pairs
+from parigrad.ops.indexing import CHECK_INDEX
+from parigrad.ops.sources import RESULT, placeholder
+
+T = TypeVar("T")
+Step = Callable[[Sequence[Node], Sequence[Node]], tuple[Sequence[Node], Sequence[Node]]]
+
+
+class Body:
+    """A closed graph from (carries, slices, constants) to (carries, slices of results). Equal structure is equality."""
+
+    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node], carries: int, slices: int) -> None:
+        self.inputs, self.outputs, self.carries, self.slices = tuple(inputs), tuple(outputs), carries, slices
+        given = set(inputs)
+        self.nodes = [node for node in ancestors(outputs) if node not in given]
+        numbers = {node: number for number, node in enumerate([*inputs, *self.nodes])}
+        origins = [x.source if x.op is CHECK_INDEX else x.exact for x in self.nodes]
+        steps = [
+            (x.op, x.type, origin, *x.attrs.items(), *map(numbers.get, x.inputs))
+            for x, origin in zip(self.nodes, origins, strict=True)
+        ]
+        self._key = (carries, slices, *(x.type for x in inputs)), tuple(steps), tuple(map(numbers.get, outputs))
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Body) and self._key == other._key
+
+    def __call__(self, *inputs: Node) -> list[Node]:
+        """One step, recorded anew on these inputs."""
+        copies = substitute(self.nodes, dict(zip(self.inputs, inputs, strict=True)))
+        return [copies[node] for node in self.outputs]
+
+    def split(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """Something for each input, as those of the carries, of the slices and of the constants."""
+        end = self.carries + self.slices
+        return list(items[: self.carries]), list(items[self.carries : end]), list(items[end:])
+
+
+def _type(*inputs: Node, body: Body, length: int, reverse: bool) -> list[ArrayType]:
+    stacked = [ArrayType((length, *node.shape), node.dtype) for node in body.outputs[body.carries :]]
+    return [node.type for node in inputs[: body.carries]] + stacked
+
+
+# Its derivatives and its batching rule transform the body, so they are in autodiff/loops.py.
+LOOP = define_op("loop", "opaque", _type, checks_indices=True)
+
+
+def _close(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
+    """Cuts out what depends on the inputs: gives its own inputs and outputs, and the outer nodes that it also reads."""
+    nodes, varying = ancestors(outputs), set(inputs)
+    for node in nodes:
+        if not varying.isdisjoint(node.inputs):
+            varying.add(node)
+    needed = set(outputs)
+    inside: list[Node] = []
+    outside: list[Node] = []
+    for node in reversed(nodes):
+        if node in needed and node not in inputs:
+            # A view costs nothing inside, where outside it would be stored.
+            is_inside = node in varying or (node.op.kind == "view" and node.buffer is None)
+            (inside if is_inside else outside).append(node)
+            needed.update(node.inputs if is_inside else ())
+    outside.reverse()
+    copies = {node: placeholder(node.type, node.device) for node in (*inputs, *outside)}
+    own = list(copies.values())
+    copies = substitute(inside[::-1], copies)
+    return own, [copies[node] for node in outputs], outside
+
+
+def _as_real(x: Node) -> Node:
+    return pairs(x) if is_complex(x.dtype) else x
+
+
+def _like(x: Node, original: Node) -> Node:
+    return from_pairs(x) if is_complex(original.dtype) else x
+
+
+def loop(step: Step, carries: Sequence[Node], xs: Sequence[Node], length: int, reverse: bool) -> list[Node]:
+    """The last carries and the stacked results of `step(carries, slices)`, which is called once, on placeholders."""
+    starts = [placeholder(node.type, node.device) for node in carries]
+    slices = [placeholder(ArrayType(x.shape[1:], x.dtype), x.device) for x in xs]
+    with using_mode("holds_backlog", True):
+        ends, ys = step(starts, slices)
+    # A carry that no step changes is a constant, which a derivative need not store for each step, nor `vmap` repeat.
+    moving = [n for n, end in enumerate(ends) if end is not starts[n]]
+    fixed = [n for n, end in enumerate(ends) if end is starts[n]]
+    if length == 0 or not (moving or ys):
+        return [*carries, *(y.filled(0, (length, *y.shape)) for y in ys)]
+    inputs = [*(starts[n] for n in moving), *slices, *(starts[n] for n in fixed)]
+    operands = [*(carries[n] for n in moving), *xs, *(carries[n] for n in fixed)]
+    results = _looped(inputs, [*(ends[n] for n in moving), *ys], operands, len(moving), len(xs), length, reverse)
+    last = dict(zip(moving, results, strict=False))
+    return [*(last.get(n, x) for n, x in enumerate(carries)), *results[len(moving) :]]
+
+
+def loop_or_step(step: Step, carries: Sequence[Node], xs: Sequence[Node], reverse: bool) -> list[Node]:
+    """A `loop` along `xs`, or if they have one slice just that step, which can then fuse with its neighbours."""
+    if (length := xs[0].shape[0]) != 1:
+        return loop(step, carries, xs, length, reverse)
+    ends, ys = step(carries, [x.reshape(x.shape[1:]) for x in xs])
+    return [*ends, *(y.reshape((1, *y.shape)) for y in ys)]
+
+
+def _looped(
+    given: list[Node], made: list[Node], operands: list[Node], carries: int, slices: int, length: int, reverse: bool
+) -> list[Node]:
+    inputs, outputs, constants = _close(given, made)
+    operands = [_as_real(node) for node in (*operands, *constants)]
+    if any(is_complex(node.dtype) for node in (*inputs, *outputs)):  # The loop's own arrays are real, as kernels' are.
+        whole = Body(inputs, outputs, carries, slices)
+        inputs = [placeholder(_as_real(node).type, node.device) for node in whole.inputs]
+        outputs = [*map(_as_real, whole(*map(_like, inputs, whole.inputs)))]
+    if modes.derivatives:
+        # A derivative needs each step's carries. If none is taken, the compiler drops them.
+        outputs += [node for node in inputs[:carries] if node not in outputs[carries:]]
+    body = Body(inputs, outputs, carries, slices)
+    if strays := [node for node in body.nodes if node.device is not operands[0].device]:
+        raise DeviceError(f"scan: a step uses {operands[0].device} and {strays[0].device}. Keep it to one device.")
+    node = LOOP(*operands, body=body, length=length, reverse=reverse)
+    return [_like(RESULT(node, index=index), x) for index, x in enumerate(made)]

@@ -1,0 +1,89 @@
+"""The ops that exist only after legalization, and how to make and read them."""
+
+from parigrad.core.dtypes import widened
+from parigrad.core.shapes import Shape, ceil_div
+from parigrad.graph.op import Node, Op, constant
+from parigrad.ir.layout import Layout
+from parigrad.ir.specs import Space
+from parigrad.library.matmul.op import MATMUL
+from parigrad.ops.casts import CAST
+from parigrad.ops.elementwise import COPY
+from parigrad.ops.sources import CONSTANT, IOTA
+
+# Any chain of reshapes, permutations, slices and broadcasts that strides can express, over its input's flat order.
+VIEW = Op("view", "view", lambda x, layout: (layout.shape, x.dtype))
+# Reduces its input, read as `space` [outer, length, inner], by `how`. If it is `ordered`, every device combines the
+# elements in one order, which ir/combine.py defines.
+REDUCE = Op("reduce", "reduce", lambda x, how, space, ordered=False: ((space.outer, space.inner), x.dtype))
+# Sums each `row_tile` of rows of its input, read as `space` [rows, length, 1], down the columns. The last may be short.
+PARTIAL_COLUMN_SUM = Op(
+    "partial_column_sum",
+    "reduce",
+    lambda x, space, row_tile: ((ceil_div(space.outer, row_tile), space.length), x.dtype),
+)
+# Runs `op` in NumPy: the last resort.
+HOST = Op("host", "opaque", lambda *inputs, op, attrs, type: type)
+
+LONGEST_LONE_ROW = 4096
+_MAX_STACKED_VIEWS = 3  # Every kernel that reads a stack of views works through all of it.
+
+
+def as_view(node: Node) -> tuple[Node, Layout]:
+    return (node.inputs[0], node.attrs["layout"]) if node.op is VIEW else (node, Layout.contiguous(node.shape))
+
+
+def is_one_element(view: Node) -> bool:
+    """Whether a view picks one element of a larger array. Its argument points there, so the kernel can be shared."""
+    return view.inputs[0].size > 1 and all(stride == 0 for _, stride in view.attrs["layout"].runs())
+
+
+def fits_rows(rows: int, length: int) -> bool:
+    """Whether one program for each row leaves enough programs. It depends on shapes alone, because it orders sums."""
+    return length <= LONGEST_LONE_ROW or (rows >= 64 and length <= 1 << 18)
+
+
+def may_sum_by_row_tiles(how: str, space: Space) -> bool:
+    """Whether a sum of columns is too large to stay in a cache, with rows whose totals a program has room for."""
+    outer, rows, length = space
+    fits = 32 <= length <= (2048 if length % 4 else 8192)
+    return how == "sum" and outer == 1 and fits and rows >= 64 and rows * length > 1 << 15
+
+
+def is_ordered(node: Node) -> bool:
+    """Whether a reduction or a call must keep to the one order of arithmetic that all devices have."""
+    return "ordered" in node.attrs
+
+
+def takes_epilogue(node: Node, matmul_epilogues: bool) -> bool:
+    """An ordered matmul is never a vendor's, and one that may run `uses_wgmma` only if it gets no epilogue."""
+    return node.op is MATMUL and (matmul_epilogues or is_ordered(node) or "uses_wgmma" in node.attrs)
+
+
+def is_free(node: Node) -> bool:
+    """Whether the node costs so little that each kernel that reads it computes it anew."""
+    if node.op is CAST:
+        return node.dtype is widened(node.inputs[0].dtype)
+    return node.op is VIEW or node.op is CONSTANT or node.op is IOTA
+
+
+def viewed(base: Node, layout: Layout) -> Node:
+    return base if layout.shape == base.shape and layout.is_whole(base.size) else VIEW(base, layout=layout)
+
+
+def reshaped(x: Node, shape: Shape) -> Node:
+    base, layout = as_view(x)
+    if (direct := layout.reshaped(shape)) is not None:
+        return viewed(base, direct)
+    stacked = 1
+    while base.op is VIEW:
+        base, stacked = base.inputs[0], stacked + 1
+    return viewed(x if stacked < _MAX_STACKED_VIEWS else COPY(x), Layout.contiguous(shape))
+
+
+def sliced(x: Node, axis: int, start: int, length: int) -> Node:
+    base, layout = as_view(x)
+    return viewed(base, layout.sliced(axis, start, length, 1))
+
+
+def zeros(shape: Shape, like: Node) -> Node:
+    return viewed(constant(0, like.dtype, like.device), Layout(shape, (0,) * len(shape)))

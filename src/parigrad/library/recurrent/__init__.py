@@ -1,0 +1,1 @@
+"""One layer of an RNN, a GRU or an LSTM."""

@@ -1,0 +1,76 @@
+"""Scatters take the form [outer, extent, inner]. A GPU first sorts the updates by destination if they are many."""
+
+import math
+
+from parigrad.core.dtypes import int32, int64, uint32, uint64
+from parigrad.core.shapes import ceil_div
+from parigrad.graph.op import Node, Op
+from parigrad.ir.gpu.hardware import WARP
+from parigrad.library.lowered import reshaped, sliced
+from parigrad.library.lowering import Lowering, lowering_rule, needs_order
+from parigrad.library.scatter.gpu import WARPGROUP
+from parigrad.library.sort.lowering import radix_sorted
+from parigrad.library.sort.op import SEARCHSORTED
+from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
+from parigrad.ops.sources import iota
+
+# Walking costs thousands of reads of each index. Beside wide updates that is little, up to a point.
+_MAX_WALKED, _MAX_WALKED_WIDE = 1 << 12, 1 << 15
+_LEVELS = 3  # Of updates and sums of their groups.
+_SPAN = 256  # Destinations whose threads share one search through all of the keys.
+
+# The operands are the base, sorted destinations [count], where every `span`-th destination starts among them, and the
+# updates in that order. If it `adds`, each further operand holds the sums of groups of the one before.
+SCATTER_RUNS = Op("scatter_runs", "opaque", lambda base, *_, adds, span: base.type)
+
+
+@lowering_rule(SCATTER, SCATTER_ADD)
+def _scatter(lowering: Lowering, node: Node, x: Node, index: Node, updates: Node) -> Node:
+    if index.size == 0:
+        return x
+    axis, target = node.attrs["axis"], lowering.target
+    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    if node.op is SCATTER_ADD:
+        x, updates = x.wide(), updates.wide()
+    x, updates = reshaped(x, (outer, x.shape[axis], inner)), reshaped(updates, (outer, index.size, inner))
+    most = _MAX_WALKED_WIDE if inner >= WARP else _MAX_WALKED
+    index = reshaped(index, (index.size,))
+    if target.gpu and index.size > min(most, target.max_scattered or most):
+        adds = node.op is SCATTER_ADD
+        last = x.shape[1] - 1 + node.attrs.get("may_skip", False)
+        x = _scatter_sorted(lowering, x, index, updates, last, adds, uses_wgmma=adds and not needs_order(node))
+    else:
+        # The kernel that checks the indices then writes, and every program reads, half as much.
+        operands = [x, index.astype(int32 if x.shape[1] < 2**31 else int64), updates]
+        x = lowering.call(node.op(*operands, **node.attrs | {"axis": 1}), operands)
+    return reshaped(x.astype(node.dtype), node.shape)
+
+
+def _scatter_sorted(
+    lowering: Lowering, x: Node, index: Node, updates: Node, last: int, adds: bool, uses_wgmma: bool
+) -> Node:
+    """`last` is the greatest index there can be."""
+    outer, extent, inner = x.shape
+    keys = reshaped(index.astype(uint32 if extent < 2**31 else uint64), (1, index.size))
+    bits = max(1, last.bit_length())
+    if updates.size == index.size:  # They travel with their keys, which spares a gather from all over memory.
+        cargo = reshaped(updates, keys.shape)
+        cargo, keys = radix_sorted(lowering, keys, bits, cargo, results=(updates.dtype, keys.dtype))
+        levels = [reshaped(cargo, updates.shape)]
+    else:
+        order, keys = radix_sorted(lowering, keys, bits, results=(int64, keys.dtype))
+        levels = [TAKE(updates, reshaped(order, index.shape), axis=1)]
+    while uses_wgmma and len(levels) < _LEVELS and (groups := levels[-1].shape[1] // WARPGROUP) > 1:
+        grouped = reshaped(sliced(levels[-1], 1, 0, groups * WARPGROUP), (outer, groups, WARPGROUP, inner))
+        sums = lowering.inline([grouped], lambda members: members.sum(2))
+        assert isinstance(sums, Node)
+        levels.append(sums)
+    span = 1 if outer * inner >= WARP else _SPAN
+    keys = reshaped(keys, index.shape)
+    bounds = lowering.inline(
+        [keys],
+        lambda table: SEARCHSORTED(table, iota(ceil_div(extent, span) + 1, x.device, table.dtype) * span, right=False),
+    )
+    assert isinstance(bounds, Node)
+    operands = [x, keys, bounds, *levels]
+    return lowering.call(SCATTER_RUNS(*operands, adds=adds, span=span), operands)

@@ -1,0 +1,205 @@
+"""Padding, folding and max pooling on a processor, a few planes to a program and a row at a time."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from parigrad.core.dtypes import int32, int64, widened
+from parigrad.core.shapes import Shape, ceil_div, contiguous_strides
+from parigrad.ir.cpu.fused import PROGRAM_ELEMENTS
+from parigrad.ir.cpu.processor import Processor, Template
+from parigrad.ir.indices import coordinates
+from parigrad.ir.kernel import Builder, Kernel, Memory, Value
+from parigrad.ir.layout import Layout
+from parigrad.ir.low_precision import read, write
+from parigrad.ir.specs import Call
+from parigrad.ir.tensors import Tensor, declare_tensors
+from parigrad.library.convolution.common import offset_of, window_layout
+from parigrad.library.windows.op import Slides, borders, taps_of, windows_of
+
+
+def read_spaced(memory: Memory, place: Value, lanes: int, stride: int) -> Value:
+    """Every other element comes from two vectors, which overlap so as not to read past the last."""
+    if stride == 1:
+        return read(memory, place, lanes)
+    if stride != 2 or lanes < 4:
+        return place.builder.pack([read(memory, place + lane * stride) for lane in range(lanes)])
+    picks = [2 * lane + (2 * lane >= lanes) for lane in range(lanes)]
+    return read(memory, place, lanes).shuffle(picks, read(memory, place + (lanes - 1), lanes))
+
+
+def along(builder: Builder, length: int, lanes: int, visit: Callable[[Value, int], None]) -> None:
+    """Visits a row in vectors. The last one moves back to fit, so some elements are visited twice."""
+    if length:
+        lanes = min(lanes, 1 << (length.bit_length() - 1))
+        with builder.loop(0, length - lanes + 1, lanes) as start:
+            visit(start, lanes)
+        if length % lanes:
+            visit(builder.lift(length - lanes), lanes)
+
+
+def once_along(builder: Builder, length: int, lanes: int, visit: Callable[[Value, int], None]) -> None:
+    """Visits each element of a row once: in vectors of `lanes`, a power of two, and then in shorter ones."""
+    if length >= lanes:
+        with builder.loop(0, length - lanes + 1, lanes) as start:
+            visit(start, lanes)
+    while lanes := lanes // 2:
+        if length & lanes:
+            visit(builder.lift(length & -2 * lanes), lanes)
+
+
+class _Planes:
+    """Shares the leading axes of an array among programs."""
+
+    def __init__(self, builder: Builder, shape: Shape, rank: int) -> None:
+        self.builder, self.leading, self.count = builder, len(shape) - rank, math.prod(shape[:-rank])
+        self.share = min(self.count, ceil_div(PROGRAM_ELEMENTS, math.prod(shape[-rank:])))
+
+    @contextmanager
+    def each(self) -> Iterator[Value]:
+        first = self.builder.program_id() * self.share
+        with self.builder.loop(first, (first + self.share).minimum(self.count)) as plane:
+            yield plane
+
+    def origin(self, tensor: Tensor, plane: Value) -> Value:
+        shape, strides, offset = tensor.layout
+        return offset_of(plane, Layout(shape[: self.leading], strides[: self.leading], offset))
+
+    def finish(self, name: str) -> Kernel:
+        return self.builder.finish(name, ceil_div(self.count, self.share))
+
+
+def _fill(memory: Memory, start: Value, length: int, number: float, lanes: int) -> None:
+    builder, dtype = start.builder, widened(memory.dtype)
+    along(builder, length, lanes, lambda at, size: write(memory, start + at, builder.const(number, dtype, size)))
+
+
+def _copy_inside(
+    x: Tensor, origin: Value, into: Memory, start: Value, widths: Shape, padded: Shape, lanes: int
+) -> None:
+    """Copies a plane into a padded one, leaving `widths` before it along each axis."""
+    builder, rank, steps = x.builder, len(padded), contiguous_strides(padded)
+    rows = x.shape[-rank:-1]
+    start += sum(width * step for width, step in zip(widths, steps, strict=True))
+    with builder.loop(0, math.prod(rows)) as row:
+        source = origin + offset_of(row, Layout(rows, x.strides[-rank:-1]))
+        target, stride = start + offset_of(row, Layout(rows, steps[:-1])), x.strides[-1]
+        along(
+            builder,
+            x.shape[-1],
+            lanes,
+            lambda at, size: write(into, target + at, read_spaced(x.memory, source + at * stride, size, stride)),
+        )
+
+
+def bordered_kernel(call: Call, processor: Processor) -> Kernel:
+    builder, widths = Builder(int64), call.attr("widths")
+    (x,), (out,) = declare_tensors(builder, call)
+    planes, padded = _Planes(builder, out.shape, len(widths)), out.shape[-len(widths) :]
+    with planes.each() as plane:
+        start, before = plane * math.prod(padded), tuple(pair[0] for pair in widths)
+        _fill(out.memory, start, math.prod(padded), call.attr("fill"), processor.lanes)
+        _copy_inside(x, planes.origin(x, plane), out.memory, start, before, padded, processor.lanes)
+    return planes.finish("bordered")
+
+
+def pool_kernel(call: Call, processor: Processor) -> Kernel:
+    """Each plane is padded with minus infinity in scratch, where no tap needs a test and padding never wins."""
+    builder, lanes = Builder(int64), processor.lanes
+    slides: Slides = call.attr("slides")
+    (x,), (values, winners) = declare_tensors(builder, call)
+    rank, widths, windows, last = len(slides), borders(x.shape, slides), windows_of(slides), slides[-1]
+    planes, extents = _Planes(builder, x.shape, rank), x.shape[-rank:]
+    padded = tuple(extent + sum(pair) for extent, pair in zip(extents, widths, strict=True))
+    steps, flat_steps = contiguous_strides(padded), contiguous_strides(extents)
+    scratch = builder.shared_memory(widened(x.memory.dtype), math.prod(padded))
+
+    def pool(at: Value, size: int) -> None:
+        window = [*coordinates(row, windows[:-1])[: rank - 1], at]
+        corner, flat, first = builder.lift(0), builder.const(0, int32), builder.const(0, int32)
+        for axis, (slide, step, flat_step, number) in enumerate(zip(slides, steps, flat_steps, window, strict=True)):
+            corner += number * (slide.stride * step)
+            place = (number * slide.stride - slide.before).convert(int32)
+            if axis == rank - 1:
+                place += builder.lane_numbers(size, int32) * slide.stride
+            skipped = ((-place).maximum(0) + (slide.dilation - 1)) // slide.dilation * slide.dilation
+            flat, first = flat + place * flat_step, first + skipped * flat_step
+        largest, winner = builder.const(-math.inf, scratch.dtype, size), first
+        for taps in itertools.product(*map(range, taps_of(slides))):
+            reach = [tap * slide.dilation for tap, slide in zip(taps, slides, strict=True)]
+            value = read_spaced(
+                scratch, corner + sum(map(math.prod, zip(reach, steps, strict=True))), size, last.stride
+            )
+            wins = (value > largest) | value.differs(value)
+            largest = wins.select(value, largest)
+            winner = wins.select(sum(map(math.prod, zip(reach, flat_steps, strict=True))), winner)
+        place = plane * math.prod(windows) + row * last.windows + at
+        write(values.memory, place, largest)
+        write(winners.memory, place, (flat + winner).maximum(0).minimum(math.prod(extents) - 1))
+
+    _fill(scratch, builder.lift(0), math.prod(padded), -math.inf, lanes)
+    with planes.each() as plane:
+        before = tuple(pair[0] for pair in widths)
+        _copy_inside(x, planes.origin(x, plane), scratch, builder.lift(0), before, padded, lanes)
+        with builder.loop(0, math.prod(windows[:-1])) as row:
+            along(builder, last.windows, lanes, pool)
+    return planes.finish("max_pool")
+
+
+def unpool_kernel(call: Call, processor: Processor) -> Kernel:
+    """Planes are independent, and each is added up in scratch in the order of its windows."""
+    builder, rank, lanes = Builder(int64), len(call.attr("slides")), processor.lanes
+    (x, winners), (out,) = declare_tensors(builder, call)
+    planes, size = _Planes(builder, out.shape, rank), math.prod(out.shape[-rank:])
+    totals = builder.shared_memory(widened(x.memory.dtype), size)
+    with planes.each() as plane:
+        _fill(totals, builder.lift(0), size, 0, lanes)
+        with builder.loop(0, math.prod(x.shape[-rank:])) as window:
+            value, winner = (
+                read(t.memory, planes.origin(t, plane) + offset_of(window, Layout(t.shape[-rank:], t.strides[-rank:])))
+                for t in (x, winners)
+            )
+            place = winner.convert(int64)
+            builder.store(totals, place, builder.load(totals, place) + value)
+        along(builder, size, lanes, lambda at, count: write(out.memory, plane * size + at, read(totals, at, count)))
+    return planes.finish("unpool")
+
+
+def fold_kernel(call: Call, processor: Processor) -> Kernel:
+    """Each plane is added up in scratch, with its padding, a tap at a time."""
+    builder, lanes = Builder(int64), processor.lanes
+    slides: Slides = call.attr("slides")
+    (x,), (out,) = declare_tensors(builder, call)
+    rank, widths, last = len(slides), borders(out.shape, slides), slides[-1]
+    planes, extents = _Planes(builder, out.shape, rank), out.shape[-rank:]
+    padded = tuple(extent + sum(pair) for extent, pair in zip(extents, widths, strict=True))
+    steps, totals = contiguous_strides(padded), builder.shared_memory(widened(x.memory.dtype), math.prod(padded))
+    rows = Layout(x.shape[-2 * rank : -1], x.strides[-2 * rank : -1])
+    targets = window_layout(Layout.contiguous(padded), slides)
+
+    def add(at: Value, size: int) -> None:
+        place = offset_of(row, Layout(rows.shape, targets.strides[:-1], targets.offset)) + at * last.stride
+        source = planes.origin(x, plane) + offset_of(row, rows) + at * x.strides[-1]
+        builder.store(totals, place, read(totals, place, size) + read_spaced(x.memory, source, size, x.strides[-1]))
+
+    def copy_out(at: Value, size: int) -> None:
+        corner = sum(before * step for (before, _), step in zip(widths, steps, strict=True))
+        value = read(totals, offset_of(row, Layout(extents[:-1], steps[:-1], corner)) + at, size)
+        write(out.memory, plane * math.prod(extents) + row * extents[-1] + at, value)
+
+    with planes.each() as plane:
+        _fill(totals, builder.lift(0), math.prod(padded), 0, lanes)
+        with builder.loop(0, rows.size) as row:
+            once_along(builder, last.windows, lanes if last.stride == 1 else 1, add)
+        with builder.loop(0, math.prod(extents[:-1])) as row:
+            along(builder, extents[-1], lanes, copy_out)
+    return planes.finish("fold")
+
+
+TEMPLATES: dict[str, Template] = {
+    "fold_planes": fold_kernel,
+    "bordered": bordered_kernel,
+    "pool_planes": pool_kernel,
+    "unpool_planes": unpool_kernel,
+}

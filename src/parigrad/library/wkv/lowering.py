@@ -1,0 +1,118 @@
+"""RWKV-7's recurrence is one sweep through time. Its derivative is a sweep each way, and then sums down the columns."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from parigrad.core.dtypes import float32, widened
+from parigrad.core.shapes import ceil_div, round_up
+from parigrad.graph.closed import Mapped
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node, Op, constant
+from parigrad.ir.gpu.hardware import power_of_two_above
+from parigrad.library.lowered import zeros
+from parigrad.library.lowering import Lowering, lowering_rule, needs_order
+from parigrad.library.target import Target
+from parigrad.library.wkv.cpu import WIDTH_MULTIPLE
+from parigrad.library.wkv.gpu import WIDEST_HEAD, longest_chunk, padded_width
+from parigrad.library.wkv.op import WKV7, WKV7_BACKWARD
+from parigrad.ops.views import concat, pad
+
+_CHUNK = 16  # Steps from one kept state to the next. A GPU thread holds about a dozen registers for each.
+_LONGEST_ON_GPU = 1 << 14  # Steps in one launch: a software driver ends long loops silently.
+
+
+def _sweep_type(w: Node, v: Node, state: Node, *factors: Node, chunk: int, keeps: bool, **_: bool) -> list[ArrayType]:
+    batch, length, heads, width = w.shape
+    kept = [(batch, heads, ceil_div(length, chunk), width, width), w.shape] if keeps else []
+    return [ArrayType(shape, float32) for shape in (state.shape, *kept)] + [w.type for _ in factors[3:]]
+
+
+# From w, v, a state, b, k, a and perhaps r: the last state; with `keeps`, each chunk's state and `recalled`; and y.
+SWEEP = Op("wkv_sweep", "opaque", _sweep_type)
+# The gradients of its first five operands. library/wkv/common.py describes both ops.
+COLUMNS = Op("wkv_columns", "opaque", lambda *inputs, chunk: [x.type for x in inputs[:5]])
+
+
+@lowering_rule(SWEEP, COLUMNS)
+def _call(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    if node.op is SWEEP and needs_order(node):
+        node = SWEEP(*inputs, **node.attrs, ordered=True)
+    return lowering.call(node, inputs)
+
+
+def _pieces(sequences: Sequence[Node], longest: int) -> list[list[Node]]:
+    length = sequences[0].shape[1]
+    return [[x.slice(1, at, min(longest, length - at)) for x in sequences] for at in range(0, length, longest)]
+
+
+def _joined(pieces: Sequence[Node]) -> Node:
+    return concat(pieces, axis=1) if pieces[1:] else pieces[0]
+
+
+def _forward(sequences: Sequence[Node], states: Sequence[Node], chunk: int, longest: int) -> tuple[list[Node], Node]:
+    (state,), ys = states, []
+    for r, w, k, v, a, b in _pieces(sequences, longest):
+        state, y = SWEEP.all(w, v, state, b, k, a, r, chunk=chunk, keeps=False, reverse=False)
+        ys.append(y)
+    return [_joined(ys)], state
+
+
+def _backward(sequences: Sequence[Node], states: Sequence[Node], chunk: int, longest: int) -> tuple[list[Node], Node]:
+    """It sweeps forwards again, so the forward pass keeps nothing for it. On a GPU the two sweeps run side by side."""
+    (state, for_state), pieces, history, grads = states, _pieces(sequences, longest), [], []
+    sweep = partial(SWEEP.all, chunk=chunk, keeps=True)
+    for _, w, k, v, a, b, _ in pieces:
+        state, *made = sweep(w, v, state, b, k, a, reverse=False)
+        history.append(made)
+    for (r, w, k, v, a, b, for_y), (kept, recalled) in zip(pieces[::-1], history[::-1], strict=True):
+        for_state, for_kept, for_recalled, for_v = sweep(w, for_y, for_state, a, r, b, k, reverse=True)
+        by_row = recalled, v, for_recalled, for_y
+        for_w, for_b, for_k, for_a, for_r = COLUMNS.all(w, b, k, a, r, *by_row, kept, for_kept, chunk=chunk)
+        grads.append((for_r, for_w, for_k, for_v, for_a, for_b))
+    return [_joined(parts) for parts in zip(*grads[::-1], strict=True)], for_state
+
+
+def _has_bindings(node: Node, shape: tuple[int, ...], chunk: int, target: Target) -> bool:
+    """Whether the kernel with the most arguments can bind them all."""
+    batch, length, heads, width = shape
+    vector_bytes, narrow_bytes = (batch * heads * width * dtype.itemsize for dtype in (float32, node.results[0].dtype))
+    narrow, wide, state, kept = (
+        ceil_div(nbytes, target.argument_bytes)
+        for nbytes in (
+            narrow_bytes * length,
+            vector_bytes * length,
+            vector_bytes * width,
+            vector_bytes * width * ceil_div(length, chunk),
+        )
+    )
+    return (7 * narrow + 2 * state if node.op is WKV7 else 12 * narrow + 2 * wide + 2 * kept) <= target.max_arguments
+
+
+@lowering_rule(WKV7, WKV7_BACKWARD)
+def _recurrence(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    (batch, length, heads, width), gpu = inputs[0].shape, lowering.target.gpu
+    if not inputs[0].size:
+        return tuple(zeros(shape, constant(0, dtype, node.device)) for shape, dtype in node.results)
+    as_on_gpu = gpu is not None or needs_order(node)
+    padded = padded_width(width) if as_on_gpu else round_up(width, WIDTH_MULTIPLE)
+    chunk, longest = min(_CHUNK, power_of_two_above(length)), _LONGEST_ON_GPU if as_on_gpu else length
+    fits = widened(inputs[0].dtype) is float32 and (not as_on_gpu or padded <= WIDEST_HEAD)
+    if fits and gpu is not None:
+        chunk = min(chunk, longest_chunk(padded, gpu))  # Every CUDA GPU has room for whole ones, as exact mode needs.
+        fits = _has_bindings(node, (batch, length, heads, padded), chunk, lowering.target)
+    if not fits:
+        decomposition: Callable[..., Mapped] | None = node.op.decomposition
+        assert decomposition is not None
+        return lowering.inline(inputs, decomposition)
+
+    def filled(x: Node, axis: int = 3) -> Node:
+        return pad(x, axis, 0, padded - width) if padded > width else x
+
+    def define(*operands: Node) -> tuple[Node, ...]:
+        sequences, states = [*operands[:6], *operands[7:8]], operands[6::2]
+        walk = _forward if node.op is WKV7 else _backward
+        made, state = walk([*map(filled, sequences)], [filled(filled(x), 2) for x in states], chunk, longest)
+        state = state.slice(2, 0, width).astype(node.results[-1].dtype)
+        return tuple(x.slice(3, 0, width) for x in (*made, state))
+
+    return lowering.inline(inputs, define)

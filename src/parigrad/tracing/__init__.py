@@ -1,0 +1,1 @@
+"""The tracer, and the guards that decide whether a trace still holds."""

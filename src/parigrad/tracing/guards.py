@@ -1,0 +1,194 @@
+"""Finds, at each call, the arrays that a trace's placeholders stand for, or finds that the trace no longer applies."""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.scopes import attribute_changes, attributes_of, version_of
+from parigrad.core.symbols import Formulas
+from parigrad.tracing.state.finder import PROBES
+from parigrad.tracing.state.reads import Label, Read
+from parigrad.tracing.state.values import Check, by_type
+from parigrad.tracing.trace import Trace
+
+
+class _ValueGuard(NamedTuple):
+    """Gets a value from an earlier one, by that one's number, and checks it."""
+
+    parent: int
+    get: Callable[[Any], Any]
+    expected: Any
+    holds: Callable[[Any, Any], bool]
+
+
+def _passes(guards: Sequence[_ValueGuard], values: list[Any]) -> bool:
+    """Appends each guard's value."""
+    try:
+        for parent, get, expected, holds in guards:
+            values.append(value := get(values[parent]))
+            if value is not expected and not holds(value, expected):
+                return False
+    except Exception:  # Such as a key that is gone.
+        return False
+    return True
+
+
+def _unknown() -> None:
+    """In place of the reference to an array that each call supplies."""
+
+
+_ANYTHING = Check(None, lambda value, _: True)
+_ANY_ARRAY = Check(Array, isinstance)
+_FEW_ARRAYS = 16
+
+
+def _guards(reads: Sequence[Read], numbers: dict[Read | None, int], checks: dict[Read, Check]) -> list[_ValueGuard]:
+    """`numbers` has those of the values that are there from the start, and gains the rest."""
+    guards = []
+    for read in reads:
+        guards.append(_ValueGuard(numbers[read.parent], read.get, *checks.get(read, read.check or _ANYTHING)))
+        numbers[read] = len(numbers)
+    return guards
+
+
+@dataclass
+class _Attributes:
+    """Those of one module or optimizer that cannot change unless one is set."""
+
+    owner: Callable[[], Any]
+    kind: Any
+    guards: list[_ValueGuard]
+    version: int | None = None  # At which they last held. Another thread may have changed them during the trace.
+
+
+class Guards:
+    """An array at one of the `varying` places may be any of its type, and so may a number that has a symbol."""
+
+    def __init__(
+        self, trace: Trace, varying: Container[Label], numbers: Sequence[Read] = (), formulas: Formulas | None = None
+    ) -> None:
+        reads, cells = trace.finder.reads, list(trace.cells.values())
+        arrays = [read for read in reads if isinstance(read.value, Array)]
+        assigned = {(id(owner), name) for owner, name, _ in trace.assignments}
+        followed = {
+            read: None
+            for read in arrays
+            if (label := read.label)[0] != PROBES and (label in varying or label[:2] in assigned)
+        }
+        checks = dict.fromkeys(followed, _ANY_ARRAY) | {read: by_type(read.value) for read in numbers}
+        places = self._sort_out(list(reads.roots.values()), checks)
+        self._formulas, self._numbers = formulas, [places[read] for read in numbers]
+
+        by_array = {id(cell.array): number for number, cell in enumerate(cells)}
+        self._followed = [(by_array[id(x.value)], places[x]) for x in followed if id(x.value) in by_array]
+        pinned, free = ({id(x.value) for x in arrays if (x in followed) is is_free} for is_free in (False, True))
+        # The fixed ones are held weakly too. If one has gone, whatever led the function to it has changed.
+        is_fixed = [id(x.array) in pinned or not (x.arguments or id(x.array) in free) for x in cells]
+        self._references = [
+            weakref.ref(x.array) if fixed else _unknown for x, fixed in zip(cells, is_fixed, strict=True)
+        ]
+        self._open = [number for number, fixed in enumerate(is_fixed) if not fixed]
+        self._fixed_ids = frozenset(id(cell.array) for cell in itertools.compress(cells, is_fixed))
+        self._arguments = [(number, place + 1) for number, cell in enumerate(cells) for place in cell.arguments]
+        self._types = [(cell.start.shape, cell.start.dtype, cell.start.device) for cell in cells]
+        self._serials = [-1] * len(cells)
+        self._changes: int | None = None
+
+    def _sort_out(self, roots: Sequence[Read], checks: dict[Read, Check]) -> dict[Read | None, int]:
+        """Divides the reads into those to check at every call, whose numbers it gives, and the rest."""
+        lasting = [root for root in roots if root.owner is None and root.key != "call"]
+        self._roots = [root.value for root in lasting]
+        self._attributes: list[_Attributes] = []
+        volatile: list[Read] = []
+        for root in roots:
+            if root.owner is None:
+                volatile += root.family()[root.key != "call" :]
+                continue
+            families: dict[bool, list[Read]] = {False: [], True: []}
+            for family in (child.family() for child in root.children.values()):
+                families[any(x in checks or (x.children and not isinstance(x.value, tuple)) for x in family)] += family
+            self._attributes.append(
+                _Attributes(weakref.ref(root.owner), type(root.owner), _guards(families[False], {root: 0}, {}))
+            )
+            volatile += [root, *families[True]] if families[True] else []
+        places: dict[Read | None, int] = {root: number for number, root in enumerate([None, *lasting])}
+        self._volatile = _guards(volatile, places, checks)
+        return places
+
+    @property
+    def follows_arrays(self) -> bool:
+        return bool(self._followed)
+
+    @property
+    def is_obsolete(self) -> bool:
+        """Whether something that the function used is gone, so that no call can pass again."""
+        references = [*(each.owner for each in self._attributes), *self._references]
+        return any(reference() is None for reference in references if reference is not _unknown)
+
+    def resolve(self, call: list[Any]) -> list[Array] | None:
+        """Each cell's array, or `None` if the function must be traced anew. `call` is the function and its leaves."""
+        if not _passes(self._volatile, values := [call, *self._roots]):
+            return None
+        if self._changes != attribute_changes() and not self._attributes_hold():
+            return None
+        arrays: list[Any] = list(map(operator.call, self._references))
+        for found, places in ((call, self._arguments), (values, self._followed)):
+            for number, place in places:
+                if arrays[number] is None and self._references[number] is _unknown:
+                    arrays[number] = found[place]
+                elif arrays[number] is not found[place]:
+                    return None
+        if not self._have_types(arrays):
+            return None
+        if len(arrays) > 1 and not self._are_distinct(arrays):
+            return None
+        if self._formulas is not None and not self._formulas.update([values[place] for place in self._numbers]):
+            return None
+        return arrays
+
+    def _have_types(self, arrays: list[Any]) -> bool:
+        """State that is updated in place keeps its node from call to call, and a node keeps its type."""
+        if len(arrays) < _FEW_ARRAYS:
+            return have_types(arrays, self._types)
+        try:
+            serials = [array._node.serial for array in arrays]
+        except AttributeError:  # One is gone.
+            return False
+        for number in itertools.compress(itertools.count(), map(operator.ne, serials, self._serials)):
+            if not have_types([arrays[number]], [self._types[number]]):
+                return False
+        self._serials = serials
+        return True
+
+    def _are_distinct(self, arrays: list[Array]) -> bool:
+        """As they were traced. That matters to a write, and to the gradient of a tied parameter."""
+        others = {id(arrays[number]) for number in self._open}
+        return len(others) == len(self._open) and others.isdisjoint(self._fixed_ids)
+
+    def _attributes_hold(self) -> bool:
+        changes = attribute_changes()
+        for each in self._attributes:
+            if type(owner := each.owner()) is not each.kind:
+                return False
+            if (version := version_of(owner)) != each.version:
+                if not _passes(each.guards, [attributes_of(owner)]):
+                    return False
+                each.version = version
+        self._changes = changes
+        return True
+
+
+def have_types(arrays: Sequence[Array], types: Sequence[tuple[Any, ...]]) -> bool:
+    for array, (shape, dtype, device) in zip(arrays, types, strict=True):
+        if (
+            array is None
+            or (node := array._node).shape != shape
+            or node.dtype is not dtype
+            or node.device is not device
+        ):
+            return False
+    return True

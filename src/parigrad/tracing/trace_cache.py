@@ -1,0 +1,59 @@
+"""What one compiled function keeps between its calls, bounded in bytes."""
+
+import itertools
+from collections.abc import Hashable
+
+from parigrad.backends.base import Backend
+from parigrad.compiler.plan import Plan
+from parigrad.core.cache import LruCache
+from parigrad.tracing.history import History, Variant
+from parigrad.tracing.replay import Loaded
+
+_MIN_BYTES, _DEVICE_SHARE = 1 << 30, 8  # It may hold that much, or that part of its device's memory.
+_MAX_IDLE_BYTES = 64 << 20
+_MAX_ENTRIES = 64  # Of signatures, of the variants of each, and of programs. Each counts as that part at least.
+
+
+class TraceCache:
+    """Those who change it hold the runtime's lock."""
+
+    def __init__(self) -> None:
+        self.variants: LruCache[Hashable, list[Variant]] = LruCache(_MIN_BYTES)
+        self.histories: LruCache[Hashable, History] = LruCache(_MIN_BYTES)
+        self._programs: LruCache[Hashable, Loaded] = LruCache(_MIN_BYTES)
+
+    def put_history(self, key: Hashable, history: History) -> None:
+        self.histories.put(key, history, _MIN_BYTES // _MAX_ENTRIES)
+
+    def put_variant(self, signature: Hashable, new: Variant) -> list[Variant]:
+        """Gives the signature's variants. The new one is first, and stays however large it is."""
+        for variants in self.variants.values():
+            variants[:] = [variant for variant in variants if not variant.guards.is_obsolete]
+        backend, older = new.replay.queue.backend, _without_idle(self.variants.get(signature) or [])
+        if not new.replay.spans_devices:
+            new = new._replace(plan_bytes=new.replay.loaded.nbytes(backend))
+        limit = self.variants.max_bytes = _limit(backend)
+        totals = list(itertools.accumulate(x.state_bytes + x.plan_bytes for x in [new, *older[: _MAX_ENTRIES - 1]]))
+        count = max(1, sum(total <= limit for total in totals))
+        return self.variants.put(signature, [new, *older][:count], max(totals[count - 1], limit // _MAX_ENTRIES))
+
+    def has_plan(self, plan: Plan) -> bool:
+        return any(loaded.plan is plan for loaded in self._programs.values())
+
+    def loaded(self, plan: Plan, models: Hashable, backend: Backend) -> Loaded:
+        """A program has the addresses of its state built in, so each set of models among the arguments gets its own."""
+        if (loaded := self._programs.get(key := (id(plan), models))) is None:
+            loaded, self._programs.max_bytes = Loaded(plan), _limit(backend)
+            self._programs.put(key, loaded, max(loaded.nbytes(backend), self._programs.max_bytes // _MAX_ENTRIES))
+        return loaded
+
+
+def _without_idle(variants: list[Variant]) -> list[Variant]:
+    """Each may hold a copy of a NumPy array that has changed since, and never will be as it was."""
+    idle = itertools.accumulate(0 if each.replay.was_replayed else each.state_bytes for each in variants)
+    pairs = zip(variants, idle, strict=True)
+    return [each for each, nbytes in pairs if each.replay.was_replayed or nbytes <= _MAX_IDLE_BYTES]
+
+
+def _limit(backend: Backend) -> int:
+    return max(_MIN_BYTES, (backend.total_bytes() or 0) // _DEVICE_SHARE)

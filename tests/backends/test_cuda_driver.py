@@ -1,0 +1,266 @@
+"""The cuda back end's dealings with drivers, bindings and libraries of each version, on stand-ins for them."""
+
+import itertools
+import re
+import sys
+import tomllib
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+from devices import require
+from packaging.requirements import Requirement
+
+import parigrad as pg
+from parigrad import backends
+from parigrad.backends import cuda, self_test, webgpu
+from parigrad.backends.cuda import libraries, system
+from parigrad.core.devices import CPU, as_device
+from parigrad.runtime import programs, queues
+
+driver = pytest.importorskip("cuda.bindings.driver")
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """Gives the call that sets the driver's version of CUDA, that of the bindings, and the GPUs' capabilities."""
+
+    def install(version, bindings, *capabilities):
+        def giving(answer):
+            return lambda result, *arguments: setattr(result._obj, "value", answer(*arguments))
+
+        library = types.SimpleNamespace(
+            cuInit=lambda flags: 0,
+            cuDriverGetVersion=giving(lambda: version),
+            cuDeviceGetCount=giving(lambda: len(capabilities)),
+            cuDeviceGet=giving(lambda ordinal: ordinal),
+            cuDeviceGetAttribute=giving(lambda attribute, gpu: capabilities[gpu][attribute - 75]),
+            cuDeviceGetUuid=lambda result, gpu: setattr(result, "value", b"GPU %d" % gpu),
+        )
+        monkeypatch.setattr(system, "driver", lambda: library)
+        monkeypatch.setattr(cuda, "_bindings_version", lambda: bindings)
+
+    monkeypatch.delenv("PARIGRAD_DEVICE", raising=False)
+    monkeypatch.setattr(cuda, "_probe", cuda._probe.__wrapped__)
+    monkeypatch.setattr(webgpu, "may_have_gpu", lambda: False)
+    monkeypatch.setattr(self_test, "why_failed", lambda device, identity: None)
+    for name, value in {"_best": None, "_loaded": {CPU: backends.backend_for(CPU)}, "failures": {}}.items():
+        monkeypatch.setattr(backends, name, value)
+    return install
+
+
+@pytest.mark.parametrize(
+    ("machine", "reason"),
+    [
+        ((13000, "13.0.3", (6, 1)), "compute capability 6.1, and 7.5 is needed"),
+        ((12080, "12.9.4", (7, 0)), "compute capability 7.0"),
+        ((11080, "12.9.4", (8, 0)), "older than CUDA 12"),
+        ((12080, "13.0.3", (8, 0)), "pip install 'parigrad[cuda12]'"),
+    ],
+    ids=str,
+)
+def test_a_gpu_that_cannot_be_used_gives_way_with_one_line(installed, machine, reason, caplog):
+    installed(*machine)
+    assert pg.ones(3).device == pg.zeros(3).device == "cpu" and not pg.is_available("cuda")
+    (line,) = caplog.messages
+    assert reason in line
+    with pytest.raises(pg.DeviceError, match=re.escape(reason)):
+        pg.ones(3, device="cuda")
+
+
+@pytest.mark.parametrize("versions", [(12020, "12.9.4"), (13000, "12.9.4"), (13010, "13.0.3")], ids=str)
+def test_either_version_of_cuda_gives_the_default_device(installed, versions, caplog):
+    installed(*versions, (7, 5))
+    assert backends.current_device() == "cuda" and not caplog.messages
+
+
+def test_an_old_gpu_gives_way_to_a_newer_one_beside_it(installed, caplog):
+    installed(13000, "13.0.3", (5, 2), (8, 6))
+    assert backends.current_device() == "cuda:1" and "compute capability 5.2" in caplog.text
+    with pytest.raises(pg.DeviceError, match="compute capability 5.2"):
+        pg.ones(3, device="cuda:0").tolist()
+
+
+def test_the_newest_library_that_the_driver_supports_is_taken(installed, tmp_path, monkeypatch):
+    files = {12: tmp_path / "nvidia/cublas/lib/libcublasLt.so.12", 13: tmp_path / "nvidia/cu13/lib/libcublasLt.so.13"}
+    monkeypatch.setitem(sys.modules, "nvidia", package := types.ModuleType("nvidia"))
+    package.__spec__ = types.SimpleNamespace(submodule_search_locations=[tmp_path / "nvidia"])
+    installed(13000, "12.9.4", (8, 0))
+    for path in files.values():
+        path.parent.mkdir(parents=True)
+        path.touch()
+        assert libraries.in_wheel("cublasLt") == path
+    assert libraries.in_wheel("cublasLt", 12) == files[12]
+    installed(12080, "12.9.4", (8, 0))
+    assert libraries.in_wheel("cublasLt") == files[12]
+    with pytest.raises(pg.DeviceError, match=r"cuDNN is for CUDA 13.*parigrad\[cudnn12\]"):
+        libraries.check_version("cuDNN", 13, "cudnn")
+
+
+PYTORCH_12 = {
+    "cuda-bindings": "12.9.4",
+    "nvidia-cublas-cu12": "12.8.4.1",
+    "nvidia-cuda-nvrtc-cu12": "12.8.93",
+    "nvidia-cudnn-cu12": "9.10.2.21",
+    "nvidia-nccl-cu12": "2.27.5",
+}
+PYTORCH_13 = {
+    "cuda-bindings": "13.0.3",
+    "nvidia-cublas": "13.0.0.19",
+    "nvidia-cuda-nvrtc": "13.0.48",
+    "nvidia-cudnn-cu13": "9.13.0.50",
+    "nvidia-nccl-cu13": "2.27.7",
+}
+
+
+@pytest.mark.parametrize(
+    ("pins", "names"), [(PYTORCH_12, "cuda dev cuda12 cudnn12 nccl12"), (PYTORCH_13, "cuda dev cudnn nccl")]
+)
+def test_the_extras_allow_what_pytorch_pins(pins, names):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    needs = [Requirement(line) for name in names.split() for line in project["optional-dependencies"][name]]
+    assert pins.keys() <= {need.name for need in needs}
+    assert all(pins[need.name] in need.specifier for need in needs if need.name in pins)
+
+
+class StandIn:
+    """A driver that runs nothing. It keeps the stack of contexts, and knows which code is loaded or queued."""
+
+    NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuCtxPush", "cuCtxPop")
+
+    def __init__(self, monkeypatch):
+        self.contexts, self.modules, self.queued, self.graphs = ["PyTorch's"], set(), set(), 0
+        self._numbers, self._pinned = itertools.count(1), []
+        for name in dir(driver):
+            if re.match("cu[A-Z]", name):
+                monkeypatch.setattr(driver, name, self._function(name))
+
+    def _function(self, name):
+        def call(*arguments):
+            assert name.startswith(self.NEED_NO_CONTEXT) or self.contexts[-1] == "ours", name
+            results = getattr(self, name)(*arguments) if hasattr(self, name) else [next(self._numbers) << 8]
+            return driver.CUresult.CUDA_SUCCESS, *(results or ())
+
+        return call
+
+    def cuDevicePrimaryCtxRetain(self, gpu):
+        return ["ours"]
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+
+    def cuCtxPopCurrent(self):
+        return [self.contexts.pop()]
+
+    def cuCtxSetCurrent(self, context):
+        self.contexts[-1] = context
+
+    def cuDriverGetVersion(self):
+        return [driver.CUDA_VERSION]
+
+    def cuDeviceGetName(self, length, gpu):
+        return [b"A GPU"]
+
+    def cuDeviceTotalMem(self, gpu):
+        return [1 << 33]
+
+    def cuDeviceGetAttribute(self, attribute, gpu):
+        return [{"MAJOR": 8, "MINOR": 6, "COUNT": 80, "OPTIN": 99 << 10}[attribute.name.rpartition("_")[2]]]
+
+    def cuMemAllocHost(self, nbytes):
+        self._pinned.append(np.zeros(nbytes, np.uint8))
+        return [self._pinned[-1].ctypes.data]
+
+    def cuModuleLoadData(self, code):
+        self.modules.add(module := next(self._numbers))
+        return [module]
+
+    def cuModuleGetFunction(self, module, name):
+        return [module]
+
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        assert function in self.modules
+        self.queued.add(function)
+
+    def cuStreamSynchronize(self, stream):
+        self.queued.clear()
+
+    def cuModuleUnload(self, module):
+        assert module not in self.queued
+        self.modules.remove(module)
+
+    def cuStreamGetCaptureInfo(self, stream):
+        return [None, 0, None, ["node"], *[None] * (driver.CUDA_VERSION >= 13000), 1]
+
+    def cuStreamUpdateCaptureDependencies(self, stream, nodes, *rest):
+        assert rest[:-1] == ((None, len(nodes)) if driver.CUDA_VERSION >= 13000 else (len(nodes),))
+
+    def cuGraphLaunch(self, graph, stream):
+        self.graphs += 1
+
+    def cuEventElapsedTime(self, first, second):
+        return [1.0]
+
+
+@pytest.fixture(params=[12090, 13000])
+def stand_in(request, monkeypatch):
+    """The default device is on it."""
+    from parigrad.backends.cuda.backend import CudaBackend
+
+    monkeypatch.setattr(driver, "CUDA_VERSION", request.param)
+    made, device = StandIn(monkeypatch), as_device(f"cuda:{next(_ORDINALS)}")
+    monkeypatch.setitem(backends._loaded, device, CudaBackend(device))
+    monkeypatch.setattr(queues, "_queues", dict(queues._queues))
+    # Some graphs outlive the stand-in, and a real driver must not be told to destroy those.
+    monkeypatch.setattr(
+        "parigrad.backends.cuda.graphs._Executable", lambda handle: types.SimpleNamespace(handle=handle)
+    )
+    with pg.default_device(device):
+        yield made
+        pg.synchronize(device)
+
+
+_ORDINALS = itertools.count(100)
+
+
+def two_kernels(x):
+    return (x - x.sum(0)).sum(1)
+
+
+def test_graphs_replay_and_the_callers_context_stays_current(stand_in):
+    x, compiled = pg.asarray(np.ones((50, 70), np.float32)), pg.compile(two_kernels)
+    for use in (two_kernels, compiled, compiled, compiled):
+        y = use(x)
+        assert stand_in.contexts == ["PyTorch's"]
+        y.numpy()
+        assert stand_in.contexts == ["PyTorch's"]
+    with pg.profile():
+        pg.eval(two_kernels(x))
+    with pytest.raises(MemoryError):
+        pg.eval(pg.ones(1 << 34))
+    assert stand_in.graphs and stand_in.contexts == ["PyTorch's"]
+
+
+def test_a_module_is_unloaded_only_after_the_work_that_runs_it(stand_in, monkeypatch):
+    backends.backend_for(backends.current_device())._launchers.latest.max_bytes = 0
+    monkeypatch.setattr(programs, "_programs", {})
+    for length in range(1, 7):
+        programs._programs.clear()
+        pg.async_eval(pg.arange(length) * 3)
+    assert pg.stats().kernels_compiled == 6 and len(stand_in.modules) == 1
+
+
+def test_a_real_driver_keeps_another_librarys_context_current():
+    with require("cuda"):
+        from parigrad.backends.cuda.context import checked
+
+        before, x = int(checked(driver.cuCtxGetCurrent())), pg.ones((50, 50))
+        other = checked(driver.cuCtxCreate(*[None] * (driver.CUDA_VERSION >= 13000), 0, 0))
+        try:
+            for use in (lambda x: two_kernels(x @ x), *[pg.compile(lambda x: two_kernels(x @ x))] * 3):
+                assert use(x).tolist() == [(50 - 2500) * 50] * 50
+                assert int(checked(driver.cuCtxGetCurrent())) == int(other)
+        finally:
+            checked(driver.cuCtxDestroy(other))
+        assert int(checked(driver.cuCtxGetCurrent())) == before

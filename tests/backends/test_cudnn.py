@@ -1,0 +1,288 @@
+"""Convolutions in the form that cuDNN takes: their meaning without a GPU, and their results on one."""
+
+import contextlib
+import functools
+import itertools
+import sys
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+from convolutions import check_convolution, draw, looped
+from devices import require
+from op_table import assert_matches
+
+import parigrad as pg
+import parigrad.nn.functional as F
+from parigrad.backends import backend_for
+from parigrad.backends.cuda import convolution, libraries
+from parigrad.backends.cuda.target import make_target
+from parigrad.bounds.bounded import Model
+from parigrad.core.devices import CPU
+from parigrad.graph.node import ancestors
+from parigrad.ir.gpu.hardware import Gpu
+from parigrad.library.convolution import vendor
+from parigrad.library.convolution.op import CONVOLUTION
+from parigrad.library.windows.op import Slide
+from parigrad.ops.sources import CONSTANT, constant_value, placeholder
+from parigrad.parity.comparison import compare
+from parigrad.parity.reference import expected
+from parigrad.parity.reference.calls import public_name
+from parigrad.runtime import programs
+from parigrad.tracing import replay
+from parigrad.tracing.rehearsal import plan_of
+
+LIBRARY = vendor.LIBRARY_CONVOLUTION
+GPU = Gpu(227 << 10, has_tensor_cores=True)
+
+
+def always(problem):
+    return True
+
+
+def as_described(problem, first, second):
+    """What cuDNN is asked for, from its descriptors and flat memory alone."""
+    images, weights, results, slides, _, for_weights, _ = problem
+    out = np.zeros(weights if for_weights else results)
+    x = np.pad(first.reshape(images), [(0, 0)] * 2 + [(s.before, s.before) for s in slides])
+    w, y = (out, second.reshape(results)) if for_weights else (second.reshape(weights), out)
+    spans = [(taps - 1) * s.dilation + 1 for taps, s in zip(w.shape[2:], slides, strict=True)]
+    assert y.shape[2:] == tuple(
+        (n - span) // s.stride + 1 for n, span, s in zip(x.shape[2:], spans, slides, strict=True)
+    )
+    ins = w.shape[1]
+    for o, *window in np.ndindex(y.shape[1:]):
+        start = o // (len(w) * ins // x.shape[1]) * ins
+        taps = [
+            slice(n * s.stride, n * s.stride + m, s.dilation) for n, m, s in zip(window, spans, slides, strict=True)
+        ]
+        patch = x[:, start : start + ins, *taps]
+        if for_weights:
+            w[o] += np.tensordot(y[:, o, *window], patch, 1)
+        else:
+            y[:, o, *window] = np.tensordot(patch, w[o], w.ndim - 1)
+    return out.ravel()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_descriptors_mean_the_same_convolution(seed, monkeypatch):
+    monkeypatch.setattr(convolution, "is_faster_in_cudnn", always)
+    generator = np.random.default_rng(seed)
+    batch, groups, ins, outs, *extents = generator.integers(1, [4] * 4 + [7] * (1 + seed % 3)).tolist()
+    slides = [Slide(*generator.integers([1, 1, 1, 1, -1], [4, 4, 3, 3, 3]).tolist()) for _ in extents]
+    if seed % 4 == 0:  # The padding that a library can do itself.
+        extents = [max(s.after(2 * max(s.before, 0)) + s.before, 1) for s in slides]
+    slides, dtype = tuple(slides), (pg.float32, pg.bfloat16)[seed % 5 < 2]
+    arrays = draw((batch, groups, ins, *extents), (groups, outs, ins, *(s.taps for s in slides)), dtype=float)
+    values = {placeholder(pg.asarray(np.zeros(a.shape, dtype), device="cpu")._node.type, CPU): a for a in arrays}
+    made = vendor.by_library(*values, slides, pg.float32, make_target(GPU, always))
+    for node in ancestors([made]):
+        inputs = [values[x] for x in node.inputs]
+        if node.op is CONSTANT:
+            values[node] = np.array(float(constant_value(node)))
+        elif node.op.name == "cast":
+            values[node] = inputs[0]
+        elif inputs:
+            values[node] = node.op.reference(*inputs, **node.attrs)
+        assert values[node].shape == node.shape
+        if node.op is LIBRARY:
+            problem = convolution.as_problem(node.inputs[0].shape, node.dtype, node.attrs)
+            assert problem.is_low_precision == (dtype is pg.bfloat16)
+            np.testing.assert_allclose(as_described(problem, *map(np.ravel, inputs)), values[node].ravel(), atol=1e-12)
+    np.testing.assert_allclose(values[made], CONVOLUTION.reference(*arrays, slides), atol=1e-12)
+
+
+def library_calls(
+    accepts, image=(256, 64, 56, 56), kernel=(64, 64, 3, 3), dtype=pg.bfloat16, mode=contextlib.nullcontext
+):
+    """In a GPU's plan for a 3 x 3 convolution and its gradients."""
+
+    def run(x, weight):
+        out, pullback = pg.vjp(lambda x, weight: F.conv2d(x, weight, padding=1), x, weight)
+        return out, pullback(out)
+
+    with pytest.MonkeyPatch.context() as patch, pg.default_device("cpu"), mode():
+        patch.setattr(backend_for(CPU), "target", make_target(GPU, accepts))
+        patch.setattr(replay, "_plans", OrderedDict())
+        arrays = pg.zeros(image, dtype), pg.zeros(kernel, dtype)
+        plan = plan_of(run, *arrays)
+    return [step.spec for step in plan.steps if getattr(step.spec, "op", None) == LIBRARY.name], plan
+
+
+def test_a_large_convolution_and_its_gradients_are_three_calls_and_a_flip_of_the_weights():
+    calls, plan = library_calls(always)
+    assert sorted(call.attr("for_weights") for call in calls) == [False, False, True]
+    assert all(x.layout.is_whole(x.layout.size) for call in calls for x in call.operands)
+    assert all(step.spec in calls or step.spec.size == 64 * 64 * 9 for step in plan.steps)
+
+
+def test_cudnn_is_not_loaded_for_small_work_or_in_exact_mode():
+    assert not library_calls(pytest.fail, (1, 64, 8, 8))[0]
+    assert not library_calls(pytest.fail, mode=pg.exact)[0]
+
+
+def test_our_kernels_take_what_cudnn_refuses():
+    calls, plan = library_calls(lambda problem: False)
+    assert not calls
+    assert not any(step.on_host for step in plan.steps)
+
+
+@pytest.fixture
+def forced(monkeypatch):
+    """All convolutions are offered to cuDNN. Gives the problems that it ran."""
+    with require("cuda"):
+        try:
+            libraries.load("cudnn", extra="cudnn")
+        except pg.DeviceError as error:
+            pytest.skip(str(error))
+        backend, ran = backend_for(pg.zeros(1)._node.device), []
+        run = backend._cudnn.run
+        monkeypatch.setattr(backend._cudnn, "run", lambda choice, *rest: ran.append(choice) or run(choice, *rest))
+        monkeypatch.setattr(convolution, "is_faster_in_cudnn", always)
+        for module, name in ((programs, "_programs"), (replay, "_plans")):
+            monkeypatch.setattr(module, name, OrderedDict())
+        yield ran
+        assert ran, backend._cudnn.choices.values()
+
+
+@pytest.mark.parametrize("dtype", [pg.float32, pg.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("image", "kernel", "options"),
+    [
+        ((4, 16, 9, 10), (24, 16, 3, 3), {"padding": 1}),
+        ((2, 8, 10, 9), (16, 8, 3, 3), {"padding": 1, "stride": 2}),
+        ((2, 6, 9, 9), (4, 3, 3, 2), {"padding": 2, "dilation": 2, "groups": 2}),
+    ],
+)
+def test_cudnn_and_its_gradients_match_a_loop(forced, image, kernel, options, dtype):
+    check_convolution(image, kernel, options, dtype)
+    if "groups" not in options:
+        assert len({choice.ids for choice in forced}) == 2, "cuDNN ran only one of its two forms"
+
+
+def test_cudnn_repeats_its_bits_in_a_graph_and_rounds_once_with_a_bias(forced):
+    x, weight, bias = draw((4, 16, 12, 12), (16, 16, 3, 3), (16,), dtype=pg.bfloat16)
+
+    @pg.compile
+    def layer(x, weight, bias):
+        out, pullback = pg.vjp(lambda x, weight: F.conv2d(x, weight, bias), x, weight)
+        return out, *pullback(out)
+
+    first, *later = ([np.asarray(y) for y in layer(*map(pg.asarray, (x, weight, bias)))] for _ in range(4))
+    assert all(a.tobytes() == b.tobytes() for results in later for a, b in zip(first, results, strict=True))
+    out, *gradients = looped(x, weight, first[0])
+    np.testing.assert_allclose(first[0].astype(float), out + bias.astype(float)[:, None, None], rtol=2**-8, atol=1e-4)
+    for actual, gradient in zip(first[1:], gradients, strict=True):
+        assert_matches(actual, gradient, "accumulated")
+
+
+@pytest.mark.parametrize("dtype", [pg.float32, pg.bfloat16], ids=str)
+def test_check_passes_cudnns_kernels(forced, dtype):
+    arrays = draw((4, 16, 12, 12), (16, 16, 3, 3), dtype=dtype)
+    report = pg.check(lambda x, weight: F.conv2d(x, weight, padding=1), *map(pg.asarray, arrays), grad=True)
+    assert report.ok, str(report)
+
+
+@pytest.mark.parametrize("dtype", [pg.float32, pg.bfloat16], ids=str)
+@pytest.mark.parametrize("for_weights", [False, True])
+def test_check_allows_a_library_its_rounding_but_not_tf32_or_a_lost_product(for_weights, dtype, monkeypatch):
+    monkeypatch.setattr(convolution, "is_faster_in_cudnn", always)
+    x, weight, grad = draw((2, 4, 6, 6), (3, 4, 3, 3), (2, 3, 6, 6), dtype=dtype)
+    calls, _ = library_calls(always, x.shape, weight.shape, dtype)
+    (call,) = (c for c in calls if c.attr("for_weights") == for_weights and c.operands[0].shape == x.shape)
+    model = Model("bounded", GPU, has_library=True)
+    (wanted,) = expected(call, [x.ravel(), (grad if for_weights else weight).ravel()], model)
+
+    def is_wrong(x):
+        exactly = looped(x, weight, grad, padding=1)[2 * for_weights]
+        return compare(exactly.astype(dtype).astype(float).ravel(), wanted).is_wrong
+
+    assert public_name(call) == "convolution"
+    assert not is_wrong(x)
+    assert is_wrong(np.where(x == x.max(), 0, x))
+    assert is_wrong(x.astype(np.float16)) == (dtype is pg.float32)
+
+
+class StandIn:
+    """In place of cuDNN's library. It lists engines with these notes, and its call number `failing` gives `status`."""
+
+    def __init__(self, notes, failing=0, status=0):
+        self.notes, self.failing, self.status = notes, failing, status
+        self.calls, self.numbers, self.engines, self.planned = 0, itertools.count(1), {}, None
+
+    def __getattr__(self, name):
+        return lambda *arguments: self.answer(name.removeprefix("cudnn"), *arguments)
+
+    def answer(self, name, *arguments):
+        if name in ("GetCudartVersion", "GetLastErrorString", "BackendDestroyDescriptor"):
+            return 13000
+        self.calls += 1
+        if self.calls == self.failing:
+            return self.status
+        if name == "BackendCreateDescriptor":
+            arguments[1]._obj.value = next(self.numbers)
+        elif name == "BackendSetAttribute" and arguments[1] == 401:  # CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG
+            self.planned = self.engines[arguments[4][0]]
+        elif name == "BackendGetAttribute":
+            descriptor, attribute, _, _, count, array = arguments
+            count._obj.value = self.get(self.engines.get(descriptor._as_parameter_.value), attribute, array)
+        return 0
+
+    def get(self, notes, attribute, array):
+        if attribute == 202:  # CUDNN_ATTR_ENGINEHEUR_RESULTS
+            self.engines.update(zip(array or (), self.notes, strict=False))
+            return len(self.notes)
+        if attribute == 1303:  # CUDNN_ATTR_ENGINE_NUMERICAL_NOTE
+            array[: len(notes)] = notes
+            return len(notes)
+        if attribute == 300:  # CUDNN_ATTR_ENGINECFG_ENGINE
+            self.engines[array[0]] = notes
+        return 1
+
+
+@pytest.fixture
+def cudnn():
+    pytest.importorskip("cuda.pathfinder")
+    return pytest.importorskip("parigrad.backends.cuda.cudnn")
+
+
+def chosen(cudnn, load, dtype=pg.float32):
+    """The choice for a small problem, and the reasons if there is none."""
+    attrs = {"channels": (1, 8, 8), "slides": (Slide(3, 4),), "for_weights": False, "narrow": dtype is not pg.float32}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cudnn, "_load", load)
+        choice = cudnn.Cudnn(0).choose(convolution.as_problem((2, 8, 6), dtype, attrs))
+        return (None, choice) if isinstance(choice, str) else (choice, "")
+
+
+def test_only_engines_that_add_the_products_themselves_are_taken(cudnn):
+    tensor_cores, strict_nan = [0], [9]
+    # Narrower inputs or sums, FFT, atomics, Winograd, and a note that is not defined yet.
+    unfaithful = [[note, *more] for note in (*range(1, 9), 10) for more in ([], tensor_cores)]
+    for dtype, notes in ((pg.float32, strict_nan), (pg.bfloat16, tensor_cores)):
+        library = StandIn([*unfaithful, tensor_cores, strict_nan, []])
+        assert chosen(cudnn, lambda library=library: library, dtype)[0]
+        assert library.planned == notes
+        assert "none of cuDNN's engines" in chosen(cudnn, lambda: StandIn(unfaithful), dtype)[1]
+
+
+@pytest.mark.parametrize("status", [3000, 4004], ids=["not supported", "out of memory"])
+def test_any_call_that_fails_in_planning_declines_the_problem(cudnn, status):
+    working = StandIn([[0]])
+    assert chosen(cudnn, lambda: working, pg.bfloat16)[0]
+    for failing in range(1, working.calls + 1):
+        choice, reason = chosen(cudnn, functools.partial(StandIn, [[0]], failing, status), pg.bfloat16)
+        assert choice is None
+        assert "cuDNN" in reason
+
+
+def test_a_wheel_is_found_and_a_broken_one_declines(cudnn, tmp_path, monkeypatch):
+    (path := tmp_path / "nvidia/cudnn/lib/libcudnn.so.9").parent.mkdir(parents=True)
+    path.write_text("not a library")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "nvidia", None)  # So that it is put back as it was.
+    del sys.modules["nvidia"]
+    assert libraries.in_wheel("cudnn") == path
+    choice, reason = chosen(cudnn, cudnn._load)
+    assert choice is None
+    assert "missing or broken" in reason

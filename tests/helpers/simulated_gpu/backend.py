@@ -1,0 +1,126 @@
+"""The simulated GPU as the device `cuda`."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import parigrad as pg
+from parigrad import backends
+from parigrad.backends import cuda
+from parigrad.backends.base import Backend, Speed
+from parigrad.backends.cuda import target
+from parigrad.core.devices import as_device
+from parigrad.core.dtypes import float32, float64, uint8, uint32
+from parigrad.parity.reference.fused import strided
+from simulated_gpu.machine import Machine, truncated
+
+ARCHITECTURE, GPU = "sm_90", target.describe_gpu(9, 227 << 10)
+
+
+def _library_matmul(call, arguments):
+    """As coarse as cuBLASLt may be: tensor cores cut operands to tf32, and truncate after every 8 products."""
+    a, b, *bias = (strided(flat.view(x.dtype), x.layout) for flat, x in zip(arguments, call.operands, strict=False))
+    if call.attr("tf32"):
+        a, b = ((x.view(uint32) & 0xFFFFE000).view(float32) for x in (a, b))
+    if a.dtype is float64 or (a.dtype is float32 and not call.attr("tf32")):
+        total = a @ b
+    else:
+        total, a, b = np.zeros((), float32), a.astype(float64), b.astype(float64)
+        for k in range(0, a.shape[-1], 8):
+            total = truncated(total + a[..., k : k + 8] @ b[..., k : k + 8, :])
+    arguments[-1].view(call.results[0].dtype)[:] = sum((x.astype(total.dtype) for x in bias), total).ravel()
+
+
+class _Done(list):
+    """A fence, which holds its report."""
+
+    def is_done(self):
+        return True
+
+    def block(self):
+        pass
+
+    def wait(self):
+        return self
+
+
+class SimulatedGpu(Backend):
+    description, driver, features, speed, cache_limit = "a simulated GPU", "NumPy", (), Speed(1e13, 1e14, 1e12), 0
+    target = target.make_target(GPU)
+
+    def __init__(self):
+        super().__init__(as_device("cuda"))
+        self._launchers = {}
+
+    def reserve(self, nbytes):
+        memory = np.full(nbytes, 0xFF, uint8)
+        return memory.ctypes.data, memory
+
+    def free(self, handle):
+        pass
+
+    def total_bytes(self):
+        return None
+
+    def write(self, buffer, offset, values):
+        buffer.handle[offset : offset + values.nbytes] = values.reshape(-1).view(uint8)
+
+    def read(self, buffer, offset, array_type):
+        return (
+            buffer.handle[offset : offset + array_type.nbytes].copy().view(array_type.dtype).reshape(array_type.shape)
+        )
+
+    def copy(self, target, source, nbytes):
+        target.handle[:nbytes] = source.handle[:nbytes]
+
+    def fence(self, report, count):
+        return _Done(report.handle[: 8 * count].view(np.int64).tolist() if count else [])
+
+    def source(self, step):
+        return (
+            "" if target.is_library_call(step.spec) else target.generate(step.spec, target.table_sets(step), GPU).text
+        )
+
+    def _launcher(self, spec):
+        if target.is_library_call(spec):
+            return np.errstate(all="ignore")(lambda arguments: _library_matmul(spec, arguments))
+        if spec not in self._launchers:
+            self._launchers[spec] = target.build_kernel(spec, GPU)
+        kernel = self._launchers[spec]
+        return lambda arguments: Machine(kernel, arguments).run()
+
+    def load(self, plan, steps, replayed):
+        launchers = [self._launcher(step.spec) for step in steps]
+
+        def run(buffers):
+            for step, launch in zip(steps, launchers, strict=True):
+                for regions in step.arguments:
+                    launch([buffers[slot].handle[start : start + nbytes] for (slot, start), nbytes in regions])
+
+        return run
+
+    def launch(self, work, buffers, is_urgent):
+        for segment in work.segments:
+            segment(buffers)
+        return self.fence(buffers[-2], work.bounds_checks) if work.bounds_checks else None
+
+    def stop(self, fence):
+        return False
+
+    def finish_on_host(self):
+        pass
+
+
+_SIMULATED = SimulatedGpu()
+
+
+@contextmanager
+def simulated_cuda():
+    """Makes it the default device."""
+    if cuda.count():
+        pytest.skip("a real GPU is present, whose cached programs the simulated one would share")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(backends._loaded, _SIMULATED.device, _SIMULATED)
+        with pg.default_device("cuda"):
+            yield
