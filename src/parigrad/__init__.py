@@ -19,8 +19,8 @@ from parigrad.arrays import elementwise as _elementwise
 from parigrad.arrays import indexing as _indexing
 from parigrad.arrays import inspection as _inspection
 from parigrad.arrays import interchange as _interchange
-from parigrad.arrays import linear_algebra as _linear_algebra
 from parigrad.arrays import manipulation as _manipulation
+from parigrad.arrays import matrix_products as _matrix_products
 from parigrad.arrays import quantized as _quantized
 from parigrad.arrays import reductions as _reductions
 from parigrad.arrays import repetition as _repetition
@@ -50,8 +50,8 @@ from parigrad.arrays.elementwise import *
 from parigrad.arrays.indexing import *
 from parigrad.arrays.inspection import *
 from parigrad.arrays.interchange import *
-from parigrad.arrays.linear_algebra import *
 from parigrad.arrays.manipulation import *
+from parigrad.arrays.matrix_products import *
 from parigrad.arrays.printing import debug_print
 from parigrad.arrays.quantized import *
 from parigrad.arrays.reductions import *
@@ -129,7 +129,7 @@ __all__ += _elementwise.__all__
 __all__ += _indexing.__all__
 __all__ += _inspection.__all__
 __all__ += _interchange.__all__
-__all__ += _linear_algebra.__all__
+__all__ += _matrix_products.__all__
 __all__ += _manipulation.__all__
 __all__ += _quantized.__all__
 __all__ += _reductions.__all__

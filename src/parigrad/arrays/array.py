@@ -30,7 +30,7 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]
     def method(self: Array, other: Any) -> Array:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        function = getattr(linear_algebra if name == "matmul" else elementwise, name)
+        function = getattr(matrix_products if name == "matmul" else elementwise, name)
         return function(other, self) if reflected else function(self, other)
 
     return method
@@ -153,7 +153,7 @@ class Array:
 
     @property
     def mT(self) -> Array:
-        return linear_algebra.matrix_transpose(self)
+        return matrix_products.matrix_transpose(self)
 
     @property
     def real(self) -> Array:
@@ -381,8 +381,8 @@ from parigrad.arrays import (  # noqa: E402
     elementwise,
     inspection,
     interchange,
-    linear_algebra,
     manipulation,
+    matrix_products,
     numpy_dispatch,
     selection,
     writes,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.elementwise import multiply
-from parigrad.arrays.linear_algebra import product
+from parigrad.arrays.matrix_products import product
 from parigrad.arrays.operands import SCALARS, product_operands, promoted
 from parigrad.arrays.subscripts import Labels, Order, contraction_order, resolve, split_arguments
 from parigrad.core.dtypes import bool_, float32

@@ -1,11 +1,11 @@
-"""The standard's linear algebra extension. Factorizations run in LAPACK on the host, and the rest on the device."""
+"""`pg.linalg`, the Array API's extension. Factorizations run in LAPACK on the host, and the rest on the device."""
 
 from typing import Any
 
 from parigrad.arrays import diagonals
 from parigrad.arrays.array import Array
 from parigrad.arrays.contraction import outer, tensordot, vecdot
-from parigrad.arrays.factors import (
+from parigrad.arrays.factorizations import (
     check_matrices,
     cholesky,
     det,
@@ -23,7 +23,7 @@ from parigrad.arrays.factors import (
     svd,
     svdvals,
 )
-from parigrad.arrays.linear_algebra import matmul, matrix_transpose
+from parigrad.arrays.matrix_products import matmul, matrix_transpose
 from parigrad.arrays.norms import matrix_norm, norm, vector_norm
 from parigrad.arrays.operands import as_node, promoted
 from parigrad.core.errors import ShapeError

@@ -10,7 +10,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.autocast import sensitive_float
 from parigrad.arrays.creation import ones_like
 from parigrad.arrays.data_types import finfo
-from parigrad.arrays.factors import as_matrices, svdvals
+from parigrad.arrays.factorizations import as_matrices, svdvals
 from parigrad.arrays.manipulation import expand_dims, moveaxis
 from parigrad.arrays.operands import as_float
 from parigrad.core.dtypes import is_complex, part_dtype

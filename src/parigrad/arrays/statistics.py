@@ -10,7 +10,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.autocast import sensitive_float, wide_under_autocast
 from parigrad.arrays.conveniences import atleast_2d
 from parigrad.arrays.cumulative import diff
-from parigrad.arrays.linear_algebra import product
+from parigrad.arrays.matrix_products import product
 from parigrad.arrays.operands import as_float, as_node, comparable, device_among, holds_arrays, host_values, promoted
 from parigrad.core.dtypes import float32, float64, int64, is_complex, is_integer
 from parigrad.core.errors import ArgumentError, ShapeError

@@ -5,7 +5,7 @@ from typing import Any
 
 from parigrad.arrays import random
 from parigrad.arrays.array import Array
-from parigrad.arrays.linear_algebra import product
+from parigrad.arrays.matrix_products import product
 from parigrad.arrays.operands import as_node, product_operands
 from parigrad.core.dtypes import FLOATS, float32
 from parigrad.core.errors import ArgumentError, ShapeError

@@ -2,7 +2,7 @@
 
 import math
 
-from parigrad.arrays import diagonals, elementwise, factors, random
+from parigrad.arrays import diagonals, elementwise, factorizations, random
 from parigrad.arrays.array import Array
 from parigrad.core import portable
 from parigrad.core.dtypes import widened
@@ -115,7 +115,7 @@ def orthogonal_(array: Array, gain: float = 1.0) -> Array:
     _check_weight(array)
     rows, columns = array.shape[0], math.prod(array.shape[1:])
     tall = random.normal((max(rows, columns), min(rows, columns)), dtype=widened(array.dtype), device=array.device)
-    q, r = factors.qr(tall)
+    q, r = factorizations.qr(tall)
     q = elementwise.where(diagonals.diagonal(r) < 0, -q, q)  # QR's own choice of signs would favour some matrices.
     array[...] = (q.T if rows < columns else q).reshape(array.shape) * gain
     return array

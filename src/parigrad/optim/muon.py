@@ -6,8 +6,8 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.elementwise import maximum, where
-from parigrad.arrays.linear_algebra import addmm
 from parigrad.arrays.manipulation import stack
+from parigrad.arrays.matrix_products import addmm
 from parigrad.arrays.norms import vector_norm
 from parigrad.core.dtypes import as_dtype, bfloat16, is_float, widened
 from parigrad.core.errors import DTypeError

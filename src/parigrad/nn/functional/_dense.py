@@ -2,7 +2,7 @@
 
 import math
 
-from parigrad.arrays import linear_algebra, operands
+from parigrad.arrays import matrix_products, operands
 from parigrad.arrays.array import Array
 from parigrad.arrays.quantized import Quantized, dequantize
 from parigrad.core.errors import ArgumentError, ShapeError
@@ -44,7 +44,7 @@ def linear(x: Array, weight: Array | Quantized, bias: Array | None = None) -> Ar
         return Array(_quantized_linear(x, weight, *biases))
     node, matrix, *offset = operands.product_operands(x, weight, *biases)
     _check_shapes(node, matrix.shape, offset)
-    return Array(linear_algebra.product(node, matrix.transposed(), *offset))
+    return Array(matrix_products.product(node, matrix.transposed(), *offset))
 
 
 def embedding(indices: Array, weight: Array | Quantized, padding_idx: int | None = None) -> Array:

@@ -1,7 +1,7 @@
 """RWKV-7's layers."""
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.linear_algebra import product
+from parigrad.arrays.matrix_products import product
 from parigrad.arrays.operands import as_node, product_operands, promoted
 from parigrad.core.dtypes import FLOATS, widened
 from parigrad.core.errors import ShapeError

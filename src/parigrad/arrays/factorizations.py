@@ -6,7 +6,7 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.autocast import sensitive_float, wide_under_autocast
-from parigrad.arrays.linear_algebra import product
+from parigrad.arrays.matrix_products import product
 from parigrad.arrays.operands import converted, promoted
 from parigrad.core.dtypes import part_dtype
 from parigrad.core.errors import ArgumentError, ShapeError
