@@ -7,7 +7,7 @@ from parigrad.backends.cpu.backend import CpuBackend
 from parigrad.backends.cuda import target as cuda
 from parigrad.backends.webgpu import target as webgpu
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, Abilities
-from parigrad.compiler.plan import make_plan
+from parigrad.compiler.lower import lower
 from parigrad.core.devices import CPU
 from parigrad.core.dtypes import ALL_DTYPES, COMPLEXES, FLOATS, INTEGERS, DType, as_dtype
 from parigrad.graph.closed import ClosedGraph
@@ -61,7 +61,7 @@ memory and every optional feature. `pg.explain` shows what one function becomes 
 
 def route(op: Op, types: list[ArrayType], attrs: dict[str, object], target: Target) -> str:
     inputs = [placeholder(array_type, CPU) for array_type in types]
-    steps = make_plan(ClosedGraph(inputs, op.all(*inputs, **attrs)), {}, target).steps
+    steps = lower(ClosedGraph(inputs, op.all(*inputs, **attrs)), target).steps
     if any(step.on_host for step in steps):
         return "host"
     has_own = any(isinstance(step.spec, Call) and step.spec.op == op.name for step in steps)

@@ -11,7 +11,7 @@ from op_table import FULL
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.backends import available, backend_for
-from parigrad.compiler.plan import make_plan
+from parigrad.compiler.lower import lower
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
 from parigrad.ops.sources import placeholder
@@ -184,5 +184,5 @@ def test_terms_are_not_stored_when_chunks_leave_a_remainder(shape, axis, device)
     a, b = np.random.default_rng(0).integers(-4, 5, (2, *shape)).astype(np.float32)
     np.testing.assert_array_equal(natively((pg.asarray(a) * pg.asarray(b) + 1).sum(axis)), (a * b + 1).sum(axis))
     x, y = (placeholder(ArrayType(shape, pg.float32), available(device)) for _ in range(2))
-    plan = make_plan(ClosedGraph([x, y], [(x * y + 1).sum(axis)]), {}, backend_for(x.device).target)
+    plan = lower(ClosedGraph([x, y], [(x * y + 1).sum(axis)]), backend_for(x.device).target)
     assert plan.arena_bytes < a.nbytes / 8

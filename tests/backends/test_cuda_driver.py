@@ -17,7 +17,7 @@ from parigrad import backends
 from parigrad.backends import cuda, self_test, webgpu
 from parigrad.backends.cuda import libraries, system
 from parigrad.core.devices import CPU, as_device
-from parigrad.runtime import programs, queues
+from parigrad.runtime import plan_cache, queues
 
 driver = pytest.importorskip("cuda.bindings.driver")
 
@@ -244,9 +244,9 @@ def test_graphs_replay_and_the_callers_context_stays_current(stand_in):
 
 def test_a_module_is_unloaded_only_after_the_work_that_runs_it(stand_in, monkeypatch):
     backends.backend_for(backends.current_device())._launchers.latest.max_bytes = 0
-    monkeypatch.setattr(programs, "_programs", {})
+    monkeypatch.setattr(plan_cache, "_caches", {})
     for length in range(1, 7):
-        programs._programs.clear()
+        plan_cache._caches.clear()
         pg.async_eval(pg.arange(length) * 3)
     assert pg.stats().kernels_compiled == 6 and len(stand_in.modules) == 1
 

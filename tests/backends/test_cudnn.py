@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -28,8 +27,7 @@ from parigrad.ops.sources import CONSTANT, constant_value, placeholder
 from parigrad.parity.comparison import compare
 from parigrad.parity.reference import expected
 from parigrad.parity.reference.calls import public_name
-from parigrad.runtime import programs
-from parigrad.tracing import replay
+from parigrad.runtime import plan_cache
 from parigrad.tracing.rehearsal import plan_of
 
 LIBRARY = vendor.LIBRARY_CONVOLUTION
@@ -103,7 +101,7 @@ def library_calls(
 
     with pytest.MonkeyPatch.context() as patch, pg.default_device("cpu"), mode():
         patch.setattr(backend_for(CPU), "target", make_target(GPU, accepts))
-        patch.setattr(replay, "_plans", OrderedDict())
+        patch.setattr(plan_cache, "_caches", {})
         arrays = pg.zeros(image, dtype), pg.zeros(kernel, dtype)
         plan = plan_of(run, *arrays)
     return [step.spec for step in plan.steps if getattr(step.spec, "op", None) == LIBRARY.name], plan
@@ -139,8 +137,7 @@ def forced(monkeypatch):
         run = backend._cudnn.run
         monkeypatch.setattr(backend._cudnn, "run", lambda choice, *rest: ran.append(choice) or run(choice, *rest))
         monkeypatch.setattr(convolution, "is_faster_in_cudnn", always)
-        for module, name in ((programs, "_programs"), (replay, "_plans")):
-            monkeypatch.setattr(module, name, OrderedDict())
+        monkeypatch.setattr(plan_cache, "_caches", {})
         yield ran
         assert ran, backend._cudnn.choices.values()
 

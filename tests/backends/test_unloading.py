@@ -13,7 +13,7 @@ from op_table import FULL
 import parigrad as pg
 from parigrad.backends import backend_for, current_device
 from parigrad.backends.kernel_cache import KernelCache
-from parigrad.runtime import programs
+from parigrad.runtime import plan_cache
 
 TABLES = {"cpu": "_kernels", "cuda": "_launchers", "webgpu": "_pipelines"}
 
@@ -41,13 +41,13 @@ def forgetful(device, monkeypatch):
     """The device keeps no kernel that a program does not hold. Gives its cache."""
     backend = backend_for(current_device())
     monkeypatch.setattr(backend, TABLES[backend.device.kind], cache := KernelCache(max_bytes=0))
-    monkeypatch.setattr(programs, "_programs", {})
+    monkeypatch.setattr(plan_cache, "_caches", {})
     return cache
 
 
 def churn(lengths):
     for length in lengths:
-        programs._programs.clear()
+        plan_cache._caches.clear()
         assert (pg.asarray(np.ones((length, 3), np.float32)) @ pg.ones((3, 2)) * 5).tolist() == [[15, 15]] * length
 
 
@@ -71,7 +71,7 @@ def test_queued_work_keeps_the_kernels_of_a_program_that_was_dropped(forgetful, 
         y = pg.abs(y @ x)
     pg.async_eval(y)
     for length in range(2, 6):
-        programs._programs.clear()
+        plan_cache._caches.clear()
         pg.async_eval(pg.arange(length) * 7)
     np.testing.assert_array_equal(y, x)
 
@@ -79,12 +79,12 @@ def test_queued_work_keeps_the_kernels_of_a_program_that_was_dropped(forgetful, 
 MANY_KERNELS = """
 import sys, numpy as np, parigrad as pg
 from parigrad.backends import backend_for, current_device
-from parigrad.runtime import programs
+from parigrad.runtime import plan_cache
 
 backend, count = backend_for(current_device()), int(sys.argv[2])
 getattr(backend, sys.argv[1]).latest.max_bytes = 8 * backend.kernel_bytes
 for length in range(1, 3 * count + 1):
-    programs._programs.clear()
+    plan_cache._caches.clear()
     x = pg.asarray(np.ones(length, np.float32))
     assert (x * x + x).numpy()[-1] == 2
     if length % count == 0:

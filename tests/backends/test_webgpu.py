@@ -23,7 +23,7 @@ from parigrad.backends.webgpu.target import as_gpu
 from parigrad.cli.self_test import wrong_results
 from parigrad.core.devices import as_device
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
-from parigrad.runtime import programs
+from parigrad.runtime import plan_cache
 
 TESTS = Path(__file__).parents[1]
 
@@ -177,7 +177,7 @@ def test_kernels_assume_nothing_of_which_threads_share_a_subgroup(monkeypatch, s
 
     monkeypatch.setattr(webgpu_backend, "print_kernel", scrambled)
     monkeypatch.setattr(backends.backend_for(pg.ones(1).device), "_pipelines", {})
-    monkeypatch.setattr(programs, "_programs", {})
+    monkeypatch.setattr(plan_cache, "_caches", {})
     before = pg.stats().kernels_compiled
     assert wrong_results("webgpu") == [] and pg.stats().kernels_compiled > before
 

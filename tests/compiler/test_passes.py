@@ -1,7 +1,5 @@
 """What the compiler fuses, how much memory it plans, and that neither changes a result."""
 
-from collections import OrderedDict
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -14,7 +12,7 @@ from parigrad.compiler.passes.simplify import REWRITES, Rewrite
 from parigrad.core.devices import CPU
 from parigrad.graph.samples import edges
 from parigrad.ops.elementwise import CHAIN, COPY, DIVIDE
-from parigrad.runtime import programs
+from parigrad.runtime import plan_cache
 from parigrad.tracing import rehearsal
 
 
@@ -150,7 +148,7 @@ def test_exact_rewrite_keeps_the_bits(op, device, monkeypatch):
     x = pg.asarray(np.resize(edges(pg.bfloat16), (2, 3, 5)))
 
     def bits_of_result():
-        monkeypatch.setattr("parigrad.tracing.replay._plans", OrderedDict())
+        monkeypatch.setattr(plan_cache, "_caches", {})
         values = np.asarray(pg.compile(lambda x: pg.Array(second(first(x._value))))(x))
         return np.where(np.isnan(values), 0xFFFF, values.view(np.uint16))  # Any NaN matches any NaN.
 
@@ -187,7 +185,7 @@ def test_deep_graph_needs_no_deep_recursion(name, device):
 
 def test_exact_mode_gets_no_rewrite_that_changes_bits(on_cpu, monkeypatch):
     monkeypatch.setitem(REWRITES, DIVIDE, Rewrite(lambda node, a, b: a * b.scalar(1 / 3), exact=False))
-    monkeypatch.setattr(programs, "_programs", {})
+    monkeypatch.setattr(plan_cache, "_caches", {})
     values = np.arange(1, 100, dtype=np.float32)
     assert (np.asarray(pg.asarray(values) / 3) != values / 3).any()
     with pg.exact():

@@ -1,13 +1,12 @@
 """A device whose `maximum` gives the minimum, for tests of what is reported about it."""
 
 import contextlib
-from collections import OrderedDict
 
 import pytest
 
 from parigrad.backends import backend_for, current_device
 from parigrad.ir import arithmetic
-from parigrad.runtime import programs
+from parigrad.runtime import plan_cache
 
 _LOADED = {"cpu": "_kernels", "cuda": "_launchers", "webgpu": "_pipelines"}
 
@@ -19,5 +18,5 @@ def broken_maximum():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(arithmetic._EXACT, "maximum", arithmetic._EXACT["minimum"])
         patch.setattr(backend, _LOADED[backend.device.kind], {})
-        patch.setattr(programs, "_programs", OrderedDict())
+        patch.setattr(plan_cache, "_caches", {})
         yield

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -14,8 +13,7 @@ from parigrad.core.devices import CPU
 from parigrad.core.dtypes import is_complex, is_float
 from parigrad.core.trees import flatten
 from parigrad.ir.cpu.processor import Processor
-from parigrad.runtime import programs
-from parigrad.tracing import replay
+from parigrad.runtime import plan_cache
 
 _NARROW = Processor(lanes=4, registers=16, threads=7)
 _narrow_kernels = {}
@@ -28,8 +26,7 @@ def altered_cpu(**attributes):
     with pytest.MonkeyPatch.context() as patch, pg.default_device("cpu"):
         for name, value in attributes.items():
             patch.setattr(backend_for(CPU), name, value)
-        patch.setattr(programs, "_programs", OrderedDict())
-        patch.setattr(replay, "_plans", type(replay._plans)())
+        patch.setattr(plan_cache, "_caches", {})
         yield
         pg.synchronize("cpu")
 

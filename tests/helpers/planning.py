@@ -8,7 +8,7 @@ from parigrad.backends import backend_for
 from parigrad.backends.cuda.target import describe_gpu, make_target
 from parigrad.core.devices import CPU
 from parigrad.models.gpt import GPT, next_token_loss
-from parigrad.tracing import replay
+from parigrad.runtime import plan_cache
 from parigrad.tracing.rehearsal import plan_of
 
 GPUS = {"sm_90": describe_gpu(9, 227 << 10), "sm_86": describe_gpu(8, 99 << 10), "sm_75": describe_gpu(7, 64 << 10)}
@@ -19,7 +19,7 @@ def plan_for(architecture, function):
     with pytest.MonkeyPatch.context() as patch:
         if architecture != "cpu":
             patch.setattr(backend_for(CPU), "target", make_target(GPUS[architecture]))
-        patch.setattr(replay, "_plans", type(replay._plans)())
+        patch.setattr(plan_cache, "_caches", {})
         return plan_of(function)
 
 

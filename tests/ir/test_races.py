@@ -1,7 +1,6 @@
 """Kernels that reuse shared memory from chunk to chunk have no race, and the simulated GPU would see one."""
 
 import itertools
-from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -12,13 +11,13 @@ from simulated_gpu.races import Races
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.library.selective_scan import gpu as state_space
-from parigrad.runtime import programs
+from parigrad.runtime import plan_cache
 
 
 @pytest.fixture
 def fresh_simulated_gpu(monkeypatch):
     """No kernel comes from another test, or is left for one."""
-    monkeypatch.setattr(programs, "_programs", OrderedDict())
+    monkeypatch.setattr(plan_cache, "_caches", {})
     monkeypatch.setattr(backend._SIMULATED, "_launchers", {})
     with backend.simulated_cuda():
         yield

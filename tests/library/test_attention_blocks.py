@@ -12,7 +12,7 @@ from parigrad.backends.webgpu import target as webgpu_target
 from parigrad.backends.webgpu.adapters import Abilities
 from parigrad.core.devices import CPU
 from parigrad.library.attention import query_blocks
-from parigrad.tracing import replay
+from parigrad.runtime import plan_cache
 from parigrad.tracing.rehearsal import plan_of
 
 SMALL_ADAPTER = Abilities(frozenset(), 8, 1 << 30, shared_bytes=32 << 10, threads=256, grid=65535, trips=None)
@@ -32,7 +32,7 @@ def with_gradients(q, k, v, cotangent, **options):
 def test_memory_is_linear_in_length(name, monkeypatch):
     target, width, dtype = TARGETS[name]
     monkeypatch.setattr(backend_for(CPU), "target", target or backend_for(CPU).target)
-    monkeypatch.setattr(replay, "_plans", type(replay._plans)())
+    monkeypatch.setattr(plan_cache, "_caches", {})
     for length in (8192, 32768):
         x = pg.zeros((1, length, 8, width), dtype, device="cpu")
         step = lambda q, k, v, cotangent: with_gradients(q, k, v, cotangent, causal=True)  # noqa: E731

@@ -17,7 +17,7 @@ from simulated_gpu.machine import Harm
 import parigrad as pg
 from parigrad.backends.cuda import target
 from parigrad.backends.cuda.printer import print_kernel
-from parigrad.runtime import programs
+from parigrad.runtime import plan_cache
 
 MIN_SHARE = 0.95
 MAX_TRIALS = 50
@@ -69,9 +69,9 @@ def test_a_fault_in_the_code_of_one_op_is_narrowed_to_that_op_and_its_line(name,
 
 
 def test_a_planted_fault_is_gone_afterwards(natively):
-    program, cached = PROGRAMS[0], [cache.values() for cache in programs._programs.values()]
+    program, cached = PROGRAMS[0], [cache.values() for cache in plan_cache._caches.values()]
     assert not check(program, 0, Watch(lambda step: True, miscompiling("sqrt", lambda apply, x: x))).ok
-    assert [cache.values() for cache in programs._programs.values()] == cached
+    assert [cache.values() for cache in plan_cache._caches.values()] == cached
     assert pg.check(program.function, *program.arguments(0)).ok
 
 

@@ -13,7 +13,7 @@ from op_table import cases
 
 import parigrad as pg
 from parigrad.backends import backend_for
-from parigrad.compiler.plan import make_plan
+from parigrad.compiler.lower import lower
 from parigrad.core.dtypes import as_dtype
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
@@ -130,7 +130,7 @@ def test_every_ops_kernels_can_be_spelt_in_a_reproducer(device):
     for case in cases(lambda case: case.dtype is case.op.dtypes[0] and case.number == 0):
         inputs = [placeholder(ArrayType(x.shape, as_dtype(x.dtype)), backend.device) for x in case.inputs()]
         outputs = [x._value for x in case.apply(*map(pg.Array, inputs))]
-        specs |= dict.fromkeys(step.spec for step in make_plan(ClosedGraph(inputs, outputs), {}, backend.target).steps)
+        specs |= dict.fromkeys(step.spec for step in lower(ClosedGraph(inputs, outputs), backend.target).steps)
     listing, names = Listing(), {"np": np, "pg": pg}
     spelt = [listing.expression(spec) for spec in specs]
     exec("\n".join(listing.imports()), names)

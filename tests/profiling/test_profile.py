@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -22,15 +21,14 @@ from parigrad.backends import available
 from parigrad.backends.base import MAX_TIMED_STEPS
 from parigrad.parity import stepping
 from parigrad.profiling import costs, recorder
-from parigrad.runtime import program
-from parigrad.tracing import replay
+from parigrad.runtime import plan_cache, program
 from parigrad.tracing.rehearsal import plan_of
 
 
 @pytest.fixture(autouse=True)
 def own_plans(monkeypatch):
     """A function of another test that compiles to the same plan would lend it its lines."""
-    monkeypatch.setattr(replay, "_plans", OrderedDict())
+    monkeypatch.setattr(plan_cache, "_caches", {})
 
 
 def arrays(*shapes, dtype=np.float32):

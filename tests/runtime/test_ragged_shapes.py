@@ -7,7 +7,7 @@ import pytest
 
 import parigrad as pg
 import parigrad.nn.functional as F
-from parigrad.runtime import programs
+from parigrad.runtime import plan_cache
 
 pytestmark = pytest.mark.usefixtures("natively")
 
@@ -69,13 +69,13 @@ def test_a_bad_index_names_its_own_size():
 
 
 def test_programs_of_old_shapes_are_let_go(natively, monkeypatch):
-    monkeypatch.setattr(programs, "_programs", {})
-    monkeypatch.setattr(programs, "_MAX_BYTES", 0)
-    monkeypatch.setattr(programs, "_MIN_KERNELS", 4)
+    monkeypatch.setattr(plan_cache, "_caches", {})
+    monkeypatch.setattr(plan_cache, "_MAX_BYTES", 0)
+    monkeypatch.setattr(plan_cache, "_MIN_KERNELS", 4)
     loaded = []
     for length in range(2, 12):
         assert (pg.asarray(np.arange(length)) * 2).tolist() == list(range(0, 2 * length, 2))
-        (cache,) = programs._programs.values()
+        (cache,) = plan_cache._caches.values()
         loaded.append(weakref.ref(cache.values()[-1]))
         assert cache.nbytes <= cache.max_bytes
     pg.synchronize()

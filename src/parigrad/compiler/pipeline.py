@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from parigrad.compiler.passes.bounds_checks import BoundsCheck, add_bounds_checks
+from parigrad.compiler.passes.bounds_checks import add_bounds_checks
 from parigrad.compiler.passes.column_sums import split_column_sums
 from parigrad.compiler.passes.complex import without_complex
 from parigrad.compiler.passes.describe import Launch, Stored, copy_of, describe
@@ -12,9 +12,10 @@ from parigrad.compiler.passes.horizontal_fusion import fuse_horizontally
 from parigrad.compiler.passes.legalize import legalize
 from parigrad.compiler.passes.loops import prune_loops
 from parigrad.compiler.passes.losses import join_losses
-from parigrad.compiler.passes.memory import Address, blocked_updates, place
+from parigrad.compiler.passes.memory import blocked_updates, place
 from parigrad.compiler.passes.overlap import await_collectives, hoist_collectives
 from parigrad.compiler.passes.simplify import simplify
+from parigrad.compiler.plan import Address, BoundsCheck
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
 from parigrad.library.attention.packed_qkv import join_attention_gradients

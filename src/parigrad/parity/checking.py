@@ -8,8 +8,8 @@ import numpy as np
 
 from parigrad.backends import available, backend_for
 from parigrad.backends.base import Backend, Buffer
-from parigrad.compiler.passes.bounds_checks import first_fault
-from parigrad.compiler.plan import Plan, Step, kernels_of, make_plan
+from parigrad.compiler.lower import lower
+from parigrad.compiler.plan import Plan, Step, first_fault, kernels_of
 from parigrad.core.dtypes import as_dtype
 from parigrad.core.errors import IndexingError
 from parigrad.ir.specs import Call, Spec
@@ -122,7 +122,7 @@ def check_plan(plan: Plan, backend: Backend, inputs: Sequence[Buffer | np.ndarra
 def check_recording(recording: RecordedGraph, device: str) -> Report:
     """Compiles the graph anew, and runs it on the inputs that it had."""
     inputs, backend = [x.view(as_dtype(x.dtype)) for x in recording.inputs], backend_for(available(device))
-    return check_plan(make_plan(recording.graph, recording.updates, backend.target), backend, inputs)
+    return check_plan(lower(recording.graph, backend.target, recording.updates), backend, inputs)
 
 
 def check_kernel(evidence: Evidence, device: str) -> Report:

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from parigrad.bounds.bounded import Model, in_float64
-from parigrad.compiler.passes.bounds_checks import first_fault
 from parigrad.compiler.passes.describe import Launch, Stored
 from parigrad.compiler.pipeline import Draft, Pass, body_draft, for_loops
-from parigrad.compiler.plan import Plan, Step
+from parigrad.compiler.plan import Plan, Step, first_fault
 from parigrad.core.dtypes import complex128, float64, is_complex
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.op import Node
@@ -142,5 +141,5 @@ def run_plan(plan: Plan, inputs: Arrays, model: Model) -> Interpreted:
     numbers = range(len(plan.outputs) + len(updates))
     slots = [(updates[n], plan.inputs[updates[n]]) if n in updates else next(fresh) for n in numbers]
     return _outcome(
-        plan.recorded._replace(bounds_checks=plan.bounds_checks), [read(whole_place(*slot)) for slot in slots]
+        Draft(*plan.recorded, bounds_checks=plan.bounds_checks), [read(whole_place(*slot)) for slot in slots]
     )

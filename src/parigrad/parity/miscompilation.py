@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from parigrad.bounds.bounded import Model
+from parigrad.compiler.lower import link
 from parigrad.compiler.pipeline import PASSES, Draft, Pass, body_draft, for_loops
-from parigrad.compiler.plan import Plan, kernels_of, link
+from parigrad.compiler.plan import Plan, Recorded, kernels_of
 from parigrad.compiler.verifier import MalformedError, run_verified
 from parigrad.core.modes import using_mode
 from parigrad.graph.closed import ClosedGraph
@@ -28,7 +29,7 @@ _LINK = "link"  # What follows the last pass.
 def find_miscompilation(plan: Plan, inputs: Arrays) -> Fault | None:
     """`inputs` are flat and real. No device takes part: each kernel answers to its own reference later."""
     assert plan.recorded is not None
-    recorded = plan.recorded
+    recorded = Draft(*plan.recorded)
     with np.errstate(all="ignore"), using_mode("source", ("<plan>", 0)), using_mode("exact", False):
         try:
             _verify(recorded, PASSES)
@@ -95,7 +96,7 @@ class _Search:
         passes = PASSES[: last + 1]
         if last < len(PASSES):
             return run_draft(applied(draft, passes), passes, self._inputs, self._model)
-        return run_plan(link(applied(draft, passes), draft), self._inputs, self._model)
+        return run_plan(link(applied(draft, passes), Recorded(*draft[:3])), self._inputs, self._model)
 
     def _is_wrong_alone(self, node: Node, last: int) -> bool:
         part = Draft(ClosedGraph(self._recorded.graph.inputs, [node]), {}, self._recorded.target)

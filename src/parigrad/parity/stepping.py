@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from parigrad.backends.base import Backend, Buffer, Segment, Slices, Work
-from parigrad.compiler.passes.memory import ALIGNMENT, Address
-from parigrad.compiler.plan import Plan, Region, Step, kernels_of
+from parigrad.compiler.passes.memory import ALIGNMENT
+from parigrad.compiler.plan import Address, Plan, Region, Step, kernels_of
 from parigrad.core.dtypes import DType, bool_, is_complex, part_dtype, uint8
 from parigrad.core.modes import Source
 from parigrad.core.shapes import round_up

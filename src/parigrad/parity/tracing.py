@@ -12,7 +12,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import Tracked, active, attributes_of
 from parigrad.backends import available, backend_for
 from parigrad.backends.base import Buffer
-from parigrad.compiler.plan import make_plan
+from parigrad.compiler.lower import lower
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import is_inexact
 from parigrad.core.errors import ArgumentError, TraceError
@@ -113,6 +113,6 @@ def check_call(f: Callable[..., Any], args: tuple[Any, ...], device: str | None,
     with rehearsed(call) as trace:
         replay = on_one_device(trace, "check")
         backend = backend_for(asked or replay.device)
-        plan = make_plan(replay.graph(), replay.updates, backend.target)  # A cached one may bear other lines.
+        plan = lower(replay.graph(), backend.target, replay.updates)  # A cached one may bear other lines.
         inputs = _inputs(trace, replay, backend.device)
     return check_plan(plan, backend, inputs, raises=True)

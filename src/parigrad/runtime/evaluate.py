@@ -20,10 +20,10 @@ from parigrad.graph.node import ArrayType, ancestors
 from parigrad.graph.op import Node, results_of
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data
-from parigrad.runtime.extract import closed_graph, structure
+from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.lost_writes import check_lost_writes
+from parigrad.runtime.plan_cache import program_for
 from parigrad.runtime.program import Intent
-from parigrad.runtime.programs import program_for
 from parigrad.runtime.queues import lock, queue_of, running
 
 _SCALAR_BYTES = 1024  # Its buffer, and what the host holds for it.
@@ -183,8 +183,7 @@ def _evaluate_on(device: Device, roots: list[Node], intent: Intent) -> None:
     pending += [result for node in kept if node.results for result in results[node]]
     outputs = [result for node in kept for result in results[node]]
 
-    work = inputs, pending, outputs, same
-    program = program_for(backend_for(device), structure(*work), lambda: closed_graph(*work))
+    program = program_for(backend_for(device), Subgraph(inputs, pending, outputs, same))
     held = [node.buffer or _scalar_buffer(node) for node in inputs]
     buffers = iter(program.run(held, program.reserve(), intent))
     for node in kept:

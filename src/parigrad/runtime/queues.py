@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from parigrad.backends.base import LONG_SECONDS, Backend, Buffer, Fence
-from parigrad.compiler.passes.bounds_checks import BoundsCheck, first_fault
+from parigrad.compiler.plan import BoundsCheck, first_fault
 from parigrad.core.errors import DeviceError, Error, IndexingError, OutOfMemoryError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.runtime.lost_writes import check_lost_writes

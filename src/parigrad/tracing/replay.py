@@ -3,7 +3,7 @@
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from sys import getrefcount
 from typing import Any, NamedTuple
@@ -14,9 +14,8 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import MISSING, Tracked, assign, attributes_of
 from parigrad.backends import backend_for, current_device
 from parigrad.backends.base import Backend, Buffer
-from parigrad.compiler.plan import Plan, kernels_of, make_plan, plan_bytes
-from parigrad.core.cache import LruCache
-from parigrad.core.devices import CPU, Device
+from parigrad.compiler.plan import Plan
+from parigrad.core.devices import CPU
 from parigrad.core.dtypes import bool_, is_inexact
 from parigrad.core.errors import LEFT_BEHIND, IndexingError, TraceError
 from parigrad.core.interrupts import Uninterrupted
@@ -29,14 +28,13 @@ from parigrad.ops.elementwise import STOP_GRADIENT
 from parigrad.ops.sources import DATA, PLACEHOLDER, RESULT, data
 from parigrad.runtime.borrowed import finish
 from parigrad.runtime.evaluate import evaluate, upload
-from parigrad.runtime.extract import closed_graph, structure
+from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.index_checks import require_valid_indices
+from parigrad.runtime.plan_cache import loaded_bytes, plan_for
 from parigrad.runtime.program import Program
 from parigrad.runtime.queues import STATE, Outcome, Submission, lock, queue_of, running
 from parigrad.tracing.trace import Cell, Computed, Fresh, Snapshot, Trace
 
-_MAX_PLAN_BYTES = 128 << 20
-_plans: dict[Device, LruCache[Hashable, Plan]] = {}
 _RESULT_SOURCE = "<compiled call>", 0  # Finding the caller's line would be a tenth of a small call.
 
 
@@ -53,12 +51,6 @@ class _Outside(NamedTuple):
     cell: int
 
 
-class _TracedWork(NamedTuple):
-    inputs: list[Node]
-    pending: list[Node]
-    outputs: list[Node]
-
-
 @dataclass(eq=False)
 class Loaded:
     """A plan, and from its first run on its program. Traces that come to the same plan share one."""
@@ -68,8 +60,7 @@ class Loaded:
 
     def nbytes(self, backend: Backend) -> int:
         """A program may keep a buffer for each result."""
-        kernels = len({step.spec for step in kernels_of(self.plan.steps)})
-        return plan_bytes(self.plan) + kernels * backend.kernel_bytes + sum(x.nbytes for x in self.plan.outputs)
+        return loaded_bytes(self.plan, backend) + sum(x.nbytes for x in self.plan.outputs)
 
 
 # The counts of references when nothing but an array holds its node, and nothing but the node its buffer.
@@ -150,7 +141,7 @@ class Replay:
                 raise TraceError(f"an array from another trace was used (see {file}:{line}). {reason}")
         self.device = nodes[0].device if nodes else current_device()
         self.spans_devices = any(node.device is not self.device for node in nodes)
-        self._work: _TracedWork | ClosedGraph = _TracedWork(inputs, pending, outputs)
+        self._work: Subgraph | ClosedGraph = Subgraph(inputs, pending, outputs)
 
     @property
     def updates(self) -> dict[int, int]:
@@ -160,16 +151,16 @@ class Replay:
         return {first + place: slots[number] for place, number in enumerate(self._updated)}
 
     def graph(self) -> ClosedGraph:
-        return closed_graph(*self._work, {}) if isinstance(self._work, _TracedWork) else self._work
+        return self._work.closed() if isinstance(self._work, Subgraph) else self._work
 
     def outline(self) -> object:
         """Equal for two traces of one call if they do the same, whichever of their scalars come from the host."""
-        assert isinstance(self._work, _TracedWork)
-        inputs, pending, outputs = self._work
+        assert isinstance(self._work, Subgraph)
+        inputs = self._work.inputs
         others = sorted(inputs[len(self._cells) :], key=operator.attrgetter("serial"))
         trees = [self._result, *(each[-1] for each in self._assigned), *(each[-1] for each in self._effects)]
         values = [([x.get() if type(x) is Computed else x for x in leaves], shape) for leaves, shape in trees]
-        work = structure(inputs[: len(self._cells)] + others, pending, outputs, {})
+        work = self._work._replace(inputs=[*inputs[: len(self._cells)], *others]).structure()
         return (
             work,
             values,
@@ -185,11 +176,8 @@ class Replay:
             if self.spans_devices:
                 self._work = self.graph()
                 return
-            assert isinstance(self._work, _TracedWork)
-            plans = _plans.setdefault(self.device, LruCache(_MAX_PLAN_BYTES))
-            if (plan := plans.get(key := (structure(*self._work, {}), *self.updates.items()))) is None:
-                plan = make_plan(self.graph(), self.updates, self.queue.backend.target)
-                plans.put(key, plan, plan_bytes(plan))
+            assert isinstance(self._work, Subgraph)
+            plan = plan_for(self.queue.backend, self._work, self.updates)
             assert plan.recorded is not None
             self.loaded, self._work = share(plan), plan.recorded.graph
 

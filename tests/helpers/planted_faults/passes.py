@@ -10,7 +10,7 @@ import pytest
 
 import parigrad as pg
 import parigrad.nn.functional as F
-from parigrad.compiler import pipeline, plan
+from parigrad.compiler import lower, pipeline
 from parigrad.compiler.passes import column_sums, complex, fuse, loops, losses, memory, simplify
 from parigrad.compiler.passes.bounds_checks import add_bounds_checks
 from parigrad.graph.closed import copy_node, rebuild
@@ -22,7 +22,7 @@ from parigrad.library.reduce import lowering as reduce
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import NEGATIVE
 from parigrad.ops.layers import SOFTMAX
-from parigrad.runtime import programs
+from parigrad.runtime import plan_cache
 
 
 class Planted(NamedTuple):
@@ -42,7 +42,7 @@ class Planted(NamedTuple):
         """As a user would meet it: with no verifier, and no plan from before."""
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(pipeline, "run_pass", None)
-            patch.setattr(programs, "_programs", {})
+            patch.setattr(plan_cache, "_caches", {})
             self.plant(patch)
             yield
 
@@ -308,5 +308,5 @@ FAULTS = {
     "two arrays share a place": Planted(
         "memory", _wrapping(memory._Arena, "take", lambda start, *_: 0), reused, is_malformed=True
     ),
-    "state goes to the wrong array": Planted("link", _wrapping(plan, "link", _crossing_state), momentum, ((9,),) * 2),
+    "state goes to the wrong array": Planted("link", _wrapping(lower, "link", _crossing_state), momentum, ((9,),) * 2),
 }

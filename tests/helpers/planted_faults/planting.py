@@ -1,7 +1,6 @@
 """Gives a running check faulty kernels, and sees for itself whether they changed anything."""
 
 import importlib
-from collections import OrderedDict
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from parigrad.core.shapes import round_up
 from parigrad.graph.node import ArrayType
 from parigrad.ir import terms
 from parigrad.ir.specs import Fused
-from parigrad.runtime import programs
+from parigrad.runtime import plan_cache
 
 # For each kind of device: the module that builds its kernels, and the back end's table of the loaded ones.
 _BUILDERS = {
@@ -104,7 +103,7 @@ class Watch:
     def running(self):
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(vars(self._backend), "load", self._load_watched)
-            patch.setattr(programs, "_programs", OrderedDict())
+            patch.setattr(plan_cache, "_caches", {})
             yield self
 
     def _load_watched(self, plan, steps, replayed):

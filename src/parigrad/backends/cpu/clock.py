@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from parigrad.backends.base import Buffer, Segment
-from parigrad.compiler.passes.memory import Address
-from parigrad.compiler.plan import Plan, Region, Step
+from parigrad.compiler.plan import Address, Plan, Region, Step
 
 # Both need no GIL, and write nanoseconds through their first argument. The older takes a second, which may be null.
 _COUNTER = "PyTime_PerfCounterRaw" if sys.version_info >= (3, 13) else "_PyTime_GetPerfCounterWithInfo"

@@ -13,8 +13,7 @@ from parigrad.backends.base import Backend, Buffer
 from parigrad.backends.cuda.context import Context, checked
 from parigrad.backends.cuda.dependencies import dependencies
 from parigrad.backends.cuda.segments import Launcher, Launches
-from parigrad.compiler.passes.memory import ARENA
-from parigrad.compiler.plan import Plan, Step
+from parigrad.compiler.plan import ARENA, Plan, Step
 
 _CHEAP_COPY_BYTES = 1 << 22
 _MAX_PLACINGS, _MAX_REMEMBERED = 8, 64

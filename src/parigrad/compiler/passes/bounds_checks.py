@@ -5,10 +5,9 @@ A plan that updates state keeps the old state if it meets such an index, on this
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from parigrad.core.dtypes import float32, int64, limits
-from parigrad.core.modes import Source
+from parigrad.compiler.plan import ALL_VALID, OTHER_RANKS, BoundsCheck
+from parigrad.core.dtypes import float32, int64
 from parigrad.graph.closed import ClosedGraph, Mapped, copy_node, rebuild
 from parigrad.graph.node import ancestors, on_behalf_of
 from parigrad.graph.op import Node, constant
@@ -20,17 +19,6 @@ from parigrad.ops.indexing import CHECK_INDEX, SCATTER, SCATTER_ADD
 from parigrad.ops.reductions import ARG_EXTREME
 from parigrad.ops.sources import placeholder
 from parigrad.ops.views import RESHAPE, concat
-
-_ALL_VALID = limits(int64)[0]
-
-
-class BoundsCheck(NamedTuple):
-    size: int
-    wrap: bool
-    source: Source
-
-
-_OTHER_RANKS = BoundsCheck(-1, False, ("", 0))
 
 
 def is_checked(node: Node) -> bool:
@@ -53,7 +41,7 @@ def _checked_loop(node: Node, inputs: list[Node]) -> tuple[tuple[Node, ...], lis
     *outputs, report = graph.outputs
     earlier = placeholder(report.type, report.device)
     checked = Body([earlier, *body.inputs], [earlier.maximum(report), *outputs], body.carries + 1, body.slices)
-    return LOOP.all(report.filled(_ALL_VALID), *inputs, **node.attrs | {"body": checked}), bounds_checks
+    return LOOP.all(report.filled(ALL_VALID), *inputs, **node.attrs | {"body": checked}), bounds_checks
 
 
 def _without_reshapes(node: Node) -> Node:
@@ -91,7 +79,7 @@ def add_bounds_checks(graph: ClosedGraph, updates: Mapping[int, int]) -> tuple[C
 
     def is_own_valid() -> Node:
         worst = [report.max() if report.size > 1 else report.reshape(()) for report in reports]
-        none = constant(_ALL_VALID, int64, nodes[0].device)
+        none = constant(ALL_VALID, int64, nodes[0].device)
         return functools.reduce(Node.maximum, worst or [none]).equals(none)
 
     @functools.cache
@@ -105,8 +93,8 @@ def add_bounds_checks(graph: ClosedGraph, updates: Mapping[int, int]) -> tuple[C
         if not collectives:
             return is_own_valid()
         faults = faults_of_all_ranks()
-        reports.append(WHERE(faults > 0, constant(0, int64, faults.device), _ALL_VALID))
-        bounds_checks.append(_OTHER_RANKS)
+        reports.append(WHERE(faults > 0, constant(0, int64, faults.device), ALL_VALID))
+        bounds_checks.append(OTHER_RANKS)
         return faults.reshape(()).equals(0)
 
     def visit(node: Node, inputs: list[Node]) -> Mapped:
@@ -119,7 +107,7 @@ def add_bounds_checks(graph: ClosedGraph, updates: Mapping[int, int]) -> tuple[C
                 return tuple(results)
             index, size, wrap = inputs[0].reshape((node.size,)), node.attrs["size"], node.attrs["wrap"]
             bad = (index >= size) | (index < (-size if wrap else 0))
-            reports.append(WHERE(bad, index.maximum(_ALL_VALID + 1), _ALL_VALID).max(keepdims=True))
+            reports.append(WHERE(bad, index.maximum(ALL_VALID + 1), ALL_VALID).max(keepdims=True))
             bounds_checks.append(BoundsCheck(size, wrap, node.source))
         elif node in waiting:
             base, index, values = inputs
@@ -145,17 +133,3 @@ def _checks_first(nodes: list[Node], checks: Sequence[Node], waiting: set[Node])
     first = next(place for place, node in enumerate(nodes) if node in waiting)
     needed = set(ancestors(checks))
     return nodes[:first] + sorted(nodes[first:], key=lambda node: node not in needed)
-
-
-def first_fault(bounds_checks: Sequence[BoundsCheck], report: Sequence[int]) -> str | None:
-    for bounds_check, index in zip(bounds_checks, report, strict=True):
-        if index == _ALL_VALID:
-            continue
-        if bounds_check == _OTHER_RANKS:
-            return "an index is out of range on another rank, whose own error names the line."
-        size, wrap, (file, line) = bounds_check
-        return (
-            f"index {index} is out of range for an axis of size {size}, at {file}:{line}. "
-            f"Use indices from {-size if wrap else 0} to {size - 1}."
-        )
-    return None

@@ -4,20 +4,14 @@ import bisect
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from parigrad.compiler.passes.describe import Launch, Stored
+from parigrad.compiler.plan import ARENA, Address
 from parigrad.core.shapes import round_up
 from parigrad.ir.specs import Call
 
 ALIGNMENT = 256
-ARENA = -1
 _LARGEST_APART, _ALL_APART, _SHARE_APART = 1 << 21, 1 << 23, 1 / 6
-
-
-class Address(NamedTuple):
-    slot: int  # Numbers the plan's inputs and then its outputs, or is `ARENA`.
-    offset: int = 0
 
 
 class _Arena:
