@@ -54,7 +54,7 @@ def write_reproducer(path: Path, fault: Fault, evidence: Evidence | RecordedGrap
     if isinstance(evidence, RecordedGraph):
         subject, listing = "graph", Listing(RecordedGraph, check_recording, as_device)
         definition = "\n".join([f"DEVICE = as_device({literal(device)})", *listing.graph(evidence.graph)])
-        check = f"check_recording(Recording(GRAPH, {evidence.updates}, inputs), DEVICE)"
+        check = f"check_recording(RecordedGraph(GRAPH, {evidence.updates}, inputs), DEVICE)"
     else:
         groups |= {} if evidence.precise is None else {"precise": evidence.precise}
         subject, listing = "kernel", Listing(Evidence, check_kernel)
