@@ -15,7 +15,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 NAMESPACES = {
     "pg": "arrays.md",
     "pg.linalg": "arrays.md#linear-algebra",
-    "pg.fft": "conformance.md",
+    "pg.fft": "arrays.md#array-api-conformance",
     "pg.random": "arrays.md#random-numbers",
     "pg.nn": "modules.md",
     "pg.nn.functional": "layers.md",

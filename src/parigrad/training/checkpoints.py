@@ -1,4 +1,4 @@
-"""A run's checkpoints. They are a stored format, which docs/checkpoints.md describes."""
+"""A run's checkpoints. They are a stored format, which docs/training.md describes."""
 
 import hashlib
 import json
