@@ -14,13 +14,13 @@ from parigrad.arrays.control import matmul_precision
 from parigrad.arrays.creation import arange, asarray, zeros
 from parigrad.arrays.elementwise import minimum
 from parigrad.arrays.quantized import Quantized
-from parigrad.arrays.scopes import attributes_of
 from parigrad.backends import backend_for
 from parigrad.core.dtypes import int32, int64, uint32
 from parigrad.core.shapes import round_up
 from parigrad.core.trees import Stateful
 from parigrad.models.kv_cache import KVCache, State
 from parigrad.models.sampling import Sampling, choose
+from parigrad.tracing.tracked import attributes_of
 from parigrad.transforms.compile import compile
 
 # Prompts are read in chunks of one size, so that their lengths decide no shape. A short one pays for a whole chunk.

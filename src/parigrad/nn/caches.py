@@ -14,7 +14,8 @@ from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import Tracked, active, attribute_changes, attributes_of
+from parigrad.tracing.context import context
+from parigrad.tracing.tracked import Tracked, attribute_changes, attributes_of
 from parigrad.transforms.compile import Compiled
 from parigrad.transforms.recording import record
 
@@ -37,7 +38,7 @@ def take_declaration(array: Array) -> bool:
 
 def present_attributes(owner: Tracked) -> dict[str, Any]:
     """With what this thread's trace has set. The trace does not come to depend on them."""
-    tracer = active.tracer
+    tracer = context.tracer
     return attributes_of(owner) if tracer is None else attributes_of(owner) | tracer.assigned_to(owner)
 
 
@@ -99,7 +100,7 @@ def _layouts(changes: int) -> dict[int, _ModuleSnapshot]:
 
 
 def _layout_of(module: Tracked) -> _ModuleSnapshot:
-    if active.tracer is not None:
+    if context.tracer is not None:
         return _layout(module)
     layouts = _layouts(attribute_changes())
     return layouts.get(id(module)) or layouts.setdefault(id(module), _layout(module))

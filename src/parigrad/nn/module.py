@@ -12,7 +12,6 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray
 from parigrad.arrays.quantized import Quantized
-from parigrad.arrays.scopes import MISSING, Tracked, holders_of
 from parigrad.core.classes import cached_properties_of
 from parigrad.core.dtypes import as_dtype, is_float, widened
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
@@ -21,6 +20,7 @@ from parigrad.core.trees import Stateful
 from parigrad.nn import caches
 from parigrad.nn.state_dicts import received, snapshot
 from parigrad.runtime.queues import settle_attributes
+from parigrad.tracing.tracked import MISSING, Tracked, holders_of
 
 
 class _NamedArray(NamedTuple):

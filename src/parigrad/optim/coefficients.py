@@ -14,7 +14,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import zeros
 from parigrad.arrays.elementwise import where
-from parigrad.arrays.scopes import MISSING, Tracer, active, entered, host_effect, host_input
+from parigrad.arrays.scopes import host_effect, host_input
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import DType, float32, float64
 from parigrad.graph.node import ArrayType
@@ -22,6 +22,8 @@ from parigrad.graph.op import Node
 from parigrad.optim.groups import check_setting, is_constant, plain
 from parigrad.optim.progress import Counts, Doubt, PendingStep, Progress
 from parigrad.runtime.queues import running
+from parigrad.tracing.context import Tracer, context, entered
+from parigrad.tracing.tracked import MISSING
 
 _STAMPS = 1 << 20  # A float32 holds them all exactly.
 
@@ -33,8 +35,9 @@ class _CoefficientRows:
     """One step's numbers, for each parameter. It refers to the optimizer weakly, since traces keep it."""
 
     def __init__(self, optimizer: Any, groups: dict[str, int], device: Device | None) -> None:
-        self._is_traced = active.tracer is not None
-        self._optimizer: Callable[[], Any] = active.tracer.reference(optimizer) if active.tracer else lambda: optimizer
+        tracer = context.tracer
+        self._is_traced = tracer is not None
+        self._optimizer: Callable[[], Any] = tracer.reference(optimizer) if tracer else lambda: optimizer
         self._groups, self._device = groups, device
         self._cases: list[np.ndarray] = []
         self._sorted: tuple[object, list[tuple[int, int | None]], np.ndarray] = None, [], np.empty(0)
@@ -102,7 +105,7 @@ def coefficients_for(optimizer: Any, members: dict[str, tuple[int, Array]]) -> d
     for name, (_, parameter) in members.items():
         places.setdefault((parameter.device, float64 if parameter.dtype is float64 else float32), []).append(name)
     devices = {device for device, _ in places}
-    runs_behind = active.tracer is not None and len(devices) == 1 and CPU not in devices
+    runs_behind = context.tracer is not None and len(devices) == 1 and CPU not in devices
     rows = _CoefficientRows(
         optimizer, {name: group for name, (group, _) in members.items()}, min(devices) if runs_behind else None
     )
@@ -122,11 +125,11 @@ def coefficients_for(optimizer: Any, members: dict[str, tuple[int, Array]]) -> d
 
 
 def _picked(both: Array, progress: Progress) -> Array:
-    assert active.tracer is not None
+    assert context.tracer is not None
     if both.device not in progress.landed:
         with entered(None, None):  # State made during a trace must outlive it.
             progress.landed[both.device] = zeros((), float32, device=both.device)
-    landed, size, known = progress.landed[both.device], both.size // 2 - 1, _was_taken.setdefault(active.tracer, {})
+    landed, size, known = progress.landed[both.device], both.size // 2 - 1, _was_taken.setdefault(context.tracer, {})
     was_taken = Array(known.setdefault(id(progress), (landed == both[-2])._value))
     landed._value = both[-1].astype(float32)._value
     return where(was_taken, both[:size], both[size:-2])

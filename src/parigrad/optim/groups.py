@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import MISSING, Tracer, active, depend_on, host_effect
+from parigrad.arrays.scopes import host_effect
 from parigrad.core.errors import ArgumentError, DTypeError, TraceError
 from parigrad.core.symbols import later
 from parigrad.core.trees import Stateful
 from parigrad.optim.schedules import Decay
+from parigrad.tracing.context import Tracer, context, depend_on
+from parigrad.tracing.tracked import MISSING
 
 _NUMBERS = frozenset([float, int, bool])
 
@@ -97,7 +99,7 @@ _CHOICES: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 def check_setting(name: str, value: Any) -> None:
-    if active.tracer is not None and isinstance(value, Array):
+    if context.tracer is not None and isinstance(value, Array):
         raise TraceError(
             f"a compiled function cannot set an optimizer's {name} to an array. Set it before the call, which "
             "compiles nothing."
@@ -122,16 +124,16 @@ def check_setting(name: str, value: Any) -> None:
 
 def present(entries: dict[str, Any]) -> dict[str, Any]:
     """With what this thread's trace has set."""
-    if active.tracer is None:
+    if context.tracer is None:
         return entries
-    merged = entries | _pending.get(active.tracer, {}).get(id(entries), {})
+    merged = entries | _pending.get(context.tracer, {}).get(id(entries), {})
     return {name: value for name, value in merged.items() if value is not MISSING}
 
 
 def store(entries: dict[str, Any], name: str, value: Any, defaults: Defaults) -> None:
     """Sets an entry, or drops it if the value is `MISSING`, in time for a step later in the same compiled call."""
-    if active.tracer is not None:
-        _pending.setdefault(active.tracer, {}).setdefault(id(entries), {})[name] = value
+    if context.tracer is not None:
+        _pending.setdefault(context.tracer, {}).setdefault(id(entries), {})[name] = value
 
     current = later(value)
 

@@ -7,7 +7,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.control import async_eval
 from parigrad.arrays.creation import asarray, zeros, zeros_like
 from parigrad.arrays.elementwise import where
-from parigrad.arrays.scopes import MISSING, Tracked, active, attributes_of, depend_on, entered, host_effect
+from parigrad.arrays.scopes import host_effect
 from parigrad.arrays.writes import view_of
 from parigrad.core.dtypes import is_float, widened
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, TraceError
@@ -23,6 +23,8 @@ from parigrad.optim.matching import NAMING, matched
 from parigrad.optim.progress import Counts, Progress
 from parigrad.optim.schedules import Schedule
 from parigrad.runtime.index_checks import require_valid_indices
+from parigrad.tracing.context import context, depend_on, entered
+from parigrad.tracing.tracked import MISSING, Tracked, attributes_of
 
 # A narrow parameter's float32 value, which keeps the updates that are too small to move the parameter itself.
 _MASTER = "master_weight"
@@ -68,7 +70,7 @@ class Optimizer(Tracked):
             )
         for name, member in members.items():
             for moment in self._moments_of(name, *member).values():
-                if active.tracer is not None:  # Made in a compiled function, it starts afresh at each call.
+                if context.tracer is not None:  # Made in a compiled function, it starts afresh at each call.
                     moment[...] = 0
         host_effect(self._progress.restart)
 
@@ -176,7 +178,7 @@ class Optimizer(Tracked):
 
     @property
     def step_count(self) -> int:
-        if active.tracer is not None:
+        if context.tracer is not None:
             raise TraceError(
                 "an optimizer's step count would stay fixed in a compiled function. Read it outside and pass it in as "
                 "an array, or make lr a function of the step."
@@ -190,8 +192,8 @@ class Optimizer(Tracked):
     def step(self, grads: Mapping[str, Array | None]) -> None:
         """Updates this optimizer's parameters in place, from gradients named by them or by a model that has them."""
         members = self._members()
-        if active.tracer is not None:
-            reference = active.tracer.reference(self)
+        if context.tracer is not None:
+            reference = context.tracer.reference(self)
             depend_on(lambda: reference()._layout())
         if not isinstance(grads, Mapping):
             raise DTypeError(
@@ -211,7 +213,7 @@ class Optimizer(Tracked):
                 raise ShapeError(f"the gradient of {name!r} has shape {grad.shape}, not {parameter.shape}.")
             if grad.device != parameter.device:
                 raise DeviceError(f"the gradient of {name!r} is on {grad.device}. Move it to {parameter.device}.")
-        if active.tracer is None:
+        if context.tracer is None:
             require_valid_indices([grad._value for grad in chosen.values()])
             self._progress.settle()
         moments = {name: self._moments_of(name, *members[name]) for name in chosen}

@@ -9,7 +9,7 @@ import numpy as np
 
 from parigrad.arrays import random
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import Tracked, active, attributes_of
+from parigrad.arrays.scopes import active
 from parigrad.backends import available, backend_for
 from parigrad.backends.base import Buffer
 from parigrad.compiler.lower import lower
@@ -29,6 +29,7 @@ from parigrad.tracing.arguments import CallArguments, call_of
 from parigrad.tracing.rehearsal import on_one_device, rehearsed
 from parigrad.tracing.replay import Replay
 from parigrad.tracing.trace import Trace
+from parigrad.tracing.tracked import Tracked, attributes_of
 from parigrad.transforms.derivatives import vjp
 
 

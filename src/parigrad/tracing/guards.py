@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import attribute_changes, attributes_of, version_of
 from parigrad.core.symbols import Formulas
 from parigrad.tracing.state.finder import PROBES
 from parigrad.tracing.state.reads import Label, Read
 from parigrad.tracing.state.values import Check, by_type
 from parigrad.tracing.trace import Trace
+from parigrad.tracing.tracked import attribute_changes, attributes_of, version_of
 
 
 class _ValueGuard(NamedTuple):

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import MISSING, Tracked, assign, attributes_of
 from parigrad.backends import backend_for, current_device
 from parigrad.backends.base import Backend, Buffer
 from parigrad.compiler.plan import Plan
@@ -34,6 +33,7 @@ from parigrad.runtime.plan_cache import loaded_bytes, plan_for
 from parigrad.runtime.program import Program
 from parigrad.runtime.queues import STATE, Outcome, Submission, lock, queue_of, running
 from parigrad.tracing.trace import Cell, Computed, Fresh, Snapshot, Trace
+from parigrad.tracing.tracked import MISSING, Tracked, assign, attributes_of
 
 _RESULT_SOURCE = "<compiled call>", 0  # Finding the caller's line would be a tenth of a small call.
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import MISSING, Tracked, assign, attributes_of, entered
 from parigrad.core.devices import Device
 from parigrad.core.errors import TraceError
 from parigrad.core.heap import collector_paused
@@ -23,9 +22,11 @@ from parigrad.ops.sources import PLACEHOLDER, placeholder
 from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.runtime.queues import lock
 from parigrad.tracing.arguments import CallArguments, Shown
+from parigrad.tracing.context import entered
 from parigrad.tracing.scalars import ScalarHistory
 from parigrad.tracing.state.finder import StateFinder
 from parigrad.tracing.state.values import is_constant
+from parigrad.tracing.tracked import MISSING, Tracked, assign, attributes_of
 from parigrad.transforms.pullbacks import Pullback
 
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import active, depend_on
+from parigrad.arrays.scopes import active
 from parigrad.core.errors import TraceError
 from parigrad.core.trees import Stateful
 from parigrad.graph.closed import substitute
 from parigrad.graph.node import ancestors
 from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER, RESULT, placeholder
+from parigrad.tracing.context import depend_on
 
 
 class Backward(Stateful):

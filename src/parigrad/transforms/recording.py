@@ -8,7 +8,7 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, device_among
-from parigrad.arrays.scopes import active, entered
+from parigrad.arrays.scopes import active
 from parigrad.autodiff.tapes import Entries, leading_to, watch
 from parigrad.core.dtypes import is_inexact
 from parigrad.core.errors import DTypeError, IndexingError, ShapeError
@@ -18,6 +18,7 @@ from parigrad.graph.node import Tape, next_serial
 from parigrad.graph.op import Node
 from parigrad.runtime.backlog import submit_backlog
 from parigrad.runtime.index_checks import require_valid_indices
+from parigrad.tracing.context import entered
 
 NUMERIC = Array, int, float, complex, np.ndarray, np.generic
 

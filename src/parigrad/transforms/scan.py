@@ -5,7 +5,7 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import SCALARS, as_node, device_among
-from parigrad.arrays.scopes import active, entered, mapping_over
+from parigrad.arrays.scopes import active
 from parigrad.autodiff.batching import LoopSteps
 from parigrad.core.dtypes import promote_weak
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
@@ -15,6 +15,7 @@ from parigrad.graph.op import Node
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.random import RANDOM_WORDS
 from parigrad.ops.sources import iota
+from parigrad.tracing.context import entered, mapping_over
 from parigrad.transforms.recording import NUMERIC, in_order_of
 from parigrad.transforms.vmap import OneOfMany
 

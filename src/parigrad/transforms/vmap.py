@@ -8,12 +8,13 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, device_among
-from parigrad.arrays.scopes import active, entered, mapping_over
+from parigrad.arrays.scopes import active
 from parigrad.autodiff.batching import Examples
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from parigrad.core.trees import flatten, unflatten
 from parigrad.graph.op import Node
 from parigrad.ops.random import RANDOM_WORDS
+from parigrad.tracing.context import entered, mapping_over
 from parigrad.transforms.recording import NUMERIC, in_order_of
 
 _MATCH = "Give one axis for all, or a tuple with an entry for each, in the same tuples, lists and dicts."

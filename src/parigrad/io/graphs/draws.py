@@ -2,7 +2,6 @@
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.random import is_stream_key
-from parigrad.arrays.scopes import AssignmentLog, attributes_of
 from parigrad.core.devices import CPU
 from parigrad.core.dtypes import bool_
 from parigrad.core.errors import TraceError
@@ -10,6 +9,7 @@ from parigrad.core.trees import flatten
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node
 from parigrad.ops.sources import placeholder
+from parigrad.tracing.tracked import AssignmentLog, attributes_of
 
 
 class DrawWatch:

@@ -15,10 +15,10 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import host_values
-from parigrad.arrays.scopes import MISSING
 from parigrad.core.classes import instance_dict, per_class, slots_of
 from parigrad.tracing.state.reads import MAX_BYTES, Read, Reads
 from parigrad.tracing.state.values import by_contents, is_constant, is_foreign_array
+from parigrad.tracing.tracked import MISSING
 
 _MAX_SINGLE_CONSTANTS = 64  # More in one container are checked together, so none of them can become an input.
 _MAX_SINGLE_ARRAYS = 1024  # Likewise, as in a log of losses.

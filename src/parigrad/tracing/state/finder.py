@@ -18,9 +18,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import MISSING, Tracked, attributes_of, entered
 from parigrad.core.classes import instance_dict
 from parigrad.core.trees import Stateful
+from parigrad.tracing.context import entered
 from parigrad.tracing.state.calls import Calls
 from parigrad.tracing.state.contents import fields_of, places_in
 from parigrad.tracing.state.hidden import HiddenState, generator_in
@@ -36,6 +36,7 @@ from parigrad.tracing.state.values import (
     is_users_module,
     receiver_of,
 )
+from parigrad.tracing.tracked import MISSING, Tracked, attributes_of
 
 PROBES = "probes"  # The key of their root.
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import MISSING, Tracked, entered
+from parigrad.tracing.context import entered
 from parigrad.tracing.state.values import Check, by_identity, by_items, check_for, is_constant, is_identity
+from parigrad.tracing.tracked import MISSING, Tracked
 
 Label: TypeAlias = tuple[Hashable, ...]  # The same for one place in every trace.
 

@@ -1,0 +1,60 @@
+"""Opens transforms on this thread, and lets the code that runs under a trace speak to it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from parigrad.arrays.scopes import MappedScope, Scope, TraceHooks, active
+
+
+class Tracer(TraceHooks, Protocol):
+    """What a trace offers to modules and optimizers, beyond what arrays need of it."""
+
+    def reference(self, owner: Any) -> Callable[[], Any]:
+        """For a step on the host. It is weak, unless the traced function made the object."""
+
+    def get_attribute(self, owner: Any, name: str) -> Any: ...
+
+    def get_holders(self, owner: Any) -> dict[str, Any]: ...
+
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None: ...
+
+    def assigned_to(self, owner: Any) -> dict[str, Any]:
+        """The attributes that the traced function has set, which the owner does not have yet."""
+
+    def depend_on(self, probe: Callable[[], object]) -> None: ...
+
+
+class _OpenTransforms(Protocol):
+    scope: Scope | None
+    tracer: Tracer | None
+    mappings: tuple[MappedScope, ...]
+
+
+context: _OpenTransforms = active  # type: ignore[assignment]  # The same object, with the tracer's whole interface.
+
+
+@contextmanager
+def entered(scope: Scope | None, tracer: TraceHooks | None) -> Iterator[None]:
+    previous = active.scope, active.tracer
+    active.scope, active.tracer = scope, tracer
+    try:
+        yield
+    finally:
+        active.scope, active.tracer = previous
+
+
+@contextmanager
+def mapping_over(mapping: MappedScope) -> Iterator[None]:
+    previous = active.mappings
+    active.mappings += (mapping,)
+    try:
+        yield
+    finally:
+        active.mappings = previous
+
+
+def depend_on(probe: Callable[[], object]) -> None:
+    """Under `compile`, the trace applies only while `probe()` gives what it gives now."""
+    if context.tracer is not None:
+        context.tracer.depend_on(probe)
