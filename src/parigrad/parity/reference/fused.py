@@ -89,7 +89,7 @@ def computed(spec: Fused, term: Term, operands: list[Bounded], model: Model) -> 
         x = operands[0].moved(lambda flat: grouped(spec, term, flat))
         _, length, inner = x.value.shape
         depth = _depth_in_row(spec, length, model) if inner == 1 and term.op != "partial_column_sum" else length
-        return reduced(term.op.removeprefix("row_tile_"), x, 1, term.dtype, model, depth).moved(np.ravel)
+        return reduced(term.op.removeprefix("partial_column_"), x, 1, term.dtype, model, depth).moved(np.ravel)
     return apply(term.op, operands, term.dtype, model, spec.terms[term.args[-1]].dtype, term.attr)
 
 
