@@ -9,9 +9,10 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.operands import chosen_device
 from parigrad.arrays.scopes import active
 from parigrad.backends import available, backend_for, loaded_backends, present_devices
+from parigrad.backends import is_available as is_available
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import HALF_FLOATS, as_dtype, float32
-from parigrad.core.errors import ArgumentError, DeviceError
+from parigrad.core.errors import ArgumentError
 from parigrad.core.modes import using_mode
 from parigrad.core.trees import Stateful, flatten
 from parigrad.graph.op import Node
@@ -22,14 +23,6 @@ from parigrad.runtime.queues import lock, queue_of
 def devices() -> list[Device]:
     """The devices present, best first."""
     return present_devices()
-
-
-def is_available(name: str) -> bool:
-    try:
-        available(name)
-    except DeviceError:
-        return False
-    return True
 
 
 def default_device(device: str) -> AbstractContextManager[None]:

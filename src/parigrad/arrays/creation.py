@@ -2,31 +2,21 @@
 
 import math
 import sys
-import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from parigrad.arrays import manipulation
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import (
     SCALARS,
     as_node,
-    cast_on_host,
+    asarray,
     chosen_device,
-    converted,
-    device_among,
-    holds_arrays,
-    host_values,
     wide_operands,
 )
-from parigrad.backends.base import Buffer
 from parigrad.core import portable
-from parigrad.core.blocks import Packed
-from parigrad.core.devices import CPU, Device
+from parigrad.core.devices import Device
 from parigrad.core.dtypes import (
-    ALL_DTYPES,
     DType,
     as_dtype,
     float32,
@@ -40,78 +30,14 @@ from parigrad.core.dtypes import (
 from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.modes import modes
 from parigrad.core.shapes import as_integer, as_shape
-from parigrad.core.symbols import Symbol
-from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant
 from parigrad.ops.elementwise import FLOOR, WHERE
-from parigrad.ops.sources import data, iota, transfer
-from parigrad.runtime.borrowed import borrow
-from parigrad.runtime.evaluate import upload
+from parigrad.ops.sources import iota, transfer
 
 __all__ = [
     "arange", "asarray", "astype", "empty", "empty_like", "full", "full_like", "linspace", "logspace", "ones",
     "ones_like", "zeros", "zeros_like",
 ]  # fmt: skip
-
-
-def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Array:
-    """An array with a snapshot of `obj`'s values. With `copy=False`, an array itself or a cpu buffer's memory."""
-    dtype = None if dtype is None else as_dtype(dtype)
-    if isinstance(obj, Packed):
-        obj._refuse()
-    if copy is False:
-        return _shared(obj, dtype, device)
-    if holds_arrays(obj):
-        obj = _stacked(obj, dtype, chosen_device(device) if device else device_among(obj))
-    if isinstance(obj, Array):
-        node = obj._value if dtype is None else obj._value.astype(dtype)
-        return Array(node if device is None else transfer(node, chosen_device(device)))
-    if type(obj) is Symbol:
-        return Array(
-            as_node(obj, chosen_device(device)) if dtype is None else converted(obj, dtype, chosen_device(device))
-        )
-    values = host_values(memoryview(obj) if type(obj) is bytes else obj, dtype)
-    return Array(upload(values if dtype is None else cast_on_host(values, dtype), chosen_device(device)))
-
-
-def _shared(obj: Any, dtype: DType | None, device: str | None) -> Array:
-    if isinstance(obj, Array):
-        if (dtype is None or dtype is obj.dtype) and (device is None or chosen_device(device) is obj.device):
-            return obj
-        raise ArgumentError("asarray: another dtype or device needs a copy. Leave copy=False out.")
-    try:
-        values = np.asarray(obj if isinstance(obj, np.ndarray) else memoryview(obj))
-    except TypeError:
-        raise ArgumentError(f"asarray: a {type(obj).__name__} has no memory to share. Leave copy=False out.") from None
-    shareable = values.flags.c_contiguous and values.flags.aligned and values.dtype in ALL_DTYPES
-    if not (shareable and chosen_device(device) is CPU and (dtype is None or dtype == values.dtype)):
-        raise ArgumentError("asarray: copy=False needs contiguous memory, its own dtype and device='cpu'.")
-    buffer = Buffer(None, values.ctypes.data, values.nbytes, values)
-    return borrowing(buffer, ArrayType(values.shape, as_dtype(values.dtype)), CPU)
-
-
-def borrowing(buffer: Buffer, array_type: ArrayType, device: Device) -> Array:
-    """An array that shows what another library's memory holds at each moment, until it is assigned to."""
-    array = Array(data(buffer, array_type, device))
-    array._node = _loan_to(weakref.ref(array), buffer, array_type, device)
-    array._base = object  # Its base always counts as alive, since the lender cannot be watched.
-    return array
-
-
-def _loan_to(holder: weakref.ref[Array], buffer: Buffer, array_type: ArrayType, device: Device) -> Node:
-    def renew(copied: Node) -> None:
-        if (array := holder()) is not None and array._node is copied:
-            array._node = _loan_to(holder, buffer, array_type, device)
-
-    return borrow(buffer, array_type, device, renew)
-
-
-def _stacked(items: Sequence[Any], dtype: DType | None, device: Device) -> Array:
-    """Without a `dtype`, Python scalars among the items stay weak."""
-    weak = SCALARS if dtype is None else ()
-    return manipulation.stack(
-        [item if item.__class__ in weak else asarray(item, dtype, device=device) for item in items]
-    )
 
 
 def restore(values: np.ndarray, device: str) -> Array:

@@ -1,6 +1,5 @@
 """Sharing arrays with other libraries."""
 
-import importlib
 import math
 import os
 import sysconfig
@@ -11,44 +10,25 @@ from typing import Any
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.control import is_available
-from parigrad.arrays.creation import asarray, borrowing, empty
+from parigrad.arrays.borrowing import borrowing, dlpack_device, from_producer, guarded, needs_copy
+from parigrad.arrays.operands import asarray
 from parigrad.autodiff.batching import Examples
 from parigrad.autodiff.tapes import varies_along
 from parigrad.backends import available, backend_for
-from parigrad.backends.base import Buffer
 from parigrad.core.callees import callee_of
-from parigrad.core.devices import CPU, Device
-from parigrad.core.dtypes import int64
-from parigrad.core.errors import ArgumentError, DTypeError, SharingError, TraceError
+from parigrad.core.devices import CPU
+from parigrad.core.errors import ArgumentError, SharingError, TraceError
 from parigrad.core.modes import Source, modes, user_source
-from parigrad.core.shapes import contiguous_strides
-from parigrad.graph.node import ArrayType, Tape
-from parigrad.graph.op import Node, constant
-from parigrad.ops.indexing import TAKE
-from parigrad.ops.sources import data, positions
+from parigrad.graph.node import Tape
+from parigrad.graph.op import Node
 from parigrad.runtime import dlpack
 from parigrad.runtime.borrowed import copied, finish, is_borrowed
 from parigrad.runtime.evaluate import evaluate, read
-from parigrad.runtime.queues import lock, queue_of
+from parigrad.runtime.queues import queue_of
 
 __all__ = ["from_dlpack"]
 
-_DEVICE_TYPES = {"cpu": dlpack.CPU_TYPE, "cuda": dlpack.CUDA_TYPE, "webgpu": dlpack.WEBGPU_TYPE}
 _WITHOUT_SLOPE = frozenset([math.isnan, math.isinf, math.isfinite, math.isclose, math.floor, math.ceil, math.trunc])
-
-
-def dlpack_device(device: Device) -> tuple[int, int]:
-    return _DEVICE_TYPES[device.kind], device.ordinal
-
-
-def _cuda_sharing() -> Any:
-    return importlib.import_module("parigrad.backends.cuda.sharing")  # Its bindings are optional.
-
-
-def _guarded(owner: object, device: Device) -> object:
-    """On cuda, queued work may still read shared memory after its last user has let go."""
-    return owner if device is CPU else _cuda_sharing().Guarded(backend_for(device), lock, owner)
 
 
 def _is_differentiated(node: Node) -> bool:
@@ -129,7 +109,7 @@ def _cuda_lease(node: Node, is_copy: bool) -> dlpack.Lease:
         buffer = copied(backend, buffer, node.type.nbytes)
     else:
         finish(backend)
-    return dlpack.Lease(buffer.address, node.type, _guarded(buffer, node.device))
+    return dlpack.Lease(buffer.address, node.type, guarded(buffer, node.device))
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Array:
@@ -139,70 +119,8 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     """
     if isinstance(x, Array):
         if copy is False and device is not None and available(device) is not x.device:
-            raise _needs_copy(f"the values are on {x.device}")
+            raise needs_copy(f"the values are on {x.device}")
         if is_borrowed(node := x._value) and not copy and (device is None or available(device) is node.device):
             return borrowing(node.buffer, node.type, node.device)
         return asarray(x, device=device)
-    if not hasattr(x, "__dlpack__") or not hasattr(x, "__dlpack_device__"):
-        raise DTypeError(f"from_dlpack: a {type(x).__name__} does not speak DLPack. Use pg.asarray.")
-    kind, ordinal = map(int, x.__dlpack_device__())
-    if kind == dlpack.CUDA_TYPE and (device is None or is_available(f"cuda:{ordinal}")):
-        home = available(f"cuda:{ordinal}")
-        request: dict[str, Any] = {"stream": _cuda_sharing().stream_handle(backend_for(home))}
-    elif kind in (dlpack.CPU_TYPE, dlpack.PINNED_TYPE):
-        home, request = CPU, {}
-    elif device is None or copy is False:
-        raise SharingError(f"from_dlpack: cannot share DLPack device {kind}. Pass device='cpu', and allow a copy.")
-    else:
-        home, request = CPU, {"dl_device": dlpack_device(CPU)}
-    moves = device is not None and available(device) is not home
-    if moves and copy is False:
-        raise _needs_copy(f"the values are on {home}")
-    with lock:  # The producer makes our stream wait, which it must not do while another thread captures a graph.
-        foreign = dlpack.consume_capsule(_capsule_of(x, request))
-    if (foreign.device[0] == dlpack.CUDA_TYPE) != (home is not CPU):
-        raise SharingError(f"from_dlpack: asked for memory on {home}, and got another. Move the values there first.")
-    result = _imported(foreign, home, copy)
-    return asarray(result.numpy(), device=device) if moves else result
-
-
-def _needs_copy(reason: str) -> SharingError:
-    return SharingError(f"from_dlpack: {reason}, so they need a copy. Leave copy=False out.")
-
-
-def _capsule_of(x: Any, request: dict[str, Any]) -> Any:
-    try:
-        try:
-            return x.__dlpack__(max_version=dlpack.VERSION, **request)
-        except TypeError:  # A producer from before DLPack 1.0.
-            return x.__dlpack__(**request)
-    except (BufferError, RuntimeError) as refusal:
-        raise SharingError(f"from_dlpack: the {type(x).__name__} cannot be shared: {refusal}") from None
-
-
-def _imported(foreign: dlpack.Foreign, device: Device, copy: bool | None) -> Array:
-    shape, dtype = foreign.type
-    if 0 in shape:
-        return empty(shape, dtype, device=device)
-    reaches = [(extent - 1) * stride for extent, stride in zip(shape, foreign.strides, strict=True)]
-    before = -sum(reach for reach in reaches if reach < 0)
-    span = ArrayType((sum(map(abs, reaches)) + 1,), dtype)
-    buffer = Buffer(None, foreign.address - before * dtype.itemsize, span.nbytes, _guarded(foreign.owner, device))
-    is_contiguous = reaches == [(n - 1) * stride for n, stride in zip(shape, contiguous_strides(shape), strict=True)]
-    is_aligned = buffer.address % (dtype.alignment if device is CPU else _cuda_sharing().ALIGNMENT) == 0
-    if copy is False and not (is_contiguous and is_aligned):
-        raise _needs_copy("the values are not contiguous and aligned")
-    if is_contiguous and is_aligned and not copy:
-        return borrowing(buffer, foreign.type, device)
-    if is_contiguous or not is_aligned:
-        buffer = copied(backend_for(device), buffer, span.nbytes)
-    if is_contiguous:
-        return Array(data(buffer, foreign.type, device))
-    places = constant(before, int64, device)
-    for axis, stride in enumerate(foreign.strides):
-        places = places + positions(shape, axis, device) * stride
-    gathered = TAKE(data(buffer, span, device), places, axis=0)
-    del places  # Or evaluation would store it.
-    evaluate([gathered], "wait")
-    finish(backend_for(device))
-    return Array(gathered)
+    return from_producer(x, device, copy)

@@ -1,15 +1,18 @@
 """From what users pass to the nodes that ops take: conversion, promotion and autocast."""
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from parigrad.arrays.array import Array
+from parigrad.arrays.borrowing import borrowing, from_producer
 from parigrad.backends import available, current_device
-from parigrad.core.devices import Device
+from parigrad.backends.base import Buffer
+from parigrad.core.blocks import Packed
+from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import (
+    ALL_DTYPES,
     DType,
     as_dtype,
     bool_,
@@ -30,8 +33,11 @@ from parigrad.core.errors import ArgumentError, DTypeError, Error
 from parigrad.core.modes import modes
 from parigrad.core.symbols import Symbol
 from parigrad.core.trees import flatten
+from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant
 from parigrad.ops.casts import CAST
+from parigrad.ops.sources import transfer
+from parigrad.ops.views import concat
 from parigrad.runtime.evaluate import upload
 
 # Look up `value.__class__` in it, and not `type(value)`, so that a symbol passes for its number.
@@ -56,7 +62,7 @@ def _through_numpy(value: Any) -> np.ndarray:
         if isinstance(refusal, Error):
             raise
         try:
-            return np.array(sys.modules["parigrad"].from_dlpack(value, device="cpu"))
+            return np.array(from_producer(value, "cpu", copy=None))
         except (TypeError, RuntimeError, BufferError):
             raise DTypeError(f"cannot make an array of a {type(value).__name__}: {refusal}") from None
 
@@ -103,6 +109,49 @@ def holds_arrays(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(isinstance(leaf, Array) for leaf in flatten(value)[0])
 
 
+def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Array:
+    """An array with a snapshot of `obj`'s values. With `copy=False`, an array itself or a cpu buffer's memory."""
+    dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(obj, Packed):
+        obj._refuse()
+    if copy is False:
+        return _shared(obj, dtype, device)
+    if holds_arrays(obj):
+        obj = _stacked(obj, dtype, chosen_device(device) if device else device_among(obj))
+    if isinstance(obj, Array):
+        node = obj._value if dtype is None else obj._value.astype(dtype)
+        return Array(node if device is None else transfer(node, chosen_device(device)))
+    if type(obj) is Symbol:
+        return Array(
+            as_node(obj, chosen_device(device)) if dtype is None else converted(obj, dtype, chosen_device(device))
+        )
+    values = host_values(memoryview(obj) if type(obj) is bytes else obj, dtype)
+    return Array(upload(values if dtype is None else cast_on_host(values, dtype), chosen_device(device)))
+
+
+def _shared(obj: Any, dtype: DType | None, device: str | None) -> Array:
+    if isinstance(obj, Array):
+        if (dtype is None or dtype is obj.dtype) and (device is None or chosen_device(device) is obj.device):
+            return obj
+        raise ArgumentError("asarray: another dtype or device needs a copy. Leave copy=False out.")
+    try:
+        values = np.asarray(obj if isinstance(obj, np.ndarray) else memoryview(obj))
+    except TypeError:
+        raise ArgumentError(f"asarray: a {type(obj).__name__} has no memory to share. Leave copy=False out.") from None
+    shareable = values.flags.c_contiguous and values.flags.aligned and values.dtype in ALL_DTYPES
+    if not (shareable and chosen_device(device) is CPU and (dtype is None or dtype == values.dtype)):
+        raise ArgumentError("asarray: copy=False needs contiguous memory, its own dtype and device='cpu'.")
+    buffer = Buffer(None, values.ctypes.data, values.nbytes, values)
+    return borrowing(buffer, ArrayType(values.shape, as_dtype(values.dtype)), CPU)
+
+
+def _stacked(items: Sequence[Any], dtype: DType | None, device: Device) -> Array:
+    """Without a `dtype`, Python scalars among the items stay weak."""
+    weak = SCALARS if dtype is None else ()
+    nodes = promoted(*(item if item.__class__ in weak else asarray(item, dtype, device=device) for item in items))
+    return Array(concat([node.reshape((1, *node.shape)) for node in nodes], 0))
+
+
 def as_node(value: Any, device: Device | None = None) -> Node:
     """Anything but an `Array` is put on `device`."""
     if isinstance(value, Array):
@@ -111,7 +160,7 @@ def as_node(value: Any, device: Device | None = None) -> Node:
     if value.__class__ in SCALARS or type(value) is Symbol:
         return constant(value, as_dtype(value.__class__), device)  # type: ignore[arg-type]
     if holds_arrays(value):
-        return sys.modules["parigrad"].asarray(value)._value
+        return asarray(value)._value
     return upload(host_values(value), device)
 
 
@@ -123,7 +172,7 @@ def converted(value: Any, dtype: DType, device: Device) -> Node:
     if value.__class__ in SCALARS:
         return constant(value, dtype, device)
     if holds_arrays(value):
-        return sys.modules["parigrad"].asarray(value, dtype, device=device)._value
+        return asarray(value, dtype, device=device)._value
     return upload(cast_on_host(host_values(value, dtype), dtype), device)
 
 
@@ -168,7 +217,7 @@ def promoted(*values: Any, floating: bool = False) -> list[Node]:
 
 
 def wide_operands(*values: Any, floating: bool = False) -> tuple[list[Node], DType]:
-    """The operands in the dtype of their arithmetic, and their common dtype. No Python scalar is made narrow."""
+    """The operands in the dtype of their arithmetic, and their common dtype. No Python scalar loses precision."""
     operands, dtype, device = _common(values, floating)
     return _in_dtype(operands, widened(dtype), device), dtype
 
@@ -200,8 +249,8 @@ def as_float(value: Any) -> Node:
 
 
 def product_operands(*values: Any) -> list[Node]:
-    """The inputs of a matmul or an attention: narrowed under `autocast`, and promoted."""
-    if (narrow := modes.autocast) is not None:
+    """The inputs of a matmul or an attention: in low precision under `autocast`, and promoted."""
+    if (low := modes.autocast) is not None:
         nodes = [as_node(value, device_among(*values)) for value in values]
-        values = tuple(Array(x.astype(narrow) if is_float(x.dtype) and x.dtype is not float64 else x) for x in nodes)
+        values = tuple(Array(x.astype(low) if is_float(x.dtype) and x.dtype is not float64 else x) for x in nodes)
     return promoted(*values)

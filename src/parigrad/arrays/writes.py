@@ -3,15 +3,13 @@
 import dis
 import sys
 import weakref
-from types import CodeType, FrameType
-from typing import Any, TypeAlias
+from types import FrameType
+from typing import Any
 
-from parigrad.arrays.array import Array
+from parigrad.arrays.array import Array, Instruction
 from parigrad.core.errors import LostWriteError
 from parigrad.core.modes import Source, user_source
 from parigrad.runtime.lost_writes import expect_use, note_use
-
-Instruction: TypeAlias = tuple[CodeType, int]
 
 _ASSIGNS_ITEM = {dis.opmap[name] for name in ("STORE_SUBSCR", "STORE_SLICE") if name in dis.opmap}
 _ENDS_STATEMENT = {code for name, code in dis.opmap.items() if name.startswith(("STORE_", "POP_"))}

@@ -63,6 +63,14 @@ def available(name: str) -> Device:
     return device
 
 
+def is_available(name: str) -> bool:
+    try:
+        available(name)
+    except DeviceError:
+        return False
+    return True
+
+
 def _devices_of(kind: str) -> list[Device]:
     return [as_device(f"{kind}:{ordinal}") for ordinal in range(_provider(kind).count())]
 
