@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -30,6 +31,8 @@ from parigrad.core.shapes import Axes, Shape, as_axes, broadcast_shapes
 from parigrad.core.symbols import plain
 from parigrad.graph.node import ArrayType, GraphNode
 from parigrad.graph.samples import Sample
+from parigrad.graph.schema import ABSENT, STRING, Attr, Operands, checked_attrs, tuple_of
+from parigrad.graph.schema import check_dtype as check_dtype
 
 Kind: TypeAlias = Literal["source", "elementwise", "view", "reduce", "index", "composite", "opaque"]
 Accuracy: TypeAlias = Literal["exact", "elementary", "accumulated"]
@@ -39,7 +42,9 @@ Accuracy: TypeAlias = Literal["exact", "elementary", "accumulated"]
 class Op:
     """All that is known of one op.
 
-    `type_rule(*inputs, **attrs)` gives the result's type, or a list of types for several results.
+    `operands` names its inputs, and `attrs` declares its attributes. A call passes optional operands by place or by
+    name, and every rule gets `None` for one that is left out before another.
+    `type_rule(*inputs, **attrs)` checks them, and gives the result's type, or a list of types for several results.
     `reference(*arrays, **attrs)` computes it in NumPy.
     `vjp(grad, out, *inputs, **attrs)` gives a cotangent or `None` for each input; for several results, `grad` and
     `out` are tuples. `decomposition(*inputs, **attrs)` is a composite's meaning in simpler ops, and its default
@@ -52,6 +57,8 @@ class Op:
     name: str
     kind: Kind
     type_rule: Callable[..., Any]
+    operands: Operands | None = field(default=None, kw_only=True)
+    attrs: Mapping[str, Attr] = field(default_factory=dict, kw_only=True)
     reference: Callable[..., Any] | None = None
     vjp: Callable[..., Sequence[Node | None]] | None = None
     decomposition: Callable[..., Any] | None = None
@@ -64,6 +71,11 @@ class Op:
     def __call__(self, *inputs: Any, **attrs: Any) -> Node:
         if self.kind == "elementwise":
             inputs = _aligned(self.name, inputs)
+        elif self.operands is not None:
+            if self.operands.optional:
+                inputs = self.operands.packed(self.name, inputs, attrs)
+            attrs = checked_attrs(self.name, self.attrs, attrs)
+            self.operands.check(self.name, len(inputs), attrs.get(ABSENT, ()))
         device = inputs[0].device
         for node in inputs:
             if node.device is not device:
@@ -98,9 +110,52 @@ OPS: dict[str, Op] = {}
 COMPLEX_FORMS: dict[str, Callable[..., Node]] = {}
 
 
-def define_op(name: str, kind: Kind, type_rule: Callable[..., Any], **rules: Any) -> Op:
-    OPS[name] = op = Op(name, kind, type_rule, **rules)
+LOWERED_OPS: dict[str, Op] = {}  # Those that only the compiler makes.
+
+
+def _with_gaps(rule: Callable[..., Any], operands: Operands, is_vjp: bool) -> Callable[..., Any]:
+    """A rule that gets `None` for each absent operand, as one that takes a node's own inputs and attributes."""
+    lead = 2 if is_vjp else 0
+
+    def apply(*values: Any, absent: Sequence[str] = (), **attrs: Any) -> Any:
+        slots = operands.with_gaps(values[lead:], absent)
+        made = rule(*values[:lead], *slots, **attrs)
+        return [grad for grad, x in zip(made, slots, strict=True) if x is not None] if is_vjp else made
+
+    return apply
+
+
+def _record(name: str, kind: Kind, signature: str | None, rules: dict[str, Any]) -> Op:
+    operands = None if signature is None else Operands(signature)
+    if operands and len(operands.optional) > 1:
+        rules["attrs"] = {**rules.get("attrs", {}), ABSENT: tuple_of(STRING).optional(())}
+        for role in rules.keys() & {"type_rule", "reference", "vjp", "decomposition", "batch"}:
+            rules[role] = rules[role] and _with_gaps(rules[role], operands, role == "vjp")
+    return Op(name, kind, operands=operands, **rules)
+
+
+def define_op(name: str, kind: Kind, type_rule: Callable[..., Any], *, operands: str | None = None, **rules: Any) -> Op:
+    OPS[name] = op = _record(name, kind, operands, rules | {"type_rule": type_rule})
     return op
+
+
+def define_lowered_op(name: str, kind: Kind, type_rule: Callable[..., Any], *, operands: str, **rules: Any) -> Op:
+    LOWERED_OPS[name] = op = _record(name, kind, operands, rules | {"type_rule": type_rule})
+    return op
+
+
+def named_operands(applied: Any, values: Sequence[Any] | None = None) -> SimpleNamespace:
+    """The operands of a node or of a kernel's `Call` by name, or `values` that stand for them one for one.
+
+    An optional operand that is left out is `None`, and a variadic one is a tuple.
+    """
+    if isinstance(applied, Node):
+        op, own = applied.op, applied.inputs
+    else:
+        op, own = OPS.get(applied.op) or LOWERED_OPS[applied.op], applied.operands
+    absent = dict(applied.attrs).get(ABSENT, ())
+    assert op.operands is not None
+    return SimpleNamespace(**op.operands.by_name(own if values is None else values, absent))
 
 
 def results_of(node: Node) -> tuple[Node, ...]:
@@ -122,13 +177,6 @@ def along_next_axis(name: str) -> Callable[..., Any]:
         return results_of(node) if node.results else node
 
     return batch
-
-
-def check_dtype(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
-    if dtype not in allowed:
-        if is_complex(dtype):
-            raise DTypeError(f"{name}: {dtype} is not supported. Apply it to pg.real(x) and pg.imag(x), or pg.abs(x).")
-        raise DTypeError(f"{name}: {dtype} is not supported. Cast with astype, for example to {allowed[0]}.")
 
 
 def constant(value: Scalar | complex, dtype: DType, device: Device) -> Node:

@@ -16,7 +16,7 @@ def folding_examples(name: str) -> Callable[..., tuple[Node, ...]]:
 
     def batch(*inputs: Node, **attrs: Any) -> tuple[Node, ...]:
         count, own = inputs[0].shape[:2]
-        results = OPS[name].all(*[x.reshape((count * own, *x.shape[2:])) for x in inputs], **attrs)
+        results = OPS[name].all(*[x and x.reshape((count * own, *x.shape[2:])) for x in inputs], **attrs)
         return tuple(x.reshape((count, own, *x.shape[1:])) for x in results)
 
     return batch

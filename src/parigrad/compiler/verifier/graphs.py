@@ -11,7 +11,6 @@ from parigrad.graph.closed import ClosedGraph, Mapped
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node
 from parigrad.ir.layout import Layout
-from parigrad.library.attention.op import ATTENTION_BACKWARD
 from parigrad.library.loop.lowering import REPEAT
 from parigrad.library.loop.op import LOOP
 from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW
@@ -67,11 +66,7 @@ def _verify_type(node: Node) -> None:
     except Error as error:
         raise MalformedError(node, f"breaks its op's rule: {error}") from error
     types = tuple(ArrayType(*x) for x in (ruled if type(ruled) is list else [ruled]))
-    if node.op is ATTENTION_BACKWARD and "joined" in node.attrs:  # Its results lie side by side in one array.
-        holds = node.type.nbytes == sum(x.nbytes for x in types) and all(x.dtype is node.dtype for x in types)
-    else:
-        holds = types == _types(node)
-    if not holds:
+    if types != _types(node):
         raise MalformedError(node, f"has the type {_listed(_types(node))}, where its op's rule gives {_listed(types)}")
 
 

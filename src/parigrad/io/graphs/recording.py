@@ -107,7 +107,7 @@ class _GraphRecorder:
         if node.op.name not in RULES and node.op.decomposition is not None:
             return self._inline(node, inputs)
         # The entry's type says what a cast or a reshape makes.
-        attrs = {name: value for name, value in node.attrs.items() if name not in ("dtype", "shape")}
+        attrs = {name: value for name, value in node.attrs.items() if name not in ("dtype", "shape", "absent")}
         if node.op is CONSTANT:
             attrs["bits"] = attrs["bits"].hex()
         elif node.op is MATMUL:

@@ -16,7 +16,9 @@ from parigrad.bounds.bounded import (
 from parigrad.bounds.elementwise import apply
 from parigrad.bounds.sums import product, reduced
 from parigrad.core.dtypes import HALF_FLOATS, bool_, float32
+from parigrad.graph.op import named_operands
 from parigrad.ir.specs import Call
+from parigrad.library.attention.op import visible_keys
 from parigrad.parity.reference.calls import reference_of
 from parigrad.parity.reference.products import tensor_core_depth
 
@@ -36,11 +38,11 @@ class _HeadGroup:
         self.call, self.model, self._at = call, model, (example, groups)
         self.dtype, self._groups = call.operands[0].dtype, call.operands[1].shape[2]
         self.on_tensor_cores = model.gpu is not None and model.gpu.has_tensor_cores and self.dtype in HALF_FLOATS
-        limits = {x.value.ndim: x for x in operands[6 if call.op == "attention_backward" else 3 :]}
-        self.mask = self.heads_first(limits[4]) if 4 in limits else None
+        given = named_operands(call, operands)
+        self.mask = None if given.mask is None else self.heads_first(given.mask)
         self.keys = call.operands[1].shape[1]
-        self.length = int(limits[1].value[example].clip(0, self.keys)) if 1 in limits else self.keys
-        self.q, k, v = map(self.by_head, operands[:3])
+        self.length = self.keys if given.kv_length is None else int(given.kv_length.value[example].clip(0, self.keys))
+        self.q, k, v = map(self.by_head, (given.q, given.k, given.v))
         is_read = (np.arange(self.keys) < self.length)[:, None]
         self.k, self.v = (x.moved(lambda values: np.where(is_read, values, 0)) for x in (k, v))
 
@@ -76,10 +78,8 @@ class _HeadGroup:
         if (cap := call.attr("softcap")) is not None:
             bent = self.op("tanh", self.op("divide", scores, float(cap)))
             scores = self.op("multiply", bent, float(cap))
-        queries, packed_heads, key = self.q.value.shape[2], call.attr("packed_heads", 1), np.arange(self.keys)
-        last = np.arange(queries)[:, None] // packed_heads + (self.length - queries // packed_heads)
-        age = last - key if call.attr("causal") else self.length - 1 - key
-        is_seen = (age >= 0) & (age < call.attr("window", self.keys + queries))
+        places = np.arange(self.q.value.shape[2]) // call.attr("packed_heads", 1)
+        is_seen = visible_keys(places, self.keys, self.length, call.attr("causal"), call.attr("window"))
         if self.mask is not None and self.mask.value.dtype is bool_:
             is_seen = is_seen & self.mask.value
         elif self.mask is not None:
@@ -166,7 +166,11 @@ def _attention(call: Call, model: Model, *operands: Bounded) -> list[Bounded]:
 
 @reference_of("attention_backward")
 def _attention_backward(call: Call, model: Model, *operands: Bounded) -> list[Bounded]:
-    return [*map(_by_position, _by_groups(call, model, operands, lambda group: _backward(group, *operands[3:6])))]
+    given = named_operands(call, operands)
+    results = _by_groups(
+        call, model, operands, lambda group: _backward(group, given.grad, given.logsumexp, given.delta)
+    )
+    return [*map(_by_position, results)]
 
 
 @reference_of("attention_decoding", part_of="attention")

@@ -3,6 +3,7 @@
 import math
 
 from parigrad.core.dtypes import bool_
+from parigrad.graph.op import named_operands
 from parigrad.ir.elementary.exponentials import tanh
 from parigrad.ir.indices import divide
 from parigrad.ir.kernel import Builder, Place, Value
@@ -23,16 +24,14 @@ class Scores:
         if call.op == "attention_decoding":  # Its output has heads first.
             out = self.results[0]
             self.results[0] = Tensor(builder, out.layout.permuted((0, 2, 1, 3)), out.memory)
-        self.q, self.k, self.v = operands[:3]
+        given = named_operands(call, operands)
+        self.q, self.k, self.v, self.mask, self.lengths = given.q, given.k, given.v, given.mask, given.kv_length
         if call.attr("joined"):  # One result holds the heads of all three gradients.
             (batch, length, _, width), counts = operands[0].shape, [x.shape[2] for x in operands[:3]]
             whole = Layout.contiguous((batch, length, sum(counts), width))
             layouts = [whole.sliced(2, sum(counts[:n]), count, 1) for n, count in enumerate(counts)]
             self.results = [Tensor(builder, layout, self.results[0].memory) for layout in layouts]
-        fixed = 6 if call.op == "attention_backward" else 3
-        self.saved = operands[3:fixed]  # The output's gradient, the log of each denominator, and each query's delta.
-        by_axes = {len(tensor.shape): tensor for tensor in operands[fixed:]}
-        self.mask, self.lengths = by_axes.get(4), by_axes.get(1)
+        self.saved = [given.grad, given.logsumexp, given.delta] if call.op == "attention_backward" else []
         self.batch, self.queries, self.heads, self.width = self.q.shape
         _, self.keys, self.groups, self.value_width = self.v.shape
         self.sharing = self.heads // self.groups
@@ -106,6 +105,14 @@ class Scores:
         if self.window is not None:
             visible &= key > self.last_key(query) - self.window
         return visible.select(score, -math.inf)
+
+    def is_on_edge(self, query0: Value, queries: int, key0: Value, keys: int) -> Value:
+        """Whether `within_bounds` would hide any score of this tile."""
+        last_seen = self.last_key(query0) if self.causal else self.length - 1
+        on_edge = (key0 + (keys - 1) > last_seen) | (query0 + queries > self.queries)
+        if self.window is not None:
+            on_edge |= key0 <= self.last_key(query0 + (queries - 1)) - self.window
+        return on_edge
 
     @property
     def empty_log(self) -> float:

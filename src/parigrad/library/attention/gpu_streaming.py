@@ -103,11 +103,7 @@ class FlashAttention:
 
         if not self.scales_late:
             each(scaled, products)
-        last_seen = scores.last_key(query0) if scores.causal else scores.length - 1
-        on_edge = (key0 + (keys - 1) > last_seen) | (query0 + queries > scores.queries)
-        if scores.window is not None:
-            on_edge |= key0 <= scores.last_key(query0 + (queries - 1)) - scores.window
-        with self.builder.when(on_edge):
+        with self.builder.when(scores.is_on_edge(query0, queries, key0, keys)):
             each(bounded, products)
         return current(products), uncapped
 

@@ -1,20 +1,32 @@
 """Attention is one kernel, except for a few queries on many keys, whose work is rearranged to fill the device."""
 
 from functools import partial
+from typing import Any
 
 from parigrad.core.dtypes import float32
+from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import ceil_div
 from parigrad.graph.closed import Mapped
 from parigrad.graph.node import ArrayType
-from parigrad.graph.op import Node, Op, constant
-from parigrad.library.attention.op import ATTENTION, ATTENTION_BACKWARD, softmax_and_logsumexp
+from parigrad.graph.op import Node, constant, define_lowered_op, named_operands
+from parigrad.graph.schema import POSITIVE
+from parigrad.library.attention.op import (
+    ATTENTION,
+    ATTENTION_ATTRS,
+    ATTENTION_BACKWARD,
+    attention_types,
+    softmax_and_logsumexp,
+)
 from parigrad.library.attention.query_blocks import in_query_blocks
 from parigrad.library.lowered import zeros
 from parigrad.library.lowering import Lowering, lowering_rule, needs_order
 
 
-def _split_types(q: Node, k: Node, v: Node, *limits: Node, kv_splits: int, **attrs: object) -> list[ArrayType]:
+def _split_types(q: Node, k: Node, v: Node, *optional: Any, kv_splits: int, packed_heads: int, **attrs: Any) -> Any:
+    attention_types(q, k, v, *optional, **attrs)
     batch, rows, groups, _ = q.shape
+    if groups != k.shape[2] or rows % packed_heads:
+        raise ShapeError(f"attention_decoding: {q.shape} has not {packed_heads} rows for each position and key head.")
     return [
         ArrayType((batch * kv_splits, groups, rows, v.shape[3]), q.dtype if kv_splits == 1 else float32),
         ArrayType((batch, groups, rows, kv_splits), float32),
@@ -22,9 +34,14 @@ def _split_types(q: Node, k: Node, v: Node, *limits: Node, kv_splits: int, **att
 
 
 # Attention in which `packed_heads` consecutive queries stand at one position, over each of `kv_splits` shares of the
-# keys.
-# Its output has heads before rows, so that with one query no copy is needed to unfold it.
-DECODING = Op("attention_decoding", "opaque", _split_types)
+# keys. Its output has heads before rows, so that with one query no copy is needed to unfold it.
+DECODING = define_lowered_op(
+    "attention_decoding",
+    "opaque",
+    _split_types,
+    operands="q k v mask? kv_length?",
+    attrs=ATTENTION_ATTRS | {"packed_heads": POSITIVE, "kv_splits": POSITIVE},
+)
 
 _MIN_KEYS = 32
 _MAX_KV_SPLITS = 128
@@ -39,11 +56,10 @@ def _kv_splits(node: Node, on_gpu: bool) -> int:
     return min(ceil_div(programs, batch * groups), ceil_div(seen, shortest), _MAX_KV_SPLITS)
 
 
-def _decoding(
-    q: Node, k: Node, v: Node, *limits: Node, kv_splits: int, on_gpu: bool, **attrs: object
-) -> tuple[Node, Node]:
+def _decoding(node: Node, on_gpu: bool, *inputs: Node) -> tuple[Node, Node]:
     """The query heads that share a key head become rows of one, so that each key is read once."""
-    (batch, queries, heads, width), (_, keys, groups, value_width) = q.shape, v.shape
+    given, kv_splits = named_operands(node, inputs), _kv_splits(node, on_gpu)
+    q, (batch, queries, heads, width), (_, keys, groups, value_width) = given.q, given.q.shape, given.v.shape
     packed_heads = heads // groups
     rows = queries * packed_heads
 
@@ -59,8 +75,10 @@ def _decoding(
         .permute(0, 1, 3, 2, 4)
         .reshape((batch, rows, groups, width))
     )
-    limits = tuple(packed_mask(x) if x.ndim == 4 else x for x in limits)
-    out, logs = DECODING.all(packed, k, v, *limits, packed_heads=packed_heads, kv_splits=kv_splits, **attrs)
+    operands = vars(given) | {"q": packed, "mask": given.mask and packed_mask(given.mask)}
+    out, logs = DECODING.all(
+        *filter(None, operands.values()), packed_heads=packed_heads, kv_splits=kv_splits, **node.attrs
+    )
     if kv_splits > 1 and on_gpu and out.size <= _FEW_PARTIAL_RESULTS:
         # Each element works out the shares anew, which is sooner done than a kernel of their own.
         each = logs.reshape((batch, groups, rows, 1, kv_splits)).broadcast_to(
@@ -88,7 +106,5 @@ def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     on_gpu = lowering.target.gpu is not None
     queries, keys = (x.shape[1] for x in inputs[:2])
     if node.op is ATTENTION and queries <= (16 if on_gpu else 8) and keys >= _MIN_KEYS:
-        return lowering.inline(
-            inputs, partial(_decoding, kv_splits=_kv_splits(node, on_gpu), on_gpu=on_gpu, **node.attrs)
-        )
+        return lowering.inline(inputs, partial(_decoding, node, on_gpu))
     return lowering.call(node, inputs)

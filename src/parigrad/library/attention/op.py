@@ -1,14 +1,17 @@
 """Scaled dot-product attention and its derivative, on [batch, heads, length, width] views."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, bool_, is_float, widened
+from parigrad.core.dtypes import FLOATS, DType, bool_, float32, int64, is_float, widened
+from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, define_op
 from parigrad.graph.samples import booleans, integers, sample, values
+from parigrad.graph.schema import BOOL, POSITIVE, SHAPE, check_dtype, check_shape, check_type, number
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.batch_rules import folding_examples
 from parigrad.ops.elementwise import EXP, LOG, STOP_GRADIENT, TANH, WHERE
@@ -31,17 +34,11 @@ def _by_position(x: Node, like: Node) -> Node:
     return grouped.permute(*SWAP_LENGTH_AND_HEADS).astype(like.dtype)
 
 
-def _split(limits: Sequence[Any]) -> tuple[Any, Any]:
-    """The mask and the lengths, or `None` for either."""
-    by_axes = {x.ndim: x for x in limits}
-    return by_axes.get(4), by_axes.get(1)
-
-
-def _keys_read(x: Node, limits: Sequence[Node]) -> Node:
+def _keys_read(x: Node, kv_length: Node | None) -> Node:
     """[B,S,G,D] with zeros from each length on, since a weight of zero would not hide a NaN."""
-    if (lengths := _split(limits)[1]) is None:
+    if kv_length is None:
         return x
-    return WHERE(positions(x.shape, 1, x.device) < lengths.reshape((x.shape[0], 1, 1, 1)), x, 0)
+    return WHERE(positions(x.shape, 1, x.device) < kv_length.reshape((x.shape[0], 1, 1, 1)), x, 0)
 
 
 def _products(q: Node, k: Node, scale: float) -> Node:
@@ -51,7 +48,8 @@ def _products(q: Node, k: Node, scale: float) -> Node:
 def _scores(
     q: Node,
     k: Node,
-    limits: Sequence[Node],
+    mask: Node | None,
+    lengths: Node | None,
     scale: float,
     causal: bool,
     window: int | None = None,
@@ -59,7 +57,7 @@ def _scores(
     later: Node | None = None,
 ) -> Node:
     """If `q` is only a block of the queries, `later` counts those after it."""
-    (mask, lengths), scores = _split(limits), _products(q, k, scale)
+    scores = _products(q, k, scale)
     if softcap is not None:
         scores = TANH(scores / softcap) * softcap
     if mask is not None:
@@ -83,34 +81,42 @@ def softmax_and_logsumexp(scores: Node) -> tuple[Node, Node]:
     return weights / total, (peak + LOG(total)).reshape(peak.shape[:-1])
 
 
-def attention_weights(q: Node, k: Node, *limits: Node, **attrs: Any) -> tuple[Node, Node]:
+def attention_weights(
+    q: Node, k: Node, mask: Node | None = None, kv_length: Node | None = None, **attrs: Any
+) -> tuple[Node, Node]:
     """The weights [B,H,T,S], stored, and the log of each denominator."""
-    return softmax_and_logsumexp(_scores(q, _keys_read(k, limits), limits, **attrs))
+    return softmax_and_logsumexp(_scores(q, _keys_read(k, kv_length), mask, kv_length, **attrs))
 
 
 def weighted_values(weights: Node, v: Node) -> Node:
     return MATMUL(weights, _by_head(v, weights.shape[1])).permute(*SWAP_LENGTH_AND_HEADS).astype(v.dtype)
 
 
-def _attention(q: Node, k: Node, v: Node, *limits: Node, **attrs: Any) -> tuple[Node, Node]:
-    weights, logsumexp = attention_weights(q, k, *limits, **attrs)
-    return weighted_values(weights, _keys_read(v, limits)), logsumexp
+def _attention(q: Node, k: Node, v: Node, mask: Node | None, kv_length: Node | None, **attrs: Any) -> tuple[Node, Node]:
+    weights, logsumexp = attention_weights(q, k, mask, kv_length, **attrs)
+    return weighted_values(weights, _keys_read(v, kv_length)), logsumexp
 
 
-def _score_gradient(
-    q: Node, k: Node, v: Node, grad: Node, logsumexp: Node, delta: Node, limits: Sequence[Node], **attrs: Any
-) -> tuple[Node, Node]:
-    heads, column = q.shape[2], (*logsumexp.shape, 1)
-    weights = EXP(_scores(q, k, limits, **attrs) - logsumexp.reshape(column))
+def _score_gradient(scores: Node, v: Node, grad: Node, logsumexp: Node, delta: Node) -> tuple[Node, Node]:
+    heads, column = grad.shape[2], (*logsumexp.shape, 1)
+    weights = EXP(scores - logsumexp.reshape(column))
     for_weights = MATMUL(_by_head(grad, heads), _by_head(v, heads).transposed())
     return weights, weights * (for_weights - delta.reshape(column))
 
 
 def _attention_backward(
-    q: Node, k: Node, v: Node, grad: Node, logsumexp: Node, delta: Node, *limits: Node, **attrs: Any
+    q: Node,
+    k: Node,
+    v: Node,
+    grad: Node,
+    logsumexp: Node,
+    delta: Node,
+    mask: Node | None,
+    kv_length: Node | None,
+    **attrs: Any,
 ) -> tuple[Node, Node, Node]:
-    heads, scale, k, v = q.shape[2], attrs["scale"], _keys_read(k, limits), _keys_read(v, limits)
-    weights, for_scores = _score_gradient(q, k, v, grad, logsumexp, delta, limits, **attrs)
+    heads, scale, k, v = q.shape[2], attrs["scale"], _keys_read(k, kv_length), _keys_read(v, kv_length)
+    weights, for_scores = _score_gradient(_scores(q, k, mask, kv_length, **attrs), v, grad, logsumexp, delta)
     if "softcap" in attrs:
         bent = TANH(_products(q, k, scale) / attrs["softcap"])
         for_scores = for_scores * (1 - bent * bent)
@@ -121,34 +127,49 @@ def _attention_backward(
     )
 
 
-def _vjp(grads: Sequence[Node | None], outs: Sequence[Node], *inputs: Node, **attrs: Any) -> list[Node | None]:
-    (q, k, v, *limits), (out, logsumexp) = inputs, outs
+def _vjp(
+    grads: Sequence[Node | None],
+    outs: Sequence[Node],
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Node | None,
+    kv_length: Node | None,
+    **attrs: Any,
+) -> list[Node | None]:
+    (out, logsumexp), for_mask = outs, None
     grad = out.filled(0) if grads[0] is None else grads[0]
     delta = (grad.wide() * out.wide()).sum(-1).permute(0, 2, 1)
     if grads[1] is not None:
         delta = delta - grads[1]
-    cotangents: list[Node | None] = [*ATTENTION_BACKWARD.all(q, k, v, grad, logsumexp, delta, *limits, **attrs)]
-    for node in limits:
-        if is_float(node.dtype):
-            read = _keys_read(k, limits), _keys_read(v, limits)
-            cotangents.append(_score_gradient(q, *read, grad, logsumexp, delta, limits, **attrs)[1].astype(node.dtype))
-        else:
-            cotangents.append(None)
-    return cotangents
+    for_q, for_k, for_v = ATTENTION_BACKWARD.all(q, k, v, grad, logsumexp, delta, mask, kv_length, **attrs)
+    if mask is not None and is_float(mask.dtype):
+        k, v = _keys_read(k, kv_length), _keys_read(v, kv_length)
+        scores = _scores(q, k, mask, kv_length, **attrs)
+        for_mask = _score_gradient(scores, v, grad, logsumexp, delta)[1].astype(mask.dtype)
+    return [for_q, for_k, for_v, for_mask, None]
+
+
+def visible_keys(places: np.ndarray, keys: int, length: Any, causal: bool, window: int | None) -> np.ndarray:
+    """[..., queries, keys] in NumPy: whether a query sees a key. `places` numbers the queries' positions from 0."""
+    last = places[:, None] + (length - 1 - places.max(initial=0)) if causal else length - 1
+    age = last - np.arange(keys)
+    return (age >= 0) & (age < (window or keys))
 
 
 def _reference(
     q: np.ndarray,
     k: np.ndarray,
     v: np.ndarray,
-    *limits: np.ndarray,
+    mask: np.ndarray | None,
+    kv_length: np.ndarray | None,
     scale: float,
     causal: bool,
     window: int | None = None,
     softcap: float | None = None,
-) -> Any:
-    (mask, lengths), queries, keys = _split(limits), q.shape[1], k.shape[1]
-    length = np.reshape(keys if lengths is None else lengths.clip(0, keys), (-1, 1, 1, 1))
+) -> tuple[np.ndarray, np.ndarray]:
+    queries, keys = q.shape[1], k.shape[1]
+    length = np.reshape(keys if kv_length is None else kv_length.clip(0, keys), (-1, 1, 1, 1))
     k, v = (np.where(np.arange(keys)[:, None, None] < length, x, 0) for x in (k, v))
     k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = np.einsum("bthd,bshd->bhts", q, k) * scale
@@ -156,12 +177,70 @@ def _reference(
         scores = softcap * np.tanh(scores / softcap)
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool_ else scores + mask
-    age = (np.arange(queries)[:, None] + length - queries if causal else length - 1) - np.arange(keys)
-    scores = np.where((age >= 0) & (age < (window or keys)), scores, -np.inf)
+    scores = np.where(visible_keys(np.arange(queries), keys, length, causal, window), scores, -np.inf)
     peak = scores.max(-1, keepdims=True)
-    weights = np.exp(scores - np.where(np.isneginf(peak), 0, peak))
+    peak = np.where(np.isneginf(peak), 0, peak)
+    weights = np.exp(scores - peak)
     total = weights.sum(-1, keepdims=True)
-    return (np.einsum("bhts,bshd->bthd", weights / np.where(total == 0, 1, total), v),)
+    total = np.where(total == 0, 1, total)
+    return np.einsum("bhts,bshd->bthd", weights / total, v), (peak + np.log(total))[..., 0]
+
+
+def check_heads(q: Node, k: Node, v: Node) -> None:
+    if not len(q.shape) == len(k.shape) == len(v.shape) == 4:
+        raise ShapeError(f"attention: q, k and v must have four axes, not shapes {q.shape}, {k.shape}, {v.shape}.")
+    (batch, _, heads, width), groups = q.shape, k.shape[2]
+    if k.shape[:3] != v.shape[:3] or (k.shape[0], k.shape[3]) != (batch, width) or not groups or heads % groups:
+        raise ShapeError(
+            f"attention: shapes {q.shape}, {k.shape}, {v.shape} do not fit as [batch, length, heads, width]. k and v "
+            "must agree in all but width, q and k in batch and width, and q's heads must be a multiple of k's."
+        )
+
+
+def attention_types(
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Node | None,
+    kv_length: Node | None,
+    scale: float,
+    causal: bool,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> list[tuple[Shape, DType]]:
+    check_dtype("attention", q.dtype, FLOATS)
+    check_heads(q, k, v)
+    (batch, queries, heads, _), wide = q.shape, widened(q.dtype)
+    if not q.dtype is k.dtype is v.dtype:
+        raise DTypeError(f"attention: q, k and v are {q.dtype}, {k.dtype} and {v.dtype}. Cast them to one dtype.")
+    if mask is not None:
+        if mask.dtype is not bool_ and not is_float(mask.dtype):
+            raise DTypeError(f"attention: a mask of {mask.dtype} is ambiguous. Pass bool to keep, or a float to add.")
+        check_shape("attention", "mask", mask, (batch, heads, queries, k.shape[1]))
+    if kv_length is not None:
+        check_type("attention", "kv_length", kv_length, (batch,), int64)
+    if window is not None and not causal:
+        raise ArgumentError("attention: a window looks back from each query. Pass causal=True too, or use a mask.")
+    return [((batch, queries, heads, v.shape[3]), q.dtype), ((batch, heads, queries), wide)]
+
+
+def _backward_types(
+    q: Node,
+    k: Node,
+    v: Node,
+    grad: Node,
+    logsumexp: Node,
+    delta: Node,
+    *optional: Any,
+    joined: Shape = (),
+    **attrs: Any,
+) -> Any:
+    out, statistic = attention_types(q, k, v, *optional, **attrs)
+    for name, x, wanted in ("grad", grad, out), ("logsumexp", logsumexp, statistic), ("delta", delta, statistic):
+        check_type("attention_backward", name, x, *wanted)
+    if joined and math.prod(joined) != q.size + k.size + v.size:
+        raise ShapeError(f"attention_backward: the three gradients do not fill the shape {joined}.")
+    return (joined, q.dtype) if joined else [q.type, k.type, v.type]
 
 
 def _sample(batch: int, lengths: Shape, heads: Shape, width: int, mask: Any = None, causal: bool = False) -> Any:
@@ -170,24 +249,32 @@ def _sample(batch: int, lengths: Shape, heads: Shape, width: int, mask: Any = No
     return sample(q, kv, kv, *masks, scale=width**-0.5, causal=causal)
 
 
-# Gives the gradients of q, k and v. `delta` [B,H,T] is each query's sum of grad * out.
+_LARGEST = float(np.finfo(float32).max)
+ATTENTION_ATTRS = {
+    "scale": number("a finite float32", -_LARGEST, _LARGEST),
+    "causal": BOOL,
+    "window": POSITIVE._replace(wanted="an int of 1 or more, since it counts the query's own key").optional(),
+    "softcap": number("a positive, finite number, or None for no cap", 1 / _LARGEST, _LARGEST).optional(),
+}
+# Gives the gradients of q, k and v, or if `joined` one array of that shape in which they lie side by side at each
+# position. `delta` [B,H,T] is each query's sum of grad * out.
 ATTENTION_BACKWARD = define_op(
     "attention_backward",
     "composite",
-    lambda q, k, v, *_, **attrs: [q.type, k.type, v.type],
+    _backward_types,
+    operands="q k v grad logsumexp delta mask? kv_length?",
+    attrs=ATTENTION_ATTRS | {"joined": SHAPE.optional(()).internal()},
     decomposition=_attention_backward,
     batch=folding_examples("attention_backward"),
 )
-# q [B,T,H,D], k [B,S,G,D], v [B,S,G,E] and the limits, an optional mask [B,H,T,S] and then optional int64 lengths [B],
-# give the output [B,T,H,E], and the log of each softmax's denominator [B,H,T], which is 0 for a query that sees no key.
-# A length is clamped to the keys. The attributes `window` and `softcap` are absent unless they apply.
+# q [B,T,H,D], k [B,S,G,D], v [B,S,G,E], mask [B,H,T,S] and kv_length [B] give the output [B,T,H,E], and the log of each
+# softmax's denominator [B,H,T], which is 0 for a query that sees no key. A length is clamped to the keys.
 ATTENTION = define_op(
     "attention",
     "composite",
-    lambda q, k, v, *limits, **attrs: [
-        ((*q.shape[:3], v.shape[3]), q.dtype),
-        ((q.shape[0], q.shape[2], q.shape[1]), widened(q.dtype)),
-    ],
+    attention_types,
+    operands="q k v mask? kv_length?",
+    attrs=ATTENTION_ATTRS,
     reference=_reference,
     vjp=_vjp,
     decomposition=_attention,
@@ -209,6 +296,7 @@ ATTENTION = define_op(
             causal=True,
             window=9,
             softcap=1.5,
+            absent=("mask",),
         ),
     ],
     accuracy="accumulated",

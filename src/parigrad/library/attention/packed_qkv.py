@@ -39,8 +39,7 @@ def join_attention_gradients(graph: ClosedGraph, target: Target) -> ClosedGraph:
         if node not in concats or not is_only_reader(node):
             return copy_node(node, inputs)
         call = as_view(inputs[0])[0].inputs[0]
-        return Node(
-            call.op, call.inputs, call.attrs | {"joined": True}, *node.type, node.device, call.source, call.exact
-        )
+        attrs = call.attrs | {"joined": node.shape}
+        return Node(call.op, call.inputs, attrs, *node.type, node.device, call.source, call.exact)
 
     return rebuild(graph, visit)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from parigrad.graph.closed import Mapped
-from parigrad.graph.op import Node
+from parigrad.graph.op import Node, named_operands
 from parigrad.library.attention.op import ATTENTION
 from parigrad.library.loop.op import loop
 from parigrad.library.lowered import as_view, sliced
@@ -23,10 +23,10 @@ _MIN_QUERIES = 32
 _FAST_QUERIES, _LARGE_SCORES, _MIN_IF_LARGE = 1024, 1 << 26, 256
 SHORT_KEYS = 512  # On so few, all the scores take a bounded multiple of the queries' memory.
 
-# For each operand before the limits, and for each result: the axis along which its queries lie. A result with none
-# is a sum over them.
-_FORWARD_AXES = (1, None, None), (1, 2)
-_BACKWARD_AXES = (1, None, None, 1, 2, 2), (1, None, None)
+# The axis along which the queries lie, in each operand that has one, and in each result. A result with none is a sum
+# over them.
+_QUERY_AXES = {"q": 1, "grad": 1, "logsumexp": 2, "delta": 2, "mask": 2}
+_FORWARD_AXES, _BACKWARD_AXES = (1, 2), (1, None, None)
 
 
 def _unrepeated(x: Node) -> Node:
@@ -44,9 +44,10 @@ def _unstacked(blocks: Node, axis: int) -> Node:
 
 def _looped(node: Node, decomposition: Callable[..., Any], height: int, inputs: Sequence[Node]) -> tuple[Node, ...]:
     """The sums start from the last block, which takes any remainder."""
-    given_axes, made_axes = _FORWARD_AXES if node.op is ATTENTION else _BACKWARD_AXES
-    axes = [*given_axes, *(2 if x.ndim == 4 else None for x in inputs[len(given_axes) :])]
-    inputs = [x.wide() if axis is None and x.ndim == 4 else x for x, axis in zip(inputs, axes, strict=True)]
+    made_axes = _FORWARD_AXES if node.op is ATTENTION else _BACKWARD_AXES
+    given = {name: x for name, x in vars(named_operands(node, inputs)).items() if x is not None}
+    axes = [_QUERY_AXES.get(name) for name in given]
+    inputs = [x.wide() if name in ("k", "v") else x for name, x in given.items()]
     queries = inputs[0].shape[1]
     count = (queries - 1) // height
 

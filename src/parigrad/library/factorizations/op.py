@@ -60,6 +60,7 @@ def _define(name: str, type_rule: Callable[..., Any], compute: Callable[..., np.
         name,
         "opaque",
         unless_exact,
+        operands=None,
         reference=lambda *matrices, **attrs: _or_nan(functools.partial(compute, **attrs), *matrices),
         dtypes=(float32, float64, *COMPLEXES),
         accuracy="accumulated",

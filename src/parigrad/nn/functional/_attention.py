@@ -4,15 +4,19 @@ import math
 import numbers
 from typing import Any
 
-import numpy as np
-
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, product_operands
-from parigrad.core.dtypes import FLOATS, bool_, float32, int64, is_float, is_integer
+from parigrad.core.dtypes import bool_, int64, is_float, is_integer, widened
 from parigrad.core.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from parigrad.core.shapes import broadcast_shapes
-from parigrad.graph.op import Node, check_dtype, constant
-from parigrad.library.attention.op import ATTENTION, SWAP_LENGTH_AND_HEADS, attention_weights, weighted_values
+from parigrad.graph.op import Node, constant
+from parigrad.library.attention.op import (
+    ATTENTION,
+    SWAP_LENGTH_AND_HEADS,
+    attention_weights,
+    check_heads,
+    weighted_values,
+)
 from parigrad.nn.functional._activations import dropout
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import checked
@@ -20,47 +24,34 @@ from parigrad.ops.sources import positions
 
 __all__ = ["attention", "scaled_dot_product_attention"]
 
-_LARGEST = float(np.finfo(float32).max)
-
 
 def _operands(q: Array, k: Array, v: Array, layout: str) -> tuple[Node, Node, Node]:
     """As [batch, length, heads, width]."""
     if layout not in ("bshd", "bhsd"):
         raise ArgumentError(f"attention: layout={layout!r} is unknown. Use 'bshd' or 'bhsd'.")
     nodes = product_operands(q, k, v)
-    check_dtype("attention", nodes[0].dtype, FLOATS)
-    shapes = ", ".join(str(node.shape) for node in nodes)
-    if any(node.ndim != 4 for node in nodes):
-        raise ShapeError(f"attention: q, k and v must have four axes ({layout}), not shapes {shapes}.")
-    query, key, value = (node.permute(*SWAP_LENGTH_AND_HEADS) if layout == "bhsd" else node for node in nodes)
-    (batch, _, heads, width), groups = query.shape, key.shape[2]
-    fits = key.shape[:3] == value.shape[:3] and (key.shape[0], key.shape[3]) == (batch, width)
-    if not fits or not groups or heads % groups:
-        raise ShapeError(
-            f"attention: shapes {shapes} do not fit in layout '{layout}'. k and v must agree in all but width, q and k "
-            "in batch and width, and q's heads must be a multiple of k's."
-        )
+    is_swapped = layout == "bhsd" and all(node.ndim == 4 for node in nodes)
+    query, key, value = (node.permute(*SWAP_LENGTH_AND_HEADS) for node in nodes) if is_swapped else nodes
+    check_heads(query, key, value)  # The options take their shapes from these.
     return query, key, value
 
 
-def _masks(mask: Any, query: Node, key: Node) -> list[Node]:
+def _mask(mask: Any, query: Node, key: Node) -> Node | None:
     if mask is None:
-        return []
+        return None
     node = as_node(mask, query.device)
-    if node.dtype is not bool_ and not is_float(node.dtype):
-        raise DTypeError(f"attention: a mask of {node.dtype} is ambiguous. Pass bool to keep, or a float to add.")
-    node = node if node.dtype is bool_ else node.astype(query.wide().dtype)
-    return [node.broadcast_to((query.shape[0], query.shape[2], query.shape[1], key.shape[1]))]
+    node = node.astype(widened(query.dtype)) if is_float(node.dtype) else node
+    return node.broadcast_to((query.shape[0], query.shape[2], query.shape[1], key.shape[1]))
 
 
-def _lengths(kv_length: Any, key: Node) -> list[Node]:
+def _lengths(kv_length: Any, key: Node) -> Node | None:
     if kv_length is None:
-        return []
+        return None
     batch, keys = key.shape[:2]
     if isinstance(kv_length, numbers.Integral) and not isinstance(kv_length, bool):
         if not 0 <= int(kv_length) <= keys:
             raise IndexingError(f"attention: kv_length={kv_length} is out of range. Use a length from 0 to {keys}.")
-        return [constant(int(kv_length), int64, key.device).broadcast_to((batch,))]
+        return constant(int(kv_length), int64, key.device).broadcast_to((batch,))
     node = as_node(kv_length, key.device)
     if not is_integer(node.dtype):
         raise DTypeError(f"attention: kv_length counts keys, so it cannot be {node.dtype}. Pass integers.")
@@ -68,24 +59,16 @@ def _lengths(kv_length: Any, key: Node) -> list[Node]:
         raise ShapeError(
             f"attention: kv_length has shape {node.shape}. Pass one length, or {batch}: one for each batch entry."
         )
-    return [checked(node, keys + 1, wrap=False).broadcast_to((batch,))]
+    return checked(node, keys + 1, wrap=False).broadcast_to((batch,))
 
 
 def _attrs(query: Node, causal: bool, scale: float | None, window: Any = None, softcap: Any = None) -> dict[str, Any]:
     attrs: dict[str, Any] = {"scale": 1 / math.sqrt(max(query.shape[3], 1)) if scale is None else float(scale)}
     attrs["causal"] = bool(causal)
     if window is not None:
-        if not isinstance(window, numbers.Integral) or int(window) < 1:
-            raise ArgumentError(f"attention: window={window!r} counts the query's own key. Pass an int of 1 or more.")
-        if not causal:
-            raise ArgumentError("attention: a window looks back from each query. Pass causal=True too, or use a mask.")
-        attrs["window"] = min(int(window), 1 << 62)
+        attrs["window"] = min(int(window), 1 << 62) if isinstance(window, numbers.Integral) else window
     if softcap is not None:
-        if not isinstance(softcap, numbers.Real) or not 1 / _LARGEST <= float(softcap) <= _LARGEST:
-            raise ArgumentError(
-                f"attention: softcap={softcap!r} must be a positive, finite number, or None for no cap."
-            )
-        attrs["softcap"] = float(softcap)
+        attrs["softcap"] = float(softcap) if isinstance(softcap, numbers.Real) else softcap
     return attrs
 
 
@@ -111,8 +94,8 @@ def attention(
     last key read, and `window` then counts the query's own key. A query that sees no key gives zeros.
     """
     query, key, value = _operands(q, k, v, layout)
-    limits = *_masks(mask, query, key), *_lengths(kv_length, key)
-    out = ATTENTION.all(query, key, value, *limits, **_attrs(query, causal, scale, window, softcap))[0]
+    attrs = _attrs(query, causal, scale, window, softcap)
+    out = ATTENTION.all(query, key, value, _mask(mask, query, key), _lengths(kv_length, key), **attrs)[0]
     return Array(out.permute(*SWAP_LENGTH_AND_HEADS) if layout == "bhsd" else out)
 
 
@@ -124,13 +107,14 @@ def attention_and_weights(
     Without dropout the output does not come from the weights, so they are computed only if they are read.
     """
     query, key, value = _operands(q, k, v, "bshd")
-    masks, attrs = _masks(None if mask is None else Array(mask), query, key), _attrs(query, causal, scale)
+    mask, attrs = _mask(None if mask is None else Array(mask), query, key), _attrs(query, causal, scale)
+    fused = ATTENTION.all(query, key, value, mask, **attrs)[0]  # Its rule checks the operands for both ways.
     if key.shape[1]:
-        weights = attention_weights(query, key, *masks, **attrs)[0]
+        weights = attention_weights(query, key, mask, **attrs)[0]
     else:
         weights = query.wide().filled(0, (query.shape[0], query.shape[2], query.shape[1], 0))
     weights = dropout(Array(weights), dropout_p)._value
-    out = weighted_values(weights, value) if dropout_p else ATTENTION.all(query, key, value, *masks, **attrs)[0]
+    out = weighted_values(weights, value) if dropout_p else fused
     return Array(out), Array(weights.astype(query.dtype))
 
 

@@ -1,16 +1,12 @@
 """Rules for products, attention, Fourier transforms and factorizations."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from parigrad.core.blocks import block_format
-from parigrad.core.dtypes import FLOATS, bool_, float32, int64, uint8, widened
+from parigrad.core.dtypes import float32, uint8
 from parigrad.graph.op import OPS, Node, check_dtype
 from parigrad.io.graphs.rules.base import Site, check_products, check_type, require, rule, safe_index
-from parigrad.library.attention.op import ATTENTION, ATTENTION_BACKWARD
 from parigrad.library.matmul.op import MATMUL
 
 
@@ -44,44 +40,17 @@ def _quantized_matmul(op: str, site: Site, x: Node, data: Node, format: str, **f
     return OPS[op](x, data, format=form.name, **flags)
 
 
-def _check_attention(q: Node, k: Node, v: Node, limits: Sequence[Node], attrs: dict[str, Any]) -> None:
-    check_dtype("attention", q.dtype, FLOATS)
-    require(q.ndim == k.ndim == v.ndim == 4, f"q, k and v need four axes, unlike {q.type}, {k.type} and {v.type}.")
-    (batch, queries, heads, width), (_, keys, groups, value_width) = q.shape, v.shape
-    require(groups and heads % groups == 0, f"{heads} query heads cannot share {groups} key heads.")
-    check_type("k", k, (batch, keys, groups, width), q.dtype)
-    check_type("v", v, (batch, keys, groups, value_width), q.dtype)
-    if limits and limits[-1].ndim == 1:
-        check_type("the lengths", limits[-1], (batch,), int64)  # Kernels clamp them.
-        limits = limits[:-1]
-    require(len(limits) <= 1, "after the mask it takes only the lengths, which have one axis.")
-    for mask in limits:
-        dtype = bool_ if mask.dtype is bool_ else widened(q.dtype)
-        check_type("the mask", mask, (batch, heads, queries, keys), dtype)
-    check_products(batch, heads, queries, keys, max(width, value_width))
-    scale, largest = attrs["scale"], float(np.finfo(float32).max)
-    require(abs(scale) <= largest, f"the scale {scale} is not a finite float32.")
-    require("window" not in attrs or (attrs["causal"] and attrs["window"] > 0), "a window is positive, and causal.")
-    require(1 / largest <= attrs.get("softcap", 1) <= largest, "the soft cap is not a positive, finite float32.")
-
-
 _ATTENTION_ATTRS: dict[str, Any] = {"scale": float, "causal": bool, "window": int, "softcap": float}
 
 
 @rule("attention", 3, 5, has_results=True, optional="window softcap", **_ATTENTION_ATTRS)
-def _attention(op: str, site: Site, q: Node, k: Node, v: Node, *limits: Node, **attrs: Any) -> Node:
-    _check_attention(q, k, v, limits, attrs)
-    return ATTENTION(q, k, v, *limits, **attrs)
-
-
 @rule("attention_backward", 6, 8, has_results=True, optional="window softcap", **_ATTENTION_ATTRS)
-def _attention_backward(op: str, site: Site, *operands: Node, **attrs: Any) -> Node:
-    q, k, v, grad, logsumexp, delta = operands[:6]
-    _check_attention(q, k, v, operands[6:], attrs)
-    check_type("the gradient", grad, (*q.shape[:3], v.shape[3]), q.dtype)
-    for node in (logsumexp, delta):
-        check_type("each statistic", node, (q.shape[0], q.shape[2], q.shape[1]), widened(q.dtype))
-    return ATTENTION_BACKWARD(*operands, **attrs)
+def _attention(op: str, site: Site, *operands: Node, **attrs: Any) -> Node:
+    if len(operands) % 3 == 1 and operands[-1].ndim == 1:
+        attrs["absent"] = ("mask",)
+    node = OPS[op](*operands, **attrs)
+    check_products(*operands[0].shape[:3], operands[1].shape[1], max(operands[1].shape[3], operands[2].shape[3]))
+    return node
 
 
 @rule("fft", 1, axis=int, inverse=bool, scale=float)

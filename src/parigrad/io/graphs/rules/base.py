@@ -44,12 +44,13 @@ def rule(
 ) -> Any:
     """Registers `build(name, site, ...)` for each of the names."""
 
-    def register(build: Callable[..., Node]) -> None:
+    def register(build: Callable[..., Node]) -> Callable[..., Node]:
         operands = range(least, (most or least) + 1)
         for name in names.split():
             RULES[name] = StorageRule(
                 operands, attrs, functools.partial(build, name), has_results, tuple(optional.split())
             )
+        return build
 
     return register
 
