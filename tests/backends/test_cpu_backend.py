@@ -9,7 +9,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 from op_table import FULL
-from planning import plan_for
+from planning import plan_for, plan_of
 
 import parigrad as pg
 from parigrad import optim
@@ -20,7 +20,6 @@ from parigrad.core import host
 from parigrad.ir.cpu.processor import Processor
 from parigrad.library.cpu_templates import build_kernel
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
-from parigrad.tracing.rehearsal import plan_of
 
 TRAIN = """
 import hashlib, time

@@ -10,6 +10,7 @@ import pytest
 from convolutions import check_convolution, draw, looped
 from devices import require
 from op_table import assert_matches
+from planning import plan_of
 
 import parigrad as pg
 import parigrad.nn.functional as F
@@ -28,7 +29,6 @@ from parigrad.parity.comparison import compare
 from parigrad.parity.reference import expected
 from parigrad.parity.reference.calls import public_name
 from parigrad.runtime import plan_cache
-from parigrad.tracing.rehearsal import plan_of
 
 LIBRARY = vendor.LIBRARY_CONVOLUTION
 GPU = Gpu(227 << 10, has_tensor_cores=True)

@@ -11,6 +11,7 @@ from devices import is_webgpu
 from exact_mode import assert_same_bits, bits, exactly, same_everywhere
 from layouts import LAYOUTS
 from op_table import FULL, assert_matches, cases
+from planning import plan_of
 from random_programs import seeds
 from random_programs.smooth import SmoothProgram
 
@@ -22,7 +23,6 @@ from parigrad.graph import node
 from parigrad.library.attention import query_blocks
 from parigrad.library.factorizations.op import FACTORIZATIONS
 from parigrad.nn import functional as F
-from parigrad.tracing.rehearsal import plan_of
 
 ON_HOST = {op.name for op in FACTORIZATIONS}
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from planning import plan_of
 from random_programs import layers
 
 import parigrad as pg
 import parigrad.nn.functional as F
-from parigrad.tracing.rehearsal import plan_of
 
 PICKS = np.array([2, 0, 1, 1])
 PRODUCTS = {

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from planning import plan_of
 
 import parigrad as pg
 import parigrad.nn.functional as F
@@ -13,11 +14,6 @@ from parigrad.core.devices import CPU
 from parigrad.graph.samples import edges
 from parigrad.ops.elementwise import CHAIN, COPY, DIVIDE
 from parigrad.runtime import plan_cache
-from parigrad.tracing import rehearsal
-
-
-def plan_of(f, *args):
-    return rehearsal.plan_of(f, *args)
 
 
 def repeated(apply, x, times):

@@ -1,26 +1,29 @@
 """Plans work for a device that need not be present."""
 
-import pytest
-
 import parigrad as pg
 from parigrad import optim
 from parigrad.backends import backend_for
 from parigrad.backends.cuda.target import describe_gpu, make_target
+from parigrad.compiler.lower import lower
 from parigrad.core.devices import CPU
 from parigrad.models.gpt import GPT, next_token_loss
-from parigrad.runtime import plan_cache
-from parigrad.tracing.rehearsal import plan_of
+from parigrad.tracing.to_graph import trace_to_graph
 
 GPUS = {"sm_90": describe_gpu(9, 227 << 10), "sm_86": describe_gpu(8, 99 << 10), "sm_75": describe_gpu(7, 64 << 10)}
 
 
+def plan_of(function, *args):
+    """The plan that `compile` would run."""
+    traced = trace_to_graph(function, *args)
+    assert not traced.spans_devices
+    return traced.plan()
+
+
 def plan_for(architecture, function):
     """The plan of `function()`, whose arrays are on the cpu, as it would be on that GPU or on the "cpu"."""
-    with pytest.MonkeyPatch.context() as patch:
-        if architecture != "cpu":
-            patch.setattr(backend_for(CPU), "target", make_target(GPUS[architecture]))
-        patch.setattr(plan_cache, "_caches", {})
-        return plan_of(function)
+    target = backend_for(CPU).target if architecture == "cpu" else make_target(GPUS[architecture])
+    traced = trace_to_graph(function)
+    return lower(traced.closed(), target, traced.updates)
 
 
 def training_step(config, batch, dtype):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from op_table import assert_matches
+from planning import plan_of
 
 import parigrad as pg
 import parigrad.nn.functional as F
@@ -13,7 +14,6 @@ from parigrad.backends.webgpu.adapters import Abilities
 from parigrad.core.devices import CPU
 from parigrad.library.attention import query_blocks
 from parigrad.runtime import plan_cache
-from parigrad.tracing.rehearsal import plan_of
 
 SMALL_ADAPTER = Abilities(frozenset(), 8, 1 << 30, shared_bytes=32 << 10, threads=256, grid=65535, trips=None)
 TARGETS = {

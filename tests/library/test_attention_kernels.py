@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from op_table import assert_matches
+from planning import plan_of
 
 import parigrad as pg
 import parigrad.nn.functional as F
-from parigrad.tracing.rehearsal import plan_of
 
 
 def output_and_gradients(arrays, dtype, **options):

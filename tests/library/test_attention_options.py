@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from devices import DEVICES, is_webgpu
 from op_table import FULL, assert_matches
+from planning import plan_of
 
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.core.dtypes import widened
-from parigrad.tracing.rehearsal import plan_of
 
 
 def by_loop(q, k, v, cotangent, mask=None, causal=False, window=None, softcap=None, kv_length=None):

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from op_table import FULL, assert_matches
+from planning import plan_of
 
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
-from parigrad.tracing.rehearsal import plan_of
 
 
 def drawn(*shape):

@@ -6,9 +6,9 @@ import random
 import numpy as np
 import pytest
 from op_table import FULL
+from planning import plan_of
 
 import parigrad as pg
-from parigrad.tracing.rehearsal import plan_of
 
 # The error allowed for each term of a sum of products of numbers within 1.
 TERM_ERRORS = {pg.float32: 1e-6, pg.float16: 2e-3, pg.bfloat16: 1.6e-2, pg.float64: 2e-15}

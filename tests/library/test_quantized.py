@@ -5,12 +5,12 @@ import copy
 import numpy as np
 import pytest
 from op_table import FULL, assert_matches
+from planning import plan_of
 
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
 from parigrad.library.quantized import lowering
-from parigrad.tracing.rehearsal import plan_of
 
 FORMATS = ["q8_0", "q4_0"]
 BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}

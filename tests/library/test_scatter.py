@@ -5,13 +5,13 @@ import random
 import numpy as np
 import pytest
 from op_table import FULL
+from planning import plan_of
 from random_layouts import any_layout
 
 import parigrad as pg
 from parigrad.core.dtypes import INTEGERS
 from parigrad.graph.samples import values
 from parigrad.ops.indexing import SCATTER
-from parigrad.tracing.rehearsal import plan_of
 
 pytestmark = pytest.mark.usefixtures("natively")
 

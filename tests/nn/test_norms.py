@@ -5,13 +5,13 @@ import pytest
 from devices import is_webgpu
 from numpy.testing import assert_allclose, assert_array_equal
 from op_table import FULL
+from planning import plan_of
 
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
 from parigrad.core.dtypes import FLOATS
 from parigrad.ir.specs import Fused
-from parigrad.tracing.rehearsal import plan_of
 
 TOLERANCES = {
     pg.float64: (1e-12, 1e-14),

@@ -1,6 +1,7 @@
 """Rotary embedding, fused feed-forward blocks, small attention and cross-entropy: their values and their kernels."""
 
 import numpy as np
+import planning
 import pytest
 from numpy.testing import assert_allclose
 from op_table import assert_matches
@@ -9,7 +10,6 @@ import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
 from parigrad.backends import backend_for, current_device
-from parigrad.tracing import rehearsal
 
 pytestmark = pytest.mark.usefixtures("natively")
 
@@ -22,7 +22,7 @@ def draw(*shapes):
 
 
 def plan_of(function, *arrays):
-    return rehearsal.plan_of(function, *map(pg.asarray, arrays))
+    return planning.plan_of(function, *map(pg.asarray, arrays))
 
 
 def turned(x, cos, sin, interleaved=False):

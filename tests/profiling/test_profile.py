@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from devices import require
 from op_table import cases
+from planning import plan_of
 
 import parigrad as pg
 import parigrad.nn.functional as F
@@ -22,7 +23,6 @@ from parigrad.backends.base import MAX_TIMED_STEPS
 from parigrad.parity import stepping
 from parigrad.profiling import costs, recorder
 from parigrad.runtime import plan_cache, program
-from parigrad.tracing.rehearsal import plan_of
 
 
 @pytest.fixture(autouse=True)

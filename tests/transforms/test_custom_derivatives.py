@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from planning import plan_of
 
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
-from parigrad.tracing.rehearsal import plan_of
 
 pytestmark = pytest.mark.usefixtures("device")
 

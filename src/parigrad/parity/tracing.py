@@ -24,11 +24,9 @@ from parigrad.optim.groups import Group
 from parigrad.parity.checking import check_plan
 from parigrad.parity.report import Report
 from parigrad.runtime.evaluate import evaluate, read, upload
-from parigrad.runtime.queues import queue_of
-from parigrad.tracing.arguments import CallArguments, call_of
-from parigrad.tracing.rehearsal import on_one_device, rehearsed
-from parigrad.tracing.replay import Replay
-from parigrad.tracing.trace import Trace
+from parigrad.runtime.queues import queue_of, running
+from parigrad.tracing.to_graph import trace_to_graph
+from parigrad.tracing.traced_graph import TracedGraph
 from parigrad.tracing.tracked import Tracked, attributes_of
 from parigrad.transforms.derivatives import vjp
 
@@ -51,26 +49,18 @@ def _undone(owners: Sequence[Tracked]) -> Iterator[None]:
                 del table[name]
 
 
-def _owners(trace: Trace) -> list[Tracked]:
-    return [root.owner for root in trace.finder.reads.roots.values() if root.owner is not None]
-
-
-def _inputs(trace: Trace, replay: Replay, device: Device) -> list[Buffer | np.ndarray]:
+def _inputs(traced: TracedGraph, device: Device) -> list[Buffer | np.ndarray]:
     def contents(node: Node) -> Buffer | np.ndarray:
         if node.device is not device:
             return read(node)
         queue_of(backend_for(node.device)).check(node.buffer)
         return node.buffer
 
-    with _undone(_owners(trace)):
-        nodes = replay.input_nodes([cell.array for cell in trace.cells.values()])
+    with _undone(traced.owners):
+        running.outcome = None  # Or the host's steps would be tied to the last real call.
+        nodes = traced.inputs.nodes(traced.arrays)
     evaluate(nodes)
     return list(map(contents, nodes))
-
-
-def _modules_used(call: CallArguments) -> list[Module]:
-    with rehearsed(call) as trace:
-        return [owner for owner in _owners(trace) if isinstance(owner, Module)]
 
 
 def _is_floating(leaf: Any) -> bool:
@@ -108,12 +98,11 @@ def _with_gradients(f: Callable[..., Any], modules: Sequence[Module]) -> Callabl
 def check_call(f: Callable[..., Any], args: tuple[Any, ...], device: str | None, grad: bool) -> Report:
     if active.scope is not None:
         raise TraceError("check cannot run inside compile or grad. Give it the whole function from outside.")
-    asked, call = None if device is None else available(device), call_of(f, args, {})
+    asked = None if device is None else available(device)
     if grad:
-        call = call_of(_with_gradients(f, _modules_used(call)), args, {})
-    with rehearsed(call) as trace:
-        replay = on_one_device(trace, "check")
-        backend = backend_for(asked or replay.device)
-        plan = lower(replay.graph(), backend.target, replay.updates)  # A cached one may bear other lines.
-        inputs = _inputs(trace, replay, backend.device)
-    return check_plan(plan, backend, inputs, raises=True)
+        f = _with_gradients(f, [owner for owner in trace_to_graph(f, *args).owners if isinstance(owner, Module)])
+    traced = trace_to_graph(f, *args)
+    traced.check_one_device("check")
+    backend = backend_for(asked or traced.device)
+    plan = lower(traced.closed(), backend.target, traced.updates)  # A cached one may bear other lines.
+    return check_plan(plan, backend, _inputs(traced, backend.device), raises=True)

@@ -106,7 +106,7 @@ class _ArgumentContainer(NamedTuple):
     shown_before: Parts
 
 
-class Shown:
+class TracedArguments:
     """The arguments with the call's values as leaves. A container whose leaves all stay is the caller's own."""
 
     def __init__(self, call: CallArguments) -> None:

@@ -10,9 +10,10 @@ from parigrad.runtime.index_checks import require_valid_indices
 from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.runtime.queues import lock, settle_attributes
 from parigrad.tracing.guards import have_types
-from parigrad.tracing.history import History, Variant
+from parigrad.tracing.history import CallHistory, Variant
 from parigrad.tracing.replay import Replay
 from parigrad.tracing.trace import Trace
+from parigrad.tracing.traced_graph import TracedGraph
 
 
 def run_first_match(variants: list[Variant], values: list[Any]) -> tuple[Any, Replay] | None:
@@ -37,12 +38,14 @@ def run_first_match(variants: list[Variant], values: list[Any]) -> tuple[Any, Re
     return result, replay
 
 
-def run_traced(replay: Replay, trace: Trace, history: History | None = None) -> Any:
+def run_traced(replay: Replay, trace: Trace, history: CallHistory | None = None) -> Any:
     """The call that was traced needs no guards."""
-    cells = trace.cells.values()
+    lifted = trace.lifted.values()
     with lock:
-        arrays = [cell.array for cell in cells]
-        if not have_types(arrays, [(cell.start.shape, cell.start.dtype, cell.start.device) for cell in cells]):
+        arrays = [each.array for each in lifted]
+        if not have_types(
+            arrays, [(each.placeholder.shape, each.placeholder.dtype, each.placeholder.device) for each in lifted]
+        ):
             raise StateError("another thread moved or cast an array while a function was traced on it. Call it again.")
         is_in_a_loop, result = replay.is_in_a_loop(arrays, is_first=True), _launch(replay, arrays)
         outcome = replay.outcome
@@ -77,4 +80,4 @@ def abandon(trace: Trace) -> None:
     trace.reason = "it failed"  # What it changed is not known, so all of it stands, as with the plain function.
     trace.conclude()
     with contextlib.suppress(TraceError):
-        Replay(trace).run_lazily([cell.array for cell in trace.cells.values()])
+        Replay(TracedGraph(trace)).run_lazily([each.array for each in trace.lifted.values()])

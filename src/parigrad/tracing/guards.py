@@ -71,7 +71,7 @@ class Guards:
     def __init__(
         self, trace: Trace, varying: Container[Label], numbers: Sequence[Read] = (), formulas: Formulas | None = None
     ) -> None:
-        reads, cells = trace.finder.reads, list(trace.cells.values())
+        reads, lifted = trace.finder.reads, list(trace.lifted.values())
         arrays = [read for read in reads if isinstance(read.value, Array)]
         assigned = {(id(owner), name) for owner, name, _ in trace.assignments}
         followed = {
@@ -83,19 +83,19 @@ class Guards:
         places = self._sort_out(list(reads.roots.values()), checks)
         self._formulas, self._numbers = formulas, [places[read] for read in numbers]
 
-        by_array = {id(cell.array): number for number, cell in enumerate(cells)}
+        by_array = {id(each.array): number for number, each in enumerate(lifted)}
         self._followed = [(by_array[id(x.value)], places[x]) for x in followed if id(x.value) in by_array]
         pinned, free = ({id(x.value) for x in arrays if (x in followed) is is_free} for is_free in (False, True))
         # The fixed ones are held weakly too. If one has gone, whatever led the function to it has changed.
-        is_fixed = [id(x.array) in pinned or not (x.arguments or id(x.array) in free) for x in cells]
+        is_fixed = [id(x.array) in pinned or not (x.arguments or id(x.array) in free) for x in lifted]
         self._references = [
-            weakref.ref(x.array) if fixed else _unknown for x, fixed in zip(cells, is_fixed, strict=True)
+            weakref.ref(x.array) if fixed else _unknown for x, fixed in zip(lifted, is_fixed, strict=True)
         ]
         self._open = [number for number, fixed in enumerate(is_fixed) if not fixed]
-        self._fixed_ids = frozenset(id(cell.array) for cell in itertools.compress(cells, is_fixed))
-        self._arguments = [(number, place + 1) for number, cell in enumerate(cells) for place in cell.arguments]
-        self._types = [(cell.start.shape, cell.start.dtype, cell.start.device) for cell in cells]
-        self._serials = [-1] * len(cells)
+        self._fixed_ids = frozenset(id(each.array) for each in itertools.compress(lifted, is_fixed))
+        self._arguments = [(number, place + 1) for number, each in enumerate(lifted) for place in each.arguments]
+        self._types = [(each.placeholder.shape, each.placeholder.dtype, each.placeholder.device) for each in lifted]
+        self._serials = [-1] * len(lifted)
         self._changes: int | None = None
 
     def _sort_out(self, roots: Sequence[Read], checks: dict[Read, Check]) -> dict[Read | None, int]:
@@ -130,7 +130,7 @@ class Guards:
         return any(reference() is None for reference in references if reference is not _unknown)
 
     def resolve(self, call: list[Any]) -> list[Array] | None:
-        """Each cell's array, or `None` if the function must be traced anew. `call` is the function and its leaves."""
+        """The lifted arrays, or `None` if the function must be traced anew. `call` is the function and its leaves."""
         if not _passes(self._volatile, values := [call, *self._roots]):
             return None
         if self._changes != attribute_changes() and not self._attributes_hold():

@@ -17,6 +17,7 @@ from parigrad.tracing.state.finder import PROBES, StateFinder
 from parigrad.tracing.state.reads import Label, Read
 from parigrad.tracing.state.values import Check, is_number
 from parigrad.tracing.trace import Trace
+from parigrad.tracing.traced_graph import TracedGraph
 
 # Watching a trace takes time, which is lost on a function that is never replayed. It is tried again now and then.
 _WATCHED_MISSES, _WATCHING_PERIOD = 8, 32
@@ -27,12 +28,12 @@ class Variant(NamedTuple):
 
     guards: Guards
     replay: Replay
-    history: "History"
+    history: "CallHistory"
     state_bytes: int  # Of the arrays that it keeps, to compare with or as constants.
     plan_bytes: int = 0
 
 
-class History:
+class CallHistory:
     def __init__(self) -> None:
         self.misses = 0  # The calls in a row that found no trace to replay.
         self.must_watch = False  # Whether a trace may have to be undone, for an index out of range.
@@ -50,8 +51,8 @@ class History:
         is_watched = self.must_watch or self.misses <= _WATCHED_MISSES or self.misses % _WATCHING_PERIOD == 0
         return Trace(StateFinder(follows_code=True) if is_watched else StateFinder.idle("not watched"), self.scalars)
 
-    def variant_of(self, call: CallArguments, trace: Trace, replay: Replay) -> Variant | None:
-        """From a trace that has yet to run. The variant may have a replay of its own, which does the same."""
+    def variant_of(self, call: CallArguments, trace: Trace, traced: TracedGraph) -> Variant | None:
+        """From a trace that has yet to run. The variant may replay another graph, which does the same."""
         finder = trace.finder
         if not finder.reads.roots.get("call"):
             return None
@@ -63,12 +64,12 @@ class History:
         if self._has_drawn:
             finder.hidden.read_generators()
         while numbers := [read for read in numbers if read.label not in self._needed]:
-            if (variant := self._with_symbols(call, trace, replay, numbers)) is not None:
+            if (variant := self._with_symbols(call, trace, traced, numbers)) is not None:
                 self.inputs = [read.name for read in numbers]
                 return variant
             if self._needed.isdisjoint(read.label for read in numbers):
                 break
-        return Variant(Guards(trace, self._varying), replay, self, finder.reads.nbytes + replay.nbytes)
+        return Variant(Guards(trace, self._varying), Replay(traced), self, finder.reads.nbytes + traced.constant_bytes)
 
     def _compare(self, finder: StateFinder) -> list[Read]:
         """Notes the places whose values have changed, and gives those with numbers that have ever done so."""
@@ -85,7 +86,9 @@ class History:
         return [x for label, x in reads.items() if label in self._varying and _may_vary(x) and is_number(x.value)]
 
     @collector_paused
-    def _with_symbols(self, call: CallArguments, first: Trace, replay: Replay, numbers: list[Read]) -> Variant | None:
+    def _with_symbols(
+        self, call: CallArguments, first: Trace, traced: TracedGraph, numbers: list[Read]
+    ) -> Variant | None:
         """Runs the function again, which changed nothing the first time, with a symbol in each number's place.
 
         A symbol cannot pass for a number in every way. So the trace counts only if it does what the first one did.
@@ -99,11 +102,11 @@ class History:
                 trace.run(call, lambda: _take_back(numbers, formulas))
             finally:
                 _take_back(numbers, formulas)
-            if trace.reason is None and not formulas.needed and list(trace.cells) == list(first.cells):
-                own = Replay(trace)
-                if own.outline() == replay.outline():
+            if trace.reason is None and not formulas.needed and list(trace.lifted) == list(first.lifted):
+                own = TracedGraph(trace)
+                if own.outline() == traced.outline():
                     guards = Guards(trace, self._varying, numbers, formulas)
-                    variant = Variant(guards, own, self, first.finder.reads.nbytes + own.nbytes)
+                    variant = Variant(guards, Replay(own), self, first.finder.reads.nbytes + own.constant_bytes)
         if variant is None:
             trace.undo(keeps_constants=True)
         del trace

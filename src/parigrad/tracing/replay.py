@@ -1,54 +1,38 @@
 """A traced function, ready to run again: its plan, and what to do with each result."""
 
 import functools
-import operator
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from sys import getrefcount
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.backends import backend_for, current_device
+from parigrad.backends import backend_for
 from parigrad.backends.base import Backend, Buffer
 from parigrad.compiler.plan import Plan
 from parigrad.core.devices import CPU
 from parigrad.core.dtypes import bool_, is_inexact
-from parigrad.core.errors import LEFT_BEHIND, IndexingError, TraceError
+from parigrad.core.errors import IndexingError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import using_mode
-from parigrad.core.trees import unflatten
 from parigrad.graph.closed import ClosedGraph, substitute
-from parigrad.graph.node import ArrayType, ancestors
+from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node
 from parigrad.ops.elementwise import STOP_GRADIENT
-from parigrad.ops.sources import DATA, PLACEHOLDER, RESULT, data
+from parigrad.ops.sources import DATA, data
 from parigrad.runtime.borrowed import finish
-from parigrad.runtime.evaluate import evaluate, upload
+from parigrad.runtime.evaluate import evaluate
 from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.index_checks import require_valid_indices
 from parigrad.runtime.plan_cache import loaded_bytes, plan_for
 from parigrad.runtime.program import Program
 from parigrad.runtime.queues import STATE, Outcome, Submission, lock, queue_of, running
-from parigrad.tracing.trace import Cell, Computed, Fresh, Snapshot, Trace
+from parigrad.tracing.traced_graph import TracedGraph, filled
 from parigrad.tracing.tracked import MISSING, Tracked, assign, attributes_of
 
 _RESULT_SOURCE = "<compiled call>", 0  # Finding the caller's line would be a tenth of a small call.
-
-
-class _Output(NamedTuple):
-    """A new array for one of the plan's results. Leaves with the same `key` get the same array."""
-
-    number: int
-    key: int
-
-
-class _Outside(NamedTuple):
-    """The array that a cell stands for."""
-
-    cell: int
 
 
 @dataclass(eq=False)
@@ -76,99 +60,31 @@ class Replay:
 
     loaded: Loaded
 
-    def __init__(self, trace: Trace) -> None:
-        cells = list(trace.cells.values())
-        numbers = {cell: number for number, cell in enumerate(cells)}
-        outputs: dict[Node, int] = {}
-        keys: dict[Fresh, int] = {}
-
-        def output(node: Node) -> int:
-            return outputs.setdefault(node, len(outputs))
-
-        def leaf_for(x: Any) -> Any:
-            if type(x) is Fresh:
-                return _Output(output(x.node), keys.setdefault(x, len(keys)))
-            return _Outside(numbers[x]) if type(x) is Cell else x
-
-        def planned(snapshot: Snapshot) -> Snapshot:
-            return snapshot._replace(leaves=list(map(leaf_for, snapshot.leaves)))
-
-        self._result = planned(trace.result)
-        self._assigned = [(weakref.ref(owner), name, planned(value)) for owner, name, value in trace.assignments]
-        self._effects = [(effect, planned(value)) for effect, value in trace.effects]
-        self._escaped = [(array, output(node)) for array, node in trace.escaped]
-        written = {number: cell for number, cell in enumerate(cells) if cell.now is not cell.start}
-        updated = {n: cell for n, cell in written.items() if cell.now.type == cell.start.type and cell.now.size}
-        self._rebound = [(number, output(cell.now)) for number, cell in written.items() if number not in updated]
-        self._updated = list(updated)
-        self.written_arguments = [(n, cell.was_used) for cell in written.values() for n in cell.arguments]
-        with lock:
-            self._cut_out(trace, [*outputs, *(cell.now for cell in updated.values())])
-        self._only_read = [number for number in self._cells if number not in updated]
+    def __init__(self, traced: TracedGraph) -> None:
+        """It keeps none of the lifted arrays, which each call supplies."""
+        self._inputs = self._lifted, self._host, self._constants = traced.inputs
+        self._result, self._assigned, self._effects = traced.result, traced.assignments, traced.effects
+        self._updated, self._rebound, self._escaped = traced.donated, traced.rebound, traced.escaped
+        self.device, self.spans_devices, self.updates = traced.device, traced.spans_devices, traced.updates
+        self._work: Subgraph | ClosedGraph = traced.work
+        self.written_arguments = [(n, x.was_used) for x in traced.lifted if x.is_written for n in x.arguments]
+        self._only_read = sorted(set(self._lifted).difference(self._updated))
         self.queue = queue_of(backend_for(self.device))
         self._stores = any((self._rebound, self._assigned, self._escaped))
         self._has_state = any((self._updated, self._host, self._stores))
-        has_effects = any(node is None for _, node in trace.host_inputs)
-        self._is_step = any((self._updated, self._stores, has_effects))
+        self._is_step = any((self._updated, self._stores, traced.has_host_effects))
         self.has_run = self.was_replayed = self._has_borrowed = False
         self.outcome: Outcome | None = None  # Of its latest run.
-        results = [leaf.node for leaf in trace.result.leaves if type(leaf) is Fresh]
-        types = {x.type for x in results if x.ndim and is_inexact(x.dtype)}
+        types = {x for x in traced.result_types if x.shape and is_inexact(x.dtype)}
         self._carried = [  # The arguments that a result could replace, as weights or a recurrence's state.
             number
-            for number, cell in enumerate(cells)
-            if cell.arguments and number not in written and cell.start.type in types
+            for number, x in enumerate(traced.lifted)
+            if x.arguments and not x.is_written and x.placeholder.type in types
         ]
-        self._has_several_results = len(results) > 1
-
-    def _cut_out(self, trace: Trace, outputs: list[Node]) -> None:
-        cells = list(trace.cells.values())
-        nodes = ancestors([*outputs, *(cells[number].start for number in self._updated)])
-        evaluate([x for x in nodes if x.op is RESULT and x.buffer is None and x.inputs[0].buffer is not None])
-        nodes = [node for node in nodes if not (node.results and node.buffer is not None)]
-        used = set(nodes)
-        self._cells = [number for number, cell in enumerate(cells) if cell.start in used]
-        self._host = [(produce, node if node in used else None) for produce, node in trace.host_inputs]
-        self._constants = [node for node in nodes if node.buffer is not None]
-        inputs = [cells[number].start for number in self._cells]
-        inputs += [node for _, node in self._host if node is not None] + self._constants
-        known = set(inputs)
-        pending = [node for node in nodes if node not in known]
-        for node in pending:
-            if node.op is PLACEHOLDER:
-                file, line = node.source
-                reason = node.attrs.get("unreadable", LEFT_BEHIND)
-                raise TraceError(f"an array from another trace was used (see {file}:{line}). {reason}")
-        self.device = nodes[0].device if nodes else current_device()
-        self.spans_devices = any(node.device is not self.device for node in nodes)
-        self._work: Subgraph | ClosedGraph = Subgraph(inputs, pending, outputs)
-
-    @property
-    def updates(self) -> dict[int, int]:
-        """From the number of an output to that of the input that it replaces."""
-        first = len(self._work.outputs) - len(self._updated)
-        slots = {number: slot for slot, number in enumerate(self._cells)}
-        return {first + place: slots[number] for place, number in enumerate(self._updated)}
+        self._has_several_results = len(traced.result_types) > 1
 
     def graph(self) -> ClosedGraph:
         return self._work.closed() if isinstance(self._work, Subgraph) else self._work
-
-    def outline(self) -> object:
-        """Equal for two traces of one call if they do the same, whichever of their scalars come from the host."""
-        assert isinstance(self._work, Subgraph)
-        inputs = self._work.inputs
-        others = sorted(inputs[len(self._cells) :], key=operator.attrgetter("serial"))
-        trees = [self._result, *(each[-1] for each in self._assigned), *(each[-1] for each in self._effects)]
-        values = [([x.get() if type(x) is Computed else x for x in leaves], shape) for leaves, shape in trees]
-        work = self._work._replace(inputs=[*inputs[: len(self._cells)], *others]).structure()
-        return (
-            work,
-            values,
-            self._cells,
-            self._updated,
-            self._rebound,
-            [(id(x()), name) for x, name, _ in self._assigned],
-        )
 
     def load(self, share: Callable[[Plan], Loaded] = Loaded) -> None:
         """Finds the plan, and lets go of the trace's nodes."""
@@ -181,11 +97,6 @@ class Replay:
             assert plan.recorded is not None
             self.loaded, self._work = share(plan), plan.recorded.graph
 
-    @property
-    def nbytes(self) -> int:
-        """Of the arrays that it alone keeps."""
-        return sum(node.type.nbytes for node in self._constants)
-
     def is_in_a_loop(self, arrays: list[Array], is_first: bool) -> bool:
         """Whether the results seem to be the next arguments, as in `loss, weights = step(weights, batch)`."""
         if not self._carried or self.spans_devices or not self.loaded.plan.bounds_checks:
@@ -195,7 +106,7 @@ class Replay:
         return (is_first and self._has_several_results) or any(x.attrs.get("may_be_bad") for x in makers)
 
     def run(self, arrays: list[Array]) -> Any:
-        """Runs on the arrays that its cells stand for. The caller holds the lock."""
+        """Runs on this call's lifted arrays. The caller holds the lock."""
         if self.spans_devices:
             evaluate(nodes := self.run_lazily(arrays))
         elif self._has_state:
@@ -214,9 +125,9 @@ class Replay:
             nodes = self._launch(program, arrays, memory, None)
         if self._has_borrowed:  # Its owner may refill it as soon as the call returns.
             finish(self.queue.backend)
-        for effect, snapshot in self._effects:
-            effect(_filled(snapshot, arrays, nodes, {}))
-        return _filled(self._result, arrays, nodes, {})
+        for effect, tree in self._effects:
+            effect(filled(tree, arrays, nodes, {}))
+        return filled(self._result, arrays, nodes, {})
 
     def _admit(self, arrays: list[Array], numbers: list[int]) -> None:
         """Gives these inputs buffers that the plan may read."""
@@ -227,7 +138,7 @@ class Replay:
             if (buffer := node.buffer) is None:
                 if self.loaded.program is None:  # As a new model's weights are drawn, its step's kernels can compile.
                     backend.precompile(self.loaded.plan.steps)
-                evaluate([arrays[each]._node for each in self._cells])
+                evaluate([arrays[each]._node for each in self._lifted])
             elif buffer.backend is None:
                 self._has_borrowed = True
         if self._has_borrowed:  # Its owner may have queued work on it.
@@ -252,7 +163,7 @@ class Replay:
         self, program: Program, arrays: list[Array], memory: list[Buffer], outcome: Outcome | None
     ) -> list[Node]:
         backend, plan = program.backend, program.plan
-        inputs = [arrays[number]._node.buffer for number in self._cells]
+        inputs = [arrays[number]._node.buffer for number in self._lifted]
         if self._host:
             for produce, host_node in self._host:
                 values = produce()
@@ -271,18 +182,12 @@ class Replay:
             node.buffer, node.is_unchecked = buffer, (origin := buffer.origin) is not None and origin.is_suspect
         return nodes
 
-    def input_nodes(self, arrays: list[Array], outcome: Outcome | None = None) -> list[Node]:
-        """Takes the call's steps on the host, and gives a node for each input of the graph."""
-        running.outcome = outcome
-        produced = [(produce(), node) for produce, node in self._host]
-        uploaded = [upload(np.asarray(values, x.dtype), x.device) for values, x in produced if x is not None]
-        return [arrays[number]._node for number in self._cells] + uploaded + self._constants
-
     def run_lazily(self, arrays: list[Array]) -> list[Node]:
         """Changes all state, and leaves the work to whoever reads it. That finds its plans between any transfers."""
         with Uninterrupted(), using_mode("holds_backlog", True):
             graph, outcome = self.graph(), Outcome(self.queue)
-            copies = dict(zip(graph.inputs, self.input_nodes(arrays, outcome), strict=True))
+            running.outcome = outcome
+            copies = dict(zip(graph.inputs, self._inputs.nodes(arrays), strict=True))
             copies = substitute(graph.nodes(), copies)
             nodes = [copies[node] for node in graph.outputs]
             try:
@@ -304,8 +209,8 @@ class Replay:
         for array, output in self._escaped:
             array._node = nodes[output]
         made: dict[int, Array] = {}
-        for reference, name, snapshot in self._assigned:
-            value = _filled(snapshot, arrays, nodes, made)
+        for reference, name, tree in self._assigned:
+            value = filled(tree, arrays, nodes, made)
             if (owner := reference()) is not None and (old := attributes_of(owner).get(name, MISSING)) is not value:
                 undos.append(functools.partial(_reassign, owner, name, value, old))
                 assign(owner, name, value)
@@ -322,20 +227,6 @@ def _rebind(array: Array, present: Node, earlier: Node) -> None:
 def _reassign(owner: Tracked, name: str, present: Any, earlier: Any) -> None:
     if attributes_of(owner).get(name, MISSING) is present:
         assign(owner, name, earlier)
-
-
-def _filled(snapshot: Snapshot, arrays: list[Array], nodes: list[Node], made: dict[int, Array]) -> Any:
-    if snapshot.structure is None:
-        return _leaf(snapshot.leaves[0], arrays, nodes, made)
-    return unflatten(snapshot.structure, [_leaf(leaf, arrays, nodes, made) for leaf in snapshot.leaves])
-
-
-def _leaf(leaf: Any, arrays: list[Array], nodes: list[Node], made: dict[int, Array]) -> Any:
-    if (kind := type(leaf)) is _Output:
-        if leaf.key not in made:
-            made[leaf.key] = Array(nodes[leaf.number])
-        return made[leaf.key]
-    return arrays[leaf.cell] if kind is _Outside else leaf.get() if kind is Computed else leaf
 
 
 def _not_writable(arrays: list[Array], numbers: list[int]) -> list[int]:

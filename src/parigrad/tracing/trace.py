@@ -21,24 +21,27 @@ from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER, placeholder
 from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.runtime.queues import lock
-from parigrad.tracing.arguments import CallArguments, Shown
+from parigrad.tracing.arguments import CallArguments, TracedArguments
 from parigrad.tracing.context import entered
 from parigrad.tracing.scalars import ScalarHistory
 from parigrad.tracing.state.finder import StateFinder
 from parigrad.tracing.state.values import is_constant
 from parigrad.tracing.tracked import MISSING, Tracked, assign, attributes_of
-from parigrad.transforms.pullbacks import Pullback
 
 
 @dataclass(eq=False)
-class Cell:
-    """An outside array as the function sees it: an argument, state that it reached by itself, or both."""
+class LiftedArray:
+    """An outside array that became an input of the graph: an argument, state that the function reached, or both."""
 
     array: Array
-    start: Node
-    now: Node
+    placeholder: Node
+    node: Node  # What the function sees in it by now.
     arguments: list[int] = field(default_factory=list)  # Its places among the call's leaves.
     was_used: bool = False  # Since it was last written.
+
+    @property
+    def is_written(self) -> bool:
+        return self.node is not self.placeholder
 
 
 class HostInput(NamedTuple):
@@ -49,23 +52,30 @@ class HostInput(NamedTuple):
 
 
 @dataclass(eq=False)
-class Fresh:
+class NewArray:
     """A new array at each call."""
 
     node: Node
 
 
-class Computed(NamedTuple):
+class SymbolicNumber(NamedTuple):
     """A Python number that each call works out anew."""
 
     get: Callable[[], Any]
 
 
-class Snapshot(NamedTuple):
-    """A tree as it was at one moment. A leaf is `Fresh`, `Computed`, the `Cell` of an outside array, or itself."""
+class FlatTree(NamedTuple):
+    """A pytree as it was at one moment. A leaf is a `NewArray`, a `SymbolicNumber`, a `LiftedArray`, or itself."""
 
     leaves: list[Any]
     structure: Hashable
+
+
+class ResidualHolder(Stateful):
+    """It keeps nodes of a forward pass, as a pullback does. A replay gives values to arrays, but not to nodes."""
+
+    def move_residuals_to_arrays(self) -> None:
+        raise NotImplementedError
 
 
 def holder_names(attributes: dict[str, Any]) -> list[str]:
@@ -83,13 +93,13 @@ class Trace:
         self, finder: StateFinder, scalars: ScalarHistory | None = None, refreshes_escaped: bool = False
     ) -> None:
         self.finder = finder
-        self.cells: dict[int, Cell] = {}
+        self.lifted: dict[int, LiftedArray] = {}
         self.host_inputs: list[HostInput] = []
-        self.effects: list[tuple[Callable[[Any], object], Snapshot]] = []
+        self.effects: list[tuple[Callable[[Any], object], FlatTree]] = []
         self.made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         # These four are known once it has ended.
-        self.result = Snapshot([None], None)
-        self.assignments: list[tuple[Tracked, str, Snapshot]] = []
+        self.result = FlatTree([None], None)
+        self.assignments: list[tuple[Tracked, str, FlatTree]] = []
         self.escaped: list[tuple[Array, Node]] = []  # Arrays that it made and left somewhere, which need values.
         self.reason: str | None = None  # Why it stands for this call alone, and cannot be replayed.
         self._scalars, self._refreshes_escaped = scalars, refreshes_escaped
@@ -103,17 +113,17 @@ class Trace:
         self._values = call.values
         for number, leaf in enumerate(call.values[1:]):
             if isinstance(leaf, Array):
-                self._cell(leaf).arguments.append(number)
-        shown = Shown(call)
+                self._lift(leaf).arguments.append(number)
+        shown = TracedArguments(call)
         try:
             self.finder.begin(call.values, call.args, shown.classes())
             with entered(self, self), using_mode("replace_constant", self._scalars and self._scalars.replacer()):
-                self.result = self._snapshot(result := call.values[0](*shown.args, **shown.kwargs))
+                self.result = self._flattened(result := call.values[0](*shown.args, **shown.kwargs))
         finally:
             self.finder.end()
             before_checking()
             self._undos = shown.pass_on_changes()
-        written = [call.given[n] for cell in self.cells.values() if cell.now is not cell.start for n in cell.arguments]
+        written = [call.given[n] for each in self.lifted.values() if each.is_written for n in each.arguments]
         if any(map(self.finder.reads.has_met, [*written, *shown.copied_for_arrays()])):
             raise TraceError(
                 "the function reaches one of its arguments by another name too, and that argument is or holds "
@@ -121,7 +131,7 @@ class Trace:
             )
         self.reason = self._python_change() or self._unrepeatable_value(shown)
         if self._undos and shown.is_returned(result):  # As in `state["w"] = w; return state`.
-            self.result = Snapshot([shown.as_callers(result)], None)
+            self.result = FlatTree([shown.as_callers(result)], None)
         del shown, result
         self.conclude()
         check_lost_writes()
@@ -135,11 +145,11 @@ class Trace:
                 return f"it changes {', '.join(list(dict.fromkeys(changed))[:3])}"
         return self.finder.doubt
 
-    def _unrepeatable_value(self, shown: Shown) -> str | None:
+    def _unrepeatable_value(self, shown: TracedArguments) -> str | None:
         """A replay can make arrays and trees anew, but no other object, nor find the caller's own list again."""
         reads, assigned = self.finder.reads, [x for _, values in self._assigned.values() for x in values.values()]
         for leaf in (*self.result.leaves, *flatten(assigned, keeps_types=True)[0]):
-            is_known = isinstance(leaf, Array | Fresh | Computed) or type(leaf) is Symbol or leaf is MISSING
+            is_known = isinstance(leaf, Array | NewArray | SymbolicNumber) or type(leaf) is Symbol or leaf is MISSING
             if not (is_known or is_constant(leaf) or reads.is_identified(leaf)):
                 return f"it makes a {type(leaf).__name__}, and returns it or stores it in a module"
         for value in assigned:
@@ -153,9 +163,9 @@ class Trace:
 
     def conclude(self) -> None:
         """Takes stock of what the function assigned, and of the arrays that outlive it."""
-        fresh: dict[int, Fresh] = {}
+        fresh: dict[int, NewArray] = {}
         self.assignments += [
-            (owner, name, self._snapshot(x, fresh) if self.reason is None else Snapshot([x], None))
+            (owner, name, self._flattened(x, fresh) if self.reason is None else FlatTree([x], None))
             for owner, values in self._assigned.values()
             for name, x in values.items()
         ]
@@ -165,9 +175,9 @@ class Trace:
             return
         if self._survivors():
             gc.collect(0)  # The collector was paused, so any dead cycles that hold them are young.
-            for pullback in [x for x in self.made.values() if isinstance(x, Pullback)]:
+            for holder in [x for x in self.made.values() if isinstance(x, ResidualHolder)]:
                 with entered(self, self):
-                    pullback.backward = pullback.backward and pullback.backward.on_arrays()
+                    holder.move_residuals_to_arrays()
             self.escaped = self._survivors()
         if self.reason is None and self.escaped:
             # The steps on the host hold on to an optimizer that the function made and dropped.
@@ -179,7 +189,7 @@ class Trace:
     def _survivors(self) -> list[tuple[Array, Node]]:
         """Those that depend on this trace's inputs. One example's value from inside a `vmap` never has any."""
         arrays = [(x, self.read(x)) for x in self.made.values() if isinstance(x, Array)]
-        own = {*(cell.start for cell in self.cells.values()), *(node for _, node in self.host_inputs)}
+        own = {*(each.placeholder for each in self.lifted.values()), *(node for _, node in self.host_inputs)}
         foreign: set[Node] = set()
         with lock:
             for node in ancestors([node for _, node in arrays]):
@@ -199,45 +209,49 @@ class Trace:
         if not keeps_constants:
             self.finder.hidden.rewind_generators()
 
-    def _snapshot(self, tree: Any, fresh: dict[int, Fresh] | None = None) -> Snapshot:
+    def _flattened(self, tree: Any, fresh: dict[int, NewArray] | None = None) -> FlatTree:
         """With `fresh`, arrays keep their identities: an outside one stays itself, and one met twice is one."""
         leaves, structure = flatten(tree, keeps_types=True)
         for number, leaf in enumerate(leaves):
             if type(leaf) is Symbol:
-                leaves[number] = Computed(later(leaf))
+                leaves[number] = SymbolicNumber(later(leaf))
             elif isinstance(leaf, Array) and fresh is None:
-                leaves[number] = Fresh(leaf._value)
+                leaves[number] = NewArray(leaf._value)
             elif isinstance(leaf, Array) and fresh is not None:
-                leaves[number] = self._outside(leaf) or fresh.setdefault(id(leaf), Fresh(leaf._node))
-        return Snapshot(leaves, structure)
+                leaves[number] = self._outside(leaf) or fresh.setdefault(id(leaf), NewArray(leaf._node))
+        return FlatTree(leaves, structure)
 
-    def _cell(self, array: Array) -> Cell:
-        if id(array) not in self.cells:
-            start = placeholder(array._node.type, array._node.device)
-            self.cells[id(array)] = Cell(array, start, start)
-        return self.cells[id(array)]
+    def _lift(self, array: Array) -> LiftedArray:
+        if id(array) not in self.lifted:
+            node = placeholder(array._node.type, array._node.device)
+            self.lifted[id(array)] = LiftedArray(array, node, node)
+        return self.lifted[id(array)]
 
-    def _outside(self, array: Array) -> Cell | None:
-        return None if id(array) in self.made else self._cell(array)
+    def _outside(self, array: Array) -> LiftedArray | None:
+        return None if id(array) in self.made else self._lift(array)
 
     def reference(self, owner: Tracked) -> Callable[[], Any]:
         self._referred.append(owner)
         return (lambda: owner) if id(owner) in self.made else weakref.ref(owner)
 
+    def owners(self) -> list[Tracked]:
+        """The modules and optimizers from outside that the function used."""
+        return [root.owner for root in self.finder.reads.roots.values() if root.owner is not None]
+
     def adopt(self, made: Any) -> None:
         self.made[id(made)] = made
 
     def read(self, array: Array) -> Node:
-        if (cell := self._outside(array)) is None:
+        if (each := self._outside(array)) is None:
             return array._node
-        cell.was_used = True
-        return cell.now
+        each.was_used = True
+        return each.node
 
     def write(self, array: Array, node: Node) -> None:
-        if (cell := self._outside(array)) is None:
+        if (each := self._outside(array)) is None:
             array._node = node
         else:
-            cell.now, cell.was_used = node, False
+            each.node, each.was_used = node, False
 
     def _list(self, owner: Tracked, names_in: Callable[[dict[str, Any]], list[str]]) -> dict[str, Any]:
         self.finder.listing(owner, names_in)
@@ -285,4 +299,4 @@ class Trace:
         self.host_inputs.append(HostInput(effect, None))
 
     def after_each_call(self, effect: Callable[[Any], object], tree: Any) -> None:
-        self.effects.append((effect, self._snapshot(tree)))
+        self.effects.append((effect, self._flattened(tree)))

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from parigrad.backends.base import Backend
 from parigrad.compiler.plan import Plan
 from parigrad.core.cache import LruCache
-from parigrad.tracing.history import History, Variant
+from parigrad.tracing.history import CallHistory, Variant
 from parigrad.tracing.replay import Loaded
 
 _MIN_BYTES, _DEVICE_SHARE = 1 << 30, 8  # It may hold that much, or that part of its device's memory.
@@ -19,10 +19,10 @@ class TraceCache:
 
     def __init__(self) -> None:
         self.variants: LruCache[Hashable, list[Variant]] = LruCache(_MIN_BYTES)
-        self.histories: LruCache[Hashable, History] = LruCache(_MIN_BYTES)
+        self.histories: LruCache[Hashable, CallHistory] = LruCache(_MIN_BYTES)
         self._programs: LruCache[Hashable, Loaded] = LruCache(_MIN_BYTES)
 
-    def put_history(self, key: Hashable, history: History) -> None:
+    def put_history(self, key: Hashable, history: CallHistory) -> None:
         self.histories.put(key, history, _MIN_BYTES // _MAX_ENTRIES)
 
     def put_variant(self, signature: Hashable, new: Variant) -> list[Variant]:

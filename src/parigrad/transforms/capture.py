@@ -10,10 +10,11 @@ from parigrad.core.trees import Stateful, flatten
 from parigrad.tracing.arguments import call_of
 from parigrad.tracing.calls import run_first_match, run_traced
 from parigrad.tracing.guards import Guards
-from parigrad.tracing.history import History, Variant
+from parigrad.tracing.history import CallHistory, Variant
 from parigrad.tracing.replay import Replay
 from parigrad.tracing.state.finder import StateFinder
 from parigrad.tracing.trace import Trace
+from parigrad.tracing.traced_graph import TracedGraph
 from parigrad.transforms.pullbacks import CapturedPullbacks, Pullback
 
 _MAX_VARIANTS = 8
@@ -48,9 +49,9 @@ class Capture(Stateful):
         trace = Trace(StateFinder(follows_code=False), refreshes_escaped=True)
         try:
             trace.run(call_of(self._traced, (), {}))
-            (replay := Replay(trace)).load()
-            self._inputs = [cell.array for cell in trace.cells.values()]
-            self._variants[:] = [Variant(Guards(trace, ()), replay, History(), 0), *self._variants][:_MAX_VARIANTS]
+            (replay := Replay(TracedGraph(trace))).load()
+            self._inputs = [each.array for each in trace.lifted.values()]
+            self._variants[:] = [Variant(Guards(trace, ()), replay, CallHistory(), 0), *self._variants][:_MAX_VARIANTS]
             return run_traced(replay, trace)
         finally:
             trace.finder.reads.release()

@@ -18,11 +18,12 @@ from parigrad.core.errors import DTypeError, TraceError
 from parigrad.core.modes import modes
 from parigrad.core.trees import Stateful, unflatten
 from parigrad.runtime.queues import lock
-from parigrad.tracing.arguments import CallArguments, Shown, call_of, pass_on_writes
+from parigrad.tracing.arguments import CallArguments, TracedArguments, call_of, pass_on_writes
 from parigrad.tracing.calls import abandon, run_first_match, run_traced
-from parigrad.tracing.history import History, Variant
+from parigrad.tracing.history import CallHistory, Variant
 from parigrad.tracing.replay import Loaded, Replay
 from parigrad.tracing.trace_cache import TraceCache
+from parigrad.tracing.traced_graph import TracedGraph
 
 _WARNING_PLANS = 8
 _type_of = operator.attrgetter("_node.shape", "_node.dtype", "_node.device")
@@ -76,7 +77,7 @@ class Compiled(Stateful):
         """With `device`, which finds where they go, other libraries' arrays are only read: writes stay in copies."""
         call = call_of(self._function, args, kwargs, device, self._converts)
         if active.scope is not None:  # Inside another transform, the ops join its graph.
-            shown = Shown(call)
+            shown = TracedArguments(call)
             try:
                 return self._function(*shown.args, **shown.kwargs)
             finally:
@@ -102,17 +103,17 @@ class Compiled(Stateful):
             self._converts = True
             raise error from None
 
-    def history_of(self, call: CallArguments) -> History | None:
+    def history_of(self, call: CallArguments) -> CallHistory | None:
         return self._cache.histories.get(_history_key(call))
 
     def _trace(self, call: CallArguments, signature: Hashable) -> tuple[Any, Replay]:
-        history, replay = self.history_of(call) or History(), None
+        history, replay = self.history_of(call) or CallHistory(), None
         trace = history.new_trace()
         try:
             trace.run(call)
-            replay = Replay(trace)
-            variant = history.variant_of(call, trace, replay)
-            replay = replay if variant is None else variant.replay
+            variant = history.variant_of(call, trace, traced := TracedGraph(trace))
+            replay = Replay(traced) if variant is None else variant.replay
+            del traced
             replay.load(functools.partial(self._loaded, call, history, replay))
             with lock:
                 self._cache.put_history(_history_key(call), history)
@@ -129,13 +130,13 @@ class Compiled(Stateful):
         finally:
             trace.finder.reads.release()
 
-    def _loaded(self, call: CallArguments, history: History, replay: Replay, plan: Plan) -> Loaded:
+    def _loaded(self, call: CallArguments, history: CallHistory, replay: Replay, plan: Plan) -> Loaded:
         if not self._cache.has_plan(plan):
             self._note_plan(call, history)
         models = [_key_of(leaf) for leaf in call.values if isinstance(leaf, Stateful)]
         return self._cache.loaded(plan, tuple(models), replay.queue.backend)
 
-    def _note_plan(self, call: CallArguments, history: History) -> None:
+    def _note_plan(self, call: CallArguments, history: CallHistory) -> None:
         args, kwargs = unflatten(call.tree, [[_key_of(leaf)] for leaf in call.values[1:]])
         try:
             named = inspect.signature(self._function).bind(*args, **kwargs).arguments

@@ -9,9 +9,8 @@ from parigrad.backends.base import format_bytes
 from parigrad.compiler.plan import Step
 from parigrad.ir.specs import Call, Spec
 from parigrad.tracing.arguments import call_of
-from parigrad.tracing.history import History
-from parigrad.tracing.rehearsal import on_one_device, rehearsed
-from parigrad.tracing.trace import Trace
+from parigrad.tracing.history import CallHistory
+from parigrad.tracing.to_graph import trace_to_graph
 from parigrad.transforms.compile import Compiled
 
 
@@ -21,17 +20,16 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
     It also says whether `compile` can replay the function, or must run its Python code at each call, and why.
     Nothing runs, and no state changes.
     """
-    call = call_of(f, args, kwargs)
-    with rehearsed(call) as trace:
-        (replay := on_one_device(trace, "explain")).load()
-        verdict = _verdict(trace, f.history_of(call) if isinstance(f, Compiled) else None)
-    plan, backend = replay.loaded.plan, backend_for(replay.device)
+    traced = trace_to_graph(f, *args, **kwargs)
+    traced.check_one_device("explain")
+    verdict = _verdict(traced.reason, f.history_of(call_of(f, args, kwargs)) if isinstance(f, Compiled) else None)
+    plan, backend = traced.plan(), backend_for(traced.device)
     firsts: dict[Spec, tuple[int, Step]] = {}
     listed = list(_with_depths(plan.steps, 1))
     launches = [step for step, _ in listed if not step.body]
     for step in launches:
         firsts.setdefault(step.spec, (len(firsts), step))
-    print(f"{len(launches)} launches of {len(firsts)} kernels on {replay.device}")
+    print(f"{len(launches)} launches of {len(firsts)} kernels on {traced.device}")
     for step, depth in listed:
         what = f"{step.times} times" if step.body else f"kernel {firsts[step.spec][0]}: {summary(step)}"
         print(f"{'  ' * depth}{what}  at {step.source[0]}:{step.source[1]}")
@@ -46,10 +44,10 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
             print(f"\nsource of kernel {number}:\n{backend.source(step)}")
 
 
-def _verdict(trace: Trace, history: History | None) -> str:
+def _verdict(reason: str | None, history: CallHistory | None) -> str:
     """A compiled function's history knows what changed between its calls."""
-    if trace.reason is not None:
-        return f"Python: runs again at each call, and reuses the plan, for as long as {trace.reason}"
+    if reason is not None:
+        return f"Python: runs again at each call, and reuses the plan, for as long as {reason}"
     if history is not None and history.misses > 2:
         cause = ", ".join(history.changed[:3]) or "some state that it reads"
         return f"Python: ran at each of the last {history.misses} calls, because {cause} kept changing"

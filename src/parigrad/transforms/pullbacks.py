@@ -13,6 +13,7 @@ from parigrad.graph.node import ancestors
 from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER, RESULT, placeholder
 from parigrad.tracing.context import depend_on
+from parigrad.tracing.trace import ResidualHolder
 
 
 class Backward(Stateful):
@@ -55,7 +56,7 @@ class Backward(Stateful):
         return Backward(seeds, pull, self.arrange, self.seeds_of)
 
 
-class Pullback(Stateful):
+class Pullback(ResidualHolder):
     """Takes a cotangent like the output, and gives a tuple with a gradient for each primal."""
 
     def __init__(self, backward: Backward) -> None:
@@ -63,6 +64,9 @@ class Pullback(Stateful):
         self.is_captured = False
         if active.tracer is not None:
             active.tracer.adopt(self)
+
+    def move_residuals_to_arrays(self) -> None:
+        self.backward = self.backward and self.backward.on_arrays()
 
     def __call__(self, cotangent: Any) -> tuple[Any, ...]:
         if self.is_captured:
