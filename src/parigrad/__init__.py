@@ -5,8 +5,11 @@ The public names are those in `__all__`, here and in `distributed`, `fft`, `lina
 """
 
 import sys as _sys
+import typing as _typing
 
-from parigrad import distributed, models, nn, optim, testing
+from parigrad.core.version import __version__ as __version__  # First, since it notes when the import began.
+
+# isort: split
 from parigrad.arrays import Array, fft, linalg, random
 from parigrad.arrays import contraction as _contraction
 from parigrad.arrays import conveniences as _conveniences
@@ -88,20 +91,38 @@ from parigrad.core.errors import (
     StateError,
     TraceError,
 )
-from parigrad.core.version import __version__ as __version__
-from parigrad.io import load, save
-from parigrad.io.graphs import Executable, Graph, Session
-from parigrad.parity.check import check
-from parigrad.profiling.profile import Profile, profile
-from parigrad.training import DataLoader, Trainer
+from parigrad.core.lazy import lazy_attributes as _lazy_attributes
 from parigrad.transforms.capture import Capture, capture
 from parigrad.transforms.checkpoint import checkpoint
 from parigrad.transforms.compile import compile
 from parigrad.transforms.custom_vjp import custom_vjp
 from parigrad.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
-from parigrad.transforms.explain import explain
 from parigrad.transforms.scan import scan
 from parigrad.transforms.vmap import vmap
+
+if _typing.TYPE_CHECKING:
+    from parigrad import distributed, models, nn, optim, testing
+    from parigrad.data.loader import DataLoader
+    from parigrad.io import load, save
+    from parigrad.io.graphs import Executable, Graph, Session
+    from parigrad.parity.check import check
+    from parigrad.profiling.profile import Profile, profile
+    from parigrad.training.trainer import Trainer
+    from parigrad.transforms.explain import explain
+else:
+    __getattr__ = _lazy_attributes(
+        __name__,
+        dict.fromkeys(("distributed", "models", "nn", "optim", "testing"), "")
+        | {
+            "data.loader": "DataLoader",
+            "io": "load save",
+            "io.graphs": "Executable Graph Session",
+            "parity.check": "check",
+            "profiling.profile": "Profile profile",
+            "training.trainer": "Trainer",
+            "transforms.explain": "explain",
+        },
+    )
 
 inf, nan, pi, e, newaxis = float("inf"), float("nan"), 3.141592653589793, 2.718281828459045, None
 array = asarray
