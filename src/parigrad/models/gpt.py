@@ -1,6 +1,7 @@
 """GPT-2's architecture, at any size. Parameters have GPT-2's names, with linear weights as [out, in]."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from parigrad import nn
@@ -30,45 +31,71 @@ class GPTConfig:
 
 
 class GPTAttention(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
-        self.heads = config.heads
-        self.c_attn = nn.Linear(config.width, 3 * config.width)
-        self.c_proj = nn.Linear(config.width, config.width)
+    scale: float | None = None  # Of the scores. By default it is the usual one.
 
-    def forward(self, x: Array, memory: KVCache | None = None) -> Array:
+    def __init__(self, config: GPTConfig, linear: type[nn.Linear]) -> None:
+        self.heads = config.heads
+        self.c_attn = linear(config.width, 3 * config.width, bias=True)
+        self.c_proj = linear(config.width, config.width, bias=True)
+
+    def forward(self, x: Array, kv_cache: KVCache | None = None) -> Array:
         batch, length, width = x.shape
         q, k, v = (part.reshape(batch, length, self.heads, -1) for part in split(self.c_attn(x), 3, axis=-1))
-        return self.c_proj(attend(q, k, v, memory).reshape(batch, length, width))
+        return self.c_proj(attend(q, k, v, kv_cache, self.scale).reshape(batch, length, width))
 
 
 class GPTMLP(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
-        self.c_fc = nn.Linear(config.width, 4 * config.width)
-        self.c_proj = nn.Linear(4 * config.width, config.width)
+    activation: Callable[[Array], Array] | None = None  # By default it is GELU's approximation by tanh.
+
+    def __init__(self, width: int, hidden: int, linear: type[nn.Linear]) -> None:
+        self.c_fc = linear(width, hidden, bias=True)
+        self.c_proj = linear(hidden, width, bias=True)
 
     def forward(self, x: Array) -> Array:
-        return self.c_proj(F.gelu(self.c_fc(x), approximate="tanh"))
+        x = self.c_fc(x)
+        return self.c_proj(F.gelu(x, approximate="tanh") if self.activation is None else self.activation(x))
 
 
 class GPTBlock(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
+    def __init__(self, config: GPTConfig, hidden: int, linear: type[nn.Linear]) -> None:
         self.ln_1 = nn.LayerNorm(config.width)
-        self.attn = GPTAttention(config)
+        self.attn = GPTAttention(config, linear)
         self.ln_2 = nn.LayerNorm(config.width)
-        self.mlp = GPTMLP(config)
+        self.mlp = GPTMLP(config.width, hidden, linear)
 
-    def forward(self, x: Array, memory: KVCache | None = None) -> Array:
-        x = x + self.attn(self.ln_1(x), memory)
+    def forward(self, x: Array, kv_cache: KVCache | None = None) -> Array:
+        x = x + self.attn(self.ln_1(x), kv_cache)
         return x + self.mlp(self.ln_2(x))
 
 
-class GPT(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
+class GPTBackbone(nn.Module):
+    """All but the output layer. A pretrained GPT-2 builds it of layers that wait for their weights."""
+
+    def __init__(self, config: GPTConfig, hidden: int, linear: type[nn.Linear], embedding: type[nn.Embedding]) -> None:
         self.config, self.vocabulary, self.context = config, config.vocabulary, config.context
-        self.wte = nn.Embedding(config.vocabulary, config.width)
-        self.wpe = nn.Embedding(config.context, config.width)
-        self.h = nn.ModuleList(GPTBlock(config) for _ in range(config.layers))
+        self.wte = embedding(config.vocabulary, config.width)
+        self.wpe = embedding(config.context, config.width)
+        self.h = nn.ModuleList(GPTBlock(config, hidden, linear) for _ in range(config.layers))
         self.ln_f = nn.LayerNorm(config.width)
+
+    def forward(self, tokens: Array, kv_cache: KVCache | None = None, /) -> Array:
+        if kv_cache is None and isinstance(self.wte.weight, Array) and isinstance(self.wpe.weight, Array):
+            x = self.wte(tokens) + self.wpe.weight[: tokens.shape[1]]
+        else:  # Padding may lie past the context, and quantized rows come out as float32.
+            position_ids = minimum(positions(tokens, kv_cache), self.context - 1)
+            x = (self.wte(tokens) + self.wpe(position_ids)).astype(like(self.ln_f).dtype)
+        for block, layer_cache in zip(self.h, by_layer(kv_cache, len(self.h)), strict=True):
+            x = block(x, layer_cache)
+        return self.ln_f(x)
+
+    def new_states(self, batch: int, capacity: int) -> list[State]:
+        shape = batch, capacity, self.config.heads, self.config.width // self.config.heads
+        return key_value_states(len(self.h), shape, like(self.ln_f))
+
+
+class GPT(GPTBackbone):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__(config, 4 * config.width, nn.Linear, nn.Embedding)
         for name, parameter in self.parameters().items():
             if name.endswith("bias"):
                 nn.init.zeros_(parameter)
@@ -80,18 +107,7 @@ class GPT(nn.Module):
         """Tokens [batch, length] give logits [batch, length, vocabulary]."""
         if tokens.ndim != 2 or tokens.shape[1] > self.config.context:
             raise ShapeError(f"GPT takes tokens as [batch, at most {self.config.context}], not {tokens.shape}.")
-        if memory is None and isinstance(self.wpe.weight, Array):
-            x = self.wte(tokens) + self.wpe.weight[: tokens.shape[1]]
-        else:  # Padding may lie past the context, and packed rows come out as float32.
-            places = minimum(positions(tokens, memory), self.context - 1)
-            x = (self.wte(tokens) + self.wpe(places)).astype(like(self.ln_f).dtype)
-        for block, own in zip(self.h, by_layer(memory, len(self.h)), strict=True):
-            x = block(x, own)
-        return F.linear(self.ln_f(x), self.wte.weight)  # The output layer shares the embedding's weights.
-
-    def new_states(self, batch: int, capacity: int) -> list[State]:
-        shape = batch, capacity, self.config.heads, self.config.width // self.config.heads
-        return key_value_states(len(self.h), shape, like(self.ln_f))
+        return F.linear(super().forward(tokens, memory), self.wte.weight)  # The output layer shares these weights.
 
 
 def next_token_loss(model: nn.Module, tokens: Array, targets: Array) -> Array:
