@@ -6,9 +6,11 @@ import struct
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import parigrad as pg
 from parigrad.core.dtypes import ALL_DTYPES
+from parigrad.io.safetensors import read_safetensors
 
 
 def test_every_dtype_and_shape_comes_back_with_its_bits(tmp_path, device):
@@ -45,9 +47,9 @@ def safetensors_bytes(dtype, size, present):
 
 
 BAD_FILES = {
-    "empty": (b"", "not a whole"),
-    "truncated": (safetensors_bytes("F32", 16, 7), "not a whole"),
-    "huge-header": (struct.pack("<Q", 2**60) + b"{}", "not a whole"),
+    "empty": (b"", "truncated: it holds only 0"),
+    "truncated": (safetensors_bytes("F32", 16, 7), "truncated: its header claims"),
+    "huge-header": (struct.pack("<Q", 2**60) + b"{}", "truncated or corrupt"),
     "unknown-dtype": (safetensors_bytes("F8_E8M0", 4, 4), "F8_E8M0"),
     "broken-zip": (b"PK\x03\x04" + bytes(9), "not a whole .npz"),
     "gguf": (b"GGUF\3\0\0\0", "truncated"),
@@ -64,6 +66,24 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, name):
     with pytest.raises(pg.FileError, match=cause) as caught:
         pg.load(tmp_path / name)
     assert str(tmp_path / name) in str(caught.value)
+
+
+def test_what_the_safetensors_package_wrote_is_read_as_it_reads_it(tmp_path):
+    grid = np.arange(6).reshape(2, 3)
+    dtypes = [dtype for dtype in ALL_DTYPES if dtype.isbuiltin == 1 and dtype is not pg.complex128]
+    save_file({dtype.name: grid.astype(dtype) for dtype in dtypes}, tmp_path / "a")
+    ours, theirs = pg.load(tmp_path / "a", "cpu"), load_file(tmp_path / "a")
+    assert len(ours) == 13
+    for name, expected in theirs.items():
+        np.testing.assert_array_equal(ours[name].numpy(), expected, strict=True)
+
+
+def test_a_save_during_a_read_does_not_mix_two_files(tmp_path):
+    pg.save(tmp_path / "a", {"x": np.zeros(9999), "y": np.zeros(9999)})
+    tensors = read_safetensors(tmp_path / "a")
+    next(tensors)
+    pg.save(tmp_path / "a", {"x": np.ones(9999), "y": np.ones(9999)})
+    assert not next(tensors)[1].any()
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from parigrad.cli.main import main
 from parigrad.io.gguf import open_gguf
 from parigrad.models import load
 from parigrad.models.architectures import build
-from parigrad.models.gguf.vocabulary import tokenizer_of
+from parigrad.tokenizers.gguf_vocabulary import tokenizer_of
 
 ROOT = Path(__file__).parents[2]
 pytestmark = [

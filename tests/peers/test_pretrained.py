@@ -16,11 +16,12 @@ from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
 import parigrad as pg
 from parigrad.cli.main import main
+from parigrad.io.files import read_json
+from parigrad.io.hub import locate
 from parigrad.models import load
 from parigrad.models.decoder import Sampling
 from parigrad.models.generation import Generation
-from parigrad.models.sources import locate, read_json
-from parigrad.models.tokenizer_files import read_tokenizer
+from parigrad.tokenizers.loading import read_tokenizer
 from parigrad.tokenizers.world import FILE, WorldTokenizer
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"

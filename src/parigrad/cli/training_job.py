@@ -127,7 +127,7 @@ def _text(job: Job, folder: Path, version: int) -> Text:
         return read_standard_library(version)
     own = [folder / name for name in (*model_folder.saved_files(job.saves_tokenizer), *run_folder.OWN_NAMES)]
     leave_out = [folder, *run_folder.chosen_by_runs(), *own]
-    return read_text([Path(name) for name in job.text], leave_out, job.text_field, version)
+    return read_text([Path(name) for name in job.text], leave_out, job.text_field, version, run_folder.made_by_a_run)
 
 
 def _new_run(job: Job, text: Text, place: Device, conduct: Conduct, display: Display) -> tuple[Run, str]:

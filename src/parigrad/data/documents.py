@@ -12,7 +12,7 @@ from parigrad.data import formats, json_records, tables
 from parigrad.data.decoding import compression_of, decoded, decompressed, peekable
 from parigrad.data.formats import Format
 from parigrad.data.text import Text, unreadable
-from parigrad.io.safetensors import refuse_pointer
+from parigrad.io.files import refuse_pointer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

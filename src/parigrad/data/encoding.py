@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from parigrad.core.errors import FileError
-from parigrad.tokenizers.base import ByteTokenizer, FastTokenizer, Tokenizer
+from parigrad.tokenizers.base import ByteTokenizer, FastTokenizer, Tokenizer, token_count
 
 _BLANK_LINE = "\n\n"
 # In characters. `tokenizers` takes a hundred times a text's size, and gives each piece of a batch to one core.
@@ -47,13 +47,6 @@ class Encoder:
             rows = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
         tokens = itertools.chain.from_iterable([self.end] if piece is None else next(rows) for piece in pieces)
         return np.fromiter(tokens, self.dtype)
-
-
-def token_count(tokenizer: Tokenizer) -> int:
-    """One more than the largest token. A vocabulary may have gaps."""
-    if isinstance(tokenizer, FastTokenizer):
-        return max(tokenizer.backend.get_vocab().values(), default=-1) + 1
-    return tokenizer.vocabulary
 
 
 def _end_token(tokenizer: Tokenizer) -> int | None:

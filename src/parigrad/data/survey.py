@@ -14,7 +14,7 @@ from parigrad.data.decoding import NotTextError, compression_of
 from parigrad.data.documents import DocumentSource, opened
 from parigrad.data.formats import Format, NoDocumentsError
 from parigrad.data.text import Text, TextFile
-from parigrad.io.safetensors import refuse_pointer
+from parigrad.io.files import refuse_pointer
 
 _MARKUP = (Format.JSON, Format.CSV, Format.TSV)  # Projects keep their settings and small tables in these.
 _ASSETS = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".ico", ".ttf", ".woff", ".woff2", ".pyc", ".o", ".so", ".dll")

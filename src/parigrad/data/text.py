@@ -12,7 +12,6 @@ from typing import NamedTuple
 from parigrad.backends.disk_cache import cache_folder
 from parigrad.core.errors import ArgumentError, FileError
 from parigrad.data.formats import Format, format_of
-from parigrad.training.run_folder import made_by_a_run
 
 # Of the rules that turn files into tokens. A checkpoint names its own, so that a run resumes on the same tokens.
 # Version 1 knows only plain text, JSON lines and gzip, and puts nothing between files of plain text.
@@ -48,18 +47,23 @@ class Text:
 
 
 def read_text(
-    paths: Sequence[Path], leave_out: Collection[Path] = (), field: str | None = None, version: int = VERSION
+    paths: Sequence[Path],
+    leave_out: Collection[Path] = (),
+    field: str | None = None,
+    version: int = VERSION,
+    outputs_in: Callable[[Path], Collection[str]] = lambda folder: (),
 ) -> Text:
     """Files in the order given, each once, and a folder's in the order of their names.
 
-    A folder in `leave_out` is passed over where it lies inside one of `paths`. With a `field`, pipes are JSON.
+    A folder in `leave_out` is passed over where it lies inside one of `paths`, and so are the names that `outputs_in`
+    gives for each folder on the way. With a `field`, pipes are JSON.
     """
     seen = {os.path.realpath(path) for path in (*leave_out, cache_folder(), token_folder())}
     files, identity, size, changed, has_pipe = [], hashlib.sha256(), 0, 0, False
     roots = [os.path.realpath(path) for path in paths]
     for number, path in enumerate(paths):
         is_folder = os.path.isdir(path)
-        for name in _files_under(path, lambda x: os.path.realpath(x) in seen) if is_folder else [str(path)]:
+        for name in _files_under(path, lambda x: os.path.realpath(x) in seen, outputs_in) if is_folder else [str(path)]:
             if (real := os.path.realpath(name)) in seen:
                 continue  # A second copy could be held out while the first is trained on.
             if is_folder and not os.path.isfile(name):
@@ -90,7 +94,11 @@ def read_text(
 
 def read_standard_library(version: int = VERSION) -> Text:
     root = Path(sysconfig.get_path("stdlib"))
-    names = _files_under(root, lambda folder: os.path.basename(folder) in _NOT_LIBRARY) if root.is_dir() else ()
+    names = (
+        _files_under(root, lambda folder: os.path.basename(folder) in _NOT_LIBRARY, lambda _: ())
+        if root.is_dir()
+        else ()
+    )
     files = [file for file in map(Path, names) if file.suffix == ".py" and file.is_file()]
     files = [file for file in files if "_sysconfigdata" not in file.name and "config-" not in file.parent.name]
     if not files:
@@ -127,15 +135,17 @@ def unreadable(error: OSError, path: object) -> FileError:
     return FileError(f"cannot read {path}: {error.strerror}. Give a file or folder that exists and that you may read.")
 
 
-def _files_under(root: Path, is_unwanted: Callable[[str], bool]) -> Iterator[str]:
-    """Regular files, and links to folders or to nothing. Not hidden ones, nor those that a training run made."""
+def _files_under(
+    root: Path, is_unwanted: Callable[[str], bool], outputs_in: Callable[[Path], Collection[str]]
+) -> Iterator[str]:
+    """Regular files, and links to folders or to nothing. Not hidden ones, nor those that `outputs_in` names."""
 
     def fail(error: OSError) -> None:
         raise unreadable(error, error.filename) from None
 
     for folder, folders, names in os.walk(root, onerror=fail):
-        made = made_by_a_run(Path(folder))
-        kept = {x for x in (*folders, *names) if not x.startswith(".") and x not in made}
+        outputs = outputs_in(Path(folder))
+        kept = {x for x in (*folders, *names) if not x.startswith(".") and x not in outputs}
         folders[:] = sorted(x for x in folders if x in kept and not is_unwanted(os.path.join(folder, x)))
         files = (str(Path(folder, name)) for name in sorted(names) if name in kept)
         yield from (x for x in files if os.path.isfile(x) or (os.path.islink(x) and not os.path.exists(x)))

@@ -18,7 +18,7 @@ from parigrad.core.blocks import FORMATS
 from parigrad.core.dtypes import DType, bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
 from parigrad.core.errors import FileError
 from parigrad.core.shapes import Shape, round_up
-from parigrad.io.safetensors import refuse_pointer
+from parigrad.io.files import refuse_pointer
 
 _SCALARS = {int(kind): np.dtype(scalar) for kind, scalar in gguf.GGUFReader.gguf_scalar_to_np.items()}
 _PLAIN = {

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from parigrad.core.errors import ArgumentError, DTypeError, Error
+from parigrad.io.hub import GENERATION_CONFIG
 from parigrad.models.sampling import Sampling, checked
 from parigrad.models.token_rules import TokenRules
 
-FILE = "generation_config.json"
 MAX_TOKENS, TEMPERATURE = 256, 0.7
 # Settings that would change the text and that we lack, each with the value at which it does nothing.
 _UNSUPPORTED = {
@@ -50,14 +50,16 @@ def options_of(config: Mapping[str, Any], max_tokens: int | None, **given: Any) 
     for name, neutral in _UNSUPPORTED.items():
         if config.get(name, neutral) != neutral:
             raise ArgumentError(
-                f"the model's {FILE} has {name} = {config[name]!r:.60}, which is not supported. {_CURE}"
+                f"the model's {GENERATION_CONFIG} has {name} = {config[name]!r:.60}, which is not supported. {_CURE}"
             )
 
     def read(name: str, parse: Callable[[Any], Any], default: Any) -> Any:
         try:
             return parse(config[name]) if name in config else default
         except (Error, TypeError, ValueError, OverflowError):
-            raise ArgumentError(f"{name} in the model's {FILE} cannot be {config[name]!r:.60}. {_CURE}") from None
+            raise ArgumentError(
+                f"{name} in the model's {GENERATION_CONFIG} cannot be {config[name]!r:.60}. {_CURE}"
+            ) from None
 
     config |= {"top_k": 0} if config.get("top_k") == -1 else {}  # Servers' way to say that there is no limit.
     stored = {name for name in Sampling._fields if name in config and name not in given}

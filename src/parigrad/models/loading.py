@@ -1,10 +1,8 @@
 """`load`: a model and its tokenizer, from the hub, a folder or a GGUF file."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from parigrad import nn
 from parigrad.arrays.control import default_device
@@ -13,14 +11,15 @@ from parigrad.arrays.quantized import packable_format
 from parigrad.core.dtypes import as_dtype, bfloat16, float16, float32, float64
 from parigrad.core.errors import ArgumentError, DTypeError, FileError, ShapeError
 from parigrad.core.modes import using_mode
+from parigrad.io.files import read_head, read_json
+from parigrad.io.hub import CONFIG, GENERATION_CONFIG, Folder, locate
 from parigrad.models import generation_config, own_format
-
-if TYPE_CHECKING:
-    from parigrad.models.checkpoint import StoredModel
-    from parigrad.models.sources import Folder
-    from parigrad.tokenizers.base import Tokenizer
-
-CONFIG = "config.json"
+from parigrad.models.architectures import build
+from parigrad.models.checkpoint import StoredModel
+from parigrad.models.shards import stored_tensors
+from parigrad.models.weights import fill
+from parigrad.tokenizers.base import ByteTokenizer, Tokenizer
+from parigrad.tokenizers.loading import read_tokenizer
 
 
 class Opened(NamedTuple):
@@ -37,7 +36,6 @@ def load(
 
     Weights become `dtype`, by default float32. Packed ones stay packed, and `quantize` packs the other matrices.
     """
-    from parigrad.models.weights import fill
 
     place, dtype = chosen_device(device), float32 if dtype is None else as_dtype(dtype)
     if dtype not in (float16, bfloat16, float32, float64):
@@ -52,7 +50,6 @@ def load(
 
 
 def _open_source(source: str | os.PathLike[str]) -> Opened:
-    from parigrad.models.sources import Folder, locate
 
     if not isinstance(source, str | os.PathLike):
         raise DTypeError(f"load needs a hub name or a path, not a {type(source).__name__}.")
@@ -61,40 +58,27 @@ def _open_source(source: str | os.PathLike[str]) -> Opened:
 
 
 def _open_folder(folder: Folder) -> Opened:
-    from parigrad.models.checkpoint import StoredModel
-    from parigrad.models.shards import stored_tensors
-    from parigrad.models.sources import read_json
-    from parigrad.models.tokenizer_files import read_tokenizer
-    from parigrad.tokenizers.base import ByteTokenizer
 
     single = [name for name in folder.names() if name.endswith(".gguf")]
     path = folder.get(CONFIG, f"Name one GGUF file: {folder.name}/{single[0]}" if single else "Give a model's folder.")
     config = read_json(path)
     model = _build(config, path)  # First, so that nothing large is downloaded for a model that cannot run.
     tokenizer = ByteTokenizer() if own_format.is_of_bytes(config) else read_tokenizer(folder, config)
-    own_file = folder.find(generation_config.FILE)
+    own_file = folder.find(GENERATION_CONFIG)
     settings = generation_config.within_config(config) if own_file is None else read_json(own_file)
     return Opened(model, StoredModel(path, config, stored_tensors(folder), tokenizer, settings))
 
 
 def _open_file(path: Path) -> Opened:
-    from parigrad.io.safetensors import refuse_pointer
-    from parigrad.models.gguf import read_gguf
+    from parigrad.models.gguf import read_gguf  # The `gguf` package is optional.
 
-    try:
-        with path.open("rb") as file:
-            head = file.read(32)
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}. Check that it is a file that you may read.") from None
-    refuse_pointer(path, head)
-    if not head.startswith(b"GGUF"):
+    if not (head := read_head(path)).startswith(b"GGUF"):
         cure = "Download or copy it again" if path.suffix == ".gguf" else f"Give the folder that holds {CONFIG}"
         raise FileError(f"{path} is not a GGUF file: it starts with {head[:8]!r}. {cure}.")
     return Opened(*read_gguf(path, _build))
 
 
 def _build(config: dict[str, Any], path: Path) -> nn.Module:
-    from parigrad.models.architectures import build
 
     try:
         with using_mode("holds_backlog", True):  # Or the first weights, which are about to be replaced, are computed.

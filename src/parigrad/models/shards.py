@@ -6,20 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from parigrad.core.dtypes import bfloat16, float16, float32, float64
 from parigrad.core.errors import FileError
-from parigrad.io.safetensors import TensorEntry, read_header, read_runs
+from parigrad.io.files import read_json
+from parigrad.io.hub import Folder
+from parigrad.io.safetensors import TensorEntry, read_chunks, read_header
 from parigrad.models.checkpoint import StoredTensor
-from parigrad.models.sources import Folder, read_json
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = {"F16": float16, "BF16": bfloat16, "F32": float32, "F64": float64}
+_FLOATS = ("F16", "BF16", "F32", "F64")
 
 
 def stored_tensors(folder: Folder) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for path in _files(folder):
-        for name, entry in read_header(path).items():
+        for name, entry in read_header(path).tensors.items():
             if name in tensors:
                 raise FileError(f"{name} is in both {tensors[name].file} and {path}. Use the shards of one model.")
             tensors[name] = StoredTensor(path, entry.shape, functools.partial(_read, path, name, entry))
@@ -29,7 +29,7 @@ def stored_tensors(folder: Folder) -> dict[str, StoredTensor]:
 def _read(path: Path, name: str, entry: TensorEntry) -> Iterator[np.ndarray]:
     if entry.dtype not in _FLOATS:  # Integers and float8 mean nothing without the scales of their scheme.
         raise FileError(f"{name} in {path} is {entry.dtype}. Use weights in {', '.join(_FLOATS)}, or a GGUF file.")
-    return read_runs(path, entry, _FLOATS[entry.dtype])
+    return read_chunks(path, entry)
 
 
 def _files(folder: Folder) -> list[Path]:

@@ -182,3 +182,10 @@ class _Redecoding:
         before, after = self._decode(self._shown), self._decode(self._shown + self._held)
         # A run of byte tokens with one bad byte is replaced whole, shown ones included.
         return after[len(before) :] if after.startswith(before) else self._decode(self._held)
+
+
+def token_count(tokenizer: Tokenizer) -> int:
+    """One more than the largest token. A vocabulary may have gaps."""
+    if isinstance(tokenizer, FastTokenizer):
+        return max(tokenizer.backend.get_vocab().values(), default=-1) + 1
+    return tokenizer.vocabulary

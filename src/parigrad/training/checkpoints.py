@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parigrad.core.errors import FileError
-from parigrad.io.arrays import read_safetensors, write_safetensors
 from parigrad.io.atomic import flush_folder, replacing
+from parigrad.io.safetensors import read_safetensors, write_safetensors
 
 FORMAT, FORMAT_VERSION = "parigrad-checkpoint", 2
 FOLDER, _RECORD, _ARRAYS = "checkpoints", "checkpoint.json", "state.safetensors"

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from parigrad.core.errors import FileError
-from parigrad.io.arrays import write_safetensors
 from parigrad.io.atomic import replacing
+from parigrad.io.hub import CONFIG, GENERATION_CONFIG
+from parigrad.io.safetensors import write_safetensors
 from parigrad.models import GPTConfig, RWKV7Config, own_format
-from parigrad.models.generation_config import FILE as _GENERATION
 from parigrad.tokenizers import sentencepiece_file
 
 if TYPE_CHECKING:
     from parigrad.tokenizers.base import Tokenizer
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+WEIGHTS = "model.safetensors"
 _BYTE_FILES = (CONFIG, WEIGHTS)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", sentencepiece_file.FILE, "rwkv_vocab_v20230424.txt")
-_TUNED_FILES = (*_BYTE_FILES, _GENERATION, *_TOKENIZER_FILES)
+_TUNED_FILES = (*_BYTE_FILES, GENERATION_CONFIG, *_TOKENIZER_FILES)
 _MARK = "parigrad_format_version"  # In a fine-tuned model's config, to show that a later run may replace it.
 
 
@@ -80,7 +80,7 @@ def save_model(
 def _text_files(tokenizer: "Tokenizer", generation_config: Mapping[str, Any]) -> dict[str, bytes]:
     settings = {"bos_token_id": tokenizer.start_token, **generation_config}
     settings["eos_token_id"] = sorted(tokenizer.stop_tokens) or None
-    return {_GENERATION: _as_json(settings), **{name: text.encode() for name, text in tokenizer.files().items()}}
+    return {GENERATION_CONFIG: _as_json(settings), **{name: text.encode() for name, text in tokenizer.files().items()}}
 
 
 def save_pretrained(folder: Path, model: Any, tokenizer: "Tokenizer", weights: dict[str, np.ndarray]) -> None:

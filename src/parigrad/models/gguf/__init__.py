@@ -10,8 +10,8 @@ from parigrad.io.gguf import open_gguf
 from parigrad.models.checkpoint import StoredModel
 from parigrad.models.gguf.config import config_of, generation_config_of
 from parigrad.models.gguf.tensors import tensors_of
-from parigrad.models.gguf.vocabulary import tokenizer_of
 from parigrad.models.weights import slots_of
+from parigrad.tokenizers.gguf_vocabulary import tokenizer_of
 
 __all__ = ["read_gguf"]
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from parigrad.core.errors import Error, FileError
 from parigrad.core.extras import require
-from parigrad.models.generation_config import FILE as GENERATION
-from parigrad.models.sources import Folder, read_json, read_text
+from parigrad.io.files import read_json, read_text
+from parigrad.io.hub import CONFIG, GENERATION_CONFIG, Folder
 from parigrad.tokenizers import world
-from parigrad.tokenizers.base import AbsentTokenizer, FastTokenizer, Tokenizer
+from parigrad.tokenizers.base import AbsentTokenizer, FastTokenizer, Tokenizer, token_count
 
 _END_OF_TEXT = "<|endoftext|>"
+_USUAL_ENDS = (_END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -32,6 +33,21 @@ def read_tokenizer(folder: Folder, config: Mapping[str, Any]) -> Tokenizer:
         with _blaming(path):
             return world.WorldTokenizer(read_text(path))
     return AbsentTokenizer(str(folder.absence("tokenizer.json", "To work with text, put the model's own there.")))
+
+
+def for_plain_text(tokenizer: FastTokenizer, source: str) -> FastTokenizer:
+    """The model will see neither a chat template nor tokens added around a text, so its prompts must have none."""
+    backend, named = tokenizer.backend, dict(tokenizer.named_tokens)
+    if backend.num_special_tokens_to_add(False):
+        backend.post_processor = None
+    special = {token.content for token in backend.get_added_tokens_decoder().values()}
+    if not tokenizer.stop_tokens and (ends := [end for end in _USUAL_ENDS if end in special]):
+        named["eos_token"] = ends[0]
+    tokenizer = FastTokenizer(backend, None, named, tokenizer.stop_tokens)
+    tokenizer.vocabulary = token_count(tokenizer)
+    if not tokenizer.vocabulary:
+        raise FileError(f"the tokenizer {source} has no tokens. Train it first, or use another.")
+    return tokenizer
 
 
 def _optional(folder: Folder, name: str) -> dict[str, Any]:
@@ -110,7 +126,7 @@ def _is_token(value: object) -> bool:
 
 def _stop_tokens(folder: Folder, config: Mapping[str, Any]) -> list[int]:
     stops: list[int] = []
-    for name, settings in ("config.json", config), (GENERATION, _optional(folder, GENERATION)):
+    for name, settings in (CONFIG, config), (GENERATION_CONFIG, _optional(folder, GENERATION_CONFIG)):
         given = settings.get("eos_token_id")
         tokens = [] if given is None else given if isinstance(given, list) else [given]
         if not all(type(token) is int for token in tokens):

@@ -1,16 +1,14 @@
-"""Where a model's files are: in a folder, or in a repository on the hub and so in its cache."""
+"""Where a model's or tokenizer's files are: in a folder, or in a repository on the hub and so in its cache."""
 
-import json
 import os
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from parigrad.core.errors import FileError
 from parigrad.core.extras import require
-from parigrad.io.safetensors import refuse_pointer
 
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 _PART = r"\w([\w.-]*\w)?"
 _HUB_NAME = re.compile(rf"(?P<repository>{_PART}(/{_PART})?)(?P<file>(/{_PART})*/{_PART}\.gguf)?", re.ASCII)
 _PATIENCE_SECONDS = 10
@@ -109,27 +107,3 @@ def locate(source: str | os.PathLike[str]) -> Folder | Path:
         raise FileError(f"{text} does not exist. {_NOT_THERE}")
     repository = Repository(match["repository"])
     return repository.get(match["file"][1:], "Check the file's name.") if match["file"] else repository
-
-
-def read_text(path: Path) -> str:
-    """Without a byte-order mark, and with LF line ends."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}. Check that it is a file that you may read.") from None
-    refuse_pointer(path, data)
-    try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise FileError(f"{path} is not UTF-8 text at byte {error.start}. Save it as UTF-8, or get it again.") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path)
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"{path} is not whole JSON ({error}). Correct it, or get it again.") from None
-    if not isinstance(value, dict):
-        raise FileError(f"{path} holds a JSON {type(value).__name__}, not an object. Get it again.")
-    return value
