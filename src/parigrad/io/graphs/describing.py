@@ -1,0 +1,110 @@
+"""Turns a closed graph into a description. `verify.build` does the opposite."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from parigrad.core.dtypes import complex128, float64
+from parigrad.core.modes import Source, using_mode
+from parigrad.graph.closed import ClosedGraph
+from parigrad.graph.node import ArrayType, ancestors
+from parigrad.graph.op import Node
+from parigrad.io.graphs.description import EXACT, Description, NodeEntry
+from parigrad.io.graphs.rules import RULES
+from parigrad.library.loop.op import LOOP, Body
+from parigrad.library.matmul.op import MATMUL
+from parigrad.ops.elementwise import COPY, STOP_GRADIENT
+from parigrad.ops.sources import CONSTANT, RESULT, TRANSFER, placeholder
+
+IDENTITIES = (COPY, STOP_GRADIENT, TRANSFER)  # A graph is never differentiated again, and runs on one device.
+
+_Number = int | tuple[int, ...]  # An inlined op with several results has an entry for each.
+
+
+def describe(
+    name: str, graph: ClosedGraph, names: Sequence[tuple[str, str]], arrays: Mapping[str, np.ndarray]
+) -> tuple[Description, list[Source]]:
+    """Also gives the line that made each entry.
+
+    `names` says of each input of the graph whether it is an "input", a "param" or "stored", and under what name.
+    `arrays` has the values of the stored ones. Whatever lies behind an input is left out.
+    """
+    recorder, stored = _GraphRecorder(), dict(arrays)
+    numbers: dict[Node, _Number] = {}
+    for node, (op, key) in zip(graph.inputs, names, strict=True):
+        if op == "stored" and node.dtype is complex128:  # Safetensors has no such dtype.
+            stored[key] = np.stack([arrays[key].real, arrays[key].imag], -1)
+            pairs = recorder.add(NodeEntry(op, (), {"name": key}, ArrayType((*node.shape, 2), float64)), node)
+            numbers[node] = recorder.add(NodeEntry("from_pairs", (pairs,), {}, node.type), node)
+        else:
+            numbers[node] = recorder.add(NodeEntry(op, (), {"name": key}, node.type), node)
+    recorder.describe(_between(graph), numbers)
+    return Description(name, tuple(recorder.entries), _singles(graph.outputs, numbers), stored), recorder.sources
+
+
+def _between(graph: ClosedGraph) -> list[Node]:
+    needed, given = set(graph.outputs), set(graph.inputs)
+    nodes = []
+    for node in reversed(graph.nodes()):
+        if node in needed and node not in given:
+            nodes.append(node)
+            needed.update(node.inputs)
+    return nodes[::-1]
+
+
+def _singles(nodes: Sequence[Node], numbers: Mapping[Node, _Number]) -> tuple[int, ...]:
+    return tuple(number for node in nodes if isinstance(number := numbers[node], int))
+
+
+class _GraphRecorder:
+    def __init__(self) -> None:
+        self.entries: list[NodeEntry] = []
+        self.sources: list[Source] = []
+
+    def add(self, entry: NodeEntry, node: Node) -> int:
+        self.entries.append(entry._replace(attrs=entry.attrs | {EXACT: True}) if entry.inputs and node.exact else entry)
+        self.sources.append(node.source)
+        return len(self.entries) - 1
+
+    def describe(self, nodes: list[Node], numbers: dict[Node, _Number]) -> None:
+        for node in nodes:
+            if node in numbers:
+                continue
+            if node.op is RESULT and isinstance(results := numbers[node.inputs[0]], tuple):
+                numbers[node] = results[node.attrs["index"]]
+            else:
+                numbers[node] = self._describe(node, _singles(node.inputs, numbers))
+
+    def _describe(self, node: Node, inputs: tuple[int, ...]) -> _Number:
+        if node.op in IDENTITIES:
+            return inputs[0]
+        if node.op is LOOP:
+            return self._loop(node, inputs)
+        if node.op.name not in RULES and node.op.decomposition is not None:
+            return self._inline(node, inputs)
+        # The entry's type says what a cast or a reshape makes.
+        attrs = {name: value for name, value in node.attrs.items() if name not in ("dtype", "shape", "absent")}
+        if node.op is CONSTANT:
+            attrs["bits"] = attrs["bits"].hex()
+        elif node.op is MATMUL:
+            attrs.setdefault("tf32", False)
+        return self.add(NodeEntry(node.op.name, inputs, attrs, None if node.results else node.type), node)
+
+    def _loop(self, node: Node, operands: tuple[int, ...]) -> int:
+        body: Body = node.attrs["body"]
+        numbers: dict[Node, _Number] = {x: self.add(NodeEntry("step_input", (), {}, x.type), node) for x in body.inputs}
+        self.describe(body.nodes, numbers)
+        counts = dict(zip(("carries", "slices", "constants"), map(len, body.split(operands)), strict=True))
+        attrs = counts | {"length": node.attrs["length"], "reverse": node.attrs["reverse"]}
+        return self.add(NodeEntry("loop", operands + _singles(body.inputs + body.outputs, numbers), attrs, None), node)
+
+    def _inline(self, node: Node, inputs: tuple[int, ...]) -> _Number:
+        assert node.op.decomposition is not None
+        with using_mode("source", node):
+            stand_ins = [placeholder(operand.type, operand.device) for operand in node.inputs]
+            # Like legalization, it spares a decomposition the empty results that its reductions could not make.
+            made = node.op.decomposition(*stand_ins, **node.attrs) if node.size else node.filled(0)
+        results = made if isinstance(made, tuple) else (made,)
+        numbers: dict[Node, _Number] = dict(zip(stand_ins, inputs, strict=True))
+        self.describe(ancestors(results), numbers)
+        return _singles(results, numbers) if isinstance(made, tuple) else numbers[made]
