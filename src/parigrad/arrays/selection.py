@@ -247,6 +247,8 @@ def _written(node: Node, selection: _Selection, values: Node, combine: Op | None
 def updated(node: Node, key: Any, value: Any, combine: Op | None = None) -> Node:
     if combine is not None and value.__class__ in SCALARS and (wide := node.wide()) is not node:
         return updated(wide, key, value, combine).astype(node.dtype)
+    if key is ... and combine is None and isinstance(value, Array) and value.device is node.device and node.size:
+        return assigned(value, node, node.shape)  # As an optimizer writes each of its moments.
     entries, values = _entries(key, node.shape), _as_values(value, node)
     return _blended(node, entries, values, combine) or _written(node, _select(entries, node.shape), values, combine)
 

@@ -120,7 +120,9 @@ def coefficients_for(optimizer: Any, members: dict[str, tuple[int, Array]]) -> d
             table = _picked(both, optimizer._progress).reshape(shape)
         else:
             table = Array(host_input(functools.partial(rows.table, picks, dtype), ArrayType(shape, dtype), device))
-        coefficients |= {name: [table[row, column] for column in range(shape[1])] for row, name in enumerate(names)}
+        for number, name in enumerate(names):  # On nodes, since parsing so many indices would be a sixth of a trace.
+            row = table._value.slice(0, number, 1)
+            coefficients[name] = [Array(row.slice(1, column, 1).reshape(())) for column in range(shape[1])]
     return coefficients
 
 

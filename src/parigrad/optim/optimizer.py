@@ -12,7 +12,7 @@ from parigrad.arrays.writes import view_of
 from parigrad.core.dtypes import is_float, widened
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, TraceError
 from parigrad.core.interrupts import Uninterrupted
-from parigrad.core.modes import using_mode
+from parigrad.core.modes import user_source, using_mode
 from parigrad.core.shapes import Shape
 from parigrad.distributed import shards
 from parigrad.nn.state_dicts import received, snapshot
@@ -221,7 +221,8 @@ class Optimizer(Tracked):
         progress, nodes = self._progress, [array._value for array in state]
         before = progress.counts, progress.rate
         try:
-            with Uninterrupted(), using_mode("holds_backlog", True):  # Counts, moments and parameters move together.
+            # Counts, moments and parameters move together. The caller's line is found once, for all the nodes.
+            with Uninterrupted(), using_mode("holds_backlog", True), using_mode("source", user_source()):
                 tables = coefficients_for(self, {name: members[name] for name in chosen})
                 works, groups, masters = {}, self._groups(), {}
                 for name, grad in chosen.items():

@@ -20,7 +20,8 @@ from parigrad.runtime.evaluate import evaluate, upload
 from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.plan_cache import plan_for
 from parigrad.runtime.queues import lock
-from parigrad.tracing.trace import FlatTree, LiftedArray, NewArray, SymbolicNumber, Trace
+from parigrad.tracing.overlay import FlatTree, LiftedArray, NewArray, SymbolicNumber
+from parigrad.tracing.trace import Trace
 
 
 class GraphInputs(NamedTuple):

@@ -40,7 +40,7 @@ class Capture(Stateful):
     def _traced(self) -> Any:
         result, trace = self._function(), active.tracer
         assert isinstance(trace, Trace)
-        trace.after_each_call(self._pullbacks.keep([x for x in trace.made.values() if isinstance(x, Pullback)]), None)
+        trace.after_each_call(self._pullbacks.keep(trace.made(Pullback)), None)
         return result
 
     def _run(self) -> Any:

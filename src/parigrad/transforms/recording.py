@@ -83,12 +83,11 @@ class Recording(NamedTuple):
 def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Recording:
     tape, scope = Tape(), _Watching()
     leaves, structure = flatten(tuple(primals))
-    device = device_among(*leaves)
 
     def watched(value: Any) -> Node:
         if not isinstance(value, NUMERIC):
             raise DTypeError(f"cannot differentiate with respect to a {type(value).__name__}. Pass arrays or modules.")
-        node = as_node(value, device)
+        node = value._value if isinstance(value, Array) else as_node(value, device_among(*leaves))
         if not is_inexact(node.dtype):
             raise DTypeError(
                 f"cannot differentiate with respect to {node.dtype}. Cast it to a float, or leave it out of argnums."
@@ -115,7 +114,7 @@ def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Reco
                 raise DTypeError("with has_aux=True the function must return a pair (output, aux).")
             out, *aux = result if has_aux else (result,)
             out_leaves, out_structure = flatten(out)
-            outputs = [as_node(leaf, device) for leaf in map(_checked_output, out_leaves)]
+            outputs = [leaf._value for leaf in map(_checked_output, out_leaves)]
     finally:
         entries = tape.close()
     scope.undo_if_invalid(outputs)
@@ -126,7 +125,7 @@ def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Reco
     return Recording(entries, [node for node in nodes if node is not None], outputs, layout, out_structure, aux)
 
 
-def _checked_output(leaf: Any) -> Any:
+def _checked_output(leaf: Any) -> Array:
     if not isinstance(leaf, Array):
         raise DTypeError(
             f"the function to differentiate returned a {type(leaf).__name__}. Return an Array: a number read with "

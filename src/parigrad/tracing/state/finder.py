@@ -21,7 +21,7 @@ from parigrad.arrays.array import Array
 from parigrad.core.classes import instance_dict
 from parigrad.core.trees import Stateful
 from parigrad.tracing.context import entered
-from parigrad.tracing.state.calls import Calls
+from parigrad.tracing.state.call_hook import CallHook
 from parigrad.tracing.state.contents import fields_of, places_in
 from parigrad.tracing.state.hidden import HiddenState, generator_in
 from parigrad.tracing.state.paths import Accessor, Path, paths_in, steps_from
@@ -48,7 +48,7 @@ class StateFinder:
     """
 
     def __init__(self, follows_code: bool) -> None:
-        self.reads, self._calls = Reads(self._meet), Calls()
+        self.reads, self._calls = Reads(self._meet), CallHook()
         self.hidden = HiddenState(self.reads, self._calls, self._doubt)
         self.doubt: str | None = None  # Why the reads may not be all that the function depends on.
         self.is_complete = True  # Whether they cover all that it may have changed, iterators aside.
@@ -71,7 +71,7 @@ class StateFinder:
     def attribute(self, owner: Tracked, name: str, reader: types.FrameType | None = None) -> None:
         if self._has_ended:
             return
-        root = self._attributes(owner)
+        root = self.reads.roots.get(id(owner)) or self._attributes(owner)
         if (read := root.children.get(name)) is None or not read.is_whole:
             self._do(lambda: self._attribute(root, name, reader))
 

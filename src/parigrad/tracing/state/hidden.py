@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from parigrad.tracing.state.calls import Calls
+from parigrad.tracing.state.call_hook import CallHook
 from parigrad.tracing.state.reads import Read, Reads
 from parigrad.tracing.state.values import (
     check_for,
@@ -58,7 +58,7 @@ class _Generator(NamedTuple):
 class HiddenState:
     """`doubt` is told why no later call could be sure to do what this one does."""
 
-    def __init__(self, reads: Reads, calls: Calls, doubt: Callable[[str], None]) -> None:
+    def __init__(self, reads: Reads, calls: CallHook, doubt: Callable[[str], None]) -> None:
         self._reads, self._calls, self._doubt = reads, calls, doubt
         self._generators: dict[int, _Generator] = {}
 

@@ -8,7 +8,7 @@ from typing import Any
 _HOOKS = (sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)  # The first costs less.
 
 
-class Calls:
+class CallHook:
     """The hook slows all Python, so it is set only once something waits for a function."""
 
     def __init__(self) -> None:
