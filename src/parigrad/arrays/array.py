@@ -184,7 +184,7 @@ class Array:
         return self.copy()
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        """Only an error, for code that comes from PyTorch."""
+        """Raises an error that says how to port code from PyTorch. Use `pg.grad` instead."""
         raise DTypeError(
             "an array has no backward pass of its own: gradients are values. Write "
             "`loss, grads = pg.value_and_grad(loss_of_model)(model)`, then `optimizer.step(grads)`."

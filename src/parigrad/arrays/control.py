@@ -31,9 +31,9 @@ def default_device(device: str) -> AbstractContextManager[None]:
 
 
 def autocast(dtype: Any) -> AbstractContextManager[None]:
-    """Within the `with` block, matmul and attention narrow their inputs to `dtype`, unless it is float32 or `None`.
+    """Within the `with` block, matmul and attention cast their inputs to `dtype`, unless it is float32 or `None`.
 
-    As in PyTorch, losses, sums, powers, exponentials, logarithms, softmax and lengths then give float32.
+    As in PyTorch, losses, sums, powers, exponentials, logarithms, softmax and vector norms then give float32.
     """
     dtype = float32 if dtype is None else as_dtype(dtype)
     if dtype is not float32 and dtype not in HALF_FLOATS:

@@ -155,7 +155,7 @@ def flatnonzero(x: Array, /) -> Array:
 
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Array:
-    """At `x`, the broken line through the points `(xp, fp)`, where `xp` rises."""
+    """Linear interpolation at `x` between the points `(xp, fp)`, where `xp` is increasing."""
     nodes, dtype = wide_operands(x, xp, fp, floating=True)
     at, knots, heights = map(Array, nodes)
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:

@@ -25,7 +25,10 @@ def _running(node: Node, how: str, axis: int | None, reverse: bool, exclusive: b
 def cumsum(
     x: Array, /, axis: int | None = None, *, dtype: Any = None, reverse: bool = False, exclusive: bool = False
 ) -> Array:
-    """Without an axis, along the flat array. `reverse` starts at the far end; `exclusive` omits each own element."""
+    """Without an axis, it sums along the flattened array.
+
+    `reverse` starts at the far end, and `exclusive` leaves each element out of its own sum.
+    """
     return _running(accumulated(x, dtype), "sum", axis, reverse, exclusive)
 
 
@@ -36,7 +39,7 @@ def cumprod(
 
 
 def cummax(x: Array, /, axis: int | None = None, *, reverse: bool = False, exclusive: bool = False) -> Array:
-    """NaN from the first NaN on. Among equal elements, the latest takes the gradient."""
+    """The result is NaN from the first NaN on. Among equal elements, the latest takes the gradient."""
     return _running(as_node(x), "max", axis, reverse, exclusive)
 
 
@@ -62,7 +65,7 @@ def cumulative_prod(x: Array, /, *, axis: int | None = None, dtype: Any = None, 
 
 
 def diff(x: Array, /, n: int = 1, axis: int = -1, *, prepend: Any = None, append: Any = None) -> Array:
-    """Each element less the one before it, `n` times over. For bool, whether they differ."""
+    """Each element minus the one before it, repeated `n` times. For bool, whether they differ."""
     if (n := as_integer(n, "n")) < 0:
         raise ArgumentError(f"diff: n is {n}. Use 0 or more.")
     if n == 0:  # As in NumPy, nothing is joined on either.

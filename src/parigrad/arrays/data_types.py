@@ -99,7 +99,7 @@ def promote_types(first: Any, second: Any, /) -> DType:
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:
-    """Whether promotion turns `from_` into `to`. That rounds only from integers to floats."""
+    """Whether promoting `from_` with `to` gives `to`. Only a promotion from integers to floats can round."""
     source, target = _dtype_of(from_), dtypes.as_dtype(to)
     try:
         return dtypes.promote(source, target) is target

@@ -100,7 +100,7 @@ def slogdet(x: Array, /) -> SlogdetResult:
 
 
 def cholesky(x: Array, /, *, upper: bool = False) -> Array:
-    """Reads the triangle that it returns. A matrix that is not positive definite gives NaN."""
+    """Reads only the lower triangle, or with `upper` the upper. A matrix that is not positive definite gives NaN."""
     a = as_matrices("cholesky", x, square=True)
     lower = ops.CHOLESKY(_mirrored(a, upper))
     return _like(ops.adjoint(lower) if upper else lower, a)
@@ -169,9 +169,9 @@ def pinv(x: Array, /, *, rtol: float | Array | None = None) -> Array:
 
 
 def lstsq(a: Array, b: Array, /, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
-    """The shortest best solution, the squared residuals, the rank and the singular values, as in JAX.
+    """The minimum-norm least-squares solution, the squared residuals, the rank and the singular values, as in JAX.
 
-    The residuals are there whatever the rank, so that no shape depends on the values.
+    The residuals are returned whatever the rank, so that no shape depends on the values.
     """
     matrix, wanted = promoted(a, b, floating=True)
     if matrix.ndim != 2 or wanted.ndim not in (1, 2) or wanted.shape[0] != matrix.shape[0]:

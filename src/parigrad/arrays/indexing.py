@@ -45,7 +45,7 @@ def take_along_axis(x: Array, indices: Any, /, axis: int = -1) -> Array:
 
 
 def put_along_axis(x: Array, indices: Any, values: Any, axis: int) -> Array:
-    """A new array, in which the last duplicate wins."""
+    """Returns a changed copy, and does not write to `x`. If an index is repeated, its last value wins."""
     flat, places = _along_axis(x, indices, axis)
     result = ops.SCATTER(flat, places, assigned(values, flat, places.shape), axis=0)
     check_result_is_kept("put_along_axis", sys._getframe(1))
@@ -93,14 +93,14 @@ def _window(name: str, node: Node, start: Any, size: int, axis: int) -> Node:
 
 
 def dynamic_slice(x: Array, start: Any, size: int, axis: int = 0) -> Array:
-    """`size` elements along `axis` from `start`, an array, so that a moving position compiles once."""
+    """`size` elements along `axis`, from `start` on. `start` may be an array, so a moving window compiles once."""
     node = as_node(x, device_among(x, start))
     axis = as_axis(axis, node.ndim)
     return Array(ops.TAKE(node, _window("dynamic_slice", node, start, as_integer(size, "the size"), axis), axis=axis))
 
 
 def dynamic_update_slice(x: Array, update: Array, start: Any, axis: int = 0) -> Array:
-    """A new array, with `update` along `axis` from `start`."""
+    """A copy of `x` in which `update` replaces the elements along `axis` from `start` on."""
     node = as_node(x, device_among(x, update, start))
     axis, values = as_axis(axis, node.ndim), converted(update, node.dtype, node.device)
     if values.ndim != node.ndim:

@@ -129,7 +129,7 @@ def stack(arrays: Sequence[Array], /, axis: int = 0) -> Array:
 
 
 def split(x: Array, indices_or_sections: int | Sequence[int], /, axis: int = 0) -> list[Array]:
-    """Into so many equal parts, or before each of the rising indices."""
+    """Splits into that number of equal parts, or before each of the given increasing indices."""
     node = as_node(x)
     axis = as_axis(axis, node.ndim)
     if getattr(indices_or_sections, "ndim", 0):

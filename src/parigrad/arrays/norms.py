@@ -65,7 +65,7 @@ def vector_norm(x: Array, /, *, axis: Axes = None, keepdims: bool = False, ord: 
 
 
 def matrix_norm(x: Array, /, *, keepdims: bool = False, ord: float | str = "fro") -> Array:
-    """The orders 2, -2 and "nuc" need singular values. The rest stay on the device."""
+    """The orders 2, -2 and "nuc" need singular values, so they run on the host. The rest stay on the device."""
     node = as_matrices("matrix_norm", x)
     wide = Array(node.wide())
     if ord == "fro":

@@ -110,7 +110,10 @@ def holds_arrays(value: Any) -> bool:
 
 
 def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None) -> Array:
-    """An array with a snapshot of `obj`'s values. With `copy=False`, an array itself or a cpu buffer's memory."""
+    """An array with a copy of `obj`'s values.
+
+    With `copy=False`, an `Array` is returned as it is, and a cpu buffer's memory is shared.
+    """
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Packed):
         obj._refuse()

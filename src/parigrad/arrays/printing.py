@@ -21,9 +21,10 @@ Show = Callable[[Sequence[np.ndarray]], None]
 
 
 def debug_print(*values: Any, **named: Any) -> None:
-    """Prints now, under `compile` at each call, under `scan` at each step, and under `vmap` for each example.
+    """Prints values that cannot be read directly, as inside `compile`, `scan` and `vmap`.
 
-    A first string with braces is a format for the rest.
+    It prints at each call, at each step or for each example, and elsewhere at once. If the first argument is a string
+    with braces, it is a format for the others.
     """
     leaves, structure = flatten((values or ("",), named))
     nodes = [leaf._value for leaf in leaves if isinstance(leaf, Array)]

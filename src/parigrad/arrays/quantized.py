@@ -51,10 +51,10 @@ def _checked_blocks(data: Any, form: BlockFormat, shape: Any, device: str | None
 
 
 class Quantized(Packed):
-    """Values packed along their last axis. `F.linear` and `F.embedding` take one as their weight.
+    """A quantized array, whose values are packed in blocks along the last axis.
 
-    `data` is uint8 [..., bytes in a row], as in a GGUF file, or with `shape`, the same bytes in any shape. In a tree it
-    is a container whose one leaf is `data`.
+    `F.linear` and `F.embedding` take one as their weight. `data` is uint8 [..., bytes in a row], as in a GGUF file. If
+    you give `shape`, it may hold the same bytes in any shape. As a pytree, its one leaf is `data`.
     """
 
     __slots__ = ()
@@ -73,7 +73,7 @@ class Quantized(Packed):
 
     @property
     def shape(self) -> Shape:
-        """Of the values."""
+        """The shape of the dequantized values."""
         return (*self.data.shape[:-1], FORMATS[self.format].width(self.data.shape[-1]))
 
     @property

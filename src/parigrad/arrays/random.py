@@ -135,19 +135,19 @@ if hasattr(os, "register_at_fork"):
 
 
 def seed(n: int) -> None:
-    """Restarts the global stream. Until then it starts from the system's entropy."""
+    """Restarts the global stream from `n`. Without a seed, the stream starts from the system's entropy."""
     words = _key_words(n)
     host_effect(lambda: current_stream().restore(*words))
 
 
 def get_state() -> Array:
-    """Where the global stream stands, as an array for `set_state` that `pg.save` can store."""
+    """The state of the global stream, as an array that `set_state` takes and `pg.save` can store."""
     device = CPU if active.tracer is None else chosen_device(None)
     return Array(host_input(lambda: current_stream().state(), ArrayType(STATE_SHAPE, uint32), device))
 
 
 def set_state(state: Any) -> None:
-    """Takes the global stream back to where `get_state` found it."""
+    """Restores the global stream to a state that `get_state` returned."""
     if isinstance(state, Array) and active.tracer is not None:
         raise TraceError("a compiled function cannot set the random stream from an array. Set it before the call.")
     values = np.asarray(state)
@@ -240,7 +240,7 @@ def uniform(
     key: Array | None = None,
     device: str | None = None,
 ) -> Array:
-    """From `low` up to, and never at, `high`."""
+    """Uniform floats from `low` up to, but not including, `high`."""
     _refuse_numpy_order("uniform", shape, low)
     dtype = _dtype("uniform", dtype, FLOATS)
     unit = _unit(shape, key, device).astype(widened(dtype))
@@ -274,7 +274,7 @@ def normal(
 def randint(
     shape: Any, low: int, high: int, *, dtype: Any = int64, key: Array | None = None, device: str | None = None
 ) -> Array:
-    """From `low` up to, and never at, `high`."""
+    """Uniform integers from `low` up to, but not including, `high`."""
     _refuse_numpy_order("randint", shape, low)
     dtype, shape = _dtype("randint", dtype, (int64, *INTEGERS)), as_shape(shape)
     low, high = as_integer(low, "randint's low"), as_integer(high, "randint's high")

@@ -80,7 +80,7 @@ def _spread(x: Array, axis: Axes, correction: float, ddof: float, keepdims: bool
 
 
 def var(x: Array, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
-    """Divides by the count less `correction`, which NumPy calls `ddof`. NaN unless that is positive."""
+    """Divides by the count minus `correction`, which NumPy calls `ddof`. It is NaN unless that is positive."""
     return _spread(x, axis, correction, ddof, keepdims, root=False)
 
 
@@ -100,7 +100,7 @@ amax, amin = max, min
 
 
 def ptp(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """The greatest less the least."""
+    """The maximum minus the minimum."""
     node = as_node(x)
     return Array(node.max(axis, keepdims) - node.reduce("min", axis, keepdims))
 
@@ -132,7 +132,7 @@ def _nan_extreme(node: Node, how: str, axis: Axes, keepdims: bool) -> Array:
 
 
 def nanmax(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """NaN only where every element is."""
+    """The maximum, ignoring NaN. It is NaN only if every element is."""
     return _nan_extreme(as_node(x), "max", axis, keepdims)
 
 
@@ -165,7 +165,7 @@ def _arg_extreme(x: Array, axis: int | None, keepdims: bool, extreme: str) -> Ar
 
 
 def argmax(x: Array, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
-    """The first NaN, else the first maximum."""
+    """The index of the first NaN if there is one, and otherwise of the first maximum."""
     return _arg_extreme(x, axis, keepdims, "max")
 
 

@@ -77,7 +77,7 @@ def gradient(f: Array, /, *spacings: Any, axis: Axes = None) -> Any:
 
 
 def trapezoid(y: Array, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
-    """The area under the broken line through the values."""
+    """The integral of `y` along `axis`, by the trapezoidal rule."""
     (node, spacing), dtype = wide_operands(y, dx if x is None else x, floating=True)
     heights, widths = manipulation.moveaxis(Array(node), axis, -1), Array(spacing)
     if x is not None:

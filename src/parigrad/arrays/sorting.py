@@ -92,7 +92,7 @@ def _check_kth(name: str, x: Any, kth: Any, axis: int | None) -> None:
 
 
 def partition(x: Array, /, kth: Any, axis: int | None = -1) -> Array:
-    """Sorts, which puts every `kth` in its place. For a few of many, `topk` is faster."""
+    """It sorts the whole axis, which puts every `kth` in its place. For the few largest, `topk` is faster."""
     _check_kth("partition", x, kth, axis)
     return sort(x, axis)
 

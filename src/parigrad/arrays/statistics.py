@@ -56,7 +56,10 @@ def _quantile(name: str, x: Any, q: Any, whole: int, axis: Axes, method: str, ke
 
 
 def quantile(x: Array, q: Any, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Array:
-    """The axes of `q` come first. NaN where any value is, and where an `Array` holds a `q` outside 0 to 1."""
+    """The axes of `q` come first in the result.
+
+    It is NaN if any of the values is NaN, or if `q` is an `Array` with a value outside 0 to 1.
+    """
     return _quantile("quantile", x, q, 1, axis, method, keepdims)
 
 

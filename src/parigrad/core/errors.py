@@ -30,7 +30,7 @@ class DeviceError(Error, ValueError, RuntimeError):
 
 
 class RankError(DeviceError):
-    """The ranks of a distributed run cannot reach each other, disagree, or have lost one of their number."""
+    """The ranks of a distributed run cannot reach each other, or disagree, or one of them has exited."""
 
 
 class OutOfMemoryError(Error, MemoryError):

@@ -27,7 +27,7 @@ def all_reduce(x: Any, op: str = "sum") -> Array:
 
 
 def reduce_scatter(x: Any, op: str = "sum") -> Array:
-    """As `all_reduce`, but each rank gets only its own of equal parts of the first axis."""
+    """As `all_reduce`, but the result is split equally along the first axis, and each rank gets its own part."""
     node, ranks = as_node(x), world.world_size()
     if not node.shape or node.shape[0] % ranks:
         raise ShapeError(f"reduce_scatter: the first axis of {node.shape} must divide among {ranks} ranks. Pad it.")

@@ -33,7 +33,7 @@ def channel() -> Channel:
 
 
 def init() -> None:
-    """Joins the other ranks, if a launcher started any. Whatever needs them does so itself, and again is harmless."""
+    """Connects to the other ranks, if a launcher started any. It is optional, and calling it again is harmless."""
     channel()
 
 

@@ -186,8 +186,8 @@ def generate(
     has one, unless `raw`. The text ends at one of the tokenizer's stop tokens, at a token or text in `stop`, after
     `max_tokens`, or when the context is full. Without a `seed`, the key comes from `pg.random`'s stream.
 
-    Options that are left out come from `generation_config`, by default the model's own. Failing that, it draws up to
-    256 tokens at a temperature of 0.7.
+    Options that are left out come from `generation_config`, by default the model's own. If that has none, it samples up
+    to 256 tokens at a temperature of 0.7.
     """
     is_batch = isinstance(prompt, list | tuple) and not _is_chat(prompt)
     prompts: Any = prompt if is_batch else [prompt]

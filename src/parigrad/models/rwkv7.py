@@ -203,7 +203,7 @@ class RWKV7(nn.Module):
         return [BlockState(row[...], wkv[...], row[...]) for _ in self.blocks]
 
     def advance(self, tokens: Array, state: Sequence[BlockState] | None = None) -> tuple[Array, list[BlockState]]:
-        """The logits of tokens that follow those which made `state`, and the state after them."""
+        """Continues from `state`, and returns the logits of `tokens` and the state after them."""
         if tokens.ndim != 2 or not tokens.shape[1]:
             raise ShapeError(f"RWKV7 takes tokens as [batch, 1 or more], not {tokens.shape}.")
         state = self.initial_state(len(tokens)) if state is None else state

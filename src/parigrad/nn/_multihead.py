@@ -111,7 +111,10 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Array, Array | None]:
-        """The output and the weights. A bool mask hides where it is true, and `is_causal` needs no mask beside it."""
+        """Returns the output and the attention weights.
+
+        A bool mask hides the positions where it is true, and `is_causal` needs no mask beside it.
+        """
         if query.ndim not in (2, 3) or not query.ndim == key.ndim == value.ndim:
             layout = "[batch, length, width]" if self.batch_first else "[length, batch, width]"
             raise ShapeError(

@@ -73,7 +73,7 @@ class _Sequence(_Container):
 
 
 class ModuleList(_Sequence):
-    """Its items are the attributes "0", "1" and so on, and what `add_module` names. Other attributes are not."""
+    """Its items are the attributes "0", "1" and so on, and those from `add_module`. Other attributes are not items."""
 
     _named: frozenset[str] = frozenset()
 

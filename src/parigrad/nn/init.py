@@ -57,7 +57,7 @@ def trunc_normal_(array: Array, mean: float = 0.0, std: float = 1.0, a: float = 
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
-    """The factor on a weight's spread that makes up for what the nonlinearity takes. `param` is a leaky slope."""
+    """The recommended factor on a weight's standard deviation for a nonlinearity. `param` is leaky ReLU's slope."""
     if nonlinearity == "leaky_relu":
         slope = 0.01 if param is None else param
         return math.sqrt(2 / (1 + slope * slope))
@@ -111,7 +111,7 @@ def kaiming_normal_(array: Array, a: float = 0, mode: str = "fan_in", nonlineari
 
 
 def orthogonal_(array: Array, gain: float = 1.0) -> Array:
-    """With its later axes joined, the rows are orthonormal, or the columns if they are fewer."""
+    """Flattened to a matrix after its first axis, the array gets orthonormal rows, or columns if they are fewer."""
     _check_weight(array)
     rows, columns = array.shape[0], math.prod(array.shape[1:])
     tall = random.normal((max(rows, columns), min(rows, columns)), dtype=widened(array.dtype), device=array.device)

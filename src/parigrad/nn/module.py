@@ -301,7 +301,7 @@ class Module(Tracked):
         return self
 
     def freeze(self, *patterns: str) -> Self:
-        """Takes out of `parameters()` those whose names match a glob or lie under a named module; with none, all."""
+        """Removes from `parameters()` those that match a glob or belong to a named submodule, or by default all."""
         return self._set_frozen(patterns, True)
 
     def unfreeze(self, *patterns: str) -> Self:
@@ -352,7 +352,7 @@ class Module(Tracked):
         return result
 
     def to(self, *where: Any, device: str | None = None, dtype: Any = None) -> Self:
-        """Moves every array to a device, casts the floating ones to a dtype, or both. Each keeps its identity."""
+        """Moves every array to a device, casts the floating-point ones to a dtype, or both, in place."""
         for value in where:
             device, dtype = (value, dtype) if isinstance(value, str) and "float" not in value else (device, value)
         dtype = None if dtype is None else as_dtype(dtype)

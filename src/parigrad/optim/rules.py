@@ -78,7 +78,7 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Weight decay shrinks the parameter itself."""
+    """Weight decay is decoupled: it shrinks the parameter itself, and is not added to the gradient."""
 
     _decoupled = True
 

@@ -46,10 +46,10 @@ class Decay:
 
 
 def cosine(base_lr: float, total_steps: int, warmup_steps: int = 0, min_lr: float = 0) -> Schedule:
-    """Rises in a line to `base_lr`, falls along half a cosine to `min_lr` at `total_steps`, and stays there."""
+    """Warms up linearly to `base_lr`, decays along half a cosine to `min_lr` at `total_steps`, and stays there."""
     return Decay("cosine", base_lr, total_steps, warmup_steps, min_lr)
 
 
 def linear(base_lr: float, total_steps: int, warmup_steps: int = 0, min_lr: float = 0) -> Schedule:
-    """As `cosine`, but falls in a line."""
+    """As `cosine`, but the decay is linear."""
     return Decay("linear", base_lr, total_steps, warmup_steps, min_lr)

@@ -10,11 +10,11 @@ if TYPE_CHECKING:
 
 
 def check(f: Callable[..., Any], *args: Any, device: str | None = None, grad: bool = False) -> "Report":
-    """Runs the compiled `f(*args)` a kernel at a time, and holds each against float64 on that kernel's own inputs.
+    """Runs the compiled `f(*args)` one kernel at a time, and compares each with float64 on that kernel's own inputs.
 
-    First it holds the whole plan against `f` as it was recorded, to find a pass of the compiler that changed it.
-    `device` runs it there, wherever the arrays are. `grad` adds the gradients for every floating argument and every
-    module. No array, optimizer or random stream changes.
+    It first compares the whole plan with `f` as it was recorded, to find a compiler pass that changed the results.
+    `device` names the device to check, wherever the arrays are. `grad` also checks the gradients for every
+    floating-point argument and every module. No array, optimizer or random stream changes.
     """
     from parigrad.parity.tracing import check_call
 

@@ -70,7 +70,7 @@ def _marked(start: int, outputs: Sequence[Node]) -> tuple[Node, ...]:
 
 
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
-    """`f`, but a reverse derivative computes what it needs of it again, where it would have stored that.
+    """Activation checkpointing: the backward pass recomputes the activations of `f` instead of storing them.
 
     The Python function still runs once, so its random draws are the same, and its writes and prints are not repeated.
     """

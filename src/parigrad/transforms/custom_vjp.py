@@ -58,7 +58,7 @@ def _closed_over(tape: Tape, entries: Entries, outputs: Sequence[Node]) -> list[
 
 
 class custom_vjp:
-    """A function with a reverse derivative of its own, which `defvjp` gives it.
+    """A function whose backward pass you write yourself, and give to `defvjp`.
 
     The arguments at `nondiff_argnums` get no gradient, and may be any Python values.
     """

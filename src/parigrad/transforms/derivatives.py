@@ -23,7 +23,7 @@ ArgumentNumbers = int | Sequence[int]
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Gives `(out, pullback)`, and `aux` after them if `f` returns `(out, aux)`.
 
-    `pullback(cotangent)` takes a tree like `out`, and gives a tuple with a gradient for each primal. The gradient for
+    `pullback(cotangent)` takes a pytree like `out`, and gives a tuple with a gradient for each primal. The gradient for
     a module is a dict keyed like its `parameters()`.
     """
     entries, inputs, outputs, layout, out_structure, aux = recording = record(f, primals, has_aux)

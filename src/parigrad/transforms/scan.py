@@ -104,8 +104,8 @@ def scan(
 ) -> tuple[Any, Any]:
     """Runs `carry, y = f(carry, x)` for each `x` along the first axis of `xs`, and gives the last carry and all `y`.
 
-    Each of them can be a tree of arrays. `f` is traced once, and its steps are one loop on the device.
-    `unroll` is JAX's hint to its compiler, and changes nothing here.
+    Each of them can be a pytree of arrays. `f` is traced once, and its steps are one loop on the device. `unroll` is
+    JAX's hint to its compiler, and changes nothing here.
     """
     if not callable(f):
         raise DTypeError(f"scan needs a function, not a {type(f).__name__}.")

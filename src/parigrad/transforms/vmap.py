@@ -105,8 +105,8 @@ def vmap(
 ) -> Callable[..., Any]:
     """A function that applies `f` to each example along `in_axes`, and stacks the results along `out_axes`.
 
-    Each is an axis, `None` for what all examples share, or a tree of those that the arguments or results extend.
-    Keyword arguments are mapped along axis 0. `f` runs once, and each of its ops then works on all examples.
+    Each is an axis, `None` for what all examples share, or a pytree of those that is a prefix of the arguments or
+    results. Keyword arguments are mapped along axis 0. `f` runs once, and each of its ops then works on all examples.
     """
     if not callable(f):
         raise DTypeError(f"vmap needs a function, not a {type(f).__name__}.")

@@ -297,7 +297,7 @@ def where(condition: Any, /) -> tuple[Array, ...]: ...
 @overload
 def where(condition: Any, x1: Any, x2: Any, /) -> Array: ...
 def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
-    """With the condition alone, `nonzero`."""
+    """Given only the condition, it is the same as `nonzero`."""
     if x1 is None and x2 is None:
         return Array(as_node(condition)).nonzero()
     chosen = as_node(condition, device_among(x1, x2, condition)).astype(bool_)

@@ -182,7 +182,7 @@ def conv_transpose3d(
 
 
 def unfold(x: Array, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> Array:
-    """The patches of [batch, channels, height, width], as the columns of [batch, channels * taps, patches]."""
+    """The patches of [batch, channels, height, width], as columns: [batch, channels * kernel elements, patches]."""
     node = floats("unfold", x, 2)
     slides = sliding("unfold", node.shape[-2:], kernel_size, stride, padding, dilation)
     shape = (*node.shape[:-3], node.shape[-3] * math.prod(taps_of(slides)), math.prod(windows_of(slides)))

@@ -128,9 +128,10 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Array:
-    """Logits [C], [N, C] or [N, C, ...], and class numbers in that shape without C. The loss is float32 or wider.
+    """Takes logits [C], [N, C] or [N, C, ...], and class indices in that shape without C.
 
-    A float target of the logits' shape holds probabilities. Those of the logits are never stored.
+    A float target of the logits' shape holds class probabilities instead. The softmax of the logits is never stored.
+    The loss is float32 or wider.
     """
     given = _Classified("cross_entropy", logits, target, weight, takes_shares=True)
     rows, scale, kept = given.rows, given.scale, given.kept
@@ -189,7 +190,10 @@ def _weighted(name: str, losses: Node, weight: Array | None) -> Node:
 def binary_cross_entropy(
     probabilities: Array, target: Any, weight: Array | None = None, *, reduction: str = "mean"
 ) -> Array:
-    """Logarithms stop at -100, and a probability outside 0 to 1 gives NaN. The form with logits is more exact."""
+    """Logarithms are clamped at -100, and a probability outside 0 to 1 gives NaN.
+
+    `binary_cross_entropy_with_logits` is more accurate.
+    """
     name = "binary_cross_entropy"
     p, y, dtype = _paired(name, probabilities, target)
     fixed = _ops.STOP_GRADIENT(p)
@@ -258,7 +262,10 @@ def triplet_margin_loss(
     *,
     reduction: str = "mean",
 ) -> Array:
-    """Wants `negative` farther from `anchor` than `positive` is, by `margin`. With `swap`, from `positive` too."""
+    """Penalises a `negative` that is not at least `margin` farther from `anchor` than `positive` is.
+
+    With `swap`, the negative's distance is to `anchor` or to `positive`, whichever is nearer.
+    """
     nodes, dtype = operands.wide_operands(anchor, positive, negative, floating=True)
     if len({node.ndim for node in nodes}) > 1:
         raise ShapeError(f"triplet_margin_loss: got {[node.shape for node in nodes]}. Give all the same shape.")

@@ -100,7 +100,7 @@ def _grouped(name: str, x: Node, groups: int, weight: Array | None, bias: Array 
 def group_norm(
     x: Array, num_groups: int, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
 ) -> Array:
-    """Over each of `num_groups` runs of channels of [N, C, ...], with all their pixels."""
+    """Normalises each of `num_groups` groups of channels of [N, C, ...], with all their pixels."""
     node = _with_channels("group_norm", x)
     if not isinstance(num_groups, int) or num_groups < 1 or node.shape[1] % num_groups:
         raise ArgumentError(f"group_norm: num_groups is {num_groups!r}. Use a divisor of the {node.shape[1]} channels.")

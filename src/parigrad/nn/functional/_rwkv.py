@@ -12,9 +12,10 @@ __all__ = ["channel_mix", "wkv7"]
 
 
 def channel_mix(x: Array, x_prev: Array, mix: Array, key: Array, value: Array) -> Array:
-    """`relu((x + (shifted - x) * mix) @ key) ** 2 @ value`, where `shifted` is `x` one step later, from `x_prev` on.
+    """RWKV-7's channel mix: `relu((x + (shifted - x) * mix) @ key) ** 2 @ value`.
 
-    The shapes are [B,T,C], [B,C], [C], [C,F] and [F,C]. The derivative keeps one array of [B,T,F].
+    `shifted` is the previous time step of `x`, and `x_prev` at the first step. The arguments' shapes are [B,T,C],
+    [B,C], [C], [C,F] and [F,C]. One array of [B,T,F] is saved for the backward pass.
     """
     nodes = now, first, share, up, down = promoted(x, x_prev, mix, key, value, floating=True)
     check_dtype("channel_mix", now.dtype, FLOATS)

@@ -57,8 +57,8 @@ def sample(
 ) -> Array:
     """An int64 token for each row of `logits` [..., vocabulary], drawn from `softmax(logits / temperature)`.
 
-    Only the `top_k` best are eligible (0 for all), and of those the fewest whose share reaches `top_p`. Ties go to the
-    lower token. The best is always eligible, and a temperature of 0 picks it without drawing.
+    Only the `top_k` best are eligible (0 for all), and of those the fewest whose total probability reaches `top_p`.
+    Ties go to the lower token. The best is always eligible, and a temperature of 0 picks it without drawing.
     """
     scores, top_k = STOP_GRADIENT(as_float(logits)).wide(), as_integer(top_k, "sample: top_k")
     check_dtype("sample", scores.dtype, FLOATS)

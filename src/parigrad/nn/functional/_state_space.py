@@ -32,7 +32,7 @@ def selective_scan(
 
     `x` and `delta` are [batch, length, channels], `a` is [channels, states], `b` and `c` are [batch, length, states],
     and `state`, zeros unless given, is [batch, channels, states]. Gives `y`, like `x`, and the last state, which is
-    float32 for narrow inputs.
+    float32 for low-precision inputs.
     """
     nodes = _operands("selective_scan", x, delta, a, b, c, state)
     inputs, steps, rates, into, out_of, *given = nodes
@@ -53,7 +53,7 @@ def mamba2(x: Array, dt: Array, a: Array, b: Array, c: Array, state: Array | Non
 
     `x` is [batch, length, heads, width], `dt` is [batch, length, heads] and `a` is [heads]. `b` and `c` are [batch,
     length, groups, states], where consecutive heads share a group. `state`, zeros unless given, is [batch, heads,
-    width, states]. Gives `y`, like `x`, and the last state, which is float32 for narrow inputs.
+    width, states]. Gives `y`, like `x`, and the last state, which is float32 for low-precision inputs.
     """
     nodes = _operands("mamba2", x, dt, a, b, c, state)
     inputs, steps, rates, into, out_of, *given = map(Node.wide, nodes)

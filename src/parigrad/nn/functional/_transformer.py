@@ -50,9 +50,10 @@ def swiglu(x: Array, gate: Array, up: Array, down: Array) -> Array:
 
 
 def rope(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Array:
-    """Turns the first R features of each head of `x` [B,T,H,D] by the tables [T,R/2], or [B,T,R/2].
+    """Rotary position embedding: rotates the first R features of each head of `x` [B,T,H,D].
 
-    Feature j pairs with j + R/2, or if `interleaved`, 2j with 2j + 1. The result has the dtype of `x`.
+    `cos` and `sin` are [T,R/2] or [B,T,R/2]. Feature j pairs with j + R/2, or if `interleaved`, 2j with 2j + 1. The
+    result has the dtype of `x`.
     """
     device = device_among(x, cos, sin)
     node, *tables = (as_float(Array(as_node(value, device))) for value in (x, cos, sin))

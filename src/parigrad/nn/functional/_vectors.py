@@ -22,7 +22,7 @@ def cosine_similarity(x1: Array, x2: Array, axis: int = 1, eps: float = 1e-8) ->
 
 
 def pairwise_distance(x1: Array, x2: Array, p: float = 2.0, eps: float = 1e-6, keepdims: bool = False) -> Array:
-    """The length of `x1 - x2 + eps` along the last axis."""
+    """The `p`-norm of `x1 - x2 + eps` along the last axis."""
     (a, b), dtype = operands.wide_operands(x1, x2, floating=True)
     return norms.vector_norm(Array(a - b) + eps, axis=-1, keepdims=keepdims, ord=p).astype(wide_under_autocast(dtype))
 
