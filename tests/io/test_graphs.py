@@ -256,7 +256,7 @@ def test_misuse_of_a_graph_names_the_cure():
         (lambda: pg.Session().compile(g), "Call set_outputs"),
         (lambda: pg.Session().compile("model.graph"), "Graph.load"),
         (lambda: g.set_outputs([x]), "output 0 is a list"),
-        (lambda: g.set_outputs(x + other.input("y", 3)), "placeholder of another graph"),
+        (lambda: g.set_outputs(x + other.input("y", 3)), "placeholder of graph 'other'"),
         (lambda: g.set_outputs(pg.broadcast_to(x, (1 << 41, 3))), r"node 1 \(broadcast, made at .*test_graphs.py"),
     ]:
         with pytest.raises(pg.Error, match=message):
@@ -272,3 +272,28 @@ def test_building_a_graph_in_training_mode_leaves_the_running_statistics(kind, d
     graph.set_outputs(out)
     assert norm.running_mean.item() == pytest.approx(0.2)
     np.testing.assert_allclose(pg.Session().compile(graph).run(x=x)[0], [[[-1, 1]]], rtol=1e-4)
+
+
+def test_a_placeholder_that_is_read_or_compiled_names_its_graph_and_the_cure():
+    x = pg.Graph("open").input("x", ())
+    for misuse in (x.item, lambda: pg.compile(pg.exp)(x)):
+        with pytest.raises(pg.TraceError, match="placeholder of graph 'open'.*plain functions.*set_outputs"):
+            misuse()
+
+
+def test_weights_drawn_in_place_or_given_to_an_older_module_are_stored(deploy):
+    older, g = nn.Linear(2, 2), pg.Graph()
+    layer, older.weight = nn.Linear(4, 2), pg.random.normal((2, 2))
+    layer.weight[...] = pg.random.normal((2, 4))
+    (out,) = deploy(g, older(layer(g.input("x", (2, 4))))).run(x=X)
+    hidden = X.astype(np.float64) @ layer.weight.numpy().T + layer.bias.numpy()
+    assert_matches(out, hidden @ older.weight.numpy().T + older.bias.numpy(), "accumulated")
+
+
+def test_a_graph_that_is_dropped_unfinished_keeps_no_module_alive():
+    g = pg.Graph()
+    reference = weakref.ref(layer := nn.Linear(4, 2))
+    layer(g.input("x", (2, 4)))
+    del g, layer
+    gc.collect()
+    assert reference() is None

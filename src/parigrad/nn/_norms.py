@@ -6,9 +6,9 @@ from parigrad.arrays import creation
 from parigrad.arrays.array import Array
 from parigrad.core.dtypes import as_dtype, float32, int64, widened
 from parigrad.core.errors import ArgumentError, ShapeError
-from parigrad.core.open_graphs import depends_on_open_graph
 from parigrad.nn import functional as F
 from parigrad.nn.module import Module
+from parigrad.tracing.open_trace import depends_on_open_trace
 
 __all__ = [
     "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d",
@@ -61,7 +61,7 @@ class _RunningNorm(_ChannelNorm):
         return (
             self.training
             and self.track_running_stats
-            and not (isinstance(x, Array) and depends_on_open_graph(x._value))
+            and not (isinstance(x, Array) and depends_on_open_trace(x._value))
         )
 
     def _check_rank(self, x: Array) -> None:

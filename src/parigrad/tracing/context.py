@@ -1,5 +1,6 @@
 """Opens transforms on this thread, and lets the code that runs under a trace speak to it."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -32,6 +33,7 @@ class _OpenTransforms(Protocol):
 
 
 context: _OpenTransforms = active  # type: ignore[assignment]  # The same object, with the tracer's whole interface.
+open_traces: list[weakref.ref[Any]] = []  # Each `OpenTrace` of any thread, until it is closed or dropped.
 
 
 @contextmanager

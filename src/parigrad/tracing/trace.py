@@ -1,7 +1,7 @@
 """Runs a function once on placeholders, and decides whether later calls can replay what it did."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from parigrad.arrays.array import Array
@@ -17,7 +17,7 @@ from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.runtime.queues import lock
 from parigrad.tracing.arguments import CallArguments, TracedArguments
 from parigrad.tracing.context import entered
-from parigrad.tracing.overlay import FlatTree, NewArray, Overlay, SymbolicNumber
+from parigrad.tracing.overlay import FlatTree, LiftedArray, NewArray, Overlay, SymbolicNumber
 from parigrad.tracing.scalars import ScalarHistory
 from parigrad.tracing.state.finder import StateFinder
 from parigrad.tracing.state.values import is_constant
@@ -46,6 +46,15 @@ class Trace(Overlay):
         self._scalars, self._refreshes_escaped = scalars, refreshes_escaped
         self._undos: list[Callable[[], None]] = []
         self._values: list[Any] = []
+
+    @classmethod
+    def between(cls, inputs: Sequence[Node], outputs: Sequence[Node]) -> "Trace":
+        """The finished trace of a function that took these placeholders, and gave a tuple of these outputs."""
+        trace = cls(StateFinder.idle("it has no function"))
+        for number, node in enumerate(inputs):
+            trace.lifted[id(array)] = LiftedArray(array := Array(node), node, node, [number])
+        trace.result = FlatTree([NewArray(node) for node in outputs], flatten(tuple(outputs))[1])
+        return trace
 
     @collector_paused
     def run(self, call: CallArguments, before_checking: Callable[[], None] = lambda: None) -> None:

@@ -75,7 +75,8 @@ class TracedGraph:
             return tree._replace(leaves=list(map(leaf_for, tree.leaves)))
 
         self.result = numbered(trace.result)
-        self.result_types = [leaf.node.type for leaf in trace.result.leaves if type(leaf) is NewArray]
+        self.results = [leaf.node for leaf in trace.result.leaves if type(leaf) is NewArray]
+        self.result_types = [node.type for node in self.results]
         self.assignments = [(weakref.ref(owner), name, numbered(value)) for owner, name, value in trace.assignments]
         self.effects = [(effect, numbered(value)) for effect, value in trace.effects]
         self.escaped = [(array, output(node)) for array, node in trace.escaped]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 from parigrad.core.trees import Stateful
 from parigrad.graph.op import Node
 from parigrad.runtime.index_checks import require_valid_indices
-from parigrad.tracing.context import context
+from parigrad.tracing.context import context, open_traces
 
 MISSING: Any = object()
 
@@ -43,6 +42,9 @@ class Tracked(Stateful):
             require_valid_indices(_nodes_in(value))
         if context.tracer is None or hasattr(getattr(type(self), name, None), "__set__"):
             assign(self, name, value)
+            for reference in open_traces.copy():
+                if (trace := reference()) is not None:
+                    trace.modules[id(self)] = self
         else:
             context.tracer.set_attribute(self, name, value)
 
@@ -83,17 +85,6 @@ def _note_change(owner: Tracked) -> None:
     _changes[0] += 1
 
 
-class AssignmentLog:
-    """While it lives, it keeps every tracked object that has an attribute set."""
-
-    def __init__(self) -> None:
-        self.owners: dict[int, Tracked] = {}
-        _logs.append(weakref.ref(self, _logs.remove))
-
-
-_logs: list[weakref.ref[AssignmentLog]] = []
-
-
 def assign(owner: Tracked, name: str, value: Any) -> None:
     """Sets the attribute itself, or deletes it if the value is `MISSING`."""
     if value is MISSING:
@@ -101,6 +92,3 @@ def assign(owner: Tracked, name: str, value: Any) -> None:
     else:
         object.__setattr__(owner, name, value)
     _note_change(owner)
-    for reference in _logs.copy():
-        if (log := reference()) is not None:
-            log.owners[id(owner)] = owner

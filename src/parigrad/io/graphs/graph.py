@@ -4,22 +4,23 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from parigrad.arrays.array import Array
-from parigrad.backends import current_device
 from parigrad.core.dtypes import as_dtype, float32
 from parigrad.core.errors import ArgumentError, DTypeError, StateError
 from parigrad.core.modes import Source
-from parigrad.core.open_graphs import open_graphs
 from parigrad.core.shapes import as_shape
+from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
-from parigrad.graph.op import Node
-from parigrad.io.graphs.description import Description, NodeEntry
-from parigrad.io.graphs.draws import DrawWatch
+from parigrad.io.graphs.describing import describe
+from parigrad.io.graphs.description import Description
 from parigrad.io.graphs.file import read_graph, write_graph
-from parigrad.io.graphs.recording import record
 from parigrad.io.graphs.verify import verify
-from parigrad.ops.sources import placeholder
-from parigrad.runtime.queues import saving
+from parigrad.runtime.evaluate import read
+from parigrad.runtime.queues import lock, saving
+from parigrad.tracing.open_trace import OpenTrace
+from parigrad.tracing.traced_graph import TracedGraph
 
 
 class Graph:
@@ -29,10 +30,10 @@ class Graph:
         if not isinstance(name, str):
             raise DTypeError(f"a graph's name must be a string, not {name!r:.60}. To read a file, use Graph.load.")
         self.name = name
-        self._placeholders: dict[Node, NodeEntry] = {}
+        self._trace = OpenTrace(name)
+        self._declared: dict[str, tuple[str, ArrayType]] = {}  # By name: "input" or "param", and the type.
         self._description: Description | None = None
         self._sources: list[Source] = []  # The line that made each node. A file keeps none.
-        self._draws = DrawWatch()
 
     def input(self, name: str, shape: Any, dtype: Any = float32) -> Array:
         """A placeholder for a value that each `run` is given."""
@@ -47,12 +48,10 @@ class Graph:
             raise StateError(f"graph {self.name!r} has its outputs already. Declare {name!r} before set_outputs.")
         if not isinstance(name, str) or not name:
             raise ArgumentError(f"{op}: {name!r:.60} is not a name. Call it as {op}(name, shape, dtype).")
-        if any(entry.attrs["name"] == name for entry in self._placeholders.values()):
+        if name in self._declared:
             raise ArgumentError(f"graph {self.name!r} already has an input or parameter {name!r}. Use another name.")
-        node = placeholder(ArrayType(as_shape(shape), as_dtype(dtype)), current_device())
-        self._placeholders[node] = NodeEntry(op, (), {"name": str(name)}, node.type)
-        open_graphs.add(self)
-        return Array(node)
+        self._declared[str(name)] = op, (array_type := ArrayType(as_shape(shape), as_dtype(dtype)))
+        return self._trace.input(array_type)
 
     def set_outputs(self, *arrays: Array) -> None:
         """Verifies the graph, and takes a snapshot of the other arrays that it uses, such as a module's weights."""
@@ -64,15 +63,16 @@ class Graph:
                     f"set_outputs: output {place} is a {type(array).__name__}, not an Array. Pass each array as an "
                     "argument of its own, as in set_outputs(*arrays)."
                 )
-        description, sources = record(self.name, self._placeholders, [x._value for x in arrays], self._draws)
+        with lock:
+            traced = self._trace.graph_of([x._value for x in arrays])
+            description, sources = _described(self.name, traced, [(op, x) for x, (op, _) in self._declared.items()])
         verify(description, sources)
         self._sources = sources
         self._finish(description)
 
     def _finish(self, description: Description) -> None:
         self._description = description
-        self._draws.release_modules()
-        open_graphs.discard(self)
+        self._trace.close()
 
     def _finished(self) -> Description:
         if self._description is None:
@@ -90,7 +90,9 @@ class Graph:
         return self._types_of("param")
 
     def _types_of(self, op: str) -> dict[str, ArrayType]:
-        return (self._description or Description(self.name, (*self._placeholders.values(),), (), {})).types_of(op)
+        if self._description is not None:
+            return self._description.types_of(op)
+        return {name: array_type for name, (role, array_type) in self._declared.items() if role == op}
 
     @saving()
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -108,3 +110,11 @@ class Graph:
     def __repr__(self) -> str:
         inputs, params = (", ".join(f"{name}: {x}" for name, x in d.items()) for d in (self.inputs, self.params))
         return f"Graph({self.name!r}, inputs=({inputs}), params=({params}))"
+
+
+def _described(name: str, traced: TracedGraph, names: list[tuple[str, str]]) -> tuple[Description, list[Source]]:
+    """`names` has the role and the name of each lifted array. The constants are stored, as they are now."""
+    constants = traced.inputs.constants
+    arrays = {str(place): np.array(read(node), order="C") for place, node in enumerate(constants)}
+    graph = ClosedGraph([*(x.placeholder for x in traced.lifted), *constants], traced.results)
+    return describe(name, graph, [*names, *(("stored", key) for key in arrays)], arrays)
