@@ -91,6 +91,7 @@ from parigrad.core.errors import (
     StateError,
     TraceError,
 )
+from parigrad.core.launcher import is_launched as _is_launched
 from parigrad.core.lazy import lazy_attributes as _lazy_attributes
 from parigrad.transforms.capture import Capture, capture
 from parigrad.transforms.checkpoint import checkpoint
@@ -123,6 +124,9 @@ else:
             "transforms.explain": "explain",
         },
     )
+
+if _is_launched():  # For its exit handler: a rank that fails before it joins the others must still end the job.
+    from parigrad.distributed import world as _world  # noqa: F401
 
 inf, nan, pi, e, newaxis = float("inf"), float("nan"), 3.141592653589793, 2.718281828459045, None
 array = asarray

@@ -2,8 +2,6 @@
 
 import math
 import os
-import sysconfig
-import traceback
 from types import BuiltinFunctionType, FrameType
 from typing import Any
 
@@ -73,6 +71,9 @@ def check_may_be_float(node: Node, caller: FrameType) -> None:
 
 def _line_outside_libraries() -> Source:
     """The line that called SciPy, and not the one in SciPy that reads the array."""
+    import sysconfig
+    import traceback
+
     libraries = (*map(sysconfig.get_path, ("purelib", "stdlib")), os.path.dirname(os.path.dirname(__file__)) + os.sep)
     lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
     return next((line for line in lines if not line[0].startswith(libraries)), user_source())

@@ -5,7 +5,6 @@ import functools
 import math
 import operator
 import os
-import secrets
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -100,7 +99,7 @@ class _Thread(threading.local):
     for_child: Stream  # While it forks.
 
 
-_stream, _thread = Stream(_key_words(secrets.randbits(64))), _Thread()
+_stream, _thread = Stream(_key_words(int.from_bytes(os.urandom(8)))), _Thread()
 
 
 def current_stream() -> Stream:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import string
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -15,7 +14,7 @@ Labels: TypeAlias = tuple[int, ...]
 # An operand's number, or the two orders whose results are multiplied.
 Order: TypeAlias = "int | tuple[Order, Order]"
 
-_LETTERS = string.ascii_uppercase + string.ascii_lowercase
+_LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 _MAX_SEARCHED = 8  # The search for the best order takes 3**operands steps.
 
 

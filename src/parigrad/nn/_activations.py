@@ -10,12 +10,6 @@ from parigrad.core.dtypes import float32
 from parigrad.nn import functional as F
 from parigrad.nn.module import Module
 
-__all__ = [
-    "CELU", "CosineSimilarity", "Dropout", "Dropout1d", "Dropout2d", "ELU", "GELU", "GLU", "Hardsigmoid", "Hardswish",
-    "Hardtanh", "LeakyReLU", "LogSigmoid", "LogSoftmax", "Mish", "PReLU", "ReLU", "ReLU6", "SELU", "SiLU", "Sigmoid",
-    "Softmax", "Softplus", "Softsign", "Tanh",
-]  # fmt: skip
-
 
 class _TakesInplace(Module):
     """The compiler reuses memory by itself, and the input keeps its values, so a call must not drop the result."""

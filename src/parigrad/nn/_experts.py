@@ -14,8 +14,6 @@ from parigrad.nn import functional as F
 from parigrad.nn.layers import Linear
 from parigrad.nn.module import Module
 
-__all__ = ["MixtureOfExperts"]
-
 
 class MixtureOfExperts(Module):
     """A router sends each token to its `top_k` best SwiGLU experts, and mixes their outputs by its softmax over those.

@@ -7,11 +7,6 @@ from parigrad.arrays.creation import asarray
 from parigrad.nn import functional as F
 from parigrad.nn.module import Module
 
-__all__ = [
-    "BCELoss", "BCEWithLogitsLoss", "CosineEmbeddingLoss", "CrossEntropyLoss", "HuberLoss", "KLDivLoss", "L1Loss",
-    "MSELoss", "MarginRankingLoss", "NLLLoss", "SmoothL1Loss", "TripletMarginLoss",
-]  # fmt: skip
-
 
 class _Loss(Module):
     def __init__(self, *, reduction: str = "mean") -> None:

@@ -10,11 +10,6 @@ from parigrad.nn import functional as F
 from parigrad.nn.module import Module
 from parigrad.tracing.open_trace import depends_on_open_trace
 
-__all__ = [
-    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d",
-    "LayerNorm2d",
-]  # fmt: skip
-
 
 class _ChannelNorm(Module):
     def __init__(self, channels: int, eps: float, affine: bool, bias: bool, device: str | None, dtype: Any) -> None:

@@ -17,8 +17,6 @@ from parigrad.nn import functional as F
 from parigrad.nn.module import Module
 from parigrad.ops.views import concat
 
-__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
-
 
 def _checked(nonlinearity: str) -> str:
     if nonlinearity not in ("tanh", "relu"):

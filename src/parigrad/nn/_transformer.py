@@ -13,14 +13,6 @@ from parigrad.nn.functional._transformer import Activation, as_activation
 from parigrad.nn.layers import LayerNorm, Linear
 from parigrad.nn.module import Module
 
-__all__ = [
-    "MultiheadAttention",
-    "TransformerDecoder",
-    "TransformerDecoderLayer",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-]
-
 
 class _TransformerLayer(Module):
     """Residual blocks, each with a numbered norm and dropout: one for each attention, and then the feed-forward one."""

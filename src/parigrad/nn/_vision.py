@@ -14,28 +14,6 @@ from parigrad.nn.functional._pooling import OutputSize
 from parigrad.nn.functional._sliding import Sizes, each_axis
 from parigrad.nn.module import Module
 
-__all__ = [
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AdaptiveMaxPool1d",
-    "AdaptiveMaxPool2d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "ConvTranspose3d",
-    "Fold",
-    "MaxPool1d",
-    "MaxPool2d",
-    "PixelShuffle",
-    "PixelUnshuffle",
-    "Unfold",
-    "Upsample",
-]
-
 
 class _VisionLayer(Module):
     _function: ClassVar[Callable[..., Any]]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -287,6 +286,8 @@ class Module(Tracked):
         return (array for _, array in self.named_buffers())
 
     def _set_frozen(self, patterns: tuple[str, ...], frozen: bool) -> Self:
+        import fnmatch
+
         entries, chosen = self._parameter_entries(), set()
         for pattern in patterns or ("*",):
             found = {

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from parigrad import distributed
 from parigrad.arrays.array import Array
 from parigrad.arrays.control import async_eval
 from parigrad.arrays.creation import asarray, zeros, zeros_like
@@ -14,7 +15,6 @@ from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeEr
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import user_source, using_mode
 from parigrad.core.shapes import Shape
-from parigrad.distributed import shards
 from parigrad.nn.state_dicts import received, snapshot
 from parigrad.optim import saved_settings
 from parigrad.optim.coefficients import coefficients_for
@@ -145,7 +145,7 @@ class Optimizer(Tracked):
     def _moments_of(self, name: str, group: int, parameter: Array) -> dict[str, Array]:
         """Follows a parameter that was moved or cast, and starts afresh for one that is new or has a new shape."""
         shape, dtype, device = parameter.shape, widened(parameter.dtype), parameter.device
-        shape = shards.part_shape(shape) if self._progress.is_sharded else shape
+        shape = distributed.shards.part_shape(shape) if self._progress.is_sharded else shape
         names = self._moment_names(self._groups()[group], parameter)
         names = names if dtype is parameter.dtype else (*names, _MASTER)
         with entered(None, None):  # State made during a trace must outlive it.
@@ -164,17 +164,17 @@ class Optimizer(Tracked):
         """From now on each rank keeps and updates one part of each parameter's state, and all must step together."""
         if not self._progress.is_sharded:
             for moment in self._state().values():
-                moment._value = shards.own_part(moment).copy()._value
+                moment._value = distributed.shards.own_part(moment).copy()._value
             self._progress.is_sharded = True
 
     def _own_part(self, x: Array) -> Array:
-        return shards.own_part(x) if self._progress.is_sharded else x
+        return distributed.shards.own_part(x) if self._progress.is_sharded else x
 
     def _wholes(self, purpose: str, parts: dict[str, Array], works: Mapping[str, Any]) -> Iterable[tuple[str, Array]]:
         """`works` has, under the same names, something with each whole's shape."""
         if not self._progress.is_sharded:
             return parts.items()
-        return shards.wholes(purpose, parts, {name: works[name].shape for name in parts})
+        return distributed.shards.wholes(purpose, parts, {name: works[name].shape for name in parts})
 
     @property
     def step_count(self) -> int:
@@ -311,7 +311,7 @@ class Optimizer(Tracked):
                 f"load_state_dict: {name} has shape {whole.shape}, not {parameter.shape}. Use the same model."
             )
         # By way of NumPy, since a lazy part would keep the whole alive.
-        return asarray(shards.own_values(whole.numpy()), device=parameter.device) if is_sharded else whole
+        return asarray(distributed.shards.own_values(whole.numpy()), device=parameter.device) if is_sharded else whole
 
     def _take_settings(self, tables: list[dict[str, Any]], replaced_schedule: bool) -> None:
         defaults = attributes_of(self)["_defaults"]

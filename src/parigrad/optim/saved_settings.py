@@ -1,6 +1,5 @@
 """An optimizer's settings as an entry of its state dict, and which of them loading brings back."""
 
-import json
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,14 @@ _FUNCTION = "function"  # Stands for a schedule of the user's own, which is code
 
 
 def as_json_array(value: Any) -> Array:
+    import json
+
     return asarray(np.frombuffer(json.dumps(value).encode(), np.uint8), device="cpu")
 
 
 def from_json_array(array: Any) -> Any:
+    import json
+
     return json.loads(np.asarray(array).astype(np.uint8).tobytes())
 
 

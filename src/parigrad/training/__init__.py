@@ -1,7 +1,1 @@
-"""The trainer, and the data and files of a training run."""
-
-from parigrad.data.loader import DataLoader
-from parigrad.training.metrics import Metrics
-from parigrad.training.trainer import Trainer
-
-__all__ = ["DataLoader", "Metrics", "Trainer"]
+"""The trainer, and the loop and the files of a training run."""

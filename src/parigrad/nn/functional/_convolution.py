@@ -12,8 +12,6 @@ from parigrad.library.convolution.op import CONVOLUTION, transposed_convolution
 from parigrad.library.windows.op import FOLD, WINDOWS, Slide, taps_of, windows_of
 from parigrad.nn.functional._sliding import Sizes, check_images, each_axis, floats, sliding
 
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "fold", "unfold"]
-
 
 def _grouped(
     name: str, rank: int, x: Array, weight: Array, bias: Array | None, groups: int, transposed: bool

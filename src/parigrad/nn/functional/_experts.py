@@ -6,8 +6,6 @@ from parigrad.core.errors import ShapeError
 from parigrad.library.grouped_matmul.op import GROUPED_MATMUL
 from parigrad.ops.indexing import checked
 
-__all__ = ["grouped_matmul"]
-
 
 def grouped_matmul(x: Array, weights: Array, experts: Array) -> Array:
     """Row `i` of `x` [M, K] times `weights[experts[i]]` of [E, K, N]. The rows may come in any order."""

@@ -16,17 +16,6 @@ from parigrad.ops.elementwise import STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import iota
 
-__all__ = [
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "avg_pool1d",
-    "avg_pool2d",
-    "max_pool1d",
-    "max_pool2d",
-]
-
 OutputSize: TypeAlias = int | Sequence[int | None]
 
 

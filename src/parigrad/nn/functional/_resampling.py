@@ -16,8 +16,6 @@ from parigrad.nn.functional._pooling import averaged
 from parigrad.nn.functional._sliding import Sizes, each_axis
 from parigrad.ops.indexing import TAKE
 
-__all__ = ["interpolate", "pad", "pixel_shuffle", "pixel_unshuffle"]
-
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _MODES = ("nearest", "nearest-exact", "area", *_RANKS)
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}

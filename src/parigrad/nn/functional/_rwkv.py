@@ -8,8 +8,6 @@ from parigrad.core.errors import ShapeError
 from parigrad.graph.op import check_dtype
 from parigrad.library.wkv.op import SQUARED_RELU, TOKEN_SHIFT, WKV7
 
-__all__ = ["channel_mix", "wkv7"]
-
 
 def channel_mix(x: Array, x_prev: Array, mix: Array, key: Array, value: Array) -> Array:
     """RWKV-7's channel mix: `relu((x + (shifted - x) * mix) @ key) ** 2 @ value`.

@@ -13,12 +13,10 @@ from parigrad.core.shapes import as_integer, ceil_div
 from parigrad.graph.op import Node, check_dtype
 from parigrad.library.cumulative.op import cumulative
 from parigrad.library.sort.op import top_positions
+from parigrad.ops import views
 from parigrad.ops.elementwise import EXP, LOG, STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import TAKE, take_along_axis
 from parigrad.ops.sources import iota
-from parigrad.ops.views import pad
-
-__all__ = ["sample"]
 
 _LONG_ROW, _CHUNK = 4096, 256
 
@@ -46,7 +44,7 @@ def _drawn(scores: Node, key: Array | None) -> Node:
         return categorical(Array(scores), key=key)._value
     rows, count = math.prod(batch), ceil_div(length, _CHUNK)
     first, second = (None, None) if key is None else split(key)
-    chunks = pad(scores, len(batch), 0, -length % _CHUNK, -math.inf).reshape((rows * count, _CHUNK))
+    chunks = views.pad(scores, len(batch), 0, -length % _CHUNK, -math.inf).reshape((rows * count, _CHUNK))
     chunk = categorical(Array(LOG(EXP(chunks).sum(-1)).reshape((rows, count))), key=first)._value
     members = TAKE(chunks, iota(rows, scores.device) * count + chunk, axis=0)
     return (chunk * _CHUNK + categorical(Array(members), key=second)._value).reshape(tuple(batch))

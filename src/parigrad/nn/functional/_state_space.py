@@ -8,8 +8,6 @@ from parigrad.core.modes import modes
 from parigrad.graph.op import Node, check_dtype
 from parigrad.library.selective_scan.op import SELECTIVE_SCAN, mamba2_scan
 
-__all__ = ["mamba2", "selective_scan"]
-
 
 def _operands(name: str, *arrays: Array | None) -> list[Node]:
     """Those that are given, all in float64 if any is. Otherwise each keeps its dtype, and is widened as it is read."""

@@ -324,6 +324,8 @@ def _has_plain_attribute(value: Any, name: str) -> bool:
     if issubclass(kind, type | Tracked) or (fields := instance_dict(value)) is None or is_foreign_array(kind):
         return False
     if issubclass(kind, types.ModuleType):
+        if value.__name__.partition(".")[0] == "parigrad":
+            return hasattr(value, name)  # It imports a lazy name now, or its arrival would look like a change of state.
         return name in fields or not is_users_module(value.__name__)
     if (base := next((base for base in kind.__mro__ if name in vars(base)), None)) is None:
         return name in fields or not hasattr(kind, "__getattr__") or is_users_function(kind.__getattr__)
