@@ -1,4 +1,4 @@
-"""Nested tuples, lists, dicts and dataclasses, taken apart into leaves and put together again."""
+"""Pytrees: nested tuples, lists, dicts and dataclasses, flattened into leaves and put together again."""
 
 import dataclasses
 import types
@@ -11,7 +11,7 @@ from parigrad.core.errors import DTypeError
 
 
 class Stateful:
-    """The protocol by which modules and optimizers join trees: a leaf that holds named arrays."""
+    """The protocol by which modules and optimizers join pytrees: a leaf that holds named arrays."""
 
     __slots__ = ()
 
@@ -49,7 +49,7 @@ class Record(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """One level of a container."""
+    """One level of a pytree."""
 
     kind: Any
     keys: tuple[Any, ...] | None
@@ -133,7 +133,7 @@ def refill(container: Any, parts: Parts) -> None:
 
 
 def flatten(tree: Any, keeps_types: bool = False) -> tuple[list[Any], Hashable]:
-    """The leaves in order, and a description of the rest. Whatever is not a container is a leaf.
+    """A pytree's leaves in order, and its structure, which is hashable. Whatever is not a container is a leaf.
 
     Any mapping comes back as a plain dict, unless `keeps_types` asks for its own class and fields.
     """

@@ -1,20 +1,16 @@
-"""A call's arguments: taken apart into leaves, shown to a trace, and changed as the function asks."""
+"""A call's arguments: flattened as a pytree, shown to a trace, and changed as the function asks."""
 
 import functools
 import operator
-import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_node, device_among
+from parigrad.arrays.operands import device_among
 from parigrad.arrays.writes import note_write
 from parigrad.core.devices import Device
-from parigrad.core.errors import DTypeError, TraceError
-from parigrad.core.modes import user_source
 from parigrad.core.trees import Parts, assembled, flatten, parts_of, refill
+from parigrad.tracing.foreign_arrays import converted, write_back
 from parigrad.tracing.state.values import is_foreign_array
 
 _ARRAYS = frozenset([Array])
@@ -39,25 +35,6 @@ def _plain_tree(count: int) -> Hashable:
     return flatten(((None,) * count, {}))[1]
 
 
-class _Converted(Array):
-    """Made from a tensor of a library other than NumPy. A method that may mean something else there is refused."""
-
-    __slots__ = ()
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        file, line = user_source()
-        raise TraceError(
-            f"{file}:{line} uses .{name} of an argument that is another library's array, and that compile has made one "
-            "of its own. Do that before the call, or convert the argument with pg.asarray."
-        )
-
-
-for _name in ("transpose", "std", "var", "max", "min", "size", "repeat", "take", "flatten", "argsort", "nonzero"):
-    setattr(_Converted, _name, property(operator.methodcaller("__getattr__", _name)))
-
-
 def call_of(
     f: Callable[..., Any],
     args: tuple[Any, ...],
@@ -72,31 +49,17 @@ def call_of(
     if not foreign:
         return CallArguments(args, kwargs, tree, given, [f, *given])
     place = (device and device()) or device_among(*given)
-    ours = {key: _converted(leaf, place) for key, leaf in foreign.items()}
+    ours = {key: converted(leaf, place) for key, leaf in foreign.items()}
     return CallArguments(args, kwargs, tree, given, [f, *[ours.get(id(leaf), leaf) for leaf in given]])
-
-
-def _converted(leaf: Any, device: Device) -> Any:
-    try:
-        return (Array if isinstance(leaf, np.ndarray) else _Converted)(as_node(leaf, device))
-    except DTypeError:  # Such as an array of names, which stays a Python value.
-        return leaf
 
 
 def pass_on_writes(call: CallArguments, written: Iterable[tuple[int, bool]]) -> None:
     """For the leaves that the function changed in place, each with whether it then used the new values."""
     for number, was_used in written:
         if (source := call.given[number]) is not (array := call.values[number + 1]):
-            _write(source, array)
+            write_back(source, array)
         elif not was_used and any(array is arg for arg in call.args):
             note_write(array)
-
-
-def _write(target: Any, array: Array) -> None:
-    """Another library's array changes as the one that was made of it did."""
-    namespace = sys.modules[type(target).__module__.partition(".")[0]]
-    is_shared = not isinstance(target, np.ndarray) and hasattr(namespace, "from_dlpack")
-    target[...] = namespace.from_dlpack(array.to_device("cpu")) if is_shared else array.numpy()
 
 
 class _ArgumentContainer(NamedTuple):

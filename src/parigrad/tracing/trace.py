@@ -94,7 +94,7 @@ class Trace(Overlay):
         return self.finder.doubt
 
     def _unrepeatable_value(self, shown: TracedArguments) -> str | None:
-        """A replay can make arrays and trees anew, but no other object, nor find the caller's own list again."""
+        """A replay can make arrays and pytrees anew, but no other object, nor find the caller's own list again."""
         reads, assigned = self.finder.reads, [x for _, values in self._assigned.values() for x in values.values()]
         for leaf in (*self.result.leaves, *flatten(assigned, keeps_types=True)[0]):
             is_known = isinstance(leaf, Array | NewArray | SymbolicNumber) or type(leaf) is Symbol or leaf is MISSING

@@ -19,14 +19,15 @@ class TraceCache:
 
     def __init__(self) -> None:
         self.variants: LruCache[Hashable, list[Variant]] = LruCache(_MIN_BYTES)
+        self.latest: tuple[Hashable, list[Variant]] = None, []  # Comparing a signature is quicker than finding it.
         self.histories: LruCache[Hashable, CallHistory] = LruCache(_MIN_BYTES)
         self._programs: LruCache[Hashable, Loaded] = LruCache(_MIN_BYTES)
 
     def put_history(self, key: Hashable, history: CallHistory) -> None:
         self.histories.put(key, history, _MIN_BYTES // _MAX_ENTRIES)
 
-    def put_variant(self, signature: Hashable, new: Variant) -> list[Variant]:
-        """Gives the signature's variants. The new one is first, and stays however large it is."""
+    def put_variant(self, signature: Hashable, new: Variant) -> None:
+        """The new one comes first among the signature's variants, and stays however large it is."""
         for variants in self.variants.values():
             variants[:] = [variant for variant in variants if not variant.guards.is_obsolete]
         backend, older = new.replay.queue.backend, _without_idle(self.variants.get(signature) or [])
@@ -35,7 +36,8 @@ class TraceCache:
         limit = self.variants.max_bytes = _limit(backend)
         totals = list(itertools.accumulate(x.state_bytes + x.plan_bytes for x in [new, *older[: _MAX_ENTRIES - 1]]))
         count = max(1, sum(total <= limit for total in totals))
-        return self.variants.put(signature, [new, *older][:count], max(totals[count - 1], limit // _MAX_ENTRIES))
+        kept = [new, *older][:count]
+        self.latest = signature, self.variants.put(signature, kept, max(totals[count - 1], limit // _MAX_ENTRIES))
 
     def has_plan(self, plan: Plan) -> bool:
         return any(loaded.plan is plan for loaded in self._programs.values())

@@ -1,23 +1,35 @@
-"""`capture`."""
+"""`capture`: a compiled call with no arguments, whose only guards are on modules and optimizers."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
 from parigrad.core.errors import DTypeError, TraceError
 from parigrad.core.trees import Stateful, flatten
-from parigrad.tracing.arguments import call_of
-from parigrad.tracing.calls import run_first_match, run_traced
+from parigrad.tracing.arguments import CallArguments, call_of
+from parigrad.tracing.cache_miss import trace_and_run
+from parigrad.tracing.calls import run_first_match
 from parigrad.tracing.guards import Guards
 from parigrad.tracing.history import CallHistory, Variant
 from parigrad.tracing.replay import Replay
 from parigrad.tracing.state.finder import StateFinder
 from parigrad.tracing.trace import Trace
+from parigrad.tracing.trace_cache import TraceCache
 from parigrad.tracing.traced_graph import TracedGraph
-from parigrad.transforms.pullbacks import CapturedPullbacks, Pullback
+from parigrad.transforms.pullbacks import Pullback
 
-_MAX_VARIANTS = 8
+
+class _AlwaysReplayed(CallHistory):
+    """It looks into no Python code, and keeps each trace whatever the function did."""
+
+    def new_trace(self) -> Trace:
+        return Trace(StateFinder(follows_code=False), refreshes_escaped=True)
+
+    def variant_of(self, call: CallArguments, trace: Trace, traced: TracedGraph) -> Variant:
+        self._inputs = traced.arrays  # Guards hold them only weakly.
+        return Variant(Guards(trace, ()), Replay(traced), self, 0)
 
 
 class Capture(Stateful):
@@ -31,30 +43,20 @@ class Capture(Stateful):
             raise DTypeError(f"capture needs a function, not a {type(f).__name__}. Wrap the work, as in lambda: f(x).")
         if active.scope is not None:
             raise TraceError("capture cannot run inside compile or grad. Call the function directly there.")
-        self._function = f
-        self._variants: list[Variant] = []
-        self._inputs: list[Array] = []  # Guards hold them only weakly.
-        self._pullbacks = CapturedPullbacks()
+        self._function, self._cache, self._history = f, TraceCache(), _AlwaysReplayed()
+        # Of each pullback from any of its traces: its place among those of that trace, and their count.
+        self._pullbacks: weakref.WeakKeyDictionary[Pullback, tuple[int, int]] = weakref.WeakKeyDictionary()
         self.result = self._run()
 
     def _traced(self) -> Any:
         result, trace = self._function(), active.tracer
         assert isinstance(trace, Trace)
-        trace.after_each_call(self._pullbacks.keep(trace.made(Pullback)), None)
+        trace.after_each_call(_follow_pullbacks(self._pullbacks, trace.made(Pullback)), None)
         return result
 
     def _run(self) -> Any:
-        if (ran := run_first_match(self._variants, [])) is not None:
-            return ran[0]
-        trace = Trace(StateFinder(follows_code=False), refreshes_escaped=True)
-        try:
-            trace.run(call_of(self._traced, (), {}))
-            (replay := Replay(TracedGraph(trace))).load()
-            self._inputs = [each.array for each in trace.lifted.values()]
-            self._variants[:] = [Variant(Guards(trace, ()), replay, CallHistory(), 0), *self._variants][:_MAX_VARIANTS]
-            return run_traced(replay, trace)
-        finally:
-            trace.finder.reads.release()
+        ran = run_first_match(self._cache.latest[1], [])
+        return (ran or trace_and_run(call_of(self._traced, (), {}), (), self._cache, self._history))[0]
 
     def replay(self) -> None:
         """Redoes the work on its inputs' present values, and refreshes the arrays in `result`."""
@@ -65,6 +67,20 @@ class Capture(Stateful):
         for old, new in zip(held, fresh, strict=True):
             if isinstance(old, Array) and isinstance(new, Array):
                 old._node = new._node
+
+
+def _follow_pullbacks(places: MutableMapping[Pullback, tuple[int, int]], made: list[Pullback]) -> Callable[[Any], None]:
+    """Gives what points the pullbacks of all traces at the residuals of this one, which made these, once it has run."""
+    for number, pullback in enumerate(made):
+        pullback.move_residuals_to_arrays()
+        pullback.is_captured, places[pullback] = True, (number, len(made))
+    backwards = [pullback.backward for pullback in made]
+
+    def point(_: Any) -> None:
+        for pullback, (number, count) in places.items():
+            pullback.backward = backwards[number] if count == len(backwards) else None
+
+    return point
 
 
 def capture(f: Callable[[], Any]) -> Capture:

@@ -12,18 +12,17 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
-from parigrad.compiler.plan import Plan
 from parigrad.core.devices import Device
 from parigrad.core.errors import DTypeError, TraceError
 from parigrad.core.modes import modes
 from parigrad.core.trees import Stateful, unflatten
 from parigrad.runtime.queues import lock
 from parigrad.tracing.arguments import CallArguments, TracedArguments, call_of, pass_on_writes
-from parigrad.tracing.calls import abandon, run_first_match, run_traced
-from parigrad.tracing.history import CallHistory, Variant
-from parigrad.tracing.replay import Loaded, Replay
+from parigrad.tracing.cache_miss import NeedsOriginals, trace_and_run
+from parigrad.tracing.calls import run_first_match
+from parigrad.tracing.history import CallHistory
+from parigrad.tracing.replay import Replay
 from parigrad.tracing.trace_cache import TraceCache
-from parigrad.tracing.traced_graph import TracedGraph
 
 _WARNING_PLANS = 8
 _type_of = operator.attrgetter("_node.shape", "_node.dtype", "_node.device")
@@ -36,10 +35,6 @@ def _key_of(leaf: Any) -> Any:
     return id(leaf._identity()) if isinstance(leaf, Stateful) else leaf if type(leaf) in (bool, str) else type(leaf)
 
 
-class _NeedsOriginals(Exception):
-    """The function did something with another library's array that ours cannot do under a trace, such as read it."""
-
-
 class Compiled(Stateful):
     """A function whose traces are replayed for as long as that gives what the function itself would."""
 
@@ -47,7 +42,6 @@ class Compiled(Stateful):
         functools.update_wrapper(self, f, updated=())
         self._function = f
         self._cache = TraceCache()
-        self._latest: tuple[Hashable, list[Variant]] = None, []  # Comparing a signature is quicker than finding it.
         self._plans, self._converts = 0, True
         self._last_planned: dict[str, Any] = {}
 
@@ -83,12 +77,12 @@ class Compiled(Stateful):
             finally:
                 shown.pass_on_changes()
         signature = call.tree, tuple(map(_key_of, call.values[1:])), modes.signature()
-        latest, variants = self._latest
+        latest, variants = self._cache.latest
         if signature != latest:
-            self._latest = _, variants = signature, self._cache.variants.get(signature) or []
+            self._cache.latest = _, variants = signature, self._cache.variants.get(signature) or []
         try:
             result, replay = run_first_match(variants, call.values) or self._trace(call, signature)
-        except _NeedsOriginals as need:
+        except NeedsOriginals as need:
             return self._call_with_originals(call, need.args[0])
         if replay.written_arguments and device is None:
             pass_on_writes(call, replay.written_arguments)
@@ -107,34 +101,10 @@ class Compiled(Stateful):
         return self._cache.histories.get(_history_key(call))
 
     def _trace(self, call: CallArguments, signature: Hashable) -> tuple[Any, Replay]:
-        history, replay = self.history_of(call) or CallHistory(), None
-        trace = history.new_trace()
-        try:
-            trace.run(call)
-            variant = history.variant_of(call, trace, traced := TracedGraph(trace))
-            replay = Replay(traced) if variant is None else variant.replay
-            del traced
-            replay.load(functools.partial(self._loaded, call, history, replay))
-            with lock:
-                self._cache.put_history(_history_key(call), history)
-                if variant is not None:
-                    self._latest = signature, self._cache.put_variant(signature, variant)
-            return run_traced(replay, trace, history), replay
-        except BaseException as error:
-            if isinstance(error, TraceError) and replay is None and call.has_converted and trace.finder.doubt is None:
-                trace.undo(keeps_constants=False)
-                raise _NeedsOriginals(error) from None
-            if replay is None or not replay.has_run:
-                abandon(trace)
-            raise
-        finally:
-            trace.finder.reads.release()
-
-    def _loaded(self, call: CallArguments, history: CallHistory, replay: Replay, plan: Plan) -> Loaded:
-        if not self._cache.has_plan(plan):
-            self._note_plan(call, history)
-        models = [_key_of(leaf) for leaf in call.values if isinstance(leaf, Stateful)]
-        return self._cache.loaded(plan, tuple(models), replay.queue.backend)
+        history = self.history_of(call) or CallHistory()
+        with lock:
+            self._cache.put_history(_history_key(call), history)
+        return trace_and_run(call, signature, self._cache, history, functools.partial(self._note_plan, call, history))
 
     def _note_plan(self, call: CallArguments, history: CallHistory) -> None:
         args, kwargs = unflatten(call.tree, [[_key_of(leaf)] for leaf in call.values[1:]])
@@ -149,7 +119,7 @@ class Compiled(Stateful):
             warnings.warn(
                 f"{getattr(self._function, '__name__', 'a function')} was compiled {_WARNING_PLANS} times, because "
                 f"{cause} keeps changing. Pad changing shapes to a few sizes, and hold changing indices in arrays.",
-                stacklevel=7,
+                stacklevel=8,
             )
 
 

@@ -1,7 +1,6 @@
-"""The pullback that `vjp` gives, and how one outlives the capture in which it was made."""
+"""The pullback that `vjp` gives, and how one outlives the trace in which it was made."""
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from parigrad.arrays.array import Array
@@ -77,22 +76,3 @@ class Pullback(ResidualHolder):
                 "passes again."
             )
         return backward.arrange(backward.pull(backward.seeds_of(cotangent, backward.outputs)))
-
-
-class CapturedPullbacks:
-    """Points the pullbacks from all traces of one capture at the trace that ran last."""
-
-    def __init__(self) -> None:
-        self._places: weakref.WeakKeyDictionary[Pullback, tuple[int, int]] = weakref.WeakKeyDictionary()
-
-    def keep(self, pullbacks: Sequence[Pullback]) -> Callable[[Any], None]:
-        """Call it at the end of a trace, and call what it gives after each run of that trace."""
-        backwards = [None if x.backward is None else x.backward.on_arrays() for x in pullbacks]
-        for number, pullback in enumerate(pullbacks):
-            pullback.is_captured, self._places[pullback] = True, (number, len(backwards))
-
-        def point(_: Any) -> None:
-            for pullback, (number, count) in self._places.items():
-                pullback.backward = backwards[number] if count == len(backwards) else None
-
-        return point
