@@ -196,7 +196,7 @@ def test_only_a_long_encoding_shows_progress(monkeypatch, capsys):
     read(TEXT, report=text_notes.EncodingProgress(Display(as_json=False)))
     assert capsys.readouterr().out == ""
     monkeypatch.setattr(text_notes, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(text_notes, "_LONGEST_PAUSE", 0)
+    monkeypatch.setattr(text_notes, "_MAX_PAUSE_SECONDS", 0)
     size = Path("long.gz").write_bytes(gzip.compress(DATA, 0)) / 1024
     read(Path("long.gz"), report=text_notes.EncodingProgress(Display(as_json=True)))
     output, notes = capsys.readouterr()

@@ -62,14 +62,14 @@ def test_prompts_of_unequal_length_continue_as_if_read_whole(kind, natively):
     model = shared(kind, natively)
     rows_of(model, ["Another text, which must leave nothing behind.", LONG], 3)
     rows = rows_of(model, [LONG, SHORT])
-    assert [(len(row.tokens), row.ending) for row in rows] == [(12, "max_tokens")] * 2
+    assert [(len(row.tokens), row.finish_reason) for row in rows] == [(12, "max_tokens")] * 2
     assert_greedy(model, rows, natively)
 
 
 def test_a_row_stops_when_its_context_is_full_and_the_others_go_on():
     model = shared("own gpt", "cpu")
     rows = rows_of(model, [LONG + "x" * 13, SHORT], 140)
-    assert [(len(row.tokens), row.ending) for row in rows] == [(3, "context"), (140, "max_tokens")]
+    assert [(len(row.tokens), row.finish_reason) for row in rows] == [(3, "context"), (140, "max_tokens")]
     assert_greedy(model, rows, "cpu")
 
 
@@ -77,7 +77,7 @@ def test_a_row_stops_when_its_context_is_full_and_the_others_go_on():
 def test_a_packed_model_generates(kind):
     model = made(kind)
     for slot in model.slots().values():
-        if slot.is_packable and slot.owner.weight.shape[1] % 32 == 0:
+        if slot.is_quantizable and slot.owner.weight.shape[1] % 32 == 0:
             model.set_weight(slot, pg.quantize(slot.owner.weight, "q8_0"))
     assert_greedy(model, rows_of(model, [LONG]), "cpu", slack=0.05)  # Generation rounds activations to 8 bits.
 

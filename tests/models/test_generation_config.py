@@ -13,8 +13,8 @@ from parigrad.cli.main import main
 from parigrad.models import generate, load
 from parigrad.models.generation import Generation
 from parigrad.models.generation_config import options_of
+from parigrad.models.logits_processor import LogitsProcessor
 from parigrad.models.sampling import Sampling, choose
-from parigrad.models.token_rules import TokenRules
 from parigrad.tokenizers.base import ByteTokenizer
 
 PROMPTS = ["the cat and the hat", "Hi"]
@@ -46,7 +46,7 @@ def rows_of(model, config, count=30, **given):
     ids=str,
 )
 def test_the_call_goes_before_the_config_and_that_before_the_defaults(config, given, expected):
-    assert options_of(config, None, **given) == (256, expected, TokenRules(), ())
+    assert options_of(config, None, **given) == (256, expected, LogitsProcessor(), ())
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_limits_leave_these_tokens_in_their_proportions(device, limits, kept):
 
 def test_rules_ban_and_favour_tokens_by_the_text_so_far():
     def bias(config, prompt, new):
-        return options_of(config, None).rules.bias(prompt, new, {0}, 5).tolist()
+        return options_of(config, None).processor.bias(prompt, new, {0}, 5).tolist()
 
     never = -math.inf
     assert bias({"no_repeat_ngram_size": 3}, [1, 2, 3, 2], [4, 1, 2]) == [0, 0, 0, never, 0]

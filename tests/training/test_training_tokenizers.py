@@ -62,7 +62,7 @@ def test_a_new_model_follows_its_tokenizer_and_its_folder_loads(bpe, capsys, who
 
 @pytest.mark.parametrize("separator", ["\n", " ", "。"])
 def test_pieces_give_the_tokens_of_the_whole_text(bpe, monkeypatch, separator):
-    for name, size in {"_SHORTEST_PIECE": 20, "_LONGEST_PIECE": 90, "_BATCH": 200}.items():
+    for name, size in {"_MIN_PIECE": 20, "_MAX_PIECE": 90, "_BATCH": 200}.items():
         monkeypatch.setattr(encoding, name, size)
     monkeypatch.setattr(decoding, "_CHUNK_BYTES", 7)
     Path("text.txt").write_text(text := separator.join((TEXT + PLAIN).split()), encoding="utf-16")

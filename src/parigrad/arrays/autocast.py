@@ -1,4 +1,4 @@
-"""The side of `autocast` that widens. Products narrow their operands, and so hand on values with little range."""
+"""The side of `autocast` that widens. Products run in low precision, and so give values with little range."""
 
 from typing import Any
 

@@ -37,7 +37,7 @@ def autocast(dtype: Any) -> AbstractContextManager[None]:
     """
     dtype = float32 if dtype is None else as_dtype(dtype)
     if dtype is not float32 and dtype not in HALF_FLOATS:
-        raise ArgumentError(f"autocast: cannot narrow to {dtype}. Use bfloat16 or float16, or float32 for none.")
+        raise ArgumentError(f"autocast: cannot compute in {dtype}. Use bfloat16 or float16, or float32 for none.")
     return using_mode("autocast", None if dtype is float32 else dtype)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from parigrad.cli.curve import loss_curve
 from parigrad.core.text import printable
 
-_WIDEST_CURVE = 100
+_MAX_CURVE_WIDTH = 100
 
 
 def show_error(message: str) -> None:
@@ -47,7 +47,7 @@ class Display:
             print("\n" + printable(text, keep="\n") + "\n", file=self._stream, flush=True)
 
     def curve(self, steps: Sequence[int], losses: Sequence[float]) -> None:
-        width = min(shutil.get_terminal_size().columns, _WIDEST_CURVE)
+        width = min(shutil.get_terminal_size().columns, _MAX_CURVE_WIDTH)
         if not self.as_json:
             self.table(loss_curve(steps, losses, width, getattr(sys.stdout, "encoding", None)))
 

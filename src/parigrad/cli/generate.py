@@ -26,7 +26,7 @@ class WeightPrecision(StrEnum):
     float16 = "float16"
 
 
-class Packing(StrEnum):
+class Quantization(StrEnum):
     q8_0 = "q8_0"
     q4_0 = "q4_0"
 
@@ -57,7 +57,7 @@ def generate(
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:N, webgpu or vulkan.", show_default="the best")] = None,
     dtype: Annotated[WeightPrecision | None, Option(help="Of weights and arithmetic.", show_default="float32")] = None,
-    quantize: Annotated[Packing | None, Option(help="Pack the weights as they load.")] = None,
+    quantize: Annotated[Quantization | None, Option(help="Pack the weights as they load.")] = None,
     as_json: Annotated[bool, Option("--json", help="Write one JSON line, with the tokens and the speed.")] = False,
     temperature: Annotated[
         float | None, _sampling("temperature", "0 always takes the best token.", TEMPERATURE)
@@ -96,7 +96,7 @@ def generate(
         if pieces and not as_json:
             print(flush=True)
     (row,) = generation.rows
-    if row.ending == "context":
+    if row.finish_reason == "context":
         print(f"note: stopped because the model's context of {model.context} tokens is full.", file=sys.stderr)
     Display(as_json).record(
         {
@@ -105,6 +105,6 @@ def generate(
             "first_token_seconds": times[0] - start if times else 0.0,
             "tokens_per_second": (len(times) - 1) / (times[-1] - times[0]) if times[1:] else 0.0,
             "prompt_tokens": len(row.prompt),
-            "ending": row.ending,
+            "ending": row.finish_reason,
         }
     )

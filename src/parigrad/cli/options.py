@@ -4,12 +4,14 @@ from pathlib import Path
 
 import typer
 
-_MOST = 2**31 - 1
+_MAX_COUNT = 2**31 - 1
 
 
 def positive_count(value: int | None) -> int | None:
-    if value is not None and not 1 <= value <= _MOST:
-        raise typer.BadParameter(f"{value}. Use a whole number {'of 1 or more' if value < 1 else f'up to {_MOST}'}.")
+    if value is not None and not 1 <= value <= _MAX_COUNT:
+        raise typer.BadParameter(
+            f"{value}. Use a whole number {'of 1 or more' if value < 1 else f'up to {_MAX_COUNT}'}."
+        )
     return value
 
 

@@ -8,7 +8,7 @@ from parigrad.data.corpus import Corpus
 from parigrad.data.text import Text
 from parigrad.data.token_file import TokenFile
 
-_QUIET_SECONDS, _LONGEST_PAUSE = 3, 60
+_QUIET_SECONDS, _MAX_PAUSE_SECONDS = 3, 60
 
 
 class EncodingProgress:
@@ -24,7 +24,7 @@ class EncodingProgress:
         if now < self._due:
             return
         spent = now - self._start
-        self._due = now + min(max(spent / 4, _QUIET_SECONDS), _LONGEST_PAUSE)
+        self._due = now + min(max(spent / 4, _QUIET_SECONDS), _MAX_PAUSE_SECONDS)
         if work == "waiting":
             status = "for another process, which is encoding the same text"
         elif total and 0 < done <= total:

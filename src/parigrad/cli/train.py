@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from parigrad.cli.options import nonempty_path, positive_count
-from parigrad.cli.training_job import Conduct, carry_out
+from parigrad.cli.training_job import RunFlags, run_job
 from parigrad.models import GPTConfig
 from parigrad.training.job import ARCHITECTURES, BATCH, LORA_LR, STEPS, TUNING_BATCH, TUNING_LR, TUNING_STEPS
 
@@ -140,5 +140,5 @@ def train(
     given |= {"model": model, "lora": lora, "layers": layers, "width": width, "heads": heads, "context": context}
     given |= {"steps": steps, "batch": batch, "lr": lr, "seed": seed}
     given |= {"dtype": dtype and dtype.value, "exact": is_exact or None}
-    conduct = Conduct(device, out, save_every, resume, overwrite, shard_optimizer, tensorboard, profile, as_json)
-    carry_out({name: value for name, value in given.items() if value is not None}, conduct)
+    flags = RunFlags(device, out, save_every, resume, overwrite, shard_optimizer, tensorboard, profile, as_json)
+    run_job({name: value for name, value in given.items() if value is not None}, flags)

@@ -41,7 +41,7 @@ _SAMPLE_SECONDS, _PROFILED_STEPS = 10, 10
 
 
 @dataclass(frozen=True)
-class Conduct:
+class RunFlags:
     """The flags that leave the job as it is, and that a checkpoint does not hold."""
 
     device: str | None
@@ -55,14 +55,14 @@ class Conduct:
     as_json: bool
 
 
-def carry_out(given: Mapping[str, Any], conduct: Conduct) -> None:
+def run_job(given: Mapping[str, Any], flags: RunFlags) -> None:
     """`given` has the fields of the job that the command line set."""
     world.init()
-    display, place = Display(conduct.as_json, is_silent=world.rank() > 0), chosen_device(conduct.device)
-    if conduct.tensorboard:
+    display, place = Display(flags.as_json, is_silent=world.rank() > 0), chosen_device(flags.device)
+    if flags.tensorboard:
         require_tensorboard()
     with ExitStack() as stack:
-        folder, start, job = on_first_rank(lambda: _opened(stack, given, conduct, display))
+        folder, start, job = on_first_rank(lambda: _opened(stack, given, flags, display))
         if job.batch < world.world_size():
             raise ArgumentError(
                 f"--batch {job.batch} is for all {world.world_size()} ranks together, and leaves some with nothing. "
@@ -75,8 +75,8 @@ def carry_out(given: Mapping[str, Any], conduct: Conduct) -> None:
             text = _text(job, folder, TEXT_VERSION if start is None else start.text_version)
             if text.stored_bytes is None and world.world_size() > 1:  # Only one would get it, and the rest wait.
                 raise ArgumentError("several ranks cannot read one pipe. Save the text as a file, and name that.")
-            run, about = (_fine_tuning if job.is_fine_tuning else _new_run)(job, text, place, conduct, display)
-            if len(set(world.gather(run.corpus.fingerprint))) > 1:
+            run, about = (_fine_tuning if job.is_fine_tuning else _new_run)(job, text, place, flags, display)
+            if len(set(world.all_gather_object(run.corpus.fingerprint))) > 1:
                 raise FileError("the ranks read different text. Give each the same files.")
             saver = Saver(run, folder, start)
             ranks = f", {world.world_size()} ranks" * (world.world_size() > 1)
@@ -86,14 +86,14 @@ def carry_out(given: Mapping[str, Any], conduct: Conduct) -> None:
             display.note("model", about)
             if start is not None:
                 display.note("resumed", f"at step {start.step}, from {start.path}")
-            elif conduct.resume:
+            elif flags.resume:
                 display.note("warning", f"{folder} has no checkpoint yet, so the run starts at step 1")
             elif model_folder.holds_model(folder):
                 display.note("warning", f"saving will replace the model in {folder}")
-            log = on_first_rank(lambda: _open_log(stack, saver, conduct.tensorboard), shares=False)
+            log = on_first_rank(lambda: _open_log(stack, saver, flags.tensorboard), shares=False)
             printer = stack.enter_context(closing(StepPrinter(request := StopRequest())))
             try:
-                _train(run, saver, request, printer, log, conduct, display)
+                _train(run, saver, request, printer, log, flags, display)
             except KeyboardInterrupt as stop:
                 number = stop.number if isinstance(stop, Stopped) else signal.SIGINT
                 if not display.is_silent:
@@ -104,19 +104,19 @@ def carry_out(given: Mapping[str, Any], conduct: Conduct) -> None:
 
 
 def _opened(
-    stack: ExitStack, given: Mapping[str, Any], conduct: Conduct, display: Display
+    stack: ExitStack, given: Mapping[str, Any], flags: RunFlags, display: Display
 ) -> tuple[Path, Checkpoint | None, Job]:
-    stem, folder = given.get("model", "gpt") if given.get("model", "gpt") in ARCHITECTURES else "tuned", conduct.out
-    if conduct.resume and folder is None:
+    stem, folder = given.get("model", "gpt") if given.get("model", "gpt") in ARCHITECTURES else "tuned", flags.out
+    if flags.resume and folder is None:
         folder = run_folder.latest(stem if "model" in given else None)
     folder = stack.enter_context(run_folder.claimed(folder, stem))
-    start = checkpoints.newest(folder, partial(display.note, "warning")) if conduct.resume else None
+    start = checkpoints.newest(folder, partial(display.note, "warning")) if flags.resume else None
     job, changes = (Job.new(given), []) if start is None else Job.resumed(start.record["job"], given, start.path)
     if fault := job.fault():
         raise typer.BadParameter(fault[1], param_hint=f"'--{fault[0]}'")
     if start is not None and job.steps < start.step:
         raise ArgumentError(f"--steps is the total, and {start.path} is past {job.steps}. Use {start.step} or more.")
-    run_folder.check_use(folder, job.saves_tokenizer, conduct.resume, conduct.overwrite)
+    run_folder.check_use(folder, job.saves_tokenizer, flags.resume, flags.overwrite)
     if changes:
         display.note("warning", f"changed {', '.join(changes)}, so the result will differ from an unbroken run's")
     return folder, start, job
@@ -130,23 +130,23 @@ def _text(job: Job, folder: Path, version: int) -> Text:
     return read_text([Path(name) for name in job.text], leave_out, job.text_field, version, run_folder.made_by_a_run)
 
 
-def _new_run(job: Job, text: Text, place: Device, conduct: Conduct, display: Display) -> tuple[Run, str]:
+def _new_run(job: Job, text: Text, place: Device, flags: RunFlags, display: Display) -> tuple[Run, str]:
     tokenizer = chosen_tokenizer(job.tokenizer)
     # First, so that a model that cannot fit is refused before a long encoding.
     model = new_model(sizes := job.sizes(tokenizer.vocabulary), job, place)
     unit = "byte" if isinstance(tokenizer, ByteTokenizer) else "token"
     corpus = Corpus(encoded(text, tokenizer, EncodingProgress(display)), sizes.context, unit)
-    run = Run(job, corpus, place, model, tokenizer, conduct.shard_optimizer)
+    run = Run(job, corpus, place, model, tokenizer, flags.shard_optimizer)
     shape = f"{sizes.layers} layers, width {sizes.width}, {sizes.heads} heads, context {sizes.context}"
     return run, f"{_trained(run):,} parameters: {shape}"
 
 
-def _fine_tuning(job: Job, text: Text, place: Device, conduct: Conduct, display: Display) -> tuple[Run, str]:
+def _fine_tuning(job: Job, text: Text, place: Device, flags: RunFlags, display: Display) -> tuple[Run, str]:
     from parigrad.training.fine_tuning import FineTuning, tokenized
 
     model, tokenizer = load(job.model, place)
     corpus = tokenized(text, model, tokenizer, job.context, EncodingProgress(display))
-    run = FineTuning(job, corpus, place, model, tokenizer, conduct.shard_optimizer)
+    run = FineTuning(job, corpus, place, model, tokenizer, flags.shard_optimizer)
     trained = f"LoRA of rank {job.lora} trains {_trained(run):,} more" if job.lora else "all trained"
     return run, f"{job.model}, {run.size:,} parameters, {trained}; context {run.corpus.context}"
 
@@ -172,7 +172,7 @@ def _train(
     request: StopRequest,
     printer: StepPrinter,
     log: RunLog | None,
-    conduct: Conduct,
+    flags: RunFlags,
     display: Display,
 ) -> None:
     def save() -> str:
@@ -184,7 +184,7 @@ def _train(
         request.is_patient = world.world_size() > 1  # Alone, it has nothing to lose before the first step ends.
         if run.job.is_fine_tuning and saver.initial_loss is None:
             saver.initial_loss = run.held_out_loss()
-        _take_steps(run, saver.folder, save, request, printer, log, conduct, display)
+        _take_steps(run, saver.folder, save, request, printer, log, flags, display)
         loss = run.held_out_loss()
         digest = save()
     if request.number is not None:
@@ -212,19 +212,19 @@ def _take_steps(
     request: StopRequest,
     printer: StepPrinter,
     log: RunLog | None,
-    conduct: Conduct,
+    flags: RunFlags,
     display: Display,
 ) -> None:
     is_stopping, done = False, run.trainer.global_step
     # Not the first step, which pays for cold memory, unless it is the only one.
     profiled = range(min(done + 2, run.job.steps), run.job.steps + 1)[:_PROFILED_STEPS]
-    kernels = profile() if conduct.profile and not display.is_silent else None
+    kernels = profile() if flags.profile and not display.is_silent else None
 
     def pauses(step: int) -> bool:
         nonlocal is_stopping
         request.is_patient = True
         is_stopping = world.any_rank(request.number is not None)
-        return is_stopping or (conduct.save_every is not None and step % conduct.save_every == 0)
+        return is_stopping or (flags.save_every is not None and step % flags.save_every == 0)
 
     def watched(step: int) -> Any:
         return kernels if kernels is not None and step in profiled else nullcontext()

@@ -1,4 +1,4 @@
-"""Turns a stream of text into runs of tokens, a bounded piece at a time."""
+"""Turns a stream of text into arrays of tokens, a bounded piece at a time."""
 
 import codecs
 import hashlib
@@ -13,7 +13,7 @@ from parigrad.tokenizers.base import ByteTokenizer, FastTokenizer, Tokenizer, to
 
 _BLANK_LINE = "\n\n"
 # In characters. `tokenizers` takes a hundred times a text's size, and gives each piece of a batch to one core.
-_SHORTEST_PIECE, _LONGEST_PIECE, _BATCH = 1 << 16, 1 << 18, 1 << 19
+_MIN_PIECE, _MAX_PIECE, _BATCH = 1 << 16, 1 << 18, 1 << 19
 _MAX_BATCHED_PIECES = 1 << 12
 # The best first. No token spans the end of a word that ends a line, and hardly any that of another word.
 _CUTS = [re.compile(rf"[^\W_](?={after})") for after in (r"\n", " ", r"\W")]
@@ -27,7 +27,7 @@ class Encoder:
         description = type(tokenizer).__name__, self.end, tokenizer.files()
         self.identity = hashlib.sha256(ascii(description).encode()).hexdigest()
 
-    def runs(self, chunks: Iterable[bytes | None]) -> Iterator[np.ndarray]:
+    def encode(self, chunks: Iterable[bytes | None]) -> Iterator[np.ndarray]:
         """`None` ends a document, with the end token or else a blank line."""
         chunks = _without_empty_documents(chunks)
         if self.end is None:
@@ -68,7 +68,7 @@ def _joined(chunks: Iterable[bytes | None]) -> Iterator[bytearray]:
     held = bytearray()
     for chunk in chunks:
         held += chunk or b""
-        if len(held) >= _SHORTEST_PIECE:
+        if len(held) >= _MIN_PIECE:
             yield held
             held = bytearray()
     yield held
@@ -79,7 +79,7 @@ def _pieces(chunks: Iterable[bytes | None]) -> Iterator[str | None]:
     decoder, held = codecs.getincrementaldecoder("utf-8")(), ""
     for chunk in itertools.chain(chunks, [b""]):
         held += decoder.decode(chunk or b"")
-        while len(held) > (_LONGEST_PIECE if chunk else 0):
+        while len(held) > (_MAX_PIECE if chunk else 0):
             cut = _first_cut(held)
             yield held[:cut]
             held = held[cut:]
@@ -88,9 +88,9 @@ def _pieces(chunks: Iterable[bytes | None]) -> Iterator[str | None]:
 
 
 def _first_cut(text: str) -> int:
-    patterns = _CUTS if len(text) > _LONGEST_PIECE else _CUTS[:1]
-    matches = (pattern.search(text, _SHORTEST_PIECE, _LONGEST_PIECE) for pattern in patterns)
-    return next((match.end() for match in matches if match), _LONGEST_PIECE)
+    patterns = _CUTS if len(text) > _MAX_PIECE else _CUTS[:1]
+    matches = (pattern.search(text, _MIN_PIECE, _MAX_PIECE) for pattern in patterns)
+    return next((match.end() for match in matches if match), _MAX_PIECE)
 
 
 def _batched(pieces: Iterable[str | None]) -> Iterator[list[str | None]]:

@@ -10,7 +10,7 @@ from parigrad.data.documents import DocumentSource, opened, plain
 from parigrad.data.formats import Format, NoDocumentsError
 from parigrad.data.text import Text, TextFile, unused_field
 
-_PROGRESS_BYTES, _LONGEST_REASON = 1 << 18, 2000
+_PROGRESS_BYTES, _MAX_REASON_LENGTH = 1 << 18, 2000
 _PLAINLY_TEXT = (".txt", ".text", ".md", ".markdown", ".rst")
 
 
@@ -73,7 +73,7 @@ class Reading:
             self.tally.binary_files += 1
             return
         if self._first_skip is None:
-            self._first_skip, self.tally.why_other_records = reason, str(reason)[:_LONGEST_REASON]
+            self._first_skip, self.tally.why_other_records = reason, str(reason)[:_MAX_REASON_LENGTH]
         self.tally.other_records += 1
 
     def _chunks_of(self, source: DocumentSource, place: int, start: int, ends_last: bool) -> Iterator[bytes | None]:

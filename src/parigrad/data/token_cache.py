@@ -56,7 +56,7 @@ def encoded(text: Text, tokenizer: Tokenizer, report: Report = unreported, ends_
                     reported = progress
                 yield chunk
 
-        return token_file.write(file, encoder.runs(chunks()), encoder.dtype, reading.tally, key)
+        return token_file.write(file, encoder.encode(chunks()), encoder.dtype, reading.tally, key)
 
     if text.stored_bytes is not None:
         if text.version == 1 and (tokens := _first_version_entry(text, encoder, report)) is not None:

@@ -17,7 +17,7 @@ import numpy as np
 from parigrad.core.errors import FileError
 from parigrad.data.reading import Tally
 
-_DIGEST_BYTES, _LENGTH_BYTES, _LONGEST_DESCRIPTION = 32, 4, 1 << 16
+_DIGEST_BYTES, _LENGTH_BYTES, _MAX_DESCRIPTION_BYTES = 32, 4, 1 << 16
 _CHECKED_BYTES = 1 << 20
 _WINDOWS_A_MAP = 8  # Touching one byte can make 2 MB resident, until the map is dropped.
 
@@ -53,13 +53,13 @@ class TokenFile:
         return np.ndarray((self._count - length + 1, length), self.dtype, mapped, strides=(size, size))
 
 
-def write(file: IO[bytes], runs: Iterable[np.ndarray], dtype: np.dtype, tally: Tally, key: str) -> dict[str, Any]:
-    """Gives the description. `tally` is read once the runs have ended."""
+def write(file: IO[bytes], chunks: Iterable[np.ndarray], dtype: np.dtype, tally: Tally, key: str) -> dict[str, Any]:
+    """Gives the description. `tally` is read once the chunks have ended."""
     digest, count, largest = hashlib.sha256(), 0, 0
-    for run in runs:
-        file.write(run.data)
-        digest.update(run.data)
-        count, largest = count + len(run), max(largest, int(run.max(initial=0)))
+    for chunk in chunks:
+        file.write(chunk.data)
+        digest.update(chunk.data)
+        count, largest = count + len(chunk), max(largest, int(chunk.max(initial=0)))
     description = {"key": key, "dtype": dtype.str, "count": count, "largest": largest}
     description |= {"fingerprint": digest.hexdigest(), "tally": asdict(tally)}
     stored = json.dumps(description).encode()
@@ -71,7 +71,7 @@ def write(file: IO[bytes], runs: Iterable[np.ndarray], dtype: np.dtype, tally: T
 def checked_description(file: IO[bytes], key: str, report: Callable[[int, int], None]) -> dict[str, Any] | None:
     """`None` unless the file was written with this key, and every byte is still as it was."""
     size = file.seek(0, os.SEEK_END)
-    file.seek(max(size - _LONGEST_DESCRIPTION, 0))
+    file.seek(max(size - _MAX_DESCRIPTION_BYTES, 0))
     tail = file.read()
     length, tail = int.from_bytes(tail[-_LENGTH_BYTES:], "little"), tail[:-_LENGTH_BYTES]
     stored = tail[-length - _DIGEST_BYTES : -_DIGEST_BYTES]

@@ -1,4 +1,4 @@
-"""Several processes, or ranks, that an MPI launcher started, and the exchange of arrays among them."""
+"""Several processes, or ranks, that an MPI launcher started, and the collectives among them."""
 
 from typing import TYPE_CHECKING
 

@@ -11,13 +11,13 @@ from parigrad.core.dtypes import is_complex, is_inexact, uint8
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from parigrad.core.shapes import Shape
 from parigrad.distributed import world
-from parigrad.distributed.exchange import Kind, exchanged, keep_in_trace
+from parigrad.distributed.collective_call import Kind, keep_in_trace, run_collective
 from parigrad.graph.op import Node, constant
 from parigrad.ops.complex import FROM_PAIRS, PAIRS
 
 BUCKET_BYTES = 25 << 20
 _MIN_BUCKET_BYTES = 1 << 20
-_MIN_BUCKETS = 4  # The exchange of the last has nothing to hide behind.
+_MIN_BUCKETS = 4  # The collective of the last has nothing to hide behind.
 _OPS = "sum", "mean", "max", "min"
 
 
@@ -36,14 +36,14 @@ def reduce_scatter(x: Any, op: str = "sum") -> Array:
 
 def all_gather(x: Any) -> Array:
     """All ranks' arrays, joined along the first axis in the order of the ranks. Scalars give a vector."""
-    return Array(_alone("all_gather", as_node(x)))
+    return Array(_unbucketed("all_gather", as_node(x)))
 
 
 def broadcast(x: Any, root: int = 0) -> Array:
     """The array of rank `root`. The others pass any of the same shape and dtype."""
     if not hasattr(root, "__index__") or not 0 <= operator.index(root) < world.world_size():
         raise ArgumentError(f"broadcast: root must be a rank, from 0 to {world.world_size() - 1}, not {root!r}.")
-    return Array(_alone("broadcast", as_node(x), root=operator.index(root)))
+    return Array(_unbucketed("broadcast", as_node(x), root=operator.index(root)))
 
 
 def _reduced(kind: Kind, x: Node, op: str) -> Array:
@@ -53,7 +53,7 @@ def _reduced(kind: Kind, x: Node, op: str) -> Array:
         raise DTypeError(f"{kind}: the mean of {x.dtype} is not {x.dtype}. Cast it to a float first.")
     if op in ("max", "min") and is_complex(x.dtype):
         raise DTypeError(f"{kind}: complex numbers have no {op}. Apply it to pg.abs(x).")
-    total = _alone(kind, x.wide(), op="sum" if op == "mean" else op)
+    total = _unbucketed(kind, x.wide(), op="sum" if op == "mean" else op)
     return Array((total / world.world_size() if op == "mean" else total).astype(x.dtype))
 
 
@@ -63,14 +63,14 @@ def _result_shape(kind: Kind, shape: Shape) -> Shape:
     return (shape[0] // world.world_size(), *shape[1:]) if kind == "reduce_scatter" else shape
 
 
-def _alone(kind: Kind, x: Node, **settings: Any) -> Node:
+def _unbucketed(kind: Kind, x: Node, **settings: Any) -> Node:
     if active.mappings:
         raise TraceError(f"{kind} cannot run under vmap or scan. Call it on their result.")
-    if not world.exchanges():
+    if not world.runs_collectives():
         return x.reshape(_result_shape(kind, x.shape))
     # Of an empty array too, the ranks must find out whether they agree.
     sent = _real(x) if x.size else constant(0, uint8, x.device).broadcast_to((world.world_size(),))
-    (flat,) = exchanged(kind, f"of {x.type}", [sent], **settings)
+    (flat,) = run_collective(kind, f"of {x.type}", [sent], **settings)
     keep_in_trace(flat)
     return _restored(kind, flat, x) if x.size else x.filled(0, _result_shape(kind, x.shape))
 
@@ -100,9 +100,9 @@ def _buckets(arrays: Mapping[str, Node]) -> Iterator[dict[str, Node]]:
 
 
 def in_buckets(kind: Kind, purpose: str, arrays: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
-    """Sums, gathers, or broadcasts from rank 0, many arrays in few exchanges. Empty arrays are left out."""
+    """Sums, gathers, or broadcasts from rank 0, many arrays in few collectives. Empty arrays are left out."""
     for bucket in _buckets({name: x._value for name, x in arrays.items() if x.size}):
         subject = f"of {purpose}: " + ", ".join(f"{name} {x.type}" for name, x in bucket.items())
         sent = [_real(x) for x in bucket.values()]
-        for (name, x), flat in zip(bucket.items(), exchanged(kind, subject, sent), strict=True):
+        for (name, x), flat in zip(bucket.items(), run_collective(kind, subject, sent), strict=True):
             yield name, Array(_restored(kind, flat, x))

@@ -41,16 +41,16 @@ def from_metadata(path: Path, metadata: Mapping[str, str] | None, names: Iterabl
 
 
 def checked(
-    path: Path, name: str, expected: int | None, dtype: DType, shape: Shape, runs: Iterable[np.ndarray]
+    path: Path, name: str, expected: int | None, dtype: DType, shape: Shape, chunks: Iterable[np.ndarray]
 ) -> Iterator[np.ndarray]:
     """Passes on the parts of one array. If they are damaged, it raises in place of the last."""
     found, left = _of_type(dtype, shape), int(np.prod(shape))
-    for run in runs:
+    for chunk in chunks:
         if expected is not None:
-            found, left = zlib.crc32(bytes_of(run).data, found), left - run.size
+            found, left = zlib.crc32(bytes_of(chunk).data, found), left - chunk.size
             if left <= 0 and found != expected:
                 raise _damage(path, f"{name!r} does not match its checksum")
-        yield run
+        yield chunk
 
 
 def _damage(path: Path, what: str) -> FileError:

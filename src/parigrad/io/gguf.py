@@ -27,8 +27,8 @@ _PLAIN = {
 }  # fmt: skip
 _TYPE_NAMES = {kind.value: kind.name for kind in TensorType}
 # Far beyond any real file. They keep a corrupt count in a large file from filling memory.
-_MAX_ENTRIES, _MAX_ITEMS, _LONGEST_TEXT, _MAX_AXES, _DEEPEST = 1 << 16, 1 << 22, 1 << 26, 4, 4
-_RUN_BYTES = 1 << 20
+_MAX_ENTRIES, _MAX_ITEMS, _MAX_TEXT_BYTES, _MAX_AXES, _MAX_NESTING = 1 << 16, 1 << 22, 1 << 26, 4, 4
+_CHUNK_BYTES = 1 << 20
 
 
 class GgufTensor(NamedTuple):
@@ -53,9 +53,9 @@ class GgufTensor(NamedTuple):
     def read(self) -> np.ndarray:
         return self._part(0, self.nbytes).reshape(self.stored_shape)
 
-    def runs(self) -> Iterator[np.ndarray]:
+    def chunks(self) -> Iterator[np.ndarray]:
         """The same elements, flat, about a megabyte of whole blocks and words at a time."""
-        step = round_up(_RUN_BYTES, 8 * FORMATS[self.format].nbytes if self.format else 8)
+        step = round_up(_CHUNK_BYTES, 8 * FORMATS[self.format].nbytes if self.format else 8)
         return (self._part(at, min(step, self.nbytes - at)) for at in range(0, self.nbytes, step))
 
     def _part(self, offset: int, nbytes: int) -> np.ndarray:
@@ -102,7 +102,7 @@ class _GgufHeader:
         return count
 
     def text(self) -> str:
-        return self.take(self.count("bytes of text", _LONGEST_TEXT, 1)).decode(errors="replace")
+        return self.take(self.count("bytes of text", _MAX_TEXT_BYTES, 1)).decode(errors="replace")
 
     def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
         if kind in _SCALARS:
@@ -111,7 +111,7 @@ class _GgufHeader:
             return [self.text() for _ in range(count)]
         if kind != ValueType.ARRAY:
             self.refuse(f"a value has the unknown type {kind}")
-        if depth == _DEEPEST:
+        if depth == _MAX_NESTING:
             self.refuse("its lists nest too deeply")
         return [self.values(self.number(4), self.count("items", _MAX_ITEMS, 1), depth + 1) for _ in range(count)]
 

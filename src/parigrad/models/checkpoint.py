@@ -10,7 +10,7 @@ from parigrad.tokenizers.base import Tokenizer
 
 
 class StoredTensor(NamedTuple):
-    """`read` gives the values, whole or in consecutive runs of whole words.
+    """`read` gives the values, whole or in consecutive chunks of whole words.
 
     With a block `format`, it gives uint8 [..., bytes in a row], and `shape` is still that of the values.
     """

@@ -1,4 +1,4 @@
-"""The device's side of generation: one compiled call reads a chunk of the prompts, and one makes each token."""
+"""The device's side of generation: one compiled call prefills a chunk of the prompts, and one decodes each token."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,7 +23,7 @@ from parigrad.models.sampling import Sampling, choose
 from parigrad.tracing.tracked import attributes_of
 from parigrad.transforms.compile import compile
 
-# Prompts are read in chunks of one size, so that their lengths decide no shape. A short one pays for a whole chunk.
+# Prefill takes chunks of one size, so that a prompt's length decides no shape. A short one pays for a whole chunk.
 _CPU_CHUNK, _GPU_CHUNK = 64, 128
 _MIN_CAPACITY, _CAPACITY_GROWTH = 2048, 4
 
@@ -62,7 +62,7 @@ class Decoder(Stateful):
         self._position, self._token = zeros(batch, int32, device=device), zeros(batch, int64, device=device)
         self._key = zeros(2, uint32, device=device)
         self._seen = zeros((batch, model.vocabulary), bool, device=device)
-        self._begin, self._read = compile(self.begin), compile(self.read_chunk)
+        self._begin, self._prefill_chunk = compile(self.begin), compile(self.read_chunk)
         self._step: tuple[Sampling, Callable[..., Array]] | None = None
         self._precision: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -90,9 +90,9 @@ class Decoder(Stateful):
         return token
 
     def prefill(self, prompts: Sequence[Sequence[int]], key: Array | None = None) -> None:
-        """Starts afresh, and reads all but each prompt's last token, which the first step takes."""
-        is_packed = any(isinstance(vars(module).get("weight"), Quantized) for module in self.model.modules())
-        self._precision = partial(matmul_precision, "int8") if is_packed else nullcontext
+        """Starts afresh, and prefills all but each prompt's last token, which the first step takes."""
+        is_quantized = any(isinstance(vars(module).get("weight"), Quantized) for module in self.model.modules())
+        self._precision = partial(matmul_precision, "int8") if is_quantized else nullcontext
         key = random.key(0, device=self.device) if key is None else key
         self._begin(asarray([prompt[-1] for prompt in prompts], int64, device=self.device), key)
         lengths = np.array([len(prompt) - 1 for prompt in prompts], int32)
@@ -104,7 +104,7 @@ class Decoder(Stateful):
         for start in range(0, padded.shape[1], self.chunk):
             chunk = padded[:, start : start + self.chunk], np.clip(lengths - start, 0, self.chunk)
             with self._precision():
-                self._read(*(asarray(values, device=self.device) for values in chunk))
+                self._prefill_chunk(*(asarray(values, device=self.device) for values in chunk))
 
     def step(self, sampling: Sampling, bias: np.ndarray | None = None) -> Array:
         """Submits the work of one token for each row, and does not wait for it."""
@@ -124,14 +124,14 @@ class Decoder(Stateful):
             yield np.asarray(current).tolist()
 
 
-class _Spare:
+class _DecoderCache:
     """Keeps a model's last decoder with the model. A copy of the model starts without one."""
 
     def __init__(self) -> None:
         self.decoders: list[Decoder] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Spare, ()
+        return _DecoderCache, ()
 
 
 def _types(states: Sequence[State]) -> list[Any]:
@@ -141,7 +141,7 @@ def _types(states: Sequence[State]) -> list[Any]:
 @contextmanager
 def borrowed_decoder(model: Any, batch: int, length: int) -> Iterator[Decoder]:
     """The model's last decoder if it is idle and fits, with all that it has compiled; or else a new one."""
-    spare = attributes_of(model).setdefault("_spare_decoder", _Spare()).decoders
+    spare = attributes_of(model).setdefault("_spare_decoder", _DecoderCache()).decoders
     capacity, decoder = capacity_for(model, length), None
     try:
         decoder = spare.pop()

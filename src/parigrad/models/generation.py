@@ -11,13 +11,13 @@ from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.shapes import as_integer
 from parigrad.models.decoder import LanguageModel, borrowed_decoder
 from parigrad.models.generation_config import options_of
+from parigrad.models.logits_processor import LogitsProcessor
 from parigrad.models.sampling import Sampling
-from parigrad.models.token_rules import TokenRules
 from parigrad.tokenizers.base import Messages, Tokenizer
 
 Prompt = str | Messages
-Ending = Literal["stop", "max_tokens", "context"]
-_NO_RULES = TokenRules()
+FinishReason = Literal["stop", "max_tokens", "context"]
+_NO_PROCESSING = LogitsProcessor()
 
 
 def _is_chat(prompt: Any) -> bool:
@@ -57,31 +57,31 @@ class Continuation:
     """What one prompt has led to so far. A stop token is left out of `tokens`, and a stop text out of the text."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: list[int], most: int, context: int | None, stops: Sequence[str | int]
+        self, tokenizer: Tokenizer, prompt: list[int], max_tokens: int, context: int | None, stops: Sequence[str | int]
     ) -> None:
         self.prompt, self.tokens = prompt, list[int]()
         # The last token is only written, so it needs no place in the context.
-        self.most = most if context is None else min(most, context + 1 - len(prompt))
-        self._limit: Ending = "max_tokens" if self.most == most else "context"
-        self.ending: Ending | None = None if most else self._limit
+        self.max_tokens = max_tokens if context is None else min(max_tokens, context + 1 - len(prompt))
+        self._limit: FinishReason = "max_tokens" if self.max_tokens == max_tokens else "context"
+        self.finish_reason: FinishReason | None = None if max_tokens else self._limit
         self._stream, self._held = tokenizer.stream(prompt), ""
         self._stop_tokens = {stop for stop in stops if not isinstance(stop, str)}
         self._stop_texts = [stop for stop in stops if isinstance(stop, str)]
 
     def add(self, token: int) -> str:
         """The text that can now be shown."""
-        if self.ending:
+        if self.finish_reason:
             return ""
         if token in self._stop_tokens:
-            self.ending = "stop"
+            self.finish_reason = "stop"
         else:
             self.tokens.append(token)
             self._held += self._stream.add(token)
-            self.ending = self._limit if len(self.tokens) == self.most else None
-        text = self._held + (self._stream.finish() if self.ending else "")
+            self.finish_reason = self._limit if len(self.tokens) == self.max_tokens else None
+        text = self._held + (self._stream.finish() if self.finish_reason else "")
         if places := [place for stop in self._stop_texts if (place := text.find(stop)) >= 0]:
-            text, self.ending = text[: min(places)], "stop"
-        end = len(text) if self.ending else self._start_of_possible_stop(text)
+            text, self.finish_reason = text[: min(places)], "stop"
+        end = len(text) if self.finish_reason else self._start_of_possible_stop(text)
         self._held = text[end:]
         return text[:end]
 
@@ -103,7 +103,7 @@ class Generation:
         seed: int | None = None,
         stop: str | int | Iterable[str | int] = (),
         raw: bool = False,
-        rules: TokenRules = _NO_RULES,
+        processor: LogitsProcessor = _NO_PROCESSING,
         stop_texts: Iterable[str] = (),
     ) -> None:
         if not hasattr(model, "new_states") or not isinstance(tokenizer, Tokenizer):
@@ -118,7 +118,12 @@ class Generation:
         stops += [*tokenizer.stop_tokens, *stop_texts]
         if "" in stops:
             raise ArgumentError("an empty stop text would end the text before it starts. Leave it out.")
-        self._model, self._sampling, self._rules, self._ends = model, sampling, rules, tokenizer.stop_tokens
+        self._model, self._sampling, self._processor, self._eos_tokens = (
+            model,
+            sampling,
+            processor,
+            tokenizer.stop_tokens,
+        )
         self._seed = None if seed is None else as_integer(seed, "seed")
         self.rows: list[Continuation] = []
         for prompt in prompts:
@@ -140,27 +145,31 @@ class Generation:
     ) -> Self:
         """What is None comes from `config`, which by default is the model's own."""
         config = getattr(model, "generation_config", {}) if config is None else config
-        most, chosen, rules, stop_texts = options_of(config, max_tokens, **sampling)
-        return cls(model, tokenizer, prompts, most, chosen, seed, stop, raw, rules, stop_texts)
+        max_tokens, chosen, processor, stop_texts = options_of(config, max_tokens, **sampling)
+        return cls(model, tokenizer, prompts, max_tokens, chosen, seed, stop, raw, processor, stop_texts)
 
     def _bias(self) -> np.ndarray:
-        return np.stack([self._rules.bias(x.prompt, x.tokens, self._ends, self._model.vocabulary) for x in self.rows])
+        return np.stack(
+            [self._processor.bias(x.prompt, x.tokens, self._eos_tokens, self._model.vocabulary) for x in self.rows]
+        )
 
     def steps(self) -> Generator[list[str], None, None]:
         """For each token, the new text of each row."""
         rows = self.rows
-        if all(row.ending for row in rows):
+        if all(row.finish_reason for row in rows):
             return
-        with borrowed_decoder(self._model, len(rows), max(len(row.prompt) + row.most - 1 for row in rows)) as decoder:
+        with borrowed_decoder(
+            self._model, len(rows), max(len(row.prompt) + row.max_tokens - 1 for row in rows)
+        ) as decoder:
             if self._seed is None and self._sampling.temperature:
                 key = random.bits((2,), device=decoder.device)
             else:
                 key = random.key(self._seed or 0, device=decoder.device)
             decoder.prefill([row.prompt for row in rows], key)
-            bias = None if self._rules == _NO_RULES else self._bias
-            for tokens in decoder.tokens(self._sampling, max(row.most for row in rows), bias):
+            bias = None if self._processor == _NO_PROCESSING else self._bias
+            for tokens in decoder.tokens(self._sampling, max(row.max_tokens for row in rows), bias):
                 yield [row.add(token) for row, token in zip(rows, tokens, strict=True)]
-                if all(row.ending for row in rows):
+                if all(row.finish_reason for row in rows):
                     return
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from parigrad.core.errors import ArgumentError, DTypeError, Error
 from parigrad.io.hub import GENERATION_CONFIG
+from parigrad.models.logits_processor import LogitsProcessor
 from parigrad.models.sampling import Sampling, checked
-from parigrad.models.token_rules import TokenRules
 
 MAX_TOKENS, TEMPERATURE = 256, 0.7
 # Settings that would change the text and that we lack, each with the value at which it does nothing.
@@ -21,7 +21,7 @@ _UNSUPPORTED = {
     "penalty_last_n": -1,
 }
 NAMES = frozenset(
-    (*Sampling._fields, *TokenRules._fields, *_UNSUPPORTED)
+    (*Sampling._fields, *LogitsProcessor._fields, *_UNSUPPORTED)
     + ("do_sample", "max_new_tokens", "stop_strings", "suppress_tokens", "bad_words_ids")
 )
 # Older libraries wrote their own defaults into every config.json.
@@ -29,10 +29,10 @@ _WRITTEN_BY_DEFAULT = {"do_sample": False, "temperature": 1, "top_k": 50}
 _CURE = "Correct it there, or pass generation_config={} (--ignore-generation-config)."
 
 
-class Options(NamedTuple):
+class GenerationOptions(NamedTuple):
     max_tokens: int
     sampling: Sampling
-    rules: TokenRules
+    processor: LogitsProcessor
     stop_texts: tuple[str, ...]
 
 
@@ -41,7 +41,7 @@ def within_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in config.items() if name in NAMES and x not in (None, _WRITTEN_BY_DEFAULT.get(name))}
 
 
-def options_of(config: Mapping[str, Any], max_tokens: int | None, **given: Any) -> Options:
+def options_of(config: Mapping[str, Any], max_tokens: int | None, **given: Any) -> GenerationOptions:
     """What the call gives goes before the config. `given` has fields of `Sampling`, and None for those left out."""
     if not isinstance(config, Mapping):
         raise DTypeError(f"generation_config cannot be a {type(config).__name__}. Pass a dict of settings.")
@@ -69,7 +69,7 @@ def options_of(config: Mapping[str, Any], max_tokens: int | None, **given: Any) 
         fields["temperature"] = 0
     sampling = Sampling(1.0 if samples else TEMPERATURE)._replace(**fields)
     banned = [*read("bad_words_ids", _each(_sequence), ()), *((x,) for x in read("suppress_tokens", _each(_count), ()))]
-    rules = TokenRules(
+    processor = LogitsProcessor(
         (*read("sequence_bias", _each(_biased), ()), *((sequence, -math.inf) for sequence in banned)),
         read("begin_suppress_tokens", _each(_count), ()),
         read("no_repeat_ngram_size", _count, 0),
@@ -78,10 +78,10 @@ def options_of(config: Mapping[str, Any], max_tokens: int | None, **given: Any) 
         read("presence_penalty", _finite, 0),
         read("frequency_penalty", _finite, 0),
     )
-    return Options(
+    return GenerationOptions(
         read("max_new_tokens", _count, MAX_TOKENS) if max_tokens is None else max_tokens,
         sampling if sampling.temperature else Sampling(repetition_penalty=sampling.repetition_penalty),
-        rules,
+        processor,
         read("stop_strings", lambda texts: _each(_text)([texts] if isinstance(texts, str) else texts), ()),
     )
 

@@ -9,7 +9,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.elementwise import minimum
 from parigrad.arrays.manipulation import split
 from parigrad.core.errors import ArgumentError, ShapeError
-from parigrad.models.kv_cache import KVCache, State, attend, by_layer, key_value_states, like, positions
+from parigrad.models.kv_cache import KVCache, State, attend, by_layer, key_value_states, norm_weight, positions
 from parigrad.nn import functional as F
 
 
@@ -83,14 +83,14 @@ class GPTBackbone(nn.Module):
             x = self.wte(tokens) + self.wpe.weight[: tokens.shape[1]]
         else:  # Padding may lie past the context, and quantized rows come out as float32.
             position_ids = minimum(positions(tokens, kv_cache), self.context - 1)
-            x = (self.wte(tokens) + self.wpe(position_ids)).astype(like(self.ln_f).dtype)
+            x = (self.wte(tokens) + self.wpe(position_ids)).astype(norm_weight(self.ln_f).dtype)
         for block, layer_cache in zip(self.h, by_layer(kv_cache, len(self.h)), strict=True):
             x = block(x, layer_cache)
         return self.ln_f(x)
 
     def new_states(self, batch: int, capacity: int) -> list[State]:
         shape = batch, capacity, self.config.heads, self.config.width // self.config.heads
-        return key_value_states(len(self.h), shape, like(self.ln_f))
+        return key_value_states(len(self.h), shape, norm_weight(self.ln_f))
 
 
 class GPT(GPTBackbone):

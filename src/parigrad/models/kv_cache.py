@@ -1,4 +1,4 @@
-"""What a model remembers of the tokens before those that it is given, and how its layers read and write that."""
+"""The KV cache, which holds a recurrent model's states too, and how layers read and write it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,11 +17,11 @@ State = tuple[Array, ...]  # One layer's arrays, which it updates in place.
 
 
 class KVCache(NamedTuple):
-    """Each row stands at a place of its own, and may end in padding, which leaves no trace in later results."""
+    """Each row has a position of its own, and may end in padding, which leaves no trace in later results."""
 
     states: Sequence[State]
     start: Array  # int32 [batch]: the tokens read so far.
-    real: Array | None = None  # int32 [batch]: how many of the new tokens are not padding. None means all.
+    lengths: Array | None = None  # int32 [batch]: how many of the new tokens are not padding. None means all.
 
     @property
     def state(self) -> State:
@@ -33,8 +33,8 @@ def by_layer(kv_cache: KVCache | None, layers: int) -> Sequence[KVCache | None]:
     return [None] * layers if kv_cache is None else [kv_cache._replace(states=[state]) for state in kv_cache.states]
 
 
-def like(norm: nn.LayerNorm | nn.RMSNorm) -> Array:
-    """An array with the dtype and device that the model computes in. A norm's weight is never packed."""
+def norm_weight(norm: nn.LayerNorm | nn.RMSNorm) -> Array:
+    """An array with the dtype and device that the model computes in. A norm's weight is never quantized."""
     assert norm.weight is not None
     return norm.weight
 
@@ -56,7 +56,7 @@ def key_value_states(layers: int, shape: tuple[int, int, int, int], like: Array)
     return [tuple(zeros(shape, like.dtype, device=like.device) for _ in "kv") for _ in range(layers)]
 
 
-def _flat_places(x: Array, start: Array, length: int) -> Array:
+def _flat_slots(x: Array, start: Array, length: int) -> Array:
     """Where `length` steps from `start` lie in `x` [batch, steps, ...], once its first two axes are joined."""
     rows, steps = (arange(count, dtype=int32, device=x.device) for count in (len(x), length))
     return ((rows * x.shape[1] + start)[:, None] + steps).reshape(-1)
@@ -69,21 +69,21 @@ def attend(
     if kv_cache is None:
         return F.attention(q, k, v, causal=True, scale=scale, window=window)
     keys, values = kv_cache.state
-    places = _flat_places(keys, kv_cache.start, k.shape[1])
+    slots = _flat_slots(keys, kv_cache.start, k.shape[1])
     for cache, new in ((keys, k), (values, v)):
-        rows = new.astype(cache.dtype).reshape(places.size, -1)
-        written = SCATTER(cache.reshape(-1, rows.shape[1])._value, places._value, rows._value, axis=0)
+        rows = new.astype(cache.dtype).reshape(slots.size, -1)
+        written = SCATTER(cache.reshape(-1, rows.shape[1])._value, slots._value, rows._value, axis=0)
         cache[...] = Array(written).reshape(cache.shape)
     return F.attention(q, keys, values, causal=True, scale=scale, window=window, kv_length=kv_cache.start + k.shape[1])
 
 
-def latest(before: Array, x: Array, count: Array | None) -> Array:
+def last_steps(before: Array, x: Array, count: Array | None) -> Array:
     """As many steps as `before` [batch, steps, width] has, from the end of it and the first `count` steps of `x`."""
     joined = concat([before, x], axis=1)
     if count is None:
         return joined[:, x.shape[1] :]
-    places = _flat_places(joined, count, before.shape[1])
-    return Array(TAKE(joined.reshape(-1, x.shape[2])._value, places._value, axis=0)).reshape(before.shape)
+    slots = _flat_slots(joined, count, before.shape[1])
+    return Array(TAKE(joined.reshape(-1, x.shape[2])._value, slots._value, axis=0)).reshape(before.shape)
 
 
 def without_padding(x: Array, count: Array | None) -> Array:

@@ -17,7 +17,7 @@ from parigrad.core import portable
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import round_up
-from parigrad.models.kv_cache import KVCache, State, latest, like, without_padding
+from parigrad.models.kv_cache import KVCache, State, last_steps, norm_weight, without_padding
 from parigrad.nn import functional as F
 
 _STRONGEST_DECAY = 0.6065306597126334  # exp(-0.5). It is a logarithm, of the decay in one step.
@@ -79,7 +79,7 @@ def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
 
 
 def _last(before: Array, x: Array, count: Array | None) -> Array:
-    return x[:, -1] if count is None else latest(before[:, None], x, count)[:, 0]
+    return x[:, -1] if count is None else last_steps(before[:, None], x, count)[:, 0]
 
 
 class TimeMix(nn.Module):
@@ -187,7 +187,7 @@ class RWKV7(nn.Module):
         """Tokens [batch, length] give logits [batch, length, vocabulary]."""
         if memory is None:
             return self.advance(tokens)[0]
-        logits, states = self._advance(tokens, [BlockState(*state) for state in memory.states], memory.real)
+        logits, states = self._advance(tokens, [BlockState(*state) for state in memory.states], memory.lengths)
         for before, after in zip(memory.states, states, strict=True):
             for array, value in zip(before, after, strict=True):
                 array[...] = value
@@ -197,7 +197,7 @@ class RWKV7(nn.Module):
         return list(self.initial_state(batch))
 
     def initial_state(self, batch: int) -> list[BlockState]:
-        weight, width, heads = like(self.ln_out), self.config.width, self.config.heads
+        weight, width, heads = norm_weight(self.ln_out), self.config.width, self.config.heads
         row = zeros((batch, width), weight.dtype, device=weight.device)
         wkv = zeros((batch, heads, width // heads, width // heads), widened(weight.dtype), device=weight.device)
         return [BlockState(row[...], wkv[...], row[...]) for _ in self.blocks]
@@ -217,7 +217,7 @@ class RWKV7(nn.Module):
     def _advance(
         self, tokens: Array, state: Sequence[BlockState], count: Array | None
     ) -> tuple[Array, list[BlockState]]:
-        x, first_v, states = self.emb(tokens).astype(like(self.ln_out).dtype), None, []
+        x, first_v, states = self.emb(tokens).astype(norm_weight(self.ln_out).dtype), None, []
         for block, before in zip(self.blocks, state, strict=True):
             x, after, first_v = block(x, before, first_v, count)
             states.append(after)

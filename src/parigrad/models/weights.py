@@ -12,7 +12,7 @@ from parigrad.arrays.control import eval as evaluate
 from parigrad.arrays.creation import asarray
 from parigrad.arrays.operands import cast_on_host
 from parigrad.arrays.quantized import Quantized, dequantize
-from parigrad.arrays.quantized import quantize as packed
+from parigrad.arrays.quantized import quantize as quantize_array
 from parigrad.core.blocks import BlockFormat, block_format
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import DType, float16, float32, uint8
@@ -25,7 +25,7 @@ from parigrad.models.checkpoint import StoredModel, StoredTensor
 from parigrad.runtime.evaluate import upload_runs
 
 _HEAD = "lm_head.weight"
-_RUN_VALUES = 1 << 18
+_CHUNK_VALUES = 1 << 18
 _MIN_TRIMMED_VALUES = 1 << 16  # A trim walks the whole heap, and a smaller weight leaves little in it.
 _CURE = "Use the config and the weights of one model."
 
@@ -50,15 +50,15 @@ def fill(model: nn.Module, checkpoint: StoredModel, device: Device, dtype: DType
         weight: Array | Quantized
         if tensor.format is not None:
             weight = _blocks(stored, block_format(tensor.format), device)
-            weight = weight if slot.is_packable else dequantize(weight, dtype).reshape(shape)
-        elif quantize is not None and slot.is_packable and shape[1] % block_format(quantize).length == 0:
-            weight = _packed(stored, shape, block_format(quantize), device)
+            weight = weight if slot.is_quantizable else dequantize(weight, dtype).reshape(shape)
+        elif quantize is not None and slot.is_quantizable and shape[1] % block_format(quantize).length == 0:
+            weight = _quantized(stored, shape, block_format(quantize), device)
         else:
             weight = _floats(stored, shape, device, dtype)
         evaluate(weight)
         setattr(slot.owner, slot.attribute, weight)
         if math.prod(shape) >= _MIN_TRIMMED_VALUES:
-            trim_heap()  # Of what its runs left, and the tokenizer's parser.
+            trim_heap()  # Of what its chunks left, and the tokenizer's parser.
 
 
 def _paired(model: nn.Module, checkpoint: StoredModel) -> list[tuple[Slot, _StoredWeight]]:
@@ -72,7 +72,7 @@ def _paired(model: nn.Module, checkpoint: StoredModel) -> list[tuple[Slot, _Stor
             where = files.pop() if len(files) == 1 else f"the weights beside {checkpoint.path}"
             raise FileError(f"the tensor {own} is missing from {where}. {_CURE}")
         tensor = tensors[name]
-        shape = slot.shape[::-1] if slot.is_transposed and tensor.format else slot.shape  # Blocks run along inputs.
+        shape = slot.shape[::-1] if slot.is_transposed and tensor.format else slot.shape  # Blocks lie along inputs.
         if tuple(tensor.shape) != shape:
             raise FileError(f"{name} in {tensor.file} has shape {tensor.shape}, but the config needs {shape}. {_CURE}")
         pairs.append((slot, _StoredWeight(name, tensor, slot.is_transposed and not tensor.format)))
@@ -85,19 +85,19 @@ def _paired(model: nn.Module, checkpoint: StoredModel) -> list[tuple[Slot, _Stor
 
 
 def _check_tie(head: StoredTensor, embedding: _StoredWeight) -> None:
-    runs = zip(_runs(head), _runs(embedding.tensor), strict=False)
-    if head.shape != embedding.tensor.shape or not all(np.array_equal(a, b) for a, b in runs):
+    chunks = zip(_chunks(head), _chunks(embedding.tensor), strict=False)
+    if head.shape != embedding.tensor.shape or not all(np.array_equal(a, b) for a, b in chunks):
         raise FileError(
             f"{_HEAD} in {head.file} differs from {embedding.name}, though the config ties them. "
             "Set tie_word_embeddings to false."
         )
 
 
-def _runs(tensor: StoredTensor) -> Iterator[np.ndarray]:
+def _chunks(tensor: StoredTensor) -> Iterator[np.ndarray]:
     if not isinstance(values := tensor.read(), np.ndarray):
         return values
     flat = values.reshape(-1)
-    return (flat[start : start + _RUN_VALUES] for start in range(0, flat.size, _RUN_VALUES))
+    return (flat[start : start + _CHUNK_VALUES] for start in range(0, flat.size, _CHUNK_VALUES))
 
 
 def _whole(tensor: StoredTensor) -> np.ndarray:
@@ -108,30 +108,30 @@ def _floats(stored: _StoredWeight, shape: Shape, device: Device, dtype: DType) -
     tensor = stored.tensor
     if stored.is_transposed:
         return asarray(_finite(stored, _whole(tensor), dtype).reshape(tensor.shape).T, device=device)
-    runs = (_finite(stored, run, dtype) for run in _runs(tensor))
-    return Array(upload_runs(runs, ArrayType(shape, dtype), device))
+    chunks = (_finite(stored, chunk, dtype) for chunk in _chunks(tensor))
+    return Array(upload_runs(chunks, ArrayType(shape, dtype), device))
 
 
-def _packed(stored: _StoredWeight, shape: Shape, form: BlockFormat, device: Device) -> Quantized:
-    """Run by run, since an embedding in float32 can outweigh the whole packed model."""
+def _quantized(stored: _StoredWeight, shape: Shape, form: BlockFormat, device: Device) -> Quantized:
+    """Chunk by chunk, since an embedding in float32 can outweigh the whole quantized model."""
     if stored.is_transposed:
-        return packed(_floats(stored, shape, device, float32), form.name)
-    floats = (asarray(_finite(stored, run, float32), device=device) for run in _runs(stored.tensor))
-    runs = (packed(values.reshape(-1, form.length), form.name).data.numpy() for values in floats)
+        return quantize_array(_floats(stored, shape, device, float32), form.name)
+    floats = (asarray(_finite(stored, chunk, float32), device=device) for chunk in _chunks(stored.tensor))
+    chunks = (quantize_array(values.reshape(-1, form.length), form.name).data.numpy() for values in floats)
     array_type = ArrayType((shape[0], shape[1] // form.length * form.nbytes), uint8)
-    return Quantized(Array(upload_runs(runs, array_type, device)), form.name)
+    return Quantized(Array(upload_runs(chunks, array_type, device)), form.name)
 
 
 def _blocks(stored: _StoredWeight, form: BlockFormat, device: Device) -> Quantized:
-    def checked(run: np.ndarray) -> np.ndarray:
-        halves = run.reshape(-1).view(float16).reshape(-1, form.nbytes // 2)
+    def checked(chunk: np.ndarray) -> np.ndarray:
+        halves = chunk.reshape(-1).view(float16).reshape(-1, form.nbytes // 2)
         _finite(stored, halves[:, [at // 2 for at in (form.scale, form.minimum) if at is not None]], float16)
-        return run.reshape(-1)
+        return chunk.reshape(-1)
 
     *leading, width = stored.tensor.shape
-    runs = [values] if isinstance(values := stored.tensor.read(), np.ndarray) else values
+    chunks = [values] if isinstance(values := stored.tensor.read(), np.ndarray) else values
     array_type = ArrayType((*leading, width // form.length * form.nbytes), uint8)
-    return Quantized(Array(upload_runs(map(checked, runs), array_type, device)), form.name)
+    return Quantized(Array(upload_runs(map(checked, chunks), array_type, device)), form.name)
 
 
 def _finite(stored: _StoredWeight, values: np.ndarray, dtype: DType) -> np.ndarray:

@@ -20,7 +20,7 @@ from parigrad.core.dtypes import DType, float32, float64
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node
 from parigrad.optim.groups import check_setting, is_constant, plain
-from parigrad.optim.progress import Counts, Doubt, PendingStep, Progress
+from parigrad.optim.progress import Counts, PendingStep, Progress, StepIfFailed
 from parigrad.runtime.queues import running
 from parigrad.tracing.context import Tracer, context, entered
 from parigrad.tracing.tracked import MISSING
@@ -75,7 +75,7 @@ class _CoefficientRows:
             counts = progress.counts.without(unsure)
             other_rows, other_rate = case(counts, {key: x for step in unsure for key, x in step.rates.items()})
             self._cases.append(other_rows)
-            progress.doubt = Doubt(unsure[0].outcome, counts.steps + 1, other_rate)
+            progress.doubt = StepIfFailed(unsure[0].outcome, counts.steps + 1, other_rate)
         self._stamps = progress.stamp, progress.stamp % _STAMPS + 1
         progress.counts = progress.counts.moved(1, self._groups.keys())
         progress.rate, progress.stamp = rate, self._stamps[1]

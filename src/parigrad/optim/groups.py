@@ -150,7 +150,7 @@ def store(entries: dict[str, Any], name: str, value: Any, defaults: Defaults) ->
     host_effect(change)
 
 
-class Group(Stateful, MutableMapping[str, Any]):
+class ParameterGroup(Stateful, MutableMapping[str, Any]):
     """Shows every setting: the group's own if it has set one, and else the optimizer's."""
 
     def __init__(self, own: dict[str, Any], defaults: Defaults) -> None:

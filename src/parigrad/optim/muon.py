@@ -121,11 +121,11 @@ class Muon(Optimizer):
         works = list(batch.values())
         group, eps = works[0].group, works[0].coefficients[2]
         polynomial, steps, rule = (self._setting(group, x) for x in ("ns_coefficients", "ns_steps", "adjust_lr_fn"))
-        wholes = self._wholes("momentum", {name: self._direction(work) for name, work in batch.items()}, batch)
+        wholes = self._unsharded("momentum", {name: self._direction(work) for name, work in batch.items()}, batch)
         # A tall matrix is transposed, which makes its Gram matrix the smaller one.
         wide = [x.T if x.shape[0] > x.shape[1] else x for _, x in wholes]
         directions = _orthogonalized(stack(wide), polynomial, steps, eps)
         for work, direction in zip(works, directions, strict=True):
             (rows, columns), (shrink, lr) = work.shape, work.coefficients[:2]
-            descent = self._own_part(direction.T if rows > columns else direction).astype(work.parameter.dtype)
+            descent = self._local_shard(direction.T if rows > columns else direction).astype(work.parameter.dtype)
             yield work.parameter * shrink - descent * (lr * _rate_factor(rule, rows, columns))

@@ -18,7 +18,7 @@ from parigrad.core.shapes import Shape
 from parigrad.nn.state_dicts import received, snapshot
 from parigrad.optim import saved_settings
 from parigrad.optim.coefficients import coefficients_for
-from parigrad.optim.groups import Defaults, Group, as_groups, check_setting, present, store
+from parigrad.optim.groups import Defaults, ParameterGroup, as_groups, check_setting, present, store
 from parigrad.optim.matching import NAMING, matched
 from parigrad.optim.progress import Counts, Progress
 from parigrad.optim.schedules import Schedule
@@ -26,7 +26,7 @@ from parigrad.runtime.index_checks import require_valid_indices
 from parigrad.tracing.context import context, depend_on, entered
 from parigrad.tracing.tracked import MISSING, Tracked, attributes_of
 
-# A narrow parameter's float32 value, which keeps the updates that are too small to move the parameter itself.
+# A low-precision parameter's float32 value, which keeps the updates that are too small to move the parameter itself.
 _MASTER = "master_weight"
 
 
@@ -84,7 +84,9 @@ class Optimizer(Tracked):
     def param_groups(self) -> list[Any]:
         """A mapping for each group, with its `params` and every setting. A plain dict may be appended."""
         groups, defaults = attributes_of(self)["_param_groups"], attributes_of(self)["_defaults"]
-        groups[:] = [group if isinstance(group, Group) else Group(group, defaults) for group in groups]
+        groups[:] = [
+            group if isinstance(group, ParameterGroup) else ParameterGroup(group, defaults) for group in groups
+        ]
         return self._param_groups
 
     @param_groups.setter
@@ -119,7 +121,7 @@ class Optimizer(Tracked):
 
     def _groups(self) -> list[dict[str, Any]]:
         """Each group's own entries. Read past `compile`, as settings are, so that a new rate needs no new trace."""
-        return [present(x.own if isinstance(x, Group) else x) for x in attributes_of(self)["_param_groups"]]
+        return [present(x.own if isinstance(x, ParameterGroup) else x) for x in attributes_of(self)["_param_groups"]]
 
     def _setting(self, group: dict[str, Any], name: str) -> Any:
         return group[name] if name in group else present(attributes_of(self)["_defaults"])[name]
@@ -145,7 +147,7 @@ class Optimizer(Tracked):
     def _moments_of(self, name: str, group: int, parameter: Array) -> dict[str, Array]:
         """Follows a parameter that was moved or cast, and starts afresh for one that is new or has a new shape."""
         shape, dtype, device = parameter.shape, widened(parameter.dtype), parameter.device
-        shape = distributed.shards.part_shape(shape) if self._progress.is_sharded else shape
+        shape = distributed.shards.shard_shape(shape) if self._progress.is_sharded else shape
         names = self._moment_names(self._groups()[group], parameter)
         names = names if dtype is parameter.dtype else (*names, _MASTER)
         with entered(None, None):  # State made during a trace must outlive it.
@@ -164,17 +166,19 @@ class Optimizer(Tracked):
         """From now on each rank keeps and updates one part of each parameter's state, and all must step together."""
         if not self._progress.is_sharded:
             for moment in self._state().values():
-                moment._value = distributed.shards.own_part(moment).copy()._value
+                moment._value = distributed.shards.local_shard(moment).copy()._value
             self._progress.is_sharded = True
 
-    def _own_part(self, x: Array) -> Array:
-        return distributed.shards.own_part(x) if self._progress.is_sharded else x
+    def _local_shard(self, x: Array) -> Array:
+        return distributed.shards.local_shard(x) if self._progress.is_sharded else x
 
-    def _wholes(self, purpose: str, parts: dict[str, Array], works: Mapping[str, Any]) -> Iterable[tuple[str, Array]]:
+    def _unsharded(
+        self, purpose: str, parts: dict[str, Array], works: Mapping[str, Any]
+    ) -> Iterable[tuple[str, Array]]:
         """`works` has, under the same names, something with each whole's shape."""
         if not self._progress.is_sharded:
             return parts.items()
-        return distributed.shards.wholes(purpose, parts, {name: works[name].shape for name in parts})
+        return distributed.shards.unsharded(purpose, parts, {name: works[name].shape for name in parts})
 
     @property
     def step_count(self) -> int:
@@ -228,15 +232,15 @@ class Optimizer(Tracked):
                 for name, grad in chosen.items():
                     number, parameter = members[name]
                     masters[name] = moments[name].pop(_MASTER, None)
-                    wide = _wide_value(self._own_part(parameter), masters[name])
-                    part = self._own_part(grad).astype(wide.dtype)
+                    wide = _wide_value(self._local_shard(parameter), masters[name])
+                    part = self._local_shard(grad).astype(wide.dtype)
                     works[name] = ParameterUpdate(groups[number], wide, part, moments[name], tables[name], grad.shape)
                 updated = {}
                 for name, wide in self._update_all(works):
                     updated[name] = Array(wide._value.astype(members[name][1].dtype))
                     if (master := masters[name]) is not None:
                         master._value = wide._value
-                for name, whole in self._wholes("parameters", updated, works):
+                for name, whole in self._unsharded("parameters", updated, works):
                     members[name][1]._value = whole._value
             async_eval(state)
         except MemoryError:  # Left as they are, the parameters could never be read again.
@@ -268,7 +272,7 @@ class Optimizer(Tracked):
         counts |= {f"{name}.step": progress.counts.updates_of(name) for name in progress.moments}
         arrays = snapshot(self._state())
         if progress.is_sharded:
-            wholes = self._wholes("the optimizer's state", {name: arrays[name] for name in owners}, owners)
+            wholes = self._unsharded("the optimizer's state", {name: arrays[name] for name in owners}, owners)
             arrays = {name: view_of(asarray(x.numpy(), device="cpu"), owners[name]) for name, x in wholes}
         arrays["settings"] = saved_settings.saved(attributes_of(self)["_defaults"], self._groups())
         return arrays | {name: asarray(count, device="cpu") for name, count in counts.items()}
@@ -311,7 +315,11 @@ class Optimizer(Tracked):
                 f"load_state_dict: {name} has shape {whole.shape}, not {parameter.shape}. Use the same model."
             )
         # By way of NumPy, since a lazy part would keep the whole alive.
-        return asarray(distributed.shards.own_values(whole.numpy()), device=parameter.device) if is_sharded else whole
+        return (
+            asarray(distributed.shards.local_shard_values(whole.numpy()), device=parameter.device)
+            if is_sharded
+            else whole
+        )
 
     def _take_settings(self, tables: list[dict[str, Any]], replaced_schedule: bool) -> None:
         defaults = attributes_of(self)["_defaults"]

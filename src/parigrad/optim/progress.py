@@ -43,7 +43,7 @@ class PendingStep(NamedTuple):
     rates: dict[tuple[int, int], Any]  # By a schedule's identity and a count, so that it is asked once for each.
 
 
-class Doubt(NamedTuple):
+class StepIfFailed(NamedTuple):
     """What a step's count and rate are instead, if the call before it turns out to have failed."""
 
     earlier: Outcome
@@ -68,7 +68,7 @@ class Progress(Stateful):
     def restart(self) -> None:
         self.counts, self.rate = Counts(0, {}), 0.0
         self.unsure: list[PendingStep] = []
-        self.doubt: Doubt | None = None  # Of the last step's count and rate.
+        self.doubt: StepIfFailed | None = None  # Of the last step's count and rate.
 
     def true_rate(self) -> float:
         return self.doubt.lr if self.doubt is not None and self.doubt.earlier.has_failed() else self.rate

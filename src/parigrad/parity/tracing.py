@@ -20,7 +20,7 @@ from parigrad.core.trees import flatten, unflatten
 from parigrad.graph.op import Node
 from parigrad.nn.module import Module
 from parigrad.optim import Optimizer
-from parigrad.optim.groups import Group
+from parigrad.optim.groups import ParameterGroup
 from parigrad.parity.checking import check_plan
 from parigrad.parity.report import Report
 from parigrad.runtime.evaluate import evaluate, read, upload
@@ -38,7 +38,7 @@ def _undone(owners: Sequence[Tracked]) -> Iterator[None]:
     for optimizer in (attributes_of(owner) for owner in owners if isinstance(owner, Optimizer)):
         optimizer["_progress"].settle()
         tables += [vars(optimizer["_progress"]), optimizer["_defaults"]]
-        tables += [group.own if isinstance(group, Group) else group for group in optimizer["_param_groups"]]
+        tables += [group.own if isinstance(group, ParameterGroup) else group for group in optimizer["_param_groups"]]
     saved = [(table, dict(table)) for table in (vars(random._stream), *tables)]
     try:
         yield

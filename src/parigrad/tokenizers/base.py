@@ -10,7 +10,7 @@ from parigrad.core.errors import ArgumentError, DTypeError, FileError
 
 Messages = Sequence[Mapping[str, Any]]
 _BROKEN = "\ufffd"
-_LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
+_MAX_CHARACTER_BYTES = 4  # And so the most tokens too.
 
 
 class TextStream(Protocol):
@@ -162,7 +162,7 @@ class _Redecoding:
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
         self._decode = tokenizer.decode
-        ends = (prompt[-count:] for count in range(1, _LONGEST_CHARACTER + 1))
+        ends = (prompt[-count:] for count in range(1, _MAX_CHARACTER_BYTES + 1))
         self._shown = next((end for end in ends if not self._decode(end).startswith(_BROKEN)), prompt)
         self._held: list[int] = []
 

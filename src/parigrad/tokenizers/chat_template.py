@@ -13,7 +13,7 @@ from parigrad.core.extras import require
 
 # The sandbox keeps a template from Python's internals, but not from looping or growing without end.
 _MAX_LINES, _MAX_LINES_A_MESSAGE = 1_000_000, 10_000
-_LARGEST_PRODUCT, _LARGEST_POWER_BITS = 1 << 20, 1 << 12
+_MAX_PRODUCT, _MAX_POWER_BITS = 1 << 20, 1 << 12
 
 
 def render(template: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
@@ -66,13 +66,13 @@ def _refuse(message: str) -> NoReturn:
 
 def _multiply(a: Any, b: Any) -> Any:
     for items, count in ((a, b), (b, a)):
-        if isinstance(items, Sequence) and isinstance(count, int) and len(items) * count > _LARGEST_PRODUCT:
+        if isinstance(items, Sequence) and isinstance(count, int) and len(items) * count > _MAX_PRODUCT:
             _refuse("it makes too long a text")
     return a * b
 
 
 def _power(a: Any, b: Any) -> Any:
-    if isinstance(a, int) and isinstance(b, int) and a.bit_length() * b > _LARGEST_POWER_BITS:
+    if isinstance(a, int) and isinstance(b, int) and a.bit_length() * b > _MAX_POWER_BITS:
         _refuse("it makes too large a number")
     return a**b
 

@@ -25,7 +25,7 @@ from parigrad.training.job import Job
 from parigrad.training.model_folder import save_pretrained
 from parigrad.training.run import SAMPLE_TEMPERATURE, SAMPLE_TOKENS, Run, check_memory
 
-_CONTEXT, _SHORTEST_CONTEXT = 128, 8
+_CONTEXT, _MIN_CONTEXT = 128, 8
 _MEASURED_TOKENS = 1 << 12  # A large model takes seconds for as many on a cpu.
 
 
@@ -38,7 +38,7 @@ def tokenized(text: Text, model: Any, tokenizer: Tokenizer, context: int | None,
             f"the text has token {tokens.largest}, but the model knows only {model.vocabulary} tokens. "
             "Use the tokenizer that came with the model."
         )
-    context = context or min(_CONTEXT, model.context or _CONTEXT, max(len(tokens) // 10 - 1, _SHORTEST_CONTEXT))
+    context = context or min(_CONTEXT, model.context or _CONTEXT, max(len(tokens) // 10 - 1, _MIN_CONTEXT))
     return Corpus(tokens, context, "token", _MEASURED_TOKENS)
 
 

@@ -10,7 +10,7 @@ from parigrad.core.errors import ArgumentError
 from parigrad.nn import functional as F
 
 
-class Adapted(nn.Module):
+class LoRALinear(nn.Module):
     """`up` starts at zero, so that training starts from the layer as it was."""
 
     def __init__(self, base: nn.Linear, rank: int) -> None:
@@ -28,7 +28,7 @@ class Adapted(nn.Module):
         return self.up @ self.down
 
 
-def adapt(model: nn.Module, rank: int) -> list[Adapted]:
+def adapt(model: nn.Module, rank: int) -> list[LoRALinear]:
     """Freezes the model, and wraps each of its linear layers but the one that gives the logits."""
     places = [
         (owner, name, layer)
@@ -39,7 +39,7 @@ def adapt(model: nn.Module, rank: int) -> list[Adapted]:
     if rank > (most := max(min(layer.weight.shape) for _, _, layer in places)):
         raise ArgumentError(f"--lora {rank} is above the rank of every layer, at most {most}. Use less, such as 8.")
     model.freeze()
-    adapters = [Adapted(layer, rank) for _, _, layer in places]
+    adapters = [LoRALinear(layer, rank) for _, _, layer in places]
     for (owner, name, _), adapter in zip(places, adapters, strict=True):
         setattr(owner, name, adapter)
     return adapters

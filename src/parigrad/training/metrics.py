@@ -5,14 +5,14 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
-from parigrad.optim.progress import Doubt
+from parigrad.optim.progress import StepIfFailed
 
 
 class Metrics(Mapping[str, Any]):
     """Numbers by attribute or by key. Only reading `loss` or `grad_norm` waits for the update."""
 
     def __init__(
-        self, step: int | Array, loss: Array, lr: float | Array, grad_norm: Array, doubt: Doubt | None = None
+        self, step: int | Array, loss: Array, lr: float | Array, grad_norm: Array, doubt: StepIfFailed | None = None
     ) -> None:
         self._values = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm}
         self._doubt = doubt

@@ -124,7 +124,7 @@ class Run(Stateful):
         windows, size = self.corpus.held_out_windows()[:max_windows], self.job.batch
         rows = np.arange(-(-len(windows) // size) * size) % len(windows)  # Repeats fill the last batch's shape.
         measured = [self._measure(_uploaded(windows[batch[self._rows]])) for batch in rows.reshape(-1, size)]
-        losses = np.concatenate(world.gather(np.stack([x.numpy() for x in measured])), axis=1)
+        losses = np.concatenate(world.all_gather_object(np.stack([x.numpy() for x in measured])), axis=1)
         with np.errstate(invalid="ignore"):
             return self.finite("held-out loss", float(losses.reshape(-1)[: len(windows)].mean(dtype=np.float64)))
 

@@ -26,7 +26,7 @@ T = TypeVar("T")
 def on_first_rank(work: Callable[[], T], shares: bool = True) -> Any:
     """The others wait, and then get its result or `None`. If it fails, its rank ends them all."""
     result = work() if world.rank() == 0 else None
-    shared = world.share(result if shares else None)
+    shared = world.broadcast_object(result if shares else None)
     return shared if shares else result
 
 

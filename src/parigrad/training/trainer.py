@@ -68,7 +68,7 @@ class Trainer:
             parameters = as_groups(parameters)
             model = {name: array for group in parameters for name, array in group["params"].items()}
         self.model, self.loss_fn = model, loss_fn
-        self._is_parallel = world.exchanges()
+        self._is_parallel = world.runs_collectives()
         self._is_sharded = bool(shard_optimizer) and self._is_parallel
         self.optimizer = AdamW(parameters, lr, weight_decay=weight_decay) if optimizer is None else optimizer
         self.max_grad_norm, self.grad_accum_steps = max_grad_norm, grad_accum_steps
@@ -239,14 +239,14 @@ class Trainer:
         Every rank calls it, and rank 0 writes. The file loads at any number of ranks, sharded or not.
         """
         world.barrier("Trainer.save")
-        streams = np.stack(world.gather(random.get_state().numpy(), "Trainer.save"))
+        streams = np.stack(world.all_gather_object(random.get_state().numpy(), "Trainer.save"))
         state, failure = self._state() | {"trainer.random": streams}, None
         if world.rank() == 0:
             try:
                 io.save(_file_at(path), state)
             except (Error, OSError) as error:
                 failure = error
-        if (message := world.share(failure and str(failure), "Trainer.save")) is not None:
+        if (message := world.broadcast_object(failure and str(failure), "Trainer.save")) is not None:
             raise failure or FileError(f"rank 0 could not save: {message}")
 
     def _state(self) -> dict[str, Array]:
@@ -368,7 +368,7 @@ def _restore_stream(streams: np.ndarray) -> None:
     """There is a row for each rank that saved. A further rank keeps its own stream, unless all ranks share one."""
     rank = world.rank()
     if world.world_size() > len(streams):
-        present = world.gather(random.get_state().tolist(), "Trainer.load")
+        present = world.all_gather_object(random.get_state().tolist(), "Trainer.load")
         rank = 0 if present.count(present[0]) == len(present) else rank
     if rank < len(streams):
         random.set_state(streams[rank])

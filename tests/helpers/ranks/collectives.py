@@ -87,7 +87,7 @@ def agreements():
     rank = distributed.rank()
     world.barrier()
     flags = world.any_rank(False), world.any_rank(rank == distributed.world_size() - 1)
-    return rank, world.share({"from": rank}), flags, thread_count(), pg.zeros(()).device.ordinal
+    return rank, world.broadcast_object({"from": rank}), flags, thread_count(), pg.zeros(()).device.ordinal
 
 
 def calls_into_nccl():

@@ -10,7 +10,7 @@ from parigrad.distributed import world
 
 def _reloaded(saved, loaded, between=lambda: None):
     with tempfile.TemporaryDirectory() as own:
-        saved.save(path := os.path.join(world.share(own), "state.safetensors"))
+        saved.save(path := os.path.join(world.broadcast_object(own), "state.safetensors"))
         between()
         loaded.load(path)
         world.barrier()

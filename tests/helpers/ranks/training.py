@@ -84,7 +84,7 @@ def accumulated():
     first, second = (small_trainer(grad_accum_steps=2, shard_optimizer=shard) for shard in (True, False))
     losses = feed(first, range(5))
     with tempfile.TemporaryDirectory() as own:
-        path = os.path.join(world.share(own), "state.safetensors")
+        path = os.path.join(world.broadcast_object(own), "state.safetensors")
         first.save(path)
         second.load(path)
         with open(path, "rb") as file:

@@ -50,7 +50,7 @@ class Slot(NamedTuple):
     is_transposed: bool = False  # Whether the model holds the checkpoint's matrix transposed.
 
     @property
-    def is_packable(self) -> bool:
+    def is_quantizable(self) -> bool:
         """Whether it may be a `Quantized`."""
         return self.attribute == "weight" and isinstance(self.owner, nn.Linear | nn.Embedding)
 
@@ -97,7 +97,7 @@ class Pretrained(nn.Module):
         wanted = shape if isinstance(values, Quantized) else slot.shape
         if values.shape != wanted:
             raise ShapeError(f"the tensor has shape {values.shape}, but the config needs {wanted}.")
-        if isinstance(values, Quantized) and not slot.is_packable:
+        if isinstance(values, Quantized) and not slot.is_quantizable:
             values = dequantize(values)
         elif isinstance(values, Array):
             values = values.T if slot.is_transposed else values if values.shape == shape else values.reshape(shape)

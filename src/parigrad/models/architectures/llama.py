@@ -7,7 +7,16 @@ from parigrad.arrays.array import Array
 from parigrad.models.architectures.base import Pretrained, UnloadedEmbedding, UnloadedLinear, activation
 from parigrad.models.architectures.rotary import Rotary
 from parigrad.models.architectures.settings import Settings
-from parigrad.models.kv_cache import KVCache, State, attend, by_layer, check_tokens, key_value_states, like, positions
+from parigrad.models.kv_cache import (
+    KVCache,
+    State,
+    attend,
+    by_layer,
+    check_tokens,
+    key_value_states,
+    norm_weight,
+    positions,
+)
 from parigrad.nn import functional as F
 
 
@@ -104,7 +113,7 @@ class LlamaModel(nn.Module):
         self.norm = nn.RMSNorm(sizes.width, sizes.eps)
 
     def forward(self, tokens: Array, kv_cache: KVCache | None) -> Array:
-        x = self.embed_tokens(tokens).astype(like(self.norm).dtype)
+        x = self.embed_tokens(tokens).astype(norm_weight(self.norm).dtype)
         turns = self.rotary.tables(positions(x, kv_cache))
         for block, own in zip(self.layers, by_layer(kv_cache, len(self.layers)), strict=True):
             x = block(x, turns, own)
@@ -128,4 +137,4 @@ class Llama(Pretrained):
 
     def new_states(self, batch: int, capacity: int) -> list[State]:
         shape = batch, capacity, self.sizes.key_heads, self.sizes.head_width
-        return key_value_states(len(self.model.layers), shape, like(self.model.norm))
+        return key_value_states(len(self.model.layers), shape, norm_weight(self.model.norm))

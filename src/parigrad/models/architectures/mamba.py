@@ -9,7 +9,7 @@ from parigrad.core.dtypes import widened
 from parigrad.core.shapes import ceil_div
 from parigrad.models.architectures.base import Pretrained, UnloadedEmbedding, UnloadedLinear, activation
 from parigrad.models.architectures.settings import Settings
-from parigrad.models.kv_cache import KVCache, State, by_layer, check_tokens, latest, like, without_padding
+from parigrad.models.kv_cache import KVCache, State, by_layer, check_tokens, last_steps, norm_weight, without_padding
 from parigrad.nn import functional as F
 
 
@@ -29,7 +29,7 @@ class ShortConvolution(nn.Module):
         return sum(terms, 0 if self.bias is None else _wide(self.bias)).astype(x.dtype)  # type: ignore[union-attr]
 
 
-class Mixer(nn.Module):
+class MambaMixer(nn.Module):
     def __init__(self, settings: Settings, width: int) -> None:
         channels = settings.size("intermediate_size", int(settings.number("expand", 2) * width))
         self.states, biased = settings.size("state_size", 16), settings.flag("use_bias", False)
@@ -55,23 +55,23 @@ class Mixer(nn.Module):
 
     def forward(self, x: Array, kv_cache: KVCache | None) -> Array:
         before, state = self.new_state(len(x)) if kv_cache is None else kv_cache.state
-        count = None if kv_cache is None else kv_cache.real
+        count = None if kv_cache is None else kv_cache.lengths
         inputs, gate = split(self.in_proj(x), 2, axis=-1)
         x = self.activation(self.conv1d(inputs, before))
         step, b, c = split(self.x_proj(x), [self.rank, self.rank + self.states], axis=-1)
         delta = without_padding(F.softplus(_wide(self.dt_proj(step))), count)  # A step of 0 changes no state.
         y, after = F.selective_scan(x, delta, -exp(_wide(self.A_log)), b, c, state)
         if kv_cache is not None:
-            before[...], state[...] = latest(before, inputs, count), after
+            before[...], state[...] = last_steps(before, inputs, count), after
         return self.out_proj((y + x * self.D) * self.activation(gate))
 
 
 class MambaBlock(nn.Module):
     def __init__(self, settings: Settings, width: int, eps: float) -> None:
-        self.norm, self.mixer = nn.RMSNorm(width, eps), Mixer(settings, width)
+        self.norm, self.mixer = nn.RMSNorm(width, eps), MambaMixer(settings, width)
 
     def forward(self, x: Array, kv_cache: KVCache | None) -> Array:
-        return x + self.mixer(self.norm(x.astype(like(self.norm).dtype)), kv_cache)
+        return x + self.mixer(self.norm(x.astype(norm_weight(self.norm).dtype)), kv_cache)
 
 
 class MambaModel(nn.Module):
@@ -83,7 +83,7 @@ class MambaModel(nn.Module):
         self.norm_f = nn.RMSNorm(width, eps)
 
     def forward(self, tokens: Array, kv_cache: KVCache | None) -> Array:
-        dtype = like(self.norm_f).dtype
+        dtype = norm_weight(self.norm_f).dtype
         x = self.embeddings(tokens).astype(widened(dtype) if self.has_wide_residual else dtype)
         for block, own in zip(self.layers, by_layer(kv_cache, len(self.layers)), strict=True):
             x = block(x, own)

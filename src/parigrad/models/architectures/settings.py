@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from parigrad.core.errors import ArgumentError
 from parigrad.models.architectures.option_names import is_harmless
 
-_MAX_LAYERS, _LARGEST_SIZE = 1 << 10, 1 << 24
+_MAX_LAYERS, _MAX_SIZE = 1 << 10, 1 << 24
 
 
 class Settings:
@@ -27,7 +27,7 @@ class Settings:
         fault = "is missing" if value is None else f"= {json.dumps(value, default=str):.120} is not supported"
         raise ArgumentError(f"the option {self._within}{name:.80} {fault}. {cure}")
 
-    def size(self, name: str, default: int | None = None, least: int = 1, most: int = _LARGEST_SIZE) -> int:
+    def size(self, name: str, default: int | None = None, least: int = 1, most: int = _MAX_SIZE) -> int:
         value = self.get(name, default)
         if type(value) is not int or not least <= value <= most:
             self.refuse(name, f"It must be a whole number from {least} to {most}.")

@@ -37,7 +37,7 @@ def tensors_of(file: GgufFile, config: dict[str, Any], wanted: Iterable[str]) ->
 def _restored(tensor: GgufTensor, stem: str, config: dict[str, Any]) -> StoredTensor:
     """A misshapen tensor is left as it is, for the loader to refuse."""
     kind, shape = config["model_type"], tensor.shape
-    stored = StoredTensor(tensor.path, shape, tensor.runs, tensor.format)
+    stored = StoredTensor(tensor.path, shape, tensor.chunks, tensor.format)
     if kind == "llama" and stem in ("attn_q", "attn_k"):
         return stored._replace(read=functools.partial(_unpermuted, tensor, config["head_dim"]))
     if tensor.format is not None or len(shape) != 2:

@@ -1,4 +1,4 @@
-"""The one line between the ranks. Each use begins with a roll call, so that a rank that strays or ends is an error."""
+"""The ranks, over MPI. They agree on each call before it starts, so that a rank that strays or ends is an error."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,7 @@ _INSTALL = "Run: pip install 'parigrad[mpi]', and unless the system has an MPI, 
 _MATCH = "With the mpich package use the mpiexec beside python, and for the system's MPI run: pip uninstall mpich."
 _DIGEST_BYTES, _TEXT_BYTES = 16, 239
 _ENDED = "has ended"
-_SPIN_SECONDS, _LONGEST_NAP_SECONDS = 1e-4, 0.01
+_SPIN_SECONDS, _MAX_NAP_SECONDS = 1e-4, 0.01
 _MAX_MESSAGE_BYTES = 1 << 30  # Some MPIs count in 32 bits.
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -59,7 +59,7 @@ def _messages(array: np.ndarray) -> list[np.ndarray]:
     return [content[start : start + _MAX_MESSAGE_BYTES] for start in range(0, content.size, _MAX_MESSAGE_BYTES)]
 
 
-class Channel:
+class ProcessGroup:
     """For one thread at a time. Without a launcher it has one rank, and no MPI."""
 
     def __init__(self) -> None:
@@ -81,14 +81,14 @@ class Channel:
         if self.failure is not None:
             raise RankError(self.failure)
 
-    def agree(self, doing: str, flag: bool = False) -> bool:
-        """Waits until all ranks are `doing` the same, and tells whether any raised its flag."""
+    def agree(self, call: str, flag: bool = False) -> bool:
+        """Waits until all ranks are in the same `call`, and tells whether any raised its flag."""
         self.check()
         if self.size == 1:
             return flag
         if not self.is_open:
             raise RankError("a forked child, or a process that has finalized MPI, cannot reach the other ranks.")
-        text = doing.encode(errors="replace")
+        text = call.encode(errors="replace")
         shown = text if len(text) <= _TEXT_BYTES else text[: _TEXT_BYTES - 3] + b"..."
         header = bytes([flag]) + hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest() + shown.ljust(_TEXT_BYTES)
         headers = np.empty((self.size, len(header)), np.uint8)
@@ -103,18 +103,18 @@ class Channel:
             self.check()
         return bool(headers[:, 0].any())
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Each rank's value. Like all that follow, it comes after `agree`."""
         return self._ranks.allgather(value) if self.size > 1 else [value]
 
-    def share(self, value: Any) -> Any:
+    def broadcast_object(self, value: Any) -> Any:
         return self._ranks.bcast(value) if self.size > 1 else value
 
     def broadcast(self, array: np.ndarray, root: int) -> None:
         for message in _messages(array) if self.size > 1 else ():
             self._ranks.Bcast(message, root)
 
-    def swap(self, sent: list[tuple[int, np.ndarray]], received: list[tuple[int, np.ndarray]]) -> None:
+    def send_recv(self, sent: list[tuple[int, np.ndarray]], received: list[tuple[int, np.ndarray]]) -> None:
         """Flat arrays, each with the rank at its other end. Those between two ranks pair up in order."""
         requests = [self._ranks.Irecv(message, rank) for rank, array in received for message in _messages(array)]
         requests += [self._ranks.Isend(message, rank) for rank, array in sent for message in _messages(array)]
@@ -145,19 +145,19 @@ def _await_rank(request: Any) -> None:
     start = time.perf_counter()
     while not request.Test():
         if (waited := time.perf_counter() - start) > _SPIN_SECONDS:
-            time.sleep(min(waited / 20, _LONGEST_NAP_SECONDS))
+            time.sleep(min(waited / 20, _MAX_NAP_SECONDS))
 
 
 def _disagreement(headers: np.ndarray) -> str:
-    doings = [header[_DIGEST_BYTES:].tobytes().decode(errors="replace").rstrip() for header in headers]
-    if _ENDED in doings:
-        waiting = next(rank for rank, doing in enumerate(doings) if doing != _ENDED)
+    calls = [header[_DIGEST_BYTES:].tobytes().decode(errors="replace").rstrip() for header in headers]
+    if _ENDED in calls:
+        waiting = next(rank for rank, call in enumerate(calls) if call != _ENDED)
         return (
-            f"rank {doings.index(_ENDED)} has ended, while rank {waiting} waits for it in {doings[waiting]}. Unless it "
+            f"rank {calls.index(_ENDED)} has ended, while rank {waiting} waits for it in {calls[waiting]}. Unless it "
             "failed, give every rank the same number of steps."
         )
     other = next(rank for rank, header in enumerate(headers) if (header != headers[0]).any())
     return (
-        f"the ranks disagree: rank 0 is in {doings[0]}, and rank {other} in {doings[other]}. Every rank must make the "
+        f"the ranks disagree: rank 0 is in {calls[0]}, and rank {other} in {calls[other]}. Every rank must make the "
         "same calls in the same order, on arrays of the same shapes, dtypes and kind of device."
     )

@@ -28,7 +28,7 @@ from parigrad.library.collective.op import COLLECTIVE
 from parigrad.runtime.evaluate import evaluate
 
 Kind: TypeAlias = Literal["all_reduce", "all_gather", "reduce_scatter", "broadcast"]
-Place: TypeAlias = tuple[Buffer, int]
+BufferOffset: TypeAlias = tuple[Buffer, int]
 
 _TRANSPOSES: dict[Kind, Kind] = {
     "all_reduce": "all_reduce",
@@ -37,15 +37,15 @@ _TRANSPOSES: dict[Kind, Kind] = {
     "broadcast": "all_reduce",
 }
 _thread = Worker(CPU)  # MPI moves data only while a thread is in it.
-_endings: deque[Callable[[], None]] = deque()
+_pending: deque[Callable[[], None]] = deque()
 
 
 @dataclass(frozen=True)
-class Exchange:
-    """Its operands are flat. `doing` says all that the ranks must agree on."""
+class CollectiveCall:
+    """Its operands are flat. `call` says all that the ranks must agree on."""
 
     kind: Kind
-    doing: str
+    call: str
     op: str = "sum"
     root: int = 0
     is_ordered: bool = False
@@ -64,31 +64,39 @@ class Exchange:
         if self.op != "sum":
             raise DTypeError(f"the {self.op} over ranks has no derivative. Pass its input through pg.stop_gradient.")
         wide = [x.wide() for x in cotangents]
-        pulled = exchanged(_TRANSPOSES[self.kind], f"of the gradient of {self.doing}", wide)
+        pulled = run_collective(_TRANSPOSES[self.kind], f"of the gradient of {self.call}", wide)
         if self.kind == "broadcast" and world.rank() != self.root:
             keep_in_trace(*pulled)
             return [x.filled(0) for x in cotangents]
         return [x.astype(like.dtype) for x, like in zip(pulled, cotangents, strict=True)]
 
-    def poll(self) -> "Exchange":
-        return Exchange("all_reduce", "all_reduce of whether a compiled step's indices are in range")
+    def poll(self) -> "CollectiveCall":
+        return CollectiveCall("all_reduce", "all_reduce of whether a compiled step's indices are in range")
 
     def claim(self, backend: Backend) -> None:
         world.claim(backend)
 
     def start(
-        self, backend: Backend, types: Sequence[ArrayType], operands: Sequence[Place], results: Sequence[Place]
+        self,
+        backend: Backend,
+        types: Sequence[ArrayType],
+        operands: Sequence[BufferOffset],
+        results: Sequence[BufferOffset],
     ) -> None:
-        _for_good(lambda: _endings.append(self._start(backend, types, operands, results)))
+        _fatal_on_error(lambda: _pending.append(self._start(backend, types, operands, results)))
 
     def finish(self) -> None:
-        _for_good(_endings.popleft())
+        _fatal_on_error(_pending.popleft())
 
     def _start(
-        self, backend: Backend, types: Sequence[ArrayType], operands: Sequence[Place], results: Sequence[Place]
+        self,
+        backend: Backend,
+        types: Sequence[ArrayType],
+        operands: Sequence[BufferOffset],
+        results: Sequence[BufferOffset],
     ) -> Callable[[], None]:
         if self._suits_nccl(types) and (communicator := _communicator(backend)) is not None:
-            _agree_here(self.doing)
+            _agree_here(self.call)
             sources, targets = ([buffer.address + offset for buffer, offset in x] for x in (operands, results))
             return communicator.start(self.kind, self.root, types, sources, targets)
         result_types = [self.result_type(operand) for operand in types]
@@ -118,23 +126,23 @@ class Exchange:
         if cores is not None:
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(0, cores)
-        (channel := world.channel()).agree(self.doing)
+        (group := world.process_group()).agree(self.call)
         if self.kind == "all_reduce":
-            host.all_reduce(channel, operands, results, self.op)
+            host.all_reduce(group, operands, results, self.op)
         elif self.kind == "reduce_scatter":
-            host.reduce_scatter(channel, operands, results, self.op)
+            host.reduce_scatter(group, operands, results, self.op)
         elif self.kind == "all_gather":
-            host.all_gather(channel, operands, results)
+            host.all_gather(group, operands, results)
         else:
-            host.broadcast(channel, operands, results, self.root)
+            host.broadcast(group, operands, results, self.root)
 
 
-def exchanged(kind: Kind, subject: str, operands: list[Node], op: str = "sum", root: int = 0) -> tuple[Node, ...]:
+def run_collective(kind: Kind, subject: str, operands: list[Node], op: str = "sum", root: int = 0) -> tuple[Node, ...]:
     """Flat results. Outside `compile` it runs at once: left lazy, it would run when each rank happened to read it."""
     combines = kind in ("all_reduce", "reduce_scatter")
     is_ordered = combines and modes.exact
     settings = f" ({'exact ' * is_ordered}{op})" if combines else f" from rank {root}" * (kind == "broadcast")
-    collective = Exchange(kind, f"{kind}{settings} on {operands[0].device.kind} {subject}", op, root, is_ordered)
+    collective = CollectiveCall(kind, f"{kind}{settings} on {operands[0].device.kind} {subject}", op, root, is_ordered)
     node = COLLECTIVE(*[x.reshape((x.size,)) for x in operands], collective=collective)
     if active.tracer is not None:
         return results_of(node)
@@ -150,15 +158,15 @@ def keep_in_trace(*results: Node) -> None:
         active.tracer.after_each_call(lambda _: None, [Array(x) for x in results])
 
 
-def _for_good(action: Callable[[], None]) -> None:
-    """After a failure the plan ends, so nothing may still write to its memory, and no later exchange may start."""
+def _fatal_on_error(action: Callable[[], None]) -> None:
+    """After a failure the plan ends, so nothing may still write to its memory, and no later collective may start."""
     try:
         action()
     except BaseException as error:
-        channel = world.channel()
-        channel.failure = channel.failure or f"an exchange among the ranks failed: {error}"
+        group = world.process_group()
+        group.failure = group.failure or f"a collective failed: {error}"
         _thread.drain()
-        _endings.clear()
+        _pending.clear()
         raise
 
 
@@ -175,38 +183,38 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
-def _in_memory(place: Place, array_type: ArrayType) -> np.ndarray:
+def _in_memory(place: BufferOffset, array_type: ArrayType) -> np.ndarray:
     content = (ctypes.c_uint8 * array_type.nbytes).from_address(place[0].address + place[1])
     return np.frombuffer(memoryview(content), np.uint8).view(array_type.dtype)
 
 
-def _agree_here(doing: str) -> None:
+def _agree_here(call: str) -> None:
     _thread.drain()
-    world.channel().agree(doing)
+    world.process_group().agree(call)
 
 
 @functools.cache
 def _communicator(backend: Backend) -> nccl.Communicator | None:
     """NCCL's, if every rank has the library and a GPU of its own."""
-    route, channel = world.chosen_route(), world.channel()
-    if route == "host" or (lane := _lane(backend)) is None:
+    transport, group = world.chosen_transport(), world.process_group()
+    if transport == "host" or (side_stream := _side_stream(backend)) is None:
         return None
-    _agree_here("the first exchange on cuda")
-    gpus, have_library = zip(*channel.gather((lane.gpu, nccl.library() is not None)), strict=True)
+    _agree_here("the first collective on cuda")
+    gpus, have_library = zip(*group.all_gather_object((side_stream.gpu, nccl.library() is not None)), strict=True)
     if len(set(gpus)) < len(gpus):
-        if route == "nccl":
+        if transport == "nccl":
             raise RankError("NCCL needs a GPU for each rank. Start fewer ranks, or unset PARIGRAD_COLLECTIVES.")
         return None
     if not all(have_library):
         missing = f"rank {have_library.index(False)} cannot load NCCL. {how_to_install('nccl')}"
-        if route == "nccl":
+        if transport == "nccl":
             raise RankError(missing)
-        if channel.rank == 0:
+        if group.rank == 0:
             warnings.warn(f"The GPUs exchange through the host, which is slow, since {missing}", stacklevel=1)
         return None
-    identity = channel.share(nccl.unique_id() if channel.rank == 0 else None)
-    return nccl.Communicator(lane, identity, channel.rank, channel.size)
+    identity = group.broadcast_object(nccl.unique_id() if group.rank == 0 else None)
+    return nccl.Communicator(side_stream, identity, group.rank, group.size)
 
 
-def _lane(backend: Any) -> Any:
+def _side_stream(backend: Any) -> Any:
     return backend.new_lane() if hasattr(backend, "new_lane") else None
