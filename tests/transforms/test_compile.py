@@ -456,6 +456,15 @@ def test_a_capture_replays_on_present_values_without_running_python():
     assert (result.tolist(), first.tolist(), calls) == ([10, 12, 14, 16], [2, 4, 6, 8], [1])
 
 
+def test_a_capture_ignores_python_state_and_the_modes_of_a_replay(traces):
+    x, settings = pg.ones((1, 1)), {"scale": 2.0}
+    captured = pg.capture(lambda: x @ x * settings["scale"])
+    settings["scale"], x[...] = 5.0, 3
+    with pg.autocast(pg.bfloat16):
+        captured.replay()
+    assert (captured.result.item(), captured.result.dtype, len(traces)) == (18, pg.float32, 1)
+
+
 def test_a_capture_refreshes_arrays_that_it_left_outside():
     x, kept = number(1), {}
     captured = pg.capture(lambda: kept.update(y=x + 1) or 42)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, NamedTuple
 
 from parigrad.core.classes import instance_dict, per_class, slots_of
-from parigrad.core.errors import DTypeError
+from parigrad.core.errors import DTypeError, ShapeError
 
 
 class Stateful:
@@ -151,6 +151,29 @@ def _describe(tree: Any, leaves: list[Any], keeps_types: bool, above: tuple[int,
     kind, keys, items = split(tree)
     above += (id(tree),)
     return kind, keys, tuple([_describe(item, leaves, keeps_types, above) for item in items])
+
+
+def flatten_up_to(structure: Any, tree: Any, mismatch: str, spreads: Callable[[Any], bool] | None = None) -> list[Any]:
+    """The leaves of a pytree that must be like `structure`, whatever the order of its dicts' keys.
+
+    A value for which `spreads` holds stands for every leaf below its place.
+    """
+    if structure is None:
+        return [tree]
+    (_, keys, children), parts = structure, parts_of(tree)
+    if spreads is not None and spreads(tree):
+        items = [tree] * len(children)
+    elif keys is not None and isinstance(tree, Mapping) and set(tree) == set(keys):
+        items = [tree[key] for key in keys]
+    elif keys is not None and parts is not None and parts.keys == keys:
+        items = list(parts.items)
+    elif keys is None and isinstance(tree, tuple | list) and len(tree) == len(children):
+        items = list(tree)
+    else:
+        raise ShapeError(mismatch)
+    return [
+        x for child, item in zip(children, items, strict=True) for x in flatten_up_to(child, item, mismatch, spreads)
+    ]
 
 
 def unflatten(structure: Hashable, leaves: Iterable[Any]) -> Any:

@@ -52,7 +52,8 @@ class Trace(Overlay):
         """The finished trace of a function that took these placeholders, and gave a tuple of these outputs."""
         trace = cls(StateFinder.idle("it has no function"))
         for number, node in enumerate(inputs):
-            trace.lifted[id(array)] = LiftedArray(array := Array(node), node, node, [number])
+            array = Array(node)
+            trace.lifted[id(array)] = LiftedArray(array, node, node, [number])
         trace.result = FlatTree([NewArray(node) for node in outputs], flatten(tuple(outputs))[1])
         return trace
 

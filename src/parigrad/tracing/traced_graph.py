@@ -153,7 +153,7 @@ class TracedGraph:
 
 
 def filled(tree: FlatTree, arrays: list[Array], outputs: list[Node], made: dict[int, Array]) -> Any:
-    """One of a traced graph's trees for one call. `made` has the new arrays that it shares with other trees."""
+    """One of a traced graph's pytrees, for one call. `made` has the new arrays that it shares with the others."""
     if tree.structure is None:
         return _leaf(tree.leaves[0], arrays, outputs, made)
     return unflatten(tree.structure, [_leaf(leaf, arrays, outputs, made) for leaf in tree.leaves])

@@ -1,4 +1,4 @@
-"""`checkpoint`."""
+"""`checkpoint`: activations that the backward pass recomputes instead of storing."""
 
 import functools
 import operator

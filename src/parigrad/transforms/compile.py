@@ -1,4 +1,4 @@
-"""`compile`."""
+"""`compile`: finds a call's signature, and replays a cached trace or makes a new one."""
 
 import copy
 import functools

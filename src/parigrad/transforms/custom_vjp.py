@@ -1,4 +1,4 @@
-"""`custom_vjp`."""
+"""`custom_vjp`: a function with a reverse derivative that its author gives."""
 
 import functools
 import inspect
@@ -13,16 +13,16 @@ from parigrad.autodiff.tapes import Entries, leading_to, watch
 from parigrad.core.dtypes import is_inexact
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, StateError
 from parigrad.core.modes import modes, using_mode
-from parigrad.core.trees import flatten, unflatten
+from parigrad.core.trees import flatten, flatten_up_to, unflatten
 from parigrad.graph.node import ArrayType, Tape
 from parigrad.graph.op import Node
 from parigrad.ops.custom import CUSTOM_VJP, CustomRule
 from parigrad.ops.sources import placeholder
-from parigrad.transforms.recording import NUMERIC, direction_for, in_order_of
+from parigrad.transforms.recording import NUMERIC, direction_for
 
 
 class _Outline:
-    """A tree without its arrays, so that a rule can hold it and no memory."""
+    """A pytree without its arrays, so that a rule can hold it and no memory."""
 
     def __init__(self, leaves: Sequence[Any], structure: Hashable) -> None:
         self.structure = structure
@@ -152,7 +152,7 @@ class _UserBackward:
         )
         if result is None:
             raise ShapeError(mismatch)
-        leaves = in_order_of(self.arguments.structure, result, mismatch, lambda value: value is None)
+        leaves = flatten_up_to(self.arguments.structure, result, mismatch, lambda value: value is None)
         values = [value for value, leaf in zip(leaves, self.arguments.leaves, strict=True) if leaf is Array]
         what, device = f"custom_vjp: a cotangent from the bwd of {self.name}", cotangents[0].device
         return [

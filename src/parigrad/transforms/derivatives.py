@@ -11,11 +11,11 @@ from parigrad.autodiff.forward import push_forward
 from parigrad.autodiff.reverse import pull_back
 from parigrad.core.dtypes import is_complex, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
-from parigrad.core.trees import unflatten
+from parigrad.core.trees import flatten_up_to, unflatten
 from parigrad.graph.op import Node
 from parigrad.ops.sources import iota
 from parigrad.transforms.pullbacks import Backward, Pullback
-from parigrad.transforms.recording import Recording, direction_for, in_order_of, lazy, or_zeros, record
+from parigrad.transforms.recording import Recording, direction_for, lazy, or_zeros, record
 
 ArgumentNumbers = int | Sequence[int]
 
@@ -40,7 +40,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
 
 def _seeds(structure: Any, cotangent: Any, outputs: list[Node]) -> list[Node]:
     mismatch = "vjp: the cotangent must have the same tuples, lists and dicts as the output."
-    values = in_order_of(structure, cotangent, mismatch)
+    values = flatten_up_to(structure, cotangent, mismatch)
     return [direction_for(output, value, "vjp: a cotangent") for output, value in zip(outputs, values, strict=True)]
 
 
@@ -53,7 +53,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], 
         raise DTypeError("jvp takes primals and tangents as tuples, with one of each for each argument: (x,), (v,).")
     entries, inputs, outputs, layout, _, aux = recording = record(f, primals, has_aux)
     mismatch = "jvp: the tangents must have the same tuples, lists and dicts as the primals, and a dict for a module."
-    values = itertools.compress(in_order_of(layout.structure, tangents, mismatch), layout.is_given)
+    values = itertools.compress(flatten_up_to(layout.structure, tangents, mismatch), layout.is_given)
     directions = [direction_for(node, value, "jvp: a tangent") for node, value in zip(inputs, values, strict=True)]
     pushed = or_zeros(push_forward(entries, inputs, directions, outputs), outputs)
     return recording.like_output(outputs), recording.like_output(pushed), *aux

@@ -16,7 +16,7 @@ from parigrad.tracing.trace import ResidualHolder
 
 
 class Backward(Stateful):
-    """Gives gradients from a cotangent for each of `outputs`. `arrange` puts them in the caller's trees."""
+    """Gives gradients from a cotangent for each of `outputs`. `arrange` puts them in the caller's pytrees."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class Backward(Stateful):
         self.outputs, self.pull, self.arrange, self.seeds_of = outputs, pull, arrange, seeds_of
 
     def on_arrays(self) -> "Backward":
-        """The same, but it reads what it needs of the forward pass from arrays, which a capture refreshes."""
+        """The same, but it reads the forward pass's residuals from arrays, which a replay refreshes."""
         seeds = [placeholder(output.type, output.device) for output in self.outputs]
         start = min((seed.serial for seed in seeds), default=0)
         gradients = self.pull(seeds)

@@ -1,7 +1,7 @@
 """Runs a function once with its arguments watched, which is how every derivative starts."""
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from parigrad.autodiff.tapes import Entries, leading_to, watch
 from parigrad.core.dtypes import is_inexact
 from parigrad.core.errors import DTypeError, IndexingError, ShapeError
 from parigrad.core.modes import modes, using_mode
-from parigrad.core.trees import Stateful, flatten, map_leaves, parts_of, unflatten
+from parigrad.core.trees import Stateful, flatten, map_leaves, unflatten
 from parigrad.graph.node import Tape, next_serial
 from parigrad.graph.op import Node
 from parigrad.runtime.backlog import submit_backlog
@@ -23,7 +23,7 @@ from parigrad.tracing.context import entered
 NUMERIC = Array, int, float, complex, np.ndarray, np.generic
 
 
-class _Watching:
+class _GradScope:
     """Shows this thread a watched node in place of each parameter of a module. Writes go through, once."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class _Watching:
 
 
 class PrimalTrees(NamedTuple):
-    """The trees of the primals, with a dict of parameters for each module, and which leaves are not `None`."""
+    """The pytrees of the primals, with a dict of parameters for each module, and which leaves are not `None`."""
 
     structure: Hashable
     is_given: list[bool]
@@ -81,7 +81,7 @@ class Recording(NamedTuple):
 
 
 def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Recording:
-    tape, scope = Tape(), _Watching()
+    tape, scope = Tape(), _GradScope()
     leaves, structure = flatten(tuple(primals))
 
     def watched(value: Any) -> Node:
@@ -101,7 +101,7 @@ def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Reco
             scope.shown[key] = array, watched(array)
         return scope.shown[key][1]
 
-    # The gradients' tree, with a watched node at each leaf.
+    # The gradients' pytree, with a watched node at each leaf.
     slots = [
         map_leaves(parameter, x._trainable()) if isinstance(x, Stateful) else x if x is None else watched(x)
         for x in leaves
@@ -155,24 +155,3 @@ def direction_for(node: Node, value: Any, what: str) -> Node:
     if direction.shape != node.shape:
         raise ShapeError(f"{what} has shape {direction.shape}. Give it the shape of its array, {node.shape}.")
     return direction
-
-
-def in_order_of(structure: Any, tree: Any, mismatch: str, spreads: Callable[[Any], bool] | None = None) -> list[Any]:
-    """The leaves of a tree that must be like `structure`, whatever the order of its dicts' keys.
-
-    A value for which `spreads` holds stands for every leaf below its place.
-    """
-    if structure is None:
-        return [tree]
-    (_, keys, children), parts = structure, parts_of(tree)
-    if spreads is not None and spreads(tree):
-        items = [tree] * len(children)
-    elif keys is not None and isinstance(tree, Mapping) and set(tree) == set(keys):
-        items = [tree[key] for key in keys]
-    elif keys is not None and parts is not None and parts.keys == keys:
-        items = list(parts.items)
-    elif keys is None and isinstance(tree, tuple | list) and len(tree) == len(children):
-        items = list(tree)
-    else:
-        raise ShapeError(mismatch)
-    return [x for child, item in zip(children, items, strict=True) for x in in_order_of(child, item, mismatch, spreads)]

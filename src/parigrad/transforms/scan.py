@@ -1,4 +1,4 @@
-"""`scan`."""
+"""`scan`: a function that is traced once, as the body of a loop on the device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,19 +10,19 @@ from parigrad.autodiff.batching import LoopSteps
 from parigrad.core.dtypes import promote_weak
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from parigrad.core.shapes import as_integer
-from parigrad.core.trees import flatten, unflatten
+from parigrad.core.trees import flatten, flatten_up_to, unflatten
 from parigrad.graph.op import Node
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.random import RANDOM_WORDS
 from parigrad.ops.sources import iota
 from parigrad.tracing.context import entered, mapping_over
-from parigrad.transforms.recording import NUMERIC, in_order_of
-from parigrad.transforms.vmap import OneOfMany
+from parigrad.transforms.recording import NUMERIC
+from parigrad.transforms.vmap import VmapScope
 
 _CARRY_MISMATCH = "scan: the function must return a carry with the same tuples, lists and dicts as `init`."
 
 
-class _OneStep(OneOfMany):
+class _ScanScope(VmapScope):
     refusal = (
         "scan: a value that differs between steps cannot be written to the {}, which comes from outside the function. "
         "Put it in the carry."
@@ -53,8 +53,8 @@ class _OneStep(OneOfMany):
         return TAKE(RANDOM_WORDS(key, count=2 * count).reshape((count, 2)), self.number, axis=0)
 
 
-class _Tree:
-    """A tree of arrays and `None`, as nodes and back."""
+class _ArrayTree:
+    """A pytree of arrays and `None`, as nodes and back."""
 
     def __init__(self, tree: Any, what: str, device: Any) -> None:
         self.leaves, self.structure = flatten(tree)
@@ -78,8 +78,8 @@ def _length(xs: Sequence[Node], length: int | None) -> int:
     return lengths[0]
 
 
-def _next_carries(carry: Any, init: _Tree, starts: Sequence[Node]) -> list[Node]:
-    leaves = in_order_of(init.structure, carry, _CARRY_MISMATCH)
+def _next_carries(carry: Any, init: _ArrayTree, starts: Sequence[Node]) -> list[Node]:
+    leaves = flatten_up_to(init.structure, carry, _CARRY_MISMATCH)
     if not all(
         new is None if old is None else isinstance(new, NUMERIC) for new, old in zip(leaves, init.leaves, strict=True)
     ):
@@ -112,19 +112,19 @@ def scan(
     if not isinstance(unroll, bool) and as_integer(unroll, "scan: unroll") < 0:
         raise ArgumentError(f"scan: unroll must be a bool or 0 or more, not {unroll}.")
     device = device_among(*flatten((init, xs))[0])
-    first, sliced = _Tree(init, "`init`", device), _Tree(xs, "`xs`", device)
+    first, sliced = _ArrayTree(init, "`init`", device), _ArrayTree(xs, "`xs`", device)
     count = _length(sliced.nodes, length)
     numbers = {n: x for n, x in enumerate(leaf for leaf in first.leaves if leaf is not None) if x.__class__ in SCALARS}
-    outputs: list[_Tree] = []
+    outputs: list[_ArrayTree] = []
 
     def step(starts: Sequence[Node], slices: Sequence[Node]) -> tuple[list[Node], list[Node]]:
-        scope = _OneStep(steps, slices[-1])
+        scope = _ScanScope(steps, slices[-1])
         with entered(scope, active.tracer), mapping_over(scope):
             result = f(first.filled(starts), sliced.filled(slices))
             if not (isinstance(result, tuple | list) and len(result) == 2):
                 raise DTypeError("scan: the function must return a pair (carry, y). Give None for a y you do not need.")
             ends = _next_carries(result[0], first, starts)
-            outputs[:] = [_Tree(result[1], "a step's result", device)]
+            outputs[:] = [_ArrayTree(result[1], "a step's result", device)]
         _check_carries(first.nodes, ends, numbers)
         return ends, outputs[0].nodes
 

@@ -1,4 +1,4 @@
-"""`vmap`."""
+"""`vmap`: a function for one example, applied to a batch."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,16 +11,16 @@ from parigrad.arrays.operands import as_node, device_among
 from parigrad.arrays.scopes import active
 from parigrad.autodiff.batching import Examples
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
-from parigrad.core.trees import flatten, unflatten
+from parigrad.core.trees import flatten, flatten_up_to, unflatten
 from parigrad.graph.op import Node
 from parigrad.ops.random import RANDOM_WORDS
 from parigrad.tracing.context import entered, mapping_over
-from parigrad.transforms.recording import NUMERIC, in_order_of
+from parigrad.transforms.recording import NUMERIC
 
 _MATCH = "Give one axis for all, or a tuple with an entry for each, in the same tuples, lists and dicts."
 
 
-class OneOfMany:
+class VmapScope:
     """The scope in which the mapped function runs. It keeps values of one example from getting out."""
 
     refusal = (
@@ -121,17 +121,17 @@ def vmap(
         mismatch = f"vmap: in_axes={in_axes} does not match the {len(args)} arguments given by position. {_MATCH}"
         values = {
             place: _examples_first(leaves[place], axis, leaves)
-            for place, axis in enumerate(in_order_of(structure, (in_axes, 0), mismatch, _is_axis))
+            for place, axis in enumerate(flatten_up_to(structure, (in_axes, 0), mismatch, _is_axis))
             if axis is not None and leaves[place] is not None
         }
         with Examples(_count(list(values.values()), axis_size)) as examples:
-            scope = OneOfMany(examples)
+            scope = VmapScope(examples)
             with entered(scope, active.tracer), mapping_over(scope):
                 given = [Array(examples.one_of(values[n])) if n in values else x for n, x in enumerate(leaves)]
                 args, kwargs = unflatten(structure, given)
                 results, out_structure = flatten(f(*args, **kwargs))
                 mismatch = f"vmap: out_axes={out_axes} does not match the results. {_MATCH}"
-                axes = in_order_of(out_structure, out_axes, mismatch, _is_axis)
+                axes = flatten_up_to(out_structure, out_axes, mismatch, _is_axis)
                 nodes = {
                     place: _output(result, [*results, *leaves])
                     for place, result in enumerate(results)

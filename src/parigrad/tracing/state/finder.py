@@ -24,7 +24,7 @@ from parigrad.tracing.context import entered
 from parigrad.tracing.state.call_hook import CallHook
 from parigrad.tracing.state.contents import fields_of, places_in
 from parigrad.tracing.state.hidden import HiddenState, generator_in
-from parigrad.tracing.state.paths import Accessor, Path, paths_in, steps_from
+from parigrad.tracing.state.paths import Accessor, AccessPath, paths_in, steps_from
 from parigrad.tracing.state.reads import MAX_BYTES, MAX_READS, Read, Reads, TooMuchState
 from parigrad.tracing.state.values import (
     is_constant,
@@ -209,7 +209,7 @@ class StateFinder:
             if (start := self._variable(read, path)) is not None:
                 self._follow(start, path.steps)
 
-    def _variable(self, read: Read, path: Path) -> Read | None:
+    def _variable(self, read: Read, path: AccessPath) -> Read | None:
         function, name = read.value, path.name
         if path.scope == "import":
             name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))

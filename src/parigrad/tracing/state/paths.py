@@ -17,7 +17,7 @@ class Accessor(NamedTuple):
     key: Any
 
 
-class Path(NamedTuple):
+class AccessPath(NamedTuple):
     """A variable and the steps taken from it, as in `config.rates["beta"]`. Anything may happen to what it ends at."""
 
     scope: Scope  # A local name may be a parameter or a closure's cell. A relative import's name starts with dots.
@@ -59,17 +59,17 @@ def _placed_instructions(code: CodeType) -> Iterator[tuple[int, _Instruction]]:
             yield each.offset, _Instruction(name, each.argval)
 
 
-def _start(code: CodeType, instructions: Sequence[_Instruction], at: int) -> Path | None:
+def _start(code: CodeType, instructions: Sequence[_Instruction], at: int) -> AccessPath | None:
     name, value = instructions[at]
     if name in _LOADS_GLOBAL or name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-        return Path("global", value)
+        return AccessPath("global", value)
     if name in _LOADS_CELL or (name in ("STORE_DEREF", "DELETE_DEREF") and value in code.co_freevars):
-        return Path("local", value)
+        return AccessPath("local", value)
     if name == "LOAD_FAST" and value not in code.co_cellvars + code.co_freevars:  # Else it only passes the cell on.
-        return Path("local", value)
+        return AccessPath("local", value)
     if name == "IMPORT_NAME":
         level, names = instructions[at - 2].value, instructions[at - 1].value
-        return Path("import", "." * level + value if names else value.partition(".")[0])
+        return AccessPath("import", "." * level + value if names else value.partition(".")[0])
     if name == "IMPORT_FROM":  # The module stays on the stack for each name.
         module = next(n for n in reversed(range(at)) if instructions[n].name == "IMPORT_NAME")
         path = _start(code, instructions, module)
@@ -115,7 +115,7 @@ def _looked_up(instructions: Sequence[_Instruction], at: int, user: _Instruction
     return user.value if user.name == "LOAD_CONST" and after[0] in ("PRECALL", "CALL") else None
 
 
-def _written_paths(code: CodeType) -> Iterator[tuple[Path, str | None]]:
+def _written_paths(code: CodeType) -> Iterator[tuple[AccessPath, str | None]]:
     """Each path, with the local name that it is assigned to, if any. Nested functions count as part of this one."""
     instructions = _instructions(code)[0]
     for at, (name, _) in enumerate(instructions):
@@ -138,11 +138,11 @@ def _written_paths(code: CodeType) -> Iterator[tuple[Path, str | None]]:
 
 
 @functools.lru_cache(4096)
-def paths_in(code: CodeType) -> tuple[Path, ...]:
+def paths_in(code: CodeType) -> tuple[AccessPath, ...]:
     """After `settings = self.settings`, the use `settings.rate` counts as `self.settings.rate`."""
     written = list(_written_paths(code))
     aliases = {alias for _, alias in written}
-    sources: dict[str, list[Path]] = {}
+    sources: dict[str, list[AccessPath]] = {}
     uses = []
     for path, alias in written:
         if alias is None or (path.scope == "local" and path.name in aliases):  # `node = node.next` has no end.
