@@ -39,7 +39,7 @@ def test_without_a_launcher_mpi4py_is_never_imported():
 
 def test_a_launcher_without_mpi4py_is_an_error_with_the_cure(monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "2")
-    monkeypatch.setattr(world, "_channel", None)
+    monkeypatch.setattr(world, "_group", None)
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(distributed.RankError, match=r"pip install 'parigrad\[mpi\]'"):
         pg.Trainer({"w": pg.ones(1, device="cpu")})
@@ -59,7 +59,7 @@ SRUN = {"SLURM_PROCID": "1", "SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4"}
 
 @pytest.fixture
 def started_with(monkeypatch):
-    monkeypatch.setattr(world, "_channel", None)
+    monkeypatch.setattr(world, "_group", None)
     return lambda variables: [monkeypatch.setenv(*item) for item in variables.items()]
 
 
