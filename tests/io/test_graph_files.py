@@ -120,8 +120,8 @@ def test_a_file_that_is_not_a_whole_graph_is_refused(written, tmp_path):
         (tmp_path / name).write_bytes(data)
     pg.save(tmp_path / "arrays", arrays)
     for make, message in [
-        (lambda: tmp_path / "cut", "not a whole graph"),
-        (lambda: tmp_path / "empty", "not a whole graph"),
+        (lambda: tmp_path / "cut", "is truncated"),
+        (lambda: tmp_path / "empty", "is truncated"),
         (lambda: tmp_path / "flipped", "checksum"),
         (lambda: tmp_path / "arrays", "pg.load"),
         (lambda: tmp_path / "absent", "no such file"),

@@ -76,7 +76,8 @@ def _line_outside_libraries() -> Source:
 
     libraries = (*map(sysconfig.get_path, ("purelib", "stdlib")), os.path.dirname(os.path.dirname(__file__)) + os.sep)
     lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-    return next((line for line in lines if not line[0].startswith(libraries)), user_source())
+    installed = f"-packages{os.sep}"  # Packages may also lie in the user's or the system's folder.
+    return next((x for x in lines if not x[0].startswith(libraries) and installed not in x[0]), user_source())
 
 
 def export(node: Node, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:

@@ -11,11 +11,11 @@ import numpy as np
 from parigrad.core.dtypes import ALL_DTYPES, bool_
 from parigrad.core.errors import ArgumentError, FileError
 from parigrad.graph.node import ArrayType
-from parigrad.io.arrays import read_safetensors, write_safetensors
 from parigrad.io.checksums import bytes_of
 from parigrad.io.graphs.description import Description, NodeEntry
 from parigrad.io.graphs.rules import require
 from parigrad.io.graphs.verify import verify
+from parigrad.io.safetensors import read_header, read_safetensors, write_safetensors
 
 VERSION = 2
 _VERSION_KEY, _GRAPH_KEY, _DIGEST_KEY = "parigrad.graph.version", "parigrad.graph", "parigrad.graph.sha256"
@@ -64,17 +64,9 @@ def read_graph(path: Path) -> Description:
 
 
 def _graph_text(path: Path) -> str:
-    from safetensors import SafetensorError, safe_open
-
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise FileError(f"cannot read {path}: there is no such file. Give the path that Graph.save wrote.")
-    try:
-        with safe_open(path, framework="numpy") as file:
-            metadata = file.metadata() or {}
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error}. Check its permissions.") from None
-    except SafetensorError as error:
-        raise FileError(f"{path} is not a whole graph file ({error}). Copy it again, or save it anew.") from None
+    metadata = read_header(path).metadata
     if metadata.keys().isdisjoint([_VERSION_KEY, _GRAPH_KEY]):
         raise FileError(f"{path} holds arrays but no graph. Read it with pg.load, or write one with Graph.save.")
     is_whole, version = {_VERSION_KEY, _GRAPH_KEY} <= metadata.keys(), metadata.get(_VERSION_KEY)
