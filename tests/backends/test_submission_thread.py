@@ -1,12 +1,13 @@
-"""The thread that feeds a GPU: what is left to it, what can be stopped, and memory that queued work holds."""
+"""The thread that submits a GPU's work: what is left to it, how it polls loops, and memory that queued work holds."""
 
 import threading
 
+import numpy as np
 import pytest
 
 import parigrad as pg
 from parigrad.backends import available, backend_for
-from parigrad.backends.base import Work
+from parigrad.backends.commands import CommandList, Loop, StopFlag
 from parigrad.backends.submission_thread import ThreadedBackend
 from parigrad.runtime.queues import lock, queue_of
 
@@ -20,7 +21,7 @@ def backend(device):
 @pytest.fixture
 def gpu(backend):
     if not isinstance(backend, ThreadedBackend):
-        pytest.skip("only a GPU is fed")
+        pytest.skip("only a GPU has a submission thread")
     return backend
 
 
@@ -33,13 +34,33 @@ def test_rounds_of_a_loop_are_prepared_by_the_thread_and_not_by_the_caller(gpu, 
     assert threads and threading.current_thread() not in threads
 
 
-def test_short_plan_that_has_run_is_not_reported_as_stopped(gpu, monkeypatch):
-    runs = []
-    monkeypatch.setattr(gpu, "_is_ready", lambda: False)
+@pytest.mark.parametrize(
+    ("stop_at", "expected"),
+    [(0, []), (2, ["start", "round"]), (4, ["start", *["round"] * 3]), (5, ["start", *["round"] * 3, "write"])],
+    ids=["before it starts", "in a round", "in the last round", "too late"],
+)
+def test_a_launch_writes_state_exactly_if_it_was_too_late_to_stop_it(stop_at, expected, backend):
+    ran, answers, flag = [], [], StopFlag()
+
+    def segment(name):
+        return lambda buffers: ran.append(name) or (len(ran) == stop_at and answers.append(flag.set()))
+
+    if stop_at == 0:
+        answers.append(flag.set())
+    commands = CommandList([segment("start"), Loop([segment("round")], 3), segment("write")], stoppable=2)
     with lock:
-        fence = gpu.launch(Work([runs.append], None, 0, True, 0.0), [], False)
+        fence = backend.launch(commands, [], False, flag)
     fence.wait()
-    assert (len(runs), gpu.stop(fence)) == (1, False)
+    assert (ran, answers) == (expected, ["write" not in expected])
+    assert (commands.seconds < float("inf")) == ("write" in expected)  # Only a whole run tells how long it takes.
+
+
+def test_the_report_of_a_plan_that_ends_in_a_loop_is_read_after_its_last_round(gpu):
+    rounds = iter(range(1, 4))
+    loop = Loop([lambda buffers: gpu.write(buffers[0], 0, np.array([next(rounds)], np.int64))], 3)
+    with lock:
+        fence = gpu.launch(CommandList([loop], bounds_checks=1, estimate=1.0), [gpu.allocate(8), gpu.arena(1)], False)
+    assert fence.wait() == [3]
 
 
 def test_submit_waits_for_an_unknown_pass_and_not_for_a_brief_one(gpu, monkeypatch):

@@ -166,6 +166,6 @@ def test_a_compiled_step_is_one_native_segment(monkeypatch, dtype):
     with pg.autocast(dtype):
         step()
         fallbacks = pg.stats().host_fallbacks
-        monkeypatch.setattr(Program, "run", lambda self, *args: segments.extend(self.segments) or run(self, *args))
+        monkeypatch.setattr(Program, "run", lambda x, *args: segments.extend(x.commands.segments) or run(x, *args))
         step()
     assert (len(segments), pg.stats().host_fallbacks) == (1, fallbacks)

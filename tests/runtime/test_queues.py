@@ -26,7 +26,7 @@ def stalled_cpu():
     """Holds up the cpu's queue, as long work would."""
     gate = threading.Event()
     with lock:
-        backend_for(CPU)._worker.submit(Task(lambda job: gate.wait(HANG_SECONDS) and None))
+        backend_for(CPU)._worker.submit(Task(lambda: gate.wait(HANG_SECONDS) and None))
     try:
         yield gate
     finally:
@@ -112,12 +112,12 @@ def test_large_intermediates_are_reused_without_harm(submit, device):
         np.testing.assert_allclose(np.asarray(y + x), expected + values, rtol=1e-5 if is_webgpu(device) else 0)
 
 
-@pytest.mark.parametrize("is_sliced", [True, False], ids=["in slices", "in one submission"])
-def test_submissions_uploads_and_allocations_do_not_wait_for_earlier_work(is_sliced, device, monkeypatch):
+@pytest.mark.parametrize("is_long", [True, False], ids=["known to be long", "taken for short"])
+def test_submissions_uploads_and_allocations_do_not_wait_for_earlier_work(is_long, device, monkeypatch):
     backend = backend_for(available(device))
-    size = (4096 if backend.speed.flops > 2e11 else 256) + 64 * is_sliced  # Two sizes, since plans are kept.
+    size = (4096 if backend.speed.flops > 2e11 else 256) + 64 * is_long  # Two sizes, since plans are kept.
     count = round(2 * backend.speed.flops / (2 * size**3))
-    if not is_sliced:
+    if not is_long:
         monkeypatch.setattr(backend, "speed", Speed(1e30, 1e30, 1e30))
     x = shift = pg.asarray(np.roll(np.eye(size, dtype=np.float32), 1, 1))
     pg.eval(pg.asarray([0.0, 1.0]) + 3)
@@ -136,7 +136,7 @@ def test_submissions_uploads_and_allocations_do_not_wait_for_earlier_work(is_sli
     assert np.array_equal(x, np.roll(np.eye(size), count + 1, 1))
 
 
-def test_state_and_faults_survive_slicing(device, monkeypatch):
+def test_state_and_faults_are_right_in_a_plan_that_is_taken_for_long(device, monkeypatch):
     monkeypatch.setattr(backend_for(available(device)), "speed", Speed(1.0, 1.0, 1.0))
     table, total = pg.asarray(np.eye(13, dtype=np.float32)), pg.zeros(13)
 
@@ -152,12 +152,12 @@ def test_state_and_faults_survive_slicing(device, monkeypatch):
         (table[pg.asarray([13, 0, 0])] @ table @ table).numpy()
 
 
-def test_plan_that_proves_short_is_no_longer_sliced(device, monkeypatch):
+def test_plan_that_proves_short_is_no_longer_taken_for_long(device, monkeypatch):
     backend, was_long = backend_for(available(device)), []
     launch = backend.launch
     monkeypatch.setattr(backend, "speed", Speed(1.0, 1.0, 1.0))
     cube, x = pg.compile(lambda x: x @ x @ x), pg.asarray(2 * np.eye(11, dtype=np.float32))
-    monkeypatch.setattr(backend, "launch", lambda work, *rest: was_long.append(work.is_long) or launch(work, *rest))
+    monkeypatch.setattr(backend, "launch", lambda x, *rest: was_long.append(x.expected_seconds > 1) or launch(x, *rest))
     for _ in range(20):
         assert cube(x).numpy()[3, 3] == 8
     assert was_long[0] and not all(was_long)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from parigrad.backends.commands import CommandList, Segment, StopFlag
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.devices import Device
 from parigrad.core.errors import OutOfMemoryError
@@ -22,8 +23,7 @@ from parigrad.core.shapes import round_up
 from parigrad.graph.node import ArrayType
 from parigrad.library.target import Target
 
-PATIENCE_SECONDS = 0.1  # Waits go in slices, so that Ctrl-C gets through on every system.
-LONG_SECONDS = 0.25  # Longer work runs in slices, so that Ctrl-C can stop it.
+PATIENCE_SECONDS = 0.1  # A wait wakes this often, so that Ctrl-C gets through on every system.
 MAX_TIMED_STEPS = 64  # In one segment: few enough that the queue of a GPU takes them all before it starts.
 
 
@@ -53,7 +53,7 @@ class Buffer:
         return Buffer(None, self.address, self.capacity, self.handle)
 
 
-class _Loan(weakref.ref[Buffer]):
+class _Allocation(weakref.ref[Buffer]):
     """Reports a buffer's death with no Python code. A Ctrl-C that landed in a `__del__` would be lost."""
 
     __slots__ = ("memory",)
@@ -72,9 +72,7 @@ class Fence(Protocol):
         """Blocks until the work before it is done, and gives the bounds report that it was made with."""
 
 
-# Runs some steps of a plan, given the buffers of the plan's inputs, its outputs and its arena.
-Segment: TypeAlias = Callable[[Sequence[Buffer]], None]
-# The same, but it waits for them, and gives the start and end of each that ran, as `time.perf_counter_ns` counts.
+# A segment that waits for its steps, and gives the start and end of each, as `time.perf_counter_ns` counts.
 TimedSegment: TypeAlias = Callable[[Sequence[Buffer]], Sequence[tuple[int, int]]]
 
 
@@ -84,31 +82,7 @@ class Speed(NamedTuple):
     flops: float
     low_precision_flops: float
     bytes: float
-
-
-class Slices(NamedTuple):
-    segments: Sequence[Segment]
-    stoppable: int  # So many come before the first write to state.
-
-
-@dataclass
-class Work:
-    """A whole plan. Its last output, if `bounds_checks` is not 0, is a report of as many values."""
-
-    segments: Sequence[Segment]
-    slices: Callable[[], Slices]  # The same steps in short segments, loaded when first asked for.
-    bounds_checks: int
-    updates_state: bool
-    estimate: float
-    seconds: float = math.inf  # How long it last took, where the back end knows.
-
-    @property
-    def expected_seconds(self) -> float:
-        return self.estimate if self.seconds == math.inf else self.seconds
-
-    @property
-    def is_long(self) -> bool:
-        return self.expected_seconds > LONG_SECONDS
+    launch_seconds: float = 1e-6  # The least that a step of a loop takes.
 
 
 @dataclass
@@ -130,13 +104,14 @@ class Backend(ABC):
     speed: Speed
     runs_on_host = False
     retires_in_batches = False  # Asking a fence is costly, and one that is done answers for all before it.
+    max_segment_seconds = math.inf  # By estimate. Longer runs of kernels are split into several segments.
     cache_limit: int  # The most bytes to keep for reuse.
     kernel_bytes = 1 << 16  # Roughly what a loaded kernel holds, for as long as any segment has it.
 
     def __init__(self, device: Device) -> None:
         self.device, self.counters = device, Counters()
-        self._loans: dict[int, _Loan] = {}
-        self._released: list[_Loan] = []  # A buffer can die on any thread, and in the middle of `allocate`.
+        self._allocations: dict[int, _Allocation] = {}
+        self._released: list[_Allocation] = []  # A buffer can die on any thread, and in the middle of `allocate`.
         self._cached: dict[int, list[tuple[int, Any]]] = {}
         self._cached_bytes = 0
         self._arena: Buffer | None = None
@@ -175,8 +150,8 @@ class Backend(ABC):
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
         """Compiles the steps. `replayed` says that they will run many times on mostly the same buffers."""
 
-    def before_exit(self, stop_work: Callable[[], None]) -> None:  # noqa: B027
-        """For a driver that cannot be left busy. Stopped work starts anew if a later handler needs its results."""
+    def before_exit(self, stop_loops: Callable[[], None]) -> None:  # noqa: B027
+        """For a driver that cannot be left busy."""
 
     def precompile(self, steps: Iterable[Step]) -> None:  # noqa: B027
         """Hears of steps that `load` will get after other work, and may start to compile them."""
@@ -212,12 +187,10 @@ class Backend(ABC):
         """The generated code of a step, for people to read."""
 
     @abstractmethod
-    def launch(self, work: Work, buffers: Sequence[Buffer], is_urgent: bool) -> Fence | None:
+    def launch(
+        self, commands: CommandList, buffers: Sequence[Buffer], is_urgent: bool, stop_flag: StopFlag | None = None
+    ) -> Fence | None:
         """Gives `None` if the work is done and has no report. `is_urgent` says that the caller has more to do."""
-
-    @abstractmethod
-    def stop(self, fence: Fence) -> bool:
-        """Ends soon the launch that gave this fence, with outputs half written and state untouched, if it still can."""
 
     @abstractmethod
     def finish_on_host(self) -> None:
@@ -238,21 +211,21 @@ class Backend(ABC):
             address, handle = spare.pop()
         else:
             address, handle = self._reserve_or_fail(capacity)
-        return self._lend(capacity, address, handle)
+        return self._hand_out(capacity, address, handle)
 
     def allocate_if_free(self, nbytes: int) -> Buffer | None:
         """For use within a launch, since `allocate` may free the arena to make room."""
         memory = self.reserve(capacity := _size_class(nbytes))
-        return None if memory is None else self._lend(capacity, *memory)
+        return None if memory is None else self._hand_out(capacity, *memory)
 
-    def _lend(self, capacity: int, address: int, handle: Any) -> Buffer:
+    def _hand_out(self, capacity: int, address: int, handle: Any) -> Buffer:
         self.counters.live_bytes += capacity
         if self.counters.live_bytes > self.counters.peak_bytes:
             self.counters.peak_bytes = self.counters.live_bytes
         buffer = Buffer(self, address, capacity, handle)
-        loan = _Loan(buffer, self._released.append)
-        loan.memory = capacity, address, handle
-        self._loans[id(loan)] = loan
+        allocation = _Allocation(buffer, self._released.append)
+        allocation.memory = capacity, address, handle
+        self._allocations[id(allocation)] = allocation
         return buffer
 
     def arena(self, nbytes: int) -> Buffer:
@@ -267,10 +240,10 @@ class Backend(ABC):
 
     def collect(self) -> None:
         while self._released:
-            loan = self._released.pop()
-            if self._loans.pop(id(loan), None) is None:  # Ctrl-C came before it was recorded.
+            allocation = self._released.pop()
+            if self._allocations.pop(id(allocation), None) is None:  # Ctrl-C came before it was recorded.
                 continue
-            capacity, address, handle = loan.memory
+            capacity, address, handle = allocation.memory
             self.counters.live_bytes -= capacity
             self._cached.setdefault(capacity, []).append((address, handle))
             self._cached_bytes += capacity

@@ -1,4 +1,4 @@
-"""Gives a GPU its work: at once if it can take it, else from a thread, and long work a slice at a time."""
+"""Gives a GPU its work: at once if it can take it, and otherwise from a thread, a few segments ahead."""
 
 import functools
 import time
@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from parigrad.backends.base import Backend, Buffer, Fence, Segment, Slices, Work
+from parigrad.backends.base import Backend, Buffer, Fence
+from parigrad.backends.commands import LONG_SECONDS, CommandList, Loop, Segment, StopFlag, unrolled
 from parigrad.backends.worker import Task, Worker
 from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError
@@ -19,7 +20,7 @@ from parigrad.core.interrupts import resend_lost_interrupts
 Issue: TypeAlias = Callable[[], Fence]
 
 
-def _pass(mark: Fence) -> None:
+def sleep_until(mark: Fence) -> None:
     mark.block()  # This sleeps, where a driver's own wait would keep a core busy.
     mark.wait()
 
@@ -27,9 +28,9 @@ def _pass(mark: Fence) -> None:
 class _Handover:
     """The fence of work that the thread issues: first its job, then the mark that the job leaves on the device."""
 
-    def __init__(self, issue: Callable[[Task], Fence | None]) -> None:
+    def __init__(self, issue: Issue) -> None:
         self._mark: Fence | None = None
-        self.job = Task(lambda job: setattr(self, "_mark", issue(job)))
+        self.job = Task(lambda: setattr(self, "_mark", issue()))
 
     def is_done(self) -> bool:
         return self.job.is_done() and (self._mark is None or self._mark.is_done())
@@ -47,13 +48,13 @@ class _Handover:
 class ThreadedBackend(Backend):
     """While the thread has jobs, nobody else touches the device's queue, so work keeps its order."""
 
-    slices_ahead: int  # How many the device holds behind the one that it runs.
+    segments_ahead: int  # How many the device holds behind the one that it runs.
     brief_seconds = 0.0  # A caller waits so long for its turn, since tiny plans are slower through the thread.
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self._worker = Worker(device)
-        self._lost_transfer: str | None = None
+        self._failure: str | None = None  # After which the device's memory cannot be trusted.
         resend_lost_interrupts()  # A driver's objects are released by finalizers, at any time.
 
     @abstractmethod
@@ -85,30 +86,30 @@ class ThreadedBackend(Backend):
     def _issue(self, segment: Segment, buffers: Sequence[Buffer], bounds_checks: int) -> Fence:
         """Runs a plan of one segment, while the thread is idle."""
         issue = self._prepared(segment, buffers, bounds_checks)  # While the device ends what it has.
-        return issue() if self._is_ready() else self._hand_over(lambda job: issue() if job.commit() else None)
+        return issue() if self._is_ready() else self._hand_over(issue)
 
-    def _queued_segments(self, work: Work) -> Sequence[Segment]:
-        """What the thread runs for short work."""
-        return work.segments
+    def _for_thread(self, segment: Segment) -> Segment:
+        """The form in which the thread runs it."""
+        return segment
 
     def _goes_at_once(self) -> bool:
         return self._is_ready() if self._worker.is_idle() else self._worker.is_this_thread()
 
     def _in_turn(self, transfer: Callable[[], None]) -> None:
-        def noting_failure(job: Task) -> None:
+        def noting_failure() -> None:
             try:
                 transfer()
             except Exception as error:  # Nobody waits for this job, and later work would read what it left.
-                self._lost_transfer = repr(error)
+                self._failure = f"a queued transfer failed ({error!r}). Restart the program."
 
         if self._goes_at_once():
             transfer()
         else:
             self._worker.submit(Task(noting_failure))
 
-    def _check_transfers(self) -> None:
-        if self._lost_transfer is not None:
-            raise DeviceError(f"{self.device}: a queued transfer failed ({self._lost_transfer}). Restart the program.")
+    def _check_failure(self) -> None:
+        if self._failure is not None:
+            raise DeviceError(f"{self.device}: {self._failure}")
 
     def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
         if self._goes_at_once():
@@ -125,55 +126,57 @@ class ThreadedBackend(Backend):
     def fence(self, report: Buffer | None, count: int) -> Fence:
         if self._goes_at_once():
             return self._mark(report, count)
-        return self._hand_over(lambda job: self._mark(report, count) if job.commit() else None)
+        return self._hand_over(lambda: self._mark(report, count))
 
-    def launch(self, work: Work, buffers: Sequence[Buffer], is_urgent: bool) -> Fence | None:
-        self._check_transfers()
-        if not work.segments:
-            return self.fence(buffers[-2] if work.bounds_checks else None, work.bounds_checks)
-        is_long, has_host_steps = work.is_long, len(work.segments) > 1
-        if not is_long and not has_host_steps and self._worker.is_idle(self.brief_seconds):
-            return self._issue(work.segments[0], buffers, work.bounds_checks)
-        if not is_long and not is_urgent and self._goes_at_once():
-            for segment in work.segments[:-1]:
+    def launch(
+        self, commands: CommandList, buffers: Sequence[Buffer], is_urgent: bool, stop_flag: StopFlag | None = None
+    ) -> Fence | None:
+        self._check_failure()
+        segments, bounds_checks = commands.segments, commands.bounds_checks
+        if not segments:
+            return self.fence(buffers[-2] if bounds_checks else None, bounds_checks)
+        if stop_flag is not None or commands.expected_seconds > LONG_SECONDS:
+            run = self._run_and_time
+        elif len(segments) == 1 and self._worker.is_idle(self.brief_seconds):
+            return self._issue(segments[0], buffers, bounds_checks)
+        elif not is_urgent and self._goes_at_once():
+            *first, last = unrolled(segments)
+            for segment in first:
                 segment(buffers)
-            return self._prepared(work.segments[-1], buffers, work.bounds_checks)()
-        slices = work.slices() if is_long else Slices(self._queued_segments(work), 0)
-        feed = self._feed_and_time if is_long else self._feed
-        return self._hand_over(functools.partial(feed, work, slices, [buffer.lent() for buffer in buffers]))
+            return self._prepared(last, buffers, bounds_checks)()
+        else:
+            run = self._run_queued
+        return self._hand_over(functools.partial(run, commands, [buffer.lent() for buffer in buffers], stop_flag))
 
-    def _hand_over(self, issue: Callable[[Task], Fence | None]) -> Fence:
+    def _hand_over(self, issue: Issue) -> Fence:
         handover = _Handover(issue)
         self._worker.submit(handover.job)
         return handover
 
-    def _feed(self, work: Work, slices: Slices, buffers: Sequence[Buffer], job: Task) -> Fence | None:
-        """Gives the mark at the end of the work, or `None` if it was stopped."""
-        self._check_transfers()
+    def _run_queued(self, commands: CommandList, buffers: Sequence[Buffer], stop_flag: StopFlag | None) -> Fence:
+        """Keeps few segments on the device, which cannot take back the rounds of a loop once it has them."""
         marks: deque[Fence] = deque()
-        segments, stoppable = slices
-        for number, segment in enumerate(segments):
-            issue = self._prepared(segment, buffers, work.bounds_checks if number == len(segments) - 1 else 0)
-            if len(marks) > self.slices_ahead:
-                _pass(marks.popleft())
-            if job.stop_flag.value or (number == stoppable and not job.commit()):
-                break
+        last, bounds_checks = commands.segments[-1], commands.bounds_checks
+        for segment in commands.polling(stop_flag):
+            self._check_failure()
+            issue = self._prepared(self._for_thread(segment), buffers, bounds_checks if segment is last else 0)
+            if len(marks) > self.segments_ahead:
+                sleep_until(marks.popleft())
             marks.append(issue())
-        last = marks.pop() if job.commit() else None
-        for mark in marks:
-            _pass(mark)
-        return last
+        if not marks or (bounds_checks and isinstance(last, Loop)):
+            marks.append(self._mark(buffers[-2] if bounds_checks else None, bounds_checks))
+        while len(marks) > 1:
+            sleep_until(marks.popleft())
+        return marks[0]
 
-    def _feed_and_time(self, work: Work, slices: Slices, buffers: Sequence[Buffer], job: Task) -> Fence | None:
+    def _run_and_time(self, commands: CommandList, buffers: Sequence[Buffer], stop_flag: StopFlag | None) -> Fence:
+        """An estimate may be far too high, and work that proves short goes the quick way from then on."""
         self._wait_for_device()
         start = time.perf_counter()
-        if (last := self._feed(work, slices, buffers, job)) is not None:
-            last.block()
-            work.seconds = time.perf_counter() - start
-        return last
-
-    def stop(self, fence: Fence) -> bool:
-        return isinstance(fence, _Handover) and fence.job.stop()
+        (mark := self._run_queued(commands, buffers, stop_flag)).block()
+        if stop_flag is None or not stop_flag.is_set:
+            commands.seconds = time.perf_counter() - start
+        return mark
 
     def finish_on_host(self) -> None:
         if not self._worker.is_this_thread():

@@ -1,6 +1,5 @@
 """A thread that runs a device's jobs in order, while those who submitted them go on or wait in Python."""
 
-import ctypes
 import os
 import queue
 import threading
@@ -13,33 +12,19 @@ from parigrad.core.interrupts import Uninterrupted
 
 
 class Task:
-    """Its own fence. The action gives the bounds report, if there is one, and ends early once `stop_flag` is set."""
+    """Its own fence. The action gives the bounds report, if there is one."""
 
-    def __init__(self, action: Callable[["Task"], Sequence[int] | None]) -> None:
-        self.stop_flag = ctypes.c_int64()
-        self._action: Callable[[Task], Sequence[int] | None] | None = action
+    def __init__(self, action: Callable[[], Sequence[int] | None]) -> None:
+        self._action: Callable[[], Sequence[int] | None] | None = action
         self._report: Sequence[int] = ()
         self._failure: tuple[type[Exception], str] | None = None
-        self._is_committed = False
-        self._deciding, self._running = threading.Lock(), threading.Lock()
+        self._running = threading.Lock()
         self._running.acquire()
-
-    def stop(self) -> bool:
-        """False if it is too late."""
-        with self._deciding:
-            self.stop_flag.value = not self._is_committed
-            return not self._is_committed
-
-    def commit(self) -> bool:
-        """For the action to call before it does what must be finished. False if it has been stopped."""
-        with self._deciding:
-            self._is_committed = not self.stop_flag.value
-            return self._is_committed
 
     def run(self, device: Device) -> None:
         assert self._action is not None
         try:
-            self._report = self._action(self) or ()
+            self._report = self._action() or ()
         except (DeviceError, OutOfMemoryError) as error:
             self._failure = type(error), str(error)
         except MemoryError as error:
@@ -72,7 +57,6 @@ class Worker:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._last: Task | None = None
-        self._running: Task | None = None
         self._process = 0
         self._thread: threading.Thread | None = None
 
@@ -99,5 +83,4 @@ class Worker:
 
     def _serve(self) -> None:
         while True:
-            self._running = self._jobs.get()
-            self._running.run(self._device)
+            self._jobs.get().run(self._device)

@@ -106,7 +106,7 @@ class CollectiveCall:
             given = [backend.read(*place, operand) for place, operand in zip(operands, types, strict=True)]
             made = [np.empty(*result) for result in result_types]
         cores = _cores_for_thread(backend)
-        job = _thread.submit(Task(lambda job: self._on_host(given, made, cores)))
+        job = _thread.submit(Task(lambda: self._on_host(given, made, cores)))
         lent = [] if backend.runs_on_host else [(buffer.lent(), offset) for buffer, offset in results]
 
         def finish() -> None:
@@ -217,4 +217,4 @@ def _communicator(backend: Backend) -> nccl.Communicator | None:
 
 
 def _side_stream(backend: Any) -> Any:
-    return backend.new_lane() if hasattr(backend, "new_lane") else None
+    return backend.new_side_stream() if hasattr(backend, "new_side_stream") else None

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parigrad.backends.base import Backend, Buffer, Segment, Slices, Work
+from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.commands import CommandList, Segment
 from parigrad.compiler.passes.memory import ALIGNMENT
 from parigrad.compiler.plan import Address, Plan, Region, Step, kernels_of
 from parigrad.core.dtypes import DType, bool_, is_complex, part_dtype, uint8
@@ -167,11 +168,8 @@ class SteppedRun:
                 return
             if id(step) not in self._segments:
                 self._segments[id(step)] = self._backend.load(self.plan, [step], replayed=False)
-            segments = [self._segments[id(step)]]
-            work = Work(
-                segments, lambda: Slices(segments, 0), bounds_checks=0, updates_state=False, estimate=0, seconds=0
-            )
-            if (fence := self._backend.launch(work, self._buffers, is_urgent=False)) is not None:
+            commands = CommandList([self._segments[id(step)]], seconds=0)
+            if (fence := self._backend.launch(commands, self._buffers, is_urgent=False)) is not None:
                 fence.block()
                 fence.wait()
 

@@ -5,14 +5,15 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 
-from parigrad.backends.base import Backend, Buffer, Work
+from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.commands import CommandList
 from parigrad.compiler.plan import Step
 from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Fused, Spec
 from parigrad.parity.naming import line_of, op_names
 from parigrad.profiling.costs import flops, moved_bytes
 from parigrad.profiling.kernels import KernelProfile, TimedLaunch
-from parigrad.profiling.timing import Listener, timed_work
+from parigrad.profiling.timing import Listener, timed_commands
 from parigrad.runtime.program import Program
 from parigrad.runtime.queues import lock, queue_of
 
@@ -34,21 +35,21 @@ class Recorder:
     """Programs are loaded under the runtime's lock. Their steps report from one thread at a time for each device."""
 
     def __init__(self) -> None:
-        self._timed: weakref.WeakKeyDictionary[Program, Work] = weakref.WeakKeyDictionary()
+        self._timed: weakref.WeakKeyDictionary[Program, CommandList] = weakref.WeakKeyDictionary()
         self._totals: dict[KernelProfile, _Totals] = {}
         self._launches: deque[TimedLaunch] = deque(maxlen=MAX_LAUNCHES)
         self._ends: dict[Backend, int] = {}  # When the last launch on each ended.
 
-    def __call__(self, program: Program, inputs: Sequence[Buffer]) -> Work:
-        if (work := self._timed.get(program)) is None:
+    def __call__(self, program: Program, inputs: Sequence[Buffer]) -> CommandList:
+        if (commands := self._timed.get(program)) is None:
             backend, listeners = program.backend, dict[int, Listener]()  # A loop lists each of its steps many times.
             self._ends.setdefault(backend, 0)
 
             def listener_for(step: Step) -> Listener:
                 return listeners.get(id(step)) or listeners.setdefault(id(step), self._listener(backend, step))
 
-            work = self._timed[program] = timed_work(program, listener_for)
-        return work
+            commands = self._timed[program] = timed_commands(program, listener_for)
+        return commands
 
     def _listener(self, backend: Backend, step: Step) -> Listener:
         runs_in, device = "host" if step.on_host else backend.library_of(step) or "kernel", str(backend.device)

@@ -1,56 +1,46 @@
 """Loads a program anew, in a form that reports when each of its steps ran."""
 
-import dataclasses
 import functools
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from parigrad.backends.base import MAX_TIMED_STEPS, Buffer, Segment, Slices, TimedSegment, Work
+from parigrad.backends.base import MAX_TIMED_STEPS, Buffer, TimedSegment
+from parigrad.backends.commands import CommandList, Segment
 from parigrad.compiler.plan import Step
+from parigrad.runtime.estimates import split_by_time
 from parigrad.runtime.program import Program, load_steps
-from parigrad.runtime.slices import cut, rounds_at_once
 
 # Hears of the start and the end of each run of one step.
 Listener: TypeAlias = Callable[[int, int], None]
 
 
-def timed_work(program: Program, listener_for: Callable[[Step], Listener]) -> Work:
+def timed_commands(program: Program, listener_for: Callable[[Step], Listener]) -> CommandList:
     """The same kernels on the same memory, so the results have the same bits."""
     plan, backend = program.plan, program.backend
 
     def reporting(timed: TimedSegment, steps: Sequence[Step]) -> Segment:
         return functools.partial(_report, timed, [listener_for(step) for step in steps])
 
-    def load(steps: Sequence[Step]) -> list[Segment]:
-        segments: list[Segment] = []
-        for is_kernel, group in itertools.groupby(steps, lambda step: not step.on_host and not step.body):
-            if is_kernel:
-                while batch := list(itertools.islice(group, MAX_TIMED_STEPS)):
-                    segments.append(reporting(backend.load_timed(plan, batch), batch))
-                continue
-            for step in group:
-                if step.body:
-                    times, left = divmod(step.times, rounds := rounds_at_once(step, backend.speed))
-                    segments += load(step.body * rounds) * times + load(step.body * left)
-                else:
-                    on_host = functools.partial(_time_on_host, load_steps(backend, plan, [step], replayed=False))
-                    segments.append(reporting(on_host, [step]))
-        return segments
+    def load(steps: list[Step]) -> list[Segment]:
+        if steps[0].on_host:
+            on_host = zip(load_steps(backend, plan, steps, replayed=False), steps, strict=True)
+            return [reporting(functools.partial(_time_on_host, segment), [step]) for segment, step in on_host]
+        parts = split_by_time(steps, backend.speed, backend.max_segment_seconds)
+        batches = [x[start : start + MAX_TIMED_STEPS] for x in parts for start in range(0, len(x), MAX_TIMED_STEPS)]
+        return [reporting(backend.load_timed(plan, batch), batch) for batch in batches]
 
-    before, after = ([segment for steps in slices for segment in load(steps)] for slices in cut(plan, backend.speed))
-    slices = Slices(before + after, len(before))
-    return dataclasses.replace(program.work, segments=slices.segments, slices=lambda: slices)
+    commands = program.load_commands(load)
+    commands.seconds = program.commands.seconds
+    return commands
 
 
 def _report(timed: TimedSegment, listeners: Sequence[Listener], buffers: Sequence[Buffer]) -> None:
-    for listener, (start, end) in zip(listeners, timed(buffers), strict=False):  # Ctrl-C can cut the times short.
+    for listener, (start, end) in zip(listeners, timed(buffers), strict=True):
         listener(start, end)
 
 
-def _time_on_host(segments: Sequence[Segment], buffers: Sequence[Buffer]) -> list[tuple[int, int]]:
+def _time_on_host(segment: Segment, buffers: Sequence[Buffer]) -> list[tuple[int, int]]:
     start = time.perf_counter_ns()
-    for segment in segments:
-        segment(buffers)
+    segment(buffers)
     return [(start, time.perf_counter_ns())]

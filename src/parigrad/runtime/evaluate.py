@@ -21,6 +21,7 @@ from parigrad.graph.op import Node, results_of
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data
 from parigrad.runtime.extract import Subgraph
+from parigrad.runtime.lazy_loops import reads_stoppable_work, replaces_its_input
 from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.runtime.plan_cache import program_for
 from parigrad.runtime.program import Intent
@@ -101,7 +102,10 @@ def submit(nodes: Iterable[Node], intent: Intent) -> None:
     for device in dict.fromkeys(node.device for node in roots):
         queue_of(backend_for(device)).wait_for_room()
         with lock, using_mode("replace_constant", None) if modes.replace_constant else _AS_IT_IS:
-            _evaluate_on(device, [node for node in roots if node.device is device], intent)
+            own = [node for node in roots if node.device is device]
+            while first := _evaluate_on(device, own, intent):
+                _evaluate_on(device, first, "chain", must_finish=True)
+                first.clear()  # Or they would count as held elsewhere.
 
 
 def _transfer(node: Node) -> None:
@@ -150,7 +154,8 @@ def _held_elsewhere(nodes: list[Node]) -> set[Node]:
     return {node for node, count in zip(nodes, counts, strict=True) if count > unshared + 1}
 
 
-def _evaluate_on(device: Device, roots: list[Node], intent: Intent) -> None:
+def _evaluate_on(device: Device, roots: list[Node], intent: Intent, must_finish: bool = False) -> list[Node]:
+    """Gives, instead of running, any nodes that must be evaluated first, lest they share a stopped loop's fault."""
     nodes = ancestors(roots)
     wanted = _held_elsewhere(nodes)
     if any([node.buffer is None and _needs_no_kernel(node) for node in nodes]):  # noqa: C419 - every node is tried.
@@ -160,7 +165,7 @@ def _evaluate_on(device: Device, roots: list[Node], intent: Intent) -> None:
             _settle(node, upload_buffer(np.asarray(constant_value(node)), device))
     kept = {node: None for node in roots if node.buffer is None}
     if not kept:
-        return
+        return []
     for node in reversed(nodes):
         if node in wanted and node.buffer is None and node.op is not CONSTANT and node.op is not IOTA:
             if node.op.kind == "view":
@@ -183,11 +188,18 @@ def _evaluate_on(device: Device, roots: list[Node], intent: Intent) -> None:
     pending += [result for node in kept if node.results for result in results[node]]
     outputs = [result for node in kept for result in results[node]]
 
-    program = program_for(backend_for(device), Subgraph(inputs, pending, outputs, same))
+    program = program_for(backend_for(device), work := Subgraph(inputs, pending, outputs, same))
+    stop_flag = program.new_stop_flag() if program.has_stoppable_loop and not must_finish else None
+    if stop_flag is not None and replaces_its_input(work, wanted):
+        stop_flag = None
+    may_stop = program.queue.has_had_stoppable_work and (stop_flag is not None or reads_stoppable_work(inputs))
+    if may_stop and not must_finish and (first := [node for node in kept if not node.is_unchecked]):
+        return first
     held = [node.buffer or _scalar_buffer(node) for node in inputs]
-    buffers = iter(program.run(held, program.reserve(), intent))
+    buffers = iter(program.run(held, program.reserve(), intent, None, stop_flag))
     for node in kept:
         _settle(node, tuple(next(buffers) for _ in node.results) if node.results else next(buffers))
+    return []
 
 
 def _scalar_buffer(node: Node) -> Buffer:

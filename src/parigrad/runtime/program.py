@@ -1,13 +1,15 @@
-"""A plan loaded on a device: native segments, with host steps between them."""
+"""A plan loaded on a device: native segments, with loops and host steps between them."""
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from parigrad.backends.base import LONG_SECONDS, Backend, Buffer, Fence, Segment, Slices, Work
+from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.commands import LONG_SECONDS, CommandList, Loop, Segment, StopFlag
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.errors import RankError
 from parigrad.core.interrupts import Uninterrupted
@@ -15,15 +17,18 @@ from parigrad.graph.node import ArrayType
 from parigrad.graph.op import OPS
 from parigrad.ir.specs import Call
 from parigrad.runtime.collectives import collective_of, run_collective
-from parigrad.runtime.queues import STATE, Outcome, Submission, Update, queue_of
-from parigrad.runtime.slices import cut, estimated_seconds, rounds_at_once
+from parigrad.runtime.estimates import estimated_seconds, rounds_at_once, split_by_time
+from parigrad.runtime.queues import STATE, Outcome, Submission, queue_of
 
 # What the caller does next: wait for the results, submit more work on them, or leave them and go on.
 Intent: TypeAlias = Literal["wait", "chain", "leave"]
 
+# Gives the segments for consecutive steps, which are all kernels or all host steps.
+Loader: TypeAlias = Callable[[list[Step]], list[Segment]]
+
 # Each hears of every run beforehand, with its inputs, and may run work of its own. It may give the same work in
 # another form, which then runs instead.
-watchers: list[Callable[["Program", Sequence[Buffer]], Work | None]] = []
+watchers: list[Callable[["Program", Sequence[Buffer]], CommandList | None]] = []
 
 
 class Program:
@@ -31,11 +36,35 @@ class Program:
         self.plan, self.backend, self.queue = plan, backend, queue_of(backend)
         self.launches = _launches(plan.steps)
         self.output_bytes = [array_type.nbytes for array_type in plan.outputs]
-        self.segments = load_steps(backend, plan, plan.steps, replayed)
         self._collective = next(filter(None, map(collective_of, plan.steps)), None)
-        slices = functools.cache(functools.partial(_load_slices, backend, plan))
-        estimate = sum(estimated_seconds(step, backend.speed) for step in plan.steps)
-        self.work = Work(self.segments, slices, len(plan.bounds_checks), bool(plan.updated), estimate)
+        self.commands = self.load_commands(functools.partial(load_steps, backend, plan, replayed=replayed))
+        self.has_stoppable_loop = self.commands.stoppable > 0
+
+    def load_commands(self, load: Loader) -> CommandList:
+        plan, speed = self.plan, self.backend.speed
+        count = _stoppable_steps(plan) if self._collective is None else 0  # Other ranks count on all of it.
+        first, rest = self._segments(plan.steps[:count], load), self._segments(plan.steps[count:], load)
+        estimate = sum(estimated_seconds(step, speed) for step in plan.steps)
+        return CommandList(first + rest, len(plan.bounds_checks), len(first), estimate)
+
+    def _segments(self, steps: Sequence[Step], load: Loader) -> list[Segment]:
+        segments: list[Segment] = []
+        for (_, is_loop), group in itertools.groupby(steps, lambda step: (step.on_host, bool(step.body))):
+            if not is_loop:
+                segments += load(list(group))
+                continue
+            for loop in group:
+                times, left = divmod(loop.times, rounds := rounds_at_once(loop, self.backend.speed))
+                segments.append(Loop(self._segments(loop.body * rounds, load), times))
+                segments += self._segments(loop.body * left, load)
+        return segments
+
+    def new_stop_flag(self) -> StopFlag | None:
+        """If it `has_stoppable_loop`. Short work is not worth stopping, and other threads never hear of Ctrl-C."""
+        if self.commands.expected_seconds <= LONG_SECONDS or threading.current_thread() is not threading.main_thread():
+            return None
+        self.queue.has_had_stoppable_work = True
+        return StopFlag()
 
     def reserve(self) -> list[Buffer]:
         """The memory for one run. Taking it first means that running out changes nothing."""
@@ -46,97 +75,75 @@ class Program:
         return memory
 
     def run(
-        self, inputs: list[Buffer], memory: list[Buffer], intent: Intent = "chain", outcome: Outcome | None = None
+        self,
+        inputs: list[Buffer],
+        memory: list[Buffer],
+        intent: Intent = "chain",
+        outcome: Outcome | None = None,
+        stop_flag: StopFlag | None = None,
     ) -> list[Buffer]:
         """Submits the work and gives the outputs. The caller holds the lock, and owns the inputs that are updated."""
-        plan, backend, work = self.plan, self.backend, self.work
+        plan, backend, commands = self.plan, self.backend, self.commands
         if watchers:
             for watcher in list(watchers):
-                work = watcher(self, inputs) or work
+                commands = watcher(self, inputs) or commands
             memory[-1] = backend.arena(plan.arena_bytes)
         self.queue.wait_for_room()
-        sources, has_relied = [], False
+        sources = []
         for buffer in inputs:
             if (origin := buffer.origin) is None or origin is STATE:
                 continue
-            if isinstance(origin, Update):
-                self.queue.rely_on(origin)
-                buffer.origin, has_relied = STATE, True
-            elif origin.is_clean:
+            if origin.is_clean:
                 buffer.origin = None
             else:
-                self.queue.rely_on(origin)
                 sources.append(origin)
-        if sources or has_relied:  # Restarting one of them takes room, and can move the arena.
-            self.queue.wait_for_room()
-            memory[-1] = backend.arena(plan.arena_bytes)
-        seconds = work.expected_seconds
-        if self._collective is None:
-            fence = backend.launch(work, inputs + memory, intent == "leave")
-        else:  # Other ranks count on all of it, and on its running only once.
-            self._collective.claim(backend)
-            with Uninterrupted():
-                fence = backend.launch(work, inputs + memory, intent == "leave")
-        backend.counters.kernels_launched += self.launches
-        outputs, state_origin = memory[: -2 if plan.bounds_checks else -1], STATE
-        if fence is not None or sources:
-            submission = Submission(
-                fence or backend.fence(None, 0), plan.bounds_checks, sources, bool(plan.updated), seconds
-            )
-            # A redo holds the inputs, and so keeps their memory from reuse. The cpu can stop any plan that is awaited.
-            may_stop = seconds > LONG_SECONDS or (backend.runs_on_host and intent == "wait" and not plan.updated)
-            if may_stop and self._collective is None:
-                submission.redo = functools.partial(self._launch_again, inputs + memory[:-1])
-                state_origin = Update(submission)
-            for buffer in outputs:
-                buffer.origin = submission
-            if outcome is not None:
-                outcome.watch(submission)
-            self.queue.submit(submission)
+        try:
+            if self._collective is None:
+                fence = backend.launch(commands, inputs + memory, intent == "leave", stop_flag)
+            else:
+                self._collective.claim(backend)
+                with Uninterrupted():
+                    fence = backend.launch(commands, inputs + memory, intent == "leave")
+            backend.counters.kernels_launched += self.launches
+            outputs = memory[: -2 if plan.bounds_checks else -1]
+            if fence is not None or sources:
+                fence, seconds = fence or backend.fence(None, 0), commands.expected_seconds
+                submission = Submission(fence, plan.bounds_checks, sources, bool(plan.updated), seconds, stop_flag)
+                for buffer in outputs:
+                    buffer.origin = submission
+                if outcome is not None:
+                    outcome.watch(submission)
+                self.queue.submit(submission)
+        except KeyboardInterrupt:
+            if stop_flag is not None:  # The queue may not know of the launch yet, and nobody will get its results.
+                stop_flag.set()
+            raise
         for number in plan.updated:
-            inputs[number].origin = state_origin
+            inputs[number].origin = STATE
         return outputs
-
-    def _launch_again(self, buffers: list[Buffer]) -> Fence:
-        """The inputs are as they were, since a stopped run writes no state, and no other updates a held buffer."""
-        backend = self.backend
-        return backend.launch(self.work, [*buffers, backend.arena(self.plan.arena_bytes)], True) or backend.fence(
-            None, 0
-        )
 
 
 def _launches(steps: Sequence[Step]) -> int:
     return sum(step.times * _launches(step.body) if step.body else not step.on_host for step in steps)
 
 
-def load_steps(backend: Backend, plan: Plan, steps: Sequence[Step], replayed: bool) -> list[Segment]:
-    segments: list[Segment] = []
-    for (on_host, is_loop), group in itertools.groupby(steps, lambda step: (step.on_host, bool(step.body))):
-        if on_host:
-            segments += [
-                functools.partial(run_collective if collective_of(x) else run_on_host, backend, x) for x in group
-            ]
-        elif is_loop:
-            segments += [segment for step in group for segment in _load_loop(backend, plan, step, replayed)]
-        else:
-            segments.append(backend.load(plan, list(group), replayed))
-    return segments
+def _stoppable_steps(plan: Plan) -> int:
+    """How many steps there are up to the end of the last loop that precedes every write to state."""
+    count, updated = 0, set(plan.updated)
+    for number, step in enumerate(plan.steps, 1):
+        if any(region.address.slot in updated for regions in step.arguments for region in regions[step.input_count :]):
+            break
+        if step.body:
+            count = number
+    return count
 
 
-def _load_loop(backend: Backend, plan: Plan, loop: Step, replayed: bool) -> list[Segment]:
-    """Several rounds make one segment, which runs many times."""
-    rounds = rounds_at_once(loop, backend.speed)
-    times, left = divmod(loop.times, rounds)
-    whole = load_steps(backend, plan, loop.body * rounds, replayed)
-    return whole * times + load_steps(backend, plan, loop.body * left, replayed)
-
-
-def _load_slices(backend: Backend, plan: Plan) -> Slices:
-    before, after = (
-        [segment for steps in slices for segment in load_steps(backend, plan, steps, replayed=False)]
-        for slices in cut(plan, backend.speed)
-    )
-    return Slices(before + after, len(before))
+def load_steps(backend: Backend, plan: Plan, steps: list[Step], replayed: bool) -> list[Segment]:
+    """The usual `Loader`."""
+    if steps[0].on_host:
+        return [functools.partial(run_collective if collective_of(x) else run_on_host, backend, x) for x in steps]
+    parts = split_by_time(steps, backend.speed, backend.max_segment_seconds)
+    return [backend.load(plan, part, replayed) for part in parts]
 
 
 def run_on_host(backend: Backend, step: Step, buffers: Sequence[Buffer]) -> None:

@@ -9,14 +9,18 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
-from parigrad.backends.base import LONG_SECONDS, Backend, Buffer, Fence
+from parigrad.backends.base import Backend, Buffer, Fence
+from parigrad.backends.commands import LONG_SECONDS, StopFlag
 from parigrad.compiler.plan import BoundsCheck, first_fault
-from parigrad.core.errors import DeviceError, Error, IndexingError, OutOfMemoryError
+from parigrad.core.errors import DeviceError, Error, IndexingError, OutOfMemoryError, StateError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.runtime.lost_writes import check_lost_writes
 
+_STOPPED = (
+    "this array has no values: it comes from a call that was interrupted by Ctrl-C in the middle of a loop. "
+    "That call changed no state. Make it again."
+)
 MAX_IN_FLIGHT = 10
 _LIKELY_DONE = -3  # The newest of a full queue that a device which keeps up has finished.
 
@@ -25,13 +29,10 @@ lock = threading.RLock()
 
 
 class Submission:
-    """One run of a plan. Results inherit the fault of any result that they were computed from.
-
-    While it has `redo`, nothing depends on it, so Ctrl-C may stop it. It then starts anew when a result is needed.
-    """
+    """One run of a plan. Results inherit the fault of any result that they were computed from."""
 
     __slots__ = (
-        "fence", "bounds_checks", "sources", "updates_state", "seconds", "fault", "redo", "is_stopped", "is_suspect",
+        "fence", "bounds_checks", "sources", "updates_state", "seconds", "stop_flag", "fault", "may_stop", "is_suspect",
         "outcome",
     )  # fmt: skip
 
@@ -42,13 +43,16 @@ class Submission:
         sources: list[Submission],
         updates_state: bool,
         seconds: float,
+        stop_flag: StopFlag | None = None,
     ) -> None:
         self.fence, self.bounds_checks, self.sources, self.updates_state = fence, bounds_checks, sources, updates_state
         self.seconds = seconds  # How long it is expected to take.
         self.fault: Error | None = None
-        self.redo: Callable[[], Fence] | None = None
-        self.is_stopped = False
-        self.is_suspect: bool = bool(bounds_checks) or any(source.is_suspect for source in sources)  # Of a bad index.
+        self.stop_flag, self.may_stop = stop_flag, stop_flag is not None  # The second also if a source may.
+        self.is_suspect: bool = bool(bounds_checks) or self.may_stop  # Its results may turn out to have no values.
+        for source in sources:
+            if source.is_suspect:
+                self.is_suspect, self.may_stop = True, self.may_stop or source.may_stop
         self.outcome: Outcome | None = None
 
     @property
@@ -57,7 +61,7 @@ class Submission:
 
 
 class Outcome:
-    """Whether a compiled step met an index out of range, and so left the arrays that it updates as they were."""
+    """Whether a compiled step met an index out of range or was stopped, and so left its arrays as they were."""
 
     def __init__(self, queue: Queue) -> None:
         self._queue, self._has_failed = queue, False
@@ -125,18 +129,13 @@ def settle_attributes() -> None:
 STATE = object()
 
 
-class Update(NamedTuple):
-    """In place of `STATE`, where Ctrl-C may stop the update before it begins. Whoever needs the state restarts it."""
-
-    submission: Submission
-
-
 class Queue:
-    """The waits, `drain`, `synchronize`, `check` and `stop` take the lock themselves, and the rest need it."""
+    """The waits, `drain`, `synchronize`, `check` and `stop_loops` take the lock themselves, and the rest need it."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.in_flight: deque[Submission] = deque()
+        self.has_had_stoppable_work = False
         self._state_fault: Error | None = None
         self._bad_steps: tuple[Error, int] | None = None  # The first that is yet to be reported, and how many are.
         self._seconds = 0.0  # No less than what the work in flight is expected to take.
@@ -156,12 +155,6 @@ class Queue:
             self._retire()
         self._seconds = sum([submission.seconds for submission in in_flight])
 
-    def rely_on(self, origin: Submission | Update) -> None:
-        """Makes sure that it runs to its end before whatever is submitted next."""
-        submission = origin.submission if isinstance(origin, Update) else origin
-        self._restart(submission)
-        submission.redo = None
-
     def origin_of_copy(self, source: Submission) -> Submission | None:
         """For a copy that was just queued. With the source's own origin, a read would not wait for the copy."""
         if source.is_clean:
@@ -172,14 +165,13 @@ class Queue:
 
     def wait(self, submission: Submission) -> None:
         try:
-            while (fence := submission.fence) is not None:
+            if (fence := submission.fence) is not None:
                 fence.block()
                 with lock:
-                    self._restart(submission)
-                    while submission.fence is fence:
+                    while submission.fence is not None:
                         self._retire()
         except KeyboardInterrupt:
-            self.stop()
+            stop_loops()
             raise
 
     def wait_for_room(self) -> None:
@@ -229,7 +221,7 @@ class Queue:
                 raise IndexingError(f"{known[0]} The step that met it changed nothing{others}.")
 
     def require_valid(self, buffer: Buffer) -> None:
-        """Raises if the buffer was computed from an index out of range. It waits only if that may be so."""
+        """Raises if the buffer comes from an index out of range or a stopped loop. It waits only if that may be so."""
         if isinstance(origin := buffer.origin, Submission) and origin.is_suspect:
             self.wait(origin)
             if origin.fault is not None:
@@ -238,10 +230,7 @@ class Queue:
     def check(self, buffer: Buffer) -> bool:
         """Waits for the submission that wrote the buffer and raises its fault, if any. False if none is known."""
         origin = buffer.origin
-        if isinstance(origin, Update):
-            self.wait(origin.submission)
-            self.synchronize()
-        elif origin is STATE:
+        if origin is STATE:
             self.synchronize()
         elif origin is not None:
             self.wait(origin)
@@ -250,30 +239,26 @@ class Queue:
             raise type(origin.fault)(*origin.fault.args)
         return isinstance(origin, Submission)
 
-    def stop(self) -> None:
-        """For Ctrl-C: stops all that can be run again."""
-        with lock, Uninterrupted():
-            for submission in list(self.in_flight):
-                if submission.redo is not None and submission.fence is not None and self.backend.stop(submission.fence):
-                    self.in_flight.remove(submission)
-                    submission.is_stopped = True
-
-    def _restart(self, submission: Submission) -> None:
-        if submission.is_stopped:
-            assert submission.redo is not None
-            self.wait_for_room()
-            with Uninterrupted():
-                submission.fence, submission.is_stopped = submission.redo(), False
-                self._seconds += submission.seconds
-                self.in_flight.append(submission)
+    def stop_loops(self) -> None:
+        """Returns without a wait for the device, and with all that the stopped steps changed on the host put back."""
+        if stoppable := [submission for submission in list(self.in_flight) if submission.stop_flag is not None]:
+            with lock, Uninterrupted():
+                for submission in reversed(stoppable):  # A later step may have assigned over an earlier one.
+                    if submission.stop_flag is not None and submission.stop_flag.set():
+                        submission.fault = StateError(_STOPPED)
+                        if (outcome := submission.outcome) is not None:
+                            outcome.learn(has_failed=True)
+                            submission.outcome = None
 
     def _retire(self) -> None:
         """In an order that lets it be run again if Ctrl-C lands in it."""
         submission = self.in_flight[0]
         if submission.fence is not None:
+            is_stopped = submission.stop_flag is not None and submission.stop_flag.is_set
             try:
                 report = submission.fence.wait()
-                message = first_fault(submission.bounds_checks, report) if submission.bounds_checks else None
+                has_report = submission.bounds_checks and not is_stopped
+                message = first_fault(submission.bounds_checks, report) if has_report else None
                 fault: Error | None = None if message is None else IndexingError(message)
             except (DeviceError, OutOfMemoryError) as error:
                 fault = self._state_fault = type(error)(*error.args)  # Without the frames, which hold buffers.
@@ -281,7 +266,8 @@ class Queue:
                 if source.fault is not None:
                     fault = source.fault
                     break
-            submission.fault = fault
+            if not is_stopped:
+                submission.fault = fault
             bad_index = fault if isinstance(fault, IndexingError) else None
             if (outcome := submission.outcome) is not None:
                 if bad_index is not None:
@@ -291,7 +277,7 @@ class Queue:
                 submission.outcome = None
             if submission.updates_state and self._state_fault is None and bad_index is None:
                 self._state_fault = fault
-        submission.fence, submission.sources, submission.redo = None, [], None
+        submission.fence, submission.sources, submission.stop_flag = None, [], None
         self.in_flight.popleft()
 
 
@@ -300,6 +286,12 @@ _queues: dict[Backend, Queue] = {}
 
 def queue_of(backend: Backend) -> Queue:
     return _queues.get(backend) or _queues.setdefault(backend, Queue(backend))
+
+
+def stop_loops() -> None:
+    """For whoever catches a `KeyboardInterrupt`, on all devices."""
+    for queue in list(_queues.values()):
+        queue.stop_loops()
 
 
 @atexit.register
@@ -311,7 +303,7 @@ def _before_exit() -> None:
             queue.report_bad_steps()
         except IndexingError as error:
             warnings.warn(f"No result was read after this error: {error}", stacklevel=1)
-        backend.before_exit(queue.stop)
+        backend.before_exit(queue.stop_loops)
 
 
 def _before_fork() -> None:

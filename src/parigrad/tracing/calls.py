@@ -8,7 +8,7 @@ from parigrad.core.errors import StateError, TraceError
 from parigrad.core.trees import flatten
 from parigrad.runtime.index_checks import require_valid_indices
 from parigrad.runtime.lost_writes import check_lost_writes
-from parigrad.runtime.queues import lock, settle_attributes
+from parigrad.runtime.queues import lock, settle_attributes, stop_loops
 from parigrad.tracing.guards import have_types
 from parigrad.tracing.history import CallHistory, Variant
 from parigrad.tracing.replay import Replay
@@ -61,12 +61,12 @@ def _launch(replay: Replay, arrays: list[Array]) -> Any:
     try:
         return replay.run(arrays)
     except KeyboardInterrupt:  # It may have been put off until the work was launched.
-        replay.queue.stop()
+        stop_loops()
         raise
 
 
 def _finish(replay: Replay, result: Any, is_in_a_loop: bool) -> None:
-    if (queue := replay.queue).in_flight and queue.backend.runs_on_host:
+    if (queue := replay.queue).in_flight and (queue.backend.runs_on_host or replay.must_be_awaited):
         queue.drain()  # So that Ctrl-C meets the call that is running, with no others queued behind it.
     if is_in_a_loop:  # Raised any later, a bad index would have cost the caller the weights that it passed.
         require_valid_indices([leaf._node for leaf in flatten(result)[0] if isinstance(leaf, Array)])

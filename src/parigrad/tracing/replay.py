@@ -11,6 +11,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.backends import backend_for
 from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.commands import StopFlag
 from parigrad.compiler.plan import Plan
 from parigrad.core.devices import CPU
 from parigrad.core.dtypes import bool_, is_inexact
@@ -28,7 +29,7 @@ from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.index_checks import require_valid_indices
 from parigrad.runtime.plan_cache import loaded_bytes, plan_for
 from parigrad.runtime.program import Program
-from parigrad.runtime.queues import STATE, Outcome, Submission, lock, queue_of, running
+from parigrad.runtime.queues import Outcome, Submission, lock, queue_of, running
 from parigrad.tracing.traced_graph import TracedGraph, filled
 from parigrad.tracing.tracked import MISSING, Tracked, assign, attributes_of
 
@@ -55,7 +56,7 @@ _UNSHARED_NODE, _UNSHARED_BUFFER = getrefcount(_ALONE._node), getrefcount(_ALONE
 class Replay:
     """The arrays that escaped from the trace are given values at each run, as its results are.
 
-    A step is a call that changes state. One that meets an index out of range changes none.
+    A step is a call that changes state. One that meets an index out of range, or is stopped, changes none.
     """
 
     loaded: Loaded
@@ -81,6 +82,7 @@ class Replay:
             for number, x in enumerate(traced.lifted)
             if x.arguments and not x.is_written and x.placeholder.type in types
         ]
+        self.must_be_awaited = False  # Stopped after it had returned, its latest run would lose those arguments.
         self._has_several_results = len(traced.result_types) > 1
 
     def graph(self) -> ClosedGraph:
@@ -112,22 +114,30 @@ class Replay:
         elif self._has_state:
             program, memory = self._prepare(arrays)
             self.queue.wait_for_room()
+            stop_flag = self._stop_flag(program) if program.has_stoppable_loop else None
             with Uninterrupted():  # Counts on the host, the launch and the attributes move together or not at all.
                 running.outcome = self.outcome = outcome = (
-                    Outcome(self.queue) if self._is_step and program.plan.bounds_checks else None
+                    Outcome(self.queue) if self._is_step and (program.plan.bounds_checks or stop_flag) else None
                 )
-                nodes = self._launch(program, arrays, memory, outcome)
+                nodes = self._launch(program, arrays, memory, outcome, stop_flag)
                 if self._stores:
                     self._store(arrays, nodes, outcome)
                 self.has_run = True
         else:
             program, memory = self._prepare(arrays)
-            nodes = self._launch(program, arrays, memory, None)
+            stop_flag = self._stop_flag(program) if program.has_stoppable_loop else None
+            nodes = self._launch(program, arrays, memory, None, stop_flag)
         if self._has_borrowed:  # Its owner may refill it as soon as the call returns.
             finish(self.queue.backend)
         for effect, tree in self._effects:
             effect(filled(tree, arrays, nodes, {}))
         return filled(self._result, arrays, nodes, {})
+
+    def _stop_flag(self, program: Program) -> StopFlag | None:
+        """An array that escaped from the trace has no earlier value to go back to."""
+        stop_flag = None if self._escaped else program.new_stop_flag()
+        self.must_be_awaited = stop_flag is not None and bool(self._carried)
+        return stop_flag
 
     def _admit(self, arrays: list[Array], numbers: list[int]) -> None:
         """Gives these inputs buffers that the plan may read."""
@@ -160,7 +170,12 @@ class Replay:
         return program, program.reserve() + staged
 
     def _launch(
-        self, program: Program, arrays: list[Array], memory: list[Buffer], outcome: Outcome | None
+        self,
+        program: Program,
+        arrays: list[Array],
+        memory: list[Buffer],
+        outcome: Outcome | None,
+        stop_flag: StopFlag | None,
     ) -> list[Node]:
         backend, plan = program.backend, program.plan
         inputs = [arrays[number]._node.buffer for number in self._lifted]
@@ -176,7 +191,7 @@ class Replay:
             inputs.append(node.buffer)
         nodes: list[Node] = []
         attrs = {"may_be_bad": bool(plan.bounds_checks)}
-        for buffer in program.run(inputs, memory, "wait", outcome):
+        for buffer in program.run(inputs, memory, "wait", outcome, stop_flag):
             shape, dtype = plan.outputs[len(nodes)]
             nodes.append(node := Node(DATA, (), attrs, shape, dtype, self.device, _RESULT_SOURCE))
             node.buffer, node.is_unchecked = buffer, (origin := buffer.origin) is not None and origin.is_suspect
@@ -245,8 +260,7 @@ def _take_own_copy(array: Array) -> None:
     node = array._node
     backend = backend_for(node.device)
     queue = queue_of(backend)
-    if (origin := node.buffer.origin) is not None and origin is not STATE:
-        queue.rely_on(origin)
+    origin = node.buffer.origin
     buffer = backend.allocate(node.type.nbytes)
     backend.copy(buffer, node.buffer, node.type.nbytes)
     buffer.origin = queue.origin_of_copy(origin) if isinstance(origin, Submission) else origin

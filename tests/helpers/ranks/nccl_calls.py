@@ -32,7 +32,7 @@ def watch(mock):
             for name, arguments in nccl.SIGNATURES.items()
         }
         nccl.library = lambda: types.SimpleNamespace(**functions)
-        CpuBackend.new_lane = lambda backend: stand_in
+        CpuBackend.new_side_stream = lambda backend: stand_in
 
 
 def _at(address, count, dtype):

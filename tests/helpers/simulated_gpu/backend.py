@@ -8,8 +8,9 @@ import pytest
 import parigrad as pg
 from parigrad import backends
 from parigrad.backends import cuda
-from parigrad.backends.base import Backend, Speed
+from parigrad.backends.base import Speed
 from parigrad.backends.cuda import target
+from parigrad.backends.submission_thread import ThreadedBackend
 from parigrad.core.devices import as_device
 from parigrad.core.dtypes import float32, float64, uint8, uint32
 from parigrad.parity.reference.fused import strided
@@ -45,7 +46,8 @@ class _Done(list):
         return self
 
 
-class SimulatedGpu(Backend):
+class SimulatedGpu(ThreadedBackend):
+    segments_ahead = 1
     description, driver, features, speed, cache_limit = "a simulated GPU", "NumPy", (), Speed(1e13, 1e14, 1e12), 0
     target = target.make_target(GPU)
 
@@ -63,18 +65,19 @@ class SimulatedGpu(Backend):
     def total_bytes(self):
         return None
 
-    def write(self, buffer, offset, values):
+    def _write(self, buffer, offset, values):
         buffer.handle[offset : offset + values.nbytes] = values.reshape(-1).view(uint8)
 
     def read(self, buffer, offset, array_type):
+        self.finish_on_host()
         return (
             buffer.handle[offset : offset + array_type.nbytes].copy().view(array_type.dtype).reshape(array_type.shape)
         )
 
-    def copy(self, target, source, nbytes):
+    def _copy(self, target, source, nbytes):
         target.handle[:nbytes] = source.handle[:nbytes]
 
-    def fence(self, report, count):
+    def _mark(self, report, count):
         return _Done(report.handle[: 8 * count].view(np.int64).tolist() if count else [])
 
     def source(self, step):
@@ -100,15 +103,7 @@ class SimulatedGpu(Backend):
 
         return run
 
-    def launch(self, work, buffers, is_urgent):
-        for segment in work.segments:
-            segment(buffers)
-        return self.fence(buffers[-2], work.bounds_checks) if work.bounds_checks else None
-
-    def stop(self, fence):
-        return False
-
-    def finish_on_host(self):
+    def _wait_for_device(self):
         pass
 
 

@@ -3,14 +3,15 @@
 import ctypes
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite.binding import llvm_version_info
 
-from parigrad.backends.base import Backend, Buffer, Fence, Segment, Slices, Speed, TimedSegment, Work
+from parigrad.backends.base import Backend, Buffer, Fence, Speed, TimedSegment
+from parigrad.backends.commands import CommandList, Segment, StopFlag
 from parigrad.backends.cpu import clock
 from parigrad.backends.cpu.jit import Jit, Library, keep_forever
 from parigrad.backends.cpu.pool import Pool, aligned_bytes
@@ -134,7 +135,7 @@ class CpuBackend(Backend):
         self._jit = Jit(isa)
         self._pool = Pool(self._jit, isa, threads)
         self.speed = Speed(2e10 * threads, 2e10 * threads, 5e9)
-        self._worker, self._never = Worker(device), self._pool.stop
+        self._worker = Worker(device)
         keep_forever(self._worker)  # And with it the memory of a job that is still running when the interpreter ends.
         self._transfers: dict[int, Task] = {}  # Writes and copies that had to queue, by their target's address.
         self._kernels: KernelCache[Spec, _NativeLibrary] = KernelCache(_MAX_KERNEL_BYTES)
@@ -185,41 +186,33 @@ class CpuBackend(Backend):
         while transfers and transfers[oldest := next(iter(transfers))].is_done():
             del transfers[oldest]
         with Uninterrupted():
-            transfers[target.address] = self._worker.submit(Task(lambda job: action()))
+            transfers[target.address] = self._worker.submit(Task(action))
 
     def fence(self, report: Buffer | None, count: int) -> Fence:
         def fetch() -> Sequence[int]:
             return () if report is None else _view(report, 0, ArrayType((count,), int64)).tolist()
 
-        return _Done(fetch()) if self._worker.is_idle() else self._worker.submit(Task(lambda job: fetch()))
+        return _Done(fetch()) if self._worker.is_idle() else self._worker.submit(Task(fetch))
 
-    def launch(self, work: Work, buffers: Sequence[Buffer], is_urgent: bool) -> Fence | None:
-        if work.seconds < (_HANDOVER_SECONDS if is_urgent else _SHORT_SECONDS) and self._worker.is_idle():
-            report = self._run(work, Slices(work.segments, 0), buffers, None)
+    def launch(
+        self, commands: CommandList, buffers: Sequence[Buffer], is_urgent: bool, stop_flag: StopFlag | None = None
+    ) -> Fence | None:
+        is_short = commands.seconds < (_HANDOVER_SECONDS if is_urgent else _SHORT_SECONDS)
+        if is_short and stop_flag is None and self._worker.is_idle():
+            report = self._run(commands, commands.segments, buffers, None)
             return _Done(report) if report else None
-        if not work.updates_state:
-            slices = Slices(work.segments, len(work.segments))
-        else:
-            slices = work.slices() if work.is_long else Slices(work.segments, 0)
         lent = [buffer.lent() for buffer in buffers]
-        return self._worker.submit(Task(lambda job: self._run(work, slices, lent, job)))
+        return self._worker.submit(Task(lambda: self._run(commands, commands.polling(stop_flag), lent, stop_flag)))
 
-    def _run(self, work: Work, slices: Slices, buffers: Sequence[Buffer], job: Task | None) -> Sequence[int]:
-        segments, start = slices.segments, time.perf_counter()
-        self._pool.stop = self._never if job is None else job.stop_flag
-        if job is not None:
-            for segment in segments[: slices.stoppable]:
-                if not job.stop_flag.value:
-                    segment(buffers)
-            if not job.commit():
-                return ()
-        for segment in segments[slices.stoppable :]:
+    def _run(
+        self, commands: CommandList, segments: Iterable[Segment], buffers: Sequence[Buffer], stop_flag: StopFlag | None
+    ) -> Sequence[int]:
+        start, count = time.perf_counter(), commands.bounds_checks
+        for segment in segments:
             segment(buffers)
-        work.seconds = time.perf_counter() - start
-        return _view(buffers[-2], 0, ArrayType((work.bounds_checks,), int64)).tolist() if work.bounds_checks else ()
-
-    def stop(self, fence: Fence) -> bool:
-        return isinstance(fence, Task) and fence.stop()
+        if stop_flag is None or not stop_flag.is_set:
+            commands.seconds = time.perf_counter() - start
+        return _view(buffers[-2], 0, ArrayType((count,), int64)).tolist() if count else ()
 
     def finish_on_host(self) -> None:
         self._worker.drain()

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from parigrad.backends.base import Buffer, Segment
+from parigrad.backends.base import Buffer
+from parigrad.backends.commands import Segment
 from parigrad.compiler.plan import Address, Plan, Region, Step
 
 # Both need no GIL, and write nanoseconds through their first argument. The older takes a second, which may be null.
@@ -38,6 +39,5 @@ class Ticks:
         self.steps = [first, *itertools.chain.from_iterable(zip(steps, ticks, strict=True))]
 
     def around(self, segment: Segment, buffers: Sequence[Buffer]) -> list[tuple[int, int]]:
-        self._words[1:] = 0  # And so they stay, from where Ctrl-C stops the pool.
         segment([*buffers[:-1], self._buffer, buffers[-1]])
-        return list(itertools.pairwise(itertools.takewhile(bool, self._words[1:].tolist())))
+        return list(itertools.pairwise(self._words[1:].tolist()))

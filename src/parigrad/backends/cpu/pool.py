@@ -15,7 +15,7 @@ from parigrad.core.host import InstructionSet
 from parigrad.core.interrupts import Uninterrupted
 
 # The pool's state is rows of 16 words, each on cache lines of its own:
-#   row 0: epoch, threads, acquire, release, the present step, the address of the stop flag     row 1: tasks done
+#   row 0: epoch, threads, acquire, release, the present step     row 1: tasks done
 #   then for each thread: tasks left, the end of its run, asleep, its lock, its scratch, its number, row 0's address
 _ROW = 16
 _SPINS = 1 << 14  # Some hundreds of microseconds: longer than the gap between two calls of a compiled step.
@@ -52,7 +52,7 @@ work:
   %step.at = getelementptr i64, ptr %state, i64 4
   %step = load ptr, ptr %step.at
   %scratch = load ptr, ptr %scratch.at
-  call void @perform(ptr %state, ptr %step, i64 %task, ptr %scratch)
+  call void @perform(ptr %step, i64 %task, ptr %scratch)
   %done.next = add i64 %done, 1
   br label %look
 leave:
@@ -65,16 +65,8 @@ report:
   ret void
 }
 
-define internal void @perform(ptr %state, ptr %step, i64 %task, ptr %scratch) nounwind {
+define internal void @perform(ptr %step, i64 %task, ptr %scratch) nounwind {
 entry:
-  %flag.at = getelementptr i64, ptr %state, i64 5
-  %flag = load ptr, ptr %flag.at
-  %stop = load atomic i64, ptr %flag monotonic, align 8
-  %wanted = icmp eq i64 %stop, 0
-  br i1 %wanted, label %work, label %skip
-skip:
-  ret void
-work:
   %kernel = load ptr, ptr %step
   %table.at = getelementptr i64, ptr %step, i64 1
   %table = load ptr, ptr %table.at
@@ -90,10 +82,8 @@ work:
   ret void
 }
 
-define void @run(ptr %state, ptr %steps, i64 %count, ptr %flag) nounwind {
+define void @run(ptr %state, ptr %steps, i64 %count) nounwind {
 entry:
-  %flag.at = getelementptr i64, ptr %state, i64 5
-  store ptr %flag, ptr %flag.at
   %threads.at = getelementptr i64, ptr %state, i64 1
   %threads = load i64, ptr %threads.at
   %release.at = getelementptr i64, ptr %state, i64 3
@@ -111,7 +101,7 @@ next:
 alone:
   %scratch.at = getelementptr i64, ptr %rows, i64 4
   %scratch = load ptr, ptr %scratch.at
-  call void @perform(ptr %state, ptr %step, i64 0, ptr %scratch)
+  call void @perform(ptr %step, i64 0, ptr %scratch)
   br label %finished
 publish:
   %step.at = getelementptr i64, ptr %state, i64 4
@@ -231,15 +221,14 @@ def _python_api(name: str, result: type | None, *arguments: type) -> ctypes._CFu
 
 
 class Pool:
-    """One caller at a time. Once another thread sets the value of `stop`, the tasks that are left are skipped."""
+    """One caller at a time."""
 
     def __init__(self, jit: Jit, isa: InstructionSet, threads: int) -> None:
         keep_forever(library := jit.load(pool_source(isa), ["run", "work"]))
         run, self._work = library.addresses
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(run)
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(run)
         self._threads = threads
         self._process = 0
-        self.stop = ctypes.c_int64()
         self._scratch = aligned_bytes(0)
 
     def run(self, steps: int, count: int, shared_memory_bytes: int) -> None:
@@ -251,7 +240,7 @@ class Pool:
             with Uninterrupted():
                 self._scratch = aligned_bytes((shared_memory_bytes + 4095) // 4096 * 4096 * self._threads)
                 self._share_scratch()
-        self._run(self._address, steps, count, ctypes.addressof(self.stop))
+        self._run(self._address, steps, count)
 
     def _share_scratch(self) -> None:
         share = self._scratch.size // self._threads

@@ -9,20 +9,21 @@ from typing import Any, TypeAlias
 import numpy as np
 from cuda.bindings import driver
 
-from parigrad.backends.base import Buffer, Fence, Segment, Speed, TimedSegment, Work
+from parigrad.backends.base import Buffer, Fence, Speed, TimedSegment
+from parigrad.backends.commands import Segment
 from parigrad.backends.cuda import compiler
 from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Matmul
 from parigrad.backends.cuda.context import OUT_OF_MEMORY, Context, checked
 from parigrad.backends.cuda.convolution import Problem, as_problem
 from parigrad.backends.cuda.cudnn import Convolution, Cudnn
 from parigrad.backends.cuda.graphs import PlacedGraphs, StagedGraph
-from parigrad.backends.cuda.lane import Lane
 from parigrad.backends.cuda.segments import GeneratedKernel, Launcher, Launches
+from parigrad.backends.cuda.side_stream import SideStream
 from parigrad.backends.cuda.stopwatch import EventTimer
 from parigrad.backends.cuda.target import CudaSource, generate, is_library_call, make_target, table_sets
 from parigrad.backends.cuda.transfers import Fences, Uploads
 from parigrad.backends.kernel_cache import KernelCache
-from parigrad.backends.submission_thread import ThreadedBackend
+from parigrad.backends.submission_thread import ThreadedBackend, sleep_until
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
@@ -34,6 +35,7 @@ from parigrad.library.matmul.op import MATMUL
 
 _BYTES_IN_A_LAUNCH = 1 << 22  # Copied in about half the time that a launch from Python takes.
 _MIN_PLACED, _MIN_PLACED_BYTES = 3, 1 << 20
+_LAUNCHES_AT_ONCE = 256  # A stream takes about 1,000, and then a launch blocks within the driver.
 _MAX_KERNEL_BYTES = 1 << 26  # Of kernels that no program holds.
 
 _Key: TypeAlias = tuple[Spec, int]  # With the sets of arguments that the kernel has room for.
@@ -46,7 +48,7 @@ def _compiling_order(spec: Spec) -> tuple[bool, bool]:
 
 
 class CudaBackend(ThreadedBackend):
-    slices_ahead = 1
+    segments_ahead = 1
     retires_in_batches = True
 
     def __init__(self, device: Device) -> None:
@@ -104,7 +106,7 @@ class CudaBackend(ThreadedBackend):
 
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
         self.finish_on_host()
-        self._check_transfers()
+        self._check_failure()
         self._wait_for_device()  # The copy would wait too, but deaf to Ctrl-C.
         return self._download(buffer.address + offset, array_type, self._context.stream)
 
@@ -137,12 +139,20 @@ class CudaBackend(ThreadedBackend):
                 segment(buffers)
             return self._fences.mark(buffers[-2].address if bounds_checks else 0, bounds_checks)
 
-    def _queued_segments(self, work: Work) -> Sequence[Segment]:
+    def _for_thread(self, segment: Segment) -> Segment:
         """Never a graph: capturing one allocates, which needs the runtime's lock."""
-        return work.slices().segments
+        return functools.partial(self._launch_in_parts, segment) if isinstance(segment, Launches) else segment
 
-    def new_lane(self) -> Lane:
-        return Lane(self._context)
+    def _launch_in_parts(self, segment: Launches, buffers: Sequence[Buffer]) -> None:
+        """Waits for room in Python. Blocked within a library, the thread would hold its locks, even during exit."""
+        segment.run_part(buffers, 0, _LAUNCHES_AT_ONCE)
+        for start in range(_LAUNCHES_AT_ONCE, len(segment.launches), _LAUNCHES_AT_ONCE):
+            earlier = self._mark(None, 0)
+            segment.run_part(buffers, start, _LAUNCHES_AT_ONCE)
+            sleep_until(earlier)
+
+    def new_side_stream(self) -> SideStream:
+        return SideStream(self._context)
 
     def catch_up(self) -> None:
         self._worker.drain()

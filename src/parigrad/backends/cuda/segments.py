@@ -67,3 +67,9 @@ class Launches:
         """Within the context."""
         for launcher, addresses in self.launches:
             launcher.launch([buffers[slot].address + offset for slot, offset in addresses])
+
+    def run_part(self, buffers: Sequence[Buffer], start: int, count: int) -> None:
+        """Launch by launch, also in a subclass that would replay a graph."""
+        with self.context:
+            for launcher, addresses in self.launches[start : start + count]:
+                launcher.launch([buffers[slot].address + offset for slot, offset in addresses])

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import wgpu
 
-from parigrad.backends.base import Buffer, Fence, Segment, Speed, TimedSegment, format_bytes
+from parigrad.backends.base import Buffer, Fence, Speed, TimedSegment, format_bytes
+from parigrad.backends.commands import Segment
 from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.submission_thread import Issue, ThreadedBackend
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, abilities
@@ -31,11 +32,12 @@ from parigrad.ir.specs import Spec
 from parigrad.library.gpu_templates import build_kernel
 
 _MAX_PIPELINE_BYTES = 1 << 28  # Of those that no program holds.
-_EXIT_SECONDS = 5.0  # The longest of each wait at exit, for work that cannot be stopped.
+_EXIT_SECONDS = 5.0  # The longest of each of the two waits at exit.
 _PIECE_BYTES = 1 << 25  # Transfers go in pieces, since running out of staging memory loses the device.
-# WebGPU tells nothing of speed. These are low, since a plan that proves short is whole from its second run on.
-_SPEEDS = {"CPU": Speed(5e9, 5e9, 1e9), "DiscreteGPU": Speed(5e12, 5e12, 3e11)}
-_INTEGRATED_SPEED = Speed(5e11, 5e11, 3e10)
+_DISPATCH_SECONDS = 1e-5  # For Python to encode one.
+# WebGPU tells nothing of speed. These are low, since a plan's own time replaces an estimate that is long.
+_SPEEDS = {"CPU": (5e9, 5e9, 1e9), "DiscreteGPU": (5e12, 5e12, 3e11)}
+_INTEGRATED_SPEED = 5e11, 5e11, 3e10
 
 _Key: TypeAlias = tuple[Spec, Arguments]
 
@@ -43,7 +45,8 @@ _Key: TypeAlias = tuple[Spec, Arguments]
 class WebGpuBackend(ThreadedBackend):
     """A submit waits for the one before: within Mesa's software driver, and elsewhere for wgpu-py's polling thread."""
 
-    slices_ahead = 0
+    segments_ahead = 0
+    max_segment_seconds = 0.5  # Drivers reset a GPU on which one submit takes some seconds.
     brief_seconds = BRIEF_SECONDS
     cache_limit = 1 << 30
 
@@ -54,7 +57,7 @@ class WebGpuBackend(ThreadedBackend):
         self.driver, self.features = f"{info['vendor']} {info['description']}".strip(), sorted(self.abilities.features)
         features = [OPTIONAL_FEATURES[name] for name in self.features]
         self._wgpu = adapter.request_device_sync(required_features=features)
-        self.speed = _SPEEDS.get(info["adapter_type"], _INTEGRATED_SPEED)
+        self.speed = Speed(*_SPEEDS.get(info["adapter_type"], _INTEGRATED_SPEED), _DISPATCH_SECONDS)
         self._process, self._is_software = os.getpid(), info["adapter_type"] == "CPU"
         self.kernel_bytes = 1 << (20 if self._is_software else 18)
         self._largest_buffer: int = self._wgpu.limits["max-buffer-size"]
@@ -114,11 +117,12 @@ class WebGpuBackend(ThreadedBackend):
     def _wait_for_device(self) -> None:
         self._readbacks.block()
 
-    def before_exit(self, stop_work: Callable[[], None]) -> None:
+    def before_exit(self, stop_loops: Callable[[], None]) -> None:
         """Mesa compiles a kernel when it first runs it, in a thread that crashes once exit has destroyed LLVM."""
         if self._is_software and self._process == os.getpid():
-            stop_work()
-            self._worker.is_idle(_EXIT_SECONDS)
+            stop_loops()
+            if not self._worker.is_idle(_EXIT_SECONDS):
+                self._failure = "queued work was dropped, since the program is ending. Call pg.synchronize() first."
             self._readbacks.block_at_most(_EXIT_SECONDS)
 
     def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
@@ -144,7 +148,7 @@ class WebGpuBackend(ThreadedBackend):
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
         self._device()
         self.finish_on_host()
-        self._check_transfers()
+        self._check_failure()
         content = np.empty(array_type.nbytes, np.uint8)
         for start in range(0, content.size, _PIECE_BYTES):
             piece = content[start : start + _PIECE_BYTES]

@@ -1,14 +1,13 @@
-"""Estimates how long steps take, and cuts a long plan into slices between which it can be stopped."""
+"""Estimates how long steps take, to bound the work ahead of a caller and between two polls of a loop."""
 
 import math
 
 from parigrad.backends.base import Speed
-from parigrad.compiler.plan import Plan, Step
+from parigrad.compiler.plan import Step
 from parigrad.core.dtypes import LOW_PRECISION_FLOATS
 from parigrad.ir.specs import Fused
 
-SLICE_SECONDS = 0.1
-_LAUNCH_SECONDS = 1e-6
+_POLL_SECONDS = 0.1
 _PRODUCTS = ("matmul", "patch_matmul")
 _MAX_UNROLLED_STEPS = 256  # Enough to hide the host's cost of starting a segment.
 
@@ -16,7 +15,7 @@ _MAX_UNROLLED_STEPS = 256  # Enough to hide the host's cost of starting a segmen
 def estimated_seconds(step: Step, speed: Speed) -> float:
     """Good to a small factor, which is enough to tell a training step from a minute's work."""
     if step.body:
-        return step.times * sum(max(estimated_seconds(x, speed), _LAUNCH_SECONDS) for x in step.body)
+        return step.times * sum(max(estimated_seconds(x, speed), speed.launch_seconds) for x in step.body)
     spec, flops, rate = step.spec, 0, speed.flops
     if isinstance(spec, Fused):
         flops = sum(term.size for term in spec.terms)
@@ -40,23 +39,19 @@ def rounds_at_once(loop: Step, speed: Speed) -> int:
     """How many rounds of a loop to lay end to end."""
     if any(step.body or step.on_host for step in loop.body):
         return 1
-    in_a_slice = int(loop.times * SLICE_SECONDS / estimated_seconds(loop, speed))
-    return max(1, min(loop.times, in_a_slice, _MAX_UNROLLED_STEPS // len(loop.body)))
+    between_polls = int(loop.times * _POLL_SECONDS / estimated_seconds(loop, speed))
+    return max(1, min(loop.times, between_polls, _MAX_UNROLLED_STEPS // len(loop.body)))
 
 
-def cut(plan: Plan, speed: Speed) -> tuple[list[list[Step]], list[list[Step]]]:
-    """The slices before the first step that writes state, and the rest."""
-    updated = set(plan.updated)
-    before: list[list[Step]] = []
-    after: list[list[Step]] = []
-    slices, seconds = before, 0.0
-    for step in plan.steps:
-        if any(region.address.slot in updated for regions in step.arguments for region in regions[step.input_count :]):
-            slices = after
-        cost = estimated_seconds(step, speed)
-        if not slices or seconds + cost > SLICE_SECONDS:
-            slices.append([])
-            seconds = 0.0
-        slices[-1].append(step)
-        seconds += cost
-    return before, after
+def split_by_time(steps: list[Step], speed: Speed, max_seconds: float) -> list[list[Step]]:
+    """Consecutive parts that each take no longer, unless one step does."""
+    if max_seconds == math.inf:
+        return [steps]
+    parts: list[list[Step]] = []
+    seconds = math.inf
+    for step in steps:
+        if (seconds := seconds + (cost := estimated_seconds(step, speed))) > max_seconds:
+            parts.append([])
+            seconds = cost
+        parts[-1].append(step)
+    return parts

@@ -11,7 +11,7 @@ from parigrad.backends.cuda.context import Context, checked
 _URGENT = -100  # The driver clamps it to its highest priority, so that short kernels here pass long ones there.
 
 
-class Lane:
+class SideStream:
     def __init__(self, context: Context) -> None:
         self.context = context
         apart = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
