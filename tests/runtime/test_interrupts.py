@@ -103,9 +103,9 @@ def test_an_endless_loop_is_stopped_and_frees_the_device(wrap, backend):
     assert (pg.stats().in_flight, counted(x, 3).tolist()) == (0, [4, 5])
 
 
-def test_an_endless_loop_within_a_short_one_is_stopped(backend):
+def test_nested_loops_are_stopped(backend):
     with ctrl_c(delay=0.2):
-        pg.eval(pg.scan(lambda x, _: (counted(x, ENDLESS), None), pg.zeros(2), length=2)[0])
+        pg.eval(pg.scan(lambda x, _: (counted(x, 10**6), None), pg.zeros(2), length=10**6)[0])
     pg.synchronize()
     assert pg.stats().in_flight == 0
 

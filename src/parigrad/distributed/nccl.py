@@ -62,27 +62,27 @@ def unique_id() -> bytes:
 
 
 class Communicator:
-    """All ranks make theirs together. `lane` is the GPU's second stream."""
+    """All ranks make theirs together. `stream` is the GPU's second stream."""
 
-    def __init__(self, lane: Any, identity: bytes, rank: int, size: int) -> None:
-        self._lane, self._size, self._handle = lane, size, c_void_p()
-        with lane.context:
+    def __init__(self, stream: Any, identity: bytes, rank: int, size: int) -> None:
+        self._stream, self._size, self._handle = stream, size, c_void_p()
+        with stream.context:
             _call("ncclCommInitRank", ctypes.byref(self._handle), size, UniqueId.from_buffer_copy(identity), rank)
 
     def start(
         self, kind: str, root: int, types: Sequence[ArrayType], operands: Sequence[int], results: Sequence[int]
     ) -> Callable[[], None]:
         """Queues it behind the device's work so far. Gives the call that makes later work wait for it."""
-        self._lane.branch()
-        with self._lane.context:
+        self._stream.branch()
+        with self._stream.context:
             _call("ncclGroupStart")  # The arrays of a bucket then share their kernels.
             try:
                 for array_type, operand, result in zip(types, operands, results, strict=True):
                     name, *arguments = self._arguments(kind, root, array_type)
-                    _call(name, operand, result, *arguments, self._handle, self._lane.address)
+                    _call(name, operand, result, *arguments, self._handle, self._stream.address)
             finally:
                 _call("ncclGroupEnd")
-        return self._lane.mark()
+        return self._stream.mark()
 
     def _arguments(self, kind: str, root: int, operand: ArrayType) -> tuple[Any, ...]:
         if kind == "broadcast":

@@ -9,9 +9,11 @@ from parigrad.compiler.passes.describe import Launch, Stored
 from parigrad.compiler.plan import ARENA, Address
 from parigrad.core.shapes import round_up
 from parigrad.ir.specs import Call
+from parigrad.library.loop.lowering import REPEAT
 
 ALIGNMENT = 256
 _LARGEST_APART, _ALL_APART, _SHARE_APART = 1 << 21, 1 << 23, 1 / 6
+_MAX_DEFERRED_BYTES = 1 << 22
 
 
 class _Arena:
@@ -71,10 +73,18 @@ def _can_overwrite(
     return last[old] == (position, 1) and old in launch.replaceable and same_elements
 
 
+def _before_last_loop(steps: Sequence[Sequence[Launch]], replaces: dict[Stored, Stored]) -> set[Stored]:
+    """A loop can be stopped only while the old state is whole. That is not worth a copy of large state."""
+    specs = enumerate(step[0].spec for step in steps)
+    end = max((number + 1 for number, spec in specs if isinstance(spec, Call) and spec.op == REPEAT.name), default=0)
+    early = {stored for step in steps[:end] for launch in step for stored in launch.outputs if stored in replaces}
+    return early if sum(stored.type.nbytes for stored in early) <= _MAX_DEFERRED_BYTES else set()
+
+
 def blocked_updates(steps: Sequence[Sequence[Launch]], replaces: dict[Stored, Stored]) -> set[Stored]:
     """New state that is ready while the old is still needed, and so must be copied into place at the end."""
     last = _last_readers(steps)
-    return {
+    return _before_last_loop(steps, replaces) | {
         stored
         for position, step in enumerate(steps)
         for launch in step
