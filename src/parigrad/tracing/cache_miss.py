@@ -1,16 +1,19 @@
 """A call that no cached trace fits: it is traced, planned, kept for later calls if it can be, and run."""
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from parigrad.compiler.plan import Plan
-from parigrad.core.errors import TraceError
+from parigrad.core.errors import StateError, TraceError
 from parigrad.core.trees import Stateful
 from parigrad.runtime.queues import lock
 from parigrad.tracing.arguments import CallArguments
-from parigrad.tracing.calls import abandon, run_traced
+from parigrad.tracing.calls import finish_call, launch
+from parigrad.tracing.guards import have_types
 from parigrad.tracing.history import CallHistory
 from parigrad.tracing.replay import Loaded, Replay
+from parigrad.tracing.trace import Trace
 from parigrad.tracing.trace_cache import TraceCache
 from parigrad.tracing.traced_graph import TracedGraph
 
@@ -45,13 +48,40 @@ def trace_and_run(
         if variant is not None:
             with lock:
                 cache.put_variant(signature, variant)
-        return run_traced(replay, trace, history), replay
+        return _run_traced(replay, trace, history), replay
     except BaseException as error:
         if isinstance(error, TraceError) and replay is None and call.has_converted and trace.finder.doubt is None:
             trace.undo(keeps_constants=False)
             raise NeedsOriginals(error) from None
         if replay is None or not replay.has_run:
-            abandon(trace)
+            _abandon(trace)
         raise
     finally:
         trace.finder.reads.release()
+
+
+def _run_traced(replay: Replay, trace: Trace, history: CallHistory) -> Any:
+    """The call that was traced needs no guards."""
+    arrays, nodes = [x.array for x in trace.lifted.values()], [x.placeholder for x in trace.lifted.values()]
+    with lock:
+        if not have_types(arrays, [(node.shape, node.dtype, node.device) for node in nodes]):
+            raise StateError("another thread moved or cast an array while a function was traced on it. Call it again.")
+        is_in_a_loop, result = replay.is_in_a_loop(arrays, is_first=True), launch(replay, arrays)
+        outcome = replay.outcome
+    if trace.reason is not None and trace.escaped and outcome is not None:
+        history.must_watch = trace.finder.is_complete  # Only a watched trace can be undone.
+        if outcome.has_failed() and trace.finder.is_complete:
+            trace.undo(keeps_constants=True)
+    finish_call(replay, result, is_in_a_loop)
+    return result
+
+
+def _abandon(trace: Trace) -> None:
+    """After an error, leaves no array without a value in the Python state that the function changed."""
+    if trace.finder.is_complete:
+        trace.undo(keeps_constants=True)
+        return
+    trace.reason = "it failed"  # What it changed is not known, so all of it stands, as with the plain function.
+    trace.conclude()
+    with contextlib.suppress(TraceError):
+        Replay(TracedGraph(trace)).run_lazily([each.array for each in trace.lifted.values()])
