@@ -47,7 +47,7 @@ def _stored_values(name: object, array: Any) -> np.ndarray:
 def load(path: str | os.PathLike[str], device: str | None = None) -> dict[str, Any]:
     """The arrays of a safetensors, GGUF or .npz file, which is known by its contents. Nothing is ever unpickled.
 
-    A GGUF file's packed tensors come as `Quantized`.
+    A GGUF file's quantized tensors come as `Quantized`.
     """
     path, place = Path(path), chosen_device(device)
     head = read_head(path, "Give a safetensors, GGUF or .npz file.")

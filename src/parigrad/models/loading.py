@@ -34,7 +34,7 @@ def load(
 ) -> tuple[nn.Module, Tokenizer]:
     """From a hub name, a folder or a GGUF file. Nothing is unpickled, and none of a repository's code is run.
 
-    Weights become `dtype`, by default float32. Packed ones stay packed, and `quantize` packs the other matrices.
+    Weights become `dtype`, by default float32. Quantized ones stay so, and `quantize` quantizes the other matrices.
     """
 
     place, dtype = chosen_device(device), float32 if dtype is None else as_dtype(dtype)

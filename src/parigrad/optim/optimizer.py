@@ -113,7 +113,7 @@ class Optimizer(Tracked):
         return ((name, self._update(work)) for name, work in works.items())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Only an error, for code that comes from PyTorch."""
+        """Raises an error that says how to port code from PyTorch. There are no stored gradients to clear."""
         raise DTypeError(
             "there are no stored gradients to clear, so drop this call. Write "
             "`loss, grads = pg.value_and_grad(loss_of_model)(model)`, then `optimizer.step(grads)`."
@@ -194,7 +194,7 @@ class Optimizer(Tracked):
         return [x for group in self._groups() for x in (self._structure(group), group["params"])]
 
     def step(self, grads: Mapping[str, Array | None]) -> None:
-        """Updates this optimizer's parameters in place, from gradients named by them or by a model that has them."""
+        """Updates the parameters in place. `grads` is keyed by their names here, or in a model that contains them."""
         members = self._members()
         if context.tracer is not None:
             reference = context.tracer.reference(self)
