@@ -3,17 +3,17 @@
 import textwrap
 from pathlib import Path
 
-from parigrad.backends.cpu.backend import CpuBackend
+from parigrad.backends.cpu import target as cpu
 from parigrad.backends.cuda import target as cuda
 from parigrad.backends.webgpu import target as webgpu
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, Abilities
 from parigrad.compiler.lower import lower
 from parigrad.core.devices import CPU
 from parigrad.core.dtypes import ALL_DTYPES, COMPLEXES, FLOATS, INTEGERS, DType, as_dtype
+from parigrad.core.host import InstructionSet
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import COMPLEX_FORMS, OPS, Op
-from parigrad.ir.gpu.hardware import Gpu
 from parigrad.ir.specs import Call
 from parigrad.library.target import Target
 from parigrad.ops.complex import ON_PAIRS
@@ -22,8 +22,8 @@ from parigrad.ops.sources import placeholder
 
 PAGE = Path(__file__).parent.parent / "docs" / "support.md"
 TARGETS = {
-    "cpu": CpuBackend.target,
-    "cuda": cuda.make_target(Gpu(99 << 10, has_tensor_cores=True)),
+    "cpu": cpu.make_target(InstructionSet("x86_64-unknown-linux-gnu", "x86-64-v3", "", 8, 16), threads=4),
+    "cuda": cuda.make_target("sm_86"),
     "webgpu": webgpu.make_target(
         Abilities(
             features=frozenset(OPTIONAL_FEATURES),

@@ -16,9 +16,9 @@ from parigrad import optim
 from parigrad.backends.cpu.jit import emit_object, target_machine
 from parigrad.backends.cpu.pool import pool_source
 from parigrad.backends.cpu.printer import print_module
+from parigrad.backends.cpu.target import make_target
 from parigrad.core import host
-from parigrad.ir.cpu.processor import Processor
-from parigrad.library.cpu_templates import build_kernel
+from parigrad.library.impl import build_kernel
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
 
 TRAIN = """
@@ -132,9 +132,9 @@ def test_pool_and_training_step_compile_for_other_platforms(isa, magic):
         optimizer = optim.AdamW(model.parameters())
         with pg.autocast(pg.bfloat16):
             plan = plan_of(lambda: optimizer.step(pg.grad(next_token_loss)(model, tokens, tokens)))
-    processor = Processor(isa.lanes, isa.registers, threads=4)
+    target = make_target(isa, threads=4)
     kernels = {
-        f"k{number}": build_kernel(spec, processor) for number, spec in enumerate({step.spec for step in plan.steps})
+        f"k{number}": build_kernel(spec, target) for number, spec in enumerate({step.spec for step in plan.steps})
     }
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -145,9 +145,9 @@ def test_pool_and_training_step_compile_for_other_platforms(isa, magic):
 def test_large_frames_probe_the_stack_on_windows():
     """Windows grows a stack one guard page at a time, so a frame that skips a page crashes."""
     x, isa = pg.zeros((300, 4096), pg.float64, device="cpu"), PLATFORMS[-1][0]
-    processor = Processor(isa.lanes, isa.registers, threads=4)
+    target = make_target(isa, threads=4)
     steps = plan_for("cpu", lambda: pg.tan(x) ** x).steps
-    source = print_module({f"k{n}": build_kernel(step.spec, processor) for n, step in enumerate(steps)}, 32 * isa.lanes)
+    source = print_module({f"k{n}": build_kernel(step.spec, target) for n, step in enumerate(steps)}, 32 * isa.lanes)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     (module := llvm.parse_assembly(source)).triple = isa.triple

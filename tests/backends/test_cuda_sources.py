@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from op_table import FULL, cases
-from planning import GPUS, plan_for, training_step
+from planning import TARGETS, plan_for, training_step
 from random_programs import seeds
 from random_programs.exact import LARGE_SHAPES, TILED, Program
 from tiny_models import CONFIGS
@@ -15,7 +15,7 @@ from tiny_models import CONFIGS
 import parigrad as pg
 from parigrad.backends.cuda import compiler
 from parigrad.backends.cuda.dependencies import dependencies
-from parigrad.backends.cuda.target import generate, is_library_call, table_sets
+from parigrad.backends.cuda.target import generate, table_sets
 from parigrad.core.blocks import FORMATS as BLOCK_FORMATS
 from parigrad.core.dtypes import is_float
 from parigrad.models.architectures import build
@@ -35,11 +35,13 @@ def launches(steps):
 
 
 def assert_compiles(plan, architecture):
-    steps = [step for step in launches(plan.steps) if not step.on_host and not is_library_call(step.spec)]
+    steps = [
+        step for step in launches(plan.steps) if not step.on_host and not TARGETS[architecture].library_of(step.spec)
+    ]
     kernels = {(step.spec, table_sets(step)) for step in steps}
     for spec, sets in kernels:
-        source = generate(spec, sets, GPUS[architecture])
-        assert source.shared_bytes <= GPUS[architecture].shared_bytes
+        source = generate(spec, sets, TARGETS[architecture])
+        assert source.shared_bytes <= TARGETS[architecture].gpu.shared_bytes
         assert compiler.compile_source(source.text, architecture).startswith(b"\x7fELF")
 
 
@@ -106,7 +108,7 @@ def test_training_step_compiles_with_no_host_step(config, dtype, architecture):
 
 def test_graph_orders_every_pair_of_steps_that_touch_the_same_memory():
     steps = plan_for("sm_90", training_step(GPTConfig(layers=1), 16, pg.bfloat16)).steps
-    exclusive = [is_library_call(step.spec) for step in steps]
+    exclusive = [bool(TARGETS["sm_90"].library_of(step.spec)) for step in steps]
     follows = []
     for waits in dependencies(steps, exclusive):
         follows.append(set(waits).union(*(follows[earlier] for earlier in waits)))

@@ -1,6 +1,7 @@
 """Convolutions in the form that cuDNN takes: their meaning without a GPU, and their results on one."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import sys
@@ -15,17 +16,21 @@ from planning import plan_of
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.backends import backend_for
-from parigrad.backends.cuda import convolution, libraries
+from parigrad.backends.cuda import libraries
 from parigrad.backends.cuda.target import make_target
+from parigrad.backends.kernel_cache import KernelCache
 from parigrad.bounds.bounded import Model
+from parigrad.compiler.lower import lower
 from parigrad.core.devices import CPU
 from parigrad.graph.node import ancestors
 from parigrad.ir.gpu.hardware import Gpu
 from parigrad.library.convolution import vendor
 from parigrad.library.convolution.op import CONVOLUTION
+from parigrad.library.target import CUBLAS, CUDNN
 from parigrad.library.windows.op import Slide
 from parigrad.ops.sources import CONSTANT, constant_value, placeholder
 from parigrad.parity.comparison import compare
+from parigrad.parity.interpreting import run_plan
 from parigrad.parity.reference import expected
 from parigrad.parity.reference.calls import public_name
 from parigrad.runtime import plan_cache
@@ -64,7 +69,7 @@ def as_described(problem, first, second):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_descriptors_mean_the_same_convolution(seed, monkeypatch):
-    monkeypatch.setattr(convolution, "is_faster_in_cudnn", always)
+    monkeypatch.setattr(vendor, "is_faster_in_cudnn", always)
     generator = np.random.default_rng(seed)
     batch, groups, ins, outs, *extents = generator.integers(1, [4] * 4 + [7] * (1 + seed % 3)).tolist()
     slides = [Slide(*generator.integers([1, 1, 1, 1, -1], [4, 4, 3, 3, 3]).tolist()) for _ in extents]
@@ -73,7 +78,7 @@ def test_descriptors_mean_the_same_convolution(seed, monkeypatch):
     slides, dtype = tuple(slides), (pg.float32, pg.bfloat16)[seed % 5 < 2]
     arrays = draw((batch, groups, ins, *extents), (groups, outs, ins, *(s.taps for s in slides)), dtype=float)
     values = {placeholder(pg.asarray(np.zeros(a.shape, dtype), device="cpu")._node.type, CPU): a for a in arrays}
-    made = vendor.by_library(*values, slides, pg.float32, make_target(GPU, always))
+    made = vendor.by_library(*values, slides, pg.float32, make_target("sm_90", has_cudnn=True))
     for node in ancestors([made]):
         inputs = [values[x] for x in node.inputs]
         if node.op is CONSTANT:
@@ -84,14 +89,14 @@ def test_descriptors_mean_the_same_convolution(seed, monkeypatch):
             values[node] = node.op.reference(*inputs, **node.attrs)
         assert values[node].shape == node.shape
         if node.op is LIBRARY:
-            problem = convolution.as_problem(node.inputs[0].shape, node.dtype, node.attrs)
+            problem = vendor.as_problem(node.inputs[0].shape, node.dtype, node.attrs)
             assert problem.is_low_precision == (dtype is pg.bfloat16)
             np.testing.assert_allclose(as_described(problem, *map(np.ravel, inputs)), values[node].ravel(), atol=1e-12)
     np.testing.assert_allclose(values[made], CONVOLUTION.reference(*arrays, slides), atol=1e-12)
 
 
 def library_calls(
-    accepts, image=(256, 64, 56, 56), kernel=(64, 64, 3, 3), dtype=pg.bfloat16, mode=contextlib.nullcontext
+    has_cudnn, image=(256, 64, 56, 56), kernel=(64, 64, 3, 3), dtype=pg.bfloat16, mode=contextlib.nullcontext
 ):
     """In a GPU's plan for a 3 x 3 convolution and its gradients."""
 
@@ -100,7 +105,7 @@ def library_calls(
         return out, pullback(out)
 
     with pytest.MonkeyPatch.context() as patch, pg.default_device("cpu"), mode():
-        patch.setattr(backend_for(CPU), "target", make_target(GPU, accepts))
+        patch.setattr(backend_for(CPU), "target", make_target("sm_90", has_cudnn=has_cudnn))
         patch.setattr(plan_cache, "_caches", {})
         arrays = pg.zeros(image, dtype), pg.zeros(kernel, dtype)
         plan = plan_of(run, *arrays)
@@ -108,21 +113,46 @@ def library_calls(
 
 
 def test_a_large_convolution_and_its_gradients_are_three_calls_and_a_flip_of_the_weights():
-    calls, plan = library_calls(always)
+    calls, plan = library_calls(True)
     assert sorted(call.attr("for_weights") for call in calls) == [False, False, True]
     assert all(x.layout.is_whole(x.layout.size) for call in calls for x in call.operands)
     assert all(step.spec in calls or step.spec.size == 64 * 64 * 9 for step in plan.steps)
 
 
-def test_cudnn_is_not_loaded_for_small_work_or_in_exact_mode():
-    assert not library_calls(pytest.fail, (1, 64, 8, 8))[0]
-    assert not library_calls(pytest.fail, mode=pg.exact)[0]
+def test_cudnn_is_not_called_for_small_work_or_in_exact_mode():
+    assert not library_calls(True, (1, 64, 8, 8))[0]
+    assert not library_calls(True, mode=pg.exact)[0]
 
 
-def test_our_kernels_take_what_cudnn_refuses():
-    calls, plan = library_calls(lambda problem: False)
+def test_our_kernels_take_all_where_cudnn_is_not_installed():
+    calls, plan = library_calls(False)
     assert not calls
     assert not any(step.on_host for step in plan.steps)
+
+
+@pytest.mark.parametrize("for_weights", [False, True])
+def test_a_call_that_cudnn_refuses_can_be_restated_for_our_kernels(for_weights, monkeypatch):
+    monkeypatch.setattr(vendor, "is_faster_in_cudnn", always)
+    x, weight, grad = draw((2, 4, 6, 6), (3, 4, 3, 3), (2, 3, 6, 6))
+    calls, _ = library_calls(True, x.shape, weight.shape, pg.float32)
+    (call,) = (c for c in calls if c.attr("for_weights") == for_weights and c.operands[0].shape == x.shape)
+    plan = lower(vendor.without_library(call, CPU), make_target("sm_90"))
+    assert not any(step.on_host or step.body for step in plan.steps)
+    (result,) = run_plan(plan, [x.ravel(), (grad if for_weights else weight).ravel()], Model("precise")).outputs
+    np.testing.assert_allclose(result, looped(x, weight, grad, padding=1)[2 * for_weights].ravel(), atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [pg.float32, pg.bfloat16], ids=str)
+def test_our_kernels_run_what_cudnn_refuses(dtype, monkeypatch):
+    with require("cuda"):
+        backend, refused = backend_for(pg.zeros(1)._node.device), []
+        monkeypatch.setattr(backend, "target", dataclasses.replace(backend.target, libraries=(CUBLAS, CUDNN)))
+        monkeypatch.setattr(backend, "_launchers", KernelCache(1 << 26))
+        monkeypatch.setattr(backend._cudnn, "choose", lambda problem: refused.append(problem) or "no engine suits")
+        monkeypatch.setattr(vendor, "is_faster_in_cudnn", always)
+        monkeypatch.setattr(plan_cache, "_caches", {})
+        check_convolution((2, 8, 10, 9), (16, 8, 3, 3), {"padding": 1}, dtype)
+        assert {problem.for_weights for problem in refused} == {False, True}
 
 
 @pytest.fixture
@@ -136,7 +166,7 @@ def forced(monkeypatch):
         backend, ran = backend_for(pg.zeros(1)._node.device), []
         run = backend._cudnn.run
         monkeypatch.setattr(backend._cudnn, "run", lambda choice, *rest: ran.append(choice) or run(choice, *rest))
-        monkeypatch.setattr(convolution, "is_faster_in_cudnn", always)
+        monkeypatch.setattr(vendor, "is_faster_in_cudnn", always)
         monkeypatch.setattr(plan_cache, "_caches", {})
         yield ran
         assert ran, backend._cudnn.choices.values()
@@ -183,9 +213,9 @@ def test_check_passes_cudnns_kernels(forced, dtype):
 @pytest.mark.parametrize("dtype", [pg.float32, pg.bfloat16], ids=str)
 @pytest.mark.parametrize("for_weights", [False, True])
 def test_check_allows_a_library_its_rounding_but_not_tf32_or_a_lost_product(for_weights, dtype, monkeypatch):
-    monkeypatch.setattr(convolution, "is_faster_in_cudnn", always)
+    monkeypatch.setattr(vendor, "is_faster_in_cudnn", always)
     x, weight, grad = draw((2, 4, 6, 6), (3, 4, 3, 3), (2, 3, 6, 6), dtype=dtype)
-    calls, _ = library_calls(always, x.shape, weight.shape, dtype)
+    calls, _ = library_calls(True, x.shape, weight.shape, dtype)
     (call,) = (c for c in calls if c.attr("for_weights") == for_weights and c.operands[0].shape == x.shape)
     model = Model("bounded", GPU, has_library=True)
     (wanted,) = expected(call, [x.ravel(), (grad if for_weights else weight).ravel()], model)
@@ -248,7 +278,7 @@ def chosen(cudnn, load, dtype=pg.float32):
     attrs = {"channels": (1, 8, 8), "slides": (Slide(3, 4),), "for_weights": False, "narrow": dtype is not pg.float32}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cudnn, "_load", load)
-        choice = cudnn.Cudnn(0).choose(convolution.as_problem((2, 8, 6), dtype, attrs))
+        choice = cudnn.Cudnn(0).choose(vendor.as_problem((2, 8, 6), dtype, attrs))
         return (None, choice) if isinstance(choice, str) else (choice, "")
 
 

@@ -5,13 +5,13 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 from op_table import assert_matches
-from planning import GPUS, plan_for
+from planning import TARGETS, plan_for
 from simulated_gpu.backend import simulated_cuda
 
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.ir.specs import Call
-from parigrad.library.gpu_templates import build_kernel
+from parigrad.library.impl import build_kernel
 
 HALVES = [pg.bfloat16, pg.float16]
 
@@ -197,7 +197,7 @@ def test_two_long_rows_share_a_multiprocessor_if_they_are_read_in_vectors(length
 
     arrays = drawn(pg.float32, (256, length))
     (step,) = steps_on_hopper(function, arrays)
-    assert build_kernel(step.spec, GPUS["sm_90"]).threads == threads
+    assert build_kernel(step.spec, TARGETS["sm_90"]).threads == threads
     assert_agrees(function, arrays)
 
 

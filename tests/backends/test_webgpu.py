@@ -1,5 +1,6 @@
 """The webgpu back end without each optional feature, within small limits, and where WGSL allows wrong numbers."""
 
+import dataclasses
 import gc
 import json
 import os
@@ -19,9 +20,9 @@ from parigrad import backends
 from parigrad.backends import webgpu
 from parigrad.backends.webgpu import backend as webgpu_backend
 from parigrad.backends.webgpu.printer import print_kernel
-from parigrad.backends.webgpu.target import as_gpu
 from parigrad.cli.self_test import wrong_results
 from parigrad.core.devices import as_device
+from parigrad.library.impl import build_kernel
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
 from parigrad.runtime import plan_cache
 
@@ -205,7 +206,10 @@ print(pg.ones(3, device="cpu").sum().item())
 
 
 def test_a_kernel_that_overfills_workgroup_memory_is_refused(small_adapter, monkeypatch):
-    monkeypatch.setattr(webgpu_backend, "as_gpu", lambda abilities: as_gpu(abilities._replace(shared_bytes=1 << 20)))
+    def with_too_much_memory(spec, target):
+        return build_kernel(spec, dataclasses.replace(target, hardware=target.gpu._replace(shared_bytes=1 << 20)))
+
+    monkeypatch.setattr(webgpu_backend, "build_kernel", with_too_much_memory)
     q = pg.ones((1, 128, 1, 32), device=small_adapter)
     with pytest.raises(pg.DeviceError, match="bytes of workgroup memory"):
         pg.eval(F.attention(q, q, q))

@@ -104,9 +104,9 @@ def test_a_threshold_beyond_the_random_programs_is_accounted_for():
         (1 << 24, "library/quantized/lowering.py"),  # The tests of these two ops lower them.
         (1 << 24, "library/attention/query_blocks.py"),
         (1 << 26, "library/attention/query_blocks.py"),
-        (1 << 31, "backends/cuda/convolution.py"),  # Products, from which cuDNN is used. Its tests force the choice.
+        (1 << 31, "library/convolution/vendor.py"),  # Products, from which cuDNN is used. Its tests force the choice.
         # The rest choose 64-bit indices, for arrays of gigabytes.
-        ((1 << 31) - 1, "backends/cuda/convolution.py"),
+        ((1 << 31) - 1, "library/convolution/vendor.py"),
         ((1 << 31) - (1 << 24), "ir/gpu/hardware.py"),
         (1 << 28, "library/fft/common.py"),
         (1 << 31, "library/scatter/lowering.py"),

@@ -1,6 +1,7 @@
 """Runs a function in exact mode on machines that differ, and the documented orders of arithmetic in NumPy."""
 
 import contextlib
+import dataclasses
 import math
 
 import numpy as np
@@ -34,7 +35,14 @@ def altered_cpu(**attributes):
 def other_machines():
     """A processor whose kernels are cut for other vectors and threads, and a CUDA GPU if there is one."""
     if "cpu" in DEVICES:
-        yield "narrow processor", altered_cpu(processor=_NARROW, _kernels=_narrow_kernels)
+        yield (
+            "narrow processor",
+            altered_cpu(
+                target=dataclasses.replace(backend_for(CPU).target, hardware=_NARROW),
+                _vector_bits=128,
+                _kernels=_narrow_kernels,
+            ),
+        )
     if "cuda" in DEVICES and (pg.is_available("cuda") or "cuda" in REQUIRED):
         yield "cuda", pg.default_device("cuda")
 

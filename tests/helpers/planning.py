@@ -3,13 +3,13 @@
 import parigrad as pg
 from parigrad import optim
 from parigrad.backends import backend_for
-from parigrad.backends.cuda.target import describe_gpu, make_target
+from parigrad.backends.cuda.target import make_target
 from parigrad.compiler.lower import lower
 from parigrad.core.devices import CPU
 from parigrad.models.gpt import GPT, next_token_loss
 from parigrad.tracing.to_graph import trace_to_graph
 
-GPUS = {"sm_90": describe_gpu(9, 227 << 10), "sm_86": describe_gpu(8, 99 << 10), "sm_75": describe_gpu(7, 64 << 10)}
+TARGETS = {architecture: make_target(architecture) for architecture in ("sm_90", "sm_86", "sm_75")}
 
 
 def plan_of(function, *args):
@@ -21,7 +21,7 @@ def plan_of(function, *args):
 
 def plan_for(architecture, function):
     """The plan of `function()`, whose arrays are on the cpu, as it would be on that GPU or on the "cpu"."""
-    target = backend_for(CPU).target if architecture == "cpu" else make_target(GPUS[architecture])
+    target = backend_for(CPU).target if architecture == "cpu" else TARGETS[architecture]
     traced = trace_to_graph(function)
     return lower(traced.closed(), target, traced.updates)
 

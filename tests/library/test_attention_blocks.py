@@ -18,7 +18,7 @@ from parigrad.runtime import plan_cache
 SMALL_ADAPTER = Abilities(frozenset(), 8, 1 << 30, shared_bytes=32 << 10, threads=256, grid=65535, trips=None)
 TARGETS = {
     "webgpu with 32 KiB": (webgpu_target.make_target(SMALL_ADAPTER), 128, pg.float32),
-    "cuda": (cuda_target.make_target(cuda_target.describe_gpu(8, 99 << 10)), 256, pg.float32),
+    "cuda": (cuda_target.make_target("sm_86"), 256, pg.float32),
     "cpu": (None, 64, pg.float64),
 }
 

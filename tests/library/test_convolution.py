@@ -8,7 +8,7 @@ from op_table import FULL, assert_matches
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
-from parigrad.library import gpu_templates as gpu
+from parigrad.library import impl
 from parigrad.library.convolution.gpu import tensor_core_kernel
 
 pytestmark = pytest.mark.usefixtures("natively")
@@ -33,7 +33,8 @@ def test_convolution_and_its_gradients_match_a_loop(image, kernel, options):
 @pytest.mark.parametrize(("image", "kernel"), [((2, 5, 7, 7), (70, 5, 3, 3)), *[((2, 8, 4, 16), (16, 8, 2, 2))] * FULL])
 def test_narrow_floats_match_a_loop(image, kernel, monkeypatch):
     """On any GPU by the template for tensor cores, which without them multiplies the same tiles in float32."""
-    monkeypatch.setitem(gpu.TEMPLATES, "patch_matmul", tensor_core_kernel)
+    (usual,) = impl.impls_of("patch_matmul", "gpu")
+    monkeypatch.setitem(impl._IMPLS, ("patch_matmul", "gpu"), [usual._replace(build=tensor_core_kernel)])
     check_convolution(image, kernel, {"padding": 1}, pg.bfloat16)
 
 

@@ -135,7 +135,7 @@ def test_narrow_inputs_keep_a_float32_state(scan, sizes):
     assert_values(scan, inputs)
 
 
-@pytest.mark.parametrize(("limit", "length"), [({"max_scattered": 40}, 80), ({"max_arguments": 12}, 131)], ids=str)
+@pytest.mark.parametrize(("limit", "length"), [({"max_loop_trips": 80}, 80), ({"max_arguments": 12}, 131)], ids=str)
 def test_a_limited_device_scans_in_pieces(limit, length, monkeypatch):
     backend = backend_for(current_device())
     monkeypatch.setattr(backend, "target", dataclasses.replace(backend.target, **limit))

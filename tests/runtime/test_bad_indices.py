@@ -9,12 +9,12 @@ import sys
 
 import numpy as np
 import pytest
-from planning import GPUS, plan_for
+from planning import TARGETS, plan_for
 
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn, optim
-from parigrad.library.gpu_templates import build_kernel
+from parigrad.library.impl import build_kernel
 from parigrad.runtime.queues import Queue
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -271,7 +271,7 @@ def test_the_verdict_does_not_change_how_a_gpu_shares_out_an_update():
         def grid(rate):
             plan = plan_for("sm_90", lambda: weights.__iadd__(weights * rate()))
             update = max((step.spec for step in plan.steps), key=lambda spec: spec.size)
-            kernel = build_kernel(update, GPUS["sm_90"])
+            kernel = build_kernel(update, TARGETS["sm_90"])
             return len(plan.bounds_checks), kernel.programs, kernel.threads
 
         assert grid(lambda: table[place]) == (1, *grid(table.sum)[1:])

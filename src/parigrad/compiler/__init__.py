@@ -3,4 +3,3 @@
 from parigrad import library
 
 library.load("op")
-library.load("lowering")

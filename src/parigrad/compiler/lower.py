@@ -14,7 +14,6 @@ from parigrad.graph.closed import ClosedGraph
 from parigrad.ir.specs import Call
 from parigrad.library.loop.lowering import REPEAT, Repeated
 from parigrad.library.target import Target
-from parigrad.ops.indexing import SCATTER, SCATTER_ADD
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -101,7 +100,7 @@ def _step(launches: list[Launch], addresses: dict[Stored, Address]) -> Step:
     )
     lines = tuple(launch.lines for launch in launches)
     spec = first.spec
-    if isinstance(spec, Call) and spec.op in (SCATTER.name, SCATTER_ADD.name):
+    if isinstance(spec, Call) and spec.epilogue is None and first.replaceable:
         base, *_, result = arguments[0]
         if base.address == result.address:  # The kernel then leaves alone all that it does not change.
             spec = spec._replace(attrs=(*spec.attrs, ("in_place", True)))

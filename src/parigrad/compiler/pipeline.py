@@ -69,7 +69,7 @@ def _bounds_checks(draft: Draft) -> Draft:
 
 def _describe(draft: Draft) -> Draft:
     assert draft.groups is not None
-    return draft._replace(steps=[[x] for x in describe(draft.graph, draft.groups, draft.target.matmul_epilogues)])
+    return draft._replace(steps=[[x] for x in describe(draft.graph, draft.groups, draft.target)])
 
 
 def _await(draft: Draft) -> Draft:

@@ -103,6 +103,7 @@ class Call(NamedTuple):
     results: tuple[ArrayType, ...]
     attrs: tuple[tuple[str, Any], ...]
     epilogue: Fused | None = None
+    impl: str = ""  # Which of the op's implementations runs it. A vendor's has the name of its library.
 
     def attr(self, name: str, default: Any = None) -> Any:
         return dict(self.attrs).get(name, default)

@@ -5,7 +5,6 @@ from parigrad.core.shapes import Shape, ceil_div
 from parigrad.graph.op import Node, Op, constant
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Space
-from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.sources import CONSTANT, IOTA
@@ -52,11 +51,6 @@ def may_sum_by_row_tiles(how: str, space: Space) -> bool:
 def is_ordered(node: Node) -> bool:
     """Whether a reduction or a call must keep to the one order of arithmetic that all devices have."""
     return "ordered" in node.attrs
-
-
-def takes_epilogue(node: Node, matmul_epilogues: bool) -> bool:
-    """An ordered matmul is never a vendor's, and one that may run `uses_wgmma` only if it gets no epilogue."""
-    return node.op is MATMUL and (matmul_epilogues or is_ordered(node) or "uses_wgmma" in node.attrs)
 
 
 def is_free(node: Node) -> bool:

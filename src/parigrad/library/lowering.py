@@ -1,11 +1,12 @@
 """What legalization offers to the lowering rule of an op."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
-from parigrad.core.dtypes import is_float
-from parigrad.graph.closed import Mapped
+from parigrad import library
+from parigrad.graph.closed import ClosedGraph, Mapped
 from parigrad.graph.op import Node, Op
+from parigrad.library.impl import impls_of
 from parigrad.library.target import Target
 
 
@@ -16,20 +17,33 @@ class Lowering(Protocol):
         """Lowers what `define` makes, in ordinary ops, of inputs that are lowered already."""
 
     def call(self, node: Node, inputs: Sequence[Node]) -> Node:
-        """The node as a call of its template, with each operand in memory and in a layout that the target reads."""
+        """The node as a call of its implementation, with each operand in memory and in a layout that this reads."""
+
+    def on_host(self, node: Node, inputs: Sequence[Node]) -> Node:
+        """The node as a step that runs its reference in NumPy."""
+
+    def simplified(self, graph: ClosedGraph) -> ClosedGraph:
+        """The graph with equal nodes shared, and the rewrites applied."""
 
 
-# `rule(lowering, node, *inputs)` gives the lowered node. Its inputs are lowered, and a lone result is not empty.
-LOWERING_RULES: dict[Op, Callable[..., Mapped]] = {}
+# `rule(lowering, node, *inputs)` gives the lowered node. Its inputs are lowered, and a lone result is not empty. With
+# `None`, it leaves the node to what every op gets: an implementation, or else its decomposition, or else the host.
+LoweringRule: TypeAlias = Callable[..., Mapped | None]
+_RULES: dict[Op, LoweringRule] = {}
 
 
-def lowering_rule(*ops: Op) -> Callable[[Callable[..., Mapped]], None]:
-    return lambda lower: LOWERING_RULES.update(dict.fromkeys(ops, lower))
+def lowering_rule(*ops: Op) -> Callable[[LoweringRule], None]:
+    return lambda lower: _RULES.update(dict.fromkeys(ops, lower))
 
 
-def needs_order(node: Node) -> bool:
-    """Whether the op must become the same arithmetic on every target and in every layout. Integers never round."""
-    return node.exact and is_float((node.results or [node.type])[0].dtype)
+def lowering_rule_of(op: Op) -> LoweringRule | None:
+    library.load("lowering")
+    return _RULES.get(op)
+
+
+def has_kernels(op: Op) -> bool:
+    """Whether some device runs the op in a way of its own, and not as its decomposition or on the host."""
+    return lowering_rule_of(op) is not None or bool(impls_of(op.name, "cpu") or impls_of(op.name, "gpu"))
 
 
 def ordered(op: Op, like: Node, *inputs: Node, **attrs: object) -> Node:

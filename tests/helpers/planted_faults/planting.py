@@ -56,7 +56,7 @@ def generating(alter):
     module = importlib.import_module(name)
     with pytest.MonkeyPatch.context() as patch:
         build = module.build_kernel
-        patch.setattr(module, "build_kernel", lambda spec, hardware: alter(lambda: build(spec, hardware)))
+        patch.setattr(module, "build_kernel", lambda spec, target: alter(lambda: build(spec, target)))
         patch.setattr(backend, table, {})
         yield
 

@@ -14,7 +14,7 @@ import parigrad
 
 _SOURCES = (
     *("compiler/passes/*.py", "ir/cpu/*.py", "ir/gpu/*.py", "ir/transposes.py", "ir/combine.py", "ops/views.py"),
-    *("library/lowered.py", "library/*/[!b]*.py", "backends/*/target.py", "backends/cuda/convolution.py"),
+    *("library/lowered.py", "library/*/[!b]*.py", "backends/*/target.py"),
 )
 MAX_ELEMENTS = 1 << 20
 # A few programs are larger, to pass the thresholds that lie a little above the others.

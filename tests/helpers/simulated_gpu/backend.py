@@ -16,7 +16,8 @@ from parigrad.core.dtypes import float32, float64, uint8, uint32
 from parigrad.parity.reference.fused import strided
 from simulated_gpu.machine import Machine, truncated
 
-ARCHITECTURE, GPU = "sm_90", target.describe_gpu(9, 227 << 10)
+TARGET = target.make_target("sm_90")
+ARCHITECTURE, GPU = TARGET.architecture, TARGET.gpu
 
 
 def _library_matmul(call, arguments):
@@ -49,7 +50,7 @@ class _Done(list):
 class SimulatedGpu(ThreadedBackend):
     segments_ahead = 1
     description, driver, features, speed, cache_limit = "a simulated GPU", "NumPy", (), Speed(1e13, 1e14, 1e12), 0
-    target = target.make_target(GPU)
+    target = TARGET
 
     def __init__(self):
         super().__init__(as_device("cuda"))
@@ -81,15 +82,13 @@ class SimulatedGpu(ThreadedBackend):
         return _Done(report.handle[: 8 * count].view(np.int64).tolist() if count else [])
 
     def source(self, step):
-        return (
-            "" if target.is_library_call(step.spec) else target.generate(step.spec, target.table_sets(step), GPU).text
-        )
+        return "" if TARGET.library_of(step.spec) else target.generate(step.spec, target.table_sets(step), TARGET).text
 
     def _launcher(self, spec):
-        if target.is_library_call(spec):
+        if TARGET.library_of(spec):
             return np.errstate(all="ignore")(lambda arguments: _library_matmul(spec, arguments))
         if spec not in self._launchers:
-            self._launchers[spec] = target.build_kernel(spec, GPU)
+            self._launchers[spec] = target.build_kernel(spec, TARGET)
         kernel = self._launchers[spec]
         return lambda arguments: Machine(kernel, arguments).run()
 

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,31 +15,23 @@ from parigrad.backends.cpu import clock
 from parigrad.backends.cpu.jit import Jit, Library, keep_forever
 from parigrad.backends.cpu.pool import Pool, aligned_bytes
 from parigrad.backends.cpu.printer import print_module
+from parigrad.backends.cpu.target import make_target
 from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.worker import Task, Worker
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core import host
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import float32, int64, widened
+from parigrad.core.dtypes import int64
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.graph.node import ArrayType
-from parigrad.graph.op import Node
-from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.specs import Spec
-from parigrad.library.cpu_templates import TEMPLATES, build_kernel
-from parigrad.library.target import Target
+from parigrad.library.impl import build_kernel
 
 _LARGE_BYTES = 1 << 26
 _MAX_KERNEL_BYTES = 1 << 26  # Of kernels that no program holds.
 # Work that last took less runs on the caller's thread, where it holds the lock and cannot be interrupted.
 _SHORT_SECONDS = 0.05
 _HANDOVER_SECONDS = 1e-4  # The same for a caller in a hurry: about what it costs to wake the worker.
-
-
-def _supports(node: Node) -> bool:
-    if node.op.name not in TEMPLATES:
-        return False
-    return node.op.kind == "opaque" or all(widened(x.dtype) is float32 for x in node.inputs[:3])
 
 
 class _NativeKernel(NamedTuple):
@@ -119,13 +110,11 @@ class _StepTable:
 
 class CpuBackend(Backend):
     runs_on_host = True
-    target = Target(_supports, reads_layout=lambda node, position, layout: True, matmul_epilogues=True)
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         isa, threads = host.instruction_set(), host.thread_count()
-        self.processor = Processor(isa.lanes, isa.registers, threads)
-        self.target = replace(self.target, multiplies_bytes=self.processor.has_avx2)
+        self.target, self._vector_bits = make_target(isa, threads), 32 * isa.lanes
         self.description = f"{threads} thread{'s' * (threads > 1)}, {32 * isa.lanes}-bit vectors"
         self.driver = f"LLVM {'.'.join(map(str, llvm_version_info))} for {isa.cpu}"
         self.features = [f"{32 * isa.lanes}-bit vectors", "float64"]
@@ -218,8 +207,8 @@ class CpuBackend(Backend):
         self._worker.drain()
 
     def source(self, step: Step) -> str:
-        kernel = build_kernel(step.spec, self.processor)
-        return print_module({kernel.name: kernel}, 32 * self.processor.lanes)
+        kernel = build_kernel(step.spec, self.target)
+        return print_module({kernel.name: kernel}, self._vector_bits)
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
         return _StepTable(self._pool, steps, *self._kernels_of(steps))
@@ -244,9 +233,9 @@ class CpuBackend(Backend):
 
     def _compile(self, specs: list[Spec]) -> _NativeLibrary:
         """As one module, since each module has a cost of its own."""
-        built = [build_kernel(spec, self.processor) for spec in specs]
+        built = [build_kernel(spec, self.target) for spec in specs]
         kernels = {f"{kernel.name}_{number}": kernel for number, kernel in enumerate(built)}
-        library = self._jit.load(print_module(kernels, 32 * self.processor.lanes), kernels)
+        library = self._jit.load(print_module(kernels, self._vector_bits), kernels)
         placed = zip(specs, built, library.addresses, strict=True)
         module = _NativeLibrary(
             library, {spec: _NativeKernel(at, each.programs, each.shared_memory_bytes) for spec, each, at in placed}

@@ -1,5 +1,6 @@
 """Memory, kernels and launches on one NVIDIA GPU."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -11,27 +12,26 @@ from cuda.bindings import driver
 
 from parigrad.backends.base import Buffer, Fence, Speed, TimedSegment
 from parigrad.backends.commands import Segment
-from parigrad.backends.cuda import compiler
+from parigrad.backends.cuda import compiler, libraries
 from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Matmul
 from parigrad.backends.cuda.context import OUT_OF_MEMORY, Context, checked
-from parigrad.backends.cuda.convolution import Problem, as_problem
 from parigrad.backends.cuda.cudnn import Convolution, Cudnn
 from parigrad.backends.cuda.graphs import PlacedGraphs, StagedGraph
-from parigrad.backends.cuda.segments import GeneratedKernel, Launcher, Launches
+from parigrad.backends.cuda.segments import GeneratedKernel, Launcher, Launches, NestedPlan
 from parigrad.backends.cuda.side_stream import SideStream
 from parigrad.backends.cuda.stopwatch import EventTimer
-from parigrad.backends.cuda.target import CudaSource, generate, is_library_call, make_target, table_sets
+from parigrad.backends.cuda.target import CudaSource, generate, make_target, table_sets
 from parigrad.backends.cuda.transfers import Fences, Uploads
 from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.submission_thread import ThreadedBackend, sleep_until
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
-from parigrad.core.errors import DeviceError
 from parigrad.graph.node import ArrayType
 from parigrad.ir.gpu.hardware import power_of_two_above
 from parigrad.ir.specs import Call, Fused, Spec
-from parigrad.library.matmul.op import MATMUL
+from parigrad.library.convolution.vendor import as_problem, without_library
+from parigrad.library.target import CUBLAS
 
 _BYTES_IN_A_LAUNCH = 1 << 22  # Copied in about half the time that a launch from Python takes.
 _MIN_PLACED, _MIN_PLACED_BYTES = 3, 1 << 20
@@ -54,7 +54,8 @@ class CudaBackend(ThreadedBackend):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self._context = context = Context(device.ordinal)
-        self.target, self.description = make_target(context.gpu, self._cudnn_accepts), context.name
+        self.target = make_target(context.architecture, context.gpu, libraries.has_cudnn())
+        self.description = context.name
         major, minor = divmod(checked(driver.cuDriverGetVersion()), 1000)
         self.driver = f"CUDA {major}.{minor // 10}"
         self.features = [context.architecture, *["tensor cores"] * context.gpu.has_tensor_cores, "float64"]
@@ -158,10 +159,9 @@ class CudaBackend(ThreadedBackend):
         self._worker.drain()
 
     def source(self, step: Step) -> str:
-        if is_library_call(step.spec):
-            assert isinstance(step.spec, Call)
-            return "// cublasLtMatmul" if step.spec.op == MATMUL.name else "// cudnnBackendExecute"
-        return generate(step.spec, table_sets(step), self._context.gpu).text
+        if (library := self.library_of(step)) is not None:
+            return "// cublasLtMatmul" if library == CUBLAS else "// cudnnBackendExecute"
+        return generate(step.spec, table_sets(step), self.target).text
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
         context, launchers = self._context, self._launchers_of(steps)
@@ -182,9 +182,7 @@ class CudaBackend(ThreadedBackend):
             return EventTimer(self._context)
 
     def library_of(self, step: Step) -> str | None:
-        if not isinstance(step.spec, Call) or not is_library_call(step.spec):
-            return None
-        return "cuBLASLt" if step.spec.op == MATMUL.name else "cuDNN"
+        return self.target.library_of(step.spec)
 
     def precompile(self, steps: Iterable[Step]) -> None:
         keys = {(step.spec, table_sets(step)): None for step in steps if not step.on_host and not step.body}
@@ -193,14 +191,14 @@ class CudaBackend(ThreadedBackend):
 
     def _start_compiling(self, keys: list[_Key]) -> dict[_Key, _Compiling]:
         """NVRTC runs in threads, while this one prints the next kernel and then goes on to other work."""
-        keys = [key for key in keys if not is_library_call(key[0])]
+        keys = [key for key in keys if self.target.library_of(key[0]) is None]
         jobs = {key: job for key in keys if (job := self._precompiling.pop(key)) is not None}
         if new := [key for key in keys if key not in jobs]:
             compiler.version()
             pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
             try:
                 for key in sorted(new, key=lambda key: _compiling_order(key[0])):
-                    source = generate(*key, self._context.gpu)
+                    source = generate(*key, self.target)
                     jobs[key] = source, compiler.start_compiling(source.text, self._context.architecture, pool)
             finally:
                 pool.shutdown(wait=False)
@@ -225,7 +223,7 @@ class CudaBackend(ThreadedBackend):
 
     def _from_library(self, call: Spec) -> Launcher:
         assert isinstance(call, Call)
-        return Matmul(self._library(), call) if call.op == MATMUL.name else self._convolution(call)
+        return Matmul(self._library(), call) if call.impl == CUBLAS else self._convolution(call)
 
     def _library(self) -> Blas:
         if self._blas is None:
@@ -233,16 +231,20 @@ class CudaBackend(ThreadedBackend):
             self._blas = Blas(int(self._context.stream), self._workspace.address)
         return self._blas
 
-    def _cudnn_accepts(self, problem: Problem) -> bool:
-        with self._context:
-            return not isinstance(self._cudnn.choose(problem), str)
-
-    def _convolution(self, call: Call) -> Convolution:
+    def _convolution(self, call: Call) -> Launcher:
+        """Planning knows only that cuDNN is installed. What it then refuses runs as a small plan of our own kernels."""
         images = call.operands[0]
-        problem = as_problem(images.shape, images.dtype, dict(call.attrs))
-        if isinstance(choice := self._cudnn.choose(problem), str):  # A reproducer from another machine.
-            raise DeviceError(choice)
-        if self._cudnn_workspace is None or self._cudnn_workspace.capacity < choice.workspace_bytes:
+        choice = self._cudnn.choose(as_problem(images.shape, images.dtype, dict(call.attrs)))
+        if not isinstance(choice, str):
+            return Convolution(self._cudnn, choice, self._convolution_workspace(choice.workspace_bytes))
+        from parigrad.compiler.lower import lower  # Only now, as a plan from the disk needs no compiler.
+
+        plan = lower(without_library(call, self.device), dataclasses.replace(self.target, libraries=(CUBLAS,)))
+        launches = Launches(self._context, plan.steps, self._launchers_of(plan.steps))
+        return NestedPlan(launches, self._convolution_workspace(plan.arena_bytes))
+
+    def _convolution_workspace(self, nbytes: int) -> Buffer:
+        if self._cudnn_workspace is None or self._cudnn_workspace.capacity < nbytes:
             # Earlier calls keep theirs, whose address graphs hold. Doubling keeps the total below twice the last.
-            self._cudnn_workspace = self.allocate(power_of_two_above(max(choice.workspace_bytes, 1)))
-        return Convolution(self._cudnn, choice, self._cudnn_workspace)
+            self._cudnn_workspace = self.allocate(power_of_two_above(max(nbytes, 1)))
+        return self._cudnn_workspace

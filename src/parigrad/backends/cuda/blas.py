@@ -8,11 +8,11 @@ from ctypes import byref, c_double, c_float, c_int, c_int32, c_int64, c_size_t, 
 from typing import Any
 
 from parigrad.backends.cuda import libraries
-from parigrad.backends.cuda.target import as_matrices
 from parigrad.core.dtypes import DType, bfloat16, float16, float32, float64, widened
 from parigrad.core.errors import DeviceError, OutOfMemoryError
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Call
+from parigrad.library.matmul.vendor import as_matrices
 
 WORKSPACE_BYTES = 1 << 25  # What NVIDIA advises for Hopper.
 _COUNTER_BYTES = 16  # So small a workspace hands out tiles. Clearing it before each call costs more than that gains.

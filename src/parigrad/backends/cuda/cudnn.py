@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from parigrad.backends.base import Buffer
 from parigrad.backends.cuda import libraries
-from parigrad.backends.cuda.convolution import Problem
 from parigrad.core.cache import LruCache
 from parigrad.core.dtypes import bfloat16, float16, float32
 from parigrad.core.errors import DeviceError, Error, OutOfMemoryError
 from parigrad.core.shapes import Shape, contiguous_strides
+from parigrad.library.convolution.vendor import Problem
 
 _SPARE_WORKSPACE = 1 << 28  # Beyond two copies of the arrays. Free memory has no say, so that results repeat.
 _ALIGNMENT = 16

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,22 @@ def in_wheel(name: str, major: int | None = None) -> Path | None:
             for path in Path(folder).glob(f"*/lib/lib{name}.so.{version}"):
                 return path
     return None
+
+
+def has_cudnn() -> bool:
+    """Whether it is installed. The pathfinder's own search is too slow for programs that have no convolution."""
+    wheels, major = importlib.util.find_spec("nvidia"), _OWN_MAJORS["cudnn"]
+    roots = [Path(folder, "cudnn") for folder in (wheels and wheels.submodule_search_locations) or ()]
+    roots += [Path(os.environ[name]) for name in ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH") if name in os.environ]
+    names = f"libcudnn.so.{major}", f"cudnn64_{major}.dll"
+    folders = "lib", "lib64", "bin", "Library/bin"
+    if in_wheel("cudnn") or any((root / x / name).exists() for root in roots for x in folders for name in names):
+        return True
+    try:
+        ctypes.CDLL(names[os.name == "nt"])  # A small library, which opens the large ones only when it is used.
+    except OSError:
+        return False
+    return True
 
 
 def load(name: str, major: int | None = None, extra: str = "cuda") -> Any:

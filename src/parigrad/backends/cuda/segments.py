@@ -73,3 +73,18 @@ class Launches:
         with self.context:
             for launcher, addresses in self.launches[start : start + count]:
                 launcher.launch([buffers[slot].address + offset for slot, offset in addresses])
+
+
+class NestedPlan:
+    """A plan that stands in for one launch. Its inputs and results are that launch's arguments."""
+
+    uses_workspace, nbytes = True, Backend.kernel_bytes
+
+    def __init__(self, launches: Launches, arena: Buffer) -> None:
+        self._launches, self._arena = launches.launches, arena
+        self.unload: Callable[[], None] | None = None
+
+    def launch(self, addresses: Sequence[int]) -> None:
+        bases = [*addresses, self._arena.address]
+        for launcher, places in self._launches:
+            launcher.launch([bases[slot] + offset for slot, offset in places])

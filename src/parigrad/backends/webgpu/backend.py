@@ -19,7 +19,7 @@ from parigrad.backends.webgpu.loss import Monitor
 from parigrad.backends.webgpu.passes import ComputePass, ComputePipeline, Dispatch
 from parigrad.backends.webgpu.printer import TABLE_BYTES, Arguments, grid, print_kernel
 from parigrad.backends.webgpu.stopwatch import QueryTimer
-from parigrad.backends.webgpu.target import as_gpu, bind, make_target
+from parigrad.backends.webgpu.target import bind, make_target
 from parigrad.backends.webgpu.transfers import BRIEF_SECONDS, Readbacks
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.devices import Device
@@ -29,7 +29,7 @@ from parigrad.core.interrupts import Uninterrupted, uninterrupted
 from parigrad.core.pools import submit_or_run
 from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Spec
-from parigrad.library.gpu_templates import build_kernel
+from parigrad.library.impl import build_kernel
 
 _MAX_PIPELINE_BYTES = 1 << 28  # Of those that no program holds.
 _EXIT_SECONDS = 5.0  # The longest of each of the two waits at exit.
@@ -182,7 +182,7 @@ class WebGpuBackend(ThreadedBackend):
         return issue
 
     def source(self, step: Step) -> str:
-        kernel = build_kernel(step.spec, as_gpu(self.abilities))
+        kernel = build_kernel(step.spec, self.target)
         return print_kernel(kernel, bind(step.spec, step.arguments[0], self.abilities)[0], self.abilities)
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> ComputePass:
@@ -219,7 +219,7 @@ class WebGpuBackend(ThreadedBackend):
                 if (kept := self._pipelines.get(key)) is not None:
                     pipelines[key] = kept
                     continue
-                kernel, arguments = build_kernel(key[0], as_gpu(self.abilities)), key[1]
+                kernel, arguments = build_kernel(key[0], self.target), key[1]
                 source, layout = print_kernel(kernel, arguments, self.abilities), self._layout(sum(arguments.windows))
                 jobs[key] = submit_or_run(pool, self._compile, source, kernel.name, kernel.programs, layout)
             for key, job in jobs.items():

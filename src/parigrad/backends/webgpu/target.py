@@ -1,6 +1,5 @@
 """What the webgpu back end takes from the compiler, and how a step's arguments are bound."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,25 +8,16 @@ from parigrad.backends.webgpu.adapters import Abilities
 from parigrad.backends.webgpu.printer import Arguments
 from parigrad.compiler.passes.memory import ALIGNMENT
 from parigrad.compiler.plan import Region
-from parigrad.core.dtypes import float32, widened
 from parigrad.core.errors import OutOfMemoryError
 from parigrad.core.shapes import ceil_div, round_up
-from parigrad.graph.op import Node
 from parigrad.ir.gpu.hardware import VECTOR_BYTES, Gpu
 from parigrad.ir.specs import Fused, Spec
-from parigrad.library.attention.gpu import fits_shared_memory
-from parigrad.library.attention.query_blocks import SHORT_KEYS
-from parigrad.library.gpu_templates import TEMPLATES
-from parigrad.library.matmul.op import MATMUL
 from parigrad.library.target import Target
 
 _MAILBOX_BYTES = 1024
-# Without tensor cores, and with little shared memory, attention's kernel is several times slower than its matmuls.
-# So much work on few keys stores its scores, whose memory is then still a bounded multiple of the length.
-_MANY_SCORES = 1 << 22
 
 
-def as_gpu(abilities: Abilities) -> Gpu:
+def _as_gpu(abilities: Abilities) -> Gpu:
     return Gpu(
         abilities.shared_bytes - _MAILBOX_BYTES,
         has_tensor_cores=False,
@@ -39,33 +29,14 @@ def as_gpu(abilities: Abilities) -> Gpu:
 
 
 def make_target(abilities: Abilities) -> Target:
-    gpu = as_gpu(abilities)
-
-    def supports(node: Node) -> bool:
-        if node.op.name not in TEMPLATES or node.op.kind == "opaque":
-            return node.op.name in TEMPLATES
-        if widened(node.inputs[0].dtype) is not float32:
-            return False
-        if node.op is MATMUL:
-            return True
-        q, _, v = node.inputs[:3]
-        if v.shape[1] <= SHORT_KEYS and math.prod(q.shape[:3]) * v.shape[1] >= _MANY_SCORES:
-            return False
-        tiles = ceil_div(max(q.shape[1] * (q.shape[2] // v.shape[2]), v.shape[1]), 16)
-        trips = tiles * ((q.shape[3] + v.shape[3]) // 2 + 12)
-        has_bindings = len(node.inputs) + len(node.results) <= abilities.bindings
-        return has_bindings and fits_shared_memory(q.shape[3], v.shape[3], gpu) and trips <= (abilities.trips or trips)
-
     return Target(
-        supports,
-        reads_layout=lambda node, position, layout: True,
-        matmul_epilogues=True,
+        "webgpu",
+        _as_gpu(abilities),
+        features=tuple(sorted(abilities.features)),
         has_float64=False,
-        splits_products=True,
         max_arguments=abilities.bindings,
         argument_bytes=abilities.binding_bytes,
-        gpu=gpu,
-        max_scattered=abilities.trips and abilities.trips // 2,
+        max_loop_trips=abilities.trips,
     )
 
 

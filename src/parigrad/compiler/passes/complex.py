@@ -13,7 +13,7 @@ from parigrad.core.errors import DTypeError
 from parigrad.graph.closed import ClosedGraph, Mapped, copy_node, rebuild
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant
-from parigrad.library.lowering import LOWERING_RULES
+from parigrad.library.lowering import has_kernels
 from parigrad.ops.casts import CAST
 from parigrad.ops.complex import COMPLEX_OF, FROM_PAIRS, IMAG, ON_PAIRS, PAIRS, REAL, stored_type
 from parigrad.ops.custom import BARRIER
@@ -72,7 +72,7 @@ def _rewrite(node: Node, inputs: list[Node]) -> Mapped:
         return _move(node, inputs)
     if op.decomposition is not None:
         return _inline(op.decomposition, inputs, node.attrs)
-    if op.reference is None or op in LOWERING_RULES:
+    if op.reference is None or has_kernels(op):
         raise DTypeError(f"{op.name}: complex numbers are not supported. Apply it to pg.real(x) and pg.imag(x).")
     return _on_host(node, inputs)
 

@@ -10,6 +10,7 @@ from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node
 from parigrad.ir.specs import Call, Fused, Spec, Strided, Term
 from parigrad.library.collective.op import COLLECTIVE
+from parigrad.library.impl import choose_impl
 from parigrad.library.lowered import (
     HOST,
     PARTIAL_COLUMN_SUM,
@@ -18,9 +19,9 @@ from parigrad.library.lowered import (
     as_view,
     is_one_element,
     is_ordered,
-    takes_epilogue,
 )
-from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
+from parigrad.library.target import Target
+from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import CONSTANT, RESULT, placeholder
 from parigrad.ops.views import CONCAT
 
@@ -52,9 +53,9 @@ class Launch(NamedTuple):
     lines: tuple[Source, ...] = ()  # For each fused term, where it came from.
 
 
-def describe(graph: ClosedGraph, groups: list[FusionGroup], matmul_epilogues: bool) -> list[Launch]:
+def describe(graph: ClosedGraph, groups: list[FusionGroup], target: Target) -> list[Launch]:
     needed = {*graph.outputs, *(node for group in groups for node in group.reads)}
-    return [_launch(group, needed, matmul_epilogues) for group in groups if group.size]
+    return [_launch(group, needed, target) for group in groups if group.size]
 
 
 def copying(array_type: ArrayType) -> Fused:
@@ -67,13 +68,13 @@ def copy_of(stored: Stored) -> Launch:
     return Launch(copying(stored.type), [stored], [target], [], ("copy",), stored.node.source)
 
 
-def _launch(group: FusionGroup, needed: set[Node], matmul_epilogues: bool) -> Launch:
+def _launch(group: FusionGroup, needed: set[Node], target: Target) -> Launch:
     call, members = group.call, group.members
     ops = tuple(node.attrs["how"] if node.op is REDUCE else node.op.name for node in members)
     inputs: list[tuple[Node, int]] = []
     lines: tuple[Source, ...] = ()
-    is_bare = call is not None and "uses_wgmma" in call.attrs and len(members) == 1
-    if call is None or (takes_epilogue(call, matmul_epilogues) and not is_bare):
+    impl = None if call is None else choose_impl(call, target, with_epilogue=len(members) > 1)
+    if call is None or (impl is not None and impl.takes_epilogue):
         written = [node for node in members if node in needed]
         fused, inputs, lines = _fused(group, written)
         outputs = [Stored(node) for node in written]
@@ -86,9 +87,9 @@ def _launch(group: FusionGroup, needed: set[Node], matmul_epilogues: bool) -> La
         views = [as_view(operand) for operand in call.inputs]
         name, attrs = (call.attrs["op"], call.attrs["attrs"]) if on_host else (call.op.name, tuple(call.attrs.items()))
         operands = tuple(Strided(layout, base.dtype) for base, layout in views)
-        spec = Call(name, operands, call.results or (call.type,), attrs, fused)
+        spec = Call(name, operands, call.results or (call.type,), attrs, fused, impl.name if impl else "")
         inputs, ops = [(base, 0) for base, _ in views] + inputs, (name,) if on_host else ops
-        if call.op in (SCATTER, SCATTER_ADD) and _can_scatter_in_place(call):
+        if impl is not None and impl.works_in_place and _can_work_in_place(call):
             replaceable = [Stored.of(views[0][0])]
         on_host = on_host or call.op is COLLECTIVE
     assert spec is not None
@@ -96,9 +97,9 @@ def _launch(group: FusionGroup, needed: set[Node], matmul_epilogues: bool) -> La
     return Launch(spec, stored, outputs, replaceable, ops, (call or members[-1]).source, on_host, offsets, lines)
 
 
-def _can_scatter_in_place(scatter: Node) -> bool:
+def _can_work_in_place(call: Node) -> bool:
     """Whether the array that it changes is laid out as the result, and is not the source of the changes too."""
-    (base, layout), *others = map(as_view, scatter.inputs)
+    (base, layout), *others = map(as_view, call.inputs)
     return layout.is_whole(base.size) and all(Stored.of(other) != Stored.of(base) for other, _ in others)
 
 

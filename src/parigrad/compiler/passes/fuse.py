@@ -11,10 +11,9 @@ from typing import Any
 from parigrad.core.shapes import ceil_div
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.op import Node
-from parigrad.ir.gpu.block_tiles import SIDE
 from parigrad.ir.specs import Space
-from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW, is_free, is_one_element, takes_epilogue
-from parigrad.library.matmul.op import MATMUL
+from parigrad.library.impl import Impl, choose_impl
+from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW, is_free, is_one_element
 from parigrad.library.target import Target
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import PLACEHOLDER, RESULT
@@ -149,12 +148,10 @@ class _Backwards:
         # Work that frees a large input does not wait behind a matmul.
         if access != ALIGNED or group.calls_after != self.calls:
             return False
-        if node.op is MATMUL:
-            if takes_epilogue(node, self.target.matmul_epilogues) and group.is_map and node.size == group.size:
+        if node.op is not REDUCE:
+            if group.is_map and node.size == group.size and choose_impl(node, self.target, with_epilogue=True):
                 group.call = node
             return group.call is node
-        if node.op is not REDUCE:
-            return False
         space = node.attrs["space"]
         if group.is_map and node.size == group.size:
             self._take_space(group, space)
@@ -241,13 +238,14 @@ def _merge_forwards(groups: list[FusionGroup], target: Target) -> list[FusionGro
     return kept
 
 
-def _sums_block_tiles(call: Node, group: FusionGroup) -> bool:
+def _sums_block_tiles(call: Node, impl: Impl, group: FusionGroup) -> bool:
     """Whether the group is a map whose only sums are down the columns of the block tiles that this matmul makes."""
     return (
-        "uses_wgmma" in call.attrs
+        impl.epilogue_row_tile is not None
         and group.space == (*call.shape, 1)
         and all(
-            x.attrs["row_tile"] == SIDE if x.op is PARTIAL_COLUMN_SUM else x.size == group.size for x in group.members
+            x.attrs["row_tile"] == impl.epilogue_row_tile if x.op is PARTIAL_COLUMN_SUM else x.size == group.size
+            for x in group.members
         )
     )
 
@@ -256,8 +254,8 @@ def _can_absorb(host: FusionGroup, group: FusionGroup, home: dict[Node, FusionGr
     if group.call is not None or host.size != group.size:
         return False
     if host.call is not None:
-        is_epilogue = group.is_map or _sums_block_tiles(host.call, group)
-        if not (takes_epilogue(host.call, target.matmul_epilogues) and is_epilogue):
+        impl = choose_impl(host.call, target, with_epilogue=True)
+        if impl is None or not (group.is_map or _sums_block_tiles(host.call, impl, group)):
             return False
     elif not (group.is_map or host.space == group.space or (host.is_map and group.has_rows)):
         return False

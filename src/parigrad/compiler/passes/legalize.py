@@ -1,12 +1,14 @@
 """Rewrites a graph into what a target can run.
 
-Composites that the target does not support are inlined, views become strided layouts, reductions take one canonical
-form and are split when long, operands are copied where a kernel cannot read them, and the rest goes to the host.
+An op becomes a call of the first implementation that supports it, or else its decomposition, or else a step on the
+host. Before that, the lowering rule in its folder may cut it into the kernels that suit its sizes. Views become strided
+layouts, and operands are copied where a kernel cannot read them.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
+from parigrad.compiler.passes.simplify import simplify
 from parigrad.core.dtypes import BYTE_FLOATS, HALF_FLOATS, float64, is_float
 from parigrad.graph.closed import ClosedGraph, Mapped, copy_node, rebuild
 from parigrad.graph.node import on_behalf_of
@@ -14,14 +16,13 @@ from parigrad.graph.op import Node, constant
 from parigrad.ir.arithmetic import has_kernel
 from parigrad.ir.elementary.fast_math import FAST_MATH
 from parigrad.ir.layout import Layout
+from parigrad.library.impl import choose_impl, family_of, impls_of
 from parigrad.library.loop.lowering import REPEAT
 from parigrad.library.lowered import HOST, as_view, is_free, reshaped, viewed, zeros
-from parigrad.library.lowering import LOWERING_RULES
-from parigrad.library.matmul.op import MATMUL
+from parigrad.library.lowering import lowering_rule_of
 from parigrad.library.target import Target
 from parigrad.ops.casts import BITCAST
 from parigrad.ops.elementwise import COPY, COPYSIGN, SIGNBIT, STOP_GRADIENT, WHERE
-from parigrad.ops.indexing import SCATTER_ADD
 from parigrad.ops.sources import PLACEHOLDER, RESULT, placeholder
 from parigrad.ops.views import BROADCAST, CONCAT, PERMUTE, RESHAPE, SLICE, concat
 
@@ -56,10 +57,6 @@ def _stored(x: Node) -> Node:
     return COPY(x) if is_free(x) else x
 
 
-def _on_host(node: Node, inputs: list[Node]) -> Node:
-    return HOST(*map(_stored, inputs), op=node.op.name, attrs=tuple(node.attrs.items()), type=node.type)
-
-
 def _widened(node: Node, operands: Sequence[Node]) -> Mapped:
     """The op with float32 in place of float8, which products' kernels and cuBLASLt do not read."""
     made = node.op.all(*[x.wide() if x.dtype in BYTE_FLOATS else x for x in operands], **node.attrs)
@@ -87,7 +84,7 @@ class _Legalizer:
         if op.kind == "view":
             return self._view(node, inputs[0])
         if self._lacks_dtype(node, inputs):
-            return _on_host(node, inputs)
+            return self.on_host(node, inputs)
         if op in (SIGNBIT, COPYSIGN, BITCAST) and node.exact and is_float(inputs[-1].dtype):
             inputs = [*inputs[:-1], self._with_one_nan(inputs[-1])]
         if op is CONCAT and len(inputs) > (most := self.target.max_arguments // 2):
@@ -96,18 +93,19 @@ class _Legalizer:
                 inputs, lambda *x: concat([concat(x[half], **node.attrs) for half in halves], **node.attrs)
             )
         has_bytes = any(operand.dtype in BYTE_FLOATS for operand in inputs)
-        if has_bytes and op.kind == "composite" and (op in LOWERING_RULES or self.target.supports(node)):
+        rule = lowering_rule_of(op)
+        if has_bytes and op.kind == "composite" and (rule or impls_of(op.name, family_of(self.target))):
             return self.inline(inputs, lambda *operands: _widened(node, operands))
-        if op in LOWERING_RULES:
-            return LOWERING_RULES[op](self, node, *inputs)
-        if op.kind in ("composite", "opaque") and self.target.supports(node):
+        if rule is not None and (lowered := rule(self, node, *inputs)) is not None:
+            return lowered
+        if op.kind in ("composite", "opaque") and choose_impl(node, self.target) is not None:
             return self.call(node, inputs)
         if (decomposition := op.decomposition) is not None:
             if self._allows_fast_math(node):
                 return self.inline(inputs, lambda *operands: _with_fast_math(decomposition(*operands, **node.attrs)))
             return self.inline(inputs, lambda *operands: decomposition(*operands, **node.attrs))
         if op.kind == "opaque" or (op.kind == "elementwise" and not has_kernel(op.name)):
-            return _on_host(node, inputs)
+            return self.on_host(node, inputs)
         return copy_node(node, inputs)
 
     def _allows_fast_math(self, node: Node) -> bool:
@@ -123,7 +121,7 @@ class _Legalizer:
 
     def _lacks_dtype(self, node: Node, inputs: list[Node]) -> bool:
         op = node.op
-        computes = op in (MATMUL, SCATTER_ADD) or (op.kind in ("elementwise", "reduce") and op not in (COPY, WHERE))
+        computes = op.kind in ("elementwise", "reduce") and op not in (COPY, WHERE)
         computes = computes and all(x.size for x in inputs)  # With an empty operand there is nothing to work out.
         return computes and not self.target.has_float64 and any(x.dtype is float64 for x in (node, *inputs))
 
@@ -147,12 +145,19 @@ class _Legalizer:
         return viewed(base, layout.sliced(**node.attrs))
 
     def call(self, node: Node, inputs: Sequence[Node]) -> Node:
-        operands = []
+        impl, operands = choose_impl(node, self.target), []
+        assert impl is not None, f"{node.op} has no implementation for {self.target.kind}"
         for position, operand in enumerate(inputs):
             base, layout = as_view(operand)
-            if not self.target.reads_layout(node, position, layout):
+            if not impl.reads_layout(node, position, layout):
                 operand = COPY(operand)
             elif is_free(base):
                 operand = viewed(COPY(base), layout)
             operands.append(operand)
         return copy_node(node, operands)
+
+    def on_host(self, node: Node, inputs: Sequence[Node]) -> Node:
+        return HOST(*map(_stored, inputs), op=node.op.name, attrs=tuple(node.attrs.items()), type=node.type)
+
+    def simplified(self, graph: ClosedGraph) -> ClosedGraph:
+        return simplify(graph)

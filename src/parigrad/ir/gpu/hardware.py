@@ -1,12 +1,12 @@
 """What the templates need to know of a GPU, and the ops by which its threads work together."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from parigrad.core.dtypes import int32, int64
 from parigrad.core.errors import DeviceError
-from parigrad.ir.kernel import Builder, Kernel, Value
-from parigrad.ir.specs import Call, Spec
+from parigrad.ir.kernel import Builder, Value
+from parigrad.ir.specs import Spec
 
 WARP = 32
 VECTOR_BYTES = 16
@@ -20,9 +20,8 @@ class Gpu(NamedTuple):
     has_long_indices: bool = True
     fused_products: bool = True  # Whether `fma` is sure to round once.
     has_wgmma: bool = False  # Hopper's tensor cores, which a warpgroup drives.
-    has_dependent_launch: bool = (
-        False  # Whether a kernel may start, and prefetch, before those that it waits for have ended.
-    )
+    # Programmatic dependent launch: a kernel may start, and prefetch, before those that it waits for have ended.
+    has_dependent_launch: bool = False
 
     def builder(self, spec: Spec) -> Builder:
         is_short = spec.largest < 2**31 - 2**24  # Much cheaper. The margin is for threads that overshoot the end.
@@ -46,6 +45,3 @@ def across_threads(value: Value, combine: Callable[[Value, Value], Value], first
         value = combine(value, value.builder.emit("warp_shuffle", (value,), value.dtype, value.lanes, first))
         first *= 2
     return value
-
-
-Template: TypeAlias = Callable[[Call, Gpu], Kernel]

@@ -5,7 +5,9 @@ Scores are held transposed, [key, query], with queries along the lanes, so that 
 
 import math
 
+from parigrad.core.dtypes import float32, widened
 from parigrad.core.shapes import ceil_div
+from parigrad.graph.op import Node
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.elementary import exp_of_weight, log
 from parigrad.ir.indices import coordinates
@@ -13,6 +15,9 @@ from parigrad.ir.kernel import Kernel, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.library.attention.cpu_blocks import BLOCK, AttentionBlocks
+from parigrad.library.attention.cpu_decoding import decoding_kernel
+from parigrad.library.impl import define_impl
+from parigrad.library.target import Target
 
 
 def attention_kernel(call: Call, processor: Processor) -> Kernel:
@@ -126,3 +131,12 @@ def attention_backward_kernel(call: Call, processor: Processor) -> Kernel:
     blocks.store_rows(key_grads, for_k, batch, 0, group)
     blocks.store_rows(value_grads, for_v, batch, 0, group)
     return builder.finish("attention_backward", scores.batch * scores.groups)
+
+
+def _is_supported(node: Node, target: Target) -> bool:
+    return widened(node.inputs[0].dtype) is float32
+
+
+define_impl("attention", "cpu", attention_kernel, supports=_is_supported)
+define_impl("attention_backward", "cpu", attention_backward_kernel, supports=_is_supported)
+define_impl("attention_decoding", "cpu", decoding_kernel)

@@ -8,8 +8,9 @@ import math
 import operator
 from collections.abc import Callable
 
-from parigrad.core.dtypes import float32
+from parigrad.core.dtypes import float32, widened
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.graph.op import Node
 from parigrad.ir.elementary import log
 from parigrad.ir.gpu.hardware import Gpu, across_threads, power_of_two_above
 from parigrad.ir.gpu.tiles import (
@@ -27,8 +28,14 @@ from parigrad.ir.kernel import Kernel, Place, Value
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.library.attention.gpu_streaming import FlashAttention, Tiling
+from parigrad.library.attention.query_blocks import SHORT_KEYS
+from parigrad.library.impl import define_impl
+from parigrad.library.target import Target
 
 WIDEST_HEAD = 256
+# Without tensor cores, and with little shared memory, attention's kernel is several times slower than its matmuls.
+# So much work on few keys stores its scores, whose memory is then still a bounded multiple of the length.
+_MANY_SCORES = 1 << 22
 # By the width of a head: the fastest of those tried on an H100.
 _FORWARD_WITH_WGMMA = {
     64: Tiling(4, 1, 64, uses_wgmma=True, min_blocks_per_sm=4),
@@ -233,3 +240,23 @@ def attention_backward_kernel(call: Call, gpu: Gpu) -> Kernel:
     q = call.operands[0]
     strips = 2 if _widest(call) <= 64 and q.shape[1] >= 512 and uses_tensor_cores(gpu, q.dtype) else 1
     return _first_that_fits(_backward, call, gpu, Tiling(4, strips, 32))
+
+
+def _is_supported(node: Node, target: Target) -> bool:
+    (q, _, v), gpu = node.inputs[:3], target.gpu
+    if gpu is None or widened(q.dtype) is not float32:
+        return False
+    if target.kind == "cuda":  # Each such GPU has the shared memory for these heads.
+        return max(q.shape[3], v.shape[3]) <= (WIDEST_HEAD if uses_tensor_cores(gpu, q.dtype) else WIDEST_HEAD // 2)
+    if v.shape[1] <= SHORT_KEYS and math.prod(q.shape[:3]) * v.shape[1] >= _MANY_SCORES:
+        return False
+    tiles = ceil_div(max(q.shape[1] * (q.shape[2] // v.shape[2]), v.shape[1]), 16)
+    trips = tiles * ((q.shape[3] + v.shape[3]) // 2 + 12)
+    has_bindings = len(node.inputs) + len(node.results) <= target.max_arguments
+    has_trips = trips <= (target.max_loop_trips or trips)
+    return has_bindings and has_trips and fits_shared_memory(q.shape[3], v.shape[3], gpu)
+
+
+define_impl("attention", "gpu", attention_kernel, supports=_is_supported)
+define_impl("attention_backward", "gpu", attention_backward_kernel, supports=_is_supported)
+define_impl("attention_decoding", "gpu", decoding_kernel)

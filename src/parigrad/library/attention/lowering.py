@@ -18,8 +18,9 @@ from parigrad.library.attention.op import (
     softmax_and_logsumexp,
 )
 from parigrad.library.attention.query_blocks import in_query_blocks
+from parigrad.library.impl import choose_impl
 from parigrad.library.lowered import zeros
-from parigrad.library.lowering import Lowering, lowering_rule, needs_order
+from parigrad.library.lowering import Lowering, lowering_rule
 
 
 def _split_types(q: Node, k: Node, v: Node, *optional: Any, kv_splits: int, packed_heads: int, **attrs: Any) -> Any:
@@ -98,10 +99,10 @@ def _decoding(node: Node, on_gpu: bool, *inputs: Node) -> tuple[Node, Node]:
 
 
 @lowering_rule(ATTENTION, ATTENTION_BACKWARD)
-def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
     if any(operand.size == 0 for operand in inputs):
         return tuple(zeros(shape, constant(0, dtype, node.device)) for shape, dtype in node.results)
-    if needs_order(node) or not lowering.target.supports(node):
+    if choose_impl(node, lowering.target) is None:
         return in_query_blocks(lowering, node, *inputs)
     on_gpu = lowering.target.gpu is not None
     queries, keys = (x.shape[1] for x in inputs[:2])

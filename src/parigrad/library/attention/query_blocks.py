@@ -8,9 +8,10 @@ from typing import Any
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, named_operands
 from parigrad.library.attention.op import ATTENTION
+from parigrad.library.impl import needs_order
 from parigrad.library.loop.op import loop
 from parigrad.library.lowered import as_view, sliced
-from parigrad.library.lowering import Lowering, needs_order
+from parigrad.library.lowering import Lowering
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import iota
 from parigrad.ops.views import concat
@@ -78,12 +79,13 @@ def _fitting_queries(node: Node, heads: int, keys: int) -> int | None:
     return max(fewest, _MAX_SCORES // (heads * keys))
 
 
-def in_query_blocks(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+def in_query_blocks(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
+    """`None` if one block holds them all."""
     (batch, queries, heads, _), keys, decomposition = inputs[0].shape, inputs[1].shape[1], node.op.decomposition
     assert decomposition is not None
     fitting = _fitting_queries(node, batch * heads, keys) or queries
     if queries <= fitting:
-        return lowering.inline(inputs, lambda *operands: decomposition(*operands, **node.attrs))
+        return None
 
     def define(*operands: Node) -> tuple[Node, ...]:
         whole = [x.broadcast_to(like.shape) for x, like in zip(operands, inputs, strict=True)]

@@ -3,11 +3,8 @@
 import math
 from typing import NamedTuple
 
-from parigrad.ir.indices import Index
-from parigrad.ir.kernel import Value
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Call, Strided
-from parigrad.library.windows.op import Slides, taps_of, windows_of
 
 FEW_ROWS = 2  # With so few rows on the left, packing a patch costs as much as using it.
 
@@ -19,18 +16,6 @@ class Patches(NamedTuple):
     columns: Layout
 
 
-def window_layout(padded: Layout, slides: Slides) -> Layout:
-    """The windows over the last axes of an array that has all the padding that they need."""
-    first = len(padded.shape) - len(slides)
-    pairs = list(zip(slides, padded.strides[first:], strict=True))
-    steps = [slide.dilation * stride for slide, stride in pairs] + [slide.stride * stride for slide, stride in pairs]
-    return Layout(
-        padded.shape[:first] + taps_of(slides) + windows_of(slides),
-        (*padded.strides[:first], *steps),
-        padded.offset + sum(max(-slide.before, 0) * stride for slide, stride in pairs),
-    )
-
-
 def split_patches(call: Call) -> tuple[Call, Patches]:
     """The call as a plain matmul, in whose right factor only the leading axes have strides, and the other axes."""
     a, ((shape, strides, offset), dtype) = call.operands
@@ -39,10 +24,6 @@ def split_patches(call: Call) -> tuple[Call, Patches]:
     depth, columns = Layout(shape[first:last], strides[first:last]), Layout(shape[last:], strides[last:])
     plain = Layout((*shape[:first], depth.size, columns.size), (*strides[:first], 0, 0), offset)
     return call._replace(operands=(a, Strided(plain, dtype))), Patches(depth, columns)
-
-
-def offset_of(position: Value, layout: Layout) -> Value:
-    return Index.of(position, layout.size).through(layout).emit(position.builder)
 
 
 def last_run(layout: Layout) -> tuple[int, int]:

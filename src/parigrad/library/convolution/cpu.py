@@ -6,16 +6,17 @@ from parigrad.core.dtypes import int64, widened
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.ir.combine import fold_lanes
 from parigrad.ir.cpu.fused import LANES, PROGRAM_ELEMENTS
-from parigrad.ir.cpu.processor import Processor, Template
+from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import joined, transposed
 from parigrad.ir.indices import Index, coordinates
 from parigrad.ir.kernel import Builder, Kernel, Value
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
-from parigrad.library.convolution.common import FEW_ROWS, Patches, last_run, offset_of, piece_length, split_patches
+from parigrad.library.convolution.common import FEW_ROWS, Patches, last_run, piece_length, split_patches
+from parigrad.library.impl import define_impl
 from parigrad.library.matmul.common import Product
 from parigrad.library.matmul.cpu import Panels, Program, Side
-from parigrad.library.windows import cpu as planes
+from parigrad.library.windows.common import offset_of
 from parigrad.library.windows.cpu import along, once_along, read_spaced
 
 
@@ -115,4 +116,4 @@ def patch_matmul_kernel(call: Call, processor: Processor) -> Kernel:
     return program.builder.finish("convolution", math.prod(program.grid))
 
 
-TEMPLATES: dict[str, Template] = {"patch_matmul": patch_matmul_kernel, **planes.TEMPLATES}
+define_impl("patch_matmul", "cpu", patch_matmul_kernel)

@@ -4,16 +4,20 @@ import math
 from typing import Any
 
 from parigrad.core.shapes import ceil_div
-from parigrad.ir.gpu.hardware import VECTOR_BYTES, Gpu, Template
+from parigrad.ir.gpu.hardware import VECTOR_BYTES, Gpu
 from parigrad.ir.gpu.tiles import COLUMNS, ROWS, current, make_tiles, uses_tensor_cores
 from parigrad.ir.indices import Index, coordinates, divide
 from parigrad.ir.kernel import Kernel, Place, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
-from parigrad.library.convolution.common import Patches, last_run, offset_of, split_patches
+from parigrad.library.convolution.common import Patches, last_run, split_patches
+from parigrad.library.convolution.vendor import LIBRARY_CONVOLUTION, suits_cudnn
+from parigrad.library.impl import define_impl
 from parigrad.library.matmul.common import Product
 from parigrad.library.matmul.gpu import KTile, tiled_matmul
+from parigrad.library.target import CUDNN
+from parigrad.library.windows.common import offset_of
 
 _DEPTH, _WIDTH, _WARPS = 32, 64, 4
 
@@ -107,4 +111,12 @@ def patch_matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
     return tiled_matmul("convolution", product, gpu, lambda *arguments: _PatchKTile(patches, *arguments))
 
 
-TEMPLATES: dict[str, Template] = {"patch_matmul": patch_matmul_kernel}
+define_impl("patch_matmul", "gpu", patch_matmul_kernel)
+define_impl(
+    LIBRARY_CONVOLUTION,
+    "gpu",
+    None,
+    name=CUDNN,
+    supports=suits_cudnn,
+    reads_layout=lambda node, position, layout: layout.is_whole(layout.size),
+)

@@ -1,4 +1,4 @@
-"""Windows become strided views, and a convolution a matmul that gathers from them, or a fused sum of products."""
+"""A convolution becomes an implicit GEMM, which gathers from the windows, or a fused sum of products."""
 
 import itertools
 import math
@@ -7,33 +7,23 @@ from parigrad.core.dtypes import DType, float32, float64, widened
 from parigrad.core.shapes import Shape, replaced
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, Op
-from parigrad.library.convolution.common import FEW_ROWS, window_layout
+from parigrad.library.convolution.common import FEW_ROWS
 from parigrad.library.convolution.op import CONVOLUTION, as_images, as_matrices, patches
 from parigrad.library.convolution.vendor import by_library
-from parigrad.library.lowered import as_view, viewed, zeros
-from parigrad.library.lowering import Lowering, chunk_length, lowering_rule, needs_order
+from parigrad.library.impl import needs_order
+from parigrad.library.lowered import zeros
+from parigrad.library.lowering import Lowering, chunk_length, lowering_rule
 from parigrad.library.matmul.op import MATMUL, matmul_composed
-from parigrad.library.max_pool.op import MAX_POOL, UNPOOL
 from parigrad.library.target import Target
-from parigrad.library.windows.op import FOLD, WINDOWS, Slides, bordered, borders, taps_of, windows_of
+from parigrad.library.windows.op import WINDOWS, Slides, windows_of
 
 
 def _patch_matmul_type(a: Node, b: Node, depth_axes: int, dtype: DType) -> tuple[Shape, DType]:
     return (*a.shape[:-1], math.prod(b.shape[a.ndim - 2 + depth_axes :])), dtype
 
 
-def _bordered_type(x: Node, widths: tuple[tuple[int, int], ...], fill: float) -> tuple[Shape, DType]:
-    first = x.ndim - len(widths)
-    return x.shape[:first] + tuple(n + sum(pair) for n, pair in zip(x.shape[first:], widths, strict=True)), x.dtype
-
-
 # [..., M, K] by [..., K, N], where K and N are several axes each in the right factor.
 PATCH_MATMUL = Op("patch_matmul", "opaque", _patch_matmul_type)
-# These are for a processor, where fused kernels would read rows of odd lengths one element at a time.
-BORDERED = Op("bordered", "opaque", _bordered_type)
-FOLD_PLANES = Op("fold_planes", "opaque", FOLD.type_rule)
-POOL_PLANES = Op("pool_planes", "opaque", MAX_POOL.type_rule)
-UNPOOL_PLANES = Op("unpool_planes", "opaque", UNPOOL.type_rule)
 
 _MAX_UNROLLED, _MAX_CPU_UNROLLED = 49, 16
 _SHALLOW = 4
@@ -41,30 +31,6 @@ _MIN_GPU_ROWS = 8
 _SHORTEST_PART, _LONGEST_PART = 512, 1 << 15
 _ENOUGH_RESULTS = 1 << 22
 _SHORTEST_CPU_PART, _ENOUGH_CPU_RESULTS = 4096, 1 << 18
-_MAX_POOLED_TAPS, _LARGEST_CPU_PLANE = 64, 1 << 18
-
-
-def _is_free_cpu(lowering: Lowering, node: Node) -> bool:
-    """Whether the target is a processor that may choose its own order of arithmetic."""
-    return lowering.target.gpu is None and not needs_order(node)
-
-
-def _padded(lowering: Lowering, x: Node, slides: Slides, fill: float) -> Node:
-    widths = borders(x.shape, slides)
-    if not any(map(any, widths)):
-        return x
-    if lowering.target.gpu is None and x.size:
-        return lowering.call(BORDERED(x, widths=widths, fill=fill), [x])
-    padded = lowering.inline([x], lambda x: bordered(x, widths, fill))
-    assert isinstance(padded, Node)
-    return padded
-
-
-@lowering_rule(WINDOWS)
-def _windows(lowering: Lowering, node: Node, x: Node) -> Mapped:
-    slides = node.attrs["slides"]
-    base, layout = as_view(_padded(lowering, x, slides, node.attrs.get("fill", 0)))
-    return viewed(base, window_layout(layout, slides))
 
 
 def _unrolled(x: Node, weight: Node, slides: Slides) -> Node:
@@ -131,7 +97,7 @@ def _convolution(lowering: Lowering, node: Node, x: Node, weight: Node) -> Mappe
         return zeros(node.shape, node)
     slides, rows, depth = node.attrs["slides"], weight.shape[1], math.prod(weight.shape[2:])
     in_order = needs_order(node)
-    most = _MAX_CPU_UNROLLED if _is_free_cpu(lowering, node) else _MAX_UNROLLED
+    most = _MAX_CPU_UNROLLED if lowering.target.gpu is None and not in_order else _MAX_UNROLLED
 
     def define(x: Node, weight: Node) -> Node:
         if not in_order and (made := by_library(x, weight, slides, node.dtype, lowering.target)) is not None:
@@ -144,25 +110,3 @@ def _convolution(lowering: Lowering, node: Node, x: Node, weight: Node) -> Mappe
         return as_images(product.astype(node.dtype), x.shape[0], slides)
 
     return lowering.inline([x, weight], define)
-
-
-def _by_decomposition(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
-    decomposition = node.op.decomposition
-    assert decomposition is not None
-    return lowering.inline(inputs, lambda *operands: decomposition(*operands, **node.attrs))
-
-
-@lowering_rule(MAX_POOL)
-def _max_pool(lowering: Lowering, node: Node, x: Node) -> Mapped:
-    slides = node.attrs["slides"]
-    fits = math.prod(taps_of(slides)) <= _MAX_POOLED_TAPS and math.prod(x.shape[-len(slides) :]) <= _LARGEST_CPU_PLANE
-    if _is_free_cpu(lowering, node) and x.size and fits:
-        return lowering.call(POOL_PLANES(x, slides=slides), [x])
-    return _by_decomposition(lowering, node, x)
-
-
-@lowering_rule(UNPOOL, FOLD)
-def _add_back(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
-    if _is_free_cpu(lowering, node) and math.prod(node.attrs["extents"]) <= _LARGEST_CPU_PLANE:
-        return lowering.call((FOLD_PLANES if node.op is FOLD else UNPOOL_PLANES)(*inputs, **node.attrs), inputs)
-    return _by_decomposition(lowering, node, *inputs)

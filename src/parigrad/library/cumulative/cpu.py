@@ -3,11 +3,12 @@
 from parigrad.core.dtypes import int64
 from parigrad.core.shapes import ceil_div
 from parigrad.ir.cpu.fused import LANES, PROGRAM_ELEMENTS, column_span, over_block
-from parigrad.ir.cpu.processor import Processor, Template
+from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.indices import Index, divide
 from parigrad.ir.kernel import Builder, Kernel, Value
 from parigrad.ir.specs import Call, Space
 from parigrad.library.cumulative.common import Scan
+from parigrad.library.impl import define_impl
 
 
 def scan_kernel(call: Call, processor: Processor) -> Kernel:
@@ -76,4 +77,4 @@ def _columns(scan: Scan, threads: int) -> Kernel:
     return builder.finish("scan_columns", ceil_div(segments, per_program) * blocks)
 
 
-TEMPLATES: dict[str, Template] = {"running": scan_kernel}
+define_impl("running", "cpu", scan_kernel)

@@ -4,11 +4,12 @@ import itertools
 import math
 
 from parigrad.core.shapes import ceil_div
-from parigrad.ir.gpu.hardware import VECTOR_BYTES, WARP, Gpu, Template, barrier, power_of_two_above
+from parigrad.ir.gpu.hardware import VECTOR_BYTES, WARP, Gpu, barrier, power_of_two_above
 from parigrad.ir.indices import divide
 from parigrad.ir.kernel import Kernel, Value
 from parigrad.ir.specs import Call
 from parigrad.library.cumulative.common import Scan
+from parigrad.library.impl import define_impl
 
 _BLOCK = 256
 _HELD = 16  # Elements of a row that a thread has in flight.
@@ -105,4 +106,4 @@ def _columns(scan: Scan, lanes: int) -> Kernel:
     return builder.finish("scan_columns", ceil_div(count, threads), threads)
 
 
-TEMPLATES: dict[str, Template] = {"running": scan_kernel}
+define_impl("running", "gpu", scan_kernel)

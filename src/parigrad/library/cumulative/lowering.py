@@ -8,8 +8,9 @@ from parigrad.graph.op import Node, Op
 from parigrad.ir.combine import accumulator
 from parigrad.ir.specs import Space
 from parigrad.library.cumulative.op import SCANS
-from parigrad.library.lowered import HOST, as_view, is_free, reshaped, sliced, viewed
-from parigrad.library.lowering import Lowering, lowering_rule, needs_order
+from parigrad.library.impl import needs_order
+from parigrad.library.lowered import as_view, is_free, reshaped, sliced, viewed
+from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.library.reduce.lowering import in_order, in_stages, memory_order, permuted
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY
@@ -48,7 +49,7 @@ def _before_cast(x: Node) -> Node:
 @lowering_rule(*SCANS.values())
 def _scan(lowering: Lowering, node: Node, x: Node) -> Node:
     if x.dtype is float64 and not lowering.target.has_float64:
-        return HOST(COPY(x), op=node.op.name, attrs=tuple(node.attrs.items()), type=node.type)
+        return lowering.on_host(node, [COPY(x)])
     order = tuple(range(x.ndim)) if needs_order(node) else memory_order(x)
     x, axis = permuted(_before_cast(x), order), order.index(node.attrs["axis"])
     space = Space(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))

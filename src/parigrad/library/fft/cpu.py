@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from parigrad.core.dtypes import int64
 from parigrad.core.shapes import ceil_div
-from parigrad.ir.cpu.processor import Processor, Template
+from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import transposed
 from parigrad.ir.indices import coordinates
 from parigrad.ir.kernel import Builder, Kernel, Memory, Place, Value
 from parigrad.ir.specs import Call
 from parigrad.library.fft.common import Complex, even_factors, root, transform
+from parigrad.library.impl import define_impl
 
 LONGEST_PASS = 512
 LONGEST_ROW = 1 << 15
@@ -235,4 +236,4 @@ def fft_kernel(call: Call, processor: Processor) -> Kernel:
     return kernel(call, processor.lanes * 4 // call.results[0].dtype.itemsize, processor.threads)
 
 
-TEMPLATES: dict[str, Template] = {"fft_pass": fft_kernel}
+define_impl("fft_pass", "cpu", fft_kernel)

@@ -6,11 +6,12 @@ unity are computed, not read, because arithmetic is what these kernels have to s
 
 from parigrad.core.dtypes import DType, float32
 from parigrad.core.shapes import ceil_div, round_up
-from parigrad.ir.gpu.hardware import WARP, Gpu, Template, barrier
+from parigrad.ir.gpu.hardware import WARP, Gpu, barrier
 from parigrad.ir.indices import coordinates, divide
 from parigrad.ir.kernel import Kernel, Memory, Value
 from parigrad.ir.specs import Call
 from parigrad.library.fft.common import Complex, even_factors, root, transform
+from parigrad.library.impl import define_impl
 
 _MAX_BLOCK_BYTES = 1 << 16  # Of points. Half of a multiprocessor's registers then hold them.
 _THREADS, _MAX_THREADS = 256, 512
@@ -141,4 +142,4 @@ def fft_kernel(call: Call, gpu: Gpu) -> Kernel:
     return block.builder.finish("fft", ceil_div(block.all_columns, block.columns), block.threads)
 
 
-TEMPLATES: dict[str, Template] = {"fft_pass": fft_kernel}
+define_impl("fft_pass", "gpu", fft_kernel)

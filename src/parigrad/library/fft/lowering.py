@@ -9,8 +9,9 @@ from parigrad.graph.op import OPS, Node, Op
 from parigrad.library.fft import cpu, gpu
 from parigrad.library.fft.common import even_factors, is_smooth, small_factors
 from parigrad.library.fft.op import FFT
-from parigrad.library.lowered import HOST, as_view, reshaped
-from parigrad.library.lowering import Lowering, lowering_rule, needs_order
+from parigrad.library.impl import needs_order
+from parigrad.library.lowered import as_view, reshaped
+from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.ops.elementwise import COPY, WHERE
 from parigrad.ops.sources import iota
 from parigrad.ops.views import concat, pad
@@ -85,7 +86,7 @@ def _fft(lowering: Lowering, node: Node, x: Node) -> Mapped:
     axis, scale, device = node.attrs["axis"], node.attrs["scale"], lowering.target.gpu
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 : -1])
     if x.dtype is float64 and not lowering.target.has_float64:
-        return HOST(COPY(x), op=FFT.name, attrs=tuple(node.attrs.items()), type=node.type)
+        return lowering.on_host(node, [COPY(x)])
     if length == 1:
         return lowering.inline([x], lambda x: x * scale)
     if not is_smooth(length):

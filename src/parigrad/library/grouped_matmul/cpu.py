@@ -4,12 +4,13 @@ import math
 
 from parigrad.core.dtypes import int64
 from parigrad.core.shapes import ceil_div
-from parigrad.ir.cpu.processor import Processor, Template
+from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import multiply_accumulate, tile_variables
 from parigrad.ir.indices import coordinates
 from parigrad.ir.kernel import Builder, Kernel
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import declare_tensors
+from parigrad.library.impl import define_impl
 
 _ACCUMULATORS = 8
 _PROGRAM_PANELS = 4  # Of the left factor. They stay in the cache while the right one's go by.
@@ -42,4 +43,4 @@ def outer_runs_kernel(call: Call, processor: Processor) -> Kernel:
     return builder.finish("outer_runs", math.prod(grid))
 
 
-TEMPLATES: dict[str, Template] = {"outer_runs": outer_runs_kernel}
+define_impl("outer_runs", "cpu", outer_runs_kernel)

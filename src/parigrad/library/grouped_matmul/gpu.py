@@ -3,11 +3,12 @@
 import math
 
 from parigrad.core.shapes import ceil_div
-from parigrad.ir.gpu.hardware import Gpu, Template
+from parigrad.ir.gpu.hardware import Gpu
 from parigrad.ir.indices import coordinates, divide
 from parigrad.ir.kernel import Kernel
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import declare_tensors
+from parigrad.library.impl import define_impl
 
 _SIDE = 8
 _THREADS = (8, 16)  # Down and across.
@@ -38,4 +39,4 @@ def outer_runs_kernel(call: Call, gpu: Gpu) -> Kernel:
     return builder.finish("outer_runs", math.prod(grid), math.prod(_THREADS))
 
 
-TEMPLATES: dict[str, Template] = {"outer_runs": outer_runs_kernel}
+define_impl("outer_runs", "gpu", outer_runs_kernel)

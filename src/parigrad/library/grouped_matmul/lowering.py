@@ -51,7 +51,7 @@ def _grouped_outer(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
         bounds = SEARCHSORTED(TAKE(keys, order, axis=0), iota(count + 1, x.device, int32), right=False)
         return _panels(x, order), _panels(y, order), bounds
 
-    if rows > (most := target.max_scattered or rows):  # One thread may walk them all.
+    if rows > (most := target.max_serial_steps or rows):  # One thread may walk them all.
         return lowering.inline(inputs, in_parts)
     operands = lowering.inline(inputs, sorted_by_expert)
     assert isinstance(operands, tuple)

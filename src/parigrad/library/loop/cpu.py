@@ -9,6 +9,7 @@ from parigrad.ir.kernel import Builder, Kernel
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import declare_tensors
+from parigrad.library.impl import define_impl
 
 _PROGRAM_ELEMENTS = 1 << 15
 
@@ -28,3 +29,6 @@ def store_row_kernel(call: Call, processor: Processor) -> Kernel:
 
     over_block(builder, value.shape[0], builder.program_id(), _PROGRAM_ELEMENTS, copy)
     return builder.finish(call.op, ceil_div(value.shape[0], _PROGRAM_ELEMENTS))
+
+
+define_impl("store_row", "cpu", store_row_kernel)

@@ -6,6 +6,7 @@ from parigrad.ir.kernel import Kernel
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import declare_tensors
+from parigrad.library.impl import define_impl
 
 _BLOCK = 128
 
@@ -19,3 +20,6 @@ def store_row_kernel(call: Call, gpu: Gpu) -> Kernel:
     with builder.when(column < value.shape[0]):
         write(out.memory, out.place(number, column), read(value.memory, value.place(column), lanes, align=lanes), lanes)
     return builder.finish(call.op, ceil_div(value.shape[0], _BLOCK * lanes), _BLOCK)
+
+
+define_impl("store_row", "gpu", store_row_kernel)

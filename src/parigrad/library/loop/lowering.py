@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from parigrad.compiler.passes.simplify import simplify
 from parigrad.core.dtypes import int64
 from parigrad.graph.closed import ClosedGraph, Mapped, copy_node, rebuild
 from parigrad.graph.node import ArrayType
@@ -52,7 +51,7 @@ def _splitting_first(graph: ClosedGraph, row: Node) -> ClosedGraph:
             return tuple(TAKE(part, row, axis=0) for part in parts)
         return copy_node(node, inputs)
 
-    return rebuild(simplify(graph), visit)
+    return rebuild(graph, visit)
 
 
 @lowering_rule(LOOP)
@@ -72,7 +71,8 @@ def _repeat(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     made = body(*values)
     carried = [value for value in made[: body.carries] if value.size]
     stacked = [STORE_ROW(y.reshape((y.size,)), row, rows=length) for y in made[body.carries :] if y.size]
-    graph = _splitting_first(ClosedGraph(places, [row + (-1 if reverse else 1), *carried, *stacked]), row)
+    graph = ClosedGraph(places, [row + (-1 if reverse else 1), *carried, *stacked])
+    graph = _splitting_first(lowering.simplified(graph), row)
     results = iter(REPEAT.all(*map(_stored, operands), repeated=Repeated(graph, 1 + len(carried), length))[1:])
 
     def result(array_type: ArrayType, value: Node) -> Node:

@@ -17,6 +17,7 @@ from parigrad.ir.indices import Index, coordinates, divide
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
+from parigrad.library.impl import define_impl
 from parigrad.library.matmul.common import Product
 from parigrad.library.matmul.cpu_thin import finish_row, thin_template
 
@@ -256,4 +257,4 @@ def matmul_kernel(call: Call, processor: Processor) -> Kernel:
     return program.builder.finish("matmul", math.prod(program.grid))
 
 
-TEMPLATES = {"matmul": matmul_kernel, "gathered_matmul": matmul_kernel}
+define_impl("matmul", "cpu", matmul_kernel, is_reproducible=True, takes_epilogue=True)

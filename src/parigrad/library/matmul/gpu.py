@@ -8,16 +8,22 @@ multiply-adds in K order, as on a processor.
 import math
 from collections.abc import Callable
 
-from parigrad.core.dtypes import widened
+from parigrad.core.dtypes import float32, widened
 from parigrad.core.shapes import ceil_div
+from parigrad.graph.op import Node
+from parigrad.ir.gpu import block_tiles
 from parigrad.ir.gpu.hardware import Gpu, barrier
 from parigrad.ir.indices import Index, coordinates, divide
 from parigrad.ir.kernel import Kernel, Place, Value
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
+from parigrad.library.impl import define_impl
+from parigrad.library.lowered import is_ordered
+from parigrad.library.matmul import vendor
 from parigrad.library.matmul.common import Product
-from parigrad.library.matmul.gpu_wgmma import wgmma_matmul_kernel
+from parigrad.library.matmul.gpu_wgmma import suits_wgmma, wgmma_matmul_kernel
+from parigrad.library.target import CUBLAS, Target
 
 _DEPTH = 16
 _LARGE_TILES = 600  # With fewer tiles of 128 x 128, part of a GPU would idle for long at the end.
@@ -149,9 +155,25 @@ def tiled_matmul(name: str, product: Product, gpu: Gpu, right_k_tile: Callable[.
 
 
 def matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
-    if call.attr("uses_wgmma"):
-        return wgmma_matmul_kernel(call, gpu)
     return tiled_matmul("matmul", Product(gpu.builder(call), call), gpu)
 
 
-TEMPLATES = {"matmul": matmul_kernel, "gathered_matmul": matmul_kernel}
+def _suits_tiles(node: Node, target: Target) -> bool:
+    """An ordered matmul is never a vendor's."""
+    return is_ordered(node) or (target.matmul_epilogues and widened(node.dtype) is float32)
+
+
+define_impl(
+    "matmul", "gpu", None, name=CUBLAS, priority=2, supports=vendor.suits_cublas, reads_layout=vendor.reads_layout
+)
+define_impl(
+    "matmul",
+    "gpu",
+    wgmma_matmul_kernel,
+    name="wgmma",
+    priority=1,
+    supports=suits_wgmma,
+    takes_epilogue=True,
+    epilogue_row_tile=block_tiles.SIDE,
+)
+define_impl("matmul", "gpu", matmul_kernel, supports=_suits_tiles, is_reproducible=True, takes_epilogue=True)

@@ -1,11 +1,12 @@
-"""A matmul of low-precision floats with an epilogue, on Hopper's tensor cores.
+"""A GEMM of low-precision floats with an epilogue, on Hopper's tensor cores.
 
 Alone it is slower than cuBLASLt's. With a short inner axis it makes up for that, by never storing what only the
 epilogue reads. Two blocks share a multiprocessor, so that one multiplies while the other runs its epilogue.
 """
 
-from parigrad.core.dtypes import HALF_FLOATS, DType
+from parigrad.core.dtypes import HALF_FLOATS
 from parigrad.core.shapes import ceil_div
+from parigrad.graph.op import Node
 from parigrad.ir.gpu.block_tiles import SIDE, map_block_tile
 from parigrad.ir.gpu.hardware import WARP, Gpu, barrier
 from parigrad.ir.gpu.pipeline import Pipeline
@@ -18,16 +19,20 @@ from parigrad.ir.layout import Layout
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
+from parigrad.library.lowered import as_view, is_ordered
 from parigrad.library.matmul.common import Product
+from parigrad.library.target import Target
 
 _LONGEST_INNER = 1024  # Beyond it cuBLASLt gains more than a pass over the result costs.
 _MIN_BLOCK_TILES = 64
 _STAGES, _LANES = 3, 8
 
 
-def suits_wgmma(left: Layout, right: Layout, dtype: DType, gpu: Gpu) -> bool:
-    if not gpu.has_wgmma or dtype not in HALF_FLOATS or len(left.shape) != 2:
+def suits_wgmma(node: Node, target: Target) -> bool:
+    has_wgmma, dtype = target.gpu is not None and target.gpu.has_wgmma, node.inputs[0].dtype
+    if not has_wgmma or dtype not in HALF_FLOATS or node.dtype is not dtype or node.ndim != 2 or is_ordered(node):
         return False
+    left, right = (as_view(operand)[1] for operand in node.inputs[:2])
     (rows, inner), columns = left.shape, right.shape[1]
     is_aligned = left.strides[1] == 1 and all(
         min(x.strides) == 1 and max(x.strides) % _LANES == x.offset % _LANES == 0 for x in (left, right)

@@ -2,27 +2,24 @@
 
 import math
 
-from parigrad.core.dtypes import float32, float64, is_float, widened
+from parigrad.core.dtypes import float64, is_float
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, Op
-from parigrad.library.gathered_matmul.op import GATHER_MM
+from parigrad.library.impl import choose_impl, needs_order
 from parigrad.library.lowered import LONGEST_LONE_ROW, as_view
-from parigrad.library.lowering import Lowering, chunk_length, lowering_rule, needs_order, ordered
+from parigrad.library.lowering import Lowering, chunk_length, lowering_rule, ordered
 from parigrad.library.matmul.cpu_thin import is_thin, thin_template
-from parigrad.library.matmul.gpu_wgmma import suits_wgmma
 from parigrad.library.matmul.op import MATMUL, matmul_composed
 from parigrad.library.target import Target
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.indexing import TAKE
 
-# A `gather_mm` that the matmul template runs.
-GATHERED_MATMUL = Op("gathered_matmul", "opaque", GATHER_MM.type_rule)
 # A matmul whose every result is one chain of fused multiply-adds, in the order of the inner axis.
 CHAINED_MATMUL = Op("chained_matmul", "opaque", MATMUL.type_rule)
 
 _ENOUGH_RESULTS = 1 << 22
-_SHORTEST_PART, _LONGEST_PART = 512, 1 << 16
+_SHORTEST_PART, LONGEST_PART = 512, 1 << 16
 _ENOUGH_CPU_RESULTS, _FEW_CPU_RESULTS = 1 << 18, 1 << 12
 _SHORTEST_CPU_PART = 4096
 _MAX_CPU_PARTS = 256
@@ -31,7 +28,7 @@ _TINY, _MANY_MATRICES = 8, 256  # A GPU's tile would be nearly empty.
 
 
 def _parts_for_gpu(results: int, inner: int) -> int:
-    return max(min(_ENOUGH_RESULTS // results, inner // _SHORTEST_PART), ceil_div(inner, _LONGEST_PART))
+    return max(min(_ENOUGH_RESULTS // results, inner // _SHORTEST_PART), ceil_div(inner, LONGEST_PART))
 
 
 def _product_parts(results: int, inner: int, target: Target) -> int:
@@ -58,7 +55,7 @@ def _split_product(a: Node, b: Node, chunk: int, multiply: Op = MATMUL) -> Node:
     return total
 
 
-def _is_reduction(node: Node, a: Node, b: Node, target: Target) -> bool:
+def is_reduction(node: Node, a: Node, b: Node, target: Target) -> bool:
     """Whether there is too little to reuse for a template to pay."""
     (rows, inner), columns = a.shape[-2:], b.shape[-1]
     if target.gpu is None:
@@ -68,7 +65,7 @@ def _is_reduction(node: Node, a: Node, b: Node, target: Target) -> bool:
     return is_tiny or min(rows, inner, columns) <= 1
 
 
-def _as_reduction(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+def as_reduction(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     """A fused product and sum, along whichever axis is contiguous."""
     a, b = inputs[:2]
     inner, is_column = a.shape[-1], b.shape[-1] == 1
@@ -124,13 +121,15 @@ def _chained_matmul(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
 
 @lowering_rule(MATMUL)
 def _matmul(lowering: Lowering, node: Node, a: Node, b: Node, *bias: Node) -> Mapped:
+    if a.dtype is float64 and a.size and not lowering.target.has_float64:
+        return lowering.on_host(node, (a, b, *bias))  # There, a sum of products would store each of them.
     if needs_order(node) and a.size:
         return lowering.inline((a, b, *bias), lambda *operands: _in_order(*operands).astype(node.dtype))
     (rows, inner), columns, target = a.shape[-2:], b.shape[-1], lowering.target
     a, b = _made_to_stream(lowering, a, b)
     inputs = (a, b, *bias)
-    if _is_reduction(node, a, b, target) or not (target.gpu is None or target.supports(node)):
-        return _as_reduction(lowering, node, *inputs)
+    if is_reduction(node, a, b, target) or choose_impl(node, target) is None:
+        return as_reduction(lowering, node, *inputs)
     if bias and target.matmul_epilogues:
         return lowering.inline(inputs, lambda a, b, bias: (MATMUL(a, b, wide=True) + bias.wide()).astype(node.dtype))
     if (parts := _product_parts(node.size, inner, target)) > 2:
@@ -138,21 +137,4 @@ def _matmul(lowering: Lowering, node: Node, a: Node, b: Node, *bias: Node) -> Ma
         return lowering.inline(inputs, lambda a, b: _split_product(a, b, chunk).astype(node.dtype))
     if target.gpu is None and is_thin(rows, inner, columns) and rows > columns and as_view(a)[1].strides[-2] == 1:
         return lowering.inline(inputs, lambda a, b: MATMUL(b.transposed(), a.transposed(), **node.attrs).transposed())
-    call = lowering.call(node, inputs)
-    left, right = (as_view(operand)[1] for operand in call.inputs[:2])
-    if target.gpu is not None and node.dtype is a.dtype and suits_wgmma(left, right, a.dtype, target.gpu):
-        call.attrs = call.attrs | {"uses_wgmma": True}
-    return call
-
-
-@lowering_rule(GATHER_MM)
-def _gather_mm(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
-    (a, b, *_), target = inputs, lowering.target
-    if a.dtype is float64 and not target.has_float64:  # On the host, a sum of products would store each of them.
-        return lowering.inline(inputs, lambda a, b, left, right: MATMUL(TAKE(a, left, axis=0), TAKE(b, right, axis=0)))
-    if needs_order(node) and a.size and b.size:
-        return lowering.call(ordered(GATHERED_MATMUL, node, *inputs, **node.attrs), inputs)
-    fits = target.gpu is None or (widened(a.dtype) is float32 and a.shape[-1] <= _LONGEST_PART)
-    if fits and not _is_reduction(node, a, b, target):
-        return lowering.call(GATHERED_MATMUL(*inputs, **node.attrs), inputs)
-    return _as_reduction(lowering, node, *inputs)
+    return lowering.call(node, inputs)

@@ -10,12 +10,13 @@ from parigrad.core.blocks import FORMATS, RUN, BlockFormat
 from parigrad.core.dtypes import float32, int8, int32, int64, uint8
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.ir.combine import fold_lanes
-from parigrad.ir.cpu.processor import Processor, Template
+from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import joined, zero_tile
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
+from parigrad.library.impl import define_impl
 from parigrad.library.quantized.common import centred
 from parigrad.library.quantized.cpu_block import LANES, PackedBlock, dot_bytes, rounded_to_bytes
 from parigrad.library.quantized.cpu_int8 import MIN_COLUMNS, panel_kernel
@@ -155,4 +156,4 @@ def _streaming_kernel(call: Call, processor: Processor) -> Kernel:
     return builder.finish("packed_dots", ceil_div(n, span))
 
 
-TEMPLATES: dict[str, Template] = {"packed_dots": packed_dots_kernel}
+define_impl("packed_dots", "cpu", packed_dots_kernel)

@@ -6,13 +6,14 @@ import operator
 from parigrad.core.blocks import FORMATS, BlockFormat, paired_factors
 from parigrad.core.dtypes import float16, float32, int32, uint16
 from parigrad.core.shapes import ceil_div
-from parigrad.ir.gpu.hardware import WARP, Gpu, Template, across_threads
+from parigrad.ir.gpu.hardware import WARP, Gpu, across_threads
 from parigrad.ir.indices import coordinates, divide
 from parigrad.ir.kernel import Kernel, Memory, Value
 from parigrad.ir.layout import Layout
 from parigrad.ir.low_precision import read, widen, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
+from parigrad.library.impl import define_impl
 from parigrad.library.quantized.common import first_value
 
 _PIECE = 4
@@ -114,4 +115,4 @@ def packed_dots_kernel(call: Call, gpu: Gpu) -> Kernel:
     return builder.finish("packed_dots", math.prod(grid), _WARPS * WARP)
 
 
-TEMPLATES: dict[str, Template] = {"packed_dots": packed_dots_kernel}
+define_impl("packed_dots", "gpu", packed_dots_kernel)

@@ -6,9 +6,10 @@ from parigrad.core.blocks import FORMATS
 from parigrad.core.dtypes import HALF_FLOATS, float32, widened
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, Op
+from parigrad.library.impl import needs_order
 from parigrad.library.loop.op import loop
 from parigrad.library.lowered import as_view, zeros
-from parigrad.library.lowering import Lowering, chunk_length, lowering_rule, needs_order
+from parigrad.library.lowering import Lowering, chunk_length, lowering_rule
 from parigrad.library.matmul.op import MATMUL
 from parigrad.library.quantized.cpu_int8 import MIN_COLUMNS
 from parigrad.library.quantized.op import QUANTIZED_MATMUL, unpacked

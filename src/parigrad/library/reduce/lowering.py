@@ -8,6 +8,7 @@ from parigrad.graph.closed import Mapped, copy_node
 from parigrad.graph.op import OPS, Node
 from parigrad.ir.combine import accumulator
 from parigrad.ir.specs import Space
+from parigrad.library.impl import needs_order
 from parigrad.library.lowered import (
     LONGEST_LONE_ROW,
     REDUCE,
@@ -19,7 +20,7 @@ from parigrad.library.lowered import (
     sliced,
     viewed,
 )
-from parigrad.library.lowering import Lowering, chunk_length, lowering_rule, needs_order
+from parigrad.library.lowering import Lowering, chunk_length, lowering_rule
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.reductions import COMBINERS, MAX, MIN, PROD, SUM, identity

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+from parigrad.core.dtypes import float64
+from parigrad.graph.op import Node
 from parigrad.ir.kernel import Builder, Place, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
+from parigrad.library.target import Target
 
 
 class Rotation:
@@ -39,3 +42,8 @@ class Rotation:
     def copy(self, head: Sequence[Value], pair: Place, lanes: int) -> None:
         for column in (2 * pair, 2 * pair + lanes):
             self._write((*head, column), self._read(self.x, (*head, column), lanes))
+
+
+def has_whole_pairs(node: Node, target: Target) -> bool:
+    """The kernels work in float32, on heads whose features all come in pairs."""
+    return node.dtype is not float64 and node.shape[3] % 2 == 0

@@ -8,7 +8,8 @@ from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.indices import coordinates
 from parigrad.ir.kernel import Builder, Kernel
 from parigrad.ir.specs import Call
-from parigrad.library.rope.common import Rotation
+from parigrad.library.impl import define_impl
+from parigrad.library.rope.common import Rotation, has_whole_pairs
 
 _PROGRAM_ELEMENTS = 1 << 14
 
@@ -29,3 +30,6 @@ def rope_kernel(call: Call, processor: Processor) -> Kernel:
             if rest:
                 work(head, end - rest, rest)
     return builder.finish("rope", ceil_div(heads, each))
+
+
+define_impl("rope", "cpu", rope_kernel, supports=has_whole_pairs, is_reproducible=True)

@@ -7,7 +7,8 @@ from parigrad.ir.gpu.hardware import Gpu
 from parigrad.ir.indices import coordinates
 from parigrad.ir.kernel import Kernel
 from parigrad.ir.specs import Call
-from parigrad.library.rope.common import Rotation
+from parigrad.library.impl import define_impl
+from parigrad.library.rope.common import Rotation, has_whole_pairs
 
 _THREADS = 256
 
@@ -27,3 +28,6 @@ def rope_kernel(call: Call, gpu: Gpu) -> Kernel:
             with builder.when(pair >= rotation.turned):
                 rotation.copy(head, pair, lanes)
     return builder.finish("rope", ceil_div(math.prod(grid), _THREADS), _THREADS)
+
+
+define_impl("rope", "gpu", rope_kernel, supports=has_whole_pairs, is_reproducible=True)

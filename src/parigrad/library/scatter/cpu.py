@@ -12,6 +12,7 @@ from parigrad.ir.kernel import Builder, Kernel, Place, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import declare_tensors
+from parigrad.library.impl import define_impl
 
 _PROGRAM_ELEMENTS = 1 << 15
 _BATCH = 8192  # Indices that a program sifts at a time.
@@ -85,4 +86,5 @@ def scatter_kernel(call: Call, processor: Processor) -> Kernel:
     return builder.finish(call.op, outer * ceil_div(extent, rows))
 
 
-TEMPLATES = {"scatter": scatter_kernel, "scatter_add": scatter_kernel}
+define_impl("scatter", "cpu", scatter_kernel, works_in_place=True)
+define_impl("scatter_add", "cpu", scatter_kernel, works_in_place=True)

@@ -12,6 +12,7 @@ from parigrad.ir.kernel import Kernel, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
+from parigrad.library.impl import define_impl
 from parigrad.library.sort.common import bisect
 
 _BLOCK = 128
@@ -21,7 +22,7 @@ _AT_ONCE = 8  # Updates whose loads are in flight together.
 _FEW_UPDATES = 4  # One owner makes them sooner than many owners start.
 _SHORT_RUN = 7
 _RUNS_BLOCK = 256
-WARPGROUP = 256  # Sorted updates that are summed beforehand, so that no thread has a long run to add.
+GROUP = 256  # Sorted updates that are summed beforehand, so that no thread has a long run to add.
 
 
 def scatter_kernel(call: Call, gpu: Gpu) -> Kernel:
@@ -120,12 +121,12 @@ def _add_run(total: Value, levels: list[Callable[[Value], Value]], start: Value,
     if not coarser:
         add_each(start, end)
         return
-    first_group, end_group = divide(start + (WARPGROUP - 1), WARPGROUP)[0], divide(end, WARPGROUP)[0]
-    has_wgmma = first_group < end_group
-    add_each(start, has_wgmma.select(first_group * WARPGROUP, end))
-    with builder.when(has_wgmma):
+    first_group, end_group = divide(start + (GROUP - 1), GROUP)[0], divide(end, GROUP)[0]
+    has_whole_groups = first_group < end_group
+    add_each(start, has_whole_groups.select(first_group * GROUP, end))
+    with builder.when(has_whole_groups):
         _add_run(total, coarser, first_group, end_group)
-        add_each(end_group * WARPGROUP, end)
+        add_each(end_group * GROUP, end)
 
 
 def scatter_runs_kernel(call: Call, gpu: Gpu) -> Kernel:
@@ -171,4 +172,6 @@ def _bit_length(count: Value) -> Value:
     return _count_bits(bits)
 
 
-TEMPLATES = {"scatter": scatter_kernel, "scatter_add": scatter_kernel, "scatter_runs": scatter_runs_kernel}
+define_impl("scatter", "gpu", scatter_kernel, works_in_place=True)
+define_impl("scatter_add", "gpu", scatter_kernel, works_in_place=True)
+define_impl("scatter_runs", "gpu", scatter_runs_kernel)

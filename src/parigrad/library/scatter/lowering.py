@@ -2,13 +2,14 @@
 
 import math
 
-from parigrad.core.dtypes import int32, int64, uint32, uint64
+from parigrad.core.dtypes import float64, int32, int64, uint32, uint64
 from parigrad.core.shapes import ceil_div
 from parigrad.graph.op import Node, Op
 from parigrad.ir.gpu.hardware import WARP
+from parigrad.library.impl import needs_order
 from parigrad.library.lowered import reshaped, sliced
-from parigrad.library.lowering import Lowering, lowering_rule, needs_order
-from parigrad.library.scatter.gpu import WARPGROUP
+from parigrad.library.lowering import Lowering, lowering_rule
+from parigrad.library.scatter.gpu import GROUP
 from parigrad.library.sort.lowering import radix_sorted
 from parigrad.library.sort.op import SEARCHSORTED
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
@@ -29,16 +30,18 @@ def _scatter(lowering: Lowering, node: Node, x: Node, index: Node, updates: Node
     if index.size == 0:
         return x
     axis, target = node.attrs["axis"], lowering.target
+    if node.op is SCATTER_ADD and x.dtype is float64 and not target.has_float64:
+        return lowering.on_host(node, (x, index, updates))
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     if node.op is SCATTER_ADD:
         x, updates = x.wide(), updates.wide()
     x, updates = reshaped(x, (outer, x.shape[axis], inner)), reshaped(updates, (outer, index.size, inner))
     most = _MAX_WALKED_WIDE if inner >= WARP else _MAX_WALKED
     index = reshaped(index, (index.size,))
-    if target.gpu and index.size > min(most, target.max_scattered or most):
+    if target.gpu and index.size > min(most, target.max_serial_steps or most):
         adds = node.op is SCATTER_ADD
         last = x.shape[1] - 1 + node.attrs.get("may_skip", False)
-        x = _scatter_sorted(lowering, x, index, updates, last, adds, uses_wgmma=adds and not needs_order(node))
+        x = _scatter_sorted(lowering, x, index, updates, last, adds, sums_groups=adds and not needs_order(node))
     else:
         # The kernel that checks the indices then writes, and every program reads, half as much.
         operands = [x, index.astype(int32 if x.shape[1] < 2**31 else int64), updates]
@@ -47,7 +50,7 @@ def _scatter(lowering: Lowering, node: Node, x: Node, index: Node, updates: Node
 
 
 def _scatter_sorted(
-    lowering: Lowering, x: Node, index: Node, updates: Node, last: int, adds: bool, uses_wgmma: bool
+    lowering: Lowering, x: Node, index: Node, updates: Node, last: int, adds: bool, sums_groups: bool
 ) -> Node:
     """`last` is the greatest index there can be."""
     outer, extent, inner = x.shape
@@ -60,8 +63,8 @@ def _scatter_sorted(
     else:
         order, keys = radix_sorted(lowering, keys, bits, results=(int64, keys.dtype))
         levels = [TAKE(updates, reshaped(order, index.shape), axis=1)]
-    while uses_wgmma and len(levels) < _LEVELS and (groups := levels[-1].shape[1] // WARPGROUP) > 1:
-        grouped = reshaped(sliced(levels[-1], 1, 0, groups * WARPGROUP), (outer, groups, WARPGROUP, inner))
+    while sums_groups and len(levels) < _LEVELS and (groups := levels[-1].shape[1] // GROUP) > 1:
+        grouped = reshaped(sliced(levels[-1], 1, 0, groups * GROUP), (outer, groups, GROUP, inner))
         sums = lowering.inline([grouped], lambda members: members.sum(2))
         assert isinstance(sums, Node)
         levels.append(sums)

@@ -3,12 +3,13 @@
 from parigrad.core.dtypes import int64, widened
 from parigrad.ir.combine import fold_lanes
 from parigrad.ir.cpu.fused import LANES
-from parigrad.ir.cpu.processor import Processor, Template
+from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.indices import divide
 from parigrad.ir.kernel import Builder, Kernel, Memory, Place, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
+from parigrad.library.impl import define_impl
 from parigrad.library.selective_scan.common import advance, decay, retreat
 
 _STEPS_AHEAD = 4  # A block's rows lie too far apart for the processor's own prefetcher.
@@ -164,4 +165,5 @@ def scan_backward_kernel(call: Call, processor: Processor) -> Kernel:
     return builder.finish(call.op, block.programs)
 
 
-TEMPLATES: dict[str, Template] = {"selective_steps": scan_kernel, "selective_steps_back": scan_backward_kernel}
+define_impl("selective_steps", "cpu", scan_kernel)
+define_impl("selective_steps_back", "cpu", scan_backward_kernel)

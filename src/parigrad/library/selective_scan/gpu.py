@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterable
 
 from parigrad.core.dtypes import float32
 from parigrad.core.shapes import ceil_div
-from parigrad.ir.gpu.hardware import Gpu, Template, barrier
+from parigrad.ir.gpu.hardware import Gpu, barrier
 from parigrad.ir.indices import coordinates, divide
 from parigrad.ir.kernel import Kernel, Memory, Place, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
+from parigrad.library.impl import define_impl
 from parigrad.library.selective_scan.common import advance, decay, retreat
 
 HELD = 4  # States in a thread.
@@ -215,4 +216,5 @@ def scan_backward_kernel(call: Call, gpu: Gpu) -> Kernel:
     return builder.finish(call.op, block.programs, block.threads)
 
 
-TEMPLATES: dict[str, Template] = {"selective_steps": scan_kernel, "selective_steps_back": scan_backward_kernel}
+define_impl("selective_steps", "gpu", scan_kernel)
+define_impl("selective_steps_back", "gpu", scan_backward_kernel)

@@ -11,8 +11,9 @@ from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, Op
 from parigrad.ir.cpu.fused import LANES
 from parigrad.ir.gpu.hardware import power_of_two_above
+from parigrad.library.impl import needs_order
 from parigrad.library.loop.op import loop_or_step
-from parigrad.library.lowering import Lowering, lowering_rule, needs_order
+from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.library.selective_scan import gpu as on_gpu
 from parigrad.library.selective_scan.op import SELECTIVE_SCAN, SELECTIVE_SCAN_BACKWARD
 from parigrad.library.target import Target
@@ -123,17 +124,16 @@ def _backward_in_pieces(most: int, *inputs: Node) -> tuple[Node, ...]:
 
 
 @lowering_rule(SELECTIVE_SCAN, SELECTIVE_SCAN_BACKWARD)
-def _selective_scan(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+def _selective_scan(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
     (x, _, a, *_), target, is_forward = inputs, lowering.target, node.op is SELECTIVE_SCAN
     length = x.shape[1]
     has_kernel = target.gpu is None or (widened(x.dtype) is float32 and target.max_arguments >= _BACKWARD_ARGUMENTS)
     has_kernel &= not needs_order(node)  # The templates sum over states in different orders.
     if has_kernel and length > 1 and x.size and a.size:  # One step is a single fused kernel.
         # A driver may limit a thread's trips through loops, and a step takes fewer than two.
-        most, define = target.max_scattered or length, _forward if is_forward else _backward
+        most, define = target.max_serial_steps or length, _forward if is_forward else _backward
         if length <= most:
             return lowering.inline(inputs, functools.partial(define, _blocks(target, a)))
     elif is_forward or length <= (most := _DECOMPOSITION_STEPS):
-        assert node.op.decomposition is not None
-        return lowering.inline(inputs, node.op.decomposition)
+        return None
     return lowering.inline(inputs, functools.partial(_in_pieces if is_forward else _backward_in_pieces, most))

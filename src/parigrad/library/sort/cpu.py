@@ -5,11 +5,12 @@ from contextlib import contextmanager
 
 from parigrad.core.dtypes import int32, int64, uint32
 from parigrad.core.shapes import ceil_div, round_up
-from parigrad.ir.cpu.processor import Processor, Template
+from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.indices import divide
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
+from parigrad.library.impl import define_impl
 from parigrad.library.sort.common import DIGIT_BITS, digit_of, key_bits, key_dtype, read_key, search
 
 _PROGRAM_ELEMENTS = 4096
@@ -171,9 +172,7 @@ def searchsorted_kernel(call: Call, processor: Processor) -> Kernel:
     return builder.finish(call.op, ceil_div(rows * count, _PROGRAM_ELEMENTS))
 
 
-TEMPLATES: dict[str, Template] = {
-    "argsort": argsort_kernel,
-    "count_digits": count_digits_kernel,
-    "distribute": distribute_kernel,
-    "searchsorted": searchsorted_kernel,
-}
+define_impl("argsort", "cpu", argsort_kernel)
+define_impl("count_digits", "cpu", count_digits_kernel)
+define_impl("distribute", "cpu", distribute_kernel)
+define_impl("searchsorted", "cpu", searchsorted_kernel)

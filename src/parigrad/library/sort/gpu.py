@@ -2,11 +2,12 @@
 
 from parigrad.core.dtypes import DType, int32, int64, limits
 from parigrad.core.shapes import ceil_div
-from parigrad.ir.gpu.hardware import Gpu, Template, barrier, power_of_two_above
+from parigrad.ir.gpu.hardware import Gpu, barrier, power_of_two_above
 from parigrad.ir.indices import divide
 from parigrad.ir.kernel import Kernel
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import declare_tensors
+from parigrad.library.impl import define_impl
 from parigrad.library.sort.common import key_dtype, read_key, search
 from parigrad.library.sort.gpu_radix import count_digits_kernel, distribute_kernel
 
@@ -71,9 +72,7 @@ def searchsorted_kernel(call: Call, gpu: Gpu) -> Kernel:
     return builder.finish(call.op, ceil_div(rows * count, _BLOCK), _BLOCK)
 
 
-TEMPLATES: dict[str, Template] = {
-    "argsort": argsort_kernel,
-    "count_digits": count_digits_kernel,
-    "distribute": distribute_kernel,
-    "searchsorted": searchsorted_kernel,
-}
+define_impl("argsort", "gpu", argsort_kernel)
+define_impl("count_digits", "gpu", count_digits_kernel)
+define_impl("distribute", "gpu", distribute_kernel)
+define_impl("searchsorted", "gpu", searchsorted_kernel)

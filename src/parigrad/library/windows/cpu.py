@@ -1,22 +1,21 @@
-"""Padding, folding and max pooling on a processor, a few planes to a program and a row at a time."""
+"""Padding and folding on a processor, a few planes to a program and a row at a time."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from parigrad.core.dtypes import int32, int64, widened
+from parigrad.core.dtypes import int64, widened
 from parigrad.core.shapes import Shape, ceil_div, contiguous_strides
 from parigrad.ir.cpu.fused import PROGRAM_ELEMENTS
-from parigrad.ir.cpu.processor import Processor, Template
-from parigrad.ir.indices import coordinates
+from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
 from parigrad.ir.layout import Layout
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
-from parigrad.library.convolution.common import offset_of, window_layout
-from parigrad.library.windows.op import Slides, borders, taps_of, windows_of
+from parigrad.library.impl import define_impl
+from parigrad.library.windows.common import offset_of, window_layout
+from parigrad.library.windows.op import Slides, borders
 
 
 def read_spaced(memory: Memory, place: Value, lanes: int, stride: int) -> Value:
@@ -49,7 +48,7 @@ def once_along(builder: Builder, length: int, lanes: int, visit: Callable[[Value
             visit(builder.lift(length & -2 * lanes), lanes)
 
 
-class _Planes:
+class Planes:
     """Shares the leading axes of an array among programs."""
 
     def __init__(self, builder: Builder, shape: Shape, rank: int) -> None:
@@ -70,14 +69,12 @@ class _Planes:
         return self.builder.finish(name, ceil_div(self.count, self.share))
 
 
-def _fill(memory: Memory, start: Value, length: int, number: float, lanes: int) -> None:
+def fill_with(memory: Memory, start: Value, length: int, number: float, lanes: int) -> None:
     builder, dtype = start.builder, widened(memory.dtype)
     along(builder, length, lanes, lambda at, size: write(memory, start + at, builder.const(number, dtype, size)))
 
 
-def _copy_inside(
-    x: Tensor, origin: Value, into: Memory, start: Value, widths: Shape, padded: Shape, lanes: int
-) -> None:
+def copy_inside(x: Tensor, origin: Value, into: Memory, start: Value, widths: Shape, padded: Shape, lanes: int) -> None:
     """Copies a plane into a padded one, leaving `widths` before it along each axis."""
     builder, rank, steps = x.builder, len(padded), contiguous_strides(padded)
     rows = x.shape[-rank:-1]
@@ -96,74 +93,12 @@ def _copy_inside(
 def bordered_kernel(call: Call, processor: Processor) -> Kernel:
     builder, widths = Builder(int64), call.attr("widths")
     (x,), (out,) = declare_tensors(builder, call)
-    planes, padded = _Planes(builder, out.shape, len(widths)), out.shape[-len(widths) :]
+    planes, padded = Planes(builder, out.shape, len(widths)), out.shape[-len(widths) :]
     with planes.each() as plane:
         start, before = plane * math.prod(padded), tuple(pair[0] for pair in widths)
-        _fill(out.memory, start, math.prod(padded), call.attr("fill"), processor.lanes)
-        _copy_inside(x, planes.origin(x, plane), out.memory, start, before, padded, processor.lanes)
+        fill_with(out.memory, start, math.prod(padded), call.attr("fill"), processor.lanes)
+        copy_inside(x, planes.origin(x, plane), out.memory, start, before, padded, processor.lanes)
     return planes.finish("bordered")
-
-
-def pool_kernel(call: Call, processor: Processor) -> Kernel:
-    """Each plane is padded with minus infinity in scratch, where no tap needs a test and padding never wins."""
-    builder, lanes = Builder(int64), processor.lanes
-    slides: Slides = call.attr("slides")
-    (x,), (values, winners) = declare_tensors(builder, call)
-    rank, widths, windows, last = len(slides), borders(x.shape, slides), windows_of(slides), slides[-1]
-    planes, extents = _Planes(builder, x.shape, rank), x.shape[-rank:]
-    padded = tuple(extent + sum(pair) for extent, pair in zip(extents, widths, strict=True))
-    steps, flat_steps = contiguous_strides(padded), contiguous_strides(extents)
-    scratch = builder.shared_memory(widened(x.memory.dtype), math.prod(padded))
-
-    def pool(at: Value, size: int) -> None:
-        window = [*coordinates(row, windows[:-1])[: rank - 1], at]
-        corner, flat, first = builder.lift(0), builder.const(0, int32), builder.const(0, int32)
-        for axis, (slide, step, flat_step, number) in enumerate(zip(slides, steps, flat_steps, window, strict=True)):
-            corner += number * (slide.stride * step)
-            place = (number * slide.stride - slide.before).convert(int32)
-            if axis == rank - 1:
-                place += builder.lane_numbers(size, int32) * slide.stride
-            skipped = ((-place).maximum(0) + (slide.dilation - 1)) // slide.dilation * slide.dilation
-            flat, first = flat + place * flat_step, first + skipped * flat_step
-        largest, winner = builder.const(-math.inf, scratch.dtype, size), first
-        for taps in itertools.product(*map(range, taps_of(slides))):
-            reach = [tap * slide.dilation for tap, slide in zip(taps, slides, strict=True)]
-            value = read_spaced(
-                scratch, corner + sum(map(math.prod, zip(reach, steps, strict=True))), size, last.stride
-            )
-            wins = (value > largest) | value.differs(value)
-            largest = wins.select(value, largest)
-            winner = wins.select(sum(map(math.prod, zip(reach, flat_steps, strict=True))), winner)
-        place = plane * math.prod(windows) + row * last.windows + at
-        write(values.memory, place, largest)
-        write(winners.memory, place, (flat + winner).maximum(0).minimum(math.prod(extents) - 1))
-
-    _fill(scratch, builder.lift(0), math.prod(padded), -math.inf, lanes)
-    with planes.each() as plane:
-        before = tuple(pair[0] for pair in widths)
-        _copy_inside(x, planes.origin(x, plane), scratch, builder.lift(0), before, padded, lanes)
-        with builder.loop(0, math.prod(windows[:-1])) as row:
-            along(builder, last.windows, lanes, pool)
-    return planes.finish("max_pool")
-
-
-def unpool_kernel(call: Call, processor: Processor) -> Kernel:
-    """Planes are independent, and each is added up in scratch in the order of its windows."""
-    builder, rank, lanes = Builder(int64), len(call.attr("slides")), processor.lanes
-    (x, winners), (out,) = declare_tensors(builder, call)
-    planes, size = _Planes(builder, out.shape, rank), math.prod(out.shape[-rank:])
-    totals = builder.shared_memory(widened(x.memory.dtype), size)
-    with planes.each() as plane:
-        _fill(totals, builder.lift(0), size, 0, lanes)
-        with builder.loop(0, math.prod(x.shape[-rank:])) as window:
-            value, winner = (
-                read(t.memory, planes.origin(t, plane) + offset_of(window, Layout(t.shape[-rank:], t.strides[-rank:])))
-                for t in (x, winners)
-            )
-            place = winner.convert(int64)
-            builder.store(totals, place, builder.load(totals, place) + value)
-        along(builder, size, lanes, lambda at, count: write(out.memory, plane * size + at, read(totals, at, count)))
-    return planes.finish("unpool")
 
 
 def fold_kernel(call: Call, processor: Processor) -> Kernel:
@@ -172,7 +107,7 @@ def fold_kernel(call: Call, processor: Processor) -> Kernel:
     slides: Slides = call.attr("slides")
     (x,), (out,) = declare_tensors(builder, call)
     rank, widths, last = len(slides), borders(out.shape, slides), slides[-1]
-    planes, extents = _Planes(builder, out.shape, rank), out.shape[-rank:]
+    planes, extents = Planes(builder, out.shape, rank), out.shape[-rank:]
     padded = tuple(extent + sum(pair) for extent, pair in zip(extents, widths, strict=True))
     steps, totals = contiguous_strides(padded), builder.shared_memory(widened(x.memory.dtype), math.prod(padded))
     rows = Layout(x.shape[-2 * rank : -1], x.strides[-2 * rank : -1])
@@ -189,7 +124,7 @@ def fold_kernel(call: Call, processor: Processor) -> Kernel:
         write(out.memory, plane * math.prod(extents) + row * extents[-1] + at, value)
 
     with planes.each() as plane:
-        _fill(totals, builder.lift(0), math.prod(padded), 0, lanes)
+        fill_with(totals, builder.lift(0), math.prod(padded), 0, lanes)
         with builder.loop(0, rows.size) as row:
             once_along(builder, last.windows, lanes if last.stride == 1 else 1, add)
         with builder.loop(0, math.prod(extents[:-1])) as row:
@@ -197,9 +132,5 @@ def fold_kernel(call: Call, processor: Processor) -> Kernel:
     return planes.finish("fold")
 
 
-TEMPLATES: dict[str, Template] = {
-    "fold_planes": fold_kernel,
-    "bordered": bordered_kernel,
-    "pool_planes": pool_kernel,
-    "unpool_planes": unpool_kernel,
-}
+define_impl("fold_planes", "cpu", fold_kernel)
+define_impl("bordered", "cpu", bordered_kernel)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import partial
 
 from parigrad.core.dtypes import float32, int64
-from parigrad.ir.cpu.processor import Processor, Template
+from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import transposed
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
 from parigrad.ir.specs import Call
+from parigrad.library.impl import define_impl
 from parigrad.library.wkv.common import SHARE_LANES, Columns, Sweep, advanced, pulled_back, read_along, shares_per_row
 
 WIDTH_MULTIPLE = 8
@@ -157,4 +158,5 @@ def columns_kernel(call: Call, processor: Processor) -> Kernel:
     return builder.finish("wkv_columns", part.programs)
 
 
-TEMPLATES: dict[str, Template] = {"wkv_sweep": sweep_kernel, "wkv_columns": columns_kernel}
+define_impl("wkv_sweep", "cpu", sweep_kernel)
+define_impl("wkv_columns", "cpu", columns_kernel)

@@ -6,11 +6,12 @@ from functools import partial, reduce
 
 from parigrad.core.dtypes import float32
 from parigrad.core.shapes import ceil_div, round_up
-from parigrad.ir.gpu.hardware import WARP, Gpu, Template, across_threads, barrier, power_of_two_above
+from parigrad.ir.gpu.hardware import WARP, Gpu, across_threads, barrier, power_of_two_above
 from parigrad.ir.indices import divide
 from parigrad.ir.kernel import Kernel, Memory, Value
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
+from parigrad.library.impl import define_impl
 from parigrad.library.wkv.common import SHARE_LANES, Columns, Sweep, advanced, pulled_back, read_along, shares_per_row
 
 WIDEST_HEAD = 256  # Each column takes a thread of one block.
@@ -158,4 +159,5 @@ def columns_kernel(call: Call, gpu: Gpu) -> Kernel:
     return builder.finish("wkv_columns", part.programs, width)
 
 
-TEMPLATES: dict[str, Template] = {"wkv_sweep": sweep_kernel, "wkv_columns": columns_kernel}
+define_impl("wkv_sweep", "gpu", sweep_kernel)
+define_impl("wkv_columns", "gpu", columns_kernel)

@@ -1,6 +1,6 @@
 """RWKV-7's recurrence is one sweep through time. Its derivative is a sweep each way, and then sums down the columns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from parigrad.core.dtypes import float32, widened
@@ -9,8 +9,9 @@ from parigrad.graph.closed import Mapped
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, Op, constant
 from parigrad.ir.gpu.hardware import power_of_two_above
+from parigrad.library.impl import needs_order
 from parigrad.library.lowered import zeros
-from parigrad.library.lowering import Lowering, lowering_rule, needs_order
+from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.library.target import Target
 from parigrad.library.wkv.cpu import WIDTH_MULTIPLE
 from parigrad.library.wkv.gpu import WIDEST_HEAD, longest_chunk, padded_width
@@ -33,9 +34,9 @@ SWEEP = Op("wkv_sweep", "opaque", _sweep_type)
 COLUMNS = Op("wkv_columns", "opaque", lambda *inputs, chunk: [x.type for x in inputs[:5]])
 
 
-@lowering_rule(SWEEP, COLUMNS)
-def _call(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
-    if node.op is SWEEP and needs_order(node):
+@lowering_rule(SWEEP)
+def _sweep(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+    if needs_order(node):
         node = SWEEP(*inputs, **node.attrs, ordered=True)
     return lowering.call(node, inputs)
 
@@ -89,7 +90,7 @@ def _has_bindings(node: Node, shape: tuple[int, ...], chunk: int, target: Target
 
 
 @lowering_rule(WKV7, WKV7_BACKWARD)
-def _recurrence(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
+def _recurrence(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
     (batch, length, heads, width), gpu = inputs[0].shape, lowering.target.gpu
     if not inputs[0].size:
         return tuple(zeros(shape, constant(0, dtype, node.device)) for shape, dtype in node.results)
@@ -101,9 +102,7 @@ def _recurrence(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
         chunk = min(chunk, longest_chunk(padded, gpu))  # Every CUDA GPU has room for whole ones, as exact mode needs.
         fits = _has_bindings(node, (batch, length, heads, padded), chunk, lowering.target)
     if not fits:
-        decomposition: Callable[..., Mapped] | None = node.op.decomposition
-        assert decomposition is not None
-        return lowering.inline(inputs, decomposition)
+        return None
 
     def filled(x: Node, axis: int = 3) -> Node:
         return pad(x, axis, 0, padded - width) if padded > width else x

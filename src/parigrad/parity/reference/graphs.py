@@ -20,7 +20,7 @@ from parigrad.library.attention.op import ATTENTION, ATTENTION_BACKWARD
 from parigrad.library.loop.lowering import REPEAT, STORE_ROW, Repeated
 from parigrad.library.loop.op import LOOP, Body
 from parigrad.library.lowered import HOST, PARTIAL_COLUMN_SUM, REDUCE, VIEW
-from parigrad.library.lowering import LOWERING_RULES
+from parigrad.library.lowering import has_kernels
 from parigrad.ops.casts import CAST
 from parigrad.ops.indexing import CHECK_INDEX, TAKE
 from parigrad.ops.layers import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_BOTH_WAYS
@@ -206,7 +206,7 @@ class Interpreter:
         if op.reference is None or (op.decomposition is not None and not all(x.size for x in operands)):
             return self._decomposed(node, operands)
         wanted = _listed(op.reference(*operands, **node.attrs))
-        if op.decomposition is None or (op in LOWERING_RULES and len(wanted) == len(_types(node))):
+        if op.decomposition is None or (has_kernels(op) and len(wanted) == len(_types(node))):
             return wanted
         results = self._decomposed(node, operands)
         for number, (x, y, (_, dtype)) in enumerate(zip(results, wanted, _types(node), strict=False)):

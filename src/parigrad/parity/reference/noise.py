@@ -10,7 +10,7 @@ import numpy as np
 
 from parigrad.core.dtypes import float64, is_inexact, part_dtype
 from parigrad.graph.op import Node
-from parigrad.library.lowering import LOWERING_RULES
+from parigrad.library.lowering import has_kernels
 
 _FINE, _COARSE = 2.0**-38, 2.0**-22  # Far beyond float64's rounding in any order, and beyond float32's of a constant.
 _READ_A_SIGN = "signbit", "copysign", "bitcast"
@@ -26,7 +26,7 @@ def finite_peak(x: np.ndarray) -> float:
 def has_own_kernels(node: Node) -> bool:
     """Whether the plan may compute it by other formulas than its reference, and not only in another order."""
     return (
-        node.op in LOWERING_RULES
+        has_kernels(node.op)
         and node.op.name != "matmul"
         and (node.op.decomposition is not None or node.op.name == "fft")
     )
@@ -43,10 +43,10 @@ def _is_open(node: Node, operands: Sequence[np.ndarray], results: Sequence[np.nd
     if node.op.name in ("prod", "cumprod"):
         octaves = np.nan_to_num(np.abs(np.log2(np.abs(floats[0]))), posinf=0)
         return octaves.sum(node.attrs.get("axes", node.attrs.get("axis"))).max(initial=0) > _MAX_OCTAVES
-    is_inlined = node.op.decomposition is not None and node.op not in LOWERING_RULES  # Its own ops are asked in turn.
+    is_inlined = node.op.decomposition is not None and not has_kernels(node.op)  # Its own ops are asked in turn.
     if node.op.kind != "elementwise" and not is_inlined and any(finite_peak(x) > _LARGEST_SAFE for x in floats):
         return True
-    if not has_own_kernels(node) and (node.op.kind != "opaque" or node.op in LOWERING_RULES):
+    if not has_own_kernels(node) and (node.op.kind != "opaque" or has_kernels(node.op)):
         return False
     return not all(np.isfinite(x).all() for x in results) or not all((x.real < np.inf).all() for x in floats)
 
@@ -74,7 +74,7 @@ class Noise:
     def _shaken(self, node: Node, x: np.ndarray) -> np.ndarray:
         if x.dtype.kind not in "fc":
             return x
-        is_coarse = has_own_kernels(node) or (node.op.kind == "opaque" and node.op not in LOWERING_RULES)
+        is_coarse = has_own_kernels(node) or (node.op.kind == "opaque" and not has_kernels(node.op))
         is_coarse &= all(part_dtype(dtype) is not float64 for _, dtype in node.results or [node.type])
         drawn = self._drawn(x) * (_COARSE if is_coarse else _FINE)
         # Each result of a Fourier transform errs in proportion to them all.

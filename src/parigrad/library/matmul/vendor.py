@@ -1,0 +1,39 @@
+"""Which matmuls cuBLASLt takes, and in which layouts."""
+
+from typing import NamedTuple
+
+from parigrad.core.dtypes import float32, float64, widened
+from parigrad.graph.op import Node
+from parigrad.ir.gpu.hardware import VECTOR_BYTES
+from parigrad.ir.layout import Layout
+from parigrad.library.lowered import is_ordered
+from parigrad.library.target import Target
+
+
+class Matrices(NamedTuple):
+    """A layout as cuBLASLt takes it."""
+
+    by_rows: bool
+    leading: int
+    batch_stride: int
+
+
+def as_matrices(layout: Layout) -> Matrices | None:
+    (rows, columns), (row_stride, column_stride) = layout.shape[-2:], layout.strides[-2:]
+    batch = Layout(layout.shape[:-2], layout.strides[:-2]).runs() or [(1, 0)]
+    if len(batch) > 1 or batch[0][1] < 0:
+        return None
+    if column_stride == 1 and row_stride >= columns:
+        return Matrices(True, row_stride, batch[0][1])
+    return Matrices(False, column_stride, batch[0][1]) if row_stride == 1 and column_stride >= rows else None
+
+
+def suits_cublas(node: Node, target: Target) -> bool:
+    """It has no bias in float64, and chooses its own order of sums."""
+    has_dtype = widened(node.dtype) is float32 or (node.dtype is float64 and len(node.inputs) == 2)
+    return has_dtype and not is_ordered(node)
+
+
+def reads_layout(node: Node, position: int, layout: Layout) -> bool:
+    is_aligned = layout.offset * node.dtype.itemsize % VECTOR_BYTES == 0
+    return is_aligned and (layout.strides == (1,) if position == 2 else as_matrices(layout) is not None)

@@ -1,0 +1,55 @@
+"""Windows become a strided view of the padded array. A processor pads and folds with kernels of its own."""
+
+import math
+
+from parigrad.core.dtypes import DType
+from parigrad.core.shapes import Shape
+from parigrad.graph.closed import Mapped
+from parigrad.graph.op import Node, Op
+from parigrad.library.impl import needs_order
+from parigrad.library.lowered import as_view, viewed
+from parigrad.library.lowering import Lowering, lowering_rule
+from parigrad.library.windows.common import window_layout
+from parigrad.library.windows.op import FOLD, WINDOWS, Slides, bordered, borders
+
+_LARGEST_CPU_PLANE = 1 << 18
+
+
+def _bordered_type(x: Node, widths: tuple[tuple[int, int], ...], fill: float) -> tuple[Shape, DType]:
+    first = x.ndim - len(widths)
+    return x.shape[:first] + tuple(n + sum(pair) for n, pair in zip(x.shape[first:], widths, strict=True)), x.dtype
+
+
+# These are for a processor, where fused kernels would read rows of odd lengths one element at a time.
+BORDERED = Op("bordered", "opaque", _bordered_type)
+FOLD_PLANES = Op("fold_planes", "opaque", FOLD.type_rule)
+
+
+def goes_by_planes(lowering: Lowering, node: Node, extents: Shape) -> bool:
+    """Whether a processor may choose its own order of arithmetic, and a plane of these extents stays in its cache."""
+    return lowering.target.gpu is None and not needs_order(node) and math.prod(extents) <= _LARGEST_CPU_PLANE
+
+
+def _padded(lowering: Lowering, x: Node, slides: Slides, fill: float) -> Node:
+    widths = borders(x.shape, slides)
+    if not any(map(any, widths)):
+        return x
+    if lowering.target.gpu is None and x.size:
+        return lowering.call(BORDERED(x, widths=widths, fill=fill), [x])
+    padded = lowering.inline([x], lambda x: bordered(x, widths, fill))
+    assert isinstance(padded, Node)
+    return padded
+
+
+@lowering_rule(WINDOWS)
+def _windows(lowering: Lowering, node: Node, x: Node) -> Mapped:
+    slides = node.attrs["slides"]
+    base, layout = as_view(_padded(lowering, x, slides, node.attrs.get("fill", 0)))
+    return viewed(base, window_layout(layout, slides))
+
+
+@lowering_rule(FOLD)
+def _fold(lowering: Lowering, node: Node, x: Node) -> Node | None:
+    if not goes_by_planes(lowering, node, node.attrs["extents"]):
+        return None
+    return lowering.call(FOLD_PLANES(x, **node.attrs), [x])
