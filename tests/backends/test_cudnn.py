@@ -19,7 +19,7 @@ from parigrad.backends import backend_for
 from parigrad.backends.cuda import libraries
 from parigrad.backends.cuda.target import make_target
 from parigrad.backends.kernel_cache import KernelCache
-from parigrad.bounds.bounded import Model
+from parigrad.bounds.bounded import ErrorModel
 from parigrad.compiler.lower import lower
 from parigrad.core.devices import CPU
 from parigrad.graph.node import ancestors
@@ -32,7 +32,7 @@ from parigrad.ops.sources import CONSTANT, constant_value, placeholder
 from parigrad.parity.comparison import compare
 from parigrad.parity.interpreting import run_plan
 from parigrad.parity.reference import expected
-from parigrad.parity.reference.calls import public_name
+from parigrad.parity.reference.registered import public_name
 from parigrad.runtime import plan_cache
 
 LIBRARY = vendor.LIBRARY_CONVOLUTION
@@ -138,7 +138,7 @@ def test_a_call_that_cudnn_refuses_can_be_restated_for_our_kernels(for_weights, 
     (call,) = (c for c in calls if c.attr("for_weights") == for_weights and c.operands[0].shape == x.shape)
     plan = lower(vendor.without_library(call, CPU), make_target("sm_90"))
     assert not any(step.on_host or step.body for step in plan.steps)
-    (result,) = run_plan(plan, [x.ravel(), (grad if for_weights else weight).ravel()], Model("precise")).outputs
+    (result,) = run_plan(plan, [x.ravel(), (grad if for_weights else weight).ravel()], ErrorModel("precise")).outputs
     np.testing.assert_allclose(result, looped(x, weight, grad, padding=1)[2 * for_weights].ravel(), atol=1e-12)
 
 
@@ -217,7 +217,7 @@ def test_check_allows_a_library_its_rounding_but_not_tf32_or_a_lost_product(for_
     x, weight, grad = draw((2, 4, 6, 6), (3, 4, 3, 3), (2, 3, 6, 6), dtype=dtype)
     calls, _ = library_calls(True, x.shape, weight.shape, dtype)
     (call,) = (c for c in calls if c.attr("for_weights") == for_weights and c.operands[0].shape == x.shape)
-    model = Model("bounded", GPU, has_library=True)
+    model = ErrorModel("bounded", GPU, has_library=True)
     (wanted,) = expected(call, [x.ravel(), (grad if for_weights else weight).ravel()], model)
 
     def is_wrong(x):

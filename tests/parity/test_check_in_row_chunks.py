@@ -16,7 +16,7 @@ from random_programs.exact import NonFiniteProgram, Program
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.bounds import pieces
-from parigrad.bounds.bounded import Bounded, Model
+from parigrad.bounds.bounded import Bounded, ErrorModel
 from parigrad.bounds.sums import product
 from parigrad.core.dtypes import is_float
 from parigrad.ir.specs import Fused
@@ -76,7 +76,7 @@ def test_the_kernels_of_a_step_have_the_same_reference_in_row_chunks(architectur
     for spec, step in steps.items():
         places = reads_of(spec, step.arguments[0])
         inputs = [rng.uniform(0.1, 2, place.size).astype(place.dtype) for place in places]
-        assert_same_in_row_chunks(100, spec, inputs, Model("bounded", has_library=architecture != "cpu"))
+        assert_same_in_row_chunks(100, spec, inputs, ErrorModel("bounded", has_library=architecture != "cpu"))
     cut = [spec for spec in steps if isinstance(spec, Fused) and is_cut(spec)]
     assert any(spec.space for spec in cut) and (architecture == "cpu" or any(spec.partial_column_sums for spec in cut))
 
@@ -98,7 +98,7 @@ def test_the_reference_holds_little_more_than_its_results(kind, monkeypatch):
     inputs = [np.ones(place.size, place.dtype) for place in reads_of(step.spec, step.arguments[0])]
     tracemalloc.start()
     try:
-        in_pieces_of(1024, expected, step.spec, inputs, Model("bounded"))
+        in_pieces_of(1024, expected, step.spec, inputs, ErrorModel("bounded"))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -107,7 +107,7 @@ def test_the_reference_holds_little_more_than_its_results(kind, monkeypatch):
 
 def test_a_product_in_pieces_keeps_the_doubt_in_its_operands():
     a, b = np.random.default_rng(0).uniform(1, 2, (2, 30, 30))
-    found = in_pieces_of(16, product, Bounded(a, a / 100), Bounded(b), pg.float32, Model("bounded"))
+    found = in_pieces_of(16, product, Bounded(a, a / 100), Bounded(b), pg.float32, ErrorModel("bounded"))
     assert_allclose(found.radius, a @ b / 100, 1e-3)
 
 

@@ -11,10 +11,10 @@ from parigrad.core.dtypes import LOW_PRECISION_FLOATS, DType, float32, float64, 
 from parigrad.ir.gpu.hardware import Gpu
 
 
-class Model(NamedTuple):
+class ErrorModel(NamedTuple):
     """How to evaluate: with bounds, in plain float64, rounding as a kernel would, or only in low precision."""
 
-    mode: Literal["bounded", "precise", "rounded", "narrow"]
+    mode: Literal["bounded", "precise", "rounded", "low_precision"]
     gpu: Gpu | None = None
     flushes: bool = False  # Whether float32 subnormals may become zero.
     has_library: bool = False  # Whether matmul is a vendor's, which may use tensor cores.
@@ -65,7 +65,7 @@ def largest(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype).max)
 
 
-def underflow(dtype: DType, model: Model) -> float:
+def underflow(dtype: DType, model: ErrorModel) -> float:
     """The error of one rounding near zero."""
     info = ml_dtypes.finfo(dtype)
     return float(info.smallest_normal if model.flushes and dtype is float32 else info.smallest_subnormal)
@@ -75,7 +75,7 @@ def in_float64(values: np.ndarray) -> np.ndarray:
     return values.astype(float64, copy=False) if is_float(values.dtype) else values
 
 
-def loaded(values: np.ndarray, model: Model) -> Bounded:
+def loaded(values: np.ndarray, model: ErrorModel) -> Bounded:
     wide = in_float64(values)
     if model.flushes and model.has_bounds and widened(values.dtype) is float32:
         size = np.abs(wide)
@@ -92,9 +92,13 @@ def are_same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a == b) | ((a != a) & (b != b))
 
 
-def rounded(x: Bounded, dtype: DType, model: Model, units: float = 1) -> Bounded:
+def rounded(x: Bounded, dtype: DType, model: ErrorModel, units: float = 1) -> Bounded:
     """A result that is computed to so many `units` in float32 or wider, and then takes `dtype`."""
-    if not is_float(dtype) or model.mode == "precise" or (model.mode == "narrow" and dtype not in LOW_PRECISION_FLOATS):
+    if (
+        not is_float(dtype)
+        or model.mode == "precise"
+        or (model.mode == "low_precision" and dtype not in LOW_PRECISION_FLOATS)
+    ):
         return x
     if not model.has_bounds:
         return Bounded(_nearest(x.value, dtype))
@@ -126,7 +130,7 @@ def rounded(x: Bounded, dtype: DType, model: Model, units: float = 1) -> Bounded
     return Bounded(value, reach)
 
 
-def undecided_unless_finite(x: Bounded, model: Model) -> Bounded:
+def undecided_unless_finite(x: Bounded, model: ErrorModel) -> Bounded:
     """For kernels in which the order of work, or a skipped block, decides how far a NaN or an infinity spreads."""
     if not model.has_bounds:
         return x

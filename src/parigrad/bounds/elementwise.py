@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.bounds.bounded import Bounded, Model, are_same, in_float64, rounded, underflow, unit
+from parigrad.bounds.bounded import Bounded, ErrorModel, are_same, in_float64, rounded, underflow, unit
 from parigrad.core.dtypes import LOW_PRECISION_FLOATS, DType, bool_, float32, float64, is_float, widened
 from parigrad.graph.op import OPS
 
@@ -35,7 +35,7 @@ _SLOPES: dict[str, Function] = {
 }
 
 
-def _function(op: str, given: DType, dtype: DType, word: Any, model: Model) -> Function:
+def _function(op: str, given: DType, dtype: DType, word: Any, model: ErrorModel) -> Function:
     reference = OPS[op].reference
     assert reference is not None
     if op == "cast":
@@ -146,7 +146,7 @@ def _of_integers(op: str, dtype: DType, operands: Sequence[Bounded]) -> np.ndarr
     return np.where(doubt > 0, np.inf, 0)
 
 
-def _correctly_rounded(x: Bounded, dtype: DType, model: Model) -> Bounded:
+def _correctly_rounded(x: Bounded, dtype: DType, model: ErrorModel) -> Bounded:
     """Sums of low-precision floats are often ties, which the least slack would leave open both ways."""
     if dtype in LOW_PRECISION_FLOATS:
         if model.flushes:
@@ -160,7 +160,7 @@ def _correctly_rounded(x: Bounded, dtype: DType, model: Model) -> Bounded:
 
 
 def apply(
-    op: str, operands: Sequence[Bounded], dtype: DType, model: Model, given: DType | None = None, word: Any = None
+    op: str, operands: Sequence[Bounded], dtype: DType, model: ErrorModel, given: DType | None = None, word: Any = None
 ) -> Bounded:
     """`given` is the dtype of the last operand, if it is not the result's."""
     given = dtype if given is None else given

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from parigrad.bounds import pieces
-from parigrad.bounds.bounded import Bounded, Model, largest, rounded, underflow, unit
+from parigrad.bounds.bounded import Bounded, ErrorModel, largest, rounded, underflow, unit
 from parigrad.bounds.pieces import end_to_end, in_threads, pieces_of
 from parigrad.core.dtypes import DType, float64, is_float, widened
 
@@ -16,8 +16,18 @@ _LONGEST_WORST_CASE = 1024
 Fold = Callable[[np.ufunc, np.ndarray], np.ndarray]
 
 
+def tensor_core_depth(length: int) -> int:
+    """Tensor cores align a block of products to the largest and truncate: two units, where rounding costs one."""
+    return 2 * length + 32
+
+
 def summed(
-    total: np.ndarray, size: np.ndarray, depth: Any, dtype: DType, model: Model, inherited: np.ndarray | None = None
+    total: np.ndarray,
+    size: np.ndarray,
+    depth: Any,
+    dtype: DType,
+    model: ErrorModel,
+    inherited: np.ndarray | None = None,
 ) -> Bounded:
     """A sum whose terms' magnitudes add up to `size`, and in which a term meets at most `depth` additions.
 
@@ -42,7 +52,7 @@ def _may_change(total: np.ndarray, dtype: DType) -> bool:
     return widened(dtype) is not dtype or not np.abs(total).max(initial=0) < largest(dtype)
 
 
-def _multiplied(x: Bounded, total: np.ndarray, fold: Fold, depth: Any, dtype: DType, model: Model) -> Bounded:
+def _multiplied(x: Bounded, total: np.ndarray, fold: Fold, depth: Any, dtype: DType, model: ErrorModel) -> Bounded:
     wide, size = widened(dtype), np.abs(x.value)
     radius = fold(np.multiply, size + x.slack) * (1 + unit(wide)) ** (2 * depth + 2.0) - np.abs(total)
     logs = np.log(np.where(size == 0, 1, size))
@@ -51,7 +61,7 @@ def _multiplied(x: Bounded, total: np.ndarray, fold: Fold, depth: Any, dtype: DT
     return rounded(Bounded(total, np.where(in_range & (radius >= 0), radius, np.inf)), dtype, model, 0)
 
 
-def combined(how: str, x: Bounded, fold: Fold, depth: Any, dtype: DType, model: Model) -> Bounded:
+def combined(how: str, x: Bounded, fold: Fold, depth: Any, dtype: DType, model: ErrorModel) -> Bounded:
     """A reduction or a scan. `fold(ufunc, values)` applies a ufunc as it does."""
     total = fold(UFUNCS[how], x.value)
     if not model.has_bounds:
@@ -71,7 +81,7 @@ def combined(how: str, x: Bounded, fold: Fold, depth: Any, dtype: DType, model: 
     return Bounded(total, np.where(worst < np.inf, np.where(np.isfinite(total), reach, 0), np.inf))
 
 
-def reduced(how: str, x: Bounded, axis: int, dtype: DType, model: Model, depth: int | None = None) -> Bounded:
+def reduced(how: str, x: Bounded, axis: int, dtype: DType, model: ErrorModel, depth: int | None = None) -> Bounded:
     """The axis is kept. `depth` is its length unless given."""
 
     def fold(ufunc: np.ufunc, values: np.ndarray) -> np.ndarray:
@@ -81,7 +91,7 @@ def reduced(how: str, x: Bounded, axis: int, dtype: DType, model: Model, depth: 
     return combined(how, x, fold, length if depth is None or how == "prod" else depth, dtype, model)
 
 
-def added_up(f: Callable[[np.ndarray], np.ndarray], x: Bounded, dtype: DType, model: Model) -> Bounded:
+def added_up(f: Callable[[np.ndarray], np.ndarray], x: Bounded, dtype: DType, model: ErrorModel) -> Bounded:
     """For an `f` that only moves elements and adds them."""
     total = f(x.value)
     if not (model.has_bounds and is_float(dtype)):
@@ -91,7 +101,7 @@ def added_up(f: Callable[[np.ndarray], np.ndarray], x: Bounded, dtype: DType, mo
 
 
 def product(
-    a: Bounded, b: Bounded, dtype: DType, model: Model, depth: Any = None, f: Callable[..., np.ndarray] = np.matmul
+    a: Bounded, b: Bounded, dtype: DType, model: ErrorModel, depth: Any = None, f: Callable[..., np.ndarray] = np.matmul
 ) -> Bounded:
     """For an `f` that adds products of one element of each operand."""
     total = f(a.value, b.value)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from parigrad.backends.base import Backend
-from parigrad.bounds.bounded import Bounded, Model, are_same, in_float64
+from parigrad.bounds.bounded import Bounded, ErrorModel, are_same, in_float64
 from parigrad.bounds.pieces import in_threads, pieces_of
 from parigrad.core.dtypes import float64, is_float
 from parigrad.ir.specs import Call, Spec
-from parigrad.library.attention.bounds import evenly_shared
+from parigrad.library.target import CUBLAS
+from parigrad.parity.reference.registered import find_reference
 
 
 class Comparison(NamedTuple):
@@ -26,16 +27,16 @@ class Comparison(NamedTuple):
         return self.share_of_bound > 1
 
 
-def model_of(backend: Backend) -> Model:
-    kind = backend.device.kind
-    return Model("bounded", backend.target.gpu, flushes=kind == "webgpu", has_library=kind == "cuda")
+def model_of(backend: Backend) -> ErrorModel:
+    target = backend.target
+    return ErrorModel("bounded", target.gpu, flushes=target.kind == "webgpu", has_library=CUBLAS in target.libraries)
 
 
 def comparable(spec: Spec, outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """In the form that the reference gives."""
-    if isinstance(spec, Call) and spec.op == "attention_decoding" and spec.attr("kv_splits") > 1:
+    if isinstance(spec, Call) and (reference := find_reference(spec.op)) is not None and reference.comparable:
         with np.errstate(all="ignore"):
-            return evenly_shared(spec, *map(in_float64, outputs))
+            return reference.comparable(spec, *outputs)
     return list(outputs)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parigrad.bounds.bounded import Model, are_same
+from parigrad.bounds.bounded import ErrorModel, are_same
 from parigrad.compiler.pipeline import Draft
 from parigrad.core.dtypes import LOW_PRECISION_FLOATS, float64, is_inexact, part_dtype
 from parigrad.graph.op import Node
@@ -26,7 +26,7 @@ class Difference(NamedTuple):
     detail: str
 
 
-def models_for(recorded: Draft) -> list[Model]:
+def models_for(recorded: Draft) -> list[ErrorModel]:
     """Without any rounding, a long program still agrees to many digits. But only a run that rounds shows a cast that
     is lost or added, so a second one does, unless kernels have the say in where low-precision floats are rounded.
     """
@@ -40,7 +40,7 @@ def models_for(recorded: Draft) -> list[Model]:
     nodes = with_bodies(recorded.graph)
     narrow = [*filter(is_low_precision, nodes)]
     is_rounded = (narrow or any(map(loses_digits, nodes))) and not any(map(has_own_kernels, narrow))
-    return [Model("precise"), Model("narrow")] if is_rounded else [Model("precise")]
+    return [ErrorModel("precise"), ErrorModel("low_precision")] if is_rounded else [ErrorModel("precise")]
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -64,7 +64,7 @@ def _negligible(size: np.ndarray) -> np.ndarray:
 class Expectation:
     """The recorded graph's results. How far rounding can move them is found only if some result needs that."""
 
-    def __init__(self, recorded: Draft, inputs: Arrays, model: Model, max_pairs: int) -> None:
+    def __init__(self, recorded: Draft, inputs: Arrays, model: ErrorModel, max_pairs: int) -> None:
         self._recorded, self._inputs, self._model, self._pairs_left = recorded, inputs, model, max_pairs
         self._wanted = run_draft(recorded, (), inputs, model)
         self._spreads: list[np.ndarray] = []

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from parigrad.bounds.bounded import Model, in_float64, unit
+from parigrad.bounds.bounded import ErrorModel, in_float64, unit
 from parigrad.bounds.pieces import in_threads, pieces_of
 from parigrad.core.dtypes import DType, bfloat16, float16, float32, float64, is_float
 from parigrad.ir.specs import Call
@@ -88,7 +88,7 @@ def _descended(parents: Sequence[Lineage], share: float, dtype: DType, step: int
 class Shadow:
     """`given` has the float64 run's inputs, where they are not the plan's own."""
 
-    def __init__(self, run: SteppedRun, model: Model, given: Sequence[np.ndarray] | None = None) -> None:
+    def __init__(self, run: SteppedRun, model: ErrorModel, given: Sequence[np.ndarray] | None = None) -> None:
         self._run, self._model, self._mirror = run, model._replace(mode="precise"), Mirror[Lineage]()
         self._visits = 0
         for place, values in zip(run.inputs(), given or (), strict=False):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parigrad.bounds.bounded import Model, in_float64
+from parigrad.bounds.bounded import ErrorModel, in_float64
 from parigrad.compiler.passes.describe import Launch, Stored
 from parigrad.compiler.pipeline import Draft, Pass, body_draft, for_loops
 from parigrad.compiler.plan import Plan, Step, first_fault
@@ -42,7 +42,7 @@ def _outcome(draft: Draft, outputs: Arrays, has_bad_index: bool | None = False) 
 
 
 def run_draft(
-    draft: Draft, passes: Sequence[Pass], inputs: Arrays, model: Model, noise: Noise | None = None
+    draft: Draft, passes: Sequence[Pass], inputs: Arrays, model: ErrorModel, noise: Noise | None = None
 ) -> Interpreted:
     """`passes` are those that it has been through, which the bodies of its loops then go through as well.
 
@@ -70,7 +70,7 @@ def run_draft(
 class _LaunchInterpreter:
     """Runs launches on arrays that are found by their address, or by their node until they have one."""
 
-    def __init__(self, passes: Sequence[Pass], model: Model) -> None:
+    def __init__(self, passes: Sequence[Pass], model: ErrorModel) -> None:
         self._passes, self._model, self._stacks = for_loops(passes), model, Stacks()
         self._bodies: dict[Repeated, Draft] = {}
 
@@ -113,7 +113,7 @@ class _LaunchInterpreter:
         return results
 
 
-def run_plan(plan: Plan, inputs: Arrays, model: Model) -> Interpreted:
+def run_plan(plan: Plan, inputs: Arrays, model: ErrorModel) -> Interpreted:
     """On a mirror of its memory, in which what was never written, or was written over in part, is NaN or zero."""
     memory = Mirror[None]()
     for slot, (values, array_type) in enumerate(zip(inputs, plan.inputs, strict=True)):

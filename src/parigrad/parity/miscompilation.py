@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from parigrad.bounds.bounded import Model
+from parigrad.bounds.bounded import ErrorModel
 from parigrad.compiler.lower import link
 from parigrad.compiler.pipeline import PASSES, Draft, Pass, body_draft, for_loops
 from parigrad.compiler.plan import Plan, Recorded, kernels_of
@@ -69,7 +69,7 @@ def _differs(expectation: Expectation, run: Callable[[], Interpreted]) -> Differ
 
 
 class _Search:
-    def __init__(self, plan: Plan, recorded: Draft, inputs: Arrays, model: Model) -> None:
+    def __init__(self, plan: Plan, recorded: Draft, inputs: Arrays, model: ErrorModel) -> None:
         self._plan, self._recorded, self._inputs, self._model = plan, recorded, inputs, model
 
     def fault(self) -> Fault | None:

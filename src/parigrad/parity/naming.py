@@ -7,8 +7,8 @@ from parigrad.compiler.plan import Step
 from parigrad.core.modes import Source
 from parigrad.ir.specs import Call, Fused, Spec
 from parigrad.parity.findings import Evidence, Fault, Kind
-from parigrad.parity.reference.calls import public_name
 from parigrad.parity.reference.fused import LEAVES
+from parigrad.parity.reference.registered import public_name
 from parigrad.parity.stepping import Visit, fused_part
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parigrad.bounds.bounded import Model, in_float64
+from parigrad.bounds.bounded import ErrorModel, in_float64
 from parigrad.core.dtypes import is_float
 from parigrad.ir.specs import REDUCTIONS, Fused, Term
 from parigrad.parity.findings import Fault
@@ -56,7 +56,7 @@ def _taint_of_term(fused: Fused, term: Term, operands: Sequence[np.ndarray], mak
 
 
 class _Makers:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ErrorModel) -> None:
         self.model, self.mirror = model, Mirror[dict[int, Fault]]()
         self._count = 0
         self._new: dict[int, Fault] = {}
@@ -126,7 +126,7 @@ class _Makers:
             self.mirror.put(place, whole(each, place.size), {n: known[n] for n in np.unique(each) if n in known})
 
 
-def first_nonfinite(run: SteppedRun, model: Model) -> Fault | None:
+def first_nonfinite(run: SteppedRun, model: ErrorModel) -> Fault | None:
     makers = _Makers(model)
     with np.errstate(all="ignore"):
         for visit in run.visits():

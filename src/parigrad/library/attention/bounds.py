@@ -6,7 +6,7 @@ import numpy as np
 
 from parigrad.bounds.bounded import (
     Bounded,
-    Model,
+    ErrorModel,
     joined,
     rounded,
     undecided_unless_finite,
@@ -14,13 +14,12 @@ from parigrad.bounds.bounded import (
     unit,
 )
 from parigrad.bounds.elementwise import apply
-from parigrad.bounds.sums import product, reduced
+from parigrad.bounds.references import reference_of
+from parigrad.bounds.sums import product, reduced, tensor_core_depth
 from parigrad.core.dtypes import HALF_FLOATS, bool_, float32
 from parigrad.graph.op import named_operands
 from parigrad.ir.specs import Call
 from parigrad.library.attention.op import visible_keys
-from parigrad.parity.reference.calls import reference_of
-from parigrad.parity.reference.products import tensor_core_depth
 
 _MIN_WEIGHT = 1e-37  # The templates' exponentials give zero below it.
 _SHORTEST_TILE = 16  # After each tile of keys, the weights so far are rescaled.
@@ -34,7 +33,7 @@ def _transposed(x: Bounded) -> Bounded:
 class _HeadGroup:
     """Some key heads of one example as [groups, 1, keys, width], and their queries as [groups, sharing, ...]."""
 
-    def __init__(self, call: Call, model: Model, operands: Sequence[Bounded], example: int, groups: slice) -> None:
+    def __init__(self, call: Call, model: ErrorModel, operands: Sequence[Bounded], example: int, groups: slice) -> None:
         self.call, self.model, self._at = call, model, (example, groups)
         self.dtype, self._groups = call.operands[0].dtype, call.operands[1].shape[2]
         self.on_tensor_cores = model.gpu is not None and model.gpu.has_tensor_cores and self.dtype in HALF_FLOATS
@@ -64,7 +63,7 @@ class _HeadGroup:
         depth = a.value.shape[-1]
         return product(a, b, float32, self.model, tensor_core_depth(depth) if self.on_tensor_cores else depth)
 
-    def narrowed(self, x: Bounded) -> Bounded:
+    def in_low_precision(self, x: Bounded) -> Bounded:
         """Tensor cores take both operands in the low-precision dtype."""
         if not (self.on_tensor_cores and self.model.has_bounds):
             return x
@@ -107,7 +106,7 @@ def _forward(group: _HeadGroup, empty_log: float) -> list[Bounded]:
     weights = group.weights(scores, is_seen, peak)
     total = reduced("sum", weights, -1, float32, group.model)
     total = Bounded(np.where(is_empty, 1, total.value), total.radius)
-    out = group.op("multiply", group.product(group.narrowed(weights), group.v), group.op("divide", 1.0, total))
+    out = group.op("multiply", group.product(group.in_low_precision(weights), group.v), group.op("divide", 1.0, total))
     logs = group.op("add", group.op("multiply", Bounded(peak), 1.0), group.op("log", total))
     return [out, Bounded(np.where(is_empty, empty_log, logs.value), logs.radius)]
 
@@ -120,7 +119,7 @@ def _backward(group: _HeadGroup, grad: Bounded, logs: Bounded, delta: Bounded) -
     slopes = group.op("multiply", weights, group.op("subtract", group.product(grad, _transposed(group.v)), delta))
     if bent is not None:
         slopes = group.op("multiply", slopes, group.op("subtract", 1.0, group.op("multiply", bent, bent)))
-    slopes, scale = group.narrowed(slopes), float(group.call.attr("scale"))
+    slopes, scale = group.in_low_precision(slopes), float(group.call.attr("scale"))
 
     def over_queries(left: Bounded, right: Bounded) -> Bounded:
         left, right = (x.moved(lambda v: v.reshape(len(v), 1, -1, v.shape[-1])) for x in (left, right))
@@ -129,12 +128,12 @@ def _backward(group: _HeadGroup, grad: Bounded, logs: Bounded, delta: Bounded) -
     return [
         group.op("multiply", group.product(slopes, group.k), scale),
         group.op("multiply", over_queries(slopes, group.q), scale),
-        over_queries(group.narrowed(weights), grad),
+        over_queries(group.in_low_precision(weights), grad),
     ]
 
 
 def _by_groups(
-    call: Call, model: Model, operands: Sequence[Bounded], f: Callable[[_HeadGroup], list[Bounded]]
+    call: Call, model: ErrorModel, operands: Sequence[Bounded], f: Callable[[_HeadGroup], list[Bounded]]
 ) -> list[Bounded]:
     """Each result as [batch, heads, length, width]."""
     (batch, queries, heads, _), (_, keys, groups, _) = (x.shape for x in call.operands[:2])
@@ -158,14 +157,14 @@ def _by_position(x: Bounded) -> Bounded:
     return x.moved(lambda values: values.swapaxes(1, 2))
 
 
-@reference_of("attention")
-def _attention(call: Call, model: Model, *operands: Bounded) -> list[Bounded]:
+@reference_of("attention", replaces_op_reference=True)
+def _attention(call: Call, model: ErrorModel, *operands: Bounded) -> list[Bounded]:
     out, logs = _by_groups(call, model, operands, lambda group: _forward(group, 0))
     return [_by_position(out), logs]
 
 
-@reference_of("attention_backward")
-def _attention_backward(call: Call, model: Model, *operands: Bounded) -> list[Bounded]:
+@reference_of("attention_backward", replaces_op_reference=True)
+def _attention_backward(call: Call, model: ErrorModel, *operands: Bounded) -> list[Bounded]:
     given = named_operands(call, operands)
     results = _by_groups(
         call, model, operands, lambda group: _backward(group, given.grad, given.logsumexp, given.delta)
@@ -173,20 +172,22 @@ def _attention_backward(call: Call, model: Model, *operands: Bounded) -> list[Bo
     return [*map(_by_position, results)]
 
 
-@reference_of("attention_decoding", part_of="attention")
-def _decoding(call: Call, model: Model, *operands: Bounded) -> list[Bounded]:
+def _evenly_shared(call: Call, out: np.ndarray, logs: np.ndarray) -> list[np.ndarray]:
+    """A decoding kernel's flat outputs, in the form that the reference gives."""
+    if call.attr("kv_splits") == 1:
+        return [out, logs]
+    batch, groups, rows, parts = shape = call.results[1].shape
+    logs = logs.astype(float).reshape(shape)
+    total = np.logaddexp.reduce(logs, -1, keepdims=True)
+    shares = np.exp(logs - np.where(total == -np.inf, 0, total)).transpose(0, 3, 1, 2)[..., None]
+    merged = (out.astype(float).reshape(batch, parts, groups, rows, -1) * shares).sum(1)
+    return [merged.repeat(parts, 0).ravel(), (total - np.log(parts)).repeat(parts, 3).ravel()]
+
+
+@reference_of("attention_decoding", part_of="attention", comparable=_evenly_shared)
+def _decoding(call: Call, model: ErrorModel, *operands: Bounded) -> list[Bounded]:
     """How the keys are shared out is the template's affair, so every part gets an equal share of the whole."""
     parts = call.attr("kv_splits")
     out, logs = _by_groups(call, model, operands, lambda group: _forward(group, 0 if parts == 1 else -np.inf))
     logs = Bounded(logs.value - np.log(parts), logs.radius)
     return [out.moved(lambda x: x.repeat(parts, 0)), logs.moved(lambda x: x.repeat(parts, 3))]
-
-
-def evenly_shared(call: Call, out: np.ndarray, logs: np.ndarray) -> list[np.ndarray]:
-    """A decoding kernel's flat outputs, in the form that the reference gives."""
-    batch, groups, rows, parts = shape = call.results[1].shape
-    logs = logs.astype(float).reshape(shape)
-    total = np.logaddexp.reduce(logs, -1, keepdims=True)
-    shares = np.exp(logs - np.where(total == -np.inf, 0, total)).transpose(0, 3, 1, 2)[..., None]
-    merged = (out.reshape(batch, parts, groups, rows, -1) * shares).sum(1)
-    return [merged.repeat(parts, 0).ravel(), (total - np.log(parts)).repeat(parts, 3).ravel()]

@@ -4,18 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from parigrad.bounds.bounded import Bounded, Model
+from parigrad.bounds.bounded import Bounded, ErrorModel
 from parigrad.ir.specs import Fused, Spec
-from parigrad.library.attention import bounds as attention
-from parigrad.parity.reference import indexed, products, recurrences
-from parigrad.parity.reference.calls import CALLS, call_results
+from parigrad.parity.reference.calls import call_results
 from parigrad.parity.reference.fused import term_values
 from parigrad.parity.reference.row_chunks import call_in_row_chunks, fused_in_row_chunks
 
-__all__ = ["CALLS", "attention", "expected", "indexed", "products", "recurrences", "term_values_of"]
 
-
-def expected(spec: Spec, inputs: Sequence[np.ndarray], model: Model, on_host: bool = False) -> list[Bounded]:
+def expected(spec: Spec, inputs: Sequence[np.ndarray], model: ErrorModel, on_host: bool = False) -> list[Bounded]:
     """Inputs and outputs are flat."""
     with np.errstate(all="ignore"):
         if isinstance(spec, Fused):
@@ -26,7 +22,7 @@ def expected(spec: Spec, inputs: Sequence[np.ndarray], model: Model, on_host: bo
         return fused_in_row_chunks(spec.epilogue, inputs[len(spec.operands) :], model, results[0])
 
 
-def term_values_of(spec: Spec, inputs: Sequence[np.ndarray], model: Model) -> Iterator[Bounded]:
+def term_values_of(spec: Spec, inputs: Sequence[np.ndarray], model: ErrorModel) -> Iterator[Bounded]:
     """Of a fused kernel, or of a matmul's epilogue."""
     with np.errstate(all="ignore"):
         if isinstance(spec, Fused):

@@ -1,59 +1,56 @@
-"""The table of references for kernels that have a template or a library call of their own."""
+"""Evaluates a call of an implementation: by its op's bounds.py, or else by the op's meaning and a fixed tolerance."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from parigrad.bounds.bounded import Bounded, Model, in_float64, loaded, rounded
-from parigrad.bounds.elementwise import apply
-from parigrad.core.dtypes import is_float
-from parigrad.graph.op import OPS
+from parigrad.bounds.bounded import Bounded, ErrorModel, loaded, rounded, undecided_unless_finite, underflow, unit
+from parigrad.core.devices import CPU
+from parigrad.core.dtypes import DType, is_float, widened
+from parigrad.core.errors import ArgumentError
+from parigrad.graph.closed import ClosedGraph
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import LOWERED_OPS, OPS
 from parigrad.ir.specs import Call
+from parigrad.ops.sources import placeholder
 from parigrad.parity.reference.fused import strided
+from parigrad.parity.reference.graphs import Interpreter
+from parigrad.parity.reference.noise import finite_peak
+from parigrad.parity.reference.registered import find_reference, host_results
 
-Reference = Callable[..., Sequence[Bounded]]
-
-# `reference(call, model, *operands)` gives the results. Operands have their shapes, and results any with that order.
-CALLS: dict[str, Reference] = {}
-# The op that each internal kernel is a part of.
-PUBLIC_NAMES: dict[str, str] = {}
-_HOST_UNITS = 8
-
-
-def reference_of(*names: str, part_of: str | None = None) -> Callable[[Reference], Reference]:
-    def register(reference: Reference) -> Reference:
-        CALLS.update(dict.fromkeys(names, reference))
-        PUBLIC_NAMES.update({name: part_of or name for name in names})
-        return reference
-
-    return register
+# An op with no bounds.py may err by so many roundings of its result's largest element: in float32 or wider, where it
+# is taken to work, and in a low-precision dtype, to which it may round what it multiplies.
+_WIDE_UNITS, _LOW_PRECISION_UNITS = 64, 4
 
 
-def public_name(call: Call) -> str:
-    return f"cum{call.attr('how')}" if call.op == "running" else PUBLIC_NAMES.get(call.op, call.op)
-
-
-def by_registry(op: str, call: Call, operands: Sequence[Bounded]) -> list[np.ndarray]:
-    reference = OPS[op].reference
-    assert reference is not None
-    results = reference(*(x.value for x in operands), **dict(call.attrs))
-    return [np.asarray(x) for x in (results if isinstance(results, tuple) else [results])]
-
-
-def host_results(call: Call, model: Model, *operands: Bounded) -> list[Bounded]:
-    """A host step is the op's own reference, so this checks only the way there and back."""
-    if OPS[call.op].kind == "elementwise" and not model.has_bounds:
-        return [apply(call.op, operands, call.results[0].dtype, model, call.operands[-1].dtype, call.attr("word"))]
-    values = np.asarray(OPS[call.op].on_host(*(x.value for x in operands), **dict(call.attrs)))
-    dtype = call.results[0].dtype
-    if not is_float(dtype):
-        return [Bounded(values.astype(dtype))]
-    return [rounded(Bounded(in_float64(values).astype(float)), dtype, model, _HOST_UNITS)]
-
-
-def call_results(call: Call, inputs: Sequence[np.ndarray], model: Model, on_host: bool) -> list[Bounded]:
+def call_results(call: Call, inputs: Sequence[np.ndarray], model: ErrorModel, on_host: bool) -> list[Bounded]:
     """Flat, and before any epilogue."""
     if on_host:
         model = model._replace(flushes=False)
     operands = [loaded(strided(flat, x.layout), model) for flat, x in zip(inputs, call.operands, strict=False)]
-    return [x.moved(np.ravel) for x in (host_results if on_host else CALLS[call.op])(call, model, *operands)]
+    reference = find_reference(call.op)
+    evaluate = host_results if on_host else _by_meaning if reference is None else reference.evaluate
+    return [x.moved(np.ravel) for x in evaluate(call, model, *operands)]
+
+
+def _by_meaning(call: Call, model: ErrorModel, *operands: Bounded) -> list[Bounded]:
+    op = OPS.get(call.op) or LOWERED_OPS.get(call.op)
+    if op is None or (op.reference is None and op.decomposition is None):
+        raise ArgumentError(
+            f"check: nothing says what the kernel of {call.op} should give. Give the op a reference or a "
+            "decomposition, or register its bounds with reference_of."
+        )
+    inputs = [placeholder(ArrayType(x.shape, x.dtype), CPU) for x in call.operands]
+    graph = ClosedGraph(inputs, op.all(*inputs, **{name: x for name, x in call.attrs if name != "in_place"}))
+    interpreter = Interpreter(model._replace(mode="precise") if model.has_bounds else model)
+    values = interpreter.run(graph, [x.value for x in operands])
+    return [_with_tolerance(x, result.dtype, model) for x, result in zip(values, call.results, strict=True)]
+
+
+def _with_tolerance(values: np.ndarray, dtype: DType, model: ErrorModel) -> Bounded:
+    if not (model.has_bounds and is_float(dtype)):
+        return Bounded(values)
+    wide = widened(dtype)
+    share = _WIDE_UNITS * unit(wide) + (0 if wide is dtype else _LOW_PRECISION_UNITS * unit(dtype))
+    radius = np.full(values.shape, finite_peak(values) * share + _WIDE_UNITS * underflow(wide, model))
+    return rounded(undecided_unless_finite(Bounded(values, radius), model), dtype, model)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from parigrad.bounds.bounded import Bounded, Model, joined, loaded
+from parigrad.bounds.bounded import Bounded, ErrorModel, joined, loaded
 from parigrad.bounds.elementwise import apply
 from parigrad.bounds.sums import reduced
 from parigrad.core.dtypes import unsigned_like
@@ -61,7 +61,7 @@ def grouped(spec: Fused, term: Term, flat: np.ndarray) -> np.ndarray:
     return np.pad(flat, (0, -rows % term.attr * length)).reshape(-1, term.attr, length)
 
 
-def leaf(term: Term, inputs: Sequence[np.ndarray], model: Model) -> Bounded:
+def leaf(term: Term, inputs: Sequence[np.ndarray], model: ErrorModel) -> Bounded:
     if term.op == "constant":
         return loaded(np.frombuffer(term.attr, term.dtype), model)
     if term.op == "iota":
@@ -69,14 +69,14 @@ def leaf(term: Term, inputs: Sequence[np.ndarray], model: Model) -> Bounded:
     return loaded(inputs[term.attr], model)
 
 
-def _depth_in_row(spec: Fused, length: int, model: Model) -> int:
+def _depth_in_row(spec: Fused, length: int, model: ErrorModel) -> int:
     """The most additions that a term meets. A GPU's threads add a few each, and then join their totals in a tree."""
     if model.gpu is None or spec.is_ordered:
         return min(length, ceil_div(length, _MIN_LANES) + _SHORT_ROW)
     return min(length, max(UNROLLED_TRIPS, ceil_div(length, model.gpu.max_threads)) + length.bit_length())
 
 
-def computed(spec: Fused, term: Term, operands: list[Bounded], model: Model) -> Bounded:
+def computed(spec: Fused, term: Term, operands: list[Bounded], model: ErrorModel) -> Bounded:
     if term.op in MOVES:
         index = operands[-1]
         result = joined(operands[:1] if term.op == "take" else operands, mover(spec, term, index.value))
@@ -106,7 +106,7 @@ def walk(spec: Fused, value_of: Callable[[int, Term, list[Bounded]], Bounded]) -
 
 
 def term_values(
-    spec: Fused, inputs: Sequence[np.ndarray], model: Model, product: Bounded | None = None
+    spec: Fused, inputs: Sequence[np.ndarray], model: ErrorModel, product: Bounded | None = None
 ) -> Iterator[Bounded]:
     def value_of(_: int, term: Term, operands: list[Bounded]) -> Bounded:
         if term.op == "product":
@@ -118,7 +118,7 @@ def term_values(
 
 
 def fused_outputs(
-    spec: Fused, inputs: Sequence[np.ndarray], model: Model, product: Bounded | None = None
+    spec: Fused, inputs: Sequence[np.ndarray], model: ErrorModel, product: Bounded | None = None
 ) -> list[Bounded]:
     values = {n: x for n, x in enumerate(term_values(spec, inputs, model, product)) if n in spec.outputs}
     return [spread(values[number], spec.terms[number].size) for number in spec.outputs]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from parigrad.bounds import pieces
-from parigrad.bounds.bounded import Bounded, Model, rounded, unit
+from parigrad.bounds.bounded import Bounded, ErrorModel, rounded, unit
 from parigrad.bounds.elementwise import apply
 from parigrad.bounds.sums import UFUNCS, reduced
 from parigrad.core.dtypes import DType, bool_, complex128, float64, is_complex, is_float, part_dtype, widened
@@ -16,7 +16,6 @@ from parigrad.graph.node import ArrayType, on_behalf_of
 from parigrad.graph.op import OPS, Node
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Call, Strided
-from parigrad.library.attention.op import ATTENTION, ATTENTION_BACKWARD
 from parigrad.library.loop.lowering import REPEAT, STORE_ROW, Repeated
 from parigrad.library.loop.op import LOOP, Body
 from parigrad.library.lowered import HOST, PARTIAL_COLUMN_SUM, REDUCE, VIEW
@@ -26,14 +25,14 @@ from parigrad.ops.indexing import CHECK_INDEX, TAKE
 from parigrad.ops.layers import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_BOTH_WAYS
 from parigrad.ops.reductions import identity
 from parigrad.ops.sources import CONSTANT, IOTA, RESULT, constant_value, placeholder
-from parigrad.parity.reference.calls import CALLS, call_results, host_results
 from parigrad.parity.reference.fused import strided
 from parigrad.parity.reference.noise import Noise, finite_peak
+from parigrad.parity.reference.registered import find_reference, host_results
 
 Arrays = list[np.ndarray]
 
 _BY_ROWS = CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_BOTH_WAYS  # Often the largest arrays by far.
-_PIECES_IN_A_ROW_TILE = 8
+_PIECES_IN_A_CHUNK = 8
 _DECOMPOSITION_UNITS = 64  # How far the constants and polynomials of a decomposition may take it from its reference,
 _REFERENCE_ERROR = 1e-14  # which may itself cancel, as 1 + tanh does.
 _LARGEST_TERM = 64  # That a small result is taken to come from. A larger one may be a mask's filler.
@@ -76,7 +75,7 @@ class Interpreter:
     """`prepare` gives the graph to run for a loop's body. With `noise`, results err as a right plan's might."""
 
     def __init__(
-        self, model: Model, prepare: Callable[[Node], ClosedGraph] | None = None, noise: Noise | None = None
+        self, model: ErrorModel, prepare: Callable[[Node], ClosedGraph] | None = None, noise: Noise | None = None
     ) -> None:
         self.has_bad_index = self.has_bad_index_in_loop = False
         self._model, self._prepare, self._noise, self._loops = model, prepare, noise, 0
@@ -161,18 +160,17 @@ class Interpreter:
             return [x.value for x in host_results(call, model, *map(Bounded, operands))]
         if op.kind == "elementwise" and op.decomposition is None:
             return [self._elementwise(node, operands)]
-        is_kernel = op.name in CALLS and op.name not in OPS
-        # Attention's own reference would hold all of the scores at once.
-        if (op in (ATTENTION, ATTENTION_BACKWARD) and all(x.size for x in operands)) or is_kernel:
+        if (reference := find_reference(op.name)) is not None and (
+            op.name not in OPS or (reference.replaces_op_reference and all(x.size for x in operands))
+        ):
             call = self._call(node, op.name, tuple(attrs.items()))
-            return [x.value for x in call_results(call, [x.ravel() for x in operands], model, on_host=False)]
+            return [x.value for x in reference.evaluate(call, model, *map(Bounded, operands))]
         if op in _BY_ROWS and len(operands[0]):
-            step = max(1, _PIECES_IN_A_ROW_TILE * pieces.ELEMENTS // operands[0][0].size)
-            row_tiles = [
-                self._composite(node, [x[row_tile] for x in operands])
-                for row_tile in pieces.pieces_of(len(operands[0]), step)
+            step = max(1, _PIECES_IN_A_CHUNK * pieces.ELEMENTS // operands[0][0].size)
+            chunks = [
+                self._composite(node, [x[rows] for x in operands]) for rows in pieces.pieces_of(len(operands[0]), step)
             ]
-            return [np.concatenate(parts) for parts in zip(*row_tiles, strict=True)]
+            return [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
         return self._composite(node, operands)
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Evaluates a large kernel a row chunk of rows at a time. Whole, GPT-2's loss alone takes over 90 GB in float64."""
+"""Evaluates a large kernel a chunk of rows at a time. Whole, GPT-2's loss alone takes over 90 GB in float64."""
 
 import math
 from collections.abc import Sequence
@@ -6,24 +6,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from parigrad.bounds import pieces
-from parigrad.bounds.bounded import Bounded, Model, loaded
+from parigrad.bounds.bounded import Bounded, ErrorModel, loaded
 from parigrad.bounds.pieces import end_to_end, in_threads, pieces_of
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import REDUCTIONS, Call, Fused, Term
 from parigrad.parity.reference.calls import call_results
 from parigrad.parity.reference.fused import LEAVES, computed, fused_outputs, leaf, spread, walk
+from parigrad.parity.reference.registered import find_reference
 
 _SHARED_BELOW = 1 / 8  # Of the largest term. One so small, if made of no larger one, is computed once and whole.
 _PIECES_IN_A_PRODUCT = 32  # BLAS wants more rows at once, and has threads of its own.
 
 
-def call_in_row_chunks(call: Call, inputs: Sequence[np.ndarray], model: Model, on_host: bool) -> list[Bounded]:
-    """As `call_results`.
-
-    A row chunk of a matmul is no smaller than the right operand, which each row chunk widens anew.
-    """
-    if call.op != "matmul" or call.largest <= pieces.ELEMENTS or any(len(x.shape) != 2 for x in call.operands[:2]):
+def call_in_row_chunks(call: Call, inputs: Sequence[np.ndarray], model: ErrorModel, on_host: bool) -> list[Bounded]:
+    """As `call_results`. A matmul's chunk is no smaller than the right operand, which each chunk widens anew."""
+    by_rows = (reference := find_reference(call.op)) is not None and reference.by_rows
+    if not by_rows or call.largest <= pieces.ELEMENTS or any(len(x.shape) != 2 for x in call.operands[:2]):
         return call_results(call, inputs, model, on_host)
     (left, *others), (result,) = call.operands, call.results
     rows, depth, width = *left.shape, others[0].shape[1]
@@ -71,7 +70,7 @@ def _independent_rows(spec: Fused, shared: set[int]) -> int:
 
 class _RowChunks:
     def __init__(
-        self, spec: Fused, inputs: Sequence[np.ndarray], model: Model, product: Bounded | None, rows: int
+        self, spec: Fused, inputs: Sequence[np.ndarray], model: ErrorModel, product: Bounded | None, rows: int
     ) -> None:
         self._spec, self._inputs, self._model, self._product, self._rows = spec, inputs, model, product, rows
         self._shared: dict[int, Bounded] = {}
@@ -87,12 +86,12 @@ class _RowChunks:
     def _part(self, x: Bounded, row_chunk: slice) -> Bounded:
         return x if x.value.size == 1 else x.moved(lambda flat: flat[self._elements(flat.size, row_chunk)])
 
-    def _narrowed(self, row_chunk: slice) -> Fused:
+    def _restricted(self, row_chunk: slice) -> Fused:
         """The kernel as if it had these rows alone. A view of a shared term still reads all of that."""
         count, space = row_chunk.stop - row_chunk.start, self._spec.space
         space = space and space._replace(outer=space.outer * count // self._rows)
 
-        def narrowed(number: int, term: Term) -> Term:
+        def restricted(number: int, term: Term) -> Term:
             if space and term.op == "partial_column_sum":
                 return term._replace(size=ceil_div(space.outer, term.attr) * space.length)
             if term.op == "view" and number not in self._shared:
@@ -102,7 +101,7 @@ class _RowChunks:
                 term = term._replace(attr=Layout(shape, strides, term.attr.offset).sliced(0, start, count * each, 1))
             return term._replace(size=term.size * count // self._rows)
 
-        return self._spec._replace(terms=tuple(narrowed(*pair) for pair in enumerate(self._spec.terms)), space=space)
+        return self._spec._replace(terms=tuple(restricted(*pair) for pair in enumerate(self._spec.terms)), space=space)
 
     def _leaf(self, number: int, term: Term, row_chunk: slice) -> Bounded:
         place = self._elements(self._spec.terms[number].size, row_chunk)
@@ -116,7 +115,7 @@ class _RowChunks:
         return leaf(term, self._inputs, self._model)
 
     def evaluate(self, row_chunk: slice) -> list[Bounded]:
-        spec, shared = self._narrowed(row_chunk), self._shared
+        spec, shared = self._restricted(row_chunk), self._shared
 
         def value_of(number: int, term: Term, operands: list[Bounded]) -> Bounded:
             if number in shared:
@@ -142,7 +141,7 @@ class _RowChunks:
 
 
 def fused_in_row_chunks(
-    spec: Fused, inputs: Sequence[np.ndarray], model: Model, product: Bounded | None = None
+    spec: Fused, inputs: Sequence[np.ndarray], model: ErrorModel, product: Bounded | None = None
 ) -> list[Bounded]:
     """As `fused_outputs`, which takes a kernel that is small or whose rows read each other."""
     if spec.largest <= pieces.ELEMENTS or (rows := _independent_rows(spec, _shared_terms(spec))) == 1:

@@ -1,0 +1,29 @@
+"""References for our convolution and for cuDNN's, with their error bounds."""
+
+import functools
+
+from parigrad.bounds.bounded import Bounded, ErrorModel, undecided_unless_finite
+from parigrad.bounds.references import reference_of
+from parigrad.bounds.sums import product, tensor_core_depth
+from parigrad.core.dtypes import HALF_FLOATS
+from parigrad.ir.specs import Call
+from parigrad.library.convolution.vendor import library_products
+
+
+@reference_of("patch_matmul", part_of="convolution")
+def _patches(call: Call, model: ErrorModel, a: Bounded, b: Bounded) -> list[Bounded]:
+    *batch, _, depth = a.value.shape
+    on_tensor_cores = model.gpu is not None and model.gpu.has_tensor_cores and call.operands[0].dtype in HALF_FLOATS
+    b = b.moved(lambda x: x.reshape(*batch, depth, -1))
+    return [product(a, b, call.results[0].dtype, model, tensor_core_depth(depth) if on_tensor_cores else depth)]
+
+
+@reference_of("library_convolution", part_of="convolution")
+def _library_convolution(call: Call, model: ErrorModel, x: Bounded, other: Bounded) -> list[Bounded]:
+    # Each result takes one product for each element of a row of the weights, or of a channel of the cotangent.
+    depth = other.value.size // other.value.shape[1 if call.attr("for_weights") else 0]
+    depth = tensor_core_depth(depth) if call.attr("narrow") else depth
+    total = product(
+        x, other, call.results[0].dtype, model, depth, functools.partial(library_products, **dict(call.attrs))
+    )
+    return [undecided_unless_finite(total, model)]  # An engine may skip the padding, or multiply it by an infinity.

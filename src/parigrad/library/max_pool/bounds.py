@@ -1,0 +1,22 @@
+"""References for max pooling and its derivative, with their error bounds."""
+
+import numpy as np
+
+from parigrad.bounds.bounded import Bounded, ErrorModel
+from parigrad.bounds.references import by_op_reference, reference_of
+from parigrad.bounds.sums import added_up
+from parigrad.ir.specs import Call
+from parigrad.library.max_pool.op import MAX_POOL, UNPOOL
+
+
+@reference_of("pool_planes", part_of="max_pool")
+def _pool(call: Call, model: ErrorModel, x: Bounded) -> list[Bounded]:
+    return [*map(Bounded, by_op_reference(MAX_POOL, call, [x]))]
+
+
+@reference_of("unpool_planes", part_of="unpool")
+def _unpool(call: Call, model: ErrorModel, x: Bounded, winners: Bounded) -> list[Bounded]:
+    def add(values: np.ndarray) -> np.ndarray:
+        return by_op_reference(UNPOOL, call, [Bounded(values), winners])[0]
+
+    return [added_up(add, x, call.results[0].dtype, model)]
