@@ -11,11 +11,14 @@ from devices import DEVICES, require
 
 import parigrad as pg
 from parigrad.compiler import pipeline, verifier
+from parigrad.ir.verifier import verify_kernel
+from parigrad.library import impl
 from parigrad.tracing.trace import Trace
 
 _cache = tempfile.TemporaryDirectory(prefix="parigrad-tests-")
 os.environ.setdefault("PARIGRAD_CACHE_DIR", _cache.name)
 pipeline.run_pass = verifier.run_verified
+impl.verify_kernel = verify_kernel
 
 
 @pytest.fixture(params=DEVICES)

@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import pytest
 from simulated_gpu import backend
-from simulated_gpu.machine import Harm
-from simulated_gpu.races import Races
 
 import parigrad as pg
 import parigrad.nn.functional as F
+from parigrad.ir.interpreter.machine import UnsafeKernelError
+from parigrad.ir.interpreter.races import Races
 from parigrad.library.selective_scan import gpu as state_space
 from parigrad.runtime import plan_cache
 
@@ -42,7 +42,7 @@ def test_the_selective_scan_has_no_race(fresh_simulated_gpu):
 def test_a_missing_barrier_is_a_race(dropped, fresh_simulated_gpu, monkeypatch):
     barrier, numbers = state_space.barrier, itertools.count()
     monkeypatch.setattr(state_space, "barrier", lambda builder: next(numbers) % 3 == dropped or barrier(builder))
-    with pytest.raises(Harm, match="a race"):
+    with pytest.raises(UnsafeKernelError, match="a race"):
         scan_over_three_chunks()
 
 

@@ -133,7 +133,7 @@ def test_a_fault_deep_in_a_training_step_is_found_in_its_state(dtype, on_cpu):
     pg.eval(model, x)
     with FAULTS["columns are summed as rows"].planted():
         fault = pg.check(step, x).first_fault
-    assert fault.kind == "miscompiled" and "The pass 'bands' changes updated state" in fault.detail
+    assert fault.kind == "miscompiled" and "The pass 'column_sums' changes updated state" in fault.detail
 
 
 @pytest.mark.parametrize("fill", [-1e12, float(np.finfo(np.float32).min), -np.inf])

@@ -12,11 +12,11 @@ from planted_faults.planting import Watch, miscompiling
 from planted_faults.programs import PROGRAMS
 from planted_faults.trials import check, trials, verdict
 from simulated_gpu.backend import ARCHITECTURE, GPU, simulated_cuda
-from simulated_gpu.machine import Harm
 
 import parigrad as pg
 from parigrad.backends.cuda import target
 from parigrad.backends.cuda.printer import print_kernel
+from parigrad.ir.interpreter.machine import UnsafeKernelError
 from parigrad.runtime import plan_cache
 
 MIN_SHARE = 0.95
@@ -82,7 +82,7 @@ def test_faults_for_a_real_gpu_compile_and_do_no_harm(kind, monkeypatch):
     from parigrad.backends.cuda import compiler
 
     for use in ("on_read", "on_write"):  # A planted race only spoils values, as it is meant to.
-        monkeypatch.setattr(f"simulated_gpu.races.Races.{use}", lambda *arguments: False)
+        monkeypatch.setattr(f"parigrad.ir.interpreter.races.Races.{use}", lambda *arguments: False)
     with simulated_cuda():
         for trial in itertools.islice(trials(kind, "cuda", PROGRAMS if FULL else PROGRAMS[2:4]), 3 if FULL else 1):
             assert trial.kernel.shared_memory_bytes <= GPU.shared_bytes
@@ -96,6 +96,6 @@ def test_the_simulated_gpu_notices_an_access_out_of_bounds():
         return dataclasses.replace(kernel := build(spec, gpu), programs=kernel.programs + 1)
 
     build = target.build_kernel
-    with simulated_cuda(), pytest.MonkeyPatch.context() as patch, pytest.raises(Harm, match="are used in"):
+    with simulated_cuda(), pytest.MonkeyPatch.context() as patch, pytest.raises(UnsafeKernelError, match="are used in"):
         patch.setattr(target, "build_kernel", one_task_too_many)
         pg.check(lambda x: x.sum(-1), pg.asarray([[1.0] * 1024] * 64))

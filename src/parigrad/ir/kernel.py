@@ -3,17 +3,7 @@
 A kernel runs `programs` times, independently. On a GPU a program is a block of `threads` threads. Values are bool, an
 integer, float32 or float64, in one or more lanes; low-precision floats are their bits. The builder shares equal pure
 values and places each in the outermost block that it can, so printers need no optimiser.
-
-Pure ops: const, add, sub, mul, div, rem, neg, abs, sqrt, floor, rint, fma, and, or, xor, shl, shr, lt, le, eq, ne,
-select, convert, bitcast, pack (scalars to a vector), shuffle, program_id, thread, and, where the builder says that they
-are native, narrow and widen. Signed arithmetic must not overflow, a float must fit the integer that it is converted to,
-a shift must be less than the width, and integer division truncates.
-With AVX2, dot_bytes sums the products of two vectors of 32 bytes in fours; neither of its sums of two may pass int16,
-and the second vector is signed and holds no -128. There, dot_pairs sums products in twos, of bytes in int16 (the first
-vector is unsigned) or of int16 in int32, on 64 bytes too with AVX-512, and bitcast may change the size of the lanes.
-Other ops: load, gather, store, prefetch, declare, get, set, loop, if. GPU only: barrier, warp shuffle (with another
-thread of the warp), ballot, count_bits, increment (of a uint32 in scratch, atomically), larger (a maximum that may
-drop a NaN), fast_math_exp2, fast_math_reciprocal, fast_math_sqrt, and the ops of `gpu.tiles` and `gpu.warpgroups`.
+`instructions.py` lists the ops.
 """
 
 from __future__ import annotations
@@ -37,9 +27,9 @@ class Memory:
     """An argument of the kernel, or with `is_shared` set, memory of one program (shared memory on a GPU)."""
 
     dtype: DType
-    position: int  # The argument's number, or the byte offset in scratch.
+    position: int  # The argument's number, or the byte offset in shared memory.
     is_shared: bool = False
-    nbytes: int = 0  # Of scratch.
+    nbytes: int = 0  # Of shared memory.
 
     @property
     def storage(self) -> DType:
@@ -154,9 +144,8 @@ class Kernel:
     programs: int
     threads: int
     shared_memory_bytes: int
-    min_blocks_per_sm: int = (
-        0  # If known, the blocks that should share a GPU's multiprocessor, which limits their registers.
-    )
+    # If known, the blocks that should share a GPU's multiprocessor, which limits their registers.
+    min_blocks_per_sm: int = 0
     streamed: tuple[Memory, ...] = ()  # Arguments that are read once, which a cache should drop before others.
 
 

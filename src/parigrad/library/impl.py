@@ -40,6 +40,8 @@ class Impl(NamedTuple):
 
 
 _IMPLS: dict[tuple[str, Family], list[Impl]] = {}
+# The tests put `ir.verifier.verify_kernel` here.
+verify_kernel: Callable[[Kernel, bool], None] | None = None
 
 
 def define_impl(op: Op | str, family: Family, build: Callable[[Call, Any], Kernel] | None, **facts: Any) -> Impl:
@@ -78,6 +80,13 @@ def choose_impl(node: Node, target: Target, with_epilogue: bool = False) -> Impl
 
 def build_kernel(spec: Spec, target: Target) -> Kernel:
     """The IR of a fused kernel, or of a call that is not a vendor's."""
+    kernel = _built(spec, target)
+    if verify_kernel is not None:
+        verify_kernel(kernel, target.gpu is not None)
+    return kernel
+
+
+def _built(spec: Spec, target: Target) -> Kernel:
     if isinstance(spec, Fused):
         return _fused_template(target)(spec, target.hardware)
     for impl in impls_of(spec.op, family_of(target)):

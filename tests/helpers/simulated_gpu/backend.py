@@ -13,8 +13,8 @@ from parigrad.backends.cuda import target
 from parigrad.backends.submission_thread import ThreadedBackend
 from parigrad.core.devices import as_device
 from parigrad.core.dtypes import float32, float64, uint8, uint32
+from parigrad.ir.interpreter.machine import KernelInterpreter, truncated
 from parigrad.parity.reference.fused import strided
-from simulated_gpu.machine import Machine, truncated
 
 TARGET = target.make_target("sm_90")
 ARCHITECTURE, GPU = TARGET.architecture, TARGET.gpu
@@ -90,7 +90,7 @@ class SimulatedGpu(ThreadedBackend):
         if spec not in self._launchers:
             self._launchers[spec] = target.build_kernel(spec, TARGET)
         kernel = self._launchers[spec]
-        return lambda arguments: Machine(kernel, arguments).run()
+        return lambda arguments: KernelInterpreter(kernel, arguments).run()
 
     def load(self, plan, steps, replayed):
         launchers = [self._launcher(step.spec) for step in steps]
