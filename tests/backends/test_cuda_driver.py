@@ -213,9 +213,7 @@ def stand_in(request, monkeypatch):
     monkeypatch.setitem(backends._loaded, device, CudaBackend(device))
     monkeypatch.setattr(queues, "_queues", dict(queues._queues))
     # Some graphs outlive the stand-in, and a real driver must not be told to destroy those.
-    monkeypatch.setattr(
-        "parigrad.backends.cuda.graphs._Executable", lambda handle: types.SimpleNamespace(handle=handle)
-    )
+    monkeypatch.setattr("parigrad.backends.cuda.graphs._GraphExec", lambda handle: types.SimpleNamespace(handle=handle))
     with pg.default_device(device):
         yield made
         pg.synchronize(device)

@@ -97,8 +97,8 @@ def test_linear_and_its_gradients_match_float64(rows, width, outputs, format, na
 
 
 @pytest.mark.parametrize("outputs", [48, 53] if FULL else [53])
-def test_many_rows_take_the_weight_slab_by_slab(outputs, natively, monkeypatch):
-    for name in ("_CPU_SLAB", "_GPU_SLAB"):
+def test_many_rows_take_the_weight_tile_by_tile(outputs, natively, monkeypatch):
+    for name in ("_CPU_WEIGHT_TILE", "_GPU_WEIGHT_TILE"):
         monkeypatch.setattr(lowering, name, 16 * 64)
     weight, values = weight_and_values(outputs, 64, "q4_0")
     x, grad = drawn(19, 64), drawn(19, outputs)

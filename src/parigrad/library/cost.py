@@ -18,7 +18,7 @@ class Cost(NamedTuple):
 
     flops: int = 0  # A multiply-add is two. Kernels that only map, reduce or move have none.
     suits_tensor_cores: bool = False  # Whether they are of low-precision floats or tf32, in matrix products.
-    elementwise_ops: int = 0  # Those of a fused kernel or an epilogue, of any kind.
+    elementwise_ops: int = 0  # A fused kernel's terms, each once for each of its elements.
 
 
 class Traffic(NamedTuple):
@@ -47,8 +47,7 @@ def cost_of(spec: Spec) -> Cost:
     if isinstance(spec, Fused):
         return Cost(elementwise_ops=sum(term.size for term in spec.terms))
     library.load("cost")
-    cost = _COSTS[spec.op](spec) if spec.op in _COSTS else Cost()
-    return cost if spec.epilogue is None else cost._replace(elementwise_ops=cost_of(spec.epilogue).elementwise_ops)
+    return _COSTS[spec.op](spec) if spec.op in _COSTS else Cost()
 
 
 def products_cost(call: Call, multiply_adds: int) -> Cost:

@@ -18,7 +18,7 @@ def _descriptor(name: str, address: str, rows: int, k: int, runs_along_k: bool) 
 
 
 def address_in_units(offset: str) -> str:
-    return f"((u32)__cvta_generic_to_shared(shared memory) & 0x3ffff) / {_UNIT} + ({offset}) / {_UNIT}"
+    return f"((u32)__cvta_generic_to_shared(scratch) & 0x3ffff) / {_UNIT} + ({offset}) / {_UNIT}"
 
 
 def instructions(product: WgmmaProduct, kind: str, totals: int) -> str:

@@ -18,7 +18,11 @@ from parigrad.ops.elementwise import WHERE
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT
 from parigrad.ops.views import CONCAT, SLICE
 
-_MARKS = "ordered", "fast_math"  # Attributes that passes leave for later ones, and that no type rule takes.
+_MARKS = (
+    "ordered",
+    "uses_wgmma",
+    "fast_math",
+)  # Attributes that passes leave for later ones, and that no type rule takes.
 
 
 def _types(made: Mapped) -> tuple[ArrayType, ...]:
