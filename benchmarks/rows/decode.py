@@ -109,4 +109,4 @@ def run(device, config, peers, **timing):
 def calls(device, config):
     decoder, prompt = decoder_and_prompt(random_model(config, device))
     decoder.prefill([prompt])
-    yield "a token of a Llama", partial(decoder.next_token, sampling=_SAMPLING)
+    yield "a token of a Llama", partial(decoder.decode_token, sampling=_SAMPLING)

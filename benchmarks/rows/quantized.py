@@ -86,11 +86,11 @@ def _decoders(source, formats, length):
 
 def decode_calls(source=MODEL, formats=FORMATS, tokens=_TOKENS):
     for name, decoder, _ in _decoders(source, formats, tokens):
-        yield f"a token, {name}", partial(decoder.next_token, sampling=Sampling())
+        yield f"a token, {name}", partial(decoder.decode_token, sampling=Sampling())
 
 
 def prefill_calls(source=MODEL, formats=FORMATS, prompt=_PROMPT):
     for name, decoder, ids in _decoders(source, formats, prompt):
         chunk = ids[: decoder.chunk]
         arrays = pg.asarray([chunk], pg.int64, device="cpu"), pg.asarray([decoder.chunk], pg.int32, device="cpu")
-        yield f"a chunk of a prompt, {name}", partial(decoder.read_chunk, *arrays)
+        yield f"a chunk of a prompt, {name}", partial(decoder.prefill_chunk, *arrays)

@@ -150,7 +150,7 @@ def test_a_token_of_a_large_llama_copies_neither_weights_nor_cache():
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
     config = {"model_type": "llama", "vocab_size": 128256, "num_hidden_layers": 2} | sizes
     decoder = Decoder(build(config).to(pg.bfloat16), 1, 2048)
-    plan = plan_for("sm_90", lambda: decoder.next_token(Sampling(0.7)))
+    plan = plan_for("sm_90", lambda: decoder.decode_token(Sampling(0.7)))
     scatters = [step.spec for step in plan.steps if step.ops == ("scatter",)]
     assert [spec.attr("in_place") for spec in scatters] == [True] * 4
     assert plan.arena_bytes < decoder.states[0][0].size * 2  # Less than one layer's keys, or its smallest matrix.
@@ -165,8 +165,8 @@ def test_a_token_of_a_large_llama_copies_neither_weights_nor_cache():
 def test_generation_compiles(kind, dtype):
     decoder = Decoder(build(CONFIGS[kind]).to(dtype), 2, 512)
     tokens, count = pg.asarray([[0] * 128] * 2), pg.asarray([128, 2], pg.int32)
-    assert_compiles(plan_for("sm_90", lambda: decoder.read_chunk(tokens, count)), "sm_90")
-    assert_compiles(plan_for("sm_90", lambda: decoder.next_token(Sampling())), "sm_90")
+    assert_compiles(plan_for("sm_90", lambda: decoder.prefill_chunk(tokens, count)), "sm_90")
+    assert_compiles(plan_for("sm_90", lambda: decoder.decode_token(Sampling())), "sm_90")
 
 
 @pytest.mark.parametrize("format", BLOCK_FORMATS)

@@ -51,7 +51,7 @@ def token(dtype, format=None):
 
     def run():
         with pg.matmul_precision("int8" if format else "highest"):
-            return decoder.next_token(Sampling(0.7))
+            return decoder.decode_token(Sampling(0.7))
 
     return run
 

@@ -62,7 +62,7 @@ class Decoder(Stateful):
         self._position, self._token = zeros(batch, int32, device=device), zeros(batch, int64, device=device)
         self._key = zeros(2, uint32, device=device)
         self._seen = zeros((batch, model.vocabulary), bool, device=device)
-        self._begin, self._prefill_chunk = compile(self.begin), compile(self.read_chunk)
+        self._begin, self._prefill_chunk = compile(self.begin), compile(self.prefill_chunk)
         self._step: tuple[Sampling, Callable[..., Array]] | None = None
         self._precision: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -72,12 +72,12 @@ class Decoder(Stateful):
             for array in (array for state in self.states for array in state):
                 array[...] = 0
 
-    def read_chunk(self, tokens: Array, count: Array) -> None:
+    def prefill_chunk(self, tokens: Array, count: Array) -> None:
         """The logits go unused, so they are never computed."""
         self.model(tokens, KVCache(self.states, self._position, count))
         self._position[...] = self._position + count
 
-    def next_token(self, sampling: Sampling, bias: Array | None = None) -> Array:
+    def decode_token(self, sampling: Sampling, bias: Array | None = None) -> Array:
         logits = self.model(self._token[:, None], KVCache(self.states, self._position))[:, 0]
         key = None
         if sampling.temperature:
@@ -109,7 +109,7 @@ class Decoder(Stateful):
     def step(self, sampling: Sampling, bias: np.ndarray | None = None) -> Array:
         """Submits the work of one token for each row, and does not wait for it."""
         if self._step is None or self._step[0] != sampling:
-            self._step = sampling, compile(partial(self.next_token, sampling))
+            self._step = sampling, compile(partial(self.decode_token, sampling))
         with self._precision():
             return self._step[1]() if bias is None else self._step[1](asarray(bias, device=self.device))
 
