@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import parigrad as pg
 from parigrad.backends import backend_for
-from parigrad.backends.base import Buffer
+from parigrad.backends.allocator import Buffer
 from parigrad.core.devices import CPU
 
 WORK = {

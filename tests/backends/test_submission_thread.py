@@ -9,7 +9,8 @@ import parigrad as pg
 from parigrad.backends import available, backend_for
 from parigrad.backends.commands import CommandList, Loop, StopFlag
 from parigrad.backends.submission_thread import ThreadedBackend
-from parigrad.runtime.queues import lock, queue_of
+from parigrad.runtime.lock import lock
+from parigrad.runtime.queues import queue_of
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from planning import plan_of
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.backends import backend_for
-from parigrad.backends.base import Buffer
+from parigrad.backends.allocator import Buffer
 from parigrad.compiler.passes.simplify import REWRITES, Rewrite
 from parigrad.core.devices import CPU
 from parigrad.graph.samples import edges

@@ -26,9 +26,13 @@ from parigrad.backends.worker import Task
 from parigrad.compiler import pipeline
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import modes
-from parigrad.runtime.queues import Queue, lock
+from parigrad.runtime.lock import lock
+from parigrad.runtime.queues import Queue
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="this system cannot send SIGINT to one process")
+pytestmark = [
+    pytest.mark.skipif(os.name == "nt", reason="this system cannot send SIGINT to one process"),
+    pytest.mark.sampled(1),
+]
 
 HANG_SECONDS = 300
 ENDLESS = 10**12
@@ -167,6 +171,19 @@ def test_a_stopped_step_changes_no_state(backend):
         return optimizer.step_count, [array.tolist() for array in arrays]
 
     assert train(is_interrupted=True) == train(is_interrupted=False)
+
+
+def test_a_trainer_does_not_count_a_stopped_step(backend, rounds):
+    weights = {"w": pg.asarray([1.0])}
+
+    def loss(weights, x):
+        return (weights["w"] * counted(x, rounds)).sum()
+
+    trainer = pg.Trainer(weights, loss, optimizer=pg.optim.SGD(weights, lr=1.0), max_grad_norm=None)
+    with stalled(backend), ctrl_c():
+        trainer.step(pg.asarray([0.0, 0.0])).loss.item()
+    assert (trainer.optimizer.step_count, weights["w"].item()) == (0, 1)
+    assert (trainer.step(pg.asarray([0.0, 0.0])).step, weights["w"].item()) == (1, 1 - 2 * rounds)
 
 
 def test_a_stopped_call_can_be_made_again(backend, rounds):
@@ -343,6 +360,7 @@ for _ in range(25):
     interrupt(script, device, 0.02)
 
 
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("wait", ["pg.eval(y)", "time.sleep(600)"], ids=["in a read", "in a sleep"])
 @pytest.mark.parametrize("work", ["products_lasting(120)[0]", "endless_loop()"], ids=["products", "loop"])
 def test_program_ends_cleanly_with_work_in_flight(work, wait, device):

@@ -16,7 +16,7 @@ from parigrad.backends import available, backend_for
 from parigrad.backends.base import Speed
 from parigrad.backends.worker import Task
 from parigrad.core.devices import CPU
-from parigrad.runtime.queues import lock
+from parigrad.runtime.lock import lock
 
 HANG_SECONDS = 120
 

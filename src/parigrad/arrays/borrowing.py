@@ -6,7 +6,7 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.backends import available, backend_for, is_available
-from parigrad.backends.base import Buffer
+from parigrad.backends.allocator import Buffer
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import int64
 from parigrad.core.errors import DTypeError, SharingError
@@ -18,7 +18,7 @@ from parigrad.ops.sources import data, positions
 from parigrad.runtime import dlpack
 from parigrad.runtime.borrowed import borrow, copied, finish
 from parigrad.runtime.evaluate import evaluate, upload
-from parigrad.runtime.queues import lock
+from parigrad.runtime.lock import lock
 
 _DEVICE_TYPES = {"cpu": dlpack.CPU_TYPE, "cuda": dlpack.CUDA_TYPE, "webgpu": dlpack.WEBGPU_TYPE}
 

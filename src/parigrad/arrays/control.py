@@ -17,7 +17,8 @@ from parigrad.core.modes import using_mode
 from parigrad.core.trees import Stateful, flatten
 from parigrad.graph.op import Node
 from parigrad.runtime.evaluate import evaluate
-from parigrad.runtime.queues import lock, queue_of
+from parigrad.runtime.lock import lock
+from parigrad.runtime.queues import queue_of
 
 
 def devices() -> list[Device]:

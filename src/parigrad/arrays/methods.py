@@ -33,7 +33,7 @@ from parigrad.arrays.array import Array, Indexer
 from parigrad.core.dtypes import as_dtype, is_complex, is_float, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.runtime.evaluate import read
-from parigrad.runtime.queues import saving
+from parigrad.runtime.faults import saving
 
 _OPERANDS = Array, float, int, complex, np.ndarray, np.generic, list, tuple
 

@@ -8,7 +8,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.borrowing import borrowing, from_producer
 from parigrad.backends import available, current_device
-from parigrad.backends.base import Buffer
+from parigrad.backends.allocator import Buffer
 from parigrad.core.blocks import Packed
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import (

@@ -15,7 +15,7 @@ from parigrad.graph.node import ancestors
 from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER
 from parigrad.runtime.evaluate import read
-from parigrad.runtime.queues import lock
+from parigrad.runtime.lock import lock
 
 Show = Callable[[Sequence[np.ndarray]], None]
 

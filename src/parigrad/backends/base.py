@@ -1,63 +1,24 @@
-"""What every back end provides: memory, copies, and runnable segments of a plan."""
+"""What every back end provides beside memory: copies, fences, and runnable segments of a plan."""
 
 from __future__ import annotations
 
-import functools
-import gc
 import itertools
 import math
 import time
-import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from parigrad.backends.allocator import Buffer, CachingAllocator
 from parigrad.backends.commands import CommandList, Segment, StopFlag
 from parigrad.compiler.plan import Plan, Step
-from parigrad.core.devices import Device
-from parigrad.core.errors import OutOfMemoryError
-from parigrad.core.shapes import round_up
 from parigrad.graph.node import ArrayType
 from parigrad.library.target import Target
 
 PATIENCE_SECONDS = 0.1  # A wait wakes this often, so that Ctrl-C gets through on every system.
 MAX_TIMED_STEPS = 64  # In one segment: few enough that the queue of a GPU takes them all before it starts.
-
-
-def format_bytes(count: float) -> str:
-    power = min(5, int(math.log2(count) // 10)) if count >= 1 else 0
-    return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{count:.0f} B"
-
-
-@functools.lru_cache(4096)
-def _size_class(nbytes: int) -> int:
-    """Sizes within an eighth of each other share a class, so that ragged work reuses memory too."""
-    return round_up(max(nbytes, 1), min(1 << 21, max(256, 1 << max(0, nbytes.bit_length() - 4))))
-
-
-class Buffer:
-    """Memory on a device. It goes back to its back end's cache when the last reference does."""
-
-    __slots__ = ("backend", "address", "capacity", "handle", "origin", "__weakref__")
-
-    def __init__(self, backend: Backend | None, address: int, capacity: int, handle: Any) -> None:
-        self.backend = backend  # `None` for memory that is only borrowed, which is never written.
-        self.address, self.capacity, self.handle = address, capacity, handle
-        self.origin: Any = None  # The submission that wrote it, while that may yet report a fault.
-
-    def lent(self) -> Buffer:
-        """The memory, for a job. The buffer itself does not count as shared, and later work may reuse it."""
-        return Buffer(None, self.address, self.capacity, self.handle)
-
-
-class _Allocation(weakref.ref[Buffer]):
-    """Reports a buffer's death with no Python code. A Ctrl-C that landed in a `__del__` would be lost."""
-
-    __slots__ = ("memory",)
-    memory: tuple[int, int, Any]  # Capacity, address and handle.
 
 
 class Fence(Protocol):
@@ -85,16 +46,7 @@ class Speed(NamedTuple):
     launch_seconds: float = 1e-6  # The least that a step of a loop takes.
 
 
-@dataclass
-class Counters:
-    kernels_launched: int = 0
-    kernels_compiled: int = 0
-    host_fallbacks: int = 0
-    live_bytes: int = 0
-    peak_bytes: int = 0
-
-
-class Backend(ABC):
+class Backend(CachingAllocator):
     """Work runs in the order given. The runtime's lock guards every method but `reads_at_once` and `catch_up`."""
 
     target: Target
@@ -105,27 +57,7 @@ class Backend(ABC):
     runs_on_host = False
     retires_in_batches = False  # Asking a fence is costly, and one that is done answers for all before it.
     max_segment_seconds = math.inf  # By estimate. Longer runs of kernels are split into several segments.
-    cache_limit: int  # The most bytes to keep for reuse.
     kernel_bytes = 1 << 16  # Roughly what a loaded kernel holds, for as long as any segment has it.
-
-    def __init__(self, device: Device) -> None:
-        self.device, self.counters = device, Counters()
-        self._allocations: dict[int, _Allocation] = {}
-        self._released: list[_Allocation] = []  # A buffer can die on any thread, and in the middle of `allocate`.
-        self._cached: dict[int, list[tuple[int, Any]]] = {}
-        self._cached_bytes = 0
-        self._arena: Buffer | None = None
-
-    @abstractmethod
-    def reserve(self, nbytes: int) -> tuple[int, Any] | None:
-        """The address of new memory and a handle for `free`, or `None` if the device is full."""
-
-    @abstractmethod
-    def free(self, handle: Any) -> None: ...
-
-    @abstractmethod
-    def total_bytes(self) -> int | None:
-        """`None` where the device does not tell."""
 
     @abstractmethod
     def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
@@ -192,89 +124,8 @@ class Backend(ABC):
     ) -> Fence | None:
         """Gives `None` if the work is done and has no report. `is_urgent` says that the caller has more to do."""
 
-    @abstractmethod
-    def finish_on_host(self) -> None:
-        """Waits for any work that this process's own threads run, or have yet to issue."""
-
     def catch_up(self) -> None:  # noqa: B027 - most have nothing to wait for.
         """Waits for whatever would keep the next replay from its fastest path."""
 
     def wait_for_other_libraries(self) -> None:  # noqa: B027
         """Waits for what they have queued on the device, which may write to memory that is borrowed from them."""
-
-    def allocate(self, nbytes: int) -> Buffer:
-        capacity = _size_class(nbytes)
-        if self._released:
-            self.collect()
-        if spare := self._cached.get(capacity):
-            self._cached_bytes -= capacity
-            address, handle = spare.pop()
-        else:
-            address, handle = self._reserve_or_fail(capacity)
-        return self._hand_out(capacity, address, handle)
-
-    def allocate_if_free(self, nbytes: int) -> Buffer | None:
-        """For use within a launch, since `allocate` may free the arena to make room."""
-        memory = self.reserve(capacity := _size_class(nbytes))
-        return None if memory is None else self._hand_out(capacity, *memory)
-
-    def _hand_out(self, capacity: int, address: int, handle: Any) -> Buffer:
-        self.counters.live_bytes += capacity
-        if self.counters.live_bytes > self.counters.peak_bytes:
-            self.counters.peak_bytes = self.counters.live_bytes
-        buffer = Buffer(self, address, capacity, handle)
-        allocation = _Allocation(buffer, self._released.append)
-        allocation.memory = capacity, address, handle
-        self._allocations[id(allocation)] = allocation
-        return buffer
-
-    def arena(self, nbytes: int) -> Buffer:
-        """Working memory for one plan. Plans take turns, so all share it, and it is live only while one runs."""
-        if self._arena is None or self._arena.capacity < nbytes:
-            self._drop_arena()
-            address, handle = self._reserve_or_fail(capacity := round_up(nbytes + 1, 1 << 20))
-            self._arena = Buffer(None, address, capacity, handle)
-        if self.counters.live_bytes + nbytes > self.counters.peak_bytes:
-            self.counters.peak_bytes = self.counters.live_bytes + nbytes
-        return self._arena
-
-    def collect(self) -> None:
-        while self._released:
-            allocation = self._released.pop()
-            if self._allocations.pop(id(allocation), None) is None:  # Ctrl-C came before it was recorded.
-                continue
-            capacity, address, handle = allocation.memory
-            self.counters.live_bytes -= capacity
-            self._cached.setdefault(capacity, []).append((address, handle))
-            self._cached_bytes += capacity
-        if self._cached_bytes > self.cache_limit:
-            self._empty_cache()
-
-    def _empty_cache(self) -> None:
-        for capacity, spare in self._cached.items():
-            while spare:  # One at a time, since Ctrl-C can end the wait in `free`.
-                self._cached_bytes -= capacity
-                self.free(spare.pop()[1])
-        self._cached, self._cached_bytes = {}, 0
-
-    def _drop_arena(self) -> None:
-        arena, self._arena = self._arena, None
-        if arena is not None:
-            self.free(arena.handle)
-
-    def _reserve_or_fail(self, nbytes: int) -> tuple[int, Any]:
-        if (memory := self.reserve(nbytes)) is None:
-            self.finish_on_host()
-            gc.collect()  # Arrays in dead cycles still hold their buffers.
-            self.collect()
-            self._empty_cache()
-            self._drop_arena()
-            self.finish_on_host()  # Freeing may have had to queue.
-            memory = self.reserve(nbytes)
-        if memory is None:
-            limit = f" of {format_bytes(total)}" if (total := self.total_bytes()) else ""
-            raise OutOfMemoryError(
-                f"out of memory on {self.device}: {format_bytes(nbytes)} more is needed, with "
-                f"{format_bytes(self.counters.live_bytes)}{limit} held by arrays. Use a smaller batch or model."
-            )
-        return memory

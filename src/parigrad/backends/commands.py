@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
-    from parigrad.backends.base import Buffer
+    from parigrad.backends.allocator import Buffer
 
 # Longer work is issued by a thread, so that its caller stays free, and its loops can be stopped.
 LONG_SECONDS = 0.25

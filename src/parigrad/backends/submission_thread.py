@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from parigrad.backends.base import Backend, Buffer, Fence
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend, Fence
 from parigrad.backends.commands import LONG_SECONDS, CommandList, Loop, Segment, StopFlag, unrolled
 from parigrad.backends.worker import Task, Worker
 from parigrad.core.devices import Device

@@ -3,10 +3,9 @@
 import importlib
 
 from parigrad.backends import PROVIDERS, backend_for, current_device, failures, forget_failed_self_tests
-from parigrad.backends.base import format_bytes
 from parigrad.core.devices import Device, as_device
 from parigrad.core.errors import Error
-from parigrad.core.text import printable
+from parigrad.core.text import format_bytes, printable
 
 
 def devices() -> None:

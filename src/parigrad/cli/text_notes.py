@@ -2,8 +2,8 @@
 
 import time
 
-from parigrad.backends.base import format_bytes
 from parigrad.cli.display import Display
+from parigrad.core.text import format_bytes
 from parigrad.data.corpus import Corpus
 from parigrad.data.text import Text
 from parigrad.data.token_file import TokenFile

@@ -1,5 +1,6 @@
-"""Makes users' names and lines safe to show."""
+"""Shows counts, sizes and users' own names in messages."""
 
+import math
 import unicodedata
 
 
@@ -13,3 +14,8 @@ def printable(text: str, keep: str = "") -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def format_bytes(count: float) -> str:
+    power = min(5, int(math.log2(count) // 10)) if count >= 1 else 0
+    return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{count:.0f} B"

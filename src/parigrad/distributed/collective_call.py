@@ -15,7 +15,8 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
-from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend
 from parigrad.backends.cuda.libraries import how_to_install
 from parigrad.backends.worker import Task, Worker
 from parigrad.core.devices import CPU

@@ -16,7 +16,7 @@ from parigrad.core.dtypes import as_dtype
 from parigrad.core.errors import ArgumentError, DTypeError, FileError
 from parigrad.io.files import read_head
 from parigrad.io.safetensors import read_safetensors, write_safetensors
-from parigrad.runtime.queues import saving
+from parigrad.runtime.faults import saving
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 

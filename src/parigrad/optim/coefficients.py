@@ -21,7 +21,7 @@ from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node
 from parigrad.optim.groups import check_setting, is_constant, plain
 from parigrad.optim.progress import Counts, PendingStep, Progress, StepIfFailed
-from parigrad.runtime.queues import running
+from parigrad.runtime.faults import running
 from parigrad.tracing.context import Tracer, context, entered
 from parigrad.tracing.tracked import MISSING
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from parigrad.arrays.array import Array
 from parigrad.core.devices import Device
 from parigrad.core.trees import Stateful
-from parigrad.runtime.queues import Outcome
+from parigrad.runtime.faults import Outcome
 
 
 class Counts(NamedTuple):

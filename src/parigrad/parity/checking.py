@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from parigrad.backends import available, backend_for
-from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend
 from parigrad.compiler.lower import lower
 from parigrad.compiler.plan import Plan, Step, first_fault, kernels_of
 from parigrad.core.dtypes import as_dtype

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend
 from parigrad.backends.commands import CommandList, Segment
 from parigrad.compiler.passes.memory import ALIGNMENT
 from parigrad.compiler.plan import Address, Plan, Region, Step, kernels_of
@@ -15,8 +16,9 @@ from parigrad.core.modes import Source
 from parigrad.core.shapes import round_up
 from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Call, Fused, Spec
+from parigrad.runtime.lock import lock
 from parigrad.runtime.program import run_on_host
-from parigrad.runtime.queues import lock, queue_of
+from parigrad.runtime.queues import queue_of
 
 _WORD = 4  # WebGPU moves whole words.
 _POISON = 0xFF  # NaN in every float dtype, so an element that is never written cannot pass for right.

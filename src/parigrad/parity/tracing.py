@@ -11,7 +11,7 @@ from parigrad.arrays import random
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
 from parigrad.backends import available, backend_for
-from parigrad.backends.base import Buffer
+from parigrad.backends.allocator import Buffer
 from parigrad.compiler.lower import lower
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import is_inexact
@@ -24,7 +24,8 @@ from parigrad.optim.groups import ParameterGroup
 from parigrad.parity.checking import check_plan
 from parigrad.parity.report import Report
 from parigrad.runtime.evaluate import evaluate, read, upload
-from parigrad.runtime.queues import queue_of, running
+from parigrad.runtime.faults import running
+from parigrad.runtime.queues import queue_of
 from parigrad.tracing.to_graph import trace_to_graph
 from parigrad.tracing.traced_graph import TracedGraph
 from parigrad.tracing.tracked import Tracked, attributes_of

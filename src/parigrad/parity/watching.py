@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parigrad.backends.base import Buffer
+from parigrad.backends.allocator import Buffer
 from parigrad.parity.checking import check_plan
 from parigrad.parity.report import Report
 from parigrad.runtime import program

@@ -5,7 +5,8 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 
-from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend
 from parigrad.backends.commands import CommandList
 from parigrad.compiler.plan import Step
 from parigrad.graph.node import ArrayType
@@ -14,8 +15,9 @@ from parigrad.parity.naming import line_of, op_names
 from parigrad.profiling.costs import flops, moved_bytes
 from parigrad.profiling.kernels import KernelProfile, TimedLaunch
 from parigrad.profiling.timing import Listener, timed_commands
+from parigrad.runtime.lock import lock
 from parigrad.runtime.program import Program
-from parigrad.runtime.queues import lock, queue_of
+from parigrad.runtime.queues import queue_of
 
 MAX_KERNELS = 10_000
 MAX_LAUNCHES = 100_000

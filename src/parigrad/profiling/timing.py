@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from parigrad.backends.base import MAX_TIMED_STEPS, Buffer, TimedSegment
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import MAX_TIMED_STEPS, TimedSegment
 from parigrad.backends.commands import CommandList, Segment
 from parigrad.compiler.plan import Step
 from parigrad.runtime.estimates import split_by_time

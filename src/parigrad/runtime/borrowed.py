@@ -3,13 +3,15 @@
 from collections.abc import Callable
 
 from parigrad.backends import backend_for
-from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend
 from parigrad.core.devices import Device
 from parigrad.graph.node import BORROWED_DEPTH, ArrayType, ancestors
 from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER, data
 from parigrad.runtime.evaluate import submit
-from parigrad.runtime.queues import lock, queue_of
+from parigrad.runtime.lock import lock
+from parigrad.runtime.queues import queue_of
 
 _MAX_COPIED_BYTES = 1 << 20  # Up to here a copy costs less than a plan of its own, and the work stays fused.
 

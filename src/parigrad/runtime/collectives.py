@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend
 from parigrad.compiler.plan import Step
 from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Call

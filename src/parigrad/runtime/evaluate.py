@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from parigrad.backends import backend_for
-from parigrad.backends.base import Buffer
+from parigrad.backends.allocator import Buffer
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import as_dtype
@@ -21,11 +21,13 @@ from parigrad.graph.op import Node, results_of
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data
 from parigrad.runtime.extract import Subgraph
+from parigrad.runtime.faults import running
 from parigrad.runtime.lazy_loops import reads_stoppable_work, replaces_its_input
+from parigrad.runtime.lock import lock
 from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.runtime.plan_cache import program_for
 from parigrad.runtime.program import Intent
-from parigrad.runtime.queues import lock, queue_of, running
+from parigrad.runtime.queues import queue_of
 
 _SCALAR_BYTES = 1024  # Its buffer, and what the host holds for it.
 _scalars: LruCache[Hashable, Buffer] = LruCache(256 * _SCALAR_BYTES)

@@ -8,7 +8,8 @@ from parigrad.graph.node import ancestors
 from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER
 from parigrad.runtime.evaluate import submit
-from parigrad.runtime.queues import lock, queue_of
+from parigrad.runtime.lock import lock
+from parigrad.runtime.queues import queue_of
 
 
 def require_valid_indices(roots: Iterable[Node]) -> None:

@@ -11,7 +11,7 @@ from parigrad.graph.op import Node
 from parigrad.library.loop.op import LOOP
 from parigrad.ops.sources import DATA
 from parigrad.runtime.extract import Subgraph
-from parigrad.runtime.queues import Submission
+from parigrad.runtime.faults import Submission
 
 
 def reads_stoppable_work(inputs: Iterable[Node]) -> bool:

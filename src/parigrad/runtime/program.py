@@ -8,7 +8,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend
 from parigrad.backends.commands import LONG_SECONDS, CommandList, Loop, Segment, StopFlag
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.errors import RankError
@@ -18,7 +19,8 @@ from parigrad.graph.op import OPS
 from parigrad.ir.specs import Call
 from parigrad.runtime.collectives import collective_of, run_collective
 from parigrad.runtime.estimates import estimated_seconds, rounds_at_once, split_by_time
-from parigrad.runtime.queues import STATE, Outcome, Submission, queue_of
+from parigrad.runtime.faults import STATE, Outcome, Submission
+from parigrad.runtime.queues import queue_of
 
 # What the caller does next: wait for the results, submit more work on them, or leave them and go on.
 Intent: TypeAlias = Literal["wait", "chain", "leave"]

@@ -1,132 +1,23 @@
-"""The work in flight on each device, the bound on it, the waits for it, and the faults that it reports."""
+"""The work in flight on each device, the bound on it, and the waits for it."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import os
-import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
 
-from parigrad.backends.base import Backend, Buffer, Fence
-from parigrad.backends.commands import LONG_SECONDS, StopFlag
-from parigrad.compiler.plan import BoundsCheck, first_fault
-from parigrad.core.errors import DeviceError, Error, IndexingError, OutOfMemoryError, StateError
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend
+from parigrad.backends.commands import LONG_SECONDS
+from parigrad.compiler.plan import first_fault
+from parigrad.core.errors import DeviceError, Error, IndexingError, OutOfMemoryError
 from parigrad.core.interrupts import Uninterrupted
-from parigrad.runtime.lost_writes import check_lost_writes
+from parigrad.runtime.faults import STATE, Submission, running
+from parigrad.runtime.lock import lock
 
-_STOPPED = (
-    "this array has no values: it comes from a call that was interrupted by Ctrl-C in the middle of a loop. "
-    "That call changed no state. Make it again."
-)
 MAX_IN_FLIGHT = 10
 _LIKELY_DONE = -3  # The newest of a full queue that a device which keeps up has finished.
-
-# Guards evaluated nodes, back ends and queues. Threads wait for a device without it wherever they can.
-lock = threading.RLock()
-
-
-class Submission:
-    """One run of a plan. Results inherit the fault of any result that they were computed from."""
-
-    __slots__ = (
-        "fence", "bounds_checks", "sources", "updates_state", "seconds", "stop_flag", "fault", "may_stop", "is_suspect",
-        "outcome",
-    )  # fmt: skip
-
-    def __init__(
-        self,
-        fence: Fence | None,
-        bounds_checks: Sequence[BoundsCheck],
-        sources: list[Submission],
-        updates_state: bool,
-        seconds: float,
-        stop_flag: StopFlag | None = None,
-    ) -> None:
-        self.fence, self.bounds_checks, self.sources, self.updates_state = fence, bounds_checks, sources, updates_state
-        self.seconds = seconds  # How long it is expected to take.
-        self.fault: Error | None = None
-        self.stop_flag, self.may_stop = stop_flag, stop_flag is not None  # The second also if a source may.
-        self.is_suspect: bool = bool(bounds_checks) or self.may_stop  # Its results may turn out to have no values.
-        for source in sources:
-            if source.is_suspect:
-                self.is_suspect, self.may_stop = True, self.may_stop or source.may_stop
-        self.outcome: Outcome | None = None
-
-    @property
-    def is_clean(self) -> bool:
-        return self.fence is None and self.fault is None
-
-
-class Outcome:
-    """Whether a compiled step met an index out of range or was stopped, and so left its arrays as they were."""
-
-    def __init__(self, queue: Queue) -> None:
-        self._queue, self._has_failed = queue, False
-        self._submission: Submission | None = None
-        self.undos: list[Callable[[], None]] = []  # For what the host changed in the meantime.
-
-    @property
-    def is_known(self) -> bool:
-        return self._submission is None
-
-    def has_failed(self) -> bool:
-        """Waits for the step."""
-        if (submission := self._submission) is not None:
-            self._queue.wait(submission)
-        return self._has_failed
-
-    def on_failure(self, undo: Callable[[], None]) -> None:
-        """The caller holds the lock."""
-        if not self.is_known:
-            self.undos.append(undo)
-        elif self._has_failed:
-            undo()
-
-    def watch(self, submission: Submission) -> None:
-        self._submission, submission.outcome = submission, self
-
-    def learn(self, has_failed: bool) -> None:
-        for undo in self.undos if has_failed else ():
-            undo()
-        self._has_failed, self._submission, self.undos = has_failed, None, []
-
-
-class _Running(threading.local):
-    outcome: Outcome | None = None  # Of this thread's latest compiled call with state, if it is a step that can fail.
-    is_saving = False
-
-
-running = _Running()
-
-
-@contextlib.contextmanager
-def saving() -> Iterator[None]:
-    """Within the block, reads leave a step's bad index for a later one to report, so that it cannot cost a file.
-
-    A lost write may be missing from that file, so it is reported once the file is whole.
-    """
-    before, running.is_saving = running.is_saving, True
-    try:
-        yield
-    finally:
-        running.is_saving = before
-    if not before:
-        check_lost_writes()
-
-
-def settle_attributes() -> None:
-    """Waits for the steps that have assigned to modules' attributes, which get their old values back if one fails."""
-    for queue in list(_queues.values()):
-        for submission in list(queue.in_flight):
-            if (outcome := submission.outcome) is not None and outcome.undos:
-                outcome.has_failed()
-
-
-# The origin of state that was updated in place. It reports a fault once, and passes none on.
-STATE = object()
 
 
 class Queue:
@@ -244,11 +135,7 @@ class Queue:
         if stoppable := [submission for submission in list(self.in_flight) if submission.stop_flag is not None]:
             with lock, Uninterrupted():
                 for submission in reversed(stoppable):  # A later step may have assigned over an earlier one.
-                    if submission.stop_flag is not None and submission.stop_flag.set():
-                        submission.fault = StateError(_STOPPED)
-                        if (outcome := submission.outcome) is not None:
-                            outcome.learn(has_failed=True)
-                            submission.outcome = None
+                    submission.stop()
 
     def _retire(self) -> None:
         """In an order that lets it be run again if Ctrl-C lands in it."""
@@ -288,6 +175,14 @@ def queue_of(backend: Backend) -> Queue:
     return _queues.get(backend) or _queues.setdefault(backend, Queue(backend))
 
 
+def settle_attributes() -> None:
+    """Waits for the steps that have assigned to modules' attributes, which get their old values back if one fails."""
+    for queue in list(_queues.values()):
+        for submission in list(queue.in_flight):
+            if (outcome := submission.outcome) is not None and outcome.undos:
+                outcome.has_failed()
+
+
 def stop_loops() -> None:
     """For whoever catches a `KeyboardInterrupt`, on all devices."""
     for queue in list(_queues.values()):
@@ -304,15 +199,3 @@ def _before_exit() -> None:
         except IndexingError as error:
             warnings.warn(f"No result was read after this error: {error}", stacklevel=1)
         backend.before_exit(queue.stop_loops)
-
-
-def _before_fork() -> None:
-    """Leaves the child a whole state."""
-    lock.acquire()
-    with Uninterrupted():
-        for backend in list(_queues):
-            backend.finish_on_host()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from typing import Any
 from parigrad.compiler.plan import Plan
 from parigrad.core.errors import StateError, TraceError
 from parigrad.core.trees import Stateful
-from parigrad.runtime.queues import lock
+from parigrad.runtime.lock import lock
 from parigrad.tracing.arguments import CallArguments
 from parigrad.tracing.calls import finish_call, launch
 from parigrad.tracing.guards import have_types

@@ -5,8 +5,9 @@ from typing import Any
 from parigrad.arrays.array import Array
 from parigrad.core.trees import flatten
 from parigrad.runtime.index_checks import require_valid_indices
+from parigrad.runtime.lock import lock
 from parigrad.runtime.lost_writes import check_lost_writes
-from parigrad.runtime.queues import lock, settle_attributes, stop_loops
+from parigrad.runtime.queues import settle_attributes, stop_loops
 from parigrad.tracing.history import Variant
 from parigrad.tracing.replay import Replay
 

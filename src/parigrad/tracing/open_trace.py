@@ -17,7 +17,7 @@ from parigrad.graph.op import Node
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, TRANSFER, placeholder
 from parigrad.runtime.evaluate import evaluate
-from parigrad.runtime.queues import lock
+from parigrad.runtime.lock import lock
 from parigrad.tracing.context import open_traces
 from parigrad.tracing.trace import Trace
 from parigrad.tracing.traced_graph import TracedGraph

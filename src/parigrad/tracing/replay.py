@@ -10,7 +10,8 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.backends import backend_for
-from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend
 from parigrad.backends.commands import StopFlag
 from parigrad.compiler.plan import Plan
 from parigrad.core.devices import CPU
@@ -26,10 +27,12 @@ from parigrad.ops.sources import DATA, data
 from parigrad.runtime.borrowed import finish
 from parigrad.runtime.evaluate import evaluate
 from parigrad.runtime.extract import Subgraph
+from parigrad.runtime.faults import Outcome, Submission, running
 from parigrad.runtime.index_checks import require_valid_indices
+from parigrad.runtime.lock import lock
 from parigrad.runtime.plan_cache import loaded_bytes, plan_for
 from parigrad.runtime.program import Program
-from parigrad.runtime.queues import Outcome, Submission, lock, queue_of, running
+from parigrad.runtime.queues import queue_of
 from parigrad.tracing.traced_graph import TracedGraph, filled
 from parigrad.tracing.tracked import MISSING, Tracked, assign, attributes_of
 

@@ -13,8 +13,8 @@ from parigrad.core.trees import Stateful, flatten, parts_of
 from parigrad.graph.node import ancestors
 from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER
+from parigrad.runtime.lock import lock
 from parigrad.runtime.lost_writes import check_lost_writes
-from parigrad.runtime.queues import lock
 from parigrad.tracing.arguments import CallArguments, TracedArguments
 from parigrad.tracing.context import entered
 from parigrad.tracing.overlay import FlatTree, LiftedArray, NewArray, Overlay, SymbolicNumber

@@ -18,8 +18,8 @@ from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER, RESULT
 from parigrad.runtime.evaluate import evaluate, upload
 from parigrad.runtime.extract import Subgraph
+from parigrad.runtime.lock import lock
 from parigrad.runtime.plan_cache import plan_for
-from parigrad.runtime.queues import lock
 from parigrad.tracing.overlay import FlatTree, LiftedArray, NewArray, SymbolicNumber
 from parigrad.tracing.trace import Trace
 

@@ -17,9 +17,9 @@ from parigrad.arrays.control import autocast
 from parigrad.arrays.creation import asarray
 from parigrad.arrays.indexing import take
 from parigrad.backends import backend_for
-from parigrad.backends.base import format_bytes
 from parigrad.core.devices import CPU, Device
 from parigrad.core.errors import OutOfMemoryError, StateError
+from parigrad.core.text import format_bytes
 from parigrad.core.trees import Stateful
 from parigrad.data.corpus import Corpus
 from parigrad.distributed import world

@@ -28,7 +28,7 @@ from parigrad.optim.groups import as_groups, is_below, plain
 from parigrad.optim.matching import matched
 from parigrad.optim.saved_settings import as_json_array, from_json_array
 from parigrad.optim.schedules import Schedule
-from parigrad.runtime.queues import Outcome, running, saving
+from parigrad.runtime.faults import Outcome, running, saving
 from parigrad.tracing.state.values import is_foreign_array
 from parigrad.training.metrics import Metrics
 from parigrad.training.micro_step import Sums, check_optimizer, micro_step, under

@@ -16,7 +16,7 @@ from parigrad.core.devices import Device
 from parigrad.core.errors import DTypeError, TraceError
 from parigrad.core.modes import modes
 from parigrad.core.trees import Stateful, unflatten
-from parigrad.runtime.queues import lock
+from parigrad.runtime.lock import lock
 from parigrad.tracing.arguments import CallArguments, TracedArguments, call_of, pass_on_writes
 from parigrad.tracing.cache_miss import NeedsOriginals, trace_and_run
 from parigrad.tracing.calls import run_first_match

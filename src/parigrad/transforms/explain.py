@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from parigrad.backends import backend_for
-from parigrad.backends.base import format_bytes
 from parigrad.compiler.plan import Step
+from parigrad.core.text import format_bytes
 from parigrad.ir.specs import Call, Spec
 from parigrad.tracing.arguments import call_of
 from parigrad.tracing.history import CallHistory

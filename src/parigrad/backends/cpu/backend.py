@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite.binding import llvm_version_info
 
-from parigrad.backends.base import Backend, Buffer, Fence, Speed, TimedSegment
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend, Fence, Speed, TimedSegment
 from parigrad.backends.commands import CommandList, Segment, StopFlag
 from parigrad.backends.cpu import clock
 from parigrad.backends.cpu.jit import Jit, Library, keep_forever

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from parigrad.backends.base import Buffer
+from parigrad.backends.allocator import Buffer
 from parigrad.backends.commands import Segment
 from parigrad.compiler.plan import Address, Plan, Region, Step
 

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from cuda.bindings import driver
 
-from parigrad.backends.base import Buffer, Fence, Speed, TimedSegment
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Fence, Speed, TimedSegment
 from parigrad.backends.commands import Segment
 from parigrad.backends.cuda import compiler, libraries
 from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Matmul

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from parigrad.backends.base import Buffer
+from parigrad.backends.allocator import Buffer
 from parigrad.backends.cuda import libraries
 from parigrad.core.cache import LruCache
 from parigrad.core.dtypes import bfloat16, float16, float32

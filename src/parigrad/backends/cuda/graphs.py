@@ -9,7 +9,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend
 from parigrad.backends.cuda.context import Context, checked
 from parigrad.backends.cuda.dependencies import dependencies
 from parigrad.backends.cuda.segments import Launcher, Launches

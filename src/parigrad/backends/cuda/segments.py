@@ -6,7 +6,8 @@ from typing import Protocol
 
 from cuda.bindings import driver
 
-from parigrad.backends.base import Backend, Buffer
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend
 from parigrad.backends.cuda.context import Context, checked
 from parigrad.backends.cuda.target import CudaSource
 from parigrad.backends.kernel_cache import LoadedKernel

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from cuda.bindings import driver
 
-from parigrad.backends.base import MAX_TIMED_STEPS, Buffer
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import MAX_TIMED_STEPS
 from parigrad.backends.commands import Segment
 from parigrad.backends.cuda.compiler import compile_source
 from parigrad.backends.cuda.context import Context, checked

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import wgpu
 
-from parigrad.backends.base import Buffer, Fence, Speed, TimedSegment, format_bytes
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Fence, Speed, TimedSegment
 from parigrad.backends.commands import Segment
 from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.submission_thread import Issue, ThreadedBackend
@@ -27,6 +28,7 @@ from parigrad.core.errors import DeviceError, OutOfMemoryError
 from parigrad.core.host import memory_bytes
 from parigrad.core.interrupts import Uninterrupted, uninterrupted
 from parigrad.core.pools import submit_or_run
+from parigrad.core.text import format_bytes
 from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Spec
 from parigrad.library.impl import build_kernel

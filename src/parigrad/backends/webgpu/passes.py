@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parigrad.backends.base import Buffer
+from parigrad.backends.allocator import Buffer
 from parigrad.backends.webgpu.loss import Monitor
 from parigrad.backends.webgpu.printer import TABLE_BYTES
 from parigrad.backends.webgpu.target import Window

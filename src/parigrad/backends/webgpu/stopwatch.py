@@ -8,7 +8,8 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native._ffi import lib
 
-from parigrad.backends.base import MAX_TIMED_STEPS, Buffer
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import MAX_TIMED_STEPS
 from parigrad.backends.webgpu.passes import ComputePass
 from parigrad.backends.webgpu.transfers import Readback, Readbacks
 from parigrad.core.interrupts import uninterrupted

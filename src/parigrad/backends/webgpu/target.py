@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from parigrad.backends.base import format_bytes
 from parigrad.backends.webgpu.adapters import Abilities
 from parigrad.backends.webgpu.printer import Arguments
 from parigrad.compiler.passes.memory import ALIGNMENT
 from parigrad.compiler.plan import Region
 from parigrad.core.errors import OutOfMemoryError
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.text import format_bytes
 from parigrad.ir.gpu.hardware import VECTOR_BYTES, Gpu
 from parigrad.ir.specs import Fused, Spec
 from parigrad.library.target import Target

@@ -18,7 +18,8 @@ from parigrad.io.graphs.description import Description
 from parigrad.io.graphs.file import read_graph, write_graph
 from parigrad.io.graphs.verify import verify
 from parigrad.runtime.evaluate import read
-from parigrad.runtime.queues import lock, saving
+from parigrad.runtime.faults import saving
+from parigrad.runtime.lock import lock
 from parigrad.tracing.open_trace import OpenTrace
 from parigrad.tracing.traced_graph import TracedGraph
 
