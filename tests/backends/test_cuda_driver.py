@@ -1,5 +1,6 @@
 """The cuda back end's dealings with drivers, bindings and libraries of each version, on stand-ins for them."""
 
+import dataclasses
 import itertools
 import re
 import sys
@@ -17,6 +18,7 @@ from parigrad import backends
 from parigrad.backends import cuda, self_test, webgpu
 from parigrad.backends.cuda import libraries, system
 from parigrad.core.devices import CPU, as_device
+from parigrad.library.target import CUBLAS, CUDNN
 from parigrad.runtime import plan_cache, queues
 
 driver = pytest.importorskip("cuda.bindings.driver")
@@ -247,6 +249,23 @@ def test_a_module_is_unloaded_only_after_the_work_that_runs_it(stand_in, monkeyp
         plan_cache._caches.clear()
         pg.async_eval(pg.arange(length) * 3)
     assert pg.stats().kernels_compiled == 6 and len(stand_in.modules) == 1
+
+
+def test_a_convolution_that_cudnn_refuses_launches_our_kernels_on_its_arguments(stand_in, monkeypatch):
+    from parigrad.backends.cuda.segments import GeneratedKernel
+
+    backend, launched = backends.backend_for(backends.current_device()), []
+    backend.target = dataclasses.replace(backend.target, libraries=(CUBLAS, CUDNN))
+    monkeypatch.setattr(backend._cudnn, "choose", lambda problem: "no engine suits")
+    monkeypatch.setattr("parigrad.library.convolution.vendor.is_faster_in_cudnn", lambda problem: True)
+    monkeypatch.setattr(GeneratedKernel, "launch", lambda self, addresses: launched.append(set(addresses)))
+    x, weight = (pg.asarray(np.ones(shape, np.float32)) for shape in ((2, 8, 10, 9), (16, 8, 3, 3)))
+    pg.eval(y := pg.nn.functional.conv2d(x, weight, padding=1))
+    image, taps, result = (array._node.buffer.address for array in (x, weight, y))
+    arena = backend._cudnn_workspace
+    assert image in launched[0] and result in launched[-1]
+    assert all(0 <= at - arena.address < arena.capacity for at in set().union(*launched) - {image, taps, result})
+    assert stand_in.contexts == ["PyTorch's"]
 
 
 def test_a_real_driver_keeps_another_librarys_context_current():

@@ -275,7 +275,12 @@ def cudnn():
 
 def chosen(cudnn, load, dtype=pg.float32):
     """The choice for a small problem, and the reasons if there is none."""
-    attrs = {"channels": (1, 8, 8), "slides": (Slide(3, 4),), "for_weights": False, "narrow": dtype is not pg.float32}
+    attrs = {
+        "channels": (1, 8, 8),
+        "slides": (Slide(3, 4),),
+        "for_weights": False,
+        "low_precision": dtype is not pg.float32,
+    }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cudnn, "_load", load)
         choice = cudnn.Cudnn(0).choose(vendor.as_problem((2, 8, 6), dtype, attrs))

@@ -107,16 +107,17 @@ def test_with_no_decomposition_that_runs_on_the_host(device, define):
     assert [[x.runs_in for x in profiled(row_dots, width)] for width in (WIDEST, WIDEST + 1)] == [["kernel"], ["host"]]
 
 
+@pytest.mark.parametrize("meaning", MEANINGS)
 @pytest.mark.parametrize("is_reproducible", [False, True])
-def test_exact_mode_takes_only_a_kernel_that_promises_the_same_bits_everywhere(device, define, is_reproducible):
-    name, row_dots = define(is_reproducible=is_reproducible)
+def test_exact_mode_takes_only_a_kernel_that_promises_the_same_bits(on_cpu, define, meaning, is_reproducible):
+    name, row_dots = define(meaning, is_reproducible=is_reproducible)
     with pg.exact():
-        assert any(name in kernel.ops for kernel in profiled(row_dots, 40)) == is_reproducible
+        assert ([kernel.name for kernel in profiled(row_dots, 40)] == [name]) == is_reproducible
 
 
 def test_an_operand_in_a_layout_that_it_does_not_read_is_copied_first(device, define):
     name, row_dots = define(reads_layout=lambda node, position, layout: layout.strides[1] == 1)
-    kernels = profiled(lambda a, b: row_dots(a, b[:, ::-1][:, ::-1]), 40)
+    kernels = profiled(row_dots, 40)
     assert [kernel.ops for kernel in kernels] == [(name,)]
     a = pg.asarray(draw(50)[0])
     with pg.profile() as profile:

@@ -116,7 +116,7 @@ def rounded(x: Bounded, dtype: DType, model: ErrorModel, units: float = 1) -> Bo
     nearest = _nearest(value, dtype)
     if radius is None:
         return Bounded(nearest)
-    # Rounding keeps order, so the ends tell. Most narrow values then have only one possible result.
+    # Rounding keeps order, so the ends tell. Most low-precision values then have only one possible result.
     low, high = _nearest(value - radius, dtype), _nearest(value + radius, dtype)
     if dtype in LOW_PRECISION_FLOATS:
         value, reach = nearest, np.maximum(high - nearest, nearest - low)

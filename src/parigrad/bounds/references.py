@@ -38,3 +38,13 @@ def by_op_reference(op: Op, call: Call, operands: Sequence[Bounded]) -> list[np.
     assert op.reference is not None
     results = op.reference(*(x.value for x in operands), **dict(call.attrs))
     return [np.asarray(x) for x in (results if isinstance(results, tuple) else [results])]
+
+
+class Straying(NamedTuple):
+    """How a right plan's results for a recorded op may differ from its reference, where that is not as usual."""
+
+    only_reorders: bool = False  # Its kernels add the reference's own terms, and use no other formula.
+    is_normwise: bool = False  # Each result errs in proportion to the largest, and not to itself.
+
+
+STRAYING: dict[str, Straying] = {}

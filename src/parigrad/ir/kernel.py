@@ -133,7 +133,7 @@ class Value:
 
 
 Operand: TypeAlias = Value | Scalar
-Place: TypeAlias = Value | int
+IntLike: TypeAlias = Value | int  # An index or an offset, known as the kernel is built or only as it runs.
 
 
 @dataclass(frozen=True)
@@ -267,7 +267,7 @@ class Builder:
     def thread(self) -> Value:
         return self.pure("thread", (), int32, 1).convert(self.index_dtype)
 
-    def load(self, memory: Memory, place: Place, lanes: int = 1, *, align: int = 1, fixed: bool = False) -> Value:
+    def load(self, memory: Memory, place: IntLike, lanes: int = 1, *, align: int = 1, fixed: bool = False) -> Value:
         """Consecutive elements from a scalar `place` that is a multiple of `align`, or one for each lane of a vector.
 
         `fixed` promises that no earlier store changed them, which lets the load be shared and leave loops.
@@ -279,7 +279,7 @@ class Builder:
         guard = max(block.depth for block in self.blocks if block.guarded)
         return self.pure(op, (place,), memory.storage, lanes, (memory, align), guard)
 
-    def store(self, memory: Memory, place: Place, value: Value, *, align: int = 1) -> None:
+    def store(self, memory: Memory, place: IntLike, value: Value, *, align: int = 1) -> None:
         assert value.dtype is memory.storage, f"cannot store {value.dtype} as {memory.storage}"
         self.emit("store", (self.lift(place), value), attr=(memory, align))
 
@@ -287,7 +287,7 @@ class Builder:
         assert memory.is_shared and memory.dtype is uint32
         self.emit("increment", (place,), attr=(memory, 1))
 
-    def prefetch(self, memory: Memory, place: Place) -> None:
+    def prefetch(self, memory: Memory, place: IntLike) -> None:
         """A hint that this element is needed soon. The place may lie outside the memory."""
         self.emit("prefetch", (self.lift(place),), attr=memory)
 
@@ -305,7 +305,7 @@ class Builder:
         outer.items.append(statement)  # Only now, so that values hoisted out of the body come before it.
 
     @contextmanager
-    def loop(self, start: Place, stop: Place, step: int = 1, *, unroll: int = 1) -> Iterator[Value]:
+    def loop(self, start: IntLike, stop: IntLike, step: int = 1, *, unroll: int = 1) -> Iterator[Value]:
         """`unroll` is a hint, which a printer may ignore."""
         first, last = self.unify(start, stop)
         trips = len(range(first.attr, last.attr, step)) if first.op == last.op == "const" else None

@@ -21,7 +21,7 @@ from parigrad.core.dtypes import (
     uint32,
     unsigned_like,
 )
-from parigrad.ir.kernel import Memory, Place, Value
+from parigrad.ir.kernel import IntLike, Memory, Value
 
 
 class _LowPrecisionFormat(NamedTuple):
@@ -106,7 +106,7 @@ def to_storage(value: Value, dtype: DType) -> Value:
     return value.convert(uint8) if dtype is bool_ else value
 
 
-def write(memory: Memory, place: Place, value: Value, align: int = 1) -> None:
+def write(memory: Memory, place: IntLike, value: Value, align: int = 1) -> None:
     value.builder.store(memory, place, to_storage(value, memory.dtype), align=align)
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from parigrad.ir.kernel import Builder, Memory, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Memory, Value
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Call
 
@@ -14,7 +14,7 @@ class Tensor:
         self.builder, self.layout, self.memory = builder, layout, memory
         self.shape, self.strides = layout.shape, layout.strides
 
-    def place(self, *coordinates: Place) -> Value:
+    def place(self, *coordinates: IntLike) -> Value:
         """The position of an element. Missing trailing coordinates are 0."""
         parts = [self.builder.lift(at) * stride for at, stride in zip(coordinates, self.strides, strict=False)]
         return sum(sorted(parts, key=lambda part: part.block.depth), self.builder.lift(self.layout.offset))

@@ -9,7 +9,7 @@ from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Fused
 
 _SHORTEST = 16  # Along a shorter axis, neighbouring gathers share their cache lines anyway.
-_MAX_VIEWS = 8  # Each takes a tile of registers or scratch.
+_MAX_VIEWS = 8  # Each takes a tile of registers or of shared memory.
 
 
 class Grain(NamedTuple):

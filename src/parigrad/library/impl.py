@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from parigrad import library
 from parigrad.core.dtypes import is_float
 from parigrad.core.errors import DeviceError
-from parigrad.graph.op import Node, Op
+from parigrad.graph.op import OPS, Node, Op
 from parigrad.ir.kernel import Kernel
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Call, Fused, Spec
@@ -31,7 +31,8 @@ class Impl(NamedTuple):
     supports: Callable[[Node, Target], bool] = lambda node, target: True
     # Whether it takes the operand at this position in this layout. If not, the operand is first copied.
     reads_layout: Callable[[Node, int, Layout], bool] = lambda node, position, layout: True
-    # Whether it gives the same bits on every device. If not, exact mode uses the op's decomposition.
+    # Whether it gives the same bits on every device, as exact mode requires. For an op that only lowering makes, the
+    # lowering rule sees to that.
     is_reproducible: bool = False
     # Whether its result may lie over its first operand. Where it does, the call has the attribute `in_place`.
     works_in_place: bool = False
@@ -71,7 +72,7 @@ def choose_impl(node: Node, target: Target, with_epilogue: bool = False) -> Impl
     for impl in impls_of(node.op.name, family_of(target)):
         if (impl.build is None and impl.name not in target.libraries) or (with_epilogue and not impl.takes_epilogue):
             continue
-        if not impl.is_reproducible and node.op.decomposition is not None and needs_order(node):
+        if not impl.is_reproducible and impl.op in OPS and needs_order(node):
             continue
         if impl.supports(node, target):
             return impl

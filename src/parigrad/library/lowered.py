@@ -14,7 +14,7 @@ VIEW = Op("view", "view", lambda x, layout: (layout.shape, x.dtype))
 # Reduces its input, read as `space` [outer, length, inner], by `how`. If it is `ordered`, every device combines the
 # elements in one order, which ir/combine.py defines.
 REDUCE = Op("reduce", "reduce", lambda x, how, space, ordered=False: ((space.outer, space.inner), x.dtype))
-# Sums each `row_tile` of rows of its input, read as `space` [rows, length, 1], down the columns. The last may be short.
+# Sums the columns of its input, read as `space` [rows, length, 1], over each `row_tile` rows. The last may be fewer.
 PARTIAL_COLUMN_SUM = Op(
     "partial_column_sum",
     "reduce",

@@ -81,9 +81,8 @@ class Expectation:
             return None
         if has_bad_index != found.has_bad_index:
             return Difference(None, "a bad index goes unreported" if has_bad_index else "a valid index is refused")
-        for number in (
-            self._recorded.updates if has_bad_index else range(len(found.outputs))
-        ):  # An error has no results.
+        # An error has no results.
+        for number in self._recorded.updates if has_bad_index else range(len(found.outputs)):
             if detail := self._unexplained(number, found.outputs[number]):
                 return Difference(number, detail)
         return None

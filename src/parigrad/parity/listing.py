@@ -69,9 +69,8 @@ class Listing:
             if isinstance(value, Body):
                 inputs, outputs = self._nodes(value, names, lines)
                 return f"{self._name(Body)}({inputs}, {outputs}, {value.carries}, {value.slices})"
-            return (
-                "None" if isinstance(value, CustomRule) else self.expression(value)
-            )  # Only a derivative calls a rule.
+            # Only a derivative calls a rule.
+            return "None" if isinstance(value, CustomRule) else self.expression(value)
 
         for node in (*graph.inputs, *ClosedGraph((), graph.outputs).nodes()):
             if node in names:

@@ -18,7 +18,7 @@ from parigrad.ir.transposes import Grain, transposed_views
 
 # The same on every processor, so that sums keep one order. LLVM splits it over narrower registers.
 LANES = ROW_TOTALS
-PROGRAM_ELEMENTS = 16384  # Some microseconds of work, against a fraction of one to claim a program.
+PROGRAM_ELEMENTS = 16384  # Some microseconds of work, against a fraction of one to start a program.
 _UNROLLED_TERMS = 400  # Short rows are unrolled, which keeps them in registers from pass to pass.
 _COLUMN_BLOCK = 2048
 _ROWS_AT_ONCE = 8

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from parigrad.core.dtypes import float32
-from parigrad.ir.kernel import Builder, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Value
 
 Tile: TypeAlias = list[list[Value]]
 
@@ -19,7 +19,7 @@ def zero_tile(builder: Builder, rows: int, vectors: int, lanes: int) -> Tile:
 
 def multiply_accumulate(
     tile: Tile,
-    depth: Place,
+    depth: IntLike,
     left: Callable[[int, Value], Value],
     right: Callable[[Value, int], Value],
     unroll: int = 1,

@@ -82,7 +82,7 @@ def _rounded_to_odd(x: Pair) -> Value:
 
 
 def fma(a: Value, b: Value, c: Value, dtype: DType) -> Value:
-    """For a narrow `dtype`, a float32 that rounds to the right result."""
+    """For a low-precision `dtype`, a float32 that rounds to the right result."""
     is_low_precision = widened(dtype) is not dtype
     if a.builder.fused_products and not is_low_precision:
         return a.builder.fma(a, b, c)

@@ -5,16 +5,16 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from parigrad.ir.gpu.tiles import Tiles
-from parigrad.ir.kernel import Place, Value
+from parigrad.ir.kernel import IntLike, Value
 
 
 class Pipeline(NamedTuple):
     tiles: Tiles
     stages: int
-    start: Place
-    end: Place
+    start: IntLike
+    end: IntLike
     step: int
-    load: Callable[[Place, Place], None]  # Starts the copies for a position, into a stage.
+    load: Callable[[IntLike, IntLike], None]  # Starts the copies for a position, into a stage.
 
     def begin(self) -> None:
         """Starts to fetch the first tiles. The first batch of copies includes any that came before."""

@@ -203,7 +203,7 @@ class _RowLayout:
         return self.builder.finish("rows", ceil_div(self.rows, at_once), threads, streamed=streamed)
 
     def in_row_tiles(self) -> Kernel:
-        """A block walks down a row tile of rows, and each thread keeps the totals of its own columns."""
+        """A block walks down a tile of rows, and each thread keeps the totals of its own columns."""
         terms, builder, spec = self.terms, self.builder, self.spec
         row_tile = spec.terms[spec.partial_column_sums[0]].attr
         at_once = math.gcd(row_tile, max(1, BLOCK // self.per_row))

@@ -1,15 +1,8 @@
 """Matrix tiles on a GPU: in shared memory, in a warp's registers, and multiplied.
 
 A warp's accumulators are fragments of 16 x 8. Thread t holds four values of each: rows t // 4 and 8 more, at
-columns 2 * (t % 4) and 1 more. Low-precision floats multiply on tensor cores, by these IR ops:
-
-- copy_async: a copy from an argument to shared memory, which gives zeros if not valid
-- end_copies, await_copies: the end of a batch of those, and the wait for all, or for all but the last few batches
-- load_tiles: four 8 x 8 tiles from shared memory, each thread naming one row and getting one word of each tile
-- pair: low-precision floats, two to a word
-- mma: a fragment plus a 16 x 16 by 16 x 8 product
-
-Anything else multiplies in float32, with fused multiply-adds.
+columns 2 * (t % 4) and 1 more. Low-precision floats multiply on tensor cores (`mma`), and anything
+else in float32, with fused multiply-adds.
 """
 
 from abc import ABC, abstractmethod
@@ -20,7 +13,7 @@ from parigrad.core.dtypes import HALF_FLOATS, DType, bool_, float32, uint16, uin
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.ir.gpu.hardware import VECTOR_BYTES, WARP, Gpu, barrier
 from parigrad.ir.indices import divide
-from parigrad.ir.kernel import Builder, Memory, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Memory, Value
 from parigrad.ir.low_precision import narrow, read, write
 from parigrad.ir.tensors import Tensor
 
@@ -33,12 +26,12 @@ class SharedTile(NamedTuple):
     rows: int
     width: int
     stride: int  # One vector more than the width, which spreads a column over all banks.
-    start: Place = 0
+    start: IntLike = 0
 
-    def stage(self, number: Place) -> "SharedTile":
+    def stage(self, number: IntLike) -> "SharedTile":
         return self._replace(start=number * (self.rows * self.stride))
 
-    def place(self, row: Place, column: Place) -> Any:
+    def place(self, row: IntLike, column: IntLike) -> Any:
         return self.start + row * self.stride + column
 
 
@@ -103,7 +96,7 @@ class Tiles(ABC):
         barrier(self.builder)
 
     def load(
-        self, tile: SharedTile, tensor: Tensor, batch: Value, first: Place, head: Value, length: Place | None = None
+        self, tile: SharedTile, tensor: Tensor, batch: Value, first: IntLike, head: Value, length: IntLike | None = None
     ) -> None:
         """Copies the rows from `first` on of one head of [batch, length, heads, width], padded with zeros.
 

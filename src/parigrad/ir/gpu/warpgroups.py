@@ -11,7 +11,7 @@ from parigrad.core.dtypes import DType
 from parigrad.ir.gpu.hardware import WARP, Gpu, barrier
 from parigrad.ir.gpu.tiles import ROWS, Fragments, SharedTile, TensorCoreTiles
 from parigrad.ir.indices import divide
-from parigrad.ir.kernel import Builder, Memory, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Memory, Value
 
 WARPGROUP = 4 * WARP
 PANEL = 64  # Columns, which are 128 bytes.
@@ -21,7 +21,7 @@ PATTERN_BYTES = 1024  # The hardware takes the pattern of a tile from its addres
 class PanelTile(SharedTile):
     """Panel after panel. Row r holds its vector v at v ^ (r % 8), which spreads a column over all banks."""
 
-    def place(self, row: Place, column: Place) -> Any:
+    def place(self, row: IntLike, column: IntLike) -> Any:
         panel, within = divide(column, PANEL) if isinstance(column, Value) else divmod(column, PANEL)
         return self.start + panel * (self.rows * PANEL) + row * PANEL + (((row & 7) << 3) ^ within)  # type: ignore[operator]
 

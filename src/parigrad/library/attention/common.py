@@ -6,14 +6,14 @@ from parigrad.core.dtypes import bool_
 from parigrad.graph.op import named_operands
 from parigrad.ir.elementary.exponentials import tanh
 from parigrad.ir.indices import divide
-from parigrad.ir.kernel import Builder, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Value
 from parigrad.ir.layout import Layout
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
 
 
-def _like(place: Place, other: Value) -> Place:
+def _like(place: IntLike, other: Value) -> IntLike:
     return place if isinstance(place, int) else place.convert(other.dtype)
 
 
@@ -41,10 +41,9 @@ class Scores:
         self.window: int | None = call.attr("window") if call.attr("window", self.keys) < self.keys else None
         self.packed_heads: int = call.attr("packed_heads", 1)  # Consecutive queries that stand at one position.
         self.kv_splits: int = call.attr("kv_splits", 1)  # Programs that share out a query's keys.
-        self.length: Place = self.keys
-        self.lead: Place = (
-            self.keys - self.queries // self.packed_heads
-        )  # Under `causal`, position t sees keys up to t + lead.
+        self.length: IntLike = self.keys
+        # Under `causal`, position t sees keys up to t + lead.
+        self.lead: IntLike = self.keys - self.queries // self.packed_heads
 
     def read_length(self, batch: Value) -> None:
         """Makes `length` and `lead` those of this batch entry."""
@@ -57,14 +56,14 @@ class Scores:
         """The last that this query sees under `causal`."""
         return (query if self.packed_heads == 1 else divide(query, self.packed_heads)[0]) + _like(self.lead, query)
 
-    def keys_seen(self, query0: Value, count: int, tile: int) -> tuple[Place, Value]:
+    def keys_seen(self, query0: Value, count: int, tile: int) -> tuple[IntLike, Value]:
         """The range that `count` queries from `query0` on can see. It starts at a multiple of `tile`."""
         if not self.causal:
             return 0, self.builder.lift(self.length)
         end = self.last_key(query0 + (count + self.packed_heads - 1)).minimum(self.length)
         return 0 if self.window is None else (self.last_key(query0) - (self.window - 1)).maximum(0) & -tile, end
 
-    def share(self, keys: tuple[Place, Value], split: Value, tile: int) -> tuple[Place, Value]:
+    def share(self, keys: tuple[IntLike, Value], split: Value, tile: int) -> tuple[IntLike, Value]:
         """One split's whole tiles of a range. They follow the length, so that a cache's first keys are spread too."""
         if self.kv_splits == 1:
             return keys
@@ -73,10 +72,10 @@ class Scores:
         first = split * each + start
         return first, (first + each).minimum(end)
 
-    def queries_seeing(self, key0: Value, count: int, tile: int) -> tuple[Value, Place]:
+    def queries_seeing(self, key0: Value, count: int, tile: int) -> tuple[Value, IntLike]:
         """The range that can see `count` keys from `key0` on. It starts at a multiple of `tile`, and at a query."""
         start = (key0 - self.lead).maximum(0) & -tile if self.causal else self.builder.lift(0)
-        end: Place = self.queries
+        end: IntLike = self.queries
         if self.window is not None:
             end = (key0 - self.lead + (count + self.window - 1)).minimum(end)
         if self.lengths is not None:

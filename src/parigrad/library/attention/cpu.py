@@ -1,4 +1,4 @@
-"""Blocked online-softmax attention on a processor, and its derivative.
+"""Flash attention on a processor, and its derivative: an online softmax over blocks of keys.
 
 Scores are held transposed, [key, query], with queries along the lanes, so that a softmax needs no sum across lanes.
 """

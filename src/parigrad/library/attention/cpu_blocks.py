@@ -8,7 +8,7 @@ from parigrad.core.dtypes import DType, float32, int32, int64
 from parigrad.core.shapes import round_up
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import multiply_accumulate, tile_variables, transposed
-from parigrad.ir.kernel import Builder, Memory, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Memory, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
@@ -43,10 +43,10 @@ class AttentionBlocks:
         rows = self.matrix(BLOCK, width)
         return rows, self.matrix(rows.columns, BLOCK)
 
-    def get(self, matrix: Matrix, row: Place, column: Place, lanes: int | None = None) -> Value:
+    def get(self, matrix: Matrix, row: IntLike, column: IntLike, lanes: int | None = None) -> Value:
         return self.builder.load(matrix.memory, row * matrix.columns + column, lanes or self.lanes)
 
-    def put(self, matrix: Matrix, row: Place, column: Place, value: Value) -> None:
+    def put(self, matrix: Matrix, row: IntLike, column: IntLike, value: Value) -> None:
         self.builder.store(matrix.memory, row * matrix.columns + column, value)
 
     def full(self, number: float) -> Value:
@@ -61,10 +61,10 @@ class AttentionBlocks:
         into: Matrix,
         tensor: Tensor,
         batch: Value,
-        first: Place,
+        first: IntLike,
         head: Value,
-        length: Place | None = None,
-        count: Place | None = None,
+        length: IntLike | None = None,
+        count: IntLike | None = None,
     ) -> None:
         """Fills `count` rows, or all. Rows from `length` on or past the end, and columns past the width, are zeros."""
         length, width = tensor.shape[1] if length is None else length, tensor.shape[3]
@@ -81,7 +81,7 @@ class AttentionBlocks:
                     value = (row + first < length).select(value, 0) if is_ragged else value
                 self.put(into, row, column, value)
 
-    def store_rows(self, matrix: Matrix, tensor: Tensor, batch: Value, first: Place, head: Value) -> None:
+    def store_rows(self, matrix: Matrix, tensor: Tensor, batch: Value, first: IntLike, head: Value) -> None:
         _, length, _, width = tensor.shape
         with self.builder.loop(0, self.builder.lift(length - first).minimum(matrix.rows)) as row:
             for column in range(0, width, self.lanes):
@@ -101,7 +101,7 @@ class AttentionBlocks:
         left: Callable[[Value, int, Value], Value],
         right: Matrix,
         depth: int,
-        rows: tuple[Place, int] | None = None,
+        rows: tuple[IntLike, int] | None = None,
         initial: Callable[[Value, Value], Value] | None = None,
     ) -> None:
         """into = initial(into, column) + left @ right, on `rows` (first, count). `left` takes (strip, row, k)."""
@@ -130,10 +130,10 @@ class AttentionBlocks:
                 for vector, total in enumerate(totals):
                     self.put(into, *corner(row, vector), total.get())
 
-    def rows_of(self, matrix: Matrix, first: Place = 0) -> Callable[[Value, int, Value], Value]:
+    def rows_of(self, matrix: Matrix, first: IntLike = 0) -> Callable[[Value, int, Value], Value]:
         return lambda strip, row, k: self.get(matrix, strip + first, k + row * matrix.columns, 1)
 
-    def columns_of(self, matrix: Matrix, first: Place) -> Callable[[Value, int, Value], Value]:
+    def columns_of(self, matrix: Matrix, first: IntLike) -> Callable[[Value, int, Value], Value]:
         return lambda strip, row, k: self.get(matrix, k + first, strip + row, 1)
 
     @contextmanager

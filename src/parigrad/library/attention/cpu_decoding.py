@@ -1,4 +1,4 @@
-"""Attention for a few queries on a processor. Keys lie along the lanes, and each is read from memory once."""
+"""Flash decoding on a processor, for a few queries. Keys lie along the lanes, and each is read from memory once."""
 
 import math
 import operator

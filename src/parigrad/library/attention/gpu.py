@@ -1,4 +1,4 @@
-"""Online-softmax attention on a GPU, and its derivative.
+"""Flash attention on a GPU, and its derivative: an online softmax, on tensor cores for half floats.
 
 A block keeps some rows of one side in shared memory and streams the other side past them. The derivative has blocks
 that keep queries and blocks that keep keys, so that no two add to one gradient and no atomics are needed.
@@ -24,7 +24,7 @@ from parigrad.ir.gpu.tiles import (
 )
 from parigrad.ir.gpu.warpgroups import PANEL, WgmmaTiles
 from parigrad.ir.indices import coordinates
-from parigrad.ir.kernel import Kernel, Place, Value
+from parigrad.ir.kernel import IntLike, Kernel, Value
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.library.attention.gpu_streaming import FlashAttention, Tiling
@@ -146,7 +146,7 @@ def _key_gradients(attention: FlashAttention, kept: list[SharedTile], program: V
         tiles.load(tile, tensor, batch, key0, group, scores.length)
     for_keys, for_values = tiles.zeros(queries.width), tiles.zeros(grads.width)
 
-    def load(first: Place, stage: Place) -> None:
+    def load(first: IntLike, stage: IntLike) -> None:
         tiles.load(queries.stage(stage), scores.q, batch, first, head)
         tiles.load(grads.stage(stage), grad, batch, first, head)
         with builder.loop(builder.thread(), streamed, tiles.threads) as row:
@@ -236,7 +236,7 @@ def decoding_kernel(call: Call, gpu: Gpu) -> Kernel:
 def attention_backward_kernel(call: Call, gpu: Gpu) -> Kernel:
     if _suits_wgmma(call, gpu):
         return _backward(call, gpu, _BACKWARD_WITH_WGMMA[_widest(call)])
-    # Two strips use twice what is read from shared memory, but only narrow heads leave the registers for them.
+    # Two strips use twice what is read from shared memory, but only small heads leave the registers for them.
     q = call.operands[0]
     strips = 2 if _widest(call) <= 64 and q.shape[1] >= 512 and uses_tensor_cores(gpu, q.dtype) else 1
     return _first_that_fits(_backward, call, gpu, Tiling(4, strips, 32))

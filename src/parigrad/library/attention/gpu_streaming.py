@@ -17,7 +17,7 @@ from parigrad.ir.gpu.tiles import (
 )
 from parigrad.ir.gpu.warpgroups import WgmmaTiles
 from parigrad.ir.indices import coordinates
-from parigrad.ir.kernel import Place, Value
+from parigrad.ir.kernel import IntLike, Value
 from parigrad.ir.specs import Call
 from parigrad.library.attention.common import Scores
 
@@ -43,7 +43,7 @@ class FlashAttention:
         )
         self.kept, self.streamed, self.stages = tiles.rows, tiling.streamed, tiling.stages
         self.streams = [tiles.shared(self.streamed, width, self.stages) for width in (scores.width, scores.value_width)]
-        # Weights that are about to be narrowed can come from the hardware's fast-math power of two. A mask rules that
+        # Weights that are about to be rounded can come from the hardware's fast-math power of two. A mask rules that
         # out, because scaling its most negative values would overflow.
         self.in_twos = uses_tensor_cores(gpu, dtype) and scores.mask is None
         self.unit = math.log2(math.e) if self.in_twos else 1.0
@@ -60,15 +60,15 @@ class FlashAttention:
             return self.exp(self.builder.fma(score, self.scores.scale * self.unit, logsumexp * -self.unit))
         return self.exp(self.builder.fma(logsumexp, -self.unit, score))
 
-    def stream(self, start: Place, end: Place, load: Callable[[Place, Place], None]) -> Pipeline:
+    def stream(self, start: IntLike, end: IntLike, load: Callable[[IntLike, IntLike], None]) -> Pipeline:
         (pipeline := Pipeline(self.tiles, self.stages, start, end, self.streamed, load)).begin()
         return pipeline
 
-    def key_loader(self, batch: Value, head: Value) -> Callable[[Place, Place], None]:
+    def key_loader(self, batch: Value, head: Value) -> Callable[[IntLike, IntLike], None]:
         scores = self.scores
         length = scores.length if scores.kv_splits == 1 else self.builder.lift(scores.length)  # A split may be empty.
 
-        def load(first: Place, stage: Place) -> None:
+        def load(first: IntLike, stage: IntLike) -> None:
             for tile, tensor in zip(self.streams, (scores.k, scores.v), strict=True):
                 self.tiles.load(tile.stage(stage), tensor, batch, first, head // scores.sharing, length)
 
@@ -113,7 +113,7 @@ class FlashAttention:
         self.scores.read_length(batch)
         return batch, split, head, (self.query_grid[-1] - 1 - block) * self.kept
 
-    def keys_seen(self, query0: Value, split: Value) -> tuple[Place, Value]:
+    def keys_seen(self, query0: Value, split: Value) -> tuple[IntLike, Value]:
         return self.scores.share(self.scores.keys_seen(query0, self.kept, self.streamed), split, self.streamed)
 
     @property

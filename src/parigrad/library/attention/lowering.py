@@ -1,4 +1,4 @@
-"""Attention is one kernel, except for a few queries on many keys, whose work is rearranged to fill the device."""
+"""Attention is one kernel. A few queries on many keys would not fill the device, so they get split-KV decoding."""
 
 from functools import partial
 from typing import Any

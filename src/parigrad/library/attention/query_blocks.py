@@ -1,6 +1,4 @@
-"""Attention with no kernel of its own: its decomposition, on one block of queries at a time, so that memory stays
-linear.
-"""
+"""Where attention has no kernel, its decomposition takes a block of queries at a time, to keep memory linear."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -22,7 +22,7 @@ def _patches(call: Call, model: ErrorModel, a: Bounded, b: Bounded) -> list[Boun
 def _library_convolution(call: Call, model: ErrorModel, x: Bounded, other: Bounded) -> list[Bounded]:
     # Each result takes one product for each element of a row of the weights, or of a channel of the cotangent.
     depth = other.value.size // other.value.shape[1 if call.attr("for_weights") else 0]
-    depth = tensor_core_depth(depth) if call.attr("narrow") else depth
+    depth = tensor_core_depth(depth) if call.attr("low_precision") else depth
     total = product(
         x, other, call.results[0].dtype, model, depth, functools.partial(library_products, **dict(call.attrs))
     )

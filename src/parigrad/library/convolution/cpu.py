@@ -1,4 +1,4 @@
-"""Convolution on a processor: the packed matmul with its right panels gathered from the image, or direct sums."""
+"""Convolution on a processor: an implicit GEMM, whose right panels are gathered from the image, or direct sums."""
 
 import math
 
@@ -15,7 +15,7 @@ from parigrad.ir.specs import Call
 from parigrad.library.convolution.common import FEW_ROWS, Patches, last_run, piece_length, split_patches
 from parigrad.library.impl import define_impl
 from parigrad.library.matmul.common import Product
-from parigrad.library.matmul.cpu import Panels, Program, Side
+from parigrad.library.matmul.cpu import GemmProgram, Panels, Side
 from parigrad.library.windows.common import offset_of
 from parigrad.library.windows.cpu import along, once_along, read_spaced
 
@@ -111,7 +111,7 @@ def patch_matmul_kernel(call: Call, processor: Processor) -> Kernel:
     plain, patches = split_patches(call)
     if call.operands[0].shape[-2] <= FEW_ROWS:
         return _direct(plain, patches)
-    program = Program(plain, processor, lambda *arguments: _PatchPanels(patches, *arguments))
+    program = GemmProgram(plain, processor, lambda *arguments: _PatchPanels(patches, *arguments))
     program.emit()
     return program.builder.finish("convolution", math.prod(program.grid))
 

@@ -1,4 +1,4 @@
-"""Convolution on a GPU: a tiled matmul whose right tiles are gathered from the image."""
+"""Convolution on a GPU: an implicit GEMM, whose right tiles are gathered from the image."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ from parigrad.core.shapes import ceil_div
 from parigrad.ir.gpu.hardware import VECTOR_BYTES, Gpu
 from parigrad.ir.gpu.tiles import COLUMNS, ROWS, current, make_tiles, uses_tensor_cores
 from parigrad.ir.indices import Index, coordinates, divide
-from parigrad.ir.kernel import Kernel, Place, Value
+from parigrad.ir.kernel import IntLike, Kernel, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
@@ -40,7 +40,7 @@ class _PatchKTile(KTile):
         super().__init__(product, *arguments)
         self.product, self.patches, self.along_k = product, patches, _runs_along_depth(patches)
 
-    def fetch(self, mover: Value, k0: Place) -> None:
+    def fetch(self, mover: Value, k0: IntLike) -> None:
         position, k = self.corner(mover)
         for line, held in enumerate(self.held):
             skips = [(step, line) if self.along_k else (line, step) for step in range(4)]

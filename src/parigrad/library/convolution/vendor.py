@@ -23,7 +23,7 @@ _MAX_ELEMENTS = (1 << 31) - 1
 
 
 def _type(
-    x: Node, other: Node, slides: Slides, channels: Shape, for_weights: bool, narrow: bool
+    x: Node, other: Node, slides: Slides, channels: Shape, for_weights: bool, low_precision: bool
 ) -> tuple[Shape, DType]:
     groups, ins, outs = channels
     shape = (groups * outs, ins, *taps_of(slides)) if for_weights else (x.shape[0], groups * outs, *windows_of(slides))
@@ -31,7 +31,7 @@ def _type(
 
 
 def library_products(
-    x: np.ndarray, other: np.ndarray, slides: Slides, channels: Shape, for_weights: bool, narrow: bool
+    x: np.ndarray, other: np.ndarray, slides: Slides, channels: Shape, for_weights: bool, low_precision: bool
 ) -> np.ndarray:
     (groups, ins, outs), batch, windows = channels, len(x), windows_of(slides)
     columns = windows_reference(x, slides).reshape(batch, groups, -1, math.prod(windows))
@@ -42,7 +42,7 @@ def library_products(
 
 # With `channels` of (groups, in, out), images [batch, groups * in, *extents] by weights [groups * out, in, *taps] give
 # results [batch, groups * out, *windows]; or, `for_weights`, images by the results' cotangent give the weights'.
-# `narrow` says that the operands hold values of a half float, whatever their dtype, so tensor cores lose no bits.
+# With `low_precision` the operands hold values of a half float, whatever their dtype, so tensor cores lose no bits.
 LIBRARY_CONVOLUTION = Op("library_convolution", "opaque", _type, library_products)
 
 
@@ -80,7 +80,7 @@ def as_problem(images: Shape, dtype: DType, attrs: Mapping[str, Any]) -> Problem
     if len(slides) == 1:  # cuDNN takes two or three axes.
         slides, images = (Slide(1, 1), *slides), (*images[:2], 1, images[2])
     weights, results = (groups * outs, ins, *taps_of(slides)), (images[0], groups * outs, *windows_of(slides))
-    return Problem(images, weights, results, slides, dtype, attrs["for_weights"], attrs["narrow"])
+    return Problem(images, weights, results, slides, dtype, attrs["for_weights"], attrs["low_precision"])
 
 
 def suits_cudnn(node: Node, target: Target) -> bool:
@@ -138,7 +138,7 @@ def by_library(x: Node, weight: Node, slides: Slides, dtype: DType, target: Targ
         slides=slides,
         channels=(groups, ins, outs),
         for_weights=for_weights,
-        narrow=x.dtype in HALF_FLOATS,
+        low_precision=x.dtype in HALF_FLOATS,
     )
     if choose_impl(made, target) is None:
         return None

@@ -5,7 +5,7 @@ import math
 from parigrad.core.shapes import ceil_div
 from parigrad.ir.arithmetic import apply_elementwise
 from parigrad.ir.combine import accumulator, combine
-from parigrad.ir.kernel import Builder, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
@@ -34,7 +34,7 @@ class Scan:
         number = -0.0 if self.how == "sum" and not self.exclusive else identity(self.how, self._result.memory.dtype)
         return self.builder.const(number, self.dtype, lanes)
 
-    def carried(self, outer_index: Place, chunk: Value, column: Place = 0, lanes: int = 1) -> Value:
+    def carried(self, outer_index: IntLike, chunk: Value, column: IntLike = 0, lanes: int = 1) -> Value:
         """The total of all chunks before this one."""
         if not self._carries:
             return self.neutral(lanes)
@@ -43,21 +43,21 @@ class Scan:
         total = read(carries.memory, carries.place(outer_index, row, column), lanes, carries.strides[2])
         return chunk.equals(0).select(self.neutral(lanes), total)
 
-    def read(self, outer_index: Place, step: Place, column: Place, lanes: int) -> Value:
+    def read(self, outer_index: IntLike, step: IntLike, column: IntLike, lanes: int) -> Value:
         """The first lane is a multiple of `lanes` along its axis, or of their common divisor with its extent."""
         source = self._source
         place, stride = self._place(source, outer_index, step, column, lanes), source.strides[self._lane_axis]
         value = read(source.memory, place, lanes, stride, self._alignment(source, lanes))
         return self._turned(apply_elementwise("cast", [value], self.dtype, None))
 
-    def write(self, outer_index: Place, step: Place, column: Place, value: Value) -> None:
+    def write(self, outer_index: IntLike, step: IntLike, column: IntLike, value: Value) -> None:
         result, lanes = self._result, value.lanes
         value = apply_elementwise("cast", [self._turned(value)], result.memory.dtype, None)
         write(
             result.memory, self._place(result, outer_index, step, column, lanes), value, self._alignment(result, lanes)
         )
 
-    def _place(self, tensor: Tensor, outer_index: Place, step: Place, column: Place, lanes: int) -> Value:
+    def _place(self, tensor: Tensor, outer_index: IntLike, step: IntLike, column: IntLike, lanes: int) -> Value:
         span = lanes if self.inner == 1 else 1
         return tensor.place(outer_index, self.length - span - step if self._reverse else step, column)
 

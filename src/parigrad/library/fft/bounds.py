@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from parigrad.bounds.bounded import Bounded, ErrorModel, rounded, undecided_unless_finite, underflow, unit
-from parigrad.bounds.references import reference_of
+from parigrad.bounds.references import STRAYING, Straying, reference_of
 from parigrad.ir.specs import Call
 
 
@@ -26,3 +26,6 @@ def _fft_pass(call: Call, model: ErrorModel, x: Bounded) -> list[Bounded]:
         radius = (norm + peak / 4) * (8 * unit(dtype) * math.log2(2 * length)) + 2 * length * underflow(dtype, model)
         result = undecided_unless_finite(result.loosened(radius[..., None]), model)
     return [rounded(result, dtype, model)]
+
+
+STRAYING["fft"] = Straying(is_normwise=True)

@@ -13,7 +13,7 @@ from parigrad.core.shapes import ceil_div
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import transposed
 from parigrad.ir.indices import coordinates
-from parigrad.ir.kernel import Builder, Kernel, Memory, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Kernel, Memory, Value
 from parigrad.ir.specs import Call
 from parigrad.library.fft.common import Complex, even_factors, root, transform
 from parigrad.library.impl import define_impl
@@ -36,7 +36,7 @@ class _ComplexMatrix(NamedTuple):
     column_stride: int
     soon: tuple[Value, int] | None = None  # The origin and the step of as many vectors that are needed later.
 
-    def place(self, point: Place, column: Place = 0) -> Value:
+    def place(self, point: IntLike, column: IntLike = 0) -> Value:
         return self.origin * 2 + column * (2 * self.column_stride) + point * (2 * self.point_stride)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from parigrad.bounds.bounded import Bounded, ErrorModel, undecided_unless_finite, underflow, unit
 from parigrad.bounds.elementwise import apply
-from parigrad.bounds.references import reference_of
+from parigrad.bounds.references import STRAYING, Straying, reference_of
 from parigrad.bounds.sums import product, tensor_core_depth
 from parigrad.core.dtypes import HALF_FLOATS, float32, widened
 from parigrad.ir.specs import Call
@@ -29,3 +29,6 @@ def _matmul(call: Call, model: ErrorModel, a: Bounded, b: Bounded, *bias: Bounde
         late = (np.abs(total.value) + total.slack) * unit(dtype) + underflow(dtype, model)
         total = undecided_unless_finite(total.loosened(early + late), model)
     return [apply("add", [total, bias[0]], dtype, model)]
+
+
+STRAYING["matmul"] = Straying(only_reorders=True)

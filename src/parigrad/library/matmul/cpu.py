@@ -1,4 +1,4 @@
-"""Packed, cache-blocked matmul on a processor, with a fused epilogue.
+"""A packed, cache-blocked GEMM on a processor, with a fused epilogue.
 
 Every result is one chain of fused multiply-adds in K order, so it depends on neither the tiling nor the threads.
 """
@@ -155,7 +155,7 @@ class Panels:
         self.builder.prefetch(side.memory, corner + run * stride + within * line)
 
 
-class Program:
+class GemmProgram:
     """One block of the result, made strip by strip. A strip's epilogue runs while its totals are in the cache."""
 
     def __init__(self, call: Call, processor: Processor, right_panels: Callable[..., Panels] = Panels) -> None:
@@ -252,7 +252,7 @@ class Program:
 def matmul_kernel(call: Call, processor: Processor) -> Kernel:
     if thin := thin_template(call.operands[0].layout, call.operands[1].layout, call.attr("ordered", False)):
         return thin(call, processor)
-    program = Program(call, processor)
+    program = GemmProgram(call, processor)
     program.emit()
     return program.builder.finish("matmul", math.prod(program.grid))
 

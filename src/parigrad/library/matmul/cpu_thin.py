@@ -1,4 +1,4 @@
-"""Matmul with few rows or columns on a processor. The large matrix streams by once, from where it lies.
+"""Matmul with few rows or columns (GEMV) on a processor. The large matrix streams by once, from where it lies.
 
 Packing it would cost more than the arithmetic. The order of each sum depends on shapes and layouts alone.
 """
@@ -13,7 +13,7 @@ from parigrad.ir.cpu.fused import LANES, over_block
 from parigrad.ir.cpu.processor import Processor, Template
 from parigrad.ir.cpu.tiles import multiply_accumulate, tile_variables
 from parigrad.ir.indices import Index, coordinates
-from parigrad.ir.kernel import Builder, Kernel, Memory, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Kernel, Memory, Value
 from parigrad.ir.layout import Layout
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
@@ -143,7 +143,7 @@ def _dots_kernel(call: Call, processor: Processor) -> Kernel:
     def multiply(top: Value, row_count: int, column: Value, column_count: int) -> None:
         tile = tile_variables(builder, row_count, column_count, lambda *_: builder.const(0, dtype, lanes))
 
-        def accumulate(k0: Place, count: int) -> None:
+        def accumulate(k0: IntLike, count: int) -> None:
             lefts, rights = (
                 [
                     read(memory, origin + first * stride + k0 + line * stride, count).padded(lanes)

@@ -1,4 +1,4 @@
-"""Tiled matmul on a GPU, with a fused epilogue, for what no vendor library does.
+"""A tiled GEMM on a GPU, with a fused epilogue, for what no vendor library does.
 
 A block brings K-tiles of both operands through shared memory as [k, position], and each thread keeps 8 x 8 results in
 registers. The next K-tile is fetched into registers while this one is multiplied. Every result is one chain of fused
@@ -14,7 +14,7 @@ from parigrad.graph.op import Node
 from parigrad.ir.gpu import block_tiles
 from parigrad.ir.gpu.hardware import Gpu, barrier
 from parigrad.ir.indices import Index, coordinates, divide
-from parigrad.ir.kernel import Kernel, Place, Value
+from parigrad.ir.kernel import IntLike, Kernel, Value
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
@@ -54,7 +54,7 @@ class KTile:
         position, k = divide(mover, _DEPTH // 4) if self.along_k else divide(mover, self.side // 4)[::-1]
         return position * 4, k * 4
 
-    def fetch(self, mover: Value, k0: Place) -> None:
+    def fetch(self, mover: Value, k0: IntLike) -> None:
         position, k = self.corner(mover)
         position, k = position + self.first, k + k0
         lanes = 4 if self.tensor.vector_lanes(4) == 4 else 1

@@ -14,7 +14,7 @@ from parigrad.ir.gpu.reductions import BLOCK
 from parigrad.ir.gpu.tiles import COLUMNS
 from parigrad.ir.gpu.warpgroups import PANEL, WgmmaTiles
 from parigrad.ir.indices import divide
-from parigrad.ir.kernel import Kernel, Place, Value
+from parigrad.ir.kernel import IntLike, Kernel, Value
 from parigrad.ir.layout import Layout
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
@@ -56,7 +56,7 @@ def wgmma_matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
         layout = Layout((1, rows, columns // width, width), (0, max(strides), width, 1), offset)
         return Tensor(builder, layout, product.memories[operand])
 
-    def load(panel: Place, stage: Place) -> None:
+    def load(panel: IntLike, stage: IntLike) -> None:
         panel = builder.lift(panel)
         tiles.load(left.stage(stage), in_pieces(0, m, k, PANEL), zero, row_tile * SIDE, panel)
         if along_k:

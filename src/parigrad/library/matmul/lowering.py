@@ -1,4 +1,4 @@
-"""A matmul becomes a call, several calls if its inner axis is long, or a reduction."""
+"""A matmul becomes a call, a batch of shorter products if its inner axis is long (split-K), or a reduction."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A few rows times a packed matrix on a processor. The blocks stream by once, and are decoded in registers.
+"""A few rows times a quantized matrix (GEMV) on a processor. The blocks stream by once, decoded in registers.
 
 Each result is eight running sums, a block at a time, so it depends on neither the tiling nor the threads.
 With AVX-512, unsigned codes are multiplied two columns abreast, each in half of a vector.

@@ -1,4 +1,4 @@
-"""Many rows, rounded to bytes, times a packed matrix, with AVX2 or AVX-512.
+"""An int8 GEMM: many rows, rounded to bytes, times a quantized matrix, with AVX2 or AVX-512.
 
 A program rounds a row tile once, then decodes the matrix a panel at a time, with a word of one column in each lane.
 A word holds four codes of 4 bits as bytes, whose products add up in int16, or two longer codes as int16. Floats are

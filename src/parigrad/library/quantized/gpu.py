@@ -1,4 +1,4 @@
-"""A few rows times a packed matrix on a GPU. A warp walks along some of its rows, four bytes of codes a thread."""
+"""A few rows times a quantized matrix (GEMV) on a GPU. A warp walks along its rows, four bytes of codes a thread."""
 
 import math
 import operator

@@ -1,4 +1,8 @@
-"""A product with a packed matrix reads its blocks directly for few rows or int8 rows, and else dequantizes tiles."""
+"""A product with a quantized matrix.
+
+Decoding has few rows, so one kernel reads the blocks directly. Prefill multiplies in int8 where the processor has dot
+instructions and the caller allows it, and otherwise dequantizes one tile of the weights at a time for a plain matmul.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -24,9 +28,8 @@ _FEW_ROWS = 16
 _LONGEST_ROW = 1 << 18  # It bounds a processor's scratch, and the loop trips of a GPU's thread.
 # Values unpacked at once: on a processor they stay in the cache, and on a GPU they fill the device.
 _CPU_WEIGHT_TILE, _GPU_WEIGHT_TILE, _EXACT_WEIGHT_TILE = 1 << 19, 1 << 24, 1 << 21
-_LONGEST_CPU_SUM = (
-    1024  # A processor adds a weight tile's rows in one chain, whose rounding error grows with its length.
-)
+# A processor adds a weight tile's rows in one chain, whose rounding error grows with its length.
+_LONGEST_CPU_SUM = 1024
 
 
 def _weight_tile_rows(data: Node, count: int, height: int) -> Node:
@@ -77,7 +80,7 @@ def _quantized_matmul(lowering: Lowering, node: Node, x: Node, data: Node) -> Ma
         _, (row_stride, stride), offset = as_view(data)[1]
         operands = [x, data if stride == 1 and row_stride % 2 == offset % 2 == 0 else COPY(data)]
         return lowering.call(PACKED_DOTS(*operands, **node.attrs), operands)
-    dtype = x.dtype if gpu and x.dtype in HALF_FLOATS else widened(x.dtype)  # Tensor cores need both sides narrow.
+    dtype = x.dtype if gpu and x.dtype in HALF_FLOATS else widened(x.dtype)  # Tensor cores take two half floats.
     attrs = {"tf32": True} if node.attrs.get("tf32") and dtype is float32 else {}
     if widened(dtype) is not dtype and (back or node.dtype is float32):
         attrs["wide"] = True

@@ -83,9 +83,8 @@ def _reduce(lowering: Lowering, node: Node, x: Node) -> Mapped:
     x, how, space = x.astype(accumulator(x.dtype)), node.op.name, Space(outer, x.size // (outer * inner), inner)
     if needs_order(node):
         total = in_order(x, how, space)
-    elif may_sum_by_row_tiles(
-        how, space
-    ):  # How to cut it up depends on its neighbours, so `row_tiles` does that later.
+    elif may_sum_by_row_tiles(how, space):
+        # How to cut it up depends on its neighbours, so the pass `column_sums` does that later.
         total = REDUCE(x, how=how, space=space)
     else:
         total = in_stages(x, how, space)

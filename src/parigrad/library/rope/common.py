@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from parigrad.core.dtypes import float64
 from parigrad.graph.op import Node
-from parigrad.ir.kernel import Builder, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
@@ -18,13 +18,13 @@ class Rotation:
         self.pairs, self.turned = self.x.shape[3] // 2, self.cos.shape[2]
         self._interleaved, self._backwards, self._aligned = call.attr("interleaved"), call.attr("backwards"), aligned
 
-    def _read(self, tensor: Tensor, at: Sequence[Place], lanes: int) -> Value:
+    def _read(self, tensor: Tensor, at: Sequence[IntLike], lanes: int) -> Value:
         return read(tensor.memory, tensor.place(*at), lanes, tensor.strides[-1], lanes if self._aligned else 1)
 
-    def _write(self, at: Sequence[Place], value: Value) -> None:
+    def _write(self, at: Sequence[IntLike], value: Value) -> None:
         write(self.out.memory, self.out.place(*at), value, value.lanes if self._aligned else 1)
 
-    def turn(self, head: Sequence[Value], pair: Place, lanes: int) -> None:
+    def turn(self, head: Sequence[Value], pair: IntLike, lanes: int) -> None:
         """Turns `lanes` pairs of one head, which is (batch, position, number)."""
         cos, sin = (self._read(table, (*head[:2], pair), lanes) for table in (self.cos, self.sin))
         sin = -sin if self._backwards else sin
@@ -39,7 +39,7 @@ class Rotation:
         for column, value in zip(columns, (a, b), strict=True):
             self._write((*head, column), value)
 
-    def copy(self, head: Sequence[Value], pair: Place, lanes: int) -> None:
+    def copy(self, head: Sequence[Value], pair: IntLike, lanes: int) -> None:
         for column in (2 * pair, 2 * pair + lanes):
             self._write((*head, column), self._read(self.x, (*head, column), lanes))
 

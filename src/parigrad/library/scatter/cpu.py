@@ -8,7 +8,7 @@ from parigrad.ir.arithmetic import add
 from parigrad.ir.cpu.fused import LANES
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.indices import coordinates
-from parigrad.ir.kernel import Builder, Kernel, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Kernel, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import declare_tensors
@@ -32,14 +32,14 @@ def scatter_kernel(call: Call, processor: Processor) -> Kernel:
     outer_index, part = coordinates(builder.program_id(), (outer, ceil_div(extent, rows)))
     first, end = part * rows, (part * rows + rows).minimum(extent)
 
-    def over_row(visit: Callable[[Place, int], None]) -> None:
+    def over_row(visit: Callable[[IntLike, int], None]) -> None:
         if inner >= LANES:
             with builder.loop(0, inner - LANES + 1, LANES) as column:
                 visit(column, LANES)
         if inner % LANES:
             visit(inner - inner % LANES, inner % LANES)
 
-    def copy(row: Value, column: Place, lanes: int, stride: int) -> None:
+    def copy(row: Value, column: IntLike, lanes: int, stride: int) -> None:
         write(
             out.memory,
             out.place(outer_index, row, column),
@@ -49,8 +49,8 @@ def scatter_kernel(call: Call, processor: Processor) -> Kernel:
     def row_of(number: Value) -> Value:
         return read(indices.memory, indices.place(number)).convert(int64)
 
-    def update_all(length: Place, number_at: Callable[[Value], Value]) -> None:
-        def update(column: Place, lanes: int) -> None:
+    def update_all(length: IntLike, number_at: Callable[[Value], Value]) -> None:
+        def update(column: IntLike, lanes: int) -> None:
             value = read(updates.memory, updates.place(outer_index, number, column), lanes, updates.strides[2])
             place = out.place(outer_index, row, column)
             write(out.memory, place, add(read(out.memory, place, lanes), value) if call.op == "scatter_add" else value)
@@ -86,5 +86,5 @@ def scatter_kernel(call: Call, processor: Processor) -> Kernel:
     return builder.finish(call.op, outer * ceil_div(extent, rows))
 
 
-define_impl("scatter", "cpu", scatter_kernel, works_in_place=True)
-define_impl("scatter_add", "cpu", scatter_kernel, works_in_place=True)
+define_impl("scatter", "cpu", scatter_kernel, is_reproducible=True, works_in_place=True)
+define_impl("scatter_add", "cpu", scatter_kernel, is_reproducible=True, works_in_place=True)

@@ -130,7 +130,7 @@ def _add_run(total: Value, levels: list[Callable[[Value], Value]], start: Value,
 
 
 def scatter_runs_kernel(call: Call, gpu: Gpu) -> Kernel:
-    """Each thread finds the run of sorted updates for one element. `compiler.stages.scatter` defines the op."""
+    """Each thread finds the run of sorted updates for one element. lowering.py defines the op."""
     builder = gpu.builder(call)
     (base, keys, bounds, *levels), (out,) = declare_tensors(builder, call)
     span, size = call.attr("span"), math.prod(base.shape)
@@ -172,6 +172,6 @@ def _bit_length(count: Value) -> Value:
     return _count_bits(bits)
 
 
-define_impl("scatter", "gpu", scatter_kernel, works_in_place=True)
-define_impl("scatter_add", "gpu", scatter_kernel, works_in_place=True)
+define_impl("scatter", "gpu", scatter_kernel, is_reproducible=True, works_in_place=True)
+define_impl("scatter_add", "gpu", scatter_kernel, is_reproducible=True, works_in_place=True)
 define_impl("scatter_runs", "gpu", scatter_runs_kernel)

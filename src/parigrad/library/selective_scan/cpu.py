@@ -5,7 +5,7 @@ from parigrad.ir.combine import fold_lanes
 from parigrad.ir.cpu.fused import LANES
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.indices import divide
-from parigrad.ir.kernel import Builder, Kernel, Memory, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Kernel, Memory, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
@@ -45,10 +45,10 @@ class _ChannelBlock:
             value = self.builder.load(table, state * self.span + channel)
             write(tensor.memory, tensor.place(self.sequence, self.first + channel, state), value)
 
-    def load(self, table: Memory, row: Place) -> list[Value]:
+    def load(self, table: Memory, row: IntLike) -> list[Value]:
         return [self.builder.load(table, row * self.span + column, LANES) for column in self.columns]
 
-    def store(self, table: Memory, row: Place, vectors: list[Value]) -> None:
+    def store(self, table: Memory, row: IntLike, vectors: list[Value]) -> None:
         for column, vector in zip(self.columns, vectors, strict=True):
             self.builder.store(table, row * self.span + column, vector)
 

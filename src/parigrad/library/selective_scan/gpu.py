@@ -12,7 +12,7 @@ from parigrad.core.dtypes import float32
 from parigrad.core.shapes import ceil_div
 from parigrad.ir.gpu.hardware import Gpu, barrier
 from parigrad.ir.indices import coordinates, divide
-from parigrad.ir.kernel import Kernel, Memory, Place, Value
+from parigrad.ir.kernel import IntLike, Kernel, Memory, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
@@ -94,19 +94,19 @@ class _StateBlock:
         barrier(self.builder)
         return tables
 
-    def of_channel(self, table: Memory, row: Place) -> Value:
+    def of_channel(self, table: Memory, row: IntLike) -> Value:
         return self.builder.load(table, self.channel + row * CHANNELS)
 
-    def of_states(self, table: Memory, row: Place) -> Value:
+    def of_states(self, table: Memory, row: IntLike) -> Value:
         return self.builder.load(table, self.part * HELD + row * self.states, HELD, align=HELD)
 
-    def advanced(self, state: Value, xs: Memory, deltas: Memory, bs: Memory, row: Place) -> tuple[Value, Value]:
+    def advanced(self, state: Value, xs: Memory, deltas: Memory, bs: Memory, row: IntLike) -> tuple[Value, Value]:
         """The states after a step, and their decays."""
         delta = self.of_channel(deltas, row)
         kept = decay(delta, self.a)
         return advance(state, kept, delta * self.of_channel(xs, row), self.of_states(bs, row)), kept
 
-    def give(self, terms: Memory, row: Place, value: Value) -> None:
+    def give(self, terms: Memory, row: IntLike, value: Value) -> None:
         """Leaves this thread's share of a sum over its channel's states."""
         self.builder.store(terms, self.builder.thread() + row * self.threads, _total(_lanes(value)))
 

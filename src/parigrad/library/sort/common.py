@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from parigrad.core.dtypes import DType, bool_, int64, is_float, uint32, uint64, unsigned_like
-from parigrad.ir.kernel import Place, Value
+from parigrad.ir.kernel import IntLike, Value
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
 
@@ -28,7 +28,7 @@ def _largest_magnitude(dtype: DType) -> int:
     return int(largest.view(unsigned_like(dtype)))
 
 
-def read_key(tensor: Tensor, *coordinates: Place, descending: bool = False) -> Value:
+def read_key(tensor: Tensor, *coordinates: IntLike, descending: bool = False) -> Value:
     """Made from the stored bits alone, so subnormals and float64 keep their order on every device."""
     dtype = tensor.memory.dtype
     stored = tensor.builder.load(tensor.memory, tensor.place(*coordinates))
@@ -48,7 +48,7 @@ def digit_of(key: Value, call: Call) -> Value:
     return (key >> call.attr("shift")).convert(uint32) & ((1 << call.attr("bits")) - 1)
 
 
-def bisect(start: Value, end: Value, steps: Place, lies_before: Callable[[Value], Value]) -> Value:
+def bisect(start: Value, end: Value, steps: IntLike, lies_before: Callable[[Value], Value]) -> Value:
     """The first place from `start` to `end` that does not lie before what is sought, found without branches.
 
     `steps` is at least the bit length of `end - start`, and is 0 if there is no place to look at.

@@ -1,7 +1,4 @@
-"""Sorts take the form [rows, length].
-
-A row that one program can hold takes one kernel, and a longer one radix passes.
-"""
+"""Sorts take the form [rows, length]. A row that one program can hold takes one kernel, and others radix passes."""
 
 from typing import Any
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from parigrad.core.shapes import ceil_div
 from parigrad.ir.elementary.exponentials import exp
 from parigrad.ir.indices import divide
-from parigrad.ir.kernel import Builder, Place, Value
+from parigrad.ir.kernel import Builder, IntLike, Value
 from parigrad.ir.low_precision import from_storage, read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
@@ -28,7 +28,7 @@ def shares_per_row(width: int) -> int:
     return max(4, 1 << (ceil_div(width, _MAX_COLUMNS) - 1).bit_length())
 
 
-def read_along(tensor: Tensor, *at: Place, lanes: int = 1) -> Value:
+def read_along(tensor: Tensor, *at: IntLike, lanes: int = 1) -> Value:
     return read(tensor.memory, tensor.place(*at), lanes, tensor.strides[-1], tensor.vector_lanes(lanes))
 
 
@@ -46,7 +46,7 @@ class _Head:
     def is_inside(self, time: Value) -> Value:
         return (time >= 0) & (time < self.length)
 
-    def fetch(self, tensor: Tensor, time: Value, column: Place, lanes: int) -> Value:
+    def fetch(self, tensor: Tensor, time: Value, column: IntLike, lanes: int) -> Value:
         """The stored bits. Nothing waits for them until `value` is taken."""
         place = tensor.place(self.example, time.maximum(0).minimum(self.length - 1), self.head, column)
         if lanes > 1 and tensor.strides[-1] != 1:
@@ -58,14 +58,14 @@ class _Head:
         value = self.is_inside(time).select(from_storage(fetched, tensor.memory.dtype), 0)
         return exp(value) if tensor is self.operands[0] else value
 
-    def read(self, tensor: Tensor, time: Value, column: Place, lanes: int = 1) -> Value:
+    def read(self, tensor: Tensor, time: Value, column: IntLike, lanes: int = 1) -> Value:
         return self.value(tensor, time, self.fetch(tensor, time, column, lanes))
 
-    def prefetch(self, tensor: Tensor, time: Value, column: Place) -> None:
+    def prefetch(self, tensor: Tensor, time: Value, column: IntLike) -> None:
         """A head's steps lie far apart in memory, so a processor does not precompile them."""
         self.builder.prefetch(tensor.memory, tensor.place(self.example, time, self.head, column))
 
-    def write(self, tensor: Tensor, time: Value, column: Place, value: Value, wanted: Value | bool = True) -> None:
+    def write(self, tensor: Tensor, time: Value, column: IntLike, value: Value, wanted: Value | bool = True) -> None:
         with self.builder.when(self.is_inside(time) & wanted):
             write(tensor.memory, tensor.place(self.example, time, self.head, column), value, value.lanes)
 
@@ -88,7 +88,7 @@ class Sweep(_Head):
         time = self.chunks * self.chunk - 2 - step if self.reverse else step
         return time + 1 if tensor in self._ahead else time
 
-    def kept_place(self, step: Value, row: Place, column: Place) -> Value:
+    def kept_place(self, step: Value, row: IntLike, column: IntLike) -> Value:
         """Where the state goes that this step, the first of a chunk, begins with."""
         assert self.kept is not None
         chunk = step // self.chunk
@@ -105,10 +105,10 @@ class Columns(_Head):
         self.by_row = self.operands[5:9]  # recalled and v, and the cotangents of recalled and y.
         self.kept = self.operands[9:]  # States, and their cotangents.
 
-    def read_kept(self, row: Place, column: Place, lanes: int = 1) -> list[Value]:
+    def read_kept(self, row: IntLike, column: IntLike, lanes: int = 1) -> list[Value]:
         return [read_along(x, self.example, self.head, self.part, row, column, lanes=lanes) for x in self.kept]
 
-    def write_gradients(self, step: Place, column: Place, decay: Value, totals: Sequence[Value]) -> None:
+    def write_gradients(self, step: IntLike, column: IntLike, decay: Value, totals: Sequence[Value]) -> None:
         for result, total in zip(self.results, [totals[0] * decay, *totals[1:]], strict=True):
             self.write(result, self.start + step, column, total)
 

@@ -11,6 +11,7 @@ import numpy as np
 from parigrad.core.dtypes import float64, is_inexact, part_dtype
 from parigrad.graph.op import Node
 from parigrad.library.lowering import has_kernels
+from parigrad.parity.reference.registered import straying_of
 
 _FINE, _COARSE = 2.0**-38, 2.0**-22  # Far beyond float64's rounding in any order, and beyond float32's of a constant.
 _READ_A_SIGN = "signbit", "copysign", "bitcast"
@@ -25,11 +26,9 @@ def finite_peak(x: np.ndarray) -> float:
 
 def has_own_kernels(node: Node) -> bool:
     """Whether the plan may compute it by other formulas than its reference, and not only in another order."""
-    return (
-        has_kernels(node.op)
-        and node.op.name != "matmul"
-        and (node.op.decomposition is not None or node.op.name == "fft")
-    )
+    straying = straying_of(node.op.name)
+    has_other_formulas = straying.is_normwise or (node.op.decomposition is not None and not straying.only_reorders)
+    return has_other_formulas and has_kernels(node.op)
 
 
 def _is_approximate(node: Node) -> bool:
@@ -77,8 +76,7 @@ class Noise:
         is_coarse = has_own_kernels(node) or (node.op.kind == "opaque" and not has_kernels(node.op))
         is_coarse &= all(part_dtype(dtype) is not float64 for _, dtype in node.results or [node.type])
         drawn = self._drawn(x) * (_COARSE if is_coarse else _FINE)
-        # Each result of a Fourier transform errs in proportion to them all.
-        return np.where(np.isfinite(x), x + drawn * (finite_peak(x) if node.op.name == "fft" else x), x)
+        return np.where(np.isfinite(x), x + drawn * (finite_peak(x) if straying_of(node.op.name).is_normwise else x), x)
 
     def before(self, node: Node, operands: list[np.ndarray]) -> list[np.ndarray]:
         if node.op.name in _READ_A_SIGN and (x := operands[-1]).dtype.kind == "f":

@@ -5,7 +5,7 @@ import numpy as np
 from parigrad import library
 from parigrad.bounds.bounded import Bounded, ErrorModel, in_float64, rounded
 from parigrad.bounds.elementwise import apply
-from parigrad.bounds.references import REFERENCES, Reference
+from parigrad.bounds.references import REFERENCES, STRAYING, Reference, Straying
 from parigrad.core.dtypes import is_float
 from parigrad.graph.op import OPS
 from parigrad.ir.specs import Call
@@ -16,6 +16,11 @@ _HOST_UNITS = 8
 def find_reference(op: str) -> Reference | None:
     library.load("bounds")
     return REFERENCES.get(op)
+
+
+def straying_of(op: str) -> Straying:
+    library.load("bounds")
+    return STRAYING.get(op, Straying())
 
 
 def public_name(call: Call) -> str:
