@@ -11,6 +11,7 @@ from simulated_gpu.backend import simulated_cuda
 
 import parigrad as pg
 from parigrad import nn
+from parigrad.backends import backend_for
 from parigrad.distributed import collectives, nccl
 from parigrad.runtime import program
 
@@ -106,3 +107,13 @@ def test_our_declarations_are_those_of_nccls_header():
         assert re.search(rf"nccl{name.capitalize()} *= {number}\b", header), name
     assert re.search(rf"NCCL_UNIQUE_ID_BYTES {ctypes.sizeof(nccl.UniqueId)}\b", header)
     assert nccl.library().ncclGetErrorString(0) == b"no error"
+
+
+def test_a_loop_cannot_be_stopped_in_a_plan_that_other_ranks_count_on(plans):
+    def counted(x):
+        return pg.scan(lambda count, _: (count + 1, None), x, length=3)[0]
+
+    x = pg.asarray([1.0, 2.0], device="cpu")
+    assert counted(x).tolist() == pg.distributed.all_reduce(counted(x)).tolist() == [4, 5]
+    programs = [program.Program(plan, backend_for(x.device), replayed=False) for plan in plans]
+    assert [each.has_stoppable_loop for each in programs] == [True, False]
