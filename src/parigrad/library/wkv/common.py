@@ -62,7 +62,7 @@ class _Head:
         return self.value(tensor, time, self.fetch(tensor, time, column, lanes))
 
     def prefetch(self, tensor: Tensor, time: Value, column: IntLike) -> None:
-        """A head's steps lie far apart in memory, so a processor does not precompile them."""
+        """A head's steps lie far apart in memory, so a processor does not prefetch them by itself."""
         self.builder.prefetch(tensor.memory, tensor.place(self.example, time, self.head, column))
 
     def write(self, tensor: Tensor, time: Value, column: IntLike, value: Value, wanted: Value | bool = True) -> None:
