@@ -3,6 +3,7 @@
 import textwrap
 from pathlib import Path
 
+from parigrad import library
 from parigrad.backends.cpu import target as cpu
 from parigrad.backends.cuda import target as cuda
 from parigrad.backends.webgpu import target as webgpu
@@ -14,6 +15,7 @@ from parigrad.core.host import InstructionSet
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import COMPLEX_FORMS, OPS, Op
+from parigrad.graph.schema import REQUIRED
 from parigrad.ir.specs import Call
 from parigrad.library.target import Target
 from parigrad.ops.complex import ON_PAIRS
@@ -57,6 +59,13 @@ memory and every optional feature. `pg.explain` shows what one function becomes 
 
 `python scripts/support_page.py` generates this page, by planning the samples of each op for each back end.
 """
+SIGNATURES = """
+## Operands and attributes
+
+A [graph file](graphs.md#the-file-format) holds these ops as they are. A question mark follows what is optional.
+
+| Ops | Operands | Attributes |
+|---|---|---|"""
 
 
 def route(op: Op, types: list[ArrayType], attrs: dict[str, object], target: Target) -> str:
@@ -89,7 +98,18 @@ def named(dtypes: list[DType]) -> str:
     return ", ".join(names)
 
 
+def signatures() -> list[str]:
+    """One row for the ops that take the same operands and attributes."""
+    groups: dict[str, list[str]] = {}
+    for name, op in sorted(OPS.items()):
+        attrs = [f"`{key}`{'?' * (x.default is not REQUIRED)}" for key, x in op.attrs.items() if x.is_stored]
+        if op.is_stored and all(x.is_stored or x.default is not REQUIRED for x in op.attrs.values()):
+            groups.setdefault(f"{op.operands} | {', '.join(attrs)}", []).append(f"`{name}`")
+    return [f"| {', '.join(names)} | {signature} |" for signature, names in groups.items()]
+
+
 def page() -> str:
+    library.load("op")
     lines = [HEAD, f"| Op | Dtypes | {' | '.join(TARGETS)} |", "|---" * (2 + len(TARGETS)) + "|"]
     for name, op in sorted(OPS.items()):
         rows: dict[tuple[str, ...], list[DType]] = {}
@@ -98,7 +118,8 @@ def page() -> str:
                 rows.setdefault(routes(op, dtype), []).append(dtype)
         lines += [f"| `{name}` | {named(dtypes)} | {' | '.join(cells)} |" for cells, dtypes in rows.items()]
     rest = ", ".join(f"`{name}`" for name, op in sorted(OPS.items()) if op.decomposition is not None and not op.samples)
-    return "\n".join([*lines, "", textwrap.fill(f"Not listed are the ops that only transforms make: {rest}.", 120), ""])
+    lines += ["", textwrap.fill(f"Not listed are the ops that only transforms make: {rest}.", 120), SIGNATURES]
+    return "\n".join([*lines, *signatures(), ""])
 
 
 if __name__ == "__main__":

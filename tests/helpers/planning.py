@@ -37,3 +37,12 @@ def training_step(config, batch, dtype):
         return loss
 
     return step
+
+
+def through_a_file(function, arrays, folder):
+    """`lambda: function(*arrays)`, as a graph that was saved and loaded. The function gives a list of arrays."""
+    graph, inputs = pg.Graph(), {f"x{number}": x for number, x in enumerate(arrays)}
+    graph.set_outputs(*function(*(graph.input(name, x.shape, x.dtype) for name, x in inputs.items())))
+    graph.save(folder / "graph")
+    executable = pg.Session().compile(pg.Graph.load(folder / "graph"))
+    return lambda: executable.run(inputs)

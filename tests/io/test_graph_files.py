@@ -1,6 +1,7 @@
 """Graph files: old ones open, and damaged ones are refused or are harmless."""
 
 import copy
+import hashlib
 import json
 import random
 import re
@@ -14,11 +15,13 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import parigrad as pg
-from parigrad.io.graphs.rules import RULES
+from parigrad.graph.op import OPS
 
 # Users hold files like this one. Never write it again: add another beside it.
 VERSION_1 = Path(__file__).parents[1] / "stored_samples" / "version1.graph"
 VERSION_2 = VERSION_1.with_name("version2.graph")
+FUSED = VERSION_1.with_name("version2_fused.graph")
+X = np.sin(np.arange(32, dtype=np.float32)).reshape(1, 4, 2, 4)
 INPUTS = {"ids": np.array([[2, 0, -1]]), "key": np.array([0, 42], np.uint32)}
 WEIGHT = np.linspace(-1, 1, 16, dtype=np.float32).reshape(4, 4)
 
@@ -29,16 +32,20 @@ def run(path, device=None):
     return [output.numpy() for output in exe.run(**INPUTS)]
 
 
-def contents():
-    with safe_open(VERSION_1, framework="numpy") as file:
+def contents(path=VERSION_1):
+    with safe_open(path, framework="numpy") as file:
         return json.loads(file.metadata()["parigrad.graph"]), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
 @pytest.fixture
 def written(tmp_path):
-    def write(document, arrays, version="1"):
+    def write(document, arrays, version="1", is_signed=False):
         text = document if isinstance(document, str) else json.dumps(document)
-        save_file(arrays, tmp_path / "edited", {"parigrad.graph.version": version, "parigrad.graph": text})
+        metadata = {"parigrad.graph.version": version, "parigrad.graph": text}
+        if is_signed:  # As the manual specifies it.
+            covered = f"parigrad.graph\n{text}\nparigrad.graph.version\n{version}\n"
+            metadata["parigrad.graph.sha256"] = hashlib.sha256(covered.encode()).hexdigest()
+        save_file(arrays, tmp_path / "edited", metadata)
         return tmp_path / "edited"
 
     return write
@@ -60,13 +67,105 @@ def test_a_file_of_each_version_gives_the_right_values(device, path):
     assert (largest.tolist(), bits.tolist()) == (hidden.argmax(1).tolist(), [2465931498, 430176367, 255383827])
 
 
-def test_the_manual_lists_each_op_with_its_attributes():
+def run_fused(path, device=None):
+    return [output.numpy() for output in pg.Session(device).compile(pg.Graph.load(path)).run(x=X, n=[3])]
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def test_a_stored_file_with_fused_ops_gives_the_right_values(device):
+    ops = {node["op"] for node in contents(FUSED)[0]["nodes"]}
+    assert ops >= {"convolution", "max_pool", "rope", "attention", "norm", "softmax", "wkv7", "loop"}
+    x = X.astype(np.float64)
+    pooled = np.einsum("oc,bchw->bohw", np.arange(12).reshape(3, 4) / 8, x).reshape(1, 3, 1, 2, 2, 2).max((3, 5))
+    turned = (x[..., :2] + 1j * x[..., 2:]) * np.exp(1j * np.arange(8).reshape(4, 1, 2))
+    attended = np.einsum("bhts,bshd->bthd", softmax(np.einsum("bthd,bshd->bhts", x, x[:, :3]) / 2), x[:, :3])
+    state, ys = np.zeros((2, 4, 4)), []
+    for step in x[0]:
+        state = state * np.exp(-step * step)[:, None] + step[:, :, None] * step[:, None]
+        ys.append((state * step[:, None]).sum(-1))
+    normed = softmax(x / np.sqrt((x * x).mean(-1, keepdims=True) + 0.5))
+    expected = pooled, np.concatenate([turned.real, turned.imag], -1), attended, normed, [ys], x[0, 0] + x[0].sum(0)
+    for actual, wanted in zip(run_fused(FUSED), expected, strict=True):
+        assert_matches(actual, np.array(wanted), "accumulated")
+
+
+def test_version_1_s_lone_operand_of_one_axis_is_attention_s_lengths(device):
+    q, lengths = X.reshape(-1)[:24].repeat(2).reshape(2, 3, 2, 4), np.array([2, 3])
+    found = pg.Session().compile(pg.Graph.load(VERSION_1.with_name("version1_kv_length.graph"))).run(q=q, n=lengths)
+    seen = np.arange(3) <= (np.arange(3)[:, None] + lengths[:, None, None, None] - 3)
+
+    def loss(q):
+        return (pg.nn.functional.attention(q, q, q, mask=seen) ** 2).sum()
+
+    for actual, wanted in zip(found, pg.value_and_grad(loss)(pg.asarray(q)), strict=True):
+        assert_matches(actual, np.asarray(wanted), "accumulated")
+
+
+@pytest.mark.parametrize(
+    ("op", "attrs", "message"),
+    [
+        ("convolution", {"slides": [[1, 2, 0, 1, 0], [1, 4, 1, 1, 0]]}, "all but the last are positive"),
+        ("convolution", {"slides": [[1, 2], [1, 4]]}, "slides=.* is not valid"),
+        ("convolution", {"slides": [[2, 2, 1, 1, 0], [1, 4, 1, 1, 0]]}, "do not fit"),
+        ("convolution", {"slides": [[1, 2, 1, 1, 1 << 50], [1, 4, 1, 1, 0]]}, "with its padding"),
+        ("max_pool", {"slides": [[2, 1, 2, 1, -9], [2, 2, 2, 1, 0]]}, "negative padding"),
+        ("attention", {"absent": []}, "mask of int64"),
+        ("attention", {"absent": ["q"]}, "not optional operands"),
+        ("norm", {"eps": "small"}, "must be a float"),
+        ("loop", {"length": 5}, "operand 1 must be"),
+    ],
+)
+def test_odd_attributes_of_a_fused_op_are_refused(written, op, attrs, message):
+    document, arrays = contents(FUSED)
+    number = [node["op"] for node in document["nodes"]].index(op)
+    document["nodes"][number]["attrs"] |= attrs
+    with pytest.raises(pg.FileError, match=f"node {number} .*{message}"):
+        pg.Graph.load(written(document, arrays, "2", is_signed=True))
+
+
+@pytest.mark.parametrize(
+    ("op", "count", "attrs", "message"),
+    [
+        ("matmul", 2, {"uses_wgmma": True}, "no file may set"),
+        ("exp", 1, {"fast_math": True}, "no file may set"),
+        ("placeholder", 0, {}, "no such op"),
+        ("transfer", 1, {}, "no such op"),
+        ("chained_matmul", 2, {}, "no such op"),
+    ],
+)
+def test_what_only_the_compiler_makes_is_refused(written, op, count, attrs, message):
+    typed = {"dtype": "float32", "shape": [2, 2]}
+    nodes = [{"op": "input", "inputs": [], "attrs": {"name": "x"}}, {"op": op, "inputs": [0] * count, "attrs": attrs}]
+    document = {"name": "g", "nodes": [node | typed for node in nodes], "outputs": [1], "crc32": {}}
+    with pytest.raises(pg.FileError, match=f"node 1 .*{message}"):
+        pg.Graph.load(written(document, {}, "2", is_signed=True))
+
+
+def test_the_checksum_covers_metadata_that_is_added(tmp_path):
+    with safe_open(FUSED, framework="numpy") as file:
+        save_file(contents(FUSED)[1], tmp_path / "graph", file.metadata() | {"note": "more"})
+    with pytest.raises(pg.FileError, match="checksum"):
+        pg.Graph.load(tmp_path / "graph")
+
+
+def test_an_attribute_that_is_not_finite_survives_a_file(tmp_path, on_cpu):
+    graph = pg.Graph()
+    graph.set_outputs(pg.nn.functional.rms_norm(graph.input("x", (2,)), eps=np.inf))
+    graph.save(tmp_path / "graph")
+    assert pg.Session().compile(pg.Graph.load(tmp_path / "graph")).run(x=[1.0, 2.0])[0].tolist() == [0, 0]
+
+
+def test_the_manual_gives_each_op_that_it_lists_its_attributes():
     page = (Path(__file__).parents[2] / "docs" / "graphs.md").read_text(encoding="utf-8")
     rows = [
         [re.findall(r"`(\w+)`", cell) for cell in line.split("|")] for line in page.split("### Ops")[1].splitlines()
     ]
     listed = {op: row[3] for row in rows if len(row) > 3 for op in row[1]}
-    assert listed == {name: list(rule.attrs) for name, rule in RULES.items()}
+    for name in listed.keys() - {"input", "param", "stored", "step_input", "loop"}:
+        assert listed[name] == [key for key, attr in OPS[name].attrs.items() if attr.is_stored], name
 
 
 @pytest.mark.parametrize(
@@ -74,14 +173,14 @@ def test_the_manual_lists_each_op_with_its_attributes():
     [
         ("slice", {"start": 7}, "it reads from 7"),
         ("slice", {"step": 0}, "step 0"),
-        ("slice", {"axis": -1}, "no axis -1"),
-        ("slice", {"axis": True}, "must be an integer"),
+        ("slice", {"axis": -1}, "axis=-1 is not valid"),
+        ("slice", {"axis": True}, "must be an int"),
         ("permute", {"axes": [0, 0]}, "each axis"),
         ("take", {"shape": [1, 3, 9]}, "claims"),
         ("take", {"op": "exec"}, "no such op"),
         ("take", {"inputs": [0, 10**6]}, "does not come before"),
-        ("matmul", {"inputs": [0]}, "2 to 3 operands"),
-        ("matmul", {"narrow": True}, "attributes"),
+        ("matmul", {"inputs": [0]}, r"operands \(a, b, bias\?\), but was given 1"),
+        ("matmul", {"narrow": True}, "no attribute 'narrow'"),
         ("broadcast", {"shape": [0, 1 << 62]}, "elements"),
         ("constant", {"bits": "00"}, "hexadecimal"),
         ("stored", {"name": "absent"}, "no array"),
@@ -162,20 +261,24 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
 
 
-def test_random_edits_are_refused_or_run_with_no_foreign_error(written):
-    (original, arrays), chosen = contents(), random.Random(0)
+@pytest.mark.parametrize(("path", "version", "run"), [(VERSION_1, "1", run), (FUSED, "2", run_fused)], ids=["1", "2"])
+def test_random_edits_are_refused_or_run_with_no_foreign_error(written, path, version, run):
+    (original, arrays), chosen = contents(path), random.Random(0)
     odd = [None, True, -1, 0, 1, 2, 3, 1 << 40, 1 << 70, 1.5, "", "bool", "int8", "float64", [], [0], [[]], [1, 0], {}]
     ran = 0
     for _ in range(6000 if FULL else 600):
         document = copy.deepcopy(original)
         node, other = chosen.choices(document["nodes"], k=2)
+        if "attrs" in node and chosen.random() < 0.5:
+            node, other = node["attrs"], other.get("attrs", {})
         field = chosen.choice(list(node))
-        if isinstance(node[field], list) and node[field] and chosen.random() < 0.6:
-            node[field][chosen.randrange(len(node[field]))] += chosen.choice([-3, -2, -1, 1, 2])
+        if isinstance(node[field], list) and node[field] and field != "absent" and chosen.random() < 0.6:
+            numbers = chosen.choice(node[field]) if field == "slides" else node[field]
+            numbers[chosen.randrange(len(numbers))] += chosen.choice([-3, -2, -1, 1, 2])
         else:
             node[field] = chosen.choice([chosen.choice(odd), other.get(field)])
         try:
-            ran += document != original and bool(run(written(document, arrays), "cpu"))
+            ran += document != original and bool(run(written(document, arrays, version, version == "2"), "cpu"))
         except pg.Error:
             continue
     assert ran > 5

@@ -12,7 +12,6 @@ import parigrad.nn.functional as F
 from parigrad import nn
 from parigrad.core.dtypes import ALL_DTYPES, is_float
 from parigrad.graph.op import OPS
-from parigrad.io.graphs.rules import RULES
 from parigrad.library.factorizations.op import FACTORIZATIONS
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
 from parigrad.ops.complex import ON_PAIRS
@@ -39,8 +38,8 @@ def affine(deploy):
 
 
 def test_every_op_can_be_stored_or_written_in_ops_that_can():
-    left = {name for name, op in OPS.items() if name not in RULES and op.decomposition is None}
-    assert left == {"data", "placeholder", "transfer", "copy", "stop_gradient", "on_pairs"}
+    left = {name for name, op in OPS.items() if not op.is_stored and op.decomposition is None}
+    assert left == {"data", "placeholder", "transfer", "on_pairs"}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +50,7 @@ def test_op_survives_a_file_with_its_derivative(case, deploy):
     inputs = [g.input(name, x.shape, x.dtype) for name, x in values.items()]
     outputs = case.apply(*inputs)
     for actual, expected in zip(
-        deploy(g, *outputs, device="cpu").run(**values), case.reference(*values.values()), strict=False
+        deploy(g, *outputs, device="cpu").run(**values), case.reference(*values.values()), strict=True
     ):
         assert_matches(actual, expected, case.accuracy)
     if is_float(inputs[0].dtype) and (case.sample.smooth or case.op not in FACTORIZATIONS):  # qr has no derivative.

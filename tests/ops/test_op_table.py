@@ -7,6 +7,7 @@ from op_table import FULL, assert_matches, cases
 import parigrad as pg
 from parigrad.core.dtypes import is_float
 from parigrad.graph.op import OPS
+from parigrad.ops.cross_entropy import CROSS_ENTROPY
 
 FACTORIZATIONS = ["solve", "cofactors", "det", "slogdet", "cholesky", "svdvals", "eigvalsh", "qr", "svd", "eigh", "eig"]
 ON_HOST = [*FACTORIZATIONS, "on_pairs"]  # The host step of a factorization of complex matrices.
@@ -32,7 +33,7 @@ def test_matches_reference(case, device):
 @pytest.mark.parametrize("case", cases(lambda case: case.dtype is case.op.dtypes[0]), ids=str)
 def test_reads_any_layout(case, device):
     inputs = case.inputs()
-    for actual, expected in zip(case.apply(*map(scrambled, inputs)), case.reference(*inputs), strict=False):
+    for actual, expected in zip(case.apply(*map(scrambled, inputs)), case.reference(*inputs), strict=True):
         assert_matches(actual, expected, case.accuracy)
 
 
@@ -40,7 +41,7 @@ def test_reads_any_layout(case, device):
 def test_decomposition_matches_reference(case, device):
     inputs = case.inputs()
     for actual, expected in zip(
-        case.apply(*map(pg.asarray, inputs), decomposition=True), case.reference(*inputs), strict=False
+        case.apply(*map(pg.asarray, inputs), decomposition=True), case.reference(*inputs), strict=True
     ):
         assert_matches(actual, expected, case.accuracy)
 
@@ -87,7 +88,7 @@ def test_batching_matches_the_reference_on_each_example(case, device):
     pg.eval(actual)
     for varied, results in zip(choices, actual, strict=True):
         each = [case.reference(*(x if n in varied else inputs[n] for n, x in enumerate(one))) for one in examples]
-        for result, expected in zip(results, zip(*each, strict=True), strict=False):
+        for result, expected in zip(results, zip(*each, strict=True), strict=True):
             assert_matches(result, np.stack(expected), case.accuracy)
     empty = pg.vmap(case.apply)(*(stack[:0] for stack in stacks))
     assert [np.asarray(x).shape for x in empty] == [(0, *x.shape[1:]) for x in actual[0]]
@@ -97,13 +98,23 @@ def is_differentiable(case):
     return case.sample.smooth and is_float(case.dtype) and is_float(case.reference(*case.inputs())[0].dtype)
 
 
+def with_true_derivatives(case, results):
+    """Cross-entropy's statistics have the derivatives that they would have with a constant shift."""
+    return results[:1] if case.op is CROSS_ENTROPY else results
+
+
+def weights_for(case, inputs, dtype=np.float64):
+    weights = random_like(case.reference(*inputs), dtype)
+    return [w * (n < len(with_true_derivatives(case, weights))) for n, w in enumerate(weights)]
+
+
 def gradients(case, inputs, weights):
     """The gradient of the weighted sum of the results, for each float input, as a function of those inputs."""
     floats = [number for number, x in enumerate(inputs) if is_float(x.dtype)]
 
     def weighted(*varied):
         results = of_some(case, inputs, floats)(*varied)
-        return sum((result * pg.asarray(w, result.dtype)).sum() for result, w in zip(results, weights, strict=False))
+        return sum((result * pg.asarray(w, result.dtype)).sum() for result, w in zip(results, weights, strict=True))
 
     return floats, pg.grad(weighted, argnums=range(len(floats)))
 
@@ -128,7 +139,7 @@ SMOOTH_CASES = [case for case in FLOAT64_CASES if pg.float64 in case.op.dtypes a
 @pytest.mark.parametrize("case", SMOOTH_CASES, ids=str)
 def test_derivative_matches_finite_differences(case, device):
     inputs = case.inputs()
-    weights = random_like(case.reference(*inputs))
+    weights = weights_for(case, inputs)
     floats, gradient = gradients(case, inputs, weights)
     for number, actual in zip(floats, gradient(*(pg.asarray(inputs[n]) for n in floats)), strict=True):
         (direction,) = random_like([inputs[number]])
@@ -150,7 +161,7 @@ def test_forward_derivative_matches_finite_differences(case, device):
         expected.append([np.subtract(up, down, dtype=float) / (2 * STEP) for up, down in zip(*ends, strict=True)])
     pg.eval(actual)
     for tangents, slopes in zip(actual, expected, strict=True):
-        for tangent, slope in zip(tangents, slopes, strict=False):
+        for tangent, slope in with_true_derivatives(case, list(zip(tangents, slopes, strict=True))):
             assert tangent.shape == slope.shape
             np.testing.assert_allclose(tangent, slope, rtol=1e-5, atol=1e-6)
 
@@ -158,7 +169,7 @@ def test_forward_derivative_matches_finite_differences(case, device):
 @pytest.mark.parametrize("case", [case for case in SMOOTH_CASES if case.number < 2], ids=str)
 def test_second_derivative_matches_finite_differences(case, device):
     inputs = case.inputs()
-    floats, gradient = gradients(case, inputs, random_like(case.reference(*inputs)))
+    floats, gradient = gradients(case, inputs, weights_for(case, inputs))
     directions = random_like([inputs[n] for n in floats])
 
     def slope(*varied):
@@ -181,14 +192,14 @@ def test_second_derivative_matches_finite_differences(case, device):
 def test_batching_and_derivatives_commute(case):
     """The first reaches the batching rules that only derivatives use, the second what a decomposition may lose."""
     inputs, *_ = examples = examples_of(case)
-    weights = random_like(case.reference(*inputs))
+    weights = weights_for(case, inputs)
     with pg.default_device("cpu"):
         floats, gradient = gradients(case, inputs, weights)
         stacks = [pg.asarray(np.stack([one[n] for one in examples])) for n in floats]
 
         def total(*varied):
             results = pg.vmap(of_some(case, inputs, floats))(*varied)
-            return sum((x * pg.asarray(w, x.dtype)).sum() for x, w in zip(results, weights, strict=False))
+            return sum((x * pg.asarray(w, x.dtype)).sum() for x, w in zip(results, weights, strict=True))
 
         each = [gradient(*one) for one in zip(*stacks, strict=True)]
         both = pg.vmap(gradient)(*stacks), pg.grad(total, range(len(floats)))(*stacks)
@@ -205,7 +216,7 @@ def test_batching_and_derivatives_commute(case):
 def test_tuned_derivative_matches_float64(case, device):
     """The float64 derivative runs on primitives alone, and finite differences have checked it above."""
     inputs = case.inputs()
-    weights = random_like(case.reference(*inputs), case.dtype)
+    weights = weights_for(case, inputs, case.dtype)
     floats, gradient = gradients(case, inputs, weights)
     actual = gradient(*(pg.asarray(inputs[n]) for n in floats))
     with pg.default_device("cpu"):

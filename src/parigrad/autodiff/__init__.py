@@ -1,5 +1,5 @@
 """Graph to graph: reverse and forward derivatives, and batching."""
 
-from parigrad.autodiff import batching, custom, forward, loops, recurrent, reverse
+from parigrad.autodiff import batching, custom, forward, reverse
 
-__all__ = ["batching", "custom", "forward", "loops", "recurrent", "reverse"]
+__all__ = ["batching", "custom", "forward", "reverse"]

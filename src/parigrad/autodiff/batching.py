@@ -2,7 +2,8 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from parigrad.autodiff.tapes import Entries, as_tuple, leading_to
@@ -10,7 +11,6 @@ from parigrad.core.errors import TraceError
 from parigrad.graph.closed import copy_node
 from parigrad.graph.node import Tape, on_behalf_of
 from parigrad.graph.op import Node, Op, results_of, shared
-from parigrad.library.loop.op import Step, loop
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.sources import PLACEHOLDER, RESULT, TRANSFER, transfer
 
@@ -128,26 +128,17 @@ class Examples(Tape):
 class LoopSteps(Examples):
     """Follows what varies between the steps of a loop."""
 
-    def loop(self, step: Step, carries: Sequence[Node], xs: Sequence[Node], reverse: bool) -> list[Node]:
-        """As `ops.loops.loop`, and it delivers what the step awaits, in the order in which the steps run."""
-
-        def followed(starts: Sequence[Node], slices: Sequence[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
-            for node in (*starts, *slices):
-                node.tapes, node.attrs = (self,), {"unreadable": _UNREADABLE.format("scan", "step")}
-            outer, _stepping.loop = _stepping.loop, self
-            try:
-                ends, ys = step(starts, slices)
-            finally:
-                _stepping.loop = outer
-                self.close()
-            return ends, [*ys, *self.awaited()]
-
-        with self:
-            results = loop(followed, carries, xs, self.count, reverse)
-            own = len(results) - len(self.awaited())
-            if self.count:
-                self.deliver([x.slice(0, self.count - 1, self.count, -1) if reverse else x for x in results[own:]])
-        return results[:own]
+    @contextmanager
+    def following(self, stand_ins: Sequence[Node]) -> Iterator[None]:
+        """The block records one step, on these placeholders."""
+        for node in stand_ins:
+            node.tapes, node.attrs = (self,), {"unreadable": _UNREADABLE.format("scan", "step")}
+        outer, _stepping.loop = _stepping.loop, self
+        try:
+            yield
+        finally:
+            _stepping.loop = outer
+            self.close()
 
 
 class _Stepping(threading.local):

@@ -31,7 +31,7 @@ from parigrad.core.shapes import Axes, Shape, as_axes, broadcast_shapes
 from parigrad.core.symbols import plain
 from parigrad.graph.node import ArrayType, GraphNode
 from parigrad.graph.samples import Sample
-from parigrad.graph.schema import ABSENT, STRING, Attr, Operands, checked_attrs, tuple_of
+from parigrad.graph.schema import ABSENT, REQUIRED, STRING, Attr, Operands, Range, checked_attrs, misfit, tuple_of
 from parigrad.graph.schema import check_dtype as check_dtype
 
 Kind: TypeAlias = Literal["source", "elementwise", "view", "reduce", "index", "composite", "opaque"]
@@ -43,8 +43,10 @@ class Op:
     """All that is known of one op.
 
     `operands` names its inputs, and `attrs` declares its attributes. A call passes optional operands by place or by
-    name, and every rule gets `None` for one that is left out before another.
+    name. An op with several of them gives its rules `None` for each that is left out.
     `type_rule(*inputs, **attrs)` checks them, and gives the result's type, or a list of types for several results.
+    `check(*inputs, **attrs)` has the checks that would slow recording down, which only `verified_types` makes. That of
+    an op with no operands gets the node's type in their place.
     `reference(*arrays, **attrs)` computes it in NumPy.
     `vjp(grad, out, *inputs, **attrs)` gives a cotangent or `None` for each input; for several results, `grad` and
     `out` are tuples. `decomposition(*inputs, **attrs)` is a composite's meaning in simpler ops, and its default
@@ -52,30 +54,50 @@ class Op:
     `batch(*inputs, **attrs)` applies it to every example at once: each input and each result has one more axis, in
     front. An input that all examples share arrives broadcast, and `shared` undoes that. Elementwise ops and
     composites need no such rule.
+    `trusted_indices(*inputs, **attrs)` names the operands that kernels use as indices with no check, each with the
+    size that it must stay below. `value_range(node, *ranges)` bounds an integer result, given the same of each operand.
     """
 
     name: str
     kind: Kind
     type_rule: Callable[..., Any]
-    operands: Operands | None = field(default=None, kw_only=True)
+    operands: Operands = field(default=Operands("inputs*"), kw_only=True)
     attrs: Mapping[str, Attr] = field(default_factory=dict, kw_only=True)
+    check: Callable[..., None] | None = field(default=None, kw_only=True)
     reference: Callable[..., Any] | None = None
     vjp: Callable[..., Sequence[Node | None]] | None = None
     decomposition: Callable[..., Any] | None = None
     batch: Callable[..., Any] | None = None
+    trusted_indices: Callable[..., Mapping[str, int]] | None = None
+    value_range: Callable[..., Range | None] | None = None
     dtypes: tuple[DType, ...] = ALL_DTYPES
     samples: Sequence[Sample] = ()
     accuracy: Accuracy = "exact"
     checks_indices: bool = False  # Whether it can meet an index out of range, which the plan then reports.
+    is_stored: bool = True  # Whether a graph file may hold it. If not, the file gets its decomposition.
+    reference_needs_dtype: bool = False  # Whether its reference must get floats as they are, and not in float64.
+    # Whether in half floats it moves so few bytes that accurate elementary functions would decide its speed.
+    allows_fast_math: bool = False
+    _marks: frozenset[str] = field(init=False)
+    _has_required_attrs: bool = field(init=False)
+    _checks_form: bool = field(init=False)  # Primitives are recorded too often to look at their attributes each time.
+
+    def __post_init__(self) -> None:
+        derived = {
+            "_marks": frozenset(name for name, attr in self.attrs.items() if attr.is_mark),
+            "_has_required_attrs": any(attr.default is REQUIRED for attr in self.attrs.values()),
+            "_checks_form": self.kind in ("composite", "opaque") and self.operands.names != ("inputs",),
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)
 
     def __call__(self, *inputs: Any, **attrs: Any) -> Node:
         if self.kind == "elementwise":
             inputs = _aligned(self.name, inputs)
-        elif self.operands is not None:
-            if self.operands.optional:
-                inputs = self.operands.packed(self.name, inputs, attrs)
-            attrs = checked_attrs(self.name, self.attrs, attrs)
-            self.operands.check(self.name, len(inputs), attrs.get(ABSENT, ()))
+        elif self._checks_form and (
+            attrs or self._has_required_attrs or len(inputs) not in self.operands.counts or None in inputs
+        ):
+            inputs, attrs = self._checked_form(inputs, attrs)
         device = inputs[0].device
         for node in inputs:
             if node.device is not device:
@@ -84,12 +106,48 @@ class Op:
                 )
         if self.name in COMPLEX_FORMS and inputs[0].dtype.kind == "c":
             return COMPLEX_FORMS[self.name](*inputs, **attrs)
-        result = self.type_rule(*inputs, **attrs)
+        try:
+            result = self.type_rule(*inputs, **(self.unmarked(attrs) if attrs and self._marks else attrs))
+        except TypeError:
+            if self.operands.names != ("inputs",):
+                self._checked_form(inputs, attrs)  # It knows better than Python what is wrong with a call.
+            raise
         if type(result) is not list:
             return Node(self, inputs, attrs, result[0], result[1], device)
         node = Node(self, inputs, attrs, (), bool_, device)
         node.results = tuple(ArrayType(*item) for item in result)
         return node
+
+    def _checked_form(self, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.operands.optional:
+            inputs = self.operands.packed(self.name, inputs, attrs)
+        attrs = checked_attrs(self.name, self.attrs, attrs)
+        self.operands.check(self.name, len(inputs), attrs.get(ABSENT, ()))
+        return inputs, attrs
+
+    def unmarked(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        """The attributes that its rules take."""
+        return attrs if self._marks.isdisjoint(attrs) else {x: attrs[x] for x in attrs if x not in self._marks}
+
+    def verified_types(self, inputs: Sequence[Node], attrs: dict[str, Any], claimed: ArrayType | None = None) -> Any:
+        """As the type rule, after every check that the op has. An op with no operands has the `claimed` type."""
+        if self.operands.names == ("inputs",):
+            return self.type_rule(*inputs, **{x: attrs[x] for x in attrs if x != "ordered"})
+        attrs = self.unmarked(checked_attrs(self.name, self.attrs, attrs))
+        self.operands.check(self.name, len(inputs), attrs.get(ABSENT, ()))
+        if self.kind == "elementwise" and any(x.shape != inputs[0].shape for x in inputs):
+            raise misfit(self.name, inputs, "all the same")
+        if not inputs:
+            if claimed is None:
+                raise ArgumentError(f"{self.name}: it has no operands to take a type from, so it needs one of its own.")
+            if self.check is not None:
+                self.check(claimed, **attrs)
+            return claimed
+        if self._checks_form:  # Then `check` may rely on the type rule, and otherwise the type rule on `check`.
+            self.type_rule(*inputs, **attrs)
+        if self.check is not None:
+            self.check(*inputs, **attrs)
+        return self.type_rule(*inputs, **attrs)
 
     def all(self, *inputs: Any, **attrs: Any) -> tuple[Node, ...]:
         """Applies the op, and gives each of its results."""
@@ -125,22 +183,31 @@ def _with_gaps(rule: Callable[..., Any], operands: Operands, is_vjp: bool) -> Ca
     return apply
 
 
-def _record(name: str, kind: Kind, signature: str | None, rules: dict[str, Any]) -> Op:
-    operands = None if signature is None else Operands(signature)
-    if operands and len(operands.optional) > 1:
+def _record(name: str, kind: Kind, signature: str, rules: dict[str, Any]) -> Op:
+    operands = Operands(signature)
+    if len(operands.optional) > 1:
         rules["attrs"] = {**rules.get("attrs", {}), ABSENT: tuple_of(STRING).optional(())}
-        for role in rules.keys() & {"type_rule", "reference", "vjp", "decomposition", "batch"}:
+        for role in rules.keys() & {
+            "type_rule",
+            "check",
+            "reference",
+            "vjp",
+            "decomposition",
+            "batch",
+            "trusted_indices",
+        }:
             rules[role] = rules[role] and _with_gaps(rules[role], operands, role == "vjp")
     return Op(name, kind, operands=operands, **rules)
 
 
-def define_op(name: str, kind: Kind, type_rule: Callable[..., Any], *, operands: str | None = None, **rules: Any) -> Op:
+def define_op(name: str, kind: Kind, type_rule: Callable[..., Any], *, operands: str, **rules: Any) -> Op:
+    """`operands` is a signature, such as `"a b bias?"`. The other arguments are the fields of `Op`."""
     OPS[name] = op = _record(name, kind, operands, rules | {"type_rule": type_rule})
     return op
 
 
 def define_lowered_op(name: str, kind: Kind, type_rule: Callable[..., Any], *, operands: str, **rules: Any) -> Op:
-    LOWERED_OPS[name] = op = _record(name, kind, operands, rules | {"type_rule": type_rule})
+    LOWERED_OPS[name] = op = _record(name, kind, operands, rules | {"type_rule": type_rule, "is_stored": False})
     return op
 
 
@@ -154,7 +221,6 @@ def named_operands(applied: Any, values: Sequence[Any] | None = None) -> SimpleN
     else:
         op, own = OPS.get(applied.op) or LOWERED_OPS[applied.op], applied.operands
     absent = dict(applied.attrs).get(ABSENT, ())
-    assert op.operands is not None
     return SimpleNamespace(**op.operands.by_name(own if values is None else values, absent))
 
 
@@ -272,6 +338,8 @@ class Node(GraphNode[Op]):
     def slice(self, axis: int, start: int, length: int, step: int = 1) -> Node:
         if (start, length, step) == (0, self.shape[axis], 1):
             return self
+        if length <= 1 and abs(step) > self.shape[axis]:  # It would only make a stride that no index can hold.
+            step = 1
         return OPS["slice"](self, axis=axis % self.ndim, start=start, length=length, step=step)
 
     def reduce(self, name: str, axis: Axes = None, keepdims: bool = False) -> Node:

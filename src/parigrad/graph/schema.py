@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from parigrad.core.dtypes import ALL_DTYPES, DType, as_dtype, is_complex
+from parigrad.core.dtypes import ALL_DTYPES, FLOATS, DType, as_dtype, is_complex, widened
 from parigrad.core.errors import ArgumentError, AxisError, DTypeError, ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.graph.node import ArrayType, GraphNode
@@ -15,12 +16,15 @@ from parigrad.graph.node import ArrayType, GraphNode
 # out at the end need no mention, so an op can gain an operand without a change to any call or file.
 ABSENT = "absent"
 REQUIRED: Any = object()
+_MAX_PRODUCTS = 1 << 56  # A product without a kernel is composed from an array of them all, whose bytes must count.
+
+Range = tuple[int, int]  # The least and the greatest value.
 
 
 class Operands:
     """The names in a signature such as `"q k v mask? kv_length?"`. The last may end in `*`, for one or more."""
 
-    __slots__ = ("is_variadic", "names", "optional", "required")
+    __slots__ = ("counts", "is_variadic", "names", "optional", "required")
 
     def __init__(self, signature: str) -> None:
         words = signature.split()
@@ -28,6 +32,7 @@ class Operands:
         self.optional = tuple(word[:-1] for word in words if word[-1] == "?")
         self.is_variadic = signature.endswith("*")
         self.required = len(words) - len(self.optional)
+        self.counts = range(self.required, sys.maxsize if self.is_variadic else len(words) + 1)
         if self.names[self.required :] != self.optional or signature.count("*") > self.is_variadic:
             raise ArgumentError(f"operands {signature!r}: put the optional ones, or the variadic one, last.")
 
@@ -66,7 +71,7 @@ class Operands:
 
     def check(self, op: str, count: int, absent: Sequence[str]) -> None:
         slots = count + len(absent)
-        if count < self.required or (slots > len(self.names) and not self.is_variadic):
+        if count not in self.counts or slots not in self.counts:
             raise ArgumentError(f"{op}: it takes the operands ({self}), but was given {count}.")
         if absent and list(absent) != [name for name in self.names[self.required : slots - 1] if name in absent]:
             raise ArgumentError(f"{op}: {absent} are not optional operands that come before one that is given.")
@@ -123,8 +128,13 @@ COUNT = AXIS = integer(0)
 POSITIVE = integer(1)
 SHAPE = AXES = tuple_of(COUNT)
 STRING = Attr("a string", lambda x: type(x) is str)
-FLOAT = Attr("a float", lambda x: type(x) in (float, int))
-FINITE = Attr("a finite float", lambda x: type(x) in (float, int) and -math.inf < x < math.inf)
+FLOAT = Attr(  # JSON has no infinities and no NaN, so a file holds those as strings.
+    "a float",
+    lambda x: type(x) is float or (type(x) is int and abs(x) < 1 << 64),
+    encode=lambda x: x if math.isfinite(x) else repr(x),
+    decode=lambda x: float(x) if x in ("inf", "-inf", "nan") else x,
+)
+FINITE = Attr("a finite float", lambda x: type(x) in (float, int) and abs(x) <= sys.float_info.max)
 _DTYPES = frozenset(map(id, ALL_DTYPES))  # Dtypes are compared with `is`.
 DTYPE = Attr("a dtype", lambda x: id(x) in _DTYPES, encode=lambda dtype: dtype.name, decode=as_dtype)
 
@@ -167,11 +177,32 @@ def check_type(op: str, name: str, x: GraphNode[Any], shape: Shape, dtype: DType
         raise error(f"{op}: {name} must be {ArrayType(shape, dtype)}, not {x.type}.")
 
 
-def check_rank(op: str, name: str, x: GraphNode[Any], layout: str) -> None:
-    """`layout` names the axes, as in "batch, length, width". With a leading or trailing "...", there may be more."""
-    rank, is_open = layout.count(",") + 1, "..." in layout
-    if len(x.shape) < rank - 1 if is_open else len(x.shape) != rank:
-        raise ShapeError(f"{op}: {name} must be [{layout}], but has shape {x.shape}.")
+def check_same_dtype(op: str, *operands: GraphNode[Any]) -> None:
+    for x in operands:
+        if x.dtype is not operands[0].dtype:
+            raise DTypeError(f"{op}: operands are {operands[0].dtype} and {x.dtype}. Cast one with astype.")
+
+
+def check_widens_to(op: str, wide: DType, *operands: GraphNode[Any]) -> None:
+    """For floats that may differ in dtype, since each is widened as it is read."""
+    for x in operands:
+        check_dtype(op, x.dtype, FLOATS)
+        if widened(x.dtype) is not wide:
+            raise DTypeError(f"{op}: it computes in {wide}, so an operand cannot be {x.dtype}. Cast it with astype.")
+
+
+def check_products(op: str, *extents: int) -> None:
+    if math.prod(n or 1 for n in extents) > _MAX_PRODUCTS:
+        raise ShapeError(f"{op}: it needs more than 2**56 multiplications. Use smaller operands.")
+
+
+def misfit(op: str, operands: Iterable[GraphNode[Any] | None], layouts: str) -> ShapeError:
+    shapes = ", ".join(str(x.shape) for x in operands if x is not None)
+    return ShapeError(f"{op}: shapes {shapes} do not fit. They must be {layouts}.")
+
+
+def hull(*ranges: Range) -> Range:
+    return min(least for least, _ in ranges), max(most for _, most in ranges)
 
 
 def check_axis(op: str, x: GraphNode[Any], axis: int) -> None:

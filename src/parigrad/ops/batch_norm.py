@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from parigrad.core.dtypes import FLOATS, DType, widened
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, define_op
 from parigrad.graph.samples import sample, values
+from parigrad.graph.schema import FLOAT, check_dtype, check_type, misfit
 from parigrad.ops.elementwise import SQRT
 
 
@@ -84,18 +84,35 @@ def _reference(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float) 
     return np.moveaxis((last - mean) / np.sqrt(variance + eps) * weight + bias, -1, 1), mean, variance
 
 
-def _types(x: Node, *_: Node, **attrs: Any) -> list[tuple[Shape, DType]]:
+def _types(x: Node, *vectors: Node, eps: float) -> list[tuple[Shape, DType]]:
+    check_dtype("batch_norm", x.dtype, FLOATS)
+    if x.ndim < 2 or any(vector.shape != x.shape[1:2] for vector in vectors):
+        raise misfit("batch_norm", (x, *vectors), "[N, C, ...] for the input, and [C] for the others")
     return [x.type, *[(x.shape[1:2], widened(x.dtype))] * 2]
 
 
+def _backward_types(grad: Node, x: Node, *vectors: Node, eps: float) -> list[tuple[Shape, DType]]:
+    check_type("batch_norm_backward", "grad", grad, x.shape, x.dtype)
+    return _types(x, *vectors, eps=eps)
+
+
 BATCH_NORM_BACKWARD = define_op(
-    "batch_norm_backward", "composite", _types, decomposition=_backward, dtypes=FLOATS, accuracy="accumulated"
+    "batch_norm_backward",
+    "composite",
+    _backward_types,
+    operands="grad x weight mean variance",
+    attrs={"eps": FLOAT},
+    decomposition=_backward,
+    dtypes=FLOATS,
+    accuracy="accumulated",
 )
 # x [N, C, ...], weight [C] and bias [C] give the result, and each channel's mean and biased variance.
 BATCH_NORM = define_op(
     "batch_norm",
     "composite",
     _types,
+    operands="x weight bias",
+    attrs={"eps": FLOAT},
     reference=_reference,
     vjp=_vjp,
     decomposition=_batch_norm,

@@ -17,8 +17,10 @@ from parigrad.core.dtypes import (
     rounded_once,
     uint32,
 )
-from parigrad.graph.op import define_op
+from parigrad.core.errors import DTypeError
+from parigrad.graph.op import Node, define_op
 from parigrad.graph.samples import edge_values, sample, values
+from parigrad.graph.schema import DTYPE, check_dtype
 
 
 def _cast_reference(x: np.ndarray, dtype: DType) -> np.ndarray:
@@ -35,11 +37,22 @@ def _cast_reference(x: np.ndarray, dtype: DType) -> np.ndarray:
     return np.where(inside, np.where(inside, wide, 0).astype(dtype), outside)
 
 
+def _check_words(x: Node, dtype: DType) -> None:
+    for each in (x.dtype, dtype):
+        check_dtype("bitcast", each, (float32, int32, uint32))
+    if dtype is x.dtype:
+        raise DTypeError(f"bitcast: its operand is {dtype} already.")
+
+
 CAST = define_op(
     "cast",
     "elementwise",
     lambda x, dtype: (x.shape, dtype),
+    operands="x",
+    attrs={"dtype": DTYPE},
+    value_range=lambda node, x: x,
     reference=_cast_reference,
+    reference_needs_dtype=True,
     vjp=lambda grad, out, x, dtype: (grad.astype(x.dtype),),
     samples=[
         sample(draw, smooth=draw is not edge_values and dtype is float64, dtype=dtype)
@@ -51,7 +64,11 @@ BITCAST = define_op(
     "bitcast",
     "elementwise",
     lambda x, dtype: (x.shape, dtype),
+    operands="x",
+    attrs={"dtype": DTYPE},
+    check=_check_words,
     reference=lambda x, dtype: x.view(dtype),
+    reference_needs_dtype=True,
     vjp=lambda grad, out, x, dtype: (None,),
     dtypes=(float32, uint32),
     samples=[sample(values(3, 37), smooth=False, dtype=int32)],

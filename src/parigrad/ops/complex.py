@@ -13,6 +13,7 @@ from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import OPS, Node, Op, check_dtype, define_op
 from parigrad.graph.samples import sample, values
+from parigrad.graph.schema import COUNT, STRING, instance_of, tuple_of
 
 _PART_DTYPES = (float32, float64)
 
@@ -31,6 +32,11 @@ def _complex_of_type(re: Node, im: Node) -> tuple[Shape, DType]:
     return re.shape, complex_dtype(re.dtype)
 
 
+def _pairs_type(z: Node) -> tuple[Shape, DType]:
+    check_dtype("pairs", z.dtype, COMPLEXES)
+    return (*z.shape, 2), part_dtype(z.dtype)
+
+
 def _from_pairs_type(x: Node) -> tuple[Shape, DType]:
     check_dtype("a complex number's part", x.dtype, _PART_DTYPES)
     if x.shape[-1:] != (2,):
@@ -42,6 +48,7 @@ COMPLEX_OF: Op = define_op(
     "complex_of",
     "elementwise",
     _complex_of_type,
+    operands="re im",
     reference=lambda re, im: _from_pairs_reference(np.stack([re, im], -1)),
     vjp=lambda grad, out, re, im: (real(grad), -imag(grad)),
     dtypes=_PART_DTYPES,
@@ -51,6 +58,8 @@ REAL = define_op(
     "real",
     "elementwise",
     lambda z: (z.shape, part_dtype(z.dtype)),
+    operands="z",
+    check=lambda z: check_dtype("real", z.dtype, COMPLEXES),
     reference=np.real,
     vjp=lambda grad, out, z: (complex_of(grad, 0),),
     dtypes=COMPLEXES,
@@ -60,6 +69,8 @@ IMAG = define_op(
     "imag",
     "elementwise",
     REAL.type_rule,
+    operands="z",
+    check=lambda z: check_dtype("imag", z.dtype, COMPLEXES),
     reference=np.imag,
     vjp=lambda grad, out, z: (complex_of(0, -grad),),
     dtypes=COMPLEXES,
@@ -68,7 +79,8 @@ IMAG = define_op(
 PAIRS: Op = define_op(
     "pairs",
     "view",
-    lambda z: ((*z.shape, 2), part_dtype(z.dtype)),
+    _pairs_type,
+    operands="z",
     reference=_pairs_reference,
     vjp=lambda grad, out, z: (conj(from_pairs(grad)),),
     batch=lambda z: pairs(z),
@@ -79,6 +91,7 @@ FROM_PAIRS: Op = define_op(
     "from_pairs",
     "view",
     _from_pairs_type,
+    operands="x",
     reference=_from_pairs_reference,
     vjp=lambda grad, out, x: (pairs(conj(grad)),),
     batch=lambda x: from_pairs(x),
@@ -105,7 +118,6 @@ def conj(x: Node) -> Node:
 
 def pairs(z: Node) -> Node:
     """The same memory as real numbers, with a last axis of 2."""
-    check_dtype("pairs", z.dtype, COMPLEXES)
     return PAIRS(z)
 
 
@@ -140,6 +152,9 @@ ON_PAIRS = define_op(
     "on_pairs",
     "opaque",
     _on_pairs_type,
+    operands="values*",
+    is_stored=False,
+    attrs={"op": STRING, "attrs": instance_of(tuple), "joined": tuple_of(COUNT), "types": instance_of(tuple)},
     reference=_on_pairs_reference,
     dtypes=(float64,),
     samples=[sample(values(3, 2), smooth=False, op="negative", attrs=(), joined=(0,), types=(((3,), complex128),))],

@@ -49,9 +49,9 @@ def _product(name: str, z: Node, w: Node, *indices: Node, **attrs: Any) -> Node:
 
 
 @_form("matmul")
-def _matmul(name: str, z: Node, w: Node, *bias: Node, **attrs: Any) -> Node:
+def _matmul(name: str, z: Node, w: Node, bias: Node | None = None, **attrs: Any) -> Node:
     product = _product(name, z, w, **attrs)
-    return product + bias[0] if bias else product
+    return product if bias is None else product + bias
 
 
 @_form("equal")

@@ -13,6 +13,7 @@ import numpy as np
 from parigrad.core.dtypes import COMPLEXES
 from parigrad.graph.op import OPS, Node, Op, define_op
 from parigrad.graph.samples import sample, values
+from parigrad.graph.schema import check_dtype, check_same_dtype, one_of
 from parigrad.ops.complex import complex_of, imag, real
 from parigrad.ops.elementwise import ABS, CHAIN, WHERE
 
@@ -246,10 +247,19 @@ def _decomposition(*operands: Node, function: str) -> Node:
     return complex_of(*_FORMULAS[function](*[part(z) for z in operands for part in (real, imag)]))
 
 
+def _check(*operands: Node, function: str) -> None:
+    OPS[function].operands.check(function, len(operands), ())
+    check_dtype(function, operands[0].dtype, COMPLEXES)
+    check_same_dtype(function, *operands)
+
+
 HOLOMORPHIC: Op = define_op(
     "holomorphic",
     "elementwise",
-    lambda z, *_, function: z.type,
+    lambda z, w=None, *, function: z.type,
+    operands="z w?",
+    attrs={"function": one_of(*FUNCTIONS)},
+    check=_check,
     reference=lambda *operands, function: getattr(np, function)(*operands),
     vjp=lambda grad, out, *operands, function: [CHAIN(grad, slope) for slope in _SLOPES[function](out, *operands)],
     decomposition=_decomposition,

@@ -1,6 +1,7 @@
 """The elementwise primitives of arithmetic and logic, and the functions that other ops are built from."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,13 @@ from parigrad.core.dtypes import (
     DType,
     bool_,
 )
-from parigrad.core.errors import DTypeError
 from parigrad.graph.op import Node, Op, check_dtype, define_op
 from parigrad.graph.samples import Sample, booleans, edge_pairs, edge_values, integers, positive, sample, values
+from parigrad.graph.schema import MARK, Range, check_same_dtype, hull
 
 _SHAPES = [(3, 37), (), (0, 4)]
 _BITS = (*INTEGERS, bool_)
+_MAY_APPROXIMATE = {"fast_math": MARK}
 
 
 def elementwise_samples(arity: int, draw: Callable[..., Any] = values) -> list[Sample]:
@@ -30,29 +32,58 @@ def elementwise_samples(arity: int, draw: Callable[..., Any] = values) -> list[S
 def define_elementwise(
     name: str, arity: int, reference: Callable[..., Any], dtypes: tuple[DType, ...], *, test: bool = False, **rules: Any
 ) -> Op:
-    def type_rule(*inputs: Node) -> tuple[Any, DType]:
-        first = inputs[0]
-        check_dtype(name, first.dtype, dtypes)
-        if inputs[-1].dtype is not first.dtype:
-            raise DTypeError(f"{name}: operands are {first.dtype} and {inputs[-1].dtype}. Cast one with astype.")
-        return first.shape, bool_ if test else first.dtype
+    def type_rule(first: Node, /, *others: Node) -> tuple[Any, DType]:
+        dtype = first.dtype
+        if dtype not in dtypes:
+            check_dtype(name, dtype, dtypes)
+        for other in others:
+            if other.dtype is not dtype:
+                check_same_dtype(name, first, other)
+        return first.shape, bool_ if test else dtype
 
     rules.setdefault("samples", elementwise_samples(arity))
-    return define_op(name, "elementwise", type_rule, reference=reference, dtypes=dtypes, **rules)
+    operands = ("x", "a b", "a b c")[arity - 1]
+    return define_op(name, "elementwise", type_rule, operands=operands, reference=reference, dtypes=dtypes, **rules)
+
+
+def _at_corners(combine: Callable[[int, int], int]) -> Callable[..., Range]:
+    """The range of a function that only rises or only falls along each operand."""
+
+    def value_range(node: Node, a: Range, b: Range) -> Range:
+        corners = [combine(x, y) for x in a for y in b]
+        return min(corners), max(corners)
+
+    return value_range
+
+
+def _check_where(condition: Node, a: Node, b: Node) -> None:
+    check_dtype("where's condition", condition.dtype, (bool_,))
+    check_same_dtype("where", a, b)
 
 
 def _no_gradient(grad: Node, out: Node, *inputs: Node) -> tuple[None, ...]:
     return (None,) * len(inputs)
 
 
-COPY = define_elementwise("copy", 1, np.copy, ALL_DTYPES, vjp=lambda grad, out, x: (grad,))
+COPY = define_elementwise(
+    "copy", 1, np.copy, ALL_DTYPES, vjp=lambda grad, out, x: (grad,), value_range=lambda node, x: x
+)
 STOP_GRADIENT = define_elementwise(
-    "stop_gradient", 1, np.copy, ALL_DTYPES, vjp=_no_gradient, samples=[sample(values(5), smooth=False)]
+    "stop_gradient",
+    1,
+    np.copy,
+    ALL_DTYPES,
+    vjp=_no_gradient,
+    value_range=lambda node, x: x,
+    samples=[sample(values(5), smooth=False)],
 )
 WHERE: Op = define_op(
     "where",
     "elementwise",
     lambda condition, a, b: (a.shape, a.dtype),
+    operands="condition a b",
+    check=_check_where,
+    value_range=lambda node, condition, a, b: hull(a, b),
     reference=np.where,
     vjp=lambda grad, out, condition, a, b: (None, WHERE(condition, grad, 0), WHERE(condition, 0, grad)),
     samples=[sample(booleans(*shape), values(*shape), values(*shape)) for shape in _SHAPES],
@@ -80,10 +111,24 @@ def chained(grad: Node, slope: Node) -> Node:
     return CHAIN(grad.wide(), slope).astype(grad.dtype)
 
 
-ADD = define_elementwise("add", 2, np.add, NUMBERS, vjp=lambda grad, out, a, b: (grad, grad))
-SUBTRACT = define_elementwise("subtract", 2, np.subtract, NUMBERS, vjp=lambda grad, out, a, b: (grad, -grad))
+ADD = define_elementwise(
+    "add", 2, np.add, NUMBERS, vjp=lambda grad, out, a, b: (grad, grad), value_range=_at_corners(operator.add)
+)
+SUBTRACT = define_elementwise(
+    "subtract",
+    2,
+    np.subtract,
+    NUMBERS,
+    vjp=lambda grad, out, a, b: (grad, -grad),
+    value_range=_at_corners(operator.sub),
+)
 MULTIPLY = define_elementwise(
-    "multiply", 2, np.multiply, NUMBERS, vjp=lambda grad, out, a, b: (CHAIN(grad, b), CHAIN(grad, a))
+    "multiply",
+    2,
+    np.multiply,
+    NUMBERS,
+    vjp=lambda grad, out, a, b: (CHAIN(grad, b), CHAIN(grad, a)),
+    value_range=_at_corners(operator.mul),
 )
 DIVIDE = define_elementwise(
     "divide",
@@ -93,9 +138,21 @@ DIVIDE = define_elementwise(
     vjp=lambda grad, out, a, b: (chained(grad, 1 / b.wide()), chained(grad, -out.wide() / b.wide())),
     samples=elementwise_samples(2, positive),
 )
-FLOOR_DIVIDE = define_elementwise("floor_divide", 2, np.floor_divide, NUMBERS, vjp=_no_gradient)
+FLOOR_DIVIDE = define_elementwise(
+    "floor_divide",
+    2,
+    np.floor_divide,
+    NUMBERS,
+    vjp=_no_gradient,
+    value_range=lambda node, a, b: _at_corners(operator.floordiv)(node, a, b) if b[0] > 0 else None,
+)
 REMAINDER = define_elementwise(
-    "remainder", 2, np.remainder, NUMBERS, vjp=lambda grad, out, a, b: (grad, CHAIN(grad, -FLOOR_DIVIDE(a, b)))
+    "remainder",
+    2,
+    np.remainder,
+    NUMBERS,
+    vjp=lambda grad, out, a, b: (grad, CHAIN(grad, -FLOOR_DIVIDE(a, b))),
+    value_range=lambda node, a, b: (0, b[1] - 1) if b[0] > 0 else None,
 )
 NEGATIVE = define_elementwise("negative", 1, np.negative, NUMBERS, vjp=lambda grad, out, x: (-grad,))
 ABS = define_elementwise(
@@ -110,7 +167,9 @@ SIGNBIT = define_elementwise("signbit", 1, np.signbit, FLOATS, test=True)
 COPYSIGN = define_elementwise(
     "copysign", 2, np.copysign, FLOATS, vjp=lambda grad, out, a, b: (WHERE(SIGNBIT(a) ^ SIGNBIT(b), -grad, grad), None)
 )
-NEXTAFTER = define_elementwise("nextafter", 2, np.nextafter, FLOATS, vjp=lambda grad, out, a, b: (grad, None))
+NEXTAFTER = define_elementwise(
+    "nextafter", 2, np.nextafter, FLOATS, vjp=lambda grad, out, a, b: (grad, None), reference_needs_dtype=True
+)
 
 
 def _share_ties(grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
@@ -118,8 +177,8 @@ def _share_ties(grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return WHERE(a.equals(out), share, 0), WHERE(b.equals(out), share, 0)
 
 
-MAXIMUM = define_elementwise("maximum", 2, np.maximum, ALL_DTYPES, vjp=_share_ties)
-MINIMUM = define_elementwise("minimum", 2, np.minimum, ALL_DTYPES, vjp=_share_ties)
+MAXIMUM = define_elementwise("maximum", 2, np.maximum, ALL_DTYPES, vjp=_share_ties, value_range=_at_corners(max))
+MINIMUM = define_elementwise("minimum", 2, np.minimum, ALL_DTYPES, vjp=_share_ties, value_range=_at_corners(min))
 
 LESS = define_elementwise("less", 2, np.less, ALL_DTYPES, test=True)
 LESS_EQUAL = define_elementwise("less_equal", 2, np.less_equal, ALL_DTYPES, test=True)
@@ -138,10 +197,19 @@ SQRT = define_elementwise(
     1,
     np.sqrt,
     FLOATS,
+    attrs=_MAY_APPROXIMATE,
     vjp=lambda grad, out, x: (CHAIN(grad, 0.5 / out),),
     samples=elementwise_samples(1, positive),
 )
-EXP = define_elementwise("exp", 1, np.exp, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, out),), accuracy="elementary")
+EXP = define_elementwise(
+    "exp",
+    1,
+    np.exp,
+    FLOATS,
+    attrs=_MAY_APPROXIMATE,
+    vjp=lambda grad, out, x: (CHAIN(grad, out),),
+    accuracy="elementary",
+)
 LOG = define_elementwise(
     "log",
     1,
@@ -159,6 +227,7 @@ SIGMOID = define_elementwise(
     1,
     lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
     FLOATS,
+    attrs=_MAY_APPROXIMATE,
     vjp=lambda grad, out, x: (CHAIN(grad, out * (1 - out)),),
     accuracy="elementary",
 )

@@ -6,21 +6,35 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import INTEGERS, NUMBERS, DType, int64, limits, uint64
-from parigrad.core.errors import DTypeError, IndexingError
+from parigrad.core.dtypes import ALL_DTYPES, INTEGERS, NUMBERS, DType, int32, int64, limits, uint64
+from parigrad.core.errors import DTypeError, IndexingError, ShapeError
 from parigrad.core.shapes import Shape, contiguous_strides, replaced
 from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
 from parigrad.graph.samples import integers, sample, values
+from parigrad.graph.schema import AXIS, BOOL, COUNT, FLAG, MARK, check_axis, check_type, hull
 from parigrad.ops.batch_rules import unchanged
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.sources import iota, positions
+
+_MAX_SCATTERED = 1 << 31  # Some targets plan a step for every few thousand.
+
+
+def _check_index_type(index: Node, size: int, wrap: bool) -> tuple[Shape, DType]:
+    check_dtype("check_index", index.dtype, (int64,))
+    if size == 0 and index.size:
+        raise IndexingError("cannot index an axis of size 0. Give the array at least one element along it.")
+    return index.shape, int64
+
 
 # Wraps negative indices if `wrap`, and forces the rest into range so that no kernel strays. The compiler adds an
 # output that reports any index that had to be forced.
 CHECK_INDEX = define_op(
     "check_index",
     "composite",
-    lambda index, size, wrap: (index.shape, int64),
+    _check_index_type,
+    operands="index",
+    attrs={"size": COUNT, "wrap": BOOL},
+    value_range=lambda node, index: (0, node.attrs["size"] - 1),
     reference=lambda index, size, wrap: index % size,
     decomposition=lambda index, size, wrap: WHERE(index < 0, index + size, index).maximum(0).minimum(size - 1),
     batch=unchanged("check_index"),  # Its decomposition would report nothing.
@@ -33,8 +47,6 @@ CHECK_INDEX = define_op(
 def checked(index: Node, size: int, wrap: bool = True) -> Node:
     if index.dtype not in INTEGERS:
         raise DTypeError(f"indices must be integers, not {index.dtype}. Cast them with astype(pg.int64).")
-    if size == 0 and index.size:
-        raise IndexingError("cannot index an axis of size 0. Give the array at least one element along it.")
     if index.dtype is uint64:
         index = index.minimum(limits(int64)[1])  # Or it would wrap to a valid negative index.
     return CHECK_INDEX(index.astype(int64), size=size, wrap=wrap)
@@ -42,6 +54,15 @@ def checked(index: Node, size: int, wrap: bool = True) -> Node:
 
 def _take_type(x: Node, index: Node, axis: int) -> tuple[Shape, DType]:
     return replaced(x.shape, axis, *index.shape), x.dtype
+
+
+def _check_take(x: Node, index: Node, axis: int) -> None:
+    check_axis("take", x, axis)
+    check_dtype("take's index", index.dtype, (int64,))
+
+
+def _indexes_axis(x: Node, *_: Node, axis: int) -> dict[str, int]:
+    return {"index": x.shape[axis]}
 
 
 def _with_examples_joined(x: Node, axis: int) -> Node:
@@ -83,6 +104,11 @@ TAKE: Op = define_op(
     "take",
     "index",
     _take_type,
+    operands="x index",
+    attrs={"axis": AXIS},
+    check=_check_take,
+    trusted_indices=_indexes_axis,
+    value_range=lambda node, x, index: x,
     reference=lambda x, index, axis: x.take(index, axis),
     vjp=lambda grad, out, x, index, axis: (SCATTER_ADD(x.filled(0), index, grad, axis=axis), None),
     batch=_take_batch,
@@ -102,15 +128,27 @@ def _scattered(
     return result[(slice(None),) * axis + (slice(x.shape[axis]),)]
 
 
-def _scatter_add_type(x: Node, index: Node, updates: Node, axis: int, may_skip: bool = False) -> tuple[Shape, DType]:
-    check_dtype("scatter_add", x.dtype, NUMBERS)
-    return x.type
+def _scatter_type(
+    name: str, dtypes: tuple[DType, ...], x: Node, index: Node, updates: Node, axis: int, may_skip: bool = False
+) -> tuple[Shape, DType]:
+    check_dtype(name, x.dtype, dtypes)
+    check_axis(name, x, axis)
+    check_dtype(f"{name}'s index", index.dtype, (int64, int32))
+    check_type(name, "updates", updates, replaced(x.shape, axis, *index.shape), x.dtype)
+    if index.size > _MAX_SCATTERED:
+        raise ShapeError(f"{name}: it has more than 2**31 indices. Scatter them in parts.")
+    return x.shape, x.dtype
 
 
+# A kernel's call is `in_place` if the plan gives `x` and the result one address.
+_SCATTER_ATTRS = {"axis": AXIS, "may_skip": FLAG.internal(), "in_place": MARK}
 SCATTER_ADD: Op = define_op(
     "scatter_add",
     "opaque",
-    _scatter_add_type,
+    functools.partial(_scatter_type, "scatter_add", NUMBERS),
+    operands="x index updates",
+    attrs=_SCATTER_ATTRS,
+    trusted_indices=_indexes_axis,
     reference=functools.partial(_scattered, np.add.at),
     vjp=lambda grad, out, x, index, updates, axis: (grad, None, TAKE(grad, index, axis=axis)),
     batch=lambda *inputs, **attrs: _scatter_batch(SCATTER_ADD, *inputs, **attrs),
@@ -137,7 +175,11 @@ def _scatter_vjp(grad: Node, out: Node, x: Node, index: Node, updates: Node, axi
 SCATTER: Op = define_op(
     "scatter",
     "opaque",
-    lambda x, index, updates, axis, may_skip=False: x.type,
+    functools.partial(_scatter_type, "scatter", ALL_DTYPES),
+    operands="x index updates",
+    attrs=_SCATTER_ATTRS,
+    trusted_indices=_indexes_axis,
+    value_range=lambda node, x, index, updates: hull(x, updates),
     reference=functools.partial(_scattered, _put_in_order),
     vjp=_scatter_vjp,
     batch=lambda *inputs, **attrs: _scatter_batch(SCATTER, *inputs, **attrs),

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import float32, uint32
+from parigrad.core.dtypes import DType, float32, uint32
+from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, define_op
 from parigrad.graph.samples import sample, values
+from parigrad.graph.schema import COUNT, check_dtype, check_type, integer
 from parigrad.ops.elementwise import LOG, SQRT, WHERE
 from parigrad.ops.sources import iota
 
@@ -44,10 +46,28 @@ def _random_words_reference(key: np.ndarray, count: int) -> np.ndarray:
     return np.concatenate(threefry([key[:1], key[1:]], *counters))[:count]
 
 
+def _check_words(*words: Node, word: int) -> None:
+    for each in words:
+        check_dtype("threefry", each.dtype, (uint32,))
+
+
+def _random_words_type(key: Node, count: int) -> tuple[Shape, DType]:
+    check_type("random_words", "key", key, (2,), uint32)
+    return (count,), uint32
+
+
+def _erfinv_type(u: Node) -> tuple[Shape, DType]:
+    check_dtype("erfinv", u.dtype, (float32,))
+    return u.shape, float32
+
+
 THREEFRY = define_op(
     "threefry",
     "elementwise",
     lambda key_low, key_high, x, y, word: x.type,
+    operands="key_low key_high x y",
+    attrs={"word": integer(0, 1)},
+    check=_check_words,
     reference=lambda key_low, key_high, x, y, word: threefry([key_low, key_high], x, y)[word],
     dtypes=(uint32,),
     samples=[sample(*[values(37)] * 4, word=word) for word in (0, 1)],
@@ -55,7 +75,9 @@ THREEFRY = define_op(
 RANDOM_WORDS = define_op(
     "random_words",
     "composite",
-    lambda key, count: ((count,), uint32),
+    _random_words_type,
+    operands="key",
+    attrs={"count": COUNT},
     reference=_random_words_reference,
     decomposition=_random_words,
     dtypes=(uint32,),
@@ -89,7 +111,8 @@ def _erfinv(u: Node) -> Node:
 ERFINV = define_op(
     "erfinv",
     "composite",
-    lambda u: u.type,
+    _erfinv_type,
+    operands="u",
     reference=np.vectorize(lambda u: statistics.NormalDist(sigma=0.5**0.5).inv_cdf((u + 1) / 2), otypes=[float]),
     decomposition=_erfinv,
     dtypes=(float32,),

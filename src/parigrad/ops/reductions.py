@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from parigrad.core.dtypes import ALL_DTYPES, NUMBERS, DType, Scalar, int64, is_float, limits
-from parigrad.core.errors import ShapeError
+from parigrad.core.errors import AxisError, ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import OPS, Node, Op, along_next_axis, check_dtype, define_op
 from parigrad.graph.samples import Draw, edge_pairs, sample, values
+from parigrad.graph.schema import AXES, AXIS, Range, check_axis, one_of
 from parigrad.ops.elementwise import CHAIN, WHERE
 from parigrad.ops.sources import positions
 
@@ -46,8 +47,23 @@ def _define(name: str, reference: Callable[..., Any], dtypes: tuple[DType, ...],
             raise ShapeError(f"{name}: shape {x.shape} is empty along axes {axes}. Reduce at least one element.")
         return tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape)), x.dtype
 
+    def check(x: Node, axes: tuple[int, ...]) -> None:
+        for axis in axes:
+            check_axis(name, x, axis)
+        if not axes or list(axes) != sorted(set(axes)):
+            raise AxisError(f"{name}: axes {axes} must be one or more, in rising order.")
+
     return define_op(
-        name, "reduce", type_rule, reference=reference, batch=along_next_axis(name), dtypes=dtypes, **rules
+        name,
+        "reduce",
+        type_rule,
+        operands="x",
+        attrs={"axes": AXES},
+        check=check,
+        reference=reference,
+        batch=along_next_axis(name),
+        dtypes=dtypes,
+        **rules,
     )
 
 
@@ -89,11 +105,30 @@ PROD = _define(
 )
 _EXTREMES = [*_SAMPLES, *(sample(edge_pairs(0), axes=(axis,), smooth=False) for axis in (0, 1))]
 MAX = _define(
-    "max", lambda x, axes: x.max(axes, keepdims=True), ALL_DTYPES, vjp=_share_among_extremes, samples=_EXTREMES
+    "max",
+    lambda x, axes: x.max(axes, keepdims=True),
+    ALL_DTYPES,
+    vjp=_share_among_extremes,
+    value_range=lambda node, x: x,
+    samples=_EXTREMES,
 )
 MIN = _define(
-    "min", lambda x, axes: x.min(axes, keepdims=True), ALL_DTYPES, vjp=_share_among_extremes, samples=_EXTREMES
+    "min",
+    lambda x, axes: x.min(axes, keepdims=True),
+    ALL_DTYPES,
+    vjp=_share_among_extremes,
+    value_range=lambda node, x: x,
+    samples=_EXTREMES,
 )
+
+
+def position_along_axis(node: Node, x: Range) -> Range:
+    return 0, node.inputs[0].shape[node.attrs["axis"]] - 1
+
+
+def _arg_extreme_type(x: Node, axis: int, extreme: str) -> tuple[Shape, DType]:
+    check_axis(f"arg{extreme}", x, axis)
+    return OPS[extreme].type_rule(x, (axis,))[0], int64
 
 
 def _arg_extreme_decomposition(x: Node, axis: int, extreme: str) -> Node:
@@ -106,7 +141,10 @@ def _arg_extreme_decomposition(x: Node, axis: int, extreme: str) -> Node:
 ARG_EXTREME = define_op(
     "arg_extreme",
     "composite",
-    lambda x, axis, extreme: (MAX.type_rule(x, (axis,))[0], int64),
+    _arg_extreme_type,
+    operands="x",
+    attrs={"axis": AXIS, "extreme": one_of("max", "min")},
+    value_range=position_along_axis,
     reference=lambda x, axis, extreme: getattr(np, f"arg{extreme}")(x, axis, keepdims=True),
     decomposition=_arg_extreme_decomposition,
     samples=[

@@ -5,22 +5,76 @@ from typing import Any
 import numpy as np
 
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import DType, int64
+from parigrad.core.dtypes import DType, bool_, int32, int64, limits, uint32
+from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, define_op
+from parigrad.graph.schema import COUNT, Attr, check_dtype
 
 
 def _typed_by_maker() -> ArrayType:
     raise AssertionError("a source has no inputs to take its type from")
 
 
-CONSTANT = define_op("constant", "source", _typed_by_maker)
-IOTA = define_op("iota", "source", _typed_by_maker)
-DATA = define_op("data", "source", _typed_by_maker)
-PLACEHOLDER = define_op("placeholder", "source", _typed_by_maker)
-RESULT = define_op("result", "source", lambda node, index: node.results[index])
-TRANSFER = define_op("transfer", "source", _typed_by_maker, vjp=lambda grad, out, x: (transfer(grad, x.device),))
+def _check_constant(claimed: ArrayType, bits: bytes) -> None:
+    if claimed.shape or len(bits) != claimed.dtype.itemsize or (claimed.dtype is bool_ and bits[0] > 1):
+        raise ArgumentError(f"constant: {bits.hex():.40} is not a {claimed} in hexadecimal, or that is no scalar.")
+
+
+def _check_iota(claimed: ArrayType) -> None:
+    check_dtype("iota", claimed.dtype, (int64, int32, uint32))
+    if len(claimed.shape) != 1 or claimed.shape[0] > limits(claimed.dtype)[1]:
+        raise ShapeError(f"iota: it counts along one axis, as far as its dtype can, so it cannot be {claimed}.")
+
+
+def _check_result(node: Node, index: int) -> None:
+    if index >= len(node.results):
+        raise ArgumentError(f"result: its operand has no result {index}.")
+
+
+_BYTES = Attr(
+    "bytes, which a file has in hexadecimal", lambda x: type(x) is bytes, encode=bytes.hex, decode=bytes.fromhex
+)
+_NOTE = Attr("anything", lambda x: True, None, is_mark=True, is_stored=False)
+
+CONSTANT = define_op(
+    "constant",
+    "source",
+    _typed_by_maker,
+    operands="",
+    attrs={"bits": _BYTES},
+    check=_check_constant,
+    value_range=lambda node: (int(constant_value(node)),) * 2,
+)
+IOTA = define_op(
+    "iota", "source", _typed_by_maker, operands="", check=_check_iota, value_range=lambda node: (0, node.size - 1)
+)
+# `from_stream` marks a key of the global random stream, and `on_copy` is called when borrowed memory is copied.
+DATA = define_op(
+    "data", "source", _typed_by_maker, operands="", attrs={"from_stream": _NOTE, "on_copy": _NOTE}, is_stored=False
+)
+# `unreadable` is the message for whoever asks for its value.
+PLACEHOLDER = define_op(
+    "placeholder", "source", _typed_by_maker, operands="", attrs={"unreadable": _NOTE}, is_stored=False
+)
+RESULT = define_op(
+    "result",
+    "source",
+    lambda node, index: node.results[index],
+    operands="node",
+    attrs={"index": COUNT},
+    check=_check_result,
+    value_range=lambda node, whole: whole,
+)
+TRANSFER = define_op(
+    "transfer",
+    "source",
+    lambda x: x.type,
+    operands="x",
+    is_stored=False,
+    vjp=lambda grad, out, x: (transfer(grad, x.device),),
+)
 
 
 def constant_value(node: Node) -> Any:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from parigrad.core.dtypes import DType, Scalar
-from parigrad.core.errors import ShapeError
+from parigrad.core.errors import ArgumentError, AxisError, IndexingError, ShapeError
 from parigrad.core.shapes import Shape, replaced
 from parigrad.graph.op import Node, along_next_axis, define_op
 from parigrad.graph.samples import sample, values
+from parigrad.graph.schema import AXES, AXIS, COUNT, SHAPE, check_axis, check_same_dtype, hull, integer
 
 _MAX_CONCAT_INPUTS = 16  # One kernel reads them all, and a kernel's arguments are limited.
 
@@ -26,15 +27,27 @@ RESHAPE = define_op(
     "reshape",
     "view",
     _reshape_type,
+    operands="x",
+    attrs={"shape": SHAPE},
     reference=lambda x, shape: x.reshape(shape),
     vjp=lambda grad, out, x, shape: (grad.reshape(x.shape),),
     batch=lambda x, shape: x.reshape((x.shape[0], *shape)),
     samples=[sample(values(2, 6), shape=(3, 4)), sample(values(1), shape=()), sample(values(0, 3), shape=(3, 0))],
 )
+
+
+def _check_permutation(x: Node, axes: tuple[int, ...]) -> None:
+    if sorted(axes) != list(range(x.ndim)):
+        raise AxisError(f"permute: axes {axes} must name each axis of {x.type} once.")
+
+
 PERMUTE = define_op(
     "permute",
     "view",
     lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
+    operands="x",
+    attrs={"axes": AXES},
+    check=_check_permutation,
     reference=lambda x, axes: x.transpose(axes),
     vjp=lambda grad, out, x, axes: (grad.permute(*(axes.index(axis) for axis in range(x.ndim))),),
     batch=lambda x, axes: x.permute(0, *(axis + 1 for axis in axes)),
@@ -63,6 +76,8 @@ BROADCAST = define_op(
     "broadcast",
     "view",
     _broadcast_type,
+    operands="x",
+    attrs={"shape": SHAPE},
     reference=lambda x, shape: np.broadcast_to(x, shape),
     vjp=lambda grad, out, x, shape: (sum_to(grad, x.shape),),
     batch=_broadcast_batch,
@@ -93,10 +108,22 @@ def unslice(x: Node, extent: int, axis: int, start: int, step: int) -> Node:
     return pad(x, axis, start, extent - start - span)
 
 
+def _check_slice(x: Node, axis: int, start: int, length: int, step: int) -> None:
+    check_axis("slice", x, axis)
+    last, extent = start + (length - 1) * step, x.shape[axis]
+    if not 0 < abs(step) <= max(extent, 1):
+        raise ArgumentError(f"slice: an axis of size {extent} cannot be read with step {step}.")
+    if length and not (0 <= start < extent and 0 <= last < extent):
+        raise IndexingError(f"slice: it reads from {start} to {last} of an axis of size {extent}.")
+
+
 SLICE = define_op(
     "slice",
     "view",
     lambda x, axis, start, length, step: (replaced(x.shape, axis, length), x.dtype),
+    operands="x",
+    attrs={"axis": AXIS, "start": integer(), "length": COUNT, "step": integer()},
+    check=_check_slice,
     reference=lambda x, axis, start, length, step: x.take(start + step * np.arange(length), axis),
     vjp=lambda grad, out, x, axis, start, length, step: (unslice(grad, x.shape[axis], axis, start, step),),
     batch=along_next_axis("slice"),
@@ -113,6 +140,21 @@ def _concat_type(*parts: Node, axis: int) -> tuple[Shape, DType]:
     return replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype
 
 
+def _check_sides(parts: Sequence[Node], axis: int) -> None:
+    first = parts[0]
+    for part in parts:
+        if part.ndim != first.ndim or replaced(part.shape, axis) != replaced(first.shape, axis):
+            raise ShapeError(f"concat: shapes {first.shape} and {part.shape} must agree on every axis but {axis}.")
+
+
+def _check_concat(*parts: Node, axis: int) -> None:
+    check_axis("concat", parts[0], axis)
+    _check_sides(parts, axis)
+    check_same_dtype("concat", *parts)
+    if len(parts) > _MAX_CONCAT_INPUTS or not all(part.shape[axis] for part in parts):
+        raise ShapeError(f"concat: one node joins at most {_MAX_CONCAT_INPUTS} arrays, and none that adds nothing.")
+
+
 def _split_decomposition(x: Node, axis: int, sizes: Sequence[int]) -> tuple[Node, ...]:
     starts = itertools.accumulate(sizes, initial=0)
     return tuple(x.slice(axis, start, size) for start, size in zip(starts, sizes, strict=False))
@@ -122,6 +164,10 @@ CONCAT = define_op(
     "concat",
     "index",
     _concat_type,
+    operands="parts*",
+    attrs={"axis": AXIS},
+    check=_check_concat,
+    value_range=lambda node, *parts: hull(*parts),
     reference=lambda *parts, axis: np.concatenate(parts, axis),
     vjp=lambda grad, out, *parts, axis: _split_decomposition(grad, axis, [part.shape[axis] for part in parts]),
     batch=along_next_axis("concat"),
@@ -134,11 +180,8 @@ CONCAT = define_op(
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
-    first = parts[0]
-    for part in parts:
-        if part.ndim != first.ndim or replaced(part.shape, axis) != replaced(first.shape, axis):
-            raise ShapeError(f"concat: shapes {first.shape} and {part.shape} must agree on every axis but {axis}.")
-    parts = [part for part in parts if part.shape[axis]] or [first]
+    _check_sides(parts, axis)
+    parts = [part for part in parts if part.shape[axis]] or [parts[0]]
     while len(parts) > 1:
         runs = [parts[start : start + _MAX_CONCAT_INPUTS] for start in range(0, len(parts), _MAX_CONCAT_INPUTS)]
         parts = [CONCAT(*run, axis=axis) if len(run) > 1 else run[0] for run in runs]
@@ -149,11 +192,21 @@ def _split_vjp(grads: Sequence[Node | None], outs: Sequence[Node], x: Node, axis
     return (concat([out.filled(0) if grad is None else grad for grad, out in zip(grads, outs, strict=True)], axis),)
 
 
+def _split_types(x: Node, axis: int, sizes: Shape) -> list[tuple[Shape, DType]]:
+    check_axis("split", x, axis)
+    if not sizes or sum(sizes) != x.shape[axis]:
+        raise ShapeError(f"split: cannot cut {x.shape[axis]} elements into parts of sizes {sizes}.")
+    return [(replaced(x.shape, axis, size), x.dtype) for size in sizes]
+
+
 # Slices would do, but their derivative is a sum of padded arrays, where this is one concatenation.
 SPLIT = define_op(
     "split",
     "composite",
-    lambda x, axis, sizes: [(replaced(x.shape, axis, size), x.dtype) for size in sizes],
+    _split_types,
+    operands="x",
+    attrs={"axis": AXIS, "sizes": SHAPE},
+    value_range=lambda node, x: x,
     reference=lambda x, axis, sizes: tuple(np.split(x, np.cumsum(sizes)[:-1], axis)),
     vjp=_split_vjp,
     decomposition=_split_decomposition,

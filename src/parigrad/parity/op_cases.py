@@ -27,9 +27,6 @@ TOLERANCES = {
 # Low-precision floats accumulate in float32. Beside the last rounding, GPU attention rounds its weights.
 LOW_PRECISION_ACCUMULATED = 1.5
 
-# Ops whose reference needs the inputs' own dtype: for its spacing, or for its identity where it has no infinity.
-_DEPEND_ON_DTYPE = ("cast", "bitcast", "nextafter", "cummax", "cummin")
-
 
 def flushes_subnormals() -> bool:
     """WebGPU lets a driver treat float32 subnormals as zero, and NVIDIA's does."""
@@ -86,14 +83,13 @@ class Case(NamedTuple):
         return inputs
 
     def apply(self, *arrays: Array, decomposition: bool = False) -> list[Array]:
-        """The results that the reference also gives."""
         record: Any = self.op.decomposition if decomposition else self.op.all
         results = record(*(array._value for array in arrays), **self.sample.attrs)
         return [Array(node) for node in (results if isinstance(results, tuple) else (results,))]
 
     def reference(self, *arrays: np.ndarray) -> list[np.ndarray]:
         assert self.op.reference is not None
-        given: Sequence[np.ndarray] = arrays if self.op.name in _DEPEND_ON_DTYPE else [in_double(x) for x in arrays]
+        given: Sequence[np.ndarray] = arrays if self.op.reference_needs_dtype else [in_double(x) for x in arrays]
         with np.errstate(all="ignore"):
             results = self.op.reference(*given, **self.sample.attrs)
         return [np.asarray(x) for x in (results if isinstance(results, tuple) else (results,))]
@@ -112,7 +108,7 @@ class Case(NamedTuple):
         """Runs on the default device, and gives the results."""
         inputs = self.inputs()
         results = self.apply(*map(asarray, inputs))
-        for actual, expected in zip(results, self.reference(*inputs), strict=False):
+        for actual, expected in zip(results, self.reference(*inputs), strict=True):
             try:
                 assert_matches(actual, expected, self.accuracy, condition=self.condition(*inputs))
             except AssertionError as error:

@@ -12,6 +12,7 @@ from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceErr
 from parigrad.core.shapes import as_integer
 from parigrad.core.trees import flatten, flatten_up_to, unflatten
 from parigrad.graph.op import Node
+from parigrad.library.loop.op import followed_loop
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.random import RANDOM_WORDS
 from parigrad.ops.sources import iota
@@ -131,7 +132,7 @@ def scan(
     while True:
         steps = LoopSteps(count)
         try:
-            results = steps.loop(step, first.nodes, [*sliced.nodes, iota(count, device)], bool(reverse))
+            results = followed_loop(steps, step, first.nodes, [*sliced.nodes, iota(count, device)], bool(reverse))
         except _Retyped:
             continue
         return first.filled(results[: len(first.nodes)]), outputs[0].filled(results[len(first.nodes) :])

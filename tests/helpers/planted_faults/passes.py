@@ -21,7 +21,7 @@ from parigrad.library.lowered import REDUCE, sliced
 from parigrad.library.reduce import lowering as reduce
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import NEGATIVE
-from parigrad.ops.layers import SOFTMAX
+from parigrad.ops.softmax import SOFTMAX
 from parigrad.runtime import plan_cache
 
 

@@ -60,7 +60,7 @@ def _rewrite(node: Node, inputs: list[Node]) -> Mapped:
     if op is COMPLEX_OF or op is FROM_PAIRS or not any(map(_makes_complex, (node, *node.inputs))):
         return copy_node(node, inputs)
     if op is REAL or op is IMAG:
-        return _part(inputs[0], op is IMAG)
+        return _part(inputs[0], int(op is IMAG))
     if op is PAIRS:
         return _stored(inputs[0])
     if op is CONSTANT:

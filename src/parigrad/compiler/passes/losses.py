@@ -4,7 +4,7 @@ from parigrad.graph.closed import ClosedGraph, substitute
 from parigrad.graph.node import ancestors, on_behalf_of
 from parigrad.graph.op import Node
 from parigrad.library.target import Target
-from parigrad.ops.layers import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_BOTH_WAYS
+from parigrad.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_BOTH_WAYS
 from parigrad.ops.sources import RESULT
 
 _MIN_LOGITS = 1 << 22  # Fewer are read again from a cache.

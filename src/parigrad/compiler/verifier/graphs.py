@@ -6,23 +6,13 @@ from parigrad.compiler.pipeline import Draft
 from parigrad.compiler.verifier.base import MalformedError, require, stays_inside
 from parigrad.core.dtypes import part_dtype
 from parigrad.core.errors import Error
-from parigrad.core.shapes import replaced
 from parigrad.graph.closed import ClosedGraph, Mapped
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node
-from parigrad.ir.layout import Layout
 from parigrad.library.loop.lowering import REPEAT
 from parigrad.library.loop.op import LOOP
 from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW
-from parigrad.ops.elementwise import WHERE
-from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT
-from parigrad.ops.views import CONCAT, SLICE
-
-_MARKS = (
-    "ordered",
-    "uses_wgmma",
-    "fast_math",
-)  # Attributes that passes leave for later ones, and that no type rule takes.
+from parigrad.ops.sources import PLACEHOLDER, RESULT
 
 
 def _types(made: Mapped) -> tuple[ArrayType, ...]:
@@ -49,20 +39,18 @@ def verify_graph(graph: ClosedGraph) -> None:
         for operand in node.inputs:
             require(operand.serial < node.serial, node, "comes before its operand")
             require(bool(operand.results) == (node.op is RESULT), node, "confuses an array with several results")
-        if node.op is CONSTANT:
-            require(node.shape == () and len(node.attrs["bits"]) == node.dtype.itemsize, node, "is not one number")
-        elif node.op.kind == "source" and node.op is not RESULT:
-            require(node.op is IOTA or node in inputs, node, "is not among the graph's inputs")
-        else:
-            _verify_type(node)
-            require(_fits_operands(node), node, "does not fit its operands")
-        if node.op is LOOP or node.op is REPEAT:
+        require(node.op.is_stored or node.inputs or node in inputs, node, "is not among the graph's inputs")
+        _verify_type(node)
+        require(_fits_operands(node), node, "does not fit its operands")
+        if node.op is LOOP:
+            verify_graph(ClosedGraph(node.attrs["body"].inputs, node.attrs["body"].outputs))
+        elif node.op is REPEAT:
             _verify_body(node)
 
 
 def _verify_type(node: Node) -> None:
     try:
-        ruled = node.op.type_rule(*node.inputs, **{x: node.attrs[x] for x in node.attrs if x not in _MARKS})
+        ruled = node.op.verified_types(node.inputs, node.attrs, node.type)
     except Error as error:
         raise MalformedError(node, f"breaks its op's rule: {error}") from error
     types = tuple(ArrayType(*x) for x in (ruled if type(ruled) is list else [ruled]))
@@ -71,26 +59,14 @@ def _verify_type(node: Node) -> None:
 
 
 def _fits_operands(node: Node) -> bool:
-    """What type rules take on trust from the public functions."""
-    op, attrs, x = node.op, node.attrs, node.inputs[0]
-    if op.kind == "elementwise":
-        dtypes = {operand.dtype for operand in node.inputs[op is WHERE :]}
-        return all(operand.shape == node.shape for operand in node.inputs) and len(dtypes) == 1
+    op, attrs = node.op, node.attrs
     if op is VIEW:
-        return stays_inside(attrs["layout"], x.size)
-    if op is SLICE:
-        return stays_inside(Layout((attrs["length"],), (attrs["step"],), attrs["start"]), x.shape[attrs["axis"]])
-    if op is CONCAT:
-        return len({(replaced(part.shape, attrs["axis"]), part.dtype) for part in node.inputs}) == 1
-    return math.prod(attrs["space"]) == x.size if op is REDUCE or op is PARTIAL_COLUMN_SUM else True
+        return stays_inside(attrs["layout"], node.inputs[0].size)
+    return math.prod(attrs["space"]) == node.inputs[0].size if op is REDUCE or op is PARTIAL_COLUMN_SUM else True
 
 
 def _verify_body(node: Node) -> None:
-    if node.op is LOOP:
-        body = node.attrs["body"]
-        graph, carries, slices = ClosedGraph(body.inputs, body.outputs), body.carries, body.slices
-    else:
-        graph, carries, slices = node.attrs["repeated"].graph, node.attrs["repeated"].carries, 0
+    graph, carries, slices = node.attrs["repeated"].graph, node.attrs["repeated"].carries, 0
     verify_graph(graph)
     require(len(node.inputs) == len(graph.inputs), node, "has not one operand for each input of its body")
     for number, (operand, inner) in enumerate(zip(node.inputs, graph.inputs, strict=True)):

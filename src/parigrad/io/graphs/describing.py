@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from parigrad.core.dtypes import complex128, float64
-from parigrad.core.modes import Source, using_mode
+from parigrad.core.errors import TraceError
+from parigrad.core.modes import Source
 from parigrad.graph.closed import ClosedGraph
-from parigrad.graph.node import ArrayType, ancestors
+from parigrad.graph.node import ArrayType, ancestors, on_behalf_of
 from parigrad.graph.op import Node
-from parigrad.io.graphs.description import EXACT, Description, NodeEntry
-from parigrad.io.graphs.rules import RULES
+from parigrad.io.graphs.description import STEP_INPUT, Description, NodeEntry
+from parigrad.io.graphs.indices import clamped, with_safe_indices
 from parigrad.library.loop.op import LOOP, Body
-from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
-from parigrad.ops.sources import CONSTANT, RESULT, TRANSFER, placeholder
+from parigrad.ops.sources import RESULT, TRANSFER, placeholder
 
-IDENTITIES = (COPY, STOP_GRADIENT, TRANSFER)  # A graph is never differentiated again, and runs on one device.
+_IDENTITIES = (COPY, STOP_GRADIENT, TRANSFER)  # A graph is never differentiated again, and runs on one device.
 
 _Number = int | tuple[int, ...]  # An inlined op with several results has an entry for each.
 
@@ -30,6 +30,8 @@ def describe(
     `arrays` has the values of the stored ones. Whatever lies behind an input is left out.
     """
     recorder, stored = _GraphRecorder(), dict(arrays)
+    values = {node: arrays[key] for node, (op, key) in zip(graph.inputs, names, strict=True) if op == "stored"}
+    graph = with_safe_indices(graph, values, clamped)
     numbers: dict[Node, _Number] = {}
     for node, (op, key) in zip(graph.inputs, names, strict=True):
         if op == "stored" and node.dtype is complex128:  # Safetensors has no such dtype.
@@ -62,7 +64,7 @@ class _GraphRecorder:
         self.sources: list[Source] = []
 
     def add(self, entry: NodeEntry, node: Node) -> int:
-        self.entries.append(entry._replace(attrs=entry.attrs | {EXACT: True}) if entry.inputs and node.exact else entry)
+        self.entries.append(entry)
         self.sources.append(node.source)
         return len(self.entries) - 1
 
@@ -76,31 +78,36 @@ class _GraphRecorder:
                 numbers[node] = self._describe(node, _singles(node.inputs, numbers))
 
     def _describe(self, node: Node, inputs: tuple[int, ...]) -> _Number:
-        if node.op in IDENTITIES:
+        if node.op in _IDENTITIES:
             return inputs[0]
         if node.op is LOOP:
             return self._loop(node, inputs)
-        if node.op.name not in RULES and node.op.decomposition is not None:
-            return self._inline(node, inputs)
-        # The entry's type says what a cast or a reshape makes.
-        attrs = {name: value for name, value in node.attrs.items() if name not in ("dtype", "shape", "absent")}
-        if node.op is CONSTANT:
-            attrs["bits"] = attrs["bits"].hex()
-        elif node.op is MATMUL:
-            attrs.setdefault("tf32", False)
-        return self.add(NodeEntry(node.op.name, inputs, attrs, None if node.results else node.type), node)
+        op = node.op
+        if op.is_stored and all(op.attrs[name].is_stored for name in node.attrs):
+            encoders = {name: op.attrs[name].encode for name in node.attrs}
+            attrs = {
+                name: encode(node.attrs[name]) if encode else node.attrs[name] for name, encode in encoders.items()
+            }
+            return self.add(NodeEntry(op.name, inputs, attrs, None if node.results else node.type, node.exact), node)
+        if op.decomposition is None:
+            file, line = node.source
+            raise TraceError(f"a graph cannot hold the op {op.name}, from {file}:{line}. Apply it outside the graph.")
+        return self._inline(node, inputs)
 
     def _loop(self, node: Node, operands: tuple[int, ...]) -> int:
         body: Body = node.attrs["body"]
-        numbers: dict[Node, _Number] = {x: self.add(NodeEntry("step_input", (), {}, x.type), node) for x in body.inputs}
+        numbers: dict[Node, _Number] = {x: self.add(NodeEntry(STEP_INPUT, (), {}, x.type), node) for x in body.inputs}
         self.describe(body.nodes, numbers)
         counts = dict(zip(("carries", "slices", "constants"), map(len, body.split(operands)), strict=True))
         attrs = counts | {"length": node.attrs["length"], "reverse": node.attrs["reverse"]}
-        return self.add(NodeEntry("loop", operands + _singles(body.inputs + body.outputs, numbers), attrs, None), node)
+        return self.add(
+            NodeEntry("loop", operands + _singles(body.inputs + body.outputs, numbers), attrs, None, node.exact), node
+        )
 
     def _inline(self, node: Node, inputs: tuple[int, ...]) -> _Number:
+        """For an op with an attribute that no file can hold, such as a Python function."""
         assert node.op.decomposition is not None
-        with using_mode("source", node):
+        with on_behalf_of(node):
             stand_ins = [placeholder(operand.type, operand.device) for operand in node.inputs]
             # Like legalization, it spares a decomposition the empty results that its reductions could not make.
             made = node.op.decomposition(*stand_ins, **node.attrs) if node.size else node.filled(0)

@@ -12,13 +12,14 @@ from parigrad.core.dtypes import ALL_DTYPES, bool_
 from parigrad.core.errors import ArgumentError, FileError
 from parigrad.graph.node import ArrayType
 from parigrad.io.checksums import bytes_of
-from parigrad.io.graphs.description import Description, NodeEntry
-from parigrad.io.graphs.rules import require
+from parigrad.io.graphs.description import Description, NodeEntry, require
 from parigrad.io.graphs.verify import verify
+from parigrad.io.graphs.version1 import upgraded
 from parigrad.io.safetensors import read_header, read_safetensors, write_safetensors
 
 VERSION = 2
 _VERSION_KEY, _GRAPH_KEY, _DIGEST_KEY = "parigrad.graph.version", "parigrad.graph", "parigrad.graph.sha256"
+_FIELDS = {"op", "inputs", "dtype", "shape", "attrs", "exact"}
 _DTYPES = {dtype.name: dtype for dtype in ALL_DTYPES}
 
 
@@ -35,13 +36,15 @@ def write_graph(path: Path, description: Description) -> None:
 
 
 def _digest(metadata: dict[str, str]) -> str:
-    """It covers the stored arrays too, since the JSON has their checksums and types."""
-    return hashlib.sha256(f"{metadata[_VERSION_KEY]}\n{metadata[_GRAPH_KEY]}".encode()).hexdigest()
+    """Of all the other metadata. That covers the stored arrays too, since the JSON has their checksums and types."""
+    covered = (f"{key}\n{metadata[key]}\n" for key in sorted(metadata) if key != _DIGEST_KEY)
+    return hashlib.sha256("".join(covered).encode()).hexdigest()
 
 
 def _encoded(entry: NodeEntry) -> dict[str, Any]:
     declared = {} if entry.type is None else {"dtype": entry.type.dtype.name, "shape": entry.type.shape}
-    return {"op": entry.op, "inputs": entry.inputs, **declared, **entry.attrs}
+    optional = {name: value for name, value in (("attrs", entry.attrs), ("exact", entry.exact)) if value}
+    return {"op": entry.op, "inputs": entry.inputs, **declared, **optional}
 
 
 def _checksums(arrays: dict[str, np.ndarray]) -> dict[str, int]:
@@ -50,20 +53,18 @@ def _checksums(arrays: dict[str, np.ndarray]) -> dict[str, int]:
 
 def read_graph(path: Path) -> Description:
     """A description that has passed the verifier."""
-    text = _graph_text(path)
+    metadata = _metadata(path)
     try:
         arrays = dict(read_safetensors(path))
-        description = _decoded(json.loads(text), arrays)
-        verify(description)
+        return verify(_decoded(json.loads(metadata[_GRAPH_KEY]), arrays, metadata[_VERSION_KEY]))
     except FileError:
         raise
     except (ValueError, TypeError, RecursionError) as error:  # Ours, the JSON parser's, and NumPy's for odd shapes.
         reason = str(error)[:600].rstrip(".")
         raise FileError(f"{path} is not a sound graph: {reason}. Copy the file again, or save it anew.") from None
-    return description
 
 
-def _graph_text(path: Path) -> str:
+def _metadata(path: Path) -> dict[str, str]:
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise FileError(f"cannot read {path}: there is no such file. Give the path that Graph.save wrote.")
     metadata = read_header(path).metadata
@@ -80,35 +81,44 @@ def _graph_text(path: Path) -> str:
             f"{path} has graph format version {version!r:.20}, and this release reads versions up to {VERSION}. "
             "Upgrade parigrad."
         )
-    return metadata[_GRAPH_KEY]
+    return metadata
 
 
-def _decoded(document: Any, arrays: dict[str, np.ndarray]) -> Description:
+def _decoded(document: Any, arrays: dict[str, np.ndarray], version: str) -> Description:
     fields = {"name": str, "nodes": list, "outputs": list, "crc32": dict}
     is_whole = type(document) is dict and {name: type(value) for name, value in document.items()} == fields
     require(is_whole, "it must have a name, a list of nodes, a list of outputs and a table crc32, and nothing else.")
+    require(document["crc32"].keys() <= arrays.keys(), "a stored array that has a checksum is missing.")
     for name, checksum in _checksums(arrays).items():
         require(document["crc32"].get(name) == checksum, f"the stored array {name!r} does not match its checksum.")
         is_valid = arrays[name].dtype != bool_ or bytes_of(arrays[name]).max(initial=0) <= 1
         require(is_valid, f"the stored array {name!r} has bools that are neither 0 nor 1.")
-    entries = []
+    entries: list[NodeEntry] = []
+    ranks: list[int | None] = []
     for number, node in enumerate(document["nodes"]):
         try:
-            entries.append(_entry(node))
+            require(type(node) is dict and type(node.get("op")) is str, "it names no op.")
+            entries.append(entry := _entry(upgraded(node, ranks) if version == "1" else node))
+            ranks.append(None if entry.type is None else len(entry.type.shape))
         except ArgumentError as error:
             raise ArgumentError(f"node {number} is not valid: {error}") from None
     return Description(document["name"], tuple(entries), _integers(document["outputs"], "outputs"), arrays)
 
 
-def _entry(node: Any) -> NodeEntry:
-    require(type(node) is dict and type(node.get("op")) is str, "it names no op.")
-    attrs: dict[str, Any] = {name: tuple(value) if type(value) is list else value for name, value in node.items()}
-    op, inputs, declared = attrs.pop("op"), _integers(attrs.pop("inputs", None), "its inputs"), None
-    if "dtype" in attrs or "shape" in attrs:
-        dtype = attrs.pop("dtype", None)
+def _entry(node: dict[str, Any]) -> NodeEntry:
+    require(node.keys() <= _FIELDS, f"its fields must be among {sorted(_FIELDS)}.")
+    attrs, exact, declared = node.get("attrs", {}), node.get("exact", False), None
+    require(type(attrs) is dict and type(exact) is bool, "its attrs must be a table, and exact true or false.")
+    if "dtype" in node or "shape" in node:
+        dtype = node.get("dtype")
         require(type(dtype) is str and dtype in _DTYPES, f"{dtype!r:.40} is not a dtype.")
-        declared = ArrayType(_integers(attrs.pop("shape", None), "its shape"), _DTYPES[dtype])
-    return NodeEntry(op, inputs, attrs, declared)
+        declared = ArrayType(_integers(node.get("shape"), "its shape"), _DTYPES[node["dtype"]])
+    attrs = {name: _with_tuples(value) for name, value in attrs.items()}
+    return NodeEntry(node["op"], _integers(node.get("inputs"), "its inputs"), attrs, declared, exact)
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if type(value) is list else value
 
 
 def _integers(value: Any, what: str) -> tuple[int, ...]:

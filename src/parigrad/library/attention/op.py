@@ -11,7 +11,7 @@ from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, define_op
 from parigrad.graph.samples import booleans, integers, sample, values
-from parigrad.graph.schema import BOOL, POSITIVE, SHAPE, check_dtype, check_shape, check_type, number
+from parigrad.graph.schema import BOOL, POSITIVE, SHAPE, check_dtype, check_products, check_shape, check_type, number
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.batch_rules import folding_examples
 from parigrad.ops.elementwise import EXP, LOG, STOP_GRADIENT, TANH, WHERE
@@ -224,6 +224,10 @@ def attention_types(
     return [((batch, queries, heads, v.shape[3]), q.dtype), ((batch, heads, queries), wide)]
 
 
+def _check_size(q: Node, k: Node, v: Node, *_: Node | None, **attrs: Any) -> None:
+    check_products("attention", *q.shape[:3], k.shape[1], max(k.shape[3], v.shape[3]))
+
+
 def _backward_types(
     q: Node,
     k: Node,
@@ -264,6 +268,7 @@ ATTENTION_BACKWARD = define_op(
     _backward_types,
     operands="q k v grad logsumexp delta mask? kv_length?",
     attrs=ATTENTION_ATTRS | {"joined": SHAPE.optional(()).internal()},
+    check=_check_size,
     decomposition=_attention_backward,
     batch=folding_examples("attention_backward"),
 )
@@ -275,6 +280,7 @@ ATTENTION = define_op(
     attention_types,
     operands="q k v mask? kv_length?",
     attrs=ATTENTION_ATTRS,
+    check=_check_size,
     reference=_reference,
     vjp=_vjp,
     decomposition=_attention,

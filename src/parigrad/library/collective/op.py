@@ -1,10 +1,11 @@
-"""The op by which ranks collective arrays. What is exchanged, and over what, is the affair of `distributed/`."""
+"""The op by which ranks exchange arrays. What is exchanged, and over what, is the affair of `distributed/`."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from parigrad.graph.node import ArrayType
-from parigrad.graph.op import Node, Op
+from parigrad.graph.op import Node, define_lowered_op
+from parigrad.graph.schema import Attr
 
 
 class Collective(Protocol):
@@ -38,7 +39,12 @@ def _vjp(grads: Sequence[Node | None], outs: Sequence[Node], *inputs: Node, coll
 
 
 # Has a result for each operand. Equal ones are never shared, since another rank's operands may differ.
-COLLECTIVE = Op(
-    "collective", "opaque", lambda *inputs, collective: [collective.result_type(x.type) for x in inputs], vjp=_vjp
+COLLECTIVE = define_lowered_op(
+    "collective",
+    "opaque",
+    lambda *arrays, collective: [collective.result_type(x.type) for x in arrays],
+    operands="arrays*",
+    attrs={"collective": Attr("a Collective", lambda x: hasattr(x, "result_type"), is_stored=False)},
+    vjp=_vjp,
 )
 AWAIT = "await_collective"  # The name of the step that ends one.

@@ -6,18 +6,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, DType
+from parigrad.core.dtypes import FLOATS, DType, widened
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
 from parigrad.graph.samples import sample, values
+from parigrad.graph.schema import FLAG, check_products, check_same_dtype, misfit
 from parigrad.library.matmul.op import MATMUL
-from parigrad.library.windows.op import SAMPLE_SLIDES, WINDOWS, Slide, Slides, windows_of, windows_reference
+from parigrad.library.windows.op import (
+    SAMPLE_SLIDES,
+    SLIDES,
+    WINDOWS,
+    Slide,
+    Slides,
+    check_reach,
+    taps_of,
+    windows_of,
+    windows_reference,
+)
 from parigrad.ops.views import concat, flipped
 
 
 def _type(x: Node, weight: Node, slides: Slides, wide: bool = False) -> tuple[Shape, DType]:
     check_dtype("convolution", x.dtype, FLOATS)
-    return (x.shape[0], *weight.shape[:2], *windows_of(slides)), x.wide().dtype if wide else x.dtype
+    check_same_dtype("convolution", x, weight)
+    if x.ndim != 3 + len(slides) or weight.shape[:1] + weight.shape[2:] != x.shape[1:3] + taps_of(slides):
+        layouts = f"[batch, groups, channels, *extents] and [groups, out, channels, *{taps_of(slides)}]"
+        raise misfit("convolution", (x, weight), layouts)
+    return (x.shape[0], *weight.shape[:2], *windows_of(slides)), widened(x.dtype) if wide else x.dtype
+
+
+def _check(x: Node, weight: Node, slides: Slides, wide: bool = False) -> None:
+    check_reach("convolution", x.shape, slides)
+    check_products("convolution", x.shape[0], *weight.shape, *windows_of(slides))
 
 
 def _reference(x: np.ndarray, weight: np.ndarray, slides: Slides, wide: bool = False) -> np.ndarray:
@@ -147,6 +167,9 @@ CONVOLUTION: Op = define_op(
     "convolution",
     "composite",
     _type,
+    operands="x weight",
+    attrs={"slides": SLIDES, "wide": FLAG},
+    check=_check,
     reference=_reference,
     vjp=_vjp,
     decomposition=_decomposition,

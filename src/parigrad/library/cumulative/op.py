@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import ALL_DTYPES, FLOATS, NUMBERS, DType, Scalar
+from parigrad.core.dtypes import ALL_DTYPES, FLOATS, NUMBERS, DType, Scalar, widened
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, Op, along_next_axis, check_dtype, define_op
 from parigrad.graph.samples import Draw, Sample, edge_pairs, sample, values
+from parigrad.graph.schema import AXIS, BOOL, check_axis, check_shape, check_widens_to
 from parigrad.ops.elementwise import CHAIN, WHERE
 from parigrad.ops.reductions import identity, near_one
 from parigrad.ops.views import pad
@@ -58,11 +59,20 @@ def _recurrence_vjp(grad: Node, out: Node, factors: Node, terms: Node, axis: int
     return CHAIN(carried, _delayed(out, axis, reverse)), carried
 
 
+def _recurrence_type(factors: Node, terms: Node, axis: int, reverse: bool) -> tuple[Shape, DType]:
+    check_widens_to("recurrence", widened(terms.dtype), terms, factors)
+    check_shape("recurrence", "factors", factors, terms.shape)
+    check_axis("recurrence", terms, axis)
+    return terms.shape, terms.dtype
+
+
 # out[i] = factors[i] * out[i - 1] + terms[i]. It gives running products a derivative that never divides.
 RECURRENCE: Op = define_op(
     "recurrence",
     "composite",
-    lambda factors, terms, axis, reverse: terms.type,
+    _recurrence_type,
+    operands="factors terms",
+    attrs={"axis": AXIS, "reverse": BOOL},
     reference=_recurrence_reference,
     vjp=_recurrence_vjp,
     decomposition=_recurrence_decomposition,
@@ -107,6 +117,7 @@ def _define(how: str, combine: np.ufunc, dtypes: tuple[DType, ...], **rules: Any
 
     def type_rule(x: Node, axis: int, reverse: bool, exclusive: bool) -> tuple[Shape, DType]:
         check_dtype(name, x.dtype, dtypes)
+        check_axis(name, x, axis)
         return x.shape, x.dtype
 
     def reference(x: np.ndarray, axis: int, reverse: bool, exclusive: bool) -> np.ndarray:
@@ -119,7 +130,15 @@ def _define(how: str, combine: np.ufunc, dtypes: tuple[DType, ...], **rules: Any
         return np.moveaxis(running[::step], 0, axis)
 
     return define_op(
-        name, "opaque", type_rule, reference=reference, batch=along_next_axis(name), dtypes=dtypes, **rules
+        name,
+        "opaque",
+        type_rule,
+        operands="x",
+        attrs={"axis": AXIS, "reverse": BOOL, "exclusive": BOOL},
+        reference=reference,
+        batch=along_next_axis(name),
+        dtypes=dtypes,
+        **rules,
     )
 
 
@@ -139,6 +158,10 @@ SCANS: dict[str, Op] = {
     "prod": _define(
         "prod", np.multiply, NUMBERS, vjp=_cumprod_vjp, samples=_samples(near_one, 150), accuracy="accumulated"
     ),
-    "max": _define("max", np.maximum, ALL_DTYPES, vjp=_extreme_vjp("max"), samples=_EXTREMES),
-    "min": _define("min", np.minimum, ALL_DTYPES, vjp=_extreme_vjp("min"), samples=_EXTREMES),
+    "max": _define(
+        "max", np.maximum, ALL_DTYPES, vjp=_extreme_vjp("max"), samples=_EXTREMES, reference_needs_dtype=True
+    ),
+    "min": _define(
+        "min", np.minimum, ALL_DTYPES, vjp=_extreme_vjp("min"), samples=_EXTREMES, reference_needs_dtype=True
+    ),
 }

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from parigrad.core.dtypes import COMPLEXES, DType, complex_dtype, float32, float64, is_complex, part_dtype
-from parigrad.core.errors import ArgumentError
+from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.modes import modes
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, Op, define_op, shared
 from parigrad.graph.samples import Draw, sample, values
+from parigrad.graph.schema import BOOL, check_dtype, check_same_dtype, misfit
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.complex import complex_of, conj, imag, real
 from parigrad.ops.elementwise import WHERE
@@ -24,6 +25,7 @@ from parigrad.ops.sources import positions
 from parigrad.ops.views import SPLIT
 
 FACTORIZATIONS: list[Op] = []
+_DTYPES = (float32, float64, *COMPLEXES)
 
 
 def _or_nan(compute: Callable[..., np.ndarray], *matrices: np.ndarray) -> np.ndarray:
@@ -44,25 +46,35 @@ def _or_nan(compute: Callable[..., np.ndarray], *matrices: np.ndarray) -> np.nda
     return result
 
 
-def _define(name: str, type_rule: Callable[..., Any], compute: Callable[..., np.ndarray], **rules: Any) -> Op:
+def _define(
+    name: str,
+    type_rule: Callable[..., Any],
+    compute: Callable[..., np.ndarray],
+    is_square: bool = True,
+    operands: str = "a",
+    **rules: Any,
+) -> Op:
     def no_derivative(*_: Any, **__: Any) -> Any:
         raise ArgumentError(f"linalg.{name} has no derivative. Pass its input through pg.stop_gradient.")
 
-    def unless_exact(*inputs: Node, **attrs: Any) -> Any:
+    def checked_type(a: Node, *right: Node, **attrs: Any) -> Any:
         if modes.exact:
             raise ArgumentError(
                 f"linalg.{name} is not possible in exact mode: LAPACK computes it, and its bits differ between "
                 "machines. Call it outside pg.exact()."
             )
-        return type_rule(*inputs, **attrs)
+        check_dtype(f"linalg.{name}", a.dtype, _DTYPES)
+        if a.ndim < 2 or (is_square and a.shape[-1] != a.shape[-2]):
+            raise ShapeError(f"linalg.{name}: {a.shape} is not a stack of {'square ' * is_square}matrices.")
+        return type_rule(a, *right, **attrs)
 
     op: Op = define_op(
         name,
         "opaque",
-        unless_exact,
-        operands=None,
+        checked_type,
+        operands=operands,
         reference=lambda *matrices, **attrs: _or_nan(functools.partial(compute, **attrs), *matrices),
-        dtypes=(float32, float64, *COMPLEXES),
+        dtypes=_DTYPES,
         accuracy="accumulated",
         **{"vjp": no_derivative, "batch": lambda a, **attrs: op(a, **attrs)} | rules,
     )
@@ -112,10 +124,18 @@ def _solve_vjp(grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return -MATMUL(for_b, out.transposed()), for_b
 
 
+def _solve_type(a: Node, b: Node) -> tuple[Shape, DType]:
+    check_same_dtype("linalg.solve", a, b)
+    if b.shape[:-1] != a.shape[:-1]:
+        raise misfit("linalg.solve", (a, b), "[..., N, N] and [..., N, K]")
+    return b.shape, b.dtype
+
+
 SOLVE: Op = _define(
     "solve",
-    lambda a, b: b.type,
+    _solve_type,
     np.linalg.solve,
+    operands="a b",
     vjp=_solve_vjp,
     batch=lambda a, b: solve(shared(a) or a, b),
     samples=[sample(_well_conditioned(3, 3), values(3, 2)), sample(_well_conditioned(2, 4, 4), values(2, 4, 1))],
@@ -203,6 +223,8 @@ def _define_packed(
             result_dtype(a.dtype),
         ),
         lambda a, **attrs: _packed(compute(a, **attrs), a.shape[:-2]),
+        is_square=not cases[0],
+        attrs=dict.fromkeys(cases[0], BOOL),
         samples=[sample(values(2, 4, 3 if attrs else 4), smooth=False, **attrs) for attrs in cases],
     )
 
@@ -259,6 +281,7 @@ SVDVALS = _define(
     "svdvals",
     lambda a: ((*a.shape[:-2], min(a.shape[-2:])), part_dtype(a.dtype)),
     np.linalg.svdvals,
+    is_square=False,
     vjp=_svdvals_vjp,
     samples=[sample(values(2, 4, 3), smooth=False)],
 )

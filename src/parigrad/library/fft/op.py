@@ -3,15 +3,19 @@
 import numpy as np
 
 from parigrad.core.dtypes import DType, float32, float64
+from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, Op, along_next_axis, check_dtype, define_op
 from parigrad.graph.samples import sample, values
+from parigrad.graph.schema import AXIS, BOOL, FINITE
 
 _DTYPES = (float32, float64)
 
 
 def _type(x: Node, axis: int, inverse: bool, scale: float) -> tuple[Shape, DType]:
     check_dtype("fft", x.dtype, _DTYPES)
+    if x.shape[-1:] != (2,) or axis >= x.ndim - 1:
+        raise ShapeError(f"fft: {x.type} is not pairs with an axis {axis} before them.")
     return x.type
 
 
@@ -27,6 +31,8 @@ FFT: Op = define_op(
     "fft",
     "opaque",
     _type,
+    operands="x",
+    attrs={"axis": AXIS, "inverse": BOOL, "scale": FINITE},
     reference=_reference,
     vjp=lambda grad, out, x, axis, inverse, scale: (FFT(grad, axis=axis, inverse=not inverse, scale=scale),),
     batch=along_next_axis("fft"),

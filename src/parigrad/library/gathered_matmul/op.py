@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
-from parigrad.core.dtypes import NUMBERS, DType, int32, int64
+from parigrad.core.dtypes import NUMBERS, DType, int32, int64, widened
 from parigrad.core.modes import modes
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
 from parigrad.graph.samples import integers, sample, values
+from parigrad.graph.schema import FLAG, check_products, check_same_dtype, check_type, misfit
 from parigrad.library.cumulative.op import cumulative
 from parigrad.library.matmul.op import MATMUL, check_inner_sizes
 from parigrad.ops.elementwise import FLOOR_DIVIDE, WHERE
@@ -20,8 +21,13 @@ _MIN_GPU_ROWS = 64  # Of a GPU's tile, which costs the same however few are used
 
 def _type(a: Node, b: Node, left: Node, right: Node, wide: bool = False) -> tuple[Shape, DType]:
     check_dtype("gather_mm", a.dtype, NUMBERS)
+    check_same_dtype("gather_mm", a, b)
+    if not a.ndim == b.ndim == 3:
+        raise misfit("gather_mm", (a, b), "[A, M, K] and [B, K, N]")
     check_inner_sizes(a.shape, b.shape)
-    return (left.size, a.shape[1], b.shape[2]), a.wide().dtype if wide else a.dtype
+    for name, picks in ("left", left), ("right", right):
+        check_type("gather_mm", name, picks, (left.size,), int64)
+    return (left.size, a.shape[1], b.shape[2]), widened(a.dtype) if wide else a.dtype
 
 
 def _vjp(grad: Node, out: Node, a: Node, b: Node, left: Node, right: Node, **_: Any) -> tuple[Node | None, ...]:
@@ -54,6 +60,10 @@ GATHER_MM: Op = define_op(
     "gather_mm",
     "composite",
     _type,
+    operands="a b left right",
+    attrs={"wide": FLAG},
+    check=lambda a, b, left, right, **_: check_products("gather_mm", left.size, *a.shape[1:], b.shape[2]),
+    trusted_indices=lambda a, b, left, right, **_: {"left": a.shape[0], "right": b.shape[0]},
     reference=lambda a, b, left, right, **_: a[left] @ b[right],
     vjp=_vjp,
     decomposition=lambda a, b, left, right, **attrs: MATMUL(TAKE(a, left, axis=0), TAKE(b, right, axis=0), **attrs),

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from parigrad.core.dtypes import is_complex
-from parigrad.core.errors import DeviceError
+from parigrad.autodiff.batching import LoopSteps
+from parigrad.core.dtypes import ORDERED, is_complex
+from parigrad.core.errors import ArgumentError, DeviceError
 from parigrad.core.modes import modes, using_mode
 from parigrad.graph.closed import substitute
 from parigrad.graph.node import ArrayType, ancestors
 from parigrad.graph.op import Node, define_op
+from parigrad.graph.schema import BOOL, check_dtype, check_type, instance_of, integer
 from parigrad.ops.complex import from_pairs, pairs
 from parigrad.ops.indexing import CHECK_INDEX
 from parigrad.ops.sources import RESULT, placeholder
@@ -52,13 +54,35 @@ class Body:
         return list(items[: self.carries]), list(items[self.carries : end]), list(items[end:])
 
 
-def _type(*inputs: Node, body: Body, length: int, reverse: bool) -> list[ArrayType]:
+def _type(*operands: Node, body: Body, length: int, reverse: bool) -> list[ArrayType]:
     stacked = [ArrayType((length, *node.shape), node.dtype) for node in body.outputs[body.carries :]]
-    return [node.type for node in inputs[: body.carries]] + stacked
+    return [node.type for node in operands[: body.carries]] + stacked
 
 
-# Its derivatives and its batching rule transform the body, so they are in autodiff/loops.py.
-LOOP = define_op("loop", "opaque", _type, checks_indices=True)
+def _check(*operands: Node, body: Body, length: int, reverse: bool) -> None:
+    counts_fit = body.carries + body.slices <= len(operands) == len(body.inputs)
+    if not counts_fit or len(body.outputs) < max(body.carries, 1):
+        raise ArgumentError("loop: its counts do not fit its operands.")
+    for number, (operand, inner) in enumerate(zip(operands, body.inputs, strict=True)):
+        is_sliced = body.carries <= number < body.carries + body.slices
+        check_dtype("loop", operand.dtype, ORDERED)
+        check_type("loop", f"operand {number}", operand, (length,) * is_sliced + inner.shape, inner.dtype)
+    for number, output in enumerate(body.outputs):
+        check_dtype("loop", output.dtype, ORDERED)
+        if number < body.carries:
+            check_type("loop", f"carry {number}", output, *body.inputs[number].type)
+
+
+# Its derivatives and its batching rule transform the body, so they are in transforms.py.
+LOOP = define_op(
+    "loop",
+    "opaque",
+    _type,
+    operands="operands*",
+    attrs={"body": instance_of(Body), "length": integer(1), "reverse": BOOL},
+    check=_check,
+    checks_indices=True,
+)
 
 
 def _close(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
@@ -107,6 +131,24 @@ def loop(step: Step, carries: Sequence[Node], xs: Sequence[Node], length: int, r
     results = _looped(inputs, [*(ends[n] for n in moving), *ys], operands, len(moving), len(xs), length, reverse)
     last = dict(zip(moving, results, strict=False))
     return [*(last.get(n, x) for n, x in enumerate(carries)), *results[len(moving) :]]
+
+
+def followed_loop(
+    steps: LoopSteps, step: Step, carries: Sequence[Node], xs: Sequence[Node], reverse: bool
+) -> list[Node]:
+    """As `loop`, and it delivers what the step awaits, in the order in which the steps run."""
+
+    def followed(starts: Sequence[Node], slices: Sequence[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
+        with steps.following([*starts, *slices]):
+            ends, ys = step(starts, slices)
+        return ends, [*ys, *steps.awaited()]
+
+    with steps:
+        results = loop(followed, carries, xs, count := steps.count, reverse)
+        own = len(results) - len(steps.awaited())
+        if count:
+            steps.deliver([x.slice(0, count - 1, count, -1) if reverse else x for x in results[own:]])
+    return results[:own]
 
 
 def loop_or_step(step: Step, carries: Sequence[Node], xs: Sequence[Node], reverse: bool) -> list[Node]:

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import NUMBERS, DType
-from parigrad.core.errors import ShapeError
+from parigrad.core.dtypes import NUMBERS, DType, float32, widened
+from parigrad.core.errors import DTypeError, ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, check_dtype, define_op, shared
 from parigrad.graph.samples import sample, values
+from parigrad.graph.schema import FLAG, MARK, check_products, check_same_dtype, check_type, misfit
 from parigrad.ops.views import PERMUTE, sum_to
 
 
@@ -21,14 +22,27 @@ def check_inner_sizes(a: Shape, b: Shape) -> None:
         )
 
 
-def _type(a: Node, b: Node, *bias: Node, wide: bool = False, tf32: bool = False) -> tuple[Shape, DType]:
-    check_dtype("matmul", a.dtype, NUMBERS)
-    check_inner_sizes(a.shape, b.shape)
-    return (*a.shape[:-1], b.shape[-1]), a.wide().dtype if wide else a.dtype
+def _type(a: Node, b: Node, bias: Node | None = None, *, wide: bool = False, tf32: bool = False) -> tuple[Shape, DType]:
+    left, right, dtype = a.shape, b.shape, a.dtype
+    check_dtype("matmul", dtype, NUMBERS)
+    if len(left) < 2 or len(right) != len(left) or left[:-2] != right[:-2]:
+        raise misfit("matmul", (a, b), "[..., M, K] and [..., K, N], with the same leading axes")
+    if left[-1] != right[-2] or b.dtype is not dtype:
+        check_inner_sizes(left, right)
+        check_same_dtype("matmul", a, b)
+    if bias is not None:
+        check_type("matmul", "bias", bias, right[-1:], dtype)
+    return (*left[:-1], right[-1]), widened(dtype) if wide else dtype
+
+
+def _check(a: Node, b: Node, bias: Node | None = None, *, wide: bool = False, tf32: bool = False) -> None:
+    check_products("matmul", *a.shape, b.shape[-1])
+    if tf32 and a.dtype is not float32:
+        raise DTypeError(f"matmul: tf32 is for float32, not {a.dtype}.")
 
 
 def matmul_composed(
-    a: Node, b: Node, *bias: Node, wide: bool = False, tf32: bool = False, inner_last: bool = False
+    a: Node, b: Node, bias: Node | None = None, *, wide: bool = False, tf32: bool = False, inner_last: bool = False
 ) -> Node:
     """A product and a sum. With `inner_last` the sum runs along the last axis, which suits a transposed `b`."""
     *batch, rows, inner = a.shape
@@ -37,12 +51,14 @@ def matmul_composed(
         total = (a.wide().reshape(left) * b.transposed().wide().reshape(right)).sum(-1)
     else:
         total = (a.wide().reshape((*a.shape, 1)) * b.wide().reshape((*batch, 1, *b.shape[-2:]))).sum(-2)
-    if bias:
-        total = total + bias[0].wide()
+    if bias is not None:
+        total = total + bias.wide()
     return total if wide else total.astype(a.dtype)
 
 
-def _vjp(grad: Node, out: Node, a: Node, b: Node, *bias: Node, wide: bool = False, **attrs: Any) -> tuple[Node, ...]:
+def _vjp(
+    grad: Node, out: Node, a: Node, b: Node, bias: Node | None = None, *, wide: bool = False, **attrs: Any
+) -> tuple[Node, ...]:
     def product_like(operand: Node, left: Node, right: Node) -> Node:
         # A transposed operand gets a transposed gradient, so that the array beneath gets a contiguous one.
         if operand.op is PERMUTE and operand.attrs["axes"][-2] == operand.ndim - 1:
@@ -50,20 +66,19 @@ def _vjp(grad: Node, out: Node, a: Node, b: Node, *bias: Node, wide: bool = Fals
         return MATMUL(left, right, **attrs)
 
     grad = grad.astype(a.dtype)
-    for_bias = [sum_to(grad, node.shape) for node in bias]
+    for_bias = [] if bias is None else [sum_to(grad, bias.shape)]
     for_b = product_like(b, a.transposed(), grad)
     return product_like(a, grad, b.transposed()), for_b, *for_bias
 
 
-def _batch(a: Node, b: Node, *bias: Node, **attrs: Any) -> Node:
-    shape = (*a.shape[:-1], b.shape[-1])
-    biases = [node for node in map(shared, bias) if node is not None]
-    if len(biases) < len(bias):
-        offsets = bias[0].wide().reshape((shape[0], *[1] * (a.ndim - 2), shape[-1]))
-        return (_batch(a, b, **attrs | {"wide": True}) + offsets).astype(_type(a, b, **attrs)[1])
+def _batch(a: Node, b: Node, bias: Node | None = None, **attrs: Any) -> Node:
+    shape, common = (*a.shape[:-1], b.shape[-1]), bias and shared(bias)
+    if bias is not None and common is None:
+        offsets = bias.wide().reshape((shape[0], *[1] * (a.ndim - 2), shape[-1]))
+        return (_batch(a, b, None, **attrs | {"wide": True}) + offsets).astype(_type(a, b, **attrs)[1])
     if (weights := shared(b)) is not None and weights.ndim == 2:  # One large product is faster than many.
-        return MATMUL(a.reshape((shape[0] * shape[1], a.shape[-1])), weights, *biases, **attrs).reshape(shape)
-    return MATMUL(a, b, *biases, **attrs)
+        return MATMUL(a.reshape((shape[0] * shape[1], a.shape[-1])), weights, common, **attrs).reshape(shape)
+    return MATMUL(a, b, common, **attrs)
 
 
 # [..., M, K] by [..., K, N] with equal leading axes, plus an optional bias [N]. It accumulates in float32 or wider,
@@ -72,7 +87,10 @@ MATMUL = define_op(
     "matmul",
     "composite",
     _type,
-    reference=lambda a, b, *bias, **_: np.matmul(a, b) + (bias[0] if bias else a.dtype.type(0)),
+    operands="a b bias?",
+    attrs={"wide": FLAG, "tf32": FLAG, "ordered": MARK, "uses_wgmma": MARK},
+    check=_check,
+    reference=lambda a, b, bias=None, **_: np.matmul(a, b) + (a.dtype.type(0) if bias is None else bias),
     vjp=_vjp,
     decomposition=matmul_composed,
     batch=_batch,

@@ -6,16 +6,22 @@ import operator
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, int32, int64
+from parigrad.core.dtypes import FLOATS, DType, int32, int64
+from parigrad.core.errors import ArgumentError
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, Op, define_op
 from parigrad.graph.samples import sample, values
+from parigrad.graph.schema import SHAPE, check_type
 from parigrad.library.windows.op import (
     SAMPLE_SLIDES,
+    SLIDES,
     WINDOWS,
     Slides,
+    check_extents,
+    check_reach,
     covering,
     flat_places,
+    leading_axes,
     spread,
     windows_of,
     windows_reference,
@@ -86,15 +92,30 @@ def picked(x: Node, winners: Node, rank: int) -> Node:
     return take_along_axis(_joined(x, rank), places, x.ndim - rank).reshape(winners.shape)
 
 
-def _pooled_shape(x: Node, slides: Slides) -> Shape:
-    return x.shape[: -len(slides)] + windows_of(slides)
+def _max_pool_types(x: Node, slides: Slides) -> list[tuple[Shape, DType]]:
+    check_extents("max_pool", extents := x.shape[-len(slides) :], slides)
+    for slide, extent in zip(slides, extents, strict=True):
+        if not 0 <= slide.before < slide.span or (slide.windows - 1) * slide.stride - slide.before >= extent:
+            raise ArgumentError(f"max_pool: {slide} has negative padding, or a window beyond the {extent} elements.")
+    shape = leading_axes("max_pool", x, extents) + windows_of(slides)
+    return [(shape, x.dtype), (shape, int32)]
+
+
+def _unpool_type(x: Node, winners: Node, slides: Slides, extents: Shape) -> tuple[Shape, DType]:
+    check_extents("unpool", extents, slides)
+    check_type("unpool", "winners", winners, x.shape, int32)
+    return leading_axes("unpool", x, windows_of(slides)) + extents, x.dtype
 
 
 # The largest of each window, and its flat place among the pooled axes.
 MAX_POOL: Op = define_op(
     "max_pool",
     "composite",
-    lambda x, slides: [(_pooled_shape(x, slides), x.dtype), (_pooled_shape(x, slides), int32)],
+    _max_pool_types,
+    operands="x",
+    attrs={"slides": SLIDES},
+    check=lambda x, slides: check_reach("max_pool", x.shape, slides, 2 * LARGEST_PLANE - 1),
+    value_range=lambda node, x: (0, math.prod(node.inputs[0].shape[-len(node.attrs["slides"]) :]) - 1),
     reference=_max_pool_reference,
     vjp=lambda grads, outs, x, slides: (UNPOOL(grads[0], outs[1], slides=slides, extents=x.shape[-len(slides) :]),),
     decomposition=_max_pool_decomposition,
@@ -106,7 +127,11 @@ MAX_POOL: Op = define_op(
 UNPOOL: Op = define_op(
     "unpool",
     "composite",
-    lambda x, winners, slides, extents: (x.shape[: -len(slides)] + extents, x.dtype),
+    _unpool_type,
+    operands="x winners",
+    attrs={"slides": SLIDES, "extents": SHAPE},
+    check=lambda x, winners, slides, extents: check_reach("unpool", extents, slides, 2 * LARGEST_PLANE - 1),
+    trusted_indices=lambda x, winners, slides, extents: {"winners": math.prod(extents)},
     reference=_unpool_reference,
     vjp=lambda grad, out, x, winners, slides, extents: (picked(grad, winners, len(slides)), None),
     decomposition=_unpool_decomposition,

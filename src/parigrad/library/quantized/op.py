@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from parigrad.core.blocks import FORMATS, BitField, BlockFormat, paired_factors
-from parigrad.core.dtypes import FLOATS, DType, float16, float32, int8, int32, uint8, uint32
+from parigrad.core.dtypes import FLOATS, DType, float16, float32, int8, int32, uint8, uint32, widened
+from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
 from parigrad.graph.samples import Draw, sample, values
+from parigrad.graph.schema import FLAG, check_products, misfit, one_of
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.casts import BITCAST
 from parigrad.ops.elementwise import ABS, FLOOR, STOP_GRADIENT, WHERE
@@ -118,9 +120,15 @@ def unpacked(data: Node, form: BlockFormat) -> Node:
 
 def _type(x: Node, data: Node, format: str, back: bool = False, wide: bool = False, **_: bool) -> tuple[Shape, DType]:
     check_dtype("quantized_matmul", x.dtype, FLOATS)
-    return (x.shape[0], FORMATS[format].width(data.shape[1]) if back else data.shape[0]), (
-        x.wide() if wide else x
-    ).dtype
+    check_dtype("quantized_matmul's packed rows", data.dtype, (uint8,))
+    form = FORMATS[format]
+    if not x.ndim == data.ndim == 2 or data.shape[1] % form.nbytes:
+        raise misfit("quantized_matmul", (x, data), f"[M, K] and rows of whole {format} blocks")
+    shape = data.shape[0], form.width(data.shape[1])
+    inner, outer = shape if back else shape[::-1]
+    if x.shape[1] != inner:
+        raise ShapeError(f"quantized_matmul: {x.shape} does not fit a weight of shape {shape}. Give {inner} columns.")
+    return (x.shape[0], outer), widened(x.dtype) if wide else x.dtype
 
 
 def _decomposition(x: Node, data: Node, format: str, back: bool = False, wide: bool = False, **_: bool) -> Node:
@@ -184,6 +192,9 @@ QUANTIZED_MATMUL: Op = define_op(
     "quantized_matmul",
     "composite",
     _type,
+    operands="x data",
+    attrs={"format": one_of(*FORMATS), "back": FLAG, "wide": FLAG, "tf32": FLAG, "int8": FLAG},
+    check=lambda x, data, **_: check_products("quantized_matmul", x.shape[0], *data.shape),
     reference=_reference,
     vjp=_vjp,
     decomposition=_decomposition,

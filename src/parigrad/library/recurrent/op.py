@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from parigrad.core.dtypes import widened
+from parigrad.core.dtypes import FLOATS, DType, widened
+from parigrad.core.errors import ArgumentError
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, define_op
+from parigrad.graph.schema import BOOL, check_dtype, check_same_dtype, check_shape, check_type, misfit, one_of
 from parigrad.library.loop.op import loop_or_step
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.elementwise import SIGMOID, TANH, WHERE
@@ -37,18 +39,52 @@ def wide_product(a: Node, b: Node, *bias: Node, tf32: bool) -> Node:
     return MATMUL(a.astype(b.dtype), b, *bias, **{name: True for name, is_set in attrs.items() if is_set})
 
 
-def _type(xs: Node, weight: Node, bias: Node, h: Node, *rest: Node, keeps: bool, **_: Any) -> list[tuple[Shape, Any]]:
-    length, memory = xs.shape[0], [c.type for c in rest[:1]]
-    kept = [(xs.shape, widened(xs.dtype)), *(((length, *shape), dtype) for shape, dtype in memory)]
+def _type(
+    xs: Node,
+    weight: Node,
+    bias: Node,
+    h: Node,
+    c: Node | None,
+    projection: Node | None,
+    cell: str,
+    keeps: bool,
+    **_: Any,
+) -> list[tuple[Shape, DType]]:
+    check_dtype("recurrent", xs.dtype, FLOATS)
+    check_same_dtype("recurrent", *filter(None, (xs, weight, bias, h, projection)))
+    if (c is None) == (cell == "lstm") or (projection is not None and c is None):
+        raise ArgumentError("recurrent: an LSTM, and no other cell, takes c, and may take a projection.")
+    if xs.ndim != 3 or h.ndim != 2 or xs.shape[2] % GATES[cell]:
+        raise misfit("recurrent", (xs, h), f"xs [T, B, {GATES[cell]} * H] and h [B, R]")
+    (length, batch, sums), wide = xs.shape, widened(xs.dtype)
+    hidden = sums // GATES[cell]
+    width = hidden if projection is None else h.shape[1]
+    for name, x, shape in ("weight", weight, (sums, width)), ("bias", bias, (sums,)), ("h", h, (batch, width)):
+        check_shape("recurrent", name, x, shape)
+    if c is not None:
+        check_type("recurrent", "c", c, (batch, hidden), wide)
+    if projection is not None:
+        check_shape("recurrent", "projection", projection, (width, hidden))
+    memory = [] if c is None else [c.type]
+    kept = [(xs.shape, wide), *(((length, *shape), dtype) for shape, dtype in memory)]
     return [h.type, *memory, ((length, *h.shape), h.dtype), *kept * keeps]
 
 
 def _decomposition(
-    xs: Node, weight: Node, bias: Node, h: Node, *rest: Node, cell: str, reverse: bool, keeps: bool, tf32: bool
+    xs: Node,
+    weight: Node,
+    bias: Node,
+    h: Node,
+    c: Node | None,
+    projection: Node | None,
+    cell: str,
+    reverse: bool,
+    keeps: bool,
+    tf32: bool,
 ) -> tuple[Node, ...]:
-    states = [h, *rest[:1]]
+    states = [h] if c is None else [h, c]
     # As carries that never change, the matrices are transposed once, and not in the product of each step.
-    matrices = [matrix.transposed() for matrix in (weight, *rest[1:])]
+    matrices = [matrix.transposed() for matrix in (weight, projection) if matrix is not None]
 
     def step(carries: Sequence[Node], slices: Sequence[Node]) -> Any:
         (h, *c), fixed, x = carries[: len(states)], carries[len(states) :], slices[0].wide()
@@ -63,6 +99,13 @@ def _decomposition(
 
 
 # Takes xs [T,B,G*H], a weight [G*H,R], a bias [G*H], h [B,R], and for an LSTM a wide c [B,H] and maybe a projection
-# [R,H]. Gives the last h and c, and every h. With `keeps` it also gives what its derivative, in autodiff/recurrent.py,
+# [R,H]. Gives the last h and c, and every h. With `keeps` it also gives what its derivative, in derivative.py,
 # would have to compute again: each step's `sums` and c.
-RECURRENT = define_op("recurrent", "composite", _type, decomposition=_decomposition)
+RECURRENT = define_op(
+    "recurrent",
+    "composite",
+    _type,
+    operands="xs weight bias h c? projection?",
+    attrs={"cell": one_of(*GATES), "reverse": BOOL, "keeps": BOOL, "tf32": BOOL},
+    decomposition=_decomposition,
+)

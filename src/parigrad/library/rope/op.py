@@ -4,9 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, widened
+from parigrad.core.dtypes import FLOATS, DType, widened
+from parigrad.core.errors import ShapeError
+from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, define_op
 from parigrad.graph.samples import sample, values
+from parigrad.graph.schema import BOOL, check_widens_to
 from parigrad.ops.batch_rules import folding_examples
 from parigrad.ops.views import concat
 
@@ -54,11 +57,24 @@ def _sample(width: int, count: int, interleaved: bool) -> Any:
     return sample(values(2, 3, 2, width), table, table, interleaved=interleaved, backwards=False)
 
 
+def _type(x: Node, cos: Node, sin: Node, interleaved: bool, backwards: bool) -> tuple[Shape, DType]:
+    check_widens_to("rope", widened(x.dtype), x, cos, sin)
+    fits = x.ndim == 4 and cos.shape[:-1] == x.shape[:2] and sin.shape == cos.shape
+    if not (fits and 0 < 2 * cos.shape[2] <= x.shape[3]):
+        raise ShapeError(
+            f"rope: x {x.shape}, cos {cos.shape} and sin {sin.shape} do not fit. x must be [B,T,H,D], and both "
+            "tables [T,R/2] or [B,T,R/2], with R at most D: one column for each pair."
+        )
+    return x.shape, x.dtype
+
+
 # Turns the first 2 * N features of x [B,T,H,D] by the angles of cos and sin [B,T,N], or `backwards`.
 ROPE = define_op(
     "rope",
     "composite",
-    lambda x, cos, sin, **attrs: x.type,
+    _type,
+    operands="x cos sin",
+    attrs={"interleaved": BOOL, "backwards": BOOL},
     reference=_reference,
     vjp=_vjp,
     decomposition=_rope,

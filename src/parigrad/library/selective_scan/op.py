@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, widened
-from parigrad.core.shapes import ceil_div
+from parigrad.core.dtypes import FLOATS, DType, widened
+from parigrad.core.shapes import Shape, ceil_div
+from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, define_op
 from parigrad.graph.samples import Sample, sample, values
+from parigrad.graph.schema import check_type, check_widens_to, misfit
 from parigrad.library.cumulative.op import cumulative
 from parigrad.library.loop.op import loop_or_step
 from parigrad.library.matmul.op import MATMUL
@@ -18,6 +20,7 @@ from parigrad.ops.elementwise import ABS, EXP, STOP_GRADIENT, WHERE
 from parigrad.ops.sources import positions
 from parigrad.ops.views import pad
 
+LAYOUTS = "x and delta [B,T,C], a [C,N] for each batch entry, b and c [B,T,N], and state [B,C,N]"
 _CHUNK = 64  # Steps that Mamba-2 takes as one product. Work within a chunk grows with it, and stored states shrink.
 
 
@@ -91,11 +94,28 @@ def _sample(batch: int, length: int, channels: int, states: int) -> Sample:
     return sample(x, delta, a, mixing, mixing, values(batch, channels, states))
 
 
+def _types(x: Node, delta: Node, a: Node, b: Node, c: Node, state: Node) -> list[tuple[Shape, DType]]:
+    operands = x, delta, a, b, c, state
+    check_widens_to("selective_scan", widened(x.dtype), *operands)
+    fits = x.ndim == a.ndim == 3 and delta.shape == x.shape and state.shape == a.shape and a.shape[:2] == x.shape[::2]
+    if not (fits and b.shape == c.shape == (*x.shape[:2], a.shape[2])):
+        raise misfit("selective_scan", operands, LAYOUTS)
+    return [x.type, (state.shape, widened(x.dtype))]
+
+
+def _backward_types(*inputs: Node) -> list[ArrayType]:
+    *operands, of_y, of_last = inputs
+    for name, grad, wanted in zip(("of_y", "of_last"), (of_y, of_last), _types(*operands), strict=True):
+        check_type("selective_scan_backward", name, grad, *wanted)
+    return [x.type for x in operands]
+
+
 # From the scan's operands and the cotangents of its results to the cotangents of its operands.
 SELECTIVE_SCAN_BACKWARD = define_op(
     "selective_scan_backward",
     "composite",
-    lambda *inputs: [x.type for x in inputs[:6]],
+    _backward_types,
+    operands="x delta a b c state of_y of_last",
     decomposition=_scan_backward,
     batch=folding_examples("selective_scan_backward"),
 )
@@ -104,7 +124,8 @@ SELECTIVE_SCAN_BACKWARD = define_op(
 SELECTIVE_SCAN = define_op(
     "selective_scan",
     "composite",
-    lambda x, delta, a, b, c, state: [x.type, (state.shape, widened(x.dtype))],
+    _types,
+    operands="x delta a b c state",
     reference=_scan_reference,
     vjp=_scan_vjp,
     decomposition=_scan,

@@ -8,7 +8,9 @@ from parigrad.core.dtypes import ORDERED, DType, float64, int8, int64, is_float
 from parigrad.core.shapes import Shape, replaced
 from parigrad.graph.op import Node, Op, along_next_axis, check_dtype, define_op
 from parigrad.graph.samples import Draw, edge_pairs, edge_values, sample, values
+from parigrad.graph.schema import AXIS, BOOL, FLAG, check_axis, check_same_dtype, misfit
 from parigrad.ops.indexing import take_along_axis
+from parigrad.ops.reductions import position_along_axis
 from parigrad.ops.sources import iota
 from parigrad.ops.views import concat
 
@@ -22,6 +24,7 @@ def _comparable(x: np.ndarray) -> np.ndarray:
 
 def _argsort_type(x: Node, axis: int, descending: bool = False) -> tuple[Shape, DType]:
     check_dtype("argsort", x.dtype, ORDERED)
+    check_axis("argsort", x, axis)
     return x.shape, int64
 
 
@@ -36,6 +39,9 @@ ARGSORT = define_op(
     "argsort",
     "opaque",
     _argsort_type,
+    operands="x",
+    attrs={"axis": AXIS, "descending": FLAG},
+    value_range=position_along_axis,
     reference=_argsort_reference,
     batch=along_next_axis("argsort"),
     dtypes=ORDERED,
@@ -51,6 +57,9 @@ ARGSORT = define_op(
 
 def _searchsorted_type(table: Node, sought: Node, right: bool) -> tuple[Shape, DType]:
     check_dtype("searchsorted", table.dtype, ORDERED)
+    check_same_dtype("searchsorted", table, sought)
+    if not (table.ndim and sought.ndim and table.shape[:-1] == sought.shape[:-1]):
+        raise misfit("searchsorted", (table, sought), "[..., N] and [..., M], with the same leading axes")
     return sought.shape, int64
 
 
@@ -74,6 +83,9 @@ SEARCHSORTED: Op = define_op(
     "searchsorted",
     "opaque",
     _searchsorted_type,
+    operands="table sought",
+    attrs={"right": BOOL},
+    value_range=lambda node, table, sought: (0, node.inputs[0].shape[-1]),
     reference=_searchsorted_reference,
     batch=lambda table, sought, right: SEARCHSORTED(table, sought, right=right),
     dtypes=ORDERED,

@@ -7,10 +7,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, Scalar, int32, int64
+from parigrad.core.dtypes import FLOATS, DType, Scalar, int32, int64
+from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.graph.op import OPS, Node, Op, define_op
 from parigrad.graph.samples import sample, values
+from parigrad.graph.schema import FLOAT, SHAPE, Attr, check_dtype
 from parigrad.ops.batch_rules import unchanged
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import TAKE
@@ -43,6 +45,18 @@ class Slide(NamedTuple):
 Slides: TypeAlias = tuple[Slide, ...]
 
 
+def _is_slide(slide: object) -> bool:
+    is_whole = type(slide) is Slide and all(type(number) is int and abs(number) < 1 << 62 for number in slide)
+    return is_whole and min(slide[:4]) >= 1  # type: ignore[index]
+
+
+SLIDES = Attr(
+    "one or more of (taps, windows, stride, dilation, before), in which all but the last are positive",
+    lambda slides: type(slides) is tuple and slides and all(map(_is_slide, slides)),
+    decode=lambda slides: tuple(map(Slide._make, slides)),
+)
+
+
 def taps_of(slides: Slides) -> Shape:
     return tuple(slide.taps for slide in slides)
 
@@ -55,6 +69,36 @@ def borders(shape: Shape, slides: Slides) -> tuple[tuple[int, int], ...]:
     """The padding before and after each of the last axes."""
     extents = shape[-len(slides) :]
     return tuple((max(slide.before, 0), max(slide.after(n), 0)) for slide, n in zip(slides, extents, strict=True))
+
+
+def leading_axes(op: str, x: Node, last: Shape) -> Shape:
+    """The shape of `x` before its `last` axes, which it must have."""
+    check_dtype(op, x.dtype, FLOATS)
+    if x.shape[-len(last) :] != last:
+        raise ShapeError(f"{op}: for these windows, the shape {x.shape} must end in {last}.")
+    return x.shape[: -len(last)]
+
+
+def check_extents(op: str, extents: Shape, slides: Slides) -> None:
+    if len(extents) != len(slides) or 0 in extents:
+        raise ShapeError(f"{op}: windows slide along {len(slides)} axes, none of them empty, and not along {extents}.")
+
+
+def check_reach(op: str, extents: Shape, slides: Slides, most: int = 1 << 40) -> None:
+    """Kernels work on a padded copy of each plane, and their indices must be able to count it."""
+    reaches = [n + abs(s.before) + max(s.after(n), 0) for s, n in zip(slides, extents[-len(slides) :], strict=True)]
+    if max(math.prod(reaches), *(max(slide.stride, slide.dilation) for slide in slides)) > most:
+        raise ShapeError(f"{op}: with its padding, a plane has over {most} elements. Use smaller windows or strides.")
+
+
+def _windows_type(x: Node, slides: Slides, fill: Scalar = 0) -> tuple[Shape, DType]:
+    check_extents("windows", extents := x.shape[-len(slides) :], slides)
+    return (*leading_axes("windows", x, extents), *taps_of(slides), *windows_of(slides)), x.dtype
+
+
+def _fold_type(x: Node, slides: Slides, extents: Shape) -> tuple[Shape, DType]:
+    check_extents("fold", extents, slides)
+    return leading_axes("fold", x, taps_of(slides) + windows_of(slides)) + extents, x.dtype
 
 
 def bordered(x: Node, widths: tuple[tuple[int, int], ...], fill: Scalar) -> Node:
@@ -144,7 +188,10 @@ SAMPLE_SLIDES = (Slide(3, 3, stride=2, before=1), Slide(2, 6, dilation=2, before
 WINDOWS: Op = define_op(
     "windows",
     "composite",
-    lambda x, slides, fill=0: ((*x.shape[: -len(slides)], *taps_of(slides), *windows_of(slides)), x.dtype),
+    _windows_type,
+    operands="x",
+    attrs={"slides": SLIDES, "fill": FLOAT.optional(0)},
+    check=lambda x, slides, fill=0: check_reach("windows", x.shape, slides),
     reference=windows_reference,
     vjp=lambda grad, out, x, slides, fill=0: (FOLD(grad, slides=slides, extents=x.shape[-len(slides) :]),),
     decomposition=_windows_decomposition,
@@ -155,7 +202,10 @@ WINDOWS: Op = define_op(
 FOLD: Op = define_op(
     "fold",
     "composite",
-    lambda x, slides, extents: (x.shape[: -2 * len(slides)] + extents, x.dtype),
+    _fold_type,
+    operands="x",
+    attrs={"slides": SLIDES, "extents": SHAPE},
+    check=lambda x, slides, extents: check_reach("fold", extents, slides),
     reference=_fold_reference,
     vjp=lambda grad, out, x, slides, extents: (WINDOWS(grad, slides=slides),),
     decomposition=_fold_decomposition,

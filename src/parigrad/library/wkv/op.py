@@ -1,17 +1,20 @@
-"""RWKV-7's ops: the recurrence on [batch, length, heads, width] with its derivative, and the channel mix's parts."""
+"""RWKV-7's recurrence on [batch, length, heads, width], and its derivative."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, widened
+from parigrad.core.dtypes import FLOATS, DType, widened
+from parigrad.core.errors import ShapeError
+from parigrad.core.shapes import Shape
+from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, define_op
 from parigrad.graph.samples import Sample, sample, values
+from parigrad.graph.schema import check_dtype, check_same_dtype, check_type, check_widens_to
 from parigrad.library.loop.op import loop
-from parigrad.ops.batch_rules import folding_examples, unchanged
-from parigrad.ops.elementwise import CHAIN, EXP, SQRT, WHERE
-from parigrad.ops.views import concat, pad
+from parigrad.ops.batch_rules import folding_examples
+from parigrad.ops.elementwise import EXP
 
 
 def _time_first(x: Node) -> Node:
@@ -90,11 +93,40 @@ def _sample(batch: int, length: int, heads: int, width: int) -> Sample:
     return sample(plain, values(*shape, low=-2, high=0), plain, plain, small, small, values(batch, heads, width, width))
 
 
+def check_sequences(*sequences: Node) -> None:
+    like = sequences[0]
+    check_dtype("wkv7", like.dtype, FLOATS)
+    check_same_dtype("wkv7", *sequences)
+    if like.ndim != 4 or any(node.shape != like.shape for node in sequences):
+        raise ShapeError(
+            "wkv7: r, w, k, v, a and b must share one shape [batch, length, heads, width], not "
+            f"{', '.join(str(node.shape) for node in sequences)}. Reshape the channels into heads."
+        )
+
+
+def _types(*inputs: Node) -> list[tuple[Shape, DType]]:
+    *sequences, state = inputs
+    check_sequences(*sequences)
+    (batch, _, heads, width), dtype = sequences[0].type
+    if state.shape != (shape := (batch, heads, width, width)):
+        raise ShapeError(f"wkv7: the state must be [batch, heads, width, width], here {shape}, not {state.shape}.")
+    check_widens_to("wkv7", widened(dtype), state)
+    return [sequences[0].type, (shape, widened(dtype))]
+
+
+def _backward_types(*inputs: Node) -> list[ArrayType]:
+    *operands, for_y, for_last = inputs
+    for name, grad, wanted in zip(("for_y", "for_last"), (for_y, for_last), _types(*operands), strict=True):
+        check_type("wkv7_backward", name, grad, *wanted)
+    return [x.type for x in operands]
+
+
 # From the inputs of `wkv7` and the cotangents of its results, gives the cotangents of its inputs.
 WKV7_BACKWARD = define_op(
     "wkv7_backward",
     "composite",
-    lambda *inputs: [x.type for x in inputs[:-2]],
+    _backward_types,
+    operands="r w k v a b state for_y for_last",
     decomposition=_wkv7_backward,
     batch=folding_examples("wkv7_backward"),
 )
@@ -102,74 +134,13 @@ WKV7_BACKWARD = define_op(
 WKV7 = define_op(
     "wkv7",
     "composite",
-    lambda r, *others: [r.type, (others[-1].shape, widened(r.dtype))],
+    _types,
+    operands="r w k v a b state",
     reference=_reference,
     vjp=_vjp,
     decomposition=_wkv7,
     batch=folding_examples("wkv7"),
     dtypes=FLOATS,
-    samples=[_sample(2, 2, 2, 5)],
-    accuracy="accumulated",
-)
-
-
-def _change(x: Node, first: Node) -> Node:
-    """From each step to the one before it."""
-    batch, length, width = x.shape
-    return concat([first.reshape((batch, 1, width)), x.slice(1, 0, length - 1)], axis=1).wide() - x.wide()
-
-
-def _token_shift_vjp(grad: Node, out: Node, x: Node, first: Node, mix: Node) -> tuple[Node, ...]:
-    """Each of the three reads `grad` itself, so nothing of its size is stored between them, or by the forward pass."""
-    share, later = mix.wide(), pad(grad.slice(1, 1, x.shape[1] - 1), 1, 0, 1).wide()
-    for_x = grad.wide() + CHAIN(later - grad.wide(), share)
-    for_first = CHAIN(grad.slice(1, 0, 1).wide(), share).reshape(first.shape)
-    for_mix = CHAIN(grad.wide(), _change(x, first)).sum((0, 1))
-    return tuple(cotangent.astype(x.dtype) for cotangent in (for_x, for_first, for_mix))
-
-
-# Moves x [B,T,C] a share `mix` [C] of the way to the step before, which for the first step is `first` [B,C].
-TOKEN_SHIFT = define_op(
-    "token_shift",
-    "composite",
-    lambda x, first, mix: x.type,
-    reference=lambda x, first, mix: x + (np.concatenate([first[:, None], x[:, :-1]], 1) - x) * mix,
-    vjp=_token_shift_vjp,
-    decomposition=lambda x, first, mix: (x.wide() + _change(x, first) * mix.wide()).astype(x.dtype),
-    dtypes=FLOATS,
-    samples=[sample(values(2, 3, 5), values(2, 5), values(5))],
-    accuracy="accumulated",
-)
-
-
-def _squared_relu(x: Node) -> Node:
-    positive = WHERE(x.wide() <= 0, 0, x.wide())
-    return (positive * positive).astype(x.dtype)
-
-
-def _squared_relu_backward(grad: Node, out: Node) -> Node:
-    """From the result, which the product that follows keeps anyway, so that the input need not be stored."""
-    is_off = out.wide() <= 0
-    root = SQRT(WHERE(is_off, 1, out.wide()))  # At zero it has no derivative, and takes a GPU's slow path.
-    return WHERE(is_off, 0, CHAIN(grad.wide(), root * 2)).astype(out.dtype)
-
-
-SQUARED_RELU_BACKWARD = define_op(
-    "squared_relu_backward",
-    "composite",
-    lambda grad, out: out.type,
-    decomposition=_squared_relu_backward,
-    batch=unchanged("squared_relu_backward"),
-)
-SQUARED_RELU = define_op(
-    "squared_relu",
-    "composite",
-    lambda x: x.type,
-    reference=lambda x: np.maximum(x, 0) ** 2,
-    vjp=lambda grad, out, x: (SQUARED_RELU_BACKWARD(grad, out),),
-    decomposition=_squared_relu,
-    batch=unchanged("squared_relu"),
-    dtypes=FLOATS,
-    samples=[sample(values(3, 37))],
+    samples=[_sample(2, 2, 2, 5), _sample(1, 37, 2, 8)],
     accuracy="accumulated",
 )

@@ -14,7 +14,8 @@ from parigrad.core.shapes import Shape, as_axis
 from parigrad.core.symbols import applied
 from parigrad.graph.op import Node, Op
 from parigrad.ops import elementwise as _ops
-from parigrad.ops import layers as _layers
+from parigrad.ops.activations import GELU
+from parigrad.ops.softmax import LOG_SOFTMAX, SOFTMAX
 
 __all__ = [
     "celu", "dropout", "dropout1d", "dropout2d", "elu", "gelu", "glu", "hardsigmoid", "hardswish", "hardtanh",
@@ -36,7 +37,7 @@ def relu(x: Array) -> Array:
 def gelu(x: Array, approximate: str = "none") -> Array:
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f"gelu: approximate={approximate!r} is unknown. Use 'none' or 'tanh'.")
-    return Array(_layers.GELU(operands.as_float(x), tanh=approximate == "tanh"))
+    return Array(GELU(operands.as_float(x), tanh=approximate == "tanh"))
 
 
 def silu(x: Array) -> Array:
@@ -156,11 +157,11 @@ def _along(op: Op, x: Array, axis: int) -> Array:
 
 
 def softmax(x: Array, axis: int = -1) -> Array:
-    return _along(_layers.SOFTMAX, x, axis)
+    return _along(SOFTMAX, x, axis)
 
 
 def log_softmax(x: Array, axis: int = -1) -> Array:
-    return _along(_layers.LOG_SOFTMAX, x, axis)
+    return _along(LOG_SOFTMAX, x, axis)
 
 
 def _dropped(node: Node, draws: Shape, p: float, training: bool, key: Array | None) -> Array:

@@ -14,7 +14,8 @@ from parigrad.nn.functional._activations import logsigmoid
 from parigrad.nn.functional._vectors import pairwise_distance
 from parigrad.ops import elementwise as _ops
 from parigrad.ops import indexing as _indexing
-from parigrad.ops import layers as _layers
+from parigrad.ops.cross_entropy import CROSS_ENTROPY
+from parigrad.ops.softmax import LOG_SOFTMAX
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cosine_embedding_loss", "cross_entropy", "huber_loss",
@@ -140,15 +141,15 @@ def cross_entropy(
     if is_float(given.target.dtype):
         shares = given.as_rows(given.target).astype(given.dtype)
         shares = shares * (1 - label_smoothing) + label_smoothing / max(given.classes, 1)
-        losses = -_ops.CHAIN(shares * scale, _layers.LOG_SOFTMAX(rows.wide())).sum(-1)
+        losses = -_ops.CHAIN(shares * scale, LOG_SOFTMAX(rows.wide())).sum(-1)
         return Array(_reduced(losses.reshape(kept), reduction, losses.size))
     counted, index = given.labels(ignore_index)
-    losses, shares = _layers.CROSS_ENTROPY.all(rows, index)[0], counted.astype(given.dtype)
+    losses, shares = CROSS_ENTROPY.all(rows, index)[0], counted.astype(given.dtype)
     if weight is not None:
         shares = shares * _indexing.TAKE(scale, index, axis=0)
         losses = losses * shares
     if label_smoothing:
-        spread = (_layers.LOG_SOFTMAX(rows.wide()) * scale).row_mean()
+        spread = (LOG_SOFTMAX(rows.wide()) * scale).row_mean()
         losses = losses * (1 - label_smoothing) - spread * label_smoothing
     return Array(_reduced(_ops.WHERE(counted, losses, 0).reshape(kept), reduction, shares.sum()))
 

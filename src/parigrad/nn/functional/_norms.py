@@ -12,7 +12,7 @@ from parigrad.core.shapes import as_axis
 from parigrad.graph.op import Node
 from parigrad.ops.batch_norm import BATCH_NORM, along_channels, rescaled
 from parigrad.ops.elementwise import STOP_GRADIENT
-from parigrad.ops.layers import NORM
+from parigrad.ops.norm import NORM
 
 __all__ = [
     "add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "layer_norm_2d",

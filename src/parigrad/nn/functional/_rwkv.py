@@ -3,10 +3,12 @@
 from parigrad.arrays.array import Array
 from parigrad.arrays.matrix_products import product
 from parigrad.arrays.operands import as_node, product_operands, promoted
-from parigrad.core.dtypes import FLOATS, widened
+from parigrad.core.dtypes import FLOATS, is_float, widened
 from parigrad.core.errors import ShapeError
 from parigrad.graph.op import check_dtype
-from parigrad.library.wkv.op import SQUARED_RELU, TOKEN_SHIFT, WKV7
+from parigrad.library.wkv.op import WKV7, check_sequences
+from parigrad.ops.activations import SQUARED_RELU
+from parigrad.ops.token_shift import TOKEN_SHIFT
 
 
 def channel_mix(x: Array, x_prev: Array, mix: Array, key: Array, value: Array) -> Array:
@@ -39,19 +41,10 @@ def wkv7(r: Array, w: Array, k: Array, v: Array, a: Array, b: Array, state: Arra
     [batch, heads, width, width], zeros unless given. For low-precision floats it is float32, as is all the arithmetic.
     """
     nodes = promoted(r, w, k, v, a, b, floating=True)
-    like = nodes[0]
-    check_dtype("wkv7", like.dtype, FLOATS)
-    if like.ndim != 4 or any(node.shape != like.shape for node in nodes):
-        raise ShapeError(
-            "wkv7: r, w, k, v, a and b must share one shape [batch, length, heads, width], not "
-            f"{', '.join(str(node.shape) for node in nodes)}. Reshape the channels into heads."
-        )
-    batch, _, heads, width = like.shape
-    shape = batch, heads, width, width
-    first = like.wide().filled(0, shape) if state is None else as_node(state, like.device)
-    check_dtype("wkv7", first.dtype, FLOATS)
-    if first.shape != shape:
-        raise ShapeError(f"wkv7: the state must be [batch, heads, width, width], here {shape}, not {first.shape}.")
-    first = first.astype(widened(like.dtype))
-    y, last = WKV7.all(*nodes, first) if like.size else (like, first)
+    check_sequences(*nodes)  # The first state takes its shape from these.
+    like, (batch, _, heads, width) = nodes[0], nodes[0].shape
+    first = like.wide().filled(0, (batch, heads, width, width)) if state is None else as_node(state, like.device)
+    first = first.astype(widened(like.dtype)) if is_float(first.dtype) else first
+    results = WKV7.all(*nodes, first)
+    y, last = results if like.size else (like, first)
     return Array(y), Array(last)

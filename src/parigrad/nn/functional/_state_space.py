@@ -3,10 +3,10 @@
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, device_among
 from parigrad.core.dtypes import FLOATS, float32, float64
-from parigrad.core.errors import ShapeError
 from parigrad.core.modes import modes
 from parigrad.graph.op import Node, check_dtype
-from parigrad.library.selective_scan.op import SELECTIVE_SCAN, mamba2_scan
+from parigrad.graph.schema import misfit
+from parigrad.library.selective_scan.op import LAYOUTS, SELECTIVE_SCAN, mamba2_scan
 
 
 def _operands(name: str, *arrays: Array | None) -> list[Node]:
@@ -16,11 +16,6 @@ def _operands(name: str, *arrays: Array | None) -> list[Node]:
     for node in nodes:
         check_dtype(name, node.dtype, FLOATS)
     return [node.astype(float64) for node in nodes] if any(node.dtype is float64 for node in nodes) else nodes
-
-
-def _misfit(name: str, nodes: list[Node], layouts: str) -> ShapeError:
-    shapes = ", ".join(str(node.shape) for node in nodes)
-    return ShapeError(f"{name}: shapes {shapes} do not fit. They must be {layouts}.")
 
 
 def selective_scan(
@@ -34,15 +29,15 @@ def selective_scan(
     """
     nodes = _operands("selective_scan", x, delta, a, b, c, state)
     inputs, steps, rates, into, out_of, *given = nodes
-    batch, length, channels, states = (*inputs.shape, *rates.shape[-1:], 0, 0, 0, 0)[:4]
-    shape = (batch, channels, states)
-    expected = [*[(batch, length, channels)] * 2, (channels, states), *[(batch, length, states)] * 2, shape]
-    if [node.shape for node in nodes] != expected[: len(nodes)]:
-        raise _misfit("selective_scan", nodes, "x and delta [B,T,C], a [C,N], b and c [B,T,N], and state [B,C,N]")
+    if (
+        inputs.ndim != 3 or rates.ndim != 2 or rates.shape[0] != inputs.shape[2]
+    ):  # The state takes its shape from these.
+        raise misfit("selective_scan", nodes, LAYOUTS)
+    shape = (inputs.shape[0], *rates.shape)
     start = given[0].wide() if given else inputs.wide().filled(0, shape)
-    if not (inputs.size and states):
-        return Array(inputs.filled(0)), Array(start)
     y, last = SELECTIVE_SCAN.all(inputs, steps, rates.wide().broadcast_to(shape), into, out_of, start)
+    if not (inputs.size and rates.size):
+        return Array(inputs.filled(0)), Array(start)
     return Array(y), Array(last)
 
 
@@ -60,7 +55,7 @@ def mamba2(x: Array, dt: Array, a: Array, b: Array, c: Array, state: Array | Non
     expected = [(batch, length, heads, width), (batch, length, heads), (heads,), mixing, mixing, shape]
     if [node.shape for node in nodes] != expected[: len(nodes)] or not groups or heads % groups:
         layouts = "x [B,T,H,P], dt [B,T,H], a [H], b and c [B,T,G,N] with G dividing H, and state [B,H,P,N]"
-        raise _misfit("mamba2", nodes, layouts)
+        raise misfit("mamba2", nodes, layouts)
     start = given[0] if given else inputs.filled(0, shape)
     if not (inputs.size and states):
         return Array(nodes[0].filled(0)), Array(start)

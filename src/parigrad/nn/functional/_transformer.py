@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_float, as_node, device_among
-from parigrad.core.dtypes import FLOATS, widened
+from parigrad.core.dtypes import is_float, widened
 from parigrad.core.errors import ArgumentError, ShapeError
-from parigrad.graph.op import check_dtype
 from parigrad.library.rope.op import ROPE
 from parigrad.nn.functional._activations import gelu, relu, sigmoid, silu, tanh
 from parigrad.nn.functional._dense import linear
@@ -57,18 +56,11 @@ def rope(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Arra
     """
     device = device_among(x, cos, sin)
     node, *tables = (as_float(Array(as_node(value, device))) for value in (x, cos, sin))
-    for operand in (node, *tables):
-        check_dtype("rope", operand.dtype, FLOATS)
-    shape = tables[0].shape
-    fits = node.ndim == 4 and shape[:-1] in (node.shape[1:2], node.shape[:2], (1, node.shape[1]))
-    if not fits or tables[1].shape != shape or 2 * shape[-1] > node.shape[3]:
-        raise ShapeError(
-            f"rope: x {node.shape}, cos {shape} and sin {tables[1].shape} do not fit. x must be [B,T,H,D], and both "
-            "tables [T,R/2] or [B,T,R/2], with R at most D: one column for each pair."
-        )
-    if shape[-1] == 0:
-        return Array(node)
-    wide = widened(node.dtype)
-    tables = [table if widened(table.dtype) is wide else table.astype(wide) for table in tables]
-    tables = [table.broadcast_to((*node.shape[:2], shape[-1])) for table in tables]
+    wide, shape = widened(node.dtype), tables[0].shape
+    tables = [x.astype(wide) if is_float(x.dtype) and widened(x.dtype) is not wide else x for x in tables]
+    broadcasts = node.ndim == 4 and shape[:-1] in (node.shape[1:2], node.shape[:2], (1, node.shape[1]))
+    if broadcasts and tables[1].shape == shape:  # The op refuses any others.
+        if shape[-1] == 0:
+            return Array(node)
+        tables = [table.broadcast_to((*node.shape[:2], shape[-1])) for table in tables]
     return Array(ROPE(node, *tables, interleaved=bool(interleaved), backwards=False))

@@ -21,8 +21,8 @@ from parigrad.library.loop.op import LOOP, Body
 from parigrad.library.lowered import HOST, PARTIAL_COLUMN_SUM, REDUCE, VIEW
 from parigrad.library.lowering import has_kernels
 from parigrad.ops.casts import CAST
+from parigrad.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_BOTH_WAYS
 from parigrad.ops.indexing import CHECK_INDEX, TAKE
-from parigrad.ops.layers import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CROSS_ENTROPY_BOTH_WAYS
 from parigrad.ops.reductions import identity
 from parigrad.ops.sources import CONSTANT, IOTA, RESULT, constant_value, placeholder
 from parigrad.parity.reference.fused import strided

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from parigrad.autodiff import reverse
-from parigrad.graph.op import Node, results_of
+from parigrad.graph.op import Node, named_operands, results_of
 from parigrad.library.loop.op import loop_or_step
 from parigrad.library.recurrent.op import RECURRENT, gated, wide_product
 from parigrad.ops.views import concat
@@ -28,9 +28,10 @@ def _delayed(stack: Node, start: Node, is_reversed: bool) -> Node:
 def _pull_back(
     node: Node, inputs: Sequence[Node], cotangents: Sequence[Node | None], wanted: Sequence[bool]
 ) -> Sequence[Node]:
-    (xs, weight, _, h, *rest), attrs = inputs, node.attrs
+    operand, attrs = named_operands(node, inputs), node.attrs
+    xs, weight, projection = operand.xs, operand.weight, operand.projection
     cell, is_reversed, product = attrs["cell"], attrs["reverse"], functools.partial(wide_product, tf32=attrs["tf32"])
-    states, projection = [h, *rest[:1]], rest[1:]
+    states = [operand.h] if operand.c is None else [operand.h, operand.c]
     results = results_of(node) if attrs["keeps"] else RECURRENT.all(*inputs, **attrs | {"keeps": True})
     hs, sums, *cs = results[len(states) :]
     befores = [_delayed(stack, start, is_reversed) for stack, start in zip((hs, *cs), states, strict=True)]
@@ -44,7 +45,7 @@ def _pull_back(
             dict(zip(given, slices[len(known) :], strict=True)),
         )
         of_h = _plus(carries[0], of_stacks.get(0))
-        seeds = [product(of_h, projection[0]) if projection else of_h]
+        seeds = [product(of_h, projection) if projection else of_h]
         seeds += [_plus(of_c, of_stacks.get(2)) for of_c in carries[1:]]
         pulled = reverse.pull_through(functools.partial(gated, cell), operands, seeds, [True] * len(operands))
         of_sums, of_x, of_before, *of_c = pulled

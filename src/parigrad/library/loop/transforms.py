@@ -6,7 +6,7 @@ from typing import Any
 from parigrad.autodiff import batching, forward, reverse
 from parigrad.autodiff.tapes import is_differentiable
 from parigrad.graph.op import Node, results_of
-from parigrad.library.loop.op import LOOP, Body, loop
+from parigrad.library.loop.op import LOOP, Body, followed_loop, loop
 
 Sparse = Sequence[Node | None]
 
@@ -58,7 +58,9 @@ def _pull_back(node: Node, inputs: Sequence[Node], cotangents: Sparse, wanted: S
 
     first = [*_or_zeros(cotangents[: body.carries], carried), *(x.wide().filled(0) for x in _present(wanted_constants))]
     sliced = [*_history(node, inputs), *xs, *_present(of_ys)]
-    results = iter(batching.LoopSteps(node.attrs["length"]).loop(step, first, sliced, not node.attrs["reverse"]))
+    results = iter(
+        followed_loop(batching.LoopSteps(node.attrs["length"]), step, first, sliced, not node.attrs["reverse"])
+    )
     of_starts, totals, of_xs = (_spread(results, like) for like in (carried, wanted_constants, wanted_xs))
     return [*of_starts, *of_xs, *(total and total.astype(x.dtype) for total, x in zip(totals, constants, strict=True))]
 
@@ -76,7 +78,7 @@ def _push_forward(node: Node, inputs: Sequence[Node], tangents: Sparse) -> Spars
         return [*ends, *_or_zeros(pushed[: body.carries], carried)], _or_zeros(pushed[body.carries :], ys)
 
     first, sliced = [*starts, *_or_zeros(of_starts, carried)], [*xs, *_present(of_xs)]
-    results = batching.LoopSteps(node.attrs["length"]).loop(step, first, sliced, node.attrs["reverse"])
+    results = followed_loop(batching.LoopSteps(node.attrs["length"]), step, first, sliced, node.attrs["reverse"])
     return _spread(results[body.carries :], [*carried, *stacked])
 
 

@@ -1,0 +1,105 @@
+"""Layer norm and RMS norm, along the last axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from parigrad.core.dtypes import FLOATS, DType
+from parigrad.core.shapes import Shape
+from parigrad.graph.op import Node, check_dtype, shared
+from parigrad.graph.samples import sample, values
+from parigrad.graph.schema import BOOL, FLOAT, check_type, misfit
+from parigrad.ops.elementwise import SQRT
+from parigrad.ops.layers import define_layer, row_statistic
+from parigrad.ops.views import sum_to
+
+
+def _norm(x: Node, weight: Node, bias: Node, eps: float, center: bool) -> tuple[Node, Node, Node]:
+    wide = x.wide()
+    mean = wide.row_mean() if center else wide.filled(0, row_statistic(x)[0])
+    centered = wide - mean if center else wide
+    scale = 1 / SQRT((centered * centered).row_mean() + eps)
+    return (centered * scale * weight.astype(wide.dtype) + bias.astype(wide.dtype)).astype(x.dtype), mean, scale
+
+
+def _norm_backward(grad: Node, x: Node, weight: Node, mean: Node, scale: Node, center: bool) -> tuple[Node, ...]:
+    def normalised() -> Node:  # Made anew for each kernel that needs it, which is cheaper than storing it.
+        return (x.wide() - mean if center else x.wide()) * scale
+
+    for_weight = sum_to(grad.wide() * normalised(), weight.shape)
+    for_bias = sum_to(grad.wide(), weight.shape)
+    unit, pulled = normalised(), grad.wide() * weight.astype(scale.dtype)
+    along = (pulled * unit).row_mean()
+    if center:
+        pulled = pulled - pulled.row_mean()
+    return ((pulled - unit * along) * scale).astype(x.dtype), for_weight, for_bias
+
+
+def _norm_vjp(
+    grads: Sequence[Node | None], outs: Sequence[Node], x: Node, weight: Node, bias: Node, eps: float, center: bool
+) -> tuple[Node, ...]:
+    (grad, of_mean, of_scale), (out, mean, scale) = grads, outs
+    grad = out.filled(0) if grad is None else grad
+    for_x, for_weight, for_bias = NORM_BACKWARD.all(grad, x, weight, mean, scale, center=center)
+    # The statistics have cotangents only in derivatives of higher order.
+    if of_mean is not None and center:
+        for_x = for_x + (of_mean / x.shape[-1]).astype(x.dtype)
+    if of_scale is not None:
+        for_x = for_x - (of_scale * scale * scale * scale * (x.wide() - mean) / x.shape[-1]).astype(x.dtype)
+    return for_x, for_weight.astype(weight.dtype), for_bias.astype(bias.dtype)
+
+
+def _norm_batch(x: Node, weight: Node, bias: Node, **attrs: Any) -> tuple[Node, ...]:
+    if (one_weight := shared(weight)) is not None and (one_bias := shared(bias)) is not None:
+        return NORM.all(x, one_weight, one_bias, **attrs)
+    wide, by_example = x.wide(), (x.shape[0], *[1] * (x.ndim - 2), x.shape[-1])
+    unit, mean, scale = NORM.all(wide, wide.filled(1, x.shape[-1:]), wide.filled(0, x.shape[-1:]), **attrs)
+    weight, bias = (node.astype(wide.dtype).reshape(by_example) for node in (weight, bias))
+    return (unit * weight + bias).astype(x.dtype), mean, scale
+
+
+def _norm_reference(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, center: bool) -> tuple[Any, ...]:
+    mean = x.mean(-1, keepdims=True) * center
+    scale = (((x - mean) ** 2).mean(-1, keepdims=True) + eps) ** -0.5
+    return (x - mean) * scale * weight + bias, mean, scale
+
+
+def _types(x: Node, weight: Node, bias: Node, **_: Any) -> list[tuple[Shape, DType]]:
+    check_dtype("norm", x.dtype, FLOATS)
+    if not (x.shape and weight.shape == bias.shape == x.shape[-1:]):
+        raise misfit("norm", (x, weight, bias), "x [..., N], weight [N] and bias [N]")
+    return [(x.shape, x.dtype), *[row_statistic(x)] * 2]
+
+
+def _backward_types(grad: Node, x: Node, weight: Node, mean: Node, scale: Node, center: bool) -> list[Any]:
+    out, statistic, _ = _types(x, weight, weight)
+    for name, operand, wanted in ("grad", grad, out), ("mean", mean, statistic), ("scale", scale, statistic):
+        check_type("norm_backward", name, operand, *wanted)
+    return [out, *[(weight.shape, scale.dtype)] * 2]
+
+
+NORM_BACKWARD = define_layer(
+    "norm_backward",
+    _norm_backward,
+    _backward_types,
+    operands="grad x weight mean scale",
+    attrs={"center": BOOL},
+    batch=None,  # Its decomposition sums for the weight within each example.
+)
+# Layer norm if `center`, else RMS norm, over the last axis. Also gives each row's mean and 1 / deviation.
+NORM = define_layer(
+    "norm",
+    _norm,
+    _types,
+    operands="x weight bias",
+    attrs={"eps": FLOAT, "center": BOOL},
+    reference=_norm_reference,
+    vjp=_norm_vjp,
+    batch=_norm_batch,
+    samples=[
+        sample(values(*shape), values(shape[-1]), values(shape[-1]), eps=1e-5, center=center)
+        for shape in ((4, 37), (2, 3, 128), (0, 8))
+        for center in (True, False)
+    ],
+)
