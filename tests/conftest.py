@@ -13,11 +13,24 @@ import parigrad as pg
 from parigrad.compiler import pipeline, verifier
 from parigrad.ir.verifier import verify_kernel
 from parigrad.library import impl
+from parigrad.runtime import stored_executables
 from parigrad.tracing.trace import Trace
 
 _cache = tempfile.TemporaryDirectory(prefix="parigrad-tests-")
 os.environ.setdefault("PARIGRAD_CACHE_DIR", _cache.name)
 pipeline.run_pass = verifier.run_verified
+
+
+def _check_round_trip(slot, executable):
+    content = stored_executables.encode(executable, slot)
+    again = stored_executables.decode(content, slot, executable.plan.recorded)
+    assert (again.plan == executable.plan or repr(again.plan) == repr(executable.plan)) and [
+        *again.kernels.values()
+    ] == [*executable.kernels.values()]
+
+
+# Tests patch passes and templates, which no key on the disk covers. Processes that they start use the disk as usual.
+stored_executables.recall, stored_executables.store = lambda slot, recorded: None, _check_round_trip
 impl.verify_kernel = verify_kernel
 
 

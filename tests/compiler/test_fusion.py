@@ -10,7 +10,8 @@ from random_launches import array, launch, random_launches
 
 import parigrad as pg
 from parigrad.bounds.bounded import Model
-from parigrad.compiler.passes.horizontal_fusion import MAX_ARGUMENTS, fuse_horizontally
+from parigrad.compiler.passes.horizontal_fusion import fuse_horizontally
+from parigrad.compiler.plan import MAX_STEP_ARGUMENTS
 from parigrad.parity.interpreting import run_plan
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -149,6 +150,6 @@ def test_launches_that_share_a_step_are_alike_and_independent(seed):
 
 
 def test_a_step_keeps_within_a_launch_s_arguments_and_leaves_large_arrays_alone():
-    small = fuse_horizontally([launch([array(8)], [array(8)]) for _ in range(MAX_ARGUMENTS)], {})
-    assert [len(step) for step in small] == [MAX_ARGUMENTS // 2] * 2
+    small = fuse_horizontally([launch([array(8)], [array(8)]) for _ in range(MAX_STEP_ARGUMENTS)], {})
+    assert [len(step) for step in small] == [MAX_STEP_ARGUMENTS // 2] * 2
     assert len(fuse_horizontally([launch([array(1 << 21)], [array(1 << 21)]) for _ in range(3)], {})) == 3

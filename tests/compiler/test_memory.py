@@ -9,8 +9,8 @@ from random_launches import array, launch, random_launches
 
 import parigrad as pg
 from parigrad.compiler.passes.horizontal_fusion import fuse_horizontally
-from parigrad.compiler.passes.memory import ALIGNMENT, blocked_updates, place
-from parigrad.compiler.plan import ARENA, Address
+from parigrad.compiler.passes.memory import blocked_updates, place
+from parigrad.compiler.plan import ALIGNMENT, ARENA, Address
 
 
 def padded(stored):

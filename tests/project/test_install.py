@@ -27,6 +27,7 @@ def test_importing_loads_no_heavy_dependency():
 
 
 def test_all_lists_the_public_names_and_no_internal_package():
+    assert all(hasattr(pg, name) for name in pg.__all__)  # Some are imported on first use.
     values = {name for name, value in vars(pg).items() if name[0] != "_" and not isinstance(value, type(pg))}
     values |= {"__array_api_version__", "__array_namespace_info__"}  # The Array API standard's.
     assert (

@@ -13,6 +13,7 @@ import numpy as np
 
 from parigrad.backends.allocator import Buffer, CachingAllocator
 from parigrad.backends.commands import CommandList, Segment, StopFlag
+from parigrad.backends.executable import KernelTable
 from parigrad.compiler.plan import Plan, Step
 from parigrad.graph.node import ArrayType
 from parigrad.library.target import Target
@@ -54,6 +55,7 @@ class Backend(CachingAllocator):
     driver: str
     features: Sequence[str]
     speed: Speed
+    compiler_identity: str  # All that decides its object code, besides the target and our own source.
     runs_on_host = False
     retires_in_batches = False  # Asking a fence is costly, and one that is done answers for all before it.
     max_segment_seconds = math.inf  # By estimate. Longer runs of kernels are split into several segments.
@@ -79,13 +81,16 @@ class Backend(CachingAllocator):
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None: ...
 
     @abstractmethod
-    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
-        """Compiles the steps. `replayed` says that they will run many times on mostly the same buffers."""
+    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool, table: KernelTable | None = None) -> Segment:
+        """Makes the steps ready to run. `replayed` says that they will run many times on mostly the same buffers.
+
+        A kernel that the `table` lists is taken from the disk cache. Others are generated, and added to it.
+        """
 
     def before_exit(self, stop_loops: Callable[[], None]) -> None:  # noqa: B027
         """For a driver that cannot be left busy."""
 
-    def precompile(self, steps: Iterable[Step]) -> None:  # noqa: B027
+    def precompile(self, steps: Iterable[Step], table: KernelTable) -> None:  # noqa: B027
         """Hears of steps that `load` will get after other work, and may start to compile them."""
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:

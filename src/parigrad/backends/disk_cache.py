@@ -1,4 +1,4 @@
-"""Machine code on disk, keyed by its source, target and compiler. Any trouble with the cache costs only time.
+"""Machine code and executables on disk, keyed by all that decides them. Any trouble with the cache costs only time.
 
 Processes share it without locks: an entry appears whole, by a rename, and is checked against its name when it is read.
 """
@@ -7,11 +7,10 @@ import contextlib
 import functools
 import hashlib
 import os
-import secrets
 import stat
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 _MAX_BYTES = 256 << 20
 _DIGEST_BYTES = 32
@@ -32,7 +31,9 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def _private_folder() -> tempfile.TemporaryDirectory[str]:
+def _private_folder() -> Any:
+    import tempfile
+
     return tempfile.TemporaryDirectory(prefix="parigrad-", ignore_cleanup_errors=True)
 
 
@@ -57,8 +58,13 @@ def store(key: str, content: bytes) -> None:
         _write(path := path_of(key), _digest(path.stem, content) + content)
 
 
+def short_key(text: str) -> str:
+    """For an entry that another refers to."""
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def path_of(key: str) -> Path:
-    return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
+    return cache_folder() / f"{short_key(key)}.kernel"
 
 
 def _digest(name: str, code: bytes) -> bytes:
@@ -79,7 +85,7 @@ def _write(path: Path, content: bytes) -> None:
         _trim(folder)
     _room[folder] -= len(content)
     # Not `tempfile`, which on Windows tries name after name in a folder that it may not write to.
-    draft = path.with_suffix(f".{secrets.token_hex(8)}.kernel")
+    draft = path.with_suffix(f".{os.urandom(8).hex()}.kernel")
     try:
         draft.touch(mode=0o600, exist_ok=False)
         draft.write_bytes(content)

@@ -84,7 +84,9 @@ def _loop_steps(call: Step, body: Plan, times: int, free_offset: int) -> list[St
         Step(copying(array_type), (pair,), 1, ("copy",), call.source, False)
         for array_type, pair in zip(body.inputs[:carries], zip(inputs, outputs, strict=False), strict=False)
     ]
-    return [*starts, call._replace(ops=("scan",), body=tuple(map(relocated, body.steps)), times=times)]
+    assert isinstance(call.spec, Call)
+    spec = call.spec._replace(attrs=())  # They hold the body's graph, and a plan is plain data.
+    return [*starts, call._replace(spec=spec, ops=("scan",), body=tuple(map(relocated, body.steps)), times=times)]
 
 
 def _step(launches: list[Launch], addresses: dict[Stored, Address]) -> Step:

@@ -12,6 +12,8 @@ from parigrad.ir.specs import Spec
 from parigrad.library.target import Target
 
 ARENA = -1
+ALIGNMENT = 256  # Of each array in the arena.
+MAX_STEP_ARGUMENTS = 480  # Over all the sets of a step, since a CUDA launch takes 4 KiB of them.
 ALL_VALID = limits(int64)[0]  # What a bounds check reports if no index is out of range.
 _PLAN_BYTES, _NODE_BYTES, _ITEM_BYTES = 8192, 700, 200  # As measured with tracemalloc.
 

@@ -28,6 +28,7 @@ from parigrad.core.dtypes import (
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError
 from parigrad.core.modes import modes
 from parigrad.core.shapes import Axes, Shape, as_axes, broadcast_shapes
+from parigrad.core.source_digest import is_importing_own_module
 from parigrad.core.symbols import plain
 from parigrad.graph.node import ArrayType, GraphNode
 from parigrad.graph.samples import Sample
@@ -78,12 +79,14 @@ class Op:
     reference_needs_dtype: bool = False  # Whether its reference must get floats as they are, and not in float64.
     # Whether in half floats it moves so few bytes that accurate elementary functions would decide its speed.
     allows_fast_math: bool = False
+    is_built_in: bool = field(init=False)  # If not, the hash of our source says nothing of its rules.
     _marks: frozenset[str] = field(init=False)
     _has_required_attrs: bool = field(init=False)
     _checks_form: bool = field(init=False)  # Primitives are recorded too often to look at their attributes each time.
 
     def __post_init__(self) -> None:
         derived = {
+            "is_built_in": is_importing_own_module(),
             "_marks": frozenset(name for name, attr in self.attrs.items() if attr.is_mark),
             "_has_required_attrs": any(attr.default is REQUIRED for attr in self.attrs.values()),
             "_checks_form": self.kind in ("composite", "opaque") and self.operands.names != ("inputs",),

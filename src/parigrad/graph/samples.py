@@ -1,5 +1,7 @@
 """Seeded sample inputs, which drive the table of tests that every op passes on every device."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,7 +11,7 @@ import numpy as np
 from parigrad.core.dtypes import DType, bool_, int64, is_complex, is_float, limits
 from parigrad.core.shapes import Shape
 
-Draw: TypeAlias = Callable[[np.random.Generator, DType], np.ndarray]
+Draw: TypeAlias = Callable[["np.random.Generator", DType], np.ndarray]  # Quoted, as NumPy imports it on first use.
 
 
 @dataclass(frozen=True)

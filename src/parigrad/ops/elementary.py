@@ -6,7 +6,6 @@ Derivatives are arranged so that no step overflows or cancels unless the derivat
 import functools
 import math
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -89,6 +88,8 @@ def _exact_fma(a: float, b: float, c: float) -> float:
         return a * b + c
     if not math.isfinite(c):
         return c
+    from fractions import Fraction
+
     exact = Fraction(a) * Fraction(b) + Fraction(c)
     try:
         return float(exact)

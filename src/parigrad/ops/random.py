@@ -1,6 +1,5 @@
 """Counter-based random bits (Threefry-2x32 with 20 rounds), and the map from uniform to normal values."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,6 +53,12 @@ def _check_words(*words: Node, word: int) -> None:
 def _random_words_type(key: Node, count: int) -> tuple[Shape, DType]:
     check_type("random_words", "key", key, (2,), uint32)
     return (count,), uint32
+
+
+def _exact_erfinv(u: float) -> float:
+    from statistics import NormalDist
+
+    return NormalDist(sigma=0.5**0.5).inv_cdf((u + 1) / 2)
 
 
 def _erfinv_type(u: Node) -> tuple[Shape, DType]:
@@ -113,7 +118,7 @@ ERFINV = define_op(
     "composite",
     _erfinv_type,
     operands="u",
-    reference=np.vectorize(lambda u: statistics.NormalDist(sigma=0.5**0.5).inv_cdf((u + 1) / 2), otypes=[float]),
+    reference=np.vectorize(_exact_erfinv, otypes=[float]),
     decomposition=_erfinv,
     dtypes=(float32,),
     samples=[sample(values(200, low=low, high=0.9999999), smooth=False) for low in (-0.99, 0.999)],

@@ -10,6 +10,7 @@ import numpy as np
 
 from parigrad.core.devices import as_device
 from parigrad.core.text import printable
+from parigrad.core.version import __version__
 from parigrad.io.atomic import replacing
 from parigrad.parity import wording
 from parigrad.parity.checking import check_kernel, check_recording
@@ -48,8 +49,6 @@ if __name__ == "__main__":
 
 
 def write_reproducer(path: Path, fault: Fault, evidence: Evidence | RecordedGraph, device: str) -> None:
-    from parigrad import __version__
-
     groups = {"inputs": evidence.inputs}
     if isinstance(evidence, RecordedGraph):
         subject, listing = "graph", Listing(RecordedGraph, check_recording, as_device)

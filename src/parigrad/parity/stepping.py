@@ -9,8 +9,7 @@ import numpy as np
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Backend
 from parigrad.backends.commands import CommandList, Segment
-from parigrad.compiler.passes.memory import ALIGNMENT
-from parigrad.compiler.plan import Address, Plan, Region, Step, kernels_of
+from parigrad.compiler.plan import ALIGNMENT, Address, Plan, Region, Step, kernels_of
 from parigrad.core.dtypes import DType, bool_, is_complex, part_dtype, uint8
 from parigrad.core.modes import Source
 from parigrad.core.shapes import round_up

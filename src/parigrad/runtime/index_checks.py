@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from parigrad.backends import backend_for
-from parigrad.compiler.passes.bounds_checks import is_checked
+from parigrad.compiler.checked_indices import is_checked
 from parigrad.graph.node import ancestors
 from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER

@@ -1,13 +1,13 @@
-"""The one cache of plans, for compiled and uncompiled work alike."""
+"""The one cache of plans, for compiled and uncompiled work alike. Behind the one in memory stands the disk."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 
 from parigrad.backends.base import Backend
-from parigrad.compiler.lower import lower
-from parigrad.compiler.plan import Plan, kernels_of, plan_bytes
+from parigrad.backends.executable import NativeExecutable
+from parigrad.compiler.plan import Recorded, kernels_of, plan_bytes
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
+from parigrad.runtime import stored_executables
 from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.program import Program
 
@@ -15,38 +15,57 @@ _MAX_BYTES = 128 << 20  # For each device.
 _MIN_KERNELS = 512  # A software driver's are large, and a loop whose kernels did not fit would compile at every step.
 
 
-@dataclass(eq=False)
-class _CachedPlan:
-    plan: Plan
-    program: Program | None = None  # Uncompiled work shares one. A compiled function loads its own.
+class CachedPlan:
+    """The executable for one graph on one device. Whoever makes or loads it holds the lock."""
+
+    def __init__(self, recorded: Recorded, backend: Backend) -> None:
+        self._backend, self._slot = backend, stored_executables.slot_for(recorded, backend)
+        found = self._slot and stored_executables.recall(self._slot, recorded)
+        self._stored_kernels = found and dict(found.kernels)
+        self.executable = found or _lowered(recorded)
+        self.plan = self.executable.plan
+        self.shared: Program | None = None  # For uncompiled work. A compiled function loads its own.
+
+    def load(self, replayed: bool) -> Program:
+        loaded = Program(self.executable, self._backend, replayed)
+        if self._slot is not None and self.executable.kernels != self._stored_kernels:
+            self._stored_kernels = dict(self.executable.kernels)
+            stored_executables.store(self._slot, self.executable)
+        return loaded
+
+    def loaded_bytes(self) -> int:
+        """Roughly what it holds once its kernels are loaded."""
+        kernels = len({step.spec for step in kernels_of(self.plan.steps)})
+        return plan_bytes(self.plan) + kernels * self._backend.kernel_bytes
 
 
-_caches: dict[Device, LruCache[Hashable, _CachedPlan]] = {}
+def _lowered(recorded: Recorded) -> NativeExecutable:
+    from parigrad.compiler.lower import lower  # Only now, since a warm start needs none of the passes.
+
+    return NativeExecutable(lower(recorded.graph, recorded.target, recorded.updates))
 
 
-def plan_for(backend: Backend, work: Subgraph, updates: Mapping[int, int]) -> Plan:
+_caches: dict[Device, LruCache[Hashable, CachedPlan]] = {}
+
+
+def plan_for(backend: Backend, work: Subgraph, updates: Mapping[int, int]) -> CachedPlan:
     """The caller holds the lock."""
-    return _find(backend, (work.structure(), *updates.items()), work, updates).plan
+    return _find(backend, (work.structure(), *updates.items()), work, updates)
 
 
 def program_for(backend: Backend, work: Subgraph) -> Program:
     """For uncompiled work. The caller holds the lock."""
     cached = _find(backend, key := (work.structure(),), work, {})
-    if cached.program is None:
-        cached.program = Program(cached.plan, backend, replayed=False)
-        _caches[backend.device].put(key, cached, loaded_bytes(cached.plan, backend))
-    return cached.program
+    if cached.shared is None:
+        cached.shared = cached.load(replayed=False)
+        _caches[backend.device].put(key, cached, cached.loaded_bytes())
+    return cached.shared
 
 
-def loaded_bytes(plan: Plan, backend: Backend) -> int:
-    """Roughly what a plan holds once its kernels are loaded."""
-    return plan_bytes(plan) + len({step.spec for step in kernels_of(plan.steps)}) * backend.kernel_bytes
-
-
-def _find(backend: Backend, key: Hashable, work: Subgraph, updates: Mapping[int, int]) -> _CachedPlan:
+def _find(backend: Backend, key: Hashable, work: Subgraph, updates: Mapping[int, int]) -> CachedPlan:
     if (cache := _caches.get(backend.device)) is None:
         cache = _caches[backend.device] = LruCache(max(_MAX_BYTES, _MIN_KERNELS * backend.kernel_bytes))
     if (cached := cache.get(key)) is None:
-        plan = lower(work.closed(), backend.target, updates)
-        cached = cache.put(key, _CachedPlan(plan), plan_bytes(plan))
+        cached = CachedPlan(Recorded(work.closed(), updates, backend.target), backend)
+        cache.put(key, cached, plan_bytes(cached.plan))
     return cached

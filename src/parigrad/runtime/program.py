@@ -11,6 +11,7 @@ import numpy as np
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Backend
 from parigrad.backends.commands import LONG_SECONDS, CommandList, Loop, Segment, StopFlag
+from parigrad.backends.executable import KernelTable, NativeExecutable
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.errors import RankError
 from parigrad.core.interrupts import Uninterrupted
@@ -34,12 +35,13 @@ watchers: list[Callable[["Program", Sequence[Buffer]], CommandList | None]] = []
 
 
 class Program:
-    def __init__(self, plan: Plan, backend: Backend, replayed: bool) -> None:
+    def __init__(self, executable: NativeExecutable, backend: Backend, replayed: bool) -> None:
+        plan, table = executable.plan, executable.kernels
         self.plan, self.backend, self.queue = plan, backend, queue_of(backend)
         self.launches = _launches(plan.steps)
         self.output_bytes = [array_type.nbytes for array_type in plan.outputs]
         self._collective = next(filter(None, map(collective_of, plan.steps)), None)
-        self.commands = self.load_commands(functools.partial(load_steps, backend, plan, replayed=replayed))
+        self.commands = self.load_commands(functools.partial(load_steps, backend, plan, replayed=replayed, table=table))
         self.has_stoppable_loop = self.commands.stoppable > 0
 
     def load_commands(self, load: Loader) -> CommandList:
@@ -140,12 +142,14 @@ def _stoppable_steps(plan: Plan) -> int:
     return count
 
 
-def load_steps(backend: Backend, plan: Plan, steps: list[Step], replayed: bool) -> list[Segment]:
+def load_steps(
+    backend: Backend, plan: Plan, steps: list[Step], replayed: bool, table: KernelTable | None = None
+) -> list[Segment]:
     """The usual `Loader`."""
     if steps[0].on_host:
         return [functools.partial(run_collective if collective_of(x) else run_on_host, backend, x) for x in steps]
     parts = split_by_time(steps, backend.speed, backend.max_segment_seconds)
-    return [backend.load(plan, part, replayed) for part in parts]
+    return [backend.load(plan, part, replayed, table) for part in parts]
 
 
 def run_on_host(backend: Backend, step: Step, buffers: Sequence[Buffer]) -> None:

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from parigrad.compiler.plan import Plan
 from parigrad.core.errors import StateError, TraceError
 from parigrad.core.trees import Stateful
 from parigrad.runtime.lock import lock
+from parigrad.runtime.plan_cache import CachedPlan
 from parigrad.tracing.arguments import CallArguments
 from parigrad.tracing.calls import finish_call, launch
 from parigrad.tracing.guards import have_types
 from parigrad.tracing.history import CallHistory
-from parigrad.tracing.replay import Loaded, Replay
+from parigrad.tracing.replay import LoadedPlan, Replay
 from parigrad.tracing.trace import Trace
 from parigrad.tracing.trace_cache import TraceCache
 from parigrad.tracing.traced_graph import TracedGraph
@@ -31,7 +31,7 @@ def trace_and_run(
 ) -> tuple[Any, Replay]:
     """`history` decides how the call is traced and guarded."""
 
-    def share(plan: Plan) -> Loaded:
+    def share(plan: CachedPlan) -> LoadedPlan:
         assert replay is not None
         if not cache.has_plan(plan):
             on_new_plan()

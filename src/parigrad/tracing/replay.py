@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from sys import getrefcount
 from typing import Any
 
@@ -11,9 +10,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.backends import backend_for
 from parigrad.backends.allocator import Buffer
-from parigrad.backends.base import Backend
 from parigrad.backends.commands import StopFlag
-from parigrad.compiler.plan import Plan
 from parigrad.core.devices import CPU
 from parigrad.core.dtypes import bool_, is_inexact
 from parigrad.core.errors import IndexingError
@@ -30,7 +27,7 @@ from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.faults import Outcome, Submission, running
 from parigrad.runtime.index_checks import require_valid_indices
 from parigrad.runtime.lock import lock
-from parigrad.runtime.plan_cache import loaded_bytes, plan_for
+from parigrad.runtime.plan_cache import CachedPlan, plan_for
 from parigrad.runtime.program import Program
 from parigrad.runtime.queues import queue_of
 from parigrad.tracing.traced_graph import TracedGraph, filled
@@ -39,16 +36,16 @@ from parigrad.tracing.tracked import MISSING, Tracked, assign, attributes_of
 _RESULT_SOURCE = "<compiled call>", 0  # Finding the caller's line would be a tenth of a small call.
 
 
-@dataclass(eq=False)
-class Loaded:
+class LoadedPlan:
     """A plan, and from its first run on its program. Traces that come to the same plan share one."""
 
-    plan: Plan
-    program: Program | None = None
+    def __init__(self, cached: CachedPlan) -> None:
+        self.cached, self.plan = cached, cached.plan
+        self.program: Program | None = None
 
-    def nbytes(self, backend: Backend) -> int:
+    def nbytes(self) -> int:
         """A program may keep a buffer for each result."""
-        return loaded_bytes(self.plan, backend) + sum(x.nbytes for x in self.plan.outputs)
+        return self.cached.loaded_bytes() + sum(x.nbytes for x in self.plan.outputs)
 
 
 # The counts of references when nothing but an array holds its node, and nothing but the node its buffer.
@@ -62,7 +59,7 @@ class Replay:
     A step is a call that changes state. One that meets an index out of range, or is stopped, changes none.
     """
 
-    loaded: Loaded
+    loaded: LoadedPlan
 
     def __init__(self, traced: TracedGraph) -> None:
         """It keeps none of the lifted arrays, which each call supplies."""
@@ -91,16 +88,16 @@ class Replay:
     def graph(self) -> ClosedGraph:
         return self._work.closed() if isinstance(self._work, Subgraph) else self._work
 
-    def load(self, share: Callable[[Plan], Loaded] = Loaded) -> None:
+    def load(self, share: Callable[[CachedPlan], LoadedPlan] = LoadedPlan) -> None:
         """Finds the plan, and lets go of the trace's nodes."""
         with lock:
             if self.spans_devices:
                 self._work = self.graph()
                 return
             assert isinstance(self._work, Subgraph)
-            plan = plan_for(self.queue.backend, self._work, self.updates)
-            assert plan.recorded is not None
-            self.loaded, self._work = share(plan), plan.recorded.graph
+            cached = plan_for(self.queue.backend, self._work, self.updates)
+            assert cached.plan.recorded is not None
+            self.loaded, self._work = share(cached), cached.plan.recorded.graph
 
     def is_in_a_loop(self, arrays: list[Array], is_first: bool) -> bool:
         """Whether the results seem to be the next arguments, as in `loss, weights = step(weights, batch)`."""
@@ -150,7 +147,7 @@ class Replay:
                 require_valid_indices([node])
             if (buffer := node.buffer) is None:
                 if self.loaded.program is None:  # As a new model's weights are drawn, its step's kernels can compile.
-                    backend.precompile(self.loaded.plan.steps)
+                    backend.precompile(self.loaded.plan.steps, self.loaded.cached.executable.kernels)
                 evaluate([arrays[each]._node for each in self._lifted])
             elif buffer.backend is None:
                 self._has_borrowed = True
@@ -163,7 +160,7 @@ class Replay:
         unready = _not_writable(arrays, self._updated) if self._updated else []
         self._admit(arrays, self._only_read + unready)
         if (program := loaded.program) is None:
-            program = loaded.program = Program(loaded.plan, backend, replayed=True)
+            program = loaded.program = loaded.cached.load(replayed=True)
         for number in unready:
             if _not_writable(arrays, [number]):
                 _take_own_copy(arrays[number])

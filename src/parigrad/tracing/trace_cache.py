@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Hashable
 
 from parigrad.backends.base import Backend
-from parigrad.compiler.plan import Plan
 from parigrad.core.cache import LruCache
+from parigrad.runtime.plan_cache import CachedPlan
 from parigrad.tracing.history import CallHistory, Variant
-from parigrad.tracing.replay import Loaded
+from parigrad.tracing.replay import LoadedPlan
 
 _MIN_BYTES, _DEVICE_SHARE = 1 << 30, 8  # It may hold that much, or that part of its device's memory.
 _MAX_IDLE_BYTES = 64 << 20
@@ -21,7 +21,7 @@ class TraceCache:
         self.variants: LruCache[Hashable, list[Variant]] = LruCache(_MIN_BYTES)
         self.latest: tuple[Hashable, list[Variant]] = None, []  # Comparing a signature is quicker than finding it.
         self.histories: LruCache[Hashable, CallHistory] = LruCache(_MIN_BYTES)
-        self._programs: LruCache[Hashable, Loaded] = LruCache(_MIN_BYTES)
+        self._programs: LruCache[Hashable, LoadedPlan] = LruCache(_MIN_BYTES)
 
     def put_history(self, key: Hashable, history: CallHistory) -> None:
         self.histories.put(key, history, _MIN_BYTES // _MAX_ENTRIES)
@@ -32,21 +32,21 @@ class TraceCache:
             variants[:] = [variant for variant in variants if not variant.guards.is_obsolete]
         backend, older = new.replay.queue.backend, _without_idle(self.variants.get(signature) or [])
         if not new.replay.spans_devices:
-            new = new._replace(plan_bytes=new.replay.loaded.nbytes(backend))
+            new = new._replace(plan_bytes=new.replay.loaded.nbytes())
         limit = self.variants.max_bytes = _limit(backend)
         totals = list(itertools.accumulate(x.state_bytes + x.plan_bytes for x in [new, *older[: _MAX_ENTRIES - 1]]))
         count = max(1, sum(total <= limit for total in totals))
         kept = [new, *older][:count]
         self.latest = signature, self.variants.put(signature, kept, max(totals[count - 1], limit // _MAX_ENTRIES))
 
-    def has_plan(self, plan: Plan) -> bool:
-        return any(loaded.plan is plan for loaded in self._programs.values())
+    def has_plan(self, plan: CachedPlan) -> bool:
+        return any(loaded.cached is plan for loaded in self._programs.values())
 
-    def loaded(self, plan: Plan, models: Hashable, backend: Backend) -> Loaded:
+    def loaded(self, plan: CachedPlan, models: Hashable, backend: Backend) -> LoadedPlan:
         """A program has the addresses of its state built in, so each set of models among the arguments gets its own."""
         if (loaded := self._programs.get(key := (id(plan), models))) is None:
-            loaded, self._programs.max_bytes = Loaded(plan), _limit(backend)
-            self._programs.put(key, loaded, max(loaded.nbytes(backend), self._programs.max_bytes // _MAX_ENTRIES))
+            loaded, self._programs.max_bytes = LoadedPlan(plan), _limit(backend)
+            self._programs.put(key, loaded, max(loaded.nbytes(), self._programs.max_bytes // _MAX_ENTRIES))
         return loaded
 
 

@@ -135,7 +135,7 @@ class TracedGraph:
     def plan(self) -> Plan:
         """The one that `compile` would run."""
         with lock:
-            return plan_for(backend_for(self.device), self.work, self.updates)
+            return plan_for(backend_for(self.device), self.work, self.updates).plan
 
     def outline(self) -> object:
         """Equal for two traces of one call if they do the same, whichever of their scalars come from the host."""

@@ -106,7 +106,7 @@ class Watch:
             patch.setattr(plan_cache, "_caches", {})
             yield self
 
-    def _load_watched(self, plan, steps, replayed):
+    def _load_watched(self, plan, steps, replayed, table=None):
         self._load(plan, steps, False)  # Kernels compile faster together.
         segments = [self._watched(plan, step) for step in steps]
 

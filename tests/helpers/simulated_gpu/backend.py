@@ -50,7 +50,7 @@ class _Done(list):
 class SimulatedGpu(ThreadedBackend):
     segments_ahead = 1
     description, driver, features, speed, cache_limit = "a simulated GPU", "NumPy", (), Speed(1e13, 1e14, 1e12), 0
-    target = TARGET
+    target, compiler_identity = TARGET, "none"
 
     def __init__(self):
         super().__init__(as_device("cuda"))
@@ -92,7 +92,7 @@ class SimulatedGpu(ThreadedBackend):
         kernel = self._launchers[spec]
         return lambda arguments: KernelInterpreter(kernel, arguments).run()
 
-    def load(self, plan, steps, replayed):
+    def load(self, plan, steps, replayed, table=None):
         launchers = [self._launcher(step.spec) for step in steps]
 
         def run(buffers):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite.binding import llvm_version_info
 
+from parigrad.backends import disk_cache
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Backend, Fence, Speed, TimedSegment
 from parigrad.backends.commands import CommandList, Segment, StopFlag
@@ -17,6 +18,7 @@ from parigrad.backends.cpu.jit import Jit, Library, keep_forever
 from parigrad.backends.cpu.pool import Pool, aligned_bytes
 from parigrad.backends.cpu.printer import print_module
 from parigrad.backends.cpu.target import make_target
+from parigrad.backends.executable import KernelCode, KernelTable
 from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.worker import Task, Worker
 from parigrad.compiler.plan import Plan, Step
@@ -25,6 +27,7 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import int64
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.graph.node import ArrayType
+from parigrad.ir.kernel import Kernel
 from parigrad.ir.specs import Spec
 from parigrad.library.impl import build_kernel
 
@@ -44,8 +47,12 @@ class _NativeKernel(NamedTuple):
 class _NativeLibrary:
     """Kernels that were compiled together, and are unloaded together. A job holds those that it is to run."""
 
-    def __init__(self, library: Library, kernels: dict[Spec, _NativeKernel]) -> None:
-        self.kernels, self.nbytes = kernels, library.nbytes + len(kernels) * CpuBackend.kernel_bytes
+    def __init__(self, library: Library, table: dict[Spec, KernelCode]) -> None:
+        self.table, self.nbytes = table, library.nbytes + len(table) * CpuBackend.kernel_bytes
+        self.kernels = {
+            spec: _NativeKernel(address, code.programs, code.shared_memory_bytes)
+            for (spec, code), address in zip(table.items(), library.addresses, strict=True)
+        }
         # It owns the code, whose finalizers then run at the next load, and not wherever the last program dies.
         self.unload: Callable[[], None] | None = [library].clear
 
@@ -123,6 +130,7 @@ class CpuBackend(Backend):
         self._reserved = 0
         self.cache_limit = min(self._total // 16, 1 << 30)
         self._jit = Jit(isa)
+        self.compiler_identity = self._jit.identity
         self._pool = Pool(self._jit, isa, threads)
         self.speed = Speed(2e10 * threads, 2e10 * threads, 5e9)
         self._worker = Worker(device)
@@ -208,15 +216,14 @@ class CpuBackend(Backend):
         self._worker.drain()
 
     def source(self, step: Step) -> str:
-        kernel = build_kernel(step.spec, self.target)
-        return print_module({kernel.name: kernel}, self._vector_bits)
+        return self._generate([step.spec])[0]
 
-    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
-        return _StepTable(self._pool, steps, *self._kernels_of(steps))
+    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool, table: KernelTable | None = None) -> Segment:
+        return _StepTable(self._pool, steps, *self._kernels_of(steps, {} if table is None else table))
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         """The pool reads the clock between steps. In Python, each time would include a wait for the GIL."""
-        (kernels, modules), ticks = self._kernels_of(steps), clock.Ticks(plan, steps)
+        (kernels, modules), ticks = self._kernels_of(steps, {}), clock.Ticks(plan, steps)
         kernels = [self._clock, *(each for kernel in kernels for each in (kernel, self._clock))]
         return functools.partial(ticks.around, _StepTable(self._pool, ticks.steps, kernels, modules))
 
@@ -225,24 +232,40 @@ class CpuBackend(Backend):
         keep_forever(library := self._jit.load(clock.SOURCE, ["tick"]))
         return _NativeKernel(library.addresses[0], programs=1, shared_memory_bytes=0)
 
-    def _kernels_of(self, steps: Sequence[Step]) -> tuple[list[_NativeKernel], set[_NativeLibrary]]:
+    def _kernels_of(self, steps: Sequence[Step], table: KernelTable) -> tuple[list[_NativeKernel], set[_NativeLibrary]]:
         specs = dict.fromkeys(step.spec for step in steps)
         modules = {spec: module for spec in specs if (module := self._kernels.get(spec)) is not None}
+        for spec, module in modules.items():
+            table.setdefault(spec, module.table[spec])
+        by_binary: dict[str, dict[Spec, KernelCode]] = {}
+        for spec in specs:
+            if spec not in modules and (code := table.get(spec)) is not None:
+                by_binary.setdefault(code.binary, {})[spec] = code
+        for key, listed in by_binary.items():
+            if (binary := disk_cache.recall(key)) is not None:
+                modules |= dict.fromkeys(listed, self._link(binary, listed))
         if new := [spec for spec in specs if spec not in modules]:
-            modules |= dict.fromkeys(new, self._compile(new))
+            modules |= dict.fromkeys(new, module := self._compile(new))
+            table |= module.table
         return [modules[step.spec].kernels[step.spec] for step in steps], set(modules.values())
+
+    def _generate(self, specs: list[Spec]) -> tuple[str, dict[str, Kernel]]:
+        """A module's LLVM IR, and its kernels by name."""
+        built = [build_kernel(spec, self.target) for spec in specs]
+        kernels = {f"{kernel.name}_{number}": kernel for number, kernel in enumerate(built)}
+        return print_module(kernels, self._vector_bits), kernels
 
     def _compile(self, specs: list[Spec]) -> _NativeLibrary:
         """As one module, since each module has a cost of its own."""
-        built = [build_kernel(spec, self.target) for spec in specs]
-        kernels = {f"{kernel.name}_{number}": kernel for number, kernel in enumerate(built)}
-        library = self._jit.load(print_module(kernels, self._vector_bits), kernels)
-        placed = zip(specs, built, library.addresses, strict=True)
-        module = _NativeLibrary(
-            library, {spec: _NativeKernel(at, each.programs, each.shared_memory_bytes) for spec, each, at in placed}
-        )
+        source, kernels = self._generate(specs)
+        key, binary = self._jit.compile(source)
+        codes = [KernelCode(key, name, x.programs, x.threads, x.shared_memory_bytes) for name, x in kernels.items()]
+        return self._link(binary, dict(zip(specs, codes, strict=True)))
+
+    def _link(self, binary: bytes, listed: dict[Spec, KernelCode]) -> _NativeLibrary:
+        module = _NativeLibrary(self._jit.link(binary, [code.name for code in listed.values()]), listed)
         with Uninterrupted():
-            for spec in specs:
+            for spec in listed:
                 self._kernels[spec] = module
-        self.counters.kernels_compiled += len(specs)
+        self.counters.kernels_compiled += len(listed)
         return module

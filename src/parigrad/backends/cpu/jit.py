@@ -8,7 +8,7 @@ from typing import NamedTuple
 import llvmlite
 import llvmlite.binding as llvm
 
-from parigrad.backends.disk_cache import cached
+from parigrad.backends.disk_cache import cached, short_key
 from parigrad.core.errors import DeviceError
 from parigrad.core.heap import trim_heap
 from parigrad.core.host import InstructionSet
@@ -51,14 +51,20 @@ class Jit:
     def __init__(self, isa: InstructionSet) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        self._isa, self._identity = isa, f"{isa} {llvmlite.__version__} {llvm.llvm_version_info}"
+        self._isa, self.identity = isa, f"{isa} {llvmlite.__version__} {llvm.llvm_version_info}"
         self._machine = target_machine(isa)
         self._engine: llvm.LLJIT = None
         self._linked = 0
 
     def load(self, source: str, names: Iterable[str]) -> Library:
-        """Linking fails, before anything runs, if the code needs a symbol that the process lacks."""
-        code = cached(self._identity + source, lambda: emit_object(self._machine, source))
+        return self.link(self.compile(source)[1], names)
+
+    def compile(self, source: str) -> tuple[str, bytes]:
+        """The object file's key in the disk cache, and the file."""
+        return (key := short_key(self.identity + source)), cached(key, lambda: emit_object(self._machine, source))
+
+    def link(self, code: bytes, names: Iterable[str]) -> Library:
+        """It fails, before anything runs, if the code needs a symbol that the process lacks."""
         builder, names = llvm.JITLibraryBuilder().add_object_img(code).add_current_process(), list(names)
         for name in names:
             builder.export_symbol(name)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from cuda.bindings import driver
 
+from parigrad.backends import disk_cache
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Fence, Speed, TimedSegment
 from parigrad.backends.commands import Segment
@@ -23,6 +24,7 @@ from parigrad.backends.cuda.side_stream import SideStream
 from parigrad.backends.cuda.stopwatch import EventTimer
 from parigrad.backends.cuda.target import CudaSource, generate, make_target, table_sets
 from parigrad.backends.cuda.transfers import Fences, Uploads
+from parigrad.backends.executable import KernelCode, KernelTable
 from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.submission_thread import ThreadedBackend, sleep_until
 from parigrad.compiler.plan import Plan, Step
@@ -56,7 +58,7 @@ class CudaBackend(ThreadedBackend):
         super().__init__(device)
         self._context = context = Context(device.ordinal)
         self.target = make_target(context.architecture, context.gpu, libraries.has_cudnn())
-        self.description = context.name
+        self.description, self.compiler_identity = context.name, compiler.identity()
         major, minor = divmod(checked(driver.cuDriverGetVersion()), 1000)
         self.driver = f"CUDA {major}.{minor // 10}"
         self.features = [context.architecture, *["tensor cores"] * context.gpu.has_tensor_cores, "float64"]
@@ -164,8 +166,8 @@ class CudaBackend(ThreadedBackend):
             return "// cublasLtMatmul" if library == CUBLAS else "// cudnnBackendExecute"
         return generate(step.spec, table_sets(step), self.target).text
 
-    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> Segment:
-        context, launchers = self._context, self._launchers_of(steps)
+    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool, table: KernelTable | None = None) -> Segment:
+        context, launchers = self._context, self._launchers_of(steps, {} if table is None else table)
         # Copying a graph's results out can cost more than the launches that it saves.
         result_bytes = sum(array_type.nbytes for array_type in plan.outputs)
         is_staged = replayed and result_bytes < (len(steps) - 1) * _BYTES_IN_A_LAUNCH
@@ -185,9 +187,10 @@ class CudaBackend(ThreadedBackend):
     def library_of(self, step: Step) -> str | None:
         return self.target.library_of(step.spec)
 
-    def precompile(self, steps: Iterable[Step]) -> None:
+    def precompile(self, steps: Iterable[Step], table: KernelTable) -> None:
         keys = {(step.spec, table_sets(step)): None for step in steps if not step.on_host and not step.body}
-        for key, (source, job) in self._start_compiling([x for x in keys if self._launchers.get(x) is None]).items():
+        new = [key for key in keys if key not in table and self._launchers.get(key) is None]
+        for key, (source, job) in self._start_compiling(new).items():
             self._precompiling.put(key, (source, job), len(source.text) + self.kernel_bytes)
 
     def _start_compiling(self, keys: list[_Key]) -> dict[_Key, _Compiling]:
@@ -205,26 +208,38 @@ class CudaBackend(ThreadedBackend):
                 pool.shutdown(wait=False)
         return jobs
 
-    def _launchers_of(self, steps: Sequence[Step]) -> list[Launcher]:
+    def _launchers_of(self, steps: Sequence[Step], table: KernelTable) -> list[Launcher]:
         keys = [(step.spec, table_sets(step)) for step in steps]
         widths = {key: len(step.arguments[0]) for key, step in zip(keys, steps, strict=True)}
         launchers = {key: launcher for key in widths if (launcher := self._launchers.get(key)) is not None}
-        jobs = self._start_compiling(new := [key for key in widths if key not in launchers])
+        new = [key for key in widths if key not in launchers]
+        cubins = {key: cubin for key in new if key in table and (cubin := disk_cache.recall(table[key].binary))}
+        jobs = self._start_compiling([key for key in new if key not in cubins])
         with self._context:
             for key in sorted(new, key=jobs.__contains__):  # The libraries load while NVRTC works.
-                made = self._generated(*jobs[key], widths[key], key[1]) if key in jobs else self._from_library(key[0])
+                if key in jobs:
+                    source, job = jobs[key]
+                    cubins[key], binary = job.result(), compiler.binary_key(source.text, self._context.architecture)
+                    table[key] = KernelCode(binary, source.name, source.blocks, source.threads, source.shared_bytes)
+                if key in cubins:
+                    made = self._generated(table[key], cubins[key], widths[key], key[1])
+                else:
+                    made = self._from_library(key[0], table)
                 made.unload = made.unload and functools.partial(self._after_queued_work, made.unload)
                 self._launchers[key] = launchers[key] = made
+        for key, launcher in launchers.items():
+            if isinstance(launcher, GeneratedKernel):
+                table.setdefault(key, launcher.code)
         return [launchers[key] for key in keys]
 
-    def _generated(self, source: CudaSource, job: Future[bytes], width: int, sets: int) -> Launcher:
-        kernel = GeneratedKernel(self._context, source, job.result(), width, sets)
+    def _generated(self, code: KernelCode, cubin: bytes, width: int, sets: int) -> Launcher:
+        kernel = GeneratedKernel(self._context, code, cubin, width, sets, self._context.gpu.has_dependent_launch)
         self.counters.kernels_compiled += 1
         return kernel
 
-    def _from_library(self, call: Spec) -> Launcher:
+    def _from_library(self, call: Spec, table: KernelTable) -> Launcher:
         assert isinstance(call, Call)
-        return Matmul(self._library(), call) if call.impl == CUBLAS else self._convolution(call)
+        return Matmul(self._library(), call) if call.impl == CUBLAS else self._convolution(call, table)
 
     def _library(self) -> Blas:
         if self._blas is None:
@@ -232,7 +247,7 @@ class CudaBackend(ThreadedBackend):
             self._blas = Blas(int(self._context.stream), self._workspace.address)
         return self._blas
 
-    def _convolution(self, call: Call) -> Launcher:
+    def _convolution(self, call: Call, table: KernelTable) -> Launcher:
         """Planning knows only that cuDNN is installed. What it then refuses runs as a small plan of our own kernels."""
         images = call.operands[0]
         choice = self._cudnn.choose(as_problem(images.shape, images.dtype, dict(call.attrs)))
@@ -241,7 +256,7 @@ class CudaBackend(ThreadedBackend):
         from parigrad.compiler.lower import lower  # Only now, as a plan from the disk needs no compiler.
 
         plan = lower(without_library(call, self.device), dataclasses.replace(self.target, libraries=(CUBLAS,)))
-        launches = Launches(self._context, plan.steps, self._launchers_of(plan.steps))
+        launches = Launches(self._context, plan.steps, self._launchers_of(plan.steps, table))
         return NestedPlan(launches, self._convolution_workspace(plan.arena_bytes))
 
     def _convolution_workspace(self, nbytes: int) -> Buffer:

@@ -9,7 +9,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p, create_string_buf
 from typing import Any
 
 from parigrad.backends.cuda import libraries
-from parigrad.backends.disk_cache import cached
+from parigrad.backends.disk_cache import cached, short_key
 from parigrad.core.errors import DeviceError
 from parigrad.core.pools import submit_or_run
 
@@ -27,11 +27,27 @@ def version() -> str:
     return f"{major.value}.{minor.value}"
 
 
-def compile_source(source: str, architecture: str) -> bytes:
+@functools.cache
+def identity() -> str:
+    """Of NVRTC. Where its file can say, the library is not loaded, which a warm start would need it for alone."""
+    path = libraries.in_wheel("nvrtc")
+    return version() if path is None else f"{path.name} {path.stat().st_size}"
+
+
+def _options(architecture: str) -> list[str]:
     architecture += "a" * (architecture == "sm_90")  # With the instructions that later GPUs lack.
     # No contraction: only the IR decides where a multiply and an add round once.
-    options = [f"--gpu-architecture={architecture}", "--fmad=false", "--std=c++17", "--disable-warnings"]
-    return cached(f"{version()} {options} {source}", lambda: _compile(source, [option.encode() for option in options]))
+    return [f"--gpu-architecture={architecture}", "--fmad=false", "--std=c++17", "--disable-warnings"]
+
+
+def binary_key(source: str, architecture: str) -> str:
+    """Under which the disk cache holds its cubin."""
+    return short_key(f"{version()} {identity()} {_options(architecture)} {source}")
+
+
+def compile_source(source: str, architecture: str) -> bytes:
+    options = [option.encode() for option in _options(architecture)]
+    return cached(binary_key(source, architecture), lambda: _compile(source, options))
 
 
 def start_compiling(source: str, architecture: str, pool: Executor) -> Future[bytes]:

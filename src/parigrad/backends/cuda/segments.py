@@ -9,7 +9,7 @@ from cuda.bindings import driver
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Backend
 from parigrad.backends.cuda.context import Context, checked
-from parigrad.backends.cuda.target import CudaSource
+from parigrad.backends.executable import KernelCode
 from parigrad.backends.kernel_cache import LoadedKernel
 from parigrad.compiler.plan import Step
 
@@ -25,22 +25,24 @@ class Launcher(LoadedKernel, Protocol):
 class GeneratedKernel:
     uses_workspace = False
 
-    def __init__(self, context: Context, source: CudaSource, code: bytes, width: int, sets: int) -> None:
-        module = checked(driver.cuModuleLoadData(code))
-        self.nbytes = 2 * len(code) + Backend.kernel_bytes  # The driver keeps a copy on the host.
+    def __init__(
+        self, context: Context, code: KernelCode, cubin: bytes, width: int, sets: int, is_dependent_launch: bool
+    ) -> None:
+        module = checked(driver.cuModuleLoadData(cubin))
+        self.code, self.nbytes = code, 2 * len(cubin) + Backend.kernel_bytes  # The driver keeps a copy on the host.
         self.unload: Callable[[], None] | None = lambda: checked(driver.cuModuleUnload(module))
-        self._function = checked(driver.cuModuleGetFunction(module, source.name.encode()))
-        if source.shared_bytes > _DEFAULT_SHARED_BYTES:
+        self._function = checked(driver.cuModuleGetFunction(module, code.name.encode()))
+        if code.shared_memory_bytes > _DEFAULT_SHARED_BYTES:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(driver.cuFuncSetAttribute(self._function, limit, source.shared_bytes))
+            checked(driver.cuFuncSetAttribute(self._function, limit, code.shared_memory_bytes))
         self._width, self._table = width, (ctypes.c_uint64 * (width * sets))()
         self._parameters = ctypes.c_void_p(ctypes.addressof(self._table))
         self._parameters_address = ctypes.addressof(self._parameters)
         self._config = config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = source.blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = source.threads, 1, 1
-        config.sharedMemBytes, config.hStream = source.shared_bytes, context.stream
-        if source.has_dependent_launch:
+        config.gridDimX, config.gridDimY, config.gridDimZ = code.programs, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = code.threads, 1, 1
+        config.sharedMemBytes, config.hStream = code.shared_memory_bytes, context.stream
+        if is_dependent_launch:
             early = driver.CUlaunchAttribute()
             early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1

@@ -12,8 +12,8 @@ from parigrad.backends.commands import Segment
 from parigrad.backends.cuda.compiler import compile_source
 from parigrad.backends.cuda.context import Context, checked
 from parigrad.backends.cuda.segments import GeneratedKernel
-from parigrad.backends.cuda.target import CudaSource
 from parigrad.backends.cuda.transfers import pinned
+from parigrad.backends.executable import KernelCode
 
 # Holds the stream until the host has queued every launch, or a short kernel's time would be that of Python's launch.
 # It gives up after about 0.1 s, since a launch that loads a library's code can wait for the GPU to be idle.
@@ -28,8 +28,9 @@ extern "C" __global__ void gate(const volatile unsigned char* is_open) {
 class EventTimer:
     def __init__(self, context: Context) -> None:
         self._context, self._is_open = context, pinned(64)  # The GPU reads pinned memory at the host's address.
-        source = CudaSource(_GATE, "gate", blocks=1, threads=1, shared_bytes=0)
-        self._gate = GeneratedKernel(context, source, compile_source(_GATE, context.architecture), width=1, sets=1)
+        code = KernelCode("", "gate", programs=1, threads=1, shared_memory_bytes=0)
+        cubin = compile_source(_GATE, context.architecture)
+        self._gate = GeneratedKernel(context, code, cubin, width=1, sets=1, is_dependent_launch=False)
         timing = driver.CUevent_flags.CU_EVENT_DEFAULT.value
         self._events = [checked(driver.cuEventCreate(timing)) for _ in range(MAX_TIMED_STEPS + 1)]
 

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from parigrad.backends.cuda.printer import print_kernel
-from parigrad.compiler.passes.horizontal_fusion import MAX_ARGUMENTS
-from parigrad.compiler.plan import Step
+from parigrad.compiler.plan import MAX_STEP_ARGUMENTS, Step
 from parigrad.ir.gpu.hardware import Gpu
 from parigrad.ir.specs import Spec
 from parigrad.library.impl import build_kernel
@@ -30,7 +29,7 @@ def make_target(architecture: str, gpu: Gpu | None = None, has_cudnn: bool = Fal
 
 def table_sets(step: Step) -> int:
     """The sets of arguments that the step's kernel has room for: one or all, so that few variants are compiled."""
-    return 1 if len(step.arguments) == 1 else MAX_ARGUMENTS // len(step.arguments[0])
+    return 1 if len(step.arguments) == 1 else MAX_STEP_ARGUMENTS // len(step.arguments[0])
 
 
 class CudaSource(NamedTuple):
@@ -39,18 +38,10 @@ class CudaSource(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
-    has_dependent_launch: bool = False
 
 
 def generate(spec: Spec, sets: int, target: Target) -> CudaSource:
     kernel, gpu = build_kernel(spec, target), target.gpu
     assert gpu is not None
     text = print_kernel(kernel, sets, gpu.has_dependent_launch)
-    return CudaSource(
-        text,
-        f"{kernel.name}_kernel",
-        kernel.programs,
-        kernel.threads,
-        kernel.shared_memory_bytes,
-        gpu.has_dependent_launch,
-    )
+    return CudaSource(text, f"{kernel.name}_kernel", kernel.programs, kernel.threads, kernel.shared_memory_bytes)

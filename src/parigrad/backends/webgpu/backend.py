@@ -10,9 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import wgpu
 
+from parigrad.backends import disk_cache
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Fence, Speed, TimedSegment
 from parigrad.backends.commands import Segment
+from parigrad.backends.executable import KernelCode, KernelTable
 from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.submission_thread import Issue, ThreadedBackend
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, abilities
@@ -58,6 +60,7 @@ class WebGpuBackend(ThreadedBackend):
         self.target, self.description = make_target(self.abilities), f"{info['device']}, through {info['backend_type']}"
         self.driver, self.features = f"{info['vendor']} {info['description']}".strip(), sorted(self.abilities.features)
         features = [OPTIONAL_FEATURES[name] for name in self.features]
+        self.compiler_identity = f"{self.features} {self.abilities[1:]}"  # A set would print in any order.
         self._wgpu = adapter.request_device_sync(required_features=features)
         self.speed = Speed(*_SPEEDS.get(info["adapter_type"], _INTEGRATED_SPEED), _DISPATCH_SECONDS)
         self._process, self._is_software = os.getpid(), info["adapter_type"] == "CPU"
@@ -187,15 +190,16 @@ class WebGpuBackend(ThreadedBackend):
         kernel = build_kernel(step.spec, self.target)
         return print_kernel(kernel, bind(step.spec, step.arguments[0], self.abilities)[0], self.abilities)
 
-    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool) -> ComputePass:
+    def load(self, plan: Plan, steps: Sequence[Step], replayed: bool, table: KernelTable | None = None) -> ComputePass:
         device, dispatches = self._device(), []
         bound = [(step.spec, *bind(step.spec, regions, self.abilities)) for step in steps for regions in step.arguments]
         with self._monitor:
-            pipelines = self._pipelines_for({(spec, arguments): None for spec, arguments, _, _ in bound})
+            keys = {(spec, arguments): None for spec, arguments, _, _ in bound}
+            pipelines = self._pipelines_for(keys, {} if table is None else table)
         tables: dict[tuple[int, ...], int] = {(): 0}
         for spec, arguments, windows, skips in bound:
-            table = tables.setdefault(tuple(skips) if arguments.skipping else (), len(tables))
-            dispatches.append(Dispatch(pipelines[spec, arguments], windows, table * TABLE_BYTES))
+            row = tables.setdefault(tuple(skips) if arguments.skipping else (), len(tables))
+            dispatches.append(Dispatch(pipelines[spec, arguments], windows, row * TABLE_BYTES))
         words = np.zeros((len(tables), TABLE_BYTES // 4), np.uint32)
         for entries, row in tables.items():
             words[row, 1 : 1 + len(entries)] = entries
@@ -212,7 +216,7 @@ class WebGpuBackend(ThreadedBackend):
     def _stopwatch(self) -> QueryTimer:
         return QueryTimer(self._device(), self._readbacks)
 
-    def _pipelines_for(self, keys: Iterable[_Key]) -> dict[_Key, ComputePipeline]:
+    def _pipelines_for(self, keys: Iterable[_Key], table: KernelTable) -> dict[_Key, ComputePipeline]:
         """The driver compiles in threads, while this one prints the next kernel."""
         pipelines, jobs = {}, {}
         pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
@@ -220,10 +224,12 @@ class WebGpuBackend(ThreadedBackend):
             for key in keys:
                 if (kept := self._pipelines.get(key)) is not None:
                     pipelines[key] = kept
+                    table.setdefault(key, kept.code)
                     continue
-                kernel, arguments = build_kernel(key[0], self.target), key[1]
-                source, layout = print_kernel(kernel, arguments, self.abilities), self._layout(sum(arguments.windows))
-                jobs[key] = submit_or_run(pool, self._compile, source, kernel.name, kernel.programs, layout)
+                if key not in table or (source := disk_cache.recall(table[key].binary)) is None:
+                    table[key], source = self._generate(*key)
+                layout = self._layout(sum(key[1].windows))
+                jobs[key] = submit_or_run(pool, self._compile, source.decode(), table[key], layout)
             for key, job in jobs.items():
                 self._pipelines[key] = pipelines[key] = job.result()
                 self.counters.kernels_compiled += 1
@@ -231,16 +237,24 @@ class WebGpuBackend(ThreadedBackend):
             pool.shutdown(wait=False, cancel_futures=True)
         return pipelines
 
-    def _compile(self, source: str, name: str, programs: int, layout: Any) -> ComputePipeline:
+    def _generate(self, spec: Spec, arguments: Arguments) -> tuple[KernelCode, bytes]:
+        """WebGPU hands out no machine code, so the disk cache keeps the WGSL. The driver has a cache of its own."""
+        kernel = build_kernel(spec, self.target)
+        source = print_kernel(kernel, arguments, self.abilities)
+        name, key = f"{kernel.name}_kernel", disk_cache.short_key(source)
+        code = KernelCode(key, name, kernel.programs, kernel.threads, kernel.shared_memory_bytes)
+        return code, disk_cache.cached(key, source.encode)
+
+    def _compile(self, source: str, code: KernelCode, layout: Any) -> ComputePipeline:
         try:
             pipeline = self._wgpu.create_compute_pipeline(
                 layout=self._wgpu.create_pipeline_layout(bind_group_layouts=[layout]),
-                compute={"module": self._wgpu.create_shader_module(code=source), "entry_point": f"{name}_kernel"},
+                compute={"module": self._wgpu.create_shader_module(code=source), "entry_point": code.name},
             )
         except wgpu.GPUError as error:
             self._monitor.check()
             raise DeviceError(f"webgpu: the driver refused a kernel: {str(error)[:2000]}") from None
-        return ComputePipeline(pipeline, layout, grid(programs, self.abilities), self.kernel_bytes)
+        return ComputePipeline(pipeline, layout, grid(code.programs, self.abilities), self.kernel_bytes, code)
 
     @uninterrupted
     def _layout(self, windows: int) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parigrad.backends.allocator import Buffer
+from parigrad.backends.executable import KernelCode
 from parigrad.backends.webgpu.loss import Monitor
 from parigrad.backends.webgpu.printer import TABLE_BYTES
 from parigrad.backends.webgpu.target import Window
@@ -17,6 +18,7 @@ class ComputePipeline:
     layout: Any
     grid: tuple[int, int]
     nbytes: int
+    code: KernelCode
     unload: Callable[[], None] | None = None  # wgpu itself keeps what queued work uses.
 
 

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from parigrad.backends.webgpu.adapters import Abilities
 from parigrad.backends.webgpu.printer import Arguments
-from parigrad.compiler.passes.memory import ALIGNMENT
-from parigrad.compiler.plan import Region
+from parigrad.compiler.plan import ALIGNMENT, Region
 from parigrad.core.errors import OutOfMemoryError
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.core.text import format_bytes

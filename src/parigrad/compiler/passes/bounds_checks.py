@@ -6,6 +6,7 @@ A plan that updates state keeps the old state if it meets such an index, on this
 import functools
 from collections.abc import Mapping, Sequence
 
+from parigrad.compiler.checked_indices import is_checked
 from parigrad.compiler.plan import ALL_VALID, OTHER_RANKS, BoundsCheck
 from parigrad.core.dtypes import float32, int64
 from parigrad.graph.closed import ClosedGraph, Mapped, copy_node, rebuild
@@ -13,25 +14,10 @@ from parigrad.graph.node import ancestors, on_behalf_of
 from parigrad.graph.op import Node, constant
 from parigrad.library.collective.op import COLLECTIVE
 from parigrad.library.loop.op import LOOP, Body
-from parigrad.library.sort.op import ARGSORT
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.indexing import CHECK_INDEX, SCATTER, SCATTER_ADD
-from parigrad.ops.reductions import ARG_EXTREME
+from parigrad.ops.indexing import SCATTER, SCATTER_ADD
 from parigrad.ops.sources import placeholder
 from parigrad.ops.views import RESHAPE, concat
-
-
-def is_checked(node: Node) -> bool:
-    """Whether the node, or its body, has indices that may be out of range."""
-    if node.op is LOOP:
-        return any(map(is_checked, node.attrs["body"].nodes))
-    if node.op is not CHECK_INDEX or not node.size or not node.inputs:
-        return False
-    index = node.inputs[0]
-    while index.op.kind == "view" and len(index.inputs) == 1:
-        index = index.inputs[0]
-    is_position = index.op in (ARGSORT, ARG_EXTREME) and bool(index.inputs)
-    return not (is_position and index.inputs[0].shape[index.attrs["axis"]] <= node.attrs["size"])
 
 
 def _checked_loop(node: Node, inputs: list[Node]) -> tuple[tuple[Node, ...], list[BoundsCheck]]:

@@ -1,10 +1,10 @@
 """Runs small, independent launches of one kernel as one step, such as the updates of all parameters of a shape."""
 
 from parigrad.compiler.passes.describe import Launch, Stored
+from parigrad.compiler.plan import MAX_STEP_ARGUMENTS
 from parigrad.ir.specs import Fused
 
 _MAX_ELEMENTS = 1 << 20  # Larger launches fill a device alone, and moving them would hold much memory.
-MAX_ARGUMENTS = 480  # A CUDA launch takes 4 KiB of arguments.
 
 
 def fuse_horizontally(launches: list[Launch], replaces: dict[Stored, Stored]) -> list[list[Launch]]:
@@ -23,7 +23,7 @@ def fuse_horizontally(launches: list[Launch], replaces: dict[Stored, Stored]) ->
         if isinstance(spec, Fused) and all(stored.type.nbytes <= 4 * _MAX_ELEMENTS for stored in launch.outputs):
             candidate = open_steps.get(spec, -1)
             arguments = len(launch.inputs) + len(launch.outputs)
-            if candidate >= earliest and (len(steps[candidate]) + 1) * arguments <= MAX_ARGUMENTS:
+            if candidate >= earliest and (len(steps[candidate]) + 1) * arguments <= MAX_STEP_ARGUMENTS:
                 position = candidate
             open_steps[spec] = position
         if position == len(steps):

@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from parigrad.compiler.passes.describe import Launch, Stored
-from parigrad.compiler.plan import ARENA, Address
+from parigrad.compiler.plan import ALIGNMENT, ARENA, Address
 from parigrad.core.shapes import round_up
 from parigrad.ir.specs import Call
 from parigrad.library.loop.lowering import REPEAT
 
-ALIGNMENT = 256
 _LARGEST_APART, _ALL_APART, _SHARE_APART = 1 << 21, 1 << 23, 1 / 6
 _MAX_DEFERRED_BYTES = 1 << 22
 

@@ -5,9 +5,8 @@ import math
 from collections import defaultdict
 
 from parigrad.compiler.passes.describe import Launch, Stored
-from parigrad.compiler.passes.memory import ALIGNMENT
 from parigrad.compiler.pipeline import Draft
-from parigrad.compiler.plan import ARENA, Address
+from parigrad.compiler.plan import ALIGNMENT, ARENA, Address
 from parigrad.compiler.verifier.base import require, stays_inside
 from parigrad.ir.specs import Call, Fused
 from parigrad.library.collective.op import AWAIT, COLLECTIVE
