@@ -17,7 +17,7 @@ from parigrad.core.dtypes import ORDERED
 from parigrad.graph.op import OPS
 from parigrad.ir import arithmetic
 from parigrad.parity import vetting, watching
-from parigrad.runtime import program
+from parigrad.runtime import loaded_executable
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def check(tmp_path, monkeypatch, capsys):
         return main(["check", *arguments]), *capsys.readouterr()
 
     yield run
-    assert program.watchers == []
+    assert loaded_executable.watchers == []
 
 
 def test_the_matrix_has_a_row_for_each_op_and_a_column_for_each_device(check):

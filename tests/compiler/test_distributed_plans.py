@@ -12,8 +12,9 @@ from simulated_gpu.backend import simulated_cuda
 import parigrad as pg
 from parigrad import nn
 from parigrad.backends import backend_for
+from parigrad.backends.executable import NativeExecutable
 from parigrad.distributed import collectives, nccl
-from parigrad.runtime import program
+from parigrad.runtime import loaded_executable
 
 LAYERS, WIDTH = 4, 32
 
@@ -24,9 +25,9 @@ def plans(monkeypatch):
     monkeypatch.setenv("PARIGRAD_COLLECTIVES", "host")
     monkeypatch.setattr(collectives, "BUCKET_BYTES", 4 * WIDTH * (WIDTH + 2))
     seen = []
-    program.watchers.append(watcher := lambda running, inputs: seen.append(running.plan))
+    loaded_executable.watchers.append(watcher := lambda running, inputs: seen.append(running.plan))
     yield seen
-    program.watchers.remove(watcher)
+    loaded_executable.watchers.remove(watcher)
 
 
 def new_trainer(**settings):
@@ -115,5 +116,8 @@ def test_a_loop_cannot_be_stopped_in_a_plan_that_other_ranks_count_on(plans):
 
     x = pg.asarray([1.0, 2.0], device="cpu")
     assert counted(x).tolist() == pg.distributed.all_reduce(counted(x)).tolist() == [4, 5]
-    programs = [program.Program(plan, backend_for(x.device), replayed=False) for plan in plans]
+    programs = [
+        loaded_executable.LoadedExecutable(NativeExecutable(plan), backend_for(x.device), replayed=False)
+        for plan in plans
+    ]
     assert [each.has_stoppable_loop for each in programs] == [True, False]

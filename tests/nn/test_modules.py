@@ -12,7 +12,7 @@ import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn, optim
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
-from parigrad.runtime.program import Program
+from parigrad.runtime.loaded_executable import LoadedExecutable
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -162,10 +162,12 @@ def test_training_gives_the_same_losses_compiled_or_not_and_settles():
 
 @pytest.mark.parametrize("dtype", [None, pg.bfloat16])
 def test_a_compiled_step_is_one_native_segment(monkeypatch, dtype):
-    step, run, segments = training(pg.compile), Program.run, []
+    step, run, segments = training(pg.compile), LoadedExecutable.run, []
     with pg.autocast(dtype):
         step()
         fallbacks = pg.stats().host_fallbacks
-        monkeypatch.setattr(Program, "run", lambda x, *args: segments.extend(x.commands.segments) or run(x, *args))
+        monkeypatch.setattr(
+            LoadedExecutable, "run", lambda x, *args: segments.extend(x.commands.segments) or run(x, *args)
+        )
         step()
     assert (len(segments), pg.stats().host_fallbacks) == (1, fallbacks)

@@ -22,7 +22,7 @@ from parigrad.backends import available
 from parigrad.backends.base import MAX_TIMED_STEPS
 from parigrad.parity import stepping
 from parigrad.profiling import costs, recorder
-from parigrad.runtime import plan_cache, program
+from parigrad.runtime import loaded_executable, plan_cache
 
 
 @pytest.fixture(autouse=True)
@@ -185,7 +185,7 @@ def test_a_bad_index_is_still_reported_and_an_error_ends_the_scope(device):
     (x,) = arrays((4,))
     with pytest.raises(pg.IndexingError), pg.profile() as profile:
         x[pg.asarray([9])].numpy()
-    assert profile.kernels and program.watchers == []
+    assert profile.kernels and loaded_executable.watchers == []
 
 
 def test_work_that_is_left_running_by_any_thread_is_waited_for(device):
@@ -202,7 +202,7 @@ def test_work_that_is_left_running_by_any_thread_is_waited_for(device):
 def test_a_second_open_profile_is_refused():
     with pg.profile(), pytest.raises(pg.StateError, match="another profile is open"), pg.profile():
         pass
-    assert program.watchers == []
+    assert loaded_executable.watchers == []
 
 
 def test_the_table_is_in_order_of_time_and_sums_up_the_rest(device):

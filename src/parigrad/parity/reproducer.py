@@ -13,7 +13,6 @@ from parigrad.core.text import printable
 from parigrad.core.version import __version__
 from parigrad.io.atomic import replacing
 from parigrad.parity import wording
-from parigrad.parity.checking import check_kernel, check_recording
 from parigrad.parity.findings import Evidence, Fault, RecordedGraph
 from parigrad.parity.listing import Listing, literal
 
@@ -31,6 +30,7 @@ import numpy as np
 
 import parigrad as pg
 {imports}
+from parigrad.parity.checking import {checker}
 
 {definition}
 
@@ -51,12 +51,12 @@ if __name__ == "__main__":
 def write_reproducer(path: Path, fault: Fault, evidence: Evidence | RecordedGraph, device: str) -> None:
     groups = {"inputs": evidence.inputs}
     if isinstance(evidence, RecordedGraph):
-        subject, listing = "graph", Listing(RecordedGraph, check_recording, as_device)
+        subject, listing = "graph", Listing(RecordedGraph, as_device)
         definition = "\n".join([f"DEVICE = as_device({literal(device)})", *listing.graph(evidence.graph)])
         check = f"check_recording(RecordedGraph(GRAPH, {evidence.updates}, inputs), DEVICE)"
     else:
         groups |= {} if evidence.precise is None else {"precise": evidence.precise}
-        subject, listing = "kernel", Listing(Evidence, check_kernel)
+        subject, listing = "kernel", Listing(Evidence)
         definition = f"KERNEL = {listing.expression(evidence.spec)}"
         options = ", on_host=True" * evidence.on_host + ", precise=precise" * ("precise" in groups)
         check = f"check_kernel(Evidence(KERNEL, inputs{options}), {literal(device)})"
@@ -71,6 +71,7 @@ def write_reproducer(path: Path, fault: Fault, evidence: Evidence | RecordedGrap
         else "import sys\nfrom pathlib import Path",
         imports="\n".join(listing.imports()),
         subject=subject,
+        checker=check.partition("(")[0],
         definition=definition,
         data="io.BytesIO(base64.b64decode(DATA))" if is_inline else f"Path(__file__).with_name({literal(beside.name)})",
         arrays="\n".join(_loading(name, arrays) for name, arrays in groups.items()),

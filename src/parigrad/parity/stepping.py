@@ -15,8 +15,8 @@ from parigrad.core.modes import Source
 from parigrad.core.shapes import round_up
 from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Call, Fused, Spec
+from parigrad.runtime.loaded_executable import run_on_host
 from parigrad.runtime.lock import lock
-from parigrad.runtime.program import run_on_host
 from parigrad.runtime.queues import queue_of
 
 _WORD = 4  # WebGPU moves whole words.

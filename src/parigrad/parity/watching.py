@@ -10,7 +10,7 @@ import numpy as np
 from parigrad.backends.allocator import Buffer
 from parigrad.parity.checking import check_plan
 from parigrad.parity.report import Report
-from parigrad.runtime import program
+from parigrad.runtime import loaded_executable
 
 
 @dataclass(eq=False)
@@ -36,13 +36,13 @@ class Watch:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """It sees every thread."""
-        program.watchers.append(self._before_run)
+        loaded_executable.watchers.append(self._before_run)
         try:
             yield
         finally:
-            program.watchers.remove(self._before_run)
+            loaded_executable.watchers.remove(self._before_run)
 
-    def _before_run(self, loaded: program.Program, inputs: Sequence[Buffer]) -> None:
+    def _before_run(self, loaded: loaded_executable.LoadedExecutable, inputs: Sequence[Buffer]) -> None:
         if (seen := self._seen.get(key := id(loaded.plan))) is None:
             seen = self._seen[key] = _Seen()
             weakref.finalize(loaded.plan, self._seen.pop, key)

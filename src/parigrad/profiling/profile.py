@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from parigrad.core.errors import ArgumentError, StateError
+from parigrad.runtime.loaded_executable import watchers
 from parigrad.runtime.lock import lock
-from parigrad.runtime.program import watchers
 
 if TYPE_CHECKING:
     from parigrad.profiling.kernels import KernelProfile

@@ -1,4 +1,4 @@
-"""Has each program run in its timed form, and adds up the times in bounded memory."""
+"""Has each executable run in its timed form, and adds up the times in bounded memory."""
 
 import dataclasses
 import weakref
@@ -15,8 +15,8 @@ from parigrad.parity.naming import line_of, op_names
 from parigrad.profiling.costs import flops, moved_bytes
 from parigrad.profiling.kernels import KernelProfile, TimedLaunch
 from parigrad.profiling.timing import Listener, timed_commands
+from parigrad.runtime.loaded_executable import LoadedExecutable
 from parigrad.runtime.lock import lock
-from parigrad.runtime.program import Program
 from parigrad.runtime.queues import queue_of
 
 MAX_KERNELS = 10_000
@@ -34,23 +34,23 @@ class _Totals:
 
 
 class Recorder:
-    """Programs are loaded under the runtime's lock. Their steps report from one thread at a time for each device."""
+    """Executables are loaded under the runtime's lock. Their steps report from one thread at a time for each device."""
 
     def __init__(self) -> None:
-        self._timed: weakref.WeakKeyDictionary[Program, CommandList] = weakref.WeakKeyDictionary()
+        self._timed: weakref.WeakKeyDictionary[LoadedExecutable, CommandList] = weakref.WeakKeyDictionary()
         self._totals: dict[KernelProfile, _Totals] = {}
         self._launches: deque[TimedLaunch] = deque(maxlen=MAX_LAUNCHES)
         self._ends: dict[Backend, int] = {}  # When the last launch on each ended.
 
-    def __call__(self, program: Program, inputs: Sequence[Buffer]) -> CommandList:
-        if (commands := self._timed.get(program)) is None:
-            backend, listeners = program.backend, dict[int, Listener]()  # A loop lists each of its steps many times.
+    def __call__(self, executable: LoadedExecutable, inputs: Sequence[Buffer]) -> CommandList:
+        if (commands := self._timed.get(executable)) is None:
+            backend, listeners = executable.backend, dict[int, Listener]()  # A loop lists each of its steps many times.
             self._ends.setdefault(backend, 0)
 
             def listener_for(step: Step) -> Listener:
                 return listeners.get(id(step)) or listeners.setdefault(id(step), self._listener(backend, step))
 
-            commands = self._timed[program] = timed_commands(program, listener_for)
+            commands = self._timed[executable] = timed_commands(executable, listener_for)
         return commands
 
     def _listener(self, backend: Backend, step: Step) -> Listener:

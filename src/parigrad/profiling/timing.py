@@ -1,4 +1,4 @@
-"""Loads a program anew, in a form that reports when each of its steps ran."""
+"""Loads an executable anew, in a form that reports when each of its steps ran."""
 
 import functools
 import time
@@ -10,15 +10,15 @@ from parigrad.backends.base import MAX_TIMED_STEPS, TimedSegment
 from parigrad.backends.commands import CommandList, Segment
 from parigrad.compiler.plan import Step
 from parigrad.runtime.estimates import split_by_time
-from parigrad.runtime.program import Program, load_steps
+from parigrad.runtime.loaded_executable import LoadedExecutable, load_steps
 
 # Hears of the start and the end of each run of one step.
 Listener: TypeAlias = Callable[[int, int], None]
 
 
-def timed_commands(program: Program, listener_for: Callable[[Step], Listener]) -> CommandList:
+def timed_commands(executable: LoadedExecutable, listener_for: Callable[[Step], Listener]) -> CommandList:
     """The same kernels on the same memory, so the results have the same bits."""
-    plan, backend = program.plan, program.backend
+    plan, backend = executable.plan, executable.backend
 
     def reporting(timed: TimedSegment, steps: Sequence[Step]) -> Segment:
         return functools.partial(_report, timed, [listener_for(step) for step in steps])
@@ -31,8 +31,8 @@ def timed_commands(program: Program, listener_for: Callable[[Step], Listener]) -
         batches = [x[start : start + MAX_TIMED_STEPS] for x in parts for start in range(0, len(x), MAX_TIMED_STEPS)]
         return [reporting(backend.load_timed(plan, batch), batch) for batch in batches]
 
-    commands = program.load_commands(load)
-    commands.seconds = program.commands.seconds
+    commands = executable.load_commands(load)
+    commands.seconds = executable.commands.seconds
     return commands
 
 

@@ -23,10 +23,10 @@ from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, 
 from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.faults import running
 from parigrad.runtime.lazy_loops import reads_stoppable_work, replaces_its_input
+from parigrad.runtime.loaded_executable import Intent
 from parigrad.runtime.lock import lock
 from parigrad.runtime.lost_writes import check_lost_writes
-from parigrad.runtime.plan_cache import program_for
-from parigrad.runtime.program import Intent
+from parigrad.runtime.plan_cache import executable_for
 from parigrad.runtime.queues import queue_of
 
 _SCALAR_BYTES = 1024  # Its buffer, and what the host holds for it.
@@ -190,15 +190,15 @@ def _evaluate_on(device: Device, roots: list[Node], intent: Intent, must_finish:
     pending += [result for node in kept if node.results for result in results[node]]
     outputs = [result for node in kept for result in results[node]]
 
-    program = program_for(backend_for(device), work := Subgraph(inputs, pending, outputs, same))
-    stop_flag = program.new_stop_flag() if program.has_stoppable_loop and not must_finish else None
+    executable = executable_for(backend_for(device), work := Subgraph(inputs, pending, outputs, same))
+    stop_flag = executable.new_stop_flag() if executable.has_stoppable_loop and not must_finish else None
     if stop_flag is not None and replaces_its_input(work, wanted):
         stop_flag = None
-    may_stop = program.queue.has_had_stoppable_work and (stop_flag is not None or reads_stoppable_work(inputs))
+    may_stop = executable.queue.has_had_stoppable_work and (stop_flag is not None or reads_stoppable_work(inputs))
     if may_stop and not must_finish and (first := [node for node in kept if not node.is_unchecked]):
         return first
     held = [node.buffer or _scalar_buffer(node) for node in inputs]
-    buffers = iter(program.run(held, program.reserve(), intent, None, stop_flag))
+    buffers = iter(executable.run(held, executable.reserve(), intent, None, stop_flag))
     for node in kept:
         _settle(node, tuple(next(buffers) for _ in node.results) if node.results else next(buffers))
     return []

@@ -7,7 +7,7 @@ from parigrad.graph.closed import ClosedGraph, substitute
 from parigrad.graph.op import Node
 from parigrad.ops.indexing import CHECK_INDEX
 from parigrad.ops.sources import placeholder
-from parigrad.runtime.program import watchers
+from parigrad.runtime.loaded_executable import watchers
 
 
 class Subgraph(NamedTuple):

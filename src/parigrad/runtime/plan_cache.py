@@ -9,7 +9,7 @@ from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
 from parigrad.runtime import stored_executables
 from parigrad.runtime.extract import Subgraph
-from parigrad.runtime.program import Program
+from parigrad.runtime.loaded_executable import LoadedExecutable
 
 _MAX_BYTES = 128 << 20  # For each device.
 _MIN_KERNELS = 512  # A software driver's are large, and a loop whose kernels did not fit would compile at every step.
@@ -24,10 +24,10 @@ class CachedPlan:
         self._stored_kernels = found and dict(found.kernels)
         self.executable = found or _lowered(recorded)
         self.plan = self.executable.plan
-        self.shared: Program | None = None  # For uncompiled work. A compiled function loads its own.
+        self.shared: LoadedExecutable | None = None  # For uncompiled work. A compiled function loads its own.
 
-    def load(self, replayed: bool) -> Program:
-        loaded = Program(self.executable, self._backend, replayed)
+    def load(self, replayed: bool) -> LoadedExecutable:
+        loaded = LoadedExecutable(self.executable, self._backend, replayed)
         if self._slot is not None and self.executable.kernels != self._stored_kernels:
             self._stored_kernels = dict(self.executable.kernels)
             stored_executables.store(self._slot, self.executable)
@@ -53,7 +53,7 @@ def plan_for(backend: Backend, work: Subgraph, updates: Mapping[int, int]) -> Ca
     return _find(backend, (work.structure(), *updates.items()), work, updates)
 
 
-def program_for(backend: Backend, work: Subgraph) -> Program:
+def executable_for(backend: Backend, work: Subgraph) -> LoadedExecutable:
     """For uncompiled work. The caller holds the lock."""
     cached = _find(backend, key := (work.structure(),), work, {})
     if cached.shared is None:

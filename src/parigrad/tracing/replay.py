@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from sys import getrefcount
 from typing import Any
 
 import numpy as np
@@ -11,25 +10,24 @@ from parigrad.arrays.array import Array
 from parigrad.backends import backend_for
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.commands import StopFlag
-from parigrad.core.devices import CPU
-from parigrad.core.dtypes import bool_, is_inexact
+from parigrad.core.dtypes import is_inexact
 from parigrad.core.errors import IndexingError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import using_mode
 from parigrad.graph.closed import ClosedGraph, substitute
-from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node
 from parigrad.ops.elementwise import STOP_GRADIENT
-from parigrad.ops.sources import DATA, data
+from parigrad.ops.sources import DATA
 from parigrad.runtime.borrowed import finish
 from parigrad.runtime.evaluate import evaluate
 from parigrad.runtime.extract import Subgraph
-from parigrad.runtime.faults import Outcome, Submission, running
+from parigrad.runtime.faults import Outcome, running
 from parigrad.runtime.index_checks import require_valid_indices
+from parigrad.runtime.loaded_executable import LoadedExecutable
 from parigrad.runtime.lock import lock
 from parigrad.runtime.plan_cache import CachedPlan, plan_for
-from parigrad.runtime.program import Program
 from parigrad.runtime.queues import queue_of
+from parigrad.tracing.donation import not_writable, take_own_copy
 from parigrad.tracing.traced_graph import TracedGraph, filled
 from parigrad.tracing.tracked import MISSING, Tracked, assign, attributes_of
 
@@ -37,20 +35,15 @@ _RESULT_SOURCE = "<compiled call>", 0  # Finding the caller's line would be a te
 
 
 class LoadedPlan:
-    """A plan, and from its first run on its program. Traces that come to the same plan share one."""
+    """A plan, and from its first run on its executable. Traces that come to the same plan share one."""
 
     def __init__(self, cached: CachedPlan) -> None:
         self.cached, self.plan = cached, cached.plan
-        self.program: Program | None = None
+        self.executable: LoadedExecutable | None = None
 
     def nbytes(self) -> int:
-        """A program may keep a buffer for each result."""
+        """An executable may keep a buffer for each result."""
         return self.cached.loaded_bytes() + sum(x.nbytes for x in self.plan.outputs)
-
-
-# The counts of references when nothing but an array holds its node, and nothing but the node its buffer.
-_ALONE = Array(data(object(), ArrayType((), bool_), CPU))
-_UNSHARED_NODE, _UNSHARED_BUFFER = getrefcount(_ALONE._node), getrefcount(_ALONE._node.buffer)
 
 
 class Replay:
@@ -112,30 +105,30 @@ class Replay:
         if self.spans_devices:
             evaluate(nodes := self.run_lazily(arrays))
         elif self._has_state:
-            program, memory = self._prepare(arrays)
+            executable, memory = self._prepare(arrays)
             self.queue.wait_for_room()
-            stop_flag = self._stop_flag(program) if program.has_stoppable_loop else None
+            stop_flag = self._stop_flag(executable) if executable.has_stoppable_loop else None
             with Uninterrupted():  # Counts on the host, the launch and the attributes move together or not at all.
                 running.outcome = self.outcome = outcome = (
-                    Outcome(self.queue) if self._is_step and (program.plan.bounds_checks or stop_flag) else None
+                    Outcome(self.queue) if self._is_step and (executable.plan.bounds_checks or stop_flag) else None
                 )
-                nodes = self._launch(program, arrays, memory, outcome, stop_flag)
+                nodes = self._launch(executable, arrays, memory, outcome, stop_flag)
                 if self._stores:
                     self._store(arrays, nodes, outcome)
                 self.has_run = True
         else:
-            program, memory = self._prepare(arrays)
-            stop_flag = self._stop_flag(program) if program.has_stoppable_loop else None
-            nodes = self._launch(program, arrays, memory, None, stop_flag)
+            executable, memory = self._prepare(arrays)
+            stop_flag = self._stop_flag(executable) if executable.has_stoppable_loop else None
+            nodes = self._launch(executable, arrays, memory, None, stop_flag)
         if self._has_borrowed:  # Its owner may refill it as soon as the call returns.
             finish(self.queue.backend)
         for effect, tree in self._effects:
             effect(filled(tree, arrays, nodes, {}))
         return filled(self._result, arrays, nodes, {})
 
-    def _stop_flag(self, program: Program) -> StopFlag | None:
+    def _stop_flag(self, executable: LoadedExecutable) -> StopFlag | None:
         """An array that escaped from the trace has no earlier value to go back to."""
-        stop_flag = None if self._escaped else program.new_stop_flag()
+        stop_flag = None if self._escaped else executable.new_stop_flag()
         self.must_be_awaited = stop_flag is not None and bool(self._carried)
         return stop_flag
 
@@ -146,7 +139,9 @@ class Replay:
             if (node := arrays[number]._node).is_unchecked and self._is_step:
                 require_valid_indices([node])
             if (buffer := node.buffer) is None:
-                if self.loaded.program is None:  # As a new model's weights are drawn, its step's kernels can compile.
+                if (
+                    self.loaded.executable is None
+                ):  # As a new model's weights are drawn, its step's kernels can compile.
                     backend.precompile(self.loaded.plan.steps, self.loaded.cached.executable.kernels)
                 evaluate([arrays[each]._node for each in self._lifted])
             elif buffer.backend is None:
@@ -154,30 +149,30 @@ class Replay:
         if self._has_borrowed:  # Its owner may have queued work on it.
             backend.wait_for_other_libraries()
 
-    def _prepare(self, arrays: list[Array]) -> tuple[Program, list[Buffer]]:
+    def _prepare(self, arrays: list[Array]) -> tuple[LoadedExecutable, list[Buffer]]:
         """All that can take long or run out of memory. The memory ends with that for the host's inputs."""
         backend, loaded = self.queue.backend, self.loaded
-        unready = _not_writable(arrays, self._updated) if self._updated else []
+        unready = not_writable(arrays, self._updated) if self._updated else []
         self._admit(arrays, self._only_read + unready)
-        if (program := loaded.program) is None:
-            program = loaded.program = loaded.cached.load(replayed=True)
+        if (executable := loaded.executable) is None:
+            executable = loaded.executable = loaded.cached.load(replayed=True)
         for number in unready:
-            if _not_writable(arrays, [number]):
-                _take_own_copy(arrays[number])
+            if not_writable(arrays, [number]):
+                take_own_copy(arrays[number])
         if not self._host:
-            return program, program.reserve()
+            return executable, executable.reserve()
         staged = [backend.allocate(node.type.nbytes) for _, node in self._host if node is not None]
-        return program, program.reserve() + staged
+        return executable, executable.reserve() + staged
 
     def _launch(
         self,
-        program: Program,
+        executable: LoadedExecutable,
         arrays: list[Array],
         memory: list[Buffer],
         outcome: Outcome | None,
         stop_flag: StopFlag | None,
     ) -> list[Node]:
-        backend, plan = program.backend, program.plan
+        backend, plan = executable.backend, executable.plan
         inputs = [arrays[number]._node.buffer for number in self._lifted]
         if self._host:
             for produce, host_node in self._host:
@@ -191,7 +186,7 @@ class Replay:
             inputs.append(node.buffer)
         nodes: list[Node] = []
         attrs = {"may_be_bad": bool(plan.bounds_checks)}
-        for buffer in program.run(inputs, memory, "wait", outcome, stop_flag):
+        for buffer in executable.run(inputs, memory, "wait", outcome, stop_flag):
             shape, dtype = plan.outputs[len(nodes)]
             nodes.append(node := Node(DATA, (), attrs, shape, dtype, self.device, _RESULT_SOURCE))
             node.buffer, node.is_unchecked = buffer, (origin := buffer.origin) is not None and origin.is_suspect
@@ -242,26 +237,3 @@ def _rebind(array: Array, present: Node, earlier: Node) -> None:
 def _reassign(owner: Tracked, name: str, present: Any, earlier: Any) -> None:
     if attributes_of(owner).get(name, MISSING) is present:
         assign(owner, name, earlier)
-
-
-def _not_writable(arrays: list[Array], numbers: list[int]) -> list[int]:
-    """Those without a checked buffer of their own."""
-    return [
-        number
-        for number in numbers
-        if getrefcount((array := arrays[number])._node) != _UNSHARED_NODE
-        or getrefcount(array._node.buffer) != _UNSHARED_BUFFER
-        or array._node.buffer.backend is None
-        or array._node.is_unchecked
-    ]
-
-
-def _take_own_copy(array: Array) -> None:
-    node = array._node
-    backend = backend_for(node.device)
-    queue = queue_of(backend)
-    origin = node.buffer.origin
-    buffer = backend.allocate(node.type.nbytes)
-    backend.copy(buffer, node.buffer, node.type.nbytes)
-    buffer.origin = queue.origin_of_copy(origin) if isinstance(origin, Submission) else origin
-    array._node = data(buffer, node.type, node.device)

@@ -11,7 +11,7 @@ from parigrad.tracing.replay import LoadedPlan
 
 _MIN_BYTES, _DEVICE_SHARE = 1 << 30, 8  # It may hold that much, or that part of its device's memory.
 _MAX_IDLE_BYTES = 64 << 20
-_MAX_ENTRIES = 64  # Of signatures, of the variants of each, and of programs. Each counts as that part at least.
+_MAX_ENTRIES = 64  # Of signatures, of the variants of each, and of executables. Each counts as that part at least.
 
 
 class TraceCache:
@@ -21,7 +21,7 @@ class TraceCache:
         self.variants: LruCache[Hashable, list[Variant]] = LruCache(_MIN_BYTES)
         self.latest: tuple[Hashable, list[Variant]] = None, []  # Comparing a signature is quicker than finding it.
         self.histories: LruCache[Hashable, CallHistory] = LruCache(_MIN_BYTES)
-        self._programs: LruCache[Hashable, LoadedPlan] = LruCache(_MIN_BYTES)
+        self._executables: LruCache[Hashable, LoadedPlan] = LruCache(_MIN_BYTES)
 
     def put_history(self, key: Hashable, history: CallHistory) -> None:
         self.histories.put(key, history, _MIN_BYTES // _MAX_ENTRIES)
@@ -40,13 +40,13 @@ class TraceCache:
         self.latest = signature, self.variants.put(signature, kept, max(totals[count - 1], limit // _MAX_ENTRIES))
 
     def has_plan(self, plan: CachedPlan) -> bool:
-        return any(loaded.cached is plan for loaded in self._programs.values())
+        return any(loaded.cached is plan for loaded in self._executables.values())
 
     def loaded(self, plan: CachedPlan, models: Hashable, backend: Backend) -> LoadedPlan:
-        """A program has the addresses of its state built in, so each set of models among the arguments gets its own."""
-        if (loaded := self._programs.get(key := (id(plan), models))) is None:
-            loaded, self._programs.max_bytes = LoadedPlan(plan), _limit(backend)
-            self._programs.put(key, loaded, max(loaded.nbytes(), self._programs.max_bytes // _MAX_ENTRIES))
+        """An executable has its state's addresses built in, so each set of models among the arguments has its own."""
+        if (loaded := self._executables.get(key := (id(plan), models))) is None:
+            loaded, self._executables.max_bytes = LoadedPlan(plan), _limit(backend)
+            self._executables.put(key, loaded, max(loaded.nbytes(), self._executables.max_bytes // _MAX_ENTRIES))
         return loaded
 
 

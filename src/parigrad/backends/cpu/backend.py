@@ -32,7 +32,7 @@ from parigrad.ir.specs import Spec
 from parigrad.library.impl import build_kernel
 
 _LARGE_BYTES = 1 << 26
-_MAX_KERNEL_BYTES = 1 << 26  # Of kernels that no program holds.
+_MAX_KERNEL_BYTES = 1 << 26  # Of kernels that no executable holds.
 # Work that last took less runs on the caller's thread, where it holds the lock and cannot be interrupted.
 _SHORT_SECONDS = 0.05
 _HANDOVER_SECONDS = 1e-4  # The same for a caller in a hurry: about what it costs to wake the worker.
@@ -53,7 +53,7 @@ class _NativeLibrary:
             spec: _NativeKernel(address, code.programs, code.shared_memory_bytes)
             for (spec, code), address in zip(table.items(), library.addresses, strict=True)
         }
-        # It owns the code, whose finalizers then run at the next load, and not wherever the last program dies.
+        # It owns the code, whose finalizers then run at the next load, and not wherever the last executable dies.
         self.unload: Callable[[], None] | None = [library].clear
 
 

@@ -39,7 +39,7 @@ from parigrad.library.target import CUBLAS
 _BYTES_IN_A_LAUNCH = 1 << 22  # Copied in about half the time that a launch from Python takes.
 _MIN_PLACED, _MIN_PLACED_BYTES = 3, 1 << 20
 _LAUNCHES_AT_ONCE = 256  # A stream takes about 1,000, and then a launch blocks within the driver.
-_MAX_KERNEL_BYTES = 1 << 26  # Of kernels that no program holds.
+_MAX_KERNEL_BYTES = 1 << 26  # Of kernels that no executable holds.
 
 _Key: TypeAlias = tuple[Spec, int]  # With the sets of arguments that the kernel has room for.
 _Compiling: TypeAlias = tuple[CudaSource, Future[bytes]]

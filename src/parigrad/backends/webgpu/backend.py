@@ -35,7 +35,7 @@ from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Spec
 from parigrad.library.impl import build_kernel
 
-_MAX_PIPELINE_BYTES = 1 << 28  # Of those that no program holds.
+_MAX_PIPELINE_BYTES = 1 << 28  # Of those that no executable holds.
 _EXIT_SECONDS = 5.0  # The longest of each of the two waits at exit.
 _PIECE_BYTES = 1 << 25  # Transfers go in pieces, since running out of staging memory loses the device.
 _DISPATCH_SECONDS = 1e-5  # For Python to encode one.

@@ -19,7 +19,7 @@ from parigrad.io.graphs.description import NAMED, STEP_INPUT, Description, NodeE
 from parigrad.io.graphs.indices import reported, with_safe_indices
 from parigrad.library.loop.op import LOOP, Body
 from parigrad.ops.sources import PLACEHOLDER, RESULT, placeholder
-from parigrad.runtime.program import watchers
+from parigrad.runtime.loaded_executable import watchers
 
 _MAX_AXES = 32
 _MAX_ELEMENTS = 1 << 40

@@ -32,19 +32,19 @@ _USES_ITEM = ("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR")
 _LOADS_CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
-class _Instruction(NamedTuple):
+class _Bytecode(NamedTuple):
     name: str
     value: Any
 
 
 @functools.lru_cache(4096)
-def _instructions(code: CodeType) -> tuple[list[_Instruction], list[int]]:
+def _instructions(code: CodeType) -> tuple[list[_Bytecode], list[int]]:
     """Also gives the offset of each in the code."""
     placed = list(_placed_instructions(code))
     return [each for _, each in placed], [offset for offset, _ in placed]
 
 
-def _placed_instructions(code: CodeType) -> Iterator[tuple[int, _Instruction]]:
+def _placed_instructions(code: CodeType) -> Iterator[tuple[int, _Bytecode]]:
     """In one form for every release of Python. The later ones have fused instructions, and variants of each."""
     for each in dis.get_instructions(code):
         name = each.opname
@@ -52,14 +52,14 @@ def _placed_instructions(code: CodeType) -> Iterator[tuple[int, _Instruction]]:
             names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
             first = name.partition("_")[0] + "_FAST"
             second = "STORE_FAST" if name.endswith("_STORE_FAST") else "LOAD_FAST"
-            yield from ((each.offset, x) for x in map(_Instruction, (first, second), names))
+            yield from ((each.offset, x) for x in map(_Bytecode, (first, second), names))
         elif name == "BINARY_OP" and each.argrepr == "[]":
-            yield each.offset, _Instruction("BINARY_SUBSCR", None)
+            yield each.offset, _Bytecode("BINARY_SUBSCR", None)
         elif name != "EXTENDED_ARG":
-            yield each.offset, _Instruction(name, each.argval)
+            yield each.offset, _Bytecode(name, each.argval)
 
 
-def _start(code: CodeType, instructions: Sequence[_Instruction], at: int) -> AccessPath | None:
+def _start(code: CodeType, instructions: Sequence[_Bytecode], at: int) -> AccessPath | None:
     name, value = instructions[at]
     if name in _LOADS_GLOBAL or name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
         return AccessPath("global", value)
@@ -80,14 +80,14 @@ def _start(code: CodeType, instructions: Sequence[_Instruction], at: int) -> Acc
     return None
 
 
-def _imported(statement: Sequence[_Instruction], has_from: bool) -> Iterator[Accessor]:
+def _imported(statement: Sequence[_Bytecode], has_from: bool) -> Iterator[Accessor]:
     """`from a import b, c` takes one step for each name, and `import a.b.c as d` takes them all."""
     for name, value in statement[-1:] if has_from else statement:
         if name == "IMPORT_FROM":
             yield Accessor(True, value)
 
 
-def _steps(instructions: Sequence[_Instruction], at: int) -> tuple[list[Accessor], _Instruction]:
+def _steps(instructions: Sequence[_Bytecode], at: int) -> tuple[list[Accessor], _Bytecode]:
     """The steps from `at` on, and the instruction that takes their result."""
     steps = []
     while True:
@@ -104,7 +104,7 @@ def _steps(instructions: Sequence[_Instruction], at: int) -> tuple[list[Accessor
         at += 1
 
 
-def _looked_up(instructions: Sequence[_Instruction], at: int, user: _Instruction) -> str | None:
+def _looked_up(instructions: Sequence[_Bytecode], at: int, user: _Bytecode) -> str | None:
     """The name in `hasattr(path, "name")` or `getattr(path, "name", default)`, for the path that starts at `at`."""
     before = [each for each in instructions[max(at - 2, 0) : at] if each.name != "PUSH_NULL"][-1:]
     if before not in ([("LOAD_GLOBAL", "getattr")], [("LOAD_GLOBAL", "hasattr")]) or type(user.value) is not str:

@@ -1,4 +1,4 @@
-"""A plan loaded on a device: native segments, with loops and host steps between them."""
+"""An executable that is loaded on a device: native segments, with loops and host steps between them."""
 
 import functools
 import itertools
@@ -31,10 +31,10 @@ Loader: TypeAlias = Callable[[list[Step]], list[Segment]]
 
 # Each hears of every run beforehand, with its inputs, and may run work of its own. It may give the same work in
 # another form, which then runs instead.
-watchers: list[Callable[["Program", Sequence[Buffer]], CommandList | None]] = []
+watchers: list[Callable[["LoadedExecutable", Sequence[Buffer]], CommandList | None]] = []
 
 
-class Program:
+class LoadedExecutable:
     def __init__(self, executable: NativeExecutable, backend: Backend, replayed: bool) -> None:
         plan, table = executable.plan, executable.kernels
         self.plan, self.backend, self.queue = plan, backend, queue_of(backend)
