@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple
 
+import numpy as np
+
 from parigrad.core.modes import modes
 from parigrad.graph.node import ancestors
 from parigrad.graph.op import Node
@@ -17,6 +19,16 @@ class ClosedGraph(NamedTuple):
 
     def nodes(self) -> list[Node]:
         return ancestors(self.outputs)
+
+    def __str__(self) -> str:
+        names = {node: f"%{number}" for number, node in enumerate(dict.fromkeys([*self.inputs, *self.nodes()]))}
+        lines = [f"{names[node]} = input : {node.type}" for node in self.inputs]
+        for node in list(names)[len(self.inputs) :]:
+            attrs = {"value": np.frombuffer(node.attrs["bits"], node.dtype)[0]} if "bits" in node.attrs else node.attrs
+            given = [*(names[x] for x in node.inputs), *(f"{name}={value}" for name, value in attrs.items())]
+            types = ", ".join(map(str, node.results or [node.type]))
+            lines.append(f"{names[node]} = {node.op.name}({', '.join(given)}) : {types}")
+        return "\n".join([*lines, f"return {', '.join(names[node] for node in self.outputs)}"])
 
 
 Mapped = Node | tuple[Node, ...]
