@@ -15,6 +15,7 @@ from parigrad.compiler.passes.losses import join_losses
 from parigrad.compiler.passes.memory import blocked_updates, place
 from parigrad.compiler.passes.overlap import await_collectives, hoist_collectives
 from parigrad.compiler.passes.simplify import simplify
+from parigrad.compiler.patterns import rewrite_patterns
 from parigrad.compiler.plan import Address, BoundsCheck
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
@@ -61,6 +62,11 @@ class Pass(NamedTuple):
     in_loops: bool = True  # Whether a loop's body goes through it too.
 
 
+def _patterns(draft: Draft) -> Draft:
+    graph = rewrite_patterns(draft.graph)
+    return draft if graph is draft.graph else draft._replace(graph=simplify(prune_loops(graph)))
+
+
 def _bounds_checks(draft: Draft) -> Draft:
     graph, bounds_checks = add_bounds_checks(draft.graph, draft.updates)
     results = [node.type for number, node in enumerate(graph.outputs) if number not in draft.updates]
@@ -93,6 +99,7 @@ def _memory(draft: Draft) -> Draft:
 PASSES = [
     Pass("loops", lambda x: x._replace(graph=prune_loops(x.graph))),
     Pass("simplify", lambda x: x._replace(graph=simplify(x.graph))),
+    Pass("patterns", _patterns, in_loops=False),  # It goes into bodies itself, where it sees their operands.
     Pass("losses", lambda x: x._replace(graph=join_losses(x.graph, x.target)), in_loops=False),
     Pass("overlap", lambda x: x._replace(graph=hoist_collectives(x.graph)), in_loops=False),
     Pass("bounds_checks", _bounds_checks, in_loops=False),  # A loop carries the report of its body.
@@ -106,6 +113,7 @@ PASSES = [
     Pass("horizontal_fusion", lambda x: x._replace(steps=fuse_horizontally(x.launches, x.replaces))),
     Pass("memory", _memory),
 ]
+UP_TO_PATTERNS = PASSES[: [each.name for each in PASSES].index("patterns") + 1]
 
 # The tests put `verifier.run_verified` here.
 run_pass: Callable[[Pass, Draft], Draft] | None = None

@@ -108,7 +108,7 @@ class GraphNode(Generic[OpT]):
         self.exact = exact = modes.exact if exact is None else exact
         if exact and inputs:
             check_exact_device(device)
-        self.serial = next_serial()
+        self.serial: float = next_serial()  # A rewrite numbers its nodes between those that were there.
         self.buffer: Any = None
         self.tapes: tuple[Tape, ...] = ()
         depth, weight, self.is_unchecked = 0, 1, op.checks_indices

@@ -9,13 +9,13 @@ from parigrad.core.dtypes import FLOATS, DType
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, check_dtype, shared
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import BOOL, FLOAT, check_type, misfit
-from parigrad.ops.elementwise import SQRT
+from parigrad.graph.schema import BOOL, FLAG, FLOAT, check_type, misfit
+from parigrad.ops.elementwise import CHAIN, MULTIPLY, SQRT
 from parigrad.ops.layers import define_layer, row_statistic
 from parigrad.ops.views import sum_to
 
 
-def _norm(x: Node, weight: Node, bias: Node, eps: float, center: bool) -> tuple[Node, Node, Node]:
+def _norm(x: Node, weight: Node, bias: Node, eps: float, center: bool, **_: Any) -> tuple[Node, Node, Node]:
     wide = x.wide()
     mean = wide.row_mean() if center else wide.filled(0, row_statistic(x)[0])
     centered = wide - mean if center else wide
@@ -23,27 +23,35 @@ def _norm(x: Node, weight: Node, bias: Node, eps: float, center: bool) -> tuple[
     return (centered * scale * weight.astype(wide.dtype) + bias.astype(wide.dtype)).astype(x.dtype), mean, scale
 
 
-def _norm_backward(grad: Node, x: Node, weight: Node, mean: Node, scale: Node, center: bool) -> tuple[Node, ...]:
+def _norm_backward(
+    grad: Node, x: Node, weight: Node, mean: Node, scale: Node, center: bool, as_written: bool = False
+) -> tuple[Node, ...]:
+    times = CHAIN if as_written else MULTIPLY
+
     def normalised() -> Node:  # Made anew for each kernel that needs it, which is cheaper than storing it.
         return (x.wide() - mean if center else x.wide()) * scale
 
-    for_weight = sum_to(grad.wide() * normalised(), weight.shape)
+    for_weight = sum_to(times(grad.wide(), normalised()), weight.shape)
     for_bias = sum_to(grad.wide(), weight.shape)
-    unit, pulled = normalised(), grad.wide() * weight.astype(scale.dtype)
-    along = (pulled * unit).row_mean()
+    unit, pulled = normalised(), times(grad.wide(), weight.astype(scale.dtype))
+    along = times(pulled, unit).row_mean()
     if center:
         pulled = pulled - pulled.row_mean()
-    return ((pulled - unit * along) * scale).astype(x.dtype), for_weight, for_bias
+    return (
+        times(pulled - (CHAIN(along, unit) if as_written else unit * along), scale).astype(x.dtype),
+        for_weight,
+        for_bias,
+    )
 
 
 def _norm_vjp(
-    grads: Sequence[Node | None], outs: Sequence[Node], x: Node, weight: Node, bias: Node, eps: float, center: bool
+    grads: Sequence[Node | None], outs: Sequence[Node], x: Node, weight: Node, bias: Node, eps: float, **attrs: Any
 ) -> tuple[Node, ...]:
     (grad, of_mean, of_scale), (out, mean, scale) = grads, outs
     grad = out.filled(0) if grad is None else grad
-    for_x, for_weight, for_bias = NORM_BACKWARD.all(grad, x, weight, mean, scale, center=center)
+    for_x, for_weight, for_bias = NORM_BACKWARD.all(grad, x, weight, mean, scale, **attrs)
     # The statistics have cotangents only in derivatives of higher order.
-    if of_mean is not None and center:
+    if of_mean is not None and attrs["center"]:
         for_x = for_x + (of_mean / x.shape[-1]).astype(x.dtype)
     if of_scale is not None:
         for_x = for_x - (of_scale * scale * scale * scale * (x.wide() - mean) / x.shape[-1]).astype(x.dtype)
@@ -59,7 +67,9 @@ def _norm_batch(x: Node, weight: Node, bias: Node, **attrs: Any) -> tuple[Node, 
     return (unit * weight + bias).astype(x.dtype), mean, scale
 
 
-def _norm_reference(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, center: bool) -> tuple[Any, ...]:
+def _norm_reference(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, center: bool, **_: Any
+) -> tuple[Any, ...]:
     mean = x.mean(-1, keepdims=True) * center
     scale = (((x - mean) ** 2).mean(-1, keepdims=True) + eps) ** -0.5
     return (x - mean) * scale * weight + bias, mean, scale
@@ -72,8 +82,8 @@ def _types(x: Node, weight: Node, bias: Node, **_: Any) -> list[tuple[Shape, DTy
     return [(x.shape, x.dtype), *[row_statistic(x)] * 2]
 
 
-def _backward_types(grad: Node, x: Node, weight: Node, mean: Node, scale: Node, center: bool) -> list[Any]:
-    out, statistic, _ = _types(x, weight, weight)
+def _backward_types(grad: Node, x: Node, weight: Node, mean: Node, scale: Node, **_: Any) -> list[Any]:
+    out, statistic = _types(x, weight, weight)[:2]
     for name, operand, wanted in ("grad", grad, out), ("mean", mean, statistic), ("scale", scale, statistic):
         check_type("norm_backward", name, operand, *wanted)
     return [out, *[(weight.shape, scale.dtype)] * 2]
@@ -84,16 +94,17 @@ NORM_BACKWARD = define_layer(
     _norm_backward,
     _backward_types,
     operands="grad x weight mean scale",
-    attrs={"center": BOOL},
+    attrs={"center": BOOL, "as_written": FLAG},
     batch=None,  # Its decomposition sums for the weight within each example.
 )
 # Layer norm if `center`, else RMS norm, over the last axis. Also gives each row's mean and 1 / deviation.
+# `as_written`, a zero cotangent gives zero even in a row that is not finite, as it does through plain ops.
 NORM = define_layer(
     "norm",
     _norm,
     _types,
     operands="x weight bias",
-    attrs={"eps": FLOAT, "center": BOOL},
+    attrs={"eps": FLOAT, "center": BOOL, "as_written": FLAG},
     reference=_norm_reference,
     vjp=_norm_vjp,
     batch=_norm_batch,

@@ -64,7 +64,10 @@ def _negligible(size: np.ndarray) -> np.ndarray:
 class Expectation:
     """The recorded graph's results. How far rounding can move them is found only if some result needs that."""
 
-    def __init__(self, recorded: Draft, inputs: Arrays, model: ErrorModel, max_pairs: int) -> None:
+    def __init__(
+        self, recorded: Draft, inputs: Arrays, model: ErrorModel, max_pairs: int, shakes_constants: bool = False
+    ) -> None:
+        self._shakes_constants = shakes_constants
         self._recorded, self._inputs, self._model, self._pairs_left = recorded, inputs, model, max_pairs
         self._wanted = run_draft(recorded, (), inputs, model)
         self._spreads: list[np.ndarray] = []
@@ -89,7 +92,7 @@ class Expectation:
 
     def _add_noisy_runs(self) -> None:
         self._pairs_left -= 1
-        noise, wanted = Noise(self._pairs_left), self._wanted.outputs
+        noise, wanted = Noise(self._pairs_left, self._shakes_constants), self._wanted.outputs
         self._spreads = self._spreads or [np.zeros(x.shape) for x in wanted]
         for _ in range(2):
             noisy = run_draft(self._recorded, (), self._inputs, self._model, noise)

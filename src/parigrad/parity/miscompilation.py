@@ -7,7 +7,7 @@ import numpy as np
 
 from parigrad.bounds.bounded import ErrorModel
 from parigrad.compiler.lower import link
-from parigrad.compiler.pipeline import PASSES, Draft, Pass, body_draft, for_loops
+from parigrad.compiler.pipeline import PASSES, UP_TO_PATTERNS, Draft, Pass, body_draft, for_loops
 from parigrad.compiler.plan import Plan, Recorded, kernels_of
 from parigrad.compiler.verifier import MalformedError, run_verified
 from parigrad.core.modes import using_mode
@@ -36,6 +36,13 @@ def find_miscompilation(plan: Plan, inputs: Arrays) -> Fault | None:
         except MalformedError as error:
             detail = f"The pass '{error.pass_name}' breaks a rule of the compiler: {error.node!r} {error.reason}."
             return _fault(plan, inputs, error.node, detail)
+        # A pattern may leave out roundings, so it answers to float64 alone. Later passes answer to what it made.
+        simplified = applied(recorded, UP_TO_PATTERNS[:-1])
+        if (rewritten := applied(simplified, UP_TO_PATTERNS[-1:])) is not simplified:
+            search = _Search(plan, recorded, inputs, ErrorModel("precise"), only_patterns=True)
+            if (fault := search.fault()) is not None:
+                return fault
+            recorded = rewritten
         for model in models_for(recorded):
             if (fault := _Search(plan, recorded, inputs, model).fault()) is not None:
                 return fault
@@ -69,19 +76,28 @@ def _differs(expectation: Expectation, run: Callable[[], Interpreted]) -> Differ
 
 
 class _Search:
-    def __init__(self, plan: Plan, recorded: Draft, inputs: Arrays, model: ErrorModel) -> None:
+    def __init__(
+        self, plan: Plan, recorded: Draft, inputs: Arrays, model: ErrorModel, only_patterns: bool = False
+    ) -> None:
+        self._only_patterns = only_patterns
         self._plan, self._recorded, self._inputs, self._model = plan, recorded, inputs, model
 
     def fault(self) -> Fault | None:
         recorded = self._recorded
-        expectation = Expectation(recorded, self._inputs, self._model, _PAIRS_TO_ACCUSE)
-        if (difference := _differs(expectation, lambda: run_plan(self._plan, self._inputs, self._model))) is None:
+        expectation = Expectation(recorded, self._inputs, self._model, _PAIRS_TO_ACCUSE, self._only_patterns)
+        if self._only_patterns:
+            difference = _differs(expectation, lambda: self._run(recorded, len(UP_TO_PATTERNS) - 1))
+        else:
+            difference = _differs(expectation, lambda: run_plan(self._plan, self._inputs, self._model))
+        if difference is None:
             return None
 
         def is_wrong_after(number: int) -> bool:
             return _differs(expectation, lambda: self._run(recorded, number)) is not None
 
-        guilty = bisect.bisect_left(range(len(PASSES)), True, key=is_wrong_after)
+        guilty = bisect.bisect_left(
+            range(len(UP_TO_PATTERNS if self._only_patterns else PASSES)), True, key=is_wrong_after
+        )
         name, number = PASSES[guilty].name if guilty < len(PASSES) else _LINK, difference.output
         if number is None:
             what, checks = "the indices", [x for x in recorded.graph.nodes() if x.op is CHECK_INDEX]
@@ -100,7 +116,7 @@ class _Search:
 
     def _is_wrong_alone(self, node: Node, last: int) -> bool:
         part = Draft(ClosedGraph(self._recorded.graph.inputs, [node]), {}, self._recorded.target)
-        expectation = Expectation(part, self._inputs, self._model, _PAIRS_TO_LOCATE)
+        expectation = Expectation(part, self._inputs, self._model, _PAIRS_TO_LOCATE, self._only_patterns)
         return _differs(expectation, lambda: self._run(part, last)) is not None
 
     def _first_wrong(self, wrong: Node, last: int) -> Node:

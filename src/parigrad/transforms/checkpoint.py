@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from parigrad.arrays.array import Array
+from parigrad.compiler.patterns import rewrite_patterns
 from parigrad.core.errors import DTypeError
 from parigrad.core.modes import modes
 from parigrad.core.trees import flatten, unflatten
-from parigrad.graph.closed import substitute
+from parigrad.graph.closed import ClosedGraph, substitute
 from parigrad.graph.node import next_serial
 from parigrad.graph.op import Node
 from parigrad.library.matmul.op import MATMUL
@@ -57,10 +58,11 @@ def _marked(start: int, outputs: Sequence[Node]) -> tuple[Node, ...]:
     # The rule outlives this call in the cache of plans, so it is a copy that refers to no buffer.
     stand_ins = [placeholder(node.type, node.device) for node in kept]
     copies = substitute(steps, dict(zip(kept, stand_ins, strict=True)), steps)
-    body, results = {copies[node]: copies[node].inputs for node in steps}, [copies[node] for node in outputs]
+    graph = rewrite_patterns(ClosedGraph(stand_ins, [copies[node] for node in outputs]))
+    body, results = graph.nodes(), graph.outputs
 
     def recompute(*values: Node) -> list[Node]:
-        again = substitute(body, dict(zip(stand_ins, values, strict=True)), body)
+        again = substitute(body, dict(zip(stand_ins, values, strict=True)))
         return [again[node] for node in results]
 
     count = len(outputs)

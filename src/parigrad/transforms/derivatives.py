@@ -26,7 +26,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     `pullback(cotangent)` takes a pytree like `out`, and gives a tuple with a gradient for each primal. The gradient for
     a module is a dict keyed like its `parameters()`.
     """
-    entries, inputs, outputs, layout, out_structure, aux = recording = record(f, primals, has_aux)
+    entries, inputs, outputs, layout, out_structure, aux = recording = record(f, primals, has_aux, fuses=True)
 
     def pull(seeds: list[Node]) -> list[Node]:
         return or_zeros(pull_back(entries, inputs, zip(outputs, seeds, strict=True)), inputs)

@@ -1,11 +1,13 @@
 """`explain`: what a function compiles to."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from parigrad.backends import backend_for
-from parigrad.compiler.plan import Step
+from parigrad.compiler.patterns import fused_ops_in
+from parigrad.compiler.plan import Plan, Step
 from parigrad.core.text import format_bytes
 from parigrad.ir.specs import Call, Spec
 from parigrad.tracing.arguments import call_of
@@ -33,6 +35,8 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
     for step, depth in listed:
         what = f"{step.times} times" if step.body else f"kernel {firsts[step.spec][0]}: {summary(step)}"
         print(f"{'  ' * depth}{what}  at {step.source[0]}:{step.source[1]}")
+    if fused := _fused_ops(plan):
+        print(f"fused ops, called or recognised: {fused}")
     inputs, outputs = (sum(array_type.nbytes for array_type in types) for types in (plan.inputs, plan.outputs))
     print(
         f"planned memory: {format_bytes(plan.arena_bytes)} of temporaries, {format_bytes(outputs)} of results, "
@@ -42,6 +46,15 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
     for number, step in firsts.values():
         if code and not step.on_host:
             print(f"\nsource of kernel {number}:\n{backend.source(step)}")
+
+
+def _fused_ops(plan: Plan) -> str:
+    """Most of them are decomposed again for fusion, so the kernels do not show their names."""
+    from parigrad.compiler.pipeline import UP_TO_PATTERNS, Draft, run_passes
+
+    assert plan.recorded is not None
+    counts = Counter(fused_ops_in(run_passes(Draft(*plan.recorded), UP_TO_PATTERNS).graph.nodes()))
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
 
 
 def _verdict(reason: str | None, history: CallHistory | None) -> str:

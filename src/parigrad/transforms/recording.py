@@ -10,6 +10,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, device_among
 from parigrad.arrays.scopes import active
 from parigrad.autodiff.tapes import Entries, leading_to, watch
+from parigrad.compiler.patterns import rewrite_tape
 from parigrad.core.dtypes import is_inexact
 from parigrad.core.errors import DTypeError, IndexingError, ShapeError
 from parigrad.core.modes import modes, using_mode
@@ -80,7 +81,8 @@ class Recording(NamedTuple):
         return unflatten(self.out_structure, map(lazy, nodes))
 
 
-def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Recording:
+def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool, fuses: bool = False) -> Recording:
+    """With `fuses`, layers that are written in plain ops become fused ops, whose reverse rules store less."""
     tape, scope = Tape(), _GradScope()
     leaves, structure = flatten(tuple(primals))
 
@@ -116,10 +118,12 @@ def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Reco
             out_leaves, out_structure = flatten(out)
             outputs = [leaf._value for leaf in map(_checked_output, out_leaves)]
     finally:
-        entries = tape.close()
+        entries: Entries = tape.close()
     scope.undo_if_invalid(outputs)
     nodes, slot_structure = flatten(unflatten(structure, slots))
     layout = PrimalTrees(slot_structure, [node is not None for node in nodes])
+    if fuses:
+        entries = rewrite_tape(entries, [*outputs, *(x._value for x in flatten(aux)[0] if isinstance(x, Array))])
     # Whatever the tape holds is stored when the output is read, so it must let go of a checkpoint's insides.
     entries = list(leading_to(entries, outputs, for_derivatives=True))
     return Recording(entries, [node for node in nodes if node is not None], outputs, layout, out_structure, aux)

@@ -13,6 +13,7 @@ import parigrad.nn.functional as F
 from parigrad.compiler import lower, pipeline
 from parigrad.compiler.passes import column_sums, complex, fuse, loops, losses, memory, simplify
 from parigrad.compiler.passes.bounds_checks import add_bounds_checks
+from parigrad.compiler.patterns import norm
 from parigrad.graph.closed import copy_node, rebuild
 from parigrad.graph.op import OPS
 from parigrad.ir.layout import Layout
@@ -95,6 +96,11 @@ def long_sum(x):
 
 def softmax(x):
     y = F.softmax(x * 2)  # Here.
+    return y @ x.T
+
+
+def normalised(x):
+    y = x * pg.rsqrt((x * x).mean(-1, keepdims=True) + 1e-3)  # Here.
     return y @ x.T
 
 
@@ -249,6 +255,9 @@ FAULTS = {
     "the wrong part is taken": Planted("complex", _taking_the_real_part, conjugated),
     "one term of 100,003 is lost": Planted(
         "legalize", _wrapping(reduce, "_in_chunks", _losing_the_last), long_sum, ((100_003,),)
+    ),
+    "a pattern loses its eps": Planted(
+        "patterns", _wrapping(norm, "_under_root", lambda found, *_: (found[0], 0.0)), normalised
     ),
     "a decomposition is a little off": Planted(
         "legalize",

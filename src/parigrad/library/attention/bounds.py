@@ -79,6 +79,8 @@ class _HeadGroup:
             scores = self.op("multiply", bent, float(cap))
         places = np.arange(self.q.value.shape[2]) // call.attr("packed_heads", 1)
         is_seen = visible_keys(places, self.keys, self.length, call.attr("causal"), call.attr("window"))
+        if call.attr("as_written"):
+            return *self._with_fill(scores, is_seen), bent
         if self.mask is not None and self.mask.value.dtype is bool_:
             is_seen = is_seen & self.mask.value
         elif self.mask is not None:
@@ -86,6 +88,22 @@ class _HeadGroup:
             is_seen = is_seen & (is_open | ~np.isfinite(scores.value))
             scores = self.op("add", scores, self.mask.moved(lambda values: np.where(is_open, values, 0)))
         return scores, is_seen, bent
+
+    def _with_fill(self, scores: Bounded, is_earlier: np.ndarray) -> tuple[Bounded, np.ndarray]:
+        """Hidden keys take part too, with a score of `fill` or with that added."""
+        fill, self.is_kept = self.call.attr("fill", -np.inf), np.array(True)
+        if self.mask is not None and self.mask.value.dtype is bool_:
+            self.is_kept = self.mask.value
+        if not self.call.attr("adds_fill"):
+            self.is_kept = self.is_kept & is_earlier
+        added = [] if self.mask is None or self.mask.value.dtype is bool_ else [self.mask.value]
+        for term in [*added, np.where(is_earlier, 0, fill)] if self.call.attr("adds_fill") else added:
+            finite = self.op("add", scores, Bounded(np.where(term == -np.inf, 0, term)))
+            scores = Bounded(scores.value + term, finite.radius)
+        value = np.where(self.is_kept, scores.value, fill)
+        is_seen = value != -np.inf
+        radius = np.where(self.is_kept & is_seen, scores.slack, 0) if self.model.has_bounds else None
+        return Bounded(np.where(is_seen, value, 0), radius), is_seen
 
     def weights(self, scores: Bounded, is_seen: np.ndarray, shift: np.ndarray) -> Bounded:
         """exp(scores - shift). The error of a shift that all of a row share would cancel, so it has none."""
@@ -101,7 +119,7 @@ class _HeadGroup:
 def _forward(group: _HeadGroup, empty_log: float) -> list[Bounded]:
     scores, is_seen, _ = group.scores()
     peak = np.where(is_seen, scores.value, -np.inf).max(-1, keepdims=True)
-    is_empty = peak == -np.inf
+    is_empty = (peak == -np.inf) & (not group.call.attr("as_written") or empty_log == -np.inf)
     peak = np.where(is_empty, 0, peak)
     weights = group.weights(scores, is_seen, peak)
     total = reduced("sum", weights, -1, float32, group.model)
@@ -117,6 +135,8 @@ def _backward(group: _HeadGroup, grad: Bounded, logs: Bounded, delta: Bounded) -
     logs, delta = (group.heads_first(x.moved(lambda values: values[..., None])) for x in (logs, delta))
     weights = group.weights(scores, is_seen, logs.value)
     slopes = group.op("multiply", weights, group.op("subtract", group.product(grad, _transposed(group.v)), delta))
+    if group.call.attr("fill") is not None:
+        slopes = slopes.moved(lambda values: np.where(group.is_kept, values, 0))
     if bent is not None:
         slopes = group.op("multiply", slopes, group.op("subtract", 1.0, group.op("multiply", bent, bent)))
     slopes, scale = group.in_low_precision(slopes), float(group.call.attr("scale"))

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from parigrad.core.dtypes import bool_
 from parigrad.graph.op import named_operands
 from parigrad.ir.elementary.exponentials import tanh
@@ -11,6 +13,8 @@ from parigrad.ir.layout import Layout
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
+
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def _like(place: IntLike, other: Value) -> IntLike:
@@ -41,12 +45,18 @@ class Scores:
         self.window: int | None = call.attr("window") if call.attr("window", self.keys) < self.keys else None
         self.packed_heads: int = call.attr("packed_heads", 1)  # Consecutive queries that stand at one position.
         self.kv_splits: int = call.attr("kv_splits", 1)  # Programs that share out a query's keys.
+        self.as_written, self.adds_fill = bool(call.attr("as_written")), bool(call.attr("adds_fill"))
+        self.fill: float = call.attr("fill", -math.inf)
+        self._may_skip = given.may_skip
+        self._skips: Value | None = None
         self.length: IntLike = self.keys
         # Under `causal`, position t sees keys up to t + lead.
         self.lead: IntLike = self.keys - self.queries // self.packed_heads
 
     def read_length(self, batch: Value) -> None:
         """Makes `length` and `lead` those of this batch entry."""
+        if self._may_skip is not None:
+            self._skips = read(self._may_skip.memory, self._may_skip.place(batch))
         if self.lengths is not None:
             given = read(self.lengths.memory, self.lengths.place(batch))
             self.length = given.maximum(0).minimum(self.keys).convert(self.builder.index_dtype)
@@ -58,9 +68,11 @@ class Scores:
 
     def keys_seen(self, query0: Value, count: int, tile: int) -> tuple[IntLike, Value]:
         """The range that `count` queries from `query0` on can see. It starts at a multiple of `tile`."""
-        if not self.causal:
+        if self._skips is None and (self.as_written or not self.causal):
             return 0, self.builder.lift(self.length)
         end = self.last_key(query0 + (count + self.packed_heads - 1)).minimum(self.length)
+        if self._skips is not None:
+            return 0, self._skips.select(end, self.length)
         return 0 if self.window is None else (self.last_key(query0) - (self.window - 1)).maximum(0) & -tile, end
 
     def share(self, keys: tuple[IntLike, Value], split: Value, tile: int) -> tuple[IntLike, Value]:
@@ -74,7 +86,11 @@ class Scores:
 
     def queries_seeing(self, key0: Value, count: int, tile: int) -> tuple[Value, IntLike]:
         """The range that can see `count` keys from `key0` on. It starts at a multiple of `tile`, and at a query."""
-        start = (key0 - self.lead).maximum(0) & -tile if self.causal else self.builder.lift(0)
+        if self._skips is None and (self.as_written or not self.causal):
+            start = self.builder.lift(0)
+        else:
+            start = (key0 - self.lead).maximum(0) & -tile
+            start = start if self._skips is None else self._skips.select(start, 0)
         end: IntLike = self.queries
         if self.window is not None:
             end = (key0 - self.lead + (count + self.window - 1)).minimum(end)
@@ -93,13 +109,27 @@ class Scores:
         """Applies the mask argument. `query` and `key` may be vectors, and may lie past the end."""
         if self.mask is None:
             return score
-        place = self.mask.place(batch, head, query.minimum(self.queries - 1), key.minimum(self.keys - 1))
-        entry = read(self.mask.memory, place)
-        return entry.select(score, -math.inf) if entry.dtype is bool_ else score + entry
+        entry = self._mask_entry(self.mask, batch, head, query, key)
+        return entry.select(score, self.fill) if entry.dtype is bool_ else score + entry
 
-    def within_bounds(self, score: Value, query: Value, key: Value) -> Value:
-        """Hides keys in the future, before the window and past the length, and padding."""
+    def _mask_entry(self, mask: Tensor, batch: Value, head: Value, query: Value, key: Value) -> Value:
+        return read(mask.memory, mask.place(batch, head, query.minimum(self.queries - 1), key.minimum(self.keys - 1)))
+
+    def unless_filled(self, slope: Value, batch: Value, head: Value, query: Value, key: Value) -> Value:
+        """Zero where a finite `fill` took a score's place, since that may have weight but has no slope."""
+        if self.fill == -math.inf:
+            return slope
+        if self.mask is not None and self.mask.memory.dtype is bool_:
+            slope = self._mask_entry(self.mask, batch, head, query, key).select(slope, 0)
+        return (key <= self.last_key(query)).select(slope, 0) if self.causal and not self.adds_fill else slope
+
+    def within_bounds(self, score: Value, query: Value, key: Value, unit: float = 1.0) -> Value:
+        """Hides keys in the future, before the window and past the length, and padding. The score is in `unit`s."""
         visible = query < self.queries
+        if self.causal and (self.adds_fill or self.fill > -math.inf):
+            fill = self.fill if self.fill == -math.inf else max(self.fill * unit, _LOWEST)
+            score = (key <= self.last_key(query)).select(score, score + fill if self.adds_fill else fill)
+            return (visible & (key < self.keys)).select(score, -math.inf)
         visible &= key <= self.last_key(query) if self.causal else key < _like(self.length, key)
         if self.window is not None:
             visible &= key > self.last_key(query) - self.window
@@ -112,6 +142,10 @@ class Scores:
         if self.window is not None:
             on_edge |= key0 <= self.last_key(query0 + (queries - 1)) - self.window
         return on_edge
+
+    def is_empty(self, total: Value) -> Value:
+        """Whether a query saw no key and gives zeros. As written, its weights are 0 / 0."""
+        return total < 0 if self.as_written and self.kv_splits == 1 else total.equals(0)
 
     @property
     def empty_log(self) -> float:

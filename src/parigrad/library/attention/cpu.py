@@ -72,7 +72,7 @@ def attention_kernel(call: Call, processor: Processor) -> Kernel:
             )
         with blocks.query_vectors() as column:
             total = blocks.get(running, totals, column)
-            empty = total.equals(0)
+            empty = scores.is_empty(total)
             blocks.put(running, totals, column, empty.select(0, blocks.get(running, peaks, column) + log(total)))
             inverse = 1 / empty.select(1, total)
             with builder.loop(0, out_columns.rows) as row:

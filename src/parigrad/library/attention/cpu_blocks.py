@@ -1,5 +1,6 @@
 """The blocks of queries, keys and scores that attention works on in a processor's scratch."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -152,6 +153,8 @@ class AttentionBlocks:
             return (pair[0] + lanes, pair[1]) if by_query else (pair[0], pair[1] + lanes)
 
         score, slope = scores.scaled(product)
+        if scores.saved and scores.fill > -math.inf:
+            slope = scores.unless_filled(self.full(1) if slope is None else slope, batch, head, *places(int64))
         return scores.within_bounds(scores.with_mask(score, batch, head, *places(int64)), *places(int32)), slope
 
     def load_keys_and_values(self, batch: Value, group: Value) -> tuple[Matrix, Matrix]:

@@ -88,7 +88,7 @@ def decoding_kernel(call: Call, processor: Processor) -> Kernel:
 
     with builder.loop(0, scores.queries) as row:
         total = _across_lanes(blocks.get(totals, row, 0), operator.add)
-        empty = total.equals(0)
+        empty = scores.is_empty(total)
         scale_output(row, 1 / empty.select(1, total))
         logs = empty.select(scores.empty_log, blocks.get(peaks, row, 0) + log(total))
         scores.write_log(logs.shuffle([0]), batch, head, row, split)

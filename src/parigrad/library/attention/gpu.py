@@ -94,7 +94,7 @@ def _forward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
     inverses = []
     for strip, (peak, partial) in enumerate(zip(peaks, totals, strict=True)):
         total = across_threads(partial.get(), operator.add, 1, 4)
-        empty = total.equals(0)
+        empty = scores.is_empty(total)
         inverses.append((1 / empty.select(1, total)).shuffle(_BY_ROW))
         logs = empty.select(scores.empty_log, peak.get() * (1 / attention.unit) + log(total))
         for half in (0, 1):

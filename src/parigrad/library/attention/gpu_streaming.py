@@ -48,9 +48,8 @@ class FlashAttention:
         self.in_twos = uses_tensor_cores(gpu, dtype) and scores.mask is None
         self.unit = math.log2(math.e) if self.in_twos else 1.0
         # Backwards no maximum is sought, so products stay unscaled until the multiply-add that makes their exponent.
-        self.scales_late = (
-            self.in_twos and bool(scores.saved) and scores.softcap is None and 1e-30 < scores.scale < 1e30
-        )
+        is_linear = scores.softcap is None and scores.fill == -math.inf
+        self.scales_late = self.in_twos and bool(scores.saved) and is_linear and 1e-30 < scores.scale < 1e30
 
     def exp(self, x: Value) -> Value:
         return self.builder.apply("fast_math_exp2", x) if self.in_twos else exp_of_weight(x)
@@ -95,10 +94,12 @@ class FlashAttention:
             return product
 
         def bounded(strip: int, column: int, score: Value) -> Value:
-            score.set(scores.within_bounds(score.get(), *places(strip, column)))
+            score.set(scores.within_bounds(score.get(), *places(strip, column), self.unit))
             return score
 
         def uncapped(strip: int, column: int, slope: Value) -> Value:
+            if scores.fill > -math.inf:
+                slope = scores.unless_filled(slope, batch, head, *places(strip, column))
             return slope if (bend := bends.get((strip, column))) is None else slope * bend
 
         if not self.scales_late:

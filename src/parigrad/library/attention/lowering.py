@@ -15,6 +15,7 @@ from parigrad.library.attention.op import (
     ATTENTION_ATTRS,
     ATTENTION_BACKWARD,
     attention_types,
+    may_tie,
     softmax_and_logsumexp,
 )
 from parigrad.library.attention.query_blocks import in_query_blocks
@@ -40,7 +41,7 @@ DECODING = define_lowered_op(
     "attention_decoding",
     "opaque",
     _split_types,
-    operands="q k v mask? kv_length?",
+    operands="q k v mask? kv_length? may_skip?",
     attrs=ATTENTION_ATTRS | {"packed_heads": POSITIVE, "kv_splits": POSITIVE},
 )
 
@@ -51,6 +52,8 @@ _FEW_PARTIAL_RESULTS = 1 << 18
 
 def _kv_splits(node: Node, on_gpu: bool) -> int:
     """It orders sums, so threads have no say."""
+    if node.attrs.get("as_written") and may_tie(named_operands(node).mask, node.attrs.get("fill")):
+        return 1  # The logs of the splits' denominators would all round to the same number.
     (batch, queries, _, _), (_, keys, groups, _) = (x.shape for x in node.inputs[:2])
     programs, shortest = (1024, 64) if on_gpu else (32, 256)
     seen = min(keys, node.attrs.get("window", keys) + queries - 1)
@@ -80,6 +83,7 @@ def _decoding(node: Node, on_gpu: bool, *inputs: Node) -> tuple[Node, Node]:
     out, logs = DECODING.all(
         *filter(None, operands.values()), packed_heads=packed_heads, kv_splits=kv_splits, **node.attrs
     )
+    merge = partial(softmax_and_logsumexp, as_written=node.attrs.get("as_written", False))
     if kv_splits > 1 and on_gpu and out.size <= _FEW_PARTIAL_RESULTS:
         # Each element works out the shares anew, which is sooner done than a kernel of their own.
         each = logs.reshape((batch, groups, rows, 1, kv_splits)).broadcast_to(
@@ -87,10 +91,10 @@ def _decoding(node: Node, on_gpu: bool, *inputs: Node) -> tuple[Node, Node]:
         )
         out = out.reshape((batch, kv_splits, groups, rows, value_width)).permute(0, 2, 3, 4, 1)
         as_rows = out.size // kv_splits, kv_splits
-        out = (out.reshape(as_rows) * softmax_and_logsumexp(each.reshape(as_rows))[0]).sum(-1).astype(q.dtype)
-        logs = softmax_and_logsumexp(logs)[1]
+        out = (out.reshape(as_rows) * merge(each.reshape(as_rows))[0]).sum(-1).astype(q.dtype)
+        logs = merge(logs)[1]
     elif kv_splits > 1:
-        shares, logs = softmax_and_logsumexp(logs)
+        shares, logs = merge(logs)
         shares = shares.permute(0, 3, 1, 2).reshape((batch, kv_splits, groups, rows, 1))
         out = (out.reshape((batch, kv_splits, groups, rows, value_width)) * shares).sum(1).astype(q.dtype)
     out = out.reshape((batch, groups, queries, packed_heads, value_width)).permute(0, 2, 1, 3, 4)

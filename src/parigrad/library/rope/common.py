@@ -14,8 +14,8 @@ from parigrad.library.target import Target
 class Rotation:
     def __init__(self, builder: Builder, call: Call, aligned: bool) -> None:
         """`aligned` promises that every vector starts at a multiple of its lanes."""
-        (self.x, self.cos, self.sin), (self.out,) = declare_tensors(builder, call)
-        self.pairs, self.turned = self.x.shape[3] // 2, self.cos.shape[2]
+        (self.x, *self.tables), (self.out,) = declare_tensors(builder, call)
+        self.pairs, self.turned = self.x.shape[3] // 2, self.tables[0].shape[2]
         self._interleaved, self._backwards, self._aligned = call.attr("interleaved"), call.attr("backwards"), aligned
 
     def _read(self, tensor: Tensor, at: Sequence[IntLike], lanes: int) -> Value:
@@ -26,13 +26,15 @@ class Rotation:
 
     def turn(self, head: Sequence[Value], pair: IntLike, lanes: int) -> None:
         """Turns `lanes` pairs of one head, which is (batch, position, number)."""
-        cos, sin = (self._read(table, (*head[:2], pair), lanes) for table in (self.cos, self.sin))
-        sin = -sin if self._backwards else sin
+        tables = [self._read(table, (*head[:2], pair), lanes) for table in self.tables]
+        if self._backwards:
+            tables[1::2] = [-sin for sin in tables[1::2]]
+        (cos, sin), (second_cos, second_sin) = tables[:2], tables[-2:]
         columns = (2 * pair, 2 * pair + lanes) if self._interleaved else (pair, pair + self.turned)
         a, b = (self._read(self.x, (*head, column), lanes) for column in columns)
         if shuffles := self._interleaved and lanes > 1:
             a, b = (a.shuffle(range(side, 2 * lanes, 2), b) for side in (0, 1))
-        a, b = a * cos - b * sin, a * sin + b * cos
+        a, b = a * cos - b * sin, a * second_sin + b * second_cos
         if shuffles:
             picks = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
             a, b = a.shuffle(picks[:lanes], b), a.shuffle(picks[lanes:], b)

@@ -16,7 +16,7 @@ _THREADS = 256
 def rope_kernel(call: Call, gpu: Gpu) -> Kernel:
     builder = gpu.builder(call)
     rotation = Rotation(builder, call, aligned=True)
-    lanes = math.gcd(rotation.pairs, *(x.vector_lanes(4) for x in (rotation.x, rotation.cos, rotation.sin)))
+    lanes = math.gcd(rotation.pairs, *(x.vector_lanes(4) for x in (rotation.x, *rotation.tables)))
     grid = (*rotation.x.shape[:3], rotation.pairs // lanes)
     number = builder.program_id() * _THREADS + builder.thread()
     with builder.when(number < math.prod(grid)):

@@ -19,46 +19,55 @@ def _pairs(x: Node, count: int, interleaved: bool) -> tuple[Node, Node]:
     return x.slice(3, 0, count, step).wide(), x.slice(3, second, count, step).wide()
 
 
-def _rope(x: Node, cos: Node, sin: Node, interleaved: bool, backwards: bool) -> Node:
-    count = cos.shape[2]
-    cos, sin = (table.astype(widened(x.dtype)).reshape((*table.shape[:2], 1, count)) for table in (cos, sin))
-    (a, b), sin = _pairs(x, count, interleaved), -sin if backwards else sin
-    parts = [(a * cos - b * sin).astype(x.dtype), (a * sin + b * cos).astype(x.dtype)]
+def _rope(x: Node, *given: Node, interleaved: bool, backwards: bool) -> Node:
+    count = given[0].shape[2]
+    tables = [table.astype(widened(x.dtype)).reshape((*table.shape[:2], 1, count)) for table in given if table]
+    if backwards:
+        tables[1::2] = [-sin for sin in tables[1::2]]
+    (a, b), (cos, sin), (second_cos, second_sin) = _pairs(x, count, interleaved), tables[:2], tables[-2:]
+    parts = [(a * cos - b * sin).astype(x.dtype), (a * second_sin + b * second_cos).astype(x.dtype)]
     if interleaved:
         parts = [concat([part.reshape((*part.shape, 1)) for part in parts], 4).reshape((*x.shape[:3], 2 * count))]
     rest = x.shape[3] - 2 * count
     return concat([*parts, x.slice(3, 2 * count, rest)] if rest else parts, 3)
 
 
-def _vjp(grad: Node, out: Node, x: Node, cos: Node, sin: Node, interleaved: bool, backwards: bool) -> list[Node]:
+def _vjp(grad: Node, out: Node, x: Node, *tables: Node, interleaved: bool, backwards: bool) -> list[Node | None]:
+    cos, sin, second_cos, second_sin = tables
     (a, b), (for_a, for_b) = (_pairs(node, cos.shape[2], interleaved) for node in (x, grad))
-    for_sin = for_a * b - for_b * a if backwards else for_b * a - for_a * b
-    return [
-        ROPE(grad, cos, sin, interleaved=interleaved, backwards=not backwards),
-        (for_a * a + for_b * b).sum(2).astype(cos.dtype),
-        for_sin.sum(2).astype(sin.dtype),
-    ]
+    if second_cos is None:
+        slopes = [for_a * a + for_b * b, for_a * b - for_b * a if backwards else for_b * a - for_a * b]
+        transposed = [cos, sin]
+    else:
+        sign = -1 if backwards else 1
+        slopes = [for_a * a, for_a * b * -sign, for_b * b, for_b * a * sign]
+        transposed = [cos, second_sin, second_cos, sin]
+    for_tables = [slope.sum(2).astype(table.dtype) for slope, table in zip(slopes, tables, strict=False)]
+    return [ROPE(grad, *transposed, interleaved=interleaved, backwards=not backwards), *for_tables, None, None][:5]
 
 
-def _reference(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, interleaved: bool, backwards: bool) -> np.ndarray:
-    count, out = cos.shape[2], x.copy()
+def _reference(x: np.ndarray, *given: np.ndarray, interleaved: bool, backwards: bool) -> np.ndarray:
+    count, out, sign = given[0].shape[2], x.copy(), -1 if backwards else 1
     a, b = (
         (np.s_[..., : 2 * count : 2], np.s_[..., 1 : 2 * count : 2])
         if interleaved
         else (np.s_[..., :count], np.s_[..., count : 2 * count])
     )
-    cos, sin = cos[:, :, None], (-sin if backwards else sin)[:, :, None]
-    out[a], out[b] = x[a] * cos - x[b] * sin, x[a] * sin + x[b] * cos
+    tables = [table[:, :, None] for table in given if table is not None]
+    (cos, sin), (second_cos, second_sin) = tables[:2], tables[-2:]
+    out[a], out[b] = x[a] * cos - x[b] * sin * sign, x[a] * second_sin * sign + x[b] * second_cos
     return out
 
 
-def _sample(width: int, count: int, interleaved: bool) -> Any:
+def _sample(width: int, count: int, interleaved: bool, tables: int = 2) -> Any:
     table = values(2, 3, count, low=-1, high=1)
-    return sample(values(2, 3, 2, width), table, table, interleaved=interleaved, backwards=False)
+    return sample(values(2, 3, 2, width), *[table] * tables, interleaved=interleaved, backwards=tables > 2)
 
 
-def _type(x: Node, cos: Node, sin: Node, interleaved: bool, backwards: bool) -> tuple[Shape, DType]:
-    check_widens_to("rope", widened(x.dtype), x, cos, sin)
+def _type(x: Node, cos: Node, sin: Node, *second: Node, interleaved: bool, backwards: bool) -> tuple[Shape, DType]:
+    check_widens_to("rope", widened(x.dtype), x, cos, sin, *filter(None, second))
+    if any(second) and not all(table and table.shape == cos.shape for table in second):
+        raise ShapeError(f"rope: give both second_cos and second_sin, each in the shape of cos, {cos.shape}.")
     fits = x.ndim == 4 and cos.shape[:-1] == x.shape[:2] and sin.shape == cos.shape
     if not (fits and 0 < 2 * cos.shape[2] <= x.shape[3]):
         raise ShapeError(
@@ -68,18 +77,19 @@ def _type(x: Node, cos: Node, sin: Node, interleaved: bool, backwards: bool) -> 
     return x.shape, x.dtype
 
 
-# Turns the first 2 * N features of x [B,T,H,D] by the angles of cos and sin [B,T,N], or `backwards`.
+# Turns the first 2 * N features of x [B,T,H,D] by the angles of cos and sin [B,T,N], or `backwards`. The second feature
+# of each pair may have tables of its own, as it has where they are written as wide as x.
 ROPE = define_op(
     "rope",
     "composite",
     _type,
-    operands="x cos sin",
+    operands="x cos sin second_cos? second_sin?",
     attrs={"interleaved": BOOL, "backwards": BOOL},
     reference=_reference,
     vjp=_vjp,
     decomposition=_rope,
     batch=folding_examples("rope"),
     dtypes=FLOATS,
-    samples=[_sample(8, 4, interleaved=False), _sample(14, 3, interleaved=True)],
+    samples=[_sample(8, 4, interleaved=False), _sample(14, 3, interleaved=True), _sample(12, 6, False, tables=4)],
     accuracy="accumulated",
 )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from parigrad.core.dtypes import float64, is_inexact, part_dtype
+from parigrad.core.dtypes import float32, float64, is_inexact, part_dtype
 from parigrad.graph.op import Node
 from parigrad.library.lowering import has_kernels
 from parigrad.parity.reference.registered import straying_of
@@ -53,8 +53,9 @@ def _is_open(node: Node, operands: Sequence[np.ndarray], results: Sequence[np.nd
 class Noise:
     """For two runs: the second follows `reverse`."""
 
-    def __init__(self, seed: int) -> None:
-        self._seed, self._sign = seed, 1.0
+    def __init__(self, seed: int, shakes_constants: bool = False) -> None:
+        """A fused op has its own constants in place of the written ones, which were rounded to float32."""
+        self._seed, self._sign, self._shakes_constants = seed, 1.0, shakes_constants
         self._random = np.random.default_rng(seed)
         self._orders: list[np.ndarray] = []  # For each test of equality in the first run, where the left side was less.
 
@@ -88,6 +89,8 @@ class Noise:
 
     def after(self, node: Node, operands: list[np.ndarray], results: list[np.ndarray]) -> list[np.ndarray]:
         name, results = node.op.name, [np.asarray(x) for x in results]
+        if self._shakes_constants and name == "constant" and node.dtype is float32:
+            return [x * (1 + self._drawn(x) * _COARSE) if np.isfinite(x) and x % 1 else x for x in results]
         if name in ("equal", "not_equal") and operands[0].dtype.kind == "f":
             if self._sign > 0:
                 self._orders.append(operands[0] < operands[1])

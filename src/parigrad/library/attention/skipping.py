@@ -1,0 +1,53 @@
+"""When attention that keeps the results of plain ops may skip the keys after the diagonal, as causal attention does.
+
+Plain ops multiply a hidden key's value by a weight of zero, which spreads a NaN, and a finite mask leaves a key some
+weight beside scores that are low enough. So a kernel skips only once a pass over its operands has ruled these out.
+"""
+
+import functools
+import math
+import operator
+from typing import Any
+
+from parigrad.core.dtypes import bool_, float32
+from parigrad.graph.op import Node, constant
+from parigrad.library.attention.op import masked_scores
+from parigrad.ops.elementwise import ABS
+from parigrad.ops.sources import positions
+
+_MIN_QUERIES = 128  # With fewer, skipping saves less than the pass costs.
+# By a gap, hidden scores lie below the others. Scores within a quarter of it leave them a weight of exactly zero.
+_MIN_GAP, _MAX_GAP = 1e3, 1e38
+_GAP_OF_A_FLOAT_MASK = 1e8
+
+
+def _all(flags: Node) -> Node:
+    """For each example, or for all if there is one."""
+    return flags.reduce("min", range(1, flags.ndim))
+
+
+def may_skip_later_keys(q: Node, k: Node, v: Node, mask: Node | None, **attrs: Any) -> Node | None:
+    """The op's operand `may_skip`, or `None` if it is not worth finding. The mask's axes may have an extent of 1."""
+    (batch, queries, _, width), keys = q.shape, k.shape[1]
+    causal, fill, adds_fill = attrs["causal"], attrs.get("fill"), attrs.get("adds_fill", False)
+    if not _MIN_QUERIES <= queries <= keys or not (causal or (mask is not None and 1 not in mask.shape[2:])):
+        return None
+    is_added = adds_fill if causal else mask is not None and mask.dtype is not bool_
+    gap = _GAP_OF_A_FLOAT_MASK if is_added and not causal else min(-(fill or -math.inf), _MAX_GAP)
+    if gap < _MIN_GAP:
+        return None
+    depends_on_scores = is_added or fill is not None
+    flags = [ABS(v) < math.inf]
+    if depends_on_scores:
+        largest = math.sqrt(gap / (4 * width * max(attrs["scale"], 1)))
+        flags += [ABS(x) < largest for x in (q, k)]
+    if len({x.shape for x in flags}) == 1:
+        flags = [functools.reduce(operator.and_, flags)]
+    if mask is not None and (depends_on_scores or not causal):
+        shape = (*mask.shape[:2], queries, keys)
+        zeros = constant(0, float32, q.device).broadcast_to(shape)
+        offsets = masked_scores(zeros, mask, None, causal, fill=fill, adds_fill=adds_fill)
+        is_earlier = positions(shape, 3, q.device) <= positions(shape, 2, q.device) + (keys - queries)
+        is_fine = (is_earlier | (offsets <= -gap)).reduce("min", 3)
+        flags.append(is_fine & (offsets.max(3) >= -gap / 8) if depends_on_scores else is_fine)
+    return functools.reduce(operator.and_, map(_all, flags)).broadcast_to((batch,))

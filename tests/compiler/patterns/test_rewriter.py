@@ -1,0 +1,256 @@
+"""Where the patterns apply, which plans they give, and what they must leave alone."""
+
+import math
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from planning import plan_for
+from written_layers import (
+    FORMS,
+    LONG,
+    fused_ops,
+    llama_rms_norm,
+    mean,
+    nanogpt_attention,
+    ops_after_rewriting,
+    softmax,
+    textbook_layer_norm,
+    written_softmax,
+)
+
+import parigrad as pg
+import parigrad.nn.functional as F
+from parigrad.compiler import pipeline
+from parigrad.ir.specs import Call
+from parigrad.parity.interpreting import applied
+from parigrad.tracing.to_graph import trace_to_graph
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+
+def normal(*shapes, dtype=pg.float32):
+    generator = np.random.default_rng(0)
+    return [pg.asarray(generator.normal(size=shape), dtype) for shape in shapes]
+
+
+def in_float64(function, *arrays):
+    return function(np, *(np.asarray(x).astype(np.float64) for x in arrays))
+
+
+def both_ways(function, *arrays, count=None):
+    out, pullback = pg.vjp(lambda *x: function(*x, *arrays[len(x) :]), *arrays[:count])
+    return out, pullback(out)
+
+
+def kernels(plan):
+    return [step.spec.op if isinstance(step.spec, Call) else step.spec.space for step in plan.steps]
+
+
+@pytest.mark.parametrize(("machine", "dtype"), [("cpu", pg.float32), ("sm_90", pg.bfloat16)], ids=["cpu", "sm_90"])
+@pytest.mark.parametrize("is_trained", [False, True], ids=["forward", "both ways"])
+@pytest.mark.parametrize("name", [name for name, form in FORMS.items() if form.library])
+def test_a_written_layer_gets_the_library_s_kernels(name, is_trained, machine, dtype):
+    form = FORMS[name]
+    arrays = normal(*form.shapes, dtype=dtype)
+    run = partial(both_ways, count=1 if form.op == "rope" else None) if is_trained else lambda f, *x: f(*x)
+    written, library = (plan_for(machine, partial(run, f, *arrays)) for f in (partial(form.function, pg), form.library))
+    assert kernels(written) == kernels(library)
+    assert written.arena_bytes <= library.arena_bytes
+
+
+@pytest.mark.parametrize("machine", ["cpu", "sm_90"])
+@pytest.mark.parametrize("name", [name for name in FORMS if name.startswith("long")])
+def test_training_a_long_attention_stores_no_scores_and_skips_keys(name, machine):
+    form, length = FORMS[name], 512
+    arrays = [pg.zeros(tuple({130: length, 2: 4}.get(n, n) for n in shape)) for shape in form.shapes]
+    plan = plan_for(machine, lambda: both_ways(partial(form.function, pg), *arrays, count=3))
+    assert plan.arena_bytes < 4 * 4 * length * length * 4 / 4
+    calls = [step.spec for step in plan.steps if isinstance(step.spec, Call)]
+    assert [call.op for call in calls] == ["attention", "attention_backward"]
+    assert all(call.attr("causal") == ("stored" not in name) for call in calls)
+
+
+def block(xp, x, w, b, projection):
+    qkv = (textbook_layer_norm(xp, x, w, b) @ projection).reshape(*x.shape[:2], 3, 2, -1)
+    return x + nanogpt_attention(xp, *(qkv[:, :, n] for n in range(3))).reshape(x.shape)
+
+
+BLOCK = (2, 9, 16), (16,), (16,), (16, 48)
+
+
+def test_patterns_apply_in_a_loop_and_in_its_derivative():
+    def stack(x, *weights):
+        return pg.scan(lambda x, layer: (block(pg, x, *layer), None), x, weights)[0]
+
+    def unrolled(xp, x, *weights):
+        for layer in zip(*weights, strict=True):
+            x = block(xp, x, *layer)
+        return x
+
+    arrays = [x * 0.3 for x in normal(BLOCK[0], *((2, *shape) for shape in BLOCK[1:]))]
+    assert fused_ops(stack, *arrays) == ["attention", "norm"]
+    assert {"attention_backward", "norm_backward"} < set(ops_after_rewriting(partial(both_ways, stack), *arrays))
+    out, gradients = both_ways(stack, *arrays)
+    assert_allclose(out, in_float64(unrolled, *arrays), atol=1e-5)
+    with pg.exact():
+        for found, written in zip(gradients, both_ways(partial(unrolled, pg), *arrays)[1], strict=True):
+            assert_allclose(found, written, atol=1e-4)
+
+
+TRANSFORMED = {
+    "checkpoint": lambda f: partial(both_ways, pg.checkpoint(f)),
+    "grad of vmap": lambda f: partial(both_ways, pg.vmap(lambda x, *rest: f(x[None], *rest), (0, None, None, None))),
+    "vmap of grad": lambda f: pg.vmap(lambda x, *rest: both_ways(f, x[None], *rest), (0, None, None, None)),
+    "grad of grad": lambda f: pg.grad(lambda *x: (both_ways(f, *x)[1][0] ** 2).sum()),
+    "jvp": lambda f: lambda *x: pg.jvp(f, x, x),
+    "jvp of a pullback": lambda f: lambda *x: pg.jvp(pg.vjp(f, *x)[1], x[:1], x[:1]),
+    "a value read midway": lambda f: partial(both_ways, lambda x, *rest: f(x * (x.max().item() > 0), *rest)),
+    "a result read inside": lambda f: partial(both_ways, lambda *x: (y := f(*x)) * (y.max().item() > 0)),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_transforms_of_a_written_block_give_what_its_ops_give(name):
+    function, arrays = TRANSFORMED[name](partial(block, pg)), [x * 0.3 for x in normal(*BLOCK)]
+    found = function(*arrays)
+    with pg.exact():
+        pg.testing.assert_close(found, function(*arrays), rtol=1e-4, atol=1e-4)
+    if name in ("checkpoint", "grad of vmap"):
+        assert "attention_backward" in ops_after_rewriting(function, *arrays)
+
+
+def test_each_argument_that_holds_the_same_array_gets_its_own_gradient():
+    def ratio(x, y):
+        return (x * pg.rsqrt(mean(y * y) + 1e-3)).sum()
+
+    (x,) = normal((4, 8))
+    values = np.asarray(x)
+    assert_allclose(pg.grad(ratio, (0, 1))(x, x)[0], np.ones((4, 8)) / np.sqrt(mean(values**2) + 1e-3), rtol=1e-5)
+
+
+def weights_and_output(q, k, v):
+    weights = F.softmax(q @ k.mT)
+    return weights @ v, weights
+
+
+def with_scores(q, k, v):
+    scores = q @ k.mT
+    return F.softmax(scores) @ v, scores.max()
+
+
+def with_variance(x, y, z):
+    variance = mean(x * x)
+    return x * pg.rsqrt(variance + 1e-6), variance
+
+
+LEFT_ALONE = {
+    "weights that are returned": weights_and_output,
+    "scores that are read again": with_scores,
+    "dropout of the weights": lambda q, k, v: F.dropout(F.softmax(q @ k.mT), key=pg.random.key(0)) @ v,
+    "a softmax over the queries": lambda q, k, v: F.softmax(q @ k.mT, 1) @ v,
+    "a factor for each key": lambda q, k, v: F.softmax(q @ k.mT * v[0, 0]) @ v,
+    "float16 scores": lambda q, k, v: F.softmax(q.astype(pg.float16) @ k.astype(pg.float16).mT).astype(v.dtype) @ v,
+    "a variance that is returned": with_variance,
+    "an unbiased variance": lambda x, y, z: (x - mean(x)) / pg.sqrt(x.var(-1, ddof=1, keepdims=True) + 1e-5),
+    "eps outside the root": lambda x, y, z: x / (pg.sqrt(mean(x * x)) + 1e-5),
+    "another array's deviation": lambda x, y, z: x / pg.sqrt(mean(y * y) + 1e-5),
+    "a variance without centring": lambda x, y, z: x / pg.sqrt(x.var(-1, keepdims=True) + 1e-5),
+    "a deviation along the wrong axis": lambda x, y, z: x / pg.sqrt((x * x).mean(-1)[:, None] + 1e-5),
+    "a variance that may cancel": lambda x, y, z: (x - mean(x)) * pg.rsqrt(mean(x * x) - mean(x) ** 2 + 1e-5),
+    "a batch norm": lambda x, y, z: (x - mean(x, 0)) / pg.sqrt(x.var(0, keepdims=True) + 1e-5),
+    "a softmax without the maximum": lambda x, y, z: pg.exp(x) / pg.exp(x).sum(-1, keepdims=True),
+    "another axis's maximum": lambda x, y, z: (e := pg.exp(x - x.max(1, keepdims=True))) / e.sum(2, keepdims=True),
+    "a rough constant": lambda x, y, z: 0.5 * x * (1 + pg.erf(x / 1.414)),
+    "another cubic": lambda x, y, z: 0.5 * x * (1 + pg.tanh(0.7978845608 * (x + 0.045 * x**3))),
+    "halves that are only swapped": lambda x, y, z: x * y[0] + pg.concat([x[..., 4:], x[..., :4]], -1) * z[0],
+    "another array's halves": lambda x, y, z: x * z[0] + pg.concat([-y[..., 4:], y[..., :4]], -1) * z[1],
+}
+
+
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_a_near_miss_or_a_rewrite_that_would_not_pay_leaves_the_graph_as_it_is(name):
+    graph = trace_to_graph(LEFT_ALONE[name], *normal(*[(8, 8, 8)] * 3)).closed()
+    before = applied(pipeline.Draft(graph, {}, None), pipeline.UP_TO_PATTERNS[:-1])
+    assert pipeline.UP_TO_PATTERNS[-1].apply(before) is before
+
+
+def test_weights_in_aux_keep_the_written_derivative():
+    def loss(*x):
+        out, weights = weights_and_output(*x)
+        return out.sum(), weights
+
+    assert fused_ops(pg.grad(loss, has_aux=True), *normal(*[(8, 8, 8)] * 3)) == ["softmax"]
+
+
+TRIANGLES = {
+    "tril": (lambda xp: xp.tril(xp.ones((8, 8))) > 0, True),
+    "not triu": (lambda xp: ~(xp.triu(xp.ones((8, 8)), 1) > 0), True),
+    "transposed triu": (lambda xp: xp.triu(xp.ones((8, 8))).T == 1, True),
+    "a difference": (lambda xp: xp.arange(8)[:, None] - xp.arange(8) > -1, True),
+    "a window of a larger one": (lambda xp: xp.tri(20)[5:13, 5:13] != 0, True),
+    "a window off the diagonal": (lambda xp: xp.tri(20)[6:14, 5:13] != 0, False),
+    "one more diagonal": (lambda xp: xp.tri(8, k=1) > 0, False),
+    "triu": (lambda xp: xp.triu(xp.ones((8, 8))) > 0, False),
+    "every other row": (lambda xp: xp.tri(16)[::2, :8] > 0, False),
+    "a band": (lambda xp: (xp.tri(8) > 0) & (xp.tri(8, k=-3) == 0), False),
+    "along the batch": (lambda xp: (xp.tri(8) > 0)[:, None], False),
+}
+
+
+@pytest.mark.parametrize("name", TRIANGLES)
+def test_only_a_mask_that_is_provably_causal_reaches_the_causal_kernel(name):
+    def attention(xp, q, k, v):
+        return softmax(xp.where(mask(xp), q @ k.mT, -math.inf)) @ v
+
+    (mask, is_causal), arrays = TRIANGLES[name], normal(*[(8, 8, 8)] * 3)
+    assert plan_for("cpu", lambda: attention(pg, *arrays)).steps[-1].spec.attr("causal") == is_causal
+    assert_allclose(pg.compile(attention)(pg, *arrays), in_float64(attention, *arrays), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [pg.float32, pg.bfloat16], ids=str)
+@pytest.mark.parametrize("name", FORMS)
+def test_the_checker_finds_no_fault_in_a_rewritten_layer(name, dtype):
+    form = FORMS[name]
+    assert pg.check(partial(form.function, pg), *normal(*form.shapes, dtype=dtype)).faults == []
+
+
+@pytest.mark.parametrize("name", ["long attention with padding", "long additive attention", "Llama's rope"])
+def test_the_checker_finds_no_fault_in_a_rewritten_derivative(name):
+    form = FORMS[name]
+    arrays = normal(*form.shapes)
+    function = partial(both_ways, partial(form.function, pg), count=1 if form.op == "rope" else 3)
+    assert pg.check(function, *arrays).faults == []
+
+
+def test_autocast_keeps_a_written_attention_in_low_precision():
+    def attention(*x):
+        with pg.autocast(pg.bfloat16):
+            return nanogpt_attention(pg, *x)
+
+    arrays = normal(*LONG)
+    (call,) = [step.spec for step in plan_for("sm_90", lambda: attention(*arrays)).steps if "attention" in step.ops]
+    assert [x.dtype for x in call.operands[:3]] == [pg.bfloat16] * 3
+
+
+def test_explain_names_the_fused_ops(capsys):
+    pg.explain(
+        lambda x, w: written_softmax(pg, llama_rms_norm(pg, llama_rms_norm(pg, x, w), w)),
+        *normal((4, 8), (8,)),
+        code=False,
+    )
+    assert "fused ops, called or recognised: norm x2, softmax\n" in capsys.readouterr().out
+
+
+def test_training_with_the_library_s_layers_does_not_load_the_rewriter():
+    script = (
+        "import sys, parigrad as pg\nfrom parigrad import nn, optim\n"
+        "model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU(), nn.Tanh(), nn.Softmax(-1))\n"
+        "grads = pg.grad(lambda model: (model(pg.ones((2, 4))) ** 2).mean())(model)\n"
+        "optim.AdamW(model.parameters()).step(optim.clip_grad_norm(grads, 1.0)[0])\npg.eval(model)\n"
+        "assert 'parigrad.compiler.patterns.rewriter' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
