@@ -2,23 +2,39 @@
 
 from parigrad.core.dtypes import widened
 from parigrad.core.shapes import Shape, ceil_div
-from parigrad.graph.op import Node, Op, constant
+from parigrad.graph.op import Node, Op, constant, define_lowered_op
+from parigrad.graph.schema import (
+    MARK,
+    POSITIVE,
+    instance_of,
+    one_of,
+)
 from parigrad.ir.layout import Layout
-from parigrad.ir.specs import Space
+from parigrad.ir.specs import REDUCTIONS, Space
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.sources import CONSTANT, IOTA
 
 # Any chain of reshapes, permutations, slices and broadcasts that strides can express, over its input's flat order.
-VIEW = Op("view", "view", lambda x, layout: (layout.shape, x.dtype))
+VIEW = define_lowered_op(
+    "view", "view", lambda x, layout: (layout.shape, x.dtype), operands="x", attrs={"layout": instance_of(Layout)}
+)
 # Reduces its input, read as `space` [outer, length, inner], by `how`. If it is `ordered`, every device combines the
 # elements in one order, which ir/combine.py defines.
-REDUCE = Op("reduce", "reduce", lambda x, how, space, ordered=False: ((space.outer, space.inner), x.dtype))
+REDUCE = define_lowered_op(
+    "reduce",
+    "reduce",
+    lambda x, how, space: ((space.outer, space.inner), x.dtype),
+    operands="x",
+    attrs={"how": one_of(*REDUCTIONS), "space": instance_of(Space), "ordered": MARK},
+)
 # Sums the columns of its input, read as `space` [rows, length, 1], over each `row_tile` rows. The last may be fewer.
-PARTIAL_COLUMN_SUM = Op(
+PARTIAL_COLUMN_SUM = define_lowered_op(
     "partial_column_sum",
     "reduce",
     lambda x, space, row_tile: ((ceil_div(space.outer, row_tile), space.length), x.dtype),
+    operands="x",
+    attrs={"space": instance_of(Space), "row_tile": POSITIVE},
 )
 # Runs `op` in NumPy: the last resort.
 HOST = Op("host", "opaque", lambda *inputs, op, attrs, type: type)

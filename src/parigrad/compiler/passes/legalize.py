@@ -26,12 +26,6 @@ from parigrad.ops.elementwise import COPY, COPYSIGN, SIGNBIT, STOP_GRADIENT, WHE
 from parigrad.ops.sources import PLACEHOLDER, RESULT, placeholder
 from parigrad.ops.views import BROADCAST, CONCAT, PERMUTE, RESHAPE, SLICE, concat
 
-# In low-precision floats these move so few bytes that accurate elementary functions would decide their speed.
-_FAST_MATH_LAYERS = {
-    "gelu", "gelu_backward", "softmax", "log_softmax", "cross_entropy", "cross_entropy_backward",
-    "cross_entropy_both_ways", "squared_relu_backward",
-}  # fmt: skip
-
 
 def legalize(graph: ClosedGraph, target: Target) -> ClosedGraph:
     lowering = _Legalizer(target)
@@ -110,7 +104,7 @@ class _Legalizer:
 
     def _allows_fast_math(self, node: Node) -> bool:
         gpu = self.target.gpu
-        is_low_precision = node.op.name in _FAST_MATH_LAYERS and node.inputs[0].dtype in HALF_FLOATS
+        is_low_precision = node.op.allows_fast_math and node.inputs[0].dtype in HALF_FLOATS
         return is_low_precision and gpu is not None and gpu.has_tensor_cores and not node.exact
 
     def _with_one_nan(self, x: Node) -> Node:

@@ -6,7 +6,11 @@ import math
 from parigrad.core.dtypes import DType, float32, float64, widened
 from parigrad.core.shapes import Shape, replaced
 from parigrad.graph.closed import Mapped
-from parigrad.graph.op import Node, Op
+from parigrad.graph.op import Node, define_lowered_op
+from parigrad.graph.schema import (
+    DTYPE,
+    POSITIVE,
+)
 from parigrad.library.convolution.common import FEW_ROWS
 from parigrad.library.convolution.op import CONVOLUTION, as_images, as_matrices, patches
 from parigrad.library.convolution.vendor import by_library
@@ -23,7 +27,9 @@ def _patch_matmul_type(a: Node, b: Node, depth_axes: int, dtype: DType) -> tuple
 
 
 # [..., M, K] by [..., K, N], where K and N are several axes each in the right factor.
-PATCH_MATMUL = Op("patch_matmul", "opaque", _patch_matmul_type)
+PATCH_MATMUL = define_lowered_op(
+    "patch_matmul", "opaque", _patch_matmul_type, operands="a b", attrs={"depth_axes": POSITIVE, "dtype": DTYPE}
+)
 
 _MAX_UNROLLED, _MAX_CPU_UNROLLED = 49, 16
 _SHALLOW = 4

@@ -11,12 +11,16 @@ from parigrad.core.dtypes import HALF_FLOATS, DType, float32
 from parigrad.core.shapes import Shape
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
-from parigrad.graph.op import Node, Op
+from parigrad.graph.op import Node, define_lowered_op
+from parigrad.graph.schema import (
+    BOOL,
+    SHAPE,
+)
 from parigrad.ir.specs import Call
 from parigrad.library.convolution.op import CONVOLUTION
 from parigrad.library.impl import choose_impl
 from parigrad.library.target import CUDNN, Target
-from parigrad.library.windows.op import Slide, Slides, bordered, borders, taps_of, windows_of, windows_reference
+from parigrad.library.windows.op import SLIDES, Slide, Slides, bordered, borders, taps_of, windows_of, windows_reference
 from parigrad.ops.sources import placeholder
 
 _MAX_ELEMENTS = (1 << 31) - 1
@@ -43,7 +47,14 @@ def library_products(
 # With `channels` of (groups, in, out), images [batch, groups * in, *extents] by weights [groups * out, in, *taps] give
 # results [batch, groups * out, *windows]; or, `for_weights`, images by the results' cotangent give the weights'.
 # With `low_precision` the operands hold values of a half float, whatever their dtype, so tensor cores lose no bits.
-LIBRARY_CONVOLUTION = Op("library_convolution", "opaque", _type, library_products)
+LIBRARY_CONVOLUTION = define_lowered_op(
+    "library_convolution",
+    "opaque",
+    _type,
+    operands="x other",
+    attrs={"slides": SLIDES, "channels": SHAPE, "for_weights": BOOL, "low_precision": BOOL},
+    reference=library_products,
+)
 
 
 class Problem(NamedTuple):

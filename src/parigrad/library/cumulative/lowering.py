@@ -4,7 +4,14 @@ import math
 
 from parigrad.core.dtypes import DType, float64
 from parigrad.core.shapes import ceil_div
-from parigrad.graph.op import Node, Op
+from parigrad.graph.op import Node, define_lowered_op
+from parigrad.graph.schema import (
+    BOOL,
+    DTYPE,
+    MARK,
+    POSITIVE,
+    one_of,
+)
 from parigrad.ir.combine import accumulator
 from parigrad.ir.specs import Space
 from parigrad.library.cumulative.op import SCANS
@@ -16,7 +23,20 @@ from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY
 
 # Scans each `chunk` of the middle axis. Each but the first goes on from its own row of `carries`.
-RUNNING = Op("running", "opaque", lambda x, *carries, dtype, **_: (x.shape, dtype))
+RUNNING = define_lowered_op(
+    "running",
+    "opaque",
+    lambda x, *carries, dtype, **_: (x.shape, dtype),
+    operands="x carries?",
+    attrs={
+        "dtype": DTYPE,
+        "how": one_of(*SCANS),
+        "reverse": BOOL,
+        "exclusive": BOOL,
+        "chunk": POSITIVE,
+        "ordered": MARK,
+    },
+)
 
 _ROW_CHUNK = 4096  # The templates rely on both being whole numbers of their tiles.
 _COLUMN_CHUNK = 64

@@ -5,7 +5,11 @@ import math
 from parigrad.core.dtypes import float64
 from parigrad.core.shapes import ceil_div
 from parigrad.graph.closed import Mapped
-from parigrad.graph.op import OPS, Node, Op
+from parigrad.graph.op import OPS, Node, define_lowered_op
+from parigrad.graph.schema import (
+    BOOL,
+    FINITE,
+)
 from parigrad.library.fft import cpu, gpu
 from parigrad.library.fft.common import even_factors, is_smooth, small_factors
 from parigrad.library.fft.op import FFT
@@ -17,7 +21,13 @@ from parigrad.ops.sources import iota
 from parigrad.ops.views import concat, pad
 
 # From contiguous [outer, length, rest, done, 2] to [outer, rest, length, done, 2], as library/fft/common.py explains.
-FFT_PASS = Op("fft_pass", "opaque", lambda x, inverse, scale: ((x.size,), x.dtype))
+FFT_PASS = define_lowered_op(
+    "fft_pass",
+    "opaque",
+    lambda x, inverse, scale: ((x.size,), x.dtype),
+    operands="x",
+    attrs={"inverse": BOOL, "scale": FINITE},
+)
 
 _MIN_COLUMNS = 4  # Fewer transforms than this side by side would leave most lanes idle.
 

@@ -2,7 +2,10 @@
 
 from parigrad.core.dtypes import float32, float64, widened
 from parigrad.graph.closed import Mapped
-from parigrad.graph.op import Node, Op
+from parigrad.graph.op import Node, define_lowered_op
+from parigrad.graph.schema import (
+    MARK,
+)
 from parigrad.library.gathered_matmul.op import GATHER_MM
 from parigrad.library.impl import needs_order
 from parigrad.library.lowering import Lowering, lowering_rule, ordered
@@ -11,7 +14,13 @@ from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.indexing import TAKE
 
 # A `gather_mm` that the matmul template runs.
-GATHERED_MATMUL = Op("gathered_matmul", "opaque", GATHER_MM.type_rule)
+GATHERED_MATMUL = define_lowered_op(
+    "gathered_matmul",
+    "opaque",
+    GATHER_MM.type_rule,
+    operands="a b left right",
+    attrs={**GATHER_MM.attrs, "ordered": MARK},
+)
 
 
 @lowering_rule(GATHER_MM)

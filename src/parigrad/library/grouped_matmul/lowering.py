@@ -3,7 +3,7 @@
 from parigrad.core.dtypes import DType, float64, int32
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.graph.closed import Mapped
-from parigrad.graph.op import Node, Op
+from parigrad.graph.op import Node, define_lowered_op
 from parigrad.library.grouped_matmul.op import GROUPED_OUTER, outer_composed
 from parigrad.library.lowered import sliced, zeros
 from parigrad.library.lowering import Lowering, lowering_rule
@@ -21,7 +21,7 @@ def _runs_type(x: Node, y: Node, bounds: Node) -> tuple[Shape, DType]:
 
 
 # Both factors are contiguous panels [panels, rows, 16], and matrix e sums the rows from bounds[e] up to bounds[e + 1].
-OUTER_RUNS = Op("outer_runs", "opaque", _runs_type)
+OUTER_RUNS = define_lowered_op("outer_runs", "opaque", _runs_type, operands="x y bounds")
 
 
 def _panels(x: Node, order: Node) -> Node:

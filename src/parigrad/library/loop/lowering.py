@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from parigrad.core.dtypes import int64
 from parigrad.graph.closed import ClosedGraph, Mapped, copy_node, rebuild
 from parigrad.graph.node import ArrayType
-from parigrad.graph.op import Node, Op, constant
+from parigrad.graph.op import Node, Op, constant, define_lowered_op
+from parigrad.graph.schema import (
+    COUNT,
+)
 from parigrad.library.loop.op import LOOP, Body
 from parigrad.library.lowered import as_view, is_free, reshaped, zeros
 from parigrad.library.lowering import Lowering, lowering_rule
@@ -26,7 +29,13 @@ class Repeated:
 
 REPEAT = Op("repeat", "opaque", lambda *inputs, repeated: [node.type for node in repeated.graph.outputs])
 # Writes a flat value to one row of its result, and leaves the other rows as they are.
-STORE_ROW = Op("store_row", "opaque", lambda value, row, rows: ((rows, value.size), value.dtype))
+STORE_ROW = define_lowered_op(
+    "store_row",
+    "opaque",
+    lambda value, row, rows: ((rows, value.size), value.dtype),
+    operands="value row",
+    attrs={"rows": COUNT},
+)
 
 
 def _stored(x: Node) -> Node:

@@ -5,7 +5,7 @@ import math
 from parigrad.core.dtypes import float64, is_float
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.graph.closed import Mapped
-from parigrad.graph.op import Node, Op
+from parigrad.graph.op import Node, Op, define_lowered_op
 from parigrad.library.impl import choose_impl, needs_order
 from parigrad.library.lowered import LONGEST_LONE_ROW, as_view
 from parigrad.library.lowering import Lowering, chunk_length, lowering_rule, ordered
@@ -16,7 +16,7 @@ from parigrad.ops.elementwise import COPY
 from parigrad.ops.indexing import TAKE
 
 # A matmul whose every result is one chain of fused multiply-adds, in the order of the inner axis.
-CHAINED_MATMUL = Op("chained_matmul", "opaque", MATMUL.type_rule)
+CHAINED_MATMUL = define_lowered_op("chained_matmul", "opaque", MATMUL.type_rule, operands="a b", attrs=MATMUL.attrs)
 
 _ENOUGH_RESULTS = 1 << 22
 _SHORTEST_PART, LONGEST_PART = 512, 1 << 16

@@ -88,7 +88,7 @@ MATMUL = define_op(
     "composite",
     _type,
     operands="a b bias?",
-    attrs={"wide": FLAG, "tf32": FLAG, "ordered": MARK, "uses_wgmma": MARK},
+    attrs={"wide": FLAG, "tf32": FLAG, "ordered": MARK},
     check=_check,
     reference=lambda a, b, bias=None, **_: np.matmul(a, b) + (a.dtype.type(0) if bias is None else bias),
     vjp=_vjp,

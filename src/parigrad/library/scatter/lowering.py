@@ -4,7 +4,11 @@ import math
 
 from parigrad.core.dtypes import float64, int32, int64, uint32, uint64
 from parigrad.core.shapes import ceil_div
-from parigrad.graph.op import Node, Op
+from parigrad.graph.op import Node, define_lowered_op
+from parigrad.graph.schema import (
+    BOOL,
+    POSITIVE,
+)
 from parigrad.ir.gpu.hardware import WARP
 from parigrad.library.impl import needs_order
 from parigrad.library.lowered import reshaped, sliced
@@ -22,7 +26,13 @@ _SPAN = 256  # Destinations whose threads share one search through all of the ke
 
 # The operands are the base, sorted destinations [count], where every `span`-th destination starts among them, and the
 # updates in that order. If it `adds`, each further operand holds the sums of groups of the one before.
-SCATTER_RUNS = Op("scatter_runs", "opaque", lambda base, *_, adds, span: base.type)
+SCATTER_RUNS = define_lowered_op(
+    "scatter_runs",
+    "opaque",
+    lambda base, *_, adds, span: base.type,
+    operands="base keys starts updates*",
+    attrs={"adds": BOOL, "span": POSITIVE},
+)
 
 
 @lowering_rule(SCATTER, SCATTER_ADD)

@@ -8,7 +8,11 @@ from parigrad.autodiff.reverse import pull_through
 from parigrad.core.dtypes import DType, float32, widened
 from parigrad.core.shapes import Shape, ceil_div, round_up
 from parigrad.graph.closed import Mapped
-from parigrad.graph.op import Node, Op
+from parigrad.graph.op import Node, define_lowered_op
+from parigrad.graph.schema import (
+    BOOL,
+    POSITIVE,
+)
 from parigrad.ir.cpu.fused import LANES
 from parigrad.ir.gpu.hardware import power_of_two_above
 from parigrad.library.impl import needs_order
@@ -55,10 +59,15 @@ def _steps_back_type(x: Node, delta: Node, a: Node, *_: Node, channels: int, sta
     ]
 
 
+_TILING = dict.fromkeys(_ScanTiling._fields, POSITIVE)
 # From the scan's operands to y, or with `marks` each program's states at the start of each chunk, and the last state.
-STEPS = Op("selective_steps", "opaque", _steps_type)
+STEPS = define_lowered_op(
+    "selective_steps", "opaque", _steps_type, operands="x delta a b c state", attrs={"marks": BOOL, **_TILING}
+)
 # From x, delta, a, b, c, the marks and two cotangents to those of x, delta, a, b with c, and the first state.
-STEPS_BACK = Op("selective_steps_back", "opaque", _steps_back_type)
+STEPS_BACK = define_lowered_op(
+    "selective_steps_back", "opaque", _steps_back_type, operands="x delta a b c marks grad_y grad_state", attrs=_TILING
+)
 
 
 def _blocks(target: Target, a: Node) -> _ScanTiling:

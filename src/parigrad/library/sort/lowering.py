@@ -4,7 +4,14 @@ from typing import Any
 
 from parigrad.core.dtypes import DType, int32, int64
 from parigrad.core.shapes import Shape, ceil_div
-from parigrad.graph.op import Node, Op, results_of
+from parigrad.graph.op import Node, define_lowered_op, results_of
+from parigrad.graph.schema import (
+    BOOL,
+    COUNT,
+    DTYPE,
+    POSITIVE,
+    tuple_of,
+)
 from parigrad.library.cumulative.op import cumulative
 from parigrad.library.lowered import as_view, reshaped, viewed, zeros
 from parigrad.library.lowering import Lowering, lowering_rule
@@ -31,11 +38,15 @@ def _distributed_types(x: Node, *_: Node, dtypes: tuple[DType, ...], **__: Any) 
     return [(x.shape, dtype) for dtype in dtypes]
 
 
-# A digit is `bits` bits of a key from `shift` up, and a tile `span` elements of a row. Gives [rows, digits, tiles].
-COUNT_DIGITS = Op("count_digits", "opaque", _counts_type)
+# A digit is `bits` bits of a key from `shift` up, and a tile `span` elements of a row.
+_DIGIT = {"shift": COUNT, "bits": POSITIVE, "span": POSITIVE, "descending": BOOL}
+# Gives [rows, digits, tiles].
+COUNT_DIGITS = define_lowered_op("count_digits", "opaque", _counts_type, operands="x", attrs=_DIGIT)
 # Stably orders rows by a digit, given where each tile's elements with each digit start. The results have `dtypes`: the
 # cargo, which is a third operand or else each element's column, and then, if it is asked for, the keys.
-DISTRIBUTE = Op("distribute", "opaque", _distributed_types)
+DISTRIBUTE = define_lowered_op(
+    "distribute", "opaque", _distributed_types, operands="x starts cargo?", attrs={"dtypes": tuple_of(DTYPE), **_DIGIT}
+)
 
 
 def radix_sorted(

@@ -5,7 +5,12 @@ import math
 from parigrad.core.dtypes import DType
 from parigrad.core.shapes import Shape
 from parigrad.graph.closed import Mapped
-from parigrad.graph.op import Node, Op
+from parigrad.graph.op import Node, define_lowered_op
+from parigrad.graph.schema import (
+    FLOAT,
+    SHAPE,
+    tuple_of,
+)
 from parigrad.library.impl import needs_order
 from parigrad.library.lowered import as_view, viewed
 from parigrad.library.lowering import Lowering, lowering_rule
@@ -21,8 +26,10 @@ def _bordered_type(x: Node, widths: tuple[tuple[int, int], ...], fill: float) ->
 
 
 # These are for a processor, where fused kernels would read rows of odd lengths one element at a time.
-BORDERED = Op("bordered", "opaque", _bordered_type)
-FOLD_PLANES = Op("fold_planes", "opaque", FOLD.type_rule)
+BORDERED = define_lowered_op(
+    "bordered", "opaque", _bordered_type, operands="x", attrs={"widths": tuple_of(SHAPE), "fill": FLOAT}
+)
+FOLD_PLANES = define_lowered_op("fold_planes", "opaque", FOLD.type_rule, operands="x", attrs=FOLD.attrs)
 
 
 def goes_by_planes(lowering: Lowering, node: Node, extents: Shape) -> bool:

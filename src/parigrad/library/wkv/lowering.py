@@ -7,7 +7,12 @@ from parigrad.core.dtypes import float32, widened
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.graph.closed import Mapped
 from parigrad.graph.node import ArrayType
-from parigrad.graph.op import Node, Op, constant
+from parigrad.graph.op import Node, constant, define_lowered_op
+from parigrad.graph.schema import (
+    BOOL,
+    MARK,
+    POSITIVE,
+)
 from parigrad.ir.gpu.hardware import power_of_two_above
 from parigrad.library.impl import needs_order
 from parigrad.library.lowered import zeros
@@ -29,9 +34,21 @@ def _sweep_type(w: Node, v: Node, state: Node, *factors: Node, chunk: int, keeps
 
 
 # From w, v, a state, b, k, a and perhaps r: the last state; with `keeps`, each chunk's state and `recalled`; and y.
-SWEEP = Op("wkv_sweep", "opaque", _sweep_type)
+SWEEP = define_lowered_op(
+    "wkv_sweep",
+    "opaque",
+    _sweep_type,
+    operands="w v state b k a r?",
+    attrs={"chunk": POSITIVE, "keeps": BOOL, "reverse": BOOL, "ordered": MARK},
+)
 # The gradients of its first five operands. library/wkv/common.py describes both ops.
-COLUMNS = Op("wkv_columns", "opaque", lambda *inputs, chunk: [x.type for x in inputs[:5]])
+COLUMNS = define_lowered_op(
+    "wkv_columns",
+    "opaque",
+    lambda *inputs, chunk: [x.type for x in inputs[:5]],
+    operands="w b k a r recalled v grad_recalled grad_y kept grad_kept",
+    attrs={"chunk": POSITIVE},
+)
 
 
 @lowering_rule(SWEEP)
