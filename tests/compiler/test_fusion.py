@@ -9,7 +9,7 @@ from planning import plan_for
 from random_launches import array, launch, random_launches
 
 import parigrad as pg
-from parigrad.bounds.bounded import Model
+from parigrad.bounds.bounded import ErrorModel
 from parigrad.compiler.passes.horizontal_fusion import fuse_horizontally
 from parigrad.compiler.plan import MAX_STEP_ARGUMENTS
 from parigrad.parity.interpreting import run_plan
@@ -69,7 +69,7 @@ def test_fused_kernels_compute_what_numpy_does(seed):
 def test_a_fused_plan_means_what_numpy_computes(seed, machine):
     program, x = random_program(seed), integers(18, 18)
     plan = planned(machine, lambda x: program(pg, x, x * 2), x)
-    found = run_plan(plan, [x.ravel()], Model("precise")).outputs
+    found = run_plan(plan, [x.ravel()], ErrorModel("precise")).outputs
     assert_array_equal(np.reshape(found, (2, 18, 18)), program(np, x, x * 2))
 
 
@@ -116,7 +116,9 @@ def test_a_row_kernel_also_sums_columns_in_one_read(shape, machine):
     plan = planned(machine, rows_and_columns, x := integers(*shape))
     (reader,) = [step for step in plan.steps if any(region.address.slot == 0 for region in step.arguments[0])]
     assert reader.ops.count("partial_column_sum") == 2 and plan.arena_bytes < x.nbytes / 3
-    for found, wanted in zip(run_plan(plan, [x.ravel()], Model("precise")).outputs, rows_and_columns(x), strict=True):
+    for found, wanted in zip(
+        run_plan(plan, [x.ravel()], ErrorModel("precise")).outputs, rows_and_columns(x), strict=True
+    ):
         assert_array_equal(found, wanted.ravel())
 
 
