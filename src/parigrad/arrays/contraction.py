@@ -81,7 +81,9 @@ def _contracted(nodes: Sequence[Node], terms: list[list[Any]], output: list[Any]
         left, right = order
         return _multiplied(contract(left, needed | labels_in(right)), contract(right, needed | labels_in(left)), needed)
 
-    return Array(contract(order, set(result)).arranged(*[[label] for label in result]).astype(nodes[0].dtype))
+    total = contract(order, set(result))
+    factors.clear()  # The recursive functions form a cycle, and evaluation would store every operand that it held.
+    return Array(total.arranged(*[[label] for label in result]).astype(nodes[0].dtype))
 
 
 def einsum(*operands: Any, optimize: Any = True) -> Array:

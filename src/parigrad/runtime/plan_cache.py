@@ -1,12 +1,14 @@
 """The one cache of plans, for compiled and uncompiled work alike. Behind the one in memory stands the disk."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from parigrad.backends.base import Backend
 from parigrad.backends.executable import NativeExecutable
+from parigrad.compiler.patterns import fix_needed_scalars
 from parigrad.compiler.plan import Recorded, kernels_of, plan_bytes
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
+from parigrad.graph.op import Node
 from parigrad.runtime import stored_executables
 from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.loaded_executable import LoadedExecutable
@@ -18,7 +20,8 @@ _MIN_KERNELS = 512  # A software driver's are large, and a loop whose kernels di
 class CachedPlan:
     """The executable for one graph on one device. Whoever makes or loads it holds the lock."""
 
-    def __init__(self, recorded: Recorded, backend: Backend) -> None:
+    def __init__(self, recorded: Recorded, backend: Backend, fixed: Mapping[int, bytes]) -> None:
+        self.fixed = fixed  # The bits that it assumes of some inputs, by their places, since a pattern depends on them.
         self._backend, self._slot = backend, stored_executables.slot_for(recorded, backend)
         found = self._slot and stored_executables.recall(self._slot, recorded)
         self._stored_kernels = found and dict(found.kernels)
@@ -50,22 +53,35 @@ _caches: dict[Device, LruCache[Hashable, CachedPlan]] = {}
 
 def plan_for(backend: Backend, work: Subgraph, updates: Mapping[int, int]) -> CachedPlan:
     """The caller holds the lock."""
-    return _find(backend, (work.structure(), *updates.items()), work, updates)
+    return _find(backend, (work.structure(), *updates.items()), work, updates, lambda node: None)[1]
 
 
 def executable_for(backend: Backend, work: Subgraph) -> LoadedExecutable:
     """For uncompiled work. The caller holds the lock."""
-    cached = _find(backend, key := (work.structure(),), work, {})
+    key, cached = _find(backend, (work.structure(),), work, {}, _scalar_bits)
     if cached.shared is None:
         cached.shared = cached.load(replayed=False)
         _caches[backend.device].put(key, cached, cached.loaded_bytes())
     return cached.shared
 
 
-def _find(backend: Backend, key: Hashable, work: Subgraph, updates: Mapping[int, int]) -> CachedPlan:
+def _scalar_bits(node: Node) -> bytes | None:
+    """An input without a buffer is a Python number."""
+    return node.attrs["bits"] if node.buffer is None else None
+
+
+def _find(
+    backend: Backend, key: Hashable, work: Subgraph, updates: Mapping[int, int], bits: Callable[[Node], bytes | None]
+) -> tuple[Hashable, CachedPlan]:
+    """A number that differs from the one that a plan assumes is an input of the next, so it costs one more plan."""
     if (cache := _caches.get(backend.device)) is None:
         cache = _caches[backend.device] = LruCache(max(_MAX_BYTES, _MIN_KERNELS * backend.kernel_bytes))
-    if (cached := cache.get(key)) is None:
-        cached = CachedPlan(Recorded(work.closed(), updates, backend.target), backend)
-        cache.put(key, cached, plan_bytes(cached.plan))
-    return cached
+    varying: tuple[int, ...] = ()
+    while (cached := cache.get(key)) is not None:
+        if not cached.fixed or not (changed := [n for n, own in cached.fixed.items() if bits(work.inputs[n]) != own]):
+            return key, cached
+        key, varying = (key, *changed), (*varying, *changed)
+    scalars = {n: own for n, node in enumerate(work.inputs) if (own := bits(node)) and n not in varying}
+    graph, fixed = fix_needed_scalars(work.closed(), scalars)
+    cached = CachedPlan(Recorded(graph, updates, backend.target), backend, fixed)
+    return key, cache.put(key, cached, plan_bytes(cached.plan))

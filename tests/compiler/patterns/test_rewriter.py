@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from planning import plan_for
 from written_layers import (
     FORMS,
@@ -25,8 +25,10 @@ from written_layers import (
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.compiler import pipeline
+from parigrad.compiler.patterns import fused_ops_in
 from parigrad.ir.specs import Call
 from parigrad.parity.interpreting import applied
+from parigrad.runtime import plan_cache
 from parigrad.tracing.to_graph import trace_to_graph
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -224,6 +226,59 @@ def test_the_checker_finds_no_fault_in_a_rewritten_derivative(name):
     arrays = normal(*form.shapes)
     function = partial(both_ways, partial(form.function, pg), count=1 if form.op == "rope" else 3)
     assert pg.check(function, *arrays).faults == []
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The plans that are made for uncompiled work."""
+    made, load = [], plan_cache.CachedPlan.load
+    monkeypatch.setattr(plan_cache, "_caches", {})
+    monkeypatch.setattr(
+        plan_cache.CachedPlan, "load", lambda self, replayed: made.append(self.plan) or load(self, replayed)
+    )
+    return made
+
+
+def fused_in(plan):
+    return fused_ops_in(applied(pipeline.Draft(*plan.recorded), pipeline.UP_TO_PATTERNS).graph.nodes())
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if not name.startswith("long")])
+def test_uncompiled_work_is_rewritten_as_compiled_work_is(name, plans):
+    function, arrays = partial(FORMS[name].function, pg), normal(*FORMS[name].shapes)
+    found = np.asarray(function(*arrays))
+    assert fused_in(plans[0]) == [FORMS[name].op]
+    assert_array_equal(found, pg.compile(function)(*arrays))
+
+
+def test_an_uncompiled_loop_is_rewritten(plans):
+    x, w = normal((3, 8), (4, 8))
+    pg.eval(pg.scan(lambda x, w: (llama_rms_norm(pg, x, w), None), x, w))
+    assert fused_in(plans[0]) == ["norm"]
+
+
+def tempered(xp, q, k, v, scale, eps):
+    q = q / xp.sqrt(mean(q * q) + eps)
+    return softmax(q @ k.mT * scale) @ v
+
+
+@pytest.mark.parametrize("changing", ["scale", "eps"])
+def test_a_number_that_changes_costs_one_more_plan_and_is_never_stale(changing, plans):
+    arrays = normal(*[(2100, 2, 2)] * 3)  # Smaller ones share recent constants, whose order is part of a plan's key.
+    for number in (0.3, 0.7, 0.3, 0.9, 1.7):
+        function = partial(tempered, **{"scale": 0.4, "eps": 0.01, changing: number})
+        assert_allclose(function(pg, *arrays), in_float64(function, *arrays), atol=1e-5)
+    assert [*map(fused_in, plans)] == [["norm", "attention"], ["norm"] * (changing == "scale") + ["attention"]]
+
+
+def test_a_scale_that_changes_between_compiled_calls_multiplies_the_queries(plans):
+    def attention(*x):
+        return tempered(pg, *x, settings["scale"], 0.01)
+
+    compiled, arrays, settings = pg.compile(attention), normal(*[(2, 6, 8)] * 3), {}
+    for settings["scale"] in (0.3, 0.7, -0.9, 1.7):
+        assert_allclose(compiled(*arrays), in_float64(partial(tempered, **settings, eps=0.01), *arrays), atol=1e-5)
+    assert [*map(fused_in, plans)] == [["norm", "attention"]] * 2
 
 
 def test_autocast_keeps_a_written_attention_in_low_precision():
