@@ -62,9 +62,9 @@ class Op:
     name: str
     kind: Kind
     type_rule: Callable[..., Any]
-    operands: Operands = field(default=Operands("inputs*"), kw_only=True)
+    operands: Operands = field(kw_only=True)
     attrs: Mapping[str, Attr] = field(default_factory=dict, kw_only=True)
-    check: Callable[..., None] | None = field(default=None, kw_only=True)
+    check: Callable[..., object] | None = field(default=None, kw_only=True)
     reference: Callable[..., Any] | None = None
     vjp: Callable[..., Sequence[Node | None]] | None = None
     decomposition: Callable[..., Any] | None = None
@@ -89,7 +89,7 @@ class Op:
             "is_built_in": is_importing_own_module(),
             "_marks": frozenset(name for name, attr in self.attrs.items() if attr.is_mark),
             "_has_required_attrs": any(attr.default is REQUIRED for attr in self.attrs.values()),
-            "_checks_form": self.kind in ("composite", "opaque") and self.operands.names != ("inputs",),
+            "_checks_form": self.kind in ("composite", "opaque"),
         }
         for name, value in derived.items():
             object.__setattr__(self, name, value)
@@ -112,8 +112,7 @@ class Op:
         try:
             result = self.type_rule(*inputs, **(self.unmarked(attrs) if attrs and self._marks else attrs))
         except TypeError:
-            if self.operands.names != ("inputs",):
-                self._checked_form(inputs, attrs)  # It knows better than Python what is wrong with a call.
+            self._checked_form(inputs, attrs)  # It knows better than Python what is wrong with a call.
             raise
         if type(result) is not list:
             return Node(self, inputs, attrs, result[0], result[1], device)
@@ -134,8 +133,6 @@ class Op:
 
     def verified_types(self, inputs: Sequence[Node], attrs: dict[str, Any], claimed: ArrayType | None = None) -> Any:
         """As the type rule, after every check that the op has. An op with no operands has the `claimed` type."""
-        if self.operands.names == ("inputs",):
-            return self.type_rule(*inputs, **{x: attrs[x] for x in attrs if x != "ordered"})
         attrs = self.unmarked(checked_attrs(self.name, self.attrs, attrs))
         self.operands.check(self.name, len(inputs), attrs.get(ABSENT, ()))
         if self.kind == "elementwise" and any(x.shape != inputs[0].shape for x in inputs):
@@ -212,6 +209,14 @@ def define_op(name: str, kind: Kind, type_rule: Callable[..., Any], *, operands:
 def define_lowered_op(name: str, kind: Kind, type_rule: Callable[..., Any], *, operands: str, **rules: Any) -> Op:
     LOWERED_OPS[name] = op = _record(name, kind, operands, rules | {"type_rule": type_rule, "is_stored": False})
     return op
+
+
+def define_variant(name: str, op: Op, **marks: Attr) -> Op:
+    """A lowered op that takes what `op` takes, and stands for one way to compute it."""
+    LOWERED_OPS[name] = variant = Op(
+        name, "opaque", op.type_rule, operands=op.operands, attrs={**op.attrs, **marks}, check=op.check, is_stored=False
+    )
+    return variant
 
 
 def named_operands(applied: Any, values: Sequence[Any] | None = None) -> SimpleNamespace:

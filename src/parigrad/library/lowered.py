@@ -1,23 +1,44 @@
 """The ops that exist only after legalization, and how to make and read them."""
 
+import math
+
 from parigrad.core.dtypes import widened
+from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, ceil_div
-from parigrad.graph.op import Node, Op, constant, define_lowered_op
-from parigrad.graph.schema import (
-    MARK,
-    POSITIVE,
-    instance_of,
-    one_of,
-)
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import OPS, Node, constant, define_lowered_op
+from parigrad.graph.schema import MARK, POSITIVE, STRING, instance_of, one_of
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import REDUCTIONS, Space
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.sources import CONSTANT, IOTA
 
+
+def stays_inside(layout: Layout, size: int) -> bool:
+    reaches = [(extent - 1) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True)]
+    first, last = (layout.offset + sum(end(reach, 0) for reach in reaches) for end in (min, max))
+    return not layout.size or (first >= 0 and last < size)
+
+
+def _check_view(x: Node, layout: Layout) -> None:
+    if not stays_inside(layout, x.size):
+        raise ShapeError(f"view: {layout} does not fit in its operand, {x.type}.")
+
+
+def _check_space(x: Node, space: Space, **_: object) -> None:
+    if math.prod(space) != x.size:
+        raise ShapeError(f"{space} does not fit its operand, {x.type}.")
+
+
 # Any chain of reshapes, permutations, slices and broadcasts that strides can express, over its input's flat order.
 VIEW = define_lowered_op(
-    "view", "view", lambda x, layout: (layout.shape, x.dtype), operands="x", attrs={"layout": instance_of(Layout)}
+    "view",
+    "view",
+    lambda x, layout: (layout.shape, x.dtype),
+    operands="x",
+    attrs={"layout": instance_of(Layout)},
+    check=_check_view,
 )
 # Reduces its input, read as `space` [outer, length, inner], by `how`. If it is `ordered`, every device combines the
 # elements in one order, which ir/combine.py defines.
@@ -27,6 +48,7 @@ REDUCE = define_lowered_op(
     lambda x, how, space: ((space.outer, space.inner), x.dtype),
     operands="x",
     attrs={"how": one_of(*REDUCTIONS), "space": instance_of(Space), "ordered": MARK},
+    check=_check_space,
 )
 # Sums the columns of its input, read as `space` [rows, length, 1], over each `row_tile` rows. The last may be fewer.
 PARTIAL_COLUMN_SUM = define_lowered_op(
@@ -35,9 +57,17 @@ PARTIAL_COLUMN_SUM = define_lowered_op(
     lambda x, space, row_tile: ((ceil_div(space.outer, row_tile), space.length), x.dtype),
     operands="x",
     attrs={"space": instance_of(Space), "row_tile": POSITIVE},
+    check=_check_space,
 )
 # Runs `op` in NumPy: the last resort.
-HOST = Op("host", "opaque", lambda *inputs, op, attrs, type: type)
+HOST = define_lowered_op(
+    "host",
+    "opaque",
+    lambda *values, op, attrs, type: type,
+    operands="values*",
+    attrs={"op": STRING, "attrs": instance_of(tuple), "type": instance_of(ArrayType)},
+    check=lambda *values, op, attrs, type: OPS[op].verified_types(values, dict(attrs)),
+)
 
 LONGEST_LONE_ROW = 4096
 _MAX_STACKED_VIEWS = 3  # Every kernel that reads a stack of views works through all of it.

@@ -14,7 +14,6 @@ from parigrad.graph.closed import ClosedGraph, Mapped, copy_node, rebuild
 from parigrad.graph.node import on_behalf_of
 from parigrad.graph.op import Node, constant
 from parigrad.ir.arithmetic import has_kernel
-from parigrad.ir.elementary.fast_math import FAST_MATH
 from parigrad.ir.layout import Layout
 from parigrad.library.impl import choose_impl, family_of, impls_of
 from parigrad.library.loop.lowering import REPEAT
@@ -60,7 +59,7 @@ def _widened(node: Node, operands: Sequence[Node]) -> Mapped:
 
 def _with_fast_math(made: Mapped) -> Mapped:
     for node in ClosedGraph((), made if isinstance(made, tuple) else [made]).nodes():
-        if node.op.name in FAST_MATH:
+        if "fast_math" in node.op.attrs:
             node.attrs = {"fast_math": True}
     return made
 

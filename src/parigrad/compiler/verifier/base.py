@@ -1,7 +1,6 @@
 """The verifier's error, and the rules that graphs and kernels share."""
 
 from parigrad.graph.op import Node
-from parigrad.ir.layout import Layout
 
 
 class MalformedError(AssertionError):
@@ -19,9 +18,3 @@ class MalformedError(AssertionError):
 def require(holds: object, node: Node, reason: str) -> None:
     if not holds:
         raise MalformedError(node, reason)
-
-
-def stays_inside(layout: Layout, size: int) -> bool:
-    reaches = [(extent - 1) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True)]
-    first, last = (layout.offset + sum(end(reach, 0) for reach in reaches) for end in (min, max))
-    return not layout.size or (first >= 0 and last < size)

@@ -1,9 +1,7 @@
 """The rules of a graph, and of a pass from one graph to another."""
 
-import math
-
 from parigrad.compiler.pipeline import Draft
-from parigrad.compiler.verifier.base import MalformedError, require, stays_inside
+from parigrad.compiler.verifier.base import MalformedError, require
 from parigrad.core.dtypes import part_dtype
 from parigrad.core.errors import Error
 from parigrad.graph.closed import ClosedGraph, Mapped
@@ -11,7 +9,6 @@ from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node
 from parigrad.library.loop.lowering import REPEAT
 from parigrad.library.loop.op import LOOP
-from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW
 from parigrad.ops.sources import PLACEHOLDER, RESULT
 
 
@@ -41,11 +38,10 @@ def verify_graph(graph: ClosedGraph) -> None:
             require(bool(operand.results) == (node.op is RESULT), node, "confuses an array with several results")
         require(node.op.is_stored or node.inputs or node in inputs, node, "is not among the graph's inputs")
         _verify_type(node)
-        require(_fits_operands(node), node, "does not fit its operands")
         if node.op is LOOP:
             verify_graph(ClosedGraph(node.attrs["body"].inputs, node.attrs["body"].outputs))
         elif node.op is REPEAT:
-            _verify_body(node)
+            verify_graph(node.attrs["repeated"].graph)
 
 
 def _verify_type(node: Node) -> None:
@@ -56,24 +52,6 @@ def _verify_type(node: Node) -> None:
     types = tuple(ArrayType(*x) for x in (ruled if type(ruled) is list else [ruled]))
     if types != _types(node):
         raise MalformedError(node, f"has the type {_listed(_types(node))}, where its op's rule gives {_listed(types)}")
-
-
-def _fits_operands(node: Node) -> bool:
-    op, attrs = node.op, node.attrs
-    if op is VIEW:
-        return stays_inside(attrs["layout"], node.inputs[0].size)
-    return math.prod(attrs["space"]) == node.inputs[0].size if op is REDUCE or op is PARTIAL_COLUMN_SUM else True
-
-
-def _verify_body(node: Node) -> None:
-    graph, carries, slices = node.attrs["repeated"].graph, node.attrs["repeated"].carries, 0
-    verify_graph(graph)
-    require(len(node.inputs) == len(graph.inputs), node, "has not one operand for each input of its body")
-    for number, (operand, inner) in enumerate(zip(node.inputs, graph.inputs, strict=True)):
-        steps = node.attrs["length"] if carries <= number < carries + slices else 1
-        require((operand.size, operand.dtype) == (inner.size * steps, inner.dtype), node, "does not fit its body")
-    for old, new in zip(graph.inputs[:carries], graph.outputs, strict=False):
-        require(old.type == new.type, new, f"succeeds a carry of the type {old.type}")
 
 
 def verify_interface(before: Draft, after: Draft) -> None:

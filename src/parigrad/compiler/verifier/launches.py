@@ -7,9 +7,10 @@ from collections import defaultdict
 from parigrad.compiler.passes.describe import Launch, Stored
 from parigrad.compiler.pipeline import Draft
 from parigrad.compiler.plan import ALIGNMENT, ARENA, Address
-from parigrad.compiler.verifier.base import require, stays_inside
+from parigrad.compiler.verifier.base import require
 from parigrad.ir.specs import Call, Fused
 from parigrad.library.collective.op import AWAIT, COLLECTIVE
+from parigrad.library.lowered import stays_inside
 from parigrad.ops.sources import PLACEHOLDER
 
 

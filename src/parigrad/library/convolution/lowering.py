@@ -7,10 +7,7 @@ from parigrad.core.dtypes import DType, float32, float64, widened
 from parigrad.core.shapes import Shape, replaced
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op
-from parigrad.graph.schema import (
-    DTYPE,
-    POSITIVE,
-)
+from parigrad.graph.schema import DTYPE, POSITIVE, check_same_dtype, misfit
 from parigrad.library.convolution.common import FEW_ROWS
 from parigrad.library.convolution.op import CONVOLUTION, as_images, as_matrices, patches
 from parigrad.library.convolution.vendor import by_library
@@ -23,7 +20,11 @@ from parigrad.library.windows.op import WINDOWS, Slides, windows_of
 
 
 def _patch_matmul_type(a: Node, b: Node, depth_axes: int, dtype: DType) -> tuple[Shape, DType]:
-    return (*a.shape[:-1], math.prod(b.shape[a.ndim - 2 + depth_axes :])), dtype
+    check_same_dtype("patch_matmul", a, b)
+    batch = a.ndim - 2
+    if batch < 0 or (*b.shape[:batch], math.prod(b.shape[batch : batch + depth_axes])) != a.shape[:-2] + a.shape[-1:]:
+        raise misfit("patch_matmul", (a, b), f"[..., M, K] and [..., K, N], with K in {depth_axes} axes")
+    return (*a.shape[:-1], math.prod(b.shape[batch + depth_axes :])), dtype
 
 
 # [..., M, K] by [..., K, N], where K and N are several axes each in the right factor.

@@ -12,10 +12,7 @@ from parigrad.core.shapes import Shape
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, define_lowered_op
-from parigrad.graph.schema import (
-    BOOL,
-    SHAPE,
-)
+from parigrad.graph.schema import BOOL, SHAPE, check_type, misfit
 from parigrad.ir.specs import Call
 from parigrad.library.convolution.op import CONVOLUTION
 from parigrad.library.impl import choose_impl
@@ -30,8 +27,11 @@ def _type(
     x: Node, other: Node, slides: Slides, channels: Shape, for_weights: bool, low_precision: bool
 ) -> tuple[Shape, DType]:
     groups, ins, outs = channels
-    shape = (groups * outs, ins, *taps_of(slides)) if for_weights else (x.shape[0], groups * outs, *windows_of(slides))
-    return shape, x.dtype
+    if x.ndim != 2 + len(slides) or x.shape[1] != groups * ins:
+        raise misfit("library_convolution", (x, other), f"images [batch, {groups * ins}, ...] first")
+    weights, results = (groups * outs, ins, *taps_of(slides)), (x.shape[0], groups * outs, *windows_of(slides))
+    check_type("library_convolution", "other", other, results if for_weights else weights, x.dtype)
+    return weights if for_weights else results, x.dtype
 
 
 def library_products(

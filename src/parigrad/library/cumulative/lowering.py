@@ -4,14 +4,9 @@ import math
 
 from parigrad.core.dtypes import DType, float64
 from parigrad.core.shapes import ceil_div
+from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, define_lowered_op
-from parigrad.graph.schema import (
-    BOOL,
-    DTYPE,
-    MARK,
-    POSITIVE,
-    one_of,
-)
+from parigrad.graph.schema import BOOL, DTYPE, MARK, POSITIVE, check_shape, misfit, one_of
 from parigrad.ir.combine import accumulator
 from parigrad.ir.specs import Space
 from parigrad.library.cumulative.op import SCANS
@@ -22,11 +17,20 @@ from parigrad.library.reduce.lowering import in_order, in_stages, memory_order, 
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY
 
+
+def _running_type(x: Node, carries: Node | None = None, *, dtype: DType, chunk: int, **_: object) -> ArrayType:
+    if x.ndim != 3 or (carries is None) != (x.shape[1] <= chunk):
+        raise misfit("running", (x, carries), f"[outer, length, inner], with carries if the length exceeds {chunk}")
+    if carries is not None:
+        check_shape("running", "carries", carries, (x.shape[0], ceil_div(x.shape[1], chunk) - 1, x.shape[2]))
+    return ArrayType(x.shape, dtype)
+
+
 # Scans each `chunk` of the middle axis. Each but the first goes on from its own row of `carries`.
 RUNNING = define_lowered_op(
     "running",
     "opaque",
-    lambda x, *carries, dtype, **_: (x.shape, dtype),
+    _running_type,
     operands="x carries?",
     attrs={
         "dtype": DTYPE,

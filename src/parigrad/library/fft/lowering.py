@@ -5,11 +5,9 @@ import math
 from parigrad.core.dtypes import float64
 from parigrad.core.shapes import ceil_div
 from parigrad.graph.closed import Mapped
+from parigrad.graph.node import ArrayType
 from parigrad.graph.op import OPS, Node, define_lowered_op
-from parigrad.graph.schema import (
-    BOOL,
-    FINITE,
-)
+from parigrad.graph.schema import BOOL, FINITE, check_dtype, misfit
 from parigrad.library.fft import cpu, gpu
 from parigrad.library.fft.common import even_factors, is_smooth, small_factors
 from parigrad.library.fft.op import FFT
@@ -20,14 +18,16 @@ from parigrad.ops.elementwise import COPY, WHERE
 from parigrad.ops.sources import iota
 from parigrad.ops.views import concat, pad
 
+
+def _pass_type(x: Node, inverse: bool, scale: float) -> ArrayType:
+    check_dtype("fft_pass", x.dtype, FFT.dtypes)
+    if x.shape[4:] != (2,):
+        raise misfit("fft_pass", [x], "[outer, length, rest, done, 2]")
+    return ArrayType((x.size,), x.dtype)
+
+
 # From contiguous [outer, length, rest, done, 2] to [outer, rest, length, done, 2], as library/fft/common.py explains.
-FFT_PASS = define_lowered_op(
-    "fft_pass",
-    "opaque",
-    lambda x, inverse, scale: ((x.size,), x.dtype),
-    operands="x",
-    attrs={"inverse": BOOL, "scale": FINITE},
-)
+FFT_PASS = define_lowered_op("fft_pass", "opaque", _pass_type, operands="x", attrs={"inverse": BOOL, "scale": FINITE})
 
 _MIN_COLUMNS = 4  # Fewer transforms than this side by side would leave most lanes idle.
 

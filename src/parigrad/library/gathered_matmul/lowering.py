@@ -2,10 +2,8 @@
 
 from parigrad.core.dtypes import float32, float64, widened
 from parigrad.graph.closed import Mapped
-from parigrad.graph.op import Node, define_lowered_op
-from parigrad.graph.schema import (
-    MARK,
-)
+from parigrad.graph.op import Node, define_variant
+from parigrad.graph.schema import MARK
 from parigrad.library.gathered_matmul.op import GATHER_MM
 from parigrad.library.impl import needs_order
 from parigrad.library.lowering import Lowering, lowering_rule, ordered
@@ -14,13 +12,7 @@ from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.indexing import TAKE
 
 # A `gather_mm` that the matmul template runs.
-GATHERED_MATMUL = define_lowered_op(
-    "gathered_matmul",
-    "opaque",
-    GATHER_MM.type_rule,
-    operands="a b left right",
-    attrs={**GATHER_MM.attrs, "ordered": MARK},
-)
+GATHERED_MATMUL = define_variant("gathered_matmul", GATHER_MM, ordered=MARK)
 
 
 @lowering_rule(GATHER_MM)

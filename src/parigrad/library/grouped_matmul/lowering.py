@@ -4,6 +4,7 @@ from parigrad.core.dtypes import DType, float64, int32
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op
+from parigrad.graph.schema import check_same_dtype, misfit
 from parigrad.library.grouped_matmul.op import GROUPED_OUTER, outer_composed
 from parigrad.library.lowered import sliced, zeros
 from parigrad.library.lowering import Lowering, lowering_rule
@@ -17,6 +18,9 @@ _PANEL = 16
 
 
 def _runs_type(x: Node, y: Node, bounds: Node) -> tuple[Shape, DType]:
+    check_same_dtype("outer_runs", x, y)
+    if x.shape[2:] != (_PANEL,) or x.shape[1:] != y.shape[1:] or bounds.ndim != 1:
+        raise misfit("outer_runs", (x, y, bounds), f"[panels, rows, {_PANEL}] twice, and [matrices + 1]")
     return (bounds.size - 1, x.shape[0] * _PANEL, y.shape[0] * _PANEL), x.dtype
 
 

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 from parigrad.core.dtypes import int64
+from parigrad.core.errors import ShapeError
 from parigrad.graph.closed import ClosedGraph, Mapped, copy_node, rebuild
 from parigrad.graph.node import ArrayType
-from parigrad.graph.op import Node, Op, constant, define_lowered_op
-from parigrad.graph.schema import (
-    COUNT,
-)
+from parigrad.graph.op import Node, constant, define_lowered_op
+from parigrad.graph.schema import POSITIVE, check_type, instance_of, misfit
 from parigrad.library.loop.op import LOOP, Body
 from parigrad.library.lowered import as_view, is_free, reshaped, zeros
 from parigrad.library.lowering import Lowering, lowering_rule
@@ -27,15 +26,30 @@ class Repeated:
     times: int
 
 
-REPEAT = Op("repeat", "opaque", lambda *inputs, repeated: [node.type for node in repeated.graph.outputs])
-# Writes a flat value to one row of its result, and leaves the other rows as they are.
-STORE_ROW = define_lowered_op(
-    "store_row",
+def _check_repeat(*operands: Node, repeated: Repeated) -> None:
+    graph = repeated.graph
+    if [(x.size, x.dtype) for x in operands] != [(x.size, x.dtype) for x in graph.inputs]:
+        raise ShapeError("repeat: it does not fit its body, which needs an operand of each input's size and dtype.")
+    for old, new in zip(graph.inputs[: repeated.carries], graph.outputs, strict=False):
+        check_type("repeat", "what succeeds a carry", new, *old.type)
+
+
+def _store_row_type(value: Node, row: Node, rows: int) -> ArrayType:
+    if value.ndim != 1 or row.size != 1:
+        raise misfit("store_row", (value, row), "a flat value and one number")
+    return ArrayType((rows, value.size), value.dtype)
+
+
+REPEAT = define_lowered_op(
+    "repeat",
     "opaque",
-    lambda value, row, rows: ((rows, value.size), value.dtype),
-    operands="value row",
-    attrs={"rows": COUNT},
+    lambda *operands, repeated: [node.type for node in repeated.graph.outputs],
+    operands="operands*",
+    attrs={"repeated": instance_of(Repeated)},
+    check=_check_repeat,
 )
+# Writes a flat value to one row of its result, and leaves the other rows as they are.
+STORE_ROW = define_lowered_op("store_row", "opaque", _store_row_type, operands="value row", attrs={"rows": POSITIVE})
 
 
 def _stored(x: Node) -> Node:

@@ -13,22 +13,22 @@ _TF32_UNIT = 2.0**-10  # Tensor cores may cut the operands' last bits off, witho
 
 
 @reference_of("matmul", by_rows=True)
-def _matmul(call: Call, model: ErrorModel, a: Bounded, b: Bounded, *bias: Bounded) -> list[Bounded]:
+def _matmul(call: Call, model: ErrorModel, a: Bounded, b: Bounded, bias: Bounded | None = None) -> list[Bounded]:
     given, dtype, depth = call.operands[0].dtype, call.results[0].dtype, a.value.shape[-1]
     in_tf32 = model.has_library and model.has_bounds and given is float32 and call.attr("tf32")
     if in_tf32:
         a, b = (x.loosened(np.abs(x.value) * _TF32_UNIT) for x in (a, b))
     if in_tf32 or (model.has_library and given in HALF_FLOATS):
         depth = tensor_core_depth(depth)
-    if not bias:
+    if bias is None:
         return [product(a, b, dtype, model, depth)]
     total = product(a, b, widened(dtype), model, depth)
     if model.has_bounds:
         # The library may start a sum from the bias, or add it in a second kernel, to a product that it has rounded.
-        early = np.abs(bias[0].value) * (depth * unit(widened(dtype)))
+        early = np.abs(bias.value) * (depth * unit(widened(dtype)))
         late = (np.abs(total.value) + total.slack) * unit(dtype) + underflow(dtype, model)
         total = undecided_unless_finite(total.loosened(early + late), model)
-    return [apply("add", [total, bias[0]], dtype, model)]
+    return [apply("add", [total, bias], dtype, model)]
 
 
 STRAYING["matmul"] = Straying(only_reorders=True)

@@ -2,6 +2,7 @@
 
 import math
 
+from parigrad.graph.op import named_operands
 from parigrad.ir.indices import Index
 from parigrad.ir.kernel import Builder, Memory, Value
 from parigrad.ir.layout import Layout
@@ -25,9 +26,11 @@ class Product:
     def origin(self, operand: int, matrix: Index) -> Value:
         """Where the left (0) or right (1) factor of this matrix of the result starts."""
         builder, (shape, strides, offset) = self.builder, self.call.operands[operand].layout
-        if picks := self.call.operands[2:]:
-            place = matrix.through(picks[operand].layout).emit(builder)
-            picked = builder.load(self.memories[2 + operand], place, fixed=True).convert(builder.index_dtype)
+        if self.call.op == "gathered_matmul":
+            places = named_operands(self.call, range(len(self.memories)))
+            picks = (places.left, places.right)[operand]
+            place = matrix.through(self.call.operands[picks].layout).emit(builder)
+            picked = builder.load(self.memories[picks], place, fixed=True).convert(builder.index_dtype)
             matrix = Index.of(picked, shape[0])
         return matrix.through(Layout(shape[:-2], strides[:-2], offset)).emit(builder)
 

@@ -6,7 +6,7 @@ epilogue reads. Two blocks share a multiprocessor, so that one multiplies while 
 
 from parigrad.core.dtypes import HALF_FLOATS
 from parigrad.core.shapes import ceil_div
-from parigrad.graph.op import Node
+from parigrad.graph.op import Node, named_operands
 from parigrad.ir.gpu.block_tiles import SIDE, map_block_tile
 from parigrad.ir.gpu.hardware import WARP, Gpu, barrier
 from parigrad.ir.gpu.pipeline import Pipeline
@@ -74,8 +74,9 @@ def wgmma_matmul_kernel(call: Call, gpu: Gpu) -> Kernel:
     barrier(builder)
     for number, total in enumerate(totals[0]):
         value, column = total.get(), tiles.column + number * COLUMNS
-        if len(call.operands) > 2:
-            bias = read(product.memories[2], strip * SIDE + column + call.operands[2].layout.offset, 2, align=2)
+        if (given := named_operands(call).bias) is not None:
+            memory = named_operands(call, product.memories).bias
+            bias = read(memory, strip * SIDE + column + given.layout.offset, 2, align=2)
             value += bias.shuffle([0, 1, 0, 1])
         for half in (0, 1):
             write(left.memory, (tiles.row + 8 * half) * stride + column, value.shuffle([2 * half, 2 * half + 1]), 2)

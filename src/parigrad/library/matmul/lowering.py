@@ -1,11 +1,12 @@
 """A matmul becomes a call, a batch of shorter products if its inner axis is long (split-K), or a reduction."""
 
 import math
+from types import SimpleNamespace
 
 from parigrad.core.dtypes import float64, is_float
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.graph.closed import Mapped
-from parigrad.graph.op import Node, Op, define_lowered_op
+from parigrad.graph.op import Node, Op, define_variant, named_operands
 from parigrad.library.impl import choose_impl, needs_order
 from parigrad.library.lowered import LONGEST_LONE_ROW, as_view
 from parigrad.library.lowering import Lowering, chunk_length, lowering_rule, ordered
@@ -16,7 +17,7 @@ from parigrad.ops.elementwise import COPY
 from parigrad.ops.indexing import TAKE
 
 # A matmul whose every result is one chain of fused multiply-adds, in the order of the inner axis.
-CHAINED_MATMUL = define_lowered_op("chained_matmul", "opaque", MATMUL.type_rule, operands="a b", attrs=MATMUL.attrs)
+CHAINED_MATMUL = define_variant("chained_matmul", MATMUL)
 
 _ENOUGH_RESULTS = 1 << 22
 _SHORTEST_PART, LONGEST_PART = 512, 1 << 16
@@ -74,17 +75,19 @@ def as_reduction(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     most = LONGEST_LONE_ROW if inner_last or is_column else _LONGEST_COLUMN
     left = inner % most if inner > most and inner % chunk_length(inner, most) else 0
 
-    def part(start: int, length: int, a: Node, b: Node, *picks: Node) -> Node:
-        a, b = a.slice(-1, start, length), b.slice(-2, start, length)
-        if picks:
-            a = TAKE(a, picks[0], axis=0)
-            b = TAKE(b.transposed(), picks[1], axis=0).transposed() if inner_last else TAKE(b, picks[1], axis=0)
+    def part(start: int, length: int, given: SimpleNamespace) -> Node:
+        a, b = given.a.slice(-1, start, length), given.b.slice(-2, start, length)
+        if node.op is not MATMUL:
+            a = TAKE(a, given.left, axis=0)
+            b = TAKE(b.transposed(), given.right, axis=0).transposed() if inner_last else TAKE(b, given.right, axis=0)
         return matmul_composed(a, b, wide=True, inner_last=inner_last)
 
     def define(*operands: Node) -> Node:
-        factors, bias = (operands[:2], operands[2:]) if node.op is MATMUL else (operands, ())
-        rest = [part(inner - left, left, *factors)] if left else []
-        return sum([*rest, *map(Node.wide, bias)], part(0, inner - left, *factors)).astype(node.dtype)
+        given = named_operands(node, operands)
+        terms = [part(inner - left, left, given)] if left else []
+        if node.op is MATMUL and given.bias is not None:
+            terms.append(given.bias.wide())
+        return sum(terms, part(0, inner - left, given)).astype(node.dtype)
 
     return lowering.inline(inputs, define)
 
@@ -104,14 +107,14 @@ def _made_to_stream(lowering: Lowering, a: Node, b: Node) -> tuple[Node, Node]:
     return a, b
 
 
-def _in_order(a: Node, b: Node, *bias: Node) -> Node:
+def _in_order(a: Node, b: Node, bias: Node | None = None) -> Node:
     """Exact mode's product, wide. Its chunks suit a GPU, and cost a processor little."""
     inner = a.shape[-1]
     if (parts := _parts_for_gpu(math.prod(a.shape[:-1]) * b.shape[-1], inner)) > 2:
         total = _split_product(a, b, round_up(ceil_div(inner, parts), _SHORTEST_PART), CHAINED_MATMUL)
     else:
         total = CHAINED_MATMUL(a, b, wide=True)
-    return total + bias[0].wide() if bias else total
+    return total if bias is None else total + bias.wide()
 
 
 @lowering_rule(CHAINED_MATMUL)
@@ -120,17 +123,18 @@ def _chained_matmul(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
 
 
 @lowering_rule(MATMUL)
-def _matmul(lowering: Lowering, node: Node, a: Node, b: Node, *bias: Node) -> Mapped:
+def _matmul(lowering: Lowering, node: Node, a: Node, b: Node, bias: Node | None = None) -> Mapped:
+    optional = () if bias is None else (bias,)
     if a.dtype is float64 and a.size and not lowering.target.has_float64:
-        return lowering.on_host(node, (a, b, *bias))  # There, a sum of products would store each of them.
+        return lowering.on_host(node, (a, b, *optional))  # There, a sum of products would store each of them.
     if needs_order(node) and a.size:
-        return lowering.inline((a, b, *bias), lambda *operands: _in_order(*operands).astype(node.dtype))
+        return lowering.inline((a, b, *optional), lambda *operands: _in_order(*operands).astype(node.dtype))
     (rows, inner), columns, target = a.shape[-2:], b.shape[-1], lowering.target
     a, b = _made_to_stream(lowering, a, b)
-    inputs = (a, b, *bias)
+    inputs = (a, b, *optional)
     if is_reduction(node, a, b, target) or choose_impl(node, target) is None:
         return as_reduction(lowering, node, *inputs)
-    if bias and target.matmul_epilogues:
+    if bias is not None and target.matmul_epilogues:
         return lowering.inline(inputs, lambda a, b, bias: (MATMUL(a, b, wide=True) + bias.wide()).astype(node.dtype))
     if (parts := _product_parts(node.size, inner, target)) > 2:
         chunk = chunk_length(inner, ceil_div(inner, parts))

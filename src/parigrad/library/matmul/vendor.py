@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from parigrad.core.dtypes import float32, float64, widened
-from parigrad.graph.op import Node
+from parigrad.graph.op import Node, named_operands
 from parigrad.ir.gpu.hardware import VECTOR_BYTES
 from parigrad.ir.layout import Layout
 from parigrad.library.lowered import is_ordered
@@ -30,7 +30,7 @@ def as_matrices(layout: Layout) -> Matrices | None:
 
 def suits_cublas(node: Node, target: Target) -> bool:
     """It has no bias in float64, and chooses its own order of sums."""
-    has_dtype = widened(node.dtype) is float32 or (node.dtype is float64 and len(node.inputs) == 2)
+    has_dtype = widened(node.dtype) is float32 or (node.dtype is float64 and named_operands(node).bias is None)
     return has_dtype and not is_ordered(node)
 
 

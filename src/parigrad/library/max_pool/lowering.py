@@ -2,14 +2,14 @@
 
 import math
 
-from parigrad.graph.op import Node, define_lowered_op
+from parigrad.graph.op import Node, define_variant
 from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.library.max_pool.op import MAX_POOL, UNPOOL
 from parigrad.library.windows.lowering import goes_by_planes
 from parigrad.library.windows.op import taps_of
 
-POOL_PLANES = define_lowered_op("pool_planes", "opaque", MAX_POOL.type_rule, operands="x", attrs=MAX_POOL.attrs)
-UNPOOL_PLANES = define_lowered_op("unpool_planes", "opaque", UNPOOL.type_rule, operands="x winners", attrs=UNPOOL.attrs)
+POOL_PLANES = define_variant("pool_planes", MAX_POOL)
+UNPOOL_PLANES = define_variant("unpool_planes", UNPOOL)
 
 _MAX_POOLED_TAPS = 64
 

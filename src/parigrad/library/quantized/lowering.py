@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from parigrad.core.blocks import FORMATS
 from parigrad.core.dtypes import HALF_FLOATS, float32, widened
 from parigrad.graph.closed import Mapped
-from parigrad.graph.op import Node, define_lowered_op
+from parigrad.graph.op import Node, define_variant
 from parigrad.library.impl import needs_order
 from parigrad.library.loop.op import loop
 from parigrad.library.lowered import as_view, zeros
@@ -22,9 +22,7 @@ from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import iota
 from parigrad.ops.views import concat
 
-PACKED_DOTS = define_lowered_op(
-    "packed_dots", "opaque", QUANTIZED_MATMUL.type_rule, operands="x data", attrs=QUANTIZED_MATMUL.attrs
-)
+PACKED_DOTS = define_variant("packed_dots", QUANTIZED_MATMUL)
 
 _FEW_ROWS = 16
 _LONGEST_ROW = 1 << 18  # It bounds a processor's scratch, and the loop trips of a GPU's thread.

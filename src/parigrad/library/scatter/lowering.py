@@ -4,11 +4,9 @@ import math
 
 from parigrad.core.dtypes import float64, int32, int64, uint32, uint64
 from parigrad.core.shapes import ceil_div
+from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, define_lowered_op
-from parigrad.graph.schema import (
-    BOOL,
-    POSITIVE,
-)
+from parigrad.graph.schema import BOOL, POSITIVE, check_same_dtype, misfit
 from parigrad.ir.gpu.hardware import WARP
 from parigrad.library.impl import needs_order
 from parigrad.library.lowered import reshaped, sliced
@@ -24,14 +22,20 @@ _MAX_WALKED, _MAX_WALKED_WIDE = 1 << 12, 1 << 15
 _LEVELS = 3  # Of updates and sums of their groups.
 _SPAN = 256  # Destinations whose threads share one search through all of the keys.
 
-# The operands are the base, sorted destinations [count], where every `span`-th destination starts among them, and the
-# updates in that order. If it `adds`, each further operand holds the sums of groups of the one before.
+
+def _runs_type(base: Node, keys: Node, bounds: Node, *levels: Node, adds: bool, span: int) -> ArrayType:
+    check_same_dtype("scatter_runs", base, *levels)
+    fits = base.ndim == 3 and all(level.ndim == 3 and level.shape[::2] == base.shape[::2] for level in levels)
+    if not fits or keys.shape != levels[0].shape[1:2] or bounds.shape != (ceil_div(base.shape[1], span) + 1,):
+        layouts = "[outer, extent, inner], [count], [spans + 1], and then [outer, count or fewer, inner]"
+        raise misfit("scatter_runs", (base, keys, bounds, *levels), layouts)
+    return base.type
+
+
+# `keys` are the sorted destinations, and `bounds` says where every `span`-th destination starts among them. The first
+# of the `levels` has the updates in that order. If it `adds`, each further one holds the sums of groups of the last.
 SCATTER_RUNS = define_lowered_op(
-    "scatter_runs",
-    "opaque",
-    lambda base, *_, adds, span: base.type,
-    operands="base keys starts updates*",
-    attrs={"adds": BOOL, "span": POSITIVE},
+    "scatter_runs", "opaque", _runs_type, operands="base keys bounds levels*", attrs={"adds": BOOL, "span": POSITIVE}
 )
 
 

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 from parigrad.autodiff.reverse import pull_through
 from parigrad.core.dtypes import DType, float32, widened
+from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, ceil_div, round_up
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op
-from parigrad.graph.schema import (
-    BOOL,
-    POSITIVE,
-)
+from parigrad.graph.schema import BOOL, POSITIVE, check_type
 from parigrad.ir.cpu.fused import LANES
 from parigrad.ir.gpu.hardware import power_of_two_above
 from parigrad.library.impl import needs_order
@@ -42,14 +40,25 @@ def _shares_type(x: Node, a: Node, states: int) -> tuple[Shape, DType]:
     return (count * x.shape[0], *x.shape[1:]), x.dtype if count == 1 else widened(x.dtype)
 
 
-def _steps_type(x: Node, delta: Node, a: Node, *_: Node, marks: bool, channels: int, states: int, chunk: int) -> Any:
-    wide, size = widened(x.dtype), channels * states
-    marked = (a.size // size, ceil_div(x.shape[1], chunk), size), wide
-    return [marked if marks else _shares_type(x, a, states), (a.shape, wide)]
+def _marks_type(x: Node, a: Node, channels: int, states: int, chunk: int) -> tuple[Shape, DType]:
+    if a.shape[1] % channels or a.shape[2] % states:
+        raise ShapeError(f"selective_steps: {a.shape} is not whole blocks of {channels} channels and {states} states.")
+    return (a.size // (channels * states), ceil_div(x.shape[1], chunk), channels * states), widened(x.dtype)
 
 
-def _steps_back_type(x: Node, delta: Node, a: Node, *_: Node, channels: int, states: int, chunk: int) -> Any:
-    wide, mixing = widened(x.dtype), (x.shape[2] // channels, *x.shape[:2], 2, a.shape[2])
+def _steps_type(x: Node, delta: Node, a: Node, b: Node, c: Node, state: Node, marks: bool, **blocks: int) -> Any:
+    _, last = SELECTIVE_SCAN.type_rule(x, delta, a, b, c, state)
+    marked = _marks_type(x, a, **blocks)
+    return [marked if marks else _shares_type(x, a, blocks["states"]), last]
+
+
+def _steps_back_type(
+    x: Node, delta: Node, a: Node, b: Node, c: Node, marks: Node, of_y: Node, of_last: Node, **blocks: int
+) -> Any:
+    SELECTIVE_SCAN_BACKWARD.type_rule(x, delta, a, b, c, of_last, of_y, of_last)
+    check_type("selective_steps_back", "marks", marks, *_marks_type(x, a, **blocks))
+    wide, states = widened(x.dtype), blocks["states"]
+    mixing = (x.shape[2] // blocks["channels"], *x.shape[:2], 2, a.shape[2])
     return [
         _shares_type(x, a, states),
         _shares_type(delta, a, states),
@@ -59,14 +68,14 @@ def _steps_back_type(x: Node, delta: Node, a: Node, *_: Node, channels: int, sta
     ]
 
 
-_TILING = dict.fromkeys(_ScanTiling._fields, POSITIVE)
+_BLOCKS = dict.fromkeys(_ScanTiling._fields, POSITIVE)
 # From the scan's operands to y, or with `marks` each program's states at the start of each chunk, and the last state.
 STEPS = define_lowered_op(
-    "selective_steps", "opaque", _steps_type, operands="x delta a b c state", attrs={"marks": BOOL, **_TILING}
+    "selective_steps", "opaque", _steps_type, operands="x delta a b c state", attrs=_BLOCKS | {"marks": BOOL}
 )
-# From x, delta, a, b, c, the marks and two cotangents to those of x, delta, a, b with c, and the first state.
+# Gives the cotangents of x, delta, a, b with c, and the first state.
 STEPS_BACK = define_lowered_op(
-    "selective_steps_back", "opaque", _steps_back_type, operands="x delta a b c marks grad_y grad_state", attrs=_TILING
+    "selective_steps_back", "opaque", _steps_back_type, operands="x delta a b c marks of_y of_last", attrs=_BLOCKS
 )
 
 

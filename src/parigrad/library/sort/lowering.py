@@ -5,13 +5,7 @@ from typing import Any
 from parigrad.core.dtypes import DType, int32, int64
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.graph.op import Node, define_lowered_op, results_of
-from parigrad.graph.schema import (
-    BOOL,
-    COUNT,
-    DTYPE,
-    POSITIVE,
-    tuple_of,
-)
+from parigrad.graph.schema import BOOL, COUNT, DTYPE, POSITIVE, check_shape, check_type, misfit, tuple_of
 from parigrad.library.cumulative.op import cumulative
 from parigrad.library.lowered import as_view, reshaped, viewed, zeros
 from parigrad.library.lowering import Lowering, lowering_rule
@@ -31,21 +25,27 @@ def _position_dtype(x: Node) -> DType:
 
 
 def _counts_type(x: Node, bits: int, span: int, **_: Any) -> tuple[Shape, DType]:
+    if x.ndim != 2:
+        raise misfit("count_digits", [x], "[rows, length]")
     return (x.shape[0], 1 << bits, ceil_div(x.shape[1], span)), _position_dtype(x)
 
 
-def _distributed_types(x: Node, *_: Node, dtypes: tuple[DType, ...], **__: Any) -> list[tuple[Shape, DType]]:
+def _distributed_types(
+    x: Node, starts: Node, cargo: Node | None = None, *, dtypes: tuple[DType, ...], **digit: Any
+) -> list[tuple[Shape, DType]]:
+    check_type("distribute", "starts", starts, *_counts_type(x, **digit))
+    if cargo is not None:
+        check_shape("distribute", "cargo", cargo, x.shape)
     return [(x.shape, dtype) for dtype in dtypes]
 
 
-# A digit is `bits` bits of a key from `shift` up, and a tile `span` elements of a row.
 _DIGIT = {"shift": COUNT, "bits": POSITIVE, "span": POSITIVE, "descending": BOOL}
-# Gives [rows, digits, tiles].
+# A digit is `bits` bits of a key from `shift` up, and a tile `span` elements of a row. Gives [rows, digits, tiles].
 COUNT_DIGITS = define_lowered_op("count_digits", "opaque", _counts_type, operands="x", attrs=_DIGIT)
 # Stably orders rows by a digit, given where each tile's elements with each digit start. The results have `dtypes`: the
-# cargo, which is a third operand or else each element's column, and then, if it is asked for, the keys.
+# cargo, or without that operand each element's column, and then, if it is asked for, the keys.
 DISTRIBUTE = define_lowered_op(
-    "distribute", "opaque", _distributed_types, operands="x starts cargo?", attrs={"dtypes": tuple_of(DTYPE), **_DIGIT}
+    "distribute", "opaque", _distributed_types, operands="x starts cargo?", attrs=_DIGIT | {"dtypes": tuple_of(DTYPE)}
 )
 
 

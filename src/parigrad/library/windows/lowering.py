@@ -3,14 +3,11 @@
 import math
 
 from parigrad.core.dtypes import DType
+from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.graph.closed import Mapped
-from parigrad.graph.op import Node, define_lowered_op
-from parigrad.graph.schema import (
-    FLOAT,
-    SHAPE,
-    tuple_of,
-)
+from parigrad.graph.op import Node, define_lowered_op, define_variant
+from parigrad.graph.schema import FLOAT, SHAPE, tuple_of
 from parigrad.library.impl import needs_order
 from parigrad.library.lowered import as_view, viewed
 from parigrad.library.lowering import Lowering, lowering_rule
@@ -22,6 +19,8 @@ _LARGEST_CPU_PLANE = 1 << 18
 
 def _bordered_type(x: Node, widths: tuple[tuple[int, int], ...], fill: float) -> tuple[Shape, DType]:
     first = x.ndim - len(widths)
+    if not 0 <= first < x.ndim or any(len(pair) != 2 for pair in widths):
+        raise ShapeError(f"bordered: {widths} is not a pair of widths for each of the last axes of {x.shape}.")
     return x.shape[:first] + tuple(n + sum(pair) for n, pair in zip(x.shape[first:], widths, strict=True)), x.dtype
 
 
@@ -29,7 +28,7 @@ def _bordered_type(x: Node, widths: tuple[tuple[int, int], ...], fill: float) ->
 BORDERED = define_lowered_op(
     "bordered", "opaque", _bordered_type, operands="x", attrs={"widths": tuple_of(SHAPE), "fill": FLOAT}
 )
-FOLD_PLANES = define_lowered_op("fold_planes", "opaque", FOLD.type_rule, operands="x", attrs=FOLD.attrs)
+FOLD_PLANES = define_variant("fold_planes", FOLD)
 
 
 def goes_by_planes(lowering: Lowering, node: Node, extents: Shape) -> bool:

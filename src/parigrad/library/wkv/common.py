@@ -12,6 +12,7 @@ The other gradients are sums down the columns, from states that are recomputed f
 from collections.abc import Sequence
 
 from parigrad.core.shapes import ceil_div
+from parigrad.graph.op import named_operands
 from parigrad.ir.elementary.exponentials import exp
 from parigrad.ir.indices import divide
 from parigrad.ir.kernel import Builder, IntLike, Value
@@ -76,8 +77,9 @@ class Sweep(_Head):
     def __init__(self, builder: Builder, call: Call, programs_per_head: int = 1) -> None:
         super().__init__(builder, call, programs_per_head)
         self.reverse = call.attr("reverse")
-        w, self.v, self.first, b, k, a, *r = self.operands
-        self.factors = [w, b, k, a, *r]
+        given = named_operands(call, self.operands)
+        w, b, a, self.v, self.first = given.w, given.b, given.a, given.v, given.state
+        self.factors = [w, b, given.k, a, *([] if given.r is None else [given.r])]
         self.last, self.sums = self.results[0], self.results[1:]
         # The results that follow `a` and `r`: `recalled`, or None where it is not kept, and `y` if there is an `r`.
         self.kept = self.sums.pop(0) if call.attr("keeps") else None

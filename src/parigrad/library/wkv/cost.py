@@ -1,5 +1,6 @@
 """The arithmetic of RWKV-7's kernels, for each element of a head's state at each step."""
 
+from parigrad.graph.op import named_operands
 from parigrad.ir.specs import Call
 from parigrad.library.cost import Cost, cost_rule
 
@@ -15,7 +16,7 @@ def _state_steps(call: Call) -> int:
 @cost_rule("wkv_sweep")
 def _sweep(call: Call) -> Cost:
     """The state meets `a`, and `r` if that is given."""
-    return Cost(_state_steps(call) * (_STEP + _DOT * (len(call.operands) - 5)))
+    return Cost(_state_steps(call) * (_STEP + _DOT * (1 if named_operands(call).r is None else 2)))
 
 
 @cost_rule("wkv_columns")

@@ -8,11 +8,7 @@ from parigrad.core.shapes import ceil_div, round_up
 from parigrad.graph.closed import Mapped
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant, define_lowered_op
-from parigrad.graph.schema import (
-    BOOL,
-    MARK,
-    POSITIVE,
-)
+from parigrad.graph.schema import BOOL, MARK, POSITIVE, check_type
 from parigrad.ir.gpu.hardware import power_of_two_above
 from parigrad.library.impl import needs_order
 from parigrad.library.lowered import zeros
@@ -20,20 +16,45 @@ from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.library.target import Target
 from parigrad.library.wkv.cpu import WIDTH_MULTIPLE
 from parigrad.library.wkv.gpu import WIDEST_HEAD, longest_chunk, padded_width
-from parigrad.library.wkv.op import WKV7, WKV7_BACKWARD
+from parigrad.library.wkv.op import WKV7, WKV7_BACKWARD, check_sequences
 from parigrad.ops.views import concat, pad
 
 _CHUNK = 16  # Steps from one kept state to the next. A GPU thread holds about a dozen registers for each.
 _LONGEST_ON_GPU = 1 << 14  # Steps in one launch: a software driver ends long loops silently.
 
 
-def _sweep_type(w: Node, v: Node, state: Node, *factors: Node, chunk: int, keeps: bool, **_: bool) -> list[ArrayType]:
+def _kept_types(w: Node, chunk: int) -> list[ArrayType]:
+    """Of the state that each chunk begins with, and of `recalled`."""
     batch, length, heads, width = w.shape
-    kept = [(batch, heads, ceil_div(length, chunk), width, width), w.shape] if keeps else []
-    return [ArrayType(shape, float32) for shape in (state.shape, *kept)] + [w.type for _ in factors[3:]]
+    return [ArrayType((batch, heads, ceil_div(length, chunk), width, width), float32), ArrayType(w.shape, float32)]
 
 
-# From w, v, a state, b, k, a and perhaps r: the last state; with `keeps`, each chunk's state and `recalled`; and y.
+def _sweep_type(
+    w: Node,
+    v: Node,
+    state: Node,
+    b: Node,
+    k: Node,
+    a: Node,
+    r: Node | None = None,
+    *,
+    chunk: int,
+    keeps: bool,
+    **_: bool,
+) -> list[ArrayType]:
+    _, last = WKV7.type_rule(r or w, w, k, v, a, b, state)
+    return [ArrayType(*last), *_kept_types(w, chunk) * keeps, *[w.type] * (r is not None)]
+
+
+def _columns_type(*inputs: Node, chunk: int) -> list[ArrayType]:
+    *factors, recalled, v, for_recalled, for_y, kept, for_kept = inputs
+    check_sequences(*factors, v, for_y)
+    for x, wanted in zip((kept, recalled, for_kept, for_recalled), _kept_types(v, chunk) * 2, strict=True):
+        check_type("wkv_columns", "each result of a sweep", x, *wanted)
+    return [x.type for x in factors]
+
+
+# Gives the last state; with `keeps`, each chunk's state and `recalled`; and with `r`, y.
 SWEEP = define_lowered_op(
     "wkv_sweep",
     "opaque",
@@ -45,8 +66,8 @@ SWEEP = define_lowered_op(
 COLUMNS = define_lowered_op(
     "wkv_columns",
     "opaque",
-    lambda *inputs, chunk: [x.type for x in inputs[:5]],
-    operands="w b k a r recalled v grad_recalled grad_y kept grad_kept",
+    _columns_type,
+    operands="w b k a r recalled v for_recalled for_y kept for_kept",
     attrs={"chunk": POSITIVE},
 )
 
