@@ -14,7 +14,7 @@ from parigrad.core.dtypes import ALL_DTYPES, COMPLEXES, FLOATS, INTEGERS, DType,
 from parigrad.core.host import InstructionSet
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
-from parigrad.graph.op import COMPLEX_FORMS, OPS, Op
+from parigrad.graph.op import OPS, Op
 from parigrad.graph.schema import REQUIRED
 from parigrad.ir.specs import Call
 from parigrad.library.target import Target
@@ -74,7 +74,7 @@ def route(op: Op, types: list[ArrayType], attrs: dict[str, object], target: Targ
     if any(step.on_host for step in steps):
         return "host"
     has_own = any(isinstance(step.spec, Call) and step.spec.op == op.name for step in steps)
-    is_rewritten = op.name in COMPLEX_FORMS and types[0].dtype in COMPLEXES
+    is_rewritten = op.complex_form is not None and types[0].dtype in COMPLEXES
     return "kernel" if (has_own or op.decomposition is None) and not is_rewritten else "composed"
 
 

@@ -3,12 +3,13 @@
 from functools import partial
 
 import pytest
-from planning import plan_for, training_step
+from planning import plan_for, through_a_file, training_step
 
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
 from parigrad.core.blocks import block_format
+from parigrad.core.trees import flatten
 from parigrad.models import GPTConfig
 from parigrad.models.architectures import build
 from parigrad.models.decoder import Decoder, Sampling
@@ -56,7 +57,28 @@ def token(dtype, format=None):
     return run
 
 
+def convolutions(x, first, second):
+    return F.max_pool2d(F.conv2d(F.relu(F.conv2d(x, first, padding=1)), second, stride=2), 3, 2)
+
+
+def attention_block(q, kv, cos, sin):
+    return F.attention(F.rope(q, cos, sin), F.rope(kv, cos, sin), kv, causal=True)
+
+
+# Sizes that no tile divides.
+ODD = {
+    "convolutions": (convolutions, (3, 5, 61, 47), (19, 5, 3, 3), (11, 19, 5, 3)),
+    "attention with rope": (attention_block, (3, 131, 6, 40), (3, 131, 2, 40), (131, 20), (131, 20)),
+    "odd norm": (F.add_rms_norm, (1021, 333), (1021, 333), (333,)),
+    "odd wkv7": (F.wkv7, *[(3, 77, 5, 24)] * 6),
+    "selective scan": (F.selective_scan, (3, 77, 50), (3, 77, 50), (50, 12), (3, 77, 12), (3, 77, 12)),
+}
 WORKLOADS = {
+    **{
+        name: lambda dtype, f=function, shapes=shapes: both_ways(f, dtype, *shapes)
+        for name, (function, *shapes) in ODD.items()
+    },
+    "odd GPT step": partial(training_step, GPTConfig(2, 90, 3, 127, 1001), 5),
     "small GPT step": partial(training_step, GPTConfig(), 16),
     "GPT-2 step, 2 layers": partial(training_step, GPTConfig(2, 768, 12, 1024, 50304), 16),
     "add and RMS norm": norm,
@@ -79,6 +101,18 @@ BUDGETS = {
     ("channel mix", "sm_90", "float32"): (13, 109, 739),
     ("channel mix", "sm_90", "bfloat16"): (11, 31, 274),
     ("wkv7", "sm_90", "bfloat16"): (5, 244, 859),
+    ("convolutions", "cpu", "float32"): (28, 1.7, 11.4),
+    ("convolutions", "sm_90", "bfloat16"): (49, 1.1, 7.2),
+    ("attention with rope", "cpu", "float32"): (12, 1.1, 6.6),
+    ("attention with rope", "sm_90", "bfloat16"): (12, 0.7, 3.5),
+    ("odd norm", "cpu", "float32"): (2, 0.1, 6.6),
+    ("odd norm", "sm_90", "bfloat16"): (2, 0.2, 3.6),
+    ("odd wkv7", "cpu", "float32"): (5, 0.6, 4.5),
+    ("odd wkv7", "sm_90", "bfloat16"): (10, 2.3, 7.1),
+    ("selective scan", "cpu", "float32"): (13, 0.5, 1.8),
+    ("selective scan", "sm_90", "bfloat16"): (15, 0.5, 1.4),
+    ("odd GPT step", "cpu", "float32"): (91, 12.0, 89.8),
+    ("odd GPT step", "sm_90", "bfloat16"): (99, 7.2, 51.9),
 }
 
 
@@ -92,6 +126,21 @@ def test_a_plan_keeps_within_its_budget(workload, machine, dtype):
     assert len(plan.steps) <= launches
     assert plan.arena_bytes <= arena * MIB
     assert given <= traffic * MIB
+
+
+@pytest.mark.parametrize("machine", ["cpu", "sm_90"])
+@pytest.mark.parametrize("workload", [*ODD, "3 by 3 convolution"])
+def test_a_saved_graph_needs_what_the_direct_call_needs(workload, machine, tmp_path, on_cpu):
+    function, *shapes = ODD.get(workload) or (partial(F.conv2d, padding=1), (8, 64, 56, 56), (64, 64, 3, 3))
+
+    def both(*arrays):
+        results, pullback = pg.vjp(function, *arrays)
+        return flatten([results, pullback(results)])[0]
+
+    pg.eval(arrays := [pg.zeros(shape) for shape in shapes])
+    direct, stored = (plan_for(machine, f) for f in (lambda: both(*arrays), through_a_file(both, arrays, tmp_path)))
+    assert [step.ops for step in stored.steps] == [step.ops for step in direct.steps]
+    assert stored.arena_bytes == direct.arena_bytes
 
 
 def test_steps_that_may_overlap_cost_a_small_plan_little_memory():

@@ -55,6 +55,7 @@ class Op:
     `batch(*inputs, **attrs)` applies it to every example at once: each input and each result has one more axis, in
     front. An input that all examples share arrives broadcast, and `shared` undoes that. Elementwise ops and
     composites need no such rule.
+    `complex_form(op, *inputs, **attrs)` is recorded in its place when its first operand is complex.
     `trusted_indices(*inputs, **attrs)` names the operands that kernels use as indices with no check, each with the
     size that it must stay below. `value_range(node, *ranges)` bounds an integer result, given the same of each operand.
     """
@@ -69,6 +70,7 @@ class Op:
     vjp: Callable[..., Sequence[Node | None]] | None = None
     decomposition: Callable[..., Any] | None = None
     batch: Callable[..., Any] | None = None
+    complex_form: Callable[..., Node] | None = None
     trusted_indices: Callable[..., Mapping[str, int]] | None = None
     value_range: Callable[..., Range | None] | None = None
     dtypes: tuple[DType, ...] = ALL_DTYPES
@@ -107,8 +109,8 @@ class Op:
                 raise DeviceError(
                     f"{self.name}: operands live on {device} and {node.device}. Move one with .to_device('{device}')."
                 )
-        if self.name in COMPLEX_FORMS and inputs[0].dtype.kind == "c":
-            return COMPLEX_FORMS[self.name](*inputs, **attrs)
+        if self.complex_form is not None and inputs[0].dtype.kind == "c":
+            return self.complex_form(self, *inputs, **attrs)
         try:
             result = self.type_rule(*inputs, **(self.unmarked(attrs) if attrs and self._marks else attrs))
         except TypeError:
@@ -164,8 +166,6 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
-# By an op's name, what is recorded in its place when its operands are complex.
-COMPLEX_FORMS: dict[str, Callable[..., Node]] = {}
 
 
 LOWERED_OPS: dict[str, Op] = {}  # Those that only the compiler makes.

@@ -15,7 +15,7 @@ from parigrad.graph.op import OPS, Node, Op, define_op
 from parigrad.graph.samples import sample, values
 from parigrad.graph.schema import check_dtype, check_same_dtype, one_of
 from parigrad.ops.complex import complex_of, imag, real
-from parigrad.ops.elementwise import ABS, CHAIN, WHERE
+from parigrad.ops.elementwise import ABS, CHAIN, STOP_GRADIENT, WHERE
 
 Parts: TypeAlias = tuple[Node, Node]
 
@@ -267,3 +267,12 @@ HOLOMORPHIC: Op = define_op(
     samples=[sample(values(3, 37), function="sqrt"), sample(values(5), values(5), function="divide")],
     accuracy="elementary",
 )
+
+
+def sign(z: Node) -> Node:
+    """`z / abs(z)`, and 0 at 0."""
+    larger = STOP_GRADIENT(ABS(real(z)).maximum(ABS(imag(z))))  # Dividing by it first keeps abs in range.
+    is_zero = larger.equals(0)
+    x, y = (part(z) / WHERE(is_zero, 1, larger) for part in (real, imag))
+    size = OPS["hypot"](WHERE(is_zero, 1, x), y)
+    return WHERE(is_zero, 0, complex_of(x / size, y / size))

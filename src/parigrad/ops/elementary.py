@@ -13,11 +13,16 @@ import numpy as np
 from parigrad.core.dtypes import FLOATS, float64
 from parigrad.graph.op import Node, Op
 from parigrad.graph.samples import positive, sample, values
+from parigrad.ops.complex_forms import as_holomorphic
 from parigrad.ops.elementwise import CHAIN, EXP, SIGMOID, SQRT, WHERE, chained, define_elementwise, elementwise_samples
 
 
 def _function(
-    name: str, reference: Callable[..., Any], slope: Callable[[Node, Node], Node], draw: Callable[..., Any] = values
+    name: str,
+    reference: Callable[..., Any],
+    slope: Callable[[Node, Node], Node],
+    draw: Callable[..., Any] = values,
+    complex_form: Any = as_holomorphic,
 ) -> Op:
     """`slope(out, x)` is its derivative."""
     return define_elementwise(
@@ -28,13 +33,14 @@ def _function(
         vjp=lambda grad, out, x: (chained(grad, slope(out.wide(), x.wide())),),
         samples=elementwise_samples(1, draw),
         accuracy="elementary",
+        complex_form=complex_form,
     )
 
 
 _within_one = functools.partial(values, low=-0.9, high=0.9)
 _above_one = functools.partial(values, low=1.25, high=4.0)
 
-EXP2 = _function("exp2", np.exp2, lambda out, x: out * math.log(2))
+EXP2 = _function("exp2", np.exp2, lambda out, x: out * math.log(2), complex_form=None)
 EXPM1 = _function("expm1", np.expm1, lambda out, x: EXP(x))
 LOG2 = _function("log2", np.log2, lambda out, x: math.log2(math.e) / x, positive)
 LOG10 = _function("log10", np.log10, lambda out, x: math.log10(math.e) / x, positive)

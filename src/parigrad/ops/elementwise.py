@@ -15,9 +15,11 @@ from parigrad.core.dtypes import (
     DType,
     bool_,
 )
-from parigrad.graph.op import Node, Op, check_dtype, define_op
+from parigrad.graph.op import OPS, Node, Op, check_dtype, define_op
 from parigrad.graph.samples import Sample, booleans, edge_pairs, edge_values, integers, positive, sample, values
 from parigrad.graph.schema import MARK, Range, check_same_dtype, hull
+from parigrad.ops.complex import imag, real
+from parigrad.ops.complex_forms import as_holomorphic, four_products, on_each_part, without_order
 
 _SHAPES = [(3, 37), (), (0, 4)]
 _BITS = (*INTEGERS, bool_)
@@ -103,6 +105,7 @@ CHAIN: Op = define_elementwise(
     lambda a, b: np.where(a == 0, np.zeros_like(a), a * b),
     FLOATS,
     vjp=lambda grad, out, a, b: (CHAIN(grad, b), _chain_of_either(grad, a)),
+    complex_form=four_products,
 )
 
 
@@ -112,7 +115,13 @@ def chained(grad: Node, slope: Node) -> Node:
 
 
 ADD = define_elementwise(
-    "add", 2, np.add, NUMBERS, vjp=lambda grad, out, a, b: (grad, grad), value_range=_at_corners(operator.add)
+    "add",
+    2,
+    np.add,
+    NUMBERS,
+    vjp=lambda grad, out, a, b: (grad, grad),
+    value_range=_at_corners(operator.add),
+    complex_form=on_each_part,
 )
 SUBTRACT = define_elementwise(
     "subtract",
@@ -121,6 +130,7 @@ SUBTRACT = define_elementwise(
     NUMBERS,
     vjp=lambda grad, out, a, b: (grad, -grad),
     value_range=_at_corners(operator.sub),
+    complex_form=on_each_part,
 )
 MULTIPLY = define_elementwise(
     "multiply",
@@ -129,6 +139,7 @@ MULTIPLY = define_elementwise(
     NUMBERS,
     vjp=lambda grad, out, a, b: (CHAIN(grad, b), CHAIN(grad, a)),
     value_range=_at_corners(operator.mul),
+    complex_form=four_products,
 )
 DIVIDE = define_elementwise(
     "divide",
@@ -137,6 +148,7 @@ DIVIDE = define_elementwise(
     FLOATS,
     vjp=lambda grad, out, a, b: (chained(grad, 1 / b.wide()), chained(grad, -out.wide() / b.wide())),
     samples=elementwise_samples(2, positive),
+    complex_form=as_holomorphic,
 )
 FLOOR_DIVIDE = define_elementwise(
     "floor_divide",
@@ -154,12 +166,19 @@ REMAINDER = define_elementwise(
     vjp=lambda grad, out, a, b: (grad, CHAIN(grad, -FLOOR_DIVIDE(a, b))),
     value_range=lambda node, a, b: (0, b[1] - 1) if b[0] > 0 else None,
 )
-NEGATIVE = define_elementwise("negative", 1, np.negative, NUMBERS, vjp=lambda grad, out, x: (-grad,))
+NEGATIVE = define_elementwise(
+    "negative", 1, np.negative, NUMBERS, vjp=lambda grad, out, x: (-grad,), complex_form=on_each_part
+)
 ABS = define_elementwise(
-    "abs", 1, np.abs, NUMBERS, vjp=lambda grad, out, x: (WHERE(x > 0, grad, WHERE(x < 0, -grad, 0)),)
+    "abs",
+    1,
+    np.abs,
+    NUMBERS,
+    vjp=lambda grad, out, x: (WHERE(x > 0, grad, WHERE(x < 0, -grad, 0)),),
+    complex_form=lambda op, z: OPS["hypot"](real(z), imag(z)),
 )
 FLOOR = define_elementwise("floor", 1, np.floor, FLOATS, vjp=_no_gradient)
-ROUND = define_elementwise("round", 1, np.rint, FLOATS, vjp=_no_gradient)
+ROUND = define_elementwise("round", 1, np.rint, FLOATS, vjp=_no_gradient, complex_form=on_each_part)
 FMOD = define_elementwise(
     "fmod", 2, np.fmod, FLOATS, vjp=lambda grad, out, a, b: (grad, CHAIN(grad, -ROUND((a - out) / b)))
 )
@@ -177,13 +196,26 @@ def _share_ties(grad: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return WHERE(a.equals(out), share, 0), WHERE(b.equals(out), share, 0)
 
 
-MAXIMUM = define_elementwise("maximum", 2, np.maximum, ALL_DTYPES, vjp=_share_ties, value_range=_at_corners(max))
-MINIMUM = define_elementwise("minimum", 2, np.minimum, ALL_DTYPES, vjp=_share_ties, value_range=_at_corners(min))
+MAXIMUM = define_elementwise(
+    "maximum", 2, np.maximum, ALL_DTYPES, vjp=_share_ties, value_range=_at_corners(max), complex_form=without_order
+)
+MINIMUM = define_elementwise(
+    "minimum", 2, np.minimum, ALL_DTYPES, vjp=_share_ties, value_range=_at_corners(min), complex_form=without_order
+)
 
-LESS = define_elementwise("less", 2, np.less, ALL_DTYPES, test=True)
-LESS_EQUAL = define_elementwise("less_equal", 2, np.less_equal, ALL_DTYPES, test=True)
-EQUAL = define_elementwise("equal", 2, np.equal, ALL_DTYPES, test=True)
-NOT_EQUAL = define_elementwise("not_equal", 2, np.not_equal, ALL_DTYPES, test=True)
+LESS = define_elementwise("less", 2, np.less, ALL_DTYPES, test=True, complex_form=without_order)
+LESS_EQUAL = define_elementwise("less_equal", 2, np.less_equal, ALL_DTYPES, test=True, complex_form=without_order)
+EQUAL = define_elementwise(
+    "equal",
+    2,
+    np.equal,
+    ALL_DTYPES,
+    test=True,
+    complex_form=lambda op, z, w: op(real(z), real(w)) & op(imag(z), imag(w)),
+)
+NOT_EQUAL = define_elementwise(
+    "not_equal", 2, np.not_equal, ALL_DTYPES, test=True, complex_form=lambda op, z, w: ~z.equals(w)
+)
 
 BITWISE_AND = define_elementwise("bitwise_and", 2, np.bitwise_and, _BITS)
 BITWISE_OR = define_elementwise("bitwise_or", 2, np.bitwise_or, _BITS)
@@ -200,6 +232,7 @@ SQRT = define_elementwise(
     attrs=_MAY_APPROXIMATE,
     vjp=lambda grad, out, x: (CHAIN(grad, 0.5 / out),),
     samples=elementwise_samples(1, positive),
+    complex_form=as_holomorphic,
 )
 EXP = define_elementwise(
     "exp",
@@ -209,6 +242,7 @@ EXP = define_elementwise(
     attrs=_MAY_APPROXIMATE,
     vjp=lambda grad, out, x: (CHAIN(grad, out),),
     accuracy="elementary",
+    complex_form=as_holomorphic,
 )
 LOG = define_elementwise(
     "log",
@@ -218,9 +252,16 @@ LOG = define_elementwise(
     vjp=lambda grad, out, x: (chained(grad, 1 / x.wide()),),
     samples=elementwise_samples(1, positive),
     accuracy="elementary",
+    complex_form=as_holomorphic,
 )
 TANH = define_elementwise(
-    "tanh", 1, np.tanh, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, 1 - out * out),), accuracy="elementary"
+    "tanh",
+    1,
+    np.tanh,
+    FLOATS,
+    vjp=lambda grad, out, x: (CHAIN(grad, 1 - out * out),),
+    accuracy="elementary",
+    complex_form=as_holomorphic,
 )
 SIGMOID = define_elementwise(
     "sigmoid",
@@ -240,10 +281,22 @@ ERF = define_elementwise(
     accuracy="elementary",
 )
 SIN = define_elementwise(
-    "sin", 1, np.sin, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, COS(x)),), accuracy="elementary"
+    "sin",
+    1,
+    np.sin,
+    FLOATS,
+    vjp=lambda grad, out, x: (CHAIN(grad, COS(x)),),
+    accuracy="elementary",
+    complex_form=as_holomorphic,
 )
 COS: Op = define_elementwise(
-    "cos", 1, np.cos, FLOATS, vjp=lambda grad, out, x: (CHAIN(grad, -SIN(x)),), accuracy="elementary"
+    "cos",
+    1,
+    np.cos,
+    FLOATS,
+    vjp=lambda grad, out, x: (CHAIN(grad, -SIN(x)),),
+    accuracy="elementary",
+    complex_form=as_holomorphic,
 )
 LOG1P = define_elementwise(
     "log1p",
@@ -253,6 +306,7 @@ LOG1P = define_elementwise(
     vjp=lambda grad, out, x: (CHAIN(grad, 1 / (1 + x)),),
     samples=elementwise_samples(1, positive),
     accuracy="elementary",
+    complex_form=as_holomorphic,
 )
 
 
@@ -271,5 +325,12 @@ def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
 
 
 POWER = define_elementwise(
-    "power", 2, _power, NUMBERS, vjp=_power_vjp, samples=elementwise_samples(2, positive), accuracy="elementary"
+    "power",
+    2,
+    _power,
+    NUMBERS,
+    vjp=_power_vjp,
+    samples=elementwise_samples(2, positive),
+    accuracy="elementary",
+    complex_form=as_holomorphic,
 )

@@ -13,6 +13,7 @@ from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
 from parigrad.graph.samples import integers, sample, values
 from parigrad.graph.schema import AXIS, BOOL, COUNT, FLAG, MARK, check_axis, check_type, hull
 from parigrad.ops.batch_rules import unchanged
+from parigrad.ops.complex_forms import on_each_part
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.sources import iota, positions
 
@@ -152,6 +153,7 @@ SCATTER_ADD: Op = define_op(
     reference=functools.partial(_scattered, np.add.at),
     vjp=lambda grad, out, x, index, updates, axis: (grad, None, TAKE(grad, index, axis=axis)),
     batch=lambda *inputs, **attrs: _scatter_batch(SCATTER_ADD, *inputs, **attrs),
+    complex_form=on_each_part,
     dtypes=NUMBERS,
     samples=_SCATTERS,
     accuracy="accumulated",

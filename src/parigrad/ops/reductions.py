@@ -7,12 +7,14 @@ import numpy as np
 
 from parigrad.core.dtypes import ALL_DTYPES, NUMBERS, DType, Scalar, int64, is_float, limits
 from parigrad.core.errors import AxisError, ShapeError
-from parigrad.core.shapes import Shape
+from parigrad.core.shapes import Shape, replaced
 from parigrad.graph.op import OPS, Node, Op, along_next_axis, check_dtype, define_op
 from parigrad.graph.samples import Draw, edge_pairs, sample, values
 from parigrad.graph.schema import AXES, AXIS, Range, check_axis, one_of
+from parigrad.ops.complex_forms import on_each_part, without_order
 from parigrad.ops.elementwise import CHAIN, WHERE
 from parigrad.ops.sources import positions
+from parigrad.ops.views import concat
 
 # For each reduction, the elementwise op that it repeats.
 COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -83,12 +85,24 @@ def _product_of_others(grad: Node, out: Node, x: Node, axes: tuple[int, ...]) ->
     return (CHAIN(grad.wide(), others).astype(x.dtype),)
 
 
+def _complex_product(op: Op, z: Node, axes: tuple[int, ...]) -> Node:
+    """Multiplies one half by the other until one element is left."""
+    for axis in axes:
+        if z.shape[axis] == 0:
+            z = z.filled(1, replaced(z.shape, axis, 1))
+        while (half := z.shape[axis] // 2) > 0:
+            products = z.slice(axis, 0, half) * z.slice(axis, half, half)
+            z = concat([products, z.slice(axis, 2 * half, z.shape[axis] % 2)], axis)
+    return z
+
+
 SUM = _define(
     "sum",
     lambda x, axes: x.sum(axes, keepdims=True, dtype=x.dtype),
     NUMBERS,
     vjp=lambda grad, out, x, axes: (grad.broadcast_to(x.shape),),
     samples=[*_SAMPLES, sample(values(0, 3), axes=(0,))],
+    complex_form=on_each_part,
     accuracy="accumulated",
 )
 PROD = _define(
@@ -96,6 +110,7 @@ PROD = _define(
     lambda x, axes: x.prod(axes, keepdims=True, dtype=x.dtype),
     NUMBERS,
     vjp=_product_of_others,
+    complex_form=_complex_product,
     samples=[
         sample(near_one(5, 37), axes=(1,)),
         sample(near_one(3, 4, 5, 6), axes=(0, 2)),
@@ -110,6 +125,7 @@ MAX = _define(
     ALL_DTYPES,
     vjp=_share_among_extremes,
     value_range=lambda node, x: x,
+    complex_form=without_order,
     samples=_EXTREMES,
 )
 MIN = _define(
@@ -118,6 +134,7 @@ MIN = _define(
     ALL_DTYPES,
     vjp=_share_among_extremes,
     value_range=lambda node, x: x,
+    complex_form=without_order,
     samples=_EXTREMES,
 )
 
@@ -145,6 +162,7 @@ ARG_EXTREME = define_op(
     operands="x",
     attrs={"axis": AXIS, "extreme": one_of("max", "min")},
     value_range=position_along_axis,
+    complex_form=without_order,
     reference=lambda x, axis, extreme: getattr(np, f"arg{extreme}")(x, axis, keepdims=True),
     decomposition=_arg_extreme_decomposition,
     samples=[

@@ -29,7 +29,7 @@ from parigrad.core.modes import modes
 from parigrad.core.shapes import as_integer
 from parigrad.graph.op import Node, Op, check_dtype
 from parigrad.ops import complex as parts
-from parigrad.ops import complex_forms, elementary
+from parigrad.ops import complex_functions, elementary
 from parigrad.ops import elementwise as ops
 from parigrad.ops.powers import number_power, whole_power
 
@@ -231,7 +231,7 @@ def _to_multiple(x: Array, unit: int) -> Array:
 def sign(x: Any, /) -> Array:
     node = as_node(x)
     if is_complex(node.dtype):
-        return Array(complex_forms.sign(node))
+        return Array(complex_functions.sign(node))
     node = ops.STOP_GRADIENT(node)
     rest = node if node.dtype.kind == "u" else ops.WHERE(node < 0, -1, node)
     return Array(ops.WHERE(node > 0, 1, ops.WHERE(node.equals(0), 0, rest)))

@@ -10,9 +10,10 @@ from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, Op, along_next_axis, check_dtype, define_op
 from parigrad.graph.samples import Draw, Sample, edge_pairs, sample, values
 from parigrad.graph.schema import AXIS, BOOL, check_axis, check_shape, check_widens_to
+from parigrad.ops.complex_forms import on_each_part, without_order
 from parigrad.ops.elementwise import CHAIN, WHERE
 from parigrad.ops.reductions import identity, near_one
-from parigrad.ops.views import pad
+from parigrad.ops.views import concat, pad
 
 
 def cumulative(x: Node, how: str, axis: int, reverse: bool = False, exclusive: bool = False) -> Node:
@@ -103,6 +104,26 @@ def _extreme_vjp(how: str) -> Callable[..., tuple[Node]]:
     return vjp
 
 
+def _complex_cumprod(op: Op, z: Node, axis: int, reverse: bool, exclusive: bool) -> Node:
+    if (length := z.shape[axis]) == 0:
+        return z
+    if reverse:
+        flipped = z.slice(axis, length - 1, length, -1)
+        return _running_product(flipped, axis, exclusive).slice(axis, length - 1, length, -1)
+    return _running_product(z, axis, exclusive)
+
+
+def _running_product(z: Node, axis: int, exclusive: bool) -> Node:
+    """Each round doubles the number of factors that every place has taken in."""
+    length, steps = z.shape[axis], 1
+    if exclusive:
+        z = pad(z.slice(axis, 0, length - 1), axis, 1, 0, fill=1)
+    while steps < length:
+        later = z.slice(axis, 0, length - steps) * z.slice(axis, steps, length - steps)
+        z, steps = concat([z.slice(axis, 0, steps), later], axis), 2 * steps
+    return z
+
+
 def _samples(draw: Callable[..., Draw], long: int, finite_identity: bool = True) -> list[Sample]:
     return [
         sample(draw(3, 21), axis=1, reverse=False, exclusive=False),
@@ -152,16 +173,35 @@ SCANS: dict[str, Op] = {
         np.add,
         NUMBERS,
         vjp=lambda grad, out, x, axis, reverse, exclusive: (cumulative(grad, "sum", axis, not reverse, exclusive),),
+        complex_form=on_each_part,
         samples=_samples(values, 40001),
         accuracy="accumulated",
     ),
     "prod": _define(
-        "prod", np.multiply, NUMBERS, vjp=_cumprod_vjp, samples=_samples(near_one, 150), accuracy="accumulated"
+        "prod",
+        np.multiply,
+        NUMBERS,
+        vjp=_cumprod_vjp,
+        complex_form=_complex_cumprod,
+        samples=_samples(near_one, 150),
+        accuracy="accumulated",
     ),
     "max": _define(
-        "max", np.maximum, ALL_DTYPES, vjp=_extreme_vjp("max"), samples=_EXTREMES, reference_needs_dtype=True
+        "max",
+        np.maximum,
+        ALL_DTYPES,
+        vjp=_extreme_vjp("max"),
+        samples=_EXTREMES,
+        reference_needs_dtype=True,
+        complex_form=without_order,
     ),
     "min": _define(
-        "min", np.minimum, ALL_DTYPES, vjp=_extreme_vjp("min"), samples=_EXTREMES, reference_needs_dtype=True
+        "min",
+        np.minimum,
+        ALL_DTYPES,
+        vjp=_extreme_vjp("min"),
+        samples=_EXTREMES,
+        reference_needs_dtype=True,
+        complex_form=without_order,
     ),
 }

@@ -11,6 +11,7 @@ from parigrad.graph.samples import integers, sample, values
 from parigrad.graph.schema import FLAG, check_products, check_same_dtype, check_type, misfit
 from parigrad.library.cumulative.op import cumulative
 from parigrad.library.matmul.op import MATMUL, check_inner_sizes
+from parigrad.ops.complex_forms import four_products
 from parigrad.ops.elementwise import FLOOR_DIVIDE, WHERE
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
 from parigrad.ops.sources import iota, positions
@@ -68,6 +69,7 @@ GATHER_MM: Op = define_op(
     vjp=_vjp,
     decomposition=lambda a, b, left, right, **attrs: MATMUL(TAKE(a, left, axis=0), TAKE(b, right, axis=0), **attrs),
     batch=_batch,
+    complex_form=four_products,
     dtypes=NUMBERS,
     samples=[_sample(5, 6, 7, 9), _sample(3, 1, 40, 35), _sample(0, 2, 3, 4)],
     accuracy="accumulated",

@@ -7,9 +7,10 @@ import numpy as np
 from parigrad.core.dtypes import NUMBERS, DType, float32, widened
 from parigrad.core.errors import DTypeError, ShapeError
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import Node, check_dtype, define_op, shared
+from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
 from parigrad.graph.samples import sample, values
 from parigrad.graph.schema import FLAG, MARK, check_products, check_same_dtype, check_type, misfit
+from parigrad.ops.complex_forms import four_products
 from parigrad.ops.views import PERMUTE, sum_to
 
 
@@ -81,6 +82,11 @@ def _batch(a: Node, b: Node, bias: Node | None = None, **attrs: Any) -> Node:
     return MATMUL(a, b, common, **attrs)
 
 
+def _complex_form(op: Op, a: Node, b: Node, bias: Node | None = None, **attrs: Any) -> Node:
+    product = four_products(op, a, b, **attrs)
+    return product if bias is None else product + bias
+
+
 # [..., M, K] by [..., K, N] with equal leading axes, plus an optional bias [N]. It accumulates in float32 or wider,
 # and rounds once; `wide` leaves that rounding out. `tf32` allows a device to use TensorFloat-32.
 MATMUL = define_op(
@@ -94,6 +100,7 @@ MATMUL = define_op(
     vjp=_vjp,
     decomposition=matmul_composed,
     batch=_batch,
+    complex_form=_complex_form,
     dtypes=NUMBERS,
     samples=[
         sample(values(17, 33), values(33, 9)),

@@ -9,6 +9,7 @@ from parigrad.core.shapes import Shape, replaced
 from parigrad.graph.op import Node, Op, along_next_axis, check_dtype, define_op
 from parigrad.graph.samples import Draw, edge_pairs, edge_values, sample, values
 from parigrad.graph.schema import AXIS, BOOL, FLAG, check_axis, check_same_dtype, misfit
+from parigrad.ops.complex_forms import without_order
 from parigrad.ops.indexing import take_along_axis
 from parigrad.ops.reductions import position_along_axis
 from parigrad.ops.sources import iota
@@ -44,6 +45,7 @@ ARGSORT = define_op(
     value_range=position_along_axis,
     reference=_argsort_reference,
     batch=along_next_axis("argsort"),
+    complex_form=without_order,
     dtypes=ORDERED,
     samples=[
         sample(values(3, 37), axis=1),
@@ -88,6 +90,7 @@ SEARCHSORTED: Op = define_op(
     value_range=lambda node, table, sought: (0, node.inputs[0].shape[-1]),
     reference=_searchsorted_reference,
     batch=lambda table, sought, right: SEARCHSORTED(table, sought, right=right),
+    complex_form=without_order,
     dtypes=ORDERED,
     samples=[
         sample(_ascending(values(2, 37)), values(2, 300), right=False),
