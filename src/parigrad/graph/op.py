@@ -38,6 +38,8 @@ from parigrad.graph.schema import check_dtype as check_dtype
 Kind: TypeAlias = Literal["source", "elementwise", "view", "reduce", "index", "composite", "opaque"]
 Accuracy: TypeAlias = Literal["exact", "elementary", "accumulated"]
 
+_MAX_FORMS = 256
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
@@ -83,14 +85,16 @@ class Op:
     allows_fast_math: bool = False
     is_built_in: bool = field(init=False)  # If not, the hash of our source says nothing of its rules.
     _marks: frozenset[str] = field(init=False)
-    _has_required_attrs: bool = field(init=False)
-    _checks_form: bool = field(init=False)  # Primitives are recorded too often to look at their attributes each time.
+    # Counts of operands, with attributes, that need no second look. None holds a graph or a function alive.
+    _valid_forms: set[tuple[Any, ...]] = field(init=False, default_factory=set)
+    _remembers_forms: bool = field(init=False)
+    _checks_form: bool = field(init=False)  # Primitives are recorded too often for it.
 
     def __post_init__(self) -> None:
         derived = {
             "is_built_in": is_importing_own_module(),
             "_marks": frozenset(name for name, attr in self.attrs.items() if attr.is_mark),
-            "_has_required_attrs": any(attr.default is REQUIRED for attr in self.attrs.values()),
+            "_remembers_forms": all(attr.is_stored or attr.default is not REQUIRED for attr in self.attrs.values()),
             "_checks_form": self.kind in ("composite", "opaque"),
         }
         for name, value in derived.items():
@@ -99,10 +103,15 @@ class Op:
     def __call__(self, *inputs: Any, **attrs: Any) -> Node:
         if self.kind == "elementwise":
             inputs = _aligned(self.name, inputs)
-        elif self._checks_form and (
-            attrs or self._has_required_attrs or len(inputs) not in self.operands.counts or None in inputs
-        ):
-            inputs, attrs = self._checked_form(inputs, attrs)
+        elif self._checks_form:
+            while inputs[-1] is None:
+                inputs = inputs[:-1]
+            try:
+                is_known = None not in inputs and (len(inputs), *attrs.items()) in self._valid_forms
+            except TypeError:  # An attribute cannot be hashed.
+                is_known = False
+            if not is_known:
+                inputs, attrs = self._checked_form(inputs, attrs)
         device = inputs[0].device
         for node in inputs:
             if node.device is not device:
@@ -127,6 +136,8 @@ class Op:
             inputs = self.operands.packed(self.name, inputs, attrs)
         attrs = checked_attrs(self.name, self.attrs, attrs)
         self.operands.check(self.name, len(inputs), attrs.get(ABSENT, ()))
+        if self._remembers_forms and len(self._valid_forms) < _MAX_FORMS:
+            self._valid_forms.add((len(inputs), *attrs.items()))
         return inputs, attrs
 
     def unmarked(self, attrs: dict[str, Any]) -> dict[str, Any]:
@@ -233,7 +244,11 @@ def named_operands(applied: Any, values: Sequence[Any] | None = None) -> SimpleN
 
 
 def results_of(node: Node) -> tuple[Node, ...]:
-    return tuple(OPS["result"](node, index=index) for index in range(len(node.results))) or (node,)
+    result, device = OPS["result"], node.device
+    picked = [
+        Node(result, (node,), {"index": n}, shape, dtype, device) for n, (shape, dtype) in enumerate(node.results)
+    ]
+    return tuple(picked) or (node,)
 
 
 def shared(x: Node) -> Node | None:
@@ -281,6 +296,12 @@ def scalar_bits(value: Scalar | complex, dtype: DType) -> bytes:
 
 def _aligned(name: str, inputs: tuple[Any, ...]) -> tuple[Node, ...]:
     """Gives Python scalars the dtype of the last node, and broadcasts everything to one shape."""
+    first = inputs[0]
+    for node in inputs:
+        if type(node) is not Node or node.shape != first.shape:
+            break
+    else:
+        return inputs
     nodes = [node for node in inputs if type(node) is Node]
     shape = broadcast_shapes(name, *[node.shape for node in nodes])
     return tuple([(node if type(node) is Node else nodes[-1].scalar(node)).broadcast_to(shape) for node in inputs])

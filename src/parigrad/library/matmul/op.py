@@ -25,8 +25,9 @@ def check_inner_sizes(a: Shape, b: Shape) -> None:
 
 def _type(a: Node, b: Node, bias: Node | None = None, *, wide: bool = False, tf32: bool = False) -> tuple[Shape, DType]:
     left, right, dtype = a.shape, b.shape, a.dtype
-    check_dtype("matmul", dtype, NUMBERS)
-    if len(left) < 2 or len(right) != len(left) or left[:-2] != right[:-2]:
+    if dtype not in NUMBERS:
+        check_dtype("matmul", dtype, NUMBERS)
+    if len(left) < 2 or len(right) < 2 or left[:-2] != right[:-2]:
         raise misfit("matmul", (a, b), "[..., M, K] and [..., K, N], with the same leading axes")
     if left[-1] != right[-2] or b.dtype is not dtype:
         check_inner_sizes(left, right)

@@ -66,7 +66,8 @@ def _convolve(
         raise ArgumentError(
             f"{name}: cannot pad by {padding!r} at stride {stride}. Give numbers, 'valid', or 'same' at a stride of 1."
         )
-    return _finished(CONVOLUTION(node, kernel, slides=slides, wide=bool(offset)), offset, is_batched)
+    attrs = {"wide": True} if offset else {}
+    return _finished(CONVOLUTION(node, kernel, slides=slides, **attrs), offset, is_batched)
 
 
 def _convolve_transposed(
