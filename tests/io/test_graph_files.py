@@ -129,7 +129,7 @@ def test_odd_attributes_of_a_fused_op_are_refused(written, op, attrs, message):
 @pytest.mark.parametrize(
     ("op", "count", "attrs", "message"),
     [
-        ("matmul", 2, {"uses_wgmma": True}, "no file may set"),
+        ("matmul", 2, {"ordered": True}, "no file may set"),
         ("exp", 1, {"fast_math": True}, "no file may set"),
         ("placeholder", 0, {}, "no such op"),
         ("transfer", 1, {}, "no such op"),

@@ -12,7 +12,8 @@ from parigrad.arrays.writes import check_result_is_kept
 from parigrad.core.dtypes import INTEGERS, int64, limits, uint64
 from parigrad.core.errors import IndexingError, ShapeError
 from parigrad.core.shapes import as_axis, as_integer, broadcast_shapes, replaced
-from parigrad.graph.op import Node, check_dtype
+from parigrad.graph.op import Node
+from parigrad.graph.schema import check_dtype
 from parigrad.ops import indexing as ops
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.sources import iota

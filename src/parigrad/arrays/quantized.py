@@ -13,7 +13,7 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import FLOATS, as_dtype, float32, uint8
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Shape, as_shape
-from parigrad.graph.op import check_dtype
+from parigrad.graph.schema import check_dtype
 from parigrad.library.quantized.op import ENCODERS, packed, unpacked
 
 __all__ = ["Quantized", "dequantize", "quantize"]

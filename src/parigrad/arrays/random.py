@@ -35,7 +35,8 @@ from parigrad.core.errors import ArgumentError, AxisError, DTypeError, TraceErro
 from parigrad.core.modes import modes
 from parigrad.core.shapes import Shape, as_axis, as_integer, as_shape
 from parigrad.graph.node import ArrayType
-from parigrad.graph.op import Node, check_dtype
+from parigrad.graph.op import Node
+from parigrad.graph.schema import check_dtype
 from parigrad.library.sort.op import ARGSORT
 from parigrad.ops.elementwise import ABS, LOG, WHERE
 from parigrad.ops.indexing import TAKE

@@ -33,7 +33,6 @@ from parigrad.core.symbols import plain
 from parigrad.graph.node import ArrayType, GraphNode
 from parigrad.graph.samples import Sample
 from parigrad.graph.schema import ABSENT, REQUIRED, STRING, Attr, Operands, Range, checked_attrs, misfit, tuple_of
-from parigrad.graph.schema import check_dtype as check_dtype
 
 Kind: TypeAlias = Literal["source", "elementwise", "view", "reduce", "index", "composite", "opaque"]
 Accuracy: TypeAlias = Literal["exact", "elementary", "accumulated"]

@@ -11,7 +11,8 @@ from parigrad.core.dtypes import FLOATS, float32
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.modes import modes
 from parigrad.core.shapes import Shape, as_shape
-from parigrad.graph.op import Node, check_dtype
+from parigrad.graph.op import Node
+from parigrad.graph.schema import check_dtype
 from parigrad.library.recurrent.op import GATES, RECURRENT
 from parigrad.nn import functional as F
 from parigrad.nn.module import Module

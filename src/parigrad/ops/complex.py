@@ -11,9 +11,9 @@ import numpy as np
 from parigrad.core.dtypes import COMPLEXES, DType, complex128, complex_dtype, float32, float64, part_dtype
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import OPS, Node, Op, check_dtype, define_op
+from parigrad.graph.op import OPS, Node, Op, define_op
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import COUNT, STRING, instance_of, tuple_of
+from parigrad.graph.schema import COUNT, STRING, check_dtype, instance_of, tuple_of
 
 _PART_DTYPES = (float32, float64)
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from parigrad.core.dtypes import FLOATS, DType, int32, int64
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import Node, check_dtype, define_lowered_op
+from parigrad.graph.op import Node, define_lowered_op
 from parigrad.graph.samples import integers, sample, values
-from parigrad.graph.schema import check_type, misfit
+from parigrad.graph.schema import check_dtype, check_type, misfit
 from parigrad.ops.batch_rules import folding_examples
 from parigrad.ops.elementwise import CHAIN, EXP, LOG, STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import take_along_axis

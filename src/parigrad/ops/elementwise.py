@@ -15,9 +15,9 @@ from parigrad.core.dtypes import (
     DType,
     bool_,
 )
-from parigrad.graph.op import OPS, Node, Op, check_dtype, define_op
+from parigrad.graph.op import OPS, Node, Op, define_op
 from parigrad.graph.samples import Sample, booleans, edge_pairs, edge_values, integers, positive, sample, values
-from parigrad.graph.schema import MARK, Range, check_same_dtype, hull
+from parigrad.graph.schema import MARK, Range, check_dtype, check_same_dtype, hull
 from parigrad.ops.complex import imag, real
 from parigrad.ops.complex_forms import as_holomorphic, four_products, on_each_part, without_order
 

@@ -9,9 +9,9 @@ import numpy as np
 from parigrad.core.dtypes import ALL_DTYPES, INTEGERS, NUMBERS, DType, int32, int64, limits, uint64
 from parigrad.core.errors import DTypeError, IndexingError, ShapeError
 from parigrad.core.shapes import Shape, contiguous_strides, replaced
-from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
+from parigrad.graph.op import Node, Op, define_op, shared
 from parigrad.graph.samples import integers, sample, values
-from parigrad.graph.schema import AXIS, BOOL, COUNT, FLAG, MARK, check_axis, check_type, hull
+from parigrad.graph.schema import AXIS, BOOL, COUNT, FLAG, MARK, check_axis, check_dtype, check_type, hull
 from parigrad.ops.batch_rules import unchanged
 from parigrad.ops.complex_forms import on_each_part
 from parigrad.ops.elementwise import WHERE

@@ -7,9 +7,9 @@ import numpy as np
 
 from parigrad.core.dtypes import FLOATS, DType
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import Node, check_dtype, shared
+from parigrad.graph.op import Node, shared
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import BOOL, FLAG, FLOAT, check_type, misfit
+from parigrad.graph.schema import BOOL, FLAG, FLOAT, check_dtype, check_type, misfit
 from parigrad.ops.elementwise import CHAIN, MULTIPLY, SQRT
 from parigrad.ops.layers import define_layer, row_statistic
 from parigrad.ops.views import sum_to

@@ -6,8 +6,9 @@ from fractions import Fraction
 import numpy as np
 
 from parigrad.core.dtypes import FLOATS, float32, float64, is_float, widened
-from parigrad.graph.op import Node, Op, check_dtype
+from parigrad.graph.op import Node, Op
 from parigrad.graph.samples import positive, sample, values
+from parigrad.graph.schema import check_dtype
 from parigrad.ops.elementwise import CHAIN, COPYSIGN, LOG, POWER, SQRT, WHERE, define_elementwise
 
 _MAX_MULTIPLIED = 3  # More factors would gather over 2 ULP of rounding errors.

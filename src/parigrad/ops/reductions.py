@@ -8,9 +8,9 @@ import numpy as np
 from parigrad.core.dtypes import ALL_DTYPES, NUMBERS, DType, Scalar, int64, is_float, limits
 from parigrad.core.errors import AxisError, ShapeError
 from parigrad.core.shapes import Shape, replaced
-from parigrad.graph.op import OPS, Node, Op, along_next_axis, check_dtype, define_op
+from parigrad.graph.op import OPS, Node, Op, along_next_axis, define_op
 from parigrad.graph.samples import Draw, edge_pairs, sample, values
-from parigrad.graph.schema import AXES, AXIS, Range, check_axis, one_of
+from parigrad.graph.schema import AXES, AXIS, Range, check_axis, check_dtype, one_of
 from parigrad.ops.complex_forms import on_each_part, without_order
 from parigrad.ops.elementwise import CHAIN, WHERE
 from parigrad.ops.sources import positions

@@ -7,9 +7,9 @@ import numpy as np
 
 from parigrad.core.dtypes import FLOATS, DType
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import Node, Op, check_dtype
+from parigrad.graph.op import Node, Op
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import FLAG, check_axis
+from parigrad.graph.schema import FLAG, check_axis, check_dtype
 from parigrad.ops.elementwise import CHAIN, EXP, LOG, STOP_GRADIENT
 from parigrad.ops.layers import define_layer
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from parigrad.core.dtypes import FLOATS, DType
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import Node, check_dtype, define_op
+from parigrad.graph.op import Node, define_op
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import check_same_dtype, misfit
+from parigrad.graph.schema import check_dtype, check_same_dtype, misfit
 from parigrad.ops.elementwise import CHAIN
 from parigrad.ops.views import concat, pad
 

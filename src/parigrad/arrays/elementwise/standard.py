@@ -27,7 +27,8 @@ from parigrad.core.dtypes import (
 from parigrad.core.errors import ArgumentError
 from parigrad.core.modes import modes
 from parigrad.core.shapes import as_integer
-from parigrad.graph.op import Node, Op, check_dtype
+from parigrad.graph.op import Node, Op
+from parigrad.graph.schema import check_dtype
 from parigrad.ops import complex as parts
 from parigrad.ops import complex_functions, elementary
 from parigrad.ops import elementwise as ops

@@ -8,9 +8,9 @@ import numpy as np
 
 from parigrad.core.dtypes import FLOATS, DType, widened
 from parigrad.core.shapes import Shape, ceil_div
-from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
+from parigrad.graph.op import Node, Op, define_op, shared
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import FLAG, check_products, check_same_dtype, misfit
+from parigrad.graph.schema import FLAG, check_dtype, check_products, check_same_dtype, misfit
 from parigrad.library.matmul.op import MATMUL
 from parigrad.library.windows.op import (
     SAMPLE_SLIDES,

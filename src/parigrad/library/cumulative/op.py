@@ -7,9 +7,9 @@ import numpy as np
 
 from parigrad.core.dtypes import ALL_DTYPES, FLOATS, NUMBERS, DType, Scalar, widened
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import Node, Op, along_next_axis, check_dtype, define_op
+from parigrad.graph.op import Node, Op, along_next_axis, define_op
 from parigrad.graph.samples import Draw, Sample, edge_pairs, sample, values
-from parigrad.graph.schema import AXIS, BOOL, check_axis, check_shape, check_widens_to
+from parigrad.graph.schema import AXIS, BOOL, check_axis, check_dtype, check_shape, check_widens_to
 from parigrad.ops.complex_forms import on_each_part, without_order
 from parigrad.ops.elementwise import CHAIN, WHERE
 from parigrad.ops.reductions import identity, near_one

@@ -5,9 +5,9 @@ import numpy as np
 from parigrad.core.dtypes import DType, float32, float64
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import Node, Op, along_next_axis, check_dtype, define_op
+from parigrad.graph.op import Node, Op, along_next_axis, define_op
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import AXIS, BOOL, FINITE
+from parigrad.graph.schema import AXIS, BOOL, FINITE, check_dtype
 
 _DTYPES = (float32, float64)
 

@@ -6,9 +6,9 @@ from typing import Any
 from parigrad.core.dtypes import NUMBERS, DType, int32, int64, widened
 from parigrad.core.modes import modes
 from parigrad.core.shapes import Shape, ceil_div
-from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
+from parigrad.graph.op import Node, Op, define_op, shared
 from parigrad.graph.samples import integers, sample, values
-from parigrad.graph.schema import FLAG, check_products, check_same_dtype, check_type, misfit
+from parigrad.graph.schema import FLAG, check_dtype, check_products, check_same_dtype, check_type, misfit
 from parigrad.library.cumulative.op import cumulative
 from parigrad.library.matmul.op import MATMUL, check_inner_sizes
 from parigrad.ops.complex_forms import four_products

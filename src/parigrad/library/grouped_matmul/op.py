@@ -5,9 +5,9 @@ import numpy as np
 from parigrad.core.dtypes import FLOATS, DType, int64
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import Node, Op, check_dtype, define_op
+from parigrad.graph.op import Node, Op, define_op
 from parigrad.graph.samples import integers, sample, values
-from parigrad.graph.schema import check_products, check_same_dtype, integer, misfit
+from parigrad.graph.schema import check_dtype, check_products, check_same_dtype, integer, misfit
 from parigrad.library.gathered_matmul.op import gathered_product
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.elementwise import WHERE

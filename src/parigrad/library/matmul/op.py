@@ -7,9 +7,9 @@ import numpy as np
 from parigrad.core.dtypes import NUMBERS, DType, float32, widened
 from parigrad.core.errors import DTypeError, ShapeError
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
+from parigrad.graph.op import Node, Op, define_op, shared
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import FLAG, MARK, check_products, check_same_dtype, check_type, misfit
+from parigrad.graph.schema import FLAG, MARK, check_dtype, check_products, check_same_dtype, check_type, misfit
 from parigrad.ops.complex_forms import four_products
 from parigrad.ops.views import PERMUTE, sum_to
 

@@ -9,9 +9,9 @@ from parigrad.core.blocks import FORMATS, BitField, BlockFormat, paired_factors
 from parigrad.core.dtypes import FLOATS, DType, float16, float32, int8, int32, uint8, uint32, widened
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import Node, Op, check_dtype, define_op, shared
+from parigrad.graph.op import Node, Op, define_op, shared
 from parigrad.graph.samples import Draw, sample, values
-from parigrad.graph.schema import FLAG, check_products, misfit, one_of
+from parigrad.graph.schema import FLAG, check_dtype, check_products, misfit, one_of
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.casts import BITCAST
 from parigrad.ops.elementwise import ABS, FLOOR, STOP_GRADIENT, WHERE

@@ -1,29 +1,29 @@
 """The reference for rotary embedding, with its error bound."""
 
-from typing import Any
-
 import numpy as np
 
 from parigrad.bounds.bounded import Bounded, ErrorModel, rounded
 from parigrad.bounds.elementwise import apply
 from parigrad.bounds.references import reference_of
 from parigrad.core.dtypes import widened
+from parigrad.graph.op import named_operands
 from parigrad.ir.specs import Call
+from parigrad.library.rope.op import pair_columns
 
 
 @reference_of("rope")
-def _rope(call: Call, model: ErrorModel, x: Bounded, *tables: Bounded) -> list[Bounded]:
-    count, dtype = tables[0].value.shape[2], call.results[0].dtype
-    first: Any
-    second: Any
-    first, second = np.s_[..., :count], np.s_[..., count : 2 * count]
-    if call.attr("interleaved"):
-        first, second = np.s_[..., : 2 * count : 2], np.s_[..., 1 : 2 * count : 2]
+def _rope(call: Call, model: ErrorModel, *operands: Bounded) -> list[Bounded]:
+    given, dtype = named_operands(call, operands), call.results[0].dtype
+    x, (first, second) = given.x, pair_columns(given.cos.value.shape[2], call.attr("interleaved"))
     a, b = x.moved(lambda values: values[first]), x.moved(lambda values: values[second])
-    spread = [table.moved(lambda values: values[:, :, None]) for table in tables]
-    if call.attr("backwards"):
-        spread[1::2] = [Bounded(-sin.value, sin.radius) for sin in spread[1::2]]
-    of_first, of_second = zip((a, b), spread[:2], strict=True), zip((a, b), spread[:-3:-1], strict=True)
+
+    def by_head(*tables: Bounded) -> tuple[Bounded, Bounded]:
+        cos, sin = (table.moved(lambda values: values[:, :, None]) for table in tables)
+        return cos, Bounded(-sin.value, sin.radius) if call.attr("backwards") else sin
+
+    cos, sin = by_head(given.cos, given.sin)
+    second_cos, second_sin = (cos, sin) if given.second_cos is None else by_head(given.second_cos, given.second_sin)
+    of_first, of_second = ((a, cos), (b, sin)), ((a, second_sin), (b, second_cos))
     value, radius = x.value.copy(), np.zeros(x.value.shape) + x.slack
     for place, op, pairs in ((first, "subtract", of_first), (second, "add", of_second)):
         terms = [rounded(apply("multiply", pair, widened(dtype), model), widened(dtype), model) for pair in pairs]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from parigrad.core.dtypes import float64
-from parigrad.graph.op import Node
+from parigrad.graph.op import Node, named_operands
 from parigrad.ir.kernel import Builder, IntLike, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
@@ -15,7 +15,8 @@ class Rotation:
     def __init__(self, builder: Builder, call: Call, aligned: bool) -> None:
         """`aligned` promises that every vector starts at a multiple of its lanes."""
         (self.x, *self.tables), (self.out,) = declare_tensors(builder, call)
-        self.pairs, self.turned = self.x.shape[3] // 2, self.tables[0].shape[2]
+        self._given = named_operands(call, [self.x, *self.tables])
+        self.pairs, self.turned = self.x.shape[3] // 2, self._given.cos.shape[2]
         self._interleaved, self._backwards, self._aligned = call.attr("interleaved"), call.attr("backwards"), aligned
 
     def _read(self, tensor: Tensor, at: Sequence[IntLike], lanes: int) -> Value:
@@ -26,10 +27,14 @@ class Rotation:
 
     def turn(self, head: Sequence[Value], pair: IntLike, lanes: int) -> None:
         """Turns `lanes` pairs of one head, which is (batch, position, number)."""
-        tables = [self._read(table, (*head[:2], pair), lanes) for table in self.tables]
-        if self._backwards:
-            tables[1::2] = [-sin for sin in tables[1::2]]
-        (cos, sin), (second_cos, second_sin) = tables[:2], tables[-2:]
+
+        def angle(*tables: Tensor) -> tuple[Value, Value]:
+            cos, sin = (self._read(table, (*head[:2], pair), lanes) for table in tables)
+            return cos, -sin if self._backwards else sin
+
+        given = self._given
+        cos, sin = angle(given.cos, given.sin)
+        second_cos, second_sin = (cos, sin) if given.second_cos is None else angle(given.second_cos, given.second_sin)
         columns = (2 * pair, 2 * pair + lanes) if self._interleaved else (pair, pair + self.turned)
         a, b = (self._read(self.x, (*head, column), lanes) for column in columns)
         if shuffles := self._interleaved and lanes > 1:

@@ -19,12 +19,18 @@ def _pairs(x: Node, count: int, interleaved: bool) -> tuple[Node, Node]:
     return x.slice(3, 0, count, step).wide(), x.slice(3, second, count, step).wide()
 
 
-def _rope(x: Node, *given: Node, interleaved: bool, backwards: bool) -> Node:
-    count = given[0].shape[2]
-    tables = [table.astype(widened(x.dtype)).reshape((*table.shape[:2], 1, count)) for table in given if table]
-    if backwards:
-        tables[1::2] = [-sin for sin in tables[1::2]]
-    (a, b), (cos, sin), (second_cos, second_sin) = _pairs(x, count, interleaved), tables[:2], tables[-2:]
+def _rope(
+    x: Node, cos: Node, sin: Node, second_cos: Node | None, second_sin: Node | None, interleaved: bool, backwards: bool
+) -> Node:
+    count = cos.shape[2]
+
+    def by_head(cos: Node, sin: Node) -> tuple[Node, Node]:
+        cos, sin = (table.astype(widened(x.dtype)).reshape((*table.shape[:2], 1, count)) for table in (cos, sin))
+        return cos, -sin if backwards else sin
+
+    cos, sin = by_head(cos, sin)
+    second_cos, second_sin = by_head(second_cos, second_sin) if second_cos and second_sin else (cos, sin)
+    a, b = _pairs(x, count, interleaved)
     parts = [(a * cos - b * sin).astype(x.dtype), (a * second_sin + b * second_cos).astype(x.dtype)]
     if interleaved:
         parts = [concat([part.reshape((*part.shape, 1)) for part in parts], 4).reshape((*x.shape[:3], 2 * count))]
@@ -46,15 +52,19 @@ def _vjp(grad: Node, out: Node, x: Node, *tables: Node, interleaved: bool, backw
     return [ROPE(grad, *transposed, interleaved=interleaved, backwards=not backwards), *for_tables, None, None][:5]
 
 
-def _reference(x: np.ndarray, *given: np.ndarray, interleaved: bool, backwards: bool) -> np.ndarray:
-    count, out, sign = given[0].shape[2], x.copy(), -1 if backwards else 1
-    a, b = (
-        (np.s_[..., : 2 * count : 2], np.s_[..., 1 : 2 * count : 2])
-        if interleaved
-        else (np.s_[..., :count], np.s_[..., count : 2 * count])
-    )
-    tables = [table[:, :, None] for table in given if table is not None]
-    (cos, sin), (second_cos, second_sin) = tables[:2], tables[-2:]
+def pair_columns(count: int, interleaved: bool) -> tuple[Any, Any]:
+    """NumPy's indices of the first feature of each pair, and of the second."""
+    if interleaved:
+        return np.s_[..., : 2 * count : 2], np.s_[..., 1 : 2 * count : 2]
+    return np.s_[..., :count], np.s_[..., count : 2 * count]
+
+
+def _reference(
+    x: np.ndarray, cos: Any, sin: Any, second_cos: Any, second_sin: Any, interleaved: bool, backwards: bool
+) -> np.ndarray:
+    (a, b), out, sign = pair_columns(cos.shape[2], interleaved), x.copy(), -1 if backwards else 1
+    tables = (cos, sin, cos, sin) if second_cos is None else (cos, sin, second_cos, second_sin)
+    cos, sin, second_cos, second_sin = (table[:, :, None] for table in tables)
     out[a], out[b] = x[a] * cos - x[b] * sin * sign, x[a] * second_sin * sign + x[b] * second_cos
     return out
 

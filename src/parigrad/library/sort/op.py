@@ -6,9 +6,9 @@ import numpy as np
 
 from parigrad.core.dtypes import ORDERED, DType, float64, int8, int64, is_float
 from parigrad.core.shapes import Shape, replaced
-from parigrad.graph.op import Node, Op, along_next_axis, check_dtype, define_op
+from parigrad.graph.op import Node, Op, along_next_axis, define_op
 from parigrad.graph.samples import Draw, edge_pairs, edge_values, sample, values
-from parigrad.graph.schema import AXIS, BOOL, FLAG, check_axis, check_same_dtype, misfit
+from parigrad.graph.schema import AXIS, BOOL, FLAG, check_axis, check_dtype, check_same_dtype, misfit
 from parigrad.ops.complex_forms import without_order
 from parigrad.ops.indexing import take_along_axis
 from parigrad.ops.reductions import position_along_axis

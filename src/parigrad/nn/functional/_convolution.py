@@ -7,7 +7,8 @@ from parigrad.arrays.array import Array
 from parigrad.core.dtypes import FLOATS
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_integer
-from parigrad.graph.op import Node, check_dtype
+from parigrad.graph.op import Node
+from parigrad.graph.schema import check_dtype
 from parigrad.library.convolution.op import CONVOLUTION, transposed_convolution
 from parigrad.library.windows.op import FOLD, WINDOWS, Slide, taps_of, windows_of
 from parigrad.nn.functional._sliding import Sizes, check_images, each_axis, floats, sliding

@@ -9,7 +9,8 @@ from parigrad.arrays.autocast import wide_under_autocast
 from parigrad.core.dtypes import INTEGERS, DType, float32, int64, is_float, promote
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape, as_axis, broadcast_shapes
-from parigrad.graph.op import Node, check_dtype
+from parigrad.graph.op import Node
+from parigrad.graph.schema import check_dtype
 from parigrad.nn.functional._activations import logsigmoid
 from parigrad.nn.functional._vectors import pairwise_distance
 from parigrad.ops import elementwise as _ops

@@ -11,7 +11,8 @@ from parigrad.arrays.array import Array
 from parigrad.core.dtypes import FLOATS, DType, Scalar, float32, float64
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_integer, as_integers, replaced
-from parigrad.graph.op import Node, check_dtype
+from parigrad.graph.op import Node
+from parigrad.graph.schema import check_dtype
 from parigrad.nn.functional._pooling import averaged
 from parigrad.nn.functional._sliding import Sizes, each_axis
 from parigrad.ops.indexing import TAKE

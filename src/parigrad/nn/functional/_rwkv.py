@@ -5,7 +5,7 @@ from parigrad.arrays.matrix_products import product
 from parigrad.arrays.operands import as_node, product_operands, promoted
 from parigrad.core.dtypes import FLOATS, is_float, widened
 from parigrad.core.errors import ShapeError
-from parigrad.graph.op import check_dtype
+from parigrad.graph.schema import check_dtype
 from parigrad.library.wkv.op import WKV7, check_sequences
 from parigrad.ops.activations import SQUARED_RELU
 from parigrad.ops.token_shift import TOKEN_SHIFT

@@ -10,7 +10,8 @@ from parigrad.arrays.reductions import argmax
 from parigrad.core.dtypes import FLOATS
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_integer, ceil_div
-from parigrad.graph.op import Node, check_dtype
+from parigrad.graph.op import Node
+from parigrad.graph.schema import check_dtype
 from parigrad.library.cumulative.op import cumulative
 from parigrad.library.sort.op import top_positions
 from parigrad.ops import views

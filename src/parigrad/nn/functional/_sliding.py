@@ -8,7 +8,8 @@ from parigrad.arrays.operands import as_node
 from parigrad.core.dtypes import FLOATS
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape, as_integers
-from parigrad.graph.op import Node, check_dtype
+from parigrad.graph.op import Node
+from parigrad.graph.schema import check_dtype
 from parigrad.library.windows.op import Slide, Slides
 
 Sizes: TypeAlias = int | Sequence[int]

@@ -4,8 +4,8 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, device_among
 from parigrad.core.dtypes import FLOATS, float32, float64
 from parigrad.core.modes import modes
-from parigrad.graph.op import Node, check_dtype
-from parigrad.graph.schema import misfit
+from parigrad.graph.op import Node
+from parigrad.graph.schema import check_dtype, misfit
 from parigrad.library.selective_scan.op import LAYOUTS, SELECTIVE_SCAN, mamba2_scan
 
 

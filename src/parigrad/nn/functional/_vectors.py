@@ -8,7 +8,7 @@ from parigrad.arrays.autocast import wide_under_autocast
 from parigrad.core.dtypes import INTEGERS, int64
 from parigrad.core.errors import ArgumentError
 from parigrad.core.shapes import as_integer
-from parigrad.graph.op import check_dtype
+from parigrad.graph.schema import check_dtype
 from parigrad.nn.functional._norms import normalize
 from parigrad.ops import indexing as _indexing
 
