@@ -46,10 +46,10 @@ Every op runs on every device, in each dtype that it accepts. This page says how
 | Word | Meaning |
 |---|---|
 | kernel | The device runs it: as part of a fused kernel, as a kernel of its own, or in the vendor's library. |
-| composed | It is written in simpler ops, which are fused and all run on the device. |
-| host | It, or a part of it, runs in NumPy in mid-graph. That is slow, and `pg.stats().host_fallbacks` counts it. |
+| composed | Its decomposition into simpler ops is used. Those are fused, and all run on the device. |
+| host | It, or a part of it, runs in NumPy on the host. That is slow, and `pg.stats().host_fallbacks` counts it. |
 
-Two words, as in "kernel or composed", mean that shapes or attributes decide. A product with a single row or column is
+Two words, as in "kernel or composed", mean that shapes or attributes decide. A matmul with a single row or column is
 composed, for example, and so is attention whose heads are too wide for the GPU's shared memory. A `cast` is listed by
 the dtype that it reads, and on webgpu goes to the host only to make float64.
 
