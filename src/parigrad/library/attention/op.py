@@ -20,6 +20,7 @@ from parigrad.graph.schema import (
     check_products,
     check_shape,
     check_type,
+    check_widens_to,
     number,
 )
 from parigrad.library.matmul.op import MATMUL
@@ -287,6 +288,8 @@ def attention_types(
     if mask is not None:
         if mask.dtype is not bool_ and not is_float(mask.dtype):
             raise DTypeError(f"attention: a mask of {mask.dtype} is ambiguous. Pass bool to keep, or a float to add.")
+        if mask.dtype is not bool_:
+            check_widens_to("attention", wide, mask)
         check_shape("attention", "mask", mask, (batch, heads, queries, k.shape[1]))
     if kv_length is not None:
         check_type("attention", "kv_length", kv_length, (batch,), int64)
