@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from op_table import assert_matches, cases
+from op_table import TOLERANCES, cases
 
 import parigrad as pg
 from parigrad.library.factorizations.op import FACTORIZATIONS
@@ -96,7 +96,9 @@ FACTS = {
 @pytest.mark.parametrize("case", cases(lambda case: case.op in FACTORIZATIONS), ids=str)
 def test_a_factorization_meets_its_definition(case, device):
     (out,) = case.apply(*map(pg.asarray, inputs := case.inputs()))
+    assert np.isfinite(out).all()
     wide = [np.asarray(x).astype(np.complex128) for x in (out, *inputs)]
+    # A residual grows with the order of the matrix, since each factor in it has an error of its own.
+    units = TOLERANCES["accumulated"] * inputs[0].shape[-1] * float(np.finfo(case.dtype).eps)
     for found, expected in FACTS[case.op.name](*wide, **case.sample.attrs):
-        found, expected = np.broadcast_arrays(np.asarray(found, np.complex128), np.asarray(expected, np.complex128))
-        assert_matches(found, expected, "accumulated", precision=case.dtype)
+        assert np.abs(found - expected).max() <= units * max(1, np.abs(expected).max())

@@ -8,6 +8,7 @@ from parigrad.core.devices import CPU
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, Op
+from parigrad.graph.schema import Operands
 from parigrad.ops.elementwise import NEGATIVE
 from parigrad.ops.sources import placeholder
 from parigrad.runtime.fingerprint import fingerprint
@@ -52,5 +53,5 @@ def test_a_graph_has_none_if_an_attribute_has_no_lasting_name(value):
 
 
 def test_a_graph_has_none_if_an_op_comes_from_outside_the_package():
-    mine = Op("negative", "elementwise", lambda x: x.type)
+    mine = Op("negative", "elementwise", lambda x: x.type, operands=Operands("x"))
     assert digest(lambda x, y: pg.Array(mine(x._node))) is None

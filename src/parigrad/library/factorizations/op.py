@@ -84,7 +84,7 @@ def _define(
 
 def _well_conditioned(*shape: int) -> Draw:
     def draw(generator: np.random.Generator, dtype: DType) -> np.ndarray:
-        return (values(*shape, low=-0.2, high=0.2)(generator, dtype) + np.eye(shape[-1])).astype(dtype)
+        return (values(*shape)(generator, dtype) / 10 + np.eye(shape[-1])).astype(dtype)
 
     return draw
 
