@@ -141,6 +141,11 @@ def strided_rope(xp, x, cos, sin):
     return xp.stack([cos * a - sin * b, sin * a + cos * b], axis=-1).reshape(x.shape)
 
 
+def partial_rope(xp, x, cos, sin):
+    turned = x[..., :8]
+    return xp.concat([turned * cos[:, None] + rotate_half(xp, turned) * sin[:, None], x[..., 8:]], axis=-1)
+
+
 def heads_first(function):
     """From [batch, length, heads, width] and back, as a model's projections give and take them."""
 
@@ -264,6 +269,7 @@ FORMS = {
     "log-softmax by logsumexp": Form("log_softmax", log_softmax_by_logsumexp, (ROWS,), F.log_softmax),
     "BERT's GELU": Form("gelu", lambda xp, x: x * 0.5 * (1.0 + erf(x / math.sqrt(2.0))), (ROWS,), F.gelu),
     "ONNX's GELU": Form("gelu", lambda xp, x: (erf(0.7071067811865476 * x) + 1) * x / 2, (ROWS,), F.gelu),
+    "GELU with NumPy's scalars": Form("gelu", lambda xp, x: x * (0.5 + 0.5 * erf(x / np.sqrt(np.float32(2)))), (ROWS,)),
     "GPT-2's GELU": Form(
         "gelu", lambda xp, x: 0.5 * x * (1.0 + xp.tanh(TANH_SLOPE * (x + 0.044715 * x**3.0))), (ROWS,), tanh_gelu
     ),
@@ -278,6 +284,7 @@ FORMS = {
     "rope on halves": Form("rope", halves_rope, (HEADS, TABLE, TABLE), F.rope),
     "rope that turns back": Form("rope", partial(halves_rope, sign=-1), (HEADS[1:], TABLE, TABLE)),
     "rope on pairs": Form("rope", pairs_rope, (HEADS, TABLE, TABLE), partial(F.rope, interleaved=True)),
+    "rope on the first features": Form("rope", partial_rope, (HEADS, TABLE, TABLE)),
     "rope without heads": Form("rope", strided_rope, ((2, 40, 16), TABLE, TABLE)),
     "nanoGPT's attention": Form("attention", nanogpt_attention, QKV, causal_attention),
     "attention with a finite fill": Form("attention", filled_attention, QKV),

@@ -164,6 +164,8 @@ def as_node(value: Any, device: Device | None = None) -> Node:
         return constant(value, as_dtype(value.__class__), device)  # type: ignore[arg-type]
     if holds_arrays(value):
         return asarray(value)._value
+    if type(value) is np.float32 or type(value) is np.float64:  # The compiler's patterns can read a constant.
+        return constant(float(value), as_dtype(value.dtype), device)
     return upload(host_values(value), device)
 
 

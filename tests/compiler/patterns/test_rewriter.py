@@ -17,6 +17,8 @@ from written_layers import (
     mean,
     nanogpt_attention,
     ops_after_rewriting,
+    repeat_kv,
+    rotate_half,
     softmax,
     textbook_layer_norm,
     written_softmax,
@@ -74,6 +76,13 @@ def test_training_a_long_attention_stores_no_scores_and_skips_keys(name, machine
     calls = [step.spec for step in plan.steps if isinstance(step.spec, Call)]
     assert [call.op for call in calls] == ["attention", "attention_backward"]
     assert all(call.attr("causal") == ("stored" not in name) for call in calls)
+
+
+@pytest.mark.parametrize("name", ["long causal attention", "long additive attention"])
+def test_on_the_cpu_a_long_causal_attention_needs_no_further_kernel(name):
+    arrays, functions = normal(*LONG), (partial(FORMS[name].function, pg), partial(F.attention, causal=True))
+    written, library = (plan_for("cpu", partial(both_ways, function, *arrays)) for function in functions)
+    assert (kernels(written), written.arena_bytes) == (kernels(library), library.arena_bytes)
 
 
 def block(xp, x, w, b, projection):
@@ -289,6 +298,21 @@ def test_autocast_keeps_a_written_attention_in_low_precision():
     arrays = normal(*LONG)
     (call,) = [step.spec for step in plan_for("sm_90", lambda: attention(*arrays)).steps if "attention" in step.ops]
     assert [x.dtype for x in call.operands[:3]] == [pg.bfloat16] * 3
+
+
+@pytest.mark.parametrize("dtype", [pg.float32, pg.bfloat16], ids=str)
+def test_a_written_llama_layer_under_autocast_is_all_fused_ops(dtype):
+    def layer(x, w, cos, sin):
+        with pg.autocast(pg.bfloat16):
+            x = llama_rms_norm(pg, x, w)
+            q, k = (y * cos + rotate_half(pg, y) * sin for y in (x, x[:, :2] * 2))
+            return F.softmax(q @ repeat_kv(pg, k, 2).mT / 4) @ x
+
+    arrays = *normal((2, 4, 12, 16), (16,), dtype=dtype), *normal((12, 16), (12, 16))
+    assert fused_ops(layer, *arrays) == ["attention", "norm", "rope", "rope"]
+    with pg.exact():
+        written = layer(*arrays)
+    pg.testing.assert_close(layer(*arrays), written, rtol=0, atol=0.15)
 
 
 def test_explain_names_the_fused_ops(capsys):

@@ -296,7 +296,8 @@ def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_sw
     mask, attrs = masking
     fill = None if attrs["fill"] == -math.inf else attrs["fill"]
     attrs |= {"scale": scores.scale * q_scale * k_scale, "softcap": scores.softcap, "fill": fill, "as_written": True}
-    if not 1 / _WIDEST_SCALE < attrs["scale"] < _WIDEST_SCALE or not _pays(q, k, mask, fill):
+    is_moderate = all(1 / _WIDEST_SCALE < x < _WIDEST_SCALE for x in (attrs["scale"], scores.softcap or 1))
+    if not is_moderate or (fill is not None and fill > -1 / _WIDEST_SCALE) or not _pays(q, k, mask, fill):
         return None
 
     q, k, v = ((x if first.dtype is second.dtype else x.wide()).permute(*SWAP_LENGTH_AND_HEADS) for x in (q, k, v))

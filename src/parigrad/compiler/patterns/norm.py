@@ -141,7 +141,7 @@ def match_norm(matcher: Matcher, sqrt: Node) -> Match | None:
     if not operands(sqrt, SQRT):
         return None
     under, eps = _under_root(matcher, sqrt.inputs[0])
-    if (variance := _variance(matcher, under)) is None:
+    if (variance := _variance(matcher, under)) is None or (variance.squares_mean and not eps):
         return None
     rows = variance.rows
     if not rows.can_be_fused or (0 in rows.axes and len(rows.shape) > 1):  # Along the batch, it is a batch norm.

@@ -90,6 +90,18 @@ def _readings(node: Node) -> list[tuple[_Term, ...]]:
     return [pair for found in itertools.product(*terms) for pair in (found, found[::-1])] if terms else []
 
 
+def _with_the_rest(matcher: Matcher, root: Node, turned: Node) -> tuple[Node, Node]:
+    """If only the first features are turned and the others are then joined to them, that join and the whole array."""
+    join = next((node for node in matcher.sole_users(root) if node.op is not RESHAPE), root)
+    if join is root or len(parts := operands(join, CONCAT)) != 2 or parts[0].shape != turned.shape:
+        return root, turned
+    first, rest, width = _cut(turned), _cut(parts[1]), turned.shape[-1]
+    if first and rest and unshaped(parts[0]) is root and are_same(first[0], rest[0]) and first[0].type == join.type:
+        is_whole = first[1:] == (0, width, 1) and rest[1:] == (width, join.shape[-1] - width, 1)
+        return (join, first[0]) if is_whole else (root, turned)
+    return root, turned
+
+
 def _way_back(matcher: Matcher, root: Node, dtype: DType) -> list[Node] | None:
     """The views after the root, and then its cast to this dtype. Without one, the kernel's input would be a copy."""
     if root.dtype is dtype:
@@ -100,22 +112,27 @@ def _way_back(matcher: Matcher, root: Node, dtype: DType) -> list[Node] | None:
     return None
 
 
+def _is_learned(table: Node) -> bool:
+    """Its gradient would lose the rule that a zero cotangent gives zero."""
+    return bool(table.tapes) or (table.op.kind == "view" and any(map(_is_learned, table.inputs)))
+
+
 def _fused(matcher: Matcher, root: Node, pairs: _Pairs, tables: list[Node], backwards: bool) -> Match | None:
     """`tables` are the cosines and sines of the first features, and then those of the second."""
-    if (after := _way_back(matcher, root, (x := pairs.x).dtype)) is None:
+    root, x = _with_the_rest(matcher, root, pairs.x)
+    if (after := _way_back(matcher, root, x.dtype)) is None:
         return None
-    # A table that is learned would lose the rule that a zero cotangent gives zero.
-    if not 2 <= x.ndim <= 4 or not x.size or any(table.tapes or unshaped(table).tapes for table in tables):
+    if not 2 <= x.ndim <= 4 or not x.size or any(map(_is_learned, tables)):
         return None
     if are_same(tables[0], tables[2]) and are_same(tables[1], tables[3]):
         tables = tables[:2]
-    shape, count = x.shape, x.shape[-1] // 2
+    shape, count = x.shape, pairs.x.shape[-1] // 2
     fixed = [axis for axis in range(x.ndim - 1) if all(table.shape[axis] == 1 for table in tables)]
     tables = [table if widened(table.dtype) is widened(x.dtype) else table.wide() for table in tables]
     is_transposed = x.ndim == 4 and 2 not in fixed
     if is_transposed and 1 not in fixed:
         return None
-    if is_transposed and (pairs.x.op is PERMUTE or 0 not in fixed):  # Heads come first, as a view of the usual order.
+    if is_transposed and (x.op is PERMUTE or 0 not in fixed):  # Heads come first, as a view of the usual order.
         x, *tables = (node.permute(*SWAP_LENGTH_AND_HEADS) for node in (x, *tables))
     elif is_transposed:
         x, *tables = (
@@ -174,7 +191,8 @@ def _on_rotated(matcher: Matcher, concat: Node) -> Match | None:
         for own, rotated in _readings(root) if root.shape == shape else ():
             if unshaped(rotated.features) is concat and not own.is_negated and holds(own.features, pairs.x):
                 tables = [half(term.table, second) for second in (False, True) for term in (own, rotated)]
-                return _fused(matcher, root, pairs, tables, minus_a ^ rotated.is_negated)
+                if (match := _fused(matcher, root, pairs, tables, minus_a ^ rotated.is_negated)) is not None:
+                    return match
     return None
 
 

@@ -48,7 +48,7 @@ class Scores:
         self.as_written, self.adds_fill = bool(call.attr("as_written")), bool(call.attr("adds_fill"))
         self.fill: float = call.attr("fill", -math.inf)
         self._may_skip = given.may_skip
-        self._skips: Value | None = None
+        self.skips: Value | None = None  # As written, whether the keys after the diagonal do not matter.
         self.length: IntLike = self.keys
         # Under `causal`, position t sees keys up to t + lead.
         self.lead: IntLike = self.keys - self.queries // self.packed_heads
@@ -56,7 +56,7 @@ class Scores:
     def read_length(self, batch: Value) -> None:
         """Makes `length` and `lead` those of this batch entry."""
         if self._may_skip is not None:
-            self._skips = read(self._may_skip.memory, self._may_skip.place(batch))
+            self.skips = read(self._may_skip.memory, self._may_skip.place(batch))
         if self.lengths is not None:
             given = read(self.lengths.memory, self.lengths.place(batch))
             self.length = given.maximum(0).minimum(self.keys).convert(self.builder.index_dtype)
@@ -68,11 +68,11 @@ class Scores:
 
     def keys_seen(self, query0: Value, count: int, tile: int) -> tuple[IntLike, Value]:
         """The range that `count` queries from `query0` on can see. It starts at a multiple of `tile`."""
-        if self._skips is None and (self.as_written or not self.causal):
+        if self.skips is None and (self.as_written or not self.causal):
             return 0, self.builder.lift(self.length)
         end = self.last_key(query0 + (count + self.packed_heads - 1)).minimum(self.length)
-        if self._skips is not None:
-            return 0, self._skips.select(end, self.length)
+        if self.skips is not None:
+            return 0, self.skips.select(end, self.length)
         return 0 if self.window is None else (self.last_key(query0) - (self.window - 1)).maximum(0) & -tile, end
 
     def share(self, keys: tuple[IntLike, Value], split: Value, tile: int) -> tuple[IntLike, Value]:
@@ -86,11 +86,11 @@ class Scores:
 
     def queries_seeing(self, key0: Value, count: int, tile: int) -> tuple[Value, IntLike]:
         """The range that can see `count` keys from `key0` on. It starts at a multiple of `tile`, and at a query."""
-        if self._skips is None and (self.as_written or not self.causal):
+        if self.skips is None and (self.as_written or not self.causal):
             start = self.builder.lift(0)
         else:
             start = (key0 - self.lead).maximum(0) & -tile
-            start = start if self._skips is None else self._skips.select(start, 0)
+            start = start if self.skips is None else self.skips.select(start, 0)
         end: IntLike = self.queries
         if self.window is not None:
             end = (key0 - self.lead + (count + self.window - 1)).minimum(end)

@@ -40,7 +40,7 @@ def attention_kernel(call: Call, processor: Processor) -> Kernel:
         with blocks.query_vectors() as column:
             blocks.put(running, peaks, column, blocks.full(-math.inf))
             blocks.put(running, totals, column, blocks.full(0))
-        with builder.loop(*scores.keys_seen(query0, BLOCK, BLOCK), BLOCK) as key0:
+        with builder.loop(*blocks.keys_seen(q_rows, query0), BLOCK) as key0:
             blocks.multiply(weights, blocks.rows_of(keys, key0), q_columns, scores.width)
             with blocks.query_vectors() as column:
                 old_peak = blocks.get(running, peaks, column)
@@ -111,7 +111,7 @@ def attention_backward_kernel(call: Call, processor: Processor) -> Kernel:
                 place = tensor.place(batch, head, (query0 + row).minimum(scores.queries - 1))
                 blocks.put(saved, slot, row, read(tensor.memory, place))
         blocks.clear(q_grads)
-        with builder.loop(*scores.keys_seen(query0, BLOCK, BLOCK), BLOCK) as key0:
+        with builder.loop(*blocks.keys_seen(q_rows, query0), BLOCK) as key0:
             blocks.multiply(weights, blocks.rows_of(keys, key0), q_columns, scores.width)
             blocks.multiply(slopes, blocks.rows_of(values, key0), grad_columns, scores.value_width)
             with blocks.query_vectors() as column:

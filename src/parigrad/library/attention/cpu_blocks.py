@@ -14,6 +14,7 @@ from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
 from parigrad.library.attention.common import Scores
+from parigrad.library.attention.skipping import largest_operand
 
 BLOCK = 32  # Queries and keys in a block: small, so that causal attention skips nearly half. Fixed, as it orders sums.
 
@@ -33,6 +34,8 @@ class AttentionBlocks:
         self.builder = Builder(int64)
         self.scores = Scores(self.builder, call)
         self.lanes = processor.lanes
+        self._are_keys_harmless: Value | None = None
+        self._largest = math.inf  # Of a query or a key beside which a hidden key weighs nothing.
         self.tile_rows = 8 if processor.registers == 32 else 4
 
     def matrix(self, rows: int, columns: int) -> Matrix:
@@ -164,4 +167,25 @@ class AttentionBlocks:
         count = (scores.length + (BLOCK - 1)) & -BLOCK
         self.load_rows(keys, scores.k, batch, 0, group, scores.length, count)
         self.load_rows(values, scores.v, batch, 0, group, scores.length, count)
+        largest = largest_operand(scores.width, scores.scale, -scores.fill)
+        if scores.as_written and scores.causal and scores.mask is None and largest is not None:
+            self._are_keys_harmless = self._is_below(values, math.inf)
+            if scores.adds_fill or scores.fill > -math.inf:
+                self._largest = largest
+                self._are_keys_harmless &= self._is_below(keys, largest)
         return keys, values
+
+    def _is_below(self, matrix: Matrix, limit: float) -> Value:
+        """Whether each element's size is."""
+        beyond = self.builder.variable(self.full(0))
+        with self.builder.loop(0, matrix.rows * matrix.columns, self.lanes) as place:
+            x = self.builder.load(matrix.memory, place, self.lanes)
+            beyond.set(((x < limit) & (x > -limit)).select(beyond.get(), 1))
+        lanes = beyond.get()
+        return sum((lanes.shuffle([lane]) for lane in range(1, self.lanes)), lanes.shuffle([0])).equals(0)
+
+    def keys_seen(self, queries: Matrix, query0: Value) -> tuple[IntLike, Value]:
+        """The range that this block of queries must visit."""
+        if (skips := self._are_keys_harmless) is not None:
+            self.scores.skips = skips if self._largest == math.inf else skips & self._is_below(queries, self._largest)
+        return self.scores.keys_seen(query0, BLOCK, BLOCK)

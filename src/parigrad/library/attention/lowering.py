@@ -9,7 +9,7 @@ from parigrad.core.shapes import ceil_div
 from parigrad.graph.closed import Mapped
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant, define_lowered_op, named_operands
-from parigrad.graph.schema import POSITIVE
+from parigrad.graph.schema import ABSENT, POSITIVE
 from parigrad.library.attention.op import (
     ATTENTION,
     ATTENTION_ATTRS,
@@ -109,6 +109,9 @@ def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
     if choose_impl(node, lowering.target) is None:
         return in_query_blocks(lowering, node, *inputs)
     on_gpu = lowering.target.gpu is not None
+    if not on_gpu and (given := named_operands(node)).may_skip and not given.mask:  # The kernel finds that itself.
+        attrs = {name: value for name, value in node.attrs.items() if name != ABSENT}
+        return lowering.inline(inputs[:-1], lambda *operands: node.op.all(*operands, **attrs))
     queries, keys = (x.shape[1] for x in inputs[:2])
     if node.op is ATTENTION and queries <= (16 if on_gpu else 8) and keys >= _MIN_KEYS:
         return lowering.inline(inputs, partial(_decoding, node, on_gpu))

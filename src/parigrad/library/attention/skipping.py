@@ -2,6 +2,7 @@
 
 Plain ops multiply a hidden key's value by a weight of zero, which spreads a NaN, and a finite mask leaves a key some
 weight beside scores that are low enough. So a kernel skips only once a pass over its operands has ruled these out.
+The cpu's kernels hold all the keys and values of a head, so without a mask they look for themselves.
 """
 
 import functools
@@ -21,6 +22,11 @@ _MIN_GAP, _MAX_GAP = 1e3, 1e38
 _GAP_OF_A_FLOAT_MASK = 1e8
 
 
+def largest_operand(width: int, scale: float, gap: float) -> float | None:
+    """How large queries and keys may be if a mask lowers hidden scores by this gap. `None` if the gap is too small."""
+    return math.sqrt(min(gap, _MAX_GAP) / (4 * width * max(scale, 1))) if gap >= _MIN_GAP else None
+
+
 def _all(flags: Node) -> Node:
     """For each example, or for all if there is one."""
     return flags.reduce("min", range(1, flags.ndim))
@@ -34,12 +40,11 @@ def may_skip_later_keys(q: Node, k: Node, v: Node, mask: Node | None, **attrs: A
         return None
     is_added = adds_fill if causal else mask is not None and mask.dtype is not bool_
     gap = _GAP_OF_A_FLOAT_MASK if is_added and not causal else min(-(fill or -math.inf), _MAX_GAP)
-    if gap < _MIN_GAP:
+    if (largest := largest_operand(width, attrs["scale"], gap)) is None:
         return None
     depends_on_scores = is_added or fill is not None
     flags = [ABS(v) < math.inf]
     if depends_on_scores:
-        largest = math.sqrt(gap / (4 * width * max(attrs["scale"], 1)))
         flags += [ABS(x) < largest for x in (q, k)]
     if len({x.shape for x in flags}) == 1:
         flags = [functools.reduce(operator.and_, flags)]
