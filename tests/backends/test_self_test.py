@@ -37,6 +37,7 @@ def create(device):
         match (HERE / "fault").read_text() if device.ordinal == 0 else "":
             case "wrong":
                 arithmetic._EXACT["maximum"] = arithmetic._EXACT["minimum"]
+                backend.compiler_identity = "a faulty compiler"  # Or the sound devices would share its code.
             case "crash":
                 os.abort()
             case "hang":

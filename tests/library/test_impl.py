@@ -73,7 +73,8 @@ def define(request):
     yield define
     for table, key in (OPS, name), (cost._COSTS, name), (references.REFERENCES, name):
         table.pop(key, None)
-    del impl._IMPLS[name, "cpu"], impl._IMPLS[name, "gpu"]
+    for family in "cpu", "gpu":  # A test that is skipped defines none.
+        impl._IMPLS.pop((name, family), None)
 
 
 def draw(width):

@@ -8,7 +8,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.creation import arange, zeros
 from parigrad.arrays.elementwise import where
 from parigrad.arrays.manipulation import concat
-from parigrad.core.dtypes import int32
+from parigrad.core.dtypes import int32, int64
 from parigrad.core.errors import ShapeError
 from parigrad.nn import functional as F
 from parigrad.ops.indexing import SCATTER, TAKE
@@ -83,7 +83,7 @@ def last_steps(before: Array, x: Array, count: Array | None) -> Array:
     if count is None:
         return joined[:, x.shape[1] :]
     slots = _flat_slots(joined, count, before.shape[1])
-    return Array(TAKE(joined.reshape(-1, x.shape[2])._value, slots._value, axis=0)).reshape(before.shape)
+    return Array(TAKE(joined.reshape(-1, x.shape[2])._value, slots._value.astype(int64), axis=0)).reshape(before.shape)
 
 
 def without_padding(x: Array, count: Array | None) -> Array:

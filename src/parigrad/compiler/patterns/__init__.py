@@ -1,73 +1,15 @@
 """Turns layers that are written in plain ops into their fused ops.
 
-This file only looks for anchors: ops that such a layer must contain. The rewriter is loaded when one is found.
+The rewriter is loaded only when an anchor is found.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from parigrad.compiler.patterns.anchors import Entries, anchors_among
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.op import Node
 
-Entries = Sequence[tuple[Node, tuple[Node, ...]]]
-
 FUSED_OPS = "norm", "softmax", "log_softmax", "gelu", "attention", "rope"
-
-_MOVES = frozenset(["cast", "reshape", "permute", "broadcast", "stop_gradient"])
-_ADJUSTS = _MOVES | {"add", "subtract", "multiply", "divide", "maximum", "where"}
-_LONGEST_STATISTIC = 20  # Steps from a sum of squares to its root, most of which are casts in low precision.
-
-
-def _moved(node: Node) -> Node:
-    while node.op.name in _MOVES and (inputs := node.inputs):
-        node = inputs[0]
-    return node
-
-
-def _is_root_of_a_sum(root: Node, node: Node) -> bool:
-    for _ in range(_LONGEST_STATISTIC):
-        name, inputs = node.op.name, node.inputs
-        if name == "sum":
-            return any(_moved(x).op.name in ("multiply", "power") for x in inputs)
-        if name not in _ADJUSTS:
-            return False
-        computed = inputs[-1:] if name == "where" else [x for x in inputs if _moved(x).inputs]
-        if not computed or (len(computed) > 1 and name != "subtract"):
-            return False
-        node = computed[0]
-    return False
-
-
-def _is_shifted(exp: Node, x: Node) -> bool:
-    x = _moved(x)
-    return x.op.name == "subtract" and any(_moved(peak).op.name == "max" for peak in x.inputs[1:])
-
-
-def _joins_turned_halves(concat: Node, *parts: Node) -> bool:
-    if len(parts) != 2 or concat.attrs["axis"] != concat.ndim - 1 or parts[0].shape != parts[1].shape:
-        return False
-    names = {_moved(part).op.name for part in parts}
-    return "negative" in names or names <= {"add", "subtract"}
-
-
-_IS_ANCHOR: dict[str, Callable[..., object]] = {
-    "sqrt": _is_root_of_a_sum,
-    "exp": _is_shifted,
-    "erf": lambda erf, x: True,
-    "tanh": lambda tanh, x: _moved(x).op.name == "multiply",
-    "softmax": lambda softmax, x: softmax.ndim > 1,
-    "concat": _joins_turned_halves,
-    "loop": lambda loop, *_: anchors_among(loop.attrs["body"].nodes),
-}
-
-
-def anchors_among(nodes: Sequence[Node]) -> list[Node]:
-    """The nodes around which a pattern may lie. Work in exact mode has none, and nor has work that has run."""
-    candidates = [x for x in nodes if x.op.name in _IS_ANCHOR]
-    found = [x for x in candidates if not x.exact and (inputs := x.inputs) and _IS_ANCHOR[x.op.name](x, *inputs)]
-    if any(x.op.name == "softmax" for x in found):
-        multiplied = {_moved(operand) for x in nodes if x.op.name == "matmul" for operand in x.inputs}
-        found = [x for x in found if x.op.name != "softmax" or x in multiplied]
-    return found
 
 
 def rewrite_patterns(graph: ClosedGraph) -> ClosedGraph:

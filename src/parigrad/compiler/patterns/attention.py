@@ -72,7 +72,7 @@ class _Mask(NamedTuple):
 
 
 @dataclass
-class _Scores:
+class _WrittenScores:
     """All that happens between the first product and the softmax."""
 
     layout: Layout
@@ -252,7 +252,7 @@ def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_sw
     first, (*moves, second) = path[0][0], after
     flip = (*range(first.ndim - 2), first.ndim - 1, first.ndim - 2) if is_swapped else tuple(range(first.ndim))
     shape = tuple(first.shape[axis] for axis in flip)
-    scores = _Scores(Layout.contiguous(shape).permuted(flip))
+    scores = _WrittenScores(Layout.contiguous(shape).permuted(flip))
     if not all(scores.follow(matcher, node, place) for node, place in path[1:]):
         return None
     if shape[-1] == 1 or (scores.layout.shape[-1], scores.layout.strides[-1]) != (shape[-1], 1):

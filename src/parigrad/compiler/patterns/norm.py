@@ -92,7 +92,7 @@ def _under_root(matcher: Matcher, node: Node) -> tuple[Node, float]:
     return node, 0.0
 
 
-class _Product:
+class _Factors:
     """Sorts the factors of a product into the input, the deviation and the weight."""
 
     def __init__(self, matcher: Matcher, root: Node, variance: _Variance) -> None:
@@ -146,7 +146,7 @@ def match_norm(matcher: Matcher, sqrt: Node) -> Match | None:
     rows = variance.rows
     if not rows.can_be_fused or (0 in rows.axes and len(rows.shape) > 1):  # Along the batch, it is a batch norm.
         return None
-    product = _Product(matcher, sqrt, variance)
+    product = _Factors(matcher, sqrt, variance)
     for root in matcher.roots_after(sqrt):
         for scaled, *offsets in either_order(root, ADD) or [(root,)]:
             if (weights := product.weights(scaled)) is None or not matcher.only_feeds(variance.total, root):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from parigrad.autodiff.tapes import leading_to
 from parigrad.compiler.passes.simplify import simplify
-from parigrad.compiler.patterns import Entries, anchors_among
+from parigrad.compiler.patterns.anchors import Entries, anchors_among
 from parigrad.compiler.patterns.attention import match_attention
 from parigrad.compiler.patterns.gelu import match_gelu
 from parigrad.compiler.patterns.matcher import Match, Matcher

@@ -34,7 +34,7 @@ class _Pairs(NamedTuple):
     interleaved: bool
 
 
-class _Term(NamedTuple):
+class _TurnedTerm(NamedTuple):
     is_negated: bool
     features: Node
     table: Node
@@ -70,7 +70,7 @@ def _pairs(a: Node, b: Node, shape: Shape) -> _Pairs | None:
     return _Pairs(x.slice(-1, start, 2 * count), step == 2)
 
 
-def _terms(node: Node) -> list[list[_Term]]:
+def _terms(node: Node) -> list[list[_TurnedTerm]]:
     """For a sum or a difference of two products, the ways to read each product."""
     pair = operands(node, ADD) or operands(node, SUBTRACT)
     terms = []
@@ -80,12 +80,14 @@ def _terms(node: Node) -> list[list[_Term]]:
         for features, table in either_order(product, MULTIPLY):
             (flips, features), (base, shape) = _signed(features), unbroadcast(table)
             turns, base = _signed(base)
-            readings.append(_Term(is_subtracted ^ is_negated ^ flips ^ turns, features, unwidened(base).reshape(shape)))
+            readings.append(
+                _TurnedTerm(is_subtracted ^ is_negated ^ flips ^ turns, features, unwidened(base).reshape(shape))
+            )
         terms.append(readings)
     return terms
 
 
-def _readings(node: Node) -> list[tuple[_Term, ...]]:
+def _readings(node: Node) -> list[tuple[_TurnedTerm, ...]]:
     terms = _terms(node)
     return [pair for found in itertools.product(*terms) for pair in (found, found[::-1])] if terms else []
 
