@@ -27,6 +27,7 @@ class CachedPlan:
         self._stored_kernels = found and dict(found.kernels)
         self.executable = found or _lowered(recorded)
         self.plan = self.executable.plan
+        self.nbytes = plan_bytes(self.plan)
         self.shared: LoadedExecutable | None = None  # For uncompiled work. A compiled function loads its own.
 
     def load(self, replayed: bool) -> LoadedExecutable:
@@ -39,7 +40,7 @@ class CachedPlan:
     def loaded_bytes(self) -> int:
         """Roughly what it holds once its kernels are loaded."""
         kernels = len({step.spec for step in kernels_of(self.plan.steps)})
-        return plan_bytes(self.plan) + kernels * self._backend.kernel_bytes
+        return self.nbytes + kernels * self._backend.kernel_bytes
 
 
 def _lowered(recorded: Recorded) -> NativeExecutable:
@@ -84,4 +85,4 @@ def _find(
     scalars = {n: own for n, node in enumerate(work.inputs) if (own := bits(node)) and n not in varying}
     graph, fixed = fix_needed_scalars(work.closed(), scalars)
     cached = CachedPlan(Recorded(graph, updates, backend.target), backend, fixed)
-    return key, cache.put(key, cached, plan_bytes(cached.plan))
+    return key, cache.put(key, cached, cached.nbytes)

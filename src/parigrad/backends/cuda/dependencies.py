@@ -1,6 +1,5 @@
 """Which steps of a plan must wait for which, so that a CUDA graph can run the others side by side."""
 
-import bisect
 from collections.abc import Sequence
 
 from parigrad.compiler.plan import Region, Step
@@ -9,17 +8,16 @@ from parigrad.compiler.plan import Region, Step
 def dependencies(steps: Sequence[Step], exclusive: Sequence[bool]) -> list[list[int]]:
     """For each step, the fewest earlier ones whose end orders all its memory accesses. `exclusive` steps take turns."""
 
-    def ends(region: Region) -> tuple[tuple[int, int], tuple[int, int]]:
-        slot, offset = region.address
-        return (slot, offset), (slot, offset + region.nbytes)
-
     # Memory is cut at every region's ends, so that each piece has one last writer.
-    cuts = sorted({end for step in steps for regions in step.arguments for region in regions for end in ends(region)})
+    regions = {region for step in steps for each in step.arguments for region in each}
+    cuts = sorted({(slot, offset + end) for (slot, offset), nbytes in regions for end in (0, nbytes)})
+    numbers = {cut: number for number, cut in enumerate(cuts)}
 
-    def pieces(regions: list[Region]) -> set[int]:
-        return {
-            piece for region in regions for piece in range(*(bisect.bisect_left(cuts, end) for end in ends(region)))
-        }
+    def pieces(touched: list[Region]) -> set[int]:
+        found: set[int] = set()
+        for (slot, offset), nbytes in touched:
+            found.update(range(numbers[slot, offset], numbers[slot, offset + nbytes]))
+        return found
 
     writer: dict[int, int] = {}
     readers: dict[int, list[int]] = {}

@@ -3,7 +3,7 @@
 The rewriter is loaded only when an anchor is found.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from parigrad.compiler.patterns.anchors import Entries, anchors_among
 from parigrad.graph.closed import ClosedGraph
