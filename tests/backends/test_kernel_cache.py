@@ -166,6 +166,15 @@ def test_the_cache_drops_what_was_used_longest_ago_and_nothing_that_is_not_its_o
     assert len([entry for entry in cache.iterdir() if entry.exists()]) <= 4 and (cache / "mine.kernel").exists()
 
 
+def test_small_writes_seldom_look_through_the_folder(tmp_path, monkeypatch):
+    looks = []
+    monkeypatch.setattr(disk_cache, "_trim", looks.append)
+    for number in range(20):  # As twenty processes that each start and write one entry.
+        monkeypatch.setenv("PARIGRAD_CACHE_DIR", str(tmp_path / str(number)))
+        disk_cache.store("key", b"code")
+    assert len(looks) <= 1
+
+
 def test_processes_that_write_read_and_trim_at_once_get_whole_entries(cache):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     others = [subprocess.Popen([sys.executable, "-c", CONTENDER, disk_cache.__file__, n], **pipes) for n in "113"]

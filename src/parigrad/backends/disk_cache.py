@@ -15,7 +15,6 @@ from typing import Any
 _MAX_BYTES = 256 << 20
 _DIGEST_BYTES = 32
 _OURS = "[0-9a-f]" * 64 + "*.kernel"  # Entries, and the drafts of processes that were killed.
-_room: dict[Path, int] = {}  # The bytes that this process may write to a folder before it trims it again.
 
 
 def cache_folder() -> Path:
@@ -80,10 +79,10 @@ def _read(path: Path) -> bytes:
 def _write(path: Path, content: bytes) -> None:
     folder = path.parent
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if _room.get(folder, 0) <= 0:
-        _room[folder] = _MAX_BYTES // 8
+    # Trimming looks at every entry, so it must be rare. By chance, it comes once in an eighth of the limit, however
+    # many processes write those bytes.
+    if int.from_bytes(os.urandom(8), "little") % (_MAX_BYTES // 8) < len(content):
         _trim(folder)
-    _room[folder] -= len(content)
     # Not `tempfile`, which on Windows tries name after name in a folder that it may not write to.
     draft = path.with_suffix(f".{os.urandom(8).hex()}.kernel")
     try:
