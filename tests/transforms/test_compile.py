@@ -477,7 +477,7 @@ def test_explain_shows_fusion_memory_and_source_and_changes_nothing(capsys):
     state = pg.zeros(64)
     pg.explain(lambda x: state.__iadd__(pg.tanh(x) * 2).shape, pg.ones(64))
     text = capsys.readouterr().out
-    for part in ("1 launches of 1 kernels", "tanh", "test_compile.py:", "1 updated in place", "source of kernel 0"):
+    for part in ("1 launch of 1 kernel ", "tanh", "test_compile.py:", "1 updated in place", "source of kernel 0"):
         assert part in text
     assert state.tolist() == [0] * 64
 

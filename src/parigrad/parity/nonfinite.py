@@ -63,7 +63,8 @@ class _Makers:
 
     def _maker(self, visit: Visit, terms: list[int], values: np.ndarray, is_made: np.ndarray, cause: str) -> int:
         first, count = int(np.argmax(is_made)), np.count_nonzero(is_made)
-        detail = f"Element {first:,} becomes {values[first]} from {cause}, as {count:,} of {values.size:,} do."
+        others = f" In all, {count:,} of the {values.size:,} elements do." if count > 1 else ""
+        detail = f"Element {first:,} becomes {values[first]} from {cause}.{others}"
         self._count += 1
         self._new[self._count] = fault_at("nonfinite", visit, Culprit(terms, evidence_of(visit)), detail)
         return self._count

@@ -8,7 +8,7 @@ from typing import Any
 from parigrad.backends import backend_for
 from parigrad.compiler.patterns import fused_ops_in
 from parigrad.compiler.plan import Plan, Step
-from parigrad.core.text import format_bytes
+from parigrad.core.text import counted, format_bytes
 from parigrad.ir.specs import Call, Spec
 from parigrad.tracing.arguments import call_of
 from parigrad.tracing.history import CallHistory
@@ -31,7 +31,7 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
     launches = [step for step, _ in listed if not step.body]
     for step in launches:
         firsts.setdefault(step.spec, (len(firsts), step))
-    print(f"{len(launches)} launches of {len(firsts)} kernels on {traced.device}")
+    print(f"{counted(len(launches), 'launch', 'launches')} of {counted(len(firsts), 'kernel')} on {traced.device}")
     for step, depth in listed:
         what = f"{step.times} times" if step.body else f"kernel {firsts[step.spec][0]}: {summary(step)}"
         print(f"{'  ' * depth}{what}  at {step.source[0]}:{step.source[1]}")
@@ -78,9 +78,12 @@ def summary(step: Step) -> str:
     spec = step.spec
     if isinstance(spec, Call):
         extent = " ".join(f"{operand.dtype}{list(operand.shape)}" for operand in spec.operands[:2])
+    elif spec.space is None:
+        extent = counted(spec.size, "element")
     else:
-        extent = f"{spec.size} elements" if spec.space is None else f"reducing {list(spec.space)} along the middle"
-    counted = ((name, len(list(run))) for name, run in itertools.groupby(step.ops))
-    ops = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counted)
+        outer, length, inner = spec.space
+        extent = f"{counted(outer * inner, 'reduction')} of {counted(length, 'element')}"
+    runs = ((name, len(list(run))) for name, run in itertools.groupby(step.ops))
+    ops = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in runs)
     repeats = f", {len(step.arguments)} times" if len(step.arguments) > 1 else ""
     return f"{ops} ({extent}{repeats}{', on the host' if step.on_host else ''})"
