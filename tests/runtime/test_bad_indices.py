@@ -71,6 +71,24 @@ def test_only_the_bad_step_raises_and_it_changes_nothing(transform, dtype):
     assert run([GOOD, BAD, GOOD, GOOD]) == ([1], run([GOOD] * 3)[1])
 
 
+@pytest.mark.parametrize("is_inherited", [False, True], ids=["own index", "earlier plan's index"])
+def test_arrays_that_share_a_plan_with_a_bad_index_stay_readable(is_inherited, pace):
+    pg.random.seed(0)
+    expected = nn.Embedding(4, 2).weight.tolist()
+    pg.random.seed(0)
+    table, doubled, labels = nn.Embedding(4, 2), pg.asarray(X) * 2, pg.asarray(BAD)
+    if is_inherited:
+        pg.async_eval(picked := pg.asarray(X)[labels])
+        rows = picked[:, :2] + table.weight
+    else:
+        rows = table(labels)
+    total = rows.sum() + doubled.sum()
+    for invalid in (total, rows, rows + 1):
+        with pytest.raises(IndexError, match="index 9"):
+            invalid.tolist()
+    assert (table.weight.tolist(), (doubled + 1).tolist()) == (expected, (X * 2 + 1).tolist())
+
+
 def test_plain_derivatives_and_writes_raise_though_nothing_is_read():
     model = nn.Linear(3, 4)
     optimizer = optim.SGD(model.parameters(), lr=0.1, momentum=0.9)

@@ -26,6 +26,7 @@ from parigrad.backends.worker import Task
 from parigrad.compiler import pipeline
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import modes
+from parigrad.runtime import loaded_executable
 from parigrad.runtime.lock import lock
 from parigrad.runtime.queues import Queue
 
@@ -114,6 +115,15 @@ def test_nested_loops_are_stopped(backend):
     assert pg.stats().in_flight == 0
 
 
+def test_a_nested_loop_needs_no_memory_for_its_rounds():
+    def nested(x):
+        return pg.scan(
+            lambda x, _: (pg.scan(lambda x, _: (counted(x, 10**6), None), x, length=10**6)[0], None), x, length=3
+        )[0]
+
+    assert plan_for("cpu", lambda: nested(pg.zeros(2, device="cpu"))).arena_bytes < 10**4
+
+
 def test_results_of_a_stopped_loop_cannot_be_read_or_become_state(backend):
     state, layer = pg.asarray([1.0, 2.0]), pg.nn.Linear(2, 2)
     optimizer = pg.optim.SGD({"state": state}, lr=1.0)
@@ -184,6 +194,59 @@ def test_a_trainer_does_not_count_a_stopped_step(backend, rounds):
         trainer.step(pg.asarray([0.0, 0.0])).loss.item()
     assert (trainer.optimizer.step_count, weights["w"].item()) == (0, 1)
     assert (trainer.step(pg.asarray([0.0, 0.0])).step, weights["w"].item()) == (1, 1 - 2 * rounds)
+
+
+@pytest.mark.parametrize("interrupted", range(6))
+def test_a_stopped_micro_batch_can_be_given_again(interrupted, backend, rounds, monkeypatch):
+    monkeypatch.setattr(loaded_executable, "LONG_SECONDS", -1)  # A plan that has run once is known to be short.
+    weights = {"w": pg.asarray([1.0])}
+
+    def loss(weights, x):
+        return (weights["w"] * counted(x, rounds)).sum()
+
+    optimizer = pg.optim.SGD(weights, lr=1.0)
+    trainer = pg.Trainer(weights, loss, optimizer=optimizer, max_grad_norm=None, grad_accum_steps=3)
+    for number in range(6):
+        x = pg.asarray([3.0 * number, 0.0])
+        if number == interrupted:
+            pg.synchronize()
+            with stalled(backend), ctrl_c():
+                trainer.step(x)
+                pg.synchronize()
+        assert (trainer.step(x) is None) == (number % 3 < 2)
+    assert (trainer.global_step, weights["w"].item()) == (2, pytest.approx(1 - 15 - 4 * rounds))
+
+
+def test_an_interrupted_micro_batch_with_no_loop_counts_once(backend, rounds):
+    weights = {"w": pg.asarray([0.0])}
+    optimizer = pg.optim.SGD(weights, lr=1.0)
+    trainer = pg.Trainer(weights, lambda w, x: (w["w"] * x).sum(), optimizer=optimizer, grad_accum_steps=2)
+    trainer.max_grad_norm = None
+    for value in (2.0, 4.0, 8.0, 16.0):
+        x = pg.asarray([value] * rounds)
+        with stalled(backend), ctrl_c():
+            trainer.step(x)
+            pg.synchronize()
+        pg.synchronize()
+    assert (trainer.global_step, weights["w"].item()) == (2, -15 * rounds)
+
+
+def test_ctrl_c_ends_the_tracing_of_a_micro_batch():
+    weights, reached = {"w": pg.asarray([0.0])}, []
+
+    def interrupted_loss(weights, x):
+        signal.raise_signal(signal.SIGINT)
+        reached.append(True)
+
+    trainer = pg.Trainer(weights, interrupted_loss, grad_accum_steps=2)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            trainer.step(pg.ones(1))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    trainer.loss_fn = lambda weights, x: (weights["w"] * x).sum()
+    assert not reached and [trainer.step(pg.ones(1)) is None for _ in range(2)] == [True, False]
 
 
 def test_a_stopped_call_can_be_made_again(backend, rounds):

@@ -198,7 +198,8 @@ def _evaluate_on(device: Device, roots: list[Node], intent: Intent, must_finish:
     if may_stop and not must_finish and (first := [node for node in kept if not node.is_unchecked]):
         return first
     held = [node.buffer or _scalar_buffer(node) for node in inputs]
-    buffers = iter(executable.run(held, executable.reserve(), intent, None, stop_flag))
+    index_free = [n for n, node in enumerate(outputs) if not node.is_unchecked] if len(kept) > 1 else ()
+    buffers = iter(executable.run(held, executable.reserve(), intent, None, stop_flag, index_free))
     for node in kept:
         _settle(node, tuple(next(buffers) for _ in node.results) if node.results else next(buffers))
     return []

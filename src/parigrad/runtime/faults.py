@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
+from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Fence
 from parigrad.backends.commands import StopFlag
 from parigrad.compiler.plan import BoundsCheck
@@ -27,7 +28,7 @@ class Submission:
 
     __slots__ = (
         "fence", "bounds_checks", "sources", "updates_state", "seconds", "stop_flag", "fault", "may_stop", "is_suspect",
-        "outcome",
+        "outcome", "spared",
     )  # fmt: skip
 
     def __init__(
@@ -48,6 +49,13 @@ class Submission:
             if source.is_suspect:
                 self.is_suspect, self.may_stop = True, self.may_stop or source.may_stop
         self.outcome: Outcome | None = None
+        self.spared: Submission | None = None
+
+    def spare(self, buffers: Iterable[Buffer]) -> None:
+        """Gives results that depend on no index an origin which ends with this one, and fails only with the device."""
+        self.spared = Submission(self.fence, (), [], False, 0.0)
+        for buffer in buffers:
+            buffer.origin = self.spared
 
     @property
     def is_clean(self) -> bool:
@@ -58,6 +66,7 @@ class Submission:
         if self.stop_flag is not None and self.stop_flag.set():
             self.fault = StateError(_STOPPED)
             if self.outcome is not None:
+                self.outcome.was_stopped = True
                 self.outcome.learn(has_failed=True)
                 self.outcome = None
 
@@ -70,7 +79,7 @@ class Outcome:
     """Whether a compiled step met an index out of range or was stopped, and so left its arrays as they were."""
 
     def __init__(self, queue: _Waiter) -> None:
-        self._queue, self._has_failed = queue, False
+        self._queue, self._has_failed, self.was_stopped = queue, False, False
         self._submission: Submission | None = None
         self.undos: list[Callable[[], None]] = []  # For what the host changed in the meantime.
 

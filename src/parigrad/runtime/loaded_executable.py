@@ -85,8 +85,12 @@ class LoadedExecutable:
         intent: Intent = "chain",
         outcome: Outcome | None = None,
         stop_flag: StopFlag | None = None,
+        index_free: Sequence[int] = (),
     ) -> list[Buffer]:
-        """Submits the work and gives the outputs. The caller holds the lock, and owns the inputs that are updated."""
+        """Submits the work and gives the outputs. The caller holds the lock, and owns the inputs that are updated.
+
+        `index_free` numbers the outputs that stay valid if the plan, or the work before it, meets a bad index.
+        """
         plan, backend, commands = self.plan, self.backend, self.commands
         if watchers:
             for watcher in list(watchers):
@@ -115,6 +119,8 @@ class LoadedExecutable:
                 submission = Submission(fence, plan.bounds_checks, sources, bool(plan.updated), seconds, stop_flag)
                 for buffer in outputs:
                     buffer.origin = submission
+                if index_free and submission.is_suspect:
+                    submission.spare([outputs[number] for number in index_free])
                 if outcome is not None:
                     outcome.watch(submission)
                 self.queue.submit(submission)

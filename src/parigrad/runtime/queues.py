@@ -162,6 +162,8 @@ class Queue:
                     self._bad_steps = first, count + 1
                 outcome.learn(has_failed=bad_index is not None)
                 submission.outcome = None
+            if (spared := submission.spared) is not None:
+                spared.fault, spared.fence = submission.fault if bad_index is None else None, None
             if submission.updates_state and self._state_fault is None and bad_index is None:
                 self._state_fault = fault
         submission.fence, submission.sources, submission.stop_flag = None, [], None

@@ -13,7 +13,7 @@ from parigrad.tracing.arguments import CallArguments
 from parigrad.tracing.calls import finish_call, launch
 from parigrad.tracing.guards import have_types
 from parigrad.tracing.history import CallHistory
-from parigrad.tracing.replay import LoadedPlan, Replay
+from parigrad.tracing.replay import LoadedPlan, OnLaunch, Replay
 from parigrad.tracing.trace import Trace
 from parigrad.tracing.trace_cache import TraceCache
 from parigrad.tracing.traced_graph import TracedGraph
@@ -29,6 +29,7 @@ def trace_and_run(
     cache: TraceCache,
     history: CallHistory,
     on_new_plan: Callable[[], None] = lambda: None,
+    on_launch: OnLaunch | None = None,
 ) -> tuple[Any, Replay]:
     """`history` decides how the call is traced and guarded."""
 
@@ -52,7 +53,7 @@ def trace_and_run(
         if variant is not None:
             with lock:
                 cache.put_variant(signature, variant)
-        return _run_traced(replay, trace, history), replay
+        return _run_traced(replay, trace, history, on_launch), replay
     except BaseException as error:
         if isinstance(error, TraceError) and replay is None and call.has_converted and trace.finder.doubt is None:
             trace.undo(keeps_constants=False)
@@ -64,13 +65,13 @@ def trace_and_run(
         trace.finder.reads.release()
 
 
-def _run_traced(replay: Replay, trace: Trace, history: CallHistory) -> Any:
+def _run_traced(replay: Replay, trace: Trace, history: CallHistory, on_launch: OnLaunch | None) -> Any:
     """The call that was traced needs no guards."""
     arrays, nodes = [x.array for x in trace.lifted.values()], [x.placeholder for x in trace.lifted.values()]
     with lock:
         if not have_types(arrays, [(node.shape, node.dtype, node.device) for node in nodes]):
             raise StateError("another thread moved or cast an array while a function was traced on it. Call it again.")
-        is_in_a_loop, result = replay.is_in_a_loop(arrays, is_first=True), launch(replay, arrays)
+        is_in_a_loop, result = replay.is_in_a_loop(arrays, is_first=True), launch(replay, arrays, on_launch)
         outcome = replay.outcome
     if trace.reason is not None and trace.escaped and outcome is not None:
         history.must_watch = trace.finder.is_complete  # Only a watched trace can be undone.

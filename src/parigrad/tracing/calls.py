@@ -9,10 +9,12 @@ from parigrad.runtime.lock import lock
 from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.runtime.queues import settle_attributes, stop_loops
 from parigrad.tracing.history import Variant
-from parigrad.tracing.replay import Replay
+from parigrad.tracing.replay import OnLaunch, Replay
 
 
-def run_first_match(variants: list[Variant], values: list[Any]) -> tuple[Any, Replay] | None:
+def run_first_match(
+    variants: list[Variant], values: list[Any], on_launch: OnLaunch | None = None
+) -> tuple[Any, Replay] | None:
     """The result of the first variant whose guards pass, which goes to the front."""
     check_lost_writes()
     if variants and (queue := variants[0].replay.queue).in_flight:
@@ -26,7 +28,7 @@ def run_first_match(variants: list[Variant], values: list[Any]) -> tuple[Any, Re
                     variants[:] = [variant, *[other for other in variants if other is not variant]]
                 variant.history.misses, replay = 0, variant.replay
                 replay.was_replayed = True
-                is_in_a_loop, result = replay.is_in_a_loop(arrays, is_first=False), launch(replay, arrays)
+                is_in_a_loop, result = replay.is_in_a_loop(arrays, is_first=False), launch(replay, arrays, on_launch)
                 break
         else:
             return None
@@ -34,9 +36,9 @@ def run_first_match(variants: list[Variant], values: list[Any]) -> tuple[Any, Re
     return result, replay
 
 
-def launch(replay: Replay, arrays: list[Array]) -> Any:
+def launch(replay: Replay, arrays: list[Array], on_launch: OnLaunch | None) -> Any:
     try:
-        return replay.run(arrays)
+        return replay.run(arrays, on_launch)
     except KeyboardInterrupt:  # It may have been put off until the work was launched.
         stop_loops()
         raise

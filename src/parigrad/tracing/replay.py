@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -32,6 +32,9 @@ from parigrad.tracing.traced_graph import TracedGraph, filled
 from parigrad.tracing.tracked import MISSING, Tracked, assign, attributes_of
 
 _RESULT_SOURCE = "<compiled call>", 0  # Finding the caller's line would be a tenth of a small call.
+
+# Hears of a step's result as the step is launched, with Ctrl-C held back, so that its own state moves with the step's.
+OnLaunch: TypeAlias = Callable[[Any, Outcome | None], None]
 
 
 class LoadedPlan:
@@ -100,10 +103,10 @@ class Replay:
         makers = [x.inputs[0] if x.op is STOP_GRADIENT and x.inputs else x for x in nodes]
         return (is_first and self._has_several_results) or any(x.attrs.get("may_be_bad") for x in makers)
 
-    def run(self, arrays: list[Array]) -> Any:
+    def run(self, arrays: list[Array], on_launch: OnLaunch | None = None) -> Any:
         """Runs on this call's lifted arrays. The caller holds the lock."""
         if self.spans_devices:
-            evaluate(nodes := self.run_lazily(arrays))
+            evaluate(nodes := self.run_lazily(arrays, on_launch))
         elif self._has_state:
             executable, memory = self._prepare(arrays)
             self.queue.wait_for_room()
@@ -116,6 +119,8 @@ class Replay:
                 if self._stores:
                     self._store(arrays, nodes, outcome)
                 self.has_run = True
+                if on_launch is not None:
+                    on_launch(filled(self._result, arrays, nodes, {}), outcome)
         else:
             executable, memory = self._prepare(arrays)
             stop_flag = self._stop_flag(executable) if executable.has_stoppable_loop else None
@@ -192,7 +197,7 @@ class Replay:
             node.buffer, node.is_unchecked = buffer, (origin := buffer.origin) is not None and origin.is_suspect
         return nodes
 
-    def run_lazily(self, arrays: list[Array]) -> list[Node]:
+    def run_lazily(self, arrays: list[Array], on_launch: OnLaunch | None = None) -> list[Node]:
         """Changes all state, and leaves the work to whoever reads it. That finds its plans between any transfers."""
         with Uninterrupted(), using_mode("holds_backlog", True):
             graph, outcome = self.graph(), Outcome(self.queue)
@@ -209,6 +214,8 @@ class Replay:
                 arrays[number]._node = node
             self._store(arrays, nodes)
             self.has_run = True
+            if on_launch is not None:
+                on_launch(filled(self._result, arrays, nodes, {}), outcome)
         return nodes
 
     def _store(self, arrays: list[Array], nodes: list[Node], outcome: Outcome | None = None) -> None:

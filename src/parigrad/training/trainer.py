@@ -1,6 +1,5 @@
 """`Trainer`: gradient accumulation, clipping and the optimizer's update as one compiled step."""
 
-import contextlib
 import functools
 import math
 import os
@@ -18,7 +17,6 @@ from parigrad.arrays.scopes import active, host_input
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import float32, int64, uint32
 from parigrad.core.errors import ArgumentError, DTypeError, Error, FileError, ShapeError, StateError, TraceError
-from parigrad.core.interrupts import Uninterrupted
 from parigrad.distributed import world
 from parigrad.distributed.collectives import in_buckets
 from parigrad.graph.node import ArrayType
@@ -199,23 +197,24 @@ class Trainer:
         cancels = alone and not isinstance(weight, Array) and (weight == 1 if self._is_parallel else weight > 0)
         weight = None if cancels else self._scalar("weight", weight)
         optimizer = self.optimizer if last else None
-        with contextlib.nullcontext() if alone else Uninterrupted():  # Or Ctrl-C could count a micro-batch twice.
-            settings = optimizer, self.max_grad_norm, self._is_parallel
-            result = self._compiled[key].call((given, weight, self._sums, *settings), {}, self._device)
-            if not alone and (outcome := running.outcome) is not None:
-                if last or not self._is_parallel:
-                    self._unsure = outcome, self._sums, self._micro_batches
-                elif outcome.has_failed():  # Ranks must agree on which one is the last, so it counts, with no weight.
-                    result = {}
-            self._sums, self._micro_batches = ({}, 0) if last else (self._sums | result, self._micro_batches + 1)
+        arguments = given, weight, self._sums, optimizer, self.max_grad_norm, self._is_parallel
+        on_launch = None if alone else functools.partial(self._count_micro_batch, last)
+        result = self._compiled[key].call(arguments, {}, self._device, on_launch)
         return self._metrics(*result) if last else None
 
+    def _count_micro_batch(self, is_last: bool, result: Any, outcome: Outcome | None) -> None:
+        if outcome is not None:
+            self._unsure = outcome, self._sums, self._micro_batches
+        self._sums, self._micro_batches = ({}, 0) if is_last else (self._sums | result, self._micro_batches + 1)
+
     def _settle(self) -> None:
-        """Forgets the last micro-batch if it met an index out of range."""
+        """Forgets the last micro-batch if it met an index out of range, or was stopped."""
         if self._unsure is not None:
             outcome, sums, count = self._unsure
             if outcome.has_failed():
-                self._sums, self._micro_batches = sums, count
+                # Ranks must agree on which one is the last, so a bad one before that counts, with no weight.
+                still_counts = self._is_parallel and self._micro_batches > count and not outcome.was_stopped
+                self._sums, self._micro_batches = sums, count + still_counts
             self._unsure = None
 
     def _metrics(self, loss: Array, grad_norm: Array) -> Metrics:

@@ -21,7 +21,7 @@ from parigrad.tracing.arguments import CallArguments, TracedArguments, call_of, 
 from parigrad.tracing.cache_miss import NeedsOriginals, trace_and_run
 from parigrad.tracing.calls import run_first_match
 from parigrad.tracing.history import CallHistory
-from parigrad.tracing.replay import Replay
+from parigrad.tracing.replay import OnLaunch, Replay
 from parigrad.tracing.trace_cache import TraceCache
 
 _WARNING_PLANS = 8
@@ -66,33 +66,42 @@ class Compiled(Stateful):
         return self.call(args, kwargs)
 
     def call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], device: Callable[[], Device | None] | None = None
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        device: Callable[[], Device | None] | None = None,
+        on_launch: OnLaunch | None = None,
     ) -> Any:
         """With `device`, which finds where they go, other libraries' arrays are only read: writes stay in copies."""
         call = call_of(self._function, args, kwargs, device, self._converts)
         if active.scope is not None:  # Inside another transform, the ops join its graph.
             shown = TracedArguments(call)
             try:
-                return self._function(*shown.args, **shown.kwargs)
+                result = self._function(*shown.args, **shown.kwargs)
             finally:
                 shown.pass_on_changes()
+            if on_launch is not None:
+                on_launch(result, None)
+            return result
         signature = call.tree, tuple(map(_key_of, call.values[1:])), modes.signature()
         latest, variants = self._cache.latest
         if signature != latest:
             self._cache.latest = _, variants = signature, self._cache.variants.get(signature) or []
         try:
-            result, replay = run_first_match(variants, call.values) or self._trace(call, signature)
+            result, replay = run_first_match(variants, call.values, on_launch) or self._trace(
+                call, signature, on_launch
+            )
         except NeedsOriginals as need:
-            return self._call_with_originals(call, need.args[0])
+            return self._call_with_originals(call, need.args[0], on_launch)
         if replay.written_arguments and device is None:
             pass_on_writes(call, replay.written_arguments)
         return result
 
-    def _call_with_originals(self, call: CallArguments, error: TraceError) -> Any:
+    def _call_with_originals(self, call: CallArguments, error: TraceError, on_launch: OnLaunch | None) -> Any:
         """From now on other libraries' arrays stay as they are, and count as Python state."""
         self._converts = False
         try:
-            return self.call(call.args, call.kwargs)
+            return self.call(call.args, call.kwargs, on_launch=on_launch)
         except Exception:
             self._converts = True
             raise error from None
@@ -100,11 +109,12 @@ class Compiled(Stateful):
     def history_of(self, call: CallArguments) -> CallHistory | None:
         return self._cache.histories.get(_history_key(call))
 
-    def _trace(self, call: CallArguments, signature: Hashable) -> tuple[Any, Replay]:
+    def _trace(self, call: CallArguments, signature: Hashable, on_launch: OnLaunch | None) -> tuple[Any, Replay]:
         history = self.history_of(call) or CallHistory()
         with lock:
             self._cache.put_history(_history_key(call), history)
-        return trace_and_run(call, signature, self._cache, history, functools.partial(self._note_plan, call, history))
+        on_new_plan = functools.partial(self._note_plan, call, history)
+        return trace_and_run(call, signature, self._cache, history, on_new_plan, on_launch)
 
     def _note_plan(self, call: CallArguments, history: CallHistory) -> None:
         args, kwargs = unflatten(call.tree, [[_key_of(leaf)] for leaf in call.values[1:]])
