@@ -99,8 +99,8 @@ def is_differentiable(case):
 
 
 def with_true_derivatives(case, results):
-    """Cross-entropy's statistics have the derivatives that they would have with a constant shift."""
-    return results[:1] if case.op is CROSS_ENTROPY else results
+    """Statistics that keep a row's maximum apart have the derivatives that they would have if it were constant."""
+    return results[:1] if case.op is CROSS_ENTROPY or case.sample.attrs.get("keeps_row_max") else results
 
 
 def weights_for(case, inputs, dtype=np.float64):

@@ -19,7 +19,8 @@ from parigrad.core.dtypes import bfloat16, float32
 from parigrad.core.shapes import Shape, replaced
 from parigrad.graph.op import Node
 from parigrad.ir.layout import Layout
-from parigrad.library.attention.op import ATTENTION, SWAP_LENGTH_AND_HEADS, may_tie
+from parigrad.library.attention.decomposition import SWAP_LENGTH_AND_HEADS
+from parigrad.library.attention.op import attend
 from parigrad.library.attention.skipping import may_skip_later_keys
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.casts import CAST
@@ -33,7 +34,6 @@ _SCORE_OPERANDS = {
 }  # fmt: skip
 _LONGEST_PATH = 32
 _WIDEST_SCALE = 2.0**20
-_FEW_QUERIES, _MANY_KEYS = 16, 256
 
 Path = list[tuple[Node, int]]  # Nodes in order, each with the number of its operand that holds the scores.
 
@@ -297,22 +297,16 @@ def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_sw
     fill = None if attrs["fill"] == -math.inf else attrs["fill"]
     attrs |= {"scale": scores.scale * q_scale * k_scale, "softcap": scores.softcap, "fill": fill, "as_written": True}
     is_moderate = all(1 / _WIDEST_SCALE < x < _WIDEST_SCALE for x in (attrs["scale"], scores.softcap or 1))
-    if not is_moderate or (fill is not None and fill > -1 / _WIDEST_SCALE) or not _pays(q, k, mask, fill):
+    if not is_moderate or (fill is not None and fill > -1 / _WIDEST_SCALE):
         return None
 
     q, k, v = ((x if first.dtype is second.dtype else x.wide()).permute(*SWAP_LENGTH_AND_HEADS) for x in (q, k, v))
     may_skip = may_skip_later_keys(q, k, v, mask, **attrs)
     mask = mask and mask.broadcast_to((q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
-    out = ATTENTION.all(q, k, v, mask=mask, may_skip=may_skip, **attrs)[0].astype(second.dtype)
+    out = attend(q, k, v, mask, may_skip=may_skip, **attrs).astype(second.dtype)
     made = [axis for group in groups for axis in group]
     out = axes.gathered(out.permute(*SWAP_LENGTH_AND_HEADS), made, [[axis] for axis in order[:-1]], v.shape[3])
     return _reshaped(out, second.transposed().shape).transposed() if is_right else out.reshape(second.shape)
-
-
-def _pays(q: Node, k: Node, mask: Node | None, fill: float | None) -> bool:
-    """Where a whole row may tie at a huge negative score, its keys cannot be split, and a GPU would be mostly idle."""
-    is_decoding = q.shape[2] <= _FEW_QUERIES and k.shape[2] > _MANY_KEYS
-    return not (is_decoding and q.device.kind != "cpu" and may_tie(mask, fill))
 
 
 def match_attention(matcher: Matcher, softmax: Node) -> Match | None:

@@ -21,7 +21,7 @@ from parigrad.compiler.patterns.matcher import (
 from parigrad.core.dtypes import DType, widened
 from parigrad.core.shapes import Shape, replaced
 from parigrad.graph.op import Node
-from parigrad.library.attention.op import SWAP_LENGTH_AND_HEADS
+from parigrad.library.attention.decomposition import SWAP_LENGTH_AND_HEADS
 from parigrad.library.rope.op import ROPE
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import ADD, MULTIPLY, NEGATIVE, SUBTRACT

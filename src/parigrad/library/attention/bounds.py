@@ -125,12 +125,25 @@ def _forward(group: _HeadGroup, empty_log: float) -> list[Bounded]:
     total = reduced("sum", weights, -1, float32, group.model)
     total = Bounded(np.where(is_empty, 1, total.value), total.radius)
     out = group.op("multiply", group.product(group.in_low_precision(weights), group.v), group.op("divide", 1.0, total))
-    logs = group.op("add", group.op("multiply", Bounded(peak), 1.0), group.op("log", total))
-    return [out, Bounded(np.where(is_empty, empty_log, logs.value), logs.radius)]
+    logs = group.op("log", total)
+    if not group.call.attr("keeps_row_max"):
+        statistics = [group.op("add", group.op("multiply", Bounded(peak), 1.0), logs)]
+    elif group.model.has_bounds:  # Both may be off by as much as any score that could be the maximum.
+        highest = np.where(is_seen, scores.value + scores.slack, -np.inf).max(-1, keepdims=True)
+        error = np.where(is_empty, 0, highest - peak)
+        statistics = [logs.loosened(error), Bounded(peak, error)]
+    else:
+        statistics = [logs, Bounded(peak)]
+    return [out, *(Bounded(np.where(is_empty, empty_log, x.value), x.radius) for x in statistics)]
 
 
-def _backward(group: _HeadGroup, grad: Bounded, logs: Bounded, delta: Bounded) -> list[Bounded]:
+def _backward(
+    group: _HeadGroup, grad: Bounded, logs: Bounded, delta: Bounded, row_max: Bounded | None
+) -> list[Bounded]:
     scores, is_seen, bent = group.scores()
+    if row_max is not None:
+        scores = group.op("subtract", scores, group.heads_first(row_max.moved(lambda values: values[..., None])))
+        scores = Bounded(np.minimum(scores.value, 0), scores.radius)
     grad = group.by_head(grad)
     logs, delta = (group.heads_first(x.moved(lambda values: values[..., None])) for x in (logs, delta))
     weights = group.weights(scores, is_seen, logs.value)
@@ -179,35 +192,41 @@ def _by_position(x: Bounded) -> Bounded:
 
 @reference_of("attention", replaces_op_reference=True)
 def _attention(call: Call, model: ErrorModel, *operands: Bounded) -> list[Bounded]:
-    out, logs = _by_groups(call, model, operands, lambda group: _forward(group, 0))
-    return [_by_position(out), logs]
+    out, *statistics = _by_groups(call, model, operands, lambda group: _forward(group, 0))
+    return [_by_position(out), *statistics]
 
 
 @reference_of("attention_backward", replaces_op_reference=True)
 def _attention_backward(call: Call, model: ErrorModel, *operands: Bounded) -> list[Bounded]:
     given = named_operands(call, operands)
     results = _by_groups(
-        call, model, operands, lambda group: _backward(group, given.grad, given.logsumexp, given.delta)
+        call, model, operands, lambda group: _backward(group, given.grad, given.logsumexp, given.delta, given.row_max)
     )
     return [*map(_by_position, results)]
 
 
-def _evenly_shared(call: Call, out: np.ndarray, logs: np.ndarray) -> list[np.ndarray]:
+def _evenly_shared(call: Call, out: np.ndarray, logs: np.ndarray, *maxima: np.ndarray) -> list[np.ndarray]:
     """A decoding kernel's flat outputs, in the form that the reference gives."""
     if call.attr("kv_splits") == 1:
-        return [out, logs]
+        return [out, logs, *maxima]
     batch, groups, rows, parts = shape = call.results[1].shape
     logs = logs.astype(float).reshape(shape)
+    row_max = [x.reshape(shape).max(-1, keepdims=True) for x in maxima]
+    if maxima:
+        logs = maxima[0].astype(float).reshape(shape) - np.where(row_max[0] == -np.inf, 0, row_max[0]) + logs
     total = np.logaddexp.reduce(logs, -1, keepdims=True)
     shares = np.exp(logs - np.where(total == -np.inf, 0, total)).transpose(0, 3, 1, 2)[..., None]
     merged = (out.astype(float).reshape(batch, parts, groups, rows, -1) * shares).sum(1)
-    return [merged.repeat(parts, 0).ravel(), (total - np.log(parts)).repeat(parts, 3).ravel()]
+    return [merged.repeat(parts, 0).ravel(), *(x.repeat(parts, 3).ravel() for x in (total - np.log(parts), *row_max))]
 
 
 @reference_of("attention_decoding", part_of="attention", comparable=_evenly_shared)
 def _decoding(call: Call, model: ErrorModel, *operands: Bounded) -> list[Bounded]:
     """How the keys are shared out is the template's affair, so every part gets an equal share of the whole."""
     parts = call.attr("kv_splits")
-    out, logs = _by_groups(call, model, operands, lambda group: _forward(group, 0 if parts == 1 else -np.inf))
+    out, logs, *row_max = _by_groups(call, model, operands, lambda group: _forward(group, 0 if parts == 1 else -np.inf))
     logs = Bounded(logs.value - np.log(parts), logs.radius)
-    return [out.moved(lambda x: x.repeat(parts, 0)), logs.moved(lambda x: x.repeat(parts, 3))]
+    return [
+        out.moved(lambda x: x.repeat(parts, 0)),
+        *(each.moved(lambda x: x.repeat(parts, 3)) for each in (logs, *row_max)),
+    ]

@@ -6,6 +6,7 @@ import numpy as np
 
 from parigrad.core.dtypes import bool_
 from parigrad.graph.op import named_operands
+from parigrad.ir.elementary import log
 from parigrad.ir.elementary.exponentials import tanh
 from parigrad.ir.indices import divide
 from parigrad.ir.kernel import Builder, IntLike, Value
@@ -35,7 +36,10 @@ class Scores:
             whole = Layout.contiguous((batch, length, sum(counts), width))
             layouts = [whole.sliced(2, sum(counts[:n]), count, 1) for n, count in enumerate(counts)]
             self.results = [Tensor(builder, layout, self.results[0].memory) for layout in layouts]
-        self.saved = [given.grad, given.logsumexp, given.delta] if call.op == "attention_backward" else []
+        self.keeps_row_max = bool(call.attr("keeps_row_max"))
+        self.saved: list[Tensor] = []  # Backwards, the output's gradient and then the statistics of each query.
+        if call.op == "attention_backward":
+            self.saved = [given.grad, given.logsumexp, given.delta, *[given.row_max] * self.keeps_row_max]
         self.batch, self.queries, self.heads, self.width = self.q.shape
         _, self.keys, self.groups, self.value_width = self.v.shape
         self.sharing = self.heads // self.groups
@@ -147,11 +151,19 @@ class Scores:
         """Whether a query saw no key and gives zeros. As written, its weights are 0 / 0."""
         return total < 0 if self.as_written and self.kv_splits == 1 else total.equals(0)
 
-    @property
-    def empty_log(self) -> float:
-        """The log of the denominator where no key is seen. Such a split must weigh nothing beside the others."""
-        return 0 if self.kv_splits == 1 else -math.inf
+    def statistics(self, is_empty: Value, peak: Value, total: Value) -> list[Value]:
+        """The results after the output, from a query's largest score and its sum of weights."""
+        nothing = 0 if self.kv_splits == 1 else -math.inf  # A split that sees no key must weigh nothing.
+        if not self.keeps_row_max:
+            return [is_empty.select(nothing, peak + log(total))]
+        return [is_empty.select(nothing, log(total)), peak.equals(-math.inf).select(nothing, peak)]
 
-    def write_log(self, value: Value, batch: Value, head: Value, query: Value, split: Value) -> None:
-        logs = self.results[1]
-        write(logs.memory, logs.place(batch, head, query, split), value)
+    def write_statistics(self, values: list[Value], *place: Value) -> None:
+        """At a batch entry, a head, a query and perhaps a split."""
+        for tensor, value in zip(self.results[1:], values, strict=True):
+            write(tensor.memory, tensor.place(*place), value)
+
+    @staticmethod
+    def below_row_max(score: Value, row_max: Value) -> Value:
+        """Beside a huge mask, a score that is summed in another order may round up by more than `exp` can take."""
+        return (score - row_max).minimum(0)

@@ -9,10 +9,10 @@ from parigrad.core.dtypes import float32, widened
 from parigrad.core.shapes import ceil_div
 from parigrad.graph.op import Node
 from parigrad.ir.cpu.processor import Processor
-from parigrad.ir.elementary import exp_of_weight, log
+from parigrad.ir.elementary import exp_of_weight
 from parigrad.ir.indices import coordinates
 from parigrad.ir.kernel import Kernel, Value
-from parigrad.ir.low_precision import read, write
+from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.library.attention.cpu_blocks import BLOCK, AttentionBlocks
 from parigrad.library.attention.cpu_decoding import decoding_kernel
@@ -23,7 +23,7 @@ from parigrad.library.target import Target
 def attention_kernel(call: Call, processor: Processor) -> Kernel:
     blocks = AttentionBlocks(call, processor)
     builder, scores = blocks.builder, blocks.scores
-    out, logsumexp = scores.results
+    out = scores.results[0]
     # With few heads, programs also share out the query blocks, in turn so that causal work stays even.
     parts = min(ceil_div(scores.queries, BLOCK), ceil_div(4 * processor.threads, scores.batch * scores.heads))
     grid = (scores.batch, scores.heads, parts)
@@ -32,6 +32,7 @@ def attention_kernel(call: Call, processor: Processor) -> Kernel:
     (q_rows, q_columns), (out_rows, out_columns) = blocks.pair(scores.width), blocks.pair(scores.value_width)
     weights, running = blocks.matrix(BLOCK, BLOCK), blocks.matrix(3, BLOCK)
     peaks, totals, decays = range(3)
+    finished = (totals, peaks)[: len(scores.results) - 1]  # The rows that end up holding the statistics.
 
     with builder.loop(part * BLOCK, scores.queries, parts * BLOCK) as query0:
         blocks.load_rows(q_rows, scores.q, batch, query0, head)
@@ -73,14 +74,17 @@ def attention_kernel(call: Call, processor: Processor) -> Kernel:
         with blocks.query_vectors() as column:
             total = blocks.get(running, totals, column)
             empty = scores.is_empty(total)
-            blocks.put(running, totals, column, empty.select(0, blocks.get(running, peaks, column) + log(total)))
+            statistics = scores.statistics(empty, blocks.get(running, peaks, column), total)
+            for slot, statistic in zip(finished, statistics, strict=True):
+                blocks.put(running, slot, column, statistic)
             inverse = 1 / empty.select(1, total)
             with builder.loop(0, out_columns.rows) as row:
                 blocks.put(out_columns, row, column, blocks.get(out_columns, row, column) * inverse)
         blocks.transpose(out_columns, out_rows)
         blocks.store_rows(out_rows, out, batch, query0, head)
         with builder.loop(0, (scores.queries - query0).minimum(BLOCK)) as row:
-            write(logsumexp.memory, logsumexp.place(batch, head, query0 + row), blocks.get(running, totals, row, 1))
+            place = batch, head, query0 + row
+            scores.write_statistics([blocks.get(running, slot, row, 1) for slot in finished], *place)
     return builder.finish("attention", math.prod(grid))
 
 
@@ -94,7 +98,7 @@ def attention_backward_kernel(call: Call, processor: Processor) -> Kernel:
     key_grads, value_grads = blocks.matrix(keys.rows, keys.columns), blocks.matrix(values.rows, values.columns)
     (q_rows, q_columns), (grad_rows, grad_columns) = blocks.pair(scores.width), blocks.pair(scores.value_width)
     _, q_grads = blocks.pair(scores.width)
-    weights, slopes, saved = blocks.matrix(BLOCK, BLOCK), blocks.matrix(BLOCK, BLOCK), blocks.matrix(2, BLOCK)
+    weights, slopes, saved = (blocks.matrix(rows, BLOCK) for rows in (BLOCK, BLOCK, len(statistics)))
     blocks.clear(key_grads)
     blocks.clear(value_grads)
 
@@ -115,11 +119,11 @@ def attention_backward_kernel(call: Call, processor: Processor) -> Kernel:
             blocks.multiply(weights, blocks.rows_of(keys, key0), q_columns, scores.width)
             blocks.multiply(slopes, blocks.rows_of(values, key0), grad_columns, scores.value_width)
             with blocks.query_vectors() as column:
-                logsumexp, delta = blocks.get(saved, 0, column), blocks.get(saved, 1, column)
+                logsumexp, delta, *row_max = (blocks.get(saved, slot, column) for slot in range(len(statistics)))
                 with builder.loop(0, BLOCK) as key:
                     product = blocks.get(weights, key, column)
                     score, bend = blocks.score(product, batch, head, query0 + column, key0 + key)
-                    weight = exp_of_weight(score - logsumexp)
+                    weight = exp_of_weight((scores.below_row_max(score, *row_max) if row_max else score) - logsumexp)
                     blocks.put(weights, key, column, weight)
                     slope = weight * (blocks.get(slopes, key, column) - delta) * scores.scale
                     blocks.put(slopes, key, column, slope if bend is None else slope * bend)

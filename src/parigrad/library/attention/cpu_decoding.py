@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from parigrad.core.shapes import round_up
 from parigrad.ir.cpu.processor import Processor
-from parigrad.ir.elementary import exp_of_weight, log
+from parigrad.ir.elementary import exp_of_weight
 from parigrad.ir.indices import coordinates
 from parigrad.ir.kernel import Kernel, Value
 from parigrad.ir.specs import Call
@@ -90,7 +90,7 @@ def decoding_kernel(call: Call, processor: Processor) -> Kernel:
         total = _across_lanes(blocks.get(totals, row, 0), operator.add)
         empty = scores.is_empty(total)
         scale_output(row, 1 / empty.select(1, total))
-        logs = empty.select(scores.empty_log, blocks.get(peaks, row, 0) + log(total))
-        scores.write_log(logs.shuffle([0]), batch, head, row, split)
+        statistics = scores.statistics(empty, blocks.get(peaks, row, 0), total)
+        scores.write_statistics([x.shuffle([0]) for x in statistics], batch, head, row, split)
     blocks.store_rows(outputs, scores.results[0], batch * scores.kv_splits + split, 0, head)
     return builder.finish("attention_decoding", math.prod(grid))

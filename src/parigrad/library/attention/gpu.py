@@ -11,7 +11,6 @@ from collections.abc import Callable
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.graph.op import Node
-from parigrad.ir.elementary import log
 from parigrad.ir.gpu.hardware import Gpu, across_threads, power_of_two_above
 from parigrad.ir.gpu.tiles import (
     COLUMNS,
@@ -96,11 +95,11 @@ def _forward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
         total = across_threads(partial.get(), operator.add, 1, 4)
         empty = scores.is_empty(total)
         inverses.append((1 / empty.select(1, total)).shuffle(_BY_ROW))
-        logs = empty.select(scores.empty_log, peak.get() * (1 / attention.unit) + log(total))
+        statistics = scores.statistics(empty, peak.get() * (1 / attention.unit), total)
         for half in (0, 1):
             query = query0 + tiles.row + (strip * ROWS + 8 * half)
             with builder.when(tiles.column.equals(0) & (query < scores.queries)):
-                scores.write_log(logs.shuffle([half]), batch, head, query, split)
+                scores.write_statistics([x.shuffle([half]) for x in statistics], batch, head, query, split)
     normalised = each(lambda strip, column, x: x.get() * inverses[strip], outputs)
     tiles.store(normalised, out, batch * scores.kv_splits + split, query0, head)
     return builder.finish(call.op, attention.query_programs, tiles.threads, tiling.min_blocks_per_sm)
@@ -118,7 +117,9 @@ def _query_gradient(attention: FlashAttention, kept: list[SharedTile], program: 
     rows = [
         (tiles.rows_of(strip).shuffle([0, 2]) + query0).minimum(scores.queries - 1) for strip in range(tiles.strips)
     ]
-    logs, deltas = ([read(x.memory, x.place(batch, head, row)).shuffle(_BY_ROW) for row in rows] for x in statistics)
+    logs, deltas, *maxima = (
+        [read(x.memory, x.place(batch, head, row)).shuffle(_BY_ROW) for row in rows] for x in statistics
+    )
     pipeline.await_tile()
     lefts, totals = [tiles.left_of_tile(tile) for tile in kept], tiles.zeros(keys.width)
 
@@ -127,7 +128,7 @@ def _query_gradient(attention: FlashAttention, kept: list[SharedTile], program: 
         fetch()
         tiles.await_products(1)
         masked, uncapped = attention.masked(products, batch, head, query0, key0, by_key=False)
-        weights = each(lambda strip, _, score: attention.weight(score, logs[strip]), masked)
+        weights = each(lambda strip, _, score: attention.weight(score, *(x[strip] for x in (logs, *maxima))), masked)
         tiles.await_products()
         slopes = each(uncapped, each(lambda strip, _, weight, x: weight * (x.get() - deltas[strip]), weights, pulled))
         tiles.multiply(totals, tiles.left_of_fragments(slopes), keys.stage(stage), transposed=False)
@@ -157,6 +158,9 @@ def _key_gradients(attention: FlashAttention, kept: list[SharedTile], program: V
     def delta() -> Fragments:
         return tiles.product(tiles.left_of_tile(kept[1]), grads.stage(stage))
 
+    def weight(strip: int, column: int, score: Value) -> Value:
+        return attention.weight(score, statistic(0, column), statistic(2, column) if scores.keeps_row_max else None)
+
     def statistic(which: int, column: int) -> Value:
         place = stage * streamed + tiles.column + column * COLUMNS
         return builder.load(saved[which], place, 2, align=2).shuffle(_BY_COLUMN)
@@ -171,7 +175,7 @@ def _key_gradients(attention: FlashAttention, kept: list[SharedTile], program: V
             fetch()
             tiles.await_products(1)
             masked, uncapped = attention.masked(products, batch, head, query0, key0, by_key=True)
-            weights = each(lambda strip, column, score: attention.weight(score, statistic(0, column)), masked)
+            weights = each(weight, masked)
             tiles.multiply(for_values, tiles.left_of_fragments(weights), grads.stage(stage), transposed=False)
             pulled = pulled or delta()
             tiles.await_products(1)

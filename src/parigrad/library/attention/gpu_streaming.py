@@ -21,6 +21,8 @@ from parigrad.ir.kernel import IntLike, Value
 from parigrad.ir.specs import Call
 from parigrad.library.attention.common import Scores
 
+_LOG2_E = math.log2(math.e)
+
 
 class Tiling(NamedTuple):
     warps: int
@@ -43,18 +45,23 @@ class FlashAttention:
         )
         self.kept, self.streamed, self.stages = tiles.rows, tiling.streamed, tiling.stages
         self.streams = [tiles.shared(self.streamed, width, self.stages) for width in (scores.width, scores.value_width)]
-        # Weights that are about to be rounded can come from the hardware's fast-math power of two. A mask rules that
-        # out, because scaling its most negative values would overflow.
-        self.in_twos = uses_tensor_cores(gpu, dtype) and scores.mask is None
-        self.unit = math.log2(math.e) if self.in_twos else 1.0
+        # Weights that are about to be rounded can come from the hardware's fast-math power of two, and scores are then
+        # held in its units. Scaling a mask's most negative values would overflow, and a row maximum must keep its bits.
+        self.is_fast = uses_tensor_cores(gpu, dtype) and scores.mask is None
+        self.in_twos = self.is_fast and not scores.keeps_row_max
+        self.unit = _LOG2_E if self.in_twos else 1.0
         # Backwards no maximum is sought, so products stay unscaled until the multiply-add that makes their exponent.
         is_linear = scores.softcap is None and scores.fill == -math.inf
         self.scales_late = self.in_twos and bool(scores.saved) and is_linear and 1e-30 < scores.scale < 1e30
 
     def exp(self, x: Value) -> Value:
-        return self.builder.apply("fast_math_exp2", x) if self.in_twos else exp_of_weight(x)
+        if not self.is_fast:
+            return exp_of_weight(x)
+        return self.builder.apply("fast_math_exp2", x if self.in_twos else x * _LOG2_E)
 
-    def weight(self, score: Value, logsumexp: Value) -> Value:
+    def weight(self, score: Value, logsumexp: Value, row_max: Value | None = None) -> Value:
+        if row_max is not None:
+            return self.exp(self.scores.below_row_max(score, row_max) - logsumexp)
         if self.scales_late:
             return self.exp(self.builder.fma(score, self.scores.scale * self.unit, logsumexp * -self.unit))
         return self.exp(self.builder.fma(logsumexp, -self.unit, score))

@@ -1,5 +1,6 @@
 """Attention is one kernel. A few queries on many keys would not fill the device, so they get split-KV decoding."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -10,28 +11,23 @@ from parigrad.graph.closed import Mapped
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant, define_lowered_op, named_operands
 from parigrad.graph.schema import ABSENT, POSITIVE
-from parigrad.library.attention.op import (
-    ATTENTION,
-    ATTENTION_ATTRS,
-    ATTENTION_BACKWARD,
-    attention_types,
-    may_tie,
-    softmax_and_logsumexp,
-)
+from parigrad.library.attention.decomposition import softmax_and_statistics
+from parigrad.library.attention.op import ATTENTION, ATTENTION_ATTRS, ATTENTION_BACKWARD, attention_types
 from parigrad.library.attention.query_blocks import in_query_blocks
 from parigrad.library.impl import choose_impl
 from parigrad.library.lowered import zeros
 from parigrad.library.lowering import Lowering, lowering_rule
+from parigrad.ops.elementwise import WHERE
 
 
 def _split_types(q: Node, k: Node, v: Node, *optional: Any, kv_splits: int, packed_heads: int, **attrs: Any) -> Any:
-    attention_types(q, k, v, *optional, **attrs)
+    _, *statistics = attention_types(q, k, v, *optional, **attrs)
     batch, rows, groups, _ = q.shape
     if groups != k.shape[2] or rows % packed_heads:
         raise ShapeError(f"attention_decoding: {q.shape} has not {packed_heads} rows for each position and key head.")
     return [
         ArrayType((batch * kv_splits, groups, rows, v.shape[3]), q.dtype if kv_splits == 1 else float32),
-        ArrayType((batch, groups, rows, kv_splits), float32),
+        *[ArrayType((batch, groups, rows, kv_splits), float32)] * len(statistics),
     ]
 
 
@@ -52,15 +48,22 @@ _FEW_PARTIAL_RESULTS = 1 << 18
 
 def _kv_splits(node: Node, on_gpu: bool) -> int:
     """It orders sums, so threads have no say."""
-    if node.attrs.get("as_written") and may_tie(named_operands(node).mask, node.attrs.get("fill")):
-        return 1  # The logs of the splits' denominators would all round to the same number.
     (batch, queries, _, _), (_, keys, groups, _) = (x.shape for x in node.inputs[:2])
     programs, shortest = (1024, 64) if on_gpu else (32, 256)
     seen = min(keys, node.attrs.get("window", keys) + queries - 1)
     return min(ceil_div(programs, batch * groups), ceil_div(seen, shortest), _MAX_KV_SPLITS)
 
 
-def _decoding(node: Node, on_gpu: bool, *inputs: Node) -> tuple[Node, Node]:
+def _merged(logs: Node, maxima: Node | None = None, *, as_written: bool) -> tuple[Node, ...]:
+    """From the statistics of the splits, along the last axis, each one's share and then the statistics of the whole."""
+    if maxima is None:
+        return softmax_and_statistics(logs, as_written)
+    row_max = maxima.max(-1, keepdims=True)
+    row_max = WHERE(row_max.equals(-math.inf), 0, row_max)
+    return *softmax_and_statistics(maxima - row_max + logs, as_written), row_max.reshape(logs.shape[:-1])
+
+
+def _decoding(node: Node, on_gpu: bool, *inputs: Node) -> tuple[Node, ...]:
     """The query heads that share a key head become rows of one, so that each key is read once."""
     given, kv_splits = named_operands(node, inputs), _kv_splits(node, on_gpu)
     q, (batch, queries, heads, width), (_, keys, groups, value_width) = given.q, given.q.shape, given.v.shape
@@ -80,26 +83,30 @@ def _decoding(node: Node, on_gpu: bool, *inputs: Node) -> tuple[Node, Node]:
         .reshape((batch, rows, groups, width))
     )
     operands = vars(given) | {"q": packed, "mask": given.mask and packed_mask(given.mask)}
-    out, logs = DECODING.all(
+    out, *statistics = DECODING.all(
         *filter(None, operands.values()), packed_heads=packed_heads, kv_splits=kv_splits, **node.attrs
     )
-    merge = partial(softmax_and_logsumexp, as_written=node.attrs.get("as_written", False))
+    merge = partial(_merged, as_written=node.attrs.get("as_written", False))
     if kv_splits > 1 and on_gpu and out.size <= _FEW_PARTIAL_RESULTS:
         # Each element works out the shares anew, which is sooner done than a kernel of their own.
-        each = logs.reshape((batch, groups, rows, 1, kv_splits)).broadcast_to(
-            (batch, groups, rows, value_width, kv_splits)
-        )
+        spread = batch, groups, rows, value_width, kv_splits
+        each = [x.reshape((batch, groups, rows, 1, kv_splits)).broadcast_to(spread) for x in statistics]
         out = out.reshape((batch, kv_splits, groups, rows, value_width)).permute(0, 2, 3, 4, 1)
         as_rows = out.size // kv_splits, kv_splits
-        out = (out.reshape(as_rows) * merge(each.reshape(as_rows))[0]).sum(-1).astype(q.dtype)
-        logs = merge(logs)[1]
+        out = (out.reshape(as_rows) * merge(*(x.reshape(as_rows) for x in each))[0]).sum(-1).astype(q.dtype)
+        _, *statistics = merge(*statistics)
     elif kv_splits > 1:
-        shares, logs = merge(logs)
+        shares, *statistics = merge(*statistics)
         shares = shares.permute(0, 3, 1, 2).reshape((batch, kv_splits, groups, rows, 1))
         out = (out.reshape((batch, kv_splits, groups, rows, value_width)) * shares).sum(1).astype(q.dtype)
     out = out.reshape((batch, groups, queries, packed_heads, value_width)).permute(0, 2, 1, 3, 4)
-    logs = logs.reshape((batch, groups, queries, packed_heads)).permute(0, 1, 3, 2)
-    return out.reshape((batch, queries, heads, value_width)), logs.reshape((batch, heads, queries))
+    statistics = [x.reshape((batch, groups, queries, packed_heads)).permute(0, 1, 3, 2) for x in statistics]
+    return out.reshape((batch, queries, heads, value_width)), *(x.reshape((batch, heads, queries)) for x in statistics)
+
+
+def _without_may_skip(node: Node, *inputs: Node) -> tuple[Node, ...]:
+    operands = vars(named_operands(node, inputs)) | {"may_skip": None}
+    return node.op.all(*operands.values(), **{name: value for name, value in node.attrs.items() if name != ABSENT})
 
 
 @lowering_rule(ATTENTION, ATTENTION_BACKWARD)
@@ -110,8 +117,7 @@ def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
         return in_query_blocks(lowering, node, *inputs)
     on_gpu = lowering.target.gpu is not None
     if not on_gpu and (given := named_operands(node)).may_skip and not given.mask:  # The kernel finds that itself.
-        attrs = {name: value for name, value in node.attrs.items() if name != ABSENT}
-        return lowering.inline(inputs[:-1], lambda *operands: node.op.all(*operands, **attrs))
+        return lowering.inline(inputs, partial(_without_may_skip, node))
     queries, keys = (x.shape[1] for x in inputs[:2])
     if node.op is ATTENTION and queries <= (16 if on_gpu else 8) and keys >= _MIN_KEYS:
         return lowering.inline(inputs, partial(_decoding, node, on_gpu))

@@ -8,7 +8,7 @@ import numpy as np
 
 from parigrad.core.dtypes import FLOATS, DType, bool_, float32, int64, is_float, widened
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
-from parigrad.core.shapes import Shape, broadcast_shapes
+from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, define_op
 from parigrad.graph.samples import booleans, integers, sample, values
 from parigrad.graph.schema import (
@@ -23,166 +23,22 @@ from parigrad.graph.schema import (
     check_widens_to,
     number,
 )
-from parigrad.library.matmul.op import MATMUL
+from parigrad.library.attention.decomposition import decomposed_attention, decomposed_backward, mask_gradient
 from parigrad.ops.batch_rules import folding_examples
-from parigrad.ops.elementwise import EXP, LOG, STOP_GRADIENT, TANH, WHERE
-from parigrad.ops.sources import positions
-from parigrad.ops.views import BROADCAST
-
-SWAP_LENGTH_AND_HEADS = (0, 2, 1, 3)
-_TIES_BELOW = -1024.0
 
 
-def _by_head(x: Node, heads: int) -> Node:
-    """[B,S,G,D] as wide [B,H,S,D], with each key head repeated for the query heads that share it."""
-    batch, length, groups, width = x.shape
-    x = x.wide().permute(*SWAP_LENGTH_AND_HEADS).reshape((batch, groups, 1, length, width))
-    return x.broadcast_to((batch, groups, heads // groups, length, width)).reshape((batch, heads, length, width))
-
-
-def _by_position(x: Node, like: Node) -> Node:
-    """The transpose of `_by_head`."""
-    batch, length, groups, width = like.shape
-    grouped = x.reshape((batch, groups, x.shape[1] // groups, length, width)).sum(2)
-    return grouped.permute(*SWAP_LENGTH_AND_HEADS).astype(like.dtype)
-
-
-def _keys_read(x: Node, kv_length: Node | None) -> Node:
-    """[B,S,G,D] with zeros from each length on, since a weight of zero would not hide a NaN."""
-    if kv_length is None:
-        return x
-    return WHERE(positions(x.shape, 1, x.device) < kv_length.reshape((x.shape[0], 1, 1, 1)), x, 0)
-
-
-def _products(q: Node, k: Node, scale: float) -> Node:
-    return MATMUL(_by_head(q, q.shape[2]), _by_head(k, q.shape[2]).transposed()) * scale
-
-
-def masked_scores(
-    scores: Node,
-    mask: Node | None,
-    lengths: Node | None,
-    causal: bool,
-    window: int | None = None,
-    fill: float | None = None,
-    adds_fill: bool = False,
-    later: Node | None = None,
-    **_: Any,
-) -> Node:
-    """If these are the scores of only a block of the queries, `later` counts those after it."""
-    batch, (queries, keys), hidden = scores.shape[0], scores.shape[2:], fill or -math.inf
-    if mask is not None:
-        scores = WHERE(mask, scores, hidden) if mask.dtype is bool_ else scores + mask.astype(scores.dtype)
-    length = keys if lengths is None else lengths.maximum(0).minimum(keys).reshape((batch, 1, 1, 1))
-    query, key = (positions(scores.shape, axis, scores.device) for axis in (2, 3))
-    if causal:
-        last = query + (length - queries)
-        last = last if later is None else last - later
-        is_seen = key <= last if window is None else (key <= last) & (last - key < window)
-        return WHERE(is_seen, scores, scores + hidden if adds_fill else hidden)
-    return scores if lengths is None else WHERE(key < length, scores, -np.inf)
-
-
-def _scores(q: Node, k: Node, mask: Node | None, lengths: Node | None, **attrs: Any) -> Node:
-    scores = _products(q, k, attrs["scale"])
-    if (softcap := attrs.get("softcap")) is not None:
-        scores = TANH(scores / softcap) * softcap
-    return masked_scores(scores, mask, lengths, **attrs)
-
-
-def softmax_and_logsumexp(scores: Node, as_written: bool = False) -> tuple[Node, Node]:
-    """Along the last axis, which the log lacks. Where every score is minus infinity both are zeros.
-
-    `as_written`, the weights are then NaN, and the log is minus infinity.
-    """
-    peak = STOP_GRADIENT(scores).max(-1, keepdims=True)
-    empty = peak.equals(-np.inf)
-    peak = WHERE(empty, 0, peak)
-    weights = EXP(scores - peak)
-    total = weights.sum(-1, keepdims=True)
-    total = total if as_written else WHERE(empty, 1, total)
-    return weights / total, (peak + LOG(total)).reshape(peak.shape[:-1])
-
-
-def attention_weights(
-    q: Node, k: Node, mask: Node | None = None, kv_length: Node | None = None, **attrs: Any
-) -> tuple[Node, Node]:
-    """The weights [B,H,T,S], stored, and the log of each denominator."""
-    return softmax_and_logsumexp(
-        _scores(q, _keys_read(k, kv_length), mask, kv_length, **attrs), attrs.get("as_written", False)
+def needs_row_max(mask: Node | None, attrs: dict[str, Any]) -> bool:
+    """Whether a mask may give all the scores of a query a huge offset, which a logsumexp could not hold as well."""
+    return (attrs.get("fill") is not None and not attrs.get("adds_fill")) or (
+        mask is not None and mask.dtype is not bool_
     )
 
 
-def weighted_values(weights: Node, v: Node) -> Node:
-    return MATMUL(weights, _by_head(v, weights.shape[1])).permute(*SWAP_LENGTH_AND_HEADS).astype(v.dtype)
-
-
-def _attention(
-    q: Node, k: Node, v: Node, mask: Node | None, kv_length: Node | None, may_skip: Node | None, **attrs: Any
-) -> tuple[Node, Node]:
-    weights, logsumexp = attention_weights(q, k, mask, kv_length, **attrs)
-    return weighted_values(weights, _keys_read(v, kv_length)), logsumexp
-
-
-def _score_gradient(
-    scores: Node, v: Node, grad: Node, logsumexp: Node, delta: Node, mask: Node | None, **attrs: Any
-) -> tuple[Node, Node]:
-    heads, column = grad.shape[2], (*logsumexp.shape, 1)
-    weights = EXP(scores - logsumexp.reshape(column))
-    for_weights = MATMUL(_by_head(grad, heads), _by_head(v, heads).transposed())
-    for_scores = weights * (for_weights - delta.reshape(column))
-    if "fill" in attrs and not attrs.get("adds_fill"):  # A score that it replaced has weight, but no slope.
-        filled = masked_scores(scores.filled(0), mask if mask and mask.dtype is bool_ else None, None, **attrs)
-        for_scores = WHERE(filled.equals(0), for_scores, 0)
-    return weights, for_scores
-
-
-def _attention_backward(
-    q: Node,
-    k: Node,
-    v: Node,
-    grad: Node,
-    logsumexp: Node,
-    delta: Node,
-    mask: Node | None,
-    kv_length: Node | None,
-    may_skip: Node | None,
-    **attrs: Any,
-) -> tuple[Node, Node, Node]:
-    heads, scale, k, v = q.shape[2], attrs["scale"], _keys_read(k, kv_length), _keys_read(v, kv_length)
-    scores = _scores(q, k, mask, kv_length, **attrs)
-    weights, for_scores = _score_gradient(scores, v, grad, logsumexp, delta, mask, **attrs)
-    if "softcap" in attrs:
-        bent = TANH(_products(q, k, scale) / attrs["softcap"])
-        for_scores = for_scores * (1 - bent * bent)
-    return (
-        _by_position(MATMUL(for_scores, _by_head(k, heads)) * scale, q),
-        _by_position(MATMUL(for_scores.transposed(), _by_head(q, heads)) * scale, k),
-        _by_position(MATMUL(weights.transposed(), _by_head(grad, heads)), v),
-    )
-
-
-def may_tie(mask: Node | None, fill: float | None) -> bool:
-    """Whether all the scores of a query may round to one huge negative number."""
-    return fill is not None or (mask is not None and mask.dtype is not bool_)
-
-
-def _share_of_ties(logsumexp: Node, keys: int, mask: Node | None, **attrs: Any) -> Node:
-    """What each query's recomputed weights must be multiplied by.
-
-    Where its scores tie at a mask's huge number, the log of their count is rounded away in `logsumexp`.
-    """
-    while mask is not None and mask.op is BROADCAST and mask.inputs:
-        mask = mask.inputs[0]
-    shape = broadcast_shapes(
-        "attention", (1, 1, logsumexp.shape[2] if attrs["causal"] else 1, keys), mask.shape if mask else ()
-    )
-    unhidden = logsumexp.filled(0 if mask and is_float(mask.dtype) else -math.inf, shape)
-    offsets = masked_scores(unhidden, mask, None, **attrs)
-    peak = offsets.max(3)
-    count = offsets.equals(peak.reshape((*peak.shape, 1))).astype(peak.dtype).sum(3)
-    is_tie = (peak < _TIES_BELOW) & logsumexp.equals(peak + LOG(count))
-    return STOP_GRADIENT(WHERE(is_tie, EXP(logsumexp - peak) / count, 1))
+def attend(q: Node, k: Node, v: Node, mask: Node | None, *others: Node | None, **attrs: Any) -> Node:
+    """The op's output, from a call that keeps the statistics that its mask needs."""
+    if needs_row_max(mask, attrs):
+        attrs["keeps_row_max"] = True
+    return ATTENTION.all(q, k, v, mask, *others, **attrs)[0]
 
 
 def _vjp(
@@ -196,21 +52,17 @@ def _vjp(
     may_skip: Node | None,
     **attrs: Any,
 ) -> list[Node | None]:
-    (out, logsumexp), for_mask = outs, None
-    grad, of_log = out.filled(0) if grads[0] is None else grads[0], grads[1]
-    if attrs.get("as_written") and may_tie(mask, None if attrs.get("adds_fill") else attrs.get("fill")):
-        share = _share_of_ties(logsumexp, k.shape[1], mask, **attrs)
-        grad = (grad.wide() * share.permute(0, 2, 1).reshape((*grad.shape[:3], 1))).astype(grad.dtype)
-        of_log = of_log and of_log * share
+    if needs_row_max(mask, attrs) and not attrs.get("keeps_row_max"):  # A graph file may hold such a call.
+        attrs["keeps_row_max"] = True
+        outs = ATTENTION.all(q, k, v, mask, kv_length, may_skip, **attrs)
+    out, logsumexp, row_max = outs[0], outs[1], outs[2] if attrs.get("keeps_row_max") else None
+    grad = out.filled(0) if grads[0] is None else grads[0]
     delta = (grad.wide() * out.wide()).sum(-1).permute(0, 2, 1)
-    if of_log is not None:
-        delta = delta - of_log
-    for_q, for_k, for_v = ATTENTION_BACKWARD.all(q, k, v, grad, logsumexp, delta, mask, kv_length, may_skip, **attrs)
-    if mask is not None and is_float(mask.dtype):
-        k, v = _keys_read(k, kv_length), _keys_read(v, kv_length)
-        scores = _scores(q, k, mask, kv_length, **attrs)
-        for_mask = _score_gradient(scores, v, grad, logsumexp, delta, mask, **attrs)[1].astype(mask.dtype)
-    return [for_q, for_k, for_v, for_mask, None, None]
+    if grads[1] is not None:
+        delta = delta - grads[1]
+    operands: tuple[Any, ...] = q, k, v, grad, logsumexp, delta, mask, kv_length, may_skip, row_max
+    for_mask = mask_gradient(*operands, **attrs) if mask is not None and is_float(mask.dtype) else None
+    return [*ATTENTION_BACKWARD.all(*operands, **attrs), for_mask, None, None]
 
 
 def visible_keys(places: np.ndarray, keys: int, length: Any, causal: bool, window: int | None) -> np.ndarray:
@@ -234,7 +86,8 @@ def _reference(
     as_written: bool = False,
     fill: float | None = None,
     adds_fill: bool = False,
-) -> tuple[np.ndarray, np.ndarray]:
+    keeps_row_max: bool = False,
+) -> tuple[np.ndarray, ...]:
     queries, keys = q.shape[1], k.shape[1]
     length = np.reshape(keys if kv_length is None else kv_length.clip(0, keys), (-1, 1, 1, 1))
     k, v = (np.where(np.arange(keys)[:, None, None] < length, x, 0) for x in (k, v))
@@ -251,7 +104,8 @@ def _reference(
     weights = np.exp(scores - peak)
     total = weights.sum(-1, keepdims=True)
     total = total if as_written else np.where(total == 0, 1, total)
-    return np.einsum("bhts,bshd->bthd", weights / total, v), (peak + np.log(total))[..., 0]
+    statistics = (np.log(total), peak) if keeps_row_max else (peak + np.log(total),)
+    return np.einsum("bhts,bshd->bthd", weights / total, v), *(x[..., 0] for x in statistics)
 
 
 def check_heads(q: Node, k: Node, v: Node) -> None:
@@ -279,6 +133,7 @@ def attention_types(
     as_written: bool = False,
     fill: float | None = None,
     adds_fill: bool = False,
+    keeps_row_max: bool = False,
 ) -> list[tuple[Shape, DType]]:
     check_dtype("attention", q.dtype, FLOATS)
     check_heads(q, k, v)
@@ -301,7 +156,7 @@ def attention_types(
         raise ArgumentError("attention: as_written takes no kv_length and no window, and adds_fill needs causal=True.")
     if window is not None and not causal:
         raise ArgumentError("attention: a window looks back from each query. Pass causal=True too, or use a mask.")
-    return [((batch, queries, heads, v.shape[3]), q.dtype), ((batch, heads, queries), wide)]
+    return [((batch, queries, heads, v.shape[3]), q.dtype), *[((batch, heads, queries), wide)] * (1 + keeps_row_max)]
 
 
 def _check_size(q: Node, k: Node, v: Node, *_: Node | None, **attrs: Any) -> None:
@@ -319,7 +174,12 @@ def _backward_types(
     joined: Shape = (),
     **attrs: Any,
 ) -> Any:
-    out, statistic = attention_types(q, k, v, *optional, **attrs)
+    *shared, row_max = optional
+    out, statistic, *_ = attention_types(q, k, v, *shared, **attrs)
+    if (row_max is not None) != attrs.get("keeps_row_max", False):
+        raise ArgumentError("attention_backward: pass both row_max and keeps_row_max=True, or neither.")
+    if row_max is not None:
+        check_type("attention_backward", "row_max", row_max, *statistic)
     for name, x, wanted in ("grad", grad, out), ("logsumexp", logsumexp, statistic), ("delta", delta, statistic):
         check_type("attention_backward", name, x, *wanted)
     if joined and math.prod(joined) != q.size + k.size + v.size:
@@ -346,6 +206,9 @@ ATTENTION_ATTRS = {
     "as_written": FLAG,
     "fill": number("a negative, finite float32", -_LARGEST, -1 / _LARGEST).optional(),
     "adds_fill": FLAG,
+    # Gives each query's largest score as a third result, and the logsumexp of the scores less that. Added together,
+    # a mask of -1e9 would round the log away. Derivatives take the maximum for a constant.
+    "keeps_row_max": FLAG,
 }
 # Gives the gradients of q, k and v, or if `joined` one array of that shape in which they lie side by side at each
 # position. `delta` [B,H,T] is each query's sum of grad * out.
@@ -353,10 +216,10 @@ ATTENTION_BACKWARD = define_op(
     "attention_backward",
     "composite",
     _backward_types,
-    operands="q k v grad logsumexp delta mask? kv_length? may_skip?",
+    operands="q k v grad logsumexp delta mask? kv_length? may_skip? row_max?",
     attrs=ATTENTION_ATTRS | {"joined": SHAPE.optional(()).internal()},
     check=_check_size,
-    decomposition=_attention_backward,
+    decomposition=decomposed_backward,
     batch=folding_examples("attention_backward"),
 )
 # q [B,T,H,D], k [B,S,G,D], v [B,S,G,E], mask [B,H,T,S] and kv_length [B] give the output [B,T,H,E], and the log of each
@@ -371,7 +234,7 @@ ATTENTION = define_op(
     check=_check_size,
     reference=_reference,
     vjp=_vjp,
-    decomposition=_attention,
+    decomposition=decomposed_attention,
     batch=folding_examples("attention"),
     dtypes=FLOATS,
     samples=[
@@ -394,6 +257,8 @@ ATTENTION = define_op(
         ),
         _sample(2, (9, 40), (2, 1), 8, mask=booleans, causal=True, as_written=True, fill=-2.0),
         _sample(1, (70, 70), (2, 2), 16, causal=True, as_written=True, fill=-1.5, adds_fill=True),
+        _sample(2, (37, 70), (2, 1), 8, mask=values, causal=True, keeps_row_max=True),
+        _sample(1, (2, 300), (2, 1), 8, mask=values, keeps_row_max=True),
     ],
     accuracy="accumulated",
 )

@@ -24,8 +24,8 @@ SHORT_KEYS = 512  # On so few, all the scores take a bounded multiple of the que
 
 # The axis along which the queries lie, in each operand that has one, and in each result. A result with none is a sum
 # over them.
-_QUERY_AXES = {"q": 1, "grad": 1, "logsumexp": 2, "delta": 2, "mask": 2}
-_FORWARD_AXES, _BACKWARD_AXES = (1, 2), (1, None, None)
+_QUERY_AXES = {"q": 1, "grad": 1, "logsumexp": 2, "delta": 2, "row_max": 2, "mask": 2}
+_FORWARD_AXES, _BACKWARD_AXES = (1, 2, 2), (1, None, None)
 
 
 def _unrepeated(x: Node) -> Node:
@@ -43,7 +43,7 @@ def _unstacked(blocks: Node, axis: int) -> Node:
 
 def _looped(node: Node, decomposition: Callable[..., Any], height: int, inputs: Sequence[Node]) -> tuple[Node, ...]:
     """The sums start from the last block, which takes any remainder."""
-    made_axes = _FORWARD_AXES if node.op is ATTENTION else _BACKWARD_AXES
+    made_axes = _FORWARD_AXES[: len(node.results)] if node.op is ATTENTION else _BACKWARD_AXES
     given = {name: x for name, x in vars(named_operands(node, inputs)).items() if x is not None}
     axes = [_QUERY_AXES.get(name) for name in given]
     inputs = [x.wide() if name in ("k", "v") else x for name, x in given.items()]

@@ -12,7 +12,7 @@ from typing import Any
 
 from parigrad.core.dtypes import bool_, float32
 from parigrad.graph.op import Node, constant
-from parigrad.library.attention.op import masked_scores
+from parigrad.library.attention.decomposition import masked_scores
 from parigrad.ops.elementwise import ABS
 from parigrad.ops.sources import positions
 

@@ -10,13 +10,8 @@ from parigrad.core.dtypes import bool_, int64, is_float, is_integer, widened
 from parigrad.core.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from parigrad.core.shapes import broadcast_shapes
 from parigrad.graph.op import Node, constant
-from parigrad.library.attention.op import (
-    ATTENTION,
-    SWAP_LENGTH_AND_HEADS,
-    attention_weights,
-    check_heads,
-    weighted_values,
-)
+from parigrad.library.attention.decomposition import SWAP_LENGTH_AND_HEADS, attention_weights, weighted_values
+from parigrad.library.attention.op import attend, check_heads
 from parigrad.nn.functional._activations import dropout
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import checked
@@ -95,7 +90,7 @@ def attention(
     """
     query, key, value = _operands(q, k, v, layout)
     attrs = _attrs(query, causal, scale, window, softcap)
-    out = ATTENTION.all(query, key, value, _mask(mask, query, key), _lengths(kv_length, key), **attrs)[0]
+    out = attend(query, key, value, _mask(mask, query, key), _lengths(kv_length, key), **attrs)
     return Array(out.permute(*SWAP_LENGTH_AND_HEADS) if layout == "bhsd" else out)
 
 
@@ -108,7 +103,7 @@ def attention_and_weights(
     """
     query, key, value = _operands(q, k, v, "bshd")
     mask, attrs = _mask(None if mask is None else Array(mask), query, key), _attrs(query, causal, scale)
-    fused = ATTENTION.all(query, key, value, mask, **attrs)[0]  # Its rule checks the operands for both ways.
+    fused = attend(query, key, value, mask, **attrs)  # Its rule checks the operands for both ways.
     if key.shape[1]:
         weights = attention_weights(query, key, mask, **attrs)[0]
     else:

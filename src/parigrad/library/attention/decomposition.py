@@ -1,0 +1,174 @@
+"""Attention and its derivative in plain ops, which is what they mean and what runs where no kernel fits."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from parigrad.core.dtypes import bool_
+from parigrad.graph.op import Node
+from parigrad.library.matmul.op import MATMUL
+from parigrad.ops.elementwise import EXP, LOG, STOP_GRADIENT, TANH, WHERE
+from parigrad.ops.sources import positions
+
+SWAP_LENGTH_AND_HEADS = (0, 2, 1, 3)
+
+
+def _by_head(x: Node, heads: int) -> Node:
+    """[B,S,G,D] as wide [B,H,S,D], with each key head repeated for the query heads that share it."""
+    batch, length, groups, width = x.shape
+    x = x.wide().permute(*SWAP_LENGTH_AND_HEADS).reshape((batch, groups, 1, length, width))
+    return x.broadcast_to((batch, groups, heads // groups, length, width)).reshape((batch, heads, length, width))
+
+
+def _by_position(x: Node, like: Node) -> Node:
+    """The transpose of `_by_head`."""
+    batch, length, groups, width = like.shape
+    grouped = x.reshape((batch, groups, x.shape[1] // groups, length, width)).sum(2)
+    return grouped.permute(*SWAP_LENGTH_AND_HEADS).astype(like.dtype)
+
+
+def _keys_read(x: Node, kv_length: Node | None) -> Node:
+    """[B,S,G,D] with zeros from each length on, since a weight of zero would not hide a NaN."""
+    if kv_length is None:
+        return x
+    return WHERE(positions(x.shape, 1, x.device) < kv_length.reshape((x.shape[0], 1, 1, 1)), x, 0)
+
+
+def _products(q: Node, k: Node, scale: float) -> Node:
+    return MATMUL(_by_head(q, q.shape[2]), _by_head(k, q.shape[2]).transposed()) * scale
+
+
+def masked_scores(
+    scores: Node,
+    mask: Node | None,
+    lengths: Node | None,
+    causal: bool,
+    window: int | None = None,
+    fill: float | None = None,
+    adds_fill: bool = False,
+    later: Node | None = None,
+    **_: Any,
+) -> Node:
+    """If these are the scores of only a block of the queries, `later` counts those after it."""
+    batch, (queries, keys), hidden = scores.shape[0], scores.shape[2:], fill or -math.inf
+    if mask is not None:
+        scores = WHERE(mask, scores, hidden) if mask.dtype is bool_ else scores + mask.astype(scores.dtype)
+    length = keys if lengths is None else lengths.maximum(0).minimum(keys).reshape((batch, 1, 1, 1))
+    query, key = (positions(scores.shape, axis, scores.device) for axis in (2, 3))
+    if causal:
+        last = query + (length - queries)
+        last = last if later is None else last - later
+        is_seen = key <= last if window is None else (key <= last) & (last - key < window)
+        return WHERE(is_seen, scores, scores + hidden if adds_fill else hidden)
+    return scores if lengths is None else WHERE(key < length, scores, -np.inf)
+
+
+def _scores(q: Node, k: Node, mask: Node | None, lengths: Node | None, **attrs: Any) -> Node:
+    scores = _products(q, k, attrs["scale"])
+    if (softcap := attrs.get("softcap")) is not None:
+        scores = TANH(scores / softcap) * softcap
+    return masked_scores(scores, mask, lengths, **attrs)
+
+
+def softmax_and_statistics(
+    scores: Node, as_written: bool = False, keeps_row_max: bool = False, **_: Any
+) -> tuple[Node, ...]:
+    """The weights along the last axis, then the op's statistics, which lack that axis.
+
+    Where every score is minus infinity all are zeros. `as_written`, the weights are then NaN, and the logsumexp is
+    minus infinity.
+    """
+    peak = STOP_GRADIENT(scores).max(-1, keepdims=True)
+    empty = peak.equals(-np.inf)
+    peak = WHERE(empty, 0, peak)
+    weights = EXP(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    total = total if as_written else WHERE(empty, 1, total)
+    statistics = (LOG(total), peak) if keeps_row_max else (peak + LOG(total),)
+    return weights / total, *(x.reshape(peak.shape[:-1]) for x in statistics)
+
+
+def attention_weights(
+    q: Node, k: Node, mask: Node | None = None, kv_length: Node | None = None, **attrs: Any
+) -> tuple[Node, ...]:
+    """The weights [B,H,T,S], stored, then the statistics."""
+    return softmax_and_statistics(_scores(q, _keys_read(k, kv_length), mask, kv_length, **attrs), **attrs)
+
+
+def weighted_values(weights: Node, v: Node) -> Node:
+    return MATMUL(weights, _by_head(v, weights.shape[1])).permute(*SWAP_LENGTH_AND_HEADS).astype(v.dtype)
+
+
+def decomposed_attention(
+    q: Node, k: Node, v: Node, mask: Node | None, kv_length: Node | None, may_skip: Node | None, **attrs: Any
+) -> tuple[Node, ...]:
+    weights, *statistics = attention_weights(q, k, mask, kv_length, **attrs)
+    return weighted_values(weights, _keys_read(v, kv_length)), *statistics
+
+
+def _score_gradient(
+    scores: Node,
+    v: Node,
+    grad: Node,
+    logsumexp: Node,
+    delta: Node,
+    mask: Node | None,
+    row_max: Node | None,
+    **attrs: Any,
+) -> tuple[Node, Node]:
+    heads, column = grad.shape[2], (*logsumexp.shape, 1)
+    if row_max is not None:
+        scores = scores - STOP_GRADIENT(row_max).reshape(column)
+        scores = scores - STOP_GRADIENT(scores).maximum(0)  # As in `Scores.below_row_max`.
+    weights = EXP(scores - logsumexp.reshape(column))
+    for_weights = MATMUL(_by_head(grad, heads), _by_head(v, heads).transposed())
+    for_scores = weights * (for_weights - delta.reshape(column))
+    if "fill" in attrs and not attrs.get("adds_fill"):  # A score that it replaced has weight, but no slope.
+        filled = masked_scores(scores.filled(0), mask if mask and mask.dtype is bool_ else None, None, **attrs)
+        for_scores = WHERE(filled.equals(0), for_scores, 0)
+    return weights, for_scores
+
+
+def decomposed_backward(
+    q: Node,
+    k: Node,
+    v: Node,
+    grad: Node,
+    logsumexp: Node,
+    delta: Node,
+    mask: Node | None,
+    kv_length: Node | None,
+    may_skip: Node | None,
+    row_max: Node | None,
+    **attrs: Any,
+) -> tuple[Node, Node, Node]:
+    heads, scale, k, v = q.shape[2], attrs["scale"], _keys_read(k, kv_length), _keys_read(v, kv_length)
+    scores = _scores(q, k, mask, kv_length, **attrs)
+    weights, for_scores = _score_gradient(scores, v, grad, logsumexp, delta, mask, row_max, **attrs)
+    if "softcap" in attrs:
+        bent = TANH(_products(q, k, scale) / attrs["softcap"])
+        for_scores = for_scores * (1 - bent * bent)
+    return (
+        _by_position(MATMUL(for_scores, _by_head(k, heads)) * scale, q),
+        _by_position(MATMUL(for_scores.transposed(), _by_head(q, heads)) * scale, k),
+        _by_position(MATMUL(weights.transposed(), _by_head(grad, heads)), v),
+    )
+
+
+def mask_gradient(
+    q: Node,
+    k: Node,
+    v: Node,
+    grad: Node,
+    logsumexp: Node,
+    delta: Node,
+    mask: Node,
+    kv_length: Node | None,
+    may_skip: Node | None,
+    row_max: Node | None,
+    **attrs: Any,
+) -> Node:
+    """Of a float mask, from the operands of the backward op."""
+    scores, v = _scores(q, _keys_read(k, kv_length), mask, kv_length, **attrs), _keys_read(v, kv_length)
+    return _score_gradient(scores, v, grad, logsumexp, delta, mask, row_max, **attrs)[1].astype(mask.dtype)
