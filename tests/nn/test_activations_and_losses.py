@@ -160,3 +160,16 @@ def test_a_column_against_a_row_is_an_error(loss):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(pg.Error, match=message):
         call(pg.ones((2, 3)))
+
+
+@pytest.mark.parametrize("loss", [F.huber_loss, F.smooth_l1_loss])
+def test_a_loss_that_compares_sizes_refuses_complex_numbers(loss):
+    with pytest.raises(pg.DTypeError, match=f"{loss.__name__}: complex64 is not supported"):
+        loss(pg.asarray([1 + 2j]), pg.asarray([3j]))
+
+
+def test_complex_vectors_are_normalized_in_a_graph():
+    values, graph = np.array([[3j, 4], [1 + 1j, 0]], np.complex64), pg.Graph("unit")
+    graph.set_outputs(F.normalize(graph.input("x", (2, 2), pg.complex64)))
+    (found,) = pg.Session().compile(graph).run(x=values)
+    assert_allclose(found, values / np.linalg.norm(values, axis=1, keepdims=True), rtol=1e-6)

@@ -6,7 +6,7 @@ from typing import Any
 from parigrad.arrays import elementwise, indexing, manipulation, operands
 from parigrad.arrays.array import Array
 from parigrad.arrays.autocast import wide_under_autocast
-from parigrad.core.dtypes import INTEGERS, DType, float32, int64, is_float, promote
+from parigrad.core.dtypes import FLOATS, INTEGERS, DType, float32, int64, is_float, promote
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape, as_axis, broadcast_shapes
 from parigrad.graph.op import Node
@@ -73,6 +73,7 @@ def smooth_l1_loss(prediction: Array, target: Any, reduction: str = "mean", beta
     if not beta >= 0:
         raise ArgumentError(f"smooth_l1_loss: beta must be 0 or more, not {beta}.")
     error, dtype = _errors("smooth_l1_loss", prediction, target)
+    check_dtype("smooth_l1_loss", error.dtype, FLOATS)
     return _result(_rounded_off(error, float(beta)), reduction, dtype)
 
 
@@ -80,6 +81,7 @@ def huber_loss(prediction: Array, target: Any, reduction: str = "mean", delta: f
     if not delta > 0:
         raise ArgumentError(f"huber_loss: delta must be above 0, not {delta}.")
     error, dtype = _errors("huber_loss", prediction, target)
+    check_dtype("huber_loss", error.dtype, FLOATS)
     size, delta = _ops.ABS(error), float(delta)
     return _result(_ops.WHERE(size < delta, error * error * 0.5, (size - 0.5 * delta) * delta), reduction, dtype)
 

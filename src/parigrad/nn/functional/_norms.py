@@ -185,4 +185,4 @@ def normalize(x: Array, p: float = 2.0, axis: int | tuple[int, ...] = 1, eps: fl
     """Divides by the `p`-norm along `axis`, or by `eps` where that is larger."""
     node = sensitive_float(x)
     length = norms.vector_norm(Array(node.wide()), axis=axis, keepdims=True, ord=p)._value
-    return Array((node.wide() / length.maximum(eps)).astype(node.dtype))
+    return Array((node.wide() / length.maximum(eps).astype(node.wide().dtype)).astype(node.dtype))
