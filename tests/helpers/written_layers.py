@@ -82,6 +82,10 @@ def flax_layer_norm(xp, x, w, b):
     return like((y - mean(y)) * (rsqrt(variance + 1e-6) * w) + b, x)
 
 
+def equinox_layer_norm(xp, x, w, b):
+    return w * ((x - mean(x)) * rsqrt(xp.maximum(0.0, x.var(-1, keepdims=True)) + 1e-5)) + b
+
+
 def channels_first_layer_norm(xp, x, w, b):
     d = x - mean(x, 1)
     return w[:, None] * (d / xp.sqrt(mean(d * d, 1) + 1e-6)) + b[:, None]
@@ -144,6 +148,11 @@ def strided_rope(xp, x, cos, sin):
 def partial_rope(xp, x, cos, sin):
     turned = x[..., :8]
     return xp.concat([turned * cos[:, None] + rotate_half(xp, turned) * sin[:, None], x[..., 8:]], axis=-1)
+
+
+def partial_halves_rope(xp, x, cos, sin):
+    a, b, cos, sin = x[..., :4], x[..., 4:8], cos[:, None], sin[:, None]
+    return xp.concat([a * cos - b * sin, b * cos + a * sin, x[..., 8:]], axis=-1)
 
 
 def heads_first(function):
@@ -252,6 +261,7 @@ FORMS = {
     "BERT's layer norm": Form("norm", bert_layer_norm, AFFINE, F.layer_norm),
     "ATen's layer norm": Form("norm", aten_layer_norm, AFFINE, F.layer_norm),
     "Flax's layer norm": Form("norm", flax_layer_norm, AFFINE),
+    "Equinox's layer norm": Form("norm", equinox_layer_norm, AFFINE, F.layer_norm),
     "layer norm of channels": Form("norm", channels_first_layer_norm, ((3, 40, 5), VECTOR, VECTOR), F.layer_norm_2d),
     "layer norm of two axes": Form(
         "norm", lambda xp, x, w: w * (x - mean(x, (1, 2))) * x.var((1, 2), keepdims=True) ** -0.5, (ROWS, ROWS[1:])
@@ -285,6 +295,7 @@ FORMS = {
     "rope that turns back": Form("rope", partial(halves_rope, sign=-1), (HEADS[1:], TABLE, TABLE)),
     "rope on pairs": Form("rope", pairs_rope, (HEADS, TABLE, TABLE), partial(F.rope, interleaved=True)),
     "rope on the first features": Form("rope", partial_rope, (HEADS, TABLE, TABLE)),
+    "rope on the first features' halves": Form("rope", partial_halves_rope, (HEADS, (40, 4), (40, 4)), F.rope),
     "rope without heads": Form("rope", strided_rope, ((2, 40, 16), TABLE, TABLE)),
     "nanoGPT's attention": Form("attention", nanogpt_attention, QKV, causal_attention),
     "attention with a finite fill": Form("attention", filled_attention, QKV),

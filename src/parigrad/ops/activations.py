@@ -1,12 +1,13 @@
 """GELU and squared ReLU, with their derivatives."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from parigrad.graph.op import Node
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import BOOL
+from parigrad.graph.schema import BOOL, FLAG
 from parigrad.ops.elementwise import CHAIN, ERF, EXP, SIGMOID, SQRT, WHERE
 from parigrad.ops.layers import define_layer
 
@@ -20,37 +21,40 @@ def _gelu_gate(x: Node, tanh: bool) -> Node:
     return ERF(x * math.sqrt(0.5)) * 0.5 + 0.5
 
 
-def _gelu(x: Node, tanh: bool) -> Node:
+def _gelu(x: Node, tanh: bool, **_: Any) -> Node:
     wide = x.wide()
     return (wide * _gelu_gate(wide, tanh)).astype(x.dtype)
 
 
-def _gelu_backward(grad: Node, x: Node, tanh: bool) -> Node:
+def _gelu_backward(grad: Node, x: Node, tanh: bool, as_written: bool = False) -> Node:
     wide = x.wide()
     gate = _gelu_gate(wide, tanh)
     if tanh:
         bend = CHAIN(gate * (1 - gate), wide * (wide * wide * (3 * _TANH_SCALE * _TANH_CUBIC) + _TANH_SCALE))
     else:
         bend = CHAIN(EXP(wide * wide * -0.5), wide * (1 / math.sqrt(2 * math.pi)))
-    return CHAIN(grad.wide(), gate + bend).astype(x.dtype)
+    slope = gate + bend + (wide - wide) if as_written else gate + bend
+    return CHAIN(grad.wide(), slope).astype(x.dtype)
 
 
-def _gelu_reference(x: np.ndarray, tanh: bool) -> np.ndarray:
+def _gelu_reference(x: np.ndarray, tanh: bool, **_: Any) -> np.ndarray:
     inner = np.tanh(math.sqrt(2 / math.pi) * (x + _TANH_CUBIC * x**3))
     return x * (1 + (inner if tanh else np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2)))) / 2
 
 
+# `as_written`, the slope at an infinity is NaN, as it is through plain ops.
+_GELU_ATTRS = {"tanh": BOOL, "as_written": FLAG}
 GELU_BACKWARD = define_layer(
-    "gelu_backward", _gelu_backward, operands="grad x", attrs={"tanh": BOOL}, allows_fast_math=True
+    "gelu_backward", _gelu_backward, operands="grad x", attrs=_GELU_ATTRS, allows_fast_math=True
 )
 GELU = define_layer(
     "gelu",
     _gelu,
     operands="x",
-    attrs={"tanh": BOOL},
+    attrs=_GELU_ATTRS,
     allows_fast_math=True,
     reference=_gelu_reference,
-    vjp=lambda grad, out, x, tanh: (GELU_BACKWARD(grad, x, tanh=tanh),),
+    vjp=lambda grad, out, x, **attrs: (GELU_BACKWARD(grad, x, **attrs),),
     samples=[sample(values(3, 37, low=-bound, high=bound), tanh=tanh) for tanh in (False, True) for bound in (3, 60)],
 )
 

@@ -141,3 +141,16 @@ def test_a_row_that_where_drops_does_not_poison_a_gradient(name, on_cpu):
     for found, written in zip(*(f(function, [x, *rest], pg.float32) for f in (results, as_written)), strict=True):
         assert np.isfinite(found).all()
         np.testing.assert_allclose(found, written, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name, form in FORMS.items() if form.op != "attention"])
+def test_a_gradient_is_finite_where_the_written_one_is(name, on_cpu):
+    form = FORMS[name]
+    cotangent = np.random.default_rng(1).normal(size=form.function(np, *ordinary(form)).shape).astype(np.float32)
+    function = gradients(form, cotangent)
+    for special in (np.nan, np.inf, -np.inf):
+        values = [x.astype(np.float32) for x in ordinary(form)]
+        values[0].flat[0] = special
+        for pair in zip(*(run(function, values, pg.float32) for run in (results, as_written)), strict=True):
+            found, written = (np.where(np.isfinite(x), x, np.nan) for x in pair)
+            np.testing.assert_allclose(found, written, rtol=1e-3, atol=1e-4, err_msg=str(special))

@@ -143,6 +143,22 @@ def test_each_argument_that_holds_the_same_array_gets_its_own_gradient():
     assert_allclose(pg.grad(ratio, (0, 1))(x, x)[0], np.ones((4, 8)) / np.sqrt(mean(values**2) + 1e-3), rtol=1e-5)
 
 
+@pytest.mark.parametrize("outer", [False, True], ids=["added", "stopped and added"])
+@pytest.mark.parametrize("inner", [False, True], ids=["subtracted", "stopped and subtracted"])
+def test_a_maximum_that_is_stopped_in_one_of_its_uses_keeps_its_gradient(inner, outer):
+    def loss(x):
+        subtracted, added = ((pg.stop_gradient(x) if stops else x).max(-1, keepdims=True) for stops in (inner, outer))
+        return (x - (added + pg.log(pg.exp(x - subtracted).sum(-1, keepdims=True)))).sum()
+
+    (x,) = normal((4, 8))
+    values = np.asarray(x)
+    through_maximum = (outer - inner) * 8 * (values == values.max(-1, keepdims=True))
+    assert_allclose(pg.grad(loss)(x), 1 - 8 * written_softmax(np, values) + through_maximum, atol=1e-5)
+    assert ("log_softmax" in [node.op.name for node in trace_to_graph(pg.grad(loss), x).closed().nodes()]) == (
+        inner == outer
+    )
+
+
 def weights_and_output(q, k, v):
     weights = F.softmax(q @ k.mT)
     return weights @ v, weights
@@ -156,6 +172,11 @@ def with_scores(q, k, v):
 def with_variance(x, y, z):
     variance = mean(x * x)
     return x * pg.rsqrt(variance + 1e-6), variance
+
+
+def turned_beside(x, rest, tables):
+    a, b, cos, sin = x[..., :2], x[..., 2:4], tables[0, :, :2], tables[1, :, :2]
+    return pg.concat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
 LEFT_ALONE = {
@@ -178,6 +199,9 @@ LEFT_ALONE = {
     "a rough constant": lambda x, y, z: 0.5 * x * (1 + pg.erf(x / 1.414)),
     "another cubic": lambda x, y, z: 0.5 * x * (1 + pg.tanh(0.7978845608 * (x + 0.045 * x**3))),
     "halves that are only swapped": lambda x, y, z: x * y[0] + pg.concat([x[..., 4:], x[..., :4]], -1) * z[0],
+    "a variance with a floor": lambda x, y, z: x * pg.rsqrt(pg.maximum(mean(x * x), 0.5) + 1e-5),
+    "halves beside another array's features": lambda x, y, z: turned_beside(x, y[..., 4:], z),
+    "halves beside the wrong features": lambda x, y, z: turned_beside(x, x[..., :4], z),
     "another array's halves": lambda x, y, z: x * z[0] + pg.concat([-y[..., 4:], y[..., :4]], -1) * z[1],
 }
 

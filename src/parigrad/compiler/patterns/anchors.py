@@ -37,9 +37,9 @@ def _is_shifted(exp: Node, x: Node) -> bool:
 
 
 def _joins_turned_halves(concat: Node, *parts: Node) -> bool:
-    if len(parts) != 2 or concat.attrs["axis"] != concat.ndim - 1 or parts[0].shape != parts[1].shape:
+    if len(parts) not in (2, 3) or concat.attrs["axis"] != concat.ndim - 1 or parts[0].shape != parts[1].shape:
         return False
-    names = {_moved(part).op.name for part in parts}
+    names = {_moved(part).op.name for part in parts[:2]}
     return "negative" in names or names <= {"add", "subtract"}
 
 

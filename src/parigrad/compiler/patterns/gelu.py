@@ -77,5 +77,6 @@ def match_gelu(matcher: Matcher, gate: Node) -> Match | None:
         if _is_like(_polynomial(matcher, argument, x, gate), _UNDER_TANH if tanh else _UNDER_ERF, gate.dtype):
             for root in matcher.roots_after(gate):
                 if _is_like(_polynomial(matcher, root, x, gate), _RESULT, gate.dtype):
-                    return Match(root, GELU(in_written_precision(x, gate, root), tanh=tanh).astype(root.dtype))
+                    fused = GELU(in_written_precision(x, gate, root), tanh=tanh, as_written=True)
+                    return Match(root, fused.astype(root.dtype))
     return None

@@ -70,10 +70,14 @@ def _variance(matcher: Matcher, node: Node) -> _Variance | None:
     if (found := _mean_square(matcher, node)) is not None:
         x = _centered(matcher, found.x, found.rows)
         return found if x is None else found._replace(x=x, center=True)
-    # Without the maximum, a difference that cancels can be negative, and the NaN of its root could not be kept.
-    for difference, least in either_order(unshaped(node), MAXIMUM):
-        pair = operands(unshaped(difference), SUBTRACT)
-        found = _mean_square(matcher, pair[0]) if pair and matcher.number(least) == 0 else None
+    for clamped, least in either_order(unshaped(node), MAXIMUM):
+        if matcher.number(least) != 0:
+            continue
+        if (found := _variance(matcher, clamped)) is not None:  # No variance is negative.
+            return found
+        # Without the maximum, a difference that cancels can be negative, and the NaN of its root could not be kept.
+        pair = operands(unshaped(clamped), SUBTRACT)
+        found = _mean_square(matcher, pair[0]) if pair else None
         if found and _is_mean_of(matcher, _squared(matcher, unshaped(pair[1])), found.x, found.rows):
             return found._replace(center=True, squares_mean=True)
     return None
@@ -130,8 +134,11 @@ def _fused(root: Node, variance: _Variance, eps: float, weight: Node | None, bia
     def norm(x: Node) -> Node:
         vectors = weight or x.filled(1, x.shape[-1:]), bias or x.filled(0, x.shape[-1:])
         out, mean, _ = NORM.all(x, *vectors, eps=eps, center=variance.center, as_written=True)
-        # Where the square of the mean overflows, the written difference is one of infinities.
-        return WHERE(mean * mean < math.inf, out, math.nan) if variance.squares_mean else out
+        if not variance.squares_mean:
+            return out
+        # Where the square of the mean overflows, the written difference is one of infinities. A `where` on the result
+        # itself would keep that row's cotangent from the bias.
+        return out + WHERE(mean * mean < math.inf, out.scalar(-0.0), out.scalar(math.nan))
 
     x = variance.x
     return variance.rows.apply(norm, x if x.dtype is root.dtype else x.wide()).astype(root.dtype)

@@ -94,11 +94,14 @@ def _readings(node: Node) -> list[tuple[_TurnedTerm, ...]]:
 
 def _with_the_rest(matcher: Matcher, root: Node, turned: Node) -> tuple[Node, Node]:
     """If only the first features are turned and the others are then joined to them, that join and the whole array."""
-    join = next((node for node in matcher.sole_users(root) if node.op is not RESHAPE), root)
-    if join is root or len(parts := operands(join, CONCAT)) != 2 or parts[0].shape != turned.shape:
-        return root, turned
-    first, rest, width = _cut(turned), _cut(parts[1]), turned.shape[-1]
-    if first and rest and unshaped(parts[0]) is root and are_same(first[0], rest[0]) and first[0].type == join.type:
+    join = root
+    if len(parts := root.inputs) != 3:  # Otherwise one concat joins both halves and the rest.
+        join = next((node for node in matcher.sole_users(root) if node.op is not RESHAPE), root)
+        parts = operands(join, CONCAT)
+        if len(parts) != 2 or parts[0].shape != turned.shape or join is root or unshaped(parts[0]) is not root:
+            return root, turned
+    first, rest, width = _cut(turned), _cut(parts[-1]), turned.shape[-1]
+    if first and rest and are_same(first[0], rest[0]) and first[0].type == join.type:
         is_whole = first[1:] == (0, width, 1) and rest[1:] == (width, join.shape[-1] - width, 1)
         return (join, first[0]) if is_whole else (root, turned)
     return root, turned
@@ -122,7 +125,7 @@ def _is_learned(table: Node) -> bool:
 def _fused(matcher: Matcher, root: Node, pairs: _Pairs, tables: list[Node], backwards: bool) -> Match | None:
     """`tables` are the cosines and sines of the first features, and then those of the second."""
     root, x = _with_the_rest(matcher, root, pairs.x)
-    if (after := _way_back(matcher, root, x.dtype)) is None:
+    if x.size != root.size or (after := _way_back(matcher, root, x.dtype)) is None:
         return None
     if not 2 <= x.ndim <= 4 or not x.size or any(map(_is_learned, tables)):
         return None
@@ -155,13 +158,15 @@ def _fused(matcher: Matcher, root: Node, pairs: _Pairs, tables: list[Node], back
 
 def _joined_shape(concat: Node) -> tuple[Shape, bool]:
     """The shape with the features along one axis, and whether the halves were stacked, which interleaves them."""
+    if len(concat.inputs) == 3:  # The last part is not turned.
+        return (*concat.shape[:-1], 2 * concat.inputs[0].shape[-1]), False
     is_stack = concat.ndim > 2 and concat.shape[-1] == 2 and all(x.op is RESHAPE or _cut(x) for x in concat.inputs)
     return ((*concat.shape[:-2], 2 * concat.shape[-2]) if is_stack else concat.shape), is_stack
 
 
 def _on_halves(matcher: Matcher, concat: Node) -> Match | None:
     shape, is_stack = _joined_shape(concat)
-    half, parts = (*shape[:-1], shape[-1] // 2), [unshaped(part) for part in concat.inputs]
+    half, parts = (*shape[:-1], shape[-1] // 2), [unshaped(part) for part in concat.inputs[:2]]
     if any(part.shape != half for part in parts):
         return None
     for (a_cos, b_sin), (a_sin, b_cos) in itertools.product(*map(_readings, parts)):
@@ -201,5 +206,6 @@ def _on_rotated(matcher: Matcher, concat: Node) -> Match | None:
 def match_rope(matcher: Matcher, concat: Node) -> Match | None:
     if not operands(concat, CONCAT):
         return None
-    are_private = all(matcher.only_feeds(unshaped(part), concat) for part in concat.inputs)
-    return (_on_halves(matcher, concat) if are_private else None) or _on_rotated(matcher, concat)
+    are_private = all(matcher.only_feeds(unshaped(part), concat) for part in concat.inputs[:2])
+    match = _on_halves(matcher, concat) if are_private else None
+    return match or (_on_rotated(matcher, concat) if len(concat.inputs) == 2 else None)

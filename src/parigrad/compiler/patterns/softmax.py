@@ -37,6 +37,11 @@ def _maximum(node: Node, x: Node) -> Node | None:
     return node if is_stopped or holds(reduced, x) else None
 
 
+def _is_stopped(node: Node, x: Node) -> bool:
+    """Whether a node that holds the maximum of `x` keeps it from the derivative."""
+    return (node := unshaped(node)).op is STOP_GRADIENT or not holds(node.inputs[0], x)
+
+
 def _sum_of(matcher: Matcher, node: Node) -> Node | None:
     for user in matcher.users[node]:
         if total := _sum_of(matcher, user) if is_free_cast(user) else operands(user, SUM) and user:
@@ -53,7 +58,10 @@ def _op_of(matcher: Matcher, root: Node, x: Node, exp: Node, total: Node, rows: 
         return node is not None and any(unshaped(inner) is total for inner in operands(unshaped(node), LOG))
 
     def is_shift(node: Node) -> bool:
-        return (peak := _maximum(node, x)) is not None and peak.attrs["axes"] == rows.axes
+        """The maximum cancels out of a derivative only if both of its uses are stopped, or neither is."""
+        subtracted = unbroadcast(uncast(operands(exp.inputs[0], SUBTRACT)[1]))[0]
+        is_maximum = (peak := _maximum(node, x)) is not None and peak.attrs["axes"] == rows.axes
+        return is_maximum and _is_stopped(node, x) == _is_stopped(subtracted, x)
 
     if (pair := operands(root, DIVIDE)) and are_same(uncast(pair[0]), exp) and rows.statistic(pair[1]) is total:
         return SOFTMAX
