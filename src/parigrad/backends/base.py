@@ -90,9 +90,6 @@ class Backend(CachingAllocator):
     def before_exit(self, stop_loops: Callable[[], None]) -> None:  # noqa: B027
         """For a driver that cannot be left busy."""
 
-    def expect_plan(self) -> None:  # noqa: B027
-        """Hears that a function is about to be traced, and may start meanwhile what most plans need."""
-
     def precompile(self, steps: Iterable[Step], table: KernelTable) -> None:  # noqa: B027
         """Hears of steps that `load` will get after other work, and may start to compile them."""
 

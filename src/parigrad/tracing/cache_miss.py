@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from parigrad.backends import loaded_backends
 from parigrad.core.errors import StateError, TraceError
 from parigrad.core.trees import Stateful
 from parigrad.runtime.lock import lock
@@ -40,9 +39,6 @@ def trace_and_run(
         models = [id(leaf._identity()) for leaf in call.values if isinstance(leaf, Stateful)]
         return cache.loaded(plan, tuple(models), replay.queue.backend)
 
-    with lock:
-        for backend in loaded_backends():
-            backend.expect_plan()
     trace, replay = history.new_trace(), None
     try:
         trace.run(call)

@@ -1,7 +1,5 @@
 """Memory, kernels and launches on one NVIDIA GPU."""
 
-import contextlib
-import ctypes
 import dataclasses
 import functools
 import os
@@ -32,8 +30,6 @@ from parigrad.backends.submission_thread import ThreadedBackend, sleep_until
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
-from parigrad.core.errors import DeviceError, OutOfMemoryError
-from parigrad.core.pools import submit_or_run
 from parigrad.graph.node import ArrayType
 from parigrad.ir.gpu.hardware import power_of_two_above
 from parigrad.ir.specs import Call, Fused, Spec
@@ -74,7 +70,6 @@ class CudaBackend(ThreadedBackend):
         self._launchers: KernelCache[_Key, Launcher] = KernelCache(_MAX_KERNEL_BYTES)
         self._precompiling: LruCache[_Key, _Compiling] = LruCache(_MAX_KERNEL_BYTES)
         self._blas: Blas | None = None
-        self._starting_blas: Future[Blas | None] | None = None
         self._workspace: Buffer | None = None
         self._cudnn = Cudnn(int(context.stream))
         self._cudnn_workspace: Buffer | None = None
@@ -246,27 +241,10 @@ class CudaBackend(ThreadedBackend):
         assert isinstance(call, Call)
         return Matmul(self._library(), call) if call.impl == CUBLAS else self._convolution(call, table)
 
-    def expect_plan(self) -> None:
-        """cuBLASLt takes about as long to start as a large model takes to trace, so the two run side by side."""
-        if self._blas is None and self._starting_blas is None:
-            pool = ThreadPoolExecutor(1)
-            self._starting_blas = submit_or_run(pool, self._start_blas)
-            pool.shutdown(wait=False)
-
-    def _start_blas(self) -> Blas | None:
-        """`None` if it fails. Whoever needs the library then tries again, and gets the error."""
-        libraries.preload("cublasLt")
-        with contextlib.suppress(DeviceError, OutOfMemoryError), self._context:
-            (blas := Blas(int(self._context.stream))).warm_up()
-            return blas
-        return None
-
     def _library(self) -> Blas:
         if self._blas is None:
             self._workspace = self.allocate(WORKSPACE_BYTES)
-            blas = (self._starting_blas and self._starting_blas.result()) or Blas(int(self._context.stream))
-            blas.workspace = ctypes.c_void_p(self._workspace.address)
-            self._blas = blas
+            self._blas = Blas(int(self._context.stream), self._workspace.address)
         return self._blas
 
     def _convolution(self, call: Call, table: KernelTable) -> Launcher:

@@ -10,9 +10,8 @@ from typing import Any
 from parigrad.backends.cuda import libraries
 from parigrad.core.dtypes import DType, bfloat16, float16, float32, float64, widened
 from parigrad.core.errors import DeviceError, OutOfMemoryError
-from parigrad.graph.node import ArrayType
 from parigrad.ir.layout import Layout
-from parigrad.ir.specs import Call, Strided
+from parigrad.ir.specs import Call
 from parigrad.library.matmul.vendor import as_matrices
 
 WORKSPACE_BYTES = 1 << 25  # What NVIDIA advises for Hopper.
@@ -40,19 +39,11 @@ class _Heuristic(ctypes.Structure):
 
 
 class Blas:
-    workspace: c_void_p  # Its owner sets it before the first launch.
-
-    def __init__(self, stream: int) -> None:
+    def __init__(self, stream: int, workspace: int) -> None:
         self._library = libraries.load("cublasLt")
         libraries.check_version("cuBLASLt", self._library.cublasLtGetCudartVersion() // 1000)
-        self.stream, self.handle = c_void_p(stream), self.create("")
-
-    def warm_up(self) -> None:
-        """The first choice of an algorithm loads the library's tables, which takes far longer than later ones."""
-        square = Strided(Layout.contiguous((256, 256)), float16)
-        unload = Matmul(self, Call("matmul", (square, square), (ArrayType(square.shape, float16),), ())).unload
-        assert unload is not None
-        unload()
+        self.stream, self.workspace = c_void_p(stream), c_void_p(workspace)
+        self.handle = self.create("")
 
     def call(self, name: str, *arguments: Any) -> None:
         status = getattr(self._library, f"cublasLt{name}")(*arguments)

@@ -61,18 +61,12 @@ def has_cudnn() -> bool:
     return True
 
 
-def preload(name: str) -> None:
-    """Maps a large library without holding the GIL, as `ctypes.CDLL` would, so that a later `load` is quick."""
-    if (path := in_wheel(name)) is not None:
-        ctypes.CDLL(None).dlopen(os.fsencode(path), os.RTLD_NOW)
-
-
 def load(name: str, major: int | None = None, extra: str = "cuda") -> Any:
     """For the CUDA of this `major` if it is there, and by default for the newest that the driver supports."""
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
     try:
         if (path := in_wheel(name, major)) is None:
+            from cuda.pathfinder import load_nvidia_dynamic_lib  # It takes longer to import than a library to load.
+
             return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
         for part in path.parent.glob(f"lib{name}-builtins.so.*"):  # NVRTC opens it by name, and may not look here.
             ctypes.CDLL(str(part))
