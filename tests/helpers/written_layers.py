@@ -15,6 +15,7 @@ from parigrad.parity.reference.graphs import with_bodies
 from parigrad.tracing.to_graph import trace_to_graph
 
 LOWEST_BFLOAT16 = -3.3895313892515355e38
+HUGE_FILL = -(2.0**100)  # The same in every precision, so that scores tie alike.
 
 
 class Form(NamedTuple):
@@ -246,6 +247,26 @@ def padded_attention(xp, q, k, v, keep):
 
 
 @heads_first
+def gpt2_attention(xp, q, k, v, keep, stored=None, fill=LOWEST_BFLOAT16):
+    """Padding is added after the causal fill, so a query of padding shares its weight with the keys after it."""
+    scores = q @ k.mT * 0.25
+    is_seen = lower_triangle(xp, scores) > 0
+    is_seen = is_seen if stored is None else is_seen & (stored > -2.5) | (stored > 100)
+    padding = like(xp.where(keep > -1, 0.0, HUGE_FILL), q)[:, None, None]
+    return softmax(xp.where(is_seen, scores, fill) + padding) @ v
+
+
+@heads_first
+def biased_attention(xp, q, k, v, keep, bias, fill=-1e9, is_bias_last=False):
+    scores, is_seen = q @ k.mT * 0.25, keep > -1
+    if keep.shape[-2] > 1:
+        is_seen = is_seen & (lower_triangle(xp, scores) > 0) | (keep > 100)
+    return (
+        softmax(xp.where(is_seen, scores, fill) + bias if is_bias_last else xp.where(is_seen, scores + bias, fill)) @ v
+    )
+
+
+@heads_first
 def tempered_attention(xp, q, k, v, temperature):
     return softmax(q @ k.mT * temperature) @ v
 
@@ -313,6 +334,12 @@ FORMS = {
     "BART's attention": Form("attention", bart_attention, (*QKV, (2, 1, 40, 40))),
     "Gemma's attention with a bias": Form("attention", gemma_attention, (*QKV, (4, 40, 40))),
     "causal attention with padding": Form("attention", padded_attention, (*QKV, (2, 40))),
+    "GPT-2's attention": Form("attention", partial(gpt2_attention, fill=HUGE_FILL), (*QKV, (2, 40))),
+    "GPT-2's attention with a stored mask": Form("attention", gpt2_attention, (*QKV, (2, 40), (40, 40))),
+    "T5's attention": Form("attention", biased_attention, (*QKV, (2, 1, 1, 40), (4, 40, 40))),
+    "decoding with a mask and a bias": Form(
+        "attention", biased_attention, ((2, 1, 2, 16), *[(2, 600, 2, 16)] * 2, (2, 1, 1, 600), (2, 1, 600))
+    ),
     "attention with a learned scale": Form("attention", tempered_attention, (*QKV, (4, 1, 1))),
     "attention with one head": Form("attention", lambda xp, q, k, v: softmax(q @ k.mT / 4) @ v, (ROWS,) * 3),
     "attention on matrices": Form("attention", lambda xp, q, k, v: softmax(q @ k.T) @ v, ((7, 8), (9, 8), (9, 3))),
@@ -338,6 +365,13 @@ FORMS |= {
     "long attention with padding": Form("attention", padded_attention, (*LONG, (2, 130))),
     "long attention with a stored mask": Form(
         "attention", partial(buffered_attention, fill=-math.inf), (*LONG, (130, 130))
+    ),
+    "long GPT-2 attention": Form("attention", partial(gpt2_attention, fill=HUGE_FILL), (*LONG, (2, 130))),
+    "long attention with a stored mask and ALiBi": Form(
+        "attention", partial(biased_attention, fill=-math.inf), (*LONG, (130, 130), (2, 1, 130))
+    ),
+    "long attention with a bias after a stored mask": Form(
+        "attention", partial(biased_attention, fill=-1e4, is_bias_last=True), (*LONG, (130, 130), (2, 1, 130))
     ),
     "long attention with a stored bias": Form("attention", buffered_attention, (*LONG, (130, 130))),
 }

@@ -115,7 +115,7 @@ def test_gradients_are_those_of_the_ops_written(name, device):
     cotangent = np.random.default_rng(1).normal(size=form.function(np, *ordinary(form)).shape).astype(np.float32)
     function, cases = pg.compile(gradients(form, cotangent)), [ordinary(form)]
     if form.op == "attention" and len(form.shapes) > 3:  # Whole rows are masked.
-        cases.append([*cases[0][:3], -np.abs(cases[0][3]) - 3])
+        cases.append([*cases[0][:3], -np.abs(cases[0][3]) - 3, *cases[0][4:]])
     for values in cases:
         values = [x.astype(np.float32) for x in values]
         for found, written in zip(

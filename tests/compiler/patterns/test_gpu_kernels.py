@@ -22,6 +22,8 @@ NAMES = [
     "long additive attention",
     "long attention with padding",
     "long attention with a stored bias",
+    "long GPT-2 attention",
+    "long attention with a bias after a stored mask",
 ]
 
 
@@ -63,7 +65,7 @@ def test_a_nan_after_the_diagonal_spreads_as_written(name, operand, gpu):
     assert_array_equal(pg.isnan(found), np.isnan(FORMS[name].function(np, *(x.astype(float) for x in values))))
 
 
-@pytest.mark.parametrize("name", NAMES[1:4])
+@pytest.mark.parametrize("name", [*NAMES[1:4], *NAMES[-2:]])
 def test_the_kernels_compile(name, on_cpu):
     pytest.importorskip("cuda.pathfinder", reason="NVRTC is not installed")
     for step in plan_for("sm_90", partial(both_ways, name, *map(pg.asarray, drawn(name, 64)))).steps:

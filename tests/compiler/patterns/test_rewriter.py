@@ -185,6 +185,8 @@ LEFT_ALONE = {
     "dropout of the weights": lambda q, k, v: F.dropout(F.softmax(q @ k.mT), key=pg.random.key(0)) @ v,
     "a softmax over the queries": lambda q, k, v: F.softmax(q @ k.mT, 1) @ v,
     "a factor for each key": lambda q, k, v: F.softmax(q @ k.mT * v[0, 0]) @ v,
+    "a bias on both sides of a fill": lambda q, k, v: F.softmax(pg.where(v > 0, q @ k.mT + q, -9.0) + k) @ v,
+    "two fills": lambda q, k, v: F.softmax(pg.where(q > 0, pg.where(v > 0, q @ k.mT, -9.0), -5.0)) @ v,
     "float16 scores": lambda q, k, v: F.softmax(q.astype(pg.float16) @ k.astype(pg.float16).mT).astype(v.dtype) @ v,
     "a variance that is returned": with_variance,
     "an unbiased variance": lambda x, y, z: (x - mean(x)) / pg.sqrt(x.var(-1, ddof=1, keepdims=True) + 1e-5),

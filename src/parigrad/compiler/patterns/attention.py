@@ -99,7 +99,7 @@ class _WrittenScores:
         other = node.inputs[1 - place]
         if op is ADD or op is SUBTRACT:
             self.masks.append(_Mask(other, self.layout, is_inverted=op is SUBTRACT))
-            return all(mask.fill is None for mask in self.masks)
+            return True
         if (number := matcher.number(other)) is None or not 1 / _WIDEST_SCALE < number < _WIDEST_SCALE:
             self.factors.append((node, other, self.layout))
             return is_plain and number is None
@@ -224,9 +224,12 @@ def _causal_fill(matcher: Matcher, mask: _Mask, axes: _Axes) -> float | None:
 
 def _masking(
     matcher: Matcher, masks: list[_Mask], axes: _Axes, groups: list[list[int]]
-) -> tuple[Node | None, dict[str, Any]] | None:
-    """The op's mask and its attributes. It takes one mask, which the causal rule follows."""
+) -> tuple[Node | None, Node | None, dict[str, Any]] | None:
+    """The op's `mask`, `keep` and attributes. It adds masks either before or after all that select, by one fill."""
+    steps = [is_added for is_added, _ in itertools.groupby(mask.fill is None for mask in masks)]
     fills = {float(mask.fill) for mask in masks if mask.fill is not None}
+    if len(fills) > 1 or len(steps) > 2:
+        return None
     attrs: dict[str, Any] = {"causal": False, "fill": min(fills, default=-math.inf)}
     selected, added = [], []
     for mask in masks:
@@ -240,11 +243,12 @@ def _masking(
         else:
             values = values if mask.factor == 1 else values.wide() * mask.factor
             added.append(-values if mask.is_inverted else values)
-    if len(fills) > 1 or (selected and added):
-        return None
-    if len(added) > 1:
-        return functools.reduce(operator.add, map(Node.wide, added)), attrs
-    return (functools.reduce(operator.and_, selected) if selected else added[0] if added else None), attrs
+    if steps == [False, True]:
+        attrs["adds_mask_last"] = True
+    keep = functools.reduce(operator.and_, selected) if selected else None
+    if not added:
+        return keep, None, attrs
+    return functools.reduce(operator.add, map(Node.wide, added)) if len(added) > 1 else added[0], keep, attrs
 
 
 def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_swapped: bool) -> Node | None:
@@ -293,7 +297,7 @@ def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_sw
         q = node.op(q.wide(), factor.wide()).astype(q.dtype)
     if (masking := _masking(matcher, scores.masks, axes, [*groups, axes.keys])) is None:
         return None
-    mask, attrs = masking
+    mask, keep, attrs = masking
     fill = None if attrs["fill"] == -math.inf else attrs["fill"]
     attrs |= {"scale": scores.scale * q_scale * k_scale, "softcap": scores.softcap, "fill": fill, "as_written": True}
     is_moderate = all(1 / _WIDEST_SCALE < x < _WIDEST_SCALE for x in (attrs["scale"], scores.softcap or 1))
@@ -301,9 +305,9 @@ def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_sw
         return None
 
     q, k, v = ((x if first.dtype is second.dtype else x.wide()).permute(*SWAP_LENGTH_AND_HEADS) for x in (q, k, v))
-    may_skip = may_skip_later_keys(q, k, v, mask, **attrs)
-    mask = mask and mask.broadcast_to((q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
-    out = attend(q, k, v, mask, may_skip=may_skip, **attrs).astype(second.dtype)
+    may_skip = may_skip_later_keys(q, k, v, mask, keep, **attrs)
+    mask, keep = (x and x.broadcast_to((q.shape[0], q.shape[2], q.shape[1], k.shape[1])) for x in (mask, keep))
+    out = attend(q, k, v, mask, may_skip=may_skip, keep=keep, **attrs).astype(second.dtype)
     made = [axis for group in groups for axis in group]
     out = axes.gathered(out.permute(*SWAP_LENGTH_AND_HEADS), made, [[axis] for axis in order[:-1]], v.shape[3])
     return _reshaped(out, second.transposed().shape).transposed() if is_right else out.reshape(second.shape)

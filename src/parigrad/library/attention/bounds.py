@@ -38,7 +38,7 @@ class _HeadGroup:
         self.dtype, self._groups = call.operands[0].dtype, call.operands[1].shape[2]
         self.on_tensor_cores = model.gpu is not None and model.gpu.has_tensor_cores and self.dtype in HALF_FLOATS
         given = named_operands(call, operands)
-        self.mask = None if given.mask is None else self.heads_first(given.mask)
+        self.mask, self.keep = (None if x is None else self.heads_first(x) for x in (given.mask, given.keep))
         self.keys = call.operands[1].shape[1]
         self.length = self.keys if given.kv_length is None else int(given.kv_length.value[example].clip(0, self.keys))
         self.q, k, v = map(self.by_head, (given.q, given.k, given.v))
@@ -91,19 +91,34 @@ class _HeadGroup:
 
     def _with_fill(self, scores: Bounded, is_earlier: np.ndarray) -> tuple[Bounded, np.ndarray]:
         """Hidden keys take part too, with a score of `fill` or with that added."""
-        fill, self.is_kept = self.call.attr("fill", -np.inf), np.array(True)
-        if self.mask is not None and self.mask.value.dtype is bool_:
-            self.is_kept = self.mask.value
-        if not self.call.attr("adds_fill"):
-            self.is_kept = self.is_kept & is_earlier
-        added = [] if self.mask is None or self.mask.value.dtype is bool_ else [self.mask.value]
-        for term in [*added, np.where(is_earlier, 0, fill)] if self.call.attr("adds_fill") else added:
-            finite = self.op("add", scores, Bounded(np.where(term == -np.inf, 0, term)))
-            scores = Bounded(scores.value + term, finite.radius)
-        value = np.where(self.is_kept, scores.value, fill)
-        is_seen = value != -np.inf
-        radius = np.where(self.is_kept & is_seen, scores.slack, 0) if self.model.has_bounds else None
-        return Bounded(np.where(is_seen, value, 0), radius), is_seen
+        fill, adds_fill = self.call.attr("fill", -np.inf), self.call.attr("adds_fill")
+        self.is_kept, added = np.array(True) if adds_fill else is_earlier, []
+        for mask in (x.value for x in (self.mask, self.keep) if x is not None):
+            if mask.dtype is bool_:
+                self.is_kept = self.is_kept & mask
+            else:
+                added.append(mask)
+        if adds_fill:
+            added.append(np.where(is_earlier, 0, fill))
+
+        def filled(x: Bounded) -> Bounded:
+            return self._chosen(self.is_kept, x, fill)
+
+        def with_terms(x: Bounded) -> Bounded:
+            for term in added:
+                finite = self.op(
+                    "add", self._chosen(x.value != -np.inf, x, 0), Bounded(np.where(term == -np.inf, 0, term))
+                )
+                x = Bounded(x.value + term, finite.radius)
+            return x
+
+        scores = with_terms(filled(scores)) if self.call.attr("adds_mask_last") else filled(with_terms(scores))
+        is_seen = scores.value != -np.inf
+        return self._chosen(is_seen, scores, 0), is_seen
+
+    def _chosen(self, condition: np.ndarray, x: Bounded, other: float) -> Bounded:
+        radius = np.where(condition, x.slack, 0) if self.model.has_bounds else None
+        return Bounded(np.where(condition, x.value, other), radius)
 
     def weights(self, scores: Bounded, is_seen: np.ndarray, shift: np.ndarray) -> Bounded:
         """exp(scores - shift). The error of a shift that all of a row share would cancel, so it has none."""

@@ -31,6 +31,10 @@ class Scores:
             self.results[0] = Tensor(builder, out.layout.permuted((0, 2, 1, 3)), out.memory)
         given = named_operands(call, operands)
         self.q, self.k, self.v, self.mask, self.lengths = given.q, given.k, given.v, given.mask, given.kv_length
+        is_boolean = given.mask is not None and given.mask.memory.dtype is bool_
+        self._keep: Tensor | None = given.mask if is_boolean else given.keep
+        self._bias: Tensor | None = None if is_boolean else given.mask
+        self._adds_mask_last = bool(call.attr("adds_mask_last"))
         if call.attr("joined"):  # One result holds the heads of all three gradients.
             (batch, length, _, width), counts = operands[0].shape, [x.shape[2] for x in operands[:3]]
             whole = Layout.contiguous((batch, length, sum(counts), width))
@@ -110,11 +114,15 @@ class Scores:
         return bent * self.softcap * unit, self.builder.fma(-bent, bent, 1)
 
     def with_mask(self, score: Value, batch: Value, head: Value, query: Value, key: Value) -> Value:
-        """Applies the mask argument. `query` and `key` may be vectors, and may lie past the end."""
-        if self.mask is None:
-            return score
-        entry = self._mask_entry(self.mask, batch, head, query, key)
-        return entry.select(score, self.fill) if entry.dtype is bool_ else score + entry
+        """Applies the mask operands. `query` and `key` may be vectors, and may lie past the end."""
+        keep, bias = (self._mask_entry(x, batch, head, query, key) if x else None for x in (self._keep, self._bias))
+        if bias is not None and not self._adds_mask_last:
+            score = score + bias
+        if keep is not None:
+            score = keep.select(score, self.fill)
+        if bias is not None and self._adds_mask_last:
+            score = ((key <= self.last_key(query)).select(score, self.fill) if self.causal else score) + bias
+        return score
 
     def _mask_entry(self, mask: Tensor, batch: Value, head: Value, query: Value, key: Value) -> Value:
         return read(mask.memory, mask.place(batch, head, query.minimum(self.queries - 1), key.minimum(self.keys - 1)))
@@ -123,13 +131,15 @@ class Scores:
         """Zero where a finite `fill` took a score's place, since that may have weight but has no slope."""
         if self.fill == -math.inf:
             return slope
-        if self.mask is not None and self.mask.memory.dtype is bool_:
-            slope = self._mask_entry(self.mask, batch, head, query, key).select(slope, 0)
+        if self._keep is not None:
+            slope = self._mask_entry(self._keep, batch, head, query, key).select(slope, 0)
         return (key <= self.last_key(query)).select(slope, 0) if self.causal and not self.adds_fill else slope
 
     def within_bounds(self, score: Value, query: Value, key: Value, unit: float = 1.0) -> Value:
         """Hides keys in the future, before the window and past the length, and padding. The score is in `unit`s."""
         visible = query < self.queries
+        if self._adds_mask_last:  # Then `with_mask` has applied the causal rule.
+            return (visible & (key < self.keys)).select(score, -math.inf)
         if self.causal and (self.adds_fill or self.fill > -math.inf):
             fill = self.fill if self.fill == -math.inf else max(self.fill * unit, _LOWEST)
             score = (key <= self.last_key(query)).select(score, score + fill if self.adds_fill else fill)

@@ -39,6 +39,11 @@ def _products(q: Node, k: Node, scale: float) -> Node:
     return MATMUL(_by_head(q, q.shape[2]), _by_head(k, q.shape[2]).transposed()) * scale
 
 
+def _kept_and_added(mask: Node | None, keep: Node | None) -> tuple[Node | None, Node | None]:
+    """The op's boolean mask and its float one."""
+    return (mask, None) if mask is not None and mask.dtype is bool_ else (keep, mask)
+
+
 def masked_scores(
     scores: Node,
     mask: Node | None,
@@ -47,28 +52,35 @@ def masked_scores(
     window: int | None = None,
     fill: float | None = None,
     adds_fill: bool = False,
+    adds_mask_last: bool = False,
+    keep: Node | None = None,
     later: Node | None = None,
     **_: Any,
 ) -> Node:
     """If these are the scores of only a block of the queries, `later` counts those after it."""
     batch, (queries, keys), hidden = scores.shape[0], scores.shape[2:], fill or -math.inf
-    if mask is not None:
-        scores = WHERE(mask, scores, hidden) if mask.dtype is bool_ else scores + mask.astype(scores.dtype)
+    keep, bias = _kept_and_added(mask, keep)
+    if bias is not None and not adds_mask_last:
+        scores = scores + bias.astype(scores.dtype)
+    if keep is not None:
+        scores = WHERE(keep, scores, hidden)
     length = keys if lengths is None else lengths.maximum(0).minimum(keys).reshape((batch, 1, 1, 1))
     query, key = (positions(scores.shape, axis, scores.device) for axis in (2, 3))
     if causal:
         last = query + (length - queries)
         last = last if later is None else last - later
         is_seen = key <= last if window is None else (key <= last) & (last - key < window)
-        return WHERE(is_seen, scores, scores + hidden if adds_fill else hidden)
-    return scores if lengths is None else WHERE(key < length, scores, -np.inf)
+        scores = WHERE(is_seen, scores, scores + hidden if adds_fill else hidden)
+    elif lengths is not None:
+        scores = WHERE(key < length, scores, -np.inf)
+    return scores + bias.astype(scores.dtype) if bias is not None and adds_mask_last else scores
 
 
-def _scores(q: Node, k: Node, mask: Node | None, lengths: Node | None, **attrs: Any) -> Node:
+def _scores(q: Node, k: Node, mask: Node | None, lengths: Node | None, keep: Node | None, **attrs: Any) -> Node:
     scores = _products(q, k, attrs["scale"])
     if (softcap := attrs.get("softcap")) is not None:
         scores = TANH(scores / softcap) * softcap
-    return masked_scores(scores, mask, lengths, **attrs)
+    return masked_scores(scores, mask, lengths, keep=keep, **attrs)
 
 
 def softmax_and_statistics(
@@ -90,10 +102,10 @@ def softmax_and_statistics(
 
 
 def attention_weights(
-    q: Node, k: Node, mask: Node | None = None, kv_length: Node | None = None, **attrs: Any
+    q: Node, k: Node, mask: Node | None = None, kv_length: Node | None = None, keep: Node | None = None, **attrs: Any
 ) -> tuple[Node, ...]:
     """The weights [B,H,T,S], stored, then the statistics."""
-    return softmax_and_statistics(_scores(q, _keys_read(k, kv_length), mask, kv_length, **attrs), **attrs)
+    return softmax_and_statistics(_scores(q, _keys_read(k, kv_length), mask, kv_length, keep, **attrs), **attrs)
 
 
 def weighted_values(weights: Node, v: Node) -> Node:
@@ -101,33 +113,38 @@ def weighted_values(weights: Node, v: Node) -> Node:
 
 
 def decomposed_attention(
-    q: Node, k: Node, v: Node, mask: Node | None, kv_length: Node | None, may_skip: Node | None, **attrs: Any
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Node | None,
+    kv_length: Node | None,
+    may_skip: Node | None,
+    keep: Node | None,
+    **attrs: Any,
 ) -> tuple[Node, ...]:
-    weights, *statistics = attention_weights(q, k, mask, kv_length, **attrs)
+    weights, *statistics = attention_weights(q, k, mask, kv_length, keep, **attrs)
     return weighted_values(weights, _keys_read(v, kv_length)), *statistics
 
 
 def _score_gradient(
-    scores: Node,
-    v: Node,
-    grad: Node,
-    logsumexp: Node,
-    delta: Node,
-    mask: Node | None,
-    row_max: Node | None,
-    **attrs: Any,
+    scores: Node, v: Node, grad: Node, logsumexp: Node, delta: Node, row_max: Node | None
 ) -> tuple[Node, Node]:
+    """The weights, and the gradient of the masked scores."""
     heads, column = grad.shape[2], (*logsumexp.shape, 1)
     if row_max is not None:
         scores = scores - STOP_GRADIENT(row_max).reshape(column)
         scores = scores - STOP_GRADIENT(scores).maximum(0)  # As in `Scores.below_row_max`.
     weights = EXP(scores - logsumexp.reshape(column))
     for_weights = MATMUL(_by_head(grad, heads), _by_head(v, heads).transposed())
-    for_scores = weights * (for_weights - delta.reshape(column))
-    if "fill" in attrs and not attrs.get("adds_fill"):  # A score that it replaced has weight, but no slope.
-        filled = masked_scores(scores.filled(0), mask if mask and mask.dtype is bool_ else None, None, **attrs)
-        for_scores = WHERE(filled.equals(0), for_scores, 0)
-    return weights, for_scores
+    return weights, weights * (for_weights - delta.reshape(column))
+
+
+def _unless_filled(slopes: Node, mask: Node | None, keep: Node | None, **attrs: Any) -> Node:
+    """A score that a finite `fill` replaced has weight, but no slope."""
+    if "fill" not in attrs or attrs.get("adds_fill"):
+        return slopes
+    filled = masked_scores(slopes.filled(0), _kept_and_added(mask, keep)[0], None, **attrs)
+    return WHERE(filled.equals(0), slopes, 0)
 
 
 def decomposed_backward(
@@ -140,12 +157,14 @@ def decomposed_backward(
     mask: Node | None,
     kv_length: Node | None,
     may_skip: Node | None,
+    keep: Node | None,
     row_max: Node | None,
     **attrs: Any,
 ) -> tuple[Node, Node, Node]:
     heads, scale, k, v = q.shape[2], attrs["scale"], _keys_read(k, kv_length), _keys_read(v, kv_length)
-    scores = _scores(q, k, mask, kv_length, **attrs)
-    weights, for_scores = _score_gradient(scores, v, grad, logsumexp, delta, mask, row_max, **attrs)
+    scores = _scores(q, k, mask, kv_length, keep, **attrs)
+    weights, for_scores = _score_gradient(scores, v, grad, logsumexp, delta, row_max)
+    for_scores = _unless_filled(for_scores, mask, keep, **attrs)
     if "softcap" in attrs:
         bent = TANH(_products(q, k, scale) / attrs["softcap"])
         for_scores = for_scores * (1 - bent * bent)
@@ -166,9 +185,11 @@ def mask_gradient(
     mask: Node,
     kv_length: Node | None,
     may_skip: Node | None,
+    keep: Node | None,
     row_max: Node | None,
     **attrs: Any,
 ) -> Node:
     """Of a float mask, from the operands of the backward op."""
-    scores, v = _scores(q, _keys_read(k, kv_length), mask, kv_length, **attrs), _keys_read(v, kv_length)
-    return _score_gradient(scores, v, grad, logsumexp, delta, mask, row_max, **attrs)[1].astype(mask.dtype)
+    scores, v = _scores(q, _keys_read(k, kv_length), mask, kv_length, keep, **attrs), _keys_read(v, kv_length)
+    slopes = _score_gradient(scores, v, grad, logsumexp, delta, row_max)[1]
+    return (slopes if attrs.get("adds_mask_last") else _unless_filled(slopes, mask, keep, **attrs)).astype(mask.dtype)

@@ -37,7 +37,7 @@ DECODING = define_lowered_op(
     "attention_decoding",
     "opaque",
     _split_types,
-    operands="q k v mask? kv_length? may_skip?",
+    operands="q k v mask? kv_length? may_skip? keep?",
     attrs=ATTENTION_ATTRS | {"packed_heads": POSITIVE, "kv_splits": POSITIVE},
 )
 
@@ -82,7 +82,8 @@ def _decoding(node: Node, on_gpu: bool, *inputs: Node) -> tuple[Node, ...]:
         .permute(0, 1, 3, 2, 4)
         .reshape((batch, rows, groups, width))
     )
-    operands = vars(given) | {"q": packed, "mask": given.mask and packed_mask(given.mask)}
+    operands = vars(given) | {"q": packed}
+    operands |= {name: packed_mask(operands[name]) for name in ("mask", "keep") if operands[name]}
     out, *statistics = DECODING.all(
         *filter(None, operands.values()), packed_heads=packed_heads, kv_splits=kv_splits, **node.attrs
     )

@@ -50,19 +50,20 @@ def _vjp(
     mask: Node | None,
     kv_length: Node | None,
     may_skip: Node | None,
+    keep: Node | None,
     **attrs: Any,
 ) -> list[Node | None]:
     if needs_row_max(mask, attrs) and not attrs.get("keeps_row_max"):  # A graph file may hold such a call.
         attrs["keeps_row_max"] = True
-        outs = ATTENTION.all(q, k, v, mask, kv_length, may_skip, **attrs)
+        outs = ATTENTION.all(q, k, v, mask, kv_length, may_skip, keep, **attrs)
     out, logsumexp, row_max = outs[0], outs[1], outs[2] if attrs.get("keeps_row_max") else None
     grad = out.filled(0) if grads[0] is None else grads[0]
     delta = (grad.wide() * out.wide()).sum(-1).permute(0, 2, 1)
     if grads[1] is not None:
         delta = delta - grads[1]
-    operands: tuple[Any, ...] = q, k, v, grad, logsumexp, delta, mask, kv_length, may_skip, row_max
+    operands: tuple[Any, ...] = q, k, v, grad, logsumexp, delta, mask, kv_length, may_skip, keep, row_max
     for_mask = mask_gradient(*operands, **attrs) if mask is not None and is_float(mask.dtype) else None
-    return [*ATTENTION_BACKWARD.all(*operands, **attrs), for_mask, None, None]
+    return [*ATTENTION_BACKWARD.all(*operands, **attrs), for_mask, None, None, None]
 
 
 def visible_keys(places: np.ndarray, keys: int, length: Any, causal: bool, window: int | None) -> np.ndarray:
@@ -79,6 +80,7 @@ def _reference(
     mask: np.ndarray | None,
     kv_length: np.ndarray | None,
     may_skip: np.ndarray | None,
+    keep: np.ndarray | None,
     scale: float,
     causal: bool,
     window: int | None = None,
@@ -86,6 +88,7 @@ def _reference(
     as_written: bool = False,
     fill: float | None = None,
     adds_fill: bool = False,
+    adds_mask_last: bool = False,
     keeps_row_max: bool = False,
 ) -> tuple[np.ndarray, ...]:
     queries, keys = q.shape[1], k.shape[1]
@@ -96,9 +99,11 @@ def _reference(
     if softcap is not None:
         scores = softcap * np.tanh(scores / softcap)
     hidden, is_seen = fill or -np.inf, visible_keys(np.arange(queries), keys, length, causal, window)
-    if mask is not None:
-        scores = np.where(mask, scores, hidden) if mask.dtype == bool_ else scores + mask
+    keep, bias = (mask, None) if mask is not None and mask.dtype == bool_ else (keep, mask)
+    scores = scores if bias is None or adds_mask_last else scores + bias
+    scores = scores if keep is None else np.where(keep, scores, hidden)
     scores = np.where(is_seen, scores, scores + hidden if adds_fill else hidden)
+    scores = scores + bias if adds_mask_last else scores
     peak = scores.max(-1, keepdims=True)
     peak = np.where(np.isneginf(peak), 0, peak)
     weights = np.exp(scores - peak)
@@ -126,6 +131,7 @@ def attention_types(
     mask: Node | None,
     kv_length: Node | None,
     may_skip: Node | None,
+    keep: Node | None,
     scale: float,
     causal: bool,
     window: int | None = None,
@@ -133,6 +139,7 @@ def attention_types(
     as_written: bool = False,
     fill: float | None = None,
     adds_fill: bool = False,
+    adds_mask_last: bool = False,
     keeps_row_max: bool = False,
 ) -> list[tuple[Shape, DType]]:
     check_dtype("attention", q.dtype, FLOATS)
@@ -150,6 +157,10 @@ def attention_types(
         check_type("attention", "kv_length", kv_length, (batch,), int64)
     if may_skip is not None:
         check_type("attention", "may_skip", may_skip, (batch,), bool_)
+    if keep is not None:
+        check_type("attention", "keep", keep, (batch, heads, queries, k.shape[1]), bool_)
+    if (keep is not None or adds_mask_last) and (not as_written or adds_fill or mask is None or mask.dtype is bool_):
+        raise ArgumentError("attention: keep and adds_mask_last need as_written=True, a float mask and no adds_fill.")
     if not as_written and (may_skip is not None or fill is not None or adds_fill):
         raise ArgumentError("attention: may_skip, fill and adds_fill apply only with as_written=True.")
     if as_written and (kv_length is not None or window is not None or (adds_fill and not causal)):
@@ -195,6 +206,12 @@ def _sample(
     return sample(q, kv, kv, *masks, scale=width**-0.5, causal=causal, **attrs)
 
 
+def _sample_with_two_masks(queries: int, keys: int, **attrs: Any) -> Any:
+    kv, scores = values(1, keys, 1, 8), (1, 2, queries, keys)
+    attrs |= {"as_written": True, "fill": -2.0, "keeps_row_max": True, "absent": ("kv_length", "may_skip")}
+    return sample(values(1, queries, 2, 8), kv, kv, values(*scores), booleans(*scores), scale=0.5, **attrs)
+
+
 _LARGEST = float(np.finfo(float32).max)
 ATTENTION_ATTRS = {
     "scale": number("a finite float32", -_LARGEST, _LARGEST),
@@ -206,6 +223,7 @@ ATTENTION_ATTRS = {
     "as_written": FLAG,
     "fill": number("a negative, finite float32", -_LARGEST, -1 / _LARGEST).optional(),
     "adds_fill": FLAG,
+    "adds_mask_last": FLAG,  # Adds a float mask after scores are hidden, and so to `fill` too.
     # Gives each query's largest score as a third result, and the logsumexp of the scores less that. Added together,
     # a mask of -1e9 would round the log away. Derivatives take the maximum for a constant.
     "keeps_row_max": FLAG,
@@ -216,7 +234,7 @@ ATTENTION_BACKWARD = define_op(
     "attention_backward",
     "composite",
     _backward_types,
-    operands="q k v grad logsumexp delta mask? kv_length? may_skip? row_max?",
+    operands="q k v grad logsumexp delta mask? kv_length? may_skip? keep? row_max?",
     attrs=ATTENTION_ATTRS | {"joined": SHAPE.optional(()).internal()},
     check=_check_size,
     decomposition=decomposed_backward,
@@ -224,12 +242,13 @@ ATTENTION_BACKWARD = define_op(
 )
 # q [B,T,H,D], k [B,S,G,D], v [B,S,G,E], mask [B,H,T,S] and kv_length [B] give the output [B,T,H,E], and the log of each
 # softmax's denominator [B,H,T], which is 0 for a query that sees no key. A length is clamped to the keys.
-# Where may_skip [B] is true, it promises that the keys after the diagonal do not matter.
+# Where may_skip [B] is true, it promises that the keys after the diagonal do not matter. Beside a float mask,
+# keep [B,H,T,S] is a boolean one.
 ATTENTION = define_op(
     "attention",
     "composite",
     attention_types,
-    operands="q k v mask? kv_length? may_skip?",
+    operands="q k v mask? kv_length? may_skip? keep?",
     attrs=ATTENTION_ATTRS,
     check=_check_size,
     reference=_reference,
@@ -259,6 +278,9 @@ ATTENTION = define_op(
         _sample(1, (70, 70), (2, 2), 16, causal=True, as_written=True, fill=-1.5, adds_fill=True),
         _sample(2, (37, 70), (2, 1), 8, mask=values, causal=True, keeps_row_max=True),
         _sample(1, (2, 300), (2, 1), 8, mask=values, keeps_row_max=True),
+        _sample_with_two_masks(9, 40, causal=True),
+        _sample_with_two_masks(37, 70, causal=True, adds_mask_last=True),
+        _sample_with_two_masks(2, 300, causal=False, adds_mask_last=True),
     ],
     accuracy="accumulated",
 )

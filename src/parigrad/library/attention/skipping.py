@@ -11,6 +11,7 @@ import operator
 from typing import Any
 
 from parigrad.core.dtypes import bool_, float32
+from parigrad.core.shapes import broadcast_shapes
 from parigrad.graph.op import Node, constant
 from parigrad.library.attention.decomposition import masked_scores
 from parigrad.ops.elementwise import ABS
@@ -32,26 +33,27 @@ def _all(flags: Node) -> Node:
     return flags.reduce("min", range(1, flags.ndim))
 
 
-def may_skip_later_keys(q: Node, k: Node, v: Node, mask: Node | None, **attrs: Any) -> Node | None:
-    """The op's operand `may_skip`, or `None` if it is not worth finding. The mask's axes may have an extent of 1."""
+def may_skip_later_keys(q: Node, k: Node, v: Node, mask: Node | None, keep: Node | None, **attrs: Any) -> Node | None:
+    """The op's operand `may_skip`, or `None` if it is not worth finding. A mask's axes may have an extent of 1."""
     (batch, queries, _, width), keys = q.shape, k.shape[1]
     causal, fill, adds_fill = attrs["causal"], attrs.get("fill"), attrs.get("adds_fill", False)
-    if not _MIN_QUERIES <= queries <= keys or not (causal or (mask is not None and 1 not in mask.shape[2:])):
+    hiding = keep or mask
+    if not _MIN_QUERIES <= queries <= keys or not (causal or (hiding is not None and 1 not in hiding.shape[2:])):
         return None
-    is_added = adds_fill if causal else mask is not None and mask.dtype is not bool_
+    is_added = adds_fill if causal else hiding is not None and hiding.dtype is not bool_
     gap = _GAP_OF_A_FLOAT_MASK if is_added and not causal else min(-(fill or -math.inf), _MAX_GAP)
     if (largest := largest_operand(width, attrs["scale"], gap)) is None:
         return None
-    depends_on_scores = is_added or fill is not None
+    depends_on_scores = is_added or fill is not None or keep is not None or attrs.get("adds_mask_last")
     flags = [ABS(v) < math.inf]
     if depends_on_scores:
         flags += [ABS(x) < largest for x in (q, k)]
     if len({x.shape for x in flags}) == 1:
         flags = [functools.reduce(operator.and_, flags)]
     if mask is not None and (depends_on_scores or not causal):
-        shape = (*mask.shape[:2], queries, keys)
+        shape = broadcast_shapes("attention", (queries, keys), mask.shape, keep.shape if keep else ())
         zeros = constant(0, float32, q.device).broadcast_to(shape)
-        offsets = masked_scores(zeros, mask, None, causal, fill=fill, adds_fill=adds_fill)
+        offsets = masked_scores(zeros, mask, None, keep=keep, **attrs)
         is_earlier = positions(shape, 3, q.device) <= positions(shape, 2, q.device) + (keys - queries)
         is_fine = (is_earlier | (offsets <= -gap)).reduce("min", 3)
         flags.append(is_fine & (offsets.max(3) >= -gap / 8) if depends_on_scores else is_fine)
