@@ -19,6 +19,7 @@ from parigrad.graph.node import Tape, next_serial
 from parigrad.graph.op import Node
 from parigrad.runtime.backlog import submit_backlog
 from parigrad.runtime.index_checks import require_valid_indices
+from parigrad.runtime.lock import lock
 from parigrad.tracing.context import entered
 
 NUMERIC = Array, int, float, complex, np.ndarray, np.generic
@@ -123,7 +124,7 @@ def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool, fuses: 
     nodes, slot_structure = flatten(unflatten(structure, slots))
     layout = PrimalTrees(slot_structure, [node is not None for node in nodes])
     if fuses:
-        entries = rewrite_tape(entries, [*outputs, *(x._value for x in flatten(aux)[0] if isinstance(x, Array))])
+        entries = rewrite_tape(entries, [*outputs, *(x._value for x in flatten(aux)[0] if isinstance(x, Array))], lock)
     # Whatever the tape holds is stored when the output is read, so it must let go of a checkpoint's insides.
     entries = list(leading_to(entries, outputs, for_derivatives=True))
     return Recording(entries, [node for node in nodes if node is not None], outputs, layout, out_structure, aux)

@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+import threading
 from functools import partial
 
 import numpy as np
@@ -27,7 +28,7 @@ from written_layers import (
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad.compiler import pipeline
-from parigrad.compiler.patterns import fused_ops_in
+from parigrad.compiler.patterns import fused_ops_in, rewriter
 from parigrad.ir.specs import Call
 from parigrad.parity.interpreting import applied
 from parigrad.runtime import plan_cache
@@ -157,6 +158,28 @@ def test_a_maximum_that_is_stopped_in_one_of_its_uses_keeps_its_gradient(inner, 
     assert ("log_softmax" in [node.op.name for node in trace_to_graph(pg.grad(loss), x).closed().nodes()]) == (
         inner == outer
     )
+
+
+def test_another_thread_may_read_a_layer_s_result_while_its_derivative_is_taken(monkeypatch):
+    def loss(x):
+        y = textbook_layer_norm(pg, x, w, b)
+        readers.append(threading.Thread(target=lambda: seen.append(y.numpy())))
+        return pg.sin(y).sum()
+
+    def redefine_and_read(*arguments):
+        made = redefine(*arguments)
+        readers[-1].start()
+        readers[-1].join(0.5)
+        return made
+
+    (x, w, b), readers, seen, redefine = normal((4, 8), (8,), (8,)), [], [], rewriter._redefine
+    with pg.exact():
+        written = pg.grad(loss)(x)
+    monkeypatch.setattr(rewriter, "_redefine", redefine_and_read)
+    found = pg.grad(loss)(x)
+    readers[-1].join()
+    assert_allclose(found, written, atol=1e-5)
+    assert_allclose(seen[0], in_float64(textbook_layer_norm, x, w, b), atol=1e-5)
 
 
 def weights_and_output(q, k, v):

@@ -4,6 +4,7 @@ The rewriter is loaded only when an anchor is found.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from parigrad.compiler.patterns.anchors import Entries, anchors_among
 from parigrad.graph.closed import ClosedGraph
@@ -44,10 +45,14 @@ def fix_needed_scalars(graph: ClosedGraph, scalars: Mapping[int, bytes]) -> tupl
     return with_needed_scalars(graph, scalars)
 
 
-def rewrite_tape(entries: Entries, outputs: Sequence[Node]) -> Entries:
-    """Rewrites a closed tape and its live nodes, so that a derivative is taken of the fused ops."""
+def rewrite_tape(entries: Entries, outputs: Sequence[Node], lock: AbstractContextManager[object]) -> Entries:
+    """Rewrites a closed tape and its live nodes, so that a derivative is taken of the fused ops.
+
+    `lock` keeps other threads from evaluating those nodes meanwhile, which would take their inputs away.
+    """
     if not (anchors := anchors_among([node for node, _ in entries])):
         return entries
     from parigrad.compiler.patterns.rewriter import rewritten_tape
 
-    return rewritten_tape(entries, outputs, anchors)
+    with lock:
+        return rewritten_tape(entries, outputs, [node for node in anchors if node.inputs])
