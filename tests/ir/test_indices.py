@@ -111,6 +111,10 @@ def test_coordinates_match_numpy(shape):
     assert_array_equal(found, np.unravel_index(np.arange(math.prod(shape)), shape))
 
 
+def test_a_shape_without_axes_has_no_coordinates():
+    assert coordinates(Counters([1]).values[0], ()) == []
+
+
 @pytest.mark.parametrize("divisor", [1, 2, 3, 64, 1000, 1 << 33])
 def test_division_matches_python_beyond_32_bits(divisor):
     counters = Counters([50])

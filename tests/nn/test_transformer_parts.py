@@ -82,7 +82,7 @@ def test_rope_is_one_kernel_each_way(interleaved):
 
 
 def test_rope_refuses_tables_with_a_column_for_each_feature():
-    with pytest.raises(pg.ShapeError, match="one column for each pair"):
+    with pytest.raises(pg.ShapeError, match=r"cos \(2, 4\) and sin \(2, 4\) do not fit.*one column for each pair"):
         F.rope(pg.ones((1, 2, 2, 4)), pg.ones((2, 4)), pg.ones((2, 4)))
 
 

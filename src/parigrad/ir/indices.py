@@ -148,8 +148,8 @@ def divide(value: Value, divisor: int) -> tuple[Value, Value]:
 
 def coordinates(flat: Value, shape: Iterable[int]) -> list[Value]:
     """The place along each axis of an element with this flat index."""
-    places = []
-    for extent in reversed(list(shape)[1:]):
+    places, extents = [], list(shape)
+    for extent in reversed(extents[1:]):
         flat, place = divide(flat, extent)
         places.append(place)
-    return [flat, *reversed(places)]
+    return [flat, *reversed(places)] if extents else []

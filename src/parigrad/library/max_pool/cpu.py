@@ -30,7 +30,7 @@ def pool_kernel(call: Call, processor: Processor) -> Kernel:
     scratch = builder.shared_memory(widened(x.memory.dtype), math.prod(padded))
 
     def pool(at: Value, size: int) -> None:
-        window = [*coordinates(row, windows[:-1])[: rank - 1], at]
+        window = [*coordinates(row, windows[:-1]), at]
         corner, flat, first = builder.lift(0), builder.const(0, int32), builder.const(0, int32)
         for axis, (slide, step, flat_step, number) in enumerate(zip(slides, steps, flat_steps, window, strict=True)):
             corner += number * (slide.stride * step)

@@ -59,7 +59,7 @@ def rope(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Arra
     wide, shape = widened(node.dtype), tables[0].shape
     tables = [x.astype(wide) if is_float(x.dtype) and widened(x.dtype) is not wide else x for x in tables]
     broadcasts = node.ndim == 4 and shape[:-1] in (node.shape[1:2], node.shape[:2], (1, node.shape[1]))
-    if broadcasts and tables[1].shape == shape:  # The op refuses any others.
+    if broadcasts and tables[1].shape == shape and 2 * shape[-1] <= node.shape[3]:  # The op refuses any others.
         if shape[-1] == 0:
             return Array(node)
         tables = [table.broadcast_to((*node.shape[:2], shape[-1])) for table in tables]
