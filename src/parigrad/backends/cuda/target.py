@@ -11,7 +11,7 @@ from parigrad.library.target import CUBLAS, CUDNN, Target
 
 # The shared memory that one block may use, by compute capability.
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
-_LEAST_SHARED_KIB = 48
+_MIN_SHARED_KIB = 48
 
 
 def describe_gpu(major: int, shared_bytes: int) -> Gpu:
@@ -23,7 +23,7 @@ def make_target(architecture: str, gpu: Gpu | None = None, has_cudnn: bool = Fal
     """For a compute capability such as "sm_90". By default `gpu` is what NVIDIA specifies for that."""
     if gpu is None:
         capability = int(architecture.removeprefix("sm_"))
-        gpu = describe_gpu(capability // 10, _SHARED_KIB.get(capability, _LEAST_SHARED_KIB) << 10)
+        gpu = describe_gpu(capability // 10, _SHARED_KIB.get(capability, _MIN_SHARED_KIB) << 10)
     return Target("cuda", gpu, architecture, libraries=(CUBLAS, *[CUDNN] * has_cudnn), runs_side_by_side=True)
 
 

@@ -19,7 +19,7 @@ from parigrad.ops.elementwise import ADD, DIVIDE, EQUAL, MAXIMUM, MULTIPLY, POWE
 from parigrad.ops.norm import NORM
 from parigrad.ops.reductions import SUM
 
-_MOST_FACTORS = 3  # The input, the inverse deviation and the weight.
+_MAX_FACTORS = 3  # The input, the inverse deviation and the weight.
 
 
 class _Variance(NamedTuple):
@@ -125,9 +125,9 @@ class _Factors:
 
     def weights(self, node: Node) -> list[Node] | None:
         """None or one, if the node is the normalised input times them."""
-        factors = self._factors(node, _MOST_FACTORS - 1) or []
+        factors = self._factors(node, _MAX_FACTORS - 1) or []
         is_norm = sorted(x for x in factors if isinstance(x, str)) == ["input", "inverse"]
-        return [x for x in factors if isinstance(x, Node)] if is_norm and len(factors) <= _MOST_FACTORS else None
+        return [x for x in factors if isinstance(x, Node)] if is_norm and len(factors) <= _MAX_FACTORS else None
 
 
 def _fused(root: Node, variance: _Variance, eps: float, weight: Node | None, bias: Node | None) -> Node:
