@@ -1,7 +1,6 @@
 """Devices, evaluation, statistics and the per-thread modes."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -52,11 +51,9 @@ def matmul_precision(precision: str) -> AbstractContextManager[None]:
     return using_mode("matmul_precision", precision)
 
 
-@contextmanager
-def exact() -> Iterator[None]:
+def exact() -> AbstractContextManager[None]:
     """Ops recorded in the `with` block, and their derivatives, give the same bits on any CPU and any CUDA GPU."""
-    with using_mode("exact", True):
-        yield
+    return using_mode("exact", True)
 
 
 def _nodes_in(trees: tuple[Any, ...]) -> list[Node]:

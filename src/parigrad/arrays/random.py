@@ -6,7 +6,6 @@ import math
 import operator
 import os
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import ml_dtypes
@@ -34,6 +33,7 @@ from parigrad.core.dtypes import (
 from parigrad.core.errors import ArgumentError, AxisError, DTypeError, TraceError
 from parigrad.core.modes import modes
 from parigrad.core.shapes import Shape, as_axis, as_integer, as_shape
+from parigrad.core.thread_settings import using_setting
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node
 from parigrad.graph.schema import check_dtype
@@ -107,14 +107,9 @@ def current_stream() -> Stream:
     return _thread.stream or _stream
 
 
-@contextlib.contextmanager
-def drawing_from(stream: Stream | None) -> Iterator[None]:
+def drawing_from(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
     """For work on another thread, whose draws would otherwise race with the caller's."""
-    previous, _thread.stream = _thread.stream, stream
-    try:
-        yield
-    finally:
-        _thread.stream = previous
+    return using_setting(_thread, "stream", stream)
 
 
 def _next_key(branch: int = 0) -> np.ndarray:

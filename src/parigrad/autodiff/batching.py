@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from parigrad.autodiff.tapes import Entries, as_tuple, leading_to
 from parigrad.core.errors import TraceError
+from parigrad.core.thread_settings import using_setting
 from parigrad.graph.closed import copy_node
 from parigrad.graph.node import Tape, on_behalf_of
 from parigrad.graph.op import Node, Op, results_of, shared
@@ -133,11 +134,10 @@ class LoopSteps(Examples):
         """The block records one step, on these placeholders."""
         for node in stand_ins:
             node.tapes, node.attrs = (self,), {"unreadable": _UNREADABLE.format("scan", "step")}
-        outer, _stepping.loop = _stepping.loop, self
         try:
-            yield
+            with using_setting(_stepping, "loop", self):
+                yield
         finally:
-            _stepping.loop = outer
             self.close()
 
 

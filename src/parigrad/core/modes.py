@@ -1,15 +1,15 @@
 """The settings of one thread that bind when an op is recorded."""
 
+import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FrameType
 from typing import Any, TypeAlias
 
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import DType
+from parigrad.core.thread_settings import using_setting
 
 Source: TypeAlias = tuple[str, int]
 
@@ -31,16 +31,7 @@ class _Modes(threading.local):
 
 
 modes = _Modes()
-
-
-@contextmanager
-def using_mode(name: str, value: Any) -> Iterator[None]:
-    previous = getattr(modes, name)
-    setattr(modes, name, value)
-    try:
-        yield
-    finally:
-        setattr(modes, name, previous)
+using_mode = functools.partial(using_setting, modes)
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

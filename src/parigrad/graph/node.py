@@ -13,6 +13,7 @@ from parigrad.core.dtypes import DType
 from parigrad.core.errors import DeviceError
 from parigrad.core.modes import Source, modes, user_source
 from parigrad.core.shapes import Shape
+from parigrad.core.thread_settings import value_after_close
 
 
 class ArrayType(NamedTuple):
@@ -151,12 +152,16 @@ NodeT = TypeVar("NodeT", bound=GraphNode[Any])
 @contextmanager
 def on_behalf_of(node: GraphNode[Any]) -> Iterator[None]:
     """Nodes that are made in the block take this one's source line and mode."""
-    previous = modes.source, modes.exact
-    modes.source, modes.exact = node.source, node.exact
+    source, exact = modes.source, modes.exact
     try:
+        modes.source, modes.exact = node.source, node.exact
         yield
+    except GeneratorExit:
+        source = value_after_close(modes, "source", node.source, source)
+        exact = value_after_close(modes, "exact", node.exact, exact)
+        raise
     finally:
-        modes.source, modes.exact = previous
+        modes.source, modes.exact = source, exact
 
 
 def ancestors(roots: Iterable[NodeT]) -> list[NodeT]:

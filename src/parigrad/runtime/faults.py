@@ -12,6 +12,7 @@ from parigrad.backends.base import Fence
 from parigrad.backends.commands import StopFlag
 from parigrad.compiler.plan import BoundsCheck
 from parigrad.core.errors import Error, StateError
+from parigrad.core.thread_settings import using_setting
 from parigrad.runtime.lost_writes import check_lost_writes
 
 _STOPPED = (
@@ -123,10 +124,7 @@ def saving() -> Iterator[None]:
 
     A lost write may be missing from that file, so it is reported once the file is whole.
     """
-    before, running.is_saving = running.is_saving, True
-    try:
+    with using_setting(running, "is_saving", True):
         yield
-    finally:
-        running.is_saving = before
-    if not before:
+    if not running.is_saving:
         check_lost_writes()

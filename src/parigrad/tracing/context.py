@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 from parigrad.arrays.scopes import MappedScope, Scope, TraceHooks, active
+from parigrad.core.thread_settings import using_setting, value_after_close
 
 
 class Tracer(TraceHooks, Protocol):
@@ -38,22 +39,20 @@ open_traces: list[weakref.ref[Any]] = []  # Each `OpenTrace` of any thread, unti
 
 @contextmanager
 def entered(scope: Scope | None, tracer: TraceHooks | None) -> Iterator[None]:
-    previous = active.scope, active.tracer
-    active.scope, active.tracer = scope, tracer
+    outer_scope, outer_tracer = active.scope, active.tracer
     try:
+        active.scope, active.tracer = scope, tracer
         yield
+    except GeneratorExit:
+        outer_scope = value_after_close(active, "scope", scope, outer_scope)
+        outer_tracer = value_after_close(active, "tracer", tracer, outer_tracer)
+        raise
     finally:
-        active.scope, active.tracer = previous
+        active.scope, active.tracer = outer_scope, outer_tracer
 
 
-@contextmanager
-def mapping_over(mapping: MappedScope) -> Iterator[None]:
-    previous = active.mappings
-    active.mappings += (mapping,)
-    try:
-        yield
-    finally:
-        active.mappings = previous
+def mapping_over(mapping: MappedScope) -> AbstractContextManager[None]:
+    return using_setting(active, "mappings", (*active.mappings, mapping))
 
 
 def depend_on(probe: Callable[[], object]) -> None:

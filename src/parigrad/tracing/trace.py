@@ -16,7 +16,7 @@ from parigrad.ops.sources import PLACEHOLDER
 from parigrad.runtime.lock import lock
 from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.tracing.arguments import CallArguments, TracedArguments
-from parigrad.tracing.context import entered
+from parigrad.tracing.context import context, entered
 from parigrad.tracing.overlay import FlatTree, LiftedArray, NewArray, Overlay, SymbolicNumber
 from parigrad.tracing.scalars import ScalarHistory
 from parigrad.tracing.state.finder import StateFinder
@@ -63,12 +63,13 @@ class Trace(Overlay):
         for number, leaf in enumerate(call.values[1:]):
             if isinstance(leaf, Array):
                 self._lift(leaf).arguments.append(number)
-        shown = TracedArguments(call)
+        shown, outer = TracedArguments(call), (context.scope, context.tracer)
         try:
             self.finder.begin(call.values, call.args, shown.classes())
             with entered(self, self), using_mode("replace_constant", self._scalars and self._scalars.replacer()):
                 self.result = self._flattened(result := call.values[0](*shown.args, **shown.kwargs))
         finally:
+            context.scope, context.tracer = outer  # Ctrl-C can skip the exit of a `with` block.
             self.finder.end()
             before_checking()
             self._undos = shown.pass_on_changes()
