@@ -70,5 +70,7 @@ def test_a_plain_spec_and_a_target_are_all_that_a_kernel_needs(target):
 
 
 def test_an_ops_record_imports_nothing_of_the_library_but_other_records():
-    sources = "".join(path.read_text() for path in Path(library.__file__).parent.glob("*/op.py"))
-    assert set(re.findall(r"parigrad\.library\S*?(\w+) import", sources)) == {"op"}
+    parts = {"op", "decomposition"}  # A long decomposition has a file of its own.
+    paths = [path for path in Path(library.__file__).parent.glob("*/*.py") if path.stem in parts]
+    sources = "".join(path.read_text() for path in paths)
+    assert set(re.findall(r"parigrad\.library\S*?(\w+) import", sources)) == parts
