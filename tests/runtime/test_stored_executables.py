@@ -133,3 +133,15 @@ def test_a_damaged_or_missing_entry_costs_only_time(run, tmp_path, device):
         assert run(SMALL, device=device)["shown"] == expected
     mended = run(SMALL, device=device)
     assert (mended["plans"], mended["kernels"], mended["shown"]) == (0, 0, expected)
+
+
+RECURRENCE = """
+inputs = [values(1, 4, 2, 16) * 0.1] * 6
+with pg.profile():
+    show(pg.grad(lambda r: F.wkv7(r, *inputs[1:])[0].sum())(inputs[0]))
+"""
+
+
+def test_a_warm_start_knows_the_ops_that_only_lowering_makes(run):
+    cold, warm = run(RECURRENCE), run(RECURRENCE)
+    assert (warm["plans"], warm["shown"]) == (0, cold["shown"])

@@ -179,6 +179,8 @@ OPS: dict[str, Op] = {}
 
 
 LOWERED_OPS: dict[str, Op] = {}  # Those that only the compiler makes.
+# Each defines more of those. A plan from the disk can name one in a process that has lowered nothing.
+lowered_op_loaders: list[Callable[[], None]] = []
 
 
 def _with_gaps(rule: Callable[..., Any], operands: Operands, is_vjp: bool) -> Callable[..., Any]:
@@ -229,6 +231,14 @@ def define_variant(name: str, op: Op, **marks: Attr) -> Op:
     return variant
 
 
+def op_named(name: str) -> Op | None:
+    """The record of a kernel's `Call`."""
+    if name not in OPS and name not in LOWERED_OPS:
+        for load in lowered_op_loaders:
+            load()
+    return OPS.get(name) or LOWERED_OPS.get(name)
+
+
 def named_operands(applied: Any, values: Sequence[Any] | None = None) -> SimpleNamespace:
     """The operands of a node or of a kernel's `Call` by name, or `values` that stand for them one for one.
 
@@ -237,7 +247,7 @@ def named_operands(applied: Any, values: Sequence[Any] | None = None) -> SimpleN
     if isinstance(applied, Node):
         op, own = applied.op, applied.inputs
     else:
-        op, own = OPS.get(applied.op) or LOWERED_OPS[applied.op], applied.operands
+        op, own = op_named(applied.op) or LOWERED_OPS[applied.op], applied.operands
     absent = dict(applied.attrs).get(ABSENT, ())
     return SimpleNamespace(**op.operands.by_name(own if values is None else values, absent))
 

@@ -13,9 +13,14 @@ import functools
 import importlib
 from pathlib import Path
 
+from parigrad.graph.op import lowered_op_loaders
+
 
 @functools.cache
 def load(part: str) -> None:
     """Imports the file of this name from each op's folder, which registers what it defines."""
     for path in sorted(Path(__file__).parent.glob(f"*/{part}.py")):
         importlib.import_module(f"{__name__}.{path.parent.name}.{part}")
+
+
+lowered_op_loaders.append(functools.partial(load, "lowering"))

@@ -10,7 +10,7 @@ from parigrad.core.dtypes import DType, is_float, widened
 from parigrad.core.errors import ArgumentError
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
-from parigrad.graph.op import LOWERED_OPS, OPS
+from parigrad.graph.op import op_named
 from parigrad.ir.specs import Call
 from parigrad.ops.sources import placeholder
 from parigrad.parity.reference.fused import strided
@@ -34,7 +34,7 @@ def call_results(call: Call, inputs: Sequence[np.ndarray], model: ErrorModel, on
 
 
 def _by_meaning(call: Call, model: ErrorModel, *operands: Bounded) -> list[Bounded]:
-    op = OPS.get(call.op) or LOWERED_OPS.get(call.op)
+    op = op_named(call.op)
     if op is None or (op.reference is None and op.decomposition is None):
         raise ArgumentError(
             f"check: nothing says what the kernel of {call.op} should give. Give the op a reference or a "
