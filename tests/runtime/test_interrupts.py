@@ -29,6 +29,7 @@ from parigrad.core.modes import modes
 from parigrad.runtime import loaded_executable
 from parigrad.runtime.lock import lock
 from parigrad.runtime.queues import Queue
+from parigrad.tracing import replay
 
 pytestmark = [
     pytest.mark.skipif(os.name == "nt", reason="this system cannot send SIGINT to one process"),
@@ -247,6 +248,38 @@ def test_ctrl_c_ends_the_tracing_of_a_micro_batch():
         signal.signal(signal.SIGINT, previous)
     trainer.loss_fn = lambda weights, x: (weights["w"] * x).sum()
     assert not reached and [trainer.step(pg.ones(1)) is None for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize("accumulated", [1, 3])
+@pytest.mark.parametrize("where", ["loss", "planning"])
+def test_a_trainer_that_traces_at_each_step_loses_an_interrupted_one_whole(where, accumulated, monkeypatch):
+    def train(interrupted):
+        pg.random.seed(0)
+        model, seen, presses = pg.nn.Sequential(pg.nn.Linear(2, 2), pg.nn.BatchNorm1d(2)), [], []
+
+        def press(place):
+            if presses and place == where:
+                raise presses.pop()
+
+        def loss(model, x):
+            seen.append(value := (model(x) ** 3).mean())
+            press("loss")
+            return value
+
+        trainer = pg.Trainer(model, loss, grad_accum_steps=accumulated)
+        with monkeypatch.context() as patch:
+            patch.setattr(replay, "plan_for", lambda *given, plan=replay.plan_for: press("planning") or plan(*given))
+            for number in range(36):  # By the end, its traces are no longer watched, and cannot be undone.
+                x = pg.asarray(np.sin(np.arange(6, dtype=np.float32) + number).reshape(3, 2))
+                if number in interrupted:
+                    presses.append(KeyboardInterrupt())
+                    with pytest.raises(KeyboardInterrupt):
+                        trainer.step(x)
+                trainer.step(x)
+        assert np.isfinite([value.item() for value in seen]).all()
+        return trainer.global_step, {name: x.tolist() for name, x in model.state_dict().items()}
+
+    assert train(interrupted=(30, 31, 32)) == train(interrupted=())
 
 
 def test_a_stopped_call_can_be_made_again(backend, rounds):

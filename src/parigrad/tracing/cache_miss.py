@@ -29,6 +29,7 @@ def trace_and_run(
     history: CallHistory,
     on_new_plan: Callable[[], None] = lambda: None,
     on_launch: OnLaunch | None = None,
+    is_atomic: bool = False,
 ) -> tuple[Any, Replay]:
     """`history` decides how the call is traced and guarded."""
 
@@ -55,7 +56,7 @@ def trace_and_run(
             trace.undo(keeps_constants=False)
             raise NeedsOriginals(error) from None
         if replay is None or not replay.has_run:
-            _abandon(trace)
+            _abandon(trace, is_atomic)
         raise
     finally:
         trace.finder.reads.release()
@@ -77,12 +78,14 @@ def _run_traced(replay: Replay, trace: Trace, history: CallHistory, on_launch: O
     return result
 
 
-def _abandon(trace: Trace) -> None:
+def _abandon(trace: Trace, is_atomic: bool) -> None:
     """After an error, leaves no array without a value in the Python state that the function changed."""
     if trace.finder.is_complete:
         trace.undo(keeps_constants=True)
         return
-    trace.reason = "it failed"  # What it changed is not known, so all of it stands, as with the plain function.
+    trace.reason = "it failed"  # What it changed in Python is not known, so that stands, as with the plain function.
+    if is_atomic:
+        trace.drop_changes()
     trace.conclude()
     with contextlib.suppress(TraceError):
         Replay(TracedGraph(trace)).run_lazily([each.array for each in trace.lifted.values()])

@@ -1,6 +1,7 @@
 """Runs a function once on placeholders, and decides whether later calls can replay what it did."""
 
 import gc
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -148,6 +149,13 @@ class Trace(Overlay):
                 elif not own.isdisjoint(node.inputs):
                     own.add(node)
         return [(array, node) for array, node in arrays if node in own and node not in foreign]
+
+    def drop_changes(self) -> None:
+        """Forgets the writes to arrays and attributes, and the steps on the host from the first that changes state."""
+        for each in self.lifted.values():
+            each.node = each.placeholder
+        self._assigned, self.assignments, self.effects, self.result = {}, [], [], FlatTree([None], None)
+        self.host_inputs = list(itertools.takewhile(lambda each: each.node is not None, self.host_inputs))
 
     def undo(self, keeps_constants: bool) -> None:
         """Puts back the Python state that the function changed, or only that which now holds more than plain values."""

@@ -193,7 +193,7 @@ class Trainer:
                 "a Trainer that accumulates cannot run under compile, capture or check. It compiles its own step."
             )
         if (key := (first, last, loss_fn is None)) not in self._compiled:  # So that none looks like recompiling.
-            self._compiled[key] = Compiled(functools.partial(micro_step, loss_fn))
+            self._compiled[key] = Compiled(functools.partial(micro_step, loss_fn), is_atomic=True)
         cancels = alone and not isinstance(weight, Array) and (weight == 1 if self._is_parallel else weight > 0)
         weight = None if cancels else self._scalar("weight", weight)
         optimizer = self.optimizer if last else None

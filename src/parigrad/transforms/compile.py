@@ -38,9 +38,10 @@ def _key_of(leaf: Any) -> Any:
 class Compiled(Stateful):
     """A function whose traces are replayed for as long as that gives what the function itself would."""
 
-    def __init__(self, f: Callable[..., Any]) -> None:
+    def __init__(self, f: Callable[..., Any], is_atomic: bool = False) -> None:
+        """If it `is_atomic`, a call that raises changes no array, even where its Python state cannot be put back."""
         functools.update_wrapper(self, f, updated=())
-        self._function = f
+        self._function, self._is_atomic = f, is_atomic
         self._cache = TraceCache()
         self._plans, self._converts = 0, True
         self._last_planned: dict[str, Any] = {}
@@ -114,7 +115,7 @@ class Compiled(Stateful):
         with lock:
             self._cache.put_history(_history_key(call), history)
         on_new_plan = functools.partial(self._note_plan, call, history)
-        return trace_and_run(call, signature, self._cache, history, on_new_plan, on_launch)
+        return trace_and_run(call, signature, self._cache, history, on_new_plan, on_launch, self._is_atomic)
 
     def _note_plan(self, call: CallArguments, history: CallHistory) -> None:
         args, kwargs = unflatten(call.tree, [[_key_of(leaf)] for leaf in call.values[1:]])
