@@ -145,3 +145,7 @@ with pg.profile():
 def test_a_warm_start_knows_the_ops_that_only_lowering_makes(run):
     cold, warm = run(RECURRENCE), run(RECURRENCE)
     assert (warm["plans"], warm["shown"]) == (0, cold["shown"])
+
+
+def test_the_command_line_does_not_import_the_passes(run):
+    assert run("import parigrad.cli.main")["loaded"] == []

@@ -18,7 +18,6 @@ from parigrad.core.text import counted, printable
 from parigrad.parity import vetting
 from parigrad.parity.op_cases import Case
 from parigrad.parity.report import Report, joined
-from parigrad.parity.watching import Watch
 from parigrad.parity.wording import shortened
 
 SETTINGS = {"allow_interspersed_args": False}  # What follows the script is the script's.
@@ -160,6 +159,8 @@ def _write_failures(failures: Sequence[vetting.Failure], files: _Files) -> None:
 
 
 def _check_script(script: Path, arguments: Sequence[str], device: str | None, every: int | None, files: _Files) -> bool:
+    from parigrad.parity.watching import Watch  # It imports the passes, which the other commands may never need.
+
     watch, earlier_threads, was_interrupted = Watch(every), set(threading.enumerate()), False
     try:
         with watch.watching():
