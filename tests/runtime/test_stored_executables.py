@@ -48,6 +48,17 @@ show(pg.scan(lambda h, row: (pg.tanh(h + row), h), x[0], x)[1], pg.sort(x), pg.l
 show(F.conv2d(values(1, 2, 6, 6), values(3, 2, 3, 3)), F.softmax(x.astype(pg.bfloat16)).astype(pg.float32))
 show(pg.abs(pg.fft.fft(x)), F.linear(values(2, 64), pg.quantize(values(4, 64), "q8_0")))
 """
+EVERY_LIBRARY_OP = """
+from parigrad.parity.op_cases import every_case
+cases = [x for x in every_case() if x.op.kind in ("composite", "opaque") and x.dtype is x.op.dtypes[0]]
+for case in {x.op: x for x in cases}.values():
+    inputs = [*map(pg.asarray, case.inputs())]
+    results = case.apply(*inputs)
+    if case.sample.smooth and inputs[0].dtype.kind == results[0].dtype.kind == "f":
+        results += pg.vjp(lambda x: case.apply(x, *inputs[1:])[0], inputs[0])[1](results[0])
+    pg.eval(results)
+    show(*(pg.asarray(np.frombuffer(x.numpy().tobytes(), np.uint8)) for x in results))
+"""
 SMALL = "show(pg.compile(lambda x: (x * 3).sum(0))(pg.asarray(np.float32([[1, 2], [3, 4]]))))"
 
 
@@ -68,6 +79,13 @@ def run(tmp_path):
 def test_a_warm_start_neither_plans_nor_builds_ir(program, run, device):
     cold, warm = (run("pg.random.seed(0)" + program, device=device) for _ in range(2))
     assert cold["plans"] and cold["kernels"]
+    assert (warm["plans"], warm["kernels"], warm["shown"]) == (0, 0, cold["shown"])
+
+
+@pytest.mark.sampled(0)
+def test_every_library_op_runs_from_the_disk_without_its_lowering(run, device):
+    cold, warm = (run(EVERY_LIBRARY_OP, device=device) for _ in range(2))
+    assert len(cold["shown"]) > 50
     assert (warm["plans"], warm["kernels"], warm["shown"]) == (0, 0, cold["shown"])
 
 
