@@ -268,3 +268,16 @@ def test_the_command_escapes_controls_and_says_when_the_context_is_full(command)
 def test_the_command_reports_bad_input_in_one_line(command, words, status, message):
     actual, output, errors = command(*words)
     assert (actual, output, errors.count("\n")) == (status, "", 1) and message in errors
+
+
+@pytest.mark.parametrize("is_quantized", [False, True], ids=["floats", "quantized"])
+@pytest.mark.parametrize("kind", [*OWN, *CONFIGS])
+def test_more_tokens_run_no_more_of_the_models_python(kind, is_quantized, traces, on_cpu):
+    model, sampling = made(kind), Sampling(temperature=0.8, repetition_penalty=1.1)
+    layers = [x for x in model.modules() if isinstance(x, pg.nn.Linear) and x.weight.shape[1] % 32 == 0]
+    assert layers
+    for layer in layers if is_quantized else ():
+        layer.weight = pg.quantize(layer.weight, "q8_0")
+    rows_of(model, [LONG], 4, sampling)
+    traces.clear()
+    assert len(tokens_of(model, LONG, 12, sampling)) == 12 and not traces

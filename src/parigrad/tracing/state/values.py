@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parigrad.arrays.array import Array
+from parigrad.core.blocks import Packed
 from parigrad.core.classes import per_class
 from parigrad.core.trees import Stateful
 
@@ -104,7 +105,8 @@ def is_number(value: Any) -> bool:
 def is_foreign_array(kind: type) -> bool:
     """Another library's array, such as NumPy's or PyTorch's."""
     protocols = "__array__", "__dlpack__", "__array_interface__"
-    return not issubclass(kind, Array | Stateful | np.generic) and any(hasattr(kind, name) for name in protocols)
+    is_other_kind = issubclass(kind, Array | Packed | Stateful | np.generic)  # `Packed` has them only to refuse.
+    return not is_other_kind and any(hasattr(kind, name) for name in protocols)
 
 
 def is_opaque(kind: type) -> bool:
