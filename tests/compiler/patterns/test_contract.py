@@ -7,10 +7,13 @@ from functools import partial
 
 import numpy as np
 import pytest
+from devices import is_webgpu
 from numpy.testing import assert_array_equal
 from written_layers import FORMS, fused_ops, ops_after_rewriting
 
 import parigrad as pg
+from parigrad.compiler.patterns import anchors
+from parigrad.runtime import plan_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -60,8 +63,19 @@ def check_accuracy(found, written, wanted, moved, dtype, case):
     assert error(found, wanted, counts) <= 1.5 * error(written, wanted, counts) + rounding, case
 
 
-def check_form(form, dtype):
+def without_patterns(form, dtype):
+    """The ops written, for a device with no exact mode. It may round a multiply-add twice, where the cpu does not."""
     function = pg.compile(partial(form.function, pg))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(anchors, "_IS_ANCHOR", {})
+        patch.setattr(plan_cache, "_caches", {})
+        results(function, ordinary(form), dtype)
+    return function
+
+
+def check_form(form, dtype, device="cpu"):
+    function = pg.compile(partial(form.function, pg))
+    plain = without_patterns(form, dtype) if is_webgpu(device) else None
     for case, values in nasty(form):
         with np.errstate(all="ignore"):
             values = [x.astype(dtype) for x in values]
@@ -70,6 +84,7 @@ def check_form(form, dtype):
             assert_array_equal(*(np.where(np.isfinite(x), 0, x) for x in (found, written)), case)
             jitters = [1 + np.sign(x) * 2.0**-24 for x in ordinary(form, seed=1)]
             moved = form.function(np, *(x.astype(np.float64) * y for x, y in zip(values, jitters, strict=True)))
+            (written,) = [written] if plain is None else results(plain, values, dtype)
             check_accuracy(found, written, wanted, moved, dtype, case)
 
 
@@ -80,7 +95,7 @@ def test_a_rewritten_layer_keeps_the_contract(name, dtype, device):
     form = FORMS[name]
     arrays = [pg.zeros(shape, dtype) for shape in form.shapes]
     assert fused_ops(partial(form.function, pg), *arrays) == [form.op]
-    check_form(form, dtype)
+    check_form(form, dtype, device)
 
 
 @pytest.mark.parametrize(
