@@ -5,8 +5,10 @@ import ctypes
 import os
 import platform
 import re
+import tempfile
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import parigrad as pg
 from parigrad.backends import available, backend_for
@@ -37,3 +39,10 @@ def describe(devices):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
     return facts | {"versions": ", ".join(versions)}
+
+
+@contextlib.contextmanager
+def empty_cache():
+    """In the block, parigrad finds no plan and no kernel on the disk."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, PARIGRAD_CACHE_DIR=folder):
+        yield

@@ -1,4 +1,4 @@
-"""Medians of contenders that take turns."""
+"""Medians of contenders that take turns, and means over runs whose steps differ."""
 
 import statistics
 import time
@@ -33,3 +33,28 @@ def take_turns(result, runs, rounds=7, turn_seconds=0.3):
                 samples[name].append(_seconds_per_call(runs[name], count))
                 calls[name] = count
     result.figures |= {name: statistics.median(samples[name]) for name in calls}
+
+
+def time_each_step(half, whole, steps, count, max_seconds):
+    """Fills in the mean time of a step over the second half of a run, and over all of it. Gives each one's answers.
+
+    Each `step(i)` returns when it has finished. The first contender stops early if its steps after the first take
+    `max_seconds`, and the others then take as many steps as it did.
+    """
+    answers, planned = {}, count
+    for name, step in steps.items():
+        time.sleep(_PAUSE_SECONDS)
+        with half.attempt(name):
+            values, times = [], [time.perf_counter()]
+            for i in range(count):
+                values.append(step(i))
+                times.append(time.perf_counter())
+                if not answers and i and times[-1] - times[1] > max_seconds:
+                    break
+            answers[name], count = values, len(values)
+            half.figures[name] = (times[-1] - times[count // 2]) / (count - count // 2)
+            whole.figures[name] = (times[-1] - times[0]) / count
+    half.workload += f"; the second half of {count:,} steps" + (
+        f", cut short of {planned:,}" if count < planned else ""
+    )
+    return answers

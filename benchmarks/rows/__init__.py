@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.rows import (
     arrays,
+    changing,
     check,
     corpus,
     decode,
@@ -19,8 +20,10 @@ from benchmarks.rows import (
     quantized,
     ranks,
     rwkv,
+    small_calls,
     startup,
     step,
+    uncompiled,
     vision,
 )
 from benchmarks.workloads import GPT2_ON_GPU, MEDIUM, MEDIUM_ON_GPU, MEDIUM_ON_VULKAN, SMALL, SMALL_ON_GPU
@@ -45,6 +48,14 @@ ROWS = {
     "cpu-matmul": Row("cpu", matmul.run, matmul.calls),
     "cpu-step": _row("cpu", step.run, step.calls, SMALL),
     "cpu-dispatch": Row("cpu", dispatch.run, dispatch.calls),
+    "cpu-changing-batches": _row("cpu", changing.run, changing.calls, changing.ENCODER, "cpu"),
+    "cpu-changing-graphs": _row("cpu", changing.run, changing.calls, changing.GRAPHS, "cpu"),
+    "cpu-moving-slice": _row("cpu", changing.run, changing.calls, changing.SLICES, "cpu"),
+    "cpu-replay-buffer": _row("cpu", changing.run, changing.calls, changing.REPLAY_BUFFER, "cpu"),
+    "cpu-growing-context": _row("cpu", changing.run, changing.calls, changing.GROWING_CONTEXT, "cpu"),
+    "cpu-policy": Row("cpu", small_calls.policy, small_calls.policy_calls),
+    "cpu-call-overhead": Row("cpu", small_calls.overhead, small_calls.overhead_calls),
+    "cpu-uncompiled-step": _row("cpu", uncompiled.run, uncompiled.calls, "cpu"),
     "cpu-arrays": _row("cpu", arrays.run, arrays.calls, "cpu", 4096),
     "cpu-channel-mix": _row("cpu", rwkv.channel_mix, rwkv.channel_mix_calls, "cpu"),
     "cpu-norm": _row("cpu", norms.run, norms.calls, "cpu", norms.CPU_SHAPES),
@@ -55,6 +66,8 @@ ROWS = {
     "cpu-prefill": Row("cpu", quantized.prefill, quantized.prefill_calls),
     "cpu-check": Row("cpu", partial(check.run, SMALL)),
     "gpu-small-step": _row("cuda", step.run, step.calls, SMALL_ON_GPU),
+    "gpu-changing-batches": _row("cuda", changing.run, changing.calls, changing.ENCODER, "cuda"),
+    "gpu-uncompiled-step": _row("cuda", uncompiled.run, uncompiled.calls, "cuda"),
     "gpu-gpt2-step": _row("cuda", step.run, step.calls, GPT2_ON_GPU),
     "gpu-arrays": _row("cuda", arrays.run, arrays.calls, "cuda", 8192),
     "gpu-norm": _row("cuda", norms.run, norms.calls, "cuda", norms.GPU_SHAPES),

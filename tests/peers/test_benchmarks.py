@@ -3,14 +3,30 @@
 import json
 import sys
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks.contenders import EAGER, FLOAT64, JAX
+from benchmarks.contenders import EAGER, FLOAT64, JAX, plain
 from benchmarks.results import OURS, Result
-from benchmarks.rows import ROWS, Row, arrays, check, dispatch, matmul, memory, ranks, startup, step
-from benchmarks.timing import take_turns
+from benchmarks.rows import (
+    ROWS,
+    Row,
+    arrays,
+    changing,
+    check,
+    dispatch,
+    matmul,
+    memory,
+    ranks,
+    small_calls,
+    startup,
+    step,
+    uncompiled,
+)
+from benchmarks.timing import take_turns, time_each_step
 from benchmarks.workloads import Workload
 
 TINY = Workload("tiny GPT", layers=1, width=32, heads=2, context=16, vocabulary=64, batch=2)
@@ -41,6 +57,34 @@ def test_the_array_work_agrees():
         *dispatch.run(True, 20, **BRIEF),
     ]
     assert [result.problems for result in results if result.ratio is None or result.problems] == []
+
+
+@pytest.mark.parametrize("name", ["ENCODER", "GRAPHS", "SLICES", "REPLAY_BUFFER", "GROWING_CONTEXT"])
+def test_the_loops_with_changing_sizes_agree(name):
+    results = changing.run(getattr(changing, name)._replace(steps=2), "cpu", peers=True)
+    assert [(result.problems, result.ratio is None) for result in results] == [([], False)] * 2
+
+
+def test_the_uncompiled_steps_and_the_small_calls_agree():
+    results = [
+        *uncompiled.run("cpu", True, steps=2),
+        *small_calls.policy(True, **BRIEF),
+        *small_calls.overhead(True, **BRIEF),
+    ]
+    assert [(result.problems, result.ratio is None) for result in results] == [([], False)] * 5
+
+
+def test_the_bottleneck_networks_agree():
+    build = partial(plain.resnet50, stages=(1, 1), width=4)
+    images = np.random.default_rng(0).standard_normal((2, 3, 16, 16), np.float32)
+    ours, theirs = (x.model(build)(x.array(images)).tolist() for x in plain.libraries("cpu", True, False).values())
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_a_run_that_is_cut_short_is_as_short_for_the_peers():
+    half, whole = Result("work"), Result("all")
+    assert time_each_step(half, whole, {OURS: abs, "peer": abs}, 100, -1) == {OURS: [0, 1], "peer": [0, 1]}
+    assert half.workload == "work; the second half of 2 steps, cut short of 100"
 
 
 def test_rows_in_fresh_processes_give_figures():
