@@ -218,6 +218,9 @@ def _in_dtype(operands: list[Any], dtype: DType, device: Device) -> list[Node]:
 
 def promoted(*values: Any, floating: bool = False) -> list[Node]:
     """The operands in their common dtype, in which Python scalars are weak. `floating` makes integers float32."""
+    nodes = [value._value for value in values if type(value) is Array]
+    if len(nodes) == len(values) and len({node.dtype for node in nodes}) == 1 and is_float(nodes[0].dtype):
+        return nodes
     return _in_dtype(*_common(values, floating))
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from parigrad.autodiff.tapes import Entries, as_tuple, is_differentiable, watch
 from parigrad.core.errors import DTypeError
-from parigrad.graph.node import Tape, on_behalf_of
+from parigrad.core.modes import modes
+from parigrad.graph.node import Tape
 from parigrad.graph.op import Node, Op, results_of
 from parigrad.ops.elementwise import STOP_GRADIENT
 from parigrad.ops.sources import RESULT
@@ -28,18 +29,22 @@ def pull_back(
 
     for output, seed in seeds:
         accumulate(output, seed)
-    for node, inputs in reversed(entries):
-        if (cotangent := cotangents.pop(node, None)) is None:
-            continue
-        with on_behalf_of(node):
+    source, exact = modes.source, modes.exact
+    try:  # A scope for each node would cost as much as a small rule.
+        for node, inputs in reversed(entries):
+            if (cotangent := cotangents.pop(node, None)) is None:
+                continue
+            modes.source, modes.exact = node.source, node.exact
             if node.op is RESULT:
                 slots = cotangents.setdefault(inputs[0], [None] * len(inputs[0].results))
                 index = node.attrs["index"]
                 slots[index] = cotangent if slots[index] is None else slots[index] + cotangent
                 continue
-            wanted = [operand in varying for operand in inputs]
+            wanted = list(map(varying.__contains__, inputs))
             for operand, pulled in zip(inputs, input_cotangents(node, inputs, cotangent, wanted), strict=True):
                 accumulate(operand, pulled)
+    finally:
+        modes.source, modes.exact = source, exact
     return [cotangents.get(node) for node in watched]
 
 

@@ -13,7 +13,7 @@ Entries = Sequence[tuple[Node, tuple[Node, ...]]]
 
 def watch(tape: Tape, x: Node) -> Node:
     """A fresh node with the value of `x`, whose uses the tape records."""
-    fresh = COPY(x)
+    fresh = Node(COPY, (x,), {}, x.shape, x.dtype, x.device)
     fresh.tapes += (tape,)
     return fresh
 

@@ -37,7 +37,8 @@ using_mode = functools.partial(using_setting, modes)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _AS_USERS = _PACKAGE + "models" + os.sep, _PACKAGE + os.path.join("training", "run.py")
 _UNKNOWN = "<unknown>", 0
-_is_library: dict[str, bool] = {}
+_library_files: set[str] = set()
+_user_files: set[str] = set()
 
 
 def user_source(depth: int = 1) -> Source:
@@ -47,10 +48,10 @@ def user_source(depth: int = 1) -> Source:
     frame: FrameType | None = sys._getframe(depth)
     while frame is not None:
         file = frame.f_code.co_filename
-        library = _is_library.get(file)
-        if library is None:
-            library = _is_library[file] = file.startswith(_PACKAGE) and not file.startswith(_AS_USERS)
-        if not library:
-            return file, frame.f_lineno
+        if file not in _library_files:
+            if file in _user_files:
+                return file, frame.f_lineno
+            (_library_files if file.startswith(_PACKAGE) and not file.startswith(_AS_USERS) else _user_files).add(file)
+            continue
         frame = frame.f_back
     return _UNKNOWN

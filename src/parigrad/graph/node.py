@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -63,6 +64,7 @@ class _ChecksIndices(Protocol):
 
 OpT = TypeVar("OpT", bound=_ChecksIndices)
 BORROWED_DEPTH = 1 << 29
+_serial_of = operator.attrgetter("serial")
 next_serial = itertools.count().__next__  # Nodes are numbered in the order of making.
 
 
@@ -167,10 +169,11 @@ def on_behalf_of(node: GraphNode[Any]) -> Iterator[None]:
 def ancestors(roots: Iterable[NodeT]) -> list[NodeT]:
     """The roots and all that they depend on, in the order of making, which puts inputs first."""
     seen = set(roots)
-    pending = list(seen)
-    while pending:
-        for node in pending.pop().inputs:
+    found = list(seen)
+    for user in found:
+        for node in user.inputs:
             if node not in seen:
                 seen.add(node)
-                pending.append(node)
-    return sorted(seen, key=lambda node: node.serial)
+                found.append(node)
+    found.sort(key=_serial_of)
+    return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from parigrad.core.dtypes import (
     DType,
     Scalar,
     bool_,
+    float32,
     float64,
     is_complex,
     is_float,
@@ -26,7 +28,7 @@ from parigrad.core.dtypes import (
     widened,
 )
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError
-from parigrad.core.modes import modes
+from parigrad.core.modes import modes, user_source
 from parigrad.core.shapes import Axes, Shape, as_axes, broadcast_shapes
 from parigrad.core.source_digest import is_importing_own_module
 from parigrad.core.symbols import plain
@@ -38,6 +40,8 @@ Kind: TypeAlias = Literal["source", "elementwise", "view", "reduce", "index", "c
 Accuracy: TypeAlias = Literal["exact", "elementary", "accumulated"]
 
 _MAX_FORMS = 256
+_MAX_FLOAT32 = float(np.finfo(float32).max)
+_pack_float32 = struct.Struct("=f").pack
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -253,11 +257,11 @@ def named_operands(applied: Any, values: Sequence[Any] | None = None) -> SimpleN
 
 
 def results_of(node: Node) -> tuple[Node, ...]:
-    result, device = OPS["result"], node.device
-    picked = [
-        Node(result, (node,), {"index": n}, shape, dtype, device) for n, (shape, dtype) in enumerate(node.results)
-    ]
-    return tuple(picked) or (node,)
+    if not node.results:
+        return (node,)
+    result, device, source = OPS["result"], node.device, user_source()
+    # Each has a tuple of inputs of its own, since evaluation counts the references to a node.
+    return tuple([Node(result, (node,), {"index": n}, x[0], x[1], device, source) for n, x in enumerate(node.results)])
 
 
 def shared(x: Node) -> Node | None:
@@ -284,6 +288,8 @@ def constant(value: Scalar | complex, dtype: DType, device: Device) -> Node:
 
 
 def scalar_bits(value: Scalar | complex, dtype: DType) -> bytes:
+    if dtype is float32 and type(value) in (float, int) and -_MAX_FLOAT32 <= value.real <= _MAX_FLOAT32:
+        return _pack_float32(value)  # The commonest case, at a tenth of NumPy's cost.
     if isinstance(value, complex):
         if not is_complex(dtype) and dtype is not bool_:
             raise DTypeError(f"{value} is complex, so it does not fit in {dtype}. Use complex64, or its .real.")
@@ -311,6 +317,8 @@ def _aligned(name: str, inputs: tuple[Any, ...]) -> tuple[Node, ...]:
             break
     else:
         return inputs
+    if len(inputs) == 2 and type(first) is Node and type(inputs[1]) is not Node:
+        return first, first.filled(inputs[1])
     nodes = [node for node in inputs if type(node) is Node]
     shape = broadcast_shapes(name, *[node.shape for node in nodes])
     return tuple([(node if type(node) is Node else nodes[-1].scalar(node)).broadcast_to(shape) for node in inputs])
@@ -360,18 +368,23 @@ class Node(GraphNode[Op]):
     def wide(self) -> Node:
         return self.astype(widened(self.dtype))
 
+    def _view(self, op: Op, attrs: dict[str, Any], attr: Any) -> Node:
+        """Views are half of all nodes, and need none of the checks in a call of an op but its type rule."""
+        return Node(op, (self,), attrs, op.type_rule(self, attr)[0], self.dtype, self.device)
+
     def reshape(self, shape: Shape) -> Node:
-        return self if shape == self.shape else OPS["reshape"](self, shape=shape)
+        return self if shape == self.shape else self._view(OPS["reshape"], {"shape": shape}, shape)
 
     def broadcast_to(self, shape: Shape) -> Node:
-        return self if shape == self.shape else OPS["broadcast"](self, shape=shape)
+        return self if shape == self.shape else self._view(OPS["broadcast"], {"shape": shape}, shape)
 
     def permute(self, *axes: int) -> Node:
-        return self if axes == tuple(range(self.ndim)) else OPS["permute"](self, axes=axes)
+        return self if axes == tuple(range(len(self.shape))) else self._view(OPS["permute"], {"axes": axes}, axes)
 
     def transposed(self) -> Node:
         """With the last two axes swapped."""
-        return self.permute(*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)
+        last = len(self.shape) - 1
+        return self.permute(*range(last - 1), last, last - 1)
 
     def slice(self, axis: int, start: int, length: int, step: int = 1) -> Node:
         if (start, length, step) == (0, self.shape[axis], 1):

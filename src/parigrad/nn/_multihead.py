@@ -140,10 +140,10 @@ class MultiheadAttention(Module):
         if added and mask is not None:
             mask = concat([mask, mask.filled(mask.dtype is bool_, (*mask.shape[:-1], added))], mask.ndim - 1)
         dropout = self.dropout if self.training else 0.0
-        out, weights = attention_and_weights(Array(q), Array(k), Array(v), mask, causal, None, dropout)
+        out, weights = attention_and_weights(Array(q), Array(k), Array(v), mask, causal, None, dropout, need_weights)
         out = out if self.batch_first or query.ndim == 2 else out.transpose(1, 0, 2, 3)
         out = self.out_proj(out.reshape(query.shape))
-        if not need_weights:
+        if weights is None:
             return out, None
         weights = weights.mean(axis=1) if average_attn_weights else weights
         return out, weights[0] if query.ndim == 2 else weights

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -32,26 +31,49 @@ class _NamedArray(NamedTuple):
 
     @property
     def is_cached(self) -> bool:
-        cached, path = self.owner._cached, self.attribute
-        attribute = path.partition(".")[0]
-        if attribute in cached_properties_of(type(self.owner)):
-            return True
-        return bool(cached) and (path in cached or attribute in cached) and path not in self.owner._declared
+        return _is_cached(self.owner, self.owner._cached, self.attribute)
 
 
-def _members(name: str, value: Any) -> Iterator[tuple[str, Array | Module]]:
-    """The arrays and modules in an attribute, through any lists, tuples and dicts."""
-    if isinstance(value, Array | Module):
-        yield name, value
-    elif isinstance(value, Quantized):
-        yield name, value.data
-    elif isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _members(f"{name}.{key}", item)
+def _is_cached(owner: Module, cached: frozenset[str], path: str) -> bool:
+    attribute = path.partition(".")[0]
+    if attribute in cached_properties_of(type(owner)):
+        return True
+    return bool(cached) and (path in cached or attribute in cached) and path not in owner._declared
+
+
+_HOLD_NOTHING = frozenset({type(None), bool, int, float, str, frozenset})
+
+
+class _Members(NamedTuple):
+    arrays: list[tuple[str, Array]]
+    modules: list[tuple[str, Module]]
+
+
+def _collect(items: Iterable[tuple[Any, Any]], prefix: str, found: _Members) -> _Members:
+    """Adds the arrays and modules among named values, through any lists, tuples and dicts."""
+    for key, value in items:
+        if (kind := type(value)) in _HOLD_NOTHING:
+            continue
+        if kind is not Array and isinstance(value, Module):
+            found.modules.append((f"{prefix}{key}", value))
+        elif isinstance(value, Array):
+            found.arrays.append((f"{prefix}{key}", value))
+        elif isinstance(value, (list, tuple)):
+            if not _HOLD_NOTHING.issuperset(map(type, value)):
+                _collect(enumerate(value), f"{prefix}{key}.", found)
+        elif isinstance(value, dict):
+            _collect(value.items(), f"{prefix}{key}.", found)
+        elif isinstance(value, Quantized):
+            found.arrays.append((f"{prefix}{key}", value.data))
+    return found
+
+
+def _members_of(module: Module) -> _Members:
+    return _collect(holders_of(module).items(), "", _Members([], []))
 
 
 def _arrays(name: str, value: Any) -> dict[str, Array]:
-    return {path: member for path, member in _members(name, value) if isinstance(member, Array)}
+    return dict(_collect([(name, value)], "", _Members([], [])).arrays)
 
 
 class Parameters(Stateful, Mapping[str, Array]):
@@ -192,31 +214,29 @@ class Module(Tracked):
         self._transient = self._transient - {name} if persistent else self._transient | {name}
         setattr(self, name, array)
 
-    def _own_members(self) -> Iterator[tuple[str, Array | Module]]:
-        return itertools.chain.from_iterable(itertools.starmap(_members, holders_of(self).items()))
-
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return ((name, member) for name, member in self._own_members() if isinstance(member, Module))
+        return iter(_members_of(self).modules)
 
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())
 
-    def _walk(self) -> Iterator[tuple[str, Module]]:
-        """Every module under each of its names. A reference back to an ancestor is not followed."""
+    def _walk(self) -> Iterator[tuple[str, Module, list[tuple[str, Array]]]]:
+        """Each module under each of its names, with its arrays. A reference back to an ancestor is not followed."""
         pending: list[tuple[str, Module, tuple[int, ...]]] = [("", self, ())]
         while pending:
             path, module, above = pending.pop()
-            yield path, module
-            above += (id(module),)
-            below = [
-                (f"{path}.{name}".lstrip("."), x, above) for name, x in module.named_children() if id(x) not in above
-            ]
-            pending += reversed(below)
+            arrays, children = _members_of(module)
+            yield path, module, arrays
+            if children:
+                above += (id(module),)
+                pending += [
+                    (f"{path}.{name}".lstrip("."), x, above) for name, x in children[::-1] if id(x) not in above
+                ]
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
         """This module, named "", and all below it, each once."""
         firsts: dict[int, tuple[str, Module]] = {}
-        for path, module in self._walk():
+        for path, module, _ in self._walk():
             firsts.setdefault(id(module), (path, module))
         return iter(firsts.values())
 
@@ -225,7 +245,7 @@ class Module(Tracked):
 
     def get_submodule(self, target: str) -> Module:
         """The module with this dotted name."""
-        modules = dict(self._walk())
+        modules = {path: module for path, module, _ in self._walk()}
         if target not in modules:
             raise ArgumentError(f"no module is named {target!r}. See the names in named_modules().")
         return modules[target]
@@ -246,15 +266,23 @@ class Module(Tracked):
 
     def _entries(self) -> list[_NamedArray]:
         return [
-            _NamedArray(f"{path}.{name}".lstrip("."), member, module, name)
-            for path, module in self._walk()
-            for name, member in module._own_members()
-            if isinstance(member, Array)
+            _NamedArray(f"{path}.{name}".lstrip("."), array, module, name)
+            for path, module, arrays in self._walk()
+            for name, array in arrays
         ]
 
     def _parameter_entries(self) -> list[_NamedArray]:
-        floats = (x for x in self._entries() if not x.is_cached and is_float(x.array.dtype))
-        return [x for x in floats if x.attribute.split(".")[0] not in x.owner._buffers]
+        entries = []
+        for path, module, arrays in self._walk():
+            if arrays:
+                cached, buffers = module._cached, module._buffers
+                may_cache = cached or cached_properties_of(type(module))
+                for name, array in arrays:
+                    if name.partition(".")[0] in buffers or (may_cache and _is_cached(module, cached, name)):
+                        continue
+                    if is_float(array._value.dtype):
+                        entries.append(_NamedArray(f"{path}.{name}".lstrip("."), array, module, name))
+        return entries
 
     def _trainable(self) -> dict[str, Array]:
         entries = self._parameter_entries()

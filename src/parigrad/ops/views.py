@@ -18,7 +18,7 @@ _MAX_CONCAT_INPUTS = 16  # One kernel reads them all, and a kernel's arguments a
 
 
 def _reshape_type(x: Node, shape: Shape) -> tuple[Shape, DType]:
-    if math.prod(shape) != x.size:
+    if math.prod(shape) != math.prod(x.shape):
         raise ShapeError(f"reshape: cannot turn {x.shape} into {shape}. Give a shape of {x.size} elements.")
     return shape, x.dtype
 
@@ -44,7 +44,7 @@ def _check_permutation(x: Node, axes: tuple[int, ...]) -> None:
 PERMUTE = define_op(
     "permute",
     "view",
-    lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
+    lambda x, axes: (tuple(map(x.shape.__getitem__, axes)), x.dtype),
     operands="x",
     attrs={"axes": AXES},
     check=_check_permutation,
@@ -56,7 +56,8 @@ PERMUTE = define_op(
 
 
 def _broadcast_type(x: Node, shape: Shape) -> tuple[Shape, DType]:
-    if x.ndim > len(shape) or any(a not in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False)):
+    own = x.shape
+    if own and (len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))):
         raise ShapeError(f"cannot broadcast {x.shape} to {shape}. Only extents of 1 and new leading axes can grow.")
     return shape, x.dtype
 

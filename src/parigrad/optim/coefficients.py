@@ -7,7 +7,7 @@ not taken. The table then has the numbers for either case, and the device picks.
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,17 @@ _STAMPS = 1 << 20  # A float32 holds them all exactly.
 
 # For each open trace, by the identity of a `Progress`: whether the call before this one was taken.
 _was_taken: weakref.WeakKeyDictionary[Tracer, dict[int, Node]] = weakref.WeakKeyDictionary()
+
+
+class Coefficients(NamedTuple):
+    """One parameter's numbers, as a row of a step's table."""
+
+    table: Node
+    row: int
+
+    def scalars(self) -> list[Node]:
+        row = self.table.slice(0, self.row, 1)
+        return [row.slice(1, column, 1).reshape(()) for column in range(row.shape[1])]
 
 
 class _CoefficientRows:
@@ -99,7 +110,7 @@ class _CoefficientRows:
         return np.concatenate([*tables, self._stamps], axis=None, dtype=dtype)
 
 
-def coefficients_for(optimizer: Any, members: dict[str, tuple[int, Array]]) -> dict[str, list[Array]]:
+def coefficients_for(optimizer: Any, members: dict[str, tuple[int, Array]]) -> dict[str, Coefficients]:
     """Counts a step, and gives each parameter's numbers. There is one host input for each device and dtype."""
     places: dict[tuple[Device, DType], list[str]] = {}
     for name, (_, parameter) in members.items():
@@ -111,7 +122,7 @@ def coefficients_for(optimizer: Any, members: dict[str, tuple[int, Array]]) -> d
     )
     host_effect(rows.advance)
     numbers = {name: number for number, name in enumerate(members)}
-    coefficients: dict[str, list[Array]] = {}
+    coefficients: dict[str, Coefficients] = {}
     for (device, dtype), names in places.items():
         shape, picks = (len(names), optimizer._coefficient_count), np.array([numbers[name] for name in names])
         if runs_behind:
@@ -120,9 +131,8 @@ def coefficients_for(optimizer: Any, members: dict[str, tuple[int, Array]]) -> d
             table = _picked(both, optimizer._progress).reshape(shape)
         else:
             table = Array(host_input(functools.partial(rows.table, picks, dtype), ArrayType(shape, dtype), device))
-        for number, name in enumerate(names):  # On nodes, since parsing so many indices would be a sixth of a trace.
-            row = table._value.slice(0, number, 1)
-            coefficients[name] = [Array(row.slice(1, column, 1).reshape(())) for column in range(shape[1])]
+        node = table._value
+        coefficients |= {name: Coefficients(node, number) for number, name in enumerate(names)}
     return coefficients
 
 

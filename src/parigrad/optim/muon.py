@@ -12,6 +12,7 @@ from parigrad.arrays.norms import vector_norm
 from parigrad.core.dtypes import as_dtype, bfloat16, is_float, widened
 from parigrad.core.errors import DTypeError
 from parigrad.core.modes import using_mode
+from parigrad.graph.op import Node
 from parigrad.optim.optimizer import Optimizer, ParameterUpdate
 from parigrad.optim.rules import ADAM_MOMENTS, adam_coefficients, adam_descent
 from parigrad.optim.schedules import Schedule
@@ -35,6 +36,12 @@ def _rate_factor(rule: str | None, rows: int, columns: int) -> float:
     if rule == "match_rms_adamw":
         return 0.2 * math.sqrt(max(rows, columns))
     return math.sqrt(max(1, rows / columns))
+
+
+def _adamw(coefficients: Sequence[Node], parameter: Node, grad: Node, *moments: Node) -> tuple[Node, ...]:
+    shrunk = parameter * coefficients[0]
+    descent, *moved = adam_descent(coefficients[6:], grad, *moments)
+    return shrunk - descent, *moved
 
 
 class Muon(Optimizer):
@@ -96,7 +103,7 @@ class Muon(Optimizer):
         )
 
     def _update(self, work: ParameterUpdate) -> Array:
-        return work.parameter * work.coefficients[0] - adam_descent(work.grad, work.moments, work.coefficients[6:])
+        return work.apply(_adamw)
 
     def _update_all(self, works: dict[str, ParameterUpdate]) -> Iterator[tuple[str, Array]]:
         batches: dict[tuple[Any, ...], dict[str, ParameterUpdate]] = {}
@@ -109,9 +116,8 @@ class Muon(Optimizer):
         for batch in batches.values():
             yield from zip(batch, self._update_matrices(batch), strict=True)
 
-    def _direction(self, work: ParameterUpdate) -> Array:
+    def _direction(self, work: ParameterUpdate, keep: Array, add: Array, nesterov: Array) -> Array:
         """Moves the momentum on."""
-        keep, add, nesterov = work.coefficients[3:6]
         velocity = work.moments["momentum_buffer"]
         velocity[...] = velocity * keep + work.grad * add
         return where(nesterov, velocity * keep + work.grad * add, velocity).astype(self.ns_dtype)
@@ -119,13 +125,15 @@ class Muon(Optimizer):
     def _update_matrices(self, batch: dict[str, ParameterUpdate]) -> Iterator[Array]:
         """They share a group, and a shape or its transpose."""
         works = list(batch.values())
-        group, eps = works[0].group, works[0].coefficients[2]
+        numbers = {name: list(map(Array, work.coefficients.scalars()[:6])) for name, work in batch.items()}
+        group, eps = works[0].group, next(iter(numbers.values()))[2]
         polynomial, steps, rule = (self._setting(group, x) for x in ("ns_coefficients", "ns_steps", "adjust_lr_fn"))
-        wholes = self._unsharded("momentum", {name: self._direction(work) for name, work in batch.items()}, batch)
+        parts = {name: self._direction(work, *numbers[name][3:]) for name, work in batch.items()}
+        wholes = self._unsharded("momentum", parts, batch)
         # A tall matrix is transposed, which makes its Gram matrix the smaller one.
         wide = [x.T if x.shape[0] > x.shape[1] else x for _, x in wholes]
         directions = _orthogonalized(stack(wide), polynomial, steps, eps)
-        for work, direction in zip(works, directions, strict=True):
-            (rows, columns), (shrink, lr) = work.shape, work.coefficients[:2]
+        for work, (shrink, lr, *_), direction in zip(works, numbers.values(), directions, strict=True):
+            rows, columns = work.shape
             descent = self._local_shard(direction.T if rows > columns else direction).astype(work.parameter.dtype)
             yield work.parameter * shrink - descent * (lr * _rate_factor(rule, rows, columns))

@@ -1,27 +1,29 @@
 """What all optimizers share: groups, state, schedules, and settings that are read anew at each step."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from parigrad import distributed
 from parigrad.arrays.array import Array
-from parigrad.arrays.control import async_eval
 from parigrad.arrays.creation import asarray, zeros, zeros_like
 from parigrad.arrays.elementwise import where
 from parigrad.arrays.scopes import host_effect
 from parigrad.arrays.writes import view_of
-from parigrad.core.dtypes import is_float, widened
+from parigrad.core.dtypes import DType, is_float, widened
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, TraceError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import user_source, using_mode
 from parigrad.core.shapes import Shape
+from parigrad.graph.inlined import inlined_call
+from parigrad.graph.op import Node
 from parigrad.nn.state_dicts import received, snapshot
 from parigrad.optim import saved_settings
-from parigrad.optim.coefficients import coefficients_for
+from parigrad.optim.coefficients import Coefficients, coefficients_for
 from parigrad.optim.groups import Defaults, ParameterGroup, as_groups, check_setting, present, store
 from parigrad.optim.matching import NAMING, matched
 from parigrad.optim.progress import Counts, Progress
 from parigrad.optim.schedules import Schedule
+from parigrad.runtime.evaluate import evaluate
 from parigrad.runtime.index_checks import require_valid_indices
 from parigrad.tracing.context import context, depend_on, entered
 from parigrad.tracing.tracked import MISSING, Tracked, attributes_of
@@ -37,8 +39,29 @@ class ParameterUpdate(NamedTuple):
     parameter: Array
     grad: Array
     moments: dict[str, Array]
-    coefficients: list[Array]
+    coefficients: Coefficients
     shape: Shape  # The whole parameter's.
+
+    def apply(self, rule: Callable[..., Sequence[Node]], *options: Hashable) -> Array:
+        """Moves the moments on, and gives the new parameter.
+
+        `rule(*options, coefficients, parameter, grad, *moments)` takes nodes, and gives the parameter and the moments.
+        """
+        (table, row), parameter, moments = self.coefficients, self.parameter._value, self.moments.values()
+        inputs = table, parameter, self.grad._value, *[moment._value for moment in moments]
+        if context.scope is None:
+            new = inlined_call(_by_rule, (rule, options, row), inputs, (parameter.type,) * (1 + len(moments)))
+        else:
+            new = _by_rule(rule, options, row, *inputs)
+        for moment, node in zip(moments, new[1:], strict=True):
+            moment._value = node
+        return Array(new[0])
+
+
+def _by_rule(
+    rule: Callable[..., Sequence[Node]], options: tuple[Hashable, ...], row: int, table: Node, *arrays: Node
+) -> tuple[Node, ...]:
+    return tuple(rule(*options, Coefficients(table, row).scalars(), *arrays))
 
 
 class Optimizer(Tracked):
@@ -68,8 +91,8 @@ class Optimizer(Tracked):
             raise ArgumentError(
                 "the optimizer was given no parameters. Pass model.parameters() of a model that has some."
             )
-        for name, member in members.items():
-            for moment in self._moments_of(name, *member).values():
+        for moments in self._moments(members).values():
+            for moment in moments.values():
                 if context.tracer is not None:  # Made in a compiled function, it starts afresh at each call.
                     moment[...] = 0
         host_effect(self._progress.restart)
@@ -144,21 +167,27 @@ class Optimizer(Tracked):
                 seen.add(id(parameter))
         return members
 
-    def _moments_of(self, name: str, group: int, parameter: Array) -> dict[str, Array]:
+    def _moments(self, members: dict[str, tuple[int, Array]]) -> dict[str, dict[str, Array]]:
+        groups, moments_of = self._groups(), self._moments_of
+        return {name: moments_of(name, groups[number], parameter) for name, (number, parameter) in members.items()}
+
+    def _moments_of(self, name: str, group: dict[str, Any], parameter: Array) -> dict[str, Array]:
         """Follows a parameter that was moved or cast, and starts afresh for one that is new or has a new shape."""
-        shape, dtype, device = parameter.shape, widened(parameter.dtype), parameter.device
-        shape = distributed.shards.shard_shape(shape) if self._progress.is_sharded else shape
-        names = self._moment_names(self._groups()[group], parameter)
-        names = names if dtype is parameter.dtype else (*names, _MASTER)
-        with entered(None, None):  # State made during a trace must outlive it.
-            moments = self._progress.moments.setdefault(name, {})
-            for key in names:
-                if key not in moments or moments[key].shape != shape:
+        node, names, progress = parameter._value, self._moment_names(group, parameter), self._progress
+        shape, dtype, device = node.shape, widened(node.dtype), node.device
+        shape = distributed.shards.shard_shape(shape) if progress.is_sharded else shape
+        names = names if dtype is node.dtype else (*names, _MASTER)
+        moments = progress.moments.setdefault(name, {})
+        for key in names:
+            held = moments[key]._node if key in moments else None
+            if held is None or held.shape != shape:
+                with entered(None, None):  # State made during a trace must outlive it.
                     fresh = zeros(shape, dtype, device=device)
                     moments.setdefault(key, fresh)._value = fresh._value  # Traces know a moment by its identity.
                     if key != _MASTER:
-                        self._progress.forget_updates(name)
-                elif (moments[key].dtype, moments[key].device) != (dtype, device):
+                        progress.forget_updates(name)
+            elif held.dtype is not dtype or held.device != device:
+                with entered(None, None):
                     moments[key]._value = asarray(moments[key], dtype, device=device)._value
         return {key: moments[key] for key in names}
 
@@ -210,39 +239,41 @@ class Optimizer(Tracked):
                 f"none of the gradients {list(grads)[:3]} is named like a parameter {list(members)[:3]}. {NAMING}"
             )
         for name, grad in chosen.items():
-            parameter = members[name][1]
             if not isinstance(grad, Array):
                 raise DTypeError(f"the gradient of {name!r} is a {type(grad).__name__}. Convert it with pg.asarray.")
-            if grad.shape != parameter.shape:
-                raise ShapeError(f"the gradient of {name!r} has shape {grad.shape}, not {parameter.shape}.")
-            if grad.device != parameter.device:
-                raise DeviceError(f"the gradient of {name!r} is on {grad.device}. Move it to {parameter.device}.")
+            given, wanted = grad._value, members[name][1]._value
+            if given.shape != wanted.shape:
+                raise ShapeError(f"the gradient of {name!r} has shape {given.shape}, not {wanted.shape}.")
+            if given.device != wanted.device:
+                raise DeviceError(f"the gradient of {name!r} is on {given.device}. Move it to {wanted.device}.")
         if context.tracer is None:
             require_valid_indices([grad._value for grad in chosen.values()])
             self._progress.settle()
-        moments = {name: self._moments_of(name, *members[name]) for name in chosen}
+        members = {name: members[name] for name in chosen}
+        moments = self._moments(members)
         state = [array for name in chosen for array in (members[name][1], *moments[name].values())]
         progress, nodes = self._progress, [array._value for array in state]
         before = progress.counts, progress.rate
         try:
             # Counts, moments and parameters move together. The caller's line is found once, for all the nodes.
             with Uninterrupted(), using_mode("holds_backlog", True), using_mode("source", user_source()):
-                tables = coefficients_for(self, {name: members[name] for name in chosen})
-                works, groups, masters = {}, self._groups(), {}
+                tables = coefficients_for(self, members)
+                works, groups, masters, local_shard = {}, self._groups(), {}, self._local_shard
                 for name, grad in chosen.items():
                     number, parameter = members[name]
                     masters[name] = moments[name].pop(_MASTER, None)
-                    wide = _wide_value(self._local_shard(parameter), masters[name])
-                    part = self._local_shard(grad).astype(wide.dtype)
+                    wide = _wide_value(local_shard(parameter), masters[name])
+                    part = _as_dtype(local_shard(grad), wide.dtype)
                     works[name] = ParameterUpdate(groups[number], wide, part, moments[name], tables[name], grad.shape)
                 updated = {}
                 for name, wide in self._update_all(works):
-                    updated[name] = Array(wide._value.astype(members[name][1].dtype))
+                    updated[name] = _as_dtype(wide, members[name][1].dtype)
                     if (master := masters[name]) is not None:
                         master._value = wide._value
                 for name, whole in self._unsharded("parameters", updated, works):
                     members[name][1]._value = whole._value
-            async_eval(state)
+            if context.tracer is None:
+                evaluate([array._value for array in state], "leave")
         except MemoryError:  # Left as they are, the parameters could never be read again.
             progress.counts, progress.rate = before
             for array, node in zip(state, nodes, strict=True):
@@ -259,8 +290,10 @@ class Optimizer(Tracked):
 
     def _owners(self) -> dict[str, Array]:
         """For each moment, its parameter."""
-        members = self._members().items()
-        return {f"{name}.{key}": member[1] for name, member in members for key in self._moments_of(name, *member)}
+        members = self._members()
+        return {
+            f"{name}.{key}": members[name][1] for name, moments in self._moments(members).items() for key in moments
+        }
 
     def state_dict(self) -> dict[str, Array]:
         """A snapshot of the moments, step counts and settings, as arrays that `pg.save` takes.
@@ -301,8 +334,8 @@ class Optimizer(Tracked):
         counts = Counts(steps, {name: steps - int(state[f"{name}.step"]) for name in members})
         if restored:
             self._take_settings(*restored)
-        for name, member in members.items():
-            for key, moment in self._moments_of(name, *member).items():
+        for name, moments in self._moments(members).items():
+            for key, moment in moments.items():
                 values = loaded.get(f"{name}.{key}")  # Without a master weight, the parameter itself counts.
                 moment._value = (zeros_like(moment) if values is None else values)._value
         self._progress.counts, self._progress.unsure = counts, []
@@ -331,7 +364,12 @@ class Optimizer(Tracked):
         defaults.replaced_schedule = replaced_schedule
 
 
+def _as_dtype(x: Array, dtype: DType) -> Array:
+    """Unlike `astype`, it makes no new array where it can do without."""
+    return x if (node := x._value).dtype is dtype else Array(node.astype(dtype))
+
+
 def _wide_value(parameter: Array, master: Array | None) -> Array:
     """The master weight counts only where it rounds to the parameter, so whatever else wrote to the parameter wins."""
-    wide = parameter.astype(widened(parameter.dtype))
+    wide = _as_dtype(parameter, widened(parameter.dtype))
     return wide if master is None else where(master.astype(parameter.dtype) == parameter, master, wide)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.elementwise import maximum, sqrt, where
 from parigrad.core import portable
+from parigrad.core.dtypes import bool_
+from parigrad.graph.op import Node
+from parigrad.ops.elementwise import SQRT, WHERE
 from parigrad.optim.optimizer import Optimizer, ParameterUpdate
 from parigrad.optim.schedules import Schedule
 
@@ -19,19 +21,38 @@ def adam_coefficients(lr: float, betas: tuple[float, float], eps: float, update:
     return first, 1 - first, second, 1 - second, lr / first_bias, 1 / math.sqrt(second_bias), eps
 
 
-def adam_descent(grad: Array, moments: dict[str, Array], coefficients: Sequence[Array]) -> Array:
-    """Moves the moments on, and gives what to take from the parameter."""
+def adam_descent(coefficients: Sequence[Node], grad: Node, mean: Node, square: Node, *peak: Node) -> tuple[Node, ...]:
+    """Gives what to take from the parameter, and then the new moments. Only AMSGrad has a `peak`."""
     keep_mean, add_mean, keep_square, add_square, step_size, unbias, eps = coefficients
-    mean, square = moments["exp_avg"], moments["exp_avg_sq"]
-    mean[...] = mean * keep_mean + grad * add_mean
-    square[...] = square * keep_square + grad * grad * add_square
-    if (peak := moments.get("max_exp_avg_sq")) is not None:
-        peak[...] = square = maximum(peak, square)
-    return step_size * mean / (sqrt(square) * unbias + eps)
+    mean = mean * keep_mean + grad * add_mean
+    square = square * keep_square + grad * grad * add_square
+    squares = square, *[old.maximum(square) for old in peak]
+    return step_size * mean / (SQRT(squares[-1]) * unbias + eps), mean, *squares
 
 
-def _downhill(optimizer: Optimizer, work: ParameterUpdate) -> Array:
-    return -work.grad if optimizer._setting(work.group, "maximize") else work.grad
+def _adam(
+    maximize: bool, decoupled: bool, coefficients: Sequence[Node], parameter: Node, grad: Node, *moments: Node
+) -> tuple[Node, ...]:
+    *coefficients, decay = coefficients
+    grad = -grad if maximize else grad
+    if decoupled:
+        parameter = parameter * decay
+    else:
+        grad = grad + parameter * decay
+    descent, *moved = adam_descent(coefficients, grad, *moments)
+    return parameter - descent, *moved
+
+
+def _sgd(
+    maximize: bool, coefficients: Sequence[Node], parameter: Node, grad: Node, velocity: Node | None = None
+) -> tuple[Node, ...]:
+    lr, decay, momentum, share, nesterov = coefficients
+    grad = (-grad if maximize else grad) + parameter * decay
+    if velocity is None:
+        return (parameter - lr * grad,)
+    velocity = velocity * momentum + grad * share
+    ahead = grad + velocity * momentum
+    return parameter - lr * WHERE(nesterov.astype(bool_), ahead, velocity), velocity
 
 
 class Adam(Optimizer):
@@ -68,13 +89,7 @@ class Adam(Optimizer):
         ), 1 - lr * decay if self._decoupled else decay
 
     def _update(self, work: ParameterUpdate) -> Array:
-        *coefficients, decay = work.coefficients
-        parameter, grad = work.parameter, _downhill(self, work)
-        if self._decoupled:
-            parameter = parameter * decay
-        else:
-            grad = grad + parameter * decay
-        return parameter - adam_descent(grad, work.moments, coefficients)
+        return work.apply(_adam, bool(self._setting(work.group, "maximize")), self._decoupled)
 
 
 class AdamW(Adam):
@@ -131,10 +146,4 @@ class SGD(Optimizer):
         return settings["lr"], settings["weight_decay"], settings["momentum"], share, settings["nesterov"]
 
     def _update(self, work: ParameterUpdate) -> Array:
-        lr, decay, momentum, share, nesterov = work.coefficients
-        grad = _downhill(self, work) + work.parameter * decay
-        if work.moments:
-            velocity = work.moments["momentum_buffer"]
-            velocity[...] = velocity * momentum + grad * share
-            grad = where(nesterov, grad + velocity * momentum, velocity)
-        return work.parameter - lr * grad
+        return work.apply(_sgd, bool(self._setting(work.group, "maximize")))

@@ -1,9 +1,12 @@
 """Cuts the unevaluated part out of the live graph, and names its structure so that its plan can be reused."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from parigrad.graph.closed import ClosedGraph, substitute
+from parigrad.graph.closed import ClosedGraph, copy_node
+from parigrad.graph.inlined import INLINED
+from parigrad.graph.node import on_behalf_of
 from parigrad.graph.op import Node
 from parigrad.ops.indexing import CHECK_INDEX
 from parigrad.ops.sources import placeholder
@@ -20,8 +23,9 @@ class Subgraph(NamedTuple):
 
     def structure(self) -> Hashable:
         inputs, pending, outputs, same = self
-        numbers = {node: number for number, node in enumerate([*inputs, *pending])}
+        numbers = dict(zip([*inputs, *pending], itertools.count()))
         numbers.update({node: numbers[first] for node, first in same.items()})
+        number_of = numbers.__getitem__
         steps = [
             (
                 node.op,
@@ -30,14 +34,24 @@ class Subgraph(NamedTuple):
                 node.source if node.op is CHECK_INDEX or watchers else None,  # An error or a fault names the line.
                 node.exact,
                 *node.attrs.items(),
-                *[numbers[operand] for operand in node.inputs],
+                *map(number_of, node.inputs),
             )
             for node in pending
         ]
-        return tuple([(x.shape, x.dtype) for x in inputs]), tuple(steps), tuple([numbers[x] for x in outputs])
+        return tuple([(x.shape, x.dtype) for x in inputs]), tuple(steps), tuple(map(number_of, outputs))
 
     def closed(self) -> ClosedGraph:
-        """A copy that refers to no live node, and so keeps no buffer alive."""
+        """A copy that refers to no live node, and so keeps no buffer alive. Calls are inlined in it."""
         copies = {node: placeholder(node.type, node.device) for node in self.inputs}
-        copies = substitute(self.pending, copies | {node: copies[first] for node, first in self.same.items()})
+        copies |= {node: copies[first] for node, first in self.same.items()}
+        inlined: dict[Node, Sequence[Node]] = {}
+        for node in self.pending:
+            if node.op is INLINED:
+                assert INLINED.decomposition is not None
+                with on_behalf_of(node):
+                    inlined[node] = INLINED.decomposition(*[copies[x] for x in node.inputs], **node.attrs)
+            elif inlined and node.inputs and node.inputs[0] in inlined:
+                copies[node] = inlined[node.inputs[0]][node.attrs["index"]]
+            elif node not in copies:
+                copies[node] = copy_node(node, [copies.get(operand, operand) for operand in node.inputs])
         return ClosedGraph([copies[node] for node in self.inputs], [copies[node] for node in self.outputs])

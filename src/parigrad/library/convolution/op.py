@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -99,6 +100,13 @@ def _phases(slide: Slide) -> list[_Phases]:
     return found
 
 
+def _joined(part: Callable[[tuple[_Phases, ...]], Node], slides: Slides, chosen: tuple[_Phases, ...] = ()) -> Node:
+    """As a closure it would be a cycle, and evaluation would store its nodes or not as the garbage collector chose."""
+    if len(chosen) == len(slides):
+        return part(chosen)
+    return concat([_joined(part, slides, (*chosen, phase)) for phase in _phases(slides[len(chosen)])], len(chosen))
+
+
 def transposed_convolution(x: Node, weight: Node, slides: Slides, extents: Shape, wide: bool = False) -> Node:
     """The adjoint of a convolution of an array with these extents.
 
@@ -127,14 +135,10 @@ def transposed_convolution(x: Node, weight: Node, slides: Slides, extents: Shape
         made = made.reshape((batch, groups, *remainders, channels, *quotients))
         return made.permute(*range(2, 2 + rank), 1, 2 + rank, 0, *range(3 + rank, 3 + 2 * rank))
 
-    def joined(chosen: tuple[_Phases, ...]) -> Node:
-        if len(chosen) == rank:
-            return part(chosen)
-        return concat([joined((*chosen, phase)) for phase in _phases(slides[len(chosen)])], len(chosen))
-
     interleaved = itertools.chain.from_iterable((3 + rank + axis, axis) for axis in range(rank))
     rounded_up = [count * slide.stride for count, slide in zip(quotients, slides, strict=True)]
-    result = joined(()).permute(rank + 2, rank, rank + 1, *interleaved).reshape((batch, groups, channels, *rounded_up))
+    result = _joined(part, slides).permute(rank + 2, rank, rank + 1, *interleaved)
+    result = result.reshape((batch, groups, channels, *rounded_up))
     for axis, extent in enumerate(extents, 3):
         result = result.slice(axis, 0, extent)
     return result

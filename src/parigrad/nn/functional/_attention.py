@@ -95,8 +95,15 @@ def attention(
 
 
 def attention_and_weights(
-    q: Array, k: Array, v: Array, mask: Node | None, causal: bool, scale: float | None, dropout_p: float
-) -> tuple[Array, Array]:
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Node | None,
+    causal: bool,
+    scale: float | None,
+    dropout_p: float,
+    need_weights: bool,
+) -> tuple[Array, Array | None]:
     """Attention on [batch, length, heads, width], and its weights [batch, heads, queries, keys] after dropout.
 
     Without dropout the output does not come from the weights, so they are computed only if they are read.
@@ -104,13 +111,15 @@ def attention_and_weights(
     query, key, value = _operands(q, k, v, "bshd")
     mask, attrs = _mask(None if mask is None else Array(mask), query, key), _attrs(query, causal, scale)
     fused = attend(query, key, value, mask, **attrs)  # Its rule checks the operands for both ways.
+    if not need_weights and dropout_p == 0:
+        return Array(fused), None
     if key.shape[1]:
         weights = attention_weights(query, key, mask, **attrs)[0]
     else:
         weights = query.wide().filled(0, (query.shape[0], query.shape[2], query.shape[1], 0))
     weights = dropout(Array(weights), dropout_p)._value
     out = weighted_values(weights, value) if dropout_p else fused
-    return Array(out), Array(weights.astype(query.dtype))
+    return Array(out), Array(weights.astype(query.dtype)) if need_weights else None
 
 
 def causal_from_first(mask: Node | None, queries: int, keys: int, like: Node) -> Node:
@@ -156,6 +165,6 @@ def scaled_dot_product_attention(
         causal = True
     elif is_causal:
         mask = causal_from_first(mask, q.shape[1], k.shape[1], q._value)
-    out = attention_and_weights(q, k, v, mask, causal, scale, dropout_p)[0]._value
+    out = attention_and_weights(q, k, v, mask, causal, scale, dropout_p, need_weights=False)[0]._value
     shape = (*batch, heads, q.shape[1], v.shape[3])
     return Array(out.permute(*SWAP_LENGTH_AND_HEADS).reshape(shape[-axes:]))
