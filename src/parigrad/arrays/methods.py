@@ -156,6 +156,7 @@ class _Methods(Array):
         if references <= writes.TEMPORARY_REFERENCES:
             writes.check_named(self, sys._getframe(1))
         self._value = node
+        selection.finish_write(self)
         writes.note_write(self)
 
     def __reduce__(self) -> tuple[Any, ...]:

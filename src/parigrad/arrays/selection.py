@@ -8,18 +8,24 @@ import numpy as np
 
 from parigrad.arrays import creation
 from parigrad.arrays.array import Array
+from parigrad.arrays.in_place import watch_slice, write_in_place
 from parigrad.arrays.masks import true_positions
 from parigrad.arrays.operands import SCALARS, as_node, converted, holds_arrays, host_values
+from parigrad.arrays.scopes import active
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import bool_, int64, is_float
 from parigrad.core.errors import IndexingError, ShapeError
+from parigrad.core.modes import modes
 from parigrad.core.shapes import Shape, broadcast_shapes, replaced
 from parigrad.graph.op import Node, Op, constant
 from parigrad.library.sort.op import ARGSORT
 from parigrad.ops import indexing as ops
 from parigrad.ops.elementwise import ADD, MAXIMUM, MINIMUM, MULTIPLY, WHERE
-from parigrad.ops.views import concat, unslice
+from parigrad.ops.views import concat, is_at_an_end, unslice
 from parigrad.runtime.evaluate import upload
+
+_MAX_LISTED = 1 << 22  # Positions of a region that the host lists for a scatter.
+_SMALL_PART = 8  # A slice of less than an axis over this is seldom one of a few that split it.
 
 
 def _out_of_range(index: int, size: int) -> IndexingError:
@@ -131,14 +137,45 @@ def _select(entries: list[Any], shape: Shape) -> _Selection:
     return _Selection(slices, tuple(kept), arrays, not places or places[-1] - places[0] < len(places))
 
 
+def _along(node: Node, axis: int, part: range) -> Node:
+    is_small = node.tapes and 0 < _SMALL_PART * len(part) < node.shape[axis]
+    if is_small and active.tracer is None and not is_at_an_end(part, node.shape[axis]):
+        # The derivative of a slice is padding, whose shapes would change with the offset.
+        return ops.TAKE(node, upload(_listed(part), node.device), axis=axis)
+    return node.slice(axis, part.start, len(part), part.step)
+
+
+def _listed(part: range) -> np.ndarray:
+    return np.arange(part.start, part.stop, part.step, dtype=int64)
+
+
 def _region(node: Node, selection: _Selection) -> Node:
     """What the slices, integers and new axes select."""
     for axis, part in enumerate(selection.slices):
-        node = node.slice(axis, part.start, len(part), part.step)
+        node = _along(node, axis, part)
     return node.reshape(selection.shape)
 
 
+def _scattered_region(node: Node, slices: list[range], values: Node) -> Node | None:
+    """The write as a scatter, whose positions are data. `None` if a pass over the whole array serves better."""
+    shape = node.shape
+    cut = [axis for axis, part in enumerate(slices) if part != range(shape[axis])]
+    if not (cut and values.size) or (2 * values.size >= node.size and all(map(is_at_an_end, slices, shape))):
+        return None
+    first, end = cut[0], cut[-1] + 1
+    if math.prod(map(len, slices[first:end])) > _MAX_LISTED:
+        return None
+    places = _listed(slices[first])
+    for axis in range(first + 1, end):
+        places = np.add.outer(places * shape[axis], _listed(slices[axis])).ravel()
+    merged = node.reshape((*shape[:first], math.prod(shape[first:end]), *shape[end:]))
+    values = values.reshape(replaced(merged.shape, first, places.size))
+    return ops.SCATTER(merged, upload(places, node.device), values, axis=first).reshape(shape)
+
+
 def _with_region(node: Node, selection: _Selection, values: Node) -> Node:
+    if active.tracer is None and (scattered := _scattered_region(node, selection.slices, values)) is not None:
+        return scattered
     values = values.reshape(tuple(map(len, selection.slices)))
     inside = constant(True, bool_, node.device).broadcast_to(values.shape)
     for axis, part in enumerate(selection.slices):
@@ -174,14 +211,36 @@ def _picks(region: Node, selection: _Selection) -> _Picks:
     return _Picks(order, merged, first, flat)
 
 
+def _leading(key: Any, shape: Shape) -> tuple[range, Shape] | None:
+    """The rows and the shape that the commonest keys select: a valid integer, or a slice between two integers."""
+    if shape:
+        if type(key) is int and -shape[0] <= key < shape[0]:
+            return range(key % shape[0], key % shape[0] + 1), shape[1:]
+        if type(key) is slice and type(key.start) is type(key.stop) is int and key.step is None:
+            return (part := _sliced(key, shape[0])), (len(part), *shape[1:])
+    return None
+
+
 def get_item(x: Array, key: Any) -> Array:
-    node = x._value
-    selection = _select(_entries(key, node.shape), node.shape)
-    node = _region(node, selection)
-    if selection.arrays:
-        _, merged, axis, index = _picks(node, selection)
-        node = ops.TAKE(merged, index, axis=axis)
-    return Array(node)
+    whole = x._value
+    if (rows := _leading(key, whole.shape)) is not None:
+        node = _along(whole, 0, rows[0]).reshape(rows[1])
+    else:
+        selection = _select(_entries(key, whole.shape), whole.shape)
+        node = _region(whole, selection)
+        if selection.arrays:
+            _, merged, axis, index = _picks(node, selection)
+            node = ops.TAKE(merged, index, axis=axis)
+    result = Array(node)
+    if "slices" in whole.attrs:
+        watch_slice(whole, result)
+    return result
+
+
+def finish_write(x: Array) -> None:
+    """After `x[key] = value`. Inside a transform the write stays a part of the graph."""
+    if active.scope is None and active.tracer is None and not active.mappings and not modes.holds_backlog:
+        write_in_place(x)
 
 
 def _without_leading_ones(node: Node, rank: int) -> Node:
@@ -233,11 +292,10 @@ def _scattered(x: Node, places: Node, values: Node, axis: int, combine: Op | Non
 
 
 def _written(node: Node, selection: _Selection, values: Node, combine: Op | None) -> Node:
-    region = _region(node, selection)
     if not selection.arrays:
         values = _fitted(values, selection.shape)
-        return _with_region(node, selection, combine(region, values) if combine else values)
-    order, merged, axis, places = _picks(region, selection)
+        return _with_region(node, selection, combine(_region(node, selection), values) if combine else values)
+    order, merged, axis, places = _picks(_region(node, selection), selection)
     values = _fitted(values, replaced(merged.shape, axis, *places.shape))
     merged = _scattered(merged, places, values, axis, combine)
     moved = merged.reshape(tuple(selection.shape[n] for n in order))
@@ -249,6 +307,9 @@ def updated(node: Node, key: Any, value: Any, combine: Op | None = None) -> Node
         return updated(wide, key, value, combine).astype(node.dtype)
     if key is ... and combine is None and isinstance(value, Array) and value.device is node.device and node.size:
         return assigned(value, node, node.shape)  # As an optimizer writes each of its moments.
+    if (rows := _leading(key, node.shape)) is not None:
+        selection = _Selection([rows[0], *map(range, node.shape[1:])], rows[1], {}, True)
+        return _written(node, selection, _as_values(value, node), combine)
     entries, values = _entries(key, node.shape), _as_values(value, node)
     return _blended(node, entries, values, combine) or _written(node, _select(entries, node.shape), values, combine)
 

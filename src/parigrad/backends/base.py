@@ -77,6 +77,10 @@ class Backend(CachingAllocator):
         """Whether a read would now pass the work in the queue."""
         return False
 
+    def copies_by_address(self) -> bool:
+        """Whether `copy` finds its source by address alone, so that it can start anywhere in a buffer."""
+        return self.runs_on_host
+
     @abstractmethod
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None: ...
 

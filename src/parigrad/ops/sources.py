@@ -51,9 +51,9 @@ IOTA = define_op(
     "iota", "source", _typed_by_maker, operands="", check=_check_iota, value_range=lambda node: (0, node.size - 1)
 )
 # `from_stream` marks a key of the global random stream, and `on_copy` is called when borrowed memory is copied.
-DATA = define_op(
-    "data", "source", _typed_by_maker, operands="", attrs={"from_stream": _NOTE, "on_copy": _NOTE}, is_stored=False
-)
+# `slices` has weak references to the latest slices of an array that was written in place.
+_DATA_ATTRS = {"from_stream": _NOTE, "on_copy": _NOTE, "slices": _NOTE}
+DATA = define_op("data", "source", _typed_by_maker, operands="", attrs=_DATA_ATTRS, is_stored=False)
 # `unreadable` is the message for whoever asks for its value.
 PLACEHOLDER = define_op(
     "placeholder", "source", _typed_by_maker, operands="", attrs={"unreadable": _NOTE}, is_stored=False

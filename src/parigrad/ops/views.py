@@ -109,6 +109,14 @@ def unslice(x: Node, extent: int, axis: int, start: int, step: int) -> Node:
     return pad(x, axis, start, extent - start - span)
 
 
+def is_at_an_end(part: range, extent: int) -> bool:
+    """Whether a slice is like `x[:n]`, `x[1:]` or `x[1:-1]`, whose offsets seldom change. Few offsets are so."""
+    if len(part) < 2:
+        return len(part) == extent
+    low, high = sorted((part[0], part[-1]))
+    return low == 0 or (2 * (high + 1 - low) >= extent and extent - high <= 3)
+
+
 def _check_slice(x: Node, axis: int, start: int, length: int, step: int) -> None:
     check_axis("slice", x, axis)
     last, extent = start + (length - 1) * step, x.shape[axis]

@@ -20,16 +20,19 @@ from parigrad.graph.node import ArrayType, ancestors
 from parigrad.graph.op import Node, results_of
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data
+from parigrad.ops.views import RESHAPE, SLICE
 from parigrad.runtime.extract import Subgraph
-from parigrad.runtime.faults import running
+from parigrad.runtime.faults import Submission, running
 from parigrad.runtime.lazy_loops import reads_stoppable_work, replaces_its_input
 from parigrad.runtime.loaded_executable import Intent
 from parigrad.runtime.lock import lock
 from parigrad.runtime.lost_writes import check_lost_writes
+from parigrad.runtime.offsets import is_contiguous, movable_slices, row_bytes, starts_of
 from parigrad.runtime.plan_cache import executable_for
 from parigrad.runtime.queues import queue_of
 
 _SCALAR_BYTES = 1024  # Its buffer, and what the host holds for it.
+_MAX_COPIED_BYTES = 1 << 22  # Beyond it a kernel, which has all of a processor's cores, is faster.
 _scalars: LruCache[Hashable, Buffer] = LruCache(256 * _SCALAR_BYTES)
 _AS_IT_IS = contextlib.nullcontext()  # Otherwise a trace is open, and the compiler's own constants are none of its.
 
@@ -91,7 +94,7 @@ def evaluate(nodes: Iterable[Node], intent: Intent = "chain") -> None:
 
 def submit(nodes: Iterable[Node], intent: Intent) -> None:
     """Submits the work that gives each node a buffer."""
-    if not (roots := [node for node in nodes if node.buffer is None]):
+    if not (roots := [x for x in nodes if x.buffer is None and not (x.op.kind == "view" and _copy_slice(x))]):
         return
     with lock:
         crossings = [node for node in ancestors(roots) if node.op is TRANSFER or node.op is PLACEHOLDER]
@@ -108,6 +111,27 @@ def submit(nodes: Iterable[Node], intent: Intent) -> None:
             while first := _evaluate_on(device, own, intent):
                 _evaluate_on(device, first, "chain", must_finish=True)
                 first.clear()  # Or they would count as held elsewhere.
+
+
+def _copy_slice(root: Node) -> bool:
+    """Gives a contiguous slice of an evaluated array its buffer by one copy, which needs no plan."""
+    with lock:
+        node, offset = root, 0
+        while (source := node.buffer) is None:
+            if node.op is SLICE and is_contiguous(node):
+                offset += node.attrs["start"] * row_bytes(node)
+            elif node.op is not RESHAPE:
+                return False
+            node = node.inputs[0]
+        backend, nbytes = backend_for(root.device), root.size * root.dtype.itemsize
+        is_small_part = 0 < nbytes <= _MAX_COPIED_BYTES and root.size < node.size
+        if not (is_small_part and backend.copies_by_address() and source.backend is not None):
+            return False
+        buffer, origin = backend.allocate(nbytes), source.origin
+        backend.copy(buffer, Buffer(None, source.address + offset, nbytes, source.handle), nbytes)
+        buffer.origin = queue_of(backend).origin_of_copy(origin) if isinstance(origin, Submission) else origin
+        _settle(root, buffer)
+    return True
 
 
 def _transfer(node: Node) -> None:
@@ -190,7 +214,10 @@ def _evaluate_on(device: Device, roots: list[Node], intent: Intent, must_finish:
     pending += [result for node in kept if node.results for result in results[node]]
     outputs = [result for node in kept for result in results[node]]
 
-    executable = executable_for(backend_for(device), work := Subgraph(inputs, pending, outputs, same))
+    if (slices := [node for node in pending if node.op is SLICE]) and (slices := movable_slices(slices)):
+        inputs.append(starts_of(slices))
+
+    executable = executable_for(backend_for(device), work := Subgraph(inputs, pending, outputs, same), {}, slices)
     stop_flag = executable.new_stop_flag() if executable.has_stoppable_loop and not must_finish else None
     if stop_flag is not None and replaces_its_input(work, wanted):
         stop_flag = None
@@ -207,6 +234,8 @@ def _evaluate_on(device: Device, roots: list[Node], intent: Intent, must_finish:
 
 def _scalar_buffer(node: Node) -> Buffer:
     key = (node.device, node.dtype, node.attrs["bits"])
-    return _scalars.get(key) or _scalars.put(
-        key, upload_buffer(np.asarray(constant_value(node)), node.device), _SCALAR_BYTES
-    )
+    if (buffer := _scalars.get(key)) is None:
+        buffer = upload_buffer(np.frombuffer(node.attrs["bits"], node.dtype), node.device)
+        if not node.shape:  # Otherwise it has the starts of slices, which would only push numbers out.
+            _scalars.put(key, buffer, _SCALAR_BYTES)
+    return buffer

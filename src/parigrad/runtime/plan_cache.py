@@ -1,6 +1,6 @@
 """The one cache of plans, for compiled and uncompiled work alike. Behind the one in memory stands the disk."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from parigrad.backends.base import Backend
 from parigrad.backends.executable import NativeExecutable
@@ -9,7 +9,7 @@ from parigrad.compiler.plan import Recorded, kernels_of, plan_bytes
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
 from parigrad.graph.op import Node
-from parigrad.runtime import stored_executables
+from parigrad.runtime import offsets, stored_executables
 from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.loaded_executable import LoadedExecutable
 
@@ -21,7 +21,7 @@ class CachedPlan:
     """The executable for one graph on one device. Whoever makes or loads it holds the lock."""
 
     def __init__(self, recorded: Recorded, backend: Backend, fixed: Mapping[int, bytes]) -> None:
-        self.fixed = fixed  # The bits that it assumes of some inputs, by their places, since a pattern depends on them.
+        self.fixed = fixed  # The bits that it assumes of some inputs, by their places, for a pattern or for a slice.
         self._backend, self._slot = backend, stored_executables.slot_for(recorded, backend)
         found = self._slot and stored_executables.recall(self._slot, recorded)
         self._stored_kernels = found and dict(found.kernels)
@@ -57,9 +57,12 @@ def plan_for(backend: Backend, work: Subgraph, updates: Mapping[int, int]) -> Ca
     return _find(backend, (work.structure(), *updates.items()), work, updates, lambda node: None)[1]
 
 
-def executable_for(backend: Backend, work: Subgraph) -> LoadedExecutable:
-    """For uncompiled work. The caller holds the lock."""
-    key, cached = _find(backend, (work.structure(),), work, {}, _scalar_bits)
+def executable_for(
+    backend: Backend, work: Subgraph, updates: Mapping[int, int] = {}, slices: Sequence[Node] = ()
+) -> LoadedExecutable:
+    """For uncompiled work, whose last input has the starts of any `slices`. The caller holds the lock."""
+    structure = (offsets.without_starts(work, slices) if slices else work).structure()
+    key, cached = _find(backend, (structure, *updates.items()), work, updates, _scalar_bits, slices)
     if cached.shared is None:
         cached.shared = cached.load(replayed=False)
         _caches[backend.device].put(key, cached, cached.loaded_bytes())
@@ -68,11 +71,16 @@ def executable_for(backend: Backend, work: Subgraph) -> LoadedExecutable:
 
 def _scalar_bits(node: Node) -> bytes | None:
     """An input without a buffer is a Python number."""
-    return node.attrs["bits"] if node.buffer is None else None
+    return node.attrs.get("bits") if node.buffer is None else None
 
 
 def _find(
-    backend: Backend, key: Hashable, work: Subgraph, updates: Mapping[int, int], bits: Callable[[Node], bytes | None]
+    backend: Backend,
+    key: Hashable,
+    work: Subgraph,
+    updates: Mapping[int, int],
+    bits: Callable[[Node], bytes | None],
+    slices: Sequence[Node] = (),
 ) -> tuple[Hashable, CachedPlan]:
     """A number that differs from the one that a plan assumes is an input of the next, so it costs one more plan."""
     if (cache := _caches.get(backend.device)) is None:
@@ -83,6 +91,13 @@ def _find(
             return key, cached
         key, varying = (key, *changed), (*varying, *changed)
     scalars = {n: own for n, node in enumerate(work.inputs) if (own := bits(node)) and n not in varying}
-    graph, fixed = fix_needed_scalars(work.closed(), scalars)
+    if slices:
+        starts = scalars.pop(last := len(work.inputs) - 1, None)
+        views = set(offsets.same_bits_as_views(work, slices) if starts else ())
+        graph, fixed = fix_needed_scalars(offsets.closed_with_gathers(work, slices, views), scalars)
+        if starts and views:
+            fixed[last] = starts
+    else:
+        graph, fixed = fix_needed_scalars(work.closed(), scalars)
     cached = CachedPlan(Recorded(graph, updates, backend.target), backend, fixed)
     return key, cache.put(key, cached, cached.nbytes)

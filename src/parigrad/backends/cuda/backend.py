@@ -127,6 +127,9 @@ class CudaBackend(ThreadedBackend):
             checked(driver.cuStreamSynchronize(stream))
         return values
 
+    def copies_by_address(self) -> bool:
+        return True
+
     def _copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
         with self._context:
             checked(driver.cuMemcpyDtoDAsync(target.address, source.address, nbytes, self._context.stream))

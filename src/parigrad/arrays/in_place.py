@@ -1,0 +1,115 @@
+"""Runs an uncompiled write by index over the array's own buffer, so that it costs only what it changes."""
+
+import contextlib
+import weakref
+from collections import deque
+from sys import getrefcount
+
+from parigrad.arrays.array import Array
+from parigrad.backends import backend_for
+from parigrad.core.devices import CPU
+from parigrad.core.dtypes import bool_
+from parigrad.core.errors import OutOfMemoryError, TraceError
+from parigrad.core.interrupts import Uninterrupted
+from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node, Op
+from parigrad.ops.indexing import SCATTER
+from parigrad.ops.sources import data
+from parigrad.ops.views import BROADCAST, RESHAPE, SLICE
+from parigrad.runtime.evaluate import submit
+from parigrad.runtime.extract import Subgraph
+from parigrad.runtime.lock import lock
+from parigrad.runtime.plan_cache import executable_for
+from parigrad.runtime.queues import queue_of
+
+_MAX_WATCHED_SLICES = 8
+
+# The counts of references when nothing but one node holds its operand, and nothing but that operand its buffer.
+_PROBE = Node(RESHAPE, (data(object(), ArrayType((), bool_), CPU),), {}, (), bool_, CPU)
+_UNSHARED_NODE, _UNSHARED_BUFFER = getrefcount(_PROBE.inputs[0]), getrefcount(_PROBE.inputs[0].buffer)
+
+
+def _beneath(node: Node, *views: Op) -> Node:
+    while node.op in views and (inputs := node.inputs):
+        node = inputs[0]
+    return node
+
+
+def _is_only_reader(node: Node) -> bool:
+    """Whether nothing else can see the buffer behind the node's first operand, which may be reshaped."""
+    while getrefcount(node.inputs[0]) == _UNSHARED_NODE:
+        if node.inputs[0].buffer is not None:
+            return getrefcount(node.inputs[0].buffer) == _UNSHARED_BUFFER and node.inputs[0].buffer.backend is not None
+        node = node.inputs[0]
+    return False
+
+
+def _small_slices(old: Node) -> list[Node]:
+    """Those that live arrays hold. Left lazy, they would cost a copy of the whole."""
+    arrays = [reference() for reference in list(old.attrs.get("slices", ()))]
+    nodes = [x._node for x in arrays if type(x) is Array]  # Not one whose next read is being watched for.
+    return [x for x in nodes if 2 * x.size <= old.size and _beneath(x, RESHAPE, SLICE) is old]
+
+
+def watch_slice(node: Node, array: Array) -> None:
+    """Notes a slice of a node that was written in place, and may be again."""
+    node.attrs["slices"].append(weakref.ref(array))
+
+
+def _submit_operands(scatter: Node) -> bool:
+    """False for the first write to lazy work, which is better fused with it."""
+    if not (inputs := scatter.inputs):
+        return False
+    old = _beneath(inputs[0], RESHAPE)
+    if old.buffer is None and old.op is not SCATTER:
+        return False
+    # One at a time, since together they would need a plan for each combination.
+    for node in (old, *_small_slices(old), inputs[1], _beneath(inputs[2], RESHAPE, BROADCAST)):
+        if node.buffer is None:
+            submit([node], "chain")
+    return True
+
+
+def _run(scatter: Node) -> None:
+    backend, is_alone = backend_for(scatter.device), _is_only_reader(scatter)
+    base, index, updates = scatter.inputs
+    views, values = [], updates
+    while values.buffer is None:
+        views.append(values)
+        values = values.inputs[0]
+    if values is index or values is base or index is base or base in views:
+        return
+    executable = executable_for(backend, Subgraph([base, index, values], [*views[::-1], scatter], [scatter]), {0: 0})
+    buffer = _beneath(base, RESHAPE).buffer
+    if not is_alone:
+        shared, buffer = buffer, backend.allocate(base.type.nbytes)
+        backend.copy(buffer, shared, base.type.nbytes)
+        buffer.origin = shared.origin
+    memory = executable.reserve()
+    executable.queue.wait_for_room()
+    with Uninterrupted():
+        executable.run([buffer, index.buffer, values.buffer], memory)
+        scatter.buffer, scatter.inputs = buffer, ()
+
+
+def write_in_place(array: Array) -> None:
+    """For an array that has just been given a lazy scatter into its old value.
+
+    The array is right whether or not this ends. No thread can reach the old value through it any more, so the count
+    of that value's references cannot grow.
+    """
+    node = array._node
+    scatter = _beneath(node, RESHAPE)
+    if scatter.op is not SCATTER or scatter.tapes or node.is_unchecked or not node.size:
+        return
+    with contextlib.suppress(OutOfMemoryError, TraceError):  # Whoever reads the array meets these again.
+        if not _submit_operands(scatter):
+            return
+        queue_of(backend_for(node.device)).wait_for_room()
+        with lock:
+            if scatter.buffer is None:
+                _run(scatter)
+            if scatter.buffer is not None and array._node is node:
+                written = data(scatter.buffer, node.type, node.device)
+                written.attrs = {"slices": deque(maxlen=_MAX_WATCHED_SLICES)}
+                array._node = written
