@@ -17,6 +17,7 @@ NAMESPACES = {
     "pg.linalg": "arrays.md#linear-algebra",
     "pg.fft": "arrays.md#array-api-conformance",
     "pg.random": "arrays.md#random-numbers",
+    "pg.tree": "transforms.md#pytrees",
     "pg.nn": "modules.md",
     "pg.nn.functional": "layers.md",
     "pg.nn.init": "modules.md",

@@ -1,7 +1,7 @@
 """parigrad: write a model once, then train and run it on a CPU or a GPU.
 
 The public names are those in `__all__`, here and in `distributed`, `fft`, `linalg`, `models`, `nn`,
-`nn.functional`, `optim`, `random` and `testing`.
+`nn.functional`, `optim`, `random`, `testing` and `tree`.
 """
 
 import sys as _sys
@@ -96,13 +96,14 @@ from parigrad.core.lazy import lazy_attributes as _lazy_attributes
 from parigrad.transforms.capture import Capture, capture
 from parigrad.transforms.checkpoint import checkpoint
 from parigrad.transforms.compile import compile
+from parigrad.transforms.control_flow import cond, while_loop
 from parigrad.transforms.custom_vjp import custom_vjp
 from parigrad.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
 from parigrad.transforms.scan import scan
 from parigrad.transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:
-    from parigrad import distributed, models, nn, optim, testing
+    from parigrad import distributed, models, nn, optim, testing, tree
     from parigrad.data.loader import DataLoader
     from parigrad.io import load, save
     from parigrad.io.graphs import Executable, Graph, Session
@@ -113,7 +114,7 @@ if _typing.TYPE_CHECKING:
 else:
     __getattr__ = _lazy_attributes(
         __name__,
-        dict.fromkeys(("distributed", "models", "nn", "optim", "testing"), "")
+        dict.fromkeys(("distributed", "models", "nn", "optim", "testing", "tree"), "")
         | {
             "data.loader": "DataLoader",
             "io": "load save",
@@ -141,7 +142,7 @@ __all__ = [
     "int8", "is_available", "linalg", "load", "matmul_precision", "models", "nan", "newaxis", "nn", "optim", "pi",
     "random", "save", "scan", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
     "DataLoader", "SharingError", "checkpoint", "custom_vjp", "hessian", "jacfwd", "jacrev", "jvp", "testing", "vmap",
-    "check", "distributed", "Profile", "profile", "LostWriteError",
+    "check", "distributed", "Profile", "profile", "LostWriteError", "cond", "while_loop", "tree",
 ]  # fmt: skip
 __all__ += _contraction.__all__
 __all__ += _conveniences.__all__

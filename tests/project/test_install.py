@@ -32,7 +32,7 @@ def test_all_lists_the_public_names_and_no_internal_package():
     values |= {"__array_api_version__", "__array_namespace_info__"}  # The Array API standard's.
     assert (
         set(pg.__all__)
-        == values | {"distributed", "fft", "linalg", "models", "nn", "optim", "random", "testing"}
+        == values | {"distributed", "fft", "linalg", "models", "nn", "optim", "random", "testing", "tree"}
         == set(dir(pg)) - {"__version__"}
     )
     assert pg.array is pg.asarray

@@ -109,6 +109,17 @@ def test_an_endless_loop_is_stopped_and_frees_the_device(wrap, backend):
     assert (pg.stats().in_flight, counted(x, 3).tolist()) == (0, [4, 5])
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, pg.compile], ids=["lazy", "compiled"])
+def test_an_endless_while_loop_is_stopped_though_its_last_run_was_short(wrap, backend):
+    down, endless = wrap(lambda n: pg.while_loop(lambda k: k != 0, lambda k: k - 1, n)), pg.asarray(-1)
+    for short in (pg.asarray(2), pg.asarray(3)):
+        assert down(short).item() == 0
+    with ctrl_c(delay=0.2):
+        pg.eval(down(endless))
+    pg.synchronize()
+    assert (pg.stats().in_flight, down(short).item()) == (0, 0)
+
+
 def test_nested_loops_are_stopped(backend):
     with ctrl_c(delay=0.2):
         pg.eval(pg.scan(lambda x, _: (counted(x, 10**6), None), pg.zeros(2), length=10**6)[0])

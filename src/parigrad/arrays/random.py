@@ -40,13 +40,13 @@ from parigrad.graph.schema import check_dtype
 from parigrad.library.sort.op import ARGSORT
 from parigrad.ops.elementwise import ABS, LOG, WHERE
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.random import ERFINV, RANDOM_WORDS, threefry
+from parigrad.ops.random import ERFINV, RANDOM_WORDS, THREEFRY, threefry
 from parigrad.ops.sources import iota, transfer
 from parigrad.runtime.evaluate import upload
 
 __all__ = [
-    "bernoulli", "bits", "categorical", "get_state", "key", "normal", "permutation", "randint", "seed", "set_state",
-    "split", "uniform",
+    "bernoulli", "bits", "categorical", "fold_in", "get_state", "key", "normal", "permutation", "randint", "seed",
+    "set_state", "split", "uniform",
 ]  # fmt: skip
 
 STATE_SHAPE = (3,)
@@ -163,6 +163,12 @@ def is_stream_key(node: Node) -> bool:
     return "from_stream" in node.attrs
 
 
+def _key_node(key: Array) -> Node:
+    if (node := as_node(key)).type != ((2,), uint32):
+        raise ArgumentError(f"a key is uint32[2], not {node.type}. Make one with pg.random.key(seed).")
+    return node
+
+
 def _words(shape: Shape, key: Array | None, device: str | None) -> Node:
     if key is None:
         produce = functools.partial(_next_key, modes.random_branch) if modes.random_branch else _next_key
@@ -171,9 +177,7 @@ def _words(shape: Shape, key: Array | None, device: str | None) -> Node:
             node.attrs["from_stream"] = True
         node = stream_key(node)
     else:
-        node = as_node(key) if device is None else transfer(as_node(key), chosen_device(device))
-        if node.type != ((2,), uint32):
-            raise ArgumentError(f"a key is uint32[2], not {node.type}. Make one with pg.random.key(seed).")
+        node = _key_node(key) if device is None else transfer(_key_node(key), chosen_device(device))
     if math.prod(shape) >= 2**32:
         raise ArgumentError(
             f"one key gives fewer than 2**32 words, too few for {shape}. Draw in parts, from split keys."
@@ -184,6 +188,21 @@ def _words(shape: Shape, key: Array | None, device: str | None) -> Node:
 def split(key: Array, num: int = 2) -> Array:
     """New keys, one in each row."""
     return Array(_words(as_shape((num, 2)), key, None))
+
+
+def folded(key: Node, n: Node) -> Node:
+    """The key's encryption of each int64."""
+    wide = n.astype(uint64).reshape((*n.shape, 1))
+    operands = key.slice(0, 0, 1), key.slice(0, 1, 1), (wide >> 32).astype(uint32), wide.astype(uint32)
+    return WHERE(iota(2, key.device, uint32) < 1, THREEFRY(*operands, word=0), THREEFRY(*operands, word=1))
+
+
+def fold_in(key: Array, n: int | Array) -> Array:
+    """A new key that `key` and the integer `n` decide. An array of integers gives keys along a new last axis."""
+    node = _key_node(key)
+    if (number := as_node(n, node.device)).dtype not in INTEGERS:
+        raise DTypeError(f"fold_in: n is {number.dtype}. Give an integer, or an array of integers.")
+    return Array(folded(node, number.astype(int64)))
 
 
 def bits(shape: Any = (), width: int = 4, *, key: Array | None = None, device: str | None = None) -> Array:

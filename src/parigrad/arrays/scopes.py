@@ -44,6 +44,9 @@ class MappedScope(Protocol):
     def check_write(self, target: Any, old: Any, value: Any) -> None:
         """Refuses to let a value that stands for many replace `old` in an array or a tracked object from outside."""
 
+    def check_host_effect(self) -> None:
+        """Refuses a change to state on the host, if the function may not run at all."""
+
 
 class _Active(threading.local):
     scope: Scope | None = None
@@ -70,6 +73,8 @@ def host_input(produce: Callable[[], np.ndarray], array_type: ArrayType, device:
 
 def host_effect(effect: Callable[[], object]) -> None:
     """Runs now, or under `compile` before each call, in order with the host inputs."""
+    for mapping in active.mappings:
+        mapping.check_host_effect()
     if active.tracer is None:
         effect()
     else:

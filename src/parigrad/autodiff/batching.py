@@ -130,10 +130,10 @@ class LoopSteps(Examples):
     """Follows what varies between the steps of a loop."""
 
     @contextmanager
-    def following(self, stand_ins: Sequence[Node]) -> Iterator[None]:
+    def following(self, stand_ins: Sequence[Node], name: str = "scan") -> Iterator[None]:
         """The block records one step, on these placeholders."""
         for node in stand_ins:
-            node.tapes, node.attrs = (self,), {"unreadable": _UNREADABLE.format("scan", "step")}
+            node.tapes, node.attrs = (self,), {"unreadable": _UNREADABLE.format(name, "step")}
         try:
             with using_setting(_stepping, "loop", self):
                 yield

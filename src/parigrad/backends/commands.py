@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -24,18 +25,25 @@ class Loop:
 
     body: Sequence[Segment]
     times: int
+    guard: Callable[[Sequence[Buffer]], bool] | None = None  # Waits for the device, and says whether a round runs.
+
+    def rounds(self, buffers: Sequence[Buffer]) -> Iterable[int]:
+        if (guard := self.guard) is None:
+            return range(self.times)
+        return itertools.takewhile(lambda _: guard(buffers), range(self.times))
 
     def __call__(self, buffers: Sequence[Buffer]) -> None:
-        for _ in range(self.times):
+        for _ in self.rounds(buffers):
             for segment in self.body:
                 segment(buffers)
 
 
-def unrolled(segments: Sequence[Segment]) -> Iterator[Segment]:
+def unrolled(segments: Sequence[Segment], buffers: Sequence[Buffer]) -> Iterator[Segment]:
+    """If a loop has a guard, each segment must be issued before the next is asked for."""
     for segment in segments:
         if isinstance(segment, Loop):
-            for _ in range(segment.times):
-                yield from unrolled(segment.body)
+            for _ in segment.rounds(buffers):
+                yield from unrolled(segment.body, buffers)
         else:
             yield segment
 
@@ -69,19 +77,20 @@ class CommandList:
     stoppable: int = 0  # So many of the first segments end in a loop, and write no state.
     estimate: float = 0.0
     seconds: float = math.inf  # How long it last took, where the back end knows.
+    has_guards: bool = False  # Then a run may take far longer than the last, so no time replaces the estimate.
 
     @property
     def expected_seconds(self) -> float:
         return self.estimate if self.seconds == math.inf else self.seconds
 
-    def polling(self, stop_flag: StopFlag | None) -> Iterator[Segment]:
+    def polling(self, stop_flag: StopFlag | None, buffers: Sequence[Buffer]) -> Iterator[Segment]:
         """The segments to run, round by round. It ends early, before any write to state, once the flag is set."""
         if stop_flag is None:
-            yield from unrolled(self.segments)
+            yield from unrolled(self.segments, buffers)
             return
-        for segment in unrolled(self.segments[: self.stoppable]):
+        for segment in unrolled(self.segments[: self.stoppable], buffers):
             if stop_flag.is_set:
                 return
             yield segment
         if stop_flag.commit():
-            yield from unrolled(self.segments[self.stoppable :])
+            yield from unrolled(self.segments[self.stoppable :], buffers)

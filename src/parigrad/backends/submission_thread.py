@@ -136,12 +136,14 @@ class ThreadedBackend(Backend):
         segments, bounds_checks = commands.segments, commands.bounds_checks
         if not segments:
             return self.fence(buffers[-2] if bounds_checks else None, bounds_checks)
-        if stop_flag is not None or commands.expected_seconds > LONG_SECONDS:
+        if commands.has_guards:  # Reading a guard waits for the device, and no run's time tells the next one's.
+            run = self._run_queued
+        elif stop_flag is not None or commands.expected_seconds > LONG_SECONDS:
             run = self._run_and_time
         elif len(segments) == 1 and self._worker.is_idle(self.brief_seconds):
             return self._issue(segments[0], buffers, bounds_checks)
         elif not is_urgent and self._goes_at_once():
-            *first, last = unrolled(segments)
+            *first, last = unrolled(segments, buffers)
             for segment in first:
                 segment(buffers)
             return self._prepared(last, buffers, bounds_checks)()
@@ -158,7 +160,7 @@ class ThreadedBackend(Backend):
         """Keeps few segments on the device, which cannot take back the rounds of a loop once it has them."""
         marks: deque[Fence] = deque()
         last, bounds_checks = commands.segments[-1], commands.bounds_checks
-        for segment in commands.polling(stop_flag):
+        for segment in commands.polling(stop_flag, buffers):
             self._check_failure()
             issue = self._prepared(self._for_thread(segment), buffers, bounds_checks if segment is last else 0)
             if len(marks) > self.segments_ahead:

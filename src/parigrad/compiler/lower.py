@@ -50,7 +50,7 @@ def link(draft: Draft, recorded: Recorded | None = None) -> Plan:
         if isinstance(step.spec, Call) and step.spec.op == REPEAT.name:
             repeated: Repeated = step.spec.attr("repeated")
             body = link(run_passes(body_draft(repeated, draft.target), for_loops(PASSES)))
-            placed += _loop_steps(step, body, repeated.times, draft.arena_bytes)
+            placed += _loop_steps(step, body, repeated, draft.arena_bytes)
             loop_bytes = max(loop_bytes, body.arena_bytes)
         else:
             placed.append(step)
@@ -65,7 +65,7 @@ def link(draft: Draft, recorded: Recorded | None = None) -> Plan:
     )
 
 
-def _loop_steps(call: Step, body: Plan, times: int, free_offset: int) -> list[Step]:
+def _loop_steps(call: Step, body: Plan, repeated: Repeated, free_offset: int) -> list[Step]:
     """Copies the first carries into place, then repeats the body there, with its arena above the plan's own."""
     inputs, outputs = call.arguments[0][: call.input_count], call.arguments[0][call.input_count :]
     carries = len(body.updated)
@@ -86,7 +86,9 @@ def _loop_steps(call: Step, body: Plan, times: int, free_offset: int) -> list[St
     ]
     assert isinstance(call.spec, Call)
     spec = call.spec._replace(attrs=())  # They hold the body's graph, and a plan is plain data.
-    return [*starts, call._replace(spec=spec, ops=("scan",), body=tuple(map(relocated, body.steps)), times=times)]
+    name = "scan" if not repeated.guarded else "while_loop" if repeated.times > 1 else "cond"
+    steps = tuple(map(relocated, body.steps))
+    return [*starts, call._replace(spec=spec, ops=(name,), body=steps, times=repeated.times, guarded=repeated.guarded)]
 
 
 def _step(launches: list[Launch], addresses: dict[Stored, Address]) -> Step:

@@ -1,7 +1,7 @@
 """The plan: which kernels run, in what order, and on which memory. It is plain data, and names no device."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from parigrad.core.dtypes import int64, limits
@@ -31,7 +31,8 @@ class Region(NamedTuple):
 class Step(NamedTuple):
     """One kernel, run once for each set of arguments. The sets are independent of each other.
 
-    A loop is a step too. It runs its `body` so many `times`, and has no kernel of its own.
+    A loop is a step too. It runs its `body` so many `times`, and has no kernel of its own. One that is
+    `guarded` ends early once its last argument, an int32, is 0.
     """
 
     spec: Spec
@@ -43,6 +44,14 @@ class Step(NamedTuple):
     body: tuple["Step", ...] = ()
     times: int = 1
     lines: tuple[tuple[Source, ...], ...] = ()  # For each set, where each fused term came from.
+    guarded: bool = False
+
+    def rounds(self, read_guard: Callable[[Address], object]) -> Iterator[int]:
+        """Yields before each round of a loop."""
+        for number in range(self.times):
+            if self.guarded and not read_guard(self.arguments[0][-1].address):
+                return
+            yield number
 
 
 class BoundsCheck(NamedTuple):

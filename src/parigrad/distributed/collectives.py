@@ -65,7 +65,7 @@ def _result_shape(kind: Kind, shape: Shape) -> Shape:
 
 def _unbucketed(kind: Kind, x: Node, **settings: Any) -> Node:
     if active.mappings:
-        raise TraceError(f"{kind} cannot run under vmap or scan. Call it on their result.")
+        raise TraceError(f"{kind} cannot run under vmap, scan, cond or while_loop. Call it on their result.")
     if not world.runs_collectives():
         return x.reshape(_result_shape(kind, x.shape))
     # Of an empty array too, the ranks must find out whether they agree.

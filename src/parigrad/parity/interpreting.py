@@ -9,7 +9,7 @@ from parigrad.bounds.bounded import ErrorModel, in_float64
 from parigrad.compiler.passes.describe import Launch, Stored
 from parigrad.compiler.pipeline import Draft, Pass, body_draft, for_loops
 from parigrad.compiler.plan import Plan, Step, first_fault
-from parigrad.core.dtypes import complex128, float64, is_complex
+from parigrad.core.dtypes import complex128, float64, int32, is_complex
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.op import Node
 from parigrad.ir.specs import Call
@@ -125,9 +125,9 @@ def run_plan(plan: Plan, inputs: Arrays, model: ErrorModel) -> Interpreted:
 
     def run(steps: Sequence[Step]) -> None:
         for step in steps:
-            for _ in range(step.times if step.body else 0):
-                run(step.body)
             if step.body:
+                for _ in step.rounds(lambda guard: read(PlacedArray(guard, 1, int32))[0]):
+                    run(step.body)
                 continue
             operands = [[*map(read, reads_of(step.spec, regions))] for regions in step.arguments]
             for regions, given in zip(step.arguments, operands, strict=True):

@@ -10,7 +10,7 @@ from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Backend
 from parigrad.backends.commands import CommandList, Segment
 from parigrad.compiler.plan import ALIGNMENT, Address, Plan, Region, Step, kernels_of
-from parigrad.core.dtypes import DType, bool_, is_complex, part_dtype, uint8
+from parigrad.core.dtypes import DType, bool_, int32, is_complex, part_dtype, uint8
 from parigrad.core.modes import Source
 from parigrad.core.shapes import round_up
 from parigrad.graph.node import ArrayType
@@ -195,7 +195,7 @@ class SteppedRun:
     def visits(self, steps: Sequence[Step] | None = None) -> Iterator[Visit]:
         """Runs the plan, as far as the caller goes."""
         for step in self.plan.steps if steps is None else steps:
-            for _ in range(step.times):
+            for _ in step.rounds(lambda guard: self.read(PlacedArray(guard, 1, int32))[0]):
                 yield from self.visits(step.body) if step.body else self._visit(step)
 
 

@@ -5,6 +5,7 @@ import math
 from parigrad.backends.base import Speed
 from parigrad.compiler.plan import Step
 from parigrad.library.cost import cost_of
+from parigrad.library.loop.op import ENDLESS
 
 _POLL_SECONDS = 0.1
 _MAX_UNROLLED_STEPS = 256  # Enough to hide the host's cost of starting a segment.
@@ -12,6 +13,8 @@ _MAX_UNROLLED_STEPS = 256  # Enough to hide the host's cost of starting a segmen
 
 def estimated_seconds(step: Step, speed: Speed) -> float:
     """Good to a small factor, which is enough to tell a training step from a minute's work."""
+    if step.times == ENDLESS:
+        return math.inf
     if step.body:
         return step.times * sum(max(estimated_seconds(x, speed), speed.launch_seconds) for x in step.body)
     cost, nbytes = cost_of(step.spec), sum(region.nbytes for region in step.arguments[0])
@@ -21,7 +24,7 @@ def estimated_seconds(step: Step, speed: Speed) -> float:
 
 def rounds_at_once(loop: Step, speed: Speed) -> int:
     """How many rounds of a loop to lay end to end."""
-    if any(step.body or step.on_host for step in loop.body):
+    if loop.guarded or any(step.body or step.on_host for step in loop.body):
         return 1
     between_polls = int(loop.times * _POLL_SECONDS / estimated_seconds(loop, speed))
     return max(1, min(loop.times, between_polls, _MAX_UNROLLED_STEPS // len(loop.body)))

@@ -6,6 +6,7 @@ from parigrad.backends import backend_for
 from parigrad.compiler.checked_indices import is_checked
 from parigrad.graph.node import ancestors
 from parigrad.graph.op import Node
+from parigrad.library.loop.guarded import recording
 from parigrad.ops.sources import PLACEHOLDER
 from parigrad.runtime.evaluate import submit
 from parigrad.runtime.lock import lock
@@ -14,7 +15,7 @@ from parigrad.runtime.queues import queue_of
 
 def require_valid_indices(roots: Iterable[Node]) -> None:
     """Computes the indices behind the roots and no more, and raises if one is bad. Each is checked only once."""
-    if not (pending := [node for node in roots if node.is_unchecked]):
+    if not (pending := [node for node in roots if node.is_unchecked]) or recording.is_guarded:
         return
     found, ends = set(pending), []
     with lock:

@@ -13,6 +13,7 @@ from parigrad.backends.base import Backend
 from parigrad.backends.commands import LONG_SECONDS, CommandList, Loop, Segment, StopFlag
 from parigrad.backends.executable import KernelTable, NativeExecutable
 from parigrad.compiler.plan import Plan, Step
+from parigrad.core.dtypes import int32
 from parigrad.core.errors import RankError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.graph.node import ArrayType
@@ -22,6 +23,8 @@ from parigrad.runtime.collectives import collective_of, run_collective
 from parigrad.runtime.estimates import estimated_seconds, rounds_at_once, split_by_time
 from parigrad.runtime.faults import STATE, Outcome, Submission
 from parigrad.runtime.queues import queue_of
+
+_GUARD = ArrayType((1,), int32)
 
 # What the caller does next: wait for the results, submit more work on them, or leave them and go on.
 Intent: TypeAlias = Literal["wait", "chain", "leave"]
@@ -49,7 +52,9 @@ class LoadedExecutable:
         count = _stoppable_steps(plan) if self._collective is None else 0  # Other ranks count on all of it.
         first, rest = self._segments(plan.steps[:count], load), self._segments(plan.steps[count:], load)
         estimate = sum(estimated_seconds(step, speed) for step in plan.steps)
-        return CommandList(first + rest, len(plan.bounds_checks), len(first), estimate)
+        return CommandList(
+            first + rest, len(plan.bounds_checks), len(first), estimate, has_guards=_has_guards(plan.steps)
+        )
 
     def _segments(self, steps: Sequence[Step], load: Loader) -> list[Segment]:
         segments: list[Segment] = []
@@ -59,7 +64,8 @@ class LoadedExecutable:
                 continue
             for loop in group:
                 times, left = divmod(loop.times, rounds := rounds_at_once(loop, self.backend.speed))
-                segments.append(Loop(self._segments(loop.body * rounds, load), times))
+                guard = functools.partial(_read_guard, self.backend, loop) if loop.guarded else None
+                segments.append(Loop(self._segments(loop.body * rounds, load), times, guard))
                 segments += self._segments(loop.body * left, load)
         return segments
 
@@ -134,7 +140,17 @@ class LoadedExecutable:
 
 
 def _launches(steps: Sequence[Step]) -> int:
-    return sum(step.times * _launches(step.body) if step.body else not step.on_host for step in steps)
+    """The body of a guarded loop counts once."""
+    return sum((1 if x.guarded else x.times) * _launches(x.body) if x.body else not x.on_host for x in steps)
+
+
+def _has_guards(steps: Sequence[Step]) -> bool:
+    return any(step.guarded or _has_guards(step.body) for step in steps if step.body)
+
+
+def _read_guard(backend: Backend, loop: Step, buffers: Sequence[Buffer]) -> bool:
+    slot, offset = loop.arguments[0][-1].address
+    return bool(backend.read(buffers[slot], offset, _GUARD)[0])
 
 
 def _stoppable_steps(plan: Plan) -> int:

@@ -10,6 +10,7 @@ from parigrad.compiler.patterns import fused_ops_in
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.text import counted, format_bytes
 from parigrad.ir.specs import Call, Spec
+from parigrad.library.loop.op import ENDLESS
 from parigrad.tracing.arguments import call_of
 from parigrad.tracing.history import CallHistory
 from parigrad.tracing.to_graph import trace_to_graph
@@ -33,7 +34,7 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
         firsts.setdefault(step.spec, (len(firsts), step))
     print(f"{counted(len(launches), 'launch', 'launches')} of {counted(len(firsts), 'kernel')} on {traced.device}")
     for step, depth in listed:
-        what = f"{step.times} times" if step.body else f"kernel {firsts[step.spec][0]}: {summary(step)}"
+        what = _rounds(step) if step.body else f"kernel {firsts[step.spec][0]}: {summary(step)}"
         print(f"{'  ' * depth}{what}  at {step.source[0]}:{step.source[1]}")
     if fused := _fused_ops(plan):
         print(f"fused ops, called or recognised: {fused}")
@@ -46,6 +47,14 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
     for number, step in firsts.values():
         if code and not step.on_host:
             print(f"\nsource of kernel {number}:\n{backend.source(step)}")
+
+
+def _rounds(loop: Step) -> str:
+    if not loop.guarded:
+        return f"{loop.times} times"
+    if loop.times == 1:
+        return "if its condition holds"
+    return "while its condition holds" + ("" if loop.times == ENDLESS else f", at most {loop.times} times")
 
 
 def _fused_ops(plan: Plan) -> str:

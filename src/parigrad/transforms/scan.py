@@ -1,26 +1,24 @@
 """`scan`: a function that is traced once, as the body of a loop on the device."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import SCALARS, as_node, device_among
+from parigrad.arrays.operands import device_among
 from parigrad.arrays.scopes import active
 from parigrad.autodiff.batching import LoopSteps
-from parigrad.core.dtypes import promote_weak
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from parigrad.core.shapes import as_integer
-from parigrad.core.trees import flatten, flatten_up_to, unflatten
+from parigrad.core.trees import flatten
 from parigrad.graph.op import Node
 from parigrad.library.loop.op import followed_loop
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.random import RANDOM_WORDS
 from parigrad.ops.sources import iota
 from parigrad.tracing.context import entered, mapping_over
-from parigrad.transforms.recording import NUMERIC
+from parigrad.transforms.carries import ArrayTree, next_carries, retyping
 from parigrad.transforms.vmap import VmapScope
-
-_CARRY_MISMATCH = "scan: the function must return a carry with the same tuples, lists and dicts as `init`."
 
 
 class _ScanScope(VmapScope):
@@ -54,20 +52,6 @@ class _ScanScope(VmapScope):
         return TAKE(RANDOM_WORDS(key, count=2 * count).reshape((count, 2)), self.number, axis=0)
 
 
-class _ArrayTree:
-    """A pytree of arrays and `None`, as nodes and back."""
-
-    def __init__(self, tree: Any, what: str, device: Any) -> None:
-        self.leaves, self.structure = flatten(tree)
-        if strays := [leaf for leaf in self.leaves if not (leaf is None or isinstance(leaf, NUMERIC))]:
-            raise DTypeError(f"scan: {what} holds a {type(strays[0]).__name__}. Use arrays, and close over the rest.")
-        self.nodes = [as_node(leaf, device) for leaf in self.leaves if leaf is not None]
-
-    def filled(self, nodes: Sequence[Node]) -> Any:
-        arrays = map(Array, nodes)
-        return unflatten(self.structure, [None if leaf is None else next(arrays) for leaf in self.leaves])
-
-
 def _length(xs: Sequence[Node], length: int | None) -> int:
     if any(x.ndim == 0 for x in xs):
         raise ShapeError("scan: an array in `xs` has no axis to step along. Close over it, or put it in the carry.")
@@ -77,22 +61,6 @@ def _length(xs: Sequence[Node], length: int | None) -> int:
     if len(set(lengths)) > 1:
         raise ShapeError(f"scan: the first axes have lengths {', '.join(map(str, lengths))}. Make them equal.")
     return lengths[0]
-
-
-def _next_carries(carry: Any, init: _ArrayTree, starts: Sequence[Node]) -> list[Node]:
-    leaves = flatten_up_to(init.structure, carry, _CARRY_MISMATCH)
-    if not all(
-        new is None if old is None else isinstance(new, NUMERIC) for new, old in zip(leaves, init.leaves, strict=True)
-    ):
-        raise ShapeError(_CARRY_MISMATCH)
-    return [
-        x.scalar(new) if new.__class__ in SCALARS and promote_weak(x.dtype, new) is x.dtype else as_node(new, x.device)
-        for new, x in zip([leaf for leaf in leaves if leaf is not None], starts, strict=True)
-    ]
-
-
-class _Retyped(Exception):
-    """A Python number in `init` met a step of another dtype, and takes that dtype."""
 
 
 def scan(
@@ -113,45 +81,23 @@ def scan(
     if not isinstance(unroll, bool) and as_integer(unroll, "scan: unroll") < 0:
         raise ArgumentError(f"scan: unroll must be a bool or 0 or more, not {unroll}.")
     device = device_among(*flatten((init, xs))[0])
-    first, sliced = _ArrayTree(init, "`init`", device), _ArrayTree(xs, "`xs`", device)
+    first, sliced = ArrayTree("scan", init, "`init`", device), ArrayTree("scan", xs, "`xs`", device)
     count = _length(sliced.nodes, length)
-    numbers = {n: x for n, x in enumerate(leaf for leaf in first.leaves if leaf is not None) if x.__class__ in SCALARS}
-    outputs: list[_ArrayTree] = []
+    outputs: list[ArrayTree] = []
 
-    def step(starts: Sequence[Node], slices: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    def step(steps: LoopSteps, starts: Sequence[Node], slices: Sequence[Node]) -> tuple[list[Node], list[Node]]:
         scope = _ScanScope(steps, slices[-1])
         with entered(scope, active.tracer), mapping_over(scope):
             result = f(first.filled(starts), sliced.filled(slices))
             if not (isinstance(result, tuple | list) and len(result) == 2):
                 raise DTypeError("scan: the function must return a pair (carry, y). Give None for a y you do not need.")
-            ends = _next_carries(result[0], first, starts)
-            outputs[:] = [_ArrayTree(result[1], "a step's result", device)]
-        _check_carries(first.nodes, ends, numbers)
+            ends = next_carries(first, result[0])
+            outputs[:] = [ArrayTree("scan", result[1], "a step's result", device)]
         return ends, outputs[0].nodes
 
-    while True:
-        steps = LoopSteps(count)
-        try:
-            results = followed_loop(steps, step, first.nodes, [*sliced.nodes, iota(count, device)], bool(reverse))
-        except _Retyped:
-            continue
-        return first.filled(results[: len(first.nodes)]), outputs[0].filled(results[len(first.nodes) :])
+    def record() -> list[Node]:
+        steps, slices = LoopSteps(count), [*sliced.nodes, iota(count, device)]
+        return followed_loop(steps, functools.partial(step, steps), first.nodes, slices, bool(reverse))
 
-
-def _check_carries(starts: list[Node], ends: Sequence[Node], numbers: dict[int, Any]) -> None:
-    weak = [
-        n
-        for n, x in numbers.items()
-        if ends[n].dtype is not starts[n].dtype and promote_weak(ends[n].dtype, x) is ends[n].dtype
-    ]
-    for number in weak:
-        starts[number] = ends[number].scalar(numbers.pop(number))
-    if weak:
-        raise _Retyped
-    for start, end in zip(starts, ends, strict=True):
-        if start.type != end.type:
-            error = ShapeError if start.shape != end.shape else DTypeError
-            raise error(
-                f"scan: a carry enters as {start.type} and leaves as {end.type}. Give `init` the shape and dtype that "
-                "each step makes."
-            )
+    results = retyping(record)
+    return first.filled(results[: len(first.nodes)]), outputs[0].filled(results[len(first.nodes) :])

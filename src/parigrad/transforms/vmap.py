@@ -49,6 +49,9 @@ class VmapScope:
         if any(isinstance(node, Node) and self.examples in node.tapes for node in nodes):
             raise TraceError(self.refusal.format(type(target).__name__))
 
+    def check_host_effect(self) -> None:
+        """It happens once."""
+
     def own_key(self, key: Node) -> Node:
         count = self.examples.count
         return self.examples.one_of(RANDOM_WORDS(key, count=2 * count).reshape((count, 2)))

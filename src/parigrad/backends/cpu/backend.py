@@ -200,7 +200,9 @@ class CpuBackend(Backend):
             report = self._run(commands, commands.segments, buffers, None)
             return _Done(report) if report else None
         lent = [buffer.lent() for buffer in buffers]
-        return self._worker.submit(Task(lambda: self._run(commands, commands.polling(stop_flag), lent, stop_flag)))
+        return self._worker.submit(
+            Task(lambda: self._run(commands, commands.polling(stop_flag, lent), lent, stop_flag))
+        )
 
     def _run(
         self, commands: CommandList, segments: Iterable[Segment], buffers: Sequence[Buffer], stop_flag: StopFlag | None
@@ -209,7 +211,8 @@ class CpuBackend(Backend):
         for segment in segments:
             segment(buffers)
         if stop_flag is None or not stop_flag.is_set:
-            commands.seconds = time.perf_counter() - start
+            seconds = time.perf_counter() - start
+            commands.seconds = max(seconds, commands.estimate) if commands.has_guards else seconds
         return _view(buffers[-2], 0, ArrayType((count,), int64)).tolist() if count else ()
 
     def finish_on_host(self) -> None:

@@ -25,6 +25,8 @@ def _checked_loop(node: Node, inputs: list[Node]) -> tuple[tuple[Node, ...], lis
     body: Body = node.attrs["body"]
     graph, bounds_checks = add_bounds_checks(ClosedGraph(body.inputs, body.outputs), {})
     *outputs, report = graph.outputs
+    if node.attrs.get("guarded"):  # With its indices clamped, a search might never end.
+        outputs[-1] = WHERE(report.max().equals(ALL_VALID), outputs[-1], 0)
     earlier = placeholder(report.type, report.device)
     checked = Body([earlier, *body.inputs], [earlier.maximum(report), *outputs], body.carries + 1, body.slices)
     return LOOP.all(report.filled(ALL_VALID), *inputs, **node.attrs | {"body": checked}), bounds_checks

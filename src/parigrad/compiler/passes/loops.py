@@ -20,7 +20,8 @@ def _needs(nodes: Sequence[Node], outputs: Sequence[Node]) -> tuple[set[Node], d
             if node.op is RESULT:
                 read[node.inputs[0]].add(node.attrs["index"])
             elif node.op is LOOP:
-                live[node] = _live(node.attrs["body"], read[node])
+                body = node.attrs["body"]
+                live[node] = _live(body, read[node] | {body.carries - 1} if node.attrs.get("guarded") else read[node])
             needed.update([node.inputs[number] for number in live[node][0]] if node in live else node.inputs)
     return needed, live
 

@@ -12,7 +12,7 @@ from parigrad.graph.node import ArrayType, ancestors, on_behalf_of
 from parigrad.graph.op import Node
 from parigrad.io.graphs.description import STEP_INPUT, Description, NodeEntry
 from parigrad.io.graphs.indices import clamped, with_safe_indices
-from parigrad.library.loop.op import LOOP, Body
+from parigrad.library.loop.op import ENDLESS, LOOP, Body
 from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.sources import RESULT, TRANSFER, placeholder
 
@@ -99,7 +99,9 @@ class _GraphRecorder:
         numbers: dict[Node, _Number] = {x: self.add(NodeEntry(STEP_INPUT, (), {}, x.type), node) for x in body.inputs}
         self.describe(body.nodes, numbers)
         counts = dict(zip(("carries", "slices", "constants"), map(len, body.split(operands)), strict=True))
-        attrs = counts | {"length": node.attrs["length"], "reverse": node.attrs["reverse"]}
+        attrs = counts | {name: value for name, value in node.attrs.items() if name != "body"}
+        if attrs["length"] == ENDLESS:
+            del attrs["length"]
         return self.add(
             NodeEntry("loop", operands + _singles(body.inputs + body.outputs, numbers), attrs, None, node.exact), node
         )

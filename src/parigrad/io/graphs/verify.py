@@ -13,17 +13,24 @@ from parigrad.core.shapes import Shape
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType, ancestors
 from parigrad.graph.op import OPS, Node, Op
-from parigrad.graph.schema import BOOL, COUNT, STRING, checked_attrs, integer
+from parigrad.graph.schema import BOOL, COUNT, FLAG, STRING, checked_attrs, integer
 from parigrad.io.graphs.describing import describe
 from parigrad.io.graphs.description import NAMED, STEP_INPUT, Description, NodeEntry, require
 from parigrad.io.graphs.indices import reported, with_safe_indices
-from parigrad.library.loop.op import LOOP, Body
+from parigrad.library.loop.op import ENDLESS, LOOP, MAX_LENGTH, Body
 from parigrad.ops.sources import PLACEHOLDER, RESULT, placeholder
 from parigrad.runtime.loaded_executable import watchers
 
 _MAX_AXES = 32
 _MAX_ELEMENTS = 1 << 40
-_LOOP_ATTRS = {"carries": COUNT, "slices": COUNT, "constants": COUNT, "length": integer(1, 1 << 31), "reverse": BOOL}
+_LOOP_ATTRS = {
+    "carries": COUNT,
+    "slices": COUNT,
+    "constants": COUNT,
+    "length": integer(1, MAX_LENGTH).optional(ENDLESS),
+    "reverse": BOOL,
+    "guarded": FLAG,
+}
 
 Leaves = Mapping[tuple[str, str], Node]  # The inputs, parameters and stored arrays, by op and name.
 
@@ -154,4 +161,4 @@ class _EntryReader:
         body, outer = Body(inputs, outputs, carries, slices), set(self._leaves.values())
         is_closed = not any(x.op is PLACEHOLDER or x in outer for x in body.nodes)
         require(is_closed, "its body reads an array that is not one of its step inputs.")
-        return operands, attrs | {"body": body}
+        return operands, {"body": body, "length": ENDLESS} | attrs

@@ -1,4 +1,4 @@
-"""The loop that `scan` records."""
+"""The loop that `scan`, `while_loop` and `cond` record."""
 
 from parigrad.library.loop import transforms  # Its rules must be known wherever the op is.
 

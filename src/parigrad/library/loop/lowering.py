@@ -24,6 +24,7 @@ class Repeated:
     graph: ClosedGraph
     carries: int
     times: int
+    guarded: bool = False  # Whether it ends early once its last carry is 0.
 
 
 def _check_repeat(*operands: Node, repeated: Repeated) -> None:
@@ -83,7 +84,9 @@ def _repeat(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     length, reverse = node.attrs["length"], node.attrs["reverse"]
     start = constant(length - 1 if reverse else 0, int64, node.device)
     row = placeholder(start.type, node.device)
-    operands, places, values = [start], [row], []
+    guarded = node.attrs.get("guarded", False)
+    operands, places, counted = ([], [], []) if guarded else ([start], [row], [row + (-1 if reverse else 1)])
+    values = []
     for number, (x, inner) in enumerate(zip(inputs, body.inputs, strict=True)):
         if (value := _filler(x, inner.type)) is None or (number < body.carries and x.size):
             value = placeholder(x.type, x.device)
@@ -94,9 +97,10 @@ def _repeat(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     made = body(*values)
     carried = [value for value in made[: body.carries] if value.size]
     stacked = [STORE_ROW(y.reshape((y.size,)), row, rows=length) for y in made[body.carries :] if y.size]
-    graph = ClosedGraph(places, [row + (-1 if reverse else 1), *carried, *stacked])
+    graph = ClosedGraph(places, [*counted, *carried, *stacked])
     graph = _splitting_first(lowering.simplified(graph), row)
-    results = iter(REPEAT.all(*map(_stored, operands), repeated=Repeated(graph, 1 + len(carried), length))[1:])
+    repeated = Repeated(graph, len(counted) + len(carried), length, guarded)
+    results = iter(REPEAT.all(*map(_stored, operands), repeated=repeated)[len(counted) :])
 
     def result(array_type: ArrayType, value: Node) -> Node:
         if not value.size:

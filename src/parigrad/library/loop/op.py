@@ -1,4 +1,7 @@
-"""The loop: one op, whatever its length, that runs a closed graph for each slice of some arrays."""
+"""The loop: one op, whatever its length, that runs a closed graph for each slice of some arrays.
+
+A `guarded` loop has only carries and constants, and ends early once its last carry, the guard, is 0.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +9,19 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from parigrad.autodiff.batching import LoopSteps
-from parigrad.core.dtypes import ORDERED, is_complex
+from parigrad.core.dtypes import ORDERED, int32, is_complex
 from parigrad.core.errors import ArgumentError, DeviceError
 from parigrad.core.modes import modes, using_mode
 from parigrad.graph.closed import substitute
 from parigrad.graph.node import ArrayType, ancestors
 from parigrad.graph.op import Node, define_op
-from parigrad.graph.schema import BOOL, check_dtype, check_type, instance_of, integer
+from parigrad.graph.schema import BOOL, FLAG, check_dtype, check_type, instance_of, integer
 from parigrad.ops.complex import from_pairs, pairs
 from parigrad.ops.indexing import CHECK_INDEX
-from parigrad.ops.sources import RESULT, placeholder
+from parigrad.ops.sources import RESULT, TRANSFER, placeholder
+
+MAX_LENGTH = 1 << 31
+ENDLESS = 1 << 62  # The length of a loop that only its guard ends.
 
 T = TypeVar("T")
 Step = Callable[[Sequence[Node], Sequence[Node]], tuple[Sequence[Node], Sequence[Node]]]
@@ -54,12 +60,12 @@ class Body:
         return list(items[: self.carries]), list(items[self.carries : end]), list(items[end:])
 
 
-def _type(*operands: Node, body: Body, length: int, reverse: bool) -> list[ArrayType]:
+def _type(*operands: Node, body: Body, length: int, reverse: bool, guarded: bool = False) -> list[ArrayType]:
     stacked = [ArrayType((length, *node.shape), node.dtype) for node in body.outputs[body.carries :]]
     return [node.type for node in operands[: body.carries]] + stacked
 
 
-def _check(*operands: Node, body: Body, length: int, reverse: bool) -> None:
+def _check(*operands: Node, body: Body, length: int, reverse: bool, guarded: bool = False) -> None:
     counts_fit = body.carries + body.slices <= len(operands) == len(body.inputs)
     if not counts_fit or len(body.outputs) < max(body.carries, 1):
         raise ArgumentError("loop: its counts do not fit its operands.")
@@ -71,6 +77,12 @@ def _check(*operands: Node, body: Body, length: int, reverse: bool) -> None:
         check_dtype("loop", output.dtype, ORDERED)
         if number < body.carries:
             check_type("loop", f"carry {number}", output, *body.inputs[number].type)
+    if guarded:
+        if body.slices or len(body.outputs) != body.carries:
+            raise ArgumentError("loop: a guarded loop has no slices and no stacked results.")
+        check_type("loop", "guard", body.outputs[-1], (), int32)
+    elif length == ENDLESS:
+        raise ArgumentError("loop: it needs a length or a guard.")
 
 
 # Its derivatives and its batching rule transform the body, so they are in transforms.py.
@@ -79,14 +91,25 @@ LOOP = define_op(
     "opaque",
     _type,
     operands="operands*",
-    attrs={"body": instance_of(Body), "length": integer(1), "reverse": BOOL},
+    attrs={"body": instance_of(Body), "length": integer(1), "reverse": BOOL, "guarded": FLAG},
     check=_check,
     checks_indices=True,
 )
 
 
-def _close(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
-    """Cuts out what depends on the inputs: gives its own inputs and outputs, and the outer nodes that it also reads."""
+def _is_own_work(node: Node, since: int) -> bool:
+    if node.op is RESULT and node.inputs:
+        node = node.inputs[0]
+    return node.serial >= since and bool(node.inputs) and node.buffer is None and node.op is not TRANSFER
+
+
+def _close(
+    inputs: Sequence[Node], outputs: Sequence[Node], since: int | None
+) -> tuple[list[Node], list[Node], list[Node]]:
+    """Cuts out what depends on the inputs: gives its own inputs and outputs, and the outer nodes that it also reads.
+
+    It also keeps the work that was recorded `since` that serial number, which must not run if no step does.
+    """
     nodes, varying = ancestors(outputs), set(inputs)
     for node in nodes:
         if not varying.isdisjoint(node.inputs):
@@ -98,6 +121,7 @@ def _close(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[list[Node],
         if node in needed and node not in inputs:
             # A view costs nothing inside, where outside it would be stored.
             is_inside = node in varying or (node.op.kind == "view" and node.buffer is None)
+            is_inside = is_inside or (since is not None and _is_own_work(node, since))
             (inside if is_inside else outside).append(node)
             needed.update(node.inputs if is_inside else ())
     outside.reverse()
@@ -128,7 +152,7 @@ def loop(step: Step, carries: Sequence[Node], xs: Sequence[Node], length: int, r
         return [*carries, *(y.filled(0, (length, *y.shape)) for y in ys)]
     inputs = [*(starts[n] for n in moving), *slices, *(starts[n] for n in fixed)]
     operands = [*(carries[n] for n in moving), *xs, *(carries[n] for n in fixed)]
-    results = _looped(inputs, [*(ends[n] for n in moving), *ys], operands, len(moving), len(xs), length, reverse)
+    results = looped(inputs, [*(ends[n] for n in moving), *ys], operands, len(moving), len(xs), length, reverse)
     last = dict(zip(moving, results, strict=False))
     return [*(last.get(n, x) for n, x in enumerate(carries)), *results[len(moving) :]]
 
@@ -159,20 +183,29 @@ def loop_or_step(step: Step, carries: Sequence[Node], xs: Sequence[Node], revers
     return [*ends, *(y.reshape((1, *y.shape)) for y in ys)]
 
 
-def _looped(
-    given: list[Node], made: list[Node], operands: list[Node], carries: int, slices: int, length: int, reverse: bool
+def looped(
+    given: list[Node],
+    made: list[Node],
+    operands: list[Node],
+    carries: int,
+    slices: int,
+    length: int,
+    reverse: bool,
+    since: int | None = None,
 ) -> list[Node]:
-    inputs, outputs, constants = _close(given, made)
+    """The loop from the placeholders `given` to `made`. A guarded one says `since` when its step was recorded."""
+    inputs, outputs, constants = _close(given, made, since)
     operands = [_as_real(node) for node in (*operands, *constants)]
     if any(is_complex(node.dtype) for node in (*inputs, *outputs)):  # The loop's own arrays are real, as kernels' are.
         whole = Body(inputs, outputs, carries, slices)
         inputs = [placeholder(_as_real(node).type, node.device) for node in whole.inputs]
         outputs = [*map(_as_real, whole(*map(_like, inputs, whole.inputs)))]
-    if modes.derivatives:
+    if modes.derivatives and since is None:
         # A derivative needs each step's carries. If none is taken, the compiler drops them.
         outputs += [node for node in inputs[:carries] if node not in outputs[carries:]]
     body = Body(inputs, outputs, carries, slices)
     if strays := [node for node in body.nodes if node.device is not operands[0].device]:
-        raise DeviceError(f"scan: a step uses {operands[0].device} and {strays[0].device}. Keep it to one device.")
-    node = LOOP(*operands, body=body, length=length, reverse=reverse)
+        name = "scan" if since is None else "cond or while_loop"
+        raise DeviceError(f"{name}: a step uses {operands[0].device} and {strays[0].device}. Keep it to one device.")
+    node = LOOP(*operands, body=body, length=length, reverse=reverse, guarded=since is not None)
     return [_like(RESULT(node, index=index), x) for index, x in enumerate(made)]

@@ -1,32 +1,13 @@
 """The derivatives and the batching rule of a loop, each of which is another loop."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from parigrad.autodiff import batching, forward, reverse
-from parigrad.autodiff.tapes import is_differentiable
 from parigrad.graph.op import Node, results_of
+from parigrad.library.loop import guarded_transforms
 from parigrad.library.loop.op import LOOP, Body, followed_loop, loop
-
-Sparse = Sequence[Node | None]
-
-
-def _present(items: Iterable[Node | None]) -> list[Node]:
-    return [item for item in items if item is not None]
-
-
-def _spread(items: Iterable[Node], like: Sparse) -> list[Node | None]:
-    """Undoes `_present`. It takes only as many items as it needs."""
-    remaining = iter(items)
-    return [None if place is None else next(remaining) for place in like]
-
-
-def _or_zeros(items: Sparse, like: Sparse) -> list[Node]:
-    return [item or place.filled(0) for item, place in zip(items, like, strict=True) if place is not None]
-
-
-def _differentiable(nodes: Sequence[Node]) -> Sparse:
-    return [node if is_differentiable(node) else None for node in nodes]
+from parigrad.library.loop.sparse import Sparse, differentiable, or_zeros, present, spread
 
 
 def _history(node: Node, inputs: Sequence[Node]) -> Sequence[Node]:
@@ -44,42 +25,42 @@ def _pull_back(node: Node, inputs: Sequence[Node], cotangents: Sparse, wanted: S
     body: Body = node.attrs["body"]
     starts, xs, constants = body.split(inputs)
     _, wanted_xs, wanted_constants = body.split([x if flag else None for x, flag in zip(inputs, wanted, strict=True)])
-    carried, of_ys = _differentiable(starts), cotangents[body.carries :]
-    asked, count = [x is not None for x in (*carried, *wanted_xs, *wanted_constants)], len(_present(carried))
+    carried, of_ys = differentiable(starts), cotangents[body.carries :]
+    asked, count = [x is not None for x in (*carried, *wanted_xs, *wanted_constants)], len(present(carried))
 
     def step(carries: Sequence[Node], slices: Sequence[Node]) -> Any:
         operands = [*slices[: body.carries + body.slices], *constants]
-        seeds = [*_spread(carries, carried), *_spread(slices[body.carries + body.slices :], of_ys)]
+        seeds = [*spread(carries, carried), *spread(slices[body.carries + body.slices :], of_ys)]
         of_carries, of_xs, of_constants = body.split(reverse.pull_through(body, operands, seeds, asked))
-        parts = _or_zeros(of_constants, wanted_constants)
+        parts = or_zeros(of_constants, wanted_constants)
         totals = [total + part.wide() for total, part in zip(carries[count:], parts, strict=True)]
         shapes = [x and one for x, one in zip(wanted_xs, body.split(operands)[1], strict=True)]
-        return [*_or_zeros(of_carries, carried), *totals], _or_zeros(of_xs, shapes)
+        return [*or_zeros(of_carries, carried), *totals], or_zeros(of_xs, shapes)
 
-    first = [*_or_zeros(cotangents[: body.carries], carried), *(x.wide().filled(0) for x in _present(wanted_constants))]
-    sliced = [*_history(node, inputs), *xs, *_present(of_ys)]
+    first = [*or_zeros(cotangents[: body.carries], carried), *(x.wide().filled(0) for x in present(wanted_constants))]
+    sliced = [*_history(node, inputs), *xs, *present(of_ys)]
     results = iter(
         followed_loop(batching.LoopSteps(node.attrs["length"]), step, first, sliced, not node.attrs["reverse"])
     )
-    of_starts, totals, of_xs = (_spread(results, like) for like in (carried, wanted_constants, wanted_xs))
+    of_starts, totals, of_xs = (spread(results, like) for like in (carried, wanted_constants, wanted_xs))
     return [*of_starts, *of_xs, *(total and total.astype(x.dtype) for total, x in zip(totals, constants, strict=True))]
 
 
 def _push_forward(node: Node, inputs: Sequence[Node], tangents: Sparse) -> Sparse:
     body: Body = node.attrs["body"]
     (starts, xs, constants), (of_starts, of_xs, of_constants) = body.split(inputs), body.split(tangents)
-    carried, stacked = _differentiable(starts), _differentiable(body.outputs[body.carries :])
+    carried, stacked = differentiable(starts), differentiable(body.outputs[body.carries :])
 
     def step(carries: Sequence[Node], slices: Sequence[Node]) -> Any:
         operands = [*carries[: body.carries], *slices[: body.slices], *constants]
-        given = [*_spread(carries[body.carries :], carried), *_spread(slices[body.slices :], of_xs), *of_constants]
+        given = [*spread(carries[body.carries :], carried), *spread(slices[body.slices :], of_xs), *of_constants]
         outputs, pushed = body(*operands), forward.push_through(body, operands, given)
-        ends, ys = outputs[: body.carries], _differentiable(outputs[body.carries :])
-        return [*ends, *_or_zeros(pushed[: body.carries], carried)], _or_zeros(pushed[body.carries :], ys)
+        ends, ys = outputs[: body.carries], differentiable(outputs[body.carries :])
+        return [*ends, *or_zeros(pushed[: body.carries], carried)], or_zeros(pushed[body.carries :], ys)
 
-    first, sliced = [*starts, *_or_zeros(of_starts, carried)], [*xs, *_present(of_xs)]
+    first, sliced = [*starts, *or_zeros(of_starts, carried)], [*xs, *present(of_xs)]
     results = followed_loop(batching.LoopSteps(node.attrs["length"]), step, first, sliced, node.attrs["reverse"])
-    return _spread(results[body.carries :], [*carried, *stacked])
+    return spread(results[body.carries :], [*carried, *stacked])
 
 
 def _swapped(x: Node) -> Node:
@@ -102,4 +83,10 @@ def _batch(node: Node, inputs: Sequence[Node], is_batched: Sequence[bool]) -> Se
     return [*results[: body.carries], *map(_swapped, results[body.carries :])]
 
 
-reverse.RULES[LOOP], forward.RULES[LOOP], batching.RULES[LOOP] = _pull_back, _push_forward, _batch
+def _either(plain: Callable[..., Any], guarded: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda node, *given: (guarded if node.attrs.get("guarded") else plain)(node, *given)
+
+
+reverse.RULES[LOOP] = _either(_pull_back, guarded_transforms.pull_back)
+forward.RULES[LOOP] = _either(_push_forward, guarded_transforms.push_forward)
+batching.RULES[LOOP] = _either(_batch, guarded_transforms.batch)

@@ -51,8 +51,10 @@ def _listed(made: Any) -> list[Any]:
 
 
 def run_repeated(repeated: Repeated, inputs: Arrays, run_body: Callable[[Arrays], Arrays]) -> Arrays:
-    carries, made = inputs[: repeated.carries], []
+    carries = made = inputs[: repeated.carries]
     for _ in range(repeated.times):
+        if repeated.guarded and not carries[-1].item():
+            break
         made = run_body([*carries, *inputs[repeated.carries :]])
         carries = made[: repeated.carries]
     return [x.copy() for x in made]  # A loop around this one will store its rows in the same arrays.
@@ -79,7 +81,7 @@ class Interpreter:
     ) -> None:
         self.has_bad_index = self.has_bad_index_in_loop = False
         self._model, self._prepare, self._noise, self._loops = model, prepare, noise, 0
-        self._stacks = Stacks()
+        self._stacks, self._bad_indices = Stacks(), 0
         self._inner: dict[
             tuple[Node, int], ClosedGraph
         ] = {}  # Bodies, and decompositions by the size of their operands.
@@ -118,6 +120,7 @@ class Interpreter:
         if op is CHECK_INDEX:
             size = node.attrs["size"]
             if ((operands[0] >= size) | (operands[0] < -size * node.attrs["wrap"])).any():
+                self._bad_indices += 1
                 self.has_bad_index_in_loop |= self._loops > 0
                 self.has_bad_index |= self._loops == 0
             return self._decomposed(node, operands)
@@ -234,7 +237,10 @@ class Interpreter:
         body: Body = node.attrs["body"]
         graph, (carries, slices, constants) = self._body(node), body.split(operands)
         stacks = [np.zeros(shape, held_dtype(dtype)) for shape, dtype in node.results[body.carries :]]
+        bad_indices = self._bad_indices
         for step in range(node.attrs["length"])[:: -1 if node.attrs["reverse"] else 1]:
+            if node.attrs.get("guarded") and (not carries[-1].item() or self._bad_indices > bad_indices):
+                break
             made = self.run(graph, [*carries, *(x[step] for x in slices), *constants])
             carries = made[: body.carries]
             for stack, row in zip(stacks, made[body.carries :], strict=True):

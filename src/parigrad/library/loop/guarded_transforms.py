@@ -1,0 +1,99 @@
+"""The derivatives and the batching rule of a guarded loop. In each, a step that does not run has no effect."""
+
+from collections.abc import Sequence
+
+from parigrad.autodiff import batching, forward, reverse
+from parigrad.core.dtypes import bool_, int32, int64
+from parigrad.core.errors import TraceError
+from parigrad.graph.op import Node
+from parigrad.library.loop.guarded import guarded_loop
+from parigrad.library.loop.op import ENDLESS, Body, loop
+from parigrad.library.loop.sparse import Sparse, differentiable, or_zeros, spread
+from parigrad.ops.elementwise import STOP_GRADIENT, WHERE
+from parigrad.ops.indexing import TAKE
+from parigrad.ops.sources import iota
+
+
+def pull_back(node: Node, inputs: Sequence[Node], cotangents: Sparse, wanted: Sequence[bool]) -> Sparse:
+    body: Body = node.attrs["body"]
+    if (length := node.attrs["length"]) == ENDLESS:
+        file, line = node.source
+        raise TraceError(
+            f"the while_loop at {file}:{line} has no reverse derivative, which would store a carry for each of an "
+            "unknown number of steps. Give it max_steps, or use jvp or jacfwd."
+        )
+    if length > 1:
+        return reverse.pull_through(lambda *x: _as_scan(body, x, length), inputs, cotangents, wanted)
+    asked = [x if flag else None for x, flag in zip(inputs, wanted, strict=True)]
+    guard = inputs[body.carries - 1]
+
+    def step(_: Sequence[Node]) -> list[Node]:
+        return [*or_zeros(reverse.pull_through(body, inputs, cotangents, wanted), asked), guard.filled(0)]
+
+    if_skipped = or_zeros([*cotangents, *[None] * (len(inputs) - body.carries)], asked)
+    return spread(guarded_loop(step, [*if_skipped, guard], 1), asked)
+
+
+def _as_scan(body: Body, inputs: Sequence[Node], length: int) -> list[Node]:
+    """A loop of all the steps, each of which is skipped once the guard is 0."""
+    starts, _, constants = body.split(inputs)
+    return loop(lambda x, _: (guarded_loop(lambda x: body(*x, *constants), x, 1), []), starts, [], length, False)
+
+
+def push_forward(node: Node, inputs: Sequence[Node], tangents: Sparse) -> Sparse:
+    body: Body = node.attrs["body"]
+    (starts, _, constants), (of_starts, _, of_constants) = body.split(inputs), body.split(tangents)
+    carried = differentiable(starts)
+
+    def step(carries: Sequence[Node]) -> list[Node]:
+        operands = [*carries[-body.carries :], *constants]
+        pushed = forward.push_through(body, operands, [*spread(carries, carried), *of_constants])
+        return [*or_zeros(pushed, carried), *body(*operands)]
+
+    return spread(guarded_loop(step, [*or_zeros(of_starts, carried), *starts], node.attrs["length"]), carried)
+
+
+def _guard_differs(body: Body, is_batched: Sequence[bool], length: int) -> bool:
+    """Whether some examples may take more steps than others."""
+    varying, count = {x for x, flag in zip(body.inputs, is_batched, strict=True) if flag}, 0
+    while length > 1 and count < (count := len(varying)):
+        varying.update(node for node in body.nodes if not varying.isdisjoint(node.inputs))
+        varying.update(x for x, end in zip(body.inputs[: body.carries], body.outputs, strict=True) if end in varying)
+    return body.inputs[body.carries - 1] in varying
+
+
+def _chosen(is_active: Node, x: Node, other: Node) -> Node:
+    return WHERE(is_active.reshape((is_active.size, *[1] * (x.ndim - 1))), x, other)
+
+
+def batch(node: Node, inputs: Sequence[Node], is_batched: Sequence[bool]) -> Sequence[Node]:
+    """It goes on while any example does.
+
+    An example that has ended keeps its carries, and computes on the values of one that has not. So it meets no bad
+    index and no endless loop of its own, and its NaN reaches no gradient.
+    """
+    body: Body = node.attrs["body"]
+    count, length = inputs[list(is_batched).index(True)].shape[0], node.attrs["length"]
+    (starts, _, constants), (of_starts, _, of_constants) = body.split(inputs), body.split(is_batched)
+    first = [x if flag else batching.repeated(x, count) for x, flag in zip(starts, of_starts, strict=True)]
+    if not count:
+        return first
+    flags, differs = [*[True] * body.carries, *of_constants], _guard_differs(body, is_batched, length)
+
+    def with_guard(carries: Sequence[Node]) -> list[Node]:
+        return [*carries, carries[-1].astype(bool_).astype(int32).max()]
+
+    def step(carries: Sequence[Node]) -> list[Node]:
+        operands = [*carries[:-1], *constants]
+        if not differs:
+            return with_guard(batching.batch_through(body, operands, flags))
+        is_active = carries[-2].astype(bool_)
+        donor = WHERE(is_active, iota(count, node.device, int64), 0).max(keepdims=True)
+        safe = [
+            _chosen(is_active, x, TAKE(STOP_GRADIENT(x), donor, axis=0)) if flag and x.size else x
+            for x, flag in zip(operands, flags, strict=True)
+        ]
+        ends = batching.batch_through(body, safe, flags)
+        return with_guard([_chosen(is_active, end, start) for end, start in zip(ends, carries, strict=False)])
+
+    return guarded_loop(step, with_guard(first), length)[:-1]
