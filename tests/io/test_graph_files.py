@@ -116,6 +116,7 @@ def test_version_1_s_lone_operand_of_one_axis_is_attention_s_lengths(device):
         ("attention", {"absent": ["q"]}, "not optional operands"),
         ("norm", {"eps": "small"}, "must be a float"),
         ("loop", {"length": 5}, "operand 1 must be"),
+        ("loop", {"guarded": True}, "a guarded loop has no slices"),
     ],
 )
 def test_odd_attributes_of_a_fused_op_are_refused(written, op, attrs, message):

@@ -45,6 +45,7 @@ show(*model.parameters().values())
 EVERY_KIND_OF_STEP = """
 x = values(6, 8)
 show(pg.scan(lambda h, row: (pg.tanh(h + row), h), x[0], x)[1], pg.sort(x), pg.linalg.inv(x[:, :6]))
+show(pg.while_loop(lambda h: h.sum() < 99, lambda h: pg.cond(h[0] > 2, lambda: 2 * h, lambda: h + 1), abs(x[0])))
 show(F.conv2d(values(1, 2, 6, 6), values(3, 2, 3, 3)), F.softmax(x.astype(pg.bfloat16)).astype(pg.float32))
 show(pg.abs(pg.fft.fft(x)), F.linear(values(2, 64), pg.quantize(values(4, 64), "q8_0")))
 """

@@ -189,6 +189,36 @@ def test_modules_get_gradients_only_from_the_branch_that_ran(wrap):
         assert not grads[1 - taken]["weight"].numpy().any()
 
 
+def test_custom_rules_checkpoints_and_scans_keep_their_derivatives_inside():
+    rounded = pg.custom_vjp(lambda x: pg.round(x))
+    rounded.defvjp(lambda x: (rounded(x), None), lambda _, cotangent: (3 * cotangent,))
+
+    def f(x):
+        doubled = pg.while_loop(lambda y: abs(y) < 20, lambda y: 2 * rounded(y), x, max_steps=9)
+        cubed = lambda: pg.scan(lambda y, _: (y * x, None), x, length=2)[0]  # noqa: E731
+        return doubled + pg.cond(x > 0, cubed, lambda: pg.checkpoint(pg.sin)(x))
+
+    close(pg.vmap(pg.grad(f))(pg.asarray([6.0, -11.0])), [36 + 108, 6 + np.cos(11)])
+
+
+def test_python_numbers_may_change_between_compiled_calls():
+    f = pg.compile(lambda x, k: pg.while_loop(lambda y: y < 3 * k, lambda y: y + pg.cond(k % 2, abs, pg.square, x), k))
+    assert [f(pg.asarray(3), k).item() for k in range(1, 7)] == [4, 11, 9, 13, 17, 24]
+
+
+def test_a_compiled_function_may_assign_the_results_to_its_state():
+    state = pg.zeros(3)
+
+    @pg.compile
+    def step(p):
+        state[...] = pg.cond(p, lambda: state + 1, lambda: state)
+        state[...] = pg.while_loop(lambda x: x.sum() % 2 == 1, lambda x: x + 1, state)
+
+    for p in (True, False, True):
+        step(pg.asarray(p))
+    assert state.tolist() == [4, 4, 4]
+
+
 def test_carries_may_be_swapped_unchanged_empty_complex_or_none():
     init = 0, pg.asarray(1), pg.asarray(True), pg.zeros((0, 2)), pg.asarray(1j), None
     a, b, same, empty, z, none = pg.while_loop(

@@ -85,7 +85,7 @@ def _repeat(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     start = constant(length - 1 if reverse else 0, int64, node.device)
     row = placeholder(start.type, node.device)
     guarded = node.attrs.get("guarded", False)
-    operands, places, counted = ([], [], []) if guarded else ([start], [row], [row + (-1 if reverse else 1)])
+    operands, places = ([], []) if guarded else ([start], [row])
     values = []
     for number, (x, inner) in enumerate(zip(inputs, body.inputs, strict=True)):
         if (value := _filler(x, inner.type)) is None or (number < body.carries and x.size):
@@ -97,6 +97,7 @@ def _repeat(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     made = body(*values)
     carried = [value for value in made[: body.carries] if value.size]
     stacked = [STORE_ROW(y.reshape((y.size,)), row, rows=length) for y in made[body.carries :] if y.size]
+    counted = [] if guarded else [row + (-1 if reverse else 1)]
     graph = ClosedGraph(places, [*counted, *carried, *stacked])
     graph = _splitting_first(lowering.simplified(graph), row)
     repeated = Repeated(graph, len(counted) + len(carried), length, guarded)
