@@ -145,7 +145,7 @@ def test_lone_bools_add_an_axis(device):
 def test_assigning_rows_stores_no_index_for_each_element(natively):
     x, rows = pg.asarray(np.zeros((512, 512), np.uint8)), pg.arange(511, 0, -2)
     pg.eval(rows)
-    x[rows] = 1
+    x = x.at[rows].set(1)
     (scatter,) = (node for node in ancestors([x._value]) if node.op.name == "scatter")
     assert scatter.inputs[1].size == 256
     assert x.sum(1).tolist() == [0, 512] * 256

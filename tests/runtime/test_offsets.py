@@ -106,13 +106,39 @@ def test_a_compiled_function_takes_moving_slices(device, plans):
     assert len(plans) <= (1 if device == "cpu" else 3)
 
 
+def test_rows_are_copied_behind_work_that_is_still_queued():
+    values, big = counting(64, 8), pg.ones((1200, 1200), device="cpu")
+    x, seen = pg.asarray(values, device="cpu"), []
+    x[0] = values[0]
+    for i in range(1, 6):
+        pg.async_eval(total := (big @ big)[0, :8] * 0 + x[i])
+        seen.append((total, values[i].copy()))
+        x[i] = values[i] = -values[i]
+        pg.eval(row := x[i])
+        seen.append((row, values[i].copy()))
+    for array, expected in [*seen, (x, values)]:
+        np.testing.assert_array_equal(array.numpy(), expected)
+
+
+def test_a_derivative_passes_through_a_write_to_an_array_that_was_written_in_place(device):
+    x = pg.asarray(counting(9, 4), device=device)
+    x[0] = 0
+
+    def loss(row):
+        y = x.copy()
+        y[5] = row * 3
+        return (y * x).sum()
+
+    np.testing.assert_array_equal(pg.grad(loss)(pg.ones(4, device=device)).numpy(), 3 * counting(9, 4)[5])
+
+
 def test_many_writes_hold_one_buffer(device, plans):
     values = np.zeros((4096, 64), np.float32)
     x = pg.zeros(values.shape, device=device)
     for i in range(400):
         if i == 4:
             address, count, live = x._node.buffer.address, len(plans), pg.stats(device).live_bytes
-        previous = x[i - 1]  # It is still held at the write.
+        previous, _unread = x[i - 1], x[[0, i]]  # They are still held at the write.
         x[i] = previous + 1
         values[i] = values[i - 1] + 1
         assert i < 4 or x._node.buffer.address == address
@@ -135,7 +161,7 @@ def test_whatever_holds_the_old_values_keeps_them(device, hold):
     x = pg.asarray(counting(9, 4), device=device)
     x[0] = 1
     expected, held = np.array(hold(pg.asarray(np.array(x), device=device))), hold(x)
-    x[3] = -1
+    x[3] = np.full(4, -1)
     x[4, 1] = -2
     np.testing.assert_array_equal(np.asarray(held), expected)
     assert x[3:5, 1].tolist() == [-1, -2]
@@ -155,6 +181,7 @@ def test_a_pullback_and_other_libraries_keep_the_old_values():
 
 def test_a_bad_index_leaves_the_array_as_it_was(device):
     x = pg.asarray(values := counting(9, 4), device=device)
+    x[0] = values[0]
     bad = pg.asarray([1, 9], device=device)
     for key, value in [(9, 0), (bad, 0), (2, x[bad][1])]:
         with pytest.raises(IndexError):
@@ -186,7 +213,7 @@ def test_another_thread_sees_values_that_never_change():
     (thread := threading.Thread(target=look)).start()
     count = 0
     while thread.is_alive():
-        x[count % 64] = (count := count + 1)
+        x[count % 64] = np.full(8, count := count + 1) if count % 3 else (count := count + 1)
     assert len(changed) == 300 and not any(changed)
 
 

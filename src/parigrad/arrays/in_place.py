@@ -11,13 +11,15 @@ from parigrad.core.devices import CPU
 from parigrad.core.dtypes import bool_
 from parigrad.core.errors import OutOfMemoryError, TraceError
 from parigrad.core.interrupts import Uninterrupted
-from parigrad.graph.node import ArrayType
+from parigrad.graph.node import BORROWED_DEPTH, ArrayType
 from parigrad.graph.op import Node, Op
-from parigrad.ops.indexing import SCATTER
+from parigrad.ops.elementwise import COPY
+from parigrad.ops.indexing import SCATTER, TAKE
 from parigrad.ops.sources import data
 from parigrad.ops.views import BROADCAST, RESHAPE, SLICE
-from parigrad.runtime.evaluate import submit
+from parigrad.runtime.evaluate import MAX_COPIED_BYTES, submit
 from parigrad.runtime.extract import Subgraph
+from parigrad.runtime.faults import STATE
 from parigrad.runtime.lock import lock
 from parigrad.runtime.plan_cache import executable_for
 from parigrad.runtime.queues import queue_of
@@ -44,11 +46,16 @@ def _is_only_reader(node: Node) -> bool:
     return False
 
 
-def _small_slices(old: Node) -> list[Node]:
+def _submit_small_slices(old: Node) -> None:
     """Those that live arrays hold. Left lazy, they would cost a copy of the whole."""
-    arrays = [reference() for reference in list(old.attrs.get("slices", ()))]
+    if not (watched := old.attrs.get("slices")):
+        return
+    arrays = [reference() for reference in list(watched)]
+    watched.clear()
     nodes = [x._node for x in arrays if type(x) is Array]  # Not one whose next read is being watched for.
-    return [x for x in nodes if 2 * x.size <= old.size and _beneath(x, RESHAPE, SLICE) is old]
+    for node in nodes:
+        if 2 * node.size <= old.size and _beneath(node, RESHAPE, SLICE, TAKE) is old:
+            submit([node], "chain")
 
 
 def watch_slice(node: Node, array: Array) -> None:
@@ -63,8 +70,9 @@ def _submit_operands(scatter: Node) -> bool:
     old = _beneath(inputs[0], RESHAPE)
     if old.buffer is None and old.op is not SCATTER:
         return False
+    _submit_small_slices(old)
     # One at a time, since together they would need a plan for each combination.
-    for node in (old, *_small_slices(old), inputs[1], _beneath(inputs[2], RESHAPE, BROADCAST)):
+    for node in (old, inputs[1], _beneath(inputs[2], RESHAPE, BROADCAST)):
         if node.buffer is None:
             submit([node], "chain")
     return True
@@ -90,6 +98,42 @@ def _run(scatter: Node) -> None:
     with Uninterrupted():
         executable.run([buffer, index.buffer, values.buffer], memory)
         scatter.buffer, scatter.inputs = buffer, ()
+
+
+def _is_sound(node: Node) -> bool:
+    """Whether it has memory of its own, and no fault to pass on."""
+    origin = node.buffer.origin
+    has_no_fault = origin is None or origin is STATE or origin.is_clean or not (origin.is_suspect or origin.fault)
+    return has_no_fault and node.buffer.backend is not None
+
+
+def copy_rows(array: Array, first: int, rows: Node) -> bool:
+    """Writes whole rows by one copy, which needs no plan. False if they need a scatter after all."""
+    old, nbytes = array._node, rows.size * rows.dtype.itemsize
+    backend, offset = backend_for(old.device), first * (old.size // old.shape[0]) * old.dtype.itemsize
+    if not (backend.copies_parts and 0 < nbytes <= MAX_COPIED_BYTES) or rows.device is not old.device:
+        return False
+    if "slices" not in old.attrs or old.tapes or rows.tapes or rows.is_unchecked or rows.depth >= BORROWED_DEPTH:
+        return False
+    try:
+        _submit_small_slices(old)
+        if rows.buffer is None:
+            submit([rows], "chain")
+    except (OutOfMemoryError, TraceError):
+        return False
+    with lock:
+        if not (_is_sound(old) and _is_sound(rows)):
+            return False
+        # A thread that comes to the array from here on finds lazy work, and so waits for the lock.
+        array._node = lazy = Node(COPY, (old,), {}, old.shape, old.dtype, old.device, old.source, False)
+        del old
+        try:
+            if is_alone := _is_only_reader(lazy):
+                lazy.inputs[0].buffer.origin = STATE
+                backend.copy_part(lazy.inputs[0].buffer, offset, rows.buffer, 0, nbytes)
+        finally:
+            array._node = lazy.inputs[0]
+    return is_alone
 
 
 def write_in_place(array: Array) -> None:

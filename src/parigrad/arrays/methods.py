@@ -152,11 +152,9 @@ class _Methods(Array):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         references = sys.getrefcount(self)
-        node = selection.updated(self._value, key, value)
+        selection.set_item(self, key, value)
         if references <= writes.TEMPORARY_REFERENCES:
             writes.check_named(self, sys._getframe(1))
-        self._value = node
-        selection.finish_write(self)
         writes.note_write(self)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from parigrad.arrays import creation
 from parigrad.arrays.array import Array
-from parigrad.arrays.in_place import watch_slice, write_in_place
+from parigrad.arrays.in_place import copy_rows, watch_slice, write_in_place
 from parigrad.arrays.masks import true_positions
 from parigrad.arrays.operands import SCALARS, as_node, converted, holds_arrays, host_values
 from parigrad.arrays.scopes import active
@@ -225,6 +225,8 @@ def get_item(x: Array, key: Any) -> Array:
     whole = x._value
     if (rows := _leading(key, whole.shape)) is not None:
         node = _along(whole, 0, rows[0]).reshape(rows[1])
+    elif type(key) in (Array, np.ndarray) and key.dtype.kind == "i" and whole.shape:
+        node = ops.TAKE(whole, valid_indices(key, whole.shape[0], whole.device), axis=0)
     else:
         selection = _select(_entries(key, whole.shape), whole.shape)
         node = _region(whole, selection)
@@ -237,10 +239,20 @@ def get_item(x: Array, key: Any) -> Array:
     return result
 
 
-def finish_write(x: Array) -> None:
-    """After `x[key] = value`. Inside a transform the write stays a part of the graph."""
-    if active.scope is None and active.tracer is None and not active.mappings and not modes.holds_backlog:
-        write_in_place(x)
+def set_item(x: Array, key: Any, value: Any) -> None:
+    """No variable here may hold the array's old node, which would then count as shared."""
+    if active.scope is not None or active.tracer is not None or active.mappings or modes.holds_backlog:
+        x._value = updated(x._value, key, value)
+        return
+    if "slices" in x._node.attrs and (rows := _leading(key, x._node.shape)) is not None:
+        values = _as_values(value, x._node)
+        if values.shape == rows[1] and copy_rows(x, rows[0].start, values):
+            return
+        x._value = _with_rows(x._node, *rows, values, None)
+        del values
+    else:
+        x._value = updated(x._node, key, value)
+    write_in_place(x)
 
 
 def _without_leading_ones(node: Node, rank: int) -> Node:
@@ -302,14 +314,17 @@ def _written(node: Node, selection: _Selection, values: Node, combine: Op | None
     return _with_region(node, selection, moved.permute(*map(order.index, range(len(order)))))
 
 
+def _with_rows(node: Node, rows: range, shape: Shape, values: Node, combine: Op | None) -> Node:
+    return _written(node, _Selection([rows, *map(range, node.shape[1:])], shape, {}, True), values, combine)
+
+
 def updated(node: Node, key: Any, value: Any, combine: Op | None = None) -> Node:
     if combine is not None and value.__class__ in SCALARS and (wide := node.wide()) is not node:
         return updated(wide, key, value, combine).astype(node.dtype)
     if key is ... and combine is None and isinstance(value, Array) and value.device is node.device and node.size:
         return assigned(value, node, node.shape)  # As an optimizer writes each of its moments.
     if (rows := _leading(key, node.shape)) is not None:
-        selection = _Selection([rows[0], *map(range, node.shape[1:])], rows[1], {}, True)
-        return _written(node, selection, _as_values(value, node), combine)
+        return _with_rows(node, *rows, _as_values(value, node), combine)
     entries, values = _entries(key, node.shape), _as_values(value, node)
     return _blended(node, entries, values, combine) or _written(node, _select(entries, node.shape), values, combine)
 

@@ -57,6 +57,7 @@ class Backend(CachingAllocator):
     speed: Speed
     compiler_identity: str  # All that decides its object code, besides the target and our own source.
     runs_on_host = False
+    copies_parts = False
     retires_in_batches = False  # Asking a fence is costly, and one that is done answers for all before it.
     max_segment_seconds = math.inf  # By estimate. Longer runs of kernels are split into several segments.
     kernel_bytes = 1 << 16  # Roughly what a loaded kernel holds, for as long as any segment has it.
@@ -77,9 +78,9 @@ class Backend(CachingAllocator):
         """Whether a read would now pass the work in the queue."""
         return False
 
-    def copies_by_address(self) -> bool:
-        """Whether `copy` finds its source by address alone, so that it can start anywhere in a buffer."""
-        return self.runs_on_host
+    def copy_part(self, target: Buffer, to: int, source: Buffer, start: int, nbytes: int) -> None:
+        """As `copy`, between any offsets in two of its own buffers, if it `copies_parts`."""
+        raise NotImplementedError
 
     @abstractmethod
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None: ...

@@ -32,7 +32,7 @@ from parigrad.runtime.plan_cache import executable_for
 from parigrad.runtime.queues import queue_of
 
 _SCALAR_BYTES = 1024  # Its buffer, and what the host holds for it.
-_MAX_COPIED_BYTES = 1 << 22  # Beyond it a kernel, which has all of a processor's cores, is faster.
+MAX_COPIED_BYTES = 1 << 22  # Beyond it a kernel, which has all of a processor's cores, is faster.
 _scalars: LruCache[Hashable, Buffer] = LruCache(256 * _SCALAR_BYTES)
 _AS_IT_IS = contextlib.nullcontext()  # Otherwise a trace is open, and the compiler's own constants are none of its.
 
@@ -124,11 +124,11 @@ def _copy_slice(root: Node) -> bool:
                 return False
             node = node.inputs[0]
         backend, nbytes = backend_for(root.device), root.size * root.dtype.itemsize
-        is_small_part = 0 < nbytes <= _MAX_COPIED_BYTES and root.size < node.size
-        if not (is_small_part and backend.copies_by_address() and source.backend is not None):
+        is_small_part = 0 < nbytes <= MAX_COPIED_BYTES and root.size < node.size
+        if not (is_small_part and backend.copies_parts and source.backend is not None):
             return False
         buffer, origin = backend.allocate(nbytes), source.origin
-        backend.copy(buffer, Buffer(None, source.address + offset, nbytes, source.handle), nbytes)
+        backend.copy_part(buffer, 0, source, offset, nbytes)
         buffer.origin = queue_of(backend).origin_of_copy(origin) if isinstance(origin, Submission) else origin
         _settle(root, buffer)
     return True

@@ -118,6 +118,7 @@ class _StepTable:
 
 class CpuBackend(Backend):
     runs_on_host = True
+    copies_parts = True
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -173,7 +174,12 @@ class CpuBackend(Backend):
         return (transfer := self._transfers.get(buffer.address)) is None or transfer.is_done()
 
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
-        to, content = target.handle[:nbytes], np.asarray(_Exported(source.lent(), 0, nbytes))
+        self._copy(target, target.handle[:nbytes], np.asarray(_Exported(source.lent(), 0, nbytes)))
+
+    def copy_part(self, target: Buffer, to: int, source: Buffer, start: int, nbytes: int) -> None:
+        self._copy(target, target.handle[to : to + nbytes], source.handle[start : start + nbytes])
+
+    def _copy(self, target: Buffer, to: np.ndarray, content: np.ndarray) -> None:
         if self._worker.is_idle():
             to[:] = content
         else:

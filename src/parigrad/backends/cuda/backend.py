@@ -52,6 +52,7 @@ def _compiling_order(spec: Spec) -> tuple[bool, bool]:
 
 class CudaBackend(ThreadedBackend):
     segments_ahead = 1
+    copies_parts = True
     retires_in_batches = True
 
     def __init__(self, device: Device) -> None:
@@ -127,8 +128,9 @@ class CudaBackend(ThreadedBackend):
             checked(driver.cuStreamSynchronize(stream))
         return values
 
-    def copies_by_address(self) -> bool:
-        return True
+    def copy_part(self, target: Buffer, to: int, source: Buffer, start: int, nbytes: int) -> None:
+        into = Buffer(None, target.address + to, nbytes, target.handle)
+        self.copy(into, Buffer(None, source.address + start, nbytes, source.handle), nbytes)
 
     def _copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
         with self._context:
