@@ -71,3 +71,15 @@ def test_steps_repeat_their_plans_whenever_garbage_is_collected_and_compute_noth
         gc.enable()
     assert collected == uncollected
     assert collected[1] <= 2  # The loss is read from what the step has stored.
+
+
+def test_steps_on_a_moving_slice_compile_once_and_match_numpy():
+    rows = np.random.default_rng(0).normal(size=(40, 5)).astype(np.float32)
+    data, weight, expected, compiled = pg.asarray(rows), pg.asarray(rows[0]), rows[0].astype(np.float64), []
+    optimizer = optim.SGD({"weight": weight}, lr=0.1)
+    for i in range(1, 9):
+        optimizer.step({"weight": pg.grad(lambda w, x: pg.sin(x * w).sum())(weight, data[i : i + 4])})
+        expected -= 0.1 * (np.cos(rows[i : i + 4] * expected) * rows[i : i + 4]).sum(0)
+        compiled.append(pg.stats().kernels_compiled)
+    np.testing.assert_allclose(weight, expected, atol=1e-5)
+    assert compiled[3] == compiled[-1]

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
-from parigrad.graph.node import ancestors
+from parigrad.tracing.to_graph import trace_to_graph
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -74,8 +74,8 @@ def test_fused_layers_and_their_derivatives_stay_whole():
         return F.cross_entropy(F.gelu(F.layer_norm(mixed)), target)
 
     x, targets = pg.asarray(draw(3, 1, 4, 1, 8)), pg.zeros((3, 4), pg.int64)
-    for gradients in pg.vmap(pg.grad(loss))(x, targets), pg.grad(lambda x: pg.vmap(loss)(x, targets).sum())(x):
-        names = {node.op.name for node in ancestors([gradients._value])}
+    for gradients in pg.vmap(pg.grad(loss)), pg.grad(lambda x, targets: pg.vmap(loss)(x, targets).sum()):
+        names = {node.op.name for node in trace_to_graph(gradients, x, targets).closed().nodes()}
         assert names >= {"attention", "attention_backward", "norm", "gelu_backward", "cross_entropy_backward"}
 
 

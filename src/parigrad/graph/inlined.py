@@ -1,7 +1,7 @@
 """A call of a function on nodes, recorded as one node. It is inlined only when a plan is made.
 
 Uncompiled work is recorded, walked and hashed at every step, but planned once. So arithmetic that is the same at each
-step, such as an optimizer's, costs far less this way, and the compiler still sees the plain ops.
+step, such as an optimizer's or a backward pass, costs far less this way, and the compiler still sees the plain ops.
 """
 
 from collections.abc import Callable, Hashable, Sequence

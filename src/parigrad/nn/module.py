@@ -278,9 +278,9 @@ class Module(Tracked):
                 cached, buffers = module._cached, module._buffers
                 may_cache = cached or cached_properties_of(type(module))
                 for name, array in arrays:
-                    if name.partition(".")[0] in buffers or (may_cache and _is_cached(module, cached, name)):
+                    if may_cache and _is_cached(module, cached, name):
                         continue
-                    if is_float(array._value.dtype):
+                    if is_float(array._value.dtype) and name.partition(".")[0] not in buffers:
                         entries.append(_NamedArray(f"{path}.{name}".lstrip("."), array, module, name))
         return entries
 

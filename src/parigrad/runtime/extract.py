@@ -1,7 +1,7 @@
 """Cuts the unevaluated part out of the live graph, and names its structure so that its plan can be reused."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from parigrad.graph.closed import ClosedGraph, copy_node
@@ -40,8 +40,11 @@ class Subgraph(NamedTuple):
         ]
         return tuple([(x.shape, x.dtype) for x in inputs]), tuple(steps), tuple(map(number_of, outputs))
 
-    def closed(self) -> ClosedGraph:
-        """A copy that refers to no live node, and so keeps no buffer alive. Calls are inlined in it."""
+    def closed(self, replace: Callable[[Node, Mapping[Node, Node]], Node | None] | None = None) -> ClosedGraph:
+        """A copy that refers to no live node, and so keeps no buffer alive. Calls are inlined in it.
+
+        `replace` gets a node and the copies so far, and may give what stands for it.
+        """
         copies = {node: placeholder(node.type, node.device) for node in self.inputs}
         copies |= {node: copies[first] for node, first in self.same.items()}
         inlined: dict[Node, Sequence[Node]] = {}
@@ -52,6 +55,8 @@ class Subgraph(NamedTuple):
                     inlined[node] = INLINED.decomposition(*[copies[x] for x in node.inputs], **node.attrs)
             elif inlined and node.inputs and node.inputs[0] in inlined:
                 copies[node] = inlined[node.inputs[0]][node.attrs["index"]]
+            elif replace is not None and (replacement := replace(node, copies)) is not None:
+                copies[node] = replacement
             elif node not in copies:
                 copies[node] = copy_node(node, [copies.get(operand, operand) for operand in node.inputs])
         return ClosedGraph([copies[node] for node in self.inputs], [copies[node] for node in self.outputs])

@@ -7,7 +7,7 @@ decide between a view and a gather. Earlier runs have a say only where both give
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from parigrad.graph.closed import ClosedGraph, copy_node
 from parigrad.graph.node import on_behalf_of
 from parigrad.graph.op import Node
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.sources import CONSTANT, placeholder, positions
+from parigrad.ops.sources import CONSTANT, positions
 from parigrad.ops.views import PERMUTE, RESHAPE, SLICE, is_at_an_end
 from parigrad.runtime.extract import Subgraph
 
@@ -120,19 +120,19 @@ def _gathered(x: Node, cuts: dict[int, tuple[Node, Node]]) -> Node:
 
 def closed_with_gathers(work: Subgraph, slices: Sequence[Node], views: Collection[Node]) -> ClosedGraph:
     """As `work.closed()`. Its last input has the starts of the slices, and all but the `views` read theirs there."""
-    copies = {node: placeholder(node.type, node.device) for node in work.inputs}
-    copies |= {node: copies[first] for node, first in work.same.items()}
-    starts, places = copies[work.inputs[-1]], {node: n for n, node in enumerate(slices) if node not in views}
+    places = {node: n for n, node in enumerate(slices) if node not in views}
     chains: dict[Node, tuple[Node, dict[int, tuple[Node, Node]]]] = {}
-    for node in work.pending:
+
+    def as_gather(node: Node, copies: Mapping[Node, Node]) -> Node | None:
         if node not in places:
-            copies[node] = copy_node(node, [copies[x] for x in node.inputs])
-            continue
+            return None
         assert node.op is SLICE
         base, cuts = chains.get(node.inputs[0], (node.inputs[0], {}))
         if (axis := node.attrs["axis"]) in cuts:
             base, cuts = node.inputs[0], {}
         with on_behalf_of(node):
-            cuts = cuts | {axis: (node, starts.slice(0, places[node], 1).reshape(()))}
-            chains[node], copies[node] = (base, cuts), _gathered(copies[base], cuts)
-    return ClosedGraph([copies[node] for node in work.inputs], [copies[node] for node in work.outputs])
+            cuts = cuts | {axis: (node, copies[work.inputs[-1]].slice(0, places[node], 1).reshape(()))}
+            chains[node] = base, cuts
+            return _gathered(copies[base], cuts)
+
+    return work.closed(as_gather)

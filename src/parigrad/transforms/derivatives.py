@@ -6,14 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from parigrad.arrays.array import Array
+from parigrad.arrays.scopes import active
 from parigrad.autodiff.batching import batch_through
+from parigrad.autodiff.cached import cached_pull_back
 from parigrad.autodiff.forward import push_forward
 from parigrad.autodiff.reverse import pull_back
 from parigrad.core.dtypes import is_complex, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.modes import modes
 from parigrad.core.trees import flatten_up_to, unflatten
 from parigrad.graph.op import Node
-from parigrad.ops.sources import iota
+from parigrad.ops.sources import PLACEHOLDER, iota
+from parigrad.runtime.lock import lock
 from parigrad.transforms.pullbacks import Backward, Pullback
 from parigrad.transforms.recording import Recording, direction_for, lazy, or_zeros, record
 
@@ -29,6 +33,8 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     entries, inputs, outputs, layout, out_structure, aux = recording = record(f, primals, has_aux, fuses=True)
 
     def pull(seeds: list[Node]) -> list[Node]:
+        if _is_outside_transforms(seeds):
+            return or_zeros(cached_pull_back(entries, inputs, outputs, seeds, lock), inputs)
         return or_zeros(pull_back(entries, inputs, zip(outputs, seeds, strict=True)), inputs)
 
     def arrange(gradients: list[Node]) -> tuple[Any, ...]:
@@ -36,6 +42,12 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
 
     pullback = Pullback(Backward(outputs, pull, arrange, functools.partial(_seeds, out_structure)))
     return recording.like_output(outputs), pullback, *aux
+
+
+def _is_outside_transforms(seeds: list[Node]) -> bool:
+    """A rule that is being differentiated or batched has no scope, but it has the source line of its op."""
+    is_open = active.scope is not None or active.tracer is not None or active.mappings or modes.source is not None
+    return not is_open and all(seed.op is not PLACEHOLDER for seed in seeds)
 
 
 def _seeds(structure: Any, cotangent: Any, outputs: list[Node]) -> list[Node]:

@@ -8,6 +8,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.autocast import sensitive_float
 from parigrad.arrays.writes import note_write
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.modes import user_source, using_mode
 from parigrad.core.shapes import as_axis
 from parigrad.graph.op import Node
 from parigrad.ops.batch_norm import BATCH_NORM, along_channels, rescaled
@@ -145,10 +146,11 @@ def batch_norm(
         return Array(node)
     if (count := node.size // node.shape[1]) == 1:
         raise ShapeError(f"batch_norm: {node.shape} has one value for each channel. Train on more, or call eval().")
-    out, mean, variance = BATCH_NORM.all(node, scale, shift, eps=float(eps))
-    if running:
-        _move_towards(running_mean, mean, momentum)
-        _move_towards(running_var, variance * (count / (count - 1)), momentum)
+    with using_mode("source", user_source()):  # The caller's line is found once, for some twenty nodes.
+        out, mean, variance = BATCH_NORM.all(node, scale, shift, eps=float(eps))
+        if running:
+            _move_towards(running_mean, mean, momentum)
+            _move_towards(running_var, variance * (count / (count - 1)), momentum)
     return Array(out)
 
 
