@@ -125,7 +125,7 @@ class Muon(Optimizer):
     def _update_matrices(self, batch: dict[str, ParameterUpdate]) -> Iterator[Array]:
         """They share a group, and a shape or its transpose."""
         works = list(batch.values())
-        numbers = {name: list(map(Array, work.coefficients.scalars()[:6])) for name, work in batch.items()}
+        numbers = {name: work.first_coefficients(6) for name, work in batch.items()}
         group, eps = works[0].group, next(iter(numbers.values()))[2]
         polynomial, steps, rule = (self._setting(group, x) for x in ("ns_coefficients", "ns_steps", "adjust_lr_fn"))
         parts = {name: self._direction(work, *numbers[name][3:]) for name, work in batch.items()}

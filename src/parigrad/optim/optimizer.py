@@ -15,6 +15,7 @@ from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import user_source, using_mode
 from parigrad.core.shapes import Shape
 from parigrad.graph.inlined import inlined_call
+from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node
 from parigrad.nn.state_dicts import received, snapshot
 from parigrad.optim import saved_settings
@@ -49,13 +50,28 @@ class ParameterUpdate(NamedTuple):
         """
         (table, row), parameter, moments = self.coefficients, self.parameter._value, self.moments.values()
         inputs = table, parameter, self.grad._value, *[moment._value for moment in moments]
-        if context.scope is None:
-            new = inlined_call(_by_rule, (rule, options, row), inputs, (parameter.type,) * (1 + len(moments)))
-        else:
-            new = _by_rule(rule, options, row, *inputs)
+        new = _call(_by_rule, (rule, options, row), inputs, (parameter.type,) * (1 + len(moments)))
         for moment, node in zip(moments, new[1:], strict=True):
             moment._value = node
         return Array(new[0])
+
+    def first_coefficients(self, count: int) -> list[Array]:
+        table, row = self.coefficients
+        return list(map(Array, _call(_first_scalars, (row, count), (table,), (ArrayType((), table.dtype),) * count)))
+
+
+def _call(
+    function: Callable[..., Sequence[Node]],
+    options: tuple[Hashable, ...],
+    inputs: tuple[Node, ...],
+    types: tuple[ArrayType, ...],
+) -> Sequence[Node]:
+    """As one node, unless a transform is open."""
+    return inlined_call(function, options, inputs, types) if context.scope is None else function(*options, *inputs)
+
+
+def _first_scalars(row: int, count: int, table: Node) -> list[Node]:
+    return Coefficients(table, row).scalars()[:count]
 
 
 def _by_rule(

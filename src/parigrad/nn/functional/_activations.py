@@ -31,7 +31,8 @@ sigmoid, tanh = elementwise.sigmoid, elementwise.tanh
 
 def relu(x: Array) -> Array:
     node = operands.as_node(x)
-    return Array(_ops.WHERE(node <= 0, 0, node))
+    zeros = node.filled(0)
+    return Array(_ops.WHERE(node <= zeros, zeros, node))
 
 
 def gelu(x: Array, approximate: str = "none") -> Array:
