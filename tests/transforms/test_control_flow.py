@@ -172,6 +172,50 @@ def test_a_bad_index_counts_only_where_it_runs(wrap):
         wrap(lambda i: pg.while_loop(lambda i: table[i] > 0, lambda i: i + 1, i))(pg.asarray(0)).item()
 
 
+@both_ways
+def test_the_condition_is_not_tested_after_max_steps(wrap):
+    def first_zero(x):
+        return pg.while_loop(lambda i: x[i] != 0, lambda i: i + 1, 0, max_steps=len(x))
+
+    rows = pg.asarray([[1, 1, 1], [1, 0, 1], [0, 1, 1]])
+    assert [wrap(first_zero)(row).item() for row in rows] == wrap(pg.vmap(first_zero))(rows).tolist() == [3, 1, 0]
+
+    def product(x):
+        return pg.while_loop(lambda c: x[c[0]] > 0, lambda c: (c[0] + 1, c[1] * x[c[0]]), (0, 1.0), max_steps=2)[1]
+
+    assert wrap(pg.grad(product))(pg.asarray([2.0, 3.0])).tolist() == [3, 2]
+    with pytest.raises(IndexError):
+        wrap(lambda x: pg.while_loop(lambda i: x[i] != 0, lambda i: i + 1, 0, max_steps=4))(rows[0]).item()
+
+
+@both_ways
+def test_the_nan_of_an_unused_result_reaches_no_gradient(wrap):
+    def step(carry):
+        y, _ = carry
+        return y * 2, pg.log(-y) @ (pg.asarray(W) * y)
+
+    def branch(carry):
+        return pg.cond(carry[0][0] > 0, step, lambda carry: carry, carry)
+
+    for f, slope in [
+        (branch, 2),
+        (lambda init: pg.while_loop(lambda carry: carry[0].sum() < 9, branch, init, max_steps=4), 4),
+        (lambda init: pg.scan(lambda carry, _: (step(carry), None), init, length=3)[0], 8),
+    ]:
+        gradient = wrap(pg.grad(lambda x, f=f: f((x, x))[0].sum()))
+        assert gradient(pg.asarray([1.0, 2.0])).tolist() == [slope, slope]
+
+
+def test_a_gradient_follows_carries_that_feed_each_other():
+    def last(x):
+        def step(c):
+            return c[1], c[2], c[2] * x, c[3] + 1
+
+        return pg.while_loop(lambda c: c[3] < 4, step, (0.0, 0.0, x, 0), max_steps=6)[0]
+
+    assert [y.item() for y in pg.value_and_grad(last)(pg.asarray(2.0))] == [8, 12]
+
+
 def test_an_endless_loop_in_the_other_branch_does_not_run():
     def down(n):
         return pg.cond(n >= 0, lambda: pg.while_loop(lambda k: k != 0, lambda k: k - 1, n), lambda: n)

@@ -17,7 +17,7 @@ from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, TraceErr
 from parigrad.core.shapes import as_integer
 from parigrad.core.trees import flatten, unflatten
 from parigrad.graph.op import Node, constant
-from parigrad.library.loop.guarded import branches, guarded_loop
+from parigrad.library.loop.guarded import branches, guarded_loop, zero_unless
 from parigrad.library.loop.op import ENDLESS, MAX_LENGTH
 from parigrad.tracing.context import entered, mapping_over
 from parigrad.transforms.carries import ArrayTree, next_carries, retyping
@@ -126,9 +126,10 @@ def while_loop(
         return _guard("while_loop", "the condition's result", value, device)
 
     def step(starts: Sequence[Node]) -> list[Node]:
-        *carries, number, _ = starts  # The compiler drops the count unless a random draw reads it.
+        *carries, number, _ = starts  # The compiler drops the count unless a limit or a random draw reads it.
         ends = next_carries(first, _GuardedScope("while_loop", number).run(lambda: body(first.filled(carries))))
-        return [*ends, number + 1, holds(ends, number)]
+        guard = functools.partial(holds, ends, number)
+        return [*ends, number + 1, guard() if max_steps is None else zero_unless(number + 1 < length, guard)]
 
     def record() -> list[Node]:
         guard = holds(first.nodes, None) if length else constant(0, int32, device)

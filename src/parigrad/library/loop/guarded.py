@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from parigrad.autodiff.batching import LoopSteps
+from parigrad.core.dtypes import int32
 from parigrad.core.errors import TraceError
 from parigrad.core.modes import using_mode
 from parigrad.core.thread_settings import using_setting
-from parigrad.graph.node import next_serial
+from parigrad.graph.node import ancestors, next_serial
 from parigrad.graph.op import Node
 from parigrad.library.loop.op import looped
 from parigrad.ops.sources import placeholder
@@ -54,6 +55,15 @@ def guarded_loop(step: Callable[[Sequence[Node]], Sequence[Node]], carries: Sequ
     results = looped(inputs, [ends[n] for n in moving], operands, len(moving), 0, length, False, since)
     last = dict(zip(moving, results, strict=True))
     return [last.get(n, x) for n, x in enumerate(carries)]
+
+
+def zero_unless(is_needed: Node, record: Callable[[], Node]) -> Node:
+    """The int32 that `record` gives, if it is needed. Otherwise 0, and it meets no bad index and no loop."""
+    guard, since = is_needed.astype(int32), next_serial()
+    value, zero = record(), guard.filled(0)
+    if not any(node.serial >= since and node.op.checks_indices for node in ancestors([value])):
+        return value * guard  # A branch would make the host wait.
+    return looped(_stand_ins([zero, guard]), [value, zero], [zero, guard], 2, 0, 1, False, since)[0]
 
 
 def branches(

@@ -8,7 +8,7 @@ from parigrad.core.errors import TraceError
 from parigrad.graph.op import Node
 from parigrad.library.loop.guarded import guarded_loop
 from parigrad.library.loop.op import ENDLESS, Body, loop
-from parigrad.library.loop.sparse import Sparse, differentiable, or_zeros, spread
+from parigrad.library.loop.sparse import Sparse, differentiable, or_zeros, reached, spread
 from parigrad.ops.elementwise import STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import iota
@@ -16,6 +16,9 @@ from parigrad.ops.sources import iota
 
 def pull_back(node: Node, inputs: Sequence[Node], cotangents: Sparse, wanted: Sequence[bool]) -> Sparse:
     body: Body = node.attrs["body"]
+    asked = [x if flag else None for x, flag in zip(reached(body, inputs, cotangents, wanted), wanted, strict=True)]
+    if not any(asked):
+        return asked
     if (length := node.attrs["length"]) == ENDLESS:
         file, line = node.source
         raise TraceError(
@@ -24,7 +27,6 @@ def pull_back(node: Node, inputs: Sequence[Node], cotangents: Sparse, wanted: Se
         )
     if length > 1:
         return reverse.pull_through(lambda *x: _as_scan(body, x, length), inputs, cotangents, wanted)
-    asked = [x if flag else None for x, flag in zip(inputs, wanted, strict=True)]
     guard = inputs[body.carries - 1]
 
     def step(_: Sequence[Node]) -> list[Node]:

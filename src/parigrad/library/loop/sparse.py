@@ -1,9 +1,13 @@
 """Lists of derivatives in which `None` stands for zeros."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from parigrad.autodiff.tapes import is_differentiable
 from parigrad.graph.op import Node
+from parigrad.library.loop.op import LOOP, Body
+from parigrad.ops.elementwise import STOP_GRADIENT
+from parigrad.ops.sources import RESULT
 
 Sparse = Sequence[Node | None]
 
@@ -24,3 +28,31 @@ def or_zeros(items: Sparse, like: Sparse) -> list[Node]:
 
 def differentiable(nodes: Sequence[Node]) -> Sparse:
     return [node if is_differentiable(node) else None for node in nodes]
+
+
+def reached(body: Body, inputs: Sequence[Node], cotangents: Sparse, wanted: Sequence[bool]) -> Sparse:
+    """The loop's inputs that need a cotangent: those that a given one leads to, if they are wanted or are carries.
+
+    Zeros for the others would cost work, and in a matmul would turn the NaN of an unused result into a gradient.
+    """
+    numbers = _reached_inputs(body, {n for n, x in enumerate(cotangents) if x is not None})
+    return [x if n in numbers and (wanted[n] or n < body.carries) else None for n, x in enumerate(inputs)]
+
+
+def _reached_inputs(body: Body, seeded: set[int]) -> set[int]:
+    while True:
+        found, read = {body.outputs[n] for n in seeded}, defaultdict(set)
+        for node in reversed(body.nodes):
+            if node not in found or node.op is STOP_GRADIENT or not is_differentiable(node):
+                continue
+            if node.op is RESULT:
+                read[node.inputs[0]].add(node.attrs["index"])
+            if node.op is LOOP:
+                found.update(node.inputs[n] for n in _reached_inputs(node.attrs["body"], read[node]))
+            else:
+                found.update(node.inputs)
+        found.update(body.inputs[n] for n in seeded if n < body.carries)  # Each later step hands it a cotangent.
+        numbers = {n for n, x in enumerate(body.inputs) if x in found and is_differentiable(x)}
+        if (carried := {n for n in numbers if n < body.carries}) <= seeded:
+            return numbers
+        seeded = seeded | carried

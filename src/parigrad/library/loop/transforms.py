@@ -7,7 +7,7 @@ from parigrad.autodiff import batching, forward, reverse
 from parigrad.graph.op import Node, results_of
 from parigrad.library.loop import guarded_transforms
 from parigrad.library.loop.op import LOOP, Body, followed_loop, loop
-from parigrad.library.loop.sparse import Sparse, differentiable, or_zeros, present, spread
+from parigrad.library.loop.sparse import Sparse, differentiable, or_zeros, present, reached, spread
 
 
 def _history(node: Node, inputs: Sequence[Node]) -> Sequence[Node]:
@@ -23,9 +23,9 @@ def _history(node: Node, inputs: Sequence[Node]) -> Sequence[Node]:
 def _pull_back(node: Node, inputs: Sequence[Node], cotangents: Sparse, wanted: Sequence[bool]) -> Sparse:
     """Walks the steps the other way. Each is computed anew from its carries, so only those are stored."""
     body: Body = node.attrs["body"]
-    starts, xs, constants = body.split(inputs)
-    _, wanted_xs, wanted_constants = body.split([x if flag else None for x, flag in zip(inputs, wanted, strict=True)])
-    carried, of_ys = differentiable(starts), cotangents[body.carries :]
+    _, xs, constants = body.split(inputs)
+    carried, wanted_xs, wanted_constants = body.split(reached(body, inputs, cotangents, wanted))
+    of_ys = cotangents[body.carries :]
     asked, count = [x is not None for x in (*carried, *wanted_xs, *wanted_constants)], len(present(carried))
 
     def step(carries: Sequence[Node], slices: Sequence[Node]) -> Any:
