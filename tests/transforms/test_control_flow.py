@@ -206,7 +206,27 @@ def test_the_nan_of_an_unused_result_reaches_no_gradient(wrap):
         assert gradient(pg.asarray([1.0, 2.0])).tolist() == [slope, slope]
 
 
-def test_a_gradient_follows_carries_that_feed_each_other():
+@both_ways
+def test_a_result_that_does_not_move_has_no_tangent_to_meet_an_infinity(wrap):
+    def step(carry):
+        return carry[0] * 2, carry[1] + 1
+
+    def branch(carry):
+        return pg.cond(carry[0] > 0, step, lambda carry: carry, carry)
+
+    def total(f, x):
+        y, still = f((x, pg.ones(2)))
+        return y + pg.tanh(still @ pg.asarray([[np.inf, 1], [1, 1]])).sum()
+
+    for f, slope in [
+        (branch, 2),
+        (lambda init: pg.while_loop(lambda carry: carry[0] < 3, branch, init), 4),
+        (lambda init: pg.scan(lambda carry, _: (step(carry), None), init, length=3)[0], 8),
+    ]:
+        assert wrap(pg.jacfwd(lambda x, f=f: total(f, x)))(pg.asarray(1.0)).item() == slope
+
+
+def test_derivatives_follow_carries_that_feed_each_other():
     def last(x):
         def step(c):
             return c[1], c[2], c[2] * x, c[3] + 1
@@ -214,6 +234,7 @@ def test_a_gradient_follows_carries_that_feed_each_other():
         return pg.while_loop(lambda c: c[3] < 4, step, (0.0, 0.0, x, 0), max_steps=6)[0]
 
     assert [y.item() for y in pg.value_and_grad(last)(pg.asarray(2.0))] == [8, 12]
+    assert pg.jacfwd(last)(pg.asarray(2.0)).item() == 12
 
 
 def test_an_endless_loop_in_the_other_branch_does_not_run():
@@ -357,3 +378,11 @@ def test_outside_state_cannot_be_changed(wrap):
 def test_bad_calls_say_why(call, error, message):
     with pytest.raises(error, match=message):
         call(pg.ones(2))
+
+
+def test_collectives_are_refused_inside():
+    x = pg.ones(())
+    with pytest.raises(pg.TraceError, match="all_reduce cannot run under"):
+        pg.cond(x > 0, pg.distributed.all_reduce, lambda x: x, x)
+    with pytest.raises(pg.TraceError, match="all_reduce cannot run under"):
+        pg.while_loop(lambda x: pg.distributed.all_reduce(x) < 0, lambda x: x + 1, x)

@@ -8,7 +8,7 @@ from parigrad.core.errors import TraceError
 from parigrad.graph.op import Node
 from parigrad.library.loop.guarded import guarded_loop
 from parigrad.library.loop.op import ENDLESS, Body, loop
-from parigrad.library.loop.sparse import Sparse, differentiable, or_zeros, reached, spread
+from parigrad.library.loop.sparse import Sparse, moved, or_zeros, reached, spread
 from parigrad.ops.elementwise import STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import iota
@@ -45,7 +45,7 @@ def _as_scan(body: Body, inputs: Sequence[Node], length: int) -> list[Node]:
 def push_forward(node: Node, inputs: Sequence[Node], tangents: Sparse) -> Sparse:
     body: Body = node.attrs["body"]
     (starts, _, constants), (of_starts, _, of_constants) = body.split(inputs), body.split(tangents)
-    carried = differentiable(starts)
+    carried = moved(body, tangents)
 
     def step(carries: Sequence[Node]) -> list[Node]:
         operands = [*carries[-body.carries :], *constants]

@@ -26,10 +26,6 @@ def or_zeros(items: Sparse, like: Sparse) -> list[Node]:
     return [item or place.filled(0) for item, place in zip(items, like, strict=True) if place is not None]
 
 
-def differentiable(nodes: Sequence[Node]) -> Sparse:
-    return [node if is_differentiable(node) else None for node in nodes]
-
-
 def reached(body: Body, inputs: Sequence[Node], cotangents: Sparse, wanted: Sequence[bool]) -> Sparse:
     """The loop's inputs that need a cotangent: those that a given one leads to, if they are wanted or are carries.
 
@@ -53,6 +49,30 @@ def _reached_inputs(body: Body, seeded: set[int]) -> set[int]:
                 found.update(node.inputs)
         found.update(body.inputs[n] for n in seeded if n < body.carries)  # Each later step hands it a cotangent.
         numbers = {n for n, x in enumerate(body.inputs) if x in found and is_differentiable(x)}
+        if (carried := {n for n in numbers if n < body.carries}) <= seeded:
+            return numbers
+        seeded = seeded | carried
+
+
+def moved(body: Body, tangents: Sparse) -> Sparse:
+    """The body's outputs that need a tangent: those that a given one leads to. Zeros could become NaN, as above."""
+    numbers = _moved_outputs(body, {n for n, x in enumerate(tangents) if x is not None})
+    return [x if n in numbers else None for n, x in enumerate(body.outputs)]
+
+
+def _moved_outputs(body: Body, seeded: set[int]) -> set[int]:
+    while True:
+        found, of_loops = {body.inputs[n] for n in seeded}, {}
+        for node in body.nodes:
+            if found.isdisjoint(node.inputs) or node.op is STOP_GRADIENT or not is_differentiable(node):
+                continue
+            if node.op is LOOP:
+                given = {n for n, x in enumerate(node.inputs) if x in found}
+                of_loops[node] = _moved_outputs(node.attrs["body"], given)
+            if node.inputs[0] not in of_loops or node.attrs["index"] in of_loops[node.inputs[0]]:
+                found.add(node)
+        numbers = {n for n, x in enumerate(body.outputs) if x in found or (n < body.carries and n in seeded)}
+        numbers = {n for n in numbers if is_differentiable(body.outputs[n])}
         if (carried := {n for n in numbers if n < body.carries}) <= seeded:
             return numbers
         seeded = seeded | carried

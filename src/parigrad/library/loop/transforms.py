@@ -7,7 +7,7 @@ from parigrad.autodiff import batching, forward, reverse
 from parigrad.graph.op import Node, results_of
 from parigrad.library.loop import guarded_transforms
 from parigrad.library.loop.op import LOOP, Body, followed_loop, loop
-from parigrad.library.loop.sparse import Sparse, differentiable, or_zeros, present, reached, spread
+from parigrad.library.loop.sparse import Sparse, moved, or_zeros, present, reached, spread
 
 
 def _history(node: Node, inputs: Sequence[Node]) -> Sequence[Node]:
@@ -49,14 +49,15 @@ def _pull_back(node: Node, inputs: Sequence[Node], cotangents: Sparse, wanted: S
 def _push_forward(node: Node, inputs: Sequence[Node], tangents: Sparse) -> Sparse:
     body: Body = node.attrs["body"]
     (starts, xs, constants), (of_starts, of_xs, of_constants) = body.split(inputs), body.split(tangents)
-    carried, stacked = differentiable(starts), differentiable(body.outputs[body.carries :])
+    needed = moved(body, tangents)
+    carried, stacked = needed[: body.carries], needed[body.carries :]
 
     def step(carries: Sequence[Node], slices: Sequence[Node]) -> Any:
         operands = [*carries[: body.carries], *slices[: body.slices], *constants]
         given = [*spread(carries[body.carries :], carried), *spread(slices[body.slices :], of_xs), *of_constants]
         outputs, pushed = body(*operands), forward.push_through(body, operands, given)
-        ends, ys = outputs[: body.carries], differentiable(outputs[body.carries :])
-        return [*ends, *or_zeros(pushed[: body.carries], carried)], or_zeros(pushed[body.carries :], ys)
+        ends = outputs[: body.carries]
+        return [*ends, *or_zeros(pushed[: body.carries], carried)], or_zeros(pushed[body.carries :], stacked)
 
     first, sliced = [*starts, *or_zeros(of_starts, carried)], [*xs, *present(of_xs)]
     results = followed_loop(batching.LoopSteps(node.attrs["length"]), step, first, sliced, node.attrs["reverse"])
