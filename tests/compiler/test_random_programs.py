@@ -108,6 +108,8 @@ def test_a_threshold_beyond_the_random_programs_is_accounted_for():
         (112 << 23, "library/quantized/op.py"),  # The bits of an exponent, and no size.
         (1 << 62, "library/windows/op.py"),  # What an attribute may be.
         (1 << 30, "library/max_pool/op.py"),  # A larger plane is refused.
+        (1 << 31, "library/loop/op.py"),  # A longer loop is refused.
+        *((1 << 62, f"library/loop/{name}.py") for name in ("op", "guarded_transforms")),  # It stands for no limit.
         # The rest choose 64-bit indices, for arrays of gigabytes.
         ((1 << 31) - 1, "library/convolution/vendor.py"),
         ((1 << 31) - (1 << 24), "ir/gpu/hardware.py"),

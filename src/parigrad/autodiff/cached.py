@@ -20,13 +20,14 @@ from parigrad.graph.op import Node
 from parigrad.ops.sources import RESULT, placeholder
 
 _NODE_BYTES = 1024
+_MOVE_DATA = "transfer", "collective"
 _type_of = operator.attrgetter("shape", "dtype", "device")
 _is_unchecked = operator.attrgetter("is_unchecked")
 
 
 def _must_stay_visible(node: Node) -> bool:
     """Evaluation looks for these among the live nodes."""
-    return node.op.checks_indices or node.op.name in ("transfer", "collective")
+    return node.op.checks_indices or node.op.name in _MOVE_DATA
 
 
 class _Derivative:
@@ -99,8 +100,10 @@ def cached_pull_back(
     """As `pull_back`, where no transform is open. Threads take turns by `lock` to change the cache."""
     nodes, operands = zip(*entries, strict=True) if entries else ((), ())
     values = list(dict.fromkeys(itertools.chain(watched, outputs, seeds, nodes, *operands)))
-    # A rule of the user's may not be pure. And a bad index must spoil only the gradients that depend on it.
-    has_pure_rules = all(op.is_built_in and op not in RULES for op in {node.op for node in nodes})
+    # A rule of the user's may not be pure, and a collective's runs at once. And a bad index must spoil only the
+    # gradients that depend on it.
+    ops = {node.op for node in nodes}
+    has_pure_rules = all(op.is_built_in and op not in RULES and op.name not in _MOVE_DATA for op in ops)
     if nodes and has_pure_rules and not any(map(_is_unchecked, values)):
         number_of = dict(zip(values, itertools.count())).__getitem__
         steps = [(x.op, x.source, x.exact, *x.attrs.items(), *map(number_of, inputs)) for x, inputs in entries]

@@ -58,13 +58,13 @@ def _collect(items: Iterable[tuple[Any, Any]], prefix: str, found: _Members) -> 
             found.modules.append((f"{prefix}{key}", value))
         elif isinstance(value, Array):
             found.arrays.append((f"{prefix}{key}", value))
+        elif isinstance(value, Quantized):  # Before tuples, since it is one.
+            found.arrays.append((f"{prefix}{key}", value.data))
         elif isinstance(value, (list, tuple)):
             if not _HOLD_NOTHING.issuperset(map(type, value)):
                 _collect(enumerate(value), f"{prefix}{key}.", found)
         elif isinstance(value, dict):
             _collect(value.items(), f"{prefix}{key}.", found)
-        elif isinstance(value, Quantized):
-            found.arrays.append((f"{prefix}{key}", value.data))
     return found
 
 
