@@ -91,3 +91,15 @@ def test_training_loop_leaves_memory_flat(wrap, device):
     *after, objects_after = levels_after(10_000 if FULL else 200)
     assert after == before
     assert objects_after - objects < 100
+
+
+def test_running_statistics_that_nobody_reads_keep_no_activations(device):
+    norm, x = pg.nn.BatchNorm2d(4), pg.random.normal((16, 4, 32, 32))
+    optimizer, live = pg.optim.SGD(norm.parameters(), 0.01), []
+    for _ in range(12):
+        loss, grads = pg.value_and_grad(lambda norm: (norm(x) ** 2).mean())(norm)
+        optimizer.step(grads)
+        loss.item()
+        live.append(pg.stats().live_bytes)
+    assert live[-1] - live[2] < x.nbytes
+    np.testing.assert_allclose(norm.running_mean.numpy(), x.numpy().mean((0, 2, 3)) * (1 - 0.9**12), atol=1e-5)

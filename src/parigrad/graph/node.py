@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -86,8 +87,9 @@ class GraphNode(Generic[OpT]):
 
     __slots__ = (
         "op", "inputs", "attrs", "shape", "dtype", "device", "results", "source", "exact", "serial", "buffer",
-        "tapes", "depth", "weight", "is_unchecked",
+        "tapes", "depth", "weight", "is_unchecked", "pickers", "__weakref__",
     )  # fmt: skip
+    pickers: list[weakref.ref[Any]]  # Only `Op.all` sets it: the `result` nodes that it gave.
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -167,7 +168,10 @@ class Op:
 
     def all(self, *inputs: Any, **attrs: Any) -> tuple[Node, ...]:
         """Applies the op, and gives each of its results."""
-        return results_of(self(*inputs, **attrs))
+        results = results_of(node := self(*inputs, **attrs))
+        if node.results:
+            node.pickers = [*map(weakref.ref, results)]
+        return results
 
     def on_host(self, *arrays: np.ndarray, **attrs: Any) -> Any:
         """The reference on widened floats. In float64, some builds of NumPy miss an elementary function's promise."""

@@ -229,7 +229,16 @@ def _evaluate_on(device: Device, roots: list[Node], intent: Intent, must_finish:
     buffers = iter(executable.run(held, executable.reserve(), intent, None, stop_flag, index_free))
     for node in kept:
         _settle(node, tuple(next(buffers) for _ in node.results) if node.results else next(buffers))
+        if node.results:
+            _settle_pickers(node)
     return []
+
+
+def _settle_pickers(node: Node) -> None:
+    """Lazy work on one small result, such as a batch norm's running mean, must not keep the large ones alive."""
+    for reference in getattr(node, "pickers", ()):
+        if (picker := reference()) is not None and picker.op is RESULT:
+            _needs_no_kernel(picker)
 
 
 def _scalar_buffer(node: Node) -> Buffer:
