@@ -33,6 +33,15 @@ def repeated(x: Node, count: int) -> Node:
     return x.broadcast_to((count, *x.shape))
 
 
+def batch_size(inputs: Sequence[Node], is_batched: Sequence[bool]) -> int:
+    return inputs[list(is_batched).index(True)].shape[0]
+
+
+def all_batched(inputs: Sequence[Node], is_batched: Sequence[bool], count: int) -> list[Node]:
+    """Repeats those that the examples share."""
+    return [x if flag else repeated(x, count) for x, flag in zip(inputs, is_batched, strict=False)]
+
+
 def batch(
     entries: Entries, watched: Sequence[Node], values: Sequence[Node | None], outputs: Sequence[Node]
 ) -> list[Node | None]:
@@ -71,7 +80,7 @@ def _batch_op(node: Node, inputs: Sequence[Node], count: int) -> Sequence[Node]:
 
 def batch_through(f: Callable[..., Sequence[Any]], inputs: Sequence[Node], is_batched: Sequence[bool]) -> list[Any]:
     """Applies a function from nodes to nodes to each example. A result that is `None` stays so."""
-    with Examples(inputs[list(is_batched).index(True)].shape[0]) as examples:
+    with Examples(batch_size(inputs, is_batched)) as examples:
         outputs = f(*[examples.one_of(x) if flag else x for x, flag in zip(inputs, is_batched, strict=True)])
         results = iter(examples.stack([x for x in outputs if x is not None]))
     return [None if x is None else next(results) for x in outputs]

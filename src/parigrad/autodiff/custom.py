@@ -3,19 +3,11 @@
 from collections.abc import Sequence
 
 from parigrad.autodiff import batching, forward, reverse
-from parigrad.autodiff.batching import batch_through, repeated
+from parigrad.autodiff.batching import all_batched, batch_size, batch_through
 from parigrad.autodiff.forward import Tangents
 from parigrad.core.errors import TraceError
 from parigrad.graph.op import Node, results_of
 from parigrad.ops.custom import BARRIER, CHECKPOINT, CUSTOM_VJP, CustomRule
-
-
-def _count(inputs: Sequence[Node], is_batched: Sequence[bool]) -> int:
-    return inputs[list(is_batched).index(True)].shape[0]
-
-
-def _all_batched(inputs: Sequence[Node], is_batched: Sequence[bool], count: int) -> list[Node]:
-    return [x if flag else repeated(x, count) for x, flag in zip(inputs, is_batched, strict=False)]
 
 
 def _pull_custom(node: Node, inputs: Sequence[Node], cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
@@ -39,7 +31,7 @@ def _batch_custom(node: Node, inputs: Sequence[Node], is_batched: Sequence[bool]
         return batch_through(lambda *x: rule.apply(x[:-count], x[-count:]), [*residuals, *cotangents], flags)
 
     # A shared argument is repeated, so that its cotangent is summed over the examples.
-    operands = _all_batched(inputs, is_batched, _count(inputs, is_batched))
+    operands = all_batched(inputs, is_batched, batch_size(inputs, is_batched))
     operands[count:held] = inputs[count:held]
     return CUSTOM_VJP.all(*operands, **node.attrs | {"rule": CustomRule(pull)})
 
@@ -70,15 +62,15 @@ def _push_checkpoint(node: Node, inputs: Sequence[Node], tangents: Tangents) -> 
 
 def _batch_checkpoint(node: Node, inputs: Sequence[Node], is_batched: Sequence[bool]) -> Sequence[Node]:
     held, rule = node.attrs["held"], node.attrs["rule"]
-    results = _all_batched(inputs[:held], is_batched, _count(inputs, is_batched))
+    results = all_batched(inputs[:held], is_batched, batch_size(inputs, is_batched))
     batched_rule = CustomRule(lambda *values: batch_through(rule.apply, values, is_batched[held:]))
     return CHECKPOINT.all(*results, *inputs[held:], **node.attrs | {"rule": batched_rule})
 
 
 def _batch_barrier(node: Node, inputs: Sequence[Node], is_batched: Sequence[bool]) -> Sequence[Node]:
-    count = _count(inputs, is_batched)
+    count = batch_size(inputs, is_batched)
     after = [_first(x, x.ndim) for x in inputs[1:] if x.size]
-    return _all_batched([BARRIER(inputs[0], *after)], is_batched, count)
+    return all_batched([BARRIER(inputs[0], *after)], is_batched, count)
 
 
 reverse.RULES.update({CUSTOM_VJP: _pull_custom, CHECKPOINT: _pull_checkpoint})

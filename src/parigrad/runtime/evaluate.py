@@ -22,7 +22,7 @@ from parigrad.ops.elementwise import COPY, STOP_GRADIENT
 from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data
 from parigrad.ops.views import RESHAPE, SLICE
 from parigrad.runtime.extract import Subgraph
-from parigrad.runtime.faults import Submission, running
+from parigrad.runtime.faults import running
 from parigrad.runtime.lazy_loops import reads_stoppable_work, replaces_its_input
 from parigrad.runtime.loaded_executable import Intent
 from parigrad.runtime.lock import lock
@@ -129,7 +129,7 @@ def _copy_slice(root: Node) -> bool:
             return False
         buffer, origin = backend.allocate(nbytes), source.origin
         backend.copy_part(buffer, 0, source, offset, nbytes)
-        buffer.origin = queue_of(backend).origin_of_copy(origin) if isinstance(origin, Submission) else origin
+        buffer.origin = queue_of(backend).origin_of_copy(origin)
         _settle(root, buffer)
     return True
 

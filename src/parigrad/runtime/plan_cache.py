@@ -91,13 +91,10 @@ def _find(
             return key, cached
         key, varying = (key, *changed), (*varying, *changed)
     scalars = {n: own for n, node in enumerate(work.inputs) if (own := bits(node)) and n not in varying}
-    if slices:
-        starts = scalars.pop(last := len(work.inputs) - 1, None)
-        views = set(offsets.same_bits_as_views(work, slices) if starts else ())
-        graph, fixed = fix_needed_scalars(offsets.closed_with_gathers(work, slices, views), scalars)
-        if starts and views:
-            fixed[last] = starts
-    else:
-        graph, fixed = fix_needed_scalars(work.closed(), scalars)
+    starts = scalars.pop(len(work.inputs) - 1, None) if slices else None
+    views = set(offsets.same_bits_as_views(work, slices) if starts else ())
+    graph, fixed = fix_needed_scalars(offsets.closed_with_gathers(work, slices, views), scalars)
+    if starts and views:
+        fixed[len(work.inputs) - 1] = starts
     cached = CachedPlan(Recorded(graph, updates, backend.target), backend, fixed)
     return key, cache.put(key, cached, cached.nbytes)

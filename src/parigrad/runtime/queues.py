@@ -46,8 +46,10 @@ class Queue:
             self._retire()
         self._seconds = sum([submission.seconds for submission in in_flight])
 
-    def origin_of_copy(self, source: Submission) -> Submission | None:
+    def origin_of_copy(self, source: object) -> object:
         """For a copy that was just queued. With the source's own origin, a read would not wait for the copy."""
+        if not isinstance(source, Submission):
+            return source
         if source.is_clean:
             return None
         self.wait_for_room()

@@ -8,7 +8,6 @@ from parigrad.core.devices import CPU
 from parigrad.core.dtypes import bool_
 from parigrad.graph.node import ArrayType
 from parigrad.ops.sources import data
-from parigrad.runtime.faults import Submission
 from parigrad.runtime.queues import queue_of
 
 # The counts of references when nothing but an array holds its node, and nothing but the node its buffer.
@@ -35,5 +34,5 @@ def take_own_copy(array: Array) -> None:
     origin = node.buffer.origin
     buffer = backend.allocate(node.type.nbytes)
     backend.copy(buffer, node.buffer, node.type.nbytes)
-    buffer.origin = queue.origin_of_copy(origin) if isinstance(origin, Submission) else origin
+    buffer.origin = queue.origin_of_copy(origin)
     array._node = data(buffer, node.type, node.device)

@@ -75,9 +75,9 @@ def batch(node: Node, inputs: Sequence[Node], is_batched: Sequence[bool]) -> Seq
     index and no endless loop of its own, and its NaN reaches no gradient.
     """
     body: Body = node.attrs["body"]
-    count, length = inputs[list(is_batched).index(True)].shape[0], node.attrs["length"]
+    count, length = batching.batch_size(inputs, is_batched), node.attrs["length"]
     (starts, _, constants), (of_starts, _, of_constants) = body.split(inputs), body.split(is_batched)
-    first = [x if flag else batching.repeated(x, count) for x, flag in zip(starts, of_starts, strict=True)]
+    first = batching.all_batched(starts, of_starts, count)
     if not count:
         return first
     flags, differs = [*[True] * body.carries, *of_constants], _guard_differs(body, is_batched, length)

@@ -70,7 +70,7 @@ def _swapped(x: Node) -> Node:
 
 def _batch(node: Node, inputs: Sequence[Node], is_batched: Sequence[bool]) -> Sequence[Node]:
     body: Body = node.attrs["body"]
-    count = inputs[list(is_batched).index(True)].shape[0]
+    count = batching.batch_size(inputs, is_batched)
     (starts, xs, constants), (of_starts, of_xs, of_constants) = body.split(inputs), body.split(is_batched)
 
     def step(carries: Sequence[Node], slices: Sequence[Node]) -> Any:
@@ -78,7 +78,7 @@ def _batch(node: Node, inputs: Sequence[Node], is_batched: Sequence[bool]) -> Se
         outputs = batching.batch_through(body, [*carries, *slices, *constants], flags)
         return outputs[: body.carries], outputs[body.carries :]
 
-    first = [x if flag else batching.repeated(x, count) for x, flag in zip(starts, of_starts, strict=True)]
+    first = batching.all_batched(starts, of_starts, count)
     sliced = [_swapped(x) if flag else x for x, flag in zip(xs, of_xs, strict=True)]
     results = loop(step, first, sliced, node.attrs["length"], node.attrs["reverse"])
     return [*results[: body.carries], *map(_swapped, results[body.carries :])]
