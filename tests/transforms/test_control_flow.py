@@ -386,3 +386,24 @@ def test_collectives_are_refused_inside():
         pg.cond(x > 0, pg.distributed.all_reduce, lambda x: x, x)
     with pytest.raises(pg.TraceError, match="all_reduce cannot run under"):
         pg.while_loop(lambda x: pg.distributed.all_reduce(x) < 0, lambda x: x + 1, x)
+
+
+@pytest.mark.parametrize("wrap", ["plain", "checkpoint", "scan"])
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["lazy", "compiled"])
+def test_a_custom_derivative_of_an_example_that_skips_a_branch_reaches_no_shared_weight(wrap, is_compiled, device):
+    signs = pg.custom_vjp(lambda y: y)
+    signs.defvjp(lambda y: (y, None), lambda _, g: (g / pg.abs(g),))  # NaN for a cotangent of zero.
+
+    def branch(x, w):
+        return 3 * signs(x * w)
+
+    def scanned(x, w):
+        return pg.scan(lambda total, _: (total + branch(x, w), None), pg.zeros(()), pg.zeros(1))[0]
+
+    taken = {"plain": branch, "checkpoint": pg.checkpoint(branch), "scan": scanned}[wrap]
+
+    def loss(w, xs):
+        return pg.vmap(lambda x: pg.cond(x > 0, lambda x: taken(x, w), lambda x: x * w * 5, x))(xs).sum()
+
+    gradient = pg.compile(pg.grad(loss)) if is_compiled else pg.grad(loss)
+    assert gradient(pg.asarray(2.0), pg.asarray([1.0, -2.0, 4.0])).item() == 1 - 2 * 5 + 4

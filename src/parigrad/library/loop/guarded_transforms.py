@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 from parigrad.autodiff import batching, forward, reverse
+from parigrad.autodiff.tapes import is_differentiable
 from parigrad.core.dtypes import bool_, int32, int64
 from parigrad.core.errors import TraceError
+from parigrad.core.modes import modes
 from parigrad.graph.op import Node
 from parigrad.library.loop.guarded import guarded_loop
-from parigrad.library.loop.op import ENDLESS, Body, loop
+from parigrad.library.loop.op import ENDLESS, LOOP, Body, loop
 from parigrad.library.loop.sparse import Sparse, moved, or_zeros, reached, spread
+from parigrad.ops.custom import CUSTOM_VJP
 from parigrad.ops.elementwise import STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import iota
@@ -64,6 +67,10 @@ def _guard_differs(body: Body, is_batched: Sequence[bool], length: int) -> bool:
     return body.inputs[body.carries - 1] in varying
 
 
+def _has_custom_rule(body: Body) -> bool:
+    return any(x.op is CUSTOM_VJP or (x.op is LOOP and _has_custom_rule(x.attrs["body"])) for x in body.nodes)
+
+
 def _chosen(is_active: Node, x: Node, other: Node) -> Node:
     return WHERE(is_active.reshape((is_active.size, *[1] * (x.ndim - 1))), x, other)
 
@@ -80,7 +87,17 @@ def batch(node: Node, inputs: Sequence[Node], is_batched: Sequence[bool]) -> Seq
     first = batching.all_batched(starts, of_starts, count)
     if not count:
         return first
-    flags, differs = [*[True] * body.carries, *of_constants], _guard_differs(body, is_batched, length)
+    differs = _guard_differs(body, is_batched, length)
+    if differs and modes.derivatives and _has_custom_rule(body):
+        # A user's rule need not give zero for a cotangent of zero. What it gives for an example that has ended can be
+        # dropped only before the examples' gradients are summed, so each gets the shared floats as its own.
+        own = [flag or is_differentiable(x) for x, flag in zip(constants, of_constants, strict=True)]
+        constants = [
+            batching.repeated(x, count) if now and not before else x
+            for x, before, now in zip(constants, of_constants, own, strict=True)
+        ]
+        of_constants = own
+    flags = [*[True] * body.carries, *of_constants]
 
     def with_guard(carries: Sequence[Node]) -> list[Node]:
         return [*carries, carries[-1].astype(bool_).astype(int32).max()]
