@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from parigrad.backends.allocator import Buffer, CachingAllocator
-from parigrad.backends.commands import CommandList, Segment, StopFlag
+from parigrad.backends.commands import CommandList, DirectLaunch, Segment, StopFlag
 from parigrad.backends.executable import KernelTable
 from parigrad.compiler.plan import Plan, Step
 from parigrad.graph.node import ArrayType
@@ -133,6 +133,12 @@ class Backend(CachingAllocator):
         self, commands: CommandList, buffers: Sequence[Buffer], is_urgent: bool, stop_flag: StopFlag | None = None
     ) -> Fence | None:
         """Gives `None` if the work is done and has no report. `is_urgent` says that the caller has more to do."""
+
+    def bind(
+        self, commands: CommandList, buffers: Sequence[Buffer], moving: Sequence[int]
+    ) -> tuple[CommandList, DirectLaunch | None]:
+        """A plan of one segment, for launches whose buffers are these in all but the `moving` slots."""
+        return commands, None
 
     def catch_up(self) -> None:  # noqa: B027 - most have nothing to wait for.
         """Waits for whatever would keep the next replay from its fastest path."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from parigrad.backends.allocator import Buffer
@@ -46,6 +46,14 @@ def unrolled(segments: Sequence[Segment], buffers: Sequence[Buffer]) -> Iterator
                 yield from unrolled(segment.body, buffers)
         else:
             yield segment
+
+
+class DirectLaunch(NamedTuple):
+    """A launch that is over when it returns, and runs no Python. It is for use only while `is_possible()`."""
+
+    is_possible: Callable[[], bool]
+    addresses: MutableSequence[int]  # Of the buffers that move, which the caller fills in first.
+    run: Callable[[], None]
 
 
 class StopFlag:

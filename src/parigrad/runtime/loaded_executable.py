@@ -97,11 +97,29 @@ class LoadedExecutable:
 
         `index_free` numbers the outputs that stay valid if the plan, or the work before it, meets a bad index.
         """
-        plan, backend, commands = self.plan, self.backend, self.commands
+        commands = self.commands
         if watchers:
             for watcher in list(watchers):
                 commands = watcher(self, inputs) or commands
-            memory[-1] = backend.arena(plan.arena_bytes)
+            memory[-1] = self.backend.arena(self.plan.arena_bytes)
+        outputs = self.submit(commands, inputs + memory, inputs, memory, intent, outcome, stop_flag, index_free)
+        for number in self.plan.updated:
+            inputs[number].origin = STATE
+        return outputs
+
+    def submit(
+        self,
+        commands: CommandList,
+        buffers: list[Buffer],
+        inputs: list[Buffer],
+        memory: list[Buffer],
+        intent: Intent,
+        outcome: Outcome | None,
+        stop_flag: StopFlag | None,
+        index_free: Sequence[int],
+    ) -> list[Buffer]:
+        """`buffers` has one for each slot. `inputs` need have only those whose faults the outputs may inherit."""
+        plan, backend = self.plan, self.backend
         self.queue.wait_for_room()
         sources = []
         for buffer in inputs:
@@ -113,11 +131,11 @@ class LoadedExecutable:
                 sources.append(origin)
         try:
             if self._collective is None:
-                fence = backend.launch(commands, inputs + memory, intent == "leave", stop_flag)
+                fence = backend.launch(commands, buffers, intent == "leave", stop_flag)
             else:
                 self._collective.claim(backend)
                 with Uninterrupted():
-                    fence = backend.launch(commands, inputs + memory, intent == "leave")
+                    fence = backend.launch(commands, buffers, intent == "leave")
             backend.counters.kernels_launched += self.launches
             outputs = memory[: -2 if plan.bounds_checks else -1]
             if fence is not None or sources:
@@ -134,8 +152,6 @@ class LoadedExecutable:
             if stop_flag is not None:  # The queue may not know of the launch yet, and nobody will get its results.
                 stop_flag.set()
             raise
-        for number in plan.updated:
-            inputs[number].origin = STATE
         return outputs
 
 

@@ -17,10 +17,8 @@ def run_first_match(
 ) -> tuple[Any, Replay] | None:
     """The result of the first variant whose guards pass, which goes to the front."""
     check_lost_writes()
-    if variants and (queue := variants[0].replay.queue).in_flight:
-        queue.wait_for_turn()
-        if variants[0].guards.follows_arrays:
-            settle_attributes()
+    if variants and variants[0].replay.queue.in_flight:
+        wait_for_turn(variants[0])
     with lock:
         for variant in variants:
             if (arrays := variant.guards.resolve(values)) is not None:
@@ -34,6 +32,13 @@ def run_first_match(
             return None
     finish_call(replay, result, is_in_a_loop)
     return result, replay
+
+
+def wait_for_turn(variant: Variant) -> None:
+    """Before the guards are checked, if work is in flight."""
+    variant.replay.queue.wait_for_turn()
+    if variant.guards.follows_arrays:
+        settle_attributes()
 
 
 def launch(replay: Replay, arrays: list[Array], on_launch: OnLaunch | None) -> Any:

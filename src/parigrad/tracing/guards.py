@@ -41,7 +41,7 @@ def _unknown() -> None:
     """In place of the reference to an array that each call supplies."""
 
 
-_ANYTHING = Check(None, lambda value, _: True)
+ANYTHING = Check(None, lambda value, _: True)
 _ANY_ARRAY = Check(Array, isinstance)
 _FEW_ARRAYS = 16
 
@@ -50,7 +50,7 @@ def _guards(reads: Sequence[Read], numbers: dict[Read | None, int], checks: dict
     """`numbers` has those of the values that are there from the start, and gains the rest."""
     guards = []
     for read in reads:
-        guards.append(_ValueGuard(numbers[read.parent], read.get, *checks.get(read, read.check or _ANYTHING)))
+        guards.append(_ValueGuard(numbers[read.parent], read.get, *checks.get(read, read.check or ANYTHING)))
         numbers[read] = len(numbers)
     return guards
 
@@ -81,27 +81,27 @@ class Guards:
         }
         checks = dict.fromkeys(followed, _ANY_ARRAY) | {read: by_type(read.value) for read in numbers}
         places = self._sort_out(list(reads.roots.values()), checks)
-        self._formulas, self._numbers = formulas, [places[read] for read in numbers]
+        self.formulas, self.numbers = formulas, [places[read] for read in numbers]
 
         by_array = {id(each.array): number for number, each in enumerate(lifted)}
-        self._followed = [(by_array[id(x.value)], places[x]) for x in followed if id(x.value) in by_array]
+        self.followed = [(by_array[id(x.value)], places[x]) for x in followed if id(x.value) in by_array]
         pinned, free = ({id(x.value) for x in arrays if (x in followed) is is_free} for is_free in (False, True))
         # The fixed ones are held weakly too. If one has gone, whatever led the function to it has changed.
         is_fixed = [id(x.array) in pinned or not (x.arguments or id(x.array) in free) for x in lifted]
-        self._references = [
+        self.references = [
             weakref.ref(x.array) if fixed else _unknown for x, fixed in zip(lifted, is_fixed, strict=True)
         ]
-        self._open = [number for number, fixed in enumerate(is_fixed) if not fixed]
-        self._fixed_ids = frozenset(id(each.array) for each in itertools.compress(lifted, is_fixed))
-        self._arguments = [(number, place + 1) for number, each in enumerate(lifted) for place in each.arguments]
+        self.open = [number for number, fixed in enumerate(is_fixed) if not fixed]
+        self.fixed_ids = frozenset(id(each.array) for each in itertools.compress(lifted, is_fixed))
+        self.arguments = [(number, place + 1) for number, each in enumerate(lifted) for place in each.arguments]
         self._types = [(each.placeholder.shape, each.placeholder.dtype, each.placeholder.device) for each in lifted]
         self._serials = [-1] * len(lifted)
-        self._changes: int | None = None
+        self.changes: int | None = None
 
     def _sort_out(self, roots: Sequence[Read], checks: dict[Read, Check]) -> dict[Read | None, int]:
         """Divides the reads into those to check at every call, whose numbers it gives, and the rest."""
         lasting = [root for root in roots if root.owner is None and root.key != "call"]
-        self._roots = [root.value for root in lasting]
+        self.roots = [root.value for root in lasting]
         self._attributes: list[_Attributes] = []
         volatile: list[Read] = []
         for root in roots:
@@ -116,29 +116,32 @@ class Guards:
             )
             volatile += [root, *families[True]] if families[True] else []
         places: dict[Read | None, int] = {root: number for number, root in enumerate([None, *lasting])}
-        self._volatile = _guards(volatile, places, checks)
+        self.volatile = _guards(volatile, places, checks)
         return places
 
     @property
     def follows_arrays(self) -> bool:
-        return bool(self._followed)
+        return bool(self.followed)
 
     @property
     def is_obsolete(self) -> bool:
         """Whether something that the function used is gone, so that no call can pass again."""
-        references = [*(each.owner for each in self._attributes), *self._references]
+        references = [*(each.owner for each in self._attributes), *self.references]
         return any(reference() is None for reference in references if reference is not _unknown)
 
     def resolve(self, call: list[Any]) -> list[Array] | None:
-        """The lifted arrays, or `None` if the function must be traced anew. `call` is the function and its leaves."""
-        if not _passes(self._volatile, values := [call, *self._roots]):
+        """The lifted arrays, or `None` if the function must be traced anew. `call` is the function and its leaves.
+
+        `fast_path/checks.py` writes these same steps out for one variant, so a new step must be added there too.
+        """
+        if not _passes(self.volatile, values := [call, *self.roots]):
             return None
-        if self._changes != attribute_changes() and not self._attributes_hold():
+        if self.changes != attribute_changes() and not self.attributes_hold():
             return None
-        arrays: list[Any] = list(map(operator.call, self._references))
-        for found, places in ((call, self._arguments), (values, self._followed)):
+        arrays: list[Any] = list(map(operator.call, self.references))
+        for found, places in ((call, self.arguments), (values, self.followed)):
             for number, place in places:
-                if arrays[number] is None and self._references[number] is _unknown:
+                if arrays[number] is None and self.references[number] is _unknown:
                     arrays[number] = found[place]
                 elif arrays[number] is not found[place]:
                     return None
@@ -146,7 +149,7 @@ class Guards:
             return None
         if len(arrays) > 1 and not self._are_distinct(arrays):
             return None
-        if self._formulas is not None and not self._formulas.update([values[place] for place in self._numbers]):
+        if self.formulas is not None and not self.formulas.update([values[place] for place in self.numbers]):
             return None
         return arrays
 
@@ -166,10 +169,10 @@ class Guards:
 
     def _are_distinct(self, arrays: list[Array]) -> bool:
         """As they were traced. That matters to a write, and to the gradient of a tied parameter."""
-        others = {id(arrays[number]) for number in self._open}
-        return len(others) == len(self._open) and others.isdisjoint(self._fixed_ids)
+        others = {id(arrays[number]) for number in self.open}
+        return len(others) == len(self.open) and others.isdisjoint(self.fixed_ids)
 
-    def _attributes_hold(self) -> bool:
+    def attributes_hold(self) -> bool:
         changes = attribute_changes()
         for each in self._attributes:
             if type(owner := each.owner()) is not each.kind:
@@ -178,7 +181,7 @@ class Guards:
                 if not _passes(each.guards, [attributes_of(owner)]):
                     return False
                 each.version = version
-        self._changes = changes
+        self.changes = changes
         return True
 
 

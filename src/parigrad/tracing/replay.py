@@ -1,7 +1,8 @@
 """A traced function, ready to run again: its plan, and what to do with each result."""
 
+import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,10 +29,10 @@ from parigrad.runtime.lock import lock
 from parigrad.runtime.plan_cache import CachedPlan, plan_for
 from parigrad.runtime.queues import queue_of
 from parigrad.tracing.donation import not_writable, take_own_copy
-from parigrad.tracing.traced_graph import TracedGraph, filled
+from parigrad.tracing.traced_graph import LiftedLeaf, TracedGraph, filled
 from parigrad.tracing.tracked import MISSING, Tracked, assign, attributes_of
 
-_RESULT_SOURCE = "<compiled call>", 0  # Finding the caller's line would be a tenth of a small call.
+RESULT_SOURCE = "<compiled call>", 0  # Finding the caller's line would be a tenth of a small call.
 
 # Hears of a step's result as the step is launched, with Ctrl-C held back, so that its own state moves with the step's.
 OnLaunch: TypeAlias = Callable[[Any, Outcome | None], None]
@@ -59,17 +60,17 @@ class Replay:
 
     def __init__(self, traced: TracedGraph) -> None:
         """It keeps none of the lifted arrays, which each call supplies."""
-        self._inputs = self._lifted, self._host, self._constants = traced.inputs
-        self._result, self._assigned, self._effects = traced.result, traced.assignments, traced.effects
-        self._updated, self._rebound, self._escaped = traced.donated, traced.rebound, traced.escaped
+        self.inputs = self._lifted, self._host, self._constants = traced.inputs
+        self.result, self._assigned, self._effects = traced.result, traced.assignments, traced.effects
+        self.updated, self._rebound, self._escaped = traced.donated, traced.rebound, traced.escaped
         self.device, self.spans_devices, self.updates = traced.device, traced.spans_devices, traced.updates
         self._work: Subgraph | ClosedGraph = traced.work
         self.written_arguments = [(n, x.was_used) for x in traced.lifted if x.is_written for n in x.arguments]
-        self._only_read = sorted(set(self._lifted).difference(self._updated))
+        self._only_read = sorted(set(self._lifted).difference(self.updated))
         self.queue = queue_of(backend_for(self.device))
         self._stores = any((self._rebound, self._assigned, self._escaped))
-        self._has_state = any((self._updated, self._host, self._stores))
-        self._is_step = any((self._updated, self._stores, traced.has_host_effects))
+        self._has_state = any((self.updated, self._host, self._stores))
+        self._is_step = any((self.updated, self._stores, traced.has_host_effects))
         self.has_run = self.was_replayed = self._has_borrowed = False
         self.outcome: Outcome | None = None  # Of its latest run.
         types = {x for x in traced.result_types if x.shape and is_inexact(x.dtype)}
@@ -94,6 +95,25 @@ class Replay:
             cached = plan_for(self.queue.backend, self._work, self.updates)
             assert cached.plan.recorded is not None
             self.loaded, self._work = share(cached), cached.plan.recorded.graph
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether a run is only a launch, whose outputs make the result."""
+        return not (self._has_state or self._effects)
+
+    def named_arrays(self) -> set[int]:
+        """The lifted arrays of which a run needs more than the buffer."""
+        trees = [self.result, *(each[-1] for each in self._assigned), *(each[-1] for each in self._effects)]
+        leaves = {leaf.number for tree in trees for leaf in tree.leaves if type(leaf) is LiftedLeaf}
+        return leaves.union(self._carried, (number for number, _ in self._rebound))
+
+    def without(self, pinned: Container[int], executable: LoadedExecutable) -> "Replay":
+        """A copy for an executable that has these lifted arrays and the constants built in."""
+        rest, lists = copy.copy(self), (self._lifted, self.updated, self._only_read)
+        rest._lifted, rest.updated, rest._only_read = ([n for n in each if n not in pinned] for each in lists)
+        rest._constants, rest.loaded = [], copy.copy(self.loaded)
+        rest.loaded.executable = executable
+        return rest
 
     def is_in_a_loop(self, arrays: list[Array], is_first: bool) -> bool:
         """Whether the results seem to be the next arguments, as in `loss, weights = step(weights, batch)`."""
@@ -120,7 +140,7 @@ class Replay:
                     self._store(arrays, nodes, outcome)
                 self.has_run = True
                 if on_launch is not None:
-                    on_launch(filled(self._result, arrays, nodes, {}), outcome)
+                    on_launch(filled(self.result, arrays, nodes, {}), outcome)
         else:
             executable, memory = self._prepare(arrays)
             stop_flag = self._stop_flag(executable) if executable.has_stoppable_loop else None
@@ -129,7 +149,7 @@ class Replay:
             finish(self.queue.backend)
         for effect, tree in self._effects:
             effect(filled(tree, arrays, nodes, {}))
-        return filled(self._result, arrays, nodes, {})
+        return filled(self.result, arrays, nodes, {})
 
     def _stop_flag(self, executable: LoadedExecutable) -> StopFlag | None:
         """An array that escaped from the trace has no earlier value to go back to."""
@@ -157,7 +177,7 @@ class Replay:
     def _prepare(self, arrays: list[Array]) -> tuple[LoadedExecutable, list[Buffer]]:
         """All that can take long or run out of memory. The memory ends with that for the host's inputs."""
         backend, loaded = self.queue.backend, self.loaded
-        unready = not_writable(arrays, self._updated) if self._updated else []
+        unready = not_writable(arrays, self.updated) if self.updated else []
         self._admit(arrays, self._only_read + unready)
         if (executable := loaded.executable) is None:
             executable = loaded.executable = loaded.cached.load(replayed=True)
@@ -193,7 +213,7 @@ class Replay:
         attrs = {"may_be_bad": bool(plan.bounds_checks)}
         for buffer in executable.run(inputs, memory, "wait", outcome, stop_flag):
             shape, dtype = plan.outputs[len(nodes)]
-            nodes.append(node := Node(DATA, (), attrs, shape, dtype, self.device, _RESULT_SOURCE))
+            nodes.append(node := Node(DATA, (), attrs, shape, dtype, self.device, RESULT_SOURCE))
             node.buffer, node.is_unchecked = buffer, (origin := buffer.origin) is not None and origin.is_suspect
         return nodes
 
@@ -202,7 +222,7 @@ class Replay:
         with Uninterrupted(), using_mode("holds_backlog", True):
             graph, outcome = self.graph(), Outcome(self.queue)
             running.outcome = outcome
-            copies = dict(zip(graph.inputs, self._inputs.nodes(arrays), strict=True))
+            copies = dict(zip(graph.inputs, self.inputs.nodes(arrays), strict=True))
             copies = substitute(graph.nodes(), copies)
             nodes = [copies[node] for node in graph.outputs]
             try:
@@ -210,12 +230,12 @@ class Replay:
             except IndexingError:
                 outcome.learn(has_failed=True)
                 raise
-            for number, node in zip(self._updated, nodes[len(nodes) - len(self._updated) :], strict=True):
+            for number, node in zip(self.updated, nodes[len(nodes) - len(self.updated) :], strict=True):
                 arrays[number]._node = node
             self._store(arrays, nodes)
             self.has_run = True
             if on_launch is not None:
-                on_launch(filled(self._result, arrays, nodes, {}), outcome)
+                on_launch(filled(self.result, arrays, nodes, {}), outcome)
         return nodes
 
     def _store(self, arrays: list[Array], nodes: list[Node], outcome: Outcome | None = None) -> None:

@@ -38,14 +38,14 @@ class GraphInputs(NamedTuple):
         return [arrays[number]._node for number in self.lifted] + uploaded + self.constants
 
 
-class _Output(NamedTuple):
+class OutputLeaf(NamedTuple):
     """A new array for one of the graph's outputs. Leaves with the same `key` get the same array."""
 
     number: int
     key: int
 
 
-class _Lifted(NamedTuple):
+class LiftedLeaf(NamedTuple):
     number: int
 
 
@@ -68,8 +68,8 @@ class TracedGraph:
 
         def leaf_for(x: Any) -> Any:
             if type(x) is NewArray:
-                return _Output(output(x.node), keys.setdefault(x, len(keys)))
-            return _Lifted(numbers[x]) if type(x) is LiftedArray else x
+                return OutputLeaf(output(x.node), keys.setdefault(x, len(keys)))
+            return LiftedLeaf(numbers[x]) if type(x) is LiftedArray else x
 
         def numbered(tree: FlatTree) -> FlatTree:
             return tree._replace(leaves=list(map(leaf_for, tree.leaves)))
@@ -160,8 +160,8 @@ def filled(tree: FlatTree, arrays: list[Array], outputs: list[Node], made: dict[
 
 
 def _leaf(leaf: Any, arrays: list[Array], outputs: list[Node], made: dict[int, Array]) -> Any:
-    if (kind := type(leaf)) is _Output:
+    if (kind := type(leaf)) is OutputLeaf:
         if leaf.key not in made:
             made[leaf.key] = Array(outputs[leaf.number])
         return made[leaf.key]
-    return arrays[leaf.number] if kind is _Lifted else leaf.get() if kind is SymbolicNumber else leaf
+    return arrays[leaf.number] if kind is LiftedLeaf else leaf.get() if kind is SymbolicNumber else leaf

@@ -1,6 +1,7 @@
 """Memory, kernels and launches on the cpu."""
 
 import ctypes
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -12,10 +13,10 @@ from llvmlite.binding import llvm_version_info
 from parigrad.backends import disk_cache
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Backend, Fence, Speed, TimedSegment
-from parigrad.backends.commands import CommandList, Segment, StopFlag
+from parigrad.backends.commands import CommandList, DirectLaunch, Segment, StopFlag
 from parigrad.backends.cpu import clock
 from parigrad.backends.cpu.jit import Jit, Library, keep_forever
-from parigrad.backends.cpu.pool import Pool, aligned_bytes
+from parigrad.backends.cpu.pool import BoundSteps, Pool, aligned_bytes
 from parigrad.backends.cpu.printer import print_module
 from parigrad.backends.cpu.target import make_target
 from parigrad.backends.executable import KernelCode, KernelTable
@@ -114,6 +115,9 @@ class _StepTable:
                     self._pointers[number] = address + offset
                 self._bases[slot] = address
         self._pool.run(*self._call)
+
+    def bound(self, buffers: Sequence[Buffer], moving: Sequence[int]) -> BoundSteps:
+        return BoundSteps(self._pool, self._table, self._pointers, self._uses, self._call[2], buffers, moving, self)
 
 
 class CpuBackend(Backend):
@@ -220,6 +224,19 @@ class CpuBackend(Backend):
             seconds = time.perf_counter() - start
             commands.seconds = max(seconds, commands.estimate) if commands.has_guards else seconds
         return _view(buffers[-2], 0, ArrayType((count,), int64)).tolist() if count else ()
+
+    def bind(
+        self, commands: CommandList, buffers: Sequence[Buffer], moving: Sequence[int]
+    ) -> tuple[CommandList, DirectLaunch | None]:
+        (table,) = commands.segments
+        assert isinstance(table, _StepTable)
+        steps = table.bound(buffers, moving)
+        is_short = max(commands.seconds, commands.estimate) < _SHORT_SECONDS  # A direct launch is not timed.
+        direct = DirectLaunch(self._is_free, steps.addresses, steps.run) if is_short else None
+        return dataclasses.replace(commands, segments=[steps]), direct
+
+    def _is_free(self) -> bool:
+        return self._pool.has_threads and self._worker.is_idle()
 
     def finish_on_host(self) -> None:
         self._worker.drain()

@@ -6,10 +6,14 @@ locks are CPython's portable ones, which need no GIL.
 """
 
 import ctypes
+import functools
 import os
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from parigrad.backends.allocator import Buffer
 from parigrad.backends.cpu.jit import Jit, keep_forever
 from parigrad.core.host import InstructionSet
 from parigrad.core.interrupts import Uninterrupted
@@ -21,6 +25,10 @@ _ROW = 16
 _SPINS = 1 << 14  # Some hundreds of microseconds: longer than the gap between two calls of a compiled step.
 
 # A step is five words: the kernel, its arguments, all tasks, tasks for each set of arguments, arguments in a set.
+_STEP_WORDS = 5
+
+# `bind_and_run` takes rows of three words. The first has the arguments of `run`. Each later one is a relocation: where
+# a pointer goes, where its buffer's address is, and its offset. A zero ends them.
 _SOURCE = """
 define internal void @sweep(ptr %state, i64 %me) nounwind {
 entry:
@@ -161,6 +169,38 @@ exit:
   ret void
 }
 
+define void @bind_and_run(ptr %rows) nounwind {
+entry:
+  br label %next
+next:
+  %previous = phi ptr [%rows, %entry], [%row, %compare], [%row, %move]
+  %row = getelementptr [3 x i64], ptr %previous, i64 1
+  %place = load ptr, ptr %row
+  %ended = icmp eq ptr %place, null
+  br i1 %ended, label %start, label %compare
+compare:
+  %base.at.at = getelementptr i64, ptr %row, i64 1
+  %base.at = load ptr, ptr %base.at.at
+  %base = load i64, ptr %base.at
+  %offset.at = getelementptr i64, ptr %row, i64 2
+  %offset = load i64, ptr %offset.at
+  %new = add i64 %base, %offset
+  %old = load i64, ptr %place
+  %same = icmp eq i64 %new, %old  ; A needless store would take the line from the other cores' caches.
+  br i1 %same, label %next, label %move
+move:
+  store i64 %new, ptr %place
+  br label %next
+start:
+  %state = load ptr, ptr %rows
+  %steps.at = getelementptr i64, ptr %rows, i64 1
+  %steps = load ptr, ptr %steps.at
+  %count.at = getelementptr i64, ptr %rows, i64 2
+  %count = load i64, ptr %count.at
+  call void @run(ptr %state, ptr %steps, i64 %count)
+  ret void
+}
+
 define void @work(ptr %row) nounwind {
 entry:
   %asleep.at = getelementptr i64, ptr %row, i64 2
@@ -224,23 +264,31 @@ class Pool:
     """One caller at a time."""
 
     def __init__(self, jit: Jit, isa: InstructionSet, threads: int) -> None:
-        keep_forever(library := jit.load(pool_source(isa), ["run", "work"]))
-        run, self._work = library.addresses
+        keep_forever(library := jit.load(pool_source(isa), ["run", "bind_and_run", "work"]))
+        run, bind_and_run, self._work = library.addresses
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(run)
-        self._threads = threads
-        self._process = 0
+        self.bind_and_run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(bind_and_run)
+        self._threads, self.has_threads = threads, False
         self._scratch = aligned_bytes(0)
+        self._state = aligned_bytes((2 + threads) * _ROW * 8).view(np.uint64).reshape(-1, _ROW)
+        self.address = self._state.ctypes.data
+        keep_forever(self._state)
+        if hasattr(os, "register_at_fork"):  # Threads do not survive a fork.
+            os.register_at_fork(after_in_child=functools.partial(setattr, self, "has_threads", False))
 
     def run(self, steps: int, count: int, shared_memory_bytes: int) -> None:
         """Runs the table of `count` steps at the address `steps`."""
-        if self._process != os.getpid():  # Threads do not survive a fork.
+        self.prepare(shared_memory_bytes)
+        self._run(self.address, steps, count)
+
+    def prepare(self, shared_memory_bytes: int) -> None:
+        if not self.has_threads:
             with Uninterrupted():
                 self._start()
         if self._scratch.size < shared_memory_bytes * self._threads:
             with Uninterrupted():
                 self._scratch = aligned_bytes((shared_memory_bytes + 4095) // 4096 * 4096 * self._threads)
                 self._share_scratch()
-        self._run(self._address, steps, count)
 
     def _share_scratch(self) -> None:
         share = self._scratch.size // self._threads
@@ -250,17 +298,55 @@ class Pool:
         pointer = ctypes.c_void_p
         acquire = _python_api("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)
         release = _python_api("PyThread_release_lock", None, pointer)
-        self._state = state = aligned_bytes((2 + self._threads) * _ROW * 8).view(np.uint64).reshape(-1, _ROW)
-        self._address, self._process = state.ctypes.data, os.getpid()
-        keep_forever(state)
+        state, self.has_threads = self._state, True
         state[:] = 0
         state[0, 1:4] = [self._threads, *(ctypes.cast(function, pointer).value or 0 for function in (acquire, release))]
         self._share_scratch()
         for number in range(1, self._threads):
             lock = _python_api("PyThread_allocate_lock", pointer)()
             acquire(lock, 1)
-            state[2 + number, [3, 5, 6]] = lock, number, self._address
+            state[2 + number, [3, 5, 6]] = lock, number, self.address
             # If the system refuses a thread, the others take its tasks.
             _python_api("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)(
                 self._work, state[2 + number].ctypes.data
             )
+
+
+class BoundSteps:
+    """A copy of a table of steps that has most buffers' addresses built in. Native code fills in the `moving` ones.
+
+    `uses` has, for each slot, the numbers of the `pointers` into its buffer, each with its offset.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        steps: Any,
+        pointers: Any,
+        uses: Mapping[int, Sequence[tuple[int, int]]],
+        shared_memory_bytes: int,
+        buffers: Sequence[Buffer],
+        moving: Sequence[int],
+        owner: object,
+    ) -> None:
+        self._pool, self._shared_memory_bytes, self._moving = pool, shared_memory_bytes, moving
+        self._owner = owner  # Of the kernels' code.
+        self._steps, self._pointers = type(steps).from_buffer_copy(steps), type(pointers).from_buffer_copy(pointers)
+        self.addresses: Any = (ctypes.c_uint64 * len(moving))()
+        first, bases = ctypes.addressof(self._pointers), ctypes.addressof(self.addresses)
+        self._steps[1::_STEP_WORDS] = [x - ctypes.addressof(pointers) + first for x in steps[1::_STEP_WORDS]]
+        words = [pool.address, ctypes.addressof(self._steps), len(steps) // _STEP_WORDS]
+        places = {slot: place for place, slot in enumerate(moving)}
+        for slot, its_uses in uses.items():
+            for number, offset in its_uses:
+                if slot in places:
+                    words += [first + 8 * number, bases + 8 * places[slot], offset]
+                else:
+                    self._pointers[number] = buffers[slot].address + offset
+        self.run = functools.partial(pool.bind_and_run, (ctypes.c_uint64 * (len(words) + 1))(*words))
+        pool.prepare(shared_memory_bytes)
+
+    def __call__(self, buffers: Sequence[Buffer]) -> None:
+        self.addresses[:] = [buffers[slot].address for slot in self._moving]
+        self._pool.prepare(self._shared_memory_bytes)
+        self.run()
