@@ -115,12 +115,12 @@ class Array:
         return (values.astype(float32) if values.dtype in LOW_PRECISION_FLOATS else values).tolist()
 
     def item(self) -> Any:
-        if self.size != 1:
+        if (node := self._value).shape and node.size != 1:
             raise ShapeError(
-                f"only one element makes a Python scalar, not shape {self.shape}. Reduce it, as with .any()."
+                f"only one element makes a Python scalar, not shape {node.shape}. Reduce it, as with .any()."
             )
-        values = self.numpy().reshape(())
-        return float(values) if is_float(self.dtype) else values.item()
+        value = read(node).item()
+        return float(value) if is_float(node.dtype) else value
 
     def __bool__(self) -> bool:
         return bool(self.item())

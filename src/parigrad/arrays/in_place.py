@@ -1,6 +1,7 @@
 """Runs an uncompiled write by index over the array's own buffer, so that it costs only what it changes."""
 
 import contextlib
+import math
 import weakref
 from collections import deque
 from sys import getrefcount
@@ -50,12 +51,13 @@ def _submit_small_slices(old: Node) -> None:
     """Those that live arrays hold. Left lazy, they would cost a copy of the whole."""
     if not (watched := old.attrs.get("slices")):
         return
-    arrays = [reference() for reference in list(watched)]
+    references = list(watched)
     watched.clear()
-    nodes = [x._node for x in arrays if type(x) is Array]  # Not one whose next read is being watched for.
-    for node in nodes:
-        if 2 * node.size <= old.size and _beneath(node, RESHAPE, SLICE, TAKE) is old:
-            submit([node], "chain")
+    for reference in references:
+        if type(array := reference()) is Array:  # Not one whose next read is being watched for.
+            node = array._node
+            if 2 * node.size <= old.size and _beneath(node, RESHAPE, SLICE, TAKE) is old:
+                submit([node], "chain")
 
 
 def watch_slice(node: Node, array: Array) -> None:
@@ -87,7 +89,8 @@ def _run(scatter: Node) -> None:
         values = values.inputs[0]
     if values is index or values is base or index is base or base in views:
         return
-    executable = executable_for(backend, Subgraph([base, index, values], [*views[::-1], scatter], [scatter]), {0: 0})
+    work = Subgraph([base, index, values], [*views[::-1], scatter], [scatter])
+    executable = executable_for(backend, work, work.structure(), {0: 0})
     buffer = _beneath(base, RESHAPE).buffer
     if not is_alone:
         shared, buffer = buffer, backend.allocate(base.type.nbytes)
@@ -109,8 +112,8 @@ def _is_sound(node: Node) -> bool:
 
 def copy_rows(array: Array, first: int, rows: Node) -> bool:
     """Writes whole rows by one copy, which needs no plan. False if they need a scatter after all."""
-    old, nbytes = array._node, rows.size * rows.dtype.itemsize
-    backend, offset = backend_for(old.device), first * (old.size // old.shape[0]) * old.dtype.itemsize
+    old, nbytes = array._node, math.prod(rows.shape) * rows.dtype.itemsize
+    backend, offset = backend_for(old.device), first * math.prod(old.shape[1:]) * old.dtype.itemsize
     if not (backend.copies_parts and 0 < nbytes <= MAX_COPIED_BYTES) or rows.device is not old.device:
         return False
     if "slices" not in old.attrs or old.tapes or rows.tapes or rows.is_unchecked or rows.depth >= BORROWED_DEPTH:

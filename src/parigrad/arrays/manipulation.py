@@ -43,7 +43,10 @@ def permute_dims(x: Array, /, axes: Sequence[int]) -> Array:
 
 
 def transpose(x: Array, /, axes: Sequence[int] | None = None) -> Array:
-    return permute_dims(x, range(as_node(x).ndim)[::-1] if axes is None else axes)
+    if axes is not None:
+        return permute_dims(x, axes)
+    node = as_node(x)
+    return view_of(Array(node.permute(*range(len(node.shape))[::-1])), x)
 
 
 def swapaxes(x: Array, axis1: int, axis2: int, /) -> Array:

@@ -32,6 +32,7 @@ from parigrad.arrays import (
 from parigrad.arrays.array import Array, Indexer
 from parigrad.core.dtypes import as_dtype, is_complex, is_float, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.modes import modes, user_source
 from parigrad.runtime.evaluate import read
 from parigrad.runtime.faults import saving
 
@@ -72,10 +73,16 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     name = function.__name__
 
     def method(self: Array, *args: Any, **kwargs: Any) -> Array:
-        for unset in ("dtype", "out"):  # NumPy's functions pass these when they call the method of their name.
-            if kwargs.get(unset) is None:
-                kwargs.pop(unset, None)
-        return function(self, *args, **kwargs)
+        if kwargs:
+            for unset in ("dtype", "out"):  # NumPy's functions pass these when they call the method of their name.
+                if kwargs.get(unset) is None:
+                    kwargs.pop(unset, None)
+        outer = modes.source
+        try:  # The caller's line is found once, for all the nodes.
+            modes.source = outer or user_source(2)
+            return function(self, *args, **kwargs)
+        finally:
+            modes.source = outer
 
     method.__name__, method.__qualname__, method.__doc__ = name, f"Array.{name}", f"`pg.{name}` of this array."
     return method

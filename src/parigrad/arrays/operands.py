@@ -114,6 +114,8 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
 
     With `copy=False`, an `Array` is returned as it is, and a cpu buffer's memory is shared.
     """
+    if type(obj) is np.ndarray and dtype is None and copy is not False and obj.dtype.kind in "fiub":
+        return Array(upload(obj, chosen_device(device)))
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Packed):
         obj._refuse()
@@ -172,8 +174,10 @@ def as_node(value: Any, device: Device | None = None) -> Node:
 def converted(value: Any, dtype: DType, device: Device) -> Node:
     """The value in `dtype`. Python numbers go there directly, not by way of float32. An `Array` stays on its device."""
     if isinstance(value, Array):
-        _check_fits(value.dtype, dtype)
-        return value._value.astype(dtype)
+        if (node := value._value).dtype is dtype:
+            return node
+        _check_fits(node.dtype, dtype)
+        return node.astype(dtype)
     if value.__class__ in SCALARS:
         return constant(value, dtype, device)
     if holds_arrays(value):
@@ -190,11 +194,11 @@ def cast_on_host(values: np.ndarray, dtype: DType) -> np.ndarray:
 
 
 def device_among(*values: Any) -> Device:
-    for candidates in (values, (leaf for value in values if holds_arrays(value) for leaf in flatten(value)[0])):
-        for value in candidates:
-            if isinstance(value, Array):
-                return value.device
-    return current_device()
+    for value in values:
+        if isinstance(value, Array):
+            return value._value.device
+    leaves = (leaf for value in values if holds_arrays(value) for leaf in flatten(value)[0])
+    return next((leaf.device for leaf in leaves if isinstance(leaf, Array)), None) or current_device()
 
 
 def _common(values: tuple[Any, ...], floating: bool) -> tuple[list[Any], DType, Device]:
@@ -218,9 +222,16 @@ def _in_dtype(operands: list[Any], dtype: DType, device: Device) -> list[Node]:
 
 def promoted(*values: Any, floating: bool = False) -> list[Node]:
     """The operands in their common dtype, in which Python scalars are weak. `floating` makes integers float32."""
-    nodes = [value._value for value in values if type(value) is Array]
-    if len(nodes) == len(values) and len({node.dtype for node in nodes}) == 1 and is_float(nodes[0].dtype):
-        return nodes
+    nodes: list[Node] = []
+    for value in values:
+        if type(value) is not Array:
+            break
+        nodes.append(node := value._value)
+        if node.dtype is not nodes[0].dtype:
+            break
+    else:
+        if nodes and is_float(node.dtype):
+            return nodes
     return _in_dtype(*_common(values, floating))
 
 
@@ -253,12 +264,18 @@ def comparable(*values: Any, floating: bool = False) -> tuple[list[Node], DType]
 
 
 def as_float(value: Any) -> Node:
+    if type(value) is Array and is_float((node := value._value).dtype):
+        return node
     return promoted(value, floating=True)[0]
 
 
 def product_operands(*values: Any) -> list[Node]:
     """The inputs of a matmul or an attention: in low precision under `autocast`, and promoted."""
     if (low := modes.autocast) is not None:
-        nodes = [as_node(value, device_among(*values)) for value in values]
-        values = tuple(Array(x.astype(low) if is_float(x.dtype) and x.dtype is not float64 else x) for x in nodes)
+        device = device_among(*values)
+        nodes = [as_node(value, device) for value in values]
+        nodes = [x.astype(low) if is_float(x.dtype) and x.dtype is not float64 else x for x in nodes]
+        if all([x.dtype is low for x in nodes]):  # noqa: C419 - a generator costs more.
+            return nodes
+        values = tuple(map(Array, nodes))
     return promoted(*values)

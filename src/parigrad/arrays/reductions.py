@@ -44,7 +44,8 @@ def count_nonzero(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> 
 
 
 def _count(node: Node, axis: Axes) -> int:
-    return math.prod(node.shape[reduced] for reduced in as_axes(axis, node.ndim))
+    shape = node.shape
+    return math.prod(shape if axis is None else map(shape.__getitem__, as_axes(axis, len(shape))))
 
 
 def mean(x: Array, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Array:

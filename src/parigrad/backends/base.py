@@ -132,7 +132,7 @@ class Backend(CachingAllocator):
     def launch(
         self, commands: CommandList, buffers: Sequence[Buffer], is_urgent: bool, stop_flag: StopFlag | None = None
     ) -> Fence | None:
-        """Gives `None` if the work is done and has no report. `is_urgent` says that the caller has more to do."""
+        """Gives `None` if the work is done and met no fault. `is_urgent` says that the caller has more to do."""
 
     def bind(
         self, commands: CommandList, buffers: Sequence[Buffer], moving: Sequence[int]

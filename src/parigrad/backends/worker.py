@@ -61,7 +61,7 @@ class Worker:
         self._thread: threading.Thread | None = None
 
     def is_idle(self, within: float = 0) -> bool:
-        return self._last is None or self._last.is_done(within)
+        return (last := self._last) is None or last._action is None or last.is_done(within)
 
     def is_this_thread(self) -> bool:
         return self._thread is threading.current_thread()

@@ -29,11 +29,14 @@ class Device(str):
 
 
 _DEVICES: dict[tuple[str, int], Device] = {}
+_NAMED: dict[str, Device] = {}
 
 
 def as_device(name: str) -> Device:
     if isinstance(name, Device):
         return name
+    if type(name) is str and (known := _NAMED.get(name)) is not None:
+        return known
     match = re.fullmatch(r"([a-z]+)(?::(\d+))?", name) if isinstance(name, str) else None
     if isinstance(name, np.dtype | type):
         raise DeviceError(f"{name!r} is a dtype, not a device name. To cast, use astype.")
@@ -42,7 +45,7 @@ def as_device(name: str) -> Device:
     kind, ordinal = match[1], int(match[2] or 0)
     device = Device(f"{kind}:{ordinal}" if ordinal else kind)
     device.kind, device.ordinal = kind, ordinal
-    return _DEVICES.setdefault((kind, ordinal), device)
+    return _NAMED.setdefault(name, _DEVICES.setdefault((kind, ordinal), device))
 
 
 CPU = as_device("cpu")

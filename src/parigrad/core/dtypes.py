@@ -43,6 +43,7 @@ COMPLEXES = (complex64, complex128)
 ALL_DTYPES = ORDERED + COMPLEXES
 
 _CANONICAL = {dtype: dtype for dtype in ALL_DTYPES}
+_BY_IDENTITY = {id(dtype): dtype for dtype in ALL_DTYPES}
 _PYTHON_TYPES = {bool: bool_, int: int64, float: float32, complex: complex64}
 _FLOAT_SET = frozenset(FLOATS)
 _LOW_PRECISION_SET = frozenset(LOW_PRECISION_FLOATS)
@@ -50,6 +51,8 @@ _LOW_PRECISION_SET = frozenset(LOW_PRECISION_FLOATS)
 
 def as_dtype(value: Any) -> DType:
     """The one object that stands for this dtype, so that dtypes can be compared with `is`."""
+    if (known := _BY_IDENTITY.get(id(value))) is not None:
+        return known
     if value is not None:  # NumPy would take it for float64.
         try:
             return _PYTHON_TYPES.get(value) or _CANONICAL[np.dtype(value).newbyteorder("=")]

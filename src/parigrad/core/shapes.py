@@ -44,8 +44,9 @@ def _refuse_flag(axis: Any) -> None:
 
 
 def as_axis(axis: int, rank: int) -> int:
-    _refuse_flag(axis)
-    axis = as_integer(axis, "an axis")
+    if type(axis) is not int:
+        _refuse_flag(axis)
+        axis = as_integer(axis, "an axis")
     if not -rank <= axis < rank:
         cure = f"Use an axis from {-rank} to {rank - 1}." if rank else "Reshape it to have one."
         raise AxisError(f"axis {axis} is out of range for an array with {rank} axes. {cure}")
@@ -56,8 +57,10 @@ def as_axes(axes: Axes, rank: int) -> tuple[int, ...]:
     """Non-negative axes, in the order given. `None` means all."""
     if axes is None:
         return tuple(range(rank))
+    if type(axes) is int:
+        return (as_axis(axes, rank),)
     _refuse_flag(axes)
-    result = tuple(as_axis(axis, rank) for axis in as_integers(axes, "axis"))
+    result = tuple([as_axis(axis, rank) for axis in as_integers(axes, "axis")])
     if len(set(result)) != len(result):
         raise ShapeError(f"axes {axes} name one axis twice. Give each axis once.")
     return result

@@ -17,10 +17,10 @@ _HASHABLE = Attr("anything hashable", lambda x: isinstance(x, Hashable), is_stor
 INLINED = Op(
     "inlined",
     "composite",
-    lambda *inputs, function, options, types: list(types),
+    lambda *inputs, function, options: [node.type for node in function(*options, *inputs)],
     operands=Operands("inputs*"),
-    attrs=dict.fromkeys(("function", "options", "types"), _HASHABLE),
-    decomposition=lambda *inputs, function, options, types: tuple(function(*options, *inputs)),
+    attrs=dict.fromkeys(("function", "options"), _HASHABLE),
+    decomposition=lambda *inputs, function, options: tuple(function(*options, *inputs)),
     is_stored=False,
 )
 
@@ -35,8 +35,6 @@ def inlined_call(
 
     The function must be pure and must not raise, since it runs later, or not at all if its plan is known.
     """
-    node = Node(
-        INLINED, inputs, {"function": function, "options": options, "types": types}, (), bool_, inputs[0].device
-    )
+    node = Node(INLINED, inputs, {"function": function, "options": options}, (), bool_, inputs[0].device)
     node.results = types
     return results_of(node)

@@ -65,7 +65,7 @@ class _ChecksIndices(Protocol):
 
 OpT = TypeVar("OpT", bound=_ChecksIndices)
 BORROWED_DEPTH = 1 << 29
-_serial_of = operator.attrgetter("serial")
+serial_of = operator.attrgetter("serial")
 next_serial = itertools.count().__next__  # Nodes are numbered in the order of making.
 
 
@@ -109,14 +109,15 @@ class GraphNode(Generic[OpT]):
         self.dtype = dtype
         self.device = device
         self.results: tuple[ArrayType, ...] = ()
-        self.source = source or user_source()
+        self.source = source or user_source(2)
         self.exact = exact = modes.exact if exact is None else exact
         if exact and inputs:
             check_exact_device(device)
         self.serial: float = next_serial()  # A rewrite numbers its nodes between those that were there.
         self.buffer: Any = None
         self.tapes: tuple[Tape, ...] = ()
-        depth, weight, self.is_unchecked = 0, 1, op.checks_indices
+        self.is_unchecked = op.checks_indices
+        depth, weight = 0, 1
         for node in inputs:
             if node.is_unchecked:
                 self.is_unchecked = True
@@ -130,10 +131,11 @@ class GraphNode(Generic[OpT]):
                 if node.depth >= BORROWED_DEPTH:
                     depth = BORROWED_DEPTH
             node.weight = 0
-            for tape in node.tapes:
-                if tape.is_open and tape not in self.tapes:
-                    self.tapes += (tape,)
-                    tape.entries.append((self, inputs))
+            if node.tapes:
+                for tape in node.tapes:
+                    if tape.is_open and tape not in self.tapes:
+                        self.tapes += (tape,)
+                        tape.entries.append((self, inputs))
         self.depth: int = depth + 1
         self.weight: int = weight
 
@@ -177,5 +179,5 @@ def ancestors(roots: Iterable[NodeT]) -> list[NodeT]:
             if node not in seen:
                 seen.add(node)
                 found.append(node)
-    found.sort(key=_serial_of)
+    found.sort(key=serial_of)
     return found

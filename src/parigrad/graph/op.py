@@ -88,6 +88,7 @@ class Op:
     # Whether in half floats it moves so few bytes that accurate elementary functions would decide its speed.
     allows_fast_math: bool = False
     is_built_in: bool = field(init=False)  # If not, the hash of our source says nothing of its rules.
+    size_attrs: frozenset[str] = field(init=False)
     _marks: frozenset[str] = field(init=False)
     # Counts of operands, with attributes, that need no second look. None holds a graph or a function alive.
     _valid_forms: set[tuple[Any, ...]] = field(init=False, default_factory=set)
@@ -97,6 +98,7 @@ class Op:
     def __post_init__(self) -> None:
         derived = {
             "is_built_in": is_importing_own_module(),
+            "size_attrs": frozenset(name for name, attr in self.attrs.items() if attr.is_size),
             "_marks": frozenset(name for name, attr in self.attrs.items() if attr.is_mark),
             "_remembers_forms": all(attr.is_stored or attr.default is not REQUIRED for attr in self.attrs.values()),
             "_checks_form": self.kind in ("composite", "opaque"),
@@ -130,9 +132,9 @@ class Op:
             self._checked_form(inputs, attrs)  # It knows better than Python what is wrong with a call.
             raise
         if type(result) is not list:
-            return Node(self, inputs, attrs, result[0], result[1], device)
+            return Node(self, inputs, attrs, result[0], result[1], device, modes.source or user_source(2))
         node = Node(self, inputs, attrs, (), bool_, device)
-        node.results = tuple(ArrayType(*item) for item in result)
+        node.results = tuple(map(ArrayType._make, result))
         return node
 
     def _checked_form(self, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -263,7 +265,7 @@ def named_operands(applied: Any, values: Sequence[Any] | None = None) -> SimpleN
 def results_of(node: Node) -> tuple[Node, ...]:
     if not node.results:
         return (node,)
-    result, device, source = OPS["result"], node.device, user_source()
+    result, device, source = OPS["result"], node.device, node.source
     # Each has a tuple of inputs of its own, since evaluation counts the references to a node.
     return tuple([Node(result, (node,), {"index": n}, x[0], x[1], device, source) for n, x in enumerate(node.results)])
 
@@ -287,7 +289,8 @@ def along_next_axis(name: str) -> Callable[..., Any]:
 
 def constant(value: Scalar | complex, dtype: DType, device: Device) -> Node:
     # Bits, because as dictionary keys 0.0 equals -0.0 and no NaN equals another.
-    node = Node(OPS["constant"], (), {"bits": scalar_bits(plain(value), dtype)}, (), dtype, device)
+    bits = scalar_bits(value if type(value) is float or type(value) is int else plain(value), dtype)
+    node = Node(OPS["constant"], (), {"bits": bits}, (), dtype, device, modes.source or user_source(2))
     return node if (replace := modes.replace_constant) is None else replace(node, value)
 
 
@@ -364,7 +367,10 @@ class Node(GraphNode[Op]):
         return constant(value, self.dtype, self.device)
 
     def filled(self, value: Scalar | complex, shape: Shape | None = None) -> Node:
-        return self.scalar(value).broadcast_to(self.shape if shape is None else shape)
+        number, shape = constant(value, self.dtype, self.device), self.shape if shape is None else shape
+        if not shape or number.op.name != "constant":
+            return number.broadcast_to(shape)
+        return Node(OPS["broadcast"], (number,), {"shape": shape}, shape, self.dtype, self.device, number.source)
 
     def astype(self, dtype: DType) -> Node:
         return self if dtype is self.dtype else OPS["cast"](self, dtype=dtype)
@@ -374,7 +380,8 @@ class Node(GraphNode[Op]):
 
     def _view(self, op: Op, attrs: dict[str, Any], attr: Any) -> Node:
         """Views are half of all nodes, and need none of the checks in a call of an op but its type rule."""
-        return Node(op, (self,), attrs, op.type_rule(self, attr)[0], self.dtype, self.device)
+        source = modes.source or user_source(3)
+        return Node(op, (self,), attrs, op.type_rule(self, attr)[0], self.dtype, self.device, source)
 
     def reshape(self, shape: Shape) -> Node:
         return self if shape == self.shape else self._view(OPS["reshape"], {"shape": shape}, shape)
@@ -398,9 +405,11 @@ class Node(GraphNode[Op]):
         return OPS["slice"](self, axis=axis % self.ndim, start=start, length=length, step=step)
 
     def reduce(self, name: str, axis: Axes = None, keepdims: bool = False) -> Node:
-        axes = tuple(sorted(as_axes(axis, self.ndim)))
+        if axis is None and self.shape and not keepdims:
+            return OPS[name](self, axes=tuple(range(len(self.shape)))).reshape(())
+        axes = tuple(sorted(as_axes(axis, len(self.shape))))
         kept = OPS[name](self, axes=axes) if axes else self
-        return kept if keepdims else kept.reshape(tuple(n for i, n in enumerate(self.shape) if i not in axes))
+        return kept if keepdims else kept.reshape(tuple([n for i, n in enumerate(self.shape) if i not in axes]))
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Node:
         return self.reduce("sum", axis, keepdims)

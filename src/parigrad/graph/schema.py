@@ -90,6 +90,7 @@ class Attr(NamedTuple):
     is_stored: bool = True  # Whether a file may hold it.
     encode: Callable[[Any], Any] | None = None
     decode: Callable[[Any], Any] | None = None
+    is_size: bool = False  # Whether it is an int, or a tuple of them, that changes with the extents of arrays.
 
     def optional(self, default: Any = None) -> Attr:
         return self._replace(default=default)
@@ -126,7 +127,8 @@ FLAG = BOOL.optional(False)
 MARK = FLAG._replace(is_mark=True, is_stored=False)
 COUNT = AXIS = integer(0)
 POSITIVE = integer(1)
-SHAPE = AXES = tuple_of(COUNT)
+AXES = tuple_of(AXIS)
+SIZE, OFFSET, SHAPE = (attr._replace(is_size=True) for attr in (COUNT, integer(), AXES))
 STRING = Attr("a string", lambda x: type(x) is str)
 FLOAT = Attr(  # JSON has no infinities and no NaN, so a file holds those as strings.
     "a float",

@@ -11,7 +11,7 @@ from parigrad.core.errors import DTypeError, IndexingError, ShapeError
 from parigrad.core.shapes import Shape, contiguous_strides, replaced
 from parigrad.graph.op import Node, Op, define_op, shared
 from parigrad.graph.samples import integers, sample, values
-from parigrad.graph.schema import AXIS, BOOL, COUNT, FLAG, MARK, check_axis, check_dtype, check_type, hull
+from parigrad.graph.schema import AXIS, BOOL, FLAG, MARK, SIZE, check_axis, check_dtype, check_type, hull
 from parigrad.ops.batch_rules import unchanged
 from parigrad.ops.complex_forms import on_each_part
 from parigrad.ops.elementwise import WHERE
@@ -34,7 +34,7 @@ CHECK_INDEX = define_op(
     "composite",
     _check_index_type,
     operands="index",
-    attrs={"size": COUNT, "wrap": BOOL},
+    attrs={"size": SIZE, "wrap": BOOL},
     value_range=lambda node, index: (0, node.attrs["size"] - 1),
     reference=lambda index, size, wrap: index % size,
     decomposition=lambda index, size, wrap: WHERE(index < 0, index + size, index).maximum(0).minimum(size - 1),

@@ -9,7 +9,7 @@ from parigrad.core.dtypes import DType, float32, uint32
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, define_op
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import COUNT, check_dtype, check_type, integer
+from parigrad.graph.schema import SIZE, check_dtype, check_type, integer
 from parigrad.ops.elementwise import LOG, SQRT, WHERE
 from parigrad.ops.sources import iota
 
@@ -82,7 +82,7 @@ RANDOM_WORDS = define_op(
     "composite",
     _random_words_type,
     operands="key",
-    attrs={"count": COUNT},
+    attrs={"count": SIZE},
     reference=_random_words_reference,
     decomposition=_random_words,
     dtypes=(uint32,),

@@ -47,7 +47,10 @@ def _define(name: str, reference: Callable[..., Any], dtypes: tuple[DType, ...],
         check_dtype(name, x.dtype, dtypes)
         if name in ("max", "min") and any(x.shape[axis] == 0 for axis in axes):
             raise ShapeError(f"{name}: shape {x.shape} is empty along axes {axes}. Reduce at least one element.")
-        return tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape)), x.dtype
+        shape = list(x.shape)
+        for axis in axes:
+            shape[axis] = 1
+        return tuple(shape), x.dtype
 
     def check(x: Node, axes: tuple[int, ...]) -> None:
         for axis in axes:

@@ -1,27 +1,26 @@
 """Evaluates lazy nodes, and moves values between the host and devices."""
 
-import contextlib
+import itertools
 import math
 import sys
-from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from parigrad.backends import backend_for
 from parigrad.backends.allocator import Buffer
+from parigrad.backends.base import Backend
 from parigrad.core.cache import LruCache
-from parigrad.core.devices import Device
-from parigrad.core.dtypes import as_dtype
+from parigrad.core.devices import CPU, Device
+from parigrad.core.dtypes import as_dtype, bool_
 from parigrad.core.errors import LEFT_BEHIND, TraceError
 from parigrad.core.modes import modes, user_source, using_mode
-from parigrad.graph.node import ArrayType, ancestors
-from parigrad.graph.op import Node, results_of
-from parigrad.ops.elementwise import COPY, STOP_GRADIENT
-from parigrad.ops.sources import CONSTANT, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data
+from parigrad.graph.node import ArrayType, ancestors, serial_of
+from parigrad.graph.op import Node
+from parigrad.ops.sources import CONSTANT, DATA, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data, placeholder
 from parigrad.ops.views import RESHAPE, SLICE
-from parigrad.runtime.extract import Subgraph
+from parigrad.runtime.extract import extracted
 from parigrad.runtime.faults import running
 from parigrad.runtime.lazy_loops import reads_stoppable_work, replaces_its_input
 from parigrad.runtime.loaded_executable import Intent
@@ -34,7 +33,9 @@ from parigrad.runtime.queues import queue_of
 _SCALAR_BYTES = 1024  # Its buffer, and what the host holds for it.
 MAX_COPIED_BYTES = 1 << 22  # Beyond it a kernel, which has all of a processor's cores, is faster.
 _scalars: LruCache[Hashable, Buffer] = LruCache(256 * _SCALAR_BYTES)
-_AS_IT_IS = contextlib.nullcontext()  # Otherwise a trace is open, and the compiler's own constants are none of its.
+_NO_UPDATES: dict[int, int] = {}
+_KEEP_THE_BYTES = "copy", "stop_gradient", "reshape", "pairs", "from_pairs"
+_UNUSUAL = frozenset([*_KEEP_THE_BYTES, "result", "slice", "constant", "transfer", "placeholder"])
 
 
 def upload_buffer(values: np.ndarray, device: Device) -> Buffer:
@@ -47,8 +48,11 @@ def upload_buffer(values: np.ndarray, device: Device) -> Buffer:
 
 
 def upload(values: np.ndarray, device: Device) -> Node:
-    dtype = as_dtype(values.dtype)
-    return data(upload_buffer(values.astype(dtype, copy=False), device), ArrayType(values.shape, dtype), device)
+    if (dtype := as_dtype(values.dtype)) is not values.dtype:
+        values = values.astype(dtype, copy=False)
+    node = Node(DATA, (), {}, values.shape, dtype, device, user_source(2))
+    node.buffer = upload_buffer(values, device)
+    return node
 
 
 def upload_runs(runs: Iterable[np.ndarray], array_type: ArrayType, device: Device) -> Node:
@@ -72,7 +76,7 @@ def read(node: Node) -> np.ndarray:
     queue = queue_of(backend)
     evaluate([node], "wait")
     is_finished = queue.check(node.buffer)
-    if not node.size:
+    if 0 in node.shape:
         values = np.empty(node.shape, node.dtype)
     else:
         if not backend.reads_at_once(node.buffer, is_finished):
@@ -81,7 +85,7 @@ def read(node: Node) -> np.ndarray:
             if (buffer := node.buffer).backend is None:  # It is borrowed, and its owner may have queued a write.
                 backend.wait_for_other_libraries()
             values = backend.read_finished(buffer, node.type) if is_finished else backend.read(buffer, 0, node.type)
-    values.flags.writeable = False
+    values.setflags(False)
     return values
 
 
@@ -96,6 +100,9 @@ def submit(nodes: Iterable[Node], intent: Intent) -> None:
     """Submits the work that gives each node a buffer."""
     if not (roots := [x for x in nodes if x.buffer is None and not (x.op.kind == "view" and _copy_slice(x))]):
         return
+    device = roots[0].device
+    if (len(roots) == 1 or all(node.device is device for node in roots)) and _submit_on(device, roots, intent):
+        return
     with lock:
         crossings = [node for node in ancestors(roots) if node.op is TRANSFER or node.op is PLACEHOLDER]
     for node in crossings:
@@ -105,12 +112,16 @@ def submit(nodes: Iterable[Node], intent: Intent) -> None:
     while crossings:  # Each is let go once it is done, and its buffer with it.
         _transfer(crossings.pop())
     for device in dict.fromkeys(node.device for node in roots):
-        queue_of(backend_for(device)).wait_for_room()
-        with lock, using_mode("replace_constant", None) if modes.replace_constant else _AS_IT_IS:
-            own = [node for node in roots if node.device is device]
-            while first := _evaluate_on(device, own, intent):
-                _evaluate_on(device, first, "chain", must_finish=True)
-                first.clear()  # Or they would count as held elsewhere.
+        _submit_on(device, [node for node in roots if node.device is device], intent)
+
+
+def _submit_on(device: Device, roots: list[Node], intent: Intent) -> bool:
+    queue_of(backend := backend_for(device)).wait_for_room()
+    with lock:
+        if modes.replace_constant is None:
+            return _evaluate_on(backend, roots, intent)
+        with using_mode("replace_constant", None):  # A trace is open, and the compiler's constants are none of its.
+            return _evaluate_on(backend, roots, intent)
 
 
 def _copy_slice(root: Node) -> bool:
@@ -164,74 +175,120 @@ def _needs_no_kernel(node: Node) -> bool:
             _settle(node, held[node.attrs["index"]])
         elif isinstance(held, Buffer) and held.backend is None:
             return False  # Borrowed memory may be refilled.
-        elif node.op is COPY or node.op is STOP_GRADIENT or node.op.name in ("reshape", "pairs", "from_pairs"):
+        elif node.op.name in _KEEP_THE_BYTES:
             _settle(node, held)
     return node.buffer is not None
 
 
-def _held_elsewhere(nodes: list[Node]) -> set[Node]:
-    """The nodes that something outside this list refers to: an array, a tape, or other lazy work.
+def _lazy_ancestors(roots: list[Node]) -> dict[Node, int]:
+    """Those that have no buffer and are no constants, each with the number of times that the others use it."""
+    uses = dict.fromkeys(roots, 0)
+    found = list(uses)
+    for user in found:
+        for node in user.inputs:
+            if node.buffer is None:
+                if node in uses:
+                    uses[node] += 1
+                elif node.op is not CONSTANT:
+                    uses[node] = 1
+                    found.append(node)
+    return uses
 
-    They are kept, or whoever holds them would compute them again. The count of references decides only that.
+
+def _count_references(uses: dict[Node, int]) -> tuple[list[Node], list[int]]:
+    nodes = sorted(uses, key=serial_of)
+    return nodes, list(map(sys.getrefcount, nodes))
+
+
+_UNSHARED = _count_references({placeholder(ArrayType((), bool_), CPU): 0})[1][0]
+
+
+def _sorted_out(roots: list[Node]) -> tuple[list[Node], dict[Node, None], list[Node], list[Node]] | None:
+    """The nodes to compute, in order; those to keep; the slices; and the arrays that are held through views.
+
+    A node is kept if an array, a tape or other lazy work refers to it, or that would compute it again. The count of
+    references decides only that. `None` if the work has a transfer or a placeholder.
     """
-    uses = Counter([id(operand) for node in nodes for operand in node.inputs])
-    probes: list[object] = [*nodes, object()]  # The last has an unshared count, but for not being in `nodes`.
-    *counts, unshared = [sys.getrefcount(probe) - uses[id(probe)] for probe in probes]
-    return {node for node, count in zip(nodes, counts, strict=True) if count > unshared + 1}
-
-
-def _evaluate_on(device: Device, roots: list[Node], intent: Intent, must_finish: bool = False) -> list[Node]:
-    """Gives, instead of running, any nodes that must be evaluated first, lest they share a stopped loop's fault."""
-    nodes = ancestors(roots)
-    wanted = _held_elsewhere(nodes)
-    if any([node.buffer is None and _needs_no_kernel(node) for node in nodes]):  # noqa: C419 - every node is tried.
-        nodes = ancestors(roots)
-    for node in roots:
-        if node.op is CONSTANT and node.buffer is None:
-            _settle(node, upload_buffer(np.asarray(constant_value(node)), device))
-    kept = {node: None for node in roots if node.buffer is None}
-    if not kept:
-        return []
-    for node in reversed(nodes):
-        if node in wanted and node.buffer is None and node.op is not CONSTANT and node.op is not IOTA:
-            if node.op.kind == "view":
-                wanted.add(node.inputs[0])
-            else:
-                kept[node] = None
-
-    # Scalars are inputs, so that a loop over changing numbers compiles once.
-    scalars: dict[Hashable, Node] = {}
-    same: dict[Node, Node] = {}
-    inputs, pending = [], []
-    for node in nodes:
-        if node.buffer is None and node.op is not CONSTANT:
+    uses = _lazy_ancestors(roots)
+    nodes, counts = _count_references(uses)
+    pending, held, slices, viewed = [], [], [], []
+    for node, count in zip(nodes, counts):  # noqa: B905 - `strict` would double the cost of a short loop.
+        if (op := node.op).name in _UNUSUAL:
+            if op is SLICE:
+                slices.append(node)
+            elif op is TRANSFER or op is PLACEHOLDER:
+                if node.buffer is None:
+                    return None
+            elif op is CONSTANT:
+                if node.buffer is None:
+                    _settle(node, upload_buffer(np.asarray(constant_value(node)), node.device))
+            elif node.inputs and node.inputs[0].buffer is not None:
+                _needs_no_kernel(node)
+        if node.buffer is None:
             pending.append(node)
-        elif node.buffer is None and scalars.setdefault(key := (node.dtype, node.attrs["bits"]), node) is not node:
-            same[node] = scalars[key]
-        else:
-            inputs.append(node)
-    results = {node: results_of(node) for node in kept}
-    pending += [result for node in kept if node.results for result in results[node]]
-    outputs = [result for node in kept for result in results[node]]
+            if count - uses[node] > _UNSHARED:
+                held.append(node)
+    kept = {node: None for node in roots if node.buffer is None}
+    for node in reversed(held):
+        if node not in kept:
+            while node.op.kind == "view" and node.buffer is None and node not in kept:
+                node = node.inputs[0]
+            if node.buffer is not None:
+                viewed.append(node)
+            elif node.op is not CONSTANT and node.op is not IOTA:
+                kept[node] = None
+    return pending, kept, slices, viewed
 
-    if (slices := [node for node in pending if node.op is SLICE]) and (slices := movable_slices(slices)):
-        inputs.append(starts_of(slices))
 
-    executable = executable_for(backend_for(device), work := Subgraph(inputs, pending, outputs, same), {}, slices)
+def _evaluate_on(backend: Backend, roots: list[Node], intent: Intent, must_finish: bool = False) -> bool:
+    """False, with nothing run, if the work has a transfer or a placeholder."""
+    if (sorted_out := _sorted_out(roots)) is None:
+        return False
+    if first := _run(backend, *sorted_out, intent, must_finish):
+        del sorted_out  # Or its nodes would count as held elsewhere.
+        _evaluate_on(backend, first, "chain", must_finish=True)
+        del first
+        return _evaluate_on(backend, roots, intent)
+    return True
+
+
+def _run(
+    backend: Backend,
+    pending: list[Node],
+    kept: dict[Node, None],
+    slices: list[Node],
+    viewed: list[Node],
+    intent: Intent,
+    must_finish: bool,
+) -> list[Node] | None:
+    """Gives, instead of running, any nodes that must be evaluated first, lest they share a stopped loop's fault."""
+    if not kept:
+        return None
+    if slices:
+        slices = movable_slices([node for node in slices if node.buffer is None])
+    work, structure = extracted(pending, outputs := list(kept), set(slices) if slices else ())
+    if slices:
+        work = work._replace(inputs=[*work.inputs, starts_of(slices)])
+    executable = executable_for(backend, work, structure, _NO_UPDATES, slices)
     stop_flag = executable.new_stop_flag() if executable.has_stoppable_loop and not must_finish else None
-    if stop_flag is not None and replaces_its_input(work, wanted):
+    if stop_flag is not None and replaces_its_input(work, viewed):
         stop_flag = None
-    may_stop = executable.queue.has_had_stoppable_work and (stop_flag is not None or reads_stoppable_work(inputs))
-    if may_stop and not must_finish and (first := [node for node in kept if not node.is_unchecked]):
+    may_stop = executable.queue.has_had_stoppable_work and (stop_flag is not None or reads_stoppable_work(work.inputs))
+    if may_stop and not must_finish and (first := [node for node in outputs if not node.is_unchecked]):
         return first
-    held = [node.buffer or _scalar_buffer(node) for node in inputs]
-    index_free = [n for n, node in enumerate(outputs) if not node.is_unchecked] if len(kept) > 1 else ()
+    held = [node.buffer or _scalar_buffer(node) for node in work.inputs]
+    index_free: Sequence[int] = ()
+    if len(outputs) > 1:
+        are_unchecked = [node.is_unchecked for node in outputs for _ in node.results or (node,)]
+        index_free = [number for number, is_unchecked in enumerate(are_unchecked) if not is_unchecked]
     buffers = iter(executable.run(held, executable.reserve(), intent, None, stop_flag, index_free))
-    for node in kept:
-        _settle(node, tuple(next(buffers) for _ in node.results) if node.results else next(buffers))
+    for node in outputs:
         if node.results:
+            _settle(node, tuple(itertools.islice(buffers, len(node.results))))
             _settle_pickers(node)
-    return []
+        else:
+            node.buffer, node.inputs = next(buffers), ()
+    return None
 
 
 def _settle_pickers(node: Node) -> None:

@@ -1,44 +1,30 @@
 """Cuts the unevaluated part out of the live graph, and names its structure so that its plan can be reused."""
 
-import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from parigrad.graph.closed import ClosedGraph, copy_node
 from parigrad.graph.inlined import INLINED
 from parigrad.graph.node import on_behalf_of
-from parigrad.graph.op import Node
-from parigrad.ops.indexing import CHECK_INDEX
+from parigrad.graph.op import Node, results_of
+from parigrad.graph.structure import Structure, structure_of
 from parigrad.ops.sources import placeholder
 from parigrad.runtime.loaded_executable import watchers
 
 
 class Subgraph(NamedTuple):
-    """Live nodes. `pending` are those to compute, in order. `same` maps further leaves to the input that they equal."""
+    """Live nodes. `pending` are those to compute, in order. `same` maps further leaves to the input that they equal.
+
+    An output with several results stands for all of them.
+    """
 
     inputs: Sequence[Node]
     pending: Sequence[Node]
     outputs: Sequence[Node]
     same: Mapping[Node, Node] = {}
 
-    def structure(self) -> Hashable:
-        inputs, pending, outputs, same = self
-        numbers = dict(zip([*inputs, *pending], itertools.count()))
-        numbers.update({node: numbers[first] for node, first in same.items()})
-        number_of = numbers.__getitem__
-        steps = [
-            (
-                node.op,
-                node.shape,
-                node.dtype,
-                node.source if node.op is CHECK_INDEX or watchers else None,  # An error or a fault names the line.
-                node.exact,
-                *node.attrs.items(),
-                *map(number_of, node.inputs),
-            )
-            for node in pending
-        ]
-        return tuple([(x.shape, x.dtype) for x in inputs]), tuple(steps), tuple(map(number_of, outputs))
+    def structure(self) -> Structure:
+        return structure_of(list(self.inputs), self.pending, self.outputs, {}, bool(watchers))
 
     def closed(self, replace: Callable[[Node, Mapping[Node, Node]], Node | None] | None = None) -> ClosedGraph:
         """A copy that refers to no live node, and so keeps no buffer alive. Calls are inlined in it.
@@ -59,4 +45,16 @@ class Subgraph(NamedTuple):
                 copies[node] = replacement
             elif node not in copies:
                 copies[node] = copy_node(node, [copies.get(operand, operand) for operand in node.inputs])
-        return ClosedGraph([copies[node] for node in self.inputs], [copies[node] for node in self.outputs])
+        outputs: list[Node] = []
+        for node in self.outputs:
+            with on_behalf_of(node):
+                outputs += inlined[node] if node in inlined else results_of(copies[node])
+        return ClosedGraph([copies[node] for node in self.inputs], outputs)
+
+
+def extracted(pending: list[Node], outputs: list[Node], moving: Collection[Node]) -> tuple[Subgraph, Structure]:
+    """Its inputs are all that the pending nodes read, Python numbers too, so that a loop over those compiles once."""
+    inputs: list[Node] = []
+    same: dict[Node, Node] = {}
+    structure = structure_of(inputs, pending, outputs, same, bool(watchers), moving)
+    return Subgraph(inputs, pending, outputs, same), structure

@@ -13,7 +13,7 @@ import numpy as np
 
 from parigrad.compiler.patterns.anchors import anchors_among
 from parigrad.core.dtypes import int64
-from parigrad.graph.closed import ClosedGraph, copy_node
+from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import on_behalf_of
 from parigrad.graph.op import Node
 from parigrad.ops.indexing import TAKE
@@ -57,14 +57,6 @@ def starts_of(slices: Sequence[Node]) -> Node:
     """One more input of the plan, which like a Python number has bits and no buffer."""
     bits = np.array([node.attrs["start"] for node in slices], int64).tobytes()
     return Node(CONSTANT, (), {"bits": bits}, (len(slices),), int64, slices[0].device, slices[0].source)
-
-
-def without_starts(work: Subgraph, slices: Sequence[Node]) -> Subgraph:
-    """The work with the slices' starts left blank. It serves only for its structure."""
-    blanks = {node: copy_node(node, node.inputs) for node in slices}
-    for blank in blanks.values():
-        blank.attrs = blank.attrs | {"start": None}
-    return Subgraph(work.inputs, [blanks.get(x, x) for x in work.pending], work.outputs, {**work.same, **blanks})
 
 
 def is_contiguous(node: Node) -> bool:

@@ -9,6 +9,7 @@ from parigrad.compiler.plan import Recorded, kernels_of, plan_bytes
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
 from parigrad.graph.op import Node
+from parigrad.graph.structure import Structure
 from parigrad.runtime import offsets, stored_executables
 from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.loaded_executable import LoadedExecutable
@@ -54,15 +55,15 @@ _caches: dict[Device, LruCache[Hashable, CachedPlan]] = {}
 
 def plan_for(backend: Backend, work: Subgraph, updates: Mapping[int, int]) -> CachedPlan:
     """The caller holds the lock."""
-    return _find(backend, (work.structure(), *updates.items()), work, updates, lambda node: None)[1]
+    return _find(backend, (*work.structure(), *updates.items()), work, updates, lambda node: None)[1]
 
 
 def executable_for(
-    backend: Backend, work: Subgraph, updates: Mapping[int, int] = {}, slices: Sequence[Node] = ()
+    backend: Backend, work: Subgraph, structure: Structure, updates: Mapping[int, int], slices: Sequence[Node] = ()
 ) -> LoadedExecutable:
     """For uncompiled work, whose last input has the starts of any `slices`. The caller holds the lock."""
-    structure = (offsets.without_starts(work, slices) if slices else work).structure()
-    key, cached = _find(backend, (structure, *updates.items()), work, updates, _scalar_bits, slices)
+    whole = (*structure, *updates.items()) if updates else structure
+    key, cached = _find(backend, whole, work, updates, _scalar_bits, slices)
     if cached.shared is None:
         cached.shared = cached.load(replayed=False)
         _caches[backend.device].put(key, cached, cached.loaded_bytes())

@@ -20,7 +20,11 @@ _FLOATS = frozenset(FLOATS)
 @functools.lru_cache(1024)
 def _filled(number: float, dtype: DType, shape: Shape, device: Device) -> Node | None:
     """Only for small arrays, since the node may come to hold a buffer."""
-    return constant(number, dtype, device).broadcast_to(shape) if math.prod(shape) <= 4096 else None
+    if math.prod(shape) > 4096:
+        return None
+    node = (scalar := constant(number, dtype, device)).broadcast_to(shape)
+    node.serial, scalar.serial = -1, -2  # Before all work, so that its first use has the same order as later ones.
+    return node
 
 
 def _partner(x: Node, other: Any) -> Node | None:

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import functools
+import struct
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -22,10 +23,9 @@ from parigrad.backends.cpu.target import make_target
 from parigrad.backends.executable import KernelCode, KernelTable
 from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.worker import Task, Worker
-from parigrad.compiler.plan import Plan, Step
+from parigrad.compiler.plan import ALL_VALID, Plan, Step
 from parigrad.core import host
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import int64
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.graph.node import ArrayType
 from parigrad.ir.kernel import Kernel
@@ -84,7 +84,13 @@ class _Exported:
         }
 
 
+def _report(buffer: Buffer, count: int) -> Sequence[int]:
+    return struct.unpack_from(f"{count}q", buffer.handle)
+
+
 def _view(buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
+    if not array_type.shape and buffer.backend is not None:  # A scalar costs less to copy than to lend.
+        return np.ndarray((), array_type.dtype, buffer.handle, offset).copy()
     return np.asarray(_Exported(buffer, offset, array_type.nbytes)).view(array_type.dtype).reshape(array_type.shape)
 
 
@@ -161,11 +167,11 @@ class CpuBackend(Backend):
         self._reserved -= handle.size
 
     def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
-        target, content = buffer.handle[offset : offset + values.nbytes], values.reshape(-1).view(np.uint8)
+        target = np.ndarray(values.shape, values.dtype, buffer.handle, offset)
         if self._worker.is_idle() or self._worker.is_this_thread():
-            target[:] = content
+            target[...] = values
         else:  # Queued work may still use the memory, for the array that had it before.
-            snapshot = content.copy()
+            snapshot = values.copy()
             self._queue_transfer(buffer, lambda: np.copyto(target, snapshot))
 
     def read(self, buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
@@ -198,7 +204,7 @@ class CpuBackend(Backend):
 
     def fence(self, report: Buffer | None, count: int) -> Fence:
         def fetch() -> Sequence[int]:
-            return () if report is None else _view(report, 0, ArrayType((count,), int64)).tolist()
+            return () if report is None else _report(report, count)
 
         return _Done(fetch()) if self._worker.is_idle() else self._worker.submit(Task(fetch))
 
@@ -208,7 +214,7 @@ class CpuBackend(Backend):
         is_short = commands.seconds < (_HANDOVER_SECONDS if is_urgent else _SHORT_SECONDS)
         if is_short and stop_flag is None and self._worker.is_idle():
             report = self._run(commands, commands.segments, buffers, None)
-            return _Done(report) if report else None
+            return _Done(report) if report.count(ALL_VALID) < len(report) else None
         lent = [buffer.lent() for buffer in buffers]
         return self._worker.submit(
             Task(lambda: self._run(commands, commands.polling(stop_flag, lent), lent, stop_flag))
@@ -223,7 +229,7 @@ class CpuBackend(Backend):
         if stop_flag is None or not stop_flag.is_set:
             seconds = time.perf_counter() - start
             commands.seconds = max(seconds, commands.estimate) if commands.has_guards else seconds
-        return _view(buffers[-2], 0, ArrayType((count,), int64)).tolist() if count else ()
+        return _report(buffers[-2], count) if count else ()
 
     def bind(
         self, commands: CommandList, buffers: Sequence[Buffer], moving: Sequence[int]

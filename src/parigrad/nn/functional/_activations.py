@@ -154,6 +154,8 @@ def _along(op: Op, x: Array, axis: int) -> Array:
     node = sensitive_float(x)
     if node.size == 0:
         return Array(node)
+    if type(axis) is int and axis == -1 and node.shape:
+        return Array(op(node))
     return manipulation.moveaxis(Array(op(manipulation.moveaxis(Array(node), axis, -1)._value)), -1, axis)
 
 
