@@ -49,9 +49,10 @@ class Array:
     def __init__(self, node: Node) -> None:
         if type(node) is not Node:
             raise DTypeError("make an array with pg.asarray(values), not with Array(values).")
-        self._node = node
-        for mapping in active.mappings:
-            mapping.made.add(id(self))
+        self._node, self._base = node, None
+        if active.mappings:
+            for mapping in active.mappings:
+                mapping.made.add(id(self))
         if active.tracer is not None:
             active.tracer.adopt(self)
         if node.depth > MAX_DEPTH or node.weight > MAX_WEIGHT:

@@ -115,7 +115,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
     With `copy=False`, an `Array` is returned as it is, and a cpu buffer's memory is shared.
     """
     if type(obj) is np.ndarray and dtype is None and copy is not False and obj.dtype.kind in "fiub":
-        return Array(upload(obj, chosen_device(device)))
+        return Array(upload(obj, current_device() if device is None else available(device)))
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Packed):
         obj._refuse()

@@ -223,7 +223,10 @@ def _leading(key: Any, shape: Shape) -> tuple[range, Shape] | None:
 
 def get_item(x: Array, key: Any) -> Array:
     whole = x._value
-    if (rows := _leading(key, whole.shape)) is not None:
+    if type(key) is Array and (index := key._value).dtype is int64 and whole.shape and index.device is whole.device:
+        index = ops.checked(index, whole.shape[0])
+        node = ops.TAKE.on((whole, index), {"axis": 0}, index.source)
+    elif (rows := _leading(key, whole.shape)) is not None:
         node = _along(whole, 0, rows[0]).reshape(rows[1])
     elif type(key) in (Array, np.ndarray) and key.dtype.kind == "i" and whole.shape:
         node = ops.TAKE(whole, valid_indices(key, whole.shape[0], whole.device), axis=0)
@@ -245,7 +248,7 @@ def set_item(x: Array, key: Any, value: Any) -> None:
         x._value = updated(x._value, key, value)
         return
     if "slices" in x._node.attrs and (rows := _leading(key, x._node.shape)) is not None:
-        values = _as_values(value, x._node)
+        values = converted(value, x._node.dtype, x._node.device)
         if values.shape == rows[1] and copy_rows(x, rows[0].start, values):
             return
         x._value = _with_rows(x._node, *rows, values, None)

@@ -49,9 +49,9 @@ def _rank_on_host() -> int:
 
 def available(name: str) -> Device:
     """The named device, which must be present. Ranks on one host each take "cuda" to mean another of its GPUs."""
-    if type(name) is Device and name in _loaded:
-        return name
     device = as_device(name)
+    if device is CPU:
+        return device
     if type(name) is str and name == "cuda" and (rank := _rank_on_host()):
         device = as_device(f"cuda:{rank % max(1, _provider('cuda').count())}")
     if device.kind == "vulkan":

@@ -46,7 +46,7 @@ _CANONICAL = {dtype: dtype for dtype in ALL_DTYPES}
 _BY_IDENTITY = {id(dtype): dtype for dtype in ALL_DTYPES}
 _PYTHON_TYPES = {bool: bool_, int: int64, float: float32, complex: complex64}
 _FLOAT_SET = frozenset(FLOATS)
-_LOW_PRECISION_SET = frozenset(LOW_PRECISION_FLOATS)
+LOW_PRECISION_SET = frozenset(LOW_PRECISION_FLOATS)
 
 
 def as_dtype(value: Any) -> DType:
@@ -94,7 +94,7 @@ def is_integer(dtype: DType) -> bool:
 
 def widened(dtype: DType) -> DType:
     """The dtype in which arithmetic on `dtype` is done."""
-    return float32 if dtype in _LOW_PRECISION_SET else dtype
+    return float32 if dtype in LOW_PRECISION_SET else dtype
 
 
 def unsigned_like(dtype: DType) -> DType:

@@ -15,21 +15,21 @@ import numpy as np
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import (
     ALL_DTYPES,
-    LOW_PRECISION_FLOATS,
+    LOW_PRECISION_SET,
     DType,
     Scalar,
     bool_,
     float32,
     float64,
+    int64,
     is_complex,
     is_float,
     is_inexact,
     limits,
     rounded_once,
-    widened,
 )
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError
-from parigrad.core.modes import modes, user_source
+from parigrad.core.modes import Source, modes, user_source
 from parigrad.core.shapes import Axes, Shape, as_axes, broadcast_shapes
 from parigrad.core.source_digest import is_importing_own_module
 from parigrad.core.symbols import plain
@@ -42,7 +42,7 @@ Accuracy: TypeAlias = Literal["exact", "elementary", "accumulated"]
 
 _MAX_FORMS = 256
 _MAX_FLOAT32 = float(np.finfo(float32).max)
-_pack_float32 = struct.Struct("=f").pack
+_pack_float32, _pack_int64 = struct.Struct("=f").pack, struct.Struct("=q").pack
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -136,6 +136,11 @@ class Op:
         node = Node(self, inputs, attrs, (), bool_, device)
         node.results = tuple(map(ArrayType._make, result))
         return node
+
+    def on(self, inputs: tuple[Node, ...], attrs: dict[str, Any], source: Source | None = None) -> Node:
+        """As a call, at half the cost, where only the type rule has anything to check and there is one result."""
+        shape, dtype = self.type_rule(*inputs, **attrs)
+        return Node(self, inputs, attrs, shape, dtype, inputs[0].device, source or user_source(2))
 
     def _checked_form(self, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if self.operands.optional:
@@ -297,6 +302,8 @@ def constant(value: Scalar | complex, dtype: DType, device: Device) -> Node:
 def scalar_bits(value: Scalar | complex, dtype: DType) -> bytes:
     if dtype is float32 and type(value) in (float, int) and -_MAX_FLOAT32 <= value.real <= _MAX_FLOAT32:
         return _pack_float32(value)  # The commonest case, at a tenth of NumPy's cost.
+    if dtype is int64 and type(value) is int and -1 << 63 <= value < 1 << 63:
+        return _pack_int64(value)
     if isinstance(value, complex):
         if not is_complex(dtype) and dtype is not bool_:
             raise DTypeError(f"{value} is complex, so it does not fit in {dtype}. Use complex64, or its .real.")
@@ -307,7 +314,7 @@ def scalar_bits(value: Scalar | complex, dtype: DType) -> bytes:
             raise ArgumentError("a Python integer is too large for any float. Use math.inf.")
         with np.errstate(over="ignore"):
             exact = np.array(float(value))
-            bits = (rounded_once(exact, dtype) if dtype in LOW_PRECISION_FLOATS else exact.astype(dtype)).tobytes()
+            bits = (rounded_once(exact, dtype) if dtype in LOW_PRECISION_SET else exact.astype(dtype)).tobytes()
     else:
         least, most = limits(dtype)
         if dtype is not bool_ and not least <= value <= most:
@@ -334,7 +341,17 @@ def _aligned(name: str, inputs: tuple[Any, ...]) -> tuple[Node, ...]:
 def _binary(name: str, reflected: bool = False) -> Callable[[Node, Node | Scalar | complex], Node]:
     if reflected:
         return lambda self, other: OPS[name](other, self)
-    return lambda self, other: OPS[name](self, other)
+
+    def apply(self: Node, other: Any) -> Node:
+        if self.dtype.kind == "c":
+            return OPS[name](self, other)
+        if type(other) is not Node:
+            return OPS[name].on((self, self.filled(other)), {})
+        if other.shape == self.shape and other.device is self.device:
+            return OPS[name].on((self, other), {})
+        return OPS[name](self, other)
+
+    return apply
 
 
 class Node(GraphNode[Op]):
@@ -376,7 +393,7 @@ class Node(GraphNode[Op]):
         return self if dtype is self.dtype else OPS["cast"](self, dtype=dtype)
 
     def wide(self) -> Node:
-        return self.astype(widened(self.dtype))
+        return self.astype(float32) if self.dtype in LOW_PRECISION_SET else self
 
     def _view(self, op: Op, attrs: dict[str, Any], attr: Any) -> Node:
         """Views are half of all nodes, and need none of the checks in a call of an op but its type rule."""
@@ -405,11 +422,14 @@ class Node(GraphNode[Op]):
         return OPS["slice"](self, axis=axis % self.ndim, start=start, length=length, step=step)
 
     def reduce(self, name: str, axis: Axes = None, keepdims: bool = False) -> Node:
-        if axis is None and self.shape and not keepdims:
-            return OPS[name](self, axes=tuple(range(len(self.shape)))).reshape(())
-        axes = tuple(sorted(as_axes(axis, len(self.shape))))
-        kept = OPS[name](self, axes=axes) if axes else self
-        return kept if keepdims else kept.reshape(tuple([n for i, n in enumerate(self.shape) if i not in axes]))
+        axes = tuple(range(len(self.shape)) if axis is None else sorted(as_axes(axis, len(self.shape))))
+        if not axes:
+            return self
+        kept = OPS[name](self, axes=axes) if self.dtype.kind == "c" else OPS[name].on((self,), {"axes": axes})
+        if keepdims:
+            return kept
+        shape = () if axis is None else tuple([n for i, n in enumerate(self.shape) if i not in axes])
+        return Node(OPS["reshape"], (kept,), {"shape": shape}, shape, kept.dtype, kept.device, kept.source)
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Node:
         return self.reduce("sum", axis, keepdims)

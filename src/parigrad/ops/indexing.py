@@ -21,7 +21,8 @@ _MAX_SCATTERED = 1 << 31  # Some targets plan a step for every few thousand.
 
 
 def _check_index_type(index: Node, size: int, wrap: bool) -> tuple[Shape, DType]:
-    check_dtype("check_index", index.dtype, (int64,))
+    if index.dtype is not int64:
+        check_dtype("check_index", index.dtype, (int64,))
     if size == 0 and index.size:
         raise IndexingError("cannot index an axis of size 0. Give the array at least one element along it.")
     return index.shape, int64
@@ -46,15 +47,17 @@ CHECK_INDEX = define_op(
 
 
 def checked(index: Node, size: int, wrap: bool = True) -> Node:
-    if index.dtype not in INTEGERS:
-        raise DTypeError(f"indices must be integers, not {index.dtype}. Cast them with astype(pg.int64).")
-    if index.dtype is uint64:
-        index = index.minimum(limits(int64)[1])  # Or it would wrap to a valid negative index.
-    return CHECK_INDEX(index.astype(int64), size=size, wrap=wrap)
+    if index.dtype is not int64:
+        if index.dtype not in INTEGERS:
+            raise DTypeError(f"indices must be integers, not {index.dtype}. Cast them with astype(pg.int64).")
+        if index.dtype is uint64:
+            index = index.minimum(limits(int64)[1])  # Or it would wrap to a valid negative index.
+        index = index.astype(int64)
+    return CHECK_INDEX.on((index,), {"size": size, "wrap": wrap})
 
 
 def _take_type(x: Node, index: Node, axis: int) -> tuple[Shape, DType]:
-    return replaced(x.shape, axis, *index.shape), x.dtype
+    return x.shape[:axis] + index.shape + x.shape[axis + 1 :], x.dtype
 
 
 def _check_take(x: Node, index: Node, axis: int) -> None:

@@ -33,6 +33,7 @@ from parigrad.runtime.queues import queue_of
 _SCALAR_BYTES = 1024  # Its buffer, and what the host holds for it.
 MAX_COPIED_BYTES = 1 << 22  # Beyond it a kernel, which has all of a processor's cores, is faster.
 _scalars: LruCache[Hashable, Buffer] = LruCache(256 * _SCALAR_BYTES)
+_UPLOAD_SOURCE = "<upload>", 0  # No message names it, and finding the line would be a fifth of a small upload.
 _NO_UPDATES: dict[int, int] = {}
 _KEEP_THE_BYTES = "copy", "stop_gradient", "reshape", "pairs", "from_pairs"
 _UNUSUAL = frozenset([*_KEEP_THE_BYTES, "result", "slice", "constant", "transfer", "placeholder"])
@@ -41,8 +42,8 @@ _UNUSUAL = frozenset([*_KEEP_THE_BYTES, "result", "slice", "constant", "transfer
 def upload_buffer(values: np.ndarray, device: Device) -> Buffer:
     backend = backend_for(device)
     with lock:
-        buffer = backend.allocate(values.nbytes)
-        if values.size:
+        buffer = backend.allocate(nbytes := values.nbytes)
+        if nbytes:
             backend.write(buffer, 0, np.ascontiguousarray(values))
     return buffer
 
@@ -50,7 +51,7 @@ def upload_buffer(values: np.ndarray, device: Device) -> Buffer:
 def upload(values: np.ndarray, device: Device) -> Node:
     if (dtype := as_dtype(values.dtype)) is not values.dtype:
         values = values.astype(dtype, copy=False)
-    node = Node(DATA, (), {}, values.shape, dtype, device, user_source(2))
+    node = Node(DATA, (), {}, values.shape, dtype, device, _UPLOAD_SOURCE)
     node.buffer = upload_buffer(values, device)
     return node
 
@@ -85,7 +86,7 @@ def read(node: Node) -> np.ndarray:
             if (buffer := node.buffer).backend is None:  # It is borrowed, and its owner may have queued a write.
                 backend.wait_for_other_libraries()
             values = backend.read_finished(buffer, node.type) if is_finished else backend.read(buffer, 0, node.type)
-    values.setflags(False)
+    values.setflags(write=False)
     return values
 
 
@@ -98,10 +99,15 @@ def evaluate(nodes: Iterable[Node], intent: Intent = "chain") -> None:
 
 def submit(nodes: Iterable[Node], intent: Intent) -> None:
     """Submits the work that gives each node a buffer."""
-    if not (roots := [x for x in nodes if x.buffer is None and not (x.op.kind == "view" and _copy_slice(x))]):
+    roots = []
+    for node in nodes:
+        if node.buffer is None and not (node.op.kind == "view" and _copy_slice(node)):
+            roots.append(node)
+    if not roots:
         return
     device = roots[0].device
-    if (len(roots) == 1 or all(node.device is device for node in roots)) and _submit_on(device, roots, intent):
+    is_on_one_device = len(roots) == 1 or {node.device for node in roots} == {device}
+    if is_on_one_device and _submit_on(backend_for(device), roots, intent):
         return
     with lock:
         crossings = [node for node in ancestors(roots) if node.op is TRANSFER or node.op is PLACEHOLDER]
@@ -112,11 +118,11 @@ def submit(nodes: Iterable[Node], intent: Intent) -> None:
     while crossings:  # Each is let go once it is done, and its buffer with it.
         _transfer(crossings.pop())
     for device in dict.fromkeys(node.device for node in roots):
-        _submit_on(device, [node for node in roots if node.device is device], intent)
+        _submit_on(backend_for(device), [node for node in roots if node.device is device], intent)
 
 
-def _submit_on(device: Device, roots: list[Node], intent: Intent) -> bool:
-    queue_of(backend := backend_for(device)).wait_for_room()
+def _submit_on(backend: Backend, roots: list[Node], intent: Intent) -> bool:
+    queue_of(backend).wait_for_room()
     with lock:
         if modes.replace_constant is None:
             return _evaluate_on(backend, roots, intent)

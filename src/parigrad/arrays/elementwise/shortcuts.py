@@ -18,10 +18,7 @@ _FLOATS = frozenset(FLOATS)
 
 
 @functools.lru_cache(1024)
-def _filled(number: float, dtype: DType, shape: Shape, device: Device) -> Node | None:
-    """Only for small arrays, since the node may come to hold a buffer."""
-    if math.prod(shape) > 4096:
-        return None
+def _filled(number: float, dtype: DType, shape: Shape, device: Device) -> Node:
     node = (scalar := constant(number, dtype, device)).broadcast_to(shape)
     node.serial, scalar.serial = -1, -2  # Before all work, so that its first use has the same order as later ones.
     return node
@@ -31,10 +28,13 @@ def _partner(x: Node, other: Any) -> Node | None:
     if type(other) is Array:
         y = other._value
         return y if y.dtype is x.dtype and y.shape == x.shape and y.device is x.device else None
-    # As keys, the two zeros would be one. A transform would take the shared node for an array from outside.
-    if type(other) in (float, int) and other and active.scope is None:
+    if type(other) not in (float, int):
+        return None
+    # As keys, the two zeros would be one. A transform would take a shared node for an array from outside. And only a
+    # small one is shared, since it may come to hold a buffer.
+    if other and active.scope is None and math.prod(x.shape) <= 4096:
         return _filled(other, widened(x.dtype), x.shape, x.device)
-    return None
+    return constant(other, widened(x.dtype), x.device).broadcast_to(x.shape)
 
 
 def _in_float32(op: Op, x: Node, number: Node, is_reflected: bool) -> Array:
