@@ -40,6 +40,7 @@ class _Allocation(weakref.ref[Buffer]):
     """Reports a buffer's death with no Python code. A Ctrl-C that landed in a `__del__` would be lost."""
 
     __slots__ = ("memory",)
+    __hash__ = object.__hash__  # Not the buffer's, which may be dead by the time that it is asked for.
     memory: tuple[int, int, Any]  # Capacity, address and handle.
 
 
@@ -59,8 +60,9 @@ class CachingAllocator(ABC):
 
     def __init__(self, device: Device) -> None:
         self.device, self.counters = device, Counters()
-        self._allocations: dict[int, _Allocation] = {}
+        self._allocations: set[_Allocation] = set()
         self._released: list[_Allocation] = []  # A buffer can die on any thread, and in the middle of `allocate`.
+        self._on_release = self._released.append
         self._cached: dict[int, list[tuple[int, Any]]] = {}
         self._cached_bytes = 0
         self._arena: Buffer | None = None
@@ -82,7 +84,11 @@ class CachingAllocator(ABC):
 
     def allocate(self, nbytes: int) -> Buffer:
         capacity = _size_class(nbytes)
-        if self._released:
+        if released := self._released:
+            if (last := released[0]) in self._allocations and last.memory[0] == capacity and len(released) == 1:
+                del released[0]  # As in a loop of calls, the last result's memory goes straight to the next.
+                self._allocations.remove(last)
+                return self._track(last.memory)
             self.collect()
         if spare := self._cached.get(capacity):
             self._cached_bytes -= capacity
@@ -100,10 +106,13 @@ class CachingAllocator(ABC):
         self.counters.live_bytes += capacity
         if self.counters.live_bytes > self.counters.peak_bytes:
             self.counters.peak_bytes = self.counters.live_bytes
-        buffer = Buffer(self, address, capacity, handle)
-        allocation = _Allocation(buffer, self._released.append)
-        allocation.memory = capacity, address, handle
-        self._allocations[id(allocation)] = allocation
+        return self._track((capacity, address, handle))
+
+    def _track(self, memory: tuple[int, int, Any]) -> Buffer:
+        buffer = Buffer(self, memory[1], memory[0], memory[2])
+        allocation = _Allocation(buffer, self._on_release)
+        allocation.memory = memory
+        self._allocations.add(allocation)
         return buffer
 
     def arena(self, nbytes: int) -> Buffer:
@@ -119,8 +128,9 @@ class CachingAllocator(ABC):
     def collect(self) -> None:
         while self._released:
             allocation = self._released.pop()
-            if self._allocations.pop(id(allocation), None) is None:  # Ctrl-C came before it was recorded.
+            if allocation not in self._allocations:  # Ctrl-C came before it was recorded.
                 continue
+            self._allocations.remove(allocation)
             capacity, address, handle = allocation.memory
             self.counters.live_bytes -= capacity
             self._cached.setdefault(capacity, []).append((address, handle))

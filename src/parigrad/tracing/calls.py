@@ -14,8 +14,8 @@ from parigrad.tracing.replay import OnLaunch, Replay
 
 def run_first_match(
     variants: list[Variant], values: list[Any], on_launch: OnLaunch | None = None
-) -> tuple[Any, Replay] | None:
-    """The result of the first variant whose guards pass, which goes to the front."""
+) -> tuple[Any, Variant] | None:
+    """The result of the first variant whose guards pass, and that variant, which goes to the front."""
     check_lost_writes()
     if variants and variants[0].replay.queue.in_flight:
         wait_for_turn(variants[0])
@@ -31,7 +31,7 @@ def run_first_match(
         else:
             return None
     finish_call(replay, result, is_in_a_loop)
-    return result, replay
+    return result, variant
 
 
 def wait_for_turn(variant: Variant) -> None:

@@ -94,7 +94,7 @@ class Guards:
         self.open = [number for number, fixed in enumerate(is_fixed) if not fixed]
         self.fixed_ids = frozenset(id(each.array) for each in itertools.compress(lifted, is_fixed))
         self.arguments = [(number, place + 1) for number, each in enumerate(lifted) for place in each.arguments]
-        self._types = [(each.placeholder.shape, each.placeholder.dtype, each.placeholder.device) for each in lifted]
+        self.types = [(each.placeholder.shape, each.placeholder.dtype, each.placeholder.device) for each in lifted]
         self._serials = [-1] * len(lifted)
         self.changes: int | None = None
 
@@ -122,6 +122,10 @@ class Guards:
     @property
     def follows_arrays(self) -> bool:
         return bool(self.followed)
+
+    @property
+    def has_owners(self) -> bool:
+        return bool(self._attributes)
 
     @property
     def is_obsolete(self) -> bool:
@@ -156,13 +160,13 @@ class Guards:
     def _have_types(self, arrays: list[Any]) -> bool:
         """State that is updated in place keeps its node from call to call, and a node keeps its type."""
         if len(arrays) < _FEW_ARRAYS:
-            return have_types(arrays, self._types)
+            return have_types(arrays, self.types)
         try:
             serials = [array._node.serial for array in arrays]
         except AttributeError:  # One is gone.
             return False
         for number in itertools.compress(itertools.count(), map(operator.ne, serials, self._serials)):
-            if not have_types([arrays[number]], [self._types[number]]):
+            if not have_types([arrays[number]], [self.types[number]]):
                 return False
         self._serials = serials
         return True

@@ -20,6 +20,8 @@ from parigrad.runtime.lock import lock
 from parigrad.tracing.arguments import CallArguments, TracedArguments, call_of, pass_on_writes
 from parigrad.tracing.cache_miss import NeedsOriginals, trace_and_run
 from parigrad.tracing.calls import run_first_match
+from parigrad.tracing.fast_path.source import MISS
+from parigrad.tracing.fast_path.table import FastCalls
 from parigrad.tracing.history import CallHistory
 from parigrad.tracing.replay import OnLaunch, Replay
 from parigrad.tracing.trace_cache import TraceCache
@@ -42,7 +44,7 @@ class Compiled(Stateful):
         """If it `is_atomic`, a call that raises changes no array, even where its Python state cannot be put back."""
         functools.update_wrapper(self, f, updated=())
         self._function, self._is_atomic = f, is_atomic
-        self._cache = TraceCache()
+        self._cache, self._fast = TraceCache(), FastCalls()
         self._plans, self._converts = 0, True
         self._last_planned: dict[str, Any] = {}
 
@@ -64,6 +66,9 @@ class Compiled(Stateful):
         return Compiled, (self._function,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for fast_call in self._fast.by_arguments:
+            if (result := fast_call(args, kwargs)) is not MISS:
+                return result
         return self.call(args, kwargs)
 
     def call(
@@ -84,18 +89,24 @@ class Compiled(Stateful):
             if on_launch is not None:
                 on_launch(result, None)
             return result
+        for fast_call in self._fast.by_call:
+            if (result := fast_call(call, device, on_launch)) is not MISS:
+                return result
         signature = call.tree, tuple(map(_key_of, call.values[1:])), modes.signature()
         latest, variants = self._cache.latest
         if signature != latest:
             self._cache.latest = _, variants = signature, self._cache.variants.get(signature) or []
-        try:
-            result, replay = run_first_match(variants, call.values, on_launch) or self._trace(
-                call, signature, on_launch
-            )
-        except NeedsOriginals as need:
-            return self._call_with_originals(call, need.args[0], on_launch)
+        if (match := run_first_match(variants, call.values, on_launch)) is not None:
+            result, replay = match[0], match[1].replay
+        else:
+            try:
+                result, replay = self._trace(call, signature, on_launch)
+            except NeedsOriginals as need:
+                return self._call_with_originals(call, need.args[0], on_launch)
         if replay.written_arguments and device is None:
             pass_on_writes(call, replay.written_arguments)
+        if match is not None:
+            self._fast.note_replay(match[1], call, is_plain=device is None and on_launch is None)
         return result
 
     def _call_with_originals(self, call: CallArguments, error: TraceError, on_launch: OnLaunch | None) -> Any:
@@ -115,7 +126,10 @@ class Compiled(Stateful):
         with lock:
             self._cache.put_history(_history_key(call), history)
         on_new_plan = functools.partial(self._note_plan, call, history)
-        return trace_and_run(call, signature, self._cache, history, on_new_plan, on_launch, self._is_atomic)
+        try:
+            return trace_and_run(call, signature, self._cache, history, on_new_plan, on_launch, self._is_atomic)
+        finally:
+            self._fast.withdraw(self._cache.variants.values())
 
     def _note_plan(self, call: CallArguments, history: CallHistory) -> None:
         args, kwargs = unflatten(call.tree, [[_key_of(leaf)] for leaf in call.values[1:]])

@@ -172,6 +172,14 @@ def _has_name(value: Any, expected: tuple[Any, str]) -> bool:
     return type(value) is expected[0] and value.__name__ == expected[1]
 
 
+# For generated code: an expression for `Check.accepts`, where a call would cost more than the check itself.
+INLINE_CHECKS: dict[Callable[[Any, Any], bool], str] = {
+    _never: "{value} is {expected}",
+    _is_referent: "{value} is {expected}() and {value} is not None",
+    _has_type: "type({value}) is {expected}[0]",
+}
+
+
 def by_identity(value: Any) -> Check:
     """Weakly where it can, so that a trace keeps no model alive."""
     if isinstance(value, Stateful) and value._identity() is not value:
