@@ -103,3 +103,20 @@ def test_running_statistics_that_nobody_reads_keep_no_activations(device):
         live.append(pg.stats().live_bytes)
     assert live[-1] - live[2] < x.nbytes
     np.testing.assert_allclose(norm.running_mean.numpy(), x.numpy().mean((0, 2, 3)) * (1 - 0.9**12), atol=1e-5)
+
+
+def test_an_optimizer_evaluates_the_running_statistics_with_its_step(device):
+    model = nn.Sequential(nn.Linear(3, 4), norm := nn.BatchNorm1d(4))
+    optimizer, x = optim.SGD(model.parameters(), lr=0.0), np.arange(15, dtype=np.float32).reshape(5, 3) % 4
+    hidden = np.asarray(model[0](pg.asarray(x)))
+    for _ in range(3):
+        optimizer.step(pg.grad(lambda model: pg.square(model(pg.asarray(x))).sum())(model))
+        assert all(state.is_evaluated for state in (norm.running_mean, norm.running_var, norm.num_batches_tracked))
+    np.testing.assert_allclose(norm.running_mean, (1 - 0.9**3) * hidden.mean(0), rtol=1e-5)
+    np.testing.assert_allclose(norm.running_var, 0.9**3 + (1 - 0.9**3) * hidden.var(0, ddof=1), rtol=1e-5)
+
+
+def test_a_step_leaves_the_cycle_collector_on_even_if_it_fails():
+    with pytest.raises(ZeroDivisionError):
+        pg.grad(lambda x: 1 // 0)(pg.ones(2))
+    assert gc.isenabled()

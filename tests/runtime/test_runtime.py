@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import parigrad as pg
+from parigrad.runtime import plan_cache
 
 
 def test_work_waits_until_it_is_read(device):
@@ -131,3 +132,11 @@ def test_forked_child_computes_the_same_product():
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
     assert np.array_equal(np.asarray(x @ x), expected)
+
+
+def test_the_first_use_of_a_number_has_the_plan_of_later_ones(device):
+    x, counts = pg.asarray(np.ones((3, 11), np.float32)), []
+    for _ in range(2):
+        assert (pg.exp(x - x) * 8128.5 + 4096.25).tolist() == [[12224.75] * 11] * 3
+        counts.append(len(plan_cache._caches[x.device]))
+    assert counts[0] == counts[1]

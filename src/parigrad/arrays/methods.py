@@ -36,6 +36,7 @@ from parigrad.core.modes import modes, user_source
 from parigrad.runtime.evaluate import read
 from parigrad.runtime.faults import saving
 
+_KINDS = is_complex, is_float, is_integer
 _OPERANDS = Array, float, int, complex, np.ndarray, np.generic, list, tuple
 
 
@@ -56,13 +57,14 @@ def _operators(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
     def in_place(self: Array, other: Any) -> Array:
         if (result := plain(self, other)) is NotImplemented:
             return result
-        if result.shape != self.shape:
+        new, old = result._value, self._value
+        if new.shape != old.shape:
             raise ShapeError(
                 f"in-place {name}: the result {result.shape} does not fit {self.shape}. Assign it instead."
             )
-        if any(is_kind(result.dtype) != is_kind(self.dtype) for is_kind in (is_complex, is_float, is_integer)):
+        if new.dtype is not old.dtype and any(is_kind(new.dtype) != is_kind(old.dtype) for is_kind in _KINDS):
             raise DTypeError(f"in-place {name}: a {result.dtype} result does not fit {self.dtype}. Assign it instead.")
-        self._value = result._value.astype(self.dtype)
+        self._value = new.astype(old.dtype)
         writes.note_write(self)
         return self
 

@@ -203,6 +203,10 @@ def device_among(*values: Any) -> Device:
 
 def _common(values: tuple[Any, ...], floating: bool) -> tuple[list[Any], DType, Device]:
     """The operands as nodes and Python scalars, and the dtype and device of their result."""
+    if len(values) == 2 and type(values[0]) is Array and not floating:
+        node, other = values[0]._value, values[1]
+        if type(other) is int and node.dtype is not bool_:
+            return [node, other], node.dtype, node.device
     device = device_among(*values)
     operands: list[Any] = [value if value.__class__ in SCALARS else as_node(value, device) for value in values]
     dtype = common_dtype([x.dtype for x in operands if type(x) is Node], [x for x in operands if type(x) is not Node])

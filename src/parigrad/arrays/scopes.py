@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -52,9 +53,21 @@ class _Active(threading.local):
     scope: Scope | None = None
     tracer: TraceHooks | None = None
     mappings: tuple[MappedScope, ...] = ()  # Outermost first.
+    written: Mapping[int, weakref.ref[Any]] = {}  # The arrays that differentiated functions have written to.
 
 
 active = _Active()
+
+
+def note_written_state(arrays: Mapping[int, weakref.ref[Any]]) -> None:
+    """By their identities. Such state, as a batch norm's statistics, is seldom read, and so would stay lazy."""
+    active.written = {key: x for key, x in active.written.items() if x() is not None} | dict(arrays)
+
+
+def take_written_state() -> list[Any]:
+    """For an optimizer, which evaluates it with its own step, so that every step has the same plan."""
+    written, active.written = active.written, {}
+    return [array for reference in written.values() if (array := reference()) is not None]
 
 
 def stream_key(key: Node) -> Node:

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from parigrad.autodiff.reverse import RULES, pull_back
 from parigrad.autodiff.tapes import Entries
 from parigrad.core.cache import LruCache
+from parigrad.core.heap import collector_paused
 from parigrad.core.modes import modes
 from parigrad.graph.closed import copy_node, substitute
 from parigrad.graph.inlined import inlined_call
@@ -90,6 +91,7 @@ def _derived(
     return _Derivative([copies[node] for node in values], gradients)
 
 
+@collector_paused
 def cached_pull_back(
     entries: Entries,
     watched: Sequence[Node],

@@ -304,6 +304,8 @@ def scalar_bits(value: Scalar | complex, dtype: DType) -> bytes:
         return _pack_float32(value)  # The commonest case, at a tenth of NumPy's cost.
     if dtype is int64 and type(value) is int and -1 << 63 <= value < 1 << 63:
         return _pack_int64(value)
+    if type(value) is int and value == 0:
+        return bytes(dtype.itemsize)
     if isinstance(value, complex):
         if not is_complex(dtype) and dtype is not bool_:
             raise DTypeError(f"{value} is complex, so it does not fit in {dtype}. Use complex64, or its .real.")

@@ -7,10 +7,11 @@ from parigrad import distributed
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray, zeros, zeros_like
 from parigrad.arrays.elementwise import where
-from parigrad.arrays.scopes import host_effect
+from parigrad.arrays.scopes import host_effect, take_written_state
 from parigrad.arrays.writes import view_of
 from parigrad.core.dtypes import DType, is_float, widened
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError, ShapeError, TraceError
+from parigrad.core.heap import collector_paused
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import user_source, using_mode
 from parigrad.core.shapes import Shape
@@ -238,6 +239,7 @@ class Optimizer(Tracked):
     def _layout(self) -> list[object]:
         return [x for group in self._groups() for x in (self._structure(group), group["params"])]
 
+    @collector_paused
     def step(self, grads: Mapping[str, Array | None]) -> None:
         """Updates the parameters in place. `grads` is keyed by their names here, or in a model that contains them."""
         members = self._members()
@@ -289,7 +291,7 @@ class Optimizer(Tracked):
                 for name, whole in self._unsharded("parameters", updated, works):
                     members[name][1]._value = whole._value
             if context.tracer is None:
-                evaluate([array._value for array in state], "leave")
+                evaluate([array._value for array in (*state, *take_written_state())], "leave")
         except MemoryError:  # Left as they are, the parameters could never be read again.
             progress.counts, progress.rate = before
             for array, node in zip(state, nodes, strict=True):

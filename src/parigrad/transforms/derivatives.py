@@ -13,6 +13,7 @@ from parigrad.autodiff.forward import push_forward
 from parigrad.autodiff.reverse import pull_back
 from parigrad.core.dtypes import is_complex, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
+from parigrad.core.heap import collector_paused
 from parigrad.core.modes import modes
 from parigrad.core.trees import flatten_up_to, unflatten
 from parigrad.graph.op import Node
@@ -24,6 +25,7 @@ from parigrad.transforms.recording import Recording, direction_for, lazy, or_zer
 ArgumentNumbers = int | Sequence[int]
 
 
+@collector_paused
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Gives `(out, pullback)`, and `aux` after them if `f` returns `(out, aux)`.
 

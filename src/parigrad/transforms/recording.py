@@ -8,7 +8,7 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, device_among
-from parigrad.arrays.scopes import active
+from parigrad.arrays.scopes import active, note_written_state
 from parigrad.autodiff.tapes import Entries, leading_to, watch
 from parigrad.compiler.patterns import rewrite_tape
 from parigrad.core.dtypes import is_inexact
@@ -121,6 +121,8 @@ def record(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool, fuses: 
     finally:
         entries: Entries = tape.close()
     scope.undo_if_invalid(outputs)
+    if scope.overwritten and not active.mappings:
+        note_written_state({key: reference for key, (reference, _) in scope.overwritten.items()})
     nodes, slot_structure = flatten(unflatten(structure, slots))
     layout = PrimalTrees(slot_structure, [node is not None for node in nodes])
     if fuses:

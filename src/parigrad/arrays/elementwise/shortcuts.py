@@ -28,7 +28,7 @@ def _partner(x: Node, other: Any) -> Node | None:
     if type(other) is Array:
         y = other._value
         return y if y.dtype is x.dtype and y.shape == x.shape and y.device is x.device else None
-    if type(other) not in (float, int):
+    if type(other) not in (float, int) or active.tracer is not None:  # A trace records a number as it would a symbol.
         return None
     # As keys, the two zeros would be one. A transform would take a shared node for an array from outside. And only a
     # small one is shared, since it may come to hold a buffer.

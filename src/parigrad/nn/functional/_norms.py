@@ -1,15 +1,18 @@
 """Norms."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from parigrad.arrays import norms, operands
 from parigrad.arrays.array import Array
 from parigrad.arrays.autocast import sensitive_float
+from parigrad.arrays.scopes import active
 from parigrad.arrays.writes import note_write
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.modes import user_source, using_mode
 from parigrad.core.shapes import as_axis
+from parigrad.graph.inlined import inlined_call
 from parigrad.graph.op import Node
 from parigrad.ops.batch_norm import BATCH_NORM, along_channels, rescaled
 from parigrad.ops.elementwise import STOP_GRADIENT
@@ -118,12 +121,27 @@ def _running(name: str, x: Node, mean: Array | None, variance: Array | None, is_
     return _vectors(name, x, 1, running_mean=(mean, 0), running_var=(variance, 1))
 
 
-def _move_towards(running: Array | None, seen: Node, momentum: float | Array) -> None:
-    assert running is not None
-    share = momentum._value.astype(seen.dtype) if isinstance(momentum, Array) else float(momentum)
-    old = running._value.astype(seen.dtype)
-    running._value = STOP_GRADIENT(old * (1 - share) + seen * share).astype(running.dtype)
-    note_write(running)
+def _moved_statistics(keep: Node, share: Node, unbias: Node, *statistics: Node) -> list[Node]:
+    old_mean, old_variance, mean, variance = statistics
+    pairs = (old_mean, mean), (old_variance, variance * unbias)
+    return [(old.astype(seen.dtype) * keep + seen * share).astype(old.dtype) for old, seen in pairs]
+
+
+def _track(running: tuple[Any, Any], mean: Node, variance: Node, unbias: float, momentum: float | Array) -> None:
+    """Moves the running mean and variance towards those of a batch, whose variance is multiplied by `unbias`."""
+    if isinstance(momentum, Array):
+        keep = 1 - (share := momentum._value.astype(mean.dtype))
+    else:
+        keep, share = mean.scalar(1 - float(momentum)), mean.scalar(float(momentum))
+    old = running[0]._value, running[1]._value
+    inputs = keep, share, mean.scalar(unbias), *old, mean, variance
+    if active.tracer is None and not active.mappings and all(x.device is mean.device for x in inputs):
+        moved: Sequence[Node] = inlined_call(_moved_statistics, (), inputs, (old[0].type, old[1].type))
+    else:
+        moved = _moved_statistics(*inputs)
+    for array, node in zip(running, moved, strict=True):
+        array._value = STOP_GRADIENT(node)
+        note_write(array)
 
 
 def batch_norm(
@@ -146,11 +164,10 @@ def batch_norm(
         return Array(node)
     if (count := node.size // node.shape[1]) == 1:
         raise ShapeError(f"batch_norm: {node.shape} has one value for each channel. Train on more, or call eval().")
-    with using_mode("source", user_source()):  # The caller's line is found once, for some twenty nodes.
+    with using_mode("source", user_source()):  # The caller's line is found once, for a dozen nodes.
         out, mean, variance = BATCH_NORM.all(node, scale, shift, eps=float(eps))
         if running:
-            _move_towards(running_mean, mean, momentum)
-            _move_towards(running_var, variance * (count / (count - 1)), momentum)
+            _track((running_mean, running_var), mean, variance, count / (count - 1), momentum)
     return Array(out)
 
 
@@ -178,8 +195,8 @@ def instance_norm(
     if running:
         planes = node.wide().reshape((batch, channels, area))
         means = planes.row_mean()
-        _move_towards(running_mean, means.sum((0, 2)) / batch, momentum)
-        _move_towards(running_var, ((planes - means) * (planes - means)).sum((0, 2)) / (batch * (area - 1)), momentum)
+        variance = ((planes - means) * (planes - means)).sum((0, 2)) / (batch * (area - 1))
+        _track((running_mean, running_var), means.sum((0, 2)) / batch, variance, 1.0, momentum)
     return _grouped("instance_norm", node, channels, weight, bias, eps)
 
 
