@@ -242,6 +242,26 @@ def test_graphs_replay_and_the_callers_context_stays_current(stand_in):
     assert stand_in.graphs and stand_in.contexts == ["PyTorch's"]
 
 
+def test_a_hot_graph_is_captured_again_only_when_an_address_in_it_changes(stand_in, monkeypatch):
+    captures = []
+    monkeypatch.setattr(driver, "cuStreamBeginCapture", lambda *_: captures.append(1) or (driver.CUresult(0),))
+    x, *weights = (pg.asarray(np.ones((50, 70), np.float32)) for _ in range(5))
+    compiled = pg.compile(lambda x: two_kernels(x * weights[0] + weights[1] * weights[2] + weights[3]))
+    backends.backend_for(CPU)
+    for _ in range(30):
+        compiled(x)
+    assert compiled._fast.by_arguments and (len(captures), stand_in.graphs) == (1, 30)
+    compiled(pg.asarray(np.ones((50, 70), np.float32)))
+    compiled(x)  # From now on the argument is copied into a buffer of the graph's own.
+    assert len(captures) == 2
+    backends.backend_for(x.device).arena(1 << 24)
+    compiled(x)
+    assert len(captures) == 3
+    weights[0][...] = pg.asarray(np.zeros((50, 70), np.float32))
+    compiled(x)
+    assert (len(captures), stand_in.graphs) == (4, 34) and stand_in.contexts == ["PyTorch's"]
+
+
 def test_a_module_is_unloaded_only_after_the_work_that_runs_it(stand_in, monkeypatch):
     backends.backend_for(backends.current_device())._launchers.latest.max_bytes = 0
     monkeypatch.setattr(plan_cache, "_caches", {})

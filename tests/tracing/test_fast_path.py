@@ -401,6 +401,54 @@ def test_a_result_inherits_a_bad_index_from_its_argument(heat, device):
         f(take(x, pg.asarray([0, 2]))).numpy()
 
 
+def test_a_bad_index_is_raised_when_the_result_is_read(heat, device):
+    f, x = pg.compile(lambda x, rows: x[rows]), pg.asarray(X)
+    heat(lambda: f(x, pg.asarray([0, 1])))
+    bad, good = f(x, pg.asarray([0, 2])), f(x, pg.asarray([1, 0]))
+    assert_same(good, X[::-1])
+    with pytest.raises(IndexingError, match="2"):
+        bad.numpy()
+
+
+def test_a_bad_index_is_raised_at_once_where_results_are_the_next_arguments(heat, on_cpu):
+    f, held = pg.compile(lambda x, rows: x[rows]), [pg.asarray(X)]
+    heat(lambda: held.append(f(held[-1], pg.asarray([0, 1]))))
+    with pytest.raises(IndexingError):
+        f(held[-1], pg.asarray([0, 2]))
+
+
+def test_state_that_is_only_updated_in_place_takes_no_bad_input_and_spares_its_copies(heat, device):
+    sums, x = [pg.zeros((2, 4)) for _ in range(3)], pg.asarray(X)
+
+    @pg.compile
+    def add(x):
+        for each in sums:
+            each += x
+
+    count = heat(lambda: add(x))
+    add(x)
+    with pytest.raises(IndexingError):
+        add(pg.compile(lambda rows: x[rows])(pg.asarray([0, 2])))
+    add(sums[0].copy())
+    copy = sums[1].copy()
+    add(x)
+    assert_same(pg.stack([copy, *sums]), np.stack([X * (2 * count + 2), *[X * (2 * count + 3)] * 3]))
+
+
+def test_a_capture_takes_it_and_follows_its_model(on_cpu):
+    model, x = network(), pg.asarray(X)
+    captured = pg.capture(lambda: model(x))
+    for count in range(60):
+        x[...] = pg.asarray(X + count)
+        if count % 25 == 24:
+            model[4].bias += 1
+        if count == 55:
+            assert captured._fast.by_arguments
+            model[1] = nn.ReLU()
+        captured.replay()
+        assert_same(captured.result, model(x))
+
+
 def test_an_attribute_that_the_function_assigns_is_followed(heat, on_cpu):
     class Counter(nn.Module):
         def __init__(self):

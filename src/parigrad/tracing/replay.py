@@ -97,9 +97,9 @@ class Replay:
             self.loaded, self._work = share(cached), cached.plan.recorded.graph
 
     @property
-    def is_pure(self) -> bool:
-        """Whether a run is only a launch, whose outputs make the result."""
-        return not (self._has_state or self._effects)
+    def has_work_on_host(self) -> bool:
+        """Beyond launching the plan and making its result."""
+        return any((self._host, self._stores, self._effects))
 
     def named_arrays(self) -> set[int]:
         """The lifted arrays of which a run needs more than the buffer."""

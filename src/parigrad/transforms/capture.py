@@ -11,6 +11,8 @@ from parigrad.core.trees import Stateful, flatten
 from parigrad.tracing.arguments import CallArguments, call_of
 from parigrad.tracing.cache_miss import trace_and_run
 from parigrad.tracing.calls import run_first_match
+from parigrad.tracing.fast_path.source import MISS
+from parigrad.tracing.fast_path.table import FastCalls
 from parigrad.tracing.guards import Guards
 from parigrad.tracing.history import CallHistory, Variant
 from parigrad.tracing.replay import Replay
@@ -44,6 +46,7 @@ class Capture(Stateful):
         if active.scope is not None:
             raise TraceError("capture cannot run inside compile or grad. Call the function directly there.")
         self._function, self._cache, self._history = f, TraceCache(), _AlwaysReplayed()
+        self._fast = FastCalls()
         # Of each pullback from any of its traces: its place among those of that trace, and their count.
         self._pullbacks: weakref.WeakKeyDictionary[Pullback, tuple[int, int]] = weakref.WeakKeyDictionary()
         self.result = self._run()
@@ -55,8 +58,16 @@ class Capture(Stateful):
         return result
 
     def _run(self) -> Any:
-        ran = run_first_match(self._cache.latest[1], [])
-        return (ran or trace_and_run(call_of(self._traced, (), {}), (), self._cache, self._history))[0]
+        for fast_call in self._fast.by_arguments:
+            if (result := fast_call((), {})) is not MISS:
+                return result
+        if (match := run_first_match(self._cache.latest[1], [])) is not None:
+            self._fast.note_replay(match[1], call_of(self._function, (), {}), is_plain=True)
+            return match[0]
+        try:
+            return trace_and_run(call_of(self._traced, (), {}), (), self._cache, self._history)[0]
+        finally:
+            self._fast.withdraw(self._cache.variants.values())
 
     def replay(self) -> None:
         """Redoes the work on its inputs' present values, and refreshes the arrays in `result`."""

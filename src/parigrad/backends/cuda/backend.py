@@ -13,12 +13,12 @@ from cuda.bindings import driver
 from parigrad.backends import disk_cache
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Fence, Speed, TimedSegment
-from parigrad.backends.commands import Segment
+from parigrad.backends.commands import CommandList, Segment
 from parigrad.backends.cuda import compiler, libraries
 from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Matmul
 from parigrad.backends.cuda.context import OUT_OF_MEMORY, Context, checked
 from parigrad.backends.cuda.cudnn import Convolution, Cudnn
-from parigrad.backends.cuda.graphs import PlacedGraphs, StagedGraph
+from parigrad.backends.cuda.graphs import BoundGraph, PlacedGraphs, StagedGraph
 from parigrad.backends.cuda.segments import GeneratedKernel, Launcher, Launches, NestedPlan
 from parigrad.backends.cuda.side_stream import SideStream
 from parigrad.backends.cuda.stopwatch import EventTimer
@@ -180,6 +180,11 @@ class CudaBackend(ThreadedBackend):
         if replayed and len(steps) >= _MIN_PLACED and result_bytes >= _MIN_PLACED_BYTES:
             return PlacedGraphs(context, steps, launchers, usual)
         return usual
+
+    def bind(self, commands: CommandList, buffers: Sequence[Buffer], moving: Sequence[int]) -> tuple[CommandList, None]:
+        if isinstance(graph := commands.segments[0], StagedGraph):
+            return dataclasses.replace(commands, segments=[BoundGraph(graph, moving)]), None
+        return commands, None
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         return functools.partial(self._stopwatch.time, [self.load(plan, [step], replayed=False) for step in steps])

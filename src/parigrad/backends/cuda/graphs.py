@@ -89,6 +89,15 @@ class StagedGraph(_Capturable):
             self._stage_restless(buffers)
             self._executable = self._capture(lambda slot: self._staged.get(slot, buffers[slot]))
             self._captured = [buffers[slot].address for slot in self._slots]
+        self.replay(buffers)
+
+    def captured(self) -> tuple[object, list[int]]:
+        """The graph, and the slots whose addresses it has built in."""
+        return self._executable, self._slots
+
+    def replay(self, buffers: Sequence[Buffer]) -> None:
+        """Only while the buffers in those slots are the ones that were captured."""
+        assert self._executable is not None
         stream = self.context.stream
         for slot, own in self._staged.items():
             if slot not in self._written:
@@ -109,6 +118,25 @@ class StagedGraph(_Capturable):
         )
         restless = [slot for slot in moved if self._moves[slot] >= (1 if is_few else 3)]
         self._stage(restless, self._backend.allocate_if_free)
+
+
+class BoundGraph(Launches):
+    """Runs a staged graph on buffers of which only those in the `moving` slots ever differ, and checks only those."""
+
+    def __init__(self, graph: StagedGraph, moving: Sequence[int]) -> None:
+        self.context, self.launches = graph.context, graph.launches
+        self._graph, self._moving = graph, set(moving)
+        self._last: tuple[object, list[int], list[int]] = object(), [], []  # A capture, its slots, their addresses.
+
+    def run(self, buffers: Sequence[Buffer]) -> None:
+        graph, (capture, slots, addresses) = self._graph, self._last
+        if graph.captured()[0] is capture and [buffers[slot].address for slot in slots] == addresses:
+            graph.replay(buffers)
+            return
+        graph.run(buffers)
+        capture, slots = graph.captured()
+        slots = [slot for slot in slots if slot in self._moving]
+        self._last = capture, slots, [buffers[slot].address for slot in slots]
 
 
 class PlacedGraphs(_Capturable):

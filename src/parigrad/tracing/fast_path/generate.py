@@ -76,11 +76,11 @@ def generate(
             source.miss_if(f"(held := {source.call(pin(pinned, set(lifted), set(replay.updated)))}) is None")
         checks.check_numbers(source, guards, values)
         source.line(f"{source.constant(hits)}[0] += 1")
-        listed = launches.list_of(arrays, len(guards.references))
-        if launches.can_launch_inline(replay, executable) and not replay.written_arguments:
-            launches.launch_inline(source, replay, executable, [nodes[n] for n in lifted if n in nodes], listed)
+        if launches.can_launch_inline(replay, rest, executable) and (takes_arguments or not replay.updated):
+            launches.launch_inline(source, replay, executable, [nodes[n] for n in lifted if n in nodes])
         if nodes:  # Or they would count as shared.
             source.line(f"del {', '.join(nodes.values())}")
+        listed = launches.list_of(arrays, len(guards.references))
         launches.launch_by_replay(source, rest, listed, "None" if takes_arguments else "on_launch")
     source.line(source.call(finish_call, source.constant(rest), "result", "is_in_a_loop"))
     if replay.written_arguments:

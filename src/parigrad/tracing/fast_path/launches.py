@@ -1,8 +1,11 @@
 """Writes out what a call does once its guards have passed: it binds its buffers, launches, and makes its result."""
 
+import struct
 from collections.abc import Mapping
 
 from parigrad.arrays.array import Array
+from parigrad.compiler.plan import ALL_VALID
+from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import modes
 from parigrad.core.trees import unflatten
 from parigrad.graph.op import Node
@@ -16,49 +19,81 @@ from parigrad.tracing.replay import RESULT_SOURCE, Replay
 from parigrad.tracing.traced_graph import OutputLeaf, filled
 
 
-def can_launch_inline(replay: Replay, executable: BoundExecutable) -> bool:
-    """Whether a run on ready inputs changes no state, cannot meet a bad index, and needs no wait afterwards."""
-    needs_no_wait = executable.direct is not None or not executable.backend.runs_on_host
-    return replay.is_pure and needs_no_wait and not executable.plan.bounds_checks
+def can_launch_inline(replay: Replay, rest: Replay, executable: BoundExecutable) -> bool:
+    """Whether a run on ready inputs is just a launch. `rest` is the replay without the pinned arrays."""
+    if executable.direct is None and executable.backend.runs_on_host:  # It would have to be awaited.
+        return False
+    if executable.plan.bounds_checks and (replay.updated or executable.direct is None):
+        return False
+    return not (rest.updated or replay.has_work_on_host)
 
 
-def launch_inline(
-    source: FunctionSource, replay: Replay, executable: BoundExecutable, inputs: list[str], arrays: str
-) -> None:
+def launch_inline(source: FunctionSource, replay: Replay, executable: BoundExecutable, inputs: list[str]) -> None:
     """Returns the result if the `inputs`, which name nodes, are ready. Otherwise the code goes on to what follows."""
-    backend, plan, direct = executable.backend, executable.plan, executable.direct
     buffers = [source.assign(f"{node}.buffer") for node in inputs]
     are_ready = [f"{buffer} is not None and {buffer}.backend is not None" for buffer in buffers]
-    if direct is not None:
+    if replay.updated:
+        are_ready += [f"not {node}.is_unchecked" for node in inputs]
+    if (direct := executable.direct) is not None:
         are_ready += [f"({x}.origin is None or {x}.origin is {source.constant(STATE)})" for x in buffers]
-        are_ready.append(source.call(direct.is_possible))
+        are_ready += [f"not {source.constant(replay.queue)}.in_flight", source.call(direct.is_possible)]
     with source.block(f"if {' and '.join(are_ready) or 'True'}"):
         with source.block("try"):
-            outputs = [source.assign(source.call(backend.allocate, str(size))) for size in executable.output_bytes]
-            arena = source.call(backend.arena, str(plan.arena_bytes))
-            if direct is None:
-                memory = ", ".join([*outputs, arena])
-                source.line(source.call(executable.run, f"[{', '.join(buffers)}]", f"[{memory}]", "'wait'"))
-            else:
-                for place, buffer in enumerate([*buffers, *outputs, arena]):
-                    source.line(f"{source.constant(direct.addresses)}[{place}] = {buffer}.address")
-                source.line(source.call(direct.run))
-                source.line(f"{source.constant(backend)}.counters.kernels_launched += {executable.launches}")
+            allocate = executable.backend.allocate
+            outputs = [source.assign(source.call(allocate, source.constant(n))) for n in executable.output_bytes]
+            (_submit if direct is None else _run_directly)(source, executable, buffers, outputs)
         source.line(f"except KeyboardInterrupt: {source.call(stop_loops)}; raise")
-        nodes = []
-        for buffer, (shape, dtype) in zip(outputs, plan.outputs, strict=True):
-            fields = map(source.constant, (shape, dtype, replay.device, RESULT_SOURCE, modes.exact))
-            nodes.append(node := source.assign(source.call(Node, source.constant(DATA), "()", "{}", *fields)))
-            source.line(f"{node}.buffer = {buffer}")
-            if direct is None:
-                source.line(f"{node}.is_unchecked = {buffer}.origin is not None and {buffer}.origin.is_suspect")
-        source.line(f"return {_result(source, replay, nodes, arrays)}")
+        if count := len(executable.plan.bounds_checks):  # After a bad index the run is repeated, by the general rules.
+            report = source.call(struct.Struct(f"{count}q").unpack_from, f"{outputs.pop()}.handle")
+            with source.block(f"if {report} == {source.constant((ALL_VALID,) * count)}"):
+                _return(source, replay, executable, outputs)
+        else:
+            _return(source, replay, executable, outputs)
+    if buffers:
+        source.line(f"del {', '.join(buffers)}")
 
 
-def _result(source: FunctionSource, replay: Replay, nodes: list[str], arrays: str) -> str:
+def _arena(source: FunctionSource, executable: BoundExecutable) -> str:
+    return source.call(executable.backend.arena, source.constant(executable.plan.arena_bytes))
+
+
+def _submit(source: FunctionSource, executable: BoundExecutable, inputs: list[str], outputs: list[str]) -> None:
+    memory = source.assign(f"[{', '.join([*outputs, _arena(source, executable)])}]")
+    run = source.call(executable.run, f"[{', '.join(inputs)}]", memory, "'wait'")
+    if executable.plan.updated:  # It may take several launches, and must not be left half done.
+        source.line(source.call(executable.queue.wait_for_room))
+        source.line(f"with {source.call(Uninterrupted)}: {run}")
+    else:
+        source.line(run)
+
+
+def _run_directly(source: FunctionSource, executable: BoundExecutable, inputs: list[str], outputs: list[str]) -> None:
+    direct = executable.direct
+    assert direct is not None
+    arena = [_arena(source, executable)] if executable.plan.arena_bytes else []
+    for place, buffer in enumerate([*inputs, *outputs, *arena]):
+        source.line(f"{source.constant(direct.addresses)}[{place}] = {buffer}.address")
+    source.line(source.call(direct.run))
+    source.line(f"{source.constant(executable.backend)}.counters.kernels_launched += {executable.launches}")
+
+
+def _return(source: FunctionSource, replay: Replay, executable: BoundExecutable, outputs: list[str]) -> None:
+    nodes, attrs = [], "{'may_be_bad': True}" if executable.plan.bounds_checks else "{}"
+    for buffer, (shape, dtype) in zip(outputs, executable.plan.outputs, strict=False):
+        fields = map(source.constant, (shape, dtype, replay.device, RESULT_SOURCE, modes.exact))
+        nodes.append(node := source.assign(source.call(Node, source.constant(DATA), "()", attrs, *fields)))
+        source.line(f"{node}.buffer = {buffer}")
+        if executable.direct is None:
+            source.line(f"{node}.is_unchecked = {buffer}.origin is not None and {buffer}.origin.is_suspect")
+    source.line(f"return {_result(source, replay, nodes)}")
+
+
+def _result(source: FunctionSource, replay: Replay, nodes: list[str]) -> str:
     leaves, structure = replay.result
+    if structure is None and leaves[0] is None:
+        return "None"
     if not all(type(leaf) is OutputLeaf for leaf in leaves):
-        return source.call(filled, source.constant(replay.result), arrays, f"[{', '.join(nodes)}]", "{}")
+        return source.call(filled, source.constant(replay.result), "[]", f"[{', '.join(nodes)}]", "{}")
     made = {leaf.key: source.assign(source.call(Array, nodes[leaf.number])) for leaf in dict.fromkeys(leaves)}
     names = "".join(f"{made[leaf.key]}, " for leaf in leaves)
     if structure is None:
