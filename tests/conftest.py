@@ -13,12 +13,19 @@ import parigrad as pg
 from parigrad.compiler import pipeline, verifier
 from parigrad.ir.verifier import verify_kernel
 from parigrad.library import impl
-from parigrad.runtime import stored_executables
+from parigrad.runtime import sized, stored_executables
 from parigrad.tracing.trace import Trace
 
 _cache = tempfile.TemporaryDirectory(prefix="parigrad-tests-")
 os.environ.setdefault("PARIGRAD_CACHE_DIR", _cache.name)
 pipeline.run_pass = verifier.run_verified
+
+
+def _fail_with(error):
+    raise error
+
+
+sized.on_failure = _fail_with
 
 
 def _check_round_trip(slot, executable):

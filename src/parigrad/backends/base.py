@@ -12,9 +12,9 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from parigrad.backends.allocator import Buffer, CachingAllocator
-from parigrad.backends.commands import CommandList, DirectLaunch, Segment, StopFlag
+from parigrad.backends.commands import CommandList, DirectLaunch, Segment, SizedSegment, StopFlag
 from parigrad.backends.executable import KernelTable
-from parigrad.compiler.plan import Plan, Step
+from parigrad.compiler.plan import Plan, Step, plan_at, step_at
 from parigrad.graph.node import ArrayType
 from parigrad.library.target import Target
 
@@ -58,6 +58,7 @@ class Backend(CachingAllocator):
     compiler_identity: str  # All that decides its object code, besides the target and our own source.
     runs_on_host = False
     copies_parts = False
+    takes_sizes = False  # Whether `load` takes a step whose kernel has run-time sizes, which `Step.general` gives.
     retires_in_batches = False  # Asking a fence is costly, and one that is done answers for all before it.
     max_segment_seconds = math.inf  # By estimate. Longer runs of kernels are split into several segments.
     kernel_bytes = 1 << 16  # Roughly what a loaded kernel holds, for as long as any segment has it.
@@ -91,6 +92,10 @@ class Backend(CachingAllocator):
 
         A kernel that the `table` lists is taken from the disk cache. Others are generated, and added to it.
         """
+
+    def load_sized(self, plan: Plan, steps: Sequence[Step], table: KernelTable) -> SizedSegment:
+        """As `load`, for steps that still have their run-time sizes. The caller of the result holds the lock too."""
+        return lambda values: self.load(plan_at(plan, values), [step_at(step, values) for step in steps], False, table)
 
     def before_exit(self, stop_loops: Callable[[], None]) -> None:  # noqa: B027
         """For a driver that cannot be left busy."""

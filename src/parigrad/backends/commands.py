@@ -17,6 +17,8 @@ LONG_SECONDS = 0.25
 
 # Runs some steps of a plan, given the buffers of the plan's inputs, its outputs and its arena.
 Segment: TypeAlias = Callable[[Sequence["Buffer"]], None]
+# Steps with run-time sizes. From the variables' values it gives their segment, which later calls leave as it is.
+SizedSegment: TypeAlias = Callable[[tuple[int, ...]], Segment]
 
 
 @dataclass(frozen=True)

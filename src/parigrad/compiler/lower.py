@@ -10,6 +10,7 @@ from parigrad.compiler.pipeline import PASSES, Draft, body_draft, for_loops, run
 from parigrad.compiler.plan import ARENA, Address, Plan, Recorded, Region, Step
 from parigrad.core.heap import collector_paused
 from parigrad.core.modes import modes
+from parigrad.core.sizes import maximum
 from parigrad.graph.closed import ClosedGraph
 from parigrad.ir.specs import Call
 from parigrad.library.loop.lowering import REPEAT, Repeated
@@ -51,7 +52,7 @@ def link(draft: Draft, recorded: Recorded | None = None) -> Plan:
             repeated: Repeated = step.spec.attr("repeated")
             body = link(run_passes(body_draft(repeated, draft.target), for_loops(PASSES)))
             placed += _loop_steps(step, body, repeated, draft.arena_bytes)
-            loop_bytes = max(loop_bytes, body.arena_bytes)
+            loop_bytes = maximum(loop_bytes, body.arena_bytes)
         else:
             placed.append(step)
     return Plan(

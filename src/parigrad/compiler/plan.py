@@ -2,14 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from parigrad.core.dtypes import int64, limits
 from parigrad.core.modes import Source
+from parigrad.core.sizes import Values, at
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Spec
 from parigrad.library.target import Target
+
+T = TypeVar("T")
 
 ARENA = -1
 ALIGNMENT = 256  # Of each array in the arena.
@@ -45,6 +48,16 @@ class Step(NamedTuple):
     times: int = 1
     lines: tuple[tuple[Source, ...], ...] = ()  # For each set, where each fused term came from.
     guarded: bool = False
+    # In a plan whose run-time sizes have been given values: the spec of the kernel that really runs, and those values.
+    general: tuple[Spec, Values] | None = None
+
+    @property
+    def kernel_spec(self) -> Spec:
+        return self.spec if self.general is None else self.general[0]
+
+    def bound(self, sizes: T) -> T:
+        """Numbers that come from its kernel, such as that of its programs, with their values."""
+        return sizes if self.general is None else at(sizes, self.general[1])
 
     def rounds(self, read_guard: Callable[[Address], object]) -> Iterator[int]:
         """Yields before each round of a loop."""
@@ -85,6 +98,24 @@ class Plan:
     arena_bytes: int
     bounds_checks: tuple[BoundsCheck, ...]
     recorded: Recorded | None = dataclasses.field(default=None, compare=False, repr=False)
+
+
+def step_at(step: Step, values: Values) -> Step:
+    """With plain ints for its run-time sizes. It still runs the same kernel."""
+    return step._replace(
+        spec=at(step.spec._replace(assumed=None), values),
+        arguments=at(step.arguments, values),
+        body=tuple([step_at(inner, values) for inner in step.body]),
+        times=at(step.times, values),
+        general=None if step.spec.assumed is None else (step.spec, values),
+    )
+
+
+def plan_at(plan: Plan, values: Values) -> Plan:
+    """Without the graph that it was made from."""
+    types, checks = at((plan.inputs, plan.outputs), values), at(plan.bounds_checks, values)
+    steps = tuple([step_at(step, values) for step in plan.steps])
+    return Plan(*types, plan.updated, steps, at(plan.arena_bytes, values), checks)
 
 
 def kernels_of(steps: Sequence[Step]) -> list[Step]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from parigrad.core.errors import AxisError, DTypeError, ShapeError
+from parigrad.core.sizes import Size
 
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = int | Sequence[int] | None
@@ -13,9 +14,13 @@ Axes: TypeAlias = int | Sequence[int] | None
 _MAX_ELEMENTS = 1 << 59  # The bytes of so many fit in an int64.
 
 
+def _index(value: Any) -> int:
+    return value if type(value) is Size else operator.index(value)  # type: ignore[return-value]
+
+
 def as_integer(value: Any, what: str) -> int:
     try:
-        return operator.index(value)
+        return _index(value)
     except TypeError:
         raise DTypeError(f"{what} must be one integer, not {value!r}.") from None
 
@@ -23,8 +28,8 @@ def as_integer(value: Any, what: str) -> int:
 def as_integers(value: Any, what: str) -> tuple[int, ...]:
     try:
         if isinstance(value, tuple | list | range):
-            return tuple(operator.index(item) for item in value)
-        return (operator.index(value),)
+            return tuple(map(_index, value))
+        return (_index(value),)
     except TypeError:
         raise DTypeError(f"{what} must be an integer or a tuple of integers, not {value!r}.") from None
 
@@ -46,7 +51,7 @@ def _refuse_flag(axis: Any) -> None:
 def as_axis(axis: int, rank: int) -> int:
     if type(axis) is not int:
         _refuse_flag(axis)
-        axis = as_integer(axis, "an axis")
+        axis = operator.index(as_integer(axis, "an axis"))
     if not -rank <= axis < rank:
         cure = f"Use an axis from {-rank} to {rank - 1}." if rank else "Reshape it to have one."
         raise AxisError(f"axis {axis} is out of range for an array with {rank} axes. {cure}")
@@ -95,7 +100,7 @@ def contiguous_strides(shape: Shape) -> tuple[int, ...]:
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + (b - 1 if b > 0 else b + 1)) // b
 
 
 def round_up(a: int, multiple: int) -> int:

@@ -31,6 +31,7 @@ from parigrad.core.dtypes import (
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError
 from parigrad.core.modes import Source, modes, user_source
 from parigrad.core.shapes import Axes, Shape, as_axes, broadcast_shapes
+from parigrad.core.sizes import Size
 from parigrad.core.source_digest import is_importing_own_module
 from parigrad.core.symbols import plain
 from parigrad.graph.node import ArrayType, GraphNode
@@ -293,6 +294,10 @@ def along_next_axis(name: str) -> Callable[..., Any]:
 
 
 def constant(value: Scalar | complex, dtype: DType, device: Device) -> Node:
+    if type(value) is Size:
+        if dtype.kind in "iu" and not limits(dtype)[0] <= value <= limits(dtype)[1] or is_complex(dtype):
+            return constant(int(value), dtype, device)
+        return Node(OPS["size"], (), {"value": value}, (), dtype, device)
     # Bits, because as dictionary keys 0.0 equals -0.0 and no NaN equals another.
     bits = scalar_bits(value if type(value) is float or type(value) is int else plain(value), dtype)
     node = Node(OPS["constant"], (), {"bits": bits}, (), dtype, device, modes.source or user_source(2))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from parigrad.core.dtypes import ALL_DTYPES, FLOATS, DType, as_dtype, is_complex, widened
 from parigrad.core.errors import ArgumentError, AxisError, DTypeError, ShapeError
 from parigrad.core.shapes import Shape
+from parigrad.core.sizes import Size
 from parigrad.graph.node import ArrayType, GraphNode
 
 # The attribute that names the optional operands that a call leaves out before one that it gives. Those that it leaves
@@ -102,7 +103,7 @@ class Attr(NamedTuple):
 
 def integer(least: int = 1 - (1 << 63), most: int = (1 << 63) - 1) -> Attr:
     bounds = f" from {least} to {most}" if most < 1 << 62 else f" of {least} or more" if least > -1 << 62 else ""
-    return Attr(f"an int{bounds or ' that fits in 64 bits'}", lambda x: type(x) is int and least <= x <= most)
+    return Attr(f"an int{bounds or ' that fits in 64 bits'}", lambda x: type(x) in (int, Size) and least <= x <= most)
 
 
 def number(wanted: str, least: float, most: float) -> Attr:

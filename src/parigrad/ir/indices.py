@@ -6,8 +6,20 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from parigrad.core.sizes import (
+    Size,
+    common_divisor,
+    constant_factor,
+    divides,
+    is_at_least,
+    is_same,
+    is_sized,
+    split_off,
+)
 from parigrad.ir.kernel import Builder, Value
 from parigrad.ir.layout import Layout
+
+_UNBOUNDED = 1 << 62
 
 
 class Atom(NamedTuple):
@@ -34,7 +46,11 @@ class Index:
         merged: dict[Atom, int] = {}
         for atom, factor in terms:
             merged[atom] = merged.get(atom, 0) + factor
-        self.terms = tuple((atom, factor) for atom, factor in merged.items() if factor and atom.extent > 1)
+        self.terms = tuple(
+            (atom, factor)
+            for atom, factor in merged.items()
+            if (type(factor) is Size or factor) and (type(atom.extent) is Size or atom.extent > 1)
+        )
         self.constant = constant
         self.varies_by_lane: bool = any(atom.varies_by_lane for atom, _ in self.terms)
         self._hash = hash((self.terms, constant))
@@ -48,13 +64,15 @@ class Index:
 
     @staticmethod
     def lane(lanes: int) -> Index:
-        return Index([(Atom("lane", lanes), 1)])
+        return Index([(Atom("lane", int(lanes)), 1)])
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and (self.terms, self.constant) == (other.terms, other.constant)
+        if not isinstance(other, Index) or self._hash != other._hash:  # So that unlike sizes take no guard.
+            return False
+        return (self.terms, self.constant) == (other.terms, other.constant)
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
@@ -69,6 +87,8 @@ class Index:
         return self.constant + sum(s for s in spans if s < 0), self.constant + sum(s for s in spans if s > 0)
 
     def divmod(self, divisor: int) -> tuple[Index, Index]:
+        if is_sized(divisor, self.constant, *[n for atom, factor in self.terms for n in (atom.extent, factor)]):
+            return self._divmod_by_proof(divisor)
         whole = Index([(atom, factor // divisor) for atom, factor in self.terms if factor % divisor == 0])
         rest = Index([(atom, factor) for atom, factor in self.terms if factor % divisor], self.constant)
         carry = rest.bounds()[0] // divisor
@@ -84,6 +104,45 @@ class Index:
                 quotient, remainder = Index(coarse, rest.constant // unit).divmod(divisor // unit)
                 return whole + quotient, remainder * unit + fine
         quotient_atom = Atom("div", high // divisor + 1, rest, divisor)
+        return whole + Index([(quotient_atom, 1)]), Index([(Atom("rem", divisor, rest, divisor), 1)])
+
+    def _bound_by_proof(self, sign: int) -> int | None:
+        """The greatest value, or with a negative sign the least. `None` if a factor may have either sign."""
+        total = self.constant
+        for atom, factor in self.terms:
+            if is_at_least(factor * sign, 0):
+                total += factor * (atom.extent - 1)
+            elif not is_at_least(0, factor * sign):
+                return None
+        return total
+
+    def _lies_below(self, bound: int) -> bool:
+        low, high = self._bound_by_proof(-1), self._bound_by_proof(1)
+        return low is not None and high is not None and is_at_least(low, 0) and is_at_least(bound, high + 1)
+
+    def _multiples(self, unit: int) -> tuple[Index, Index]:
+        """As `coarse * unit + fine`."""
+        whole, left = split_off(self.constant, unit)
+        coarse = Index([(atom, factor // unit) for atom, factor in self.terms if divides(unit, factor)], whole)
+        return coarse, Index([term for term in self.terms if not divides(unit, term[1])], left)
+
+    def _divmod_by_proof(self, divisor: int) -> tuple[Index, Index]:
+        """As `divmod`, from what holds for all values of the sizes. It takes no guard."""
+        whole, rest = self._multiples(divisor)
+        if (low := rest._bound_by_proof(-1)) is not None and not is_at_least(low, 0):
+            whole, rest, low = whole + -1, rest + divisor, low + divisor
+        if low is None or not is_at_least(low, 0):
+            whole, rest = Index(), self
+        if rest._lies_below(divisor):
+            return whole, rest
+        units = dict.fromkeys(common_divisor(factor, divisor) for _, factor in rest.terms)
+        for unit in sorted(units, key=lambda unit: (is_sized(unit), constant_factor(unit)), reverse=True):
+            coarse, fine = rest._multiples(unit)
+            if not is_same(unit, 1) and not is_same(unit, divisor) and fine._lies_below(unit):
+                quotient, remainder = coarse.divmod(divisor // unit)
+                return whole + quotient, remainder * unit + fine
+        high = rest._bound_by_proof(1)
+        quotient_atom = Atom("div", _UNBOUNDED if high is None else high // divisor + 1, rest, divisor)
         return whole + Index([(quotient_atom, 1)]), Index([(Atom("rem", divisor, rest, divisor), 1)])
 
     def through(self, layout: Layout) -> Index:
@@ -113,7 +172,7 @@ class Index:
         return max((atom.extent for atom, _ in self.terms if atom.kind == "lane"), default=1)
 
     def alignment(self, most: int = 64) -> int:
-        return math.gcd(most, self.constant, *(factor for _, factor in self.terms))
+        return constant_factor(most, self.constant, *(factor for _, factor in self.terms))
 
     def emit(self, builder: Builder) -> Value:
         return _emit_index(self, builder, {})
@@ -139,6 +198,9 @@ def _emit_atom(atom: Atom, builder: Builder, emitted: dict[Index, Value]) -> Val
 
 def divide(value: Value, divisor: int) -> tuple[Value, Value]:
     """Quotient and remainder of a value that is not negative."""
+    if type(divisor) is Size:
+        quotient = value // divisor
+        return quotient, value - quotient * divisor
     if divisor == 1:
         return value, value.builder.lift(0)
     if divisor & (divisor - 1) == 0:

@@ -76,6 +76,7 @@ def _on_gpu(meaning: str, arity: int | None, is_typed: Rule = _always) -> Instru
 INSTRUCTIONS = {
     "const": Instruction("`attr` in every lane", 0, _always),
     "program_id": Instruction("the number of the program, which on a GPU is a thread block", 0, _is_place),
+    "size": Instruction("the kernel's run-time size with the number `attr`", 0, _is_place),
     "add": Instruction("a + b", 2, _alike),
     "sub": Instruction("a - b", 2, _alike),
     "mul": Instruction("a * b", 2, _alike),

@@ -18,6 +18,8 @@ import numpy as np
 
 from parigrad.core.dtypes import DType, Scalar, bool_, int32, is_float, uint32, unsigned_like, widened
 from parigrad.core.shapes import round_up
+from parigrad.core.sizes.polynomials import Monomial, Polynomial
+from parigrad.core.sizes.size import Size, from_polynomial
 
 SHARED_MEMORY_ALIGNMENT = 64
 
@@ -30,6 +32,7 @@ class Memory:
     position: int  # The argument's number, or the byte offset in shared memory.
     is_shared: bool = False
     nbytes: int = 0  # Of shared memory.
+    start: Value | None = None  # The byte offset, where that is known only at run time. A GPU has none such.
 
     @property
     def storage(self) -> DType:
@@ -61,7 +64,7 @@ class Value:
         self, builder: Builder, op: str, args: tuple[Value, ...], dtype: DType, lanes: int, attr: Any, block: Block
     ) -> None:
         self.builder, self.op, self.args, self.attr, self.block = builder, op, args, attr, block
-        self.dtype, self.lanes = dtype, lanes
+        self.dtype, self.lanes = dtype, int(lanes)
         self.number = builder.count = builder.count + 1
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -147,6 +150,7 @@ class Kernel:
     # If known, the blocks that should share a GPU's multiprocessor, which limits their registers.
     min_blocks_per_sm: int = 0
     streamed: tuple[Memory, ...] = ()  # Arguments that are read once, which a cache should drop before others.
+    sizes: tuple[int, ...] = ()  # What the host works out and passes at each launch, besides the arguments.
 
 
 _FOLDS: dict[str, Callable[[int, int], int]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
@@ -160,8 +164,9 @@ class Builder:
         native_narrowing: bool = False,
         native_widening: bool = False,
         fused_products: bool = True,
+        is_gpu: bool = False,
     ) -> None:
-        self.index_dtype = index_dtype
+        self.index_dtype, self.is_gpu = index_dtype, is_gpu
         self.native_narrowing, self.native_widening = native_narrowing, native_widening
         self.fused_products = fused_products  # Whether `fma` is sure to round once.
         self.count = 0
@@ -169,27 +174,26 @@ class Builder:
         self.narrow_bits: dict[tuple[Value, DType], Value] = {}  # What a widened value was widened from.
         self._arguments: list[Memory] = []
         self._shared_memory_bytes = 0
+        self._sizes: dict[Monomial, int] = {}
         self._shared: dict[tuple[Any, ...], Value] = {}
 
     def finish(
         self, name: str, programs: int, threads: int = 1, min_blocks_per_sm: int = 0, streamed: Sequence[Memory] = ()
     ) -> Kernel:
         arguments, body = tuple(self._arguments), self.blocks[0]
-        return Kernel(
-            name, arguments, body, programs, threads, self._shared_memory_bytes, min_blocks_per_sm, tuple(streamed)
-        )
+        sizes = tuple(from_polynomial(((monomial, 1),)) for monomial in self._sizes)
+        resources = programs, int(threads), self._shared_memory_bytes, min_blocks_per_sm
+        return Kernel(name, arguments, body, *resources, tuple(streamed), sizes)
 
     def argument(self, dtype: DType) -> Memory:
         self._arguments.append(Memory(dtype, len(self._arguments)))
         return self._arguments[-1]
 
     def shared_memory(self, dtype: DType, count: int, align: int = SHARED_MEMORY_ALIGNMENT) -> Memory:
-        self._shared_memory_bytes = round_up(self._shared_memory_bytes, align)
-        memory = Memory(
-            dtype, self._shared_memory_bytes, True, round_up(count * dtype.itemsize, SHARED_MEMORY_ALIGNMENT)
-        )
-        self._shared_memory_bytes += memory.nbytes
-        return memory
+        position = round_up(self._shared_memory_bytes, align)
+        nbytes = round_up((int(count) if self.is_gpu else count) * dtype.itemsize, SHARED_MEMORY_ALIGNMENT)
+        self._shared_memory_bytes = position + nbytes
+        return Memory(dtype, position, True, nbytes, self.lift(position) if type(position) is Size else None)
 
     def emit(
         self, op: str, args: tuple[Value, ...] = (), dtype: DType = bool_, lanes: int = 0, attr: Any = None
@@ -213,8 +217,21 @@ class Builder:
         return value
 
     def const(self, number: Scalar, dtype: DType, lanes: int = 1) -> Value:
+        if type(number) is Size:
+            return self._size(number.polynomial).convert(dtype).splat(lanes)
         with np.errstate(over="ignore"):
             return self.pure("const", (), dtype, lanes, dtype.type(number).item())
+
+    def _size(self, polynomial: Polynomial) -> Value:
+        """The host passes each product of sizes, so that a kernel needs no division to work them out."""
+        total = self.lift(0)
+        for monomial, factor in reversed(polynomial):
+            if monomial:
+                number = self._sizes.setdefault(monomial, len(self._sizes))
+                total += self.pure("size", (), self.index_dtype, 1, number) * factor
+            else:
+                total += factor
+        return total
 
     def lift(self, operand: Operand, dtype: DType | None = None) -> Value:
         if isinstance(operand, Value):
@@ -272,7 +289,7 @@ class Builder:
 
         `fixed` promises that no earlier store changed them, which lets the load be shared and leave loops.
         """
-        place = self.lift(place)
+        place, lanes, align = self.lift(place), int(lanes), int(align)
         op, lanes = ("gather", place.lanes) if place.lanes > 1 else ("load", lanes)
         if not fixed:
             return self.emit(op, (place,), memory.storage, lanes, (memory, align))
@@ -281,7 +298,7 @@ class Builder:
 
     def store(self, memory: Memory, place: IntLike, value: Value, *, align: int = 1) -> None:
         assert value.dtype is memory.storage, f"cannot store {value.dtype} as {memory.storage}"
-        self.emit("store", (self.lift(place), value), attr=(memory, align))
+        self.emit("store", (self.lift(place), value), attr=(memory, int(align)))
 
     def increment(self, memory: Memory, place: Value) -> None:
         assert memory.is_shared and memory.dtype is uint32
@@ -307,7 +324,7 @@ class Builder:
     @contextmanager
     def loop(self, start: IntLike, stop: IntLike, step: int = 1, *, unroll: int = 1) -> Iterator[Value]:
         """`unroll` is a hint, which a printer may ignore."""
-        first, last = self.unify(start, stop)
+        (first, last), step, unroll = self.unify(start, stop), int(step), int(unroll)
         trips = len(range(first.attr, last.attr, step)) if first.op == last.op == "const" else None
         if trips == 1:
             yield first

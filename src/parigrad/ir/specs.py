@@ -1,9 +1,11 @@
 """What the compiler asks of a template. A spec is the kernel's structure alone, so equal layers share one kernel."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from parigrad.core.dtypes import DType
+from parigrad.core.sizes import Conditions, Values, common_divisor, maximum
 from parigrad.graph.node import ArrayType
 from parigrad.ir.layout import Layout
 
@@ -15,8 +17,8 @@ class Term(NamedTuple):
 
     Besides elementwise ops and reductions there are: `load` (attr: the input's number), `element` (the same, but its
     first element at every index), `constant` (its bits), `iota`, `view` (a layout), `take` ((extent, inner)),
-    `concat` ((extents, inner)), `product` (a matmul's result) and `partial_column_sum` (the rows in a row tile; only
-    ever an output).
+    `size` (its value), `concat` ((extents, inner)), `product` (a matmul's result) and `partial_column_sum` (the rows
+    in a row tile; only ever an output).
     A reduction's attr is "ordered" if it must keep to the order that all devices have, and that of an elementary
     function is "fast_math" if it is the one in `elementary.fast_math`.
     """
@@ -36,6 +38,20 @@ class Space(NamedTuple):
     inner: int
 
 
+@dataclass(frozen=True, eq=False)
+class Assumed:
+    """Tells apart the kernels of one spec that has run-time sizes: each is right where its conditions hold."""
+
+    conditions: Conditions
+    values: Values  # Any that meet them give the same kernel.
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Assumed and self.conditions == other.conditions
+
+    def __hash__(self) -> int:
+        return hash(self.conditions)
+
+
 class Fused(NamedTuple):
     """Elementwise ops, views and reductions in one kernel. Its arguments are the inputs, then the outputs."""
 
@@ -43,6 +59,7 @@ class Fused(NamedTuple):
     outputs: tuple[int, ...]
     size: int
     space: Space | None
+    assumed: Assumed | None = None
 
     @property
     def input_dtypes(self) -> list[DType]:
@@ -50,7 +67,7 @@ class Fused(NamedTuple):
 
     @property
     def largest(self) -> int:
-        return max(term.size for term in self.terms)
+        return maximum(*[x.size for x in self.terms], *[abs(x.attr) for x in self.terms if x.op == "size"])
 
     @property
     def partial_column_sums(self) -> list[int]:
@@ -75,11 +92,11 @@ class Fused(NamedTuple):
         length = self.size
         for term in self.terms:
             if term.op == "view" and len(runs := term.attr.runs()) > 1:
-                length = math.gcd(length, runs[-1][0])
+                length = common_divisor(length, runs[-1][0])
             elif term.op == "take":
-                length = math.gcd(length, term.attr[1])
+                length = common_divisor(length, term.attr[1])
             elif term.op == "concat":
-                length = math.gcd(length, *(extent * term.attr[1] for extent in term.attr[0]))
+                length = common_divisor(length, *(extent * term.attr[1] for extent in term.attr[0]))
         return length
 
 
@@ -104,6 +121,7 @@ class Call(NamedTuple):
     attrs: tuple[tuple[str, Any], ...]
     epilogue: Fused | None = None
     impl: str = ""  # Which of the op's implementations runs it. A vendor's has the name of its library.
+    assumed: Assumed | None = None
 
     def attr(self, name: str, default: Any = None) -> Any:
         return dict(self.attrs).get(name, default)
@@ -115,7 +133,7 @@ class Call(NamedTuple):
             for layout, _ in self.operands
         ]
         sizes = [math.prod(result.shape) for result in self.results]
-        return max(*reaches, *sizes, self.epilogue.largest if self.epilogue else 0)
+        return maximum(*reaches, *sizes, self.epilogue.largest if self.epilogue else 0)
 
 
 Spec: TypeAlias = Fused | Call

@@ -1,7 +1,6 @@
 """The strided arguments of a template."""
 
-import math
-
+from parigrad.core.sizes import constant_factor
 from parigrad.ir.kernel import Builder, IntLike, Memory, Value
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Call
@@ -24,7 +23,7 @@ class Tensor:
         if self.strides[-1] != 1:
             return 1
         strides = (stride for extent, stride in zip(self.shape[:-1], self.strides, strict=False) if extent > 1)
-        return math.gcd(most, self.shape[-1], self.layout.offset, *strides)
+        return constant_factor(most, self.shape[-1], self.layout.offset, *strides)
 
 
 def declare_tensors(builder: Builder, call: Call) -> tuple[list[Tensor], list[Tensor]]:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from parigrad.core.dtypes import is_float, widened
+from parigrad.core.sizes import divides
 from parigrad.ir.arithmetic import apply_elementwise
 from parigrad.ir.indices import Index
 from parigrad.ir.kernel import Builder, Value
@@ -89,6 +90,8 @@ class Terms:
         if term.op == "constant":
             number = np.frombuffer(term.attr, term.dtype)[0]
             return builder.const(float(number) if is_float(term.dtype) else number.item(), widened(term.dtype))
+        if term.op == "size":
+            return apply_elementwise("cast", [builder.lift(term.attr)], term.dtype, None)
         if term.op == "iota":
             return self._iota(term, index)
         if term.op == "view":
@@ -133,7 +136,7 @@ class Terms:
         whole_vectors = split is not None and split[1] in (0, 1) and outer.split_lane() == (outer, 0)
         if whole_vectors and split is not None:
             group, rest = split[0].divmod(lanes)
-            whole_vectors = rest == Index() and all(span % lanes == 0 for span in spans)
+            whole_vectors = rest == Index() and all(divides(lanes, span) for span in spans)
         if not whole_vectors:
             # Lanes may fall in different parts, so read every part at a clamped place and choose.
             place, start, result = within.emit(builder), 0, None

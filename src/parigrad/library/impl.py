@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from parigrad import library
+from parigrad.core.cache import LruCache
 from parigrad.core.dtypes import is_float
 from parigrad.core.errors import DeviceError
+from parigrad.core.sizes import Assumptions, Values, without_guards
 from parigrad.graph.op import OPS, Node, Op
 from parigrad.ir.kernel import Kernel
 from parigrad.ir.layout import Layout
-from parigrad.ir.specs import Call, Fused, Spec
+from parigrad.ir.specs import Assumed, Call, Fused, Spec
 from parigrad.library.target import Target
 
 Family: TypeAlias = Literal["cpu", "gpu"]
@@ -41,6 +43,7 @@ class Impl(NamedTuple):
 
 
 _IMPLS: dict[tuple[str, Family], list[Impl]] = {}
+_unloaded: LruCache[tuple[Spec, Target], Kernel] = LruCache(128)  # Built for their assumptions, and soon printed.
 # The tests put `ir.verifier.verify_kernel` here.
 verify_kernel: Callable[[Kernel, bool], None] | None = None
 
@@ -81,9 +84,28 @@ def choose_impl(node: Node, target: Target, with_epilogue: bool = False) -> Impl
 
 def build_kernel(spec: Spec, target: Target) -> Kernel:
     """The IR of a fused kernel, or of a call that is not a vendor's."""
+    if spec.assumed is None:
+        return _verified(spec, target)
+    if (kernel := _unloaded.pop((spec, target))) is not None:
+        return kernel
+    with Assumptions(spec.assumed.values).active():
+        return _verified(spec._replace(assumed=None), target)
+
+
+def with_assumptions(spec: Spec, target: Target, values: Values) -> Spec:
+    """A spec that has run-time sizes, with what its template assumes of them when they have these values."""
+    with (assumptions := Assumptions(values)).active():
+        kernel = _verified(spec, target)
+    spec = spec._replace(assumed=Assumed(assumptions.conditions, values))
+    _unloaded.put((spec, target), kernel, 1)
+    return spec
+
+
+def _verified(spec: Spec, target: Target) -> Kernel:
     kernel = _built(spec, target)
     if verify_kernel is not None:
-        verify_kernel(kernel, target.gpu is not None)
+        with without_guards():
+            verify_kernel(kernel, target.gpu is not None)
     return kernel
 
 

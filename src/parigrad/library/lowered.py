@@ -12,7 +12,7 @@ from parigrad.ir.layout import Layout
 from parigrad.ir.specs import REDUCTIONS, Space
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY
-from parigrad.ops.sources import CONSTANT, IOTA
+from parigrad.ops.sources import CONSTANT, IOTA, SIZE
 
 
 def stays_inside(layout: Layout, size: int) -> bool:
@@ -103,7 +103,7 @@ def is_free(node: Node) -> bool:
     """Whether the node costs so little that each kernel that reads it computes it anew."""
     if node.op is CAST:
         return node.dtype is widened(node.inputs[0].dtype)
-    return node.op is VIEW or node.op is CONSTANT or node.op is IOTA
+    return node.op is VIEW or node.op is CONSTANT or node.op is IOTA or node.op is SIZE
 
 
 def viewed(base: Node, layout: Layout) -> Node:

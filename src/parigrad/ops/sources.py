@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from parigrad.core.devices import Device
-from parigrad.core.dtypes import DType, bool_, int32, int64, limits, uint32
+from parigrad.core.dtypes import DType, bool_, int32, int64, is_complex, is_integer, limits, uint32
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, define_op
-from parigrad.graph.schema import COUNT, Attr, check_dtype
+from parigrad.graph.schema import COUNT, Attr, check_dtype, integer
 
 
 def _typed_by_maker() -> ArrayType:
@@ -20,6 +20,12 @@ def _typed_by_maker() -> ArrayType:
 def _check_constant(claimed: ArrayType, bits: bytes) -> None:
     if claimed.shape or len(bits) != claimed.dtype.itemsize or (claimed.dtype is bool_ and bits[0] > 1):
         raise ArgumentError(f"constant: {bits.hex():.40} is not a {claimed} in hexadecimal, or that is no scalar.")
+
+
+def _check_size(claimed: ArrayType, value: int) -> None:
+    least, most = limits(claimed.dtype) if is_integer(claimed.dtype) else (value, value)
+    if claimed.shape or is_complex(claimed.dtype) or not least <= value <= most:
+        raise ArgumentError(f"size: it is a real scalar that holds its value, so it cannot be {claimed}.")
 
 
 def _check_iota(claimed: ArrayType) -> None:
@@ -46,6 +52,16 @@ CONSTANT = define_op(
     attrs={"bits": _BYTES},
     check=_check_constant,
     value_range=lambda node: (int(constant_value(node)),) * 2,
+)
+# A size as a number. `constant` makes it, and with its value known it becomes one.
+SIZE = define_op(
+    "size",
+    "source",
+    _typed_by_maker,
+    operands="",
+    attrs={"value": integer()},
+    check=_check_size,
+    value_range=lambda node: (node.attrs["value"],) * 2,
 )
 IOTA = define_op(
     "iota", "source", _typed_by_maker, operands="", check=_check_iota, value_range=lambda node: (0, node.size - 1)

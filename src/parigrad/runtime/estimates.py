@@ -22,6 +22,17 @@ def estimated_seconds(step: Step, speed: Speed) -> float:
     return len(step.arguments) * max(cost.flops / rate + cost.elementwise_ops / speed.flops, nbytes / speed.bytes)
 
 
+def estimated_femtoseconds(step: Step, speed: Speed) -> int:
+    """The same for a step with run-time sizes, as a formula of them. Adding the parts keeps that short."""
+    if step.body:
+        launch = int(speed.launch_seconds * 1e15)
+        return step.times * sum(estimated_femtoseconds(x, speed) + launch for x in step.body)
+    cost, nbytes = cost_of(step.spec), sum(region.nbytes for region in step.arguments[0])
+    rate = speed.low_precision_flops if cost.suits_tensor_cores else speed.flops
+    parts = (cost.flops, rate), (cost.elementwise_ops, speed.flops), (nbytes, speed.bytes)
+    return len(step.arguments) * sum(count * round(1e15 / each) for count, each in parts)
+
+
 def rounds_at_once(loop: Step, speed: Speed) -> int:
     """How many rounds of a loop to lay end to end."""
     if loop.guarded or any(step.body or step.on_host for step in loop.body):

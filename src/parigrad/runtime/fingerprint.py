@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parigrad.core.modes import Source
+from parigrad.core.sizes import Size
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.op import Node
 from parigrad.library.loop.op import Body
 
-_PLAIN = frozenset([int, float, bool, str, bytes, type(None)])
+_PLAIN = frozenset([int, float, bool, str, bytes, type(None), Size])
 _dtype_name = functools.cache(str)  # NumPy works it out in Python, each time.
 
 

@@ -12,7 +12,7 @@ from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Backend
 from parigrad.backends.commands import LONG_SECONDS, CommandList, Loop, Segment, StopFlag
 from parigrad.backends.executable import KernelTable, NativeExecutable
-from parigrad.compiler.plan import Plan, Step
+from parigrad.compiler.plan import Address, Plan, Step
 from parigrad.core.dtypes import int32
 from parigrad.core.errors import RankError
 from parigrad.core.interrupts import Uninterrupted
@@ -41,7 +41,7 @@ class LoadedExecutable:
     def __init__(self, executable: NativeExecutable, backend: Backend, replayed: bool) -> None:
         plan, table = executable.plan, executable.kernels
         self.plan, self.backend, self.queue = plan, backend, queue_of(backend)
-        self.launches = _launches(plan.steps)
+        self.launches = launches_of(plan.steps)
         self.output_bytes = [array_type.nbytes for array_type in plan.outputs]
         self._collective = next(filter(None, map(collective_of, plan.steps)), None)
         self.commands = self.load_commands(functools.partial(load_steps, backend, plan, replayed=replayed, table=table))
@@ -49,11 +49,11 @@ class LoadedExecutable:
 
     def load_commands(self, load: Loader) -> CommandList:
         plan, speed = self.plan, self.backend.speed
-        count = _stoppable_steps(plan) if self._collective is None else 0  # Other ranks count on all of it.
+        count = stoppable_steps(plan) if self._collective is None else 0  # Other ranks count on all of it.
         first, rest = self._segments(plan.steps[:count], load), self._segments(plan.steps[count:], load)
         estimate = sum(estimated_seconds(step, speed) for step in plan.steps)
         return CommandList(
-            first + rest, len(plan.bounds_checks), len(first), estimate, has_guards=_has_guards(plan.steps)
+            first + rest, len(plan.bounds_checks), len(first), estimate, has_guards=has_guarded_loop(plan.steps)
         )
 
     def _segments(self, steps: Sequence[Step], load: Loader) -> list[Segment]:
@@ -64,7 +64,9 @@ class LoadedExecutable:
                 continue
             for loop in group:
                 times, left = divmod(loop.times, rounds := rounds_at_once(loop, self.backend.speed))
-                guard = functools.partial(_read_guard, self.backend, loop) if loop.guarded else None
+                guard = (
+                    functools.partial(read_guard, self.backend, loop.arguments[0][-1].address) if loop.guarded else None
+                )
                 segments.append(Loop(self._segments(loop.body * rounds, load), times, guard))
                 segments += self._segments(loop.body * left, load)
         return segments
@@ -155,21 +157,21 @@ class LoadedExecutable:
         return outputs
 
 
-def _launches(steps: Sequence[Step]) -> int:
+def launches_of(steps: Sequence[Step]) -> int:
     """The body of a guarded loop counts once."""
-    return sum((1 if x.guarded else x.times) * _launches(x.body) if x.body else not x.on_host for x in steps)
+    return sum((1 if x.guarded else x.times) * launches_of(x.body) if x.body else not x.on_host for x in steps)
 
 
-def _has_guards(steps: Sequence[Step]) -> bool:
-    return any(step.guarded or _has_guards(step.body) for step in steps if step.body)
+def has_guarded_loop(steps: Sequence[Step]) -> bool:
+    return any(step.guarded or has_guarded_loop(step.body) for step in steps if step.body)
 
 
-def _read_guard(backend: Backend, loop: Step, buffers: Sequence[Buffer]) -> bool:
-    slot, offset = loop.arguments[0][-1].address
+def read_guard(backend: Backend, address: Address, buffers: Sequence[Buffer]) -> bool:
+    slot, offset = address
     return bool(backend.read(buffers[slot], offset, _GUARD)[0])
 
 
-def _stoppable_steps(plan: Plan) -> int:
+def stoppable_steps(plan: Plan) -> int:
     """How many steps there are up to the end of the last loop that precedes every write to state."""
     count, updated = 0, set(plan.updated)
     for number, step in enumerate(plan.steps, 1):

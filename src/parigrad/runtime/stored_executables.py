@@ -16,7 +16,7 @@ import numpy as np
 
 from parigrad.backends import disk_cache
 from parigrad.backends.base import Backend
-from parigrad.backends.executable import NativeExecutable
+from parigrad.backends.executable import NativeExecutable, SizedExecutable
 from parigrad.compiler.plan import Plan, Recorded, Step
 from parigrad.core.dtypes import as_dtype
 from parigrad.core.heap import collector_paused
@@ -61,9 +61,26 @@ class _DTypePickler(pickle.Pickler):
 
 
 def encode(executable: NativeExecutable, slot: CacheSlot) -> bytes:
-    plan, stream = dataclasses.replace(executable.plan, recorded=None), io.BytesIO()
-    _DTypePickler(stream, pickle.HIGHEST_PROTOCOL).dump((plan, executable.kernels, slot.sources))
+    return _pickled((dataclasses.replace(executable.plan, recorded=None), executable.kernels, slot.sources))
+
+
+def _pickled(value: object) -> bytes:
+    _DTypePickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
     return stream.getvalue()
+
+
+def store_sized(slot: CacheSlot, executable: SizedExecutable) -> None:
+    if is_as_imported():
+        disk_cache.store(slot.key, _pickled((executable, slot.sources)))
+
+
+@collector_paused
+def recall_sized(slot: CacheSlot) -> SizedExecutable | None:
+    if (content := disk_cache.recall(slot.key)) is None:
+        return None
+    executable, sources = pickle.loads(content)
+    moved = dict(zip(sources, slot.sources, strict=True))
+    return dataclasses.replace(executable, plans=[(when, _with_lines(plan, moved)) for when, plan in executable.plans])
 
 
 @collector_paused

@@ -1,6 +1,5 @@
 """Memory, kernels and launches on the cpu."""
 
-import ctypes
 import dataclasses
 import functools
 import struct
@@ -14,11 +13,12 @@ from llvmlite.binding import llvm_version_info
 from parigrad.backends import disk_cache
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Backend, Fence, Speed, TimedSegment
-from parigrad.backends.commands import CommandList, DirectLaunch, Segment, StopFlag
+from parigrad.backends.commands import CommandList, DirectLaunch, Segment, SizedSegment, StopFlag
 from parigrad.backends.cpu import clock
 from parigrad.backends.cpu.jit import Jit, Library, keep_forever
-from parigrad.backends.cpu.pool import BoundSteps, Pool, aligned_bytes
+from parigrad.backends.cpu.pool import Pool, aligned_bytes
 from parigrad.backends.cpu.printer import print_module
+from parigrad.backends.cpu.step_tables import NativeKernel, SizedStepTable, StepTable
 from parigrad.backends.cpu.target import make_target
 from parigrad.backends.executable import KernelCode, KernelTable
 from parigrad.backends.kernel_cache import KernelCache
@@ -39,19 +39,13 @@ _SHORT_SECONDS = 0.05
 _HANDOVER_SECONDS = 1e-4  # The same for a caller in a hurry: about what it costs to wake the worker.
 
 
-class _NativeKernel(NamedTuple):
-    address: int
-    programs: int
-    shared_memory_bytes: int
-
-
 class _NativeLibrary:
     """Kernels that were compiled together, and are unloaded together. A job holds those that it is to run."""
 
     def __init__(self, library: Library, table: dict[Spec, KernelCode]) -> None:
         self.table, self.nbytes = table, library.nbytes + len(table) * CpuBackend.kernel_bytes
         self.kernels = {
-            spec: _NativeKernel(address, code.programs, code.shared_memory_bytes)
+            spec: NativeKernel(address, code.programs, code.shared_memory_bytes, code.sizes)
             for (spec, code), address in zip(table.items(), library.addresses, strict=True)
         }
         # It owns the code, whose finalizers then run at the next load, and not wherever the last executable dies.
@@ -94,41 +88,9 @@ def _view(buffer: Buffer, offset: int, array_type: ArrayType) -> np.ndarray:
     return np.asarray(_Exported(buffer, offset, array_type.nbytes)).view(array_type.dtype).reshape(array_type.shape)
 
 
-class _StepTable:
-    """A table of steps for the pool. Between calls only the pointers into buffers that have moved are rewritten."""
-
-    def __init__(self, pool: Pool, steps: Sequence[Step], kernels: Sequence[_NativeKernel], owners: object) -> None:
-        self._owners = owners  # Of the kernels' code.
-        addresses = [region.address for step in steps for regions in step.arguments for region in regions]
-        self._pool, self._pointers = pool, (ctypes.c_uint64 * len(addresses))()
-        self._uses: dict[int, list[tuple[int, int]]] = {}
-        for number, (slot, offset) in enumerate(addresses):
-            self._uses.setdefault(slot, []).append((number, offset))
-        self._bases = dict.fromkeys(self._uses, 0)
-        words, first = [], ctypes.addressof(self._pointers)
-        for step, kernel in zip(steps, kernels, strict=True):
-            sets, width = len(step.arguments), len(step.arguments[0])
-            words += [kernel.address, first, kernel.programs * sets, kernel.programs, width]
-            first += 8 * sets * width
-        self._table = (ctypes.c_uint64 * len(words))(*words)
-        self._call = ctypes.addressof(self._table), len(steps), max(kernel.shared_memory_bytes for kernel in kernels)
-
-    def __call__(self, buffers: Sequence[Buffer]) -> None:
-        for slot, base in self._bases.items():
-            if (address := buffers[slot].address) != base:
-                self._bases[slot] = 0  # Stays so if Ctrl-C lands in the loop.
-                for number, offset in self._uses[slot]:
-                    self._pointers[number] = address + offset
-                self._bases[slot] = address
-        self._pool.run(*self._call)
-
-    def bound(self, buffers: Sequence[Buffer], moving: Sequence[int]) -> BoundSteps:
-        return BoundSteps(self._pool, self._table, self._pointers, self._uses, self._call[2], buffers, moving, self)
-
-
 class CpuBackend(Backend):
     runs_on_host = True
-    copies_parts = True
+    copies_parts = takes_sizes = True
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -235,7 +197,7 @@ class CpuBackend(Backend):
         self, commands: CommandList, buffers: Sequence[Buffer], moving: Sequence[int]
     ) -> tuple[CommandList, DirectLaunch | None]:
         (table,) = commands.segments
-        assert isinstance(table, _StepTable)
+        assert isinstance(table, StepTable)
         steps = table.bound(buffers, moving)
         is_short = max(commands.seconds, commands.estimate) < _SHORT_SECONDS  # A direct launch is not timed.
         direct = DirectLaunch(self._is_free, steps.addresses, steps.run) if is_short else None
@@ -248,24 +210,27 @@ class CpuBackend(Backend):
         self._worker.drain()
 
     def source(self, step: Step) -> str:
-        return self._generate([step.spec])[0]
+        return self._generate([step.kernel_spec])[0]
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool, table: KernelTable | None = None) -> Segment:
-        return _StepTable(self._pool, steps, *self._kernels_of(steps, {} if table is None else table))
+        return StepTable(self._pool, steps, *self._kernels_of(steps, {} if table is None else table))
+
+    def load_sized(self, plan: Plan, steps: Sequence[Step], table: KernelTable) -> SizedSegment:
+        return SizedStepTable(self._pool, steps, *self._kernels_of(steps, table))
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         """The pool reads the clock between steps. In Python, each time would include a wait for the GIL."""
         (kernels, modules), ticks = self._kernels_of(steps, {}), clock.Ticks(plan, steps)
         kernels = [self._clock, *(each for kernel in kernels for each in (kernel, self._clock))]
-        return functools.partial(ticks.around, _StepTable(self._pool, ticks.steps, kernels, modules))
+        return functools.partial(ticks.around, StepTable(self._pool, ticks.steps, kernels, modules))
 
     @functools.cached_property
-    def _clock(self) -> _NativeKernel:
+    def _clock(self) -> NativeKernel:
         keep_forever(library := self._jit.load(clock.SOURCE, ["tick"]))
-        return _NativeKernel(library.addresses[0], programs=1, shared_memory_bytes=0)
+        return NativeKernel(library.addresses[0], programs=1, shared_memory_bytes=0)
 
-    def _kernels_of(self, steps: Sequence[Step], table: KernelTable) -> tuple[list[_NativeKernel], set[_NativeLibrary]]:
-        specs = dict.fromkeys(step.spec for step in steps)
+    def _kernels_of(self, steps: Sequence[Step], table: KernelTable) -> tuple[list[NativeKernel], set[_NativeLibrary]]:
+        specs = dict.fromkeys(step.kernel_spec for step in steps)
         modules = {spec: module for spec in specs if (module := self._kernels.get(spec)) is not None}
         for spec, module in modules.items():
             table.setdefault(spec, module.table[spec])
@@ -279,7 +244,7 @@ class CpuBackend(Backend):
         if new := [spec for spec in specs if spec not in modules]:
             modules |= dict.fromkeys(new, module := self._compile(new))
             table |= module.table
-        return [modules[step.spec].kernels[step.spec] for step in steps], set(modules.values())
+        return [modules[step.kernel_spec].kernels[step.kernel_spec] for step in steps], set(modules.values())
 
     def _generate(self, specs: list[Spec]) -> tuple[str, dict[str, Kernel]]:
         """A module's LLVM IR, and its kernels by name."""
@@ -291,7 +256,9 @@ class CpuBackend(Backend):
         """As one module, since each module has a cost of its own."""
         source, kernels = self._generate(specs)
         key, binary = self._jit.compile(source)
-        codes = [KernelCode(key, name, x.programs, x.threads, x.shared_memory_bytes) for name, x in kernels.items()]
+        codes = [
+            KernelCode(key, name, x.programs, x.threads, x.shared_memory_bytes, x.sizes) for name, x in kernels.items()
+        ]
         return self._link(binary, dict(zip(specs, codes, strict=True)))
 
     def _link(self, binary: bytes, listed: dict[Spec, KernelCode]) -> _NativeLibrary:

@@ -56,7 +56,7 @@ def _conversion(source: DType, target: DType) -> str:
 
 
 def print_module(kernels: dict[str, Kernel], vector_bits: int) -> str:
-    """Each kernel becomes `void name(ptr arguments, i64 task, ptr scratch)`."""
+    """Each kernel becomes `void name(ptr arguments, i64 task, ptr scratch)`. Its sizes follow its arguments."""
     declarations: dict[str, None] = {}
     functions = [_Function(name, kernel, declarations).text() for name, kernel in kernels.items()]
     attributes = f'"prefer-vector-width"="{vector_bits}" "min-legal-vector-width"="{vector_bits}"'
@@ -69,7 +69,7 @@ class _Function:
         self.lines = [f"define void @{name}(ptr noalias %arguments, i64 %task, ptr noalias %scratch) #0 {{", "entry:"]
         self.label = "entry"
         self.names: dict[Value, str] = {}  # For a variable, its present value.
-        self.count = 0
+        self.count, self.argument_count = 0, len(kernel.arguments)
         self.pointers = {
             memory: self.assign(
                 f"load ptr, ptr {self.assign(f'getelementptr ptr, ptr %arguments, i64 {memory.position}')}"
@@ -148,10 +148,9 @@ class _Function:
         return f"phi {kind} [{old}, %{old_label}], [{self.names[variable]}, %{self.label}]"
 
     def address(self, memory: Memory, place: Value) -> str:
+        start = memory.position if memory.start is None else self.names[memory.start]
         base = (
-            self.assign(f"getelementptr i8, ptr %scratch, i64 {memory.position}")
-            if memory.is_shared
-            else self.pointers[memory]
+            self.assign(f"getelementptr i8, ptr %scratch, i64 {start}") if memory.is_shared else self.pointers[memory]
         )
         element = _scalar_type(memory.storage)
         # A constant goes last and apart, where it becomes the displacement of the access.
@@ -169,6 +168,9 @@ class _Function:
             return literal if lanes == 1 else f"splat ({_scalar_type(dtype)} {literal})"
         if op == "program_id":
             return "%task"
+        if op == "size":
+            place = self.assign(f"getelementptr i64, ptr %arguments, i64 {self.argument_count + item.attr}")
+            return self.assign(f"load i64, ptr {place}")
         if op in ("declare", "get"):
             return self.names[args[0]]
         if op in _BINARY:

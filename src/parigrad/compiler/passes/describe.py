@@ -22,7 +22,7 @@ from parigrad.library.lowered import (
 )
 from parigrad.library.target import Target
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.sources import CONSTANT, RESULT, placeholder
+from parigrad.ops.sources import CONSTANT, RESULT, SIZE, placeholder
 from parigrad.ops.views import CONCAT
 
 
@@ -143,6 +143,8 @@ def _attr(node: Node) -> Any:
         return node.attrs["row_tile"]
     if node.op is CONSTANT:
         return node.attrs["bits"]
+    if node.op is SIZE:
+        return node.attrs["value"]
     if node.op is TAKE or node.op is CONCAT:
         axis, first = node.attrs["axis"], node.inputs[0]
         extents = first.shape[axis] if node.op is TAKE else tuple(part.shape[axis] for part in node.inputs)

@@ -66,7 +66,9 @@ def _arguments(nodes: Iterable[Node], target: Target) -> int:
     for node in nodes:
         while is_free(node) and node.inputs:
             node = node.inputs[0]
-        count += 0 if is_free(node) else max(1, ceil_div(node.type.nbytes, target.argument_bytes))
+        if not is_free(node):
+            nbytes = node.type.nbytes
+            count += 1 if nbytes <= target.argument_bytes else int(ceil_div(nbytes, target.argument_bytes))
     return count
 
 

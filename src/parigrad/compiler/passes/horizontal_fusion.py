@@ -2,6 +2,7 @@
 
 from parigrad.compiler.passes.describe import Launch, Stored
 from parigrad.compiler.plan import MAX_STEP_ARGUMENTS
+from parigrad.core.sizes import hint
 from parigrad.ir.specs import Fused
 
 _MAX_ELEMENTS = 1 << 20  # Larger launches fill a device alone, and moving them would hold much memory.
@@ -20,7 +21,7 @@ def fuse_horizontally(launches: list[Launch], replaces: dict[Stored, Stored]) ->
             if stored in replaces:
                 earliest = max(earliest, 1 + last_read.get(replaces[stored], -1))
         position = len(steps)
-        if isinstance(spec, Fused) and all(stored.type.nbytes <= 4 * _MAX_ELEMENTS for stored in launch.outputs):
+        if isinstance(spec, Fused) and all(hint(x.type.nbytes) <= 4 * _MAX_ELEMENTS for x in launch.outputs):
             candidate = open_steps.get(spec, -1)
             arguments = len(launch.inputs) + len(launch.outputs)
             if candidate >= earliest and (len(steps[candidate]) + 1) * arguments <= MAX_STEP_ARGUMENTS:

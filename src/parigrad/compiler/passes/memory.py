@@ -1,30 +1,33 @@
 """Places every stored array: in the caller's buffers, over an input that is no longer needed, or in the arena."""
 
 import bisect
-import math
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
 from parigrad.compiler.passes.describe import Launch, Stored
 from parigrad.compiler.plan import ALIGNMENT, ARENA, Address
-from parigrad.core.shapes import round_up
+from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import constant_factor, hint, is_same, is_sized
 from parigrad.ir.specs import Call
 from parigrad.library.loop.lowering import REPEAT
 
 _LARGEST_APART, _ALL_APART, _SHARE_APART = 1 << 21, 1 << 23, 1 / 6
 _MAX_DEFERRED_BYTES = 1 << 22
+_MIN_ROUNDED_FACTOR = 16 * ALIGNMENT  # Rounding it up wastes a sixteenth at most.
 
 
 class _Arena:
     """Best-fit allocation, in which free neighbours are joined."""
 
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, alignment: int = ALIGNMENT) -> None:
+        self.size, self._alignment = 0, alignment
         self._by_size: list[tuple[int, int]] = []  # Each free span's size and start, sorted.
         self._ends: dict[int, int] = {}  # By start.
         self._starts: dict[int, int] = {}  # By end.
 
     def take(self, nbytes: int) -> int:
+        nbytes = round_up(nbytes, self._alignment)
         index = bisect.bisect_left(self._by_size, (nbytes, 0))
         start = self._by_size[index][1] if index < len(self._by_size) else self._starts.get(self.size, self.size)
         end = self._remove(start) if start in self._ends else start
@@ -34,7 +37,7 @@ class _Arena:
         return start
 
     def give(self, start: int, nbytes: int) -> None:
-        end = start + nbytes
+        end = start + round_up(nbytes, self._alignment)
         if end in self._ends:
             end = self._remove(end)
         if start in self._starts:
@@ -54,6 +57,33 @@ class _Arena:
         return end
 
 
+def _in_units(nbytes: int) -> tuple[int, int]:
+    """An aligned number of bytes, and the plain count of those that an array takes."""
+    if not is_sized(nbytes):
+        return ALIGNMENT, ceil_div(nbytes, ALIGNMENT)
+    factor = constant_factor(nbytes)
+    if factor % ALIGNMENT and factor < _MIN_ROUNDED_FACTOR:
+        return round_up(nbytes, ALIGNMENT), 1
+    return nbytes // factor * ALIGNMENT, ceil_div(factor, ALIGNMENT)
+
+
+class _Arenas:
+    """Arrays share memory only with those whose bytes are a constant multiple of their own."""
+
+    size = 0
+
+    def __init__(self) -> None:
+        self.by_unit: dict[int, _Arena] = {}
+
+    def take(self, nbytes: int) -> int:
+        unit, count = _in_units(nbytes)
+        return self.by_unit.setdefault(unit, _Arena(1)).take(count)
+
+    def give(self, start: int, nbytes: int) -> None:
+        unit, count = _in_units(nbytes)
+        self.by_unit[unit].give(start, count)
+
+
 def _last_readers(steps: Sequence[Sequence[Launch]]) -> dict[Stored, tuple[int, int]]:
     """For each array, the last step that reads it, and how many of that step's launches do."""
     last: dict[Stored, tuple[int, int]] = {}
@@ -68,7 +98,7 @@ def _can_overwrite(
 ) -> bool:
     if old not in launch.inputs:
         return last.get(old, (-1, 0))[0] < position
-    same_elements = math.prod(old.type.shape) == math.prod(new.type.shape) and old.type.nbytes == new.type.nbytes
+    same_elements = old.type.dtype.itemsize == new.type.dtype.itemsize and is_same(old.type.nbytes, new.type.nbytes)
     return last[old] == (position, 1) and old in launch.replaceable and same_elements
 
 
@@ -77,7 +107,7 @@ def _before_last_loop(steps: Sequence[Sequence[Launch]], replaces: dict[Stored, 
     specs = enumerate(step[0].spec for step in steps)
     end = max((number + 1 for number, spec in specs if isinstance(spec, Call) and spec.op == REPEAT.name), default=0)
     early = {stored for step in steps[:end] for launch in step for stored in launch.outputs if stored in replaces}
-    return early if sum(stored.type.nbytes for stored in early) <= _MAX_DEFERRED_BYTES else set()
+    return early if sum(hint(stored.type.nbytes) for stored in early) <= _MAX_DEFERRED_BYTES else set()
 
 
 def blocked_updates(steps: Sequence[Sequence[Launch]], replaces: dict[Stored, Stored]) -> set[Stored]:
@@ -113,16 +143,34 @@ def place(
     steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address], side_by_side: bool
 ) -> tuple[dict[Stored, Address], int]:
     """Every array's address, and the size of the arena."""
+    made = (stored for step in steps for launch in step for stored in launch.outputs)
+    if is_sized(*[stored.type.nbytes for stored in made if stored not in fixed]):
+        return _share_by_kind(steps, fixed)
     addresses, arena_bytes = _share(steps, fixed, _Arena())
     if not side_by_side:
         return addresses, arena_bytes
-    needed = arena_bytes + sum({address: stored.type.nbytes for stored, address in fixed.items()}.values())
+    needed = arena_bytes + sum({address: hint(stored.type.nbytes) for stored, address in fixed.items()}.values())
     arena, budget = _Arena(), min(_ALL_APART, int(needed * _SHARE_APART))
     return _share(steps, fixed | _set_apart(steps, fixed, budget, arena), arena)
 
 
+def _share_by_kind(
+    steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address]
+) -> tuple[dict[Stored, Address], int]:
+    """The arena has a part for each unit, so that one placement fits closely whatever values the sizes take."""
+    arenas = _Arenas()
+    addresses, _ = _share(steps, fixed, arenas)
+    starts = list(itertools.accumulate([unit * arena.size for unit, arena in arenas.by_unit.items()], initial=0))
+    parts = dict(zip(arenas.by_unit, starts, strict=False))
+    for stored, (slot, place) in addresses.items():
+        if stored not in fixed and slot == ARENA:
+            unit, _ = _in_units(stored.type.nbytes)
+            addresses[stored] = Address(ARENA, parts[unit] + place * unit)
+    return addresses, starts[-1]
+
+
 def _share(
-    steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address], arena: _Arena
+    steps: Sequence[Sequence[Launch]], fixed: dict[Stored, Address], arena: _Arena | _Arenas
 ) -> tuple[dict[Stored, Address], int]:
     """Lets arrays that are never needed together have one place."""
     last = _last_readers(steps)
@@ -143,8 +191,8 @@ def _share(
                     addresses[new] = addresses[old]
                     del ending[old]
                 else:
-                    addresses[new] = Address(ARENA, arena.take(round_up(new.type.nbytes, ALIGNMENT)))
+                    addresses[new] = Address(ARENA, arena.take(new.type.nbytes))
         for stored in ending:
             if stored.type.nbytes:
-                arena.give(addresses[stored].offset, round_up(stored.type.nbytes, ALIGNMENT))
+                arena.give(addresses[stored].offset, stored.type.nbytes)
     return addresses, arena.size

@@ -27,7 +27,8 @@ class Gpu(NamedTuple):
         is_short = spec.largest < 2**31 - 2**24  # Much cheaper. The margin is for threads that overshoot the end.
         if not is_short and not self.has_long_indices:
             raise DeviceError(f"this device cannot index {spec.largest} elements. Keep arrays under 2**31, or use cpu.")
-        return Builder(int32 if is_short else int64, self.has_tensor_cores, self.widens_float16, self.fused_products)
+        abilities = self.has_tensor_cores, self.widens_float16, self.fused_products
+        return Builder(int32 if is_short else int64, *abilities, is_gpu=True)
 
 
 def power_of_two_above(count: int) -> int:

@@ -9,11 +9,12 @@ from parigrad.bounds.elementwise import apply
 from parigrad.bounds.sums import reduced
 from parigrad.core.dtypes import unsigned_like
 from parigrad.core.shapes import ceil_div
+from parigrad.graph.op import scalar_bits
 from parigrad.ir.gpu.reductions import UNROLLED_TRIPS
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import REDUCTIONS, Fused, Term
 
-LEAVES = ("load", "element", "constant", "iota", "product")
+LEAVES = ("load", "element", "constant", "size", "iota", "product")
 MOVES = ("view", "take", "concat")
 _MIN_LANES, _SHORT_ROW = 8, 32  # A processor shares a longer row among at least so many running sums.
 
@@ -64,6 +65,8 @@ def grouped(spec: Fused, term: Term, flat: np.ndarray) -> np.ndarray:
 def leaf(term: Term, inputs: Sequence[np.ndarray], model: ErrorModel) -> Bounded:
     if term.op == "constant":
         return loaded(np.frombuffer(term.attr, term.dtype), model)
+    if term.op == "size":
+        return loaded(np.frombuffer(scalar_bits(term.attr, term.dtype), term.dtype), model)
     if term.op == "iota":
         return loaded(np.arange(term.size).astype(term.dtype), model)
     return loaded(inputs[term.attr], model)
