@@ -38,6 +38,7 @@ def _check_round_trip(slot, executable):
 
 # Tests patch passes and templates, which no key on the disk covers. Processes that they start use the disk as usual.
 stored_executables.recall, stored_executables.store = lambda slot, recorded: None, _check_round_trip
+stored_executables.recall_sized, stored_executables.store_sized = lambda slot: None, lambda slot, executable: None
 impl.verify_kernel = verify_kernel
 
 
