@@ -36,7 +36,18 @@ from parigrad.core.source_digest import is_importing_own_module
 from parigrad.core.symbols import plain
 from parigrad.graph.node import ArrayType, GraphNode
 from parigrad.graph.samples import Sample
-from parigrad.graph.schema import ABSENT, REQUIRED, STRING, Attr, Operands, Range, checked_attrs, misfit, tuple_of
+from parigrad.graph.schema import (
+    ABSENT,
+    REQUIRED,
+    STRING,
+    Attr,
+    Operands,
+    Range,
+    SizeParts,
+    checked_attrs,
+    misfit,
+    tuple_of,
+)
 
 Kind: TypeAlias = Literal["source", "elementwise", "view", "reduce", "index", "composite", "opaque"]
 Accuracy: TypeAlias = Literal["exact", "elementary", "accumulated"]
@@ -89,7 +100,7 @@ class Op:
     # Whether in half floats it moves so few bytes that accurate elementary functions would decide its speed.
     allows_fast_math: bool = False
     is_built_in: bool = field(init=False)  # If not, the hash of our source says nothing of its rules.
-    size_attrs: frozenset[str] = field(init=False)
+    size_attrs: Mapping[str, SizeParts] = field(init=False)
     _marks: frozenset[str] = field(init=False)
     # Counts of operands, with attributes, that need no second look. None holds a graph or a function alive.
     _valid_forms: set[tuple[Any, ...]] = field(init=False, default_factory=set)
@@ -99,7 +110,7 @@ class Op:
     def __post_init__(self) -> None:
         derived = {
             "is_built_in": is_importing_own_module(),
-            "size_attrs": frozenset(name for name, attr in self.attrs.items() if attr.is_size),
+            "size_attrs": {name: attr.sizes for name, attr in self.attrs.items() if attr.sizes is not None},
             "_marks": frozenset(name for name, attr in self.attrs.items() if attr.is_mark),
             "_remembers_forms": all(attr.is_stored or attr.default is not REQUIRED for attr in self.attrs.values()),
             "_checks_form": self.kind in ("composite", "opaque"),

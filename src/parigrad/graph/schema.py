@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from parigrad.core.dtypes import ALL_DTYPES, FLOATS, DType, as_dtype, is_complex, widened
@@ -78,6 +78,13 @@ class Operands:
             raise ArgumentError(f"{op}: {absent} are not optional operands that come before one that is given.")
 
 
+class SizeParts(NamedTuple):
+    """`split` gives the sizes in an attribute's value, and all the rest. `join` gives the value with other sizes."""
+
+    split: Callable[[Any], tuple[Sequence[int], Hashable]]
+    join: Callable[[Any, Sequence[int]], Any]
+
+
 class Attr(NamedTuple):
     """A kind of attribute. `wanted` says in words what `allows` accepts.
 
@@ -91,7 +98,7 @@ class Attr(NamedTuple):
     is_stored: bool = True  # Whether a file may hold it.
     encode: Callable[[Any], Any] | None = None
     decode: Callable[[Any], Any] | None = None
-    is_size: bool = False  # Whether it is an int, or a tuple of them, that changes with the extents of arrays.
+    sizes: SizeParts | None = None  # For one that changes with the extents of arrays.
 
     def optional(self, default: Any = None) -> Attr:
         return self._replace(default=default)
@@ -129,7 +136,10 @@ MARK = FLAG._replace(is_mark=True, is_stored=False)
 COUNT = AXIS = integer(0)
 POSITIVE = integer(1)
 AXES = tuple_of(AXIS)
-SIZE, OFFSET, SHAPE = (attr._replace(is_size=True) for attr in (COUNT, integer(), AXES))
+SIZE = COUNT._replace(sizes=SizeParts(lambda size: ((size,), None), lambda _, sizes: sizes[0]))
+SHAPE = AXES._replace(sizes=SizeParts(lambda shape: (shape, len(shape)), lambda _, sizes: tuple(sizes)))
+# Sizes of 0 and 1 get plans of their own, which these offsets do not need.
+OFFSET = integer()._replace(sizes=SizeParts(lambda start: ((start + 2,), None), lambda _, sizes: sizes[0] - 2))
 STRING = Attr("a string", lambda x: type(x) is str)
 FLOAT = Attr(  # JSON has no infinities and no NaN, so a file holds those as strings.
     "a float",

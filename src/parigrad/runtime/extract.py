@@ -24,7 +24,7 @@ class Subgraph(NamedTuple):
     same: Mapping[Node, Node] = {}
 
     def structure(self) -> Structure:
-        return structure_of(list(self.inputs), self.pending, self.outputs, {}, bool(watchers))
+        return structure_of(list(self.inputs), self.pending, self.outputs, bool(watchers))
 
     def closed(self, replace: Callable[[Node, Mapping[Node, Node]], Node | None] | None = None) -> ClosedGraph:
         """A copy that refers to no live node, and so keeps no buffer alive. Calls are inlined in it.
@@ -56,5 +56,5 @@ def extracted(pending: list[Node], outputs: list[Node], moving: Collection[Node]
     """Its inputs are all that the pending nodes read, Python numbers too, so that a loop over those compiles once."""
     inputs: list[Node] = []
     same: dict[Node, Node] = {}
-    structure = structure_of(inputs, pending, outputs, same, bool(watchers), moving)
+    structure = structure_of(inputs, pending, outputs, bool(watchers), same, moving)
     return Subgraph(inputs, pending, outputs, same), structure

@@ -15,7 +15,7 @@ from parigrad.core.modes import modes, using_mode
 from parigrad.graph.closed import substitute
 from parigrad.graph.node import ArrayType, ancestors
 from parigrad.graph.op import Node, define_op
-from parigrad.graph.schema import BOOL, FLAG, check_dtype, check_type, instance_of, integer
+from parigrad.graph.schema import BOOL, FLAG, SIZE, check_dtype, check_type, instance_of, integer
 from parigrad.ops.complex import from_pairs, pairs
 from parigrad.ops.indexing import CHECK_INDEX
 from parigrad.ops.sources import RESULT, TRANSFER, placeholder
@@ -91,7 +91,12 @@ LOOP = define_op(
     "opaque",
     _type,
     operands="operands*",
-    attrs={"body": instance_of(Body), "length": integer(1), "reverse": BOOL, "guarded": FLAG},
+    attrs={
+        "body": instance_of(Body),
+        "length": integer(1)._replace(sizes=SIZE.sizes),
+        "reverse": BOOL,
+        "guarded": FLAG,
+    },
     check=_check,
     checks_indices=True,
 )

@@ -12,7 +12,7 @@ from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.graph.op import OPS, Node, Op, define_op
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import FLOAT, SHAPE, Attr, check_dtype
+from parigrad.graph.schema import FLOAT, SHAPE, Attr, SizeParts, check_dtype
 from parigrad.ops.batch_rules import unchanged
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import TAKE
@@ -54,6 +54,10 @@ SLIDES = Attr(
     "one or more of (taps, windows, stride, dilation, before), in which all but the last are positive",
     lambda slides: type(slides) is tuple and slides and all(map(_is_slide, slides)),
     decode=lambda slides: tuple(map(Slide._make, slides)),
+    sizes=SizeParts(
+        lambda slides: ([slide.windows for slide in slides], tuple([(slide.taps, slide[2:]) for slide in slides])),
+        lambda slides, sizes: tuple([x._replace(windows=size) for x, size in zip(slides, sizes, strict=True)]),
+    ),
 )
 
 
