@@ -6,10 +6,10 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.graph.op import Node
-from parigrad.runtime.bound_executable import BoundExecutable, can_bind
 from parigrad.runtime.loaded_executable import watchers
 from parigrad.runtime.lock import lock
 from parigrad.runtime.lost_writes import check_lost_writes
+from parigrad.runtime.pinned_executable import PinnedExecutable, can_bind
 from parigrad.tracing.arguments import CallArguments, pass_on_writes
 from parigrad.tracing.calls import finish_call, wait_for_turn
 from parigrad.tracing.fast_path import checks, launches
@@ -55,7 +55,7 @@ def generate(
     pinned = _to_pin(variant, earlier)
     fixed = {slot: pinned[number][1].buffer for slot, number in enumerate(lifted) if number in pinned}
     fixed |= {slot: node.buffer for slot, node in enumerate(constants, len(whole.plan.inputs) - len(constants))}
-    executable = BoundExecutable(whole, fixed)
+    executable = PinnedExecutable(whole, fixed)
     rest = replay.without(pinned, executable)
 
     takes_arguments = is_plain and not replay.written_arguments and checks.has_plain_arguments(call)

@@ -10,8 +10,8 @@ from parigrad.core.modes import modes
 from parigrad.core.trees import unflatten
 from parigrad.graph.op import Node
 from parigrad.ops.sources import DATA
-from parigrad.runtime.bound_executable import BoundExecutable
 from parigrad.runtime.faults import STATE
+from parigrad.runtime.pinned_executable import PinnedExecutable
 from parigrad.runtime.queues import stop_loops
 from parigrad.tracing.calls import launch
 from parigrad.tracing.fast_path.source import FunctionSource
@@ -19,7 +19,7 @@ from parigrad.tracing.replay import RESULT_SOURCE, Replay
 from parigrad.tracing.traced_graph import OutputLeaf, filled
 
 
-def can_launch_inline(replay: Replay, rest: Replay, executable: BoundExecutable) -> bool:
+def can_launch_inline(replay: Replay, rest: Replay, executable: PinnedExecutable) -> bool:
     """Whether a run on ready inputs is just a launch. `rest` is the replay without the pinned arrays."""
     if executable.direct is None and executable.backend.runs_on_host:  # It would have to be awaited.
         return False
@@ -28,7 +28,7 @@ def can_launch_inline(replay: Replay, rest: Replay, executable: BoundExecutable)
     return not (rest.updated or replay.has_work_on_host)
 
 
-def launch_inline(source: FunctionSource, replay: Replay, executable: BoundExecutable, inputs: list[str]) -> None:
+def launch_inline(source: FunctionSource, replay: Replay, executable: PinnedExecutable, inputs: list[str]) -> None:
     """Returns the result if the `inputs`, which name nodes, are ready. Otherwise the code goes on to what follows."""
     buffers = [source.assign(f"{node}.buffer") for node in inputs]
     are_ready = [f"{buffer} is not None and {buffer}.backend is not None" for buffer in buffers]
@@ -53,11 +53,11 @@ def launch_inline(source: FunctionSource, replay: Replay, executable: BoundExecu
         source.line(f"del {', '.join(buffers)}")
 
 
-def _arena(source: FunctionSource, executable: BoundExecutable) -> str:
+def _arena(source: FunctionSource, executable: PinnedExecutable) -> str:
     return source.call(executable.backend.arena, source.constant(executable.plan.arena_bytes))
 
 
-def _submit(source: FunctionSource, executable: BoundExecutable, inputs: list[str], outputs: list[str]) -> None:
+def _submit(source: FunctionSource, executable: PinnedExecutable, inputs: list[str], outputs: list[str]) -> None:
     memory = source.assign(f"[{', '.join([*outputs, _arena(source, executable)])}]")
     run = source.call(executable.run, f"[{', '.join(inputs)}]", memory, "'wait'")
     if executable.plan.updated:  # It may take several launches, and must not be left half done.
@@ -67,7 +67,7 @@ def _submit(source: FunctionSource, executable: BoundExecutable, inputs: list[st
         source.line(run)
 
 
-def _run_directly(source: FunctionSource, executable: BoundExecutable, inputs: list[str], outputs: list[str]) -> None:
+def _run_directly(source: FunctionSource, executable: PinnedExecutable, inputs: list[str], outputs: list[str]) -> None:
     direct = executable.direct
     assert direct is not None
     arena = [_arena(source, executable)] if executable.plan.arena_bytes else []
@@ -77,7 +77,7 @@ def _run_directly(source: FunctionSource, executable: BoundExecutable, inputs: l
     source.line(f"{source.constant(executable.backend)}.counters.kernels_launched += {executable.launches}")
 
 
-def _return(source: FunctionSource, replay: Replay, executable: BoundExecutable, outputs: list[str]) -> None:
+def _return(source: FunctionSource, replay: Replay, executable: PinnedExecutable, outputs: list[str]) -> None:
     nodes, attrs = [], "{'may_be_bad': True}" if executable.plan.bounds_checks else "{}"
     for buffer, (shape, dtype) in zip(outputs, executable.plan.outputs, strict=False):
         fields = map(source.constant, (shape, dtype, replay.device, RESULT_SOURCE, modes.exact))

@@ -15,7 +15,7 @@ def can_bind(executable: LoadedExecutable) -> bool:
     return len(executable.commands.segments) == 1 and not any(step.on_host or step.body for step in steps)
 
 
-class BoundExecutable(LoadedExecutable):
+class PinnedExecutable(LoadedExecutable):
     """`run` takes only the inputs that are not `fixed`, and no watcher hears of it.
 
     It does not hold the fixed buffers. Its caller does during a run, and knows that they have no faults to pass on.
