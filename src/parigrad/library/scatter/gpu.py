@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from parigrad.core.dtypes import int32, uint32
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import constant_factor, is_at_least, is_sized, minimum
 from parigrad.ir.arithmetic import add
 from parigrad.ir.gpu.hardware import WARP, Gpu, barrier
 from parigrad.ir.indices import coordinates, divide
@@ -33,12 +34,12 @@ def scatter_kernel(call: Call, gpu: Gpu) -> Kernel:
     builder = gpu.builder(call)
     (base, indices, updates), (out,) = declare_tensors(builder, call)
     (outer, extent, inner), (count,) = base.shape, indices.shape
-    lanes = math.gcd(4, inner)
+    lanes = constant_factor(4, inner)
     strips = ceil_div(inner, WARP * lanes)
     in_place, adds = call.attr("in_place", False), call.op == "scatter_add"
     # Rows are dealt out in turn, since a vocabulary's commonest tokens are neighbours.
-    parts = 1 if in_place and count <= _FEW_UPDATES else min(extent, ceil_div(_OWNERS, outer * strips))
-    owners, stretch = outer * parts * strips, min(_STRETCH, round_up(count, WARP))
+    parts = 1 if in_place and is_at_least(_FEW_UPDATES, count) else minimum(extent, ceil_div(_OWNERS, outer * strips))
+    owners, stretch = outer * parts * strips, _STRETCH if is_sized(count) else min(_STRETCH, round_up(count, WARP))
     warp, thread = divide(builder.thread(), WARP)
     owner = builder.program_id() * (_BLOCK // WARP) + warp
     outer_index, part, strip = coordinates(owner, (outer, parts, strips))
@@ -82,7 +83,10 @@ def scatter_kernel(call: Call, gpu: Gpu) -> Kernel:
             open_row.set(row)
         total.set(add(total.get(), value))
 
-    if not in_place:
+    if not in_place and is_sized(parts):  # A loop's step must be fixed.
+        with builder.when(has_work), builder.loop(0, (extent - 1 - part) // parts + 1, unroll=4) as turn:
+            to_row(turn * parts + part, from_row(base, turn * parts + part))
+    elif not in_place:
         with builder.when(has_work), builder.loop(part, extent, parts, unroll=4) as row:
             to_row(row, from_row(base, row))
     if adds:
@@ -91,7 +95,7 @@ def scatter_kernel(call: Call, gpu: Gpu) -> Kernel:
             builder.variable(builder.const(0, out.memory.dtype, lanes)),
         )
     with builder.loop(0, count, stretch) as start:
-        hits, at_once = list_own(start), min(_AT_ONCE, count)
+        hits, at_once = list_own(start), _AT_ONCE if is_sized(count) else min(_AT_ONCE, count)
         barrier(builder)
         with builder.when(has_work), builder.loop(0, hits, at_once) as first:
             places = [list_start + (first + ahead).minimum(hits - 1) for ahead in range(at_once)]
@@ -99,7 +103,7 @@ def scatter_kernel(call: Call, gpu: Gpu) -> Kernel:
             for ahead, update in enumerate([(row_of(number), from_row(updates, number)) for number in numbers]):
                 with builder.when(first + ahead < hits):
                     (add_to_row if adds else to_row)(*update)
-        if stretch < count:
+        if not is_at_least(stretch, count):
             barrier(builder)
     if adds:
         put_back()

@@ -4,6 +4,7 @@ import math
 
 from parigrad.core.dtypes import float64, int32, int64, uint32, uint64
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import is_sized, oblivious
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, define_lowered_op
 from parigrad.graph.schema import BOOL, POSITIVE, check_same_dtype, misfit
@@ -12,6 +13,7 @@ from parigrad.library.impl import needs_order
 from parigrad.library.lowered import reshaped, sliced
 from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.library.scatter.gpu import GROUP
+from parigrad.library.sort.common import DIGIT_BITS
 from parigrad.library.sort.lowering import radix_sorted
 from parigrad.library.sort.op import SEARCHSORTED
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
@@ -39,6 +41,12 @@ SCATTER_RUNS = define_lowered_op(
 )
 
 
+def _walks(count: int, inner: int, max_steps: int | None) -> bool:
+    if count > min(_MAX_WALKED_WIDE, max_steps or _MAX_WALKED_WIDE):
+        return False
+    return count <= _MAX_WALKED or inner >= WARP
+
+
 @lowering_rule(SCATTER, SCATTER_ADD)
 def _scatter(lowering: Lowering, node: Node, x: Node, index: Node, updates: Node) -> Node:
     if index.size == 0:
@@ -50,9 +58,8 @@ def _scatter(lowering: Lowering, node: Node, x: Node, index: Node, updates: Node
     if node.op is SCATTER_ADD:
         x, updates = x.wide(), updates.wide()
     x, updates = reshaped(x, (outer, x.shape[axis], inner)), reshaped(updates, (outer, index.size, inner))
-    most = _MAX_WALKED_WIDE if inner >= WARP else _MAX_WALKED
     index = reshaped(index, (index.size,))
-    if target.gpu and index.size > min(most, target.max_serial_steps or most):
+    if target.gpu and not _walks(index.size, inner, target.max_serial_steps):
         adds = node.op is SCATTER_ADD
         last = x.shape[1] - 1 + node.attrs.get("may_skip", False)
         x = _scatter_sorted(lowering, x, index, updates, last, adds, sums_groups=adds and not needs_order(node))
@@ -69,7 +76,10 @@ def _scatter_sorted(
     """`last` is the greatest index there can be."""
     outer, extent, inner = x.shape
     keys = reshaped(index.astype(uint32 if extent < 2**31 else uint64), (1, index.size))
-    bits = max(1, last.bit_length())
+    if is_sized(last):  # One plan for each number of passes.
+        bits = next(bits for bits in range(DIGIT_BITS, 65, DIGIT_BITS) if last < 1 << bits)
+    else:
+        bits = max(1, last.bit_length())
     if updates.size == index.size:  # They travel with their keys, which spares a gather from all over memory.
         cargo = reshaped(updates, keys.shape)
         cargo, keys = radix_sorted(lowering, keys, bits, cargo, results=(updates.dtype, keys.dtype))
@@ -77,7 +87,8 @@ def _scatter_sorted(
     else:
         order, keys = radix_sorted(lowering, keys, bits, results=(int64, keys.dtype))
         levels = [TAKE(updates, reshaped(order, index.shape), axis=1)]
-    while sums_groups and len(levels) < _LEVELS and (groups := levels[-1].shape[1] // GROUP) > 1:
+    while sums_groups and len(levels) < _LEVELS and (count := levels[-1].shape[1]) >= 2 * GROUP:
+        groups = oblivious(count // GROUP)
         grouped = reshaped(sliced(levels[-1], 1, 0, groups * GROUP), (outer, groups, GROUP, inner))
         sums = lowering.inline([grouped], lambda members: members.sum(2))
         assert isinstance(sums, Node)
