@@ -29,6 +29,7 @@ class Atom(NamedTuple):
     extent: int
     operand: Value | Index | None = None
     divisor: int = 1
+    lanes: int = 0  # Of the "lane". They are more than its extent where a mask leaves out the last ones.
 
     @property
     def varies_by_lane(self) -> bool:
@@ -63,8 +64,9 @@ class Index:
         return Index((), value.attr) if value.op == "const" else Index([(Atom("value", extent, value), 1)])
 
     @staticmethod
-    def lane(lanes: int) -> Index:
-        return Index([(Atom("lane", int(lanes)), 1)])
+    def lane(lanes: int, active: int | None = None) -> Index:
+        """`active` is the run-time count that `Builder.masked` has been given."""
+        return Index([(Atom("lane", int(lanes) if active is None else active, lanes=int(lanes)), 1)])
 
     def __hash__(self) -> int:
         return self._hash
@@ -169,7 +171,7 @@ class Index:
 
     @property
     def lanes(self) -> int:
-        return max((atom.extent for atom, _ in self.terms if atom.kind == "lane"), default=1)
+        return max((atom.lanes for atom, _ in self.terms if atom.kind == "lane"), default=1)
 
     def alignment(self, most: int = 64) -> int:
         return constant_factor(most, self.constant, *(factor for _, factor in self.terms))
@@ -190,7 +192,7 @@ def _emit_index(index: Index, builder: Builder, emitted: dict[Index, Value]) -> 
 
 def _emit_atom(atom: Atom, builder: Builder, emitted: dict[Index, Value]) -> Value:
     if atom.operand is None:
-        return builder.lane_numbers(atom.extent)
+        return builder.lane_numbers(atom.lanes)
     if isinstance(atom.operand, Value):
         return atom.operand
     return divide(_emit_index(atom.operand, builder, emitted), atom.divisor)[atom.kind == "rem"]

@@ -65,6 +65,10 @@ def _holds(memory: Memory, x: Value) -> bool:
     return x.dtype is memory.storage
 
 
+def _masks(access: Value, at: Value, mask: Value, x: Value) -> bool:
+    return _is_place(at) and _is(mask, bool_, x.lanes) and _holds(access.attr[0], x)
+
+
 def _always(value: Value, *args: Value) -> bool:
     return True
 
@@ -110,6 +114,8 @@ INSTRUCTIONS = {
     "load": Instruction("consecutive elements", 1, lambda x, at: _is_place(at) and _holds(x.attr[0], x)),
     "gather": Instruction("an element for each lane", 1, lambda x, at: at.lanes == x.lanes and _holds(x.attr[0], x)),
     "store": Instruction("to consecutive elements", 2, lambda x, at, value: _is_place(at) and _holds(x.attr[0], value)),
+    "masked_load": Instruction("a load of the lanes where b, and zeros", 2, lambda x, a, b: _masks(x, a, b, x), "cpu"),
+    "masked_store": Instruction("a store of the lanes where c", 3, lambda x, a, b, c: _masks(x, a, c, b), "cpu"),
     "prefetch": Instruction("a hint to fetch memory; on a GPU, if b", None, lambda x, at, *wanted: _is_place(at)),
     "declare": Instruction("a variable, with its first value", 1, _alike),
     "get": Instruction("a variable's value", 1, lambda x, variable: variable.op == "declare" and _alike(x, variable)),

@@ -172,6 +172,7 @@ class Builder:
         self.count = 0
         self.blocks = [Block(0)]
         self.narrow_bits: dict[tuple[Value, DType], Value] = {}  # What a widened value was widened from.
+        self.mask: Value | None = None  # The lanes that count, within `masked`.
         self._arguments: list[Memory] = []
         self._shared_memory_bytes = 0
         self._sizes: dict[Monomial, int] = {}
@@ -291,14 +292,22 @@ class Builder:
         """
         place, lanes, align = self.lift(place), int(lanes), int(align)
         op, lanes = ("gather", place.lanes) if place.lanes > 1 else ("load", lanes)
+        args: tuple[Value, ...] = (place,)
+        if self.mask is not None and op == "gather":
+            args = (self.mask.select(place, place.shuffle([0])),)
+        elif self.mask is not None and lanes > 1:
+            op, args = "masked_load", (place, self.mask)
         if not fixed:
-            return self.emit(op, (place,), memory.storage, lanes, (memory, align))
+            return self.emit(op, args, memory.storage, lanes, (memory, align))
         guard = max(block.depth for block in self.blocks if block.guarded)
-        return self.pure(op, (place,), memory.storage, lanes, (memory, align), guard)
+        return self.pure(op, args, memory.storage, lanes, (memory, align), guard)
 
     def store(self, memory: Memory, place: IntLike, value: Value, *, align: int = 1) -> None:
         assert value.dtype is memory.storage, f"cannot store {value.dtype} as {memory.storage}"
-        self.emit("store", (self.lift(place), value), attr=(memory, int(align)))
+        if self.mask is not None and value.lanes > 1:
+            self.emit("masked_store", (self.lift(place), value, self.mask), attr=(memory, int(align)))
+        else:
+            self.emit("store", (self.lift(place), value), attr=(memory, int(align)))
 
     def increment(self, memory: Memory, place: Value) -> None:
         assert memory.is_shared and memory.dtype is uint32
@@ -331,6 +340,19 @@ class Builder:
             return
         with self._nested("loop", (first, last), not trips, (step, unroll)) as counter:
             yield counter
+
+    @contextmanager
+    def masked(self, active: IntLike, lanes: int) -> Iterator[None]:
+        """On a processor, a block that runs if `active` is positive, whose vector accesses use only so many lanes.
+
+        The other lanes touch no memory, and hold values that mean nothing.
+        """
+        assert self.mask is None
+        count = self.lift(active)
+        with self.when(count > 0):
+            self.mask = self.lane_numbers(lanes, int32) < count.minimum(lanes).convert(int32)
+            yield
+            self.mask = None
 
     @contextmanager
     def when(self, condition: Value | bool) -> Iterator[None]:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from parigrad.core.dtypes import is_float, widened
-from parigrad.core.sizes import divides
+from parigrad.core.sizes import divides, is_same
 from parigrad.ir.arithmetic import apply_elementwise
 from parigrad.ir.indices import Index
 from parigrad.ir.kernel import Builder, Value
@@ -16,6 +16,11 @@ from parigrad.ops.reductions import identity
 
 # Yields each term that it needs and where, is sent that value, and returns its own. Long chains then need no recursion.
 _Emission: TypeAlias = Generator[tuple[int, Index], Value, Value]
+
+
+def _is_contiguous(step: int) -> bool:
+    """Whether one load serves lanes that lie this far apart."""
+    return is_same(step, 0) or is_same(step, 1)
 
 
 class Terms:
@@ -108,16 +113,18 @@ class Terms:
     def _load(self, position: int, index: Index) -> Value:
         builder, memory = self.builder, self.inputs[position]
         split = index.split_lane()
-        if split is not None and split[1] == -1:
+        if split is not None and is_same(split[1], -1) and builder.mask is None:
             forwards = split[0] + (1 - index.lanes) + Index.lane(index.lanes)
             return self._load(position, forwards).shuffle(range(index.lanes)[::-1])
-        if split is None or split[1] not in (0, 1):
+        if split is None or not _is_contiguous(split[1]):
             return builder.load(memory, index.emit(builder), fixed=True)
         return builder.load(memory, split[0].emit(builder), index.lanes, align=split[0].alignment(), fixed=True)
 
     def _iota(self, term: Term, index: Index) -> Value:
         builder, split = self.builder, index.split_lane()
-        if split is not None and split[1] == 1:  # Stays in the term's dtype, which may be narrower than an index.
+        if split is not None and is_same(
+            split[1], 1
+        ):  # Stays in the term's dtype, which may be narrower than an index.
             return split[0].emit(builder).convert(term.dtype) + builder.lane_numbers(index.lanes, term.dtype)
         return index.emit(builder).convert(term.dtype)
 
@@ -133,7 +140,7 @@ class Terms:
         spans = [extent * inner for extent in extents]
         outer, within = index.divmod(sum(spans))
         lanes, split = within.lanes, within.split_lane()
-        whole_vectors = split is not None and split[1] in (0, 1) and outer.split_lane() == (outer, 0)
+        whole_vectors = split is not None and _is_contiguous(split[1]) and outer.split_lane() == (outer, 0)
         if whole_vectors and split is not None:
             group, rest = split[0].divmod(lanes)
             whole_vectors = rest == Index() and all(divides(lanes, span) for span in spans)

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from parigrad.core.sizes import is_at_least
 from parigrad.ir.indices import Index
 from parigrad.ir.kernel import Value
 from parigrad.ir.layout import Layout
@@ -33,7 +34,9 @@ def _grain(layout: Layout) -> Grain | None:
     runs = layout.runs()
     extents, steps = [extent for extent, _ in runs], [abs(stride) for _, stride in runs]
     down = min((run for run, step in enumerate(steps) if step), key=steps.__getitem__, default=None)
-    if down is None or steps[-1] <= steps[down] or min(extents[down], extents[-1]) < _SHORTEST:
+    if down is None or steps[-1] <= steps[down]:
+        return None
+    if any(is_at_least(_SHORTEST - 1, extent) for extent in (extents[down], extents[-1])):
         return None
     return Grain(math.prod(extents[:down]), extents[down], math.prod(extents[down + 1 : -1]), extents[-1])
 

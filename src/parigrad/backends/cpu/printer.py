@@ -107,6 +107,8 @@ class _Function:
                 memory = item.attr[0]
                 pointer = self.address(memory, item.args[0])
                 self.lines.append(f"store {self.typed(item.args[1])}, ptr {pointer}, align {memory.storage.itemsize}")
+            elif item.op == "masked_store":
+                self.masked_store(item)
             elif item.op == "prefetch":
                 self.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
                 pointer = self.address(item.attr, item.args[0])
@@ -204,12 +206,31 @@ class _Function:
             return self.call(result, _DOT_PAIRS[dtype.itemsize, lanes], vectors, *(self.names[arg] for arg in args))
         if op == "load":
             return self.assign(f"load {result}, ptr {self.address(item.attr[0], args[0])}, align {dtype.itemsize}")
+        if op == "masked_load":
+            return self.masked_load(item)
         return {"gather": self.gather, "pack": self.pack, "shuffle": self.shuffle, "dot_bytes": self.dots}[op](item)
 
     def call(self, result: str, intrinsic: str, kind: str, *names: str) -> str:
         """Calls an intrinsic whose operands are all of one `kind`."""
         self.declarations[f"declare {result} @llvm.{intrinsic}({', '.join([kind] * len(names))})"] = None
         return self.assign(f"call {result} @llvm.{intrinsic}({', '.join(f'{kind} {name}' for name in names)})")
+
+    def masked_load(self, item: Value) -> str:
+        (place, mask), kind = item.args, _type(item.dtype, item.lanes)
+        function = f"{kind} @llvm.masked.load.{_suffix(item.dtype, item.lanes)}.p0"
+        self.declarations[f"declare {function}(ptr, i32, {_type(bool_, mask.lanes)}, {kind})"] = None
+        operands = f"ptr {self.address(item.attr[0], place)}, i32 {item.dtype.itemsize}, {self.typed(mask)}"
+        return self.assign(f"call {function}({operands}, {kind} zeroinitializer)")
+
+    def masked_store(self, item: Value) -> None:
+        place, value, mask = item.args
+        function, kind = (
+            f"void @llvm.masked.store.{_suffix(value.dtype, value.lanes)}.p0",
+            _type(value.dtype, value.lanes),
+        )
+        self.declarations[f"declare {function}({kind}, ptr, i32, {_type(bool_, mask.lanes)})"] = None
+        operands = f"ptr {self.address(item.attr[0], place)}, i32 {value.dtype.itemsize}, {self.typed(mask)}"
+        self.lines.append(f"call {function}({self.typed(value)}, {operands})")
 
     def dots(self, item: Value) -> str:
         (left, right), kind = (self.names[arg] for arg in item.args), "<32 x i8>"

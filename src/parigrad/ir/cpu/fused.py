@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from parigrad.core.dtypes import int64
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import divides, if_at_least, is_at_least, is_same, is_sized, maximum, minimum
 from parigrad.ir.arithmetic import ELEMENTARY
 from parigrad.ir.combine import ROW_TOTALS, combine, fold_lanes
 from parigrad.ir.cpu.processor import Processor
@@ -24,6 +25,7 @@ _COLUMN_BLOCK = 2048
 _ROWS_AT_ONCE = 8
 _UNCACHED_ELEMENTS = 1 << 22  # Smaller arrays are likely to be in a cache, where prefetching only costs.
 _LONGEST_KEPT_ROW = 1 << 16
+_SHORTEST_RUN = 4  # Gathers are quicker than vectors of fewer lanes.
 _TILE = 128  # Runs of 512 bytes both ways. Tiles of 64 and of 512 measured slower.
 
 
@@ -34,28 +36,45 @@ def fused_kernel(spec: Fused, processor: Processor) -> Kernel:
     if (found := transposed_views(spec)) is not None:
         return _tiles(terms, *found)
     run = spec.run_length()
-    if run % LANES and 4 <= run < spec.size:
+    if is_same(run, spec.size) or is_at_least(_SHORTEST_RUN - 1, run):
+        return _map(terms)
+    if not is_sized(run) and run % LANES:
         return _rows(terms, Space(spec.size // run, run, 1))
-    return _map(terms)
+    return _runs(terms, run) if _divides_by_sizes(spec) else _map(terms)
+
+
+def _divides_by_sizes(spec: Fused) -> bool:
+    """Whether finding an element takes a division by a run-time size, which is many times slower than by a constant."""
+    divisors = [extent for term in spec.terms if term.op == "view" for extent, _ in term.attr.runs()[1:]]
+    return is_sized(*divisors) or any(term.op in ("take", "concat") and is_sized(term.size) for term in spec.terms)
+
+
+def over_tail(builder: Builder, extent: int, visit: Callable[[Index], None]) -> None:
+    """Visits the elements that are left after whole vectors, if any. A run-time number of them takes a mask."""
+    tail = extent % LANES
+    if is_sized(tail):
+        with builder.masked(tail, LANES):
+            visit(Index.lane(LANES, tail) + (extent - tail))
+    elif tail:
+        visit(Index.lane(tail) + (extent - tail))
 
 
 def over_block(builder: Builder, extent: int, block: Value, span: int, visit: Callable[[Index], None]) -> None:
     """Visits block number `block` of `extent` elements in vectors, the last of which may be short."""
-    whole, tail = divmod(extent, LANES)
-    step = span // LANES
-    if whole:
+    whole, step = extent // LANES, span // LANES
+    if not is_same(whole, 0):
         end = block * step + step
-        with builder.loop(block * step, end.minimum(whole) if extent % span else end) as i:
+        with builder.loop(block * step, end if divides(span, extent) else end.minimum(whole)) as i:
             visit(Index.of(i, whole) * LANES + Index.lane(LANES))
-    if tail:
-        with builder.when(extent <= span or block.equals((extent - 1) // span)):
-            visit(Index.lane(tail) + whole * LANES)
+    if not divides(LANES, extent):
+        with builder.when(is_at_least(span, extent) or block.equals((extent - 1) // span)):
+            over_tail(builder, extent, visit)
 
 
 def _prefetch(terms: Terms, read_at: Index, written_at: Index) -> None:
     """Keeps memory busy during a pass over a row that is in the cache already."""
     spec = terms.spec
-    loaded = [terms.inputs[term.attr] for term in spec.terms if term.op == "load" and term.size == spec.size]
+    loaded = [terms.inputs[term.attr] for term in spec.terms if term.op == "load" and is_same(term.size, spec.size)]
     stored = [terms.outputs[number] for number in terms.outputs_of_size(spec.size)]
     for memories, index in ((loaded, read_at), (stored, written_at)):
         for memory in memories:
@@ -75,10 +94,22 @@ def _map(terms: Terms) -> Kernel:
     return builder.finish("map", ceil_div(size, PROGRAM_ELEMENTS))
 
 
+def _runs(terms: Terms, length: int) -> Kernel:
+    """A map in runs that no view breaks up, so that it divides by run-time sizes only once for each."""
+    builder, rows = terms.builder, terms.spec.size // length
+    rows_per_program, blocks = _per_program(rows, length), ceil_div(length, PROGRAM_ELEMENTS)
+    group, block = divide(builder.program_id(), blocks)
+    first = group * rows_per_program
+    with builder.loop(first, (first + rows_per_program).minimum(rows)) as row:
+        start = Index.of(row, rows) * length
+        over_block(builder, length, block, PROGRAM_ELEMENTS, lambda at: terms.store(terms.outputs, start + at))
+    return builder.finish("map", ceil_div(rows, rows_per_program) * blocks)
+
+
 def _tiles(terms: Terms, grain: Grain, views: list[int]) -> Kernel:
     """Turns a tile of each view in scratch, a strip at a time, so that reads and writes both run along memory."""
     builder = terms.builder
-    height, width = min(_TILE, round_up(grain.rows, LANES)), min(_TILE, round_up(grain.columns, LANES))
+    height, width = (_TILE if is_sized(n) else min(_TILE, round_up(n, LANES)) for n in (grain.rows, grain.columns))
     counts = grain.planes, ceil_div(grain.rows, height), ceil_div(grain.columns, width)
     plane, down, across = coordinates(builder.program_id(), counts)
     top, left = down * height, across * width
@@ -111,14 +142,19 @@ def _tiles(terms: Terms, grain: Grain, views: list[int]) -> Kernel:
     return builder.finish("tiles", math.prod(counts))
 
 
+def _per_program(count: int, elements: int) -> int:
+    """How many of `count` pieces of work one program takes, if each has so many elements."""
+    most = maximum(1, PROGRAM_ELEMENTS // elements)
+    return most if is_sized(count) else minimum(count, most)
+
+
 def _rows(terms: Terms, space: Space) -> Kernel:
     builder, spec = terms.builder, terms.spec
     rows, length, _ = space
     sums, full = spec.partial_column_sums, terms.outputs_of_size(spec.size)
-    rows_per_program = spec.terms[sums[0]].attr if sums else min(rows, max(1, PROGRAM_ELEMENTS // length))
-    whole, tail = divmod(length, LANES)
-
-    is_unrolled, phases = whole * len(spec.terms) <= _UNROLLED_TERMS, spec.phases()
+    rows_per_program = spec.terms[sums[0]].attr if sums else _per_program(rows, length)
+    whole, phases = length // LANES, spec.phases()
+    is_unrolled = not is_sized(length) and whole * len(spec.terms) <= _UNROLLED_TERMS
     kept: dict[int, Memory] = {}
 
     def over_row(start: Index, visit: Callable[[Index], None]) -> None:
@@ -133,12 +169,11 @@ def _rows(terms: Terms, space: Space) -> Kernel:
         else:
             with builder.loop(0, whole) as counter:
                 at_columns(Index.of(counter, whole) * LANES + Index.lane(LANES))
-        if tail:
-            at_columns(Index.lane(tail) + whole * LANES)
+        over_tail(builder, length, at_columns)
 
     def reduce_row(start: Index, phase: list[int]) -> None:
         totals = {number: builder.variable(terms.start(number, LANES)) for number in phase}
-        costly = [] if is_unrolled or length > _LONGEST_KEPT_ROW else _worth_keeping(spec, phase)
+        costly = [] if is_unrolled else [n for n in _worth_keeping(spec, phase) if length <= _LONGEST_KEPT_ROW]
         keeping = {number: builder.shared_memory(spec.terms[number].dtype, length) for number in costly}
 
         def accumulate(columns: Index) -> None:
@@ -146,7 +181,10 @@ def _rows(terms: Terms, space: Space) -> Kernel:
             if len(phases) > 1 and phase is phases[-1] and spec.size >= _UNCACHED_ELEMENTS:
                 _prefetch(terms, index + length, index)
             for number, total in totals.items():
-                value = terms.reduced_at(number, index).padded(LANES, terms.start(number, 1).attr)
+                value, neutral = terms.reduced_at(number, index), terms.start(number, 1)
+                value = (
+                    value.padded(LANES, neutral.attr) if builder.mask is None else builder.mask.select(value, neutral)
+                )
                 total.set(combine(spec.terms[number].op, total.get(), value))
             for number, memory in keeping.items():
                 write(memory, columns.first_lane().emit(builder), terms.at(number, index).splat(columns.lanes))
@@ -188,8 +226,8 @@ def column_span(space: Space, threads: int) -> int:
     """How many columns one program walks down."""
     outer, length, inner = space
     blocks = ceil_div(inner, _COLUMN_BLOCK)
-    if outer < threads and length * inner > threads * PROGRAM_ELEMENTS:
-        blocks = round_up(blocks, threads)
+    if_few = if_at_least(threads * PROGRAM_ELEMENTS, length * inner, blocks, round_up(blocks, threads))
+    blocks = if_at_least(outer, threads, blocks, if_few)
     return ceil_div(inner, blocks * LANES) * LANES
 
 
@@ -200,7 +238,7 @@ def _columns(terms: Terms, space: Space, threads: int) -> Kernel:
     (phase,) = spec.phases()
     span = column_span(space, threads)
     blocks = ceil_div(inner, span)
-    outer_per_program = min(outer, max(1, PROGRAM_ELEMENTS // (length * inner)))
+    outer_per_program = _per_program(outer, length * inner)
     outer_block, block = divide(builder.program_id(), blocks)
     totals = {number: builder.shared_memory(spec.terms[number].dtype, span) for number in phase}
 
@@ -232,10 +270,14 @@ def _columns(terms: Terms, space: Space, threads: int) -> Kernel:
         outer_index = Index.of(counter, outer)
         over_block(builder, inner, block, span, clear)
         groups, left = divmod(length, _ROWS_AT_ONCE)
-        if groups:
+        if not is_same(groups, 0):
             with builder.loop(0, groups) as group:
                 accumulate(outer_index * length + Index.of(group, groups) * _ROWS_AT_ONCE, _ROWS_AT_ONCE)
-        if left:
-            accumulate(outer_index * length + groups * _ROWS_AT_ONCE, left)
+        rest = outer_index * length + groups * _ROWS_AT_ONCE
+        if is_sized(left):
+            with builder.loop(0, left) as row:
+                accumulate(rest + Index.of(row, left), 1)
+        elif left:
+            accumulate(rest, left)
         over_block(builder, inner, block, span, finish)
     return builder.finish("columns", ceil_div(outer, outer_per_program) * blocks)
