@@ -1,5 +1,6 @@
 """The simulated GPU as the device `cuda`."""
 
+import dataclasses
 from contextlib import contextmanager
 
 import numpy as np
@@ -48,7 +49,7 @@ class _Done(list):
 
 
 class SimulatedGpu(ThreadedBackend):
-    segments_ahead = 1
+    segments_ahead, takes_sizes = 1, True
     description, driver, features, speed, cache_limit = "a simulated GPU", "NumPy", (), Speed(1e13, 1e14, 1e12), 0
     target, compiler_identity = TARGET, "none"
 
@@ -81,19 +82,26 @@ class SimulatedGpu(ThreadedBackend):
     def _mark(self, report, count):
         return _Done(report.handle[: 8 * count].view(np.int64).tolist() if count else [])
 
-    def source(self, step):
-        return "" if TARGET.library_of(step.spec) else target.generate(step.spec, target.table_sets(step), TARGET).text
+    def library_of(self, step):
+        return TARGET.library_of(step.spec)
 
-    def _launcher(self, spec):
+    def source(self, step):
+        if self.library_of(step):
+            return ""
+        return target.generate(step.kernel_spec, target.table_sets(step), TARGET).text
+
+    def _launcher(self, step):
+        spec = step.kernel_spec
         if TARGET.library_of(spec):
             return np.errstate(all="ignore")(lambda arguments: _library_matmul(spec, arguments))
         if spec not in self._launchers:
             self._launchers[spec] = target.build_kernel(spec, TARGET)
         kernel = self._launchers[spec]
+        kernel = dataclasses.replace(kernel, programs=step.bound(kernel.programs), sizes=step.bound(kernel.sizes))
         return lambda arguments: KernelInterpreter(kernel, arguments).run()
 
     def load(self, plan, steps, replayed, table=None):
-        launchers = [self._launcher(step.spec) for step in steps]
+        launchers = [self._launcher(step) for step in steps]
 
         def run(buffers):
             for step, launch in zip(steps, launchers, strict=True):

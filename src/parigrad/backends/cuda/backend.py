@@ -19,7 +19,7 @@ from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Matmul
 from parigrad.backends.cuda.context import OUT_OF_MEMORY, Context, checked
 from parigrad.backends.cuda.cudnn import Convolution, Cudnn
 from parigrad.backends.cuda.graphs import BoundGraph, PlacedGraphs, StagedGraph
-from parigrad.backends.cuda.segments import GeneratedKernel, Launcher, Launches, NestedPlan
+from parigrad.backends.cuda.segments import GeneratedKernel, KernelAtSizes, Launcher, Launches, NestedPlan
 from parigrad.backends.cuda.side_stream import SideStream
 from parigrad.backends.cuda.stopwatch import EventTimer
 from parigrad.backends.cuda.target import CudaSource, generate, make_target, table_sets
@@ -52,7 +52,7 @@ def _compiling_order(spec: Spec) -> tuple[bool, bool]:
 
 class CudaBackend(ThreadedBackend):
     segments_ahead = 1
-    copies_parts = True
+    copies_parts = takes_sizes = True
     retires_in_batches = True
 
     def __init__(self, device: Device) -> None:
@@ -169,7 +169,7 @@ class CudaBackend(ThreadedBackend):
     def source(self, step: Step) -> str:
         if (library := self.library_of(step)) is not None:
             return "// cublasLtMatmul" if library == CUBLAS else "// cudnnBackendExecute"
-        return generate(step.spec, table_sets(step), self.target).text
+        return generate(step.kernel_spec, table_sets(step), self.target).text
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool, table: KernelTable | None = None) -> Segment:
         context, launchers = self._context, self._launchers_of(steps, {} if table is None else table)
@@ -198,7 +198,7 @@ class CudaBackend(ThreadedBackend):
         return self.target.library_of(step.spec)
 
     def precompile(self, steps: Iterable[Step], table: KernelTable) -> None:
-        keys = {(step.spec, table_sets(step)): None for step in steps if not step.on_host and not step.body}
+        keys = {(step.kernel_spec, table_sets(step)): None for step in steps if not step.on_host and not step.body}
         new = [key for key in keys if key not in table and self._launchers.get(key) is None]
         for key, (source, job) in self._start_compiling(new).items():
             self._precompiling.put(key, (source, job), len(source.text) + self.kernel_bytes)
@@ -219,7 +219,7 @@ class CudaBackend(ThreadedBackend):
         return jobs
 
     def _launchers_of(self, steps: Sequence[Step], table: KernelTable) -> list[Launcher]:
-        keys = [(step.spec, table_sets(step)) for step in steps]
+        keys = [(step.kernel_spec, table_sets(step)) for step in steps]
         widths = {key: len(step.arguments[0]) for key, step in zip(keys, steps, strict=True)}
         launchers = {key: launcher for key in widths if (launcher := self._launchers.get(key)) is not None}
         new = [key for key in widths if key not in launchers]
@@ -230,7 +230,7 @@ class CudaBackend(ThreadedBackend):
                 if key in jobs:
                     source, job = jobs[key]
                     cubins[key], binary = job.result(), compiler.binary_key(source.text, self._context.architecture)
-                    table[key] = KernelCode(binary, source.name, source.blocks, source.threads, source.shared_bytes)
+                    table[key] = KernelCode(binary, *source[1:])
                 if key in cubins:
                     made = self._generated(table[key], cubins[key], widths[key], key[1])
                 else:
@@ -240,7 +240,10 @@ class CudaBackend(ThreadedBackend):
         for key, launcher in launchers.items():
             if isinstance(launcher, GeneratedKernel):
                 table.setdefault(key, launcher.code)
-        return [launchers[key] for key in keys]
+        return [
+            KernelAtSizes(launcher, step) if step.general and isinstance(launcher, GeneratedKernel) else launcher
+            for step, launcher in zip(steps, map(launchers.__getitem__, keys), strict=True)
+        ]
 
     def _generated(self, code: KernelCode, cubin: bytes, width: int, sets: int) -> Launcher:
         kernel = GeneratedKernel(self._context, code, cubin, width, sets, self._context.gpu.has_dependent_launch)

@@ -22,7 +22,7 @@ _OPERATORS = {
     "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
 _FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "rint": "rint", "fma": "fma", "larger": "fmax"}
-_NEED_NO_MEMORY = {*_OPERATORS, "const", "program_id", "thread", "convert", "select", "prefetch"}
+_NEED_NO_MEMORY = {*_OPERATORS, "const", "size", "program_id", "thread", "convert", "select", "prefetch"}
 _GLOBAL = "__cvta_generic_to_global"
 _WORDS = {4: ("u32", [""]), 8: ("uint2", [".x", ".y"]), 16: ("uint4", [".x", ".y", ".z", ".w"])}
 
@@ -58,7 +58,7 @@ def _literal(number: float, dtype: DType) -> str:
 
 
 def print_kernel(kernel: Kernel, sets: int, has_dependent_launch: bool) -> str:
-    """The kernel takes a table with room for `sets` sets of arguments, and the grid's second axis picks one.
+    """The kernel takes a table: its sizes, then room for `sets` sets of arguments, of which the grid's y picks one.
 
     If it `has_dependent_launch`, it lets the next do so too, and waits for the earlier ones before it touches memory.
     """
@@ -75,8 +75,9 @@ def print_kernel(kernel: Kernel, sets: int, has_dependent_launch: bool) -> str:
         printer.assembly("griddepcontrol.wait", [], [], ordered=True)
     printer.items(kernel.body.items[len(opening) :])
     bounds = f"{kernel.threads}, {kernel.min_blocks_per_sm}" if kernel.min_blocks_per_sm else kernel.threads
+    sizes = f"i64 sizes[{len(kernel.sizes)}]; " if kernel.sizes else ""
     return (
-        f"{_PRELUDE}struct Table {{ void* sets[{sets}][{len(kernel.arguments)}]; }};\n"
+        f"{_PRELUDE}struct Table {{ {sizes}void* sets[{sets}][{len(kernel.arguments)}]; }};\n"
         f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}_kernel'
         f"(const __grid_constant__ Table table) {{\n{''.join(printer.lines)}}}\n"
     )
@@ -119,6 +120,7 @@ class _CudaPrinter(LanePrinter):
         templates = {
             "program_id": "blockIdx.x",
             "thread": "threadIdx.x",
+            "size": f"({_type(dtype)})table.sizes[{item.attr}]",
             "neg": "-{}",
             "select": "{} ? {} : {}",
             "convert": f"({_type(dtype)}){{}}",

@@ -12,6 +12,7 @@ from parigrad.backends.cuda.context import Context, checked
 from parigrad.backends.executable import KernelCode
 from parigrad.backends.kernel_cache import LoadedKernel
 from parigrad.compiler.plan import Step
+from parigrad.core.sizes import is_sized
 
 _DEFAULT_SHARED_BYTES = 48 << 10
 
@@ -35,11 +36,11 @@ class GeneratedKernel:
         if code.shared_memory_bytes > _DEFAULT_SHARED_BYTES:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(self._function, limit, code.shared_memory_bytes))
-        self._width, self._table = width, (ctypes.c_uint64 * (width * sets))()
+        self._width, self._table = width, (ctypes.c_uint64 * (len(code.sizes) + width * sets))()
         self._parameters = ctypes.c_void_p(ctypes.addressof(self._table))
         self._parameters_address = ctypes.addressof(self._parameters)
         self._config = config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = code.programs, 1, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = 1 if is_sized(code.programs) else code.programs, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = code.threads, 1, 1
         config.sharedMemBytes, config.hStream = code.shared_memory_bytes, context.stream
         if is_dependent_launch:
@@ -52,6 +53,25 @@ class GeneratedKernel:
         self._table[: len(addresses)] = list(addresses)
         self._config.gridDimY = len(addresses) // self._width
         checked(driver.cuLaunchKernelEx(self._config, self._function, self._parameters_address, 0))
+
+    def launch_sized(self, programs: int, sizes: Sequence[int], addresses: Sequence[int]) -> None:
+        self._table[: len(sizes) + len(addresses)] = [*sizes, *addresses]
+        self._config.gridDimX, self._config.gridDimY = programs, len(addresses) // self._width
+        if programs:
+            checked(driver.cuLaunchKernelEx(self._config, self._function, self._parameters_address, 0))
+
+
+class KernelAtSizes:
+    """A kernel with run-time sizes, and their values in one step."""
+
+    uses_workspace, nbytes = False, 0
+
+    def __init__(self, kernel: GeneratedKernel, step: Step) -> None:
+        self._kernel, self._numbers = kernel, step.bound((kernel.code.programs, kernel.code.sizes))
+        self.unload: Callable[[], None] | None = None
+
+    def launch(self, addresses: Sequence[int]) -> None:
+        self._kernel.launch_sized(*self._numbers, addresses)
 
 
 class Launches:

@@ -38,10 +38,12 @@ class CudaSource(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
+    sizes: tuple[int, ...]
 
 
 def generate(spec: Spec, sets: int, target: Target) -> CudaSource:
     kernel, gpu = build_kernel(spec, target), target.gpu
     assert gpu is not None
     text = print_kernel(kernel, sets, gpu.has_dependent_launch)
-    return CudaSource(text, f"{kernel.name}_kernel", kernel.programs, kernel.threads, kernel.shared_memory_bytes)
+    resources = kernel.programs, kernel.threads, kernel.shared_memory_bytes
+    return CudaSource(text, f"{kernel.name}_kernel", *resources, kernel.sizes)

@@ -30,6 +30,7 @@ from parigrad.core.errors import DeviceError, OutOfMemoryError
 from parigrad.core.host import memory_bytes
 from parigrad.core.interrupts import Uninterrupted, uninterrupted
 from parigrad.core.pools import submit_or_run
+from parigrad.core.shapes import round_up
 from parigrad.core.text import format_bytes
 from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Spec
@@ -50,6 +51,7 @@ class WebGpuBackend(ThreadedBackend):
     """A submit waits for the one before: within Mesa's software driver, and elsewhere for wgpu-py's polling thread."""
 
     segments_ahead = 0
+    takes_sizes = True
     max_segment_seconds = 0.5  # Drivers reset a GPU on which one submit takes some seconds.
     brief_seconds = BRIEF_SECONDS
     cache_limit = 1 << 30
@@ -187,24 +189,29 @@ class WebGpuBackend(ThreadedBackend):
         return issue
 
     def source(self, step: Step) -> str:
-        kernel = build_kernel(step.spec, self.target)
+        kernel = build_kernel(step.kernel_spec, self.target)
         return print_kernel(kernel, bind(step.spec, step.arguments[0], self.abilities)[0], self.abilities)
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool, table: KernelTable | None = None) -> ComputePass:
         device, dispatches = self._device(), []
-        bound = [(step.spec, *bind(step.spec, regions, self.abilities)) for step in steps for regions in step.arguments]
+        bound = [(step, *bind(step.spec, regions, self.abilities)) for step in steps for regions in step.arguments]
         with self._monitor:
-            keys = {(spec, arguments): None for spec, arguments, _, _ in bound}
+            keys = {(step.kernel_spec, arguments): None for step, arguments, _, _ in bound}
             pipelines = self._pipelines_for(keys, {} if table is None else table)
-        tables: dict[tuple[int, ...], int] = {(): 0}
-        for spec, arguments, windows, skips in bound:
-            row = tables.setdefault(tuple(skips) if arguments.skipping else (), len(tables))
-            dispatches.append(Dispatch(pipelines[spec, arguments], windows, row * TABLE_BYTES))
-        words = np.zeros((len(tables), TABLE_BYTES // 4), np.uint32)
-        for entries, row in tables.items():
-            words[row, 1 : 1 + len(entries)] = entries
+        tables: dict[tuple[int, ...], tuple[int, int]] = {}
+        words: list[int] = []
+        for step, arguments, windows, skips in bound:
+            pipeline = pipelines[step.kernel_spec, arguments]
+            programs, sizes = step.bound((pipeline.code.programs, pipeline.code.sizes))
+            extents = grid(programs, self.abilities)
+            row = (0, *skips, programs, extents[0], *sizes) if step.general or arguments.skipping else (0,)
+            if row not in tables:
+                tables[row] = 4 * len(words), round_up(4 * len(row), TABLE_BYTES)
+                words += [*row, *[0] * (tables[row][1] // 4 - len(row))]
+            dispatches.append(Dispatch(pipeline, windows, extents, tables[row]))
         with self._monitor:
-            uniforms = device.create_buffer_with_data(data=words, usage=wgpu.BufferUsage.UNIFORM)
+            content = np.array(words, np.int64).astype(np.uint32)
+            uniforms = device.create_buffer_with_data(data=content, usage=wgpu.BufferUsage.UNIFORM)
         return ComputePass(self._monitor, dispatches, uniforms)
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
@@ -242,7 +249,7 @@ class WebGpuBackend(ThreadedBackend):
         kernel = build_kernel(spec, self.target)
         source = print_kernel(kernel, arguments, self.abilities)
         name, key = f"{kernel.name}_kernel", disk_cache.short_key(source)
-        code = KernelCode(key, name, kernel.programs, kernel.threads, kernel.shared_memory_bytes)
+        code = KernelCode(key, name, kernel.programs, kernel.threads, kernel.shared_memory_bytes, kernel.sizes)
         return code, disk_cache.cached(key, source.encode)
 
     def _compile(self, source: str, code: KernelCode, layout: Any) -> ComputePipeline:
@@ -254,7 +261,7 @@ class WebGpuBackend(ThreadedBackend):
         except wgpu.GPUError as error:
             self._monitor.check()
             raise DeviceError(f"webgpu: the driver refused a kernel: {str(error)[:2000]}") from None
-        return ComputePipeline(pipeline, layout, grid(code.programs, self.abilities), self.kernel_bytes, code)
+        return ComputePipeline(pipeline, layout, self.kernel_bytes, code)
 
     @uninterrupted
     def _layout(self, windows: int) -> Any:

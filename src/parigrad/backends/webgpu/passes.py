@@ -7,7 +7,6 @@ from typing import Any
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.executable import KernelCode
 from parigrad.backends.webgpu.loss import Monitor
-from parigrad.backends.webgpu.printer import TABLE_BYTES
 from parigrad.backends.webgpu.target import Window
 from parigrad.core.interrupts import uninterrupted
 
@@ -16,7 +15,6 @@ from parigrad.core.interrupts import uninterrupted
 class ComputePipeline:
     pipeline: Any
     layout: Any
-    grid: tuple[int, int]
     nbytes: int
     code: KernelCode
     unload: Callable[[], None] | None = None  # wgpu itself keeps what queued work uses.
@@ -26,7 +24,8 @@ class ComputePipeline:
 class Dispatch:
     pipeline: ComputePipeline
     windows: list[Window]
-    table_offset: int
+    grid: tuple[int, int]
+    table: tuple[int, int]  # Its offset and its size.
     group: Any = None
 
 
@@ -65,11 +64,11 @@ class ComputePass:
             dispatch.group = dispatch.group or self._bind_group(dispatch, buffers)
             compute.set_pipeline(dispatch.pipeline.pipeline)
             compute.set_bind_group(0, dispatch.group)
-            compute.dispatch_workgroups(*dispatch.pipeline.grid)
+            compute.dispatch_workgroups(*dispatch.grid)
         compute.end()
 
     def _bind_group(self, dispatch: Dispatch, buffers: Sequence[Buffer]) -> Any:
-        resources = [(self._tables, dispatch.table_offset, TABLE_BYTES)]
+        resources = [(self._tables, *dispatch.table)]
         resources += [(buffers[slot].handle, offset, nbytes) for slot, offset, nbytes in dispatch.windows]
         entries = [
             {"binding": number, "resource": {"buffer": buffer, "offset": offset, "size": nbytes}}

@@ -10,12 +10,14 @@ from parigrad.backends.webgpu.functions import needed_functions
 from parigrad.backends.webgpu.storage import WgslArray, access_bytes
 from parigrad.core.dtypes import DType, int32, uint32
 from parigrad.core.errors import DeviceError
-from parigrad.core.shapes import ceil_div
+from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import is_sized, maximum
 from parigrad.ir.gpu.hardware import VECTOR_BYTES
 from parigrad.ir.kernel import Block, Kernel, Memory, Value
 
 # Binding 0 is a table of words: a zero that the driver cannot see through, then the bytes that each argument skips.
-TABLE_BYTES = 256
+# With run-time sizes there follow the number of programs, the grid's columns, and the kernel's sizes.
+TABLE_BYTES = 256  # Its size is a multiple of this.
 _SUBGROUP_INPUTS = {
     "size": "subgroup_size",
     "lane": "subgroup_invocation_id",
@@ -33,8 +35,12 @@ class Arguments(NamedTuple):
 
 
 def grid(programs: int, abilities: Abilities) -> tuple[int, int]:
-    rows = ceil_div(programs, abilities.grid)
-    return ceil_div(programs, rows), rows
+    rows = maximum(ceil_div(programs, abilities.grid), 1)
+    return (programs + rows - 1) // rows, rows
+
+
+def _entry(number: int) -> str:
+    return f"table[{number // 4}][{number % 4}]"
 
 
 def _accesses(block: Block) -> Iterator[Value]:
@@ -58,13 +64,22 @@ def print_kernel(kernel: Kernel, arguments: Arguments, abilities: Abilities) -> 
     printer.items(kernel.body.items)
     body = "".join(printer.lines)
     functions = needed_functions(body, abilities.features)
-    columns, _ = grid(kernel.programs, abilities)
-    head = [f"@group(0) @binding(0) var<uniform> table: array<vec4<u32>, {TABLE_BYTES // VECTOR_BYTES}>;"]
+    first = words = 1 + len(kernel.arguments)
+    if is_sized(kernel.programs, *kernel.sizes):
+        programs, columns, words = _entry(first), _entry(first + 1), first + 2 + len(kernel.sizes)
+        has_spare_programs = is_sized(kernel.programs) or kernel.programs % grid(kernel.programs, abilities)[0]
+    else:
+        count, _ = grid(kernel.programs, abilities)
+        programs, columns, has_spare_programs = f"{kernel.programs}u", f"{count}u", kernel.programs % count
+    vectors = round_up(4 * words, TABLE_BYTES) // VECTOR_BYTES
+    head = [f"@group(0) @binding(0) var<uniform> table: array<vec4<u32>, {vectors}>;"]
     head += {array.name: array.declarations() for array in arrays.values()}.values()
     head += ["var<private> thread: u32;", "var<private> zero: u32;"]
     inputs = "@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) local: u32"
     # Mesa compiles in the value of a uniform on which alone a branch depends, and would then see the zero.
-    start = ["  thread = local;", "  zero = table[0].x & block.x;", f"  let program = block.x + block.y * {columns}u;"]
+    # It would also compile the kernel again for each size.
+    start = ["  thread = local;", "  zero = table[0].x & block.x;", f"  let program = block.x + block.y * {columns};"]
+    start += [f"  let size{n} = bitcast<i32>({_entry(first + 2 + n)} | zero);" for n in range(len(kernel.sizes))]
     shared_bytes = sum(array.shared_bytes for array in arrays.values()) + 4 * kernel.threads * ("mailbox" in functions)
     if shared_bytes > abilities.shared_bytes:  # wgpu does not check it, and a real GPU then hangs.
         raise DeviceError(
@@ -83,8 +98,8 @@ def print_kernel(kernel: Kernel, arguments: Arguments, abilities: Abilities) -> 
             "  thread = select(local, subgroup * size + lane, is_dense);",
             "  subgroup_threads = select(1u, size, is_dense);",
         ]
-    if kernel.programs % columns:
-        start.append(f"  if (program >= {kernel.programs}u) {{ return; }}")
+    if has_spare_programs:
+        start.append(f"  if (program >= {programs}) {{ return; }}")
     entry = f"@compute @workgroup_size({kernel.threads})\nfn {kernel.name}_kernel({inputs}) {{"
     return "\n".join([*head, functions, entry, *start, body + "}\n"])
 
@@ -115,6 +130,9 @@ class _WgslPrinter(LanePrinter):
     def print_program_id(self, item: Value) -> list[str]:
         return ["i32(program)"]
 
+    def print_size(self, item: Value) -> list[str]:
+        return [f"size{item.attr}"]
+
     def print_thread(self, item: Value) -> list[str]:
         return ["i32(thread)"]
 
@@ -144,8 +162,7 @@ class _WgslPrinter(LanePrinter):
         """The number of an element in its array."""
         position = f"bitcast<u32>({place})"
         if not memory.is_shared and memory.position in self.skipping:
-            entry = 1 + memory.position
-            position += f" + table[{entry // 4}][{entry % 4}] / {memory.storage.itemsize}u"
+            position += f" + {_entry(1 + memory.position)} / {memory.storage.itemsize}u"
         return self.bind(position)
 
     def elements(self, memory: Memory, place: str, lanes: int, step_bytes: int) -> list[str]:

@@ -37,7 +37,7 @@ def truncated(values: np.ndarray) -> np.ndarray:
 
 class KernelInterpreter:
     def __init__(self, kernel: Kernel, arguments: Sequence[np.ndarray]) -> None:
-        """`arguments` are arrays of bytes."""
+        """`arguments` are arrays of bytes. The kernel's `programs` and `sizes` have been given their values."""
         self._kernel, self._arguments = kernel, arguments
         self._values: dict[Value, np.ndarray] = {}
         self._numbers = np.arange(kernel.programs * kernel.threads)
@@ -48,8 +48,9 @@ class KernelInterpreter:
         self._active = np.ones(self._numbers.size, bool)
 
     def run(self) -> None:
-        with np.errstate(all="ignore"):
-            self._block(self._kernel.body, self._active)
+        if self._kernel.programs:
+            with np.errstate(all="ignore"):
+                self._block(self._kernel.body, self._active)
 
     def _block(self, block: Block, active: np.ndarray) -> None:
         outer, self._active = self._active, active
@@ -97,6 +98,9 @@ class KernelInterpreter:
 
     def _do_const(self, item: Value) -> np.ndarray:
         return np.array(item.attr, item.dtype)
+
+    def _do_size(self, item: Value) -> np.ndarray:
+        return np.array(self._kernel.sizes[item.attr])
 
     def _do_program_id(self, item: Value) -> np.ndarray:
         return self._program
