@@ -92,6 +92,11 @@ class Sized:
     def plans(self):
         return sum(len(graph.executable.plans) for _, graph in self.graphs)
 
+    def most_kernels(self, prefix):
+        """The most variants that any call of an op whose name starts so has needed."""
+        variants = [pair for _, graph in self.graphs for pair in graph.executable.variants.items()]
+        return max(len(found) for spec, found in variants if getattr(spec, "op", "").startswith(prefix))
+
     def _conditions(self):
         for conditions, graph in self.graphs:
             yield "trace", conditions

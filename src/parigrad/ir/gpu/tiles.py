@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from parigrad.core.dtypes import HALF_FLOATS, DType, bool_, float32, uint16, uint32
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import divides
 from parigrad.ir.gpu.hardware import VECTOR_BYTES, WARP, Gpu, barrier
 from parigrad.ir.indices import divide
 from parigrad.ir.kernel import Builder, IntLike, Memory, Value
@@ -112,7 +113,7 @@ class Tiles(ABC):
             place = tile.place(row, column)
             if isinstance(length, Value):
                 position, valid = position.minimum((length - 1).maximum(0)), position < length
-            elif length % tile.rows:
+            elif not divides(tile.rows, length):
                 position, valid = position.minimum(length - 1), position < length
             if width < tile.width:
                 column, valid = column.minimum(width - lanes), valid & (column < width)
@@ -139,11 +140,11 @@ class Tiles(ABC):
                         self._swapped(number * COLUMNS, *pairs[number : number + 2])
                         for number in range(0, len(pairs), 2)
                     ]
-                    with builder.when(length % self.rows == 0 or row < length):
+                    with builder.when(divides(self.rows, length) or row < length):
                         for column, bits in runs:
                             builder.store(tensor.memory, tensor.place(batch, row, head, column), bits, align=4)
                     continue
-                with builder.when(length % self.rows == 0 or row < length):
+                with builder.when(divides(self.rows, length) or row < length):
                     for start in range(0, width, COLUMNS):
                         for lane in range(0, 2, lanes):
                             value = pairs[start // COLUMNS].shuffle(range(lane, lane + lanes))

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from parigrad.core.dtypes import bool_
+from parigrad.core.sizes import is_at_least, minimum
 from parigrad.graph.op import named_operands
 from parigrad.ir.elementary import log
 from parigrad.ir.elementary.exponentials import tanh
@@ -26,7 +27,8 @@ class Scores:
     def __init__(self, builder: Builder, call: Call) -> None:
         self.builder = builder
         operands, self.results = declare_tensors(builder, call)
-        if call.op == "attention_decoding":  # Its output has heads first.
+        self._is_decoding = call.op == "attention_decoding"
+        if self._is_decoding:  # Its output has heads first.
             out = self.results[0]
             self.results[0] = Tensor(builder, out.layout.permuted((0, 2, 1, 3)), out.memory)
         given = named_operands(call, operands)
@@ -50,7 +52,8 @@ class Scores:
         self.scale: float = call.attr("scale")
         self.causal: bool = call.attr("causal")
         self.softcap: float | None = call.attr("softcap")
-        self.window: int | None = call.attr("window") if call.attr("window", self.keys) < self.keys else None
+        window = call.attr("window", self.keys)
+        self.window: int | None = None if is_at_least(window, self.keys) else minimum(window, self.keys)
         self.packed_heads: int = call.attr("packed_heads", 1)  # Consecutive queries that stand at one position.
         self.kv_splits: int = call.attr("kv_splits", 1)  # Programs that share out a query's keys.
         self.as_written, self.adds_fill = bool(call.attr("as_written")), bool(call.attr("adds_fill"))
@@ -160,6 +163,10 @@ class Scores:
     def is_empty(self, total: Value) -> Value:
         """Whether a query saw no key and gives zeros. As written, its weights are 0 / 0."""
         return total < 0 if self.as_written and self.kv_splits == 1 else total.equals(0)
+
+    def normalized(self, output: Value, inverse: Value) -> Value:
+        """A sum over splits is never -0, so one split that needs no merging must not be either."""
+        return output * inverse + 0 if self._is_decoding and self.kv_splits == 1 else output * inverse
 
     def statistics(self, is_empty: Value, peak: Value, total: Value) -> list[Value]:
         """The results after the output, from a query's largest score and its sum of weights."""

@@ -1,5 +1,6 @@
 """The arithmetic of attention. A mask or a length is known only at run time, so neither lessens it."""
 
+from parigrad.core.sizes import maximum, minimum
 from parigrad.ir.specs import Call
 from parigrad.library.cost import Cost, cost_rule, products_cost
 
@@ -12,10 +13,10 @@ def _visible_pairs(call: Call, rows: int, keys: int) -> int:
 
     def up_to(places: int) -> int:
         """For a query at each of the first places, where that at place n sees the lesser of n and `window` keys."""
-        growing = min(places, window)
+        growing = minimum(places, window)
         return growing * (growing + 1) // 2 + (places - growing) * window
 
-    return packed_heads * (up_to(keys) - up_to(max(keys - rows // packed_heads, 0)))
+    return packed_heads * (up_to(keys) - up_to(maximum(keys - rows // packed_heads, 0)))
 
 
 @cost_rule("attention", "attention_backward", "attention_decoding")

@@ -4,9 +4,12 @@ Scores are held transposed, [key, query], with queries along the lanes, so that 
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import is_sized, minimum
 from parigrad.graph.op import Node
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.elementary import exp_of_weight
@@ -20,12 +23,23 @@ from parigrad.library.impl import define_impl
 from parigrad.library.target import Target
 
 
+@contextmanager
+def _blocks_in_turn(part: Value, parts: int, queries: int) -> Iterator[Value]:
+    """The first query of each block that falls to this part. A loop's step cannot be a run-time size."""
+    if not is_sized(parts):
+        with part.builder.loop(part * BLOCK, queries, parts * BLOCK) as query0:
+            yield query0
+        return
+    with part.builder.loop(0, (ceil_div(queries, BLOCK) + parts - 1 - part) // parts) as turn:
+        yield (turn * parts + part) * BLOCK
+
+
 def attention_kernel(call: Call, processor: Processor) -> Kernel:
     blocks = AttentionBlocks(call, processor)
     builder, scores = blocks.builder, blocks.scores
     out = scores.results[0]
     # With few heads, programs also share out the query blocks, in turn so that causal work stays even.
-    parts = min(ceil_div(scores.queries, BLOCK), ceil_div(4 * processor.threads, scores.batch * scores.heads))
+    parts = minimum(ceil_div(scores.queries, BLOCK), ceil_div(4 * processor.threads, scores.batch * scores.heads))
     grid = (scores.batch, scores.heads, parts)
     batch, head, part = coordinates(builder.program_id(), grid)
     keys, values = blocks.load_keys_and_values(batch, head // scores.sharing)
@@ -34,7 +48,7 @@ def attention_kernel(call: Call, processor: Processor) -> Kernel:
     peaks, totals, decays = range(3)
     finished = (totals, peaks)[: len(scores.results) - 1]  # The rows that end up holding the statistics.
 
-    with builder.loop(part * BLOCK, scores.queries, parts * BLOCK) as query0:
+    with _blocks_in_turn(part, parts, scores.queries) as query0:
         blocks.load_rows(q_rows, scores.q, batch, query0, head)
         blocks.transpose(q_rows, q_columns)
         blocks.clear(out_columns)

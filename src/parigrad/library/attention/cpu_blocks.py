@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from parigrad.core.dtypes import DType, float32, int32, int64
 from parigrad.core.shapes import round_up
+from parigrad.core.sizes import divides
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import multiply_accumulate, tile_variables, transposed
 from parigrad.ir.kernel import Builder, IntLike, Memory, Value
@@ -72,7 +73,7 @@ class AttentionBlocks:
     ) -> None:
         """Fills `count` rows, or all. Rows from `length` on or past the end, and columns past the width, are zeros."""
         length, width = tensor.shape[1] if length is None else length, tensor.shape[3]
-        is_ragged = not isinstance(length, int) or length % BLOCK
+        is_ragged = not isinstance(length, int) or not divides(BLOCK, length)
         with self.builder.loop(0, into.rows if count is None else count) as row:
             position = (row + first).minimum(length - 1)
             for column in range(0, into.columns, self.lanes):

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 
 from parigrad.core.shapes import round_up
+from parigrad.core.sizes import is_sized
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.elementary import exp_of_weight
 from parigrad.ir.indices import coordinates
@@ -42,13 +43,14 @@ def _products(blocks: AttentionBlocks, queries: Matrix, row: Value, keys: Matrix
 def decoding_kernel(call: Call, processor: Processor) -> Kernel:
     blocks = AttentionBlocks(call, processor)
     builder, scores, lanes = blocks.builder, blocks.scores, blocks.lanes
-    blocks.tile_rows = min(blocks.tile_rows, 1 << (scores.queries - 1).bit_length())
+    if not is_sized(scores.queries):
+        blocks.tile_rows = min(blocks.tile_rows, 1 << (scores.queries - 1).bit_length())
     rows = (0, round_up(scores.queries, blocks.tile_rows))
     grid = (scores.batch, scores.kv_splits, scores.heads)
     batch, split, head = coordinates(builder.program_id(), grid)
     scores.read_length(batch)
     widths = (scores.width, scores.value_width, BLOCK, lanes, lanes)
-    queries, outputs, weights, peaks, totals = (blocks.matrix(scores.queries, width) for width in widths)
+    queries, outputs, weights, peaks, totals = (blocks.matrix(rows[1], width) for width in widths)
     keys, values = blocks.matrix(BLOCK, scores.width), blocks.matrix(BLOCK, scores.value_width)
     blocks.load_rows(queries, scores.q, batch, 0, head, builder.lift(scores.queries), scores.queries)
     blocks.clear(outputs)
@@ -56,10 +58,6 @@ def decoding_kernel(call: Call, processor: Processor) -> Kernel:
     blocks.clear(totals)
     with builder.loop(0, scores.queries) as row:
         blocks.put(peaks, row, 0, blocks.full(-math.inf))
-
-    def scale_output(row: Value, factor: Value) -> None:
-        for column in range(0, outputs.columns, lanes):
-            blocks.put(outputs, row, column, blocks.get(outputs, row, column) * factor)
 
     with builder.loop(
         *scores.share(scores.keys_seen(builder.lift(0), scores.queries, BLOCK), split, BLOCK), BLOCK
@@ -83,13 +81,16 @@ def decoding_kernel(call: Call, processor: Processor) -> Kernel:
                 blocks.put(weights, row, column, weight := exp_of_weight(score - shift))
                 total += weight
             blocks.put(totals, row, 0, total)
-            scale_output(row, decay)
+            for column in range(0, outputs.columns, lanes):
+                blocks.put(outputs, row, column, blocks.get(outputs, row, column) * decay)
         blocks.multiply(outputs, blocks.rows_of(weights), values, BLOCK, rows, lambda old, column: old)
 
     with builder.loop(0, scores.queries) as row:
         total = _across_lanes(blocks.get(totals, row, 0), operator.add)
         empty = scores.is_empty(total)
-        scale_output(row, 1 / empty.select(1, total))
+        inverse = 1 / empty.select(1, total)
+        for column in range(0, outputs.columns, lanes):
+            blocks.put(outputs, row, column, scores.normalized(blocks.get(outputs, row, column), inverse))
         statistics = scores.statistics(empty, blocks.get(peaks, row, 0), total)
         scores.write_statistics([x.shuffle([0]) for x in statistics], batch, head, row, split)
     blocks.store_rows(outputs, scores.results[0], batch * scores.kv_splits + split, 0, head)

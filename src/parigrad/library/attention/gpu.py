@@ -10,8 +10,9 @@ from collections.abc import Callable
 
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import maximum, minimum
 from parigrad.graph.op import Node
-from parigrad.ir.gpu.hardware import Gpu, across_threads, power_of_two_above
+from parigrad.ir.gpu.hardware import Gpu, across_threads
 from parigrad.ir.gpu.tiles import (
     COLUMNS,
     ROWS,
@@ -100,7 +101,7 @@ def _forward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
             query = query0 + tiles.row + (strip * ROWS + 8 * half)
             with builder.when(tiles.column.equals(0) & (query < scores.queries)):
                 scores.write_statistics([x.shuffle([half]) for x in statistics], batch, head, query, split)
-    normalised = each(lambda strip, column, x: x.get() * inverses[strip], outputs)
+    normalised = each(lambda strip, column, x: scores.normalized(x.get(), inverses[strip]), outputs)
     tiles.store(normalised, out, batch * scores.kv_splits + split, query0, head)
     return builder.finish(call.op, attention.query_programs, tiles.threads, tiling.min_blocks_per_sm)
 
@@ -222,7 +223,7 @@ def _widest(call: Call) -> int:
 def _suits_wgmma(call: Call, gpu: Gpu) -> bool:
     q, _, v = call.operands[:3]
     has_panels = q.shape[3] == v.shape[3] and q.shape[3] in _FORWARD_WITH_WGMMA
-    return gpu.has_wgmma and uses_tensor_cores(gpu, q.dtype) and has_panels and min(q.shape[1], v.shape[1]) > PANEL
+    return gpu.has_wgmma and uses_tensor_cores(gpu, q.dtype) and has_panels and minimum(q.shape[1], v.shape[1]) > PANEL
 
 
 def attention_kernel(call: Call, gpu: Gpu) -> Kernel:
@@ -233,7 +234,7 @@ def attention_kernel(call: Call, gpu: Gpu) -> Kernel:
 
 def decoding_kernel(call: Call, gpu: Gpu) -> Kernel:
     """Small blocks, of which many run at once: the work is reading the keys, not multiplying."""
-    warps = min(4, power_of_two_above(ceil_div(call.operands[0].shape[1], ROWS)))
+    warps = next((count for count in (1, 2) if call.operands[0].shape[1] <= count * ROWS), 4)
     return _first_that_fits(_forward, call, gpu, Tiling(warps, 1, 32))
 
 
@@ -242,7 +243,7 @@ def attention_backward_kernel(call: Call, gpu: Gpu) -> Kernel:
         return _backward(call, gpu, _BACKWARD_WITH_WGMMA[_widest(call)])
     # Two strips use twice what is read from shared memory, but only small heads leave the registers for them.
     q = call.operands[0]
-    strips = 2 if _widest(call) <= 64 and q.shape[1] >= 512 and uses_tensor_cores(gpu, q.dtype) else 1
+    strips = 2 if _widest(call) <= 64 and uses_tensor_cores(gpu, q.dtype) and q.shape[1] >= 512 else 1
     return _first_that_fits(_backward, call, gpu, Tiling(4, strips, 32))
 
 
@@ -252,9 +253,9 @@ def _is_supported(node: Node, target: Target) -> bool:
         return False
     if target.kind == "cuda":  # Each such GPU has the shared memory for these heads.
         return max(q.shape[3], v.shape[3]) <= (WIDEST_HEAD if uses_tensor_cores(gpu, q.dtype) else WIDEST_HEAD // 2)
-    if v.shape[1] <= SHORT_KEYS and math.prod(q.shape[:3]) * v.shape[1] >= _MANY_SCORES:
+    if minimum(SHORT_KEYS - v.shape[1], math.prod(q.shape[:3]) * v.shape[1] - _MANY_SCORES) >= 0:
         return False
-    tiles = ceil_div(max(q.shape[1] * (q.shape[2] // v.shape[2]), v.shape[1]), 16)
+    tiles = ceil_div(maximum(q.shape[1] * (q.shape[2] // v.shape[2]), v.shape[1]), 16)
     trips = tiles * ((q.shape[3] + v.shape[3]) // 2 + 12)
     has_bindings = len(node.inputs) + len(node.results) <= target.max_arguments
     has_trips = trips <= (target.max_loop_trips or trips)

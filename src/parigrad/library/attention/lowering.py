@@ -7,6 +7,7 @@ from typing import Any
 from parigrad.core.dtypes import float32
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import minimum, oblivious
 from parigrad.graph.closed import Mapped
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant, define_lowered_op, named_operands
@@ -46,12 +47,17 @@ _MAX_KV_SPLITS = 128
 _FEW_PARTIAL_RESULTS = 1 << 18
 
 
+def _suits_decoding(queries: int, keys: int, on_gpu: bool) -> bool:
+    """One query always does, so a growing cache keeps its plan. The rest is one guard, which self-attention meets."""
+    return queries == 1 or minimum((16 if on_gpu else 8) - queries, keys - _MIN_KEYS) >= 0
+
+
 def _kv_splits(node: Node, on_gpu: bool) -> int:
-    """It orders sums, so threads have no say."""
+    """It orders sums, so threads have no say. Merging one split changes no bits, so a run-time count may be 1."""
     (batch, queries, _, _), (_, keys, groups, _) = (x.shape for x in node.inputs[:2])
     programs, shortest = (1024, 64) if on_gpu else (32, 256)
-    seen = min(keys, node.attrs.get("window", keys) + queries - 1)
-    return min(ceil_div(programs, batch * groups), ceil_div(seen, shortest), _MAX_KV_SPLITS)
+    seen = minimum(keys, node.attrs.get("window", keys) + queries - 1)
+    return oblivious(minimum(ceil_div(programs, batch * groups), ceil_div(seen, shortest), _MAX_KV_SPLITS))
 
 
 def _merged(logs: Node, maxima: Node | None = None, *, as_written: bool) -> tuple[Node, ...]:
@@ -119,7 +125,6 @@ def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
     on_gpu = lowering.target.gpu is not None
     if not on_gpu and (given := named_operands(node)).may_skip and not given.mask:  # The kernel finds that itself.
         return lowering.inline(inputs, partial(_without_may_skip, node))
-    queries, keys = (x.shape[1] for x in inputs[:2])
-    if node.op is ATTENTION and queries <= (16 if on_gpu else 8) and keys >= _MIN_KEYS:
+    if node.op is ATTENTION and _suits_decoding(inputs[0].shape[1], inputs[1].shape[1], on_gpu):
         return lowering.inline(inputs, partial(_decoding, node, on_gpu))
     return lowering.call(node, inputs)

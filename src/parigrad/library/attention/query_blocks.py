@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from parigrad.core.sizes import maximum, minimum
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, named_operands
 from parigrad.library.attention.op import ATTENTION
@@ -14,9 +15,9 @@ from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import iota
 from parigrad.ops.views import concat
 
-# They decide the bits of exact mode's results.
+# They decide the bits of exact mode's gradients of keys and values.
 _MAX_SCORES = 1 << 24
-_MIN_QUERIES = 32
+_MIN_QUERIES, _MAX_ORDERED_QUERIES = 32, 256
 # Elsewhere blocks are taller, since each adds to the gradients of all keys and values. On an H200, those of 1,024
 # queries take at most 7% longer than stored scores, and those of 512 a fifth. They shrink only where they grow large.
 _FAST_QUERIES, _LARGE_SCORES, _MIN_IF_LARGE = 1024, 1 << 26, 256
@@ -68,25 +69,35 @@ def _looped(node: Node, decomposition: Callable[..., Any], height: int, inputs: 
     return tuple(x.astype(wanted.dtype) for x, wanted in zip(wide, node.results, strict=True))
 
 
-def _fitting_queries(node: Node, heads: int, keys: int) -> int | None:
-    fewest = _MIN_QUERIES
+def _fitting_queries(node: Node, batch: int, heads: int, keys: int) -> int | None:
+    scores = batch * heads * keys
     if not needs_order(node):
-        if keys <= SHORT_KEYS:
-            return None
-        fewest = min(_FAST_QUERIES, max(_MIN_IF_LARGE, _LARGE_SCORES // (heads * keys)))
-    return max(fewest, _MAX_SCORES // (heads * keys))
+        fewest = minimum(_FAST_QUERIES, maximum(_MIN_IF_LARGE, _LARGE_SCORES // scores))
+        return maximum(fewest, _MAX_SCORES // scores) if keys > SHORT_KEYS else None
+    if node.op is ATTENTION:  # Blocks change no bits of it.
+        return maximum(_MIN_QUERIES, _MAX_SCORES // scores)
+    # Gradients are summed block by block, so other sequences must have no say in the blocks.
+    return minimum(_MAX_ORDERED_QUERIES, maximum(_MIN_QUERIES, _MAX_SCORES // (heads * keys)))
+
+
+def _power_of_two_below(count: int) -> int:
+    """The greatest that is `count` or less. Comparisons leave a run-time size a range."""
+    power = 1
+    while 2 * power <= count:
+        power *= 2
+    return power
 
 
 def in_query_blocks(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
     """`None` if one block holds them all."""
     (batch, queries, heads, _), keys, decomposition = inputs[0].shape, inputs[1].shape[1], node.op.decomposition
     assert decomposition is not None
-    fitting = _fitting_queries(node, batch * heads, keys) or queries
-    if queries <= fitting:
+    fitting = _fitting_queries(node, batch, heads, keys)
+    if fitting is None or queries <= fitting:
         return None
 
     def define(*operands: Node) -> tuple[Node, ...]:
         whole = [x.broadcast_to(like.shape) for x, like in zip(operands, inputs, strict=True)]
-        return _looped(node, decomposition, 1 << fitting.bit_length() - 1, whole)
+        return _looped(node, decomposition, _power_of_two_below(fitting), whole)
 
     return lowering.inline([*map(_unrepeated, inputs)], define)

@@ -12,6 +12,7 @@ from typing import Any
 
 from parigrad.core.dtypes import bool_, float32
 from parigrad.core.shapes import broadcast_shapes
+from parigrad.core.sizes import minimum
 from parigrad.graph.op import Node, constant
 from parigrad.library.attention.decomposition import masked_scores
 from parigrad.ops.elementwise import ABS
@@ -38,11 +39,13 @@ def may_skip_later_keys(q: Node, k: Node, v: Node, mask: Node | None, keep: Node
     (batch, queries, _, width), keys = q.shape, k.shape[1]
     causal, fill, adds_fill = attrs["causal"], attrs.get("fill"), attrs.get("adds_fill", False)
     hiding = keep or mask
-    if not _MIN_QUERIES <= queries <= keys or not (causal or (hiding is not None and 1 not in hiding.shape[2:])):
+    if not (causal or (hiding is not None and 1 not in hiding.shape[2:])):
         return None
     is_added = adds_fill if causal else hiding is not None and hiding.dtype is not bool_
     gap = _GAP_OF_A_FLOAT_MASK if is_added and not causal else min(-(fill or -math.inf), _MAX_GAP)
     if (largest := largest_operand(width, attrs["scale"], gap)) is None:
+        return None
+    if minimum(queries - _MIN_QUERIES, keys - queries) < 0:
         return None
     depends_on_scores = is_added or fill is not None or keep is not None or attrs.get("adds_mask_last")
     flags = [ABS(v) < math.inf]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 
 from parigrad.core.dtypes import float32
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import divides
 from parigrad.ir.gpu.hardware import Gpu, barrier
 from parigrad.ir.indices import coordinates, divide
 from parigrad.ir.kernel import IntLike, Kernel, Memory, Value
@@ -115,7 +116,7 @@ class _StateBlock:
         return _total(self.builder.load(terms, first + part * CHANNELS) for part in range(self.parts))
 
     def write_channel(self, tensor: Tensor, step: Value, channel: Value, value: Value) -> None:
-        with self.builder.when(self.length % CHUNK == 0 or step < self.length):
+        with self.builder.when(divides(CHUNK, self.length) or step < self.length):
             place = tensor.place(
                 self.slice * self.operands[0].shape[0] + self.sequence, step, self.first_channel + channel
             )
@@ -135,7 +136,7 @@ def scan_kernel(call: Call, gpu: Gpu) -> Kernel:
         )
         if is_marking:
             write(out.memory, block.mark_place(out, chunk), state.get(), HELD)
-        count = (block.length - first).minimum(CHUNK) if block.length % CHUNK else CHUNK
+        count = CHUNK if divides(CHUNK, block.length) else (block.length - first).minimum(CHUNK)
         with builder.loop(0, count, unroll=4) as row:
             state.set(block.advanced(state.get(), xs, deltas, bs, row)[0])
             if terms is not None:
@@ -182,7 +183,7 @@ def scan_backward_kernel(call: Call, gpu: Gpu) -> Kernel:
         own, step = (slot * (2 * states) + column) * _SPACING, first + top + slot
         total = _total(builder.load(mixing_terms, own + channel) for channel in range(CHANNELS))
         side, state = divide(column, states)
-        with builder.when(block.length % CHUNK == 0 or step < block.length):
+        with builder.when(divides(CHUNK, block.length) or step < block.length):
             place = of_mixing.place(block.number, block.sequence, step, side, block.first_state + state)
             write(of_mixing.memory, place, total)
 

@@ -8,6 +8,7 @@ from parigrad.autodiff.reverse import pull_through
 from parigrad.core.dtypes import DType, float32, widened
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, ceil_div, round_up
+from parigrad.core.sizes import oblivious
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op
 from parigrad.graph.schema import BOOL, POSITIVE, check_type
@@ -43,7 +44,8 @@ def _shares_type(x: Node, a: Node, states: int) -> tuple[Shape, DType]:
 def _marks_type(x: Node, a: Node, channels: int, states: int, chunk: int) -> tuple[Shape, DType]:
     if a.shape[1] % channels or a.shape[2] % states:
         raise ShapeError(f"selective_steps: {a.shape} is not whole blocks of {channels} channels and {states} states.")
-    return (a.size // (channels * states), ceil_div(x.shape[1], chunk), channels * states), widened(x.dtype)
+    chunks = oblivious(ceil_div(x.shape[1], chunk))
+    return (a.size // (channels * states), chunks, channels * states), widened(x.dtype)
 
 
 def _steps_type(x: Node, delta: Node, a: Node, b: Node, c: Node, state: Node, marks: bool, **blocks: int) -> Any:

@@ -173,7 +173,7 @@ def mamba2_scan(x: Node, dt: Node, a: Node, b: Node, c: Node, state: Node, **att
         b, c = (node.reshape((batch, groups, 1, 1, states)) for node in (b, c))
         last = kept + inputs.reshape((*grouped, 1)) * b
         return (last * c).sum(-1).reshape(x.shape), last.reshape(state.shape)
-    chunks = ceil_div(length, _CHUNK)
+    chunks = 1 if length <= _CHUNK else ceil_div(length, _CHUNK)  # A plain 1 leaves a run-time length whole.
     chunk = ceil_div(length, chunks)
     lead, joined = (batch, chunks, groups), sharing * width
 

@@ -5,11 +5,11 @@ from functools import partial
 
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import oblivious
 from parigrad.graph.closed import Mapped
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant, define_lowered_op
 from parigrad.graph.schema import BOOL, MARK, POSITIVE, check_type
-from parigrad.ir.gpu.hardware import power_of_two_above
 from parigrad.library.impl import needs_order
 from parigrad.library.lowered import zeros
 from parigrad.library.lowering import Lowering, lowering_rule
@@ -26,7 +26,8 @@ _LONGEST_ON_GPU = 1 << 14  # Steps in one launch: a software driver ends long lo
 def _kept_types(w: Node, chunk: int) -> list[ArrayType]:
     """Of the state that each chunk begins with, and of `recalled`."""
     batch, length, heads, width = w.shape
-    return [ArrayType((batch, heads, ceil_div(length, chunk), width, width), float32), ArrayType(w.shape, float32)]
+    chunks = oblivious(ceil_div(length, chunk))
+    return [ArrayType((batch, heads, chunks, width, width), float32), ArrayType(w.shape, float32)]
 
 
 def _sweep_type(
@@ -80,8 +81,19 @@ def _sweep(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
 
 
 def _pieces(sequences: Sequence[Node], longest: int) -> list[list[Node]]:
-    length = sequences[0].shape[1]
-    return [[x.slice(1, at, min(longest, length - at)) for x in sequences] for at in range(0, length, longest)]
+    length, start, pieces = sequences[0].shape[1], 0, []
+    while length - start > longest:
+        pieces.append([x.slice(1, start, longest) for x in sequences])
+        start += longest
+    return [*pieces, [x.slice(1, start, length - start) for x in sequences]]
+
+
+def _chunk(length: int) -> int:
+    """A power of two, which is shorter for a few steps."""
+    chunk = _CHUNK
+    while chunk // 2 >= length:
+        chunk //= 2
+    return chunk
 
 
 def _joined(pieces: Sequence[Node]) -> Node:
@@ -134,7 +146,7 @@ def _recurrence(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
         return tuple(zeros(shape, constant(0, dtype, node.device)) for shape, dtype in node.results)
     as_on_gpu = gpu is not None or needs_order(node)
     padded = padded_width(width) if as_on_gpu else round_up(width, WIDTH_MULTIPLE)
-    chunk, longest = min(_CHUNK, power_of_two_above(length)), _LONGEST_ON_GPU if as_on_gpu else length
+    chunk, longest = _chunk(length), _LONGEST_ON_GPU if as_on_gpu else length
     fits = widened(inputs[0].dtype) is float32 and (not as_on_gpu or padded <= WIDEST_HEAD)
     if fits and gpu is not None:
         chunk = min(chunk, longest_chunk(padded, gpu))  # Every CUDA GPU has room for whole ones, as exact mode needs.
