@@ -99,12 +99,12 @@ def test_methods_partials_and_cycles_as_arguments_follow_their_objects(traces):
 
 def test_a_compiled_function_as_an_argument_traces_once(traces):
     double, f = pg.compile(lambda x: x * 2), pg.compile(lambda g, x: g(x))
-    assert [f(double, double(pg.ones(n)).sum()).item() for n in (1, 2)] == [4, 8]
+    assert [f(double, double(pg.ones(n)).sum()).item() for n in (2, 1)] == [8, 4]
     assert len(traces) == 1 + 2  # The inner one has two shapes of its own.
 
 
 def test_shapes_dtypes_and_modes_are_in_the_signature(traces):
-    f = pg.compile(lambda x: x @ x)
+    f = pg.compile(lambda x: x @ x, dynamic=False)
     for _ in range(2):
         assert f(pg.ones((2, 2))).dtype == pg.float32
         assert f(pg.ones((3, 3))).tolist() == [[3] * 3] * 3
@@ -370,7 +370,7 @@ def test_the_step_count_cannot_be_frozen_into_a_trace():
 
 
 def test_repeated_recompiles_warn_and_name_the_argument():
-    f = pg.compile(lambda scale, rows: rows.sum() * scale)
+    f = pg.compile(lambda scale, rows: rows.sum() * scale, dynamic=False)
     with pytest.warns(UserWarning, match="argument 'rows' keeps changing") as warned:
         assert [f(number(1), pg.ones(n)).item() for n in range(8)] == list(range(8))
     assert warned[0].filename == __file__

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.scopes import active
+from parigrad.arrays.scopes import active, at_each_call
 from parigrad.autodiff.batching import Examples, LoopSteps, innermost_examples
 from parigrad.core.errors import ArgumentError, TraceError
 from parigrad.core.trees import flatten, unflatten
@@ -28,11 +28,11 @@ def debug_print(*values: Any, **named: Any) -> None:
     """
     leaves, structure = flatten((values or ("",), named))
     nodes = [leaf._value for leaf in leaves if isinstance(leaf, Array)]
-    outline = [Array if isinstance(leaf, Array) else leaf for leaf in leaves]
+    outline = [None if isinstance(leaf, Array) else at_each_call(leaf) for leaf in leaves]
 
     def show(arrays: Sequence[np.ndarray]) -> None:
         remaining = iter(arrays)
-        (first, *rest), keywords = unflatten(structure, [next(remaining) if x is Array else x for x in outline])
+        (first, *rest), keywords = unflatten(structure, [next(remaining) if x is None else x() for x in outline])
         if isinstance(first, str) and "{" in first and (rest or keywords):
             print(_formatted(first, rest, keywords))
         else:
@@ -55,7 +55,7 @@ class _Prints:
     """The prints that wait for a batch or a loop to end."""
 
     def __init__(self, examples: Examples) -> None:
-        self.count, self.is_loop = examples.count, isinstance(examples, LoopSteps)
+        self.count, self.is_loop = at_each_call(examples.count), isinstance(examples, LoopSteps)
         self.nodes: list[Node] = []
         self.shows: list[tuple[Show, slice]] = []
 
@@ -70,7 +70,7 @@ class _Prints:
     def _show(self, stacks: Sequence[np.ndarray]) -> None:
         """A loop's prints come step by step, and a batch's print by print."""
         for shows in [self.shows] if self.is_loop else [[one] for one in self.shows]:
-            for number, (show, own) in itertools.product(range(self.count), shows):
+            for number, (show, own) in itertools.product(range(self.count()), shows):
                 show([stack[number, ...] for stack in stacks[own]])
 
 

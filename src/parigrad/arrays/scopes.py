@@ -29,6 +29,9 @@ class TraceHooks(Scope, Protocol):
 
     def host_input(self, produce: Callable[[], np.ndarray], array_type: ArrayType, device: Device) -> Node: ...
 
+    def at_each_call(self, value: Any) -> Callable[[], Any]:
+        """For a step on the host: gives the value, or the plain number that a size or a symbol has in that call."""
+
     def before_each_call(self, effect: Callable[[], object]) -> None: ...
 
     def after_each_call(self, effect: Callable[[Any], object], tree: Any) -> None: ...
@@ -82,6 +85,10 @@ def host_input(produce: Callable[[], np.ndarray], array_type: ArrayType, device:
     if active.tracer is None:
         return upload(produce(), device)
     return active.tracer.host_input(produce, array_type, device)
+
+
+def at_each_call(value: Any) -> Callable[[], Any]:
+    return (lambda: value) if active.tracer is None else active.tracer.at_each_call(value)
 
 
 def host_effect(effect: Callable[[], object]) -> None:

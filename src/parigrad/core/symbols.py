@@ -37,6 +37,7 @@ class Formulas:
 
     def step(self, function: Callable[..., Any], *operands: Any) -> Any:
         """A comparison gives its plain answer, which a later call must then have too."""
+        operands = tuple([operator.index(x) if _is_size(x) else x for x in operands])  # As in `round(x, n)`.
         value = function(*map(plain, operands))
         if self.thread != threading.get_ident():
             return value
@@ -88,6 +89,10 @@ class Symbol:
         return np.array(_needed(self), dtype)
 
 
+def _is_size(value: Any) -> bool:
+    return value.__class__ is int and type(value) not in (int, Symbol)
+
+
 def _needed(symbol: Symbol) -> Any:
     if symbol.formulas.thread != threading.get_ident():
         return symbol.value
@@ -97,10 +102,11 @@ def _needed(symbol: Symbol) -> Any:
 
 def _binary(function: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[[Symbol, Any], Any]:
     def method(self: Symbol, other: Any) -> Any:
+        is_ours = type(other) is not Symbol and type(other).__module__.startswith("parigrad.")  # An array or a size.
+        if is_ours or other is None or isinstance(other, str):
+            return NotImplemented
         if isinstance(other, _NUMBERS):
             return self.formulas.step(function, *((other, self) if is_reflected else (self, other)))
-        if other is None or isinstance(other, str) or type(other).__module__.startswith("parigrad."):
-            return NotImplemented
         return function(other, _needed(self)) if is_reflected else function(_needed(self), other)
 
     return method

@@ -1,6 +1,7 @@
 """A call that no cached trace fits: it is traced, planned, kept for later calls if it can be, and run."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -30,8 +31,9 @@ def trace_and_run(
     on_new_plan: Callable[[], None] = lambda: None,
     on_launch: OnLaunch | None = None,
     is_atomic: bool = False,
+    general_signature: Hashable = None,
 ) -> tuple[Any, Replay]:
-    """`history` decides how the call is traced and guarded."""
+    """`history` decides how the call is traced and guarded. `general_signature` is for one with run-time sizes."""
 
     def share(plan: CachedPlan) -> LoadedPlan:
         assert replay is not None
@@ -46,7 +48,13 @@ def trace_and_run(
         variant = history.variant_of(call, trace, traced := TracedGraph(trace))
         replay = Replay(traced) if variant is None else variant.replay
         del traced
-        replay.load(share)
+        if variant is None or (sizes := variant.guards.sizes) is None:
+            replay.load(share)
+        else:
+            signature = general_signature
+            replay.load_sized(
+                lambda: sizes.values, functools.partial(cache.sized_plans, replay.queue.backend, on_new_plan)
+            )
         if variant is not None:
             with lock:
                 cache.put_variant(signature, variant)

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from parigrad.arrays.array import Array
+from parigrad.core.sizes import Conditions, Values, evaluator
 from parigrad.core.symbols import Formulas
+from parigrad.tracing.size_history import SizeGuess
 from parigrad.tracing.state.finder import PROBES
 from parigrad.tracing.state.reads import Label, Read
 from parigrad.tracing.state.values import Check, by_type
@@ -65,11 +67,49 @@ class _Attributes:
     version: int | None = None  # At which they last held. Another thread may have changed them during the trace.
 
 
+class _AnyShape:
+    """Passes for any shape of its rank."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+
+    def __ne__(self, shape: Any) -> bool:
+        return len(shape) != self.rank
+
+
+class SizeGuard:
+    """Finds the values of a trace's variables in a call's shapes and integers."""
+
+    def __init__(self, guess: SizeGuess, conditions: Conditions, is_hot: Callable[[Values], bool]) -> None:
+        self.shapes, self.values, self.is_hot = guess.shapes(), guess.values, is_hot
+        self._values_of, self._holds = guess.size_map().values_of, evaluator((), conditions)
+
+    def holds(self, arrays: list[Array], integers: list[Any]) -> bool:
+        """If so, `values` are this call's."""
+        sample: tuple[int, ...] = ()
+        for number in self.shapes:
+            sample += arrays[number]._node.shape
+        values = self._values_of((*sample, *map(int, integers)) if integers else sample)
+        if values is None or self._holds(values) is None:
+            return False
+        self.values = values
+        return True
+
+
 class Guards:
-    """An array at one of the `varying` places may be any of its type, and so may a number that has a symbol."""
+    """An array at one of the `varying` places may be any of its type, and so may a number that has a symbol.
+
+    The `integers` have run-time sizes in their place, which `sizes` checks.
+    """
 
     def __init__(
-        self, trace: Trace, varying: Container[Label], numbers: Sequence[Read] = (), formulas: Formulas | None = None
+        self,
+        trace: Trace,
+        varying: Container[Label],
+        numbers: Sequence[Read] = (),
+        formulas: Formulas | None = None,
+        sizes: SizeGuard | None = None,
+        integers: Sequence[Read] = (),
     ) -> None:
         reads, lifted = trace.finder.reads, list(trace.lifted.values())
         arrays = [read for read in reads if isinstance(read.value, Array)]
@@ -79,9 +119,10 @@ class Guards:
             for read in arrays
             if (label := read.label)[0] != PROBES and (label in varying or label[:2] in assigned)
         }
-        checks = dict.fromkeys(followed, _ANY_ARRAY) | {read: by_type(read.value) for read in numbers}
+        checks = dict.fromkeys(followed, _ANY_ARRAY) | {read: by_type(read.value) for read in (*numbers, *integers)}
         places = self._sort_out(list(reads.roots.values()), checks)
         self.formulas, self.numbers = formulas, [places[read] for read in numbers]
+        self.sizes, self._integers = sizes, [places[read] for read in integers]
 
         by_array = {id(each.array): number for number, each in enumerate(lifted)}
         self.followed = [(by_array[id(x.value)], places[x]) for x in followed if id(x.value) in by_array]
@@ -94,7 +135,12 @@ class Guards:
         self.open = [number for number, fixed in enumerate(is_fixed) if not fixed]
         self.fixed_ids = frozenset(id(each.array) for each in itertools.compress(lifted, is_fixed))
         self.arguments = [(number, place + 1) for number, each in enumerate(lifted) for place in each.arguments]
-        self.types = [(each.placeholder.shape, each.placeholder.dtype, each.placeholder.device) for each in lifted]
+        self.types: list[tuple[Any, ...]] = [
+            (each.placeholder.shape, each.placeholder.dtype, each.placeholder.device) for each in lifted
+        ]
+        for number in sizes.shapes if sizes else ():
+            shape, dtype, device = self.types[number]
+            self.types[number] = _AnyShape(len(shape)), dtype, device
         self._serials = [-1] * len(lifted)
         self.changes: int | None = None
 
@@ -153,9 +199,19 @@ class Guards:
             return None
         if len(arrays) > 1 and not self._are_distinct(arrays):
             return None
+        if self.sizes is not None:
+            return arrays if self._sizes_hold(self.sizes, arrays, values) else None
         if self.formulas is not None and not self.formulas.update([values[place] for place in self.numbers]):
             return None
         return arrays
+
+    def _sizes_hold(self, sizes: SizeGuard, arrays: list[Array], values: list[Any]) -> bool:
+        assert self.formulas is not None
+        return (
+            sizes.holds(arrays, [values[place] for place in self._integers])
+            and self.formulas.update([*[values[place] for place in self.numbers], sizes.values])
+            and not sizes.is_hot(sizes.values)
+        )
 
     def _have_types(self, arrays: list[Any]) -> bool:
         """State that is updated in place keeps its node from call to call, and a node keeps its type."""

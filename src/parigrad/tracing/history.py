@@ -1,18 +1,22 @@
 """What a compiled function's traces have shown to change between its calls, and traces that allow for it."""
 
-import contextlib
-import gc
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from parigrad.arrays.array import Array
+from parigrad.backends import backend_for
 from parigrad.core.heap import collector_paused
-from parigrad.core.symbols import Formulas, Symbol
+from parigrad.core.sizes import Values, has_sizes
+from parigrad.runtime.sized import Heat
 from parigrad.tracing.arguments import CallArguments
-from parigrad.tracing.guards import Guards
+from parigrad.tracing.guards import Guards, SizeGuard
 from parigrad.tracing.replay import Replay
 from parigrad.tracing.scalars import ScalarHistory
+from parigrad.tracing.size_history import SizeGuess, SizeHistory
+from parigrad.tracing.stand_ins import StandInTrace, needs_no_pins, variables_in_shapes
 from parigrad.tracing.state.finder import PROBES, StateFinder
 from parigrad.tracing.state.reads import Label, Read
 from parigrad.tracing.state.values import Check, is_number
@@ -21,6 +25,8 @@ from parigrad.tracing.traced_graph import TracedGraph
 
 # Watching a trace takes time, which is lost on a function that is never replayed. It is tried again now and then.
 _WATCHED_MISSES, _WATCHING_PERIOD = 8, 32
+_MAX_FAILURES = 3  # In a row, of traces with run-time sizes.
+_NO_SIZES = SizeGuess({}, [], (), [])
 
 
 class Variant(NamedTuple):
@@ -34,22 +40,33 @@ class Variant(NamedTuple):
 
 
 class CallHistory:
-    def __init__(self) -> None:
-        self.misses = 0  # The calls in a row that found no trace to replay.
+    def __init__(self, dynamic: bool | None = False) -> None:
+        self.dynamic = dynamic
+        self.misses = 0  # The calls in a row that found no trace to replay, unless only their sizes were new.
         self.must_watch = False  # Whether a trace may have to be undone, for an index out of range.
         self.changed: list[str] = []  # What differed between the last two watched traces.
         self.inputs: list[str] = []  # The numbers that are inputs of its plan.
-        self.scalars = ScalarHistory()
+        self.wants_fixed = False  # Whether the latest trace is for sizes that deserve a plan of their own.
+        self._scalars, self._sized_scalars = ScalarHistory(), ScalarHistory()
+        self._sizes, self._heat, self._is_hot, self._failures = SizeHistory(), Heat(), False, 0
         self._last: dict[Label, Check] = {}
         self._owners: list[Callable[[], Any]] = []
         self._varying: set[Label] = set()
-        self._needed: set[Any] = set()  # The varying numbers that cannot be inputs.
+        self._needed: set[Any] = set()  # The varying numbers that cannot be symbols.
         self._has_drawn = False
+
+    def is_hot(self, values: Values) -> bool:
+        """Counts a call that a variant with run-time sizes would serve. If it is hot, the call must be traced."""
+        self._is_hot = self._is_hot or self._heat.is_hot(values)
+        return self._is_hot
 
     def new_trace(self) -> Trace:
         self.misses += 1
+        self.wants_fixed, self._is_hot = self._is_hot or self.dynamic is False, False
         is_watched = self.must_watch or self.misses <= _WATCHED_MISSES or self.misses % _WATCHING_PERIOD == 0
-        return Trace(StateFinder(follows_code=True) if is_watched else StateFinder.idle("not watched"), self.scalars)
+        finder = StateFinder(follows_code=True) if is_watched else StateFinder.idle("not watched")
+        # The counts that a mean divides by are constants again, as they were in the first trace.
+        return Trace(finder, ScalarHistory() if self.wants_fixed and self.dynamic is not False else self._scalars)
 
     def variant_of(self, call: CallArguments, trace: Trace, traced: TracedGraph) -> Variant | None:
         """From a trace that has yet to run. The variant may replay another graph, which does the same."""
@@ -59,17 +76,27 @@ class CallHistory:
         self.inputs = []
         self._has_drawn |= bool(finder.hidden.advanced_generators())
         numbers = self._compare(finder)
+        has_new_sizes = self._sizes.note(traced.lifted, list(filter(_is_integer, numbers)), self.dynamic is True)
         if trace.reason is not None:
             return None
+        if has_new_sizes and not self.changed:
+            self.misses -= 1
         if self._has_drawn:
             finder.hidden.read_generators()
-        while numbers := [read for read in numbers if read.label not in self._needed]:
-            if (variant := self._with_symbols(call, trace, traced, numbers)) is not None:
-                self.inputs = [read.name for read in numbers]
+        takes_sizes = not (self.wants_fixed or traced.spans_devices) and backend_for(traced.device).takes_sizes
+        while True:
+            count = len(self._needed)
+            if (
+                takes_sizes
+                and self._failures < _MAX_FAILURES
+                and (variant := self._sized(call, trace, traced, numbers))
+            ):
                 return variant
-            if self._needed.isdisjoint(read.label for read in numbers):
-                break
-        return Variant(Guards(trace, self._varying), Replay(traced), self, finder.reads.nbytes + traced.constant_bytes)
+            if count == len(self._needed) and (variant := self._with_symbols(call, trace, traced, numbers)):
+                return variant
+            if count == len(self._needed):
+                nbytes = finder.reads.nbytes + traced.constant_bytes
+                return Variant(Guards(trace, self._varying), Replay(traced), self, nbytes)
 
     def _compare(self, finder: StateFinder) -> list[Read]:
         """Notes the places whose values have changed, and gives those with numbers that have ever done so."""
@@ -81,42 +108,77 @@ class CallHistory:
             read for label, read in reads.items() if label in self._last and not self._last[label].accepts(read.value)
         ]
         self._varying.update(read.label for read in changed if _may_vary(read))
+        if self.dynamic:
+            self._varying.update(x.label for x in finder.reads.roots["call"].children.values() if _may_vary(x))
         self.changed = list(dict.fromkeys(read.name for read in changed))
         self._last = {label: read.check for label, read in reads.items() if read.check is not None}
         return [x for label, x in reads.items() if label in self._varying and _may_vary(x) and is_number(x.value)]
 
     @collector_paused
     def _with_symbols(
-        self, call: CallArguments, first: Trace, traced: TracedGraph, numbers: list[Read]
+        self, call: CallArguments, first: Trace, plain: TracedGraph, numbers: list[Read]
     ) -> Variant | None:
-        """Runs the function again, which changed nothing the first time, with a symbol in each number's place.
-
-        A symbol cannot pass for a number in every way. So the trace counts only if it does what the first one did.
-        """
-        formulas, lifted = Formulas(), len(self.scalars.varying)
-        trace, variant = Trace(first.finder, self.scalars), None
-        with contextlib.suppress(Exception):
-            try:
-                for read in numbers:
-                    read.put(formulas.symbol(read.value, frozenset([read.label])))  # type: ignore[misc]
-                trace.run(call, lambda: _take_back(numbers, formulas))
-            finally:
-                _take_back(numbers, formulas)
-            if trace.reason is None and not formulas.needed and list(trace.lifted) == list(first.lifted):
-                own = TracedGraph(trace)
-                if own.outline() == traced.outline():
-                    guards = Guards(trace, self._varying, numbers, formulas)
-                    variant = Variant(guards, Replay(own), self, first.finder.reads.nbytes + own.constant_bytes)
-        if variant is None:
-            trace.undo(keeps_constants=True)
-        del trace
-        if formulas.symbols:
-            gc.collect(1)
-        if variant is not None and not formulas.symbols:  # One that lives on would keep this call's value.
+        """With a symbol in the place of each number that can have one."""
+        if not (symbols := [read for read in numbers if read.label not in self._needed]):
+            return None
+        attempt = StandInTrace(first, first.scalar_history or self._scalars, symbols, (), _NO_SIZES)
+        traced = attempt.run(call, plain)
+        variant = None if traced is None else self._variant(attempt, traced, symbols, [])
+        del traced
+        if attempt.close() and variant is not None:
             return variant
-        if formulas.needed or len(self.scalars.varying) == lifted:  # Else the first trace still had it as a constant.
-            self._needed |= formulas.needed or {read.label for read in numbers}
+        self._needed |= attempt.needed or {read.label for read in symbols}
         return None
+
+    @collector_paused
+    def _sized(self, call: CallArguments, first: Trace, plain: TracedGraph, numbers: list[Read]) -> Variant | None:
+        """As `_with_symbols`, and with run-time sizes. Each trace may show that fewer variables will do."""
+        symbols = [read for read in numbers if read.label not in self._needed]
+        integers = [read for read in numbers if read.label in self._needed and _is_integer(read)]
+        guess = self._sizes.guess(integers)
+        while guess is not None and guess.is_general:
+            attempt = StandInTrace(first, self._sized_scalars, symbols, integers, guess)
+            traced, variant = attempt.run(call, plain), None
+            self._sizes.note_pins(guess, attempt.pinned)
+            narrower = self._narrower(attempt, traced)
+            if narrower is None and traced is not None and not has_sizes([x.type for _, x in traced.inputs.host if x]):
+                variant = self._variant(attempt, traced, symbols, integers)
+            del traced
+            if attempt.close() and variant is not None:
+                self._sizes.note_general(guess, attempt.pinned)
+                self._failures = 0
+                return variant
+            if attempt.needed - self._needed:
+                self._needed |= attempt.needed
+                return None
+            self._failures += narrower is None
+            guess = narrower
+        return None
+
+    def _narrower(self, attempt: StandInTrace, traced: TracedGraph | None) -> SizeGuess | None:
+        guess, pinned = attempt.guess, attempt.pinned
+        if (solved := guess.solved(attempt.assumptions.conditions)) is not None:
+            return solved.with_values(pinned)
+        least = guess.least_values()
+        # If only scalars depend on it, as with `math.sqrt(n)`, each value needs a trace, but all can share a plan.
+        kept = (
+            {n for n in pinned if self._sizes.is_always_pinned(guess.variables[n])} if least.keys() - pinned else set()
+        )
+        if pinned - kept:
+            return guess.with_values(pinned - kept)
+        if kept and not (traced and needs_no_pins(traced, guess.values)):
+            return guess.with_values(kept)
+        extents = [n for n in variables_in_shapes(traced) if least[n] < 2] if traced else []
+        return guess.as_extents(extents) if extents else None
+
+    def _variant(
+        self, attempt: StandInTrace, traced: TracedGraph, symbols: list[Read], integers: list[Read]
+    ) -> Variant:
+        self.inputs, trace = [read.name for read in symbols], attempt.trace
+        guess, conditions = attempt.guess, attempt.assumptions.conditions
+        sizes = SizeGuard(guess, conditions, self.is_hot) if guess.is_general else None
+        guards = Guards(trace, self._varying, symbols, attempt.formulas, sizes, integers)
+        return Variant(guards, Replay(traced), self, trace.finder.reads.nbytes + traced.constant_bytes)
 
 
 def _may_vary(read: Read) -> bool:
@@ -124,13 +186,6 @@ def _may_vary(read: Read) -> bool:
     return is_input and read.label[0] != PROBES
 
 
-def _take_back(numbers: list[Read], formulas: Formulas) -> None:
-    """A place that was assigned to meanwhile keeps what it was given."""
-    if formulas.thread is not None:
-        formulas.thread = None
-        for read in numbers:
-            assert read.parent is not None and read.put is not None
-            if type(now := read.get(read.parent.value)) is Symbol and now.slot < len(numbers):
-                read.put(now.value)
-            else:
-                formulas.needed.add(read.label)
+def _is_integer(read: Read) -> bool:
+    """Arithmetic on narrower ones may wrap, which that on sizes does not."""
+    return type(read.value) in (int, np.int64)

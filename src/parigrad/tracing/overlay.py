@@ -13,6 +13,8 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.core.devices import Device
+from parigrad.core.shapes import Shape
+from parigrad.core.sizes import Size, Values, at
 from parigrad.core.symbols import Symbol, later
 from parigrad.core.trees import Stateful, flatten
 from parigrad.graph.node import ArrayType
@@ -86,6 +88,8 @@ class Overlay:
         self.lifted: dict[int, LiftedArray] = {}
         self.host_inputs: list[HostInput] = []
         self.effects: list[tuple[Callable[[Any], object], FlatTree]] = []
+        self.shapes: dict[int, Shape] = {}  # Of the arrays that are shown with run-time sizes, by their identities.
+        self.sizes: Callable[[], Values] = tuple  # Gives those sizes' variables in each call.
         self._made: dict[int, weakref.ref[Any]] = {}  # A `WeakValueDictionary` would run Python code for each array.
         self._assigned: dict[int, tuple[Tracked, dict[str, Any]]] = {}
         self._referred: list[Tracked] = []  # They last until this call has run, even if the function drops them.
@@ -103,7 +107,8 @@ class Overlay:
 
     def _lift(self, array: Array) -> LiftedArray:
         if (lifted := self.lifted.get(id(array))) is None:
-            node = placeholder(array._node.type, array._node.device)
+            real = array._node
+            node = placeholder(ArrayType(self.shapes.get(id(array), real.shape), real.dtype), real.device)
             lifted = self.lifted[id(array)] = LiftedArray(array, node, node)
         return lifted
 
@@ -124,8 +129,8 @@ class Overlay:
         """With `new`, arrays keep their identities: an outside one stays itself, and one met twice is one."""
         leaves, structure = flatten(tree, keeps_types=True)
         for number, leaf in enumerate(leaves):
-            if type(leaf) is Symbol:
-                leaves[number] = SymbolicNumber(later(leaf))
+            if type(leaf) is Symbol or type(leaf) is Size:
+                leaves[number] = SymbolicNumber(self.at_each_call(leaf))
             elif isinstance(leaf, Array):
                 if new is None:
                     leaves[number] = NewArray(leaf._value)
@@ -185,6 +190,10 @@ class Overlay:
     def host_input(self, produce: Callable[[], np.ndarray], array_type: ArrayType, device: Device) -> Node:
         self.host_inputs.append(HostInput(produce, node := placeholder(array_type, device)))
         return node
+
+    def at_each_call(self, value: Any) -> Callable[[], Any]:
+        sizes = self.sizes
+        return (lambda: at(value, sizes())) if type(value) is Size else later(value)
 
     def before_each_call(self, effect: Callable[[], object]) -> None:
         self.host_inputs.append(HostInput(effect, None))

@@ -11,10 +11,12 @@ from parigrad.arrays.array import Array
 from parigrad.backends import backend_for
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.commands import StopFlag
+from parigrad.compiler.plan import Plan
 from parigrad.core.dtypes import is_inexact
 from parigrad.core.errors import IndexingError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import using_mode
+from parigrad.core.sizes import Assumptions, Values
 from parigrad.graph.closed import ClosedGraph, substitute
 from parigrad.graph.op import Node
 from parigrad.ops.elementwise import STOP_GRADIENT
@@ -29,6 +31,7 @@ from parigrad.runtime.lock import lock
 from parigrad.runtime.plan_cache import CachedPlan, plan_for
 from parigrad.runtime.queues import queue_of
 from parigrad.tracing.donation import not_writable, take_own_copy
+from parigrad.tracing.sized_plans import SizedPlans
 from parigrad.tracing.traced_graph import LiftedLeaf, TracedGraph, filled
 from parigrad.tracing.tracked import MISSING, Tracked, assign, attributes_of
 
@@ -48,6 +51,24 @@ class LoadedPlan:
     def nbytes(self) -> int:
         """An executable may keep a buffer for each result."""
         return self.cached.loaded_bytes() + sum(x.nbytes for x in self.plan.outputs)
+
+
+class _PlanForCall:
+    """Stands for a `LoadedPlan`, at the sizes of the present call."""
+
+    def __init__(self, plans: SizedPlans, values: Callable[[], Values]) -> None:
+        self._plans, self._values = plans, values
+
+    @property
+    def executable(self) -> LoadedExecutable:
+        return self._plans.at(self._values())
+
+    @property
+    def plan(self) -> Plan:
+        return self.executable.plan
+
+    def nbytes(self) -> int:
+        return self._plans.graph.nbytes
 
 
 class Replay:
@@ -95,6 +116,15 @@ class Replay:
             cached = plan_for(self.queue.backend, self._work, self.updates)
             assert cached.plan.recorded is not None
             self.loaded, self._work = share(cached), cached.plan.recorded.graph
+
+    def load_sized(self, values: Callable[[], Values], share: Callable[[Subgraph, dict[int, int]], SizedPlans]) -> None:
+        """As `load`, for a graph with run-time sizes, whose variables have these `values` in each call."""
+        with lock:
+            assert isinstance(self._work, Subgraph)
+            with Assumptions(values()).active():
+                plans = share(self._work, self.updates)
+            self.loaded, self._work = _PlanForCall(plans, values), plans.graph.recorded.graph  # type: ignore[assignment]
+            plans.at(values())  # So that an error in planning comes before the call has changed anything.
 
     @property
     def has_work_on_host(self) -> bool:

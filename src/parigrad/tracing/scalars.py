@@ -21,20 +21,25 @@ class ScalarHistory:
     firsts: dict[Hashable, bytes] = field(default_factory=dict)
     varying: set[Hashable] = field(default_factory=set)
 
-    def replacer(self) -> Callable[[Node, Any], Node]:
-        """For one trace. It gives what to use for a constant node, which was made from this Python value."""
+    def replacer(self, made: dict[Node, bytes]) -> Callable[[Node, Any], Node]:
+        """For one trace. It gives what to use for a constant node, which was made from this Python value.
+
+        `made` gains the bits of each input that it gives in place of one.
+        """
         turns: Counter[Hashable] = Counter()
 
         def replace(node: Node, value: Any) -> Node:
             turns[line := (node.source, node.exact, node.dtype)] += 1
             key, bits = (line, turns[line]), node.attrs["bits"]
             if type(value) is Symbol:
-                self.varying.add(key)
-                return host_input(later(applied(_as_array, value, node.dtype)), node.type, node.device)
-            if self.firsts.setdefault(key, bits) == bits and key not in self.varying:
+                node = host_input(later(applied(_as_array, value, node.dtype)), node.type, node.device)
+            elif self.firsts.setdefault(key, bits) == bits and key not in self.varying:
                 return node
+            else:
+                node = upload(_as_array(value, node.dtype), node.device)
             self.varying.add(key)
-            return upload(_as_array(value, node.dtype), node.device)
+            made[node] = bits
+            return node
 
         return replace
 

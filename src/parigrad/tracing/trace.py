@@ -44,7 +44,8 @@ class Trace(Overlay):
         self.assignments: list[tuple[Tracked, str, FlatTree]] = []
         self.escaped: list[tuple[Array, Node]] = []  # Arrays that it made and left somewhere, which need values.
         self.reason: str | None = None  # Why it stands for this call alone, and cannot be replayed.
-        self._scalars, self._refreshes_escaped = scalars, refreshes_escaped
+        self.scalars: dict[Node, bytes] = {}  # The inputs that stand for Python numbers, with their present bits.
+        self.scalar_history, self._refreshes_escaped = scalars, refreshes_escaped
         self._undos: list[Callable[[], None]] = []
         self._values: list[Any] = []
 
@@ -67,7 +68,8 @@ class Trace(Overlay):
         shown, outer = TracedArguments(call), (context.scope, context.tracer)
         try:
             self.finder.begin(call.values, call.args, shown.classes())
-            with entered(self, self), using_mode("replace_constant", self._scalars and self._scalars.replacer()):
+            replacer = self.scalar_history and self.scalar_history.replacer(self.scalars)
+            with entered(self, self), using_mode("replace_constant", replacer):
                 self.result = self._flattened(result := call.values[0](*shown.args, **shown.kwargs))
         finally:
             context.scope, context.tracer = outer  # Ctrl-C can skip the exit of a `with` block.

@@ -1,13 +1,15 @@
 """What one compiled function keeps between its calls, bounded in bytes."""
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from parigrad.backends.base import Backend
 from parigrad.core.cache import LruCache
+from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.plan_cache import CachedPlan
 from parigrad.tracing.history import CallHistory, Variant
 from parigrad.tracing.replay import LoadedPlan
+from parigrad.tracing.sized_plans import SizedPlans
 
 _MIN_BYTES, _DEVICE_SHARE = 1 << 30, 8  # It may hold that much, or that part of its device's memory.
 _MAX_IDLE_BYTES = 64 << 20
@@ -22,6 +24,7 @@ class TraceCache:
         self.latest: tuple[Hashable, list[Variant]] = None, []  # Comparing a signature is quicker than finding it.
         self.histories: LruCache[Hashable, CallHistory] = LruCache(_MIN_BYTES)
         self._executables: LruCache[Hashable, LoadedPlan] = LruCache(_MIN_BYTES)
+        self.sized: LruCache[Hashable, SizedPlans] = LruCache(_MAX_ENTRIES)
 
     def put_history(self, key: Hashable, history: CallHistory) -> None:
         self.histories.put(key, history, _MIN_BYTES // _MAX_ENTRIES)
@@ -48,6 +51,14 @@ class TraceCache:
             loaded, self._executables.max_bytes = LoadedPlan(plan), _limit(backend)
             self._executables.put(key, loaded, max(loaded.nbytes(), self._executables.max_bytes // _MAX_ENTRIES))
         return loaded
+
+    def sized_plans(
+        self, backend: Backend, on_new: Callable[[], None], work: Subgraph, updates: dict[int, int]
+    ) -> SizedPlans:
+        if (plans := self.sized.get(key := (backend.device, *work.structure(), *updates.items()))) is None:
+            on_new()
+            plans = self.sized.put(key, SizedPlans(work.closed(), updates, backend), 1)
+        return plans
 
 
 def _without_idle(variants: list[Variant]) -> list[Variant]:

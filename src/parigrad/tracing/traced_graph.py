@@ -1,6 +1,5 @@
 """What a finished trace amounts to: a graph, where each input comes from, and what becomes of each output."""
 
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -59,6 +58,7 @@ class TracedGraph:
     def __init__(self, trace: Trace) -> None:
         self.lifted = lifted = list(trace.lifted.values())
         self.arrays, self.reason, self.owners = [x.array for x in lifted], trace.reason, trace.owners()
+        self.scalars = trace.scalars
         numbers = {each: number for number, each in enumerate(lifted)}
         outputs: dict[Node, int] = {}
         keys: dict[NewArray, int] = {}
@@ -136,20 +136,6 @@ class TracedGraph:
         """The one that `compile` would run."""
         with lock:
             return plan_for(backend_for(self.device), self.work, self.updates).plan
-
-    def outline(self) -> object:
-        """Equal for two traces of one call if they do the same, whichever of their scalars come from the host."""
-        inputs, count = self.work.inputs, len(self.inputs.lifted)
-        others = sorted(inputs[count:], key=operator.attrgetter("serial"))
-        trees = [self.result, *(each[-1] for each in self.assignments), *(each[-1] for each in self.effects)]
-        return (
-            self.work._replace(inputs=[*inputs[:count], *others]).structure(),
-            [([x.get() if type(x) is SymbolicNumber else x for x in leaves], shape) for leaves, shape in trees],
-            self.inputs.lifted,
-            self.donated,
-            self.rebound,
-            [(id(owner()), name) for owner, name, _ in self.assignments],
-        )
 
 
 def filled(tree: FlatTree, arrays: list[Array], outputs: list[Node], made: dict[int, Array]) -> Any:

@@ -37,13 +37,22 @@ def _key_of(leaf: Any) -> Any:
     return id(leaf._identity()) if isinstance(leaf, Stateful) else leaf if type(leaf) in (bool, str) else type(leaf)
 
 
+def _general_key_of(leaf: Any) -> Any:
+    """The same for arrays of any sizes."""
+    return (len((node := leaf._node).shape), node.dtype, node.device) if isinstance(leaf, Array) else _key_of(leaf)
+
+
+def _general_signature(call: CallArguments) -> Hashable:
+    return call.tree, tuple(map(_general_key_of, call.values[1:])), modes.signature(), "general"
+
+
 class Compiled(Stateful):
     """A function whose traces are replayed for as long as that gives what the function itself would."""
 
-    def __init__(self, f: Callable[..., Any], is_atomic: bool = False) -> None:
+    def __init__(self, f: Callable[..., Any], is_atomic: bool = False, dynamic: bool | None = None) -> None:
         """If it `is_atomic`, a call that raises changes no array, even where its Python state cannot be put back."""
         functools.update_wrapper(self, f, updated=())
-        self._function, self._is_atomic = f, is_atomic
+        self._function, self._is_atomic, self._dynamic = f, is_atomic, dynamic
         self._cache, self._fast = TraceCache(), FastCalls()
         self._plans, self._converts = 0, True
         self._last_planned: dict[str, Any] = {}
@@ -53,7 +62,7 @@ class Compiled(Stateful):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
         memo[id(self)] = made = Compiled.__new__(Compiled)
-        Compiled.__init__(made, copy.deepcopy(self._function, memo))
+        Compiled.__init__(made, copy.deepcopy(self._function, memo), dynamic=self._dynamic)
         return made
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -63,7 +72,7 @@ class Compiled(Stateful):
                 return name
         except (AttributeError, KeyError):
             pass
-        return Compiled, (self._function,)
+        return Compiled, (self._function, False, self._dynamic)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for fast_call in self._fast.by_arguments:
@@ -96,7 +105,10 @@ class Compiled(Stateful):
         latest, variants = self._cache.latest
         if signature != latest:
             self._cache.latest = _, variants = signature, self._cache.variants.get(signature) or []
-        if (match := run_first_match(variants, call.values, on_launch)) is not None:
+        match = run_first_match(variants, call.values, on_launch)
+        if match is None and self._cache.sized:
+            match = run_first_match(self._cache.variants.get(_general_signature(call)) or [], call.values, on_launch)
+        if match is not None:
             result, replay = match[0], match[1].replay
         else:
             try:
@@ -105,7 +117,7 @@ class Compiled(Stateful):
                 return self._call_with_originals(call, need.args[0], on_launch)
         if replay.written_arguments and device is None:
             pass_on_writes(call, replay.written_arguments)
-        if match is not None:
+        if match is not None and match[1].guards.sizes is None:
             self._fast.note_replay(match[1], call, is_plain=device is None and on_launch is None)
         return result
 
@@ -119,15 +131,17 @@ class Compiled(Stateful):
             raise error from None
 
     def history_of(self, call: CallArguments) -> CallHistory | None:
-        return self._cache.histories.get(_history_key(call))
+        return self._cache.histories.get(self._history_key(call))
 
     def _trace(self, call: CallArguments, signature: Hashable, on_launch: OnLaunch | None) -> tuple[Any, Replay]:
-        history = self.history_of(call) or CallHistory()
+        history = self.history_of(call) or CallHistory(self._dynamic)
         with lock:
-            self._cache.put_history(_history_key(call), history)
+            self._cache.put_history(self._history_key(call), history)
         on_new_plan = functools.partial(self._note_plan, call, history)
         try:
-            return trace_and_run(call, signature, self._cache, history, on_new_plan, on_launch, self._is_atomic)
+            return trace_and_run(
+                call, signature, self._cache, history, on_new_plan, on_launch, self._is_atomic, _general_signature(call)
+            )
         finally:
             self._fast.withdraw(self._cache.variants.values())
 
@@ -143,21 +157,26 @@ class Compiled(Stateful):
             cause = ", ".join(changed or history.changed[:3]) or "some state that it reads"
             warnings.warn(
                 f"{getattr(self._function, '__name__', 'a function')} was compiled {_WARNING_PLANS} times, because "
-                f"{cause} keeps changing. Pad changing shapes to a few sizes, and hold changing indices in arrays.",
+                f"{cause} keeps changing. pg.explain(f, *args) says why it cannot change at run time.",
                 stacklevel=8,
             )
 
+    def _history_key(self, call: CallArguments) -> Hashable:
+        """Coarser than the signature, so that a list which grows among the arguments keeps its history."""
+        return frozenset(
+            map(_key_of if self._dynamic is False else _general_key_of, call.values[1:])
+        ), modes.signature()
 
-def _history_key(call: CallArguments) -> Hashable:
-    """Coarser than the signature, so that a list which grows among the arguments keeps its history."""
-    return frozenset(map(_key_of, call.values[1:])), modes.signature()
 
-
-def compile(f: Callable[..., Any]) -> Callable[..., Any]:
+def compile(f: Callable[..., Any], *, dynamic: bool | None = None) -> Callable[..., Any]:
     """Makes `f` one fused plan for each signature. Each call gives what `f` would, and changes what `f` would.
 
-    The Python code runs again only when state that it read has changed, or if it changes Python state itself.
+    The Python code runs again only when state that it read has changed, or if it changes Python state itself. A size
+    that is seen to change becomes a run-time size, so that new ones compile nothing. With `dynamic=True` the
+    arguments' sizes are such from the first call, and with `dynamic=False` each size has a plan of its own.
     """
     if not callable(f):
         raise DTypeError(f"compile needs a function, not a {type(f).__name__}.")
-    return Compiled(f)
+    if dynamic is not None and type(dynamic) is not bool:
+        raise DTypeError(f"compile: dynamic must be True, False or None, not {dynamic!r}.")
+    return Compiled(f, dynamic=dynamic)
