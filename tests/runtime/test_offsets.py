@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 
 import parigrad as pg
-from parigrad.runtime import loaded_executable, plan_cache
+from parigrad.runtime import loaded_executable, plan_cache, sized
 
 
 @pytest.fixture
 def plans(monkeypatch):
     """The plans that have been made since the test began."""
-    made, make = [], plan_cache.CachedPlan
+    made = []
     monkeypatch.setattr(plan_cache, "_caches", {})
-    monkeypatch.setattr(plan_cache, "CachedPlan", lambda *given: made.append(make(*given)) or made[-1])
+    for module, name in (plan_cache, "CachedPlan"), (sized, "SizedPlan"):
+        make = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, make=make: made.append(make(*given)) or made[-1])
     return made
 
 
@@ -40,7 +42,9 @@ def test_a_new_offset_needs_no_plan(device, plans, key, use):
     x = pg.asarray(values, device=device)
     for i in range(1, 25):
         np.testing.assert_array_equal(use(x[key(i)]).numpy(), use(values[key(i)]))
-    assert len(plans) <= 2
+        if i == 3:  # By now it has seen which offsets move together.
+            count = len(plans)
+    assert len(plans) == count <= 3
 
 
 @pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)

@@ -68,13 +68,14 @@ def test_a_bad_index_names_its_own_size():
             pg.ones(size)[pg.asarray([0, 9])].tolist()
 
 
-def test_programs_of_old_shapes_are_let_go(natively, monkeypatch):
+def test_plans_of_old_graphs_are_let_go(natively, monkeypatch):
     monkeypatch.setattr(plan_cache, "_caches", {})
     monkeypatch.setattr(plan_cache, "_MAX_BYTES", 0)
     monkeypatch.setattr(plan_cache, "_MIN_KERNELS", 4)
     loaded = []
     for length in range(2, 12):
-        assert (pg.asarray(np.arange(length)) * 2).tolist() == list(range(0, 2 * length, 2))
+        shape = (2,) * length  # Each rank needs a plan of its own.
+        np.testing.assert_array_equal(pg.asarray(np.ones(shape, np.int32)) * 2, np.full(shape, 2))
         (cache,) = plan_cache._caches.values()
         loaded.append(weakref.ref(cache.values()[-1]))
         assert cache.nbytes <= cache.max_bytes

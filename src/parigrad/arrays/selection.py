@@ -25,6 +25,7 @@ from parigrad.ops.views import concat, is_at_an_end, unslice
 from parigrad.runtime.evaluate import upload
 
 _MAX_LISTED = 1 << 22  # Positions of a region that the host lists for a scatter.
+_LARGE, _SCATTER_COST = 1 << 16, 4  # In a large array, a scattered element costs as much as so many in a pass.
 _SMALL_PART = 8  # A slice of less than an axis over this is seldom one of a few that split it.
 
 
@@ -161,6 +162,8 @@ def _scattered_region(node: Node, slices: list[range], values: Node) -> Node | N
     shape = node.shape
     cut = [axis for axis, part in enumerate(slices) if part != range(shape[axis])]
     if not (cut and values.size) or (2 * values.size >= node.size and all(map(is_at_an_end, slices, shape))):
+        return None
+    if node.size > _LARGE and _SCATTER_COST * values.size >= node.size:
         return None
     first, end = cut[0], cut[-1] + 1
     if math.prod(map(len, slices[first:end])) > _MAX_LISTED:

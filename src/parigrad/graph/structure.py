@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from parigrad.core.dtypes import bool_
 from parigrad.graph.node import ArrayType
@@ -21,12 +21,12 @@ def structure_of(
     outputs: Iterable[Node],
     with_sources: bool,
     same: dict[Node, Node] | None = None,
-    moving: Collection[Node] = (),
+    looped: Collection[Node] = (),
     operands: Mapping[Node, Sequence[Node]] | None = None,
 ) -> Structure:
     """Of the nodes, in this order. Any other operand is added to `inputs` at its first use.
 
-    Given `same`, a constant that equals an earlier one is added there instead. The starts of the `moving` slices are
+    Given `same`, a constant that equals an earlier one is added there instead. The starts of the `looped` slices are
     left out. `operands` is for nodes that may have been evaluated, and so have let go of their inputs.
     """
     words: list[Hashable] = []
@@ -45,10 +45,10 @@ def structure_of(
                 sizes += node.shape
             else:
                 for name, value in attrs.items():
-                    if name in size_attrs:
-                        own, value = (
-                            ((), "moving") if name == "start" and node in moving else size_attrs[name][0](value)
-                        )
+                    if name == "start" and node in looped:
+                        value = "looped"
+                    elif name in size_attrs:
+                        own, value = size_attrs[name].split(value)
                         sizes += own
                     words.append((name, value))
                 if op.checks_indices:  # Its error names the line.
@@ -81,8 +81,8 @@ def structure_of(
 class Resizer:
     """Copies a graph with other sizes. It must be given the inputs, and then the nodes, that `structure_of` saw."""
 
-    def __init__(self, sizes: Iterable[int], moving: Collection[Node] = ()) -> None:
-        self._sizes, self._moving = iter(sizes), moving
+    def __init__(self, sizes: Iterable[int], looped: Collection[Node] = ()) -> None:
+        self._sizes, self._looped = iter(sizes), looped
 
     def _take(self, count: int) -> tuple[int, ...]:
         return tuple(itertools.islice(self._sizes, count))
@@ -93,7 +93,7 @@ class Resizer:
     def attrs_of(self, node: Node) -> dict[str, object]:
         attrs = dict(node.attrs)
         for name, value in node.attrs.items():
-            if (parts := node.op.size_attrs.get(name)) and not (name == "start" and node in self._moving):
+            if (parts := node.op.size_attrs.get(name)) and not (name == "start" and node in self._looped):
                 attrs[name] = parts.join(value, self._take(len(parts.split(value)[0])))
         return attrs
 
@@ -101,7 +101,7 @@ class Resizer:
         """With run-time sizes, whatever the op requires of its operands becomes a guard."""
         op, attrs = node.op, self.attrs_of(node)
         if not inputs:
-            result = self.type_of(node)
+            result: Any = self.type_of(node)
         elif op is OPS["slice"]:  # That it stays inside its operand is known, and decides nothing.
             result = op.type_rule(*inputs, **attrs)
         else:

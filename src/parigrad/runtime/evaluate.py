@@ -26,7 +26,6 @@ from parigrad.runtime.lazy_loops import reads_stoppable_work, replaces_its_input
 from parigrad.runtime.loaded_executable import Intent
 from parigrad.runtime.lock import lock
 from parigrad.runtime.lost_writes import check_lost_writes
-from parigrad.runtime.offsets import is_contiguous, movable_slices, row_bytes, starts_of
 from parigrad.runtime.plan_cache import executable_for
 from parigrad.runtime.queues import queue_of
 
@@ -130,13 +129,18 @@ def _submit_on(backend: Backend, roots: list[Node], intent: Intent) -> bool:
             return _evaluate_on(backend, roots, intent)
 
 
+def _is_contiguous(node: Node) -> bool:
+    """Whether a slice is one run of its operand's elements."""
+    return (node.attrs["step"] == 1 or node.attrs["length"] == 1) and math.prod(node.shape[: node.attrs["axis"]]) == 1
+
+
 def _copy_slice(root: Node) -> bool:
     """Gives a contiguous slice of an evaluated array its buffer by one copy, which needs no plan."""
     with lock:
         node, offset = root, 0
         while (source := node.buffer) is None:
-            if node.op is SLICE and is_contiguous(node):
-                offset += node.attrs["start"] * row_bytes(node)
+            if node.op is SLICE and _is_contiguous(node):
+                offset += node.attrs["start"] * math.prod(node.shape[node.attrs["axis"] + 1 :]) * node.dtype.itemsize
             elif node.op is not RESHAPE:
                 return False
             node = node.inputs[0]
@@ -270,12 +274,8 @@ def _run(
     """Gives, instead of running, any nodes that must be evaluated first, lest they share a stopped loop's fault."""
     if not kept:
         return None
-    if slices:
-        slices = movable_slices([node for node in slices if node.buffer is None])
-    work, structure = extracted(pending, outputs := list(kept), set(slices) if slices else ())
-    if slices:
-        work = work._replace(inputs=[*work.inputs, starts_of(slices)])
-    executable = executable_for(backend, work, structure, _NO_UPDATES, slices)
+    work, structure = extracted(pending, outputs := list(kept), slices)
+    executable = executable_for(backend, work, structure, _NO_UPDATES)
     stop_flag = executable.new_stop_flag() if executable.has_stoppable_loop and not must_finish else None
     if stop_flag is not None and replaces_its_input(work, viewed):
         stop_flag = None

@@ -1,28 +1,22 @@
-"""Makes the offsets of slices an input of an uncompiled plan, so that a new index needs no new kernel.
+"""Runs the slices of a loop over an array as gathers, so that the loop's rounds share their kernels.
 
-Such a slice runs as a gather. The order of a sum depends on its operand's layout, so in general only the graph may
-decide between a view and a gather. Earlier runs have a say only where both give the same bits.
+Their starts are one more input of the plan. The order of a sum depends on its operand's layout, so only the graph may
+decide between a view and a gather, and earlier runs have no say.
 """
 
-import itertools
 import math
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from parigrad.compiler.patterns.anchors import anchors_among
 from parigrad.core.dtypes import int64
-from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import on_behalf_of
 from parigrad.graph.op import Node
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import CONSTANT, positions
-from parigrad.ops.views import PERMUTE, RESHAPE, SLICE, is_at_an_end
-from parigrad.runtime.extract import Subgraph
+from parigrad.ops.views import is_at_an_end
 
-_MAX_PARTS = 8  # More slices of one array are a loop over it, whose rounds should share their kernels.
-_ALIGNMENT = 256  # In bytes. No kernel or vendor library tells larger alignments apart.
+MAX_PARTS = 8  # More slices of one array are a loop over it.
 
 
 def _range_of(node: Node) -> range:
@@ -30,68 +24,24 @@ def _range_of(node: Node) -> range:
     return range(start, start + length * step, step)
 
 
-def _is_split(parts: Collection[range], extent: int) -> bool:
-    """Whether a few parts make up the whole axis, as queries, keys and values do."""
-    if len(parts) > _MAX_PARTS or sum(map(len, parts)) != extent:
-        return False
-    ordered = sorted(parts, key=lambda part: part.start)
-    return all(a.stop == b.start for a, b in itertools.pairwise(ordered))
-
-
-def movable_slices(slices: Sequence[Node]) -> list[Node]:
-    """Those that may well be elsewhere the next time."""
+def looped_slices(slices: Sequence[Node]) -> list[Node]:
+    """Those that are one of many along an axis of an array, and their own slices along other axes."""
     siblings: dict[tuple[Node, int], set[range]] = {}
     for node in slices:
         siblings.setdefault((node.inputs[0], node.attrs["axis"]), set()).add(_range_of(node))
-    splits = {(x, axis) for (x, axis), parts in siblings.items() if _is_split(parts, x.shape[axis])}
-    return [
-        node
-        for node in slices
-        if (x := node.inputs[0], axis := node.attrs["axis"]) not in splits
-        and node.size
-        and not is_at_an_end(_range_of(node), x.shape[axis])
-    ]
+    looped: dict[Node, None] = {}
+    for node in slices:
+        x, axis = node.inputs[0], node.attrs["axis"]
+        is_in_loop = len(siblings[x, axis]) > MAX_PARTS or x in looped
+        if is_in_loop and node.size and not is_at_an_end(_range_of(node), x.shape[axis]):
+            looped[node] = None
+    return list(looped)
 
 
 def starts_of(slices: Sequence[Node]) -> Node:
-    """One more input of the plan, which like a Python number has bits and no buffer."""
+    """An input of the plan, which like a Python number has bits and no buffer."""
     bits = np.array([node.attrs["start"] for node in slices], int64).tobytes()
     return Node(CONSTANT, (), {"bits": bits}, (len(slices),), int64, slices[0].device, slices[0].source)
-
-
-def is_contiguous(node: Node) -> bool:
-    """Whether a slice is one run of its operand's elements."""
-    return (node.attrs["step"] == 1 or node.attrs["length"] == 1) and math.prod(node.shape[: node.attrs["axis"]]) == 1
-
-
-def row_bytes(node: Node) -> int:
-    """How far a contiguous slice moves when its start grows by one."""
-    return math.prod(node.shape[node.attrs["axis"] + 1 :]) * node.dtype.itemsize
-
-
-def same_bits_as_views(work: Subgraph, slices: Sequence[Node]) -> list[Node]:
-    """The slices that can be views or gathers without a change to any result."""
-    counts = Counter(node.inputs[0] for node in slices)
-    slices = [node for node in slices if counts[node.inputs[0]] <= _MAX_PARTS]
-    if anchors_among(work.pending):  # A pattern may match only one of the two.
-        return []
-    if all(node.op.kind in ("elementwise", "view", "index", "source") for node in work.pending):
-        return slices
-    users: dict[Node, list[Node]] = {}
-    for node in work.pending:
-        for operand in node.inputs:
-            users.setdefault(operand, []).append(node)
-    outputs = set(work.outputs)
-
-    def is_only_multiplied(node: Node) -> bool:
-        return node not in outputs and all(
-            is_only_multiplied(user) if user.op in (RESHAPE, PERMUTE) else user.op.name == "matmul"
-            for user in users.get(node, ())
-        )
-
-    # A matmul sees the same strides and alignment in such a slice as in its copy.
-    aligned = [x for x in slices if x.inputs[0].buffer is not None and is_contiguous(x)]
-    return [x for x in aligned if row_bytes(x) % _ALIGNMENT == 0 and is_only_multiplied(x)]
 
 
 def _gathered(x: Node, cuts: dict[int, tuple[Node, Node]]) -> Node:
@@ -110,21 +60,17 @@ def _gathered(x: Node, cuts: dict[int, tuple[Node, Node]]) -> Node:
     return TAKE(merged, index.broadcast_to(block), axis=first)
 
 
-def closed_with_gathers(work: Subgraph, slices: Sequence[Node], views: Collection[Node]) -> ClosedGraph:
-    """As `work.closed()`. Its last input has the starts of the slices, and all but the `views` read theirs there."""
-    places = {node: n for n, node in enumerate(slices) if node not in views}
+def gatherer(starts: Node) -> Callable[[Node, int], Node]:
+    """Gives the gather that stands for a slice, given the place of its start."""
     chains: dict[Node, tuple[Node, dict[int, tuple[Node, Node]]]] = {}
 
-    def as_gather(node: Node, copies: Mapping[Node, Node]) -> Node | None:
-        if node not in places:
-            return None
-        assert node.op is SLICE
+    def as_gather(node: Node, place: int) -> Node:
         base, cuts = chains.get(node.inputs[0], (node.inputs[0], {}))
         if (axis := node.attrs["axis"]) in cuts:
             base, cuts = node.inputs[0], {}
         with on_behalf_of(node):
-            cuts = cuts | {axis: (node, copies[work.inputs[-1]].slice(0, places[node], 1).reshape(()))}
-            chains[node] = base, cuts
-            return _gathered(copies[base], cuts)
+            cuts = cuts | {axis: (node, starts.slice(0, place, 1).reshape(()))}
+            chains[gather := _gathered(base, cuts)] = base, cuts
+        return gather
 
-    return work.closed(as_gather)
+    return as_gather

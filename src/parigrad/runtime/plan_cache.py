@@ -1,6 +1,8 @@
 """The one cache of plans, for compiled and uncompiled work alike. Behind the one in memory stands the disk."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import functools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
 
 from parigrad.backends.base import Backend
 from parigrad.backends.executable import NativeExecutable
@@ -8,21 +10,22 @@ from parigrad.compiler.patterns import fix_needed_scalars
 from parigrad.compiler.plan import Recorded, kernels_of, plan_bytes
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
-from parigrad.graph.op import Node
 from parigrad.graph.structure import Structure
-from parigrad.runtime import offsets, stored_executables
-from parigrad.runtime.extract import Subgraph
+from parigrad.runtime import stored_executables
+from parigrad.runtime.extract import Subgraph, changed_numbers, number_bits
+from parigrad.runtime.generalized import Family
 from parigrad.runtime.loaded_executable import LoadedExecutable
 
 _MAX_BYTES = 128 << 20  # For each device.
 _MIN_KERNELS = 512  # A software driver's are large, and a loop whose kernels did not fit would compile at every step.
+_WORD_BYTES = 32  # In a skeleton.
 
 
 class CachedPlan:
     """The executable for one graph on one device. Whoever makes or loads it holds the lock."""
 
     def __init__(self, recorded: Recorded, backend: Backend, fixed: Mapping[int, bytes]) -> None:
-        self.fixed = fixed  # The bits that it assumes of some inputs, by their places, for a pattern or for a slice.
+        self.fixed = fixed  # The bits that it assumes of some inputs, by their places, for a pattern.
         self._backend, self._slot = backend, stored_executables.slot_for(recorded, backend)
         found = self._slot and stored_executables.recall(self._slot, recorded)
         self._stored_kernels = found and dict(found.kernels)
@@ -50,52 +53,89 @@ def _lowered(recorded: Recorded) -> NativeExecutable:
     return NativeExecutable(lower(recorded.graph, recorded.target, recorded.updates))
 
 
-_caches: dict[Device, LruCache[Hashable, CachedPlan]] = {}
+# A plan is kept under a graph's structure, and a family under its skeleton.
+_caches: dict[Device, LruCache[Hashable, Any]] = {}
+
+
+def _cache_of(backend: Backend) -> LruCache[Hashable, Any]:
+    if (cache := _caches.get(backend.device)) is None:
+        cache = _caches[backend.device] = LruCache(max(_MAX_BYTES, _MIN_KERNELS * backend.kernel_bytes))
+    return cache
 
 
 def plan_for(backend: Backend, work: Subgraph, updates: Mapping[int, int]) -> CachedPlan:
-    """The caller holds the lock."""
-    return _find(backend, (*work.structure(), *updates.items()), work, updates, lambda node: None)[1]
+    """The one for just these sizes. Here and below, the caller holds the lock."""
+    return _fixed(backend, (*work.structure(), *updates.items()), work, updates)[1]
+
+
+def general_executable_for(backend: Backend, work: Subgraph, updates: Mapping[int, int]) -> LoadedExecutable | None:
+    """For one run of a graph of plain ints, on kernels with run-time sizes. `None` if it should use `plan_for`."""
+    structure = work.structure()
+    is_known = (*structure, *updates.items()) in _cache_of(backend)
+    return None if is_known else _general(backend, structure, work, updates)
 
 
 def executable_for(
-    backend: Backend, work: Subgraph, structure: Structure, updates: Mapping[int, int], slices: Sequence[Node] = ()
+    backend: Backend, work: Subgraph, structure: Structure, updates: Mapping[int, int]
 ) -> LoadedExecutable:
-    """For uncompiled work, whose last input has the starts of any `slices`. The caller holds the lock."""
-    whole = (*structure, *updates.items()) if updates else structure
-    key, cached = _find(backend, whole, work, updates, _scalar_bits, slices)
+    """For uncompiled work."""
+    cache, key = _cache_of(backend), (*structure, *updates.items()) if updates else structure
+    if (cached := cache.get(key)) is None:
+        if (general := _general(backend, structure, work, updates)) is not None:
+            return general
+    elif cached.shared is not None and not (cached.fixed and changed_numbers(cached.fixed, work.inputs)):
+        return cached.shared
+    own_key, cached = _fixed(backend, key, work, updates)
     if cached.shared is None:
         cached.shared = cached.load(replayed=False)
-        _caches[backend.device].put(key, cached, cached.loaded_bytes())
+        cache.put(own_key, cached, cached.loaded_bytes())
     return cached.shared
 
 
-def _scalar_bits(node: Node) -> bytes | None:
-    """An input without a buffer is a Python number."""
-    return node.attrs.get("bits") if node.buffer is None else None
+def _recorded(
+    backend: Backend, work: Subgraph, updates: Mapping[int, int], sizes: Sequence[int] | None, varying: Collection[int]
+) -> tuple[Recorded, Mapping[int, bytes]]:
+    scalars = {n: bits for n, node in enumerate(work.inputs) if (bits := number_bits(node)) and n not in varying}
+    graph, fixed = fix_needed_scalars(work.closed(sizes), scalars)
+    return Recorded(graph, updates, backend.target), fixed
 
 
-def _find(
-    backend: Backend,
-    key: Hashable,
-    work: Subgraph,
-    updates: Mapping[int, int],
-    bits: Callable[[Node], bytes | None],
-    slices: Sequence[Node] = (),
-) -> tuple[Hashable, CachedPlan]:
+def _fixed(backend: Backend, key: Hashable, work: Subgraph, updates: Mapping[int, int]) -> tuple[Hashable, CachedPlan]:
     """A number that differs from the one that a plan assumes is an input of the next, so it costs one more plan."""
-    if (cache := _caches.get(backend.device)) is None:
-        cache = _caches[backend.device] = LruCache(max(_MAX_BYTES, _MIN_KERNELS * backend.kernel_bytes))
+    cache = _cache_of(backend)
     varying: tuple[int, ...] = ()
     while (cached := cache.get(key)) is not None:
-        if not cached.fixed or not (changed := [n for n, own in cached.fixed.items() if bits(work.inputs[n]) != own]):
+        if not (changed := changed_numbers(cached.fixed, work.inputs)):
             return key, cached
         key, varying = (key, *changed), (*varying, *changed)
-    scalars = {n: own for n, node in enumerate(work.inputs) if (own := bits(node)) and n not in varying}
-    starts = scalars.pop(len(work.inputs) - 1, None) if slices else None
-    views = set(offsets.same_bits_as_views(work, slices) if starts else ())
-    graph, fixed = fix_needed_scalars(offsets.closed_with_gathers(work, slices, views), scalars)
-    if starts and views:
-        fixed[len(work.inputs) - 1] = starts
-    cached = CachedPlan(Recorded(graph, updates, backend.target), backend, fixed)
+    recorded, fixed = _recorded(backend, work, updates, None, varying)
+    cached = CachedPlan(recorded, backend, fixed)
     return key, cache.put(key, cached, cached.nbytes)
+
+
+def _general(
+    backend: Backend, structure: Structure, work: Subgraph, updates: Mapping[int, int]
+) -> LoadedExecutable | None:
+    """`None` for the first sizes of a skeleton, and for those that recur so much that they deserve a fixed plan."""
+    skeleton, sizes = structure
+    if not (sizes and backend.takes_sizes):
+        return None
+    cache, key = _cache_of(backend), (Family, skeleton, *updates.items())
+    family: Family | None = cache.get(key)
+    if family is None:
+        family = Family(sizes, backend)
+        cache.put(key, family, family.nbytes + _WORD_BYTES * len(skeleton))
+        return None
+    if family.heat.is_hot(sizes):
+        return None
+    if is_new := (found := family.find(sizes, work.inputs)) is None:
+        family.learn(sizes, work.inputs, functools.partial(_recorded, backend, work, updates))
+        found = family.find(sizes, work.inputs)
+    executable = None
+    if found is not None:
+        graph, values = found
+        before, executable = graph.nbytes, graph.at(values)
+        is_new |= graph.nbytes != before
+    if is_new:
+        cache.put(key, family, family.nbytes + _WORD_BYTES * len(skeleton))
+    return executable

@@ -1,0 +1,90 @@
+"""Makes one graph with run-time sizes out of graphs that differ only in their sizes, so that new ones need no plan.
+
+Which sizes vary, and how they depend on each other, is a guess. A graph runs on the general one only if that gives
+just this graph for some values, so a wrong guess costs time and nothing else.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from parigrad.backends.base import Backend
+from parigrad.compiler.plan import Recorded
+from parigrad.core.heap import collector_paused
+from parigrad.core.sizes import Assumptions, Evaluator, SizeMap, Values, evaluator, inferred
+from parigrad.graph.op import Node
+from parigrad.runtime import sized
+from parigrad.runtime.extract import changed_numbers
+from parigrad.runtime.sized import MAX_VARIANTS, Heat, SizedGraph
+
+_MAX_SAMPLES = 32
+_MAX_FAILURES = 3
+_BYTES_PER_SIZE = 64  # In a sample or in a guess.
+
+_Sample: TypeAlias = tuple[int, ...]
+# Gives the graph at hand with these sizes, and the bits that it assumes of its inputs, by their places. It may assume
+# nothing of those at the given places.
+_Builder: TypeAlias = Callable[[Sequence[int], Collection[int]], tuple[Recorded, Mapping[int, bytes]]]
+
+
+class _GeneralGraph(NamedTuple):
+    guess: SizeMap
+    guards: Evaluator
+    fixed: Mapping[int, bytes]
+    graph: SizedGraph
+
+
+class Family:
+    """The graphs that have one skeleton. Whoever calls it holds the lock."""
+
+    def __init__(self, sizes: _Sample, backend: Backend) -> None:
+        self.heat = Heat()
+        self._backend = backend
+        self._samples = [sizes]  # Those that no guess foresaw.
+        self._graphs: list[_GeneralGraph] = []
+        self._failures = 0
+
+    @property
+    def nbytes(self) -> int:
+        count = len(self._samples[0]) * (len(self._samples) + len(self._graphs))
+        return _BYTES_PER_SIZE * count + sum([general.graph.nbytes for general in self._graphs])
+
+    def find(self, sizes: _Sample, inputs: Sequence[Node]) -> tuple[SizedGraph, Values] | None:
+        """The oldest that fits, since it has the fewest variables, and so the fastest kernels."""
+        for guess, guards, fixed, graph in self._graphs:
+            fits = (values := guess.values_of(sizes)) is not None and guards(values) is not None
+            if fits and not (fixed and changed_numbers(fixed, inputs)):
+                return graph, values  # type: ignore[return-value]
+        return None
+
+    @collector_paused
+    def learn(self, sizes: _Sample, inputs: Sequence[Node], build: _Builder) -> None:
+        """From sizes that no graph fits. If none does afterwards, they need a fixed plan."""
+        if self._failures >= _MAX_FAILURES or len(self._graphs) >= MAX_VARIANTS:
+            return
+        fitting = [(x, values) for x in self._graphs if (values := x.guess.values_of(sizes)) is not None]
+        if (guess := fitting[0][0].guess if fitting else self._guessed(sizes)) is None:
+            return
+        varying = {n for x, values in fitting if x.guards(values) is not None for n in changed_numbers(x.fixed, inputs)}
+        try:
+            with (assumptions := Assumptions(guess.values_of(sizes) or ())).active():
+                recorded, fixed = build(guess.sizes, varying)
+        except Exception as error:  # A rule may be the user's. If the graph is at fault, its fixed plan will say so.
+            if sized.on_failure is not None:
+                sized.on_failure(error)
+            self._failures += 1
+            return
+        self._failures += bool(assumptions.conditions.pinned())
+        guards = evaluator((), assumptions.conditions)
+        self._graphs.append(_GeneralGraph(guess, guards, fixed, SizedGraph(recorded, self._backend)))
+
+    def _guessed(self, sizes: _Sample) -> SizeMap | None:
+        """Sizes of 0 and 1 stay constants, since they need other kernels."""
+        small = _small_ones(sizes)
+        others = [sample for sample in self._samples if sample != sizes]
+        self._samples = [*others[1 - _MAX_SAMPLES :], sizes]
+        alike = [sample for sample in others if _small_ones(sample) == small]
+        return inferred([*alike, sizes]) if alike else None
+
+
+def _small_ones(sizes: _Sample) -> list[int]:
+    return [min(size, 2) for size in sizes]
