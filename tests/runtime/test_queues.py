@@ -300,3 +300,13 @@ def test_full_device_gives_up_its_cache_and_then_leaves_the_step_undone(device, 
     monkeypatch.undo()
     assert (optimizer.step_count, weights["w"].tolist()) == (1, first.tolist())
     np.testing.assert_allclose(np.asarray(step()), 1 - 0.5 - 0.4660898, rtol=1e-4)
+
+
+def test_a_lookup_may_follow_work_that_has_ended_unseen():
+    x, picks = pg.asarray([1.0, 2.0, 3.0], device="cpu"), pg.asarray([2, 0], device="cpu")
+    assert x[picks].tolist() == [3, 1]  # From now on it is known to be short, and runs on this thread.
+    with stalled_cpu() as gate:
+        pg.async_eval(y := -x)
+        gate.set()
+        backend_for(CPU).finish_on_host()
+        assert y[picks].tolist() == [-3, -1]

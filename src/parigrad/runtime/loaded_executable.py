@@ -141,8 +141,9 @@ class LoadedExecutable:
             backend.counters.kernels_launched += self.launches
             outputs = memory[: -2 if plan.bounds_checks else -1]
             if fence is not None or sources:
+                checks = () if fence is None else plan.bounds_checks  # Without a fence, they have all passed.
                 fence, seconds = fence or backend.fence(None, 0), commands.expected_seconds
-                submission = Submission(fence, plan.bounds_checks, sources, bool(plan.updated), seconds, stop_flag)
+                submission = Submission(fence, checks, sources, bool(plan.updated), seconds, stop_flag)
                 for buffer in outputs:
                     buffer.origin = submission
                 if index_free and submission.is_suspect:
