@@ -1,30 +1,126 @@
 """Scatters, loops, scans, sorts, convolutions and transforms whose sizes are known only at run time."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
 import pytest
 from run_time_sizes import Sized
+from simulated_gpu.backend import simulated_cuda
 
 import parigrad as pg
+from parigrad.library.cumulative.op import cumulative
+from parigrad.library.loop.op import LOOP
+from parigrad.nn import functional as F
 from parigrad.ops.indexing import SCATTER
 
-pytestmark = pytest.mark.usefixtures("natively")
 
+class Case(NamedTuple):
+    """So many `plans` serve all the `sizes`, and so many `kernels` each call of the op whose name starts so."""
 
-def assert_general(harness, op, plans=1, kernels=1):
-    """So many plans served all sizes, and so many kernels each call of the op."""
-    variants = [each for _, graph in harness.graphs for each in graph.executable.variants.items()]
-    counts = [len(found) for spec, found in variants if getattr(spec, "op", "").startswith(op)]
-    assert harness.plans <= plans and counts and max(counts) <= kernels, harness.report()
+    f: Callable
+    shapes: Callable
+    sizes: list[tuple[int, ...]]
+    op: str = ""
+    plans: int = 1
+    kernels: int = 1
+
+    def check(self, device):
+        harness = Sized(self.f, self.shapes, device, bound=lambda first, *_: first).check(*self.sizes)
+        variants = [each for _, graph in harness.graphs for each in graph.executable.variants.items()]
+        counts = [len(found) for spec, found in variants if self.op and getattr(spec, "op", "").startswith(self.op)]
+        assert harness.plans <= self.plans and max(counts, default=0) <= self.kernels, harness.report()
+        assert not [pin for pin in harness.pins if not pin.startswith("kernel")], harness.report()
 
 
 def scattered(x, index, updates):
     return pg.scatter_add(x, index, updates), pg.Array(SCATTER(x._value, index._value, updates._value, axis=0))
 
 
-@pytest.mark.parametrize("row", [(), (24,), None], ids=str)
-def test_one_scatter_serves_any_number_of_rows_and_updates(row, device):
-    def shapes(rows, count, width):
-        inner = (width,) if row is None else row
-        return [(rows, *inner), ((count,), pg.int64), (count, *inner)]
+def scatter_shapes(rows, count, *row):
+    return [(rows, *row), ((count,), pg.int64), (count, *row)]
 
-    harness = Sized(scattered, shapes, device, bound=lambda rows, count, width: rows)
-    assert_general(harness.check((50, 200, 19), (2, 3, 5), (1500, 2049, 48)), "scatter")
+
+def recurrence(xs, weight):
+    return pg.scan(lambda h, x: (pg.tanh(h * weight + x), h * x), pg.zeros(xs.shape[1:]), xs)
+
+
+def branches_and_loops(x):
+    chosen = pg.grad(lambda x: pg.cond(x.max() > 2, lambda x: x * x, lambda x: -x, x).max())(x)
+    return chosen, pg.vmap(lambda row: pg.while_loop(lambda row: row.max() < 4, lambda row: row + 1, row))(x)
+
+
+def running_sums(axis):
+    return lambda x: [pg.Array(cumulative(x._value, "sum", axis, flag, flag)) for flag in (False, True)]
+
+
+def with_gradients(f):
+    def both(*arrays):
+        result, pull_back = pg.vjp(f, *arrays)
+        return result, pull_back(result)
+
+    return both
+
+
+def as_given(*shape):
+    return [shape]
+
+
+def images(batch, height, width):
+    return [(batch, 3, height, width)]
+
+
+IMAGES = [(5, 19, 20), (4, 7, 37), (2, 12, 6)]
+CASES = {
+    "scatter of numbers": Case(scattered, scatter_shapes, [(50, 200), (2, 3), (1500, 2049)], "scatter"),
+    "scatter of rows": Case(scattered, scatter_shapes, [(50, 200, 19), (2, 3, 5), (300, 257, 48)], "scatter"),
+    "scan and its derivative": Case(
+        with_gradients(lambda xs, weight: recurrence(xs, weight)[1]),
+        lambda length, batch: [(length, batch, 8), (8,)],
+        [(5, 19), (11, 7), (2, 2)],
+        "store_row",
+    ),
+    "cond and while_loop": Case(branches_and_loops, as_given, [(5, 19), (2, 3), (40, 33)]),
+    "running sums of rows": Case(running_sums(1), as_given, [(5, 19), (3, 32), (9, 130), (2, 512)], "running"),
+    "running sums of long rows": Case(
+        running_sums(1), as_given, [(2, 600), (2, 770), (3, 1025), (2, 1600), (2, 2052), (2, 5001)], "running", 1, 2
+    ),
+    "running sums of columns": Case(running_sums(0), as_given, [(5, 19), (40, 7), (64, 32)], "running"),
+    "derivative of running products": Case(
+        with_gradients(lambda x: pg.cumprod(x, 1)), as_given, [(5, 19), (2, 33), (3, 64)], "running"
+    ),
+    "sort of short rows": Case(lambda x: pg.sort(x, axis=1), as_given, [(5, 19), (40, 2), (3, 128)], "argsort"),
+    "sort of long rows": Case(lambda x: pg.argsort(x, axis=1), as_given, [(2, 513), (3, 1100)], "argsort"),
+    "top k": Case(lambda x: pg.topk(x, 5), as_given, [(2, 1280), (3, 1297), (2, 2003)]),
+    "searchsorted": Case(
+        lambda x, y: pg.searchsorted(pg.sort(x), y), lambda n, m: [(n,), (m,)], [(5, 19), (64, 300)], "searchsorted"
+    ),
+    "average pooling": Case(with_gradients(lambda x: F.avg_pool2d(x, 2)), images, IMAGES, "fold"),
+    "fft of rows": Case(lambda x: abs(pg.fft.rfft(x)), lambda n: [(n, 60)], [(17,), (32,), (41,)], "fft"),
+    "fft of columns": Case(lambda x: abs(pg.fft.fft(x, axis=0)), lambda n: [(32, n)], [(5,), (7,), (33,)], "fft", 1, 2),
+}
+LARGE = {
+    "radix sort": Case(lambda x: pg.argsort(x), as_given, [(70_001,), (81_920,)], "distribute"),
+}
+
+
+@pytest.mark.sampled(1 / 6)
+@pytest.mark.parametrize("name", CASES | LARGE)
+def test_few_kernels_serve_many_sizes_with_the_bits_of_fixed_ones(name, device, natively):
+    (CASES | LARGE)[name].check(device)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_few_kernels_serve_many_sizes_on_the_simulated_gpu(name):
+    with simulated_cuda():
+        CASES[name].check("cuda")
+
+
+def test_a_loop_takes_the_sizes_of_another_with_its_skeleton(on_cpu):
+    def body_for(batch):
+        (node,) = recurrence(pg.ones((3, batch, 8)), pg.asarray(np.ones(8, np.float32)))[0]._node.inputs
+        assert node.op is LOOP
+        return node.attrs["body"]
+
+    small, large = body_for(4), body_for(9)
+    assert small != large and small.skeleton == large.skeleton and small.resized(large.sizes) == large

@@ -5,6 +5,7 @@ from parigrad.core.sizes.evaluation import Evaluator, at, evaluator, has_sizes
 from parigrad.core.sizes.inference import SizeMap, inferred
 from parigrad.core.sizes.size import (
     Size,
+    by_bit_length,
     common_divisor,
     constant_factor,
     divides,
@@ -28,6 +29,7 @@ __all__ = [
     "SizeMap",
     "Values",
     "at",
+    "by_bit_length",
     "common_divisor",
     "constant_factor",
     "divides",

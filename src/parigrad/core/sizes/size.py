@@ -347,6 +347,16 @@ def if_at_least(size: int, bound: int, chosen: int, otherwise: int) -> int:
     return from_polynomial(of_atom("if", *map(polynomial_of, (size - bound, chosen, otherwise))))
 
 
+def by_bit_length(count: int, most: int, of_bits: Callable[[int], int] = int) -> int:
+    """`of_bits(count.bit_length())`, with no guard, for a count of at most `most` bits."""
+    if not is_sized(count):
+        return of_bits(count.bit_length())
+    result = of_bits(0)
+    for bit in range(most):
+        result = if_at_least(count, 1 << bit, of_bits(bit + 1), result)
+    return result
+
+
 def oblivious(size: int) -> int:
     """A positive size that the compiler treats as if it were never 1, nor equal to any other, and so needs no guard.
 

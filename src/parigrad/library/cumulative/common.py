@@ -1,8 +1,7 @@
 """The arguments of a scan as its templates see them: in the order of the scan, and in the dtype that accumulates."""
 
-import math
-
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import constant_factor, divides
 from parigrad.ir.arithmetic import apply_elementwise
 from parigrad.ir.combine import accumulator, combine
 from parigrad.ir.kernel import Builder, IntLike, Value
@@ -20,11 +19,13 @@ class Scan:
         (self._source, *self._carries), (self._result,) = declare_tensors(builder, call)
         self.outer, self.length, self.inner = self._source.shape
         self.how, self.chunk, self.exclusive = call.attr("how"), call.attr("chunk"), call.attr("exclusive")
-        self.chunks = ceil_div(self.length, self.chunk)
+        self.chunks = ceil_div(self.length, self.chunk) if self._carries else 1
         self.dtype = accumulator(self._result.memory.dtype)
         self.narrowest_bytes = min(tensor.memory.dtype.itemsize for tensor in (self._source, self._result))
-        self._reverse: bool = call.attr("reverse")
+        self.reverse: bool = call.attr("reverse")
         self._lane_axis = 1 if self.inner == 1 else 2
+        # What is known to divide the extent along the lanes. Within a branch on that extent, a template knows more.
+        self.extent_factor = constant_factor(self._source.shape[self._lane_axis])
 
     def combine(self, earlier: Value, later: Value) -> Value:
         return combine(self.how, earlier, later)
@@ -39,7 +40,7 @@ class Scan:
         if not self._carries:
             return self.neutral(lanes)
         (carries,) = self._carries
-        row = (self.chunks - 1 - chunk).minimum(self.chunks - 2) if self._reverse else (chunk - 1).maximum(0)
+        row = (self.chunks - 1 - chunk).minimum(self.chunks - 2) if self.reverse else (chunk - 1).maximum(0)
         total = read(carries.memory, carries.place(outer_index, row, column), lanes, carries.strides[2])
         return chunk.equals(0).select(self.neutral(lanes), total)
 
@@ -48,7 +49,8 @@ class Scan:
         source = self._source
         place, stride = self._place(source, outer_index, step, column, lanes), source.strides[self._lane_axis]
         value = read(source.memory, place, lanes, stride, self._alignment(source, lanes))
-        return self._turned(apply_elementwise("cast", [value], self.dtype, None))
+        value, mask = apply_elementwise("cast", [value], self.dtype, None), self.builder.mask
+        return self._turned(value if mask is None else mask.select(value, self.neutral()))
 
     def write(self, outer_index: IntLike, step: IntLike, column: IntLike, value: Value) -> None:
         result, lanes = self._result, value.lanes
@@ -59,11 +61,12 @@ class Scan:
 
     def _place(self, tensor: Tensor, outer_index: IntLike, step: IntLike, column: IntLike, lanes: int) -> Value:
         span = lanes if self.inner == 1 else 1
-        return tensor.place(outer_index, self.length - span - step if self._reverse else step, column)
+        return tensor.place(outer_index, self.length - span - step if self.reverse else step, column)
 
     def _turned(self, value: Value) -> Value:
-        return value.shuffle(range(value.lanes)[::-1]) if self._reverse and self.inner == 1 else value
+        return value.shuffle(range(value.lanes)[::-1]) if self.reverse and self.inner == 1 else value
 
     def _alignment(self, tensor: Tensor, lanes: int) -> int:
         others = (tensor.strides[n] for n in range(self._lane_axis) if tensor.shape[n] > 1)
-        return math.gcd(lanes, tensor.shape[self._lane_axis], tensor.layout.offset, *others)
+        extent, places = tensor.shape[self._lane_axis], (tensor.layout.offset, *others)
+        return constant_factor(lanes, self.extent_factor, *[place for place in places if not divides(extent, place)])

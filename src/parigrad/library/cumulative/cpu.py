@@ -2,6 +2,7 @@
 
 from parigrad.core.dtypes import int64
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import is_same, is_sized, maximum, minimum
 from parigrad.ir.cpu.fused import LANES, PROGRAM_ELEMENTS, column_span, over_block
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.indices import Index, divide
@@ -24,7 +25,7 @@ def _shifted(value: Value, distance: int, fill: Value) -> Value:
 def _rows(scan: Scan) -> Kernel:
     """Scans each vector in its register, so that only one combination a vector waits for the one before."""
     builder, segments = scan.builder, scan.outer * scan.chunks
-    per_program = min(segments, max(1, PROGRAM_ELEMENTS // scan.chunk))
+    per_program = minimum(segments, maximum(1, PROGRAM_ELEMENTS // scan.chunk))
     whole, tail = divmod(scan.length, LANES)
 
     def advance(step: Value | int, lanes: int) -> None:
@@ -36,17 +37,25 @@ def _rows(scan: Scan) -> Kernel:
         scan.write(row, step, 0, (_shifted(running, 1, before) if scan.exclusive else running).shuffle(range(lanes)))
         carry.set(running.shuffle([LANES - 1] * LANES))
 
+    def advance_tail() -> None:
+        if not is_sized(tail):
+            advance(whole * LANES, tail)
+            return
+        # A mask keeps the lanes that are first in memory. In reverse, neutral ones then precede them in the scan.
+        with builder.masked(tail, LANES):
+            advance(scan.length - LANES if scan.reverse else whole * LANES, LANES)
+
     first = builder.program_id() * per_program
     with builder.loop(first, (first + per_program).minimum(segments)) as segment:
         row, chunk = divide(segment, scan.chunks)
         carry = builder.variable(scan.carried(row, chunk).splat(LANES))
-        if whole:
+        if not is_same(whole, 0):
             start = chunk * scan.chunk
             with builder.loop(start, (start + scan.chunk).minimum(whole * LANES), LANES) as step:
                 advance(step, LANES)
-        if tail:
-            with builder.when(scan.chunks == 1 or chunk.equals(scan.chunks - 1)):
-                advance(whole * LANES, tail)
+        if not is_same(tail, 0):
+            with builder.when(is_same(scan.chunks, 1) or chunk.equals(scan.chunks - 1)):
+                advance_tail()
     return builder.finish("scan_rows", ceil_div(segments, per_program))
 
 
@@ -54,7 +63,7 @@ def _columns(scan: Scan, threads: int) -> Kernel:
     """Streams rows through running totals in scratch, which reads memory in order."""
     builder, segments, inner = scan.builder, scan.outer * scan.chunks, scan.inner
     span = column_span(Space(segments, scan.chunk, inner), threads)
-    blocks, per_program = ceil_div(inner, span), min(segments, max(1, PROGRAM_ELEMENTS // (scan.chunk * inner)))
+    blocks, per_program = ceil_div(inner, span), minimum(segments, maximum(1, PROGRAM_ELEMENTS // (scan.chunk * inner)))
     group, block = divide(builder.program_id(), blocks)
     totals = builder.shared_memory(scan.dtype, span)
 

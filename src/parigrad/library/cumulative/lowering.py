@@ -4,6 +4,7 @@ import math
 
 from parigrad.core.dtypes import DType, float64
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import if_at_least, is_same, maximum, oblivious
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, define_lowered_op
 from parigrad.graph.schema import BOOL, DTYPE, MARK, POSITIVE, check_shape, misfit, one_of
@@ -18,11 +19,15 @@ from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY
 
 
+def _earlier_chunks(length: int, chunk: int) -> int:
+    return 0 if is_same(length, chunk) else oblivious(ceil_div(length, chunk) - 1)
+
+
 def _running_type(x: Node, carries: Node | None = None, *, dtype: DType, chunk: int, **_: object) -> ArrayType:
     if x.ndim != 3 or (carries is None) != (x.shape[1] <= chunk):
         raise misfit("running", (x, carries), f"[outer, length, inner], with carries if the length exceeds {chunk}")
     if carries is not None:
-        check_shape("running", "carries", carries, (x.shape[0], ceil_div(x.shape[1], chunk) - 1, x.shape[2]))
+        check_shape("running", "carries", carries, (x.shape[0], _earlier_chunks(x.shape[1], chunk), x.shape[2]))
     return ArrayType(x.shape, dtype)
 
 
@@ -50,13 +55,15 @@ _ORDERED_CHUNK = 256
 def _chunk(space: Space, on_gpu: bool) -> int:
     """Cutting costs a second read, so it is only for want of programs. It orders sums, so threads have no say."""
     outer, length, inner = space
+    chunk = _ROW_CHUNK if inner == 1 else _COLUMN_CHUNK
+    # As one formula, so that a run-time size takes one guard.
     if not on_gpu:
-        stays_whole = outer * ceil_div(inner, 256) >= 16 or math.prod(space) <= 1 << 16
+        longest = if_at_least(outer * ceil_div(inner, 256), 16, length, (1 << 16) // (outer * inner))
     elif inner == 1:
-        stays_whole = length <= (1 << 20 if outer >= 256 else 4 * _ROW_CHUNK)
+        longest = if_at_least(outer, 256, 1 << 20, 4 * _ROW_CHUNK)
     else:
-        stays_whole = outer * inner >= 1 << 17 and length <= 4096
-    return length if stays_whole else min(length, _ROW_CHUNK if inner == 1 else _COLUMN_CHUNK)
+        longest = if_at_least(outer * inner, 1 << 17, 4096, chunk)
+    return length if length <= maximum(longest, chunk) else chunk
 
 
 def _before_cast(x: Node) -> Node:
@@ -86,8 +93,8 @@ def _in_chunks(lowering: Lowering, node: Node, x: Node, dtype: DType, exclusive:
     outer, length, inner = space = Space(*x.shape)
     chunk, reduce, attrs, operands = _chunk(space, lowering.target.gpu is not None), in_stages, {}, [x]
     if needs_order(node):
-        chunk, reduce, attrs = min(length, _ORDERED_CHUNK), in_order, {"ordered": True}
-    if earlier := ceil_div(length, chunk) - 1:  # Chunks count from where the scan starts, so these are all whole.
+        chunk, reduce, attrs = length if length <= _ORDERED_CHUNK else _ORDERED_CHUNK, in_order, {"ordered": True}
+    if earlier := _earlier_chunks(length, chunk):  # Chunks count from where the scan starts, so these are all whole.
         passed = sliced(x, 1, length - earlier * chunk if reverse else 0, earlier * chunk).astype(accumulator(dtype))
         totals = reshaped(reduce(passed, how, Space(outer * earlier, chunk, inner)), (outer, earlier, inner))
         operands.append(_in_chunks(lowering, node, totals, totals.dtype, False) if earlier > 1 else totals)

@@ -1,13 +1,15 @@
 """Running sums, products and extremes."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import ALL_DTYPES, FLOATS, NUMBERS, DType, Scalar, widened
+from parigrad.core.dtypes import ALL_DTYPES, FLOATS, NUMBERS, DType, Scalar, int64, widened
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import Node, Op, along_next_axis, define_op
+from parigrad.core.sizes import is_sized
+from parigrad.graph.op import Node, Op, along_next_axis, constant, define_op
 from parigrad.graph.samples import Draw, Sample, edge_pairs, sample, values
 from parigrad.graph.schema import AXIS, BOOL, check_axis, check_dtype, check_shape, check_widens_to
 from parigrad.ops.complex_forms import on_each_part, without_order
@@ -23,8 +25,11 @@ def cumulative(x: Node, how: str, axis: int, reverse: bool = False, exclusive: b
 
 def _delayed(x: Node, axis: int, reverse: bool, fill: Scalar = 0, steps: int = 1) -> Node:
     """At each place, the element that a scan meets `steps` earlier."""
-    steps = min(steps, x.shape[axis])
-    kept = x.slice(axis, steps * reverse, x.shape[axis] - steps)
+    if is_sized(length := x.shape[axis]):  # Padding first takes no guard on what is left.
+        padded = pad(x, axis, 0, steps, fill) if reverse else pad(x, axis, steps, 0, fill)
+        return padded.slice(axis, steps * reverse, length)
+    steps = min(steps, length)
+    kept = x.slice(axis, steps * reverse, length - steps)
     return pad(kept, axis, 0, steps, fill) if reverse else pad(kept, axis, steps, 0, fill)
 
 
@@ -35,8 +40,12 @@ def _product_unless_zero(a: Node, b: Node) -> Node:
 def _recurrence_decomposition(factors: Node, terms: Node, axis: int, reverse: bool) -> Node:
     """Each round doubles the number of terms that every place has taken in."""
     factor, total, steps = factors.wide(), terms.wide(), 1
-    while steps < terms.shape[axis]:
-        total = total + _product_unless_zero(factor, _delayed(total, axis, reverse, steps=steps))
+    length = reach = terms.shape[axis]
+    if is_sized(length):  # Lengths in a wide range share a plan, whose last rounds may then change nothing.
+        reach = next(1 << bits for bits in itertools.count(6, 4) if length <= 1 << bits)
+    while steps < reach:
+        longer = total + _product_unless_zero(factor, _delayed(total, axis, reverse, steps=steps))
+        total = WHERE(constant(length, int64, terms.device) > steps, longer, total) if is_sized(length) else longer
         factor = _product_unless_zero(factor, _delayed(factor, axis, reverse, steps=steps))
         steps *= 2
     return total.astype(terms.dtype)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from parigrad.core.dtypes import int64
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import divides, is_sized, maximum, minimum
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import transposed
 from parigrad.ir.indices import coordinates
@@ -41,12 +42,14 @@ class _ComplexMatrix(NamedTuple):
 
 
 def _lanes(columns: int, most: int) -> int:
+    if is_sized(columns):
+        return next(lanes for lanes in (most, 2, 1) if columns >= lanes)
     return min(most, 1 << (columns.bit_length() - 1))
 
 
 def _first_column(block: Value, lanes: int, columns: int) -> Value:
     """A last block that would stick out moves back, and writes some results a second time."""
-    return (block * lanes).minimum(columns - lanes) if columns % lanes else block * lanes
+    return block * lanes if divides(lanes, columns) else (block * lanes).minimum(columns - lanes)
 
 
 class _SplitComplex:
@@ -163,7 +166,7 @@ def _ending(call: Call, value: Complex) -> Complex:
 
 def _share(count: int, points: int, least: int, threads: int) -> int:
     """How many of `count` pieces of work, of so many points each, a program takes."""
-    return min(count, max(ceil_div(_PROGRAM_POINTS, points), min(least, count // (4 * threads))))
+    return minimum(count, maximum(ceil_div(_PROGRAM_POINTS, points), minimum(least, count // (4 * threads))))
 
 
 def _pass_kernel(call: Call, max_lanes: int, threads: int) -> Kernel:

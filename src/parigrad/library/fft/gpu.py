@@ -6,6 +6,7 @@ unity are computed, not read, because arithmetic is what these kernels have to s
 
 from parigrad.core.dtypes import DType, float32
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import divides, is_sized
 from parigrad.ir.gpu.hardware import WARP, Gpu, barrier
 from parigrad.ir.indices import coordinates, divide
 from parigrad.ir.kernel import Kernel, Memory, Value
@@ -54,7 +55,9 @@ class _FftBlock:
         self.length, self.grid, self.all_columns = length, (outer, self.rest, self.done), outer * self.rest * self.done
         self.radices = even_factors(length, _MAX_RADIX * (2 if length > _MAX_RADIX**3 else 1))
         wanted = max(_THREADS * self.radices[0] // length, _COLUMNS if self.rest * self.done > 1 else 1)
-        self.columns = _power_of_two_below(min(wanted, longest_row(gpu, self.dtype) // length, self.all_columns))
+        wanted = wanted if is_sized(self.all_columns) else min(wanted, self.all_columns)
+        self.columns = _power_of_two_below(min(wanted, longest_row(gpu, self.dtype) // length))
+        self.is_ragged = not divides(self.columns, self.all_columns)
         threads = round_up(self.columns * length // self.radices[0], WARP)
         self.threads = min(threads, gpu.max_threads, _MAX_THREADS if self.dtype is float32 else _THREADS)
         self.pitch = (length + length // self.radices[0] * _padding(self.radices[0])) | 1
@@ -85,7 +88,7 @@ class _FftBlock:
     def _origin(self, column: Value) -> tuple[Value, Value, Value]:
         """Where a column's outer slice starts, and its coordinates there. Those past the end repeat the last."""
         number = self.builder.program_id() * self.columns + column
-        number = number.minimum(self.all_columns - 1) if self.all_columns % self.columns else number
+        number = number.minimum(self.all_columns - 1) if self.is_ragged else number
         outer_index, m, s = coordinates(number, self.grid)
         return outer_index * (self.length * self.rest * self.done), m, s
 
@@ -104,7 +107,7 @@ class _FftBlock:
     def _finish(self, column: Value, within: Value, results: list[Complex], exists: Value | bool) -> None:
         (start, m, s), step = self._origin(column), self.length // len(results)
         place = (start + (m * self.length + within) * self.done + s) * 2
-        if self.all_columns % self.columns:
+        if self.is_ragged:
             exists = (self.builder.program_id() * self.columns + column < self.all_columns) & exists
         if self.rest > 1:
             first = root(m * within, self.length * self.rest, self.dtype)

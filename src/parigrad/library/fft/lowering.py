@@ -94,7 +94,7 @@ def _by_sums(x: Node, axis: int, inverse: bool, scale: float) -> Node:
 @lowering_rule(FFT)
 def _fft(lowering: Lowering, node: Node, x: Node) -> Mapped:
     axis, scale, device = node.attrs["axis"], node.attrs["scale"], lowering.target.gpu
-    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 : -1])
+    outer, length, inner = math.prod(x.shape[:axis]), int(x.shape[axis]), math.prod(x.shape[axis + 1 : -1])
     if x.dtype is float64 and not lowering.target.has_float64:
         return lowering.on_host(node, [COPY(x)])
     if length == 1:

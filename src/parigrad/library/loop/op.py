@@ -15,9 +15,9 @@ from parigrad.core.modes import modes, using_mode
 from parigrad.graph.closed import substitute
 from parigrad.graph.node import ArrayType, ancestors
 from parigrad.graph.op import Node, define_op
-from parigrad.graph.schema import BOOL, FLAG, SIZE, check_dtype, check_type, instance_of, integer
+from parigrad.graph.schema import BOOL, FLAG, SIZE, SizeParts, check_dtype, check_type, instance_of, integer
+from parigrad.graph.structure import Resizer, structure_of
 from parigrad.ops.complex import from_pairs, pairs
-from parigrad.ops.indexing import CHECK_INDEX
 from parigrad.ops.sources import RESULT, TRANSFER, placeholder
 
 MAX_LENGTH = 1 << 31
@@ -34,25 +34,30 @@ class Body:
         self.inputs, self.outputs, self.carries, self.slices = tuple(inputs), tuple(outputs), carries, slices
         given = set(inputs)
         self.nodes = [node for node in ancestors(outputs) if node not in given]
-        numbers = {node: number for number, node in enumerate([*inputs, *self.nodes])}
-        origins = [x.source if x.op is CHECK_INDEX else x.exact for x in self.nodes]
-        steps = [
-            (x.op, x.type, origin, *x.attrs.items(), *map(numbers.get, x.inputs))
-            for x, origin in zip(self.nodes, origins, strict=True)
-        ]
-        self._key = (carries, slices, *(x.type for x in inputs)), tuple(steps), tuple(map(numbers.get, outputs))
-        self._hash = hash(self._key)
+        skeleton, self.sizes = structure_of([*inputs], self.nodes, outputs, with_sources=False)
+        self.skeleton = carries, slices, skeleton
+        self._hash = hash((self.skeleton, self.sizes))
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Body) and self._key == other._key
+        if not isinstance(other, Body) or self._hash != other._hash:  # So that unlike sizes take no guard.
+            return False
+        return self.skeleton == other.skeleton and self.sizes == other.sizes
 
     def __call__(self, *inputs: Node) -> list[Node]:
         """One step, recorded anew on these inputs."""
         copies = substitute(self.nodes, dict(zip(self.inputs, inputs, strict=True)))
         return [copies[node] for node in self.outputs]
+
+    def resized(self, sizes: Sequence[int]) -> Body:
+        """With these in place of its `sizes`."""
+        resizer = Resizer(sizes)
+        copies = {node: placeholder(resizer.type_of(node), node.device) for node in self.inputs}
+        for node in self.nodes:
+            copies[node] = resizer.copy(node, [copies[x] for x in node.inputs])
+        return Body([copies[x] for x in self.inputs], [copies[x] for x in self.outputs], self.carries, self.slices)
 
     def split(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """Something for each input, as those of the carries, of the slices and of the constants."""
@@ -92,7 +97,7 @@ LOOP = define_op(
     _type,
     operands="operands*",
     attrs={
-        "body": instance_of(Body),
+        "body": instance_of(Body)._replace(sizes=SizeParts(lambda body: (body.sizes, body.skeleton), Body.resized)),
         "length": integer(1)._replace(sizes=SIZE.sizes),
         "reverse": BOOL,
         "guarded": FLAG,

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from parigrad.core.dtypes import DType, bool_, int64, is_float, uint32, uint64, unsigned_like
+from parigrad.core.sizes import by_bit_length
 from parigrad.ir.kernel import IntLike, Value
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
@@ -70,4 +71,5 @@ def search(call: Call, table: Tensor, sought: Tensor, row: Value, column: Value)
     def lies_before(place: Value) -> Value:
         return builder.apply("le" if call.attr("right") else "lt", read_key(table, row, place), key)
 
-    return bisect(builder.lift(0), builder.lift(length), length.bit_length(), lies_before).convert(int64)
+    steps = by_bit_length(length, 24 if length < 1 << 24 else 48)
+    return bisect(builder.lift(0), builder.lift(length), steps, lies_before).convert(int64)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from parigrad.core.dtypes import int32, int64, uint32
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import is_sized, minimum
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.indices import divide
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
@@ -23,12 +24,14 @@ def argsort_kernel(call: Call, processor: Processor) -> Kernel:
     builder = Builder(int64)
     (x,), (out,) = declare_tensors(builder, call)
     (rows, length), dtype = x.shape, x.memory.dtype
-    rows_per_program = min(rows, ceil_div(_PROGRAM_ELEMENTS, length))
+    rows_per_program = minimum(rows, ceil_div(_PROGRAM_ELEMENTS, length))
     passes, descending = ceil_div(key_bits(dtype), DIGIT_BITS), call.attr("descending", False)
     first = builder.program_id() * rows_per_program
     with builder.loop(first, (first + rows_per_program).minimum(rows)) as row:
         if length <= _RANKED_PER_PASS * min(passes, 4):
-            _sort_by_ranks(x, out, row, descending, min(processor.lanes, length))
+            _sort_by_ranks(
+                x, out, row, descending, processor.lanes if is_sized(length) else min(processor.lanes, length)
+            )
         else:
             _sort_by_digits(x, out, row, descending, passes)
     return builder.finish("argsort", ceil_div(rows, rows_per_program))

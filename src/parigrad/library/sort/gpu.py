@@ -2,7 +2,8 @@
 
 from parigrad.core.dtypes import DType, int32, int64, limits
 from parigrad.core.shapes import ceil_div
-from parigrad.ir.gpu.hardware import Gpu, barrier, power_of_two_above
+from parigrad.core.sizes import by_bit_length, is_sized
+from parigrad.ir.gpu.hardware import Gpu, barrier
 from parigrad.ir.indices import divide
 from parigrad.ir.kernel import Kernel
 from parigrad.ir.specs import Call
@@ -26,11 +27,16 @@ def argsort_kernel(call: Call, gpu: Gpu) -> Kernel:
     builder = gpu.builder(call)
     (x,), (out,) = declare_tensors(builder, call)
     (rows, length), dtype = x.shape, key_dtype(x.memory.dtype)
-    padded = power_of_two_above(length)
-    slots = max(padded, 2 * _BLOCK)
+    slots, longest = 2 * _BLOCK, longest_network(x.memory.dtype, gpu)
+    while slots < length:
+        slots = min(4 * slots, longest) if is_sized(length) else 2 * slots
+    merges, padded, rows_per_block = (
+        by_bit_length(length - 1, slots.bit_length() - 1, of_bits)
+        for of_bits in (int, lambda bits: 1 << bits, lambda bits: slots >> bits)
+    )
     threads = min(gpu.max_threads, max(_BLOCK, slots // 8))
     keys, columns = builder.shared_memory(dtype, slots), builder.shared_memory(int32, slots)
-    first_row, thread = builder.program_id() * (slots // padded), builder.thread()
+    first_row, thread = builder.program_id() * rows_per_block, builder.thread()
 
     with builder.loop(0, slots, threads, unroll=4) as start:
         row, column = divide(start + thread, padded)
@@ -39,7 +45,7 @@ def argsort_kernel(call: Call, gpu: Gpu) -> Kernel:
         builder.store(keys, start + thread, (column < length).select(key, limits(dtype)[1]))
         builder.store(columns, start + thread, column.convert(int32))
     barrier(builder)
-    with builder.loop(0, padded.bit_length() - 1) as merge, builder.loop(0, merge + 1) as step:
+    with builder.loop(0, merges) as merge, builder.loop(0, merge + 1) as step:
         distance = builder.lift(1) << (merge - step)
         # A merge starts by comparing mirrored places, so that every comparison can point the same way.
         partner = step.equals(0).select(2 * distance - 1, distance)
@@ -59,7 +65,7 @@ def argsort_kernel(call: Call, gpu: Gpu) -> Kernel:
         with builder.when((first_row + row < rows) & (column < length)):
             found = builder.load(columns, start + thread).convert(int64)
             builder.store(out.memory, out.place(first_row + row, column), found)
-    return builder.finish("argsort", ceil_div(rows, slots // padded), threads)
+    return builder.finish("argsort", ceil_div(rows, rows_per_block), threads)
 
 
 def searchsorted_kernel(call: Call, gpu: Gpu) -> Kernel:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from parigrad.core.dtypes import uint32
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import is_sized, minimum
 from parigrad.ir.gpu.hardware import WARP, Gpu, barrier
 from parigrad.ir.indices import divide
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
@@ -12,7 +13,7 @@ from parigrad.ir.tensors import Tensor, declare_tensors
 from parigrad.library.sort.common import DIGIT_BITS, digit_of, read_key
 
 _BLOCK = 1 << DIGIT_BITS  # A thread for each digit.
-_MAX_ITEMS = 15
+_SOME_ITEMS, _MAX_ITEMS = 5, 15
 _ENOUGH_BLOCKS = 256  # To fill a GPU. Tiles grow only once there are so many.
 _ROUND_BITS = 4  # A tile is ordered by so many bits at a time, with a 16-bit counter for each value and thread.
 _COUNTER_WORDS = 1 << (_ROUND_BITS - 1)
@@ -22,7 +23,10 @@ _TABLE_BYTES = 10 << 10  # All of a block's shared memory but the tile.
 def tile_span(rows: int, length: int, moved_bytes: int, gpu: Gpu) -> int:
     """Each thread takes an odd number of items, so that threads reading their own runs use different banks."""
     fitting = (gpu.shared_bytes - _TABLE_BYTES) // (_BLOCK * (moved_bytes + uint32.itemsize))
-    items = min(_MAX_ITEMS, fitting, length // _BLOCK, ceil_div(rows * length, _BLOCK * _ENOUGH_BLOCKS))
+    most = min(_MAX_ITEMS, fitting)
+    items = minimum(most, length // _BLOCK, ceil_div(rows * length, _BLOCK * _ENOUGH_BLOCKS))
+    if is_sized(items):  # Each number of items takes a plan of its own.
+        items = next((count for count in (most, min(most, _SOME_ITEMS)) if items >= count), 1)
     return _BLOCK * ((items - 1) | 1)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from parigrad.core.dtypes import DType, int32, int64
 from parigrad.core.shapes import Shape, ceil_div
+from parigrad.core.sizes import maximum
 from parigrad.graph.op import Node, define_lowered_op, results_of
 from parigrad.graph.schema import BOOL, COUNT, DTYPE, POSITIVE, check_shape, check_type, misfit, tuple_of
 from parigrad.library.cumulative.op import cumulative
@@ -56,7 +57,7 @@ def radix_sorted(
     (rows, length), gpu = x.shape, lowering.target.gpu
     between = (cargo[0].dtype if cargo else _position_dtype(x), key_dtype(x.dtype))
     moved_bytes = sum(dtype.itemsize for dtype in between)
-    span = tile_span(rows, length, moved_bytes, gpu) if gpu else max(_MIN_SPAN, ceil_div(length, _MAX_TILES))
+    span = tile_span(rows, length, moved_bytes, gpu) if gpu else maximum(_MIN_SPAN, ceil_div(length, _MAX_TILES))
     width = ceil_div(bits, ceil_div(bits, DIGIT_BITS))
     moved = (*cargo, x)
     for shift in range(0, bits, width):

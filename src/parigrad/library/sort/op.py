@@ -6,6 +6,7 @@ import numpy as np
 
 from parigrad.core.dtypes import ORDERED, DType, float64, int8, int64, is_float
 from parigrad.core.shapes import Shape, replaced
+from parigrad.core.sizes import is_sized, maximum
 from parigrad.graph.op import Node, Op, along_next_axis, define_op
 from parigrad.graph.samples import Draw, edge_pairs, edge_values, sample, values
 from parigrad.graph.schema import AXIS, BOOL, FLAG, check_axis, check_dtype, check_same_dtype, misfit
@@ -101,19 +102,35 @@ SEARCHSORTED: Op = define_op(
 )
 
 
+def _chunk(length: int, k: int) -> int:
+    """Near the square root of `length / k`, or 1 if the row should be sorted whole."""
+    if not is_sized(length, k):
+        return 1 << math.isqrt(length // k).bit_length() >> 1 if length > _SHORT_ROW else 1
+    chunk = 1  # Each choice takes a trace of its own, so there are fewer.
+    while length > 4 * _SHORT_ROW and length >= k * (4 * chunk) ** 2:
+        chunk *= 4
+    return chunk
+
+
+def _top_by_sorting(x: Node, k: int) -> Node:
+    length = x.shape[-1]
+    backwards = x.slice(-1, length - 1, length, -1) if length else x
+    return (length - 1) - ARGSORT(backwards, axis=x.ndim - 1).slice(-1, maximum(length - 1, 0), k, -1)
+
+
 def top_positions(x: Node, k: int) -> Node:
     """Where the `k` largest of each row are: NaN first, as for `max`, and ties by lower index."""
     *rows, length = x.shape
-    chunk = 1 << math.isqrt(length // max(k, 1)).bit_length() >> 1
-    if chunk < _MIN_CHUNK or length <= _SHORT_ROW or k == 0:
-        backwards = x.slice(-1, length - 1, length, -1) if length else x
-        return (length - 1) - ARGSORT(backwards, axis=len(rows)).slice(-1, max(length - 1, 0), k, -1)
-    # Only the k chunks with the largest maxima, and the remainder of the row, can hold any of them.
-    whole = length - length % chunk
+    if k == 0 or (chunk := _chunk(length, k)) < _MIN_CHUNK:
+        return _top_by_sorting(x, k)
+    # Only the k chunks with the largest maxima, and the remainder of the row, can hold any of them. A remainder of
+    # a run-time size has two elements or more, since 0 and 1 would take guards.
+    whole = (length - 2 * is_sized(length)) // chunk * chunk
     leaders = x.slice(-1, 0, whole).reshape((*rows, whole // chunk, chunk)).max(-1)
     chosen = top_positions(leaders, k)
     chosen = take_along_axis(chosen, ARGSORT(chosen, axis=len(rows)), len(rows))
     members = (chosen.reshape((*rows, k, 1)) * chunk + iota(chunk, x.device)).reshape((*rows, k * chunk))
     remainder = (iota(length - whole, x.device) + whole).broadcast_to(replaced(x.shape, len(rows), length - whole))
     candidates = concat([members, remainder], len(rows))
-    return take_along_axis(candidates, top_positions(take_along_axis(x, candidates, len(rows)), k), len(rows))
+    top = _top_by_sorting if is_sized(length) else top_positions
+    return take_along_axis(candidates, top(take_along_axis(x, candidates, len(rows)), k), len(rows))

@@ -1,5 +1,6 @@
 """Where the windows of an array lie in its memory."""
 
+from parigrad.core.sizes import maximum
 from parigrad.ir.indices import Index
 from parigrad.ir.kernel import Value
 from parigrad.ir.layout import Layout
@@ -14,7 +15,7 @@ def window_layout(padded: Layout, slides: Slides) -> Layout:
     return Layout(
         padded.shape[:first] + taps_of(slides) + windows_of(slides),
         (*padded.strides[:first], *steps),
-        padded.offset + sum(max(-slide.before, 0) * stride for slide, stride in pairs),
+        padded.offset + sum(maximum(-slide.before, 0) * stride for slide, stride in pairs),
     )
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from parigrad.core.dtypes import int64, widened
 from parigrad.core.shapes import Shape, ceil_div, contiguous_strides
+from parigrad.core.sizes import is_at_least, is_sized, minimum
 from parigrad.ir.cpu.fused import PROGRAM_ELEMENTS
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
@@ -16,6 +17,8 @@ from parigrad.ir.tensors import Tensor, declare_tensors
 from parigrad.library.impl import define_impl
 from parigrad.library.windows.common import offset_of, window_layout
 from parigrad.library.windows.op import Slides, borders
+
+_SHORT_VECTOR = 4
 
 
 def read_spaced(memory: Memory, place: Value, lanes: int, stride: int) -> Value:
@@ -30,7 +33,15 @@ def read_spaced(memory: Memory, place: Value, lanes: int, stride: int) -> Value:
 
 def along(builder: Builder, length: int, lanes: int, visit: Callable[[Value, int], None]) -> None:
     """Visits a row in vectors. The last one moves back to fit, so some elements are visited twice."""
-    if length:
+    if is_sized(length):
+        count, longer = builder.lift(length), None
+        for size in dict.fromkeys([lanes, min(lanes, _SHORT_VECTOR), 1]):
+            fits = count >= size if longer is None else (count >= size) & (count < longer)
+            with builder.when(fits), builder.loop(0, count, size) as start:
+                visit(start.minimum(count - size), size)
+            if is_at_least(length, longer := size):
+                break
+    elif length:
         lanes = min(lanes, 1 << (length.bit_length() - 1))
         with builder.loop(0, length - lanes + 1, lanes) as start:
             visit(start, lanes)
@@ -40,11 +51,14 @@ def along(builder: Builder, length: int, lanes: int, visit: Callable[[Value, int
 
 def once_along(builder: Builder, length: int, lanes: int, visit: Callable[[Value, int], None]) -> None:
     """Visits each element of a row once: in vectors of `lanes`, a power of two, and then in shorter ones."""
-    if length >= lanes:
+    if is_sized(length) or length >= lanes:
         with builder.loop(0, length - lanes + 1, lanes) as start:
             visit(start, lanes)
     while lanes := lanes // 2:
-        if length & lanes:
+        if is_sized(length):
+            with builder.when((builder.lift(length) & lanes).differs(0)):
+                visit(builder.lift(length) & -2 * lanes, lanes)
+        elif length & lanes:
             visit(builder.lift(length & -2 * lanes), lanes)
 
 
@@ -53,7 +67,7 @@ class Planes:
 
     def __init__(self, builder: Builder, shape: Shape, rank: int) -> None:
         self.builder, self.leading, self.count = builder, len(shape) - rank, math.prod(shape[:-rank])
-        self.share = min(self.count, ceil_div(PROGRAM_ELEMENTS, math.prod(shape[-rank:])))
+        self.share = minimum(self.count, ceil_div(PROGRAM_ELEMENTS, math.prod(shape[-rank:])))
 
     @contextmanager
     def each(self) -> Iterator[Value]:

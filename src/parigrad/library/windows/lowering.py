@@ -38,7 +38,7 @@ def goes_by_planes(lowering: Lowering, node: Node, extents: Shape) -> bool:
 
 def _padded(lowering: Lowering, x: Node, slides: Slides, fill: float) -> Node:
     widths = borders(x.shape, slides)
-    if not any(map(any, widths)):
+    if not any(before for before, _ in widths) and not any(after for _, after in widths):
         return x
     if lowering.target.gpu is None and x.size:
         return lowering.call(BORDERED(x, widths=widths, fill=fill), [x])

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from parigrad.core.dtypes import FLOATS, DType, Scalar, int32, int64
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, ceil_div
+from parigrad.core.sizes import Size, is_sized, maximum
 from parigrad.graph.op import OPS, Node, Op, define_op
 from parigrad.graph.samples import sample, values
 from parigrad.graph.schema import FLOAT, SHAPE, Attr, SizeParts, check_dtype
@@ -46,18 +48,25 @@ Slides: TypeAlias = tuple[Slide, ...]
 
 
 def _is_slide(slide: object) -> bool:
-    is_whole = type(slide) is Slide and all(type(number) is int and abs(number) < 1 << 62 for number in slide)
-    return is_whole and min(slide[:4]) >= 1  # type: ignore[index]
+    if type(slide) is not Slide or not all(type(number) in (int, Size) for number in slide):
+        return False
+    return all(1 <= number < 1 << 62 for number in slide[:4]) and abs(slide.before) < 1 << 62
+
+
+def _split_slides(slides: Slides) -> tuple[list[int], tuple[Shape, ...]]:
+    """The taps change with the extents too, in the derivative of a convolution's weights."""
+    return [count for slide in slides for count in slide[:2]], tuple([slide[2:] for slide in slides])
+
+
+def _join_slides(slides: Slides, sizes: Sequence[int]) -> Slides:
+    return tuple(slide._replace(taps=sizes[2 * n], windows=sizes[2 * n + 1]) for n, slide in enumerate(slides))
 
 
 SLIDES = Attr(
     "one or more of (taps, windows, stride, dilation, before), in which all but the last are positive",
     lambda slides: type(slides) is tuple and slides and all(map(_is_slide, slides)),
     decode=lambda slides: tuple(map(Slide._make, slides)),
-    sizes=SizeParts(
-        lambda slides: ([slide.windows for slide in slides], tuple([(slide.taps, slide[2:]) for slide in slides])),
-        lambda slides, sizes: tuple([x._replace(windows=size) for x, size in zip(slides, sizes, strict=True)]),
-    ),
+    sizes=SizeParts(_split_slides, _join_slides),
 )
 
 
@@ -72,7 +81,9 @@ def windows_of(slides: Slides) -> Shape:
 def borders(shape: Shape, slides: Slides) -> tuple[tuple[int, int], ...]:
     """The padding before and after each of the last axes."""
     extents = shape[-len(slides) :]
-    return tuple((max(slide.before, 0), max(slide.after(n), 0)) for slide, n in zip(slides, extents, strict=True))
+    return tuple(
+        (maximum(slide.before, 0), maximum(slide.after(n), 0)) for slide, n in zip(slides, extents, strict=True)
+    )
 
 
 def leading_axes(op: str, x: Node, last: Shape) -> Shape:
@@ -90,8 +101,8 @@ def check_extents(op: str, extents: Shape, slides: Slides) -> None:
 
 def check_reach(op: str, extents: Shape, slides: Slides, most: int = 1 << 40) -> None:
     """Kernels work on a padded copy of each plane, and their indices must be able to count it."""
-    reaches = [n + abs(s.before) + max(s.after(n), 0) for s, n in zip(slides, extents[-len(slides) :], strict=True)]
-    if max(math.prod(reaches), *(max(slide.stride, slide.dilation) for slide in slides)) > most:
+    reaches = [n + abs(s.before) + maximum(s.after(n), 0) for s, n in zip(slides, extents[-len(slides) :], strict=True)]
+    if math.prod(reaches) > most or any(slide.stride > most or slide.dilation > most for slide in slides):
         raise ShapeError(f"{op}: with its padding, a plane has over {most} elements. Use smaller windows or strides.")
 
 
@@ -106,7 +117,10 @@ def _fold_type(x: Node, slides: Slides, extents: Shape) -> tuple[Shape, DType]:
 
 
 def bordered(x: Node, widths: tuple[tuple[int, int], ...], fill: Scalar) -> Node:
+    """A width after the end that is a run-time size is rounded up, since widths of 0 and 1 would take guards."""
     for axis, (before, after) in enumerate(widths, x.ndim - len(widths)):
+        if is_sized(after):
+            after = next(width for bit in range(62) if after <= (width := (before + 1) << bit))
         x = pad(x, axis, before, after, fill)
     return x
 
@@ -136,7 +150,7 @@ def _windows_decomposition(x: Node, slides: Slides, fill: Scalar = 0) -> Node:
     x = bordered(x, borders(x.shape, slides), fill)
     for axis, slide in reversed(list(enumerate(slides, first))):
         taps = iota(slide.taps, x.device).reshape((slide.taps, 1)) * slide.dilation
-        x = TAKE(x, taps + iota(slide.windows, x.device) * slide.stride + max(-slide.before, 0), axis=axis)
+        x = TAKE(x, taps + iota(slide.windows, x.device) * slide.stride + maximum(-slide.before, 0), axis=axis)
     return x.permute(*range(first), *range(first, x.ndim, 2), *range(first + 1, x.ndim, 2))
 
 
