@@ -10,8 +10,9 @@ import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn, optim
 from parigrad.backends import allocator, backend_for
+from parigrad.core.sizes import Assumptions, variable
 from parigrad.graph.node import ArrayType, ancestors
-from parigrad.ops.sources import placeholder
+from parigrad.ops.sources import iota, placeholder
 from parigrad.runtime import plan_cache, sized
 from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.lock import lock
@@ -204,3 +205,12 @@ def test_many_random_sizes_leave_memory_and_kernels_flat(device):
     count = 1100 if device == "cpu" else 150
     before, after = run(count), run(count - 76)
     assert after[0] == before[0] and after[1] < before[1] + 500 and after[2] == before[2]
+
+
+def test_work_that_is_read_during_a_trace_pins_its_sizes():
+    device = pg.ones(()).device
+    with (assumptions := Assumptions((5, 7, 9))).active():
+        counted = iota(variable(0), device) * variable(1)
+        assert pg.Array(counted.sum()).item() == 70
+    assert assumptions.conditions.pinned() == {0, 1}
+    assert pg.Array(counted).tolist() == [0, 7, 14, 21, 28]

@@ -304,9 +304,13 @@ def test_full_device_gives_up_its_cache_and_then_leaves_the_step_undone(device, 
 
 def test_a_lookup_may_follow_work_that_has_ended_unseen():
     x, picks = pg.asarray([1.0, 2.0, 3.0], device="cpu"), pg.asarray([2, 0], device="cpu")
-    assert x[picks].tolist() == [3, 1]  # From now on it is known to be short, and runs on this thread.
+
+    def look_up(table):
+        return table[picks].tolist()
+
+    assert look_up(x) == [3, 1]  # From now on it is known to be short, and runs on this thread.
     with stalled_cpu() as gate:
         pg.async_eval(y := -x)
         gate.set()
         backend_for(CPU).finish_on_host()
-        assert y[picks].tolist() == [-3, -1]
+        assert look_up(y) == [-3, -1]

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from parigrad.backends.base import Backend
 from parigrad.backends.commands import CommandList, Loop, Segment, SizedSegment
@@ -12,7 +13,7 @@ from parigrad.compiler.plan import Address, BoundsCheck, Plan, Recorded, Step, s
 from parigrad.core.sizes import Assumptions, Evaluator, Values, at, evaluator, has_sizes, hint
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
-from parigrad.graph.op import Node, scalar_bits
+from parigrad.graph.op import Node, Op, scalar_bits
 from parigrad.library.loop.op import Body
 from parigrad.ops.sources import CONSTANT, SIZE
 from parigrad.runtime.collectives import collective_of
@@ -30,15 +31,21 @@ from parigrad.runtime.queues import queue_of
 _MANY_ROUNDS = 256
 
 
+def op_at(node: Node, values: Values) -> tuple[Op, dict[str, Any]]:
+    """The node's op and attributes, with plain ints."""
+    attrs = at(node.attrs, values)
+    if node.op is SIZE:
+        return CONSTANT, {"bits": scalar_bits(attrs["value"], node.dtype)}
+    if isinstance(body := attrs.get("body"), Body):
+        attrs["body"] = Body(*graph_at(ClosedGraph(body.inputs, body.outputs), values), body.carries, body.slices)
+    return node.op, attrs
+
+
 def graph_at(graph: ClosedGraph, values: Values) -> ClosedGraph:
     """The graph of plain ints that this one stands for."""
     copies: dict[Node, Node] = {}
     for node in dict.fromkeys([*graph.inputs, *graph.nodes()]):
-        op, attrs = node.op, at(node.attrs, values)
-        if op is SIZE:
-            op, attrs = CONSTANT, {"bits": scalar_bits(attrs["value"], node.dtype)}
-        elif isinstance(body := attrs.get("body"), Body):
-            attrs["body"] = Body(*graph_at(ClosedGraph(body.inputs, body.outputs), values), body.carries, body.slices)
+        op, attrs = op_at(node, values)
         inputs, shape = tuple([copies[x] for x in node.inputs]), at(node.shape, values)
         copies[node] = Node(op, inputs, attrs, shape, node.dtype, node.device, node.source, node.exact)
         copies[node].results = at(node.results, values)

@@ -16,6 +16,8 @@ from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import as_dtype, bool_
 from parigrad.core.errors import LEFT_BEHIND, TraceError
 from parigrad.core.modes import modes, user_source, using_mode
+from parigrad.core.sizes.assumptions import current
+from parigrad.core.thread_settings import using_setting
 from parigrad.graph.node import ArrayType, ancestors, serial_of
 from parigrad.graph.op import Node
 from parigrad.ops.sources import CONSTANT, DATA, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data, placeholder
@@ -26,6 +28,7 @@ from parigrad.runtime.lazy_loops import reads_stoppable_work, replaces_its_input
 from parigrad.runtime.loaded_executable import Intent
 from parigrad.runtime.lock import lock
 from parigrad.runtime.lost_writes import check_lost_writes
+from parigrad.runtime.pinning import pin_sizes
 from parigrad.runtime.plan_cache import executable_for
 from parigrad.runtime.queues import queue_of
 
@@ -98,6 +101,11 @@ def evaluate(nodes: Iterable[Node], intent: Intent = "chain") -> None:
 
 def submit(nodes: Iterable[Node], intent: Intent) -> None:
     """Submits the work that gives each node a buffer."""
+    if current.assumptions is not None:
+        pin_sizes(nodes := list(nodes))
+        with using_setting(current, "assumptions", None):
+            submit(nodes, intent)
+        return
     roots = []
     for node in nodes:
         if node.buffer is None and not (node.op.kind == "view" and _copy_slice(node)):
