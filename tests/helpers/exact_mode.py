@@ -122,10 +122,8 @@ def _fused(a, b, c):
 def product(a, b):
     """Of two float32 matrices."""
     (rows, inner), columns = a.shape, b.shape[1]
-    parts = max(min(2**22 // (rows * columns), inner // 512), math.ceil(inner / 2**16))
-    chunk = math.ceil(inner / parts / 512) * 512 if parts > 2 else inner
+    chunk = inner if inner < 2048 else 512 if inner <= 16384 else 2048
     chains = np.zeros((math.ceil(inner / chunk), rows, columns), np.float32)
     for k in range(inner):
         chains[k // chunk] = _fused(a[:, k, None], b[k], chains[k // chunk])
-    whole = reduced(chains[: inner // chunk].reshape(1, -1, rows * columns)).reshape(rows, columns)
-    return whole + chains[-1] if inner % chunk else whole
+    return sum(chains, np.float32(0)) if inner >= 2048 else chains[0]

@@ -1,10 +1,11 @@
-"""Register tiles on a processor: the multiply-accumulate loop and the transpose."""
+"""Register tiles on a processor: the multiply-accumulate loop, short reads and the transpose."""
 
 from collections.abc import Callable
 from typing import TypeAlias
 
-from parigrad.core.dtypes import float32
-from parigrad.ir.kernel import Builder, IntLike, Value
+from parigrad.core.dtypes import float32, widened
+from parigrad.ir.kernel import Builder, IntLike, Memory, Value
+from parigrad.ir.low_precision import read
 
 Tile: TypeAlias = list[list[Value]]
 
@@ -39,6 +40,19 @@ def multiply_accumulate(
                 scalar = left(row, first + step)
                 for total, vector in zip(totals, vectors, strict=True):
                     total.set(builder.fma(scalar, vector, total.get()))
+
+
+def read_padded(memory: Memory, place: Value, count: IntLike, lanes: int, stride: int = 1) -> Value:
+    """A vector of up to `count` elements, and zeros after them. The count may be known only at run time."""
+    builder = place.builder
+    zeros = builder.const(0, widened(memory.dtype), lanes)
+    if type(count) is int:
+        return read(memory, place, min(lanes, count), stride).padded(lanes) if count > 0 else zeros
+    vector = builder.variable(zeros)
+    with builder.masked(count, lanes):
+        assert builder.mask is not None
+        vector.set(builder.mask.select(read(memory, place, lanes, stride), zeros))
+    return vector.get()
 
 
 def joined(pieces: list[Value]) -> Value:

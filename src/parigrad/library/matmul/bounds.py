@@ -31,4 +31,15 @@ def _matmul(call: Call, model: ErrorModel, a: Bounded, b: Bounded, bias: Bounded
     return [apply("add", [total, bias], dtype, model)]
 
 
+@reference_of("split_matmul", part_of="matmul")
+def _split_matmul(call: Call, model: ErrorModel, a: Bounded, b: Bounded) -> list[Bounded]:
+    chunk = call.attr("chunk")
+
+    def by_chunks(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        starts = range(0, x.shape[-1], chunk)
+        return np.stack([x[..., at : at + chunk] @ y[..., at : at + chunk, :] for at in starts], -3)
+
+    return [product(a, b, call.results[0].dtype, model, chunk, by_chunks)]
+
+
 STRAYING["matmul"] = Straying(only_reorders=True)

@@ -1,8 +1,10 @@
 """A packed, cache-blocked GEMM on a processor, with a fused epilogue.
 
 Every result is one chain of fused multiply-adds in K order, so it depends on neither the tiling nor the threads.
+Exact mode has a chain for each chunk of a long K.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +12,12 @@ from typing import NamedTuple
 
 from parigrad.core.dtypes import DType, int64, widened
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import divides, if_at_least, is_at_least, is_same, is_sized, maximum, minimum
 from parigrad.ir.cpu.fused import LANES
 from parigrad.ir.cpu.processor import Processor
-from parigrad.ir.cpu.tiles import multiply_accumulate, tile_variables, transposed
+from parigrad.ir.cpu.tiles import multiply_accumulate, read_padded, tile_variables, transposed
 from parigrad.ir.indices import Index, coordinates, divide
-from parigrad.ir.kernel import Builder, Kernel, Memory, Value
+from parigrad.ir.kernel import Builder, IntLike, Kernel, Memory, Value
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.library.impl import define_impl
@@ -24,6 +27,7 @@ from parigrad.library.matmul.cpu_thin import finish_row, thin_template
 _MAX_DEPTH = 512  # A strip of the left operand this deep stays in the level-1 cache.
 _MIN_PROGRAM_PRODUCTS = 1 << 18
 _MAX_PACKED_DEPTH = 128  # With both operands packed, this leaves room in the cache for the next blocks too.
+_WIDEST_TOTALS = 512  # Columns of a block whose totals wait in the cache for the next steps of K.
 _LINE = 16  # Floats in a cache line.
 
 
@@ -36,15 +40,25 @@ class Blocking(NamedTuple):
 
 
 def choose_blocking(product: Product, dtype: DType, packs_left: bool, processor: Processor) -> Blocking:
-    """The cheapest way to cut the product into programs whose packed blocks fit the level-2 cache."""
-    batch, m, n, k = product.batch, product.m, product.n, product.k
+    """Cuts the product into programs whose packed blocks fit the level-2 cache."""
+    batch, m, n, k = product.batch, product.m, product.n, product.depth
     lanes = processor.lanes * 4 // dtype.itemsize
-    vectors = min(4 if processor.registers == 32 else 2, ceil_div(n, lanes))
+    # A run-time extent may be short, which would leave a wide tile mostly empty. Its rows each need an address.
+    vectors = 2 if is_sized(n) else min(4 if processor.registers == 32 else 2, ceil_div(n, lanes))
     tile_columns = vectors * lanes
-    max_rows = min(12, (processor.registers - vectors - 2) // vectors)
-    tile_rows = ceil_div(m, ceil_div(m, max_rows))
-    depth = min(k, round_up(ceil_div(k, ceil_div(k, _MAX_PACKED_DEPTH if packs_left else _MAX_DEPTH)), LANES))
+    max_rows = min(8 if is_sized(m) else 12, (processor.registers - vectors - 2) // vectors)
+    tile_rows = max_rows if is_sized(m) else ceil_div(m, ceil_div(m, max_rows))
+    depth = _MAX_PACKED_DEPTH if packs_left else _MAX_DEPTH
+    if not is_sized(k) and product.chunk is None:
+        depth = min(k, round_up(ceil_div(k, ceil_div(k, depth)), LANES))
     budget = processor.cache_bytes // (2 * dtype.itemsize)  # Floats in half of the cache.
+    column_unit = math.lcm(tile_columns, LANES)
+    if is_sized(batch, m, n, k):
+        widest = budget // depth if is_at_least(depth, k) else min(budget // depth, _WIDEST_TOTALS)
+        tallest = 2 * budget // (depth if is_at_least(depth, k) else max(depth, widest))
+        down, across = _shares(product, column_unit, processor.threads)
+        rows, columns = _block(m, tallest, tile_rows, down), _block(n, widest, column_unit, across)
+        return Blocking(tile_rows, tile_columns, rows, columns, depth)
     threads = max(1, min(processor.threads, batch * m * n * k // _MIN_PROGRAM_PRODUCTS))
 
     def cuts(extent: int, unit: int) -> list[int]:
@@ -60,12 +74,30 @@ def choose_blocking(product: Product, dtype: DType, packs_left: bool, processor:
     fitting = [
         (rows, columns)
         for rows in cuts(m, tile_rows)
-        for columns in cuts(n, math.lcm(tile_columns, LANES))
+        for columns in cuts(n, column_unit)
         if columns * depth <= budget
         and (not packs_left or rows * depth <= 2 * budget)
         and (depth == k or rows * columns <= 2 * budget)
     ]
     return Blocking(tile_rows, tile_columns, *min(fitting, key=lambda pair: cost(*pair)), depth)
+
+
+def _shares(product: Product, column_unit: int, threads: int) -> tuple[int, int]:
+    """How many threads go down one matrix and across it. Squares need the least packing.
+
+    It is a short formula, since the host works it out for each new size.
+    """
+    m, n = product.m, product.n
+    count = maximum(1, minimum(ceil_div(threads, product.batch), m * n * product.depth // _MIN_PROGRAM_PRODUCTS))
+    divisors = [divisor for divisor in range(1, threads + 1) if threads % divisor == 0]
+    steps = (if_at_least(n * threads, m * (low * high), high - low, 0) for low, high in itertools.pairwise(divisors))
+    across = minimum(1 + sum(steps), count, ceil_div(n, column_unit))
+    return ceil_div(count, across), across
+
+
+def _block(extent: int, most: int, unit: int, shares: int) -> int:
+    """The size of equal blocks of about `most` at most, of which each share gets as many."""
+    return ceil_div(ceil_div(extent, unit), round_up(ceil_div(extent, most), shares)) * unit
 
 
 @dataclass(frozen=True)
@@ -105,53 +137,62 @@ class Panels:
             with self.builder.loop(0, depth) as k:
                 self._over_panels(lambda panel, valid: self._copy_row(panel, valid, k0, k))
 
-    def _over_panels(self, visit: Callable[[Value, int], None]) -> None:
-        whole, tail = self.count // self.width, self.side.extent % self.width
-        if self.side.extent >= self.width:
+    def _over_panels(self, visit: Callable[[Value, IntLike], None]) -> None:
+        whole, extent = self.count // self.width, self.side.extent
+        if not is_at_least(self.width - 1, extent):
             with self.builder.loop(0, whole) as panel:
                 visit(panel, self.width)
-        if tail:
-            with self.builder.when((self.first + self.count).equals(self.side.extent)):
+        if is_sized(tail := extent % self.width):
+            left = self.count - whole * self.width
+            with self.builder.when(left > 0):
+                visit(whole, left)
+        elif tail:
+            with self.builder.when((self.first + self.count).equals(extent)):
                 visit(whole, tail)
 
-    def _copy_row(self, panel: Value, valid: int, k0: Value, k: Value) -> None:
+    def _copy_row(self, panel: Value, valid: IntLike, k0: Value, k: Value) -> None:
         side = self.side
         for start, size in self.pieces:
-            value = self.builder.const(0, self.dtype, size)
-            if start < valid:
-                place = side.place(self.first + panel * self.width + start, k0 + k)
-                value = read(side.memory, place, min(size, valid - start), side.stride).padded(size)
+            place = side.place(self.first + panel * self.width + start, k0 + k)
+            value = read_padded(side.memory, place, valid - start, size, side.stride)
             self.builder.store(self.memory, self.place(panel, k) + start, value)
 
-    def _transpose(self, panel: Value, valid: int, k0: Value, depth: Value) -> None:
+    def _transpose(self, panel: Value, valid: IntLike, k0: Value, depth: Value) -> None:
         builder, side, lanes = self.builder, self.side, self.lanes
+
+        def line(corner: Value, number: int) -> Value:
+            if isinstance(valid, Value):  # The last line is read again, for results that are not used.
+                return read(side.memory, corner + (valid - 1).minimum(number) * side.stride, lanes)
+            return read_padded(side.memory, corner + number * side.stride, lanes * (number < valid), lanes)
+
         for start, size in self.pieces:
             with builder.loop(0, depth - (lanes - 1), lanes) as k:
                 corner = side.place(self.first + panel * self.width, k0 + k)
-                rows = [
-                    read(side.memory, corner + (start + row) * side.stride, lanes)
-                    if start + row < valid and row < size
-                    else builder.const(0, self.dtype, lanes)
-                    for row in range(lanes)
-                ]
+                rows = [line(corner, start + row) for row in range(size)]
+                rows += [builder.const(0, self.dtype, lanes)] * (lanes - size)
                 for step, value in enumerate(transposed(rows)):
                     place = self.place(panel, k) + (step * self.width + start)
                     builder.store(self.memory, place, value.shuffle(range(size)))
-        if side.depth % lanes:
+        if not divides(lanes, side.depth):
             with builder.loop(depth & -lanes, depth) as k:
                 self._copy_row(panel, valid, k0, k)
 
-    def prefetch_next(self, next_k0: Value, depth: int, tile: Value, tiles: int, trip: Value) -> None:
-        """Each register tile of this block asks for its share of the next, a cache line at each trip."""
+    def prefetch_next(self, next_k0: Value, depth: int, tile: Value, tiles: int, trip: Value | None) -> None:
+        """Each register tile of this block asks for its share of the next: a cache line at each trip, or all now."""
         side, line = self.side, _LINE * 4 // self.side.memory.dtype.itemsize
         if 1 not in (side.stride, side.depth_stride):
             return
         runs, length, stride = (
             (depth, self.span, side.depth_stride) if side.stride == 1 else (self.span, depth, side.stride)
         )
-        share, lines = ceil_div(runs, tiles), 1 << (ceil_div(length, line) - 1).bit_length()
-        run, within = divide(trip.minimum(share * lines - 1), lines)
+        share = ceil_div(runs, tiles)
         corner = side.place(self.first, next_k0) + (tile * share).minimum(runs - 1) * stride
+        if trip is None:
+            with self.builder.loop(0, share) as run, self.builder.loop(0, length, line) as within:
+                self.builder.prefetch(side.memory, corner + run * stride + within)
+            return
+        lines = 1 << (ceil_div(length, line) - 1).bit_length()
+        run, within = divide(trip.minimum(share * lines - 1), lines)
         self.builder.prefetch(side.memory, corner + run * stride + within * line)
 
 
@@ -162,7 +203,7 @@ class GemmProgram:
         self.builder = builder = Builder(int64)
         self.product = product = Product(builder, call)
         a, self.dtype = call.operands[0], widened(call.operands[0].dtype)
-        self.m, self.n, self.k = m, n, k = product.m, product.n, product.k
+        self.m, self.n, self.k = m, n, _ = product.m, product.n, product.k
         self.lanes = processor.lanes * 4 // self.dtype.itemsize
         # A wide left operand with contiguous rows is read where it lies, one broadcast element at a time.
         packs_left = a.dtype is not self.dtype or a.layout.strides[-1] != 1
@@ -174,7 +215,11 @@ class GemmProgram:
         self.left, right = self._side(0, -2, -1), self._side(1, -1, -2)
         self.right = right_panels(right, self.column_block * columns, columns, tile_columns, depth, self.lanes)
         self.packed_left = Panels(self.left, self.row0, rows, tile_rows, depth, self.lanes) if packs_left else None
-        self.totals = builder.shared_memory(self.dtype, (rows if depth < k else tile_rows) * columns)
+        self.start, self.stop = product.steps(self.matrix)
+        # With several blocks of K, each strip keeps its totals between them. Otherwise all use the same memory.
+        self.is_deep = not is_at_least(depth, product.depth)
+        self.totals = builder.shared_memory(self.dtype, (rows if self.is_deep else tile_rows) * columns)
+        self.sums = builder.shared_memory(self.dtype, rows * columns) if product.chunk else self.totals  # Of chunks.
 
     def _side(self, operand: int, axis: int, depth_axis: int) -> Side:
         shape, strides, _ = self.product.call.operands[operand].layout
@@ -184,23 +229,24 @@ class GemmProgram:
     def emit(self) -> None:
         builder, m, k = self.builder, self.m, self.k
         tile_rows, tile_columns, rows, columns, depth = self.blocking
-        with builder.loop(0, k, depth) as k0:
-            k_count = (k - k0).minimum(depth) if k % depth else builder.lift(depth)
+        with builder.loop(self.start, self.stop if self.is_deep else self.start + 1, depth) as k0:
+            is_even = divides(depth, k) and divides(depth, self.product.depth)
+            k_count = builder.lift(depth) if is_even else (self.stop - k0).minimum(depth)
             for panels in filter(None, (self.right, self.packed_left)):
                 panels.pack(k0, k_count)
             with builder.loop(0, ((m - self.row0).minimum(rows) + (tile_rows - 1)) // tile_rows) as strip:
                 # Read in place, a last strip that would stick out moves back, and its first rows are not used.
                 start = self.row0 + strip * tile_rows
-                top = start if self.packed_left else start.minimum(m - tile_rows)
-                totals = strip * (tile_rows * columns if depth < k else 0)
+                top = start if self.packed_left or is_sized(m) else start.minimum(m - tile_rows)
+                totals = strip * if_at_least(self.product.depth, depth + 1, tile_rows * columns, 0)
                 with builder.loop(0, (self.right.count + (tile_columns - 1)) // tile_columns) as panel:
                     self._multiply(strip, panel, top, totals, k0, k_count)
                 with (
-                    builder.when(depth == k or k0 + depth >= k),
+                    builder.when(not self.is_deep or k0 + depth >= self.stop),
                     builder.loop(start, (top + tile_rows).minimum(m)) as row,
                 ):
                     first = totals + (row - top) * columns
-                    finish_row(self.product, self.matrix, row, self.column_block, columns, self.totals, first)
+                    finish_row(self.product, self.matrix, row, self.column_block, columns, self.sums, first)
 
     def _multiply(self, strip: Value, panel: Value, top: Value, totals: Value, k0: Value, k_count: Value) -> None:
         builder, lanes, right, packed_left = self.builder, self.lanes, self.right, self.packed_left
@@ -211,38 +257,59 @@ class GemmProgram:
             for row, variables in enumerate(tile)
             for vector, total in enumerate(variables)
         ]
-        if depth < self.k:
-            with builder.when(k0 > 0):
+        chunk = self.product.chunk
+        if self.is_deep and chunk != depth:
+            with builder.when((k0 & (chunk - 1)).differs(0) if chunk else k0 > self.start):
                 for total, place in places:
                     total.set(builder.load(self.totals, place, lanes))
 
         def left_at(row: int, step: Value) -> Value:
             if packed_left:
                 return builder.load(packed_left.memory, packed_left.place(strip, step) + row)
+            if is_sized(self.m):  # There may be fewer rows than a tile has, so the last one is read again.
+                return builder.load(self.left.memory, self.left.place((top + row).minimum(self.m - 1), k0) + step)
             return builder.load(self.left.memory, self.left.place(top, k0) + step + row * self.left.stride)
 
         def right_at(step: Value, vector: int) -> Value:
             return builder.load(right.memory, right.place(panel, step) + vector * lanes, lanes)
 
+        def prefetch_panels(trip: Value | None) -> None:
+            assert packed_left is not None
+            number, count = strip * (columns // tile_columns) + panel, rows // tile_rows * (columns // tile_columns)
+            for panels in (right, packed_left):
+                panels.prefetch_next(k0 + depth, depth, number, count, trip)
+
         def prefetch(first: Value) -> None:
             trip = first >> (unroll.bit_length() - 1)
-            if depth < self.k and packed_left:
-                number, count = strip * (columns // tile_columns) + panel, rows // tile_rows * (columns // tile_columns)
-                for panels in (right, packed_left):
-                    panels.prefetch_next(k0 + depth, depth, number, count, trip)
-            elif depth == self.k:
+            if not self.is_deep:
                 self._prefetch_epilogue(top, right.first + panel * tile_columns, trip)
+            elif packed_left and not is_sized(rows, columns):
+                prefetch_panels(trip)
 
-        unroll = math.gcd(4, self.k)
-        multiply_accumulate(tile, k_count, left_at, right_at, unroll, prefetch)
-        for total, place in places:
-            builder.store(self.totals, place, total.get())
+        if self.is_deep and packed_left and is_sized(rows, columns):
+            with builder.when(k0 + depth < self.stop):
+                prefetch_panels(None)
+        unroll = 4 if is_sized(self.k) else math.gcd(4, self.k)
+        whole = k_count if divides(unroll, self.k) else k_count & -unroll
+        multiply_accumulate(tile, whole, left_at, right_at, unroll, prefetch)
+        if whole is not k_count:
+            multiply_accumulate(
+                tile, k_count - whole, lambda row, k: left_at(row, whole + k), lambda k, at: right_at(whole + k, at)
+            )
+        if chunk != depth:
+            for total, place in places:
+                builder.store(self.totals, place, total.get())
+        if chunk:
+            with builder.when(self.product.ends_chunk(k0 + depth)):
+                for total, place in places:
+                    earlier = (k0 >= chunk).select(builder.load(self.sums, place, lanes), 0)
+                    builder.store(self.sums, place, earlier + total.get())
 
     def _prefetch_epilogue(self, top: Value, column: Value, trip: Value) -> None:
         """Asks for this tile of each whole array that the epilogue touches, to arrive while the core works."""
         terms = self.product.terms
         spec, lines = terms.spec, ceil_div(self.blocking.tile_columns, _LINE)
-        arrays = [terms.inputs[term.attr] for term in spec.terms if term.op == "load" and term.size == spec.size]
+        arrays = [terms.inputs[term.attr] for term in spec.terms if term.op == "load" and is_same(term.size, spec.size)]
         row, line = divide(trip.minimum(self.blocking.tile_rows * lines - 1), lines)
         corner = (self.matrix.emit(self.builder) * self.m + top) * self.n + column
         for memory in [*arrays, *terms.outputs.values()]:
@@ -258,3 +325,4 @@ def matmul_kernel(call: Call, processor: Processor) -> Kernel:
 
 
 define_impl("matmul", "cpu", matmul_kernel, is_reproducible=True, takes_epilogue=True)
+define_impl("split_matmul", "cpu", matmul_kernel)

@@ -2,7 +2,7 @@
 
 A block brings K-tiles of both operands through shared memory as [k, position], and each thread keeps 8 x 8 results in
 registers. The next K-tile is fetched into registers while this one is multiplied. Every result is one chain of fused
-multiply-adds in K order, as on a processor.
+multiply-adds in K order, or in exact mode one for each chunk of a long K, as on a processor.
 """
 
 import math
@@ -10,18 +10,19 @@ from collections.abc import Callable
 
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import constant_factor, divides, is_at_least
 from parigrad.graph.op import Node
 from parigrad.ir.gpu import block_tiles
 from parigrad.ir.gpu.hardware import Gpu, barrier
 from parigrad.ir.indices import Index, coordinates, divide
-from parigrad.ir.kernel import IntLike, Kernel, Value
+from parigrad.ir.kernel import IntLike, Kernel, Memory, Value
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
 from parigrad.library.impl import define_impl
 from parigrad.library.lowered import is_ordered
 from parigrad.library.matmul import vendor
-from parigrad.library.matmul.common import Product
+from parigrad.library.matmul.common import Product, all_within
 from parigrad.library.matmul.gpu_wgmma import suits_wgmma, wgmma_matmul_kernel
 from parigrad.library.target import CUBLAS, Target
 
@@ -62,12 +63,12 @@ class KTile:
         def at(line: int, step: int) -> Value:
             here, now = (position + line, k + step) if self.along_k else (position + step, k + line)
             inside, (room, k_room) = now < self.depth, (1, lanes) if self.along_k else (lanes, 1)
-            here = here.minimum(self.extent - room) if self.extent % self.side else here
-            now = now.minimum(self.depth - k_room) if self.depth % _DEPTH else now
+            here = here if divides(self.side, self.extent) else here.minimum(self.extent - room)
+            now = now if divides(_DEPTH, self.depth) else now.minimum(self.depth - k_room)
             outer, inner = (here, now) if self.along_k else (now, here)
             place = self.origin + outer * self.tensor.strides[-2] + inner * self.tensor.strides[-1]
             value = read(self.tensor.memory, place, lanes, align=lanes)
-            return inside.select(value, self.padding) if self.depth % _DEPTH else value
+            return value if divides(_DEPTH, self.depth) else inside.select(value, self.padding)
 
         for line, held in enumerate(self.held):
             held.set(at(line, 0) if lanes == 4 else self.builder.pack([at(line, step) for step in range(4)]))
@@ -88,12 +89,30 @@ class KTile:
         ]
 
 
+def _tile_side(product: Product, gpu: Gpu, itemsize: int) -> int:
+    batch, m, n = product.batch, product.m, product.n
+    fits = gpu.shared_bytes >= (2 * _DEPTH * 132 + (128 * 128 if product.chunk else 0)) * itemsize
+    tiles = batch * ceil_div(m, 128) * ceil_div(n, 128)
+    if fits and all_within((tiles, _LARGE_TILES, None), (m, 65, None), (n, 65, None)):
+        return 128
+    return 32 if is_at_least(32, m) and is_at_least(32, n) else 64
+
+
+def _add_chunk(sums: Memory, totals: list[Value], threads: int, is_first: Value, is_last: Value) -> None:
+    """Adds a chunk's totals to those of the earlier ones, which wait in shared memory for want of registers."""
+    builder = is_first.builder
+    for number, total in enumerate(totals):
+        place = (builder.thread() + number * threads) * 4
+        added = is_first.select(0, builder.load(sums, place, 4, align=4)) + total.get()
+        builder.store(sums, place, added, align=4)
+        total.set(is_last.select(added, 0))
+
+
 def tiled_matmul(name: str, product: Product, gpu: Gpu, right_k_tile: Callable[..., KTile] = KTile) -> Kernel:
-    builder, batch, m, n, k = product.builder, product.batch, product.m, product.n, product.k
-    is_large = min(m, n) > 64 and batch * ceil_div(m, 128) * ceil_div(n, 128) >= _LARGE_TILES
-    is_much = batch * m * n * k >= _MUCH_WORK
+    builder, batch, m, n = product.builder, product.batch, product.m, product.n
+    is_much = batch * m * n * product.depth >= _MUCH_WORK
     dtype = widened(product.call.operands[0].dtype)
-    side = 128 if is_large and gpu.shared_bytes >= 2 * _DEPTH * 132 * dtype.itemsize else 64 if max(m, n) > 32 else 32
+    side = _tile_side(product, gpu, dtype.itemsize)
     threads, grid = (side // 8) ** 2, (batch, ceil_div(m, side), ceil_div(n, side))
     position, row_block, column_block = coordinates(builder.program_id(), grid)
     matrix = Index.of(position, batch)
@@ -114,12 +133,13 @@ def tiled_matmul(name: str, product: Product, gpu: Gpu, right_k_tile: Callable[.
             with builder.when(threads == side or (mover >= 0) & (mover < side)):
                 action(k_tile, mover)
 
-    move(lambda k_tile, mover: k_tile.fetch(mover, 0))
-    with builder.loop(0, k, _DEPTH) as k0:
+    start, stop = product.steps(matrix)
+    move(lambda k_tile, mover: k_tile.fetch(mover, start))
+    with builder.loop(start, stop, _DEPTH) as k0:
         move(lambda k_tile, mover: k_tile.publish(mover))
         barrier(builder)
-        if k > _DEPTH:
-            with builder.when(k0 + _DEPTH < k):
+        if not is_at_least(_DEPTH, product.depth):
+            with builder.when(k0 + _DEPTH < stop):
                 move(lambda k_tile, mover: k_tile.fetch(mover, k0 + _DEPTH))
         with builder.loop(0, _DEPTH, unrolled := _DEPTH if is_much else 4) as first:
             for step in range(unrolled):
@@ -128,8 +148,12 @@ def tiled_matmul(name: str, product: Product, gpu: Gpu, right_k_tile: Callable[.
                     for total, vector in zip(halves, columns, strict=True):
                         total.set(builder.fma(rows[row // 4].shuffle([row % 4]), vector, total.get()))
         barrier(builder)
+        if product.chunk:
+            sums, flat = builder.shared_memory(dtype, threads * 64), [total for pair in totals for total in pair]
+            with builder.when(product.ends_chunk(k0 + _DEPTH)):
+                _add_chunk(sums, flat, threads, k0 < product.chunk, k0 + _DEPTH >= stop)
 
-    lanes = math.gcd(4, n)
+    lanes = constant_factor(4, n)
     pieces = [
         total.get().shuffle(range(at, at + lanes)) for pair in totals for total in pair for at in range(0, 4, lanes)
     ]
@@ -138,7 +162,7 @@ def tiled_matmul(name: str, product: Product, gpu: Gpu, right_k_tile: Callable[.
         row_half, row, column_half, at = coordinates(piece, (2, 4, 2, 4 // lanes))
         row = left.first + down * 4 + (row_half * (side // 2) + row)
         vector = divide(right.first + across * 4 + column_half * (side // 2), lanes)[0] + at
-        is_whole = m % side == n % side == 0 and threads == (side // 8) ** 2
+        is_whole = divides(side, m) and divides(side, n) and threads == (side // 8) ** 2
         with builder.when(is_whole or (row < m) & (vector < n // lanes) & (builder.thread() < (side // 8) ** 2)):
             product.finish(matrix, row, Index.of(vector, n // lanes) * lanes + Index.lane(lanes), value)
 
@@ -177,3 +201,4 @@ define_impl(
     epilogue_row_tile=block_tiles.SIDE,
 )
 define_impl("matmul", "gpu", matmul_kernel, supports=_suits_tiles, is_reproducible=True, takes_epilogue=True)
+define_impl("split_matmul", "gpu", matmul_kernel)

@@ -1,0 +1,93 @@
+"""Matrix products whose extents are known only at run time, and exact mode's independence of the other rows."""
+
+import exact_mode
+import numpy as np
+import pytest
+from planning import plan_of
+from run_time_sizes import Sized
+
+import parigrad as pg
+
+COUNTS = [(40,), (17,), (64,), (333,), (1100,)]
+FEW = [(2,), (13,)]
+EXTENTS = [(40, 50, 70), (2, 3, 5), (7, 601, 133), (129, 37, 530), (35, 131, 3)]
+LAYOUTS = {
+    "plain": (lambda a, b: a @ b, lambda m, k, n: [(m, k), (k, n)]),
+    "right transposed": (lambda a, b: a @ b.T + 1, lambda m, k, n: [(m, k), (n, k)]),
+    "left transposed": (lambda a, b: a.T @ b, lambda m, k, n: [(k, m), (k, n)]),
+    "both transposed": (lambda a, b: a.T @ b.T, lambda m, k, n: [((k, m), pg.bfloat16), ((n, k), pg.bfloat16)]),
+}
+
+
+def drawn(*shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
+
+
+def assert_general(harness, plans=1, loads=1):
+    assert harness.plans <= plans and harness.loads <= loads and not harness.pins, harness.report()
+
+
+def test_a_layer_and_its_gradients_take_any_number_of_rows(device):
+    def products(x, weight, bias, cotangent):
+        return pg.tanh(x @ weight.T + bias), cotangent @ weight, cotangent.T @ x
+
+    harness = Sized(products, lambda rows: [(rows, 48), (72, 48), (72,), (rows, 72)], device)
+    assert_general(harness.check(*COUNTS))
+    assert_general(harness.check(*FEW), loads=2)
+
+
+def test_a_vector_attends_over_a_growing_matrix(on_cpu):
+    harness = Sized(lambda query, matrix: (query @ matrix.T) @ matrix, lambda rows: [(1, 64), (rows, 64)])
+    assert_general(harness.check(*FEW, *COUNTS))
+
+
+def test_batched_products_take_any_batch_and_length(device):
+    harness = Sized(lambda q, k: (q @ k.mT) @ k, lambda batch, length: [(batch, 2, length, 16)] * 2, device)
+    assert_general(harness.check((5, 20), (2, 9), (3, 65), (30, 33)))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_all_three_extents_may_change(layout, device):
+    assert_general(Sized(*LAYOUTS[layout], device).check(*EXTENTS), plans=3, loads=4)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(3, 40), (20, 24)])
+def test_a_long_inner_axis_is_split_at_any_length(rows, columns, device):
+    harness = Sized(lambda a, b: a.T @ b, lambda inner: [(inner, rows), (inner, columns)], device)
+    assert_general(harness.check((12288,), (13001,), (20011,)))
+
+
+def exact_product(a, b):
+    with pg.exact():
+        return a @ b
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(2, 40), (70, 70)])
+def test_exact_products_take_any_inner_size(rows, columns, exact_device):
+    harness = Sized(exact_product, lambda inner: [(rows, inner), (inner, columns)], exact_device)
+    assert_general(harness.check((100,), (2047,), (2048,), (2601,), (16385,)), plans=2, loads=3)
+
+
+@pytest.fixture
+def exact_device(device):
+    if pg.asarray(0).device.kind == "webgpu":
+        pytest.skip("webgpu has no exact mode")
+    return device
+
+
+@pytest.mark.parametrize("inner", [2047, 2100, 16500])
+def test_an_exact_result_depends_only_on_its_row_and_column(inner, exact_device):
+    """The parts take the packed and the thin kernel, with their chunks in one program and in several."""
+    a, b = drawn(70, inner), drawn(inner, 300)
+    expected = exact_mode.product(a[:3], b)
+    for rows, columns in [(70, 300), (16, 300), (3, 40), (20, 5), (1, 1)]:
+        left, right = pg.asarray(a[:rows]), pg.asarray(b[:, :columns])
+        assert exact_product(left, right).numpy()[:3].tobytes() == expected[:rows, :columns].tobytes()
+    stacked = exact_product(pg.asarray(np.stack([a[:20].T] * 2)).mT, pg.asarray(np.stack([b] * 2)))
+    assert stacked.numpy()[1, :3].tobytes() == expected.tobytes()
+
+
+def test_a_large_exact_product_stores_no_partial_results(exact_device):
+    a, b = pg.asarray(drawn(1200, 2100)), pg.asarray(drawn(2100, 1200))
+    assert plan_of(exact_product, a, b).arena_bytes < 1200 * 1200
+    assert exact_product(a, b).numpy()[-2:].tobytes() == exact_product(a[-2:], b).numpy().tobytes()
