@@ -54,7 +54,8 @@ def test_all_three_extents_may_change(layout, device):
 @pytest.mark.parametrize(("rows", "columns"), [(3, 40), (20, 24)])
 def test_a_long_inner_axis_is_split_at_any_length(rows, columns, device):
     harness = Sized(lambda a, b: a.T @ b, lambda inner: [(inner, rows), (inner, columns)], device)
-    assert_general(harness.check((12288,), (13001,), (20011,)))
+    harness.check((12288,), (13001,), (20011,))
+    assert harness.plans == 1 and not any("matmul" in pin for pin in harness.pins), harness.report()
 
 
 def exact_product(a, b):
@@ -65,7 +66,8 @@ def exact_product(a, b):
 @pytest.mark.parametrize(("rows", "columns"), [(2, 40), (70, 70)])
 def test_exact_products_take_any_inner_size(rows, columns, exact_device):
     harness = Sized(exact_product, lambda inner: [(rows, inner), (inner, columns)], exact_device)
-    assert_general(harness.check((100,), (2047,), (2048,), (2601,), (16385,)), plans=2, loads=3)
+    assert_general(harness.check((100,), (2047,), (2048,), (2601,)), loads=2)
+    assert_general(harness.check((16385,), (20000,)), plans=2, loads=3)
 
 
 @pytest.fixture

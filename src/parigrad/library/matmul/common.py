@@ -2,7 +2,7 @@
 
 import math
 
-from parigrad.core.sizes import if_at_least, is_at_least, minimum
+from parigrad.core.sizes import is_at_least, minimum
 from parigrad.graph.op import named_operands
 from parigrad.ir.indices import Index
 from parigrad.ir.kernel import Builder, IntLike, Memory, Value
@@ -17,14 +17,13 @@ EXACT_CHUNKS_FROM = 2048
 
 def exact_chunk(inner: int) -> int:
     """In exact mode, each chunk of a long inner axis is summed apart. This decides results' bits."""
-    return if_at_least(inner, (1 << 14) + 1, 2048, 512)
+    return 512 if inner <= 1 << 14 else 2048
 
 
 def all_within(*ranges: tuple[int, int, int | None]) -> bool:
     """Whether each size lies from its least to its most. It takes one guard, which fails only if the answer changes."""
-    margins = [size - least for size, least, _ in ranges] + [
-        most - size for size, _, most in ranges if most is not None
-    ]
+    margins = [size - least for size, least, _ in ranges]
+    margins += [most - size for size, _, most in ranges if most is not None]
     if any(is_at_least(-1, margin) for margin in margins):
         return False
     unsure = [margin for margin in margins if not is_at_least(margin, 0)]
@@ -42,10 +41,11 @@ class Product:
         ((shape, self.dtype),) = call.results
         self.batch, self.m, self.n, self.k = math.prod(shape[:-2]), *shape[-2:], call.operands[0].shape[-1]
         self.is_split = call.op == "split_matmul"
-        self.parts, self.depth = (shape[-3], call.attr("chunk")) if self.is_split else (1, self.k)
+        self.parts = shape[-3] if self.is_split else 1
+        self.depth: int = call.attr("chunk", self.k)
         self.chunk: int | None = None
         if call.attr("ordered") and not self.is_split and self.k >= EXACT_CHUNKS_FROM:
-            self.chunk = int(exact_chunk(self.k))
+            self.chunk = exact_chunk(self.k)
         self.memories: list[Memory] = [builder.argument(operand.dtype) for operand in call.operands]
         size = math.prod(shape)
         self.terms = Terms(builder, call.epilogue or Fused((Term("product", (), self.dtype, size),), (0,), size, None))

@@ -58,12 +58,12 @@ def _lacks_programs(results: int, inner: int, target: Target, least: int = 0) ->
 def _chunk(results: int, inner: int, target: Target) -> int | None:
     """How many steps of the inner axis one program should take, if not all."""
     if target.gpu is None and _lacks_programs(results, inner, target):
-        parts = minimum(_ENOUGH_CPU_RESULTS // results, inner // _SHORTEST_CPU_PART, _MAX_CPU_PARTS)
+        chunk = maximum(ceil_div(inner, minimum(_ENOUGH_CPU_RESULTS // results, _MAX_CPU_PARTS)), _SHORTEST_CPU_PART)
     elif target.splits_products and (_lacks_programs(results, inner, target) or inner > 2 * LONGEST_PART):
-        parts = maximum(minimum(_ENOUGH_RESULTS // results, inner // _SHORTEST_PART), ceil_div(inner, LONGEST_PART))
+        chunk = minimum(maximum(ceil_div(inner, maximum(_ENOUGH_RESULTS // results, 1)), _SHORTEST_PART), LONGEST_PART)
     else:
         return None
-    return round_up(ceil_div(inner, parts), CHUNK_UNIT)
+    return round_up(chunk, CHUNK_UNIT)
 
 
 def _streams(a: Node, b: Node) -> bool:
