@@ -15,13 +15,13 @@ from parigrad.cli.main import main
 from parigrad.core import host
 
 # Large enough that the gradients' products and sums are cut into chunks.
-SIZES = ["--layers", "1", "--width", "48", "--heads", "2", "--context", "40", "--batch", "41", "--steps", "3"]
+SIZES = ["--layers", "1", "--width", "48", "--heads", "2", "--context", "40", "--batch", "53", "--steps", "3"]
 # A change to an op's arithmetic, an initializer or the recipe changes them. A change of machine must not.
 HASHES = {
-    ("gpt", "float32"): "e92b8a2ec680ceb35d69d0f145a80c3569268769c2393be4929c958965db3e4a",
-    ("rwkv7", "float32"): "b63e1ba01a953a4133d361d2870e3f336a12a8215b45f89a4a62701aef564aab",
-    ("gpt", "bfloat16"): "15125f03c5eb200bf3a07bae24328049e9c0ec39c8f1146b32f742b0b6db0496",
-    ("rwkv7", "bfloat16"): "6a4865a6d5da98c0937e87cf4fc2fe5e3089002e0b1df1f5e8be395ebf142d5f",
+    ("gpt", "float32"): "8d4adf24eb85a7e23342ae5625dcf050d70919073828f39401c4dc7554158eb4",
+    ("rwkv7", "float32"): "3e1ad95fdf0ba03aa6904b9422dffa7ba3b09efebaad854d4a984cf0c67441fe",
+    ("gpt", "bfloat16"): "2d8ace5c9ec65276fce1d380a72846aa3e4bf30c2188b049e7b1952c9b1587d3",
+    ("rwkv7", "bfloat16"): "dc71ed4542aa949fb432ee61372d4ba40c961124987424d0227ab828bcbb185e",
 }
 
 

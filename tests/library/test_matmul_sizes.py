@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from planning import plan_of
 from run_time_sizes import Sized
+from simulated_gpu.backend import simulated_cuda
 
 import parigrad as pg
 
@@ -93,3 +94,12 @@ def test_a_large_exact_product_stores_no_partial_results(exact_device):
     a, b = pg.asarray(drawn(1200, 2100)), pg.asarray(drawn(2100, 1200))
     assert plan_of(exact_product, a, b).arena_bytes < 1200 * 1200
     assert exact_product(a, b).numpy()[-2:].tobytes() == exact_product(a[-2:], b).numpy().tobytes()
+
+
+@pytest.mark.parametrize("enough_results", [1 << 22, 3], ids=["a program for each chunk", "one for all"])
+def test_a_gpu_adds_an_exact_product_in_the_same_order(enough_results, monkeypatch):
+    monkeypatch.setattr("parigrad.library.matmul.lowering._ENOUGH_RESULTS", enough_results)
+    a, b = drawn(3, 2100), drawn(2100, 5 + enough_results % 2)
+    with simulated_cuda():
+        assert (plan_of(exact_product, *map(pg.asarray, (a, b))).arena_bytes == 0) == (enough_results == 3)
+        assert exact_product(pg.asarray(a), pg.asarray(b)).numpy().tobytes() == exact_mode.product(a, b).tobytes()
