@@ -120,3 +120,16 @@ def test_a_step_leaves_the_cycle_collector_on_even_if_it_fails():
     with pytest.raises(ZeroDivisionError):
         pg.grad(lambda x: 1 // 0)(pg.ones(2))
     assert gc.isenabled()
+
+
+def test_a_loop_that_reads_at_every_step_is_never_cut_elsewhere(device, monkeypatch):
+    cuts = []
+    monkeypatch.setattr(backlog, "submit", lambda *given: cuts.append(given))
+    state = pg.asarray(np.zeros(3, np.int32))
+    for step in range(2 * backlog.MAX_DEPTH // 20):
+        seen = state
+        for _ in range(20):
+            seen = -seen
+        state = seen + 1
+        assert seen.tolist() == [step] * 3
+    assert not cuts

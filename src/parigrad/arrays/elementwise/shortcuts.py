@@ -17,11 +17,13 @@ from parigrad.ops.casts import CAST
 _FLOATS = frozenset(FLOATS)
 
 
-@functools.lru_cache(1024)
 def _filled(number: float, dtype: DType, shape: Shape, device: Device) -> Node:
     node = (scalar := constant(number, dtype, device)).broadcast_to(shape)
     node.serial, scalar.serial = -1, -2  # Before all work, so that its first use has the same order as later ones.
     return node
+
+
+_shared = functools.lru_cache(1024)(_filled)
 
 
 def _partner(x: Node, other: Any) -> Node | None:
@@ -30,11 +32,10 @@ def _partner(x: Node, other: Any) -> Node | None:
         return y if y.dtype is x.dtype and y.shape == x.shape and y.device is x.device else None
     if type(other) not in (float, int) or active.tracer is not None:  # A trace records a number as it would a symbol.
         return None
-    # As keys, the two zeros would be one. A transform would take a shared node for an array from outside. And only a
-    # small one is shared, since it may come to hold a buffer.
-    if other and active.scope is None and math.prod(x.shape) <= 4096:
-        return _filled(other, widened(x.dtype), x.shape, x.device)
-    return constant(other, widened(x.dtype), x.device).broadcast_to(x.shape)
+    if active.scope is not None:  # A transform would take such a node for an array from outside.
+        return constant(other, widened(x.dtype), x.device).broadcast_to(x.shape)
+    # As keys, the two zeros would be one. Only a small node is shared, since it may come to hold a buffer.
+    return (_shared if other and math.prod(x.shape) <= 4096 else _filled)(other, widened(x.dtype), x.shape, x.device)
 
 
 def _in_float32(op: Op, x: Node, number: Node, is_reflected: bool) -> Array:
