@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -19,6 +20,7 @@ from parigrad import nn
 from parigrad.backends.cpu.word_checks import word_check
 from parigrad.core.errors import IndexingError, LostWriteError
 from parigrad.runtime.loaded_executable import watchers
+from parigrad.tracing.cache_miss import trace_and_run
 from parigrad.tracing.fast_path import generate, table
 from parigrad.transforms import compile as compiling
 
@@ -29,7 +31,15 @@ X = np.arange(8, dtype=np.float32).reshape(2, 4) / 8
 def general(monkeypatch):
     """Grows with each call that takes the general path."""
     calls, run = [], compiling.run_first_match
-    monkeypatch.setattr(compiling, "run_first_match", lambda *args: calls.append(1) or run(*args))
+
+    def counted(*args):
+        calls.append(1)
+        if (match := run(*args)) is None:
+            calls.pop()
+        return match
+
+    monkeypatch.setattr(compiling, "run_first_match", counted)
+    monkeypatch.setattr(compiling, "trace_and_run", lambda *args: calls.append(1) or trace_and_run(*args))
     monkeypatch.setattr(table, "_REPLAYS_BEFORE_LLVM", 0)
     return calls
 
@@ -154,6 +164,63 @@ def test_a_few_signatures_in_turn_all_stay_fast(general, on_cpu):
         for values in inputs:
             assert_same(f(pg.asarray(values)), values * 2)
     assert not general
+
+
+def rows(count):
+    return np.linspace(-1, 1, 4 * count, dtype=np.float32).reshape(count, 4)
+
+
+def test_sizes_that_keep_changing_take_it_and_what_else_changes_is_noticed(heat, general, device):
+    model, counts = network(), itertools.cycle(range(5, 13))
+
+    def f(x):
+        return model(x).mean(axis=0) * (2 if x.shape[0] < 20 else 3), model(x), x.shape[0]
+
+    def check(count):
+        for actual, expected in zip(compiled(x := pg.asarray(rows(count))), f(x), strict=True):
+            assert_same(actual, expected)
+
+    compiled = pg.compile(f)
+    for change in (lambda: check(25), lambda: check(1), lambda: _write(model, None), lambda: _assign(model, None)):
+        heat(lambda: [compiled(pg.asarray(rows(next(counts)))) for _ in range(2)])
+        general.clear()
+        check(13)
+        assert not general
+        change()
+        check(7)
+
+
+def test_sizes_that_recur_still_get_plans_of_their_own(general, traces, on_cpu):
+    f = pg.compile(lambda x: x * 2)
+    for _ in range(130):
+        general.clear()
+        for count in (3, 4, 5):
+            assert_same(f(pg.asarray(rows(count))), rows(count) * 2)
+    assert not general and len(f._fast.by_arguments) == 3 and len(traces) < 8
+
+
+def test_an_integer_that_keeps_changing_a_shape_takes_it(heat, on_cpu):
+    f, x, counts = pg.compile(lambda x, count: pg.ones((count, 1, 1)) * x), pg.asarray(X), itertools.count(3)
+    for count in (250, 1, 0):
+        heat(lambda: f(x, next(counts)))
+        assert_same(f(x, count), np.tile(X, (count, 1, 1)))
+
+
+def test_a_function_with_loops_takes_it(heat, device):
+    model, totals = network(), [pg.zeros(4) for _ in range(3)]
+
+    def f(x):
+        last, _ = pg.scan(lambda carry, row: (model[0](carry + row), None), pg.zeros(4), x)
+        return pg.while_loop(lambda y: y.sum() < 20, lambda y: pg.abs(model[2](y)) + pg.abs(y) + 1, last)
+
+    @pg.compile
+    def step(x):
+        for total in totals:
+            total += f(x)
+
+    count = heat(lambda: step(pg.asarray(X)))
+    step(x := pg.asarray(X * 2))
+    np.testing.assert_allclose(totals[2], count * f(x / 2) + f(x), rtol=1e-5)
 
 
 def _assign(model, state):
@@ -352,17 +419,18 @@ def test_a_lost_write_is_reported(heat, on_cpu):
         f(x)
 
 
-def test_training_gives_the_bits_of_the_general_path(general, device, monkeypatch):
+@pytest.mark.parametrize("sizes", [1, 7], ids=["one size", "several"])
+def test_training_gives_the_bits_of_the_general_path(sizes, general, device, monkeypatch):
     def run():
         step, optimizer = training(model := network())
         step, losses = pg.compile(step), []
-        for count in range(40):
+        for count in range(60):
             optimizer.lr = 0.1 / (1 + count // 15)
-            losses.append(step(X + count % 3, pg.asarray([count % 3, 1])))
+            losses.append(step(rows(5 + count % sizes) + count % 3, pg.asarray([count % 3] * (5 + count % sizes))))
         return [np.asarray(x).tobytes() for x in (*losses, *model.state_dict().values())]
 
     fast = run()
-    assert len(general) < 25
+    assert len(general) < 40
     monkeypatch.setattr(table, "MIN_REPLAYS", 1000)
     assert fast == run()
 

@@ -200,12 +200,12 @@ class Guards:
         if len(arrays) > 1 and not self._are_distinct(arrays):
             return None
         if self.sizes is not None:
-            return arrays if self._sizes_hold(self.sizes, arrays, values) else None
+            return arrays if self.sizes_hold(self.sizes, arrays, values) else None
         if self.formulas is not None and not self.formulas.update([values[place] for place in self.numbers]):
             return None
         return arrays
 
-    def _sizes_hold(self, sizes: SizeGuard, arrays: list[Array], values: list[Any]) -> bool:
+    def sizes_hold(self, sizes: SizeGuard, arrays: list[Array], values: list[Any]) -> bool:
         assert self.formulas is not None
         return (
             sizes.holds(arrays, [values[place] for place in self._integers])

@@ -137,12 +137,11 @@ class Replay:
         leaves = {leaf.number for tree in trees for leaf in tree.leaves if type(leaf) is LiftedLeaf}
         return leaves.union(self._carried, (number for number, _ in self._rebound))
 
-    def without(self, pinned: Container[int], executable: LoadedExecutable) -> "Replay":
-        """A copy for an executable that has these lifted arrays and the constants built in."""
+    def without(self, pinned: Container[int], loaded: Any) -> "Replay":
+        """A copy for a stand-in of its `LoadedPlan`, which has these lifted arrays and the constants built in."""
         rest, lists = copy.copy(self), (self._lifted, self.updated, self._only_read)
         rest._lifted, rest.updated, rest._only_read = ([n for n in each if n not in pinned] for each in lists)
-        rest._constants, rest.loaded = [], copy.copy(self.loaded)
-        rest.loaded.executable = executable
+        rest._constants, rest.loaded = [], loaded
         return rest
 
     def is_in_a_loop(self, arrays: list[Array], is_first: bool) -> bool:

@@ -107,6 +107,9 @@ class Compiled(Stateful):
             self._cache.latest = _, variants = signature, self._cache.variants.get(signature) or []
         match = run_first_match(variants, call.values, on_launch)
         if match is None and self._cache.sized:
+            for fast_call in self._fast.by_sizes:
+                if (result := fast_call(call, device, on_launch)) is not MISS:
+                    return result
             match = run_first_match(self._cache.variants.get(_general_signature(call)) or [], call.values, on_launch)
         if match is not None:
             result, replay = match[0], match[1].replay
@@ -117,7 +120,7 @@ class Compiled(Stateful):
                 return self._call_with_originals(call, need.args[0], on_launch)
         if replay.written_arguments and device is None:
             pass_on_writes(call, replay.written_arguments)
-        if match is not None and match[1].guards.sizes is None:
+        if match is not None:
             self._fast.note_replay(match[1], call, is_plain=device is None and on_launch is None)
         return result
 

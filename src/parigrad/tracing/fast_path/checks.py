@@ -166,7 +166,11 @@ def _check_distinct(source: FunctionSource, names: list[str]) -> None:
         source.miss_if(f"len({{{', '.join(f'id({name})' for name in names)}}}) != {len(names)}")
 
 
-def check_numbers(source: FunctionSource, guards: Guards, values: list[str]) -> None:
-    if guards.formulas is not None:
+def check_numbers(source: FunctionSource, guards: Guards, arrays: str, values: list[str]) -> None:
+    """The last check, since one of run-time sizes counts the call."""
+    if guards.sizes is not None:
+        holds = source.call(guards.sizes_hold, source.constant(guards.sizes), arrays, f"[{', '.join(values)}]")
+        source.miss_if(f"not {holds}")
+    elif guards.formulas is not None:
         numbers = ", ".join(values[place] for place in guards.numbers)
         source.miss_if(f"not {source.call(guards.formulas.update, f'[{numbers}]')}")

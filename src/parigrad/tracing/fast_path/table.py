@@ -44,11 +44,15 @@ def _has_many_arrays(variant: Variant) -> bool:
 
 
 class FastCalls:
-    """Each of `by_arguments` takes `(args, kwargs)`, and each of `by_call` takes `(call, device, on_launch)`."""
+    """Each of `by_arguments` takes `(args, kwargs)`, and each of the others takes `(call, device, on_launch)`.
+
+    Those `by_sizes` have run-time sizes, and are for calls that no variant with fixed sizes fits.
+    """
 
     def __init__(self) -> None:
         self.by_arguments: tuple[Callable[..., Any], ...] = ()
         self.by_call: tuple[Callable[..., Any], ...] = ()
+        self.by_sizes: tuple[Callable[..., Any], ...] = ()
         self._calls: dict[int, FastCall] = {}  # By the identity of a variant's replay.
         self._offered: list[FastCall] = []
 
@@ -86,7 +90,9 @@ class FastCalls:
     def _offer(self, calls: list[FastCall]) -> None:
         self._offered = calls
         self.by_arguments = tuple([x.function for x in calls if x.function and x.takes_arguments])
-        self.by_call = tuple([x.function for x in calls if x.function and not x.takes_arguments])
+        others = [(x.function, x.variant.guards.sizes) for x in calls if x.function and not x.takes_arguments]
+        self.by_call = tuple([function for function, sizes in others if sizes is None])
+        self.by_sizes = tuple([function for function, sizes in others if sizes is not None])
 
     def withdraw(self, kept: Iterable[list[Variant]]) -> None:
         """After a trace. Each variant that is `kept` then takes the general path once, which marks it as in use."""
