@@ -1,13 +1,27 @@
-"""Register tiles on a processor: the multiply-accumulate loop, short reads and the transpose."""
+"""Register tiles on a processor: their sizes, the multiply-accumulate loop, short reads and the transpose."""
 
+import itertools
 from collections.abc import Callable
 from typing import TypeAlias
 
 from parigrad.core.dtypes import float32, widened
+from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import if_at_least, is_sized
 from parigrad.ir.kernel import Builder, IntLike, Memory, Value
 from parigrad.ir.low_precision import read
 
 Tile: TypeAlias = list[list[Value]]
+
+
+def even_size(extent: int, most: int) -> int:
+    """Of the fewest equal tiles, of `most` at most, that cover an extent."""
+    return most if is_sized(extent) else ceil_div(extent, ceil_div(extent, most))
+
+
+def shares_along(extent: int, other: int, programs: int) -> int:
+    """The divisor of `programs` by which to cut one of two extents, so that blocks are as near to squares as can be."""
+    pairs = itertools.pairwise(divisor for divisor in range(1, programs + 1) if programs % divisor == 0)
+    return 1 + sum(if_at_least(extent * programs, other * low * high + 1, high - low, 0) for low, high in pairs)
 
 
 def tile_variables(builder: Builder, rows: int, vectors: int, initial: Callable[[int, int], Value]) -> Tile:

@@ -1,6 +1,5 @@
 """The product of matrices that index arrays pick."""
 
-import math
 from typing import Any
 
 from parigrad.core.dtypes import NUMBERS, DType, int32, int64, widened
@@ -81,8 +80,11 @@ def _tile_size(a: Node, b: Node, count: int) -> int:
     (matrices, inner, columns), rows = b.shape, a.shape[1]
     if count < 4 * matrices or not 0 < rows < _READING_COST or not 0 < matrices * _READING_COST <= inner * columns:
         return 1
-    best = 1 << round(math.log2(_READING_COST * count * rows / matrices) / 2)
-    return ceil_div(best if a.device.kind == "cpu" and not modes.exact else max(best, _MIN_GPU_ROWS), rows)
+    # The power of two nearest to a square root, or in a tie that of four. A run-time count keeps it over a wide range.
+    best, square = 1 if a.device.kind == "cpu" and not modes.exact else _MIN_GPU_ROWS, _READING_COST * count * rows
+    while square + (best.bit_length() % 2 == 0) > 2 * best * best * matrices:
+        best *= 2
+    return ceil_div(best, rows)
 
 
 def _in_tiles(a: Node, b: Node, left: Node, right: Node, size: int) -> Node:

@@ -1,5 +1,7 @@
 """The gradient of experts' matrices: rows are sorted by expert, and each matrix sums its own run of them."""
 
+import itertools
+
 from parigrad.core.dtypes import DType, float64, int32
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.graph.closed import Mapped
@@ -45,7 +47,7 @@ def _grouped_outer(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     def in_parts(x: Node, y: Node, experts: Node) -> Node:
         parts = [
             GROUPED_OUTER(*(v.slice(0, at, min(most, rows - at)) for v in (x.wide(), y.wide(), experts)), count=count)
-            for at in range(0, rows, most)
+            for at in itertools.takewhile(lambda at: at < rows, itertools.count(0, most))
         ]
         return sum(parts[1:], parts[0]).astype(node.dtype)
 

@@ -4,7 +4,6 @@ Every result is one chain of fused multiply-adds in K order, so it depends on ne
 Exact mode has a chain for each chunk of a long K.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from parigrad.core.shapes import ceil_div, round_up
 from parigrad.core.sizes import divides, if_at_least, is_at_least, is_same, is_sized, maximum, minimum
 from parigrad.ir.cpu.fused import LANES
 from parigrad.ir.cpu.processor import Processor
-from parigrad.ir.cpu.tiles import multiply_accumulate, read_padded, tile_variables, transposed
+from parigrad.ir.cpu.tiles import even_size, multiply_accumulate, read_padded, shares_along, tile_variables, transposed
 from parigrad.ir.indices import Index, coordinates, divide
 from parigrad.ir.kernel import Builder, IntLike, Kernel, Memory, Value
 from parigrad.ir.low_precision import read
@@ -47,7 +46,7 @@ def choose_blocking(product: Product, dtype: DType, packs_left: bool, processor:
     vectors = 2 if is_sized(n) else min(4 if processor.registers == 32 else 2, ceil_div(n, lanes))
     tile_columns = vectors * lanes
     max_rows = min(8 if is_sized(m) else 12, (processor.registers - vectors - 2) // vectors)
-    tile_rows = max_rows if is_sized(m) else ceil_div(m, ceil_div(m, max_rows))
+    tile_rows = even_size(m, max_rows)
     depth = _MAX_PACKED_DEPTH if packs_left else _MAX_DEPTH
     if not is_sized(k) and product.chunk is None:
         depth = min(k, round_up(ceil_div(k, ceil_div(k, depth)), LANES))
@@ -89,9 +88,7 @@ def _shares(product: Product, column_unit: int, threads: int) -> tuple[int, int]
     """
     m, n = product.m, product.n
     count = maximum(1, minimum(ceil_div(threads, product.batch), m * n * product.depth // _MIN_PROGRAM_PRODUCTS))
-    divisors = [divisor for divisor in range(1, threads + 1) if threads % divisor == 0]
-    steps = (if_at_least(n * threads, m * (low * high), high - low, 0) for low, high in itertools.pairwise(divisors))
-    across = minimum(1 + sum(steps), count, ceil_div(n, column_unit))
+    across = minimum(shares_along(n, m, threads), count, ceil_div(n, column_unit))
     return ceil_div(count, across), across
 
 

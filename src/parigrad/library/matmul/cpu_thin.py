@@ -12,7 +12,7 @@ from parigrad.core.sizes import divides, is_at_least, is_same, is_sized, minimum
 from parigrad.ir.combine import fold_lanes
 from parigrad.ir.cpu.fused import LANES, over_block
 from parigrad.ir.cpu.processor import Processor, Template
-from parigrad.ir.cpu.tiles import multiply_accumulate, read_padded, tile_variables
+from parigrad.ir.cpu.tiles import even_size, multiply_accumulate, read_padded, tile_variables
 from parigrad.ir.indices import Index, coordinates
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
 from parigrad.ir.layout import Layout
@@ -100,16 +100,12 @@ def _within(position: Value, extent: int) -> Value:
     return position.minimum(extent - 1) if is_sized(extent) else position
 
 
-def _even_size(extent: int, most: int) -> int:
-    return min(most, 4) if is_sized(extent) else ceil_div(extent, ceil_div(extent, most))
-
-
 def _rows_kernel(call: Call, processor: Processor) -> Kernel:
     """Adds multiples of the right operand's rows to totals in the cache, in K order."""
     builder, (a, b) = Builder(int64), (operand.layout for operand in call.operands[:2])
     product, dtype = Product(builder, call), widened(call.operands[0].dtype)
     m, n, k, lanes = product.m, product.n, product.k, processor.lanes * 4 // dtype.itemsize
-    rows = _even_size(m, _ACCUMULATORS // 2)
+    rows = even_size(m, 4 if is_sized(m) else _ACCUMULATORS // 2)
     width = lanes * (4 if rows * 4 < _ACCUMULATORS else 2)
     height = round_up(m, rows) if is_sized(m) else m
     programs = minimum(ceil_div(processor.threads, product.batch), ceil_div(n * product.depth, _PROGRAM_ELEMENTS))
@@ -177,7 +173,7 @@ def _dots_kernel(call: Call, processor: Processor) -> Kernel:
     product, dtype = Product(builder, call), widened(call.operands[0].dtype)
     m, n, k, lanes = product.m, product.n, product.k, _DOT_BYTES // dtype.itemsize
     is_wide = n > NARROW if is_sized(m) else m <= (FEW if is_sized(n) else n)
-    short = _even_size(m if is_wide else n, 4)
+    short = even_size(m if is_wide else n, 4)
     long = min(_STREAMS, _ACCUMULATORS // short)
     cut = round_up(ceil_div(_PROGRAM_ELEMENTS, product.depth), math.lcm(long, LANES))
     (rows, columns), (height, span) = ((short, long), (m, cut)) if is_wide else ((long, short), (cut, LANES))

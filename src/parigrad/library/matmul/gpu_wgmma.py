@@ -20,7 +20,7 @@ from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
 from parigrad.library.lowered import as_view, is_ordered
-from parigrad.library.matmul.common import Product
+from parigrad.library.matmul.common import Product, all_within
 from parigrad.library.target import Target
 
 _LONGEST_INNER = 1024  # Beyond it cuBLASLt gains more than a pass over the result costs.
@@ -34,11 +34,12 @@ def suits_wgmma(node: Node, target: Target) -> bool:
         return False
     left, right = (as_view(operand)[1] for operand in node.inputs[:2])
     (rows, inner), columns = left.shape, right.shape[1]
-    is_aligned = left.strides[1] == 1 and all(
-        min(x.strides) == 1 and max(x.strides) % _LANES == x.offset % _LANES == 0 for x in (left, right)
-    )
-    is_whole = inner % PANEL == columns % SIDE == 0
-    return is_aligned and is_whole and inner <= _LONGEST_INNER and rows * columns >= _MIN_BLOCK_TILES * SIDE**2
+    large = (rows * columns, _MIN_BLOCK_TILES * SIDE**2, None)
+    if left.strides[1] != 1 or 1 not in right.strides or not all_within((inner, PANEL, _LONGEST_INNER), large):
+        return False
+    # These come last, since a run-time size would pass them only now and then.
+    is_aligned = all(min(x.strides) == 1 and max(x.strides) % _LANES == x.offset % _LANES == 0 for x in (left, right))
+    return is_aligned and inner % PANEL == columns % SIDE == 0
 
 
 def wgmma_matmul_kernel(call: Call, gpu: Gpu) -> Kernel:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from parigrad.core.blocks import FORMATS, RUN, BlockFormat
 from parigrad.core.dtypes import float32, int8, int32, int64, uint8
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import divides, minimum
 from parigrad.ir.combine import fold_lanes
 from parigrad.ir.cpu.processor import Processor
-from parigrad.ir.cpu.tiles import joined, zero_tile
+from parigrad.ir.cpu.tiles import even_size, joined, zero_tile
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
@@ -49,11 +50,11 @@ class _FloatRows:
     def decode(self, blocks: list[PackedBlock], first: int) -> _WeightRun:
         (block,) = blocks
         steps = [centred(block.codes(at, LANES, int32), self.form) for at in range(first, first + self.run, LANES)]
-        scale, *minimum = block.scales(first, self.run)
+        scale, *lowest = block.scales(first, self.run)
         # Summed apart from the steps, a minimum would cancel most of their digits.
         return (
-            _WeightRun([self.builder.fma(step, scale, *minimum) for step in steps])
-            if minimum
+            _WeightRun([self.builder.fma(step, scale, *lowest) for step in steps])
+            if lowest
             else _WeightRun(steps, scale)
         )
 
@@ -121,9 +122,9 @@ def _streaming_kernel(call: Call, processor: Processor) -> Kernel:
     builder, form = Builder(int64, native_widening=processor.has_avx2), FORMATS[call.attr("format")]
     (x, data), (out,) = declare_tensors(builder, call)
     (m, k), (n, row_bytes) = x.shape, data.shape
-    rows = ceil_div(m, ceil_div(m, 4))
+    rows = even_size(m, 4)
     columns = 4 if rows <= 2 and form.length == RUN else 2
-    programs = min(ceil_div(m * n * row_bytes, _MIN_PROGRAM_BYTES), processor.threads * _PROGRAMS_PER_THREAD)
+    programs = minimum(ceil_div(m * n * row_bytes, _MIN_PROGRAM_BYTES), processor.threads * _PROGRAMS_PER_THREAD)
     span = round_up(ceil_div(n, programs), columns)
     start, lead = builder.program_id() * span, columns * row_bytes + _AHEAD
     with builder.loop(0, lead, _LINE) as early:  # The first weights arrive while the input is prepared.
@@ -132,14 +133,14 @@ def _streaming_kernel(call: Call, processor: Processor) -> Kernel:
     abreast = inputs.abreast
     with builder.loop(start, (start + span).minimum(n), columns) as left, builder.loop(0, m, rows) as top:
         # A tile that sticks out repeats the last row or column.
-        down = [(top + row).minimum(m - 1) if m % rows else top + row for row in range(rows)]
-        across = [(left + step).minimum(n - 1) if n % columns else left + step for step in range(columns)]
+        down = [top + row if divides(rows, m) else (top + row).minimum(m - 1) for row in range(rows)]
+        across = [left + step if divides(columns, n) else (left + step).minimum(n - 1) for step in range(columns)]
         tile = zero_tile(builder, columns // abreast, rows, LANES * abreast)
         with builder.loop(0, k // form.length) as number:
             coming = data.place(left) + number * (columns * form.nbytes) + lead
             for line in range(0, columns * form.nbytes, _LINE):
                 builder.prefetch(data.memory, coming + line)
-            if n % columns:
+            if not divides(columns, n):
                 places = [data.place(column) + number * form.nbytes for column in across]
             else:  # One address serves all of the columns.
                 places = [data.place(left) + number * form.nbytes + step * data.strides[0] for step in range(columns)]

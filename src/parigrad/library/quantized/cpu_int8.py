@@ -8,9 +8,10 @@ touched once for each group of values.
 from parigrad.core.blocks import FORMATS, RUN, BlockFormat
 from parigrad.core.dtypes import DType, float32, int8, int16, int32, int64, uint8
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import minimum
 from parigrad.ir.combine import fold_lanes
 from parigrad.ir.cpu.processor import Processor
-from parigrad.ir.cpu.tiles import tile_variables, transposed
+from parigrad.ir.cpu.tiles import shares_along, tile_variables, transposed
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
@@ -128,12 +129,12 @@ def _multiply(row_tile: _RowTile, panel: _Panel, top: Value, totals: Memory) -> 
         for row, products in enumerate(tile):
             scale, summed = builder.load(row_tile.scales, run + row), builder.load(row_tile.sums, run + row)
             for at, dots in zip(range(0, panel.columns, panel.lanes), products, strict=True):
-                own, *minimum = (
+                own, *lowest = (
                     builder.load(x, group * panel.columns + at, panel.lanes, fixed=True) for x in panel.scales
                 )
                 total = builder.load(totals, row * panel.columns + at, panel.lanes)
-                if minimum:
-                    total = builder.fma(minimum[0], summed, total)
+                if lowest:
+                    total = builder.fma(lowest[0], summed, total)
                 elif _code_dtype(form) is int8:
                     dots -= summed
                 builder.store(totals, row * panel.columns + at, builder.fma(dots.convert(float32), own * scale, total))
@@ -142,14 +143,10 @@ def _multiply(row_tile: _RowTile, panel: _Panel, top: Value, totals: Memory) -> 
 def _shares(m: int, row_bytes: int, n: int, columns: int, processor: Processor) -> tuple[int, int]:
     """The rows and the columns of a program. Each program rounds its own rows, and decodes its own columns."""
     programs = processor.threads * _PROGRAMS_PER_THREAD if processor.threads > 1 else 1
-    row_tiles = min(
-        (b for b in range(1, programs + 1) if programs % b == 0),
-        key=lambda b: b * n + programs // b * m * _ROUNDING_COST,
-    )
-    row_tiles *= ceil_div(m * row_bytes, row_tiles * processor.cache_bytes // 2)
-    return min(m // ROWS * ROWS, round_up(ceil_div(m, row_tiles), ROWS)), round_up(
-        ceil_div(n, ceil_div(programs, row_tiles)), columns
-    )
+    row_tiles = shares_along(m * _ROUNDING_COST, n, programs)
+    row_tiles *= ceil_div(m * row_bytes, row_tiles * (processor.cache_bytes // 2))
+    height = minimum(m // ROWS, ceil_div(ceil_div(m, ROWS), row_tiles)) * ROWS
+    return height, round_up(ceil_div(n, ceil_div(programs, row_tiles)), columns)
 
 
 def panel_kernel(call: Call, processor: Processor) -> Kernel:

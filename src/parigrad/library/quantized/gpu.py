@@ -6,6 +6,7 @@ import operator
 from parigrad.core.blocks import FORMATS, BlockFormat, paired_factors
 from parigrad.core.dtypes import float16, float32, int32, uint16
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import is_sized
 from parigrad.ir.gpu.hardware import WARP, Gpu, across_threads
 from parigrad.ir.indices import coordinates, divide
 from parigrad.ir.kernel import Kernel, Memory, Value
@@ -75,7 +76,8 @@ def packed_dots_kernel(call: Call, gpu: Gpu) -> Kernel:
     (m, k), ((n, _), (row_bytes, _), offset), field = x.shape, call.operands[1].layout, form.codes
     pairs = Tensor(builder, Layout((n,), (row_bytes // 2,), offset // 2), builder.argument(uint16))
     out = builder.argument(call.results[0].dtype)
-    rows, columns = ceil_div(m, ceil_div(m, _MAX_ROWS)), max(1, min(_MAX_COLUMNS, n // _ENOUGH_WARPS))
+    rows = _MAX_ROWS if is_sized(m) else ceil_div(m, ceil_div(m, _MAX_ROWS))
+    columns = int(max(1, min(_MAX_COLUMNS, n // _ENOUGH_WARPS)))
     grid = (ceil_div(n, columns * _WARPS), ceil_div(m, rows))
     (column_block, row_block), (warp, lane) = coordinates(builder.program_id(), grid), divide(builder.thread(), WARP)
     top, left = row_block * rows, (column_block * _WARPS + warp) * columns
