@@ -1,5 +1,7 @@
 """Matrix products whose extents are known only at run time, and exact mode's independence of the other rows."""
 
+import dataclasses
+
 import exact_mode
 import numpy as np
 import pytest
@@ -8,6 +10,12 @@ from run_time_sizes import Sized
 from simulated_gpu.backend import simulated_cuda
 
 import parigrad as pg
+import parigrad.nn.functional as F
+from parigrad.backends import backend_for
+from parigrad.core.devices import CPU
+from parigrad.core.sizes import at
+from parigrad.ir.cpu.processor import Processor
+from parigrad.library.impl import build_kernel
 
 COUNTS = [(40,), (17,), (64,), (333,), (1100,)]
 FEW = [(2,), (13,)]
@@ -57,6 +65,46 @@ def test_a_long_inner_axis_is_split_at_any_length(rows, columns, device):
     harness = Sized(lambda a, b: a.T @ b, lambda inner: [(inner, rows), (inner, columns)], device)
     harness.check((12288,), (13001,), (20011,))
     assert harness.plans == 1 and not any("matmul" in pin for pin in harness.pins), harness.report()
+
+
+@pytest.mark.parametrize("processor", [Processor(4, 16, 7), Processor(8, 16, 48)], ids=str)
+def test_other_processors_cut_run_time_sizes_rightly_and_use_their_threads(processor):
+    target = dataclasses.replace(backend_for(CPU).target, hardware=processor)
+    with exact_mode.altered_cpu(target=target, _kernels={}):
+        harness = Sized(*LAYOUTS["left transposed"]).check((40, 50, 70), (129, 37, 530))
+        for sizes in [(300, 500, 300), (20, 1000, 4000), (4000, 1000, 20), (3000, 3000, 3000)]:
+            (step,) = harness.executable(sizes).plan._general.steps
+            assert at(build_kernel(step.spec, target).programs, sizes) >= 0.75 * processor.threads
+
+
+def test_gathered_products_take_any_number_of_rows(device):
+    def shapes(rows):
+        return [(4, rows, 40), (3, 40, 50), ((4,), pg.int64)]
+
+    harness = Sized(lambda a, b, picks: pg.gather_mm(a, b, None, picks), shapes, device, bound=3)
+    assert_general(harness.check(*FEW, *COUNTS[:4]))
+
+
+def test_experts_and_their_gradients_keep_a_plan_over_a_range_of_rows(device):
+    gradients = pg.grad(lambda x, weights, experts: (F.grouped_matmul(x, weights, experts) ** 2).sum(), (0, 1))
+    harness = Sized(gradients, lambda rows: [(rows, 40), (3, 40, 50), ((rows,), pg.int64)], device, bound=3)
+    harness.check((50,), (64,), (101,), (5,))
+    assert harness.plans == 2 and not harness.pins, harness.report()
+
+
+@pytest.mark.parametrize(("format", "precision"), [("q4_0", "int8"), ("q8_0", "highest")])
+def test_quantized_products_take_any_number_of_rows(format, precision, device):
+    weight = pg.quantize(pg.asarray(drawn(45, 64)), format)
+    pg.eval(weight.data)
+
+    def both_ways(x, data):
+        with pg.matmul_precision(precision):
+            result, pullback = pg.vjp(lambda x: F.linear(x, pg.Quantized(data, format)), x)
+            return result, *pullback(result)
+
+    harness = Sized(both_ways, lambda rows: [(rows, 64), (weight.data.shape, pg.uint8)], device)
+    harness.inputs = lambda values: [pg.asarray(drawn(*values, 64)), weight.data]
+    assert_general(harness.check((2,), (5,), (13,), (16,), *COUNTS[:4]), plans=2, loads=3)
 
 
 def exact_product(a, b):
