@@ -9,6 +9,7 @@ from run_time_sizes import Sized
 from simulated_gpu.backend import simulated_cuda
 
 import parigrad as pg
+from parigrad.core.trees import flatten
 from parigrad.library.cumulative.op import cumulative
 from parigrad.library.loop.op import LOOP
 from parigrad.nn import functional as F
@@ -70,6 +71,13 @@ def images(batch, height, width):
     return [(batch, 3, height, width)]
 
 
+def convolution(weight, sizes, f=F.conv2d, plans=1, kernels=1, **options):
+    def shapes(batch, *extents):
+        return [(batch, weight[1] * options.get("groups", 1), *(extents or (6, 8))), weight]
+
+    return Case(with_gradients(lambda x, w: f(x, w, **options)), shapes, sizes, "patch_matmul", plans, kernels)
+
+
 IMAGES = [(5, 19, 20), (4, 7, 37), (2, 12, 6)]
 CASES = {
     "scatter of numbers": Case(scattered, scatter_shapes, [(50, 200), (2, 3), (1500, 2049)], "scatter"),
@@ -96,10 +104,15 @@ CASES = {
         lambda x, y: pg.searchsorted(pg.sort(x), y), lambda n, m: [(n,), (m,)], [(5, 19), (64, 300)], "searchsorted"
     ),
     "average pooling": Case(with_gradients(lambda x: F.avg_pool2d(x, 2)), images, IMAGES, "fold"),
+    "convolution of batches": convolution((8, 8, 3, 3), [(3,), (4,), (9,)], padding=1),
     "fft of rows": Case(lambda x: abs(pg.fft.rfft(x)), lambda n: [(n, 60)], [(17,), (32,), (41,)], "fft"),
     "fft of columns": Case(lambda x: abs(pg.fft.fft(x, axis=0)), lambda n: [(32, n)], [(5,), (7,), (33,)], "fft", 1, 2),
 }
 LARGE = {
+    "strided convolution": convolution((8, 4, 3, 3), [(3, 20, 38), *IMAGES], stride=2, padding=1),
+    "depthwise convolution": convolution((4, 1, 5, 5), [(3, 9, 20), (4, 7, 37), (2, 12, 8)], padding=2, groups=4),
+    "convolution in parts": convolution((8, 8, 3, 3), [(200,), (256,), (171,)], padding=1),
+    "convolution of sounds": convolution((8, 4, 4), [(3, 20_001), (2, 16_386), (5, 30_000)], F.conv1d, stride=2),
     "radix sort": Case(lambda x: pg.argsort(x), as_given, [(70_001,), (81_920,)], "distribute"),
 }
 
@@ -124,3 +137,15 @@ def test_a_loop_takes_the_sizes_of_another_with_its_skeleton(on_cpu):
 
     small, large = body_for(4), body_for(9)
     assert small != large and small.skeleton == large.skeleton and small.resized(large.sizes) == large
+
+
+@pytest.mark.parametrize(
+    ("weight", "extents"), [((64, 128, 3, 3), (12, 12)), ((2, 16, 3, 3), (4, 5))], ids=["deep", "few channels"]
+)
+def test_an_exact_convolution_gives_an_example_the_same_bits_in_any_batch(weight, extents, on_cpu):
+    generator = np.random.default_rng(0)
+    x, w = (pg.asarray(generator.standard_normal(shape, np.float32)) for shape in ((240, weight[1], *extents), weight))
+    with pg.exact():
+        alone, among = (with_gradients(lambda x: F.conv2d(x, w, padding=1))(x[:count]) for count in (1, 240))
+        for first, many in zip(flatten(alone)[0], flatten(among)[0], strict=True):
+            assert first.numpy().tobytes() == many[:1].numpy().tobytes()

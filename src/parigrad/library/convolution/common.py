@@ -1,8 +1,8 @@
 """The right factor of a convolution's matmul: a matrix whose depth and columns are each several strided axes."""
 
-import math
 from typing import NamedTuple
 
+from parigrad.core.sizes import constant_factor
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Call, Strided
 
@@ -34,4 +34,4 @@ def last_run(layout: Layout) -> tuple[int, int]:
 def piece_length(layout: Layout, lanes: int) -> int:
     """How many elements, from a multiple of that number, are sure to be evenly and closely spaced."""
     extent, stride = last_run(layout)
-    return math.gcd(extent, lanes) if stride in (1, 2) else 1
+    return constant_factor(extent, lanes) if stride in (1, 2) else 1

@@ -1,15 +1,19 @@
 """Convolution on a processor: an implicit GEMM, whose right panels are gathered from the image, or direct sums."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from parigrad.core.dtypes import int64, widened
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import if_at_least, is_sized
 from parigrad.ir.combine import fold_lanes
 from parigrad.ir.cpu.fused import LANES, PROGRAM_ELEMENTS
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import joined, transposed
-from parigrad.ir.indices import Index, coordinates
-from parigrad.ir.kernel import Builder, Kernel, Value
+from parigrad.ir.indices import Index, coordinates, divide
+from parigrad.ir.kernel import Builder, Kernel, Memory, Value
+from parigrad.ir.layout import Layout
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.library.convolution.common import FEW_ROWS, Patches, last_run, piece_length, split_patches
@@ -17,7 +21,47 @@ from parigrad.library.impl import define_impl
 from parigrad.library.matmul.common import Product
 from parigrad.library.matmul.cpu import GemmProgram, Panels, Side
 from parigrad.library.windows.common import offset_of
-from parigrad.library.windows.cpu import along, once_along, read_spaced
+from parigrad.library.windows.cpu import along, fill_with, once_along, read_spaced
+
+
+def _is_ragged(layout: Layout, lanes: int) -> bool:
+    """Whether its runs suit vectors, but end at places that are known only at run time."""
+    extent, stride = last_run(layout)
+    return is_sized(extent) and stride in (1, 2) and piece_length(layout, lanes) < lanes
+
+
+class _Segments:
+    """Cuts up to `span` elements of a layout into vectors, which end where a run or a line of `width` elements does."""
+
+    def __init__(self, builder: Builder, layout: Layout, span: int, width: int, lanes: int) -> None:
+        self.builder, self.layout, self.width, self.lanes = builder, layout, width, lanes
+        self.run, self.stride = last_run(layout)
+        self.most = span // lanes + span // width + span // self.run + 2
+        self.table, self.count = builder.shared_memory(int64, 3 * self.most), builder.variable(builder.lift(0))
+
+    def cut(self, first: Value, count: Value, place_of: Callable[[Value, Value], Value]) -> None:
+        """`place_of` gives the target of the element at a place within a line."""
+        builder, done = self.builder, self.builder.variable(self.builder.lift(0))
+        with builder.loop(0, self.most) as number, builder.when((start := done.get()) < count):
+            line, within = divide(start, self.width)
+            length = (self.run - divide(first + start, self.run)[1]).minimum(self.width - within)
+            length = length.minimum(count - start).minimum(self.lanes)
+            for field, value in enumerate([offset_of(first + start, self.layout), place_of(line, within), length]):
+                builder.store(self.table, 3 * number + field, value)
+            done.set(start + length)
+            self.count.set(number + 1)
+
+    def copy(self, memory: Memory, into: Memory, origins: list[tuple[Value, Value]]) -> None:
+        """Once for each pair of a source's origin and a target's."""
+        builder, lanes = self.builder, self.lanes
+        with builder.loop(0, self.count.get()) as number:
+            offset, place, length = (builder.load(self.table, 3 * number + field) for field in range(3))
+            with builder.when(length.equals(lanes)):
+                for source, target in origins:
+                    builder.store(into, target + place, read_spaced(memory, source + offset, lanes, self.stride))
+            with builder.masked(length & (lanes - 1), lanes):
+                for source, target in origins:
+                    builder.store(into, target + place, read(memory, source + offset, lanes, self.stride))
 
 
 class _PatchPanels(Panels):
@@ -26,16 +70,33 @@ class _PatchPanels(Panels):
     def __init__(self, patches: Patches, side: Side, first: Value, span: int, width: int, depth: int, lanes: int):
         super().__init__(side, first, span, width, round_up(depth, lanes), lanes)
         self.patches = patches
-        self.along_depth = piece_length(patches.depth, lanes) > 2 * piece_length(patches.columns, lanes)
-        self.piece = 1 if self.along_depth else piece_length(patches.columns, lanes)
+        down, across = (lanes if _is_ragged(layout, lanes) else piece_length(layout, lanes) for layout in patches)
+        self.along_depth, self.depth = down > 2 * across, round_up(depth, lanes)
+        self.piece = 1 if self.along_depth else across
         self.panels = (self.count + (width - 1)) // width
+        self.segments: _Segments | None = None
+        if self.along_depth and _is_ragged(patches.depth, lanes):
+            self.segments = _Segments(self.builder, patches.depth, self.depth, self.depth, lanes)
+        elif not self.along_depth and _is_ragged(patches.columns, lanes):
+            self.segments = _Segments(self.builder, patches.columns, span, width, lanes)
+            self.segments.cut(first, self.count, lambda panel, within: panel * self.spacing + within)
+            # What lies past the last column could be subnormal, and so slow.
+            fill_with(self.memory, (self.panels - 1) * self.spacing, self.depth * width, 0, lanes)
+            return
         self.offsets = self.builder.shared_memory(int64, span // self.piece)
         with self.builder.loop(0, span // self.piece) as number:
             column = (first + number * self.piece).minimum(side.extent - self.piece)
             self.builder.store(self.offsets, number, offset_of(column, patches.columns))
 
     def pack(self, k0: Value, depth: Value) -> None:
-        (self._pack_squares if self.along_depth else self._pack_rows)(k0, depth)
+        if self.along_depth:
+            self._pack_squares(k0, depth)
+        elif self.segments is None:
+            self._pack_rows(k0, depth)
+        else:
+            with self.builder.loop(0, depth) as k:
+                row = self.side.origin + offset_of(k0 + k, self.patches.depth)
+                self.segments.copy(self.side.memory, self.memory, [(row, k * self.width)])
 
     def _pack_rows(self, k0: Value, depth: Value) -> None:
         builder, piece, stride = self.builder, self.piece, last_run(self.patches.columns)[1]
@@ -49,17 +110,58 @@ class _PatchPanels(Panels):
     def _pack_squares(self, k0: Value, depth: Value) -> None:
         builder, lanes, layout = self.builder, self.lanes, self.patches.depth
         piece, stride = piece_length(layout, lanes), last_run(layout)[1]
+        if self.segments is not None:  # Each column's runs are first laid end to end.
+            self.segments.cut(k0, depth, lambda line, within: within)
+            pitch = self.depth + lanes
+            lines = builder.shared_memory(self.dtype, lanes * pitch)
+
+        def from_image(columns: list[Value], k: Value) -> list[Value]:
+            starts = [(k0 + k + skip).minimum(layout.size - piece) for skip in range(0, lanes, piece)]
+            places = [self.side.origin + offset_of(at, layout) for at in starts]
+            return [
+                joined([read_spaced(self.side.memory, place + column, piece, stride) for place in places])
+                for column in columns
+            ]
+
         with builder.loop(0, self.panels) as panel, builder.loop(0, self.width, lanes) as start:
             columns = [builder.load(self.offsets, panel * self.width + start + lane) for lane in range(lanes)]
+            if self.segments is not None:
+                origins = [(self.side.origin + at, builder.lift(lane * pitch)) for lane, at in enumerate(columns)]
+                self.segments.copy(self.side.memory, lines, origins)
             with builder.loop(0, depth, lanes) as k:
-                starts = [(k0 + k + skip).minimum(layout.size - piece) for skip in range(0, lanes, piece)]
-                places = [self.side.origin + offset_of(at, layout) for at in starts]
-                square = [
-                    joined([read_spaced(self.side.memory, place + column, piece, stride) for place in places])
-                    for column in columns
-                ]
+                if self.segments is None:
+                    square = from_image(columns, k)
+                else:
+                    square = [builder.load(lines, k + lane * pitch, lanes) for lane in range(lanes)]
                 for step, value in enumerate(transposed(square)):
                     builder.store(self.memory, self.place(panel, k) + start + step * self.width, value)
+
+
+def _run_length(runs: list[tuple[int, int]]) -> int:
+    """That of the last run. With some values of run-time sizes, the runs before it join it."""
+    if len(runs) < 2:
+        return runs[0][0] if runs else 1
+    *others, (count, step), (extent, stride) = runs
+    return if_at_least(0, abs(step - stride * extent), _run_length([*others, (count * extent, stride)]), extent)
+
+
+def _sums_along_depth(patches: Patches) -> bool:
+    """It orders the arithmetic, so run-time sizes must choose as fixed ones would, and sum the same runs."""
+    down, across = (_run_length(layout.runs()) for layout in patches)
+    if down <= across:
+        return False
+    bool(down <= last_run(patches.depth)[0])
+    return True
+
+
+@contextmanager
+def _over_runs(builder: Builder, depth: int, run: int) -> Iterator[Value]:
+    if is_sized(run):  # A loop's step must be fixed.
+        with builder.loop(0, depth // run) as number:
+            yield number * run
+    else:
+        with builder.loop(0, depth, run) as start:
+            yield start
 
 
 def _direct(call: Call, patches: Patches) -> Kernel:
@@ -68,7 +170,8 @@ def _direct(call: Call, patches: Patches) -> Kernel:
     product, (row_stride, k_stride) = Product(builder, call), call.operands[0].layout.strides[-2:]
     (left, right), dtype = product.memories, widened(product.dtype)
     (down, down_stride), (across, across_stride) = map(last_run, patches)
-    run = 1 if down > across else across
+    along_depth = _sums_along_depth(patches)
+    run = 1 if along_depth else across
     grid = (product.batch, product.m, product.n // run)
     share = ceil_div(4 * PROGRAM_ELEMENTS, run * product.k)
 
@@ -78,7 +181,7 @@ def _direct(call: Call, patches: Patches) -> Kernel:
 
     def across_columns(at: Value, lanes: int) -> None:
         total = builder.variable(builder.const(0, dtype, lanes))
-        with builder.loop(0, product.k, down) as k, builder.loop(0, down) as step:
+        with _over_runs(builder, product.k, down) as k, builder.loop(0, down) as step:
             place = corner + at * across_stride + offset_of(k, patches.depth) + step * down_stride
             factor = read(left, weights + (k + step) * k_stride)
             total.set(builder.fma(factor, read_spaced(right, place, lanes, across_stride), total.get()))
@@ -95,10 +198,10 @@ def _direct(call: Call, patches: Patches) -> Kernel:
         matrix = Index.of(position, product.batch)
         weights = product.origin(0, matrix) + row * row_stride
         corner = product.origin(1, matrix) + offset_of(number * run, patches.columns)
-        if down > across:
-            sizes = [size for size in (1 << bit for bit in range(LANES.bit_length())) if size <= down]
+        if along_depth:
+            sizes = [1 << bit for bit in range(LANES.bit_length())]
             totals = {size: builder.variable(builder.const(0, dtype, size)) for size in sizes}
-            with builder.loop(0, product.k, down) as k:
+            with _over_runs(builder, product.k, down) as k:
                 once_along(builder, down, LANES, add_along_depth)
             sums = [fold_lanes("sum", total.get()) for total in totals.values()]
             finish(0, sum(sums[1:], sums[0]))

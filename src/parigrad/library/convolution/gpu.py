@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import constant_factor, divides, is_sized
 from parigrad.ir.gpu.hardware import VECTOR_BYTES, Gpu
 from parigrad.ir.gpu.tiles import COLUMNS, ROWS, current, make_tiles, uses_tensor_cores
 from parigrad.ir.indices import Index, coordinates, divide
@@ -20,11 +21,15 @@ from parigrad.library.target import CUDNN
 from parigrad.library.windows.common import offset_of
 
 _DEPTH, _WIDTH, _WARPS = 32, 64, 4
+_LONG_RUN = 1 << 10  # A guess at an extent or a stride that is known only at run time.
 
 
 def _runs_along_depth(patches: Patches) -> bool:
     """Whether neighbouring threads should take neighbouring steps of the depth, to read neighbouring memory."""
-    down, across = (extent / max(abs(stride), 1) for extent, stride in map(last_run, patches))
+    down, across = (
+        (_LONG_RUN if is_sized(extent) else extent) / (_LONG_RUN if is_sized(stride) else max(abs(stride), 1))
+        for extent, stride in map(last_run, patches)
+    )
     return down > across
 
 
@@ -32,7 +37,7 @@ def _gather(product: Product, patches: Patches, origin: Value, k: Value, column:
     """Zero past the end of the depth. Past the last column it repeats that, for results that are not stored."""
     place = origin + offset_of(column.minimum(product.n - 1), patches.columns)
     value = read(product.memories[1], place + offset_of(k.minimum(product.k - 1), patches.depth))
-    return (k < product.k).select(value, 0) if product.k % _DEPTH else value
+    return value if divides(_DEPTH, product.k) else (k < product.k).select(value, 0)
 
 
 class _PatchKTile(KTile):
@@ -91,7 +96,7 @@ def tensor_core_kernel(call: Call, gpu: Gpu) -> Kernel:
         publish(ahead, 1 - stage)
     tiles.await_copies()
 
-    lanes = math.gcd(2, n)
+    lanes = constant_factor(2, n)
     for strip, fragments in enumerate(current(totals)):
         for number, fragment in enumerate(fragments):
             for lane in range(0, 4, lanes):

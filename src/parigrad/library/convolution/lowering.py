@@ -5,6 +5,7 @@ import math
 
 from parigrad.core.dtypes import DType, float32, float64, widened
 from parigrad.core.shapes import Shape, replaced
+from parigrad.core.sizes import by_bit_length, divides, if_at_least, maximum, minimum, oblivious
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op
 from parigrad.graph.schema import DTYPE, POSITIVE, check_same_dtype, misfit
@@ -13,10 +14,11 @@ from parigrad.library.convolution.op import CONVOLUTION, as_images, as_matrices,
 from parigrad.library.convolution.vendor import by_library
 from parigrad.library.impl import needs_order
 from parigrad.library.lowered import zeros
-from parigrad.library.lowering import Lowering, chunk_length, lowering_rule
+from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.library.matmul.op import MATMUL, matmul_composed
 from parigrad.library.target import Target
 from parigrad.library.windows.op import WINDOWS, Slides, windows_of
+from parigrad.ops.views import concat
 
 
 def _patch_matmul_type(a: Node, b: Node, depth_axes: int, dtype: DType) -> tuple[Shape, DType]:
@@ -37,6 +39,7 @@ _SHALLOW = 4
 _MIN_GPU_ROWS = 8
 _SHORTEST_PART, _LONGEST_PART = 512, 1 << 15
 _ENOUGH_RESULTS = 1 << 22
+_ROUND_BITS = 7
 _SHORTEST_CPU_PART, _ENOUGH_CPU_RESULTS = 4096, 1 << 18
 
 
@@ -55,8 +58,14 @@ def _unrolled(x: Node, weight: Node, slides: Slides) -> Node:
 def _part_length(results: int, depth: int, as_on_gpu: bool) -> int:
     """How much of the depth one product should take, so that there are enough results to fill the device."""
     if not as_on_gpu:
-        return max(depth // max(_ENOUGH_CPU_RESULTS // results, 1), _SHORTEST_CPU_PART)
-    return min(max(depth // max(_ENOUGH_RESULTS // results, 1), _SHORTEST_PART), _LONGEST_PART)
+        return maximum(depth // maximum(_ENOUGH_CPU_RESULTS // results, 1), _SHORTEST_CPU_PART)
+    return minimum(maximum(depth // maximum(_ENOUGH_RESULTS // results, 1), _SHORTEST_PART), _LONGEST_PART)
+
+
+def _round_count(most: int) -> int:
+    """A power of two, or a multiple of a large one. It divides most batches, so no remainder needs a kernel."""
+    unit, power = 1 << _ROUND_BITS, by_bit_length(most, _ROUND_BITS, lambda bits: 1 << bits >> 1)
+    return if_at_least(most, unit, most // unit * unit, power)
 
 
 def _in_parts(weight: Node, columns: Node, most: int) -> Node:
@@ -64,7 +73,7 @@ def _in_parts(weight: Node, columns: Node, most: int) -> Node:
     groups, rows, *depths = weight.shape
     axis = next(axis for axis in range(len(depths)) if math.prod(depths[axis + 1 :]) <= most)
     inner, extent = math.prod(depths[axis + 1 :]), depths[axis]
-    chunk = chunk_length(extent, min(extent, most // inner))
+    chunk = oblivious(_round_count(most // inner))
 
     def parts(start: int, count: int, length: int) -> Node:
         a, b = (
@@ -73,18 +82,23 @@ def _in_parts(weight: Node, columns: Node, most: int) -> Node:
         )
         batch = (groups, *depths[:axis], count)
         a = a.permute(0, *range(2, 3 + axis), 1, *range(3 + axis, a.ndim)).reshape((*batch, rows, length * inner))
-        return PATCH_MATMUL(a, b, depth_axes=len(depths) - axis, dtype=widened(a.dtype)).sum(range(1, len(batch)))
+        return PATCH_MATMUL(a, b, depth_axes=len(depths) - axis, dtype=widened(a.dtype))
 
-    count, left = divmod(extent, chunk)
-    return parts(0, count, chunk) + parts(count * chunk, 1, left) if left else parts(0, count, chunk)
+    if divides(chunk, extent):
+        return parts(0, extent // chunk, chunk).sum(range(1, axis + 2))
+    count = oblivious((extent - 1) // chunk)  # The last part is never empty, so a run-time size takes no guard.
+    last = parts(count * chunk, 1, oblivious(extent - count * chunk))
+    return concat([parts(0, count, chunk), last], axis + 1).sum(range(1, axis + 2))
 
 
 def _product(x: Node, weight: Node, slides: Slides, dtype: DType, target: Target, in_order: bool) -> Node:
-    """In order, every device cuts it up as a GPU does."""
+    """In order, every device cuts it up as a GPU does, and the number of examples has no say."""
     as_on_gpu = target.gpu is not None or in_order
     columns = patches(x, slides)
     a, b = as_matrices(weight, columns)
     (groups, rows, depth), width = a.shape, b.shape[-1]
+    if in_order:  # As if there were as many examples as rows. They are channels in the derivative of the weights.
+        groups, width = 1, rows * math.prod(windows_of(slides))
     if x.dtype is float64 and not target.has_float64:  # On the host, a sum of products would store each of them.
         return MATMUL(a, b)
     if as_on_gpu:

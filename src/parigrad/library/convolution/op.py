@@ -9,6 +9,7 @@ import numpy as np
 
 from parigrad.core.dtypes import FLOATS, DType, widened
 from parigrad.core.shapes import Shape, ceil_div
+from parigrad.core.sizes import divides, oblivious
 from parigrad.graph.op import Node, Op, define_op, shared
 from parigrad.graph.samples import sample, values
 from parigrad.graph.schema import FLAG, check_dtype, check_products, check_same_dtype, misfit
@@ -107,13 +108,19 @@ def _joined(part: Callable[[tuple[_Phases, ...]], Node], slides: Slides, chosen:
     return concat([_joined(part, slides, (*chosen, phase)) for phase in _phases(slides[len(chosen)])], len(chosen))
 
 
+def _quotient(extent: int, stride: int) -> int:
+    """Rounded up. Whether a run-time extent is a multiple of the stride must take no guard."""
+    count = ceil_div(extent, stride)
+    return count if divides(stride, extent) or count <= 1 else oblivious(count)
+
+
 def transposed_convolution(x: Node, weight: Node, slides: Slides, extents: Shape, wide: bool = False) -> Node:
     """The adjoint of a convolution of an array with these extents.
 
     The places with one remainder modulo the stride are a convolution of stride 1, so no inserted zero is multiplied.
     """
     (groups, outs, channels), batch, rank = weight.shape[:3], x.shape[0], len(slides)
-    quotients = [ceil_div(extent, slide.stride) for extent, slide in zip(extents, slides, strict=True)]
+    quotients = [_quotient(extent, slide.stride) for extent, slide in zip(extents, slides, strict=True)]
 
     def part(chosen: tuple[_Phases, ...]) -> Node:
         """[*remainders, groups, channels, batch, *quotients]"""

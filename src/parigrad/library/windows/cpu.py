@@ -18,7 +18,7 @@ from parigrad.library.impl import define_impl
 from parigrad.library.windows.common import offset_of, window_layout
 from parigrad.library.windows.op import Slides, borders
 
-_SHORT_VECTOR = 4
+_SHORT_VECTORS = (8, 4, 1)  # For rows whose length is known only at run time.
 
 
 def read_spaced(memory: Memory, place: Value, lanes: int, stride: int) -> Value:
@@ -35,7 +35,7 @@ def along(builder: Builder, length: int, lanes: int, visit: Callable[[Value, int
     """Visits a row in vectors. The last one moves back to fit, so some elements are visited twice."""
     if is_sized(length):
         count, longer = builder.lift(length), None
-        for size in dict.fromkeys([lanes, min(lanes, _SHORT_VECTOR), 1]):
+        for size in dict.fromkeys(min(lanes, most) for most in (lanes, *_SHORT_VECTORS)):
             fits = count >= size if longer is None else (count >= size) & (count < longer)
             with builder.when(fits), builder.loop(0, count, size) as start:
                 visit(start.minimum(count - size), size)

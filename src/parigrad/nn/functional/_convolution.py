@@ -95,7 +95,7 @@ def _convolve_transposed(
     if any(extra >= max(slide.stride, slide.dilation) for extra, slide in zip(extras, slides, strict=True)):
         raise ArgumentError(f"{name}: output_padding is {output_padding}. Keep it below the stride or the dilation.")
     extents = tuple(slide.after(slide.before) + extra for extra, slide in zip(extras, slides, strict=True))
-    if min(extents) < 1:
+    if any(extent < 1 for extent in extents):
         raise ShapeError(f"{name}: a padding of {padding} leaves an output of {extents}. Use less padding.")
     return _finished(transposed_convolution(node, kernel, slides, extents, wide=bool(offset)), offset, is_batched)
 
