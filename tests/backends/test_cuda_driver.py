@@ -1,5 +1,6 @@
 """The cuda back end's dealings with drivers, bindings and libraries of each version, on stand-ins for them."""
 
+import ctypes
 import dataclasses
 import itertools
 import re
@@ -134,6 +135,9 @@ class StandIn:
     def __init__(self, monkeypatch):
         self.contexts, self.modules, self.queued, self.graphs = ["PyTorch's"], set(), set(), 0
         self._numbers, self._pinned = itertools.count(1), []
+        self._launch = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(
+            lambda *arguments: int(driver.cuLaunchKernelEx(*arguments)[0])
+        )
         for name in dir(driver):
             if re.match("cu[A-Z]", name):
                 monkeypatch.setattr(driver, name, self._function(name))
@@ -180,6 +184,10 @@ class StandIn:
 
     def cuModuleGetFunction(self, module, name):
         return [module]
+
+    def cuGetProcAddress(self, name, version, flags):
+        assert name == b"cuLaunchKernelEx"
+        return [ctypes.cast(self._launch, ctypes.c_void_p).value]
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         assert function in self.modules

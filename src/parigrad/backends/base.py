@@ -15,6 +15,7 @@ from parigrad.backends.allocator import Buffer, CachingAllocator
 from parigrad.backends.commands import CommandList, DirectLaunch, Segment, SizedSegment, StopFlag
 from parigrad.backends.executable import KernelTable
 from parigrad.compiler.plan import Plan, Step, plan_at, step_at
+from parigrad.core.sizes import Assumptions
 from parigrad.graph.node import ArrayType
 from parigrad.library.target import Target
 
@@ -93,8 +94,11 @@ class Backend(CachingAllocator):
         A kernel that the `table` lists is taken from the disk cache. Others are generated, and added to it.
         """
 
-    def load_sized(self, plan: Plan, steps: Sequence[Step], table: KernelTable) -> SizedSegment:
-        """As `load`, for steps that still have their run-time sizes. The caller of the result holds the lock too."""
+    def load_sized(self, plan: Plan, steps: Sequence[Step], table: KernelTable, assumed: Assumptions) -> SizedSegment:
+        """As `load`, for steps that still have their run-time sizes. The caller of the result holds the lock too.
+
+        It gets only values that meet what is `assumed`, to which this may add.
+        """
         return lambda values: self.load(plan_at(plan, values), [step_at(step, values) for step in steps], False, table)
 
     def before_exit(self, stop_loops: Callable[[], None]) -> None:  # noqa: B027

@@ -59,6 +59,7 @@ class SizedPlan:
         self.plan, self.backend, self.queue = plan, backend, queue_of(backend)
         self.collective = next(filter(None, map(collective_of, plan.steps)), None)
         self._table, self._values, self.has_guards = table, assumptions.values, has_guarded_loop(plan.steps)
+        self._assumptions = assumptions
         with Assumptions(self._values).active():
             work = sum(estimated_femtoseconds(step, backend.speed) for step in plan.steps)
             launches = launches_of(plan.steps)
@@ -82,7 +83,8 @@ class SizedPlan:
             elif on_host:
                 segments += [functools.partial(_host_step, backend, self.plan, step) for step in group]
             else:
-                segments += [backend.load_sized(self.plan, part, self._table) for part in self._parts(list(group))]
+                parts = self._parts(list(group))
+                segments += [backend.load_sized(self.plan, part, self._table, self._assumptions) for part in parts]
         return segments
 
     def _parts(self, steps: list[Step]) -> list[list[Step]]:

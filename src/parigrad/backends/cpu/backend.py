@@ -27,6 +27,7 @@ from parigrad.compiler.plan import ALL_VALID, Plan, Step
 from parigrad.core import host
 from parigrad.core.devices import Device
 from parigrad.core.interrupts import Uninterrupted
+from parigrad.core.sizes import Assumptions
 from parigrad.graph.node import ArrayType
 from parigrad.ir.kernel import Kernel
 from parigrad.ir.specs import Spec
@@ -215,7 +216,7 @@ class CpuBackend(Backend):
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool, table: KernelTable | None = None) -> Segment:
         return StepTable(self._pool, steps, *self._kernels_of(steps, {} if table is None else table))
 
-    def load_sized(self, plan: Plan, steps: Sequence[Step], table: KernelTable) -> SizedSegment:
+    def load_sized(self, plan: Plan, steps: Sequence[Step], table: KernelTable, assumed: Assumptions) -> SizedSegment:
         return SizedStepTable(self._pool, steps, *self._kernels_of(steps, table))
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:

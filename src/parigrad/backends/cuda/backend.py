@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -13,28 +14,30 @@ from cuda.bindings import driver
 from parigrad.backends import disk_cache
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Fence, Speed, TimedSegment
-from parigrad.backends.commands import CommandList, Segment
+from parigrad.backends.commands import CommandList, Segment, SizedSegment
 from parigrad.backends.cuda import compiler, libraries
-from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Matmul
+from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Gemm, Matmul, describe_gemm
 from parigrad.backends.cuda.context import OUT_OF_MEMORY, Context, checked
 from parigrad.backends.cuda.cudnn import Convolution, Cudnn
 from parigrad.backends.cuda.graphs import BoundGraph, PlacedGraphs, StagedGraph
 from parigrad.backends.cuda.segments import GeneratedKernel, KernelAtSizes, Launcher, Launches, NestedPlan
 from parigrad.backends.cuda.side_stream import SideStream
+from parigrad.backends.cuda.sized import ChainedLaunches, LaunchTable
 from parigrad.backends.cuda.stopwatch import EventTimer
 from parigrad.backends.cuda.target import CudaSource, generate, make_target, table_sets
 from parigrad.backends.cuda.transfers import Fences, Uploads
 from parigrad.backends.executable import KernelCode, KernelTable
 from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.submission_thread import ThreadedBackend, sleep_until
-from parigrad.compiler.plan import Plan, Step
+from parigrad.compiler.plan import Plan, Step, step_at
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
+from parigrad.core.sizes import Assumptions, Values
 from parigrad.graph.node import ArrayType
 from parigrad.ir.gpu.hardware import power_of_two_above
 from parigrad.ir.specs import Call, Fused, Spec
 from parigrad.library.convolution.vendor import as_problem, without_library
-from parigrad.library.target import CUBLAS
+from parigrad.library.target import CUBLAS, CUDNN
 
 _BYTES_IN_A_LAUNCH = 1 << 22  # Copied in about half the time that a launch from Python takes.
 _MIN_PLACED, _MIN_PLACED_BYTES = 3, 1 << 20
@@ -70,6 +73,7 @@ class CudaBackend(ThreadedBackend):
             self._uploads, self._fences = Uploads(context), Fences(context)
         self._launchers: KernelCache[_Key, Launcher] = KernelCache(_MAX_KERNEL_BYTES)
         self._precompiling: LruCache[_Key, _Compiling] = LruCache(_MAX_KERNEL_BYTES)
+        self._gemms: KernelCache[Hashable, Gemm] = KernelCache(0)  # Plans with run-time sizes share theirs.
         self._blas: Blas | None = None
         self._workspace: Buffer | None = None
         self._cudnn = Cudnn(int(context.stream))
@@ -155,7 +159,7 @@ class CudaBackend(ThreadedBackend):
     def _launch_in_parts(self, segment: Launches, buffers: Sequence[Buffer]) -> None:
         """Waits for room in Python. Blocked within a library, the thread would hold its locks, even during exit."""
         segment.run_part(buffers, 0, _LAUNCHES_AT_ONCE)
-        for start in range(_LAUNCHES_AT_ONCE, len(segment.launches), _LAUNCHES_AT_ONCE):
+        for start in range(_LAUNCHES_AT_ONCE, segment.count, _LAUNCHES_AT_ONCE):
             earlier = self._mark(None, 0)
             segment.run_part(buffers, start, _LAUNCHES_AT_ONCE)
             sleep_until(earlier)
@@ -180,6 +184,41 @@ class CudaBackend(ThreadedBackend):
         if replayed and len(steps) >= _MIN_PLACED and result_bytes >= _MIN_PLACED_BYTES:
             return PlacedGraphs(context, steps, launchers, usual)
         return usual
+
+    def load_sized(self, plan: Plan, steps: Sequence[Step], table: KernelTable, assumed: Assumptions) -> SizedSegment:
+        self.precompile(steps, table)
+        pieces = [
+            functools.partial(self._convolutions_at, list(group), table)
+            if is_cudnn
+            else self._launch_table(list(group), table, assumed)
+            for is_cudnn, group in itertools.groupby(steps, lambda step: self.library_of(step) == CUDNN)
+        ]
+        return pieces[0] if len(pieces) == 1 else lambda values: ChainedLaunches([piece(values) for piece in pieces])
+
+    def _launch_table(
+        self, steps: list[Step], table: KernelTable, assumed: Assumptions
+    ) -> Callable[[Values], Launches]:
+        kernels: Any = iter(self._launchers_of([step for step in steps if not self.library_of(step)], table))
+        runners: list[GeneratedKernel | Gemm] = []
+        gemms: dict[Gemm, Sequence[int]] = {}
+        with self._context:
+            for step in steps:
+                if not self.library_of(step):
+                    runners.append(next(kernels))
+                    continue
+                assert isinstance(step.spec, Call)
+                with assumed.active():
+                    kind, numbers = key = describe_gemm(step.spec)
+                if (gemm := self._gemms.get(key)) is None:
+                    self._gemms[key] = gemm = Gemm(self._library(), kind)
+                runners.append(gemm)
+                gemms[gemm] = numbers
+            return LaunchTable(self._context, steps, runners, gemms)
+
+    def _convolutions_at(self, steps: list[Step], table: KernelTable, values: Values) -> Launches:
+        """cuDNN needs a plan for each size, and perhaps more workspace. Only the holder of the lock can allocate."""
+        steps = [step_at(step, values) for step in steps]
+        return Launches(self._context, steps, self._launchers_of(steps, table))
 
     def bind(self, commands: CommandList, buffers: Sequence[Buffer], moving: Sequence[int]) -> tuple[CommandList, None]:
         if isinstance(graph := commands.segments[0], StagedGraph):

@@ -124,7 +124,7 @@ class BoundGraph(Launches):
     """Runs a staged graph on buffers of which only those in the `moving` slots ever differ, and checks only those."""
 
     def __init__(self, graph: StagedGraph, moving: Sequence[int]) -> None:
-        self.context, self.launches = graph.context, graph.launches
+        self.context, self.count, self.launches = graph.context, graph.count, graph.launches
         self._graph, self._moving = graph, set(moving)
         self._last: tuple[object, list[int], list[int]] = object(), [], []  # A capture, its slots, their addresses.
 

@@ -8,6 +8,7 @@ from cuda.bindings import driver
 
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Backend
+from parigrad.backends.cuda.call_table import CallTable, CFunction, Given
 from parigrad.backends.cuda.context import Context, checked
 from parigrad.backends.executable import KernelCode
 from parigrad.backends.kernel_cache import LoadedKernel
@@ -43,8 +44,9 @@ class GeneratedKernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = 1 if is_sized(code.programs) else code.programs, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = code.threads, 1, 1
         config.sharedMemBytes, config.hStream = code.shared_memory_bytes, context.stream
+        self._stream, self._attributes = context.stream, []
         if is_dependent_launch:
-            early = driver.CUlaunchAttribute()
+            self._attributes = [early := driver.CUlaunchAttribute()]
             early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
@@ -59,6 +61,16 @@ class GeneratedKernel:
         self._config.gridDimX, self._config.gridDimY = programs, len(addresses) // self._width
         if programs:
             checked(driver.cuLaunchKernelEx(self._config, self._function, self._parameters_address, 0))
+
+    def add_to(self, table: CallTable, launch: CFunction, addresses: Sequence[Given]) -> None:
+        """The configuration is a `CUlaunchConfig`, whose first seven fields have 32 bits each."""
+        code, sets, attributes = self.code, len(addresses) // self._width, self._attributes
+        extents = [code.programs + (sets << 32), 1 + (code.threads << 32), 1 + (1 << 32), code.shared_memory_bytes]
+        config = table.block(
+            [*extents, int(self._stream), attributes[0].getPtr() if attributes else 0, len(attributes)]
+        )
+        parameters = table.block([table.block([*code.sizes, *addresses], len(self._table))])
+        table.call(launch, config, int(self._function), parameters, 0, unless_zero=code.programs)
 
 
 class KernelAtSizes:
@@ -76,7 +88,7 @@ class KernelAtSizes:
 
 class Launches:
     def __init__(self, context: Context, steps: Sequence[Step], launchers: Sequence[Launcher]) -> None:
-        self.context = context
+        self.context, self.count = context, len(steps)
         self.launches = [
             (launcher, [region.address for regions in step.arguments for region in regions])
             for step, launcher in zip(steps, launchers, strict=True)

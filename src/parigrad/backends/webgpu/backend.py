@@ -13,24 +13,25 @@ import wgpu
 from parigrad.backends import disk_cache
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Fence, Speed, TimedSegment
-from parigrad.backends.commands import Segment
+from parigrad.backends.commands import Segment, SizedSegment
 from parigrad.backends.executable import KernelCode, KernelTable
 from parigrad.backends.kernel_cache import KernelCache
 from parigrad.backends.submission_thread import Issue, ThreadedBackend
 from parigrad.backends.webgpu.adapters import OPTIONAL_FEATURES, abilities
 from parigrad.backends.webgpu.loss import Monitor
-from parigrad.backends.webgpu.passes import ComputePass, ComputePipeline, Dispatch
+from parigrad.backends.webgpu.passes import ComputePass, ComputePipeline, Dispatch, SizedPass
 from parigrad.backends.webgpu.printer import TABLE_BYTES, Arguments, grid, print_kernel
 from parigrad.backends.webgpu.stopwatch import QueryTimer
-from parigrad.backends.webgpu.target import bind, make_target
+from parigrad.backends.webgpu.target import Window, bind, make_target
 from parigrad.backends.webgpu.transfers import BRIEF_SECONDS, Readbacks
-from parigrad.compiler.plan import Plan, Step
+from parigrad.compiler.plan import ARENA, Plan, Step
 from parigrad.core.devices import Device
 from parigrad.core.errors import DeviceError, OutOfMemoryError
 from parigrad.core.host import memory_bytes
 from parigrad.core.interrupts import Uninterrupted, uninterrupted
 from parigrad.core.pools import submit_or_run
 from parigrad.core.shapes import round_up
+from parigrad.core.sizes import Assumptions
 from parigrad.core.text import format_bytes
 from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Spec
@@ -45,6 +46,7 @@ _SPEEDS = {"CPU": (5e9, 5e9, 1e9), "DiscreteGPU": (5e12, 5e12, 3e11)}
 _INTEGRATED_SPEED = 5e11, 5e11, 3e10
 
 _Key: TypeAlias = tuple[Spec, Arguments]
+_Bound: TypeAlias = tuple[Step, Arguments, list[Window], list[int]]  # One set of a step's arguments.
 
 
 class WebGpuBackend(ThreadedBackend):
@@ -190,29 +192,45 @@ class WebGpuBackend(ThreadedBackend):
 
     def source(self, step: Step) -> str:
         kernel = build_kernel(step.kernel_spec, self.target)
-        return print_kernel(kernel, bind(step.spec, step.arguments[0], self.abilities)[0], self.abilities)
+        return print_kernel(kernel, bind(step, step.arguments[0], self.abilities)[0], self.abilities)
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool, table: KernelTable | None = None) -> ComputePass:
-        device, dispatches = self._device(), []
-        bound = [(step, *bind(step.spec, regions, self.abilities)) for step in steps for regions in step.arguments]
+        bound = [(step, *bind(step, regions, self.abilities)) for step in steps for regions in step.arguments]
+        dispatches, words = self._dispatches(bound, {} if table is None else table)
+        return ComputePass(self._monitor, dispatches, self._uniforms(words))
+
+    def load_sized(self, plan: Plan, steps: Sequence[Step], table: KernelTable, assumed: Assumptions) -> SizedSegment:
+        used = {region.address.slot for step in steps for regions in step.arguments for region in regions}
+        types = (*plan.inputs, *plan.outputs)
+        with assumed.active():
+            nbytes = {slot: plan.arena_bytes if slot == ARENA else types[slot].nbytes for slot in used}
+            whole = {slot for slot in used if nbytes[slot] <= self.abilities.binding_bytes}
+            bound = [(x, *bind(x, regions, self.abilities, whole)) for x in steps for regions in x.arguments]
+        dispatches, words = self._dispatches(bound, table)
+        return SizedPass(self._monitor, dispatches, self._uniforms([0] * len(words)), words).at
+
+    def _dispatches(self, bound: Sequence[_Bound], table: KernelTable) -> tuple[list[Dispatch], list[int]]:
+        """With the words of all their tables."""
+        self._device()
         with self._monitor:
-            keys = {(step.kernel_spec, arguments): None for step, arguments, _, _ in bound}
-            pipelines = self._pipelines_for(keys, {} if table is None else table)
+            pipelines = self._pipelines_for({(x.kernel_spec, arguments): None for x, arguments, _, _ in bound}, table)
         tables: dict[tuple[int, ...], tuple[int, int]] = {}
-        words: list[int] = []
+        dispatches, words = [], list[int]()
         for step, arguments, windows, skips in bound:
             pipeline = pipelines[step.kernel_spec, arguments]
             programs, sizes = step.bound((pipeline.code.programs, pipeline.code.sizes))
             extents = grid(programs, self.abilities)
-            row = (0, *skips, programs, extents[0], *sizes) if step.general or arguments.skipping else (0,)
+            row = (0, *skips, programs, extents[0], *sizes) if arguments.skipping else (0,)
             if row not in tables:
                 tables[row] = 4 * len(words), round_up(4 * len(row), TABLE_BYTES)
                 words += [*row, *[0] * (tables[row][1] // 4 - len(row))]
             dispatches.append(Dispatch(pipeline, windows, extents, tables[row]))
+        return dispatches, words
+
+    def _uniforms(self, words: Sequence[int]) -> Any:
+        usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         with self._monitor:
-            content = np.array(words, np.int64).astype(np.uint32)
-            uniforms = device.create_buffer_with_data(data=content, usage=wgpu.BufferUsage.UNIFORM)
-        return ComputePass(self._monitor, dispatches, uniforms)
+            return self._wgpu.create_buffer_with_data(data=np.array(words, np.int64).astype(np.uint32), usage=usage)
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         if "timestamps" not in self.abilities.features:

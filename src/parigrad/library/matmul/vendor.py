@@ -1,5 +1,6 @@
 """Which matmuls cuBLASLt takes, and in which layouts."""
 
+import itertools
 from typing import NamedTuple
 
 from parigrad.core.dtypes import float32, float64, widened
@@ -21,7 +22,8 @@ class Matrices(NamedTuple):
 def as_matrices(layout: Layout) -> Matrices | None:
     (rows, columns), (row_stride, column_stride) = layout.shape[-2:], layout.strides[-2:]
     batch = Layout(layout.shape[:-2], layout.strides[:-2]).runs() or [(1, 0)]
-    if len(batch) > 1 or batch[0][1] < 0:
+    # Unlike a comparison of two sizes, this takes a guard. Where the runs happen to merge, a fixed plan makes no copy.
+    if any(outer - n * stride != 0 for (_, outer), (n, stride) in itertools.pairwise(batch)) or batch[0][1] < 0:
         return None
     if column_stride == 1 and row_stride >= columns:
         return Matrices(True, row_stride, batch[0][1])
@@ -35,5 +37,14 @@ def suits_cublas(node: Node, target: Target) -> bool:
 
 
 def reads_layout(node: Node, position: int, layout: Layout) -> bool:
-    is_aligned = layout.offset * node.dtype.itemsize % VECTOR_BYTES == 0
-    return is_aligned and (layout.strides == (1,) if position == 2 else as_matrices(layout) is not None)
+    if position == 2:
+        return layout.strides == (1,) and _is_aligned(layout.offset, node)
+    if (matrices := as_matrices(layout)) is None:
+        return False
+    # Whole rows of a matrix are aligned as well as those of a copy would be, wherever they start.
+    is_dense = matrices.leading == layout.shape[-1 if matrices.by_rows else -2]
+    return (is_dense and layout.offset % matrices.leading == 0) or _is_aligned(layout.offset, node)
+
+
+def _is_aligned(offset: int, node: Node) -> bool:
+    return offset * node.dtype.itemsize % VECTOR_BYTES == 0
