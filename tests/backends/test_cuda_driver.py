@@ -7,16 +7,19 @@ import re
 import sys
 import tomllib
 import types
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 from devices import require
 from packaging.requirements import Requirement
+from run_time_sizes import Sized
 
 import parigrad as pg
 from parigrad import backends
 from parigrad.backends import cuda, self_test, webgpu
+from parigrad.backends.allocator import Buffer
 from parigrad.backends.cuda import libraries, system
 from parigrad.core.devices import CPU, as_device
 from parigrad.library.target import CUBLAS, CUDNN
@@ -294,6 +297,127 @@ def test_a_convolution_that_cudnn_refuses_launches_our_kernels_on_its_arguments(
     assert image in launched[0] and result in launched[-1]
     assert all(0 <= at - arena.address < arena.capacity for at in set().union(*launched) - {image, taps, result})
     assert stand_in.contexts == ["PyTorch's"]
+
+
+class BlasStandIn:
+    """A cuBLASLt that multiplies nothing. It notes each product, with all that its descriptors then held."""
+
+    def __init__(self, log):
+        self.log, self.objects, self.choices, self.status = log, {}, 0, 0
+        self._numbers = itertools.count(1 << 40)
+        self.cublasLtGetCudartVersion = lambda: 12000
+        self._define("Create", 1, self._create)
+        for kind, count in {"MatmulDesc": 3, "MatmulPreference": 1, "MatrixLayout": 2}.items():
+            self._define(f"{kind}Create", count, self._create)
+            self._define(f"{kind}SetAttribute", 4, self._set)
+            self._define(f"{kind}Destroy", 1, self.objects.__delitem__)
+        self._define("MatmulAlgoGetHeuristic", 10, self._choose)
+        self._define("Matmul", 16, self._multiply)
+
+    def _define(self, name, count, function):
+        wrapped = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * count)(lambda *x: function(*x) or 0)
+        setattr(self, f"cublasLt{name}", ctypes.cast(wrapped, ctypes.CFUNCTYPE(ctypes.c_int)))  # With no prototype.
+
+    def _create(self, result, *types):
+        ctypes.c_uint64.from_address(result).value = number = next(self._numbers)
+        self.objects[number] = {"types": [(x or 0) & 0xFFFFFFFF for x in types]}
+
+    def _set(self, descriptor, attribute, value, nbytes):
+        self.objects[descriptor][attribute & 0xFFFFFFFF] = int.from_bytes(ctypes.string_at(value, nbytes), "little")
+
+    def _choose(self, handle, *arguments):
+        *descriptors, _, result, found = arguments
+        digest = zlib.crc32(repr([sorted(map(repr, self.objects[x].items())) for x in descriptors]).encode())
+        (ctypes.c_uint64 * 9).from_address(result)[::8] = digest, digest % 3 * 16  # The algorithm, and its workspace.
+        ctypes.c_int.from_address(found).value, self.choices = 1, self.choices + 1
+
+    def _multiply(self, handle, description, one, a, first, b, second, zero, c, third, d, fourth, algorithm, *rest):
+        held = [dict(self.objects[x]) for x in (description, first, second, third, fourth)]
+        self.log.append((held, a, b, c, d, *[ctypes.string_at(x, 4) for x in (one, zero, algorithm)], *rest))
+        return self.status
+
+
+@pytest.fixture
+def launches(stand_in, monkeypatch):
+    """All that reaches the driver and cuBLASLt, from Python or from generated code."""
+    from parigrad.backends.cuda.segments import GeneratedKernel
+
+    log, kernels, backend = [], {}, backends.backend_for(backends.current_device())
+    backend._context.gpu = backend._context.gpu._replace(has_dependent_launch=True)
+    make, load, stand_in.blas = GeneratedKernel.__init__, libraries.load, BlasStandIn(log)
+
+    def noting(self, *arguments):
+        make(self, *arguments)
+        kernels[self._function] = len(self.code.sizes), self._width
+
+    def launch(config, function, parameters, extra):
+        config = driver.CUlaunchConfig(_ptr=config) if type(config) is int else config
+        sizes, width = kernels[function]
+        extents = [getattr(config, f"{kind}Dim{axis}") for kind in ("grid", "block") for axis in "XYZ"]
+        words = ctypes.cast(parameters, ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))[0][: sizes + width * extents[1]]
+        first = (ctypes.c_void_p * 6).from_address(config.getPtr())[5]  # The bindings show only a list that they made.
+        early = driver.CUlaunchAttribute(_ptr=first)
+        attributes = config.numAttrs, early.id, early.value.programmaticStreamSerializationAllowed
+        log.append((extents, config.sharedMemBytes, int(config.hStream), attributes, words))
+
+    monkeypatch.setattr(GeneratedKernel, "__init__", noting)
+    monkeypatch.setattr(libraries, "load", lambda name, *x: stand_in.blas if name == "cublasLt" else load(name, *x))
+    monkeypatch.setattr(stand_in, "cuLaunchKernelEx", launch)
+    return log
+
+
+def with_products(x, w, bias, heads):
+    y = pg.nn.functional.linear(x[1:], w, bias)
+    return (y.T @ y) * x.shape[0], pg.tanh(y @ y.T), heads @ heads.mT, w + 1, w * w.T
+
+
+def sized_products(dtype=pg.float32):
+    def shapes(rows, count):
+        return [(shape, dtype) for shape in [(rows + 1, 9), (9, 9), (9,), (count, rows, 16)]]
+
+    return Sized(with_products, shapes, backends.current_device())
+
+
+def slots_of(executable):
+    plan = executable.plan
+    return [Buffer(None, (1 + n) << 32, 1 << 32, None) for n in range(len(plan.inputs) + len(plan.outputs) + 1)]
+
+
+@pytest.mark.parametrize("dtype", [pg.float32, pg.bfloat16])
+def test_a_table_of_launches_makes_the_calls_that_python_would_at_each_size(launches, dtype):
+    harness = sized_products(dtype)
+    bound = [harness.executable(values) for values in [(41, 3), (42, 3), (43, 5), (41, 4), (200, 2)]]
+    for executable in [*bound, bound[0]]:  # All are bound before any runs, as when a thread issues them.
+        plan, buffers, (segment,) = executable.plan, slots_of(executable), executable.commands.segments
+        from_python = harness.backend.load(plan, plan.steps, replayed=False)
+        del launches[:]
+        from_python(buffers)
+        wanted = launches[:]
+        segment(buffers)
+        for start in range(0, segment.count, 2):
+            segment.run_part(buffers, start, 2)
+        assert len(wanted) == len(plan.steps) and launches == wanted * 3
+    assert harness.plans == 1
+
+
+def test_new_sizes_make_no_descriptors_and_equal_products_share_a_choice(stand_in, launches):
+    def shapes(rows):
+        return [(rows, 16), (16, 16), (16, 16)]
+
+    harness = Sized(lambda x, v, w: x @ v @ w, shapes, backends.current_device())
+    buffers = slots_of(harness.executable((100,)))
+    objects = set(stand_in.blas.objects)
+    for rows in range(100, 150):
+        harness.executable((rows,)).commands.segments[0](buffers)
+    assert (len(launches), stand_in.blas.choices, set(stand_in.blas.objects)) == (100, 50, objects)
+
+
+def test_a_call_that_fails_in_a_table_is_named_and_ends_it(stand_in, launches):
+    executable = sized_products().executable((41, 3))
+    stand_in.blas.status = 13
+    with pytest.raises(pg.DeviceError, match="cublasLtMatmul failed with status 13"):
+        executable.commands.segments[0](slots_of(executable))
+    assert [type(x[0][0]) is dict for x in launches].count(True) == 1 and stand_in.contexts == ["PyTorch's"]
 
 
 def test_a_real_driver_keeps_another_librarys_context_current():

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from devices import require
 from op_table import FULL
+from run_time_sizes import Sized
 
 import parigrad as pg
 import parigrad.nn.functional as F
@@ -22,9 +23,11 @@ from parigrad.backends.webgpu import backend as webgpu_backend
 from parigrad.backends.webgpu.printer import print_kernel
 from parigrad.cli.self_test import wrong_results
 from parigrad.core.devices import as_device
+from parigrad.graph.node import ArrayType
 from parigrad.library.impl import build_kernel
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
 from parigrad.runtime import plan_cache
+from parigrad.runtime.lock import lock
 
 TESTS = Path(__file__).parents[1]
 
@@ -164,6 +167,30 @@ def test_training_within_small_limits_matches_the_cpu(small_adapter):
 
     assert losses(small_adapter) == pytest.approx(losses("cpu"), abs=1e-4)
     assert pg.stats(small_adapter).host_fallbacks == 0
+
+
+def scaled_and_summed(x):
+    return x * x.shape[0] + x[-1, -1], (x * x).sum(1)
+
+
+def test_run_time_sizes_outgrow_a_binding_and_a_row_of_the_grid(small_adapter):
+    Sized(scaled_and_summed, lambda rows: [(rows, 24)], small_adapter).check((40,), (650,), (700,), (1500,), (41,))
+
+
+def test_a_new_size_needs_no_kernel_and_keeps_the_bind_groups_of_buffers_that_stay(monkeypatch):
+    harness = Sized(lambda x: (x - x.sum(0)).sum(1).max(), lambda rows: [(rows, 24)], pg.ones(1).device)
+    x = pg.asarray(np.arange(300 * 24, dtype=np.float32).reshape(300, 24) % 17)
+    pg.eval(x)
+    memory, made, create = harness.executable((300,)).reserve(), [], harness.backend._wgpu.create_bind_group
+    monkeypatch.setattr(harness.backend._wgpu, "create_bind_group", lambda **given: made.append(1) or create(**given))
+    counts, values = set(), x.numpy()
+    for rows in (300, 290, 299, 281):
+        with lock:
+            (result,) = harness.executable((rows,)).run([x._node.buffer], list(memory), "wait")
+            largest = harness.backend.read(result, 0, ArrayType((), pg.float32))
+        assert largest == (values[:rows] - values[:rows].sum(0)).sum(1).max()
+        counts.add((len(made), pg.stats().kernels_compiled))
+    assert len(counts) == 1
 
 
 @pytest.mark.parametrize("subgroups", ["num_subgroups", "num_subgroups + 1u"], ids=["full", "ragged"])

@@ -31,7 +31,7 @@ class LaunchTable:
         runners: Sequence[GeneratedKernel | Gemm],
         gemms: Mapping[Gemm, Sequence[int]],
     ) -> None:
-        """`gemms` has the numbers for each one's `choose`. Each run is given the addresses, and then their workspaces."""
+        """`gemms` has the numbers for each one's `choose`. A run is given addresses, then sizes of workspace."""
         self.context, self._runners = context, runners  # They own what the calls refer to.
         self._slots = sorted({region.address.slot for step in steps for each in step.arguments for region in each})
         self._gemms = [(gemm, evaluator(numbers)) for gemm, numbers in gemms.items()]

@@ -72,8 +72,9 @@ def bind(
             )
     counts = tuple(1 if size <= most else int(ceil_div(size, most)) for size in sizes.values())
     if sum(counts) > abilities.bindings:
+        largest = max(map(hint, sizes.values()))
         raise OutOfMemoryError(
-            f"out of memory on webgpu: a kernel needs {format_bytes(max(map(hint, sizes.values())))} in one array, and this "
+            f"out of memory on webgpu: a kernel needs {format_bytes(largest)} in one array, and this "
             f"adapter binds {abilities.bindings} pieces of {format_bytes(most)} in all. Use a smaller batch or model."
         )
     windows = [

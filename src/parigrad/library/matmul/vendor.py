@@ -4,6 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from parigrad.core.dtypes import float32, float64, widened
+from parigrad.core.sizes import divides
 from parigrad.graph.op import Node, named_operands
 from parigrad.ir.gpu.hardware import VECTOR_BYTES
 from parigrad.ir.layout import Layout
@@ -37,14 +38,13 @@ def suits_cublas(node: Node, target: Target) -> bool:
 
 
 def reads_layout(node: Node, position: int, layout: Layout) -> bool:
+    offset_bytes = layout.offset * node.dtype.itemsize
     if position == 2:
-        return layout.strides == (1,) and _is_aligned(layout.offset, node)
+        return layout.strides == (1,) and offset_bytes % VECTOR_BYTES == 0
     if (matrices := as_matrices(layout)) is None:
         return False
-    # Whole rows of a matrix are aligned as well as those of a copy would be, wherever they start.
-    is_dense = matrices.leading == layout.shape[-1 if matrices.by_rows else -2]
-    return (is_dense and layout.offset % matrices.leading == 0) or _is_aligned(layout.offset, node)
-
-
-def _is_aligned(offset: int, node: Node) -> bool:
-    return offset * node.dtype.itemsize % VECTOR_BYTES == 0
+    if divides(VECTOR_BYTES, offset_bytes):
+        return True
+    # A copy of whole rows would be no better aligned. So a slice of rows needs no guard on where it starts.
+    gap = matrices.leading - layout.shape[-1 if matrices.by_rows else -2]
+    return (gap == 0 and layout.offset % matrices.leading == 0) or offset_bytes % VECTOR_BYTES == 0
