@@ -367,13 +367,13 @@ def launches(stand_in, monkeypatch):
 
 
 def with_products(x, w, bias, heads):
-    y = pg.nn.functional.linear(x[1:], w, bias)
-    return (y.T @ y) * x.shape[0], pg.tanh(y @ y.T), heads @ heads.mT, w + 1, w * w.T
+    y = pg.nn.functional.linear(x, w[1:], bias)
+    return (y.T @ y) * x.shape[0], pg.tanh(y @ y.T), heads @ heads.mT, w + 1
 
 
 def sized_products(dtype=pg.float32):
     def shapes(rows, count):
-        return [(shape, dtype) for shape in [(rows + 1, 9), (9, 9), (9,), (count, rows, 16)]]
+        return [(shape, dtype) for shape in [(rows, 9), (10, 9), (9,), (count, rows, 16)]]
 
     return Sized(with_products, shapes, backends.current_device())
 

@@ -23,7 +23,6 @@ from parigrad.backends.webgpu import backend as webgpu_backend
 from parigrad.backends.webgpu.printer import print_kernel
 from parigrad.cli.self_test import wrong_results
 from parigrad.core.devices import as_device
-from parigrad.graph.node import ArrayType
 from parigrad.library.impl import build_kernel
 from parigrad.models.gpt import GPT, GPTConfig, next_token_loss
 from parigrad.runtime import plan_cache
@@ -178,17 +177,18 @@ def test_run_time_sizes_outgrow_a_binding_and_a_row_of_the_grid(small_adapter):
 
 
 def test_a_new_size_needs_no_kernel_and_keeps_the_bind_groups_of_buffers_that_stay(monkeypatch):
-    harness = Sized(lambda x: (x - x.sum(0)).sum(1).max(), lambda rows: [(rows, 24)], pg.ones(1).device)
-    x = pg.asarray(np.arange(300 * 24, dtype=np.float32).reshape(300, 24) % 17)
-    pg.eval(x)
+    harness = Sized(lambda x, w: (x @ w + x.shape[0]) @ w, lambda rows: [(rows, 24), (24, 24)], pg.ones(1).device)
+    x, w = (np.arange(rows * 24, dtype=np.float32).reshape(rows, 24) % 7 for rows in (300, 24))
+    pg.eval(arrays := [pg.asarray(x), pg.asarray(w)])
     memory, made, create = harness.executable((300,)).reserve(), [], harness.backend._wgpu.create_bind_group
     monkeypatch.setattr(harness.backend._wgpu, "create_bind_group", lambda **given: made.append(1) or create(**given))
-    counts, values = set(), x.numpy()
-    for rows in (300, 290, 299, 281):
+    counts = set()
+    for rows in (300, 290, 299, 131):
+        executable = harness.executable((rows,))
         with lock:
-            (result,) = harness.executable((rows,)).run([x._node.buffer], list(memory), "wait")
-            largest = harness.backend.read(result, 0, ArrayType((), pg.float32))
-        assert largest == (values[:rows] - values[:rows].sum(0)).sum(1).max()
+            (result,) = executable.run([each._node.buffer for each in arrays], list(memory), "wait")
+            values = harness.backend.read(result, 0, executable.plan.outputs[0])
+        np.testing.assert_array_equal(values, (x[:rows] @ w + rows) @ w)
         counts.add((len(made), pg.stats().kernels_compiled))
     assert len(counts) == 1
 
