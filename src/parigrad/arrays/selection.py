@@ -1,7 +1,6 @@
 """NumPy's indexing and assignment: `x[key]` and `x[key] = value`."""
 
 import math
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,12 +15,14 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import bool_, int64, is_float
 from parigrad.core.errors import IndexingError, ShapeError
 from parigrad.core.modes import modes
-from parigrad.core.shapes import Shape, broadcast_shapes, replaced
+from parigrad.core.ranges import IndexRange, SizedRange, index_range, length_of, sliced
+from parigrad.core.shapes import Shape, as_index, broadcast_shapes, replaced
+from parigrad.core.sizes import Size, is_same, is_sized
 from parigrad.graph.op import Node, Op, constant
 from parigrad.library.sort.op import ARGSORT
 from parigrad.ops import indexing as ops
 from parigrad.ops.elementwise import ADD, MAXIMUM, MINIMUM, MULTIPLY, WHERE
-from parigrad.ops.views import concat, is_at_an_end, unslice
+from parigrad.ops.views import SLICE, concat, is_at_an_end, unslice
 from parigrad.runtime.evaluate import upload
 
 _MAX_LISTED = 1 << 22  # Positions of a region that the host lists for a scatter.
@@ -34,15 +35,27 @@ def _out_of_range(index: int, size: int) -> IndexingError:
     return IndexingError(f"index {index} is out of range for an axis of size {size}. {cure}")
 
 
+def _position(index: int, size: int) -> int:
+    if not -size <= index < size:
+        raise _out_of_range(index, size)
+    return index + size if index < 0 else index
+
+
 def valid_indices(indices: Any, size: int, device: Device) -> Node:
     """Indices below `size`. Host values are checked now, and an array when it is computed. A node is trusted."""
     if isinstance(indices, Node):
         return indices
     if isinstance(indices, Array) or holds_arrays(indices):
         return ops.checked(as_node(indices), size)
+    if type(indices) is Size or (type(size) is Size and isinstance(indices, int | np.integer)):
+        return constant(_position(as_index(indices), size), int64, device)
     values = host_values(indices)
     if values.size and values.dtype.kind not in "iu":
         raise IndexingError(f"indices must be integers, not {values.dtype}. Cast them, or use a slice or a bool mask.")
+    if type(size) is Size and values.size:
+        _position(int(values.min()), size), _position(int(values.max()), size)
+        node = upload(values.astype(int64), device)
+        return node if values.min() >= 0 else WHERE(node < 0, node + size, node)
     if (bad := values[(values >= size) | (values < -size)]).size:
         raise _out_of_range(int(bad[0]), size)
     return upload(np.asarray(values.astype(int64) % max(size, 1)), device)
@@ -51,7 +64,7 @@ def valid_indices(indices: Any, size: int, device: Device) -> Node:
 class _Selection(NamedTuple):
     """A key, as a slice of every axis, then the shape with new axes and without integer ones, then index arrays."""
 
-    slices: list[range]
+    slices: list[IndexRange]
     shape: Shape
     arrays: dict[int, Any]  # By axis of `shape`.
     adjacent: bool
@@ -93,15 +106,13 @@ def _true_places(mask: Array | np.ndarray) -> Any:
     return true_positions("x[mask]", mask._value) if isinstance(mask, Array) else np.flatnonzero(mask)
 
 
-def _sliced(entry: slice, size: int) -> range:
-    """An unused start or step, which may be of any size, is dropped."""
-    part = range(size)[entry]
-    return part if len(part) > 1 else range(part[0], part[0] + 1) if part else range(0)
+def _whole(size: int) -> IndexRange:
+    return index_range(0, size)
 
 
 def _select(entries: list[Any], shape: Shape) -> _Selection:
     has_arrays = any(isinstance(entry, Array | np.ndarray) for entry in entries)
-    slices: list[range] = []
+    slices: list[IndexRange] = []
     kept: list[int] = []
     arrays, places = {}, []
     for place, entry in enumerate(entries):
@@ -111,22 +122,19 @@ def _select(entries: list[Any], shape: Shape) -> _Selection:
         if _is_mask(entry):  # Its axes become one, which is new if it has none.
             arrays[len(kept)] = _true_places(entry)
             places.append(place)
-            slices += map(range, entry.shape)
+            slices += map(_whole, entry.shape)
             kept.append(entry.size)
             continue
         size = shape[len(slices)]
         try:
             if isinstance(entry, slice):
-                slices.append(_sliced(entry, size))
+                slices.append(sliced(entry, size))
             elif has_arrays:  # Beside an index array, an integer counts as one.
-                arrays[len(kept)] = entry if isinstance(entry, Array | np.ndarray) else operator.index(entry)
+                arrays[len(kept)] = entry if isinstance(entry, Array | np.ndarray) else as_index(entry)
                 places.append(place)
-                slices.append(range(size))
+                slices.append(_whole(size))
             else:
-                index = operator.index(entry)
-                if not -size <= index < size:
-                    raise _out_of_range(index, size)
-                slices.append(range(index % size, index % size + 1))
+                slices.append(index_range(_position(as_index(entry), size), 1))
                 continue
         except (TypeError, ValueError) as error:
             if type(error) not in (TypeError, ValueError):
@@ -134,11 +142,17 @@ def _select(entries: list[Any], shape: Shape) -> _Selection:
             raise IndexingError(
                 f"cannot index with {entry!r} ({error}). Use integers, slices, None, ... or arrays."
             ) from None
-        kept.append(len(slices[-1]))
+        kept.append(length_of(slices[-1]))
     return _Selection(slices, tuple(kept), arrays, not places or places[-1] - places[0] < len(places))
 
 
-def _along(node: Node, axis: int, part: range) -> Node:
+def _along(node: Node, axis: int, part: IndexRange) -> Node:
+    if type(part) is SizedRange or type(node.shape[axis]) is Size:
+        # To ask whether it is the whole axis just now would take a guard.
+        if is_same(length := length_of(part), node.shape[axis]) and part.step == 1:
+            return node
+        return SLICE(node, axis=axis, start=part.start, length=length, step=part.step)
+    assert type(part) is range
     is_small = node.tapes and 0 < _SMALL_PART * len(part) < node.shape[axis]
     if is_small and active.tracer is None and not is_at_an_end(part, node.shape[axis]):
         # The derivative of a slice is padding, whose shapes would change with the offset.
@@ -157,7 +171,7 @@ def _region(node: Node, selection: _Selection) -> Node:
     return node.reshape(selection.shape)
 
 
-def _scattered_region(node: Node, slices: list[range], values: Node) -> Node | None:
+def _scattered_region(node: Node, slices: list[Any], values: Node) -> Node | None:
     """The write as a scatter, whose positions are data. `None` if a pass over the whole array serves better."""
     shape = node.shape
     cut = [axis for axis, part in enumerate(slices) if part != range(shape[axis])]
@@ -177,9 +191,10 @@ def _scattered_region(node: Node, slices: list[range], values: Node) -> Node | N
 
 
 def _with_region(node: Node, selection: _Selection, values: Node) -> Node:
-    if active.tracer is None and (scattered := _scattered_region(node, selection.slices, values)) is not None:
-        return scattered
-    values = values.reshape(tuple(map(len, selection.slices)))
+    if active.tracer is None and not is_sized(*node.shape) and SizedRange not in map(type, selection.slices):
+        if (scattered := _scattered_region(node, selection.slices, values)) is not None:
+            return scattered
+    values = values.reshape(tuple(map(length_of, selection.slices)))
     inside = constant(True, bool_, node.device).broadcast_to(values.shape)
     for axis, part in enumerate(selection.slices):
         values, inside = (unslice(item, node.shape[axis], axis, part.start, part.step) for item in (values, inside))
@@ -214,13 +229,13 @@ def _picks(region: Node, selection: _Selection) -> _Picks:
     return _Picks(order, merged, first, flat)
 
 
-def _leading(key: Any, shape: Shape) -> tuple[range, Shape] | None:
+def _leading(key: Any, shape: Shape) -> tuple[IndexRange, Shape] | None:
     """The rows and the shape that the commonest keys select: a valid integer, or a slice between two integers."""
-    if shape:
+    if shape and type(shape[0]) is int:
         if type(key) is int and -shape[0] <= key < shape[0]:
             return range(key % shape[0], key % shape[0] + 1), shape[1:]
         if type(key) is slice and type(key.start) is type(key.stop) is int and key.step is None:
-            return (part := _sliced(key, shape[0])), (len(part), *shape[1:])
+            return (part := sliced(key, shape[0])), (len(part), *shape[1:])
     return None
 
 
@@ -320,8 +335,8 @@ def _written(node: Node, selection: _Selection, values: Node, combine: Op | None
     return _with_region(node, selection, moved.permute(*map(order.index, range(len(order)))))
 
 
-def _with_rows(node: Node, rows: range, shape: Shape, values: Node, combine: Op | None) -> Node:
-    return _written(node, _Selection([rows, *map(range, node.shape[1:])], shape, {}, True), values, combine)
+def _with_rows(node: Node, rows: IndexRange, shape: Shape, values: Node, combine: Op | None) -> Node:
+    return _written(node, _Selection([rows, *map(_whole, node.shape[1:])], shape, {}, True), values, combine)
 
 
 def updated(node: Node, key: Any, value: Any, combine: Op | None = None) -> Node:

@@ -14,13 +14,14 @@ Axes: TypeAlias = int | Sequence[int] | None
 _MAX_ELEMENTS = 1 << 59  # The bytes of so many fit in an int64.
 
 
-def _index(value: Any) -> int:
+def as_index(value: Any) -> int:
+    """As `operator.index`, but a run-time size stays one."""
     return value if type(value) is Size else operator.index(value)  # type: ignore[return-value]
 
 
 def as_integer(value: Any, what: str) -> int:
     try:
-        return _index(value)
+        return as_index(value)
     except TypeError:
         raise DTypeError(f"{what} must be one integer, not {value!r}.") from None
 
@@ -28,8 +29,8 @@ def as_integer(value: Any, what: str) -> int:
 def as_integers(value: Any, what: str) -> tuple[int, ...]:
     try:
         if isinstance(value, tuple | list | range):
-            return tuple(map(_index, value))
-        return (_index(value),)
+            return tuple(map(as_index, value))
+        return (as_index(value),)
     except TypeError:
         raise DTypeError(f"{what} must be an integer or a tuple of integers, not {value!r}.") from None
 

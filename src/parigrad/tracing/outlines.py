@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from parigrad.core.dtypes import DType
+from parigrad.core.shapes import Shape
 from parigrad.core.sizes import Values, at
 from parigrad.graph.op import Node, scalar_bits
 from parigrad.library.loop.op import Body
@@ -36,8 +38,8 @@ class _ValueNumbering:
         produced = [node for _, node in host if node is not None and node not in traced.scalars]
         known = {traced.lifted[n].placeholder: self._number("lifted", n) for n in lifted}
         known |= {node: self._number("host", n, node.type) for n, node in enumerate(produced)}
-        known |= {node: self._data(node, bits) for node, bits in traced.scalars.items()}
-        known |= {node: self._data(node, _contents(node)) for node in constants if node not in known}
+        known |= {node: self._data(node.dtype, (), bits) for node, bits in traced.scalars.items()}
+        known |= {node: self._data(node.dtype, node.shape, _contents(node)) for node in constants if node not in known}
         with lock:
             outputs = self._outputs(known, traced.work.pending, traced.work.outputs)
 
@@ -53,8 +55,8 @@ class _ValueNumbering:
             [(id(owner()), name) for owner, name, _ in traced.assignments],
         )
 
-    def _data(self, node: Node, contents: bytes | None) -> int:
-        return self._number("data", node.type, contents)
+    def _data(self, dtype: DType, shape: Shape, contents: bytes | None) -> int:
+        return self._number("data", dtype, shape, contents)
 
     def _outputs(self, known: dict[Node, int], nodes: Sequence[Node], outputs: Sequence[Node]) -> list[int]:
         for node in nodes:
@@ -64,7 +66,11 @@ class _ValueNumbering:
     def _node(self, node: Node, operands: list[int]) -> int:
         op, attrs, shape = node.op, at(node.attrs, self._values), at(node.shape, self._values)
         if op is CONSTANT or op is SIZE:
-            return self._data(node, attrs["bits"] if op is CONSTANT else scalar_bits(attrs["value"], node.dtype))
+            return self._data(
+                node.dtype, (), attrs["bits"] if op is CONSTANT else scalar_bits(attrs["value"], node.dtype)
+            )
+        if 0 in shape and op.kind == "view":
+            return self._data(node.dtype, shape, b"")
         is_plain_view = op.name in ("reshape", "broadcast") or (op.name == "slice" and attrs["step"] == 1)
         if is_plain_view and shape == at(node.inputs[0].shape, self._values):  # Only plain sizes let it be left out.
             return operands[0]

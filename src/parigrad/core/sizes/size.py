@@ -20,7 +20,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _INNER_LAYERS = tuple(
     _PACKAGE + name + os.sep
     for name in ["core", "graph", "ops", "autodiff", "ir", "library", "compiler", "runtime", "tracing"]
-)
+) + (os.path.join(_PACKAGE, "arrays", "elementwise", "shortcuts.py"),)
 _STAND_INS = 1 << 30  # Numbers for variables that no graph has.
 
 
