@@ -12,6 +12,7 @@ from parigrad.arrays.subscripts import Labels, Order, contraction_order, resolve
 from parigrad.core.dtypes import bool_, float32
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_axes, as_axis, as_integer, broadcast_shapes
+from parigrad.core.sizes import is_sized
 from parigrad.graph.op import Node
 from parigrad.ops.complex import conj
 
@@ -70,7 +71,9 @@ def _contracted(nodes: Sequence[Node], terms: list[list[Any]], output: list[Any]
         return Array(_contracted([node.astype(float32) for node in nodes], terms, output)._value.differs(0))
     inputs, result, extents = resolve(terms, output, [node.shape for node in nodes])
     factors = [_Factor.of(node, labels) for node, labels in zip(nodes, inputs, strict=True)]
-    order = contraction_order(tuple(factor.labels for factor in factors), result, tuple(extents.items()))
+    # A cached order would come without the guards under which it is the best.
+    choose = contraction_order.__wrapped__ if is_sized(*extents.values()) else contraction_order
+    order = choose(tuple(factor.labels for factor in factors), result, tuple(extents.items()))
 
     def labels_in(order: Order) -> set[int]:
         return set(factors[order].labels) if isinstance(order, int) else labels_in(order[0]) | labels_in(order[1])

@@ -15,6 +15,7 @@ from parigrad.arrays.manipulation import concat, flip, reshape, split, swapaxes
 from parigrad.arrays.masks import true_positions
 from parigrad.arrays.operands import as_node, comparable, device_among, promoted, wide_operands
 from parigrad.arrays.writes import view_of
+from parigrad.core import sizes
 from parigrad.core.dtypes import bool_
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, Shape, as_axes, as_axis, as_integer
@@ -106,7 +107,7 @@ def array_split(x: Array, indices_or_sections: int | Sequence[int], /, axis: int
     if count < 1:
         raise ArgumentError(f"array_split: cannot make {count} parts. Ask for 1 or more.")
     least, longer = divmod(node.shape[as_axis(axis, node.ndim)], count)
-    return split(x, [n * least + min(n, longer) for n in range(1, count)], axis)
+    return split(x, [n * least + sizes.minimum(n, longer) for n in range(1, count)], axis)
 
 
 def vsplit(x: Array, indices_or_sections: int | Sequence[int], /) -> list[Array]:

@@ -30,6 +30,7 @@ from parigrad.core.dtypes import (
 from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.modes import modes
 from parigrad.core.shapes import as_integer, as_shape
+from parigrad.core.sizes import is_sized
 from parigrad.graph.op import Node, constant
 from parigrad.ops.elementwise import FLOOR, WHERE
 from parigrad.ops.sources import iota, transfer
@@ -98,7 +99,7 @@ def arange(
     if not all(isinstance(x, int | float) for x in bounds):
         raise DTypeError(f"arange: the bounds must be Python numbers, not {bounds}.")
     start, stop, step = bounds
-    if step == 0 or not all(abs(x) <= sys.float_info.max for x in bounds):
+    if step == 0 or not all(is_sized(x) or abs(x) <= sys.float_info.max for x in bounds):
         raise ArgumentError(
             f"arange: cannot step from {start} to {stop} by {step}. Use finite bounds and a nonzero step."
         )
@@ -106,9 +107,10 @@ def arange(
     dtype = as_dtype(dtype) if dtype is not None else int64 if whole else float32
     steps = -((start - stop) // step) if whole else (stop - start) / step
     (count,) = as_shape(math.ceil(min(max(0, steps), 2**62)))
-    fits_integers = is_integer(dtype) or (whole and max(abs(start), abs(stop)) < 2**63)
-    if fits_integers and start == int(start) and step == int(step):
-        values = _whole_steps(int(start), int(step), count, uint64 if dtype is uint64 else int64, place)
+    fits_integers = is_integer(dtype) or (whole and all(-(2**63) < x < 2**63 for x in (start, stop)))
+    first: Any = start if is_sized(start) else int(start)
+    if fits_integers and start == first and step == int(step):
+        values = _whole_steps(first, int(step), count, uint64 if dtype is uint64 else int64, place)
     elif widened(dtype) is float32:
         values = _float32_steps(float(start), float(step), count, place)
     else:

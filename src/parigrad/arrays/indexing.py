@@ -12,6 +12,7 @@ from parigrad.arrays.writes import check_result_is_kept
 from parigrad.core.dtypes import INTEGERS, int64, limits, uint64
 from parigrad.core.errors import IndexingError, ShapeError
 from parigrad.core.shapes import as_axis, as_integer, broadcast_shapes, replaced
+from parigrad.core.sizes import is_sized
 from parigrad.graph.op import Node
 from parigrad.graph.schema import check_dtype
 from parigrad.ops import indexing as ops
@@ -82,7 +83,7 @@ def _window(name: str, node: Node, start: Any, size: int, axis: int) -> Node:
             f"Give one start, and from 0 to {extent} elements."
         )
     if not isinstance(start, Array):
-        place = np.asarray(start).item()
+        place = start if is_sized(start) else np.asarray(start).item()
         if not 0 <= place + extent * (place < 0) <= extent - size:
             raise IndexingError(
                 f"{name}: {size} elements from {place} leave an axis of size {extent}. Start within it."

@@ -10,6 +10,7 @@ from parigrad.arrays.operands import as_node, device_among, promoted
 from parigrad.arrays.writes import view_of
 from parigrad.core import shapes
 from parigrad.core.errors import ArgumentError, ShapeError
+from parigrad.core.ranges import length_of, sliced
 from parigrad.core.shapes import Axes, Shape, as_axes, as_axis, as_integers, as_shape
 from parigrad.ops import views
 
@@ -139,11 +140,11 @@ def split(x: Array, indices_or_sections: int | Sequence[int], /, axis: int = 0) 
         indices_or_sections = indices_or_sections.tolist()  # type: ignore[union-attr]
     extent, cuts = node.shape[axis], as_integers(indices_or_sections, "indices_or_sections")
     if isinstance(indices_or_sections, Sequence):
-        bounds = [0, *(slice(cut).indices(extent)[1] for cut in cuts), extent]
+        bounds = [0, *(length_of(sliced(slice(cut), extent)) for cut in cuts), extent]
         sizes = [end - start for start, end in itertools.pairwise(bounds)]
     else:
         sizes = [extent // cuts[0]] * cuts[0] if cuts[0] > 0 else []
-    if not sizes or sum(sizes) != extent or min(sizes) < 0:
+    if not sizes or sum(sizes) != extent or any(size < 0 for size in sizes):
         raise ShapeError(
             f"split: cannot cut {extent} elements by {indices_or_sections}. Use a divisor, or rising indices."
         )

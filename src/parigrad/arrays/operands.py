@@ -31,6 +31,7 @@ from parigrad.core.dtypes import (
 )
 from parigrad.core.errors import ArgumentError, DTypeError, Error
 from parigrad.core.modes import modes
+from parigrad.core.sizes import Size
 from parigrad.core.symbols import Symbol
 from parigrad.core.trees import flatten
 from parigrad.graph.node import ArrayType
@@ -126,7 +127,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
     if isinstance(obj, Array):
         node = obj._value if dtype is None else obj._value.astype(dtype)
         return Array(node if device is None else transfer(node, chosen_device(device)))
-    if type(obj) is Symbol:
+    if type(obj) is Symbol or type(obj) is Size:
         return Array(
             as_node(obj, chosen_device(device)) if dtype is None else converted(obj, dtype, chosen_device(device))
         )

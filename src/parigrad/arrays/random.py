@@ -211,7 +211,7 @@ def bits(shape: Any = (), width: int = 4, *, key: Array | None = None, device: s
         raise ArgumentError(f"bits: the width must be 1, 2 or 4 bytes, not {width}.")
     shape, per_word = as_shape(shape), 4 // width
     count = math.prod(shape)
-    words = _words((-(-count // per_word), 1), key, device)
+    words = _words(((count + per_word - 1) // per_word, 1), key, device)
     if width < 4:
         words = words >> (iota(per_word, words.device, uint32) * (8 * width))
     return Array(words.astype(_WIDTHS[width]).reshape((words.size,)).slice(0, 0, count).reshape(shape))

@@ -60,7 +60,7 @@ def average(x: Array, /, axis: Axes = None, weights: Any = None, *, keepdims: bo
         return mean(x, axis, keepdims=keepdims)
     (node, shares), dtype = wide_operands(x, weights, floating=True)
     axes = as_axes(axis, node.ndim)
-    if shares.shape != node.shape:
+    if shares.ndim != node.ndim or shares.shape != node.shape:
         if shares.shape != (wanted := tuple(node.shape[n] for n in axes)):
             raise ShapeError(f"average: weights {shares.shape} do not fit {node.shape}. Give them shape {wanted}.")
         shares = shares.permute(*(axes.index(n) for n in sorted(axes)))

@@ -11,7 +11,9 @@ from parigrad.arrays.masks import read_extent
 from parigrad.arrays.operands import as_node, converted, host_values
 from parigrad.core.dtypes import int64, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
-from parigrad.core.shapes import Axes, as_axis, as_integers, as_shape, ceil_div, replaced
+from parigrad.core.shapes import Axes, as_axis, as_integer, as_integers, as_shape, ceil_div, replaced
+from parigrad.core.sizes import is_sized
+from parigrad.core.trees import flatten, unflatten
 from parigrad.graph.op import Node
 from parigrad.library.cumulative.op import cumulative
 from parigrad.library.sort.op import SEARCHSORTED
@@ -26,7 +28,7 @@ __all__ = ["pad", "repeat", "roll", "tile"]
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def _repeated(node: Node, axis: int, whole: int = 1, each: int = 1) -> Node:
+def repeated(node: Node, axis: int, whole: int = 1, each: int = 1) -> Node:
     """With each element `each` times, and all of that `whole` times."""
     extent = node.shape[axis]
     spread = node.reshape(replaced(node.shape, axis, 1, extent, 1))
@@ -51,11 +53,14 @@ def repeat(x: Array, repeats: Any, /, axis: int | None = None) -> Array:
     node = as_node(x)
     node, axis = (node.reshape((node.size,)), 0) if axis is None else (node, as_axis(axis, node.ndim))
     extent = node.shape[axis]
+    if is_sized(repeats):
+        _check_least(repeats)
+        return Array(repeated(node, axis, each=repeats))
     counts = repeats._value if isinstance(repeats, Array) else host_values(repeats)
     _check_counts(counts, extent)
     if not isinstance(counts, Node) and counts.size == 1:
         _check_least(counts.item())
-        return Array(_repeated(node, axis, each=counts.item()))
+        return Array(repeated(node, axis, each=counts.item()))
     if isinstance(counts, Node):
         wide = counts.astype(int64).broadcast_to((extent,))
         total = read_extent("repeat", WHERE(wide.reduce("min") < 0, wide.reduce("min"), wide.sum())) if extent else 0
@@ -88,7 +93,9 @@ def roll(x: Array, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
         raise ShapeError(f"roll: shifts {shifts} do not fit axes {axis}. Give one shift, or one for each axis.")
     count = len(axes) if len(shifts) == 1 else len(shifts)
     for steps, along in zip((shifts * count)[:count], (axes * count)[:count], strict=True):
-        if node.size and (moved := steps % (extent := node.shape[along])):
+        extent = node.shape[along]
+        # Without `%` where it can be, the parts' lengths stay plain formulas of a run-time size.
+        if node.size and (moved := steps + extent * (steps < 0) if -extent <= steps < extent else steps % extent):
             node = concat([node.slice(along, extent - moved, moved), node.slice(along, 0, extent - moved)], along)
     return Array(node)
 
@@ -105,11 +112,14 @@ def _continuation(node: Node, axis: int, width: int, mode: str) -> Node:
     if width > period.shape[axis]:
         if mode != "wrap":
             period = concat([period, node.slice(axis, skipped, extent - skipped)], axis)
-        period = _repeated(period, axis, whole=ceil_div(width, period.shape[axis]))
+        period = repeated(period, axis, whole=ceil_div(width, period.shape[axis]))
     return period.slice(axis, 0, width)
 
 
 def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
+    leaves, structure = flatten(pad_width)
+    if is_sized(*leaves) and all(as_integer(width, "a width of pad") >= 0 for width in leaves):
+        return [[leaves[n] for n in pair] for pair in _pad_widths(unflatten(structure, range(len(leaves))), rank)]
     widths = host_values(pad_width)
     if widths.size and (not is_integer(widths.dtype) or widths.min() < 0):
         raise ArgumentError(f"pad: cannot pad by {pad_width}. Use integers of 0 or more, and slices to crop.")

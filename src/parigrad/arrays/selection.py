@@ -1,5 +1,6 @@
 """NumPy's indexing and assignment: `x[key]` and `x[key] = value`."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -191,9 +192,9 @@ def _scattered_region(node: Node, slices: list[Any], values: Node) -> Node | Non
 
 
 def _with_region(node: Node, selection: _Selection, values: Node) -> Node:
-    if active.tracer is None and not is_sized(*node.shape) and SizedRange not in map(type, selection.slices):
-        if (scattered := _scattered_region(node, selection.slices, values)) is not None:
-            return scattered
+    may_scatter = active.tracer is None and not is_sized(*node.shape) and SizedRange not in map(type, selection.slices)
+    if may_scatter and (scattered := _scattered_region(node, selection.slices, values)) is not None:
+        return scattered
     values = values.reshape(tuple(map(length_of, selection.slices)))
     inside = constant(True, bool_, node.device).broadcast_to(values.shape)
     for axis, part in enumerate(selection.slices):
@@ -316,7 +317,7 @@ def _scattered(x: Node, places: Node, values: Node, axis: int, combine: Op | Non
     order = ARGSORT(places := places.reshape((count,)), axis=0)
     values = ops.TAKE(values.reshape(replaced(x.shape, axis, count)), order, axis=axis)
     places = ops.TAKE(places, order, axis=0)
-    for distance in (1 << n for n in range(max(count - 1, 0).bit_length())):
+    for distance in itertools.takewhile(lambda n: n < count, (1 << n for n in itertools.count())):
         earlier, later = (values.slice(axis, start, count - distance) for start in (0, distance))
         repeats = places.slice(0, 0, count - distance).equals(places.slice(0, distance, count - distance))
         merged = WHERE(repeats.reshape(repeats.shape + (1,) * (x.ndim - axis - 1)), combine(earlier, later), later)

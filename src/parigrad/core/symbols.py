@@ -71,7 +71,6 @@ class Symbol:
     """Stands for a number while a function is traced, and passes for one with `isinstance`."""
 
     __slots__ = ("value", "formulas", "slot", "inputs", "__weakref__")
-    __array_ufunc__ = None  # NumPy's scalars then leave their arithmetic with it to this class.
 
     def __init__(self, value: Any, formulas: Formulas, slot: int, inputs: frozenset[Hashable]) -> None:
         self.value, self.formulas, self.slot, self.inputs = value, formulas, slot, inputs
@@ -85,8 +84,20 @@ class Symbol:
             raise AttributeError(name)
         return getattr(_needed(self), name)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        """NumPy's scalars do their arithmetic with it this way too."""
+        operands = scalars_among(operands)
+        if method == "__call__" and not options and ufunc.nout == 1 and all(isinstance(x, _NUMBERS) for x in operands):
+            return self.formulas.step(ufunc, *operands)
+        return getattr(ufunc, method)(*[_needed(x) if type(x) is Symbol else x for x in operands], **options)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(_needed(self), dtype)
+
+
+def scalars_among(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """To compare itself with an object, a scalar of NumPy's becomes an array with no axes."""
+    return tuple([x[()] if type(x) is np.ndarray and not x.ndim else x for x in operands])
 
 
 def _is_size(value: Any) -> bool:

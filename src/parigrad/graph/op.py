@@ -31,7 +31,7 @@ from parigrad.core.dtypes import (
 from parigrad.core.errors import ArgumentError, DeviceError, DTypeError
 from parigrad.core.modes import Source, modes, user_source
 from parigrad.core.shapes import Axes, Shape, as_axes, broadcast_shapes
-from parigrad.core.sizes import Size
+from parigrad.core.sizes import Size, has_sizes
 from parigrad.core.source_digest import is_importing_own_module
 from parigrad.core.symbols import plain
 from parigrad.graph.node import ArrayType, GraphNode
@@ -159,7 +159,7 @@ class Op:
             inputs = self.operands.packed(self.name, inputs, attrs)
         attrs = checked_attrs(self.name, self.attrs, attrs)
         self.operands.check(self.name, len(inputs), attrs.get(ABSENT, ()))
-        if self._remembers_forms and len(self._valid_forms) < _MAX_FORMS:
+        if self._remembers_forms and len(self._valid_forms) < _MAX_FORMS and not has_sizes(attrs):
             self._valid_forms.add((len(inputs), *attrs.items()))
         return inputs, attrs
 

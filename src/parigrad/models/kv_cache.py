@@ -58,7 +58,7 @@ def key_value_states(layers: int, shape: tuple[int, int, int, int], like: Array)
 
 def _flat_slots(x: Array, start: Array, length: int) -> Array:
     """Where `length` steps from `start` lie in `x` [batch, steps, ...], once its first two axes are joined."""
-    rows, steps = (arange(count, dtype=int32, device=x.device) for count in (len(x), length))
+    rows, steps = (arange(count, dtype=int32, device=x.device) for count in (x.shape[0], length))
     return ((rows * x.shape[1] + start)[:, None] + steps).reshape(-1)
 
 

@@ -206,10 +206,10 @@ class RWKV7(nn.Module):
         """Continues from `state`, and returns the logits of `tokens` and the state after them."""
         if tokens.ndim != 2 or not tokens.shape[1]:
             raise ShapeError(f"RWKV7 takes tokens as [batch, 1 or more], not {tokens.shape}.")
-        state = self.initial_state(len(tokens)) if state is None else state
-        if [before.att_input.shape for before in state] != [(len(tokens), self.config.width)] * len(self.blocks):
+        state = self.initial_state(tokens.shape[0]) if state is None else state
+        if [before.att_input.shape for before in state] != [(tokens.shape[0], self.config.width)] * len(self.blocks):
             raise ShapeError(
-                f"RWKV7: the state does not fit {len(self.blocks)} blocks and a batch of {len(tokens)}. "
+                f"RWKV7: the state does not fit {len(self.blocks)} blocks and a batch of {tokens.shape[0]}. "
                 "Pass what this model's advance gave for as many rows, or None to start afresh."
             )
         return self._advance(tokens, state, None)

@@ -49,7 +49,7 @@ def trace_and_run(
         replay = Replay(traced) if variant is None else variant.replay
         del traced
         if variant is None or (sizes := variant.guards.sizes) is None:
-            replay.load(share)
+            replay.load(share, history.prefers_general)
         else:
             signature = general_signature
             replay.load_sized(

@@ -48,16 +48,21 @@ class CallHistory:
         self.inputs: list[str] = []  # The numbers that are inputs of its plan.
         self.wants_fixed = False  # Whether the latest trace is for sizes that deserve a plan of their own.
         self._scalars, self._sized_scalars = ScalarHistory(), ScalarHistory()
-        self._sizes, self._heat, self._is_hot, self._failures = SizeHistory(), Heat(), False, 0
+        self._sizes, self.heat, self._is_hot, self._failures = SizeHistory(), Heat(), False, 0
         self._last: dict[Label, Check] = {}
         self._owners: list[Callable[[], Any]] = []
         self._varying: set[Label] = set()
         self._needed: set[Any] = set()  # The varying numbers that cannot be symbols.
         self._has_drawn = False
 
+    @property
+    def prefers_general(self) -> bool:
+        """Whether the latest trace, if it has plain sizes, should share a plan with those that have others."""
+        return self._sizes.have_changed and not self.wants_fixed
+
     def is_hot(self, values: Values) -> bool:
         """Counts a call that a variant with run-time sizes would serve. If it is hot, the call must be traced."""
-        self._is_hot = self._is_hot or self._heat.is_hot(values)
+        self._is_hot = self._is_hot or self.heat.is_hot(values)
         return self._is_hot
 
     def new_trace(self) -> Trace:
@@ -72,6 +77,7 @@ class CallHistory:
         """From a trace that has yet to run. The variant may replay another graph, which does the same."""
         finder = trace.finder
         if not finder.reads.roots.get("call"):
+            self._sizes.note(traced.lifted, (), varies_arguments=False)
             return None
         self.inputs = []
         self._has_drawn |= bool(finder.hidden.advanced_generators())

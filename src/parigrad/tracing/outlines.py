@@ -6,9 +6,12 @@ from typing import Any
 from parigrad.core.dtypes import DType
 from parigrad.core.shapes import Shape
 from parigrad.core.sizes import Values, at
+from parigrad.graph.node import ancestors, on_behalf_of
 from parigrad.graph.op import Node, scalar_bits
+from parigrad.graph.plain_forms import sized_calls
 from parigrad.library.loop.op import Body
-from parigrad.ops.sources import CONSTANT, DATA, SIZE
+from parigrad.ops.custom import BARRIER, CHECKPOINT
+from parigrad.ops.sources import CONSTANT, DATA, RESULT, SIZE, placeholder
 from parigrad.runtime.evaluate import read
 from parigrad.runtime.lock import lock
 from parigrad.tracing.overlay import SymbolicNumber
@@ -60,7 +63,18 @@ class _ValueNumbering:
 
     def _outputs(self, known: dict[Node, int], nodes: Sequence[Node], outputs: Sequence[Node]) -> list[int]:
         for node in nodes:
-            known[node] = self._node(node, [known[x] for x in node.inputs])
+            # What a checkpoint keeps, and so hides behind barriers, depends on which scalars are constants.
+            if node.op is BARRIER:
+                known[node] = known[node.inputs[0]]
+            elif node.op is RESULT and node.inputs[0].op is CHECKPOINT:
+                known[node] = known[node.inputs[0].inputs[node.attrs["index"]]]
+            elif (call := sized_calls.get(node)) is not None and call.x in known:
+                x = placeholder(at(call.x.type, self._values), node.device)
+                with on_behalf_of(node):
+                    plain = call.function(x, *at(call.args, self._values), **at(call.kwargs, self._values))
+                (known[node],) = self._outputs({x: known[call.x]}, ancestors([plain])[1:], [plain])
+            else:
+                known[node] = self._node(node, [known[x] for x in node.inputs])
         return [known[node] for node in outputs]
 
     def _node(self, node: Node, operands: list[int]) -> int:

@@ -28,10 +28,10 @@ from parigrad.runtime.faults import Outcome, running
 from parigrad.runtime.index_checks import require_valid_indices
 from parigrad.runtime.loaded_executable import LoadedExecutable
 from parigrad.runtime.lock import lock
-from parigrad.runtime.plan_cache import CachedPlan, plan_for
+from parigrad.runtime.plan_cache import CachedPlan, general_executable_for, plan_for
 from parigrad.runtime.queues import queue_of
 from parigrad.tracing.donation import not_writable, take_own_copy
-from parigrad.tracing.sized_plans import SizedPlans
+from parigrad.tracing.sized_plans import SizedPlans, fixed_plan_for
 from parigrad.tracing.traced_graph import LiftedLeaf, TracedGraph, filled
 from parigrad.tracing.tracked import MISSING, Tracked, assign, attributes_of
 
@@ -53,22 +53,23 @@ class LoadedPlan:
         return self.cached.loaded_bytes() + sum(x.nbytes for x in self.plan.outputs)
 
 
-class _PlanForCall:
+class _GeneralPlan:
     """Stands for a `LoadedPlan`, at the sizes of the present call."""
 
-    def __init__(self, plans: SizedPlans, values: Callable[[], Values]) -> None:
-        self._plans, self._values = plans, values
+    def __init__(self, bind: Callable[[], LoadedExecutable]) -> None:
+        self._bind = bind
 
     @property
     def executable(self) -> LoadedExecutable:
-        return self._plans.at(self._values())
+        return self._bind()
 
     @property
     def plan(self) -> Plan:
         return self.executable.plan
 
     def nbytes(self) -> int:
-        return self._plans.graph.nbytes
+        """The plan itself is shared, and bounded by whoever keeps it."""
+        return 0
 
 
 class Replay:
@@ -85,7 +86,8 @@ class Replay:
         self.result, self._assigned, self._effects = traced.result, traced.assignments, traced.effects
         self.updated, self._rebound, self._escaped = traced.donated, traced.rebound, traced.escaped
         self.device, self.spans_devices, self.updates = traced.device, traced.spans_devices, traced.updates
-        self._work: Subgraph | ClosedGraph = traced.work
+        self._work: Subgraph | ClosedGraph | None = traced.work
+        self.is_general = False  # Whether it runs on kernels with run-time sizes.
         self.written_arguments = [(n, x.was_used) for x in traced.lifted if x.is_written for n in x.arguments]
         self._only_read = sorted(set(self._lifted).difference(self.updated))
         self.queue = queue_of(backend_for(self.device))
@@ -104,18 +106,31 @@ class Replay:
         self._has_several_results = len(traced.result_types) > 1
 
     def graph(self) -> ClosedGraph:
+        if self._work is None:
+            assert self.loaded.plan.recorded is not None
+            return self.loaded.plan.recorded.graph
         return self._work.closed() if isinstance(self._work, Subgraph) else self._work
 
-    def load(self, share: Callable[[CachedPlan], LoadedPlan] = LoadedPlan) -> None:
-        """Finds the plan, and lets go of the trace's nodes."""
+    def load(self, share: Callable[[CachedPlan], LoadedPlan] = LoadedPlan, prefers_general: bool = False) -> None:
+        """Finds the plan, and lets go of the trace's nodes. A general plan serves other sizes too."""
         with lock:
             if self.spans_devices:
                 self._work = self.graph()
                 return
             assert isinstance(self._work, Subgraph)
+            if prefers_general and (bound := general_executable_for(self.queue.backend, self._work, self.updates)):
+                self.loaded, self._work, self.is_general = _GeneralPlan(lambda: bound), None, True  # type: ignore[assignment]
+                return
             cached = plan_for(self.queue.backend, self._work, self.updates)
             assert cached.plan.recorded is not None
             self.loaded, self._work = share(cached), cached.plan.recorded.graph
+
+    def fix_plan(self) -> None:
+        """In place of a general plan for a graph of plain sizes, finds the one for just these."""
+        with lock:
+            if self.is_general:
+                self.loaded = LoadedPlan(fixed_plan_for(self.queue.backend, self.graph(), self.updates))
+                self.is_general = False
 
     def load_sized(self, values: Callable[[], Values], share: Callable[[Subgraph, dict[int, int]], SizedPlans]) -> None:
         """As `load`, for a graph with run-time sizes, whose variables have these `values` in each call."""
@@ -123,7 +138,7 @@ class Replay:
             assert isinstance(self._work, Subgraph)
             with Assumptions(values()).active():
                 plans = share(self._work, self.updates)
-            self.loaded, self._work = _PlanForCall(plans, values), plans.graph.recorded.graph  # type: ignore[assignment]
+            self.loaded, self._work, self.is_general = _GeneralPlan(lambda: plans.at(values())), None, True  # type: ignore[assignment]
             plans.at(values())  # So that an error in planning comes before the call has changed anything.
 
     @property

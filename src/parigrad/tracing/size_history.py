@@ -106,6 +106,7 @@ def _substituted(p: Polynomial, sizes: Mapping[int, int]) -> int:
 class SizeHistory:
     def __init__(self) -> None:
         self._layouts: LruCache[Hashable, _Samples] = LruCache(_MAX_LAYOUTS)
+        self.have_changed = False  # Whether any extent or integer ever has.
         self._samples, self._guesses = _Samples(), 0
 
     def note(self, lifted: Sequence[LiftedArray], integers: Sequence[Read], varies_arguments: bool) -> bool:
@@ -123,7 +124,9 @@ class SizeHistory:
         if varies_arguments:
             samples.varying.update(x for x in sample if type(x) is Extent and lifted[x.array].arguments)
         sample |= {read.label: int(read.value) for read in integers}
-        samples.latest = [*samples.latest[1 - _MAX_SAMPLES :], sample]
+        if sample not in samples.latest[-1:]:
+            samples.latest = [*samples.latest[1 - _MAX_SAMPLES :], sample]
+        self.have_changed |= bool(changed or integers)
         return bool(changed)
 
     def guess(self, integers: Sequence[Read]) -> SizeGuess | None:

@@ -1,5 +1,7 @@
 """The executables of a traced graph that has run-time sizes."""
 
+from collections.abc import Mapping
+
 from parigrad.backends.base import Backend
 from parigrad.compiler.plan import Recorded
 from parigrad.core.cache import LruCache
@@ -8,7 +10,7 @@ from parigrad.graph.closed import ClosedGraph
 from parigrad.runtime.binding import graph_at
 from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.loaded_executable import LoadedExecutable
-from parigrad.runtime.plan_cache import plan_for
+from parigrad.runtime.plan_cache import CachedPlan, plan_for
 from parigrad.runtime.sized import SizedGraph
 
 _MAX_FIXED = 16
@@ -26,7 +28,12 @@ class SizedPlans:
         return self.graph.at(values) or self._fixed.get(values) or self._fixed.put(values, self._load(values), 1)
 
     def _load(self, values: Values) -> LoadedExecutable:
-        graph = graph_at(self.graph.recorded.graph, values)
-        inputs = set(graph.inputs)
-        work = Subgraph(graph.inputs, [node for node in graph.nodes() if node not in inputs], graph.outputs)
-        return plan_for(self._backend, work, self.graph.recorded.updates).load(replayed=True)
+        graph, updates, _ = self.graph.recorded
+        return fixed_plan_for(self._backend, graph_at(graph, values), updates).load(replayed=True)
+
+
+def fixed_plan_for(backend: Backend, graph: ClosedGraph, updates: Mapping[int, int]) -> CachedPlan:
+    inputs = set(graph.inputs)
+    return plan_for(
+        backend, Subgraph(graph.inputs, [x for x in graph.nodes() if x not in inputs], graph.outputs), updates
+    )

@@ -16,7 +16,7 @@ from parigrad.graph.op import Node
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.custom import CHECKPOINT, CustomRule
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.sources import CONSTANT, IOTA, RESULT, TRANSFER, placeholder
+from parigrad.ops.sources import CONSTANT, IOTA, RESULT, SIZE, TRANSFER, placeholder
 
 
 def _work_since(start: int, outputs: Sequence[Node]) -> tuple[list[Node], dict[Node, tuple[Node, ...]]]:
@@ -33,7 +33,7 @@ def _work_since(start: int, outputs: Sequence[Node]) -> tuple[list[Node], dict[N
         inputs = node.inputs  # Another thread's evaluation may take them away at any time.
         maker = inputs[0] if inputs and node.op is RESULT else node
         is_new = inputs and maker.inputs and maker.serial > start and node.op is not TRANSFER
-        if is_new or node.op is CONSTANT or node.op is IOTA:
+        if is_new or node.op in (CONSTANT, SIZE, IOTA):
             steps[node] = inputs
             pending += inputs
         else:

@@ -120,8 +120,10 @@ class Compiled(Stateful):
                 return self._call_with_originals(call, need.args[0], on_launch)
         if replay.written_arguments and device is None:
             pass_on_writes(call, replay.written_arguments)
-        if match is not None:
+        if match is not None and (not replay.is_general or match[1].guards.sizes is not None):
             self._fast.note_replay(match[1], call, is_plain=device is None and on_launch is None)
+        elif match is not None and match[1].history.heat.is_hot(id(replay)):
+            replay.fix_plan()
         return result
 
     def _call_with_originals(self, call: CallArguments, error: TraceError, on_launch: OnLaunch | None) -> Any:

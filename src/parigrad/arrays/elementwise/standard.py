@@ -311,10 +311,10 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
     result = Array(as_node(x))
     if is_integer(result.dtype):  # A bound beyond the dtype's range holds already, as in `clip(bytes, 0, 256)`.
         least, most = limits(result.dtype)
-        min = None if type(min) is int and min < least else min
-        max = None if type(max) is int and max > most else max
+        min = None if min.__class__ is int and min < least else min
+        max = None if max.__class__ is int and max > most else max
     for bound, beyond in ((min, less), (max, greater)):
         if bound is not None:
             outside = beyond(result, bound)
-            result = where(outside if type(bound) is int else outside | (bound != bound), bound, result)
+            result = where(outside if bound.__class__ is int else outside | (bound != bound), bound, result)
     return result

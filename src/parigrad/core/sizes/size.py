@@ -13,7 +13,7 @@ import numpy as np
 from parigrad.core.sizes import polynomials
 from parigrad.core.sizes.assumptions import Assumptions, current
 from parigrad.core.sizes.polynomials import Polynomial, constant, is_nonnegative, is_positive, of_atom, subtract
-from parigrad.core.symbols import ValueNeeded
+from parigrad.core.symbols import ValueNeeded, scalars_among
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 # No code in these gives an op another meaning because two sizes happen to be equal.
@@ -21,6 +21,11 @@ _INNER_LAYERS = tuple(
     _PACKAGE + name + os.sep
     for name in ["core", "graph", "ops", "autodiff", "ir", "library", "compiler", "runtime", "tracing"]
 ) + (os.path.join(_PACKAGE, "arrays", "elementwise", "shortcuts.py"),)
+_REFLECTED = {
+    "add": "__radd__", "subtract": "__rsub__", "multiply": "__rmul__", "floor_divide": "__rfloordiv__",
+    "remainder": "__rmod__", "divmod": "__rdivmod__", "less": "__gt__", "less_equal": "__ge__", "greater": "__lt__",
+    "greater_equal": "__le__",
+}  # fmt: skip
 _STAND_INS = 1 << 30  # Numbers for variables that no graph has.
 
 
@@ -150,7 +155,6 @@ class Size:
     """
 
     __slots__ = ("polynomial", "_hash", "__weakref__")
-    __array_ufunc__ = None  # NumPy's scalars then leave their arithmetic with it to this class.
 
     def __init__(self, polynomial: Polynomial) -> None:
         self.polynomial, self._hash = polynomial, hash(polynomial)
@@ -239,6 +243,20 @@ class Size:
 
     def __float__(self) -> float:
         return float(_pinned(self))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        """NumPy's scalars do their arithmetic with it this way too."""
+        operands, name = scalars_among(operands), ufunc.__name__
+        is_simple = (
+            method == "__call__" and not options and all(isinstance(x, int | float | np.number) for x in operands)
+        )
+        if is_simple and operands[-1] is self and _is_integer(operands[0]):
+            if name in _REFLECTED:
+                return getattr(self, _REFLECTED[name])(operands[0])
+            if name in ("equal", "not_equal"):
+                return _equals(self, operands[0], _is_traced_outside(_INNER_LAYERS)) == (name == "equal")
+        number = (is_simple and _assumptions(self).as_number) or _pinned
+        return getattr(ufunc, method)(*[number(x) if type(x) is Size else x for x in operands], **options)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(_pinned(self), dtype)

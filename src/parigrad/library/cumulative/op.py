@@ -10,6 +10,7 @@ from parigrad.core.dtypes import ALL_DTYPES, FLOATS, NUMBERS, DType, Scalar, int
 from parigrad.core.shapes import Shape
 from parigrad.core.sizes import is_sized
 from parigrad.graph.op import Node, Op, along_next_axis, constant, define_op
+from parigrad.graph.plain_forms import differs_for_sizes
 from parigrad.graph.samples import Draw, Sample, edge_pairs, sample, values
 from parigrad.graph.schema import AXIS, BOOL, check_axis, check_dtype, check_shape, check_widens_to
 from parigrad.ops.complex_forms import on_each_part, without_order
@@ -23,6 +24,7 @@ def cumulative(x: Node, how: str, axis: int, reverse: bool = False, exclusive: b
     return SCANS[how](x, axis=axis % x.ndim, reverse=reverse, exclusive=exclusive)
 
 
+@differs_for_sizes
 def _delayed(x: Node, axis: int, reverse: bool, fill: Scalar = 0, steps: int = 1) -> Node:
     """At each place, the element that a scan meets `steps` earlier."""
     if is_sized(length := x.shape[axis]):  # Padding first takes no guard on what is left.

@@ -8,6 +8,7 @@ from parigrad.core.dtypes import ORDERED, DType, float64, int8, int64, is_float
 from parigrad.core.shapes import Shape, replaced
 from parigrad.core.sizes import is_sized, maximum
 from parigrad.graph.op import Node, Op, along_next_axis, define_op
+from parigrad.graph.plain_forms import differs_for_sizes
 from parigrad.graph.samples import Draw, edge_pairs, edge_values, sample, values
 from parigrad.graph.schema import AXIS, BOOL, FLAG, check_axis, check_dtype, check_same_dtype, misfit
 from parigrad.ops.complex_forms import without_order
@@ -118,6 +119,7 @@ def _top_by_sorting(x: Node, k: int) -> Node:
     return (length - 1) - ARGSORT(backwards, axis=x.ndim - 1).slice(-1, maximum(length - 1, 0), k, -1)
 
 
+@differs_for_sizes
 def top_positions(x: Node, k: int) -> Node:
     """Where the `k` largest of each row are: NaN first, as for `max`, and ties by lower index."""
     *rows, length = x.shape

@@ -54,7 +54,7 @@ class MambaMixer(nn.Module):
         return inputs, zeros((batch, channels, self.states), widened(dtype), device=device)
 
     def forward(self, x: Array, kv_cache: KVCache | None) -> Array:
-        before, state = self.new_state(len(x)) if kv_cache is None else kv_cache.state
+        before, state = self.new_state(x.shape[0]) if kv_cache is None else kv_cache.state
         count = None if kv_cache is None else kv_cache.lengths
         inputs, gate = split(self.in_proj(x), 2, axis=-1)
         x = self.activation(self.conv1d(inputs, before))

@@ -141,14 +141,17 @@ def scaled_dot_product_attention(
 ) -> Array:
     """PyTorch's call, on [..., heads, length, width]. `is_causal` aligns the first query with the first key."""
     nodes = product_operands(query, key, value)
-    shapes = ", ".join(str(node.shape) for node in nodes)
+
+    def shapes() -> str:
+        return ", ".join(str(node.shape) for node in nodes)
+
     if min(node.ndim for node in nodes) < 2:
-        raise ShapeError(f"scaled_dot_product_attention: shapes {shapes} must each end in [length, width].")
+        raise ShapeError(f"scaled_dot_product_attention: shapes {shapes()} must each end in [length, width].")
     axes = max(node.ndim for node in nodes)
     counts = [node.shape[-3] if node.ndim > 2 else 1 for node in nodes]
     heads, groups = counts[1] if counts[0] == 1 else counts[0], counts[2] if counts[1] == 1 else counts[1]
     if not enable_gqa and groups not in (1, heads):
-        raise ShapeError(f"scaled_dot_product_attention: the heads of {shapes} differ. Pass enable_gqa=True.")
+        raise ShapeError(f"scaled_dot_product_attention: the heads of {shapes()} differ. Pass enable_gqa=True.")
     batch = broadcast_shapes("scaled_dot_product_attention", *(node.shape[:-3] for node in nodes))
 
     def with_one_batch_axis(node: Node, *rest: int) -> Node:

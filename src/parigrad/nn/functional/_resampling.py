@@ -10,7 +10,8 @@ from parigrad.arrays import operands, repetition
 from parigrad.arrays.array import Array
 from parigrad.core.dtypes import FLOATS, DType, Scalar, float32, float64
 from parigrad.core.errors import ArgumentError, ShapeError
-from parigrad.core.shapes import as_integer, as_integers, replaced
+from parigrad.core.shapes import as_integer, as_integers
+from parigrad.core.sizes import divides, is_same
 from parigrad.graph.op import Node
 from parigrad.graph.schema import check_dtype
 from parigrad.nn.functional._pooling import averaged
@@ -23,17 +24,22 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge",
 _CUBIC_SLOPE = -0.75  # Keys' parameter, as PyTorch and OpenCV set it.
 
 
+def _step(extent: int, count: int) -> float:
+    return 1 / (count // extent) if divides(extent, count) else extent / count
+
+
 def _nearest(x: Node, axis: int, count: int, step: float, mode: str) -> Node:
     """Places are worked out in float32, because PyTorch's rounding decides which neighbour is nearer."""
     extent = x.shape[axis]
     if mode == "nearest" and x.ndim == 4 and count in (extent, 2 * extent):  # PyTorch then sets the factor aside.
-        step = extent / count
+        step = _step(extent, count)
+    for times in (1, 2, 4, 8):  # Such a step is exact, so that an extent may be a run-time size.
+        if is_same(count, times * extent) and count <= 1 << 23 and step == 1 / times:
+            return repetition.repeated(x, axis, each=times)
     centres = np.arange(count, dtype=float32) + np.float32(0.5 if mode == "nearest-exact" else 0)
     places = np.minimum((centres * np.float32(step)).astype(np.int64), extent - 1)
     if count % extent == 0 and np.array_equal(places, np.arange(count) // (count // extent)):
-        repeated = x.reshape(replaced(x.shape, axis, extent, 1))
-        repeated = repeated.broadcast_to(replaced(x.shape, axis, extent, count // extent))
-        return repeated.reshape(replaced(x.shape, axis, count))
+        return repetition.repeated(x, axis, each=count // extent)
     return TAKE(x, operands.as_node(places, x.device), axis=axis)
 
 
@@ -90,9 +96,12 @@ def interpolate(
     if (size is None) == (scale_factor is None):
         raise ArgumentError("interpolate: give either size or scale_factor.")
     factors = [] if scale_factor is None else _scale_factors(scale_factor, rank)
-    scaled = [math.floor(extent * factor) for extent, factor in zip(extents, factors, strict=False)]
+    scaled = [
+        extent * int(factor) if factor % 1 == 0 else math.floor(extent * factor)
+        for extent, factor in zip(extents, factors, strict=False)
+    ]
     counts = each_axis("interpolate", "size", scaled or size, rank)
-    steps = [extent / count for extent, count in zip(extents, counts, strict=True)]
+    steps = list(map(_step, extents, counts))
     if factors and not recompute_scale_factor:
         steps = [1 / factor for factor in factors]
     if not mode.startswith("nearest"):

@@ -18,7 +18,7 @@ Sizes: TypeAlias = int | Sequence[int]
 def each_axis(name: str, what: str, value: Any, rank: int, least: int = 1) -> Shape:
     """One number for each of `rank` axes, from that many or from one for all."""
     numbers = as_integers(value, f"{name}'s {what}")
-    if len(numbers) not in (1, rank) or min(numbers) < least:
+    if len(numbers) not in (1, rank) or any(number < least for number in numbers):
         raise ArgumentError(
             f"{name}: {what} is {value!r}. Give one integer of {least} or more, or one for each of {rank}."
         )

@@ -58,7 +58,8 @@ def rope(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Arra
     node, *tables = (as_float(Array(as_node(value, device))) for value in (x, cos, sin))
     wide, shape = widened(node.dtype), tables[0].shape
     tables = [x.astype(wide) if is_float(x.dtype) and widened(x.dtype) is not wide else x for x in tables]
-    broadcasts = node.ndim == 4 and shape[:-1] in (node.shape[1:2], node.shape[:2], (1, node.shape[1]))
+    fitting = [node.shape[1:2]] if len(shape) == 2 else [(1, *node.shape[1:2]), node.shape[:2]]
+    broadcasts = node.ndim == 4 and shape[:-1] in fitting
     if broadcasts and tables[1].shape == shape and 2 * shape[-1] <= node.shape[3]:  # The op refuses any others.
         if shape[-1] == 0:
             return Array(node)
