@@ -4,8 +4,8 @@ import itertools
 import math
 
 from parigrad.core.dtypes import DType, float32, float64, widened
-from parigrad.core.shapes import Shape, replaced
-from parigrad.core.sizes import by_bit_length, divides, if_at_least, maximum, minimum, oblivious
+from parigrad.core.shapes import Shape, ceil_div, replaced
+from parigrad.core.sizes import by_bit_length, divides, maximum, minimum, oblivious
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op
 from parigrad.graph.schema import DTYPE, POSITIVE, check_same_dtype, misfit
@@ -39,7 +39,7 @@ _SHALLOW = 4
 _MIN_GPU_ROWS = 8
 _SHORTEST_PART, _LONGEST_PART = 512, 1 << 15
 _ENOUGH_RESULTS = 1 << 22
-_ROUND_BITS = 7
+_ROUND_BITS = 9
 _SHORTEST_CPU_PART, _ENOUGH_CPU_RESULTS = 4096, 1 << 18
 
 
@@ -62,10 +62,9 @@ def _part_length(results: int, depth: int, as_on_gpu: bool) -> int:
     return minimum(maximum(depth // maximum(_ENOUGH_RESULTS // results, 1), _SHORTEST_PART), _LONGEST_PART)
 
 
-def _round_count(most: int) -> int:
-    """A power of two, or a multiple of a large one. It divides most batches, so no remainder needs a kernel."""
-    unit, power = 1 << _ROUND_BITS, by_bit_length(most, _ROUND_BITS, lambda bits: 1 << bits >> 1)
-    return if_at_least(most, unit, most // unit * unit, power)
+def _round_count(least: int) -> int:
+    """A power of two, unless it is huge. That divides most batches and heights, so no remainder needs a kernel."""
+    return maximum(least, by_bit_length(minimum(least, 1 << _ROUND_BITS) - 1, _ROUND_BITS, lambda bits: 1 << bits))
 
 
 def _in_parts(weight: Node, columns: Node, most: int) -> Node:
@@ -73,7 +72,7 @@ def _in_parts(weight: Node, columns: Node, most: int) -> Node:
     groups, rows, *depths = weight.shape
     axis = next(axis for axis in range(len(depths)) if math.prod(depths[axis + 1 :]) <= most)
     inner, extent = math.prod(depths[axis + 1 :]), depths[axis]
-    chunk = oblivious(_round_count(most // inner))
+    chunk = oblivious(ceil_div(extent, _round_count(ceil_div(extent, most // inner))))
 
     def parts(start: int, count: int, length: int) -> Node:
         a, b = (
