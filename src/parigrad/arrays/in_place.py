@@ -8,6 +8,7 @@ from sys import getrefcount
 
 from parigrad.arrays.array import Array
 from parigrad.backends import backend_for
+from parigrad.backends.allocator import Buffer
 from parigrad.core.devices import CPU
 from parigrad.core.dtypes import bool_
 from parigrad.core.errors import OutOfMemoryError, TraceError
@@ -51,13 +52,12 @@ def _submit_small_slices(old: Node) -> None:
     """Those that live arrays hold. Left lazy, they would cost a copy of the whole."""
     if not (watched := old.attrs.get("slices")):
         return
-    references = list(watched)
-    watched.clear()
-    for reference in references:
+    for reference in watched.copy():
         if type(array := reference()) is Array:  # Not one whose next read is being watched for.
             node = array._node
             if 2 * node.size <= old.size and _beneath(node, RESHAPE, SLICE, TAKE) is old:
                 submit([node], "chain")
+    watched.clear()
 
 
 def watch_slice(node: Node, array: Array) -> None:
@@ -103,11 +103,14 @@ def _run(scatter: Node) -> None:
         scatter.buffer, scatter.inputs = buffer, ()
 
 
-def _is_sound(node: Node) -> bool:
-    """Whether it has memory of its own, and no fault to pass on."""
-    origin = node.buffer.origin
-    has_no_fault = origin is None or origin is STATE or origin.is_clean or not (origin.is_suspect or origin.fault)
-    return has_no_fault and node.buffer.backend is not None
+def _are_sound(*buffers: Buffer) -> bool:
+    """Whether each is our own memory, and has no fault to pass on."""
+    for buffer in buffers:
+        origin = buffer.origin
+        has_no_fault = origin is None or origin is STATE or origin.is_clean or not (origin.is_suspect or origin.fault)
+        if buffer.backend is None or not has_no_fault:
+            return False
+    return True
 
 
 def copy_rows(array: Array, first: int, rows: Node) -> bool:
@@ -125,7 +128,7 @@ def copy_rows(array: Array, first: int, rows: Node) -> bool:
     except (OutOfMemoryError, TraceError):
         return False
     with lock:
-        if not (_is_sound(old) and _is_sound(rows)):
+        if not _are_sound(old.buffer, rows.buffer):
             return False
         # A thread that comes to the array from here on finds lazy work, and so waits for the lock.
         array._node = lazy = Node(COPY, (old,), {}, old.shape, old.dtype, old.device, old.source, False)

@@ -1,5 +1,6 @@
 """From what users pass to the nodes that ops take: conversion, promotion and autocast."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,6 +48,9 @@ SCALARS = (bool, int, float, complex)
 
 def chosen_device(device: str | None) -> Device:
     return current_device() if device is None else available(device)
+
+
+_named = functools.lru_cache(16)(available)
 
 
 def _check_fits(source: DType, dtype: DType) -> None:
@@ -116,7 +120,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
     With `copy=False`, an `Array` is returned as it is, and a cpu buffer's memory is shared.
     """
     if type(obj) is np.ndarray and dtype is None and copy is not False and obj.dtype.kind in "fiub":
-        return Array(upload(obj, current_device() if device is None else available(device)))
+        return Array(upload(obj, _named(device) if type(device) is str else chosen_device(device)))
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Packed):
         obj._refuse()

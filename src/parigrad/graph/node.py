@@ -149,7 +149,7 @@ class GraphNode(Generic[OpT]):
 
     @property
     def type(self) -> ArrayType:
-        return ArrayType(self.shape, self.dtype)
+        return tuple.__new__(ArrayType, (self.shape, self.dtype))  # Without the Python in its constructor.
 
 
 NodeT = TypeVar("NodeT", bound=GraphNode[Any])

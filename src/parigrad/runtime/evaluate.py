@@ -3,7 +3,7 @@
 import itertools
 import math
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from parigrad.backends import backend_for
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Backend
-from parigrad.core.cache import LruCache
 from parigrad.core.devices import CPU, Device
 from parigrad.core.dtypes import as_dtype, bool_
 from parigrad.core.errors import LEFT_BEHIND, TraceError
@@ -32,9 +31,9 @@ from parigrad.runtime.pinning import pin_sizes
 from parigrad.runtime.plan_cache import executable_for
 from parigrad.runtime.queues import queue_of
 
-_SCALAR_BYTES = 1024  # Its buffer, and what the host holds for it.
+_MAX_SCALARS = 256
 MAX_COPIED_BYTES = 1 << 22  # Beyond it a kernel, which has all of a processor's cores, is faster.
-_scalars: LruCache[Hashable, Buffer] = LruCache(256 * _SCALAR_BYTES)
+_scalars: dict[tuple[Device, bytes], Buffer] = {}  # The latest Python numbers that were uploaded.
 _UPLOAD_SOURCE = "<upload>", 0  # No message names it, and finding the line would be a fifth of a small upload.
 _NO_UPDATES: dict[int, int] = {}
 _KEEP_THE_BYTES = "copy", "stop_gradient", "reshape", "pairs", "from_pairs"
@@ -77,7 +76,7 @@ def read(node: Node) -> np.ndarray:
     """The node's values, read-only."""
     backend = backend_for(node.device)
     queue = queue_of(backend)
-    evaluate([node], "wait")
+    evaluate((node,), "wait")
     is_finished = queue.check(node.buffer)
     if 0 in node.shape:
         values = np.empty(node.shape, node.dtype)
@@ -101,10 +100,8 @@ def evaluate(nodes: Iterable[Node], intent: Intent = "chain") -> None:
 
 def submit(nodes: Iterable[Node], intent: Intent) -> None:
     """Submits the work that gives each node a buffer."""
-    if current.assumptions is not None:
-        pin_sizes(nodes := list(nodes))
-        with using_setting(current, "assumptions", None):
-            submit(nodes, intent)
+    if modes.replace_constant is not None or current.assumptions is not None:
+        _submit_during_trace(list(nodes), intent)
         return
     roots = []
     for node in nodes:
@@ -128,13 +125,12 @@ def submit(nodes: Iterable[Node], intent: Intent) -> None:
         _submit_on(backend_for(device), [node for node in roots if node.device is device], intent)
 
 
-def _submit_on(backend: Backend, roots: list[Node], intent: Intent) -> bool:
-    queue_of(backend).wait_for_room()
-    with lock:
-        if modes.replace_constant is None:
-            return _evaluate_on(backend, roots, intent)
-        with using_mode("replace_constant", None):  # A trace is open, and the compiler's constants are none of its.
-            return _evaluate_on(backend, roots, intent)
+def _submit_during_trace(nodes: list[Node], intent: Intent) -> None:
+    """The compiler's own constants and sizes are none of the trace's."""
+    if current.assumptions is not None:
+        pin_sizes(nodes)
+    with using_mode("replace_constant", None), using_setting(current, "assumptions", None):
+        submit(nodes, intent)
 
 
 def _is_contiguous(node: Node) -> bool:
@@ -246,7 +242,10 @@ def _sorted_out(roots: list[Node]) -> tuple[list[Node], dict[Node, None], list[N
             pending.append(node)
             if count - uses[node] > _UNSHARED:
                 held.append(node)
-    kept = {node: None for node in roots if node.buffer is None}
+    kept: dict[Node, None] = {}
+    for node in roots:
+        if node.buffer is None:
+            kept[node] = None
     for node in reversed(held):
         if node not in kept:
             while node.op.kind == "view" and node.buffer is None and node not in kept:
@@ -258,16 +257,20 @@ def _sorted_out(roots: list[Node]) -> tuple[list[Node], dict[Node, None], list[N
     return pending, kept, slices, viewed
 
 
-def _evaluate_on(backend: Backend, roots: list[Node], intent: Intent, must_finish: bool = False) -> bool:
+def _submit_on(backend: Backend, roots: list[Node], intent: Intent, must_finish: bool = False) -> bool:
     """False, with nothing run, if the work has a transfer or a placeholder."""
-    if (sorted_out := _sorted_out(roots)) is None:
-        return False
-    if first := _run(backend, *sorted_out, intent, must_finish):
-        del sorted_out  # Or its nodes would count as held elsewhere.
-        _evaluate_on(backend, first, "chain", must_finish=True)
+    if (queue := queue_of(backend)).in_flight:
+        queue.wait_for_room()
+    with lock:
+        if (sorted_out := _sorted_out(roots)) is None:
+            return False
+        pending, kept, slices, viewed = sorted_out
+        if not (kept and (first := _run(backend, pending, kept, slices, viewed, intent, must_finish))):
+            return True
+        del sorted_out, pending, kept, slices, viewed  # Or their nodes would count as held elsewhere.
+        _submit_on(backend, first, "chain", must_finish=True)
         del first
-        return _evaluate_on(backend, roots, intent)
-    return True
+        return _submit_on(backend, roots, intent)
 
 
 def _run(
@@ -280,8 +283,6 @@ def _run(
     must_finish: bool,
 ) -> list[Node] | None:
     """Gives, instead of running, any nodes that must be evaluated first, lest they share a stopped loop's fault."""
-    if not kept:
-        return None
     work, structure = extracted(pending, outputs := list(kept), slices)
     executable = executable_for(backend, work, structure, _NO_UPDATES)
     stop_flag = executable.new_stop_flag() if executable.has_stoppable_loop and not must_finish else None
@@ -290,7 +291,9 @@ def _run(
     may_stop = executable.queue.has_had_stoppable_work and (stop_flag is not None or reads_stoppable_work(work.inputs))
     if may_stop and not must_finish and (first := [node for node in outputs if not node.is_unchecked]):
         return first
-    held = [node.buffer or _scalar_buffer(node) for node in work.inputs]
+    held = []
+    for node in work.inputs:
+        held.append(node.buffer or _scalars.get((node.device, node.attrs["bits"])) or _scalar_buffer(node))
     index_free: Sequence[int] = ()
     if len(outputs) > 1:
         are_unchecked = [node.is_unchecked for node in outputs for _ in node.results or (node,)]
@@ -313,9 +316,9 @@ def _settle_pickers(node: Node) -> None:
 
 
 def _scalar_buffer(node: Node) -> Buffer:
-    key = (node.device, node.dtype, node.attrs["bits"])
-    if (buffer := _scalars.get(key)) is None:
-        buffer = upload_buffer(np.frombuffer(node.attrs["bits"], node.dtype), node.device)
-        if not node.shape:  # Otherwise it has the starts of slices, which would only push numbers out.
-            _scalars.put(key, buffer, _SCALAR_BYTES)
+    buffer = upload_buffer(np.frombuffer(node.attrs["bits"], node.dtype), node.device)
+    if not node.shape:  # Otherwise it has the starts of slices, which would only push numbers out.
+        if len(_scalars) >= _MAX_SCALARS:
+            del _scalars[next(iter(_scalars))]
+        _scalars[node.device, node.attrs["bits"]] = buffer
     return buffer

@@ -79,7 +79,8 @@ def executable_for(
     backend: Backend, work: Subgraph, structure: Structure, updates: Mapping[int, int]
 ) -> LoadedExecutable:
     """For uncompiled work."""
-    cache, key = _cache_of(backend), (*structure, *updates.items()) if updates else structure
+    cache = _caches[backend.device] if backend.device in _caches else _cache_of(backend)
+    key = (*structure, *updates.items()) if updates else structure
     if (cached := cache.get(key)) is None:
         if (general := _general(backend, structure, work, updates)) is not None:
             return general

@@ -127,7 +127,8 @@ class Queue:
             self.synchronize()
         elif origin is not None:
             self.wait(origin)
-        self.report_bad_steps()
+        if self._bad_steps is not None:
+            self.report_bad_steps()
         if isinstance(origin, Submission) and origin.fault is not None:
             raise type(origin.fault)(*origin.fault.args)
         return isinstance(origin, Submission)
