@@ -21,12 +21,14 @@ __all__ = ["addmm", "gather_mm", "matmul", "matrix_transpose"]
 
 def product(a: Node, b: Node, *bias: Node, wide: bool = False) -> Node:
     """`a @ b + bias` by NumPy's rules for ranks, of operands that share a dtype."""
-    if not a.ndim or not b.ndim:
+    if not a.shape or not b.shape:
         raise ShapeError(f"matmul: cannot multiply {a.shape} by {b.shape}. Use * for a scalar.")
     check_inner_sizes(a.shape, b.shape)
     attrs = {"tf32": True} if modes.matmul_precision == "tf32" and a.dtype is float32 else {}
     if wide and a.wide() is not a:
         attrs["wide"] = True
+    if len(a.shape) == 2 == len(b.shape):
+        return MATMUL(a, b, *bias, **attrs)
     if b.ndim <= 2:  # Leading axes join the rows: one large product is faster than many.
         rows = a.reshape((math.prod(a.shape[:-1]), a.shape[-1]))
         return MATMUL(rows, b if b.ndim == 2 else b.reshape((b.size, 1)), *bias, **attrs).reshape(

@@ -97,7 +97,7 @@ class _Methods(Array):
 
     @property
     def T(self) -> Array:
-        return self.transpose()
+        return manipulation.transpose(self)
 
     @property
     def mT(self) -> Array:

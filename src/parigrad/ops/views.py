@@ -146,14 +146,18 @@ SLICE = define_op(
 
 
 def _concat_type(*parts: Node, axis: int) -> tuple[Shape, DType]:
-    return replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype
+    shape = list(parts[0].shape)
+    for part in parts[1:]:
+        shape[axis] += part.shape[axis]
+    return tuple(shape), parts[0].dtype
 
 
 def _check_sides(parts: Sequence[Node], axis: int) -> None:
-    first = parts[0]
-    for part in parts:
-        if part.ndim != first.ndim or replaced(part.shape, axis) != replaced(first.shape, axis):
-            raise ShapeError(f"concat: shapes {first.shape} and {part.shape} must agree on every axis but {axis}.")
+    first = parts[0].shape
+    for part in parts[1:]:
+        own = part.shape
+        if len(own) != len(first) or own[:axis] != first[:axis] or own[axis + 1 :] != first[axis + 1 :]:
+            raise ShapeError(f"concat: shapes {first} and {own} must agree on every axis but {axis}.")
 
 
 def _check_concat(*parts: Node, axis: int) -> None:
@@ -191,10 +195,10 @@ CONCAT = define_op(
 def concat(parts: Sequence[Node], axis: int) -> Node:
     _check_sides(parts, axis)
     parts = [part for part in parts if part.shape[axis]] or [parts[0]]
-    while len(parts) > 1:
+    while len(parts) > _MAX_CONCAT_INPUTS:
         runs = [parts[start : start + _MAX_CONCAT_INPUTS] for start in range(0, len(parts), _MAX_CONCAT_INPUTS)]
         parts = [CONCAT(*run, axis=axis) if len(run) > 1 else run[0] for run in runs]
-    return parts[0]
+    return CONCAT(*parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
 def _split_vjp(grads: Sequence[Node | None], outs: Sequence[Node], x: Node, axis: int, **_: Any) -> tuple[Node]:
