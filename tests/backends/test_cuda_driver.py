@@ -412,6 +412,32 @@ def test_new_sizes_make_no_descriptors_and_equal_products_share_a_choice(stand_i
     assert (len(launches), stand_in.blas.choices, set(stand_in.blas.objects)) == (100, 50, objects)
 
 
+def test_convolutions_run_in_their_turn_between_tables(stand_in, launches, monkeypatch):
+    from parigrad.backends.cuda.cudnn import Choice
+
+    backend = backends.backend_for(backends.current_device())
+    backend.target = dataclasses.replace(backend.target, libraries=(CUBLAS, CUDNN))
+    monkeypatch.setattr("parigrad.library.convolution.vendor.is_faster_in_cudnn", lambda problem: True)
+    monkeypatch.setattr(backend._cudnn, "choose", lambda problem: Choice(problem.images, 64, (), None))
+    monkeypatch.setattr(backend._cudnn, "run", lambda choice, addresses, _: launches.append((choice.plan, addresses)))
+
+    def network(x, w):
+        return pg.tanh(pg.nn.functional.conv2d(pg.tanh(x), w, padding=1)) @ x[0, 0].T
+
+    harness = Sized(network, lambda batch: [(batch, 8, 10, 12), (16, 8, 3, 3)], backend.device)
+    for batch in (20, 31):
+        executable = harness.executable((batch,))
+        plan, buffers, (segment,) = executable.plan, slots_of(executable), executable.commands.segments
+        del launches[:]
+        backend.load(plan, plan.steps, replayed=False)(buffers)
+        wanted = launches[:]
+        segment(buffers)
+        for count in (1, 2, 3):
+            for start in range(0, segment.count, count):
+                segment.run_part(buffers, start, count)
+        assert launches == wanted * 5 and wanted[1][0] == (batch, 8, 10, 12) and len(wanted) > 3
+
+
 def test_a_call_that_fails_in_a_table_is_named_and_ends_it(stand_in, launches):
     executable = sized_products().executable((41, 3))
     stand_in.blas.status = 13
