@@ -206,6 +206,14 @@ def test_an_integer_that_keeps_changing_a_shape_takes_it(heat, on_cpu):
         assert_same(f(x, count), np.tile(X, (count, 1, 1)))
 
 
+def test_an_offset_that_keeps_changing_takes_it(heat, on_cpu):
+    values, starts = rows(300), itertools.cycle(range(1, 200))
+    f, x = pg.compile(lambda x, start: x[start : start + 3].sum(axis=0)), pg.asarray(values)
+    for start in (250, 298, -5, 400):
+        heat(lambda: f(x, next(starts)))
+        assert_same(f(x, start), values[start : start + 3].sum(axis=0))
+
+
 def test_a_function_with_loops_takes_it(heat, device):
     model, totals = network(), [pg.zeros(4) for _ in range(3)]
 

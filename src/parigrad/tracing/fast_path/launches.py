@@ -21,7 +21,9 @@ from parigrad.tracing.traced_graph import OutputLeaf, filled
 
 def can_launch_inline(replay: Replay, rest: Replay, executable: PinnedExecutable) -> bool:
     """Whether a run on ready inputs is just a launch. `rest` is the replay without the pinned arrays."""
-    if not executable.is_bound or (executable.direct is None and executable.backend.runs_on_host):  # It needs a wait.
+    if not executable.is_bound:
+        return False
+    if executable.direct is None and executable.backend.runs_on_host:  # It would have to be awaited.
         return False
     if executable.plan.bounds_checks and (replay.updated or executable.direct is None):
         return False
