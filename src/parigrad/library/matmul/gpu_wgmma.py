@@ -6,6 +6,7 @@ epilogue reads. Two blocks share a multiprocessor, so that one multiplies while 
 
 from parigrad.core.dtypes import HALF_FLOATS
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import is_sized
 from parigrad.graph.op import Node, named_operands
 from parigrad.ir.gpu.block_tiles import SIDE, map_block_tile
 from parigrad.ir.gpu.hardware import WARP, Gpu, barrier
@@ -34,8 +35,9 @@ def suits_wgmma(node: Node, target: Target) -> bool:
         return False
     left, right = (as_view(operand)[1] for operand in node.inputs[:2])
     (rows, inner), columns = left.shape, right.shape[1]
-    large = (rows * columns, _MIN_BLOCK_TILES * SIDE**2, None)
-    if left.strides[1] != 1 or 1 not in right.strides or not all_within((inner, PANEL, _LONGEST_INNER), large):
+    if left.strides[1] != 1 or 1 not in right.strides or (not is_sized(columns) and columns % SIDE):
+        return False
+    if not all_within((inner, PANEL, _LONGEST_INNER), (rows * columns, _MIN_BLOCK_TILES * SIDE**2, None)):
         return False
     # These come last, since a run-time size would pass them only now and then.
     is_aligned = all(min(x.strides) == 1 and max(x.strides) % _LANES == x.offset % _LANES == 0 for x in (left, right))
