@@ -199,3 +199,10 @@ def test_gathered_matrices_are_not_copied(count, rows, natively):
 def test_a_bad_gathered_index_is_reported(device):
     with pytest.raises(IndexError, match="index 3 is out of range"):
         pg.gather_mm(pg.ones((2, 4, 5)), pg.ones((3, 5, 6)), None, pg.asarray([0, 3])).tolist()
+
+
+def test_a_long_inner_axis_has_no_kernel_for_its_remainder_and_passes_the_check(natively):
+    a, b = pg.asarray(drawn(2, 5, 12301)), pg.asarray(drawn(2, 12301, 33))
+    assert sum("matmul" in op for step in plan_of(pg.matmul, a, b).steps for op in step.ops) == 1
+    report = pg.check(pg.matmul, a, b)
+    assert report.ok, report.first_fault
