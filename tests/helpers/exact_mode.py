@@ -82,16 +82,16 @@ def same_everywhere(function):
     return expected
 
 
-def reduced(values, combine=np.add, start=0):
-    """Of [outer, length, inner], along the middle."""
+def reduced(values, combine=np.add, start=0, is_row=None):
+    """Of [outer, length, inner], along the middle. With an `inner` of 1, it is of rows unless told."""
     outer, length, inner = values.shape
-    longest, chunk, totals = (4096, 1024, 16) if inner == 1 else (128, 64, 1)
+    is_row = inner == 1 if is_row is None else is_row
+    longest, chunk, totals = (4096, 1024, 16) if is_row else (128, 64, 1)
     if length == 1:
         return values[:, 0]
     if length > longest:
-        parts = [reduced(values[:, at : at + chunk], combine, start) for at in range(0, length, chunk)]
-        whole = reduced(np.stack(parts[: length // chunk], 1), combine, start)
-        return combine(whole, parts[-1]) if length % chunk else whole
+        parts = [reduced(values[:, at : at + chunk], combine, start, is_row) for at in range(0, length, chunk)]
+        return reduced(np.stack(parts, 1), combine, start, is_row)
     kept = np.full((outer, totals, inner), start, values.dtype)
     for place in range(length):
         kept[:, place % totals] = combine(kept[:, place % totals], values[:, place])

@@ -19,6 +19,13 @@ def combine(how: str, a: Value, b: Value) -> Value:
     return apply_elementwise(COMBINERS[how], list(a.builder.unify(a, b)), a.dtype, None)
 
 
+def fold_pairs(how: str, value: Value) -> Value:
+    """Combines a power of two of lanes into one, neighbours first."""
+    while value.lanes > 1:
+        value = combine(how, value.shuffle(range(0, value.lanes, 2)), value.shuffle(range(1, value.lanes, 2)))
+    return value
+
+
 def fold_lanes(how: str, value: Value) -> Value:
     """Combines a power of two of lanes into one, by halves."""
     while value.lanes > 1:

@@ -1,11 +1,13 @@
 """What the compiler asks of a template. A spec is the kernel's structure alone, so equal layers share one kernel."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from parigrad.core.dtypes import DType
-from parigrad.core.sizes import Conditions, Values, common_divisor, maximum
+from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import Conditions, Values, common_divisor, maximum, oblivious
 from parigrad.graph.node import ArrayType
 from parigrad.ir.layout import Layout
 
@@ -37,6 +39,31 @@ class Space(NamedTuple):
     length: int
     inner: int
 
+    @property
+    def size(self) -> int:
+        return self.outer * self.length * self.inner
+
+
+class RaggedSpace(NamedTuple):
+    """As `Space`, where `outer` counts the chunks of axes of `extent` elements. An axis's last chunk may be shorter."""
+
+    outer: int
+    length: int
+    inner: int
+    extent: int
+
+    @property
+    def chunks(self) -> int:
+        """Of one axis."""
+        return oblivious(ceil_div(self.extent, self.length))
+
+    @property
+    def size(self) -> int:
+        return self.outer // self.chunks * self.extent * self.inner
+
+
+AnySpace: TypeAlias = Space | RaggedSpace
+
 
 @dataclass(frozen=True, eq=False)
 class Assumed:
@@ -58,7 +85,7 @@ class Fused(NamedTuple):
     terms: tuple[Term, ...]
     outputs: tuple[int, ...]
     size: int
-    space: Space | None
+    space: AnySpace | None
     assumed: Assumed | None = None
 
     @property
@@ -87,17 +114,21 @@ class Fused(NamedTuple):
                 phases.setdefault(depths[-1], []).append(number)
         return [phases[depth] for depth in sorted(phases)]
 
+    def runs(self) -> list[int]:
+        """The numbers of elements between the breaks that its views and seams make, and its size."""
+        runs = [self.size]
+        for term in self.terms:
+            if term.op == "view" and len(own := term.attr.runs()) > 1:
+                runs.append(own[-1][0])
+            elif term.op == "take":
+                runs.append(term.attr[1])
+            elif term.op == "concat":
+                runs += [extent * term.attr[1] for extent in term.attr[0]]
+        return runs
+
     def run_length(self) -> int:
         """A number of elements that, taken from a multiple of it, no view or seam breaks up."""
-        length = self.size
-        for term in self.terms:
-            if term.op == "view" and len(runs := term.attr.runs()) > 1:
-                length = common_divisor(length, runs[-1][0])
-            elif term.op == "take":
-                length = common_divisor(length, term.attr[1])
-            elif term.op == "concat":
-                length = common_divisor(length, *(extent * term.attr[1] for extent in term.attr[0]))
-        return length
+        return functools.reduce(common_divisor, self.runs())
 
 
 class Strided(NamedTuple):

@@ -122,9 +122,7 @@ class Terms:
 
     def _iota(self, term: Term, index: Index) -> Value:
         builder, split = self.builder, index.split_lane()
-        if split is not None and is_same(
-            split[1], 1
-        ):  # Stays in the term's dtype, which may be narrower than an index.
+        if split is not None and is_same(split[1], 1):  # The term's dtype may be narrower than an index.
             return split[0].emit(builder).convert(term.dtype) + builder.lane_numbers(index.lanes, term.dtype)
         return index.emit(builder).convert(term.dtype)
 

@@ -1,15 +1,14 @@
 """The ops that exist only after legalization, and how to make and read them."""
 
-import math
-
 from parigrad.core.dtypes import widened
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, ceil_div
+from parigrad.core.sizes import if_at_least, is_sized, oblivious
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import OPS, Node, constant, define_lowered_op
-from parigrad.graph.schema import MARK, POSITIVE, STRING, instance_of, one_of
+from parigrad.graph.schema import MARK, POSITIVE, STRING, Attr, instance_of, one_of
 from parigrad.ir.layout import Layout
-from parigrad.ir.specs import REDUCTIONS, Space
+from parigrad.ir.specs import REDUCTIONS, AnySpace, Space
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.sources import CONSTANT, IOTA, SIZE
@@ -26,10 +25,12 @@ def _check_view(x: Node, layout: Layout) -> None:
         raise ShapeError(f"view: {layout} does not fit in its operand, {x.type}.")
 
 
-def _check_space(x: Node, space: Space, **_: object) -> None:
-    if math.prod(space) != x.size:
+def _check_space(x: Node, space: AnySpace, **_: object) -> None:
+    if space.size != x.size:
         raise ShapeError(f"{space} does not fit its operand, {x.type}.")
 
+
+_ANY_SPACE = Attr("a Space or a RaggedSpace", lambda x: isinstance(x, AnySpace), is_stored=False)
 
 # Any chain of reshapes, permutations, slices and broadcasts that strides can express, over its input's flat order.
 VIEW = define_lowered_op(
@@ -47,14 +48,14 @@ REDUCE = define_lowered_op(
     "reduce",
     lambda x, how, space: ((space.outer, space.inner), x.dtype),
     operands="x",
-    attrs={"how": one_of(*REDUCTIONS), "space": instance_of(Space), "ordered": MARK},
+    attrs={"how": one_of(*REDUCTIONS), "space": _ANY_SPACE, "ordered": MARK},
     check=_check_space,
 )
 # Sums the columns of its input, read as `space` [rows, length, 1], over each `row_tile` rows. The last may be fewer.
 PARTIAL_COLUMN_SUM = define_lowered_op(
     "partial_column_sum",
     "reduce",
-    lambda x, space, row_tile: ((ceil_div(space.outer, row_tile), space.length), x.dtype),
+    lambda x, space, row_tile: ((oblivious(ceil_div(space.outer, row_tile)), space.length), x.dtype),
     operands="x",
     attrs={"space": instance_of(Space), "row_tile": POSITIVE},
     check=_check_space,
@@ -69,7 +70,7 @@ HOST = define_lowered_op(
     check=lambda *values, op, attrs, type: OPS[op].verified_types(values, dict(attrs)),
 )
 
-LONGEST_LONE_ROW = 4096
+LONGEST_LONE_ROW, LONGEST_COLUMN = 4096, 512
 _MAX_STACKED_VIEWS = 3  # Every kernel that reads a stack of views works through all of it.
 
 
@@ -87,11 +88,21 @@ def fits_rows(rows: int, length: int) -> bool:
     return length <= LONGEST_LONE_ROW or (rows >= 64 and length <= 1 << 18)
 
 
-def may_sum_by_row_tiles(how: str, space: Space) -> bool:
-    """Whether a sum of columns is too large to stay in a cache, with rows whose totals a program has room for."""
-    outer, rows, length = space
-    fits = 32 <= length <= (2048 if length % 4 else 8192)
-    return how == "sum" and outer == 1 and fits and rows >= 64 and rows * length > 1 << 15
+def if_worth_tiling(space: Space, chosen: int, otherwise: int) -> int:
+    """`chosen` for a sum of columns that is too large to stay in a cache, or too long for one stage."""
+    _, rows, length = space
+    if_many = if_at_least(rows, LONGEST_COLUMN + 1, chosen, if_at_least(1 << 15, rows * length, otherwise, chosen))
+    return if_at_least(rows, 64, if_many, otherwise)
+
+
+def may_sum_by_row_tiles(how: str, space: AnySpace) -> bool:
+    """Whether a sum of columns is worth tiling at some of its sizes, and a program has room for a row of totals."""
+    if how != "sum" or not isinstance(space, Space) or space.outer != 1:
+        return False
+    is_worth, length = if_worth_tiling(space, 1, 0), space.inner
+    if not (is_sized(is_worth) or is_worth):
+        return False
+    return length >= 32 and (length <= 2048 or (length <= 8192 and length % 4 == 0))
 
 
 def is_ordered(node: Node) -> bool:

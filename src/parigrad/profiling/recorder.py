@@ -97,4 +97,4 @@ def _shapes(spec: Spec) -> str:
     """A fused kernel knows its arrays only as flat ones, or as rows to reduce."""
     if not isinstance(spec, Fused):
         return " ".join(str(ArrayType(operand.shape, operand.dtype)) for operand in spec.operands[:2])
-    return str(ArrayType(tuple(spec.space or (spec.size,)), spec.terms[spec.outputs[0]].dtype))
+    return str(ArrayType(spec.space[:3] if spec.space else (spec.size,), spec.terms[spec.outputs[0]].dtype))

@@ -90,7 +90,7 @@ def summary(step: Step) -> str:
     elif spec.space is None:
         extent = counted(spec.size, "element")
     else:
-        outer, length, inner = spec.space
+        outer, length, inner = spec.space[:3]
         extent = f"{counted(outer * inner, 'reduction')} of {counted(length, 'element')}"
     runs = ((name, len(list(run))) for name, run in itertools.groupby(step.ops))
     ops = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in runs)

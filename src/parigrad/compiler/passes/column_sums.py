@@ -7,18 +7,29 @@ does the same, a block tile at a time. Other column sums take the usual stages.
 from collections import Counter
 
 from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import if_at_least, is_same, is_sized, maximum, minimum
 from parigrad.graph.closed import ClosedGraph, copy_node, rebuild
 from parigrad.graph.op import Node
 from parigrad.ir.gpu.block_tiles import SIDE
 from parigrad.ir.specs import Space
-from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW, is_free, is_ordered, may_sum_by_row_tiles
-from parigrad.library.reduce.lowering import in_stages
+from parigrad.library.impl import choose_impl
+from parigrad.library.lowered import (
+    LONGEST_COLUMN,
+    PARTIAL_COLUMN_SUM,
+    REDUCE,
+    VIEW,
+    if_worth_tiling,
+    is_free,
+    is_ordered,
+    may_sum_by_row_tiles,
+)
+from parigrad.library.matmul.op import MATMUL
+from parigrad.library.reduce.lowering import in_fewest_stages, in_stages
 from parigrad.library.target import Target
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import CHAIN, DIVIDE, MULTIPLY
 from parigrad.ops.views import CONCAT
 
-_MIN_TALL = 8 * SIDE  # From so many rows on, block tiles are the quickest way even for a lone sum.
 _GPU_ROW_TILES = 256  # About two blocks for each multiprocessor of a large GPU.
 _CPU_ROW_TILES = 64
 _MIN_CPU_ROW_TILE = 32  # The row tiles' sums then add a sixteenth of one array to the traffic.
@@ -30,12 +41,17 @@ def _by_rows(column_sum: Node) -> Space:
     return Space(rows, length, 1)
 
 
-def _row_tile(space: Space, target: Target) -> int:
-    rows, length, _ = space
+def _row_tile(column_sum: Node, target: Target) -> int:
+    """Where tiles do not pay, as only run-time sizes allow, it keeps the order of a sum in one stage.
+
+    That is one tile on a processor. On a GPU it is tiles of one row, which leave all to the next stage.
+    """
+    _, rows, length = space = column_sum.attrs["space"]
     if target.gpu is None:
-        return min(_TALLEST_ROW_TILE, max(_MIN_CPU_ROW_TILE, ceil_div(rows, _CPU_ROW_TILES)))
-    at_once = 8 if length < 1024 else 4  # Short rows share a block.
-    return min(_TALLEST_ROW_TILE, round_up(ceil_div(rows, _GPU_ROW_TILES), at_once))
+        tile = maximum(_MIN_CPU_ROW_TILE, ceil_div(rows, _CPU_ROW_TILES))
+    else:
+        tile = round_up(ceil_div(rows, _GPU_ROW_TILES), 8 if length < 1024 else 4)  # Short rows share a block.
+    return if_worth_tiling(space, minimum(_TALLEST_ROW_TILE, tile), rows if target.gpu is None else 1)
 
 
 def _families(nodes: list[Node]) -> dict[Node, Node]:
@@ -83,9 +99,17 @@ def _sums_a_stored_map(column_sum: Node, readers: Counter[Node]) -> bool:
     return (x.op.kind == "elementwise" or x.op is CONCAT) and readers[x] > 1
 
 
-def _is_tall(column_sum: Node) -> bool:
-    _, rows, length = column_sum.attrs["space"]
-    return rows >= _MIN_TALL and length >= SIDE
+def _block_tile(column_sum: Node, readers: Counter[Node]) -> int:
+    """The rows in a block tile, or 1 as in `_row_tile`. For long columns they are quickest even for a lone sum."""
+    _, rows, length = space = column_sum.attrs["space"]
+    if _sums_a_stored_map(column_sum, readers):
+        return if_worth_tiling(space, SIDE, 1)
+    return if_at_least(rows, LONGEST_COLUMN + 1, SIDE, 1) if length >= SIDE else 1
+
+
+def _sums_in_epilogue(node: Node, target: Target) -> bool:
+    impl = choose_impl(node, target, with_epilogue=True) if node.op is MATMUL else None
+    return impl is not None and impl.epilogue_row_tile is not None
 
 
 def split_column_sums(graph: ClosedGraph, target: Target) -> ClosedGraph:
@@ -99,20 +123,26 @@ def split_column_sums(graph: ClosedGraph, target: Target) -> ClosedGraph:
     families, readers = _families(nodes), Counter(operand for node in nodes for operand in node.inputs)
     readers.update(graph.outputs)
     walks = {(families[node.inputs[0]], node.attrs["space"]) for node in reductions}
-    row_tiled = {node for node in sums if (families[node.inputs[0]], _by_rows(node)) in walks}
-    # Where every matmul takes an epilogue, the map is better off there.
-    in_block_tiles = {
-        x for x in sums - row_tiled if not target.matmul_epilogues and (_sums_a_stored_map(x, readers) or _is_tall(x))
-    }
     if any(map(is_ordered, reductions)):  # Their kernels have no row tiles.
-        row_tiled = in_block_tiles = set()
+        walks, has_block_tiles = set(), False
+    else:  # Where every matmul takes an epilogue, a map is better off there than in block tiles.
+        has_block_tiles = not target.matmul_epilogues
+    row_tiled = [node for node in sums if (families[node.inputs[0]], _by_rows(node)) in walks]
+    tiles = {node: _row_tile(node, target) for node in row_tiled}
+    if has_block_tiles:
+        epilogues = {families[node] for node in nodes if _sums_in_epilogue(node, target)}
+        for node in sums.difference(row_tiled):
+            tile = _block_tile(node, readers)
+            if is_sized(tile) and families[node.inputs[0]] in epilogues:  # It decides which kernel the matmul has.
+                tile = SIDE if tile > 1 else 1
+            if not is_same(tile, 1):
+                tiles[node] = tile
     remade = _rescalings(nodes, [node.inputs[0] for node in row_tiled])
 
     def visit(node: Node, inputs: list[Node]) -> Node:
-        if node in row_tiled or node in in_block_tiles:
-            row_tile = _row_tile(_by_rows(node), target) if node in row_tiled else SIDE
-            row_tiles = PARTIAL_COLUMN_SUM(inputs[0], space=_by_rows(node), row_tile=row_tile)
-            return in_stages(row_tiles, "sum", Space(1, row_tiles.shape[0], node.size))
+        if node in tiles:
+            row_tiles = PARTIAL_COLUMN_SUM(inputs[0], space=_by_rows(node), row_tile=tiles[node])
+            return in_fewest_stages(row_tiles, "sum", Space(1, row_tiles.shape[0], node.size))
         if node in sums:
             return in_stages(inputs[0], "sum", node.attrs["space"])
         if node in remade:

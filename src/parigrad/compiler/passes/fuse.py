@@ -11,7 +11,7 @@ from typing import Any
 from parigrad.core.shapes import ceil_div
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.op import Node
-from parigrad.ir.specs import Space
+from parigrad.ir.specs import AnySpace
 from parigrad.library.impl import Impl, choose_impl
 from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW, is_free, is_one_element
 from parigrad.library.target import Target
@@ -37,7 +37,7 @@ class FusionGroup:
     size: int
     calls_after: int
     call: Node | None = None
-    space: Space | None = None
+    space: AnySpace | None = None
     members: list[Node] = field(default_factory=list)
     reads: dict[Node, Hashable] = field(default_factory=dict)
     extra_arguments: int = 0  # Beside `reads`: for results, and for single elements.
@@ -89,7 +89,7 @@ class _Backwards:
         self.calls = 0
         self.paths: dict[Hashable, int] = {}
         self.path_lengths: dict[Hashable, int] = {ALIGNED: 0}
-        self.row_spaces: dict[Node, Space] = {}  # For values with one element for each row of a reduction.
+        self.row_spaces: dict[Node, AnySpace] = {}  # For values with one element for each row of a reduction.
         for node in self.nodes:
             if node.op is REDUCE and node.attrs["space"].inner == 1:
                 self.row_spaces[node] = node.attrs["space"]
@@ -130,8 +130,8 @@ class _Backwards:
         return group
 
     @staticmethod
-    def _take_space(group: FusionGroup, space: Space) -> None:
-        group.space, group.size = space, space.outer * (space.length if space.inner == 1 else space.inner)
+    def _take_space(group: FusionGroup, space: AnySpace) -> None:
+        group.space, group.size = space, space.size if space.inner == 1 else space.outer * space.inner
 
     def _join(self, node: Node, group: FusionGroup, readers: dict[FusionGroup, Hashable]) -> bool:
         access = readers[group]
@@ -160,8 +160,8 @@ class _Backwards:
             return True
         return group.space == space or (space.inner == 1 and self._join_rows(node, group, space, readers))
 
-    def _join_rows(self, node: Node, group: FusionGroup, space: Space, readers: dict[FusionGroup, Hashable]) -> bool:
-        if group.is_map and group.size == space.outer * space.length and self._shares_rows(node, group, readers):
+    def _join_rows(self, node: Node, group: FusionGroup, space: AnySpace, readers: dict[FusionGroup, Hashable]) -> bool:
+        if group.is_map and group.size == space.size and self._shares_rows(node, group, readers):
             self._take_space(group, space)
             return True
         return False
@@ -203,7 +203,7 @@ class _Backwards:
 
 def _merge_forwards(groups: list[FusionGroup], target: Target) -> list[FusionGroup]:
     home: dict[Node, FusionGroup] = {}
-    siblings: dict[tuple[Space, Node], FusionGroup] = {}
+    siblings: dict[tuple[AnySpace, Node], FusionGroup] = {}
     walkers: dict[Node, FusionGroup] = {}
     kept: list[FusionGroup] = []
     for group in groups:

@@ -7,13 +7,14 @@ from parigrad.core.dtypes import int64
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.core.sizes import divides, if_at_least, is_at_least, is_same, is_sized, maximum, minimum
 from parigrad.ir.arithmetic import ELEMENTARY
+from parigrad.ir.columns import Column
 from parigrad.ir.combine import ROW_TOTALS, combine, fold_lanes
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import transposed
 from parigrad.ir.indices import Index, coordinates, divide
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
 from parigrad.ir.low_precision import read, write
-from parigrad.ir.specs import Fused, Space
+from parigrad.ir.specs import AnySpace, Fused, RaggedSpace, Space
 from parigrad.ir.terms import Terms
 from parigrad.ir.transposes import Grain, transposed_views
 
@@ -32,7 +33,9 @@ _TILE = 128  # Runs of 512 bytes both ways. Tiles of 64 and of 512 measured slow
 def fused_kernel(spec: Fused, processor: Processor) -> Kernel:
     terms = Terms(Builder(int64), spec)
     if spec.space is not None:
-        return _rows(terms, spec.space) if spec.space.inner == 1 else _columns(terms, spec.space, processor.threads)
+        if spec.space.inner > 1:
+            return _columns(terms, spec.space, processor.threads)
+        return _rows(terms, spec.space) if isinstance(spec.space, Space) else _chunks(terms, spec.space)
     if (found := transposed_views(spec)) is not None:
         return _tiles(terms, *found)
     run = spec.run_length()
@@ -142,6 +145,38 @@ def _tiles(terms: Terms, grain: Grain, views: list[int]) -> Kernel:
     return builder.finish("tiles", math.prod(counts))
 
 
+def _chunks(terms: Terms, space: RaggedSpace) -> Kernel:
+    """Reduces each chunk of long rows as `_rows` would a row."""
+    builder, spec = terms.builder, terms.spec
+    (phase,), per_program = spec.phases(), _per_program(space.outer, space.length)
+    first = builder.program_id() * per_program
+    with builder.loop(first, (first + per_program).minimum(space.outer)) as counter:
+        number = Index.of(counter, space.outer)
+        row, chunk = number.divmod(space.chunks)
+        totals = {n: builder.variable(terms.start(n, LANES)) for n in phase}
+
+        def visit(columns: Index) -> None:
+            _accumulate(terms, totals, row * space.extent + columns)
+            terms.store(terms.outputs_of_size(spec.size), row * space.extent + columns)
+
+        over_block(builder, space.extent, chunk.emit(builder), space.length, visit)
+        _fold(terms, totals)
+        terms.store(terms.outputs_of_size(space.outer), number)
+    return builder.finish("rows", ceil_div(space.outer, per_program))
+
+
+def _accumulate(terms: Terms, totals: dict[int, Value], index: Index) -> None:
+    mask = terms.builder.mask
+    for number, total in totals.items():
+        value, fill = terms.reduced_at(number, index), terms.start(number, 1)
+        value = value.padded(LANES, fill.attr) if mask is None else mask.select(value, fill)
+        total.set(combine(terms.spec.terms[number].op, total.get(), value))
+
+
+def _fold(terms: Terms, totals: dict[int, Value]) -> None:
+    terms.given |= {number: fold_lanes(terms.spec.terms[number].op, total.get()) for number, total in totals.items()}
+
+
 def _per_program(count: int, elements: int) -> int:
     """How many of `count` pieces of work one program takes, if each has so many elements."""
     most = maximum(1, PROGRAM_ELEMENTS // elements)
@@ -180,18 +215,13 @@ def _rows(terms: Terms, space: Space) -> Kernel:
             index = start + columns
             if len(phases) > 1 and phase is phases[-1] and spec.size >= _UNCACHED_ELEMENTS:
                 _prefetch(terms, index + length, index)
-            for number, total in totals.items():
-                value, neutral = terms.reduced_at(number, index), terms.start(number, 1)
-                value = (
-                    value.padded(LANES, neutral.attr) if builder.mask is None else builder.mask.select(value, neutral)
-                )
-                total.set(combine(spec.terms[number].op, total.get(), value))
+            _accumulate(terms, totals, index)
             for number, memory in keeping.items():
                 write(memory, columns.first_lane().emit(builder), terms.at(number, index).splat(columns.lanes))
 
         over_row(start, accumulate)
         kept.update(keeping)
-        terms.given |= {number: fold_lanes(spec.terms[number].op, total.get()) for number, total in totals.items()}
+        _fold(terms, totals)
 
     def in_row_tile(columns: Index) -> Value:
         return builder.program_id() * length + columns.first_lane().emit(builder)
@@ -222,19 +252,19 @@ def _rows(terms: Terms, space: Space) -> Kernel:
     return builder.finish("rows", ceil_div(rows, rows_per_program))
 
 
-def column_span(space: Space, threads: int) -> int:
+def column_span(space: AnySpace, threads: int) -> int:
     """How many columns one program walks down."""
-    outer, length, inner = space
+    outer, length, inner = space[:3]
     blocks = ceil_div(inner, _COLUMN_BLOCK)
     if_few = if_at_least(threads * PROGRAM_ELEMENTS, length * inner, blocks, round_up(blocks, threads))
     blocks = if_at_least(outer, threads, blocks, if_few)
     return ceil_div(inner, blocks * LANES) * LANES
 
 
-def _columns(terms: Terms, space: Space, threads: int) -> Kernel:
+def _columns(terms: Terms, space: AnySpace, threads: int) -> Kernel:
     """Streams rows through running totals in scratch, which reads memory in order."""
     builder, spec = terms.builder, terms.spec
-    outer, length, inner = space
+    outer, length, inner = space[:3]
     (phase,) = spec.phases()
     span = column_span(space, threads)
     blocks = ceil_div(inner, span)
@@ -269,15 +299,18 @@ def _columns(terms: Terms, space: Space, threads: int) -> Kernel:
     ) as counter:
         outer_index = Index.of(counter, outer)
         over_block(builder, inner, block, span, clear)
-        groups, left = divmod(length, _ROWS_AT_ONCE)
-        if not is_same(groups, 0):
-            with builder.loop(0, groups) as group:
-                accumulate(outer_index * length + Index.of(group, groups) * _ROWS_AT_ONCE, _ROWS_AT_ONCE)
-        rest = outer_index * length + groups * _ROWS_AT_ONCE
-        if is_sized(left):
-            with builder.loop(0, left) as row:
-                accumulate(rest + Index.of(row, left), 1)
-        elif left:
-            accumulate(rest, left)
+        column = Column(builder, space, outer_index)
+        if isinstance(column.length, Value):
+            whole = column.length & -_ROWS_AT_ONCE
+            for start, stop, count in ((0, whole, _ROWS_AT_ONCE), (whole, column.length, 1)):
+                with builder.loop(start, stop, count) as row:
+                    accumulate(column.row(row, count), count)
+        else:
+            groups, left = divmod(length, _ROWS_AT_ONCE)
+            if groups:
+                with builder.loop(0, groups) as group:
+                    accumulate(outer_index * length + Index.of(group, groups) * _ROWS_AT_ONCE, _ROWS_AT_ONCE)
+            if left:
+                accumulate(outer_index * length + groups * _ROWS_AT_ONCE, left)
         over_block(builder, inner, block, span, finish)
     return builder.finish("columns", ceil_div(outer, outer_per_program) * blocks)

@@ -1,11 +1,12 @@
 """Maps a matrix one 128 x 128 tile at a time, and sums each tile's columns if a bias's gradient needs that."""
 
-import math
 from collections.abc import Callable
 
 from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import constant_factor
 from parigrad.ir.combine import combine
-from parigrad.ir.gpu.reductions import BLOCK, BlockReducer, both, clamped, widest_lanes
+from parigrad.ir.gpu.reductions import BlockReducer, both, clamped
+from parigrad.ir.gpu.thread_counts import BLOCK, widest_lanes
 from parigrad.ir.indices import Index, divide
 from parigrad.ir.kernel import Kernel, Value
 from parigrad.ir.terms import Terms
@@ -53,7 +54,7 @@ def map_block_tile(
 
 
 def block_tiles_kernel(terms: Terms, shape: tuple[int, int]) -> Kernel:
-    lanes = math.gcd(widest_lanes(terms.spec), shape[1], terms.spec.run_length())
+    lanes = constant_factor(widest_lanes(terms.spec), shape[1], terms.spec.run_length())
     strips = ceil_div(shape[1] // lanes, SIDE // 8)
     map_block_tile(terms, shape, lanes, divide(terms.builder.program_id(), strips))
     return terms.builder.finish("block_tiles", ceil_div(shape[0], SIDE) * strips, BLOCK)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from parigrad.core.dtypes import int32, int64
 from parigrad.core.errors import DeviceError
+from parigrad.core.sizes import hint, is_sized
 from parigrad.ir.kernel import Builder, Value
 from parigrad.ir.specs import Spec
 
@@ -32,8 +33,12 @@ class Gpu(NamedTuple):
 
 
 def power_of_two_above(count: int) -> int:
-    """The least that is `count` or more."""
-    return 1 << (count - 1).bit_length()
+    """The least that is `count` or more. A run-time size is guarded to lie between two powers."""
+    power = 1 << (hint(count) - 1).bit_length()
+    if is_sized(count):
+        is_between = count <= power and count > power // 2
+        assert is_between
+    return power
 
 
 def barrier(builder: Builder) -> None:
@@ -41,8 +46,14 @@ def barrier(builder: Builder) -> None:
 
 
 def across_threads(value: Value, combine: Callable[[Value, Value], Value], first: int, end: int) -> Value:
-    """Combines the threads of a warp whose numbers differ only in the bits from `first` up to `end`."""
-    while first < end:
-        value = combine(value, value.builder.emit("warp_shuffle", (value,), value.dtype, value.lanes, first))
-        first *= 2
+    """Combines the threads of a warp whose numbers differ only in the bits from `first` up to `end`.
+
+    Either may be a run-time size, which costs the shuffles of all bits.
+    """
+    builder, bit = value.builder, 1 if is_sized(first) else first
+    while bit < (WARP if is_sized(end) else min(end, WARP)):
+        joined = combine(value, builder.emit("warp_shuffle", (value,), value.dtype, value.lanes, bit))
+        if is_sized(first, end):
+            joined = ((builder.lift(first) <= bit) & (builder.lift(end) > bit)).select(joined, value)
+        value, bit = joined, bit * 2
     return value

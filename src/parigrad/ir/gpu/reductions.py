@@ -1,46 +1,49 @@
 """Thread layouts for fused reductions on a GPU: of rows, of rows with sums down their columns, and of columns."""
 
+import itertools
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, reduce
 
 from parigrad.core.dtypes import DType
 from parigrad.core.shapes import ceil_div
-from parigrad.ir.combine import ROW_TOTALS, combine, fold_lanes
+from parigrad.core.sizes import constant_factor, divides, is_at_least, is_same, is_sized, maximum
+from parigrad.ir.columns import Column
+from parigrad.ir.combine import ROW_TOTALS, combine, fold_pairs
 from parigrad.ir.gpu.hardware import VECTOR_BYTES, WARP, Gpu, across_threads, barrier, power_of_two_above
+from parigrad.ir.gpu.thread_counts import (
+    BLOCK,
+    UNROLLED_TRIPS,
+    RowThreads,
+    threads_across_columns,
+    threads_for_row_tiles,
+    threads_for_rows,
+    widest_lanes,
+)
 from parigrad.ir.indices import Index, divide
-from parigrad.ir.kernel import Builder, Kernel, Memory, Value
-from parigrad.ir.specs import REDUCTIONS, Fused, Space
+from parigrad.ir.kernel import Builder, IntLike, Kernel, Memory, Value
+from parigrad.ir.specs import REDUCTIONS, AnySpace, RaggedSpace
 from parigrad.ir.terms import Terms
 
-BLOCK = 256
-UNROLLED_TRIPS = 4  # A thread keeps this many vectors of a row in registers from pass to pass.
-_ROW_TILE_TRIPS = 3  # Fewer, since the totals of its columns need registers too.
-_COLUMN_THREADS = 8  # With 16 bytes each they read whole cache lines.
 _ENOUGH_COLUMNS = 1 << 18  # With fewer, a thread for each vector would leave much of a GPU idle.
 _MIN_PREFETCHED = 1 << 17  # Elements. Smaller arrays are likely to be in a cache.
 _FEW_ROWS = 64
-_FEW_ELEMENTS = 1 << 17  # They leave most of a GPU idle, so the time is that of one thread's work.
-_MANY_ROWS, _HALF_A_CACHE = 256, 112 << 10  # Two for each multiprocessor, and half of its level-1 cache.
 _EARLY_ELEMENTS = 1 << 21  # Twice as many slowed decoding, by delaying the reads of the kernels before.
 
 Visit = Callable[[Index, Value | bool], None]
 
 
-def reduction_kernel(terms: Terms, space: Space, gpu: Gpu) -> Kernel:
-    if terms.spec.is_ordered:
-        return _ordered_columns(terms, space) if space.inner > 1 else _OrderedRows(terms, space, gpu).side_by_side()
+def reduction_kernel(terms: Terms, space: AnySpace, gpu: Gpu) -> Kernel:
+    spec = terms.spec
     if space.inner > 1:
-        return _columns(terms, space)
-    rows = _RowLayout(terms, space, gpu)
-    return rows.in_row_tiles() if terms.spec.partial_column_sums else rows.side_by_side()
-
-
-def widest_lanes(spec: Fused) -> int:
-    """Enough that the narrowest array in memory moves in whole vectors. A scalar, such as a flag, does not count."""
-    moved = [term for number, term in enumerate(spec.terms) if term.op == "load" or number in spec.outputs]
-    arrays = [term for term in moved if term.size > 1] or moved
-    return min(8, VECTOR_BYTES // min(term.dtype.itemsize for term in arrays))
+        return _ordered_columns(terms, space) if spec.is_ordered else _columns(terms, space)
+    if spec.is_ordered:
+        threads = ROW_TOTALS if is_sized(space.length) else min(ROW_TOTALS, power_of_two_above(space.length))
+        return _OrderedRows(terms, space, gpu, RowThreads(1, threads, threads)).side_by_side()
+    if spec.partial_column_sums:
+        return _RowLayout(terms, space, gpu, threads_for_row_tiles(spec, space.length, gpu)).in_row_tiles()
+    return _RowLayout(terms, space, gpu, threads_for_rows(spec, space, gpu)).side_by_side()
 
 
 def _share_out(
@@ -58,9 +61,17 @@ def _share_out(
         visit(Index.of(thread.minimum(left - 1), left) + trips * threads, thread < left)
 
 
+@contextmanager
+def _own_numbers(count: IntLike, thread: Value, threads: IntLike, unroll: int) -> Iterator[Value]:
+    """A loop over the numbers that `_share_out` gives this thread, for counts that are known only at run time."""
+    builder = thread.builder
+    with builder.loop(0, (threads - 1 - thread + count) // threads, unroll=unroll) as trip:
+        yield trip * threads + thread
+
+
 def clamped(number: Value, count: int, group: int) -> tuple[Index, Value | bool]:
     """A number that overshoots `count` by less than `group`, kept in range because barriers need every thread."""
-    if count % group == 0:
+    if divides(group, count):
         return Index.of(number, count), True
     return Index.of(number.minimum(count - 1), count), number < count
 
@@ -69,56 +80,65 @@ def both(a: Value | bool, b: Value | bool) -> Value | bool:
     return b if a is True else a if b is True else a & b  # type: ignore[operator]
 
 
-def _accumulate(terms: Terms, phase: list[int], lanes: int, over: Callable[[Visit], None]) -> dict[int, Value]:
-    """Each thread's own total for the reductions of a phase."""
-    totals = {number: terms.builder.variable(terms.start(number, lanes)) for number in phase}
+def _accumulate(
+    terms: Terms, phase: list[int], lanes: int, over: Callable[[Visit], None], loads: int = 1
+) -> dict[int, list[Value]]:
+    """Each thread's own totals for the reductions of a phase. The visits go to `loads` of them in turn."""
+    totals = {number: [terms.builder.variable(terms.start(number, lanes)) for _ in range(loads)] for number in phase}
+    turns = itertools.cycle(range(loads))
 
     def visit(index: Index, valid: Value | bool) -> None:
-        for number, total in totals.items():
+        turn = next(turns)
+        for number, own in totals.items():
             value = terms.reduced_at(number, index)
             if isinstance(valid, Value):
                 value = valid.select(value, terms.start(number, 1))
-            total.set(combine(terms.spec.terms[number].op, total.get(), value))
+            own[turn].set(combine(terms.spec.terms[number].op, own[turn].get(), value))
 
     over(visit)
-    return {number: total.get() for number, total in totals.items()}
+    return {number: [total.get() for total in own] for number, own in totals.items()}
 
 
 class _RowLayout:
     """A power of two of threads take each row, and keep what they can of it in registers from pass to pass."""
 
-    def __init__(self, terms: Terms, space: Space, gpu: Gpu) -> None:
-        self.terms, self.builder, self.spec, self.gpu = terms, terms.builder, terms.spec, gpu
-        self.rows, self.length, _ = space
-        self.lanes, self.per_row = self._lanes_and_threads(gpu)
+    def __init__(self, terms: Terms, space: AnySpace, gpu: Gpu, threads: RowThreads) -> None:
+        self.terms, self.builder, self.spec, self.gpu, self.space = terms, terms.builder, terms.spec, gpu, space
+        self.rows, self.length, _ = space[:3]
+        self.lanes, self.per_row, self.most_per_row, self.loads = threads
         self.vectors = self.length // self.lanes
         self.row_in_block, self.thread = divide(self.builder.thread(), self.per_row)
+        self.is_plain = self.loads == 1 and not is_sized(self.vectors, self.per_row)
         # Totals of columns are variables, which a loop could not index.
         self.unrolled = self.vectors if self.spec.partial_column_sums else UNROLLED_TRIPS
 
-    def _lanes_and_threads(self, gpu: Gpu) -> tuple[int, int]:
-        lanes = math.gcd(widest_lanes(self.spec), self.length, self.spec.run_length())
-        trips, most = _ROW_TILE_TRIPS if self.spec.partial_column_sums else UNROLLED_TRIPS, gpu.max_threads
-        if self.spec.size <= _FEW_ELEMENTS and not self.spec.partial_column_sums:
-            trips = 1
-            while lanes > 1 and lanes * WARP > self.length:
-                lanes //= 2
-        vectors = self.length // lanes
-        is_read_again = vectors > trips * most and not self.spec.partial_column_sums and len(self.spec.phases()) > 1
-        # With single elements, each thread's chain of additions would outgrow what the checker allows for.
-        fits_twice = lanes == widest_lanes(self.spec) and vectors * VECTOR_BYTES <= _HALF_A_CACHE
-        if is_read_again and fits_twice and self.rows >= _MANY_ROWS:
-            most = min(most, 2 * BLOCK)  # Two blocks then share a multiprocessor: one computes while the other reads.
-        return lanes, min(power_of_two_above(max(min(vectors, WARP), ceil_div(vectors, trips))), most)
+    def _over_vectors(self, visit: Visit) -> None:
+        if self.is_plain:
+            _share_out(self.builder, self.vectors, self.thread, self.per_row, visit, self.unrolled)
+        elif self.spec.partial_column_sums:
+            for first in itertools.takewhile(lambda first: first < self.vectors, itertools.count(0, self.per_row)):
+                visit(*clamped(self.thread + first, self.vectors, self.per_row))
+        else:
+            groups, unroll = ceil_div(self.vectors, self.loads), max(1, UNROLLED_TRIPS // self.loads)
+            with _own_numbers(groups, self.thread, self.per_row, unroll) as group:
+                for load in range(self.loads):
+                    visit(*clamped(group * self.loads + load, self.vectors, self.loads if load else 1))
 
     def _over_columns(self, visit: Visit) -> None:
-        def at_vector(vector: Index, valid: Value | bool) -> None:
-            visit(vector * self.lanes + Index.lane(self.lanes), valid)
-
-        _share_out(self.builder, self.vectors, self.thread, self.per_row, at_vector, self.unrolled)
+        self._over_vectors(lambda vector, valid: visit(vector * self.lanes + Index.lane(self.lanes), valid))
 
     def _over_row(self, row: Index, visit: Visit) -> None:
-        self._over_columns(lambda columns, valid: visit(row * self.length + columns, valid))
+        if not isinstance(space := self.space, RaggedSpace):
+            self._over_columns(lambda columns, valid: visit(row * self.length + columns, valid))
+            return
+        axis, chunk = row.divmod(space.chunks)
+
+        def in_chunk(vector: Index, valid: Value | bool) -> None:
+            place = (chunk * self.vectors + vector).emit(self.builder)
+            vector, exists = clamped(place, space.extent // self.lanes, self.vectors)
+            visit(axis * space.extent + vector * self.lanes + Index.lane(self.lanes), both(valid, exists))
+
+        self._over_vectors(in_chunk)
 
     def _compute(self, row: Index, numbers: list[int]) -> None:
         """Puts loads in flight before a store or a barrier, which the compiler cannot move them past."""
@@ -127,21 +147,29 @@ class _RowLayout:
             for number in numbers:
                 self.terms.at(number, index)
 
-        if self.vectors <= self.unrolled * self.per_row:
+        if self.spec.partial_column_sums or (self.is_plain and self.vectors <= self.unrolled * self.per_row):
             self._over_row(row, compute)
+
+    def _own_totals(self, row: Index, phase: list[int]) -> dict[int, Value]:
+        """One for each reduction, from this thread's elements."""
+        found = _accumulate(self.terms, phase, self.lanes, partial(self._over_row, row), self.loads)
+        return {
+            number: fold_pairs(how, self.builder.pack([fold_pairs(how, total) for total in totals]))
+            for number, totals in found.items()
+            for how in [self.spec.terms[number].op]
+        }
 
     def _reduce(self, row: Index, threads: int, trip: Value | None = None) -> None:
         """Odd and even trips of a loop use different shared memory, so that none writes what the last still reads."""
-        terms, builder, warps = self.terms, self.builder, self.per_row // WARP
+        terms, builder = self.terms, self.builder
         for phase in self.spec.phases():
             joins = {number: partial(combine, self.spec.terms[number].op) for number in phase}
             totals = {
-                number: across_threads(fold_lanes(how, total), joins[number], 1, min(self.per_row, WARP))
-                for number, total in _accumulate(terms, phase, self.lanes, partial(self._over_row, row)).items()
-                for how in [self.spec.terms[number].op]
+                number: across_threads(total, joins[number], 1, self.per_row)
+                for number, total in self._own_totals(row, phase).items()
             }
-            if warps > 1:
-                slots = threads // WARP
+            if self.most_per_row > WARP:
+                slots, warps = threads // WARP, ceil_div(self.per_row, WARP)
                 first, count = (0, slots) if trip is None else ((trip & 1) * slots, 2 * slots)
                 shared = {number: builder.shared_memory(total.dtype, count) for number, total in totals.items()}
                 warp, place = divide(builder.thread(), WARP)
@@ -149,9 +177,13 @@ class _RowLayout:
                     for number, total in totals.items():
                         builder.store(shared[number], warp + first, total)
                 barrier(builder)
+                own = warp & -warps if is_sized(warps) else self.row_in_block * warps
                 for number, memory in shared.items():
-                    part = builder.load(memory, self.row_in_block * warps + (place & (warps - 1)) + first)
-                    totals[number] = across_threads(part, joins[number], 1, warps)
+                    part = builder.load(memory, own + (place & (warps - 1)) + first)
+                    total = across_threads(part, joins[number], 1, warps)
+                    if is_sized(warps):  # A warp may hold several rows, whose totals are whole already.
+                        total = (builder.lift(warps) > 1).select(total, totals[number])
+                    totals[number] = total
             terms.given |= totals
 
     def _store(self, row: Index, exists: Value | bool) -> None:
@@ -162,11 +194,16 @@ class _RowLayout:
             self._compute(row, full)
             self._over_row(row, lambda index, valid: terms.store(full, index, both(exists, valid)))
 
+    def _full_loads(self) -> list[int]:
+        return [n for n, term in enumerate(self.spec.terms) if term.op == "load" and is_same(term.size, self.spec.size)]
+
     def _large_inputs(self) -> list[Memory]:
         """Those for which hints to the cache pay."""
-        if not self.gpu.has_dependent_launch or self.spec.size < _MIN_PREFETCHED:
+        if not self.gpu.has_dependent_launch or is_sized(self.length) or isinstance(self.space, RaggedSpace):
             return []
-        loaded = [self.terms.inputs[x.attr] for x in self.spec.terms if x.op == "load" and x.size == self.spec.size]
+        if is_at_least(_MIN_PREFETCHED - 1, self.spec.size):
+            return []
+        loaded = [self.terms.inputs[self.spec.terms[number].attr] for number in self._full_loads()]
         return [x for x in loaded if (nbytes := self.length * x.dtype.itemsize) >= 1024 and nbytes % VECTOR_BYTES == 0]
 
     def _prefetch(self, row: Index, wanted: Value) -> None:
@@ -188,26 +225,35 @@ class _RowLayout:
         return sorted(number for number in wanted if not is_late[number])
 
     def side_by_side(self) -> Kernel:
-        threads = max(self.per_row, WARP, min(BLOCK // 2, power_of_two_above(self.rows) * self.per_row))
+        needed = BLOCK if is_sized(self.rows) else power_of_two_above(self.rows) * self.most_per_row
+        threads = max(self.most_per_row, WARP, min(BLOCK // 2, needed))
         at_once = threads // self.per_row
         row, exists = clamped(self.builder.program_id() * at_once + self.row_in_block, self.rows, at_once)
-        if only_reduces := not self.terms.outputs_of_size(self.spec.size):
+        if (only_reduces := not self.terms.outputs_of_size(self.spec.size)) and self._large_inputs():
             # The first blocks start while earlier kernels still run, and can fetch meanwhile, as weights in decoding.
-            self._prefetch(row, self.builder.program_id() < _EARLY_ELEMENTS // (at_once * self.length))
-        if self.rows <= _FEW_ROWS:  # Nothing else hides the wait for a norm's weights.
+            self._prefetch(row, self.builder.program_id() < _EARLY_ELEMENTS // at_once // self.length)
+        if is_at_least(_FEW_ROWS, self.rows):  # Nothing else hides the wait for a norm's weights.
             self._compute(row, self._needing_no_reduction())
         self._reduce(row, threads)
         self._store(row, exists)
         # Or else weights would push the code and the small arrays of other kernels out of the cache.
         streamed = self._large_inputs() if only_reduces and len(self.spec.phases()) == 1 else []
-        return self.builder.finish("rows", ceil_div(self.rows, at_once), threads, streamed=streamed)
+        return self.builder.finish("rows", ceil_div(self.rows * self.per_row, threads), threads, streamed=streamed)
 
     def in_row_tiles(self) -> Kernel:
         """A block walks down a tile of rows, and each thread keeps the totals of its own columns."""
         terms, builder, spec = self.terms, self.builder, self.spec
-        row_tile = spec.terms[spec.partial_column_sums[0]].attr
-        at_once = math.gcd(row_tile, max(1, BLOCK // self.per_row))
-        threads = at_once * self.per_row
+        row_tile, room = spec.terms[spec.partial_column_sums[0]].attr, max(1, BLOCK // self.per_row)
+        at_once: IntLike
+        trips: IntLike
+        has_row: Value | bool
+        if is_sized(row_tile):  # Threads past the rows that a fixed kernel would take at once add zeros.
+            at_once = (builder.lift(row_tile) & -builder.lift(row_tile)).minimum(room)
+            trips, has_row = builder.lift(row_tile) // at_once, self.row_in_block < at_once
+        else:
+            at_once = room = math.gcd(row_tile, room)
+            trips, has_row = row_tile // room, True
+        threads = room * self.per_row
         assert threads >= WARP
         owned: list[tuple[Index, Value | bool]] = []
         self._over_columns(lambda columns, valid: owned.append((columns, valid)))
@@ -216,15 +262,16 @@ class _RowLayout:
             for number in spec.partial_column_sums
             for columns, valid in owned
         ]
-        with builder.loop(0, row_tile // at_once) as trip:
+        with builder.loop(0, trips) as trip:
             row, exists = clamped(
                 builder.program_id() * row_tile + trip * at_once + self.row_in_block, self.rows, row_tile
             )
-            self._compute(row, [n for n, term in enumerate(spec.terms) if term.op == "load" and term.size == spec.size])
+            exists = both(exists, has_row)
+            self._compute(row, self._full_loads())
             following = (builder.program_id() * row_tile + (trip + 1) * at_once + self.row_in_block).minimum(
                 self.rows - 1
             )
-            self._prefetch(Index.of(following, self.rows), trip + 1 < row_tile // at_once)
+            self._prefetch(Index.of(following, self.rows), trip + 1 < trips)
             self._reduce(row, threads, trip)
             for number, columns, _, total in totals:
                 value = terms.reduced_at(number, row * self.length + columns)
@@ -242,12 +289,9 @@ class _RowLayout:
 class _OrderedRows(_RowLayout):
     """Each of a row's totals has a thread. A short row leaves out those that would stay at the identity."""
 
-    def _lanes_and_threads(self, gpu: Gpu) -> tuple[int, int]:
-        return 1, min(ROW_TOTALS, power_of_two_above(self.length))
-
     def _reduce(self, row: Index, threads: int, trip: Value | None = None) -> None:
         for phase in self.spec.phases():
-            for number, total in _accumulate(self.terms, phase, 1, partial(self._over_row, row)).items():
+            for number, total in self._own_totals(row, phase).items():
                 half = self.per_row
                 while half := half // 2:
                     other = self.builder.emit("warp_shuffle", (total,), total.dtype, 1, half)
@@ -258,19 +302,20 @@ class _OrderedRows(_RowLayout):
                 self.terms.given[number] = total
 
 
-def _ordered_columns(terms: Terms, space: Space) -> Kernel:
+def _ordered_columns(terms: Terms, space: AnySpace) -> Kernel:
     """Each thread walks down the whole of its own columns."""
-    builder, (outer, length, inner), (phase,) = terms.builder, space, terms.spec.phases()
-    lanes = math.gcd(widest_lanes(terms.spec), inner) if outer * inner >= _ENOUGH_COLUMNS else 1
+    builder, (outer, _, inner), (phase,) = terms.builder, space[:3], terms.spec.phases()
+    lanes = constant_factor(widest_lanes(terms.spec), inner) if outer * inner >= _ENOUGH_COLUMNS else 1
     vectors, threads = outer * inner // lanes, BLOCK // 2
     vector, exists = clamped(builder.program_id() * threads + builder.thread(), vectors, threads)
     outer_index, column = (vector * lanes + Index.lane(lanes)).divmod(inner)
 
     def over_column(visit: Visit) -> None:
-        with builder.loop(0, length, unroll=2 * UNROLLED_TRIPS) as row:
-            visit((outer_index * length + Index.of(row, length)) * inner + column, True)
+        rows = Column(builder, space, outer_index)
+        with builder.loop(0, rows.length, unroll=2 * UNROLLED_TRIPS) as row:
+            visit(rows.row(row) * inner + column, True)
 
-    terms.given |= _accumulate(terms, phase, lanes, over_column)
+    terms.given |= {number: total for number, (total,) in _accumulate(terms, phase, lanes, over_column).items()}
     terms.store(terms.outputs, vector * lanes + Index.lane(lanes), exists)
     return builder.finish("columns", ceil_div(vectors, threads), threads)
 
@@ -280,50 +325,63 @@ class BlockReducer:
 
     def __init__(self, builder: Builder, threads: int, across: int, lanes: int) -> None:
         self.builder, self.across, self.lanes = builder, across, lanes
-        self.parts = threads // max(across, WARP)
+        self.width = maximum(across, WARP)  # Of the threads that make one part of each total.
+        self.parts = threads // self.width
+        self.count = (threads if is_sized(across) else self.parts * across) * lanes
         self.shared: dict[DType, Memory] = {}
 
     def fold(self, how: str, value: Value) -> Value:
         """The result is right in the first `across` threads."""
         builder, across, lanes = self.builder, self.across, self.lanes
         value = across_threads(value, partial(combine, how), across, WARP)
-        if self.parts == 1:
+        if is_same(self.parts, 1):
             return value
         if value.dtype in self.shared:
             barrier(builder)
         else:
-            self.shared[value.dtype] = builder.shared_memory(value.dtype, self.parts * across * lanes)
+            self.shared[value.dtype] = builder.shared_memory(value.dtype, self.count)
         memory, result = self.shared[value.dtype], builder.variable(value)
-        part, place = divide(builder.thread(), max(across, WARP))
+        part, place = divide(builder.thread(), self.width)
         with builder.when(place < across):
             builder.store(memory, (part * across + place) * lanes, value, align=lanes)
         barrier(builder)
+
+        def joined(total: Value, other: IntLike) -> Value:
+            return combine(how, total, builder.load(memory, (other * across + place) * lanes, lanes, align=lanes))
+
         with builder.when(builder.thread() < across):
-            for other in range(1, self.parts):
-                value = combine(how, value, builder.load(memory, (other * across + place) * lanes, lanes, align=lanes))
-            result.set(value)
+            if is_sized(across):
+                with builder.loop(1, self.parts) as other:
+                    result.set(joined(result.get(), other))
+            else:
+                result.set(reduce(joined, range(1, self.parts), value))
         return result.get()
 
 
-def _columns(terms: Terms, space: Space) -> Kernel:
+def _columns(terms: Terms, space: AnySpace) -> Kernel:
     builder, spec = terms.builder, terms.spec
-    outer, length, inner = space
+    outer, length, inner = space[:3]
     (phase,) = spec.phases()
-    lanes = math.gcd(widest_lanes(spec), inner)
+    lanes = constant_factor(widest_lanes(spec), inner)
     vectors = outer * inner // lanes
-    down = min(BLOCK // _COLUMN_THREADS, power_of_two_above(ceil_div(length, UNROLLED_TRIPS)))
-    across = BLOCK // down
+    across = threads_across_columns(length)
+    down = BLOCK // across
     thread_down, thread_across = divide(builder.thread(), across)
     vector, exists = clamped(builder.program_id() * across + thread_across, vectors, across)
     outer_index, column = (vector * lanes + Index.lane(lanes)).divmod(inner)
 
     def over_column(visit: Visit) -> None:
-        _share_out(
-            builder, length, thread_down, down, lambda row, ok: visit((outer_index * length + row) * inner + column, ok)
-        )
+        def at_row(row: Index, valid: Value | bool) -> None:
+            visit((outer_index * length + row) * inner + column, valid)
+
+        if isinstance((rows := Column(builder, space, outer_index)).length, Value):
+            with _own_numbers(rows.length, thread_down, down, UNROLLED_TRIPS) as row:
+                visit(rows.row(row) * inner + column, True)
+        else:
+            _share_out(builder, length, thread_down, down, at_row)
 
     reducer = BlockReducer(builder, BLOCK, across, lanes)
-    for number, total in _accumulate(terms, phase, lanes, over_column).items():
+    for number, (total,) in _accumulate(terms, phase, lanes, over_column).items():
         terms.given[number] = reducer.fold(spec.terms[number].op, total)
     with builder.when(both(exists, thread_down.equals(0))):
         terms.store(terms.outputs, vector * lanes + Index.lane(lanes))

@@ -11,7 +11,7 @@ from parigrad.graph.op import Node, named_operands
 from parigrad.ir.gpu.block_tiles import SIDE, map_block_tile
 from parigrad.ir.gpu.hardware import WARP, Gpu, barrier
 from parigrad.ir.gpu.pipeline import Pipeline
-from parigrad.ir.gpu.reductions import BLOCK
+from parigrad.ir.gpu.thread_counts import BLOCK
 from parigrad.ir.gpu.tiles import COLUMNS
 from parigrad.ir.gpu.warpgroups import PANEL, WgmmaTiles
 from parigrad.ir.indices import divide

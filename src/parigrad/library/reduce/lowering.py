@@ -1,15 +1,17 @@
 """Reductions take one canonical form, and are split when long."""
 
-import functools
 import math
 from collections.abc import Callable
 
-from parigrad.graph.closed import Mapped, copy_node
-from parigrad.graph.op import OPS, Node
+from parigrad.core.shapes import ceil_div
+from parigrad.core.sizes import divides, if_at_least, is_at_least, is_sized, minimum, oblivious
+from parigrad.graph.closed import Mapped
+from parigrad.graph.op import Node
 from parigrad.ir.combine import accumulator
-from parigrad.ir.specs import Space
+from parigrad.ir.specs import RaggedSpace, Space
 from parigrad.library.impl import needs_order
 from parigrad.library.lowered import (
+    LONGEST_COLUMN,
     LONGEST_LONE_ROW,
     REDUCE,
     VIEW,
@@ -20,13 +22,9 @@ from parigrad.library.lowered import (
     sliced,
     viewed,
 )
-from parigrad.library.lowering import Lowering, chunk_length, lowering_rule
-from parigrad.ops.elementwise import COPY
-from parigrad.ops.indexing import TAKE
-from parigrad.ops.reductions import COMBINERS, MAX, MIN, PROD, SUM, identity
-from parigrad.ops.views import CONCAT
+from parigrad.library.lowering import Lowering, lowering_rule
+from parigrad.ops.reductions import MAX, MIN, PROD, SUM, identity
 
-_LONGEST_COLUMN = 512
 _MANY_COLUMNS = 2048  # With this many, one stage has enough programs even if the columns are long.
 _LONGEST_OF_MANY_COLUMNS = 4096
 _MAX_INSPECTED = 24
@@ -38,7 +36,7 @@ def _fits_one_stage(space: Space) -> bool:
     outer, length, inner = space
     if inner == 1:
         return fits_rows(outer, length)
-    return length <= (min(inner, _LONGEST_OF_MANY_COLUMNS) if inner >= _MANY_COLUMNS else _LONGEST_COLUMN)
+    return length <= if_at_least(inner, _MANY_COLUMNS, minimum(inner, _LONGEST_OF_MANY_COLUMNS), LONGEST_COLUMN)
 
 
 def permuted(x: Node, axes: tuple[int, ...]) -> Node:
@@ -69,7 +67,12 @@ def memory_order(x: Node) -> tuple[int, ...]:
 def _reduce(lowering: Lowering, node: Node, x: Node) -> Mapped:
     if x.size == 0:
         return lowering.inline([x], lambda empty: empty.filled(identity(node.op.name, node.dtype), node.shape))
-    order = tuple(range(x.ndim)) if needs_order(node) else memory_order(x)
+    # Exact mode tells rows from columns by the axes alone, or the order would change with a batch of one.
+    is_row = x.ndim - 1 in node.attrs["axes"]
+    if needs_order(node):
+        order = tuple(sorted(range(x.ndim), key=lambda axis: is_row and axis in node.attrs["axes"]))
+    else:
+        order = memory_order(x)
     axes = [place for place, axis in enumerate(order) if axis in node.attrs["axes"] and x.shape[axis] > 1]
     if not axes:
         return x
@@ -82,7 +85,7 @@ def _reduce(lowering: Lowering, node: Node, x: Node) -> Mapped:
     outer, inner = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
     x, how, space = x.astype(accumulator(x.dtype)), node.op.name, Space(outer, x.size // (outer * inner), inner)
     if needs_order(node):
-        total = in_order(x, how, space)
+        total = in_order(x, how, space, is_row)
     elif may_sum_by_row_tiles(how, space):
         # How to cut it up depends on its neighbours, so the pass `column_sums` does that later.
         total = REDUCE(x, how=how, space=space)
@@ -92,55 +95,65 @@ def _reduce(lowering: Lowering, node: Node, x: Node) -> Mapped:
     return permuted(total, tuple(order.index(axis) for axis in range(node.ndim)))
 
 
-def _duplicate(x: Node) -> Node:
-    """The same value from a copy of the maps that make it, if they are few. With two readers, they would be stored."""
-    maps, pending = set(), [x]
-    while pending:
-        node = pending.pop()
-        moves = node.op in (TAKE, CONCAT) or (node.op is VIEW and not node.attrs["layout"].repeats)
-        if node not in maps and (moves or (node.op.kind == "elementwise" and node.op is not COPY)):
-            maps.add(node)
-            pending += node.inputs[1:] if node.op is TAKE else node.inputs
-        if len(maps) > _MAX_INSPECTED:
-            return x
-
-    @functools.cache
-    def copied(node: Node) -> Node:
-        return copy_node(node, [copied(operand) for operand in node.inputs]) if node in maps else node
-
-    return copied(x)
-
-
 def in_stages(x: Node, how: str, space: Space) -> Node:
     """Reduces in chunks, then reduces the chunks' results. Each stage shrinks the length a hundredfold or more."""
+    if not _may_be_any_length(space):
+        return in_fewest_stages(x, how, space)
+    return _in_chunks(x, how, space, _column_chunk(space.length), in_fewest_stages)
+
+
+def in_fewest_stages(x: Node, how: str, space: Space) -> Node:
+    """As `in_stages`, with a guard on a run-time length. It suits a count of chunks, which is seldom large."""
     outer, length, inner = space
     if length == 1:
         return reshaped(x, (outer, inner))
     if _fits_one_stage(space):
         return REDUCE(x, how=how, space=space)
-    chunk = chunk_length(length, LONGEST_LONE_ROW if inner == 1 else _LONGEST_COLUMN)
-    return _in_chunks(x, how, space, chunk, in_stages)
+    return _in_chunks(x, how, space, LONGEST_LONE_ROW if inner == 1 else _column_chunk(length), in_fewest_stages)
 
 
-def in_order(x: Node, how: str, space: Space) -> Node:
-    """As `in_stages`, for exact mode. The order depends on the length, and on whether it is of a row or a column."""
-    longest, chunk = _ORDERED_ROWS if space.inner == 1 else _ORDERED_COLUMNS
-    if space.length == 1:
-        return reshaped(x, (space.outer, space.inner))
-    if space.length <= longest:
-        return REDUCE(x, how=how, space=space, ordered=True)
-    return _in_chunks(x, how, space, chunk, in_order, ordered=True)
+def _may_be_any_length(space: Space) -> bool:
+    """Whether it is a sum like a bias's gradient, over a run-time number of rows.
+
+    One plan with two stages serves those, since a second stage over one chunk changes no bits and costs little.
+    """
+    outer, length, inner = space
+    is_long = is_sized(length) and not is_at_least(LONGEST_COLUMN, length)
+    return is_long and outer == 1 and length > 1 and 1 < inner < _MANY_COLUMNS
+
+
+def _column_chunk(length: int) -> int:
+    return ceil_div(length, ceil_div(length, LONGEST_COLUMN))
+
+
+def in_order(x: Node, how: str, space: Space, is_row: bool | None = None) -> Node:
+    """As `in_stages`, for exact mode. The order depends on the length and on `is_row` alone."""
+    outer, length, inner = space
+    is_row = inner == 1 if is_row is None else is_row
+    if inner == 1 and not is_row:  # The templates would take a lone column for a row, so it is reduced twice.
+        base, layout = as_view(reshaped(x, space))
+        pair = Space(outer, length, 2)
+        return sliced(in_order(viewed(base, layout.broadcast(pair)), how, pair, False), 1, 0, 1)
+    longest, chunk = _ORDERED_ROWS if is_row else _ORDERED_COLUMNS
+
+    def in_fewest(x: Node, how: str, space: Space) -> Node:
+        if space.length == 1:
+            return reshaped(x, (outer, inner))
+        if space.length <= longest:
+            return REDUCE(x, how=how, space=space, ordered=True)
+        return _in_chunks(x, how, space, chunk, in_fewest, ordered=True)
+
+    if is_sized(length) and not is_row and length > 1 and outer == 1:
+        return _in_chunks(x, how, space, if_at_least(longest, length, length, chunk), in_fewest, ordered=True)
+    return in_fewest(x, how, space)
 
 
 def _in_chunks(
     x: Node, how: str, space: Space, chunk: int, reduce: Callable[[Node, str, Space], Node], **attrs: bool
 ) -> Node:
     outer, length, inner = space
-    chunks, left = divmod(length, chunk)
-    x = reshaped(x, space)
-    partial = REDUCE(sliced(x, 1, 0, chunks * chunk), how=how, space=Space(outer * chunks, chunk, inner), **attrs)
-    total = reduce(partial, how, Space(outer, chunks, inner))
-    if not left:
-        return total
-    rest = sliced(_duplicate(x), 1, chunks * chunk, left)
-    return OPS[COMBINERS[how]](total, reduce(rest, how, Space(outer, left, inner)))
+    chunks = oblivious(ceil_div(length, chunk))
+    cut = RaggedSpace(outer * chunks, chunk, inner, length)
+    is_even = not is_sized(chunks) and divides(chunk, length)
+    partial = REDUCE(x, how=how, space=Space(*cut[:3]) if is_even else cut, **attrs)
+    return reduce(partial, how, Space(outer, chunks, inner))

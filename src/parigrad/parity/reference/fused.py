@@ -7,12 +7,13 @@ import numpy as np
 from parigrad.bounds.bounded import Bounded, ErrorModel, joined, loaded
 from parigrad.bounds.elementwise import apply
 from parigrad.bounds.sums import reduced
-from parigrad.core.dtypes import unsigned_like
+from parigrad.core.dtypes import DType, unsigned_like
 from parigrad.core.shapes import ceil_div
 from parigrad.graph.op import scalar_bits
-from parigrad.ir.gpu.reductions import UNROLLED_TRIPS
+from parigrad.ir.gpu.thread_counts import UNROLLED_TRIPS
 from parigrad.ir.layout import Layout
-from parigrad.ir.specs import REDUCTIONS, Fused, Term
+from parigrad.ir.specs import REDUCTIONS, AnySpace, Fused, RaggedSpace, Term
+from parigrad.ops.reductions import identity
 
 LEAVES = ("load", "element", "constant", "size", "iota", "product")
 MOVES = ("view", "take", "concat")
@@ -52,13 +53,28 @@ def mover(spec: Fused, term: Term, index: np.ndarray) -> Callable[[list[np.ndarr
     return {"view": view, "take": take, "concat": concat}[term.op]
 
 
+def in_space(x: np.ndarray, space: AnySpace) -> np.ndarray:
+    """As [outer, length, inner], with zeros past the end of a short chunk."""
+    if isinstance(space, RaggedSpace):
+        x = np.pad(x.reshape(-1, space.extent, space.inner), ((0, 0), (0, -space.extent % space.length), (0, 0)))
+    return x.reshape(space[:3])
+
+
+def with_identity(x: Bounded, space: AnySpace | None, how: str, dtype: DType) -> Bounded:
+    """In place of the zeros that `in_space` adds."""
+    if not isinstance(space, RaggedSpace):
+        return x
+    is_own = in_space(np.ones(space.size, bool), space)
+    return x._replace(value=np.where(is_own, x.value, x.value.dtype.type(identity(how, dtype))))
+
+
 def grouped(spec: Fused, term: Term, flat: np.ndarray) -> np.ndarray:
     """A reduction's operand, with what it combines along the middle axis."""
     assert spec.space is not None
     flat = whole(flat, spec.terms[term.args[0]].size)
     if term.op != "partial_column_sum":
-        return flat.reshape(spec.space)
-    rows, length, _ = spec.space
+        return in_space(flat, spec.space)
+    rows, length, _ = spec.space[:3]
     return np.pad(flat, (0, -rows % term.attr * length)).reshape(-1, term.attr, length)
 
 
@@ -89,7 +105,7 @@ def computed(spec: Fused, term: Term, operands: list[Bounded], model: ErrorModel
         shape = (term.size // (doubt.size * term.attr[1]), doubt.size, term.attr[1])
         return result.loosened(np.broadcast_to(doubt, shape).reshape(-1))
     if term.op in REDUCTIONS or term.op == "partial_column_sum":
-        x = operands[0].moved(lambda flat: grouped(spec, term, flat))
+        x = with_identity(operands[0].moved(lambda flat: grouped(spec, term, flat)), spec.space, term.op, term.dtype)
         _, length, inner = x.value.shape
         depth = _depth_in_row(spec, length, model) if inner == 1 and term.op != "partial_column_sum" else length
         return reduced(term.op.removeprefix("partial_column_"), x, 1, term.dtype, model, depth).moved(np.ravel)

@@ -25,7 +25,7 @@ from parigrad.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CR
 from parigrad.ops.indexing import CHECK_INDEX, TAKE
 from parigrad.ops.reductions import identity
 from parigrad.ops.sources import CONSTANT, IOTA, RESULT, constant_value, placeholder
-from parigrad.parity.reference.fused import strided
+from parigrad.parity.reference.fused import in_space, strided, with_identity
 from parigrad.parity.reference.noise import Noise, finite_peak
 from parigrad.parity.reference.registered import find_reference, host_results
 
@@ -147,7 +147,9 @@ class Interpreter:
         if op is TAKE:
             return [operands[0].take(operands[1], attrs["axis"], mode="clip")]
         if op is REDUCE:
-            return [reduced(attrs["how"], Bounded(operands[0].reshape(attrs["space"])), 1, node.dtype, model).value]
+            how, space = attrs["how"], attrs["space"]
+            x = with_identity(Bounded(in_space(operands[0], space)), space, how, node.dtype)
+            return [reduced(how, x, 1, node.dtype, model).value]
         if op is PARTIAL_COLUMN_SUM:
             rows = operands[0].reshape(attrs["space"][:2])
             return [np.add.reduceat(rows, range(0, len(rows), attrs["row_tile"]), dtype=rows.dtype)]

@@ -10,7 +10,7 @@ from parigrad.bounds.bounded import Bounded, ErrorModel, loaded
 from parigrad.bounds.pieces import end_to_end, in_threads, pieces_of
 from parigrad.core.shapes import ceil_div, round_up
 from parigrad.ir.layout import Layout
-from parigrad.ir.specs import REDUCTIONS, Call, Fused, Term
+from parigrad.ir.specs import REDUCTIONS, Call, Fused, RaggedSpace, Term
 from parigrad.parity.reference.calls import call_results
 from parigrad.parity.reference.fused import LEAVES, computed, fused_outputs, leaf, spread, walk
 from parigrad.parity.reference.registered import find_reference
@@ -61,7 +61,8 @@ def _independent_rows(spec: Fused, shared: set[int]) -> int:
     views = [term for term in terms if term.op == "view"]
     counts = [term.size for term in terms if term.op != "partial_column_sum"]
     counts += [extent for term in views for extent, _ in term.attr.runs()[:1]]
-    counts += [spec.space.outer for term in terms if spec.space and term.op in (*REDUCTIONS, "partial_column_sum")]
+    if (space := spec.space) and any(term.op in (*REDUCTIONS, "partial_column_sum") for term in terms):
+        counts.append(space.outer // space.chunks if isinstance(space, RaggedSpace) else space.outer)
     if (rows := math.gcd(*counts)) == 1:
         return 1
     sources = ((term.attr, spec.terms[term.args[0]].size) for term in views if term.args[0] not in shared)
