@@ -54,7 +54,7 @@ def any_device(natively, monkeypatch):
     return natively
 
 
-SPACES = [(5, 3, 1), (9, 37, 1), (2, 4096, 1), (2, 5000, 1), (2, 128, 3), (1, 1000, 36), (1, 8300, 2)]
+SPACES = [(5, 3), (9, 37), (2, 4096), (2, 5000), (2, 128, 3), (2, 300, 1), (1, 1000, 36), (1, 8300, 2)]
 
 
 @pytest.mark.parametrize("space", SPACES, ids=str)
@@ -65,7 +65,7 @@ def test_sums_keep_the_documented_order_in_any_layout(space, any_device):
     assert_same_bits(results, [exact_mode.reduced(values)] * len(layouts))
 
 
-@pytest.mark.parametrize("space", [(40, 7, 1), (40, 50, 1), (2, 200, 20)], ids=str)
+@pytest.mark.parametrize("space", [(40, 7), (40, 50), (2, 200, 20)], ids=str)
 def test_products_and_the_sign_of_an_extreme_zero_keep_the_documented_order(space, any_device):
     zeros, factors = np.copysign(np.float32(0), draw(*space)), 1 + draw(*space) / 16
     expected = [
@@ -75,7 +75,7 @@ def test_products_and_the_sign_of_an_extreme_zero_keep_the_documented_order(spac
     assert_same_bits(exactly(lambda: [pg.asarray(zeros).max(1), pg.asarray(factors).prod(1)]), expected)
 
 
-@pytest.mark.parametrize("space", [(3, 21, 1), (2, 1000, 1), (2, 600, 8), *[(1, 70001, 1)] * FULL], ids=str)
+@pytest.mark.parametrize("space", [(3, 21), (2, 1000), (2, 600, 1), (2, 600, 8), *[(1, 70001)] * FULL], ids=str)
 def test_running_sums_keep_the_documented_order(space, any_device):
     values = draw(*space)
     results = exactly(lambda: [pg.cumsum(LAYOUTS[name](values), 1) for name in ("contiguous", "transposed")])

@@ -82,17 +82,16 @@ def same_everywhere(function):
     return expected
 
 
-def reduced(values, combine=np.add, start=0, is_row=None):
-    """Of [outer, length, inner], along the middle. With an `inner` of 1, it is of rows unless told."""
-    outer, length, inner = values.shape
-    is_row = inner == 1 if is_row is None else is_row
-    longest, chunk, totals = (4096, 1024, 16) if is_row else (128, 64, 1)
+def reduced(values, combine=np.add, start=0):
+    """Along axis 1: of rows if that is the last, and otherwise of columns."""
+    outer, length, *inner = values.shape
+    longest, chunk, totals = (4096, 1024, 16) if not inner else (128, 64, 1)
     if length == 1:
         return values[:, 0]
     if length > longest:
-        parts = [reduced(values[:, at : at + chunk], combine, start, is_row) for at in range(0, length, chunk)]
-        return reduced(np.stack(parts, 1), combine, start, is_row)
-    kept = np.full((outer, totals, inner), start, values.dtype)
+        parts = [reduced(values[:, at : at + chunk], combine, start) for at in range(0, length, chunk)]
+        return reduced(np.stack(parts, 1), combine, start)
+    kept = np.full((outer, totals, *inner), start, values.dtype)
     for place in range(length):
         kept[:, place % totals] = combine(kept[:, place % totals], values[:, place])
     while (half := kept.shape[1] // 2) > 0:
@@ -101,7 +100,7 @@ def reduced(values, combine=np.add, start=0, is_row=None):
 
 
 def running_sum(values):
-    """Of [outer, length, inner], along the middle."""
+    """Along axis 1."""
     chunks = [values[:, at : at + 256] for at in range(0, values.shape[1], 256)]
     starts = np.full_like(values[:, :1], -0.0)
     if chunks[1:]:

@@ -1,5 +1,6 @@
 """Scans take the form [outer, length, inner]. A long one is cut into chunks, each told the total of those before it."""
 
+import functools
 import math
 
 from parigrad.core.dtypes import DType, float64
@@ -93,7 +94,8 @@ def _in_chunks(lowering: Lowering, node: Node, x: Node, dtype: DType, exclusive:
     outer, length, inner = space = Space(*x.shape)
     chunk, reduce, attrs, operands = _chunk(space, lowering.target.gpu is not None), in_stages, {}, [x]
     if needs_order(node):
-        chunk, reduce, attrs = length if length <= _ORDERED_CHUNK else _ORDERED_CHUNK, in_order, {"ordered": True}
+        chunk, attrs = length if length <= _ORDERED_CHUNK else _ORDERED_CHUNK, {"ordered": True}
+        reduce = functools.partial(in_order, is_row=node.attrs["axis"] == node.ndim - 1)
     if earlier := _earlier_chunks(length, chunk):  # Chunks count from where the scan starts, so these are all whole.
         passed = sliced(x, 1, length - earlier * chunk if reverse else 0, earlier * chunk).astype(accumulator(dtype))
         totals = reshaped(reduce(passed, how, Space(outer * earlier, chunk, inner)), (outer, earlier, inner))

@@ -126,10 +126,9 @@ def _column_chunk(length: int) -> int:
     return ceil_div(length, ceil_div(length, LONGEST_COLUMN))
 
 
-def in_order(x: Node, how: str, space: Space, is_row: bool | None = None) -> Node:
+def in_order(x: Node, how: str, space: Space, is_row: bool) -> Node:
     """As `in_stages`, for exact mode. The order depends on the length and on `is_row` alone."""
     outer, length, inner = space
-    is_row = inner == 1 if is_row is None else is_row
     if inner == 1 and not is_row:  # The templates would take a lone column for a row, so it is reduced twice.
         base, layout = as_view(reshaped(x, space))
         pair = Space(outer, length, 2)
