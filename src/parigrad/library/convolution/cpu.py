@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from parigrad.core.dtypes import int64, widened
 from parigrad.core.shapes import ceil_div, round_up
@@ -155,13 +155,19 @@ def _sums_along_depth(patches: Patches) -> bool:
 
 
 @contextmanager
-def _over_runs(builder: Builder, depth: int, run: int) -> Iterator[Value]:
-    if is_sized(run):  # A loop's step must be fixed.
-        with builder.loop(0, depth // run) as number:
-            yield number * run
-    else:
-        with builder.loop(0, depth, run) as start:
-            yield start
+def _over_runs(builder: Builder, depth: Layout) -> Iterator[tuple[Value, Value]]:
+    """The step and the offset at which each innermost run starts."""
+    run = last_run(depth)[0]
+    if not is_sized(*depth.shape[1:], run):
+        with builder.loop(0, depth.size, run) as step:
+            yield step, offset_of(step, depth)
+        return
+    with ExitStack() as loops:  # Nested, since dividing by a run-time size would cost more than a run does.
+        number, offset = builder.lift(0), builder.lift(0)
+        for extent, stride in depth.runs()[:-1]:
+            at = loops.enter_context(builder.loop(0, extent))
+            number, offset = number * extent + at, offset + at * stride
+        yield number * run, offset
 
 
 def _direct(call: Call, patches: Patches) -> Kernel:
@@ -181,15 +187,15 @@ def _direct(call: Call, patches: Patches) -> Kernel:
 
     def across_columns(at: Value, lanes: int) -> None:
         total = builder.variable(builder.const(0, dtype, lanes))
-        with _over_runs(builder, product.k, down) as k, builder.loop(0, down) as step:
-            place = corner + at * across_stride + offset_of(k, patches.depth) + step * down_stride
+        with _over_runs(builder, patches.depth) as (k, offset), builder.loop(0, down) as step:
+            place = corner + at * across_stride + offset + step * down_stride
             factor = read(left, weights + (k + step) * k_stride)
             total.set(builder.fma(factor, read_spaced(right, place, lanes, across_stride), total.get()))
         finish(at, total.get())
 
     def add_along_depth(at: Value, lanes: int) -> None:
         factor = read_spaced(left, weights + (k + at) * k_stride, lanes, k_stride)
-        value = read_spaced(right, corner + offset_of(k, patches.depth) + at * down_stride, lanes, down_stride)
+        value = read_spaced(right, corner + offset + at * down_stride, lanes, down_stride)
         totals[lanes].set(builder.fma(factor, value, totals[lanes].get()))
 
     first = builder.program_id() * share
@@ -201,7 +207,7 @@ def _direct(call: Call, patches: Patches) -> Kernel:
         if along_depth:
             sizes = [1 << bit for bit in range(LANES.bit_length())]
             totals = {size: builder.variable(builder.const(0, dtype, size)) for size in sizes}
-            with _over_runs(builder, product.k, down) as k:
+            with _over_runs(builder, patches.depth) as (k, offset):
                 once_along(builder, down, LANES, add_along_depth)
             sums = [fold_lanes("sum", total.get()) for total in totals.values()]
             finish(0, sum(sums[1:], sums[0]))

@@ -1,6 +1,5 @@
 """Running sums, products and extremes."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -42,12 +41,14 @@ def _product_unless_zero(a: Node, b: Node) -> Node:
 def _recurrence_decomposition(factors: Node, terms: Node, axis: int, reverse: bool) -> Node:
     """Each round doubles the number of terms that every place has taken in."""
     factor, total, steps = factors.wide(), terms.wide(), 1
-    length = reach = terms.shape[axis]
+    length = shortest = longest = terms.shape[axis]
     if is_sized(length):  # Lengths in a wide range share a plan, whose last rounds may then change nothing.
-        reach = next(1 << bits for bits in itertools.count(6, 4) if length <= 1 << bits)
-    while steps < reach:
+        shortest, longest = 1, 16
+        while length > longest:
+            shortest, longest = longest + 1, 4 * longest
+    while steps < longest:
         longer = total + _product_unless_zero(factor, _delayed(total, axis, reverse, steps=steps))
-        total = WHERE(constant(length, int64, terms.device) > steps, longer, total) if is_sized(length) else longer
+        total = longer if steps < shortest else WHERE(constant(length, int64, terms.device) > steps, longer, total)
         factor = _product_unless_zero(factor, _delayed(factor, axis, reverse, steps=steps))
         steps *= 2
     return total.astype(terms.dtype)

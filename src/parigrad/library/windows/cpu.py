@@ -18,7 +18,7 @@ from parigrad.library.impl import define_impl
 from parigrad.library.windows.common import offset_of, window_layout
 from parigrad.library.windows.op import Slides, borders
 
-_SHORT_VECTORS = (8, 4, 1)  # For rows whose length is known only at run time.
+_SHORT_VECTORS = (16, 8, 4, 1)  # For rows whose length is known only at run time.
 
 
 def read_spaced(memory: Memory, place: Value, lanes: int, stride: int) -> Value:
