@@ -214,3 +214,9 @@ def test_work_that_is_read_during_a_trace_pins_its_sizes():
         assert pg.Array(counted.sum()).item() == 70
     assert assumptions.conditions.pinned() == {0, 1}
     assert pg.Array(counted).tolist() == [0, 7, 14, 21, 28]
+
+
+def test_counts_that_are_equal_by_chance_need_no_plan(fixed_plans):
+    for rows, columns in (20, 30), (25, 41), (33, 33):
+        np.testing.assert_allclose(normal(rows, columns).mean(1).mean(), drawn(rows, columns).mean(), atol=1e-6)
+    assert len(fixed_plans) == 1

@@ -40,7 +40,7 @@ def structure_of(
         if attrs := node.attrs:
             if not (size_attrs := op.size_attrs):
                 words += attrs.items()
-            elif "shape" in attrs and len(attrs) == 1:  # Half of all nodes are such views.
+            elif "shape" in attrs and op.kind == "view":  # Half of all nodes are a reshape or a broadcast.
                 words.append(len(node.shape))
                 sizes += node.shape
             else:
@@ -58,10 +58,12 @@ def structure_of(
             sizes += node.shape
         for x in used:
             if x not in numbers:
-                is_number = x.buffer is None and same is not None
-                if is_number and (first := scalars.setdefault((x.dtype, x.attrs["bits"]), x)) is not x:
-                    numbers[x], same[x] = numbers[first], first  # type: ignore[index]
-                else:
+                first = x
+                if x.buffer is None and same is not None:  # By rank too, or more counts would be equal by chance.
+                    first = scalars.setdefault((x.dtype, x.attrs["bits"], len(node.shape)), x)
+                    if first is not x:
+                        numbers[x], same[x] = numbers[first], first
+                if first is x:
                     numbers[x] = ~len(inputs)
                     inputs.append(x)
             words.append(numbers[x])
