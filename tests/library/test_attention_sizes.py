@@ -32,12 +32,14 @@ def test_self_attention_trains_with_one_plan(device):
 
 
 @pytest.mark.parametrize("dtype", [pg.bool, pg.float32], ids=str)
+@pytest.mark.sampled(0)
 def test_a_mask_may_have_any_number_of_queries_and_keys(dtype, device):
     harness = Sized(with_gradients(), lambda n, t, s: [*operands(n, t, s), ((n, 1, t, s), dtype)], device)
     harness.check((2, 30, 50), (3, 64, 32), (2, 17, 3))
     assert harness.plans == 1 and harness.most_kernels("attention") == 1
 
 
+@pytest.mark.sampled(0)
 def test_a_window_may_be_shorter_or_longer_than_the_keys(device):
     harness = Sized(with_gradients(causal=True, window=40), lambda t, s: operands(1, t, s), device)
     harness.check((20, 30), (33, 40), (70, 131))
@@ -50,6 +52,7 @@ def test_decoding_keeps_its_kernel_as_the_keys_grow(device):
     assert harness.plans == 1 and harness.most_kernels("attention") == 1
 
 
+@pytest.mark.sampled(0)
 def test_a_few_queries_decode_with_lengths_and_a_window(device):
     def decode(q, k, v, lengths):
         return F.attention(q, k, v, causal=True, window=300, kv_length=lengths)
@@ -74,11 +77,18 @@ def test_one_run_time_split_is_no_split_for_any_score(score, device):
 
 
 @pytest.mark.parametrize(
-    ("width", "lengths"), [(16, [(17, 40), (64, 64)]), (64, [(66, 70), (128, 65)])], ids=["mma", "wgmma"]
+    ("dtype", "width", "lengths"),
+    [
+        (pg.float32, 16, [(17, 40), (64, 64), (70, 3)]),
+        (pg.bfloat16, 16, [(17, 40), (64, 64), (70, 3)]),
+        (pg.bfloat16, 64, [(66, 70), (128, 65)]),
+        (pg.bfloat16, 16, [(2, 40), (3, 64), (16, 200)]),
+    ],
+    ids=["float32", "mma", "wgmma", "split keys"],
 )
-def test_tensor_cores_take_any_lengths(width, lengths):
+def test_cuda_kernels_take_any_lengths(dtype, width, lengths):
     with nullcontext() if pg.is_available("cuda") else simulated_cuda():
-        shapes = lambda t, s: operands(1, t, s, 1, 1, width, pg.bfloat16)  # noqa: E731
+        shapes = lambda t, s: operands(1, t, s, 1, 1, width, dtype)  # noqa: E731
         harness = Sized(with_gradients(causal=True), shapes, "cuda").check(*lengths)
     assert harness.plans == 1 and harness.most_kernels("attention") == 1
 

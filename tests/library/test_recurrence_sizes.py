@@ -1,5 +1,6 @@
 """RWKV's and Mamba's recurrences with a run-time batch and length give the bits of fixed sizes."""
 
+import pytest
 from run_time_sizes import Sized
 
 import parigrad as pg
@@ -24,6 +25,7 @@ def scan_with(layer):
     return lambda x, delta, a, b, c: layer(x, abs(delta), -abs(a), b, c)
 
 
+@pytest.mark.sampled(0)
 def test_wkv_needs_one_kernel_beyond_a_few_steps(device):
     harness = Sized(with_gradients(wkv), lambda n, t: [*[(n, t, 2, 8)] * 6, (n, 2, 8, 8)], device).check(*SIZES)
     assert harness.plans == harness.most_kernels("wkv") == 1
