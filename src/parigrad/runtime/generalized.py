@@ -18,6 +18,7 @@ from parigrad.runtime.sized import MAX_VARIANTS, Heat, SizedGraph
 
 _MAX_SAMPLES = 32
 _MAX_FAILURES = 3
+_MAX_NUMBERS = 8  # Values of a number that a pattern needs, such as a width, which each get a graph and so their bits.
 _BYTES_PER_SIZE = 64  # In a sample or in a guess.
 
 _Sample: TypeAlias = tuple[int, ...]
@@ -64,7 +65,8 @@ class Family:
         fitting = [(x, values) for x in self._graphs if (values := x.guess.values_of(sizes)) is not None]
         if (guess := fitting[0][0].guess if fitting else self._guessed(sizes)) is None:
             return
-        varying = {n for x, values in fitting if x.guards(values) is not None for n in changed_numbers(x.fixed, inputs)}
+        alike = [x for x, values in fitting if x.guards(values) is not None]
+        varying = {n for x in alike for n in changed_numbers(x.fixed, inputs)} if len(alike) >= _MAX_NUMBERS else set()
         try:
             with (assumptions := Assumptions(guess.values_of(sizes) or ())).active():
                 recorded, fixed = build(guess.sizes, varying)

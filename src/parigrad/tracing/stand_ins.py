@@ -81,7 +81,8 @@ class StandInTrace:
                     self._take_back()
                 is_alike = trace.reason is None and list(trace.lifted) == list(self._first.lifted)
                 traced = TracedGraph(trace) if is_alike and not self.formulas.needed else None
-            if traced is not None and do_the_same(plain, traced, guess.values):
+            self.formulas.needed |= traced.needed_by_patterns if traced else set()
+            if traced is not None and not self.formulas.needed and do_the_same(plain, traced, guess.values):
                 return traced
         trace.undo(keeps_constants=False)
         return None

@@ -19,7 +19,7 @@ from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.tracing.arguments import CallArguments, TracedArguments
 from parigrad.tracing.context import context, entered
 from parigrad.tracing.overlay import FlatTree, LiftedArray, NewArray, Overlay, SymbolicNumber
-from parigrad.tracing.scalars import ScalarHistory
+from parigrad.tracing.scalars import ScalarHistory, SizeNumbers
 from parigrad.tracing.state.finder import StateFinder
 from parigrad.tracing.state.values import is_constant
 from parigrad.tracing.tracked import MISSING, Tracked
@@ -45,6 +45,7 @@ class Trace(Overlay):
         self.escaped: list[tuple[Array, Node]] = []  # Arrays that it made and left somewhere, which need values.
         self.reason: str | None = None  # Why it stands for this call alone, and cannot be replayed.
         self.scalars: dict[Node, bytes] = {}  # The inputs that stand for Python numbers, with their present bits.
+        self.size_numbers: SizeNumbers = {}
         self.scalar_history, self._refreshes_escaped = scalars, refreshes_escaped
         self._undos: list[Callable[[], None]] = []
         self._values: list[Any] = []
@@ -68,7 +69,9 @@ class Trace(Overlay):
         shown, outer = TracedArguments(call), (context.scope, context.tracer)
         try:
             self.finder.begin(call.values, call.args, shown.classes())
-            replacer = self.scalar_history and self.scalar_history.replacer(self.scalars)
+            # Which sizes are run-time counts too, since the other sizes are constants that take turns on a line.
+            shapes = *[leaf.shape for leaf in call.values if isinstance(leaf, Array)], repr([*self.shapes.values()])
+            replacer = self.scalar_history and self.scalar_history.replacer(self.scalars, self.size_numbers, shapes)
             with entered(self, self), using_mode("replace_constant", replacer):
                 self.result = self._flattened(result := call.values[0](*shown.args, **shown.kwargs))
         finally:

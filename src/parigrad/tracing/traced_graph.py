@@ -1,7 +1,7 @@
 """What a finished trace amounts to: a graph, where each input comes from, and what becomes of each output."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.lock import lock
 from parigrad.runtime.plan_cache import plan_for
 from parigrad.tracing.overlay import FlatTree, LiftedArray, NewArray, SymbolicNumber
+from parigrad.tracing.scalars import settle
 from parigrad.tracing.trace import Trace
 
 
@@ -110,6 +111,10 @@ class TracedGraph:
         self.device = nodes[0].device if nodes else current_device()
         self.spans_devices = len({node.device for node in nodes}) > 1
         self.work = Subgraph(inputs, pending, outputs)
+        self.needed_by_patterns: set[Hashable] = set()  # The variables whose very values they need.
+        if trace.size_numbers:
+            self.work, self.needed_by_patterns = settle(trace.size_numbers, trace.scalars, self.work)
+            constants += self.work.inputs[len(inputs) :]
 
     @property
     def updates(self) -> dict[int, int]:

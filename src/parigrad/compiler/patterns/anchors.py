@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from parigrad.compiler.patterns.extents import are_equal
 from parigrad.graph.op import Node
 
 Entries = Sequence[tuple[Node, tuple[Node, ...]]]
@@ -37,10 +38,10 @@ def _is_shifted(exp: Node, x: Node) -> bool:
 
 
 def _joins_turned_halves(concat: Node, *parts: Node) -> bool:
-    if len(parts) not in (2, 3) or concat.attrs["axis"] != concat.ndim - 1 or parts[0].shape != parts[1].shape:
+    if len(parts) not in (2, 3) or concat.attrs["axis"] != concat.ndim - 1:
         return False
     names = {_moved(part).op.name for part in parts[:2]}
-    return "negative" in names or names <= {"add", "subtract"}
+    return ("negative" in names or names <= {"add", "subtract"}) and are_equal(parts[0].shape[-1:], parts[1].shape[-1:])
 
 
 _IS_ANCHOR: dict[str, Callable[..., object]] = {

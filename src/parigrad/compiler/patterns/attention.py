@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from parigrad.compiler.patterns.extents import are_equal
 from parigrad.compiler.patterns.masks import as_triangle
 from parigrad.compiler.patterns.matcher import Match, Matcher, is_free_cast, operands, unbroadcast, unwidened
 from parigrad.core.dtypes import bfloat16, float32
@@ -93,9 +94,10 @@ class _WrittenScores:
             self.softcap = 1.0
             return is_plain
         if op is WHERE:
-            fill = matcher.scalar(node.inputs[3 - place])
-            self.masks.append(_Mask(node.inputs[0], self.layout, fill, place == 2))
-            return fill is not None and fill < 0
+            if (fill := matcher.scalar(node.inputs[3 - place])) is None:
+                return False
+            self.masks.append(_Mask(node.inputs[0], self.layout, fill := np.asarray(fill), place == 2))
+            return bool(fill < 0)
         other = node.inputs[1 - place]
         if op is ADD or op is SUBTRACT:
             self.masks.append(_Mask(other, self.layout, is_inverted=op is SUBTRACT))
@@ -103,7 +105,7 @@ class _WrittenScores:
         if (number := matcher.number(other)) is None or not 1 / _WIDEST_SCALE < number < _WIDEST_SCALE:
             self.factors.append((node, other, self.layout))
             return is_plain and number is None
-        self._multiply(number if op is MULTIPLY else 1 / number)
+        self._multiply(float(number) if op is MULTIPLY else 1 / float(number))
         return True
 
     def _multiply(self, number: float) -> None:
@@ -182,8 +184,8 @@ def _unscaled(matcher: Matcher, x: Node, product: Node) -> tuple[float, Node]:
         if factor == 1:
             return 1.0, x
         return factor, unwidened(inner).astype(x.dtype) if x.op is CAST else x.op(inner, **x.attrs)
-    factor, inner = matcher.scaled(x)
-    return (factor, inner.astype(x.dtype)) if 1 / _WIDEST_SCALE < factor < 1 else (1.0, x)
+    factor, inner = matcher.scaled(x, keeps_mean=True)  # Or the length of the mean would be part of the kernel.
+    return (float(factor), inner.astype(x.dtype)) if 1 / _WIDEST_SCALE < factor < 1 else (1.0, x)
 
 
 def _unrepeated(x: Node, axis: int) -> Node:
@@ -199,7 +201,7 @@ def _unrepeated(x: Node, axis: int) -> Node:
     if x.op is RESHAPE:
         after = math.prod(x.shape[axis + 1 :])
         for own in range(inner.ndim):
-            if inner.shape[own] > 1 and math.prod(inner.shape[own + 1 :]) == after:
+            if inner.shape[own] > 1 and are_equal([math.prod(inner.shape[own + 1 :])], [after]):
                 count = inner.size // (fewer := _unrepeated(inner, own)).size
                 if count > 1 and x.shape[axis] % count == 0:
                     return _reshaped(fewer, replaced(x.shape, axis, x.shape[axis] // count))
@@ -209,10 +211,10 @@ def _unrepeated(x: Node, axis: int) -> Node:
 def _causal_fill(matcher: Matcher, mask: _Mask, axes: _Axes) -> float | None:
     """What the mask selects or adds after the diagonal, if it provably does nothing else."""
     runs, lead = axes.runs(mask.layout), math.prod(axes.shape(axes.keys)) - math.prod(axes.shape(axes.queries))
-    if not axes.queries or axes.queries not in runs or axes.keys not in runs or lead < 0:
+    if not axes.queries or axes.queries not in runs or axes.keys not in runs:
         return None
     triangle = as_triangle(matcher, mask.values, runs.index(axes.queries), runs.index(axes.keys))
-    if triangle is None or triangle.offset != lead:
+    if triangle is None or not are_equal([triangle.offset], [lead]) or lead < 0:
         return None
     seen, hidden = map(float, triangle.values)
     if mask.fill is not None:
@@ -275,10 +277,9 @@ def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_sw
     order, count = [axis for run in axes.runs(weights) for axis in run], len(axes.batch)
     v = second.inputs[0].transposed() if is_right else second.inputs[1]
     is_by_rows = order[-1:] == axes.keys and sorted(order[:count]) == axes.batch
-    if not (axes.are_nested and is_by_rows) or (v.shape[-2], math.prod(v.shape[:-2])) != (
-        shape[-1],
-        math.prod(shape[:-2]),
-    ):
+    if not (axes.are_nested and is_by_rows):
+        return None
+    if not are_equal((v.shape[-2], math.prod(v.shape[:-2])), (shape[-1], math.prod(shape[:-2]))):
         return None
 
     (q_scale, q), (k_scale, k) = (_unscaled(matcher, x, first) for x in first.inputs)
@@ -289,7 +290,8 @@ def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_sw
     q = axes.gathered(q, axes.batch + axes.rows, groups, q.shape[-1])
     k = axes.gathered(k, axes.batch, [batch, heads], *k.shape[-2:])
     v = axes.gathered(v, order[:count], [batch, heads], *v.shape[-2:])
-    if (fewer := [_unrepeated(x, 1) for x in (k, v)])[0].shape[1] == fewer[1].shape[1]:
+    fewer = [_unrepeated(x, 1) for x in (k, v)]
+    if are_equal(*(x.shape[1:2] for x in fewer)):
         k, v = fewer
     for node, factor, layout in scores.factors:
         if (factor := axes.compact(factor, layout, [*groups, axes.keys])).shape[3] > 1:

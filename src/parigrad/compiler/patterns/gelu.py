@@ -53,7 +53,7 @@ def _polynomial(matcher: Matcher, node: Node, x: Node, gate: Node, depth: int = 
         return {}
     if node.op is DIVIDE:
         return {powers: c / b[0, 0] for powers, c in a.items()}
-    return {(int(b[0, 0]), 0): 1.0} if a == {(1, 0): 1.0} and b[0, 0] in (2, 3) else {}
+    return {(2 if b[0, 0] == 2 else 3, 0): 1.0} if a == {(1, 0): 1.0} and b[0, 0] in (2, 3) else {}
 
 
 def _is_like(written: Polynomial, wanted: Polynomial, dtype: DType) -> bool:
@@ -65,7 +65,7 @@ def _possible_inputs(matcher: Matcher, node: Node) -> Iterator[Node]:
         made = uncast(node)
         if made.op not in (ADD, MULTIPLY, DIVIDE, POWER) or not made.inputs:
             return
-        node = made.inputs[matcher.number(made.inputs[0]) is not None]
+        node = made.inputs[matcher.is_number(made.inputs[0])]
         yield unwidened(node)
 
 

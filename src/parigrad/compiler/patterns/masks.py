@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parigrad.compiler.patterns.matcher import Matcher, on_numbers
+from parigrad.compiler.patterns.extents import are_equal
+from parigrad.compiler.patterns.matcher import Matcher, SizedScalar, applied, on_numbers
 from parigrad.core.dtypes import int32, int64
 from parigrad.graph.op import Node
 from parigrad.ops.casts import CAST
@@ -34,6 +35,7 @@ class Triangle(NamedTuple):
     values: np.ndarray
 
 
+Known = Affine | Triangle | SizedScalar | np.ndarray
 Place = tuple[Affine | None, ...]  # An element's index along each axis, where the query and the key decide it.
 
 
@@ -46,7 +48,7 @@ def _beneath(view: Node, place: Place) -> Place:
     if view.op is SLICE:
         axis, at = attrs["axis"], place[attrs["axis"]]
         return (*place[:axis], at and Affine(0, 0, attrs["start"]).plus(at, attrs["step"]), *place[axis + 1 :])
-    if view.op is RESHAPE and [n for n in x.shape if n != 1] == [n for n in view.shape if n != 1]:
+    if view.op is RESHAPE and are_equal(*([n for n in y.shape if n != 1] for y in (x, view))):
         moved = iter(at for at, extent in zip(place, view.shape, strict=True) if extent != 1)
         return tuple(None if extent == 1 else next(moved) for extent in x.shape)
     return (None,) * x.ndim
@@ -56,19 +58,22 @@ def _of_integers(node: Node, a: Affine, b: Affine) -> Affine | Triangle | None:
     if node.op is ADD or node.op is SUBTRACT:
         return a.plus(b, 1 if node.op is ADD else -1)
     query, key, constant = a.plus(b, -1)
-    if node.op not in (LESS, LESS_EQUAL) or abs(key) != 1 or query != -key:
+    if abs(key) != 1 or query != -key:
         return None
     constant += node.op is LESS  # It is then a test of `key * (key's position - query's) + constant <= 0`.
     return Triangle(-constant, np.array([True, False])) if key == 1 else Triangle(constant - 1, np.array([False, True]))
 
 
-def _as_affine(value: Affine | Triangle | np.ndarray) -> Affine | None:
-    if isinstance(value, np.ndarray):
-        return Affine(0, 0, int(value)) if value.dtype.kind == "i" and abs(int(value)) < _SMALL else None
-    return value if isinstance(value, Affine) else None
+def _as_affine(value: Known) -> Affine | None:
+    if isinstance(value, Affine | Triangle):
+        return value if isinstance(value, Affine) else None
+    if value.dtype.kind != "i":
+        return None
+    number = value.integer() if isinstance(value, SizedScalar) else int(value)
+    return Affine(0, 0, number) if abs(number) < _SMALL else None
 
 
-def _value(matcher: Matcher, node: Node, place: Place, depth: int) -> Affine | Triangle | np.ndarray | None:
+def _value(matcher: Matcher, node: Node, place: Place, depth: int) -> Known | None:
     node = matcher.outside(node)
     place = tuple(Affine() if extent == 1 else at for at, extent in zip(place, node.shape, strict=True))
     if node.op is IOTA:
@@ -87,11 +92,17 @@ def _value(matcher: Matcher, node: Node, place: Place, depth: int) -> Affine | T
     if any(isinstance(value, Affine) for value in values):
         if node.op is CAST:
             return values[0] if node.dtype in (int32, int64) else None
-        a, b = _as_affine(values[0]), _as_affine(values[-1])
-        return _of_integers(node, a, b) if a and b and len(values) == 2 else None
-    offsets = {value.offset for value in values if isinstance(value, Triangle)}
-    made = on_numbers(node, [value.values if isinstance(value, Triangle) else np.asarray(value) for value in values])
-    return made if not offsets else Triangle(offsets.pop(), made) if len(offsets) == 1 else None
+        if node.op not in (ADD, SUBTRACT, LESS, LESS_EQUAL):
+            return None
+        a, b = map(_as_affine, values)
+        return _of_integers(node, a, b) if a and b else None
+    if not (offsets := [value.offset for value in values if isinstance(value, Triangle)]):
+        return applied(node, values)
+    if not are_equal(offsets[1:], offsets[:-1]):
+        return None
+    return Triangle(
+        offsets[0], on_numbers(node, [x.values if isinstance(x, Triangle) else np.asarray(x) for x in values])
+    )
 
 
 def as_triangle(matcher: Matcher, mask: Node, query_axis: int, key_axis: int) -> Triangle | None:

@@ -7,18 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parigrad.core.dtypes import DType, bfloat16, float32, float64, is_float, widened
+from parigrad.compiler.patterns.extents import are_equal
+from parigrad.compiler.patterns.ratios import Ratio
+from parigrad.core.dtypes import DType, bfloat16, float32, float64, int32, int64, is_float, widened
 from parigrad.core.shapes import Shape
-from parigrad.graph.op import Node, Op
+from parigrad.core.sizes import has_sizes
+from parigrad.graph.op import Node, Op, scalar_bits
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY, DIVIDE, MULTIPLY
-from parigrad.ops.sources import CONSTANT, IOTA, constant_value
-from parigrad.ops.views import BROADCAST, RESHAPE, SPLIT
+from parigrad.ops.reductions import SUM
+from parigrad.ops.sources import CONSTANT, IOTA, SIZE, constant_value
+from parigrad.ops.views import BROADCAST, RESHAPE, SLICE, SPLIT
 
 # Arithmetic in a float of less range overflows where a fused op's does not, so it is never part of a pattern.
 _FULL_RANGE = float32, bfloat16, float64
 _DEEPEST = 12
 _LONGEST_CHAIN = 24
+_ROUNDINGS = {float64: 2.0**-53, float32: 2.0**-24, bfloat16: 2.0**-8}
 
 
 class Match(NamedTuple):
@@ -78,13 +83,22 @@ def are_same(a: Node, b: Node, depth: int = _DEEPEST) -> bool:
     """Whether they are the same work. On a tape, equal nodes are not yet shared, and each copy is its own variable."""
     if a is b:
         return True
-    if not depth or a.op is not b.op or a.op is COPY or a.type != b.type or a.attrs != b.attrs:
+    if not depth or a.op is not b.op or a.op is COPY or a.dtype is not b.dtype:
+        return False
+    if a.op is SLICE and has_sizes(bounds := [(*x.shape, x.attrs["start"]) for x in (a, b)]):
+        is_alike = all(a.attrs[name] == b.attrs[name] for name in ("axis", "step"))
+        return is_alike and _have_same_inputs(a, b, depth) and are_equal(*bounds)
+    if a.shape != b.shape or a.attrs != b.attrs:
         return False
     if not a.inputs:
-        return a.op is CONSTANT or a.op is IOTA
+        return a.op is CONSTANT or a.op is IOTA or a.op is SIZE
     is_pure = a.op.kind in ("elementwise", "view", "reduce") or a.op is SPLIT or a.op.name == "result"
+    return is_pure and _have_same_inputs(a, b, depth)
+
+
+def _have_same_inputs(a: Node, b: Node, depth: int) -> bool:
     pairs = zip(a.inputs, b.inputs, strict=True)
-    return is_pure and len(a.inputs) == len(b.inputs) and all(are_same(x, y, depth - 1) for x, y in pairs)
+    return 0 < len(a.inputs) == len(b.inputs) and all(are_same(x, y, depth - 1) for x, y in pairs)
 
 
 def holds(node: Node, x: Node) -> bool:
@@ -94,7 +108,10 @@ def holds(node: Node, x: Node) -> bool:
 
 def is_close(written: float, wanted: float, dtype: DType) -> bool:
     """Whether a constant, or a product of two, differs from the wanted one by rounding alone."""
-    return math.isclose(written, wanted, rel_tol=2.0**-50 if dtype is float64 else 2.0**-22)
+    tolerance = 2.0**-50 if dtype is float64 else 2.0**-22
+    if isinstance(written, Ratio):
+        return written.is_close(wanted, tolerance)
+    return math.isclose(written, wanted, rel_tol=tolerance)
 
 
 def on_numbers(node: Node, values: Sequence[np.ndarray]) -> np.ndarray:
@@ -102,6 +119,53 @@ def on_numbers(node: Node, values: Sequence[np.ndarray]) -> np.ndarray:
     assert node.op.reference is not None
     with np.errstate(all="ignore"):
         return np.asarray(node.op.reference(*values, **node.attrs)).astype(node.dtype)
+
+
+class SizedScalar(NamedTuple):
+    """A scalar that depends on run-time sizes. Its value would pin them, so it is worked out only if it is needed."""
+
+    node: Node
+    operands: Sequence[Any] = ()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        node = self.node
+        if node.op is SIZE:
+            return np.frombuffer(scalar_bits(int(node.attrs["value"]), node.dtype), node.dtype).reshape(())
+        return on_numbers(node, [*map(np.asarray, self.operands)])
+
+    def integer(self) -> int:
+        if self.node.op is SIZE:
+            return self.node.attrs["value"]
+        is_widened = self.node.op is CAST and self.node.dtype.itemsize >= self.node.inputs[0].dtype.itemsize
+        return (
+            self.operands[0].integer() if is_widened and self.operands[0].dtype.kind == "i" else int(np.asarray(self))
+        )
+
+    def number(self) -> Any:
+        """A `Ratio` if it is one, and otherwise a float."""
+        node = self.node
+        number: Any = None
+
+        def exact() -> float:
+            return float(np.asarray(self))
+
+        if node.op is SIZE and node.dtype in (*_ROUNDINGS, int32, int64) and node.attrs["value"] > 0:
+            number = Ratio(1.0, node.attrs["value"], 1, 0, exact)
+        elif node.op in (CAST, MULTIPLY, DIVIDE) and node.dtype in _ROUNDINGS:
+            a, *others = [x.number() if isinstance(x, SizedScalar) else float(x) for x in self.operands]
+            if all(x > 0 for x in (a, *others)):
+                number = a if node.op is CAST else a * others[0] if node.op is MULTIPLY else a / others[0]
+        error = _ROUNDINGS.get(node.dtype, _ROUNDINGS[float64])
+        return number.rounded(error, exact) if isinstance(number, Ratio) else exact()
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+
+def applied(node: Node, values: Sequence[Any]) -> Any:
+    """An elementwise node's op on scalars, of which some may be sized."""
+    return SizedScalar(node, values) if SizedScalar in map(type, values) else on_numbers(node, values)
 
 
 class Matcher:
@@ -167,8 +231,10 @@ class Matcher:
         return node
 
     def scalar(self, node: Node, depth: int = _DEEPEST) -> Any:
-        """The NumPy scalar that fills the node, or `None` if none is known to."""
+        """The NumPy scalar or the `SizedScalar` that fills the node, or `None` if none is known to."""
         node = self.outside(node)
+        if node.op is SIZE:
+            return SizedScalar(node)
         if node.op is CONSTANT:
             self.consulted.add(node)
             return np.asarray(constant_value(node))
@@ -184,17 +250,25 @@ class Matcher:
                 self.consulted = before
                 return None
             values.append(value)
-        return on_numbers(node, values)
+        return applied(node, values)
+
+    def is_number(self, node: Node) -> bool:
+        return (value := self.scalar(node)) is not None and value.dtype.kind != "c"
 
     def number(self, node: Node) -> float | None:
-        return None if (value := self.scalar(node)) is None or value.dtype.kind == "c" else float(value)
+        """With run-time sizes it may be a `Ratio`, which an op's attribute must not be."""
+        if (value := self.scalar(node)) is None or value.dtype.kind == "c":
+            return None
+        return value.number() if isinstance(value, SizedScalar) else float(value)
 
-    def scaled(self, node: Node, skip: Callable[[Node], Node] = uncast) -> tuple[float, Node]:
+    def scaled(self, node: Node, skip: Callable[[Node], Node] = uncast, keeps_mean: bool = False) -> tuple[float, Node]:
         """The node as a positive number times another node. `skip` says what may lie between the steps."""
         product, quotient = either_order(skip(node), MULTIPLY), operands(skip(node), DIVIDE)
         for x, other in product or [quotient] * bool(quotient):
+            if keeps_mean and unshaped(x).op is SUM:
+                continue
             if (number := self.number(other)) is not None and 0 < number < math.inf:
-                factor, x = self.scaled(x, skip)
+                factor, x = self.scaled(x, skip, keeps_mean)
                 return factor * number if product else factor / number, x
         return 1.0, node
 

@@ -14,6 +14,7 @@ from parigrad.compiler.patterns.matcher import (
     unshaped,
     unwidened,
 )
+from parigrad.compiler.patterns.ratios import times_size
 from parigrad.graph.op import Node
 from parigrad.ops.elementwise import ADD, DIVIDE, EQUAL, MAXIMUM, MULTIPLY, POWER, SQRT, SUBTRACT, WHERE
 from parigrad.ops.norm import NORM
@@ -38,7 +39,7 @@ def _mean(matcher: Matcher, node: Node | None) -> tuple[Node, Rows] | None:
     if not operands(total := unshaped(total), SUM):
         return None
     rows = Rows(total.inputs[0].shape, total.attrs["axes"])
-    return (total, rows) if is_close(factor * rows.length, 1, total.dtype) else None
+    return (total, rows) if is_close(times_size(factor, rows.length), 1, total.dtype) else None
 
 
 def _is_mean_of(matcher: Matcher, node: Node | None, x: Node, rows: Rows) -> bool:
@@ -133,7 +134,7 @@ class _Factors:
 def _fused(root: Node, variance: _Variance, eps: float, weight: Node | None, bias: Node | None) -> Node:
     def norm(x: Node) -> Node:
         vectors = weight or x.filled(1, x.shape[-1:]), bias or x.filled(0, x.shape[-1:])
-        out, mean, _ = NORM.all(x, *vectors, eps=eps, center=variance.center, as_written=True)
+        out, mean, _ = NORM.all(x, *vectors, eps=float(eps), center=variance.center, as_written=True)
         if not variance.squares_mean:
             return out
         # Where the square of the mean overflows, the written difference is one of infinities. A `where` on the result
@@ -148,7 +149,7 @@ def match_norm(matcher: Matcher, sqrt: Node) -> Match | None:
     if not operands(sqrt, SQRT):
         return None
     under, eps = _under_root(matcher, sqrt.inputs[0])
-    if (variance := _variance(matcher, under)) is None or (variance.squares_mean and not eps):
+    if (variance := _variance(matcher, under)) is None or (variance.squares_mean and eps == 0):
         return None
     rows = variance.rows
     if not rows.can_be_fused or (0 in rows.axes and len(rows.shape) > 1):  # Along the batch, it is a batch norm.

@@ -6,6 +6,7 @@ It is written either on the two sets of features, which are then joined, or as `
 import itertools
 from typing import NamedTuple
 
+from parigrad.compiler.patterns.extents import are_equal
 from parigrad.compiler.patterns.matcher import (
     Match,
     Matcher,
@@ -59,13 +60,15 @@ def _cut(node: Node) -> tuple[Node, int, int, int] | None:
 def _pairs(a: Node, b: Node, shape: Shape) -> _Pairs | None:
     """The array of this shape in which `a` and `b` are the first and the second features of each pair."""
     first, second, count = _cut(a), _cut(b), shape[-1] // 2
-    if first is None or second is None or not are_same(first[0], second[0]) or first[2:] != second[2:]:
+    if first is None or second is None or not are_same(first[0], second[0]) or not are_equal(first[2:], second[2:]):
         return None
     (x, start, length, step), distance = first, second[1] - first[1]
-    if x.shape == (*shape[:-1], count, 2) and (start, distance) == (0, 1):
+    if are_equal((*x.shape, start, distance), (*shape[:-1], count, 2, 0, 1)):
         whole = x.inputs[0] if x.op is RESHAPE and x.inputs and x.inputs[0].shape == shape else x.reshape(shape)
         return _Pairs(unwidened(whole), True)
-    if x.shape[:-1] != shape[:-1] or length != count or (step, distance) not in ((1, count), (2, 1)):
+    if step not in (1, 2) or not are_equal(
+        (*x.shape[:-1], length, distance), (*shape[:-1], count, (count, 1)[step - 1])
+    ):
         return None
     return _Pairs(x.slice(-1, start, 2 * count), step == 2)
 
@@ -101,8 +104,9 @@ def _with_the_rest(matcher: Matcher, root: Node, turned: Node) -> tuple[Node, No
         if len(parts) != 2 or parts[0].shape != turned.shape or join is root or unshaped(parts[0]) is not root:
             return root, turned
     first, rest, width = _cut(turned), _cut(parts[-1]), turned.shape[-1]
-    if first and rest and are_same(first[0], rest[0]) and first[0].type == join.type:
-        is_whole = first[1:] == (0, width, 1) and rest[1:] == (width, join.shape[-1] - width, 1)
+    if first and rest and are_same(first[0], rest[0]) and first[0].dtype is join.dtype:
+        wanted = (*join.shape, 0, width, 1, width, join.shape[-1] - width, 1)
+        is_whole = are_equal((*first[0].shape, *first[1:], *rest[1:]), wanted)
         return (join, first[0]) if is_whole else (root, turned)
     return root, turned
 
@@ -125,7 +129,7 @@ def _is_learned(table: Node) -> bool:
 def _fused(matcher: Matcher, root: Node, pairs: _Pairs, tables: list[Node], backwards: bool) -> Match | None:
     """`tables` are the cosines and sines of the first features, and then those of the second."""
     root, x = _with_the_rest(matcher, root, pairs.x)
-    if x.size != root.size or (after := _way_back(matcher, root, x.dtype)) is None:
+    if not are_equal([x.size], [root.size]) or (after := _way_back(matcher, root, x.dtype)) is None:
         return None
     if not 2 <= x.ndim <= 4 or not x.size or any(map(_is_learned, tables)):
         return None
@@ -160,7 +164,9 @@ def _joined_shape(concat: Node) -> tuple[Shape, bool]:
     """The shape with the features along one axis, and whether the halves were stacked, which interleaves them."""
     if len(concat.inputs) == 3:  # The last part is not turned.
         return (*concat.shape[:-1], 2 * concat.inputs[0].shape[-1]), False
-    is_stack = concat.ndim > 2 and concat.shape[-1] == 2 and all(x.op is RESHAPE or _cut(x) for x in concat.inputs)
+    is_stack = (
+        concat.ndim > 2 and concat.inputs[0].shape[-1] == 1 and all(x.op is RESHAPE or _cut(x) for x in concat.inputs)
+    )
     return ((*concat.shape[:-2], 2 * concat.shape[-2]) if is_stack else concat.shape), is_stack
 
 
