@@ -94,6 +94,7 @@ CASES = {
         running_sums(1), as_given, [(2, 600), (2, 770), (3, 1025), (2, 1600), (2, 2052), (2, 5001)], "running", 1, 2
     ),
     "running sums of columns": Case(running_sums(0), as_given, [(5, 19), (40, 7), (64, 32)], "running"),
+    "running sums in chunks": Case(running_sums(0), as_given, [(70, 1000), (300, 257), (128, 600)], "running"),
     "derivative of running products": Case(
         with_gradients(lambda x: pg.cumprod(x, 1)), as_given, [(5, 19), (2, 33), (3, 64)], "running"
     ),
@@ -103,8 +104,10 @@ CASES = {
     "searchsorted": Case(
         lambda x, y: pg.searchsorted(pg.sort(x), y), lambda n, m: [(n,), (m,)], [(5, 19), (64, 300)], "searchsorted"
     ),
+    "max pooling": Case(with_gradients(lambda x: F.max_pool2d(x, 3, 2, 1)), images, IMAGES, "pool"),
     "average pooling": Case(with_gradients(lambda x: F.avg_pool2d(x, 2)), images, IMAGES, "fold"),
     "convolution of batches": convolution((8, 8, 3, 3), [(3,), (4,), (9,)], padding=1),
+    "convolution of images": convolution((8, 4, 3, 3), [(3, 9, 20), (2, 7, 37), (5, 12, 6)], padding=1),
     "fft of rows": Case(lambda x: abs(pg.fft.rfft(x)), lambda n: [(n, 60)], [(17,), (32,), (41,)], "fft"),
     "fft of columns": Case(lambda x: abs(pg.fft.fft(x, axis=0)), lambda n: [(32, n)], [(5,), (7,), (33,)], "fft", 1, 2),
 }
@@ -113,6 +116,7 @@ LARGE = {
     "depthwise convolution": convolution((4, 1, 5, 5), [(3, 9, 20), (4, 7, 37), (2, 12, 8)], padding=2, groups=4),
     "convolution in parts": convolution((8, 8, 3, 3), [(200,), (256,), (171,)], padding=1),
     "convolution of sounds": convolution((8, 4, 4), [(3, 20_001), (2, 16_386), (5, 30_000)], F.conv1d, stride=2),
+    "sorted scatter": Case(scattered, lambda n, m: scatter_shapes(n, m, 3), [(300, 5000), (400, 5120)], "scatter"),
     "radix sort": Case(lambda x: pg.argsort(x), as_given, [(70_001,), (81_920,)], "distribute"),
 }
 
@@ -131,7 +135,7 @@ def test_few_kernels_serve_many_sizes_on_the_simulated_gpu(name):
 
 def test_a_loop_takes_the_sizes_of_another_with_its_skeleton(on_cpu):
     def body_for(batch):
-        (node,) = recurrence(pg.ones((3, batch, 8)), pg.asarray(np.ones(8, np.float32)))[0]._node.inputs
+        (node,) = recurrence(pg.ones((3, batch, 8)), normal(8))[0]._node.inputs
         assert node.op is LOOP
         return node.attrs["body"]
 
@@ -139,13 +143,27 @@ def test_a_loop_takes_the_sizes_of_another_with_its_skeleton(on_cpu):
     assert small != large and small.skeleton == large.skeleton and small.resized(large.sizes) == large
 
 
-@pytest.mark.parametrize(
-    ("weight", "extents"), [((64, 128, 3, 3), (12, 12)), ((2, 16, 3, 3), (4, 5))], ids=["deep", "few channels"]
-)
-def test_an_exact_convolution_gives_an_example_the_same_bits_in_any_batch(weight, extents, on_cpu):
-    generator = np.random.default_rng(0)
-    x, w = (pg.asarray(generator.standard_normal(shape, np.float32)) for shape in ((240, weight[1], *extents), weight))
+def normal(*shape):
+    return pg.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
+
+
+# Each function of a batch, and the batch's shape.
+EXAMPLES = {
+    "deep convolution": (lambda x: F.conv2d(x, normal(64, 128, 3, 3), padding=1), (240, 128, 12, 12)),
+    "convolution to few channels": (lambda x: F.conv2d(x, normal(2, 16, 3, 3), padding=1), (20, 16, 4, 5)),
+    "pooling": (lambda x: F.avg_pool2d(F.max_pool2d(x, 3, 1, 1), 3, 1), (20, 1, 9, 9)),
+    "running sums, time first": (lambda x: pg.cumsum(x.T, 0).T, (20, 700)),
+    "fft": (lambda x: abs(pg.fft.fft(x.T, axis=0)).T, (20, 34)),
+    "scatter": (lambda x: pg.scatter_add(pg.zeros((len(x), 3)), np.arange(300) % 3, x, 1), (20, 300)),
+    "scan": (lambda x: recurrence(x.transpose(1, 0, 2), normal(8))[0], (20, 5, 8)),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_exact_mode_gives_an_example_the_same_bits_in_any_batch(name, on_cpu):
+    f, shape = EXAMPLES[name]
+    x = normal(*shape)
     with pg.exact():
-        alone, among = (with_gradients(lambda x: F.conv2d(x, w, padding=1))(x[:count]) for count in (1, 240))
-        for first, many in zip(flatten(alone)[0], flatten(among)[0], strict=True):
+        alone, among = (flatten(with_gradients(f)(batch))[0] for batch in (x[:1], x))
+        for first, many in zip(alone, among, strict=True):
             assert first.numpy().tobytes() == many[:1].numpy().tobytes()

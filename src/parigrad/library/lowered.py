@@ -3,7 +3,7 @@
 from parigrad.core.dtypes import widened
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, ceil_div
-from parigrad.core.sizes import if_at_least, is_sized, oblivious
+from parigrad.core.sizes import if_at_least, is_same, is_sized, oblivious
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import OPS, Node, constant, define_lowered_op
 from parigrad.graph.schema import MARK, POSITIVE, STRING, Attr, instance_of, one_of
@@ -118,7 +118,8 @@ def is_free(node: Node) -> bool:
 
 
 def viewed(base: Node, layout: Layout) -> Node:
-    return base if layout.shape == base.shape and layout.is_whole(base.size) else VIEW(base, layout=layout)
+    is_base = len(layout.shape) == base.ndim and all(map(is_same, layout.shape, base.shape))
+    return base if is_base and layout.is_whole(base.size) else VIEW(base, layout=layout)
 
 
 def reshaped(x: Node, shape: Shape) -> Node:
