@@ -31,6 +31,7 @@ from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.modes import modes
 from parigrad.core.shapes import as_integer, as_shape
 from parigrad.core.sizes import is_sized
+from parigrad.core.symbols import as_size
 from parigrad.graph.op import Node, constant
 from parigrad.ops.elementwise import FLOOR, WHERE
 from parigrad.ops.sources import iota, transfer
@@ -94,7 +95,7 @@ def empty_like(x: Array, /, dtype: Any = None, *, device: str | None = None) -> 
 def arange(
     start: float, /, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: str | None = None
 ) -> Array:
-    given = (0, start, step) if stop is None else (start, stop, step)
+    given = map(as_size, (0, start, step) if stop is None else (start, stop, step))
     bounds = [x.item() if isinstance(x, np.generic) else x.__index__() if isinstance(x, Array) else x for x in given]
     if not all(isinstance(x, int | float) for x in bounds):
         raise DTypeError(f"arange: the bounds must be Python numbers, not {bounds}.")

@@ -13,6 +13,7 @@ from parigrad.core.dtypes import INTEGERS, int64, limits, uint64
 from parigrad.core.errors import IndexingError, ShapeError
 from parigrad.core.shapes import as_axis, as_integer, broadcast_shapes, replaced
 from parigrad.core.sizes import is_sized
+from parigrad.core.symbols import as_size
 from parigrad.graph.op import Node
 from parigrad.graph.schema import check_dtype
 from parigrad.ops import indexing as ops
@@ -75,7 +76,7 @@ def _added(x: Node, index: Node, updates: Any, axis: int) -> Node:
 
 def _window(name: str, node: Node, start: Any, size: int, axis: int) -> Node:
     """The valid indices of `size` elements from `start`, which counts from the end if it is negative."""
-    extent, first = node.shape[axis], as_node(start, node.device)
+    extent, first = node.shape[axis], as_node(start := as_size(start), node.device)
     check_dtype(f"{name}'s start", first.dtype, (int64, *INTEGERS))
     if first.size != 1 or not 0 <= size <= extent:
         raise ShapeError(

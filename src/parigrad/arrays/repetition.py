@@ -14,6 +14,7 @@ from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Axes, as_axis, as_integer, as_integers, as_shape, ceil_div, replaced
 from parigrad.core.sizes import is_sized
 from parigrad.core.trees import flatten, unflatten
+from parigrad.core.symbols import as_size
 from parigrad.graph.op import Node
 from parigrad.library.cumulative.op import cumulative
 from parigrad.library.sort.op import SEARCHSORTED
@@ -53,7 +54,7 @@ def repeat(x: Array, repeats: Any, /, axis: int | None = None) -> Array:
     node = as_node(x)
     node, axis = (node.reshape((node.size,)), 0) if axis is None else (node, as_axis(axis, node.ndim))
     extent = node.shape[axis]
-    if is_sized(repeats):
+    if is_sized(repeats := as_size(repeats)):
         _check_least(repeats)
         return Array(repeated(node, axis, each=repeats))
     counts = repeats._value if isinstance(repeats, Array) else host_values(repeats)
@@ -118,7 +119,9 @@ def _continuation(node: Node, axis: int, width: int, mode: str) -> Node:
 
 def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
     leaves, structure = flatten(pad_width)
-    if is_sized(*leaves) and all(as_integer(width, "a width of pad") >= 0 for width in leaves):
+    if is_sized(*(leaves := list(map(as_size, leaves)))) and all(
+        as_integer(width, "a width of pad") >= 0 for width in leaves
+    ):
         return [[leaves[n] for n in pair] for pair in _pad_widths(unflatten(structure, range(len(leaves))), rank)]
     widths = host_values(pad_width)
     if widths.size and (not is_integer(widths.dtype) or widths.min() < 0):

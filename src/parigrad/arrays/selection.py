@@ -19,6 +19,7 @@ from parigrad.core.modes import modes
 from parigrad.core.ranges import IndexRange, SizedRange, index_range, length_of, sliced
 from parigrad.core.shapes import Shape, as_index, broadcast_shapes, replaced
 from parigrad.core.sizes import Size, is_same, is_sized
+from parigrad.core.symbols import as_size
 from parigrad.graph.op import Node, Op, constant
 from parigrad.library.sort.op import ARGSORT
 from parigrad.ops import indexing as ops
@@ -48,7 +49,7 @@ def valid_indices(indices: Any, size: int, device: Device) -> Node:
         return indices
     if isinstance(indices, Array) or holds_arrays(indices):
         return ops.checked(as_node(indices), size)
-    if type(indices) is Size or (type(size) is Size and isinstance(indices, int | np.integer)):
+    if type(indices := as_size(indices)) is Size or (type(size) is Size and isinstance(indices, int | np.integer)):
         return constant(_position(as_index(indices), size), int64, device)
     values = host_values(indices)
     if values.size and values.dtype.kind not in "iu":

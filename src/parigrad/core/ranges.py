@@ -5,6 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from parigrad.core.shapes import as_index
 from parigrad.core.sizes import Size, is_sized
+from parigrad.core.symbols import Symbol
+
+_STAND_INS = Size, Symbol
 
 
 class SizedRange(NamedTuple):
@@ -28,7 +31,7 @@ def length_of(part: IndexRange) -> int:
 
 def sliced(entry: slice, size: int) -> IndexRange:
     """`range(size)[entry]`. An unused start or step, which may be of any size, is dropped."""
-    if type(size) is not Size and type(entry.start) is not Size and type(entry.stop) is not Size:
+    if type(size) is not Size and type(entry.start) not in _STAND_INS and type(entry.stop) not in _STAND_INS:
         part = range(size)[entry]
         return part if len(part) > 1 else range(part[0], part[0] + 1) if part else range(0)
     if (step := 1 if entry.step is None else operator.index(entry.step)) == 0:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from parigrad.core.errors import AxisError, DTypeError, ShapeError
 from parigrad.core.sizes import Size
+from parigrad.core.symbols import as_size
 
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = int | Sequence[int] | None
@@ -16,7 +17,9 @@ _MAX_ELEMENTS = 1 << 59  # The bytes of so many fit in an int64.
 
 def as_index(value: Any) -> int:
     """As `operator.index`, but a run-time size stays one."""
-    return value if type(value) is Size else operator.index(value)  # type: ignore[return-value]
+    if type(value) is int or type(value := as_size(value)) is Size:
+        return value  # type: ignore[return-value]
+    return operator.index(value)
 
 
 def as_integer(value: Any, what: str) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 import weakref
@@ -11,6 +12,12 @@ from typing import Any
 import numpy as np
 
 _NUMBERS = int, float, np.integer, np.floating
+_ON_SIZES: dict[Any, Callable[..., Any]] = {
+    getattr(library, name): getattr(operator, own)
+    for own, numpy_name in [("add", "add"), ("sub", "subtract"), ("mul", "multiply"), ("floordiv", "floor_divide"),
+                            ("mod", "remainder"), ("neg", "negative")]
+    for library, name in ((operator, own), (np, numpy_name))
+} | {abs: abs}  # fmt: skip
 
 
 class ValueNeeded(Exception):
@@ -47,6 +54,12 @@ class Formulas:
         if isinstance(value, bool | np.bool_):
             self._conditions.append((symbol.slot, bool(value)))
             return value
+        if (
+            function in _ON_SIZES
+            and type(value) in (int, np.int64)
+            and all(parts := [_size_of(x, self) for x in operands])
+        ):
+            symbol.to_size = functools.partial(_combined, _ON_SIZES[function], parts)
         return symbol
 
     def update(self, inputs: list[Any]) -> bool:
@@ -68,12 +81,16 @@ class _SymbolSlot(int):
 
 
 class Symbol:
-    """Stands for a number while a function is traced, and passes for one with `isinstance`."""
+    """Stands for a number while a function is traced, and passes for one with `isinstance`.
 
-    __slots__ = ("value", "formulas", "slot", "inputs", "__weakref__")
+    An integer may have `to_size`, which gives the run-time size that it is as an index or an extent.
+    """
+
+    __slots__ = ("value", "formulas", "slot", "inputs", "to_size", "__weakref__")
 
     def __init__(self, value: Any, formulas: Formulas, slot: int, inputs: frozenset[Hashable]) -> None:
         self.value, self.formulas, self.slot, self.inputs = value, formulas, slot, inputs
+        self.to_size: Callable[[], int] | None = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -98,6 +115,22 @@ class Symbol:
 def scalars_among(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """To compare itself with an object, a scalar of NumPy's becomes an array with no axes."""
     return tuple([x[()] if type(x) is np.ndarray and not x.ndim else x for x in operands])
+
+
+def _size_of(value: Any, formulas: Formulas) -> Callable[[], int] | None:
+    if type(value) is Symbol:
+        return value.to_size if value.formulas is formulas else None
+    return functools.partial(int, value) if isinstance(value, int | np.integer) else None
+
+
+def _combined(function: Callable[..., int], parts: list[Any]) -> int:
+    return function(*[part() for part in parts])
+
+
+def as_size(value: Any) -> Any:
+    """The run-time size that a symbol stands for, if it has one. Any other value stays as it is."""
+    is_sized = type(value) is Symbol and value.to_size is not None and value.formulas.thread == threading.get_ident()
+    return value.to_size() if is_sized else value
 
 
 def _is_size(value: Any) -> bool:

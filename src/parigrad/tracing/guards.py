@@ -179,7 +179,7 @@ class Guards:
         references = [*(each.owner for each in self._attributes), *self.references]
         return any(reference() is None for reference in references if reference is not _unknown)
 
-    def resolve(self, call: list[Any]) -> list[Array] | None:
+    def resolve(self, call: list[Any], counts: bool = True) -> list[Array] | None:
         """The lifted arrays, or `None` if the function must be traced anew. `call` is the function and its leaves.
 
         `fast_path/checks.py` writes these same steps out for one variant, so a new step must be added there too.
@@ -200,17 +200,18 @@ class Guards:
         if len(arrays) > 1 and not self._are_distinct(arrays):
             return None
         if self.sizes is not None:
-            return arrays if self.sizes_hold(self.sizes, arrays, values) else None
+            return arrays if self.sizes_hold(self.sizes, arrays, values, counts) else None
         if self.formulas is not None and not self.formulas.update([values[place] for place in self.numbers]):
             return None
         return arrays
 
-    def sizes_hold(self, sizes: SizeGuard, arrays: list[Array], values: list[Any]) -> bool:
+    def sizes_hold(self, sizes: SizeGuard, arrays: list[Array], values: list[Any], counts: bool = True) -> bool:
+        """If the call `counts`, sizes that have become hot do not, so that they get a variant of their own."""
         assert self.formulas is not None
         return (
             sizes.holds(arrays, [values[place] for place in self._integers])
             and self.formulas.update([*[values[place] for place in self.numbers], sizes.values])
-            and not sizes.is_hot(sizes.values)
+            and not (counts and sizes.is_hot(sizes.values))
         )
 
     def _have_types(self, arrays: list[Any]) -> bool:

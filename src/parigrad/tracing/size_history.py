@@ -142,6 +142,8 @@ class SizeHistory:
             if type(place) is Extent and place not in extents:
                 guess.sizes[place] = value
                 continue
+            if len(set(column) - {None}) == 1:  # It would be equal to others by chance too often.
+                column = (place,)  # type: ignore[assignment]
             if column not in shared:
                 least = 2 if type(place) is Extent else int(value < 0)
                 guess.signs.append(-1 if value < 0 else 1)

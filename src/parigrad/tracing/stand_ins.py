@@ -1,7 +1,6 @@
 """Traces a call once more, with symbols for the numbers that change, and run-time sizes for the sizes that do."""
 
 import contextlib
-import functools
 import gc
 import operator
 from collections.abc import Hashable, Sequence
@@ -40,15 +39,15 @@ class StandInTrace:
         self.assumptions = Assumptions(guess.values, self._as_number)
         self.trace = Trace(first.finder, scalars)
         self._first = first
-        self._shown: list[tuple[Read, Any]] = [
-            *((read, self.formulas.symbol(read.value, frozenset([read.label]))) for read in numbers),
-            *((read, size) for read in integers if is_sized(size := guess.sizes[read.label])),
-        ]
+        self._shown = [(read, self.formulas.symbol(read.value, frozenset([read.label]))) for read in numbers]
         self._scopes: list[dict[str, Any]] = []
         self._values: Symbol | None = None
         if guess.is_general:  # The last input of the formulas has the values of the variables.
             self._values = self.formulas.symbol(guess.values, frozenset())
             self.trace.sizes, arrays = later(self._values), list(first.lifted)
+            for read in integers:  # Another thread may read their places, and to it a symbol is just its value.
+                if is_sized(size := guess.sizes[read.label]):
+                    self._shown.append((read, self._as_number(size, type(read.value))))
             self.trace.shapes = {arrays[number]: shape for number, shape in guess.shapes().items()}
             uses = (root for root in first.finder.reads.roots.values() if "len" in root.children and not root.owner)
             self._scopes = [root.value for root in uses if type(root.value) is dict and "len" not in root.value]
@@ -63,11 +62,11 @@ class StandInTrace:
         """The variables whose very values it used."""
         return self.assumptions.conditions.pinned() | {n for n in self.formulas.needed if type(n) is int}
 
-    def _as_number(self, size: Size) -> Any:
+    def _as_number(self, size: Any, kind: type = int) -> Any:
         if self._values is None or self.formulas.thread is None:
             return operator.index(size)
-        symbol = self.formulas.step(functools.partial(value_of, size.polynomial), self._values)
-        symbol.inputs = frozenset(variables_of(size.polynomial))
+        symbol = self.formulas.step(lambda values: kind(value_of(size.polynomial, values)), self._values)
+        symbol.inputs, symbol.to_size = frozenset(variables_of(size.polynomial)), lambda: size
         return symbol
 
     def run(self, call: CallArguments, plain: TracedGraph) -> TracedGraph | None:

@@ -22,7 +22,7 @@ from parigrad.tracing.cache_miss import NeedsOriginals, trace_and_run
 from parigrad.tracing.calls import run_first_match
 from parigrad.tracing.fast_path.source import MISS
 from parigrad.tracing.fast_path.table import FastCalls
-from parigrad.tracing.history import CallHistory
+from parigrad.tracing.history import CallHistory, Variant
 from parigrad.tracing.replay import OnLaunch, Replay
 from parigrad.tracing.trace_cache import TraceCache
 
@@ -40,6 +40,10 @@ def _key_of(leaf: Any) -> Any:
 def _general_key_of(leaf: Any) -> Any:
     """The same for arrays of any sizes."""
     return (len((node := leaf._node).shape), node.dtype, node.device) if isinstance(leaf, Array) else _key_of(leaf)
+
+
+def _signature(call: CallArguments) -> Hashable:
+    return call.tree, tuple(map(_key_of, call.values[1:])), modes.signature()
 
 
 def _general_signature(call: CallArguments) -> Hashable:
@@ -101,7 +105,7 @@ class Compiled(Stateful):
         for fast_call in self._fast.by_call:
             if (result := fast_call(call, device, on_launch)) is not MISS:
                 return result
-        signature = call.tree, tuple(map(_key_of, call.values[1:])), modes.signature()
+        signature = _signature(call)
         latest, variants = self._cache.latest
         if signature != latest:
             self._cache.latest = _, variants = signature, self._cache.variants.get(signature) or []
@@ -134,6 +138,15 @@ class Compiled(Stateful):
         except Exception:
             self._converts = True
             raise error from None
+
+    def variant_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant | None:
+        """The one that this call would replay, ready for its sizes. The caller holds the lock while it uses that."""
+        call = call_of(self._function, args, kwargs, converts=self._converts)
+        for signature in (_signature(call), _general_signature(call)):
+            for variant in self._cache.variants.get(signature) or ():
+                if variant.guards.resolve(call.values, counts=False) is not None:
+                    return variant
+        return None
 
     def history_of(self, call: CallArguments) -> CallHistory | None:
         return self._cache.histories.get(self._history_key(call))
