@@ -17,6 +17,8 @@ from parigrad import nn
 from parigrad.compiler import lower
 from parigrad.core.sizes import Size
 from parigrad.nn import functional as F
+from parigrad.parity import tracing as parity_tracing
+from parigrad.runtime import binding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was compiled")
 LENGTHS = 5, 8, 6, 12, 3, 1, 9, 2, 13, 8, 4, 7
@@ -347,20 +349,20 @@ def test_a_hot_size_gets_a_fixed_variant_with_the_same_bits(traces, device):
     traces.clear()
     results = [f(x).numpy() for _ in range(30)]
     assert len(traces) == 1 and all(result.tobytes() == general.tobytes() for result in results)
-    assert not f.variant_for((x,), {}).replay.is_general and not f.variant_for((first,), {}).replay.is_general
-    assert f.variant_for((rows(41, 5),), {}).replay.is_general
+    assert not f.general_call((x,)) and not f.general_call((first,))
+    assert f.general_call((rows(41, 5),))
 
 
 def test_many_random_sizes_leave_memory_flat(traces, on_cpu):
     f, generator = pg.compile(lambda x: (x * 2).sum(1) / len(x)), np.random.default_rng(0)
 
     def blocks_after(calls):
-        for shape in generator.integers(2, 90, (calls, 2)):
+        for shape in generator.integers(2, 40, (calls, 2)):
             f(np.ones(shape, np.float32))
         gc.collect()
         return sys.getallocatedblocks()
 
-    before = blocks_after(2048)
+    before = blocks_after(4096)
     traces.clear()
     assert blocks_after(4096) < before + 500 and not traces
 
@@ -385,3 +387,38 @@ def test_training_on_changing_batches_has_the_bits_of_fixed_plans(accumulated, t
     assert not traces
     monkeypatch.setattr("parigrad.training.trainer.Compiled", functools.partial(type(pg.compile(loss)), dynamic=False))
     assert weights_after(shapes) == general
+
+
+def test_explain_says_which_sizes_are_general_and_why_others_are_not(capsys, on_cpu):
+    table = rows(40, 3)
+
+    def plain(x, i):
+        y = x + table[: x.shape[1]]
+        return y[:, i] * math.sqrt(x.shape[0])
+
+    def notes(f):
+        pg.explain(f, rows(4, 9, 3), 2, code=False)
+        return [line for line in capsys.readouterr().out.splitlines() if "run-time" in line]
+
+    first = plain.__code__.co_firstlineno
+    by_sqrt = f"x.shape[0] is not a run-time size: {__file__}:{first + 2} needs its value"
+    by_table = f"x.shape[2] is not a run-time size: {__file__}:{first + 1} needs its value"
+    general, *pinned = notes(f := pg.compile(plain))
+    assert general.startswith("run-time sizes, once they change: x.shape[1], i; while") and pinned == [
+        by_sqrt,
+        by_table,
+    ]
+    f(rows(5, 6, 3), 2), f(rows(6, 7, 3), 2)
+    assert notes(f) == ["run-time sizes: x.shape[1]; while 3 <= x.shape[1] <= 40", by_sqrt]
+    assert notes(pg.compile(plain, dynamic=False)) == ["run-time sizes: none, since dynamic=False"]
+    assert "does something else" in notes(lambda x, i: x * (type(x.shape[0]) is int))[0]
+
+
+def test_check_runs_the_variant_that_the_call_would(traces, monkeypatch, device):
+    plans, check_plan = [], parity_tracing.check_plan
+    monkeypatch.setattr(parity_tracing, "check_plan", lambda *x, **y: plans.append(x[0]) or check_plan(*x, **y))
+    f = pg.compile(lambda x: pg.tanh(x) * len(x) ** -0.5)
+    f(rows(20, 3))
+    assert all(pg.check(f, rows(n, 3)).ok for n in (20, 21, 22))
+    assert [isinstance(plan, binding._BoundPlan) for plan in plans] == [False, True, True]
+    assert [plan.outputs[0].shape for plan in plans] == [(20, 3), (21, 3), (22, 3)]

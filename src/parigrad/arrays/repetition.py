@@ -13,8 +13,8 @@ from parigrad.core.dtypes import int64, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Axes, as_axis, as_integer, as_integers, as_shape, ceil_div, replaced
 from parigrad.core.sizes import is_sized
-from parigrad.core.trees import flatten, unflatten
 from parigrad.core.symbols import as_size
+from parigrad.core.trees import flatten, unflatten
 from parigrad.graph.op import Node
 from parigrad.library.cumulative.op import cumulative
 from parigrad.library.sort.op import SEARCHSORTED

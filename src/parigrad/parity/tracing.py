@@ -25,10 +25,12 @@ from parigrad.parity.checking import check_plan
 from parigrad.parity.report import Report
 from parigrad.runtime.evaluate import evaluate, read, upload
 from parigrad.runtime.faults import running
+from parigrad.runtime.lock import lock
 from parigrad.runtime.queues import queue_of
 from parigrad.tracing.to_graph import trace_to_graph
-from parigrad.tracing.traced_graph import TracedGraph
+from parigrad.tracing.traced_graph import GraphInputs
 from parigrad.tracing.tracked import Tracked, attributes_of
+from parigrad.transforms.compile import Compiled
 from parigrad.transforms.derivatives import vjp
 
 
@@ -50,16 +52,18 @@ def _undone(owners: Sequence[Tracked]) -> Iterator[None]:
                 del table[name]
 
 
-def _inputs(traced: TracedGraph, device: Device) -> list[Buffer | np.ndarray]:
+def _inputs(
+    inputs: GraphInputs, arrays: list[Array], owners: Sequence[Tracked], device: Device
+) -> list[Buffer | np.ndarray]:
     def contents(node: Node) -> Buffer | np.ndarray:
         if node.device is not device:
             return read(node)
         queue_of(backend_for(node.device)).check(node.buffer)
         return node.buffer
 
-    with _undone(traced.owners):
+    with _undone(owners):
         running.outcome = None  # Or the host's steps would be tied to the last real call.
-        nodes = traced.inputs.nodes(traced.arrays)
+        nodes = inputs.nodes(arrays)
     evaluate(nodes)
     return list(map(contents, nodes))
 
@@ -105,5 +109,11 @@ def check_call(f: Callable[..., Any], args: tuple[Any, ...], device: str | None,
     traced = trace_to_graph(f, *args)
     traced.check_one_device("check")
     backend = backend_for(asked or traced.device)
-    plan = lower(traced.closed(), backend.target, traced.updates)  # A cached one may bear other lines.
-    return check_plan(plan, backend, _inputs(traced, backend.device), raises=True)
+    if isinstance(f, Compiled) and backend.device is traced.device and f.general_call(args):
+        with lock:  # Another thread's call would give the replay other sizes.
+            replay, arrays = f.general_call(args)  # type: ignore[misc]
+            plan, values = replay.loaded.plan, _inputs(replay.inputs, arrays, traced.owners, backend.device)
+    else:
+        plan = lower(traced.closed(), backend.target, traced.updates)  # A cached one may bear other lines.
+        values = _inputs(traced.inputs, traced.arrays, traced.owners, backend.device)
+    return check_plan(plan, backend, values, raises=True)

@@ -12,7 +12,7 @@ from parigrad.runtime.plan_cache import CachedPlan
 from parigrad.tracing.arguments import CallArguments
 from parigrad.tracing.calls import finish_call, launch
 from parigrad.tracing.guards import have_types
-from parigrad.tracing.history import CallHistory
+from parigrad.tracing.history import CallHistory, Variant
 from parigrad.tracing.replay import LoadedPlan, OnLaunch, Replay
 from parigrad.tracing.trace import Trace
 from parigrad.tracing.trace_cache import TraceCache
@@ -48,13 +48,11 @@ def trace_and_run(
         variant = history.variant_of(call, trace, traced := TracedGraph(trace))
         replay = Replay(traced) if variant is None else variant.replay
         del traced
-        if variant is None or (sizes := variant.guards.sizes) is None:
+        if variant is None or variant.guards.sizes is None:
             replay.load(share, history.prefers_general)
         else:
             signature = general_signature
-            replay.load_sized(
-                lambda: sizes.values, functools.partial(cache.sized_plans, replay.queue.backend, on_new_plan)
-            )
+            load_sized(variant, cache, on_new_plan)
         if variant is not None:
             with lock:
                 cache.put_variant(signature, variant)
@@ -68,6 +66,24 @@ def trace_and_run(
         raise
     finally:
         trace.finder.reads.release()
+
+
+def load_sized(variant: Variant, cache: TraceCache, on_new_plan: Callable[[], None]) -> None:
+    sizes, replay = variant.guards.sizes, variant.replay
+    assert sizes is not None
+    replay.load_sized(lambda: sizes.values, functools.partial(cache.sized_plans, replay.queue.backend, on_new_plan))
+
+
+def trace_only(call: CallArguments, history: CallHistory) -> Variant | None:
+    """The variant that the call would get. Nothing runs, and no state changes but the history."""
+    trace, misses = history.new_trace(must_watch=True), history.misses
+    try:
+        trace.run(call)
+        return history.variant_of(call, trace, TracedGraph(trace))
+    finally:
+        trace.undo(keeps_constants=False)
+        trace.finder.reads.release()
+        history.misses = misses - 1
 
 
 def _run_traced(replay: Replay, trace: Trace, history: CallHistory, on_launch: OnLaunch | None) -> Any:

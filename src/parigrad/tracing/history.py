@@ -16,6 +16,7 @@ from parigrad.tracing.guards import Guards, SizeGuard
 from parigrad.tracing.replay import Replay
 from parigrad.tracing.scalars import ScalarHistory
 from parigrad.tracing.size_history import SizeGuess, SizeHistory
+from parigrad.tracing.size_notes import SizeNotes
 from parigrad.tracing.stand_ins import StandInTrace, needs_no_pins, variables_in_shapes
 from parigrad.tracing.state.finder import PROBES, StateFinder
 from parigrad.tracing.state.reads import Label, Read
@@ -46,6 +47,7 @@ class CallHistory:
         self.must_watch = False  # Whether a trace may have to be undone, for an index out of range.
         self.changed: list[str] = []  # What differed between the last two watched traces.
         self.inputs: list[str] = []  # The numbers that are inputs of its plan.
+        self.size_notes: list[str] = []  # On the latest call that was traced with run-time sizes.
         self.wants_fixed = False  # Whether the latest trace is for sizes that deserve a plan of their own.
         self._scalars, self._sized_scalars = ScalarHistory(), ScalarHistory()
         self._sizes, self.heat, self._is_hot, self._failures = SizeHistory(), Heat(), False, 0
@@ -65,10 +67,11 @@ class CallHistory:
         self._is_hot = self._is_hot or self.heat.is_hot(values)
         return self._is_hot
 
-    def new_trace(self) -> Trace:
+    def new_trace(self, must_watch: bool = False) -> Trace:
         self.misses += 1
         self.wants_fixed, self._is_hot = self._is_hot or self.dynamic is False, False
-        is_watched = self.must_watch or self.misses <= _WATCHED_MISSES or self.misses % _WATCHING_PERIOD == 0
+        is_due = self.misses <= _WATCHED_MISSES or self.misses % _WATCHING_PERIOD == 0
+        is_watched = must_watch or self.must_watch or is_due
         finder = StateFinder(follows_code=True) if is_watched else StateFinder.idle("not watched")
         # The counts that a mean divides by are constants again, as they were in the first trace.
         return Trace(finder, ScalarHistory() if self.wants_fixed and self.dynamic is not False else self._scalars)
@@ -141,23 +144,28 @@ class CallHistory:
         """As `_with_symbols`, and with run-time sizes. Each trace may show that fewer variables will do."""
         symbols = [read for read in numbers if read.label not in self._needed]
         integers = [read for read in numbers if read.label in self._needed and _is_integer(read)]
-        guess = self._sizes.guess(integers)
+        guess, notes = self._sizes.guess(integers), SizeNotes(call, first)
         while guess is not None and guess.is_general:
             attempt = StandInTrace(first, self._sized_scalars, symbols, integers, guess)
             traced, variant = attempt.run(call, plain), None
             self._sizes.note_pins(guess, attempt.pinned)
+            notes.note_pins(attempt)
+            self.size_notes = notes.lines
             narrower = self._narrower(attempt, traced)
             if narrower is None and traced is not None and not has_sizes([x.type for _, x in traced.inputs.host if x]):
                 variant = self._variant(attempt, traced, symbols, integers)
             del traced
             if attempt.close() and variant is not None:
                 self._sizes.note_general(guess, attempt.pinned)
+                notes.note_success(attempt)
                 self._failures = 0
                 return variant
             if attempt.needed - self._needed:
                 self._needed |= attempt.needed
                 return None
-            self._failures += narrower is None
+            if narrower is None:
+                notes.note_failure(attempt)
+                self._failures += 1
             guess = narrower
         return None
 

@@ -3,11 +3,14 @@
 import contextlib
 import gc
 import operator
-from collections.abc import Hashable, Sequence
+import traceback
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from parigrad.arrays.array import Array
-from parigrad.core.sizes import Assumptions, Size, Values, is_sized
+from parigrad.core.modes import Source, user_source
+from parigrad.core.sizes import Assumptions, Conditions, Size, Values, is_sized
+from parigrad.core.sizes.assumptions import Condition
 from parigrad.core.sizes.polynomials import value_of, variables_of
 from parigrad.core.sizes.size import polynomial_of
 from parigrad.core.symbols import Formulas, Symbol, later
@@ -17,6 +20,7 @@ from parigrad.tracing.outlines import do_the_same
 from parigrad.tracing.scalars import ScalarHistory
 from parigrad.tracing.size_history import SizeGuess
 from parigrad.tracing.state.reads import Read
+from parigrad.tracing.state.values import is_users_file
 from parigrad.tracing.trace import Trace
 from parigrad.tracing.traced_graph import TracedGraph
 
@@ -24,6 +28,17 @@ from parigrad.tracing.traced_graph import TracedGraph
 def _length(value: Any, /) -> int:
     """Python's own `len` can give only a plain int."""
     return value.shape[0] if isinstance(value, Array) and value.ndim else len(value)
+
+
+class _NotingAssumptions(Assumptions):
+    def __init__(self, values: Values, as_number: Callable[[Any], Any]) -> None:
+        super().__init__(values, as_number)
+        self.lines: dict[int, Source] = {}  # That pinned each variable.
+
+    def require(self, *conditions: Condition) -> None:
+        super().require(*conditions)
+        for number in Conditions(conditions).pinned():
+            self.lines.setdefault(number, user_source())
 
 
 class StandInTrace:
@@ -36,7 +51,8 @@ class StandInTrace:
         self, first: Trace, scalars: ScalarHistory, numbers: Sequence[Read], integers: Sequence[Read], guess: SizeGuess
     ) -> None:
         self.formulas, self.guess = Formulas(), guess
-        self.assumptions = Assumptions(guess.values, self._as_number)
+        self.assumptions = _NotingAssumptions(guess.values, self._as_number)
+        self.failure = "the function then does something else"  # Why it does not count, if it does not.
         self.trace = Trace(first.finder, scalars)
         self._first = first
         self._shown = [(read, self.formulas.symbol(read.value, frozenset([read.label]))) for read in numbers]
@@ -71,7 +87,7 @@ class StandInTrace:
 
     def run(self, call: CallArguments, plain: TracedGraph) -> TracedGraph | None:
         trace, guess = self.trace, self.guess
-        with contextlib.suppress(Exception):
+        try:
             with self.assumptions.active() if guess.is_general else contextlib.nullcontext():
                 try:
                     self._show()
@@ -83,6 +99,11 @@ class StandInTrace:
             self.formulas.needed |= traced.needed_by_patterns if traced else set()
             if traced is not None and not self.formulas.needed and do_the_same(plain, traced, guess.values):
                 return traced
+        except Exception as error:
+            lines = [(x.f_code.co_filename, n) for x, n in traceback.walk_tb(error.__traceback__)]
+            line = next((line for line in reversed(lines) if is_users_file(line[0])), user_source())
+            self.assumptions.lines |= dict.fromkeys(self.pinned - self.assumptions.lines.keys(), line)
+            self.failure = "{}:{} then raises {}".format(*line, type(error).__name__)
         trace.undo(keeps_constants=False)
         return None
 

@@ -9,6 +9,7 @@ from parigrad.arrays.array import Array
 from parigrad.core.errors import TraceError
 from parigrad.core.heap import collector_paused
 from parigrad.core.modes import using_mode
+from parigrad.core.sizes import Size
 from parigrad.core.symbols import Symbol
 from parigrad.core.trees import Stateful, flatten, parts_of
 from parigrad.graph.node import ancestors
@@ -105,8 +106,8 @@ class Trace(Overlay):
         """A replay can make arrays and pytrees anew, but no other object, nor find the caller's own list again."""
         reads, assigned = self.finder.reads, [x for _, values in self._assigned.values() for x in values.values()]
         for leaf in (*self.result.leaves, *flatten(assigned, keeps_types=True)[0]):
-            is_known = isinstance(leaf, Array | NewArray | SymbolicNumber) or type(leaf) is Symbol or leaf is MISSING
-            if not (is_known or is_constant(leaf) or reads.is_identified(leaf)):
+            is_known = isinstance(leaf, Array | NewArray | SymbolicNumber) or type(leaf) in (Symbol, Size)
+            if not (is_known or leaf is MISSING or is_constant(leaf) or reads.is_identified(leaf)):
                 return f"it makes a {type(leaf).__name__}, and returns it or stores it in a module"
         for value in assigned:
             if not isinstance(value, tuple) and (parts := parts_of(value, keeps_types=True)) is not None:

@@ -26,7 +26,7 @@ from parigrad.transforms.pullbacks import Pullback
 class _AlwaysReplayed(CallHistory):
     """It looks into no Python code, and keeps each trace whatever the function did."""
 
-    def new_trace(self) -> Trace:
+    def new_trace(self, must_watch: bool = False) -> Trace:
         return Trace(StateFinder(follows_code=False), refreshes_escaped=True)
 
     def variant_of(self, call: CallArguments, trace: Trace, traced: TracedGraph) -> Variant:

@@ -18,11 +18,11 @@ from parigrad.core.modes import modes
 from parigrad.core.trees import Stateful, unflatten
 from parigrad.runtime.lock import lock
 from parigrad.tracing.arguments import CallArguments, TracedArguments, call_of, pass_on_writes
-from parigrad.tracing.cache_miss import NeedsOriginals, trace_and_run
+from parigrad.tracing.cache_miss import NeedsOriginals, load_sized, trace_and_run, trace_only
 from parigrad.tracing.calls import run_first_match
 from parigrad.tracing.fast_path.source import MISS
 from parigrad.tracing.fast_path.table import FastCalls
-from parigrad.tracing.history import CallHistory, Variant
+from parigrad.tracing.history import CallHistory
 from parigrad.tracing.replay import OnLaunch, Replay
 from parigrad.tracing.trace_cache import TraceCache
 
@@ -139,22 +139,47 @@ class Compiled(Stateful):
             self._converts = True
             raise error from None
 
-    def variant_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant | None:
-        """The one that this call would replay, ready for its sizes. The caller holds the lock while it uses that."""
-        call = call_of(self._function, args, kwargs, converts=self._converts)
-        for signature in (_signature(call), _general_signature(call)):
-            for variant in self._cache.variants.get(signature) or ():
-                if variant.guards.resolve(call.values, counts=False) is not None:
-                    return variant
+    def general_call(self, args: tuple[Any, ...]) -> tuple[Replay, list[Array]] | None:
+        """If this call would run a plan with run-time sizes, its replay and its lifted arrays. Nothing runs.
+
+        The replay is ready for these sizes for as long as the caller holds the lock.
+        """
+        call = call_of(self._function, args, {}, converts=self._converts)
+        if (found := self._resolved(call)) is None:
+            variant = trace_only(call, self._kept_history(call))
+            if variant is not None and variant.guards.sizes is not None:
+                load_sized(variant, self._cache, lambda: None)
+                with lock:
+                    self._cache.put_variant(_general_signature(call), variant)
+                found = self._resolved(call)
+        return found if found is not None and found[0].is_general else None
+
+    def _resolved(self, call: CallArguments) -> tuple[Replay, list[Array]] | None:
+        lists = [self._cache.variants.get(x) or [] for x in (_signature(call), _general_signature(call))]
+        with lock:
+            for variant in lists[0] + lists[1]:
+                if (arrays := variant.guards.resolve(call.values, counts=False)) is not None:
+                    return variant.replay, arrays
         return None
+
+    def size_notes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+        """On the sizes that have changed in calls like this one."""
+        if self._dynamic is False:
+            return ["run-time sizes: none, since dynamic=False"]
+        history = self.history_of(call_of(self._function, args, kwargs))
+        return [] if history is None else history.size_notes
+
+    def _kept_history(self, call: CallArguments) -> CallHistory:
+        history = self.history_of(call) or CallHistory(self._dynamic)
+        with lock:
+            self._cache.put_history(self._history_key(call), history)
+        return history
 
     def history_of(self, call: CallArguments) -> CallHistory | None:
         return self._cache.histories.get(self._history_key(call))
 
     def _trace(self, call: CallArguments, signature: Hashable, on_launch: OnLaunch | None) -> tuple[Any, Replay]:
-        history = self.history_of(call) or CallHistory(self._dynamic)
-        with lock:
-            self._cache.put_history(self._history_key(call), history)
+        history = self._kept_history(call)
         on_new_plan = functools.partial(self._note_plan, call, history)
         try:
             return trace_and_run(

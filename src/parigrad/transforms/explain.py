@@ -9,9 +9,11 @@ from parigrad.backends import backend_for
 from parigrad.compiler.patterns import fused_ops_in
 from parigrad.compiler.plan import Plan, Step
 from parigrad.core.text import counted, format_bytes
+from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Call, Spec
 from parigrad.library.loop.op import ENDLESS
 from parigrad.tracing.arguments import call_of
+from parigrad.tracing.cache_miss import trace_only
 from parigrad.tracing.history import CallHistory
 from parigrad.tracing.to_graph import trace_to_graph
 from parigrad.transforms.compile import Compiled
@@ -20,8 +22,8 @@ from parigrad.transforms.compile import Compiled
 def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any) -> None:
     """Prints the kernels of `f(*args)`, what each fused, the planned memory and, with `code`, each kernel's source.
 
-    It also says whether `compile` can replay the function, or must run its Python code at each call, and why.
-    Nothing runs, and no state changes.
+    It also says whether `compile` can replay the function, or must run its Python code at each call, and why;
+    and which sizes can change with no new trace. Nothing runs, and no state changes.
     """
     traced = trace_to_graph(f, *args, **kwargs)
     traced.check_one_device("explain")
@@ -43,7 +45,7 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
         f"planned memory: {format_bytes(plan.arena_bytes)} of temporaries, {format_bytes(outputs)} of results, "
         f"{format_bytes(inputs)} of inputs ({len(plan.updated)} updated in place)"
     )
-    print(verdict)
+    print(verdict, *_size_notes(f, args, kwargs), sep="\n")
     for number, step in firsts.values():
         if code and not step.on_host:
             print(f"\nsource of kernel {number}:\n{backend.source(step)}")
@@ -75,6 +77,18 @@ def _verdict(reason: str | None, history: CallHistory | None) -> str:
         return f"Python: ran at each of the last {history.misses} calls, because {cause} kept changing"
     inputs = f"; {', '.join(history.inputs)} may change, as inputs of the plan" if history and history.inputs else ""
     return f"Python: replayed, while the state that it read stays the same{inputs}"
+
+
+def _size_notes(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    """Until a size has changed, they are on what would happen if the arguments' sizes did."""
+    if isinstance(f, Compiled) and (notes := f.size_notes(args, kwargs)):
+        return notes
+    if any(type(x) is ArrayType for x in args):
+        return []
+    trace_only(
+        call_of(f.__wrapped__ if isinstance(f, Compiled) else f, args, kwargs), history := CallHistory(dynamic=True)
+    )  # type: ignore[attr-defined]
+    return [note.replace("run-time sizes:", "run-time sizes, once they change:") for note in history.size_notes]
 
 
 def _with_depths(steps: Sequence[Step], depth: int) -> Iterator[tuple[Step, int]]:
