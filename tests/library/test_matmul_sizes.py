@@ -1,5 +1,6 @@
 """Matrix products whose extents are known only at run time, and exact mode's independence of the other rows."""
 
+import contextlib
 import dataclasses
 
 import exact_mode
@@ -63,8 +64,13 @@ def test_all_three_extents_may_change(layout, device):
 @pytest.mark.parametrize(("rows", "columns"), [(3, 40), (20, 24)])
 def test_a_long_inner_axis_is_split_at_any_length(rows, columns, device):
     harness = Sized(lambda a, b: a.T @ b, lambda inner: [(inner, rows), (inner, columns)], device)
-    harness.check((12288,), (13001,), (20011,))
-    assert harness.plans == 1 and not any("matmul" in pin for pin in harness.pins), harness.report()
+    assert_general(harness.check((12288,), (13001,), (20011,)), loads=2)
+
+
+@pytest.mark.parametrize("dtype", [pg.float32, pg.int32], ids=str)
+def test_a_product_that_is_a_reduction_takes_any_inner_size(dtype, device):
+    harness = Sized(lambda a, b: a @ b, lambda inner: [((1, inner), dtype), ((inner, 10), dtype)], device)
+    assert_general(harness.check((600,), (777,), (1024,), (1501,)), loads=2)
 
 
 @pytest.mark.parametrize("processor", [Processor(4, 16, 7), Processor(8, 16, 48)], ids=str)
@@ -107,6 +113,15 @@ def test_quantized_products_take_any_number_of_rows(format, precision, device):
     assert_general(harness.check((2,), (5,), (13,), (16,), *COUNTS[:4]), plans=2, loads=3)
 
 
+def test_an_epilogue_on_hoppers_tensor_cores_takes_any_number_of_rows():
+    def shapes(rows):
+        return [(shape, pg.bfloat16) for shape in [(rows, 64), (1024, 64), (1024,)]]
+
+    with contextlib.nullcontext() if pg.is_available("cuda") else simulated_cuda():
+        harness = Sized(lambda *operands: F.relu(F.linear(*operands)), shapes, "cuda")
+        assert_general(harness.check((1025,), (1152,)))
+
+
 def exact_product(a, b):
     with pg.exact():
         return a @ b
@@ -115,8 +130,8 @@ def exact_product(a, b):
 @pytest.mark.parametrize(("rows", "columns"), [(2, 40), (70, 70)])
 def test_exact_products_take_any_inner_size(rows, columns, exact_device):
     harness = Sized(exact_product, lambda inner: [(rows, inner), (inner, columns)], exact_device)
-    assert_general(harness.check((100,), (2047,), (2048,), (2601,)), loads=2)
-    assert_general(harness.check((16385,), (20000,)), plans=2, loads=3)
+    assert_general(harness.check((100,), (2047,), (2048,), (2601,)), plans=2, loads=2)
+    assert_general(harness.check((16385,), (20000,)), plans=3, loads=3)
 
 
 @pytest.fixture

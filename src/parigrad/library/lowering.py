@@ -49,8 +49,3 @@ def has_kernels(op: Op) -> bool:
 def ordered(op: Op, like: Node, *inputs: Node, **attrs: object) -> Node:
     """An op with the type of `like`, whose template keeps to the order that all devices have."""
     return Node(op, inputs, attrs | {"ordered": True}, like.shape, like.dtype, like.device)
-
-
-def chunk_length(length: int, most: int) -> int:
-    """A divisor of `length` near `most` if there is one, so that no remainder needs a kernel of its own."""
-    return next((chunk for chunk in range(most, most // 4, -1) if length % chunk == 0), most)

@@ -1,7 +1,6 @@
 """A matmul becomes a call, a sum of shorter products if its inner axis is long (split-K), or a reduction."""
 
 import math
-from types import SimpleNamespace
 
 from parigrad.core.dtypes import DType, float64, is_float, widened
 from parigrad.core.shapes import Shape, ceil_div, round_up
@@ -12,8 +11,8 @@ from parigrad.graph.schema import MARK, POSITIVE
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Space
 from parigrad.library.impl import choose_impl, needs_order
-from parigrad.library.lowered import LONGEST_LONE_ROW, REDUCE, as_view, reshaped, sliced, viewed
-from parigrad.library.lowering import Lowering, chunk_length, lowering_rule, ordered
+from parigrad.library.lowered import REDUCE, as_view, reshaped, sliced, viewed
+from parigrad.library.lowering import Lowering, lowering_rule, ordered
 from parigrad.library.matmul.common import CHUNK_UNIT, EXACT_CHUNKS_FROM, all_within, exact_chunk
 from parigrad.library.matmul.cpu_thin import FEW, NARROW, SHORTEST
 from parigrad.library.matmul.op import MATMUL, matmul_composed
@@ -40,7 +39,6 @@ _SHORTEST_PART, LONGEST_PART = 512, 1 << 16
 _ENOUGH_CPU_RESULTS, _FEW_CPU_RESULTS = 1 << 18, 1 << 12
 _SHORTEST_CPU_PART = 4096
 _MAX_CPU_PARTS = 256
-_LONGEST_COLUMN = 512
 _TINY, _MANY_MATRICES = 8, 256  # A GPU's tile would be nearly empty.
 
 
@@ -74,9 +72,9 @@ def _streams(a: Node, b: Node) -> bool:
     (rows, inner), columns = a.shape[-2:], b.shape[-1]
     left, right = (as_view(x)[1].strides for x in (a, b))
     shortest = 2 if math.prod(a.shape[:-2]) == 1 else SHORTEST
-    if left[-1] == right[-2] == 1 and inner >= SHORTEST:
-        return rows * columns >= shortest
-    return rows == 1 and right[-1] == 1 and inner >= shortest and columns >= SHORTEST
+    if left[-1] == right[-2] == 1 and all_within((inner, SHORTEST, None), (rows * columns, shortest, None)):
+        return True
+    return rows == 1 and right[-1] == 1 and all_within((inner, shortest, None), (columns, SHORTEST, None))
 
 
 def is_reduction(node: Node, a: Node, b: Node, target: Target) -> bool:
@@ -91,25 +89,15 @@ def is_reduction(node: Node, a: Node, b: Node, target: Target) -> bool:
 def as_reduction(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     """A fused product and sum, along whichever axis is contiguous."""
     a, b = inputs[:2]
-    inner, is_column = a.shape[-1], b.shape[-1] == 1
-    inner_last = as_view(a)[1].strides[-1] == 1 if is_column else as_view(b)[1].strides[-2] == 1
-    # A long sum is cut into chunks. Were there a remainder, two kernels would read the products, and so store them.
-    most = LONGEST_LONE_ROW if inner_last or is_column else _LONGEST_COLUMN
-    left = inner % most if inner > most and inner % chunk_length(inner, most) else 0
-
-    def part(start: int, length: int, given: SimpleNamespace) -> Node:
-        a, b = given.a.slice(-1, start, length), given.b.slice(-2, start, length)
-        if node.op is not MATMUL:
-            a = TAKE(a, given.left, axis=0)
-            b = TAKE(b.transposed(), given.right, axis=0).transposed() if inner_last else TAKE(b, given.right, axis=0)
-        return matmul_composed(a, b, wide=True, inner_last=inner_last)
+    inner_last = as_view(a)[1].strides[-1] == 1 if b.shape[-1] == 1 else as_view(b)[1].strides[-2] == 1
 
     def define(*operands: Node) -> Node:
         given = named_operands(node, operands)
-        terms = [part(inner - left, left, given)] if left else []
-        if node.op is MATMUL and given.bias is not None:
-            terms.append(given.bias.wide())
-        return sum(terms, part(0, inner - left, given)).astype(node.dtype)
+        a, b, bias = given.a, given.b, given.bias if node.op is MATMUL else None
+        if node.op is not MATMUL:
+            a = TAKE(a, given.left, axis=0)
+            b = TAKE(b.transposed(), given.right, axis=0).transposed() if inner_last else TAKE(b, given.right, axis=0)
+        return matmul_composed(a, b, bias, wide=True, inner_last=inner_last).astype(node.dtype)
 
     return lowering.inline(inputs, define)
 

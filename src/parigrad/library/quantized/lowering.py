@@ -13,7 +13,7 @@ from parigrad.graph.op import Node, define_variant
 from parigrad.library.impl import needs_order
 from parigrad.library.loop.op import loop
 from parigrad.library.lowered import as_view, zeros
-from parigrad.library.lowering import Lowering, chunk_length, lowering_rule
+from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.library.matmul.op import MATMUL
 from parigrad.library.quantized.cpu_int8 import MIN_COLUMNS
 from parigrad.library.quantized.op import QUANTIZED_MATMUL, unpacked
@@ -30,6 +30,11 @@ _LONGEST_ROW = 1 << 18  # It bounds a processor's scratch, and the loop trips of
 _CPU_WEIGHT_TILE, _GPU_WEIGHT_TILE, _EXACT_WEIGHT_TILE = 1 << 19, 1 << 24, 1 << 21
 # A processor adds a weight tile's rows in one chain, whose rounding error grows with its length.
 _LONGEST_CPU_SUM = 1024
+
+
+def _weight_tile_height(rows: int, most: int) -> int:
+    """A divisor of `rows` near `most` if there is one, so that no remainder needs kernels of its own."""
+    return next((height for height in range(most, most // 4, -1) if rows % height == 0), most)
 
 
 def _weight_tile_rows(data: Node, count: int, height: int) -> Node:
@@ -95,7 +100,7 @@ def _quantized_matmul(lowering: Lowering, node: Node, x: Node, data: Node) -> Ma
             most = min(most, _LONGEST_CPU_SUM)
         if data.shape[0] <= most:
             return multiply(x, data).astype(node.dtype)
-        height = chunk_length(data.shape[0], most)
+        height = _weight_tile_height(data.shape[0], most)
         return (_summed_over_weight_tiles if back else _by_weight_tiles)(x, data, height, multiply).astype(node.dtype)
 
     return lowering.inline([x, data], define)
