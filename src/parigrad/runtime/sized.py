@@ -16,6 +16,7 @@ from parigrad.runtime.binding import BoundExecutable, SizedPlan
 from parigrad.runtime.loaded_executable import LoadedExecutable
 
 MAX_VARIANTS = 16  # Of a graph's plans, of one spec's kernels, and of the plans that are loaded with their kernels.
+_MAX_FAILURES = 3  # Plans that failed, or that hold for one size alone.
 _MAX_BINDINGS = 16
 _MAX_SPECS = 4096
 _FIRST_PATIENCE = 4
@@ -65,7 +66,7 @@ class SizedGraph:
     def _load(self, values: Values) -> SizedPlan | None:
         executable, assumptions = self.executable, Assumptions(values)
         found = next((pair for pair in executable.plans if pair[0].hold(values)), None)
-        if self._failures >= (2 if found is None else MAX_VARIANTS):
+        if self._failures >= (_MAX_FAILURES if found is None else MAX_VARIANTS):
             return None
         before = len(executable.plans), len(executable.kernels)
         try:
@@ -92,9 +93,15 @@ class SizedGraph:
 
     def _plan(self, values: Values) -> tuple[Conditions, Plan]:
         from parigrad.compiler.lower import lower  # Only now, since a warm start needs none of the passes.
+        from parigrad.compiler.verifier import MalformedError, verify_graph
 
-        graph, updates, target = self.recorded
-        with (assumptions := Assumptions(values)).active():
+        (graph, updates, target), probe = self.recorded, Assumptions(values, ignores_chance=True)
+        try:
+            with probe.active():
+                verify_graph(graph)
+        except MalformedError:  # Its types fit only by an equation that the trace has guarded.
+            probe.ignores_chance = False
+        with (assumptions := Assumptions(values, ignores_chance=probe.ignores_chance)).active():
             plan = dataclasses.replace(lower(graph, target, updates), recorded=None)
         conditions, plans = assumptions.conditions, self.executable.plans
         self._failures += bool(conditions.pinned())

@@ -13,6 +13,7 @@ import parigrad as pg
 from parigrad.compiler import pipeline, verifier
 from parigrad.parity.findings import BUGS
 from parigrad.parity.watching import Watch
+from parigrad.runtime import sized
 from random_programs.thresholds import MAX_ELEMENTS_RARELY
 from random_programs.trials import SHIFTS, run_seed
 
@@ -20,17 +21,21 @@ from random_programs.trials import SHIFTS, run_seed
 def _failure(seed, options):
     try:
         if not options.check:
-            return run_seed(seed, options.most)
+            return run_seed(seed, options.most, options.run_time_sizes)
         with (watch := Watch()).watching():
-            run_seed(seed, options.most)
+            run_seed(seed, options.most, options.run_time_sizes)
     except Exception:
         return traceback.format_exc(limit=-3)
     faults = [x for report in watch.reports for x in report.faults if x.kind in BUGS]
     return "\n".join([*watch.failures, *map(str, faults)]) or None
 
 
+def _fail_with(error):
+    raise error
+
+
 def _serve(connection, options):
-    pipeline.run_pass = verifier.run_verified
+    pipeline.run_pass, sized.on_failure = verifier.run_verified, _fail_with
     with pg.default_device(options.device):
         for seed in iter(connection.recv, None):
             connection.send(_failure(seed, options))
@@ -80,6 +85,7 @@ def main():
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--most", type=int, default=MAX_ELEMENTS_RARELY, help="elements in an array, roughly")
     parser.add_argument("--check", action="store_true", help="also hold every plan to what `parigrad check` does")
+    parser.add_argument("--run-time-sizes", action="store_true", help="also compare the bits of general kernels")
     options, counts = parser.parse_args(), Counter()
     if options.processes > 1:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -1,11 +1,14 @@
 """Runs the programs of one seed on the default device, in neighbouring sizes, and raises if a value is wrong."""
 
 import contextlib
+import functools
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import parigrad as pg
+from parigrad.backends import backend_for, current_device
 from random_programs.builder import wide
 from random_programs.exact import SizedProgram
 from random_programs.networks import Network, is_corner
@@ -35,10 +38,11 @@ def assert_matches_when_fused(program):
     del values  # Whatever is still held would be stored.
     pg.eval(outputs)
     assert_values(program, outputs)
+    return [array for _, array in outputs]
 
 
-def assert_matches_when_compiled(program, calls=1):
-    @pg.compile
+def assert_matches_when_compiled(program, calls=1, dynamic=False):
+    @functools.partial(pg.compile, dynamic=dynamic)
     def step(*state):
         values = program.run(state)
         for place, array in zip(program.inputs, state, strict=True):
@@ -51,20 +55,26 @@ def assert_matches_when_compiled(program, calls=1):
         outputs = step(*state)
         assert_values(program, zip(program.outputs, outputs, strict=True))
         assert_values(program, zip([program.updates.get(place, place) for place in program.inputs], state, strict=True))
+    return outputs
 
 
 def _typical(x):
     return np.sqrt(np.mean(np.square(x)))
 
 
-def assert_network_matches(network, is_compiled):
+def network_results(network, is_compiled, dynamic=False):
     def both_ways(inputs, cotangents):
         outputs, pullback = pg.vjp(network.run, *inputs)
         return [*outputs, *pullback(cotangents)]
 
     given = [network.values[x] for x in network.inputs], network.cotangents
     given = [[pg.asarray(x.astype(network.dtype)) for x in part] for part in given]
-    pg.eval(results := (pg.compile(both_ways) if is_compiled else both_ways)(*given))
+    pg.eval(results := (pg.compile(both_ways, dynamic=dynamic) if is_compiled else both_ways)(*given))
+    return results
+
+
+def assert_network_matches(network, is_compiled):
+    results = network_results(network, is_compiled)
     names = [*(f"v{x}" for x in network.outputs), *(f"the gradient of v{x}" for x in network.inputs)]
     unit, noisy = float(ml_dtypes.finfo(network.dtype).eps) / 2, []
     longest = 1 if network.dtype == pg.bfloat16 else max(max(x.shape, default=1) for x in network.values)
@@ -81,16 +91,31 @@ def assert_network_matches(network, is_compiled):
             f"up to {errors.max():.3g} where a typical one is {_typical(wanted):.3g} and one rounding moves any by "
             f"{spread.max():.3g}, in {name} of\n{network}"
         )
+    return results
 
 
-def run_seed(seed, most=MAX_ELEMENTS_RARELY):
-    """A third of the seeds give programs that are known to the bit, in any dtype. The rest give gradients too."""
+def run_seed(seed, most=MAX_ELEMENTS_RARELY, run_time_sizes=False):
+    """A third of the seeds give programs that are known to the bit, in any dtype. The rest give gradients too.
+
+    With `run_time_sizes`, each program first runs on kernels that take those, which must give the same bits.
+    """
     is_compiled, is_exact = seed % 2, seed % 11 == 10 and not pg.ones(()).device.startswith("webgpu")
+    is_network = seed % 3 or is_corner(seed)
+    programs = [(Network if is_network else SizedProgram)(seed, shift, most) for shift in SHIFTS]
     with pg.exact() if is_exact else contextlib.nullcontext():
-        for shift in SHIFTS:
-            if seed % 3 or is_corner(seed):
-                assert_network_matches(Network(seed, shift, most), is_compiled)
-            else:
-                (assert_matches_when_compiled if is_compiled else assert_matches_when_fused)(
-                    SizedProgram(seed, shift, most)
-                )
+        general = [_with_run_time_sizes(program, is_compiled) for program in programs if run_time_sizes]
+        with mock.patch.object(backend_for(current_device()), "takes_sizes", False):
+            for number, program in enumerate(programs):
+                if is_network:
+                    fixed = assert_network_matches(program, is_compiled)
+                else:
+                    fixed = (assert_matches_when_compiled if is_compiled else assert_matches_when_fused)(program)
+                for actual, wanted in zip(general[number], fixed, strict=True) if general else ():
+                    np.testing.assert_array_equal(wide(actual.numpy()), wide(wanted.numpy()), str(program))
+
+
+def _with_run_time_sizes(program, is_compiled):
+    """Uncompiled work is generalized from the seed's earlier programs, where those differ only in their sizes."""
+    if isinstance(program, Network):
+        return network_results(program, is_compiled, dynamic=True)
+    return assert_matches_when_compiled(program, dynamic=True) if is_compiled else assert_matches_when_fused(program)

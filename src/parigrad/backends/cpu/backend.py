@@ -217,7 +217,7 @@ class CpuBackend(Backend):
         return StepTable(self._pool, steps, *self._kernels_of(steps, {} if table is None else table))
 
     def load_sized(self, plan: Plan, steps: Sequence[Step], table: KernelTable, assumed: Assumptions) -> SizedSegment:
-        return SizedStepTable(self._pool, steps, *self._kernels_of(steps, table))
+        return SizedStepTable(self._pool, steps, *self._kernels_of(steps, table)).at
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         """The pool reads the clock between steps. In Python, each time would include a wait for the GIL."""

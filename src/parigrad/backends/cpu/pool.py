@@ -25,7 +25,7 @@ _ROW = 16
 _SPINS = 1 << 14  # Some hundreds of microseconds: longer than the gap between two calls of a compiled step.
 
 # A step is five words: the kernel, its arguments, all tasks, tasks for each set of arguments, arguments in a set.
-_STEP_WORDS = 5
+STEP_WORDS = 5
 
 # `bind_and_run` takes rows of three words. The first has the arguments of `run`. Each later one is a relocation: where
 # a pointer goes, where its buffer's address is, and its offset. A zero ends them.
@@ -334,8 +334,8 @@ class BoundSteps:
         self._steps, self._pointers = type(steps).from_buffer_copy(steps), type(pointers).from_buffer_copy(pointers)
         self.addresses: Any = (ctypes.c_uint64 * len(moving))()
         first, bases = ctypes.addressof(self._pointers), ctypes.addressof(self.addresses)
-        self._steps[1::_STEP_WORDS] = [x - ctypes.addressof(pointers) + first for x in steps[1::_STEP_WORDS]]
-        words = [pool.address, ctypes.addressof(self._steps), len(steps) // _STEP_WORDS]
+        self._steps[1::STEP_WORDS] = [x - ctypes.addressof(pointers) + first for x in steps[1::STEP_WORDS]]
+        words = [pool.address, ctypes.addressof(self._steps), len(steps) // STEP_WORDS]
         places = {slot: place for place, slot in enumerate(moving)}
         for slot, its_uses in uses.items():
             for number, offset in its_uses:

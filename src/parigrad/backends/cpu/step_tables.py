@@ -2,15 +2,16 @@
 
 import ctypes
 import functools
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from parigrad.backends.allocator import Buffer
 from parigrad.backends.commands import Segment
-from parigrad.backends.cpu.pool import BoundSteps, Pool
-from parigrad.compiler.plan import ARENA, Step
-from parigrad.core.sizes import Values, evaluator, maximum, variable
+from parigrad.backends.cpu.pool import STEP_WORDS, BoundSteps, Pool
+from parigrad.compiler.plan import Step
+from parigrad.core.sizes import Values, evaluator, is_sized, maximum, variable
 
 
 class NativeKernel(NamedTuple):
@@ -40,14 +41,23 @@ class StepTable:
         arguments: list[int] = []
         for step, kernel in zip(steps, kernels, strict=True):
             for regions in step.arguments:
-                for number, ((slot, offset), _) in enumerate(regions, len(arguments)):
-                    self._uses.setdefault(slot, []).append((number, offset))
-                arguments += [*[0] * len(regions), *kernel.sizes]
-        self._pointers = (ctypes.c_uint64 * len(arguments))(*arguments)
+                for (slot, offset), _ in regions:
+                    arguments.append(self._pointer(len(arguments), slot, offset))
+                arguments += kernel.sizes
         self._bases = dict.fromkeys(self._uses, 0)
-        words = _step_words(steps, kernels, ctypes.addressof(self._pointers))
-        self._table = (ctypes.c_uint64 * len(words))(*words)
-        self._call = ctypes.addressof(self._table), len(steps), max(kernel.shared_memory_bytes for kernel in kernels)
+        self._words = np.zeros(len(arguments) + STEP_WORDS * len(steps), np.int64)
+        self._pointers = (ctypes.c_uint64 * len(arguments)).from_buffer(self._words)
+        self._table = (ctypes.c_uint64 * (STEP_WORDS * len(steps))).from_buffer(self._words, 8 * len(arguments))
+        self._fill(arguments + _step_words(steps, kernels, ctypes.addressof(self._pointers)), kernels)
+
+    def _pointer(self, number: int, slot: int, offset: int) -> int:
+        """What the table holds at first for an argument."""
+        self._uses.setdefault(slot, []).append((number, offset))
+        return 0
+
+    def _fill(self, words: list[int], kernels: Sequence[NativeKernel]) -> None:
+        self._words[:] = words
+        self._call = ctypes.addressof(self._table), len(kernels), max(x.shared_memory_bytes for x in kernels)
 
     def __call__(self, buffers: Sequence[Buffer]) -> None:
         for slot, base in self._bases.items():
@@ -62,29 +72,32 @@ class StepTable:
         return BoundSteps(self._pool, self._table, self._pointers, self._uses, self._call[2], buffers, moving, self)
 
 
-class SizedStepTable:
-    """For steps with run-time sizes. Each call writes the whole table, from formulas of the sizes and the addresses."""
+class SizedStepTable(StepTable):
+    """Each call also writes the words that depend on run-time sizes, from formulas of those and of some addresses."""
 
     def __init__(self, pool: Pool, steps: Sequence[Step], kernels: Sequence[NativeKernel], owners: object) -> None:
-        self._pool, self._owners, self._count = pool, owners, len(steps)
-        used = {region.address.slot for step in steps for regions in step.arguments for region in regions}
-        self._slots = sorted(used | {ARENA})
-        bases = {slot: variable(number, 0) for number, slot in enumerate(self._slots, -len(self._slots))}
-        arguments: list[int] = []
-        for step, kernel in zip(steps, kernels, strict=True):
-            for regions in step.arguments:
-                arguments += [*[bases[slot] + offset for (slot, offset), _ in regions], *kernel.sizes]
-        self._table = (ctypes.c_int64 * (1 + len(arguments) + 5 * len(steps)))()
-        first = ctypes.addressof(self._table) + 8
-        self._address = first + 8 * len(arguments)
-        scratch = maximum(*[kernel.shared_memory_bytes for kernel in kernels])
-        self._words = evaluator([scratch, *arguments, *_step_words(steps, kernels, first)])
-        self._pack = struct.Struct(f"{len(self._table)}q").pack_into
+        self._slots: dict[int, int] = {}  # Each with the variable for its address. Those count from the end.
+        super().__init__(pool, steps, kernels, owners)
 
-    def __call__(self, values: Values) -> Segment:
+    def _pointer(self, number: int, slot: int, offset: int) -> int:
+        if not is_sized(offset):
+            return super()._pointer(number, slot, offset)
+        return self._slots.setdefault(slot, variable(-1 - len(self._slots), 0)) + offset
+
+    def _fill(self, words: list[int], kernels: Sequence[NativeKernel]) -> None:
+        places = [place for place, word in enumerate(words) if is_sized(word)]
+        numbers: dict[int, int] = {}
+        picks = [numbers.setdefault(words[place], len(numbers)) for place in places]
+        self._places, self._picks = np.array(places, np.intp), np.array(picks, np.intp)
+        self._evaluate = evaluator([*numbers, maximum(*[kernel.shared_memory_bytes for kernel in kernels])])
+        self._words[:] = [0 if is_sized(word) else word for word in words]
+        self._call = ctypes.addressof(self._table), len(kernels), 0
+
+    def at(self, values: Values) -> Segment:
         return functools.partial(self._run, values)
 
     def _run(self, values: Values, buffers: Sequence[Buffer]) -> None:
-        words = self._words([*values, *[buffers[slot].address for slot in self._slots]])
-        self._pack(self._table, 0, *words)
-        self._pool.run(self._address, self._count, words[0])
+        numbers = self._evaluate([*values, *[buffers[slot].address for slot in reversed(self._slots)]])
+        self._words[self._places] = np.array(numbers, np.int64)[self._picks]
+        self._call = *self._call[:2], numbers[-1]
+        self(buffers)

@@ -1,4 +1,4 @@
-"""Checks what must hold after each pass. The tests and `pg.check` run it, and nothing else loads it."""
+"""Checks what must hold after each pass. The tests and `pg.check` run it."""
 
 from parigrad.compiler.pipeline import Draft, Pass
 from parigrad.compiler.verifier.base import MalformedError

@@ -47,9 +47,14 @@ class Assumptions:
     """Within `active()`, this thread compares sizes by these values, and notes here what it has thereby assumed.
 
     While a user's function is traced, `as_number` stands in for a size in arithmetic that gives no integer.
+    `ignores_chance` says that the work relies on no equation between sizes. Then a batch of 10 is not taken to equal a
+    width of 10, which would pin it. That ends once an equation is assumed.
     """
 
-    def __init__(self, values: Sequence[int], as_number: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, values: Sequence[int], as_number: Callable[[Any], Any] | None = None, ignores_chance: bool = False
+    ) -> None:
+        self.ignores_chance = ignores_chance
         self.values: Values = tuple(values)
         self.as_number = as_number
         self._conditions: dict[Polynomial, Condition] = {}
@@ -65,6 +70,7 @@ class Assumptions:
         for new in conditions:
             old = self._conditions.get(new.polynomial, new)
             least, most = max(old.least, new.least), min(old.most, new.most)
+            self.ignores_chance &= least != most
             excluded = tuple(sorted({n for n in old.excluded + new.excluded if least <= n <= most}))
             self._conditions[new.polynomial] = Condition(new.polynomial, least, most, excluded)
 
@@ -103,4 +109,4 @@ def without_guards() -> contextlib.AbstractContextManager[None]:
     """For work that only needs to be right for the present values, such as a check or a guess at what is fastest."""
     if (outer := current.assumptions) is None:
         return contextlib.nullcontext()
-    return Assumptions(outer.values).active()
+    return Assumptions(outer.values, ignores_chance=outer.ignores_chance).active()

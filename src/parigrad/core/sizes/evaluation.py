@@ -58,7 +58,7 @@ def evaluator(sizes: Sequence[int], conditions: Sequence[Condition] = ()) -> Eva
     It is straight-line code that works out each part once, so a whole plan's sizes take some microseconds.
     """
     lines: list[str] = []
-    names: dict[str, str] = {}
+    names: dict[str | Atom, str] = {}
 
     def named(expression: str) -> str:
         if expression.isalnum():
@@ -69,9 +69,10 @@ def evaluator(sizes: Sequence[int], conditions: Sequence[Condition] = ()) -> Eva
         return names[expression]
 
     def of_atom(atom: Atom) -> str:
-        if atom[0] == "var":
-            return named(f"values[{atom[1]}]")
-        return named(_OPERATIONS[atom[0]].format(*map(of_polynomial, atom[1:])))
+        if (name := names.get(atom)) is None:
+            operands = [] if atom[0] == "var" else list(map(of_polynomial, atom[1:]))
+            name = names[atom] = named(_OPERATIONS[atom[0]].format(*operands) if operands else f"values[{atom[1]}]")
+        return name
 
     def of_term(monomial: Monomial, factor: int) -> str:
         if not monomial:

@@ -95,6 +95,8 @@ def _equals(size: "Size", other: Any, is_strict: bool) -> Any:
     is_strict = is_strict or (type(other) is not Size and 0 <= other <= 1)  # Those sizes broadcast, or are empty.
     if not is_strict and polynomials.value_of(p, assumptions.values):
         return False
+    if not is_strict and assumptions.ignores_chance and all(x[0] == "var" for monomial, _ in p for x in monomial):
+        return False
     return not (is_positive(p) or is_positive(polynomials.scaled(p, -1))) and assumptions.is_zero(p)
 
 
