@@ -1,12 +1,18 @@
 """The tuned attention kernels at the sizes where their tilings change, against the composed form in float64."""
 
+import dataclasses
+
 import numpy as np
 import pytest
+from exact_mode import altered_cpu
 from op_table import assert_matches
 from planning import plan_of
 
 import parigrad as pg
 import parigrad.nn.functional as F
+from parigrad.backends import backend_for
+from parigrad.core.devices import CPU
+from parigrad.ir.cpu.processor import Processor
 
 
 def output_and_gradients(arrays, dtype, **options):
@@ -52,6 +58,16 @@ def test_a_nan_reaches_exactly_the_queries_that_see_its_key(dtype, device):
     ones = pg.ones(k.shape, dtype)
     out = np.asarray(F.attention(ones, pg.asarray(k, dtype), ones, causal=True).astype(pg.float32))[0, :, 0, 0]
     np.testing.assert_array_equal(np.isnan(out), np.arange(70) >= 40)
+
+
+def test_decoding_has_room_for_tiles_of_more_rows_than_lanes(on_cpu):
+    """As on ARM, where 12 rows end inside a tile of 8."""
+    generator = np.random.default_rng(0)
+    arrays = [generator.uniform(-1, 1, shape) for shape in [(1, 1, 12, 128), *[(1, 100, 1, 128)] * 2]]
+    target = dataclasses.replace(backend_for(CPU).target, hardware=Processor(lanes=4, registers=32, threads=2))
+    with altered_cpu(target=target, _vector_bits=128, _kernels={}):
+        actual = F.attention(*(pg.asarray(x, pg.float32) for x in arrays)).numpy()
+    assert_matches(actual, F.attention(*map(pg.asarray, arrays)).numpy(), "accumulated")
 
 
 def test_memory_is_linear_in_length(device):
