@@ -88,6 +88,11 @@ def test_program_in_three_neighbouring_sizes_matches_numpy(seed, device):
     run_seed(seed, most=1 << 16 if is_software(device) else MAX_ELEMENTS)
 
 
+@pytest.mark.parametrize("seed", seeds(24, 24))
+def test_program_with_run_time_sizes_gives_the_bits_of_fixed_ones(seed, device):
+    run_seed(seed, most=1 << 16, run_time_sizes=True)
+
+
 def test_sizes_are_drawn_on_both_sides_of_every_threshold():
     drawn = {n for seed in range(6000) for shift in SHIFTS for n in Sizes(seed, shift).shape(None)}
     wanted = {t for t in thresholds() if t <= MAX_ELEMENTS_RARELY}

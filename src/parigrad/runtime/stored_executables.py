@@ -71,12 +71,12 @@ def _pickled(value: object) -> bytes:
 
 def store_sized(slot: CacheSlot, executable: SizedExecutable) -> None:
     if is_as_imported():
-        disk_cache.store(slot.key, _pickled((executable, slot.sources)))
+        disk_cache.store(f"sized {slot.key}", _pickled((executable, slot.sources)))
 
 
 @collector_paused
 def recall_sized(slot: CacheSlot) -> SizedExecutable | None:
-    if (content := disk_cache.recall(slot.key)) is None:
+    if (content := disk_cache.recall(f"sized {slot.key}")) is None:
         return None
     executable, sources = pickle.loads(content)
     moved = dict(zip(sources, slot.sources, strict=True))
