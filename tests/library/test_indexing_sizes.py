@@ -143,6 +143,23 @@ def test_a_loop_takes_the_sizes_of_another_with_its_skeleton(on_cpu):
     assert small != large and small.skeleton == large.skeleton and small.resized(large.sizes) == large
 
 
+UNCOMPILED = {
+    "strided convolution": (lambda x: F.conv2d(x, normal(8, 4, 3, 3), stride=2, padding=1), lambda a, b: (3, 4, a, b)),
+    "upsampling": (lambda x: F.conv_transpose2d(x, normal(4, 8, 3, 3), stride=2), lambda a, b: (3, 4, a, b)),
+    "scan": (lambda xs: recurrence(xs, normal(8))[1], lambda length, batch: (length, batch, 8)),
+}
+
+
+@pytest.mark.parametrize("name", UNCOMPILED)
+def test_uncompiled_work_soon_compiles_nothing_for_new_sizes(name, on_cpu):
+    f, shape = UNCOMPILED[name]
+    compiled = []
+    for sizes in [(11, 23), (14, 19), (17, 28), (21, 13), (12, 26), (13, 18), (26, 31), (22, 14), (15, 27)]:
+        pg.grad(lambda x: pg.sin(f(x)).sum())(normal(*shape(*sizes))).numpy()
+        compiled.append(pg.stats("cpu").kernels_compiled)
+    assert compiled[-4] == compiled[-1]
+
+
 def normal(*shape):
     return pg.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
 

@@ -12,7 +12,7 @@ from parigrad.core.shapes import Shape, ceil_div
 from parigrad.core.sizes import divides, oblivious
 from parigrad.graph.op import Node, Op, define_op, shared
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import FLAG, check_dtype, check_products, check_same_dtype, misfit
+from parigrad.graph.schema import FLAG, SHAPE, check_dtype, check_products, check_same_dtype, misfit
 from parigrad.library.matmul.op import MATMUL
 from parigrad.library.windows.op import (
     SAMPLE_SLIDES,
@@ -114,11 +114,8 @@ def _quotient(extent: int, stride: int) -> int:
     return count if divides(stride, extent) or count <= 1 else oblivious(count)
 
 
-def transposed_convolution(x: Node, weight: Node, slides: Slides, extents: Shape, wide: bool = False) -> Node:
-    """The adjoint of a convolution of an array with these extents.
-
-    The places with one remainder modulo the stride are a convolution of stride 1, so no inserted zero is multiplied.
-    """
+def _in_phases(x: Node, weight: Node, slides: Slides, extents: Shape, wide: bool = False) -> Node:
+    """Places with one remainder modulo the stride are a convolution of stride 1, so no inserted zero is multiplied."""
     (groups, outs, channels), batch, rank = weight.shape[:3], x.shape[0], len(slides)
     quotients = [_quotient(extent, slide.stride) for extent, slide in zip(extents, slides, strict=True)]
 
@@ -151,12 +148,36 @@ def transposed_convolution(x: Node, weight: Node, slides: Slides, extents: Shape
     return result
 
 
+def _transposed_type(x: Node, weight: Node, slides: Slides, extents: Shape, wide: bool = False) -> tuple[Shape, DType]:
+    check_dtype("transposed_convolution", x.dtype, FLOATS)
+    check_same_dtype("transposed_convolution", x, weight)
+    if x.shape[1:] != weight.shape[:2] + windows_of(slides) or weight.shape[3:] != taps_of(slides):
+        layouts = f"[batch, groups, out, *{windows_of(slides)}] and [groups, out, channels, *{taps_of(slides)}]"
+        raise misfit("transposed_convolution", (x, weight), layouts)
+    return (*x.shape[:2], weight.shape[2], *extents), widened(x.dtype) if wide else x.dtype
+
+
+# The adjoint of a convolution of an array with these `extents`. As one op, it gives a graph the same skeleton whether
+# or not they are multiples of the stride.
+TRANSPOSED_CONVOLUTION = define_op(
+    "transposed_convolution",
+    "composite",
+    _transposed_type,
+    operands="x weight",
+    attrs={"slides": SLIDES, "extents": SHAPE, "wide": FLAG},
+    decomposition=_in_phases,
+    dtypes=FLOATS,
+    is_stored=False,
+)
+
+
 def _vjp(grad: Node, out: Node, x: Node, weight: Node, slides: Slides, wide: bool = False) -> tuple[Node, Node]:
     grad, spatial = grad.astype(x.dtype), range(3, x.ndim)
     # For the weights, the batch and the channels change places, and so do the windows and the taps.
     swapped = tuple(Slide(s.windows, s.taps, s.dilation, s.stride, s.before) for s in slides)
     for_weight = CONVOLUTION(x.permute(2, 1, 0, *spatial), grad.permute(1, 2, 0, *spatial), slides=swapped)
-    return transposed_convolution(grad, weight, slides, x.shape[3:]), for_weight.permute(1, 2, 0, *spatial)
+    for_x = TRANSPOSED_CONVOLUTION(grad, weight, slides=slides, extents=x.shape[3:])
+    return for_x, for_weight.permute(1, 2, 0, *spatial)
 
 
 def _batch(x: Node, weight: Node, slides: Slides, wide: bool = False) -> Node:

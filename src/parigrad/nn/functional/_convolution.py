@@ -9,7 +9,7 @@ from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_integer
 from parigrad.graph.op import Node
 from parigrad.graph.schema import check_dtype
-from parigrad.library.convolution.op import CONVOLUTION, transposed_convolution
+from parigrad.library.convolution.op import CONVOLUTION, TRANSPOSED_CONVOLUTION
 from parigrad.library.windows.op import FOLD, WINDOWS, Slide, taps_of, windows_of
 from parigrad.nn.functional._sliding import Sizes, check_images, each_axis, floats, sliding
 
@@ -97,7 +97,8 @@ def _convolve_transposed(
     extents = tuple(slide.after(slide.before) + extra for extra, slide in zip(extras, slides, strict=True))
     if any(extent < 1 for extent in extents):
         raise ShapeError(f"{name}: a padding of {padding} leaves an output of {extents}. Use less padding.")
-    return _finished(transposed_convolution(node, kernel, slides, extents, wide=bool(offset)), offset, is_batched)
+    made = TRANSPOSED_CONVOLUTION(node, kernel, slides=slides, extents=extents, wide=bool(offset))
+    return _finished(made, offset, is_batched)
 
 
 def conv1d(
