@@ -20,6 +20,7 @@ MAPS = {
     "heads": (lambda x: -x.transpose(1, 0, 2), lambda n, t: [(n, t, 32)]),
     "transposed": (lambda x, y: x.T + y, lambda n, t: [(n, t), (t, n)]),
     "narrow": (lambda x, y: (x.astype(pg.bfloat16) + x, y > 0), lambda n, t: [(n, t), ((n, t), pg.int32)]),
+    "joined flags": (lambda x, y: pg.concat([x > 0, y > 0], 1), lambda n, t: [(n, t), (n, 1)]),
     "joined": (lambda x, y: pg.concat([x, y], 1) + x.max(), lambda n, t: [(n, t), (n, 2 * t)]),
 }
 REDUCTIONS = {
@@ -27,6 +28,7 @@ REDUCTIONS = {
     "softmax": (lambda x: F.softmax(x, -1), lambda n, t: [(n, t)]),
     "fixed rows": (lambda x: F.softmax(x, -1), lambda n, t: [(n, t, 24)]),
     "columns": (lambda x: (x * x).sum(1), lambda n, t: [(2, t, n)]),
+    "sliced": (lambda x: x[:, :, 1:].sum((0, 2)), lambda n, t: [((n, 2, t + 1), pg.bfloat16)]),
     "middle": (lambda x: x.sum(1), lambda n, t: [(n, t, 20)]),
 }
 
@@ -92,7 +94,7 @@ def test_one_plan_serves_the_gradients_of_a_norm_s_weights(width, machine):
 @pytest.mark.parametrize("f", [lambda x: (y := x * x, y.sum(0)), lambda x: x.sum(0)], ids=["stored", "lone"])
 def test_one_plan_serves_the_gradient_of_a_bias(f, machine):
     harness = Sized(f, lambda n: [(n, 136)], machine)
-    assert_general(harness.check(*zip([3, 128, 240, 241, 512, 513, 1100])), loads=2)
+    assert_general(harness.check(*zip([3, 128, 240, 241, 512, 513, 1023, 1100])), loads=2)
 
 
 def test_rows_and_columns_of_any_width_share_a_kernel(machine):

@@ -1,16 +1,19 @@
 """Emits the terms of a fused kernel at symbolic indices. The templates around it choose the loops."""
 
-from collections.abc import Generator, Iterable
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeAlias
 
 import numpy as np
 
 from parigrad.core.dtypes import is_float, widened
-from parigrad.core.sizes import divides, is_same
+from parigrad.core.sizes import divides, is_at_least, is_same, is_sized
 from parigrad.ir.arithmetic import apply_elementwise
 from parigrad.ir.indices import Index
 from parigrad.ir.kernel import Builder, Value
-from parigrad.ir.low_precision import from_storage, write
+from parigrad.ir.low_precision import from_storage, to_storage, write
 from parigrad.ir.specs import Fused, Term
 from parigrad.ops.reductions import identity
 
@@ -100,7 +103,7 @@ class Terms:
         if term.op == "iota":
             return self._iota(term, index)
         if term.op == "view":
-            return (yield term.args[0], index.through(term.attr))
+            return (yield from self._view(term, index))
         if term.op == "take":
             return (yield from self._take(term, index))
         if term.op == "concat":
@@ -126,6 +129,39 @@ class Terms:
             return split[0].emit(builder).convert(term.dtype) + builder.lane_numbers(index.lanes, term.dtype)
         return index.emit(builder).convert(term.dtype)
 
+    def _may_try_runs(self, index: Index, *runs: int) -> bool:
+        """Whether to test, as the kernel runs, if a vector lies within a run. Its lanes then need no divisions."""
+        split = index.split_lane()
+        return not self.builder.is_gpu and is_sized(*runs) and split is not None and is_same(split[1], 1)
+
+    def _by_cases(
+        self, term: Term, index: Index, cases: list[tuple[Value, int, Index]], anywhere: Callable[[Index], _Emission]
+    ) -> _Emission:
+        """The term and index of the one case whose condition holds, if any does."""
+        builder, lanes = self.builder, index.lanes
+        chosen = builder.variable(to_storage(builder.const(0, widened(term.dtype), lanes), term.dtype))
+        for condition, number, inside in cases:
+            with builder.when(condition):
+                chosen.set(to_storage((yield number, inside), term.dtype))
+        with builder.when(functools.reduce(operator.or_, [case[0] for case in cases]) ^ True):
+            first = builder.variable(index.first_lane().emit(builder)).get()  # Or its divisions would leave the block.
+            value = yield from anywhere(Index.of(first, term.size - lanes + 1) + Index.lane(lanes))
+            chosen.set(to_storage(value, term.dtype))
+        return from_storage(chosen.get(), term.dtype)
+
+    def _view(self, term: Term, index: Index) -> _Emission:
+        def anywhere(index: Index) -> _Emission:
+            return (yield term.args[0], index.through(term.attr))
+
+        runs, lanes = term.attr.runs(), index.lanes
+        run = runs[-1][0] if len(runs) > 1 else 1
+        if not self._may_try_runs(index, run) or not index.divmod(run)[0].varies_by_lane:
+            return anywhere(index)
+        outer, within = index.first_lane().divmod(run)
+        place = within.emit(self.builder)
+        inside = outer * run + Index.of(place, run - lanes + 1) + Index.lane(lanes)
+        return self._by_cases(term, index, [(place <= run - lanes, term.args[0], inside.through(term.attr))], anywhere)
+
     def _take(self, term: Term, index: Index) -> _Emission:
         (table, picks), (extent, inner) = term.args, term.attr
         rest, within = index.divmod(inner)
@@ -143,14 +179,7 @@ class Terms:
             group, rest = split[0].divmod(lanes)
             whole_vectors = rest == Index() and all(divides(lanes, span) for span in spans)
         if not whole_vectors:
-            # Lanes may fall in different parts, so read every part at a clamped place and choose.
-            place, start, result = within.emit(builder), 0, None
-            for part, span in zip(term.args, spans, strict=True):
-                value = yield part, outer * span + Index.of((place - start).maximum(0).minimum(span - 1), span)
-                result = value if result is None else (place >= start).select(value, result)
-                start += span
-            assert result is not None
-            return result
+            return (yield from self._across_seams(term, index, spans))
         chosen = builder.variable(builder.const(0, widened(term.dtype), lanes))
         place, start = group.emit(builder), 0
         for part, span in zip(term.args, spans, strict=True):
@@ -159,3 +188,27 @@ class Terms:
                 chosen.set((yield part, outer * span + Index.of(place - start, count) * lanes + Index.lane(lanes)))
             start += count
         return chosen.get()
+
+    def _across_seams(self, term: Term, index: Index, spans: list[int]) -> _Emission:
+        builder, lanes = self.builder, index.lanes
+        parts = list(zip(term.args, itertools.accumulate(spans, initial=0), spans, strict=False))
+
+        def anywhere(index: Index) -> _Emission:
+            """Lanes may fall in different parts, so it reads every part at a clamped place and chooses."""
+            outer, within = index.divmod(sum(spans))
+            place, result = within.emit(builder), None
+            for part, start, span in parts:
+                value = yield part, outer * span + Index.of((place - start).maximum(0).minimum(span - 1), span)
+                result = value if result is None else (place >= start).select(value, result)
+            assert result is not None
+            return result
+
+        if not self._may_try_runs(index, *spans):
+            return anywhere(index)
+        outer, within = index.first_lane().divmod(sum(spans))
+        place, cases = within.emit(builder), []
+        for part, start, span in parts:
+            if not is_at_least(lanes - 1, span):
+                inside = outer * span + Index.of(place - start, span - lanes + 1) + Index.lane(lanes)
+                cases.append(((place >= start) & (place <= start + span - lanes), part, inside))
+        return self._by_cases(term, index, cases, anywhere) if cases else anywhere(index)

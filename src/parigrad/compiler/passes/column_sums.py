@@ -14,7 +14,6 @@ from parigrad.ir.gpu.block_tiles import SIDE
 from parigrad.ir.specs import Space
 from parigrad.library.impl import choose_impl
 from parigrad.library.lowered import (
-    LONGEST_COLUMN,
     PARTIAL_COLUMN_SUM,
     REDUCE,
     VIEW,
@@ -30,6 +29,7 @@ from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import CHAIN, DIVIDE, MULTIPLY
 from parigrad.ops.views import CONCAT
 
+_MIN_TALL = 8 * SIDE  # From so many rows on, block tiles are the quickest way even for a lone sum.
 _GPU_ROW_TILES = 256  # About two blocks for each multiprocessor of a large GPU.
 _CPU_ROW_TILES = 64
 _MIN_CPU_ROW_TILE = 32  # The row tiles' sums then add a sixteenth of one array to the traffic.
@@ -100,11 +100,11 @@ def _sums_a_stored_map(column_sum: Node, readers: Counter[Node]) -> bool:
 
 
 def _block_tile(column_sum: Node, readers: Counter[Node]) -> int:
-    """The rows in a block tile, or 1 as in `_row_tile`. For long columns they are quickest even for a lone sum."""
+    """The rows in a block tile, or 1 as in `_row_tile`."""
     _, rows, length = space = column_sum.attrs["space"]
     if _sums_a_stored_map(column_sum, readers):
         return if_worth_tiling(space, SIDE, 1)
-    return if_at_least(rows, LONGEST_COLUMN + 1, SIDE, 1) if length >= SIDE else 1
+    return if_at_least(rows, _MIN_TALL, SIDE, 1) if length >= SIDE else 1
 
 
 def _sums_in_epilogue(node: Node, target: Target) -> bool:
@@ -142,7 +142,9 @@ def split_column_sums(graph: ClosedGraph, target: Target) -> ClosedGraph:
     def visit(node: Node, inputs: list[Node]) -> Node:
         if node in tiles:
             row_tiles = PARTIAL_COLUMN_SUM(inputs[0], space=_by_rows(node), row_tile=tiles[node])
-            return in_fewest_stages(row_tiles, "sum", Space(1, row_tiles.shape[0], node.size))
+            # A lone sum that is not tall may have more tiles of one row than one stage takes.
+            reduce = in_fewest_stages if node in row_tiled or _sums_a_stored_map(node, readers) else in_stages
+            return reduce(row_tiles, "sum", Space(1, row_tiles.shape[0], node.size))
         if node in sums:
             return in_stages(inputs[0], "sum", node.attrs["space"])
         if node in remade:

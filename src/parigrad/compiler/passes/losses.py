@@ -13,7 +13,7 @@ _MIN_LOGITS = 1 << 22  # Fewer are read again from a cache.
 def _loss_of(gradient: Node) -> Node | None:
     """The loss that it derives from, if the rows' cotangents can be had before that loss."""
     logits, target, *statistics, soft, hard = gradient.inputs
-    if logits.size < _MIN_LOGITS or gradient.exact or any(x.op is not RESULT for x in statistics):
+    if gradient.exact or any(x.op is not RESULT for x in statistics) or logits.size < _MIN_LOGITS:
         return None
     loss = statistics[1].inputs[0]
     is_own = loss.op is CROSS_ENTROPY and loss.inputs == (logits, target) and statistics[0].inputs[0] is loss

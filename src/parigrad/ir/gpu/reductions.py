@@ -14,6 +14,7 @@ from parigrad.ir.combine import ROW_TOTALS, combine, fold_pairs
 from parigrad.ir.gpu.hardware import VECTOR_BYTES, WARP, Gpu, across_threads, barrier, power_of_two_above
 from parigrad.ir.gpu.thread_counts import (
     BLOCK,
+    FEW_ROWS,
     UNROLLED_TRIPS,
     RowThreads,
     threads_across_columns,
@@ -28,7 +29,6 @@ from parigrad.ir.terms import Terms
 
 _ENOUGH_COLUMNS = 1 << 18  # With fewer, a thread for each vector would leave much of a GPU idle.
 _MIN_PREFETCHED = 1 << 17  # Elements. Smaller arrays are likely to be in a cache.
-_FEW_ROWS = 64
 _EARLY_ELEMENTS = 1 << 21  # Twice as many slowed decoding, by delaying the reads of the kernels before.
 
 Visit = Callable[[Index, Value | bool], None]
@@ -232,7 +232,7 @@ class _RowLayout:
         if (only_reduces := not self.terms.outputs_of_size(self.spec.size)) and self._large_inputs():
             # The first blocks start while earlier kernels still run, and can fetch meanwhile, as weights in decoding.
             self._prefetch(row, self.builder.program_id() < _EARLY_ELEMENTS // at_once // self.length)
-        if is_at_least(_FEW_ROWS, self.rows):  # Nothing else hides the wait for a norm's weights.
+        if is_at_least(FEW_ROWS, self.rows):  # Nothing else hides the wait for a norm's weights.
             self._compute(row, self._needing_no_reduction())
         self._reduce(row, threads)
         self._store(row, exists)

@@ -17,6 +17,7 @@ BLOCK = 256
 UNROLLED_TRIPS = 4  # A thread keeps this many vectors of a row in registers from pass to pass.
 _ROW_TILE_TRIPS = 3  # Fewer, since the totals of its columns need registers too.
 _COLUMN_THREADS = 8  # With 16 bytes each they read whole cache lines.
+FEW_ROWS = 64
 _FEW_ELEMENTS = 1 << 17  # They leave most of a GPU idle, so the time is that of one thread's work.
 _MANY_ROWS, _HALF_A_CACHE = 256, 112 << 10  # Two for each multiprocessor, and half of its level-1 cache.
 
@@ -105,5 +106,6 @@ def threads_for_rows(spec: Fused, space: AnySpace, gpu: Gpu) -> RowThreads:
 
     lanes = constant_factor(widest, *runs)
     threads = if_at_least(_FEW_ELEMENTS, spec.size, threads_if(True), threads_if(False))
-    most = BLOCK if length <= BLOCK * most_lanes else gpu.max_threads
+    # Few rows leave room for the largest blocks, which serve any length.
+    most = gpu.max_threads if is_at_least(FEW_ROWS, space.outer) or length > BLOCK * most_lanes else BLOCK
     return RowThreads(lanes, threads, most if is_sized(threads) else threads, most_lanes // lanes)
