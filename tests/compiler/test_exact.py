@@ -3,6 +3,7 @@
 import math
 import random
 import threading
+from functools import partial
 
 import exact_mode
 import numpy as np
@@ -14,6 +15,7 @@ from op_table import FULL, assert_matches, cases
 from planning import plan_of
 from random_programs import seeds
 from random_programs.smooth import SmoothProgram
+from tiny_models import VOCABULARY, tiny_model
 
 import parigrad as pg
 from parigrad.core import portable
@@ -80,6 +82,33 @@ def test_running_sums_keep_the_documented_order(space, any_device):
     values = draw(*space)
     results = exactly(lambda: [pg.cumsum(LAYOUTS[name](values), 1) for name in ("contiguous", "transposed")])
     assert_same_bits(results, [exact_mode.running_sum(values)] * 2)
+
+
+@pytest.mark.parametrize("length", [40, 700, 5000])
+@pytest.mark.parametrize("reduce", [pg.sum, pg.cumsum, F.softmax], ids=lambda f: f.__name__)
+def test_a_row_or_a_column_has_the_same_bits_alone_as_among_others(reduce, length, any_device):
+    rows, columns = draw(70, length), draw(length, 70)
+    among = exactly(lambda: [reduce(pg.asarray(rows), 1)[:1], reduce(pg.asarray(columns), 0)[..., :1]])
+    assert_same_bits(exactly(lambda: [reduce(pg.asarray(rows[:1]), 1), reduce(pg.asarray(columns[:, :1]), 0)]), among)
+
+
+def test_the_last_axis_makes_a_row_even_with_one_element(any_device):
+    values = draw(300, 5, 1)
+    assert_same_bits(exactly(lambda: pg.asarray(values).sum((0, 2))), [exact_mode.reduced(values[..., 0].T)])
+
+
+@pytest.mark.parametrize(("architecture", "length"), [("gpt2", 1), ("gpt2", 19), ("llama", 19)])
+def test_a_transformer_gives_a_sequence_the_same_bits_in_any_batch(architecture, length, device):
+    if is_webgpu(device):
+        pytest.skip("webgpu has no exact mode")
+    wide = {"n_inner" if architecture == "gpt2" else "intermediate_size": 2100}  # A product is then cut into chunks.
+    model = tiny_model(architecture, device, **wide)
+    tokens = np.random.default_rng(0).integers(VOCABULARY, size=(33, length))
+    alone = np.concatenate([exactly(lambda row=row: model(pg.asarray(row[None])))[0] for row in tokens])
+    assert len(np.unique(alone[:, -1, 0])) > 1
+    for batch in (2, 7, 33):
+        for forward in (model, pg.compile(lambda x: model(x))):
+            assert_same_bits(exactly(partial(forward, pg.asarray(tokens[:batch]))), [alone[:batch]], f"among {batch}")
 
 
 @pytest.mark.parametrize("count", [300, 5000])

@@ -1,13 +1,26 @@
 """Fused kernels with run-time sizes have the bits of the fixed ones, and few of them serve all sizes."""
 
 import contextlib
+import ctypes
+import mmap
+import os
+import platform
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 from devices import DEVICES, is_webgpu, require
 from run_time_sizes import Sized
 from simulated_gpu.backend import simulated_cuda
 
 import parigrad as pg
+from parigrad.backends import available, backend_for
+from parigrad.backends.allocator import Buffer
+from parigrad.backends.cuda.compiler import compile_source
+from parigrad.core import host
+from parigrad.core.shapes import round_up
+from parigrad.runtime.lock import lock
 
 F = pg.nn.functional
 PAIRS = [(5, 19), (2, 2), (33, 16), (3, 135)]
@@ -100,3 +113,77 @@ def test_one_plan_serves_the_gradient_of_a_bias(f, machine):
 def test_rows_and_columns_of_any_width_share_a_kernel(machine):
     harness = Sized(lambda x: (x.sum(0), x - x.sum(1, keepdims=True)), lambda n, t: [(n, t)], machine)
     assert harness.check((40, 50), (300, 140), (301, 133), (70, 1000), (600, 34)).plans == 1
+
+
+def before_a_guard_page(nbytes):
+    """Memory whose next byte cannot be read or written, and the buffer that borrows it."""
+    end = round_up(nbytes, mmap.PAGESIZE)
+    pages = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + end), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return Buffer(None, pages.ctypes.data + end - nbytes, nbytes, pages[end - nbytes : end])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs mprotect")
+@pytest.mark.parametrize("name", [*MAPS, *REDUCTIONS])
+def test_tails_touch_nothing_past_an_array(name):
+    harness = Sized(*(MAPS | REDUCTIONS)[name])
+    for values in (5, 19), (3, 2):
+        arrays, executable = harness.inputs(values), harness.executable(values)
+        expected = harness.fixed(arrays)
+        inputs, outputs = ([before_a_guard_page(x.nbytes) for x in each] for each in (arrays, expected))
+        for buffer, array in zip(inputs, arrays, strict=True):
+            buffer.handle[:] = array.numpy().reshape(-1).view(np.uint8)
+        with lock:
+            executable.run(inputs, outputs + executable.reserve()[len(outputs) :], "wait")
+        pg.synchronize("cpu")
+        assert [x.handle.tobytes() for x in outputs] == [x.tobytes() for x in expected]
+
+
+def test_an_update_in_place_changes_each_element_once(machine):
+    @pg.compile
+    def step(x, y):
+        x *= 3
+        y += y.max(1, keepdims=True)
+
+    for rows, length in [(3, 5), (4, 21), (7, 35), (2, 17), (9, 50)]:
+        values = np.arange(rows * length, dtype=np.float32).reshape(rows, length)
+        step(x := pg.asarray(values), y := pg.asarray(values))
+        np.testing.assert_array_equal(x.numpy(), values * 3)
+        np.testing.assert_array_equal(y.numpy(), values + values[:, -1:])
+
+
+@pytest.mark.parametrize("shape", [(3, 5003, 1), (1, 1031, 7), (2, 601, 4)], ids=str)
+def test_a_short_last_chunk_counts_each_element_once(shape, machine):
+    values = -np.random.default_rng(0).integers(1, 9, shape).astype(np.float32)
+    signs = np.where(values < -4, np.float32(-1), 1)
+    x, y = pg.asarray(values), pg.asarray(signs)
+    report = pg.check(lambda: (x.sum(1), x.max(1), y.prod(1)))
+    assert report.ok, report
+    for found, wanted in zip(
+        (x.sum(1), x.max(1), y.prod(1)), (values.sum(1), values.max(1), signs.prod(1)), strict=True
+    ):
+        np.testing.assert_array_equal(found.numpy(), wanted)
+
+
+def steps_of_each_template(device):
+    cases = [MAPS["narrow"], MAPS["transposed"], MAPS["joined"], REDUCTIONS["softmax"], REDUCTIONS["sliced"]]
+    cases += [(lambda x: (x.sum(), (y := x * x), y.sum(0)), lambda n, t: [(n, t, 136)])]
+    cases += [(norm_gradients, lambda n, t: [(n, t, 200)] * 2 + [(200,)] * 2)]
+    return [step for case in cases for step in Sized(*case, device).executable((33, 19)).plan.steps]
+
+
+def test_the_kernels_compile_for_cuda():
+    pytest.importorskip("cuda.pathfinder", reason="NVRTC is not installed")
+    with simulated_cuda():
+        for source in set(map(backend_for(available("cuda")).source, steps_of_each_template("cuda"))):
+            assert compile_source(source, "sm_90").startswith(b"\x7fELF")
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="those are the vectors of x86")
+@pytest.mark.parametrize("vectors", ["sse2", "256"])
+def test_tails_are_right_on_processors_with_few_masked_instructions(vectors):
+    if vectors == "256" and host.instruction_set().lanes < 8:
+        pytest.skip("this processor has no AVX2")
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__, "-k", "tails_touch"]
+    result = subprocess.run(command, env=os.environ | {"PARIGRAD_CPU_VECTORS": vectors}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
