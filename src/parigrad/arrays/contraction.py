@@ -13,6 +13,7 @@ from parigrad.core.dtypes import bool_, float32
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_axes, as_axis, as_integer, broadcast_shapes
 from parigrad.core.sizes import is_sized
+from parigrad.core.sizes.named import right_for_any_answer
 from parigrad.graph.op import Node
 from parigrad.ops.complex import conj
 
@@ -73,7 +74,8 @@ def _contracted(nodes: Sequence[Node], terms: list[list[Any]], output: list[Any]
     factors = [_Factor.of(node, labels) for node, labels in zip(nodes, inputs, strict=True)]
     # A cached order would come without the guards under which it is the best.
     choose = contraction_order.__wrapped__ if is_sized(*extents.values()) else contraction_order
-    order = choose(tuple(factor.labels for factor in factors), result, tuple(extents.items()))
+    with right_for_any_answer():
+        order = choose(tuple(factor.labels for factor in factors), result, tuple(extents.items()))
 
     def labels_in(order: Order) -> set[int]:
         return set(factors[order].labels) if isinstance(order, int) else labels_in(order[0]) | labels_in(order[1])

@@ -107,7 +107,7 @@ def arange(
     whole, place = all(isinstance(x, int) for x in bounds), chosen_device(device)
     dtype = as_dtype(dtype) if dtype is not None else int64 if whole else float32
     steps = -((start - stop) // step) if whole else (stop - start) / step
-    (count,) = as_shape(math.ceil(min(max(0, steps), 2**62)))
+    (count,) = as_shape(math.ceil(min(max(steps, 0), 2**62)))
     fits_integers = is_integer(dtype) or (whole and all(-(2**63) < x < 2**63 for x in (start, stop)))
     first: Any = start if is_sized(start) else int(start)
     if fits_integers and start == first and step == int(step):

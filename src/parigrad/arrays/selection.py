@@ -18,7 +18,7 @@ from parigrad.core.errors import IndexingError, ShapeError
 from parigrad.core.modes import modes
 from parigrad.core.ranges import IndexRange, SizedRange, index_range, length_of, sliced
 from parigrad.core.shapes import Shape, as_index, broadcast_shapes, replaced
-from parigrad.core.sizes import Size, is_same, is_sized
+from parigrad.core.sizes import Size, expect_at_least, is_same, is_sized
 from parigrad.core.symbols import as_size
 from parigrad.graph.op import Node, Op, constant
 from parigrad.library.sort.op import ARGSORT
@@ -38,6 +38,8 @@ def _out_of_range(index: int, size: int) -> IndexingError:
 
 
 def _position(index: int, size: int) -> int:
+    if type(size) is Size or type(index) is Size:
+        expect_at_least(size, -index if index < 0 else index + 1)
     if not -size <= index < size:
         raise _out_of_range(index, size)
     return index + size if index < 0 else index
@@ -200,7 +202,7 @@ def _with_region(node: Node, selection: _Selection, values: Node) -> Node:
     inside = constant(True, bool_, node.device).broadcast_to(values.shape)
     for axis, part in enumerate(selection.slices):
         values, inside = (unslice(item, node.shape[axis], axis, part.start, part.step) for item in (values, inside))
-    replaces_all = math.prod(selection.shape) == node.size and values.device is node.device
+    replaces_all = is_same(math.prod(selection.shape), node.size) and values.device is node.device
     return values if replaces_all else WHERE(inside, values, node)
 
 

@@ -4,7 +4,7 @@ import operator
 from typing import Any, NamedTuple, TypeAlias
 
 from parigrad.core.shapes import as_index
-from parigrad.core.sizes import Size, is_sized
+from parigrad.core.sizes import Size, expect_at_least, is_sized
 from parigrad.core.symbols import Symbol
 
 _STAND_INS = Size, Symbol
@@ -45,11 +45,13 @@ def sliced(entry: slice, size: int) -> IndexRange:
     length = (span + abs(step) - 1) // abs(step)
     if not is_sized(length) and length < 2:
         return index_range(start if length else 0, length)
-    return index_range(start, length, step if step == 1 or length > 1 else 1)
+    return index_range(start, length, step if abs(step) == 1 or length > 1 else 1)
 
 
 def _clamped(bound: Any, size: int, least: int, most: int) -> int:
     """By guards, and not by `minimum`, so that the length of `table[:n]` is `n` itself."""
     if (index := as_index(bound)) < 0:
+        expect_at_least(index + size, least)
         return least if index + size < least else index + size
+    expect_at_least(most, index)
     return most if index > most else index

@@ -435,7 +435,7 @@ class Node(GraphNode[Op]):
     def slice(self, axis: int, start: int, length: int, step: int = 1) -> Node:
         if (start, length, step) == (0, self.shape[axis], 1):
             return self
-        if length <= 1 and abs(step) > self.shape[axis]:  # It would only make a stride that no index can hold.
+        if step != 1 and length <= 1 and abs(step) > self.shape[axis]:  # No index could hold that stride.
             step = 1
         return OPS["slice"](self, axis=axis % self.ndim, start=start, length=length, step=step)
 

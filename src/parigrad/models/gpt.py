@@ -9,6 +9,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.elementwise import minimum
 from parigrad.arrays.manipulation import split
 from parigrad.core.errors import ArgumentError, ShapeError
+from parigrad.core.sizes import expect_at_least
 from parigrad.models.kv_cache import KVCache, State, attend, by_layer, key_value_states, norm_weight, positions
 from parigrad.nn import functional as F
 
@@ -105,6 +106,7 @@ class GPT(GPTBackbone):
 
     def forward(self, tokens: Array, memory: KVCache | None = None) -> Array:
         """Tokens [batch, length] give logits [batch, length, vocabulary]."""
+        expect_at_least(self.config.context, tokens.shape[-1] if tokens.ndim else 0)
         if tokens.ndim != 2 or tokens.shape[1] > self.config.context:
             raise ShapeError(f"GPT takes tokens as [batch, at most {self.config.context}], not {tokens.shape}.")
         return F.linear(super().forward(tokens, memory), self.wte.weight)  # The output layer shares these weights.

@@ -16,6 +16,7 @@ from parigrad.core.dtypes import as_dtype, bool_
 from parigrad.core.errors import LEFT_BEHIND, TraceError
 from parigrad.core.modes import modes, user_source, using_mode
 from parigrad.core.sizes.assumptions import current
+from parigrad.core.sizes.named import unfinished
 from parigrad.core.thread_settings import using_setting
 from parigrad.graph.node import ArrayType, ancestors, serial_of
 from parigrad.graph.op import Node
@@ -27,7 +28,7 @@ from parigrad.runtime.lazy_loops import reads_stoppable_work, replaces_its_input
 from parigrad.runtime.loaded_executable import Intent
 from parigrad.runtime.lock import lock
 from parigrad.runtime.lost_writes import check_lost_writes
-from parigrad.runtime.pinning import pin_sizes
+from parigrad.runtime.pinning import pin_sizes, refuse_named_sizes
 from parigrad.runtime.plan_cache import executable_for
 from parigrad.runtime.queues import queue_of
 
@@ -100,6 +101,8 @@ def evaluate(nodes: Iterable[Node], intent: Intent = "chain") -> None:
 
 def submit(nodes: Iterable[Node], intent: Intent) -> None:
     """Submits the work that gives each node a buffer."""
+    if unfinished:
+        refuse_named_sizes(nodes := list(nodes))
     if modes.replace_constant is not None or current.assumptions is not None:
         _submit_during_trace(list(nodes), intent)
         return

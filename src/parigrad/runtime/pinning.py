@@ -26,6 +26,14 @@ def _pin(value: Any) -> None:
             _pin(item)
 
 
+def refuse_named_sizes(roots: Iterable[Node]) -> None:
+    """Such a size has no value to be held to, so pinning it raises."""
+    with lock:
+        nodes = ancestors(roots)
+    if not any(node.op is PLACEHOLDER for node in nodes):
+        _pin(tuple(nodes))
+
+
 def pin_sizes(roots: Iterable[Node]) -> None:
     """The trace then holds only for the present values of the sizes behind these nodes, so their meaning stays."""
     assert current.assumptions is not None

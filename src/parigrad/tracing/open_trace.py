@@ -11,6 +11,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.random import is_stream_key
 from parigrad.backends import current_device
 from parigrad.core.errors import TraceError
+from parigrad.core.sizes import has_sizes
 from parigrad.core.trees import flatten
 from parigrad.graph.node import ArrayType, ancestors, next_serial
 from parigrad.graph.op import Node
@@ -44,7 +45,8 @@ class OpenTrace:
     def graph_of(self, outputs: Sequence[Node]) -> TracedGraph:
         """Work on arrays alone is done now, so that the graph holds its results as constants."""
         with lock:  # Evaluation on another thread would take nodes' inputs away.
-            self._check_draws(constants := _foldable(outputs))
+            constants, sized = _foldable(outputs)
+            self._check_draws(constants + sized)
             evaluate(constants)
             return TracedGraph(Trace.between(self.inputs, outputs))
 
@@ -82,13 +84,14 @@ def depends_on_open_trace(node: Node) -> bool:
     return bool(inputs) and not set(ancestors([node])).isdisjoint(inputs)
 
 
-def _foldable(outputs: Sequence[Node]) -> list[Node]:
-    """The last nodes that come from arrays and from no placeholder."""
+def _foldable(outputs: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """The last nodes that come from arrays and from no placeholder or named size, and those that have such sizes."""
     nodes = ancestors(outputs)
-    varying: set[Node] = set()
+    sized = [node for node in nodes if has_sizes((node.shape, node.results, node.attrs))]
+    varying = set(sized)
     valued: set[Node] = set()
     for node in nodes:
-        if node.op is PLACEHOLDER or not varying.isdisjoint(node.inputs):
+        if node.op is PLACEHOLDER or node in varying or not varying.isdisjoint(node.inputs):
             varying.add(node)
         elif node.op not in (CONSTANT, IOTA) and (node.buffer is not None or not valued.isdisjoint(node.inputs)):
             valued.add(node)
@@ -100,4 +103,4 @@ def _foldable(outputs: Sequence[Node]) -> list[Node]:
                 constants.append(node)
             else:
                 needed.update(node.inputs)
-    return constants[::-1]
+    return constants[::-1], sized

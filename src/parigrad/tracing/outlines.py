@@ -85,6 +85,8 @@ class _ValueNumbering:
             )
         if 0 in shape and op.kind == "view":
             return self._data(node.dtype, shape, b"")
+        if op.name == "slice" and attrs["length"] == 1:
+            attrs["step"] = 1
         is_plain_view = op.name in ("reshape", "broadcast") or (op.name == "slice" and attrs["step"] == 1)
         if is_plain_view and shape == at(node.inputs[0].shape, self._values):  # Only plain sizes let it be left out.
             return operands[0]

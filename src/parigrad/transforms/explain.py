@@ -85,9 +85,8 @@ def _size_notes(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         return notes
     if any(type(x) is ArrayType for x in args):
         return []
-    trace_only(
-        call_of(f.__wrapped__ if isinstance(f, Compiled) else f, args, kwargs), history := CallHistory(dynamic=True)
-    )  # type: ignore[attr-defined]
+    plain, history = vars(f)["__wrapped__"] if isinstance(f, Compiled) else f, CallHistory(dynamic=True)
+    trace_only(call_of(plain, args, kwargs), history)
     return [note.replace("run-time sizes:", "run-time sizes, once they change:") for note in history.size_notes]
 
 

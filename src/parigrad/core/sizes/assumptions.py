@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from parigrad.core.sizes.polynomials import Polynomial, text_of, value_of, variables_of
+from parigrad.core.sizes.polynomials import Polynomial, constant, subtract, text_of, value_of, variables_of
 from parigrad.core.thread_settings import using_setting
 
 Values: TypeAlias = tuple[int, ...]  # Of the variables, by their numbers.
@@ -81,6 +81,11 @@ class Assumptions:
             slope, offset = -slope, -offset - 1
         self.require(Condition(base, least=-(offset // slope)) if slope > 0 else Condition(base, most=offset // -slope))
         return answer
+
+    def pin(self, p: Polynomial) -> int:
+        """Its present value, to which it is then held."""
+        self.is_zero(subtract(p, constant(value := value_of(p, self.values))))
+        return value
 
     def is_zero(self, p: Polynomial) -> bool:
         answer = value_of(p, self.values) == 0

@@ -12,6 +12,7 @@ import numpy as np
 
 from parigrad.core.sizes import polynomials
 from parigrad.core.sizes.assumptions import Assumptions, current
+from parigrad.core.sizes.named import owner_of, unfinished
 from parigrad.core.sizes.polynomials import Polynomial, constant, is_nonnegative, is_positive, of_atom, subtract
 from parigrad.core.symbols import ValueNeeded, scalars_among
 
@@ -30,23 +31,21 @@ _STAND_INS = 1 << 30  # Numbers for variables that no graph has.
 
 
 def _assumptions(size: "Size") -> Assumptions:
-    if (assumptions := current.assumptions) is None:
+    if (assumptions := current.assumptions or owner_of(size.polynomial)) is None:
         raise AssertionError(f"the size {size.text} is used where it has no value")
     return assumptions
 
 
-def _is_traced_outside(folders: str | tuple[str, ...]) -> bool:
+def _is_traced_outside(size: "Size", folders: str | tuple[str, ...]) -> bool:
     """Whether the code that called a method of `Size` is being traced, and lies elsewhere."""
-    if (assumptions := current.assumptions) is None or assumptions.as_number is None:
+    assumptions = current.assumptions or (owner_of(size.polynomial) if unfinished else None)
+    if assumptions is None or assumptions.as_number is None:
         return False
     return not sys._getframe(2).f_code.co_filename.startswith(folders)
 
 
 def _pinned(size: "Size") -> int:
-    assumptions = _assumptions(size)
-    value = polynomials.value_of(size.polynomial, assumptions.values)
-    assumptions.is_zero(subtract(size.polynomial, constant(value)))
-    return value
+    return _assumptions(size).pin(size.polynomial)
 
 
 def polynomial_of(value: Any) -> Polynomial:
@@ -90,7 +89,7 @@ def _equals(size: "Size", other: Any, is_strict: bool) -> Any:
         return _with_number(operator.eq, size, other)
     if not (p := subtract(size.polynomial, polynomial_of(other))):
         return True
-    if (assumptions := current.assumptions) is None or _as_large(p) is not None:
+    if (assumptions := current.assumptions or owner_of(p)) is None or _as_large(p) is not None:
         return False
     is_strict = is_strict or (type(other) is not Size and 0 <= other <= 1)  # Those sizes broadcast, or are empty.
     if not is_strict and polynomials.value_of(p, assumptions.values):
@@ -167,22 +166,22 @@ class Size:
 
     @property
     def text(self) -> str:
-        return polynomials.text_of(self.polynomial)
+        return (owner_of(self.polynomial) or polynomials).text_of(self.polynomial)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return from_polynomial, (self.polynomial,)
 
     def __hash__(self) -> int:
-        if _is_traced_outside(_PACKAGE):  # It would be kept as a key, or be sought among plain ones.
+        if _is_traced_outside(self, _PACKAGE):  # It would be kept as a key, or be sought among plain ones.
             _pinned(self)
             raise ValueNeeded
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or _equals(self, other, _is_traced_outside(_INNER_LAYERS))
+        return self is other or _equals(self, other, _is_traced_outside(self, _INNER_LAYERS))
 
     def __ne__(self, other: object) -> bool:
-        equals = self is other or _equals(self, other, _is_traced_outside(_INNER_LAYERS))
+        equals = self is other or _equals(self, other, _is_traced_outside(self, _INNER_LAYERS))
         return equals if equals is NotImplemented else not equals
 
     def __bool__(self) -> bool:
@@ -256,7 +255,7 @@ class Size:
             if name in _REFLECTED:
                 return getattr(self, _REFLECTED[name])(operands[0])
             if name in ("equal", "not_equal"):
-                return _equals(self, operands[0], _is_traced_outside(_INNER_LAYERS)) == (name == "equal")
+                return _equals(self, operands[0], _is_traced_outside(self, _INNER_LAYERS)) == (name == "equal")
         number = (is_simple and _assumptions(self).as_number) or _pinned
         return getattr(ufunc, method)(*[number(x) if type(x) is Size else x for x in operands], **options)
 
@@ -275,7 +274,7 @@ class Size:
         return format(self)
 
     def __repr__(self) -> str:
-        return str(_pinned(self)) if _is_traced_outside(_INNER_LAYERS) else self.text
+        return str(_pinned(self)) if current.assumptions and _is_traced_outside(self, _INNER_LAYERS) else self.text
 
 
 def variable(number: int, least: int = 2) -> int:
@@ -291,6 +290,14 @@ def is_sized(*numbers: Any) -> bool:
 def hint(size: int) -> int:
     """The present value, with no guard. It may decide only what is right for all values, and changes no bits."""
     return polynomials.value_of(size.polynomial, _assumptions(size).values) if type(size) is Size else size
+
+
+def expect_at_least(size: int, bound: int) -> None:
+    """Says which answer to this comparison a `Graph` should be built for, whose named sizes have no values yet."""
+    if unfinished and is_sized(size, bound):
+        p = subtract(polynomial_of(size), polynomial_of(bound))
+        if (owner := owner_of(p)) is not None:
+            owner.prefer(p, lambda value: value >= 0)
 
 
 def is_same(a: int, b: int) -> bool:

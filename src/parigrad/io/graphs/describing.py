@@ -7,6 +7,8 @@ import numpy as np
 from parigrad.core.dtypes import complex128, float64
 from parigrad.core.errors import TraceError
 from parigrad.core.modes import Source
+from parigrad.core.sizes import is_same
+from parigrad.core.sizes.named import right_for_any_answer
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType, ancestors, on_behalf_of
 from parigrad.graph.op import Node
@@ -31,7 +33,8 @@ def describe(
     """
     recorder, stored = _GraphRecorder(), dict(arrays)
     values = {node: arrays[key] for node, (op, key) in zip(graph.inputs, names, strict=True) if op == "stored"}
-    graph = with_safe_indices(graph, values, clamped)
+    with right_for_any_answer():  # With named sizes, the proof is made again for those of each run.
+        graph = with_safe_indices(graph, values, clamped)
     numbers: dict[Node, _Number] = {}
     for node, (op, key) in zip(graph.inputs, names, strict=True):
         if op == "stored" and node.dtype is complex128:  # Safetensors has no such dtype.
@@ -100,7 +103,7 @@ class _GraphRecorder:
         self.describe(body.nodes, numbers)
         counts = dict(zip(("carries", "slices", "constants"), map(len, body.split(operands)), strict=True))
         attrs = counts | {name: value for name, value in node.attrs.items() if name != "body"}
-        if attrs["length"] == ENDLESS:
+        if is_same(attrs["length"], ENDLESS):
             del attrs["length"]
         return self.add(
             NodeEntry("loop", operands + _singles(body.inputs + body.outputs, numbers), attrs, None, node.exact), node
@@ -112,7 +115,7 @@ class _GraphRecorder:
         with on_behalf_of(node):
             stand_ins = [placeholder(operand.type, operand.device) for operand in node.inputs]
             # Like legalization, it spares a decomposition the empty results that its reductions could not make.
-            made = node.op.decomposition(*stand_ins, **node.attrs) if node.size else node.filled(0)
+            made = node.op.decomposition(*stand_ins, **node.attrs) if not is_same(node.size, 0) else node.filled(0)
         results = made if isinstance(made, tuple) else (made,)
         numbers: dict[Node, _Number] = dict(zip(stand_ins, inputs, strict=True))
         self.describe(ancestors(results), numbers)

@@ -1,6 +1,7 @@
 """`Graph`: a computation with named inputs and parameters, apart from any device and any Python code."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,15 @@ from parigrad.arrays.array import Array
 from parigrad.core.dtypes import as_dtype, float32
 from parigrad.core.errors import ArgumentError, DTypeError, StateError
 from parigrad.core.modes import Source
-from parigrad.core.shapes import as_shape
+from parigrad.core.shapes import as_integer, as_shape
+from parigrad.core.sizes import Size, variable
+from parigrad.core.sizes.named import NamedSizes
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
 from parigrad.io.graphs.describing import describe
 from parigrad.io.graphs.description import Description
 from parigrad.io.graphs.file import read_graph, write_graph
+from parigrad.io.graphs.formulas import condition_of, with_formulas
 from parigrad.io.graphs.verify import verify
 from parigrad.runtime.evaluate import read
 from parigrad.runtime.faults import saving
@@ -25,19 +29,24 @@ from parigrad.tracing.traced_graph import TracedGraph
 
 
 class Graph:
-    """Apply the ordinary functions to `input` and `param` placeholders, then call `set_outputs`."""
+    """Apply the ordinary functions to `input` and `param` placeholders, then call `set_outputs`.
 
-    def __init__(self, name: str = "graph") -> None:
+    Python code that compares named sizes takes the branch for some typical values, which `sizes` may give by name.
+    """
+
+    def __init__(self, name: str = "graph", *, sizes: Mapping[str, int] | None = None) -> None:
         if not isinstance(name, str):
             raise DTypeError(f"a graph's name must be a string, not {name!r:.60}. To read a file, use Graph.load.")
         self.name = name
-        self._trace = OpenTrace(name)
+        if not isinstance(sizes, Mapping | None) or any(as_integer(n, "a size") < 2 for n in (sizes or {}).values()):
+            raise ArgumentError(f"a graph's sizes must map names to typical values of 2 or more, not {sizes!r:.60}.")
+        self._trace, self._sizes = OpenTrace(name), NamedSizes({x: int(n) for x, n in (sizes or {}).items()})
         self._declared: dict[str, tuple[str, ArrayType]] = {}  # By name: "input" or "param", and the type.
         self._description: Description | None = None
         self._sources: list[Source] = []  # The line that made each node. A file keeps none.
 
     def input(self, name: str, shape: Any, dtype: Any = float32) -> Array:
-        """A placeholder for a value that each `run` is given."""
+        """A placeholder for a value that each `run` is given. A string in `shape` names a size that it may choose."""
         return self._declare("input", name, shape, dtype)
 
     def param(self, name: str, shape: Any, dtype: Any = float32) -> Array:
@@ -51,8 +60,24 @@ class Graph:
             raise ArgumentError(f"{op}: {name!r:.60} is not a name. Call it as {op}(name, shape, dtype).")
         if name in self._declared:
             raise ArgumentError(f"graph {self.name!r} already has an input or parameter {name!r}. Use another name.")
-        self._declared[str(name)] = op, (array_type := ArrayType(as_shape(shape), as_dtype(dtype)))
-        return self._trace.input(array_type)
+        given = shape if isinstance(shape, tuple | list) else (shape,) if isinstance(shape, str) else as_shape(shape)
+        names = [self._name_in(extent) for extent in given]
+        plain, dtype = (
+            as_shape([1 if own else extent for own, extent in zip(names, given, strict=True)]),
+            as_dtype(dtype),
+        )
+        declared: Any = tuple([own or extent for own, extent in zip(names, plain, strict=True)])
+        self._declared[str(name)] = op, ArrayType(declared, dtype)
+        extents = [variable(self._sizes.number_of(x), least=0) if isinstance(x, str) else x for x in declared]
+        return self._trace.input(ArrayType(tuple(extents), dtype))
+
+    def _name_in(self, extent: Any) -> str | None:
+        """An extent of another placeholder stands for its name."""
+        if type(extent) is Size and (extent := with_formulas(extent, self._sizes.names).name) is None:
+            raise ArgumentError("an input's extent is a number or a name, and no formula. Give it a name of its own.")
+        if isinstance(extent, str) and not extent.isidentifier():
+            raise ArgumentError(f"{extent!r:.60} cannot name a size. Use a word such as 'batch'.")
+        return str(extent) if isinstance(extent, str) else None
 
     def set_outputs(self, *arrays: Array) -> None:
         """Verifies the graph, and takes a snapshot of the other arrays that it uses, such as a module's weights."""
@@ -67,6 +92,12 @@ class Graph:
         with lock:
             traced = self._trace.graph_of([x._value for x in arrays])
             description, sources = _described(self.name, traced, [(op, x) for x, (op, _) in self._declared.items()])
+        if names := self._sizes.names:
+            description = description._replace(
+                entries=with_formulas(description.entries, names),
+                sizes={name: self._sizes.values[number] for number, name in names.items()},
+                conditions=tuple(condition_of(x, names) for x in self._sizes.conditions),
+            )
         verify(description, sources)
         self._sources = sources
         self._finish(description)
@@ -74,6 +105,7 @@ class Graph:
     def _finish(self, description: Description) -> None:
         self._description = description
         self._trace.close()
+        self._sizes.finish()
 
     def _finished(self) -> Description:
         if self._description is None:

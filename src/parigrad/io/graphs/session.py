@@ -13,10 +13,15 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import DType, as_dtype, bool_, is_complex, is_float
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError, StateError
 from parigrad.core.modes import Source, using_mode
+from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
+from parigrad.graph.op import Node
+from parigrad.graph.schema import Range
 from parigrad.io.graphs.description import Description
+from parigrad.io.graphs.formulas import sizes_text
 from parigrad.io.graphs.graph import Graph
-from parigrad.io.graphs.verify import build
+from parigrad.io.graphs.indices import reported, with_safe_indices
+from parigrad.io.graphs.verify import Leaves, build
 from parigrad.ops.sources import transfer
 from parigrad.runtime.evaluate import upload
 from parigrad.transforms.compile import compile
@@ -47,13 +52,22 @@ class Executable:
         self._params: dict[str, Array] = {}
         stored = {("stored", name): upload(description.arrays[name], device) for name in description.types_of("stored")}
         keys = [(op, name) for op in ("input", "param") for name in description.types_of(op)]
+        ranges = {
+            stored["stored", name]: (int(x.min()), int(x.max()))
+            for name, x in description.arrays.items()
+            if description.sizes and ("stored", name) in stored and x.size and x.dtype.kind in "iub"
+        }
+        declared = [x for role in self._types.values() for x in role.items()]
         description = description._replace(arrays={})  # The host's copy may then go with the graph.
 
         def graph(*arrays: Array) -> list[Array]:
             given = {key: array._value for key, array in zip(keys, arrays, strict=True)}
-            return [Array(node) for node in build(description, device, stored | given, sources)]
+            if not description.sizes:
+                return [Array(node) for node in build(description, device, stored | given, sources)]
+            sizes = _sizes_of(description.name, declared, arrays)
+            return [Array(node) for node in _built_at(description, sizes, device, stored | given, sources, ranges)]
 
-        self._compiled = compile(graph)
+        self._compiled = compile(graph, dynamic=bool(description.sizes))
 
     def set_param(self, name: str, value: Any) -> None:
         """Takes a snapshot of `value`, which every later `run` uses."""
@@ -103,11 +117,40 @@ class Executable:
             actual = ArrayType(values.shape, as_dtype(values.dtype))
         except (ArgumentError, DTypeError) as error:
             raise type(error)(f"{what} must be {wanted}: {error}") from None
-        if actual.shape != wanted.shape:
+        pairs = zip(actual.shape, wanted.shape, strict=False)
+        if len(actual.shape) != len(wanted.shape) or any(type(own) is not str and n != own for n, own in pairs):
             raise ShapeError(f"{what} must have shape {wanted.shape}, not {actual.shape}. Reshape or pad it.")
         if actual.dtype is not wanted.dtype:
             raise DTypeError(f"{what} must be {wanted.dtype}, not {actual.dtype}. Cast it with astype.")
         return Array(upload(values, self.device) if isinstance(values, np.ndarray) else transfer(values, self.device))
+
+
+def _sizes_of(graph: str, declared: Sequence[tuple[str, ArrayType]], arrays: Sequence[Array]) -> dict[str, int]:
+    found: dict[str, tuple[int, str]] = {}
+    for (name, wanted), array in zip(declared, arrays, strict=True):
+        for size, extent in zip(wanted.shape, array.shape, strict=True):
+            if isinstance(size, str) and (first := found.setdefault(size, (extent, name)))[0] != extent:
+                raise ShapeError(
+                    f"graph {graph!r} was given {size} = {first[0]} by {first[1]!r}, and {size} = {extent} by "
+                    f"{name!r}. Extents that have one name must be equal."
+                )
+    return {size: extent for size, (extent, _) in found.items()}
+
+
+def _built_at(
+    description: Description,
+    sizes: Mapping[str, int],
+    device: Device,
+    leaves: Leaves,
+    sources: Sequence[Source],
+    ranges: Mapping[Node, Range],
+) -> Sequence[Node]:
+    """The outputs. Loading verified the nodes, and proved their indices, for other sizes than these."""
+    try:
+        outputs = build(description.at(sizes), device, leaves, sources)
+    except ArgumentError as error:
+        raise ShapeError(f"graph {description.name!r} cannot run with {sizes_text(sizes)}: {error}") from None
+    return with_safe_indices(ClosedGraph(list(leaves.values()), outputs), ranges, reported).outputs
 
 
 def _on_host(value: Any, dtype: DType) -> np.ndarray:

@@ -10,15 +10,18 @@ from parigrad.core.dtypes import as_dtype
 from parigrad.core.errors import ArgumentError, DeviceError, Error
 from parigrad.core.modes import Source, modes, using_mode
 from parigrad.core.shapes import Shape
+from parigrad.core.sizes import maximum
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType, ancestors
 from parigrad.graph.op import OPS, Node, Op
 from parigrad.graph.schema import BOOL, COUNT, FLAG, STRING, checked_attrs, integer
 from parigrad.io.graphs.describing import describe
 from parigrad.io.graphs.description import NAMED, STEP_INPUT, Description, NodeEntry, require
+from parigrad.io.graphs.formulas import Formula
 from parigrad.io.graphs.indices import reported, with_safe_indices
 from parigrad.library.loop.op import ENDLESS, LOOP, MAX_LENGTH, Body
 from parigrad.ops.sources import PLACEHOLDER, RESULT, placeholder
+from parigrad.ops.views import CONCAT
 from parigrad.runtime.loaded_executable import watchers
 
 _MAX_AXES = 32
@@ -39,7 +42,12 @@ def verify(description: Description, sources: Sequence[Source] = ()) -> Descript
     """Raises an error that names the node at fault, with the line that made it if `sources` has one for each.
 
     Gives the description with a check of each index that it does not prove to be in range. `describe` leaves none.
+    One with named sizes is verified for its example values, and gets those checks as it is built for others.
     """
+    if description.sizes:
+        _check_names(description)
+        verify(description.at(description.sizes), sources)
+        return description
     types = {(op, name): x for op in ("input", "param") for name, x in _named(description.entries, op).items()}
     types |= {("stored", name): ArrayType(x.shape, as_dtype(x.dtype)) for name, x in description.arrays.items()}
     leaves = {key: placeholder(array_type, CPU) for key, array_type in types.items()}
@@ -47,6 +55,15 @@ def verify(description: Description, sources: Sequence[Source] = ()) -> Descript
         graph = ClosedGraph(list(leaves.values()), build(description, CPU, leaves, sources))
     safe = with_safe_indices(graph, {leaves["stored", name]: x for name, x in description.arrays.items()}, reported)
     return description if safe is graph else describe(description.name, safe, list(leaves), description.arrays)[0]
+
+
+def _check_names(description: Description) -> None:
+    """Each run finds the named sizes in the shapes of its inputs and parameters."""
+    types = [x.type for x in description.entries if x.op in ("input", "param") and x.type is not None]
+    names = {n.name for x in types for n in x.shape if isinstance(n, Formula)}
+    require(
+        names == description.sizes.keys(), "its inputs and parameters must have each named size, and no other formula."
+    )
 
 
 def _named(entries: Sequence[NodeEntry], op: str) -> dict[str, ArrayType]:
@@ -81,8 +98,10 @@ def build(description: Description, device: Device, leaves: Leaves, sources: Seq
 
 def _check_size(shape: Shape) -> None:
     require(len(shape) <= _MAX_AXES, f"a shape may have at most {_MAX_AXES} axes, not {len(shape)}.")
-    require(min(shape, default=0) >= 0, f"shape {shape} has a negative extent.")
-    require(math.prod(n or 1 for n in shape) <= _MAX_ELEMENTS, f"shape {shape} spans more than 2**40 elements.")
+    if any(n < 0 for n in shape):  # A message that was written beforehand would pin run-time sizes.
+        raise ArgumentError(f"shape {shape} has a negative extent.")
+    if math.prod(maximum(n, 1) for n in shape) > _MAX_ELEMENTS:
+        raise ArgumentError(f"shape {shape} spans more than 2**40 elements.")
 
 
 def _op_named(name: str) -> Op:
@@ -102,6 +121,13 @@ def _decoded(op: Op, attrs: Mapping[str, Any]) -> dict[str, Any]:
             except (TypeError, ValueError):
                 raise ArgumentError(f"{name}={value!r:.80} is not valid. It must be {attr.wanted}.") from None
     return decoded
+
+
+def _without_empty(parts: list[Node], axis: Any) -> list[Node]:
+    """A named size may leave a part of a concatenation empty."""
+    if type(axis) is not int or not all(0 <= axis < x.ndim for x in parts):
+        return parts
+    return [x for x in parts if x.shape[axis]] or parts[:1]
 
 
 class _EntryReader:
@@ -135,6 +161,10 @@ class _EntryReader:
             inputs, attrs = self._loop(inputs, **checked_attrs(op.name, _LOOP_ATTRS, entry.attrs))
         else:
             attrs = _decoded(op, entry.attrs)
+        if op is CONCAT:
+            inputs = _without_empty(inputs, attrs.get("axis"))
+            if len(inputs) == 1 < len(entry.inputs):
+                return inputs[0]
         types = op.verified_types(inputs, attrs, entry.type)
         return op(*inputs, **attrs) if inputs else Node(op, (), attrs, types.shape, types.dtype, self._device)
 

@@ -5,6 +5,7 @@ from typing import Any
 from parigrad.core.dtypes import NUMBERS, DType, int32, int64, widened
 from parigrad.core.modes import modes
 from parigrad.core.shapes import Shape, ceil_div
+from parigrad.core.sizes.named import right_for_any_answer
 from parigrad.graph.op import Node, Op, define_op, shared
 from parigrad.graph.samples import integers, sample, values
 from parigrad.graph.schema import FLAG, check_dtype, check_products, check_same_dtype, check_type, misfit
@@ -105,5 +106,6 @@ def _in_tiles(a: Node, b: Node, left: Node, right: Node, size: int) -> Node:
 
 def gathered_product(a: Node, b: Node, left: Node, right: Node) -> Node:
     """As `GATHER_MM`, with thin left matrices stacked where that saves reading a right one again and again."""
-    size = _tile_size(a, b, left.size)
+    with right_for_any_answer():
+        size = _tile_size(a, b, left.size)
     return _in_tiles(a, b, left, right, size) if size > 1 else GATHER_MM(a, b, left, right)

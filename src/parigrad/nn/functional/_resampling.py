@@ -11,7 +11,7 @@ from parigrad.arrays.array import Array
 from parigrad.core.dtypes import FLOATS, DType, Scalar, float32, float64
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_integer, as_integers
-from parigrad.core.sizes import divides, is_same
+from parigrad.core.sizes import divides, is_same, maximum
 from parigrad.graph.op import Node
 from parigrad.graph.schema import check_dtype
 from parigrad.nn.functional._pooling import averaged
@@ -128,7 +128,7 @@ def pad(x: Array, pad: Sequence[int], mode: str = "constant", value: Scalar | No
         raise ArgumentError(f"pad: the mode {mode!r} takes no value. Leave it out, or use mode='constant'.")
     pairs = [(0, 0)] * (node.ndim - len(widths) // 2) + list(zip(widths[-2::-2], widths[::-2], strict=True))
     for pair, extent in zip(pairs, node.shape, strict=True):
-        most = {"reflect": max(extent - 1, 0), "circular": extent + min(*pair, 0)}.get(mode, math.inf)
+        most = {"reflect": maximum(extent - 1, 0), "circular": extent + min(*pair, 0)}.get(mode, math.inf)
         if max(pair) > most or extent + sum(min(width, 0) for width in pair) < 0:
             raise ShapeError(f"pad: an axis of {extent} is too short for {pair} in mode {mode!r}. Use smaller widths.")
 

@@ -8,6 +8,7 @@ from parigrad.arrays.operands import as_node
 from parigrad.core.dtypes import FLOATS
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape, as_integers
+from parigrad.core.sizes import expect_at_least
 from parigrad.graph.op import Node
 from parigrad.graph.schema import check_dtype
 from parigrad.library.windows.op import Slide, Slides
@@ -53,6 +54,7 @@ def sliding(
     )
     for extent, (taps, step, spacing, border) in zip(extents, options, strict=True):
         slide = Slide(taps, 0, step, spacing, border)
+        expect_at_least(extent + 2 * border, slide.span + step)
         windows = (extent + 2 * border - slide.span + (step - 1) * ceil_mode) // step + 1
         if ceil_mode and (windows - 1) * step >= extent + border:  # No window starts in the padding at the end.
             windows -= 1
