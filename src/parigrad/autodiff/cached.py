@@ -16,6 +16,7 @@ from typing import NamedTuple
 from parigrad.autodiff.reverse import RULES, pull_back
 from parigrad.autodiff.tapes import Entries
 from parigrad.core.cache import LruCache
+from parigrad.core.errors import ShapeError
 from parigrad.core.heap import collector_paused
 from parigrad.core.modes import modes, using_mode
 from parigrad.core.sizes import is_sized
@@ -142,7 +143,8 @@ class _InlinedPass:
 
     def __call__(self, *inputs: Node, sizes: tuple[int, ...]) -> list[Node]:
         derivative = self._tapes.derivative(sizes)
-        assert derivative.recipe.outline() == self._outline, "with run-time sizes, the rules record another pass"
+        if derivative.recipe.outline() != self._outline:  # Then the plan is made for fixed sizes.
+            raise ShapeError("with run-time sizes, the derivative rules record another backward pass.")
         return derivative.inlined(inputs)
 
 

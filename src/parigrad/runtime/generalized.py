@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from parigrad.backends.base import Backend
 from parigrad.compiler.plan import Recorded
+from parigrad.core.errors import Error
 from parigrad.core.heap import collector_paused
 from parigrad.core.sizes import Assumptions, Evaluator, SizeMap, Values, evaluator, inferred
 from parigrad.graph.op import Node
@@ -71,7 +72,7 @@ class Family:
             with (assumptions := Assumptions(guess.values_of(sizes) or ())).active():
                 recorded, fixed = build(guess.sizes, varying)
         except Exception as error:  # A rule may be the user's. If the graph is at fault, its fixed plan will say so.
-            if sized.on_failure is not None:
+            if sized.on_failure is not None and not isinstance(error, Error):
                 sized.on_failure(error)
             self._failures += 1
             return
