@@ -85,10 +85,10 @@ class CachingAllocator(ABC):
     def allocate(self, nbytes: int) -> Buffer:
         capacity = _size_class(nbytes)
         if released := self._released:
-            if (last := released[0]) in self._allocations and last.memory[0] == capacity and len(released) == 1:
-                del released[0]  # As in a loop of calls, the last result's memory goes straight to the next.
-                self._allocations.remove(last)
-                return self._track(last.memory)
+            if (oldest := released[0]) in self._allocations and oldest.memory[0] == capacity and len(released) < 8:
+                del released[0]  # As in a loop, one round's memory goes straight to the next.
+                self._allocations.remove(oldest)
+                return self._track(oldest.memory)
             self.collect()
         if spare := self._cached.get(capacity):
             self._cached_bytes -= capacity
@@ -122,7 +122,8 @@ class CachingAllocator(ABC):
             address, handle = self._reserve_or_fail(capacity := round_up(nbytes + 1, 1 << 20))
             self._arena = Buffer(None, address, capacity, handle)
         if self.counters.live_bytes + nbytes > self.counters.peak_bytes:
-            self.counters.peak_bytes = self.counters.live_bytes + nbytes
+            self.collect()  # `allocate` may have left buffers that have died.
+            self.counters.peak_bytes = max(self.counters.peak_bytes, self.counters.live_bytes + nbytes)
         return self._arena
 
     def collect(self) -> None:

@@ -249,7 +249,8 @@ def _sorted_out(roots: list[Node]) -> tuple[list[Node], dict[Node, None], list[N
     for node in roots:
         if node.buffer is None:
             kept[node] = None
-    for node in reversed(held):
+    while held:
+        node = held.pop()
         if node not in kept:
             while node.op.kind == "view" and node.buffer is None and node not in kept:
                 node = node.inputs[0]

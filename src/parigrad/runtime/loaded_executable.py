@@ -122,7 +122,8 @@ class LoadedExecutable:
     ) -> list[Buffer]:
         """`buffers` has one for each slot. `inputs` need have only those whose faults the outputs may inherit."""
         plan, backend = self.plan, self.backend
-        self.queue.wait_for_room()
+        if self.queue.in_flight:
+            self.queue.wait_for_room()
         sources = []
         for buffer in inputs:
             if (origin := buffer.origin) is None or origin is STATE:
