@@ -20,9 +20,10 @@ from parigrad.core.sizes.named import unfinished
 from parigrad.core.thread_settings import using_setting
 from parigrad.graph.node import ArrayType, ancestors, serial_of
 from parigrad.graph.op import Node
+from parigrad.graph.structure import Structure
 from parigrad.ops.sources import CONSTANT, DATA, IOTA, PLACEHOLDER, RESULT, TRANSFER, constant_value, data, placeholder
 from parigrad.ops.views import RESHAPE, SLICE
-from parigrad.runtime.extract import extracted
+from parigrad.runtime.extract import KEEP_THE_BYTES, Subgraph, extracted
 from parigrad.runtime.faults import running
 from parigrad.runtime.lazy_loops import reads_stoppable_work, replaces_its_input
 from parigrad.runtime.loaded_executable import Intent
@@ -31,14 +32,14 @@ from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.runtime.pinning import pin_sizes, refuse_named_sizes
 from parigrad.runtime.plan_cache import executable_for
 from parigrad.runtime.queues import queue_of
+from parigrad.runtime.recurring import matchers, note_walk
 
 _MAX_SCALARS = 256
 MAX_COPIED_BYTES = 1 << 22  # Beyond it a kernel, which has all of a processor's cores, is faster.
 _scalars: dict[tuple[Device, bytes], Buffer] = {}  # The latest Python numbers that were uploaded.
 _UPLOAD_SOURCE = "<upload>", 0  # No message names it, and finding the line would be a fifth of a small upload.
 _NO_UPDATES: dict[int, int] = {}
-_KEEP_THE_BYTES = "copy", "stop_gradient", "reshape", "pairs", "from_pairs"
-_UNUSUAL = frozenset([*_KEEP_THE_BYTES, "result", "slice", "constant", "transfer", "placeholder"])
+_UNUSUAL = frozenset([*KEEP_THE_BYTES, "result", "slice", "constant", "transfer", "placeholder"])
 
 
 def upload_buffer(values: np.ndarray, device: Device) -> Buffer:
@@ -192,7 +193,7 @@ def _needs_no_kernel(node: Node) -> bool:
             _settle(node, held[node.attrs["index"]])
         elif isinstance(held, Buffer) and held.backend is None:
             return False  # Borrowed memory may be refilled.
-        elif node.op.name in _KEEP_THE_BYTES:
+        elif node.op.name in KEEP_THE_BYTES:
             _settle(node, held)
     return node.buffer is not None
 
@@ -266,28 +267,32 @@ def _submit_on(backend: Backend, roots: list[Node], intent: Intent, must_finish:
     if (queue := queue_of(backend)).in_flight:
         queue.wait_for_room()
     with lock:
-        if (sorted_out := _sorted_out(roots)) is None:
+        match = matchers.get(roots[0].source) if len(roots) == 1 else None
+        if match is not None and (found := match(roots[0])) is not None:
+            viewed: Sequence[Node] = ()
+        elif (sorted_out := _sorted_out(roots)) is None:
             return False
-        pending, kept, slices, viewed = sorted_out
-        if not (kept and (first := _run(backend, pending, kept, slices, viewed, intent, must_finish))):
+        else:
+            pending, kept, slices, viewed = sorted_out
+            if not kept:
+                return True
+            found = extracted(pending, list(kept), slices)
+            if len(roots) == 1:
+                note_walk(*found)
+            del sorted_out, pending, kept, slices
+        if not (first := _run(backend, found[0], found[1], viewed, intent, must_finish)):
             return True
-        del sorted_out, pending, kept, slices, viewed  # Or their nodes would count as held elsewhere.
+        del found, viewed  # Or their nodes would count as held elsewhere.
         _submit_on(backend, first, "chain", must_finish=True)
         del first
         return _submit_on(backend, roots, intent)
 
 
 def _run(
-    backend: Backend,
-    pending: list[Node],
-    kept: dict[Node, None],
-    slices: list[Node],
-    viewed: list[Node],
-    intent: Intent,
-    must_finish: bool,
+    backend: Backend, work: Subgraph, structure: Structure, viewed: Sequence[Node], intent: Intent, must_finish: bool
 ) -> list[Node] | None:
     """Gives, instead of running, any nodes that must be evaluated first, lest they share a stopped loop's fault."""
-    work, structure = extracted(pending, outputs := list(kept), slices)
+    outputs = work.outputs
     executable = executable_for(backend, work, structure, _NO_UPDATES)
     stop_flag = executable.new_stop_flag() if executable.has_stoppable_loop and not must_finish else None
     if stop_flag is not None and replaces_its_input(work, viewed):

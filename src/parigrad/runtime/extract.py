@@ -12,6 +12,9 @@ from parigrad.ops.sources import placeholder
 from parigrad.runtime.loaded_executable import watchers
 from parigrad.runtime.offsets import MAX_PARTS, gatherer, looped_slices, starts_of
 
+# On an evaluated operand these need no kernel.
+KEEP_THE_BYTES = "copy", "stop_gradient", "reshape", "pairs", "from_pairs"
+
 
 class Subgraph(NamedTuple):
     """Live nodes. `pending` are those to compute, in order. `same` maps further leaves to the input that they equal.
