@@ -42,16 +42,10 @@ class SizedCase(Sized):
         conditions, _ = self.closed((extent,))
         return all(conditions.hold((extent + more,)) for more in range(1, 40))
 
-    def executable(self, values):
-        try:
-            return super().executable(values)
-        except AssertionError as error:  # A pass that needs a size's very value is slower, and no fault.
-            if "no plan with run-time sizes" not in str(error):
-                raise
-            return None
-
 
 def is_chosen(case):
+    if case.op.name == "on_pairs":  # Only the compiler makes it, and its last axis must stay 2.
+        return False
     return (FULL or case.dtype is case.op.dtypes[0]) and 0 < sum(x.size for x in case.inputs()) < 100_000
 
 
@@ -60,5 +54,5 @@ def is_chosen(case):
 def test_run_time_sizes_give_the_bits_of_fixed_ones(case, device):
     sized = SizedCase(case, device)
     for values in dict.fromkeys(sized.grown()):
-        if sized.closed(values)[0].hold(values) and sized.executable(values) is not None:
+        if sized.closed(values)[0].hold(values):
             sized.check(values)

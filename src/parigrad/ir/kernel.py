@@ -63,8 +63,10 @@ class Value:
     def __init__(
         self, builder: Builder, op: str, args: tuple[Value, ...], dtype: DType, lanes: int, attr: Any, block: Block
     ) -> None:
+        if attr is not None and Size in (map(type, attr) if type(attr) is tuple else (type(attr),)):
+            attr = tuple([int(x) if type(x) is Size else x for x in attr]) if type(attr) is tuple else int(attr)
         self.builder, self.op, self.args, self.attr, self.block = builder, op, args, attr, block
-        self.dtype, self.lanes = dtype, int(lanes)
+        self.dtype, self.lanes = dtype, int(lanes)  # These are printed as they are, so a size in them is pinned.
         self.number = builder.count = builder.count + 1
 
     __add__, __radd__ = _operator("add"), _operator("add", True)

@@ -72,14 +72,13 @@ class SizedGraph:
         try:
             conditions, plan = found or self._plan(values)
             assumptions.require(*conditions)
-            steps = self._with_kernels(plan.steps, assumptions)
+            plan = dataclasses.replace(plan, steps=self._with_kernels(plan.steps, assumptions), recorded=self.recorded)
+            sized = SizedPlan(plan, self._backend, executable.kernels, assumptions)
         except (ArithmeticError, AssertionError, Error, TypeError) as error:
-            if on_failure is not None and not isinstance(error, Error):
+            if on_failure is not None:
                 on_failure(error)
             self._failures += 1
             return None
-        plan = dataclasses.replace(plan, steps=steps, recorded=self.recorded)
-        sized = SizedPlan(plan, self._backend, executable.kernels, assumptions)
         self._loaded = [sized, *self._loaded[: MAX_VARIANTS - 1]]
         kernels = len({step.spec for each in self._loaded for step in kernels_of(each.plan.steps)})
         self.nbytes = plan_bytes(plan) * len(self._loaded) + kernels * self._backend.kernel_bytes
