@@ -8,14 +8,14 @@ from parigrad.core.sizes import maximum, minimum, oblivious
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op, define_variant, named_operands
 from parigrad.graph.schema import MARK, POSITIVE
-from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Space
 from parigrad.library.impl import choose_impl, needs_order
-from parigrad.library.lowered import REDUCE, as_view, reshaped, sliced, viewed
+from parigrad.library.lowered import REDUCE, as_view, reshaped, sliced
 from parigrad.library.lowering import Lowering, lowering_rule, ordered
 from parigrad.library.matmul.common import CHUNK_UNIT, EXACT_CHUNKS_FROM, all_within, exact_chunk
 from parigrad.library.matmul.cpu_thin import FEW, NARROW, SHORTEST
 from parigrad.library.matmul.op import MATMUL, matmul_composed
+from parigrad.library.reduce.lowering import as_columns
 from parigrad.library.target import Target
 from parigrad.ops.elementwise import COPY
 from parigrad.ops.indexing import TAKE
@@ -124,12 +124,9 @@ def _is_thin_when_transposed(a: Node, b: Node) -> bool:
 
 
 def _sum_in_order(parts: Node) -> Node:
-    """An ordered reduction adds a column's elements one by one, so a lone sum is made as two columns."""
+    """An ordered reduction adds a column's elements one by one."""
     *batch, count, rows, columns = parts.shape
-    space = Space(math.prod(batch), count, rows * columns)
-    if space.inner == 1:
-        space = space._replace(inner=2)
-        parts = viewed(parts, Layout(space, (count, 1, 0)))
+    parts, space = as_columns(parts, Space(math.prod(batch), count, rows * columns))
     total = REDUCE(parts, how="sum", space=space, ordered=True)
     return reshaped(sliced(total, 1, 0, rows * columns), (*batch, rows, columns))
 

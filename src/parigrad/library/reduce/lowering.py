@@ -126,13 +126,20 @@ def _column_chunk(length: int) -> int:
     return ceil_div(length, ceil_div(length, LONGEST_COLUMN))
 
 
+def as_columns(x: Node, space: Space) -> tuple[Node, Space]:
+    """The templates would take a lone column for a row, and order it so. It is therefore repeated."""
+    if space.inner > 1:
+        return x, space
+    base, layout = as_view(reshaped(x, space))
+    return viewed(base, layout.broadcast(pair := space._replace(inner=2))), pair
+
+
 def in_order(x: Node, how: str, space: Space, is_row: bool) -> Node:
     """As `in_stages`, for exact mode. The order depends on the length and on `is_row` alone."""
     outer, length, inner = space
-    if inner == 1 and not is_row:  # The templates would take a lone column for a row, so it is reduced twice.
-        base, layout = as_view(reshaped(x, space))
-        pair = Space(outer, length, 2)
-        return sliced(in_order(viewed(base, layout.broadcast(pair)), how, pair, False), 1, 0, 1)
+    if inner == 1 and not is_row:
+        pair, space = as_columns(x, space)
+        return sliced(in_order(pair, how, space, False), 1, 0, 1)
     longest, chunk = _ORDERED_ROWS if is_row else _ORDERED_COLUMNS
 
     def in_fewest(x: Node, how: str, space: Space) -> Node:
