@@ -236,6 +236,32 @@ def test_sizes_that_do_not_fit_raise_as_in_the_plain_function(on_cpu):
     assert_same(f(x := rows(6, 3), y := rows(1, 3), -1), (x + y)[-1])
 
 
+def test_a_function_that_catches_a_mismatch_notices_when_there_is_none(on_cpu):
+    def plain(x, y):
+        try:
+            return x + y
+        except pg.ShapeError:
+            return x
+
+    f = pg.compile(plain)
+    for sizes in [(3, 5), (4, 7), (6, 6), (8, 2), (9, 9)]:
+        assert_same(f(*(args := [rows(n) for n in sizes])), plain(*args))
+
+
+def test_only_a_size_that_keeps_compiling_is_warned_of(recwarn, on_cpu):
+    def by_rows(x):
+        return sum(x[i] for i in range(len(x)))
+
+    f = pg.compile(pg.sinh)
+    for n in np.tile(np.arange(20, 29), 120):
+        f(np.ones(n, np.float32))
+    assert not recwarn
+    f, line = pg.compile(by_rows), by_rows.__code__.co_firstlineno + 1
+    with pytest.warns(UserWarning, match=rf"x.shape\[0\] is not a run-time size: .*:{line} needs") as warned:
+        [f(rows(n)) for n in range(2, 11)]
+    assert warned[0].filename == __file__
+
+
 def test_related_extents_are_found(traces, on_cpu):
     def plain(x, targets, flat):
         return (x[:, :-1] * targets).reshape(-1) + flat

@@ -72,10 +72,12 @@ def _contracted(nodes: Sequence[Node], terms: list[list[Any]], output: list[Any]
         return Array(_contracted([node.astype(float32) for node in nodes], terms, output)._value.differs(0))
     inputs, result, extents = resolve(terms, output, [node.shape for node in nodes])
     factors = [_Factor.of(node, labels) for node, labels in zip(nodes, inputs, strict=True)]
-    # A cached order would come without the guards under which it is the best.
-    choose = contraction_order.__wrapped__ if is_sized(*extents.values()) else contraction_order
-    with right_for_any_answer():
-        order = choose(tuple(factor.labels for factor in factors), result, tuple(extents.items()))
+    problem = tuple(factor.labels for factor in factors), result, tuple(extents.items())
+    if is_sized(*extents.values()):  # A cached order would come without the guards under which it is the best.
+        with right_for_any_answer():
+            order = contraction_order.__wrapped__(*problem)
+    else:
+        order = contraction_order(*problem)
 
     def labels_in(order: Order) -> set[int]:
         return set(factors[order].labels) if isinstance(order, int) else labels_in(order[0]) | labels_in(order[1])

@@ -1,5 +1,14 @@
 """The errors that parigrad raises. Each derives from `Error` and from the fitting built-in."""
 
+import threading
+
+
+class _Raised(threading.local):
+    shape_errors = 0  # A trace with run-time sizes must know whether its function caught one.
+
+
+raised = _Raised()
+
 
 class Error(Exception):
     """The base of every error that parigrad raises."""
@@ -11,6 +20,10 @@ class ArgumentError(Error, ValueError):
 
 class ShapeError(Error, ValueError):
     """Shapes or axes do not fit the operation."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        raised.shape_errors += 1
 
 
 class AxisError(ShapeError, IndexError):

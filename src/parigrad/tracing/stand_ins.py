@@ -8,8 +8,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from parigrad.arrays.array import Array
+from parigrad.core.errors import Error, raised
 from parigrad.core.modes import Source, user_source
-from parigrad.core.sizes import Assumptions, Conditions, Size, Values, is_sized
+from parigrad.core.sizes import Assumptions, Conditions, Size, Values, is_sized, variable
 from parigrad.core.sizes.assumptions import Condition
 from parigrad.core.sizes.polynomials import value_of, variables_of
 from parigrad.core.sizes.size import polynomial_of
@@ -86,7 +87,7 @@ class StandInTrace:
         return symbol
 
     def run(self, call: CallArguments, plain: TracedGraph) -> TracedGraph | None:
-        trace, guess = self.trace, self.guess
+        trace, guess, errors = self.trace, self.guess, raised.shape_errors
         try:
             with self.assumptions.active() if guess.is_general else contextlib.nullcontext():
                 try:
@@ -94,6 +95,9 @@ class StandInTrace:
                     trace.run(call, self._take_back)
                 finally:
                     self._take_back()
+                if raised.shape_errors != errors:  # It was caught, and that two sizes differ takes no guard in an op.
+                    for number, least in guess.least_values().items():
+                        operator.index(variable(number, least))
                 is_alike = trace.reason is None and list(trace.lifted) == list(self._first.lifted)
                 traced = TracedGraph(trace) if is_alike and not self.formulas.needed else None
             self.formulas.needed |= traced.needed_by_patterns if traced else set()
@@ -144,6 +148,9 @@ def variables_in_shapes(traced: TracedGraph) -> set[int]:
 def needs_no_pins(traced: TracedGraph, values: Values) -> bool:
     """Whether the ops fit each other at other sizes too, even if the Python code would then record other scalars."""
     with (assumptions := Assumptions(values)).active():
-        for node in traced.work.pending:
-            node.op.verified_types(node.inputs, node.attrs, ArrayType(node.shape, node.dtype))
+        try:
+            for node in traced.work.pending:
+                node.op.verified_types(node.inputs, node.attrs, ArrayType(node.shape, node.dtype))
+        except Error:
+            return False
     return not assumptions.conditions.pinned()

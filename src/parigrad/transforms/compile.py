@@ -14,7 +14,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
 from parigrad.core.devices import Device
 from parigrad.core.errors import DTypeError, TraceError
-from parigrad.core.modes import modes
+from parigrad.core.modes import modes, user_source
 from parigrad.core.trees import Stateful, unflatten
 from parigrad.runtime.lock import lock
 from parigrad.tracing.arguments import CallArguments, TracedArguments, call_of, pass_on_writes
@@ -189,6 +189,8 @@ class Compiled(Stateful):
             self._fast.withdraw(self._cache.variants.values())
 
     def _note_plan(self, call: CallArguments, history: CallHistory) -> None:
+        if history.wants_fixed and self._dynamic is not False:  # Such plans are few, and pay for themselves.
+            return
         args, kwargs = unflatten(call.tree, [[_key_of(leaf)] for leaf in call.values[1:]])
         try:
             named = inspect.signature(self._function).bind(*args, **kwargs).arguments
@@ -198,11 +200,15 @@ class Compiled(Stateful):
         if self._plans == _WARNING_PLANS:
             changed = [f"argument '{name}'" for name, key in named.items() if previous.get(name) != key]
             cause = ", ".join(changed or history.changed[:3]) or "some state that it reads"
-            warnings.warn(
-                f"{getattr(self._function, '__name__', 'a function')} was compiled {_WARNING_PLANS} times, because "
-                f"{cause} keeps changing. pg.explain(f, *args) says why it cannot change at run time.",
-                stacklevel=8,
+            obstacles = [note for note in history.size_notes if not note.startswith("run-time sizes")]
+            cure = (
+                f"{obstacles[0]}. Use array operations or pg.scan there."
+                if obstacles
+                else "pg.explain(f, *args) says more."
             )
+            name, (file, line) = getattr(self._function, "__name__", "a function"), user_source()
+            message = f"{name} was compiled {_WARNING_PLANS} times, because {cause} keeps changing. {cure}"
+            warnings.warn_explicit(message, UserWarning, file, line)
 
     def _history_key(self, call: CallArguments) -> Hashable:
         """Coarser than the signature, so that a list which grows among the arguments keeps its history."""

@@ -40,11 +40,11 @@ _owners: weakref.WeakValueDictionary[int, "NamedSizes"] = weakref.WeakValueDicti
 unfinished: set[weakref.ref["NamedSizes"]] = set()  # Those of the graphs that are being built.
 
 
-class _Recording(threading.local):
+class _ConditionSwitch(threading.local):
     is_on = True
 
 
-_recording = _Recording()
+_switch = _ConditionSwitch()
 
 
 class _Values(dict[int, int]):
@@ -103,7 +103,7 @@ class NamedSizes(Assumptions):
         while frame.f_back is not None and frame.f_code.co_filename.startswith(_SIZES):
             frame = frame.f_back
         file = frame.f_code.co_filename
-        for each in conditions if _recording.is_on else ():
+        for each in conditions if _switch.is_on else ():
             if not _is_needless(each, file):
                 super().require(each)
 
@@ -126,5 +126,5 @@ def owner_of(p: Polynomial) -> NamedSizes | None:
 @contextlib.contextmanager
 def right_for_any_answer() -> Iterator[None]:
     """For a choice that changes at most a result's last bits. It needs a guard in a trace, and none in a file."""
-    with using_setting(_recording, "is_on", False):
+    with using_setting(_switch, "is_on", False):
         yield
