@@ -75,6 +75,12 @@ def test_common_identities_need_no_guard():
     assert split_off(A * 32 + 17, 16) == (A * 2 + 1, 1)
 
 
+def test_a_long_sum_of_quotients_is_soon_seen_to_have_no_bound():
+    a, b = variable(0), variable(1)
+    total = sum((a + n) // (n + 2) * ((b + n) // (n + 3)) for n in range(30))
+    assert not is_at_least(1 << 30, total) and is_at_least(total, 0)
+
+
 def test_using_the_very_value_pins_it():
     with (assumptions := Assumptions((5, 7, 0))).active():
         assert isinstance(A, int) and len(range(B * 2)) == 14 and f"{B}" == "7"

@@ -113,9 +113,10 @@ CASES = {
 }
 LARGE = {
     "strided convolution": convolution((8, 4, 3, 3), [(3, 20, 38), *IMAGES], stride=2, padding=1),
-    "depthwise convolution": convolution((4, 1, 5, 5), [(3, 9, 20), (4, 7, 37), (2, 12, 8)], padding=2, groups=4),
+    "depthwise convolution": convolution((4, 1, 5, 5), [(3, 9, 20), (4, 7, 37), (6, 12, 8)], padding=2, groups=4),
     "convolution in parts": convolution((8, 8, 3, 3), [(200,), (256,), (171,)], padding=1),
-    "convolution of sounds": convolution((8, 4, 4), [(3, 20_001), (2, 16_386), (5, 30_000)], F.conv1d, stride=2),
+    # Where cuDNN is installed, odd and even lengths differ in whether it could pad them.
+    "convolution of sounds": convolution((8, 4, 4), [(3, 20_001), (2, 16_386), (5, 30_000)], F.conv1d, 2, stride=2),
     "sorted scatter": Case(scattered, lambda n, m: scatter_shapes(n, m, 3), [(300, 5000), (400, 5120)], "scatter"),
     "radix sort": Case(lambda x: pg.argsort(x), as_given, [(70_001,), (81_920,)], "distribute"),
 }

@@ -119,6 +119,8 @@ def is_nonnegative(p: Polynomial) -> bool:
     atom = max(atoms, key=lambda atom: (_depth(atom), atom))
     if atom[0] == "var":
         return all(factor > 0 for _, factor in _from_least(p))
+    if _has_counterexample(p):  # A search that must fail takes time exponential in the number of atoms.
+        return False
     slope, rest = long_division(p, of_atom(*atom))
 
     def holds_at(bound: Polynomial, scale: int = 1) -> bool:
@@ -142,6 +144,29 @@ def is_nonnegative(p: Polynomial) -> bool:
     if not is_nonnegative(a):
         return False
     return holds_at(ONE if is_nonnegative(subtract(a, b)) else ()) if rises else holds_at(a)
+
+
+def _has_counterexample(p: Polynomial) -> bool:
+    """Whether it is negative when all variables are least, or when all are huge."""
+    values = [_sample(p, excess) for excess in (0, 1 << 64)]
+    return any(value is not None and value < 0 for value in values)
+
+
+@_cached
+def _sample(p: Polynomial, excess: int) -> int | None:
+    """Its value when each variable is so far above its least, or `None` if a divisor is then not positive."""
+    total = 0
+    for monomial, factor in p:
+        for kind, *operands in monomial:
+            if kind == "var":
+                factor *= operands[1] + excess
+                continue
+            values: list[Any] = [_sample(x, excess) for x in operands]
+            if None in values or (kind == "div" and values[1] <= 0):
+                return None
+            factor *= _OPERATIONS[kind](*values)
+        total += factor
+    return total
 
 
 def _from_least(p: Polynomial) -> Polynomial:
