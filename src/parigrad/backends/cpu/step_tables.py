@@ -46,8 +46,8 @@ class StepTable:
                 arguments += kernel.sizes
         self._bases = dict.fromkeys(self._uses, 0)
         self._words = np.zeros(len(arguments) + STEP_WORDS * len(steps), np.int64)
-        self._pointers = (ctypes.c_uint64 * len(arguments)).from_buffer(self._words)
-        self._table = (ctypes.c_uint64 * (STEP_WORDS * len(steps))).from_buffer(self._words, 8 * len(arguments))
+        self._pointers = (ctypes.c_uint64 * len(arguments)).from_buffer(self._words.data)
+        self._table = (ctypes.c_uint64 * (STEP_WORDS * len(steps))).from_buffer(self._words.data, 8 * len(arguments))
         self._fill(arguments + _step_words(steps, kernels, ctypes.addressof(self._pointers)), kernels)
 
     def _pointer(self, number: int, slot: int, offset: int) -> int:
