@@ -78,7 +78,7 @@ def as_axes(axes: Axes, rank: int) -> tuple[int, ...]:
 def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
     result = shapes[0]
     for shape in shapes[1:]:
-        if shape == result or not shape:
+        if not shape or (len(shape) == len(result) and shape == result):
             continue
         rank = max(len(shape), len(result))
         pairs = list(zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape, strict=True))

@@ -345,7 +345,8 @@ def _aligned(name: str, inputs: tuple[Any, ...]) -> tuple[Node, ...]:
     """Gives Python scalars the dtype of the last node, and broadcasts everything to one shape."""
     first = inputs[0]
     for node in inputs:
-        if type(node) is not Node or node.shape != first.shape:
+        # The ranks come first, since to compare a run-time size with an extent that it happens to equal would pin it.
+        if type(node) is not Node or len(node.shape) != len(first.shape) or node.shape != first.shape:
             break
     else:
         return inputs
@@ -365,7 +366,7 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Node, Node | Scalar
             return OPS[name](self, other)
         if type(other) is not Node:
             return OPS[name].on((self, self.filled(other)), {})
-        if other.shape == self.shape and other.device is self.device:
+        if len(other.shape) == len(self.shape) and other.shape == self.shape and other.device is self.device:
             return OPS[name].on((self, other), {})
         return OPS[name](self, other)
 
@@ -419,10 +420,12 @@ class Node(GraphNode[Op]):
         return Node(op, (self,), attrs, op.type_rule(self, attr)[0], self.dtype, self.device, source)
 
     def reshape(self, shape: Shape) -> Node:
-        return self if shape == self.shape else self._view(OPS["reshape"], {"shape": shape}, shape)
+        is_same = len(shape) == len(self.shape) and shape == self.shape
+        return self if is_same else self._view(OPS["reshape"], {"shape": shape}, shape)
 
     def broadcast_to(self, shape: Shape) -> Node:
-        return self if shape == self.shape else self._view(OPS["broadcast"], {"shape": shape}, shape)
+        is_same = len(shape) == len(self.shape) and shape == self.shape
+        return self if is_same else self._view(OPS["broadcast"], {"shape": shape}, shape)
 
     def permute(self, *axes: int) -> Node:
         return self if axes == tuple(range(len(self.shape))) else self._view(OPS["permute"], {"axes": axes}, axes)
