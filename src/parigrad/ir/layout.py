@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from parigrad.core.shapes import Shape, contiguous_strides, replaced
+from parigrad.core.sizes import if_at_least, is_same, is_sized
 
 
 class Layout(NamedTuple):
@@ -24,10 +25,14 @@ class Layout(NamedTuple):
     @property
     def repeats(self) -> bool:
         """Whether it reads some element more than once."""
+        if self._is_one_position():
+            return self.size > 1
         return any(stride == 0 and extent > 1 for extent, stride in zip(self.shape, self.strides, strict=True))
 
     def runs(self) -> list[tuple[int, int]]:
         """The fewest (extent, stride) pairs that visit the same positions in the same order."""
+        if self._is_one_position():
+            return [(self.size, 0)] if self.size != 1 else []
         runs: list[tuple[int, int]] = []
         for extent, stride in zip(self.shape, self.strides, strict=True):
             if extent == 1:
@@ -36,6 +41,22 @@ class Layout(NamedTuple):
                 extent *= runs.pop()[0]
             runs.append((extent, stride))
         return runs
+
+    def _is_one_position(self) -> bool:
+        """As padding of a run-time width is. It then needs no guard on whether that width is 1."""
+        return is_sized(*self.shape) and all(is_same(stride, 0) for stride in self.strides)
+
+    def last_run(self) -> int:
+        """The extent of the last run, as a formula: at some run-time sizes, the runs before it join it."""
+        *others, (extent, stride) = self.runs() or [(1, 0)]
+
+        def joined(extent: int, others: list[tuple[int, int]]) -> int:
+            if not others:
+                return extent
+            count, step = others[-1]
+            return if_at_least(0, abs(step - stride * extent), joined(count * extent, others[:-1]), extent)
+
+        return joined(extent, others)
 
     def is_whole(self, size: int) -> bool:
         """Whether it reads all of an array of this size, in order, once."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from parigrad.core.dtypes import DType
 from parigrad.core.shapes import ceil_div
-from parigrad.core.sizes import Conditions, Values, common_divisor, maximum, oblivious
+from parigrad.core.sizes import Conditions, Values, common_divisor, if_at_least, is_same, maximum, oblivious
 from parigrad.graph.node import ArrayType
 from parigrad.ir.layout import Layout
 
@@ -114,12 +114,16 @@ class Fused(NamedTuple):
                 phases.setdefault(depths[-1], []).append(number)
         return [phases[depth] for depth in sorted(phases)]
 
-    def runs(self) -> list[int]:
-        """The numbers of elements between the breaks that its views and seams make, and its size."""
+    def runs(self, as_fixed: bool = False) -> list[int]:
+        """The numbers of elements between the breaks that its views and seams make, and its size.
+
+        `as_fixed` gives formulas for those of a fixed plan, whose views may have fewer breaks. 0 stands for none.
+        """
         runs = [self.size]
         for term in self.terms:
             if term.op == "view" and len(own := term.attr.runs()) > 1:
-                runs.append(own[-1][0])
+                run = term.attr.last_run() if as_fixed else own[-1][0]
+                runs.append(run if is_same(run, own[-1][0]) else if_at_least(run, term.size, 0, run))
             elif term.op == "take":
                 runs.append(term.attr[1])
             elif term.op == "concat":

@@ -11,7 +11,7 @@ from parigrad.core.sizes import if_at_least, is_same, is_sized, maximum, minimum
 from parigrad.graph.closed import ClosedGraph, copy_node, rebuild
 from parigrad.graph.op import Node
 from parigrad.ir.gpu.block_tiles import SIDE
-from parigrad.ir.specs import Space
+from parigrad.ir.specs import AnySpace, Space
 from parigrad.library.impl import choose_impl
 from parigrad.library.lowered import (
     PARTIAL_COLUMN_SUM,
@@ -39,6 +39,12 @@ _TALLEST_ROW_TILE = 256
 def _by_rows(column_sum: Node) -> Space:
     _, rows, length = column_sum.attrs["space"]
     return Space(rows, length, 1)
+
+
+def _is_walked(rows: Space, spaces: list[AnySpace]) -> bool:
+    """Whether it is among these spaces of the same elements. Unlike `==`, a difference of sizes guards both ways."""
+    lengths = [space.length for space in spaces if isinstance(space, Space) and space.inner == 1]
+    return any(is_same(rows.length, n) for n in lengths) or any(not rows.length - n for n in lengths)
 
 
 def _row_tile(column_sum: Node, target: Target) -> int:
@@ -122,12 +128,14 @@ def split_column_sums(graph: ClosedGraph, target: Target) -> ClosedGraph:
         return graph
     families, readers = _families(nodes), Counter(operand for node in nodes for operand in node.inputs)
     readers.update(graph.outputs)
-    walks = {(families[node.inputs[0]], node.attrs["space"]) for node in reductions}
+    walks: dict[Node, list[AnySpace]] = {}
+    for node in reductions:
+        walks.setdefault(families[node.inputs[0]], []).append(node.attrs["space"])
     if any(map(is_ordered, reductions)):  # Their kernels have no row tiles.
-        walks, has_block_tiles = set(), False
+        walks, has_block_tiles = {}, False
     else:  # Where every matmul takes an epilogue, a map is better off there than in block tiles.
         has_block_tiles = not target.matmul_epilogues
-    row_tiled = [node for node in sums if (families[node.inputs[0]], _by_rows(node)) in walks]
+    row_tiled = [node for node in sums if _is_walked(_by_rows(node), walks.get(families[node.inputs[0]], []))]
     tiles = {node: _row_tile(node, target) for node in row_tiled}
     if has_block_tiles:
         epilogues = {families[node] for node in nodes if _sums_in_epilogue(node, target)}

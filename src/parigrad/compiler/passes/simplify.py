@@ -1,16 +1,18 @@
 """Shares equal nodes, drops dead ones, and applies the rewrites."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from parigrad.core.dtypes import widened
+from parigrad.core.sizes import is_sized
 from parigrad.graph.closed import ClosedGraph, copy_node, rebuild
 from parigrad.graph.op import Node, Op
+from parigrad.library.attention.op import ATTENTION, ATTENTION_BACKWARD
 from parigrad.library.collective.op import COLLECTIVE
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import CHAIN, COPY, NEGATIVE, STOP_GRADIENT
 from parigrad.ops.sources import CONSTANT, constant_value
-from parigrad.ops.views import BROADCAST, PERMUTE
+from parigrad.ops.views import BROADCAST, PERMUTE, SLICE
 
 
 class Rewrite(NamedTuple):
@@ -52,10 +54,30 @@ def multiply_by_known_cotangent(node: Node, a: Node, b: Node) -> Node | None:
     return a * b if base.op is CONSTANT and constant_value(base) != 0 else None
 
 
+def _whole_slices(nodes: list[Node], outputs: Sequence[Node]) -> set[Node]:
+    """Those that cover their axes at the present run-time sizes, which a guard then tells from all other sizes.
+
+    A fixed plan has no such slice, and may therefore fuse and order its sums in another way. Attention's order is the
+    same for any strides, so that a cache can fill up without a new plan.
+    """
+    gaps = {x: x.inputs[0].shape[x.attrs["axis"]] - x.attrs["length"] for x in nodes if x.op is SLICE}
+    if not (gaps := {x: gap for x, gap in gaps.items() if is_sized(gap) and x.attrs["step"] == 1}):
+        return set()
+    read = set(outputs)
+    for node in reversed(nodes):
+        if node in read if node.op.kind == "view" else node.op not in (ATTENTION, ATTENTION_BACKWARD):
+            read.update(node.inputs)
+    return {x for x, gap in gaps.items() if x in read and not gap}
+
+
 def simplify(graph: ClosedGraph) -> ClosedGraph:
     known: dict[Hashable, Node] = {}
+    nodes = graph.nodes()
+    whole = _whole_slices(nodes, graph.outputs)
 
     def visit(node: Node, inputs: list[Node]) -> Node:
+        if node in whole:
+            return inputs[0]
         found = REWRITES.get(node.op)
         if found and (found.exact or not node.exact) and (replacement := found.apply(node, *inputs)):
             return replacement
@@ -66,4 +88,4 @@ def simplify(graph: ClosedGraph) -> ClosedGraph:
             known[key] = copy_node(node, inputs)
         return known[key]
 
-    return rebuild(graph, visit)
+    return rebuild(graph, visit, nodes)

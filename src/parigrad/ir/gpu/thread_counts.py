@@ -71,7 +71,7 @@ def _threads(vectors: int, trips: int, most: int) -> int:
 def threads_for_row_tiles(spec: Fused, length: int, gpu: Gpu) -> RowThreads:
     """Each thread's columns are variables, so a run-time length is guarded to keep its lanes and threads."""
     lanes = widest_lanes(spec)
-    while any(run % lanes for run in (length, *spec.runs())):
+    while any(run % lanes for run in (length, *spec.runs(as_fixed=True))):
         lanes //= 2
     threads = _threads(length // lanes, _ROW_TILE_TRIPS, gpu.max_threads)
     return RowThreads(lanes, threads, threads)
@@ -79,7 +79,8 @@ def threads_for_row_tiles(spec: Fused, length: int, gpu: Gpu) -> RowThreads:
 
 def threads_for_rows(spec: Fused, space: AnySpace, gpu: Gpu) -> RowThreads:
     length, widest, has_passes = space.length, widest_lanes(spec), len(spec.phases()) > 1
-    runs = [length, *space[3:], *spec.runs()]
+    runs = [length, *space[3:], *spec.runs(as_fixed=True)]
+    lanes = constant_factor(widest, length, *space[3:], *spec.runs())
     most_lanes = math.gcd(widest, *[run for run in runs if not is_sized(run)])
     cached = _HALF_A_CACHE // VECTOR_BYTES * widest
     # Two blocks then share a multiprocessor: one computes while the other reads.
@@ -93,7 +94,7 @@ def threads_for_rows(spec: Fused, space: AnySpace, gpu: Gpu) -> RowThreads:
         most = min(gpu.max_threads, 2 * BLOCK) if is_halved else gpu.max_threads
         return lanes, _threads(ceil_div(length, lanes), 1 if is_small else UNROLLED_TRIPS, most)
 
-    if not is_sized(length) and (lanes := constant_factor(widest, *runs)) == most_lanes:
+    if not is_sized(length) and lanes == most_lanes:
         lanes, threads = layout(length, lanes, spec.size <= _FEW_ELEMENTS)
         return RowThreads(lanes, threads, threads)
 
@@ -104,7 +105,6 @@ def threads_for_rows(spec: Fused, space: AnySpace, gpu: Gpu) -> RowThreads:
 
         return _by_alignment(most_lanes, runs, with_lanes)
 
-    lanes = constant_factor(widest, *runs)
     threads = if_at_least(_FEW_ELEMENTS, spec.size, threads_if(True), threads_if(False))
     # Few rows leave room for the largest blocks, which serve any length.
     most = gpu.max_threads if is_at_least(FEW_ROWS, space.outer) or length > BLOCK * most_lanes else BLOCK

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from parigrad.core.dtypes import int64, widened
 from parigrad.core.shapes import ceil_div, round_up
-from parigrad.core.sizes import if_at_least, is_sized
+from parigrad.core.sizes import is_sized
 from parigrad.ir.combine import fold_lanes
 from parigrad.ir.cpu.fused import LANES, PROGRAM_ELEMENTS
 from parigrad.ir.cpu.processor import Processor
@@ -137,17 +137,9 @@ class _PatchPanels(Panels):
                     builder.store(self.memory, self.place(panel, k) + start + step * self.width, value)
 
 
-def _run_length(runs: list[tuple[int, int]]) -> int:
-    """That of the last run. With some values of run-time sizes, the runs before it join it."""
-    if len(runs) < 2:
-        return runs[0][0] if runs else 1
-    *others, (count, step), (extent, stride) = runs
-    return if_at_least(0, abs(step - stride * extent), _run_length([*others, (count * extent, stride)]), extent)
-
-
 def _sums_along_depth(patches: Patches) -> bool:
     """It orders the arithmetic, so run-time sizes must choose as fixed ones would, and sum the same runs."""
-    down, across = (_run_length(layout.runs()) for layout in patches)
+    down, across = (layout.last_run() for layout in patches)
     if down <= across:
         return False
     bool(down <= last_run(patches.depth)[0])

@@ -113,13 +113,13 @@ def in_fewest_stages(x: Node, how: str, space: Space) -> Node:
 
 
 def _may_be_any_length(space: Space) -> bool:
-    """Whether it is a sum like a bias's gradient, over a run-time number of rows.
+    """Whether it is a sum like a bias's gradient or a mean of tokens, over a run-time number of rows.
 
     One plan with two stages serves those, since a second stage over one chunk changes no bits and costs little.
     """
-    outer, length, inner = space
+    _, length, inner = space
     is_long = is_sized(length) and not is_at_least(LONGEST_COLUMN, length)
-    return is_long and outer == 1 and length > 1 and 1 < inner < _MANY_COLUMNS
+    return is_long and length > 1 and 1 < inner < _MANY_COLUMNS
 
 
 def _column_chunk(length: int) -> int:
