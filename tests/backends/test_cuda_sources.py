@@ -18,6 +18,7 @@ from parigrad.backends.cuda.dependencies import dependencies
 from parigrad.backends.cuda.target import generate, table_sets
 from parigrad.core.blocks import FORMATS as BLOCK_FORMATS
 from parigrad.core.dtypes import is_float
+from parigrad.library.attention.op import attend
 from parigrad.models.architectures import build
 from parigrad.models.decoder import Decoder, Sampling
 from parigrad.models.gpt import GPTConfig
@@ -43,6 +44,18 @@ def assert_compiles(plan, architecture):
         source = generate(spec, sets, TARGETS[architecture])
         assert source.shared_bytes <= TARGETS[architecture].gpu.shared_bytes
         assert compiler.compile_source(source.text, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("names", [["scale"], ["scale", "softcap", "fill"]], ids="-".join)
+def test_attention_compiles_with_numbers_as_an_operand(names):
+    attrs = {name: -1.0 if name == "fill" else 1.0 for name in names}
+    x, numbers = pg.ones((1, 128, 2, 64), pg.bfloat16), pg.asarray([list(attrs.values())])
+    pg.eval(x)
+
+    def attention(q):
+        return pg.Array(attend(*[q._value] * 3, None, numbers=numbers._value, causal=True, as_written=True, **attrs))
+
+    assert_compiles(plan_for("sm_90", lambda: pg.vjp(attention, x)[1](x)), "sm_90")
 
 
 def forward_and_backward(case):

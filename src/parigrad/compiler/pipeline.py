@@ -16,6 +16,7 @@ from parigrad.compiler.passes.memory import blocked_updates, place
 from parigrad.compiler.passes.overlap import await_collectives, hoist_collectives
 from parigrad.compiler.passes.simplify import simplify
 from parigrad.compiler.patterns import rewrite_patterns
+from parigrad.compiler.patterns.folding import fold_numbers
 from parigrad.compiler.plan import Address, BoundsCheck
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
@@ -63,7 +64,7 @@ class Pass(NamedTuple):
 
 
 def _patterns(draft: Draft) -> Draft:
-    graph = rewrite_patterns(draft.graph)
+    graph = fold_numbers(rewrite_patterns(draft.graph))
     return draft if graph is draft.graph else draft._replace(graph=simplify(prune_loops(graph)))
 
 

@@ -62,6 +62,14 @@ class Formulas:
             symbol.to_size = functools.partial(_combined, _ON_SIZES[function], parts)
         return symbol
 
+    def require(self, condition: Callable[..., bool], *operands: Any) -> None:
+        """As a comparison, but after the function has ended."""
+        thread, self.thread = self.thread, threading.get_ident()
+        try:
+            self.step(condition, *operands)
+        finally:
+            self.thread = thread
+
     def update(self, inputs: list[Any]) -> bool:
         """False if the function would have gone another way with these inputs, or have raised."""
         values = list(inputs)
@@ -183,6 +191,17 @@ def plain(value: Any) -> Any:
 def applied(function: Callable[..., Any], value: Any, *constants: Any) -> Any:
     """`function(value, *constants)`, in a way that a symbol can follow. It must be pure."""
     return value.formulas.step(function, value, *constants) if type(value) is Symbol else function(value, *constants)
+
+
+def pinned(value: Any) -> Any:
+    """The plain value. For a symbol, a later call must then have just this one."""
+    if type(value) is Symbol:
+        applied(_has_bits, value, np.asarray(value.value).tobytes())
+    return plain(value)
+
+
+def _has_bits(value: Any, bits: bytes) -> bool:
+    return np.asarray(value).tobytes() == bits
 
 
 def later(value: Any) -> Callable[[], Any]:

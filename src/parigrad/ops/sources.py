@@ -66,13 +66,16 @@ SIZE = define_op(
 IOTA = define_op(
     "iota", "source", _typed_by_maker, operands="", check=_check_iota, value_range=lambda node: (0, node.size - 1)
 )
+# An input that stands for a Python number has its present `bits`. If it can change with no new trace, `symbol` gives
+# it as a symbol, on which decisions leave guards.
+_NUMBER_ATTRS = {"bits": _NOTE, "symbol": _NOTE}
 # `from_stream` marks a key of the global random stream, and `on_copy` is called when borrowed memory is copied.
 # `slices` has weak references to the latest slices of an array that was written in place.
-_DATA_ATTRS = {"from_stream": _NOTE, "on_copy": _NOTE, "slices": _NOTE}
+_DATA_ATTRS = {"from_stream": _NOTE, "on_copy": _NOTE, "slices": _NOTE} | _NUMBER_ATTRS
 DATA = define_op("data", "source", _typed_by_maker, operands="", attrs=_DATA_ATTRS, is_stored=False)
 # `unreadable` is the message for whoever asks for its value.
 PLACEHOLDER = define_op(
-    "placeholder", "source", _typed_by_maker, operands="", attrs={"unreadable": _NOTE}, is_stored=False
+    "placeholder", "source", _typed_by_maker, operands="", attrs={"unreadable": _NOTE} | _NUMBER_ATTRS, is_stored=False
 )
 RESULT = define_op(
     "result",
@@ -95,6 +98,11 @@ TRANSFER = define_op(
 
 def constant_value(node: Node) -> Any:
     return np.frombuffer(node.attrs["bits"], node.dtype)[0]
+
+
+def number_bits(node: Node) -> bytes | None:
+    """Those of a Python number, whether it is a constant or an input."""
+    return None if node.shape or node.op.kind != "source" else node.attrs.get("bits")
 
 
 def iota(length: int, device: Device, dtype: DType = int64) -> Node:

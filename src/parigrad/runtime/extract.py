@@ -73,13 +73,3 @@ def extracted(pending: list[Node], outputs: list[Node], slices: list[Node]) -> t
         inputs, looped = [starts_of(slices)], {node: place for place, node in enumerate(slices)}
     structure = structure_of(inputs, pending, outputs, bool(watchers), same, looped)
     return tuple.__new__(Subgraph, (inputs, pending, outputs, same, looped)), structure
-
-
-def number_bits(node: Node) -> bytes | None:
-    """Those of an input that is a Python number."""
-    return node.attrs.get("bits") if node.buffer is None and not node.shape else None
-
-
-def changed_numbers(fixed: Mapping[int, bytes], inputs: Sequence[Node]) -> list[int]:
-    """The places of the inputs that do not have the bits that a plan assumes."""
-    return [place for place, bits in fixed.items() if number_bits(inputs[place]) != bits]

@@ -4,34 +4,31 @@ Which sizes vary, and how they depend on each other, is a guess. A graph runs on
 just this graph for some values, so a wrong guess costs time and nothing else.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from parigrad.backends.base import Backend
+from parigrad.compiler.patterns.guards import NumberGuard
 from parigrad.compiler.plan import Recorded
 from parigrad.core.errors import Error
 from parigrad.core.heap import collector_paused
 from parigrad.core.sizes import Assumptions, Evaluator, SizeMap, Values, evaluator, inferred
 from parigrad.graph.op import Node
 from parigrad.runtime import sized
-from parigrad.runtime.extract import changed_numbers
 from parigrad.runtime.sized import MAX_VARIANTS, Heat, SizedGraph
 
 _MAX_SAMPLES = 32
 _MAX_FAILURES = 3
-_MAX_NUMBERS = 8  # Values of a number that a pattern needs, such as a width, which each get a graph and so their bits.
 _BYTES_PER_SIZE = 64  # In a sample or in a guess.
 
 _Sample: TypeAlias = tuple[int, ...]
-# Gives the graph at hand with these sizes, and the bits that it assumes of its inputs, by their places. It may assume
-# nothing of those at the given places.
-_Builder: TypeAlias = Callable[[Sequence[int], Collection[int]], tuple[Recorded, Mapping[int, bytes]]]
+_Builder: TypeAlias = Callable[[Sequence[int]], tuple[Recorded, NumberGuard | None]]  # The graph at hand, resized.
 
 
 class _GeneralGraph(NamedTuple):
     guess: SizeMap
     guards: Evaluator
-    fixed: Mapping[int, bytes]
+    numbers: NumberGuard | None
     graph: SizedGraph
 
 
@@ -52,25 +49,23 @@ class Family:
 
     def find(self, sizes: _Sample, inputs: Sequence[Node]) -> tuple[SizedGraph, Values] | None:
         """The oldest that fits, since it has the fewest variables, and so the fastest kernels."""
-        for guess, guards, fixed, graph in self._graphs:
+        for guess, guards, numbers, graph in self._graphs:
             fits = (values := guess.values_of(sizes)) is not None and guards(values) is not None
-            if fits and not (fixed and changed_numbers(fixed, inputs)):
+            if fits and (numbers is None or numbers.accepts(inputs)):
                 return graph, values  # type: ignore[return-value]
         return None
 
     @collector_paused
-    def learn(self, sizes: _Sample, inputs: Sequence[Node], build: _Builder) -> None:
+    def learn(self, sizes: _Sample, build: _Builder) -> None:
         """From sizes that no graph fits. If none does afterwards, they need a fixed plan."""
         if self._failures >= _MAX_FAILURES or len(self._graphs) >= MAX_VARIANTS:
             return
-        fitting = [(x, values) for x in self._graphs if (values := x.guess.values_of(sizes)) is not None]
-        if (guess := fitting[0][0].guess if fitting else self._guessed(sizes)) is None:
+        fitting = [x.guess for x in self._graphs if x.guess.values_of(sizes) is not None]
+        if (guess := fitting[0] if fitting else self._guessed(sizes)) is None:
             return
-        alike = [x for x, values in fitting if x.guards(values) is not None]
-        varying = {n for x in alike for n in changed_numbers(x.fixed, inputs)} if len(alike) >= _MAX_NUMBERS else set()
         try:
             with (assumptions := Assumptions(guess.values_of(sizes) or ())).active():
-                recorded, fixed = build(guess.sizes, varying)
+                recorded, numbers = build(guess.sizes)
         except Exception as error:  # A rule may be the user's. If the graph is at fault, its fixed plan will say so.
             if sized.on_failure is not None and not isinstance(error, Error):
                 sized.on_failure(error)
@@ -78,7 +73,7 @@ class Family:
             return
         self._failures += bool(assumptions.conditions.pinned())
         guards = evaluator((), assumptions.conditions)
-        self._graphs.append(_GeneralGraph(guess, guards, fixed, SizedGraph(recorded, self._backend)))
+        self._graphs.append(_GeneralGraph(guess, guards, numbers, SizedGraph(recorded, self._backend)))
 
     def _guessed(self, sizes: _Sample) -> SizeMap | None:
         """Sizes of 0 and 1 stay constants, since they need other kernels."""

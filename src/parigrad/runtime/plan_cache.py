@@ -1,31 +1,33 @@
 """The one cache of plans, for compiled and uncompiled work alike. Behind the one in memory stands the disk."""
 
 import functools
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from parigrad.backends.base import Backend
 from parigrad.backends.executable import NativeExecutable
-from parigrad.compiler.patterns import fix_needed_scalars
+from parigrad.compiler.patterns import with_numbers
+from parigrad.compiler.patterns.guards import NumberGuard
 from parigrad.compiler.plan import Recorded, kernels_of, plan_bytes
 from parigrad.core.cache import LruCache
 from parigrad.core.devices import Device
 from parigrad.graph.structure import Structure
 from parigrad.runtime import stored_executables
-from parigrad.runtime.extract import Subgraph, changed_numbers, number_bits
+from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.generalized import Family
 from parigrad.runtime.loaded_executable import LoadedExecutable
 
 _MAX_BYTES = 128 << 20  # For each device.
 _MIN_KERNELS = 512  # A software driver's are large, and a loop whose kernels did not fit would compile at every step.
+_MAX_GUARDED = 16  # Plans of one structure, for numbers on which the patterns decide otherwise.
 _WORD_BYTES = 32  # In a skeleton.
 
 
 class CachedPlan:
     """The executable for one graph on one device. Whoever makes or loads it holds the lock."""
 
-    def __init__(self, recorded: Recorded, backend: Backend, fixed: Mapping[int, bytes]) -> None:
-        self.fixed = fixed  # The bits that it assumes of some inputs, by their places, for a pattern.
+    def __init__(self, recorded: Recorded, backend: Backend, numbers: NumberGuard | None) -> None:
+        self.numbers = numbers
         self._backend, self._slot = backend, stored_executables.slot_for(recorded, backend)
         found = self._slot and stored_executables.recall(self._slot, recorded)
         self._stored_kernels = found and dict(found.kernels)
@@ -84,7 +86,7 @@ def executable_for(
     if (cached := cache.get(key)) is None:
         if (general := _general(backend, structure, work, updates)) is not None:
             return general
-    elif cached.shared is not None and not (cached.fixed and changed_numbers(cached.fixed, work.inputs)):
+    elif cached.shared is not None and (cached.numbers is None or cached.numbers.accepts(work.inputs)):
         return cached.shared
     own_key, cached = _fixed(backend, key, work, updates)
     if cached.shared is None:
@@ -94,24 +96,22 @@ def executable_for(
 
 
 def _recorded(
-    backend: Backend, work: Subgraph, updates: Mapping[int, int], sizes: Sequence[int] | None, varying: Collection[int]
-) -> tuple[Recorded, Mapping[int, bytes]]:
-    scalars = {n: bits for n, node in enumerate(work.inputs) if (bits := number_bits(node)) and n not in varying}
-    graph, fixed = fix_needed_scalars(work.closed(sizes), scalars)
-    return Recorded(graph, updates, backend.target), fixed
+    backend: Backend, work: Subgraph, updates: Mapping[int, int], sizes: Sequence[int] | None
+) -> tuple[Recorded, NumberGuard | None]:
+    graph, numbers = with_numbers(work.closed(sizes), work.inputs)
+    return Recorded(graph, updates, backend.target), numbers
 
 
 def _fixed(backend: Backend, key: Hashable, work: Subgraph, updates: Mapping[int, int]) -> tuple[Hashable, CachedPlan]:
-    """A number that differs from the one that a plan assumes is an input of the next, so it costs one more plan."""
     cache = _cache_of(backend)
-    varying: tuple[int, ...] = ()
-    while (cached := cache.get(key)) is not None:
-        if not (changed := changed_numbers(cached.fixed, work.inputs)):
-            return key, cached
-        key, varying = (key, *changed), (*varying, *changed)
-    recorded, fixed = _recorded(backend, work, updates, None, varying)
-    cached = CachedPlan(recorded, backend, fixed)
-    return key, cache.put(key, cached, cached.nbytes)
+    for turn in range(_MAX_GUARDED):
+        if (cached := cache.get(own_key := (key, turn) if turn else key)) is None:
+            break
+        if cached.numbers is None or cached.numbers.accepts(work.inputs):
+            return own_key, cached
+    recorded, numbers = _recorded(backend, work, updates, None)
+    cached = CachedPlan(recorded, backend, numbers)
+    return own_key, cache.put(own_key, cached, cached.nbytes)
 
 
 def _general(
@@ -130,7 +130,7 @@ def _general(
     if family.heat.is_hot(sizes):
         return None
     if is_new := (found := family.find(sizes, work.inputs)) is None:
-        family.learn(sizes, work.inputs, functools.partial(_recorded, backend, work, updates))
+        family.learn(sizes, functools.partial(_recorded, backend, work, updates))
         found = family.find(sizes, work.inputs)
     executable = None
     if found is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from parigrad.backends.base import Backend
+from parigrad.compiler.patterns.guards import NumberGuard
 from parigrad.compiler.plan import Recorded
 from parigrad.core.cache import LruCache
 from parigrad.core.sizes import Values
@@ -19,7 +20,10 @@ _MAX_FIXED = 16
 class SizedPlans:
     """Whoever calls it holds the lock."""
 
-    def __init__(self, graph: ClosedGraph, updates: dict[int, int], backend: Backend) -> None:
+    def __init__(
+        self, graph: ClosedGraph, numbers: NumberGuard | None, updates: dict[int, int], backend: Backend
+    ) -> None:
+        self.numbers = numbers
         self.graph, self._backend = SizedGraph(Recorded(graph, updates, backend.target), backend), backend
         self._fixed: LruCache[Values, LoadedExecutable] = LruCache(_MAX_FIXED)
 

@@ -18,7 +18,7 @@ from parigrad.core.symbols import Formulas, Symbol, later
 from parigrad.graph.node import ArrayType
 from parigrad.tracing.arguments import CallArguments
 from parigrad.tracing.outlines import do_the_same
-from parigrad.tracing.scalars import ScalarHistory
+from parigrad.tracing.scalars import ScalarHistory, guard_symbols
 from parigrad.tracing.size_history import SizeGuess
 from parigrad.tracing.state.reads import Read
 from parigrad.tracing.state.values import is_users_file
@@ -100,7 +100,8 @@ class StandInTrace:
                         operator.index(variable(number, least))
                 is_alike = trace.reason is None and list(trace.lifted) == list(self._first.lifted)
                 traced = TracedGraph(trace) if is_alike and not self.formulas.needed else None
-            self.formulas.needed |= traced.needed_by_patterns if traced else set()
+                if traced is not None and traced.scalars:
+                    guard_symbols(self.formulas, traced.work)
             if traced is not None and not self.formulas.needed and do_the_same(plain, traced, guess.values):
                 return traced
         except Exception as error:

@@ -20,7 +20,7 @@ from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.tracing.arguments import CallArguments, TracedArguments
 from parigrad.tracing.context import context, entered
 from parigrad.tracing.overlay import FlatTree, LiftedArray, NewArray, Overlay, SymbolicNumber
-from parigrad.tracing.scalars import ScalarHistory, SizeNumbers
+from parigrad.tracing.scalars import ScalarHistory
 from parigrad.tracing.state.finder import StateFinder
 from parigrad.tracing.state.values import is_constant
 from parigrad.tracing.tracked import MISSING, Tracked
@@ -46,7 +46,7 @@ class Trace(Overlay):
         self.escaped: list[tuple[Array, Node]] = []  # Arrays that it made and left somewhere, which need values.
         self.reason: str | None = None  # Why it stands for this call alone, and cannot be replayed.
         self.scalars: dict[Node, bytes] = {}  # The inputs that stand for Python numbers, with their present bits.
-        self.size_numbers: SizeNumbers = {}
+        self.size_numbers: set[Node] = set()  # The constants that have changed only with the sizes.
         self.scalar_history, self._refreshes_escaped = scalars, refreshes_escaped
         self._undos: list[Callable[[], None]] = []
         self._values: list[Any] = []

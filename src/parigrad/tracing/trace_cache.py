@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable
 
 from parigrad.backends.base import Backend
+from parigrad.compiler.patterns import with_numbers
 from parigrad.core.cache import LruCache
 from parigrad.runtime.extract import Subgraph
 from parigrad.runtime.plan_cache import CachedPlan
@@ -55,9 +56,12 @@ class TraceCache:
     def sized_plans(
         self, backend: Backend, on_new: Callable[[], None], work: Subgraph, updates: dict[int, int]
     ) -> SizedPlans:
-        if (plans := self.sized.get(key := (backend.device, *work.structure(), *updates.items()))) is None:
+        key: Hashable = backend.device, *work.structure(), *updates.items()
+        while (plans := self.sized.get(key)) is not None and plans.numbers and not plans.numbers.accepts(work.inputs):
+            key = (key,)
+        if plans is None:
             on_new()
-            plans = self.sized.put(key, SizedPlans(work.closed(), updates, backend), 1)
+            plans = self.sized.put(key, SizedPlans(*with_numbers(work.closed(), work.inputs), updates, backend), 1)
         return plans
 
 

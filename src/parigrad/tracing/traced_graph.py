@@ -1,7 +1,7 @@
 """What a finished trace amounts to: a graph, where each input comes from, and what becomes of each output."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,9 +111,8 @@ class TracedGraph:
         self.device = nodes[0].device if nodes else current_device()
         self.spans_devices = len({node.device for node in nodes}) > 1
         self.work = Subgraph(inputs, pending, outputs)
-        self.needed_by_patterns: set[Hashable] = set()  # The variables whose very values they need.
         if trace.size_numbers:
-            self.work, self.needed_by_patterns = settle(trace.size_numbers, trace.scalars, self.work)
+            self.work = settle(trace.size_numbers, trace.scalars, self.work)
             constants += self.work.inputs[len(inputs) :]
 
     @property

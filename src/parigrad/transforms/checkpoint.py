@@ -16,7 +16,7 @@ from parigrad.graph.op import Node
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.custom import CHECKPOINT, CustomRule
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.sources import CONSTANT, IOTA, RESULT, SIZE, TRANSFER, placeholder
+from parigrad.ops.sources import CONSTANT, IOTA, RESULT, SIZE, TRANSFER, number_bits, placeholder
 
 
 def _work_since(start: int, outputs: Sequence[Node]) -> tuple[list[Node], dict[Node, tuple[Node, ...]]]:
@@ -58,7 +58,8 @@ def _marked(start: int, outputs: Sequence[Node]) -> tuple[Node, ...]:
     # The rule outlives this call in the cache of plans, so it is a copy that refers to no buffer.
     stand_ins = [placeholder(node.type, node.device) for node in kept]
     copies = substitute(steps, dict(zip(kept, stand_ins, strict=True)), steps)
-    graph = rewrite_patterns(ClosedGraph(stand_ins, [copies[node] for node in outputs]))
+    numbers = {x: node for x, node in zip(stand_ins, kept, strict=True) if number_bits(node)}
+    graph = rewrite_patterns(ClosedGraph(stand_ins, [copies[node] for node in outputs]), numbers)
     body, results = graph.nodes(), graph.outputs
 
     def recompute(*values: Node) -> list[Node]:

@@ -321,22 +321,22 @@ def tempered(xp, q, k, v, scale, eps):
 
 
 @pytest.mark.parametrize("changing", ["scale", "eps"])
-def test_a_number_that_changes_costs_one_more_plan_and_is_never_stale(changing, plans):
+def test_a_number_that_changes_costs_no_more_plans_and_is_never_stale(changing, plans):
     arrays = normal(*[(2100, 2, 2)] * 3)  # Smaller ones share recent constants, whose order is part of a plan's key.
     for number in (0.3, 0.7, 0.3, 0.9, 1.7):
         function = partial(tempered, **{"scale": 0.4, "eps": 0.01, changing: number})
         assert_allclose(function(pg, *arrays), in_float64(function, *arrays), atol=1e-5)
-    assert [*map(fused_in, plans)] == [["norm", "attention"], ["norm"] * (changing == "scale") + ["attention"]]
+    assert [*map(fused_in, plans)] == [["norm", "attention"]]
 
 
-def test_a_scale_that_changes_between_compiled_calls_multiplies_the_queries(plans):
+def test_a_scale_that_changes_between_compiled_calls_is_fused_whenever_a_constant_would_be(plans):
     def attention(*x):
         return tempered(pg, *x, settings["scale"], 0.01)
 
     compiled, arrays, settings = pg.compile(attention), normal(*[(2, 6, 8)] * 3), {}
-    for settings["scale"] in (0.3, 0.7, -0.9, 1.7):
+    for settings["scale"] in (0.3, 0.7, 0.8, -0.9, -0.2, 0.6):
         assert_allclose(compiled(*arrays), in_float64(partial(tempered, **settings, eps=0.01), *arrays), atol=1e-5)
-    assert [*map(fused_in, plans)] == [["norm", "attention"]] * 2
+    assert [*map(fused_in, plans)] == [["norm", "attention"]] * 2 + [["norm", "softmax"]]
 
 
 def test_autocast_keeps_a_written_attention_in_low_precision():

@@ -85,11 +85,11 @@ def test_a_mask_is_causal_only_where_its_diagonal_ends_at_the_last_key():
     assert len(rewritings(attention, lambda t, s: [(t, 8), (s, 8)], *cases)) == 2
 
 
-def test_a_scale_that_is_a_size_is_that_of_the_fixed_graph():
+def test_a_scale_that_is_a_size_stays_general():
     def attention(q, k):
         return softmax(q @ k.T / k.shape[0]) @ k
 
-    assert rewritings(attention, lambda t, s: [(t, 8), (s, 8)], (7, 19), (9, 19), (7, 20)) == [["attention"]] * 2
+    assert rewritings(attention, lambda t, s: [(t, 8), (s, 8)], (7, 19), (9, 19), (7, 20)) == [["attention"]]
 
 
 def test_means_and_other_quotients_beside_a_layer_pin_no_size():

@@ -257,7 +257,7 @@ FAULTS = {
         "legalize", _wrapping(reduce, "_in_chunks", _losing_the_last), long_sum, ((100_003,),)
     ),
     "a pattern loses its eps": Planted(
-        "patterns", _wrapping(norm, "_under_root", lambda found, *_: (found[0], 0.0)), normalised
+        "patterns", _wrapping(norm, "_under_root", lambda found, *_: (found[0], None)), normalised
     ),
     "a decomposition is a little off": Planted(
         "legalize",

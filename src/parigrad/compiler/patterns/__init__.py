@@ -7,19 +7,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from parigrad.compiler.patterns.anchors import Entries, anchors_among
+from parigrad.compiler.patterns.guards import NumberGuard
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.op import Node
+from parigrad.ops.sources import number_bits
 
 FUSED_OPS = "norm", "softmax", "log_softmax", "gelu", "attention", "rope"
 
 
-def rewrite_patterns(graph: ClosedGraph) -> ClosedGraph:
-    """The graph itself if it has no pattern."""
+def rewrite_patterns(graph: ClosedGraph, stands_for: Mapping[Node, Node] | None = None) -> ClosedGraph:
+    """The graph itself if it has no pattern. `stands_for` gives the Python numbers that some inputs stand for."""
     if not anchors_among(graph.nodes()):
         return graph
     from parigrad.compiler.patterns.rewriter import rewritten
 
-    return rewritten(graph, {})[0]
+    return rewritten(graph, stands_for or {})
 
 
 def fused_ops_in(nodes: Iterable[Node]) -> list[str]:
@@ -33,16 +35,19 @@ def fused_ops_in(nodes: Iterable[Node]) -> list[str]:
     return names
 
 
-def fix_needed_scalars(graph: ClosedGraph, scalars: Mapping[int, bytes]) -> tuple[ClosedGraph, dict[int, bytes]]:
-    """Makes constants of the inputs whose values a pattern depends on, and gives those with the new graph.
+def with_numbers(graph: ClosedGraph, inputs: Sequence[Node]) -> tuple[ClosedGraph, NumberGuard | None]:
+    """Shows the patterns the Python numbers among these live inputs, so that they match as they would on constants.
 
-    `scalars` has the bits of the inputs that are Python numbers, by their places.
+    A plan of the new graph is only for inputs that the guard accepts.
     """
-    if not scalars or not anchors_among(graph.nodes()):
-        return graph, {}
-    from parigrad.compiler.patterns.rewriter import with_needed_scalars
+    bits = {place: number_bits(x) for place, x in enumerate(inputs) if not x.shape}
+    if not bits or not anchors_among(graph.nodes()):
+        return graph, None
+    if not any(bits.values()):
+        return graph, NumberGuard(bits)
+    from parigrad.compiler.patterns.rewriter import with_guarded_numbers
 
-    return with_needed_scalars(graph, scalars)
+    return with_guarded_numbers(graph, bits)
 
 
 def rewrite_tape(entries: Entries, outputs: Sequence[Node], lock: AbstractContextManager[object]) -> Entries:

@@ -7,7 +7,7 @@ from parigrad.graph.op import Node
 
 Entries = Sequence[tuple[Node, tuple[Node, ...]]]
 
-_MOVES = frozenset(["cast", "reshape", "permute", "broadcast", "stop_gradient"])
+_MOVES = frozenset(["cast", "reshape", "permute", "broadcast", "stop_gradient", "copy"])
 _ADJUSTS = _MOVES | {"add", "subtract", "multiply", "divide", "maximum", "where"}
 _LONGEST_STATISTIC = 20  # Steps from a sum of squares to its root, most of which are casts in low precision.
 

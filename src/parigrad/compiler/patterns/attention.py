@@ -11,21 +11,29 @@ import operator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from parigrad.compiler.patterns.extents import are_equal
 from parigrad.compiler.patterns.masks import as_triangle
-from parigrad.compiler.patterns.matcher import Match, Matcher, is_free_cast, operands, unbroadcast, unwidened
-from parigrad.core.dtypes import bfloat16, float32
+from parigrad.compiler.patterns.matcher import (
+    Match,
+    Matcher,
+    Scaling,
+    factor_of,
+    is_free_cast,
+    operands,
+    unbroadcast,
+    unwidened,
+)
+from parigrad.compiler.patterns.scalars import KnownScalar
+from parigrad.core.dtypes import bfloat16, bool_, float32
 from parigrad.core.shapes import Shape, replaced
-from parigrad.graph.op import Node
+from parigrad.graph.op import Node, Op
 from parigrad.ir.layout import Layout
 from parigrad.library.attention.decomposition import SWAP_LENGTH_AND_HEADS
-from parigrad.library.attention.op import attend
-from parigrad.library.attention.skipping import may_skip_later_keys
+from parigrad.library.attention.op import WIDEST_SCALE, as_numbers, attend, is_moderate
+from parigrad.library.attention.skipping import fill_bound, may_skip_later_keys, scale_bound
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.casts import CAST
-from parigrad.ops.elementwise import ADD, DIVIDE, MULTIPLY, SUBTRACT, TANH, WHERE
+from parigrad.ops.elementwise import ADD, DIVIDE, MULTIPLY, NEGATIVE, SUBTRACT, TANH, WHERE
 from parigrad.ops.views import BROADCAST, PERMUTE, RESHAPE
 
 # For each op that scores may pass through, the operands that they may be.
@@ -34,7 +42,6 @@ _SCORE_OPERANDS = {
     WHERE: (1, 2),
 }  # fmt: skip
 _LONGEST_PATH = 32
-_WIDEST_SCALE = 2.0**20
 
 Path = list[tuple[Node, int]]  # Nodes in order, each with the number of its operand that holds the scores.
 
@@ -67,9 +74,19 @@ def _viewed(layout: Layout, node: Node) -> Layout | None:
 class _Mask(NamedTuple):
     values: Node
     layout: Layout  # Of the scores that it meets.
-    fill: Any = None  # The NumPy scalar that a boolean mask selects. Any other mask is added.
+    fill: KnownScalar | None = None  # What a boolean mask selects. Any other mask is added.
     is_inverted: bool = False  # Whether it hides where it is true, or is subtracted.
-    factor: float = 1.0  # By which it is scaled after it is added.
+    factor: KnownScalar | None = None  # By which it is scaled after it is added.
+
+
+def _one(like: Node) -> KnownScalar:
+    return KnownScalar.of_constant(1, float32, like)
+
+
+def _scaled(value: KnownScalar | None, op: Op, by: KnownScalar) -> KnownScalar:
+    """In float32. `None` stands for 1."""
+    by = by.astype(float32)
+    return by if value is None and op is MULTIPLY else (value or _one(by.node)).apply(op, by)
 
 
 @dataclass
@@ -77,8 +94,8 @@ class _WrittenScores:
     """All that happens between the first product and the softmax."""
 
     layout: Layout
-    scale: float = 1.0
-    softcap: float | None = None
+    scale: KnownScalar | None = None
+    softcap: KnownScalar | None = None
     masks: list[_Mask] = field(default_factory=list)
     factors: list[tuple[Node, Node, Layout]] = field(default_factory=list)  # Unknown scales, after their ops.
 
@@ -91,37 +108,31 @@ class _WrittenScores:
         if op is CAST:
             return node.dtype is float32 or self._round_masks()
         if op is TANH:
-            self.softcap = 1.0
+            self.softcap = _one(node)
             return is_plain
         if op is WHERE:
             if (fill := matcher.scalar(node.inputs[3 - place])) is None:
                 return False
-            self.masks.append(_Mask(node.inputs[0], self.layout, fill := np.asarray(fill), place == 2))
-            return bool(fill < 0)
+            self.masks.append(_Mask(node.inputs[0], self.layout, fill.astype(float32), place == 2))
+            return fill.number() < 0
         other = node.inputs[1 - place]
         if op is ADD or op is SUBTRACT:
             self.masks.append(_Mask(other, self.layout, is_inverted=op is SUBTRACT))
             return True
-        if (number := matcher.number(other)) is None or not 1 / _WIDEST_SCALE < number < _WIDEST_SCALE:
+        if (scalar := matcher.real(other)) is None:
             self.factors.append((node, other, self.layout))
-            return is_plain and number is None
-        self._multiply(float(number) if op is MULTIPLY else 1 / float(number))
-        return True
-
-    def _multiply(self, number: float) -> None:
-        self.scale *= number
-        self.softcap = self.softcap and self.softcap * number
-        with np.errstate(over="ignore"):
-            self.masks = [
-                x._replace(
-                    factor=x.factor * number, fill=None if x.fill is None else np.float32(float(x.fill) * number)
-                )
-                for x in self.masks
-            ]
+            return is_plain
+        self.scale = _scaled(self.scale, op, scalar)
+        self.softcap = self.softcap and _scaled(self.softcap, op, scalar)
+        self.masks = [
+            x._replace(fill=_scaled(x.fill, op, scalar)) if x.fill else x._replace(factor=_scaled(x.factor, op, scalar))
+            for x in self.masks
+        ]
+        return is_moderate(scalar.number())
 
     def _round_masks(self) -> bool:
         """The most negative float32 is minus infinity in bfloat16, so a mask that may hold it is left as written."""
-        self.masks = [x if x.fill is None else x._replace(fill=np.asarray(x.fill).astype(bfloat16)) for x in self.masks]
+        self.masks = [x._replace(fill=x.fill and x.fill.astype(bfloat16).astype(float32)) for x in self.masks]
         return all(x.fill is not None or unwidened(unbroadcast(x.values)[0]).dtype is bfloat16 for x in self.masks)
 
 
@@ -175,17 +186,17 @@ def _reshaped(x: Node, shape: Shape) -> Node:
     return x.reshape(shape)
 
 
-def _unscaled(matcher: Matcher, x: Node, product: Node) -> tuple[float, Node]:
+def _unscaled(matcher: Matcher, x: Node, product: Node) -> tuple[Scaling, Node]:
     """Takes a scale off the queries or the keys, through any views and casts."""
     if not (x.inputs and matcher.only_feeds(x, product)):
-        return 1.0, x
+        return [], x
     if x.op is PERMUTE or x.op is RESHAPE or is_free_cast(x):
-        factor, inner = _unscaled(matcher, x.inputs[0], product)
-        if factor == 1:
-            return 1.0, x
-        return factor, unwidened(inner).astype(x.dtype) if x.op is CAST else x.op(inner, **x.attrs)
-    factor, inner = matcher.scaled(x, keeps_mean=True)  # Or the length of the mean would be part of the kernel.
-    return (float(factor), inner.astype(x.dtype)) if 1 / _WIDEST_SCALE < factor < 1 else (1.0, x)
+        scaling, inner = _unscaled(matcher, x.inputs[0], product)
+        if not scaling:
+            return [], x
+        return scaling, unwidened(inner).astype(x.dtype) if x.op is CAST else x.op(inner, **x.attrs)
+    scaling, inner = matcher.scaled(x, keeps_mean=True)
+    return (scaling, inner.astype(x.dtype)) if 1 / WIDEST_SCALE < factor_of(scaling) < 1 else ([], x)
 
 
 def _unrepeated(x: Node, axis: int) -> Node:
@@ -208,20 +219,19 @@ def _unrepeated(x: Node, axis: int) -> Node:
     return x
 
 
-def _causal_fill(matcher: Matcher, mask: _Mask, axes: _Axes) -> float | None:
+def _causal_fill(matcher: Matcher, mask: _Mask, axes: _Axes) -> KnownScalar | None:
     """What the mask selects or adds after the diagonal, if it provably does nothing else."""
     runs, lead = axes.runs(mask.layout), math.prod(axes.shape(axes.keys)) - math.prod(axes.shape(axes.queries))
     if not axes.queries or axes.queries not in runs or axes.keys not in runs:
         return None
     triangle = as_triangle(matcher, mask.values, runs.index(axes.queries), runs.index(axes.keys))
-    if triangle is None or not are_equal([triangle.offset], [lead]) or lead < 0:
+    if triangle is None or not triangle.has_offset(lead) or lead < 0:
         return None
-    seen, hidden = map(float, triangle.values)
+    seen, hidden = triangle.values
     if mask.fill is not None:
-        return float(mask.fill) if (seen, hidden) == (not mask.is_inverted, mask.is_inverted) else None
-    with np.errstate(over="ignore"):
-        fill = float(np.float32((-hidden if mask.is_inverted else hidden) * mask.factor))
-    return fill if seen == 0 and fill < 0 else None
+        return mask.fill if (seen.number(), hidden.number()) == (not mask.is_inverted, mask.is_inverted) else None
+    fill = _scaled(mask.factor, MULTIPLY, hidden.apply(NEGATIVE) if mask.is_inverted else hidden)
+    return fill if seen.number() == 0 and fill.number() < 0 else None
 
 
 def _masking(
@@ -229,10 +239,10 @@ def _masking(
 ) -> tuple[Node | None, Node | None, dict[str, Any]] | None:
     """The op's `mask`, `keep` and attributes. It adds masks either before or after all that select, by one fill."""
     steps = [is_added for is_added, _ in itertools.groupby(mask.fill is None for mask in masks)]
-    fills = {float(mask.fill) for mask in masks if mask.fill is not None}
-    if len(fills) > 1 or len(steps) > 2:
+    fills = [mask.fill for mask in masks if mask.fill is not None]
+    if len(steps) > 2 or any(fill.number() != fills[0].number() for fill in fills[1:]):
         return None
-    attrs: dict[str, Any] = {"causal": False, "fill": min(fills, default=-math.inf)}
+    attrs: dict[str, Any] = {"causal": False, "fill": fills[0] if fills else None}
     selected, added = [], []
     for mask in masks:
         may_be_causal = not attrs["causal"] and (mask.fill is not None or not fills)
@@ -243,7 +253,7 @@ def _masking(
         if mask.fill is not None:
             selected.append(~values if mask.is_inverted else values)
         else:
-            values = values if mask.factor == 1 else values.wide() * mask.factor
+            values = values if mask.factor is None else values.wide() * mask.factor.as_node()
             added.append(-values if mask.is_inverted else values)
     if steps == [False, True]:
         attrs["adds_mask_last"] = True
@@ -282,7 +292,7 @@ def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_sw
     if not are_equal((v.shape[-2], math.prod(v.shape[:-2])), (shape[-1], math.prod(shape[:-2]))):
         return None
 
-    (q_scale, q), (k_scale, k) = (_unscaled(matcher, x, first) for x in first.inputs)
+    (q_scaling, q), (k_scaling, k) = (_unscaled(matcher, x, first) for x in first.inputs)
     q, k = (k.transposed(), q) if is_swapped else (q, k.transposed())
     is_one_example = count == 1 and softmax.ndim > 3 and softmax.shape[0] == 1
     batch, heads = ([], axes.batch) if is_one_example else (axes.batch[:1], axes.batch[1:])
@@ -300,16 +310,23 @@ def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_sw
     if (masking := _masking(matcher, scores.masks, axes, [*groups, axes.keys])) is None:
         return None
     mask, keep, attrs = masking
-    fill = None if attrs["fill"] == -math.inf else attrs["fill"]
-    attrs |= {"scale": scores.scale * q_scale * k_scale, "softcap": scores.softcap, "fill": fill, "as_written": True}
-    is_moderate = all(1 / _WIDEST_SCALE < x < _WIDEST_SCALE for x in (attrs["scale"], scores.softcap or 1))
-    if not is_moderate or (fill is not None and fill > -1 / _WIDEST_SCALE):
+    scale, softcap, fill = scores.scale, scores.softcap, attrs["fill"]
+    for op, scalar in q_scaling + k_scaling:
+        scale = _scaled(scale, op, scalar)
+    scale, fill = scale or _one(first), fill if fill and fill.number() > -math.inf else None
+    if not all(is_moderate(x.number()) for x in (scale, softcap) if x) or (fill and fill.number() > -1 / WIDEST_SCALE):
         return None
+    may_stay_visible = fill is not None or (mask is not None and mask.dtype is not bool_)  # Beside low scores.
+    attrs["scale"] = scale_bound(scale.number()) if may_stay_visible else WIDEST_SCALE
+    attrs |= {"softcap": softcap and 1.0, "as_written": True}
+    attrs["fill"] = fill and fill_bound(fill.number())
+    scalars = [x.as_node() for x in (scale, softcap, fill) if x]
 
     q, k, v = ((x if first.dtype is second.dtype else x.wide()).permute(*SWAP_LENGTH_AND_HEADS) for x in (q, k, v))
-    may_skip = may_skip_later_keys(q, k, v, mask, keep, **attrs)
+    may_skip = may_skip_later_keys(q, k, v, mask, keep, fill and scalars[-1], **attrs)
+    numbers = as_numbers(scalars, q.shape[0])
     mask, keep = (x and x.broadcast_to((q.shape[0], q.shape[2], q.shape[1], k.shape[1])) for x in (mask, keep))
-    out = attend(q, k, v, mask, may_skip=may_skip, keep=keep, **attrs).astype(second.dtype)
+    out = attend(q, k, v, mask, may_skip=may_skip, keep=keep, numbers=numbers, **attrs).astype(second.dtype)
     made = [axis for group in groups for axis in group]
     out = axes.gathered(out.permute(*SWAP_LENGTH_AND_HEADS), made, [[axis] for axis in order[:-1]], v.shape[3])
     return _reshaped(out, second.transposed().shape).transposed() if is_right else out.reshape(second.shape)

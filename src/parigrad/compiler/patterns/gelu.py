@@ -17,6 +17,7 @@ from parigrad.compiler.patterns.matcher import (
     unwidened,
 )
 from parigrad.core.dtypes import DType
+from parigrad.core.symbols import applied
 from parigrad.graph.op import Node
 from parigrad.ops.activations import GELU
 from parigrad.ops.elementwise import ADD, DIVIDE, MULTIPLY, POWER, TANH
@@ -30,6 +31,11 @@ _RESULT: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}
 _DEEPEST = 7
 
 
+def _unless_extreme(number: float) -> float:
+    """NaN is close to no coefficient. So a number takes a guard only in what has the form of a GELU."""
+    return number if 2**-6 < number < 2**6 else math.nan
+
+
 def _polynomial(matcher: Matcher, node: Node, x: Node, gate: Node, depth: int = _DEEPEST) -> Polynomial:
     """Empty if it is none. Nor may terms cancel, or constants be extreme, since either could overflow on the way."""
     if holds(node, x):
@@ -37,7 +43,7 @@ def _polynomial(matcher: Matcher, node: Node, x: Node, gate: Node, depth: int = 
     if (node := uncast(node)) is gate:
         return {(0, 1): 1.0}
     if (number := matcher.number(node)) is not None:
-        return {(0, 0): number} if 2**-6 < number < 2**6 else {}
+        return {(0, 0): applied(_unless_extreme, number)}
     if not depth or node.op not in (ADD, MULTIPLY, DIVIDE, POWER) or not (pair := operands(node, node.op)):
         return {}
     if not (a := _polynomial(matcher, pair[0], x, gate, depth - 1)):
@@ -65,7 +71,7 @@ def _possible_inputs(matcher: Matcher, node: Node) -> Iterator[Node]:
         made = uncast(node)
         if made.op not in (ADD, MULTIPLY, DIVIDE, POWER) or not made.inputs:
             return
-        node = made.inputs[matcher.is_number(made.inputs[0])]
+        node = made.inputs[matcher.real(made.inputs[0]) is not None]
         yield unwidened(node)
 
 

@@ -1,12 +1,13 @@
 """Proves that a mask is a triangle, from the way in which it was made and at a cost that does not grow with it."""
 
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from parigrad.compiler.patterns.extents import are_equal
-from parigrad.compiler.patterns.matcher import Matcher, SizedScalar, applied, on_numbers
-from parigrad.core.dtypes import int32, int64
+from parigrad.compiler.patterns.matcher import Matcher
+from parigrad.compiler.patterns.scalars import KnownScalar
+from parigrad.core.dtypes import bool_, int32, int64
+from parigrad.core.sizes import is_sized
+from parigrad.core.symbols import pinned
 from parigrad.graph.op import Node
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import ADD, COPY, LESS, LESS_EQUAL, SUBTRACT
@@ -17,6 +18,11 @@ _DEEPEST = 24
 _SMALL = 1 << 24  # Sums of a few such numbers do not wrap.
 
 
+def _comparable(a: int, b: int) -> tuple[int, int]:
+    """No guard is on both a size and a symbol."""
+    return (pinned(a), pinned(b)) if is_sized(a, b) else (a, b)
+
+
 class Affine(NamedTuple):
     """An integer, as so many times the query's position and the key's, plus a constant."""
 
@@ -25,17 +31,22 @@ class Affine(NamedTuple):
     constant: int = 0
 
     def plus(self, other: "Affine", times: int = 1) -> "Affine":
-        return Affine(*(a + times * b for a, b in zip(self, other, strict=True)))
+        a, b = _comparable(self.constant, other.constant)
+        return Affine(self.query + times * other.query, self.key + times * other.key, a + times * b)
 
 
 class Triangle(NamedTuple):
     """`values[0]` where `key <= query + offset`, and `values[1]` elsewhere."""
 
     offset: int
-    values: np.ndarray
+    values: tuple[KnownScalar, ...]
+
+    def has_offset(self, offset: int) -> bool:
+        own, other = _comparable(self.offset, offset)
+        return are_equal([own], [other])
 
 
-Known = Affine | Triangle | SizedScalar | np.ndarray
+Known = Affine | Triangle | KnownScalar
 Place = tuple[Affine | None, ...]  # An element's index along each axis, where the query and the key decide it.
 
 
@@ -61,7 +72,8 @@ def _of_integers(node: Node, a: Affine, b: Affine) -> Affine | Triangle | None:
     if abs(key) != 1 or query != -key:
         return None
     constant += node.op is LESS  # It is then a test of `key * (key's position - query's) + constant <= 0`.
-    return Triangle(-constant, np.array([True, False])) if key == 1 else Triangle(constant - 1, np.array([False, True]))
+    values = tuple(KnownScalar.of_constant(x, bool_, node) for x in (key == 1, key != 1))
+    return Triangle(-constant if key == 1 else constant - 1, values)
 
 
 def _as_affine(value: Known) -> Affine | None:
@@ -69,12 +81,17 @@ def _as_affine(value: Known) -> Affine | None:
         return value if isinstance(value, Affine) else None
     if value.dtype.kind != "i":
         return None
-    number = value.integer() if isinstance(value, SizedScalar) else int(value)
+    number = value.integer()
     return Affine(0, 0, number) if abs(number) < _SMALL else None
 
 
 def _value(matcher: Matcher, node: Node, place: Place, depth: int) -> Known | None:
-    node = matcher.outside(node)
+    if node in matcher.stands_for:
+        if (known := matcher.scalar(node) or _value(matcher, matcher.stands_for[node], place, depth)) is None:
+            return None
+        if isinstance(known, Triangle):  # A loop's body cannot reach the inputs outside it.
+            return Triangle(known.offset, tuple(x.without_inputs() for x in known.values))
+        return known.without_inputs() if isinstance(known, KnownScalar) and known.node is not node else known
     place = tuple(Affine() if extent == 1 else at for at, extent in zip(place, node.shape, strict=True))
     if node.op is IOTA:
         return place[0] if node.dtype in (int32, int64) else None
@@ -84,7 +101,7 @@ def _value(matcher: Matcher, node: Node, place: Place, depth: int) -> Known | No
         return _value(matcher, node.inputs[0], _beneath(node, place), depth - 1)
     if node.op.kind != "elementwise" or node.op is COPY or node.op.reference is None:
         return None
-    values = []
+    values: list[Any] = []
     for operand in node.inputs:
         if (value := _value(matcher, operand, place, depth - 1)) is None:
             return None
@@ -96,19 +113,15 @@ def _value(matcher: Matcher, node: Node, place: Place, depth: int) -> Known | No
             return None
         a, b = map(_as_affine, values)
         return _of_integers(node, a, b) if a and b else None
-    if not (offsets := [value.offset for value in values if isinstance(value, Triangle)]):
-        return applied(node, values)
-    if not are_equal(offsets[1:], offsets[:-1]):
+    if not (triangles := [value for value in values if isinstance(value, Triangle)]):
+        return KnownScalar.of_op(node, values)
+    if not all(triangles[0].has_offset(other.offset) for other in triangles[1:]):
         return None
-    return Triangle(
-        offsets[0], on_numbers(node, [x.values if isinstance(x, Triangle) else np.asarray(x) for x in values])
-    )
+    sides = [[x.values[side] if isinstance(x, Triangle) else x for x in values] for side in (0, 1)]
+    return Triangle(triangles[0].offset, tuple(KnownScalar.of_op(node, scalars) for scalars in sides))
 
 
 def as_triangle(matcher: Matcher, mask: Node, query_axis: int, key_axis: int) -> Triangle | None:
     positions = {query_axis: Affine(1, 0), key_axis: Affine(0, 1)}
-    before, value = set(matcher.consulted), _value(matcher, mask, tuple(map(positions.get, range(mask.ndim))), _DEEPEST)
-    if isinstance(value, Triangle):
-        return value
-    matcher.consulted = before
-    return None
+    value = _value(matcher, mask, tuple(map(positions.get, range(mask.ndim))), _DEEPEST)
+    return value if isinstance(value, Triangle) else None

@@ -1,29 +1,29 @@
 """What the patterns ask of a graph: who uses a node, what made it, and which number it holds."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from parigrad.compiler.patterns.extents import are_equal
 from parigrad.compiler.patterns.ratios import Ratio
-from parigrad.core.dtypes import DType, bfloat16, float32, float64, int32, int64, is_float, widened
+from parigrad.compiler.patterns.scalars import KnownScalar
+from parigrad.core.dtypes import DType, bfloat16, float32, float64, is_float, widened
 from parigrad.core.shapes import Shape
 from parigrad.core.sizes import has_sizes
-from parigrad.graph.op import Node, Op, scalar_bits
+from parigrad.core.symbols import applied
+from parigrad.graph.op import Node, Op
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY, DIVIDE, MULTIPLY
 from parigrad.ops.reductions import SUM
-from parigrad.ops.sources import CONSTANT, IOTA, SIZE, constant_value
+from parigrad.ops.sources import CONSTANT, IOTA, SIZE
 from parigrad.ops.views import BROADCAST, RESHAPE, SLICE, SPLIT
 
 # Arithmetic in a float of less range overflows where a fused op's does not, so it is never part of a pattern.
 _FULL_RANGE = float32, bfloat16, float64
 _DEEPEST = 12
 _LONGEST_CHAIN = 24
-_ROUNDINGS = {float64: 2.0**-53, float32: 2.0**-24, bfloat16: 2.0**-8}
 
 
 class Match(NamedTuple):
@@ -111,72 +111,28 @@ def is_close(written: float, wanted: float, dtype: DType) -> bool:
     tolerance = 2.0**-50 if dtype is float64 else 2.0**-22
     if isinstance(written, Ratio):
         return written.is_close(wanted, tolerance)
-    return math.isclose(written, wanted, rel_tol=tolerance)
+    return applied(functools.partial(math.isclose, rel_tol=tolerance), written, wanted)
 
 
-def on_numbers(node: Node, values: Sequence[np.ndarray]) -> np.ndarray:
-    """An elementwise node's op in NumPy."""
-    assert node.op.reference is not None
-    with np.errstate(all="ignore"):
-        return np.asarray(node.op.reference(*values, **node.attrs)).astype(node.dtype)
+# Each step is a multiplication or a division, by a positive number.
+Scaling = list[tuple[Op, KnownScalar]]
 
 
-class SizedScalar(NamedTuple):
-    """A scalar that depends on run-time sizes. Its value would pin them, so it is worked out only if it is needed."""
-
-    node: Node
-    operands: Sequence[Any] = ()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        node = self.node
-        if node.op is SIZE:
-            return np.frombuffer(scalar_bits(int(node.attrs["value"]), node.dtype), node.dtype).reshape(())
-        return on_numbers(node, [*map(np.asarray, self.operands)])
-
-    def integer(self) -> int:
-        if self.node.op is SIZE:
-            return self.node.attrs["value"]
-        is_widened = self.node.op is CAST and self.node.dtype.itemsize >= self.node.inputs[0].dtype.itemsize
-        return (
-            self.operands[0].integer() if is_widened and self.operands[0].dtype.kind == "i" else int(np.asarray(self))
-        )
-
-    def number(self) -> Any:
-        """A `Ratio` if it is one, and otherwise a float."""
-        node = self.node
-        number: Any = None
-
-        def exact() -> float:
-            return float(np.asarray(self))
-
-        if node.op is SIZE and node.dtype in (*_ROUNDINGS, int32, int64) and node.attrs["value"] > 0:
-            number = Ratio(1.0, node.attrs["value"], 1, 0, exact)
-        elif node.op in (CAST, MULTIPLY, DIVIDE) and node.dtype in _ROUNDINGS:
-            a, *others = [x.number() if isinstance(x, SizedScalar) else float(x) for x in self.operands]
-            if all(x > 0 for x in (a, *others)):
-                number = a if node.op is CAST else a * others[0] if node.op is MULTIPLY else a / others[0]
-        error = _ROUNDINGS.get(node.dtype, _ROUNDINGS[float64])
-        return number.rounded(error, exact) if isinstance(number, Ratio) else exact()
-
-    @property
-    def dtype(self) -> DType:
-        return self.node.dtype
-
-
-def applied(node: Node, values: Sequence[Any]) -> Any:
-    """An elementwise node's op on scalars, of which some may be sized."""
-    return SizedScalar(node, values) if SizedScalar in map(type, values) else on_numbers(node, values)
+def factor_of(scaling: Scaling) -> Any:
+    factor = 1.0
+    for op, scalar in scaling:
+        factor = factor * scalar.number() if op is MULTIPLY else factor / scalar.number()
+    return factor
 
 
 class Matcher:
-    """`stands_for` maps a placeholder to the node outside the graph that gives its values, such as a loop's operand.
-
-    `consulted` gathers the constants whose values have been looked at.
-    """
+    """`stands_for` maps a placeholder to the node outside the graph that gives its values, such as a loop's operand."""
 
     def __init__(self, nodes: Iterable[Node], outputs: Iterable[Node], stands_for: Mapping[Node, Node]) -> None:
         self.outputs, self.stands_for = set(outputs), stands_for
-        self.consulted: set[Node] = set()
+        # What a match also needs of its numbers. Asked last, they take no guards in what is no such layer anyway.
+        self.conditions: list[Callable[[], bool]] = []
+        self._scalars: dict[Node, KnownScalar | None] = {}
         self.users: defaultdict[Node, list[Node]] = defaultdict(list)
         for node in nodes:
             self.add_uses(node)
@@ -225,52 +181,49 @@ class Matcher:
                 pending += self.users[node]
         return True
 
-    def outside(self, node: Node) -> Node:
-        while node in self.stands_for:
-            node = self.stands_for[node]
-        return node
+    def scalar(self, node: Node, depth: int = _DEEPEST) -> KnownScalar | None:
+        """The one that fills the node, or `None` if none is known to."""
+        if (known := self._scalars.get(node)) is None:
+            known = self._scalars[node] = self._found_scalar(node, depth)
+        return known
 
-    def scalar(self, node: Node, depth: int = _DEEPEST) -> Any:
-        """The NumPy scalar or the `SizedScalar` that fills the node, or `None` if none is known to."""
-        node = self.outside(node)
-        if node.op is SIZE:
-            return SizedScalar(node)
-        if node.op is CONSTANT:
-            self.consulted.add(node)
-            return np.asarray(constant_value(node))
-        if not (depth and node.inputs):
-            return None
+    def _found_scalar(self, node: Node, depth: int) -> KnownScalar | None:
+        if node in self.stands_for:
+            if (outer := self.scalar(self.stands_for[node], depth)) is None or not outer.needs_inputs:
+                return outer
+            return KnownScalar(node, (), outer.exact() if outer.value is None else outer.value)
+        if not node.inputs:
+            return KnownScalar.of_leaf(node)
         if node.op.kind == "view":
             return self.scalar(node.inputs[0], depth)
-        if node.op.kind != "elementwise" or node.op is COPY or node.op.reference is None:
+        if not depth or node.op.kind != "elementwise" or node.op is COPY or node.op.reference is None:
             return None
-        values, before = [], set(self.consulted)
+        scalars = []
         for operand in node.inputs:
-            if (value := self.scalar(operand, depth - 1)) is None:
-                self.consulted = before
+            if (scalar := self.scalar(operand, depth - 1)) is None:
                 return None
-            values.append(value)
-        return applied(node, values)
+            scalars.append(scalar)
+        return KnownScalar.of_op(node, scalars)
 
-    def is_number(self, node: Node) -> bool:
-        return (value := self.scalar(node)) is not None and value.dtype.kind != "c"
+    def real(self, node: Node) -> KnownScalar | None:
+        return None if node.dtype.kind == "c" else self.scalar(node)
 
-    def number(self, node: Node) -> float | None:
-        """With run-time sizes it may be a `Ratio`, which an op's attribute must not be."""
-        if (value := self.scalar(node)) is None or value.dtype.kind == "c":
-            return None
-        return value.number() if isinstance(value, SizedScalar) else float(value)
+    def number(self, node: Node) -> Any:
+        """As `KnownScalar.number`, or `None`."""
+        return (scalar := self.real(node)) and scalar.number()
 
-    def scaled(self, node: Node, skip: Callable[[Node], Node] = uncast, keeps_mean: bool = False) -> tuple[float, Node]:
-        """The node as a positive number times another node. `skip` says what may lie between the steps."""
+    def scaled(
+        self, node: Node, skip: Callable[[Node], Node] = uncast, keeps_mean: bool = False
+    ) -> tuple[Scaling, Node]:
+        """The node as another one that is scaled. `skip` says what may lie between the steps."""
         product, quotient = either_order(skip(node), MULTIPLY), operands(skip(node), DIVIDE)
         for x, other in product or [quotient] * bool(quotient):
             if keeps_mean and unshaped(x).op is SUM:
                 continue
-            if (number := self.number(other)) is not None and 0 < number < math.inf:
-                factor, x = self.scaled(x, skip, keeps_mean)
-                return factor * number if product else factor / number, x
-        return 1.0, node
+            if (scalar := self.real(other)) is not None and 0 < scalar.number() < math.inf:
+                scaling, x = self.scaled(x, skip, keeps_mean)
+                return [*scaling, (MULTIPLY if product else DIVIDE, scalar)], x
+        return [], node
 
 
 class Rows(NamedTuple):

@@ -8,6 +8,7 @@ from parigrad.compiler.patterns.matcher import (
     Matcher,
     Rows,
     either_order,
+    factor_of,
     holds,
     is_close,
     operands,
@@ -15,6 +16,8 @@ from parigrad.compiler.patterns.matcher import (
     unwidened,
 )
 from parigrad.compiler.patterns.ratios import times_size
+from parigrad.compiler.patterns.scalars import KnownScalar
+from parigrad.core.dtypes import widened
 from parigrad.graph.op import Node
 from parigrad.ops.elementwise import ADD, DIVIDE, EQUAL, MAXIMUM, MULTIPLY, POWER, SQRT, SUBTRACT, WHERE
 from parigrad.ops.norm import NORM
@@ -35,11 +38,14 @@ def _mean(matcher: Matcher, node: Node | None) -> tuple[Node, Rows] | None:
     """The sum of which the node is the mean, and its rows."""
     if node is None:
         return None
-    factor, total = matcher.scaled(node, unshaped)
+    scaling, total = matcher.scaled(node, unshaped)
     if not operands(total := unshaped(total), SUM):
         return None
     rows = Rows(total.inputs[0].shape, total.attrs["axes"])
-    return (total, rows) if is_close(times_size(factor, rows.length), 1, total.dtype) else None
+    if not rows.can_be_fused or (0 in rows.axes and len(rows.shape) > 1):  # Along the batch, it is a batch norm.
+        return None
+    matcher.conditions.append(lambda: is_close(times_size(factor_of(scaling), rows.length), 1, total.dtype))
+    return total, rows
 
 
 def _is_mean_of(matcher: Matcher, node: Node | None, x: Node, rows: Rows) -> bool:
@@ -84,7 +90,7 @@ def _variance(matcher: Matcher, node: Node) -> _Variance | None:
     return None
 
 
-def _under_root(matcher: Matcher, node: Node) -> tuple[Node, float]:
+def _under_root(matcher: Matcher, node: Node) -> tuple[Node, KnownScalar | None]:
     """The variance and eps."""
     # `x ** 0.5` guards its root against minus infinity, which no variance is.
     if (choice := operands(node, WHERE)) and choice[0].op is EQUAL and choice[0].inputs:
@@ -92,9 +98,9 @@ def _under_root(matcher: Matcher, node: Node) -> tuple[Node, float]:
         if is_guard and choice[0].inputs[0] is (pair := operands(choice[2], ADD))[0] and matcher.number(pair[1]) == 0:
             node = pair[0]
     for variance, other in either_order(unshaped(node), ADD):
-        if (eps := matcher.number(other)) is not None and 0 <= eps < math.inf:
+        if (eps := matcher.real(other)) is not None:
             return variance, eps
-    return node, 0.0
+    return node, None
 
 
 class _Factors:
@@ -131,10 +137,11 @@ class _Factors:
         return [x for x in factors if isinstance(x, Node)] if is_norm and len(factors) <= _MAX_FACTORS else None
 
 
-def _fused(root: Node, variance: _Variance, eps: float, weight: Node | None, bias: Node | None) -> Node:
+def _fused(root: Node, variance: _Variance, eps: KnownScalar | None, weight: Node | None, bias: Node | None) -> Node:
     def norm(x: Node) -> Node:
         vectors = weight or x.filled(1, x.shape[-1:]), bias or x.filled(0, x.shape[-1:])
-        out, mean, _ = NORM.all(x, *vectors, eps=float(eps), center=variance.center, as_written=True)
+        epsilon = eps and eps.astype(widened(x.dtype)).as_node()
+        out, mean, _ = NORM.all(x, *vectors, epsilon, eps=0.0, center=variance.center, as_written=True)
         if not variance.squares_mean:
             return out
         # Where the square of the mean overflows, the written difference is one of infinities. A `where` on the result
@@ -149,12 +156,12 @@ def match_norm(matcher: Matcher, sqrt: Node) -> Match | None:
     if not operands(sqrt, SQRT):
         return None
     under, eps = _under_root(matcher, sqrt.inputs[0])
-    if (variance := _variance(matcher, under)) is None or (variance.squares_mean and eps == 0):
+    if (variance := _variance(matcher, under)) is None:
         return None
-    rows = variance.rows
-    if not rows.can_be_fused or (0 in rows.axes and len(rows.shape) > 1):  # Along the batch, it is a batch norm.
+    if variance.squares_mean and (eps is None or eps.number() == 0):
         return None
-    product = _Factors(matcher, sqrt, variance)
+    matcher.conditions.append(lambda: eps is None or 0 <= eps.number() < math.inf)
+    rows, product = variance.rows, _Factors(matcher, sqrt, variance)
     for root in matcher.roots_after(sqrt):
         for scaled, *offsets in either_order(root, ADD) or [(root,)]:
             if (weights := product.weights(scaled)) is None or not matcher.only_feeds(variance.total, root):

@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from parigrad.core.sizes import divides, is_sized
+from parigrad.core.symbols import pinned
 
 _ROUNDING = 2.0**-53  # Of a Python float.
 _WIDEST_FACTOR = 2.0**20  # Within it, no product with sizes overflows.
@@ -91,6 +92,8 @@ def _as_ratio(x: Any) -> Ratio | None:
 
 
 def _combined(function: Callable[[float, float], float], left: Any, right: Any) -> Any:
+    left, right = pinned(left), pinned(right)  # No guard is on both a size and a symbol.
+
     def exact() -> float:
         return function(float(left), float(right))
 

@@ -4,35 +4,42 @@ A root is redefined in place, with its meaning unchanged. So on a tape nothing a
 pattern sees the fused op of an earlier one.
 """
 
+import functools
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from parigrad.autodiff.tapes import leading_to
+from parigrad.compiler.passes.loops import prune_loops
 from parigrad.compiler.passes.simplify import simplify
 from parigrad.compiler.patterns.anchors import Entries, anchors_among
 from parigrad.compiler.patterns.attention import match_attention
 from parigrad.compiler.patterns.gelu import match_gelu
+from parigrad.compiler.patterns.guards import NumberGuard
 from parigrad.compiler.patterns.matcher import Match, Matcher
 from parigrad.compiler.patterns.norm import match_norm
 from parigrad.compiler.patterns.rope import match_rope
+from parigrad.compiler.patterns.scalars import from_bits
 from parigrad.compiler.patterns.softmax import match_softmax
+from parigrad.core.dtypes import DType
 from parigrad.core.modes import using_mode
+from parigrad.core.symbols import Formulas
 from parigrad.graph.closed import ClosedGraph, copy_node, substitute
 from parigrad.graph.node import next_serial, on_behalf_of
 from parigrad.graph.op import Node
 from parigrad.library.loop.op import Body
 from parigrad.ops.softmax import SOFTMAX
-from parigrad.ops.sources import CONSTANT
 
 
 def _match_in_loop(matcher: Matcher, loop: Node) -> Match | None:
     body: Body = loop.attrs["body"]
     invariants = dict(zip(body.split(body.inputs)[2], body.split(loop.inputs)[2], strict=True))
     before = ClosedGraph(body.inputs, body.outputs)
-    after, consulted = rewritten(before, {**matcher.stands_for, **invariants})
+    after = rewritten(before, {**matcher.stands_for, **invariants})
     if after is before:
         return None
-    matcher.consulted |= consulted
     fresh = copy_node(loop, loop.inputs)
     fresh.attrs = loop.attrs | {"body": Body(*after, body.carries, body.slices)}
     return Match(loop, fresh)
@@ -72,47 +79,63 @@ def _redefine(matcher: Matcher, match: Match, start: int) -> list[Node]:
     return [*ordered, root]
 
 
-def _rewrite(matcher: Matcher, anchors: Sequence[Node]) -> tuple[list[Node], set[Node]]:
-    """The nodes that are new or redefined, and the constants on whose values that depended."""
+def _rewrite(matcher: Matcher, anchors: Sequence[Node]) -> list[Node]:
+    """Gives the nodes that are new or redefined."""
     changed: list[Node] = []
-    needed: set[Node] = set()
     pending = deque(anchors)
     with using_mode("replace_constant", None):
         while pending:
-            anchor, start, matcher.consulted = pending.popleft(), next_serial(), set()
+            anchor, start, matcher.conditions = pending.popleft(), next_serial(), []
             if anchor.op.name not in FAMILIES or not (matcher.users[anchor] or anchor in matcher.outputs):
                 continue
             with on_behalf_of(anchor):
                 match = FAMILIES[anchor.op.name](matcher, anchor)
             # Another tape has noted the root's inputs, and would take them for those of the op that it becomes.
-            if match is not None and len(match.root.tapes) <= 1:
+            if match is not None and len(match.root.tapes) <= 1 and all(holds() for holds in matcher.conditions):
                 made = _redefine(matcher, match, start)
                 changed += made
-                needed |= matcher.consulted
                 pending += [node for node in made if node.op is SOFTMAX]
-    return changed, needed
+    return changed
 
 
-def rewritten(graph: ClosedGraph, stands_for: Mapping[Node, Node]) -> tuple[ClosedGraph, set[Node]]:
-    """A rewritten copy, or the graph itself if nothing matches, and the constants that the matches depend on."""
+def rewritten(graph: ClosedGraph, stands_for: Mapping[Node, Node]) -> ClosedGraph:
+    """A rewritten copy, or the graph itself if nothing matches."""
     copies = substitute(graph.nodes(), {node: node for node in graph.inputs})
     nodes, outputs = [*copies.values()], [copies[node] for node in graph.outputs]
-    changed, needed = _rewrite(Matcher(nodes, outputs, stands_for), anchors_among(nodes))
-    return ClosedGraph(graph.inputs, outputs) if changed else graph, needed
+    changed = _rewrite(Matcher(nodes, outputs, stands_for), anchors_among(nodes))
+    return ClosedGraph(graph.inputs, outputs) if changed else graph
 
 
-def with_needed_scalars(graph: ClosedGraph, scalars: Mapping[int, bytes]) -> tuple[ClosedGraph, dict[int, bytes]]:
-    constants = {
-        x: Node(CONSTANT, (), {"bits": scalars[place]}, (), x.dtype, x.device, x.source)
-        for place, x in enumerate(graph.inputs)
-        if place in scalars
-    }
-    needed = rewritten(simplify(graph), constants)[1]
-    if not (fixed := {x: constant for x, constant in constants.items() if constant in needed}):
-        return graph, {}
-    copies = substitute(graph.nodes(), {x: fixed.get(x, x) for x in graph.inputs})
-    places = {place: scalars[place] for place, x in enumerate(graph.inputs) if x in fixed}
-    return ClosedGraph(graph.inputs, [copies[node] for node in graph.outputs]), places
+def _with_input_attrs(graph: ClosedGraph, attrs: Mapping[int, dict[str, Any]]) -> ClosedGraph:
+    inputs = list(graph.inputs)
+    for place, own in attrs.items():
+        inputs[place] = copy_node(inputs[place], ())
+        inputs[place].attrs = own
+    copies = substitute(graph.nodes(), dict(zip(graph.inputs, inputs, strict=True)))
+    return ClosedGraph(inputs, [copies[node] for node in graph.outputs])
+
+
+def _number_at(bits: Mapping[int, bytes], place: int, dtype: DType) -> np.ndarray:
+    return from_bits(bits[place], dtype)
+
+
+def with_guarded_numbers(
+    graph: ClosedGraph, bits: Mapping[int, bytes | None]
+) -> tuple[ClosedGraph, NumberGuard | None]:
+    """Tries the patterns with symbols for the numbers, on the graph that the compiler will give them."""
+    formulas, seen = Formulas(), dict[int, bytes | None]()
+    given = formulas.symbol(bits, frozenset())
+
+    def symbol_at(place: int) -> Any:
+        seen[place] = bits[place]
+        return bits[place] and formulas.step(_number_at, given, place, graph.inputs[place].dtype)
+
+    trial = _with_input_attrs(graph, {place: {"symbol": functools.partial(symbol_at, place)} for place in bits})
+    with using_mode("replace_constant", None):
+        rewritten(simplify(prune_loops(trial)), {})
+    if not seen:
+        return graph, None
+    return _with_input_attrs(graph, {n: {"bits": x} for n, x in seen.items() if x}), NumberGuard(seen, formulas)
 
 
 def rewritten_tape(entries: Entries, outputs: Sequence[Node], anchors: Sequence[Node]) -> Entries:
@@ -121,6 +144,9 @@ def rewritten_tape(entries: Entries, outputs: Sequence[Node], anchors: Sequence[
     for node, inputs in leading_to(entries, outputs):
         for operand in inputs:
             matcher.users[operand].append(node)
-    changed, _ = _rewrite(matcher, [node for node in anchors if len(node.tapes) <= 1])
-    merged = dict(entries) | {node: node.inputs for node in changed}
+    changed = _rewrite(matcher, [node for node in anchors if len(node.tapes) <= 1])
+    merged = dict(entries)
+    for node in changed:  # A number among the entries would be part of the key of a cached backward pass.
+        if node in merged or any(x.tapes or x in merged for x in node.inputs):
+            merged[node] = node.inputs
     return sorted(merged.items(), key=lambda entry: entry[0].serial) if changed else entries

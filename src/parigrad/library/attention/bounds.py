@@ -19,6 +19,7 @@ from parigrad.bounds.sums import product, reduced, tensor_core_depth
 from parigrad.core.dtypes import HALF_FLOATS, bool_, float32
 from parigrad.graph.op import named_operands
 from parigrad.ir.specs import Call
+from parigrad.library.attention.decomposition import number_names
 from parigrad.library.attention.op import visible_keys
 
 _MIN_WEIGHT = 1e-37  # The templates' exponentials give zero below it.
@@ -38,6 +39,9 @@ class _HeadGroup:
         self.dtype, self._groups = call.operands[0].dtype, call.operands[1].shape[2]
         self.on_tensor_cores = model.gpu is not None and model.gpu.has_tensor_cores and self.dtype in HALF_FLOATS
         given = named_operands(call, operands)
+        names = number_names(dict(call.attrs))
+        values = map(call.attr, names) if given.numbers is None else given.numbers.value[example]
+        self.numbers = dict(zip(names, map(float, values), strict=True))
         self.mask, self.keep = (None if x is None else self.heads_first(x) for x in (given.mask, given.keep))
         self.keys = call.operands[1].shape[1]
         self.length = self.keys if given.kv_length is None else int(given.kv_length.value[example].clip(0, self.keys))
@@ -73,10 +77,10 @@ class _HeadGroup:
     def scores(self) -> tuple[Bounded, np.ndarray, Bounded | None]:
         """The scores, which of them count, and the soft cap's tanh."""
         call, bent = self.call, None
-        scores = self.op("multiply", self.product(self.q, _transposed(self.k)), float(call.attr("scale")))
-        if (cap := call.attr("softcap")) is not None:
-            bent = self.op("tanh", self.op("divide", scores, float(cap)))
-            scores = self.op("multiply", bent, float(cap))
+        scores = self.op("multiply", self.product(self.q, _transposed(self.k)), self.numbers["scale"])
+        if (cap := self.numbers.get("softcap")) is not None:
+            bent = self.op("tanh", self.op("divide", scores, cap))
+            scores = self.op("multiply", bent, cap)
         places = np.arange(self.q.value.shape[2]) // call.attr("packed_heads", 1)
         is_seen = visible_keys(places, self.keys, self.length, call.attr("causal"), call.attr("window"))
         if call.attr("as_written"):
@@ -91,7 +95,7 @@ class _HeadGroup:
 
     def _with_fill(self, scores: Bounded, is_earlier: np.ndarray) -> tuple[Bounded, np.ndarray]:
         """Hidden keys take part too, with a score of `fill` or with that added."""
-        fill, adds_fill = self.call.attr("fill", -np.inf), self.call.attr("adds_fill")
+        fill, adds_fill = self.numbers.get("fill", -np.inf), self.call.attr("adds_fill")
         self.is_kept, added = np.array(True) if adds_fill else is_earlier, []
         for mask in (x.value for x in (self.mask, self.keep) if x is not None):
             if mask.dtype is bool_:
@@ -167,7 +171,7 @@ def _backward(
         slopes = slopes.moved(lambda values: np.where(group.is_kept, values, 0))
     if bent is not None:
         slopes = group.op("multiply", slopes, group.op("subtract", 1.0, group.op("multiply", bent, bent)))
-    slopes, scale = group.in_low_precision(slopes), float(group.call.attr("scale"))
+    slopes, scale = group.in_low_precision(slopes), group.numbers["scale"]
 
     def over_queries(left: Bounded, right: Bounded) -> Bounded:
         left, right = (x.moved(lambda v: v.reshape(len(v), 1, -1, v.shape[-1])) for x in (left, right))

@@ -1,6 +1,9 @@
 """What every attention template shares: its arguments, the keys that a query sees, and the map to a masked score."""
 
 import math
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +18,20 @@ from parigrad.ir.layout import Layout
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
+from parigrad.library.attention.decomposition import number_names
 
 _LOWEST = float(np.finfo(np.float32).min)
 
 
 def _like(place: IntLike, other: Value) -> IntLike:
     return place if isinstance(place, int) else place.convert(other.dtype)
+
+
+def _in_float32(function: Callable[[Any, Any], Any], a: Value | float, b: Value | float) -> Value | float:
+    if isinstance(a, Value) or isinstance(b, Value):
+        return function(a, b)
+    with np.errstate(over="ignore"):
+        return float(function(np.float32(a), np.float32(b)))
 
 
 class Scores:
@@ -49,23 +60,30 @@ class Scores:
         self.batch, self.queries, self.heads, self.width = self.q.shape
         _, self.keys, self.groups, self.value_width = self.v.shape
         self.sharing = self.heads // self.groups
-        self.scale: float = call.attr("scale")
+        # Either constants or, after `read_example`, values. Arithmetic on them is in float32 both ways.
+        self.scale: Any = call.attr("scale")
+        self.softcap: Any = call.attr("softcap")
+        self.fill: Any = call.attr("fill", -math.inf)
+        self.has_fill: bool = self.fill > -math.inf
+        self.largest_scale, self.highest_fill = float(self.scale), float(self.fill)
+        self._numbers, self._number_names = given.numbers, number_names(dict(call.attrs))
         self.causal: bool = call.attr("causal")
-        self.softcap: float | None = call.attr("softcap")
         window = call.attr("window", self.keys)
         self.window: int | None = None if is_at_least(window, self.keys) else minimum(window, self.keys)
         self.packed_heads: int = call.attr("packed_heads", 1)  # Consecutive queries that stand at one position.
         self.kv_splits: int = call.attr("kv_splits", 1)  # Programs that share out a query's keys.
         self.as_written, self.adds_fill = bool(call.attr("as_written")), bool(call.attr("adds_fill"))
-        self.fill: float = call.attr("fill", -math.inf)
         self._may_skip = given.may_skip
         self.skips: Value | None = None  # As written, whether the keys after the diagonal do not matter.
         self.length: IntLike = self.keys
         # Under `causal`, position t sees keys up to t + lead.
         self.lead: IntLike = self.keys - self.queries // self.packed_heads
 
-    def read_length(self, batch: Value) -> None:
-        """Makes `length` and `lead` those of this batch entry."""
+    def read_example(self, batch: Value) -> None:
+        """Makes `length`, `lead` and the numbers those of this batch entry."""
+        if self._numbers is not None:
+            for place, name in enumerate(self._number_names):
+                setattr(self, name, read(self._numbers.memory, self._numbers.place(batch, place)))
         if self._may_skip is not None:
             self.skips = read(self._may_skip.memory, self._may_skip.place(batch))
         if self.lengths is not None:
@@ -109,11 +127,14 @@ class Scores:
             start, end = start.minimum((self.queries - 1) & -tile), (key0 < self.length).select(end, 0)
         return start, end
 
+    def scale_in(self, unit: float) -> Value | float:
+        return self.scale if unit == 1 else _in_float32(operator.mul, self.scale, unit)
+
     def scaled(self, product: Value, unit: float = 1.0) -> tuple[Value, Value | None]:
         """The score in `unit`s, and the slope of the soft cap there."""
         if self.softcap is None:
-            return product * (self.scale * unit), None
-        bent = tanh(product * (self.scale / self.softcap))
+            return product * self.scale_in(unit), None
+        bent = tanh(product * _in_float32(operator.truediv, self.scale, self.softcap))
         return bent * self.softcap * unit, self.builder.fma(-bent, bent, 1)
 
     def with_mask(self, score: Value, batch: Value, head: Value, query: Value, key: Value) -> Value:
@@ -132,7 +153,7 @@ class Scores:
 
     def unless_filled(self, slope: Value, batch: Value, head: Value, query: Value, key: Value) -> Value:
         """Zero where a finite `fill` took a score's place, since that may have weight but has no slope."""
-        if self.fill == -math.inf:
+        if not self.has_fill:
             return slope
         if self._keep is not None:
             slope = self._mask_entry(self._keep, batch, head, query, key).select(slope, 0)
@@ -143,8 +164,11 @@ class Scores:
         visible = query < self.queries
         if self._adds_mask_last:  # Then `with_mask` has applied the causal rule.
             return (visible & (key < self.keys)).select(score, -math.inf)
-        if self.causal and (self.adds_fill or self.fill > -math.inf):
-            fill = self.fill if self.fill == -math.inf else max(self.fill * unit, _LOWEST)
+        if self.causal and (self.adds_fill or self.has_fill):
+            fill = self.fill
+            if self.has_fill and unit != 1:
+                fill = _in_float32(operator.mul, fill, unit)
+                fill = fill.maximum(_LOWEST) if isinstance(fill, Value) else max(fill, _LOWEST)
             score = (key <= self.last_key(query)).select(score, score + fill if self.adds_fill else fill)
             return (visible & (key < self.keys)).select(score, -math.inf)
         visible &= key <= self.last_key(query) if self.causal else key < _like(self.length, key)

@@ -157,21 +157,21 @@ class AttentionBlocks:
             return (pair[0] + lanes, pair[1]) if by_query else (pair[0], pair[1] + lanes)
 
         score, slope = scores.scaled(product)
-        if scores.saved and scores.fill > -math.inf:
+        if scores.saved and scores.has_fill:
             slope = scores.unless_filled(self.full(1) if slope is None else slope, batch, head, *places(int64))
         return scores.within_bounds(scores.with_mask(score, batch, head, *places(int64)), *places(int32)), slope
 
     def load_keys_and_values(self, batch: Value, group: Value) -> tuple[Matrix, Matrix]:
         scores = self.scores
-        scores.read_length(batch)
+        scores.read_example(batch)
         keys, values = (self.matrix(round_up(scores.keys, BLOCK), n) for n in (scores.width, scores.value_width))
         count = (scores.length + (BLOCK - 1)) & -BLOCK
         self.load_rows(keys, scores.k, batch, 0, group, scores.length, count)
         self.load_rows(values, scores.v, batch, 0, group, scores.length, count)
-        largest = largest_operand(scores.width, scores.scale, -scores.fill)
+        largest = largest_operand(scores.width, scores.largest_scale, -scores.highest_fill)
         if scores.as_written and scores.causal and scores.mask is None and largest is not None:
             self._are_keys_harmless = self._is_below(values, math.inf)
-            if scores.adds_fill or scores.fill > -math.inf:
+            if scores.adds_fill or scores.has_fill:
                 self._largest = largest
                 self._are_keys_harmless &= self._is_below(keys, largest)
         return keys, values

@@ -48,7 +48,7 @@ def decoding_kernel(call: Call, processor: Processor) -> Kernel:
     rows = (0, round_up(scores.queries, blocks.tile_rows))
     grid = (scores.batch, scores.kv_splits, scores.heads)
     batch, split, head = coordinates(builder.program_id(), grid)
-    scores.read_length(batch)
+    scores.read_example(batch)
     widths = (scores.width, scores.value_width, BLOCK, lanes, lanes)
     queries, outputs, weights, peaks, totals = (blocks.matrix(rows[1], width) for width in widths)
     keys, values = blocks.matrix(BLOCK, scores.width), blocks.matrix(BLOCK, scores.value_width)

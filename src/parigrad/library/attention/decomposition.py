@@ -1,6 +1,7 @@
 """Attention and its derivative in plain ops, which is what they mean and what runs where no kernel fits."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,18 @@ from parigrad.ops.elementwise import EXP, LOG, STOP_GRADIENT, TANH, WHERE
 from parigrad.ops.sources import positions
 
 SWAP_LENGTH_AND_HEADS = (0, 2, 1, 3)
+
+
+def number_names(attrs: Mapping[str, Any]) -> list[str]:
+    """The attributes whose values the operand `numbers` holds, in its order."""
+    return [name for name in ("scale", "softcap", "fill") if attrs.get(name) is not None]
+
+
+def _with_numbers(attrs: dict[str, Any], numbers: Node | None) -> dict[str, Any]:
+    if numbers is None:
+        return attrs
+    columns = STOP_GRADIENT(numbers).reshape((*numbers.shape, 1, 1))
+    return attrs | {name: columns.slice(1, place, 1) for place, name in enumerate(number_names(attrs))}
 
 
 def _by_head(x: Node, heads: int) -> Node:
@@ -35,7 +48,7 @@ def _keys_read(x: Node, kv_length: Node | None) -> Node:
     return WHERE(positions(x.shape, 1, x.device) < kv_length.reshape((x.shape[0], 1, 1, 1)), x, 0)
 
 
-def _products(q: Node, k: Node, scale: float) -> Node:
+def _products(q: Node, k: Node, scale: float | Node) -> Node:
     return MATMUL(_by_head(q, q.shape[2]), _by_head(k, q.shape[2]).transposed()) * scale
 
 
@@ -50,7 +63,7 @@ def masked_scores(
     lengths: Node | None,
     causal: bool,
     window: int | None = None,
-    fill: float | None = None,
+    fill: float | Node | None = None,
     adds_fill: bool = False,
     adds_mask_last: bool = False,
     keep: Node | None = None,
@@ -120,9 +133,10 @@ def decomposed_attention(
     kv_length: Node | None,
     may_skip: Node | None,
     keep: Node | None,
+    numbers: Node | None,
     **attrs: Any,
 ) -> tuple[Node, ...]:
-    weights, *statistics = attention_weights(q, k, mask, kv_length, keep, **attrs)
+    weights, *statistics = attention_weights(q, k, mask, kv_length, keep, **_with_numbers(attrs, numbers))
     return weighted_values(weights, _keys_read(v, kv_length)), *statistics
 
 
@@ -159,8 +173,10 @@ def decomposed_backward(
     may_skip: Node | None,
     keep: Node | None,
     row_max: Node | None,
+    numbers: Node | None,
     **attrs: Any,
 ) -> tuple[Node, Node, Node]:
+    attrs = _with_numbers(attrs, numbers)
     heads, scale, k, v = q.shape[2], attrs["scale"], _keys_read(k, kv_length), _keys_read(v, kv_length)
     scores = _scores(q, k, mask, kv_length, keep, **attrs)
     weights, for_scores = _score_gradient(scores, v, grad, logsumexp, delta, row_max)
@@ -187,9 +203,11 @@ def mask_gradient(
     may_skip: Node | None,
     keep: Node | None,
     row_max: Node | None,
+    numbers: Node | None,
     **attrs: Any,
 ) -> Node:
     """Of a float mask, from the operands of the backward op."""
+    attrs = _with_numbers(attrs, numbers)
     scores, v = _scores(q, _keys_read(k, kv_length), mask, kv_length, keep, **attrs), _keys_read(v, kv_length)
     slopes = _score_gradient(scores, v, grad, logsumexp, delta, row_max)[1]
     return (slopes if attrs.get("adds_mask_last") else _unless_filled(slopes, mask, keep, **attrs)).astype(mask.dtype)

@@ -141,7 +141,7 @@ def _key_gradients(attention: FlashAttention, kept: list[SharedTile], program: V
     (queries, grads), (grad, *statistics), streamed = attention.streams, scores.saved, attention.streamed
     batch, group, block = coordinates(program, (scores.batch, scores.groups, ceil_div(scores.keys, attention.kept)))
     key0 = block * attention.kept
-    scores.read_length(batch)
+    scores.read_example(batch)
     start, end = scores.queries_seeing(key0, attention.kept, streamed)
     saved = [builder.shared_memory(float32, attention.stages * streamed) for _ in statistics]
     for tile, tensor in zip(kept, (scores.k, scores.v), strict=True):

@@ -51,8 +51,8 @@ class FlashAttention:
         self.in_twos = self.is_fast and not scores.keeps_row_max
         self.unit = _LOG2_E if self.in_twos else 1.0
         # Backwards no maximum is sought, so products stay unscaled until the multiply-add that makes their exponent.
-        is_linear = scores.softcap is None and scores.fill == -math.inf
-        self.scales_late = self.in_twos and bool(scores.saved) and is_linear and 1e-30 < scores.scale < 1e30
+        is_linear = scores.softcap is None and not scores.has_fill
+        self.scales_late = self.in_twos and bool(scores.saved) and is_linear and 1e-30 < scores.largest_scale < 1e30
 
     def exp(self, x: Value) -> Value:
         if not self.is_fast:
@@ -63,7 +63,7 @@ class FlashAttention:
         if row_max is not None:
             return self.exp(self.scores.below_row_max(score, row_max) - logsumexp)
         if self.scales_late:
-            return self.exp(self.builder.fma(score, self.scores.scale * self.unit, logsumexp * -self.unit))
+            return self.exp(self.builder.fma(score, self.scores.scale_in(self.unit), logsumexp * -self.unit))
         return self.exp(self.builder.fma(logsumexp, -self.unit, score))
 
     def stream(self, start: IntLike, end: IntLike, load: Callable[[IntLike, IntLike], None]) -> Pipeline:
@@ -105,7 +105,7 @@ class FlashAttention:
             return score
 
         def uncapped(strip: int, column: int, slope: Value) -> Value:
-            if scores.fill > -math.inf:
+            if scores.has_fill:
                 slope = scores.unless_filled(slope, batch, head, *places(strip, column))
             return slope if (bend := bends.get((strip, column))) is None else slope * bend
 
@@ -118,7 +118,7 @@ class FlashAttention:
     def query_block(self, program: Value) -> tuple[Value, Value, Value, Value]:
         """The batch, split, head and first query. Late queries come first, since under `causal` they take longest."""
         batch, split, head, block = coordinates(program, self.query_grid)
-        self.scores.read_length(batch)
+        self.scores.read_example(batch)
         return batch, split, head, (self.query_grid[-1] - 1 - block) * self.kept
 
     def keys_seen(self, query0: Value, split: Value) -> tuple[IntLike, Value]:

@@ -38,7 +38,7 @@ DECODING = define_lowered_op(
     "attention_decoding",
     "opaque",
     _split_types,
-    operands="q k v mask? kv_length? may_skip? keep?",
+    operands="q k v mask? kv_length? may_skip? keep? numbers?",
     attrs=ATTENTION_ATTRS | {"packed_heads": POSITIVE, "kv_splits": POSITIVE},
 )
 

@@ -25,6 +25,9 @@ from parigrad.graph.schema import (
 )
 from parigrad.library.attention.decomposition import decomposed_attention, decomposed_backward, mask_gradient
 from parigrad.ops.batch_rules import folding_examples
+from parigrad.ops.views import concat
+
+WIDEST_SCALE = 2.0**20
 
 
 def needs_row_max(mask: Node | None, attrs: dict[str, Any]) -> bool:
@@ -41,6 +44,16 @@ def attend(q: Node, k: Node, v: Node, mask: Node | None, *others: Node | None, *
     return ATTENTION.all(q, k, v, mask, *others, **attrs)[0]
 
 
+def is_moderate(scale: float) -> bool:
+    return 1 / WIDEST_SCALE < scale < WIDEST_SCALE
+
+
+def as_numbers(scalars: Sequence[Node], batch: int) -> Node:
+    """The operand `numbers`, from values with no axes."""
+    row = concat([x.reshape((1,)) for x in scalars], 0) if len(scalars) > 1 else scalars[0]
+    return row.broadcast_to((batch, len(scalars)))
+
+
 def _vjp(
     grads: Sequence[Node | None],
     outs: Sequence[Node],
@@ -51,19 +64,20 @@ def _vjp(
     kv_length: Node | None,
     may_skip: Node | None,
     keep: Node | None,
+    numbers: Node | None,
     **attrs: Any,
 ) -> list[Node | None]:
     if needs_row_max(mask, attrs) and not attrs.get("keeps_row_max"):  # A graph file may hold such a call.
         attrs["keeps_row_max"] = True
-        outs = ATTENTION.all(q, k, v, mask, kv_length, may_skip, keep, **attrs)
+        outs = ATTENTION.all(q, k, v, mask, kv_length, may_skip, keep, numbers, **attrs)
     out, logsumexp, row_max = outs[0], outs[1], outs[2] if attrs.get("keeps_row_max") else None
     grad = out.filled(0) if grads[0] is None else grads[0]
     delta = (grad.wide() * out.wide()).sum(-1).permute(0, 2, 1)
     if grads[1] is not None:
         delta = delta - grads[1]
-    operands: tuple[Any, ...] = q, k, v, grad, logsumexp, delta, mask, kv_length, may_skip, keep, row_max
+    operands: tuple[Any, ...] = q, k, v, grad, logsumexp, delta, mask, kv_length, may_skip, keep, row_max, numbers
     for_mask = mask_gradient(*operands, **attrs) if mask is not None and is_float(mask.dtype) else None
-    return [*ATTENTION_BACKWARD.all(*operands, **attrs), for_mask, None, None, None]
+    return [*ATTENTION_BACKWARD.all(*operands, **attrs), for_mask, None, None, None, None]
 
 
 def visible_keys(places: np.ndarray, keys: int, length: Any, causal: bool, window: int | None) -> np.ndarray:
@@ -81,7 +95,8 @@ def _reference(
     kv_length: np.ndarray | None,
     may_skip: np.ndarray | None,
     keep: np.ndarray | None,
-    scale: float,
+    numbers: np.ndarray | None,
+    scale: Any,
     causal: bool,
     window: int | None = None,
     softcap: float | None = None,
@@ -92,13 +107,17 @@ def _reference(
     keeps_row_max: bool = False,
 ) -> tuple[np.ndarray, ...]:
     queries, keys = q.shape[1], k.shape[1]
+    if numbers is not None:
+        columns = iter(numbers.T[:, :, None, None, None])
+        scale, softcap, fill = (None if x is None else next(columns) for x in (scale, softcap, fill))
     length = np.reshape(keys if kv_length is None else kv_length.clip(0, keys), (-1, 1, 1, 1))
     k, v = (np.where(np.arange(keys)[:, None, None] < length, x, 0) for x in (k, v))
     k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = np.einsum("bthd,bshd->bhts", q, k) * scale
     if softcap is not None:
         scores = softcap * np.tanh(scores / softcap)
-    hidden, is_seen = fill or -np.inf, visible_keys(np.arange(queries), keys, length, causal, window)
+    hidden = -np.inf if fill is None else fill
+    is_seen = visible_keys(np.arange(queries), keys, length, causal, window)
     keep, bias = (mask, None) if mask is not None and mask.dtype == bool_ else (keep, mask)
     scores = scores if bias is None or adds_mask_last else scores + bias
     scores = scores if keep is None else np.where(keep, scores, hidden)
@@ -132,6 +151,7 @@ def attention_types(
     kv_length: Node | None,
     may_skip: Node | None,
     keep: Node | None,
+    numbers: Node | None,
     scale: float,
     causal: bool,
     window: int | None = None,
@@ -159,6 +179,8 @@ def attention_types(
         check_type("attention", "may_skip", may_skip, (batch,), bool_)
     if keep is not None:
         check_type("attention", "keep", keep, (batch, heads, queries, k.shape[1]), bool_)
+    if numbers is not None:
+        check_type("attention", "numbers", numbers, (batch, 1 + (softcap is not None) + (fill is not None)), wide)
     if (keep is not None or adds_mask_last) and (not as_written or adds_fill or mask is None or mask.dtype is bool_):
         raise ArgumentError("attention: keep and adds_mask_last need as_written=True, a float mask and no adds_fill.")
     if not as_written and (may_skip is not None or fill is not None or adds_fill):
@@ -185,7 +207,8 @@ def _backward_types(
     joined: Shape = (),
     **attrs: Any,
 ) -> Any:
-    *shared, row_max = optional
+    *shared, row_max, numbers = optional
+    shared.append(numbers)
     out, statistic, *_ = attention_types(q, k, v, *shared, **attrs)
     if (row_max is not None) != attrs.get("keeps_row_max", False):
         raise ArgumentError("attention_backward: pass both row_max and keeps_row_max=True, or neither.")
@@ -234,7 +257,7 @@ ATTENTION_BACKWARD = define_op(
     "attention_backward",
     "composite",
     _backward_types,
-    operands="q k v grad logsumexp delta mask? kv_length? may_skip? keep? row_max?",
+    operands="q k v grad logsumexp delta mask? kv_length? may_skip? keep? row_max? numbers?",
     attrs=ATTENTION_ATTRS | {"joined": SHAPE.optional(()).internal()},
     check=_check_size,
     decomposition=decomposed_backward,
@@ -244,11 +267,14 @@ ATTENTION_BACKWARD = define_op(
 # softmax's denominator [B,H,T], which is 0 for a query that sees no key. A length is clamped to the keys.
 # Where may_skip [B] is true, it promises that the keys after the diagonal do not matter. Beside a float mask,
 # keep [B,H,T,S] is a boolean one.
+# numbers [B,N] gives at run time the scale, and then the soft cap and the fill if it has them, with the bits that the
+# attributes would give. It has no derivative. It promises a scale from 2**-20 up to the attribute's, and a finite fill
+# that is no higher than the attribute's.
 ATTENTION = define_op(
     "attention",
     "composite",
     attention_types,
-    operands="q k v mask? kv_length? may_skip? keep?",
+    operands="q k v mask? kv_length? may_skip? keep? numbers?",
     attrs=ATTENTION_ATTRS,
     check=_check_size,
     reference=_reference,

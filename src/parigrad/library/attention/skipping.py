@@ -22,6 +22,7 @@ _MIN_QUERIES = 128  # With fewer, skipping saves less than the pass costs.
 # By a gap, hidden scores lie below the others. Scores within a quarter of it leave them a weight of exactly zero.
 _MIN_GAP, _MAX_GAP = 1e3, 1e38
 _GAP_OF_A_FLOAT_MASK = 1e8
+_GAPS = 1e7, 1e6, 1e5, 1e4, _MIN_GAP
 
 
 def largest_operand(width: int, scale: float, gap: float) -> float | None:
@@ -34,8 +35,26 @@ def _all(flags: Node) -> Node:
     return flags.reduce("min", range(1, flags.ndim))
 
 
-def may_skip_later_keys(q: Node, k: Node, v: Node, mask: Node | None, keep: Node | None, **attrs: Any) -> Node | None:
-    """The op's operand `may_skip`, or `None` if it is not worth finding. A mask's axes may have an extent of 1."""
+def scale_bound(scale: float) -> float:
+    """The attribute beside a scale that is given at run time. One value serves a wide range."""
+    bound = 1.0
+    while scale > bound:
+        bound *= 4
+    return bound
+
+
+def fill_bound(fill: float) -> float:
+    """As `scale_bound`, for a finite fill."""
+    return next((-gap for gap in _GAPS if fill <= -gap), -1 / _MAX_GAP)
+
+
+def may_skip_later_keys(
+    q: Node, k: Node, v: Node, mask: Node | None, keep: Node | None, hidden: Node | None, **attrs: Any
+) -> Node | None:
+    """The op's operand `may_skip`, or `None` if it is not worth finding. A mask's axes may have an extent of 1.
+
+    `hidden` is the very fill, which the attribute only bounds.
+    """
     (batch, queries, _, width), keys = q.shape, k.shape[1]
     causal, fill, adds_fill = attrs["causal"], attrs.get("fill"), attrs.get("adds_fill", False)
     hiding = keep or mask
@@ -56,6 +75,7 @@ def may_skip_later_keys(q: Node, k: Node, v: Node, mask: Node | None, keep: Node
     if mask is not None and (depends_on_scores or not causal):
         shape = broadcast_shapes("attention", (queries, keys), mask.shape, keep.shape if keep else ())
         zeros = constant(0, float32, q.device).broadcast_to(shape)
+        attrs["fill"] = hidden
         offsets = masked_scores(zeros, mask, None, keep=keep, **attrs)
         is_earlier = positions(shape, 3, q.device) <= positions(shape, 2, q.device) + (keys - queries)
         is_fine = (is_earlier | (offsets <= -gap)).reduce("min", 3)

@@ -11,7 +11,7 @@ from parigrad.core.errors import ArgumentError, DTypeError, IndexingError, Shape
 from parigrad.core.shapes import broadcast_shapes
 from parigrad.graph.op import Node, constant
 from parigrad.library.attention.decomposition import SWAP_LENGTH_AND_HEADS, attention_weights, weighted_values
-from parigrad.library.attention.op import attend, check_heads
+from parigrad.library.attention.op import WIDEST_SCALE, as_numbers, attend, check_heads, is_moderate
 from parigrad.nn.functional._activations import dropout
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import checked
@@ -67,6 +67,14 @@ def _attrs(query: Node, causal: bool, scale: float | None, window: Any = None, s
     return attrs
 
 
+def _scale_arguments(query: Node, scale: Any, softcap: Any) -> dict[str, Any]:
+    """As an operand, a scale that changes between calls compiles nothing."""
+    if softcap is not None or not (isinstance(scale, float) and is_moderate(scale) and is_float(query.dtype)):
+        return {"scale": float(scale)}
+    number = constant(scale, widened(query.dtype), query.device)
+    return {"scale": WIDEST_SCALE, "numbers": as_numbers([number], query.shape[0])}
+
+
 def attention(
     q: Array,
     k: Array,
@@ -89,7 +97,9 @@ def attention(
     last key read, and `window` then counts the query's own key. A query that sees no key gives zeros.
     """
     query, key, value = _operands(q, k, v, layout)
-    attrs = _attrs(query, causal, scale, window, softcap)
+    attrs = _attrs(query, causal, None, window, softcap)
+    if scale is not None and scale != attrs["scale"]:
+        attrs |= _scale_arguments(query, scale, attrs.get("softcap"))
     out = attend(query, key, value, _mask(mask, query, key), _lengths(kv_length, key), **attrs)
     return Array(out.permute(*SWAP_LENGTH_AND_HEADS) if layout == "bhsd" else out)
 
