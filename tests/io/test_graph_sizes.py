@@ -207,3 +207,16 @@ def test_a_file_that_lost_its_conditions_still_reads_only_its_arrays(tmp_path, o
         assert executable.run(x=rows(15))[0].tolist() == table[:15].tolist()
         with pytest.raises((pg.ShapeError, IndexError), match="size 20"):
             executable.run(x=rows(21))[0].tolist()
+
+
+def test_padding_to_a_multiple_and_a_median_hold_for_every_remainder(device):
+    def outputs(x):
+        missing = -x.shape[1] % 4
+        return F.pad(x, (0, missing)), pg.pad(x, ((0, 0), (missing, 0))), pg.median(x, 1)
+
+    executable = pg.Session().compile(built(outputs, (2, "length")))
+    for length in (12, 5, 8, 1, 14):
+        after, before, median = executable.run(x=(x := rows(2, length)))
+        np.testing.assert_array_equal(after.numpy(), np.pad(x, ((0, 0), (0, -length % 4))))
+        np.testing.assert_array_equal(before.numpy(), np.pad(x, ((0, 0), (-length % 4, 0))))
+        np.testing.assert_allclose(median.numpy(), np.median(x, 1), rtol=1e-6)

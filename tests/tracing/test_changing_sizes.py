@@ -448,3 +448,58 @@ def test_check_runs_the_variant_that_the_call_would(traces, monkeypatch, device)
     assert all(pg.check(f, rows(n, 3)).ok for n in (20, 21, 22))
     assert [isinstance(plan, binding._BoundPlan) for plan in plans] == [False, True, True]
     assert [plan.outputs[0].shape for plan in plans] == [(20, 3), (21, 3), (22, 3)]
+
+
+WRITES = {
+    "row": lambda i, n: i,
+    "rows": lambda i, n: slice(i, i + n),
+    "columns": lambda i, n: (slice(None), slice(i, i + n)),
+    "corner": lambda i, n: (i, slice(None), slice(1, None, 3)),
+    "backwards": lambda i, n: (slice(i + n, i, -1), None, n),
+}
+
+
+@pytest.mark.parametrize("dynamic", [None, False])
+@pytest.mark.parametrize("key_of", WRITES.values(), ids=WRITES)
+def test_a_small_write_to_a_large_buffer_is_a_scatter(key_of, dynamic, traces, capsys, device):
+    buffer, expected = rows(100, 100, 8), rows(100, 100, 8).numpy().copy()
+
+    def write(buffer, i, x):
+        buffer[key_of(i, len(x))] += x[0]
+        buffer[key_of(i + 1, len(x))] = x[1]
+
+    f = pg.compile(write, dynamic=dynamic)
+    for call, (i, n) in enumerate([(5, 3), (9, 4), (0, 5), (90, 8), (40, 2)]):
+        traces.clear()
+        f(buffer, i, x := rows(n))
+        assert dynamic is False or call < 2 or not traces
+        write(expected, i, x.numpy())
+        np.testing.assert_array_equal(buffer.numpy(), expected)
+    pg.explain(write, buffer, 3, rows(4), code=False)
+    assert "scatter" in (listing := capsys.readouterr().out) and "where" not in listing
+
+
+def test_a_small_write_to_a_large_argument_has_derivatives_and_batches(device):
+    def loss(x, y, i):
+        return pg.square(x.at[i : i + 2].set(y)).sum()
+
+    f = pg.compile(lambda x, ys, i: (pg.grad(loss, (0, 1))(x, ys[0], i), pg.vmap(lambda y: x.at[i].set(y))(ys[:, 0])))
+    x, ys = rows(300, 256), rows(2, 2, 256)
+    for i in (3, 7, 0, 298):
+        (by_x, by_y), each = f(x, ys, i)
+        expected, stacked = 2 * x.numpy(), np.stack([x.numpy()] * 2)
+        expected[i : i + 2], stacked[:, i] = 0, ys.numpy()[:, 0]
+        for actual, wanted in [(by_x, expected), (by_y, 2 * ys.numpy()[0]), (each, stacked)]:
+            np.testing.assert_array_equal(actual.numpy(), wanted)
+
+
+def test_a_max_pool_over_a_whole_axis_serves_every_length(device):
+    f = pg.compile(lambda x: F.max_pool1d(x, x.shape[-1], return_indices=True))
+    for call, n in enumerate([20, 27, 33, 21, 50, 64]):
+        before = pg.stats().kernels_compiled
+        values = np.round(rows(2, 3, n).numpy())  # With ties.
+        values[0, 0, n // 2] = np.nan
+        largest, places = f(pg.asarray(values))
+        np.testing.assert_array_equal(largest.numpy(), values.max(-1, keepdims=True))
+        np.testing.assert_array_equal(places.numpy(), values.argmax(-1, keepdims=True))
+        assert call < 2 or pg.stats().kernels_compiled == before

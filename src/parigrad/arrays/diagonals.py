@@ -10,6 +10,7 @@ from parigrad.core.devices import Device
 from parigrad.core.dtypes import as_dtype, float32
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, as_integer, as_shape
+from parigrad.core.sizes import maximum, minimum
 from parigrad.graph.op import Node
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.sources import positions
@@ -20,7 +21,7 @@ __all__ = ["diag", "diagonal", "eye", "identity", "trace", "tri", "tril", "triu"
 
 def _columns_and_diagonal(shape: Shape, k: int, device: Device) -> tuple[Node, Node]:
     """Each element's column, and the column in which diagonal `k` crosses its row."""
-    k = min(max(as_integer(k, "k"), -shape[-2]), shape[-1])
+    k = minimum(maximum(as_integer(k, "k"), -shape[-2]), shape[-1])
     return positions(shape, -1, device), positions(shape, -2, device) + k
 
 

@@ -12,7 +12,7 @@ from parigrad.arrays.operands import as_node, converted, host_values
 from parigrad.core.dtypes import int64, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Axes, as_axis, as_integer, as_integers, as_shape, ceil_div, replaced
-from parigrad.core.sizes import is_sized
+from parigrad.core.sizes import expect_at_least, is_sized
 from parigrad.core.symbols import as_size
 from parigrad.core.trees import flatten, unflatten
 from parigrad.graph.op import Node
@@ -143,7 +143,9 @@ def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: An
     node = as_node(x)
     fills = converted(constant_values, node.dtype, node.device)
     for axis, widths in enumerate(_pad_widths(pad_width, node.ndim)):
-        if not any(widths):
+        for width in widths:  # A graph may then be run with a width of 0 too.
+            expect_at_least(width, 1)
+        if (mode != "constant" or not is_sized(*widths)) and not any(widths):
             continue
         if mode == "constant":
             pair = fills.broadcast_to((node.ndim, 2)).slice(0, axis, 1)

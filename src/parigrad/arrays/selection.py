@@ -24,7 +24,8 @@ from parigrad.graph.op import Node, Op, constant
 from parigrad.library.sort.op import ARGSORT
 from parigrad.ops import indexing as ops
 from parigrad.ops.elementwise import ADD, MAXIMUM, MINIMUM, MULTIPLY, WHERE
-from parigrad.ops.views import SLICE, concat, is_at_an_end, unslice
+from parigrad.ops.sources import PLACEHOLDER, iota
+from parigrad.ops.views import RESHAPE, SLICE, concat, is_at_an_end, unslice
 from parigrad.runtime.evaluate import upload
 
 _MAX_LISTED = 1 << 22  # Positions of a region that the host lists for a scatter.
@@ -175,28 +176,56 @@ def _region(node: Node, selection: _Selection) -> Node:
     return node.reshape(selection.shape)
 
 
+def _scattered_along(node: Node, axes: range, places: Node, values: Node) -> Node:
+    """`places` are flat positions among these axes."""
+    shape, first, end = node.shape, axes.start, axes.stop
+    merged = node.reshape((*shape[:first], math.prod(shape[first:end]), *shape[end:]))
+    values = values.reshape(replaced(merged.shape, first, places.size))
+    return ops.SCATTER(merged, places, values, axis=first).reshape(shape)
+
+
 def _scattered_region(node: Node, slices: list[Any], values: Node) -> Node | None:
     """The write as a scatter, whose positions are data. `None` if a pass over the whole array serves better."""
     shape = node.shape
+    if is_sized(*shape) or SizedRange in map(type, slices):
+        return None
     cut = [axis for axis, part in enumerate(slices) if part != range(shape[axis])]
     if not (cut and values.size) or (2 * values.size >= node.size and all(map(is_at_an_end, slices, shape))):
         return None
     if node.size > _LARGE and _SCATTER_COST * values.size >= node.size:
         return None
-    first, end = cut[0], cut[-1] + 1
-    if math.prod(map(len, slices[first:end])) > _MAX_LISTED:
+    axes = range(cut[0], cut[-1] + 1)
+    if math.prod(map(len, slices[axes.start : axes.stop])) > _MAX_LISTED:
         return None
-    places = _listed(slices[first])
-    for axis in range(first + 1, end):
+    places = _listed(slices[axes[0]])
+    for axis in axes[1:]:
         places = np.add.outer(places * shape[axis], _listed(slices[axis])).ravel()
-    merged = node.reshape((*shape[:first], math.prod(shape[first:end]), *shape[end:]))
-    values = values.reshape(replaced(merged.shape, first, places.size))
-    return ops.SCATTER(merged, upload(places, node.device), values, axis=first).reshape(shape)
+    return _scattered_along(node, axes, upload(places, node.device), values)
+
+
+def _is_in_memory(node: Node) -> bool:
+    """Then a scatter can write into it, and no fusion is lost."""
+    while node.inputs and node.op in (RESHAPE, ops.SCATTER, ops.SCATTER_ADD):
+        node = node.inputs[0]
+    return node.op is PLACEHOLDER
+
+
+def _traced_scatter(node: Node, slices: list[IndexRange], values: Node) -> Node | None:
+    """Likewise in a trace, for a small part of a large array. The plan works out the positions."""
+    if not (_is_in_memory(node) and node.size > _LARGE and 0 < _SMALL_PART * values.size < node.size):
+        return None
+    cut = [axis for axis, part in enumerate(slices) if part.step != 1 or length_of(part) < node.shape[axis]]
+    axes, places = range(cut[0], cut[-1] + 1), constant(0, int64, node.device)
+    for axis in axes:
+        part = slices[axis]
+        along = iota(length_of(part), node.device) * part.step + part.start
+        places = places.reshape((*places.shape, 1)) * node.shape[axis] + along
+    return _scattered_along(node, axes, places.reshape((places.size,)), values)
 
 
 def _with_region(node: Node, selection: _Selection, values: Node) -> Node:
-    may_scatter = active.tracer is None and not is_sized(*node.shape) and SizedRange not in map(type, selection.slices)
-    if may_scatter and (scattered := _scattered_region(node, selection.slices, values)) is not None:
+    scatter = _scattered_region if active.tracer is None else _traced_scatter
+    if (scattered := scatter(node, selection.slices, values)) is not None:
         return scattered
     values = values.reshape(tuple(map(length_of, selection.slices)))
     inside = constant(True, bool_, node.device).broadcast_to(values.shape)

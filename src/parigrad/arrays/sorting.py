@@ -140,7 +140,8 @@ def median(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
         take_along_axis(rows, order.slice(-1, place, 1), len(kept)).wide()
         for place in ((length - 1) // 2, length // 2, length - 1)
     )
-    middle = WHERE(last.differs(last), last, low if length % 2 else (low + high) / 2).astype(node.dtype)
+    middle = WHERE(constant(length % 2, int64, node.device) > 0, low, (low + high) / 2)
+    middle = WHERE(last.differs(last), last, middle).astype(node.dtype)
     return Array(
         middle.reshape(tuple(1 if n in axes else size for n, size in enumerate(node.shape)) if keepdims else shape)
     )

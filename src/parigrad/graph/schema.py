@@ -140,6 +140,12 @@ SIZE = COUNT._replace(sizes=SizeParts(lambda size: ((size,), None), lambda _, si
 SHAPE = AXES._replace(sizes=SizeParts(lambda shape: (shape, len(shape)), lambda _, sizes: tuple(sizes)))
 # Sizes of 0 and 1 get plans of their own, which these offsets do not need.
 OFFSET = integer()._replace(sizes=SizeParts(lambda start: ((start + 2,), None), lambda _, sizes: sizes[0] - 2))
+# A long step follows the extents, as a diagonal's does.
+STEP = integer()._replace(
+    sizes=SizeParts(
+        lambda step: ((step,), None) if step > 2 else ((), step), lambda step, sizes: sizes[0] if sizes else step
+    )
+)
 STRING = Attr("a string", lambda x: type(x) is str)
 FLOAT = Attr(  # JSON has no infinities and no NaN, so a file holds those as strings.
     "a float",

@@ -12,7 +12,7 @@ from parigrad.core.errors import ArgumentError, AxisError, IndexingError, ShapeE
 from parigrad.core.shapes import Shape, replaced
 from parigrad.graph.op import Node, along_next_axis, define_op
 from parigrad.graph.samples import sample, values
-from parigrad.graph.schema import AXES, AXIS, OFFSET, SHAPE, SIZE, check_axis, check_same_dtype, hull, integer
+from parigrad.graph.schema import AXES, AXIS, OFFSET, SHAPE, SIZE, STEP, check_axis, check_same_dtype, hull
 
 _MAX_CONCAT_INPUTS = 16  # One kernel reads them all, and a kernel's arguments are limited.
 
@@ -131,7 +131,7 @@ SLICE = define_op(
     "view",
     lambda x, axis, start, length, step: (replaced(x.shape, axis, length), x.dtype),
     operands="x",
-    attrs={"axis": AXIS, "start": OFFSET, "length": SIZE, "step": integer()},
+    attrs={"axis": AXIS, "start": OFFSET, "length": SIZE, "step": STEP},
     check=_check_slice,
     reference=lambda x, axis, start, length, step: x.take(start + step * np.arange(length), axis),
     vjp=lambda grad, out, x, axis, start, length, step: (unslice(grad, x.shape[axis], axis, start, step),),

@@ -2,9 +2,13 @@
 
 import itertools
 import math
+import operator
+from collections.abc import Sequence
+from typing import Any
 
 from parigrad.core.dtypes import int32, int64, widened
 from parigrad.core.shapes import contiguous_strides
+from parigrad.core.sizes import is_sized
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.indices import coordinates
 from parigrad.ir.kernel import Builder, Kernel, Value
@@ -40,14 +44,23 @@ def pool_kernel(call: Call, processor: Processor) -> Kernel:
             skipped = ((-place).maximum(0) + (slide.dilation - 1)) // slide.dilation * slide.dilation
             flat, first = flat + place * flat_step, first + skipped * flat_step
         largest, winner = builder.const(-math.inf, scratch.dtype, size), first
-        for taps in itertools.product(*map(range, taps_of(slides))):
+
+        def after(taps: Sequence[Any]) -> tuple[Value, Value]:
             reach = [tap * slide.dilation for tap, slide in zip(taps, slides, strict=True)]
-            value = read_spaced(
-                scratch, corner + sum(map(math.prod, zip(reach, steps, strict=True))), size, last.stride
-            )
+            offset, flat_offset = (sum(map(operator.mul, reach, units)) for units in (steps, flat_steps))
+            value = read_spaced(scratch, corner + offset, size, last.stride)
             wins = (value > largest) | value.differs(value)
-            largest = wins.select(value, largest)
-            winner = wins.select(sum(map(math.prod, zip(reach, flat_steps, strict=True))), winner)
+            own = flat_offset.convert(int32) if type(flat_offset) is Value else flat_offset
+            return wins.select(value, largest), wins.select(own, winner)
+
+        if is_sized(*taps_of(slides)):  # As when a window is the whole plane.
+            largest, winner = builder.variable(largest), builder.variable(winner.splat(size))
+            with builder.loop(0, math.prod(taps_of(slides))) as tap:
+                for kept, new in zip((winner, largest), after(coordinates(tap, taps_of(slides)))[::-1], strict=True):
+                    kept.set(new)
+        else:
+            for taps in itertools.product(*map(range, taps_of(slides))):
+                largest, winner = after(taps)
         place = plane * math.prod(windows) + row * last.windows + at
         write(values.memory, place, largest)
         write(winners.memory, place, (flat + winner).maximum(0).minimum(math.prod(extents) - 1))

@@ -11,7 +11,7 @@ import numpy as np
 from parigrad.core.dtypes import FLOATS, DType, Scalar, int32, int64
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, ceil_div
-from parigrad.core.sizes import Size, is_sized, maximum
+from parigrad.core.sizes import Size, is_same, is_sized, maximum
 from parigrad.graph.op import OPS, Node, Op, define_op
 from parigrad.graph.samples import sample, values
 from parigrad.graph.schema import FLOAT, SHAPE, Attr, SizeParts, check_dtype
@@ -55,11 +55,20 @@ def _is_slide(slide: object) -> bool:
 
 def _split_slides(slides: Slides) -> tuple[list[int], tuple[Shape, ...]]:
     """The taps change with the extents too, in the derivative of a convolution's weights."""
-    return [count for slide in slides for count in slide[:2]], tuple([slide[2:] for slide in slides])
+    rest = [slide[3:] if _is_global(slide) else slide[2:] for slide in slides]
+    return [count for slide in slides for count in slide[:2]], tuple(rest)
+
+
+def _is_global(slide: Slide) -> bool:
+    """As in a pool over a whole axis, whose stride follows its taps."""
+    return is_same(slide.windows, 1) and is_same(slide.stride, slide.taps)
 
 
 def _join_slides(slides: Slides, sizes: Sequence[int]) -> Slides:
-    return tuple(slide._replace(taps=sizes[2 * n], windows=sizes[2 * n + 1]) for n, slide in enumerate(slides))
+    return tuple(
+        slide._replace(taps=taps, windows=windows, stride=taps if _is_global(slide) else slide.stride)
+        for slide, taps, windows in zip(slides, sizes[::2], sizes[1::2], strict=True)
+    )
 
 
 SLIDES = Attr(

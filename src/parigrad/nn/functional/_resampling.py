@@ -127,18 +127,19 @@ def pad(x: Array, pad: Sequence[int], mode: str = "constant", value: Scalar | No
     if value and mode != "constant":
         raise ArgumentError(f"pad: the mode {mode!r} takes no value. Leave it out, or use mode='constant'.")
     pairs = [(0, 0)] * (node.ndim - len(widths) // 2) + list(zip(widths[-2::-2], widths[::-2], strict=True))
-    for pair, extent in zip(pairs, node.shape, strict=True):
-        most = {"reflect": maximum(extent - 1, 0), "circular": extent + min(*pair, 0)}.get(mode, math.inf)
-        if max(pair) > most or extent + sum(min(width, 0) for width in pair) < 0:
+    crops = [[-width if width < 0 else 0 for width in pair] for pair in pairs]
+    for pair, crop, extent in zip(pairs, crops, node.shape, strict=True):
+        most = {"reflect": maximum(extent - 1, 0), "circular": extent - maximum(*crop)}.get(mode)
+        if (most is not None and max(pair) > most) or extent < sum(crop):
             raise ShapeError(f"pad: an axis of {extent} is too short for {pair} in mode {mode!r}. Use smaller widths.")
 
     def cropped(node: Node) -> Node:
-        for axis, (before, after) in enumerate(pairs):
-            node = node.slice(axis, max(-before, 0), node.shape[axis] + min(before, 0) + min(after, 0))
+        for axis, (before, after) in enumerate(crops):
+            node = node.slice(axis, before, node.shape[axis] - before - after)
         return node
 
     def grown(node: Node) -> Node:
-        added = [(max(before, 0), max(after, 0)) for before, after in pairs]
+        added = [tuple(0 if width < 0 else width for width in pair) for pair in pairs]
         return operands.as_node(repetition.pad(Array(node), added, _PAD_MODES[mode], constant_values=value or 0))
 
     # As in PyTorch, a reflection may show what is cropped, and a wrap may not.
