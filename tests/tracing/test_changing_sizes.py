@@ -248,6 +248,27 @@ def test_a_function_that_catches_a_mismatch_notices_when_there_is_none(on_cpu):
         assert_same(f(*(args := [rows(n) for n in sizes])), plain(*args))
 
 
+@pytest.mark.parametrize(
+    "risky",
+    [
+        lambda x, k: x * (1 / (len(x) - 5)),
+        lambda x, k: x * (7 // (k - 5)),
+        lambda x, k: x * 0.0 ** (k / 2 - 2.75),
+        lambda x, k: pg.ones(2, pg.int8) * (k * 20),
+    ],
+)
+def test_a_function_that_catches_an_error_of_arithmetic_notices_when_there_is_none(risky, on_cpu):
+    def plain(x, k):
+        try:
+            return risky(x, k)
+        except (ArithmeticError, pg.Error):
+            return x - 1
+
+    f = pg.compile(plain)
+    for n in 3, 8, 5, 7, 4, 5, 6, 9:
+        assert_same(f(rows(n), n), plain(rows(n), n))
+
+
 def test_only_a_size_that_keeps_compiling_is_warned_of(recwarn, on_cpu):
     def by_rows(x):
         return sum(x[i] for i in range(len(x)))

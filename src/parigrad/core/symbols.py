@@ -45,7 +45,11 @@ class Formulas:
     def step(self, function: Callable[..., Any], *operands: Any) -> Any:
         """A comparison gives its plain answer, which a later call must then have too."""
         operands = tuple([operator.index(x) if _is_size(x) else x for x in operands])  # As in `round(x, n)`.
-        value = function(*map(plain, operands))
+        try:
+            value = function(*map(plain, operands))
+        except Exception as error:  # If the traced function catches it, a later call must meet it too.
+            self.step(functools.partial(_raises, type(error), function), *operands)
+            raise
         if self.thread != threading.get_ident():
             return value
         own = {id(x): x for x in operands if type(x) is Symbol and x.formulas is self}
@@ -82,6 +86,14 @@ class Formulas:
             return False
         self.values = values
         return True
+
+
+def _raises(kind: type[Exception], function: Callable[..., Any], *operands: Any) -> bool:
+    try:
+        function(*operands)
+    except Exception as error:
+        return type(error) is kind
+    return False
 
 
 class _SymbolSlot(int):

@@ -33,7 +33,7 @@ from parigrad.core.modes import Source, modes, user_source
 from parigrad.core.shapes import Axes, Shape, as_axes, broadcast_shapes
 from parigrad.core.sizes import Size, has_sizes
 from parigrad.core.source_digest import is_importing_own_module
-from parigrad.core.symbols import plain
+from parigrad.core.symbols import applied, plain
 from parigrad.graph.node import ArrayType, GraphNode
 from parigrad.graph.samples import Sample
 from parigrad.graph.schema import (
@@ -310,7 +310,10 @@ def constant(value: Scalar | complex, dtype: DType, device: Device) -> Node:
             return constant(int(value), dtype, device)
         return Node(OPS["size"], (), {"value": value}, (), dtype, device)
     # Bits, because as dictionary keys 0.0 equals -0.0 and no NaN equals another.
-    bits = scalar_bits(value if type(value) is float or type(value) is int else plain(value), dtype)
+    try:
+        bits = scalar_bits(value if type(value) is float or type(value) is int else plain(value), dtype)
+    except ArgumentError:  # Raised again so that a symbol hears of it, since the traced function may catch it.
+        bits = applied(scalar_bits, value, dtype)
     node = Node(OPS["constant"], (), {"bits": bits}, (), dtype, device, modes.source or user_source(2))
     return node if (replace := modes.replace_constant) is None else replace(node, value)
 
