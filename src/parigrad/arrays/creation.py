@@ -1,17 +1,22 @@
 """Functions that make arrays."""
 
 import math
+import operator
 import sys
+from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from parigrad.arrays.array import Array
+from parigrad.arrays.host_tables import host_table
 from parigrad.arrays.operands import (
     SCALARS,
     as_node,
     asarray,
     chosen_device,
+    on_host,
     wide_operands,
 )
 from parigrad.core import portable
@@ -29,9 +34,9 @@ from parigrad.core.dtypes import (
 )
 from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.modes import modes
-from parigrad.core.shapes import as_integer, as_shape
-from parigrad.core.sizes import is_sized
-from parigrad.core.symbols import as_size
+from parigrad.core.shapes import as_integer, as_shape, ceil_div
+from parigrad.core.sizes import as_number, is_sized
+from parigrad.core.symbols import applied, as_size
 from parigrad.graph.op import Node, constant
 from parigrad.ops.elementwise import FLOOR, WHERE
 from parigrad.ops.sources import iota, transfer
@@ -40,6 +45,8 @@ __all__ = [
     "arange", "asarray", "astype", "empty", "empty_like", "full", "full_like", "linspace", "logspace", "ones",
     "ones_like", "zeros", "zeros_like",
 ]  # fmt: skip
+
+_MAX_DENOMINATOR = 1024
 
 
 def restore(values: np.ndarray, device: str) -> Array:
@@ -106,7 +113,7 @@ def arange(
         )
     whole, place = all(isinstance(x, int) for x in bounds), chosen_device(device)
     dtype = as_dtype(dtype) if dtype is not None else int64 if whole else float32
-    steps = -((start - stop) // step) if whole else (stop - start) / step
+    steps = -((start - stop) // step) if whole else _float_steps(start, stop, step)
     (count,) = as_shape(math.ceil(min(max(steps, 0), 2**62)))
     fits_integers = is_integer(dtype) or (whole and all(-(2**63) < x < 2**63 for x in (start, stop)))
     first: Any = start if is_sized(start) else int(start)
@@ -117,6 +124,19 @@ def arange(
     else:
         values = iota(count, place).astype(float64) * step + start
     return Array(values.astype(dtype))
+
+
+def _float_steps(start: float, stop: Any, step: float) -> float:
+    """How many there are. For a run-time `stop` it is a formula, for as long as floats round to the same count."""
+    steps = (stop - start) / step
+    if is_sized(stop) and {type(start), type(step)} <= {int, float}:
+        first, stride = (Fraction(x).limit_denominator(_MAX_DENOMINATOR) for x in (start, step))
+        if stride > 0:
+            span = (stop * first.denominator - first.numerator) * stride.denominator
+            count = ceil_div(span, first.denominator * stride.numerator)
+            if applied(math.ceil, steps) == as_number(count):
+                return count
+    return steps
 
 
 def _whole_steps(start: int, step: int, count: int, dtype: DType, device: Device) -> Node:
@@ -135,28 +155,50 @@ def _float32_steps(start: float, step: float, count: int, device: Device) -> Nod
     """
     if count < 2:
         return constant(start, float32, device).broadcast_to((count,))
+    parts = applied(_in_fixed_point, as_number(count), start, step)
+    nearest, anchor, fixed_step, fixed_anchor, *scale = (applied(operator.getitem, parts, n) for n in range(6))
+    steps = iota(count, device) - nearest
+    return WHERE(steps.equals(0), anchor, (steps * fixed_step + fixed_anchor).astype(float32) * scale[0] * scale[1])
+
+
+def _in_fixed_point(count: int, start: float, step: float) -> tuple[int, float, int, int, float, float]:
+    """The place and value nearest to zero, the step and that value as integers, and two factors that scale them."""
     nearest = round(min(max(-start / step, 0), count - 1))
-    anchor, steps = start + nearest * step, iota(count, device) - nearest
+    anchor = start + nearest * step
     exponent = math.frexp(max(abs(start), abs(start + (count - 1) * step)))[1] - 61
-    fixed = steps * round(math.ldexp(step, -exponent)) + round(math.ldexp(anchor, -exponent))
     scale = 2.0 ** min(max(exponent // 2, -126), 127), 2.0 ** min(max(exponent - exponent // 2, -126), 127)
-    return WHERE(steps.equals(0), anchor, fixed.astype(float32) * scale[0] * scale[1])
+    return nearest, anchor, round(math.ldexp(step, -exponent)), round(math.ldexp(anchor, -exponent)), *scale
 
 
-def _spaced(name: str, start: Any, stop: Any, num: int, endpoint: bool) -> np.ndarray:
+def _spaced(
+    name: str,
+    ends: tuple[Any, Any],
+    num: int,
+    endpoint: bool,
+    dtype: Any,
+    device: str | None,
+    then: Callable[..., np.ndarray] = np.asarray,
+    *operands: Any,
+) -> Array:
     if as_integer(num, f"{name}'s count") < 0:
         raise ArgumentError(f"{name}: cannot make {num} values. Ask for 0 or more.")
-    if not all(isinstance(x, int | float | complex | np.number) for x in (start, stop)):
-        raise DTypeError(f"{name}: the bounds must be Python numbers, not {start!r} and {stop!r}.")
-    with np.errstate(all="ignore"):
-        return np.linspace(start * 1.0, stop * 1.0, as_shape(num)[0], endpoint=endpoint)
+    if not all(isinstance(x, int | float | complex | np.number) for x in ends):
+        raise DTypeError(f"{name}: the bounds must be Python numbers, not {ends[0]!r} and {ends[1]!r}.")
+
+    def table(start: Any, stop: Any, count: int, *operands: Any) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            values = then(np.linspace(start * 1.0, stop * 1.0, count, endpoint=endpoint), *operands)
+        return _rounded(values, dtype)
+
+    shape = as_shape(num)
+    return Array(host_table(table, *ends, *shape, *operands, device=chosen_device(device), shape=shape))
 
 
-def _rounded(values: np.ndarray, dtype: Any, device: str | None) -> Array:
+def _rounded(values: np.ndarray, dtype: Any) -> np.ndarray:
     dtype = as_dtype((complex if values.dtype.kind == "c" else float) if dtype is None else dtype)
     if dtype.kind == "b" or (values.dtype.kind == "c" and dtype.kind != "c"):
         raise ArgumentError(f"cannot space these values in {dtype}. Use a number dtype of their kind.")
-    return asarray(np.floor(values) if is_integer(dtype) else values, dtype, device=device)
+    return on_host(np.floor(values) if is_integer(dtype) else values, dtype)
 
 
 def linspace(
@@ -175,7 +217,7 @@ def linspace(
         shares = shares.reshape(shares.shape + (1,) * max(first.ndim, last.ndim))
         values, dtype = first * (1 - shares) + last * shares, common if dtype is None else as_dtype(dtype)
         return astype(Array(FLOOR(values) if is_integer(dtype) else values), dtype, device=device)
-    return _rounded(_spaced("linspace", start, stop, num, endpoint), dtype, device)
+    return _spaced("linspace", (start, stop), num, endpoint, dtype, device)
 
 
 def logspace(
@@ -189,10 +231,13 @@ def logspace(
     device: str | None = None,
     endpoint: bool = True,
 ) -> Array:
-    exponents = _spaced("logspace", start, stop, num, endpoint)
-    if modes.exact:
+    is_exact = modes.exact
+
+    def powers(exponents: np.ndarray, base: float) -> np.ndarray:
+        if not is_exact:
+            return base**exponents
         if np.iscomplexobj(exponents) or np.iscomplexobj(base):
             raise ArgumentError("logspace: in exact mode it takes real numbers. Use base ** pg.linspace(...).")
-        return _rounded(np.array([portable.power(base, x) for x in exponents], np.float64), dtype, device)
-    with np.errstate(all="ignore"):
-        return _rounded(base**exponents, dtype, device)
+        return np.array([portable.power(base, x) for x in exponents], np.float64)
+
+    return _spaced("logspace", (start, stop), num, endpoint, dtype, device, powers, base)

@@ -8,6 +8,8 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.borrowing import borrowing, from_producer
+from parigrad.arrays.host_tables import host_table
+from parigrad.arrays.scopes import active
 from parigrad.backends import available, current_device
 from parigrad.backends.allocator import Buffer
 from parigrad.core.blocks import Packed
@@ -34,7 +36,7 @@ from parigrad.core.errors import ArgumentError, DTypeError, Error
 from parigrad.core.modes import modes
 from parigrad.core.sizes import Size
 from parigrad.core.symbols import Symbol
-from parigrad.core.trees import flatten
+from parigrad.core.trees import flatten, unflatten
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant
 from parigrad.ops.casts import CAST
@@ -135,8 +137,19 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: str | None = None, copy: 
         return Array(
             as_node(obj, chosen_device(device)) if dtype is None else converted(obj, dtype, chosen_device(device))
         )
-    values = host_values(memoryview(obj) if type(obj) is bytes else obj, dtype)
-    return Array(upload(values if dtype is None else cast_on_host(values, dtype), chosen_device(device)))
+    return Array(_uploaded(memoryview(obj) if type(obj) is bytes else obj, dtype, chosen_device(device)))
+
+
+def on_host(value: Any, dtype: DType | None) -> np.ndarray:
+    return host_values(value) if dtype is None else cast_on_host(host_values(value, dtype), dtype)
+
+
+def _uploaded(value: Any, dtype: DType | None, device: Device) -> Node:
+    if active.tracer is not None and type(value) in (list, tuple):
+        leaves, tree = flatten(value)
+        if not {Size, Symbol}.isdisjoint(map(type, leaves)) and all(x.__class__ in SCALARS for x in leaves):
+            return host_table(lambda *numbers: on_host(unflatten(tree, numbers), dtype), *leaves, device=device)
+    return upload(on_host(value, dtype), device)
 
 
 def _shared(obj: Any, dtype: DType | None, device: str | None) -> Array:
@@ -173,7 +186,7 @@ def as_node(value: Any, device: Device | None = None) -> Node:
         return asarray(value)._value
     if type(value) is np.float32 or type(value) is np.float64:  # The compiler's patterns can read a constant.
         return constant(float(value), as_dtype(value.dtype), device)
-    return upload(host_values(value), device)
+    return _uploaded(value, None, device)
 
 
 def converted(value: Any, dtype: DType, device: Device) -> Node:
@@ -187,7 +200,7 @@ def converted(value: Any, dtype: DType, device: Device) -> Node:
         return constant(value, dtype, device)
     if holds_arrays(value):
         return asarray(value, dtype, device=device)._value
-    return upload(cast_on_host(host_values(value, dtype), dtype), device)
+    return _uploaded(value, dtype, device)
 
 
 def cast_on_host(values: np.ndarray, dtype: DType) -> np.ndarray:

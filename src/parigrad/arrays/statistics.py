@@ -1,6 +1,7 @@
 """NumPy's statistics beyond the plain reductions: quantiles, covariances and histograms."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.autocast import sensitive_float, wide_under_autocast
 from parigrad.arrays.conveniences import atleast_2d
 from parigrad.arrays.cumulative import diff
+from parigrad.arrays.host_tables import host_table
 from parigrad.arrays.matrix_products import product
 from parigrad.arrays.operands import as_float, as_node, comparable, device_among, holds_arrays, host_values, promoted
-from parigrad.core.dtypes import float32, float64, int64, is_complex, is_integer
+from parigrad.core.dtypes import DType, float32, float64, int64, is_complex, is_integer
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Axes, as_axes, as_integer
 from parigrad.ops.powers import length_root
@@ -45,10 +47,17 @@ def _quantile(name: str, x: Any, q: Any, whole: int, axis: Axes, method: str, ke
     is_valid = (shares >= 0) & (shares <= whole)
     if xp is np and not is_valid.all():
         raise ArgumentError(f"{name}: q is {q!r}. Use numbers from 0 to {whole}.")
-    place = _METHODS[method](xp, xp.where(is_valid, shares, 0) / whole * (length - 1))
-    below, above = (xp.clip(end(place).astype(int64), 0, length - 1) for end in (xp.floor, xp.ceil))
-    low, high = (indexing.take(ascending, index, 0) for index in (below, above))
-    weight = creation.asarray(xp.where(is_valid, place - xp.floor(place), math.nan), low.dtype, device=low.device)
+
+    def place(length: int) -> Any:
+        return _METHODS[method](xp, xp.where(is_valid, shares, 0) / whole * (length - 1))
+
+    def made(function: Callable[[Any], Any], dtype: DType) -> Array:
+        if xp is not np:
+            return creation.asarray(function(place(length)).astype(dtype), device=node.device)
+        return Array(host_table(lambda n: np.asarray(function(place(n)), dtype), length, device=node.device))
+
+    low, high = (indexing.take(ascending, made(end, int64).clip(0, length - 1), 0) for end in (xp.floor, xp.ceil))
+    weight = made(lambda place: xp.where(is_valid, place - xp.floor(place), math.nan), low.dtype)
     weight = weight.reshape(weight.shape + (1,) * len(kept))
     between = elementwise.where((weight == 0) | ((low == high) & (weight > 0)), low, low * (1 - weight) + high * weight)
     result = elementwise.where(elementwise.isnan(ascending[-1]), math.nan, between).astype(node.dtype)

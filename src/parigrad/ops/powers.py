@@ -1,11 +1,14 @@
 """Powers whose exponent is a Python number, which is never rounded to the base's dtype."""
 
 import math
+import operator
 from fractions import Fraction
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, float32, float64, is_float, widened
+from parigrad.core.dtypes import FLOATS, DType, float32, float64, is_float, widened
+from parigrad.core.sizes import as_number
+from parigrad.core.symbols import applied
 from parigrad.graph.op import Node, Op
 from parigrad.graph.samples import positive, sample, values
 from parigrad.graph.schema import check_dtype
@@ -50,9 +53,20 @@ def whole_power(base: Node, exponent: int) -> Node:
     return base.filled(1) if result is None else result
 
 
+def _in_two_parts(exponent: Fraction, dtype: DType) -> tuple[float, float]:
+    high = float(dtype.type(float(exponent)))
+    return high, float(exponent - Fraction(high))
+
+
+def _bounded(exponent: int | float) -> Fraction:
+    size = Fraction(max(abs(exponent), _VANISHING))
+    size = min(size, _SATURATING + size % 2)
+    return size if exponent > 0 else -size
+
+
 def _fraction_power(base: Node, exponent: Fraction) -> Node:
-    high = float(base.dtype.type(float(exponent)))
-    low = float(exponent - Fraction(high))
+    parts = applied(_in_two_parts, exponent, base.dtype)
+    high, low = (applied(operator.getitem, parts, n) for n in range(2))
     return SPLIT_POWER(base, high, low) if low else POWER(base, high)
 
 
@@ -68,9 +82,7 @@ def number_power(base: Node, exponent: int | float) -> Node:
     elif wide.dtype is not float32 or not abs(exponent) < math.inf:
         result = POWER(wide, exponent)
     else:
-        size = Fraction(max(abs(exponent), _VANISHING))
-        size = min(size, _SATURATING + size % 2)
-        result = _fraction_power(wide, size if exponent > 0 else -size)
+        result = _fraction_power(wide, applied(_bounded, as_number(exponent)))
     return result.astype(base.dtype)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parigrad.arrays.array import Array
+from parigrad.arrays.host_tables import HostTable
 from parigrad.backends import backend_for
 from parigrad.core.heap import collector_paused
 from parigrad.core.sizes import Values, has_sizes
@@ -152,7 +153,7 @@ class CallHistory:
             notes.note_pins(attempt)
             self.size_notes = notes.lines
             narrower = self._narrower(attempt, traced)
-            if narrower is None and traced is not None and not has_sizes([x.type for _, x in traced.inputs.host if x]):
+            if narrower is None and traced is not None and _can_be_supplied(traced):
                 variant = self._variant(attempt, traced, symbols, integers)
             del traced
             if attempt.close() and variant is not None:
@@ -198,6 +199,11 @@ class CallHistory:
 def _may_vary(read: Read) -> bool:
     is_input = isinstance(read.value, Array) or (read.put is not None and is_number(read.value))
     return is_input and read.label[0] != PROBES
+
+
+def _can_be_supplied(traced: TracedGraph) -> bool:
+    """Of the inputs from the host, only tables follow run-time sizes with their shapes."""
+    return not has_sizes([x.type for produce, x in traced.inputs.host if x and type(produce) is not HostTable])
 
 
 def _is_integer(read: Read) -> bool:

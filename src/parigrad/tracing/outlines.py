@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from parigrad.arrays.host_tables import HostTable
 from parigrad.core.dtypes import DType
 from parigrad.core.shapes import Shape
 from parigrad.core.sizes import Values, at
@@ -38,9 +39,13 @@ class _ValueNumbering:
 
     def outline(self, traced: TracedGraph) -> object:
         lifted, host, constants = traced.inputs
-        produced = [node for _, node in host if node is not None and node not in traced.scalars]
+        tables = {node: produce() for produce, node in host if node is not None and type(produce) is HostTable}
+        produced = [node for _, node in host if node is not None and node not in traced.scalars and node not in tables]
         known = {traced.lifted[n].placeholder: self._number("lifted", n) for n in lifted}
         known |= {node: self._number("host", n, node.type) for n, node in enumerate(produced)}
+        for node, table in tables.items():
+            contents = table.tobytes() if table.nbytes <= _MAX_COMPARED_BYTES else None
+            known[node] = self._data(node.dtype, at(node.shape, self._values), contents)
         known |= {node: self._data(node.dtype, (), bits) for node, bits in traced.scalars.items()}
         known |= {node: self._data(node.dtype, node.shape, _contents(node)) for node in constants if node not in known}
         with lock:

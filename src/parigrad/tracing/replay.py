@@ -16,7 +16,7 @@ from parigrad.core.dtypes import is_inexact
 from parigrad.core.errors import IndexingError
 from parigrad.core.interrupts import Uninterrupted
 from parigrad.core.modes import using_mode
-from parigrad.core.sizes import Assumptions, Values
+from parigrad.core.sizes import Assumptions, Values, at
 from parigrad.graph.closed import ClosedGraph, substitute
 from parigrad.graph.op import Node
 from parigrad.ops.elementwise import STOP_GRADIENT
@@ -83,6 +83,8 @@ class Replay:
     def __init__(self, traced: TracedGraph) -> None:
         """It keeps none of the lifted arrays, which each call supplies."""
         self.inputs = self._lifted, self._host, self._constants = traced.inputs
+        self._host_bytes = [node.type.nbytes for _, node in self._host if node is not None]
+        self._values: Callable[[], Values] = tuple  # Of its run-time sizes, in each call.
         self.result, self._assigned, self._effects = traced.result, traced.assignments, traced.effects
         self.updated, self._rebound, self._escaped = traced.donated, traced.rebound, traced.escaped
         self.device, self.spans_devices, self.updates = traced.device, traced.spans_devices, traced.updates
@@ -136,6 +138,7 @@ class Replay:
         """As `load`, for a graph with run-time sizes, whose variables have these `values` in each call."""
         with lock:
             assert isinstance(self._work, Subgraph)
+            self._values = values
             with Assumptions(values()).active():
                 plans = share(self._work, self.updates)
             self.loaded, self._work, self.is_general = _GeneralPlan(lambda: plans.at(values())), None, True  # type: ignore[assignment]
@@ -230,7 +233,7 @@ class Replay:
                 take_own_copy(arrays[number])
         if not self._host:
             return executable, executable.reserve()
-        staged = [backend.allocate(node.type.nbytes) for _, node in self._host if node is not None]
+        staged = [backend.allocate(n if type(n) is int else at(n, self._values())) for n in self._host_bytes]
         return executable, executable.reserve() + staged
 
     def _launch(
@@ -248,8 +251,8 @@ class Replay:
                 values = produce()
                 if host_node is not None:
                     inputs.append(buffer := memory.pop(len(plan.outputs) + 1))
-                    if host_node.size:
-                        backend.write(buffer, 0, np.ascontiguousarray(values))
+                    if (values := np.ascontiguousarray(values)).size:
+                        backend.write(buffer, 0, values)
             memory[-1] = backend.arena(plan.arena_bytes)  # A schedule may have run plans, which can move it.
         for node in self._constants:
             inputs.append(node.buffer)

@@ -5,6 +5,7 @@ from parigrad.core.sizes.evaluation import Evaluator, at, evaluator, has_sizes
 from parigrad.core.sizes.inference import SizeMap, inferred
 from parigrad.core.sizes.size import (
     Size,
+    as_number,
     by_bit_length,
     common_divisor,
     constant_factor,
@@ -29,6 +30,7 @@ __all__ = [
     "Size",
     "SizeMap",
     "Values",
+    "as_number",
     "at",
     "by_bit_length",
     "common_divisor",

@@ -292,6 +292,11 @@ def hint(size: int) -> int:
     return polynomials.value_of(size.polynomial, _assumptions(size).values) if type(size) is Size else size
 
 
+def as_number(value: Any) -> Any:
+    """For arithmetic that is no formula of sizes: the symbol that follows a size in a trace, or else its value."""
+    return (_assumptions(value).as_number or _pinned)(value) if type(value) is Size else value
+
+
 def expect_at_least(size: int, bound: int) -> None:
     """Says which answer to this comparison a `Graph` should be built for, whose named sizes have no values yet."""
     if unfinished and is_sized(size, bound):
