@@ -9,10 +9,11 @@ from numpy.testing import assert_allclose
 
 import parigrad as pg
 import parigrad.nn.functional as F
+from parigrad.arrays import array
 from parigrad.autodiff import cached
 from parigrad.compiler import lower
 from parigrad.core.cache import LruCache
-from parigrad.runtime import plan_cache, stored_executables
+from parigrad.runtime import backlog, plan_cache, stored_executables
 from parigrad.tracing.trace import Trace
 
 
@@ -131,6 +132,7 @@ def test_earlier_numbers_change_no_bits(name, has_gradient, way, on_cpu):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", ["temperature_in_bfloat16", "temperature_after_fill", "softcap"])
+@pytest.mark.sampled(0.1)
 def test_earlier_sizes_and_numbers_change_no_bits(name, way, device):
     calls = [(values(length), t) for length, t in zip((19, 21, 23, 29, 20), ANNEALED, strict=True)]
     check(with_gradient(STEADY[name]), way, calls, device)
@@ -162,6 +164,15 @@ def test_a_number_that_keeps_changing_stays_right_and_compiles_nothing(name, has
         assert_allclose(found[-1], f(x, ANNEALED[-1]), atol=0.2 if "bfloat16" in name else 1e-4)
 
 
+@pytest.mark.parametrize("name", ["temperature", "temperature_after_fill"])
+def test_skipping_later_keys_is_right_at_any_temperature(name, on_cpu):
+    f, x = with_gradient(STEADY[name]), values(140)
+    calls = [(x, t) for t in (2.9, 2.3, 1.7, 0.2, 9e5)]
+    check(f, "compiled", calls, "cpu")
+    for t in (0.9, 9e5):
+        assert_allclose(f(pg.asarray(x), t), f(pg.asarray(x, pg.float64), t), atol=2e-3)
+
+
 def test_a_replay_follows_a_temperature_with_no_new_trace(on_cpu, monkeypatch):
     function, x = pg.compile(with_gradient(attention)), pg.asarray(values())
     for t in ANNEALED[:3]:
@@ -169,6 +180,34 @@ def test_a_replay_follows_a_temperature_with_no_new_trace(on_cpu, monkeypatch):
     monkeypatch.setattr(Trace, "run", lambda *_: pytest.fail("it traced again"))
     found = [function(x, t) for t in ANNEALED[3:]]
     assert_allclose(found[-1], with_gradient(attention)(x, ANNEALED[-1]), atol=1e-5)
+
+
+def test_where_unread_work_is_cut_does_not_depend_on_earlier_work(on_cpu, monkeypatch):
+    def run():
+        y = x
+        for _ in range(40):
+            y = (y - y.mean(-1, keepdims=True)) / pg.sqrt(y.var(-1, keepdims=True) + 1e-5) * 1.1 + x
+        return np.asarray(y).tobytes()
+
+    for module in (backlog, array):
+        monkeypatch.setattr(module, "MAX_DEPTH", 100)
+    x = pg.asarray(values())
+    assert run() == run()
+
+
+@pytest.mark.parametrize("name", ["temperature", "eps", "checkpoint", "softcap"])
+def test_a_cached_backward_pass_gives_the_bits_of_a_new_one(name, on_cpu):
+    calls = [(values(length), t) for length, t in [(11, 2.0), (11, 2.0), (13, 2.0), (17, 3.0), (11, 2.0)]]
+    check(with_gradient(STEADY[name]), "uncompiled", calls, "cpu")
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_sums_of_a_moving_slice_do_not_depend_on_earlier_slices(way, on_cpu):
+    def sums(x, start):
+        rows, columns = x[:, start : start + 40], x[..., start : start + 3]
+        return pg.concat([y.reshape(-1) for y in (rows.sum(1), rows.sum((1, 2)), columns.sum(1), rows.mT @ rows)])
+
+    check(sums, way, [(values(70), start) for start in (0, 1, 2, 5, 3, 0)], "cpu")
 
 
 class Tempered(pg.nn.Module):

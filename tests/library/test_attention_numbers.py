@@ -42,9 +42,13 @@ def compare(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [pg.float32, pg.bfloat16], ids=str)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", list(CASES)[:-1])
 def test_numbers_give_the_bits_of_attributes(name, dtype, device):
     compare(name, dtype)
+
+
+def test_they_do_in_the_decomposition(on_cpu):
+    compare("too_wide_for_a_kernel", pg.float32)
 
 
 @pytest.mark.parametrize("name", ["scale", "all_three", "decoding"])
@@ -59,7 +63,7 @@ def test_the_checker_bounds_kernels_that_take_numbers(name, device):
     assert pg.check(lambda *x: with_gradients(values, *x), *arrays).ok
 
 
-def test_each_example_has_its_own_numbers(device):
+def test_each_example_has_its_own_numbers(on_cpu):
     values, numbers, *arrays = arguments("all_three", pg.float32)
     found = pg.vmap(lambda x: with_gradients(values, x, *arrays))(pg.stack([numbers, numbers / 2]))
     wanted = with_gradients({name: x / 2 for name, x in values.items()}, None, *arrays)

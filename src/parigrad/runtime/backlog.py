@@ -1,7 +1,9 @@
 """Submits lazy work that nobody reads, before it grows without bound."""
 
 import contextlib
+import weakref
 from collections.abc import Hashable
+from typing import TypeAlias
 
 from parigrad.core.errors import IndexingError, OutOfMemoryError
 from parigrad.core.modes import modes
@@ -14,8 +16,36 @@ MAX_DEPTH = 2000
 MAX_WEIGHT = 1 << 14  # As many ops, or 1 GiB of arrays that they hold.
 _LARGE_BYTES = 1 << 26
 
-# The ops at which work was cut. A loop that is always cut at the same one repeats its plan, and compiles once.
-_cuts: set[Hashable] = set()
+# A loop that is always cut at the same op repeats its plan, and compiles once. A cut through a written layer changes
+# bits, so only the cuts behind the work itself count, and never those of other work.
+_Places: TypeAlias = frozenset[Hashable]
+_NOWHERE: _Places = frozenset()
+_cut_at: weakref.WeakKeyDictionary[Node, _Places] = weakref.WeakKeyDictionary()  # For the nodes that a cut evaluated.
+_known_cuts: weakref.WeakKeyDictionary[Node, _Places] = weakref.WeakKeyDictionary()  # Behind lazy nodes.
+
+
+def _cuts_behind(root: Node) -> _Places:
+    """It walks only the work since it was last asked."""
+    places, seen = _NOWHERE, {root}
+    for node in (found := [root]):
+        if node.buffer is not None:
+            places |= _cut_at.get(node, _NOWHERE)
+        elif (known := _known_cuts.get(node)) is not None:
+            places |= known
+        else:
+            found += (unseen := [x for x in node.inputs if x not in seen])
+            seen.update(unseen)
+    _known_cuts[root] = places
+    return places
+
+
+def _cut(root: Node, places: _Places) -> None:
+    lazy = [weakref.ref(node) for node in ancestors([root]) if node.buffer is None]  # Held, they would be stored.
+    with contextlib.suppress(OutOfMemoryError, IndexingError):  # Whoever reads the value meets these again.
+        submit([root], "leave")
+    for reference in lazy:
+        if (node := reference()) is not None and node.buffer is not None:
+            _cut_at[node] = places
 
 
 def _is_due(root: Node) -> bool:
@@ -42,10 +72,8 @@ def submit_backlog(node: Node) -> None:
     # Left lazy, a view or a large value might never be stored, so a better place is worth waiting for.
     is_costly = node.op.kind == "view" or node.type.nbytes > _LARGE_BYTES
     place = node.source, node.op
-    if excess <= (2 if is_costly else 1 if place in _cuts else 1.5):
+    if excess <= (2 if is_costly else 1 if place in _cuts_behind(node) else 1.5):
         return
-    _cuts.add(place)
     if _is_due(node):
         node.depth = node.weight = 1  # If it stays lazy, the next try is as far off again.
-        with contextlib.suppress(OutOfMemoryError, IndexingError):  # Whoever reads the value meets these again.
-            submit([node], "leave")
+        _cut(node, _cuts_behind(node) | {place})
