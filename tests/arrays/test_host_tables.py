@@ -4,8 +4,13 @@ import numpy as np
 import pytest
 
 import parigrad as pg
+from parigrad.nn import functional as F
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was compiled")
+
+
+def resized(x, **options):
+    return F.interpolate(x[None, None], **options)
 
 
 FUNCTIONS = {
@@ -18,6 +23,11 @@ FUNCTIONS = {
     "quantile": lambda x: pg.quantile(x, 0.3, 0),
     "percentiles": lambda x: pg.percentile(x, [0, 35, 100], method="nearest"),
     "quantiles in an array": lambda x: pg.quantile(x, pg.asarray([0.2, 0.9]), 0),
+    "bilinear": lambda x: resized(x, scale_factor=2, mode="bilinear"),
+    "bilinear by halves": lambda x: resized(x, scale_factor=1.5, mode="bilinear", align_corners=True),
+    "bicubic to a size": lambda x: resized(x, size=(7, 5), mode="bicubic"),
+    "nearest to a size": lambda x: resized(x, size=(7, 5)),
+    "gradient of bilinear": pg.grad(lambda x: (resized(x, scale_factor=2, mode="bilinear") ** 2).sum()),
     "a list": lambda x: pg.asarray([[len(x), x.size], [1, 2]]),
     "a list as an operand": lambda x: x * [1 / len(x), len(x), 0.5],
     "a root": lambda x: abs(x) ** (1 / len(x)),

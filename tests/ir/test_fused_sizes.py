@@ -187,3 +187,36 @@ def test_tails_are_right_on_processors_with_few_masked_instructions(vectors):
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__, "-k", "tails_touch"]
     result = subprocess.run(command, env=os.environ | {"PARIGRAD_CPU_VECTORS": vectors}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("length", [3, 15, 16, 17, 33, 49, 196, 700])
+@pytest.mark.parametrize("images", [40, 150], ids=["whole", "in chunks"])
+def test_rows_that_are_made_of_runs_take_each_element_once(images, length, on_cpu):
+    def statistics(x):
+        rows = x[..., 1:].transpose(1, 0, 2).reshape(3, -1)
+        return rows.sum(1), (rows * 3 - rows.max(1, keepdims=True)).sum(1), rows - rows.min(1, keepdims=True)
+
+    harness = Sized(statistics, lambda n, t: [((n, 3, t + 1), pg.int32)], bound=1000).check(sizes := (images, length))
+    (x,) = harness.inputs(sizes)
+    for actual, wanted in zip(harness.run(sizes, [x]), statistics(x.numpy()), strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+
+
+def test_rows_may_start_anywhere_in_a_run(on_cpu):
+    harness = Sized(lambda x: x[:, 1:].reshape(2, -1).sum(1), lambda n: [((3, 16 * n + 1), pg.int32)], bound=1000)
+    for sizes in [(3,), (4,), (401,)]:
+        (x,) = harness.inputs(sizes)
+        np.testing.assert_array_equal(harness.run(sizes, [x])[0], x.numpy()[:, 1:].reshape(2, -1).sum(1))
+
+
+def test_large_indices_are_divided_exactly(machine):
+    """A reciprocal's error grows with the index. Broadcasts give large indices without the memory."""
+
+    def last_rows(rows, columns):
+        return (rows[:, None] * 1000 + columns).reshape(-1)[-3000:]
+
+    harness = Sized(last_rows, lambda n, t: [((n,), pg.int32), ((t,), pg.int32)], machine, bound=1000)
+    for sizes in [(30000, 33333), (1 << 15, (1 << 15) - 1), (2100, 1000003), (1000003, 3)]:
+        rows, columns = (x.numpy() for x in harness.inputs(sizes))
+        row, column = np.divmod(np.arange(rows.size * columns.size - 3000, rows.size * columns.size), columns.size)
+        np.testing.assert_array_equal(harness.run(sizes, harness.inputs(sizes))[0], rows[row] * 1000 + columns[column])

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from parigrad.core.dtypes import uint32, uint64
 from parigrad.core.sizes import (
     Size,
     common_divisor,
@@ -14,6 +15,7 @@ from parigrad.core.sizes import (
     is_at_least,
     is_same,
     is_sized,
+    maximum,
     split_off,
 )
 from parigrad.ir.kernel import Builder, Value
@@ -200,6 +202,8 @@ def _emit_atom(atom: Atom, builder: Builder, emitted: dict[Index, Value]) -> Val
 
 def divide(value: Value, divisor: int) -> tuple[Value, Value]:
     """Quotient and remainder of a value that is not negative."""
+    if type(divisor) is Size and value.builder.multiplies_to_divide():
+        return _divide_by_multiplying(value, divisor)
     if type(divisor) is Size:
         quotient = value // divisor
         return quotient, value - quotient * divisor
@@ -208,6 +212,16 @@ def divide(value: Value, divisor: int) -> tuple[Value, Value]:
     if divisor & (divisor - 1) == 0:
         return value >> (divisor.bit_length() - 1), value & (divisor - 1)
     return value // divisor, value % divisor
+
+
+def _divide_by_multiplying(value: Value, divisor: int) -> tuple[Value, Value]:
+    """The host passes a reciprocal, rounded down. For a value below 2**31 the quotient is then at most 1 too small."""
+    reciprocal = value.builder.lift((2**31 - 1) // maximum(divisor, 1))
+    product = value.convert(uint32).convert(uint64) * reciprocal.convert(uint32).convert(uint64)
+    quotient = (product >> 31).convert(value.dtype)
+    rest = value - quotient * divisor
+    is_short = rest >= divisor
+    return is_short.select(quotient + 1, quotient), is_short.select(rest - divisor, rest)
 
 
 def coordinates(flat: Value, shape: Iterable[int]) -> list[Value]:

@@ -167,7 +167,10 @@ class Builder:
         native_widening: bool = False,
         fused_products: bool = True,
         is_gpu: bool = False,
+        multiplies_to_divide: Callable[[], bool] = bool,
     ) -> None:
+        # Whether indices are below 2**31, and can be multiplied in 64 bits. The answer may take a guard.
+        self.multiplies_to_divide = multiplies_to_divide
         self.index_dtype, self.is_gpu = index_dtype, is_gpu
         self.native_narrowing, self.native_widening = native_narrowing, native_widening
         self.fused_products = fused_products  # Whether `fma` is sure to round once.

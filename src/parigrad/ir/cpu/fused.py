@@ -12,7 +12,7 @@ from parigrad.ir.combine import ROW_TOTALS, combine, fold_lanes
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import transposed
 from parigrad.ir.indices import Index, coordinates, divide
-from parigrad.ir.kernel import Builder, Kernel, Memory, Value
+from parigrad.ir.kernel import Builder, IntLike, Kernel, Memory, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import AnySpace, Fused, RaggedSpace, Space
 from parigrad.ir.terms import Terms
@@ -31,7 +31,7 @@ _TILE = 128  # Runs of 512 bytes both ways. Tiles of 64 and of 512 measured slow
 
 
 def fused_kernel(spec: Fused, processor: Processor) -> Kernel:
-    terms = Terms(Builder(int64), spec)
+    terms = Terms(Builder(int64, multiplies_to_divide=lambda: spec.largest < 2**30), spec)
     if spec.space is not None:
         if spec.space.inner > 1:
             return _columns(terms, spec.space, processor.threads)
@@ -72,6 +72,31 @@ def over_block(builder: Builder, extent: int, block: Value, span: int, visit: Ca
     if not divides(LANES, extent):
         with builder.when(is_at_least(span, extent) or block.equals((extent - 1) // span)):
             over_tail(builder, extent, visit)
+
+
+def _broken_run(spec: Fused, length: int) -> int | None:
+    """The elements between the breaks within a row, if a vector would need divisions or a gather to find its place."""
+    if divides(length, run := spec.run_length()):
+        return None
+    return run if is_sized(run) or (run % LANES and run >= 2 * LANES) else None
+
+
+def _over_runs(
+    terms: Terms, length: int, run: int, first: Value, vectors: IntLike, visit: Callable[[Index], None]
+) -> None:
+    """Visits whole vectors of a row from element `first` on, in order. Only one that crosses a break divides."""
+    builder, size = terms.builder, terms.spec.size
+    end, place = first + builder.lift(vectors) * LANES, builder.variable(first)
+    with builder.loop(divide(first, run)[0], divide(end + (run - 1), run)[0]) as number:
+        start, stop = place.get(), (number * run + run).minimum(end)
+        inside = (stop - start).maximum(0) & -LANES
+        with builder.loop(start - number * run, start - number * run + inside, LANES) as within:
+            visit(Index.of(number, size // run) * run + Index.of(within, run - LANES + 1) + Index.lane(LANES))
+        place.set(start + inside)
+        if not (divides(LANES, run) and divides(LANES, length)):
+            with builder.when(start + inside < stop):
+                visit(Index.of(place.get(), size - LANES + 1) + Index.lane(LANES))
+                place.set(start + inside + LANES)
 
 
 def _prefetch(terms: Terms, read_at: Index, written_at: Index) -> None:
@@ -159,7 +184,21 @@ def _chunks(terms: Terms, space: RaggedSpace) -> Kernel:
             _accumulate(terms, totals, row * space.extent + columns)
             terms.store(terms.outputs_of_size(spec.size), row * space.extent + columns)
 
-        over_block(builder, space.extent, chunk.emit(builder), space.length, visit)
+        block, start = chunk.emit(builder), row * space.extent
+        if (run := _broken_run(spec, space.extent)) is None:
+            over_block(builder, space.extent, block, space.length, visit)
+        else:
+            vectors = (space.extent // LANES - block * (space.length // LANES)).minimum(space.length // LANES)
+            _over_runs(
+                terms,
+                space.extent,
+                run,
+                start.emit(builder) + block * space.length,
+                vectors,
+                lambda at: visit(at + start * -1),
+            )
+            with builder.when(block.equals((space.extent - 1) // space.length)):
+                over_tail(builder, space.extent, visit)
         _fold(terms, totals)
         terms.store(terms.outputs_of_size(space.outer), number)
     return builder.finish("rows", ceil_div(space.outer, per_program))
@@ -201,6 +240,8 @@ def _rows(terms: Terms, space: Space) -> Kernel:
         if is_unrolled:
             for vector in range(whole):
                 at_columns(Index.lane(LANES) + vector * LANES)
+        elif (run := _broken_run(spec, length)) is not None:
+            _over_runs(terms, length, run, start.emit(builder), whole, lambda index: at_columns(index + start * -1))
         else:
             with builder.loop(0, whole) as counter:
                 at_columns(Index.of(counter, whole) * LANES + Index.lane(LANES))

@@ -29,7 +29,8 @@ class Gpu(NamedTuple):
         if not is_short and not self.has_long_indices:
             raise DeviceError(f"this device cannot index {spec.largest} elements. Keep arrays under 2**31, or use cpu.")
         abilities = self.has_tensor_cores, self.widens_float16, self.fused_products
-        return Builder(int32 if is_short else int64, *abilities, is_gpu=True)
+        multiplies = is_short and self.has_long_indices
+        return Builder(int32 if is_short else int64, *abilities, is_gpu=True, multiplies_to_divide=lambda: multiplies)
 
 
 def power_of_two_above(count: int) -> int:

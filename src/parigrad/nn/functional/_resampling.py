@@ -1,17 +1,21 @@
 """Resizing, padding and rearranging images."""
 
+import functools
 import math
 import numbers
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from parigrad.arrays import operands, repetition
 from parigrad.arrays.array import Array
+from parigrad.arrays.host_tables import host_table
 from parigrad.core.dtypes import FLOATS, DType, Scalar, float32, float64
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_integer, as_integers
-from parigrad.core.sizes import divides, is_same, maximum
+from parigrad.core.sizes import divides, is_same, is_sized, maximum
 from parigrad.graph.op import Node
 from parigrad.graph.schema import check_dtype
 from parigrad.nn.functional._pooling import averaged
@@ -21,6 +25,7 @@ from parigrad.ops.indexing import TAKE
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _MODES = ("nearest", "nearest-exact", "area", *_RANKS)
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_EXACT_PARTS = 1024
 _CUBIC_SLOPE = -0.75  # Keys' parameter, as PyTorch and OpenCV set it.
 
 
@@ -36,13 +41,20 @@ def _nearest(x: Node, axis: int, count: int, step: float, mode: str) -> Node:
     for times in (1, 2, 4, 8):  # Such a step is exact, so that an extent may be a run-time size.
         if is_same(count, times * extent) and count <= 1 << 23 and step == 1 / times:
             return repetition.repeated(x, axis, each=times)
+    if count % extent == 0:
+        extent, count, step = operator.index(extent), operator.index(count), float(step)
+        if np.array_equal(_nearest_places(extent, count, step, mode), np.arange(count) // (count // extent)):
+            return repetition.repeated(x, axis, each=count // extent)
+    places = host_table(_nearest_places, extent, count, step, mode, device=x.device, shape=(count,))
+    return TAKE(x, places, axis=axis)
+
+
+def _nearest_places(extent: int, count: int, step: float, mode: str) -> np.ndarray:
     centres = np.arange(count, dtype=float32) + np.float32(0.5 if mode == "nearest-exact" else 0)
-    places = np.minimum((centres * np.float32(step)).astype(np.int64), extent - 1)
-    if count % extent == 0 and np.array_equal(places, np.arange(count) // (count // extent)):
-        return repetition.repeated(x, axis, each=count // extent)
-    return TAKE(x, operands.as_node(places, x.device), axis=axis)
+    return np.minimum((centres * np.float32(step)).astype(np.int64), extent - 1)
 
 
+@functools.lru_cache(8)
 def _blend_table(extent: int, count: int, step: float, cubic: bool, corners: bool, dtype: DType) -> list[np.ndarray]:
     """[neighbours, count]: their places and their weights."""
     outputs = np.arange(count, dtype=dtype)
@@ -61,9 +73,20 @@ def _blend_table(extent: int, count: int, step: float, cubic: bool, corners: boo
 
 
 def _blended(x: Node, axis: int, count: int, step: float, cubic: bool, corners: bool) -> Node:
-    tables = _blend_table(x.shape[axis], count, step, cubic, corners, x.dtype)
-    places, weights = (operands.as_node(table, x.device) for table in tables)
+    def table(part: int, *arguments: Any) -> np.ndarray:
+        return _blend_table(*arguments)[part]
+
+    arguments, shape = (x.shape[axis], count, step, cubic, corners, x.dtype), (4 if cubic else 2, count)
+    places, weights = (host_table(table, part, *arguments, device=x.device, shape=shape) for part in range(2))
     return (TAKE(x, places, axis=axis) * weights.reshape(weights.shape + (1,) * (x.ndim - 1 - axis))).sum(axis)
+
+
+def _scaled(extent: int, factor: float) -> int:
+    if factor % 1 == 0:
+        return extent * int(factor)
+    if is_sized(extent) and factor * _EXACT_PARTS % 1 == 0:  # The product is exact, so it has a formula.
+        return extent * int(factor * _EXACT_PARTS) // _EXACT_PARTS
+    return math.floor(extent * factor)
 
 
 def _scale_factors(scale_factor: float | Sequence[float], rank: int) -> list[float]:
@@ -96,10 +119,7 @@ def interpolate(
     if (size is None) == (scale_factor is None):
         raise ArgumentError("interpolate: give either size or scale_factor.")
     factors = [] if scale_factor is None else _scale_factors(scale_factor, rank)
-    scaled = [
-        extent * int(factor) if factor % 1 == 0 else math.floor(extent * factor)
-        for extent, factor in zip(extents, factors, strict=False)
-    ]
+    scaled = list(map(_scaled, extents, factors))
     counts = each_axis("interpolate", "size", scaled or size, rank)
     steps = list(map(_step, extents, counts))
     if factors and not recompute_scale_factor:
