@@ -103,7 +103,7 @@ def _run(scatter: Node) -> None:
         scatter.buffer, scatter.inputs = buffer, ()
 
 
-def _are_sound(*buffers: Buffer) -> bool:
+def are_sound(*buffers: Buffer) -> bool:
     """Whether each is our own memory, and has no fault to pass on."""
     for buffer in buffers:
         origin = buffer.origin
@@ -128,7 +128,7 @@ def copy_rows(array: Array, first: int, rows: Node) -> bool:
     except (OutOfMemoryError, TraceError):
         return False
     with lock:
-        if not _are_sound(old.buffer, rows.buffer):
+        if not are_sound(old.buffer, rows.buffer):
             return False
         # A thread that comes to the array from here on finds lazy work, and so waits for the lock.
         array._node = lazy = Node(COPY, (old,), {}, old.shape, old.dtype, old.device, old.source, False)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from parigrad.arrays.array import Array
+from parigrad.arrays.joins import joined
 from parigrad.arrays.operands import as_node, device_among, promoted
 from parigrad.arrays.writes import view_of
 from parigrad.core import shapes
@@ -125,7 +126,7 @@ def concat(arrays: Sequence[Array], /, axis: int | None = 0) -> Array:
     nodes = promoted(*arrays)
     if axis is None:
         nodes, axis = [node.reshape((node.size,)) for node in nodes], 0
-    return Array(views.concat(nodes, as_axis(axis, nodes[0].ndim)))
+    return Array(joined(nodes, as_axis(axis, nodes[0].ndim)))
 
 
 def stack(arrays: Sequence[Array], /, axis: int = 0) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.borrowing import borrowing, from_producer
 from parigrad.arrays.host_tables import host_table
+from parigrad.arrays.joins import joined
 from parigrad.arrays.scopes import active
 from parigrad.backends import available, current_device
 from parigrad.backends.allocator import Buffer
@@ -41,7 +42,6 @@ from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant
 from parigrad.ops.casts import CAST
 from parigrad.ops.sources import transfer
-from parigrad.ops.views import concat
 from parigrad.runtime.evaluate import upload
 
 # Look up `value.__class__` in it, and not `type(value)`, so that a symbol passes for its number.
@@ -172,7 +172,7 @@ def _stacked(items: Sequence[Any], dtype: DType | None, device: Device) -> Array
     """Without a `dtype`, Python scalars among the items stay weak."""
     weak = SCALARS if dtype is None else ()
     nodes = promoted(*(item if item.__class__ in weak else asarray(item, dtype, device=device) for item in items))
-    return Array(concat([node.reshape((1, *node.shape)) for node in nodes], 0))
+    return Array(joined([node.reshape((1, *node.shape)) for node in nodes], 0))
 
 
 def as_node(value: Any, device: Device | None = None) -> Node:
