@@ -211,6 +211,8 @@ def test_rows_may_start_anywhere_in_a_run(on_cpu):
 
 def test_large_indices_are_divided_exactly(machine):
     """A reciprocal's error grows with the index. Broadcasts give large indices without the memory."""
+    if is_webgpu(machine):
+        pytest.skip("it has no 64-bit product, and so uses no reciprocal")
 
     def last_rows(rows, columns):
         return (rows[:, None] * 1000 + columns).reshape(-1)[-3000:]
