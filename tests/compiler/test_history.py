@@ -214,20 +214,22 @@ class Tempered(pg.nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.last = pg.nn.Linear(8, 8), pg.nn.Linear(8, 1)
+        self.temperature = 1.0
 
-    def __call__(self, x, temperature):
-        return self.last(attention(norm(self.first(x), 1e-5), temperature))
+    def __call__(self, x):
+        return self.last(attention(norm(self.first(x), 1e-5), self.temperature))
 
 
 def test_a_run_with_changing_batches_and_an_annealed_temperature_resumes_bit_for_bit(tmp_path, on_cpu):
     def new_trainer():
         pg.random.seed(0)
-        return pg.Trainer(Tempered(), lambda model, x, t: (model(x, t) ** 2).mean(), lr=0.01)
+        return pg.Trainer(Tempered(), lambda model, x: (model(x) ** 2).mean(), lr=0.1)
 
     def train(trainer, steps):
         for step in steps:
             rng = np.random.default_rng(step)
-            trainer.step(pg.asarray(rng.standard_normal((3 + step * 5 % 7, 11, 8)), pg.float32), 3 * 0.9**step)
+            trainer.model.temperature = 3 * 0.9**step
+            trainer.step(pg.asarray(rng.standard_normal((3 + step // 2 * 5 % 7, 11, 8)), pg.float32))
         return {name: np.asarray(x).tobytes() for name, x in trainer.model.parameters().items()}
 
     whole = new_trainer()
