@@ -524,3 +524,14 @@ def test_a_max_pool_over_a_whole_axis_serves_every_length(device):
         np.testing.assert_array_equal(largest.numpy(), values.max(-1, keepdims=True))
         np.testing.assert_array_equal(places.numpy(), values.argmax(-1, keepdims=True))
         assert call < 2 or pg.stats().kernels_compiled == before
+
+
+@pytest.mark.parametrize("stride", [2, 3])
+def test_upsampling_to_a_skip_connection_serves_multiples_and_other_lengths(stride, traces, device):
+    f = pg.compile(lambda x: F.interpolate(x[..., ::stride], size=x.shape[-1]) + x)
+    for call, n in enumerate([19, 23, 24, 36, 31, 48, 42, 25]):
+        traces.clear()
+        result, x = f(rows(1, 2, n)), rows(1, 2, n).numpy()
+        places = np.arange(n, dtype=np.float32) * np.float32(math.ceil(n / stride) / n)
+        np.testing.assert_array_equal(result.numpy(), x[..., ::stride][..., places.astype(int)] + x)
+        assert call < 3 or not traces

@@ -14,8 +14,9 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.host_tables import host_table
 from parigrad.core.dtypes import FLOATS, DType, Scalar, float32, float64
 from parigrad.core.errors import ArgumentError, ShapeError
-from parigrad.core.shapes import as_integer, as_integers
-from parigrad.core.sizes import divides, is_same, is_sized, maximum
+from parigrad.core.shapes import as_integer, as_integers, replaced
+from parigrad.core.sizes import as_number, divides, is_same, is_sized, maximum
+from parigrad.core.symbols import applied
 from parigrad.graph.op import Node
 from parigrad.graph.schema import check_dtype
 from parigrad.nn.functional._pooling import averaged
@@ -42,9 +43,9 @@ def _nearest(x: Node, axis: int, count: int, step: float, mode: str) -> Node:
         if is_same(count, times * extent) and count <= 1 << 23 and step == 1 / times:
             return repetition.repeated(x, axis, each=times)
     if count % extent == 0:
-        extent, count, step = operator.index(extent), operator.index(count), float(step)
-        if np.array_equal(_nearest_places(extent, count, step, mode), np.arange(count) // (count // extent)):
-            return repetition.repeated(x, axis, each=count // extent)
+        times = operator.index(count // extent)  # It seldom changes, as in going back to a skip connection's size.
+        if applied(_only_repeats, as_number(extent), times, step if is_sized(extent) else float(step), mode):
+            return repetition.repeated(x, axis, each=times).reshape(replaced(x.shape, axis, count))
     places = host_table(_nearest_places, extent, count, step, mode, device=x.device, shape=(count,))
     return TAKE(x, places, axis=axis)
 
@@ -52,6 +53,10 @@ def _nearest(x: Node, axis: int, count: int, step: float, mode: str) -> Node:
 def _nearest_places(extent: int, count: int, step: float, mode: str) -> np.ndarray:
     centres = np.arange(count, dtype=float32) + np.float32(0.5 if mode == "nearest-exact" else 0)
     return np.minimum((centres * np.float32(step)).astype(np.int64), extent - 1)
+
+
+def _only_repeats(extent: int, times: int, step: float, mode: str) -> bool:
+    return np.array_equal(_nearest_places(extent, extent * times, step, mode), np.arange(extent * times) // times)
 
 
 @functools.lru_cache(8)
