@@ -115,6 +115,7 @@ def test_a_threshold_beyond_the_random_programs_is_accounted_for():
         (1 << 30, "library/max_pool/op.py"),  # A larger plane is refused.
         (1 << 31, "library/loop/op.py"),  # A longer loop is refused.
         *((1 << 62, f"library/loop/{name}.py") for name in ("op", "guarded_transforms")),  # It stands for no limit.
+        (1 << 24, "library/sort/common.py"),  # It only bounds the formula for a search's steps.
         (1 << 30, "ir/cpu/fused.py"),  # Larger indices are divided without a reciprocal.
         # The rest choose 64-bit indices, for arrays of gigabytes.
         ((1 << 31) - 1, "library/convolution/vendor.py"),

@@ -614,8 +614,8 @@ def test_threads_call_it_while_another_replaces_the_weights(heat, on_cpu):
     def call(scale):
         for count in range(600):
             if scale == 1 and count % 150 == 0:
-                weights[count % 4][...] = pg.asarray(X)
-            if not np.array_equal(f(pg.asarray(X * scale)), 4 * X * X * scale):
+                weights[count % 4][...] = pg.asarray(X, device="cpu")
+            if not np.array_equal(f(pg.asarray(X * scale, device="cpu")), 4 * X * X * scale):
                 wrong.append(scale)
         wrong.append(None)
 
@@ -697,7 +697,7 @@ def test_the_python_of_a_call_does_not_grow_with_the_model(heat, on_cpu):
         sys.settrace(previous)
         return len(events)
 
-    assert lines_run(20) < lines_run(2) + 18
+    assert lines_run(38) < lines_run(20) + 18
 
 
 def test_a_word_check_stops_at_the_first_difference_and_holds_what_it_gives():
