@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.contenders import plain
+from benchmarks.contenders.suite import SUITE
 from benchmarks.results import Result
 from benchmarks.timing import time_each_step
 
@@ -15,9 +16,9 @@ def _workloads(device):
     labels = partial(generator.integers, 0, plain.CLASSES)
     tokens = generator.integers(0, plain.TOKENS, (16, 32))
     yield "uncompiled step of a small encoder, batch 16×32", plain.encoder, (labels(16), tokens), False
-    if device != "cpu":
-        images = generator.standard_normal((64, 3, 224, 224), np.float32)
-        yield "uncompiled step of ResNet-50, batch 64, 224×224, bfloat16", plain.resnet50, (labels(64), images), True
+    for model in SUITE if device != "cpu" else ():
+        title = f"uncompiled step of {model.title}, batch {model.batch}, bfloat16"
+        yield title, model.build, model.batch_of(generator), True
 
 
 def _step(library, build, batch, bfloat16):
@@ -28,7 +29,7 @@ def _read(step, _):
     return step().item()
 
 
-def run(device, peers, steps=200, max_seconds=30.0):
+def run(device, peers, steps=200, max_seconds=3.0):
     for title, build, batch, bfloat16 in _workloads(device):
         half, whole = Result(title), Result("the whole run, with compiling")
         libraries = plain.libraries(device, peers, compiled=False)
