@@ -29,7 +29,7 @@ def _read(step, _):
     return step().item()
 
 
-def run(device, peers, steps=200, max_seconds=3.0):
+def run(device, peers, steps=200, max_seconds=30.0):
     for title, build, batch, bfloat16 in _workloads(device):
         half, whole = Result(title), Result("the whole run, with compiling")
         libraries = plain.libraries(device, peers, compiled=False)

@@ -24,6 +24,7 @@ from parigrad.backends.cuda import libraries, system
 from parigrad.core.devices import CPU, as_device
 from parigrad.library.target import CUBLAS, CUDNN
 from parigrad.runtime import plan_cache, queues
+from parigrad.tracing.to_graph import trace_to_graph
 
 driver = pytest.importorskip("cuda.bindings.driver")
 
@@ -398,6 +399,27 @@ def test_a_table_of_launches_makes_the_calls_that_python_would_at_each_size(laun
             segment.run_part(buffers, start, 2)
         assert len(wanted) == len(plan.steps) and launches == wanted * 3
     assert harness.plans == 1
+
+
+def test_uncompiled_work_that_recurs_makes_the_same_calls_from_a_table(stand_in, launches, monkeypatch):
+    from parigrad.backends.cuda.call_table import CallTable
+
+    def chain(x, w, bias):
+        for _ in range(12):
+            x = pg.tanh(pg.nn.functional.linear(x, w, bias))
+        return x
+
+    backend, tabled, run = backends.backend_for(backends.current_device()), [], CallTable.run
+    monkeypatch.setattr(CallTable, "run", lambda *arguments: tabled.append(1) or run(*arguments))
+    plan = trace_to_graph(chain, pg.ones((40, 16)), pg.ones((16, 16)), pg.ones(16)).plan()
+    segment, logs = backend.load(plan, plan.steps, replayed=False), []
+    for turn in range(120):
+        buffers = [Buffer(None, (1 + n + turn % 2) << 32, 1 << 32, None) for n in range(5)]
+        del launches[:]
+        segment(buffers) if turn % 3 else backend._launch_in_parts(segment, buffers)
+        logs.append(launches[:])
+        assert turn > 3 or not tabled
+    assert tabled and len(logs[0]) == len(plan.steps) and logs[0] != logs[1] and logs == logs[:2] * 60
 
 
 def test_new_sizes_make_no_descriptors_and_equal_products_share_a_choice(stand_in, launches):

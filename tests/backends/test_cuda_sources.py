@@ -159,6 +159,11 @@ def test_long_sorts_and_scatters_compile_with_no_host_step(architecture):
     assert_compiles(plan, architecture)
 
 
+def test_sums_of_rows_of_a_megabyte_compile():
+    rows = pg.zeros((128, 1 << 18))
+    assert_compiles(plan_for("sm_90", lambda: rows.sum(axis=1)), "sm_90")
+
+
 def test_a_token_of_a_large_llama_copies_neither_weights_nor_cache():
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
     config = {"model_type": "llama", "vocab_size": 128256, "num_hidden_layers": 2} | sizes

@@ -20,6 +20,7 @@ from parigrad.backends.cuda.blas import WORKSPACE_BYTES, Blas, Gemm, Matmul, des
 from parigrad.backends.cuda.context import OUT_OF_MEMORY, Context, checked
 from parigrad.backends.cuda.cudnn import Convolution, Cudnn
 from parigrad.backends.cuda.graphs import BoundGraph, PlacedGraphs, StagedGraph
+from parigrad.backends.cuda.recurring import MIN_STEPS, RecurringLaunches
 from parigrad.backends.cuda.segments import GeneratedKernel, KernelAtSizes, Launcher, Launches, NestedPlan
 from parigrad.backends.cuda.side_stream import SideStream
 from parigrad.backends.cuda.sized import ChainedLaunches, LaunchTable
@@ -177,6 +178,8 @@ class CudaBackend(ThreadedBackend):
 
     def load(self, plan: Plan, steps: Sequence[Step], replayed: bool, table: KernelTable | None = None) -> Segment:
         context, launchers = self._context, self._launchers_of(steps, {} if table is None else table)
+        if not replayed and len(steps) >= MIN_STEPS:
+            return RecurringLaunches(context, steps, launchers)
         # Copying a graph's results out can cost more than the launches that it saves.
         result_bytes = sum(array_type.nbytes for array_type in plan.outputs)
         is_staged = replayed and result_bytes < (len(steps) - 1) * _BYTES_IN_A_LAUNCH

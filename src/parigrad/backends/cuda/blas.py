@@ -154,7 +154,7 @@ class Gemm:
             self._setters.append(functools.partial(_set_alignment, set_to))
         self._point_at_bias = blas.setter("MatmulDesc", self._description, _BIAS_POINTER, c_uint64)
         self._limit_workspace = blas.setter("MatmulPreference", self._preference, _MAX_WORKSPACE, c_uint64)
-        self._numbers: Sequence[int] = ()
+        self.numbers: Sequence[int] = ()
         self._choice, self._found = _Heuristic(), c_int()
         problem = blas.handle, self._description, *layouts, layouts[2], self._preference
         self._ask = functools.partial(
@@ -166,9 +166,9 @@ class Gemm:
 
     def choose(self, numbers: Sequence[int]) -> int:
         """Gives the bytes of workspace that the algorithm needs. cuBLASLt has a bounded cache of its choices."""
-        if numbers == self._numbers:
+        if numbers == self.numbers:
             return self._choice.workspace
-        before, self._numbers = self._numbers or itertools.repeat(None), ()  # Stays so if this fails half way.
+        before, self.numbers = self.numbers or itertools.repeat(None), ()  # Stays so if this fails half way.
         for setter, number, old in zip(self._setters, numbers, before, strict=False):
             if number != old:
                 setter(number)
@@ -183,7 +183,7 @@ class Gemm:
         # Where K may be split in place, the counters of that are as small, and worth their cost.
         if self._rounds_result and 0 < self._choice.workspace <= _COUNTER_BYTES and not self._finds(0):
             self._finds(WORKSPACE_BYTES)
-        self._numbers = numbers
+        self.numbers = numbers
         return self._choice.workspace
 
     def _finds(self, workspace: int) -> bool:

@@ -6,7 +6,6 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from parigrad.backends.cpu.jit import Jit, keep_forever
 from parigrad.core import host
 from parigrad.core.sizes import Values, evaluator, is_sized
 
@@ -74,6 +73,8 @@ done:
 
 @functools.cache
 def _run_calls() -> Callable[..., int]:
+    from parigrad.backends.cpu.jit import Jit, keep_forever  # Only now, since LLVM is slow to load.
+
     keep_forever(library := Jit(host.instruction_set()).load(_SOURCE, ["run_calls"]))
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(library.addresses[0])
 

@@ -29,6 +29,7 @@ from parigrad.ir.terms import Terms
 
 _ENOUGH_COLUMNS = 1 << 18  # With fewer, a thread for each vector would leave much of a GPU idle.
 _MIN_PREFETCHED = 1 << 17  # Elements. Smaller arrays are likely to be in a cache.
+_MAX_PREFETCHED = 1 << 20  # Bytes. One instruction can ask for no more.
 _EARLY_ELEMENTS = 1 << 21  # Twice as many slowed decoding, by delaying the reads of the kernels before.
 
 Visit = Callable[[Index, Value | bool], None]
@@ -204,7 +205,8 @@ class _RowLayout:
         if is_at_least(_MIN_PREFETCHED - 1, self.spec.size):
             return []
         loaded = [self.terms.inputs[self.spec.terms[number].attr] for number in self._full_loads()]
-        return [x for x in loaded if (nbytes := self.length * x.dtype.itemsize) >= 1024 and nbytes % VECTOR_BYTES == 0]
+        rows = {x: self.length * x.dtype.itemsize for x in loaded}
+        return [x for x, nbytes in rows.items() if 1024 <= nbytes < _MAX_PREFETCHED and nbytes % VECTOR_BYTES == 0]
 
     def _prefetch(self, row: Index, wanted: Value) -> None:
         """Brings a row of each large input to the level-2 cache."""
