@@ -87,7 +87,8 @@ def test_training_loop_leaves_memory_flat(wrap, device):
         gc.collect()
         return pg.stats().live_bytes, pg.stats().kernels_compiled, len(gc.get_objects())
 
-    *before, objects = levels_after(250)  # By then a GPU has its fast path too.
+    levels_after(30)  # A pause moves the inputs, for which a CUDA graph then takes buffers of its own.
+    *before, objects = levels_after(220)  # By then a GPU has its fast path too.
     *after, objects_after = levels_after(10_000 if FULL else 200)
     assert after == before
     assert objects_after - objects < 100
