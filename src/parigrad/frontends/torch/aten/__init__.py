@@ -1,0 +1,26 @@
+"""The table from ATen's ops to ours, and the decompositions by which PyTorch reduces its other ops to these."""
+
+from typing import Any
+
+import torch
+
+from parigrad.frontends.torch.aten import creation, elementwise, indexing, layers, reductions, scalars, views
+from parigrad.frontends.torch.aten.table import RULES, overloads
+
+__all__ = ["RULES", "creation", "decompositions", "elementwise", "indexing", "layers", "reductions", "scalars", "views"]
+
+# Core ATen keeps these whole, but PyTorch can write them with ops that we have.
+_ALSO_DECOMPOSED = """
+    _adaptive_avg_pool3d _euclidean_dist addmv addr grid_sampler_2d logspace max_pool3d_with_indices
+    native_batch_norm upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d im2col col2im dist _pdist_forward
+"""
+
+
+def decompositions() -> dict[Any, Any]:
+    """PyTorch's own decompositions of the ops that have no rule, for `run_decompositions` or AOTAutograd."""
+    known = torch._decomp.decomposition_table
+    table = dict(torch.export.default_decompositions().materialize())
+    table |= {op: known[op] for op in overloads(_ALSO_DECOMPOSED) if op in known}
+    return {op: decomposition for op, decomposition in table.items() if op not in RULES}

@@ -1,0 +1,116 @@
+"""Rules for the ops that read or write at indices."""
+
+from typing import Any
+
+import parigrad as pg
+from parigrad import Array
+from parigrad.frontends.torch.aten.table import cast, filled, promoted, refuse, rule
+from parigrad.nn import functional as F
+
+
+def _key(indices: list[Array | None]) -> tuple[Any, ...]:
+    return tuple(slice(None) if x is None else cast(x, pg.bool) if x.dtype is pg.uint8 else x for x in indices)
+
+
+rule("index.Tensor _unsafe_index.Tensor")(lambda x, indices: x[_key(indices)])
+rule("nonzero")(pg.argwhere)
+rule("masked_select")(lambda x, mask: pg.Array.__getitem__(*pg.broadcast_arrays(x, mask)))
+
+
+@rule("index_put _unsafe_index_put")
+def index_put(x: Array, indices: list[Array | None], values: Array, accumulate: bool = False) -> Array:
+    key, values = _key(indices), cast(values, x.dtype)
+    if accumulate and x.dtype is pg.bool:
+        return index_put(x.astype(pg.int32), indices, values, accumulate) != 0
+    return x.at[key].add(values) if accumulate else x.at[key].set(values)
+
+
+@rule("index_select")
+def index_select(x: Array, dim: int, index: Array) -> Array:
+    return pg.take(x, index.reshape(index.size), dim) if x.ndim else x
+
+
+@rule("embedding")
+def embedding(
+    weight: Array, indices: Array, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Array:
+    if scale_grad_by_freq:
+        raise refuse("an embedding with scale_grad_by_freq")
+    return F.embedding(indices, weight, None if padding_idx < 0 else padding_idx)
+
+
+def _corner(x: Array, shape: tuple[int, ...], but: int | None = None) -> tuple[slice, ...]:
+    """An index may be smaller than the array on any axis."""
+    return tuple(slice(None if but is not None and axis == but % x.ndim else n) for axis, n in enumerate(shape))
+
+
+@rule("gather")
+def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
+    if index.size == 0:
+        return pg.zeros(index.shape, x.dtype)
+    x, places = pg.atleast_1d(x), pg.atleast_1d(index)
+    return pg.take_along_axis(x[_corner(x, places.shape, dim)], places, dim).reshape(index.shape)
+
+
+def _scattered(x: Array, dim: int, index: Array, source: Any, how: str) -> Array:
+    """`how` names a method of `Array.at`."""
+    if index.size == 0:
+        return x
+    whole, index = pg.atleast_1d(x), pg.atleast_1d(index)
+    source = pg.atleast_1d(source) if isinstance(source, Array) else filled(index.shape, source, x.dtype)
+    key = list(pg.indices(index.shape, sparse=True))
+    key[dim] = index
+    return getattr(whole.at[tuple(key)], how)(source[_corner(source, index.shape)]).reshape(x.shape)
+
+
+@rule("scatter")
+def scatter(x: Array, dim: int, index: Array, source: Any, *, reduce: str = "set") -> Array:
+    return _scattered(x, dim, index, source, reduce)
+
+
+@rule("scatter_add")
+def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
+    if x.dtype is pg.bool:
+        return scatter_add(x.astype(pg.int32), dim, index, source.astype(pg.int32)) != 0
+    return _scattered(x, dim, index, source, "add")
+
+
+@rule("scatter_reduce.two")
+def scatter_reduce(x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True) -> Array:
+    how = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}[reduce]
+    if not include_self:
+        low, high = (-pg.inf, pg.inf) if pg.isdtype(x.dtype, "real floating") else _integer_limits(x.dtype)
+        x = _scattered(x, dim, index, {"add": 0, "multiply": 1, "max": low, "min": high}[how], "set")
+    total = _scattered(x, dim, index, source, how)
+    if reduce != "mean":
+        return total
+    count = pg.maximum(_scattered(filled(x.shape, int(include_self)), dim, index, 1, "add"), 1)
+    return total // count if pg.isdtype(x.dtype, "integral") else total / count.astype(x.dtype)
+
+
+def _integer_limits(dtype: Any) -> tuple[int, int]:
+    return (0, 1) if dtype is pg.bool else (pg.iinfo(dtype).min, pg.iinfo(dtype).max)
+
+
+@rule("masked_scatter")
+def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+    x, mask = pg.broadcast_arrays(x, mask)
+    if source.size == 0:
+        return x
+    places = pg.maximum(pg.cumsum(mask.astype(pg.int64)) - 1, 0).reshape(x.shape)
+    return pg.where(mask, pg.take(source, places), x)
+
+
+@rule("searchsorted")
+def searchsorted(
+    edges: Array, x: Any, *, out_int32: bool = False, right: bool = False, side: str | None = None, sorter: Any = None
+) -> Array:
+    right = right or side == "right"
+    edges, x = promoted(edges if sorter is None else pg.take_along_axis(edges, sorter, -1), x)
+    if edges.ndim == 1:
+        return pg.searchsorted(edges, x, "right" if right else "left")
+    edges, x = edges[..., None, :], x[..., None]
+    return pg.sum(~(edges > x) if right else ~(edges >= x), -1)
+
+
+rule("bucketize")(lambda x, edges, **options: searchsorted(edges, x, **options))

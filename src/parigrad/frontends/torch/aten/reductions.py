@@ -1,0 +1,102 @@
+"""Rules for reductions, scans and sorting."""
+
+from typing import Any
+
+import parigrad as pg
+from parigrad import Array
+from parigrad.core.dtypes import is_inexact
+from parigrad.frontends.torch.aten.table import Rule, cast, rule
+
+
+def _axes(x: Array, dim: Any) -> Any:
+    """In ATen an empty list means every axis, and an array with no axes takes 0 and -1."""
+    return None if not x.ndim or dim is None or dim == [] else tuple(dim) if isinstance(dim, list) else dim
+
+
+def _accumulated(x: Array, dtype: Any) -> Array:
+    return cast(x, pg.int64 if dtype is None and not is_inexact(x.dtype) else dtype)
+
+
+def _reduction(function: Rule, prepared: Rule = cast) -> Rule:
+    def reduce(x: Array, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
+        return function(prepared(x, dtype), _axes(x, dim), keepdims=keepdim)
+
+    return reduce
+
+
+def _logical(function: Rule) -> Rule:
+    def reduce(x: Array, dim: Any = None, keepdim: bool = False) -> Array:
+        return cast(x, pg.bool) if dim == [] else function(cast(x, pg.bool), _axes(x, dim), keepdims=keepdim)
+
+    return reduce
+
+
+rule("sum")(_reduction(pg.sum, _accumulated))
+rule("prod")(_reduction(pg.prod, _accumulated))
+rule("mean")(_reduction(pg.mean))
+rule("amax max.default")(_reduction(pg.max))
+rule("amin min.default")(_reduction(pg.min))
+rule("argmax")(_reduction(pg.argmax))
+rule("argmin")(_reduction(pg.argmin))
+rule("logsumexp")(_reduction(pg.logsumexp))
+rule("any")(_logical(pg.any))
+rule("all")(_logical(pg.all))
+
+
+def _scan(function: Rule) -> Rule:
+    return lambda x, dim, dtype=None: function(pg.atleast_1d(_accumulated(x, dtype)), dim).reshape(x.shape)
+
+
+rule("cumsum")(_scan(pg.cumsum))
+rule("cumprod")(_scan(pg.cumprod))
+
+
+def _extreme(find: Rule) -> Rule:
+    def reduce(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+        if not x.ndim:
+            return x, pg.zeros((), pg.int64)
+        index = find(x, dim, keepdims=True)
+        values = pg.take_along_axis(x, index, dim)  # So that one element takes the whole gradient.
+        return (values, index) if keepdim else (pg.squeeze(values, dim), pg.squeeze(index, dim))
+
+    return reduce
+
+
+rule("max.dim")(_extreme(pg.argmax))
+rule("min.dim")(_extreme(pg.argmin))
+
+
+@rule("var.correction")
+def var(x: Array, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Array:
+    return pg.var(x, _axes(x, dim), correction=1 if correction is None else correction, keepdims=keepdim)
+
+
+@rule("var_mean.correction")
+def var_mean(x: Array, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Array, Array]:
+    return var(x, dim, correction=correction, keepdim=keepdim), pg.mean(x, _axes(x, dim), keepdims=keepdim)
+
+
+@rule("linalg_vector_norm")
+def vector_norm(x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
+    return pg.linalg.vector_norm(cast(x, dtype), axis=_axes(x, dim), keepdims=keepdim, ord=ord)
+
+
+@rule("_cdist_forward")
+def cdist(a: Array, b: Array, p: float, compute_mode: int | None) -> Array:
+    return vector_norm(a[..., :, None, :] - b[..., None, :, :], p, -1)
+
+
+@rule("sort.default sort.stable")
+def sort(x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Array, Array]:
+    if not x.ndim:
+        return x, pg.zeros((), pg.int64)
+    # NaN counts as the largest, so it comes first in a descending order, where ours would put it last.
+    order = x.shape[dim] - 1 - pg.flip(pg.argsort(pg.flip(x, dim), dim), dim) if descending else pg.argsort(x, dim)
+    return pg.take_along_axis(x, order, dim), order
+
+
+@rule("topk")
+def topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Array, ...]:
+    if not x.ndim:
+        return sort(x)
+    return tuple(pg.topk(x, k, dim) if largest else (pg.dynamic_slice(part, 0, k, dim) for part in sort(x, dim)))
