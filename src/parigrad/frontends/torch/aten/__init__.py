@@ -4,10 +4,32 @@ from typing import Any
 
 import torch
 
-from parigrad.frontends.torch.aten import creation, elementwise, indexing, layers, reductions, scalars, views
+from parigrad.frontends.torch.aten import (
+    attention,
+    backward,
+    creation,
+    elementwise,
+    indexing,
+    layers,
+    reductions,
+    scalars,
+    views,
+)
 from parigrad.frontends.torch.aten.table import RULES, overloads
 
-__all__ = ["RULES", "creation", "decompositions", "elementwise", "indexing", "layers", "reductions", "scalars", "views"]
+__all__ = [
+    "RULES",
+    "attention",
+    "backward",
+    "creation",
+    "decompositions",
+    "elementwise",
+    "indexing",
+    "layers",
+    "reductions",
+    "scalars",
+    "views",
+]
 
 # Core ATen keeps these whole, but PyTorch can write them with ops that we have.
 _ALSO_DECOMPOSED = """

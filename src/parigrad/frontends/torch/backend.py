@@ -1,0 +1,68 @@
+"""The back end of `torch.compile`. AOTAutograd gives it a graph of ATen ops for each of the two passes."""
+
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from parigrad.backends import available
+from parigrad.core.devices import Device
+from parigrad.core.errors import ArgumentError
+from parigrad.frontends.torch.aten import decompositions
+from parigrad.frontends.torch.backend_partition import partition
+from parigrad.frontends.torch.backend_segment import compile_segment
+from parigrad.frontends.torch.backend_support import sort_nodes
+
+# How often each op has run in PyTorch, by its name.
+fallbacks: Counter[str] = Counter()
+
+_decompositions = functools.cache(decompositions)
+
+
+class FallbackWarning(UserWarning):
+    """Some ops of a graph run in PyTorch."""
+
+
+def compile_graph(
+    module: fx.GraphModule, example_inputs: Sequence[Any], *, options: dict[str, Any] | None = None, mode: Any = None
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="parigrad")` calls for each graph that Dynamo captures."""
+    options = dict(options or {})
+    device = available(options.pop("device")) if "device" in options else None
+    if options or mode is not None:
+        given = f"the option {next(iter(options))!r}" if options else f"mode={mode!r}"
+        raise ArgumentError(f"the parigrad back end does not take {given}. Its only option is 'device'.")
+
+    def compile_pass(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        return make_boxed_func(_compile_aten(graph, device))
+
+    return aot_autograd(
+        fw_compiler=compile_pass,
+        decompositions=_decompositions(),
+        partition_fn=min_cut_rematerialization_partition,  # It also recomputes what is checkpointed.
+    )(module, example_inputs)
+
+
+def _compile_aten(module: fx.GraphModule, device: Device | None) -> Callable[..., Any]:
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+        module.graph.erase_node(node)  # Tracing has checked it.
+    ours, reasons = sort_nodes(module.graph, device)
+    run = partition(module, ours, functools.partial(compile_segment, device=device)).forward
+    if not reasons:
+        return run
+    counts = Counter(str(node.target) for node in reasons)
+    listed = sorted({f"  {node.target}: {reason}" for node, reason in reasons.items()})
+    warnings.warn("\n".join(["parigrad leaves these ops to PyTorch:", *listed]), FallbackWarning, stacklevel=1)
+
+    def counted(*inputs: Any) -> Any:
+        fallbacks.update(counts)
+        return run(*inputs)
+
+    return counted

@@ -1,0 +1,139 @@
+"""Decides which nodes of an ATen graph we run. Each rule is tried first, so a form that it refuses goes to PyTorch."""
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import fx
+
+from parigrad.arrays.array import Array
+from parigrad.arrays.control import autocast
+from parigrad.backends import available
+from parigrad.core.devices import Device
+from parigrad.core.errors import ShapeError
+from parigrad.core.modes import using_mode
+from parigrad.frontends.torch.aten import RULES
+from parigrad.frontends.torch.aten.attention import KERNELS_WITH_STATE
+from parigrad.frontends.torch.backend_partition import is_scalar, is_view, tensors_of
+from parigrad.frontends.torch.backend_tensors import example, memory_order
+from parigrad.frontends.torch.conversion import from_torch_dtype
+from parigrad.frontends.torch.interpreter import run_node
+from parigrad.graph.node import ArrayType
+from parigrad.tracing.to_graph import trace_to_graph
+
+
+def sort_nodes(graph: fx.Graph, device: Device | None) -> tuple[set[fx.Node], dict[fx.Node, str]]:
+    """The nodes that we run, and why each other op on tensors is left to PyTorch."""
+    ours: set[fx.Node] = set()
+    reasons: dict[fx.Node, str] = {}
+    trials: dict[Hashable, str | None] = {}
+    shows_memory = any("as_strided" in str(node.target) for node in graph.nodes)
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if node.target is operator.getitem:
+            is_ours = node.args[0] in ours
+        elif is_scalar(node):
+            is_ours = node.target in RULES and example(node.meta["val"]) is not None and not _reads_values(node)
+        elif not tensors_of(node):  # An assertion.
+            is_ours = False
+        else:
+            if (reason := _obstacle(node, shows_memory)) is None:
+                _state_dtype(node)
+                if (key := _signature(node)) not in trials:
+                    trials[key] = _trial(node, device or available(str(tensors_of(node)[0].device)))
+                reason = trials[key]
+            if not (is_ours := reason is None):
+                reasons[node] = reason
+        if is_ours:
+            ours.add(node)
+    return ours, reasons
+
+
+def _reads_values(node: fx.Node) -> bool:
+    return node.target in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
+
+
+def _obstacle(node: fx.Node, shows_memory: bool) -> str | None:
+    if node.target not in RULES or not isinstance(node.target, torch._ops.OpOverload):
+        return "there is no rule for it"
+    results, operands = tensors_of(node), [x for operand in node.all_input_nodes for x in tensors_of(operand)]
+    home = results[0].device
+    if any(x.layout != torch.strided for x in results + operands):
+        return "it has a sparse tensor"
+    if home.type not in ("cpu", "cuda"):
+        return f"it runs on {home}"
+    if any(x.device != home and x.ndim for x in operands) or node.kwargs.get("pin_memory"):
+        return "it moves a tensor to other memory"
+    numbers = [x.meta["val"] for x in node.all_input_nodes if is_scalar(x)]
+    if any(example(n) is None for n in numbers + [n for x in results + operands for n in x.shape]):
+        return "a size or a number depends on a tensor's values"
+    if any(user.target is operator.getitem and user.users and not tensors_of(user) for user in node.users):
+        return "it returns more than tensors"
+    if not is_view(node) and (shows_memory or "strided" in str(node.target)) and not all(map(_is_dense, results)):
+        return "its result has gaps in memory"
+    return None
+
+
+def _is_dense(fake: torch.Tensor) -> bool:
+    shape, strides = [example(n) for n in fake.shape], [example(n) for n in fake.stride()]
+    step = 1
+    for axis in reversed(memory_order(strides)):
+        if shape[axis] != 1 and strides[axis] != step:
+            return 0 in shape
+        step *= shape[axis]
+    return example(fake.storage_offset()) == 0
+
+
+def _state_dtype(node: fx.Node) -> None:
+    """The rules do not know PyTorch's default dtype, so an op that makes a tensor of numbers is told it."""
+    takes_dtype = any(x.name == "dtype" and x.kwarg_only for x in node.target._schema.arguments)
+    if takes_dtype and node.kwargs.get("dtype") is None and not any(map(tensors_of, node.all_input_nodes)):
+        node.update_kwarg("dtype", tensors_of(node)[0].dtype)
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return tuple(map(example, value.shape)), value.dtype, value.device
+    return example(value)
+
+
+def _signature(node: fx.Node) -> Hashable:
+    """Equal layers need one trial."""
+    arguments = fx.node.map_arg((node.args, node.kwargs), lambda x: _described(x.meta.get("val")))
+    return node.target, repr(arguments), tuple(_used_results(node))
+
+
+def _used_results(node: fx.Node) -> dict[Any, torch.Tensor]:
+    """By their positions, or under `None` if the op has only one."""
+    if isinstance(value := node.meta["val"], torch.Tensor):
+        return {None: value}
+    return {user.args[1]: user.meta["val"] for user in node.users if user.target is operator.getitem and user.users}
+
+
+def _trial(node: fx.Node, device: Device) -> str | None:
+    """Traces the rule at the sizes of the example, and says what went wrong."""
+    operands = node.all_input_nodes
+
+    def attempt(*values: Any) -> None:
+        result = run_node(node, dict(zip(operands, values, strict=True)))
+        for number, fake in _used_results(node).items():
+            array, wanted = result if number is None else result[number], _stand_in(fake)
+            if array is None and node.target in KERNELS_WITH_STATE:
+                continue
+            if not isinstance(array, Array) or array.shape != wanted.shape:
+                raise ShapeError(f"its rule gives {getattr(array, 'shape', array)} for the shape {wanted.shape}.")
+
+    try:
+        with using_mode("device", device), autocast(None):
+            trace_to_graph(attempt, *(_stand_in(operand.meta["val"]) for operand in operands))
+    except Exception as error:  # Whatever the fault, PyTorch can run the op, and the user is told.
+        return str(error).partition("\n")[0] or type(error).__name__
+    return None
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return ArrayType(tuple(map(example, value.shape)), from_torch_dtype(value.dtype))
+    return example(value)

@@ -1,0 +1,271 @@
+"""`torch.compile(backend="parigrad")` against eager PyTorch, on the cpu and on cuda."""
+
+import copy
+import importlib.metadata
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import parigrad as pg
+from parigrad.frontends.torch.backend import FallbackWarning, compile_graph, fallbacks
+
+pytestmark = pytest.mark.filterwarnings("error::parigrad.frontends.torch.backend.FallbackWarning")
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}  # Sums of float32 in another order, through a few layers.
+LONG_WAIT = 200_000_000  # Clock cycles, so that we would overtake a stream that we did not wait for.
+
+
+@pytest.fixture(autouse=True)
+def home(device, monkeypatch):
+    if device == "webgpu" or (device == "cuda" and not torch.cuda.is_available()):
+        pytest.skip(f"this PyTorch cannot use {device}")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    fallbacks.clear()
+    return device
+
+
+def compiled(f, **options):
+    return torch.compile(f, backend=compile_graph, **options)
+
+
+def results_and_gradients(f, inputs, parameters=()):
+    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    out = f(*inputs)
+    weights = torch.linspace(-1, 2, out.numel(), device=out.device).reshape(out.shape).to(out.dtype)
+    leaves = [x for x in (*inputs, *parameters) if x.requires_grad]
+    return out, torch.autograd.grad(out, leaves, weights, allow_unused=True)
+
+
+def assert_trains_alike(model, *batches, **options):
+    twin = copy.deepcopy(model)
+    ours = compiled(twin, **options)
+    for inputs in batches:
+        actual = results_and_gradients(ours, inputs, twin.parameters() if isinstance(twin, nn.Module) else ())
+        expected = results_and_gradients(model, inputs, model.parameters() if isinstance(model, nn.Module) else ())
+        assert_close(actual, expected, **CLOSE)
+    if isinstance(model, nn.Module):
+        assert_close(twin.state_dict(), model.state_dict(), **CLOSE)
+
+
+def test_the_entry_point_names_the_back_end():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    value = project["entry-points"]["torch_dynamo_backends"]["parigrad"]
+    assert importlib.metadata.EntryPoint("parigrad", value, "torch_dynamo_backends").load() is compile_graph
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_convolutional_network_trains_and_updates_its_buffers(home, training):
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+        *(nn.ConvTranspose2d(8, 4, 2, 2, groups=2), nn.GroupNorm(2, 4), nn.SiLU(), nn.AvgPool2d(2)),
+        *(nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.Linear(36, 5)),
+    )
+    x = torch.randn(2, 4, 3, 8, 8, device=home)
+    assert_trains_alike(model.to(home).train(training), [x[0]], [x[1]])
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(50, 32, padding_idx=1), nn.Linear(32, 50, bias=False)
+        self.norm, self.last_norm, self.qkv = nn.LayerNorm(32), nn.RMSNorm(32), nn.Linear(32, 96)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4)
+        x = x + F.gelu(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(x.shape))
+        return F.cross_entropy(self.head(self.last_norm(x))[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def test_a_decoder_with_tied_weights_trains_at_changing_sizes_without_new_kernels(home):
+    model, batches = Decoder().to(home), [torch.randint(50, (3, n), device=home) for n in (9, 11, 13, 10, 12)]
+    ours = compiled(model, dynamic=True)
+    for number, tokens in enumerate(batches):
+        if number == 3:
+            before = pg.stats(home).kernels_compiled
+        actual, expected = (results_and_gradients(f, [tokens], model.parameters()) for f in (ours, model))
+        assert_close(actual, expected, **CLOSE)
+    assert pg.stats(home).kernels_compiled == before
+
+
+def test_attention_and_its_gradient_reach_the_fused_kernels(home):
+    with pg.profile() as profile:
+        results_and_gradients(compiled(F.scaled_dot_product_attention), torch.randn(3, 2, 2, 64, 32, device=home))
+    table = profile.table(None)
+    assert "attention_backward" in table and "matmul" not in table
+
+
+@pytest.mark.parametrize("mask", ["causal", "bool", "huge"])
+def test_attention_with_masks_and_more_keys_than_queries(home, mask):
+    keep = torch.rand(2, 1, 5, 16, device=home) < 0.7
+    options = {
+        "causal": {"is_causal": True},
+        "bool": {"attn_mask": keep, "scale": 0.5},
+        "huge": {"attn_mask": torch.where(keep, torch.randn(keep.shape, device=home), -1e9)},
+    }[mask]
+    inputs = [torch.randn(2, 4, length, 8, device=home) for length in (5, 16, 16)]
+    assert_trains_alike(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, **options), inputs)
+
+
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_each_of_pytorchs_gpu_attention_kernels_is_replaced(home, kernel):
+    if home != "cuda":
+        pytest.skip("they are chosen only on cuda")
+    inputs = torch.randn(3, 2, 4, 72, 64, device=home).half()
+    expected = results_and_gradients(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), inputs.float())
+    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, kernel)):
+        actual = results_and_gradients(compiled(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True)), inputs)
+    assert_close(actual, expected, rtol=1e-2, atol=1e-2, check_dtype=False)
+
+
+def test_autocast_gives_pytorchs_dtypes(home):
+    model, x = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 4)).to(home), torch.randn(5, 8).to(home)
+    with torch.autocast(home, torch.bfloat16):
+        actual, expected = (results_and_gradients(f, [x], model.parameters()) for f in (compiled(model), model))
+    assert actual[0].dtype == torch.bfloat16
+    assert_close(actual, expected, rtol=3e-2, atol=3e-2)  # A few roundings to eight bits.
+
+
+def test_dropout_follows_pytorchs_seed_and_masks_the_gradient_alike(home):
+    f, x = compiled(lambda x: F.dropout(x, 0.25)), torch.ones(4000, device=home, requires_grad=True)
+    torch.manual_seed(1)
+    first, second = f(x), f(x)
+    torch.manual_seed(1)
+    assert torch.equal(f(x), first) and not torch.equal(first, second)
+    assert first.unique().tolist() == pytest.approx([0, 4 / 3]) and 900 < (first == 0).sum() < 1100
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+@pytest.mark.filterwarnings("ignore::parigrad.frontends.torch.backend.FallbackWarning")
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_checkpointing_recomputes_the_same_dropout(home, is_inside):
+    def block(x):
+        return F.dropout(x.exp(), 0.5) * 3
+
+    inner = block if is_inside else compiled(block)
+
+    def f(x):
+        return checkpoint(inner, x, use_reentrant=False)
+
+    x = torch.randn(200, device=home, requires_grad=True)
+    out = (compiled(f) if is_inside else f)(x)
+    assert 60 < (out == 0).sum() < 140
+    assert_close(torch.autograd.grad(out.sum(), x)[0], out)
+
+
+def test_writes_to_inputs_and_to_their_views_are_seen(home):
+    def f(x, y):
+        x[1:, ::2].mul_(2)
+        y.add_(x[0])
+        return x.t(), y + 1
+
+    x, y = torch.randn(3, 4, device=home), torch.randn(4, device=home)
+    twins = x.clone(), y.clone()
+    actual = compiled(f)(x, y)
+    assert_close((actual, x, y), (f(*twins), *twins))
+    assert actual[0].data_ptr() == x.data_ptr()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_have_pytorchs_strides_for_inputs_of_any_layout(home, dynamic):
+    def f(x):
+        y = x * 2
+        return y, y.transpose(0, 2)[1:, :, ::2], x.contiguous() + 1, y.sum(1, keepdim=True).expand(x.shape)
+
+    base = torch.randn(4, 5, 6, device=home)
+    for x in (base, base.permute(2, 0, 1), base[1:, :, ::2], base[:, :1].expand(4, 3, 6), base[1:]):
+        assert_close(compiled(f, dynamic=dynamic)(x), f(x), check_stride=True)
+
+
+def test_results_share_memory_exactly_where_pytorchs_do(home):
+    def f(x):
+        y = x + 1
+        return y, y[1], x + 1, x.clone(), torch.zeros_like(x), torch.tensor([1.0, 2.0], device=x.device)
+
+    ours, x = compiled(f), torch.ones(2, 3, device=home)
+    for _ in range(4):
+        actual, expected = ours(x), f(x)
+        for number, pair in enumerate(zip(actual, expected, strict=True)):
+            for each in pair:
+                each.add_(10**number)
+        assert_close(actual, expected)
+    assert x.eq(1).all()
+
+
+def test_inputs_and_results_are_not_copied(home):
+    x, f = torch.randn(256, 256, device=home), compiled(lambda x: (x.t() @ x).t())
+    f(x.t())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        f(x.t())
+    assert not {"aten::copy_", "aten::clone", "aten::mm"} & {event.name for event in profile.events()}
+
+
+def test_as_strided_sees_the_memory_that_it_would_in_pytorch(home):
+    def f(x):
+        return (x.t() + 1).as_strided((2, 3), (1, 2), 1) * 2
+
+    x = torch.randn(3, 4, device=home)
+    with pytest.warns(FallbackWarning, match="as_strided"):
+        assert_close(compiled(f)(x), f(x))
+
+
+def test_graph_breaks_pass_gradients(home):
+    def f(x):
+        y = x.sin()
+        return y.cos() if y.sum() > 0 else y * x
+
+    assert_trains_alike(f, [torch.rand(5, device=home)], [-torch.rand(5, device=home)])
+
+
+@torch.library.custom_op("parigrad_tests::reversed", mutates_args=())
+def reversed_rows(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(0)
+
+
+reversed_rows.register_fake(torch.empty_like)
+
+
+def test_an_op_without_a_rule_runs_in_pytorch_and_is_counted_and_listed(home):
+    def f(x):
+        return reversed_rows(x.exp()).t() * x.sum()
+
+    ours, x = compiled(f), torch.randn(3, 4, device=home)
+    with pytest.warns(FallbackWarning, match="parigrad_tests.reversed.default: there is no rule"):
+        assert_close([ours(x), ours(-x)], [f(x), f(-x)])
+    assert fallbacks == {"parigrad_tests.reversed.default": 2}
+
+
+def test_a_form_that_a_rule_refuses_runs_in_pytorch(home):
+    with pytest.warns(FallbackWarning, match="scale_grad_by_freq"):
+        assert_trains_alike(nn.Embedding(5, 3, scale_grad_by_freq=True).to(home), [torch.tensor([1, 1, 4]).to(home)])
+
+
+def test_an_index_out_of_range_raises(home):
+    with pytest.raises(IndexError):
+        compiled(F.embedding)(torch.tensor([7], device=home), torch.ones(3, 2, device=home))
+
+
+def test_unknown_options_are_refused():
+    with pytest.raises(Exception, match="does not take the option 'fast'"):
+        compiled(torch.sin, options={"fast": True})(torch.ones(2))
+
+
+def test_work_is_in_order_with_a_side_stream(home):
+    if home != "cuda":
+        pytest.skip("only cuda has streams")
+    f, x = compiled(lambda x, scale: x * scale), torch.zeros(1 << 20, device=home)
+    f(x, torch.tensor(2.0))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for value in (1, 2, 3):
+            torch.cuda._sleep(LONG_WAIT)
+            out = f(x.fill_(value), torch.tensor(2.0))
+            x.zero_()
+            assert out.eq(2 * value).all()
