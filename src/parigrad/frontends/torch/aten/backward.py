@@ -24,11 +24,11 @@ def _pulled_back(function: Callable[..., Array], grad: Array, *primals: Array) -
 
 def _derivative_of(name: str, unused: int = 0) -> Rule:
     """For an op that takes the gradient, the forward op's arguments, and some `unused` results of that op."""
-    forward = RULES[getattr(torch.ops.aten, name).default]
+    op = getattr(torch.ops.aten, name).default
 
     def backward(grad: Array, x: Array, *arguments: Any, **options: Any) -> Array:
         def first_result(x: Array) -> Array:
-            result = forward(x, *arguments[: len(arguments) - unused], **options)
+            result = RULES[op](x, *arguments[: len(arguments) - unused], **options)
             return result if isinstance(result, Array) else result[0]
 
         return _pulled_back(first_result, grad, x)[0]
