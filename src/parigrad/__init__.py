@@ -105,6 +105,7 @@ from parigrad.transforms.vmap import vmap
 if _typing.TYPE_CHECKING:
     from parigrad import distributed, models, nn, optim, testing, tree
     from parigrad.data.loader import DataLoader
+    from parigrad.frontends.torch import from_torch
     from parigrad.io import load, save
     from parigrad.io.graphs import Executable, Graph, Session
     from parigrad.parity.check import check
@@ -117,6 +118,7 @@ else:
         dict.fromkeys(("distributed", "models", "nn", "optim", "testing", "tree"), "")
         | {
             "data.loader": "DataLoader",
+            "frontends.torch": "from_torch",
             "io": "load save",
             "io.graphs": "Executable Graph Session",
             "parity.check": "check",
@@ -142,7 +144,7 @@ __all__ = [
     "int8", "is_available", "linalg", "load", "matmul_precision", "models", "nan", "newaxis", "nn", "optim", "pi",
     "random", "save", "scan", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
     "DataLoader", "SharingError", "checkpoint", "custom_vjp", "hessian", "jacfwd", "jacrev", "jvp", "testing", "vmap",
-    "check", "distributed", "Profile", "profile", "LostWriteError", "cond", "while_loop", "tree",
+    "check", "distributed", "Profile", "profile", "LostWriteError", "cond", "while_loop", "tree", "from_torch",
 ]  # fmt: skip
 __all__ += _contraction.__all__
 __all__ += _conveniences.__all__

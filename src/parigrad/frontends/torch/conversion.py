@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
-import parigrad as pg
 from parigrad.core.dtypes import DType
+from parigrad.frontends import namespace as pg
 
 _NAMES = (
-    "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e5m2",
+    "bool_", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e5m2",
     "bfloat16", "float16", "float32", "float64", "complex64", "complex128",
 )  # fmt: skip
-DTYPES: dict[Any, DType] = {getattr(torch, name): getattr(pg, name) for name in _NAMES}
+DTYPES: dict[Any, DType] = {getattr(torch, name.rstrip("_")): getattr(pg, name) for name in _NAMES}
 _TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 
 

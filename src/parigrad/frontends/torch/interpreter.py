@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-import parigrad as pg
+from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten import RULES
 from parigrad.frontends.torch.conversion import from_tensor, from_torch_dtype
 

@@ -15,7 +15,7 @@ from parigrad.frontends.torch.aten import (
     scalars,
     views,
 )
-from parigrad.frontends.torch.aten.table import RULES, overloads
+from parigrad.frontends.torch.aten.table import RULES, overloads, rule
 
 __all__ = [
     "RULES",
@@ -42,6 +42,7 @@ _ALSO_DECOMPOSED = """
 
 def decompositions() -> dict[Any, Any]:
     """PyTorch's own decompositions of the ops that have no rule, for `run_decompositions` or AOTAutograd."""
+    rule("transformers::grouped_mm_fallback")(layers.grouped_mm)  # It exists only once that package has loaded it.
     known = torch._decomp.decomposition_table
     table = dict(torch.export.default_decompositions().materialize())
     table |= {op: known[op] for op in overloads(_ALSO_DECOMPOSED) if op in known}

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import parigrad as pg
-from parigrad import Array
+from parigrad.arrays import Array
+from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.table import cast, filled, refuse, result_type, rule
 
 
@@ -68,6 +68,6 @@ def normal(x: Array, mean: float = 0, std: float = 1, *, generator: Any = None) 
 @rule("native_dropout")
 def native_dropout(x: Array, p: float, train: bool | None) -> tuple[Array, Array]:
     if train is False or p == 0:
-        return x, pg.ones(x.shape, pg.bool)
+        return x, pg.ones(x.shape, pg.bool_)
     kept = pg.random.bernoulli(x.shape, 1 - p)
     return x * kept.astype(x.dtype) * (0 if p == 1 else 1 / (1 - p)), kept

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import parigrad as pg
-from parigrad import Array
+from parigrad.arrays import Array
 from parigrad.core.dtypes import is_inexact
+from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.table import Rule, cast, promoted, result_type, rule
 from parigrad.nn import functional as F
 
@@ -14,7 +14,7 @@ def _promoting(function: Rule, floating: bool = False) -> Rule:
 
 
 def _logical(function: Rule) -> Rule:
-    return lambda *operands: function(*(cast(x, pg.bool) for x in operands))
+    return lambda *operands: function(*(cast(x, pg.bool_) for x in operands))
 
 
 def _rounding(function: Rule) -> Rule:
@@ -51,7 +51,7 @@ rule("relu")(lambda x: F.relu(x) if is_inexact(x.dtype) else pg.maximum(x, 0))
 @rule("add")
 def add(a: Any, b: Any, alpha: Any = 1) -> Array:
     a, b = promoted(a, b)
-    if result_type(a, b) is pg.bool:
+    if result_type(a, b) is pg.bool_:
         return a | (b & bool(alpha))
     return a + (b if alpha == 1 else b * alpha)
 
@@ -65,7 +65,7 @@ def sub(a: Any, b: Any, alpha: Any = 1) -> Array:
 @rule("mul")
 def mul(a: Any, b: Any) -> Array:
     a, b = promoted(a, b)
-    return a & b if result_type(a, b) is pg.bool else a * b
+    return a & b if result_type(a, b) is pg.bool_ else a * b
 
 
 @rule("div")
@@ -84,12 +84,12 @@ rule("pow")(_promoting(pg.pow))
 @rule("sign")
 def sign(x: Array) -> Array:
     """NaN gives 0."""
-    return x if x.dtype is pg.bool else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+    return x if x.dtype is pg.bool_ else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
 @rule("where.self")
 def where(condition: Array, a: Any, b: Any) -> Array:
-    return pg.where(cast(condition, pg.bool), *promoted(a, b))
+    return pg.where(cast(condition, pg.bool_), *promoted(a, b))
 
 
 @rule("clamp")

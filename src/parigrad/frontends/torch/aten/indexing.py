@@ -1,15 +1,16 @@
 """Rules for the ops that read or write at indices."""
 
+import math
 from typing import Any
 
-import parigrad as pg
-from parigrad import Array
+from parigrad.arrays import Array
+from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.table import cast, filled, promoted, refuse, rule
 from parigrad.nn import functional as F
 
 
 def _key(indices: list[Array | None]) -> tuple[Any, ...]:
-    return tuple(slice(None) if x is None else cast(x, pg.bool) if x.dtype is pg.uint8 else x for x in indices)
+    return tuple(slice(None) if x is None else cast(x, pg.bool_) if x.dtype is pg.uint8 else x for x in indices)
 
 
 rule("index.Tensor _unsafe_index.Tensor")(lambda x, indices: x[_key(indices)])
@@ -20,7 +21,7 @@ rule("masked_select")(lambda x, mask: pg.Array.__getitem__(*pg.broadcast_arrays(
 @rule("index_put _unsafe_index_put")
 def index_put(x: Array, indices: list[Array | None], values: Array, accumulate: bool = False) -> Array:
     key, values = _key(indices), cast(values, x.dtype)
-    if accumulate and x.dtype is pg.bool:
+    if accumulate and x.dtype is pg.bool_:
         return index_put(x.astype(pg.int32), indices, values, accumulate) != 0
     return x.at[key].add(values) if accumulate else x.at[key].set(values)
 
@@ -70,7 +71,7 @@ def scatter(x: Array, dim: int, index: Array, source: Any, *, reduce: str = "set
 
 @rule("scatter_add")
 def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
-    if x.dtype is pg.bool:
+    if x.dtype is pg.bool_:
         return scatter_add(x.astype(pg.int32), dim, index, source.astype(pg.int32)) != 0
     return _scattered(x, dim, index, source, "add")
 
@@ -79,7 +80,7 @@ def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
 def scatter_reduce(x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True) -> Array:
     how = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}[reduce]
     if not include_self:
-        low, high = (-pg.inf, pg.inf) if pg.isdtype(x.dtype, "real floating") else _integer_limits(x.dtype)
+        low, high = (-math.inf, math.inf) if pg.isdtype(x.dtype, "real floating") else _integer_limits(x.dtype)
         x = _scattered(x, dim, index, {"add": 0, "multiply": 1, "max": low, "min": high}[how], "set")
     total = _scattered(x, dim, index, source, how)
     if reduce != "mean":
@@ -89,7 +90,7 @@ def scatter_reduce(x: Array, dim: int, index: Array, source: Array, reduce: str,
 
 
 def _integer_limits(dtype: Any) -> tuple[int, int]:
-    return (0, 1) if dtype is pg.bool else (pg.iinfo(dtype).min, pg.iinfo(dtype).max)
+    return (0, 1) if dtype is pg.bool_ else (pg.iinfo(dtype).min, pg.iinfo(dtype).max)
 
 
 @rule("masked_scatter")

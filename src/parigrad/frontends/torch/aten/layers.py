@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-import parigrad as pg
-from parigrad import Array
+from parigrad.arrays import Array
 from parigrad.core.dtypes import widened
-from parigrad.frontends.torch.aten.table import Rule, cast, rule
+from parigrad.frontends import namespace as pg
+from parigrad.frontends.torch.aten.table import Rule, cast, refuse, rule
 from parigrad.nn import functional as F
 
 _REDUCTIONS = ("none", "mean", "sum")
@@ -20,6 +20,16 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     if weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
         return F.linear(x, weight, bias)
     return x @ weight.T if bias is None else x @ weight.T + bias
+
+
+@rule("_grouped_mm")
+def grouped_mm(x: Array, weights: Array, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Array:
+    """`offs` has the end of each expert's rows. Those after the last give zeros."""
+    if (x.ndim, weights.ndim) != (2, 3) or bias is not None:
+        raise refuse("a _grouped_mm other than of rows by a stack of matrices, with no bias")
+    experts = pg.sum(pg.arange(x.shape[0])[:, None] >= offs, 1)
+    out = F.grouped_matmul(x, weights, pg.minimum(experts, weights.shape[0] - 1))
+    return pg.where(experts[:, None] < weights.shape[0], out, 0)
 
 
 def _for_each(axes: int, option: Any) -> Any:

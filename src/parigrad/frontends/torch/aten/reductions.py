@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import parigrad as pg
-from parigrad import Array
+from parigrad.arrays import Array
 from parigrad.core.dtypes import is_inexact
+from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.table import Rule, cast, rule
 
 
@@ -26,7 +26,7 @@ def _reduction(function: Rule, prepared: Rule = cast) -> Rule:
 
 def _logical(function: Rule) -> Rule:
     def reduce(x: Array, dim: Any = None, keepdim: bool = False) -> Array:
-        return cast(x, pg.bool) if dim == [] else function(cast(x, pg.bool), _axes(x, dim), keepdims=keepdim)
+        return cast(x, pg.bool_) if dim == [] else function(cast(x, pg.bool_), _axes(x, dim), keepdims=keepdim)
 
     return reduce
 
@@ -84,6 +84,16 @@ def vector_norm(x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False
 @rule("_cdist_forward")
 def cdist(a: Array, b: Array, p: float, compute_mode: int | None) -> Array:
     return vector_norm(a[..., :, None, :] - b[..., None, :, :], p, -1)
+
+
+@rule("histc")
+def histc(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
+    values = x.reshape(x.size).astype(pg.float64 if x.dtype is pg.float64 else pg.float32)
+    low, high = (pg.min(values), pg.max(values)) if min == max and x.size else pg.asarray([min, max], values.dtype)
+    low, high = low - (low == high).astype(values.dtype), high + (low == high).astype(values.dtype)
+    inside = (values >= low) & (values <= high)
+    places = pg.minimum(pg.where(inside, (values - low) * bins / (high - low), 0).astype(pg.int64), bins - 1)
+    return pg.scatter_add(pg.zeros(bins, pg.int32), places, inside.astype(pg.int32)).astype(x.dtype)
 
 
 @rule("sort.default sort.stable")

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-import parigrad as pg
 from parigrad.core import sizes
+from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.table import RULES, rule
 
 _OPERATORS = "add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ not_ lshift rshift getitem"
@@ -42,7 +42,7 @@ def check_range(size: int, *, min: int | None = None, max: int | None = None) ->
 def cond(predicate: Any, if_true: Any, if_false: Any, operands: list[Any]) -> Any:
     if not isinstance(predicate, pg.Array):
         return (if_true if predicate else if_false)(*operands)
-    return pg.cond(predicate.reshape(()).astype(pg.bool), lambda: if_true(*operands), lambda: if_false(*operands))
+    return pg.cond(predicate.reshape(()).astype(pg.bool_), lambda: if_true(*operands), lambda: if_false(*operands))
 
 
 RULES[torch.ops.higher_order.cond] = cond

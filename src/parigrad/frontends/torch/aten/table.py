@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-import parigrad as pg
 from parigrad.core.dtypes import DType, is_complex, is_float, is_inexact
+from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.conversion import from_torch_dtype, to_torch_dtype
 
 Rule = Callable[..., Any]
@@ -47,7 +47,7 @@ def refuse(what: str) -> pg.ArgumentError:
 
 
 def _category(dtype: DType) -> int:
-    return 3 if is_complex(dtype) else 2 if is_float(dtype) else int(dtype is not pg.bool)
+    return 3 if is_complex(dtype) else 2 if is_float(dtype) else int(dtype is not pg.bool_)
 
 
 @functools.cache
@@ -58,7 +58,7 @@ def _promoted_pair(a: DType, b: DType) -> DType:
 def _dtype_of(value: Any) -> DType:
     if isinstance(value, pg.Array):
         return value.dtype
-    kinds = (bool, pg.bool), (int, pg.int64), (complex, pg.complex64)
+    kinds = (bool, pg.bool_), (int, pg.int64), (complex, pg.complex64)
     return next((dtype for kind, dtype in kinds if isinstance(value, kind)), pg.float32)
 
 

@@ -3,9 +3,9 @@
 import itertools
 from typing import Any
 
-import parigrad as pg
-from parigrad import Array
+from parigrad.arrays import Array
 from parigrad.core.sizes import is_sized
+from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.table import at_axis, cast, result_type, rule
 from parigrad.nn import functional as F
 

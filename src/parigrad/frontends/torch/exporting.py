@@ -1,0 +1,209 @@
+"""Exports a PyTorch module to graphs of the ops that we have: one for each kind of call that it is given."""
+
+import copy
+import itertools
+import pickle
+import random
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+from parigrad.core import trees
+from parigrad.core.sizes import hint
+from parigrad.frontends import namespace as pg
+from parigrad.frontends.torch.aten import decompositions
+from parigrad.frontends.torch.conversion import to_torch_dtype
+from parigrad.frontends.torch.gradient_stops import GradientStops
+from parigrad.frontends.torch.guards import SizeGuard, size_guard
+from parigrad.frontends.torch.interpreter import missing_ops
+from parigrad.frontends.torch.structures import replaced
+
+_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_PREFIX = "model."
+
+
+class OutputNumber(int):
+    """Stands in a result for the graph's output of this number."""
+
+
+class CallSignature(NamedTuple):
+    """All that a graph depends on but the sizes."""
+
+    structure: Hashable  # Of `(args, kwargs)`.
+    leaves: tuple[tuple[Any, Any], ...]  # An array's dtype and number of axes, or another value's type and itself.
+    training: tuple[bool, ...]  # For each of `named_modules()`.
+    dtypes: tuple[Any, ...]  # For each of `named_tensors()`.
+
+
+class ExportedCall(NamedTuple):
+    """A source or a target is the name of a parameter or a buffer, or the number of an array among the arguments."""
+
+    graph_module: Any
+    sources: list[Any]  # For each placeholder. A constant is a tensor.
+    targets: list[Any]  # For each of the first outputs, which are the new values of what the call writes to.
+    result: Any  # With an `OutputNumber` for each of the other outputs.
+    fits: SizeGuard
+
+
+def named_tensors(module: Any) -> dict[str, Any]:
+    """The parameters and buffers, with a tied one under each of its names."""
+    return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+
+
+def _attributes(module: Any) -> dict[str, Any]:
+    """The numbers and tensors that the modules hold, other than parameters and buffers."""
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, owner in module.named_modules()
+        for name, value in vars(owner).items()
+        if value is None or isinstance(value, (int, float, *_TRACED))
+    }
+
+
+def _without_weights(module: Any) -> Any:
+    """A copy on the cpu. Its parameters are never written, so they take no memory."""
+    held = [*module.buffers(), *(x for x in _attributes(module).values() if isinstance(x, torch.Tensor))]
+    copies = {id(x): x.detach().to("cpu", copy=True) for x in held}
+    for x in module.parameters():
+        copies[id(x)] = torch.nn.Parameter(torch.empty(x.shape, dtype=x.dtype, device="cpu"), x.requires_grad)
+    return copy.deepcopy(module, copies)
+
+
+def _host_random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+class _FlatCall(torch.nn.Module):
+    """The model as a function from tensors to tensors, so that `torch.export` need not know its containers."""
+
+    def __init__(self, model: Any, signature: CallSignature, notes: dict[str, Any]) -> None:
+        super().__init__()
+        self.model, self.signature, self.note = model, lambda: signature, notes.update
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        given, signature, outputs = iter(tensors), self.signature(), []
+        leaves = [next(given) if isinstance(kind, np.dtype) else value for kind, value in signature.leaves]
+        arguments = trees.unflatten(signature.structure, leaves)
+        before, random_state = _attributes(self.model), _host_random_state()
+        with GradientStops():
+            result = self.model(*arguments[0], **arguments[1])
+
+        def numbered(output: Any) -> OutputNumber:
+            outputs.append(output)
+            return OutputNumber(len(outputs) - 1)
+
+        after, structure = trees.flatten(arguments, keeps_types=True)
+        self.note(
+            result=replaced(result, _TRACED, numbered),
+            assigned={k: before[k] for k, x in _attributes(self.model).items() if _differs(before.get(k, x), x)},
+            draws=random_state != _host_random_state(),
+            edits=structure != signature.structure or any(a is not b for a, b in zip(after, leaves, strict=True)),
+        )
+        return tuple(outputs)
+
+
+def _differs(old: Any, new: Any) -> bool:
+    return old is not new and (isinstance(old, _TRACED) or isinstance(new, _TRACED) or old != new)
+
+
+def _check_effects(notes: dict[str, Any], constants: list[Any]) -> None:
+    """Refuses the effects on Python state that a graph would lose."""
+    for name, old in notes["assigned"].items():
+        if not isinstance(old, torch.Tensor) or any(_shares_memory(old, constant) for constant in constants):
+            raise pg.TraceError(
+                f"from_torch: forward assigns to {name}, which later calls would not see. Make it a buffer."
+            )
+    if notes["draws"]:
+        raise pg.TraceError(
+            "from_torch: forward draws from Python's or NumPy's random generator, so every call would repeat that "
+            "draw. Draw with PyTorch, or turn that feature of the model off."
+        )
+    if notes["edits"]:
+        raise pg.TraceError("from_torch: forward changes a list or a dict that it is given. Return the new values.")
+
+
+def _shares_memory(a: Any, b: Any) -> bool:
+    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
+class Exporter:
+    """It keeps a copy of the module's code and settings, so later changes to the original do not reach it."""
+
+    def __init__(self, module: Any) -> None:
+        self.model = _without_weights(module)
+        self._calls: dict[CallSignature, list[ExportedCall]] = {}
+
+    def exported(self, signature: CallSignature, shapes: Sequence[tuple[int, ...]]) -> ExportedCall:
+        known, sizes = self._calls.setdefault(signature, []), list(itertools.chain(*shapes))
+        if (call := next((call for call in known if call.fits(sizes)), None)) is None:
+            known.append(call := self._export(signature, [tuple(map(hint, shape)) for shape in shapes]))
+            if not call.fits(sizes):  # Under `compile`, this also guards the run-time sizes.
+                raise pg.ShapeError(f"from_torch: PyTorch's graph does not hold for the shapes {shapes}. Use others.")
+        return call
+
+    def _export(self, signature: CallSignature, shapes: list[tuple[int, ...]]) -> ExportedCall:
+        for module, training in zip(self.model.modules(), signature.training, strict=True):
+            module.training = training
+        for tensor, dtype in zip(named_tensors(self.model).values(), signature.dtypes, strict=True):
+            if tensor.dtype != to_torch_dtype(dtype):
+                tensor.data = torch.empty_like(tensor, dtype=to_torch_dtype(dtype))
+        dtypes = [to_torch_dtype(kind) for kind, _ in signature.leaves if isinstance(kind, np.dtype)]
+        examples = tuple(torch.zeros(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
+        try:
+            return self._traced(signature, examples, torch.export.Dim.AUTO)
+        except Exception:  # Some code takes only plain integers as sizes. It gets a graph for each.
+            pass
+        try:
+            return self._traced(signature, examples, torch.export.Dim.STATIC)
+        except pg.Error:
+            raise
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise pg.TraceError(
+                f"from_torch: torch.export cannot trace {type(self.model).__name__} on the shapes {shapes}: {reason} "
+                "Check that the original takes these arguments. If its code branches on values, use torch.compile."
+            ) from error
+
+    def _traced(self, signature: CallSignature, examples: tuple[Any, ...], size: Any) -> ExportedCall:
+        notes: dict[str, Any] = {}
+        sizes = {"tensors": tuple([size] * x.ndim for x in examples)} if examples else None
+        with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
+            warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of pytrees.
+            warnings.filterwarnings("ignore", "The tensor attribute")  # `_check_effects` judges those.
+            flat = _FlatCall(self.model, signature, notes)
+            program = torch.export.export(flat, examples, dynamic_shapes=sizes, strict=False)
+            program = program.run_decompositions(decompositions())
+        if missing := missing_ops(program.graph_module):
+            raise pg.ArgumentError(
+                f"from_torch: parigrad lacks the ops {', '.join(missing)}. Write those steps with others, or use "
+                "torch.compile, which leaves them to PyTorch."
+            )
+        specs, state = program.graph_signature.input_specs, named_tensors(self.model)
+        arguments = {spec.arg.name: n for n, spec in enumerate(x for x in specs if x.kind is InputKind.USER_INPUT)}
+        sources = [arguments[x.arg.name] if x.arg.name in arguments else _source(program, x, state) for x in specs]
+        _check_effects(notes, [source for source in sources if isinstance(source, torch.Tensor)])
+        writes = [spec for spec in program.graph_signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT]
+        targets = [arguments.get(spec.target, str(spec.target).removeprefix(_PREFIX)) for spec in writes]
+        if lost := [target for target in targets if isinstance(target, str) and target not in state]:
+            raise pg.TraceError(f"from_torch: forward writes to {lost[0]}, which is not a buffer. Make it one.")
+        inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in arguments]
+        fits = size_guard([n for x in inputs for n in x.shape], [n for x in examples for n in x.shape])
+        return ExportedCall(program.graph_module, sources, targets, notes["result"], fits)
+
+
+def _source(program: Any, spec: Any, state: dict[str, Any]) -> Any:
+    if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
+        return spec.target.removeprefix(_PREFIX)
+    if spec.kind is not InputKind.CONSTANT_TENSOR:
+        raise pg.TraceError(f"from_torch cannot convert the {spec.kind.name.lower()} {spec.arg.name}. Use tensors.")
+    constant = program.constants[spec.target]
+    for name, tensor in state.items():  # A plain list may hold a parameter too.
+        if _shares_memory(constant, tensor):
+            if (constant.shape, constant.stride()) != (tensor.shape, tensor.stride()):
+                raise pg.TraceError(f"from_torch: the model keeps a view of {name}. Take the view in forward.")
+            return name
+    return constant

@@ -1,0 +1,45 @@
+"""The input sizes for which an exported graph holds, from the conditions that PyTorch met as it traced."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_unbacked_symbols
+from torch.utils._sympy.printers import PythonPrinter
+
+SizeGuard = Callable[[Sequence[int]], bool]
+
+
+def _conditions(shape_env: Any) -> list[Any]:
+    """Those on sizes that depend on values are left out, since the graph itself checks them."""
+    asserts = [check for checks in shape_env.deferred_runtime_asserts.values() for check in checks]
+    found = [shape_env.replace(guard.expr) for guard in (*shape_env.guards, *asserts)]
+    for symbol, bounds in shape_env.var_to_range.items():
+        size = shape_env.replace(symbol)
+        found += [sympy.Ge(size, bounds.lower, evaluate=False)] if isinstance(bounds.lower, sympy.Integer) else []
+        found += [sympy.Le(size, bounds.upper, evaluate=False)] if isinstance(bounds.upper, sympy.Integer) else []
+    return [condition for condition in found if condition.free_symbols and not free_unbacked_symbols(condition)]
+
+
+def size_guard(traced: Sequence[Any], example: Sequence[int]) -> SizeGuard:
+    """`traced` has the inputs' extents as the graph knows them, one after another, and `example` their values."""
+    shape_env = next((size.node.shape_env for size in traced if isinstance(size, torch.SymInt)), None)
+    extents = [size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size) for size in traced]
+    places = {extent: place for place, extent in enumerate(extents) if extent.is_Symbol}
+    conditions = [] if shape_env is None else _conditions(shape_env)
+    if any(not expression.free_symbols <= places.keys() for expression in (*extents, *conditions)):
+        return lambda sizes: list(sizes) == list(example)
+    text = PythonPrinter().doprint
+    tests = [f"sizes[{place}] == {text(x)}" for place, x in enumerate(extents) if places.get(x) != place]
+    tests += [f"sizes[{place}] >= 2" for place in places.values()]  # PyTorch assumes so, and notes no guard.
+    code = compile(" and ".join(f"({x})" for x in (*tests, *dict.fromkeys(map(text, conditions)), True)), "", "eval")
+    return functools.partial(_holds, code, {text(symbol): place for symbol, place in places.items()})
+
+
+def _holds(code: Any, places: dict[str, int], sizes: Sequence[int]) -> bool:
+    try:
+        return bool(eval(code, {**SYMPY_INTERP, "sizes": sizes, **{name: sizes[n] for name, n in places.items()}}))
+    except ZeroDivisionError:
+        return False
