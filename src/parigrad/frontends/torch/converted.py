@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from parigrad.arrays.writes import note_write
+from parigrad.backends import current_device
 from parigrad.core import trees
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.conversion import from_tensor
@@ -39,14 +40,12 @@ class TorchModule(Module):
         _mirror(original, self, {id(original): self})
 
     def _member(self, path: str) -> Any:
-        return functools.reduce(getattr, path.split("."), self) if path else self
+        return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), self) if path else self
 
     def train(self, mode: bool = True) -> Self:
         """The original's own `train` decides, since it may keep some of its parts in evaluation mode."""
-        model = self._exporter().model
-        model.train(mode)
-        for path, module in model.named_modules():
-            self._member(path).training = module.training
+        for path, training in self._exporter().modes_after_train(mode).items():
+            self._member(path).training = training
         return self
 
     def _prepare(self, args: Any, kwargs: Any) -> tuple[ExportedCall, dict[Any, pg.Array]]:
@@ -73,7 +72,7 @@ class TorchModule(Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         call, arrays = self._prepare(args, kwargs)
-        with pg.default_device(next((x.device for x in arrays.values()), pg.zeros(()).device)):
+        with pg.default_device(next((x.device for x in arrays.values()), current_device())):
             inputs = [from_tensor(x) if isinstance(x, torch.Tensor) else arrays[x].copy() for x in call.sources]
             outputs = run_graph(call.graph_module, inputs)
         for target, values in zip(call.targets, outputs, strict=False):
@@ -126,6 +125,8 @@ def convert(module: Any, args: Any, kwargs: Any) -> Module:
         raise pg.DTypeError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}.")
     if any(map(torch.nn.parameter.is_lazy, named_tensors(module).values())):
         raise pg.StateError("from_torch: the module has lazy parameters, which have no shape yet. Call it once first.")
+    if any(x._backward_hooks or getattr(x, "_backward_pre_hooks", None) for x in (*module.modules(), *module.parameters())):
+        raise pg.ArgumentError("from_torch cannot convert backward hooks. Remove them, or use torch.compile.")
     converted = TorchModule(module)
     converted._prepare(args, kwargs)  # So that what cannot be converted is refused here.
     return converted

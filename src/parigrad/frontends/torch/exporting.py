@@ -137,6 +137,19 @@ class Exporter:
         self.model = _without_weights(module)
         self._calls: dict[CallSignature, list[ExportedCall]] = {}
 
+    def modes_after_train(self, mode: bool) -> dict[str, bool]:
+        """Whether each module is training, by its name."""
+        model = _without_weights(self.model)
+        before = _attributes(model)
+        model.train(mode)
+        for name, value in _attributes(model).items():
+            if name.rpartition(".")[2] != "training" and _differs(before.get(name), value):
+                raise pg.StateError(
+                    f"the original's train() also changes {name}, which from_torch cannot follow. Set the mode of the "
+                    "original, and convert it again."
+                )
+        return {path: module.training for path, module in model.named_modules()}
+
     def exported(self, signature: CallSignature, shapes: Sequence[tuple[int, ...]]) -> ExportedCall:
         known, sizes = self._calls.setdefault(signature, []), list(itertools.chain(*shapes))
         if (call := next((call for call in known if call.fits(sizes)), None)) is None:

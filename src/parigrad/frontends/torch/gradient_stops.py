@@ -42,6 +42,8 @@ class GradientStops(torch.overrides.TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__get__" and func.__self__ is torch.Tensor.data:
             return args[0].detach()
+        if name == "register_hook":
+            raise pg.TraceError("from_torch cannot convert backward hooks. Remove them, or use torch.compile.")
         if torch.is_grad_enabled():
             return func(*args, **kwargs)
         if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):

@@ -1,6 +1,7 @@
 """The containers of a model's results, taken apart and put together again with none of their own code."""
 
 import enum
+import operator
 import types
 from collections import namedtuple
 from collections.abc import Callable
@@ -34,4 +35,7 @@ def replaced(value: Any, kinds: Any, replacement: Callable[[Any], Any]) -> Any:
         return replacement(value)
     if (parts := _parts(value)) is None:
         return value
-    return assembled(parts.kind, parts.keys, [replaced(item, kinds, replacement) for item in parts.items])
+    items = [replaced(item, kinds, replacement) for item in parts.items]
+    if not isinstance(value, list | dict | tuple) and all(map(operator.is_, items, parts.items)):
+        return value
+    return assembled(parts.kind, parts.keys, items)

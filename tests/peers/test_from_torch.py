@@ -1,0 +1,277 @@
+"""`pg.from_torch` against the module that it converts."""
+
+import copy
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from scripts import torch_architectures
+from torch import nn
+from torch.nn import functional as F
+
+import parigrad as pg
+from parigrad.frontends.torch.exporting import Exporter
+
+
+class Calls(nn.Module):
+    """`function(self, ...)`, with these members."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def ours(tensor):
+    return pg.asarray(tensor.detach().numpy())
+
+
+def assert_same(actual, expected):
+    np.testing.assert_allclose(actual.numpy(), expected.detach().numpy(), rtol=1e-4, atol=1e-5, strict=True)
+
+
+def assert_same_gradients(converted, original, x):
+    original.zero_grad()
+    original(x).square().sum().backward()
+    grads = pg.grad(lambda model: (model(ours(x)) ** 2).sum())(converted)
+    assert grads.keys() == {name for name, p in original.named_parameters() if p.requires_grad}
+    for name, grad in grads.items():
+        assert_same(grad, original.get_parameter(name).grad)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def exports(monkeypatch):
+    """The shapes for which a graph was exported."""
+    seen, export = [], Exporter._export
+    monkeypatch.setattr(Exporter, "_export", lambda *args: seen.append(args[2]) or export(*args))
+    return seen
+
+
+@pytest.mark.parametrize("name", ["bert", "mixtral"])
+def test_architectures_match_in_outputs_and_gradients_at_three_sizes(name):
+    model = torch_architectures.small_model(name)
+    torch_architectures.compare(model, torch_architectures.three_inputs(model))
+
+
+def test_one_graph_serves_many_sizes_and_a_guard_that_fails_exports_again(exports):
+    original = Calls(lambda self, x, y: (x + y) * (2 if x.shape[1] > 6 else 3) / x.shape[0] + x.shape[1] % 2)
+    converted = pg.from_torch(original, torch.ones(2, 4), torch.ones(4))
+    compiled = pg.compile(converted, dynamic=True)
+    for rows, columns, other, count in [(3, 5, 5, 1), (4, 6, 6, 1), (4, 7, 7, 2), (1, 4, 4, 3), (3, 5, 1, 4)]:
+        x, y = torch.randn(rows, columns), torch.randn(other)
+        assert_same(compiled(ours(x), ours(y)), original(x, y))
+        assert_same(converted(ours(x), ours(y)), original(x, y))
+        assert len(exports) == count
+    with pytest.raises(pg.TraceError, match="cannot trace Calls"):
+        converted(pg.ones((2, 4)), pg.ones(3))
+
+
+def test_a_compiled_call_is_replayed_at_new_sizes(monkeypatch):
+    original = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    compiled, runs, exported = pg.compile(pg.from_torch(original, torch.ones(2, 3, 8))), [], Exporter.exported
+    monkeypatch.setattr(Exporter, "exported", lambda *args: runs.append(1) or exported(*args))
+    for length in range(3, 12):
+        x = torch.randn(2, length, 8)
+        assert_same(compiled(ours(x)), original(x))
+    assert len(runs) <= 3
+
+
+def test_other_arguments_select_other_graphs():
+    original = Calls(lambda self, x, scale=1, bias=None: {"y": x * scale if bias is None else x + bias["b"]})
+    converted, x = pg.from_torch(original, torch.ones(3)), torch.arange(3)
+    assert_same(converted(ours(x), scale=2)["y"], x * 2)
+    assert_same(converted(ours(x), scale=2.0)["y"], x * 2.0)
+    assert_same(converted(x.numpy(), bias={"b": ours(x)})["y"], x + x)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pg.compile], ids=["plain", "compiled"])
+def test_batch_norm_updates_its_buffers_in_training_only(wrap):
+    original = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1))
+    converted = pg.from_torch(original, torch.ones(2, 2, 6, 6))
+    call = wrap(converted)
+    for training in (True, True, False, True):
+        x = torch.randn(2, 2, 6, 6)
+        converted.train(training)
+        assert_same(call(ours(x)), original.train(training)(x))
+        for name, tensor in original.state_dict().items():
+            assert_same(converted.state_dict()[name], tensor)
+
+
+def test_dropout_follows_the_mode_and_draws_anew():
+    converted, x = pg.from_torch(nn.Sequential(nn.Dropout(0.25)).eval(), torch.ones(4000)), pg.ones(4000)
+    compiled = pg.compile(converted)
+    assert (compiled(x) == 1).all()
+    converted.train()
+    first, second = compiled(x).numpy(), compiled(x).numpy()
+    assert set(first) == {0, np.float32(4 / 3)} and 0.2 < (first == 0).mean() < 0.3 and (first != second).any()
+
+
+def test_training_keeps_ties_and_frozen_weights_and_loads_back():
+    original = nn.Sequential(nn.Embedding(9, 4), nn.LayerNorm(4), nn.Linear(4, 9))
+    original[2].weight = original[0].weight
+    original[1].bias.requires_grad_(False)
+    original.register_buffer("scratch", torch.ones(1), persistent=False)
+    tokens, before = torch.arange(9), copy.deepcopy(original.state_dict())
+    converted = pg.from_torch(original, tokens)
+    assert_same_gradients(converted, original, tokens)
+    trainer = pg.Trainer(converted, lambda model, x: pg.nn.functional.cross_entropy(model(x), x), lr=0.1)
+    for _ in range(3):
+        trainer.step(ours(tokens))
+    torch.testing.assert_close(original.state_dict(), before)
+    original.load_state_dict({name: torch.from_dlpack(x) for name, x in converted.state_dict().items()})
+    assert torch.equal(original[1].bias, before["1.bias"]) and not torch.equal(original[0].weight, before["0.weight"])
+    assert_same(converted(ours(tokens)), original(tokens))
+
+
+def test_no_gradient_passes_detach_data_or_no_grad():
+    def forward(self, x):
+        y = self.layer(x)
+        with torch.no_grad():
+            scale = y.exp()
+        return y * scale + y.detach().sin() + y.data.cos() * self.held[0].sum()
+
+    layer = nn.Linear(3, 3)
+    original, x = Calls(forward, layer=layer, held=[layer.bias]), torch.randn(2, 3)
+    assert_same_gradients(pg.from_torch(original, x), original, x)
+
+
+@pytest.mark.parametrize("forward", [lambda x: x, lambda x: x.round()])
+def test_a_backward_of_the_users_own_is_refused_when_it_is_needed(forward):
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, function: function(x))
+        backward = staticmethod(lambda ctx, grad: (-grad, None))
+
+    converted = pg.from_torch(Calls(lambda self, x: Reversed.apply(x, forward)), x := torch.randn(3))
+    assert_same(converted(ours(x)), forward(x))
+    with pytest.raises(pg.TraceError, match="autograd.Function"):
+        pg.grad(lambda x: converted(x).sum())(ours(x))
+
+
+def test_results_keep_their_classes():
+    original = torch_architectures.small_model("llama")
+    original.config.use_cache, tokens = True, torch.randint(9, (2, 5))
+    converted, expected = pg.from_torch(original, tokens), original(tokens)
+    for result in (converted(ours(tokens)), pg.compile(converted)(ours(tokens))):
+        assert type(result) is type(expected) and result.hidden_states is None
+        for hidden in (result[0], result["last_hidden_state"], result.last_hidden_state):
+            assert_same(hidden, expected[0])
+        assert_same(result.past_key_values.layers[1].keys, expected.past_key_values.layers[1].keys)
+    with pytest.raises(pg.DTypeError, match="DynamicCache"):
+        converted(ours(tokens), past_key_values=result.past_key_values)
+
+
+def test_a_write_to_an_input_reaches_it_and_results_alias_nothing():
+    original = Calls(lambda self, x: (x.mul_(2).max(0), self.w, x.shape), w=nn.Parameter(torch.ones(2)))
+    converted, x = pg.from_torch(original, torch.ones(3)), pg.asarray([1.0, 3.0, 2.0, 0.0])
+    best, weight, shape = converted(x)
+    weight += 1
+    assert (x.tolist(), best.values.item(), best.indices.item(), shape) == ([2, 6, 4, 0], 6, 1, (4,))
+    assert converted.w.tolist() == [1, 1]
+
+
+def test_transforms_casts_and_exact_mode_apply():
+    original, x = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Softmax(-1)), torch.randn(3, 2, 4)
+    converted = pg.from_torch(original, x[0])
+    assert_same(pg.vmap(converted)(ours(x)), original(x))
+    assert_same(pg.jacfwd(converted)(ours(x[0])), torch.func.jacrev(original)(x[0]))
+    with pg.exact():
+        assert_same(pg.checkpoint(converted)(ours(x[0])), original(x[0]))
+    assert_same(converted.to(pg.float64)(ours(x.double())), original.double()(x.double()))
+
+
+def test_a_saved_graph_runs_without_pytorch(tmp_path):
+    original = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    converted, graph, x = pg.from_torch(original, torch.ones(2, 3, 8)), pg.Graph(), torch.randn(3, 5, 8)
+    graph.set_outputs(converted(graph.input("x", ("batch", "length", 8))))
+    graph.save(tmp_path / "model")
+    np.save(tmp_path / "x.npy", x.numpy())
+    code = (
+        "import sys; sys.modules['torch'] = None; import numpy as np, parigrad as pg;"
+        "np.save('y.npy', pg.Session().compile(pg.Graph.load('model')).run(x=np.load('x.npy'))[0].numpy())"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    assert_same(pg.asarray(np.load(tmp_path / "y.npy")), original(x))
+
+
+def test_layers_stay_whole():
+    def forward(self, x, labels):
+        heads = F.layer_norm(x, (4,))
+        return F.cross_entropy(F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)[0, 0], labels)
+
+    from parigrad.tracing.to_graph import trace_to_graph
+
+    converted = pg.from_torch(Calls(forward), *(inputs := (pg.ones((1, 2, 3, 4)), pg.zeros(3, pg.int64))))
+    listing = str(trace_to_graph(converted, *inputs).closed())
+    assert all(f" {op}(" in listing for op in ("norm", "attention", "cross_entropy"))
+
+
+def _counts(self, x):
+    self.calls += 1
+    return x * self.calls
+
+
+def _remembers(self, x):
+    self.total = self.total + x
+    return self.total
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda self, x: x.lgamma() + x.digamma(), "aten.digamma.default, aten.lgamma.default"),
+        (lambda self, x: x if x.sum() > 0 else -x, "cannot trace"),
+        (lambda self, x: x * random.random(), "random generator"),
+        (_counts, "assigns to calls"),
+        (_remembers, "assigns to total"),
+        (lambda self, x: self.total.add_(x) * 2, "writes to|cannot trace"),
+    ],
+)
+def test_what_a_graph_cannot_hold_is_refused(forward, message):
+    with pytest.raises(pg.Error, match=message):
+        pg.from_torch(Calls(forward, calls=0, total=torch.zeros(3)), torch.ones(3))
+
+
+def test_parts_cannot_be_replaced_or_called_alone():
+    converted = pg.from_torch(Calls(lambda self, x: self.head(x), head=nn.Linear(2, 2)), x := pg.ones((3, 2)))
+    with pytest.raises(pg.StateError, match="alone"):
+        converted.head(x)
+    converted.head = pg.nn.Identity()
+    with pytest.raises(pg.StateError, match="head was replaced"):
+        converted(x)
+
+
+def test_the_originals_own_train_decides_the_modes():
+    class FrozenNorm(nn.Sequential):
+        def train(self, mode=True):
+            return super().train(mode)[0].eval()
+
+    class Merging(nn.Sequential):
+        def train(self, mode=True):
+            self.merged = not mode
+
+    converted = pg.from_torch(FrozenNorm(nn.BatchNorm1d(2), nn.Dropout()), x := torch.ones(3, 2)).train()
+    assert [child.training for child in converted.children()] == [False, True]
+    with pytest.raises(pg.StateError, match="merged"):
+        pg.from_torch(Merging(nn.ReLU()), x).eval()
+
+
+def test_types_promote_as_in_pytorch():
+    def forward(self, *xs):
+        operands = [*xs, *(x[1] for x in xs), True, 3, 2.5]
+        return [f(a, b) for f in (torch.mul, torch.div, torch.lt) for a in xs for b in operands]
+
+    xs = [torch.tensor([1, 3, 100]).to(dtype) for dtype in (torch.uint8, torch.int32, torch.half, torch.double)]
+    for actual, expected in zip(pg.from_torch(Calls(forward), *xs)(*xs), forward(None, *xs), strict=True):
+        torch.testing.assert_close(torch.from_dlpack(actual), expected)
