@@ -4,16 +4,17 @@ import copy
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from scripts import torch_architectures
 from torch import nn
 from torch.nn import functional as F
 
 import parigrad as pg
 from parigrad.frontends.torch.exporting import Exporter
+from scripts import torch_architectures
 
 
 class Calls(nn.Module):
@@ -275,3 +276,11 @@ def test_types_promote_as_in_pytorch():
     xs = [torch.tensor([1, 3, 100]).to(dtype) for dtype in (torch.uint8, torch.int32, torch.half, torch.double)]
     for actual, expected in zip(pg.from_torch(Calls(forward), *xs)(*xs), forward(None, *xs), strict=True):
         torch.testing.assert_close(torch.from_dlpack(actual), expected)
+
+
+def test_the_manuals_example_trains_the_original():
+    page = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text(encoding="utf-8")
+    names = {}
+    exec(page.partition("## `pg.from_torch`")[2].split("```")[1].removeprefix("py"), names)
+    model, original, tokens = names["model"].eval(), names["original"].eval(), names["tokens"]
+    assert_same(model(tokens).logits, original(torch.from_dlpack(tokens)).logits)

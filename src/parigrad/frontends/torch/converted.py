@@ -125,7 +125,9 @@ def convert(module: Any, args: Any, kwargs: Any) -> Module:
         raise pg.DTypeError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}.")
     if any(map(torch.nn.parameter.is_lazy, named_tensors(module).values())):
         raise pg.StateError("from_torch: the module has lazy parameters, which have no shape yet. Call it once first.")
-    if any(x._backward_hooks or getattr(x, "_backward_pre_hooks", None) for x in (*module.modules(), *module.parameters())):
+    if any(
+        x._backward_hooks or getattr(x, "_backward_pre_hooks", None) for x in (*module.modules(), *module.parameters())
+    ):
         raise pg.ArgumentError("from_torch cannot convert backward hooks. Remove them, or use torch.compile.")
     converted = TorchModule(module)
     converted._prepare(args, kwargs)  # So that what cannot be converted is refused here.

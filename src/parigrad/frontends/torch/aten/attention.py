@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-import parigrad as pg
-from parigrad import Array
+from parigrad.arrays import Array
+from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.table import overloads, refuse, rule
 from parigrad.graph.op import Node
 from parigrad.library.attention.decomposition import SWAP_LENGTH_AND_HEADS

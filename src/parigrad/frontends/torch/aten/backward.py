@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-import parigrad as pg
-from parigrad import Array
+from parigrad.arrays import Array
 from parigrad.core.dtypes import widened
+from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.layers import convolution
 from parigrad.frontends.torch.aten.table import RULES, Rule, cast, refuse, rule
 from parigrad.nn import functional as F
