@@ -1,6 +1,5 @@
 """`from_torch`: a PyTorch module as one of ours."""
 
-import functools
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -40,7 +39,10 @@ class TorchModule(Module):
         _mirror(original, self, {id(original): self})
 
     def _member(self, path: str) -> Any:
-        return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), self) if path else self
+        member: Any = self
+        for name in path.split(".") if path else ():
+            member = getattr(member, name, None)
+        return member
 
     def train(self, mode: bool = True) -> Self:
         """The original's own `train` decides, since it may keep some of its parts in evaluation mode."""
@@ -125,9 +127,8 @@ def convert(module: Any, args: Any, kwargs: Any) -> Module:
         raise pg.DTypeError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}.")
     if any(map(torch.nn.parameter.is_lazy, named_tensors(module).values())):
         raise pg.StateError("from_torch: the module has lazy parameters, which have no shape yet. Call it once first.")
-    if any(
-        x._backward_hooks or getattr(x, "_backward_pre_hooks", None) for x in (*module.modules(), *module.parameters())
-    ):
+    members = *module.modules(), *module.parameters()
+    if any(x._backward_hooks or getattr(x, "_backward_pre_hooks", None) for x in members):
         raise pg.ArgumentError("from_torch cannot convert backward hooks. Remove them, or use torch.compile.")
     converted = TorchModule(module)
     converted._prepare(args, kwargs)  # So that what cannot be converted is refused here.

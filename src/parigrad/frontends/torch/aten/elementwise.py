@@ -29,7 +29,7 @@ _SAME_NAME = """
     abs bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor floor_divide fmax fmin
     fmod isinf isnan maximum minimum remainder signbit
 """
-_RENAMED = {
+_RENAMED: dict[str, Rule] = {
     "eq": pg.equal, "ne": pg.not_equal, "lt": pg.less, "le": pg.less_equal, "gt": pg.greater, "ge": pg.greater_equal,
     "neg": pg.negative, "__lshift__": pg.left_shift, "__rshift__": pg.right_shift, "_conj": pg.conj,
 }  # fmt: skip
@@ -89,7 +89,8 @@ def sign(x: Array) -> Array:
 
 @rule("where.self")
 def where(condition: Array, a: Any, b: Any) -> Array:
-    return pg.where(cast(condition, pg.bool_), *promoted(a, b))
+    a, b = promoted(a, b)
+    return pg.where(cast(condition, pg.bool_), a, b)
 
 
 @rule("clamp")
