@@ -9,9 +9,12 @@ the inputs made here, and is accepted by `torch.export`. None of that depends on
 """
 
 import argparse
+import contextlib
 import inspect
+import io
 import itertools
 import random
+import sys
 import traceback
 import warnings
 from collections import Counter
@@ -25,7 +28,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 import parigrad as pg
 
 FAMILIES = ("text", "vision", "speech", "experts")
-MAX_PARAMETERS = 3_000_000
+MAX_PARAMETERS = 8_000_000
 TOLERANCE = 1e-3  # Of the largest value in an output, or in a gradient.
 SMALL = {
     "hidden_size d_model n_embd dim embed_dim embedding_size emb_dim d_embed word_embed_proj_dim pooler_hidden_size "
@@ -85,7 +88,10 @@ def small_settings(config):
 
 def small_model(name):
     kind = model_class(name)
-    config = kind.config_class(**small_settings(kind.config_class()))
+    settings = small_settings(default := kind.config_class())
+    if isinstance(getattr(default, "num_heads", None), list | tuple):  # Swin's stages double the width.
+        settings["num_heads"] = [2] * len(default.num_heads)
+    config = kind.config_class(**settings)
     with torch.device("meta"):
         if sum(x.numel() for x in kind(config).parameters()) > MAX_PARAMETERS:
             raise ValueError("it is still too large")
@@ -221,7 +227,8 @@ def main():
     totals = Counter()
     draws = [(family_of(name), name) for name in options.names] or drawn(options.seed)
     for number, (family, name) in itertools.islice(enumerate(draws), options.skip, None):
-        outcome, reason = verdict(name, verbose=bool(options.names))
+        with contextlib.redirect_stderr(sys.stderr if options.names else io.StringIO()):  # Refused graphs are printed.
+            outcome, reason = verdict(name, verbose=bool(options.names))
         print(f"{number:3} {family!s:8} {name:28} {outcome} {reason}", flush=True)
         totals[outcome] += 1
         if totals["passed"] + totals["FAILED"] == options.count:

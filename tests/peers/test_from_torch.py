@@ -284,3 +284,61 @@ def test_the_manuals_example_trains_the_original():
     exec(page.partition("## `pg.from_torch`")[2].split("```")[1].removeprefix("py"), names)
     model, original, tokens = names["model"].eval(), names["original"].eval(), names["tokens"]
     assert_same(model(tokens).logits, original(torch.from_dlpack(tokens)).logits)
+
+
+def test_layer_drop_converts_only_when_it_is_off():
+    def forward(self, x):
+        return x if torch.rand([]) < self.rate else x * 2
+
+    assert pg.from_torch(Calls(forward, rate=0.0), x := pg.ones(2))(x).tolist() == [2, 2]
+    with pytest.raises(pg.TraceError, match="cannot trace"):
+        pg.from_torch(Calls(forward, rate=0.1), x)
+
+
+def _assigns(x):
+    y = x.clone()
+    y[1:, ::2] += 1
+    y[:, 0] = x[:, 1]
+    y[x > 1] = 0.5
+    return y
+
+
+INDEX = torch.tensor([[0, 2, 2], [1, 0, 1]])
+OPS = {
+    "cummax": lambda x: (*x.round().cummax(1), *x.cummin(0)),
+    "sort": lambda x: (*x.round().sort(dim=1, descending=True, stable=True), *x.topk(2, largest=False), *x.min(1)),
+    "scatter": lambda x: (
+        x.gather(1, INDEX),
+        x.scatter_add(1, INDEX, x[:2, :3]),
+        *(x.scatter_reduce(1, INDEX, x[:2, :3] * 2, how, include_self=False) for how in ("amax", "mean")),
+        x.masked_scatter(x > 0, x * 3),
+    ),
+    "assignment": lambda x: (_assigns(x),),
+    "counts": lambda x: (torch.histc(x.detach(), 4, -1, 1), torch.bucketize(x, torch.tensor([-1.0, 0.0, 1.0]))),
+    "division": lambda x: [
+        torch.div(y, -3, rounding_mode=m) for y in (x * 9, (x * 9).int()) for m in ("trunc", "floor")
+    ],
+    "fourier": lambda x: (
+        torch.fft.irfft(torch.fft.rfft(x) * 1j, norm="ortho"),
+        torch.fft.ifft2(torch.fft.fft(x)).real,
+    ),
+    "windows": lambda x: (x.unfold(1, 3, 2), F.pad(x, (2, -1)), F.pad(x, (1, 2), "reflect"), x.roll(2, 1)),
+    "images": lambda x: (
+        F.interpolate(x[None, None], scale_factor=1.5, mode="bicubic"),
+        F.grid_sample(x[None, None], x[:2, :4].reshape(1, 2, 2, 2), align_corners=False),
+        F.avg_pool2d(x[None], 2, ceil_mode=True),
+        F.conv_transpose1d(x, x[:, None, :3], stride=2),
+    ),
+    "sizes from values": lambda x: (x[x > 0], x.nonzero(), x.repeat_interleave((x[:, 0] > 0) + 1, dim=0)),
+}
+
+
+@pytest.mark.parametrize("function", OPS.values(), ids=OPS)
+def test_ops_match_in_values_and_gradients(function):
+    x = torch.randn(3, 7, requires_grad=True)
+    converted, expected = pg.from_torch(Calls(lambda self, x: function(x)), x), function(x)
+    for actual, wanted in zip(converted(x), expected, strict=True):
+        assert_same(actual, wanted)
+    if smooth := [n for n, y in enumerate(expected) if y.requires_grad]:
+        sum(expected[n].sin().sum() for n in smooth).backward()
+        assert_same(pg.grad(lambda x: sum(pg.sin(converted(x)[n]).sum() for n in smooth))(ours(x)), x.grad)

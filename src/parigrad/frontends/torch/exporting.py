@@ -77,6 +77,22 @@ def _host_random_state() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
+class _NoLayerDrop(torch.overrides.TorchFunctionMode):
+    """Answers `if torch.rand([]) < 0`, which is LayerDrop turned off. `torch.export` refuses any branch on a value."""
+
+    _draw = _comparison = None  # Each is known only until the next op, which may write to it.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, first = getattr(func, "__name__", ""), args[0] if args else types
+        if name == "__bool__" and first is self._comparison:
+            return False
+        result = func(*args, **(kwargs or {}))
+        is_never = name in ("lt", "__lt__") and first is self._draw and len(args) == 2 and type(args[1]) in (int, float)
+        self._comparison = result if is_never and args[1] <= 0 else None
+        self._draw = result if func is torch.rand and result.ndim == 0 else None
+        return result
+
+
 class _FlatCall(torch.nn.Module):
     """The model as a function from tensors to tensors, so that `torch.export` need not know its containers."""
 
@@ -89,7 +105,7 @@ class _FlatCall(torch.nn.Module):
         leaves = [next(given) if isinstance(kind, np.dtype) else value for kind, value in signature.leaves]
         arguments = trees.unflatten(signature.structure, leaves)
         before, random_state = _attributes(self.model), _host_random_state()
-        with GradientStops():
+        with _NoLayerDrop(), GradientStops():
             result = self.model(*arguments[0], **arguments[1])
 
         def numbered(output: Any) -> OutputNumber:

@@ -93,6 +93,13 @@ def _integer_limits(dtype: Any) -> tuple[int, int]:
     return (0, 1) if dtype is pg.bool_ else (pg.iinfo(dtype).min, pg.iinfo(dtype).max)
 
 
+@rule("repeat_interleave.Tensor")
+def repeat_interleave(repeats: Array, *, output_size: int | None = None) -> Array:
+    if output_size is None:
+        return pg.repeat(pg.arange(repeats.size), repeats)
+    return pg.searchsorted(pg.cumsum(repeats.astype(pg.int64)), pg.arange(output_size), "right")
+
+
 @rule("masked_scatter")
 def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     x, mask = pg.broadcast_arrays(x, mask)

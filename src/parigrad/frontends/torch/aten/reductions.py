@@ -51,6 +51,22 @@ rule("cumsum")(_scan(pg.cumsum))
 rule("cumprod")(_scan(pg.cumprod))
 
 
+def _running_extreme(function: Rule) -> Rule:
+    def scan(x: Array, dim: int) -> tuple[Array, Array]:
+        """The index is that of the latest among equal elements."""
+        if not x.ndim:
+            return x, pg.zeros((), pg.int64)
+        values = function(x, dim)
+        is_record = (values == x) | pg.isnan(x)
+        return values, pg.cummax(pg.where(is_record, pg.indices(x.shape, sparse=True)[dim], 0), dim)
+
+    return scan
+
+
+rule("cummax")(_running_extreme(pg.cummax))
+rule("cummin")(_running_extreme(pg.cummin))
+
+
 def _extreme(find: Rule) -> Rule:
     def reduce(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
         if not x.ndim:
@@ -84,6 +100,11 @@ def vector_norm(x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False
 @rule("_cdist_forward")
 def cdist(a: Array, b: Array, p: float, compute_mode: int | None) -> Array:
     return vector_norm(a[..., :, None, :] - b[..., None, :, :], p, -1)
+
+
+@rule("bincount")
+def bincount(x: Array, weights: Array | None = None, minlength: int = 0) -> Array:
+    return pg.bincount(x, weights, minlength)
 
 
 @rule("histc")
