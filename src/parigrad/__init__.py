@@ -105,6 +105,7 @@ from parigrad.transforms.vmap import vmap
 if _typing.TYPE_CHECKING:
     from parigrad import distributed, models, nn, optim, testing, tree
     from parigrad.data.loader import DataLoader
+    from parigrad.frontends.onnx.module import from_onnx
     from parigrad.frontends.torch import from_torch
     from parigrad.io import load, save
     from parigrad.io.graphs import Executable, Graph, Session
@@ -119,6 +120,7 @@ else:
         | {
             "data.loader": "DataLoader",
             "frontends.torch": "from_torch",
+            "frontends.onnx.module": "from_onnx",
             "io": "load save",
             "io.graphs": "Executable Graph Session",
             "parity.check": "check",
@@ -145,6 +147,7 @@ __all__ = [
     "random", "save", "scan", "stats", "synchronize", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp",
     "DataLoader", "SharingError", "checkpoint", "custom_vjp", "hessian", "jacfwd", "jacrev", "jvp", "testing", "vmap",
     "check", "distributed", "Profile", "profile", "LostWriteError", "cond", "while_loop", "tree", "from_torch",
+    "from_onnx",
 ]  # fmt: skip
 __all__ += _contraction.__all__
 __all__ += _conveniences.__all__

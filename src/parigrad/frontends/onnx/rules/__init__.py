@@ -1,0 +1,16 @@
+"""ONNX's ops in terms of ours. An op with no rule here runs by the function body that `onnx` has for it, if any."""
+
+from parigrad.frontends.onnx.rules import (  # noqa: F401
+    control_flow,
+    elementwise,
+    indexing,
+    layers,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    shapes,
+    signals,
+    windows,
+)
