@@ -110,6 +110,19 @@ def test_batch_norm_updates_its_buffers_in_training_only(wrap):
             assert_same(converted.state_dict()[name], tensor)
 
 
+def test_a_buffer_that_is_assigned_keeps_its_new_value():
+    def forward(self, x):
+        old, self.total = self.total, self.total + x.sum(0)
+        self.steps += 1
+        return old * self.steps + self.total
+
+    original = Calls(forward, total=nn.Buffer(torch.ones(2)), steps=nn.Buffer(torch.tensor(0)))
+    converted = pg.from_torch(original, torch.ones(3, 2))
+    for call in (converted, *[pg.compile(converted)] * 3):
+        x = torch.randn(3, 2)
+        assert_same(call(ours(x)), original(x))
+
+
 def test_dropout_follows_the_mode_and_draws_anew():
     converted, x = pg.from_torch(nn.Sequential(nn.Dropout(0.25)).eval(), torch.ones(4000)), pg.ones(4000)
     compiled = pg.compile(converted)
@@ -235,13 +248,17 @@ def _remembers(self, x):
         (lambda self, x: x if x.sum() > 0 else -x, "cannot trace"),
         (lambda self, x: x * random.random(), "random generator"),
         (_counts, "assigns to calls"),
+        (lambda self, x: self.seen.append(x) or sum(self.seen), r"assigns to seen\[0\]"),
+        (lambda self, x: setattr(self.total, "data", x) or x, "assignment to .data"),
+        (lambda self, x: self.register_buffer("new", x) or x, "replaces new"),
+        (lambda self, x: torch.manual_seed(0) and torch.rand_like(x), "seeds"),
         (_remembers, "assigns to total"),
         (lambda self, x: self.total.add_(x) * 2, "writes to|cannot trace"),
     ],
 )
 def test_what_a_graph_cannot_hold_is_refused(forward, message):
     with pytest.raises(pg.Error, match=message):
-        pg.from_torch(Calls(forward, calls=0, total=torch.zeros(3)), torch.ones(3))
+        pg.from_torch(Calls(forward, calls=0, seen=[], total=torch.zeros(3)), torch.ones(3))
 
 
 def test_parts_cannot_be_replaced_or_called_alone():

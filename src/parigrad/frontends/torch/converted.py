@@ -77,7 +77,8 @@ class TorchModule(Module):
         with pg.default_device(next((x.device for x in arrays.values()), current_device())):
             inputs = [from_tensor(x) if isinstance(x, torch.Tensor) else arrays[x].copy() for x in call.sources]
             outputs = run_graph(call.graph_module, inputs)
-        for target, values in zip(call.targets, outputs, strict=False):
+        writes = *zip(call.targets, outputs, strict=False), *zip(call.rebound[::-1], outputs[::-1], strict=False)
+        for target, values in writes:
             array = arrays[target]
             if isinstance(target, int) and sum(x is array for x in arrays.values()) > 1:
                 raise pg.ArgumentError("the model writes to an array that it was given twice. Pass a copy.")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from parigrad.core import trees
 from parigrad.core.sizes import hint
@@ -23,6 +24,7 @@ from parigrad.frontends.torch.interpreter import missing_ops
 from parigrad.frontends.torch.structures import replaced
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _PREFIX = "model."
 
 
@@ -45,7 +47,8 @@ class ExportedCall(NamedTuple):
     graph_module: Any
     sources: list[Any]  # For each placeholder. A constant is a tensor.
     targets: list[Any]  # For each of the first outputs, which are the new values of what the call writes to.
-    result: Any  # With an `OutputNumber` for each of the other outputs.
+    rebound: list[str]  # For each of the last outputs, which the call assigns to buffers.
+    result: Any  # With an `OutputNumber` for each of the outputs between.
     fits: SizeGuard
 
 
@@ -55,13 +58,20 @@ def named_tensors(module: Any) -> dict[str, Any]:
 
 
 def _attributes(module: Any) -> dict[str, Any]:
-    """The numbers and tensors that the modules hold, other than parameters and buffers."""
+    """The numbers, strings and tensors that the modules hold, other than as parameters and buffers."""
     return {
-        f"{path}.{name}".lstrip("."): value
+        f"{path}.{name}{keystr(keys)}".lstrip("."): leaf
         for path, owner in module.named_modules()
         for name, value in vars(owner).items()
-        if value is None or isinstance(value, (int, float, *_TRACED))
+        if name not in _MODULE_FIELDS
+        for keys, leaf in tree_leaves_with_path(value)
+        if isinstance(leaf, (int, float, str, *_TRACED))
     }
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """The old value of each attribute that has another now."""
+    return {name: before.get(name) for name in before | after if _differs(before.get(name), after.get(name))}
 
 
 def _without_weights(module: Any) -> Any:
@@ -98,13 +108,15 @@ class _FlatCall(torch.nn.Module):
 
     def __init__(self, model: Any, signature: CallSignature, notes: dict[str, Any]) -> None:
         super().__init__()
-        self.model, self.signature, self.note = model, lambda: signature, notes.update
+        self.model = model
+        self.signature, self.note = lambda: signature, notes.update  # Export copies and restores containers.
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         given, signature, outputs = iter(tensors), self.signature(), []
         leaves = [next(given) if isinstance(kind, np.dtype) else value for kind, value in signature.leaves]
         arguments = trees.unflatten(signature.structure, leaves)
         before, random_state = _attributes(self.model), _host_random_state()
+        state, generator = named_tensors(self.model), torch.default_generator.get_state()
         with _NoLayerDrop(), GradientStops():
             result = self.model(*arguments[0], **arguments[1])
 
@@ -112,14 +124,32 @@ class _FlatCall(torch.nn.Module):
             outputs.append(output)
             return OutputNumber(len(outputs) - 1)
 
+        rebound = _rebound_buffers(self.model, state)
         after, structure = trees.flatten(arguments, keeps_types=True)
         self.note(
             result=replaced(result, _TRACED, numbered),
-            assigned={k: before[k] for k, x in _attributes(self.model).items() if _differs(before.get(k, x), x)},
+            rebound=list(rebound),
+            generators=(generator, torch.default_generator.get_state()),
+            assigned=_changes(before, _attributes(self.model)),
             draws=random_state != _host_random_state(),
             edits=structure != signature.structure or any(a is not b for a, b in zip(after, leaves, strict=True)),
         )
-        return tuple(outputs)
+        return (*outputs, *rebound.values())
+
+
+def _rebound_buffers(model: Any, before: dict[str, Any]) -> dict[str, Any]:
+    """The new values from `self.buffer = ...`, which `torch.export` would drop. It puts the old ones back."""
+    changes, after = _changes(before, named_tensors(model)), dict(model.named_buffers(remove_duplicate=False))
+    for name, old in changes.items():
+        is_alone = sum(x is old for x in before.values()) == 1
+        if not (is_alone and name in after and (after[name].shape, after[name].dtype) == (old.shape, old.dtype)):
+            raise pg.TraceError(
+                f"from_torch: forward replaces {name}. Only a buffer that is not tied can be assigned to, and it must "
+                "keep its shape and dtype. Write in place, as with copy_."
+            )
+        path, _, attribute = name.rpartition(".")
+        model.get_submodule(path)._buffers[attribute] = old
+    return {name: after[name] for name in changes}
 
 
 def _differs(old: Any, new: Any) -> bool:
@@ -138,6 +168,8 @@ def _check_effects(notes: dict[str, Any], constants: list[Any]) -> None:
             "from_torch: forward draws from Python's or NumPy's random generator, so every call would repeat that "
             "draw. Draw with PyTorch, or turn that feature of the model off."
         )
+    if not torch.equal(*notes["generators"]):
+        raise pg.TraceError("from_torch: forward seeds PyTorch's generator. Call pg.random.seed outside the model.")
     if notes["edits"]:
         raise pg.TraceError("from_torch: forward changes a list or a dict that it is given. Return the new values.")
 
@@ -158,12 +190,11 @@ class Exporter:
         model = _without_weights(self.model)
         before = _attributes(model)
         model.train(mode)
-        for name, value in _attributes(model).items():
-            if name.rpartition(".")[2] != "training" and _differs(before.get(name), value):
-                raise pg.StateError(
-                    f"the original's train() also changes {name}, which from_torch cannot follow. Set the mode of the "
-                    "original, and convert it again."
-                )
+        if changed := list(_changes(before, _attributes(model))):
+            raise pg.StateError(
+                f"the original's train() also changes {changed[0]}, which from_torch cannot follow. Set the mode of "
+                "the original, and convert it again."
+            )
         return {path: module.training for path, module in model.named_modules()}
 
     def exported(self, signature: CallSignature, shapes: Sequence[tuple[int, ...]]) -> ExportedCall:
@@ -174,12 +205,17 @@ class Exporter:
                 raise pg.ShapeError(f"from_torch: PyTorch's graph does not hold for the shapes {shapes}. Use others.")
         return call
 
-    def _export(self, signature: CallSignature, shapes: list[tuple[int, ...]]) -> ExportedCall:
-        for module, training in zip(self.model.modules(), signature.training, strict=True):
+    def _model_for(self, signature: CallSignature) -> Any:
+        """A new copy each time, since tracing may leave its own values in it."""
+        model = _without_weights(self.model)
+        for module, training in zip(model.modules(), signature.training, strict=True):
             module.training = training
-        for tensor, dtype in zip(named_tensors(self.model).values(), signature.dtypes, strict=True):
+        for tensor, dtype in zip(named_tensors(model).values(), signature.dtypes, strict=True):
             if tensor.dtype != to_torch_dtype(dtype):
                 tensor.data = torch.empty_like(tensor, dtype=to_torch_dtype(dtype))
+        return model
+
+    def _export(self, signature: CallSignature, shapes: list[tuple[int, ...]]) -> ExportedCall:
         dtypes = [to_torch_dtype(kind) for kind, _ in signature.leaves if isinstance(kind, np.dtype)]
         examples = tuple(torch.zeros(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
         try:
@@ -199,11 +235,13 @@ class Exporter:
 
     def _traced(self, signature: CallSignature, examples: tuple[Any, ...], size: Any) -> ExportedCall:
         notes: dict[str, Any] = {}
+        state = named_tensors(model := self._model_for(signature))
         sizes = {"tensors": tuple([size] * x.ndim for x in examples)} if examples else None
-        with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
+        with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
+            torch.rand((), device="cpu")  # So that any seeding in `forward` changes the generator's state.
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of pytrees.
             warnings.filterwarnings("ignore", "The tensor attribute")  # `_check_effects` judges those.
-            flat = _FlatCall(self.model, signature, notes)
+            flat = _FlatCall(model, signature, notes)
             program = torch.export.export(flat, examples, dynamic_shapes=sizes, strict=False)
             program = program.run_decompositions(decompositions())
         if missing := missing_ops(program.graph_module):
@@ -211,7 +249,7 @@ class Exporter:
                 f"from_torch: parigrad lacks the ops {', '.join(missing)}. Write those steps with others, or use "
                 "torch.compile, which leaves them to PyTorch."
             )
-        specs, state = program.graph_signature.input_specs, named_tensors(self.model)
+        specs = program.graph_signature.input_specs
         arguments = {spec.arg.name: n for n, spec in enumerate(x for x in specs if x.kind is InputKind.USER_INPUT)}
         sources = [arguments[x.arg.name] if x.arg.name in arguments else _source(program, x, state) for x in specs]
         _check_effects(notes, [source for source in sources if isinstance(source, torch.Tensor)])
@@ -221,7 +259,7 @@ class Exporter:
             raise pg.TraceError(f"from_torch: forward writes to {lost[0]}, which is not a buffer. Make it one.")
         inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in arguments]
         fits = size_guard([n for x in inputs for n in x.shape], [n for x in examples for n in x.shape])
-        return ExportedCall(program.graph_module, sources, targets, notes["result"], fits)
+        return ExportedCall(program.graph_module, sources, targets, notes["rebound"], notes["result"], fits)
 
 
 def _source(program: Any, spec: Any, state: dict[str, Any]) -> Any:

@@ -42,6 +42,8 @@ class GradientStops(torch.overrides.TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__get__" and func.__self__ is torch.Tensor.data:
             return args[0].detach()
+        if name == "__set__" and func.__self__ is torch.Tensor.data:
+            raise pg.TraceError("from_torch cannot follow an assignment to .data. Write x.data.copy_(...) instead.")
         if name == "register_hook":
             raise pg.TraceError("from_torch cannot convert backward hooks. Remove them, or use torch.compile.")
         if torch.is_grad_enabled():
