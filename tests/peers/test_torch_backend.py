@@ -126,6 +126,25 @@ def test_each_of_pytorchs_gpu_attention_kernels_is_replaced(home, kernel):
     assert_close(actual, expected, rtol=1e-2, atol=1e-2, check_dtype=False)
 
 
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+def test_the_rules_for_gpu_attention_kernels_at_changing_sizes(home, kernel):
+    if home != "cpu":
+        pytest.skip("the test above runs them on cuda")
+    op = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention").default
+
+    def f(q, k, v, bias):
+        return (op(q, k, v, 0.0, True) if kernel == "flash" else op(q, k, v, bias, True))[0]
+
+    def reference(q, k, v, bias):
+        mask = torch.ones(bias.shape[2:], dtype=torch.bool).tril(k.shape[2] - q.shape[2]) if kernel == "flash" else bias
+        return F.scaled_dot_product_attention(q, k, v, mask.detach() if kernel == "cudnn" else mask)
+
+    ours = compiled(f, dynamic=True)
+    for queries in (5, 7):
+        inputs = [*(torch.randn(2, 3, n, 8) for n in (queries, 16, 16)), torch.randn(2, 3, queries, 16)]
+        assert_close(results_and_gradients(ours, inputs), results_and_gradients(reference, inputs), **CLOSE)
+
+
 def test_autocast_gives_pytorchs_dtypes(home):
     model, x = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 4)).to(home), torch.randn(5, 8).to(home)
     with torch.autocast(home, torch.bfloat16):

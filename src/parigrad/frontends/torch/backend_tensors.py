@@ -73,6 +73,10 @@ class _Resident(NamedTuple):
 _residents: weakref.WeakKeyDictionary[Any, dict[Any, _Resident]] = weakref.WeakKeyDictionary()
 
 
+def _uploaded(tensor: torch.Tensor, device: Device) -> Array:
+    return Array(upload(borrowed(tensor, CPU).numpy().copy(), device))
+
+
 def moved(tensor: torch.Tensor, device: Device, is_parameter: bool) -> Array:
     """A contiguous cpu tensor on another device. A parameter stays there until it changes.
 
@@ -81,12 +85,12 @@ def moved(tensor: torch.Tensor, device: Device, is_parameter: bool) -> Array:
     storage = tensor.untyped_storage()
     kept = _residents.setdefault(storage, {}) if is_parameter else _residents.get(storage)
     if kept is None or not tensor.numel():
-        return upload(borrowed(tensor, CPU).numpy().copy(), device)
+        return _uploaded(tensor, device)
     key = device, tensor.storage_offset(), tensor.shape, tensor.dtype
     bits = tensor.detach().as_strided((tensor.numel(),), (1,))
     bits = bits.view(torch.uint8 if tensor.element_size() % 4 else torch.int32)
     if key not in kept or not torch.equal(kept[key].bits, bits):
-        kept[key] = _Resident(bits.clone(), upload(borrowed(tensor, CPU).numpy().copy(), device))
+        kept[key] = _Resident(bits.clone(), _uploaded(tensor, device))
     return kept[key].array
 
 
