@@ -70,7 +70,10 @@ def outcome(op, sample, with_gradients):
 
     function, captured = op.get_op(), []
     state = torch.get_rng_state()
-    expected = results(call, sample, with_gradients)
+    try:
+        expected = results(call, sample, with_gradients)
+    except RuntimeError as error:  # Some gradients, such as those of eigenvectors, exist only for some losses.
+        return "refused by eager PyTorch", " ".join(str(error).split())
     # Of random numbers and of memory that was never written, only the shapes and dtypes can be compared.
     has_values = torch.equal(state, torch.get_rng_state()) and "empty" not in op.name
     torch._dynamo.reset()

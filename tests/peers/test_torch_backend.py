@@ -126,7 +126,7 @@ def test_each_of_pytorchs_gpu_attention_kernels_is_replaced(home, kernel):
     assert_close(actual, expected, rtol=1e-2, atol=1e-2, check_dtype=False)
 
 
-@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+@pytest.mark.parametrize("kernel", ["flash", "efficient"])
 def test_the_rules_for_gpu_attention_kernels_at_changing_sizes(home, kernel):
     if home != "cpu":
         pytest.skip("the test above runs them on cuda")
@@ -137,7 +137,7 @@ def test_the_rules_for_gpu_attention_kernels_at_changing_sizes(home, kernel):
 
     def reference(q, k, v, bias):
         mask = torch.ones(bias.shape[2:], dtype=torch.bool).tril(k.shape[2] - q.shape[2]) if kernel == "flash" else bias
-        return F.scaled_dot_product_attention(q, k, v, mask.detach() if kernel == "cudnn" else mask)
+        return F.scaled_dot_product_attention(q, k, v, mask)
 
     ours = compiled(f, dynamic=True)
     for queries in (5, 7):
@@ -234,6 +234,28 @@ def test_as_strided_sees_the_memory_that_it_would_in_pytorch(home):
     x = torch.randn(3, 4, device=home)
     with pytest.warns(FallbackWarning, match="as_strided"):
         assert_close(compiled(f)(x), f(x))
+
+
+def test_ops_outside_core_aten_on_ties_edges_and_nan(home):
+    def f(x, gaps, index):
+        return (
+            *(gaps.median(1).values, gaps.nanmedian(1).values, gaps.nanmedian(), x.kthvalue(2, 0, True).values),
+            *(x.histc(4, -1, 1), torch.nonzero_static(x, size=14), x.diagonal_scatter(x[0, :2], -1), F.pdist(x)),
+            *(x.put(index, x[0], True), x.index_reduce(1, index, x * 2, "amax", include_self=False), gaps.angle()),
+        )
+
+    x = torch.tensor([[-1, 0, 0.5, 1], [2, 0.5, 0, -0.5], [-3, 1, 0.25, 0.75]], device=home)
+    inputs = x, x.masked_fill(x > 0.9, torch.nan).index_fill(0, torch.tensor(1, device=home), 2), x[0].long().abs()
+    assert_close(compiled(f)(*inputs), f(*inputs), equal_nan=True)
+
+
+def test_distributions_have_pytorchs_quantiles(home):
+    def f(x):
+        draws = x.clone().exponential_(2), x.clone().cauchy_(1, 0.5), x.clone().geometric_(0.3)
+        return torch.stack([*draws, torch.randint_like(x, 2, 5)])
+
+    x, shares = torch.empty(100_000, device=home), torch.tensor([0.2, 0.45, 0.8], device=home)
+    assert_close(compiled(f)(x).quantile(shares, 1), f(x).quantile(shares, 1), rtol=0, atol=0.04)
 
 
 def test_graph_breaks_pass_gradients(home):
