@@ -23,8 +23,6 @@ from parigrad.frontends.torch.backend_support import sort_nodes
 # How often each op has run in PyTorch, by its name.
 fallbacks: Counter[str] = Counter()
 
-_decompositions = functools.cache(decompositions)
-
 
 class FallbackWarning(UserWarning):
     """Some ops of a graph run in PyTorch."""
@@ -45,7 +43,7 @@ def compile_graph(
 
     return aot_autograd(
         fw_compiler=compile_pass,
-        decompositions=_decompositions(),
+        decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,  # It also recomputes what is checkpointed.
     )(module, example_inputs)
 

@@ -14,6 +14,7 @@ from parigrad.frontends.torch.aten import (
     layers,
     reductions,
     scalars,
+    uncommon,
     views,
 )
 from parigrad.frontends.torch.aten.table import RULES, overloads, rule
@@ -30,6 +31,7 @@ __all__ = [
     "layers",
     "reductions",
     "scalars",
+    "uncommon",
     "views",
 ]
 

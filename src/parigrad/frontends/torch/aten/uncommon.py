@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from parigrad.frontends import namespace as pg
 from parigrad.arrays import Array
-from parigrad.core.dtypes import is_float, widened
+from parigrad.core.dtypes import is_float
+from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.indexing import scatter_reduce
 from parigrad.frontends.torch.aten.layers import batch_norm
 from parigrad.frontends.torch.aten.reductions import sort
@@ -91,16 +91,6 @@ def _median(skips_nan: bool) -> Rule:
 
 rule("median.default median.dim")(_median(skips_nan=False))
 rule("nanmedian.default nanmedian.dim")(_median(skips_nan=True))
-
-
-@rule("histc.default")
-def histc(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
-    if not min < max:
-        raise refuse("histc over a range that the values decide")
-    values = cast(x.reshape(x.size), widened(x.dtype) if is_float(x.dtype) else pg.float64)
-    is_inside = (values >= min) & (values <= max)
-    places = pg.where(is_inside, (values - min) * bins / (max - min), 0).astype(pg.int64)
-    return pg.zeros(bins, pg.int64).at[pg.minimum(places, bins - 1)].add(is_inside.astype(pg.int64))
 
 
 @rule("nonzero_static.default")
