@@ -10,8 +10,10 @@ pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
 def check_both_ways(model, *calls):
+    """A trace can read a NumPy argument, so only arrays of ours make it branch on the device."""
     module = pg.from_onnx(model)
-    for run in (module, pg.compile(module)):
+    compiled = pg.compile(module)
+    for run in (module, lambda *inputs: compiled(*map(pg.asarray, inputs))):
         for inputs in calls:
             assert_matches(model, *inputs, run=run)
 
