@@ -23,7 +23,7 @@ def _swapped(x: Array) -> Node:
     return x._value.permute(*SWAP_LENGTH_AND_HEADS)
 
 
-class _Call:
+class _KernelCall:
     """Our op's operands, from arrays of [batch, heads, length, width]."""
 
     def __init__(
@@ -59,13 +59,13 @@ class _Call:
 def on_cpu(
     q: Array, k: Array, v: Array, dropout: float = 0, causal: bool = False, *, attn_mask: Any = None, scale: Any = None
 ) -> tuple[Array, Array]:
-    return _Call(q, k, v, attn_mask, dropout, causal, scale).forward()
+    return _KernelCall(q, k, v, attn_mask, dropout, causal, scale).forward()
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
 def on_cpu_backward(grad: Array, *operands: Any, attn_mask: Any = None, scale: Any = None) -> list[Array]:
     q, k, v, out, logsumexp, dropout, causal = operands
-    return _Call(q, k, v, attn_mask, dropout, causal, scale).backward(grad, out, logsumexp)[:3]
+    return _KernelCall(q, k, v, attn_mask, dropout, causal, scale).backward(grad, out, logsumexp)[:3]
 
 
 @rule("_scaled_dot_product_flash_attention.default")
@@ -75,20 +75,20 @@ def flash(
     """Alone among these kernels, it aligns the last query with the last key."""
     if debug:
         raise refuse("attention's debug mask")
-    return [*_Call(q, k, v, None, dropout, causal, scale, from_last=True).forward(), *[None] * 7]
+    return [*_KernelCall(q, k, v, None, dropout, causal, scale, from_last=True).forward(), *[None] * 7]
 
 
 @rule("_scaled_dot_product_flash_attention_backward")
 def flash_backward(grad: Array, *operands: Any, scale: Any = None) -> list[Array]:
     q, k, v, out, logsumexp, _, _, _, _, dropout, causal, _, _ = operands
-    return _Call(q, k, v, None, dropout, causal, scale, from_last=True).backward(grad, out, logsumexp)[:3]
+    return _KernelCall(q, k, v, None, dropout, causal, scale, from_last=True).backward(grad, out, logsumexp)[:3]
 
 
 @rule("_scaled_dot_product_efficient_attention")
 def efficient(
     q: Array, k: Array, v: Array, bias: Any, saves: bool, dropout: float = 0, causal: bool = False, *, scale: Any = None
 ) -> list[Any]:
-    out, logsumexp = _Call(q, k, v, bias, dropout, causal, scale).forward()
+    out, logsumexp = _KernelCall(q, k, v, bias, dropout, causal, scale).forward()
     padded = pg.pad(logsumexp, ((0, 0), (0, 0), (0, -q.shape[2] % _EFFICIENT_ROWS))) if saves else logsumexp[..., :0]
     return [out, padded, None, None]
 
@@ -96,7 +96,7 @@ def efficient(
 @rule("_scaled_dot_product_efficient_attention_backward")
 def efficient_backward(grad: Array, *operands: Any, scale: Any = None) -> list[Any]:
     q, k, v, bias, out, logsumexp, _, _, dropout, _, *causal = operands
-    return _Call(q, k, v, bias, dropout, any(causal), scale).backward(grad, out, logsumexp[..., : q.shape[2]])
+    return _KernelCall(q, k, v, bias, dropout, any(causal), scale).backward(grad, out, logsumexp[..., : q.shape[2]])
 
 
 @rule("_scaled_dot_product_cudnn_attention")
@@ -114,11 +114,11 @@ def cudnn(
 ) -> list[Any]:
     if debug:
         raise refuse("attention's debug mask")
-    out, logsumexp = _Call(q, k, v, bias, dropout, causal, scale).forward()
+    out, logsumexp = _KernelCall(q, k, v, bias, dropout, causal, scale).forward()
     return [out, logsumexp[..., None], *[None] * 7]
 
 
 @rule("_scaled_dot_product_cudnn_attention_backward")
 def cudnn_backward(grad: Array, *operands: Any, scale: Any = None) -> list[Array]:
     q, k, v, out, logsumexp, _, _, bias, _, _, _, _, dropout, causal = operands
-    return _Call(q, k, v, bias, dropout, causal, scale).backward(grad, out, logsumexp.reshape(q.shape[:3]))[:3]
+    return _KernelCall(q, k, v, bias, dropout, causal, scale).backward(grad, out, logsumexp.reshape(q.shape[:3]))[:3]
