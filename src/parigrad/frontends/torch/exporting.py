@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from parigrad.core import trees
+from parigrad.core.classes import cached_properties_of
 from parigrad.core.sizes import hint
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten import decompositions
@@ -63,7 +64,7 @@ def _attributes(module: Any) -> dict[str, Any]:
         f"{path}.{name}{keystr(keys)}".lstrip("."): leaf
         for path, owner in module.named_modules()
         for name, value in vars(owner).items()
-        if name not in _MODULE_FIELDS
+        if name not in _MODULE_FIELDS and name not in cached_properties_of(type(owner))
         for keys, leaf in tree_leaves_with_path(value)
         if isinstance(leaf, (int, float, str, *_TRACED))
     }
