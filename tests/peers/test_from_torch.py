@@ -292,7 +292,7 @@ def test_types_promote_as_in_pytorch():
 
     xs = [torch.tensor([1, 3, 100]).to(dtype) for dtype in (torch.uint8, torch.int32, torch.half, torch.double)]
     for actual, expected in zip(pg.from_torch(Calls(forward), *xs)(*xs), forward(None, *xs), strict=True):
-        torch.testing.assert_close(torch.from_dlpack(actual), expected)
+        torch.testing.assert_close(torch.from_dlpack(actual.to("cpu")), expected)
 
 
 def test_the_manuals_example_trains_the_original():
@@ -300,7 +300,7 @@ def test_the_manuals_example_trains_the_original():
     names = {}
     exec(page.partition("## `pg.from_torch`")[2].split("```")[1].removeprefix("py"), names)
     model, original, tokens = names["model"].eval(), names["original"].eval(), names["tokens"]
-    assert_same(model(tokens).logits, original(torch.from_dlpack(tokens)).logits)
+    assert_same(model(tokens).logits, original(torch.from_dlpack(tokens.to("cpu"))).logits)
 
 
 def test_layer_drop_converts_only_when_it_is_off():
