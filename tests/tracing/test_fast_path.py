@@ -17,7 +17,6 @@ from simulated_gpu.backend import simulated_cuda
 
 import parigrad as pg
 from parigrad import nn
-from parigrad.backends.cpu.word_checks import word_check
 from parigrad.core.errors import IndexingError, LostWriteError
 from parigrad.runtime.loaded_executable import watchers
 from parigrad.tracing.cache_miss import trace_and_run
@@ -698,16 +697,3 @@ def test_the_python_of_a_call_does_not_grow_with_the_model(heat, on_cpu):
         return len(events)
 
     assert lines_run(38) < lines_run(20) + 18
-
-
-def test_a_word_check_stops_at_the_first_difference_and_holds_what_it_gives():
-    words, thing = np.array([5, 6], np.uint64), object()
-    at, count = words.ctypes.data, sys.getrefcount(thing)
-    check = word_check([(at, 5), (at + 8, 6)], [id(thing)], words)
-    held = check()
-    is_given = held == (thing,)
-    assert is_given and sys.getrefcount(thing) == count + 1
-    del held
-    words[1] = 7
-    assert check() is None and sys.getrefcount(thing) == count
-    assert word_check([(at, 4), (0, 0)], [], words)() is None

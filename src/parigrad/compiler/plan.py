@@ -55,6 +55,11 @@ class Step(NamedTuple):
     def kernel_spec(self) -> Spec:
         return self.spec if self.general is None else self.general[0]
 
+    @property
+    def guard(self) -> Address | None:
+        """Where a guarded loop keeps the word that says whether it goes on."""
+        return self.arguments[0][-1].address if self.guarded else None
+
     def bound(self, sizes: T) -> T:
         """Numbers that come from its kernel, such as that of its programs, with their values."""
         return sizes if self.general is None else at(sizes, self.general[1])
@@ -62,7 +67,7 @@ class Step(NamedTuple):
     def rounds(self, read_guard: Callable[[Address], object]) -> Iterator[int]:
         """Yields before each round of a loop."""
         for number in range(self.times):
-            if self.guarded and not read_guard(self.arguments[0][-1].address):
+            if self.guard is not None and not read_guard(self.guard):
                 return
             yield number
 

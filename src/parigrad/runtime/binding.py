@@ -58,9 +58,8 @@ class SizedPlan:
     def __init__(self, plan: Plan, backend: Backend, table: KernelTable, assumptions: Assumptions) -> None:
         self.plan, self.backend, self.queue = plan, backend, queue_of(backend)
         self.collective = next(filter(None, map(collective_of, plan.steps)), None)
-        self._table, self._values, self.has_guards = table, assumptions.values, has_guarded_loop(plan.steps)
-        self._assumptions = assumptions
-        with Assumptions(self._values).active():
+        self._table, self._assumptions, self.has_guards = table, assumptions, has_guarded_loop(plan.steps)
+        with Assumptions(assumptions.values).active():
             work = sum(estimated_femtoseconds(step, backend.speed) for step in plan.steps)
             launches = launches_of(plan.steps)
         if backend.max_segment_seconds < math.inf:
@@ -90,22 +89,21 @@ class SizedPlan:
     def _parts(self, steps: list[Step]) -> list[list[Step]]:
         if (seconds := self.backend.max_segment_seconds) == math.inf:
             return [steps]
-        parts, rest = (
-            split_by_time([step_at(x, self._values) for x in steps], self.backend.speed, seconds / 2),
-            iter(steps),
-        )
+        present, rest = [step_at(step, self._assumptions.values) for step in steps], iter(steps)
+        parts = split_by_time(present, self.backend.speed, seconds / 2)
         return [list(itertools.islice(rest, len(part))) for part in parts]
 
     def _loop(self, loop: Step) -> list[SizedSegment]:
-        present = step_at(loop, self._values)
+        present = step_at(loop, self._assumptions.values)
         if has_sizes(loop.times):
             present = present._replace(times=_MANY_ROUNDS)
         rounds = rounds_at_once(present, self.backend.speed)
-        guard = loop.arguments[0][-1].address if loop.guarded else None
-        with Assumptions(self._values).active():
+        with Assumptions(self._assumptions.values).active():
             parts = zip((rounds, 1), divmod(loop.times, rounds), strict=True)
         return [
-            functools.partial(_bound_loop, self.backend, self._segments(loop.body * count), evaluator([times]), guard)
+            functools.partial(
+                _bound_loop, self.backend, self._segments(loop.body * count), evaluator([times]), loop.guard
+            )
             for count, times in parts
             if times != 0
         ]

@@ -64,9 +64,7 @@ class LoadedExecutable:
                 continue
             for loop in group:
                 times, left = divmod(loop.times, rounds := rounds_at_once(loop, self.backend.speed))
-                guard = (
-                    functools.partial(read_guard, self.backend, loop.arguments[0][-1].address) if loop.guarded else None
-                )
+                guard = None if loop.guard is None else functools.partial(read_guard, self.backend, loop.guard)
                 segments.append(Loop(self._segments(loop.body * rounds, load), times, guard))
                 segments += self._segments(loop.body * left, load)
         return segments

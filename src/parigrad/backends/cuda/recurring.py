@@ -1,4 +1,4 @@
-"""Launches uncompiled work that recurs from a table of calls, at less than half of Python's cost."""
+"""Launches uncompiled work that recurs from a table of calls, with no Python for each launch."""
 
 import itertools
 from collections.abc import Sequence
