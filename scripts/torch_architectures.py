@@ -1,239 +1,240 @@
-"""Draws architectures from transformers at random, and compares `pg.from_torch` with PyTorch on each.
+"""Draws architectures from transformers and timm at random, and compares parigrad with PyTorch on each.
 
-    python scripts/torch_architectures.py --seed 0 --count 20
-    python scripts/torch_architectures.py bert vit
+    python scripts/torch_architectures.py --seed 0 --count 20 --jobs 8
+    python scripts/torch_architectures.py bert vit timm/resnet
 
-Each is built small with seeded weights, and its outputs and gradients are compared at three input sizes. The draws go
-round text, vision, speech and experts. One counts only if it can be built small by the rules here, runs in PyTorch on
-the inputs made here, and is accepted by `torch.export`. None of that depends on parigrad.
+Each is built small with seeded weights. Its outputs and gradients are compared at three input sizes, through
+`pg.from_torch` and through `torch.compile`, where an op that is left to PyTorch is a failure. A draw counts only if it
+can be built small, runs in PyTorch, and is accepted by `torch.export`. None of that depends on parigrad.
 """
 
 import argparse
 import contextlib
-import inspect
+import copy
+import dataclasses
 import io
 import itertools
-import random
+import logging
+import multiprocessing
+import os
+import re
 import sys
+import textwrap
+import time
 import traceback
 import warnings
 from collections import Counter
+from multiprocessing.connection import wait
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 from torch.utils._pytree import tree_leaves
-from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 import parigrad as pg
+from parigrad.frontends.torch.backend import FallbackWarning, compile_graph
 
-FAMILIES = ("text", "vision", "speech", "experts")
-MAX_PARAMETERS = 8_000_000
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from scripts.small_models import FAMILIES, drawn, family_of, small_model, tensors_in
+
 TOLERANCE = 1e-3  # Of the largest value in an output, or in a gradient.
-SMALL = {
-    "hidden_size d_model n_embd dim embed_dim embedding_size emb_dim d_embed word_embed_proj_dim pooler_hidden_size "
-    "output_hidden_size input_embedding_size output_embedding_size attention_hidden_size": 32,
-    "intermediate_size ffn_dim d_ff d_inner hidden_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size dff mlp_dim "
-    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp": 48,
-    "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers num_decoder_layers "
-    "num_encoder_layers num_experts_per_tok moe_topk moe_k": 2,
-    "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads "
-    "num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts "
-    "num_conv_pos_embedding_groups": 4,
-    "head_dim d_kv d_head rotary_dim qk_rope_head_dim qk_nope_head_dim v_head_dim kv_lora_rank q_lora_rank patch_size "
-    "num_conv_pos_embeddings": 8,
-    "n_group topk_group first_k_dense_replace": 1,
-    "vocab_size": 128,
-    "image_size": 64,
-    "max_source_positions": 32,
-}
-SMALL = {name: value for names, value in SMALL.items() for name in names.split()}
+# What autograd may hold of a compiled model. AOTAutograd takes views and writes to inputs outside the graphs.
+NOT_EAGER = re.compile(
+    "AccumulateGrad|(CompiledFunction|Alias|AsStrided|(Unsafe)?View|ReshapeAlias|T|Transpose|Permute|Select|Slice|"
+    "Expand|Squeeze|Unsqueeze|Split|SplitWithSizes|Unbind|Copy)Backward|CopySlices"
+)
 
 
-def model_class(name):
-    found = MODEL_MAPPING_NAMES[name]
-    return getattr(transformers, found if isinstance(found, str) else found[0])
+def weighted_sum(outputs, weights):
+    return sum((outputs[n] * weight).sum() for n, weight in weights.items())
 
 
-def family_of(name):
-    kind = model_class(name)
-    takes = inspect.signature(kind.forward).parameters
-    if "input_ids" in takes:
-        settings = kind.config_class().to_dict()
-        if kind.config_class.sub_configs:
-            return None
-        return "experts" if any("experts" in key and (settings[key] or 0) > 1 for key in settings) else "text"
-    return "vision" if "pixel_values" in takes else "speech" if {"input_values", "input_features"} & {*takes} else None
+def results_of(model, outputs, weights):
+    """The outputs, and the gradient of each parameter, in NumPy."""
+    model.zero_grad()
+    weighted_sum(outputs, {n: x.to(outputs[n].device) for n, x in weights.items()}).backward()
+    grads = {
+        k: torch.zeros_like(x) if x.grad is None else x.grad for k, x in model.named_parameters() if x.requires_grad
+    }
+    return [x.detach().cpu().numpy() for x in outputs], {name: x.cpu().numpy() for name, x in grads.items()}
 
 
-def small_settings(config):
-    settings = {}
-    for key, value in config.to_dict().items():
-        if isinstance(getattr(config, key, None), transformers.PretrainedConfig):
-            settings[key] = value | small_settings(getattr(config, key))
-        elif key in SMALL and type(value) is int:
-            settings[key] = min(value, SMALL[key])
-        elif key.endswith("token_id") and type(value) is int:
-            settings[key] = min(value, 3)
-        elif key in ("layer_types", "mlp_layer_types") and value:
-            settings[key] = [value[0], value[-1]]
-        elif key in ("depths", "num_blocks") and isinstance(value, list | tuple):
-            settings[key] = [1] * len(value)
-        elif key in ("hidden_sizes", "conv_dim") and isinstance(value, list | tuple):
-            settings[key] = [16 if key == "conv_dim" else max(8, width // 64 * 8) for width in value]
-        elif key == "use_cache":
-            settings[key] = False
-    return settings
+def through_from_torch(model, example, device):
+    with pg.default_device(device):
+        converted = pg.from_torch(model, **example)
 
+    def loss(converted, inputs, weights):
+        outputs = [x for x in tree_leaves(converted(**inputs)) if isinstance(x, pg.Array)]
+        return weighted_sum(outputs, {n: pg.asarray(x.numpy(), device=device) for n, x in weights.items()}), outputs
 
-def small_model(name):
-    kind = model_class(name)
-    settings = small_settings(default := kind.config_class())
-    if isinstance(getattr(default, "num_heads", None), list | tuple):  # Swin's stages double the width.
-        settings["num_heads"] = [2] * len(default.num_heads)
-    config = kind.config_class(**settings)
-    with torch.device("meta"):
-        if sum(x.numel() for x in kind(config).parameters()) > MAX_PARAMETERS:
-            raise ValueError("it is still too large")
-    torch.manual_seed(0)
-    model = kind(config).float().eval()
-    with torch.no_grad():
-        for x in model.parameters():  # Zeros and ones would hide a bias or a scale that is left out.
-            x.add_(torch.randn_like(x) * 0.05)
-    return model
-
-
-def inputs_for(model, batch, step):
-    """The length or the image grows with `step`."""
-    takes, config, inputs = inspect.signature(model.forward).parameters, model.config, {}
-    if "input_ids" in takes:
-        inputs["input_ids"] = torch.randint(4, 20, (batch, 7 + 5 * step))
-        if "attention_mask" in takes:
-            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-            inputs["attention_mask"][0, -2:] = 0
-    elif "pixel_values" in takes:
-        side = getattr(config, "image_size", 64)
-        side = (side if isinstance(side, int) else side[0]) + 32 * step
-        inputs["pixel_values"] = torch.randn(batch, getattr(config, "num_channels", 3), side, side)
-    elif "input_values" in takes:
-        inputs["input_values"] = torch.randn(batch, 2000 + 700 * step)
-    else:
-        names = "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel"
-        bins = next((getattr(config, name) for name in names if hasattr(config, name)), 80)
-        shape = (bins, 64) if hasattr(config, "max_source_positions") and hasattr(config, names[0]) else None
-        inputs["input_features"] = torch.randn(batch, *(shape or (40 + 12 * step, bins)))
-    if "decoder_input_ids" in takes:
-        inputs["decoder_input_ids"] = torch.randint(4, 20, (batch, 5 + 2 * step))
-    return inputs
-
-
-def three_inputs(model):
-    """Where the model takes only one length or size of image, the batch alone changes."""
-    found = []
-    for step, batch in enumerate((2, 3, 4)):
-        try:
-            model(**(inputs := inputs_for(model, batch, step)))
-        except Exception:
-            model(**(inputs := inputs_for(model, batch, 0)))
-        found.append(inputs)
-    return found
-
-
-def check_close(what, actual, expected, floor=0.0):
-    actual, expected = actual.numpy(), expected.detach().numpy()
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), f"{what} has another shape or dtype"
-    error, largest = np.abs(actual * 1.0 - expected).max(initial=0), np.abs(expected * 1.0).max(initial=floor)
-    assert error <= TOLERANCE * largest, f"{what} is off by {error:.2g} of {largest:.2g}"
-
-
-def compare(model, samples):
-    converted = pg.from_torch(model, **samples[0])
-    for inputs in samples:
-        expected = [x for x in tree_leaves(model(**inputs)) if isinstance(x, torch.Tensor)]
-        weights = {n: torch.randn_like(x) for n, x in enumerate(expected) if x.requires_grad}
-        model.zero_grad()
-        sum((expected[n] * weight).sum() for n, weight in weights.items()).backward()
-
-        def loss(converted, inputs=inputs, weights=weights):
-            result = converted(**{name: pg.asarray(x.numpy()) for name, x in inputs.items()})
-            outputs = [x for x in tree_leaves(result if isinstance(result, tuple) else dict(result))]  # noqa: C416
-            outputs = [x for x in outputs if isinstance(x, pg.Array)]
-            return sum((outputs[n] * pg.asarray(weight.numpy())).sum() for n, weight in weights.items()), outputs
-
-        grads, outputs = pg.grad(loss, has_aux=True)(converted)
+    def run(inputs, weights):
+        grads, outputs = pg.grad(loss, has_aux=True)(converted, inputs, weights)
         pg.eval(grads, outputs)
-        for n, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
-            check_close(f"output {n}", actual, wanted)
-        wanted = {k: torch.zeros_like(x) if x.grad is None else x.grad for k, x in model.named_parameters()}
-        assert grads.keys() == {name for name, x in model.named_parameters() if x.requires_grad}
+        return [x.numpy() for x in outputs], {name: x.numpy() for name, x in grads.items()}
+
+    return run
+
+
+def eager_steps(outputs):
+    """The differentiable ops that Dynamo left out of its graphs, as it does around code that it cannot trace."""
+    waiting, seen = [x.grad_fn for x in outputs], {None}
+    while waiting:
+        if (step := waiting.pop()) not in seen:
+            seen.add(step)
+            waiting += [earlier for earlier, _ in step.next_functions]
+    return sorted({name for step in seen - {None} if not NOT_EAGER.match(name := type(step).__name__)})
+
+
+def through_compile(model, example, device):
+    torch._dynamo.reset()
+    home = "cuda" if device == "cuda" else "cpu"
+    model = copy.deepcopy(model).to(home)
+    compiled = torch.compile(model, backend=compile_graph, options=None if device == home else {"device": device})
+
+    def run(inputs, weights):
+        with (
+            warnings.catch_warnings(),
+            torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True),
+        ):
+            warnings.simplefilter("error", FallbackWarning)
+            outputs = tensors_in(compiled(**{name: x.to(home) for name, x in inputs.items()}))
+            assert not (eager := eager_steps(outputs)), f"Dynamo left {', '.join(eager)} to PyTorch"
+            return results_of(model, outputs, weights)
+
+    return run
+
+
+ROUTES = {"from_torch": through_from_torch, "compile": through_compile}
+
+
+def relative_error(actual, expected, floor=1e-30):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), "a result has another shape or dtype"
+    return np.abs(actual * 1.0 - expected).max(initial=0) / np.abs(expected * 1.0).max(initial=floor)
+
+
+def compare(model, samples, route, device="cpu"):
+    """The largest errors of an output and of a gradient, each as a share of that array's largest value."""
+    run, worst = ROUTES[route](model, samples[0], device), Counter()
+    for inputs in samples:
+        outputs, generator = tensors_in(model(**inputs)), torch.Generator().manual_seed(0)
+        weights = {n: torch.randn(x.shape, generator=generator) for n, x in enumerate(outputs) if x.requires_grad}
+        (expected, wanted), (outputs, grads) = results_of(model, outputs, weights), run(inputs, weights)
+        assert grads.keys() == wanted.keys(), "the parameters differ"
+        errors = {("output", n): relative_error(*pair) for n, pair in enumerate(zip(outputs, expected, strict=True))}
         # Some gradients, such as that of the keys' bias, are zero but for rounding.
-        floor = 1e-3 * max(float(x.abs().max()) for x in wanted.values() if x.numel())
-        for name, grad in grads.items():
-            check_close(f"the gradient of {name}", grad, wanted[name], floor)
+        floor = 1e-3 * max(np.abs(x).max(initial=1e-30) for x in wanted.values())
+        errors |= {("gradient", name): relative_error(grads[name], x, floor) for name, x in wanted.items()}
+        for (kind, name), error in errors.items():
+            shapes = [tuple(x.shape) for x in inputs.values()]
+            assert error <= TOLERANCE, f"{kind} {name} is off by {error:.2g} of its largest value at {shapes}"
+            worst[kind] = max(worst[kind], error)
+    return worst["output"], worst["gradient"]
 
 
 def first_line(error):
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.300}"
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
 
 
-def verdict(name, verbose=False):
+def short_traceback(error):
+    error = getattr(error, "inner_exception", error)  # Dynamo wraps what a back end raises.
+    frames = traceback.extract_tb(error.__traceback__)
+    frames = [x for x in frames[:-3] if f"parigrad{os.sep}frontends" in x.filename][-3:] + frames[-3:]
+    lines = [f"{Path(*Path(x.filename).parts[-3:])}:{x.lineno} {x.line}" for x in frames]
+    return textwrap.indent("\n".join([*lines, f"{type(error).__name__}: {str(error).strip():.900}"]), " " * 8)
+
+
+def examine(name, options, pipe):
+    """Sends why the draw does not count, or `None`, and then whether each route passed, with a report."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    logging.disable(logging.ERROR)
+    stage = "not built"
     try:
-        model = small_model(name)
-        samples = three_inputs(model)
-        if not all(x.isfinite().all() for x in tree_leaves(model(**samples[0])) if isinstance(x, torch.Tensor)):
-            raise ValueError("PyTorch's outputs are not finite")
+        with contextlib.redirect_stderr(io.StringIO()):  # Refused graphs are printed.
+            model, samples = small_model(name)
+            stage = "not exported"
+            torch.export.export(copy.deepcopy(model), (), samples[0], strict=False)
     except Exception as error:
-        return "not built", first_line(error)
-    try:
-        compare(model, samples)
-    except Exception as error:
-        if verbose:
-            traceback.print_exc()
+        pipe.send(f"{stage}: {first_line(error)}")
+        return
+    pipe.send(None)
+    for route in options.routes:
+        start = time.monotonic()
         try:
-            torch.export.export(model, (), samples[0])
-        except Exception as refusal:
-            return "not exported", first_line(refusal)
-        return "FAILED", first_line(error)
-    return "passed", ""
+            errors = compare(model, samples, route, options.device)
+            pipe.send((True, f"{route} {errors[0]:.0e} {errors[1]:.0e} in {time.monotonic() - start:.0f} s"))
+        except Exception as error:
+            pipe.send((False, f"\n    {route} failed:\n{short_traceback(error)}\n   "))
 
 
-def drawn(seed):
-    """Every architecture once, with the families in turn."""
-    names = sorted(MODEL_MAPPING_NAMES)
-    random.Random(seed).shuffle(names)
-    waiting = {family: [] for family in (*FAMILIES, None)}
-    for family in itertools.cycle(FAMILIES):
-        while names and not waiting[family]:
-            name = names.pop()
-            try:
-                waiting[family_of(name)].append(name)
-            except Exception:  # It needs another package, or has no default settings.
-                continue
-        if waiting[family]:
-            yield family, waiting[family].pop(0)
-        elif not any(waiting[other] for other in FAMILIES):
+@dataclasses.dataclass
+class Job:
+    title: str
+    process: multiprocessing.Process
+    deadline: float
+    messages: list = dataclasses.field(default_factory=list)
+
+    def verdict(self, routes):
+        """Once a draw counts, a crash or the time limit is a failure."""
+        ending = "ran out of time" if time.monotonic() > self.deadline else f"ended with {self.process.exitcode}"
+        if (reason := self.messages[0] if self.messages else f"not built: it {ending}") is not None:
+            return reason.split(": ", 1)
+        reports = self.messages[1:]
+        reports += [(False, f"{route} {ending}") for route in routes[len(reports) :]][:1]
+        return "passed" if all(passed for passed, _ in reports) else "FAILED", "  ".join(text for _, text in reports)
+
+
+def run_all(draws, options):
+    """Yields results as they come. Which draws are run does not depend on the number of jobs."""
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", PARIGRAD_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+    context = multiprocessing.get_context("forkserver" if options.device == "cpu" and os.name == "posix" else "spawn")
+    context.set_forkserver_preload(["torch._dynamo", "transformers.modeling_utils", "timm"])
+    jobs, counted = {}, 0
+    while True:
+        for number, (family, name) in itertools.islice(draws, min(options.jobs, options.count - counted) - len(jobs)):
+            ours, theirs = context.Pipe(duplex=False)
+            (process := context.Process(target=examine, args=(name, options, theirs), daemon=True)).start()
+            theirs.close()
+            jobs[ours] = Job(f"{number:3} {family!s:10} {name:28}", process, time.monotonic() + options.limit)
+        if not jobs:
             return
+        ready = wait(jobs, timeout=1)
+        for pipe, job in list(jobs.items()):
+            if pipe in ready:
+                with contextlib.suppress(EOFError):
+                    job.messages.append(pipe.recv())
+                    continue
+            elif time.monotonic() < job.deadline:
+                continue
+            job.process.kill()
+            job.process.join()
+            outcome, report = jobs.pop(pipe).verdict(options.routes)
+            counted += outcome in ("passed", "FAILED")
+            yield job.title, outcome, report
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help="model types to run, instead of a draw")
+    parser.add_argument("names", nargs="*", help="architectures to run, instead of a draw")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--skip", type=int, default=0, help="how many draws to pass over first")
-    parser.add_argument("--count", type=int, default=20, help="how many that count to run")
+    parser.add_argument("--count", type=int, help="how many that count to run (20)")
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES)
+    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=list(ROUTES))
+    parser.add_argument("--device", choices=("cpu", "cuda", "webgpu"), default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes at once, of one thread each")
+    parser.add_argument("--limit", type=float, default=600, help="seconds for each architecture")
     options = parser.parse_args()
+    options.count = options.count or len(options.names) or 20
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    draws = [(family_of(name), name) for name in options.names] or drawn(options.seed, options.families)
     totals = Counter()
-    draws = [(family_of(name), name) for name in options.names] or drawn(options.seed)
-    for number, (family, name) in itertools.islice(enumerate(draws), options.skip, None):
-        with contextlib.redirect_stderr(sys.stderr if options.names else io.StringIO()):  # Refused graphs are printed.
-            outcome, reason = verdict(name, verbose=bool(options.names))
-        print(f"{number:3} {family!s:8} {name:28} {outcome} {reason}", flush=True)
+    for title, outcome, report in run_all(itertools.islice(enumerate(draws), options.skip, None), options):
+        print(title, outcome, report, flush=True)
         totals[outcome] += 1
-        if totals["passed"] + totals["FAILED"] == options.count:
-            break
-    print(dict(totals))
+    print(dict(totals), f"Go on with --skip {options.skip + totals.total()}.")
     return bool(totals["FAILED"])
 
 

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 import parigrad as pg
 from parigrad.frontends.torch.exporting import Exporter
 from scripts import torch_architectures
+from scripts.small_models import small_model
 
 
 class Calls(nn.Module):
@@ -60,10 +61,15 @@ def exports(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", ["bert", "mixtral"])
-def test_architectures_match_in_outputs_and_gradients_at_three_sizes(name):
-    model = torch_architectures.small_model(name)
-    torch_architectures.compare(model, torch_architectures.three_inputs(model))
+@pytest.mark.parametrize(("name", "route"), [("bert", "from_torch"), ("mixtral", "from_torch"), ("vit", "compile")])
+def test_architectures_match_in_outputs_and_gradients_at_three_sizes(name, route):
+    torch_architectures.compare(*small_model(name), route)
+
+
+def test_the_comparison_notices_work_that_dynamo_leaves_out():
+    original = Calls(torch.compiler.disable(lambda self, x: self.layer(x)), layer=nn.Linear(2, 2))
+    with pytest.raises(AssertionError, match="Dynamo left Addmm"):
+        torch_architectures.compare(original, [{"x": torch.ones(3, 2)}], "compile")
 
 
 def test_one_graph_serves_many_sizes_and_a_guard_that_fails_exports_again(exports):
@@ -174,7 +180,7 @@ def test_a_backward_of_the_users_own_is_refused_when_it_is_needed(forward):
 
 
 def test_results_keep_their_classes():
-    original = torch_architectures.small_model("llama")
+    original, _ = small_model("llama")
     original.config.use_cache, tokens = True, torch.randint(9, (2, 5))
     converted, expected = pg.from_torch(original, tokens), original(tokens)
     for result in (converted(ours(tokens)), pg.compile(converted)(ours(tokens))):
