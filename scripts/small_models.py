@@ -27,7 +27,7 @@ SMALL = {
     "num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "num_conv_pos_embedding_groups": 4,
     "head_dim d_kv d_head rotary_dim qk_rope_head_dim qk_nope_head_dim v_head_dim kv_lora_rank q_lora_rank patch_size "
-    "num_conv_pos_embeddings": 8,
+    "num_conv_pos_embeddings num_queries": 8,
     "n_group topk_group first_k_dense_replace": 1,
     "vocab_size": 128,
     "image_size": 64,
@@ -90,8 +90,16 @@ def small_settings(config, kept):
             continue
         elif key in SMALL and type(value) is int:
             settings[key] = min(value, SMALL[key])
+        elif key in ("image_token_id", "image_token_index"):
+            settings[key] = IMAGE_TOKEN
         elif re.search("token_(id|index)$", key) and type(value) is int:
-            settings[key] = IMAGE_TOKEN if key.startswith("image_token") else min(value, 3)
+            settings[key] = min(value, 3)
+        elif key == "image_size" and is_list:
+            settings[key] = [SMALL[key]] * len(value)
+        elif key == "depth_coefficient":
+            settings[key] = 0.2
+        elif key in ("out_features", "out_indices") and is_list and len(value) == 1:
+            settings[key] = None  # The last layer.
         elif key in ("layer_types", "mlp_layer_types") and is_list and isinstance(value[0], str):
             settings[key] = [value[0], value[-1]]
         elif key in ("depths", "depth", "num_blocks", "num_block_repeats", "stage_num_blocks") and is_list:
@@ -102,6 +110,8 @@ def small_settings(config, kept):
             settings[key] = [2] * len(value)
         elif key in ("use_cache", "use_pretrained_backbone"):
             settings[key] = False
+    if "depth_coefficient" in settings:  # EfficientNet's last width follows from the others.
+        settings |= {"width_coefficient": 1.0, "hidden_dim": 1280}
     return settings
 
 
