@@ -126,11 +126,11 @@ def on_placeholder(f):
     return lambda x: f(pg.Graph("masks").input("x", x.shape))
 
 
-@pytest.mark.parametrize("transform", [pg.compile, pg.vmap, on_placeholder], ids=["compile", "vmap", "Graph"])
+@pytest.mark.parametrize("transform", [pg.vmap, on_placeholder], ids=["vmap", "Graph"])
 @pytest.mark.parametrize(
     "f", [lambda x: x[x > 0], lambda x: pg.repeat(x, x.astype(int).ravel())], ids=["mask", "repeat"]
 )
-def test_a_shape_that_depends_on_data_cannot_be_traced(f, transform, device):
+def test_a_shape_that_depends_on_data_cannot_be_mapped_or_saved(f, transform, device):
     with pytest.raises(pg.TraceError, match="shape of the result depends on the values"):
         transform(f)(pg.ones((2, 3)))
 

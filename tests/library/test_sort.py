@@ -164,10 +164,10 @@ def test_median_bincount_and_isin_match_numpy(device):
 
 
 @pytest.mark.parametrize("function", [pg.nonzero, pg.unique_all, pg.unique, pg.bincount], ids=lambda f: f.__name__)
-def test_shapes_that_depend_on_values_are_refused_while_tracing(function, device):
+def test_shapes_that_depend_on_values_are_refused_where_no_plan_can_be_split(function, device):
     x, refusal = pg.asarray([[1, 0], [2, 2]]), f"{function.__name__}: the shape of the result depends on the values"
     with pytest.raises(pg.Error, match=refusal):
-        pg.compile(function)(x[0])
+        pg.capture(lambda: function(x[0]))
     with pytest.raises(pg.Error, match=refusal):
         pg.vmap(function)(x)
     with pytest.raises(pg.Error, match=refusal):

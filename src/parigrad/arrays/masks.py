@@ -1,22 +1,39 @@
-"""Where a mask is true. The count is read from the device, since a shape depends on it; the rest stays there."""
+"""Sizes that depend on values, and where a mask is true. Only the count is read; the positions stay on the device."""
 
-from parigrad.core.dtypes import int64
+from typing import Any
+
+import numpy as np
+
+from parigrad.arrays.scopes import active
+from parigrad.core.dtypes import int64, is_float
 from parigrad.core.errors import TraceError
 from parigrad.graph.op import Node
+from parigrad.library.loop.guarded import recording
 from parigrad.library.sort.op import ARGSORT
 from parigrad.ops.elementwise import FLOOR_DIVIDE, REMAINDER
 from parigrad.runtime.evaluate import read
 
 
-def read_extent(name: str, extent: Node) -> int:
-    """The value of a scalar on which the shape of the result of `name` depends."""
+def flat_numbers(values: np.ndarray) -> list[Any]:
+    return (values.astype(np.float64) if is_float(values.dtype) else values).ravel().tolist()
+
+
+def read_sizes(name: str, node: Node) -> list[Any]:
+    """The values on which the shape of the result of `name` depends. Under `compile` the plan is split here."""
     try:
-        return int(read(extent))
+        if active.tracer is None or recording.is_guarded:  # A branch that is not taken must not run.
+            return flat_numbers(read(node))
+        return active.tracer.read_sizes(node)
     except TraceError as error:
         raise TraceError(
-            f"{name}: the shape of the result depends on the values, which are not known under compile, vmap, scan "
-            "or Graph. Keep the shape fixed, for example with pg.where or pg.topk, or make this call outside."
+            f"{name}: the shape of the result depends on the values, which are not known under vmap, scan, cond, "
+            "while_loop, capture or Graph. Keep the shape fixed, for example with pg.where or pg.topk, or make this "
+            "call outside."
         ) from error
+
+
+def read_extent(name: str, extent: Node) -> int:
+    return read_sizes(name, extent)[0]
 
 
 def true_positions(name: str, mask: Node) -> Node:

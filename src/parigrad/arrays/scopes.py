@@ -29,6 +29,9 @@ class TraceHooks(Scope, Protocol):
 
     def host_input(self, produce: Callable[[], np.ndarray], array_type: ArrayType, device: Device) -> Node: ...
 
+    def read_sizes(self, node: Node) -> list[Any]:
+        """The node's elements in this call, for a shape that depends on them."""
+
     def at_each_call(self, value: Any) -> Callable[[], Any]:
         """For a step on the host: gives the value, or the plain number that a size or a symbol has in that call."""
 

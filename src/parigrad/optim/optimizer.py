@@ -120,6 +120,12 @@ class Optimizer(Tracked):
             store(defaults, name, value, defaults)
         super().__setattr__(name, value)
 
+    def _host_tables(self) -> list[dict[str, Any]]:
+        own = attributes_of(self)
+        own["_progress"].settle()
+        groups = [group.own if isinstance(group, ParameterGroup) else group for group in own["_param_groups"]]
+        return [vars(own["_progress"]), own["_defaults"], *groups]
+
     @property
     def param_groups(self) -> list[Any]:
         """A mapping for each group, with its `params` and every setting. A plain dict may be appended."""

@@ -1,13 +1,11 @@
 """From a call to the plan that `compile` would run and the values of its inputs, leaving no mark on any state."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from parigrad.arrays import random
 from parigrad.arrays.array import Array
 from parigrad.arrays.scopes import active
 from parigrad.backends import available, backend_for
@@ -19,37 +17,17 @@ from parigrad.core.errors import ArgumentError, TraceError
 from parigrad.core.trees import flatten, unflatten
 from parigrad.graph.op import Node
 from parigrad.nn.module import Module
-from parigrad.optim import Optimizer
-from parigrad.optim.groups import ParameterGroup
 from parigrad.parity.checking import check_plan
 from parigrad.parity.report import Report
 from parigrad.runtime.evaluate import evaluate, read, upload
-from parigrad.runtime.faults import running
 from parigrad.runtime.lock import lock
 from parigrad.runtime.queues import queue_of
+from parigrad.tracing.host_steps import undone
 from parigrad.tracing.to_graph import trace_to_graph
 from parigrad.tracing.traced_graph import GraphInputs
-from parigrad.tracing.tracked import Tracked, attributes_of
+from parigrad.tracing.tracked import Tracked
 from parigrad.transforms.compile import Compiled
 from parigrad.transforms.derivatives import vjp
-
-
-@contextlib.contextmanager
-def _undone(owners: Sequence[Tracked]) -> Iterator[None]:
-    """A call's steps on the host draw from the random stream, and move optimizers' counts and settings."""
-    tables = []
-    for optimizer in (attributes_of(owner) for owner in owners if isinstance(owner, Optimizer)):
-        optimizer["_progress"].settle()
-        tables += [vars(optimizer["_progress"]), optimizer["_defaults"]]
-        tables += [group.own if isinstance(group, ParameterGroup) else group for group in optimizer["_param_groups"]]
-    saved = [(table, dict(table)) for table in (vars(random._stream), *tables)]
-    try:
-        yield
-    finally:
-        for table, entries in saved:
-            table.update(entries)
-            for name in table.keys() - entries.keys():
-                del table[name]
 
 
 def _inputs(
@@ -61,8 +39,7 @@ def _inputs(
         queue_of(backend_for(node.device)).check(node.buffer)
         return node.buffer
 
-    with _undone(owners):
-        running.outcome = None  # Or the host's steps would be tied to the last real call.
+    with undone(owners):
         nodes = inputs.nodes(arrays)
     evaluate(nodes)
     return list(map(contents, nodes))

@@ -46,10 +46,14 @@ def trace_and_run(
     try:
         trace.run(call)
         variant = history.variant_of(call, trace, traced := TracedGraph(trace))
+        prefers_general = history.prefers_general
+        if traced.size_reads:
+            trace.settle_reads()
+            traced, prefers_general = TracedGraph(trace), history.dynamic is not False
         replay = Replay(traced) if variant is None else variant.replay
         del traced
         if variant is None or variant.guards.sizes is None:
-            replay.load(share, history.prefers_general)
+            replay.load(share, prefers_general)
         else:
             signature = general_signature
             load_sized(variant, cache, on_new_plan)
@@ -111,5 +115,6 @@ def _abandon(trace: Trace, is_atomic: bool) -> None:
     if is_atomic:
         trace.drop_changes()
     trace.conclude()
+    trace.settle_reads()
     with contextlib.suppress(TraceError):
         Replay(TracedGraph(trace)).run_lazily([each.array for each in trace.lifted.values()])

@@ -87,7 +87,7 @@ class CallHistory:
         self._has_drawn |= bool(finder.hidden.advanced_generators())
         numbers = self._compare(finder)
         has_new_sizes = self._sizes.note(traced.lifted, list(filter(_is_integer, numbers)), self.dynamic is True)
-        if trace.reason is not None:
+        if trace.reason is not None or traced.size_reads:
             return None
         if has_new_sizes and not self.changed:
             self.misses -= 1

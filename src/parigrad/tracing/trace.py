@@ -5,7 +5,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from parigrad.arrays.array import Array
+from parigrad.arrays.masks import flat_numbers
 from parigrad.core.errors import TraceError
 from parigrad.core.heap import collector_paused
 from parigrad.core.modes import using_mode
@@ -15,12 +18,15 @@ from parigrad.core.trees import Stateful, flatten, parts_of
 from parigrad.graph.node import ancestors
 from parigrad.graph.op import Node
 from parigrad.ops.sources import PLACEHOLDER
+from parigrad.runtime.evaluate import read
 from parigrad.runtime.lock import lock
 from parigrad.runtime.lost_writes import check_lost_writes
 from parigrad.tracing.arguments import CallArguments, TracedArguments
 from parigrad.tracing.context import context, entered
+from parigrad.tracing.host_steps import foreseen
 from parigrad.tracing.overlay import FlatTree, LiftedArray, NewArray, Overlay, SymbolicNumber
 from parigrad.tracing.scalars import ScalarHistory
+from parigrad.tracing.size_reads import SizeReads
 from parigrad.tracing.state.finder import StateFinder
 from parigrad.tracing.state.values import is_constant
 from parigrad.tracing.tracked import MISSING, Tracked
@@ -48,6 +54,7 @@ class Trace(Overlay):
         self.scalars: dict[Node, bytes] = {}  # The inputs that stand for Python numbers, with their present bits.
         self.size_numbers: set[Node] = set()  # The constants that have changed only with the sizes.
         self.scalar_history, self._refreshes_escaped = scalars, refreshes_escaped
+        self.size_reads = SizeReads()
         self._undos: list[Callable[[], None]] = []
         self._values: list[Any] = []
 
@@ -93,11 +100,26 @@ class Trace(Overlay):
         self.conclude()
         check_lost_writes()
 
+    def read_sizes(self, node: Node) -> list[Any]:
+        if self._refreshes_escaped:  # The arrays of a capture keep their shapes.
+            return flat_numbers(read(node))
+        return flat_numbers(self.size_reads.read(node, self._real_nodes(), self._foreseen_inputs))
+
+    def _foreseen_inputs(self) -> dict[Node, np.ndarray]:
+        return foreseen(self.host_inputs, [*self._referred, *self.owners()])
+
+    def _real_nodes(self) -> dict[Node, Node]:
+        return {each.placeholder: each.array._node for each in self.lifted.values()}
+
+    def settle_reads(self) -> None:
+        """Its graph is then only the work that is left of this very call."""
+        self.size_reads.settle(self._real_nodes())
+
     def _python_change(self) -> str | None:
         if self._undos:
             return "it changes a list, a dict or a dataclass among its arguments"
         if self.finder.is_complete:
-            changed = [read.name for read, _ in self.finder.reads.changes(self._values)]
+            changed = [each.name for each, _ in self.finder.reads.changes(self._values)]
             if changed := changed + self.finder.hidden.advanced_generators():
                 return f"it changes {', '.join(list(dict.fromkeys(changed))[:3])}"
         return self.finder.doubt
@@ -167,8 +189,8 @@ class Trace(Overlay):
         """Puts back the Python state that the function changed, or only that which now holds more than plain values."""
         for undo in self._undos:
             undo()
-        for read, now in self.finder.reads.changes(self._values):
+        for each, now in self.finder.reads.changes(self._values):
             if not (keeps_constants and all(map(is_constant, flatten(now)[0]))):
-                read.restore()
+                each.restore()
         if not keeps_constants:
             self.finder.hidden.rewind_generators()

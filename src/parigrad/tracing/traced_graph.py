@@ -59,7 +59,7 @@ class TracedGraph:
     def __init__(self, trace: Trace) -> None:
         self.lifted = lifted = list(trace.lifted.values())
         self.arrays, self.reason, self.owners = [x.array for x in lifted], trace.reason, trace.owners()
-        self.scalars = trace.scalars
+        self.scalars, self.size_reads = trace.scalars, trace.size_reads.reads
         numbers = {each: number for number, each in enumerate(lifted)}
         outputs: dict[Node, int] = {}
         keys: dict[NewArray, int] = {}
@@ -96,7 +96,10 @@ class TracedGraph:
         used = set(nodes)
         self.inputs = lifted, host, constants = GraphInputs(
             [number for number, x in enumerate(self.lifted) if x.placeholder in used],
-            [(produce, node if node in used else None) for produce, node in trace.host_inputs],
+            [
+                (produce, node if node in used and node.op is PLACEHOLDER else None)
+                for produce, node in trace.host_inputs
+            ],
             [node for node in nodes if node.buffer is not None],
         )
         inputs = [self.lifted[number].placeholder for number in lifted]

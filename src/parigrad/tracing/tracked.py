@@ -51,6 +51,10 @@ class Tracked(Stateful):
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, MISSING)
 
+    def _host_tables(self) -> list[dict[str, Any]]:
+        """The dicts that a compiled call's steps on the host change."""
+        return []
+
 
 def _nodes_in(value: Any) -> list[Node]:
     """Of an array or a tuple of them."""

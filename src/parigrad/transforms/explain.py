@@ -27,7 +27,8 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
     """
     traced = trace_to_graph(f, *args, **kwargs)
     traced.check_one_device("explain")
-    verdict = _verdict(traced.reason, f.history_of(call_of(f, args, kwargs)) if isinstance(f, Compiled) else None)
+    reason = traced.reason or ("a size depends on values" if traced.size_reads else None)
+    verdict = _verdict(reason, f.history_of(call_of(f, args, kwargs)) if isinstance(f, Compiled) else None)
     plan, backend = traced.plan(), backend_for(traced.device)
     firsts: dict[Spec, tuple[int, Step]] = {}
     listed = list(_with_depths(plan.steps, 1))
@@ -45,6 +46,8 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
         f"planned memory: {format_bytes(plan.arena_bytes)} of temporaries, {format_bytes(outputs)} of results, "
         f"{format_bytes(inputs)} of inputs ({len(plan.updated)} updated in place)"
     )
+    if lines := dict.fromkeys("{}:{}".format(*each.source) for each in traced.size_reads):
+        print(f"the plan is shown whole, and runs split where the host reads a size: {', '.join(lines)}")
     print(verdict, *_size_notes(f, args, kwargs), sep="\n")
     for number, step in firsts.values():
         if code and not step.on_host:

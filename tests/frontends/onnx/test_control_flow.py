@@ -72,7 +72,7 @@ def test_a_loop_whose_carry_grows_is_unrolled():
     check_both_ways(parsed(text, three=3, yes=True), (normal(2),))
 
 
-def test_outputs_of_a_length_that_depends_on_values_need_an_uncompiled_call():
+def test_outputs_of_a_length_that_depends_on_values():
     text = """(float x) => (y, all) {
         y, all = Loop(most, yes, x) <body = b (int64 i, bool c, float h) => (bool d, float g, float o) {
             g = Add(h, h) d = Less(g, top) o = Neg(g)
@@ -80,8 +80,12 @@ def test_outputs_of_a_length_that_depends_on_values_need_an_uncompiled_call():
     }"""
     model = parsed(text, most=99, yes=True, top=np.float32(100))
     assert_matches(model, np.float32(3))
-    with pytest.raises(pg.TraceError, match=r"\(Loop\).*without compile"):
-        pg.compile(pg.from_onnx(model))(pg.ones(()))
+    compiled = pg.compile(pg.from_onnx(model))
+    for start, rounds in ((30, 2), (13, 3), (30, 2), (60, 1)):
+        last, stacked = compiled(pg.full((), start, pg.float32))
+        assert last.item() == start << rounds and stacked.tolist() == [-start << n + 1 for n in range(rounds)]
+    with pytest.raises(pg.TraceError, match=r"\(Loop\).*not known under vmap"):
+        pg.vmap(pg.from_onnx(model))(pg.ones(2))
 
 
 def test_scan_takes_axes_and_directions():
@@ -102,3 +106,22 @@ def test_functions_nest_and_have_default_attributes():
     """
     module = pg.from_onnx(parsed("(float[N] x) => (y) { y = local.Twice<slope = 0.25>(x) }", functions=functions))
     assert module(np.float32([-8, 3]))[0].tolist() == [-1, 3]
+
+
+def test_sizes_that_depend_on_values_and_branches_of_different_shapes():
+    text = """(float[6] x, int64[2] shape) => (places, kept, distinct, folded, either) {
+        positive = Greater(x, zero)
+        places = NonZero(positive)
+        kept = Compress(x, positive)
+        distinct = Unique(kept)
+        folded = Reshape(x, shape)
+        total = ReduceSum<keepdims = 0>(x)
+        gains = Greater(total, zero)
+        either = If(gains) <
+            then_branch = a () => (float[n] y) { y = Neg(kept) }, else_branch = b () => (float[m] z) { z = Neg(x) }
+        >
+    }"""
+    rows = [1, 2, 2, -1, 3, 0], [-1, -1, -1, -1, -1, 1], [0, 0, 0, 0, 0, 0], [4, 1, -1, 0, 4, 0], [1, 2, 3, 4, 5, 6]
+    shapes = [2, 3], [3, 2], [-1, 2], [6, 1], [2, 3]
+    calls = [(np.float32(row), np.int64(shape)) for row, shape in zip(rows, shapes, strict=True)]
+    check_both_ways(parsed(text, zero=np.float32(0)), *calls)

@@ -14,8 +14,9 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import asarray, full
+from parigrad.arrays.masks import flat_numbers, read_sizes
 from parigrad.core.dtypes import DType, as_dtype, is_float
-from parigrad.core.errors import ShapeError, TraceError
+from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.core.sizes import Size, as_number
 from parigrad.core.symbols import Symbol, applied
@@ -62,18 +63,12 @@ def as_array(value: Value) -> Array:
 
 
 def as_numbers(value: Value) -> list[Any]:
-    """The elements in a flat list. For a value of the device, that is a read."""
+    """The elements in a flat list. For a value of the device, that is a read, at which `compile` splits its plan."""
     if type(value) is FromShapes:
         return value.items
     if isinstance(value, Array):
-        try:
-            value = value.numpy()
-        except TraceError as error:
-            raise TraceError(
-                "it needs the values of an array on the host, and they are not known while a function is traced. "
-                "Call the model without compile or vmap, or export it with a constant here."
-            ) from error
-    return (value.astype(np.float64) if is_float(value.dtype) else value).ravel().tolist()
+        return read_sizes("an operand is needed on the host", value._value)
+    return flat_numbers(value)
 
 
 def as_scalar(value: Value) -> Any:

@@ -24,13 +24,24 @@ def _arrays(values: Sequence[Value]) -> list[Array]:
     return [as_array(value) for value in values]
 
 
+def _known(value: Value) -> Any:
+    """As `as_scalar`, but it raises `TraceError` where that would split a plan."""
+    return as_scalar(value.numpy() if isinstance(value, Array) else value)
+
+
 @rule("If", outputs=None)
 def if_else(condition: Value, *, then_branch: Body, else_branch: Body) -> list[Value]:
     """A condition that can be read chooses on the host, where the branches may differ in shape."""
     try:
-        holds = as_scalar(condition)
+        holds = _known(condition)
     except TraceError:
-        return cond(condition, lambda: _arrays(then_branch()), lambda: _arrays(else_branch()))
+        try:
+            return cond(condition, lambda: _arrays(then_branch()), lambda: _arrays(else_branch()))
+        except (TraceError, ShapeError) as error:
+            try:
+                holds = as_scalar(condition)
+            except TraceError:
+                raise error from None
     return then_branch() if holds else else_branch()
 
 
@@ -83,7 +94,7 @@ def loop(count: Value = None, condition: Value = None, *carries: Value, body: Bo
         raise ArgumentError("the loop has neither a count nor a condition, so it would never end.")
     if count is not None and _is_true(condition):
         with contextlib.suppress(TraceError, ShapeError):
-            if 0 < (rounds := as_scalar(count)) < 2**31 - 1:
+            if 0 < (rounds := _known(count)) < 2**31 - 1:
                 return _counted_loop(rounds, condition is not None, carries, body)
     if outputs <= len(carries):
         with contextlib.suppress(TraceError, ShapeError):

@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 
+from parigrad.arrays.array import Array
+from parigrad.arrays.masks import read_extent
 from parigrad.core import sizes
+from parigrad.core.dtypes import is_integer
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.table import RULES, rule
 
@@ -24,8 +27,13 @@ RULES[torch.sym_min] = lambda a, b: sizes.minimum(a, b) if isinstance(a + b, int
 
 rule("sym_size.int")(lambda x, dim: x.shape[dim])
 rule("sym_numel")(lambda x: x.size)
-rule("_local_scalar_dense item")(lambda x: x.item())
 rule("_assert_tensor_metadata")(lambda *args, **kwargs: None)  # The interpreter gives each result PyTorch's dtype.
+
+
+@rule("_local_scalar_dense item")
+def item(x: Array) -> Any:
+    """An integer may be a size."""
+    return read_extent("item", x._value) if is_integer(x.dtype) else x.item()
 
 
 @rule("_assert_scalar _assert_async.msg")
