@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 from parigrad.core.dtypes import int64, limits
 from parigrad.core.modes import Source
 from parigrad.core.sizes import Values, at
+from parigrad.core.sources import source_text
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Spec
@@ -143,9 +144,9 @@ def first_fault(bounds_checks: Sequence[BoundsCheck], report: Sequence[int]) -> 
             continue
         if bounds_check == OTHER_RANKS:
             return "an index is out of range on another rank, whose own error names the line."
-        size, wrap, (file, line) = bounds_check
+        size, wrap, source = bounds_check
         return (
-            f"index {index} is out of range for an axis of size {size}, at {file}:{line}. "
+            f"index {index} is out of range for an axis of size {size}, at {source_text(source)}. "
             f"Use indices from {-size if wrap else 0} to {size - 1}."
         )
     return None

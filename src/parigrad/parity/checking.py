@@ -13,6 +13,7 @@ from parigrad.compiler.lower import lower
 from parigrad.compiler.plan import Plan, Step, first_fault, kernels_of
 from parigrad.core.dtypes import as_dtype
 from parigrad.core.errors import IndexingError
+from parigrad.core.sources import with_part
 from parigrad.ir.specs import Call, Spec
 from parigrad.parity.comparison import Comparison, comparable, compare, model_of
 from parigrad.parity.drift import Shadow
@@ -69,13 +70,14 @@ class _Judge:
         for step, (error, share, undecided, drift) in zip(self._run.kernels, self.figures.tolist(), strict=True):
             if step.spec not in codes:
                 codes[step.spec] = "# NumPy, on the host" if step.on_host else self._backend.source(step)
-            ops, code = op_names(step.spec), codes[step.spec]
-            checks.append(KernelCheck(ops, *line_of(step), _outputs(step), error, share, drift, code, undecided))
+            figures = {"error": error, "share_of_bound": share, "drift": drift, "undecided": undecided}
+            checks.append(dataclasses.replace(_listed(step), **figures, code=codes[step.spec], has_run=True))
         return checks
 
 
 def _listed(step: Step) -> KernelCheck:
-    return KernelCheck(op_names(step.spec), *line_of(step), _outputs(step), 0, 0, 0, "# Not run.", has_run=False)
+    file, line, part = with_part(line_of(step))
+    return KernelCheck(op_names(step.spec), file, line, _outputs(step), 0, 0, 0, "# Not run.", has_run=False, part=part)
 
 
 def _outputs(step: Step) -> str:

@@ -41,6 +41,7 @@ class Fault:
     ops: tuple[str, ...]  # The fewest ops that show it, of which `op` is the last.
     detail: str
     evidence: Evidence | RecordedGraph | None = field(default=None, repr=False, compare=False)
+    part: str = ""  # The module of a PyTorch model, or the node of an ONNX model, whose `line` is 0.
 
 
 @dataclass(frozen=True)
@@ -57,3 +58,4 @@ class KernelCheck:
     code: str
     undecided: float = 0.0  # The share of its elements that rounding could turn into anything, as near a pole.
     has_run: bool = True  # The kernels of a miscompiled plan are only listed.
+    part: str = ""

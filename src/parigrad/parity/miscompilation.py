@@ -11,6 +11,7 @@ from parigrad.compiler.pipeline import PASSES, UP_TO_PATTERNS, Draft, Pass, body
 from parigrad.compiler.plan import Plan, Recorded, kernels_of
 from parigrad.compiler.verifier import MalformedError, run_verified
 from parigrad.core.modes import using_mode
+from parigrad.core.sources import with_part
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ancestors
 from parigrad.graph.op import Node
@@ -64,7 +65,8 @@ def _fault(plan: Plan, inputs: Arrays, node: Node, detail: str) -> Fault:
     kernel = next((number for number, own in enumerate(lines) if node.source in own), len(lines) - 1)
     op = node.attrs.get("how", node.op.name)
     evidence = RecordedGraph(plan.recorded.graph, dict(plan.recorded.updates), inputs)
-    return Fault("miscompiled", op, *node.source, kernel, (op,), detail, evidence)
+    file, line, part = with_part(node.source)
+    return Fault("miscompiled", op, file, line, kernel, (op,), detail, evidence, part)
 
 
 def _differs(expectation: Expectation, run: Callable[[], Interpreted]) -> Difference | None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from parigrad.compiler.plan import Step
 from parigrad.core.modes import Source
+from parigrad.core.sources import with_part
 from parigrad.ir.specs import Call, Fused, Spec
 from parigrad.parity.findings import Evidence, Fault, Kind
 from parigrad.parity.reference.fused import LEAVES
@@ -40,7 +41,7 @@ def op_names(spec: Spec, numbers: Collection[int] | None = None) -> tuple[str, .
 def line_of(step: Step) -> Source:
     """That of its last op that has one. The compiler's own copies have none."""
     terms = step.lines[0] if step.lines else ()
-    return next((source for source in (step.source, *reversed(terms)) if source[1]), step.source)
+    return next((source for source in (step.source, *reversed(terms)) if any(with_part(source)[1:])), step.source)
 
 
 class Culprit(NamedTuple):
@@ -56,5 +57,6 @@ def evidence_of(visit: Visit) -> Evidence:
 
 def fault_at(kind: Kind, visit: Visit, culprit: Culprit, detail: str) -> Fault:
     ops = op_names(visit.step.spec, culprit.terms)
-    file, line = visit.lines[culprit.terms[-1]] if visit.lines and culprit.terms else visit.step.source
-    return Fault(kind, ops[-1], file, line, visit.kernel, ops, detail, culprit.evidence)
+    source = visit.lines[culprit.terms[-1]] if visit.lines and culprit.terms else visit.step.source
+    file, line, part = with_part(source)
+    return Fault(kind, ops[-1], file, line, visit.kernel, ops, detail, culprit.evidence, part)

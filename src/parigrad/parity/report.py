@@ -1,9 +1,12 @@
 """What `pg.check` gives."""
 
 import dataclasses
+import json
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from parigrad.core.errors import StateError
 from parigrad.io.atomic import replacing
@@ -38,6 +41,13 @@ class Report:
         with replacing(Path(path)) as draft:
             draft.write_text(page(self.device, self.kernels, self.faults), encoding="utf-8")
 
+    def write_json(self, path: str | os.PathLike[str]) -> None:
+        """Writes the faults and the kernels, without their data and code. A figure that is not finite is null."""
+        faults, kernels = [*map(_fields, self.faults)], [*map(_fields, self.kernels)]
+        content = {"device": self.device, "ok": self.ok, "faults": faults, "kernels": kernels}
+        with replacing(Path(path)) as draft:
+            draft.write_text(json.dumps(content, allow_nan=False) + "\n", encoding="ascii")
+
     def write_reproducer(self, path: str | os.PathLike[str]) -> None:
         """Writes a script that exits with 1 for as long as the first fault is there.
 
@@ -56,6 +66,14 @@ class Report:
         fault = self.first_fault
         first = "" if fault is None else f", first {fault.kind}: {wording.headline(fault)}, at {wording.place(fault)}"
         return f"<Report: {wording.verdict(self.device, self.kernels, self.faults)}{first}>"
+
+
+def _fields(found: Fault | KernelCheck) -> dict[str, Any]:
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in vars(found).items()
+        if name not in ("evidence", "code")
+    }
 
 
 def joined(reports: Sequence[Report]) -> Report:

@@ -3,9 +3,9 @@
 import itertools
 import linecache
 import math
-import os
 from collections.abc import Sequence
 
+from parigrad.core.sources import place_text
 from parigrad.core.text import counted, printable
 from parigrad.parity.findings import Fault, KernelCheck
 
@@ -23,11 +23,13 @@ def op_list(ops: Sequence[str]) -> str:
 
 
 def place(found: Fault | KernelCheck, short: bool = False) -> str:
-    return f"{printable(os.path.basename(found.file) if short else found.file)}:{found.line}"
+    return printable(place_text(found.file, found.line, found.part, short))
 
 
 def source_line(found: Fault | KernelCheck) -> str:
     """Empty if the file cannot be read."""
+    if not found.line:  # The file may be a whole ONNX model.
+        return ""
     return printable(shortened(linecache.getline(found.file, found.line).strip(), _MAX_LINE_CHARACTERS), keep="\t")
 
 

@@ -18,6 +18,7 @@ class KernelProfile:
     seconds: float = 0.0
     bytes: int = 0
     flops: int = 0
+    part: str = ""  # The ONNX node, for a kernel that has no line.
 
     @property
     def bytes_per_second(self) -> float:

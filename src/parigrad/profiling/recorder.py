@@ -9,6 +9,7 @@ from parigrad.backends.allocator import Buffer
 from parigrad.backends.base import Backend
 from parigrad.backends.commands import CommandList
 from parigrad.compiler.plan import Step
+from parigrad.core.sources import with_part
 from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Fused, Spec
 from parigrad.parity.naming import line_of, op_names
@@ -55,7 +56,9 @@ class Recorder:
 
     def _listener(self, backend: Backend, step: Step) -> Listener:
         runs_in, device = "host" if step.on_host else backend.library_of(step) or "kernel", str(backend.device)
-        kernel = KernelProfile(op_names(step.spec), _shapes(step.spec), *line_of(step), device, runs_in)
+        file, line, part = with_part(line_of(step))
+        part = "" if line else part  # Equal layers on one line add up.
+        kernel = KernelProfile(op_names(step.spec), _shapes(step.spec), file, line, device, runs_in, part=part)
         if kernel not in self._totals and len(self._totals) >= MAX_KERNELS:
             kernel = KernelProfile(("others",), "", "<unknown>", 0, device, runs_in)
         totals, nbytes, count = self._totals.setdefault(kernel, _Totals()), moved_bytes(step), flops(step)

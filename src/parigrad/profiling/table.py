@@ -1,8 +1,8 @@
 """A profile as text."""
 
-import os
 from collections.abc import Sequence
 
+from parigrad.core.sources import place_text
 from parigrad.core.text import printable
 from parigrad.profiling.kernels import KernelProfile
 
@@ -36,7 +36,7 @@ def _cells(kernel: KernelProfile, total: float, names_device: bool) -> tuple[str
         _duration(kernel.seconds / kernel.calls),
         _billions(kernel.bytes_per_second),
         _billions(kernel.flops_per_second),
-        printable(f"{os.path.basename(kernel.file)}:{kernel.line}") if kernel.line else "",
+        printable(place_text(kernel.file, kernel.line, kernel.part, short=True)) if kernel.line or kernel.part else "",
         name,
         f"{kernel.shapes} on {kernel.device}" if names_device else kernel.shapes,
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from parigrad.core.sources import place_text
 from parigrad.io.atomic import replacing
 from parigrad.profiling.kernels import TimedLaunch
 
@@ -27,7 +28,7 @@ def _events(launches: Sequence[TimedLaunch]) -> Iterator[dict[str, Any]]:
     for device, thread in threads.items():
         yield {"ph": "M", "name": "thread_name", "pid": process, "tid": thread, "args": {"name": device}}
     for kernel, start, nanoseconds, nbytes, flops in launches:
-        details: dict[str, Any] = {"line": f"{kernel.file}:{kernel.line}", "shapes": kernel.shapes}
+        details: dict[str, Any] = {"line": place_text(kernel.file, kernel.line, kernel.part), "shapes": kernel.shapes}
         for name, rate, amount in (("bytes", "GB/s", nbytes), ("flops", "GFLOP/s", flops)):
             if amount:
                 details |= {name: amount} | ({rate: round(amount / nanoseconds, 3)} if nanoseconds else {})

@@ -8,6 +8,7 @@ from typing import Any
 from parigrad.backends import backend_for
 from parigrad.compiler.patterns import fused_ops_in
 from parigrad.compiler.plan import Plan, Step
+from parigrad.core.sources import source_text
 from parigrad.core.text import counted, format_bytes
 from parigrad.graph.node import ArrayType
 from parigrad.ir.specs import Call, Spec
@@ -38,7 +39,7 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
     print(f"{counted(len(launches), 'launch', 'launches')} of {counted(len(firsts), 'kernel')} on {traced.device}")
     for step, depth in listed:
         what = _rounds(step) if step.body else f"kernel {firsts[step.spec][0]}: {summary(step)}"
-        print(f"{'  ' * depth}{what}  at {step.source[0]}:{step.source[1]}")
+        print(f"{'  ' * depth}{what}  at {source_text(step.source)}")
     if fused := _fused_ops(plan):
         print(f"fused ops, called or recognised: {fused}")
     inputs, outputs = (sum(array_type.nbytes for array_type in types) for types in (plan.inputs, plan.outputs))

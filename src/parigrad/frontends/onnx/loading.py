@@ -8,6 +8,7 @@ import numpy as np
 
 from parigrad.core.dtypes import DType, is_float
 from parigrad.core.errors import ArgumentError
+from parigrad.core.sources import ModelSource
 from parigrad.frontends.onnx import functions
 from parigrad.frontends.onnx.files import OnnxFile, onnx
 from parigrad.frontends.onnx.functions import OnnxScope, domain_of
@@ -45,6 +46,14 @@ def _allows(annotation: Any, value: Any) -> bool:
     return origin is not Literal or value in options
 
 
+def _name(node: Any) -> str:
+    return node.name or next(filter(None, node.output), "")
+
+
+def _nodes_in(nodes: Any) -> list[Any]:
+    return [*nodes, *(node for graph in functions.graphs_in(nodes) for node in graph.node)]
+
+
 def _present(names: Sequence[str]) -> list[str]:
     """Without those at the end that were left out."""
     return list(names[: max((n + 1 for n, name in enumerate(names) if name), default=0)])
@@ -57,6 +66,7 @@ class OnnxLoader:
         self._lacking: dict[str, list[str]] = {}  # The nodes or values that need each thing.
         self._functions = {(x.domain, x.name, x.overload): x for x in model.functions}
         self._calls: list[Any] = []  # The nodes whose function bodies are being loaded.
+        self._around: list[str] = []  # The full label of each function or subgraph that is being loaded.
         self.program = self._graph(model.graph, OnnxScope(model, model.functions), set())
         if self._lacking:
             lines = [
@@ -72,12 +82,29 @@ class OnnxLoader:
         self._lacking.setdefault(what, []).append(where)
 
     def _label(self, node: Any) -> str:
-        name = node.name or next(filter(None, node.output), "")
-        return f"node {name!r} ({node.op_type})" if not self._calls else f"its {node.op_type}"
+        return f"its {node.op_type}" if self._is_in_standard_body() else f"node {_name(node)!r} ({node.op_type})"
+
+    def _is_in_standard_body(self) -> bool:
+        return any((x.domain, x.op_type, x.overload) not in self._functions for x in self._calls)
+
+    def _full_label(self, node: Any) -> str:
+        """The nodes of a body that the `onnx` package has for an op are not in the user's file, so that op is named."""
+        if self._is_in_standard_body():
+            return self._around[-1]
+        return " in ".join([self._label(node), *self._around[-1:]])
+
+    def _source(self, node: Any) -> ModelSource:
+        return ModelSource(self.file.name, 0, self._full_label(node))
+
+    def _subgraph(self, node: Any, attribute: Any, scope: OnnxScope, known: set[str]) -> OnnxProgram:
+        label = self._full_label(node)
+        self._around.append(label if self._is_in_standard_body() else f"the {attribute.name} of {label}")
+        program = self._graph(attribute.g, scope, known)
+        self._around.pop()
+        return program
 
     def _place(self, node: Any) -> str:
-        outermost = self._calls[0] if self._calls else node
-        return f"node {outermost.name or next(filter(None, outermost.output), '')!r}"
+        return f"node {_name(self._calls[0] if self._calls else node)!r}"
 
     def _tensor(self, tensor: Any, where: str, may_be_narrow: bool = False) -> np.ndarray:
         if may_be_narrow and tensor.data_type in _NARROW_INTEGERS:
@@ -128,6 +155,7 @@ class OnnxLoader:
             raise self.file.damaged(f"nothing makes the output {missing[0]!r}")
         large = {name for name, values in (initializers | literals).items() if values.size > MAX_FOLDED}
         given = set() if self._calls else {name for name in program.inputs if name not in initializers}
+        program.note_last_uses()
         program.reads = _read_on_host(program.steps, given | large)
         for name, values in (initializers | literals).items():
             role = _role(values, uses.get(name, set())) if name in initializers else "constant"
@@ -155,7 +183,7 @@ class OnnxLoader:
             return self._call(node, function, scope)
         if domain not in scope.opsets:
             raise self.file.damaged(f"{self._place(node)} is of the domain {domain!r}, for which it names no opset")
-        graphs = {x.name: self._graph(x.g, scope, known) for x in node.attribute if x.HasField("g")}
+        graphs = {x.name: self._subgraph(node, x, scope, known) for x in node.attribute if x.HasField("g")}
         rule, opset = RULES.get(name), scope.opsets[domain]
         schema = (
             onnx.defs.get_schema(node.op_type, opset, domain) if onnx.defs.has(node.op_type, opset, domain) else None
@@ -171,9 +199,8 @@ class OnnxLoader:
             if rule is not None:
                 attributes, lacking = self._attributes(node, name, rule, schema)
                 if not lacking:
-                    return OnnxStep(
-                        self._label(node), rule, _present(node.input), list(node.output), attributes, graphs
-                    )
+                    inputs, outputs = _present(node.input), list(node.output)
+                    return OnnxStep(self._label(node), self._source(node), rule, inputs, outputs, attributes, graphs)
             if schema is not None and not any(what.startswith("the dtype") for what in lacking):
                 try:
                     function = functions.standard_body(node, schema, scope)
@@ -247,12 +274,15 @@ class OnnxLoader:
             body, inputs, outputs = functions.inlined(node, function, scope)
         except functions.FAILURES as error:
             raise self.file.damaged(f"{self._place(node)} does not fit its function: {error}") from None
-        label = self._label(node)
+        for renamed, original in zip(_nodes_in(body.model.graph.node), _nodes_in(function.node), strict=False):
+            self._check_text(_name(original))
+            renamed.name = _name(original)
+        self._around.append(self._full_label(node))
         self._calls.append(node)
         program = self._graph(body.model.graph, body, set())
-        self._calls.pop()
+        del self._calls[-1], self._around[-1]
         program.inputs, program.outputs = inputs, outputs
-        return OnnxStep(label, program, list(node.input), list(node.output))
+        return OnnxStep(self._label(node), self._source(node), program, list(node.input), list(node.output))
 
 
 def _is_supported(schema: Any, opset: int) -> bool:

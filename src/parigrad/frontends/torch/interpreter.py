@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from parigrad.core.modes import modes, using_mode
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten import RULES
 from parigrad.frontends.torch.conversion import from_tensor, from_torch_dtype
+from parigrad.frontends.torch.sources import source_of
 
 # They say where a tensor lies and how, which changes none of its values.
 _PLACEMENT = frozenset({"device", "layout", "memory_format", "non_blocking", "pin_memory"})
@@ -55,6 +57,11 @@ def _attribute(graph_module: Any, name: str) -> Any:
 
 def run_graph(graph_module: Any, inputs: Sequence[Any]) -> list[Any]:
     """The graph's outputs, for an array or a number at each placeholder. New arrays go to the default device."""
+    with using_mode("source", modes.source):
+        return _run_nodes(graph_module, inputs)
+
+
+def _run_nodes(graph_module: Any, inputs: Sequence[Any]) -> list[Any]:
     graph = graph_module.graph
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     last_users = {used: node for node in graph.nodes for used in node.all_input_nodes}
@@ -65,6 +72,7 @@ def run_graph(graph_module: Any, inputs: Sequence[Any]) -> list[Any]:
         if node.op == "get_attr":
             values[node] = _attribute(graph_module, node.target)
         elif node.op != "placeholder":
+            modes.source = source_of(node) or modes.source  # A node that PyTorch added joins the one before it.
             values[node] = run_node(node, values)
         for used in node.all_input_nodes:
             if last_users[used] is node:  # An array that is still held would be stored, and not fused away.
