@@ -104,7 +104,7 @@ def _check(
     ):
         raise IndexingError(message)
     has_nonfinite = any(is_nonfinite(run.read(place)).any() for place in (*run.results(), *run.state()))
-    far_off = shadow.first_far_off()
+    far_off = shadow.first_far_off(start)
     del run, judge, shadow
     fault = first_nonfinite(start(), model) if has_nonfinite else None
     if fault is None and far_off is not None:

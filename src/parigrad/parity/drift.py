@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import ml_dtypes
@@ -122,8 +122,8 @@ class Shadow:
             dtypes |= {like for option, like in _AS_COARSE_AS.items() if call.attr(option)}
         return max((float(ml_dtypes.finfo(x).eps) for x in dtypes if is_float(x)), default=1) ** (1 / 3)
 
-    def first_far_off(self) -> tuple[Lineage, float] | None:
-        """A result's lineage and relative error.
+    def first_far_off(self, start: Callable[[], SteppedRun]) -> tuple[Lineage, float] | None:
+        """A result's lineage and relative error. `start` gives a fresh run of the plan.
 
         State counts as one array: Adam rightly turns the noise in a gradient that should be zero into a whole step.
         """
@@ -132,13 +132,32 @@ class Shadow:
             error, size = (math.hypot(*(x[field] * math.sqrt(x.elements) for x, _ in state)) for field in (0, 1))
             worst = max(state, key=lambda pair: pair[0].error * math.sqrt(pair[0].elements))
             results.append((Gap(error, size, 1), worst[1]))
+        largest, nudged = max((x.size for x, _ in results), default=0), cache(lambda: self._nudged(start()))
         for found, place in results:
             size = found.size
             if size < _VANISHING * found.error:
-                size = max(self._size_of_inputs(), *(other.size for other, _ in results))
+                size = max(self._size_of_inputs(), largest)
+            elif tolerance * size < found.error <= tolerance * largest and place in self._run.results():
+                # A backward pass that runs alone gets rounded activations, so a true zero is noise in float64 too.
+                values = self._run.read(place)
+                if gap(nudged().get(place, values), self._mirror.get(place, values)).share > tolerance:
+                    continue
             if found.error > tolerance * size and (lineage := max(self._mirror.notes(place), default=None)):
                 return lineage, found.error / found.size if found.size else math.inf
         return None
+
+    def _nudged(self, run: SteppedRun) -> Mirror[Lineage]:
+        """The float64 run on inputs that are changed by no more than their own rounding."""
+        generator, given = np.random.default_rng(0), []
+        for place in run.inputs():
+            values = run.read(place)
+            if is_float(place.dtype):
+                values = in_float64(values) * (1 + unit(place.dtype) * generator.uniform(-1, 1, place.size))
+            given.append(values)
+        shadow = Shadow(run, self._model, given)
+        for visit in run.visits():
+            shadow.follow(visit, comparable(visit.step.spec, visit.outputs))
+        return shadow._mirror
 
     def _size_of_inputs(self) -> float:
         return max((found.size for found, _ in self._gaps(self._run.inputs())), default=0)

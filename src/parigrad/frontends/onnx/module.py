@@ -105,10 +105,13 @@ class OnnxModule(Module):
             owner.register_buffer(last, asarray(values), persistent=role == "buffer")
         return (*path, last)
 
+    def _stored(self) -> list[Any]:
+        return [functools.reduce(getattr, path, self) for path in self._definition.paths]
+
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Array, ...]:
         definition = self._definition
         given = definition.bound(args, kwargs)
-        stored: list[Any] = [functools.reduce(getattr, path, self) for path in definition.paths]
+        stored = self._stored()
         with default_device(str(device_among(*stored[:1], *given.values()))):
             inputs = [
                 None if given.get(name) is None else x.checked(given[name]) for name, x in definition.inputs.items()

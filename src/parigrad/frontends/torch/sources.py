@@ -10,12 +10,13 @@ import torch
 import parigrad
 from parigrad.core.modes import Source
 from parigrad.core.sources import ModelSource, place_text
+from parigrad.tracing.state.values import is_standard_file
 
 _KEY = "parigrad_source"
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
 _OURS, _TORCH = (os.path.dirname(str(package.__file__)) + os.sep for package in (parigrad, torch))
 _GENERATED = "<eval_with_key>", "<frozen "
-_STANDARD, _INSTALLED = os.path.dirname(os.__file__) + os.sep, f"-packages{os.sep}"
+_INSTALLED = f"-packages{os.sep}"
 # Dynamo spells a path as the code that reaches it, such as `getattr(L['self']._modules['layers'], '0')`.
 _VARIABLE = re.compile(r"^(getattr\()*[LG]\['\w+'\](\[\d+\])?")
 _PLUMBING = frozenset({"_modules", "_orig_mod", "__self__"})
@@ -57,7 +58,7 @@ def _lines(stack_trace: str) -> tuple[Source | None, Source | None]:
     for file, line in reversed(_FRAME.findall(stack_trace)):
         if file.startswith(_OURS):  # What lies further out called the model, and is no part of it.
             break
-        if not file.startswith(_GENERATED) and (_INSTALLED in file or not file.startswith(_STANDARD)):
+        if not file.startswith(_GENERATED) and not is_standard_file(file):
             frames.append((file, int(line)))
     models = [x for x in frames if not x[0].startswith(_TORCH)]
     own = next((x for x in models if _INSTALLED not in x[0]), None)

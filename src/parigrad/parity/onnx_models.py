@@ -1,0 +1,53 @@
+"""Checks an ONNX model on one device."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from parigrad.arrays import random
+from parigrad.arrays.control import default_device
+from parigrad.core.devices import Device
+from parigrad.core.errors import TraceError
+from parigrad.frontends.onnx.module import OnnxModule
+from parigrad.parity.check import check
+from parigrad.parity.nonfinite import is_nonfinite
+from parigrad.parity.report import Report, joined
+from parigrad.parity.watching import Watch
+from parigrad.transforms.compile import compile
+
+
+def check_model(
+    model: OnnxModule, inputs: Mapping[str, np.ndarray], device: Device, seed: int
+) -> tuple[Report, list[str]]:
+    """Moves the model there. It also gives the problems that are no kernel's."""
+    with default_device(device):
+        model.to(device)
+        random.seed(seed)
+        problems: list[str] = []
+        try:
+            report = check(lambda inputs: model(**inputs), dict(inputs), device=device)
+            outputs = [x.numpy() for x in compile(model)(**inputs)] if report.ok else []
+        except TraceError:  # It needs values on the host, so it is several plans.
+            random.seed(seed)
+            with (watch := Watch(every=1)).watching():
+                outputs = [x.numpy() for x in model(**inputs)]
+            report = _of_whole(watch.reports, device, any(is_nonfinite(x).any() for x in outputs))
+            problems = [f"a plan could not be checked: {failure}" for failure in watch.failures[:1]]
+    has_nan = [name for name, x in zip(model.output_names, outputs, strict=False) if (x != x).any()]
+    if has_nan and report.ok:
+        problems.append(f"the output {has_nan[0]!r} holds NaN, which no kernel made. {_carrier(model, inputs)}")
+    return report, problems
+
+
+def _of_whole(reports: list[Report], device: Device, has_nonfinite: bool) -> Report:
+    """A NaN or an infinity in one plan's results is a fault only if the model's results have one."""
+    whole = joined(reports)
+    return Report(device, whole.kernels, [x for x in whole.faults if has_nonfinite or x.kind != "nonfinite"])
+
+
+def _carrier(model: OnnxModule, inputs: Mapping[str, np.ndarray]) -> str:
+    for kind, arrays in (("input", inputs), ("initializer", model.state_dict())):
+        for name, array in arrays.items():
+            if ((values := np.asarray(array)) != values).any():
+                return f"The {kind} {name!r} holds NaN."
+    return "It comes from a constant, or from arithmetic on constants and shapes."
