@@ -25,6 +25,7 @@ from parigrad.parity.op_cases import Case
 from parigrad.parity.report import Report, joined
 from parigrad.parity.wording import shortened
 
+SETTINGS = {"allow_interspersed_args": False}  # What follows the script is the script's.
 _MAX_FAILURES = 20
 _TABLE, _SCRIPT, _MODEL = "For the op table", "For a script", "For an ONNX model"
 _SCRIPTS_OPTIONS = "--html", "--json", "--reproducer", "--device", "--every"
@@ -36,8 +37,7 @@ def _is_model(file: str | Path) -> bool:
 
 class CheckCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """What follows a script is the script's, and what follows a model is ours."""
-        ctx.allow_interspersed_args = False
+        """A model takes no arguments, so our options may follow it."""
         file = self.make_parser(ctx).parse_args(list(args))[0].get("script")
         ctx.allow_interspersed_args = isinstance(file, str) and _is_model(file)
         return super().parse_args(ctx, args)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from parigrad import __version__
-from parigrad.cli.check import CheckCommand, check
+from parigrad.cli.check import SETTINGS, CheckCommand, check
 from parigrad.cli.devices import devices
 from parigrad.cli.display import drop_unread_output, show_error
 from parigrad.cli.generate import generate
@@ -21,7 +21,7 @@ _FIRST_RANK_SECONDS = 3
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(train)
-app.command(cls=CheckCommand)(check)
+app.command(cls=CheckCommand, context_settings=SETTINGS)(check)
 app.command()(generate)
 app.command()(devices)
 

@@ -34,8 +34,8 @@ modes = _Modes()
 using_mode = functools.partial(using_setting, modes)
 
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_AS_USERS = _PACKAGE + "models" + os.sep, _PACKAGE + os.path.join("training", "run.py")
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_AS_USERS = PACKAGE + "models" + os.sep, PACKAGE + os.path.join("training", "run.py")
 _UNKNOWN = "<unknown>", 0
 _library_files: set[str] = set()
 _user_files: set[str] = set()
@@ -51,7 +51,7 @@ def user_source(depth: int = 1) -> Source:
         if file not in _library_files:
             if file in _user_files:
                 return file, frame.f_lineno
-            (_library_files if file.startswith(_PACKAGE) and not file.startswith(_AS_USERS) else _user_files).add(file)
+            (_library_files if file.startswith(PACKAGE) and not file.startswith(_AS_USERS) else _user_files).add(file)
             continue
         frame = frame.f_back
     return _UNKNOWN

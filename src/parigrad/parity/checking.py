@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -70,7 +71,7 @@ class _Judge:
         for step, (error, share, undecided, drift) in zip(self._run.kernels, self.figures.tolist(), strict=True):
             if step.spec not in codes:
                 codes[step.spec] = "# NumPy, on the host" if step.on_host else self._backend.source(step)
-            figures = {"error": error, "share_of_bound": share, "drift": drift, "undecided": undecided}
+            figures: dict[str, Any] = {"error": error, "share_of_bound": share, "drift": drift, "undecided": undecided}
             checks.append(dataclasses.replace(_listed(step), **figures, code=codes[step.spec], has_run=True))
         return checks
 

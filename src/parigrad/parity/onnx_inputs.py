@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parigrad.arrays.array import Array
-from parigrad.core.dtypes import bool_, is_float, limits, uint8
+from parigrad.core.dtypes import DType, bool_, is_float, limits, uint8
 from parigrad.core.errors import ArgumentError, DTypeError
 from parigrad.core.shapes import Shape
 from parigrad.frontends.onnx.module import OnnxInput, OnnxModule
@@ -50,14 +50,13 @@ def sample_inputs(
     length = next((shape[1] for shape in shapes.values() if len(shape) > 1), 1)
     for number, x in enumerate(missing):
         if math.prod(shape := shapes[x.name]) > _MAX_ELEMENTS:
-            raise ArgumentError(
-                f"the input {x.name!r} would have the huge shape {shape}. Set smaller sizes."
-            )
+            raise ArgumentError(f"the input {x.name!r} would have the huge shape {shape}. Set smaller sizes.")
         generator = np.random.default_rng([seed, number])
+        assert x.dtype is not None
         if is_float(x.dtype) or x.dtype is bool_ or "mask" in x.name.lower():
             values, origin = _measures(x, shape, generator)
         else:
-            values, origin = _integers(x, shape, rows.get(x.name), length, generator)
+            values, origin = _integers(x.name.lower(), x.dtype, shape, rows.get(x.name), length, generator)
         inputs[x.name] = SampleInput(np.asarray(values).astype(x.dtype), origin)
     return {name: inputs[name] for name in definition.inputs if name in inputs}, sizes
 
@@ -139,7 +138,7 @@ def _find_tables(
 def _measures(x: OnnxInput, shape: Shape, generator: np.random.Generator) -> tuple[Any, str]:
     """Floats, flags and masks."""
     name = x.name.lower()
-    if "mask" in name and shape and math.prod(shape):
+    if "mask" in name and shape and 0 not in shape:
         mask = np.ones(shape)
         if len(shape) > 1:
             mask[1:, ..., shape[-1] - shape[-1] // 4 :] = 0
@@ -152,13 +151,13 @@ def _measures(x: OnnxInput, shape: Shape, generator: np.random.Generator) -> tup
 
 
 def _integers(
-    x: OnnxInput, shape: Shape, rows: int | None, length: int, generator: np.random.Generator
+    name: str, dtype: DType, shape: Shape, rows: int | None, length: int, generator: np.random.Generator
 ) -> tuple[Any, str]:
-    name, most = x.name.lower(), int(limits(x.dtype)[1])
+    most = int(limits(dtype)[1])
     if "position" in name and shape and rows != 1:
         return np.broadcast_to(np.arange(shape[-1]) % min(rows or most, most), shape), "counting from 0"
     if rows is None and len(shape) <= 1:
         value = min(length, most) if re.search(r"length|lens?($|_)", name) else 1
         return np.full(shape, value), f"all {value}"
-    top = min(rows - 1, most) if rows else most if x.dtype is uint8 else 1
+    top = min(rows - 1, most) if rows else most if dtype is uint8 else 1
     return generator.integers(0, top + 1, shape), f"uniform from 0 to {top}"

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-import parigrad
-from parigrad.core.modes import Source
+from parigrad.core.modes import PACKAGE, Source
 from parigrad.core.sources import ModelSource, place_text
 from parigrad.tracing.state.values import is_standard_file
 
 _KEY = "parigrad_source"
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
-_OURS, _TORCH = (os.path.dirname(str(package.__file__)) + os.sep for package in (parigrad, torch))
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _GENERATED = "<eval_with_key>", "<frozen "
 _INSTALLED = f"-packages{os.sep}"
 # Dynamo spells a path as the code that reaches it, such as `getattr(L['self']._modules['layers'], '0')`.
@@ -27,11 +26,8 @@ def source_of(node: Any) -> Source | None:
     meta = node.meta
     if _KEY not in meta:
         modules = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack") or {}
-        meta[_KEY] = _source(
-            meta.get("stack_trace") or "",
-            *next(reversed(modules.values()), ("", "")),
-            is_backward=meta.get("partitioner_tag") == "is_backward",
-        )
+        path, kind = next(reversed(modules.values()), ("", ""))
+        meta[_KEY] = _source(meta.get("stack_trace") or "", path, kind, meta.get("partitioner_tag") == "is_backward")
     return meta[_KEY]
 
 
@@ -56,7 +52,7 @@ def _lines(stack_trace: str) -> tuple[Source | None, Source | None]:
     """The line to blame, and the line of a library that it calls, if it is the user's and does."""
     frames: list[Source] = []  # The innermost first.
     for file, line in reversed(_FRAME.findall(stack_trace)):
-        if file.startswith(_OURS):  # What lies further out called the model, and is no part of it.
+        if file.startswith(PACKAGE):  # What lies further out called the model, and is no part of it.
             break
         if not file.startswith(_GENERATED) and not is_standard_file(file):
             frames.append((file, int(line)))
