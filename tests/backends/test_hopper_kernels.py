@@ -62,6 +62,11 @@ def steps_on_hopper(function, arrays):
         (pg.bfloat16, 200, 200, 1, 64, {"scale": -0.2, "causal": True}),
         (pg.float16, 256, 256, 2, 128, {}),
         (pg.bfloat16, 150, 290, 1, 128, {"causal": True}),
+        (pg.bfloat16, 130, 140, 1, 40, {}),
+        (pg.bfloat16, 130, 140, 2, 80, {"causal": True}),
+        (pg.float16, 128, 70, 1, 96, {}),
+        (pg.bfloat16, 70, 140, 1, 150, {}),
+        (pg.bfloat16, 130, 140, 1, 256, {"causal": True}),
     ],
     ids=str,
 )
@@ -79,6 +84,33 @@ def test_attention_in_groups_takes_a_mask_and_lengths(width, gpu):
 
     q, kv = (3, 100, 1, width), (3, 200, 1, width)
     assert_agrees(both_ways(attend), drawn(pg.bfloat16, q, kv, kv, q))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "mask_shape", "mask_dtype", "dropout"),
+    [
+        (130, 150, 64, None, None, 0.3),
+        (128, 128, 64, (2, 1, 1, 128), pg.bool_, 0.1),
+        (70, 133, 64, (2, 1, 1, 133), pg.bfloat16, 0),
+        (100, 136, 64, (2, 1, 100, 136), pg.bfloat16, 0.1),
+        (100, 133, 64, (2, 100, 133), pg.bfloat16, 0),
+        (70, 144, 80, (70, 144), pg.bool_, 0),
+        (130, 75, 128, (2, 2, 130, 75), pg.float32, 0.5),
+        (70, 72, 256, (2, 70, 72), pg.float32, 0.2),
+        (40, 72, 32, (2, 40, 72), pg.bfloat16, 0.2),
+        (70, 72, 64, (2, 70, 1), pg.bool_, 0),
+    ],
+    ids=str,
+)
+def test_attention_with_dropout_and_each_kind_of_mask(queries, keys, width, mask_shape, mask_dtype, dropout, gpu):
+    def attend(q, k, v, mask=None):
+        mask = mask > -1 if mask_dtype is pg.bool_ else mask
+        return F.attention(q, k, v, mask=mask, dropout=dropout, key=pg.random.key(1))
+
+    q, kv = (2, queries, 2, width), (2, keys, 1, width)
+    *arrays, cotangent = drawn(pg.bfloat16, q, kv, kv, q)
+    masks = [] if mask_shape is None else drawn(pg.float32 if mask_dtype is pg.bool_ else mask_dtype, mask_shape)
+    assert_agrees(both_ways(attend), [*arrays, *(mask + mask for mask in masks), cotangent])
 
 
 def two_layers(x, first, bias, second):

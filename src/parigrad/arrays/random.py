@@ -169,15 +169,19 @@ def _key_node(key: Array) -> Node:
     return node
 
 
+def key_to_draw_with(key: Array | None, device: str | None) -> Node:
+    """The given key, or else the next of the global stream."""
+    if key is not None:
+        return _key_node(key) if device is None else transfer(_key_node(key), chosen_device(device))
+    produce = functools.partial(_next_key, modes.random_branch) if modes.random_branch else _next_key
+    node = host_input(produce, ArrayType((2,), uint32), chosen_device(device))
+    if node.buffer is not None:
+        node.attrs["from_stream"] = True
+    return stream_key(node)
+
+
 def _words(shape: Shape, key: Array | None, device: str | None) -> Node:
-    if key is None:
-        produce = functools.partial(_next_key, modes.random_branch) if modes.random_branch else _next_key
-        node = host_input(produce, ArrayType((2,), uint32), chosen_device(device))
-        if node.buffer is not None:
-            node.attrs["from_stream"] = True
-        node = stream_key(node)
-    else:
-        node = _key_node(key) if device is None else transfer(_key_node(key), chosen_device(device))
+    node = key_to_draw_with(key, device)
     if math.prod(shape) >= 2**32:
         raise ArgumentError(
             f"one key gives fewer than 2**32 words, too few for {shape}. Draw in parts, from split keys."

@@ -119,14 +119,22 @@ class Tiles(ABC):
                 column, valid = column.minimum(width - lanes), valid & (column < width)
             self.copy(tile.memory, place, tensor, tensor.place(batch, position, head, column), lanes, valid)
 
-        rows_at_once = self.threads // across
-        if self.threads % across == 0 and tile.rows % rows_at_once == 0 and tile.rows <= 16 * rows_at_once:
-            row, vector = divide(builder.thread(), across)
-            for skipped in range(0, tile.rows, rows_at_once):
-                copy_vector(row + skipped, vector)
-        else:
-            with builder.loop(builder.thread(), tile.rows * across, self.threads) as number:
-                copy_vector(*divide(number, across))
+        self.for_each_vector(tile.rows, across, copy_vector)
+
+    def for_each_vector(self, rows: int, across: int, visit: Callable[[Value, Value], None]) -> None:
+        """Shares out the vectors of a tile among the threads, and calls `visit(row, vector)`."""
+        builder, across, first = self.builder, int(across), 0
+        if across > self.threads or rows * across > 16 * self.threads:
+            with builder.loop(builder.thread(), rows * across, self.threads) as number:
+                visit(*divide(number, across))
+            return
+        while first < across:  # In runs of a power of two, so that a thread keeps to one column of each.
+            run = 1 << ((across - first).bit_length() - 1)
+            (row, vector), rows_at_once = divide(builder.thread(), run), self.threads // run
+            for skipped in range(0, rows, rows_at_once):
+                with builder.when(skipped + rows_at_once <= rows or row < rows - skipped):
+                    visit(row + skipped, vector + first)
+            first += run
 
     def store(self, values: Fragments, tensor: Tensor, batch: Value, first: Value, head: Value) -> None:
         builder, (_, length, _, width) = self.builder, tensor.shape

@@ -8,6 +8,7 @@
 from typing import Any, NamedTuple
 
 from parigrad.core.dtypes import DType
+from parigrad.core.shapes import round_up
 from parigrad.ir.gpu.hardware import WARP, Gpu, barrier
 from parigrad.ir.gpu.tiles import ROWS, Fragments, SharedTile, TensorCoreTiles
 from parigrad.ir.indices import divide
@@ -43,10 +44,11 @@ class WgmmaTiles(TensorCoreTiles):
         self._running: list[list[Value]] = []
 
     def shared(self, rows: int, width: int, stages: int = 1) -> SharedTile:
-        assert width % PANEL == 0 and rows % 8 == 0
-        return PanelTile(
-            self.builder.shared_memory(self.dtype, stages * rows * width, PATTERN_BYTES), rows, width, width
-        )
+        """Products read only the width, which may end inside the last panel."""
+        assert rows % 8 == 0
+        stride = round_up(width, PANEL)
+        memory = self.builder.shared_memory(self.dtype, stages * rows * stride, PATTERN_BYTES)
+        return PanelTile(memory, rows, round_up(width, ROWS), stride)
 
     def await_copies(self, pending: int | None = None) -> None:
         self.builder.emit("await_copies", attr=pending)

@@ -20,6 +20,7 @@ from parigrad.core.dtypes import HALF_FLOATS, bool_, float32
 from parigrad.graph.op import named_operands
 from parigrad.ir.specs import Call
 from parigrad.library.attention.decomposition import number_names
+from parigrad.library.attention.dropout import survivor_scale, survivors
 from parigrad.library.attention.op import visible_keys
 
 _MIN_WEIGHT = 1e-37  # The templates' exponentials give zero below it.
@@ -43,6 +44,7 @@ class _HeadGroup:
         values = map(call.attr, names) if given.numbers is None else given.numbers.value[example]
         self.numbers = dict(zip(names, map(float, values), strict=True))
         self.mask, self.keep = (None if x is None else self.heads_first(x) for x in (given.mask, given.keep))
+        self._seeds = [self.heads_first(x).value for x in (given.query_seeds, given.key_seeds) if x is not None]
         self.keys = call.operands[1].shape[1]
         self.length = self.keys if given.kv_length is None else int(given.kv_length.value[example].clip(0, self.keys))
         self.q, k, v = map(self.by_head, (given.q, given.k, given.v))
@@ -124,6 +126,15 @@ class _HeadGroup:
         radius = np.where(condition, x.slack, 0) if self.model.has_bounds else None
         return Bounded(np.where(condition, x.value, other), radius)
 
+    def surviving(self, x: Bounded) -> Bounded:
+        """With zeros where dropout takes a weight."""
+        if not self._seeds:
+            return x
+        return self._chosen(survivors(self._seeds[0], self._seeds[1], self.call.attr("dropout")), x, 0)
+
+    def rescaled(self, x: Bounded) -> Bounded:
+        return self.op("multiply", x, survivor_scale(self.call.attr("dropout"))) if self._seeds else x
+
     def weights(self, scores: Bounded, is_seen: np.ndarray, shift: np.ndarray) -> Bounded:
         """exp(scores - shift). The error of a shift that all of a row share would cancel, so it has none."""
         exponent = np.where(is_seen, scores.value - shift, -np.inf)
@@ -143,7 +154,8 @@ def _forward(group: _HeadGroup, empty_log: float) -> list[Bounded]:
     weights = group.weights(scores, is_seen, peak)
     total = reduced("sum", weights, -1, float32, group.model)
     total = Bounded(np.where(is_empty, 1, total.value), total.radius)
-    out = group.op("multiply", group.product(group.in_low_precision(weights), group.v), group.op("divide", 1.0, total))
+    out = group.product(group.in_low_precision(group.surviving(weights)), group.v)
+    out = group.op("multiply", out, group.rescaled(group.op("divide", 1.0, total)))
     logs = group.op("log", total)
     if not group.call.attr("keeps_row_max"):
         statistics = [group.op("add", group.op("multiply", Bounded(peak), 1.0), logs)]
@@ -166,7 +178,8 @@ def _backward(
     grad = group.by_head(grad)
     logs, delta = (group.heads_first(x.moved(lambda values: values[..., None])) for x in (logs, delta))
     weights = group.weights(scores, is_seen, logs.value)
-    slopes = group.op("multiply", weights, group.op("subtract", group.product(grad, _transposed(group.v)), delta))
+    for_weights = group.rescaled(group.surviving(group.product(grad, _transposed(group.v))))
+    slopes = group.op("multiply", weights, group.op("subtract", for_weights, delta))
     if group.call.attr("fill") is not None:
         slopes = slopes.moved(lambda values: np.where(group.is_kept, values, 0))
     if bent is not None:
@@ -180,7 +193,7 @@ def _backward(
     return [
         group.op("multiply", group.product(slopes, group.k), scale),
         group.op("multiply", over_queries(slopes, group.q), scale),
-        over_queries(group.in_low_precision(weights), grad),
+        group.rescaled(over_queries(group.in_low_precision(group.surviving(weights)), grad)),
     ]
 
 

@@ -3,12 +3,12 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from parigrad.core.dtypes import bool_
-from parigrad.core.sizes import is_at_least, minimum
+from parigrad.core.sizes import is_at_least, is_same, minimum
 from parigrad.graph.op import named_operands
 from parigrad.ir.elementary import log
 from parigrad.ir.elementary.exponentials import tanh
@@ -19,8 +19,10 @@ from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
 from parigrad.library.attention.decomposition import number_names
+from parigrad.library.attention.dropout import survives, survivor_scale
 
 _LOWEST = float(np.finfo(np.float32).min)
+Entries: TypeAlias = Callable[[Tensor], Value]  # Gives what an operand of [B,H,T,S] holds for some of the scores.
 
 
 def _like(place: IntLike, other: Value) -> IntLike:
@@ -34,6 +36,14 @@ def _in_float32(function: Callable[[Any, Any], Any], a: Value | float, b: Value 
         return float(function(np.float32(a), np.float32(b)))
 
 
+def varies_along(tensor: Tensor, axis: int) -> bool:
+    return not (is_same(tensor.strides[axis], 0) or is_same(tensor.shape[axis], 1))
+
+
+def surviving(weight: Value, survived: Value | None) -> Value:
+    return weight if survived is None else survived.select(weight, 0)
+
+
 class Scores:
     def __init__(self, builder: Builder, call: Call) -> None:
         self.builder = builder
@@ -45,8 +55,8 @@ class Scores:
         given = named_operands(call, operands)
         self.q, self.k, self.v, self.mask, self.lengths = given.q, given.k, given.v, given.mask, given.kv_length
         is_boolean = given.mask is not None and given.mask.memory.dtype is bool_
-        self._keep: Tensor | None = given.mask if is_boolean else given.keep
-        self._bias: Tensor | None = None if is_boolean else given.mask
+        self.keep: Tensor | None = given.mask if is_boolean else given.keep
+        self.bias: Tensor | None = None if is_boolean else given.mask
         self._adds_mask_last = bool(call.attr("adds_mask_last"))
         if call.attr("joined"):  # One result holds the heads of all three gradients.
             (batch, length, _, width), counts = operands[0].shape, [x.shape[2] for x in operands[:3]]
@@ -60,6 +70,8 @@ class Scores:
         self.batch, self.queries, self.heads, self.width = self.q.shape
         _, self.keys, self.groups, self.value_width = self.v.shape
         self.sharing = self.heads // self.groups
+        self.dropout: float | None = call.attr("dropout")
+        self.seeds = [self._for_each_score(x, axis) for x, axis in ((given.query_seeds, 3), (given.key_seeds, 2)) if x]
         # Either constants or, after `read_example`, values. Arithmetic on them is in float32 both ways.
         self.scale: Any = call.attr("scale")
         self.softcap: Any = call.attr("softcap")
@@ -78,6 +90,11 @@ class Scores:
         self.length: IntLike = self.keys
         # Under `causal`, position t sees keys up to t + lead.
         self.lead: IntLike = self.keys - self.queries // self.packed_heads
+
+    def _for_each_score(self, tensor: Tensor, new_axis: int) -> Tensor:
+        strides = (*tensor.strides[:new_axis], 0, *tensor.strides[new_axis:])
+        layout = Layout((self.batch, self.heads, self.queries, self.keys), strides, tensor.layout.offset)
+        return Tensor(self.builder, layout, tensor.memory)
 
     def read_example(self, batch: Value) -> None:
         """Makes `length`, `lead` and the numbers those of this batch entry."""
@@ -137,26 +154,49 @@ class Scores:
         bent = tanh(product * _in_float32(operator.truediv, self.scale, self.softcap))
         return bent * self.softcap * unit, self.builder.fma(-bent, bent, 1)
 
-    def with_mask(self, score: Value, batch: Value, head: Value, query: Value, key: Value) -> Value:
-        """Applies the mask operands. `query` and `key` may be vectors, and may lie past the end."""
-        keep, bias = (self._mask_entry(x, batch, head, query, key) if x else None for x in (self._keep, self._bias))
+    def with_mask(self, score: Value, entries: Entries, query: Value, key: Value, scale: Any = None) -> Value:
+        """Applies the mask operands. Any `scale` comes first, in one multiply-add with a float mask."""
+        keep, bias = (entries(x) if x else None for x in (self.keep, self.bias))
         if bias is not None and not self._adds_mask_last:
-            score = score + bias
+            score = score + bias if scale is None else self.builder.fma(score, scale, bias)
+        elif scale is not None:
+            score = score * scale
         if keep is not None:
             score = keep.select(score, self.fill)
         if bias is not None and self._adds_mask_last:
             score = ((key <= self.last_key(query)).select(score, self.fill) if self.causal else score) + bias
         return score
 
-    def _mask_entry(self, mask: Tensor, batch: Value, head: Value, query: Value, key: Value) -> Value:
-        return read(mask.memory, mask.place(batch, head, query.minimum(self.queries - 1), key.minimum(self.keys - 1)))
+    def entries(self, batch: Value, head: Value, query: Value, key: Value) -> Entries:
+        """Straight from memory. `query` and `key` may be vectors, and may lie past the end."""
 
-    def unless_filled(self, slope: Value, batch: Value, head: Value, query: Value, key: Value) -> Value:
+        def entry(x: Tensor) -> Value:
+            row = query.minimum(self.queries - 1) if varies_along(x, 2) else 0
+            column = key.minimum(self.keys - 1) if varies_along(x, 3) else 0
+            return read(x.memory, x.place(batch, head, row, column))
+
+        return entry
+
+    def survives(self, query_seed: Value, key_seed: Value) -> Value:
+        assert self.dropout is not None
+        return survives(query_seed, key_seed, self.dropout)
+
+    def rescaled(self, x: Value) -> Value:
+        """By the factor of the weights that survive dropout, which kernels apply to their sums."""
+        return x if self.dropout is None else x * survivor_scale(self.dropout)
+
+    def slope(self, weight: Value, for_weight: Value, delta: Value, survived: Value | None) -> Value:
+        """The gradient of a score, from that of its weight after any dropout."""
+        if survived is None:
+            return weight * (for_weight - delta)
+        return weight * self.builder.fma(survived.select(for_weight, 0), survivor_scale(self.dropout), -delta)
+
+    def unless_filled(self, slope: Value, entries: Entries, query: Value, key: Value) -> Value:
         """Zero where a finite `fill` took a score's place, since that may have weight but has no slope."""
         if not self.has_fill:
             return slope
-        if self._keep is not None:
-            slope = self._mask_entry(self._keep, batch, head, query, key).select(slope, 0)
+        if self.keep is not None:
+            slope = entries(self.keep).select(slope, 0)
         return (key <= self.last_key(query)).select(slope, 0) if self.causal and not self.adds_fill else slope
 
     def within_bounds(self, score: Value, query: Value, key: Value, unit: float = 1.0) -> Value:

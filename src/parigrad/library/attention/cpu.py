@@ -17,6 +17,7 @@ from parigrad.ir.indices import coordinates
 from parigrad.ir.kernel import Kernel, Value
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
+from parigrad.library.attention.common import surviving
 from parigrad.library.attention.cpu_blocks import BLOCK, AttentionBlocks
 from parigrad.library.attention.cpu_decoding import decoding_kernel
 from parigrad.library.impl import define_impl
@@ -73,9 +74,10 @@ def attention_kernel(call: Call, processor: Processor) -> Kernel:
                 decay = exp_of_weight(old_peak - shift)
                 blocks.put(running, decays, column, decay)
                 total = builder.variable(blocks.get(running, totals, column) * decay)
+                survival = blocks.survival(batch, head, query0 + column)
                 with builder.loop(0, BLOCK) as key:
                     weight = exp_of_weight(blocks.get(weights, key, column) - shift)
-                    blocks.put(weights, key, column, weight)
+                    blocks.put(weights, key, column, surviving(weight, survival(key0 + key)))
                     total.set(total.get() + weight)
                 blocks.put(running, totals, column, total.get())
             blocks.multiply(
@@ -91,7 +93,7 @@ def attention_kernel(call: Call, processor: Processor) -> Kernel:
             statistics = scores.statistics(empty, blocks.get(running, peaks, column), total)
             for slot, statistic in zip(finished, statistics, strict=True):
                 blocks.put(running, slot, column, statistic)
-            inverse = 1 / empty.select(1, total)
+            inverse = scores.rescaled(1 / empty.select(1, total))
             with builder.loop(0, out_columns.rows) as row:
                 blocks.put(out_columns, row, column, blocks.get(out_columns, row, column) * inverse)
         blocks.transpose(out_columns, out_rows)
@@ -134,12 +136,15 @@ def attention_backward_kernel(call: Call, processor: Processor) -> Kernel:
             blocks.multiply(slopes, blocks.rows_of(values, key0), grad_columns, scores.value_width)
             with blocks.query_vectors() as column:
                 logsumexp, delta, *row_max = (blocks.get(saved, slot, column) for slot in range(len(statistics)))
+                survival = blocks.survival(batch, head, query0 + column)
                 with builder.loop(0, BLOCK) as key:
                     product = blocks.get(weights, key, column)
                     score, bend = blocks.score(product, batch, head, query0 + column, key0 + key)
                     weight = exp_of_weight((scores.below_row_max(score, *row_max) if row_max else score) - logsumexp)
-                    blocks.put(weights, key, column, weight)
-                    slope = weight * (blocks.get(slopes, key, column) - delta) * scores.scale
+                    blocks.put(
+                        weights, key, column, surviving(scores.rescaled(weight), survived := survival(key0 + key))
+                    )
+                    slope = scores.slope(weight, blocks.get(slopes, key, column), delta, survived) * scores.scale
                     blocks.put(slopes, key, column, slope if bend is None else slope * bend)
             blocks.multiply(value_grads, blocks.rows_of(weights), grad_rows, BLOCK, (key0, BLOCK), kept)
             blocks.multiply(key_grads, blocks.rows_of(slopes), q_rows, BLOCK, (key0, BLOCK), kept)

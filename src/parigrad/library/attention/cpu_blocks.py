@@ -156,10 +156,18 @@ class AttentionBlocks:
             lanes, pair = builder.lane_numbers(self.lanes, dtype), (query.convert(dtype), key.convert(dtype))
             return (pair[0] + lanes, pair[1]) if by_query else (pair[0], pair[1] + lanes)
 
-        score, slope = scores.scaled(product)
+        (score, slope), entries = scores.scaled(product), scores.entries(batch, head, *places(int64))
         if scores.saved and scores.has_fill:
-            slope = scores.unless_filled(self.full(1) if slope is None else slope, batch, head, *places(int64))
-        return scores.within_bounds(scores.with_mask(score, batch, head, *places(int64)), *places(int32)), slope
+            slope = scores.unless_filled(self.full(1) if slope is None else slope, entries, *places(int64))
+        return scores.within_bounds(scores.with_mask(score, entries, *places(int64)), *places(int32)), slope
+
+    def survival(self, batch: Value, head: Value, query: Value) -> Callable[[Value], Value | None]:
+        """Gives for a key whether dropout keeps its weights, with lanes that count on from `query`."""
+        scores, queries = self.scores, query + self.builder.lane_numbers(self.lanes)
+        if not scores.seeds:
+            return lambda key: None
+        own = scores.entries(batch, head, queries, query)(scores.seeds[0])
+        return lambda key: scores.survives(own, scores.entries(batch, head, query, key)(scores.seeds[1]))
 
     def load_keys_and_values(self, batch: Value, group: Value) -> tuple[Matrix, Matrix]:
         scores = self.scores

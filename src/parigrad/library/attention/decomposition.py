@@ -8,6 +8,7 @@ import numpy as np
 
 from parigrad.core.dtypes import bool_
 from parigrad.graph.op import Node
+from parigrad.library.attention.dropout import after_dropout
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.elementwise import EXP, LOG, STOP_GRADIENT, TANH, WHERE
 from parigrad.ops.sources import positions
@@ -121,7 +122,7 @@ def attention_weights(
     return softmax_and_statistics(_scores(q, _keys_read(k, kv_length), mask, kv_length, keep, **attrs), **attrs)
 
 
-def weighted_values(weights: Node, v: Node) -> Node:
+def _weighted_values(weights: Node, v: Node) -> Node:
     return MATMUL(weights, _by_head(v, weights.shape[1])).permute(*SWAP_LENGTH_AND_HEADS).astype(v.dtype)
 
 
@@ -134,23 +135,34 @@ def decomposed_attention(
     may_skip: Node | None,
     keep: Node | None,
     numbers: Node | None,
+    query_seeds: Node | None,
+    key_seeds: Node | None,
     **attrs: Any,
 ) -> tuple[Node, ...]:
     weights, *statistics = attention_weights(q, k, mask, kv_length, keep, **_with_numbers(attrs, numbers))
-    return weighted_values(weights, _keys_read(v, kv_length)), *statistics
+    weights = after_dropout(weights, query_seeds, key_seeds, **attrs)
+    return _weighted_values(weights, _keys_read(v, kv_length)), *statistics
 
 
 def _score_gradient(
-    scores: Node, v: Node, grad: Node, logsumexp: Node, delta: Node, row_max: Node | None
+    scores: Node,
+    v: Node,
+    grad: Node,
+    logsumexp: Node,
+    delta: Node,
+    row_max: Node | None,
+    *seeds: Node | None,
+    **attrs: Any,
 ) -> tuple[Node, Node]:
-    """The weights, and the gradient of the masked scores."""
+    """The weights after dropout, and the gradient of the masked scores."""
     heads, column = grad.shape[2], (*logsumexp.shape, 1)
     if row_max is not None:
         scores = scores - STOP_GRADIENT(row_max).reshape(column)
         scores = scores - STOP_GRADIENT(scores).maximum(0)  # As in `Scores.below_row_max`.
     weights = EXP(scores - logsumexp.reshape(column))
     for_weights = MATMUL(_by_head(grad, heads), _by_head(v, heads).transposed())
-    return weights, weights * (for_weights - delta.reshape(column))
+    dropped, for_weights = (after_dropout(x, *seeds, **attrs) for x in (weights, for_weights))
+    return dropped, weights * (for_weights - delta.reshape(column))
 
 
 def _unless_filled(slopes: Node, mask: Node | None, keep: Node | None, **attrs: Any) -> Node:
@@ -174,12 +186,14 @@ def decomposed_backward(
     keep: Node | None,
     row_max: Node | None,
     numbers: Node | None,
+    query_seeds: Node | None,
+    key_seeds: Node | None,
     **attrs: Any,
 ) -> tuple[Node, Node, Node]:
     attrs = _with_numbers(attrs, numbers)
     heads, scale, k, v = q.shape[2], attrs["scale"], _keys_read(k, kv_length), _keys_read(v, kv_length)
     scores = _scores(q, k, mask, kv_length, keep, **attrs)
-    weights, for_scores = _score_gradient(scores, v, grad, logsumexp, delta, row_max)
+    weights, for_scores = _score_gradient(scores, v, grad, logsumexp, delta, row_max, query_seeds, key_seeds, **attrs)
     for_scores = _unless_filled(for_scores, mask, keep, **attrs)
     if "softcap" in attrs:
         bent = TANH(_products(q, k, scale) / attrs["softcap"])
@@ -204,10 +218,12 @@ def mask_gradient(
     keep: Node | None,
     row_max: Node | None,
     numbers: Node | None,
+    query_seeds: Node | None,
+    key_seeds: Node | None,
     **attrs: Any,
 ) -> Node:
     """Of a float mask, from the operands of the backward op."""
     attrs = _with_numbers(attrs, numbers)
     scores, v = _scores(q, _keys_read(k, kv_length), mask, kv_length, keep, **attrs), _keys_read(v, kv_length)
-    slopes = _score_gradient(scores, v, grad, logsumexp, delta, row_max)[1]
+    slopes = _score_gradient(scores, v, grad, logsumexp, delta, row_max, query_seeds, key_seeds, **attrs)[1]
     return (slopes if attrs.get("adds_mask_last") else _unless_filled(slopes, mask, keep, **attrs)).astype(mask.dtype)

@@ -7,6 +7,7 @@ that keep queries and blocks that keep keys, so that no two add to one gradient 
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 
 from parigrad.core.dtypes import float32, widened
 from parigrad.core.shapes import ceil_div, round_up
@@ -18,7 +19,6 @@ from parigrad.ir.gpu.tiles import (
     ROWS,
     Fragments,
     SharedTile,
-    current,
     each,
     uses_tensor_cores,
 )
@@ -27,6 +27,7 @@ from parigrad.ir.indices import coordinates
 from parigrad.ir.kernel import IntLike, Kernel, Value
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
+from parigrad.library.attention.common import surviving
 from parigrad.library.attention.gpu_streaming import FlashAttention, Tiling
 from parigrad.library.attention.query_blocks import SHORT_KEYS
 from parigrad.library.impl import define_impl
@@ -36,14 +37,25 @@ WIDEST_HEAD = 256
 # Without tensor cores, and with little shared memory, attention's kernel is several times slower than its matmuls.
 # So much work on few keys stores its scores, whose memory is then still a bounded multiple of the length.
 _MANY_SCORES = 1 << 22
-# By the width of a head: the fastest of those tried on an H100.
+_MAX_ACCUMULATED_WIDTH = 256  # Beyond it, registers hold the gradient of the keys or that of the values, not both.
+
+
+def _with_wgmma(warps: int, streamed: int, blocks: int, stages: int = 2) -> Tiling:
+    return Tiling(warps, 1, streamed, stages, uses_wgmma=True, min_blocks_per_sm=blocks)
+
+
+# By the panels in a head: the fastest of those tried on an H100, and then those that leave room for a mask.
 _FORWARD_WITH_WGMMA = {
-    64: Tiling(4, 1, 64, uses_wgmma=True, min_blocks_per_sm=4),
-    128: Tiling(8, 1, 64, uses_wgmma=True, min_blocks_per_sm=2),
+    1: [_with_wgmma(4, 64, 4), _with_wgmma(4, 64, 3), _with_wgmma(4, 64, 2)],
+    2: [_with_wgmma(8, 64, 2), _with_wgmma(4, 64, 2), _with_wgmma(8, 64, 1)],
+    3: [_with_wgmma(8, 64, 1), _with_wgmma(8, 32, 1)],
+    4: [_with_wgmma(8, 64, 1), _with_wgmma(8, 32, 1)],
 }
 _BACKWARD_WITH_WGMMA = {
-    64: Tiling(4, 1, 64, stages=3, uses_wgmma=True, min_blocks_per_sm=3),
-    128: Tiling(4, 1, 64, uses_wgmma=True, min_blocks_per_sm=2),
+    1: [_with_wgmma(4, 64, 3, stages=3), _with_wgmma(4, 64, 3), _with_wgmma(4, 64, 2)],
+    2: [_with_wgmma(4, 64, 2), _with_wgmma(8, 64, 1)],
+    3: [_with_wgmma(8, 64, 1), _with_wgmma(8, 32, 1)],
+    4: [_with_wgmma(8, 32, 1), _with_wgmma(4, 32, 1)],
 }
 _BY_ROW, _BY_COLUMN = (0, 0, 1, 1), (0, 1, 0, 1)
 
@@ -63,10 +75,10 @@ def _forward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
     builder, scores, tiles = attention.builder, attention.scores, attention.tiles
     (keys, values), out = attention.streams, scores.results[0]
     batch, split, head, query0 = attention.query_block(builder.program_id())
-    queries, load = tiles.shared(attention.kept, scores.width), attention.key_loader(batch, head)
+    queries, tile = tiles.shared(attention.kept, scores.width), attention.operands.tile(batch, head, query0)
     tiles.load(queries, scores.q, batch, query0, head)
     start, end = attention.keys_seen(query0, split)
-    pipeline = attention.stream(start, end, load)
+    pipeline = attention.stream(start, end, attention.key_loader(batch, head, tile))
     pipeline.await_tile()
     left, outputs = tiles.left_of_tile(queries), tiles.zeros(values.width)
     peaks, totals = ([builder.variable(builder.const(x, float32, 2)) for _ in outputs] for x in (-math.inf, 0))
@@ -75,7 +87,7 @@ def _forward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
         products = tiles.product(left, keys.stage(stage))
         fetch()
         tiles.await_products()
-        weights, _ = attention.masked(products, batch, head, query0, key0, by_key=False)
+        weights, _ = attention.masked(products, tile, key0, stage)
         for strip, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
             old = highest = peak.get()
             for score in weights[strip]:
@@ -89,13 +101,15 @@ def _forward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
             )
             for output in outputs[strip]:
                 output.set(output.get() * decay.shuffle(_BY_ROW))
+        survival = tile.survival(key0, stage)
+        weights = each(lambda strip, column, weight: surviving(weight, survival(strip, column)), weights)
         tiles.multiply(outputs, tiles.left_of_fragments(weights), values.stage(stage), transposed=False)
 
     inverses = []
-    for strip, (peak, partial) in enumerate(zip(peaks, totals, strict=True)):
-        total = across_threads(partial.get(), operator.add, 1, 4)
+    for strip, (peak, share) in enumerate(zip(peaks, totals, strict=True)):
+        total = across_threads(share.get(), operator.add, 1, 4)
         empty = scores.is_empty(total)
-        inverses.append((1 / empty.select(1, total)).shuffle(_BY_ROW))
+        inverses.append(scores.rescaled(1 / empty.select(1, total)).shuffle(_BY_ROW))
         statistics = scores.statistics(empty, peak.get() * (1 / attention.unit), total)
         for half in (0, 1):
             query = query0 + tiles.row + (strip * ROWS + 8 * half)
@@ -110,9 +124,10 @@ def _query_gradient(attention: FlashAttention, kept: list[SharedTile], program: 
     scores, tiles = attention.scores, attention.tiles
     (keys, values), (grad, *statistics) = attention.streams, scores.saved
     batch, split, head, query0 = attention.query_block(program)
-    load = attention.key_loader(batch, head)
-    for tile, tensor in zip(kept, (scores.q, grad), strict=True):
-        tiles.load(tile, tensor, batch, query0, head)
+    tile = attention.operands.tile(batch, head, query0)
+    load = attention.key_loader(batch, head, tile)
+    for into, tensor in zip(kept, (scores.q, grad), strict=True):
+        tiles.load(into, tensor, batch, query0, head)
     start, end = attention.keys_seen(query0, split)
     pipeline = attention.stream(start, end, load)
     rows = [
@@ -122,21 +137,27 @@ def _query_gradient(attention: FlashAttention, kept: list[SharedTile], program: 
         [read(x.memory, x.place(batch, head, row)).shuffle(_BY_ROW) for row in rows] for x in statistics
     )
     pipeline.await_tile()
-    lefts, totals = [tiles.left_of_tile(tile) for tile in kept], tiles.zeros(keys.width)
+    lefts, totals = [*map(tiles.left_of_tile, kept)], tiles.zeros(keys.width)
+
+    def slope(strip: int, column: int, weight: Value, pulled: Value) -> Value:
+        return uncapped(strip, column, scores.slope(weight, pulled.get(), deltas[strip], survival(strip, column)))
 
     with pipeline.turns() as (key0, stage, fetch):
         products, pulled = (tiles.product(left, x.stage(stage)) for left, x in zip(lefts, (keys, values), strict=True))
         fetch()
         tiles.await_products(1)
-        masked, uncapped = attention.masked(products, batch, head, query0, key0, by_key=False)
+        masked, uncapped = attention.masked(products, tile, key0, stage)
         weights = each(lambda strip, _, score: attention.weight(score, *(x[strip] for x in (logs, *maxima))), masked)
         tiles.await_products()
-        slopes = each(uncapped, each(lambda strip, _, weight, x: weight * (x.get() - deltas[strip]), weights, pulled))
+        survival = tile.survival(key0, stage)
+        slopes = each(slope, weights, pulled)
         tiles.multiply(totals, tiles.left_of_fragments(slopes), keys.stage(stage), transposed=False)
     tiles.store(each(lambda strip, column, x: x.get() * scores.scale, totals), scores.results[0], batch, query0, head)
 
 
-def _key_gradients(attention: FlashAttention, kept: list[SharedTile], program: Value) -> None:
+def _key_gradients(
+    attention: FlashAttention, kept: list[SharedTile], program: Value, of_keys: bool = True, of_values: bool = True
+) -> None:
     builder, scores, tiles = attention.builder, attention.scores, attention.tiles
     (queries, grads), (grad, *statistics), streamed = attention.streams, scores.saved, attention.streamed
     batch, group, block = coordinates(program, (scores.batch, scores.groups, ceil_div(scores.keys, attention.kept)))
@@ -144,9 +165,9 @@ def _key_gradients(attention: FlashAttention, kept: list[SharedTile], program: V
     scores.read_example(batch)
     start, end = scores.queries_seeing(key0, attention.kept, streamed)
     saved = [builder.shared_memory(float32, attention.stages * streamed) for _ in statistics]
-    for tile, tensor in zip(kept, (scores.k, scores.v), strict=True):
-        tiles.load(tile, tensor, batch, key0, group, scores.length)
-    for_keys, for_values = tiles.zeros(queries.width), tiles.zeros(grads.width)
+    for into, tensor in zip(kept[: 1 + of_keys], (scores.k, scores.v), strict=False):
+        tiles.load(into, tensor, batch, key0, group, scores.length)
+    for_keys, for_values = tiles.zeros(queries.width * of_keys), tiles.zeros(grads.width * of_values)
 
     def load(first: IntLike, stage: IntLike) -> None:
         tiles.load(queries.stage(stage), scores.q, batch, first, head)
@@ -155,38 +176,55 @@ def _key_gradients(attention: FlashAttention, kept: list[SharedTile], program: V
             for memory, tensor in zip(saved, statistics, strict=True):
                 source = tensor.place(batch, head, (row + first).minimum(scores.queries - 1))
                 tiles.copy(memory, row + stage * streamed, tensor, source, 1, True)
+        tile.load(first, stage)
 
-    def delta() -> Fragments:
+    def pull() -> Fragments:
         return tiles.product(tiles.left_of_tile(kept[1]), grads.stage(stage))
 
     def weight(strip: int, column: int, score: Value) -> Value:
         return attention.weight(score, statistic(0, column), statistic(2, column) if scores.keeps_row_max else None)
 
+    def slope(strip: int, column: int, weight: Value, pulled: Value) -> Value:
+        of_score = scores.slope(weight, pulled.get(), statistic(1, column), survival(strip, column))
+        return uncapped(strip, column, of_score)
+
     def statistic(which: int, column: int) -> Value:
         place = stage * streamed + tiles.column + column * COLUMNS
         return builder.load(saved[which], place, 2, align=2).shuffle(_BY_COLUMN)
 
+    def add_to_values() -> None:
+        survivors = each(lambda strip, column, x: surviving(x, survival(strip, column)), weights)
+        tiles.multiply(for_values, tiles.left_of_fragments(survivors), grads.stage(stage), transposed=False)
+
+    # Under dropout both products wait for the slopes, or else registers would have to hold which weights survive.
+    starts_with_values = of_values and not (of_keys and scores.seeds)
     with builder.loop(0, scores.sharing) as member:
         head = group * scores.sharing + member
+        tile = attention.operands.tile(batch, head, key0, by_key=True)
         pipeline = attention.stream(start, end, load)
         with pipeline.turns() as (query0, stage, fetch):
             products = tiles.product(tiles.left_of_tile(kept[0]), queries.stage(stage))
             # Where products run behind the threads, the second starts now. Elsewhere it would only hold registers.
-            pulled = delta() if isinstance(tiles, WgmmaTiles) else None
+            pulled = pull() if of_keys and isinstance(tiles, WgmmaTiles) else None
             fetch()
-            tiles.await_products(1)
-            masked, uncapped = attention.masked(products, batch, head, query0, key0, by_key=True)
-            weights = each(weight, masked)
-            tiles.multiply(for_values, tiles.left_of_fragments(weights), grads.stage(stage), transposed=False)
-            pulled = pulled or delta()
-            tiles.await_products(1)
-            slopes = each(lambda strip, column, weight, x: weight * (x.get() - statistic(1, column)), weights, pulled)
-            slopes = each(uncapped, slopes)
-            tiles.multiply(for_keys, tiles.left_of_fragments(slopes), queries.stage(stage), transposed=False)
+            tiles.await_products(int(of_keys))
+            masked, uncapped = attention.masked(products, tile, query0, stage)
+            weights, survival = each(weight, masked), tile.survival(query0, stage)
+            if starts_with_values:
+                add_to_values()
+            if of_keys:
+                pulled = pulled or pull()
+                tiles.await_products(int(starts_with_values))
+                slopes = each(slope, weights, pulled)
+                if of_values and not starts_with_values:
+                    add_to_values()
+                tiles.multiply(for_keys, tiles.left_of_fragments(slopes), queries.stage(stage), transposed=False)
         # The next head fills the first stage anew. With no query to stream, nothing has waited for this one's copies.
         tiles.await_copies()
-    tiles.store(each(lambda strip, column, x: x.get() * scores.scale, for_keys), scores.results[1], batch, key0, group)
-    tiles.store(current(for_values), scores.results[2], batch, key0, group)
+    if of_keys:
+        tiles.store(each(lambda *at: at[2].get() * scores.scale, for_keys), scores.results[1], batch, key0, group)
+    if of_values:
+        tiles.store(each(lambda *at: scores.rescaled(at[2].get()), for_values), scores.results[2], batch, key0, group)
 
 
 def _backward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
@@ -194,20 +232,29 @@ def _backward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
     builder, scores = attention.builder, attention.scores
     kept = [attention.tiles.shared(attention.kept, width) for width in (scores.width, scores.value_width)]
     key_programs = scores.batch * scores.groups * ceil_div(scores.keys, attention.kept)
-    with builder.when(builder.program_id() < key_programs):
-        _key_gradients(attention, kept, builder.program_id())
-    with builder.when(builder.program_id() >= key_programs):
-        _query_gradient(attention, kept, builder.program_id() - key_programs)
-    programs = key_programs + attention.query_programs
+    roles: list[Callable[..., None]] = [_key_gradients]
+    if scores.width + scores.value_width > _MAX_ACCUMULATED_WIDTH:
+        roles = [partial(_key_gradients, of_values=False), partial(_key_gradients, of_keys=False)]
+    program, first = builder.program_id(), 0
+    for number, role in enumerate(roles):
+        is_before_end = program < first + key_programs
+        with builder.when(is_before_end & (program >= first) if number else is_before_end):
+            role(attention, kept, program - first)
+        first += key_programs
+    with builder.when(program >= first):
+        _query_gradient(attention, kept, program - first)
+    programs = first + attention.query_programs
     return builder.finish("attention_backward", programs, attention.tiles.threads, tiling.min_blocks_per_sm)
 
 
-def _first_that_fits(build: Callable[[Call, Gpu, Tiling], Kernel], call: Call, gpu: Gpu, best: Tiling) -> Kernel:
-    smaller = [tiling for tiling in (Tiling(4, 1, 32), Tiling(2, 1, 16), Tiling(1, 1, 16)) if tiling < best]
-    for tiling in (best, *smaller):
-        if (kernel := build(call, gpu, tiling)).shared_memory_bytes <= gpu.shared_bytes:
-            break
-    return kernel
+def _first_that_fits(build: Callable[[Call, Gpu, Tiling], Kernel], call: Call, gpu: Gpu, *best: Tiling) -> Kernel:
+    smaller = [tiling for tiling in (Tiling(4, 1, 32), Tiling(2, 1, 16), Tiling(1, 1, 16)) if tiling < best[-1]]
+    for tiling in (*best, *smaller):
+        if (kernel := build(call, gpu, tiling)).shared_memory_bytes * max(
+            tiling.min_blocks_per_sm, 1
+        ) <= gpu.shared_bytes:
+            return kernel
+    return build(call, gpu, tiling._replace(stages_operands=False))
 
 
 def fits_shared_memory(width: int, value_width: int, gpu: Gpu) -> bool:
@@ -217,18 +264,18 @@ def fits_shared_memory(width: int, value_width: int, gpu: Gpu) -> bool:
 
 
 def _widest(call: Call) -> int:
-    return max(operand.shape[3] for operand in call.operands[:3])
+    return max(int(operand.shape[3]) for operand in call.operands[:3])
 
 
 def _suits_wgmma(call: Call, gpu: Gpu) -> bool:
     q, _, v = call.operands[:3]
-    has_panels = q.shape[3] == v.shape[3] and q.shape[3] in _FORWARD_WITH_WGMMA
+    has_panels = _widest(call) > PANEL // 2
     return gpu.has_wgmma and uses_tensor_cores(gpu, q.dtype) and has_panels and minimum(q.shape[1], v.shape[1]) > PANEL
 
 
 def attention_kernel(call: Call, gpu: Gpu) -> Kernel:
     if _suits_wgmma(call, gpu):
-        return _forward(call, gpu, _FORWARD_WITH_WGMMA[_widest(call)])
+        return _first_that_fits(_forward, call, gpu, *_FORWARD_WITH_WGMMA[ceil_div(_widest(call), PANEL)])
     return _first_that_fits(_forward, call, gpu, Tiling(4, 1, 64 if _widest(call) <= 128 else 32))
 
 
@@ -240,7 +287,7 @@ def decoding_kernel(call: Call, gpu: Gpu) -> Kernel:
 
 def attention_backward_kernel(call: Call, gpu: Gpu) -> Kernel:
     if _suits_wgmma(call, gpu):
-        return _backward(call, gpu, _BACKWARD_WITH_WGMMA[_widest(call)])
+        return _first_that_fits(_backward, call, gpu, *_BACKWARD_WITH_WGMMA[ceil_div(_widest(call), PANEL)])
     # Two strips use twice what is read from shared memory, but only small heads leave the registers for them.
     q = call.operands[0]
     strips = 2 if _widest(call) <= 64 and uses_tensor_cores(gpu, q.dtype) and q.shape[1] >= 512 else 1

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from parigrad.core.shapes import ceil_div
@@ -20,6 +21,7 @@ from parigrad.ir.indices import coordinates
 from parigrad.ir.kernel import IntLike, Value
 from parigrad.ir.specs import Call
 from parigrad.library.attention.common import Scores
+from parigrad.library.attention.gpu_operands import ScoreOperands, ScoreTile
 
 _LOG2_E = math.log2(math.e)
 
@@ -31,6 +33,7 @@ class Tiling(NamedTuple):
     stages: int = 2  # Such tiles in shared memory.
     uses_wgmma: bool = False
     min_blocks_per_sm: int = 0  # As in `Kernel`.
+    stages_operands: bool = True  # Whether masks and dropout's seeds pass through shared memory too.
 
 
 class FlashAttention:
@@ -45,10 +48,12 @@ class FlashAttention:
         )
         self.kept, self.streamed, self.stages = tiles.rows, tiling.streamed, tiling.stages
         self.streams = [tiles.shared(self.streamed, width, self.stages) for width in (scores.width, scores.value_width)]
+        self.operands = ScoreOperands(scores, tiles, self.streamed, self.stages, tiling.stages_operands)
         # Weights that are about to be rounded can come from the hardware's fast-math power of two, and scores are then
         # held in its units. Scaling a mask's most negative values would overflow, and a row maximum must keep its bits.
-        self.is_fast = uses_tensor_cores(gpu, dtype) and scores.mask is None
-        self.in_twos = self.is_fast and not scores.keeps_row_max
+        self.is_fast = uses_tensor_cores(gpu, dtype)
+        has_offsets = scores.bias is not None or (scores.keep is not None and scores.has_fill)
+        self.in_twos = self.is_fast and not scores.keeps_row_max and not has_offsets
         self.unit = _LOG2_E if self.in_twos else 1.0
         # Backwards no maximum is sought, so products stay unscaled until the multiply-add that makes their exponent.
         is_linear = scores.softcap is None and not scores.has_fill
@@ -60,6 +65,9 @@ class FlashAttention:
         return self.builder.apply("fast_math_exp2", x if self.in_twos else x * _LOG2_E)
 
     def weight(self, score: Value, logsumexp: Value, row_max: Value | None = None) -> Value:
+        if row_max is not None and self.is_fast:
+            exponent = self.builder.fma(self.scores.below_row_max(score, row_max), _LOG2_E, logsumexp * -_LOG2_E)
+            return self.builder.apply("fast_math_exp2", exponent)
         if row_max is not None:
             return self.exp(self.scores.below_row_max(score, row_max) - logsumexp)
         if self.scales_late:
@@ -70,34 +78,37 @@ class FlashAttention:
         (pipeline := Pipeline(self.tiles, self.stages, start, end, self.streamed, load)).begin()
         return pipeline
 
-    def key_loader(self, batch: Value, head: Value) -> Callable[[IntLike, IntLike], None]:
+    def key_loader(self, batch: Value, head: Value, tile_of_scores: ScoreTile) -> Callable[[IntLike, IntLike], None]:
         scores = self.scores
         length = scores.length if scores.kv_splits == 1 else self.builder.lift(scores.length)  # A split may be empty.
 
         def load(first: IntLike, stage: IntLike) -> None:
             for tile, tensor in zip(self.streams, (scores.k, scores.v), strict=True):
                 self.tiles.load(tile.stage(stage), tensor, batch, first, head // scores.sharing, length)
+            tile_of_scores.load(first, stage)
 
         return load
 
     def masked(
-        self, products: Fragments, batch: Value, head: Value, query0: Value, key0: Value, by_key: bool
+        self, products: Fragments, tile: ScoreTile, first: Value, stage: Value
     ) -> tuple[Fragments, Callable[[int, int, Value], Value]]:
         """The scores of a tile, as `exp` or `weight` takes them, and the map of their gradients through the soft cap.
 
-        Its rows are keys if `by_key`, else queries.
+        Its columns start at `first`.
         """
         bends: dict[tuple[int, int], Value | None] = {}
-        scores, tiles = self.scores, self.tiles
-        queries, keys = (self.streamed, self.kept) if by_key else (self.kept, self.streamed)
-
-        def places(strip: int, column: int) -> tuple[Value, Value]:
-            rows, columns = tiles.rows_of(strip), tiles.columns_of(column)
-            return (columns + query0, rows + key0) if by_key else (rows + query0, columns + key0)
+        scores, places, entries = self.scores, partial(tile.places, first), tile.entries(first, stage)
+        (query0, key0), (queries, keys) = tile.by_axis(tile.first_row, first), tile.by_axis(self.kept, self.streamed)
 
         def scaled(strip: int, column: int, product: Value) -> Value:
-            score, bends[strip, column] = scores.scaled(product.get(), self.unit)
-            product.set(score if scores.mask is None else scores.with_mask(score, batch, head, *places(strip, column)))
+            score, scale = product.get(), None
+            if scores.softcap is not None or scores.mask is None:
+                score, bends[strip, column] = scores.scaled(score, self.unit)
+            elif not self.scales_late:
+                scale = scores.scale_in(self.unit)
+            if scores.mask is not None:
+                score = scores.with_mask(score, partial(entries, strip, column), *places(strip, column), scale)
+            product.set(score)
             return product
 
         def bounded(strip: int, column: int, score: Value) -> Value:
@@ -106,10 +117,10 @@ class FlashAttention:
 
         def uncapped(strip: int, column: int, slope: Value) -> Value:
             if scores.has_fill:
-                slope = scores.unless_filled(slope, batch, head, *places(strip, column))
+                slope = scores.unless_filled(slope, partial(entries, strip, column), *places(strip, column))
             return slope if (bend := bends.get((strip, column))) is None else slope * bend
 
-        if not self.scales_late:
+        if not self.scales_late or scores.mask is not None:
             each(scaled, products)
         with self.builder.when(scores.is_on_edge(query0, queries, key0, keys)):
             each(bounded, products)

@@ -38,7 +38,7 @@ DECODING = define_lowered_op(
     "attention_decoding",
     "opaque",
     _split_types,
-    operands="q k v mask? kv_length? may_skip? keep? numbers?",
+    operands="q k v mask? kv_length? may_skip? keep? numbers? query_seeds? key_seeds?",
     attrs=ATTENTION_ATTRS | {"packed_heads": POSITIVE, "kv_splits": POSITIVE},
 )
 
@@ -125,6 +125,7 @@ def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
     on_gpu = lowering.target.gpu is not None
     if not on_gpu and (given := named_operands(node)).may_skip and not given.mask:  # The kernel finds that itself.
         return lowering.inline(inputs, partial(_without_may_skip, node))
-    if node.op is ATTENTION and _suits_decoding(inputs[0].shape[1], inputs[1].shape[1], on_gpu):
+    may_decode = node.op is ATTENTION and "dropout" not in node.attrs
+    if may_decode and _suits_decoding(inputs[0].shape[1], inputs[1].shape[1], on_gpu):
         return lowering.inline(inputs, partial(_decoding, node, on_gpu))
     return lowering.call(node, inputs)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, DType, bool_, float32, int64, is_float, widened
+from parigrad.core.dtypes import FLOATS, DType, bool_, float32, int64, is_float, uint32, widened
 from parigrad.core.errors import ArgumentError, DTypeError, ShapeError
 from parigrad.core.shapes import Shape
 from parigrad.graph.op import Node, define_op
@@ -24,6 +24,7 @@ from parigrad.graph.schema import (
     number,
 )
 from parigrad.library.attention.decomposition import decomposed_attention, decomposed_backward, mask_gradient
+from parigrad.library.attention.dropout import survivor_scale, survivors
 from parigrad.ops.batch_rules import folding_examples
 from parigrad.ops.views import concat
 
@@ -65,19 +66,22 @@ def _vjp(
     may_skip: Node | None,
     keep: Node | None,
     numbers: Node | None,
+    query_seeds: Node | None,
+    key_seeds: Node | None,
     **attrs: Any,
 ) -> list[Node | None]:
     if needs_row_max(mask, attrs) and not attrs.get("keeps_row_max"):  # A graph file may hold such a call.
         attrs["keeps_row_max"] = True
-        outs = ATTENTION.all(q, k, v, mask, kv_length, may_skip, keep, numbers, **attrs)
+        outs = ATTENTION.all(q, k, v, mask, kv_length, may_skip, keep, numbers, query_seeds, key_seeds, **attrs)
     out, logsumexp, row_max = outs[0], outs[1], outs[2] if attrs.get("keeps_row_max") else None
     grad = out.filled(0) if grads[0] is None else grads[0]
     delta = (grad.wide() * out.wide()).sum(-1).permute(0, 2, 1)
     if grads[1] is not None:
         delta = delta - grads[1]
     operands: tuple[Any, ...] = q, k, v, grad, logsumexp, delta, mask, kv_length, may_skip, keep, row_max, numbers
+    operands += query_seeds, key_seeds
     for_mask = mask_gradient(*operands, **attrs) if mask is not None and is_float(mask.dtype) else None
-    return [*ATTENTION_BACKWARD.all(*operands, **attrs), for_mask, None, None, None, None]
+    return [*ATTENTION_BACKWARD.all(*operands, **attrs), for_mask, *[None] * 6]
 
 
 def visible_keys(places: np.ndarray, keys: int, length: Any, causal: bool, window: int | None) -> np.ndarray:
@@ -96,6 +100,8 @@ def _reference(
     may_skip: np.ndarray | None,
     keep: np.ndarray | None,
     numbers: np.ndarray | None,
+    query_seeds: np.ndarray | None,
+    key_seeds: np.ndarray | None,
     scale: Any,
     causal: bool,
     window: int | None = None,
@@ -105,6 +111,7 @@ def _reference(
     adds_fill: bool = False,
     adds_mask_last: bool = False,
     keeps_row_max: bool = False,
+    dropout: float | None = None,
 ) -> tuple[np.ndarray, ...]:
     queries, keys = q.shape[1], k.shape[1]
     if numbers is not None:
@@ -129,7 +136,10 @@ def _reference(
     total = weights.sum(-1, keepdims=True)
     total = total if as_written else np.where(total == 0, 1, total)
     statistics = (np.log(total), peak) if keeps_row_max else (peak + np.log(total),)
-    return np.einsum("bhts,bshd->bthd", weights / total, v), *(x[..., 0] for x in statistics)
+    weights = weights / total
+    if dropout is not None:
+        weights = np.where(survivors(query_seeds, key_seeds, dropout), weights * survivor_scale(dropout), 0)
+    return np.einsum("bhts,bshd->bthd", weights, v), *(x[..., 0] for x in statistics)
 
 
 def check_heads(q: Node, k: Node, v: Node) -> None:
@@ -152,6 +162,8 @@ def attention_types(
     may_skip: Node | None,
     keep: Node | None,
     numbers: Node | None,
+    query_seeds: Node | None,
+    key_seeds: Node | None,
     scale: float,
     causal: bool,
     window: int | None = None,
@@ -161,6 +173,7 @@ def attention_types(
     adds_fill: bool = False,
     adds_mask_last: bool = False,
     keeps_row_max: bool = False,
+    dropout: float | None = None,
 ) -> list[tuple[Shape, DType]]:
     check_dtype("attention", q.dtype, FLOATS)
     check_heads(q, k, v)
@@ -181,6 +194,11 @@ def attention_types(
         check_type("attention", "keep", keep, (batch, heads, queries, k.shape[1]), bool_)
     if numbers is not None:
         check_type("attention", "numbers", numbers, (batch, 1 + (softcap is not None) + (fill is not None)), wide)
+    for name, seeds, length in ("query_seeds", query_seeds, queries), ("key_seeds", key_seeds, k.shape[1]):
+        if (seeds is None) != (dropout is None):
+            raise ArgumentError("attention: pass all of dropout, query_seeds and key_seeds, or none of them.")
+        if seeds is not None:
+            check_type("attention", name, seeds, (batch, heads, length), uint32)
     if (keep is not None or adds_mask_last) and (not as_written or adds_fill or mask is None or mask.dtype is bool_):
         raise ArgumentError("attention: keep and adds_mask_last need as_written=True, a float mask and no adds_fill.")
     if not as_written and (may_skip is not None or fill is not None or adds_fill):
@@ -207,9 +225,8 @@ def _backward_types(
     joined: Shape = (),
     **attrs: Any,
 ) -> Any:
-    *shared, row_max, numbers = optional
-    shared.append(numbers)
-    out, statistic, *_ = attention_types(q, k, v, *shared, **attrs)
+    mask, kv_length, may_skip, keep, row_max, *others = optional
+    out, statistic, *_ = attention_types(q, k, v, mask, kv_length, may_skip, keep, *others, **attrs)
     if (row_max is not None) != attrs.get("keeps_row_max", False):
         raise ArgumentError("attention_backward: pass both row_max and keeps_row_max=True, or neither.")
     if row_max is not None:
@@ -235,6 +252,12 @@ def _sample_with_two_masks(queries: int, keys: int, **attrs: Any) -> Any:
     return sample(values(1, queries, 2, 8), kv, kv, values(*scores), booleans(*scores), scale=0.5, **attrs)
 
 
+def _sample_with_dropout(queries: int, keys: int, width: int, **attrs: Any) -> Any:
+    kv, seeds = values(2, keys, 1, width), [values(2, 2, length, dtype=uint32) for length in (queries, keys)]
+    absent = ("mask", "kv_length", "may_skip", "keep", "numbers")
+    return sample(values(2, queries, 2, width), kv, kv, *seeds, scale=width**-0.5, absent=absent, **attrs)
+
+
 _LARGEST = float(np.finfo(float32).max)
 ATTENTION_ATTRS = {
     "scale": number("a finite float32", -_LARGEST, _LARGEST),
@@ -250,6 +273,8 @@ ATTENTION_ATTRS = {
     # Gives each query's largest score as a third result, and the logsumexp of the scores less that. Added together,
     # a mask of -1e9 would round the log away. Derivatives take the maximum for a constant.
     "keeps_row_max": FLAG,
+    # The share of the weights that become zero after the softmax. The others grow to make up for them.
+    "dropout": number("a probability, from 0 to 1", 0, 1).optional(),
 }
 # Gives the gradients of q, k and v, or if `joined` one array of that shape in which they lie side by side at each
 # position. `delta` [B,H,T] is each query's sum of grad * out.
@@ -257,7 +282,7 @@ ATTENTION_BACKWARD = define_op(
     "attention_backward",
     "composite",
     _backward_types,
-    operands="q k v grad logsumexp delta mask? kv_length? may_skip? keep? row_max? numbers?",
+    operands="q k v grad logsumexp delta mask? kv_length? may_skip? keep? row_max? numbers? query_seeds? key_seeds?",
     attrs=ATTENTION_ATTRS | {"joined": SHAPE.optional(()).internal()},
     check=_check_size,
     decomposition=decomposed_backward,
@@ -270,11 +295,12 @@ ATTENTION_BACKWARD = define_op(
 # numbers [B,N] gives at run time the scale, and then the soft cap and the fill if it has them, with the bits that the
 # attributes would give. It has no derivative. It promises a scale from 2**-20 up to the attribute's, and a finite fill
 # that is no higher than the attribute's.
+# query_seeds [B,H,T] and key_seeds [B,H,S] decide which weights `dropout` keeps, as dropout.py describes.
 ATTENTION = define_op(
     "attention",
     "composite",
     attention_types,
-    operands="q k v mask? kv_length? may_skip? keep? numbers?",
+    operands="q k v mask? kv_length? may_skip? keep? numbers? query_seeds? key_seeds?",
     attrs=ATTENTION_ATTRS,
     check=_check_size,
     reference=_reference,
@@ -307,6 +333,8 @@ ATTENTION = define_op(
         _sample_with_two_masks(9, 40, causal=True),
         _sample_with_two_masks(37, 70, causal=True, adds_mask_last=True),
         _sample_with_two_masks(2, 300, causal=False, adds_mask_last=True),
+        _sample_with_dropout(5, 9, 8, causal=True, dropout=0.5),
+        _sample_with_dropout(70, 75, 64, causal=False, dropout=0.1),
     ],
     accuracy="accumulated",
 )

@@ -6,13 +6,14 @@ from typing import Any
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.operands import as_node, product_operands
-from parigrad.core.dtypes import bool_, int64, is_float, is_integer, widened
+from parigrad.arrays.random import key_to_draw_with
+from parigrad.core.dtypes import HALF_FLOATS, bool_, int64, is_float, is_integer, widened
 from parigrad.core.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from parigrad.core.shapes import broadcast_shapes
 from parigrad.graph.op import Node, constant
-from parigrad.library.attention.decomposition import SWAP_LENGTH_AND_HEADS, attention_weights, weighted_values
+from parigrad.library.attention.decomposition import SWAP_LENGTH_AND_HEADS, attention_weights
+from parigrad.library.attention.dropout import after_dropout, dropout_arguments
 from parigrad.library.attention.op import WIDEST_SCALE, as_numbers, attend, check_heads, is_moderate
-from parigrad.nn.functional._activations import dropout
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import checked
 from parigrad.ops.sources import positions
@@ -35,7 +36,8 @@ def _mask(mask: Any, query: Node, key: Node) -> Node | None:
     if mask is None:
         return None
     node = as_node(mask, query.device)
-    node = node.astype(widened(query.dtype)) if is_float(node.dtype) else node
+    if is_float(node.dtype) and not (node.dtype is query.dtype and node.dtype in HALF_FLOATS):  # Kernels widen that.
+        node = node.astype(widened(query.dtype))
     return node.broadcast_to((query.shape[0], query.shape[2], query.shape[1], key.shape[1]))
 
 
@@ -75,6 +77,12 @@ def _scale_arguments(query: Node, scale: Any, softcap: Any) -> dict[str, Any]:
     return {"scale": WIDEST_SCALE, "numbers": as_numbers([number], query.shape[0])}
 
 
+def _dropout_arguments(rate: float, key: Array | None, q: Node, k: Node) -> dict[str, Any]:
+    if not 0 <= rate <= 1:
+        raise ArgumentError(f"attention: dropout is a probability, so it must be from 0 to 1, not {rate}.")
+    return dropout_arguments(key_to_draw_with(key, q.device), float(rate), q, k) if rate != 0 else {}
+
+
 def attention(
     q: Array,
     k: Array,
@@ -86,6 +94,8 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     kv_length: Any = None,
+    dropout: float = 0.0,
+    key: Array | None = None,
     layout: str = "bshd",
 ) -> Array:
     """`softmax(scale * q @ k.T + mask) @ v` for each head, in memory that is linear in length.
@@ -95,12 +105,15 @@ def attention(
     broadcasts to [batch, heads, queries, keys]: a bool mask keeps where true, and a float mask adds. Keys from
     `kv_length` on (one length, or one for each batch entry) are never read. `causal` aligns the last query with the
     last key read, and `window` then counts the query's own key. A query that sees no key gives zeros.
+    `dropout` is the share of the weights to drop, which the random `key` chooses, or else the global stream.
     """
-    query, key, value = _operands(q, k, v, layout)
+    query, keys, value = _operands(q, k, v, layout)
     attrs = _attrs(query, causal, None, window, softcap)
     if scale is not None and scale != attrs["scale"]:
         attrs |= _scale_arguments(query, scale, attrs.get("softcap"))
-    out = attend(query, key, value, _mask(mask, query, key), _lengths(kv_length, key), **attrs)
+    if dropout:
+        attrs |= _dropout_arguments(dropout, key, query, keys)
+    out = attend(query, keys, value, _mask(mask, query, keys), _lengths(kv_length, keys), **attrs)
     return Array(out.permute(*SWAP_LENGTH_AND_HEADS) if layout == "bhsd" else out)
 
 
@@ -116,20 +129,19 @@ def attention_and_weights(
 ) -> tuple[Array, Array | None]:
     """Attention on [batch, length, heads, width], and its weights [batch, heads, queries, keys] after dropout.
 
-    Without dropout the output does not come from the weights, so they are computed only if they are read.
+    The output does not come from the weights, so they are computed only if they are read.
     """
     query, key, value = _operands(q, k, v, "bshd")
     mask, attrs = _mask(None if mask is None else Array(mask), query, key), _attrs(query, causal, scale)
-    fused = attend(query, key, value, mask, **attrs)  # Its rule checks the operands for both ways.
-    if not need_weights and dropout_p == 0:
-        return Array(fused), None
+    dropout = _dropout_arguments(dropout_p, None, query, key)
+    out = Array(attend(query, key, value, mask, **attrs, **dropout))  # Its rule checks the operands for both ways.
+    if not need_weights:
+        return out, None
     if key.shape[1]:
         weights = attention_weights(query, key, mask, **attrs)[0]
     else:
         weights = query.wide().filled(0, (query.shape[0], query.shape[2], query.shape[1], 0))
-    weights = dropout(Array(weights), dropout_p)._value
-    out = weighted_values(weights, value) if dropout_p else fused
-    return Array(out), Array(weights.astype(query.dtype)) if need_weights else None
+    return out, Array(after_dropout(weights, **dropout).astype(query.dtype))
 
 
 def causal_from_first(mask: Node | None, queries: int, keys: int, like: Node) -> Node:
