@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.rows import (
     arrays,
+    attention,
     changing,
     check,
     corpus,
@@ -71,6 +72,8 @@ ROWS = {
     "gpu-gpt2-step": _row("cuda", step.run, step.calls, GPT2_ON_GPU),
     "gpu-arrays": _row("cuda", arrays.run, arrays.calls, "cuda", 8192),
     "gpu-norm": _row("cuda", norms.run, norms.calls, "cuda", norms.GPU_SHAPES),
+    "gpu-attention": Row("cuda", partial(attention.run, attention.WIDTHS)),
+    "gpu-attention-options": Row("cuda", partial(attention.run, attention.OPTIONS)),
     "gpu-channel-mix": _row("cuda", rwkv.channel_mix, rwkv.channel_mix_calls, "cuda"),
     "gpu-wkv7": Row("cuda", rwkv.wkv7, rwkv.wkv7_calls),
     "gpu-decode": _row("cuda", decode.run, decode.calls, "cuda", decode.LLAMA_1B),

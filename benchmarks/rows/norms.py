@@ -37,7 +37,7 @@ def _parigrad(data, device):
     return start, lambda _: pg.synchronize(device), lambda x: np.asarray(x.astype(pg.float32))
 
 
-def _graphed(start):
+def graphed(start):
     import torch
 
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -74,7 +74,7 @@ def _torch(data, device, name=EAGER):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     x, residual, weight, *grads = (torch.tensor(values, device=device).to(dtype) for values in data)
     return (
-        start if device == "cpu" else _graphed(start),
+        start if device == "cpu" else graphed(start),
         lambda _: device == "cpu" or torch.cuda.synchronize(),
         lambda x: x.detach().float().cpu().numpy(),
     )
@@ -99,7 +99,7 @@ def _jax(data, device):
 _PEERS = {JAX: _jax} | {name: partial(_torch, name=name) for name in (EAGER, COMPILED, GRAPHED, LIGER)}
 
 
-def _repeat(start, wait, count):
+def repeat(start, wait, count):
     for _ in range(count):
         results = start()
     wait(results)
@@ -122,7 +122,7 @@ def run(device, shapes, peers, names=None, **timing):
         for name, make in makers.items():
             with result.attempt(name):
                 start, wait, fetch = make(data, device)
-                answers[name], runs[name] = [fetch(array[-4096:]) for array in start()], partial(_repeat, start, wait)
+                answers[name], runs[name] = [fetch(array[-4096:]) for array in start()], partial(repeat, start, wait)
         for part in range(4):
             result.check_agreement({name: x[part] for name, x in answers.items()}, 1e-4 if device == "cpu" else 3e-2)
         take_turns(result, runs, **{"rounds": 5, "turn_seconds": 0.15} | timing)

@@ -151,7 +151,8 @@ def _score_gradient(
     logsumexp: Node,
     delta: Node,
     row_max: Node | None,
-    *seeds: Node | None,
+    query_seeds: Node | None,
+    key_seeds: Node | None,
     **attrs: Any,
 ) -> tuple[Node, Node]:
     """The weights after dropout, and the gradient of the masked scores."""
@@ -161,7 +162,7 @@ def _score_gradient(
         scores = scores - STOP_GRADIENT(scores).maximum(0)  # As in `Scores.below_row_max`.
     weights = EXP(scores - logsumexp.reshape(column))
     for_weights = MATMUL(_by_head(grad, heads), _by_head(v, heads).transposed())
-    dropped, for_weights = (after_dropout(x, *seeds, **attrs) for x in (weights, for_weights))
+    dropped, for_weights = (after_dropout(x, query_seeds, key_seeds, **attrs) for x in (weights, for_weights))
     return dropped, weights * (for_weights - delta.reshape(column))
 
 
