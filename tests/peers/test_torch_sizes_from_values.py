@@ -20,7 +20,8 @@ class MaskedExperts(nn.Module):
         for number, expert in enumerate(self.experts):
             rows, ranks = torch.where(chosen == number)
             logits.index_add_(0, rows, expert(x[rows]) * weights[rows, ranks, None])
-        return F.cross_entropy(logits[labels >= 0], labels[labels >= 0])
+        logits, labels = logits[labels >= 0], labels[labels >= 0]
+        return F.cross_entropy(logits, labels) + F.nll_loss(logits, labels)
 
 
 class Detections(nn.Module):

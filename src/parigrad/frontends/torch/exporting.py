@@ -244,7 +244,7 @@ class Exporter:
             warnings.filterwarnings("ignore", "The tensor attribute")  # `_check_effects` judges those.
             flat = _FlatCall(model, signature, notes)
             program = torch.export.export(flat, examples, dynamic_shapes=sizes, strict=False)
-            program = program.run_decompositions(decompositions())
+            program = _decomposed(program)
         if missing := missing_ops(program.graph_module):
             raise pg.ArgumentError(
                 f"from_torch: parigrad lacks the ops {', '.join(missing)}. Write those steps with others, or use "
@@ -275,3 +275,13 @@ def _source(program: Any, spec: Any, state: dict[str, Any]) -> Any:
                 raise pg.TraceError(f"from_torch: the model keeps a view of {name}. Take the view in forward.")
             return name
     return constant
+
+
+def _decomposed(program: Any) -> Any:
+    """PyTorch's Python form of `nll_loss` asks whether there are any rows, which a mask leaves open."""
+    table, known, op = decompositions(), torch._decomp.decomposition_table, torch.ops.aten.nll_loss.default
+    hidden = {op: known.pop(op)} if op in known else {}
+    try:
+        return program.run_decompositions(table)
+    finally:
+        known.update(hidden)
