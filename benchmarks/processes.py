@@ -19,7 +19,7 @@ _MAX_SECONDS = 600
 _CACHES = ("PARIGRAD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TMPDIR")
 
 
-def _report_of(code, caches):
+def report_of(code, caches):
     """Runs code that prints a JSON object last, in which `ready_at` is a time of day."""
     environment = dict(os.environ)
     for variable in _CACHES if caches else ():
@@ -39,17 +39,17 @@ def train_in_process(name, workload, steps=1, caches=None):
 
     With `caches`, every compiler keeps its cache in that folder.
     """
-    return _report_of(f"import {__name__} as p; p.train_here({name!r}, {vars(workload)!r}, {steps})", caches)
+    return report_of(f"import {__name__} as p; p.train_here({name!r}, {vars(workload)!r}, {steps})", caches)
 
 
 def import_in_process(module):
     code = f"import {module}, time; print('{{\"ready_at\": %f}}' % time.time())"
-    return _report_of(code, None)
+    return report_of(code, None)
 
 
 def command_in_process(arguments, caches):
     """Gives `ready_seconds` to the end of a `parigrad` command, and `peak_bytes`."""
-    return _report_of(f"import {__name__} as p; p.command_here({arguments!r})", caches)
+    return report_of(f"import {__name__} as p; p.command_here({arguments!r})", caches)
 
 
 def command_here(arguments):

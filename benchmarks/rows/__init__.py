@@ -14,6 +14,7 @@ from benchmarks.rows import (
     decode,
     dispatch,
     exact,
+    imported,
     matmul,
     memory,
     norms,
@@ -33,7 +34,8 @@ from benchmarks.workloads import GPT2_ON_GPU, MEDIUM, MEDIUM_ON_GPU, MEDIUM_ON_V
 class Row(NamedTuple):
     """`calls` yields the work for `benchmarks.verify`, as titles and `partial`s, inside any mode that it needs.
 
-    A row has none if it measures the start, the memory, the ranks or the check of a step like another row's.
+    A row has none if it measures the start, the memory, the ranks or the check of a step like another row's, or
+    if it runs an imported model.
     """
 
     device: str
@@ -66,6 +68,9 @@ ROWS = {
     "cpu-decode": Row("cpu", quantized.decode, quantized.decode_calls),
     "cpu-prefill": Row("cpu", quantized.prefill, quantized.prefill_calls),
     "cpu-check": Row("cpu", partial(check.run, SMALL)),
+    "cpu-onnx": Row("cpu", imported.sentences),
+    "cpu-torch-compile": Row("cpu", partial(imported.run, "cpu")),
+    "gpu-torch-compile": Row("cuda", partial(imported.run, "cuda")),
     "gpu-small-step": _row("cuda", step.run, step.calls, SMALL_ON_GPU),
     "gpu-changing-batches": _row("cuda", changing.run, changing.calls, changing.ENCODER, "cuda"),
     "gpu-uncompiled-step": _row("cuda", uncompiled.run, uncompiled.calls, "cuda"),

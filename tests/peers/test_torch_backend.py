@@ -2,6 +2,8 @@
 
 import copy
 import importlib.metadata
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -89,7 +91,7 @@ def test_a_decoder_with_tied_weights_trains_at_changing_sizes_without_new_kernel
     model, batches = Decoder().to(home), [torch.randint(50, (3, n), device=home) for n in (9, 11, 13, 10, 12)]
     ours = compiled(model, dynamic=True)
     for number, tokens in enumerate(batches):
-        if number == 3:
+        if number == 1:
             before = pg.stats(home).kernels_compiled
         actual, expected = (results_and_gradients(f, [tokens], model.parameters()) for f in (ours, model))
         assert_close(actual, expected, **CLOSE)
@@ -101,6 +103,60 @@ def test_attention_and_its_gradient_reach_the_fused_kernels(home):
         results_and_gradients(compiled(F.scaled_dot_product_attention), torch.randn(3, 2, 2, 64, 32, device=home))
     table = profile.table(None)
     assert "attention_backward" in table and "matmul" not in table
+
+
+def test_cross_entropy_saves_nothing_as_large_as_its_logits_but_those(home):
+    logits, target = torch.randn(6, 50, device=home).bfloat16().requires_grad_(), torch.arange(6, device=home)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(lambda x: F.cross_entropy(x.float(), target))(logits)
+    assert [x.data_ptr() for x in saved if x.numel() >= logits.numel()] == [logits.data_ptr()]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_cross_entropy_with_weights_smoothing_and_ignored_targets(home, reduction):
+    options = {"weight": torch.rand(5, device=home), "ignore_index": 2, "label_smoothing": 0.1, "reduction": reduction}
+    inputs = torch.randn(3, 5, 4, device=home), torch.randint(5, (3, 4), device=home)
+    assert_trains_alike(lambda x, target: F.cross_entropy(x, target, **options), inputs)
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 6), (4, 1, 7)], [(3, 5, 8), (1, 7, 8), (1, 7, 8), (5, 7)]]
+)
+def test_attention_with_shared_heads_and_a_learned_bias_has_pytorchs_strides(home, shapes):
+    def f(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=True)
+
+    inputs = [torch.randn(shape, device=home) for shape in shapes]
+    assert_trains_alike(f, inputs)
+    with torch.inference_mode():
+        assert_close(compiled(f)(*inputs), f(*inputs), check_stride=True, **CLOSE)
+
+
+def test_a_transformer_layer_keeps_its_attention_whole(home):
+    layer, x = nn.TransformerEncoderLayer(16, 2, 24, 0.0).to(home), torch.randn(40, 2, 16, device=home)
+    with pg.profile() as profile:
+        assert_trains_alike(layer, [x])
+    assert "attention_backward" in profile.table(None)
+
+
+@pytest.mark.filterwarnings("ignore::parigrad.frontends.torch.backend.FallbackWarning")
+def test_pytorchs_own_transforms_work_inside_the_graph(home):
+    f = torch.func.vmap(torch.func.grad(lambda x, target: F.cross_entropy(x, target)))
+    inputs = torch.randn(3, 4, 5, device=home), torch.randint(5, (3, 4), device=home)
+    assert_close(compiled(f)(*inputs), f(*inputs))
+
+
+def test_changing_images_and_numbers_share_kernels(home):
+    def f(x, start):
+        return F.max_pool2d(x.sin(), 3, 2)[:, start:].cos().flatten(1) * start
+
+    ours = compiled(f, dynamic=True)
+    for number, (side, start) in enumerate([(41, 2), (45, 3), (49, 4), (3, 0), (5, 1)]):
+        before, x = pg.stats(home).kernels_compiled, torch.randn(2, 9, side, side, device=home)
+        actual, expected = (results_and_gradients(lambda x: g(x, start), [x]) for g in (ours, f))  # noqa: B023
+        assert_close(actual, expected)
+        assert number != 2 or pg.stats(home).kernels_compiled == before
 
 
 @pytest.mark.parametrize("mask", ["causal", "bool", "huge"])
@@ -126,25 +182,6 @@ def test_each_of_pytorchs_gpu_attention_kernels_is_replaced(home, kernel):
     assert_close(actual, expected, rtol=1e-2, atol=1e-2, check_dtype=False)
 
 
-@pytest.mark.parametrize("kernel", ["flash", "efficient"])
-def test_the_rules_for_gpu_attention_kernels_at_changing_sizes(home, kernel):
-    if home != "cpu":
-        pytest.skip("the test above runs them on cuda")
-    op = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention").default
-
-    def f(q, k, v, bias):
-        return (op(q, k, v, 0.0, True) if kernel == "flash" else op(q, k, v, bias, True))[0]
-
-    def reference(q, k, v, bias):
-        mask = torch.ones(bias.shape[2:], dtype=torch.bool).tril(k.shape[2] - q.shape[2]) if kernel == "flash" else bias
-        return F.scaled_dot_product_attention(q, k, v, mask)
-
-    ours = compiled(f, dynamic=True)
-    for queries in (5, 7):
-        inputs = [*(torch.randn(2, 3, n, 8) for n in (queries, 16, 16)), torch.randn(2, 3, queries, 16)]
-        assert_close(results_and_gradients(ours, inputs), results_and_gradients(reference, inputs), **CLOSE)
-
-
 def test_autocast_gives_pytorchs_dtypes(home):
     model, x = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 4)).to(home), torch.randn(5, 8).to(home)
     with torch.autocast(home, torch.bfloat16):
@@ -163,7 +200,6 @@ def test_dropout_follows_pytorchs_seed_and_masks_the_gradient_alike(home):
     assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
 
 
-@pytest.mark.filterwarnings("ignore::parigrad.frontends.torch.backend.FallbackWarning")
 @pytest.mark.parametrize("is_inside", [True, False])
 def test_checkpointing_recomputes_the_same_dropout(home, is_inside):
     def block(x):
@@ -191,6 +227,34 @@ def test_writes_to_inputs_and_to_their_views_are_seen(home):
     actual = compiled(f)(x, y)
     assert_close((actual, x, y), (f(*twins), *twins))
     assert actual[0].data_ptr() == x.data_ptr()
+
+
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x.t(), lambda x: x[:, ::2], lambda x: x[1:]])
+def test_inputs_of_any_layout_are_overwritten_together(home, part):
+    def f(x, y):
+        old = x.clone()
+        x.copy_(y.flip(0))
+        y.mul_(old)
+        return old + 1
+
+    ours, values = compiled(f), torch.randn(2, 5, 6, device=home)
+    actual, expected = ([x.clone() for x in values] for _ in range(2))
+    for _ in range(3):
+        assert_close((ours(*map(part, actual)), actual), (f(*map(part, expected)), expected))
+
+
+def test_a_compiled_optimizer_updates_its_weights_in_place(home):
+    models = [model := nn.Linear(4, 3).to(home), copy.deepcopy(model)]
+    for each, wrap in zip(models, (compiled, lambda f: f), strict=True):
+        step = wrap(torch.optim.AdamW(each.parameters(), 0.1).step)
+        for n in range(3):
+            each(torch.arange(4.0, device=home) + n).square().sum().backward()
+            step()
+    assert_close(*(each.state_dict() for each in models))
+
+
+def test_a_result_is_pytorchs_own_to_resize(home):
+    assert compiled(torch.exp)(torch.zeros(2, device=home)).resize_(1000)[:2].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -310,3 +374,28 @@ def test_work_is_in_order_with_a_side_stream(home):
             out = f(x.fill_(value), torch.tensor(2.0))
             x.zero_()
             assert out.eq(2 * value).all()
+
+
+def test_a_loop_on_the_gpu_runs_ahead_and_stays_right(home):
+    if home != "cuda":
+        pytest.skip("only cuda has streams")
+    model = nn.Sequential(*[x for _ in range(6) for x in (nn.Linear(64, 64), nn.LayerNorm(64))]).to(home)
+    ours, batches = compiled(model), torch.randn(20, 32, 64, device=home)
+    expected = [results_and_gradients(model, [x], model.parameters()) for x in batches]
+    for _ in range(2):
+        assert_close([results_and_gradients(ours, [x], model.parameters()) for x in batches], expected, **CLOSE)
+    torch.cuda._sleep(5 * LONG_WAIT)
+    ours(batches[0].detach().requires_grad_())
+    assert not torch.cuda.current_stream().query()
+
+
+def test_a_later_bad_index_on_the_gpu_fails_as_in_pytorch(home):
+    if home != "cuda":
+        pytest.skip("the cpu raises at once")
+    code = (
+        "import torch; from parigrad.frontends.torch.backend import compile_graph\n"
+        "f, table = torch.compile(torch.nn.functional.embedding, backend=compile_graph), torch.ones(3, 2).cuda()\n"
+        "for row in (1, 7): print(f(torch.tensor([row]).cuda(), table).sum().item())"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "2.0\n" and "an index is out of range" in done.stderr

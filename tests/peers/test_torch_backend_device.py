@@ -6,15 +6,14 @@ from torch import nn
 from torch.testing import assert_close
 
 import parigrad as pg
-from parigrad.frontends.torch import backend_tensors
-from parigrad.frontends.torch.backend import compile_graph
+from parigrad.frontends.torch.backend import compile_graph, launching
 
 
 def test_weights_stay_on_the_device_until_they_change(device, monkeypatch):
     if device == "cpu":
         pytest.skip("the model is there already")
-    sent, upload = [], backend_tensors.upload
-    monkeypatch.setattr(backend_tensors, "upload", lambda x, to: sent.append(x.size) or upload(x, to))
+    sent, upload = [], launching.upload_buffer
+    monkeypatch.setattr(launching, "upload_buffer", lambda x, to: sent.append(x.nbytes // 4) or upload(x, to))
     torch._dynamo.reset()
     model, x = nn.Sequential(nn.Linear(7, 11), nn.Tanh(), nn.Linear(11, 3)), torch.randn(2, 7)
     ours = torch.compile(model, backend=compile_graph, options={"device": device})

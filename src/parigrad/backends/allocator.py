@@ -27,7 +27,7 @@ class Buffer:
     __slots__ = ("backend", "address", "capacity", "handle", "origin", "__weakref__")
 
     def __init__(self, backend: CachingAllocator | None, address: int, capacity: int, handle: Any) -> None:
-        self.backend = backend  # `None` for memory that is only borrowed, which is never written.
+        self.backend = backend  # `None` for memory that is only borrowed, which no array writes.
         self.address, self.capacity, self.handle = address, capacity, handle
         self.origin: Any = None  # The submission that wrote it, while that may yet report a fault.
 

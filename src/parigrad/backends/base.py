@@ -149,6 +149,10 @@ class Backend(CachingAllocator):
         """A plan of one segment, for launches whose buffers are these in all but the `moving` slots."""
         return commands, None
 
+    def for_recurring_buffers(self, commands: CommandList) -> CommandList:
+        """A plan that was not loaded as `replayed`, for many launches on buffers that take a few places in turn."""
+        return commands
+
     def catch_up(self) -> None:  # noqa: B027 - most have nothing to wait for.
         """Waits for whatever would keep the next replay from its fastest path."""
 

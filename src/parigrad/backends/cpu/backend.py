@@ -1,5 +1,6 @@
 """Memory, kernels and launches on the cpu."""
 
+import ctypes
 import dataclasses
 import functools
 import struct
@@ -130,7 +131,9 @@ class CpuBackend(Backend):
         self._reserved -= handle.size
 
     def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
-        target = np.ndarray(values.shape, values.dtype, buffer.handle, offset)
+        is_own = type(buffer.handle) is np.ndarray  # Or else another library has lent it for a result.
+        memory: Any = buffer.handle if is_own else (ctypes.c_char * buffer.capacity).from_address(buffer.address)
+        target = np.ndarray(values.shape, values.dtype, memory, offset)
         if self._worker.is_idle() or self._worker.is_this_thread():
             target[...] = values
         else:  # Queued work may still use the memory, for the array that had it before.

@@ -1,10 +1,11 @@
 """Memory, kernels and launches on one NVIDIA GPU."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -72,6 +73,7 @@ class CudaBackend(ThreadedBackend):
         self.cache_limit = context.total_bytes // 4
         with context:
             self._uploads, self._fences = Uploads(context), Fences(context)
+            self._handoff = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
         self._launchers: KernelCache[_Key, Launcher] = KernelCache(_MAX_KERNEL_BYTES)
         self._precompiling: LruCache[_Key, _Compiling] = LruCache(_MAX_KERNEL_BYTES)
         self._gemms: KernelCache[Hashable, Gemm] = KernelCache(0)  # Plans with run-time sizes share theirs.
@@ -109,6 +111,21 @@ class CudaBackend(ThreadedBackend):
     def wait_for_other_libraries(self) -> None:
         with self._context:
             checked(driver.cuCtxSynchronize())
+
+    @contextlib.contextmanager
+    def in_order_with(self, stream: int) -> Iterator[None]:
+        """What is launched within the block runs as if it were queued in that other stream. The host does not wait."""
+        self._follow(self._context.stream, stream)
+        try:
+            yield
+        finally:
+            self.finish_on_host()
+            self._follow(stream, self._context.stream)
+
+    def _follow(self, stream: Any, earlier: Any) -> None:
+        with self._context:
+            checked(driver.cuEventRecord(self._handoff, earlier))
+            checked(driver.cuStreamWaitEvent(stream, self._handoff, 0))  # It keeps the record that it was given.
 
     def _write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
         with self._context:
@@ -227,6 +244,13 @@ class CudaBackend(ThreadedBackend):
         if isinstance(graph := commands.segments[0], StagedGraph):
             return dataclasses.replace(commands, segments=[BoundGraph(graph, moving)]), None
         return commands, None
+
+    def for_recurring_buffers(self, commands: CommandList) -> CommandList:
+        segments = [
+            PlacedGraphs(self._context, x.steps, x.launchers, x) if isinstance(x, RecurringLaunches) else x
+            for x in commands.segments
+        ]
+        return dataclasses.replace(commands, segments=segments)
 
     def load_timed(self, plan: Plan, steps: Sequence[Step]) -> TimedSegment:
         return functools.partial(self._stopwatch.time, [self.load(plan, [step], replayed=False) for step in steps])

@@ -19,7 +19,7 @@ class RecurringLaunches(Launches):
     """Its buffers move from run to run, so a CUDA graph would not pay."""
 
     def __init__(self, context: Context, steps: Sequence[Step], launchers: Sequence[Launcher]) -> None:
-        self.context, self.count, self._pairs = context, len(steps), list(zip(steps, launchers, strict=True))
+        self.context, self.count, self.steps, self.launchers = context, len(steps), steps, launchers
         self._form = Launches(context, steps, launchers)
         self._runs_left = max(_MIN_RUNS, _MIN_LAUNCHES // len(steps))
 
@@ -35,7 +35,8 @@ class RecurringLaunches(Launches):
     def _count_run(self) -> None:
         self._runs_left -= 1
         if self._runs_left == 0:
-            groups = itertools.groupby(self._pairs, lambda pair: isinstance(pair[1], GeneratedKernel | Matmul))
+            pairs = zip(self.steps, self.launchers, strict=True)
+            groups = itertools.groupby(pairs, lambda pair: isinstance(pair[1], GeneratedKernel | Matmul))
             with self.context:
                 form = ChainedLaunches([self._piece(fits, *zip(*group, strict=True)) for fits, group in groups])
             self._form, self.count = form, form.count

@@ -16,7 +16,7 @@ from parigrad.ops.batch_norm import BATCH_NORM_BACKWARD
 from parigrad.ops.norm import NORM_BACKWARD
 
 
-def _pulled_back(function: Callable[..., Array], grad: Array, *primals: Array) -> tuple[Array, ...]:
+def pulled_back(function: Callable[..., Array], grad: Array, *primals: Array) -> tuple[Array, ...]:
     """Our own derivative. The forward pass is recorded again, but runs only if the derivative reads it."""
     out, pullback = pg.vjp(function, *primals)
     return pullback(cast(grad, out.dtype))
@@ -31,7 +31,7 @@ def _derivative_of(name: str, unused: int = 0) -> Rule:
             result = RULES[op](x, *arguments[: len(arguments) - unused], **options)
             return result if isinstance(result, Array) else result[0]
 
-        return _pulled_back(first_result, grad, x)[0]
+        return pulled_back(first_result, grad, x)[0]
 
     return backward
 
@@ -45,7 +45,7 @@ rule("max_pool2d_with_indices_backward.default")(_derivative_of("max_pool2d_with
 
 @rule("_adaptive_avg_pool2d_backward.default")
 def adaptive_avg_pool_backward(grad: Array, x: Array) -> Array:
-    return _pulled_back(lambda x: F.adaptive_avg_pool2d(x, grad.shape[-2:]), grad, x)[0]
+    return pulled_back(lambda x: F.adaptive_avg_pool2d(x, grad.shape[-2:]), grad, x)[0]
 
 
 @rule("adaptive_max_pool2d_backward.default")
@@ -58,7 +58,7 @@ def adaptive_max_pool_backward(grad: Array, x: Array, indices: Array) -> Array:
 @rule("convolution_backward.default")
 def convolution_backward(grad: Array, x: Array, weight: Array, bias_shape: Any, *options: Any) -> list[Array | None]:
     *geometry, wanted = options
-    grads = _pulled_back(lambda x, weight: convolution(x, weight, None, *geometry), grad, x, weight)
+    grads = pulled_back(lambda x, weight: convolution(x, weight, None, *geometry), grad, x, weight)
     for_bias = pg.sum(grad, (0, *range(2, grad.ndim)))
     return [each if is_wanted else None for each, is_wanted in zip((*grads, for_bias), wanted, strict=True)]
 
@@ -68,7 +68,7 @@ def embedding_backward(grad: Array, indices: Array, rows: int, padding_idx: int,
     if scale_grad_by_freq:
         raise refuse("an embedding with scale_grad_by_freq")
     table, padding = pg.zeros((rows, grad.shape[-1]), grad.dtype), None if padding_idx < 0 else padding_idx
-    return _pulled_back(lambda table: F.embedding(indices, table, padding), grad, table)[0]
+    return pulled_back(lambda table: F.embedding(indices, table, padding), grad, table)[0]
 
 
 def _norm_backward(grad: Array, x: Array, count: int, mean: Array | None, scale: Array, weight: Any) -> list[Array]:

@@ -8,19 +8,16 @@ import torch
 from torch import fx
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.control import autocast
 from parigrad.backends import available
 from parigrad.core.devices import Device
 from parigrad.core.errors import ShapeError
-from parigrad.core.modes import using_mode
 from parigrad.frontends.torch.aten import RULES
-from parigrad.frontends.torch.aten.attention import KERNELS_WITH_STATE
-from parigrad.frontends.torch.backend_partition import is_scalar, is_view, tensors_of
-from parigrad.frontends.torch.backend_tensors import example, memory_order
+from parigrad.frontends.torch.backend.layouts import example, is_dense
+from parigrad.frontends.torch.backend.partition import is_scalar, is_view, is_write, tensors_of
+from parigrad.frontends.torch.backend.tracing import traced
 from parigrad.frontends.torch.conversion import from_torch_dtype
 from parigrad.frontends.torch.interpreter import run_node
 from parigrad.graph.node import ArrayType
-from parigrad.tracing.to_graph import trace_to_graph
 
 
 def sort_nodes(graph: fx.Graph, device: Device | None) -> tuple[set[fx.Node], dict[fx.Node, str]]:
@@ -36,7 +33,7 @@ def sort_nodes(graph: fx.Graph, device: Device | None) -> tuple[set[fx.Node], di
             is_ours = node.args[0] in ours
         elif is_scalar(node):
             is_ours = node.target in RULES and example(node.meta["val"]) is not None and not _reads_values(node)
-        elif not tensors_of(node):  # An assertion.
+        elif is_write(node) or not tensors_of(node):  # An assertion has none.
             is_ours = False
         else:
             if (reason := _obstacle(node, shows_memory)) is None:
@@ -78,12 +75,7 @@ def _obstacle(node: fx.Node, shows_memory: bool) -> str | None:
 
 def _is_dense(fake: torch.Tensor) -> bool:
     shape, strides = [example(n) for n in fake.shape], [example(n) for n in fake.stride()]
-    step = 1
-    for axis in reversed(memory_order(strides)):
-        if shape[axis] != 1 and strides[axis] != step:
-            return 0 in shape
-        step *= shape[axis]
-    return example(fake.storage_offset()) == 0
+    return 0 in shape or (is_dense(shape, strides) and example(fake.storage_offset()) == 0)
 
 
 def _state_dtype(node: fx.Node) -> None:
@@ -120,14 +112,11 @@ def _trial(node: fx.Node, device: Device) -> str | None:
         result = run_node(node, dict(zip(operands, values, strict=True)))
         for number, fake in _used_results(node).items():
             array, wanted = result if number is None else result[number], _stand_in(fake)
-            if array is None and node.target in KERNELS_WITH_STATE:
-                continue
             if not isinstance(array, Array) or array.shape != wanted.shape:
                 raise ShapeError(f"its rule gives {getattr(array, 'shape', array)} for the shape {wanted.shape}.")
 
     try:
-        with using_mode("device", device), autocast(None):
-            trace_to_graph(attempt, *(_stand_in(operand.meta["val"]) for operand in operands))
+        traced(attempt, [_stand_in(operand.meta["val"]) for operand in operands], device)
     except Exception as error:  # Whatever the fault, PyTorch can run the op, and the user is told.
         return str(error).partition("\n")[0] or type(error).__name__
     return None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._decomp.decompositions import native_batch_norm_helper
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -16,9 +17,12 @@ from parigrad.backends import available
 from parigrad.core.devices import Device
 from parigrad.core.errors import ArgumentError
 from parigrad.frontends.torch.aten import decompositions
-from parigrad.frontends.torch.backend_partition import partition
-from parigrad.frontends.torch.backend_segment import compile_segment
-from parigrad.frontends.torch.backend_support import sort_nodes
+from parigrad.frontends.torch.backend.partition import is_write, partition
+from parigrad.frontends.torch.backend.segment import CompiledSegment
+from parigrad.frontends.torch.backend.support import sort_nodes
+from parigrad.frontends.torch.backend.whole_ops import dropout, keeping_ops_whole, mark_what_to_save
+
+aten = torch.ops.aten
 
 # How often each op has run in PyTorch, by its name.
 fallbacks: Counter[str] = Counter()
@@ -41,18 +45,38 @@ def compile_graph(
     def compile_pass(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         return make_boxed_func(_compile_aten(graph, device))
 
-    return aot_autograd(
+    compile_both = aot_autograd(
         fw_compiler=compile_pass,
-        decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,  # It also recomputes what is checkpointed.
-    )(module, example_inputs)
+        decompositions=_decompositions(),
+        partition_fn=_split_passes,
+        keep_inference_input_mutations=True,
+    )
+    with keeping_ops_whole(module):
+        return compile_both(module, example_inputs)
+
+
+def _decompositions() -> dict[Any, Any]:
+    in_evaluation = aten._native_batch_norm_legit_no_training.default  # Its statistics' shapes depend on the device.
+    ours = {aten.native_dropout.default: dropout, in_evaluation: _batch_norm_in_evaluation}
+    return decompositions() | ours
+
+
+def _batch_norm_in_evaluation(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: Any, eps: Any) -> Any:
+    return native_batch_norm_helper(x, weight, bias, mean, variance, False, momentum, eps, False)[:3]
+
+
+def _split_passes(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch chooses what the backward pass computes again, which includes all that is checkpointed."""
+    mark_what_to_save(joint.graph)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def _compile_aten(module: fx.GraphModule, device: Device | None) -> Callable[..., Any]:
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+    for node in module.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         module.graph.erase_node(node)  # Tracing has checked it.
     ours, reasons = sort_nodes(module.graph, device)
-    run = partition(module, ours, functools.partial(compile_segment, device=device)).forward
+    writes = set() if device else set(filter(is_write, module.graph.nodes))
+    run = partition(module, ours, writes, functools.partial(CompiledSegment, device=device)).forward
     if not reasons:
         return run
     counts = Counter(str(node.target) for node in reasons)

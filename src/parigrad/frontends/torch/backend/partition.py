@@ -34,10 +34,22 @@ def is_view(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
-def partition(module: fx.GraphModule, ours: Collection[fx.Node], compile_segment: SegmentCompiler) -> fx.GraphModule:
-    """The same computation, with the nodes in `ours` replaced by as few calls of compiled segments as can be."""
+def is_write(node: fx.Node) -> bool:
+    """A graph is functional, but may end by copying new values over its inputs."""
+    return node.target is torch.ops.aten.copy_.default
+
+
+def partition(
+    module: fx.GraphModule, ours: set[fx.Node], writes: set[fx.Node], compile_segment: SegmentCompiler
+) -> fx.GraphModule:
+    """The same computation, with the nodes in `ours` replaced by as few calls of compiled segments as can be.
+
+    A segment also does the `writes`, if nothing runs after it that could read the old values.
+    """
     repeated = {node for node in ours if is_view(node) or is_scalar(node)}
-    places, turns = _schedule(module.graph, ours, repeated)
+    places, turns = _schedule(module.graph, ours | writes, repeated)
+    if len(set(places.values())) > 1 or any(turn and node.op != "output" for node, turn in turns.items()):
+        places, turns = _schedule(module.graph, ours, repeated)
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
 
@@ -57,7 +69,7 @@ def partition(module: fx.GraphModule, ours: Collection[fx.Node], compile_segment
     for _, step in sorted(steps + [(2 * place[0] + 1, place) for place in segments], key=operator.itemgetter(0)):
         if isinstance(step, fx.Node):
             outside(step)
-        elif results := [node for node in bodies[step] if node in wanted]:
+        elif results := [node for node in bodies[step] if node in wanted or is_write(node)]:
             compiled = compile_segment(segments[step].returning(results), step[1])
             call = graph.call_function(compiled, tuple(map(outside, segments[step].inputs)))
             for number, node in enumerate(results):
@@ -83,6 +95,9 @@ def _schedule(
             after[node] = {places[node]}
         elif node.op in ("placeholder", "get_attr"):
             turns[node], after[node] = 0, set()
+        elif is_write(node):
+            turns[node] = latest = max([latest, *(turn + 1 for turn, _ in places.values())])
+            after[node] = {(latest, None)}
         else:
             turns[node] = latest = max([latest, *(turn + (other is not None) for turn, other in needs)])
             after[node] = {(latest, None)}
