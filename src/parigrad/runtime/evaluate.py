@@ -17,6 +17,7 @@ from parigrad.core.errors import LEFT_BEHIND, TraceError
 from parigrad.core.modes import modes, user_source, using_mode
 from parigrad.core.sizes.assumptions import current
 from parigrad.core.sizes.named import unfinished
+from parigrad.core.sources import source_text
 from parigrad.core.thread_settings import using_setting
 from parigrad.graph.node import ArrayType, ancestors, serial_of
 from parigrad.graph.op import Node
@@ -172,12 +173,12 @@ def _transfer(node: Node) -> None:
 
 
 def _unreadable(node: Node) -> TraceError:
-    (file, line), (made_file, made_line) = user_source(), node.source
+    reader, maker = source_text(user_source()), source_text(node.source)
     if reason := node.attrs.get("unreadable"):
-        return TraceError(f"{file}:{line} reads an array that comes from {made_file}:{made_line}. {reason}")
+        return TraceError(f"{reader} reads an array that comes from {maker}. {reason}")
     return TraceError(
-        f"{file}:{line} reads a value that exists only while a compiled function is traced or a Graph is built "
-        f"(it depends on an array used at {made_file}:{made_line}). Return the array from the function and read the "
+        f"{reader} reads a value that exists only while a compiled function is traced or a Graph is built "
+        f"(it depends on an array used at {maker}). Return the array from the function and read the "
         f"result, branch with pg.where, or print it at each call with pg.debug_print. {LEFT_BEHIND}"
     )
 

@@ -12,6 +12,7 @@ from parigrad.arrays.random import is_stream_key
 from parigrad.backends import current_device
 from parigrad.core.errors import TraceError
 from parigrad.core.sizes import has_sizes
+from parigrad.core.sources import source_text
 from parigrad.core.trees import flatten
 from parigrad.graph.node import ArrayType, ancestors, next_serial
 from parigrad.graph.op import Node
@@ -63,9 +64,9 @@ class OpenTrace:
             if node in seen or node.serial < self._start:
                 continue
             if any(map(is_stream_key, node.inputs)):
-                file, line = node.source
+                place = source_text(node.source)
                 raise TraceError(
-                    f"{file}:{line} draws from the global random stream, which a graph cannot do: every run would "
+                    f"{place} draws from the global random stream, which a graph cannot do: every run would "
                     "repeat that draw. For dropout, call model.eval() first. For fresh numbers, draw with "
                     "key=graph.input('key', (2,), pg.uint32). To store this draw as a constant, pg.eval it first."
                 )

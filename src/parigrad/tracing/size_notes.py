@@ -4,6 +4,7 @@ import inspect
 import re
 
 from parigrad.arrays.array import Array
+from parigrad.core.sources import source_text
 from parigrad.tracing.arguments import CallArguments
 from parigrad.tracing.size_history import Extent, Place
 from parigrad.tracing.stand_ins import StandInTrace
@@ -23,7 +24,7 @@ class SizeNotes:
 
     def note_pins(self, attempt: StandInTrace) -> None:
         for number in sorted(attempt.pinned):
-            where = "{}:{}".format(*line) if (line := attempt.assumptions.lines.get(number)) else "the function"
+            where = source_text(line) if (line := attempt.assumptions.lines.get(number)) else "the function"
             note = f"{self._name(attempt.guess.variables[number])} is not a run-time size: {where} needs its value"
             self.lines += [note] * (note not in self.lines)
 

@@ -47,7 +47,7 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
         f"planned memory: {format_bytes(plan.arena_bytes)} of temporaries, {format_bytes(outputs)} of results, "
         f"{format_bytes(inputs)} of inputs ({len(plan.updated)} updated in place)"
     )
-    if lines := dict.fromkeys("{}:{}".format(*each.source) for each in traced.size_reads):
+    if lines := dict.fromkeys(source_text(each.source) for each in traced.size_reads):
         print(f"the plan is shown whole, and runs split where the host reads a size: {', '.join(lines)}")
     print(verdict, *_size_notes(f, args, kwargs), sep="\n")
     for number, step in firsts.values():

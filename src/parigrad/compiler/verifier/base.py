@@ -1,5 +1,6 @@
 """The verifier's error, and the rules that graphs and kernels share."""
 
+from parigrad.core.sources import source_text
 from parigrad.graph.op import Node
 
 
@@ -11,8 +12,8 @@ class MalformedError(AssertionError):
         self.node, self.reason, self.pass_name = node, reason, ""
 
     def __str__(self) -> str:
-        file, line = self.node.source
-        return f"in the pass {self.pass_name!r}, {self.node!r} from {file}:{line} {self.reason}"
+        place = source_text(self.node.source)
+        return f"in the pass {self.pass_name!r}, {self.node!r} from {place} {self.reason}"
 
 
 def require(holds: object, node: Node, reason: str) -> None:

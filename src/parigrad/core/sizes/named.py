@@ -15,6 +15,7 @@ from parigrad.core.errors import TraceError
 from parigrad.core.modes import user_source
 from parigrad.core.sizes.assumptions import Assumptions, Condition
 from parigrad.core.sizes.polynomials import Polynomial, text_of, value_of, variables_of
+from parigrad.core.sources import source_text
 from parigrad.core.thread_settings import using_setting
 
 _SIZES = os.path.dirname(__file__) + os.sep
@@ -75,9 +76,9 @@ class NamedSizes(Assumptions):
         return re.sub(r"s(\d+)_from_0", lambda found: self.names.get(int(found[1]), "?"), text_of(p))
 
     def pin(self, p: Polynomial) -> NoReturn:
-        file, line = user_source()
+        place = source_text(user_source())
         raise TraceError(
-            f"{file}:{line} needs the value of {self.text_of(p)}, which each run of the graph chooses. Use x.shape[0] "
+            f"{place} needs the value of {self.text_of(p)}, which each run of the graph chooses. Use x.shape[0] "
             "for len(x), pg.scan for a loop, and pg.asarray(size, pg.float32) for arithmetic that gives no integer."
         )
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from parigrad.arrays.array import Array
 from parigrad.core.errors import ArgumentError, Error
-from parigrad.core.modes import Source, modes, using_mode
+from parigrad.core.modes import modes, using_mode
+from parigrad.core.sources import ModelSource
 from parigrad.frontends.onnx.rules.table import OnnxRule
 from parigrad.frontends.onnx.values import Value
 
@@ -19,7 +20,7 @@ class OnnxStep:
     """One node. Its `action` is a rule, or a function's body. An input that was left out has an empty name."""
 
     label: str
-    source: Source
+    source: ModelSource
     action: "OnnxRule | OnnxProgram"
     inputs: list[str]
     outputs: list[str]
@@ -73,7 +74,8 @@ class OnnxProgram:
             try:
                 scope.update(zip(step.outputs, step.run(scope, stored), strict=False))
             except Error as error:
-                error.args = (f"{step.label}: {error}",)
+                if step.source.part not in str(error):
+                    error.args = (f"{step.label}: {error}",)
                 raise
             except (ValueError, IndexError, ZeroDivisionError) as error:
                 raise ArgumentError(f"{step.label}: its operands or attributes do not fit together: {error}") from error

@@ -9,6 +9,7 @@ from parigrad.core.errors import TraceError
 from parigrad.core.modes import Source
 from parigrad.core.sizes import is_same
 from parigrad.core.sizes.named import right_for_any_answer
+from parigrad.core.sources import source_text
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType, ancestors, on_behalf_of
 from parigrad.graph.op import Node
@@ -93,8 +94,8 @@ class _GraphRecorder:
             }
             return self.add(NodeEntry(op.name, inputs, attrs, None if node.results else node.type, node.exact), node)
         if op.decomposition is None:
-            file, line = node.source
-            raise TraceError(f"a graph cannot hold the op {op.name}, from {file}:{line}. Apply it outside the graph.")
+            place = source_text(node.source)
+            raise TraceError(f"a graph cannot hold the op {op.name}, from {place}. Apply it outside the graph.")
         return self._inline(node, inputs)
 
     def _loop(self, node: Node, operands: tuple[int, ...]) -> int:

@@ -29,8 +29,8 @@ def reported(index: Node, size: int) -> Node:
 
 def with_safe_indices(graph: ClosedGraph, known: Mapping[Node, np.ndarray | Range], guard: Guard) -> ClosedGraph:
     """The same graph if every index is proved. `known` has the values, or the range, of some of its inputs."""
-    nodes = graph.nodes()
-    bounds = {node: _bounds(node) for node in nodes if node.op.trusted_indices is not None}
+    nodes, given = graph.nodes(), set(graph.inputs)  # An input that was computed beforehand still has its op.
+    bounds = {node: _bounds(node) for node in nodes if node.op.trusted_indices is not None and node not in given}
     loops = [node for node in nodes if node.op is LOOP]
     asked = [node.inputs[place] for node, sizes in bounds.items() for place in sizes]
     ranges = _ranges(nodes, [*asked, *(x for loop in loops for x in loop.inputs)], known)

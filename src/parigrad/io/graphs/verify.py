@@ -11,6 +11,7 @@ from parigrad.core.errors import ArgumentError, DeviceError, Error
 from parigrad.core.modes import Source, modes, using_mode
 from parigrad.core.shapes import Shape
 from parigrad.core.sizes import maximum
+from parigrad.core.sources import source_text
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType, ancestors
 from parigrad.graph.op import OPS, Node, Op
@@ -84,7 +85,7 @@ def build(description: Description, device: Device, leaves: Leaves, sources: Seq
         except DeviceError:  # The graph is not at fault.
             raise
         except Error as error:
-            made = ", made at {}:{}".format(*sources[number]) if sources else ""
+            made = f", made at {source_text(sources[number])}" if sources else ""
             reason = str(error).removeprefix(f"{entry.op}: ")
             raise ArgumentError(f"node {number} ({entry.op:.40}{made}) is not valid: {reason}") from None
     require(description.outputs, "the graph has no outputs.")

@@ -7,6 +7,7 @@ from parigrad.autodiff.tapes import is_differentiable
 from parigrad.core.dtypes import bool_, int32, int64
 from parigrad.core.errors import TraceError
 from parigrad.core.modes import modes
+from parigrad.core.sources import source_text
 from parigrad.graph.op import Node
 from parigrad.library.loop.guarded import guarded_loop
 from parigrad.library.loop.op import ENDLESS, LOOP, Body, loop
@@ -23,9 +24,9 @@ def pull_back(node: Node, inputs: Sequence[Node], cotangents: Sparse, wanted: Se
     if not any(asked):
         return asked
     if (length := node.attrs["length"]) == ENDLESS:
-        file, line = node.source
+        place = source_text(node.source)
         raise TraceError(
-            f"the while_loop at {file}:{line} has no reverse derivative, which would store a carry for each of an "
+            f"the while_loop at {place} has no reverse derivative, which would store a carry for each of an "
             "unknown number of steps. Give it max_steps, or use jvp or jacfwd."
         )
     if length > 1:
