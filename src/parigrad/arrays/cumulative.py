@@ -1,19 +1,21 @@
 """Running values and differences along an axis. Dtypes are as in the reductions."""
 
+import math
 from typing import Any
 
 from parigrad.arrays.array import Array
-from parigrad.arrays.operands import as_node, promoted
+from parigrad.arrays.operands import as_float, as_node, promoted
 from parigrad.arrays.reductions import accumulated
 from parigrad.core.dtypes import bool_
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_axis, as_integer, replaced
 from parigrad.graph.op import Node
 from parigrad.library.cumulative import op as scans
+from parigrad.ops.elementary import LOGADDEXP
 from parigrad.ops.reductions import identity
 from parigrad.ops.views import concat, pad
 
-__all__ = ["cummax", "cummin", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "diff"]
+__all__ = ["cummax", "cummin", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "diff", "logcumsumexp"]
 
 
 def _running(node: Node, how: str, axis: int | None, reverse: bool, exclusive: bool) -> Array:
@@ -45,6 +47,18 @@ def cummax(x: Array, /, axis: int | None = None, *, reverse: bool = False, exclu
 
 def cummin(x: Array, /, axis: int | None = None, *, reverse: bool = False, exclusive: bool = False) -> Array:
     return _running(as_node(x), "min", axis, reverse, exclusive)
+
+
+def logcumsumexp(x: Array, /, axis: int | None = None) -> Array:
+    """`log(cumsum(exp(x)))`, with no overflow or underflow however far apart the elements are."""
+    node = as_float(x)
+    if axis is None or node.ndim == 0:
+        node, axis = node.reshape((node.size,)), axis or 0
+    total, axis, shift = node.wide(), as_axis(axis, node.ndim), 1
+    while shift < node.shape[axis]:  # Each round doubles the number of elements that a total covers.
+        total = LOGADDEXP(total, pad(total.slice(axis, 0, node.shape[axis] - shift), axis, shift, 0, -math.inf))
+        shift *= 2
+    return Array(total.astype(node.dtype))
 
 
 def _standard(node: Node, how: str, axis: int | None, include_initial: bool) -> Array:

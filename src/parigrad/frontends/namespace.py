@@ -11,6 +11,7 @@ from parigrad.arrays.cumulative import *
 from parigrad.arrays.data_types import *
 from parigrad.arrays.diagonals import *
 from parigrad.arrays.elementwise.from_numpy import *
+from parigrad.arrays.elementwise.special import *
 from parigrad.arrays.elementwise.standard import *
 from parigrad.arrays.indexing import *
 from parigrad.arrays.inspection import *

@@ -24,9 +24,10 @@ from parigrad.nn.functional._vectors import *
 _FAMILIES = {
     "_convolution": "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d fold unfold",
     "_experts": "grouped_matmul",
+    "_grids": "affine_grid grid_sample",
     "_pooling": (
-        "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d avg_pool1d "
-        "avg_pool2d max_pool1d max_pool2d"
+        "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d "
+        "adaptive_max_pool3d avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d"
     ),
     "_resampling": "interpolate pad pixel_shuffle pixel_unshuffle",
     "_rwkv": "channel_mix wkv7",
@@ -37,6 +38,7 @@ _FAMILIES = {
 if TYPE_CHECKING:
     from parigrad.nn.functional._convolution import *
     from parigrad.nn.functional._experts import *
+    from parigrad.nn.functional._grids import *
     from parigrad.nn.functional._pooling import *
     from parigrad.nn.functional._resampling import *
     from parigrad.nn.functional._rwkv import *

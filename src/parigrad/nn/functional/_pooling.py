@@ -52,7 +52,7 @@ def _max_pool(
     return (Array(values), Array(winners.astype(int64))) if indices else Array(values)
 
 
-def _window_sums(x: Node, slides: Slides) -> Node:
+def window_sums(x: Node, slides: Slides) -> Node:
     return WINDOWS(x.wide(), slides=slides).sum(range(x.ndim - len(slides), x.ndim))
 
 
@@ -71,7 +71,7 @@ def _avg_pool(
     slides = _pool_slides(name, node.shape[-rank:], kernel, stride, padding, 1, ceil_mode)
     if divisor == 0:
         raise ArgumentError(f"{name}: divisor_override is 0. Give another number, or None for the mean.")
-    total = _window_sums(node, slides)
+    total = window_sums(node, slides)
     count = total.scalar(divisor or 1)
     for axis, (slide, extent) in enumerate(zip(slides, node.shape[-rank:], strict=True) if divisor is None else ()):
         border = slide.before * counts_padding
@@ -199,3 +199,37 @@ def adaptive_avg_pool2d(x: Array, output_size: OutputSize) -> Array:
 
 def adaptive_max_pool2d(x: Array, output_size: OutputSize, return_indices: bool = False) -> Any:
     return _adaptive_max_pool(2, x, output_size, return_indices)
+
+
+def max_pool3d(
+    x: Array,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The gradient goes to a window's first maximum, or to its last NaN."""
+    return _max_pool(3, x, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+def avg_pool3d(
+    x: Array,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Array:
+    return _avg_pool(3, x, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+
+
+def adaptive_avg_pool3d(x: Array, output_size: OutputSize) -> Array:
+    node = floats("adaptive_avg_pool3d", x, 3)
+    return Array(averaged(node, _output_extents("adaptive_avg_pool3d", node, output_size, 3)))
+
+
+def adaptive_max_pool3d(x: Array, output_size: OutputSize, return_indices: bool = False) -> Any:
+    return _adaptive_max_pool(3, x, output_size, return_indices)

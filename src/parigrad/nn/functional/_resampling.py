@@ -21,13 +21,13 @@ from parigrad.graph.op import Node
 from parigrad.graph.schema import check_dtype
 from parigrad.nn.functional._pooling import averaged
 from parigrad.nn.functional._sliding import Sizes, each_axis
+from parigrad.ops.grid_sample import cubic_weights
 from parigrad.ops.indexing import TAKE
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _MODES = ("nearest", "nearest-exact", "area", *_RANKS)
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _EXACT_PARTS = 1024
-_CUBIC_SLOPE = -0.75  # Keys' parameter, as PyTorch and OpenCV set it.
 
 
 def _step(extent: int, count: int) -> float:
@@ -72,8 +72,7 @@ def _blend_table(extent: int, count: int, step: float, cubic: bool, corners: boo
     distance = np.abs(places - centres.astype(float64))
     weights = 1 - distance
     if cubic:
-        near = 1 + distance**2 * ((_CUBIC_SLOPE + 2) * distance - (_CUBIC_SLOPE + 3))
-        weights = np.where(distance <= 1, near, _CUBIC_SLOPE * (distance - 1) * (distance - 2) ** 2)
+        weights = np.where(distance <= 1, *cubic_weights(distance))
     return [places.clip(0, extent - 1).astype(np.int64), weights.astype(dtype)]
 
 
