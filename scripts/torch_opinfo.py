@@ -16,6 +16,7 @@ import torch
 from torch.testing._internal import common_methods_invocations as opinfo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import parigrad as pg
 from parigrad.frontends.torch.backend import compile_graph, fallbacks
 
 OURS, PARTLY, UNCAPTURED, RAISED, WRONG = "on our ops alone", "with PyTorch's ops", "not captured", "raised", "WRONG"
@@ -78,6 +79,7 @@ def outcome(op, sample, with_gradients):
     has_values = torch.equal(state, torch.get_rng_state()) and "empty" not in op.name
     torch._dynamo.reset()
     fallbacks.clear()
+    host_steps = pg.stats().host_fallbacks
     try:
         actual = results(torch.compile(call, backend=backend), sample, with_gradients)
     except Exception as error:
@@ -86,6 +88,8 @@ def outcome(op, sample, with_gradients):
         return WRONG, found
     if fallbacks:
         return PARTLY, " ".join(fallbacks)
+    if pg.stats().host_fallbacks > host_steps:
+        return "with NumPy on the host", ""
     is_whole = captured and not torch._dynamo.utils.counters["graph_break"]
     return OURS if is_whole else UNCAPTURED, ""
 

@@ -250,7 +250,7 @@ def _remembers(self, x):
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda self, x: x.lgamma() + x.digamma(), "aten.digamma.default, aten.lgamma.default"),
+        (lambda self, x: x.igammac(x) + x.igamma(x), "aten.igamma.default, aten.igammac.default"),
         (lambda self, x: x if x.sum() > 0 else -x, "cannot trace"),
         (lambda self, x: x * random.random(), "random generator"),
         (_counts, "assigns to calls"),

@@ -8,7 +8,6 @@ from parigrad.frontends.onnx.rules import (  # noqa: F401
     quantized,
     recurrent,
     reductions,
-    resize,
     sampling,
     shapes,
     signals,

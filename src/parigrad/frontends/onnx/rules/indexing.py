@@ -10,7 +10,9 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.coordinates import argwhere
 from parigrad.arrays.creation import arange
 from parigrad.core.dtypes import int64, is_float
+from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, as_axis
+from parigrad.frontends import common
 from parigrad.frontends.onnx.rules.shapes import along
 from parigrad.frontends.onnx.rules.table import Flag, rule
 from parigrad.frontends.onnx.values import Number, Value, are_constants, as_array, as_scalar, moved
@@ -35,9 +37,7 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @rule("GatherElements")
 def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
-    axis = as_axis(axis, x.ndim)
-    key = tuple(slice(None if n == axis else extent) for n, extent in enumerate(indices.shape))
-    return indexing.take_along_axis(x[key], indices, axis)
+    return common.gather_elements(x, indices, axis)
 
 
 @rule("GatherND")
@@ -50,8 +50,9 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
 def scatter_elements(
     x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Array:
-    key = tuple(indices if n == as_axis(axis, x.ndim) else positions_along(indices.shape, n) for n in range(x.ndim))
-    return getattr(x.at[key], _UPDATES[reduction])(updates)
+    if updates.shape != indices.shape:
+        raise ShapeError(f"the updates {updates.shape} must have the shape of the indices, {indices.shape}.")
+    return common.scatter_elements(x, indices, updates, axis, _UPDATES[reduction])
 
 
 @rule("ScatterND")

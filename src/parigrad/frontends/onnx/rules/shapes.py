@@ -13,6 +13,7 @@ from parigrad.arrays.elementwise import where
 from parigrad.core.dtypes import DType, float32, int64, is_integer, widened
 from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import as_axis, broadcast_shapes, ceil_div
+from parigrad.frontends.common import at_axis
 from parigrad.frontends.onnx.rules.table import Flag, rule
 from parigrad.frontends.onnx.values import (
     MAX_FOLDED,
@@ -35,7 +36,7 @@ def _namespace(x: Any) -> Any:
 
 
 def along(x: Any, axis: int, part: Any) -> Any:
-    return x[(*[slice(None)] * as_axis(axis, x.ndim), part)]
+    return x[at_axis(x, axis, part)]
 
 
 @rule("Identity")

@@ -15,8 +15,9 @@ from parigrad.frontends.onnx.rules.shapes import padded
 from parigrad.frontends.onnx.rules.table import Flag, rule
 from parigrad.frontends.onnx.values import Numbers
 from parigrad.library.max_pool.op import MAX_POOL
-from parigrad.library.windows.op import FOLD, WINDOWS, Slide, Slides
+from parigrad.library.windows.op import FOLD, Slide, Slides
 from parigrad.nn import functional as F
+from parigrad.nn.functional._pooling import window_sums
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 Widths = list[tuple[int, int]]
@@ -133,7 +134,7 @@ def max_pool(
 
 
 def _window_sums(x: Array, slides: Slides) -> Array:
-    return Array(WINDOWS(x._value.wide(), slides=slides).sum(range(2, x.ndim)))
+    return Array(window_sums(x._value, slides))
 
 
 @rule("AveragePool")

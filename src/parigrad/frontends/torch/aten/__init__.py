@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from parigrad.frontends.torch.aten import (
+from parigrad.frontends.torch.aten import (  # noqa: F401  They fill the table.
     attention,
     backward,
     creation,
@@ -12,35 +12,26 @@ from parigrad.frontends.torch.aten import (
     fourier,
     indexing,
     layers,
+    linalg,
+    pooling,
+    random,
     reductions,
+    sampling,
     scalars,
-    uncommon,
+    sorting,
+    special,
     views,
 )
 from parigrad.frontends.torch.aten.table import RULES, overloads, rule
 
-__all__ = [
-    "RULES",
-    "attention",
-    "backward",
-    "creation",
-    "decompositions",
-    "elementwise",
-    "fourier",
-    "indexing",
-    "layers",
-    "reductions",
-    "scalars",
-    "uncommon",
-    "views",
-]
+__all__ = ["RULES", "decompositions"]
 
 # Core ATen keeps these whole, but PyTorch can write them with ops that we have.
 _ALSO_DECOMPOSED = """
-    _adaptive_avg_pool3d _euclidean_dist addmv addr grid_sampler_2d logspace max_pool3d_with_indices
-    native_batch_norm upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
+    _euclidean_dist addmv addr logspace native_batch_norm
+    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d im2col col2im dist _pdist_forward
+    _upsample_nearest_exact3d im2col col2im dist
 """
 
 

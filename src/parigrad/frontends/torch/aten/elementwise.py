@@ -1,15 +1,16 @@
 """Rules for the ops that work on each element alone."""
 
+import math
 from typing import Any
 
 from parigrad.arrays import Array
-from parigrad.core.dtypes import is_inexact
+from parigrad.core.dtypes import is_float, is_inexact, widened
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.table import Rule, cast, promoted, result_type, rule
 from parigrad.nn import functional as F
 
 
-def _promoting(function: Rule, floating: bool = False) -> Rule:
+def promoting(function: Rule, floating: bool = False) -> Rule:
     return lambda *operands: function(*promoted(*operands, floating=floating))
 
 
@@ -32,11 +33,12 @@ _SAME_NAME = """
 _RENAMED: dict[str, Rule] = {
     "eq": pg.equal, "ne": pg.not_equal, "lt": pg.less, "le": pg.less_equal, "gt": pg.greater, "ge": pg.greater_equal,
     "neg": pg.negative, "__lshift__": pg.left_shift, "__rshift__": pg.right_shift, "_conj": pg.conj,
+    "_conj_physical": pg.conj,
 }  # fmt: skip
 for _name in _FLOATING.split():
-    rule(_name)(_promoting(getattr(pg, _name), floating=True))
+    rule(_name)(promoting(getattr(pg, _name), floating=True))
 for _name, _function in ({name: getattr(pg, name) for name in _SAME_NAME.split()} | _RENAMED).items():
-    rule(_name)(_promoting(_function))
+    rule(_name)(promoting(_function))
 for _name in ("logical_and", "logical_not", "logical_or", "logical_xor"):
     rule(_name)(_logical(getattr(pg, _name)))
 for _name in ("ceil", "floor", "round", "trunc"):
@@ -78,7 +80,7 @@ def div(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
     return pg.trunc(a / b) if is_inexact(result_type(a, b)) else (a - pg.fmod(a, b)) // b
 
 
-rule("pow")(_promoting(pg.pow))
+rule("pow")(promoting(pg.pow))
 
 
 @rule("sign")
@@ -123,3 +125,27 @@ def view_as_complex(x: Array) -> Array:
 
 rule("view_as_real")(lambda x: pg.stack([pg.real(x), pg.imag(x)], -1))
 rule("polar")(lambda length, angle: complex_(length * pg.cos(angle), length * pg.sin(angle)))
+rule("angle")(
+    lambda x: pg.angle(x) if not is_float(x.dtype) else pg.where(pg.isnan(x), x, cast(x < 0, x.dtype) * math.pi)
+)
+
+
+@rule("ldexp.Tensor")
+def ldexp(x: Array, exponent: Array) -> Array:
+    """A whole exponent is applied in three parts, since its power may overflow where the product does not."""
+    if is_inexact(exponent.dtype) or not is_float(x.dtype):
+        return mul(x, pg.pow(2, *promoted(exponent, floating=True)))
+    x = cast(x, widened(x.dtype))
+    most = 3 * (1022 if x.dtype is pg.float64 else 126)
+    whole = pg.clip(cast(exponent, x.dtype), -most, most)
+    third = pg.trunc(whole / 3)
+    return x * pg.exp2(third) * pg.exp2(third) * pg.exp2(whole - 2 * third)
+
+
+@rule("frexp.Tensor")
+def frexp(x: Array) -> tuple[Array, Array]:
+    x = cast(x, widened(x.dtype))
+    size = pg.where(pg.isfinite(x) & (x != 0), pg.abs(x), 0.5)
+    guess = pg.round(pg.log2(size)).astype(pg.int32)
+    exponent = guess + (ldexp(size, -guess) >= 1)
+    return ldexp(x, -exponent), exponent

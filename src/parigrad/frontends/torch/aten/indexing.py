@@ -5,7 +5,9 @@ from typing import Any
 
 from parigrad.arrays import Array
 from parigrad.frontends import namespace as pg
-from parigrad.frontends.torch.aten.table import cast, filled, promoted, refuse, rule
+from parigrad.frontends.common import gather_elements, scatter_elements
+from parigrad.frontends.torch.aten.derivatives import pulled_back
+from parigrad.frontends.torch.aten.table import cast, filled, refuse, rule
 from parigrad.nn import functional as F
 
 
@@ -40,28 +42,18 @@ def embedding(
     return F.embedding(indices, weight, None if padding_idx < 0 else padding_idx)
 
 
-def _corner(x: Array, shape: tuple[int, ...], but: int | None = None) -> tuple[slice, ...]:
-    """An index may be smaller than the array on any axis."""
-    return tuple(slice(None if but is not None and axis == but % x.ndim else n) for axis, n in enumerate(shape))
-
-
 @rule("gather")
 def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
-    if index.size == 0:
-        return pg.zeros(index.shape, x.dtype)
-    x, places = pg.atleast_1d(x), pg.atleast_1d(index)
-    return pg.take_along_axis(x[_corner(x, places.shape, dim)], places, dim).reshape(index.shape)
+    return gather_elements(pg.atleast_1d(x), pg.atleast_1d(index), dim).reshape(index.shape)
 
 
 def _scattered(x: Array, dim: int, index: Array, source: Any, how: str) -> Array:
-    """`how` names a method of `Array.at`."""
+    """`how` names a method of `Array.at`. The source may be larger than the index."""
     if index.size == 0:
         return x
-    whole, index = pg.atleast_1d(x), pg.atleast_1d(index)
+    index = pg.atleast_1d(index)
     source = pg.atleast_1d(source) if isinstance(source, Array) else filled(index.shape, source, x.dtype)
-    key = list(pg.indices(index.shape, sparse=True))
-    key[dim] = index
-    return getattr(whole.at[tuple(key)], how)(source[_corner(source, index.shape)]).reshape(x.shape)
+    return scatter_elements(pg.atleast_1d(x), index, source[tuple(map(slice, index.shape))], dim, how).reshape(x.shape)
 
 
 @rule("scatter")
@@ -109,16 +101,28 @@ def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     return pg.where(mask, pg.take(source, places), x)
 
 
-@rule("searchsorted")
-def searchsorted(
-    edges: Array, x: Any, *, out_int32: bool = False, right: bool = False, side: str | None = None, sorter: Any = None
-) -> Array:
-    right = right or side == "right"
-    edges, x = promoted(edges if sorter is None else pg.take_along_axis(edges, sorter, -1), x)
-    if edges.ndim == 1:
-        return pg.searchsorted(edges, x, "right" if right else "left")
-    edges, x = edges[..., None, :], x[..., None]
-    return pg.sum(~(edges > x) if right else ~(edges >= x), -1)
+@rule("masked_scatter_backward")
+def masked_scatter_backward(grad: Array, mask: Array, shape: list[int]) -> Array:
+    return pulled_back(lambda source: masked_scatter(grad, mask, source), grad, pg.zeros(tuple(shape), grad.dtype))[0]
 
 
-rule("bucketize")(lambda x, edges, **options: searchsorted(edges, x, **options))
+@rule("put.default")
+def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
+    places = x.reshape(x.size).at[index.reshape(index.size)]
+    return (places.add if accumulate else places.set)(source.reshape(index.size)).reshape(x.shape)
+
+
+@rule("index_reduce.default")
+def index_reduce(x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True) -> Array:
+    source = pg.atleast_1d(source)
+    along = index.reshape((index.size, *[1] * (source.ndim - 1 - dim % source.ndim)))
+    return scatter_reduce(x, dim, pg.broadcast_to(along, source.shape), source, reduce, include_self=include_self)
+
+
+@rule("nonzero_static.default")
+def nonzero_static(x: Array, *, size: int, fill_value: int = -1) -> Array:
+    if not x.ndim or not x.size:
+        return pg.full((size, x.ndim), fill_value, pg.int64)
+    places = pg.searchsorted(pg.cumsum(cast(x != 0, pg.int64)), pg.arange(size), "right")[:, None]
+    coordinates = [places // math.prod(x.shape[axis + 1 :]) % n for axis, n in enumerate(x.shape)]
+    return pg.where(places < x.size, pg.concat(coordinates, 1), fill_value)

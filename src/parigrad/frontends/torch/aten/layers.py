@@ -6,7 +6,7 @@ from typing import Any
 from parigrad.arrays import Array
 from parigrad.core.dtypes import widened
 from parigrad.frontends import namespace as pg
-from parigrad.frontends.torch.aten.table import Rule, cast, refuse, rule
+from parigrad.frontends.torch.aten.table import Rule, cast, for_each, refuse, rule
 from parigrad.nn import functional as F
 
 _REDUCTIONS = ("none", "mean", "sum")
@@ -33,11 +33,6 @@ def grouped_mm(x: Array, weights: Array, offs: Any = None, bias: Any = None, out
     return pg.where(experts[:, None] < weights.shape[0], out, 0)
 
 
-def _for_each(axes: int, option: Any) -> Any:
-    """ATen lets one number stand for every axis, and an empty list for the default."""
-    return (tuple(option) * (axes // len(option)) if option else None) if isinstance(option, list) else option
-
-
 @rule("convolution")
 def convolution(
     x: Array,
@@ -51,24 +46,10 @@ def convolution(
     groups: int,
 ) -> Array:
     axes = weight.ndim - 2
-    step, pad, spread, extra = (_for_each(axes, x) for x in (stride, padding, dilation, output_padding))
+    step, pad, spread, extra = (for_each(axes, x) for x in (stride, padding, dilation, output_padding))
     if transposed:
         return getattr(F, f"conv_transpose{axes}d")(x, weight, bias, step, pad, extra, groups, spread)
     return getattr(F, f"conv{axes}d")(x, weight, bias, step, pad, spread, groups)
-
-
-def _pooling(function: Rule, axes: int, **fixed: Any) -> Rule:
-    return lambda x, *options: function(x, *(_for_each(axes, option) for option in options), **fixed)
-
-
-rule("avg_pool1d")(_pooling(F.avg_pool1d, 1))
-rule("avg_pool2d")(_pooling(F.avg_pool2d, 2))
-rule("max_pool1d")(_pooling(F.max_pool1d, 1))
-rule("max_pool2d")(_pooling(F.max_pool2d, 2))
-rule("max_pool2d_with_indices")(_pooling(F.max_pool2d, 2, return_indices=True))
-rule("adaptive_avg_pool1d")(_pooling(F.adaptive_avg_pool1d, 1))
-rule("adaptive_avg_pool2d _adaptive_avg_pool2d")(_pooling(F.adaptive_avg_pool2d, 2))
-rule("adaptive_max_pool2d")(_pooling(F.adaptive_max_pool2d, 2, return_indices=True))
 
 
 def _softmax(function: Rule) -> Rule:
@@ -133,6 +114,12 @@ def batch_norm(
         return out, pg.zeros(0), pg.zeros(0), *running
     mean, variance = _statistics(x, (0, *range(2, x.ndim)))
     return out, mean, pg.rsqrt(variance + eps), *running
+
+
+@rule("_batch_norm_with_update_functional.default")
+def batch_norm_with_update(x: Array, weight: Any, bias: Any, mean: Array, variance: Array, *options: float) -> Any:
+    out, mean, scale, *running = batch_norm(x, weight, bias, mean, variance, True, *options)
+    return out, mean, scale, pg.zeros(0, pg.uint8), *running
 
 
 @rule("_native_batch_norm_legit_no_training")

@@ -49,6 +49,7 @@ def _scan(function: Rule) -> Rule:
 
 rule("cumsum")(_scan(pg.cumsum))
 rule("cumprod")(_scan(pg.cumprod))
+rule("logcumsumexp.default _logcumsumexp.default")(_scan(pg.logcumsumexp))
 
 
 def _running_extreme(function: Rule) -> Rule:
@@ -97,11 +98,6 @@ def vector_norm(x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False
     return pg.linalg.vector_norm(cast(x, dtype), axis=_axes(x, dim), keepdims=keepdim, ord=ord)
 
 
-@rule("_cdist_forward")
-def cdist(a: Array, b: Array, p: float, compute_mode: int | None) -> Array:
-    return vector_norm(a[..., :, None, :] - b[..., None, :, :], p, -1)
-
-
 @rule("bincount")
 def bincount(x: Array, weights: Array | None = None, minlength: int = 0) -> Array:
     return pg.bincount(x, weights, minlength)
@@ -115,19 +111,3 @@ def histc(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
     inside = (values >= low) & (values <= high)
     places = pg.minimum(pg.where(inside, (values - low) * bins / (high - low), 0).astype(pg.int64), bins - 1)
     return pg.scatter_add(pg.zeros(bins, pg.int32), places, inside.astype(pg.int32)).astype(x.dtype)
-
-
-@rule("sort.default sort.stable")
-def sort(x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Array, Array]:
-    if not x.ndim:
-        return x, pg.zeros((), pg.int64)
-    # NaN counts as the largest, so it comes first in a descending order, where ours would put it last.
-    order = x.shape[dim] - 1 - pg.flip(pg.argsort(pg.flip(x, dim), dim), dim) if descending else pg.argsort(x, dim)
-    return pg.take_along_axis(x, order, dim), order
-
-
-@rule("topk")
-def topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Array, ...]:
-    if not x.ndim:
-        return sort(x)
-    return tuple(pg.topk(x, k, dim) if largest else (pg.dynamic_slice(part, 0, k, dim) for part in sort(x, dim)))

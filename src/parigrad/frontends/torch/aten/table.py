@@ -98,5 +98,6 @@ def cast(x: pg.Array, dtype: DType | None) -> pg.Array:
     return (pg.real(x) if is_complex(x.dtype) and _category(dtype) in (1, 2) else x).astype(dtype, copy=False)
 
 
-def at_axis(x: pg.Array, dim: int, key: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * (dim % x.ndim), key)
+def for_each(axes: int, option: Any) -> Any:
+    """ATen lets one number stand for every axis, and an empty list for the default."""
+    return (tuple(option) * (axes // len(option)) if option else None) if isinstance(option, list) else option

@@ -6,7 +6,8 @@ from typing import Any
 from parigrad.arrays import Array
 from parigrad.core.sizes import is_sized
 from parigrad.frontends import namespace as pg
-from parigrad.frontends.torch.aten.table import at_axis, cast, result_type, rule
+from parigrad.frontends.common import at_axis
+from parigrad.frontends.torch.aten.table import cast, result_type, rule
 from parigrad.nn import functional as F
 
 _OPEN_END = 1 << 62  # PyTorch writes `x[a:]` with the largest int64.
@@ -81,3 +82,20 @@ def unfold(x: Array, dim: int, size: int, step: int) -> Array:
     dim %= x.ndim
     starts = pg.arange((x.shape[dim] - size) // step + 1) * step
     return pg.moveaxis(pg.take(x, starts[:, None] + pg.arange(size), dim), dim + 1, -1)
+
+
+@rule("narrow_copy.default")
+def narrow(x: Array, dim: int, start: int, length: int) -> Array:
+    start = start + x.shape[dim] if start < 0 else start
+    return slice_(x, dim, start, start + length)
+
+
+@rule("diagonal_scatter.default")
+def diagonal_scatter(x: Array, source: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
+    steps = pg.arange(source.shape[-1])
+    last = pg.moveaxis(x, (dim1, dim2), (-2, -1))
+    last = last.at[..., steps + max(-offset, 0), steps + max(offset, 0)].set(cast(source, x.dtype))
+    return pg.moveaxis(last, (-2, -1), (dim1, dim2))
+
+
+rule("unbind_copy.int")(lambda x, dim=0: list(pg.unstack(x, axis=dim)))

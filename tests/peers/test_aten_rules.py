@@ -1,0 +1,138 @@
+"""The table of ATen's ops against eager PyTorch, in values and gradients."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+import parigrad as pg
+from parigrad.frontends.torch.aten import decompositions
+from parigrad.frontends.torch.conversion import from_tensor, to_tensor
+from parigrad.frontends.torch.interpreter import run_graph
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+CLOSE = {"rtol": 1e-4, "atol": 1e-5, "equal_nan": True}
+table = functools.cache(decompositions)
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def on_our_ops(f, *inputs):
+    graph = make_fx(torch.func.functionalize(f), table(), tracing_mode="fake")(*inputs)
+    graph.graph.eliminate_dead_code()
+    return [to_tensor(x) for x in run_graph(graph, [from_tensor(x) for x in inputs])]
+
+
+def assert_alike(f, *inputs, differentiated=1):
+    """The result, and what PyTorch's backward ops give for the first inputs."""
+
+    def both(*inputs):
+        if not differentiated:
+            return list(torch.utils._pytree.tree_leaves(f(*inputs)))
+        out, pullback = torch.func.vjp(lambda *varied: f(*varied, *inputs[differentiated:]), *inputs[:differentiated])
+        return [out, *pullback(torch.arange(out.numel()).sin().reshape(out.shape))]
+
+    assert_close(on_our_ops(both, *inputs), both(*inputs), **CLOSE)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(("mode", "axes"), [*itertools.product(["bilinear", "nearest"], [2, 3]), ("bicubic", 2)])
+def test_grid_sample(mode, axes, padding):
+    x, grid = normal(2, 3, *(1, 5, 4)[-axes:]), normal(2, *(2, 3, 7)[-axes:], axes) * 2
+    grid.view(-1)[:12] = torch.tensor([-1, -1, 1, 1, 0, 0, 0.25, 0.5, -1, 1, 3, -3])  # On pixels and borders.
+    for corners in (False, True):
+        f = functools.partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=corners)
+        assert_alike(f, x, grid, differentiated=2)
+
+
+@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize("size", [(2, 1, 3, 4), (2, 1, 2, 3, 5)])
+def test_affine_grid(size, corners):
+    theta = normal(2, len(size) - 2, len(size) - 1)
+    expected, pullback = torch.func.vjp(lambda theta: F.affine_grid(theta, size, corners), theta)
+    assert_close(on_our_ops(lambda theta: F.affine_grid(theta, size, corners), theta), [expected], **CLOSE)
+    slopes = pg.grad(lambda theta: (pg.nn.functional.affine_grid(theta, size, corners) ** 2).sum())(from_tensor(theta))
+    assert_close(to_tensor(slopes), pullback(2 * expected)[0], **CLOSE)
+
+
+def shares(x):
+    return x.detach().sigmoid()
+
+
+OF_VOLUMES = {
+    "max_pool3d": lambda x: F.max_pool3d(x, (2, 3, 2), 2, 1, ceil_mode=True),
+    "avg_pool3d": lambda x: F.avg_pool3d(x, 3, (1, 2, 2), 1, count_include_pad=False),
+    "adaptive_avg_pool3d": lambda x: F.adaptive_avg_pool3d(x, (3, 2, 4)),
+    "adaptive_max_pool3d": lambda x: F.adaptive_max_pool3d(x, (3, 2, 4)),
+    "fractional 3d": lambda x: F.fractional_max_pool3d(x, 2, (2, 3, 4), _random_samples=shares(x[:, :, 0, 0, :3])),
+    "fractional 2d": lambda x: F.fractional_max_pool2d(x[0], 2, (3, 4), _random_samples=shares(x[0, :, :, 0, :2])),
+    "antialiased": lambda x: F.interpolate(x[0], (2, 9), mode="bilinear", antialias=True),
+    "antialiased by a factor": lambda x: F.interpolate(x[0], scale_factor=0.6, mode="bicubic", antialias=True),
+    "antialiased by corners": lambda x: F.interpolate(x[0], (3, 2), mode="bicubic", antialias=True, align_corners=True),
+    "cdist": lambda x: torch.cdist(x[0, 0], x[0, :, :1], 3) + torch.cdist(x[0, 0], x[0, 0]),
+    "pdist": lambda x: F.pdist(x[0, 0, 0], 1.5),
+    "logcumsumexp": lambda x: x.logcumsumexp(-1),
+    "masked_scatter": lambda x: x.masked_scatter(x > 0, x * x),
+    "gamma": lambda x: (x.abs() + 0.1).lgamma() + (x.abs() + 1).digamma() + (x * x + 1).polygamma(2),
+    "erf": lambda x: x.erfc() + (x.tanh() / 2).erfinv() + torch.special.log_ndtr(x),
+    "bessel": lambda x: x.i0() + torch.special.i1e(x),
+    "rrelu": lambda x: F.rrelu(x, 0.1, 0.4),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", OF_VOLUMES)
+def test_values_and_gradients(name):
+    assert_alike(OF_VOLUMES[name], normal(2, 3, 4, 6, 7))
+
+
+def test_exponents_are_exact_over_the_whole_range():
+    x = torch.tensor([0, 1, -0.5, 0.99999994, 1e-44, 3e38, -torch.inf, 7])
+    assert_close(on_our_ops(lambda x: list(x.frexp()), x), list(x.frexp()), rtol=0, atol=0)
+    assert_close(on_our_ops(lambda x: [torch.ldexp(*x.frexp())], x), [x], rtol=0, atol=0)
+
+
+def test_mode_and_polynomials():
+    assert_alike(lambda x: x.mode(1), normal(5, 9).round(), differentiated=0)
+    names = [name for name in dir(torch.special) if "polynomial" in name]
+    degrees = torch.arange(-1, 9)
+    assert_alike(lambda x, n: [getattr(torch.special, f)(x, n) for f in names], normal(6, 1), degrees, differentiated=0)
+
+
+def test_draws_follow_their_distributions():
+    def draws(weights):
+        rows = weights.expand(4000, 4)
+        return [weights.multinomial(4000, True), rows.multinomial(2), torch.normal(rows, 3), rows.clone().log_normal_()]
+
+    weights = torch.tensor([1.0, 0, 3, 4])
+    again, once, around, positive = on_our_ops(draws, weights)
+    for picks in (again, once[:, 0]):
+        assert_close(picks.bincount() / 4000, weights / 8, rtol=0, atol=0.04)
+    assert (once[:, 0] != once[:, 1]).all() and (once != 1).all()
+    assert_close(torch.std_mean(around, 0), (torch.full([4], 3.0), weights), rtol=0, atol=0.25)
+    assert_close(torch.std_mean(positive.log()), (torch.tensor(2.0), torch.tensor(1.0)), rtol=0, atol=0.1)
+    with pytest.raises(pg.IndexingError):
+        on_our_ops(draws, weights - 1)
+
+
+def test_from_torch_takes_factorizations():
+    class Factorizations(torch.nn.Module):
+        def forward(self, x):
+            square = x @ x.mT + torch.eye(3)
+            u, s, vh = torch.linalg.svd(x.detach(), full_matrices=False)
+            solved = torch.linalg.solve(square, x[..., 0]).sum() + torch.linalg.solve(square, x.mT, left=False).sum()
+            factors = square.inverse() + torch.linalg.cholesky(square, upper=True) + (u @ vh)[..., :3]
+            return (
+                factors * solved + square.det().sum() + square.slogdet()[1].sum() + (s * torch.linalg.svdvals(x)).sum()
+            )
+
+    x = normal(2, 3, 4).requires_grad_()
+    model, expected = pg.from_torch(Factorizations(), x.detach()), Factorizations()(x)
+    assert_close(to_tensor(model(from_tensor(x))), expected, **CLOSE)
+    actual = pg.grad(lambda x: model(x).sum())(from_tensor(x))
+    assert_close(to_tensor(actual), torch.autograd.grad(expected.sum(), x)[0], **CLOSE)
