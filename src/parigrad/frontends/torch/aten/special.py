@@ -8,7 +8,7 @@ from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.elementwise import promoting
 from parigrad.frontends.torch.aten.table import Rule, cast, promoted, result_type, rule
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Rule] = {
     "lgamma": pg.lgamma, "digamma": pg.digamma, "special_zeta": pg.zeta, "erfc": pg.erfc, "erfinv": pg.erfinv,
     "special_erfcx": pg.erfcx, "special_ndtr": pg.ndtr, "special_ndtri": pg.ndtri, "special_i0e": pg.i0e,
     "special_i1e": pg.i1e, "i0 special_modified_bessel_i0": pg.i0, "special_i1 special_modified_bessel_i1": pg.i1,
