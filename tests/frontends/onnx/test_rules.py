@@ -143,3 +143,48 @@ def test_log_softmax_has_its_gradient_where_maxima_tie():
     model, x, weights = pg.from_onnx(single("LogSoftmax", normal(3))), np.float32([2, 2, -1]), np.float32([1, -2, 4])
     gradient = pg.grad(lambda x: (model(x)[0] * pg.asarray(weights)).sum())(pg.asarray(x))
     np.testing.assert_allclose(gradient.numpy(), weights - weights.sum() * np.exp(x) / np.exp(x).sum(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("centered", [0, 1])
+@pytest.mark.parametrize(("most", "overlap", "least"), [(99, 0.3, 0.0), (3, 0.1, -9.0), (99, 0.0, 9.0)])
+def test_non_max_suppression_in_several_images_and_classes(most, overlap, least, centered):
+    boxes, scores = np.abs(normal(2, 40, 4)), normal(2, 3, 40).round(1)
+    limits = np.int64([most]), np.float32([overlap]), np.float32([least])
+    check("NonMaxSuppression", boxes, scores, *limits, center_point_box=centered)
+
+
+@pytest.mark.parametrize("form", [{"opset": 11}, {}, {"coordinate_transformation_mode": "output_half_pixel"}])
+@pytest.mark.parametrize(("mode", "ratio"), [("avg", 0), ("avg", 2), ("max", 0)])
+def test_roi_align_with_regions_that_are_tiny_or_overhang(mode, ratio, form):
+    regions = np.float32([[0, 0, 15, 11], [3.3, 2.1, 3.9, 2.4], [-7, -5, 9, 30], [4, 4, 4, 4], [1, 6, 14, 9]])
+    options = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5, "sampling_ratio": ratio, "mode": mode}
+    check("RoiAlign", normal(2, 3, 6, 8), regions, np.int64([0, 1, 1, 0, 1]), **options, **form)
+
+
+def test_batch_normalization_in_training_mode():
+    statistics = normal(3, seed=1), np.abs(normal(3, seed=2))
+    check("BatchNormalization", normal(4, 3, 5), normal(3), normal(3), *statistics, outputs=3, training_mode=1)
+
+
+@pytest.mark.parametrize("split", ["(x, two)", "(x, lengths)", "(x)"])
+@pytest.mark.parametrize("new_axis", [0, 1])
+def test_sequences_are_split_edited_and_joined(split, new_axis):
+    model = parsed(
+        f"""(float[n, 5] x) => (float[n, ?] last, int64 count, y) {{
+            parts = SplitToSequence<axis = -1>{split}
+            count = SequenceLength(parts)
+            last = SequenceAt(parts, back)
+            rest = SequenceErase(parts)
+            first = SequenceAt(rest, zero)
+            negated = Neg(first)
+            more = SequenceInsert(rest, negated, back)
+            y = ConcatFromSequence<axis = -1, new_axis = {new_axis}>(more)
+        }}""",
+        two=2,
+        lengths=[2, 2, 1],
+        back=-1,
+        zero=0,
+    )
+    run = pg.compile(pg.from_onnx(model))
+    for batch in (2, 3, 4):
+        assert_matches(model, normal(batch, 5), run=run)

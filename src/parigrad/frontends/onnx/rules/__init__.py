@@ -2,6 +2,7 @@
 
 from parigrad.frontends.onnx.rules import (  # noqa: F401
     control_flow,
+    detection,
     elementwise,
     indexing,
     layers,
@@ -9,6 +10,7 @@ from parigrad.frontends.onnx.rules import (  # noqa: F401
     recurrent,
     reductions,
     sampling,
+    sequences,
     shapes,
     signals,
     windows,

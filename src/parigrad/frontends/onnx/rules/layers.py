@@ -11,6 +11,7 @@ from parigrad.arrays.contraction import einsum
 from parigrad.arrays.creation import arange, ones
 from parigrad.arrays.matrix_products import addmm
 from parigrad.core.dtypes import float32, float64, is_float, widened
+from parigrad.core.errors import ArgumentError
 from parigrad.core.shapes import as_axis
 from parigrad.frontends.onnx.rules.indexing import positions_along
 from parigrad.frontends.onnx.rules.shapes import padded
@@ -144,7 +145,7 @@ def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5)
     return F.group_norm(x, x.shape[1], scale, bias, epsilon)
 
 
-@rule("BatchNormalization")
+@rule("BatchNormalization", outputs=3)
 def batch_norm(
     x: Array,
     scale: Array,
@@ -154,10 +155,18 @@ def batch_norm(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    training_mode: Literal[0] = 0,
-) -> Array:
-    """`momentum` acts only in training mode."""
-    return F.batch_norm(x, mean, variance, scale, bias, eps=epsilon).astype(x.dtype)
+    training_mode: Flag = 0,
+    outputs: int,
+) -> Any:
+    """In training mode the new statistics are results, and the stored ones stay as they are."""
+    if not training_mode:
+        if outputs > 1:
+            raise ArgumentError("it has the outputs of training mode, but is not in that mode.")
+        return F.batch_norm(x, mean, variance, scale, bias, eps=epsilon).astype(x.dtype)
+    wide, axes = x.astype(widened(x.dtype)), (0, *range(2, x.ndim))
+    pairs = (mean, wide.mean(axes)), (variance, wide.var(axes))
+    running = [(old * momentum + new * (1 - momentum)).astype(old.dtype) for old, new in pairs]
+    return F.batch_norm(x, None, None, scale, bias, True, eps=epsilon).astype(x.dtype), *running
 
 
 @rule("LpNormalization")
