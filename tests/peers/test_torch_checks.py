@@ -117,7 +117,7 @@ def test_a_wrong_kernel_is_blamed_on_its_line_through_both_routes():
 def test_a_converted_model_is_blamed_for_its_nan(floor, grad):
     fault = pg.check(pg.from_torch(net(floor), ids := pg.arange(6)), ids, grad=grad).first_fault
     assert (fault.kind, Path(fault.file).name, fault.part) == ("nonfinite", "model.py", "blocks.1 (Block)")
-    assert fault.line == line_of("self.root(spread)")
+    assert fault.line == line_of("torch.sqrt")
 
 
 def test_errors_explain_and_profile_name_the_line(capsys):

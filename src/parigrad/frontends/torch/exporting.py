@@ -22,6 +22,7 @@ from parigrad.frontends.torch.conversion import to_torch_dtype
 from parigrad.frontends.torch.gradient_stops import GradientStops
 from parigrad.frontends.torch.guards import SizeGuard, size_guard
 from parigrad.frontends.torch.interpreter import missing_ops
+from parigrad.frontends.torch.sources import WholeStackTraces
 from parigrad.frontends.torch.structures import replaced
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -118,7 +119,7 @@ class _FlatCall(torch.nn.Module):
         arguments = trees.unflatten(signature.structure, leaves)
         before, random_state = _attributes(self.model), _host_random_state()
         state, generator = named_tensors(self.model), torch.default_generator.get_state()
-        with _NoLayerDrop(), GradientStops():
+        with _NoLayerDrop(), GradientStops(), WholeStackTraces():
             result = self.model(*arguments[0], **arguments[1])
 
         def numbered(output: Any) -> OutputNumber:

@@ -1,11 +1,15 @@
 """Which line and module of a PyTorch model an FX node came from."""
 
 import functools
+import itertools
 import os
 import re
+import sys
+import traceback
 from typing import Any
 
 import torch
+import torch.fx.traceback
 
 from parigrad.core.modes import PACKAGE, Source
 from parigrad.core.sources import ModelSource, place_text
@@ -19,6 +23,18 @@ _INSTALLED = f"-packages{os.sep}"
 # Dynamo spells a path as the code that reaches it, such as `getattr(L['self']._modules['layers'], '0')`.
 _VARIABLE = re.compile(r"^(getattr\()*[LG]\['\w+'\](\[\d+\])?")
 _PLUMBING = frozenset({"_modules", "_orig_mod", "__self__"})
+
+
+class WholeStackTraces(torch.overrides.TorchFunctionMode):
+    """By itself, `torch.export` notes only the frames of functions that are called `forward`. Enter this mode last."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frames = ((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
+        inside = itertools.takewhile(lambda pair: not pair[0].co_filename.startswith(PACKAGE), frames)
+        lines = [f'  File "{code.co_filename}", line {line}, in {code.co_name}\n' for code, line in inside]
+        with torch.fx.traceback.preserve_node_meta():
+            torch.fx.traceback.set_stack_trace(lines[::-1])
+            return func(*args, **(kwargs or {}))
 
 
 def source_of(node: Any) -> Source | None:
