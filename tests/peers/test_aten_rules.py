@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import parigrad as pg
-from parigrad.frontends.torch.aten import decompositions
+from parigrad.frontends.torch.aten import RULES, decompositions
+from parigrad.frontends.torch.backend import FallbackWarning, compile_graph
 from parigrad.frontends.torch.conversion import from_tensor, to_tensor
 from parigrad.frontends.torch.interpreter import run_graph
 
@@ -136,3 +138,64 @@ def test_from_torch_takes_factorizations():
     assert_close(to_tensor(model(from_tensor(x))), expected, **CLOSE)
     actual = pg.grad(lambda x: model(x).sum())(from_tensor(x))
     assert_close(to_tensor(actual), torch.autograd.grad(expected.sum(), x)[0], **CLOSE)
+
+
+def test_core_aten_is_covered():
+    """Functionalization replaces the ops that write. An offset into memory means nothing for our arrays."""
+    names = [name.removeprefix("aten::").partition(".") for name in torch._C._dispatch_get_all_op_names()]
+    ops = [getattr(getattr(torch.ops.aten, name), kind or "default") for name, _, kind in names if "::" not in name]
+    core = [op for op in ops if torch.Tag.core in op.tags and not op._schema.is_mutable]
+    missing = {str(op) for op in core if op not in RULES and op not in table()}
+    assert len(core) > 150 and missing <= {"aten.sym_storage_offset.default"}
+
+
+def in_both_routes(f, *inputs):
+    """Through `from_torch`, and through the back end with nothing left to PyTorch. The first input is trained."""
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, *inputs: f(*inputs)})()
+    first = inputs[0].clone().requires_grad_()
+    expected = f(first, *inputs[1:])
+    slopes = torch.autograd.grad(expected.sin().sum(), first)[0]
+    converted, arrays = pg.from_torch(model, *inputs), [from_tensor(x) for x in inputs]
+    ours = converted(*arrays), pg.grad(lambda *arrays: pg.sin(converted(*arrays)).sum())(*arrays)
+    assert_close([to_tensor(x) for x in ours], [expected, slopes], **CLOSE)
+    torch._dynamo.reset()
+    with warnings.catch_warnings(action="error", category=FallbackWarning):
+        actual = torch.compile(f, backend=compile_graph, dynamic=True)(first, *inputs[1:])
+        assert_close([actual, torch.autograd.grad(actual.sin().sum(), first)[0]], [expected, slopes], **CLOSE)
+
+
+def test_as_strided_follows_pytorchs_strides():
+    def overlapping_chunks(x):
+        y = x.permute(2, 0, 1) * 2
+        return y.as_strided((2, y.shape[0] - 1, 2), (y.stride(1), y.stride(0), y.stride(0))) + 1
+
+    in_both_routes(overlapping_chunks, normal(3, 4, 5))
+    x = normal(3, 4, 5)
+    assert_alike(lambda x: (x.mT + 1)[1].as_strided((2, 3), (1, 7), 21), x, differentiated=0)
+    assert_alike(lambda x: (x.permute(1, 2, 0) + 1).as_strided_scatter(x[0], (4, 5), (1, 7), 2), x, differentiated=0)
+    for view in (lambda x: x[:, :, :2], lambda x: x[0, :1], lambda x: x[0, :1].expand(9, 5)):
+        with pytest.raises(pg.ArgumentError, match="as_strided"):
+            on_our_ops(lambda x: view(x).as_strided((3, 3), (3, 1)), x)  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    ("mode", "padding", "has_end"), [("sum", None, False), ("mean", 2, True), ("max", 2, False), ("max", None, True)]
+)
+def test_embedding_bag(mode, padding, has_end):
+    def f(table, indices, offsets):
+        weights = table[indices, 0] if mode == "sum" else None
+        options = {"include_last_offset": has_end, "padding_idx": padding, "per_sample_weights": weights}
+        return F.embedding_bag(indices, table, offsets, mode=mode, **options)
+
+    in_both_routes(f, normal(6, 3), torch.tensor([1, 2, 4, 4, 2, 0, 5, 3]), torch.tensor([0, 4, 4, 5, 8]))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "prod"])
+def test_segment_reduce(reduce):
+    def f(x, lengths):
+        return [
+            torch.segment_reduce(x, reduce, lengths=lengths, axis=1),
+            torch.segment_reduce(x[0], reduce, offsets=lengths[0].cumsum(0), initial=0.5),
+        ]
+
+    assert_alike(f, normal(2, 6, 3), torch.tensor([[2, 0, 4], [1, 3, 2]]), differentiated=0)

@@ -296,8 +296,11 @@ def test_as_strided_sees_the_memory_that_it_would_in_pytorch(home):
         return (x.t() + 1).as_strided((2, 3), (1, 2), 1) * 2
 
     x = torch.randn(3, 4, device=home)
+    assert_close(compiled(f)(x), f(x))
     with pytest.warns(FallbackWarning, match="as_strided"):
-        assert_close(compiled(f)(x), f(x))
+        at_offset = compiled(lambda row: row.as_strided((2,), (1,), 1) * 2)
+        for row in x:
+            assert_close(at_offset(row), x[0, 1:3] * 2)
 
 
 def test_ops_outside_core_aten_on_ties_edges_and_nan(home):

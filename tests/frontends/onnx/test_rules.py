@@ -188,3 +188,30 @@ def test_sequences_are_split_edited_and_joined(split, new_axis):
     run = pg.compile(pg.from_onnx(model))
     for batch in (2, 3, 4):
         assert_matches(model, normal(batch, 5), run=run)
+
+
+def test_a_loop_gathers_its_results_in_a_sequence():
+    model = parsed(
+        """(float[n, 3] x) => (float[n, ?] y) {
+            parts = SplitToSequence<axis = 1>(x)
+            count = SequenceLength(parts)
+            none = SequenceEmpty()
+            all = Loop(count, , none) <body = step (int64 i, bool on, seq(float) old) => (bool go, seq(float) new) {
+                go = Identity(on)
+                part = SequenceAt(parts, i)
+                wave = Sin(part)
+                new = SequenceInsert(old, wave)
+            }>
+            y = ConcatFromSequence<axis = 1>(all)
+        }"""
+    )
+    assert_matches(model, normal(2, 3), run=pg.compile(pg.from_onnx(model)))
+
+
+def test_a_logarithm_of_summed_exponentials_keeps_small_terms():
+    text = "(float[n, 3] x) => (y, e) { e = Exp(x) s = ReduceSum<keepdims = 0>(e, axes) y = Log(s) }"
+    x = np.float32([[0, -20, -30], [1, 2, 3], [-np.inf] * 3, [np.inf, 0, 1], [np.nan, 0, 1]])
+    y, e = pg.from_onnx(parsed(text, axes=[1]))(x)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(y, np.logaddexp.reduce(x.astype(float), 1), 1e-6)
+    np.testing.assert_allclose(e, np.exp(x), 1e-6)

@@ -13,13 +13,14 @@ from parigrad.frontends.onnx import functions
 from parigrad.frontends.onnx.files import OnnxFile, onnx
 from parigrad.frontends.onnx.functions import OnnxScope, domain_of
 from parigrad.frontends.onnx.program import OnnxProgram, OnnxStep
+from parigrad.frontends.onnx.rewrites import join_log_sum_exps
 from parigrad.frontends.onnx.rules.table import RULES, OnnxRule, required_type
 from parigrad.frontends.onnx.values import DTYPES, MAX_FOLDED
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29  # The rules were checked against the ops of these, and a later one may change any.
 _NARROW_INTEGERS = {21: np.uint8, 22: np.int8, 25: np.uint8, 26: np.int8}  # Of 4 and 2 bits, as we hold them.
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
-_OF_SHAPES = ("Shape", "Size")
+_OF_SHAPES = ("Shape", "Size", "SequenceLength")
 
 
 class OnnxTensor(NamedTuple):
@@ -118,18 +119,22 @@ class OnnxLoader:
         if any(isinstance(name, bytes) for name in names):
             raise self.file.damaged("a name in it is not UTF-8")
 
-    def _check_type(self, value: Any) -> None:
-        kind = value.type.WhichOneof("value")
+    def _check_type(self, value: Any, is_inner: bool) -> None:
+        """A sequence may pass between a model's graphs, but not into or out of the model."""
+        declared = (
+            value.type.sequence_type.elem_type if is_inner and value.type.HasField("sequence_type") else value.type
+        )
+        kind = declared.WhichOneof("value")
         if kind not in (None, "tensor_type"):
             self._refuse(f"values of {kind.replace('_', ' ')}", repr(value.name))
-        elif (number := value.type.tensor_type.elem_type) and number not in DTYPES:
+        elif (number := declared.tensor_type.elem_type) and number not in DTYPES:
             self._refuse(f"the dtype {_type_name(number)}", repr(value.name))
 
     def _graph(self, graph: Any, scope: OnnxScope, outer: set[str]) -> OnnxProgram:
         program = OnnxProgram([x.name for x in graph.input], [x.name for x in graph.output])
         self._check_text(*program.inputs, *(x.name for x in graph.initializer))
         for value in (*graph.input, *graph.output):
-            self._check_type(value)
+            self._check_type(value, is_inner=bool(self._around))
         for sparse in graph.sparse_initializer:
             self._refuse("sparse initializers", repr(sparse.values.name))
         uses: dict[str, set[tuple[str, int]]] = {}
@@ -155,6 +160,7 @@ class OnnxLoader:
             raise self.file.damaged(f"nothing makes the output {missing[0]!r}")
         large = {name for name, values in (initializers | literals).items() if values.size > MAX_FOLDED}
         given = set() if self._calls else {name for name in program.inputs if name not in initializers}
+        join_log_sum_exps(program.steps)
         program.note_last_uses()
         program.reads = _read_on_host(program.steps, given | large)
         for name, values in (initializers | literals).items():

@@ -9,6 +9,7 @@ import torch
 from parigrad.core.modes import modes, using_mode
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten import RULES
+from parigrad.frontends.torch.aten.table import TAKE_NODE
 from parigrad.frontends.torch.conversion import from_tensor, from_torch_dtype
 from parigrad.frontends.torch.sources import source_of
 
@@ -45,6 +46,8 @@ def run_node(node: Any, values: dict[Any, Any]) -> Any:
     if (rule := RULES.get(node.target)) is None:
         raise pg.ArgumentError(f"parigrad has no rule for {node.target}. Write that step with other ops.")
     options = {name: _argument(value, values) for name, value in node.kwargs.items() if name not in _PLACEMENT}
+    if node.target in TAKE_NODE:
+        options["node"] = node
     return _conformed(rule(*_argument(node.args, values), **options), node.meta.get("val"))
 
 

@@ -14,6 +14,7 @@ from parigrad.core.dtypes import float32, float64, is_float, widened
 from parigrad.core.errors import ArgumentError
 from parigrad.core.shapes import as_axis
 from parigrad.frontends.onnx.rules.indexing import positions_along
+from parigrad.frontends.onnx.rules.reductions import log_sum_exp
 from parigrad.frontends.onnx.rules.shapes import padded
 from parigrad.frontends.onnx.rules.table import Flag, rule
 from parigrad.frontends.onnx.values import Number
@@ -70,12 +71,9 @@ def _hardmax(x: Array, axis: int) -> Array:
 
 
 def _log_softmax(x: Array, axis: int) -> Array:
-    """ONNX asks for a small relative error in a log-probability near zero, so the sum's leading 1 is kept out of it."""
     wide = x.astype(widened(x.dtype))
-    shifted = wide - ew.stop_gradient(wide).max(axis, keepdims=True)
-    largest = (shifted == 0).astype(wide.dtype)
-    rest = (ew.exp(shifted) - largest).sum(axis, keepdims=True) + (largest.sum(axis, keepdims=True) - 1)
-    return (shifted - ew.log1p(rest)).astype(x.dtype)
+    peak, rest = log_sum_exp(wide, (as_axis(axis, x.ndim),))
+    return (wide - peak - rest).astype(x.dtype)
 
 
 def _along_axis(function: Callable[[Array, int], Array]) -> Callable[..., Array]:

@@ -57,11 +57,19 @@ def _total(x: Array, axes: Axes) -> Array:
     return reductions.sum(x, axes, keepdims=True)
 
 
+def log_sum_exp(x: Array, axes: Axes) -> tuple[Array, Array]:
+    """In two terms. ONNX asks for a small relative error near zero, so the sum's leading 1 is kept out of it."""
+    peak = _extreme(True)(ew.stop_gradient(x), axes)
+    peak = ew.where(ew.isfinite(peak), peak, 0)
+    largest = (x == peak).astype(x.dtype)
+    return peak, ew.log1p(_total(ew.exp(x - peak) - largest, axes) + (_total(largest, axes) - 1))
+
+
 for _name, _function in {
     "L1": _reduction(lambda x, axes: _total(ew.abs(x), axes)),
     "L2": _reduction(lambda x, axes: ew.sqrt(_total(ew.square(_real(x)), axes))),
     "LogSum": _reduction(lambda x, axes: ew.log(_total(_real(x), axes))),
-    "LogSumExp": _reduction(lambda x, axes: reductions.logsumexp(_real(x), axes, keepdims=True)),
+    "LogSumExp": _reduction(lambda x, axes: ew.add(*log_sum_exp(_real(x), axes))),
     "Max": _reduction(_extreme(True), lambda items: sizes.maximum(*items, items[0])),
     "Mean": _reduction(lambda x, axes: reductions.mean(x if is_float(x.dtype) else _real(x), axes, keepdims=True)),
     "Min": _reduction(_extreme(False), lambda items: sizes.minimum(*items, items[0])),

@@ -18,8 +18,10 @@ from parigrad.frontends.torch.aten import (  # noqa: F401  They fill the table.
     reductions,
     sampling,
     scalars,
+    segments,
     sorting,
     special,
+    strides,
     views,
 )
 from parigrad.frontends.torch.aten.table import RULES, overloads, rule

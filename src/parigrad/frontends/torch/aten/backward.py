@@ -1,58 +1,22 @@
 """Rules for the backward ops that AOTAutograd records. Those that are missing here are decomposed by PyTorch."""
 
 import math
-from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from parigrad.arrays import Array
 from parigrad.core.dtypes import widened
 from parigrad.frontends import namespace as pg
+from parigrad.frontends.torch.aten.derivatives import derivative_of, pulled_back
 from parigrad.frontends.torch.aten.layers import convolution
-from parigrad.frontends.torch.aten.table import RULES, Rule, cast, refuse, rule
+from parigrad.frontends.torch.aten.table import cast, refuse, rule
 from parigrad.nn import functional as F
 from parigrad.ops.batch_norm import BATCH_NORM_BACKWARD
 from parigrad.ops.norm import NORM_BACKWARD
 
-
-def pulled_back(function: Callable[..., Array], grad: Array, *primals: Array) -> tuple[Array, ...]:
-    """Our own derivative. The forward pass is recorded again, but runs only if the derivative reads it."""
-    out, pullback = pg.vjp(function, *primals)
-    return pullback(cast(grad, out.dtype))
-
-
-def _derivative_of(name: str, unused: int = 0) -> Rule:
-    """For an op that takes the gradient, the forward op's arguments, and some `unused` results of that op."""
-    op = getattr(torch.ops.aten, name).default
-
-    def backward(grad: Array, x: Array, *arguments: Any, **options: Any) -> Array:
-        def first_result(x: Array) -> Array:
-            result = RULES[op](x, *arguments[: len(arguments) - unused], **options)
-            return result if isinstance(result, Array) else result[0]
-
-        return pulled_back(first_result, grad, x)[0]
-
-    return backward
-
-
-for _name in ("gelu", "silu", "mish", "avg_pool2d"):
-    rule(f"{_name}_backward.default")(_derivative_of(_name))
+for _name in ("gelu", "silu", "mish"):
+    rule(f"{_name}_backward.default")(derivative_of(_name))
 for _name in (f"{mode}_pad{axes}d" for mode in ("reflection", "replication") for axes in (1, 2, 3)):
-    rule(f"{_name}_backward.default")(_derivative_of(_name))
-rule("max_pool2d_with_indices_backward.default")(_derivative_of("max_pool2d_with_indices", unused=1))
-
-
-@rule("_adaptive_avg_pool2d_backward.default")
-def adaptive_avg_pool_backward(grad: Array, x: Array) -> Array:
-    return pulled_back(lambda x: F.adaptive_avg_pool2d(x, grad.shape[-2:]), grad, x)[0]
-
-
-@rule("adaptive_max_pool2d_backward.default")
-def adaptive_max_pool_backward(grad: Array, x: Array, indices: Array) -> Array:
-    planes = pg.zeros((*x.shape[:-2], math.prod(x.shape[-2:])), grad.dtype)
-    flat = (*grad.shape[:-2], math.prod(grad.shape[-2:]))
-    return pg.scatter_add_along_axis(planes, indices.reshape(flat), grad.reshape(flat), -1).reshape(x.shape)
+    rule(f"{_name}_backward.default")(derivative_of(_name))
 
 
 @rule("convolution_backward.default")

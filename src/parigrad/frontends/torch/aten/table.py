@@ -14,6 +14,8 @@ Rule = Callable[..., Any]
 
 # A rule takes the op's arguments in the order of its schema, with our arrays and dtypes, and changes none of them.
 RULES: dict[Any, Rule] = {}
+# These rules also get the graph's `node`, whose fake tensors show PyTorch's strides and the shapes of its results.
+TAKE_NODE: set[Any] = set()
 
 
 def overloads(names: str) -> list[Any]:
@@ -34,9 +36,10 @@ def _is_functional(op: Any) -> bool:
     return not op._schema.is_mutable and torch._C._dispatch_has_kernel(op.name()) and "name" not in op._overloadname
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
+def rule(names: str, takes_node: bool = False) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(overloads(names), function))
+        TAKE_NODE.update(overloads(names) if takes_node else ())
         return function
 
     return register

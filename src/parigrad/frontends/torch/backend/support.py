@@ -12,6 +12,7 @@ from parigrad.backends import available
 from parigrad.core.devices import Device
 from parigrad.core.errors import ShapeError
 from parigrad.frontends.torch.aten import RULES
+from parigrad.frontends.torch.aten.table import TAKE_NODE
 from parigrad.frontends.torch.backend.layouts import example, is_dense
 from parigrad.frontends.torch.backend.partition import is_scalar, is_view, is_write, tensors_of
 from parigrad.frontends.torch.backend.tracing import traced
@@ -70,7 +71,18 @@ def _obstacle(node: fx.Node, shows_memory: bool) -> str | None:
         return "it returns more than tensors"
     if not is_view(node) and (shows_memory or "strided" in str(node.target)) and not all(map(_is_dense, results)):
         return "its result has gaps in memory"
+    if "as_strided" in str(node.target) and _counts_from_an_inputs_memory(node):
+        return "its offset is into an input's memory, where the input may lie anywhere"
     return None
+
+
+def _counts_from_an_inputs_memory(node: fx.Node) -> bool:
+    """Dynamo guards an input's strides, but not its offset."""
+    given = dict(zip((x.name for x in node.target._schema.arguments), node.args, strict=False)) | node.kwargs
+    base = node.all_input_nodes[0]
+    while is_view(base):
+        base = base.all_input_nodes[0]
+    return given.get("storage_offset") is not None and base.op == "placeholder"
 
 
 def _is_dense(fake: torch.Tensor) -> bool:
@@ -93,6 +105,8 @@ def _described(value: Any) -> Any:
 
 def _signature(node: fx.Node) -> Hashable:
     """Equal layers need one trial."""
+    if node.target in TAKE_NODE:
+        return node
     arguments = fx.node.map_arg((node.args, node.kwargs), lambda x: _described(x.meta.get("val")))
     return node.target, repr(arguments), tuple(_used_results(node))
 

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten import RULES, attention
-from parigrad.frontends.torch.aten.backward import pulled_back
+from parigrad.frontends.torch.aten.derivatives import pulled_back
 from parigrad.frontends.torch.aten.table import Rule
 from parigrad.frontends.torch.backend.layouts import example, inverse, memory_order
 from parigrad.frontends.torch.conversion import from_tensor, to_tensor
