@@ -182,6 +182,16 @@ def test_each_of_pytorchs_gpu_attention_kernels_is_replaced(home, kernel):
     assert_close(actual, expected, rtol=1e-2, atol=1e-2, check_dtype=False)
 
 
+def test_products_with_experts_and_their_gradients(home):
+    def by_hand(x, weights):
+        return torch.cat([x[:8] @ weights[0], x[8:] @ weights[2]])
+
+    ends, inputs = torch.tensor([8, 8, 24], device=home).int(), [torch.randn(24, 16), torch.randn(3, 16, 8)]
+    inputs = [x.to(home, torch.bfloat16) for x in inputs]
+    actual = results_and_gradients(compiled(lambda x, weights: torch._grouped_mm(x, weights, ends)), inputs)
+    assert_close(actual, results_and_gradients(by_hand, inputs))
+
+
 def test_autocast_gives_pytorchs_dtypes(home):
     model, x = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 4)).to(home), torch.randn(5, 8).to(home)
     with torch.autocast(home, torch.bfloat16):

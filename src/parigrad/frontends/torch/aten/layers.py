@@ -26,11 +26,17 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
 @rule("_grouped_mm")
 def grouped_mm(x: Array, weights: Array, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Array:
     """`offs` has the end of each expert's rows. Those after the last give zeros."""
-    if (x.ndim, weights.ndim) != (2, 3) or bias is not None:
-        raise refuse("a _grouped_mm other than of rows by a stack of matrices, with no bias")
+    if x.ndim != 2 or bias is not None:
+        raise refuse("a _grouped_mm of a stack of matrices, or with a bias")
+    if weights.ndim == 2:  # The groups lie along the inner axis, as for the gradient of the matrices.
+        return grouped_mm_backward(x.T, pg.zeros((offs.size, x.shape[0], weights.shape[1]), x.dtype), offs, weights)[1]
     experts = pg.sum(pg.arange(x.shape[0])[:, None] >= offs, 1)
     out = F.grouped_matmul(x, weights, pg.minimum(experts, weights.shape[0] - 1))
     return pg.where(experts[:, None] < weights.shape[0], out, 0)
+
+
+def grouped_mm_backward(x: Array, weights: Array, offs: Array, grad: Array) -> tuple[Array, ...]:
+    return pg.vjp(lambda x, weights: grouped_mm(x, weights, offs), x, weights)[1](grad)
 
 
 @rule("convolution")
