@@ -77,6 +77,79 @@ def test_new_counts_compile_nothing(device):
     assert pg.stats(device).kernels_compiled == before
 
 
+W = np.random.default_rng(0).standard_normal((4, 4), np.float32)
+
+
+def _two_layers(x, scale):
+    first = x[x[:, 0] > 0]
+    second = pg.tanh(first @ pg.asarray(W)) / (len(first) + 1) ** 0.5
+    return second[second[:, 1] < scale], len(first)
+
+
+REPLAYED = {
+    "a count after a count": _two_layers,
+    "equal counts": lambda x, scale: x[x[:, 0] > 0] + (x * scale)[x[:, 0] > 0],
+    "counts that add up": lambda x, scale: pg.concat([x[x[:, 0] > 0], x[x[:, 0] <= 0]]) + x,
+    "a random mask": lambda x, scale: pg.random.normal(x[pg.random.uniform((len(x),)) > x[:, 0]].shape),
+    "a scan over the rows": lambda x, scale: pg.scan(lambda c, row: (c / 2 + row, c), pg.zeros(4), x[x[:, 0] > 0]),
+    "checkpoint": lambda x, scale: pg.grad(lambda x: pg.checkpoint(lambda x: pg.tanh(x[x > 0]))(x * scale).sum())(x),
+}
+
+
+@pytest.mark.parametrize("f", REPLAYED.values(), ids=REPLAYED)
+def test_once_sizes_and_numbers_have_changed_no_python_runs(f, device, capsys):
+    def noisy(x, scale):
+        print("traced")
+        return f(x, scale)
+
+    compiled = pg.compile(noisy)
+    for call, count in enumerate([9, 7, 11, 0, 1, 8, 0, 13, 6, 0, 10, 14]):
+        if call == 8:
+            capsys.readouterr()
+        column = with_positives(count, call, 18 + call)[:, None]
+        x, scale, results = pg.asarray(column * np.float32([1, 0.5, -1, 2])), 2 + call / 8, []
+        for run in (compiled, f):
+            pg.random.seed(call)
+            results.append([*pg.tree.leaves(run(x, scale)), pg.random.get_state()])
+        for actual, expected in zip(*results, strict=True):
+            assert_close(np.asarray(actual), np.asarray(expected))
+    assert not capsys.readouterr().out
+
+
+def test_work_that_another_count_would_skip_does_not_run_ahead(device):
+    """With a count of 0, the place where the one index was has an index that is out of range."""
+
+    @pg.compile
+    def f(table, index):
+        rows = table[index[index < len(table)]]
+        return rows[rows > 0]
+
+    for index, expected in [([9, 1], [1]), ([9, 9], []), ([2, 9], [2]), ([9, 9], [])]:
+        assert f(pg.arange(3), pg.asarray(index)).tolist() == expected
+
+
+def test_a_python_loop_over_the_rows_that_a_mask_selects(device):
+    compiled = pg.compile(lambda x: [row * 2 for row in x[x > 0]])
+    for count in COUNTS:
+        x = with_positives(count)
+        assert [row.item() for row in compiled(pg.asarray(x))] == (x[x > 0] * 2).tolist()
+
+
+def test_an_accumulating_trainer_sums_micro_batches_of_any_count(device):
+    def loss(model, x):
+        return (model(x[x[:, 0] > 0]) ** 2).sum()
+
+    plain = copy.deepcopy(model := nn.Linear(1, 2))
+    optimizer = pg.optim.SGD(model.parameters(), 0.01)
+    trainer = pg.Trainer(model, loss, optimizer=optimizer, max_grad_norm=None, grad_accum_steps=2)
+    for pair in zip(COUNTS[::2], COUNTS[1::2], strict=False):
+        batches = [pg.asarray(with_positives(count)[:, None]) for count in pair]
+        for x in batches:
+            trainer.step(x)
+        pg.optim.SGD(plain.parameters(), 0.01).step(pg.grad(lambda m, x: loss(m, x) / 2)(plain, pg.concat(batches)))
+        assert_close(model.weight, plain.weight)
+
+
 def test_a_trainer_follows_the_uncompiled_loop(device):
     pg.random.seed(0)
     plain = copy.deepcopy(model := Experts())

@@ -37,18 +37,27 @@ def trace_and_run(
 
     def share(plan: CachedPlan) -> LoadedPlan:
         assert replay is not None
-        if not cache.has_plan(plan):
+        if not (is_split or cache.has_plan(plan)):
             on_new_plan()
         models = [id(leaf._identity()) for leaf in call.values if isinstance(leaf, Stateful)]
         return cache.loaded(plan, tuple(models), replay.queue.backend)
 
-    trace, replay = history.new_trace(), None
+    trace, replay, is_split = history.new_trace(), None, False
     try:
         trace.run(call)
         variant = history.variant_of(call, trace, traced := TracedGraph(trace))
         prefers_general = history.prefers_general
-        if traced.size_reads:
+        if is_split := bool(traced.size_reads):
             trace.settle_reads()
+            if variant is not None:
+                with lock:
+                    load_sized(variant, cache, lambda: None)
+                    cache.put_variant(general_signature, variant)
+                    # This fails only if the stages round otherwise than the trace did, and so get another count.
+                    if variant.replay.run_early_stages(traced.arrays, []):
+                        replay = variant.replay
+                        return _run_traced(replay, trace, history, on_launch), replay
+            variant = None
             traced, prefers_general = TracedGraph(trace), history.dynamic is not False
         replay = Replay(traced) if variant is None else variant.replay
         del traced

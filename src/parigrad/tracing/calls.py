@@ -20,8 +20,11 @@ def run_first_match(
     if variants and variants[0].replay.queue.in_flight:
         wait_for_turn(variants[0])
     with lock:
+        counts: list[int] = []
         for variant in variants:
             if (arrays := variant.guards.resolve(values)) is not None:
+                if variant.replay.is_split and not variant.replay.run_early_stages(arrays, counts):
+                    continue
                 if variant is not variants[0]:
                     variants[:] = [variant, *[other for other in variants if other is not variant]]
                 variant.history.misses, replay = 0, variant.replay

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from parigrad.arrays.array import Array
 from parigrad.core.sizes import Conditions, Values, evaluator
+from parigrad.core.sizes.polynomials import variables_of
 from parigrad.core.symbols import Formulas
 from parigrad.tracing.size_history import SizeGuess
 from parigrad.tracing.state.finder import PROBES
@@ -82,7 +83,10 @@ class SizeGuard:
 
     def __init__(self, guess: SizeGuess, conditions: Conditions, is_hot: Callable[[Values], bool]) -> None:
         self.shapes, self.values, self.is_hot = guess.shapes(), guess.values, is_hot
-        self._values_of, self._holds = guess.size_map().values_of, evaluator((), conditions)
+        own = guess.without_counts()
+        self._counts = guess.values[len(own.values) :]  # The trace's, until a call's early stages have read its own.
+        known = [x for x in conditions if all(n < len(own.values) for n in variables_of(x.polynomial))]
+        self._values_of, self._holds = own.size_map().values_of, evaluator((), known)
 
     def holds(self, arrays: list[Array], integers: list[Any]) -> bool:
         """If so, `values` are this call's."""
@@ -92,7 +96,7 @@ class SizeGuard:
         values = self._values_of((*sample, *map(int, integers)) if integers else sample)
         if values is None or self._holds(values) is None:
             return False
-        self.values = values
+        self.values = values + self._counts
         return True
 
 
@@ -213,6 +217,12 @@ class Guards:
             and self.formulas.update([*[values[place] for place in self.numbers], sizes.values])
             and not (counts and sizes.is_hot(sizes.values))
         )
+
+    def set_sizes(self, values: Values) -> bool:
+        """After `resolve`, when counts have been read. False if the function would go another way with these."""
+        assert self.sizes is not None and self.formulas is not None
+        self.sizes.values = values
+        return self.formulas.update([*self.formulas.values[: len(self.numbers)], values])
 
     def _have_types(self, arrays: list[Any]) -> bool:
         """State that is updated in place keeps its node from call to call, and a node keeps its type."""

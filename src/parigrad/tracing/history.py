@@ -10,14 +10,16 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.host_tables import HostTable
 from parigrad.backends import backend_for
 from parigrad.core.heap import collector_paused
-from parigrad.core.sizes import Values, has_sizes
+from parigrad.core.sizes import Assumptions, Values, has_sizes
 from parigrad.runtime.sized import Heat
 from parigrad.tracing.arguments import CallArguments
 from parigrad.tracing.guards import Guards, SizeGuard
 from parigrad.tracing.replay import Replay
-from parigrad.tracing.scalars import ScalarHistory
-from parigrad.tracing.size_history import SizeGuess, SizeHistory
+from parigrad.tracing.scalars import ScalarHistory, guard_symbols
+from parigrad.tracing.size_history import Count, SizeGuess, SizeHistory
 from parigrad.tracing.size_notes import SizeNotes
+from parigrad.tracing.split_replay import SplitReplay, host_steps_for
+from parigrad.tracing.stages import Stages, has_collective, split
 from parigrad.tracing.stand_ins import StandInTrace, needs_no_pins, variables_in_shapes
 from parigrad.tracing.state.finder import PROBES, StateFinder
 from parigrad.tracing.state.reads import Label, Read
@@ -87,7 +89,7 @@ class CallHistory:
         self._has_drawn |= bool(finder.hidden.advanced_generators())
         numbers = self._compare(finder)
         has_new_sizes = self._sizes.note(traced.lifted, list(filter(_is_integer, numbers)), self.dynamic is True)
-        if trace.reason is not None or traced.size_reads:
+        if trace.reason is not None:
             return None
         if has_new_sizes and not self.changed:
             self.misses -= 1
@@ -102,6 +104,8 @@ class CallHistory:
                 and (variant := self._sized(call, trace, traced, numbers))
             ):
                 return variant
+            if count == len(self._needed) and traced.size_reads:
+                return None
             if count == len(self._needed) and (variant := self._with_symbols(call, trace, traced, numbers)):
                 return variant
             if count == len(self._needed):
@@ -146,6 +150,8 @@ class CallHistory:
         symbols = [read for read in numbers if read.label not in self._needed]
         integers = [read for read in numbers if read.label in self._needed and _is_integer(read)]
         guess, notes = self._sizes.guess(integers), SizeNotes(call, first)
+        if plain.size_reads:
+            guess = self._with_counts(guess or _NO_SIZES, first.size_reads.counts())
         while guess is not None and guess.is_general:
             attempt = StandInTrace(first, self._sized_scalars, symbols, integers, guess)
             traced, variant = attempt.run(call, plain), None
@@ -170,6 +176,12 @@ class CallHistory:
             guess = narrower
         return None
 
+    def _with_counts(self, guess: SizeGuess, counts: list[int] | None) -> SizeGuess | None:
+        """`None` if a trace would serve no other counts. It is quicker then to let each call run its own."""
+        if counts is None or any(self._sizes.is_always_pinned(Count(n)) for n in range(len(counts))):
+            return None
+        return guess.with_counts(counts)
+
     def _narrower(self, attempt: StandInTrace, traced: TracedGraph | None) -> SizeGuess | None:
         guess, pinned = attempt.guess, attempt.pinned
         if (solved := guess.solved(attempt.assumptions.conditions)) is not None:
@@ -188,12 +200,31 @@ class CallHistory:
 
     def _variant(
         self, attempt: StandInTrace, traced: TracedGraph, symbols: list[Read], integers: list[Read]
-    ) -> Variant:
+    ) -> Variant | None:
+        stages = _stages(attempt, traced) if traced.size_reads else None
+        if traced.size_reads and stages is None:
+            attempt.failure = "the work before a count has a collective, or follows a change to state on the host"
+            return None
         self.inputs, trace = [read.name for read in symbols], attempt.trace
         guess, conditions = attempt.guess, attempt.assumptions.conditions
-        sizes = SizeGuard(guess, conditions, self.is_hot) if guess.is_general else None
+        is_hot = self.is_hot if stages is None else lambda _: False
+        sizes = SizeGuard(guess, conditions, is_hot) if guess.is_general else None
         guards = Guards(trace, self._varying, symbols, attempt.formulas, sizes, integers)
-        return Variant(guards, Replay(traced), self, trace.finder.reads.nbytes + traced.constant_bytes)
+        replay = Replay(traced) if stages is None else SplitReplay(traced, stages, guards, guess, conditions)
+        return Variant(guards, replay, self, trace.finder.reads.nbytes + traced.constant_bytes)
+
+
+def _stages(attempt: StandInTrace, traced: TracedGraph) -> Stages | None:
+    """`None` if the early ones have effects, since a call whose counts need another trace runs them again."""
+    host, values = attempt.trace.host_inputs, attempt.guess.values
+    with Assumptions(values).active():
+        stages = split(traced.work, [x.node for x in traced.size_reads], {x for _, x in host if x}, values)
+        for stage in (*stages.early, stages.last) if traced.scalars else ():
+            guard_symbols(attempt.formulas, stage)
+    for stage in stages.early:
+        if has_collective(stage.pending) or any(node is None for _, node in host[: host_steps_for(stage, host)]):
+            return None
+    return stages
 
 
 def _may_vary(read: Read) -> bool:

@@ -60,6 +60,7 @@ class _ValueNumbering:
             [(list(map(leaf_for, leaves)), structure) for leaves, structure in trees],
             (traced.donated, outputs[len(outputs) - len(traced.donated) :]),
             [(number, outputs[output]) for number, output in traced.rebound],
+            [known[each.node] for each in traced.size_reads],
             [(id(owner()), name) for owner, name, _ in traced.assignments],
         )
 

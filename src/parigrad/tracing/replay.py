@@ -79,6 +79,7 @@ class Replay:
     """
 
     loaded: LoadedPlan
+    is_split = False  # Whether `run_early_stages` must come before each run.
 
     def __init__(self, traced: TracedGraph) -> None:
         """It keeps none of the lifted arrays, which each call supplies."""
@@ -161,6 +162,9 @@ class Replay:
         rest._lifted, rest.updated, rest._only_read = ([n for n in each if n not in pinned] for each in lists)
         rest._constants, rest.loaded = [], loaded
         return rest
+
+    def run_early_stages(self, arrays: list[Array], seen: list[int]) -> bool:
+        return True
 
     def is_in_a_loop(self, arrays: list[Array], is_first: bool) -> bool:
         """Whether the results seem to be the next arguments, as in `loss, weights = step(weights, batch)`."""

@@ -23,7 +23,13 @@ class Extent(NamedTuple):
     axis: int
 
 
-Place: TypeAlias = Extent | Label
+class Count(NamedTuple):
+    """A size that the function read from an array's values."""
+
+    number: int
+
+
+Place: TypeAlias = Extent | Count | Label
 
 
 @dataclass
@@ -36,7 +42,7 @@ class _Samples:
 
 
 class SizeGuess(NamedTuple):
-    """A size for each of some places: the extents of whole arrays, and then Python integers."""
+    """A size for each of some places: the extents of whole arrays, then Python integers, and then counts."""
 
     sizes: dict[Place, int]
     variables: list[Place]  # Where each gets its value from.
@@ -45,7 +51,23 @@ class SizeGuess(NamedTuple):
 
     @property
     def is_general(self) -> bool:
-        return is_sized(*self.sizes.values())
+        return is_sized(*self.sizes.values()) or bool(self.counts)
+
+    @property
+    def counts(self) -> list[int]:
+        return [size for place, size in self.sizes.items() if type(place) is Count]
+
+    def with_counts(self, counts: Sequence[int]) -> "SizeGuess":
+        """Each has a variable, so that their numbers do not depend on which are 0 or 1, and thus plain."""
+        first = len(self.values)
+        sizes: dict[Place, int] = {Count(n): variable(first + n) if x > 1 else x for n, x in enumerate(counts)}
+        signs = self.signs + [1] * len(counts)
+        return SizeGuess(self.sizes | sizes, [*self.variables, *sizes], (*self.values, *counts), signs)
+
+    def without_counts(self) -> "SizeGuess":
+        stop = len(self.values) - len(self.counts)
+        sizes = {place: size for place, size in self.sizes.items() if type(place) is not Count}
+        return SizeGuess(sizes, self.variables[:stop], self.values[:stop], self.signs[:stop])
 
     def shapes(self) -> dict[int, Shape]:
         """Of the lifted arrays that have run-time sizes, by their numbers."""
@@ -93,6 +115,8 @@ class SizeGuess(NamedTuple):
             for n, (atoms, factor) in enumerate(p)
             if len(atoms) == abs(factor) == 1 and atoms[0][1] not in variables_of(others := p[:n] + p[n + 1 :])
         ]
+        if type(self.variables[last := max(variables_of(p), default=0)]) is Count:  # The others are known before it.
+            alone = [x for x in alone if x[1] == last and all(factor * x[2] < 0 for _, factor in x[3])]
         if not alone:
             return None
         _, number, factor, others = max(alone)

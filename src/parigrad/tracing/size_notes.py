@@ -6,7 +6,7 @@ import re
 from parigrad.arrays.array import Array
 from parigrad.core.sources import source_text
 from parigrad.tracing.arguments import CallArguments
-from parigrad.tracing.size_history import Extent, Place
+from parigrad.tracing.size_history import Count, Extent, Place
 from parigrad.tracing.stand_ins import StandInTrace
 from parigrad.tracing.trace import Trace
 
@@ -40,7 +40,7 @@ class SizeNotes:
             for x in attempt.assumptions.conditions
             if (x.least > -_HUGE or x.most < _HUGE or x.excluded) and x.least != x.most
         ]
-        sizes = [name for n, name in names.items() if n not in pinned]
+        sizes = list(dict.fromkeys(name for n, name in names.items() if n not in pinned)) or ["none"]
         line = f"run-time sizes: {_listed(sizes)}" + f"; while {_listed(conditions)}" * bool(conditions)
         self.lines.insert(
             0, re.sub(r"(?<![\w.])s(\d+)(_from_\d+)?(?![\w.])", lambda x: names.get(int(x[1]), x[0]), line)
@@ -51,6 +51,9 @@ class SizeNotes:
 
     def _find_name(self, place: Place) -> str:
         reads = self._trace.finder.reads
+        if type(place) is Count:
+            sources = [each.source for each in self._trace.size_reads.reads for _ in each.values]
+            return "the count at {}:{}".format(*sources[place.number])
         if type(place) is not Extent:
             return next(read.name for read in reads if read.label == place)
         lifted = list(self._trace.lifted.values())[place.array]

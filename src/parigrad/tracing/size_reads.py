@@ -1,23 +1,29 @@
 """Works out, in the middle of a trace, the values on which a shape depends, such as the count of `x[mask]`."""
 
+import operator
 import weakref
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from parigrad.arrays.masks import flat_numbers
 from parigrad.core.errors import TraceError
 from parigrad.core.modes import Source, user_source
+from parigrad.core.sizes import is_sized
 from parigrad.graph.closed import copy_node
 from parigrad.graph.op import Node
 from parigrad.ops.sources import CONSTANT, DATA, PLACEHOLDER
 from parigrad.runtime.evaluate import held_elsewhere, read, upload
 from parigrad.runtime.lock import lock
 
+_MAX_COUNTS = 256  # In one read, since each becomes a variable.
+_HostValues: TypeAlias = Callable[[], Mapping[Node, np.ndarray]]
+
 
 class SizeRead(NamedTuple):
     node: Node
-    values: np.ndarray
+    values: list[Any]
     source: Source
     turn: int  # Among all of the trace's reads, some of which may depend on none of its inputs.
 
@@ -27,18 +33,23 @@ class SizeReads:
 
     def __init__(self) -> None:
         self.reads: list[SizeRead] = []
+        self.doubt: str | None = None  # Why the trace cannot be replayed.
         self._copies: dict[Node, Node] = {}
         self._turns = 0
 
-    def read(
-        self, node: Node, arrays: Mapping[Node, Node], host: Callable[[], Mapping[Node, np.ndarray]]
-    ) -> np.ndarray:
+    def counts(self) -> list[int] | None:
+        """All that was read, if run-time sizes can stand for it."""
+        if all(x.node.dtype.kind in "biu" and 0 < len(x.values) <= _MAX_COUNTS for x in self.reads):
+            return [int(value) for x in self.reads for value in x.values]
+        return None
+
+    def read(self, node: Node, arrays: Mapping[Node, Node], host: _HostValues) -> list[Any]:
         """`arrays` and `host` give what the placeholders stand for."""
         self._turns += 1
         with lock:
             uses, held, follows_inputs = self._new_work(node)
         if not follows_inputs:
-            return read(node)
+            return flat_numbers(read(node))
         given = {x: arrays.get(x) for x in uses if x.op is PLACEHOLDER}
         produced = host() if None in given.values() else {}
         for x, real in given.items():
@@ -49,10 +60,14 @@ class SizeReads:
                 real.attrs = {"bits": x.attrs["bits"]} if "bits" in x.attrs else {}
             self._copies[x] = real
         copies = self._copied([x for x in uses if x not in given], [node, *held])
-        values = read(self._copies[node])
+        try:
+            values = flat_numbers(read(self._copies[node]))
+        except Exception:
+            self.doubt = "it goes on after an error in the work behind a size"
+            raise
         self._copies |= {x: copy for x, reference in copies.items() if (copy := reference()) is not None}
         self.reads.append(SizeRead(node, values, user_source(), self._turns - 1))
-        return values
+        return list(values)
 
     def _new_work(self, root: Node) -> tuple[list[Node], list[Node], bool]:
         """The nodes that have no copy yet, in order; those that later work may use; and whether it needs an input."""
@@ -86,5 +101,24 @@ class SizeReads:
         with lock:
             for node, copy in self._copies.items():
                 if copy.buffer is not None and node not in lifted:
-                    node.op, node.buffer, node.inputs = DATA, copy.buffer, ()
+                    node.op, node.buffer, node.inputs = DATA if node.op is PLACEHOLDER else node.op, copy.buffer, ()
         self.reads, self._copies = [], {}
+
+
+class RepeatedReads(SizeReads):
+    """For another trace of the same call, which runs nothing. It gets these `counts` for what the `first` one read."""
+
+    def __init__(self, first: SizeReads, counts: Sequence[int]) -> None:
+        super().__init__()
+        remaining = iter(counts)
+        self._answers = {
+            x.turn: [size if is_sized(size := next(remaining)) else value for value in x.values] for x in first.reads
+        }
+
+    def read(self, node: Node, arrays: Mapping[Node, Node], host: _HostValues) -> list[Any]:
+        self._turns += 1
+        if (values := self._answers.get(self._turns - 1)) is None:
+            return flat_numbers(read(node))
+        shape = tuple(map(operator.index, node.shape))  # The number of variables is fixed.
+        self.reads.append(SizeRead(node.reshape(shape), values, user_source(), self._turns - 1))
+        return list(values)

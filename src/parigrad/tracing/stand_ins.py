@@ -20,6 +20,7 @@ from parigrad.tracing.arguments import CallArguments
 from parigrad.tracing.outlines import do_the_same
 from parigrad.tracing.scalars import ScalarHistory, guard_symbols
 from parigrad.tracing.size_history import SizeGuess
+from parigrad.tracing.size_reads import RepeatedReads
 from parigrad.tracing.state.reads import Read
 from parigrad.tracing.state.values import is_users_file
 from parigrad.tracing.trace import Trace
@@ -55,6 +56,7 @@ class StandInTrace:
         self.assumptions = _NotingAssumptions(guess.values, self._as_number)
         self.failure = "the function then does something else"  # Why it does not count, if it does not.
         self.trace = Trace(first.finder, scalars)
+        self.trace.size_reads = RepeatedReads(first.size_reads, guess.counts)
         self._first = first
         self._shown = [(read, self.formulas.symbol(read.value, frozenset([read.label]))) for read in numbers]
         self._scopes: list[dict[str, Any]] = []

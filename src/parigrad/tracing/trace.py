@@ -93,7 +93,7 @@ class Trace(Overlay):
                 "the function reaches one of its arguments by another name too, and that argument is or holds "
                 "another library's array. Convert the array with pg.asarray before the call."
             )
-        self.reason = self._python_change() or self._unrepeatable_value(shown)
+        self.reason = self._python_change() or self._unrepeatable_value(shown) or self.size_reads.doubt
         if self._undos and shown.is_returned(result):  # As in `state["w"] = w; return state`.
             self.result = FlatTree([shown.as_callers(result)], None)
         del shown, result
@@ -103,7 +103,7 @@ class Trace(Overlay):
     def read_sizes(self, node: Node) -> list[Any]:
         if self._refreshes_escaped:  # The arrays of a capture keep their shapes.
             return flat_numbers(read(node))
-        return flat_numbers(self.size_reads.read(node, self._real_nodes(), self._foreseen_inputs))
+        return self.size_reads.read(node, self._real_nodes(), self._foreseen_inputs)
 
     def _foreseen_inputs(self) -> dict[Node, np.ndarray]:
         return foreseen(self.host_inputs, [*self._referred, *self.owners()])

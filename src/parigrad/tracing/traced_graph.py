@@ -90,7 +90,8 @@ class TracedGraph:
             self._extract(trace, [*outputs, *(x.node for x in donated.values())])
 
     def _extract(self, trace: Trace, outputs: list[Node]) -> None:
-        nodes = ancestors([*outputs, *(self.lifted[number].placeholder for number in self.donated)])
+        counts = [each.node for each in self.size_reads]  # Their work is pending too, though no output may need it.
+        nodes = ancestors([*outputs, *counts, *(self.lifted[number].placeholder for number in self.donated)])
         evaluate([x for x in nodes if x.op is RESULT and x.buffer is None and x.inputs[0].buffer is not None])
         nodes = [node for node in nodes if not (node.results and node.buffer is not None)]
         used = set(nodes)

@@ -124,6 +124,8 @@ class Compiled(Stateful):
                 return self._call_with_originals(call, need.args[0], on_launch)
         if replay.written_arguments and device is None:
             pass_on_writes(call, replay.written_arguments)
+        if replay.is_split:
+            return result
         if match is not None and (not replay.is_general or match[1].guards.sizes is not None):
             self._fast.note_replay(match[1], call, is_plain=device is None and on_launch is None)
         elif match is not None and match[1].history.heat.is_hot(id(replay)):
@@ -147,12 +149,12 @@ class Compiled(Stateful):
         call = call_of(self._function, args, {}, converts=self._converts)
         if (found := self._resolved(call)) is None:
             variant = trace_only(call, self._kept_history(call))
-            if variant is not None and variant.guards.sizes is not None:
+            if variant is not None and variant.guards.sizes is not None and not variant.replay.is_split:
                 load_sized(variant, self._cache, lambda: None)
                 with lock:
                     self._cache.put_variant(_general_signature(call), variant)
                 found = self._resolved(call)
-        return found if found is not None and found[0].is_general else None
+        return found if found is not None and found[0].is_general and not found[0].is_split else None
 
     def _resolved(self, call: CallArguments) -> tuple[Replay, list[Array]] | None:
         lists = [self._cache.variants.get(x) or [] for x in (_signature(call), _general_signature(call))]

@@ -24,11 +24,14 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = True, **kwargs: Any)
     """Prints the kernels of `f(*args)`, what each fused, the planned memory and, with `code`, each kernel's source.
 
     It also says whether `compile` can replay the function, or must run its Python code at each call, and why;
-    and which sizes can change with no new trace. Nothing runs, and no state changes.
+    and which sizes can change with no new trace. No state changes, and nothing runs but the work on whose
+    values a size depends.
     """
     traced = trace_to_graph(f, *args, **kwargs)
     traced.check_one_device("explain")
-    reason = traced.reason or ("a size depends on values" if traced.size_reads else None)
+    reason = traced.reason
+    if reason is None and traced.size_reads and trace_only(call_of(f, args, kwargs), CallHistory(None)) is None:
+        reason = "what it reads for a shape cannot be a run-time size"
     verdict = _verdict(reason, f.history_of(call_of(f, args, kwargs)) if isinstance(f, Compiled) else None)
     plan, backend = traced.plan(), backend_for(traced.device)
     firsts: dict[Spec, tuple[int, Step]] = {}
