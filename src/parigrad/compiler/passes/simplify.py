@@ -7,10 +7,11 @@ from parigrad.core.dtypes import widened
 from parigrad.core.sizes import is_sized
 from parigrad.graph.closed import ClosedGraph, copy_node, rebuild
 from parigrad.graph.op import Node, Op
-from parigrad.library.attention.op import ATTENTION, ATTENTION_BACKWARD
+from parigrad.library.attention.op import ATTENTION, ATTENTION_BACKWARD, MASK_BACKWARD
 from parigrad.library.collective.op import COLLECTIVE
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import CHAIN, COPY, NEGATIVE, STOP_GRADIENT
+from parigrad.ops.reductions import SUM
 from parigrad.ops.sources import CONSTANT, constant_value
 from parigrad.ops.views import BROADCAST, PERMUTE, SLICE
 
@@ -52,6 +53,16 @@ def merge_permutations(node: Node, x: Node) -> Node | None:
 def multiply_by_known_cotangent(node: Node, a: Node, b: Node) -> Node | None:
     base = a.inputs[0] if a.op is BROADCAST else a
     return a * b if base.op is CONSTANT and constant_value(base) != 0 else None
+
+
+@rewrite(SUM, exact=False)
+def sum_mask_gradient_in_its_kernel(node: Node, x: Node) -> Node | None:
+    """The gradient of a bias that the batch or the heads share is then never as large as all the scores."""
+    if x.op is not MASK_BACKWARD or "summed" in x.attrs:
+        return None
+    if not (summed := tuple(axis for axis in node.attrs["axes"] if axis < 2)):
+        return None
+    return MASK_BACKWARD(*x.inputs, **x.attrs, summed=summed).sum(node.attrs["axes"][len(summed) :], keepdims=True)
 
 
 def _whole_slices(nodes: list[Node], outputs: Sequence[Node]) -> set[Node]:

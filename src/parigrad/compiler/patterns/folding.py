@@ -9,13 +9,13 @@ from parigrad.graph.closed import ClosedGraph, copy_node, rebuild
 from parigrad.graph.op import Node, named_operands
 from parigrad.graph.schema import ABSENT
 from parigrad.library.attention.decomposition import number_names
-from parigrad.library.attention.op import ATTENTION, ATTENTION_BACKWARD
+from parigrad.library.attention.op import ATTENTION, ATTENTION_BACKWARD, MASK_BACKWARD
 from parigrad.library.loop.op import Body
 from parigrad.ops.norm import NORM
 from parigrad.ops.sources import CONSTANT
 from parigrad.ops.views import BROADCAST, CONCAT, RESHAPE
 
-_OPERANDS = {ATTENTION: "numbers", ATTENTION_BACKWARD: "numbers", NORM: "epsilon"}
+_OPERANDS = {ATTENTION: "numbers", ATTENTION_BACKWARD: "numbers", MASK_BACKWARD: "numbers", NORM: "epsilon"}
 
 
 def _value(node: Node) -> np.ndarray | None:

@@ -19,6 +19,7 @@ from parigrad.ir.low_precision import narrow, read, write
 from parigrad.ir.tensors import Tensor
 
 ROWS, COLUMNS = 16, 8
+BY_ROW, BY_COLUMN = (0, 0, 1, 1), (0, 1, 0, 1)  # They spread a value for each row, or column, over a fragment.
 Fragments: TypeAlias = list[list[Value]]
 
 
@@ -136,8 +137,17 @@ class Tiles(ABC):
                     visit(row + skipped, vector + first)
             first += run
 
-    def store(self, values: Fragments, tensor: Tensor, batch: Value, first: Value, head: Value) -> None:
-        builder, (_, length, _, width) = self.builder, tensor.shape
+    def store(
+        self, values: Fragments, tensor: Tensor, batch: Value, first: Value, head: Value, left: Value | None = None
+    ) -> None:
+        """To the rows from `first` on of one head: whole rows, or with `left` the columns from there on."""
+        builder, (_, length, _, extent) = self.builder, tensor.shape
+        width = extent if left is None else COLUMNS * len(values[0])
+        is_inside = left is None or divides(width, extent)
+
+        def from_left(column: Value) -> Value:
+            return column if left is None else column + left
+
         lanes, is_paired = tensor.vector_lanes(2), tensor.vector_lanes(16) == 16 and self.dtype in HALF_FLOATS
         for strip, fragments in enumerate(values):
             for half in (0, 1):
@@ -150,14 +160,16 @@ class Tiles(ABC):
                     ]
                     with builder.when(divides(self.rows, length) or row < length):
                         for column, bits in runs:
-                            builder.store(tensor.memory, tensor.place(batch, row, head, column), bits, align=4)
+                            with builder.when(is_inside or from_left(column) < extent):
+                                place = tensor.place(batch, row, head, from_left(column))
+                                builder.store(tensor.memory, place, bits, align=4)
                     continue
                 with builder.when(divides(self.rows, length) or row < length):
                     for start in range(0, width, COLUMNS):
                         for lane in range(0, 2, lanes):
                             value = pairs[start // COLUMNS].shuffle(range(lane, lane + lanes))
-                            column = self.column + (start + lane)
-                            with builder.when(start + COLUMNS <= width or column < width):
+                            column = from_left(self.column + (start + lane))
+                            with builder.when((is_inside and start + COLUMNS <= width) or column < extent):
                                 write(tensor.memory, tensor.place(batch, row, head, column), value, lanes)
 
     def _swapped(self, start: int, first: Value, second: Value) -> tuple[Value, Value]:

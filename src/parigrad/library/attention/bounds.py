@@ -1,6 +1,7 @@
 """References for attention, its derivative and decoding, with the roundings that their templates may make."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -168,20 +169,27 @@ def _forward(group: _HeadGroup, empty_log: float) -> list[Bounded]:
     return [out, *(Bounded(np.where(is_empty, empty_log, x.value), x.radius) for x in statistics)]
 
 
-def _backward(
-    group: _HeadGroup, grad: Bounded, logs: Bounded, delta: Bounded, row_max: Bounded | None
-) -> list[Bounded]:
-    scores, is_seen, bent = group.scores()
+def _slopes(group: _HeadGroup, given: Any) -> tuple[Bounded, Bounded, Bounded | None]:
+    """The weights, the gradient of the masked scores, and the soft cap's tanh."""
+    (scores, is_seen, bent), row_max = group.scores(), given.row_max
     if row_max is not None:
         scores = group.op("subtract", scores, group.heads_first(row_max.moved(lambda values: values[..., None])))
         scores = Bounded(np.minimum(scores.value, 0), scores.radius)
-    grad = group.by_head(grad)
-    logs, delta = (group.heads_first(x.moved(lambda values: values[..., None])) for x in (logs, delta))
+    grad = group.by_head(given.grad)
+    logs, delta = (group.heads_first(x.moved(lambda values: values[..., None])) for x in (given.logsumexp, given.delta))
     weights = group.weights(scores, is_seen, logs.value)
     for_weights = group.rescaled(group.surviving(group.product(grad, _transposed(group.v))))
-    slopes = group.op("multiply", weights, group.op("subtract", for_weights, delta))
-    if group.call.attr("fill") is not None:
-        slopes = slopes.moved(lambda values: np.where(group.is_kept, values, 0))
+    return weights, group.op("multiply", weights, group.op("subtract", for_weights, delta)), bent
+
+
+def _unless_filled(group: _HeadGroup, slopes: Bounded) -> Bounded:
+    has_fill = group.call.attr("fill") is not None
+    return slopes.moved(lambda values: np.where(group.is_kept, values, 0)) if has_fill else slopes
+
+
+def _backward(group: _HeadGroup, given: Any) -> list[Bounded]:
+    weights, slopes, bent = _slopes(group, given)
+    slopes, grad = _unless_filled(group, slopes), group.by_head(given.grad)
     if bent is not None:
         slopes = group.op("multiply", slopes, group.op("subtract", 1.0, group.op("multiply", bent, bent)))
     slopes, scale = group.in_low_precision(slopes), group.numbers["scale"]
@@ -210,6 +218,10 @@ def _by_groups(
     ]
     whole = [joined(part, np.concatenate) for part in zip(*parts, strict=True)]
     results = [x.moved(lambda values: values.reshape(batch, -1, *values.shape[2:])) for x in whole]
+    if summed := call.attr("summed"):
+        shape = call.results[0].shape
+        terms = results[0].moved(lambda x: np.moveaxis(x, summed, range(-len(summed), 0)).reshape(*shape, -1))
+        results = [reduced("sum", terms, -1, float32, model).moved(lambda values: values.reshape(shape))]
     if call.attr("joined"):
         results = [joined(results, lambda parts: np.concatenate(parts, 1))]
     return [
@@ -231,10 +243,16 @@ def _attention(call: Call, model: ErrorModel, *operands: Bounded) -> list[Bounde
 @reference_of("attention_backward", replaces_op_reference=True)
 def _attention_backward(call: Call, model: ErrorModel, *operands: Bounded) -> list[Bounded]:
     given = named_operands(call, operands)
-    results = _by_groups(
-        call, model, operands, lambda group: _backward(group, given.grad, given.logsumexp, given.delta, given.row_max)
-    )
-    return [*map(_by_position, results)]
+    return [*map(_by_position, _by_groups(call, model, operands, lambda group: _backward(group, given)))]
+
+
+@reference_of("attention_mask_backward", replaces_op_reference=True)
+def _mask_backward(call: Call, model: ErrorModel, *operands: Bounded) -> list[Bounded]:
+    def of_group(group: _HeadGroup) -> list[Bounded]:
+        slopes = _slopes(group, named_operands(call, operands))[1]
+        return [slopes if call.attr("adds_mask_last") else _unless_filled(group, slopes)]
+
+    return _by_groups(call, model, operands, of_group)
 
 
 def _evenly_shared(call: Call, out: np.ndarray, logs: np.ndarray, *maxima: np.ndarray) -> list[np.ndarray]:

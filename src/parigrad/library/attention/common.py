@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from parigrad.core.sizes import is_at_least, is_same, minimum
 from parigrad.graph.op import named_operands
 from parigrad.ir.elementary import log
 from parigrad.ir.elementary.exponentials import tanh
-from parigrad.ir.indices import divide
+from parigrad.ir.indices import coordinates, divide
 from parigrad.ir.kernel import Builder, IntLike, Value
 from parigrad.ir.layout import Layout
 from parigrad.ir.low_precision import read, write
@@ -65,11 +66,12 @@ class Scores:
             self.results = [Tensor(builder, layout, self.results[0].memory) for layout in layouts]
         self.keeps_row_max = bool(call.attr("keeps_row_max"))
         self.saved: list[Tensor] = []  # Backwards, the output's gradient and then the statistics of each query.
-        if call.op == "attention_backward":
+        if call.op in ("attention_backward", "attention_mask_backward"):
             self.saved = [given.grad, given.logsumexp, given.delta, *[given.row_max] * self.keeps_row_max]
         self.batch, self.queries, self.heads, self.width = self.q.shape
         _, self.keys, self.groups, self.value_width = self.v.shape
         self.sharing = self.heads // self.groups
+        self._summed: tuple[int, ...] = call.attr("summed", ())
         self.dropout: float | None = call.attr("dropout")
         self.seeds = [self._for_each_score(x, axis) for x, axis in ((given.query_seeds, 3), (given.key_seeds, 2)) if x]
         # Either constants or, after `read_example`, values. Arithmetic on them is in float32 both ways.
@@ -198,6 +200,19 @@ class Scores:
         if self.keep is not None:
             slope = entries(self.keep).select(slope, 0)
         return (key <= self.last_key(query)).select(slope, 0) if self.causal and not self.adds_fill else slope
+
+    def for_mask(self, slope: Value, entries: Entries, query: Value, key: Value) -> Value:
+        """The gradient of a float mask, from that of the masked score."""
+        return slope if self._adds_mask_last else self.unless_filled(slope, entries, query, key)
+
+    @contextmanager
+    def sharers_of_mask(self, batch: Value, head: Value) -> Iterator[tuple[Value, Value]]:
+        """Each batch entry and head that adds to this place of the mask's gradient."""
+        counts = [count if axis in self._summed else 1 for axis, count in enumerate((self.batch, self.heads))]
+        with self.builder.loop(0, math.prod(counts)) as member:
+            example, own_head = coordinates(member, counts)
+            self.read_example(batch + example)
+            yield batch + example, head + own_head
 
     def within_bounds(self, score: Value, query: Value, key: Value, unit: float = 1.0) -> Value:
         """Hides keys in the future, before the window and past the length, and padding. The score is in `unit`s."""

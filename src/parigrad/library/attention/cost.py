@@ -19,6 +19,13 @@ def _visible_pairs(call: Call, rows: int, keys: int) -> int:
     return packed_heads * (up_to(keys) - up_to(maximum(keys - rows // packed_heads, 0)))
 
 
+@cost_rule("attention_mask_backward")
+def _mask_backward(call: Call) -> Cost:
+    """It makes every score again, and the gradient of every weight."""
+    (batch, rows, heads, width), (_, keys, _, value_width) = call.operands[0].shape, call.operands[2].shape
+    return products_cost(call, batch * heads * rows * keys * (width + value_width))
+
+
 @cost_rule("attention", "attention_backward", "attention_decoding")
 def _attention(call: Call) -> Cost:
     (batch, rows, heads, width), (_, keys, _, value_width) = call.operands[0].shape, call.operands[2].shape

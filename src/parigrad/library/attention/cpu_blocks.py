@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 from parigrad.core.dtypes import DType, float32, int32, int64
 from parigrad.core.shapes import round_up
-from parigrad.core.sizes import divides
+from parigrad.core.sizes import divides, is_same
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import multiply_accumulate, tile_variables, transposed
 from parigrad.ir.kernel import Builder, IntLike, Memory, Value
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
-from parigrad.library.attention.common import Scores
+from parigrad.library.attention.common import Entries, Scores, varies_along
 from parigrad.library.attention.skipping import largest_operand
 
 BLOCK = 32  # Queries and keys in a block: small, so that causal attention skips nearly half. Fixed, as it orders sums.
@@ -93,10 +94,10 @@ class AttentionBlocks:
                 value = self.get(matrix, row, column, min(self.lanes, width - column))
                 write(tensor.memory, tensor.place(batch, row + first, head, column), value)
 
-    def transpose(self, source: Matrix, into: Matrix) -> None:
+    def transpose(self, source: Matrix, into: Matrix, first: IntLike = 0) -> None:
         lanes = self.lanes
         with self.builder.loop(0, source.rows, lanes) as row, self.builder.loop(0, source.columns, lanes) as column:
-            square = [self.get(source, row, column + step * source.columns) for step in range(lanes)]
+            square = [self.get(source, row + first, column + step * source.columns) for step in range(lanes)]
             for step, value in enumerate(transposed(square)):
                 self.put(into, column, row + step * into.columns, value)
 
@@ -146,17 +147,59 @@ class AttentionBlocks:
         with self.builder.loop(0, BLOCK, self.lanes) as column:
             yield column
 
+    def places(self, query: Value, key: Value, by_query: bool = True, dtype: DType = int64) -> tuple[Value, Value]:
+        lanes, pair = self.builder.lane_numbers(self.lanes, dtype), (query.convert(dtype), key.convert(dtype))
+        return (pair[0] + lanes, pair[1]) if by_query else (pair[0], pair[1] + lanes)
+
+    def masks(self, batch: Value, head: Value, query0: Value, key0: Value) -> Callable[[Value, Value], Entries]:
+        """Gives the masks' entries for a key of this block and a vector of its queries.
+
+        A mask that has rows is read along them and transposed, which is several times faster than gathering columns.
+        """
+        scores, lanes, blocks = self.scores, self.lanes, {}
+        for mask in (scores.keep, scores.bias):
+            if mask is None or not varies_along(mask, 2) or not is_same(mask.strides[3], 1):
+                continue
+            rows, blocks[mask] = self.pair(BLOCK)
+            with self.builder.loop(0, BLOCK) as row, self.builder.loop(0, BLOCK, lanes) as column:
+                place = mask.place(batch, head, (query0 + row).minimum(scores.queries - 1), key0 + column)
+                found = self.builder.variable(self.full(0))
+                with self.within_keys(key0 + column):
+                    entries = read(mask.memory, place, lanes)
+                    found.set(entries.select(self.full(1), 0) if mask is scores.keep else entries)
+                self.put(rows, row, column, found.get())
+            self.transpose(rows, blocks[mask])
+
+        def entry(key: Value, column: Value, mask: Tensor) -> Value:
+            if mask not in blocks:
+                return scores.entries(batch, head, *self.places(query0 + column, key0 + key))(mask)
+            found = self.get(blocks[mask], key, column)
+            return found.differs(0) if mask is scores.keep else found
+
+        return lambda key, column: partial(entry, key, column)
+
+    def within_keys(self, key: Value) -> AbstractContextManager[None]:
+        """A block whose vector accesses, from this key on, stop at the last."""
+        keys = self.scores.keys
+        return nullcontext() if divides(BLOCK, keys) else self.builder.masked(keys - key, self.lanes)
+
+    def load_queries(self, rows_and_columns: list[tuple[Matrix, Matrix]], saved: Matrix, *place: Value) -> None:
+        """For a backward pass: a block of the queries and of the output's gradient, and their statistics."""
+        scores, (batch, head, query0) = self.scores, place
+        for tensor, (rows, columns) in zip((scores.q, scores.saved[0]), rows_and_columns, strict=True):
+            self.load_rows(rows, tensor, batch, query0, head)
+            self.transpose(rows, columns)
+        with self.builder.loop(0, BLOCK) as row:
+            for slot, tensor in enumerate(scores.saved[1:]):
+                source = tensor.place(batch, head, (query0 + row).minimum(scores.queries - 1))
+                self.put(saved, slot, row, read(tensor.memory, source))
+
     def score(
-        self, product: Value, batch: Value, head: Value, query: Value, key: Value, by_query: bool = True
+        self, product: Value, entries: Entries, query: Value, key: Value, by_query: bool = True
     ) -> tuple[Value, Value | None]:
         """The masked score, and the soft cap's slope. Lanes count on from `query` if `by_query`, else from `key`."""
-        builder, scores = self.builder, self.scores
-
-        def places(dtype: DType) -> tuple[Value, Value]:
-            lanes, pair = builder.lane_numbers(self.lanes, dtype), (query.convert(dtype), key.convert(dtype))
-            return (pair[0] + lanes, pair[1]) if by_query else (pair[0], pair[1] + lanes)
-
-        (score, slope), entries = scores.scaled(product), scores.entries(batch, head, *places(int64))
+        scores, places = self.scores, partial(self.places, query, key, by_query)
+        score, slope = scores.scaled(product)
         if scores.saved and scores.has_fill:
             slope = scores.unless_filled(self.full(1) if slope is None else slope, entries, *places(int64))
         return scores.within_bounds(scores.with_mask(score, entries, *places(int64)), *places(int32)), slope

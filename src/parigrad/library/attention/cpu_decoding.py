@@ -66,10 +66,10 @@ def decoding_kernel(call: Call, processor: Processor) -> Kernel:
         blocks.load_rows(values, scores.v, batch, key0, head, scores.length)
         with builder.loop(0, scores.queries) as row:
             columns = range(0, BLOCK, lanes)
-            found = [
-                blocks.score(_products(blocks, queries, row, keys, n), batch, head, row, key0 + n, False)[0]
-                for n in columns
-            ]
+            found = []
+            for n in columns:
+                entries = scores.entries(batch, head, *blocks.places(row, key0 + n, False))
+                found.append(blocks.score(_products(blocks, queries, row, keys, n), entries, row, key0 + n, False)[0])
             peak = old_peak = blocks.get(peaks, row, 0)
             for score in found:
                 peak = peak.maximum(score)  # A NaN score shows in the total.

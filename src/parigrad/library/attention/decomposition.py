@@ -206,7 +206,7 @@ def decomposed_backward(
     )
 
 
-def mask_gradient(
+def decomposed_mask_backward(
     q: Node,
     k: Node,
     v: Node,
@@ -221,10 +221,11 @@ def mask_gradient(
     numbers: Node | None,
     query_seeds: Node | None,
     key_seeds: Node | None,
+    summed: tuple[int, ...] = (),
     **attrs: Any,
 ) -> Node:
-    """Of a float mask, from the operands of the backward op."""
     attrs = _with_numbers(attrs, numbers)
     scores, v = _scores(q, _keys_read(k, kv_length), mask, kv_length, keep, **attrs), _keys_read(v, kv_length)
     slopes = _score_gradient(scores, v, grad, logsumexp, delta, row_max, query_seeds, key_seeds, **attrs)[1]
-    return (slopes if attrs.get("adds_mask_last") else _unless_filled(slopes, mask, keep, **attrs)).astype(mask.dtype)
+    slopes = slopes if attrs.get("adds_mask_last") else _unless_filled(slopes, mask, keep, **attrs)
+    return slopes.sum(summed, keepdims=True).astype(mask.dtype)

@@ -15,6 +15,8 @@ from parigrad.core.sizes import maximum, minimum
 from parigrad.graph.op import Node
 from parigrad.ir.gpu.hardware import Gpu, across_threads
 from parigrad.ir.gpu.tiles import (
+    BY_COLUMN,
+    BY_ROW,
     COLUMNS,
     ROWS,
     Fragments,
@@ -25,10 +27,11 @@ from parigrad.ir.gpu.tiles import (
 from parigrad.ir.gpu.warpgroups import PANEL, WgmmaTiles
 from parigrad.ir.indices import coordinates
 from parigrad.ir.kernel import IntLike, Kernel, Value
-from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.library.attention.common import surviving
+from parigrad.library.attention.gpu_mask_gradient import mask_gradient_kernel
 from parigrad.library.attention.gpu_streaming import FlashAttention, Tiling
+from parigrad.library.attention.op import MASK_BACKWARD
 from parigrad.library.attention.query_blocks import SHORT_KEYS
 from parigrad.library.impl import define_impl
 from parigrad.library.target import Target
@@ -57,7 +60,6 @@ _BACKWARD_WITH_WGMMA = {
     3: [_with_wgmma(8, 64, 1), _with_wgmma(8, 32, 1)],
     4: [_with_wgmma(8, 32, 1), _with_wgmma(4, 32, 1)],
 }
-_BY_ROW, _BY_COLUMN = (0, 0, 1, 1), (0, 1, 0, 1)
 
 
 def _larger(a: Value, b: Value) -> Value:
@@ -95,12 +97,12 @@ def _forward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
             peak.set(highest := across_threads(highest, _larger, 1, 4))
             shift = highest.equals(-math.inf).select(0, highest)
             decay = attention.exp(old - shift)
-            weights[strip] = [attention.exp(score - shift.shuffle(_BY_ROW)) for score in weights[strip]]
+            weights[strip] = [attention.exp(score - shift.shuffle(BY_ROW)) for score in weights[strip]]
             total.set(
                 builder.fma(total.get(), decay, _halves(sum(weights[strip][1:], weights[strip][0]), operator.add))
             )
             for output in outputs[strip]:
-                output.set(output.get() * decay.shuffle(_BY_ROW))
+                output.set(output.get() * decay.shuffle(BY_ROW))
         survival = tile.survival(key0, stage)
         weights = each(lambda strip, column, weight: surviving(weight, survival(strip, column)), weights)
         tiles.multiply(outputs, tiles.left_of_fragments(weights), values.stage(stage), transposed=False)
@@ -109,7 +111,7 @@ def _forward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
     for strip, (peak, share) in enumerate(zip(peaks, totals, strict=True)):
         total = across_threads(share.get(), operator.add, 1, 4)
         empty = scores.is_empty(total)
-        inverses.append(scores.rescaled(1 / empty.select(1, total)).shuffle(_BY_ROW))
+        inverses.append(scores.rescaled(1 / empty.select(1, total)).shuffle(BY_ROW))
         statistics = scores.statistics(empty, peak.get() * (1 / attention.unit), total)
         for half in (0, 1):
             query = query0 + tiles.row + (strip * ROWS + 8 * half)
@@ -122,7 +124,7 @@ def _forward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
 
 def _query_gradient(attention: FlashAttention, kept: list[SharedTile], program: Value) -> None:
     scores, tiles = attention.scores, attention.tiles
-    (keys, values), (grad, *statistics) = attention.streams, scores.saved
+    (keys, values), grad = attention.streams, scores.saved[0]
     batch, split, head, query0 = attention.query_block(program)
     tile = attention.operands.tile(batch, head, query0)
     load = attention.key_loader(batch, head, tile)
@@ -130,12 +132,7 @@ def _query_gradient(attention: FlashAttention, kept: list[SharedTile], program: 
         tiles.load(into, tensor, batch, query0, head)
     start, end = attention.keys_seen(query0, split)
     pipeline = attention.stream(start, end, load)
-    rows = [
-        (tiles.rows_of(strip).shuffle([0, 2]) + query0).minimum(scores.queries - 1) for strip in range(tiles.strips)
-    ]
-    logs, deltas, *maxima = (
-        [read(x.memory, x.place(batch, head, row)).shuffle(_BY_ROW) for row in rows] for x in statistics
-    )
+    logs, deltas, *maxima = attention.statistics_of_rows(batch, head, query0)
     pipeline.await_tile()
     lefts, totals = [*map(tiles.left_of_tile, kept)], tiles.zeros(keys.width)
 
@@ -190,7 +187,7 @@ def _key_gradients(
 
     def statistic(which: int, column: int) -> Value:
         place = stage * streamed + tiles.column + column * COLUMNS
-        return builder.load(saved[which], place, 2, align=2).shuffle(_BY_COLUMN)
+        return builder.load(saved[which], place, 2, align=2).shuffle(BY_COLUMN)
 
     def add_to_values() -> None:
         survivors = each(lambda strip, column, x: surviving(x, survival(strip, column)), weights)
@@ -248,7 +245,8 @@ def _backward(call: Call, gpu: Gpu, tiling: Tiling) -> Kernel:
 
 
 def _first_that_fits(build: Callable[[Call, Gpu, Tiling], Kernel], call: Call, gpu: Gpu, *best: Tiling) -> Kernel:
-    smaller = [tiling for tiling in (Tiling(4, 1, 32), Tiling(2, 1, 16), Tiling(1, 1, 16)) if tiling < best[-1]]
+    shapes = [shape for shape in ((4, 1, 32), (2, 1, 16), (1, 1, 16)) if shape < best[-1][:3]]
+    smaller = [Tiling(*shape, stages=min(best[-1].stages, 2)) for shape in shapes]
     for tiling in (*best, *smaller):
         if (kernel := build(call, gpu, tiling)).shared_memory_bytes * max(
             tiling.min_blocks_per_sm, 1
@@ -294,6 +292,12 @@ def attention_backward_kernel(call: Call, gpu: Gpu) -> Kernel:
     return _first_that_fits(_backward, call, gpu, Tiling(4, strips, 32))
 
 
+def mask_backward_kernel(call: Call, gpu: Gpu) -> Kernel:
+    """Nothing is fetched ahead, since several blocks share a multiprocessor."""
+    best = Tiling(4, 1, 64, stages=1, uses_wgmma=_suits_wgmma(call, gpu))
+    return _first_that_fits(mask_gradient_kernel, call, gpu, best)
+
+
 def _is_supported(node: Node, target: Target) -> bool:
     (q, _, v), gpu = node.inputs[:3], target.gpu
     if gpu is None or widened(q.dtype) is not float32:
@@ -303,12 +307,15 @@ def _is_supported(node: Node, target: Target) -> bool:
     if minimum(SHORT_KEYS - v.shape[1], math.prod(q.shape[:3]) * v.shape[1] - _MANY_SCORES) >= 0:
         return False
     tiles = ceil_div(maximum(q.shape[1] * (q.shape[2] // v.shape[2]), v.shape[1]), 16)
+    if node.op is MASK_BACKWARD:
+        tiles = math.prod((q.shape[0], q.shape[2])[axis] for axis in node.attrs.get("summed", ())) * 4
     trips = tiles * ((q.shape[3] + v.shape[3]) // 2 + 12)
-    has_bindings = len(node.inputs) + len(node.results) <= target.max_arguments
+    has_bindings = len(node.inputs) + max(len(node.results), 1) <= target.max_arguments
     has_trips = trips <= (target.max_loop_trips or trips)
     return has_bindings and has_trips and fits_shared_memory(q.shape[3], v.shape[3], gpu)
 
 
 define_impl("attention", "gpu", attention_kernel, supports=_is_supported)
 define_impl("attention_backward", "gpu", attention_backward_kernel, supports=_is_supported)
+define_impl("attention_mask_backward", "gpu", mask_backward_kernel, supports=_is_supported)
 define_impl("attention_decoding", "gpu", decoding_kernel)

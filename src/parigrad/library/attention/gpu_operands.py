@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from parigrad.core.sizes import divides
 from parigrad.ir.gpu.hardware import VECTOR_BYTES
-from parigrad.ir.gpu.tiles import COLUMNS, ROWS, Tiles
+from parigrad.ir.gpu.tiles import BY_COLUMN, BY_ROW, COLUMNS, ROWS, Tiles
 from parigrad.ir.kernel import IntLike, Memory, Value
 from parigrad.ir.low_precision import from_storage, read
 from parigrad.ir.tensors import Tensor
@@ -86,7 +86,7 @@ class ScoreTile:
 
     def _read_rows(self, x: Tensor, strip: int) -> Value:
         rows = self.tiles.rows_of(strip).shuffle([0, 2]) + self.first_row
-        return self.scores.entries(*self._at, rows, rows)(x).splat(2).shuffle([0, 0, 1, 1])
+        return self.scores.entries(*self._at, rows, rows)(x).splat(2).shuffle(BY_ROW)
 
     def load(self, first: IntLike, stage: IntLike) -> None:
         """Starts the copies for the tile whose columns start at `first`."""
@@ -124,7 +124,7 @@ class ScoreTile:
             if x not in self._staged:
                 return self.scores.entries(*self._at, *self.places(first, strip, column))(x)
             if not varies_along(x, _KEYS if self._by_key else _QUERIES):
-                return pair(x, 0, column).shuffle([0, 1, 0, 1])
+                return pair(x, 0, column).shuffle(BY_COLUMN)
             return pair(x, strip * ROWS, column).shuffle(range(4), pair(x, strip * ROWS + 8, column))
 
         return entry

@@ -10,6 +10,7 @@ from parigrad.ir.elementary import exp_of_weight
 from parigrad.ir.gpu.hardware import Gpu
 from parigrad.ir.gpu.pipeline import Pipeline
 from parigrad.ir.gpu.tiles import (
+    BY_ROW,
     Fragments,
     current,
     each,
@@ -19,6 +20,7 @@ from parigrad.ir.gpu.tiles import (
 from parigrad.ir.gpu.warpgroups import WgmmaTiles
 from parigrad.ir.indices import coordinates
 from parigrad.ir.kernel import IntLike, Value
+from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.library.attention.common import Scores
 from parigrad.library.attention.gpu_operands import ScoreOperands, ScoreTile
@@ -73,6 +75,12 @@ class FlashAttention:
         if self.scales_late:
             return self.exp(self.builder.fma(score, self.scores.scale_in(self.unit), logsumexp * -self.unit))
         return self.exp(self.builder.fma(logsumexp, -self.unit, score))
+
+    def statistics_of_rows(self, batch: Value, head: Value, query0: Value) -> list[list[Value]]:
+        """Each saved statistic of the queries, for each strip."""
+        scores, tiles = self.scores, self.tiles
+        rows = [(tiles.rows_of(n).shuffle([0, 2]) + query0).minimum(scores.queries - 1) for n in range(tiles.strips)]
+        return [[read(x.memory, x.place(batch, head, row)).shuffle(BY_ROW) for row in rows] for x in scores.saved[1:]]
 
     def stream(self, start: IntLike, end: IntLike, load: Callable[[IntLike, IntLike], None]) -> Pipeline:
         (pipeline := Pipeline(self.tiles, self.stages, start, end, self.streamed, load)).begin()

@@ -13,7 +13,7 @@ from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant, define_lowered_op, named_operands
 from parigrad.graph.schema import ABSENT, POSITIVE
 from parigrad.library.attention.decomposition import softmax_and_statistics
-from parigrad.library.attention.op import ATTENTION, ATTENTION_ATTRS, ATTENTION_BACKWARD, attention_types
+from parigrad.library.attention.op import ATTENTION, ATTENTION_ATTRS, ATTENTION_BACKWARD, MASK_BACKWARD, attention_types
 from parigrad.library.attention.query_blocks import in_query_blocks
 from parigrad.library.impl import choose_impl
 from parigrad.library.lowered import zeros
@@ -114,6 +114,11 @@ def _decoding(node: Node, on_gpu: bool, *inputs: Node) -> tuple[Node, ...]:
 def _without_may_skip(node: Node, *inputs: Node) -> tuple[Node, ...]:
     operands = vars(named_operands(node, inputs)) | {"may_skip": None}
     return node.op.all(*operands.values(), **{name: value for name, value in node.attrs.items() if name != ABSENT})
+
+
+@lowering_rule(MASK_BACKWARD)
+def _mask_backward(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
+    return zeros(node.shape, node) if any(operand.size == 0 for operand in inputs) else None
 
 
 @lowering_rule(ATTENTION, ATTENTION_BACKWARD)

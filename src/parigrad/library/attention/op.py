@@ -21,9 +21,11 @@ from parigrad.graph.schema import (
     check_shape,
     check_type,
     check_widens_to,
+    integer,
     number,
+    tuple_of,
 )
-from parigrad.library.attention.decomposition import decomposed_attention, decomposed_backward, mask_gradient
+from parigrad.library.attention.decomposition import decomposed_attention, decomposed_backward, decomposed_mask_backward
 from parigrad.library.attention.dropout import survivor_scale, survivors
 from parigrad.ops.batch_rules import folding_examples
 from parigrad.ops.views import concat
@@ -80,7 +82,7 @@ def _vjp(
         delta = delta - grads[1]
     operands: tuple[Any, ...] = q, k, v, grad, logsumexp, delta, mask, kv_length, may_skip, keep, row_max, numbers
     operands += query_seeds, key_seeds
-    for_mask = mask_gradient(*operands, **attrs) if mask is not None and is_float(mask.dtype) else None
+    for_mask = MASK_BACKWARD(*operands, **attrs) if mask is not None and is_float(mask.dtype) else None
     return [*ATTENTION_BACKWARD.all(*operands, **attrs), for_mask, *[None] * 6]
 
 
@@ -238,6 +240,18 @@ def _backward_types(
     return (joined, q.dtype) if joined else [q.type, k.type, v.type]
 
 
+def _mask_backward_type(q: Node, k: Node, v: Node, *others: Any, summed: tuple[int, ...] = (), **attrs: Any) -> Any:
+    _backward_types(q, k, v, *others, **attrs)
+    if (mask := others[3]) is None or mask.dtype is bool_:
+        raise ArgumentError("attention_mask_backward: only a float mask has a gradient. Pass one.")
+    return tuple(1 if axis in summed else extent for axis, extent in enumerate(mask.shape)), mask.dtype
+
+
+def _mask_backward_batch(*inputs: Any, summed: tuple[int, ...] = (), **attrs: Any) -> Node:
+    (whole,) = folding_examples("attention_mask_backward")(*inputs, **attrs)
+    return whole.sum([axis + 1 for axis in summed], keepdims=True)
+
+
 def _sample(
     batch: int, lengths: Shape, heads: Shape, width: int, mask: Any = None, causal: bool = False, **attrs: Any
 ) -> Any:
@@ -276,17 +290,31 @@ ATTENTION_ATTRS = {
     # The share of the weights that become zero after the softmax. The others grow to make up for them.
     "dropout": number("a probability, from 0 to 1", 0, 1).optional(),
 }
+_BACKWARD_OPERANDS = (
+    "q k v grad logsumexp delta mask? kv_length? may_skip? keep? row_max? numbers? query_seeds? key_seeds?"
+)
 # Gives the gradients of q, k and v, or if `joined` one array of that shape in which they lie side by side at each
 # position. `delta` [B,H,T] is each query's sum of grad * out.
 ATTENTION_BACKWARD = define_op(
     "attention_backward",
     "composite",
     _backward_types,
-    operands="q k v grad logsumexp delta mask? kv_length? may_skip? keep? row_max? numbers? query_seeds? key_seeds?",
+    operands=_BACKWARD_OPERANDS,
     attrs=ATTENTION_ATTRS | {"joined": SHAPE.optional(()).internal()},
     check=_check_size,
     decomposition=decomposed_backward,
     batch=folding_examples("attention_backward"),
+)
+# Gives the gradient of a float mask, which is `summed` over the batch (0) or the heads (1) where those share the mask.
+MASK_BACKWARD = define_op(
+    "attention_mask_backward",
+    "composite",
+    _mask_backward_type,
+    operands=_BACKWARD_OPERANDS,
+    attrs=ATTENTION_ATTRS | {"summed": tuple_of(integer(0, 1)).optional(())},
+    check=_check_size,
+    decomposition=decomposed_mask_backward,
+    batch=_mask_backward_batch,
 )
 # q [B,T,H,D], k [B,S,G,D], v [B,S,G,E], mask [B,H,T,S] and kv_length [B] give the output [B,T,H,E], and the log of each
 # softmax's denominator [B,H,T], which is 0 for a query that sees no key. A length is clamped to the keys.
