@@ -78,7 +78,7 @@ def test_every_dtype_and_exact_mode_drop_what_the_processor_drops(device):
         expected = dropped_weights(2, 2, 67, 80, 0.4, dtype=pg.float64)
     for dtype in (pg.float32, pg.float16):
         np.testing.assert_array_equal(dropped_weights(2, 2, 67, 80, 0.4, dtype=dtype), expected)
-    with pg.exact():
+    with pg.default_device("cpu" if device == "webgpu" else device), pg.exact():  # WebGPU has no exact mode.
         np.testing.assert_array_equal(dropped_weights(2, 2, 67, 80, 0.4), expected)
 
 

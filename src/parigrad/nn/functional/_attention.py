@@ -32,7 +32,7 @@ def _operands(q: Array, k: Array, v: Array, layout: str) -> tuple[Node, Node, No
     return query, key, value
 
 
-def _mask(mask: Any, query: Node, key: Node) -> Node | None:
+def mask_operand(mask: Any, query: Node, key: Node) -> Node | None:
     if mask is None:
         return None
     node = as_node(mask, query.device)
@@ -113,7 +113,7 @@ def attention(
         attrs |= _scale_arguments(query, scale, attrs.get("softcap"))
     if dropout:
         attrs |= _dropout_arguments(dropout, key, query, keys)
-    out = attend(query, keys, value, _mask(mask, query, keys), _lengths(kv_length, keys), **attrs)
+    out = attend(query, keys, value, mask_operand(mask, query, keys), _lengths(kv_length, keys), **attrs)
     return Array(out.permute(*SWAP_LENGTH_AND_HEADS) if layout == "bhsd" else out)
 
 
@@ -132,7 +132,7 @@ def attention_and_weights(
     The output does not come from the weights, so they are computed only if they are read.
     """
     query, key, value = _operands(q, k, v, "bshd")
-    mask, attrs = _mask(None if mask is None else Array(mask), query, key), _attrs(query, causal, scale)
+    mask, attrs = mask_operand(None if mask is None else Array(mask), query, key), _attrs(query, causal, scale)
     dropout = _dropout_arguments(dropout_p, None, query, key)
     out = Array(attend(query, key, value, mask, **attrs, **dropout))  # Its rule checks the operands for both ways.
     if not need_weights:

@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 from parigrad.arrays import Array
-from parigrad.core.dtypes import is_float, widened
+from parigrad.core.dtypes import is_float, uint32
 from parigrad.frontends import namespace as pg
-from parigrad.frontends.torch.aten.table import refuse
 from parigrad.graph.op import Node
 from parigrad.library.attention.decomposition import SWAP_LENGTH_AND_HEADS
+from parigrad.library.attention.dropout import dropout_arguments
 from parigrad.library.attention.op import ATTENTION, needs_row_max
-from parigrad.nn.functional._attention import causal_from_first
+from parigrad.nn.functional._attention import causal_from_first, mask_operand
 from parigrad.ops.views import sum_to
 
 
@@ -20,33 +20,33 @@ def _swapped(x: Node) -> Node:
 
 def _call(
     q: Array, k: Array, v: Array, bias: Array | None, key: Array | None, p: float, causal: bool, scale: float | None
-) -> tuple[list[Node | None], dict[str, Any]]:
-    """Our op's operands and attributes, from arrays of [batch, heads, length, width]. `key` is for the dropout."""
-    if p:
-        raise refuse("dropout inside attention")
-    mask = None if bias is None else bias._value.astype(widened(q.dtype)) if is_float(bias.dtype) else bias._value
+) -> Node:
+    """A call of our op, from arrays of [batch, heads, length, width]. `key` is for the dropout."""
+    queries, keys, values = (_swapped(x._value) for x in (q, k, v))
+    mask = None if bias is None else bias._value
     if causal and q.shape[2] != k.shape[2]:
         mask, causal = causal_from_first(mask, q.shape[2], k.shape[2], q._value), False
     attrs: dict[str, Any] = {"scale": 1 / math.sqrt(q.shape[3]) if scale is None else float(scale), "causal": causal}
     if needs_row_max(mask, attrs):
         attrs["keeps_row_max"] = True
-    mask = None if mask is None else mask.broadcast_to((*q.shape[:3], k.shape[2]))
-    return [*(_swapped(x._value) for x in (q, k, v)), mask], attrs
+    if key is not None:
+        attrs |= dropout_arguments(key._value.astype(uint32), float(p), queries, keys)
+    return ATTENTION(queries, keys, values, mask and mask_operand(Array(mask), queries, keys), **attrs)
 
 
 def forward(*arguments: Any) -> tuple[Array, Array]:
     """The result, and each query's logsumexp above its largest score. Without a float mask, the two are one."""
-    operands, attrs = _call(*arguments)
-    out, *statistics = ATTENTION.all(*operands, **attrs)
+    call = _call(*arguments)
+    out, *statistics = ATTENTION.all(*call.inputs, **call.attrs)
     return Array(_swapped(out)), pg.stack([Array(statistics[0]), Array(statistics[-1])])
 
 
 def backward(grad: Array, out: Array, statistics: Array, *arguments: Any) -> list[Array]:
     """The gradients of q, k, v and the mask."""
-    (operands, attrs), bias = _call(*arguments), arguments[3]
-    saved = [_swapped(out._value), statistics[0]._value, statistics[1]._value][: 2 + ("keeps_row_max" in attrs)]
+    call, bias = _call(*arguments), arguments[3]
+    saved = [_swapped(out._value), statistics[0]._value, statistics[1]._value][: len(call.results)]
     assert ATTENTION.vjp is not None
-    grads: Any = ATTENTION.vjp([_swapped(grad._value), None], saved, *operands, **attrs)
+    grads: Any = ATTENTION.vjp([_swapped(grad._value), None], saved, *call.inputs, **call.attrs)
     has_gradient = bias is not None and is_float(bias.dtype)
     for_bias = Array(sum_to(grads[3], bias.shape)) if has_gradient else pg.zeros(0)
     return [*(Array(_swapped(x)) for x in grads[:3]), for_bias]
