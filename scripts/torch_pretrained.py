@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from torch._dynamo.utils import counters
 
 from parigrad.frontends.torch.backend import FallbackWarning
 
@@ -44,6 +45,7 @@ def inputs_for(name, model):
 
 def compiled_twin(model):
     torch._dynamo.reset()
+    counters.clear()
     (twin := copy.deepcopy(model)).compile(backend="parigrad")
     if model.config.is_encoder_decoder:  # `generate` calls the encoder by itself.
         twin.get_encoder().compile(backend="parigrad")
@@ -60,7 +62,7 @@ def generate(model, inputs):
     options = {"max_new_tokens": 16, "min_new_tokens": 8}
     actual, expected = (each.generate(**inputs, **options) for each in (compiled_twin(model), model))
     assert torch.equal(actual, expected), f"it gives {actual.tolist()}, and PyTorch {expected.tolist()}"
-    return f"the same {actual.numel()} tokens"
+    return f"the same {actual.numel()} tokens, from {counters['stats']['unique_graphs']} graphs"
 
 
 def trainer(model, inputs):
@@ -83,6 +85,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(MODELS)}")
     warnings.simplefilter("error", FallbackWarning)
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # Else Dynamo would quietly run the rest in PyTorch.
     transformers.logging.set_verbosity_error()
     failed = False
     for name in parser.parse_args().names or MODELS:
@@ -90,7 +93,9 @@ def main():
         torch.manual_seed(0)
         inputs = inputs_for(name, model := kind.from_pretrained(repository).eval())
         checks = {route: lambda *args, route=route: errors(route, *args) for route in ROUTES}
-        checks |= {"generate": generate} if name in ("t5", "whisper") else {"Trainer": trainer} if name == "bert" else {}
+        checks |= (
+            {"generate": generate} if name in ("t5", "whisper") else {"Trainer": trainer} if name == "bert" else {}
+        )
         for title, check in checks.items():
             try:
                 print(f"{repository}, {title}: {check(model, inputs)}", flush=True)

@@ -167,19 +167,118 @@ def test_no_gradient_passes_detach_data_or_no_grad():
     assert_same_gradients(pg.from_torch(original, x), original, x)
 
 
-@pytest.mark.parametrize("forward", [lambda x: x, lambda x: x.round()])
-def test_a_backward_of_the_users_own_is_refused_when_it_is_needed(forward):
-    class Reversed(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x, function: function(x))
-        backward = staticmethod(lambda ctx, grad: (-grad, None))
-
-    converted = pg.from_torch(Calls(lambda self, x: Reversed.apply(x, forward)), x := torch.randn(3))
-    assert_same(converted(ours(x)), forward(x))
-    with pytest.raises(pg.TraceError, match="autograd.Function"):
-        pg.grad(lambda x: converted(x).sum())(ours(x))
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, grad: -grad / grad.shape[0])
 
 
-def test_results_keep_their_classes():
+class Unusual(torch.autograd.Function):
+    """Its gradients are not the derivatives, one is broadcast, and its backward writes to a saved result."""
+
+    @staticmethod
+    def forward(x, bias, scale):
+        return (x + bias).exp(), x.argmax(1), x.round() * scale
+
+    @staticmethod
+    def setup_context(ctx, inputs, outputs):
+        ctx.scale = inputs[2]
+        ctx.save_for_backward(inputs[0], outputs[0])
+
+    @staticmethod
+    def backward(ctx, first, _, third):
+        x, y = ctx.saved_tensors
+        return third * ctx.scale * (x > 0), y.clone().mul_(first).add_(1), None
+
+
+def _unusual(self, x):
+    first, _, third = Unusual.apply(self.layer(x), self.layer.bias, 3)
+    return first + third
+
+
+_reversed = Reversed.apply
+OWN_BACKWARDS = {
+    "reversed": lambda self, x: _reversed(self.layer(_reversed(self.layer(x)) + 1)).sin(),
+    "unusual": _unusual,
+    "no_grad": lambda self, x: self.layer(x) * torch.no_grad()(_reversed)(self.layer(x)),
+    "checkpoint": lambda self, x: torch.utils.checkpoint.checkpoint(self.layer, self.layer(x), use_reentrant=True),
+}
+
+
+@pytest.mark.parametrize("forward", OWN_BACKWARDS.values(), ids=OWN_BACKWARDS)
+def test_an_autograd_function_keeps_its_own_backward(forward, exports):
+    original = Calls(forward, layer=nn.Linear(3, 3))
+    converted = pg.from_torch(original, torch.ones(2, 3))
+    compiled = pg.compile(pg.grad(lambda model, x: (model(x) ** 2).sum()), dynamic=True)
+    for x in (torch.randn(2, 3), torch.randn(5, 3)):
+        assert_same(converted(x), original(x))
+        assert_same_gradients(converted, original, x)
+        assert_same(compiled(converted, ours(x))["layer.weight"], original.layer.weight.grad)
+    assert len(exports) == 1
+
+
+def test_a_backward_that_cannot_be_traced_or_differentiated_is_refused_when_it_is_needed():
+    class Branching(Reversed):
+        backward = staticmethod(lambda ctx, grad: grad if grad.sum() > 0 else -grad)
+
+    converted = pg.from_torch(Calls(lambda self, x: Branching.apply(x)), x := pg.ones(3))
+    assert converted(x).tolist() == [1, 1, 1]
+    with pytest.raises(pg.TraceError, match="backward of Branching"):
+        pg.grad(lambda x: converted(x).sum())(x)
+    converted = pg.from_torch(Calls(lambda self, x: Reversed.apply(x).sum()), x)
+    with pytest.raises(pg.TraceError, match="no derivative"):
+        pg.grad(lambda x: pg.grad(converted)(x).sum())(x)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2),
+        lambda: nn.GRU(3, 4, bias=False),
+        lambda: nn.RNN(3, 4, nonlinearity="relu"),
+    ],
+    ids=["lstm", "gru", "rnn"],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_one_graph_serves_a_recurrent_layer_at_every_length(build, exports):
+    def forward(self, x):
+        outputs, state = self.layer(x)
+        return self.layer(x, state)[0] + outputs
+
+    original = Calls(forward, layer=build())
+    compiled = pg.compile(converted := pg.from_torch(original, torch.ones(2, 4, 3)))
+    for x in (torch.randn(2, 4, 3), torch.randn(5, 7, 3), torch.randn(3, 6, 3)):
+        assert_same(compiled(ours(x)), original(x))
+    assert_same_gradients(converted, original, x)
+    assert len(exports) == 1
+
+
+def test_sizes_with_ever_longer_formulas_are_fixed(exports):
+    def forward(self, x):
+        for window in (7, 5, 7, 5, 7, 5, 7, 5):
+            x = F.pad(x, (0, (window - x.shape[1] % window) % window)).reshape(x.shape[0], -1, window)
+            x = x.flip(2).flatten(1)[:, 1:]
+        return x
+
+    converted = pg.from_torch(Calls(forward), torch.ones(2, 30))
+    for x, count in [(torch.randn(3, 30), 1), (torch.randn(3, 41), 2)]:
+        assert_same(converted(x), forward(None, x))
+        assert len(exports) == count
+
+
+def test_changes_to_arguments_reach_the_callers_own():
+    def forward(self, state, count):
+        state["seen"].append(state["seen"][-1] * 2)
+        count += 1
+        return state
+
+    state, count = {"seen": [pg.ones(2)]}, torch.zeros(2)
+    converted = pg.from_torch(Calls(forward), state, count)
+    assert converted(state, count) is converted(state, count.numpy()) is state
+    assert ([x.tolist() for x in state["seen"]], count.tolist()) == ([[1, 1], [2, 2], [4, 4]], [2, 2])
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_results_keep_their_classes_and_a_cache_can_be_passed_back(exports):
     original, _ = small_model("llama")
     original.config.use_cache, tokens = True, torch.randint(9, (2, 5))
     converted, expected = pg.from_torch(original, tokens), original(tokens)
@@ -188,8 +287,11 @@ def test_results_keep_their_classes():
         for hidden in (result[0], result["last_hidden_state"], result.last_hidden_state):
             assert_same(hidden, expected[0])
         assert_same(result.past_key_values.layers[1].keys, expected.past_key_values.layers[1].keys)
-    with pytest.raises(pg.DTypeError, match="DynamicCache"):
-        converted(ours(tokens), past_key_values=result.past_key_values)
+    for token in torch.randint(9, (3, 2, 1)):
+        actual = converted(ours(token), past_key_values=result.past_key_values)
+        assert_same(actual[0], original(token, past_key_values=expected.past_key_values)[0])
+        assert actual.past_key_values is result.past_key_values
+    assert len(exports) == 2
 
 
 def test_a_write_to_an_input_reaches_it_and_results_alias_nothing():
@@ -314,7 +416,7 @@ def test_layer_drop_converts_only_when_it_is_off():
         return x if torch.rand([]) < self.rate else x * 2
 
     assert pg.from_torch(Calls(forward, rate=0.0), x := pg.ones(2))(x).tolist() == [2, 2]
-    with pytest.raises(pg.TraceError, match="cannot trace"):
+    with pytest.raises(pg.TraceError, match="layerdrop=0"):
         pg.from_torch(Calls(forward, rate=0.1), x)
 
 

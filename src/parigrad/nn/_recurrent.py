@@ -38,13 +38,16 @@ class _Recurrent(Module):
         self._widths = (proj_size or hidden_size, hidden_size) if cell == "lstm" else (hidden_size,)
 
     def _add_weights(self, suffix: str, inputs: int, device: str | None, dtype: Any) -> None:
-        rows, bound = GATES[self._cell] * self.hidden_size, 1 / math.sqrt(self.hidden_size)
+        rows = GATES[self._cell] * self.hidden_size
         shapes: dict[str, Shape] = {"weight_ih": (rows, inputs), "weight_hh": (rows, self._widths[0])}
         shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if self.bias else {}
         shapes |= {"weight_hr": self._widths} if self._projects else {}
-        where: dict[str, Any] = {"device": device, "dtype": float32 if dtype is None else dtype}
         for name, shape in shapes.items():
-            setattr(self, name + suffix, random.uniform(shape, -bound, bound, **where))
+            setattr(self, name + suffix, self._new_weight(shape, device, float32 if dtype is None else dtype))
+
+    def _new_weight(self, shape: Shape, device: str | None, dtype: Any) -> Array:
+        bound = 1 / math.sqrt(self.hidden_size)
+        return random.uniform(shape, -bound, bound, device=device, dtype=dtype)
 
     def _input(self, x: Array, ranks: tuple[int, int]) -> Node:
         node, name = as_node(x), type(self).__name__

@@ -1,5 +1,6 @@
 """`from_torch`: a PyTorch module as one of ours."""
 
+import enum
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -9,13 +10,20 @@ from parigrad.arrays.writes import note_write
 from parigrad.backends import current_device
 from parigrad.core import trees
 from parigrad.frontends import namespace as pg
-from parigrad.frontends.torch.conversion import from_tensor
-from parigrad.frontends.torch.exporting import CallSignature, ExportedCall, Exporter, OutputNumber, named_tensors
+from parigrad.frontends.torch.conversion import from_tensor, to_tensor
+from parigrad.frontends.torch.exporting import (
+    CallSignature,
+    ContainerNumber,
+    ExportedCall,
+    Exporter,
+    OutputNumber,
+    named_tensors,
+)
 from parigrad.frontends.torch.interpreter import run_graph
-from parigrad.frontends.torch.structures import replaced
+from parigrad.frontends.torch.structures import replaced, taken_apart
 from parigrad.nn.module import Module
 
-_PLAIN = (type(None), bool, int, float, str, torch.dtype)
+_PLAIN = (type(None), bool, int, float, str, type, enum.Enum, torch.dtype, torch.device)
 
 
 class TorchSubmodule(Module):
@@ -50,8 +58,8 @@ class TorchModule(Module):
             self._member(path).training = training
         return self
 
-    def _prepare(self, args: Any, kwargs: Any) -> tuple[ExportedCall, dict[Any, pg.Array]]:
-        """The graph for this call, and the arrays that it may read or write."""
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[ExportedCall, dict[Any, pg.Array], list[Any], list[Any]]:
+        """The graph for this call, the arrays that it may read or write, and the tensors and containers given."""
         exporter = self._exporter()
         modules = {path: self._member(path) for path, _ in exporter.model.named_modules()}
         tensors = named_tensors(exporter.model)
@@ -61,8 +69,9 @@ class TorchModule(Module):
         if changed:
             raise pg.StateError(f"{changed[0]} was replaced after from_torch. Change the original, and convert again.")
         device = next((x.device for x in state.values()), None)
-        leaves, structure = trees.flatten((args, dict(sorted(kwargs.items()))), keeps_types=True)
-        leaves = [_as_argument(leaf, device) for leaf in leaves]
+        given, structure, containers = taken_apart((args, dict(sorted(kwargs.items()))))
+        leaves = [_as_argument(leaf, device) for leaf in given]
+        given = [x for x, leaf in zip(given, leaves, strict=True) if isinstance(leaf, pg.Array)]
         arrays = [leaf for leaf in leaves if isinstance(leaf, pg.Array)]
         signature = CallSignature(
             structure,
@@ -70,22 +79,41 @@ class TorchModule(Module):
             tuple(module.training for module in modules.values()),
             tuple(x.dtype for x in state.values()),
         )
-        return exporter.exported(signature, [x.shape for x in arrays]), state | dict(enumerate(arrays))
+        call = exporter.exported(signature, [x.shape for x in arrays])
+        return call, state | dict(enumerate(arrays)), given, containers
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        call, arrays = self._prepare(args, kwargs)
+        call, arrays, given, containers = self._prepare(args, kwargs)
+        written = [given[n] for n in call.targets if isinstance(n, int)] + [containers[n] for n in call.edits]
+        held = [x for name, x in arrays.items() if isinstance(name, str)]
+        if any(sum(x is y for y in (*given, *containers, *held)) > 1 for x in written):
+            raise pg.ArgumentError("the model writes to an argument that it was given twice. Pass a copy.")
         with pg.default_device(next((x.device for x in arrays.values()), current_device())):
             inputs = [from_tensor(x) if isinstance(x, torch.Tensor) else arrays[x].copy() for x in call.sources]
             outputs = run_graph(call.graph_module, inputs)
         writes = *zip(call.targets, outputs, strict=False), *zip(call.rebound[::-1], outputs[::-1], strict=False)
         for target, values in writes:
             array = arrays[target]
-            if isinstance(target, int) and sum(x is array for x in arrays.values()) > 1:
-                raise pg.ArgumentError("the model writes to an array that it was given twice. Pass a copy.")
             array._value = (pg.stop_gradient(values) if isinstance(target, str) else values)._value
             note_write(array)
+            if isinstance(target, int):
+                _write_back(given[target], array)
         results = [x.copy() if isinstance(x, pg.Array) else x for x in outputs[len(call.targets) :]]
-        return replaced(call.result, OutputNumber, results.__getitem__)
+        result, edits = replaced(
+            (call.result, call.edits),
+            (OutputNumber, ContainerNumber),
+            lambda number: (results if isinstance(number, OutputNumber) else containers)[number],
+        )
+        for number, contents in edits.items():
+            trees.refill(containers[number], contents)
+        return result
+
+
+def _write_back(given: Any, array: pg.Array) -> None:
+    if isinstance(given, torch.Tensor):
+        given.detach().copy_(to_tensor(array))
+    elif isinstance(given, np.ndarray):
+        given[...] = array.numpy()
 
 
 def _as_argument(leaf: Any, device: str | None) -> Any:
@@ -98,7 +126,7 @@ def _as_argument(leaf: Any, device: str | None) -> Any:
     if not isinstance(leaf, (pg.Array, *_PLAIN)):
         raise pg.DTypeError(
             f"a converted model cannot take a {type(leaf).__name__}. Pass arrays, numbers, strings and None, alone or "
-            "in tuples, lists, dicts and dataclasses."
+            "in tuples, lists, dicts and plain objects."
         )
     return leaf
 

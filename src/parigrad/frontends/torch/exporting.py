@@ -18,12 +18,14 @@ from parigrad.core.classes import cached_properties_of
 from parigrad.core.sizes import hint
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten import decompositions
+from parigrad.frontends.torch.autograd_functions import cut_out_backward_passes, tracing_backward_passes
 from parigrad.frontends.torch.conversion import to_torch_dtype
 from parigrad.frontends.torch.gradient_stops import GradientStops
-from parigrad.frontends.torch.guards import SizeGuard, size_guard
+from parigrad.frontends.torch.guards import SimpleSizes, SizeGuard, size_guard
 from parigrad.frontends.torch.interpreter import missing_ops
+from parigrad.frontends.torch.recurrent import WholeRecurrences
 from parigrad.frontends.torch.sources import WholeStackTraces
-from parigrad.frontends.torch.structures import replaced
+from parigrad.frontends.torch.structures import opened, replaced, taken_apart
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
@@ -32,6 +34,10 @@ _PREFIX = "model."
 
 class OutputNumber(int):
     """Stands in a result for the graph's output of this number."""
+
+
+class ContainerNumber(int):
+    """Stands in a result for the list, dict or object of this number among the arguments."""
 
 
 class CallSignature(NamedTuple):
@@ -51,6 +57,7 @@ class ExportedCall(NamedTuple):
     targets: list[Any]  # For each of the first outputs, which are the new values of what the call writes to.
     rebound: list[str]  # For each of the last outputs, which the call assigns to buffers.
     result: Any  # With an `OutputNumber` for each of the outputs between.
+    edits: dict[int, trees.Parts]  # The new contents of the containers among the arguments that the call changes.
     fits: SizeGuard
 
 
@@ -93,14 +100,20 @@ class _NoLayerDrop(torch.overrides.TorchFunctionMode):
     """Answers `if torch.rand([]) < 0`, which is LayerDrop turned off. `torch.export` refuses any branch on a value."""
 
     _draw = _comparison = None  # Each is known only until the next op, which may write to it.
+    _rate = 0.0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, first = getattr(func, "__name__", ""), args[0] if args else types
         if name == "__bool__" and first is self._comparison:
+            if self._rate > 0:
+                raise pg.TraceError(
+                    f"from_torch: the model branches on a random number, as LayerDrop does at the rate {self._rate}. "
+                    "Set the rate to 0 in the original, as with layerdrop=0 in its config, or use torch.compile."
+                )
             return False
         result = func(*args, **(kwargs or {}))
-        is_never = name in ("lt", "__lt__") and first is self._draw and len(args) == 2 and type(args[1]) in (int, float)
-        self._comparison = result if is_never and args[1] <= 0 else None
+        is_test = name in ("lt", "__lt__") and first is self._draw and len(args) == 2 and type(args[1]) in (int, float)
+        self._comparison, self._rate = (result, args[1]) if is_test else (None, 0.0)
         self._draw = result if func is torch.rand and result.ndim == 0 else None
         return result
 
@@ -119,7 +132,16 @@ class _FlatCall(torch.nn.Module):
         arguments = trees.unflatten(signature.structure, leaves)
         before, random_state = _attributes(self.model), _host_random_state()
         state, generator = named_tensors(self.model), torch.default_generator.get_state()
-        with _NoLayerDrop(), GradientStops(), WholeStackTraces():
+        contents = [(container, opened(container)) for container in taken_apart(arguments)[2]]
+        backward_passes = tracing_backward_passes([*state.values(), *tensors])
+        with (
+            SimpleSizes(tensors),
+            WholeRecurrences(),
+            _NoLayerDrop(),
+            GradientStops(),
+            WholeStackTraces(),
+            backward_passes,
+        ):
             result = self.model(*arguments[0], **arguments[1])
 
         def numbered(output: Any) -> OutputNumber:
@@ -127,16 +149,22 @@ class _FlatCall(torch.nn.Module):
             return OutputNumber(len(outputs) - 1)
 
         rebound = _rebound_buffers(self.model, state)
-        after, structure = trees.flatten(arguments, keeps_types=True)
+        numbers = {id(container): ContainerNumber(n) for n, (container, _) in enumerate(contents)}
+        edits = {n: new for n, (container, old) in enumerate(contents) if _is_edited(old, new := opened(container))}
+        result, edits = replaced((result, edits), _TRACED, numbered, numbers)
         self.note(
-            result=replaced(result, _TRACED, numbered),
+            result=result,
             rebound=list(rebound),
             generators=(generator, torch.default_generator.get_state()),
             assigned=_changes(before, _attributes(self.model)),
             draws=random_state != _host_random_state(),
-            edits=structure != signature.structure or any(a is not b for a, b in zip(after, leaves, strict=True)),
+            edits=edits,
         )
         return (*outputs, *rebound.values())
+
+
+def _is_edited(old: Any, new: Any) -> bool:
+    return old.keys != new.keys or [*map(id, old.items)] != [*map(id, new.items)]
 
 
 def _rebound_buffers(model: Any, before: dict[str, Any]) -> dict[str, Any]:
@@ -168,12 +196,10 @@ def _check_effects(notes: dict[str, Any], constants: list[Any]) -> None:
     if notes["draws"]:
         raise pg.TraceError(
             "from_torch: forward draws from Python's or NumPy's random generator, so every call would repeat that "
-            "draw. Draw with PyTorch, or turn that feature of the model off."
+            "draw. Draw with PyTorch, or turn that feature off, as with apply_spec_augment=False in a speech model."
         )
     if not torch.equal(*notes["generators"]):
         raise pg.TraceError("from_torch: forward seeds PyTorch's generator. Call pg.random.seed outside the model.")
-    if notes["edits"]:
-        raise pg.TraceError("from_torch: forward changes a list or a dict that it is given. Return the new values.")
 
 
 def _shares_memory(a: Any, b: Any) -> bool:
@@ -246,6 +272,7 @@ class Exporter:
             flat = _FlatCall(model, signature, notes)
             program = torch.export.export(flat, examples, dynamic_shapes=sizes, strict=False)
             program = _decomposed(program)
+        cut_out_backward_passes(program.graph_module)
         if missing := missing_ops(program.graph_module):
             raise pg.ArgumentError(
                 f"from_torch: parigrad lacks the ops {', '.join(missing)}. Write those steps with others, or use "
@@ -261,7 +288,9 @@ class Exporter:
             raise pg.TraceError(f"from_torch: forward writes to {lost[0]}, which is not a buffer. Make it one.")
         inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in arguments]
         fits = size_guard([n for x in inputs for n in x.shape], [n for x in examples for n in x.shape])
-        return ExportedCall(program.graph_module, sources, targets, notes["rebound"], notes["result"], fits)
+        return ExportedCall(
+            program.graph_module, sources, targets, notes["rebound"], notes["result"], notes["edits"], fits
+        )
 
 
 def _source(program: Any, spec: Any, state: dict[str, Any]) -> Any:

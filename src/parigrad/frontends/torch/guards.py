@@ -10,6 +10,32 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_unbacked_sy
 from torch.utils._sympy.printers import PythonPrinter
 
 SizeGuard = Callable[[Sequence[int]], bool]
+_MAX_TERMS = 24  # In one quotient or remainder. A stack of strided convolutions has about half as many.
+
+
+@functools.lru_cache(4096)
+def _tangled_symbols(size: Any) -> frozenset[Any]:
+    if size.is_Add or size.is_Mul or size.is_Pow:
+        return frozenset().union(*map(_tangled_symbols, size.args))
+    return frozenset(size.free_symbols if len(list(sympy.preorder_traversal(size))) > _MAX_TERMS else ())
+
+
+class SimpleSizes(torch.overrides.TorchFunctionMode):
+    """Fixes the input sizes from which the model derives ever longer formulas, as by padding to whole windows at each
+    stage. PyTorch would spend hours on simplifying them."""
+
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._sizes = [size for x in inputs for size in x.shape if isinstance(size, torch.SymInt)]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for size in result.shape if isinstance(result, torch.Tensor) else ():
+            if isinstance(size, torch.SymInt) and (tangled := _tangled_symbols(size.node.expr)):
+                for given in self._sizes:
+                    if given.node.expr.free_symbols & tangled:
+                        int(given)  # It adds a guard on the value.
+        return result
 
 
 def _conditions(shape_env: Any) -> list[Any]:
