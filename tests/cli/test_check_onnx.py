@@ -58,6 +58,22 @@ def test_a_wrong_kernel_is_blamed_on_its_node(check, on_cpu):
     assert "node 'center' (Sub)" in Path("bug.py").read_text()
 
 
+def test_a_kernel_that_only_decides_a_size_is_checked_too(check, on_cpu):
+    text = """(float[3] x) => (y) { e = Exp(x) [gap] d = Sub(e, x) a = Abs(d) n = Cast<to=7>(a)
+        y = ConstantOfShape(n) }"""
+    with Watch(lambda step: True, miscompiling("subtract", lambda apply, a, b: apply(b, a) * 2)).running():
+        status, output, _ = check(parsed(text))
+    assert status == 1 and "at node 'gap' (Sub)" in output
+
+
+def test_a_model_that_quantizes_its_activations_may_round_them_otherwise(check):
+    """Each value lies a hair from a tie, so in float64 many round the other way."""
+    text = "(float[64] x) => (y) { t = Add(x, tie) q = QuantizeLinear(t, one) y = DequantizeLinear(q, one) }"
+    np.savez("x.npz", x=np.full(64, 1e-9, np.float32))
+    status, _, _ = check(parsed(text, tie=np.float32(20.5), one=np.float32(1)), "--inputs", "x.npz", "--json", "a.json")
+    assert status == 0 and max(kernel["drift"] for kernel in json.loads(Path("a.json").read_text())["kernels"]) > 0.04
+
+
 ROOT = "a = Abs(x) n = Neg(a) [root] r = Sqrt(n) z = Tanh(r)"
 FUNCTION = f'<domain: "local", opset_import: ["" : 18]> Bend (x) => (z) {{ {ROOT} }}'
 NESTINGS = {

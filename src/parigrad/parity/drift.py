@@ -11,8 +11,8 @@ import numpy as np
 
 from parigrad.bounds.bounded import ErrorModel, in_float64, unit
 from parigrad.bounds.pieces import in_threads, pieces_of
-from parigrad.core.dtypes import DType, bfloat16, float16, float32, float64, is_float
-from parigrad.ir.specs import Call
+from parigrad.core.dtypes import DType, bfloat16, float16, float32, float64, int8, is_float, uint8
+from parigrad.ir.specs import Call, Fused
 from parigrad.parity.comparison import comparable
 from parigrad.parity.findings import Fault
 from parigrad.parity.mirror import Mirror
@@ -85,6 +85,12 @@ def _descended(parents: Sequence[Lineage], share: float, dtype: DType, step: int
     return Lineage(share, growth, step, part) if growth > inherited else parent._replace(share=share, growth=inherited)
 
 
+def _quantizes(fused: Fused) -> bool:
+    """A value that rounds to the other of two 8-bit integers changes all that follows, as in a narrow float."""
+    casts = (term for term in fused.terms if term.op == "cast" and term.dtype in (int8, uint8))
+    return any(is_float(fused.terms[term.args[0]].dtype) for term in casts)
+
+
 class Shadow:
     """`given` has the float64 run's inputs, where they are not the plan's own."""
 
@@ -117,6 +123,8 @@ class Shadow:
         specs = {step.spec for step in self._run.kernels}
         dtypes = {x.dtype for spec in specs for x in output_types(spec)}
         dtypes |= {x.dtype for spec in specs if (fused := fused_part(spec)) for x in fused.terms}
+        if any(_quantizes(fused) for spec in specs if (fused := fused_part(spec))):
+            dtypes.add(_AS_COARSE_AS["int8"])
         for call in (spec for spec in specs if isinstance(spec, Call)):
             dtypes |= {x.dtype for x in call.operands}
             dtypes |= {like for option, like in _AS_COARSE_AS.items() if call.attr(option)}

@@ -7,9 +7,8 @@ import numpy as np
 from parigrad.arrays import random
 from parigrad.arrays.control import default_device
 from parigrad.core.devices import Device
-from parigrad.core.errors import TraceError
+from parigrad.core.errors import Error
 from parigrad.frontends.onnx.module import OnnxModule
-from parigrad.parity.check import check
 from parigrad.parity.nonfinite import is_nonfinite
 from parigrad.parity.report import Report, joined
 from parigrad.parity.watching import Watch
@@ -19,20 +18,20 @@ from parigrad.transforms.compile import compile
 def check_model(
     model: OnnxModule, inputs: Mapping[str, np.ndarray], device: Device, seed: int
 ) -> tuple[Report, list[str]]:
-    """Moves the model there. It also gives the problems that are no kernel's."""
+    """Moves the model there, and checks each plan of a compiled call. Also gives the problems of no kernel."""
+    watch, outputs, problems = Watch(every=1), [], []
     with default_device(device):
         model.to(device)
         random.seed(seed)
-        problems: list[str] = []
         try:
-            report = check(lambda inputs: model(**inputs), dict(inputs), device=device)
-            outputs = [x.numpy() for x in compile(model)(**inputs)] if report.ok else []
-        except TraceError:  # It needs values on the host, so it is several plans.
-            random.seed(seed)
-            with (watch := Watch(every=1)).watching():
-                outputs = [x.numpy() for x in model(**inputs)]
-            report = _of_whole(watch.reports, device, any(is_nonfinite(x).any() for x in outputs))
-            problems = [f"a plan could not be checked: {failure}" for failure in watch.failures[:1]]
+            with watch.watching():
+                outputs = [x.numpy() for x in compile(model)(**inputs)]
+        except Error as error:
+            if all(watch.reports):
+                raise
+            problems.append(f"the model failed after that fault: {error}")
+    problems += [f"a plan could not be checked: {failure}" for failure in watch.failures[:1]]
+    report = _of_whole(watch.reports, device, not outputs or any(is_nonfinite(x).any() for x in outputs))
     has_nan = [name for name, x in zip(model.output_names, outputs, strict=False) if (x != x).any()]
     if has_nan and report.ok:
         problems.append(f"the output {has_nan[0]!r} holds NaN, which no kernel made. {_carrier(model, inputs)}")
