@@ -12,6 +12,7 @@ from parigrad.core.shapes import as_axis, as_integer, replaced
 from parigrad.graph.op import Node
 from parigrad.library.cumulative import op as scans
 from parigrad.ops.elementary import LOGADDEXP
+from parigrad.ops.elementwise import ABS, STOP_GRADIENT, WHERE
 from parigrad.ops.reductions import identity
 from parigrad.ops.views import concat, pad
 
@@ -54,11 +55,18 @@ def logcumsumexp(x: Array, /, axis: int | None = None) -> Array:
     node = as_float(x)
     if axis is None or node.ndim == 0:
         node, axis = node.reshape((node.size,)), axis or 0
-    total, axis, shift = node.wide(), as_axis(axis, node.ndim), 1
+    wide, axis, shift = node.wide(), as_axis(axis, node.ndim), 1
+
+    def shifted(x: Node, fill: float) -> Node:
+        return pad(x.slice(axis, 0, x.shape[axis] - shift), axis, shift, 0, fill)
+
+    peak = scans.cumulative(STOP_GRADIENT(wide), "max", axis)
+    peak = WHERE(ABS(peak) < math.inf, peak, 0)
+    above = wide - peak  # Kept apart, so that a large peak rounds the result only once.
     while shift < node.shape[axis]:  # Each round doubles the number of elements that a total covers.
-        total = LOGADDEXP(total, pad(total.slice(axis, 0, node.shape[axis] - shift), axis, shift, 0, -math.inf))
+        above = LOGADDEXP(above, shifted(above, -math.inf) + (shifted(peak, 0) - peak))
         shift *= 2
-    return Array(total.astype(node.dtype))
+    return Array((peak + above).astype(node.dtype))
 
 
 def _standard(node: Node, how: str, axis: int | None, include_initial: bool) -> Array:
