@@ -15,7 +15,7 @@ from parigrad.graph.samples import sample, values
 from parigrad.graph.schema import BOOL, check_dtype, misfit, one_of
 from parigrad.ops.elementwise import ABS, FLOOR, FMOD, ROUND, WHERE
 from parigrad.ops.indexing import TAKE
-from parigrad.ops.sources import iota
+from parigrad.ops.sources import positions
 
 TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}  # Along each axis.
 PADDINGS = ("zeros", "border", "reflection")
@@ -32,22 +32,21 @@ def _within(place: Node, extent: int, padding: str, align_corners: bool) -> Node
     if padding == "zeros":
         return place
     if padding == "reflection" and extent != 1:
-        edge, span = (0, place.scalar(extent - 1)) if align_corners else (-0.5, place.scalar(extent))
+        edge, span = (0, place.filled(extent - 1)) if align_corners else (-0.5, place.filled(extent))
         folded = FMOD(ABS(place - edge), span * 2)
         place = WHERE(folded > span, span * 2 - folded, folded) + edge
     return WHERE(place <= 0, 0, WHERE(place >= extent - 1, extent - 1, place))
 
 
-def _neighbours(point: Node, extent: int, mode: str, padding: str, align_corners: bool) -> tuple[Node, Node]:
-    """The places and the weights along one axis, with a new first axis for the taps."""
-    place = (point + 1) * (point.scalar(extent - 1 if align_corners else extent) / 2)
+def _neighbours(point: Node, tap: Node, extent: int, mode: str, padding: str, align_corners: bool) -> tuple[Node, Node]:
+    """Along one axis, the place and the weight of the point's neighbour that has the number `tap`."""
+    place = (point + 1) * (point.filled(extent - 1 if align_corners else extent) / 2)
     place = place if align_corners else place - 0.5
     if mode != "bicubic":
         place = _within(place, extent, padding, align_corners)
     if mode == "nearest":
-        return ROUND(place).reshape((1, *place.shape)), place.filled(1, (1, *place.shape))
-    taps = TAPS[mode]
-    offset = iota(taps, point.device).astype(point.dtype).reshape((taps, 1, 1)) + (1 - taps // 2)
+        return ROUND(place), place.filled(1)
+    offset = tap.astype(point.dtype) + (1 - TAPS[mode] // 2)
     places, fraction = FLOOR(place) + offset, place - FLOOR(place)
     gap = WHERE(offset > 0, offset - fraction, fraction - offset)  # `abs` would have no slope on a pixel.
     if mode == "bilinear":
@@ -59,12 +58,15 @@ def _grid_sample(x: Node, grid: Node, mode: str, padding: str, align_corners: bo
     """It takes all of a pixel's channels at once, so the image's gradient is one scatter of rows."""
     (batch, channels, *extents), rank = x.shape, x.ndim - 2
     count = math.prod(grid.shape[1:-1])
-    points = grid.astype(widened(x.dtype)).reshape((batch, count, rank))
-    row, weights, insides = iota(batch, x.device).reshape((batch, 1)), [], []
+    points, shape = grid.reshape((batch, count, rank)), (*[TAPS[mode]] * rank, batch, count)
+
+    def along(axis: int) -> Node:
+        return positions(shape, axis, x.device).broadcast_to(shape)  # Work of one shape becomes one kernel.
+
+    row, weights, insides = along(rank), [], []
     for axis, extent in enumerate(extents):
-        point = points.slice(2, rank - 1 - axis, 1).reshape((batch, count))
-        shape = (TAPS[mode], *[1] * (rank - 1 - axis), batch, count)
-        place, weight = (each.reshape(shape) for each in _neighbours(point, extent, mode, padding, align_corners))
+        point = points.slice(2, rank - 1 - axis, 1).reshape((batch, count)).broadcast_to(shape).astype(widened(x.dtype))
+        place, weight = _neighbours(point, along(axis), extent, mode, padding, align_corners)
         inside = (place >= 0) & (place < extent)
         row = row * extent + WHERE(inside, place, 0).astype(int64).maximum(0).minimum(extent - 1)
         weights.append(weight)

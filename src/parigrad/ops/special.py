@@ -62,7 +62,7 @@ def _of_positive(x: Node, terms: Sequence[float]) -> Node:
 def _bernoulli_sum(x: Node, divisor: Callable[[int], int]) -> Node:
     """The sum of B(n) / (divisor(n) * x ** (n - 2)) for n = 2, 4 and so on."""
     step, total = 1 / (x * x), x.filled(0)
-    for n in range(2 * len(_BERNOULLI) if x.dtype is float64 else 6, 0, -2):
+    for n in range(2 * len(_BERNOULLI) if x.dtype is float64 else 8, 0, -2):
         total = total * step + _BERNOULLI[n // 2 - 1] / divisor(n)
     return total
 
@@ -94,6 +94,17 @@ def _digamma(x: Node) -> Node:
     return WHERE(x < 0, WHERE(rest.equals(0), math.nan, result - math.pi / TAN(rest * math.pi)), result)
 
 
+def _trigamma(x: Node) -> Node:
+    """It is `zeta(2, x)` with no powers, since the gradients of entropies and divergences need it."""
+    near = WHERE(x < 0, 1 - x, x)
+    far = near + _SHIFT
+    total = (1 + (0.5 + _bernoulli_sum(far, lambda n: 1) / far) / far) / far
+    for k in reversed(range(_SHIFT)):
+        total = total + 1 / ((near + k) * (near + k))
+    pole = math.pi / SIN((x - ROUND(x)) * math.pi)
+    return WHERE(x < 0, pole * pole - total, total)
+
+
 def _zeta_of_positive(s: Node, q: Node) -> Node:
     """The first terms, and the Euler-Maclaurin formula for the rest."""
     steps = iota(_SHIFT, q.device).astype(q.dtype).reshape((_SHIFT, *[1] * q.ndim))
@@ -118,7 +129,8 @@ def _zeta(s: Node, q: Node) -> Node:
 
 
 ZETA = define_layer("zeta", _zeta, operands="s q")
-DIGAMMA = _function("digamma", _digamma, lambda x: ZETA(x.filled(2), x))
+TRIGAMMA = _function("trigamma", _trigamma, lambda x: ZETA(x.filled(3), x) * -2)
+DIGAMMA = _function("digamma", _digamma, TRIGAMMA)
 LGAMMA = _function("lgamma", _lgamma, DIGAMMA, reference=_each(math.lgamma), samples=[sample(positive(3, 37))])
 
 

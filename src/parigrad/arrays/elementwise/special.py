@@ -30,9 +30,9 @@ def polygamma(n: int, x: Any, /) -> Array:
     """The `n`th derivative of `digamma`."""
     if not 0 <= (n := as_integer(n, "polygamma's order")) <= _MAX_FACTORIAL:
         raise ArgumentError(f"polygamma: the order is {n}. Give one from 0 to {_MAX_FACTORIAL}, and then the array.")
-    if n == 0:
-        return digamma(x)
     node = as_float(x)
+    if n < 2:
+        return Array(ops.TRIGAMMA(node) if n else ops.DIGAMMA(node))
     total = ops.ZETA(node.wide().filled(n + 1), node.wide())
     return Array((total * float((-1) ** (n + 1) * math.factorial(n))).astype(node.dtype))
 
