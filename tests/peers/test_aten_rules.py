@@ -93,6 +93,12 @@ def test_values_and_gradients(name):
     assert_alike(OF_VOLUMES[name], normal(2, 3, 4, 6, 7))
 
 
+@pytest.mark.parametrize("name", ["MaxPool3d", "AvgPool3d", "AdaptiveMaxPool3d", "AdaptiveAvgPool3d"])
+def test_modules_that_pool_volumes(name):
+    x = normal(3, 4, 6, 7)
+    assert_close(to_tensor(getattr(pg.nn, name)(3)(from_tensor(x))), getattr(torch.nn, name)(3)(x), **CLOSE)
+
+
 def test_exponents_are_exact_over_the_whole_range():
     x = torch.tensor([0, 1, -0.5, 0.99999994, 1e-44, 3e38, -torch.inf, 7])
     assert_close(on_our_ops(lambda x: list(x.frexp()), x), list(x.frexp()), rtol=0, atol=0)

@@ -28,9 +28,9 @@ _FAMILIES = {
         "MultiheadAttention TransformerDecoder TransformerDecoderLayer TransformerEncoder TransformerEncoderLayer"
     ),
     "_vision": (
-        "AdaptiveAvgPool1d AdaptiveAvgPool2d AdaptiveMaxPool1d AdaptiveMaxPool2d AvgPool1d AvgPool2d Conv1d "
-        "Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d Fold MaxPool1d MaxPool2d PixelShuffle "
-        "PixelUnshuffle Unfold Upsample"
+        "AdaptiveAvgPool1d AdaptiveAvgPool2d AdaptiveAvgPool3d AdaptiveMaxPool1d AdaptiveMaxPool2d AdaptiveMaxPool3d "
+        "AvgPool1d AvgPool2d AvgPool3d Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d Fold "
+        "MaxPool1d MaxPool2d MaxPool3d PixelShuffle PixelUnshuffle Unfold Upsample"
     ),
 }
 

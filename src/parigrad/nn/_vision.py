@@ -185,6 +185,10 @@ class MaxPool2d(_MaxPool):
     _function = F.max_pool2d
 
 
+class MaxPool3d(_MaxPool):
+    _function = F.max_pool3d
+
+
 class AvgPool1d(_ConfiguredFunction):
     _function = F.avg_pool1d
 
@@ -205,9 +209,7 @@ class AvgPool1d(_ConfiguredFunction):
         )
 
 
-class AvgPool2d(_ConfiguredFunction):
-    _function = F.avg_pool2d
-
+class _AvgPool(_ConfiguredFunction):
     def __init__(
         self,
         kernel_size: Sizes,
@@ -227,32 +229,46 @@ class AvgPool2d(_ConfiguredFunction):
         )
 
 
-class AdaptiveAvgPool1d(_ConfiguredFunction):
+class AvgPool2d(_AvgPool):
+    _function = F.avg_pool2d
+
+
+class AvgPool3d(_AvgPool):
+    _function = F.avg_pool3d
+
+
+class _AdaptiveAvgPool(_ConfiguredFunction):
+    def __init__(self, output_size: OutputSize) -> None:
+        super().__init__(output_size=output_size)
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
     _function = F.adaptive_avg_pool1d
 
-    def __init__(self, output_size: OutputSize) -> None:
-        super().__init__(output_size=output_size)
 
-
-class AdaptiveAvgPool2d(_ConfiguredFunction):
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
     _function = F.adaptive_avg_pool2d
 
-    def __init__(self, output_size: OutputSize) -> None:
-        super().__init__(output_size=output_size)
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    _function = F.adaptive_avg_pool3d
 
 
-class AdaptiveMaxPool1d(_ConfiguredFunction):
+class _AdaptiveMaxPool(_ConfiguredFunction):
+    def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
+        super().__init__(output_size=output_size, return_indices=return_indices)
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPool):
     _function = F.adaptive_max_pool1d
 
-    def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
-        super().__init__(output_size=output_size, return_indices=return_indices)
 
-
-class AdaptiveMaxPool2d(_ConfiguredFunction):
+class AdaptiveMaxPool2d(_AdaptiveMaxPool):
     _function = F.adaptive_max_pool2d
 
-    def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
-        super().__init__(output_size=output_size, return_indices=return_indices)
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    _function = F.adaptive_max_pool3d
 
 
 class Upsample(_ConfiguredFunction):

@@ -190,6 +190,11 @@ def test_sequences_are_split_edited_and_joined(split, new_axis):
         assert_matches(model, normal(batch, 5), run=run)
 
 
+def test_a_sequence_of_single_rows_drops_their_axis_as_pytorch_expects():
+    text = "(float[n, 3] x) => (y) { s = SplitToSequence<keepdims = 0>(x, one) y = SequenceAt(s, one) }"
+    assert_matches(parsed(text, one=1), normal(2, 3))
+
+
 def test_a_loop_gathers_its_results_in_a_sequence():
     model = parsed(
         """(float[n, 3] x) => (float[n, ?] y) {

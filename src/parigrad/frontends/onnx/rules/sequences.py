@@ -72,14 +72,18 @@ def erase(sequence: Value, position: Number = -1) -> TensorSequence:
 
 @rule("SplitToSequence", reads=[1])
 def split_to_sequence(x: Value, split: Value = None, *, axis: int = 0, keepdims: Flag = 1) -> TensorSequence:
-    """`split` has each part's length, or one length for all but the last."""
+    """`split` has each part's length, or one length for all but the last.
+
+    The standard ignores `keepdims` if there is a `split`. PyTorch's exporter writes `unbind` with a length of 1 and
+    expects the axis to go, as it does in ONNX Runtime.
+    """
     if split is not None and split.ndim:
         return TensorSequence(tuple(shapes.split_up(x, split, axis=axis, outputs=split.size)))
     extent, step = x.shape[as_axis(axis, x.ndim)], 1 if split is None else as_scalar(split)
     if step < 1:
         raise ArgumentError(f"the parts cannot have {step} elements.")
     count, folds = ceil_div(extent, step), are_constants(split)
-    keys: list[Any] = [n if split is None and not keepdims else slice(n * step, (n + 1) * step) for n in range(count)]
+    keys: list[Any] = [n if step == 1 and not keepdims else slice(n * step, (n + 1) * step) for n in range(count)]
     return TensorSequence(tuple(moved(lambda x, key=key: shapes.along(x, axis, key), x, folds=folds) for key in keys))
 
 
