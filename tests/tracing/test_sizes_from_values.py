@@ -7,7 +7,9 @@ import pytest
 
 import parigrad as pg
 from parigrad import nn
+from parigrad.compiler import lower
 from parigrad.nn import functional as F
+from parigrad.runtime import stored_executables
 
 COUNTS = 5, 3, 7, 0, 4, 1, 12, 6, 0, 1, 9
 
@@ -150,16 +152,40 @@ def test_an_accumulating_trainer_sums_micro_batches_of_any_count(device):
         assert_close(model.weight, plain.weight)
 
 
-def test_a_trainer_follows_the_uncompiled_loop(device):
+def test_new_mixes_of_idle_experts_need_little_planning(device, monkeypatch):
+    def two_layers(x, chosen):
+        for _ in range(2):
+            out = pg.zeros_like(x)
+            for number in range(5):
+                (rows,) = pg.nonzero((chosen == number) & (x[:, 0] < 99))
+                out = out.at[rows].add(pg.tanh(x[rows] * (number + 1)))
+            x = out
+        return x.sum()
+
+    plans, lowered = [], lower.lower
+    monkeypatch.setattr(lower, "lower", lambda graph, *rest: plans.append(len(graph.nodes())) or lowered(graph, *rest))
+    monkeypatch.setattr(stored_executables, "slot_for", lambda *args: None)
+    compiled, x = pg.compile(pg.grad(two_layers)), batch(0, 5)[0]
+    for call, chosen in enumerate(np.random.default_rng(0).integers(0, 5, (40, 5))):
+        if call == 30:
+            plans.clear()
+        slope = chosen[:, None] + 1
+        first = np.tanh(x.numpy() * slope)
+        assert_close(compiled(x, pg.asarray(chosen)), slope**2 * (1 - first**2) / np.cosh(first * slope) ** 2)
+    assert sum(plans) < 600  # A plan for each mix comes to over 3,000 nodes.
+
+
+@pytest.mark.parametrize(("experts", "rows"), [(2, 16), (4, 6)])
+def test_a_trainer_follows_the_uncompiled_loop(experts, rows, device):
     pg.random.seed(0)
-    plain = copy.deepcopy(model := Experts())
+    plain = copy.deepcopy(model := Experts(experts))
     trainer = pg.Trainer(model, masked_loss, optimizer=pg.optim.SGD(model.parameters(), 0.1), max_grad_norm=None)
     optimizer = pg.optim.SGD(plain.parameters(), 0.1)
     for step in range(5):
         pg.random.seed(step)
-        loss, stream = trainer.step(*batch(step)).loss, pg.random.get_state().tolist()
+        loss, stream = trainer.step(*batch(step, rows)).loss, pg.random.get_state().tolist()
         pg.random.seed(step)
-        expected, grads = pg.value_and_grad(masked_loss)(plain, *batch(step))
+        expected, grads = pg.value_and_grad(masked_loss)(plain, *batch(step, rows))
         optimizer.step(grads)
         assert loss == pytest.approx(expected.item(), rel=1e-4) and stream == pg.random.get_state().tolist()
     for name, array in plain.state_dict().items():

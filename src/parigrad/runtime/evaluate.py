@@ -222,10 +222,10 @@ def _count_references(uses: dict[Node, int]) -> tuple[list[Node], list[int]]:
 _UNSHARED = _count_references({placeholder(ArrayType((), bool_), CPU): 0})[1][0]
 
 
-def held_elsewhere(uses: dict[Node, int]) -> tuple[list[Node], list[Node]]:
-    """The nodes in order, and those of them that have more references than these counts of their uses."""
+def held_elsewhere(uses: dict[Node, int]) -> list[Node]:
+    """The nodes that have more references than these counts of their uses."""
     nodes, counts = _count_references(uses)
-    return nodes, [node for node, count in zip(nodes, counts, strict=True) if count - uses[node] > _UNSHARED]
+    return [node for node, count in zip(nodes, counts, strict=True) if count - uses[node] > _UNSHARED]
 
 
 def _sorted_out(roots: list[Node]) -> tuple[list[Node], dict[Node, None], list[Node], list[Node]] | None:

@@ -48,6 +48,8 @@ def trace_and_run(
         variant = history.variant_of(call, trace, traced := TracedGraph(trace))
         prefers_general = history.prefers_general
         if is_split := bool(traced.size_reads):
+            if variant is None:
+                trace.compute_pieces(traced.work.outputs)
             trace.settle_reads()
             if variant is not None:
                 with lock:

@@ -9,6 +9,7 @@ import numpy as np
 from parigrad.arrays.array import Array
 from parigrad.arrays.host_tables import HostTable
 from parigrad.backends import backend_for
+from parigrad.core.cache import LruCache
 from parigrad.core.heap import collector_paused
 from parigrad.core.sizes import Assumptions, Values, has_sizes
 from parigrad.runtime.sized import Heat
@@ -30,6 +31,7 @@ from parigrad.tracing.traced_graph import TracedGraph
 # Watching a trace takes time, which is lost on a function that is never replayed. It is tried again now and then.
 _WATCHED_MISSES, _WATCHING_PERIOD = 8, 32
 _MAX_FAILURES = 3  # In a row, of traces with run-time sizes.
+_RECURRING_CALLS, _MAX_MIXES = 12, 32  # A variant costs as much to make as some tens of calls without one.
 _NO_SIZES = SizeGuess({}, [], (), [])
 
 
@@ -59,6 +61,7 @@ class CallHistory:
         self._varying: set[Label] = set()
         self._needed: set[Any] = set()  # The varying numbers that cannot be symbols.
         self._has_drawn = False
+        self._mixes: LruCache[tuple[int, ...], int] = LruCache(_MAX_MIXES)
 
     @property
     def prefers_general(self) -> bool:
@@ -82,7 +85,7 @@ class CallHistory:
     def variant_of(self, call: CallArguments, trace: Trace, traced: TracedGraph) -> Variant | None:
         """From a trace that has yet to run. The variant may replay another graph, which does the same."""
         finder = trace.finder
-        if not finder.reads.roots.get("call"):
+        if self._is_rare(trace.size_reads.small_counts()) or not finder.reads.roots.get("call"):
             self._sizes.note(traced.lifted, (), varies_arguments=False)
             return None
         self.inputs = []
@@ -111,6 +114,15 @@ class CallHistory:
             if count == len(self._needed):
                 nbytes = finder.reads.nbytes + traced.constant_bytes
                 return Variant(Guards(trace, self._varying), Replay(traced), self, nbytes)
+
+    def _is_rare(self, small_counts: tuple[int, ...]) -> bool:
+        """Whether this mix of counts of 0 and 1 has yet to recur enough to deserve a variant."""
+        if not small_counts:
+            return False
+        calls = self._mixes.put(small_counts, (self._mixes.get(small_counts) or 0) + 1, 1)
+        if calls == _RECURRING_CALLS:
+            self.misses = 0  # So that the next traces are watched.
+        return calls < _RECURRING_CALLS
 
     def _compare(self, finder: StateFinder) -> list[Read]:
         """Notes the places whose values have changed, and gives those with numbers that have ever done so."""

@@ -12,11 +12,15 @@ from parigrad.core.errors import TraceError
 from parigrad.core.modes import Source, user_source
 from parigrad.core.sizes import is_sized
 from parigrad.graph.closed import copy_node
+from parigrad.graph.node import next_serial, serial_of
 from parigrad.graph.op import Node
 from parigrad.ops.sources import CONSTANT, DATA, PLACEHOLDER
-from parigrad.runtime.evaluate import held_elsewhere, read, upload
+from parigrad.runtime.evaluate import evaluate, held_elsewhere, read, upload
+from parigrad.runtime.index_checks import require_valid_indices
 from parigrad.runtime.lock import lock
+from parigrad.tracing.stages import has_collective, pieces
 
+_FEW_READS = 2
 _MAX_COUNTS = 256  # In one read, since each becomes a variable.
 _HostValues: TypeAlias = Callable[[], Mapping[Node, np.ndarray]]
 
@@ -26,6 +30,7 @@ class SizeRead(NamedTuple):
     values: list[Any]
     source: Source
     turn: int  # Among all of the trace's reads, some of which may depend on none of its inputs.
+    serial: int  # Nodes with higher ones were made after it.
 
 
 class SizeReads:
@@ -47,37 +52,27 @@ class SizeReads:
         """`arrays` and `host` give what the placeholders stand for."""
         self._turns += 1
         with lock:
-            uses, held, follows_inputs = self._new_work(node)
-        if not follows_inputs:
+            uses, meets_copies = self._uses(node)
+            held = held_elsewhere(uses)
+        if not (meets_copies or any(x.op is PLACEHOLDER for x in uses)):
             return flat_numbers(read(node))
-        given = {x: arrays.get(x) for x in uses if x.op is PLACEHOLDER}
-        produced = host() if None in given.values() else {}
-        for x, real in given.items():
-            if real is None:
-                if x not in produced:
-                    raise TraceError("it depends on a placeholder of another transform.")
-                real = upload(produced[x], x.device)
-                real.attrs = {"bits": x.attrs["bits"]} if "bits" in x.attrs else {}
-            self._copies[x] = real
-        copies = self._copied([x for x in uses if x not in given], [node, *held])
         try:
+            self.compute_pieces([node, *held], arrays, host)
+            copies = self._copied(self._pending(node), [node, *held], arrays, host)
             values = flat_numbers(read(self._copies[node]))
+        except TraceError:  # Any call would meet it.
+            raise
         except Exception:
             self.doubt = "it goes on after an error in the work behind a size"
             raise
-        self._copies |= {x: copy for x, reference in copies.items() if (copy := reference()) is not None}
-        self.reads.append(SizeRead(node, values, user_source(), self._turns - 1))
+        self._keep(copies)
+        self.reads.append(SizeRead(node, values, user_source(), self._turns - 1, next_serial()))
         return list(values)
 
-    def _new_work(self, root: Node) -> tuple[list[Node], list[Node], bool]:
-        """The nodes that have no copy yet, in order; those that later work may use; and whether it needs an input."""
-        uses, meets_copies = self._uses(root)
-        nodes, held = held_elsewhere(uses)
-        return nodes, held, meets_copies or any(node.op is PLACEHOLDER for node in nodes)
-
-    def _uses(self, root: Node) -> tuple[dict[Node, int], bool]:
+    def _uses(self, *roots: Node) -> tuple[dict[Node, int], bool]:
+        """The nodes that have no copy yet, each with its uses among them; and whether they read any that has one."""
         uses: dict[Node, int] = {}
-        found, meets_copies = [root], False
+        found, meets_copies = list(roots), False
         for node in found:
             if node in self._copies:
                 meets_copies = True
@@ -88,13 +83,49 @@ class SizeReads:
                 found += node.inputs
         return uses, meets_copies
 
-    def _copied(self, nodes: list[Node], held: list[Node]) -> dict[Node, weakref.ref[Node]]:
+    def _copied(
+        self, nodes: list[Node], held: list[Node], arrays: Mapping[Node, Node], host: _HostValues
+    ) -> dict[Node, weakref.ref[Node]]:
         """Only the `held` ones are kept alive, so that the others can be fused away."""
+        given = {x: arrays.get(x) for x in nodes if x.op is PLACEHOLDER}
+        produced = host() if None in given.values() else {}
+        for x, real in given.items():
+            if real is None:
+                if x not in produced:
+                    raise TraceError("it depends on a placeholder of another transform.")
+                real = upload(produced[x], x.device)
+                real.attrs = {"bits": x.attrs["bits"]} if "bits" in x.attrs else {}
+            self._copies[x] = real
         copies: dict[Node, Node] = {}
-        for node in nodes:
+        for node in (x for x in nodes if x not in given):
             copies[node] = copy_node(node, [copies.get(x) or self._copies.get(x, x) for x in node.inputs])
         self._copies |= {node: copies[node] for node in held if node in copies}
         return {node: weakref.ref(copy) for node, copy in copies.items()}
+
+    def _keep(self, copies: dict[Node, weakref.ref[Node]]) -> None:
+        self._copies |= {x: copy for x, reference in copies.items() if (copy := reference()) is not None}
+
+    def small_counts(self) -> tuple[int, ...]:
+        """Which counts are 0, 1 or more. It is empty if none is small, or if they are too few to mix in many ways."""
+        pattern = tuple([int(x.values[0]) if x.values in ([0], [1]) else 2 for x in self.reads])
+        return pattern if len(pattern) > _FEW_READS and min(pattern) < 2 else ()
+
+    def compute_pieces(self, outputs: Sequence[Node], arrays: Mapping[Node, Node], host: _HostValues) -> None:
+        """If some counts are 0 or 1, runs all but the last piece of the work behind these nodes.
+
+        Such a size needs a plan of its own, so one plan for many counts would be made anew for each mix of them.
+        """
+        if not self.small_counts() or has_collective(work := self._pending(*outputs)):
+            return
+        for roots in pieces(work, outputs, [each.serial for each in self.reads]):
+            copies = self._copied(self._pending(*roots), roots, arrays, host)
+            evaluate(results := [self._copies.get(node, node) for node in roots])
+            require_valid_indices(results)
+            self._keep(copies)
+
+    def _pending(self, *roots: Node) -> list[Node]:
+        with lock:
+            return sorted(self._uses(*roots)[0], key=serial_of)
 
     def settle(self, lifted: Mapping[Node, Node]) -> None:
         """Makes constants of the nodes that have been computed, so that the rest of the call goes on from them."""
@@ -120,5 +151,5 @@ class RepeatedReads(SizeReads):
         if (values := self._answers.get(self._turns - 1)) is None:
             return flat_numbers(read(node))
         shape = tuple(map(operator.index, node.shape))  # The number of variables is fixed.
-        self.reads.append(SizeRead(node.reshape(shape), values, user_source(), self._turns - 1))
+        self.reads.append(SizeRead(node.reshape(shape), values, user_source(), self._turns - 1, next_serial()))
         return list(values)

@@ -1,5 +1,6 @@
-"""Cuts a graph whose sizes depend on values into stages, each of which ends where the host must read some counts."""
+"""Cuts a graph whose sizes depend on values: into stages to replay, or into pieces that other calls can share."""
 
+import bisect
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from parigrad.core.sizes import Values, at
 from parigrad.graph.node import serial_of
 from parigrad.graph.op import Node
 from parigrad.library.loop.op import Body
-from parigrad.ops.sources import RESULT
+from parigrad.ops.sources import PLACEHOLDER, RESULT
 from parigrad.ops.views import concat
 from parigrad.runtime.extract import Subgraph
 
@@ -40,8 +41,7 @@ def split(work: Subgraph, reads: Sequence[Node], from_host: Container[Node], val
         part = _behind([counts], done)
         pending = {*part.pending, *(picker for node in part.pending for picker in pickers.get(node, ()))}
         parts.append(part._replace(pending=sorted(pending, key=serial_of)))
-        # A view or a constant costs less to redo than to store.
-        done.update(node for node in pending if node.op is RESULT or node.op.kind not in ("source", "view"))
+        done.update(filter(_is_worth_storing, pending))
         known += counts.size
     last = _behind(work.outputs, done)
     needed = {node for part in (*parts, last) for node in part.inputs}
@@ -49,6 +49,43 @@ def split(work: Subgraph, reads: Sequence[Node], from_host: Container[Node], val
         x._replace(outputs=list(dict.fromkeys([*x.outputs, *filter(needed.__contains__, x.pending)]))) for x in parts
     ]
     return Stages(early, last)
+
+
+def _is_worth_storing(node: Node) -> bool:
+    """A view or a constant costs less to redo."""
+    return node.op is RESULT or node.op.kind not in ("source", "view")
+
+
+def pieces(nodes: Sequence[Node], outputs: Sequence[Node], marks: Sequence[int]) -> list[list[Node]]:
+    """Cuts the nodes into runs that each follow few counts, and gives what later work needs of all but the last.
+
+    `marks` are the serial numbers at the reads.
+    """
+    places = _piece_numbers(nodes, marks)
+    last = max(places.values(), default=0)
+    last_uses = dict.fromkeys(outputs, last)
+    needed: list[list[Node]] = [[] for _ in range(last)]
+    for node in reversed(nodes):
+        last_use, is_stored = last_uses[node], _is_worth_storing(node)
+        if is_stored and last_use > places[node]:
+            needed[places[node]].append(node)
+        for operand in node.inputs:
+            last_uses[operand] = max(last_uses.get(operand, 0), places[node] if is_stored else last_use)
+    return [roots for roots in needed if roots]
+
+
+def _piece_numbers(nodes: Sequence[Node], marks: Sequence[int]) -> dict[Node, int]:
+    """Work after all reads, such as a backward pass, is cut where it turns to the values that followed another."""
+    places: dict[Node, int] = {}
+    piece, current, is_after = 0, 0, False
+    for node in nodes:
+        if (follows := bisect.bisect(marks, node.serial)) == len(marks):
+            earlier = [bisect.bisect(marks, x.serial) for x in node.inputs if x.op is not PLACEHOLDER]
+            follows = max((n for n in earlier if 0 < n < len(marks)), default=current if is_after else follows)
+            is_after = True
+        piece, current = piece + (follows != current), follows
+        places[node] = places.get(node.inputs[0], piece) if node.op is RESULT else piece
+    return places
 
 
 def _behind(outputs: Sequence[Node], done: Container[Node]) -> Subgraph:

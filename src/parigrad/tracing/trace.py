@@ -111,6 +111,9 @@ class Trace(Overlay):
     def _real_nodes(self) -> dict[Node, Node]:
         return {each.placeholder: each.array._node for each in self.lifted.values()}
 
+    def compute_pieces(self, outputs: Sequence[Node]) -> None:
+        self.size_reads.compute_pieces(outputs, self._real_nodes(), self._foreseen_inputs)
+
     def settle_reads(self) -> None:
         """Its graph is then only the work that is left of this very call."""
         self.size_reads.settle(self._real_nodes())
