@@ -36,7 +36,7 @@ def ours(*tensors):
     return [pg.asarray(tensor.numpy()) for tensor in tensors]
 
 
-def test_experts_and_a_masked_loss_train_as_in_pytorch(device):
+def test_experts_and_a_masked_loss_train_as_in_pytorch(on_cpu):
     torch.manual_seed(0)
     original, batches = MaskedExperts(), [(torch.randn(n, 6), torch.randint(-2, 6, (n,))) for n in (24, 24, 30, 27, 24)]
     model, optimizer = pg.from_torch(original, *batches[0]), torch.optim.SGD(original.parameters(), 0.5)

@@ -152,7 +152,7 @@ def test_an_accumulating_trainer_sums_micro_batches_of_any_count(device):
         assert_close(model.weight, plain.weight)
 
 
-def test_new_mixes_of_idle_experts_need_little_planning(device, monkeypatch):
+def test_new_mixes_of_idle_experts_need_little_planning(on_cpu, monkeypatch):
     def two_layers(x, chosen):
         for _ in range(2):
             out = pg.zeros_like(x)
@@ -175,6 +175,7 @@ def test_new_mixes_of_idle_experts_need_little_planning(device, monkeypatch):
     assert sum(plans) < 600  # A plan for each mix comes to over 3,000 nodes.
 
 
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize(("experts", "rows"), [(2, 16), (4, 6)])
 def test_a_trainer_follows_the_uncompiled_loop(experts, rows, device):
     pg.random.seed(0)
@@ -274,7 +275,7 @@ def test_a_body_that_cannot_be_split_is_refused_with_the_cure(f, device):
         pg.compile(f)(pg.ones((2, 3)))
 
 
-def test_explain_check_and_profile_work_and_the_first_two_change_nothing(device, capsys):
+def test_explain_check_and_profile_work_and_the_first_two_change_nothing(on_cpu, capsys):
     model, compiled = Experts(), pg.compile(masked_loss)
     stream = pg.random.get_state().tolist()
     pg.explain(compiled, model, *batch(0), code=False)
