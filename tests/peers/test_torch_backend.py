@@ -192,6 +192,22 @@ def test_products_with_experts_and_their_gradients(home):
     assert_close(actual, results_and_gradients(by_hand, inputs))
 
 
+def test_weight_norm_shrinking_and_upsampling_train(home):
+    layers = nn.Softshrink(0.1), nn.Hardshrink(0.1), nn.Upsample(scale_factor=1.5, mode="linear")
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 3), dim=2), *layers)
+    assert_trains_alike(model.to(home), [torch.randn(2, 3, 8, device=home)])
+
+
+def test_only_the_op_that_finds_a_size_from_values_is_left_to_pytorch(home):
+    def f(x):
+        return x[torch.nonzero(x[:, 0] > 0)[:, 0]].softmax(1) * x[0]
+
+    batches = [[torch.randn(9, 4, device=home) + shift] for shift in (0, 1, -1, -9, 9)]
+    with pytest.warns(FallbackWarning):
+        assert_trains_alike(f, *batches, fullgraph=True)
+    assert list(fallbacks) == ["aten.nonzero.default"]
+
+
 def test_autocast_gives_pytorchs_dtypes(home):
     model, x = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 4)).to(home), torch.randn(5, 8).to(home)
     with torch.autocast(home, torch.bfloat16):
@@ -253,10 +269,11 @@ def test_inputs_of_any_layout_are_overwritten_together(home, part):
         assert_close((ours(*map(part, actual)), actual), (f(*map(part, expected)), expected))
 
 
-def test_a_compiled_optimizer_updates_its_weights_in_place(home):
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_compiled_optimizer_updates_its_weights_in_place(home, foreach):
     models = [model := nn.Linear(4, 3).to(home), copy.deepcopy(model)]
     for each, wrap in zip(models, (compiled, lambda f: f), strict=True):
-        step = wrap(torch.optim.AdamW(each.parameters(), 0.1).step)
+        step = wrap(torch.optim.AdamW(each.parameters(), 0.1, amsgrad=True, foreach=foreach).step)
         for n in range(3):
             each(torch.arange(4.0, device=home) + n).square().sum().backward()
             step()

@@ -27,6 +27,17 @@ def convolution_backward(grad: Array, x: Array, weight: Array, bias_shape: Any, 
     return [each if is_wanted else None for each, is_wanted in zip((*grads, for_bias), wanted, strict=True)]
 
 
+rule("hardshrink_backward.default softshrink_backward.default")(
+    lambda grad, x, limit: pg.where(abs(x) <= limit, 0, grad)
+)
+
+
+@rule("_weight_norm_interface_backward.default")
+def weight_norm_backward(grad: Array, v: Array, g: Array, norms: Array, dim: int) -> tuple[Array, ...]:
+    axes, wide = tuple(axis for axis in range(v.ndim) if axis != dim), widened(v.dtype)
+    return pulled_back(lambda v, g: v * (g * pg.rsqrt(pg.sum(v * v, axes, keepdims=True))), grad, cast(v, wide), g)
+
+
 @rule("embedding_dense_backward.default")
 def embedding_backward(grad: Array, indices: Array, rows: int, padding_idx: int, scale_grad_by_freq: bool) -> Array:
     if scale_grad_by_freq:

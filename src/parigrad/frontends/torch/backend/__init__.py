@@ -17,6 +17,7 @@ from parigrad.backends import available
 from parigrad.core.devices import Device
 from parigrad.core.errors import ArgumentError
 from parigrad.frontends.torch.aten import decompositions
+from parigrad.frontends.torch.backend.foreach import foreach_decompositions
 from parigrad.frontends.torch.backend.partition import is_write, partition
 from parigrad.frontends.torch.backend.segment import CompiledSegment
 from parigrad.frontends.torch.backend.support import sort_nodes
@@ -58,7 +59,7 @@ def compile_graph(
 def _decompositions() -> dict[Any, Any]:
     in_evaluation = aten._native_batch_norm_legit_no_training.default  # Its statistics' shapes depend on the device.
     ours = {aten.native_dropout.default: dropout, in_evaluation: _batch_norm_in_evaluation}
-    return decompositions() | ours
+    return decompositions() | foreach_decompositions() | ours
 
 
 def _batch_norm_in_evaluation(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: Any, eps: Any) -> Any:

@@ -23,7 +23,7 @@ _CUDA_ALIGNMENT = 256  # What cuBLASLt is promised of every buffer.
 _BAD_INDEX = "parigrad: an index is out of range. To see which, run the model on the cpu."
 
 
-class Launch:
+class SegmentLaunch:
     """A plan, and what each of its buffers is, for one set of shapes and strides."""
 
     def __init__(
@@ -72,7 +72,7 @@ def _lent(tensor: torch.Tensor) -> Buffer:
     return Buffer(None, tensor.data_ptr(), tensor.nbytes, tensor)
 
 
-def launch_in_place(launch: Launch, inputs: Sequence[Any], home: torch.device) -> list[torch.Tensor]:
+def launch_in_place(launch: SegmentLaunch, inputs: Sequence[Any], home: torch.device) -> list[torch.Tensor]:
     """PyTorch allocates the results, so its own order of streams decides when their memory is used again."""
     buffers: list[Buffer] = []
     is_cuda, copies = home.type == "cuda", {}
@@ -101,7 +101,7 @@ def _copy_on(home: torch.device, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _run_in_stream(
-    launch: Launch, buffers: list[Buffer], keys: list[Buffer], results: list[torch.Tensor], home: torch.device
+    launch: SegmentLaunch, buffers: list[Buffer], keys: list[Buffer], results: list[torch.Tensor], home: torch.device
 ) -> None:
     """Only a plan's first run waits to hear of a bad index. Later ones assert on the device, as PyTorch does."""
     if torch.cuda.is_current_stream_capturing():
@@ -143,7 +143,7 @@ def _moved(tensor: torch.Tensor, backend: Backend, is_parameter: bool) -> Buffer
     return kept[key].buffer
 
 
-def launch_elsewhere(launch: Launch, inputs: Sequence[Any], home: torch.device) -> list[torch.Tensor]:
+def launch_elsewhere(launch: SegmentLaunch, inputs: Sequence[Any], home: torch.device) -> list[torch.Tensor]:
     backend = launch.executable.backend
     bases = [(layout.base(x := inputs[place]), isinstance(x, torch.nn.Parameter)) for place, layout in launch.inputs]
     buffers = [_moved(base, backend, is_parameter) for base, is_parameter in bases]

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.manipulation import broadcast_to, permute_dims
 from parigrad.core.shapes import Shape, contiguous_strides
+
+_TYPICAL_COUNT = 2  # The least that is no special case.
 
 
 def example(size: Any) -> Any:
@@ -15,9 +18,17 @@ def example(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
 
 
+def typical(size: Any) -> Any:
+    """As `example`, with a guess for an integer that has none. It serves only to try a rule, or to order axes."""
+    if not isinstance(size, torch.SymInt) or size.node.hint is not None:
+        return example(size)
+    guessed = size.node.expr.subs(dict.fromkeys(free_unbacked_symbols(size), _TYPICAL_COUNT))
+    return int(size.node.shape_env.size_hint(guessed))
+
+
 def memory_order(strides: Sequence[Any]) -> tuple[int, ...]:
     """The axes, from the outermost in memory to the innermost."""
-    return tuple(sorted(range(len(strides)), key=lambda axis: -example(strides[axis])))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -typical(strides[axis])))
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from parigrad.core.errors import DeviceError, Error
 from parigrad.core.heap import collector_paused
 from parigrad.core.sizes import Assumptions, Conditions, Values
 from parigrad.frontends.torch.aten import RULES
-from parigrad.frontends.torch.backend.launching import Launch, launch_elsewhere, launch_in_place
+from parigrad.frontends.torch.backend.launching import SegmentLaunch, launch_elsewhere, launch_in_place
 from parigrad.frontends.torch.backend.layouts import InputLayout, ResultLayout
 from parigrad.frontends.torch.backend.partition import is_write
 from parigrad.frontends.torch.backend.sizes import InputSizes
@@ -55,7 +55,7 @@ class CompiledSegment:
         self._results = [ResultLayout(node.meta["val"]) for node in outputs]
         self._writes = {number: inputs.index(x.args[0]) for number, x in enumerate(outputs) if is_write(x)}
         self._variants: LruCache[Hashable, list[_SegmentVariant]] = LruCache(MAX_VARIANTS)
-        self._launches: LruCache[Hashable, tuple[Launch, dict[int, int], bool]] = LruCache(_MAX_LAUNCHES)
+        self._launches: LruCache[Hashable, tuple[SegmentLaunch, dict[int, int], bool]] = LruCache(_MAX_LAUNCHES)
         self._heat = Heat()
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
@@ -77,7 +77,7 @@ class CompiledSegment:
         return results
 
     @collector_paused
-    def _prepare(self, inputs: Sequence[Any], is_hot: bool) -> tuple[Launch, dict[int, int], bool]:
+    def _prepare(self, inputs: Sequence[Any], is_hot: bool) -> tuple[SegmentLaunch, dict[int, int], bool]:
         """With the results that it writes in place, and whether its kernels have run-time sizes."""
         layouts = tuple(InputLayout.of(x) if isinstance(x, torch.Tensor) else None for x in inputs)
         values, key = self._sizes.values(inputs), (layouts, self._sizes.fixed_part(inputs))
@@ -94,7 +94,7 @@ class CompiledSegment:
             executable.commands = backend.for_recurring_buffers(executable.commands)
             variant.fixed.put(values, executable, 1)
         results = [x for number, x in enumerate(self._results) if number not in variant.in_place]
-        return Launch(executable, traced, layouts, results), variant.in_place, is_general
+        return SegmentLaunch(executable, traced, layouts, results), variant.in_place, is_general
 
     def _trace(self, inputs: Sequence[Any], layouts: Sequence[Any], values: Values) -> _SegmentVariant:
         in_place = {

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from parigrad.arrays.array import Array
 from parigrad.backends import available
@@ -13,7 +14,7 @@ from parigrad.core.devices import Device
 from parigrad.core.errors import ShapeError
 from parigrad.frontends.torch.aten import RULES
 from parigrad.frontends.torch.aten.table import TAKE_NODE
-from parigrad.frontends.torch.backend.layouts import example, is_dense
+from parigrad.frontends.torch.backend.layouts import is_dense, typical
 from parigrad.frontends.torch.backend.partition import is_scalar, is_view, is_write, tensors_of
 from parigrad.frontends.torch.backend.tracing import traced
 from parigrad.frontends.torch.conversion import from_torch_dtype
@@ -33,7 +34,7 @@ def sort_nodes(graph: fx.Graph, device: Device | None) -> tuple[set[fx.Node], di
         if node.target is operator.getitem:
             is_ours = node.args[0] in ours
         elif is_scalar(node):
-            is_ours = node.target in RULES and example(node.meta["val"]) is not None and not _reads_values(node)
+            is_ours = node.target in RULES and typical(node.meta["val"]) is not None and not _reads_values(node)
         elif is_write(node) or not tensors_of(node):  # An assertion has none.
             is_ours = False
         else:
@@ -65,8 +66,10 @@ def _obstacle(node: fx.Node, shows_memory: bool) -> str | None:
     if any(x.device != home and x.ndim for x in operands) or node.kwargs.get("pin_memory"):
         return "it moves a tensor to other memory"
     numbers = [x.meta["val"] for x in node.all_input_nodes if is_scalar(x)]
-    if any(example(n) is None for n in numbers + [n for x in results + operands for n in x.shape]):
-        return "a size or a number depends on a tensor's values"
+    if any(typical(n) is None for n in numbers):
+        return "it takes a number that was read from a tensor"
+    if not set(free_unbacked_symbols(results)) <= set(free_unbacked_symbols(numbers + operands)):
+        return "the size of its result depends on a tensor's values"
     if any(user.target is operator.getitem and user.users and not tensors_of(user) for user in node.users):
         return "it returns more than tensors"
     if not is_view(node) and (shows_memory or "strided" in str(node.target)) and not all(map(_is_dense, results)):
@@ -86,8 +89,8 @@ def _counts_from_an_inputs_memory(node: fx.Node) -> bool:
 
 
 def _is_dense(fake: torch.Tensor) -> bool:
-    shape, strides = [example(n) for n in fake.shape], [example(n) for n in fake.stride()]
-    return 0 in shape or (is_dense(shape, strides) and example(fake.storage_offset()) == 0)
+    shape, strides = [typical(n) for n in fake.shape], [typical(n) for n in fake.stride()]
+    return 0 in shape or (is_dense(shape, strides) and typical(fake.storage_offset()) == 0)
 
 
 def _state_dtype(node: fx.Node) -> None:
@@ -99,8 +102,8 @@ def _state_dtype(node: fx.Node) -> None:
 
 def _described(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return tuple(map(example, value.shape)), value.dtype, value.device
-    return example(value)
+        return tuple(map(typical, value.shape)), value.dtype, value.device
+    return typical(value)
 
 
 def _signature(node: fx.Node) -> Hashable:
@@ -138,5 +141,5 @@ def _trial(node: fx.Node, device: Device) -> str | None:
 
 def _stand_in(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return ArrayType(tuple(map(example, value.shape)), from_torch_dtype(value.dtype))
-    return example(value)
+        return ArrayType(tuple(map(typical, value.shape)), from_torch_dtype(value.dtype))
+    return typical(value)
