@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from parigrad.arrays.array import Array
 from parigrad.arrays.manipulation import broadcast_to, permute_dims
@@ -22,8 +21,8 @@ def typical(size: Any) -> Any:
     """As `example`, with a guess for an integer that has none. It serves only to try a rule, or to order axes."""
     if not isinstance(size, torch.SymInt) or size.node.hint is not None:
         return example(size)
-    guessed = size.node.expr.subs(dict.fromkeys(free_unbacked_symbols(size), _TYPICAL_COUNT))
-    return int(size.node.shape_env.size_hint(guessed))
+    known, expression = size.node.shape_env.backed_var_to_val, size.node.expr
+    return int(expression.subs({x: known.get(x, _TYPICAL_COUNT) for x in expression.free_symbols}))
 
 
 def memory_order(strides: Sequence[Any]) -> tuple[int, ...]:
