@@ -113,6 +113,15 @@ def test_attention_with_dropout_and_each_kind_of_mask(queries, keys, width, mask
     assert_agrees(both_ways(attend), [*arrays, *(mask + mask for mask in masks), cotangent])
 
 
+def test_written_attention_keeps_its_own_dropout(gpu):
+    def attend(q, k, v):
+        return F.dropout(F.softmax(q @ k.mT / 8), 0.25, key=pg.random.key(1)) @ v
+
+    arrays = drawn(pg.bfloat16, *[(1, 2, 80, 64)] * 4)
+    assert not any("matmul" in step.ops for step in steps_on_hopper(both_ways(attend), arrays))
+    assert_agrees(both_ways(attend), arrays)
+
+
 def two_layers(x, first, bias, second):
     return F.linear(F.gelu(F.linear(x, first * 0.25, bias), approximate="tanh"), second)
 

@@ -209,6 +209,20 @@ def bert_attention(xp, q, k, v, keep):
     return softmax(q @ k.mT / math.sqrt(q.shape[-1]) + mask) @ v
 
 
+@heads_first
+def dropped_attention(xp, q, k, v, draws):
+    weights = softmax(q @ k.mT / 4)
+    return xp.where(draws > 0, 0, like(wide(weights) * 1.25, weights)) @ v
+
+
+@heads_first
+def multiplied_attention(xp, q, k, v, bias, draws):
+    """As PyTorch writes dropout, on weights whose batch and heads are one axis."""
+    weights = softmax(q @ k.mT + bias).reshape(-1, q.shape[2], k.shape[2])
+    weights = weights * like(draws.reshape(weights.shape) > 0, weights) / 0.5
+    return (weights @ v.reshape(-1, *v.shape[2:])).reshape(q.shape)
+
+
 def flax_attention(xp, q, k, v, keep, fill=LOWEST_BFLOAT16):
     scores = xp.einsum("...qhd,...khd->...hqk", q / math.sqrt(q.shape[-1]), k)
     return xp.einsum("...hqk,...khd->...qhd", softmax(xp.where(keep > 0, scores, fill)), v)
@@ -324,6 +338,9 @@ FORMS = {
     "attention scaled after its mask": Form("attention", scaled_late_attention, QKV, causal_attention),
     "Llama's attention": Form("attention", llama_attention, (HEADS, GROUPS, GROUPS), causal_attention),
     "BERT's attention": Form("attention", bert_attention, (*QKV, (2, 40))),
+    "attention with dropout": Form("attention", dropped_attention, (*QKV, (2, 4, 40, 40))),
+    "attention with shared dropout": Form("attention", dropped_attention, (*QKV, (40, 40))),
+    "attention with PyTorch's dropout": Form("attention", multiplied_attention, (*QKV, (4, 40, 40), (2, 4, 40, 40))),
     "Flax's attention": Form("attention", flax_attention, (*QKV, (2, 1, 40, 40))),
     "attention with a boolean mask": Form("attention", partial(flax_attention, fill=-math.inf), (*QKV, (40, 40))),
     "one query on many keys": Form(

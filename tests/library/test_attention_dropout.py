@@ -112,6 +112,19 @@ def test_under_vmap_each_example_drops_by_its_own_key(on_cpu):
     np.testing.assert_allclose(found, [np.asarray(gradient(x, key)) for key in keys], atol=1e-5)
 
 
+def test_written_attention_is_fused_and_drops_what_it_dropped_at_each_rate(on_cpu):
+    def loss(x, rate):
+        return ((F.dropout(F.softmax(x @ x.mT), rate, key=pg.random.key(2)) @ x) ** 2).sum()
+
+    x, compiled = pg.asarray(drawn((2, 3, 45, 8))[0]), pg.compile(pg.grad(loss))
+    assert not any("matmul" in step.ops for step in plan_of(pg.grad(lambda x: loss(x, 0.1)), x).steps)
+    for rate in (0.1, 0.3, 0.6, 1.0):
+        with pg.exact():  # It rewrites nothing.
+            expected = np.asarray(pg.grad(loss)(x, rate))
+        for found in (compiled(x, rate), pg.grad(loss)(x, rate)):
+            np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_the_checker_agrees_with_the_kernels(device):
     gradient = pg.grad(lambda x: (F.attention(x, x, x, causal=True, dropout=0.2) ** 2).sum())
     report = pg.check(gradient, pg.asarray(drawn((2, 40, 2, 16))[0]))

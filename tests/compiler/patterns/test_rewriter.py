@@ -205,7 +205,10 @@ def turned_beside(x, rest, tables):
 LEFT_ALONE = {
     "weights that are returned": weights_and_output,
     "scores that are read again": with_scores,
-    "dropout of the weights": lambda q, k, v: F.dropout(F.softmax(q @ k.mT), key=pg.random.key(0)) @ v,
+    "weights that are only scaled": lambda q, k, v: (F.softmax(q @ k.mT) * 2) @ v,
+    "a factor for each weight": lambda q, k, v: (F.softmax(q @ k.mT) * v) @ v,
+    "weights that are replaced by ones": lambda q, k, v: pg.where(v > 0, F.softmax(q @ k.mT), 1) @ v,
+    "two dropouts": lambda q, k, v: pg.where(q > 0, pg.where(v > 0, F.softmax(q @ k.mT), 0), 0) @ v,
     "a softmax over the queries": lambda q, k, v: F.softmax(q @ k.mT, 1) @ v,
     "a factor for each key": lambda q, k, v: F.softmax(q @ k.mT * v[0, 0]) @ v,
     "a bias on both sides of a fill": lambda q, k, v: F.softmax(pg.where(v > 0, q @ k.mT + q, -9.0) + k) @ v,

@@ -1,4 +1,4 @@
-"""Attention: a softmax between two matrix products, with any views, scales, soft cap and masks on the way.
+"""Attention: a softmax between two matrix products, with any views, scales, soft cap, masks and dropout on the way.
 
 The scores are followed as a strided layout of the first product's result. That shows which of their axes are the
 batch, the queries and the keys, however they were reshaped and permuted.
@@ -136,6 +136,50 @@ class _WrittenScores:
         return all(x.fill is not None or unwidened(unbroadcast(x.values)[0]).dtype is bfloat16 for x in self.masks)
 
 
+@dataclass
+class _WrittenDropout:
+    """All that happens between the softmax and the second product, apart from views."""
+
+    scale: KnownScalar | None = None
+    mask: _Mask | None = None  # True where it keeps a weight, unless it is inverted.
+
+    def follow(self, matcher: Matcher, node: Node, weights: Node, layout: Layout | None) -> bool:
+        """Whether attention can take this step too."""
+        op, inputs, is_first = node.op, operands(node, node.op), self.mask is None
+        if op not in (WHERE, MULTIPLY, DIVIDE) or not inputs or layout is None:
+            return False
+        place = inputs.index(weights)
+        if op is WHERE:
+            self.mask = _Mask(inputs[0], layout, is_inverted=place == 2)
+            return is_first and matcher.number(inputs[3 - place]) == 0
+        if (scalar := matcher.real(other := inputs[1 - place])) is not None:
+            self.scale = _scaled(self.scale, op, scalar)
+            return (op is MULTIPLY or place == 0) and is_moderate(scalar.number())
+        flags = unbroadcast(other)[0]
+        if op is DIVIDE or flags.op is not CAST or not flags.inputs or flags.inputs[0].dtype is not bool_:
+            return False
+        self.mask = _Mask(flags.inputs[0].broadcast_to(other.shape), layout)
+        return is_first
+
+
+def _is_move(node: Node) -> bool:
+    return node.op is PERMUTE or node.op is RESHAPE or is_free_cast(node)
+
+
+def _written_dropout(matcher: Matcher, softmax: Node, steps: list[Node], layout: Layout) -> _WrittenDropout | None:
+    """`None` if the steps do anything else, or scale the weights without dropping any."""
+    dropout = _WrittenDropout()
+    seen: Layout | None = layout
+    for weights, node in itertools.pairwise([softmax, *steps]):
+        if _is_move(node):
+            seen = seen and _viewed(seen, node)
+        elif not dropout.follow(matcher, node, weights, seen):
+            return None
+    if dropout.scale is not None and (dropout.mask is None or not is_moderate(dropout.scale.number())):
+        return None
+    return dropout
+
+
 class _Axes:
     """The first product's result, cut into the fewest axes of which every given layout's axes are runs."""
 
@@ -190,7 +234,7 @@ def _unscaled(matcher: Matcher, x: Node, product: Node) -> tuple[Scaling, Node]:
     """Takes a scale off the queries or the keys, through any views and casts."""
     if not (x.inputs and matcher.only_feeds(x, product)):
         return [], x
-    if x.op is PERMUTE or x.op is RESHAPE or is_free_cast(x):
+    if _is_move(x):
         scaling, inner = _unscaled(matcher, x.inputs[0], product)
         if not scaling:
             return [], x
@@ -273,7 +317,9 @@ def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_sw
         return None
     if shape[-1] == 1 or (scores.layout.shape[-1], scores.layout.strides[-1]) != (shape[-1], 1):
         return None
-    views, weights = [node for node in moves if node.op is not CAST], scores.layout
+    if (dropout := _written_dropout(matcher, softmax, moves, scores.layout)) is None:
+        return None
+    views, weights = [node for node in moves if node.op.kind == "view"], scores.layout
     is_right = second.inputs[1] is (moves[-1] if moves else softmax)  # Whether the weights are the right operand.
     while views and views[-1].op is RESHAPE and not is_right:  # It may merge axes that strides cannot.
         views.pop()
@@ -282,7 +328,7 @@ def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_sw
             return None
     if is_right:
         weights = weights.permuted((*range(second.ndim - 2), second.ndim - 1, second.ndim - 2))
-    met = [mask.layout for mask in scores.masks] + [layout for _, _, layout in scores.factors]
+    met = [mask.layout for mask in (*scores.masks, dropout.mask) if mask] + [layout for _, _, layout in scores.factors]
     axes = _Axes(shape, [scores.layout, weights, *met])
     order, count = [axis for run in axes.runs(weights) for axis in run], len(axes.batch)
     v = second.inputs[0].transposed() if is_right else second.inputs[1]
@@ -324,8 +370,14 @@ def _fused(matcher: Matcher, path: Path, softmax: Node, after: list[Node], is_sw
 
     q, k, v = ((x if first.dtype is second.dtype else x.wide()).permute(*SWAP_LENGTH_AND_HEADS) for x in (q, k, v))
     may_skip = may_skip_later_keys(q, k, v, mask, keep, fill and scalars[-1], **attrs)
+    of_scores = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+    if dropout.mask is not None:
+        flags = axes.compact(dropout.mask.values, dropout.mask.layout, [*groups, axes.keys])
+        flags = ~flags if dropout.mask.is_inverted else flags
+        attrs |= {"dropout_mask": flags.broadcast_to(of_scores), "dropout_scale": 1.0}
+        scalars.append((dropout.scale or _one(first)).as_node())
     numbers = as_numbers(scalars, q.shape[0])
-    mask, keep = (x and x.broadcast_to((q.shape[0], q.shape[2], q.shape[1], k.shape[1])) for x in (mask, keep))
+    mask, keep = (x and x.broadcast_to(of_scores) for x in (mask, keep))
     out = attend(q, k, v, mask, may_skip=may_skip, keep=keep, numbers=numbers, **attrs).astype(second.dtype)
     made = [axis for group in groups for axis in group]
     out = axes.gathered(out.permute(*SWAP_LENGTH_AND_HEADS), made, [[axis] for axis in order[:-1]], v.shape[3])
@@ -336,7 +388,7 @@ def match_attention(matcher: Matcher, softmax: Node) -> Match | None:
     after = matcher.sole_users(softmax)
     if not after or not _is_product(after[-1]) or softmax.dtype not in (float32, bfloat16):
         return None
-    if not all(x.op is PERMUTE or x.op is RESHAPE or is_free_cast(x) for x in after[:-1]):
+    if not all(_is_move(x) or x.op in (WHERE, MULTIPLY, DIVIDE) for x in after[:-1]):
         return None
     if (path := _path_to(matcher, softmax.inputs[0])) is None:
         return None

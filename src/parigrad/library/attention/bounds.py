@@ -45,7 +45,10 @@ class _HeadGroup:
         values = map(call.attr, names) if given.numbers is None else given.numbers.value[example]
         self.numbers = dict(zip(names, map(float, values), strict=True))
         self.mask, self.keep = (None if x is None else self.heads_first(x) for x in (given.mask, given.keep))
-        self._seeds = [self.heads_first(x).value for x in (given.query_seeds, given.key_seeds) if x is not None]
+        deciding = given.query_seeds, given.key_seeds, given.dropout_mask
+        of_queries, of_keys, stored = (None if x is None else self.heads_first(x).value for x in deciding)
+        self._survivors = survivors(of_queries, of_keys, stored, call.attr("dropout"))
+        self._survivor_scale = survivor_scale(call.attr("dropout"), self.numbers.get("dropout_scale"))
         self.keys = call.operands[1].shape[1]
         self.length = self.keys if given.kv_length is None else int(given.kv_length.value[example].clip(0, self.keys))
         self.q, k, v = map(self.by_head, (given.q, given.k, given.v))
@@ -129,12 +132,10 @@ class _HeadGroup:
 
     def surviving(self, x: Bounded) -> Bounded:
         """With zeros where dropout takes a weight."""
-        if not self._seeds:
-            return x
-        return self._chosen(survivors(self._seeds[0], self._seeds[1], self.call.attr("dropout")), x, 0)
+        return x if self._survivors is None else self._chosen(self._survivors, x, 0)
 
     def rescaled(self, x: Bounded) -> Bounded:
-        return self.op("multiply", x, survivor_scale(self.call.attr("dropout"))) if self._seeds else x
+        return x if self._survivors is None else self.op("multiply", x, self._survivor_scale)
 
     def weights(self, scores: Bounded, is_seen: np.ndarray, shift: np.ndarray) -> Bounded:
         """exp(scores - shift). The error of a shift that all of a row share would cancel, so it has none."""

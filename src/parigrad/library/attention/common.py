@@ -72,12 +72,15 @@ class Scores:
         _, self.keys, self.groups, self.value_width = self.v.shape
         self.sharing = self.heads // self.groups
         self._summed: tuple[int, ...] = call.attr("summed", ())
-        self.dropout: float | None = call.attr("dropout")
+        self._dropout: float | None = call.attr("dropout")
+        self.dropout_mask: Tensor | None = given.dropout_mask
         self.seeds = [self._for_each_score(x, axis) for x, axis in ((given.query_seeds, 3), (given.key_seeds, 2)) if x]
         # Either constants or, after `read_example`, values. Arithmetic on them is in float32 both ways.
         self.scale: Any = call.attr("scale")
         self.softcap: Any = call.attr("softcap")
         self.fill: Any = call.attr("fill", -math.inf)
+        self.dropout_scale: Any = survivor_scale(self._dropout, call.attr("dropout_scale"))
+        self.has_dropout = self.dropout_scale is not None
         self.has_fill: bool = self.fill > -math.inf
         self.largest_scale, self.highest_fill = float(self.scale), float(self.fill)
         self._numbers, self._number_names = given.numbers, number_names(dict(call.attrs))
@@ -179,19 +182,21 @@ class Scores:
 
         return entry
 
-    def survives(self, query_seed: Value, key_seed: Value) -> Value:
-        assert self.dropout is not None
-        return survives(query_seed, key_seed, self.dropout)
+    def survives(self, entries: Entries) -> Value | None:
+        """Whether dropout keeps these weights, if there is any."""
+        if self._dropout is None:
+            return None if self.dropout_mask is None else entries(self.dropout_mask)
+        return survives(entries(self.seeds[0]), entries(self.seeds[1]), self._dropout)
 
     def rescaled(self, x: Value) -> Value:
         """By the factor of the weights that survive dropout, which kernels apply to their sums."""
-        return x if self.dropout is None else x * survivor_scale(self.dropout)
+        return x * self.dropout_scale if self.has_dropout else x
 
     def slope(self, weight: Value, for_weight: Value, delta: Value, survived: Value | None) -> Value:
         """The gradient of a score, from that of its weight after any dropout."""
         if survived is None:
             return weight * (for_weight - delta)
-        return weight * self.builder.fma(survived.select(for_weight, 0), survivor_scale(self.dropout), -delta)
+        return weight * self.builder.fma(survived.select(for_weight, 0), self.dropout_scale, -delta)
 
     def unless_filled(self, slope: Value, entries: Entries, query: Value, key: Value) -> Value:
         """Zero where a finite `fill` took a score's place, since that may have weight but has no slope."""

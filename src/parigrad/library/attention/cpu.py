@@ -61,13 +61,11 @@ def attention_kernel(call: Call, processor: Processor) -> Kernel:
             blocks.multiply(weights, blocks.rows_of(keys, key0), q_columns, scores.width)
             masks = blocks.masks(batch, head, query0, key0)
             with blocks.query_vectors() as column:
-                old_peak = blocks.get(running, peaks, column)
+                old_peak, entries_of = blocks.get(running, peaks, column), masks(column)
                 peak = builder.variable(old_peak)
                 with builder.loop(0, BLOCK, 2) as pair:
                     both = [
-                        blocks.score(blocks.get(weights, key, column), masks(key, column), query0 + column, key0 + key)[
-                            0
-                        ]
+                        blocks.score(blocks.get(weights, key, column), entries_of(key), query0 + column, key0 + key)[0]
                         for key in (pair, pair + 1)
                     ]
                     blocks.put(weights, pair, column, both[0])
@@ -78,10 +76,9 @@ def attention_kernel(call: Call, processor: Processor) -> Kernel:
                 decay = exp_of_weight(old_peak - shift)
                 blocks.put(running, decays, column, decay)
                 total = builder.variable(blocks.get(running, totals, column) * decay)
-                survival = blocks.survival(batch, head, query0 + column)
                 with builder.loop(0, BLOCK) as key:
                     weight = exp_of_weight(blocks.get(weights, key, column) - shift)
-                    blocks.put(weights, key, column, surviving(weight, survival(key0 + key)))
+                    blocks.put(weights, key, column, surviving(weight, scores.survives(entries_of(key))))
                     total.set(total.get() + weight)
                 blocks.put(running, totals, column, total.get())
             blocks.multiply(
@@ -124,12 +121,12 @@ def _each_slope(
     blocks: AttentionBlocks, products: Matrix, pulled: Matrix, saved: Matrix, *place: Value
 ) -> Iterator[_Slopes]:
     """From a block's products of keys and queries, and those of values and the output's gradient."""
-    scores, (batch, head, query0, key0), masks = blocks.scores, place, blocks.masks(*place)
+    scores, (query0, key0), masks = blocks.scores, place[2:], blocks.masks(*place)
     with blocks.query_vectors() as column:
         logsumexp, delta, *row_max = (blocks.get(saved, slot, column) for slot in range(len(scores.saved) - 1))
-        survival = blocks.survival(batch, head, query0 + column)
+        entries_of = masks(column)
         with blocks.builder.loop(0, BLOCK) as key:
-            entries, survived = masks(key, column), survival(key0 + key)
+            survived = scores.survives(entries := entries_of(key))
             score, bend = blocks.score(blocks.get(products, key, column), entries, query0 + column, key0 + key)
             weight = exp_of_weight((scores.below_row_max(score, *row_max) if row_max else score) - logsumexp)
             slope = scores.slope(weight, blocks.get(pulled, key, column), delta, survived)

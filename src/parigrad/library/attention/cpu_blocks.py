@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from parigrad.core.dtypes import DType, float32, int32, int64
+from parigrad.core.dtypes import DType, bool_, float32, int32, int64
 from parigrad.core.shapes import round_up
 from parigrad.core.sizes import divides, is_same
 from parigrad.ir.cpu.processor import Processor
@@ -19,6 +19,7 @@ from parigrad.library.attention.common import Entries, Scores, varies_along
 from parigrad.library.attention.skipping import largest_operand
 
 BLOCK = 32  # Queries and keys in a block: small, so that causal attention skips nearly half. Fixed, as it orders sums.
+EntriesOfKey: TypeAlias = Callable[[Value], Entries]
 
 
 class Matrix(NamedTuple):
@@ -151,13 +152,13 @@ class AttentionBlocks:
         lanes, pair = self.builder.lane_numbers(self.lanes, dtype), (query.convert(dtype), key.convert(dtype))
         return (pair[0] + lanes, pair[1]) if by_query else (pair[0], pair[1] + lanes)
 
-    def masks(self, batch: Value, head: Value, query0: Value, key0: Value) -> Callable[[Value, Value], Entries]:
-        """Gives the masks' entries for a key of this block and a vector of its queries.
+    def masks(self, batch: Value, head: Value, query0: Value, key0: Value) -> Callable[[Value], EntriesOfKey]:
+        """Gives for a vector of this block's queries, and then for one of its keys, the entries of masks and seeds.
 
         A mask that has rows is read along them and transposed, which is several times faster than gathering columns.
         """
         scores, lanes, blocks = self.scores, self.lanes, {}
-        for mask in (scores.keep, scores.bias):
+        for mask in (scores.keep, scores.bias, scores.dropout_mask):
             if mask is None or not varies_along(mask, 2) or not is_same(mask.strides[3], 1):
                 continue
             rows, blocks[mask] = self.pair(BLOCK)
@@ -166,17 +167,25 @@ class AttentionBlocks:
                 found = self.builder.variable(self.full(0))
                 with self.within_keys(key0 + column):
                     entries = read(mask.memory, place, lanes)
-                    found.set(entries.select(self.full(1), 0) if mask is scores.keep else entries)
+                    found.set(entries.select(self.full(1), 0) if mask.memory.dtype is bool_ else entries)
                 self.put(rows, row, column, found.get())
             self.transpose(rows, blocks[mask])
 
-        def entry(key: Value, column: Value, mask: Tensor) -> Value:
-            if mask not in blocks:
-                return scores.entries(batch, head, *self.places(query0 + column, key0 + key))(mask)
-            found = self.get(blocks[mask], key, column)
-            return found.differs(0) if mask is scores.keep else found
+        def from_memory(column: Value, key: IntLike, mask: Tensor) -> Value:
+            return scores.entries(batch, head, *self.places(query0 + column, key0 + key))(mask)
 
-        return lambda key, column: partial(entry, key, column)
+        def of_queries(column: Value) -> EntriesOfKey:
+            seeds = {x: from_memory(column, 0, x) for x in scores.seeds[:1]}  # Once, for all the keys.
+
+            def entry(key: Value, mask: Tensor) -> Value:
+                if mask not in blocks:
+                    return seeds[mask] if mask in seeds else from_memory(column, key, mask)
+                found = self.get(blocks[mask], key, column)
+                return found.differs(0) if mask.memory.dtype is bool_ else found
+
+            return lambda key: partial(entry, key)
+
+        return of_queries
 
     def within_keys(self, key: Value) -> AbstractContextManager[None]:
         """A block whose vector accesses, from this key on, stop at the last."""
@@ -203,14 +212,6 @@ class AttentionBlocks:
         if scores.saved and scores.has_fill:
             slope = scores.unless_filled(self.full(1) if slope is None else slope, entries, *places(int64))
         return scores.within_bounds(scores.with_mask(score, entries, *places(int64)), *places(int32)), slope
-
-    def survival(self, batch: Value, head: Value, query: Value) -> Callable[[Value], Value | None]:
-        """Gives for a key whether dropout keeps its weights, with lanes that count on from `query`."""
-        scores, queries = self.scores, query + self.builder.lane_numbers(self.lanes)
-        if not scores.seeds:
-            return lambda key: None
-        own = scores.entries(batch, head, queries, query)(scores.seeds[0])
-        return lambda key: scores.survives(own, scores.entries(batch, head, query, key)(scores.seeds[1]))
 
     def load_keys_and_values(self, batch: Value, group: Value) -> tuple[Matrix, Matrix]:
         scores = self.scores

@@ -18,7 +18,7 @@ SWAP_LENGTH_AND_HEADS = (0, 2, 1, 3)
 
 def number_names(attrs: Mapping[str, Any]) -> list[str]:
     """The attributes whose values the operand `numbers` holds, in its order."""
-    return [name for name in ("scale", "softcap", "fill") if attrs.get(name) is not None]
+    return [name for name in ("scale", "softcap", "fill", "dropout_scale") if attrs.get(name) is not None]
 
 
 def _with_numbers(attrs: dict[str, Any], numbers: Node | None) -> dict[str, Any]:
@@ -137,10 +137,12 @@ def decomposed_attention(
     numbers: Node | None,
     query_seeds: Node | None,
     key_seeds: Node | None,
+    dropout_mask: Node | None,
     **attrs: Any,
 ) -> tuple[Node, ...]:
-    weights, *statistics = attention_weights(q, k, mask, kv_length, keep, **_with_numbers(attrs, numbers))
-    weights = after_dropout(weights, query_seeds, key_seeds, **attrs)
+    attrs = _with_numbers(attrs, numbers)
+    weights, *statistics = attention_weights(q, k, mask, kv_length, keep, **attrs)
+    weights = after_dropout(weights, query_seeds, key_seeds, dropout_mask, **attrs)
     return _weighted_values(weights, _keys_read(v, kv_length)), *statistics
 
 
@@ -153,6 +155,7 @@ def _score_gradient(
     row_max: Node | None,
     query_seeds: Node | None,
     key_seeds: Node | None,
+    dropout_mask: Node | None,
     **attrs: Any,
 ) -> tuple[Node, Node]:
     """The weights after dropout, and the gradient of the masked scores."""
@@ -162,7 +165,9 @@ def _score_gradient(
         scores = scores - STOP_GRADIENT(scores).maximum(0)  # As in `Scores.below_row_max`.
     weights = EXP(scores - logsumexp.reshape(column))
     for_weights = MATMUL(_by_head(grad, heads), _by_head(v, heads).transposed())
-    dropped, for_weights = (after_dropout(x, query_seeds, key_seeds, **attrs) for x in (weights, for_weights))
+    dropped, for_weights = (
+        after_dropout(x, query_seeds, key_seeds, dropout_mask, **attrs) for x in (weights, for_weights)
+    )
     return dropped, weights * (for_weights - delta.reshape(column))
 
 
@@ -189,12 +194,15 @@ def decomposed_backward(
     numbers: Node | None,
     query_seeds: Node | None,
     key_seeds: Node | None,
+    dropout_mask: Node | None,
     **attrs: Any,
 ) -> tuple[Node, Node, Node]:
     attrs = _with_numbers(attrs, numbers)
     heads, scale, k, v = q.shape[2], attrs["scale"], _keys_read(k, kv_length), _keys_read(v, kv_length)
     scores = _scores(q, k, mask, kv_length, keep, **attrs)
-    weights, for_scores = _score_gradient(scores, v, grad, logsumexp, delta, row_max, query_seeds, key_seeds, **attrs)
+    weights, for_scores = _score_gradient(
+        scores, v, grad, logsumexp, delta, row_max, query_seeds, key_seeds, dropout_mask, **attrs
+    )
     for_scores = _unless_filled(for_scores, mask, keep, **attrs)
     if "softcap" in attrs:
         bent = TANH(_products(q, k, scale) / attrs["softcap"])
@@ -221,11 +229,14 @@ def decomposed_mask_backward(
     numbers: Node | None,
     query_seeds: Node | None,
     key_seeds: Node | None,
+    dropout_mask: Node | None,
     summed: tuple[int, ...] = (),
     **attrs: Any,
 ) -> Node:
     attrs = _with_numbers(attrs, numbers)
     scores, v = _scores(q, _keys_read(k, kv_length), mask, kv_length, keep, **attrs), _keys_read(v, kv_length)
-    slopes = _score_gradient(scores, v, grad, logsumexp, delta, row_max, query_seeds, key_seeds, **attrs)[1]
+    slopes = _score_gradient(scores, v, grad, logsumexp, delta, row_max, query_seeds, key_seeds, dropout_mask, **attrs)[
+        1
+    ]
     slopes = slopes if attrs.get("adds_mask_last") else _unless_filled(slopes, mask, keep, **attrs)
     return slopes.sum(summed, keepdims=True).astype(mask.dtype)

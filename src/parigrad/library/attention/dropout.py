@@ -29,18 +29,28 @@ def survives(query_seed: Any, key_seed: Any, rate: float) -> Any:
     return query_seed * key_seed > min(int(rate * 2**32), 2**32 - 1)
 
 
-def survivors(query_seeds: Any, key_seeds: Any, rate: float) -> Any:
-    """[..., queries, keys], for nodes or NumPy's arrays."""
+def survivors(query_seeds: Any, key_seeds: Any, dropout_mask: Any, rate: float | None) -> Any:
+    """[..., queries, keys], for nodes or NumPy's arrays. `None` if there is no dropout."""
+    if rate is None:
+        return dropout_mask
     *leading, keys = key_seeds.shape
     return survives(query_seeds.reshape((*query_seeds.shape, 1)), key_seeds.reshape((*leading, 1, keys)), rate)
 
 
-def survivor_scale(rate: float | None) -> float:
-    return 1.0 if rate is None else 1 / (1 - rate) if rate < 1 else 0.0
+def survivor_scale(rate: float | None, dropout_scale: Any) -> Any:
+    """From the op's two attributes, of which it has at most one."""
+    return dropout_scale if rate is None else 1 / (1 - rate) if rate < 1 else 0.0
 
 
 def after_dropout(
-    x: Node, query_seeds: Node | None = None, key_seeds: Node | None = None, dropout: float | None = None, **_: Any
+    x: Node,
+    query_seeds: Node | None = None,
+    key_seeds: Node | None = None,
+    dropout_mask: Node | None = None,
+    dropout: float | None = None,
+    dropout_scale: float | Node | None = None,
+    **_: Any,
 ) -> Node:
     """Weights [B,H,T,S], or their gradients."""
-    return x if dropout is None else WHERE(survivors(query_seeds, key_seeds, dropout), x * survivor_scale(dropout), 0)
+    kept = survivors(query_seeds, key_seeds, dropout_mask, dropout)
+    return x if kept is None else WHERE(kept, x * survivor_scale(dropout, dropout_scale), 0)

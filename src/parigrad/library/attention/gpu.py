@@ -194,7 +194,7 @@ def _key_gradients(
         tiles.multiply(for_values, tiles.left_of_fragments(survivors), grads.stage(stage), transposed=False)
 
     # Under dropout both products wait for the slopes, or else registers would have to hold which weights survive.
-    starts_with_values = of_values and not (of_keys and scores.seeds)
+    starts_with_values = of_values and not (of_keys and scores.has_dropout)
     with builder.loop(0, scores.sharing) as member:
         head = group * scores.sharing + member
         tile = attention.operands.tile(batch, head, key0, by_key=True)

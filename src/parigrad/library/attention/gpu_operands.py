@@ -37,7 +37,7 @@ class ScoreOperands:
     def __init__(self, scores: Scores, tiles: Tiles, streamed: int, stages: int, is_staging: bool) -> None:
         self.scores, self.tiles, self.streamed, self._stages = scores, tiles, streamed, stages
         self._is_staging = is_staging
-        self.tensors = [x for x in (scores.keep, scores.bias, *scores.seeds) if x is not None]
+        self.tensors = [x for x in (scores.keep, scores.bias, scores.dropout_mask, *scores.seeds) if x is not None]
         self._memories: dict[Tensor, Memory] = {}
 
     def tile(self, batch: Value, head: Value, first_row: Value, by_key: bool = False) -> "ScoreTile":
@@ -131,7 +131,5 @@ class ScoreTile:
 
     def survival(self, first: Value, stage: Value) -> Callable[[int, int], Value | None]:
         """Gives which weights of a fragment dropout keeps, if there is any."""
-        scores, entries = self.scores, self.entries(first, stage)
-        if not scores.seeds:
-            return lambda strip, column: None
-        return lambda strip, column: scores.survives(*(entries(strip, column, x) for x in scores.seeds))
+        entries = self.entries(first, stage)
+        return lambda strip, column: self.scores.survives(functools.partial(entries, strip, column))

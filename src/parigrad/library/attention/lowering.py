@@ -13,7 +13,14 @@ from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant, define_lowered_op, named_operands
 from parigrad.graph.schema import ABSENT, POSITIVE
 from parigrad.library.attention.decomposition import softmax_and_statistics
-from parigrad.library.attention.op import ATTENTION, ATTENTION_ATTRS, ATTENTION_BACKWARD, MASK_BACKWARD, attention_types
+from parigrad.library.attention.op import (
+    ATTENTION,
+    ATTENTION_ATTRS,
+    ATTENTION_BACKWARD,
+    MASK_BACKWARD,
+    OPERANDS,
+    attention_types,
+)
 from parigrad.library.attention.query_blocks import in_query_blocks
 from parigrad.library.impl import choose_impl
 from parigrad.library.lowered import zeros
@@ -38,7 +45,7 @@ DECODING = define_lowered_op(
     "attention_decoding",
     "opaque",
     _split_types,
-    operands="q k v mask? kv_length? may_skip? keep? numbers? query_seeds? key_seeds?",
+    operands=OPERANDS,
     attrs=ATTENTION_ATTRS | {"packed_heads": POSITIVE, "kv_splits": POSITIVE},
 )
 
@@ -130,7 +137,7 @@ def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
     on_gpu = lowering.target.gpu is not None
     if not on_gpu and (given := named_operands(node)).may_skip and not given.mask:  # The kernel finds that itself.
         return lowering.inline(inputs, partial(_without_may_skip, node))
-    may_decode = node.op is ATTENTION and "dropout" not in node.attrs
+    may_decode = node.op is ATTENTION and node.attrs.keys().isdisjoint(("dropout", "dropout_scale"))
     if may_decode and _suits_decoding(inputs[0].shape[1], inputs[1].shape[1], on_gpu):
         return lowering.inline(inputs, partial(_decoding, node, on_gpu))
     return lowering.call(node, inputs)

@@ -70,20 +70,23 @@ def _vjp(
     numbers: Node | None,
     query_seeds: Node | None,
     key_seeds: Node | None,
+    dropout_mask: Node | None,
     **attrs: Any,
 ) -> list[Node | None]:
     if needs_row_max(mask, attrs) and not attrs.get("keeps_row_max"):  # A graph file may hold such a call.
         attrs["keeps_row_max"] = True
-        outs = ATTENTION.all(q, k, v, mask, kv_length, may_skip, keep, numbers, query_seeds, key_seeds, **attrs)
+        outs = ATTENTION.all(
+            q, k, v, mask, kv_length, may_skip, keep, numbers, query_seeds, key_seeds, dropout_mask, **attrs
+        )
     out, logsumexp, row_max = outs[0], outs[1], outs[2] if attrs.get("keeps_row_max") else None
     grad = out.filled(0) if grads[0] is None else grads[0]
     delta = (grad.wide() * out.wide()).sum(-1).permute(0, 2, 1)
     if grads[1] is not None:
         delta = delta - grads[1]
     operands: tuple[Any, ...] = q, k, v, grad, logsumexp, delta, mask, kv_length, may_skip, keep, row_max, numbers
-    operands += query_seeds, key_seeds
+    operands += query_seeds, key_seeds, dropout_mask
     for_mask = MASK_BACKWARD(*operands, **attrs) if mask is not None and is_float(mask.dtype) else None
-    return [*ATTENTION_BACKWARD.all(*operands, **attrs), for_mask, *[None] * 6]
+    return [*ATTENTION_BACKWARD.all(*operands, **attrs), for_mask, *[None] * 7]
 
 
 def visible_keys(places: np.ndarray, keys: int, length: Any, causal: bool, window: int | None) -> np.ndarray:
@@ -104,6 +107,7 @@ def _reference(
     numbers: np.ndarray | None,
     query_seeds: np.ndarray | None,
     key_seeds: np.ndarray | None,
+    dropout_mask: np.ndarray | None,
     scale: Any,
     causal: bool,
     window: int | None = None,
@@ -114,11 +118,13 @@ def _reference(
     adds_mask_last: bool = False,
     keeps_row_max: bool = False,
     dropout: float | None = None,
+    dropout_scale: float | None = None,
 ) -> tuple[np.ndarray, ...]:
     queries, keys = q.shape[1], k.shape[1]
     if numbers is not None:
         columns = iter(numbers.T[:, :, None, None, None])
-        scale, softcap, fill = (None if x is None else next(columns) for x in (scale, softcap, fill))
+        named = scale, softcap, fill, dropout_scale
+        scale, softcap, fill, dropout_scale = (None if x is None else next(columns) for x in named)
     length = np.reshape(keys if kv_length is None else kv_length.clip(0, keys), (-1, 1, 1, 1))
     k, v = (np.where(np.arange(keys)[:, None, None] < length, x, 0) for x in (k, v))
     k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
@@ -139,8 +145,8 @@ def _reference(
     total = total if as_written else np.where(total == 0, 1, total)
     statistics = (np.log(total), peak) if keeps_row_max else (peak + np.log(total),)
     weights = weights / total
-    if dropout is not None:
-        weights = np.where(survivors(query_seeds, key_seeds, dropout), weights * survivor_scale(dropout), 0)
+    if (kept := survivors(query_seeds, key_seeds, dropout_mask, dropout)) is not None:
+        weights = np.where(kept, weights * survivor_scale(dropout, dropout_scale), 0)
     return np.einsum("bhts,bshd->bthd", weights, v), *(x[..., 0] for x in statistics)
 
 
@@ -166,6 +172,7 @@ def attention_types(
     numbers: Node | None,
     query_seeds: Node | None,
     key_seeds: Node | None,
+    dropout_mask: Node | None,
     scale: float,
     causal: bool,
     window: int | None = None,
@@ -176,6 +183,7 @@ def attention_types(
     adds_mask_last: bool = False,
     keeps_row_max: bool = False,
     dropout: float | None = None,
+    dropout_scale: float | None = None,
 ) -> list[tuple[Shape, DType]]:
     check_dtype("attention", q.dtype, FLOATS)
     check_heads(q, k, v)
@@ -192,10 +200,14 @@ def attention_types(
         check_type("attention", "kv_length", kv_length, (batch,), int64)
     if may_skip is not None:
         check_type("attention", "may_skip", may_skip, (batch,), bool_)
-    if keep is not None:
-        check_type("attention", "keep", keep, (batch, heads, queries, k.shape[1]), bool_)
+    for name, flags in ("keep", keep), ("dropout_mask", dropout_mask):
+        if flags is not None:
+            check_type("attention", name, flags, (batch, heads, queries, k.shape[1]), bool_)
     if numbers is not None:
-        check_type("attention", "numbers", numbers, (batch, 1 + (softcap is not None) + (fill is not None)), wide)
+        count = sum(x is not None for x in (scale, softcap, fill, dropout_scale))
+        check_type("attention", "numbers", numbers, (batch, count), wide)
+    if (dropout_mask is None) != (dropout_scale is None) or (dropout_mask is not None and dropout is not None):
+        raise ArgumentError("attention: pass dropout_mask and dropout_scale together, and then no dropout.")
     for name, seeds, length in ("query_seeds", query_seeds, queries), ("key_seeds", key_seeds, k.shape[1]):
         if (seeds is None) != (dropout is None):
             raise ArgumentError("attention: pass all of dropout, query_seeds and key_seeds, or none of them.")
@@ -289,10 +301,10 @@ ATTENTION_ATTRS = {
     "keeps_row_max": FLAG,
     # The share of the weights that become zero after the softmax. The others grow to make up for them.
     "dropout": number("a probability, from 0 to 1", 0, 1).optional(),
+    "dropout_scale": number("a finite float32 of 0 or more", 0, _LARGEST).optional(),
 }
-_BACKWARD_OPERANDS = (
-    "q k v grad logsumexp delta mask? kv_length? may_skip? keep? row_max? numbers? query_seeds? key_seeds?"
-)
+OPERANDS = "q k v mask? kv_length? may_skip? keep? numbers? query_seeds? key_seeds? dropout_mask?"
+_BACKWARD_OPERANDS = OPERANDS.replace("q k v", "q k v grad logsumexp delta").replace("keep?", "keep? row_max?")
 # Gives the gradients of q, k and v, or if `joined` one array of that shape in which they lie side by side at each
 # position. `delta` [B,H,T] is each query's sum of grad * out.
 ATTENTION_BACKWARD = define_op(
@@ -320,15 +332,16 @@ MASK_BACKWARD = define_op(
 # softmax's denominator [B,H,T], which is 0 for a query that sees no key. A length is clamped to the keys.
 # Where may_skip [B] is true, it promises that the keys after the diagonal do not matter. Beside a float mask,
 # keep [B,H,T,S] is a boolean one.
-# numbers [B,N] gives at run time the scale, and then the soft cap and the fill if it has them, with the bits that the
-# attributes would give. It has no derivative. It promises a scale from 2**-20 up to the attribute's, and a finite fill
-# that is no higher than the attribute's.
-# query_seeds [B,H,T] and key_seeds [B,H,S] decide which weights `dropout` keeps, as dropout.py describes.
+# numbers [B,N] gives at run time the scale, and then the soft cap, the fill and the dropout's scale if it has them,
+# with the bits that the attributes would give. It has no derivative. It promises a scale from 2**-20 up to the
+# attribute's, and a finite fill that is no higher than the attribute's.
+# query_seeds [B,H,T] and key_seeds [B,H,S] decide which weights `dropout` keeps, as dropout.py describes. Or
+# else dropout_mask [B,H,T,S] says so, for attention that was written with its own, and they grow by `dropout_scale`.
 ATTENTION = define_op(
     "attention",
     "composite",
     attention_types,
-    operands="q k v mask? kv_length? may_skip? keep? numbers? query_seeds? key_seeds?",
+    operands=OPERANDS,
     attrs=ATTENTION_ATTRS,
     check=_check_size,
     reference=_reference,
@@ -363,6 +376,14 @@ ATTENTION = define_op(
         _sample_with_two_masks(2, 300, causal=False, adds_mask_last=True),
         _sample_with_dropout(5, 9, 8, causal=True, dropout=0.5),
         _sample_with_dropout(70, 75, 64, causal=False, dropout=0.1),
+        sample(
+            *(values(1, length, 2, 8) for length in (37, 48, 48)),
+            booleans(1, 2, 37, 48),
+            scale=0.5,
+            causal=False,
+            dropout_scale=1.5,
+            absent=("mask", "kv_length", "may_skip", "keep", "numbers", "query_seeds", "key_seeds"),
+        ),
     ],
     accuracy="accumulated",
 )

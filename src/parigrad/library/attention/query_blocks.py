@@ -25,7 +25,8 @@ SHORT_KEYS = 512  # On so few, all the scores take a bounded multiple of the que
 
 # The axis along which the queries lie, in each operand that has one, and in each result. A result with none is a sum
 # over them.
-_QUERY_AXES = {"q": 1, "grad": 1, "logsumexp": 2, "delta": 2, "row_max": 2, "mask": 2, "keep": 2, "query_seeds": 2}
+_QUERY_AXES = {"q": 1, "grad": 1, "mask": 2, "keep": 2, "dropout_mask": 2}
+_QUERY_AXES |= {"logsumexp": 2, "delta": 2, "row_max": 2, "query_seeds": 2}
 _FORWARD_AXES, _BACKWARD_AXES = (1, 2, 2), (1, None, None)
 
 
