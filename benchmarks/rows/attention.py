@@ -85,8 +85,8 @@ def _torch(kernel, case, arrays, mask):
 
 
 def _peers(case):
-    """FlashAttention takes no mask, and cuDNN gives no gradient of one and has no backward pass for wide heads."""
-    lacking = {"FlashAttention": bool(case.mask), "cuDNN": case.mask == "learned bias" or case.width > 128}
+    """FlashAttention takes no mask, and cuDNN gives no gradient of one."""
+    lacking = {"FlashAttention": bool(case.mask), "cuDNN": case.mask == "learned bias"}
     return {name: partial(_torch, kernel) for name, kernel in KERNELS.items() if not lacking.get(name)}
 
 

@@ -126,7 +126,7 @@ def test_written_attention_is_fused_and_drops_what_it_dropped_at_each_rate(on_cp
 
 
 def test_the_checker_agrees_with_the_kernels(device):
-    gradient = pg.grad(lambda x: (F.attention(x, x, x, causal=True, dropout=0.2) ** 2).sum())
+    gradient = pg.grad(lambda x: (F.attention(x, x, x, causal=True, scale=0.3, dropout=0.2) ** 2).sum())
     report = pg.check(gradient, pg.asarray(drawn((2, 40, 2, 16))[0]))
     assert report.ok, report.first_fault
 

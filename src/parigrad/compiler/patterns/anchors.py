@@ -9,6 +9,7 @@ Entries = Sequence[tuple[Node, tuple[Node, ...]]]
 
 _MOVES = frozenset(["cast", "reshape", "permute", "broadcast", "stop_gradient", "copy"])
 _ADJUSTS = _MOVES | {"add", "subtract", "multiply", "divide", "maximum", "where"}
+_DROPS, _LONGEST_DROPOUT = frozenset(["multiply", "divide", "where"]), 3
 _LONGEST_STATISTIC = 20  # Steps from a sum of squares to its root, most of which are casts in low precision.
 
 
@@ -61,5 +62,7 @@ def anchors_among(nodes: Sequence[Node]) -> list[Node]:
     found = [x for x in candidates if not x.exact and (inputs := x.inputs) and _IS_ANCHOR[x.op.name](x, *inputs)]
     if any(x.op.name == "softmax" for x in found):
         multiplied = {_moved(operand) for x in nodes if x.op.name == "matmul" for operand in x.inputs}
+        for _ in range(_LONGEST_DROPOUT):
+            multiplied |= {_moved(operand) for x in multiplied if x.op.name in _DROPS for operand in x.inputs}
         found = [x for x in found if x.op.name != "softmax" or x in multiplied]
     return found

@@ -49,8 +49,9 @@ def _folded(node: Node, inputs: list[Node]) -> Node | None:
     if node.op not in _OPERANDS:
         return None
     operands = vars(named_operands(node, inputs))
-    if (numbers := operands.pop(_OPERANDS[node.op])) is None or (attrs := _attrs(node, numbers)) is None:
+    if (numbers := operands[_OPERANDS[node.op]]) is None or (attrs := _attrs(node, numbers)) is None:
         return None
+    operands[_OPERANDS[node.op]] = None
     return node.op(*operands.values(), **{name: x for name, x in node.attrs.items() if name != ABSENT} | attrs)
 
 

@@ -144,7 +144,7 @@ def _attention(
         return NotImplemented
     q, k, v = (x[(None,) * (4 - x.ndim)] for x in (q, k, v))
     batch, heads = (1, 1, *like.shape)[-4:-2]
-    if p or k.shape[1] != v.shape[1]:
+    if k.shape[1] != v.shape[1]:
         return NotImplemented
     q, k, v = q.expand(batch, heads, -1, -1), k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1)
     out = _ATTENTION(q, k, v, mask, _new_key(q) if p else None, p, causal, rest.get("scale"))[0]
@@ -202,11 +202,19 @@ def keeping_ops_whole(module: fx.GraphModule) -> Iterator[None]:
             op._dispatch_cache.clear()
 
 
+def _only_we_read(node: fx.Node) -> bool:
+    """Autograd detaches what an op saves."""
+    return all(
+        _only_we_read(x) if x.target is aten.detach.default else getattr(x.target, "namespace", None) == "parigrad"
+        for x in node.users
+    )
+
+
 def mark_what_to_save(joint: fx.Graph) -> None:
     """Keys are saved even in a checkpointed block. Logits are saved before they are widened, in half the memory."""
     for node in joint.nodes:
         is_key = node.target in (aten.randint.default, aten.randint.low) and node.users
-        if is_key and all(getattr(user.target, "namespace", None) == "parigrad" for user in node.users):
+        if is_key and _only_we_read(node):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         elif node.target is torch.ops.parigrad.cross_entropy_loss.default:
             chain = [node.args[0]]
