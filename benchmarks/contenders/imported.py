@@ -54,9 +54,10 @@ class Imported(NamedTuple):
         torch.manual_seed(0)
         return kind(kind.config_class(**self.settings))
 
-    def batch(self, device):
+    def batch(self, device, sized_for=None):
         torch.manual_seed(1)
-        return {name: x.to(device) for name, x in self.draw(*(self.on_cpu if device == "cpu" else self.on_gpu)).items()}
+        sizes = self.on_cpu if (sized_for or device) == "cpu" else self.on_gpu
+        return {name: x.to(device) for name, x in self.draw(*sizes).items()}
 
 
 _SIX = {"num_hidden_layers": 6}
@@ -93,7 +94,7 @@ IMPORTED = {
 
 def loss_of(output):
     """A detector's own loss matches boxes on the host, so its outputs stand in for that."""
-    return output.loss if output.loss is not None else output.logits.square().mean() + output.pred_boxes.mean()
+    return output.loss if output.loss is not None else (output.logits**2).mean() + output.pred_boxes.mean()
 
 
 class CompiledTraining:

@@ -194,19 +194,21 @@ class Model(NamedTuple):
     draw: Callable  # From a generator, the batch size and the other size to the inputs.
     batch: int
     size: int
+    on_cpu: tuple[int, int]  # Both, where the work must be smaller.
 
-    def batch_of(self, generator):
+    def batch_of(self, generator, device):
         """The labels, and then the inputs."""
-        return generator.integers(0, CLASSES, self.batch), *self.draw(generator, self.batch, self.size)
+        batch, size = self.on_cpu if device == "cpu" else (self.batch, self.size)
+        return generator.integers(0, CLASSES, batch), *self.draw(generator, batch, size)
 
 
-SUITE = (
-    Model("a Llama with rotary embedding written by hand", llama, _tokens_and_angles, 8, 1024),
-    Model("an encoder with dropout and a padding mask", bert, _padded_tokens, 32, 256),
-    Model("ViT-S", vit, _images, 64, 224),
-    Model("ResNet-50", resnet50, _images, 64, 224),
-    Model("MobileNetV2", mobilenet, _images, 64, 224),
-    Model("a U-Net with group norm", unet, _images, 16, 128),
-    Model("a two-layer LSTM", lstm, _tokens, 64, 128),
-    Model("embeddings and an MLP", recommender, _tokens, 4096, 16),
-)
+SUITE = {
+    "llama": Model("a Llama with rotary embedding written by hand", llama, _tokens_and_angles, 8, 1024, (1, 256)),
+    "encoder": Model("an encoder with dropout and a padding mask", bert, _padded_tokens, 32, 256, (4, 128)),
+    "vit": Model("ViT-S", vit, _images, 64, 224, (4, 224)),
+    "resnet": Model("ResNet-50", resnet50, _images, 64, 224, (4, 224)),
+    "mobilenet": Model("MobileNetV2", mobilenet, _images, 64, 224, (8, 224)),
+    "unet": Model("a U-Net with group norm", unet, _images, 16, 128, (2, 64)),
+    "lstm": Model("a two-layer LSTM", lstm, _tokens, 64, 128, (16, 64)),
+    "recommender": Model("embeddings and an MLP", recommender, _tokens, 4096, 16, (1024, 16)),
+}

@@ -25,6 +25,7 @@ from benchmarks.rows import (
     small_calls,
     startup,
     step,
+    suite,
     uncompiled,
     vision,
 )
@@ -68,6 +69,8 @@ ROWS = {
     "cpu-decode": Row("cpu", quantized.decode, quantized.decode_calls),
     "cpu-prefill": Row("cpu", quantized.prefill, quantized.prefill_calls),
     "cpu-check": Row("cpu", partial(check.run, SMALL)),
+    "cpu-suite": _row("cpu", suite.run, suite.calls, "cpu"),
+    "gpu-suite": _row("cuda", suite.run, suite.calls, "cuda"),
     "cpu-onnx": Row("cpu", imported.sentences),
     "cpu-torch-compile": Row("cpu", partial(imported.run, "cpu")),
     "gpu-torch-compile": Row("cuda", partial(imported.run, "cuda")),

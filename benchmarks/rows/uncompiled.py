@@ -16,9 +16,9 @@ def _workloads(device):
     labels = partial(generator.integers, 0, plain.CLASSES)
     tokens = generator.integers(0, plain.TOKENS, (16, 32))
     yield "uncompiled step of a small encoder, batch 16×32", plain.encoder, (labels(16), tokens), False
-    for model in SUITE if device != "cpu" else ():
+    for model in SUITE.values() if device != "cpu" else ():
         title = f"uncompiled step of {model.title}, batch {model.batch}, bfloat16"
-        yield title, model.build, model.batch_of(generator), True
+        yield title, model.build, model.batch_of(generator, device), True
 
 
 def _step(library, build, batch, bfloat16):
