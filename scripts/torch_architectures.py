@@ -113,23 +113,44 @@ def relative_error(actual, expected, floor=1e-30):
     return np.abs(actual * 1.0 - expected).max(initial=0) / np.abs(expected * 1.0).max(initial=floor)
 
 
+def errors_of(run, model, inputs):
+    """The error of each output and gradient that `run` gives, as a share of that array's largest value."""
+    outputs, generator = tensors_in(model(**inputs)), torch.Generator().manual_seed(0)
+    weights = {n: torch.randn(x.shape, generator=generator) for n, x in enumerate(outputs) if x.requires_grad}
+    (expected, wanted), (outputs, grads) = results_of(model, outputs, weights), run(inputs, weights)
+    assert grads.keys() == wanted.keys(), "the parameters differ"
+    errors = {("output", n): relative_error(*pair) for n, pair in enumerate(zip(outputs, expected, strict=True))}
+    # Some gradients, such as that of the keys' bias, are zero but for rounding.
+    floor = 1e-3 * max(np.abs(x).max(initial=1e-30) for x in wanted.values())
+    return errors | {("gradient", name): relative_error(grads[name], x, floor) for name, x in wanted.items()}
+
+
+def largest(errors):
+    return [np.max([error for key, error in errors.items() if key[0] == kind]) for kind in ("output", "gradient")]
+
+
+@torch.random.fork_rng([])
+def sensitivity(model, inputs):
+    """How far PyTorch's own outputs and gradients move when its weights change in their last bit."""
+    nudged = copy.deepcopy(model)
+    for x in nudged.parameters():
+        x.detach().mul_(1 + 1e-7 * torch.randn_like(x))
+    return largest(
+        errors_of(lambda _, weights: results_of(nudged, tensors_in(nudged(**inputs)), weights), model, inputs)
+    )
+
+
 def compare(model, samples, route, device="cpu"):
-    """The largest errors of an output and of a gradient, each as a share of that array's largest value."""
-    run, worst = ROUTES[route](model, samples[0], device), Counter()
+    """The largest errors of an output and of a gradient."""
+    run, worst = ROUTES[route](model, samples[0], device), [0, 0]
     for inputs in samples:
-        outputs, generator = tensors_in(model(**inputs)), torch.Generator().manual_seed(0)
-        weights = {n: torch.randn(x.shape, generator=generator) for n, x in enumerate(outputs) if x.requires_grad}
-        (expected, wanted), (outputs, grads) = results_of(model, outputs, weights), run(inputs, weights)
-        assert grads.keys() == wanted.keys(), "the parameters differ"
-        errors = {("output", n): relative_error(*pair) for n, pair in enumerate(zip(outputs, expected, strict=True))}
-        # Some gradients, such as that of the keys' bias, are zero but for rounding.
-        floor = 1e-3 * max(np.abs(x).max(initial=1e-30) for x in wanted.values())
-        errors |= {("gradient", name): relative_error(grads[name], x, floor) for name, x in wanted.items()}
-        for (kind, name), error in errors.items():
-            shapes = [tuple(x.shape) for x in inputs.values()]
-            assert error <= TOLERANCE, f"{kind} {name} is off by {error:.2g} of its largest value at {shapes}"
-            worst[kind] = max(worst[kind], error)
-    return worst["output"], worst["gradient"]
+        for (kind, name), error in (errors := errors_of(run, model, inputs)).items():
+            assert error <= TOLERANCE, (
+                f"{kind} {name} is off by {error:.2g} at {[tuple(x.shape) for x in inputs.values()]}. The last bit of "
+                f"the weights moves PyTorch's own results by {max(sensitivity(model, inputs)):.2g}."
+            )
+        worst = np.maximum(worst, largest(errors))
+    return worst
 
 
 def first_line(error):

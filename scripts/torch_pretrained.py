@@ -18,7 +18,7 @@ from torch._dynamo.utils import counters
 from parigrad.frontends.torch.backend import FallbackWarning
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from scripts.torch_architectures import ROUTES, compare, short_traceback
+from scripts.torch_architectures import ROUTES, TOLERANCE, errors_of, largest, sensitivity, short_traceback
 
 MODELS = {
     "bert": ("google-bert/bert-base-uncased", transformers.AutoModelForMaskedLM),
@@ -55,7 +55,12 @@ def compiled_twin(model):
 def errors(route, model, inputs):
     if model.config.is_encoder_decoder and model.can_generate():
         inputs = inputs | {"decoder_input_ids": model.generate(**inputs, max_new_tokens=8, min_new_tokens=4)}
-    return "outputs {:.0e}, gradients {:.0e}".format(*compare(model, [inputs], route))
+    ours, own = largest(errors_of(ROUTES[route](model, inputs, "cpu"), model, inputs)), sensitivity(model, inputs)
+    report = "outputs {:.0e} and gradients {:.0e}, where rounding moves PyTorch's by {:.0e} and {:.0e}".format(
+        *ours, *own
+    )
+    assert all(error <= max(TOLERANCE, 5 * noise) for error, noise in zip(ours, own, strict=True)), report
+    return report
 
 
 def generate(model, inputs):
