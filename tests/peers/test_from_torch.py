@@ -313,9 +313,9 @@ def test_transforms_casts_and_exact_mode_apply():
     assert_same(converted.to(pg.float64)(ours(x.double())), original.double()(x.double()))
 
 
-def test_a_saved_graph_runs_without_pytorch(tmp_path):
+def test_a_saved_graph_runs_without_pytorch_even_on_a_batch_of_one(tmp_path):
     original = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
-    converted, graph, x = pg.from_torch(original, torch.ones(2, 3, 8)), pg.Graph(), torch.randn(3, 5, 8)
+    converted, graph, x = pg.from_torch(original, torch.ones(2, 3, 8)), pg.Graph(), torch.randn(1, 5, 8)
     graph.set_outputs(converted(graph.input("x", ("batch", "length", 8))))
     graph.save(tmp_path / "model")
     np.save(tmp_path / "x.npy", x.numpy())

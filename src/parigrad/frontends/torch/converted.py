@@ -9,6 +9,7 @@ import torch
 from parigrad.arrays.writes import note_write
 from parigrad.backends import current_device
 from parigrad.core import trees
+from parigrad.core.sizes import is_at_least, is_sized
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.conversion import from_tensor, to_tensor
 from parigrad.frontends.torch.exporting import (
@@ -78,6 +79,7 @@ class TorchModule(Module):
             tuple((x.dtype, x.ndim) if isinstance(x, pg.Array) else (x.__class__, x) for x in leaves),
             tuple(module.training for module in modules.values()),
             tuple(x.dtype for x in state.values()),
+            any(is_sized(n) and not is_at_least(n, 1) for x in arrays for n in x.shape),
         )
         call = exporter.exported(signature, [x.shape for x in arrays])
         return call, state | dict(enumerate(arrays)), given, containers

@@ -47,6 +47,7 @@ class CallSignature(NamedTuple):
     leaves: tuple[tuple[Any, Any], ...]  # An array's dtype and number of axes, or another value's type and itself.
     training: tuple[bool, ...]  # For each of `named_modules()`.
     dtypes: tuple[Any, ...]  # For each of `named_tensors()`.
+    covers_ones: bool  # Whether sizes of 1 should share the graph, as in a `Graph`, which cannot export again.
 
 
 class ExportedCall(NamedTuple):
@@ -247,7 +248,8 @@ class Exporter:
         dtypes = [to_torch_dtype(kind) for kind, _ in signature.leaves if isinstance(kind, np.dtype)]
         examples = tuple(torch.zeros(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
         try:
-            return self._traced(signature, examples, torch.export.Dim.AUTO)
+            with torch.fx.experimental._config.patch(backed_size_oblivious=signature.covers_ones):
+                return self._traced(signature, examples, torch.export.Dim.AUTO)
         except Exception:  # Some code takes only plain integers as sizes. It gets a graph for each.
             pass
         try:
@@ -264,7 +266,8 @@ class Exporter:
     def _traced(self, signature: CallSignature, examples: tuple[Any, ...], size: Any) -> ExportedCall:
         notes: dict[str, Any] = {}
         state = named_tensors(model := self._model_for(signature))
-        sizes = {"tensors": tuple([size] * x.ndim for x in examples)} if examples else None
+        axes = tuple([size if n > 1 else torch.export.Dim.STATIC for n in x.shape] for x in examples)
+        sizes = {"tensors": axes} if examples else None
         with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
             torch.rand((), device="cpu")  # So that any seeding in `forward` changes the generator's state.
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of pytrees.

@@ -59,7 +59,8 @@ def size_guard(traced: Sequence[Any], example: Sequence[int]) -> SizeGuard:
         return lambda sizes: list(sizes) == list(example)
     text = PythonPrinter().doprint
     tests = [f"sizes[{place}] == {text(x)}" for place, x in enumerate(extents) if places.get(x) != place]
-    tests += [f"sizes[{place}] >= 2" for place in places.values()]  # PyTorch assumes so, and notes no guard.
+    least = 1 if torch.fx.experimental._config.backed_size_oblivious else 2  # PyTorch assumes so, and notes no guard.
+    tests += [f"sizes[{place}] >= {least}" for place in places.values()]
     code = compile(" and ".join(f"({x})" for x in (*tests, *dict.fromkeys(map(text, conditions)), True)), "", "eval")
     return functools.partial(_holds, code, {text(symbol): place for symbol, place in places.items()})
 
