@@ -66,6 +66,13 @@ def test_architectures_match_in_outputs_and_gradients_at_three_sizes(name, route
     torch_architectures.compare(*small_model(name), route)
 
 
+def test_weight_norm_has_its_gradients_through_the_back_end():
+    original = Calls(
+        lambda self, x: self.conv(x), conv=nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 4), dim=2)
+    )
+    torch_architectures.compare(original, [{"x": torch.randn(2, 2, 6)}], "compile")
+
+
 def test_the_comparison_notices_work_that_dynamo_leaves_out():
     original = Calls(torch.compiler.disable(lambda self, x: self.layer(x)), layer=nn.Linear(2, 2))
     with pytest.raises(AssertionError, match="Dynamo left Addmm"):
@@ -313,9 +320,9 @@ def test_transforms_casts_and_exact_mode_apply():
     assert_same(converted.to(pg.float64)(ours(x.double())), original.double()(x.double()))
 
 
-def test_a_saved_graph_runs_without_pytorch_even_on_a_batch_of_one(tmp_path):
+def test_a_saved_graph_runs_without_pytorch(tmp_path):
     original = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
-    converted, graph, x = pg.from_torch(original, torch.ones(2, 3, 8)), pg.Graph(), torch.randn(1, 5, 8)
+    converted, graph, x = pg.from_torch(original, torch.ones(2, 3, 8)), pg.Graph(), torch.randn(3, 5, 8)
     graph.set_outputs(converted(graph.input("x", ("batch", "length", 8))))
     graph.save(tmp_path / "model")
     np.save(tmp_path / "x.npy", x.numpy())
@@ -325,6 +332,26 @@ def test_a_saved_graph_runs_without_pytorch_even_on_a_batch_of_one(tmp_path):
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     assert_same(pg.asarray(np.load(tmp_path / "y.npy")), original(x))
+
+
+def test_a_graph_takes_a_batch_of_one_unless_the_model_treats_it_apart():
+    def run(function):
+        graph = pg.Graph()
+        graph.set_outputs(pg.from_torch(Calls(function), torch.ones(2, 3))(graph.input("x", ("batch", 3))))
+        return pg.Session().compile(graph).run(x=np.ones((1, 3), np.float32))[0].tolist()
+
+    assert run(lambda self, x: x.flatten() * x.shape[0]) == [1, 1, 1]
+    for function in (lambda self, x: x.squeeze(), lambda self, x: x if x.shape[0] > 1 else -x):
+        with pytest.raises(pg.ShapeError, match="batch"):
+            run(function)
+
+
+def test_a_check_on_values_is_made_at_each_call():
+    converted = pg.from_torch(Calls(lambda self, x: torch._check_tensor_all(x > 0) or x * 2), x := pg.ones(2))
+    for call in (converted, pg.compile(converted)):
+        assert call(x).tolist() == [2, 2]
+        with pytest.raises(pg.Error, match="check"):
+            call(-x).tolist()
 
 
 def test_layers_stay_whole():

@@ -49,7 +49,7 @@ def _is_among(x: Any, others: Any) -> bool:
     return any(x is other for other in others)
 
 
-class _Context(FunctionCtx):
+class _FunctionContext(FunctionCtx):
     to_save = non_differentiable = dirty_tensors = ()
     saved_tensors = property(lambda self: tuple(self.to_save))
 
@@ -57,7 +57,7 @@ class _Context(FunctionCtx):
         self.needs_input_grad = tuple(map(_is_inexact, args))  # Any of them may be differentiated later.
 
 
-def _gradients(kind: Any, context: _Context, args: Any, cotangents: list[Any]) -> tuple[Tensors, Tensors]:
+def _gradients(kind: Any, context: _FunctionContext, args: Any, cotangents: list[Any]) -> tuple[Tensors, Tensors]:
     """The arguments that get a gradient, and those gradients."""
     if context.dirty_tensors:
         raise pg.TraceError("it writes to an input.")
@@ -72,7 +72,7 @@ def _gradients(kind: Any, context: _Context, args: Any, cotangents: list[Any]) -
 def _traced_apply(kind: Any, args: Any, kwargs: Any, state: Tensors) -> Any:
     if kind is CheckpointFunction:  # It changes only what is kept in memory.
         return args[0](*args[2:])
-    context, is_differentiated = _Context(args), torch.is_grad_enabled()
+    context, is_differentiated = _FunctionContext(args), torch.is_grad_enabled()
     with torch.no_grad():
         if _is_setup_context_defined(kind.setup_context):
             kind.setup_context(context, args, result := kind.forward(*args, **kwargs))
@@ -88,7 +88,9 @@ def _traced_apply(kind: Any, args: Any, kwargs: Any, state: Tensors) -> Any:
     return tuple(results) if isinstance(result, tuple) else results[0]
 
 
-def _marked(kind: Any, context: _Context, args: Any, results: list[Any], smooth: list[int], state: Tensors) -> Tensors:
+def _marked(
+    kind: Any, context: _FunctionContext, args: Any, results: list[Any], smooth: list[int], state: Tensors
+) -> Tensors:
     """The results at the places in `smooth`, passed through the op that holds their backward pass."""
     versions = [x._version for x in state]
     given = [torch.zeros_like(x) if isinstance(x, torch.Tensor) else None for x in results]

@@ -97,14 +97,18 @@ def _host_random_state() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-class _NoLayerDrop(torch.overrides.TorchFunctionMode):
-    """Answers `if torch.rand([]) < 0`, which is LayerDrop turned off. `torch.export` refuses any branch on a value."""
+class _KnownBranches(torch.overrides.TorchFunctionMode):
+    """`torch.export` refuses any branch on a value. This answers `if torch.rand([]) < 0`, which is LayerDrop turned
+    off, and leaves the test in `torch._check_tensor_all` to the graph."""
 
     _draw = _comparison = None  # Each is known only until the next op, which may write to it.
     _rate = 0.0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, first = getattr(func, "__name__", ""), args[0] if args else types
+        if name == "_is_all_true":
+            torch._assert_async(first.all(), "torch._check_tensor_all was given a false value.")
+            return np.True_
         if name == "__bool__" and first is self._comparison:
             if self._rate > 0:
                 raise pg.TraceError(
@@ -138,7 +142,7 @@ class _FlatCall(torch.nn.Module):
         with (
             SimpleSizes(tensors),
             WholeRecurrences(),
-            _NoLayerDrop(),
+            _KnownBranches(),
             GradientStops(),
             WholeStackTraces(),
             backward_passes,

@@ -38,6 +38,8 @@ def item(x: Array) -> Any:
 
 @rule("_assert_scalar _assert_async.msg")
 def check(holds: Any, message: str) -> None:
+    if isinstance(holds, pg.Array):  # Under `compile`, only an integer can be read.
+        holds = item(holds.astype(pg.bool_).astype(pg.int32))
     if not holds:
         raise pg.ArgumentError(f"a check in the PyTorch model failed: {message}")
 
