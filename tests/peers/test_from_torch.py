@@ -61,16 +61,9 @@ def exports(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(("name", "route"), [("bert", "from_torch"), ("mixtral", "from_torch"), ("vit", "compile")])
+@pytest.mark.parametrize(("name", "route"), [("bert", "from_torch"), ("mixtral", "from_torch"), ("mixtral", "compile")])
 def test_architectures_match_in_outputs_and_gradients_at_three_sizes(name, route):
     torch_architectures.compare(*small_model(name), route)
-
-
-def test_weight_norm_has_its_gradients_through_the_back_end():
-    original = Calls(
-        lambda self, x: self.conv(x), conv=nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 4), dim=2)
-    )
-    torch_architectures.compare(original, [{"x": torch.randn(2, 2, 6)}], "compile")
 
 
 def test_the_comparison_notices_work_that_dynamo_leaves_out():

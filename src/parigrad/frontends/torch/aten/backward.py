@@ -46,14 +46,6 @@ def embedding_backward(grad: Array, indices: Array, rows: int, padding_idx: int,
     return pulled_back(lambda table: F.embedding(indices, table, padding), grad, table)[0]
 
 
-@rule("_weight_norm_interface_backward.default")
-def weight_norm_backward(grad: Array, v: Array, g: Array, norms: Array, dim: int) -> tuple[Array, Array]:
-    axes = tuple(axis for axis in range(v.ndim) if axis != dim)
-    grad, direction = cast(grad, widened(v.dtype)), v / norms
-    along = pg.sum(grad * direction, axes, keepdims=True)
-    return g / norms * (grad - direction * along), along.reshape(g.shape)
-
-
 def _norm_backward(grad: Array, x: Array, count: int, mean: Array | None, scale: Array, weight: Any) -> list[Array]:
     """Over the last `count` axes. Without a mean it is RMS norm."""
     outer, inner, wide = x.shape[:-count], x.shape[-count:], widened(x.dtype)

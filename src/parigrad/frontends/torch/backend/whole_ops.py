@@ -20,6 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten import RULES, attention
 from parigrad.frontends.torch.aten.derivatives import pulled_back
+from parigrad.frontends.torch.aten.layers import grouped_mm, grouped_mm_backward
 from parigrad.frontends.torch.aten.table import Rule
 from parigrad.frontends.torch.backend.layouts import example, inverse, memory_order
 from parigrad.frontends.torch.conversion import from_tensor, to_tensor
@@ -168,6 +169,32 @@ def dropout(x: Tensor, p: float, train: bool | None) -> Any:
     return x * kept * (0 if p == 1 else 1 / (1 - p)), kept
 
 
+_GROUPED = "Tensor x, Tensor weights, Tensor offs"
+_GROUPED_MM = _define(
+    f"grouped_mm({_GROUPED}) -> Tensor", grouped_mm, lambda x, weights, _: x.new_empty((x.shape[0], weights.shape[2]))
+)
+_GROUPED_MM_BACKWARD = _define(
+    f"grouped_mm_backward({_GROUPED}, Tensor grad) -> (Tensor, Tensor)",
+    grouped_mm_backward,
+    lambda x, weights, *_: (x.new_empty(x.shape), weights.new_empty(weights.shape)),
+)
+torch.library.register_autograd(
+    _GROUPED_MM,
+    lambda ctx, grad: (*_GROUPED_MM_BACKWARD(*ctx.saved_tensors, grad), None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    lib=_library,
+)
+
+
+def _use_our_grouped_mm(graph: fx.Graph) -> None:
+    """In some versions of transformers its derivative reads values, for which Dynamo would run the model uncompiled."""
+    for node in graph.nodes:
+        if str(node.target).startswith("transformers.grouped_mm_fallback") and len(node.args) + len(node.kwargs) == 3:
+            given = dict(zip(("input", "weight", "offs"), node.args, strict=False)) | node.kwargs
+            node.target, node.args, node.kwargs = _GROUPED_MM, (given["input"], given["weight"], given["offs"]), {}
+            graph.owning_module.recompile()
+
+
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.cross_entropy_loss.default: _cross_entropy,
@@ -190,6 +217,8 @@ def keeping_ops_whole(module: fx.GraphModule) -> Iterator[None]:
     homes = {str(getattr(node.target, "__module__", "")) for graph in graphs for node in graph.nodes}
     is_transformed = any("functorch" in home or "forward_ad" in home for home in homes)
     earlier = {op: dict(op.py_kernels) for op in _REPLACEMENTS if not is_transformed}
+    for graph in () if is_transformed else graphs:
+        _use_our_grouped_mm(graph)
     try:
         for op in earlier:
             op.py_kernels[_COMPOSITE] = functools.partial(_replaced, op)
