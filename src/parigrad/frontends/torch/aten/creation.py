@@ -16,6 +16,7 @@ rule("full_like")(lambda x, value, dtype=None: filled(x.shape, value, or_default
 rule("scalar_tensor")(lambda value, dtype=None: filled((), value, or_default(dtype)))
 rule("empty.memory_format _efficientzerotensor")(lambda size, dtype=None: filled(size, 0, or_default(dtype)))
 rule("empty_strided empty_permuted")(lambda size, order, dtype=None: filled(size, 0, or_default(dtype)))
+rule("new_empty_strided")(lambda x, size, strides, dtype=None: filled(size, 0, or_default(dtype, x.dtype)))
 rule("fill.Scalar")(lambda x, value: filled(x.shape, value, x.dtype))
 rule("_to_copy prims::convert_element_type")(lambda x, dtype=None: cast(x, dtype))
 rule("copy fill.Tensor")(lambda x, source, non_blocking=False: pg.broadcast_to(cast(source, x.dtype), x.shape))
