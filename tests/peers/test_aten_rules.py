@@ -173,6 +173,7 @@ def in_both_routes(f, *inputs):
 def test_as_strided_follows_pytorchs_strides():
     def overlapping_chunks(x):
         y = x.permute(2, 0, 1) * 2
+        y[1:, 1][:, 2:] = x[0, 2:, 1:].T
         return y.as_strided((2, y.shape[0] - 1, 2), (y.stride(1), y.stride(0), y.stride(0))) + 1
 
     in_both_routes(overlapping_chunks, normal(3, 4, 5))

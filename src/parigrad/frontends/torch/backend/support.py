@@ -27,7 +27,7 @@ def sort_nodes(graph: fx.Graph, device: Device | None) -> tuple[set[fx.Node], di
     ours: set[fx.Node] = set()
     reasons: dict[fx.Node, str] = {}
     trials: dict[Hashable, str | None] = {}
-    shows_memory = any("as_strided" in str(node.target) for node in graph.nodes)
+    addressed = _addressed(graph)
     for node in graph.nodes:
         if node.op != "call_function":
             continue
@@ -38,7 +38,7 @@ def sort_nodes(graph: fx.Graph, device: Device | None) -> tuple[set[fx.Node], di
         elif is_write(node) or not tensors_of(node):  # An assertion has none.
             is_ours = False
         else:
-            if (reason := _obstacle(node, shows_memory)) is None:
+            if (reason := _obstacle(node, node in addressed)) is None:
                 _state_dtype(node)
                 if (key := _signature(node)) not in trials:
                     trials[key] = _trial(node, device or available(str(tensors_of(node)[0].device)))
@@ -48,6 +48,16 @@ def sort_nodes(graph: fx.Graph, device: Device | None) -> tuple[set[fx.Node], di
         if is_ours:
             ours.add(node)
     return ours, reasons
+
+
+def _addressed(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose memory an `as_strided` sees. A view, or a result with gaps, has its layout from its operands."""
+    found: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        inherits = node in found and (is_view(node) or not all(map(_is_dense, tensors_of(node))))
+        if inherits or "as_strided" in str(node.target):
+            found.update(node.all_input_nodes)
+    return found
 
 
 def _reads_values(node: fx.Node) -> bool:
@@ -90,6 +100,8 @@ def _counts_from_an_inputs_memory(node: fx.Node) -> bool:
 
 def _is_dense(fake: torch.Tensor) -> bool:
     shape, strides = [typical(n) for n in fake.shape], [typical(n) for n in fake.stride()]
+    if None in shape + strides:
+        return False
     return 0 in shape or (is_dense(shape, strides) and typical(fake.storage_offset()) == 0)
 
 
