@@ -93,6 +93,14 @@ def test_cuda_kernels_take_any_lengths(dtype, width, lengths):
     assert harness.plans == 1 and harness.most_kernels("attention") == 1
 
 
+@pytest.mark.parametrize("dtype", [pg.bool, pg.bfloat16], ids=str)
+def test_cuda_kernels_take_a_mask_of_any_lengths(dtype):
+    with nullcontext() if pg.is_available("cuda") else simulated_cuda():
+        shapes = lambda t, s: [*operands(1, t, s, 2, 1, 64, pg.bfloat16), ((t, s), dtype)]  # noqa: E731
+        harness = Sized(with_gradients(), shapes, "cuda").check((66, 71), (70, 80))
+    assert harness.plans == 1 and harness.most_kernels("attention") == 1
+
+
 def test_blocks_of_queries_take_any_lengths(monkeypatch):
     for name, value in {"_MAX_SCORES": 1, "_FAST_QUERIES": 16, "SHORT_KEYS": 1}.items():
         monkeypatch.setattr(query_blocks, name, value)

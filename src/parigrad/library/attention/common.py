@@ -64,6 +64,7 @@ class Scores:
             whole = Layout.contiguous((batch, length, sum(counts), width))
             layouts = [whole.sliced(2, sum(counts[:n]), count, 1) for n, count in enumerate(counts)]
             self.results = [Tensor(builder, layout, self.results[0].memory) for layout in layouts]
+        self.has_padded_masks = bool(call.attr("padded_masks"))
         self.keeps_row_max = bool(call.attr("keeps_row_max"))
         self.saved: list[Tensor] = []  # Backwards, the output's gradient and then the statistics of each query.
         if call.op in ("attention_backward", "attention_mask_backward"):

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from parigrad.core.shapes import round_up
 from parigrad.core.sizes import divides
 from parigrad.ir.gpu.hardware import VECTOR_BYTES
 from parigrad.ir.gpu.tiles import BY_COLUMN, BY_ROW, COLUMNS, ROWS, Tiles
@@ -47,8 +48,9 @@ class ScoreOperands:
     def staged(self, x: Tensor, by_key: bool) -> _StagedTile | None:
         """`None` if it is better read straight from memory."""
         size, (kept, streamed) = x.memory.dtype.itemsize, (self.tiles.rows, self.streamed)
-        lanes = x.vector_lanes(VECTOR_BYTES // size)
-        is_whole = varies_along(x, _QUERIES) and varies_along(x, _KEYS)
+        is_whole, lanes = varies_along(x, _QUERIES) and varies_along(x, _KEYS), VECTOR_BYTES // size
+        if not (is_whole and self.scores.has_padded_masks):
+            lanes = x.vector_lanes(lanes)
         if not self._is_staging or (is_whole and (lanes * size < 4 or not self.tiles.gpu.has_tensor_cores)):
             return None
         if not is_whole:
@@ -99,7 +101,8 @@ class ScoreTile:
         tile, (queries, keys) = self._staged[x], x.shape[2:]
         query, key = row + query0, vector * tile.lanes + key0
         query = query if divides(tile.queries, queries) else query.minimum(queries - 1)
-        key = key if divides(tile.keys, keys) and self.scores.kv_splits == 1 else key.minimum(keys - tile.lanes)
+        if not divides(tile.keys, keys) or self.scores.kv_splits != 1:
+            key = key.minimum(round_up(keys, tile.lanes) - tile.lanes)
         source = x.place(*self._at, query if tile.queries > 1 else 0, key if tile.keys > 1 else 0)
         place = self.tiles.builder.lift(tile.place(stage, row, vector * tile.lanes))
         self.tiles.copy(tile.memory, place, x, source, tile.lanes, True)

@@ -6,12 +6,13 @@ from typing import Any
 
 from parigrad.core.dtypes import float32
 from parigrad.core.errors import ShapeError
-from parigrad.core.shapes import ceil_div
-from parigrad.core.sizes import minimum, oblivious
+from parigrad.core.shapes import ceil_div, round_up
+from parigrad.core.sizes import constant_factor, minimum, oblivious
 from parigrad.graph.closed import Mapped
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, constant, define_lowered_op, named_operands
 from parigrad.graph.schema import ABSENT, POSITIVE
+from parigrad.ir.gpu.hardware import VECTOR_BYTES
 from parigrad.library.attention.decomposition import softmax_and_statistics
 from parigrad.library.attention.op import (
     ATTENTION,
@@ -21,11 +22,13 @@ from parigrad.library.attention.op import (
     OPERANDS,
     attention_types,
 )
-from parigrad.library.attention.query_blocks import in_query_blocks
+from parigrad.library.attention.query_blocks import in_query_blocks, unrepeated
 from parigrad.library.impl import choose_impl
-from parigrad.library.lowered import zeros
+from parigrad.library.lowered import as_view, zeros
 from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.ops.elementwise import WHERE
+from parigrad.ops.indexing import TAKE
+from parigrad.ops.sources import iota
 
 
 def _split_types(q: Node, k: Node, v: Node, *optional: Any, kv_splits: int, packed_heads: int, **attrs: Any) -> Any:
@@ -49,6 +52,7 @@ DECODING = define_lowered_op(
     attrs=ATTENTION_ATTRS | {"packed_heads": POSITIVE, "kv_splits": POSITIVE},
 )
 
+_WORD_BYTES = 4
 _MIN_KEYS = 32
 _MAX_KV_SPLITS = 128
 _FEW_PARTIAL_RESULTS = 1 << 18
@@ -123,9 +127,40 @@ def _without_may_skip(node: Node, *inputs: Node) -> tuple[Node, ...]:
     return node.op.all(*operands.values(), **{name: value for name, value in node.attrs.items() if name != ABSENT})
 
 
+def _row_alignment(mask: Node) -> int:
+    """In bytes."""
+    layout = as_view(mask)[1]
+    strides = [stride for extent, stride in zip(layout.shape[:3], layout.strides, strict=False) if extent > 1]
+    lanes = constant_factor(VECTOR_BYTES, layout.shape[3], layout.offset, *strides) if layout.strides[3] == 1 else 1
+    return lanes * mask.dtype.itemsize
+
+
+def _with_padded_rows(keys: int, shape: tuple[int, ...], mask: Node) -> Node:
+    columns = iota(round_up(keys, VECTOR_BYTES), mask.device).minimum(keys - 1)
+    return TAKE(mask, columns, axis=3).slice(3, 0, keys).broadcast_to(shape)
+
+
+def _call(lowering: Lowering, node: Node, inputs: tuple[Node, ...]) -> Node:
+    """A GPU's asynchronous copies move aligned words, so a mask whose rows do not start at one is padded first."""
+    if (gpu := lowering.target.gpu) is None or not gpu.has_tensor_cores:
+        return lowering.call(node, inputs)
+    given = {name: x for name, x in vars(named_operands(node, inputs)).items() if x is not None}
+    masks = {name: unrepeated(given[name]) for name in ("mask", "keep", "dropout_mask") if name in given}
+    masks = {name: x for name, x in masks.items() if 1 not in x.shape[2:] and _row_alignment(x) < VECTOR_BYTES}
+    if all(_row_alignment(x) >= _WORD_BYTES for x in masks.values()):
+        return lowering.call(node, inputs)
+    for name, x in masks.items():
+        given[name] = lowering.inline([x], partial(_with_padded_rows, x.shape[3], given[name].shape))
+    call = lowering.call(node, [*given.values()])
+    call.attrs = call.attrs | {"padded_masks": True}
+    return call
+
+
 @lowering_rule(MASK_BACKWARD)
 def _mask_backward(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
-    return zeros(node.shape, node) if any(operand.size == 0 for operand in inputs) else None
+    if any(operand.size == 0 for operand in inputs):
+        return zeros(node.shape, node)
+    return None if choose_impl(node, lowering.target) is None else _call(lowering, node, inputs)
 
 
 @lowering_rule(ATTENTION, ATTENTION_BACKWARD)
@@ -140,4 +175,4 @@ def _attention(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | None:
     may_decode = node.op is ATTENTION and node.attrs.keys().isdisjoint(("dropout", "dropout_scale"))
     if may_decode and _suits_decoding(inputs[0].shape[1], inputs[1].shape[1], on_gpu):
         return lowering.inline(inputs, partial(_decoding, node, on_gpu))
-    return lowering.call(node, inputs)
+    return _call(lowering, node, inputs)

@@ -14,6 +14,7 @@ from parigrad.graph.samples import booleans, integers, sample, values
 from parigrad.graph.schema import (
     BOOL,
     FLAG,
+    MARK,
     POSITIVE,
     SHAPE,
     check_dtype,
@@ -302,6 +303,7 @@ ATTENTION_ATTRS = {
     # The share of the weights that become zero after the softmax. The others grow to make up for them.
     "dropout": number("a probability, from 0 to 1", 0, 1).optional(),
     "dropout_scale": number("a finite float32 of 0 or more", 0, _LARGEST).optional(),
+    "padded_masks": MARK,  # Lowering's promise that a mask's rows may be read up to a whole vector.
 }
 OPERANDS = "q k v mask? kv_length? may_skip? keep? numbers? query_seeds? key_seeds? dropout_mask?"
 _BACKWARD_OPERANDS = OPERANDS.replace("q k v", "q k v grad logsumexp delta").replace("keep?", "keep? row_max?")

@@ -30,7 +30,7 @@ _QUERY_AXES |= {"logsumexp": 2, "delta": 2, "row_max": 2, "query_seeds": 2}
 _FORWARD_AXES, _BACKWARD_AXES = (1, 2, 2), (1, None, None)
 
 
-def _unrepeated(x: Node) -> Node:
+def unrepeated(x: Node) -> Node:
     """A loop stores its operands, and a broadcast mask would then be as large as all the scores."""
     for axis, stride in enumerate(as_view(x)[1].strides):
         x = x if stride else sliced(x, axis, 0, 1)
@@ -101,4 +101,4 @@ def in_query_blocks(lowering: Lowering, node: Node, *inputs: Node) -> Mapped | N
         whole = [x.broadcast_to(like.shape) for x, like in zip(operands, inputs, strict=True)]
         return _looped(node, decomposition, _power_of_two_below(fitting), whole)
 
-    return lowering.inline([*map(_unrepeated, inputs)], define)
+    return lowering.inline([*map(unrepeated, inputs)], define)
