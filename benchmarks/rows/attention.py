@@ -101,3 +101,11 @@ def run(cases, peers, **timing):
             result.check_agreement({name: x[part] for name, x in answers.items()}, 3e-2)
         take_turns(result, runs, **{"rounds": 5, "turn_seconds": 0.15} | timing)
         yield result
+
+
+def calls(cases):
+    """Two sequences of the shortest length, since the checker works out every score in float64."""
+    for case in cases:
+        if case.length == cases[0].length:
+            arrays, mask = data(case)
+            yield str(case), partial(ours(case, [x[:2] for x in arrays], None if mask is None else mask[:2])[0])

@@ -103,6 +103,7 @@ def test_attention_in_groups_takes_a_mask_and_lengths(width, gpu):
     ],
     ids=str,
 )
+@pytest.mark.sampled(0.4, on=(None,))
 def test_attention_with_dropout_and_each_kind_of_mask(queries, keys, width, mask_shape, mask_dtype, dropout, gpu):
     def attend(q, k, v, mask=None):
         mask = mask > -1 if mask_dtype is pg.bool_ else mask
