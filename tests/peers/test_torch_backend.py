@@ -388,6 +388,86 @@ def test_an_index_out_of_range_raises(home):
         compiled(F.embedding)(torch.tensor([7], device=home), torch.ones(3, 2, device=home))
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        F.nll_loss,
+        lambda x, index: x.index_select(1, index),
+        lambda x, index: x.index_add(1, index, x),
+        lambda x, index: x.scatter_add(1, index.expand(2, 2), x),
+    ],
+)
+def test_a_negative_index_raises_where_pytorch_does_not_count_from_the_end(home, f):
+    x = torch.randn(2, 2, device=home)
+    with pytest.raises(IndexError, match="-1"):
+        compiled(f)(x, torch.tensor([0, -1], device=home))
+    assert_trains_alike(f, [x, torch.tensor([1, 1], device=home)])
+
+
+def test_a_large_scale_does_not_overflow_a_half_tensor(home):
+    f, x = compiled(lambda x, scale: (x * scale, x * 1e4 / scale)), torch.tensor([0, 1e-3, -0.25], device=home).half()
+    for scale in (torch.tensor(65536.0), 0.5, 7e4, 1e5):  # A float that changes becomes a tensor.
+        assert_close(f(x, scale), (x * scale, x * 1e4 / scale))
+
+
+def test_a_number_is_compared_in_the_tensors_dtype(home):
+    def f(x, pixels):
+        return x == -1e9, x < 1e-9, pixels == -1, pixels < 300
+
+    inputs = torch.tensor([-torch.inf, 0, 1]).to(home, torch.half), torch.tensor([0, 200, 255]).to(home, torch.uint8)
+    assert_close(compiled(f)(*inputs), f(*inputs))
+
+
+def test_integers_become_pytorchs_default_float(home):
+    def f(x):
+        return x / 3, x * 0.1, x.sqrt()
+
+    x = torch.tensor([2, 2**24 + 1], device=home)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_close(compiled(f)(x), f(x), rtol=1e-14, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+class Queue(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.randn(4, 3))
+
+    def forward(self, x):
+        scores = (x @ self.keys.t().clone()).tanh()
+        self.keys[:2] = x.detach()
+        return scores
+
+
+def test_gradients_use_the_old_values_of_what_the_forward_pass_overwrites(home):
+    def overwriting(x):
+        return (x + 1).sin() + x.relu_()
+
+    x, ours = torch.randn(2, 2, 3, device=home), compiled(overwriting)
+    assert_trains_alike(Queue().to(home), [x[0]], [x[1]])
+    assert_close(*(results_and_gradients(lambda x, f=f: f(x * 1), [x]) for f in (ours, overwriting)))
+
+
+def test_a_checkpointed_block_leaves_only_its_draws_to_pytorch(home):
+    f = compiled(lambda x: checkpoint(lambda x: x.exp() * torch.rand_like(x).sqrt(), x, use_reentrant=False))
+    x = torch.randn(20, device=home, requires_grad=True)
+    with pytest.warns(FallbackWarning):
+        assert_close(out := f(x), torch.autograd.grad(out.sum(), x)[0])
+    assert all("rng_state" in name for name in fallbacks)
+
+
+def test_cross_entropy_of_one_example_is_captured_whole(home):
+    inputs = torch.randn(5, device=home), torch.tensor(2, device=home)
+    assert_trains_alike(lambda x, target: F.cross_entropy(x, target), inputs, dynamic=True, fullgraph=True)
+
+
+def test_a_write_to_a_tensor_that_we_cannot_hold_is_left_to_pytorch():
+    with pytest.warns(FallbackWarning, match="it runs on meta"):
+        assert compiled(lambda x: x.add_(1) * 2)(torch.ones(3, device="meta")).is_meta
+
+
 def test_unknown_options_are_refused():
     with pytest.raises(Exception, match="does not take the option 'fast'"):
         compiled(torch.sin, options={"fast": True})(torch.ones(2))

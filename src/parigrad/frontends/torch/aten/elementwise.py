@@ -6,12 +6,24 @@ from typing import Any
 from parigrad.arrays import Array
 from parigrad.core.dtypes import is_float, is_inexact, widened
 from parigrad.frontends import namespace as pg
-from parigrad.frontends.torch.aten.table import Rule, cast, promoted, result_type, rule
+from parigrad.frontends.torch.aten.table import Rule, cast, held, promoted, result_type, rule
 from parigrad.nn import functional as F
 
 
 def promoting(function: Rule, floating: bool = False) -> Rule:
     return lambda *operands: function(*promoted(*operands, floating=floating))
+
+
+def _comparison(function: Rule) -> Rule:
+    return lambda a, b: function(*(held(x, result_type(a, b)) for x in promoted(a, b)))
+
+
+def _factors(a: Any, b: Any, floating: bool = False) -> list[Any]:
+    """A scale with no axes keeps its range and precision, where the other operand has fewer than 32 bits."""
+    dtype, are_arrays = result_type(a, b), isinstance(a, Array) and isinstance(b, Array)
+    if is_float(dtype) and are_arrays and any(not x.ndim and x.dtype is not dtype for x in (a, b)):
+        return [cast(x, widened(dtype)) for x in (a, b)]
+    return promoted(a, b, floating=floating)
 
 
 def _logical(function: Rule) -> Rule:
@@ -30,15 +42,19 @@ _SAME_NAME = """
     abs bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor floor_divide fmax fmin
     fmod isinf isnan maximum minimum remainder signbit
 """
-_RENAMED: dict[str, Rule] = {
+_COMPARISONS: dict[str, Rule] = {
     "eq": pg.equal, "ne": pg.not_equal, "lt": pg.less, "le": pg.less_equal, "gt": pg.greater, "ge": pg.greater_equal,
+}  # fmt: skip
+_RENAMED: dict[str, Rule] = {
     "neg": pg.negative, "__lshift__": pg.left_shift, "__rshift__": pg.right_shift, "_conj": pg.conj,
-    "_conj_physical": pg.conj,
+    "_conj_physical": pg.conj, "_neg_view": pg.negative,
 }  # fmt: skip
 for _name in _FLOATING.split():
     rule(_name)(promoting(getattr(pg, _name), floating=True))
 for _name, _function in ({name: getattr(pg, name) for name in _SAME_NAME.split()} | _RENAMED).items():
     rule(_name)(promoting(_function))
+for _name, _function in _COMPARISONS.items():
+    rule(_name)(_comparison(_function))
 for _name in ("logical_and", "logical_not", "logical_or", "logical_xor"):
     rule(_name)(_logical(getattr(pg, _name)))
 for _name in ("ceil", "floor", "round", "trunc"):
@@ -66,13 +82,13 @@ def sub(a: Any, b: Any, alpha: Any = 1) -> Array:
 
 @rule("mul")
 def mul(a: Any, b: Any) -> Array:
-    a, b = promoted(a, b)
+    a, b = _factors(a, b)
     return a & b if result_type(a, b) is pg.bool_ else a * b
 
 
 @rule("div")
 def div(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
-    a, b = promoted(a, b, floating=rounding_mode is None)
+    a, b = _factors(a, b, floating=rounding_mode is None)
     if rounding_mode is None:
         return a / b
     if rounding_mode == "floor":

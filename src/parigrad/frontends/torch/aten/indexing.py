@@ -9,10 +9,16 @@ from parigrad.frontends.common import gather_elements, scatter_elements
 from parigrad.frontends.torch.aten.derivatives import pulled_back
 from parigrad.frontends.torch.aten.table import cast, filled, refuse, rule
 from parigrad.nn import functional as F
+from parigrad.ops.indexing import checked
 
 
 def _key(indices: list[Array | None]) -> tuple[Any, ...]:
     return tuple(slice(None) if x is None else cast(x, pg.bool_) if x.dtype is pg.uint8 else x for x in indices)
+
+
+def _from_start(index: Array, x: Array, dim: int) -> Array:
+    """Only in `x[index]` does PyTorch count a negative index from the end. Elsewhere it is out of range."""
+    return Array(checked(index._value, x.shape[dim] if x.ndim else 1, wrap=False)) if index.size else index
 
 
 rule("index.Tensor _unsafe_index.Tensor")(lambda x, indices: x[_key(indices)])
@@ -30,7 +36,14 @@ def index_put(x: Array, indices: list[Array | None], values: Array, accumulate: 
 
 @rule("index_select")
 def index_select(x: Array, dim: int, index: Array) -> Array:
-    return pg.take(x, index.reshape(index.size), dim) if x.ndim else x
+    return pg.take(x, _from_start(index, x, dim).reshape(index.size), dim) if x.ndim else x
+
+
+@rule("index_add.default")
+def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Any = 1) -> Array:
+    rows, index = pg.atleast_1d(x), _from_start(index, x, dim).reshape(index.size)
+    key: list[Any] = [*[None] * (dim % rows.ndim), index]
+    return index_put(rows, key, source if alpha == 1 else source * alpha, accumulate=True).reshape(x.shape)
 
 
 @rule("embedding")
@@ -44,14 +57,14 @@ def embedding(
 
 @rule("gather")
 def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
-    return gather_elements(pg.atleast_1d(x), pg.atleast_1d(index), dim).reshape(index.shape)
+    return gather_elements(pg.atleast_1d(x), pg.atleast_1d(_from_start(index, x, dim)), dim).reshape(index.shape)
 
 
 def _scattered(x: Array, dim: int, index: Array, source: Any, how: str) -> Array:
     """`how` names a method of `Array.at`. The source may be larger than the index."""
     if index.size == 0:
         return x
-    index = pg.atleast_1d(index)
+    index = pg.atleast_1d(_from_start(index, x, dim))
     source = pg.atleast_1d(source) if isinstance(source, Array) else filled(index.shape, source, x.dtype)
     return scatter_elements(pg.atleast_1d(x), index, source[tuple(map(slice, index.shape))], dim, how).reshape(x.shape)
 

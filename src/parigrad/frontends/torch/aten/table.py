@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from parigrad.core.dtypes import DType, is_complex, is_float, is_inexact
@@ -58,11 +59,15 @@ def _promoted_pair(a: DType, b: DType) -> DType:
     return from_torch_dtype(torch.promote_types(to_torch_dtype(a), to_torch_dtype(b)))
 
 
+def default_float() -> DType:
+    return from_torch_dtype(torch.get_default_dtype())
+
+
 def _dtype_of(value: Any) -> DType:
     if isinstance(value, pg.Array):
         return value.dtype
     kinds = (bool, pg.bool_), (int, pg.int64), (complex, pg.complex64)
-    return next((dtype for kind, dtype in kinds if isinstance(value, kind)), pg.float32)
+    return next((dtype for kind, dtype in kinds if isinstance(value, kind)), None) or default_float()
 
 
 def result_type(*operands: Any) -> DType:
@@ -81,7 +86,7 @@ def result_type(*operands: Any) -> DType:
 def promoted(*operands: Any, floating: bool = False) -> list[Any]:
     """The arrays in their common dtype. Numbers stay as they are, unless there is no array or they are bools."""
     dtype = result_type(*operands)
-    dtype = pg.float32 if floating and not is_inexact(dtype) else dtype
+    dtype = default_float() if floating and not is_inexact(dtype) else dtype
     has_array = any(isinstance(x, pg.Array) for x in operands)
     return [
         x.astype(dtype, copy=False)
@@ -89,6 +94,17 @@ def promoted(*operands: Any, floating: bool = False) -> list[Any]:
         else (x if has_array and not isinstance(x, bool) else filled((), x, dtype))
         for x in operands
     ]
+
+
+def held(number: Any, dtype: DType) -> Any:
+    """What a Python number becomes in that dtype. An integer wraps, and a float rounds, perhaps to infinity."""
+    if type(number) not in (int, float) or dtype is pg.int64 or is_complex(dtype):
+        return number
+    if not is_float(dtype):
+        limits = pg.iinfo(dtype)
+        return (number - limits.min) % (1 << limits.bits) + limits.min
+    with np.errstate(over="ignore"):
+        return float(np.float64(number).astype(dtype))
 
 
 def filled(shape: Any, value: Any, dtype: DType | None = None) -> pg.Array:

@@ -12,15 +12,16 @@ from torch._decomp.decompositions import native_batch_norm_helper
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import CheckpointPolicy
 
 from parigrad.backends import available
 from parigrad.core.devices import Device
 from parigrad.core.errors import ArgumentError
 from parigrad.frontends.torch.aten import decompositions
 from parigrad.frontends.torch.backend.foreach import foreach_decompositions
-from parigrad.frontends.torch.backend.partition import is_write, partition
+from parigrad.frontends.torch.backend.partition import is_view, is_write, partition
 from parigrad.frontends.torch.backend.segment import CompiledSegment
-from parigrad.frontends.torch.backend.support import sort_nodes
+from parigrad.frontends.torch.backend.support import describe_repeated_draws, sort_nodes
 from parigrad.frontends.torch.backend.whole_ops import dropout, keeping_ops_whole, mark_what_to_save
 
 aten = torch.ops.aten
@@ -69,14 +70,30 @@ def _batch_norm_in_evaluation(x: Any, weight: Any, bias: Any, mean: Any, varianc
 def _split_passes(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """PyTorch chooses what the backward pass computes again, which includes all that is checkpointed."""
     mark_what_to_save(joint.graph)
+    _keep_what_read_old_values(joint.graph)
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+def _keep_what_read_old_values(joint: fx.Graph) -> None:
+    """PyTorch would compute it again from an input that the forward pass has since overwritten, such as a queue."""
+    aliases = [node.all_input_nodes[0] for node in joint.nodes if is_write(node)]
+    # Where autograd must see the write, the graph returns the new value instead.
+    returned = [x.mutated_input for x in joint.output_node().meta.get("desc", ()) if hasattr(x, "mutated_input")]
+    aliases += [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in returned]
+    while aliases:
+        for user in aliases.pop().users:
+            if is_view(user):
+                aliases.append(user)
+            elif not is_write(user) and isinstance(user.meta.get("val"), torch.Tensor):
+                user.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def _compile_aten(module: fx.GraphModule, device: Device | None) -> Callable[..., Any]:
     for node in module.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         module.graph.erase_node(node)  # Tracing has checked it.
+    describe_repeated_draws(module.graph)
     ours, reasons = sort_nodes(module.graph, device)
-    writes = set() if device else set(filter(is_write, module.graph.nodes))
+    writes = {node for node in module.graph.nodes if device is None and is_write(node) and node.args[1] in ours}
     run = partition(module, ours, writes, functools.partial(CompiledSegment, device=device)).forward
     if not reasons:
         return run

@@ -30,7 +30,9 @@ def foreach_decompositions() -> dict[Any, Any]:
     table = {}
     for name in (x.removeprefix("_foreach_") for x in dir(torch) if x.startswith("_foreach_")):
         function = _UNLIKE_THEIR_NAMES.get(name := name.removesuffix("_")) or getattr(torch, name, None)
-        for op in overloads(f"_foreach_{name}") if function else ():
+        if function is None:
+            continue
+        for op in overloads(f"_foreach_{name}"):
             if not any(x.name == "scalars" and str(x.type) == "Tensor" for x in op._schema.arguments):
                 table[op] = functools.partial(_for_each, function)
     return table

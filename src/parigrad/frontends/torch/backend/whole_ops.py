@@ -89,7 +89,8 @@ _cross_entropy_loss = _with_our_derivative(aten.cross_entropy_loss.default)
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, *options: Any) -> Any:
-    if target.is_floating_point() or any(isinstance(x, Tensor) and x.requires_grad for x in options):
+    has_learned_weights = any(isinstance(x, Tensor) and x.requires_grad for x in options)
+    if logits.ndim == 1 or target.is_floating_point() or has_learned_weights:
         return NotImplemented
     is_widened = torch.is_autocast_enabled(logits.device.type) and logits.dtype != torch.float64
     return _cross_entropy_loss(logits.float() if is_widened else logits, target, *options)
