@@ -206,3 +206,33 @@ def test_segment_reduce(reduce):
         ]
 
     assert_alike(f, normal(2, 6, 3), torch.tensor([[2, 0, 4], [1, 3, 2]]), differentiated=0)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, f):
+        super().__init__()
+        self.forward = f
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x.std(-1),
+        lambda x: sum(torch.std_mean(x, -1)),
+        lambda x: torch.cdist(x.repeat(9, 1), x),
+        lambda x: F.binary_cross_entropy(x, (x > 0).float()),
+    ],
+)
+def test_a_converted_gradient_is_pytorchs_where_the_formula_has_no_slope(f):
+    x = torch.tensor([[1, 1, 1], [0, 0.5, 1], [0, 0, 0]])
+    converted = pg.from_torch(Calling(f), x)
+    gradient = pg.grad(lambda x: converted(x).sum())(from_tensor(x))
+    assert_close(to_tensor(gradient), torch.func.grad(lambda x: f(x).sum())(x), **CLOSE)
+
+
+def test_a_converted_one_hot_reads_no_value():
+    labels = torch.tensor([[0, 2], [1, 1]])
+    converted = pg.from_torch(Calling(lambda x: F.one_hot(x, 3)), labels[0])
+    assert_close(to_tensor(pg.vmap(converted)(from_tensor(labels))), F.one_hot(labels, 3))
+    with pytest.raises(IndexError):
+        converted(-labels[0]).tolist()

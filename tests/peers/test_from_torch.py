@@ -155,6 +155,60 @@ def test_training_keeps_ties_and_frozen_weights_and_loads_back():
     assert_same(converted(ours(tokens)), original(tokens))
 
 
+WRITES = {
+    "no_grad": torch.no_grad()(lambda self, y: y.round_()),
+    "item": torch.no_grad()(lambda self, y: y.__setitem__((slice(None), 0), y[:, 1] * 2)),
+    "view": torch.no_grad()(lambda self, y: y[1:].mT.mul_(3)),
+    "inplace": torch.no_grad()(lambda self, y: F.relu(y, inplace=True)),
+    "detach_": lambda self, y: y.detach_().add_(self.first.bias + self.first.weight[0]),
+    "detach": lambda self, y: y[1:].detach()[:, :2].mul_(y[1:, 2:]),
+    "data": lambda self, y: y.data.clamp_(-0.1, 0.1),
+    "parameter": lambda self, y: self.last.weight.data.clamp_(-0.1, 0.1),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_that_autograd_does_not_see_changes_values_but_not_the_path_of_the_gradient(write):
+    def forward(self, x):
+        WRITES[write](self, y := self.first(x))
+        return self.last(y)
+
+    original, x = Calls(forward, first=nn.Linear(3, 3), last=nn.Linear(3, 2)), torch.randn(4, 3)
+    assert_same_gradients(pg.from_torch(original, x), original, x)
+
+
+def test_a_parameter_that_is_written_into_a_frozen_result_keeps_its_gradient():
+    def forward(self, x):
+        y = self.freeze(x * self.token)
+        y[1] = self.token
+        return y
+
+    x, token = torch.randn(4, 3), nn.Parameter(torch.randn(3))
+    original = Calls(forward, freeze=torch.no_grad()(torch.sin), token=token)
+    assert_same_gradients(pg.from_torch(original, x), original, x)
+    with pytest.raises(pg.TraceError, match="written into a detached tensor"):
+        pg.from_torch(Calls(forward, freeze=lambda x: x.detach(), token=token), x)
+
+
+def test_torch_cond_chooses_at_each_compiled_call():
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda y: y.sin() * y.detach(), lambda y: y * 2, (self.layer(x),))
+
+    original, x = Calls(forward, layer=nn.Linear(3, 3)), torch.rand(4, 3)
+    compiled = pg.compile(pg.from_torch(original, x))
+    y = original.layer(x)
+    assert_same(compiled(ours(x)), y.sin() * y)
+    assert_same(compiled(ours(-x)), original.layer(-x) * 2)
+
+
+def test_unique_values_are_counted_at_each_compiled_call():
+    original = Calls(lambda self, x: torch.unique(x, return_inverse=True, return_counts=True))
+    compiled = pg.compile(pg.from_torch(original, x := torch.arange(12).reshape(3, 4)))
+    for n in (5, 3, 4):
+        for actual, expected in zip(compiled(ours(x % n)), original(x % n), strict=True):
+            assert_same(actual, expected)
+
+
 def test_no_gradient_passes_detach_data_or_no_grad():
     def forward(self, x):
         y = self.layer(x)

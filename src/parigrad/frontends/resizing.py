@@ -14,9 +14,10 @@ from parigrad.ops.grid_sample import cubic_weights
 Coordinates = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize"
 ]
+_TIE = 1e-6  # ONNX Runtime takes a place this near the middle of two elements for a tie.
 _ROUNDINGS: dict[str, Any] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -40,10 +41,12 @@ class AxisResizer(NamedTuple):
         return 1 if self.mode == "nearest" else 2 * math.ceil((1 if self.mode == "linear" else 2) * self.stretch)
 
     def centers(self, old: int, new: int) -> np.ndarray:
-        places, exact = np.arange(new, dtype=np.float64), new if self.scale is None else self.scale * old
+        """The nearest is found in float32, as runtimes do. There 2 / 0.4 is 5, though the stored scale is over 0.4."""
+        real = np.float32 if self.mode == "nearest" else np.float64
+        places, scale = np.arange(new, dtype=real), real(self.scale or new / old)
         match self.coordinates:
             case "asymmetric":
-                return places * old / exact
+                return places / scale
             case "align_corners":
                 return places * (old - 1) / max(new - 1, 1)
             case "tf_crop_and_resize":
@@ -51,11 +54,11 @@ class AxisResizer(NamedTuple):
                 return (start + (end - start) * (places / (new - 1) if new != 1 else places + 0.5)) * (old - 1)
             case "pytorch_half_pixel" if new == 1:
                 return places
-        shift = old / 2 * (1 - new / exact) if self.coordinates == "half_pixel_symmetric" else 0
-        return shift + (places + 0.5) * old / exact - 0.5
+        shift = old / 2 * (1 - new / (scale * old)) if self.coordinates == "half_pixel_symmetric" else 0
+        return shift + (places + 0.5) / scale - 0.5
 
     def _neighbours(self, old: int, new: int) -> np.ndarray:
-        centers = self.centers(old, new)[:, None]
+        centers = self.centers(old, new).astype(np.float64)[:, None]
         if self.mode == "nearest":
             return _ROUNDINGS[self.rounding](centers)
         return np.floor(centers) + np.arange(1 - self.taps // 2, 1 + self.taps // 2)

@@ -35,6 +35,14 @@ def test_branches_on_a_size_may_differ_in_shape():
     check_both_ways(parsed(text, four=4), *[(normal(n),) for n in (2, 3, 7, 4, 9)])
 
 
+def test_the_branch_that_is_not_taken_need_not_fit_the_shapes():
+    text = """(float[N] x, bool c) => (y) {
+        y = If(c) <then_branch = a () => (float t) { t = Gather(x, six) },
+                   else_branch = b () => (float e) { e = ReduceSum<keepdims = 0>(x) }>
+    }"""
+    check_both_ways(parsed(text, six=6), *[(normal(n), np.array(n > 6)) for n in (3, 8, 4)])
+
+
 COUNTED = """(float[N, 3] x) => (last, all) {
     n = Shape<end = 1>(x) count = Squeeze(n)
     last, all = Loop(count, yes, start) <body = b (int64 i, bool c, float[3] h) => (bool d, float[3] g, float[3] o) {

@@ -83,6 +83,14 @@ def test_resize(mode, coordinates):
     check("Resize", normal(1, 2, 5, 6), None, None, [1, 2, 3, 11], **options)
 
 
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("coordinates", ["half_pixel", "asymmetric"])
+def test_the_nearest_element_is_the_runtimes_at_a_scale_that_is_inexact(coordinates, rounding):
+    options = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    for scales in ([0.4, 1.2], [0.7, 2 / 3]):
+        check("Resize", normal(1, 1, 30, 30), None, np.float32([1, 1, *scales]), **options)
+
+
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_grid_sample_beyond_the_border(mode, padding):

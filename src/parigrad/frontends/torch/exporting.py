@@ -117,6 +117,8 @@ class _KnownBranches(torch.overrides.TorchFunctionMode):
                 )
             return False
         result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_dynamo_compiling():  # The branches of `torch.cond` may change no Python state.
+            return result
         is_test = name in ("lt", "__lt__") and first is self._draw and len(args) == 2 and type(args[1]) in (int, float)
         self._comparison, self._rate = (result, args[1]) if is_test else (None, 0.0)
         self._draw = result if func is torch.rand and result.ndim == 0 else None
@@ -143,13 +145,14 @@ class _FlatCall(torch.nn.Module):
             SimpleSizes(tensors),
             WholeRecurrences(),
             _KnownBranches(),
-            GradientStops(),
+            GradientStops(self.model.buffers()) as stops,
             WholeStackTraces(),
             backward_passes,
         ):
             result = self.model(*arguments[0], **arguments[1])
 
         def numbered(output: Any) -> OutputNumber:
+            stops.check_read(output)
             outputs.append(output)
             return OutputNumber(len(outputs) - 1)
 

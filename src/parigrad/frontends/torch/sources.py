@@ -29,6 +29,8 @@ class WholeStackTraces(torch.overrides.TorchFunctionMode):
     """By itself, `torch.export` notes only the frames of functions that are called `forward`. Enter this mode last."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # It traces the branches of `torch.cond`, and cannot walk the stack.
+            return func(*args, **(kwargs or {}))
         frames = ((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
         inside = itertools.takewhile(lambda pair: not pair[0].co_filename.startswith(PACKAGE), frames)
         lines = [f'  File "{code.co_filename}", line {line}, in {code.co_name}\n' for code, line in inside]

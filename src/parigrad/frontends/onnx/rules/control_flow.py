@@ -10,7 +10,7 @@ from parigrad.arrays import manipulation
 from parigrad.arrays.array import Array
 from parigrad.arrays.creation import arange, full, zeros
 from parigrad.core.dtypes import int64
-from parigrad.core.errors import ArgumentError, ShapeError, TraceError
+from parigrad.core.errors import ArgumentError, IndexingError, ShapeError, TraceError
 from parigrad.frontends.onnx.rules.table import rule
 from parigrad.frontends.onnx.values import Value, are_constants, as_array, as_scalar
 from parigrad.transforms.control_flow import cond, while_loop
@@ -37,7 +37,7 @@ def if_else(condition: Value, *, then_branch: Body, else_branch: Body) -> list[V
     except TraceError:
         try:
             return cond(condition, lambda: _arrays(then_branch()), lambda: _arrays(else_branch()))
-        except (TraceError, ShapeError) as error:
+        except (TraceError, ShapeError, IndexingError, ArgumentError) as error:  # One branch may not fit these shapes.
             try:
                 holds = as_scalar(condition)
             except TraceError:

@@ -30,7 +30,7 @@ __all__ = ["RULES", "decompositions"]
 
 # Core ATen keeps these whole, but PyTorch can write them with ops that we have.
 _ALSO_DECOMPOSED = """
-    _euclidean_dist addmv addr logspace native_batch_norm
+    addmv addr logspace native_batch_norm
     upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d im2col col2im dist new_empty_strided _addmm_activation _batch_norm_no_update

@@ -5,6 +5,7 @@ from typing import Any
 from parigrad.arrays import Array
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.table import cast, filled, result_type, rule
+from parigrad.nn import functional as F
 
 
 def or_default(dtype: Any, default: Any = pg.float32) -> Any:
@@ -30,6 +31,12 @@ def arange(start: Any, end: Any, step: Any = 1, *, dtype: Any = None) -> Array:
     if dtype is pg.int64:
         return pg.arange(int(start), int(end), int(step), dtype)
     return pg.arange(start, end, step, or_default(dtype))
+
+
+@rule("one_hot")
+def one_hot(labels: Array, num_classes: int) -> Array:
+    """PyTorch's own form asserts on the labels' values, which would split a plan and fail under `vmap`."""
+    return F.one_hot(labels, num_classes)
 
 
 rule("arange.default")(lambda end, dtype=None: arange(0, end, dtype=dtype))

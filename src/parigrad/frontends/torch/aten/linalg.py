@@ -5,6 +5,7 @@ from typing import Any
 from parigrad.arrays import Array
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.derivatives import derivative_of, pulled_back
+from parigrad.frontends.torch.aten.reductions import root
 from parigrad.frontends.torch.aten.table import rule
 
 
@@ -27,6 +28,12 @@ def trilinear(a: Array, b: Array, c: Array, *options: Any) -> Array:
 @rule("_cdist_forward")
 def cdist(a: Array, b: Array, p: float, compute_mode: int | None = None) -> Array:
     return pg.linalg.vector_norm(a[..., :, None, :] - b[..., None, :, :], axis=-1, ord=p)
+
+
+@rule("_euclidean_dist")
+def euclidean_dist(a: Array, b: Array) -> Array:
+    """`cdist` takes this form for many rows."""
+    return root((a * a).sum(-1)[..., :, None] + (b * b).sum(-1)[..., None, :] - 2 * (a @ b.mT))
 
 
 @rule("_cdist_backward")

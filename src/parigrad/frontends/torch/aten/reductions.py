@@ -3,7 +3,7 @@
 from typing import Any
 
 from parigrad.arrays import Array
-from parigrad.core.dtypes import is_inexact
+from parigrad.core.dtypes import is_inexact, widened
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.table import Rule, cast, rule
 
@@ -91,6 +91,22 @@ def var(x: Array, dim: Any = None, *, correction: Any = None, keepdim: bool = Fa
 @rule("var_mean.correction")
 def var_mean(x: Array, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Array, Array]:
     return var(x, dim, correction=correction, keepdim=keepdim), pg.mean(x, _axes(x, dim), keepdims=keepdim)
+
+
+def root(squares: Array) -> Array:
+    """A square root with a slope of zero at zero, as PyTorch gives its distances and deviations."""
+    is_zero = squares <= 0
+    return pg.where(is_zero, 0, pg.sqrt(pg.where(is_zero, 1, squares)))
+
+
+@rule("std.correction")
+def std(x: Array, dim: Any = None, **options: Any) -> Array:
+    return root(var(cast(x, widened(x.dtype)), dim, **options))
+
+
+@rule("std_mean.correction")
+def std_mean(x: Array, dim: Any = None, **options: Any) -> tuple[Array, Array]:
+    return std(x, dim, **options), var_mean(x, dim, **options)[1]
 
 
 @rule("linalg_vector_norm")

@@ -63,6 +63,12 @@ def mode(x: Array, dim: int = -1, keepdim: bool = False) -> Any:
     return found if keepdim else [pg.squeeze(each, dim) for each in found]
 
 
+@rule("_unique2.default")
+def unique(x: Array, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
+    found = pg.unique_all(x)
+    return found.values, found.inverse_indices, found.counts
+
+
 @rule("searchsorted")
 def searchsorted(
     edges: Array, x: Any, *, out_int32: bool = False, right: bool = False, side: str | None = None, sorter: Any = None

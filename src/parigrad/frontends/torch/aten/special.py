@@ -7,6 +7,7 @@ from parigrad.core.dtypes import widened
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.elementwise import promoting
 from parigrad.frontends.torch.aten.table import Rule, cast, promoted, result_type, rule
+from parigrad.nn import functional as F
 
 _FUNCTIONS: dict[str, Rule] = {
     "lgamma": pg.lgamma, "digamma": pg.digamma, "special_zeta": pg.zeta, "erfc": pg.erfc, "erfinv": pg.erfinv,
@@ -56,3 +57,9 @@ for _name, _family in _FAMILIES.items():
     rule(f"special_{_name}")(_polynomials(*_family))
     if _family[1] is _chebyshev:
         rule(f"special_shifted_{_name}")(_polynomials(*_family, is_shifted=True))
+
+
+@rule("binary_cross_entropy")
+def binary_cross_entropy(p: Array, target: Array, weight: Array | None = None, reduction: int = 1) -> Array:
+    """The slope of PyTorch's decomposition is not that of its op at 0 and 1."""
+    return F.binary_cross_entropy(p, target, weight, reduction=("none", "mean", "sum")[reduction])
