@@ -42,7 +42,7 @@ class AxisResizer(NamedTuple):
 
     def centers(self, old: int, new: int) -> np.ndarray:
         """The nearest is found in float32, as runtimes do. There 2 / 0.4 is 5, though the stored scale is over 0.4."""
-        real = np.float32 if self.mode == "nearest" else np.float64
+        real: Any = np.float32 if self.mode == "nearest" else np.float64
         places, scale = np.arange(new, dtype=real), real(self.scale or new / old)
         match self.coordinates:
             case "asymmetric":
