@@ -1,5 +1,6 @@
 """Eight everyday classifiers at their usual sizes, each written once for parigrad and PyTorch."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -12,17 +13,16 @@ from benchmarks.contenders.plain import CLASSES, resnet50
 VOCABULARY = 32_000
 
 
-def _joined(nn, parts, axis):
-    if nn is pg.nn:
-        return pg.concat(parts, axis)
-    import torch
-
-    return torch.cat(parts, axis)
+def _concat_of(nn):
+    """Chosen as a model is built. `compile` would run a `forward` that names PyTorch's functions at each call."""
+    return pg.concat if nn is pg.nn else importlib.import_module("torch").cat
 
 
 def llama(nn, layers=8, width=1024, head=128):
+    concat = _concat_of(nn)
+
     def rotated(x, cos, sin):
-        return x * cos + _joined(nn, [-x[..., head // 2 :], x[..., : head // 2]], -1) * sin
+        return x * cos + concat([-x[..., head // 2 :], x[..., : head // 2]], -1) * sin
 
     class Block(nn.Module):
         def __init__(self):
@@ -121,6 +121,8 @@ def mobilenet(nn, stages=((16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3
 
 
 def unet(nn, widths=(64, 128, 256, 512)):
+    concat = _concat_of(nn)
+
     def block(inputs, outputs):
         pairs = ((nn.Conv2d(n, outputs, 3, padding=1), nn.GroupNorm(8, outputs), nn.SiLU()) for n in (inputs, outputs))
         return nn.Sequential(*(layer for pair in pairs for layer in pair))
@@ -138,7 +140,7 @@ def unet(nn, widths=(64, 128, 256, 512)):
                 skips.append(down(nn.functional.avg_pool2d(skips[-1], 2)))
             x = skips.pop()
             for up in self.up:
-                x = up(_joined(nn, [nn.functional.interpolate(x, scale_factor=2), skips.pop()], 1))
+                x = up(concat([nn.functional.interpolate(x, scale_factor=2), skips.pop()], 1))
             return self.head(x).mean(axis=(2, 3))
 
     return UNet()
@@ -158,6 +160,8 @@ def lstm(nn, layers=2, width=512):
 
 
 def recommender(nn, tables=16, width=64):
+    concat = _concat_of(nn)
+
     class Recommender(nn.Module):
         def __init__(self):
             super().__init__()
@@ -166,7 +170,7 @@ def recommender(nn, tables=16, width=64):
             self.mlp = nn.Sequential(*hidden, nn.Linear(512, CLASSES))
 
         def forward(self, ids):
-            return self.mlp(_joined(nn, [table(ids[:, n]) for n, table in enumerate(self.tables)], 1))
+            return self.mlp(concat([table(ids[:, n]) for n, table in enumerate(self.tables)], 1))
 
     return Recommender()
 
