@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from parigrad.compiler.passes.alignment import align_products
 from parigrad.compiler.passes.bounds_checks import add_bounds_checks
 from parigrad.compiler.passes.column_sums import split_column_sums
 from parigrad.compiler.passes.complex import without_complex
@@ -14,6 +15,7 @@ from parigrad.compiler.passes.loops import prune_loops
 from parigrad.compiler.passes.losses import join_losses
 from parigrad.compiler.passes.memory import blocked_updates, place
 from parigrad.compiler.passes.overlap import await_collectives, hoist_collectives
+from parigrad.compiler.passes.rematerialize import rematerialize
 from parigrad.compiler.passes.simplify import simplify
 from parigrad.compiler.patterns import rewrite_patterns
 from parigrad.compiler.patterns.folding import fold_numbers
@@ -102,12 +104,14 @@ PASSES = [
     Pass("simplify", lambda x: x._replace(graph=simplify(x.graph))),
     Pass("patterns", _patterns, in_loops=False),  # It goes into bodies itself, where it sees their operands.
     Pass("losses", lambda x: x._replace(graph=join_losses(x.graph, x.target)), in_loops=False),
+    Pass("alignment", lambda x: x._replace(graph=align_products(x.graph, x.target))),
     Pass("overlap", lambda x: x._replace(graph=hoist_collectives(x.graph)), in_loops=False),
     Pass("bounds_checks", _bounds_checks, in_loops=False),  # A loop carries the report of its body.
     Pass("complex", lambda x: x._replace(graph=without_complex(x.graph))),
     Pass("legalize", lambda x: x._replace(graph=legalize(x.graph, x.target))),
     Pass("packed_qkv", lambda x: x._replace(graph=join_attention_gradients(x.graph, x.target))),
     Pass("column_sums", lambda x: x._replace(graph=split_column_sums(x.graph, x.target))),
+    Pass("rematerialize", lambda x: x._replace(graph=rematerialize(x.graph))),
     Pass("fuse", lambda x: x._replace(groups=fuse(x.graph, x.target))),
     Pass("describe", _describe),
     Pass("await", _await),

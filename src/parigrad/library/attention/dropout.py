@@ -1,32 +1,17 @@
-"""Which attention weights dropout keeps, in a form that a kernel's inner loop can afford.
-
-Threefry gives each query and each key of each head an odd 32-bit seed. A weight is kept if the product of its two
-seeds, modulo 2**32, lies above a threshold. That is multiply-shift hashing with a new multiplier for each row. It costs
-one multiplication for each weight, whichever way a tile lies, and the backward pass finds the same weights again.
-"""
+"""Dropout of attention weights, as ops/dropout.py describes it. Each head's queries are rows, and its keys columns."""
 
 from typing import Any
 
 from parigrad.graph.op import Node
+from parigrad.ops.dropout import seeds, survives
 from parigrad.ops.elementwise import WHERE
-from parigrad.ops.random import RANDOM_WORDS
 
 
 def dropout_arguments(key: Node, rate: float, q: Node, k: Node) -> dict[str, Any]:
     """The op's operands and attribute, for arrays of [batch, length, heads, width]."""
     (batch, queries, heads, _), keys = q.shape, k.shape[1]
-    rows, columns = batch * heads * queries, batch * heads * keys
-    seeds = RANDOM_WORDS(key, count=rows + columns) | 1  # An odd factor loses none of the other's bits.
-    return {
-        "query_seeds": seeds.slice(0, 0, rows).reshape((batch, heads, queries)),
-        "key_seeds": seeds.slice(0, rows, columns).reshape((batch, heads, keys)),
-        "dropout": rate,
-    }
-
-
-def survives(query_seed: Any, key_seed: Any, rate: float) -> Any:
-    """For nodes, a kernel's values or NumPy's arrays."""
-    return query_seed * key_seed > min(int(rate * 2**32), 2**32 - 1)
+    query_seeds, key_seeds = seeds(key, (batch, heads, queries), (batch, heads, keys))
+    return {"query_seeds": query_seeds, "key_seeds": key_seeds, "dropout": rate}
 
 
 def survivors(query_seeds: Any, key_seeds: Any, dropout_mask: Any, rate: float | None) -> Any:

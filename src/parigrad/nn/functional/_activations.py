@@ -15,6 +15,7 @@ from parigrad.core.symbols import applied
 from parigrad.graph.op import Node, Op
 from parigrad.ops import elementwise as _ops
 from parigrad.ops.activations import GELU
+from parigrad.ops.dropout import survivor_mask
 from parigrad.ops.softmax import LOG_SOFTMAX, SOFTMAX
 
 __all__ = [
@@ -172,8 +173,8 @@ def _dropped(node: Node, draws: Shape, p: float, training: bool, key: Array | No
         raise ArgumentError(f"dropout: p must be from 0 to 1, not {p}.")
     if not training or p == 0:
         return Array(node)
-    dropped = _random.bernoulli(draws, applied(float, p), key=key, device=node.device)
-    return Array(_ops.WHERE(dropped._value, 0, (node.wide() * (1 / (1 - p) if p < 1 else 0)).astype(node.dtype)))
+    kept = survivor_mask(_random.key_to_draw_with(key, node.device), draws, applied(float, p))
+    return Array(_ops.WHERE(kept, (node.wide() * (1 / (1 - p) if p < 1 else 0)).astype(node.dtype), 0))
 
 
 def dropout(x: Array, p: float = 0.5, training: bool = True, *, key: Array | None = None) -> Array:

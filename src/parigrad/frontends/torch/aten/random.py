@@ -9,6 +9,7 @@ from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.creation import or_default
 from parigrad.frontends.torch.aten.table import Rule, cast, refuse, rule
 from parigrad.nn import functional as F
+from parigrad.ops.dropout import survivor_mask
 
 
 def _unseeded(generator: Any) -> None:
@@ -54,7 +55,7 @@ def normal(x: Array, mean: float = 0, std: float = 1, *, generator: Any = None) 
 def native_dropout(x: Array, p: float, train: bool | None) -> tuple[Array, Array]:
     if train is False or p == 0:
         return x, pg.ones(x.shape, pg.bool_)
-    kept = pg.random.bernoulli(x.shape, 1 - p)
+    kept = Array(survivor_mask(pg.random.key_to_draw_with(None, x.device), x.shape, p))
     return x * kept.astype(x.dtype) * (0 if p == 1 else 1 / (1 - p)), kept
 
 
