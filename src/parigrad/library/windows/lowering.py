@@ -1,6 +1,8 @@
 """Windows become a strided view of the padded array. A processor pads and folds with kernels of its own."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 from parigrad.core.dtypes import DType
 from parigrad.core.errors import ShapeError
@@ -9,10 +11,12 @@ from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op, define_variant
 from parigrad.graph.schema import FLOAT, SHAPE, tuple_of
 from parigrad.library.impl import needs_order
-from parigrad.library.lowered import as_view, viewed
+from parigrad.library.lowered import as_view, reshaped, viewed
 from parigrad.library.lowering import Lowering, lowering_rule
+from parigrad.library.reduce.lowering import permuted
 from parigrad.library.windows.common import window_layout
-from parigrad.library.windows.op import FOLD, WINDOWS, Slides, bordered, borders
+from parigrad.library.windows.op import FOLD, WINDOWS, Slide, Slides, bordered, borders
+from parigrad.ops.elementwise import COPY
 
 _LARGEST_CPU_PLANE = 1 << 18
 
@@ -34,6 +38,26 @@ FOLD_PLANES = define_variant("fold_planes", FOLD)
 def goes_by_planes(lowering: Lowering, node: Node, extents: Shape) -> bool:
     """Whether a processor may choose its own order of arithmetic, and a plane of these extents stays in its cache."""
     return lowering.target.gpu is None and not needs_order(node) and math.prod(extents) <= _LARGEST_CPU_PLANE
+
+
+def as_planes(slides: Slides, *arrays: Node) -> tuple[Any, ...]:
+    """The slides and the arrays, where windows along one axis become those of images with one row."""
+    if len(slides) == 2:
+        return slides, *arrays
+    return (Slide(1, 1), *slides), *(reshaped(x, (*x.shape[:-1], 1, x.shape[-1])) for x in arrays)
+
+
+def is_channels_last(x: Node) -> bool:
+    """Whether in [batch, channels, ..., rows, columns] the channels lie closer together than the pixels."""
+    shape, strides, _ = as_view(x)[1]
+    steps = [abs(stride) for extent, stride in zip(shape[-2:], strides[-2:], strict=True) if extent > 1 and stride]
+    return bool(steps) and shape[1] > 1 and 0 < strides[1] < steps[-1]
+
+
+def in_order_of(x: Node, axes: Iterable[int]) -> Node:
+    """The same array, stored with these axes from the outermost to the innermost."""
+    base, layout = as_view(moved := permuted(x, order := tuple(axes)))
+    return x if layout.is_whole(base.size) else permuted(COPY(moved), tuple(map(order.index, range(x.ndim))))
 
 
 def _padded(lowering: Lowering, x: Node, slides: Slides, fill: float) -> Node:
