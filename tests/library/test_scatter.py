@@ -66,6 +66,16 @@ def test_repeats_accumulate(device):
     assert pg.grad(lambda x: x[[1, 1, 1]].sum())(pg.zeros(3)).tolist() == [0, 3, 0]
 
 
+@pytest.mark.parametrize(("rows", "axis"), [(2, 0), (7, 1)])
+def test_many_updates_to_a_few_rows_keep_a_nan_in_its_own(rows, axis, device):
+    generator = np.random.default_rng(rows)
+    index, updates = generator.integers(0, rows, 1500), generator.integers(-9, 9, (1500, 3, 37)).astype(np.float32)
+    updates[5, 1, 2], total = np.nan, np.ones((rows, 3, 37), np.float32)
+    actual = pg.scatter_add(pg.asarray(total.swapaxes(0, axis)), index, pg.asarray(updates.swapaxes(0, axis)), axis)
+    np.add.at(total, index, updates)
+    np.testing.assert_array_equal(actual.numpy().swapaxes(0, axis), total)
+
+
 def skewed(count, extent):
     """A third are uniform, a third crowd towards the start, and a third are all the same."""
     uniform = np.random.default_rng(count).random(count)

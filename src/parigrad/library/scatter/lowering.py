@@ -12,15 +12,18 @@ from parigrad.ir.gpu.hardware import WARP
 from parigrad.library.impl import needs_order
 from parigrad.library.lowered import reshaped, sliced
 from parigrad.library.lowering import Lowering, lowering_rule
+from parigrad.library.matmul.common import all_within
 from parigrad.library.scatter.gpu import GROUP
 from parigrad.library.sort.common import DIGIT_BITS
 from parigrad.library.sort.lowering import radix_sorted
 from parigrad.library.sort.op import SEARCHSORTED
+from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
 from parigrad.ops.sources import iota
 
 # Walking costs thousands of reads of each index. Beside wide updates that is little, up to a point.
 _MAX_WALKED, _MAX_WALKED_WIDE = 1 << 12, 1 << 15
+_FEW_ROWS, _MANY_UPDATES = 8, 1024
 _LEVELS = 3  # Of updates and sums of their groups.
 _SPAN = 256  # Destinations whose threads share one search through all of the keys.
 
@@ -47,6 +50,17 @@ def _walks(count: int, inner: int, max_steps: int | None) -> bool:
     return count <= _MAX_WALKED or inner >= WARP
 
 
+def _is_crowded(extent: int, count: int) -> bool:
+    """As for the gradient of BERT's two token types, where one warp would make all of a row's updates in turn."""
+    return all_within((extent, 1, _FEW_ROWS), (count, _MANY_UPDATES, None))
+
+
+def _summed_by_row(x: Node, index: Node, updates: Node) -> Node:
+    (outer, extent, inner), count = x.shape, index.size
+    is_own = index.reshape((count, 1)).equals(iota(extent, x.device, index.dtype).reshape((extent, 1, 1)))
+    return x + WHERE(is_own, updates.reshape((outer, 1, count, inner)), 0).sum(2)
+
+
 @lowering_rule(SCATTER, SCATTER_ADD)
 def _scatter(lowering: Lowering, node: Node, x: Node, index: Node, updates: Node) -> Node:
     if index.size == 0:
@@ -59,7 +73,11 @@ def _scatter(lowering: Lowering, node: Node, x: Node, index: Node, updates: Node
         x, updates = x.wide(), updates.wide()
     x, updates = reshaped(x, (outer, x.shape[axis], inner)), reshaped(updates, (outer, index.size, inner))
     index = reshaped(index, (index.size,))
-    if target.gpu and not _walks(index.size, inner, target.max_serial_steps):
+    if target.gpu and node.op is SCATTER_ADD and not needs_order(node) and _is_crowded(x.shape[1], index.size):
+        summed = lowering.inline((x, index, updates), _summed_by_row)
+        assert isinstance(summed, Node)
+        x = summed
+    elif target.gpu and not _walks(index.size, inner, target.max_serial_steps):
         adds = node.op is SCATTER_ADD
         last = x.shape[1] - 1 + node.attrs.get("may_skip", False)
         x = _scatter_sorted(lowering, x, index, updates, last, adds, sums_groups=adds and not needs_order(node))

@@ -24,6 +24,7 @@ from parigrad.frontends.torch.aten.layers import grouped_mm, grouped_mm_backward
 from parigrad.frontends.torch.aten.table import Rule
 from parigrad.frontends.torch.backend.layouts import example, inverse, memory_order
 from parigrad.frontends.torch.conversion import from_tensor, to_tensor
+from parigrad.ops.dropout import survivor_mask
 
 aten = torch.ops.aten
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
@@ -156,13 +157,13 @@ def _attention(
 
 _KEPT = _define(
     "kept(Tensor key, SymInt[] shape, float p) -> Tensor",
-    lambda key, shape, p: pg.random.bernoulli(tuple(shape), 1 - p, key=key.astype(pg.uint32)),
+    lambda key, shape, p: pg.Array(survivor_mask(key.astype(pg.uint32)._value, tuple(shape), p)),
     lambda key, shape, p: key.new_empty(shape, dtype=torch.bool),
 )
 
 
 def dropout(x: Tensor, p: float, train: bool | None) -> Any:
-    """A decomposition whose only draw is a key, from which a checkpointed block makes the mask again."""
+    """A decomposition whose only draw is a key, from which the backward pass makes the mask again."""
     if train is False or p == 0:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     order = memory_order(x.stride())
@@ -240,16 +241,22 @@ def _only_we_read(node: fx.Node) -> bool:
     )
 
 
+def _prefer_recomputing(nodes: list[fx.Node]) -> None:
+    for node in nodes:
+        node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+
+
 def mark_what_to_save(joint: fx.Graph) -> None:
     """Keys are saved even in a checkpointed block. Logits are saved before they are widened, in half the memory."""
     for node in joint.nodes:
         is_key = node.target in (aten.randint.default, aten.randint.low) and node.users
         if is_key and _only_we_read(node):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        elif node.target is _KEPT:
+            _prefer_recomputing([node, *(x for x in node.users if getattr(x.target, "is_view", False))])
         elif node.target is torch.ops.parigrad.cross_entropy_loss.default:
             chain = [node.args[0]]
             while getattr(chain[-1].target, "is_view", False):
                 chain.append(chain[-1].args[0])
             if chain[-1].target is aten._to_copy.default:
-                for each in chain:
-                    each.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+                _prefer_recomputing(chain)
