@@ -22,13 +22,14 @@ from parigrad.backends.kernel_cache import KernelCache
 from parigrad.bounds.bounded import ErrorModel
 from parigrad.compiler.lower import lower
 from parigrad.core.devices import CPU
-from parigrad.graph.node import ancestors
+from parigrad.graph.closed import ClosedGraph
+from parigrad.graph.node import ArrayType
 from parigrad.ir.gpu.hardware import Gpu
 from parigrad.library.convolution import vendor
 from parigrad.library.convolution.op import CONVOLUTION
 from parigrad.library.target import CUBLAS, CUDNN
-from parigrad.library.windows.op import Slide
-from parigrad.ops.sources import CONSTANT, constant_value, placeholder
+from parigrad.library.windows.op import Slide, taps_of, windows_of
+from parigrad.ops.sources import placeholder
 from parigrad.parity.comparison import compare
 from parigrad.parity.interpreting import run_plan
 from parigrad.parity.reference import expected
@@ -45,54 +46,64 @@ def always(problem):
 
 def as_described(problem, first, second):
     """What cuDNN is asked for, from its descriptors and flat memory alone."""
-    images, weights, results, slides, _, for_weights, _ = problem
-    out = np.zeros(weights if for_weights else results)
-    x = np.pad(first.reshape(images), [(0, 0)] * 2 + [(s.before, s.before) for s in slides])
-    w, y = (out, second.reshape(results)) if for_weights else (second.reshape(weights), out)
+    memory = dict(zip(problem.operands, (first, second), strict=True))
+    out = memory[problem.makes] = np.zeros(np.prod(getattr(problem, problem.makes)))
+    images, w, y = (
+        np.lib.stride_tricks.as_strided(memory[name], getattr(problem, name), [8 * n for n in problem.strides(name)])
+        for name in ("images", "weights", "results")
+    )
+    slides, ins = problem.slides, w.shape[1]
+    x = np.pad(images, [(0, 0)] * 2 + [(s.before, s.before) for s in slides])
     spans = [(taps - 1) * s.dilation + 1 for taps, s in zip(w.shape[2:], slides, strict=True)]
     assert y.shape[2:] == tuple(
         (n - span) // s.stride + 1 for n, span, s in zip(x.shape[2:], spans, slides, strict=True)
     )
-    ins = w.shape[1]
     for o, *window in np.ndindex(y.shape[1:]):
         start = o // (len(w) * ins // x.shape[1]) * ins
         taps = [
             slice(n * s.stride, n * s.stride + m, s.dilation) for n, m, s in zip(window, spans, slides, strict=True)
         ]
         patch = x[:, start : start + ins, *taps]
-        if for_weights:
+        if problem.makes == "weights":
             w[o] += np.tensordot(y[:, o, *window], patch, 1)
+        elif problem.makes == "images":
+            patch += np.multiply.outer(y[:, o, *window], w[o])
         else:
             y[:, o, *window] = np.tensordot(patch, w[o], w.ndim - 1)
-    return out.ravel()
+    if problem.makes == "images":
+        images[...] = x[:, :, *(slice(s.before, s.before + n) for s, n in zip(slides, images.shape[2:], strict=True))]
+    return out
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_descriptors_mean_the_same_convolution(seed, monkeypatch):
+@pytest.mark.parametrize("seed", range(48))
+def test_descriptors_mean_the_same_convolution_and_gradients(seed, monkeypatch):
     monkeypatch.setattr(vendor, "is_faster_in_cudnn", always)
     generator = np.random.default_rng(seed)
-    batch, groups, ins, outs, *extents = generator.integers(1, [4] * 4 + [7] * (1 + seed % 3)).tolist()
-    slides = [Slide(*generator.integers([1, 1, 1, 1, -1], [4, 4, 3, 3, 3]).tolist()) for _ in extents]
+    batch, groups, ins, outs, *extents = generator.integers(1, [4, 3, 10, 4] + [7] * (1 + seed % 3)).tolist()
+    slides = [Slide(*generator.integers([1, 1, 1, 1, -1], [4, 4, 4, 2 + seed % 2, 3]).tolist()) for _ in extents]
     if seed % 4 == 0:  # The padding that a library can do itself.
         extents = [max(s.after(2 * max(s.before, 0)) + s.before, 1) for s in slides]
-    slides, dtype = tuple(slides), (pg.float32, pg.bfloat16)[seed % 5 < 2]
-    arrays = draw((batch, groups, ins, *extents), (groups, outs, ins, *(s.taps for s in slides)), dtype=float)
-    values = {placeholder(pg.asarray(np.zeros(a.shape, dtype), device="cpu")._node.type, CPU): a for a in arrays}
-    made = vendor.by_library(*values, slides, pg.float32, make_target("sm_90", has_cudnn=True))
-    for node in ancestors([made]):
-        inputs = [values[x] for x in node.inputs]
-        if node.op is CONSTANT:
-            values[node] = np.array(float(constant_value(node)))
-        elif node.op.name == "cast":
-            values[node] = inputs[0]
-        elif inputs:
-            values[node] = node.op.reference(*inputs, **node.attrs)
-        assert values[node].shape == node.shape
-        if node.op is LIBRARY:
-            problem = vendor.as_problem(node.inputs[0].shape, node.dtype, node.attrs)
-            assert problem.is_low_precision == (dtype is pg.bfloat16)
-            np.testing.assert_allclose(as_described(problem, *map(np.ravel, inputs)), values[node].ravel(), atol=1e-12)
-    np.testing.assert_allclose(values[made], CONVOLUTION.reference(*arrays, slides), atol=1e-12)
+    slides, dtype = tuple(slides), (pg.float32, pg.bfloat16)[seed % 5 < 4]
+    ins += 16 * (groups - 1)  # Narrower groups have kernels of our own.
+    shapes = (batch, groups, ins, *extents), (groups, outs, ins, *taps_of(slides))
+    arrays = draw(*shapes, (batch, groups, outs, *windows_of(slides)), dtype=float)
+    x, weight, grad = inputs = [placeholder(ArrayType(a.shape, dtype), CPU) for a in arrays]
+    out = CONVOLUTION(x, weight, slides=slides)
+    graph = ClosedGraph(inputs, [out, *CONVOLUTION.vjp(grad, out, x, weight, slides)])
+    plan = lower(graph, make_target("sm_90", has_cudnn=True))
+    for call in (step.spec for step in plan.steps if getattr(step.spec, "op", None) == LIBRARY.name):
+        operands = draw(*(operand.shape for operand in call.operands), dtype=float)
+        described = as_described(vendor.as_problem(dtype, dict(call.attrs)), *map(np.ravel, operands))
+        np.testing.assert_allclose(described, LIBRARY.reference(*operands, **dict(call.attrs)).ravel(), atol=1e-12)
+    made, for_x, for_weight = run_plan(plan, [a.ravel() for a in arrays], ErrorModel("precise")).outputs
+    np.testing.assert_allclose(made, CONVOLUTION.reference(*arrays[:2], slides).ravel(), atol=1e-12)
+    # The convolution is linear in each operand, so a gradient is known by its product with any other array.
+    other_x, other_weight = (generator.standard_normal(shape) for shape in shapes)
+    for gradient, other, pair in (
+        (for_x, other_x, (other_x, arrays[1])),
+        (for_weight, other_weight, (arrays[0], other_weight)),
+    ):
+        assert np.vdot(gradient, other) == pytest.approx(np.vdot(CONVOLUTION.reference(*pair, slides), arrays[2]))
 
 
 def library_calls(
@@ -112,11 +123,11 @@ def library_calls(
     return [step.spec for step in plan.steps if getattr(step.spec, "op", None) == LIBRARY.name], plan
 
 
-def test_a_large_convolution_and_its_gradients_are_three_calls_and_a_flip_of_the_weights():
+def test_a_large_convolution_and_its_gradients_are_three_calls_with_copies_only_at_the_edges():
     calls, plan = library_calls(True)
-    assert sorted(call.attr("for_weights") for call in calls) == [False, False, True]
+    assert sorted(call.attr("makes") for call in calls) == ["images", "results", "weights"]
     assert all(x.layout.is_whole(x.layout.size) for call in calls for x in call.operands)
-    assert all(step.spec in calls or step.spec.size == 64 * 64 * 9 for step in plan.steps)
+    assert sum(len(step.arguments) for step in plan.steps) == 3 + len(plan.inputs) + len(plan.outputs)
 
 
 def test_cudnn_is_not_called_for_small_work_or_in_exact_mode():
@@ -130,16 +141,37 @@ def test_our_kernels_take_all_where_cudnn_is_not_installed():
     assert not any(step.on_host for step in plan.steps)
 
 
-@pytest.mark.parametrize("for_weights", [False, True])
-def test_a_call_that_cudnn_refuses_can_be_restated_for_our_kernels(for_weights, monkeypatch):
+FORMS = [
+    (pg.float32, "results"),
+    (pg.float32, "weights"),
+    *((pg.bfloat16, x) for x in ("results", "weights", "images")),
+]
+
+
+def one_call(dtype, makes, monkeypatch):
+    """A call, its flat operands, and its flat result as a function of the first of those, from a plain loop."""
     monkeypatch.setattr(vendor, "is_faster_in_cudnn", always)
-    x, weight, grad = draw((2, 4, 6, 6), (3, 4, 3, 3), (2, 3, 6, 6))
-    calls, _ = library_calls(True, x.shape, weight.shape, pg.float32)
-    (call,) = (c for c in calls if c.attr("for_weights") == for_weights and c.operands[0].shape == x.shape)
+    names, axis = ["images", "weights", "results"], 1 if dtype is pg.float32 else -1
+    arrays = dict(zip(names, draw((2, 8, 6, 6), (16, 8, 3, 3), (2, 16, 6, 6), dtype=dtype), strict=True))
+    calls, _ = library_calls(True, arrays["images"].shape, arrays["weights"].shape, dtype)
+    (call,) = (c for c in calls if c.attr("makes") == makes and c.attr("channels") == (1, 8, 16))
+    operands = vendor.as_problem(dtype, dict(call.attrs)).operands
+
+    def result(first):
+        given = arrays | {operands[0]: np.moveaxis(first.reshape(call.operands[0].shape), axis, 1)}
+        made = looped(*given.values(), padding=1)[(names.index(makes) + 1) % 3]
+        return np.moveaxis(made, 1, axis).ravel()
+
+    return call, [np.moveaxis(arrays[name], 1, axis).ravel() for name in operands], result
+
+
+@pytest.mark.parametrize(("dtype", "makes"), FORMS, ids=str)
+def test_a_call_that_cudnn_refuses_can_be_restated_for_our_kernels(dtype, makes, monkeypatch):
+    call, operands, result = one_call(dtype, makes, monkeypatch)
     plan = lower(vendor.without_library(call, CPU), make_target("sm_90"))
     assert not any(step.on_host or step.body for step in plan.steps)
-    (result,) = run_plan(plan, [x.ravel(), (grad if for_weights else weight).ravel()], ErrorModel("precise")).outputs
-    np.testing.assert_allclose(result, looped(x, weight, grad, padding=1)[2 * for_weights].ravel(), atol=1e-12)
+    (made,) = run_plan(plan, operands, ErrorModel("precise")).outputs
+    np.testing.assert_allclose(made, result(operands[0]), atol=1e-12)
 
 
 @pytest.mark.parametrize("dtype", [pg.float32, pg.bfloat16], ids=str)
@@ -152,7 +184,7 @@ def test_our_kernels_run_what_cudnn_refuses(dtype, monkeypatch):
         monkeypatch.setattr(vendor, "is_faster_in_cudnn", always)
         monkeypatch.setattr(plan_cache, "_caches", {})
         check_convolution((2, 8, 10, 9), (16, 8, 3, 3), {"padding": 1}, dtype)
-        assert {problem.for_weights for problem in refused} == {False, True}
+        assert len({problem.makes for problem in refused}) == 2 + (dtype is pg.bfloat16)
 
 
 @pytest.fixture
@@ -178,16 +210,17 @@ def forced(monkeypatch):
     [
         ((4, 16, 9, 10), (24, 16, 3, 3), {"padding": 1}),
         ((2, 8, 10, 9), (16, 8, 3, 3), {"padding": 1, "stride": 2}),
-        ((2, 6, 9, 9), (4, 3, 3, 2), {"padding": 2, "dilation": 2, "groups": 2}),
+        ((2, 3, 20, 18), (16, 3, 7, 7), {"padding": 3, "stride": 2}),
+        ((2, 48, 9, 9), (16, 24, 3, 2), {"padding": 2, "dilation": 2, "groups": 2}),
     ],
 )
 def test_cudnn_and_its_gradients_match_a_loop(forced, image, kernel, options, dtype):
     check_convolution(image, kernel, options, dtype)
     if "groups" not in options:
-        assert len({choice.ids for choice in forced}) == 2, "cuDNN ran only one of its two forms"
+        assert len({choice.ids for choice in forced}) == 2 + (dtype is pg.bfloat16), "cuDNN refused one of its forms"
 
 
-def test_cudnn_repeats_its_bits_in_a_graph_and_rounds_once_with_a_bias(forced):
+def test_cudnn_repeats_its_bits_in_a_graph_and_a_bias_is_added_after_rounding(forced):
     x, weight, bias = draw((4, 16, 12, 12), (16, 16, 3, 3), (16,), dtype=pg.bfloat16)
 
     @pg.compile
@@ -198,7 +231,8 @@ def test_cudnn_repeats_its_bits_in_a_graph_and_rounds_once_with_a_bias(forced):
     first, *later = ([np.asarray(y) for y in layer(*map(pg.asarray, (x, weight, bias)))] for _ in range(4))
     assert all(a.tobytes() == b.tobytes() for results in later for a, b in zip(first, results, strict=True))
     out, *gradients = looped(x, weight, first[0])
-    np.testing.assert_allclose(first[0].astype(float), out + bias.astype(float)[:, None, None], rtol=2**-8, atol=1e-4)
+    wanted = out + bias.astype(float)[:, None, None]
+    assert np.all(abs(first[0].astype(float) - wanted) <= 2**-8 * (abs(out) + abs(wanted)) + 1e-4)
     for actual, gradient in zip(first[1:], gradients, strict=True):
         assert_matches(actual, gradient, "accumulated")
 
@@ -210,19 +244,13 @@ def test_check_passes_cudnns_kernels(forced, dtype):
     assert report.ok, str(report)
 
 
-@pytest.mark.parametrize("dtype", [pg.float32, pg.bfloat16], ids=str)
-@pytest.mark.parametrize("for_weights", [False, True])
-def test_check_allows_a_library_its_rounding_but_not_tf32_or_a_lost_product(for_weights, dtype, monkeypatch):
-    monkeypatch.setattr(vendor, "is_faster_in_cudnn", always)
-    x, weight, grad = draw((2, 4, 6, 6), (3, 4, 3, 3), (2, 3, 6, 6), dtype=dtype)
-    calls, _ = library_calls(True, x.shape, weight.shape, dtype)
-    (call,) = (c for c in calls if c.attr("for_weights") == for_weights and c.operands[0].shape == x.shape)
-    model = ErrorModel("bounded", GPU, has_library=True)
-    (wanted,) = expected(call, [x.ravel(), (grad if for_weights else weight).ravel()], model)
+@pytest.mark.parametrize(("dtype", "makes"), FORMS, ids=str)
+def test_check_allows_a_library_its_rounding_but_not_tf32_or_a_lost_product(dtype, makes, monkeypatch):
+    call, (x, other), result = one_call(dtype, makes, monkeypatch)
+    (wanted,) = expected(call, [x, other], ErrorModel("bounded", GPU, has_library=True))
 
     def is_wrong(x):
-        exactly = looped(x, weight, grad, padding=1)[2 * for_weights]
-        return compare(exactly.astype(dtype).astype(float).ravel(), wanted).is_wrong
+        return compare(result(x).astype(dtype).astype(float), wanted).is_wrong
 
     assert public_name(call) == "convolution"
     assert not is_wrong(x)
@@ -275,15 +303,10 @@ def cudnn():
 
 def chosen(cudnn, load, dtype=pg.float32):
     """The choice for a small problem, and the reasons if there is none."""
-    attrs = {
-        "channels": (1, 8, 8),
-        "slides": (Slide(3, 4),),
-        "for_weights": False,
-        "low_precision": dtype is not pg.float32,
-    }
+    attrs = {"batch": 2, "extents": (6,), "channels": (1, 8, 8), "slides": (Slide(3, 4),), "makes": "results"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cudnn, "_load", load)
-        choice = cudnn.Cudnn(0).choose(vendor.as_problem((2, 8, 6), dtype, attrs))
+        choice = cudnn.Cudnn(0).choose(vendor.as_problem(dtype, attrs))
         return (None, choice) if isinstance(choice, str) else (choice, "")
 
 

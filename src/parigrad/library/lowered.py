@@ -132,6 +132,11 @@ def reshaped(x: Node, shape: Shape) -> Node:
     return viewed(x if stacked < _MAX_STACKED_VIEWS else COPY(x), Layout.contiguous(shape))
 
 
+def permuted(x: Node, axes: tuple[int, ...]) -> Node:
+    base, layout = as_view(x)
+    return viewed(base, layout.permuted(axes))
+
+
 def sliced(x: Node, axis: int, start: int, length: int) -> Node:
     base, layout = as_view(x)
     return viewed(base, layout.sliced(axis, start, length, 1))

@@ -1,6 +1,6 @@
 """What legalization offers to the lowering rule of an op."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol, TypeAlias
 
 from parigrad import library
@@ -12,12 +12,16 @@ from parigrad.library.target import Target
 
 class Lowering(Protocol):
     target: Target
+    channels_last: bool  # Whether this graph's activations are best stored with their channels innermost.
 
     def inline(self, inputs: Sequence[Node], define: Callable[..., Mapped]) -> Mapped:
         """Lowers what `define` makes, in ordinary ops, of inputs that are lowered already."""
 
     def call(self, node: Node, inputs: Sequence[Node]) -> Node:
         """The node as a call of its implementation, with each operand in memory and in a layout that this reads."""
+
+    def stored(self, x: Node, define: Callable[..., Node], *options: Hashable) -> Node:
+        """`define(x, *options)` as one whole array, which is made only once however many calls ask for it."""
 
     def on_host(self, node: Node, inputs: Sequence[Node]) -> Node:
         """The node as a step that runs its reference in NumPy."""

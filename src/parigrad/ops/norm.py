@@ -46,6 +46,17 @@ def _norm_backward(
     )
 
 
+def through_statistics(
+    for_x: Node, x: Node, mean: Node, scale: Node, of_mean: Node | None, of_scale: Node | None
+) -> Node:
+    """Adds what comes from the statistics' cotangents, which only derivatives of higher order have."""
+    if of_mean is not None:
+        for_x = for_x + (of_mean / x.shape[-1]).astype(x.dtype)
+    if of_scale is not None:
+        for_x = for_x - (of_scale * scale * scale * scale * (x.wide() - mean) / x.shape[-1]).astype(x.dtype)
+    return for_x
+
+
 def _norm_vjp(
     grads: Sequence[Node | None],
     outs: Sequence[Node],
@@ -59,11 +70,7 @@ def _norm_vjp(
     (grad, of_mean, of_scale), (out, mean, scale) = grads, outs
     grad = out.filled(0) if grad is None else grad
     for_x, for_weight, for_bias = NORM_BACKWARD.all(grad, x, weight, mean, scale, **attrs)
-    # The statistics have cotangents only in derivatives of higher order.
-    if of_mean is not None and attrs["center"]:
-        for_x = for_x + (of_mean / x.shape[-1]).astype(x.dtype)
-    if of_scale is not None:
-        for_x = for_x - (of_scale * scale * scale * scale * (x.wide() - mean) / x.shape[-1]).astype(x.dtype)
+    for_x = through_statistics(for_x, x, mean, scale, of_mean if attrs["center"] else None, of_scale)
     return for_x, for_weight.astype(weight.dtype), for_bias.astype(bias.dtype), *[None for _ in epsilon]
 
 

@@ -15,7 +15,10 @@ from parigrad.backends.submission_thread import ThreadedBackend
 from parigrad.core.devices import as_device
 from parigrad.core.dtypes import float32, float64, uint8, uint32
 from parigrad.ir.interpreter.machine import KernelInterpreter, truncated
+from parigrad.library.convolution.vendor import library_products
+from parigrad.library.target import CUDNN
 from parigrad.parity.reference.fused import strided
+from parigrad.runtime import plan_cache
 
 TARGET = target.make_target("sm_90")
 ARCHITECTURE, GPU = TARGET.architecture, TARGET.gpu
@@ -33,6 +36,12 @@ def _library_matmul(call, arguments):
         for k in range(0, a.shape[-1], 8):
             total = truncated(total + a[..., k : k + 8] @ b[..., k : k + 8, :])
     arguments[-1].view(call.results[0].dtype)[:] = sum((x.astype(total.dtype) for x in bias), total).ravel()
+
+
+def _library_convolution(call, arguments):
+    pairs = zip(arguments, call.operands, strict=False)
+    operands = (strided(flat.view(x.dtype), x.layout).astype(float64) for flat, x in pairs)
+    arguments[-1].view(call.results[0].dtype)[:] = library_products(*operands, **dict(call.attrs)).ravel()
 
 
 class _Done(list):
@@ -83,7 +92,7 @@ class SimulatedGpu(ThreadedBackend):
         return _Done(report.handle[: 8 * count].view(np.int64).tolist() if count else [])
 
     def library_of(self, step):
-        return TARGET.library_of(step.spec)
+        return self.target.library_of(step.spec)
 
     def source(self, step):
         if self.library_of(step):
@@ -92,8 +101,9 @@ class SimulatedGpu(ThreadedBackend):
 
     def _launcher(self, step):
         spec = step.kernel_spec
-        if TARGET.library_of(spec):
-            return np.errstate(all="ignore")(lambda arguments: _library_matmul(spec, arguments))
+        if library := self.target.library_of(spec):
+            run = _library_convolution if library == CUDNN else _library_matmul
+            return np.errstate(all="ignore")(lambda arguments: run(spec, arguments))
         if spec not in self._launchers:
             self._launchers[spec] = target.build_kernel(spec, TARGET)
         kernel = self._launchers[spec]
@@ -118,11 +128,14 @@ _SIMULATED = SimulatedGpu()
 
 
 @contextmanager
-def simulated_cuda():
+def simulated_cuda(has_cudnn=False):
     """Makes it the default device."""
     if cuda.count():
         pytest.skip("a real GPU is present, whose cached programs the simulated one would share")
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(backends._loaded, _SIMULATED.device, _SIMULATED)
+        if has_cudnn:
+            patch.setattr(_SIMULATED, "target", target.make_target(ARCHITECTURE, has_cudnn=True))
+            patch.setattr(plan_cache, "_caches", {})
         with pg.default_device("cuda"):
             yield

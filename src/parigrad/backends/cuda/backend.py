@@ -328,8 +328,7 @@ class CudaBackend(ThreadedBackend):
 
     def _convolution(self, call: Call, table: KernelTable) -> Launcher:
         """Planning knows only that cuDNN is installed. What it then refuses runs as a small plan of our own kernels."""
-        images = call.operands[0]
-        choice = self._cudnn.choose(as_problem(images.shape, images.dtype, dict(call.attrs)))
+        choice = self._cudnn.choose(as_problem(call.operands[0].dtype, dict(call.attrs)))
         if not isinstance(choice, str):
             return Convolution(self._cudnn, choice, self._convolution_workspace(choice.workspace_bytes))
         from parigrad.compiler.lower import lower  # Only now, as a plan from the disk needs no compiler.

@@ -11,7 +11,6 @@ from parigrad.backends.cuda import libraries
 from parigrad.core.cache import LruCache
 from parigrad.core.dtypes import bfloat16, float16, float32
 from parigrad.core.errors import DeviceError, Error, OutOfMemoryError
-from parigrad.core.shapes import Shape, contiguous_strides
 from parigrad.library.convolution.vendor import Problem
 
 _SPARE_WORKSPACE = 1 << 28  # Beyond two copies of the arrays. Free memory has no say, so that results repeat.
@@ -20,7 +19,7 @@ _PLAN_BYTES, _MAX_PLAN_BYTES = 1 << 18, 1 << 26  # Roughly what one holds, and t
 
 # From cudnn_graph.h: the kinds of descriptor, the types of attribute, and their values.
 _CONVOLUTION, _ENGINE, _CONFIGURATION, _HEURISTIC, _PLAN = 1, 2, 3, 4, 5
-_FORWARD, _BACKWARD_FILTER, _GRAPH, _POINTERS, _TENSOR = 10, 11, 15, 16, 17
+_FORWARD, _BACKWARD_FILTER, _BACKWARD_DATA, _GRAPH, _POINTERS, _TENSOR = 10, 11, 12, 15, 16, 17
 _HANDLE, _DATA_TYPE, _INT64, _FLOAT, _POINTER, _MODE, _HEURISTIC_MODE, _NOTE, _DESCRIPTOR = 0, 1, 3, 4, 6, 7, 8, 11, 15
 _C_TYPES: dict[int, Any] = {_INT64: c_int64, _FLOAT: c_float} | dict.fromkeys(
     (_HANDLE, _POINTER, _DESCRIPTOR), c_void_p
@@ -50,7 +49,7 @@ _ATTRIBUTES = {
     **{
         kind: {"alpha": (first, _FLOAT), "beta": (first + 1, _FLOAT)}
         | {name: (n, _DESCRIPTOR) for n, name in enumerate(("convolution", "weights", "images", "results"), first + 2)}
-        for kind, first in ((_FORWARD, 700), (_BACKWARD_FILTER, 712))
+        for kind, first in ((_FORWARD, 700), (_BACKWARD_DATA, 706), (_BACKWARD_FILTER, 712))
     },
     _GRAPH: {"handle": (800, _HANDLE), "operations": (801, _DESCRIPTOR)},
     _HEURISTIC: {"mode": (200, _HEURISTIC_MODE), "graph": (201, _DESCRIPTOR), "choices": (202, _DESCRIPTOR)},
@@ -59,7 +58,8 @@ _ATTRIBUTES = {
     _PLAN: {"handle": (400, _HANDLE), "configuration": (401, _DESCRIPTOR), "workspace": (402, _INT64)},
     _POINTERS: {"ids": (1000, _INT64), "addresses": (1001, _POINTER), "workspace": (1003, _POINTER)},
 }
-_IMAGES, _WEIGHTS, _RESULTS = 1, 2, 3
+_IDS = {"images": 1, "weights": 2, "results": 3}
+_OPERATIONS = {"images": _BACKWARD_DATA, "weights": _BACKWARD_FILTER, "results": _FORWARD}
 
 
 def is_faithful(notes: Collection[int], is_low_precision: bool) -> bool:
@@ -120,8 +120,8 @@ class _Descriptor:
 
 
 def _operation(library: Any, problem: Problem) -> _Descriptor:
-    def tensor(number: int, shape: Shape) -> _Descriptor:
-        dtype, strides = _DATA_TYPES[problem.dtype], contiguous_strides(shape)
+    def tensor(name: str, number: int) -> _Descriptor:
+        dtype, shape, strides = _DATA_TYPES[problem.dtype], getattr(problem, name), problem.strides(name)
         return _Descriptor(library, _TENSOR, dtype=dtype, shape=shape, strides=strides, id=number, alignment=_ALIGNMENT)
 
     padding = [slide.before for slide in problem.slides]
@@ -136,16 +136,8 @@ def _operation(library: Any, problem: Problem) -> _Descriptor:
         dilations=[slide.dilation for slide in problem.slides],
         strides=[slide.stride for slide in problem.slides],
     )
-    return _Descriptor(
-        library,
-        _BACKWARD_FILTER if problem.for_weights else _FORWARD,
-        images=tensor(_IMAGES, problem.images),
-        weights=tensor(_WEIGHTS, problem.weights),
-        results=tensor(_RESULTS, problem.results),
-        convolution=convolution,
-        alpha=1,
-        beta=0,
-    )
+    tensors = {name: tensor(name, number) for name, number in _IDS.items()}
+    return _Descriptor(library, _OPERATIONS[problem.makes], **tensors, convolution=convolution, alpha=1, beta=0)
 
 
 class Choice(NamedTuple):
@@ -210,7 +202,7 @@ class Cudnn:
 
     def _first_faithful(self, problem: Problem) -> Choice:
         most = _SPARE_WORKSPACE + 2 * sum(problem.sizes) * problem.dtype.itemsize
-        ids = (_IMAGES, _RESULTS, _WEIGHTS) if problem.for_weights else (_IMAGES, _WEIGHTS, _RESULTS)
+        ids = tuple(_IDS[name] for name in (*problem.operands, problem.makes))
         seen: set[tuple[int, ...]] = set()
         for heuristic, configuration in self._candidates(problem):
             (engine,) = configuration.descriptors("engine", _ENGINE, 1)

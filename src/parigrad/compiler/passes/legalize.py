@@ -6,8 +6,10 @@ layouts, and operands are copied where a kernel cannot read them.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
+from parigrad.compiler.passes.channel_norms import by_columns
+from parigrad.compiler.passes.layouts import in_memory_order, prefers_channels_last, reshaped_in_memory_order
 from parigrad.compiler.passes.simplify import simplify
 from parigrad.core.dtypes import BYTE_FLOATS, HALF_FLOATS, float64, is_float
 from parigrad.graph.closed import ClosedGraph, Mapped, copy_node, rebuild
@@ -27,8 +29,8 @@ from parigrad.ops.views import BROADCAST, CONCAT, PERMUTE, RESHAPE, SLICE, conca
 
 
 def legalize(graph: ClosedGraph, target: Target) -> ClosedGraph:
-    lowering = _Legalizer(target)
-    graph = rebuild(graph, lowering.lower)
+    nodes = graph.nodes()
+    graph = rebuild(graph, _Legalizer(target, prefers_channels_last(nodes, target)).lower, nodes)
     stored: set[Node] = set()
     outputs = []
     for node in graph.outputs:
@@ -65,8 +67,9 @@ def _with_fast_math(made: Mapped) -> Mapped:
 
 
 class _Legalizer:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, channels_last: bool) -> None:
+        self.target, self.channels_last = target, channels_last
+        self._arrays: dict[Hashable, Node] = {}
 
     def lower(self, node: Node, inputs: list[Node]) -> Mapped:
         op = node.op
@@ -93,12 +96,16 @@ class _Legalizer:
             return lowered
         if op.kind in ("composite", "opaque") and choose_impl(node, self.target) is not None:
             return self.call(node, inputs)
+        if self.channels_last and (lowered := by_columns(self, node, inputs)) is not None:
+            return lowered
         if (decomposition := op.decomposition) is not None:
             if self._allows_fast_math(node):
                 return self.inline(inputs, lambda *operands: _with_fast_math(decomposition(*operands, **node.attrs)))
             return self.inline(inputs, lambda *operands: decomposition(*operands, **node.attrs))
         if op.kind == "opaque" or (op.kind == "elementwise" and not has_kernel(op.name)):
             return self.on_host(node, inputs)
+        if self.channels_last and op is not COPY and (lowered := in_memory_order(node, inputs)) is not None:
+            return lowered
         return copy_node(node, inputs)
 
     def _allows_fast_math(self, node: Node) -> bool:
@@ -128,7 +135,7 @@ class _Legalizer:
 
     def _view(self, node: Node, x: Node) -> Node:
         if node.op is RESHAPE:
-            return reshaped(x, node.shape)
+            return reshaped_in_memory_order(x, node.shape) if self.channels_last else reshaped(x, node.shape)
         base, layout = as_view(x)
         if node.op is PERMUTE:
             return viewed(base, layout.permuted(node.attrs["axes"]))
@@ -148,6 +155,15 @@ class _Legalizer:
                 operand = viewed(COPY(base), layout)
             operands.append(operand)
         return copy_node(node, operands)
+
+    def stored(self, x: Node, define: Callable[..., Node], *options: Hashable) -> Node:
+        base, layout = as_view(x)
+        if (key := (base, x.shape, layout.offset, *layout.runs(), define, *options)) not in self._arrays:
+            made = self.inline([x], lambda x: define(x, *options))
+            assert isinstance(made, Node)
+            base, layout = as_view(made)
+            self._arrays[key] = made if layout.is_whole(base.size) and not is_free(base) else COPY(made)
+        return self._arrays[key]
 
     def on_host(self, node: Node, inputs: Sequence[Node]) -> Node:
         return HOST(*map(_stored, inputs), op=node.op.name, attrs=tuple(node.attrs.items()), type=node.type)

@@ -21,20 +21,21 @@ def map_block_tile(
     lanes: int,
     corner: tuple[Value, Value],
     supply: Callable[[Value, Value], None] = lambda row, column: None,
+    across: int = SIDE // 8,
 ) -> None:
     """One block tile, whose `corner` counts block tiles.
 
     `supply` hears of each place in it, before that is computed.
     """
     builder, spec, (rows, columns), (row_tile, strip) = terms.builder, terms.spec, shape, corner
-    across = SIDE // 8
     down, (thread_down, thread_across) = BLOCK // across, divide(builder.thread(), across)
     vector, has_column = clamped(strip * across + thread_across, columns // lanes, across)
     column, stored = vector * lanes + Index.lane(lanes), terms.outputs_of_size(spec.size)
     totals = {n: builder.variable(builder.const(0, spec.terms[n].dtype, lanes)) for n in spec.partial_column_sums}
-    with builder.loop(0, SIDE, down * _ROWS_AT_ONCE) as first:
+    at_once = min(_ROWS_AT_ONCE, SIDE // down)
+    with builder.loop(0, SIDE, down * at_once) as first:
         made = []
-        for within in (first + thread_down + skip * down for skip in range(_ROWS_AT_ONCE)):
+        for within in (first + thread_down + skip * down for skip in range(at_once)):
             row, exists = clamped(row_tile * SIDE + within, rows, SIDE)
             index = row * columns + column
             supply(within, thread_across * lanes)
@@ -55,6 +56,8 @@ def map_block_tile(
 
 def block_tiles_kernel(terms: Terms, shape: tuple[int, int]) -> Kernel:
     lanes = constant_factor(widest_lanes(terms.spec), shape[1], terms.spec.run_length())
-    strips = ceil_div(shape[1] // lanes, SIDE // 8)
-    map_block_tile(terms, shape, lanes, divide(terms.builder.program_id(), strips))
+    # In a narrow matrix, such as an image with few channels, more of the threads go down the rows.
+    across = next((count for count in (4, 8) if shape[1] <= 8 * count), SIDE // 8)
+    strips = ceil_div(shape[1] // lanes, across)
+    map_block_tile(terms, shape, lanes, divide(terms.builder.program_id(), strips), across=across)
     return terms.builder.finish("block_tiles", ceil_div(shape[0], SIDE) * strips, BLOCK)

@@ -20,8 +20,9 @@ def _patches(call: Call, model: ErrorModel, a: Bounded, b: Bounded) -> list[Boun
 
 @reference_of("library_convolution", part_of="convolution")
 def _library_convolution(call: Call, model: ErrorModel, x: Bounded, other: Bounded) -> list[Bounded]:
-    # Each result takes one product for each element of a row of the weights, or of a channel of the cotangent.
-    depth = other.value.size // other.value.shape[1 if call.attr("for_weights") else 0]
+    # At most one product for each element of the second operand that belongs to the result's channel.
+    groups, ins, outs = call.attr("channels")
+    depth = other.value.size // (groups * (ins if call.attr("makes") == "images" else outs))
     depth = tensor_core_depth(depth) if call.attr("low_precision") else depth
     total = product(
         x, other, call.results[0].dtype, model, depth, functools.partial(library_products, **dict(call.attrs))

@@ -11,4 +11,4 @@ cost_rule("patch_matmul")(gemm_cost)
 @cost_rule("library_convolution")
 def _library_convolution(call: Call) -> Cost:
     places = math.prod(slide.taps * slide.windows for slide in call.attr("slides"))
-    return Cost(2 * call.operands[0].shape[0] * math.prod(call.attr("channels")) * places, call.attr("low_precision"))
+    return Cost(2 * call.attr("batch") * math.prod(call.attr("channels")) * places, call.attr("low_precision"))

@@ -13,7 +13,7 @@ from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor
 from parigrad.library.convolution.common import Patches, last_run, split_patches
-from parigrad.library.convolution.vendor import LIBRARY_CONVOLUTION, suits_cudnn
+from parigrad.library.convolution.vendor import LIBRARY_CONVOLUTION
 from parigrad.library.impl import define_impl
 from parigrad.library.matmul.common import Product
 from parigrad.library.matmul.gpu import KTile, tiled_matmul
@@ -122,6 +122,5 @@ define_impl(
     "gpu",
     None,
     name=CUDNN,
-    supports=suits_cudnn,
     reads_layout=lambda node, position, layout: layout.is_whole(layout.size),
 )

@@ -10,8 +10,8 @@ from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op
 from parigrad.graph.schema import DTYPE, POSITIVE, check_same_dtype, misfit
 from parigrad.library.convolution.common import FEW_ROWS
+from parigrad.library.convolution.dense import by_library
 from parigrad.library.convolution.op import CONVOLUTION, TRANSPOSED_CONVOLUTION, as_images, as_matrices, patches
-from parigrad.library.convolution.vendor import by_library
 from parigrad.library.depthwise.lowering import by_depthwise_kernels
 from parigrad.library.impl import needs_order
 from parigrad.library.lowered import zeros
@@ -114,22 +114,20 @@ def _product(x: Node, weight: Node, slides: Slides, dtype: DType, target: Target
 
 @lowering_rule(TRANSPOSED_CONVOLUTION)
 def _transposed_convolution(lowering: Lowering, node: Node, x: Node, weight: Node) -> Mapped | None:
-    return by_depthwise_kernels(lowering, node, x, weight)
+    return by_depthwise_kernels(lowering, node, x, weight) or by_library(lowering, node, x, weight)
 
 
 @lowering_rule(CONVOLUTION)
 def _convolution(lowering: Lowering, node: Node, x: Node, weight: Node) -> Mapped:
     if not x.size:
         return zeros(node.shape, node)
-    if (narrow := by_depthwise_kernels(lowering, node, x, weight)) is not None:
-        return narrow
+    if (made := by_depthwise_kernels(lowering, node, x, weight) or by_library(lowering, node, x, weight)) is not None:
+        return made
     slides, rows, depth = node.attrs["slides"], weight.shape[1], math.prod(weight.shape[2:])
     in_order = needs_order(node)
     most = _MAX_CPU_UNROLLED if lowering.target.gpu is None and not in_order else _MAX_UNROLLED
 
     def define(x: Node, weight: Node) -> Node:
-        if not in_order and (made := by_library(x, weight, slides, node.dtype, lowering.target)) is not None:
-            return made
         if depth <= (most if rows <= FEW_ROWS else _SHALLOW):
             return _unrolled(x, weight, slides).astype(node.dtype)
         if in_order:  # Tensor cores would take low-precision floats.

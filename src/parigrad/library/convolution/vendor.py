@@ -1,4 +1,4 @@
-"""Which convolutions go to cuDNN, and in the form that it takes: on whole arrays, padded alike on both sides."""
+"""A call of cuDNN: a convolution or one of its gradients, on whole arrays that are padded alike on both sides."""
 
 import math
 from collections.abc import Mapping
@@ -8,65 +8,55 @@ import numpy as np
 
 from parigrad.core.devices import Device
 from parigrad.core.dtypes import HALF_FLOATS, DType, float32
-from parigrad.core.shapes import Shape
+from parigrad.core.shapes import Shape, contiguous_strides
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, define_lowered_op
-from parigrad.graph.schema import BOOL, SHAPE, check_type, misfit
+from parigrad.graph.schema import BOOL, POSITIVE, SHAPE, check_type, one_of
 from parigrad.ir.specs import Call
-from parigrad.library.convolution.op import CONVOLUTION
-from parigrad.library.impl import choose_impl
-from parigrad.library.target import CUDNN, Target
-from parigrad.library.windows.op import SLIDES, Slide, Slides, bordered, borders, taps_of, windows_of, windows_reference
+from parigrad.library.convolution.op import CONVOLUTION, TRANSPOSED_CONVOLUTION
+from parigrad.library.windows.op import FOLD, SLIDES, Slide, Slides, taps_of, windows_of, windows_reference
 from parigrad.ops.sources import placeholder
 
 _MAX_ELEMENTS = (1 << 31) - 1
-
-
-def _type(
-    x: Node, other: Node, slides: Slides, channels: Shape, for_weights: bool, low_precision: bool
-) -> tuple[Shape, DType]:
-    groups, ins, outs = channels
-    if x.ndim != 2 + len(slides) or x.shape[1] != groups * ins:
-        raise misfit("library_convolution", (x, other), f"images [batch, {groups * ins}, ...] first")
-    weights, results = (groups * outs, ins, *taps_of(slides)), (x.shape[0], groups * outs, *windows_of(slides))
-    check_type("library_convolution", "other", other, results if for_weights else weights, x.dtype)
-    return weights if for_weights else results, x.dtype
-
-
-def library_products(
-    x: np.ndarray, other: np.ndarray, slides: Slides, channels: Shape, for_weights: bool, low_precision: bool
-) -> np.ndarray:
-    (groups, ins, outs), batch, windows = channels, len(x), windows_of(slides)
-    columns = windows_reference(x, slides).reshape(batch, groups, -1, math.prod(windows))
-    if for_weights:
-        return (other.reshape(batch, groups, outs, -1) @ columns.mT).sum(0).reshape(-1, ins, *taps_of(slides))
-    return (other.reshape(groups, outs, -1) @ columns).reshape(batch, -1, *windows)
-
-
-# With `channels` of (groups, in, out), images [batch, groups * in, *extents] by weights [groups * out, in, *taps] give
-# results [batch, groups * out, *windows]; or, `for_weights`, images by the results' cotangent give the weights'.
-# With `low_precision` the operands hold values of a half float, whatever their dtype, so tensor cores lose no bits.
-LIBRARY_CONVOLUTION = define_lowered_op(
-    "library_convolution",
-    "opaque",
-    _type,
-    operands="x other",
-    attrs={"slides": SLIDES, "channels": SHAPE, "for_weights": BOOL, "low_precision": BOOL},
-    reference=library_products,
-)
+# From the array that a call makes to those that it reads. In a gradient, `results` holds their cotangent.
+_OPERANDS = {"results": ("images", "weights"), "weights": ("images", "results"), "images": ("results", "weights")}
 
 
 class Problem(NamedTuple):
-    """The arrays are contiguous. cuDNN infers the groups from the channels of the images and of the weights."""
+    """The shapes are [batch, groups * in, *extents], [groups * out, in, *taps] and [batch, groups * out, *windows].
+
+    Half floats are stored with the second axis last, as tensor cores need them. `float32` is stored as it is shaped.
+    """
 
     images: Shape
     weights: Shape
     results: Shape
     slides: Slides
+    makes: str
+    is_low_precision: bool
     dtype: DType
-    for_weights: bool  # Whether it writes `weights`, from the cotangent in `results`.
-    is_low_precision: bool  # Whether the values are half floats, even if they are stored in float32.
+
+    @staticmethod
+    def of(dtype: DType, batch: int, extents: Shape, channels: Shape, slides: Slides, makes: str) -> "Problem":
+        groups, ins, outs = channels
+        weights, results = (groups * outs, ins, *taps_of(slides)), (batch, groups * outs, *windows_of(slides))
+        return Problem((batch, groups * ins, *extents), weights, results, slides, makes, dtype in HALF_FLOATS, dtype)
+
+    @property
+    def groups(self) -> int:
+        return self.images[1] // self.weights[1]
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """Those of its `library_convolution`."""
+        channels = self.groups, self.weights[1], self.weights[0] // self.groups
+        sizes = {"batch": self.images[0], "extents": self.images[2:], "channels": channels, "slides": self.slides}
+        return sizes | {"makes": self.makes, "low_precision": self.is_low_precision}
+
+    @property
+    def operands(self) -> tuple[str, str]:
+        return _OPERANDS[self.makes]
 
     @property
     def sizes(self) -> list[int]:
@@ -74,7 +64,72 @@ class Problem(NamedTuple):
 
     @property
     def is_supported(self) -> bool:
-        return self.dtype in (float32, *HALF_FLOATS) and len(self.slides) <= 3 and max(self.sizes) <= _MAX_ELEMENTS
+        fits = all(size <= _MAX_ELEMENTS for size in self.sizes)
+        return self.dtype in (float32, *HALF_FLOATS) and len(self.slides) <= 3 and fits
+
+    def stored(self, name: str) -> Shape:
+        rows, channels, *extents = shape = getattr(self, name)
+        return (rows, *extents, channels) if self.is_low_precision else shape
+
+    def strides(self, name: str) -> Shape:
+        first, *middle, last = strides = contiguous_strides(self.stored(name))
+        return (first, last, *middle) if self.is_low_precision else strides
+
+
+def as_stored(x: Node) -> Node:
+    return x.permute(0, *range(2, x.ndim), 1) if x.dtype in HALF_FLOATS else x
+
+
+def as_recorded(x: Node, is_low_precision: bool = False) -> Node:
+    """From the order in which it is stored. A product of half floats may be wider than they are."""
+    return x.permute(0, x.ndim - 1, *range(1, x.ndim - 1)) if is_low_precision or x.dtype in HALF_FLOATS else x
+
+
+def swapped(slides: Slides) -> Slides:
+    """With taps and windows in each other's place."""
+    return tuple(Slide(s.windows, s.taps, s.dilation, s.stride, s.before) for s in slides)
+
+
+def _type(first: Node, second: Node, low_precision: bool, **attrs: Any) -> tuple[Shape, DType]:
+    problem = Problem.of(first.dtype, **attrs)._replace(is_low_precision=low_precision)
+    for name, operand in zip(problem.operands, (first, second), strict=True):
+        check_type("library_convolution", name, operand, problem.stored(name), first.dtype)
+    return problem.stored(problem.makes), first.dtype
+
+
+def library_products(first: np.ndarray, second: np.ndarray, low_precision: bool, **attrs: Any) -> np.ndarray:
+    if low_precision:
+        made = library_products(np.moveaxis(first, -1, 1), np.moveaxis(second, -1, 1), False, **attrs)
+        return np.moveaxis(made, 1, -1)
+    problem, (groups, _, outs) = Problem.of(float32, **attrs), attrs["channels"]
+    batch, slides, area = len(first), problem.slides, math.prod(problem.results[2:])
+    if problem.makes == "images":
+        columns = second.reshape(groups, outs, -1).mT @ first.reshape(batch, groups, outs, area)
+        columns = columns.reshape(*problem.images[:2], *taps_of(slides), *windows_of(slides))
+        assert FOLD.reference is not None
+        return np.asarray(FOLD.reference(columns, slides, problem.images[2:]))
+    columns = windows_reference(first, slides).reshape(batch, groups, -1, area)
+    if problem.makes == "weights":
+        return (second.reshape(batch, groups, outs, area) @ columns.mT).sum(0).reshape(problem.weights)
+    return (second.reshape(groups, outs, -1) @ columns).reshape(problem.results)
+
+
+# It `makes` one array of a `Problem` from the other two, all as they are stored. `channels` is (groups, in, out).
+LIBRARY_CONVOLUTION = define_lowered_op(
+    "library_convolution",
+    "opaque",
+    _type,
+    operands="first second",
+    attrs={
+        "batch": POSITIVE,
+        "extents": SHAPE,
+        "channels": SHAPE,
+        "slides": SLIDES,
+        "makes": one_of(*_OPERANDS),
+        "low_precision": BOOL,
+    },
+    reference=library_products,
+)
 
 
 def is_faster_in_cudnn(problem: Problem) -> bool:
@@ -85,74 +140,31 @@ def is_faster_in_cudnn(problem: Problem) -> bool:
     return is_dense and products >= 1 << 31 and (problem.is_low_precision or all(s.stride == 1 for s in problem.slides))
 
 
-def as_problem(images: Shape, dtype: DType, attrs: Mapping[str, Any]) -> Problem:
-    """From a `library_convolution`: the shape and dtype of its images, and its attrs."""
-    (groups, ins, outs), slides = attrs["channels"], attrs["slides"]
-    if len(slides) == 1:  # cuDNN takes two or three axes.
-        slides, images = (Slide(1, 1), *slides), (*images[:2], 1, images[2])
-    weights, results = (groups * outs, ins, *taps_of(slides)), (images[0], groups * outs, *windows_of(slides))
-    return Problem(images, weights, results, slides, dtype, attrs["for_weights"], attrs["low_precision"])
-
-
-def suits_cudnn(node: Node, target: Target) -> bool:
-    problem = as_problem(node.inputs[0].shape, node.inputs[0].dtype, node.attrs)
-    return problem.is_supported and is_faster_in_cudnn(problem)
+def as_problem(dtype: DType, attrs: Mapping[str, Any]) -> Problem:
+    """From a `library_convolution`, with the two or three axes that cuDNN takes."""
+    extents, slides = attrs["extents"], attrs["slides"]
+    if len(slides) == 1:
+        extents, slides = (1, *extents), (Slide(1, 1), *slides)
+    return Problem.of(dtype, attrs["batch"], extents, attrs["channels"], slides, attrs["makes"])
 
 
 def without_library(call: Call, device: Device) -> ClosedGraph:
     """A call as a plain convolution, for one that cuDNN refuses when it is loaded."""
     inputs = [placeholder(ArrayType(operand.shape, operand.dtype), device) for operand in call.operands]
-    (images, other), (groups, ins, outs), slides = inputs, call.attr("channels"), call.attr("slides")
-    x, spatial = images.reshape((images.shape[0], groups, ins, *images.shape[2:])), range(3, images.ndim + 1)
-    if call.attr("for_weights"):
-        grad = other.reshape((other.shape[0], groups, outs, *other.shape[2:]))
-        swapped = CONVOLUTION(x.permute(2, 1, 0, *spatial), grad.permute(1, 2, 0, *spatial), slides=_swapped(slides))
-        made = swapped.permute(1, 2, 0, *spatial)
+    (first, second), groups, slides = map(as_recorded, inputs), call.attr("channels")[0], call.attr("slides")
+    makes, spatial = call.attr("makes"), range(3, first.ndim + 1)
+
+    def grouped(x: Node, axis: int) -> Node:
+        return x.reshape((*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
+
+    if makes == "weights":
+        x, grad = grouped(first, 1).permute(2, 1, 0, *spatial), grouped(second, 1).permute(1, 2, 0, *spatial)
+        made = CONVOLUTION(x, grad, slides=swapped(slides)).permute(1, 2, 0, *spatial)
+    elif makes == "images":
+        made = TRANSPOSED_CONVOLUTION(
+            grouped(first, 1), grouped(second, 0), slides=slides, extents=call.attr("extents")
+        )
     else:
-        made = CONVOLUTION(x, other.reshape((groups, outs, *other.shape[1:])), slides=slides)
-    return ClosedGraph(inputs, [made.reshape(call.results[0].shape)])
-
-
-def _swapped(slides: Slides) -> Slides:
-    """With taps and windows in each other's place."""
-    return tuple(Slide(s.windows, s.taps, s.dilation, s.stride, s.before) for s in slides)
-
-
-def _evenly_padded(x: Node, slides: Slides) -> tuple[Node, Slides]:
-    """A library pads both sides alike and takes every window that fits. For other windows we pad and crop."""
-    pairs = zip(slides, x.shape[-len(slides) :], strict=True)
-    if all(0 <= s.before < s.span and 0 <= s.before - s.after(extent) < s.stride for s, extent in pairs):
-        return x, slides
-    x = bordered(x, borders(x.shape, slides), 0)
-    for axis, slide in enumerate(slides, x.ndim - len(slides)):
-        x = x.slice(axis, max(-slide.before, 0), (slide.windows - 1) * slide.stride + slide.span)
-    return x, tuple(slide._replace(before=0) for slide in slides)
-
-
-def by_library(x: Node, weight: Node, slides: Slides, dtype: DType, target: Target) -> Node | None:
-    """The convolution, if the target's library wants it."""
-    if CUDNN not in target.libraries:
-        return None
-    spatial = range(3, x.ndim)
-    # Any convolution is the weights' gradient of another, with taps and windows swapped. A library is tuned for few
-    # taps, so it gets the form that has fewer.
-    if for_weights := math.prod(taps_of(slides)) > math.prod(windows_of(slides)):
-        x, weight = x.permute(2, 1, 0, *spatial), weight.permute(2, 0, 1, *spatial)
-        slides = _swapped(slides)
-    (batch, groups, ins), outs = x.shape[:3], weight.shape[2 if for_weights else 1]
-    x, slides = _evenly_padded(x, slides)
-    leading = (batch, groups * outs) if for_weights else (groups * outs, ins)
-    # cuDNN's results have its operands' dtype, so for unrounded ones those are widened.
-    made = LIBRARY_CONVOLUTION(
-        x.astype(dtype).reshape((batch, groups * ins, *x.shape[3:])),
-        weight.astype(dtype).reshape((*leading, *weight.shape[3:])),
-        slides=slides,
-        channels=(groups, ins, outs),
-        for_weights=for_weights,
-        low_precision=x.dtype in HALF_FLOATS,
-    )
-    if choose_impl(made, target) is None:
-        return None
-    if for_weights:
-        return made.reshape((groups, outs, ins, *taps_of(slides))).permute(2, 0, 1, *spatial)
-    return made.reshape((batch, groups, outs, *windows_of(slides)))
+        made = CONVOLUTION(grouped(first, 1), grouped(second, 0), slides=slides)
+    rows = call.results[0].shape[0]
+    return ClosedGraph(inputs, [as_stored(made.reshape((rows, math.prod(made.shape[:3]) // rows, *made.shape[3:])))])

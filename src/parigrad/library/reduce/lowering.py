@@ -18,6 +18,7 @@ from parigrad.library.lowered import (
     as_view,
     fits_rows,
     may_sum_by_row_tiles,
+    permuted,
     reshaped,
     sliced,
     viewed,
@@ -37,11 +38,6 @@ def _fits_one_stage(space: Space) -> bool:
     if inner == 1:
         return fits_rows(outer, length)
     return length <= if_at_least(inner, _MANY_COLUMNS, minimum(inner, _LONGEST_OF_MANY_COLUMNS), LONGEST_COLUMN)
-
-
-def permuted(x: Node, axes: tuple[int, ...]) -> Node:
-    base, layout = as_view(x)
-    return viewed(base, layout.permuted(axes))
 
 
 def memory_order(x: Node) -> tuple[int, ...]:

@@ -14,8 +14,9 @@ from parigrad.core.modes import user_source, using_mode
 from parigrad.core.shapes import as_axis
 from parigrad.graph.inlined import inlined_call
 from parigrad.graph.op import Node
-from parigrad.ops.batch_norm import BATCH_NORM, along_channels, rescaled
+from parigrad.ops.batch_norm import BATCH_NORM, rescaled
 from parigrad.ops.elementwise import STOP_GRADIENT
+from parigrad.ops.group_norm import GROUP_NORM
 from parigrad.ops.norm import NORM
 
 __all__ = [
@@ -95,10 +96,7 @@ def layer_norm_2d(x: Array, weight: Array | None = None, bias: Array | None = No
 
 
 def _grouped(name: str, x: Node, groups: int, weight: Array | None, bias: Array | None, eps: float) -> Array:
-    scale, shift = (along_channels(node, x) for node in _affine(name, x, 1, weight, bias))
-    rows = x.wide().reshape((x.shape[0], groups, math.prod(x.shape[1:]) // groups))
-    unit = NORM.all(rows, *_affine(name, rows, -1, None, None), eps=float(eps), center=True)[0]
-    return Array((unit.reshape(x.shape) * scale + shift).astype(x.dtype))
+    return Array(GROUP_NORM.all(x, *_affine(name, x, 1, weight, bias), groups=groups, eps=float(eps))[0])
 
 
 def group_norm(
