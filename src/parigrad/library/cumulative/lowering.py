@@ -13,9 +13,9 @@ from parigrad.ir.combine import accumulator
 from parigrad.ir.specs import Space
 from parigrad.library.cumulative.op import SCANS
 from parigrad.library.impl import needs_order
-from parigrad.library.lowered import as_view, is_free, reshaped, sliced, viewed
+from parigrad.library.lowered import as_view, is_free, permuted, reshaped, sliced, viewed
 from parigrad.library.lowering import Lowering, lowering_rule
-from parigrad.library.reduce.lowering import in_order, in_stages, memory_order, permuted
+from parigrad.library.reduce.lowering import in_order, in_stages, memory_order
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import COPY
 

@@ -11,9 +11,8 @@ from parigrad.ir.gpu.hardware import WARP
 from parigrad.library.convolution.op import TRANSPOSED_CONVOLUTION
 from parigrad.library.depthwise.common import PROGRAM_PIXELS, WarpShare, unrolls_rows
 from parigrad.library.impl import needs_order
-from parigrad.library.lowered import reshaped
+from parigrad.library.lowered import permuted, reshaped
 from parigrad.library.lowering import Lowering
-from parigrad.library.reduce.lowering import permuted
 from parigrad.library.target import Target
 from parigrad.library.windows.lowering import as_planes, in_order_of, is_channels_last
 from parigrad.library.windows.op import SLIDES, Slide, Slides, taps_of, windows_of

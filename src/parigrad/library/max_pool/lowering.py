@@ -10,10 +10,9 @@ from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, Op, define_lowered_op, define_variant, results_of
 from parigrad.graph.schema import BOOL, SHAPE
 from parigrad.library.impl import needs_order
-from parigrad.library.lowered import reshaped
+from parigrad.library.lowered import permuted, reshaped
 from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.library.max_pool.op import MAX_POOL, UNPOOL
-from parigrad.library.reduce.lowering import permuted
 from parigrad.library.windows.lowering import as_planes, goes_by_planes, in_order_of, is_channels_last
 from parigrad.library.windows.op import SLIDES, taps_of
 

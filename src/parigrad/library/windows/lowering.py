@@ -11,9 +11,8 @@ from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op, define_variant
 from parigrad.graph.schema import FLOAT, SHAPE, tuple_of
 from parigrad.library.impl import needs_order
-from parigrad.library.lowered import as_view, reshaped, viewed
+from parigrad.library.lowered import as_view, permuted, reshaped, viewed
 from parigrad.library.lowering import Lowering, lowering_rule
-from parigrad.library.reduce.lowering import permuted
 from parigrad.library.windows.common import window_layout
 from parigrad.library.windows.op import FOLD, WINDOWS, Slide, Slides, bordered, borders
 from parigrad.ops.elementwise import COPY
