@@ -208,6 +208,15 @@ def test_only_the_op_that_finds_a_size_from_values_is_left_to_pytorch(home):
     assert list(fallbacks) == ["aten.nonzero.default"]
 
 
+@pytest.mark.parametrize(("upper", "left", "unit"), [(False, True, True), (True, True, False), (True, False, False)])
+def test_triangular_systems_and_their_gradients(home, upper, left, unit):
+    a = torch.randn(3, 11, 11, device=home) * 0.3 + 2 * torch.eye(11, device=home)
+    inputs = a, torch.randn((11, 4) if left else (4, 11), device=home)
+    assert_trains_alike(
+        lambda *x: torch.linalg.solve_triangular(*x, upper=upper, left=left, unitriangular=unit), inputs
+    )
+
+
 def test_autocast_gives_pytorchs_dtypes(home):
     model, x = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 4)).to(home), torch.randn(5, 8).to(home)
     with torch.autocast(home, torch.bfloat16):

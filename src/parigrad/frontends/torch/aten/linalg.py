@@ -6,7 +6,9 @@ from parigrad.arrays import Array
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.derivatives import derivative_of, pulled_back
 from parigrad.frontends.torch.aten.reductions import root
-from parigrad.frontends.torch.aten.table import rule
+from parigrad.frontends.torch.aten.table import refuse, rule
+
+_MAX_TRIANGULAR_ROWS = 512  # The work is some log(n) products of whole matrices.
 
 
 @rule("addbmm.default")
@@ -48,6 +50,26 @@ def pdist(x: Array, p: float = 2) -> Array:
 
 
 rule("_pdist_backward")(derivative_of("_pdist_forward", unused=1))
+
+
+@rule("linalg_solve_triangular.default")
+def solve_triangular(a: Array, b: Array, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Array:
+    """Linear attention solves many small systems. Inverses of diagonal blocks give those of twice the size."""
+    if not left:
+        return solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
+    if (rows := a.shape[-1]) > _MAX_TRIANGULAR_ROWS:
+        raise refuse(f"a triangular system of more than {_MAX_TRIANGULAR_ROWS} rows")
+    row, column = pg.indices((rows, rows), sparse=True)
+    diagonal = pg.ones(a.shape[:-1], a.dtype) if unitriangular else pg.linalg.diagonal(a)
+    others = pg.triu(a, k=1) if upper else pg.tril(a, k=-1)
+    inverse, side = pg.where(row == column, 1 / diagonal[..., None], 0), 1
+    with pg.autocast(None):
+        while side < rows:
+            corners = pg.where((row ^ column) // side == 1, others, 0)
+            inverse, side = inverse - inverse @ corners @ inverse, 2 * side
+        x = inverse @ b
+        return x + inverse @ (b - others @ x - diagonal[..., None] * x)  # One round of iterative refinement.
+
 
 # These run in LAPACK on the host. Only `from_torch` meets them: AOTAutograd turns them into ops that stay in PyTorch.
 for _name in ("inv", "det", "slogdet"):

@@ -1,7 +1,7 @@
 """Splits an ATen graph into segments that we compile, and the ops between them that PyTorch runs.
 
-Our arrays have no strides and no aliases. So a segment never returns a view: it returns the view's base, and PyTorch
-takes the view of that. Views and arithmetic on sizes cost nothing, and are repeated on each side that needs them.
+Our arrays have no strides and no aliases. So where a view may share memory with anything, a segment returns its
+base, and PyTorch takes the view. Views and arithmetic on sizes cost nothing, and are repeated where they are needed.
 """
 
 import operator
@@ -16,6 +16,7 @@ Place = tuple[int, torch.device]  # A segment's turn, and its device.
 SegmentCompiler = Callable[[fx.GraphModule, torch.device], Callable[..., Any]]
 
 _SCALARS = int, float, torch.SymInt, torch.SymFloat, torch.SymBool
+_REARRANGING = "_unsafe_view", "alias", "detach", "permute", "squeeze", "t", "transpose", "unsqueeze", "view"
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
@@ -46,7 +47,7 @@ def partition(
 
     A segment also does the `writes`, if nothing runs after it that could read the old values.
     """
-    repeated = {node for node in ours if is_view(node) or is_scalar(node)}
+    repeated = {node for node in ours if is_view(node) or is_scalar(node)} - _sole_views(module.graph, ours)
     places, turns = _schedule(module.graph, ours | writes, repeated)
     if len(set(places.values())) > 1 or any(turn and node.op != "output" for node, turn in turns.items()):
         places, turns = _schedule(module.graph, ours, repeated)
@@ -75,6 +76,19 @@ def partition(
             for number, node in enumerate(results):
                 copies[node] = graph.call_function(operator.getitem, (call, number))
     return fx.GraphModule(module, graph)
+
+
+def _sole_views(graph: fx.Graph, ours: set[fx.Node]) -> set[fx.Node]:
+    """Results that are the only way to their base, and show all of it. A segment can give those as they are."""
+    ways: dict[fx.Node, list[fx.Node | None]] = defaultdict(list)
+    for node in ours:
+        for user in (user for user in node.users if user not in ours):
+            base, is_whole = node, user.op == "output"
+            while base in ours and is_view(base):
+                is_whole &= getattr(base.target, "_opname", None) in _REARRANGING
+                base = base.all_input_nodes[0]
+            ways[base].append(node if is_whole and base in ours else None)
+    return {node for node, *others in ways.values() if node is not None and is_view(node) and not others}
 
 
 def _schedule(
