@@ -228,3 +228,26 @@ def test_a_logarithm_of_summed_exponentials_keeps_small_terms():
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(y, np.logaddexp.reduce(x.astype(float), 1), 1e-6)
     np.testing.assert_allclose(e, np.exp(x), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_the_ops_of_onnx_runtimes_quantizer(dtype):
+    def quantized(scale, zero, *shape):
+        return *([integers(dtype, *shape)] if shape else []), np.float32(scale), dtype(zero)
+
+    def check_op(op, *inputs, **options):
+        check(op, *inputs, domain="com.microsoft", **options)
+
+    x, other, out = quantized(0.0213, 9, 2, 3, 5, 4), quantized(0.0171, 70, 2, 1, 5, 4), quantized(0.0377, 31)
+    check_op("QLinearAdd", *x, *other, *out)
+    check_op("QLinearMul", *x, *other, *out)
+    check_op("QLinearSigmoid", *x, *quantized(0.0041, 0))
+    check_op("QLinearLeakyRelu", *x, *out, alpha=0.2)
+    check_op("QLinearGlobalAveragePool", *x, *out, channels_last=0)
+    check_op("QLinearAveragePool", *x, *out, kernel_shape=[3, 2], pads=[1, 0, 1, 1], strides=[2, 1])
+    check_op("QLinearConcat", *map(np.asarray, out), *x, *other, axis=1)
+    check_op("DequantizeLinear", *x)
+    check_op("QuantizeLinear", normal(9), *out)
+    weights = integers(np.int8, 4, 6) // 2, np.abs(normal(4)) / 99, np.zeros(4, np.int8), np.int32([900, -70, 0, 5])
+    check_op("QGemm", *quantized(0.0213, 9, 3, 6), *weights, *out, transB=1, alpha=0.7)
+    check_op("QGemm", *quantized(0.0213, 9, 3, 6), *weights, transB=1)

@@ -7,6 +7,7 @@ from parigrad.frontends.onnx.rules import (  # noqa: F401
     indexing,
     layers,
     quantized,
+    quantized_operators,
     recurrent,
     reductions,
     sampling,
