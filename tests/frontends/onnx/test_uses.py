@@ -44,6 +44,14 @@ def test_its_graph_runs_where_onnx_cannot_be_imported(on_cpu, tmp_path, shape):
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), in_onnxruntime(tagger(), IDS)[0], atol=1e-5)
 
 
+def test_a_graph_computes_floats_from_its_named_sizes(on_cpu):
+    model = parsed("(float[N] x) => (y) { n = Size(x) f = Cast<to = 1>(n) root = Sqrt(f) y = Div(x, root) }")
+    graph = pg.Graph("scaled")
+    graph.set_outputs(*pg.from_onnx(model)(graph.input("x", ("n",))))
+    executable = pg.Session().compile(graph)
+    assert [executable.run(x=np.ones(n, np.float32))[0][0].item() for n in (4, 16)] == [0.5, 0.25]
+
+
 def test_a_trainer_fits_it_and_moves_every_parameter(on_cpu):
     model = pg.from_onnx(tagger())
     before = {name: x.numpy().copy() for name, x in model.parameters().items()}

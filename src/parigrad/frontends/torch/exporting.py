@@ -238,7 +238,10 @@ class Exporter:
         if (call := next((call for call in known if call.fits(sizes)), None)) is None:
             known.append(call := self._export(signature, [tuple(map(hint, shape)) for shape in shapes]))
             if not call.fits(sizes):  # Under `compile`, this also guards the run-time sizes.
-                raise pg.ShapeError(f"from_torch: PyTorch's graph does not hold for the shapes {shapes}. Use others.")
+                raise pg.ShapeError(
+                    f"from_torch: PyTorch's graph does not hold for the shapes {shapes}. The model's code may need the "
+                    "very value of a size, as `range` and `torch.linspace` do. In a Graph, give that axis a fixed size."
+                )
         return call
 
     def _model_for(self, signature: CallSignature) -> Any:

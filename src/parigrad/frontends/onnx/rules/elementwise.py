@@ -1,5 +1,6 @@
 """Arithmetic, comparisons, casts and activations."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from parigrad.arrays.array import Array
 from parigrad.arrays.data_types import finfo
 from parigrad.core import sizes
 from parigrad.core.dtypes import DType, float32, float64, is_float, is_integer, widened
+from parigrad.core.errors import TraceError
 from parigrad.frontends.onnx.rules.table import Flag, rule
 from parigrad.frontends.onnx.values import FromShapes, Value, are_constants, as_array, as_scalar, can_fold, folded
 from parigrad.nn import functional as F
@@ -42,7 +44,10 @@ def _folding(name: str, on_sizes: Callable[..., Any] | None = None, function: An
     on_host, on_device = (functools.partial(function, xp) if function else getattr(xp, name) for xp in (np, ew))
 
     def apply(*inputs: Value) -> Value:
-        return folded(on_host, on_sizes, *inputs) if can_fold(*inputs) else on_device(*map(as_array, inputs))
+        if can_fold(*inputs):
+            with contextlib.suppress(TraceError):  # A `Graph`'s named size has no value for arithmetic on floats.
+                return folded(on_host, on_sizes, *inputs)
+        return on_device(*map(as_array, inputs))
 
     return apply
 
@@ -158,7 +163,9 @@ def cast(x: Value, *, to: DType, saturate: Flag = 1, round_mode: RoundMode = "up
         most = 2**24 if is_float(to) else 2**31 - 1
         if x.dtype.kind != "b" and all(n >= 0 and n <= most for n in x.items):  # The cast changes no value.
             return FromShapes(x.items, x.shape, to)
-    return folded(operator.methodcaller("astype", to), None, x)
+    with contextlib.suppress(TraceError):
+        return folded(operator.methodcaller("astype", to), None, x)
+    return as_array(x).astype(to)
 
 
 @rule("CastLike")
