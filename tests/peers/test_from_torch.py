@@ -190,6 +190,17 @@ def test_a_parameter_that_is_written_into_a_frozen_result_keeps_its_gradient():
         pg.from_torch(Calls(forward, freeze=lambda x: x.detach(), token=token), x)
 
 
+def test_a_layer_that_forward_freezes_for_one_use_has_only_the_gradient_of_the_other():
+    def forward(self, x):
+        y = self.layer.requires_grad_(False)(x * self.scale)
+        for parameter in self.layer.parameters():
+            parameter.requires_grad = True
+        return y + self.layer(x).sin()
+
+    original, x = Calls(forward, layer=nn.Linear(3, 3), scale=nn.Parameter(torch.ones(3))), torch.randn(4, 3)
+    assert_same_gradients(pg.from_torch(original, x), original, x)
+
+
 def test_torch_cond_chooses_at_each_compiled_call():
     def forward(self, x):
         return torch.cond(x.sum() > 0, lambda y: y.sin() * y.detach(), lambda y: y * 2, (self.layer(x),))

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from parigrad.frontends import namespace as pg
 
 _KEEP_VALUES = frozenset(
-    "as_strided_ detach_ requires_grad_ resize_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_".split()  # noqa: SIM905
+    "as_strided_ detach_ resize_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_".split()  # noqa: SIM905
 )
 
 
@@ -38,6 +38,7 @@ class GradientStops(torch.overrides.TorchFunctionMode):
         self._constants = WeakIdKeyDictionary(dict.fromkeys(buffers))  # They have no gradient to keep.
         self._owners = WeakIdKeyDictionary()  # For each detached tensor, the one that owns its memory.
         self._regained = WeakIdKeyDictionary()  # Detached tensors to which a write has given a gradient.
+        self._frozen = WeakIdKeyDictionary()  # Those for which `forward` has turned `requires_grad` off.
 
     def check_read(self, values: Any) -> None:
         if any(_base(x) in self._regained for x in _inexact(values)):
@@ -64,6 +65,10 @@ class GradientStops(torch.overrides.TorchFunctionMode):
         name, kwargs, is_followed = getattr(func, "__name__", ""), kwargs or {}, torch.is_grad_enabled()
         if torch.compiler.is_dynamo_compiling() and is_followed and name != "__get__":
             return func(*args, **kwargs)  # Dynamo traces the branches of `torch.cond`, and this mode with them.
+        if name == "requires_grad_" or (name == "__set__" and func.__self__ is torch.Tensor.requires_grad):
+            return self._set_requires_grad(func, args, kwargs)
+        if self._frozen:
+            args, kwargs = tree_map_only(self._frozen.__contains__, self._detached, (args, kwargs))
         if name == "detach" or (name == "__get__" and func.__self__ is torch.Tensor.data):
             return self._detached(args[0])
         if name == "detach_" and _inexact(args) and self._owner(args[0]) not in self._constants:
@@ -84,6 +89,15 @@ class GradientStops(torch.overrides.TorchFunctionMode):
             self._constants.pop(_base(x), None)
         result = func(*args, **kwargs)
         return result if is_followed else tree_map_only(torch.Tensor, lambda x: self._stopped(x, args), result)
+
+    def _set_requires_grad(self, func: Any, args: Any, kwargs: Any) -> Any:
+        x, was_required = args[0], args[0].requires_grad
+        result = func(*args, **kwargs)
+        if x.requires_grad:
+            self._frozen.pop(x, None)
+        elif was_required:
+            self._frozen[x] = None
+        return result
 
     def _hidden_write(self, targets: list[Any], func: Any, args: Any, kwargs: Any) -> Any:
         if torch.is_grad_enabled() and any(x.requires_grad for x in _inexact(args[1:])):
