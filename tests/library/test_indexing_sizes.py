@@ -86,7 +86,6 @@ CASES = {
         with_gradients(lambda xs, weight: recurrence(xs, weight)[1]),
         lambda length, batch: [(length, batch, 8), (8,)],
         [(5, 19), (11, 7), (2, 2)],
-        "store_row",
     ),
     "cond and while_loop": Case(branches_and_loops, as_given, [(5, 19), (2, 3), (40, 33)]),
     "running sums of rows": Case(running_sums(1), as_given, [(5, 19), (3, 32), (9, 130), (2, 512)], "running"),

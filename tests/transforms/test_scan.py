@@ -6,6 +6,9 @@ import pytest
 import parigrad as pg
 import parigrad.nn.functional as F
 from parigrad import nn
+from parigrad.backends.cuda import target as cuda
+from parigrad.compiler.lower import lower
+from parigrad.tracing.to_graph import trace_to_graph
 
 pytestmark = pytest.mark.usefixtures("natively")
 
@@ -261,7 +264,28 @@ def test_a_carry_that_never_changes_is_not_stored_for_each_step(capsys):
     np.testing.assert_allclose(pg.grad(loss(pg.scan))(w, xs), pg.grad(loss(looped))(w, xs), rtol=1e-4, atol=1e-5)
     pg.explain(pg.grad(loss(pg.scan)), w, xs, code=False)
     stored = [line for line in capsys.readouterr().out.splitlines() if "store_row" in line]
-    assert stored and not any("float32[16]" in line for line in stored)
+    assert stored and not any("(16 elements" in line for line in stored)
+
+
+def test_the_kernel_that_makes_a_row_stores_it(device):
+    def f(w, xs):
+        def step(h, x):
+            gate, value = pg.split(h @ w + x, 2, axis=1)
+            h = pg.tanh(gate) * pg.tanh(value)
+            return h, (h, h, h > 0, h.sum(1))
+
+        return pg.scan(step, xs[0, :, :5], xs)[1]
+
+    w, xs = drawn((5, 10), (4, 3, 10))
+    h, hs = xs[0, :, :5].astype(np.float64), []
+    for x in xs:
+        hs.append(h := np.tanh(h @ w + x).reshape(3, 2, 5).prod(1))
+    w, xs, hs = pg.asarray(w), pg.asarray(xs), np.stack(hs)
+    for found, wanted in zip(pg.compile(f)(w, xs), (hs, hs, hs > 0, hs.sum(2)), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
+    graph = trace_to_graph(f, w, xs).closed()
+    (loop,) = (step for step in lower(graph, cuda.make_target("sm_90")).steps if step.body)
+    assert len(loop.body) == 3  # The product, the cell and the counter.
 
 
 @pytest.mark.parametrize("form", ["{} {}", "{name}", "{:.2f}", "{"])

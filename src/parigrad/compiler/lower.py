@@ -13,7 +13,7 @@ from parigrad.core.modes import modes
 from parigrad.core.sizes import maximum
 from parigrad.graph.closed import ClosedGraph
 from parigrad.ir.specs import Call
-from parigrad.library.loop.lowering import REPEAT, Repeated
+from parigrad.library.loop.lowering import REPEAT, STORE_ROW, Repeated, stored_type
 from parigrad.library.target import Target
 
 P = ParamSpec("P")
@@ -97,7 +97,8 @@ def _step(launches: list[Launch], addresses: dict[Stored, Address]) -> Step:
 
     def region(stored: Stored, skipped: int | None) -> Region:
         slot, offset = addresses[stored]
-        return Region(Address(slot, offset + (skipped or 0)), stored.type.nbytes - (skipped or 0))
+        nbytes = (stored_type(stored.node) if stored.node.op is STORE_ROW else stored.type).nbytes
+        return Region(Address(slot, offset + (skipped or 0)), nbytes - (skipped or 0))
 
     arguments = tuple(
         tuple(itertools.starmap(region, itertools.zip_longest((*launch.inputs, *launch.outputs), launch.offsets)))

@@ -19,8 +19,9 @@ class Term(NamedTuple):
 
     Besides elementwise ops and reductions there are: `load` (attr: the input's number), `element` (the same, but its
     first element at every index), `constant` (its bits), `iota`, `view` (a layout), `take` ((extent, inner)),
-    `size` (its value), `concat` ((extents, inner)), `product` (a matmul's result) and `partial_column_sum` (the rows
-    in a row tile; only ever an output).
+    `size` (its value), `concat` ((extents, inner)), `product` (a matmul's result), and two that are only ever
+    outputs: `partial_column_sum` (the rows in a row tile), and `store_row` (the rows of its array, of which the second
+    operand picks the one that the first is written to).
     A reduction's attr is "ordered" if it must keep to the order that all devices have, and that of an elementary
     function is "fast_math" if it is the one in `elementary.fast_math`.
     """
@@ -30,6 +31,11 @@ class Term(NamedTuple):
     dtype: DType
     size: int
     attr: Any = None
+
+    @property
+    def stored_size(self) -> int:
+        """Of the array that it is written to."""
+        return self.size * self.attr if self.op == "store_row" else self.size
 
 
 class Space(NamedTuple):
@@ -94,7 +100,7 @@ class Fused(NamedTuple):
 
     @property
     def largest(self) -> int:
-        return maximum(*[x.size for x in self.terms], *[abs(x.attr) for x in self.terms if x.op == "size"])
+        return maximum(*[x.stored_size for x in self.terms], *[abs(x.attr) for x in self.terms if x.op == "size"])
 
     @property
     def partial_column_sums(self) -> list[int]:

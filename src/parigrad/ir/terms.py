@@ -78,10 +78,16 @@ class Terms:
         self.write({number: self.at(number, index) for number in numbers}, index, when)
 
     def write(self, values: dict[int, Value], index: Index, when: Value | bool = True) -> None:
-        first = index.first_lane()
+        places = {number: self._place(number, index.first_lane()) for number in values}
         with self.builder.when(when):
             for number, value in values.items():
+                first = places[number]
                 write(self.outputs[number], first.emit(self.builder), value.splat(index.lanes), first.alignment())
+
+    def _place(self, number: int, index: Index) -> Index:
+        if (term := self.spec.terms[number]).op != "store_row":
+            return index
+        return Index.of(self.at(term.args[1], Index()).convert(self.builder.index_dtype), term.attr) * term.size + index
 
     def _shared(self, number: int, index: Index) -> _Emission:
         if number in self.given:
@@ -104,6 +110,8 @@ class Terms:
             return self._iota(term, index)
         if term.op == "view":
             return (yield from self._view(term, index))
+        if term.op == "store_row":
+            return (yield term.args[0], index)
         if term.op == "take":
             return (yield from self._take(term, index))
         if term.op == "concat":

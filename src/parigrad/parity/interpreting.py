@@ -13,10 +13,10 @@ from parigrad.core.dtypes import complex128, float64, int32, is_complex
 from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.op import Node
 from parigrad.ir.specs import Call
-from parigrad.library.loop.lowering import REPEAT, STORE_ROW, Repeated
+from parigrad.library.loop.lowering import REPEAT, Repeated
 from parigrad.parity.mirror import Mirror
 from parigrad.parity.reference import expected
-from parigrad.parity.reference.graphs import Arrays, Interpreter, Stacks, body_of, held_dtype, run_repeated
+from parigrad.parity.reference.graphs import Arrays, Interpreter, body_of, held_dtype, run_repeated
 from parigrad.parity.reference.noise import Noise
 from parigrad.parity.stepping import PlacedArray, fused_part, reads_of, whole_place, writes_of
 
@@ -71,7 +71,7 @@ class _LaunchInterpreter:
     """Runs launches on arrays that are found by their address, or by their node until they have one."""
 
     def __init__(self, passes: Sequence[Pass], model: ErrorModel) -> None:
-        self._passes, self._model, self._stacks = for_loops(passes), model, Stacks()
+        self._passes, self._model = for_loops(passes), model
         self._bodies: dict[Repeated, Draft] = {}
 
     def run(self, draft: Draft, inputs: Arrays) -> Arrays:
@@ -107,10 +107,7 @@ class _LaunchInterpreter:
             if term.op == "element":
                 place = first + term.attr
                 inputs[place] = inputs[place][launch.offsets[place] // term.dtype.itemsize :][:1]
-        results = [x.value for x in expected(spec, inputs, self._model, launch.on_host)]
-        if isinstance(spec, Call) and spec.op == STORE_ROW.name:
-            return [self._stacks.store(launch.outputs[0].node, results[0], inputs[1][spec.operands[1].layout.offset])]
-        return results
+        return [x.value for x in expected(spec, inputs, self._model, launch.on_host)]
 
 
 def run_plan(plan: Plan, inputs: Arrays, model: ErrorModel) -> Interpreted:

@@ -71,12 +71,18 @@ def reads_of(spec: Spec, regions: Sequence[Region]) -> list[PlacedArray]:
 
 
 def writes_of(step: Step, regions: Sequence[Region], inputs: Sequence[np.ndarray]) -> list[PlacedArray]:
-    if isinstance(step.spec, Call) and step.spec.op == "store_row":
-        (value, row), (slot, offset) = step.spec.operands, regions[-1].address
-        size, number = value.layout.size, int(inputs[1][row.layout.offset])
-        return [PlacedArray(Address(slot, offset + number * size * value.dtype.itemsize), size, value.dtype)]
     pairs = zip(regions[step.input_count :], output_types(step.spec), strict=True)
-    return [PlacedArray(region.address, shape[0], dtype) for region, (shape, dtype) in pairs]
+    places = [PlacedArray(region.address, shape[0], dtype) for region, (shape, dtype) in pairs]
+    if (fused := fused_part(step.spec)) is not None:
+        for position, term in enumerate(fused.terms[number] for number in fused.outputs):
+            if term.op == "store_row":
+                while term.args:  # Down to the load of the row's number.
+                    term = fused.terms[term.args[-1]]
+                (slot, offset), row = places[position].address, inputs[term.attr - len(fused.input_dtypes)].item()
+                places[position] = places[position]._replace(
+                    address=Address(slot, offset + row * places[position].nbytes)
+                )
+    return places
 
 
 def whole_place(slot: int, array_type: ArrayType) -> PlacedArray:
@@ -202,6 +208,8 @@ class SteppedRun:
 def plan_of_one(spec: Spec, inputs: Sequence[np.ndarray], on_host: bool) -> Plan:
     """The kernel alone."""
     given, made = tuple(ArrayType(x.shape, x.dtype) for x in inputs), tuple(output_types(spec))
+    if (fused := fused_part(spec)) is not None:
+        made = tuple(ArrayType((fused.terms[n].stored_size,), fused.terms[n].dtype) for n in fused.outputs)
     regions = tuple(Region(Address(slot), array_type.nbytes) for slot, array_type in enumerate(given + made))
     updated = (0,) if isinstance(spec, Call) and spec.attr("in_place") else ()
     if updated:

@@ -11,6 +11,7 @@ from parigrad.graph.op import Node
 from parigrad.ir.specs import Call, Fused, Spec, Strided, Term
 from parigrad.library.collective.op import COLLECTIVE
 from parigrad.library.impl import choose_impl
+from parigrad.library.loop.lowering import STORE_ROW
 from parigrad.library.lowered import (
     HOST,
     PARTIAL_COLUMN_SUM,
@@ -141,6 +142,8 @@ def _attr(node: Node) -> Any:
         return "ordered" if is_ordered(node) else None
     if node.op is PARTIAL_COLUMN_SUM:
         return node.attrs["row_tile"]
+    if node.op is STORE_ROW:
+        return node.attrs["rows"]
     if node.op is CONSTANT:
         return node.attrs["bits"]
     if node.op is SIZE:

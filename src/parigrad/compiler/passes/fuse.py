@@ -13,6 +13,7 @@ from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.op import Node
 from parigrad.ir.specs import AnySpace
 from parigrad.library.impl import Impl, choose_impl
+from parigrad.library.loop.lowering import stored_type
 from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW, is_free, is_one_element
 from parigrad.library.target import Target
 from parigrad.ops.indexing import TAKE
@@ -67,7 +68,7 @@ def _arguments(nodes: Iterable[Node], target: Target) -> int:
         while is_free(node) and node.inputs:
             node = node.inputs[0]
         if not is_free(node):
-            nbytes = node.type.nbytes
+            nbytes = stored_type(node).nbytes
             count += 1 if nbytes <= target.argument_bytes else int(ceil_div(nbytes, target.argument_bytes))
     return count
 

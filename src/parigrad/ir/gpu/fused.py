@@ -5,6 +5,7 @@ import math
 
 from parigrad.core.shapes import ceil_div
 from parigrad.core.sizes import constant_factor, divides, is_same, is_sized
+from parigrad.ir.elementary import ELEMENTARY
 from parigrad.ir.gpu.block_tiles import SIDE, block_tiles_kernel
 from parigrad.ir.gpu.hardware import WARP, Gpu, power_of_two_above
 from parigrad.ir.gpu.reductions import both, reduction_kernel
@@ -15,6 +16,8 @@ from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Fused
 from parigrad.ir.terms import Terms
 from parigrad.ir.transposes import Grain, transposed_views
+
+_MANY_THREADS = 1 << 15  # About a block for each multiprocessor.
 
 
 def fused_kernel(spec: Fused, gpu: Gpu) -> Kernel:
@@ -48,6 +51,11 @@ def _map(terms: Terms) -> Kernel:
     lanes = widest_lanes(spec)
     if not is_same(run := spec.run_length(), spec.size):
         lanes = constant_factor(lanes, run)
+    if not is_sized(spec.size) and sum(term.op in ELEMENTARY for term in spec.terms) > 1:
+        # Few elements leave most of a GPU idle, so the time is that of one thread's work. It still writes whole words.
+        word = 4 // min(4, *[spec.terms[number].dtype.itemsize for number in spec.outputs])
+        while lanes > word and spec.size < lanes * _MANY_THREADS:
+            lanes //= 2
     whole, tail = divmod(spec.size, lanes)
     count = whole + (tail if is_sized(tail) else tail > 0)
     threads = BLOCK if is_sized(count) else min(BLOCK, max(WARP, power_of_two_above(count)))

@@ -1,25 +1,30 @@
 """A loop becomes a graph to repeat. It counts its steps on the device, so that each repeat is the same work."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from parigrad.core.dtypes import int64
 from parigrad.core.errors import ShapeError
 from parigrad.graph.closed import ClosedGraph, Mapped, copy_node, rebuild
-from parigrad.graph.node import ArrayType
+from parigrad.graph.node import ArrayType, on_behalf_of
 from parigrad.graph.op import Node, constant, define_lowered_op
-from parigrad.graph.schema import POSITIVE, check_type, instance_of, misfit
+from parigrad.graph.schema import COUNT, POSITIVE, check_type, instance_of, misfit
 from parigrad.library.loop.op import LOOP, Body
 from parigrad.library.lowered import as_view, is_free, reshaped, zeros
 from parigrad.library.lowering import Lowering, lowering_rule
-from parigrad.ops.elementwise import COPY
+from parigrad.ops.casts import CAST
+from parigrad.ops.elementwise import ADD, COPY
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import CONSTANT, placeholder
 from parigrad.ops.views import SPLIT
 
+_DEEPEST_SUM = 4  # In additions and casts. Each is repeated for every part.
+
 
 @dataclass(frozen=True, eq=False)
 class Repeated:
-    """The first `carries` outputs replace the first inputs. The others keep what earlier repeats wrote in them."""
+    """The first `carries` outputs replace the first inputs. Each of the others is a row of a stack."""
 
     graph: ClosedGraph
     carries: int
@@ -35,22 +40,30 @@ def _check_repeat(*operands: Node, repeated: Repeated) -> None:
         check_type("repeat", "what succeeds a carry", new, *old.type)
 
 
-def _store_row_type(value: Node, row: Node, rows: int) -> ArrayType:
-    if value.ndim != 1 or row.size != 1:
-        raise misfit("store_row", (value, row), "a flat value and one number")
-    return ArrayType((rows, value.size), value.dtype)
+def _store_row_type(value: Node, row: Node, **_: int) -> ArrayType:
+    if value.ndim != 1 or row.shape != value.shape:
+        raise misfit("store_row", (value, row), "a flat value, and one number that is broadcast to its shape")
+    return value.type
+
+
+def stored_type(node: Node) -> ArrayType:
+    """That of the array in which the node's value lies."""
+    return ArrayType((node.attrs["rows"], node.size), node.dtype) if node.op is STORE_ROW else node.type
 
 
 REPEAT = define_lowered_op(
     "repeat",
     "opaque",
-    lambda *operands, repeated: [node.type for node in repeated.graph.outputs],
+    lambda *operands, repeated: [stored_type(node) for node in repeated.graph.outputs],
     operands="operands*",
     attrs={"repeated": instance_of(Repeated)},
     check=_check_repeat,
 )
-# Writes a flat value to one row of its result, and leaves the other rows as they are.
-STORE_ROW = define_lowered_op("store_row", "opaque", _store_row_type, operands="value row", attrs={"rows": POSITIVE})
+# Its value, whose place in memory is one of the `rows` of a stack, so the kernel that makes the value can write it
+# there. It is only ever an output. `stack` keeps two stacks of one value apart.
+STORE_ROW = define_lowered_op(
+    "store_row", "index", _store_row_type, operands="value row", attrs={"rows": POSITIVE, "stack": COUNT}
+)
 
 
 def _stored(x: Node) -> Node:
@@ -67,13 +80,29 @@ def _filler(x: Node, array_type: ArrayType) -> Node | None:
 
 
 def _splitting_first(graph: ClosedGraph, row: Node) -> ClosedGraph:
-    """Takes each part of a step's slice from the whole array. A slice that is read in parts would be copied first."""
+    """Takes each part of a step's slice from the whole array, and adds it to the same part of the other terms.
+
+    A slice or a sum that is read in parts, such as a cell's gates, would be stored first by a kernel of its own.
+    """
+    depths: dict[Node, int] = {}  # Of the slices, and of the sums and casts of them.
+
+    def parts_of(x: Node, attrs: Mapping[str, Any]) -> Sequence[Node]:
+        if depths.get(x, _DEEPEST_SUM + 1) > _DEEPEST_SUM:
+            return SPLIT.all(x, **attrs)
+        if x.op is TAKE:
+            return [TAKE(part, row, axis=0) for part in SPLIT.all(x.inputs[0], **{**attrs, "axis": attrs["axis"] + 1})]
+        with on_behalf_of(x):
+            return [x.op(*each, **x.attrs) for each in zip(*[parts_of(y, attrs) for y in x.inputs], strict=True)]
 
     def visit(node: Node, inputs: list[Node]) -> Mapped:
-        if node.op is SPLIT and inputs[0].op is TAKE and inputs[0].inputs[1] is row and inputs[0].attrs["axis"] == 0:
-            parts = SPLIT.all(inputs[0].inputs[0], **node.attrs | {"axis": node.attrs["axis"] + 1})
-            return tuple(TAKE(part, row, axis=0) for part in parts)
-        return copy_node(node, inputs)
+        if node.op is SPLIT:
+            return tuple(parts_of(inputs[0], node.attrs))
+        made = copy_node(node, inputs)
+        if node.op is TAKE and inputs[1] is row and node.attrs["axis"] == 0:
+            depths[made] = 0
+        elif node.op in (ADD, CAST) and (known := [depths[x] for x in inputs if x in depths]):
+            depths[made] = max(known) + 1
+        return made
 
     return rebuild(graph, visit)
 
@@ -94,9 +123,16 @@ def _repeat(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
             places.append(value)
             value = TAKE(value, row, axis=0) if x.ndim > inner.ndim else value
         values.append(value)
+
+    def stored(number: int, y: Node) -> Node:
+        return STORE_ROW(y.reshape((y.size,)), row.broadcast_to((y.size,)), rows=length, stack=number)
+
+    # A carry's history is written before the step, which can then overwrite the carry.
+    given, numbers = dict(zip(body.inputs, values, strict=True)), range(body.carries, len(body.outputs))
+    early = {n: stored(n, y) for n in numbers if (y := given.get(body.outputs[n])) is not None and y.size}
     made = body(*values)
     carried = [value for value in made[: body.carries] if value.size]
-    stacked = [STORE_ROW(y.reshape((y.size,)), row, rows=length) for y in made[body.carries :] if y.size]
+    stacked = [early.get(n) or stored(n, made[n]) for n in numbers if made[n].size]
     counted = [] if guarded else [row + (-1 if reverse else 1)]
     graph = ClosedGraph(places, [*counted, *carried, *stacked])
     graph = _splitting_first(lowering.simplified(graph), row)

@@ -96,6 +96,8 @@ def _depth_in_row(spec: Fused, length: int, model: ErrorModel) -> int:
 
 
 def computed(spec: Fused, term: Term, operands: list[Bounded], model: ErrorModel) -> Bounded:
+    if term.op == "store_row":
+        return operands[0]
     if term.op in MOVES:
         index = operands[-1]
         result = joined(operands[:1] if term.op == "take" else operands, mover(spec, term, index.value))

@@ -51,26 +51,15 @@ def _listed(made: Any) -> list[Any]:
 
 
 def run_repeated(repeated: Repeated, inputs: Arrays, run_body: Callable[[Arrays], Arrays]) -> Arrays:
-    carries = made = inputs[: repeated.carries]
+    carries, rows = inputs[: repeated.carries], {}
     for _ in range(repeated.times):
         if repeated.guarded and not carries[-1].item():
             break
         made = run_body([*carries, *inputs[repeated.carries :]])
+        if stacked := made[repeated.carries :]:
+            rows[carries[0].item()] = stacked  # The first carry counts the rows.
         carries = made[: repeated.carries]
-    return [x.copy() for x in made]  # A loop around this one will store its rows in the same arrays.
-
-
-class Stacks:
-    """The arrays in which loops store a row at each step."""
-
-    def __init__(self) -> None:
-        self._stacks: dict[Node, np.ndarray] = {}
-
-    def store(self, node: Node, value: np.ndarray, row: np.ndarray) -> np.ndarray:
-        if node not in self._stacks:
-            self._stacks[node] = np.zeros(node.shape, held_dtype(node.dtype))
-        self._stacks[node][row.item()] = value.ravel()
-        return self._stacks[node]
+    return [*carries, *map(np.stack, zip(*[rows[number] for number in sorted(rows)], strict=True))]
 
 
 class Interpreter:
@@ -81,7 +70,7 @@ class Interpreter:
     ) -> None:
         self.has_bad_index = self.has_bad_index_in_loop = False
         self._model, self._prepare, self._noise, self._loops = model, prepare, noise, 0
-        self._stacks, self._bad_indices = Stacks(), 0
+        self._bad_indices = 0
         self._inner: dict[
             tuple[Node, int], ClosedGraph
         ] = {}  # Bodies, and decompositions by the size of their operands.
@@ -129,11 +118,7 @@ class Interpreter:
         return self._rounded(node, noise.after(node, operands, self._evaluate(node, noise.before(node, operands))))
 
     def _rounded(self, node: Node, results: Arrays) -> Arrays:
-        if (
-            self._model.mode == "precise"
-            or node.op.kind in ("source", "view", "index", "elementwise")
-            or node.op is STORE_ROW
-        ):
+        if self._model.mode == "precise" or node.op.kind in ("source", "view", "index", "elementwise"):
             return results
         pairs = zip(results, _types(node), strict=True)
         return [rounded(Bounded(np.asarray(x)), dtype, self._model).value for x, (_, dtype) in pairs]
@@ -159,7 +144,7 @@ class Interpreter:
                 UFUNCS[how](self._composite(node, operands)[0], held_dtype(node.dtype).type(identity(how, node.dtype)))
             ]
         if op is STORE_ROW:
-            return [self._stacks.store(node, *operands)]
+            return operands[:1]
         if op is HOST:
             call = self._call(node, attrs["op"], attrs["attrs"])
             return [x.value for x in host_results(call, model, *map(Bounded, operands))]
