@@ -118,6 +118,17 @@ def test_max_pooling_sends_the_gradient_to_the_last_nan_or_the_first_maximum(opt
     assert_matches(for_x, expected[1], "accumulated")
 
 
+@ORDERS
+@pytest.mark.parametrize(("options", "dtype"), [((3, 2, 1), pg.bfloat16), *[((2, 2, 0), np.float32)] * FULL])
+def test_average_pooling_is_a_filter_of_equal_weights(options, dtype, last):
+    (size, stride, padding), (x,) = options, draw((2, 12, 7, 10), dtype=dtype)
+    (grad,) = draw(F.avg_pool2d(pg.asarray(x), *options).shape, dtype=dtype)
+    run = pg.compile(with_gradients(lambda x: F.avg_pool2d(x, *options), last))
+    expected = looped(x, np.full((12, 1, size, size), size**-2), grad, stride, padding, groups=12)
+    for actual, wanted in zip(run(stored(grad, last), stored(x, last)), expected[:2], strict=True):
+        assert_matches(actual, wanted, "accumulated")
+
+
 def block(x, weight, bias):
     return F.max_pool2d(F.conv2d(x, weight, bias, 2, 1, groups=20), 3, 2, 1)
 

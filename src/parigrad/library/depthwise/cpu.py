@@ -168,6 +168,14 @@ def depthwise_kernel(call: Call, processor: Processor) -> Kernel:
                 for result, tap in uses:
                     totals[result].set(builder.fma(value, factors[tap], totals[result].get()))
         values = [total.get() for total in totals]
+        # The results are stored in a burst later, which would wait for each cache line.
+        pixel = row * width + sweep.left + tile * columns.size
+        if block.channels_last:
+            start, step, lines = (sweep.image * pixels + pixel) * channels + block.first, channels, columns.size
+        else:
+            start, step, lines = (sweep.image * channels + block.first) * pixels + pixel, pixels, block.count
+        for line in range(lines):
+            builder.prefetch(next(iter(filtering.terms.outputs.values())), start + line * step)
         if block.channels_last:
             for column, value in enumerate(values):
                 builder.store(made, at * lanes + column * lanes, value)

@@ -16,9 +16,9 @@ from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
 from parigrad.library.depthwise.common import Filtering, WarpShare, thread_lanes, unrolls_rows
 from parigrad.library.impl import define_impl
-from parigrad.library.windows.gpu import THREADS, Place, ThreadTiles, read_channels, read_pixel
 from parigrad.library.windows.op import Slides
 from parigrad.library.windows.stencils import Stencil, both
+from parigrad.library.windows.tiles import THREADS, Place, RegisterTiles, read_channels, read_pixel
 
 
 def _tile(slides: Slides, lanes: int, transposed: bool = False) -> tuple[int, int]:
@@ -46,7 +46,7 @@ def depthwise_kernel(call: Call, gpu: Gpu) -> Kernel:
     )
     if not (is_unrolled := unrolls_rows(slides)):
         rows.size, rows.tiles = 1, rows.results
-    tiles = ThreadTiles(builder, batch, channels, lanes, rows, columns, call.attr("channels_last"))
+    tiles = RegisterTiles(builder, batch, channels, lanes, rows, columns, call.attr("channels_last"))
 
     def add(row: Place, uses: list[tuple[int, list[Value]]]) -> None:
         for offset, across in columns.uses.items():

@@ -2,22 +2,22 @@
 
 import math
 
-from parigrad.core.dtypes import HALF_FLOATS, DType, float32
+from parigrad.core.dtypes import DType, float32
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.core.sizes import is_same, maximum, minimum, oblivious
-from parigrad.graph.op import Node, define_lowered_op
+from parigrad.graph.op import Node, constant, define_lowered_op
 from parigrad.graph.schema import BOOL, DTYPE, POSITIVE, SHAPE, check_same_dtype, misfit
 from parigrad.ir.gpu.hardware import WARP
+from parigrad.ir.layout import Layout
 from parigrad.library.convolution.op import TRANSPOSED_CONVOLUTION
 from parigrad.library.depthwise.common import PROGRAM_PIXELS, WarpShare, unrolls_rows
-from parigrad.library.impl import needs_order
-from parigrad.library.lowered import permuted, reshaped
+from parigrad.library.lowered import as_view, permuted, reshaped, viewed
 from parigrad.library.lowering import Lowering
 from parigrad.library.target import Target
-from parigrad.library.windows.lowering import as_planes, in_order_of, is_channels_last
 from parigrad.library.windows.op import SLIDES, Slide, Slides, taps_of, windows_of
+from parigrad.library.windows.orders import as_batch, as_planes, has_templates, in_order_of, is_channels_last
 
-_MAX_GPU_GROUP, _MAX_CPU_GROUP = 16, 4  # Channels. A matmul is faster for more.
+_MAX_GPU_GROUP, _MAX_CPU_GROUP = 16, 8  # Channels. A matmul is faster for more.
 _MIN_CPU_CHANNELS = 8  # A vector's lanes are channels.
 _MAX_TAPS, _MAX_STRIDE, _MAX_SPAN = 64, 4, 256  # Along an axis.
 _GPU_WARPS = 2048  # As many as a large GPU holds at once.
@@ -72,19 +72,23 @@ def _joined(x: Node, first: int) -> Node:
     return reshaped(x, (*x.shape[:first], x.shape[first] * x.shape[first + 1], *x.shape[first + 2 :]))
 
 
-def _takes_channels_last(target: Target, ins: int, outs: int, *images: Node) -> bool:
-    return any(map(is_channels_last, images)) and (target.gpu is not None or ins == outs == 1)
+def _in_one_order(lowering: Lowering, ins: int, outs: int, *images: Node) -> tuple[bool, list[Node]]:
+    """Whether the kernel takes channels last, and the images, of which those in the other order are copied."""
+    last = any(map(is_channels_last, images)) or (lowering.channels_last and images[0].shape[1] * outs % 4 == 0)
+    last = last and (lowering.target.gpu is not None or ins == outs == 1)
+    order = (0, 3, 4, 1, 2) if last else range(5)
+    return last, [x if is_channels_last(x) == last else in_order_of(lowering, x, order) for x in images]
 
 
 def _filtered(lowering: Lowering, node: Node, x: Node, weight: Node, slides: Slides) -> Node:
-    """`weight` is [groups, out, in, *taps]."""
-    (outs, ins), transposed = weight.shape[1:3], node.op is TRANSPOSED_CONVOLUTION
-    channels_last = _takes_channels_last(lowering.target, ins, outs, x)
+    """`weight` is [groups, out, in, *taps]. Only an op that is transposed needs to be told its `extents`."""
+    (outs, ins), transposed = weight.shape[1:3], "extents" in node.attrs
+    channels_last, (x,) = _in_one_order(lowering, ins, outs, x)
     weight = _joined(permuted(weight, (2, 3, 4, 0, 1)), 3)
-    if channels_last and lowering.target.gpu is not None:
-        weight = in_order_of(weight, range(4))
-    extents = (1, *node.shape[3:])[-2:] if transposed else x.shape[3:]
-    operands = [x if channels_last or not is_channels_last(x) else in_order_of(x, range(5)), weight]
+    if channels_last and lowering.target.gpu is not None and not as_view(weight)[1].repeats:
+        weight = in_order_of(lowering, weight, range(4))
+    extents = (1, *node.attrs["extents"])[-2:] if transposed else x.shape[3:]
+    operands = [x, weight]
     attrs = {"extents": extents, "transposed": transposed, "channels_last": channels_last, "dtype": node.dtype}
     made = lowering.call(DEPTHWISE(*operands, slides=slides, **attrs), operands)
     return reshaped(permuted(made, (0, 3, 1, 2)) if channels_last else made, node.shape)
@@ -105,9 +109,7 @@ def _parts(pixels: int, slides: Slides, groups: int, ins: int, outs: int, channe
 def _weight_gradient(lowering: Lowering, node: Node, x: Node, grad: Node, slides: Slides) -> Node:
     """`x` is [batch, groups, in, *extents], and `grad` [batch, groups, out, *windows]."""
     (groups, ins), outs = x.shape[1:3], grad.shape[2]
-    channels_last = _takes_channels_last(lowering.target, ins, outs, x, grad)
-    order = (0, 3, 4, 1, 2) if channels_last else range(5)
-    x, grad = (each if is_channels_last(each) == channels_last else in_order_of(each, order) for each in (x, grad))
+    channels_last, (x, grad) = _in_one_order(lowering, ins, outs, x, grad)
     pixels = x.shape[0] * math.prod(windows_of(slides))
     parts = _parts(pixels, slides, groups, ins, outs, channels_last, lowering.target)
     operands = [x, _joined(grad, 1)]
@@ -119,10 +121,22 @@ def _weight_gradient(lowering: Lowering, node: Node, x: Node, grad: Node, slides
     return permuted(reshaped(total, (groups, outs, ins, *node.shape[3:])), (2, 0, 1, *range(3, node.ndim)))
 
 
+def summed_by_depthwise_kernel(lowering: Lowering, node: Node, x: Node) -> Node | None:
+    """The sums of windows, or their transpose, as a filter of ones."""
+    if not has_templates(node, x) or math.prod(windows_of(node.attrs["slides"])) == 1:
+        return None
+    slides, x = as_planes(node.attrs["slides"], x)
+    batch, channels, *extents = (x := as_batch(x)).shape
+    if not _fits(slides, channels, 1, 1, lowering.target):
+        return None
+    ones = viewed(constant(1, x.dtype, x.device), Layout((channels, 1, 1, *taps_of(slides)), (0,) * 5))
+    return _filtered(lowering, node, reshaped(x, (batch, channels, 1, *extents)), ones, slides)
+
+
 def by_depthwise_kernels(lowering: Lowering, node: Node, x: Node, weight: Node) -> Node | None:
     """A convolution or its transpose, if it has several narrow groups and one or two axes."""
     slides, target, groups = node.attrs["slides"], lowering.target, x.shape[1]
-    if groups == 1 or len(slides) > 2 or x.dtype not in (float32, *HALF_FLOATS) or needs_order(node) or not x.size:
+    if groups == 1 or not has_templates(node, x):
         return None
     (outs, ins), batch = weight.shape[1:3], x.shape[0]
     slides, x, weight = as_planes(slides, x, weight)

@@ -17,6 +17,7 @@ from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import declare_tensors
 from parigrad.library.impl import define_impl
+from parigrad.library.max_pool.common import pool_tiles_kernel, unpool_tiles_kernel
 from parigrad.library.windows.common import offset_of
 from parigrad.library.windows.cpu import Planes, along, copy_inside, fill_with, read_spaced
 from parigrad.library.windows.op import Slides, borders, taps_of, windows_of
@@ -95,3 +96,5 @@ def unpool_kernel(call: Call, processor: Processor) -> Kernel:
 
 define_impl("pool_planes", "cpu", pool_kernel)
 define_impl("unpool_planes", "cpu", unpool_kernel)
+define_impl("pool_tiles", "cpu", lambda call, processor: pool_tiles_kernel(call, Builder(int64), processor.lanes))
+define_impl("unpool_tiles", "cpu", lambda call, processor: unpool_tiles_kernel(call, Builder(int64), processor.lanes))

@@ -1,20 +1,20 @@
-"""A processor pools a plane at a time, and a GPU's thread a tile. Elsewhere the decomposition becomes fused kernels."""
+"""Small windows are pooled by tiles, or on a processor with channels first, by planes. Others are decomposed."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from parigrad.core.dtypes import HALF_FLOATS, DType, float32
+from parigrad.core.dtypes import DType
 from parigrad.core.shapes import Shape
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, Op, define_lowered_op, define_variant, results_of
 from parigrad.graph.schema import BOOL, SHAPE
-from parigrad.library.impl import needs_order
 from parigrad.library.lowered import permuted, reshaped
 from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.library.max_pool.op import MAX_POOL, UNPOOL
-from parigrad.library.windows.lowering import as_planes, goes_by_planes, in_order_of, is_channels_last
-from parigrad.library.windows.op import SLIDES, taps_of
+from parigrad.library.windows.lowering import goes_by_planes
+from parigrad.library.windows.op import SLIDES, taps_of, windows_of
+from parigrad.library.windows.orders import as_batch, as_planes, has_templates, in_order_of, is_channels_last
 
 _MAX_POOLED_TAPS, _MAX_TILED_TAPS, _MAX_TILED_STRIDE = 64, 13 * 13, 4
 
@@ -47,21 +47,24 @@ UNPOOL_TILES = define_lowered_op(
 )
 
 
-def _goes_by_tiles(lowering: Lowering, node: Node, x: Node) -> bool:
-    slides = node.attrs["slides"]
-    if lowering.target.gpu is None or needs_order(node) or x.dtype not in (float32, *HALF_FLOATS) or not x.size:
+def _goes_by_tiles(lowering: Lowering, node: Node, *inputs: Node) -> bool:
+    slides, x = node.attrs["slides"], inputs[-1]
+    if not has_templates(node, inputs[0]) or math.prod(windows_of(slides)) == 1:
         return False
-    is_small = math.prod(taps_of(slides)) <= _MAX_TILED_TAPS and all(s.stride <= _MAX_TILED_STRIDE for s in slides)
-    return is_small and len(slides) <= 2
+    if lowering.target.gpu is None and not (
+        is_channels_last(x := as_batch(as_planes(slides, x)[1])) and x.shape[1] % 4 == 0
+    ):
+        return False
+    return math.prod(taps_of(slides)) <= _MAX_TILED_TAPS and all(s.stride <= _MAX_TILED_STRIDE for s in slides)
 
 
 def _by_tiles(lowering: Lowering, op: Op, node: Node, inputs: Sequence[Node]) -> list[Node]:
     """The results are stored in the order of the last operand, which in the derivative is that of the pooled array."""
     slides, *arrays = as_planes(node.attrs["slides"], *inputs)
-    arrays = [reshaped(x, (math.prod(x.shape[:-3]), *(1, *x.shape)[-3:])) for x in arrays]
+    arrays = [as_batch(x) for x in arrays]
     channels_last = is_channels_last(arrays[-1])
     order = (0, 2, 3, 1) if channels_last else range(4)
-    arrays = [x if is_channels_last(x) == channels_last else in_order_of(x, order) for x in arrays]
+    arrays = [x if is_channels_last(x) == channels_last else in_order_of(lowering, x, order) for x in arrays]
     attrs = {"extents": (1, *node.attrs["extents"])[-2:]} if op is UNPOOL_TILES else {}
     made = results_of(lowering.call(op(*arrays, slides=slides, channels_last=channels_last, **attrs), arrays))
     shape = (node.results or [node.type])[0].shape
@@ -81,7 +84,7 @@ def _max_pool(lowering: Lowering, node: Node, x: Node) -> Mapped | None:
 
 @lowering_rule(UNPOOL)
 def _unpool(lowering: Lowering, node: Node, *inputs: Node) -> Node | None:
-    if _goes_by_tiles(lowering, node, inputs[0]):
+    if _goes_by_tiles(lowering, node, *inputs):
         return _by_tiles(lowering, UNPOOL_TILES, node, inputs)[0]
     if not goes_by_planes(lowering, node, node.attrs["extents"]):
         return None

@@ -1,21 +1,21 @@
 """Windows become a strided view of the padded array. A processor pads and folds with kernels of its own."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
 
 from parigrad.core.dtypes import DType
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape
+from parigrad.core.sizes import is_same
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op, define_variant
 from parigrad.graph.schema import FLOAT, SHAPE, tuple_of
+from parigrad.ir.layout import Layout
+from parigrad.library.depthwise.lowering import summed_by_depthwise_kernel
 from parigrad.library.impl import needs_order
-from parigrad.library.lowered import as_view, permuted, reshaped, viewed
+from parigrad.library.lowered import as_view, viewed
 from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.library.windows.common import window_layout
-from parigrad.library.windows.op import FOLD, WINDOWS, Slide, Slides, bordered, borders
-from parigrad.ops.elementwise import COPY
+from parigrad.library.windows.op import FOLD, WINDOW_SUM, WINDOWS, Slides, bordered, borders
 
 _LARGEST_CPU_PLANE = 1 << 18
 
@@ -39,26 +39,6 @@ def goes_by_planes(lowering: Lowering, node: Node, extents: Shape) -> bool:
     return lowering.target.gpu is None and not needs_order(node) and math.prod(extents) <= _LARGEST_CPU_PLANE
 
 
-def as_planes(slides: Slides, *arrays: Node) -> tuple[Any, ...]:
-    """The slides and the arrays, where windows along one axis become those of images with one row."""
-    if len(slides) == 2:
-        return slides, *arrays
-    return (Slide(1, 1), *slides), *(reshaped(x, (*x.shape[:-1], 1, x.shape[-1])) for x in arrays)
-
-
-def is_channels_last(x: Node) -> bool:
-    """Whether in [batch, channels, ..., rows, columns] the channels lie closer together than the pixels."""
-    shape, strides, _ = as_view(x)[1]
-    steps = [abs(stride) for extent, stride in zip(shape[-2:], strides[-2:], strict=True) if extent > 1 and stride]
-    return bool(steps) and shape[1] > 1 and 0 < strides[1] < steps[-1]
-
-
-def in_order_of(x: Node, axes: Iterable[int]) -> Node:
-    """The same array, stored with these axes from the outermost to the innermost."""
-    base, layout = as_view(moved := permuted(x, order := tuple(axes)))
-    return x if layout.is_whole(base.size) else permuted(COPY(moved), tuple(map(order.index, range(x.ndim))))
-
-
 def _padded(lowering: Lowering, x: Node, slides: Slides, fill: float) -> Node:
     widths = borders(x.shape, slides)
     if not any(before for before, _ in widths) and not any(after for _, after in widths):
@@ -77,8 +57,19 @@ def _windows(lowering: Lowering, node: Node, x: Node) -> Mapped:
     return viewed(base, window_layout(layout, slides))
 
 
+@lowering_rule(WINDOW_SUM)
+def _window_sum(lowering: Lowering, node: Node, x: Node) -> Node | None:
+    return summed_by_depthwise_kernel(lowering, node, x)
+
+
 @lowering_rule(FOLD)
 def _fold(lowering: Lowering, node: Node, x: Node) -> Node | None:
+    base, (shape, strides, offset) = as_view(x)
+    first, last = (x.ndim - count * len(node.attrs["slides"]) for count in (2, 1))
+    if all(is_same(strides[axis], 0) or shape[axis] == 1 for axis in range(first, last)):  # As in a sum's derivative.
+        each = viewed(base, Layout(shape[:first] + shape[last:], strides[:first] + strides[last:], offset))
+        if (made := summed_by_depthwise_kernel(lowering, node, each)) is not None:
+            return made
     if not goes_by_planes(lowering, node, node.attrs["extents"]):
         return None
     return lowering.call(FOLD_PLANES(x, **node.attrs), [x])

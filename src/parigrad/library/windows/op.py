@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from parigrad.core.dtypes import FLOATS, DType, Scalar, int32, int64
+from parigrad.core.dtypes import FLOATS, DType, Scalar, int32, int64, widened
 from parigrad.core.errors import ShapeError
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.core.sizes import Size, is_same, is_sized, maximum
@@ -225,6 +225,18 @@ WINDOWS: Op = define_op(
     batch=unchanged("windows"),
     dtypes=FLOATS,
     samples=[sample(values(2, 5, 6), slides=SAMPLE_SLIDES)],
+)
+# The sum of each window, in float32 or wider.
+WINDOW_SUM = define_op(
+    "window_sum",
+    "composite",
+    lambda x, slides: (_windows_type(x, slides)[0][: -2 * len(slides)] + windows_of(slides), widened(x.dtype)),
+    operands="x",
+    attrs={"slides": SLIDES},
+    check=lambda x, slides: check_reach("windows", x.shape, slides),
+    decomposition=lambda x, slides: WINDOWS(x.wide(), slides=slides).sum(range(x.ndim - len(slides), x.ndim)),
+    dtypes=FLOATS,
+    is_stored=False,
 )
 FOLD: Op = define_op(
     "fold",

@@ -10,7 +10,7 @@ from parigrad.core.errors import ArgumentError, ShapeError
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.graph.op import OPS, Node
 from parigrad.library.max_pool.op import LARGEST_PLANE, MAX_POOL, first_largest, picked
-from parigrad.library.windows.op import WINDOWS, Slide, Slides, spread, taps_of
+from parigrad.library.windows.op import WINDOW_SUM, Slide, Slides, spread, taps_of
 from parigrad.nn.functional._sliding import Sizes, each_axis, floats, sliding
 from parigrad.ops.elementwise import STOP_GRADIENT, WHERE
 from parigrad.ops.indexing import TAKE
@@ -52,10 +52,6 @@ def _max_pool(
     return (Array(values), Array(winners.astype(int64))) if indices else Array(values)
 
 
-def window_sums(x: Node, slides: Slides) -> Node:
-    return WINDOWS(x.wide(), slides=slides).sum(range(x.ndim - len(slides), x.ndim))
-
-
 def _avg_pool(
     rank: int,
     x: Array,
@@ -71,7 +67,7 @@ def _avg_pool(
     slides = _pool_slides(name, node.shape[-rank:], kernel, stride, padding, 1, ceil_mode)
     if divisor == 0:
         raise ArgumentError(f"{name}: divisor_override is 0. Give another number, or None for the mean.")
-    total = window_sums(node, slides)
+    total = WINDOW_SUM(node, slides=slides)
     count = total.scalar(divisor or 1)
     for axis, (slide, extent) in enumerate(zip(slides, node.shape[-rank:], strict=True) if divisor is None else ()):
         border = slide.before * counts_padding

@@ -15,9 +15,8 @@ from parigrad.frontends.onnx.rules.shapes import padded
 from parigrad.frontends.onnx.rules.table import Flag, rule
 from parigrad.frontends.onnx.values import Numbers
 from parigrad.library.max_pool.op import MAX_POOL
-from parigrad.library.windows.op import FOLD, Slide, Slides
+from parigrad.library.windows.op import FOLD, WINDOW_SUM, Slide, Slides
 from parigrad.nn import functional as F
-from parigrad.nn.functional._pooling import window_sums
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 Widths = list[tuple[int, int]]
@@ -134,7 +133,7 @@ def max_pool(
 
 
 def _window_sums(x: Array, slides: Slides) -> Array:
-    return Array(window_sums(x._value, slides))
+    return Array(WINDOW_SUM(x._value, slides=slides))
 
 
 @rule("AveragePool")

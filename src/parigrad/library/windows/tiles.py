@@ -1,4 +1,4 @@
-"""What GPU kernels over windows share: each thread holds a tile of rows by columns by channels in registers.
+"""What kernels over windows share, in which a thread holds a tile of rows by columns by channels in registers.
 
 Neighbouring tiles overlap, and the level-1 cache serves what they share, so there is no shared memory and no barrier.
 """
@@ -38,28 +38,37 @@ def read_pixel(x: Tensor, leading: list[IntLike], row: Place, column: Place, lan
     return value if inside is True else inside.select(value, fill)
 
 
-class ThreadTiles:
-    """Gives each thread a tile of results [batch, channels, rows, columns], which are stored channels last or first."""
+class RegisterTiles:
+    """Tiles of results [batch, channels, rows, columns], which are stored channels last or first."""
 
     def __init__(
         self, builder: Builder, batch: int, channels: int, lanes: int, rows: Stencil, columns: Stencil, last: bool
     ) -> None:
         self.builder, self.rows, self.columns, self.lanes, self.channels_last = builder, rows, columns, lanes, last
         self.batch, self.vectors = batch, channels // lanes
-        # A block takes a few channels of many rows, since rows share the most.
-        width = 1 if not last else width if (width := constant_factor(32, self.vectors)) >= 8 else self.vectors
-        order = (0, 3, 1, 2, 4) if last else range(5)
-        extents = (batch, self.vectors // width, rows.tiles, columns.tiles, width)
-        self._count, self._number = math.prod(extents), builder.program_id() * THREADS + builder.thread()
-        places = dict(zip(order, coordinates(self._number, [extents[axis] for axis in order]), strict=True))
-        self.image, self.row, self.column = places[0], places[2], places[3]
-        self.vector = places[1] * width + places[4]
-        self.channel = self.vector * lanes
+        # A GPU's block takes a few channels of many rows, since rows share the most. A processor streams along rows.
+        width = constant_factor(32, self.vectors) if last else 1
+        self._width = self.vectors if last and (width < 8 or not builder.is_gpu) else width
+        self._order = (0, 3, 1, 2, 4) if last and builder.is_gpu else range(5)
+        self._extents = (batch, self.vectors // self._width, rows.tiles, columns.tiles, self._width)
+        self._count = math.prod(self._extents)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with self.builder.when(self._number < self._count):
-            yield
+        """Runs for this thread's tile, or on a processor, for each of the program's."""
+        builder, first = self.builder, self.builder.program_id() * THREADS
+        if builder.is_gpu:
+            with builder.when(first + builder.thread() < self._count):
+                yield self._locate(first + builder.thread())
+        else:
+            with builder.loop(first, (first + THREADS).minimum(self._count)) as number:
+                yield self._locate(number)
+
+    def _locate(self, number: Value) -> None:
+        places = dict(zip(self._order, coordinates(number, [self._extents[axis] for axis in self._order]), strict=True))
+        self.image, self.row, self.column = places[0], places[2], places[3]
+        self.vector = places[1] * self._width + places[4]
+        self.channel = self.vector * self.lanes
 
     def each(self) -> Iterator[tuple[int, int]]:
         return itertools.product(range(self.rows.size), range(self.columns.size))
@@ -90,4 +99,4 @@ class ThreadTiles:
                     write(line * width + at + Index.lane(run), self.builder.pack(values))
 
     def finish(self, name: str) -> Kernel:
-        return self.builder.finish(name, ceil_div(self._count, THREADS), THREADS)
+        return self.builder.finish(name, ceil_div(self._count, THREADS), THREADS if self.builder.is_gpu else 1)
