@@ -90,3 +90,7 @@ def test_logcumsumexp_spans_any_range(device):
     np.testing.assert_allclose(pg.logcumsumexp(pg.asarray(x), 1), np.logaddexp.accumulate(x, 1), 1e-6)
     slopes = pg.grad(lambda x: pg.logcumsumexp(x)[-1])(pg.asarray(x[1]))
     np.testing.assert_allclose(slopes, np.exp(x[1]) / np.exp(x[1]).sum(), 1e-5)
+
+
+def test_zeta_far_out_keeps_its_leading_term():
+    assert pg.zeta(pg.asarray(1.5), pg.asarray(1e30)).item() == pytest.approx(2e-15, rel=1e-5, abs=0)

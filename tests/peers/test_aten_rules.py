@@ -236,3 +236,19 @@ def test_a_converted_one_hot_reads_no_value():
     assert_close(to_tensor(pg.vmap(converted)(from_tensor(labels))), F.one_hot(labels, 3))
     with pytest.raises(IndexError):
         converted(-labels[0]).tolist()
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+@pytest.mark.filterwarnings("error::parigrad.frontends.torch.backend.FallbackWarning")
+def test_a_factor_that_leaves_an_axis_as_it_is_copies_it_as_eager_pytorch_does(mode):
+    torch._dynamo.reset()
+    model = Calling(lambda x: F.interpolate(x, scale_factor=(1.1, 1.5), mode=mode))
+    converted, compiled = pg.from_torch(model, normal(1, 2, 7, 4)), torch.compile(model, backend=compile_graph)
+    for x in (normal(1, 2, 7, 4), normal(1, 2, 8, 4), normal(1, 2, 13, 4)):
+        assert_close([to_tensor(converted(x)), compiled(x)], [model(x)] * 2, **CLOSE)
+
+
+def test_ties_share_the_gradient_of_a_whole_arrays_median():
+    x = torch.tensor([3.0, 1, 2, 2, 2, 0], requires_grad=True)
+    grad = pg.grad(pg.from_torch(Calling(torch.median), x))(from_tensor(x))
+    assert_close(to_tensor(grad), torch.autograd.grad(x.median(), x)[0])

@@ -109,12 +109,13 @@ def _zeta_of_positive(s: Node, q: Node) -> Node:
     """The first terms, and the Euler-Maclaurin formula for the rest."""
     steps = iota(_SHIFT, q.device).astype(q.dtype).reshape((_SHIFT, *[1] * q.ndim))
     far = q + _SHIFT
-    factor, tail = s / far, far / (s - 1) + 0.5
+    factor, tail = s / far, far.filled(0.5)
     for n, number in enumerate(_BERNOULLI if q.dtype is float64 else _BERNOULLI[:5], 1):
         tail = tail + factor * (number / math.factorial(2 * n))
         factor = factor * ((s + (2 * n - 1)) / far) * ((s + 2 * n) / far)
     power = POWER(far, -s)
-    return POWER(q + steps, -s).sum(0) + WHERE(power.equals(0), 0, power * tail)
+    integral = POWER(far, 1 - s) / (s - 1)  # Apart, since `power` underflows long before it does.
+    return POWER(q + steps, -s).sum(0) + WHERE(power.equals(0), 0, power * tail) + integral
 
 
 def _zeta(s: Node, q: Node) -> Node:

@@ -44,5 +44,5 @@ def decompositions() -> dict[Any, Any]:
     rule("transformers::grouped_mm_fallback_backward")(layers.grouped_mm_backward)
     known = torch._decomp.decomposition_table
     table = dict(torch.export.default_decompositions().materialize())
-    table |= {op: known[op] for op in overloads(_ALSO_DECOMPOSED) if op in known}
+    table |= {op: known[op] for op in overloads(_ALSO_DECOMPOSED) if op in known} | sampling.UPSAMPLING
     return {op: decomposition for op, decomposition in table.items() if op not in RULES}

@@ -86,7 +86,7 @@ def mul(a: Any, b: Any) -> Array:
     return a & b if result_type(a, b) is pg.bool_ else a * b
 
 
-@rule("div")
+@rule("true_divide div")
 def div(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
     a, b = _factors(a, b, floating=rounding_mode is None)
     if rounding_mode is None:

@@ -1,14 +1,17 @@
 """Rules for warping images, and for resizing them with antialiasing."""
 
+import functools
 import math
 from typing import Any
+
+import torch._decomp.decompositions
 
 from parigrad.arrays import Array
 from parigrad.core.dtypes import is_float, widened
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.resizing import AxisResizer
 from parigrad.frontends.torch.aten.derivatives import pulled_back
-from parigrad.frontends.torch.aten.table import Rule, cast, refuse, rule
+from parigrad.frontends.torch.aten.table import Rule, cast, overloads, refuse, rule
 from parigrad.nn import functional as F
 
 _MODES = "bilinear", "nearest", "bicubic"
@@ -60,3 +63,19 @@ def _resize_backward(resize: Rule) -> Rule:
 for _mode in ("linear", "cubic"):
     rule(f"_upsample_bi{_mode}2d_aa.default")(_antialiased(_mode))
     rule(f"_upsample_bi{_mode}2d_aa_backward.default")(_resize_backward(_antialiased(_mode)))
+
+
+def _upsample(decomposition: Rule, x: Any, size: Any, *options: Any) -> Any:
+    """Eager PyTorch copies an axis whose size a factor such as 1.05 leaves as it is. Its decompositions do not."""
+    *others, factors = options
+    pairs = zip(x.shape[2:], factors or (), strict=False)
+    factors = factors and [1.0 if 1 < factor < 2 and n * factor < n + 1 else factor for n, factor in pairs]
+    return decomposition(x, size, *others, factors)
+
+
+_UPSAMPLING = [f"{name}{axes}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)]
+_UPSAMPLING += ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"]
+UPSAMPLING = {
+    op: functools.partial(_upsample, op.py_kernels[torch._C.DispatchKey.CompositeImplicitAutograd])
+    for op in overloads(" ".join(f"{name}.vec" for name in _UPSAMPLING))
+}

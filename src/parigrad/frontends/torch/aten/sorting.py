@@ -30,11 +30,20 @@ def kthvalue(x: Array, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Ar
     return tuple(each[at_axis(x, dim, key)] if x.ndim else each for each in sort(x, dim))
 
 
+def _shared_by_ties(value: Array, x: Array) -> Array:
+    """One of the values of `x`, whose gradient goes in equal shares to all that equal it."""
+    if not pg.isdtype(x.dtype, "real floating"):
+        return value
+    is_tie = (x == value) & pg.isfinite(value)
+    zero = pg.sum(pg.where(is_tie, pg.stop_gradient(x) - x, 0)) / pg.maximum(pg.sum(is_tie), 1).astype(pg.float32)
+    return pg.where(pg.isfinite(value), pg.stop_gradient(value) - zero, value)
+
+
 def _median(skips_nan: bool) -> Rule:
     def median(x: Array, dim: int | None = None, keepdim: bool = False) -> Any:
         """The lower of the two middle values. NaN sorts last."""
         if dim is None:
-            return median(x.reshape(x.size), 0)[0]
+            return _shared_by_ties(median(x.reshape(x.size), 0)[0], x)
         if not x.ndim:
             return sort(x)
         count = pg.sum(x == x, dim, keepdims=True)

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy
 
 from parigrad.frontends import namespace as pg
-from parigrad.frontends.torch.aten import RULES, attention
+from parigrad.frontends.torch.aten import RULES, attention, sampling
 from parigrad.frontends.torch.aten.derivatives import pulled_back
 from parigrad.frontends.torch.aten.layers import grouped_mm, grouped_mm_backward
 from parigrad.frontends.torch.aten.table import Rule
@@ -201,6 +201,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.cross_entropy_loss.default: _cross_entropy,
     aten.max_pool2d.default: _max_pool2d,
+    **sampling.UPSAMPLING,
 }
 
 
@@ -223,6 +224,7 @@ def keeping_ops_whole(module: fx.GraphModule) -> Iterator[None]:
         _use_our_grouped_mm(graph)
     try:
         for op in earlier:
+            op.py_kernels.pop(DispatchKey.Autograd, None)
             op.py_kernels[_COMPOSITE] = functools.partial(_replaced, op)
             op._dispatch_cache.clear()
         yield
