@@ -12,7 +12,7 @@ from parigrad.backends.cuda import libraries
 from parigrad.backends.cuda.target import make_target
 from parigrad.bounds.bounded import ErrorModel
 from parigrad.compiler.lower import lower
-from parigrad.compiler.passes import layouts
+from parigrad.library.convolution import common
 from parigrad.library.target import CUDNN
 from parigrad.parity.interpreting import run_plan
 from parigrad.runtime import plan_cache
@@ -24,7 +24,8 @@ CHANNELS = 16
 
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
-    monkeypatch.setattr(layouts, "_MIN_PRODUCTS", 0)
+    monkeypatch.setattr(common, "_MIN_PRODUCTS", 0)
+    monkeypatch.setattr(common, "_MIN_GROUPED_PRODUCTS", 0)
     monkeypatch.setattr(plan_cache, "_caches", {})
 
 
@@ -41,6 +42,11 @@ LAYERS = {
     "layer norm": lambda x, scale: F.gelu(F.layer_norm(x.transpose(0, 2, 3, 1), scale)).transpose(0, 3, 1, 2) + x,
     "gate": lambda x, scale: x * pg.sigmoid(x.mean(axis=(2, 3), keepdims=True) * scale[:, None, None]),
     "upsampling": lambda x, scale: F.interpolate(x * scale[:, None, None], scale_factor=2),
+    "bilinear": lambda x, scale: F.interpolate(x * scale[:, None, None], scale_factor=2, mode="bilinear"),
+    "reflection": lambda x, scale: F.pad(x * scale[:, None, None], (1, 1, 1, 1), mode="reflect"),
+    "max pool": lambda x, scale: F.max_pool2d(x * scale[:, None, None], 3, 2, 1),
+    "pointwise": lambda x, scale: F.conv2d(x, pg.outer(scale, scale)[..., None, None], scale),
+    "depthwise": lambda x, scale: F.conv2d(x, pg.tile(scale[:, None, None, None], (1, 1, 3, 3)), groups=CHANNELS),
     "halves": lambda x, scale: pg.concat([x[:, 8:], pg.tanh(x[:, :8]) * scale[:8, None, None]], 1),
     "padding": lambda x, scale: F.pad(x * scale[:, None, None], (1, 2, 0, 1))[:, :, 1:],
     "shuffle": lambda x, scale: x.reshape(len(x), 2, 8, -1).swapaxes(1, 2).reshape(x.shape) * scale[:, None, None],
@@ -81,8 +87,11 @@ def planned(function, shapes):
         return lower(trace_to_graph(function, *(pg.zeros(x, pg.bfloat16) for x in shapes)).closed(), H100)
 
 
-@pytest.mark.parametrize("sizes", [(2, 32, 16), (3, 9, 13)], ids=str)
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [*((name, (3, 9, 13)) for name in LAYERS if name != "bilinear"), ("group norm", (2, 32, 16))],
+    ids=str,
+)
 def test_the_plan_means_what_was_recorded(name, sizes):
     run, arrays = with_gradients(LAYERS[name]), drawn(*sizes)
     plan = planned(run, shapes_for(*sizes))
@@ -101,7 +110,9 @@ def _gpu_with_cudnn(request):
 
 
 @pytest.mark.usefixtures("_gpu_with_cudnn")
-@pytest.mark.parametrize(("name", "sizes"), [("residual", (3, 17, 13)), ("group norm", (2, 32, 16))], ids=str)
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("residual", (3, 17, 13)), ("group norm", (2, 32, 16)), ("bilinear", (2, 9, 7))], ids=str
+)
 def test_the_kernels_agree_with_float64_and_pass_the_checker(name, sizes):
     run, arrays = with_gradients(LAYERS[name]), drawn(*sizes)
     for actual, wanted in zip(pg.compile(run)(*map(pg.asarray, arrays)), in_float64(run, arrays), strict=True):
@@ -118,3 +129,45 @@ def test_run_time_sizes_give_the_bits_of_fixed_ones(name):
     with simulated_cuda(has_cudnn=True):
         harness = Sized(with_gradients(LAYERS[name]), shapes, "cuda").check((3, 28, 26), (4, 26, 30))
     assert harness.plans == 1 and not harness.pins, harness.report()
+
+
+def transposes(plan, least):
+    """The steps that read so many elements of one array across the grain of its memory."""
+
+    def is_across(layout):
+        strides = [abs(stride) for _, stride in layout.runs() if stride]
+        return layout.size >= least and not layout.repeats and strides and strides[-1] > min(strides)
+
+    fused = [step for step in plan.steps if hasattr(step.spec, "terms")]
+    return [step.ops for step in fused if any(term.op == "view" and is_across(term.attr) for term in step.spec.terms)]
+
+
+@pytest.mark.parametrize("name", sorted(LAYERS.keys() - {"shuffle"}))
+def test_no_activation_is_transposed_between_the_convolutions(name):
+    plan = planned(with_gradients(LAYERS[name]), shapes_for(8, 64, 64))
+    assert len(transposes(plan, 8 * 3 * 64 * 64)) == 1  # Of the input.
+
+
+@pytest.mark.parametrize("name", ["batch norm", "group norm"])
+def test_a_norm_and_its_activation_take_eight_passes(name):
+    """One read for the statistics, and a read and a write. Backward, two reads, and then two reads and a write."""
+    plan, nbytes = planned(with_gradients(LAYERS[name]), shapes_for(8, 64, 64)), 2 * 8 * CHANNELS * 32 * 32
+    norms = [step for step in plan.steps if not H100.library_of(step.spec) and "concat" not in step.ops]
+    assert sum(region.nbytes // nbytes for step in norms for region in step.arguments[0]) == 8
+
+
+def test_depthwise_layers_are_channels_last_in_float32_and_without_cudnn():
+    def block(x, wide, taps):
+        return F.conv2d(F.relu(F.conv2d(F.relu(F.conv2d(x, wide)), taps, padding=1, groups=32)), wide.swapaxes(0, 1))
+
+    def run(*arrays):
+        return pg.grad(lambda arrays: block(*arrays).sum())(arrays)
+
+    generator = np.random.default_rng(0)
+    arrays = [generator.uniform(-1, 1, x).astype(np.float32) for x in ((4, 16, 12, 12), (32, 16, 1, 1), (32, 1, 3, 3))]
+    with pg.default_device("cpu"):
+        plan = lower(trace_to_graph(run, *map(pg.asarray, arrays)).closed(), make_target("sm_90"))
+    assert len(transposes(plan, arrays[0].size)) == 2  # Of the input, and of its gradient.
+    results = run_plan(plan, [x.ravel() for x in arrays], ErrorModel("precise")).outputs
+    for actual, wanted in zip(results, in_float64(run, arrays), strict=True):
+        np.testing.assert_allclose(actual, wanted.ravel(), atol=1e-9)

@@ -14,10 +14,11 @@ from parigrad.graph.closed import Mapped, copy_node
 from parigrad.graph.op import Node
 from parigrad.ir.gpu.block_tiles import SIDE
 from parigrad.ir.specs import Space
-from parigrad.library.lowered import PARTIAL_COLUMN_SUM, VIEW, as_view
+from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW, as_view
 from parigrad.library.lowering import Lowering
 from parigrad.ops.batch_norm import BATCH_NORM, BATCH_NORM_BACKWARD
-from parigrad.ops.elementwise import SQRT
+from parigrad.ops.casts import CAST
+from parigrad.ops.elementwise import COPY, SQRT
 from parigrad.ops.group_norm import GROUP_NORM, GROUP_NORM_BACKWARD
 
 _MAX_RECOMPUTED = 48  # Nodes, with views and casts.
@@ -80,6 +81,19 @@ def _backward(groups: _Groups, grads: Sequence[Node], x: Node, weight: Node, mea
     return groups.like(second * direct - values * slope + offset, x), for_weight.sum((0, 1)), for_bias.sum((0, 1))
 
 
+def _is_map(node: Node) -> bool:
+    if node.op is VIEW:
+        return bool(node.attrs["layout"].is_whole(node.inputs[0].size))
+    return node.op.kind == "elementwise" and node.op is not COPY
+
+
+def _rounds_a_total(node: Node) -> bool:
+    """Then the kernel that makes the total had better store it rounded."""
+    if node.op is not CAST or node.dtype.itemsize >= (x := node.inputs[0]).dtype.itemsize:
+        return False
+    return as_view(x)[0].op is REDUCE
+
+
 def _recomputed(grad: Node, x: Node) -> Node:
     """A copy of the elementwise ops that make a cotangent, if they need only one large array beside `x`.
 
@@ -91,7 +105,7 @@ def _recomputed(grad: Node, x: Node) -> Node:
     while pending and len(copies) <= _MAX_RECOMPUTED:
         if (node := pending.pop()) is source or (node.op is VIEW and node.attrs["layout"].repeats):
             continue
-        if node.op.kind == "elementwise" or (node.op is VIEW and node.attrs["layout"].is_whole(node.inputs[0].size)):
+        if _is_map(node) and not _rounds_a_total(node):
             pending += () if node in copies else node.inputs
             copies.add(node)
         else:

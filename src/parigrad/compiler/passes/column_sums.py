@@ -110,7 +110,7 @@ def _block_tile(column_sum: Node, readers: Counter[Node]) -> int:
     _, rows, length = space = column_sum.attrs["space"]
     if _sums_a_stored_map(column_sum, readers):
         return if_worth_tiling(space, SIDE, 1)
-    return if_at_least(rows, _MIN_TALL, SIDE, 1) if length >= SIDE else 1
+    return if_at_least(rows, _MIN_TALL, SIDE, 1) if length >= SIDE // 2 else 1
 
 
 def _sums_in_epilogue(node: Node, target: Target) -> bool:

@@ -11,33 +11,32 @@ from collections.abc import Sequence
 from parigrad.core.dtypes import HALF_FLOATS
 from parigrad.core.shapes import Shape
 from parigrad.core.sizes import is_same
+from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node
+from parigrad.ir.arithmetic import has_kernel
 from parigrad.ir.layout import Layout
+from parigrad.library.convolution.common import is_best_channels_last
 from parigrad.library.convolution.op import CONVOLUTION, TRANSPOSED_CONVOLUTION
 from parigrad.library.lowered import as_view, permuted, reshaped, viewed
-from parigrad.library.target import CUDNN, Target
-from parigrad.ops.indexing import TAKE
+from parigrad.library.lowering import Lowering
+from parigrad.library.matmul.op import MATMUL
+from parigrad.library.target import Target
+from parigrad.library.windows.op import Slides, windows_of
+from parigrad.ops.casts import CAST
+from parigrad.ops.elementwise import ADD, COPY
+from parigrad.ops.indexing import SCATTER_ADD, TAKE
 from parigrad.ops.views import CONCAT
 
 Order = tuple[int, ...]  # Axes, from the outermost in memory to the innermost.
 
-_MIN_PRODUCTS = 1 << 28  # With fewer in every convolution, loading cuDNN costs more than it saves.
-
 
 def prefers_channels_last(nodes: Sequence[Node], target: Target) -> bool:
-    """Tensor cores take a convolution's operands along their channels, so cuDNN transposes any that lie otherwise."""
-    return CUDNN in target.libraries and any(
-        node.op in (CONVOLUTION, TRANSPOSED_CONVOLUTION)
-        and node.inputs[0].dtype in HALF_FLOATS
-        and not node.exact
-        and _products(node) >= _MIN_PRODUCTS
-        for node in nodes
-    )
+    def asks_for_it(x: Node, weight: Node, slides: Slides) -> bool:
+        products = x.shape[0] * weight.size * math.prod(windows_of(slides))
+        return is_best_channels_last(target, products, x.dtype in HALF_FLOATS, x.shape[1] > 1)
 
-
-def _products(node: Node) -> int:
-    x, weight = node.inputs
-    return x.shape[0] * weight.size * math.prod(slide.windows for slide in node.attrs["slides"])
+    convolutions = [node for node in nodes if node.op in (CONVOLUTION, TRANSPOSED_CONVOLUTION) and not node.exact]
+    return any(asks_for_it(node.inputs[0], node.inputs[1], node.attrs["slides"]) for node in convolutions)
 
 
 def _moving(layout: Layout) -> list[int]:
@@ -93,20 +92,61 @@ def _in_order(node: Node, operands: Sequence[Node], shape: Shape) -> Node | None
     return _restored(made, order)
 
 
+def _with_indices(order: Order, axis: int, rank: int) -> Order:
+    """The order of what is taken from a table in this order, by indices of this rank."""
+    starts = [old + (rank - 1) * (old > axis) for old in order]
+    return tuple(start + n for old, start in zip(order, starts, strict=True) for n in range(rank if old == axis else 1))
+
+
 def _taken(node: Node, table: Node, indices: Node) -> Node | None:
     if (order := _order([table])) is None:
         return None
-    axis, added = node.attrs["axis"], indices.ndim - 1
-    axes = [new for old in order for new in range(old + added * (old > axis), old + added * (old >= axis) + 1)]
+    axes = _with_indices(order, axis := node.attrs["axis"], indices.ndim)
     shape = tuple(node.shape[new] for new in axes)
     return _restored(_applied(node, [permuted(table, order), indices], shape, axis=order.index(axis)), axes)
 
 
-def in_memory_order(node: Node, operands: Sequence[Node]) -> Node | None:
+def _scattered(lowering: Lowering, node: Node, table: Node, indices: Node, updates: Node) -> Mapped | None:
+    """As in the gradient of a resize. The channels become the last axis, so that each index moves a whole row."""
+    axis, channels = node.attrs["axis"], innermost(as_view(updates)[1])
+    if channels is None or channels >= axis or _moving(as_view(table)[1]):
+        return None
+    order = (*range(channels), *range(channels + 1, node.ndim), channels)
+
+    def define(table: Node, indices: Node, updates: Node) -> Node:
+        updates = updates.permute(*_with_indices(order, axis, indices.ndim))
+        made = SCATTER_ADD(table.permute(*order), indices, updates, **node.attrs | {"axis": axis - 1})
+        return made.permute(*map(order.index, range(node.ndim)))
+
+    return lowering.inline([table, indices, updates], define)
+
+
+def _with_bias(lowering: Lowering, node: Node, total: Node) -> Node | None:
+    """A 1 x 1 convolution leaves its product unrounded for a bias, which the matmul can add before it stores it."""
+    total, layout = as_view(total)
+    if total.op is not ADD:
+        return None
+    (product, whole), (bias, rows) = map(as_view, total.inputs)
+    if product.op is not MATMUL or product.attrs != {"wide": True} or product.ndim != 2 or bias.op is not CAST:
+        return None
+    operands, (height, width) = [*product.inputs, *bias.inputs], product.shape
+    fits = whole.is_whole(product.size) and bias.shape == (width,) and rows.runs() == [(height, 0), (width, 1)]
+    if not fits or [x.dtype for x in operands] != [node.dtype] * 3:
+        return None
+    made = lowering.inline(operands, MATMUL)
+    assert isinstance(made, Node)
+    return viewed(made, layout)
+
+
+def in_memory_order(lowering: Lowering, node: Node, operands: Sequence[Node]) -> Mapped | None:
     """The node on its lowered operands, as a view of the same op on their stored order, if that is another."""
     if node.op is TAKE:
         return _taken(node, *operands)
-    if node.op.kind == "elementwise":
+    if node.op is SCATTER_ADD and not node.exact:
+        return _scattered(lowering, node, *operands)
+    if node.op is CAST and not node.exact and (product := _with_bias(lowering, node, *operands)) is not None:
+        return product
+    if node.op.kind == "elementwise" and node.op is not COPY and has_kernel(node.op.name):
         return _before_broadcasts(node, operands) or _in_order(node, operands, node.shape)
     return _in_order(node, operands, node.shape) if node.op is CONCAT else None
 

@@ -88,6 +88,8 @@ class _Legalizer:
             return self.inline(
                 inputs, lambda *x: concat([concat(x[half], **node.attrs) for half in halves], **node.attrs)
             )
+        if self.channels_last and (made := in_memory_order(self, node, inputs) or by_columns(self, node, inputs)):
+            return made
         has_bytes = any(operand.dtype in BYTE_FLOATS for operand in inputs)
         rule = lowering_rule_of(op)
         if has_bytes and op.kind == "composite" and (rule or impls_of(op.name, family_of(self.target))):
@@ -96,16 +98,12 @@ class _Legalizer:
             return lowered
         if op.kind in ("composite", "opaque") and choose_impl(node, self.target) is not None:
             return self.call(node, inputs)
-        if self.channels_last and (lowered := by_columns(self, node, inputs)) is not None:
-            return lowered
         if (decomposition := op.decomposition) is not None:
             if self._allows_fast_math(node):
                 return self.inline(inputs, lambda *operands: _with_fast_math(decomposition(*operands, **node.attrs)))
             return self.inline(inputs, lambda *operands: decomposition(*operands, **node.attrs))
         if op.kind == "opaque" or (op.kind == "elementwise" and not has_kernel(op.name)):
             return self.on_host(node, inputs)
-        if self.channels_last and op is not COPY and (lowered := in_memory_order(node, inputs)) is not None:
-            return lowered
         return copy_node(node, inputs)
 
     def _allows_fast_math(self, node: Node) -> bool:

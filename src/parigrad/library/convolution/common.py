@@ -5,8 +5,22 @@ from typing import NamedTuple
 from parigrad.core.sizes import constant_factor
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Call, Strided
+from parigrad.library.target import CUBLAS, CUDNN, Target
 
 FEW_ROWS = 2  # With so few rows on the left, packing a patch costs as much as using it.
+_MIN_PRODUCTS = 1 << 28  # With fewer in every convolution, loading cuDNN costs more than it saves.
+_MIN_GROUPED_PRODUCTS = 1 << 24
+
+
+def is_best_channels_last(target: Target, products: int, is_half: bool, is_grouped: bool) -> bool:
+    """Whether one convolution is reason enough to store all activations of its graph with their channels innermost.
+
+    Tensor cores take their operands along the channels, so cuDNN would transpose any others. Our depthwise kernels are
+    quicker so too. Our dense ones are not, but between depthwise layers nearly all are 1 x 1, which cuBLASLt takes.
+    """
+    if is_grouped and CUBLAS in target.libraries and products >= _MIN_GROUPED_PRODUCTS:
+        return True
+    return is_half and CUDNN in target.libraries and products >= _MIN_PRODUCTS
 
 
 class Patches(NamedTuple):

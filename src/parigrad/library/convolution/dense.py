@@ -67,7 +67,7 @@ class _Arrangement(NamedTuple):
 def _restated(problem: Problem) -> tuple[Problem, dict[str, _Arrangement]]:
     """A library pads both sides alike and takes every window that fits, and its tensor cores need whole vectors."""
     (batch, channels, *extents), (outs, ins, *_), slides = problem.images, problem.weights, problem.slides
-    is_dense, ones = problem.is_low_precision and ins == channels, (1,) * len(slides)
+    is_dense, ones = problem.channels_last and ins == channels, (1,) * len(slides)
     # With few channels, as in a network's first layer, most of each vector would be zeros.
     blocks = tuple(s.stride if is_dense and ins < _VECTOR and s.dilation == 1 and s.taps > 1 else 1 for s in slides)
     starts, area = [0] * len(slides), math.prod(blocks)
@@ -97,19 +97,23 @@ def _is_pointwise(slides: tuple[Slide, ...]) -> bool:
     return all(slide.taps == slide.stride == 1 for slide in slides)
 
 
-def _as_operand(x: Node, form: _Arrangement) -> Node:
-    return as_stored(form.apply(x))
+def _is_matmul(problem: Problem) -> bool:
+    return problem.channels_last and _is_pointwise(problem.slides) and problem.groups == 1
+
+
+def _as_operand(x: Node, form: _Arrangement, channels_last: bool) -> Node:
+    return as_stored(form.apply(x), channels_last)
 
 
 def _computed(problem: Problem, dtype: DType, first: Node, second: Node) -> Node:
     """From the operands as they are stored. cuDNN's results have their dtype, so a bias is added after rounding."""
-    if not (problem.is_low_precision and _is_pointwise(problem.slides) and problem.groups == 1):
-        return as_recorded(LIBRARY_CONVOLUTION(first, second, **problem.attrs)).astype(dtype)
+    if not _is_matmul(problem):
+        return as_recorded(LIBRARY_CONVOLUTION(first, second, **problem.attrs), problem.channels_last).astype(dtype)
     a, b = (x.reshape((math.prod(x.shape[:-1]), x.shape[-1])) for x in (first, second))
     a, b = {"results": (a, b.transposed()), "images": (a, b), "weights": (b.transposed(), a)}[problem.makes]
     product = MATMUL(a, b, **({} if dtype is a.dtype else {"wide": True}))
     rows, channels, *extents = getattr(problem, problem.makes)
-    return as_recorded(product.reshape((rows, *extents, channels)), is_low_precision=True)
+    return as_recorded(product.reshape((rows, *extents, channels)), channels_last=True)
 
 
 def _is_for_weights(node: Node) -> bool:
@@ -130,19 +134,23 @@ def _problem_of(node: Node) -> Problem:
     return Problem.of(x.dtype, batch, tuple(extents), (groups, ins, outs), slides, makes)
 
 
-def _is_wanted(problem: Problem, channels_last: bool) -> bool:
+def _chosen(problem: Problem, lowering: Lowering) -> Problem | None:
     """Our own kernels store channels first, so in a network that has them last, even small work is better off here."""
-    if channels_last and problem.is_low_precision:
+    if lowering.channels_last and _is_matmul(_restated(last := problem._replace(channels_last=True))[0]):
+        return last
+    if CUDNN not in lowering.target.libraries or not (problem.is_low_precision or problem.makes != "images"):
+        return None
+    if lowering.channels_last and problem.is_low_precision:
         outs, ins = problem.weights[0] // problem.groups, problem.weights[1]
-        return problem.groups == 1 or ins % _VECTOR == outs % _VECTOR == 0
-    return (problem.is_low_precision or problem.makes != "images") and vendor.is_faster_in_cudnn(problem)
+        return problem if problem.groups == 1 or ins % _VECTOR == outs % _VECTOR == 0 else None
+    return problem if vendor.is_faster_in_cudnn(problem) else None
 
 
 def by_library(lowering: Lowering, node: Node, x: Node, weight: Node) -> Node | None:
     """A `convolution` or a `transposed_convolution`, if the target's libraries want it."""
-    if CUDNN not in lowering.target.libraries or node.exact or not x.size:
+    if not lowering.target.libraries or node.exact or not x.size:
         return None
-    if not _is_wanted(given := _problem_of(node), lowering.channels_last):
+    if (given := _chosen(_problem_of(node), lowering)) is None:
         return None
     problem, forms = _restated(given)
     if not problem.is_supported:
@@ -158,13 +166,15 @@ def by_library(lowering: Lowering, node: Node, x: Node, weight: Node) -> Node | 
         made = forms[makes].adjoint(_computed(problem, node.dtype, *operands), getattr(given, makes))
         if makes != "weights":
             return made.reshape(node.shape)
-        if problem.is_low_precision and math.prod(given.weights[2:]) > 1:
+        if problem.channels_last and math.prod(given.weights[2:]) > 1:
             made = COPY(made)  # Or else the optimizer's update would take this order, which its state does not have.
         return made.reshape((*weight.shape[:2], *made.shape[1:])).permute(2, 0, 1, *spatial)
 
     plain = lowering.inline([x, weight], ungrouped)
     assert isinstance(plain, tuple)
-    operands = [lowering.stored(x, _as_operand, forms[name]) for x, name in zip(plain, given.operands, strict=True)]
-    made = lowering.inline(operands, define)
+    pairs = zip(plain, given.operands, strict=True)
+    made = lowering.inline(
+        [lowering.stored(x, _as_operand, forms[name], given.channels_last) for x, name in pairs], define
+    )
     assert isinstance(made, Node)
     return made

@@ -9,16 +9,17 @@ from parigrad.core.sizes import by_bit_length, divides, maximum, minimum, oblivi
 from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op
 from parigrad.graph.schema import DTYPE, POSITIVE, check_same_dtype, misfit
-from parigrad.library.convolution.common import FEW_ROWS
+from parigrad.library.convolution.common import FEW_ROWS, last_run
 from parigrad.library.convolution.dense import by_library
 from parigrad.library.convolution.op import CONVOLUTION, TRANSPOSED_CONVOLUTION, as_images, as_matrices, patches
 from parigrad.library.depthwise.lowering import by_depthwise_kernels
 from parigrad.library.impl import needs_order
-from parigrad.library.lowered import zeros
+from parigrad.library.lowered import as_view, zeros
 from parigrad.library.lowering import Lowering, lowering_rule
 from parigrad.library.matmul.op import MATMUL, matmul_composed
 from parigrad.library.target import Target
 from parigrad.library.windows.op import WINDOWS, Slides, windows_of
+from parigrad.ops.elementwise import COPY
 from parigrad.ops.views import concat
 
 
@@ -123,6 +124,8 @@ def _convolution(lowering: Lowering, node: Node, x: Node, weight: Node) -> Mappe
         return zeros(node.shape, node)
     if (made := by_depthwise_kernels(lowering, node, x, weight) or by_library(lowering, node, x, weight)) is not None:
         return made
+    if lowering.channels_last:  # Our kernels gather along the rows of an image.
+        x, weight = (COPY(each) if last_run(as_view(each)[1])[1] > 1 else each for each in (x, weight))
     slides, rows, depth = node.attrs["slides"], weight.shape[1], math.prod(weight.shape[2:])
     in_order = needs_order(node)
     most = _MAX_CPU_UNROLLED if lowering.target.gpu is None and not in_order else _MAX_UNROLLED

@@ -26,7 +26,7 @@ _OPERANDS = {"results": ("images", "weights"), "weights": ("images", "results"),
 class Problem(NamedTuple):
     """The shapes are [batch, groups * in, *extents], [groups * out, in, *taps] and [batch, groups * out, *windows].
 
-    Half floats are stored with the second axis last, as tensor cores need them. `float32` is stored as it is shaped.
+    cuDNN gets half floats channels last, as its tensor cores need them, and `float32` as it is shaped.
     """
 
     images: Shape
@@ -34,7 +34,7 @@ class Problem(NamedTuple):
     results: Shape
     slides: Slides
     makes: str
-    is_low_precision: bool
+    channels_last: bool  # Whether each is stored with its second axis last.
     dtype: DType
 
     @staticmethod
@@ -42,6 +42,10 @@ class Problem(NamedTuple):
         groups, ins, outs = channels
         weights, results = (groups * outs, ins, *taps_of(slides)), (batch, groups * outs, *windows_of(slides))
         return Problem((batch, groups * ins, *extents), weights, results, slides, makes, dtype in HALF_FLOATS, dtype)
+
+    @property
+    def is_low_precision(self) -> bool:
+        return self.dtype in HALF_FLOATS
 
     @property
     def groups(self) -> int:
@@ -69,20 +73,19 @@ class Problem(NamedTuple):
 
     def stored(self, name: str) -> Shape:
         rows, channels, *extents = shape = getattr(self, name)
-        return (rows, *extents, channels) if self.is_low_precision else shape
+        return (rows, *extents, channels) if self.channels_last else shape
 
     def strides(self, name: str) -> Shape:
         first, *middle, last = strides = contiguous_strides(self.stored(name))
-        return (first, last, *middle) if self.is_low_precision else strides
+        return (first, last, *middle) if self.channels_last else strides
 
 
-def as_stored(x: Node) -> Node:
-    return x.permute(0, *range(2, x.ndim), 1) if x.dtype in HALF_FLOATS else x
+def as_stored(x: Node, channels_last: bool) -> Node:
+    return x.permute(0, *range(2, x.ndim), 1) if channels_last else x
 
 
-def as_recorded(x: Node, is_low_precision: bool = False) -> Node:
-    """From the order in which it is stored. A product of half floats may be wider than they are."""
-    return x.permute(0, x.ndim - 1, *range(1, x.ndim - 1)) if is_low_precision or x.dtype in HALF_FLOATS else x
+def as_recorded(x: Node, channels_last: bool) -> Node:
+    return x.permute(0, x.ndim - 1, *range(1, x.ndim - 1)) if channels_last else x
 
 
 def swapped(slides: Slides) -> Slides:
@@ -91,7 +94,7 @@ def swapped(slides: Slides) -> Slides:
 
 
 def _type(first: Node, second: Node, low_precision: bool, **attrs: Any) -> tuple[Shape, DType]:
-    problem = Problem.of(first.dtype, **attrs)._replace(is_low_precision=low_precision)
+    problem = Problem.of(first.dtype, **attrs)._replace(channels_last=low_precision)
     for name, operand in zip(problem.operands, (first, second), strict=True):
         check_type("library_convolution", name, operand, problem.stored(name), first.dtype)
     return problem.stored(problem.makes), first.dtype
@@ -151,7 +154,8 @@ def as_problem(dtype: DType, attrs: Mapping[str, Any]) -> Problem:
 def without_library(call: Call, device: Device) -> ClosedGraph:
     """A call as a plain convolution, for one that cuDNN refuses when it is loaded."""
     inputs = [placeholder(ArrayType(operand.shape, operand.dtype), device) for operand in call.operands]
-    (first, second), groups, slides = map(as_recorded, inputs), call.attr("channels")[0], call.attr("slides")
+    groups, slides, channels_last = call.attr("channels")[0], call.attr("slides"), call.attr("low_precision")
+    first, second = (as_recorded(x, channels_last) for x in inputs)
     makes, spatial = call.attr("makes"), range(3, first.ndim + 1)
 
     def grouped(x: Node, axis: int) -> Node:
@@ -167,4 +171,5 @@ def without_library(call: Call, device: Device) -> ClosedGraph:
     else:
         made = CONVOLUTION(grouped(first, 1), grouped(second, 0), slides=slides)
     rows = call.results[0].shape[0]
-    return ClosedGraph(inputs, [as_stored(made.reshape((rows, math.prod(made.shape[:3]) // rows, *made.shape[3:])))])
+    made = made.reshape((rows, math.prod(made.shape[:3]) // rows, *made.shape[3:]))
+    return ClosedGraph(inputs, [as_stored(made, channels_last)])

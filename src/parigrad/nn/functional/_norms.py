@@ -37,14 +37,14 @@ def _vectors(name: str, x: Node, axis: int, **given: tuple[Any, int]) -> list[No
     return nodes
 
 
-def _affine(name: str, x: Node, axis: int, weight: Array | None, bias: Array | None) -> list[Node]:
+def affine_operands(name: str, x: Node, axis: int, weight: Array | None, bias: Array | None) -> list[Node]:
     return _vectors(name, x, axis, weight=(weight, 1), bias=(bias, 0))
 
 
 def _norm(name: str, x: Array, weight: Array | None, bias: Array | None, eps: float, center: bool) -> Array:
     node = operands.as_float(x)
     as_axis(-1, node.ndim)
-    return Array(NORM.all(node, *_affine(name, node, -1, weight, bias), eps=float(eps), center=center)[0])
+    return Array(NORM.all(node, *affine_operands(name, node, -1, weight, bias), eps=float(eps), center=center)[0])
 
 
 def layer_norm(x: Array, weight: Array | None = None, bias: Array | None = None, *, eps: float = 1e-5) -> Array:
@@ -90,13 +90,13 @@ def _with_channels(name: str, x: Array, min_axes: int = 2) -> Node:
 def layer_norm_2d(x: Array, weight: Array | None = None, bias: Array | None = None, *, eps: float = 1e-5) -> Array:
     """Over the channels of [N, C, H, W], at each pixel."""
     node = _with_channels("layer_norm_2d", x)
-    affine = _affine("layer_norm_2d", node, 1, weight, bias)
+    affine = affine_operands("layer_norm_2d", node, 1, weight, bias)
     last = NORM.all(node.permute(0, *range(2, node.ndim), 1), *affine, eps=float(eps), center=True)[0]
     return Array(last.permute(0, node.ndim - 1, *range(1, node.ndim - 1)))
 
 
 def _grouped(name: str, x: Node, groups: int, weight: Array | None, bias: Array | None, eps: float) -> Array:
-    return Array(GROUP_NORM.all(x, *_affine(name, x, 1, weight, bias), groups=groups, eps=float(eps))[0])
+    return Array(GROUP_NORM.all(x, *affine_operands(name, x, 1, weight, bias), groups=groups, eps=float(eps))[0])
 
 
 def group_norm(
@@ -154,7 +154,7 @@ def batch_norm(
 ) -> Array:
     """For each channel of [N, C, ...]. In training it uses the batch's statistics, and updates the running ones."""
     node = _with_channels("batch_norm", x)
-    scale, shift = _affine("batch_norm", node, 1, weight, bias)
+    scale, shift = affine_operands("batch_norm", node, 1, weight, bias)
     running = _running("batch_norm", node, running_mean, running_var, not training)
     if not training:
         return Array(rescaled(node, running[0], running[1], scale, shift, float(eps)))
@@ -183,7 +183,7 @@ def instance_norm(
     node = _with_channels("instance_norm", x, 3)
     running = _running("instance_norm", node, running_mean, running_var, not use_input_stats)
     if not use_input_stats:
-        scale, shift = _affine("instance_norm", node, 1, weight, bias)
+        scale, shift = affine_operands("instance_norm", node, 1, weight, bias)
         return Array(rescaled(node, running[0], running[1], scale, shift, float(eps)))
     if node.size == 0:
         return Array(node)

@@ -11,6 +11,7 @@ from parigrad.frontends.torch.aten.layers import convolution
 from parigrad.frontends.torch.aten.table import cast, refuse, rule
 from parigrad.nn import functional as F
 from parigrad.ops.batch_norm import BATCH_NORM_BACKWARD
+from parigrad.ops.group_norm import GROUP_NORM_BACKWARD
 from parigrad.ops.norm import NORM_BACKWARD
 
 for _name in ("gelu", "silu", "mish"):
@@ -67,6 +68,13 @@ def layer_norm_backward(
 @rule("_fused_rms_norm_backward.default")
 def rms_norm_backward(grad: Array, x: Array, shape: list[int], scale: Array, weight: Any, wanted: Any) -> list[Array]:
     return _norm_backward(grad, x, len(shape), None, scale, weight)[:2]
+
+
+@rule("native_group_norm_backward.default")
+def group_norm_backward(grad: Array, x: Array, mean: Array, scale: Array, weight: Any, *sizes: Any) -> list[Array]:
+    weight = pg.ones(x.shape[1], x.dtype) if weight is None else weight
+    operands = cast(grad, x.dtype), x, weight, *(cast(each, widened(x.dtype))[..., None] for each in (mean, scale))
+    return [Array(each) for each in GROUP_NORM_BACKWARD.all(*(each._value for each in operands))]
 
 
 @rule("native_batch_norm_backward.default")

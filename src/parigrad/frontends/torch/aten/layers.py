@@ -7,7 +7,11 @@ from parigrad.arrays import Array
 from parigrad.core.dtypes import widened
 from parigrad.frontends import namespace as pg
 from parigrad.frontends.torch.aten.table import Rule, cast, for_each, refuse, rule
+from parigrad.graph.op import Op
 from parigrad.nn import functional as F
+from parigrad.nn.functional._norms import affine_operands
+from parigrad.ops.batch_norm import BATCH_NORM
+from parigrad.ops.group_norm import GROUP_NORM
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -82,6 +86,12 @@ def _statistics(x: Array, axes: tuple[int, ...], keepdims: bool = False) -> tupl
     return pg.mean(wide, axes, keepdims=keepdims), pg.var(wide, axes, keepdims=keepdims)
 
 
+def _own_statistics(norm: Op, x: Array, weight: Any, bias: Any, **attrs: Any) -> list[Array]:
+    """From the same op as the layer's result, which the compiler then runs once."""
+    affine = affine_operands(norm.name, x._value, 1, weight, bias)
+    return [Array(each) for each in norm.all(x._value, *affine, **attrs)[1:]]
+
+
 @rule("layer_norm")
 def layer_norm(
     x: Array, shape: list[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn_enable: bool = True
@@ -105,8 +115,8 @@ def rms_norm(x: Array, shape: list[int], weight: Array | None = None, eps: float
 def native_group_norm(
     x: Array, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Array, ...]:
-    mean, variance = _statistics(x.reshape((batch, groups, channels // groups * area)), (2,))
-    return F.group_norm(x, groups, weight, bias, eps), mean, pg.rsqrt(variance + eps)
+    mean, scale = _own_statistics(GROUP_NORM, x, weight, bias, groups=groups, eps=float(eps))
+    return F.group_norm(x, groups, weight, bias, eps), mean[..., 0], scale[..., 0]
 
 
 @rule("_native_batch_norm_legit_functional")
@@ -118,7 +128,7 @@ def batch_norm(
     out = F.batch_norm(x, running[0], running[1], weight, bias, training, momentum, eps)
     if not training:
         return out, pg.zeros(0), pg.zeros(0), *running
-    mean, variance = _statistics(x, (0, *range(2, x.ndim)))
+    mean, variance = _own_statistics(BATCH_NORM, x, weight, bias, eps=float(eps))
     return out, mean, pg.rsqrt(variance + eps), *running
 
 

@@ -20,6 +20,7 @@ from parigrad.core.errors import ArgumentError
 from parigrad.frontends.torch.aten import decompositions
 from parigrad.frontends.torch.backend.foreach import foreach_decompositions
 from parigrad.frontends.torch.backend.partition import is_view, is_write, partition
+from parigrad.frontends.torch.backend.saved import mark_channels_last, unmark_channels_last
 from parigrad.frontends.torch.backend.segment import CompiledSegment
 from parigrad.frontends.torch.backend.support import describe_repeated_draws, sort_nodes
 from parigrad.frontends.torch.backend.whole_ops import dropout, keeping_ops_whole, mark_what_to_save
@@ -50,7 +51,7 @@ def compile_graph(
     compile_both = aot_autograd(
         fw_compiler=compile_pass,
         decompositions=_decompositions(),
-        partition_fn=_split_passes,
+        partition_fn=functools.partial(_split_passes, device),
         keep_inference_input_mutations=True,
     )
     with keeping_ops_whole(module):
@@ -67,11 +68,13 @@ def _batch_norm_in_evaluation(x: Any, weight: Any, bias: Any, mean: Any, varianc
     return native_batch_norm_helper(x, weight, bias, mean, variance, False, momentum, eps, False)[:3]
 
 
-def _split_passes(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _split_passes(device: Device | None, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """PyTorch chooses what the backward pass computes again, which includes all that is checkpointed."""
     mark_what_to_save(joint.graph)
     _keep_what_read_old_values(joint.graph)
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    mark_channels_last(forward.graph, backward.graph, kwargs["num_fwd_outputs"], device)
+    return forward, backward
 
 
 def _keep_what_read_old_values(joint: fx.Graph) -> None:
@@ -93,6 +96,8 @@ def _compile_aten(module: fx.GraphModule, device: Device | None) -> Callable[...
         module.graph.erase_node(node)  # Tracing has checked it.
     describe_repeated_draws(module.graph)
     ours, reasons = sort_nodes(module.graph, device)
+    if reasons:
+        unmark_channels_last(module.graph)
     writes = {node for node in module.graph.nodes if device is None and is_write(node) and node.args[1] in ours}
     run = partition(module, ours, writes, functools.partial(CompiledSegment, device=device)).forward
     if not reasons:

@@ -74,10 +74,11 @@ class InputLayout(NamedTuple):
 
 
 class ResultLayout:
-    """The one that PyTorch expects. The views that it takes later are valid only for that."""
+    """The one that PyTorch's later views count on, unless it takes none and we prefer `channels_last`."""
 
-    def __init__(self, fake: torch.Tensor) -> None:
-        self.dtype, self.order = fake.dtype, memory_order(fake.stride())
+    def __init__(self, fake: torch.Tensor, channels_last: bool = False) -> None:
+        self.dtype = fake.dtype
+        self.order = (0, *range(2, fake.ndim), 1) if channels_last else memory_order(fake.stride())
         self._back = inverse(self.order)
         # An axis of one element may have any stride, from which PyTorch guesses the memory format of later results.
         pairs = enumerate(zip(fake.shape, fake.stride(), strict=True))

@@ -17,6 +17,7 @@ from parigrad.frontends.torch.aten import RULES
 from parigrad.frontends.torch.backend.launching import SegmentLaunch, launch_elsewhere, launch_in_place
 from parigrad.frontends.torch.backend.layouts import InputLayout, ResultLayout
 from parigrad.frontends.torch.backend.partition import is_write
+from parigrad.frontends.torch.backend.saved import CHANNELS_LAST
 from parigrad.frontends.torch.backend.sizes import InputSizes
 from parigrad.frontends.torch.backend.tracing import TracedSegment, trace_segment
 from parigrad.runtime.binding import graph_at
@@ -52,7 +53,7 @@ class CompiledSegment:
         inputs, outputs = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args[0]
         self._sizes = InputSizes([node.meta["val"] for node in inputs])
         self._is_tensor = [isinstance(node.meta["val"], torch.Tensor) for node in inputs]
-        self._results = [ResultLayout(node.meta["val"]) for node in outputs]
+        self._results = [ResultLayout(node.meta["val"], CHANNELS_LAST in node.meta) for node in outputs]
         self._writes = {number: inputs.index(x.args[0]) for number, x in enumerate(outputs) if is_write(x)}
         self._variants: LruCache[Hashable, list[_SegmentVariant]] = LruCache(MAX_VARIANTS)
         self._launches: LruCache[Hashable, tuple[SegmentLaunch, dict[int, int], bool]] = LruCache(_MAX_LAUNCHES)
