@@ -29,6 +29,10 @@ def _at_any_size(monkeypatch):
     monkeypatch.setattr(plan_cache, "_caches", {})
 
 
+def _wide(x):
+    return pg.result_type(x.dtype, pg.float32)
+
+
 def _batch_norm(x, scale):
     return F.batch_norm(x, None, None, scale, scale, training=True)
 
@@ -38,6 +42,7 @@ LAYERS = {
     "batch norm": lambda x, scale: F.relu(_batch_norm(x, scale)),
     "residual": lambda x, scale: F.relu(_batch_norm(x, scale) + x),
     "group norm": lambda x, scale: F.silu(F.group_norm(x, 4, scale, scale)),
+    "wide norm": lambda x, scale: F.silu(F.group_norm(x.astype(_wide(x)), 4, scale)).astype(x.dtype),
     "instance norm": lambda x, scale: F.instance_norm(x, weight=scale),
     "layer norm": lambda x, scale: F.gelu(F.layer_norm(x.transpose(0, 2, 3, 1), scale)).transpose(0, 3, 1, 2) + x,
     "gate": lambda x, scale: x * pg.sigmoid(x.mean(axis=(2, 3), keepdims=True) * scale[:, None, None]),
@@ -59,7 +64,7 @@ def with_gradients(layer):
         return F.conv2d(layer(F.conv2d(x, stem, stride=2, padding=1), scale), last, padding=1)
 
     def loss(weights, x):
-        return (network(x, *weights).astype(pg.result_type(x.dtype, pg.float32)) ** 2).mean()
+        return (network(x, *weights).astype(_wide(x)) ** 2).mean()
 
     def run(x, *weights):
         value, gradients = pg.value_and_grad(loss)(weights, x)

@@ -1,7 +1,10 @@
-"""Batch norm and group norm of half floats that are stored channels last, in the fewest passes over them.
+"""Batch norm and group norm of activations that are stored channels last, in the fewest passes over them.
 
 Each direction reads the activations once for two sums down their columns. It then reads them again for one
 multiply-add, with coefficients that a small kernel has made for each channel.
+
+For half floats the mean goes into those coefficients. That cancels some of float32's digits, but fewer than the half
+floats have lost to the same mean. Wider floats are centered first, which takes one more read going forward.
 """
 
 import math
@@ -9,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from parigrad.compiler.passes.layouts import innermost
-from parigrad.core.dtypes import HALF_FLOATS
+from parigrad.core.dtypes import HALF_FLOATS, float32
 from parigrad.graph.closed import Mapped, copy_node
 from parigrad.graph.op import Node
 from parigrad.ir.gpu.block_tiles import SIDE
@@ -60,14 +63,21 @@ class _Groups(NamedTuple):
 
 
 def _forward(groups: _Groups, x: Node, weight: Node, bias: Node, eps: float) -> tuple[Node, Node, Node, Node]:
-    """The mean square loses float32's digits to the mean, but more slowly than the half floats lose their own."""
     values = groups.pixels_of(x)
     mean = groups.means(groups.sums(values))
-    variance = (groups.means(groups.sums(values * values)) - mean * mean).maximum(0)
+    if is_half := x.dtype in HALF_FLOATS:
+        variance = (groups.means(groups.sums(values * values)) - mean * mean).maximum(0)
+    else:
+        centered = values - groups.spread(mean)
+        variance = groups.means(groups.sums(centered * centered))
     scale = 1 / SQRT(variance + eps)
-    slope = groups.spread(scale) * weight.astype(scale.dtype)
-    offset = bias.astype(scale.dtype) - groups.spread(mean) * slope
-    return groups.like(values * slope + offset, x), mean, variance, scale
+    slope, center, bias = (
+        groups.spread(scale) * weight.astype(scale.dtype),
+        groups.spread(mean),
+        bias.astype(scale.dtype),
+    )
+    out = values * slope + (bias - center * slope) if is_half else (values - center) * slope + bias
+    return groups.like(out, x), mean, variance, scale
 
 
 def _backward(groups: _Groups, grads: Sequence[Node], x: Node, weight: Node, mean: Node, scale: Node) -> Mapped:
@@ -77,8 +87,12 @@ def _backward(groups: _Groups, grads: Sequence[Node], x: Node, weight: Node, mea
     for_bias, for_weight = groups.sums(first), groups.sums(first * (values - mean)) * scale
     shift, along = (groups.spread(groups.means(sums * weight)) * scale for sums in (for_bias, for_weight))
     slope = along * scale
-    direct, offset = weight * scale, mean * slope - shift
-    return groups.like(second * direct - values * slope + offset, x), for_weight.sum((0, 1)), for_bias.sum((0, 1))
+    values, offset = (values, mean * slope - shift) if x.dtype in HALF_FLOATS else (values - mean, -shift)
+    return (
+        groups.like(second * (weight * scale) - values * slope + offset, x),
+        for_weight.sum((0, 1)),
+        for_bias.sum((0, 1)),
+    )
 
 
 def _is_map(node: Node) -> bool:
@@ -124,7 +138,11 @@ def by_columns(lowering: Lowering, node: Node, inputs: Sequence[Node]) -> Mapped
     if node.exact or not (is_forward or node.op in (BATCH_NORM_BACKWARD, GROUP_NORM_BACKWARD)):
         return None
     x = inputs[0 if is_forward else 1]
-    if x.dtype not in HALF_FLOATS or not x.size or all(innermost(as_view(y)[1]) != 1 for y in (x, inputs[0])):
+    if (
+        x.dtype not in (float32, *HALF_FLOATS)
+        or not x.size
+        or all(innermost(as_view(y)[1]) != 1 for y in (x, inputs[0]))
+    ):
         return None
     (batch, channels), area, eps = x.shape[:2], math.prod(x.shape[2:]), node.attrs.get("eps", 0)
     if is_batch := node.op in (BATCH_NORM, BATCH_NORM_BACKWARD):
