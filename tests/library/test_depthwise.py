@@ -157,3 +157,10 @@ def test_a_layer_is_one_kernel_with_its_bias_and_activation(target):
     with pg.default_device("cpu"):
         arrays = pg.zeros((4, 32, 14, 14)), pg.zeros((32, 1, 7, 7)), pg.zeros(32)
     assert kernel_names(target, lambda *x: F.gelu(F.conv2d(*x, padding=3, groups=32)), *arrays) == ["depthwise"]
+
+
+def test_a_biased_layer_stores_rounded_results_for_the_norm_that_follows():
+    with pg.default_device("cpu"):
+        pg.eval(arrays := [pg.zeros(shape, pg.bfloat16) for shape in ((4, 32, 14, 14), (32, 1, 7, 7), (32,))])
+    (first, _) = plan_for("cpu", lambda: F.layer_norm(F.conv2d(*arrays, padding=3, groups=32))).steps
+    assert [first.spec.epilogue.terms[number].dtype for number in first.spec.epilogue.outputs] == [pg.bfloat16]

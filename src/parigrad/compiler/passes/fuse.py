@@ -14,8 +14,9 @@ from parigrad.graph.op import Node
 from parigrad.ir.specs import AnySpace
 from parigrad.library.impl import Impl, choose_impl
 from parigrad.library.loop.lowering import stored_type
-from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW, is_free, is_one_element
+from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW, as_view, is_free, is_one_element
 from parigrad.library.target import Target
+from parigrad.ops.casts import CAST
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import PLACEHOLDER, RESULT
 from parigrad.ops.views import CONCAT
@@ -71,6 +72,14 @@ def _arguments(nodes: Iterable[Node], target: Target) -> int:
             nbytes = stored_type(node).nbytes
             count += 1 if nbytes <= target.argument_bytes else int(ceil_div(nbytes, target.argument_bytes))
     return count
+
+
+def _rounds_biased_product(node: Node, target: Target) -> bool:
+    """Whether it ends an epilogue without which a kernel would have to store its unrounded totals."""
+    if node.op is not CAST or (total := node.inputs[0]).op.name != "add" or node.dtype.itemsize >= total.dtype.itemsize:
+        return False
+    base, layout = as_view(total.inputs[0])
+    return _is_call(base) and layout.is_whole(base.size) and choose_impl(base, target, with_epilogue=True) is not None
 
 
 def _note(accesses: dict[Any, Hashable], key: object, access: Hashable) -> None:
@@ -138,6 +147,8 @@ class _Backwards:
         access = readers[group]
         arguments = group.extra_arguments + _arguments([*group.reads, *node.inputs], self.target)
         if access == STORED or len(group.members) >= _MAX_MEMBERS or arguments > self.target.max_arguments:
+            return False
+        if group.space is not None and _rounds_biased_product(node, self.target):
             return False
         if node.op is not REDUCE and not _is_call(node):
             if access != ALIGNED:
