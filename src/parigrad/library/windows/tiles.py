@@ -59,10 +59,12 @@ class RegisterTiles:
         builder, first = self.builder, self.builder.program_id() * THREADS
         if builder.is_gpu:
             with builder.when(first + builder.thread() < self._count):
-                yield self._locate(first + builder.thread())
+                self._locate(first + builder.thread())
+                yield
         else:
             with builder.loop(first, (first + THREADS).minimum(self._count)) as number:
-                yield self._locate(number)
+                self._locate(number)
+                yield
 
     def _locate(self, number: Value) -> None:
         places = dict(zip(self._order, coordinates(number, [self._extents[axis] for axis in self._order]), strict=True))
