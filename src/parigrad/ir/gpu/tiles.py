@@ -215,6 +215,15 @@ class TensorCoreTiles(Tiles):
             for strip in range(self.strips)
         ]
 
+    def left_of_columns(self, tile: SharedTile) -> Fragments:
+        """This warp's rows of the tile's transpose."""
+        half, within = divide(self.thread, 16)
+        row, column = half * 8 + (within & 7), self.first_row + (within & 8)
+        return [
+            [self._load_tiles(tile, tile.place(row + k, column + strip * ROWS), True) for k in range(0, tile.rows, 16)]
+            for strip in range(self.strips)
+        ]
+
     def left_of_fragments(self, values: Fragments) -> Fragments:
         def words(a: Value, b: Value) -> Value:
             return self.builder.pure("pair", (narrow(a.shuffle(range(8), b), self.dtype),), uint32, 4)

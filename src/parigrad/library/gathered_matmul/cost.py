@@ -8,7 +8,7 @@ from parigrad.library.cost import Cost, Traffic, cost_rule, gemm_cost, traffic_r
 
 @cost_rule("gathered_matmul")
 def _cost(call: Call) -> Cost:
-    return gemm_cost(call)._replace(suits_tensor_cores=False)
+    return gemm_cost(call)._replace(suits_tensor_cores=bool(call.impl))
 
 
 @traffic_rule("gathered_matmul")

@@ -16,6 +16,7 @@ from parigrad.ops.elementwise import FLOOR_DIVIDE, WHERE
 from parigrad.ops.indexing import SCATTER, SCATTER_ADD, TAKE
 from parigrad.ops.sources import iota, positions
 
+FEW_USES = 4  # Of each right matrix. With fewer, sorting out its left ones costs more than reading it again.
 _READING_COST = 32  # Of a right matrix, in rows multiplied by it.
 _MIN_GPU_ROWS = 64  # Of a GPU's tile, which costs the same however few are used.
 
@@ -79,7 +80,11 @@ GATHER_MM: Op = define_op(
 def _tile_size(a: Node, b: Node, count: int) -> int:
     """How many left matrices that share a right one to stack, at the least cost of padding and rereading, or 1."""
     (matrices, inner, columns), rows = b.shape, a.shape[1]
-    if count < 4 * matrices or not 0 < rows < _READING_COST or not 0 < matrices * _READING_COST <= inner * columns:
+    if (
+        count < FEW_USES * matrices
+        or not 0 < rows < _READING_COST
+        or not 0 < matrices * _READING_COST <= inner * columns
+    ):
         return 1
     # The power of two nearest to a square root, or in a tie that of four. A run-time count keeps it over a wide range.
     best, square = 1 if a.device.kind == "cpu" and not modes.exact else _MIN_GPU_ROWS, _READING_COST * count * rows

@@ -23,7 +23,7 @@ def outer_runs_kernel(call: Call, processor: Processor) -> Kernel:
     lanes = processor.lanes * 4 // dtype.itemsize
     rows, grid = _ACCUMULATORS * lanes // width, (count, ceil_div(x.shape[0], _PROGRAM_PANELS))
     expert, block = coordinates(builder.program_id(), grid)
-    start, stop = (builder.load(bounds.memory, bounds.place(expert + end)) for end in (0, 1))
+    start, stop = (builder.load(bounds.memory, bounds.place(expert + end)).convert(int64) for end in (0, 1))
     first = block * (_PROGRAM_PANELS * width)
     with (
         builder.loop(0, y.shape[0]) as panel,

@@ -108,7 +108,13 @@ def _add_chunk(sums: Memory, totals: list[Value], threads: int, is_first: Value,
         total.set(is_last.select(added, 0))
 
 
-def tiled_matmul(name: str, product: Product, gpu: Gpu, right_k_tile: Callable[..., KTile] = KTile) -> Kernel:
+def tiled_matmul(
+    name: str,
+    product: Product,
+    gpu: Gpu,
+    right_k_tile: Callable[..., KTile] = KTile,
+    left_k_tile: Callable[..., KTile] = KTile,
+) -> Kernel:
     builder, batch, m, n = product.builder, product.batch, product.m, product.n
     is_much = batch * m * n * product.depth >= _MUCH_WORK
     dtype = widened(product.call.operands[0].dtype)
@@ -116,7 +122,7 @@ def tiled_matmul(name: str, product: Product, gpu: Gpu, right_k_tile: Callable[.
     threads, grid = (side // 8) ** 2, (batch, ceil_div(m, side), ceil_div(n, side))
     position, row_block, column_block = coordinates(builder.program_id(), grid)
     matrix = Index.of(position, batch)
-    left = KTile(product, 0, matrix, row_block * side, side)
+    left = left_k_tile(product, 0, matrix, row_block * side, side)
     right = right_k_tile(product, 1, matrix, column_block * side, side)
     threads = max(threads, side)  # A K-tile is `side` squares.
     # Where there are threads enough, the two operands are moved by different ones.
