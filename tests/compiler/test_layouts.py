@@ -42,7 +42,7 @@ LAYERS = {
     "batch norm": lambda x, scale: F.relu(_batch_norm(x, scale)),
     "residual": lambda x, scale: F.relu(_batch_norm(x, scale) + x),
     "group norm": lambda x, scale: F.silu(F.group_norm(x, 4, scale, scale)),
-    "wide norm": lambda x, scale: F.silu(F.group_norm(x.astype(_wide(x)), 4, scale)).astype(x.dtype),
+    "wide norm": lambda x, scale: F.silu(F.group_norm(x.astype(_wide(x)) + 100, 4, scale)).astype(x.dtype),
     "instance norm": lambda x, scale: F.instance_norm(x, weight=scale),
     "layer norm": lambda x, scale: F.gelu(F.layer_norm(x.transpose(0, 2, 3, 1), scale)).transpose(0, 3, 1, 2) + x,
     "gate": lambda x, scale: x * pg.sigmoid(x.mean(axis=(2, 3), keepdims=True) * scale[:, None, None]),

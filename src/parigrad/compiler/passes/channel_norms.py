@@ -17,7 +17,7 @@ from parigrad.graph.closed import Mapped, copy_node
 from parigrad.graph.op import Node
 from parigrad.ir.gpu.block_tiles import SIDE
 from parigrad.ir.specs import Space
-from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW, as_view
+from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW, as_view, is_free
 from parigrad.library.lowering import Lowering
 from parigrad.ops.batch_norm import BATCH_NORM, BATCH_NORM_BACKWARD
 from parigrad.ops.casts import CAST
@@ -34,6 +34,7 @@ class _Groups(NamedTuple):
     pixels: int
     channels: int
     groups: int
+    is_half: bool  # Whether their values are half floats, even if they have been widened.
 
     def pixels_of(self, x: Node) -> Node:
         return x.permute(0, *range(2, x.ndim), 1).reshape(self[:3]).wide()
@@ -65,7 +66,7 @@ class _Groups(NamedTuple):
 def _forward(groups: _Groups, x: Node, weight: Node, bias: Node, eps: float) -> tuple[Node, Node, Node, Node]:
     values = groups.pixels_of(x)
     mean = groups.means(groups.sums(values))
-    if is_half := x.dtype in HALF_FLOATS:
+    if groups.is_half:
         variance = (groups.means(groups.sums(values * values)) - mean * mean).maximum(0)
     else:
         centered = values - groups.spread(mean)
@@ -76,7 +77,7 @@ def _forward(groups: _Groups, x: Node, weight: Node, bias: Node, eps: float) -> 
         groups.spread(mean),
         bias.astype(scale.dtype),
     )
-    out = values * slope + (bias - center * slope) if is_half else (values - center) * slope + bias
+    out = values * slope + (bias - center * slope) if groups.is_half else (values - center) * slope + bias
     return groups.like(out, x), mean, variance, scale
 
 
@@ -87,7 +88,7 @@ def _backward(groups: _Groups, grads: Sequence[Node], x: Node, weight: Node, mea
     for_bias, for_weight = groups.sums(first), groups.sums(first * (values - mean)) * scale
     shift, along = (groups.spread(groups.means(sums * weight)) * scale for sums in (for_bias, for_weight))
     slope = along * scale
-    values, offset = (values, mean * slope - shift) if x.dtype in HALF_FLOATS else (values - mean, -shift)
+    values, offset = (values, mean * slope - shift) if groups.is_half else (values - mean, -shift)
     return (
         groups.like(second * (weight * scale) - values * slope + offset, x),
         for_weight.sum((0, 1)),
@@ -145,10 +146,12 @@ def by_columns(lowering: Lowering, node: Node, inputs: Sequence[Node]) -> Mapped
     ):
         return None
     (batch, channels), area, eps = x.shape[:2], math.prod(x.shape[2:]), node.attrs.get("eps", 0)
+    base = as_view(x)[0]
+    is_half = (base.inputs[0] if base.op is CAST and is_free(base) else base).dtype in HALF_FLOATS
     if is_batch := node.op in (BATCH_NORM, BATCH_NORM_BACKWARD):
-        groups = _Groups(1, batch * area, channels, channels)
+        groups = _Groups(1, batch * area, channels, channels, is_half)
     else:
-        groups = _Groups(batch, area, channels, node.attrs["groups"] if is_forward else inputs[3].shape[1])
+        groups = _Groups(batch, area, channels, node.attrs["groups"] if is_forward else inputs[3].shape[1], is_half)
 
     def forward(x: Node, weight: Node, bias: Node) -> Mapped:
         out, mean, variance, scale = _forward(groups, x, weight, bias, eps)
