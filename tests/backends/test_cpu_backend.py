@@ -111,11 +111,13 @@ def test_op_table_and_random_programs_pass_with_narrower_vectors(vectors):
     assert " passed" in python(*command, PARIGRAD_CPU_VECTORS=vectors, PARIGRAD_TEST_SHARE="0.25")
 
 
-@pytest.mark.parametrize(("name", "value"), [("PARIGRAD_CPU_VECTORS", "1024"), ("PARIGRAD_NUM_THREADS", "0")])
+@pytest.mark.parametrize(
+    ("name", "value"), [("PARIGRAD_CPU_VECTORS", "1024"), ("PARIGRAD_NUM_THREADS", "0"), ("PARIGRAD_CPU_DOTS", "all")]
+)
 def test_a_bad_setting_is_named(name, value, monkeypatch):
     monkeypatch.setenv(name, value)
     with pytest.raises(pg.DeviceError, match=f"{name}={value}"):
-        host.instruction_set(), host.thread_count()
+        host.bfloat16_dots(host.instruction_set()), host.thread_count()
 
 
 PLATFORMS = [

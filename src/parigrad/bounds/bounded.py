@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from parigrad.core.dtypes import LOW_PRECISION_FLOATS, DType, float32, float64, is_float, widened
+from parigrad.core.host import Dots
 from parigrad.ir.gpu.hardware import Gpu
 
 
@@ -18,6 +19,7 @@ class ErrorModel(NamedTuple):
     gpu: Gpu | None = None
     flushes: bool = False  # Whether float32 subnormals may become zero.
     has_library: bool = False  # Whether matmul is a vendor's, which may use tensor cores.
+    dots: Dots = "none"  # A processor's instructions for bfloat16 products.
 
     @property
     def has_bounds(self) -> bool:

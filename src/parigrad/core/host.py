@@ -1,13 +1,18 @@
 """What this machine offers: its instruction set, its cores and its memory, within any container's quota."""
 
 import contextlib
+import ctypes
 import os
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import llvmlite.binding as llvm
 
 from parigrad.core import cgroups, launcher
 from parigrad.core.errors import DeviceError
+
+Dots: TypeAlias = Literal["none", "avx512", "amx"]
+
+_ARCH_PRCTL, _REQUEST_STATE, _TILE_STATE = 158, 0x1023, 18
 
 
 class InstructionSet(NamedTuple):
@@ -56,6 +61,26 @@ def instruction_set() -> InstructionSet:
             f"PARIGRAD_CPU_VECTORS={name} is not possible on this processor. Use one of: {', '.join(choices)}."
         )
     return choices[name]
+
+
+def _is_granted_amx(isa: InstructionSet) -> bool:
+    """Linux kills a process that uses the tiles without asking. The grant covers all threads, and forked children."""
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE, _TILE_STATE))
+    return "linux" in isa.triple and ctypes.CDLL(None).syscall(*request) == 0
+
+
+def bfloat16_dots(isa: InstructionSet) -> Dots:
+    """The fastest instructions for bfloat16 products, or those that PARIGRAD_CPU_DOTS names."""
+    features, name = isa.features.split(",") if isa.lanes == 16 else [], os.environ.get("PARIGRAD_CPU_DOTS")
+    choices: list[Dots] = ["none"]
+    if "+avx512bf16" in features:
+        choices.append("avx512")
+    if "+amx-bf16" in features and name == "amx" and _is_granted_amx(isa):
+        choices.append("amx")
+    for choice in reversed(choices):
+        if choice == name or not name:
+            return choice
+    raise DeviceError(f"PARIGRAD_CPU_DOTS={name} is not possible on this machine. Use one of: {', '.join(choices)}.")
 
 
 def _cores_of(process: int) -> int:

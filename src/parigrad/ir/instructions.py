@@ -69,6 +69,10 @@ def _masks(access: Value, at: Value, mask: Value, x: Value) -> bool:
     return _is_place(at) and _is(mask, bool_, x.lanes) and _holds(access.attr[0], x)
 
 
+def _at_place(value: Value, *args: Value) -> bool:
+    return all(map(_is_place, args))
+
+
 def _always(value: Value, *args: Value) -> bool:
     return True
 
@@ -125,6 +129,20 @@ INSTRUCTIONS = {
     # With AVX2. Of two vectors of bytes, the second is signed and holds no -128, and no sum of two may pass int16.
     "dot_bytes": Instruction("sums the products of 32 bytes in fours", 2, _dots, "cpu"),
     "dot_pairs": Instruction("sums products in twos: of bytes, the first unsigned, or of int16", 2, _dots, "cpu"),
+    # AVX-512 BF16 and AMX, which take subnormals as zero. A word holds two bfloat16. ir/cpu/amx.py wraps the tiles.
+    "dot_bfloat16": Instruction(
+        "c, plus the product of the high halves of a and b, plus that of the low",
+        3,
+        lambda x, a, b, c: _is(a, uint32, 16) and _alike(a, b) and _is(c, float32, 16) and _alike(x, c),
+        "cpu",
+    ),
+    "amx_configure": Instruction("ldtilecfg: shapes the tiles as the memory `attr` says", 1, _at_place, "cpu"),
+    "amx_release": Instruction("gives the tiles up, so that the system need not save them", 0, _always, "cpu"),
+    "amx_zero": Instruction("clears the tile `attr`", 0, _always, "cpu"),
+    "amx_load": Instruction("a tile, from rows that start at a and are b bytes apart", 2, _at_place, "cpu"),
+    "amx_stream": Instruction("the same load, of rows that should not stay in the level-1 cache", 2, _at_place, "cpu"),
+    "amx_store": Instruction("a tile, to such rows", 2, _at_place, "cpu"),
+    "amx_dot": Instruction("tdpbf16ps: adds to the first tile of `attr` the product of the others", 0, _always, "cpu"),
     "thread": _on_gpu("the number of the thread in its block", 0, _is_place),
     "barrier": _on_gpu("waits for all threads of the block", 0),
     "warp_shuffle": _on_gpu("a, from the thread of the warp whose number differs in the bits `attr`", 1, _alike),

@@ -11,6 +11,7 @@ from parigrad.backends.base import Backend
 from parigrad.bounds.bounded import Bounded, ErrorModel, are_same, in_float64
 from parigrad.bounds.pieces import in_threads, pieces_of
 from parigrad.core.dtypes import float64, is_float
+from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.specs import Call, Spec
 from parigrad.library.target import CUBLAS
 from parigrad.parity.reference.registered import find_reference
@@ -29,7 +30,8 @@ class Comparison(NamedTuple):
 
 def model_of(backend: Backend) -> ErrorModel:
     target = backend.target
-    return ErrorModel("bounded", target.gpu, flushes=target.kind == "webgpu", has_library=CUBLAS in target.libraries)
+    dots = target.hardware.dots if isinstance(target.hardware, Processor) else "none"
+    return ErrorModel("bounded", target.gpu, target.kind == "webgpu", CUBLAS in target.libraries, dots)
 
 
 def comparable(spec: Spec, outputs: Sequence[np.ndarray]) -> list[np.ndarray]:

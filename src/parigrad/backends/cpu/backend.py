@@ -97,10 +97,11 @@ class CpuBackend(Backend):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         isa, threads = host.instruction_set(), host.thread_count()
-        self.target, self._vector_bits = make_target(isa, threads), 32 * isa.lanes
+        dots = host.bfloat16_dots(isa)
+        self.target, self._vector_bits = make_target(isa, threads, dots), 32 * isa.lanes
         self.description = f"{threads} thread{'s' * (threads > 1)}, {32 * isa.lanes}-bit vectors"
         self.driver = f"LLVM {'.'.join(map(str, llvm_version_info))} for {isa.cpu}"
-        self.features = [f"{32 * isa.lanes}-bit vectors", "float64"]
+        self.features = [f"{32 * isa.lanes}-bit vectors", "float64", *[f"bfloat16 dots ({dots})"] * (dots != "none")]
         self._total = host.memory_bytes()
         self._reserved = 0
         self.cache_limit = min(self._total // 16, 1 << 30)

@@ -17,6 +17,15 @@ _DOT_PAIRS = {  # By the result's item size and lanes.
     (2, 32): "x86.avx512.pmaddubs.w.512",
     (4, 16): "x86.avx512.pmaddw.d.512",
 }
+_AMX = {
+    "amx_configure": "ldtilecfg",
+    "amx_release": "tilerelease",
+    "amx_zero": "tilezero",
+    "amx_load": "tileloadd64",
+    "amx_stream": "tileloaddt164",
+    "amx_store": "tilestored64",
+    "amx_dot": "tdpbf16ps",
+}
 
 
 def _scalar_type(dtype: DType) -> str:
@@ -113,6 +122,8 @@ class _Function:
                 self.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
                 pointer = self.address(item.attr, item.args[0])
                 self.lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
+            elif item.op in _AMX:
+                self.amx(item)
             else:
                 self.names[item] = self.expression(item)
 
@@ -204,6 +215,8 @@ class _Function:
         if op == "dot_pairs":
             vectors = _type(args[0].dtype, args[0].lanes)
             return self.call(result, _DOT_PAIRS[dtype.itemsize, lanes], vectors, *(self.names[arg] for arg in args))
+        if op == "dot_bfloat16":
+            return self.dot_bfloat16(item)
         if op == "load":
             return self.assign(f"load {result}, ptr {self.address(item.attr[0], args[0])}, align {dtype.itemsize}")
         if op == "masked_load":
@@ -238,6 +251,20 @@ class _Function:
             left, right = (self.call(kind, "x86.avx2.psign.b", kind, name, left) for name in (left, right))
         pairs = self.call("<16 x i16>", "x86.avx2.pmadd.ub.sw", kind, left, right)
         return self.call("<8 x i32>", "x86.avx2.pmadd.wd", "<16 x i16>", pairs, "splat (i16 1)")
+
+    def dot_bfloat16(self, item: Value) -> str:
+        function, kind = "<16 x float> @llvm.x86.avx512bf16.dpbf16ps.512", "<32 x bfloat>"
+        self.declarations[f"declare {function}(<16 x float>, {kind}, {kind})"] = None
+        left, right = (self.assign(f"bitcast {self.typed(arg)} to {kind}") for arg in item.args[:2])
+        return self.assign(f"call {function}({self.typed(item.args[2])}, {kind} {left}, {kind} {right})")
+
+    def amx(self, item: Value) -> None:
+        """The intrinsics take the numbers of tiles, then any address, then any stride."""
+        operands = [f"ptr {self.address(x, item.args[0])}" if isinstance(x, Memory) else f"i8 {x}" for x in item.attr]
+        operands += map(self.typed, item.args[1:])
+        function = f"void @llvm.x86.{_AMX[item.op]}"
+        self.declarations[f"declare {function}({', '.join(operand.split()[0] for operand in operands)})"] = None
+        self.lines.append(f"call {function}({', '.join(operands)})")
 
     def vector(self, scalars: list[str], dtype: DType) -> str:
         name = "poison"

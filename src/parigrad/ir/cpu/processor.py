@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+from parigrad.core.host import Dots
 from parigrad.ir.kernel import Kernel
 from parigrad.ir.specs import Call
 
@@ -11,6 +12,7 @@ class Processor(NamedTuple):
     lanes: int  # Of float32 in one vector register.
     registers: int
     threads: int
+    dots: Dots = "none"  # The instructions that multiply bfloat16 matrices.
 
     @property
     def has_avx2(self) -> bool:

@@ -123,7 +123,7 @@ class KernelInterpreter:
         return x
 
     def _do_bitcast(self, item: Value, x: np.ndarray) -> np.ndarray:
-        return x.view(item.dtype)
+        return x.view(item.dtype) if len(x) == item.lanes else np.ascontiguousarray(x.T).view(item.dtype).T
 
     def _do_pack(self, item: Value, *scalars: np.ndarray) -> np.ndarray:
         return np.concatenate(scalars)

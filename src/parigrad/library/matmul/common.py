@@ -2,6 +2,8 @@
 
 import math
 
+from parigrad.core.dtypes import bfloat16
+from parigrad.core.host import Dots
 from parigrad.core.sizes import is_at_least, minimum
 from parigrad.graph.op import named_operands
 from parigrad.ir.indices import Index
@@ -28,6 +30,11 @@ def all_within(*ranges: tuple[int, int, int | None]) -> bool:
         return False
     unsure = [margin for margin in margins if not is_at_least(margin, 0)]
     return not unsure or minimum(*unsure) >= 0
+
+
+def may_use_dots(call: Call, dots: Dots) -> bool:
+    """Whether a processor's bfloat16 dot instructions may make this product. Exact mode's never qualifies."""
+    return dots != "none" and call.operands[0].dtype is bfloat16 and not call.attr("ordered")
 
 
 class Product:

@@ -6,25 +6,25 @@ Exact mode has a chain for each chunk of a long K.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from parigrad.core.dtypes import DType, int64, widened
 from parigrad.core.shapes import ceil_div, round_up
-from parigrad.core.sizes import divides, if_at_least, is_at_least, is_same, is_sized, maximum, minimum
+from parigrad.core.sizes import divides, if_at_least, is_at_least, is_same, is_sized
 from parigrad.ir.cpu.fused import LANES
 from parigrad.ir.cpu.processor import Processor
-from parigrad.ir.cpu.tiles import even_size, multiply_accumulate, read_padded, shares_along, tile_variables, transposed
+from parigrad.ir.cpu.tiles import even_size, multiply_accumulate, read_padded, tile_variables, transposed
 from parigrad.ir.indices import Index, coordinates, divide
-from parigrad.ir.kernel import Builder, IntLike, Kernel, Memory, Value
+from parigrad.ir.kernel import Builder, IntLike, Kernel, Value
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.library.impl import define_impl
 from parigrad.library.matmul.common import Product
+from parigrad.library.matmul.cpu_bfloat16 import PairedGemm, suits_pairs
+from parigrad.library.matmul.cpu_blocks import MIN_PROGRAM_PRODUCTS, Side, block_size, sides_of, thread_shares
 from parigrad.library.matmul.cpu_thin import finish_row, thin_template
 
 _MAX_DEPTH = 512  # A strip of the left operand this deep stays in the level-1 cache.
-_MIN_PROGRAM_PRODUCTS = 1 << 18
 _MAX_PACKED_DEPTH = 128  # With both operands packed, this leaves room in the cache for the next blocks too.
 _WIDEST_TOTALS = 512  # Columns of a block whose totals wait in the cache for the next steps of K.
 _LINE = 16  # Floats in a cache line.
@@ -55,10 +55,10 @@ def choose_blocking(product: Product, dtype: DType, packs_left: bool, processor:
     if is_sized(batch, m, n, k):
         widest = budget // depth if is_at_least(depth, k) else min(budget // depth, _WIDEST_TOTALS)
         tallest = 2 * budget // (depth if is_at_least(depth, k) else max(depth, widest))
-        down, across = _shares(product, column_unit, processor.threads)
-        rows, columns = _block(m, tallest, tile_rows, down), _block(n, widest, column_unit, across)
+        down, across = thread_shares(product, column_unit, processor.threads)
+        rows, columns = block_size(m, tallest, tile_rows, down), block_size(n, widest, column_unit, across)
         return Blocking(tile_rows, tile_columns, rows, columns, depth)
-    threads = max(1, min(processor.threads, batch * m * n * k // _MIN_PROGRAM_PRODUCTS))
+    threads = max(1, min(processor.threads, batch * m * n * k // MIN_PROGRAM_PRODUCTS))
 
     def cuts(extent: int, unit: int) -> list[int]:
         parts = [*range(1, 17), *(threads << power for power in range(20))]
@@ -79,37 +79,6 @@ def choose_blocking(product: Product, dtype: DType, packs_left: bool, processor:
         and (depth == k or rows * columns <= 2 * budget)
     ]
     return Blocking(tile_rows, tile_columns, *min(fitting, key=lambda pair: cost(*pair)), depth)
-
-
-def _shares(product: Product, column_unit: int, threads: int) -> tuple[int, int]:
-    """How many threads go down one matrix and across it. Squares need the least packing.
-
-    It is a short formula, since the host works it out for each new size.
-    """
-    m, n = product.m, product.n
-    count = maximum(1, minimum(ceil_div(threads, product.batch), m * n * product.depth // _MIN_PROGRAM_PRODUCTS))
-    across = minimum(shares_along(n, m, threads), count, ceil_div(n, column_unit))
-    return ceil_div(count, across), across
-
-
-def _block(extent: int, most: int, unit: int, shares: int) -> int:
-    """The size of equal blocks of about `most` at most, of which each share gets as many."""
-    return ceil_div(ceil_div(extent, unit), round_up(ceil_div(extent, most), shares)) * unit
-
-
-@dataclass(frozen=True)
-class Side:
-    """One operand as a matrix [extent, depth], where extent is M or N."""
-
-    memory: Memory
-    origin: Value
-    extent: int
-    stride: int
-    depth: int
-    depth_stride: int
-
-    def place(self, position: Value, k: Value | int) -> Value:
-        return self.origin + position * self.stride + k * self.depth_stride
 
 
 class Panels:
@@ -209,7 +178,7 @@ class GemmProgram:
         self.grid = (product.batch, ceil_div(m, rows), ceil_div(n, columns))
         matrix, row_block, self.column_block = coordinates(builder.program_id(), self.grid)
         self.matrix, self.row0 = Index.of(matrix, self.grid[0]), row_block * rows
-        self.left, right = self._side(0, -2, -1), self._side(1, -1, -2)
+        self.left, right = sides_of(product, self.matrix)
         self.right = right_panels(right, self.column_block * columns, columns, tile_columns, depth, self.lanes)
         self.packed_left = Panels(self.left, self.row0, rows, tile_rows, depth, self.lanes) if packs_left else None
         self.start, self.stop = product.steps(self.matrix)
@@ -217,11 +186,6 @@ class GemmProgram:
         self.is_deep = not is_at_least(depth, product.depth)
         self.totals = builder.shared_memory(self.dtype, (rows if self.is_deep else tile_rows) * columns)
         self.sums = builder.shared_memory(self.dtype, rows * columns) if product.chunk else self.totals  # Of chunks.
-
-    def _side(self, operand: int, axis: int, depth_axis: int) -> Side:
-        shape, strides, _ = self.product.call.operands[operand].layout
-        memory, origin = self.product.memories[operand], self.product.origin(operand, self.matrix)
-        return Side(memory, origin, shape[axis], strides[axis], shape[depth_axis], strides[depth_axis])
 
     def emit(self) -> None:
         builder, m, k = self.builder, self.m, self.k
@@ -316,7 +280,7 @@ class GemmProgram:
 def matmul_kernel(call: Call, processor: Processor) -> Kernel:
     if thin := thin_template(call.operands[0].layout, call.operands[1].layout, call.attr("ordered", False)):
         return thin(call, processor)
-    program = GemmProgram(call, processor)
+    program = PairedGemm(call, processor) if suits_pairs(call, processor) else GemmProgram(call, processor)
     program.emit()
     return program.builder.finish("matmul", math.prod(program.grid))
 
