@@ -34,7 +34,7 @@ class Filtering:
 
 
 def unrolls_rows(slides: Slides) -> bool:
-    """Whether a GPU's thread has room for all of a filter. It takes a larger one a row at a time."""
+    """Whether a thread has room for all of a filter. It takes a larger one a row at a time."""
     return math.prod(taps_of(slides)) <= _MAX_UNROLLED_TAPS
 
 

@@ -1,7 +1,8 @@
 """Depthwise convolution and its gradients on a processor, where the lanes of a vector are channels.
 
 Rows are often shorter than a vector, and are read at a stride. So each row is first copied to scratch with its channels
-last, which transposes it if they came first. The few rows that a filter covers then stay in the level-1 cache.
+last, which transposes it if they came first. The few rows that a filter covers then stay in the level-1 cache. Only the
+weights' gradient copies rows whose channels are last already.
 """
 
 import math
@@ -19,6 +20,7 @@ from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
 from parigrad.library.depthwise.common import PROGRAM_PIXELS, Filtering
+from parigrad.library.depthwise.tiled import tiled_kernel
 from parigrad.library.impl import define_impl
 from parigrad.library.windows.stencils import Stencil
 
@@ -145,9 +147,11 @@ class _RowRing:
 
 def depthwise_kernel(call: Call, processor: Processor) -> Kernel:
     builder, lanes, slides, extents = Builder(int64), processor.lanes, call.attr("slides"), call.attr("extents")
+    if call.attr("channels_last"):
+        return tiled_kernel(call, builder, math.gcd(call.operands[1].shape[3], lanes))
     filtering = Filtering(builder, call)
     weight, batch = filtering.weight, filtering.x.shape[0]
-    block = _ChannelVector(builder, int(weight.shape[3]), lanes, call.attr("channels_last"))
+    block = _ChannelVector(builder, int(weight.shape[3]), lanes, channels_last=False)
     rows = Stencil(slides[0], extents[0], 1, call.attr("transposed"))
     columns = Stencil.even(slides[1], extents[1], lanes, call.attr("transposed"))
     sweep, width, channels = _RowRing(block, filtering.x, rows, columns), columns.results, block.channels
@@ -169,30 +173,10 @@ def depthwise_kernel(call: Call, processor: Processor) -> Kernel:
                     totals[result].set(builder.fma(value, factors[tap], totals[result].get()))
         values = [total.get() for total in totals]
         # The results are stored in a burst later, which would wait for each cache line.
-        pixel = row * width + sweep.left + tile * columns.size
-        if block.channels_last:
-            start, step, lines = (sweep.image * pixels + pixel) * channels + block.first, channels, columns.size
-        else:
-            start, step, lines = (sweep.image * channels + block.first) * pixels + pixel, pixels, block.count
-        for line in range(lines):
-            builder.prefetch(next(iter(filtering.terms.outputs.values())), start + line * step)
-        if block.channels_last:
-            for column, value in enumerate(values):
-                builder.store(made, at * lanes + column * lanes, value)
-        else:
-            for lane, value in enumerate(transposed(values + [block.zeros()] * (lanes - len(values)))[: block.count]):
-                builder.store(made, at + lane * pitch, value)
-
-    def finish_pixels(first: Value, count: Value) -> None:
-        whole, image = channels // lanes * lanes, Index.of(sweep.image, batch)
-        for size, start, is_own in (
-            (lanes, Index.of(block.own // lanes, whole // lanes) * lanes, block.own < whole),
-            (channels - whole, Index.of(whole, channels), block.own >= whole),
-        ):
-            if size and size <= channels:
-                with builder.when(is_own), builder.loop(0, count) as at:
-                    index = (image * pixels + Index.of(first + at, pixels)) * channels + start + Index.lane(size)
-                    filtering.finish(index, builder.load(made, at * lanes + (block.count - size), size))
+        start = (sweep.image * channels + block.first) * pixels + row * width + sweep.left + tile * columns.size
+        for lane, value in enumerate(transposed(values + [block.zeros()] * (lanes - len(values)))[: block.count]):
+            builder.prefetch(next(iter(filtering.terms.outputs.values())), start + lane * pixels)
+            builder.store(made, at + lane * pitch, value)
 
     def finish_planes(first: Value, count: Value) -> None:
         with builder.loop(block.own, block.first + block.count) as channel:
@@ -214,9 +198,7 @@ def depthwise_kernel(call: Call, processor: Processor) -> Kernel:
             sweep.reach_row(row)
             with builder.loop(0, (sweep.width + (columns.size - 1)) // columns.size) as tile:
                 make(row, tile, (row - first) * width + tile * columns.size)
-        (finish_pixels if block.channels_last else finish_planes)(
-            first * width + sweep.left, (end - first) * sweep.width
-        )
+        finish_planes(first * width + sweep.left, (end - first) * sweep.width)
     return builder.finish("depthwise", parts * block.blocks)
 
 

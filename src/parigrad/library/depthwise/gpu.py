@@ -3,75 +3,26 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable
 
 from parigrad.core.dtypes import float32
 from parigrad.core.shapes import ceil_div
-from parigrad.core.sizes import is_same
 from parigrad.ir.gpu.hardware import WARP, Gpu, across_threads
 from parigrad.ir.indices import coordinates, divide
-from parigrad.ir.kernel import IntLike, Kernel, Value
+from parigrad.ir.kernel import Kernel, Value
 from parigrad.ir.low_precision import write
 from parigrad.ir.specs import Call
-from parigrad.ir.tensors import Tensor, declare_tensors
-from parigrad.library.depthwise.common import Filtering, WarpShare, thread_lanes, unrolls_rows
+from parigrad.ir.tensors import declare_tensors
+from parigrad.library.depthwise.common import WarpShare, thread_lanes, unrolls_rows
+from parigrad.library.depthwise.tiled import pixel_reader, tile_shape, tiled_kernel
 from parigrad.library.impl import define_impl
-from parigrad.library.windows.op import Slides
 from parigrad.library.windows.stencils import Stencil, both
-from parigrad.library.windows.tiles import THREADS, Place, RegisterTiles, read_channels, read_pixel
-
-
-def _tile(slides: Slides, lanes: int, transposed: bool = False) -> tuple[int, int]:
-    """The rows and columns of a thread's results."""
-    if not unrolls_rows(slides) or is_same(slides[0].taps, 1):
-        return 1, 8
-    return (2 if lanes > 1 else 4) // (1 if transposed or slides[0].stride == 1 else 2), 4
-
-
-def _reader(x: Tensor, image: Value, channel: Value, member: Value, outs: int, lanes: int) -> Callable[..., Value]:
-    """Reads, at a row and a column, the input with this number in the group of each of the channels."""
-    leading: list[IntLike] = [image, divide(channel, outs)[0], member]
-    return lambda row, column: read_pixel(x, leading, row, column, lanes if outs == 1 else 1).splat(lanes)
+from parigrad.library.windows.tiles import THREADS, Place, read_pixel
 
 
 def depthwise_kernel(call: Call, gpu: Gpu) -> Kernel:
-    builder, slides, transposed = gpu.builder(call), call.attr("slides"), call.attr("transposed")
-    filtering = Filtering(builder, call)
-    x, weight = filtering.x, filtering.weight
-    batch, groups, ins, channels = x.shape[0], *map(int, (*x.shape[1:3], weight.shape[3]))
-    lanes = thread_lanes(slides, channels, channels // groups, call.attr("channels_last"))
-    rows, columns = (
-        Stencil.even(slide, extent, most, transposed)
-        for slide, extent, most in zip(slides, call.attr("extents"), _tile(slides, lanes, transposed), strict=True)
-    )
-    if not (is_unrolled := unrolls_rows(slides)):
-        rows.size, rows.tiles = 1, rows.results
-    tiles = RegisterTiles(builder, batch, channels, lanes, rows, columns, call.attr("channels_last"))
-
-    def add(row: Place, uses: list[tuple[int, list[Value]]]) -> None:
-        for offset, across in columns.uses.items():
-            value = pixel(row, columns.source(tiles.column, offset))
-            for (down, factors), (result, tap) in itertools.product(uses, across):
-                totals[down, result].set(builder.fma(value, factors[tap], totals[down, result].get()))
-
-    def filter_row(tap: IntLike) -> list[Value]:
-        return [read_channels(weight, 3, [member, tap, at, tiles.channel], lanes) for at in range(columns.taps)]
-
-    with tiles.active():
-        totals = {at: builder.variable(builder.const(0, float32, lanes)) for at in tiles.each()}
-        with builder.loop(0, ins) as member:
-            pixel = _reader(x, tiles.image, tiles.channel, member, channels // groups, lanes)
-            if is_unrolled:
-                filters = [filter_row(tap) for tap in range(rows.taps)]
-                for offset, uses in rows.uses.items():
-                    add(rows.source(tiles.row, offset), [(down, filters[tap]) for down, tap in uses])
-            else:
-                with builder.loop(0, rows.taps) as tap:
-                    row, inside = rows.through(tiles.row, tap)
-                    with builder.when(inside):
-                        add((row, True), [(0, filter_row(tap))])
-        tiles.store({at: total.get() for at, total in totals.items()}, filtering.finish)
-    return tiles.finish("depthwise")
+    groups, channels = int(call.operands[0].shape[1]), int(call.operands[1].shape[3])
+    lanes = thread_lanes(call.attr("slides"), channels, channels // groups, call.attr("channels_last"))
+    return tiled_kernel(call, gpu.builder(call), lanes)
 
 
 def weight_gradient_kernel(call: Call, gpu: Gpu) -> Kernel:
@@ -80,7 +31,7 @@ def weight_gradient_kernel(call: Call, gpu: Gpu) -> Kernel:
     (x, grad), (out,) = declare_tensors(builder, call)
     batch, groups, ins, channels, parts = x.shape[0], *map(int, (*x.shape[1:3], grad.shape[1])), out.shape[0]
     lanes, width, warps = WarpShare.of(slides, channels, ins, channels // groups, channels_last)
-    rows, columns = map(Stencil, slides, x.shape[3:], _tile(slides, lanes))
+    rows, columns = map(Stencil, slides, x.shape[3:], tile_shape(slides, lanes))
     warp, thread = divide(builder.program_id() * THREADS + builder.thread(), WARP)
     part, block, member, tap_row = coordinates(warp, (parts, *warps))
     slot, vector = divide(thread, width)
@@ -92,7 +43,7 @@ def weight_gradient_kernel(call: Call, gpu: Gpu) -> Kernel:
     totals = {tap: builder.variable(builder.const(0, float32, lanes)) for tap in taps}
 
     def add(sources: list[tuple[Place, list[tuple[int, int]]]]) -> None:
-        pixel = _reader(x, image, channel, member, channels // groups, lanes)
+        pixel = pixel_reader(x, image, channel, member, channels // groups, lanes)
         products: dict[tuple[int, int], list[tuple[tuple[int, int], Value]]] = {}
         for (source, downs), (offset, acrosses) in itertools.product(sources, columns.uses.items()):
             value = pixel(source, columns.source(column, offset))

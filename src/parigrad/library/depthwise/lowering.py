@@ -74,8 +74,11 @@ def _joined(x: Node, first: int) -> Node:
 
 def _in_one_order(lowering: Lowering, ins: int, outs: int, *images: Node) -> tuple[bool, list[Node]]:
     """Whether the kernel takes channels last, and the images, of which those in the other order are copied."""
-    last = any(map(is_channels_last, images)) or (lowering.channels_last and images[0].shape[1] * outs % 4 == 0)
-    last = last and (lowering.target.gpu is not None or ins == outs == 1)
+    last, groups = any(map(is_channels_last, images)), images[0].shape[1]
+    if lowering.target.gpu is None:
+        last = last and ins == outs == 1 and groups % 4 == 0
+    else:
+        last = last or (lowering.channels_last and groups * outs % 4 == 0)
     order = (0, 3, 4, 1, 2) if last else range(5)
     return last, [x if is_channels_last(x) == last else in_order_of(lowering, x, order) for x in images]
 
@@ -85,7 +88,7 @@ def _filtered(lowering: Lowering, node: Node, x: Node, weight: Node, slides: Sli
     (outs, ins), transposed = weight.shape[1:3], "extents" in node.attrs
     channels_last, (x,) = _in_one_order(lowering, ins, outs, x)
     weight = _joined(permuted(weight, (2, 3, 4, 0, 1)), 3)
-    if channels_last and lowering.target.gpu is not None and not as_view(weight)[1].repeats:
+    if channels_last and not as_view(weight)[1].repeats:
         weight = in_order_of(lowering, weight, range(4))
     extents = (1, *node.attrs["extents"])[-2:] if transposed else x.shape[3:]
     operands = [x, weight]
