@@ -30,11 +30,12 @@ from parigrad.ops.views import BROADCAST, CONCAT, PERMUTE, RESHAPE, SLICE, conca
 
 def legalize(graph: ClosedGraph, target: Target) -> ClosedGraph:
     nodes = graph.nodes()
-    graph = rebuild(graph, _Legalizer(target, prefers_channels_last(nodes, target)).lower, nodes)
+    lowering = _Legalizer(target, prefers_channels_last(nodes, target))
+    graph = rebuild(graph, lowering.lower, nodes)
     stored: set[Node] = set()
     outputs = []
     for node in graph.outputs:
-        base, layout = as_view(node)
+        base, layout = as_view(lowering.copies.get(_elements(node), node) if lowering.copies else node)
         if not layout.is_whole(base.size) or is_free(base) or base.op is PLACEHOLDER or base in stored:
             base = COPY(node)
         elif base.op is RESULT and base.inputs[0].op is REPEAT:
@@ -44,6 +45,12 @@ def legalize(graph: ClosedGraph, target: Target) -> ClosedGraph:
         stored.add(base)
         outputs.append(base)
     return ClosedGraph(graph.inputs, outputs)
+
+
+def _elements(x: Node) -> Hashable:
+    """Equal for views that show the same elements in the same order."""
+    base, layout = as_view(x)
+    return base, layout.offset, *layout.runs()
 
 
 def _stored(x: Node) -> Node:
@@ -69,6 +76,7 @@ def _with_fast_math(made: Mapped) -> Mapped:
 class _Legalizer:
     def __init__(self, target: Target, channels_last: bool) -> None:
         self.target, self.channels_last = target, channels_last
+        self.copies: dict[Hashable, Node] = {}  # Those that `stored` made, which can serve as outputs too.
         self._arrays: dict[Hashable, Node] = {}
 
     def lower(self, node: Node, inputs: list[Node]) -> Mapped:
@@ -155,12 +163,13 @@ class _Legalizer:
         return copy_node(node, operands)
 
     def stored(self, x: Node, define: Callable[..., Node], *options: Hashable) -> Node:
-        base, layout = as_view(x)
-        if (key := (base, x.shape, layout.offset, *layout.runs(), define, *options)) not in self._arrays:
+        if (key := (_elements(x), x.shape, define, *options)) not in self._arrays:
             made = self.inline([x], lambda x: define(x, *options))
             assert isinstance(made, Node)
             base, layout = as_view(made)
-            self._arrays[key] = made if layout.is_whole(base.size) and not is_free(base) else COPY(made)
+            if not layout.is_whole(base.size) or is_free(base):
+                made = reshaped(self.copies.setdefault(_elements(made), COPY(made)), made.shape)
+            self._arrays[key] = made
         return self._arrays[key]
 
     def on_host(self, node: Node, inputs: Sequence[Node]) -> Node:

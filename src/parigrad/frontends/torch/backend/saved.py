@@ -16,6 +16,7 @@ from parigrad.library.convolution.common import is_best_channels_last
 
 CHANNELS_LAST = "parigrad_channels_last"  # A key in the `meta` of a forward pass's result, or a backward pass's input.
 _CONVOLUTION = torch.ops.aten.convolution.default
+_ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default
 
 
 def _wants_channels_last(node: fx.Node, device: Device | None) -> bool:
@@ -31,12 +32,12 @@ def _wants_channels_last(node: fx.Node, device: Device | None) -> bool:
 
 
 def _images(graph: fx.Graph) -> set[fx.Node]:
-    """The convolutions' operands and results, and all that follows from those without moving their axes."""
+    """The convolutions' weights and results, and all that follows from those without moving their axes."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
         if node.target is _CONVOLUTION:
-            found.update([node, *node.all_input_nodes[:2]])
-        elif not is_view(node) and (made := tensors_of(node)):
+            found.update([node, node.all_input_nodes[1]])
+        elif (node.target in _ALIASES or not is_view(node)) and (made := tensors_of(node)):
             sources = [x for operand in node.all_input_nodes if operand in found for x in tensors_of(operand)[:1]]
             if any(x.ndim == made[0].ndim for x in sources):
                 found.add(node)
