@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from devices import require
+from random_programs.exact import TILED, Program
+from random_programs.trials import assert_matches_when_fused
 from run_time_sizes import Sized
 from simulated_gpu.backend import simulated_cuda
 
@@ -12,6 +14,8 @@ from parigrad.backends.cuda import libraries
 from parigrad.backends.cuda.target import make_target
 from parigrad.bounds.bounded import ErrorModel
 from parigrad.compiler.lower import lower
+from parigrad.compiler.passes import legalize
+from parigrad.compiler.passes.layouts import prefers_channels_last
 from parigrad.library.convolution import common
 from parigrad.library.target import CUDNN
 from parigrad.parity.interpreting import run_plan
@@ -161,7 +165,7 @@ def test_a_norm_and_its_activation_take_eight_passes(name):
     assert sum(region.nbytes // nbytes for step in norms for region in step.arguments[0]) == 8
 
 
-def test_depthwise_layers_are_channels_last_in_float32_and_without_cudnn():
+def test_large_depthwise_layers_are_channels_last_in_float32_and_without_cudnn(monkeypatch):
     def block(x, wide, taps):
         return F.conv2d(F.relu(F.conv2d(F.relu(F.conv2d(x, wide)), taps, padding=1, groups=32)), wide.swapaxes(0, 1))
 
@@ -171,8 +175,17 @@ def test_depthwise_layers_are_channels_last_in_float32_and_without_cudnn():
     generator = np.random.default_rng(0)
     arrays = [generator.uniform(-1, 1, x).astype(np.float32) for x in ((4, 16, 12, 12), (32, 16, 1, 1), (32, 1, 3, 3))]
     with pg.default_device("cpu"):
-        plan = lower(trace_to_graph(run, *map(pg.asarray, arrays)).closed(), make_target("sm_90"))
+        graph, target = trace_to_graph(run, *map(pg.asarray, arrays)).closed(), make_target("sm_90")
+    plan = lower(graph, target)
+    monkeypatch.undo()
+    assert not prefers_channels_last(graph.nodes(), target)
     assert len(transposes(plan, arrays[0].size)) == 2  # Of the input, and of its gradient.
     results = run_plan(plan, [x.ravel() for x in arrays], ErrorModel("precise")).outputs
     for actual, wanted in zip(results, in_float64(run, arrays), strict=True):
         np.testing.assert_allclose(actual, wanted.ravel(), atol=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(80_000, 80_012))
+def test_following_the_order_of_memory_keeps_the_bits_of_a_random_program(seed, device, monkeypatch):
+    monkeypatch.setattr(legalize, "prefers_channels_last", lambda nodes, target: True)
+    assert_matches_when_fused(Program(seed, moves=TILED))
