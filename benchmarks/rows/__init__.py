@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import parigrad as pg
 from benchmarks.rows import (
     arrays,
     attention,
@@ -22,6 +23,7 @@ from benchmarks.rows import (
     quantized,
     ranks,
     rwkv,
+    scaling,
     small_calls,
     startup,
     step,
@@ -35,8 +37,8 @@ from benchmarks.workloads import GPT2_ON_GPU, MEDIUM, MEDIUM_ON_GPU, MEDIUM_ON_V
 class Row(NamedTuple):
     """`calls` yields the work for `benchmarks.verify`, as titles and `partial`s, inside any mode that it needs.
 
-    A row has none if it measures the start, the memory, the ranks or the check of a step like another row's, or
-    if it runs an imported model.
+    A row has none if it measures the start, the memory, the ranks, the threads or the check of a step like another
+    row's, or if it runs an imported model.
     """
 
     device: str
@@ -50,6 +52,10 @@ def _row(device, run, calls, *arguments):
 
 ROWS = {
     "cpu-matmul": Row("cpu", matmul.run, matmul.calls),
+    "cpu-matmul-bfloat16": Row(
+        "cpu", *(partial(f, shapes=matmul.BFLOAT16_SHAPES, dtype=pg.bfloat16) for f in (matmul.run, matmul.calls))
+    ),
+    "cpu-scaling": Row("cpu", scaling.run),
     "cpu-step": _row("cpu", step.run, step.calls, SMALL),
     "cpu-dispatch": Row("cpu", dispatch.run, dispatch.calls),
     "cpu-changing-batches": _row("cpu", changing.run, changing.calls, changing.ENCODER, "cpu"),

@@ -41,7 +41,7 @@ def command(monkeypatch, capsys):
 
 
 def test_every_row_is_checked_but_those_that_repeat_a_step_or_measure_no_kernel():
-    left_out = {"cpu-ranks", "cpu-check", "cpu-startup", "gpu-startup", "memory", "corpus-memory"}
+    left_out = {"cpu-scaling", "cpu-ranks", "cpu-check", "cpu-startup", "gpu-startup", "memory", "corpus-memory"}
     assert set(verify.CALLS) == set(ROWS) - left_out
 
 
