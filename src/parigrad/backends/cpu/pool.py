@@ -19,8 +19,9 @@ from parigrad.core.host import InstructionSet
 from parigrad.core.interrupts import Uninterrupted
 
 # The pool's state is rows of 16 words, each on cache lines of its own:
-#   row 0: epoch, threads, acquire, release, the present step     row 1: tasks done
-#   then for each thread: tasks left, the end of its run, asleep, its lock, its scratch, its number, row 0's address
+#   row 0: epoch, threads, acquire, release, the present step     row 1: tasks not yet done
+#   then for each thread: tasks left, the end of its run, and from word 8 on, in a line that few steps write to:
+#   asleep, its lock, its scratch, its number, row 0's address
 _ROW = 16
 _SPINS = 1 << 14  # Some hundreds of microseconds: longer than the gap between two calls of a compiled step.
 
@@ -30,22 +31,20 @@ STEP_WORDS = 5
 # `bind_and_run` takes rows of three words. The first has the arguments of `run`. Each later one is a relocation: where
 # a pointer goes, where its buffer's address is, and its offset. A zero ends them.
 _SOURCE = """
-define internal void @sweep(ptr %state, i64 %me) nounwind {
+define internal void @sweep(ptr %state, i64 %me, i64 %epoch) nounwind {
 entry:
   %threads.at = getelementptr i64, ptr %state, i64 1
   %threads = load i64, ptr %threads.at
   %rows = getelementptr [16 x i64], ptr %state, i64 2
-  %scratch.at = getelementptr [16 x i64], ptr %rows, i64 %me, i64 4
+  %scratch.at = getelementptr [16 x i64], ptr %rows, i64 %me, i64 10
+  %total.at = getelementptr [16 x i64], ptr %state, i64 1
   br label %queue
 queue:
-  %turn = phi i64 [0, %entry], [%turn.next, %leave]
-  %done.before = phi i64 [0, %entry], [%done, %leave]
-  %sum = add i64 %me, %turn
-  %owner = urem i64 %sum, %threads
+  %owner = phi i64 [%me, %entry], [%owner.next, %advance]
   %left.at = getelementptr [16 x i64], ptr %rows, i64 %owner
   br label %look
 look:
-  %done = phi i64 [%done.before, %queue], [%done.next, %work]
+  %done = phi i64 [0, %queue], [%done.next, %work]
   %seen = load atomic i64, ptr %left.at monotonic, align 8
   %some = icmp sgt i64 %seen, 0
   br i1 %some, label %claim, label %leave
@@ -63,13 +62,22 @@ work:
   call void @perform(ptr %step, i64 %task, ptr %scratch)
   %done.next = add i64 %done, 1
   br label %look
-leave:
-  %turn.next = add i64 %turn, 1
-  %more = icmp ult i64 %turn.next, %threads
-  br i1 %more, label %queue, label %report
+leave:  ; It reports at once, so that a step's end does not wait for a look at every other run.
+  %none = icmp eq i64 %done, 0
+  br i1 %none, label %advance, label %report
 report:
-  %total.at = getelementptr [16 x i64], ptr %state, i64 1
-  %ignored = atomicrmw add ptr %total.at, i64 %done release
+  %ignored = atomicrmw sub ptr %total.at, i64 %done release
+  br label %advance
+advance:
+  %after = add i64 %owner, 1
+  %wraps = icmp eq i64 %after, %threads
+  %owner.next = select i1 %wraps, i64 0, i64 %after
+  %others = icmp ne i64 %owner.next, %me
+  %now = load atomic i64, ptr %state monotonic, align 8
+  %current = icmp eq i64 %now, %epoch  ; In a new step it starts from its own run.
+  %more = and i1 %others, %current
+  br i1 %more, label %queue, label %exit
+exit:
   ret void
 }
 
@@ -107,14 +115,14 @@ next:
   %lone = icmp eq i64 %tasks, 1
   br i1 %lone, label %alone, label %publish
 alone:
-  %scratch.at = getelementptr i64, ptr %rows, i64 4
+  %scratch.at = getelementptr i64, ptr %rows, i64 10
   %scratch = load ptr, ptr %scratch.at
   call void @perform(ptr %step, i64 0, ptr %scratch)
   br label %finished
 publish:
   %step.at = getelementptr i64, ptr %state, i64 4
   store ptr %step, ptr %step.at
-  store atomic i64 0, ptr %total.at monotonic, align 8
+  store atomic i64 %tasks, ptr %total.at monotonic, align 8
   br label %deal
 deal:
   %thread = phi i64 [0, %publish], [%thread.next, %deal]
@@ -130,11 +138,12 @@ deal:
   %dealing = icmp ult i64 %thread.next, %threads
   br i1 %dealing, label %deal, label %announce
 announce:
-  %epoch = atomicrmw add ptr %state, i64 1 seq_cst
+  %previous = atomicrmw add ptr %state, i64 1 seq_cst
+  %epoch = add i64 %previous, 1
   br label %survey
 survey:
   %worker = phi i64 [0, %announce], [%worker.next, %surveyed]
-  %asleep.at = getelementptr [16 x i64], ptr %rows, i64 %worker, i64 2
+  %asleep.at = getelementptr [16 x i64], ptr %rows, i64 %worker, i64 8
   %asleep = load atomic i64, ptr %asleep.at seq_cst, align 8
   %awake = icmp eq i64 %asleep, 0
   br i1 %awake, label %surveyed, label %rouse
@@ -152,11 +161,11 @@ surveyed:
   %surveying = icmp ult i64 %worker.next, %threads
   br i1 %surveying, label %survey, label %share.work
 share.work:
-  call void @sweep(ptr %state, i64 0)
+  call void @sweep(ptr %state, i64 0, i64 %epoch)
   br label %wait
 wait:
   %total = load atomic i64, ptr %total.at acquire, align 8
-  %all = icmp eq i64 %total, %tasks
+  %all = icmp eq i64 %total, 0
   br i1 %all, label %finished, label %idle
 idle:
   PAUSE
@@ -203,19 +212,19 @@ start:
 
 define void @work(ptr %row) nounwind {
 entry:
-  %asleep.at = getelementptr i64, ptr %row, i64 2
-  %lock.at = getelementptr i64, ptr %row, i64 3
+  %asleep.at = getelementptr i64, ptr %row, i64 8
+  %lock.at = getelementptr i64, ptr %row, i64 9
   %lock = load ptr, ptr %lock.at
-  %me.at = getelementptr i64, ptr %row, i64 5
+  %me.at = getelementptr i64, ptr %row, i64 11
   %me = load i64, ptr %me.at
-  %state.at = getelementptr i64, ptr %row, i64 6
+  %state.at = getelementptr i64, ptr %row, i64 12
   %state = load ptr, ptr %state.at
   %acquire.at = getelementptr i64, ptr %state, i64 2
   %acquire = load ptr, ptr %acquire.at
   br label %awake
 awake:
   %epoch = load atomic i64, ptr %state acquire, align 8
-  call void @sweep(ptr %state, i64 %me)
+  call void @sweep(ptr %state, i64 %me, i64 %epoch)
   br label %spin
 spin:
   %spins = phi i64 [0, %awake], [%spins.next, %idle]
@@ -292,7 +301,7 @@ class Pool:
 
     def _share_scratch(self) -> None:
         share = self._scratch.size // self._threads
-        self._state[2:, 4] = self._scratch.ctypes.data + share * np.arange(self._threads)
+        self._state[2:, 10] = self._scratch.ctypes.data + share * np.arange(self._threads)
 
     def _start(self) -> None:
         pointer = ctypes.c_void_p
@@ -305,7 +314,7 @@ class Pool:
         for number in range(1, self._threads):
             lock = _python_api("PyThread_allocate_lock", pointer)()
             acquire(lock, 1)
-            state[2 + number, [3, 5, 6]] = lock, number, self.address
+            state[2 + number, [9, 11, 12]] = lock, number, self.address
             # If the system refuses a thread, the others take its tasks.
             _python_api("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)(
                 self._work, state[2 + number].ctypes.data
