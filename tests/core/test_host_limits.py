@@ -7,6 +7,7 @@ import pytest
 from parigrad.core import cgroups, host
 
 GIB = 1 << 30
+CPUS = "sys/devices/system/cpu"
 VERSION_2 = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 VERSION_1 = """\
 37 36 0:33 {top} /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct
@@ -34,6 +35,24 @@ def system(tmp_path, monkeypatch):
 
 def test_with_no_groups_the_whole_host_counts(system):
     assert (host.thread_count(), host.memory_bytes()) == (64, 256 * GIB)
+
+
+@pytest.mark.parametrize(("allowed", "threads"), [(range(64), 32), (range(8), 8), ([0, 1, 32, 33], 2)])
+def test_hyper_threads_of_one_core_count_once(system, monkeypatch, allowed, threads):
+    for number in range(64):
+        system({f"{CPUS}/cpu{number}/topology/thread_siblings_list": f"{number % 32},{number % 32 + 32}"})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: allowed)
+    assert host.thread_count() == threads
+
+
+@pytest.mark.parametrize(("fast", "threads"), [(40, 40), (20, 64)])
+@pytest.mark.parametrize("maker", ["Intel", "Arm"])
+def test_efficiency_cores_count_only_if_they_are_many(system, maker, fast, threads):
+    if maker == "Intel":
+        system({"sys/devices/cpu_atom/cpus": f"{fast}-63"})
+    else:
+        system({f"{CPUS}/cpu{number}/cpu_capacity": 1024 if number < fast else 446 for number in range(64)})
+    assert host.thread_count() == threads
 
 
 def test_the_tightest_of_nested_groups_applies(system):

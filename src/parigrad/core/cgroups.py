@@ -15,6 +15,12 @@ def words(path: Path) -> list[str]:
     return []
 
 
+def numbers_in(lists: list[str]) -> set[int]:
+    """Of processors, which Linux lists as in "0-3,8"."""
+    spans = [span.split("-") for spans in lists for span in spans.split(",")]
+    return {number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)}
+
+
 def _lines(path: str) -> list[str]:
     with contextlib.suppress(OSError):
         return (ROOT / path).read_text(errors="replace").splitlines()
@@ -50,8 +56,8 @@ def cores() -> float:
 def cores_in_set() -> float:
     """Those to which a process of this group could be bound."""
     for group in _groups("cpuset"):
-        for spans in words(group / "cpuset.cpus.effective") or words(group / "cpuset.effective_cpus"):
-            return sum(int(span.split("-")[-1]) - int(span.split("-")[0]) + 1 for span in spans.split(","))
+        if lists := words(group / "cpuset.cpus.effective") or words(group / "cpuset.effective_cpus"):
+            return len(numbers_in(lists))
     return math.inf
 
 

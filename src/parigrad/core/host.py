@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import math
 import os
+import sys
 from typing import Literal, NamedTuple, TypeAlias
 
 import llvmlite.binding as llvm
@@ -13,6 +15,7 @@ from parigrad.core.errors import DeviceError
 Dots: TypeAlias = Literal["none", "avx512", "amx"]
 
 _ARCH_PRCTL, _REQUEST_STATE, _TILE_STATE = 158, 0x1023, 18
+_ATOM_SPEED = 0.5  # Intel's efficiency cores have vector units of half the width.
 
 
 class InstructionSet(NamedTuple):
@@ -73,9 +76,10 @@ def bfloat16_dots(isa: InstructionSet) -> Dots:
     """The fastest instructions for bfloat16 products, or those that PARIGRAD_CPU_DOTS names."""
     features, name = isa.features.split(",") if isa.lanes == 16 else [], os.environ.get("PARIGRAD_CPU_DOTS")
     choices: list[Dots] = ["none"]
-    if "+avx512bf16" in features:
+    # Intel's AVX-512 BF16 is slower than its float32 FMAs. Of the two makers, only AMD has SSE4a.
+    if "+avx512bf16" in features and ("+sse4a" in features or name):
         choices.append("avx512")
-    if "+amx-bf16" in features and name == "amx" and _is_granted_amx(isa):
+    if "+amx-bf16" in features and name not in choices and _is_granted_amx(isa):
         choices.append("amx")
     for choice in reversed(choices):
         if choice == name or not name:
@@ -87,6 +91,33 @@ def _cores_of(process: int) -> int:
     with contextlib.suppress(AttributeError, OSError):
         return len(os.sched_getaffinity(process))
     return os.cpu_count() or 1
+
+
+def _speeds_of_cores() -> list[float]:
+    """Of the physical cores that this process may use, as Linux describes them, fastest first."""
+    folder, speeds = cgroups.ROOT / "sys/devices", {}
+    efficient = cgroups.numbers_in(cgroups.words(folder / "cpu_atom/cpus"))
+    for number in os.sched_getaffinity(0):
+        own = folder / f"system/cpu/cpu{number}"
+        siblings = cgroups.words(own / "topology/thread_siblings_list") or [str(number)]
+        capacity = cgroups.words(own / "cpu_capacity") or ["1"]
+        speeds[siblings[0]] = float(capacity[0]) if not efficient else _ATOM_SPEED if number in efficient else 1
+    return sorted(speeds.values(), reverse=True)
+
+
+def _useful_cores() -> float:
+    """A step is cut into equal shares, so slower cores count only where their number makes up for their pace.
+
+    Hyper-threads do not count: they share a core's arithmetic units, and would halve the cache that a matmul plans for.
+    """
+    if hasattr(os, "sched_getaffinity"):
+        return max(enumerate(_speeds_of_cores(), 1), key=math.prod)[0]
+    count = ctypes.c_int32(0)
+    if sys.platform == "darwin":  # Its efficiency cores have a third of the speed.
+        size = ctypes.c_size_t(ctypes.sizeof(count))
+        name, nothing = b"hw.perflevel0.physicalcpu", ctypes.c_size_t(0)
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, nothing)
+    return count.value or math.inf
 
 
 def _cores_of_launcher() -> int:
@@ -106,7 +137,8 @@ def thread_count() -> int:
         return int(chosen)
     own, ranks = _cores_of(0), launcher.place_on_host().size
     cores = max(own, _cores_of_launcher()) if ranks > 1 else own  # It may have bound each rank to a few of them.
-    return max(1, min(own, int(min(cores, cgroups.cores())) // ranks))
+    useful = int(min(own, _useful_cores()))
+    return max(1, min(useful, int(min(cores * useful // own, cgroups.cores())) // ranks))
 
 
 def memory_bytes() -> int:
