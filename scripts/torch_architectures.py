@@ -93,12 +93,16 @@ def through_compile(model, example, device):
     compiled = torch.compile(model, backend=compile_graph, options=None if device == home else {"device": device})
 
     def run(inputs, weights):
+        inputs = {name: x.to(home, copy=True) for name, x in inputs.items()}
+        for images in (x for x in inputs.values() if x.ndim == 4):
+            # With symbols for an image's sides, Dynamo takes many minutes over some models, whatever the back end.
+            torch._dynamo.mark_static(images, [2, 3])
         with (
             warnings.catch_warnings(),
             torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True),
         ):
             warnings.simplefilter("error", FallbackWarning)
-            outputs = tensors_in(compiled(**{name: x.to(home) for name, x in inputs.items()}))
+            outputs = tensors_in(compiled(**inputs))
             assert not (eager := eager_steps(outputs)), f"Dynamo left {', '.join(eager)} to PyTorch"
             return results_of(model, outputs, weights)
 
