@@ -37,7 +37,7 @@ class CpuInterpreter(KernelInterpreter):
 
     def _do_amx_configure(self, item: Value, place: np.ndarray) -> None:
         shapes = self._read(item.attr[0], place + np.arange(len(SHAPES))[:, None], self._active)
-        if (list(SHAPES) != shapes.T).any():
+        if any(row.tobytes() != SHAPES for row in shapes.T):
             raise UnsafeKernelError("only whole tiles are simulated")
         self._tiles = np.zeros((8, SIDE, SIDE, self._active.size), uint32)
 

@@ -59,6 +59,8 @@ def choose_blocking(product: Product, dtype: DType, packs_left: bool, processor:
         rows, columns = block_size(m, tallest, tile_rows, down), block_size(n, widest, column_unit, across)
         return Blocking(tile_rows, tile_columns, rows, columns, depth)
     threads = max(1, min(processor.threads, batch * m * n * k // MIN_PROGRAM_PRODUCTS))
+    # In programs. Among many threads one is always late, and the others can take over only what it has not begun.
+    lateness = min(max(threads - 2, 0), 16) / 128
 
     def cuts(extent: int, unit: int) -> list[int]:
         parts = [*range(1, 17), *(threads << power for power in range(20))]
@@ -68,7 +70,7 @@ def choose_blocking(product: Product, dtype: DType, packs_left: bool, processor:
         # In multiply-adds: packing an element costs about as much as a vector of them, and a plain read half that.
         work = rows * columns + lanes * (columns + rows * (1 if packs_left else 0.5))
         # Equal shares only; a last, smaller program would otherwise look free.
-        return ceil_div(batch * ceil_div(m, rows) * ceil_div(n, columns), threads) * work
+        return (ceil_div(batch * ceil_div(m, rows) * ceil_div(n, columns), threads) + lateness) * work
 
     fitting = [
         (rows, columns)

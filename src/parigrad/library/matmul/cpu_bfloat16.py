@@ -25,7 +25,7 @@ from parigrad.library.matmul.cpu_thin import FEW, finish_row
 _UNIT = 2 * SIDE  # The steps of K in a square, the elements in a cache line, and the rows in a strip.
 _SQUARE = SIDE * SIDE
 _MAX_DEPTH = 512  # A strip of the left operand this deep stays in the level-1 cache.
-_MAX_ROWS, _MAX_COLUMNS = 512, 512
+_MAX_ROWS, _MAX_COLUMNS = 256, 512  # With twice the rows, AMX took 1.6 times as long on 16 cores.
 _VECTOR_ROWS, _VECTOR_WORDS = 8, 4  # Of a tile in vector registers, and of K in one trip of its loop.
 _PREFETCHES = 2  # Cache lines for each trip.
 
