@@ -1,4 +1,4 @@
-"""GELU and squared ReLU, with their derivatives."""
+"""GELU, SiLU and squared ReLU, with their derivatives."""
 
 import math
 from typing import Any
@@ -56,6 +56,23 @@ GELU = define_layer(
     reference=_gelu_reference,
     vjp=lambda grad, out, x, **attrs: (GELU_BACKWARD(grad, x, **attrs),),
     samples=[sample(values(3, 37, low=-bound, high=bound), tanh=tanh) for tanh in (False, True) for bound in (3, 60)],
+)
+
+
+def _silu_backward(grad: Node, x: Node) -> Node:
+    gate = SIGMOID(x.wide())
+    return CHAIN(grad.wide(), gate + CHAIN(gate * (1 - gate), x.wide())).astype(x.dtype)
+
+
+SILU_BACKWARD = define_layer("silu_backward", _silu_backward, operands="grad x", allows_fast_math=True)
+SILU = define_layer(
+    "silu",
+    lambda x: (x.wide() * SIGMOID(x.wide())).astype(x.dtype),
+    operands="x",
+    allows_fast_math=True,
+    reference=lambda x: x / (1 + np.exp(-x)),
+    vjp=lambda grad, out, x: (SILU_BACKWARD(grad, x),),
+    samples=[sample(values(3, 37, low=-bound, high=bound)) for bound in (3, 60)],
 )
 
 

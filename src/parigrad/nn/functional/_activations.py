@@ -14,7 +14,7 @@ from parigrad.core.shapes import Shape, as_axis
 from parigrad.core.symbols import applied
 from parigrad.graph.op import Node, Op
 from parigrad.ops import elementwise as _ops
-from parigrad.ops.activations import GELU
+from parigrad.ops.activations import GELU, SILU
 from parigrad.ops.dropout import survivor_mask
 from parigrad.ops.softmax import LOG_SOFTMAX, SOFTMAX
 
@@ -43,8 +43,7 @@ def gelu(x: Array, approximate: str = "none") -> Array:
 
 
 def silu(x: Array) -> Array:
-    node = operands.as_float(x)
-    return Array((node.wide() * _ops.SIGMOID(node.wide())).astype(node.dtype))
+    return Array(SILU(operands.as_float(x)))
 
 
 def _widened(x: Array, formula: Callable[[Node], Node]) -> Array:
