@@ -71,7 +71,8 @@ def _weights(call: Call, model: ErrorModel, x: Bounded, grad: Bounded) -> list[B
     def correlated(x: np.ndarray, grad: np.ndarray) -> np.ndarray:
         padded, grad = _padded(x, slides), grad.reshape(*x.shape[:2], -1, *grad.shape[2:])
         totals = [np.einsum("ngihw,ngohw->goi", padded[places], grad) for _, places in _taps(slides)]
-        return np.stack(totals, -1).reshape(call.results[0].shape[1:])
+        total = np.stack(totals, -1).reshape(grad.shape[1] * grad.shape[2], -1)
+        return (total.T if call.attr("channels_last") else total).reshape(call.results[0].shape[1:])
 
     depth = len(x.value) * math.prod(windows_of(slides))
     total = undecided_unless_finite(product(x, grad, float32, model, depth, correlated), model)

@@ -10,7 +10,7 @@ from parigrad.ir.indices import Index
 from parigrad.ir.kernel import Builder, Value
 from parigrad.ir.low_precision import rounded
 from parigrad.ir.specs import Call, Fused, Term
-from parigrad.ir.tensors import Tensor
+from parigrad.ir.tensors import Tensor, declare_tensors
 from parigrad.ir.terms import Terms
 from parigrad.library.windows.op import Slides, taps_of
 
@@ -31,6 +31,16 @@ class Filtering:
     def finish(self, index: Index, totals: Value) -> None:
         self.terms.given[self.term] = rounded(totals, self.dtype)
         self.terms.store(self.terms.outputs, index)
+
+
+def gradient_tensors(builder: Builder, call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """The arguments of a `depthwise_weights`. The last is [parts, channels, in, *taps], however it is stored."""
+    (x, grad), (out,) = declare_tensors(builder, call)
+    return (
+        x,
+        grad,
+        Tensor(builder, out.layout.permuted((0, 4, 1, 2, 3)), out.memory) if call.attr("channels_last") else out,
+    )
 
 
 def unrolls_rows(slides: Slides) -> bool:

@@ -18,8 +18,8 @@ from parigrad.ir.indices import Index, divide
 from parigrad.ir.kernel import Builder, IntLike, Kernel, Memory, Value
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
-from parigrad.ir.tensors import Tensor, declare_tensors
-from parigrad.library.depthwise.common import PROGRAM_PIXELS, Filtering
+from parigrad.ir.tensors import Tensor
+from parigrad.library.depthwise.common import PROGRAM_PIXELS, Filtering, gradient_tensors
 from parigrad.library.depthwise.tiled import tiled_kernel
 from parigrad.library.impl import define_impl
 from parigrad.library.windows.stencils import Stencil
@@ -204,7 +204,7 @@ def depthwise_kernel(call: Call, processor: Processor) -> Kernel:
 
 def weight_gradient_kernel(call: Call, processor: Processor) -> Kernel:
     builder, lanes, slides = Builder(int64), processor.lanes, call.attr("slides")
-    (x, grad), (out,) = declare_tensors(builder, call)
+    x, grad, out = gradient_tensors(builder, call)
     block = _ChannelVector(builder, int(grad.shape[1]), lanes, call.attr("channels_last"))
     rows, columns, single = (Stencil(slides[axis], x.shape[3 + axis], size) for axis, size in ((0, 1), (1, 4), (1, 1)))
     sweep, count = _RowRing(block, x, rows, columns), math.prod(map(int, out.shape[2:]))
@@ -233,7 +233,7 @@ def weight_gradient_kernel(call: Call, processor: Processor) -> Kernel:
                 builder.store(totals, place, sum((part.get() for part in parts), builder.load(totals, place, lanes)))
     with builder.loop(block.own, block.first + block.count) as channel, builder.loop(0, count) as at:
         value = builder.load(totals, at * lanes + (channel - block.first))
-        builder.store(out.memory, out.place(block.part, channel) + at, value)
+        builder.store(out.memory, out.place(block.part, channel, 0, 0, at), value)
     return builder.finish("depthwise_weights", out.shape[0] * block.blocks)
 
 

@@ -11,8 +11,7 @@ from parigrad.ir.indices import coordinates, divide
 from parigrad.ir.kernel import Kernel, Value
 from parigrad.ir.low_precision import write
 from parigrad.ir.specs import Call
-from parigrad.ir.tensors import declare_tensors
-from parigrad.library.depthwise.common import WarpShare, thread_lanes, unrolls_rows
+from parigrad.library.depthwise.common import WarpShare, gradient_tensors, thread_lanes, unrolls_rows
 from parigrad.library.depthwise.tiled import pixel_reader, tile_shape, tiled_kernel
 from parigrad.library.impl import define_impl
 from parigrad.library.windows.stencils import Stencil, both
@@ -22,13 +21,15 @@ from parigrad.library.windows.tiles import THREADS, Place, read_pixel
 def depthwise_kernel(call: Call, gpu: Gpu) -> Kernel:
     groups, channels = int(call.operands[0].shape[1]), int(call.operands[1].shape[3])
     lanes = thread_lanes(call.attr("slides"), channels, channels // groups, call.attr("channels_last"))
+    if channels == groups and not unrolls_rows(call.attr("slides")):
+        lanes = min(lanes, 2)  # Arithmetic limits a large filter, and a longer tile converts fewer operands for it.
     return tiled_kernel(call, gpu.builder(call), lanes)
 
 
 def weight_gradient_kernel(call: Call, gpu: Gpu) -> Kernel:
     """A thread adds up the products of its tiles for each tap, and then its warp adds the threads' totals."""
     builder, slides, channels_last = gpu.builder(call), call.attr("slides"), call.attr("channels_last")
-    (x, grad), (out,) = declare_tensors(builder, call)
+    x, grad, out = gradient_tensors(builder, call)
     batch, groups, ins, channels, parts = x.shape[0], *map(int, (*x.shape[1:3], grad.shape[1])), out.shape[0]
     lanes, width, warps = WarpShare.of(slides, channels, ins, channels // groups, channels_last)
     rows, columns = map(Stencil, slides, x.shape[3:], tile_shape(slides, lanes))
@@ -69,10 +70,12 @@ def weight_gradient_kernel(call: Call, gpu: Gpu) -> Kernel:
     sums = {tap: across_threads(total.get(), operator.add, width, WARP) for tap, total in totals.items()}
     with builder.when(slot.equals(0) & (vector < channels // lanes) & (part < parts)):
         for (down, across), total in sums.items():
-            for lane in range(lanes):
-                write(
-                    out.memory, out.place(part, channel + lane, member, tap_row + down, across), total.shuffle([lane])
-                )
+            place = out.place(part, channel, member, tap_row + down, across)
+            if channels_last:
+                write(out.memory, place, total, lanes)
+            else:
+                for lane in range(lanes):
+                    write(out.memory, place + lane * out.strides[1], total.shuffle([lane]))
     return builder.finish("depthwise_weights", ceil_div(parts * math.prod(warps) * WARP, THREADS), THREADS, 2)
 
 

@@ -10,7 +10,7 @@ from parigrad.graph.schema import BOOL, DTYPE, POSITIVE, SHAPE, check_same_dtype
 from parigrad.ir.gpu.hardware import WARP
 from parigrad.ir.layout import Layout
 from parigrad.library.convolution.op import TRANSPOSED_CONVOLUTION
-from parigrad.library.depthwise.common import PROGRAM_PIXELS, WarpShare, unrolls_rows
+from parigrad.library.depthwise.common import PROGRAM_PIXELS, WarpShare
 from parigrad.library.lowered import as_view, permuted, reshaped, viewed
 from parigrad.library.lowering import Lowering
 from parigrad.library.target import Target
@@ -39,7 +39,8 @@ def _weights_type(x: Node, grad: Node, slides: Slides, parts: int, channels_last
     check_same_dtype("depthwise_weights", x, grad)
     if x.ndim != 5 or (grad.shape[0], *grad.shape[2:]) != (x.shape[0], *windows_of(slides)):
         raise misfit("depthwise_weights", (x, grad), "[batch, groups, in, *extents], [batch, groups * out, *windows]")
-    return (parts, grad.shape[1], x.shape[2], *taps_of(slides)), float32
+    channels, each = grad.shape[1], (x.shape[2], *taps_of(slides))
+    return (parts, *each, channels) if channels_last else (parts, channels, *each), float32
 
 
 # Convolves images of these `extents`, or is `transposed` and gives such images.
@@ -50,7 +51,8 @@ DEPTHWISE = define_lowered_op(
     operands="x weight",
     attrs={"slides": SLIDES, "extents": SHAPE, "transposed": BOOL, "channels_last": BOOL, "dtype": DTYPE},
 )
-# The gradient of its weights, as `parts` that are still to be added.
+# The gradient of its weights, as `parts` that are still to be added. They have their channels where the images do,
+# since on a GPU scattered stores would take as long as all the arithmetic of a small layer.
 DEPTHWISE_WEIGHTS = define_lowered_op(
     "depthwise_weights",
     "opaque",
@@ -103,7 +105,7 @@ def _parts(pixels: int, slides: Slides, groups: int, ins: int, outs: int, channe
         return oblivious(ceil_div(pixels, PROGRAM_PIXELS))
     share = WarpShare.of(slides, int(groups * outs), int(ins), int(outs), channels_last)
     each = ceil_div(pixels, WARP // share.width)
-    wanted = max(_GPU_WARPS * (1 if unrolls_rows(slides) else 2) // math.prod(share.warps), 1)
+    wanted = max(_GPU_WARPS // math.prod(share.warps), 1)
     return oblivious(
         maximum(minimum(ceil_div(each, _FEWEST_THREAD_PIXELS), wanted), ceil_div(each, _MOST_THREAD_PIXELS))
     )
@@ -121,6 +123,8 @@ def _weight_gradient(lowering: Lowering, node: Node, x: Node, grad: Node, slides
     )
     total = lowering.inline([made], lambda made: made.sum(0).astype(node.dtype))
     assert isinstance(total, Node)
+    if channels_last:  # Or the optimizer's update would follow that order.
+        total = in_order_of(lowering, permuted(total, (3, 0, 1, 2)), range(4))
     return permuted(reshaped(total, (groups, outs, ins, *node.shape[3:])), (2, 0, 1, *range(3, node.ndim)))
 
 

@@ -18,7 +18,7 @@ from parigrad.library.windows.tiles import Place, RegisterTiles, read_channels, 
 def tile_shape(slides: Slides, lanes: int, transposed: bool = False) -> tuple[int, int]:
     """The rows and columns of a thread's results."""
     if not unrolls_rows(slides) or is_same(slides[0].taps, 1):
-        return 1, 8
+        return 1, 16 if lanes == 2 else 8
     return (2 if lanes > 1 else 4) // (1 if transposed or slides[0].stride == 1 else 2), 4
 
 
