@@ -19,9 +19,9 @@ class Term(NamedTuple):
 
     Besides elementwise ops and reductions there are: `load` (attr: the input's number), `element` (the same, but its
     first element at every index), `constant` (its bits), `iota`, `view` (a layout), `take` ((extent, inner)),
-    `size` (its value), `concat` ((extents, inner)), `product` (a matmul's result), and two that are only ever
-    outputs: `partial_column_sum` (the rows in a row tile), and `store_row` (the rows of its array, of which the second
-    operand picks the one that the first is written to).
+    `size` (its value), `concat` ((extents, inner)), `product` (a matmul's result), and three that are only ever
+    outputs: `partial_column_sum` (the rows in a row tile), `concat_in_step` ((span, 1): so many elements of each part
+    in turn), and `store_row` ((span, rows): the same, written to the row of its array that its last operand picks).
     A reduction's attr is "ordered" if it must keep to the order that all devices have, and that of an elementary
     function is "fast_math" if it is the one in `elementary.fast_math`.
     """
@@ -33,9 +33,19 @@ class Term(NamedTuple):
     attr: Any = None
 
     @property
+    def parts(self) -> tuple[int, ...]:
+        """The terms that it joins in step."""
+        return self.args if self.op == "concat_in_step" else self.args[:-1] if self.op == "store_row" else ()
+
+    @property
+    def walked_size(self) -> int:
+        """How many indices its kernel computes it at."""
+        return self.size // len(self.parts) if self.parts else self.size
+
+    @property
     def stored_size(self) -> int:
         """Of the array that it is written to."""
-        return self.size * self.attr if self.op == "store_row" else self.size
+        return self.size * self.attr[1] if self.parts else self.size
 
 
 class Space(NamedTuple):

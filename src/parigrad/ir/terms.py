@@ -69,25 +69,31 @@ class Terms:
 
     def outputs_of_size(self, size: int) -> list[int]:
         terms = self.spec.terms
-        return [
-            number for number in self.outputs if terms[number].size == size and terms[number].op != "partial_column_sum"
-        ]
+        return [n for n in self.outputs if terms[n].walked_size == size and terms[n].op != "partial_column_sum"]
 
     def store(self, numbers: Iterable[int], index: Index, when: Value | bool = True) -> None:
         # All loads come before any store, because an output may take the place of an input.
         self.write({number: self.at(number, index) for number in numbers}, index, when)
 
     def write(self, values: dict[int, Value], index: Index, when: Value | bool = True) -> None:
-        places = {number: self._place(number, index.first_lane()) for number in values}
+        pieces = [
+            (n, *piece) for n, value in values.items() for piece in self._pieces(self.spec.terms[n], value, index)
+        ]
         with self.builder.when(when):
-            for number, value in values.items():
-                first = places[number]
+            for number, first, value in pieces:
                 write(self.outputs[number], first.emit(self.builder), value.splat(index.lanes), first.alignment())
 
-    def _place(self, number: int, index: Index) -> Index:
-        if (term := self.spec.terms[number]).op != "store_row":
-            return index
-        return Index.of(self.at(term.args[1], Index()).convert(self.builder.index_dtype), term.attr) * term.size + index
+    def _pieces(self, term: Term, value: Value, index: Index) -> list[tuple[Index, Value]]:
+        """What to write of an output, and where."""
+        first, lanes, count = index.first_lane(), index.lanes, len(term.parts)
+        start = Index()
+        if term.op == "store_row":
+            start = Index.of(self.at(term.args[-1], start).convert(self.builder.index_dtype), term.attr[1]) * term.size
+        if count < 2:
+            return [(start + first, value)]
+        outer, within = first.divmod(span := term.attr[0])
+        start += outer * (count * span) + within
+        return [(start + n * span, value.shuffle(range(n * lanes, (n + 1) * lanes))) for n in range(count)]
 
     def _shared(self, number: int, index: Index) -> _Emission:
         if number in self.given:
@@ -110,15 +116,17 @@ class Terms:
             return self._iota(term, index)
         if term.op == "view":
             return (yield from self._view(term, index))
-        if term.op == "store_row":
+        if len(term.parts) == 1:
             return (yield term.args[0], index)
         if term.op == "take":
             return (yield from self._take(term, index))
         if term.op == "concat":
             return (yield from self._concat(term, index))
         operands = []
-        for arg in term.args:
+        for arg in term.parts or term.args:
             operands.append((yield arg, index))
+        if term.parts:  # Their vectors, end to end.
+            return builder.pack([x.splat(index.lanes).shuffle([n]) for x in operands for n in range(index.lanes)])
         return apply_elementwise(term.op, operands, term.dtype, term.attr)
 
     def _load(self, position: int, index: Index) -> Value:

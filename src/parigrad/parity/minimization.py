@@ -47,7 +47,7 @@ class _Trials:
             assert isinstance(call, Call)
             spec, inputs = call._replace(epilogue=fused), [*self.visit.inputs[: self.first], *inputs]
         elif not any(term.op in (*REDUCTIONS, "partial_column_sum") for term in terms):
-            spec = fused._replace(size=terms[-1].size, space=None)
+            spec = fused._replace(size=terms[-1].walked_size, space=None)
         return Culprit([number for number in kept if number not in cut], Evidence(spec, inputs))
 
     def is_wrong(self, culprit: Culprit) -> bool:

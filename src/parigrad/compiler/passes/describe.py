@@ -11,7 +11,7 @@ from parigrad.graph.op import Node
 from parigrad.ir.specs import Call, Fused, Spec, Strided, Term
 from parigrad.library.collective.op import COLLECTIVE
 from parigrad.library.impl import choose_impl
-from parigrad.library.loop.lowering import STORE_ROW
+from parigrad.library.loop.lowering import parts_in_step
 from parigrad.library.lowered import (
     HOST,
     PARTIAL_COLUMN_SUM,
@@ -82,6 +82,8 @@ def _launch(group: FusionGroup, needed: set[Node], target: Target) -> Launch:
     else:
         fused, outputs = None, [Stored(call, result) for result in range(len(call.results) or 1)]
     replaceable = [Stored.of(node) for node, _ in inputs if group.reads[node] == ALIGNED and node.size == group.size]
+    if group.space is not None and any(len(parts_in_step(node)) > 1 for node in members):
+        replaceable = []  # Joined totals may be as many as an input's elements, but lie in another order.
     spec: Spec | None = fused
     on_host = call is not None and call.op is HOST
     if call is not None:
@@ -142,8 +144,8 @@ def _attr(node: Node) -> Any:
         return "ordered" if is_ordered(node) else None
     if node.op is PARTIAL_COLUMN_SUM:
         return node.attrs["row_tile"]
-    if node.op is STORE_ROW:
-        return node.attrs["rows"]
+    if parts_in_step(node):
+        return node.attrs["span"], node.attrs.get("rows", 1)
     if node.op is CONSTANT:
         return node.attrs["bits"]
     if node.op is SIZE:

@@ -13,7 +13,7 @@ from parigrad.graph.closed import ClosedGraph
 from parigrad.graph.op import Node
 from parigrad.ir.specs import AnySpace
 from parigrad.library.impl import Impl, choose_impl
-from parigrad.library.loop.lowering import stored_type
+from parigrad.library.loop.lowering import CONCAT_IN_STEP, parts_in_step, stored_type
 from parigrad.library.lowered import PARTIAL_COLUMN_SUM, REDUCE, VIEW, as_view, is_free, is_one_element
 from parigrad.library.target import Target
 from parigrad.ops.casts import CAST
@@ -133,7 +133,8 @@ class _Backwards:
         return self.groups[::-1]
 
     def _start(self, node: Node, position: int) -> FusionGroup:
-        group = FusionGroup(position, node.size, self.calls, node if _is_call(node) else None)
+        size = parts[0].size if (parts := parts_in_step(node)) else node.size
+        group = FusionGroup(position, size, self.calls, node if _is_call(node) else None)
         if node.op is REDUCE or node.op is PARTIAL_COLUMN_SUM:
             self._take_space(group, node.attrs["space"])
         self.groups.append(group)
@@ -192,7 +193,7 @@ class _Backwards:
     def _passed_on(self, node: Node, position: int, access: Hashable) -> Hashable:
         if access == STORED or _is_call(node) or (node.op is TAKE and position == 0):
             return STORED
-        if node.inputs[position].op is PARTIAL_COLUMN_SUM:
+        if node.inputs[position].op in (PARTIAL_COLUMN_SUM, CONCAT_IN_STEP):
             return STORED
         if node.op is VIEW:
             layout, size = node.attrs["layout"], node.inputs[0].size

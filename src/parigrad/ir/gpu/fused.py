@@ -26,7 +26,7 @@ def fused_kernel(spec: Fused, gpu: Gpu) -> Kernel:
         return fused_kernel(_without_sums(spec), gpu)
     terms = Terms(gpu.builder(spec), spec)
     if spec.space is None:
-        return _map(terms) if (found := transposed_views(spec)) is None else _tiles(terms, *found)
+        return _map(terms, gpu) if (found := transposed_views(spec)) is None else _tiles(terms, *found)
     if row_tile is not None and _only_maps(spec) and SIDE <= row_tile <= SIDE:  # Unlike `==`, it guards both ways.
         return block_tiles_kernel(terms, spec.space[:2])
     return reduction_kernel(terms, spec.space, gpu)
@@ -46,15 +46,15 @@ def _without_sums(spec: Fused) -> Fused:
     return spec._replace(terms=tuple(terms), space=None if _only_maps(spec) else spec.space)
 
 
-def _map(terms: Terms) -> Kernel:
+def _map(terms: Terms, gpu: Gpu) -> Kernel:
     builder, spec = terms.builder, terms.spec
     lanes = widest_lanes(spec)
     if not is_same(run := spec.run_length(), spec.size):
         lanes = constant_factor(lanes, run)
     if not is_sized(spec.size) and sum(term.op in ELEMENTARY for term in spec.terms) > 1:
-        # Few elements leave most of a GPU idle, so the time is that of one thread's work. It still writes whole words.
-        word = 4 // min(4, *[spec.terms[number].dtype.itemsize for number in spec.outputs])
-        while lanes > word and spec.size < lanes * _MANY_THREADS:
+        # Few elements leave most of a GPU idle, so the time is that of one thread's work. WGSL stores only words.
+        narrowest = min(4, *[spec.terms[number].dtype.itemsize for number in spec.outputs])
+        while lanes > (1 if gpu.has_tensor_cores else 4 // narrowest) and spec.size < lanes * _MANY_THREADS:
             lanes //= 2
     whole, tail = divmod(spec.size, lanes)
     count = whole + (tail if is_sized(tail) else tail > 0)

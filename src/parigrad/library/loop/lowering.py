@@ -1,25 +1,28 @@
 """A loop becomes a graph to repeat. It counts its steps on the device, so that each repeat is the same work."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parigrad.core.dtypes import int64
+from parigrad.core.dtypes import int64, is_float
 from parigrad.core.errors import ShapeError
 from parigrad.graph.closed import ClosedGraph, Mapped, copy_node, rebuild
 from parigrad.graph.node import ArrayType, on_behalf_of
 from parigrad.graph.op import Node, constant, define_lowered_op
-from parigrad.graph.schema import COUNT, POSITIVE, check_type, instance_of, misfit
+from parigrad.graph.schema import COUNT, POSITIVE, check_same_dtype, check_type, instance_of, misfit
 from parigrad.library.loop.op import LOOP, Body
 from parigrad.library.lowered import as_view, is_free, reshaped, zeros
 from parigrad.library.lowering import Lowering, lowering_rule
+from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import ADD, COPY
 from parigrad.ops.indexing import TAKE
 from parigrad.ops.sources import CONSTANT, placeholder
-from parigrad.ops.views import SPLIT
+from parigrad.ops.views import CONCAT, RESHAPE, SPLIT
 
 _DEEPEST_SUM = 4  # In additions and casts. Each is repeated for every part.
+_MAX_PARTS, _WIDEST_VECTOR = 4, 8  # No vector of a GPU's thread may cross from one part to the next.
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +43,16 @@ def _check_repeat(*operands: Node, repeated: Repeated) -> None:
         check_type("repeat", "what succeeds a carry", new, *old.type)
 
 
-def _store_row_type(value: Node, row: Node, **_: int) -> ArrayType:
-    if value.ndim != 1 or row.shape != value.shape:
-        raise misfit("store_row", (value, row), "a flat value, and one number that is broadcast to its shape")
-    return value.type
+def parts_in_step(node: Node) -> tuple[Node, ...]:
+    """Those of a `CONCAT_IN_STEP` or a `STORE_ROW`, and none of any other op."""
+    return node.inputs if node.op is CONCAT_IN_STEP else node.inputs[:-1] if node.op is STORE_ROW else ()
+
+
+def _joined_type(op: str, parts: Sequence[Node], span: int, *row: Node) -> ArrayType:
+    check_same_dtype(op, *parts)
+    if any(x.size != parts[0].size for x in (*parts, *row)) or (len(parts) > 1 and parts[0].size % span):
+        raise misfit(op, (*parts, *row), f"operands of one size, in runs of {span}")
+    return ArrayType((len(parts) * parts[0].size,), parts[0].dtype)
 
 
 def stored_type(node: Node) -> ArrayType:
@@ -59,10 +68,24 @@ REPEAT = define_lowered_op(
     attrs={"repeated": instance_of(Repeated)},
     check=_check_repeat,
 )
-# Its value, whose place in memory is one of the `rows` of a stack, so the kernel that makes the value can write it
-# there. It is only ever an output. `stack` keeps two stacks of one value apart.
+# Flat: `span` elements of each part in turn. Its kernel walks one part's elements, and writes the same element of each.
+# So parts that share work, as the gradients of a cell's gates do, need no kernel before it.
+CONCAT_IN_STEP = define_lowered_op(
+    "concat_in_step",
+    "index",
+    lambda *parts, span: _joined_type("concat_in_step", parts, span),
+    operands="parts*",
+    attrs={"span": POSITIVE},
+)
+# The same of one part or more, whose place in memory is one of the `rows` of a stack. So the kernel that makes a value
+# can write it there. The last operand is the row's number, broadcast. It is only ever an output, and `stack` keeps two
+# stacks of one value apart.
 STORE_ROW = define_lowered_op(
-    "store_row", "index", _store_row_type, operands="value row", attrs={"rows": POSITIVE, "stack": COUNT}
+    "store_row",
+    "index",
+    lambda *operands, span, **_: _joined_type("store_row", operands[:-1], span, operands[-1]),
+    operands="operands*",
+    attrs={"span": POSITIVE, "rows": POSITIVE, "stack": COUNT},
 )
 
 
@@ -107,6 +130,42 @@ def _splitting_first(graph: ClosedGraph, row: Node) -> ClosedGraph:
     return rebuild(graph, visit)
 
 
+def _beneath_views(x: Node) -> Node:
+    return _beneath_views(x.inputs[0]) if x.op.kind == "view" else x
+
+
+def _equal_parts(x: Node) -> tuple[list[Node], int] | None:
+    """If it is a concat of like elementwise results, perhaps cast, those and the length of their runs."""
+    if x.op is RESHAPE:
+        return _equal_parts(x.inputs[0])
+    if x.op is CONCAT_IN_STEP:
+        return list(x.inputs), x.attrs["span"]
+    join = x.inputs[0] if x.op is CAST else x
+    if join.op is not CONCAT or len(parts := join.inputs) > _MAX_PARTS or not (x.size and is_float(join.dtype)):
+        return None
+    if any(part.op.kind != "elementwise" or part.shape != parts[0].shape for part in parts):
+        return None
+    if (span := math.prod(parts[0].shape[join.attrs["axis"] :])) % _WIDEST_VECTOR:
+        return None
+    with on_behalf_of(x):
+        return [part.astype(x.dtype) for part in parts], span
+
+
+def _joining_in_step(graph: ClosedGraph, row: Node) -> ClosedGraph:
+    """For the concats that are stored in any case: those that a product reads, and rows."""
+    factors = {_beneath_views(x) for node in graph.nodes() if node.op is MATMUL for x in node.inputs}
+
+    def visit(node: Node, inputs: list[Node]) -> Mapped:
+        if node.op is STORE_ROW and (found := _equal_parts(inputs[0])):
+            return STORE_ROW(*found[0], row.broadcast_to(found[0][0].shape), **node.attrs | {"span": found[1]})
+        made = copy_node(node, inputs)
+        if node in factors and isinstance(made, Node) and (found := _equal_parts(made)):
+            return CONCAT_IN_STEP(*found[0], span=found[1]).reshape(node.shape)
+        return made
+
+    return rebuild(graph, visit)
+
+
 @lowering_rule(LOOP)
 def _repeat(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     body: Body = node.attrs["body"]
@@ -125,7 +184,7 @@ def _repeat(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
         values.append(value)
 
     def stored(number: int, y: Node) -> Node:
-        return STORE_ROW(y.reshape((y.size,)), row.broadcast_to((y.size,)), rows=length, stack=number)
+        return STORE_ROW(y.reshape((y.size,)), row.broadcast_to((y.size,)), span=y.size, rows=length, stack=number)
 
     # A carry's history is written before the step, which can then overwrite the carry.
     given, numbers = dict(zip(body.inputs, values, strict=True)), range(body.carries, len(body.outputs))
@@ -136,6 +195,7 @@ def _repeat(lowering: Lowering, node: Node, *inputs: Node) -> Mapped:
     counted = [] if guarded else [row + (-1 if reverse else 1)]
     graph = ClosedGraph(places, [*counted, *carried, *stacked])
     graph = _splitting_first(lowering.simplified(graph), row)
+    graph = graph if lowering.target.kind != "cuda" else _joining_in_step(graph, row)  # Where each launch counts.
     repeated = Repeated(graph, len(counted) + len(carried), length, guarded)
     results = iter(REPEAT.all(*map(_stored, operands), repeated=repeated)[len(counted) :])
 

@@ -16,7 +16,7 @@ from parigrad.ir.specs import REDUCTIONS, AnySpace, Fused, RaggedSpace, Term
 from parigrad.ops.reductions import identity
 
 LEAVES = ("load", "element", "constant", "size", "iota", "product")
-MOVES = ("view", "take", "concat")
+MOVES = ("view", "take", "concat", "concat_in_step", "store_row")
 _MIN_LANES, _SHORT_ROW = 8, 32  # A processor shares a longer row among at least so many running sums.
 
 
@@ -32,6 +32,10 @@ def whole(flat: np.ndarray, size: int) -> np.ndarray:
 
 def picks_of(spec: Fused, term: Term, index: np.ndarray) -> np.ndarray:
     return whole(index, spec.terms[term.args[1]].size).clip(0, term.attr[0] - 1)
+
+
+def joined_in_step(parts: Sequence[np.ndarray], span: int) -> np.ndarray:
+    return np.concatenate([part.reshape(-1, span) for part in parts], 1).reshape(-1)
 
 
 def mover(spec: Fused, term: Term, index: np.ndarray) -> Callable[[list[np.ndarray]], np.ndarray]:
@@ -50,7 +54,10 @@ def mover(spec: Fused, term: Term, index: np.ndarray) -> Callable[[list[np.ndarr
         rows = [whole(part, size).reshape(outer, -1) for part, size in zip(parts, sizes, strict=True) if size]
         return np.concatenate(rows, 1).reshape(-1)
 
-    return {"view": view, "take": take, "concat": concat}[term.op]
+    def in_step(parts: list[np.ndarray]) -> np.ndarray:
+        return joined_in_step([whole(x, term.walked_size) for x in parts[: len(term.parts)]], term.attr[0])
+
+    return in_step if term.parts else {"view": view, "take": take, "concat": concat}[term.op]
 
 
 def in_space(x: np.ndarray, space: AnySpace) -> np.ndarray:
@@ -96,11 +103,9 @@ def _depth_in_row(spec: Fused, length: int, model: ErrorModel) -> int:
 
 
 def computed(spec: Fused, term: Term, operands: list[Bounded], model: ErrorModel) -> Bounded:
-    if term.op == "store_row":
-        return operands[0]
     if term.op in MOVES:
         index = operands[-1]
-        result = joined(operands[:1] if term.op == "take" else operands, mover(spec, term, index.value))
+        result = joined(operands[:-1] if term.op in ("take", "store_row") else operands, mover(spec, term, index.value))
         if term.op != "take" or index.radius is None:
             return result
         doubt = np.where(whole(index.radius, spec.terms[term.args[1]].size) > 0, np.inf, 0)[:, None]

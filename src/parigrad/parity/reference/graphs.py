@@ -16,7 +16,7 @@ from parigrad.graph.node import ArrayType, on_behalf_of
 from parigrad.graph.op import OPS, Node
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Call, Strided
-from parigrad.library.loop.lowering import REPEAT, STORE_ROW, Repeated
+from parigrad.library.loop.lowering import REPEAT, Repeated, parts_in_step
 from parigrad.library.loop.op import LOOP, Body
 from parigrad.library.lowered import HOST, PARTIAL_COLUMN_SUM, REDUCE, VIEW
 from parigrad.library.lowering import has_kernels
@@ -25,7 +25,7 @@ from parigrad.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, CR
 from parigrad.ops.indexing import CHECK_INDEX, TAKE
 from parigrad.ops.reductions import identity
 from parigrad.ops.sources import CONSTANT, IOTA, RESULT, constant_value, placeholder
-from parigrad.parity.reference.fused import in_space, strided, with_identity
+from parigrad.parity.reference.fused import in_space, joined_in_step, strided, with_identity
 from parigrad.parity.reference.noise import Noise, finite_peak
 from parigrad.parity.reference.registered import find_reference, host_results
 
@@ -143,8 +143,8 @@ class Interpreter:
             return [
                 UFUNCS[how](self._composite(node, operands)[0], held_dtype(node.dtype).type(identity(how, node.dtype)))
             ]
-        if op is STORE_ROW:
-            return operands[:1]
+        if parts := parts_in_step(node):
+            return [joined_in_step(operands[: len(parts)], attrs["span"])]
         if op is HOST:
             call = self._call(node, attrs["op"], attrs["attrs"])
             return [x.value for x in host_results(call, model, *map(Bounded, operands))]
