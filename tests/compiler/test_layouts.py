@@ -189,3 +189,13 @@ def test_large_depthwise_layers_are_channels_last_in_float32_and_without_cudnn(m
 def test_following_the_order_of_memory_keeps_the_bits_of_a_random_program(seed, device, monkeypatch):
     monkeypatch.setattr(legalize, "prefers_channels_last", lambda nodes, target: True)
     assert_matches_when_fused(Program(seed, moves=TILED))
+
+
+@pytest.mark.usefixtures("_gpu_with_cudnn")
+@pytest.mark.parametrize("channels", [3, 24, 144, 200])
+def test_batch_norm_sums_any_number_of_channels_about_a_large_mean(channels, monkeypatch):
+    monkeypatch.setattr(legalize, "prefers_channels_last", lambda nodes, target: True)
+    x = np.random.default_rng(0).normal(30, 1, (3, 7, 9, channels)).astype(pg.bfloat16)
+    out = pg.compile(lambda x: _batch_norm(x.transpose(0, 3, 1, 2), None).transpose(0, 2, 3, 1))(pg.asarray(x))
+    wanted = (x.astype(float) - x.astype(float).mean((0, 1, 2))) / np.sqrt(x.astype(float).var((0, 1, 2)) + 1e-5)
+    np.testing.assert_allclose(np.asarray(out).astype(float), wanted, rtol=2**-7, atol=1e-4)
