@@ -132,6 +132,7 @@ def test_a_large_convolution_and_its_gradients_are_three_calls_with_copies_only_
 
 def test_cudnn_is_not_called_for_small_work_or_in_exact_mode():
     assert not library_calls(True, (1, 64, 8, 8))[0]
+    assert not library_calls(True, (4, 64, 56, 56))[0]
     assert not library_calls(True, mode=pg.exact)[0]
 
 

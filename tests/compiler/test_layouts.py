@@ -28,8 +28,8 @@ CHANNELS = 16
 
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
-    monkeypatch.setattr(common, "_MIN_PRODUCTS", 0)
-    monkeypatch.setattr(common, "_MIN_GROUPED_PRODUCTS", 0)
+    for name in ("_MIN_PRODUCTS", "_MIN_TOTAL_PRODUCTS", "_MIN_GROUPED_PRODUCTS"):
+        monkeypatch.setattr(common, name, 0)
     monkeypatch.setattr(plan_cache, "_caches", {})
 
 

@@ -34,6 +34,7 @@ class Square(torch.autograd.Function):
 @pytest.mark.parametrize("falls_back", [False, True])
 def test_what_only_the_backward_pass_reads_is_saved_channels_last(falls_back, monkeypatch):
     monkeypatch.setattr(common, "_MIN_PRODUCTS", 0)
+    monkeypatch.setattr(common, "_MIN_TOTAL_PRODUCTS", 0)
     torch._dynamo.reset()
     torch.manual_seed(0)
     layers = nn.Conv2d(8, 16, 3, bias=False), nn.BatchNorm2d(16), nn.SiLU(), nn.Conv2d(16, 16, 3), nn.GroupNorm(4, 16)

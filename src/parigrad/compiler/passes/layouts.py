@@ -15,7 +15,7 @@ from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node
 from parigrad.ir.arithmetic import has_kernel
 from parigrad.ir.layout import Layout
-from parigrad.library.convolution.common import is_best_channels_last
+from parigrad.library.convolution.common import ConvolutionWork, is_best_channels_last
 from parigrad.library.convolution.op import CONVOLUTION, TRANSPOSED_CONVOLUTION
 from parigrad.library.lowered import as_view, permuted, reshaped, viewed
 from parigrad.library.lowering import Lowering
@@ -31,12 +31,12 @@ Order = tuple[int, ...]  # Axes, from the outermost in memory to the innermost.
 
 
 def prefers_channels_last(nodes: Sequence[Node], target: Target) -> bool:
-    def asks_for_it(x: Node, weight: Node, slides: Slides) -> bool:
+    def work(x: Node, weight: Node, slides: Slides) -> ConvolutionWork:
         products = x.shape[0] * weight.size * math.prod(windows_of(slides))
-        return is_best_channels_last(target, products, x.dtype in HALF_FLOATS, x.shape[1] > 1)
+        return ConvolutionWork(products, x.dtype in HALF_FLOATS, x.shape[1] > 1)
 
     convolutions = [node for node in nodes if node.op in (CONVOLUTION, TRANSPOSED_CONVOLUTION) and not node.exact]
-    return any(asks_for_it(node.inputs[0], node.inputs[1], node.attrs["slides"]) for node in convolutions)
+    return is_best_channels_last(target, [work(x.inputs[0], x.inputs[1], x.attrs["slides"]) for x in convolutions])
 
 
 def _moving(layout: Layout) -> list[int]:

@@ -1,5 +1,6 @@
 """The right factor of a convolution's matmul: a matrix whose depth and columns are each several strided axes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from parigrad.core.sizes import constant_factor
@@ -8,19 +9,27 @@ from parigrad.ir.specs import Call, Strided
 from parigrad.library.target import CUBLAS, CUDNN, Target
 
 FEW_ROWS = 2  # With so few rows on the left, packing a patch costs as much as using it.
-_MIN_PRODUCTS = 1 << 28  # With fewer in every convolution, loading cuDNN costs more than it saves.
+# In the largest convolution, and in all of a graph's. With fewer, our own kernels are as quick as cuDNN.
+_MIN_PRODUCTS, _MIN_TOTAL_PRODUCTS = 1 << 28, 1 << 31
 _MIN_GROUPED_PRODUCTS = 1 << 24
 
 
-def is_best_channels_last(target: Target, products: int, is_half: bool, is_grouped: bool) -> bool:
-    """Whether one convolution is reason enough to store all activations of its graph with their channels innermost.
+class ConvolutionWork(NamedTuple):
+    products: int
+    is_half: bool
+    is_grouped: bool
+
+
+def is_best_channels_last(target: Target, convolutions: Sequence[ConvolutionWork]) -> bool:
+    """Whether a graph with these should store all of its activations with their channels innermost.
 
     Tensor cores take their operands along the channels, so cuDNN would transpose any others. Our depthwise kernels are
     quicker so too. Our dense ones are not, but between depthwise layers nearly all are 1 x 1, which cuBLASLt takes.
     """
-    if is_grouped and CUBLAS in target.libraries and products >= _MIN_GROUPED_PRODUCTS:
+    if CUBLAS in target.libraries and any(x.is_grouped and x.products >= _MIN_GROUPED_PRODUCTS for x in convolutions):
         return True
-    return is_half and CUDNN in target.libraries and products >= _MIN_PRODUCTS
+    counts = [x.products for x in convolutions if x.is_half and CUDNN in target.libraries]
+    return any(count >= _MIN_PRODUCTS for count in counts) and sum(counts) >= _MIN_TOTAL_PRODUCTS
 
 
 class Patches(NamedTuple):

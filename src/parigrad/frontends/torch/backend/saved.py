@@ -12,23 +12,26 @@ from parigrad.backends import available, backend_for
 from parigrad.core.devices import Device
 from parigrad.frontends.torch.backend.layouts import typical
 from parigrad.frontends.torch.backend.partition import is_view, is_write, tensors_of
-from parigrad.library.convolution.common import is_best_channels_last
+from parigrad.library.convolution.common import ConvolutionWork, is_best_channels_last
 
 CHANNELS_LAST = "parigrad_channels_last"  # A key in the `meta` of a forward pass's result, or a backward pass's input.
 _CONVOLUTION = torch.ops.aten.convolution.default
 _ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default
 
 
-def _wants_channels_last(node: fx.Node, device: Device | None) -> bool:
+def _work(node: fx.Node) -> ConvolutionWork:
     (x,), (weight,), (result,) = (tensors_of(each) for each in (*node.all_input_nodes[:2], node))
-    if device is None and x.device.type != "cuda":
-        return False
     is_transposed, _, groups = node.args[6:]
-    windows = [typical(n) for n in (x if is_transposed else result).shape]
-    products = windows[0] * math.prod(windows[2:]) * typical(weight.numel())
-    target = backend_for(device or available(str(x.device))).target
+    batch, _, *windows = map(typical, (x if is_transposed else result).shape)
     is_half = x.dtype in (torch.bfloat16, torch.float16)
-    return is_best_channels_last(target, products, is_half, groups != 1)
+    return ConvolutionWork(batch * math.prod(windows) * typical(weight.numel()), is_half, groups != 1)
+
+
+def _wants_channels_last(graph: fx.Graph, device: Device | None) -> bool:
+    nodes = [x for x in graph.find_nodes(op="call_function", target=_CONVOLUTION) if len(x.all_input_nodes) > 1]
+    if not nodes or (device is None and (home := nodes[0].meta["val"].device).type != "cuda"):
+        return False
+    return is_best_channels_last(backend_for(device or available(str(home))).target, [*map(_work, nodes)])
 
 
 def _images(graph: fx.Graph) -> set[fx.Node]:
@@ -36,7 +39,7 @@ def _images(graph: fx.Graph) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for node in graph.nodes:
         if node.target is _CONVOLUTION:
-            found.update([node, node.all_input_nodes[1]])
+            found.update([node, *node.all_input_nodes[1:2]])
         elif (node.target in _ALIASES or not is_view(node)) and (made := tensors_of(node)):
             sources = [x for operand in node.all_input_nodes if operand in found for x in tensors_of(operand)[:1]]
             if any(x.ndim == made[0].ndim for x in sources):
@@ -54,7 +57,7 @@ def _bases_of_views(nodes: list[fx.Node]) -> set[fx.Node]:
 
 def mark_channels_last(forward: fx.Graph, backward: fx.Graph, visible: int, device: Device | None) -> None:
     """`visible` counts the forward pass's first results, which the user gets."""
-    if not any(_wants_channels_last(x, device) for x in forward.find_nodes(op="call_function", target=_CONVOLUTION)):
+    if not _wants_channels_last(forward, device):
         return
     if any("strided" in str(node.target) for graph in (forward, backward) for node in graph.nodes):
         return
