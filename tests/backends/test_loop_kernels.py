@@ -33,18 +33,46 @@ def gradients_of(layer):
     return lambda x, h: pg.tree.leaves(pg.grad(loss, (0, 1, 2))(layer, x, h))
 
 
-@pytest.mark.parametrize(("kind", "width"), [(nn.LSTM, 256), (nn.GRU, 344), (nn.LSTM, 8)])
-def test_a_recurrent_layer_matches_float64_in_few_launches(kind, width):
-    arrays, layer = drawn((3, 2, 4), (1, 2, width)), kind(4, width)
+def launches_of_rounds(function, *inputs):
+    plan = lower(trace_to_graph(function, *inputs).closed(), cuda.make_target("sm_90"))
+    return [len(step.body) for step in plan.steps if step.body]
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "options", "launches"),
+    [
+        (nn.LSTM, 256, {}, [4, 3]),
+        (nn.GRU, 344, {}, [4, 3]),
+        (nn.LSTM, 8, {"num_layers": 2, "bidirectional": True}, [8, 8, 5, 5]),
+    ],
+)
+def test_recurrent_layers_match_float64_in_few_launches(kind, width, options, launches):
+    arrays, layer = drawn((3, 2, 4), (4 if options else 1, 2, width)), kind(4, width, **options)
     with pg.default_device("cpu"):
-        precise = kind(4, width, dtype=pg.float64)
+        precise = kind(4, width, dtype=pg.float64, **options)
         precise.load_state_dict({name: np.asarray(x, np.float64) for name, x in layer.state_dict().items()})
         expected = gradients_of(precise)(*(pg.asarray(x, pg.float64) for x in arrays))
     inputs = [pg.asarray(x) for x in arrays]
     for found, wanted in zip(pg.compile(gradients_of(layer))(*inputs), expected, strict=True):
         assert_matches(found, np.asarray(wanted), "accumulated")
-    plan = lower(trace_to_graph(gradients_of(layer), *inputs).closed(), cuda.make_target("sm_90"))
-    assert [len(step.body) for step in plan.steps if step.body] == [4, 3]
+    assert launches_of_rounds(gradients_of(layer), *inputs) == launches
+
+
+def test_loops_are_paired_only_if_they_are_independent():
+    def sums(xs):
+        def running(xs, reverse=False):
+            return pg.scan(lambda total, x: (total + x, total + x), xs[0] * 0, xs, reverse=reverse)[1]
+
+        doubled = running(xs) * 2
+        return running(running(doubled + running(xs + 1, reverse=True)))
+
+    (xs,) = drawn((5, 3))
+    wanted = (xs.cumsum(0) * 2 + (xs + 1)[::-1].cumsum(0)[::-1]).cumsum(0).cumsum(0)
+    assert_matches(pg.compile(sums)(pg.asarray(xs)), wanted.astype(np.float64), "accumulated")
+    assert len(launches_of_rounds(sums, pg.asarray(xs))) == 3
+    assert pg.check(sums, pg.asarray(xs)).ok
+    harness = Sized(sums, lambda length, batch: [(length, batch)], "cuda").check((5, 3), (7, 19))
+    assert harness.plans == 1 and not harness.pins, harness.report()
 
 
 def joined(xs, weight):

@@ -11,6 +11,7 @@ from parigrad.compiler.passes.describe import Launch, Stored, copy_of, describe
 from parigrad.compiler.passes.fuse import FusionGroup, fuse
 from parigrad.compiler.passes.horizontal_fusion import fuse_horizontally
 from parigrad.compiler.passes.legalize import legalize
+from parigrad.compiler.passes.loop_pairs import pair_loops
 from parigrad.compiler.passes.loops import prune_loops
 from parigrad.compiler.passes.losses import join_losses
 from parigrad.compiler.passes.memory import blocked_updates, place
@@ -109,6 +110,7 @@ PASSES = [
     Pass("bounds_checks", _bounds_checks, in_loops=False),  # A loop carries the report of its body.
     Pass("complex", lambda x: x._replace(graph=without_complex(x.graph))),
     Pass("legalize", lambda x: x._replace(graph=legalize(x.graph, x.target))),
+    Pass("loop_pairs", lambda x: x._replace(graph=pair_loops(x.graph, x.target))),
     Pass("packed_qkv", lambda x: x._replace(graph=join_attention_gradients(x.graph, x.target))),
     Pass("column_sums", lambda x: x._replace(graph=split_column_sums(x.graph, x.target))),
     Pass("rematerialize", lambda x: x._replace(graph=rematerialize(x.graph))),

@@ -273,6 +273,7 @@ FAULTS = {
     "a sum is flattened": Planted(
         "legalize", _wrapping(pipeline, "legalize", _flattening), shares, ((72, 100),), is_malformed=True
     ),
+    "paired loops lose a maximum": Planted("loop_pairs", _swapping("pair_loops"), clipped, on_gpu=True),
     "gradients are joined out of order": Planted(
         "packed_qkv", _joining_out_of_order, attention_gradient, ((1, 8, 3, 16),), on_gpu=True
     ),

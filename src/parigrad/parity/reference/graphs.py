@@ -12,7 +12,7 @@ from parigrad.bounds.elementwise import apply
 from parigrad.bounds.sums import UFUNCS, reduced
 from parigrad.core.dtypes import DType, bool_, complex128, float64, is_complex, is_float, part_dtype, widened
 from parigrad.graph.closed import ClosedGraph
-from parigrad.graph.node import ArrayType, on_behalf_of
+from parigrad.graph.node import ArrayType, ancestors, on_behalf_of
 from parigrad.graph.op import OPS, Node
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Call, Strided
@@ -51,15 +51,17 @@ def _listed(made: Any) -> list[Any]:
 
 
 def run_repeated(repeated: Repeated, inputs: Arrays, run_body: Callable[[Arrays], Arrays]) -> Arrays:
-    carries, rows = inputs[: repeated.carries], {}
+    carries, (places, outputs) = inputs[: repeated.carries], repeated.graph
+    counters = [places.index(ancestors([node.inputs[-1]])[0]) for node in outputs[repeated.carries :]]
+    stacks: list[dict[int, np.ndarray]] = [{} for _ in counters]
     for _ in range(repeated.times):
         if repeated.guarded and not carries[-1].item():
             break
         made = run_body([*carries, *inputs[repeated.carries :]])
-        if stacked := made[repeated.carries :]:
-            rows[carries[0].item()] = stacked  # The first carry counts the rows.
+        for rows, counter, row in zip(stacks, counters, made[repeated.carries :], strict=True):
+            rows[carries[counter].item()] = row
         carries = made[: repeated.carries]
-    return [*carries, *map(np.stack, zip(*[rows[number] for number in sorted(rows)], strict=True))]
+    return [*carries, *(np.stack([rows[number] for number in sorted(rows)]) for rows in stacks)]
 
 
 class Interpreter:
