@@ -307,6 +307,12 @@ class Builder:
         guard = max(block.depth for block in self.blocks if block.guarded)
         return self.pure(op, args, memory.storage, lanes, (memory, align), guard)
 
+    def load_where(self, mask: Value | None, memory: Memory, place: Value, lanes: int) -> Value:
+        """On a processor, consecutive elements in the lanes that a mask picks, or in all. The others hold zeros."""
+        if mask is None:
+            return self.load(memory, place, lanes)
+        return self.emit("masked_load", (place, mask), memory.storage, lanes, (memory, 1))
+
     def store(self, memory: Memory, place: IntLike, value: Value, *, align: int = 1) -> None:
         assert value.dtype is memory.storage, f"cannot store {value.dtype} as {memory.storage}"
         if self.mask is not None and value.lanes > 1:

@@ -1,13 +1,18 @@
 """References for our convolution and for cuDNN's, with their error bounds."""
 
 import functools
+import itertools
+
+import numpy as np
 
 from parigrad.bounds.bounded import Bounded, ErrorModel, undecided_unless_finite
 from parigrad.bounds.references import reference_of
 from parigrad.bounds.sums import product, tensor_core_depth
 from parigrad.core.dtypes import HALF_FLOATS
 from parigrad.ir.specs import Call
+from parigrad.library.convolution.common import phases_of
 from parigrad.library.convolution.vendor import library_products
+from parigrad.library.windows.op import windows_of, windows_reference
 
 
 @reference_of("patch_matmul", part_of="convolution")
@@ -16,6 +21,21 @@ def _patches(call: Call, model: ErrorModel, a: Bounded, b: Bounded) -> list[Boun
     on_tensor_cores = model.gpu is not None and model.gpu.has_tensor_cores and call.operands[0].dtype in HALF_FLOATS
     b = b.moved(lambda x: x.reshape(*batch, depth, -1))
     return [product(a, b, call.results[0].dtype, model, tensor_core_depth(depth) if on_tensor_cores else depth)]
+
+
+@reference_of("shifted_matmul", part_of="convolution")
+def _shifted(call: Call, model: ErrorModel, a: Bounded, planes: Bounded) -> list[Bounded]:
+    (*batch, _, depth), slides = a.value.shape, call.attr("slides")
+
+    def as_patches(x: np.ndarray) -> np.ndarray:
+        images, phases = np.zeros((*x.shape[:3], *(s.stride * s.windows for s in slides))), map(phases_of, slides)
+        x = x.reshape(*x.shape[:3], -1, *windows_of(slides))
+        for number, phase in enumerate(itertools.product(*phases)):
+            places = [slice(first, None, slide.stride) for first, slide in zip(phase, slides, strict=True)]
+            images[:, :, :, *places] = x[:, :, :, number]
+        return windows_reference(images, slides).reshape(*batch, depth, -1)
+
+    return [product(a, planes.moved(as_patches), call.results[0].dtype, model, depth)]
 
 
 @reference_of("library_convolution", part_of="convolution")

@@ -7,8 +7,10 @@ from parigrad.core.sizes import constant_factor
 from parigrad.ir.layout import Layout
 from parigrad.ir.specs import Call, Strided
 from parigrad.library.target import CUBLAS, CUDNN, Target
+from parigrad.library.windows.op import Slide
 
 FEW_ROWS = 2  # With so few rows on the left, packing a patch costs as much as using it.
+SHIFTED_ROWS, SHIFTED_LANES = 8, 16  # Of a tile in cpu_shifted.py. Only AVX-512 has registers for its masks.
 # In the largest convolution, and in all of a graph's. With fewer, our own kernels are as quick as cuDNN.
 _MIN_PRODUCTS, _MIN_TOTAL_PRODUCTS = 1 << 28, 1 << 31
 _MIN_GROUPED_PRODUCTS = 1 << 24
@@ -30,6 +32,18 @@ def is_best_channels_last(target: Target, convolutions: Sequence[ConvolutionWork
         return True
     counts = [x.products for x in convolutions if x.is_half and CUDNN in target.libraries]
     return any(count >= _MIN_PRODUCTS for count in counts) and sum(counts) >= _MIN_TOTAL_PRODUCTS
+
+
+def phases_of(slide: Slide) -> range:
+    """The remainders, modulo the stride, of the places that the taps see."""
+    remainders = [(tap * slide.dilation - slide.before) % slide.stride for tap in range(slide.taps)]
+    return range(min(remainders), max(remainders) + 1)
+
+
+def shifts_of(slide: Slide) -> list[tuple[int, int]]:
+    """For each tap: which of those phases it sees, and how far along that from its window's own number."""
+    places = [divmod(tap * slide.dilation - slide.before, slide.stride) for tap in range(slide.taps)]
+    return [(phases_of(slide).index(remainder), shift) for shift, remainder in places]
 
 
 class Patches(NamedTuple):

@@ -6,6 +6,7 @@ from parigrad.ir.specs import Call
 from parigrad.library.cost import Cost, cost_rule, gemm_cost
 
 cost_rule("patch_matmul")(gemm_cost)
+cost_rule("shifted_matmul")(gemm_cost)
 
 
 @cost_rule("library_convolution")

@@ -17,17 +17,26 @@ from parigrad.ir.layout import Layout
 from parigrad.ir.low_precision import read
 from parigrad.ir.specs import Call
 from parigrad.library.convolution.common import FEW_ROWS, Patches, last_run, piece_length, split_patches
+from parigrad.library.convolution.cpu_shifted import shifted_kernel
 from parigrad.library.impl import define_impl
 from parigrad.library.matmul.common import Product
 from parigrad.library.matmul.cpu import GemmProgram, Panels, Side
 from parigrad.library.windows.common import offset_of
 from parigrad.library.windows.cpu import along, fill_with, once_along, read_spaced
 
+_ROWS_AT_ONCE = 4  # They share the look-up of each segment.
+
 
 def _is_ragged(layout: Layout, lanes: int) -> bool:
     """Whether its runs suit vectors, but end at places that are known only at run time."""
     extent, stride = last_run(layout)
     return is_sized(extent) and stride in (1, 2) and piece_length(layout, lanes) < lanes
+
+
+def _suits_masks(layout: Layout, lanes: int) -> bool:
+    """Whether masked vectors copy its runs in far fewer steps than equal pieces do. Only AVX-512's masks are cheap."""
+    (extent, stride), piece = last_run(layout), piece_length(layout, lanes)
+    return lanes == 16 and stride == 1 and piece < lanes and extent >= 4 * piece
 
 
 class _Segments:
@@ -77,7 +86,7 @@ class _PatchPanels(Panels):
         self.segments: _Segments | None = None
         if self.along_depth and _is_ragged(patches.depth, lanes):
             self.segments = _Segments(self.builder, patches.depth, self.depth, self.depth, lanes)
-        elif not self.along_depth and _is_ragged(patches.columns, lanes):
+        elif not self.along_depth and (_is_ragged(patches.columns, lanes) or _suits_masks(patches.columns, lanes)):
             self.segments = _Segments(self.builder, patches.columns, span, width, lanes)
             self.segments.cut(first, self.count, lambda panel, within: panel * self.spacing + within)
             # What lies past the last column could be subnormal, and so slow.
@@ -94,9 +103,11 @@ class _PatchPanels(Panels):
         elif self.segments is None:
             self._pack_rows(k0, depth)
         else:
-            with self.builder.loop(0, depth) as k:
-                row = self.side.origin + offset_of(k0 + k, self.patches.depth)
-                self.segments.copy(self.side.memory, self.memory, [(row, k * self.width)])
+            with self.builder.loop(0, depth, _ROWS_AT_ONCE) as k:
+                steps = [(k0 + k + step).minimum(self.side.depth - 1) for step in range(_ROWS_AT_ONCE)]
+                rows = [self.side.origin + offset_of(step, self.patches.depth) for step in steps]
+                origins = [(row, k * self.width + step * self.width) for step, row in enumerate(rows)]
+                self.segments.copy(self.side.memory, self.memory, origins)
 
     def _pack_rows(self, k0: Value, depth: Value) -> None:
         builder, piece, stride = self.builder, self.piece, last_run(self.patches.columns)[1]
@@ -162,9 +173,9 @@ def _over_runs(builder: Builder, depth: Layout) -> Iterator[tuple[Value, Value]]
         yield number * run, offset
 
 
-def _direct(call: Call, patches: Patches) -> Kernel:
+def direct_kernel(call: Call, processor: Processor) -> Kernel:
     """Reads the patches where they lie, in vectors along the columns or along the depth, whichever runs on longer."""
-    builder = Builder(int64)
+    builder, (call, patches) = Builder(int64), split_patches(call)
     product, (row_stride, k_stride) = Product(builder, call), call.operands[0].layout.strides[-2:]
     (left, right), dtype = product.memories, widened(product.dtype)
     (down, down_stride), (across, across_stride) = map(last_run, patches)
@@ -210,11 +221,19 @@ def _direct(call: Call, patches: Patches) -> Kernel:
 
 def patch_matmul_kernel(call: Call, processor: Processor) -> Kernel:
     plain, patches = split_patches(call)
-    if call.operands[0].shape[-2] <= FEW_ROWS:
-        return _direct(plain, patches)
     program = GemmProgram(plain, processor, lambda *arguments: _PatchPanels(patches, *arguments))
     program.emit()
     return program.builder.finish("convolution", math.prod(program.grid))
 
 
-define_impl("patch_matmul", "cpu", patch_matmul_kernel)
+define_impl(  # It makes some results twice, so it takes no epilogue, which might write over its own input.
+    "patch_matmul", "cpu", direct_kernel, name="direct", supports=lambda node, target: node.shape[-2] <= FEW_ROWS
+)
+define_impl(
+    "patch_matmul",
+    "cpu",
+    patch_matmul_kernel,
+    supports=lambda node, target: node.shape[-2] > FEW_ROWS,
+    takes_epilogue=True,
+)
+define_impl("shifted_matmul", "cpu", shifted_kernel, takes_epilogue=True)

@@ -12,6 +12,7 @@ from parigrad.graph.schema import DTYPE, POSITIVE, check_same_dtype, misfit
 from parigrad.library.convolution.common import FEW_ROWS, last_run
 from parigrad.library.convolution.dense import by_library
 from parigrad.library.convolution.op import CONVOLUTION, TRANSPOSED_CONVOLUTION, as_images, as_matrices, patches
+from parigrad.library.convolution.shifted import by_shifts, suits_shifts
 from parigrad.library.depthwise.lowering import by_depthwise_kernels
 from parigrad.library.impl import needs_order
 from parigrad.library.lowered import as_view, zeros
@@ -128,6 +129,8 @@ def _convolution(lowering: Lowering, node: Node, x: Node, weight: Node) -> Mappe
         x, weight = (COPY(each) if last_run(as_view(each)[1])[1] > 1 else each for each in (x, weight))
     slides, rows, depth = node.attrs["slides"], weight.shape[1], math.prod(weight.shape[2:])
     in_order = needs_order(node)
+    if not in_order and suits_shifts(x, weight, slides, lowering.target) and _SHALLOW < depth < 2 * _SHORTEST_CPU_PART:
+        return by_shifts(lowering, x, weight, slides)
     most = _MAX_CPU_UNROLLED if lowering.target.gpu is None and not in_order else _MAX_UNROLLED
 
     def define(x: Node, weight: Node) -> Node:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from parigrad.core.dtypes import int64, widened
 from parigrad.core.shapes import Shape, ceil_div, contiguous_strides
-from parigrad.core.sizes import is_at_least, is_sized, minimum
+from parigrad.core.sizes import is_at_least, is_same, is_sized, minimum
 from parigrad.ir.cpu.fused import PROGRAM_ELEMENTS
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.kernel import Builder, Kernel, Memory, Value
@@ -110,7 +110,8 @@ def bordered_kernel(call: Call, processor: Processor) -> Kernel:
     planes, padded = Planes(builder, out.shape, len(widths)), out.shape[-len(widths) :]
     with planes.each() as plane:
         start, before = plane * math.prod(padded), tuple(pair[0] for pair in widths)
-        fill_with(out.memory, start, math.prod(padded), call.attr("fill"), processor.lanes)
+        if not all(is_same(width, 0) for pair in widths for width in pair):
+            fill_with(out.memory, start, math.prod(padded), call.attr("fill"), processor.lanes)
         copy_inside(x, planes.origin(x, plane), out.memory, start, before, padded, processor.lanes)
     return planes.finish("bordered")
 
