@@ -49,6 +49,7 @@ LAYERS = {
     "wide norm": lambda x, scale: F.silu(F.group_norm(x.astype(_wide(x)) + 100, 4, scale)).astype(x.dtype),
     "instance norm": lambda x, scale: F.instance_norm(x, weight=scale),
     "layer norm": lambda x, scale: F.gelu(F.layer_norm(x.transpose(0, 2, 3, 1), scale)).transpose(0, 3, 1, 2) + x,
+    "two norms": lambda x, scale: _batch_norm(F.layer_norm_2d(_batch_norm(x, scale), scale), scale),
     "gate": lambda x, scale: x * pg.sigmoid(x.mean(axis=(2, 3), keepdims=True) * scale[:, None, None]),
     "upsampling": lambda x, scale: F.interpolate(x * scale[:, None, None], scale_factor=2),
     "bilinear": lambda x, scale: F.interpolate(x * scale[:, None, None], scale_factor=2, mode="bilinear"),
@@ -120,7 +121,9 @@ def _gpu_with_cudnn(request):
 
 @pytest.mark.usefixtures("_gpu_with_cudnn")
 @pytest.mark.parametrize(
-    ("name", "sizes"), [("residual", (3, 17, 13)), ("group norm", (2, 32, 16)), ("bilinear", (2, 9, 7))], ids=str
+    ("name", "sizes"),
+    [("residual", (3, 17, 13)), ("group norm", (2, 32, 16)), ("bilinear", (2, 9, 7)), ("two norms", (3, 17, 13))],
+    ids=str,
 )
 def test_the_kernels_agree_with_float64_and_pass_the_checker(name, sizes):
     run, arrays = with_gradients(LAYERS[name]), drawn(*sizes)
@@ -199,3 +202,13 @@ def test_batch_norm_sums_any_number_of_channels_about_a_large_mean(channels, mon
     out = pg.compile(lambda x: _batch_norm(x.transpose(0, 3, 1, 2), None).transpose(0, 2, 3, 1))(pg.asarray(x))
     wanted = (x.astype(float) - x.astype(float).mean((0, 1, 2))) / np.sqrt(x.astype(float).var((0, 1, 2)) + 1e-5)
     np.testing.assert_allclose(np.asarray(out).astype(float), wanted, rtol=2**-7, atol=1e-4)
+
+
+def test_work_in_exact_mode_keeps_its_graph_channels_first():
+    def exact_layer(x, scale):
+        with pg.exact():
+            return F.layer_norm_2d(x, scale)
+
+    for layer in exact_layer, F.layer_norm_2d:
+        plan = planned(with_gradients(layer), shapes_for(2, 8, 8))
+        assert any(H100.library_of(step.spec) == CUDNN for step in plan.steps) == (layer is not exact_layer)

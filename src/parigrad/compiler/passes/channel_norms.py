@@ -46,9 +46,8 @@ class _Groups(NamedTuple):
     def sums(self, values: Node) -> Node:
         """For each example and channel. Block tiles can share a kernel with what makes the values, and store those."""
         if self.examples == 1 or not self.pixels % SIDE:
-            tiles = PARTIAL_COLUMN_SUM(
-                values, space=Space(self.examples * self.pixels, self.channels, 1), row_tile=SIDE
-            )
+            rows = Space(self.examples * self.pixels, self.channels, 1)
+            tiles = PARTIAL_COLUMN_SUM(values, space=rows, row_tile=SIDE)
             values = tiles.reshape((self.examples, tiles.shape[0] // self.examples, self.channels))
         return values.sum(1, keepdims=True)
 
@@ -72,11 +71,8 @@ def _forward(groups: _Groups, x: Node, weight: Node, bias: Node, eps: float) -> 
         centered = values - groups.spread(mean)
         variance = groups.means(groups.sums(centered * centered))
     scale = 1 / SQRT(variance + eps)
-    slope, center, bias = (
-        groups.spread(scale) * weight.astype(scale.dtype),
-        groups.spread(mean),
-        bias.astype(scale.dtype),
-    )
+    center, bias = groups.spread(mean), bias.astype(scale.dtype)
+    slope = groups.spread(scale) * weight.astype(scale.dtype)
     out = values * slope + (bias - center * slope) if groups.is_half else (values - center) * slope + bias
     return groups.like(out, x), mean, variance, scale
 
@@ -89,11 +85,8 @@ def _backward(groups: _Groups, grads: Sequence[Node], x: Node, weight: Node, mea
     shift, along = (groups.spread(groups.means(sums * weight)) * scale for sums in (for_bias, for_weight))
     slope = along * scale
     values, offset = (values, mean * slope - shift) if groups.is_half else (values - mean, -shift)
-    return (
-        groups.like(second * (weight * scale) - values * slope + offset, x),
-        for_weight.sum((0, 1)),
-        for_bias.sum((0, 1)),
-    )
+    for_x = second * (weight * scale) - values * slope + offset
+    return groups.like(for_x, x), for_weight.sum((0, 1)), for_bias.sum((0, 1))
 
 
 def _is_map(node: Node) -> bool:
@@ -136,14 +129,11 @@ def _recomputed(grad: Node, x: Node) -> Node:
 def by_columns(lowering: Lowering, node: Node, inputs: Sequence[Node]) -> Mapped | None:
     """A norm or its derivative, on lowered inputs, if it is one that this form suits."""
     is_forward = node.op in (BATCH_NORM, GROUP_NORM)
-    if node.exact or not (is_forward or node.op in (BATCH_NORM_BACKWARD, GROUP_NORM_BACKWARD)):
+    if not is_forward and node.op not in (BATCH_NORM_BACKWARD, GROUP_NORM_BACKWARD):
         return None
     x = inputs[0 if is_forward else 1]
-    if (
-        x.dtype not in (float32, *HALF_FLOATS)
-        or not x.size
-        or all(innermost(as_view(y)[1]) != 1 for y in (x, inputs[0]))
-    ):
+    is_last = any(innermost(as_view(each)[1]) == 1 for each in (x, inputs[0]))
+    if not is_last or not x.size or x.dtype not in (float32, *HALF_FLOATS):
         return None
     (batch, channels), area, eps = x.shape[:2], math.prod(x.shape[2:]), node.attrs.get("eps", 0)
     base = as_view(x)[0]

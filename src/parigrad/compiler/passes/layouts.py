@@ -2,7 +2,7 @@
 
 A convolution gives its result as a transposed view of an array that is stored channels last. An op that reads such a
 view is restated on the stored order, and gives a transposed view in turn. So transposes sink through the graph until
-the next convolution cancels them, and shapes stay as they were recorded. No element's arithmetic changes.
+the next convolution cancels them, and shapes stay as they were recorded. Only sums change their order.
 """
 
 import math
@@ -31,11 +31,15 @@ Order = tuple[int, ...]  # Axes, from the outermost in memory to the innermost.
 
 
 def prefers_channels_last(nodes: Sequence[Node], target: Target) -> bool:
+    """Never beside work in exact mode, whose kernels could not share the norms' sums down columns."""
+
     def work(x: Node, weight: Node, slides: Slides) -> ConvolutionWork:
         products = x.shape[0] * weight.size * math.prod(windows_of(slides))
         return ConvolutionWork(products, x.dtype in HALF_FLOATS, x.shape[1] > 1)
 
-    convolutions = [node for node in nodes if node.op in (CONVOLUTION, TRANSPOSED_CONVOLUTION) and not node.exact]
+    convolutions = [node for node in nodes if node.op in (CONVOLUTION, TRANSPOSED_CONVOLUTION)]
+    if not convolutions or any(node.exact for node in nodes):
+        return False
     return is_best_channels_last(target, [work(x.inputs[0], x.inputs[1], x.attrs["slides"]) for x in convolutions])
 
 
@@ -142,9 +146,9 @@ def in_memory_order(lowering: Lowering, node: Node, operands: Sequence[Node]) ->
     """The node on its lowered operands, as a view of the same op on their stored order, if that is another."""
     if node.op is TAKE:
         return _taken(node, *operands)
-    if node.op is SCATTER_ADD and not node.exact:
+    if node.op is SCATTER_ADD:
         return _scattered(lowering, node, *operands)
-    if node.op is CAST and not node.exact and (product := _with_bias(lowering, node, *operands)) is not None:
+    if node.op is CAST and (product := _with_bias(lowering, node, *operands)) is not None:
         return product
     if node.op.kind == "elementwise" and node.op is not COPY and has_kernel(node.op.name):
         return _before_broadcasts(node, operands) or _in_order(node, operands, node.shape)
