@@ -7,6 +7,7 @@ so it depends on neither the blocks nor the threads.
 import contextlib
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 from parigrad.core.dtypes import float32, int64, uint16, uint32
 from parigrad.core.shapes import ceil_div
@@ -107,25 +108,54 @@ class Squares:
         self.builder.prefetch(side.memory, side.place(first + position, k0 + line * (_UNIT if self.along_depth else 1)))
 
 
+class _RepackedSquares(Squares):
+    """A right operand that is no strided matrix, such as an image's patches, comes by way of panels of float32."""
+
+    def __init__(self, side: Side, span: int, depth: int, panels: Any) -> None:
+        super().__init__(side, span, depth, False, False)
+        self.panels = panels
+
+    def pack(self, first: Value, k0: Value, steps: Value) -> None:
+        builder, panels = self.builder, self.panels
+        panels.pack(k0, steps)
+
+        def bits(k: Value, half: int) -> Value:
+            floats = builder.load(panels.memory, panels.place(panel, k) + half * SIDE, SIDE)
+            return (k < steps).select(floats.bitcast(uint32), 0)
+
+        with (
+            builder.loop(0, (panels.count + (_UNIT - 1)) // _UNIT) as panel,
+            builder.loop(0, (steps + (_UNIT - 1)) & -_UNIT, 2) as k,
+        ):
+            for half in range(2):
+                place = (2 * panel + half) * self.spacing + k * (SIDE // 2)
+                builder.store(self.memory, place, bits(k, half) | (bits(k + 1, half) >> 16))
+
+
 class PairedGemm:
     """One block of the result, made strip by strip. A strip's epilogue runs while its totals are in the cache."""
 
-    def __init__(self, call: Call, processor: Processor) -> None:
+    def __init__(self, call: Call, processor: Processor, right_panels: Callable[..., Any] | None = None) -> None:
         self.builder = builder = Builder(int64)
         self.product = product = Product(builder, call)
         self.has_amx, k = processor.dots == "amx", product.depth
         self.depth = _MAX_DEPTH if is_sized(k) else block_size(k, _MAX_DEPTH, _UNIT, 1)
         self.is_deep = not is_at_least(self.depth, k)
         down, across = thread_shares(product, _UNIT, processor.threads)
-        self.rows = block_size(product.m, _MAX_ROWS * (1 if self.is_deep else 8), _UNIT, down)
-        self.columns = block_size(product.n, _MAX_COLUMNS, _UNIT, across)
+        tallest, widest = (2 * _MAX_ROWS, _MAX_COLUMNS // 4) if right_panels else (_MAX_ROWS, _MAX_COLUMNS)
+        self.rows = block_size(product.m, tallest * (1 if self.is_deep else 8), _UNIT, down)
+        self.columns = block_size(product.n, widest, _UNIT, across)
         self.grid = (product.batch, ceil_div(product.m, self.rows), ceil_div(product.n, self.columns))
         matrix, self.row_block, self.column_block = coordinates(builder.program_id(), self.grid)
         self.matrix = Index.of(matrix, product.batch)
         left, right = sides_of(product, self.matrix)
         has_whole_steps = divides(_UNIT, product.k) and divides(_UNIT, k)
         self.left = Squares(left, _UNIT, self.depth, True, has_whole_steps)
-        self.right = Squares(right, self.columns, self.depth, False, has_whole_steps)
+        if right_panels is None:
+            self.right = Squares(right, self.columns, self.depth, False, has_whole_steps)
+        else:
+            panels = right_panels(right, self.column_block * self.columns, self.columns, _UNIT, self.depth, SIDE)
+            self.right = _RepackedSquares(right, self.columns, self.depth, panels)
         self.pitch = self.columns + SIDE
         # With several blocks of K, each strip keeps its totals between them. Otherwise all use the same memory.
         self.totals = builder.shared_memory(float32, (self.rows if self.is_deep else _UNIT) * self.pitch)
