@@ -8,6 +8,7 @@ from planning import plan_of
 from run_time_sizes import Sized
 
 import parigrad as pg
+import parigrad.nn.functional as F
 from parigrad.backends.cpu.jit import target_machine
 from parigrad.backends.cpu.printer import print_module
 from parigrad.backends.cpu.target import make_target
@@ -109,6 +110,22 @@ def test_run_time_sizes_give_the_bits_of_fixed_ones(dots, layout):
     assert harness.loads == 1 and not harness.pins, harness.report()
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_and_its_gradients_are_right_at_fixed_and_run_time_sizes(dots, stride):
+    def products(x, weight):
+        result, pullback = pg.vjp(lambda *operands: F.conv2d(*operands, stride=stride, padding=1), x, weight)
+        return result, *pullback(pg.sign(result))
+
+    def shapes(batch, side):
+        return [(batch, 59, side, side + 2), (35, 59, 3, 3)]
+
+    arrays = [pg.asarray(x) for x in whole_numbers(shapes(3, 13))]
+    with using("none"):
+        expected = [x.numpy() for x in pg.compile(products)(*arrays)]
+    exact_mode.assert_same_bits([x.numpy() for x in pg.compile(products)(*arrays)], expected)
+    Sized(products, lambda *sizes: [(shape, pg.bfloat16) for shape in shapes(*sizes)]).check((3, 13))
+
+
 def test_threads_change_no_bits_and_neither_does_avx512(dots):
     a, b = drawn([(200, 1301), (1301, 170)])
     found = (pg.asarray(a) @ pg.asarray(b)).numpy()
@@ -123,6 +140,9 @@ def test_subnormals_vanish_within_the_bounds_but_not_in_exact_mode(dots, left, r
     assert [fault.kind for fault in pg.check(pg.matmul, a, b).faults] == ["unstable"]  # The loss is told, as no bug.
     with pg.exact():
         assert ((a @ b).numpy().astype(np.float64) == 32 * left * right).all()
+        gathered = pg.gather_mm(a[None], b[None], None, pg.asarray([0]))
+        convolved = F.conv1d(pg.tile(a, (1, 2))[None, :16], b.reshape(32, 16, 2))
+    assert all((x.numpy().astype(np.float64) == 32 * left * right).all() for x in (gathered, convolved))
 
 
 def test_an_infinity_or_a_nan_stays_in_its_row_and_column(dots):

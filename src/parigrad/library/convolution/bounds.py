@@ -12,6 +12,7 @@ from parigrad.core.dtypes import HALF_FLOATS
 from parigrad.ir.specs import Call
 from parigrad.library.convolution.common import phases_of
 from parigrad.library.convolution.vendor import library_products
+from parigrad.library.matmul.bounds import matrix_product
 from parigrad.library.windows.op import windows_of, windows_reference
 
 
@@ -20,7 +21,8 @@ def _patches(call: Call, model: ErrorModel, a: Bounded, b: Bounded) -> list[Boun
     *batch, _, depth = a.value.shape
     on_tensor_cores = model.gpu is not None and model.gpu.has_tensor_cores and call.operands[0].dtype in HALF_FLOATS
     b = b.moved(lambda x: x.reshape(*batch, depth, -1))
-    return [product(a, b, call.results[0].dtype, model, tensor_core_depth(depth) if on_tensor_cores else depth)]
+    depth = tensor_core_depth(depth) if on_tensor_cores else depth
+    return [matrix_product(call, model, a, b, call.results[0].dtype, depth)]
 
 
 @reference_of("shifted_matmul", part_of="convolution")

@@ -21,6 +21,7 @@ from parigrad.library.convolution.cpu_shifted import shifted_kernel
 from parigrad.library.impl import define_impl
 from parigrad.library.matmul.common import Product
 from parigrad.library.matmul.cpu import GemmProgram, Panels, Side
+from parigrad.library.matmul.cpu_bfloat16 import PairedGemm, suits_pairs
 from parigrad.library.windows.common import offset_of
 from parigrad.library.windows.cpu import along, fill_with, once_along, read_spaced
 
@@ -221,7 +222,8 @@ def direct_kernel(call: Call, processor: Processor) -> Kernel:
 
 def patch_matmul_kernel(call: Call, processor: Processor) -> Kernel:
     plain, patches = split_patches(call)
-    program = GemmProgram(plain, processor, lambda *arguments: _PatchPanels(patches, *arguments))
+    gemm = PairedGemm if suits_pairs(plain, processor) else GemmProgram
+    program = gemm(plain, processor, lambda *arguments: _PatchPanels(patches, *arguments))
     program.emit()
     return program.builder.finish("convolution", math.prod(program.grid))
 
