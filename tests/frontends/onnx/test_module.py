@@ -8,6 +8,7 @@ import pytest
 from onnx_models import assert_matches, normal, parsed
 
 import parigrad as pg
+from parigrad.tracing import guards
 
 
 def dense():
@@ -72,6 +73,20 @@ def test_statistics_scales_and_exponents_are_no_parameters(on_cpu):
     assert list(dict(module.named_buffers())) == ["bn.mean", "bn.var"]
     assert set(module.parameters()) == {"bn.weight", "training_"}
     assert_matches(model, normal(1, 2, 3, 3), run=pg.compile(module))
+
+
+def test_a_compiled_call_checks_no_more_for_a_longer_model(on_cpu, monkeypatch):
+    def guards_checked(length):
+        steps = " ".join(f"x{n + 1} = Neg(x{n})" for n in range(length))
+        compiled = pg.compile(pg.from_onnx(parsed(f"(float[2] x0) => (x{length}) {{ {steps} }}")))
+        compiled(pg.ones(2))
+        counts, passes = [], guards._passes
+        with monkeypatch.context() as patch:
+            patch.setattr(guards, "_passes", lambda each, values: counts.append(len(each)) or passes(each, values))
+            compiled(pg.ones(2))
+        return sum(counts)
+
+    assert 0 < guards_checked(2) == guards_checked(40)
 
 
 def test_a_weight_stays_a_parameter_when_a_length_depends_on_it(on_cpu):

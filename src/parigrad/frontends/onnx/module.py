@@ -57,12 +57,6 @@ class _Definition:
         self.program, self.inputs, self.paths = program, {x.name: x for x in inputs}, paths
         self.required = tuple(x for x in self.inputs if x not in program.constants and x not in program.stored)
 
-    def __eq__(self, other: object) -> bool:
-        """With an equality of its own it is a constant to `compile`, which then puts no guard on each node."""
-        return self is other
-
-    __hash__ = object.__hash__
-
     def bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         given, cure = dict(zip(self.required, args, strict=False)), f"The model takes {', '.join(self.required)}."
         if len(args) > len(self.required):

@@ -33,6 +33,7 @@ _VALUE_LIKE = (
 )  # fmt: skip
 _OPAQUE = io.IOBase, logging.Logger, threading.Thread, types.CodeType, types.FrameType, types.TracebackType, np.ufunc
 _OWN_INTERNALS = tuple(f"parigrad.{name}." for name in ("core", "graph", "ops", "library", "runtime", "backends"))
+_OWN_INTERNALS += ("parigrad.frontends.onnx.program",)  # Guards on each of its nodes would take milliseconds a call.
 
 
 def is_standard_file(file: str) -> bool:
