@@ -25,7 +25,14 @@ def _pool_slides(
     slides = sliding(name, extents, kernel, kernel if stride is None else stride, padding, dilation, bool(ceil_mode))
     if any(2 * slide.before > slide.taps for slide in slides):
         raise ArgumentError(f"{name}: padding {padding} is too wide for a kernel of {kernel}. Use at most half of it.")
-    return slides
+    return tuple(map(_without_overhang, slides, extents)) if ceil_mode else slides
+
+
+def _without_overhang(slide: Slide, extent: int) -> Slide:
+    """A lone window may be far larger than the image, as a way to pool all of it."""
+    if slide.span <= (padded := extent + 2 * slide.before):
+        return slide
+    return slide._replace(taps=ceil_div(padded, slide.dilation), stride=1)
 
 
 def _planes(name: str, x: Array, rank: int) -> Node:
