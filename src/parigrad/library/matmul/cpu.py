@@ -27,6 +27,8 @@ from parigrad.library.matmul.cpu_thin import finish_row, thin_template
 _MAX_DEPTH = 512  # A strip of the left operand this deep stays in the level-1 cache.
 _MAX_PACKED_DEPTH = 128  # With both operands packed, this leaves room in the cache for the next blocks too.
 _WIDEST_TOTALS = 512  # Columns of a block whose totals wait in the cache for the next steps of K.
+_CACHED_ELEMENTS = 1 << 16  # A right operand this small gains nothing from prefetching.
+_UNROLL = 4
 _LINE = 16  # Floats in a cache line.
 
 
@@ -145,6 +147,16 @@ class Panels:
             with builder.loop(depth & -lanes, depth) as k:
                 self._copy_row(panel, valid, k0, k)
 
+    def prefetch_slice(self, first: Value, k0: Value, number: Value, step: Value) -> None:
+        """Asks for one line of a panel's source. A tile's trips cover one slice, and `width / _UNROLL` slices all."""
+        side, number = self.side, number.minimum(ceil_div(self.width, _UNROLL) - 1)
+        if side.stride == 1:
+            line, k = divide(number, _UNROLL)
+            self.builder.prefetch(side.memory, side.place(first + line * _LINE, k0 + k) + step * side.depth_stride)
+        elif side.depth_stride == 1:
+            turn = divide(step, _UNROLL)[0] & (_UNROLL - 1)
+            self.builder.prefetch(side.memory, side.place(first + number * _UNROLL, k0) + (turn * side.stride + step))
+
     def prefetch_next(self, next_k0: Value, depth: int, tile: Value, tiles: int, trip: Value | None) -> None:
         """Each register tile of this block asks for its share of the next: a cache line at each trip, or all now."""
         side, line = self.side, _LINE * 4 // self.side.memory.dtype.itemsize
@@ -244,6 +256,8 @@ class GemmProgram:
 
         def prefetch(first: Value) -> None:
             trip = first >> (unroll.bit_length() - 1)
+            if not packed_left and unroll == _UNROLL and not is_at_least(_CACHED_ELEMENTS, self.n * self.k):
+                self._prefetch_right(strip, panel, k0, first)
             if not self.is_deep:
                 self._prefetch_epilogue(top, right.first + panel * tile_columns, trip)
             elif packed_left and not is_sized(rows, columns):
@@ -252,7 +266,7 @@ class GemmProgram:
         if self.is_deep and packed_left and is_sized(rows, columns):
             with builder.when(k0 + depth < self.stop):
                 prefetch_panels(None)
-        unroll = 4 if is_sized(self.k) else math.gcd(4, self.k)
+        unroll = _UNROLL if is_sized(self.k) else math.gcd(_UNROLL, self.k)
         whole = k_count if divides(unroll, self.k) else k_count & -unroll
         multiply_accumulate(tile, whole, left_at, right_at, unroll, prefetch)
         if whole is not k_count:
@@ -267,6 +281,14 @@ class GemmProgram:
                 for total, place in places:
                     earlier = (k0 >= chunk).select(builder.load(self.sums, place, lanes), 0)
                     builder.store(self.sums, place, earlier + total.get())
+
+    def _prefetch_right(self, strip: Value, panel: Value, k0: Value, step: Value) -> None:
+        """The last strips ask for the block that this thread packs next: further along K, or in the next program."""
+        tile_rows, tile_columns, rows, columns, depth = self.blocking
+        goes_on, first = k0 + depth < self.stop, self.right.first + panel * tile_columns
+        strips_after = ((self.m - self.row0).minimum(rows) - 1) // tile_rows - strip
+        corner = goes_on.select(first, first + columns), goes_on.select(k0 + depth, self.start)
+        self.right.prefetch_slice(*corner, strips_after, step)
 
     def _prefetch_epilogue(self, top: Value, column: Value, trip: Value) -> None:
         """Asks for this tile of each whole array that the epilogue touches, to arrive while the core works."""
