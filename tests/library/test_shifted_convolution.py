@@ -43,7 +43,7 @@ def ops_with_avx512(f, *shapes):
 
 @pytest.mark.parametrize(("image", "kernel", "options"), CASES)
 def test_it_matches_a_loop(image, kernel, options):
-    assert ops_with_avx512(lambda x, weight: F.conv2d(x, weight, **options), image, kernel)[-1] == "shifted_matmul"
+    assert ops_with_avx512(lambda x, weight: F.conv2d(x, weight, **options), image, kernel).count("shifted_matmul") == 1
     x, weight = draw(image, kernel)
     out = F.conv2d(pg.asarray(x), pg.asarray(weight), **options)
     assert_matches(out, looped(x, weight, **options)[0], "accumulated")
@@ -55,14 +55,15 @@ def test_gradients_match_a_loop(stride):
 
 
 def test_a_block_is_one_kernel_that_the_checker_passes():
-    shapes = (2, 4, 9, 11), (10, 4, 3, 3), (10,), (2, 10, 9, 11)
+    shapes = (1, 4, 9, 11), (10, 4, 3, 3), (10,), (1, 10, 9, 11)
     assert ops_with_avx512(block, *shapes) == ["shifted_matmul"]
     x, weight, scale, skip = arrays = draw(*shapes)
     expected = np.maximum(looped(x, weight, padding=1)[0] * scale[:, None, None] + skip, 0)
     assert_matches(block(*map(pg.asarray, arrays)), expected, "accumulated")
 
     def halved(*arrays):
-        return F.conv2d(block(*arrays)[..., 1:, 1:][:1], pg.asarray(second), stride=2, padding=1)
+        pair = pg.concat([block(*arrays), arrays[3]]).repeat(2, 2).repeat(2, 3)
+        return F.conv2d(pair, pg.asarray(second), stride=2, padding=1)
 
     (second,) = draw((8, 10, 3, 3))
     assert pg.check(halved, *map(pg.asarray, arrays)).ok
@@ -79,3 +80,11 @@ def test_run_time_sizes_keep_the_bits():
     Sized(block, lambda h, w: [(1, 4, h, w), (10, 4, 3, 3), (10,), (1, 10, h, w)]).check((7, 7), (9, 22))
     batches = Sized(block, lambda n: [(n, 4, 8, 9), (10, 4, 3, 3), (10,), (n, 10, 8, 9)]).check((2,), (5,))
     assert batches.plans == 1
+
+
+def test_sums_of_its_result_do_not_show_which_kernel_made_it():
+    def summed(x, weight):
+        made = F.conv2d(x, weight, padding=1)
+        return made.sum(), F.batch_norm(made, None, None, training=True)
+
+    Sized(summed, lambda h, w: [(3, 4, h, w), (10, 4, 3, 3)]).check((9, 22), (20, 30))

@@ -27,7 +27,7 @@ def _patches(call: Call, model: ErrorModel, a: Bounded, b: Bounded) -> list[Boun
 
 @reference_of("shifted_matmul", part_of="convolution")
 def _shifted(call: Call, model: ErrorModel, a: Bounded, planes: Bounded) -> list[Bounded]:
-    (*batch, _, depth), slides = a.value.shape, call.attr("slides")
+    (groups, _, depth), slides = a.value.shape, call.attr("slides")
 
     def as_patches(x: np.ndarray) -> np.ndarray:
         images, phases = np.zeros((*x.shape[:3], *(s.stride * s.windows for s in slides))), map(phases_of, slides)
@@ -35,7 +35,8 @@ def _shifted(call: Call, model: ErrorModel, a: Bounded, planes: Bounded) -> list
         for number, phase in enumerate(itertools.product(*phases)):
             places = [slice(first, None, slide.stride) for first, slide in zip(phase, slides, strict=True)]
             images[:, :, :, *places] = x[:, :, :, number]
-        return windows_reference(images, slides).reshape(*batch, depth, -1)
+        columns = windows_reference(images, slides).reshape(len(x), groups, depth, -1)
+        return np.moveaxis(columns, 0, 2).reshape(groups, depth, -1)
 
     return [product(a, planes.moved(as_patches), call.results[0].dtype, model, depth)]
 

@@ -25,19 +25,11 @@ from parigrad.library.matmul.cpu_bfloat16 import PairedGemm, suits_pairs
 from parigrad.library.windows.common import offset_of
 from parigrad.library.windows.cpu import along, fill_with, once_along, read_spaced
 
-_ROWS_AT_ONCE = 4  # They share the look-up of each segment.
-
 
 def _is_ragged(layout: Layout, lanes: int) -> bool:
     """Whether its runs suit vectors, but end at places that are known only at run time."""
     extent, stride = last_run(layout)
     return is_sized(extent) and stride in (1, 2) and piece_length(layout, lanes) < lanes
-
-
-def _suits_masks(layout: Layout, lanes: int) -> bool:
-    """Whether masked vectors copy its runs in far fewer steps than equal pieces do. Only AVX-512's masks are cheap."""
-    (extent, stride), piece = last_run(layout), piece_length(layout, lanes)
-    return lanes == 16 and stride == 1 and piece < lanes and extent >= 4 * piece
 
 
 class _Segments:
@@ -87,7 +79,7 @@ class _PatchPanels(Panels):
         self.segments: _Segments | None = None
         if self.along_depth and _is_ragged(patches.depth, lanes):
             self.segments = _Segments(self.builder, patches.depth, self.depth, self.depth, lanes)
-        elif not self.along_depth and (_is_ragged(patches.columns, lanes) or _suits_masks(patches.columns, lanes)):
+        elif not self.along_depth and _is_ragged(patches.columns, lanes):
             self.segments = _Segments(self.builder, patches.columns, span, width, lanes)
             self.segments.cut(first, self.count, lambda panel, within: panel * self.spacing + within)
             # What lies past the last column could be subnormal, and so slow.
@@ -104,11 +96,9 @@ class _PatchPanels(Panels):
         elif self.segments is None:
             self._pack_rows(k0, depth)
         else:
-            with self.builder.loop(0, depth, _ROWS_AT_ONCE) as k:
-                steps = [(k0 + k + step).minimum(self.side.depth - 1) for step in range(_ROWS_AT_ONCE)]
-                rows = [self.side.origin + offset_of(step, self.patches.depth) for step in steps]
-                origins = [(row, k * self.width + step * self.width) for step, row in enumerate(rows)]
-                self.segments.copy(self.side.memory, self.memory, origins)
+            with self.builder.loop(0, depth) as k:
+                row = self.side.origin + offset_of(k0 + k, self.patches.depth)
+                self.segments.copy(self.side.memory, self.memory, [(row, k * self.width)])
 
     def _pack_rows(self, k0: Value, depth: Value) -> None:
         builder, piece, stride = self.builder, self.piece, last_run(self.patches.columns)[1]

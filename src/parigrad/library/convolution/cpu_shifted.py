@@ -108,30 +108,32 @@ class _Program:
     def __init__(self, call: Call, processor: Processor) -> None:
         self.builder = builder = Builder(int64)
         self.product = product = Product(builder, call)
-        m, n, (a, planes) = product.m, product.n, (operand.layout for operand in call.operands)
-        self.row_stride, self.channels, self.channel_stride = a.strides[2], planes.shape[2], planes.strides[2]
+        a, planes = (operand.layout for operand in call.operands)
+        self.row_stride, self.channels, self.channel_stride = a.strides[1], planes.shape[2], planes.strides[2]
+        self.area = n = math.prod(windows_of(call.attr("slides")))
         self.taps = _Taps(builder, call.attr("slides"))
         self.panels, self.rows = n // _WIDTH, SHIFTED_ROWS  # The last block also takes the columns that are left.
         if 0 < self.panels <= _FEW_PANELS and 0 < n % _WIDTH <= _FOLDED:  # Alone, a folded tail would wait on itself.
             self.panels, self.rows = self.panels - 1, _FOLDED_ROWS
         blocks = ceil_div(math.prod(planes.shape[2:]), _BLOCK_ELEMENTS)
-        # Unless the weights are far larger, each thread keeps to its part of the image, which it wrote a layer before.
-        if is_same(product.batch, 1) and 8 * n > m * self.taps.count:
+        if blocks > 1 and is_same(planes.shape[0], 1):  # Each thread keeps to the part that it wrote a layer before.
             blocks = round_up(blocks, processor.threads)
         self.blocks = max(1, min(blocks, n // _WIDTH))
         self.height = self.rows * ceil_div(_PROGRAM_PRODUCTS * self.blocks, self.rows * n * product.k)
-        self.grid = product.batch, self.blocks, ceil_div(m, self.height)
-        number, self.block, self.row_block = coordinates(builder.program_id(), self.grid)
-        self.matrix, self.totals = Index.of(number, product.batch), builder.shared_memory(float32, self.rows * _PITCH)
+        self.grid = *planes.shape[:2], self.blocks, ceil_div(product.m, self.height)
+        image, group, self.block, self.row_block = coordinates(builder.program_id(), self.grid)
+        self.matrix, self.totals = Index.of(group, product.batch), builder.shared_memory(float32, self.rows * _PITCH)
+        self.image_origin = image * planes.strides[0] + group * planes.strides[1] + planes.offset
+        self.first_column = Index.of(image, planes.shape[0]) * n
 
     def emit(self) -> None:
         builder, product, row0 = self.builder, self.product, self.row_block * self.height
-        first, last = (divide(at * (product.n // _WIDTH), self.blocks)[0] for at in (self.block, self.block + 1))
+        first, last = (divide(at * (self.area // _WIDTH), self.blocks)[0] for at in (self.block, self.block + 1))
         with builder.loop(row0, (row0 + self.height).minimum(product.m), self.rows) as start:
             if self.panels:
                 with builder.loop(first, last.minimum(self.panels)) as panel:
                     self._make_tile(start, Index.of(panel, self.panels) * _WIDTH, _WIDTH, panel - first)
-            if rest := product.n - self.panels * _WIDTH:
+            if rest := self.area - self.panels * _WIDTH:
                 with builder.when(self.block.equals(self.blocks - 1)):
                     self._make_tile(start, Index() + self.panels * _WIDTH, rest, self.panels - first)
 
@@ -139,8 +141,8 @@ class _Program:
         """Its epilogue follows at once, so that its stores drain while the next tile is multiplied."""
         builder, product, (whole, rest) = self.builder, self.product, divmod(count, LANES)
         top = start.minimum(product.m - self.rows)  # A last strip moves back, and its first rows are not used.
-        self._prefetch_epilogue(top, column.emit(builder) + _WIDTH)
-        tile = self._multiply(top, column.emit(builder), count, turn)
+        self._prefetch_epilogue(top, (self.first_column + column).emit(builder) + _WIDTH)
+        tile, column = self._multiply(top, column.emit(builder), count, turn), self.first_column + column
         for number in range(self.rows):
             for place, value in enumerate(tile.values(number)):
                 builder.store(self.totals, number * _PITCH + place * LANES, value)
@@ -156,9 +158,9 @@ class _Program:
 
     def _multiply(self, top: Value, column: Value, count: int, turn: Value) -> _FoldedTile:
         builder, product, taps, (left, right) = self.builder, self.product, self.taps, self.product.memories
-        weights, image = product.origin(0, self.matrix) + top * self.row_stride, product.origin(1, self.matrix) + column
+        weights, image = product.origin(0, self.matrix) + top * self.row_stride, self.image_origin + column
         # Each panel of a block asks for its share of the next strip's weights.
-        share = ceil_div(self.rows, max(product.n // _WIDTH // self.blocks, 1))
+        share = ceil_div(self.rows, max(self.area // _WIDTH // self.blocks, 1))
         ahead = weights + self.rows * self.row_stride + turn.minimum((self.rows - 1) // share) * (product.k * share)
         tile, starts = _FoldedTile(builder, self.rows, count), range(0, count, LANES)
 
@@ -189,12 +191,10 @@ class _Program:
 
     def _prefetch_epilogue(self, top: Value, column: Value) -> None:
         """Asks for a tile of each whole array that the epilogue touches."""
-        builder, product, terms = self.builder, self.product, self.product.terms
-        spec = terms.spec
-        arrays = [terms.inputs[term.attr] for term in spec.terms if term.op == "load" and is_same(term.size, spec.size)]
+        builder, product = self.builder, self.product
         with builder.loop(top, top + self.rows) as row:
             corner = (self.matrix.emit(builder) * product.m + row) * product.n + column
-            for memory, line in itertools.product([*arrays, *terms.outputs.values()], range(0, _WIDTH, LANES)):
+            for memory, line in itertools.product(product.whole_arrays(), range(0, _WIDTH, LANES)):
                 builder.prefetch(memory, corner + line)
 
 

@@ -6,11 +6,13 @@ import math
 from parigrad.core.dtypes import DType, float32
 from parigrad.core.shapes import Shape
 from parigrad.core.sizes import is_same, is_sized
+from parigrad.graph.closed import Mapped
 from parigrad.graph.op import Node, define_lowered_op
 from parigrad.graph.schema import check_same_dtype, misfit
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.layout import Layout
 from parigrad.library.convolution.common import SHIFTED_LANES, SHIFTED_ROWS, phases_of
+from parigrad.library.convolution.op import as_images
 from parigrad.library.lowered import as_view, is_free, reshaped, viewed
 from parigrad.library.lowering import Lowering
 from parigrad.library.target import Target
@@ -29,13 +31,14 @@ def _channel_size(slides: Slides) -> int:
 def _type(a: Node, planes: Node, slides: Slides) -> tuple[Shape, DType]:
     check_same_dtype("shifted_matmul", a, planes)
     taps, size = math.prod(taps_of(slides)), _channel_size(slides)
-    if a.ndim != 4 or a.shape[3] % taps or planes.shape != (*a.shape[:2], a.shape[3] // taps, size):
-        layouts = f"[batch, groups, out, in * {taps}] and [batch, groups, in, {size}]"
+    if a.ndim != 3 or a.shape[2] % taps or planes.shape[1:] != (a.shape[0], a.shape[2] // taps, size):
+        layouts = f"[groups, out, in * {taps}] and [batch, groups, in, {size}]"
         raise misfit("shifted_matmul", (a, planes), layouts)
-    return (*a.shape[:3], math.prod(windows_of(slides))), a.dtype
+    return (*a.shape[:2], planes.shape[0] * math.prod(windows_of(slides))), a.dtype
 
 
 # A convolution of images that have been dealt into flat planes, one for each phase, with an element for each window.
+# Its result lies as the packed GEMM's does, since a layout orders later sums, and run-time sizes may get either.
 SHIFTED_MATMUL = define_lowered_op("shifted_matmul", "opaque", _type, operands="a planes", attrs={"slides": SLIDES})
 
 
@@ -59,7 +62,7 @@ def _in_rows(x: Node) -> Node:
     return COPY(x) if is_free(base) or layout.strides[-1] != 1 else x
 
 
-def by_shifts(lowering: Lowering, x: Node, weight: Node, slides: Slides) -> Node:
+def by_shifts(lowering: Lowering, x: Node, weight: Node, slides: Slides) -> Mapped:
     if any(slide.stride > 1 for slide in slides):
         base, (shape, strides, offset) = as_view(x)
         pairs = list(zip(slides, strides[3:], strict=True))
@@ -71,7 +74,6 @@ def by_shifts(lowering: Lowering, x: Node, weight: Node, slides: Slides) -> Node
         x = viewed(base, dealt)
         x = lowering.call(BORDERED(x, widths=((0, 0),) * len(slides), fill=0.0), [x])
     planes = _in_rows(reshaped(x, (*x.shape[:3], _channel_size(slides))))
-    base, layout = as_view(_in_rows(reshaped(weight, (*weight.shape[:2], math.prod(weight.shape[2:])))))
-    a = viewed(base, Layout((x.shape[0], *layout.shape), (0, *layout.strides), layout.offset))
+    a = _in_rows(reshaped(weight, (*weight.shape[:2], math.prod(weight.shape[2:]))))
     made = lowering.call(SHIFTED_MATMUL(a, planes, slides=slides), [a, planes])
-    return reshaped(made, (*made.shape[:3], *windows_of(slides)))
+    return lowering.inline([made], lambda made: as_images(made, x.shape[0], slides))

@@ -4,7 +4,7 @@ import math
 
 from parigrad.core.dtypes import bfloat16
 from parigrad.core.host import Dots
-from parigrad.core.sizes import is_at_least, minimum
+from parigrad.core.sizes import is_at_least, is_same, minimum
 from parigrad.graph.op import named_operands
 from parigrad.ir.indices import Index
 from parigrad.ir.kernel import Builder, IntLike, Memory, Value
@@ -84,6 +84,12 @@ class Product:
             picked = builder.load(self.memories[picks], place, fixed=True).convert(builder.index_dtype)
             matrix = Index.of(picked, shape[0])
         return matrix.through(Layout(shape[:-2], strides[:-2], offset)).emit(builder)
+
+    def whole_arrays(self) -> list[Memory]:
+        """Those of the result's size that the epilogue reads or writes."""
+        terms, spec = self.terms, self.terms.spec
+        loaded = [terms.inputs[term.attr] for term in spec.terms if term.op == "load" and is_same(term.size, spec.size)]
+        return [*loaded, *terms.outputs.values()]
 
     def finish(self, matrix: Index, row: Value, column: Index, totals: Value) -> None:
         """Runs the epilogue on these totals, and stores what it gives."""

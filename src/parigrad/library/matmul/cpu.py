@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from parigrad.core.dtypes import DType, int64, widened
 from parigrad.core.shapes import ceil_div, round_up
-from parigrad.core.sizes import divides, if_at_least, is_at_least, is_same, is_sized
+from parigrad.core.sizes import divides, if_at_least, is_at_least, is_sized
 from parigrad.ir.cpu.fused import LANES
 from parigrad.ir.cpu.processor import Processor
 from parigrad.ir.cpu.tiles import even_size, multiply_accumulate, read_padded, tile_variables, transposed
@@ -292,12 +292,10 @@ class GemmProgram:
 
     def _prefetch_epilogue(self, top: Value, column: Value, trip: Value) -> None:
         """Asks for this tile of each whole array that the epilogue touches, to arrive while the core works."""
-        terms = self.product.terms
-        spec, lines = terms.spec, ceil_div(self.blocking.tile_columns, _LINE)
-        arrays = [terms.inputs[term.attr] for term in spec.terms if term.op == "load" and is_same(term.size, spec.size)]
+        lines = ceil_div(self.blocking.tile_columns, _LINE)
         row, line = divide(trip.minimum(self.blocking.tile_rows * lines - 1), lines)
         corner = (self.matrix.emit(self.builder) * self.m + top) * self.n + column
-        for memory in [*arrays, *terms.outputs.values()]:
+        for memory in self.product.whole_arrays():
             self.builder.prefetch(memory, corner + row * self.n + line * _LINE)
 
 
