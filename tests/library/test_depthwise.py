@@ -164,3 +164,11 @@ def test_a_biased_layer_stores_rounded_results_for_the_norm_that_follows():
         pg.eval(arrays := [pg.zeros(shape, pg.bfloat16) for shape in ((4, 32, 14, 14), (32, 1, 7, 7), (32,))])
     (first, _) = plan_for("cpu", lambda: F.layer_norm(F.conv2d(*arrays, padding=3, groups=32))).steps
     assert [first.spec.epilogue.terms[number].dtype for number in first.spec.epilogue.outputs] == [pg.bfloat16]
+
+
+@pytest.mark.parametrize(("pool", "reduce"), [(F.avg_pool2d, np.mean), (F.max_pool2d, np.max)])
+def test_a_window_far_larger_than_the_image_costs_only_the_image(pool, reduce, device):
+    x = np.random.default_rng(0).standard_normal((2, 64, 2, 3), np.float32)
+    out, pullback = pg.vjp(lambda x: pool(x, 100_000, ceil_mode=True), pg.asarray(x, device=device))
+    np.testing.assert_allclose(out.numpy(), reduce(x, (2, 3), keepdims=True), atol=1e-6)
+    np.testing.assert_allclose(pullback(pg.ones_like(out))[0].numpy().sum((2, 3)), 1, rtol=1e-6)
