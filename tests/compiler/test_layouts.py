@@ -204,6 +204,14 @@ def test_batch_norm_sums_any_number_of_channels_about_a_large_mean(channels, mon
     np.testing.assert_allclose(np.asarray(out).astype(float), wanted, rtol=2**-7, atol=1e-4)
 
 
+def test_batch_norm_finds_a_small_variance_of_float16_beside_a_large_mean(monkeypatch):
+    monkeypatch.setattr(legalize, "prefers_channels_last", lambda nodes, target: True)
+    x = np.random.default_rng(0).normal(120, 0.05, (3, 7, 9, 16)).astype(pg.float16)
+    out = pg.compile(lambda x: _batch_norm(x.transpose(0, 3, 1, 2), None).transpose(0, 2, 3, 1))(pg.asarray(x))
+    wanted = (x.astype(float) - x.astype(float).mean((0, 1, 2))) / np.sqrt(x.astype(float).var((0, 1, 2)) + 1e-5)
+    np.testing.assert_allclose(np.asarray(out).astype(float), wanted, rtol=2**-10, atol=1e-3)
+
+
 def test_work_in_exact_mode_keeps_its_graph_channels_first():
     def exact_layer(x, scale):
         with pg.exact():

@@ -111,6 +111,8 @@ def test_a_threshold_beyond_the_random_programs_is_accounted_for():
         (1 << 26, "library/attention/query_blocks.py"),
         (1 << 31, "library/convolution/vendor.py"),  # Products, from which cuDNN is used. Its tests force the choice.
         *((1 << n, "library/convolution/common.py") for n in (24, 28, 31)),  # Products, from which channels are last.
+        (1 << 30, "compiler/passes/alignment.py"),  # Products. test_alignment.py passes it.
+        (1 << 30, "library/convolution/shifted.py"),  # A larger plane keeps the packed GEMM.
         (112 << 23, "library/quantized/op.py"),  # The bits of an exponent, and no size.
         (1 << 62, "library/windows/op.py"),  # What an attribute may be.
         (1 << 30, "library/max_pool/op.py"),  # A larger plane is refused.
@@ -122,6 +124,7 @@ def test_a_threshold_beyond_the_random_programs_is_accounted_for():
         ((1 << 31) - 1, "library/convolution/vendor.py"),
         ((1 << 31) - (1 << 24), "ir/gpu/hardware.py"),
         (1 << 30, "library/windows/op.py"),
+        (1 << 31, "library/grouped_matmul/lowering.py"),
         (1 << 28, "library/fft/common.py"),
         (1 << 31, "library/scatter/lowering.py"),
         (1 << 31, "library/sort/lowering.py"),

@@ -42,6 +42,7 @@ def command(monkeypatch, capsys):
 
 def test_every_row_is_checked_but_those_that_repeat_a_step_or_measure_no_kernel():
     left_out = {"cpu-scaling", "cpu-ranks", "cpu-check", "cpu-startup", "gpu-startup", "memory", "corpus-memory"}
+    left_out |= {"cpu-onnx", "cpu-torch-compile", "gpu-torch-compile"}  # The suite's rows check such models.
     assert set(verify.CALLS) == set(ROWS) - left_out
 
 

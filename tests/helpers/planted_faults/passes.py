@@ -241,6 +241,8 @@ FAULTS = {
         "simplify", _rewriting(CAST, lambda node, x: x.inputs[0] if x.op is CAST else None), through_bfloat16
     ),
     "a cotangent is doubled": Planted("losses", _doubling_cotangents, loss_and_gradient, on_gpu=True),
+    "padding changes an op": Planted("alignment", _swapping("align_products"), clipped),
+    "recomputing changes an op": Planted("rematerialize", _swapping("rematerialize"), clipped),
     "hoisting changes an op": Planted("overlap", _swapping("hoist_collectives"), clipped),
     "a bad index is not reported": Planted(
         "bounds_checks",

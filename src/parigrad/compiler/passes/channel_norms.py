@@ -3,8 +3,8 @@
 Each direction reads the activations once for two sums down their columns. It then reads them again for one
 multiply-add, with coefficients that a small kernel has made for each channel.
 
-For half floats the mean goes into those coefficients. That cancels some of float32's digits, but fewer than the half
-floats have lost to the same mean. Wider floats are centered first, which takes one more read going forward.
+For bfloat16 the mean goes into those coefficients. That cancels some of float32's digits, but fewer than bfloat16 has
+lost to the same mean. Floats with more digits are centered first, which takes one more read going forward.
 """
 
 import math
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from parigrad.compiler.passes.layouts import innermost
-from parigrad.core.dtypes import HALF_FLOATS, float32
+from parigrad.core.dtypes import HALF_FLOATS, bfloat16, float32
 from parigrad.graph.closed import Mapped, copy_node
 from parigrad.graph.op import Node
 from parigrad.ir.gpu.block_tiles import SIDE
@@ -34,7 +34,7 @@ class _Groups(NamedTuple):
     pixels: int
     channels: int
     groups: int
-    is_half: bool  # Whether their values are half floats, even if they have been widened.
+    is_coarse: bool  # Whether their values are bfloat16, even if they have been widened.
 
     def pixels_of(self, x: Node) -> Node:
         return x.permute(0, *range(2, x.ndim), 1).reshape(self[:3]).wide()
@@ -65,7 +65,7 @@ class _Groups(NamedTuple):
 def _forward(groups: _Groups, x: Node, weight: Node, bias: Node, eps: float) -> tuple[Node, Node, Node, Node]:
     values = groups.pixels_of(x)
     mean = groups.means(groups.sums(values))
-    if groups.is_half:
+    if groups.is_coarse:
         variance = (groups.means(groups.sums(values * values)) - mean * mean).maximum(0)
     else:
         centered = values - groups.spread(mean)
@@ -73,7 +73,7 @@ def _forward(groups: _Groups, x: Node, weight: Node, bias: Node, eps: float) -> 
     scale = 1 / SQRT(variance + eps)
     center, bias = groups.spread(mean), bias.astype(scale.dtype)
     slope = groups.spread(scale) * weight.astype(scale.dtype)
-    out = values * slope + (bias - center * slope) if groups.is_half else (values - center) * slope + bias
+    out = values * slope + (bias - center * slope) if groups.is_coarse else (values - center) * slope + bias
     return groups.like(out, x), mean, variance, scale
 
 
@@ -84,7 +84,7 @@ def _backward(groups: _Groups, grads: Sequence[Node], x: Node, weight: Node, mea
     for_bias, for_weight = groups.sums(first), groups.sums(first * (values - mean)) * scale
     shift, along = (groups.spread(groups.means(sums * weight)) * scale for sums in (for_bias, for_weight))
     slope = along * scale
-    values, offset = (values, mean * slope - shift) if groups.is_half else (values - mean, -shift)
+    values, offset = (values, mean * slope - shift) if groups.is_coarse else (values - mean, -shift)
     for_x = second * (weight * scale) - values * slope + offset
     return groups.like(for_x, x), for_weight.sum((0, 1)), for_bias.sum((0, 1))
 
@@ -137,11 +137,11 @@ def by_columns(lowering: Lowering, node: Node, inputs: Sequence[Node]) -> Mapped
         return None
     (batch, channels), area, eps = x.shape[:2], math.prod(x.shape[2:]), node.attrs.get("eps", 0)
     base = as_view(x)[0]
-    is_half = (base.inputs[0] if base.op is CAST and is_free(base) else base).dtype in HALF_FLOATS
+    is_coarse = (base.inputs[0] if base.op is CAST and is_free(base) else base).dtype is bfloat16
     if is_batch := node.op in (BATCH_NORM, BATCH_NORM_BACKWARD):
-        groups = _Groups(1, batch * area, channels, channels, is_half)
+        groups = _Groups(1, batch * area, channels, channels, is_coarse)
     else:
-        groups = _Groups(batch, area, channels, node.attrs["groups"] if is_forward else inputs[3].shape[1], is_half)
+        groups = _Groups(batch, area, channels, node.attrs["groups"] if is_forward else inputs[3].shape[1], is_coarse)
 
     def forward(x: Node, weight: Node, bias: Node) -> Mapped:
         out, mean, variance, scale = _forward(groups, x, weight, bias, eps)

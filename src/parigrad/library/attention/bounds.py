@@ -20,8 +20,7 @@ from parigrad.bounds.sums import product, reduced, tensor_core_depth
 from parigrad.core.dtypes import HALF_FLOATS, bool_, float32
 from parigrad.graph.op import named_operands
 from parigrad.ir.specs import Call
-from parigrad.library.attention.decomposition import number_names
-from parigrad.library.attention.dropout import survivor_scale, survivors
+from parigrad.library.attention.decomposition import number_names, survivor_scale, survivors
 from parigrad.library.attention.op import visible_keys
 
 _MIN_WEIGHT = 1e-37  # The templates' exponentials give zero below it.

@@ -19,8 +19,7 @@ from parigrad.ir.layout import Layout
 from parigrad.ir.low_precision import read, write
 from parigrad.ir.specs import Call
 from parigrad.ir.tensors import Tensor, declare_tensors
-from parigrad.library.attention.decomposition import number_names
-from parigrad.library.attention.dropout import survivor_scale
+from parigrad.library.attention.decomposition import number_names, survivor_scale
 from parigrad.ops.dropout import survives
 
 _LOWEST = float(np.finfo(np.float32).min)

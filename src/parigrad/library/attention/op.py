@@ -26,8 +26,13 @@ from parigrad.graph.schema import (
     number,
     tuple_of,
 )
-from parigrad.library.attention.decomposition import decomposed_attention, decomposed_backward, decomposed_mask_backward
-from parigrad.library.attention.dropout import survivor_scale, survivors
+from parigrad.library.attention.decomposition import (
+    decomposed_attention,
+    decomposed_backward,
+    decomposed_mask_backward,
+    survivor_scale,
+    survivors,
+)
 from parigrad.ops.batch_rules import folding_examples
 from parigrad.ops.views import concat
 
@@ -337,7 +342,7 @@ MASK_BACKWARD = define_op(
 # numbers [B,N] gives at run time the scale, and then the soft cap, the fill and the dropout's scale if it has them,
 # with the bits that the attributes would give. It has no derivative. It promises a scale from 2**-20 up to the
 # attribute's, and a finite fill that is no higher than the attribute's.
-# query_seeds [B,H,T] and key_seeds [B,H,S] decide which weights `dropout` keeps, as dropout.py describes. Or
+# query_seeds [B,H,T] and key_seeds [B,H,S] decide which weights `dropout` keeps, as ops/dropout.py describes. Or
 # else dropout_mask [B,H,T,S] says so, for attention that was written with its own, and they grow by `dropout_scale`.
 ATTENTION = define_op(
     "attention",

@@ -11,8 +11,12 @@ from parigrad.core.dtypes import HALF_FLOATS, bool_, int64, is_float, is_integer
 from parigrad.core.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from parigrad.core.shapes import broadcast_shapes
 from parigrad.graph.op import Node, constant
-from parigrad.library.attention.decomposition import SWAP_LENGTH_AND_HEADS, attention_weights
-from parigrad.library.attention.dropout import after_dropout, dropout_arguments
+from parigrad.library.attention.decomposition import (
+    SWAP_LENGTH_AND_HEADS,
+    after_dropout,
+    attention_weights,
+    dropout_arguments,
+)
 from parigrad.library.attention.op import WIDEST_SCALE, as_numbers, attend, check_heads, is_moderate
 from parigrad.ops.elementwise import WHERE
 from parigrad.ops.indexing import checked

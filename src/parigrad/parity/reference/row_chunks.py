@@ -56,7 +56,7 @@ def _stays_in_its_row(layout: Layout, source_size: int, rows: int) -> bool:
 def _independent_rows(spec: Fused, shared: set[int]) -> int:
     """Into how many equal rows the other terms fall, such that no row reads another."""
     terms = [term for number, term in enumerate(spec.terms) if number not in shared]
-    if any(term.op in ("take", "concat") or term.parts or not term.size for term in terms):
+    if not terms or any(term.op in ("take", "concat", "store_row") or term.parts or not term.size for term in terms):
         return 1
     views = [term for term in terms if term.op == "view"]
     counts = [term.size for term in terms if term.op != "partial_column_sum"]

@@ -7,8 +7,7 @@ from parigrad.arrays import Array
 from parigrad.core.dtypes import is_float, uint32
 from parigrad.frontends import namespace as pg
 from parigrad.graph.op import Node
-from parigrad.library.attention.decomposition import SWAP_LENGTH_AND_HEADS
-from parigrad.library.attention.dropout import dropout_arguments
+from parigrad.library.attention.decomposition import SWAP_LENGTH_AND_HEADS, dropout_arguments
 from parigrad.library.attention.op import ATTENTION, needs_row_max
 from parigrad.nn.functional._attention import causal_from_first, mask_operand
 from parigrad.ops.views import sum_to
