@@ -212,7 +212,7 @@ def bert_attention(xp, q, k, v, keep):
 @heads_first
 def dropped_attention(xp, q, k, v, draws):
     weights = softmax(q @ k.mT / 4)
-    return xp.where(draws > 0, 0, like(wide(weights) * 1.25, weights)) @ v
+    return (like(wide(weights) * 1.25, weights) * like(draws > 0, weights)) @ v
 
 
 @heads_first

@@ -142,3 +142,12 @@ def test_rates_at_and_beyond_the_ends(on_cpu):
     for rate in (-0.1, 1.5, float("nan")):
         with pytest.raises(pg.ArgumentError, match="from 0 to 1"):
             dropped_weights(1, 1, 5, 7, rate)
+
+
+def test_a_mask_that_clears_the_weights_of_a_query_with_no_keys_is_no_dropout(on_cpu):
+    def loss(x, bias):
+        is_blind = bias.max(-1, keepdims=True) == -np.inf
+        return (pg.where(is_blind, 0, F.softmax(x @ x.mT + bias)) @ x)[:, :, 0].sum()
+
+    x, bias = pg.asarray(drawn((2, 3, 45, 8))[0]), pg.zeros((45, 45)).at[0].set(-np.inf)
+    assert pg.compile(loss)(x, bias).item() == loss(x, bias).item() == 0

@@ -34,6 +34,7 @@ from parigrad.library.attention.skipping import fill_bound, may_skip_later_keys,
 from parigrad.library.matmul.op import MATMUL
 from parigrad.ops.casts import CAST
 from parigrad.ops.elementwise import ADD, DIVIDE, MULTIPLY, NEGATIVE, SUBTRACT, TANH, WHERE
+from parigrad.ops.random import RANDOM_WORDS
 from parigrad.ops.views import BROADCAST, PERMUTE, RESHAPE
 
 # For each op that scores may pass through, the operands that they may be.
@@ -42,6 +43,7 @@ _SCORE_OPERANDS = {
     WHERE: (1, 2),
 }  # fmt: skip
 _LONGEST_PATH = 32
+_LONGEST_DRAW = 16  # Ops from random words to a mask.
 
 Path = list[tuple[Node, int]]  # Nodes in order, each with the number of its operand that holds the scores.
 
@@ -136,6 +138,16 @@ class _WrittenScores:
         return all(x.fill is not None or unwidened(unbroadcast(x.values)[0]).dtype is bfloat16 for x in self.masks)
 
 
+def _is_drawn(mask: Node) -> bool:
+    """Any other mask may be there to clear the NaN of a query that sees no key, which the fused op would keep."""
+    nodes = {mask}
+    for _ in range(_LONGEST_DRAW):
+        nodes = {x for node in nodes if node.op.kind in ("elementwise", "view") for x in node.inputs}
+        if any(x.op is RANDOM_WORDS for x in nodes):
+            return True
+    return False
+
+
 @dataclass
 class _WrittenDropout:
     """All that happens between the softmax and the second product, apart from views."""
@@ -151,7 +163,7 @@ class _WrittenDropout:
         place = inputs.index(weights)
         if op is WHERE:
             self.mask = _Mask(inputs[0], layout, is_inverted=place == 2)
-            return is_first and matcher.number(inputs[3 - place]) == 0
+            return is_first and _is_drawn(inputs[0]) and matcher.number(inputs[3 - place]) == 0
         if (scalar := matcher.real(other := inputs[1 - place])) is not None:
             self.scale = _scaled(self.scale, op, scalar)
             return (op is MULTIPLY or place == 0) and is_moderate(scalar.number())
