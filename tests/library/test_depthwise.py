@@ -90,6 +90,16 @@ def test_an_infinity_reaches_only_the_taps_that_meet_it():
         np.testing.assert_array_equal(np.isfinite(np.asarray(actual)), np.isfinite(expected))
 
 
+@ORDERS
+def test_the_checker_lets_a_transposed_filter_multiply_a_nan_by_its_padding(last):
+    x, weight = draw((1, 8, 5, 7), (8, 1, 3, 3))
+    weight[1, 0, 2, 2] = np.nan
+    report = pg.check(
+        lambda x, w: F.conv_transpose2d(seen(x, last), w, padding=1, groups=8), stored(x, last), pg.asarray(weight)
+    )
+    assert report.ok, report
+
+
 def pooled(x, grad, size, stride, padding, dilation):
     """The last NaN or the first maximum of each window, and the gradient."""
     out, for_x = np.zeros(grad.shape), np.zeros(x.shape)

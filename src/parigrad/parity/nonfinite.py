@@ -93,9 +93,11 @@ class _Makers:
         spec, first = visit.step.spec, len(given) - len(fused.input_dtypes)
         values = [x.value for x in term_values_of(spec, visit.inputs, self.model._replace(mode="rounded"))]
         makers: list[np.ndarray] = []
+        spreading: tuple[int, _Taint] | None = None  # A product of operands that are not all finite.
         for number, term in enumerate(fused.terms):
             if term.op == "product":
                 taint = _taint_of_call(visit.inputs[:first], given[:first])
+                spreading = (number, taint) if taint.has_nonfinite else None
                 makers.append(self._of_result(visit, [number], values[number], taint))
             elif term.op in ("load", "element"):
                 makers.append(np.resize(given[first + term.attr], values[number].size))
@@ -106,7 +108,10 @@ class _Makers:
         results = []
         for number, actual in zip(fused.outputs, visit.outputs, strict=True):
             found = np.where(is_nonfinite(actual), makers[number], _NOBODY)
-            if (is_made := is_nonfinite(actual) & ~is_nonfinite(values[number])).any():
+            is_made = is_nonfinite(actual) & ~is_nonfinite(values[number])
+            if is_made.any() and spreading is not None:  # The kernel spread it further than NumPy did.
+                found = np.where(is_made, self._of_result(visit, [spreading[0]], actual, spreading[1]), found)
+            elif is_made.any():
                 # The kernel's order of rounding led there, and NumPy's did not.
                 needed, bounded = behind(fused, number), enumerate(term_values_of(spec, visit.inputs, self.model))
                 culprit = next((n for n, x in bounded if n in needed and (x.slack == np.inf).any()), number)

@@ -49,8 +49,12 @@ def _depthwise(call: Call, model: ErrorModel, x: Bounded, weight: Bounded) -> li
         return np.moveaxis(total, 1, 3) if call.attr("channels_last") else total
 
     depth = math.prod(weight.value.shape[:3])
-    # A kernel may skip the padding, or multiply it by an infinity.
-    return [undecided_unless_finite(product(x, weight, call.results[0].dtype, model, depth, filtered), model)]
+    total = product(x, weight, call.results[0].dtype, model, depth, filtered)
+    # A kernel may skip the padding, or multiply it by an infinity. A transpose's reference has no padding.
+    if call.attr("transposed") and model.has_bounds:
+        is_finite = np.isfinite(weight.value).all((0, 1, 2)).reshape(-1 if call.attr("channels_last") else (-1, 1, 1))
+        total = Bounded(total.value, np.where(is_finite, total.slack, np.inf))
+    return [undecided_unless_finite(total, model)]
 
 
 def _in_first_part(call: Call, totals: np.ndarray) -> np.ndarray:
