@@ -7,8 +7,6 @@ import os
 import sys
 from typing import Literal, NamedTuple, TypeAlias
 
-import llvmlite.binding as llvm
-
 from parigrad.core import cgroups, launcher
 from parigrad.core.errors import DeviceError
 
@@ -32,6 +30,8 @@ class InstructionSet(NamedTuple):
 
 def instruction_sets() -> dict[str, InstructionSet]:
     """Those that this processor can run, widest last."""
+    import llvmlite.binding as llvm  # Too slow for `import parigrad`.
+
     triple = llvm.get_process_triple()
     try:
         features = llvm.get_host_cpu_features()
