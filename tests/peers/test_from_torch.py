@@ -552,3 +552,25 @@ def test_ops_match_in_values_and_gradients(function):
     if smooth := [n for n, y in enumerate(expected) if y.requires_grad]:
         sum(expected[n].sin().sum() for n in smooth).backward()
         assert_same(pg.grad(lambda x: sum(pg.sin(converted(x)[n]).sum() for n in smooth))(ours(x)), x.grad)
+
+
+class Clamped(nn.Module):
+    def __init__(self, is_first_call_special):
+        super().__init__()
+        self.window, self.is_first_call_special = 9, is_first_call_special
+
+    def forward(self, x):
+        scale = self.window if self.is_first_call_special else 1
+        self.window = min(self.window, x.shape[0])
+        return x[: self.window] * self.window * scale
+
+
+def test_a_number_that_the_first_call_settles_is_kept_unless_that_call_differs():
+    original = Clamped(False)
+    model = pg.from_torch(original, torch.ones(4))
+    for x in (torch.arange(4.0), torch.arange(6.0)):
+        assert model(x).tolist() == original(x).tolist()
+    with pytest.raises(pg.TraceError, match="assigns to window"):
+        model(torch.ones(3))
+    with pytest.raises(pg.TraceError, match="assigns to window"):
+        pg.from_torch(Clamped(True), torch.ones(4))

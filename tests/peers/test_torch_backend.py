@@ -459,12 +459,10 @@ def test_gradients_use_the_old_values_of_what_the_forward_pass_overwrites(home):
     assert_close(*(results_and_gradients(lambda x, f=f: f(x * 1), [x]) for f in (ours, overwriting)))
 
 
-def test_a_checkpointed_block_leaves_only_its_draws_to_pytorch(home):
+def test_a_checkpointed_block_keeps_its_draws(home):
     f = compiled(lambda x: checkpoint(lambda x: x.exp() * torch.rand_like(x).sqrt(), x, use_reentrant=False))
     x = torch.randn(20, device=home, requires_grad=True)
-    with pytest.warns(FallbackWarning):
-        assert_close(out := f(x), torch.autograd.grad(out.sum(), x)[0])
-    assert all("rng_state" in name for name in fallbacks)
+    assert_close(out := f(x), torch.autograd.grad(out.sum(), x)[0])
 
 
 def test_cross_entropy_of_one_example_is_captured_whole(home):

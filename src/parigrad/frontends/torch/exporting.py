@@ -1,5 +1,6 @@
 """Exports a PyTorch module to graphs of the ops that we have: one for each kind of call that it is given."""
 
+import contextlib
 import copy
 import itertools
 import pickle
@@ -164,7 +165,8 @@ class _FlatCall(torch.nn.Module):
             result=result,
             rebound=list(rebound),
             generators=(generator, torch.default_generator.get_state()),
-            assigned=_changes(before, _attributes(self.model)),
+            assigned=_changes(before, attributes := _attributes(self.model)),
+            attributes=attributes,
             draws=random_state != _host_random_state(),
             edits=edits,
         )
@@ -263,7 +265,7 @@ class Exporter:
         except Exception:  # Some code takes only plain integers as sizes. It gets a graph for each.
             pass
         try:
-            return self._traced(signature, examples, torch.export.Dim.STATIC)
+            return self._traced(signature, examples, torch.export.Dim.STATIC, may_settle=not any(self._calls.values()))
         except pg.Error:
             raise
         except Exception as error:
@@ -273,7 +275,9 @@ class Exporter:
                 "Check that the original takes these arguments. If its code branches on values, use torch.compile."
             ) from error
 
-    def _traced(self, signature: CallSignature, examples: tuple[Any, ...], size: Any) -> ExportedCall:
+    def _traced(
+        self, signature: CallSignature, examples: tuple[Any, ...], size: Any, may_settle: bool = False
+    ) -> ExportedCall:
         notes: dict[str, Any] = {}
         state = named_tensors(model := self._model_for(signature))
         axes = tuple([size if n > 1 else torch.export.Dim.STATIC for n in x.shape] for x in examples)
@@ -294,6 +298,8 @@ class Exporter:
         specs = program.graph_signature.input_specs
         arguments = {spec.arg.name: n for n, spec in enumerate(x for x in specs if x.kind is InputKind.USER_INPUT)}
         sources = [arguments[x.arg.name] if x.arg.name in arguments else _source(program, x, state) for x in specs]
+        if may_settle and (settled := self._settled(signature, examples, notes, program.graph_module.code, sources)):
+            return settled
         _check_effects(notes, [source for source in sources if isinstance(source, torch.Tensor)])
         writes = [spec for spec in program.graph_signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT]
         targets = [arguments.get(spec.target, str(spec.target).removeprefix(_PREFIX)) for spec in writes]
@@ -304,6 +310,27 @@ class Exporter:
         return ExportedCall(
             program.graph_module, sources, targets, notes["rebound"], notes["result"], notes["edits"], fits
         )
+
+    def _settled(
+        self, signature: CallSignature, examples: tuple[Any, ...], notes: dict[str, Any], code: str, sources: list[Any]
+    ) -> ExportedCall | None:
+        """Keeps the numbers that the example's call assigns, as Swin's does, if a second call does the same work."""
+        numbers = {name: notes["attributes"].get(name) for name in notes["assigned"]}
+        if not numbers or any(type(x) not in (bool, int, float) or "[" in name for name, x in numbers.items()):
+            return None
+        earlier, self.model = self.model, _without_weights(self.model)
+        for name, number in numbers.items():
+            path, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(path), attribute, number)
+        with contextlib.suppress(pg.TraceError):
+            again = self._traced(signature, examples, torch.export.Dim.STATIC)
+            pairs = zip(again.sources, sources, strict=False)
+            if again.graph_module.code == code and all(
+                torch.equal(a, b) if torch.is_tensor(a) else a == b for a, b in pairs
+            ):
+                return again
+        self.model = earlier
+        return None
 
 
 def _source(program: Any, spec: Any, state: dict[str, Any]) -> Any:

@@ -22,7 +22,7 @@ from parigrad.frontends.torch.backend.foreach import foreach_decompositions
 from parigrad.frontends.torch.backend.partition import is_view, is_write, partition
 from parigrad.frontends.torch.backend.saved import mark_channels_last, unmark_channels_last
 from parigrad.frontends.torch.backend.segment import CompiledSegment
-from parigrad.frontends.torch.backend.support import describe_repeated_draws, sort_nodes
+from parigrad.frontends.torch.backend.support import sort_nodes
 from parigrad.frontends.torch.backend.whole_ops import dropout, keeping_ops_whole, mark_what_to_save
 
 aten = torch.ops.aten
@@ -94,7 +94,6 @@ def _keep_what_read_old_values(joint: fx.Graph) -> None:
 def _compile_aten(module: fx.GraphModule, device: Device | None) -> Callable[..., Any]:
     for node in module.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         module.graph.erase_node(node)  # Tracing has checked it.
-    describe_repeated_draws(module.graph)
     ours, reasons = sort_nodes(module.graph, device)
     if reasons:
         unmark_channels_last(module.graph)

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
-from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from parigrad.arrays.array import Array
@@ -22,16 +20,6 @@ from parigrad.frontends.torch.backend.tracing import traced
 from parigrad.frontends.torch.conversion import from_torch_dtype
 from parigrad.frontends.torch.interpreter import run_node
 from parigrad.graph.node import ArrayType
-
-
-def describe_repeated_draws(graph: fx.Graph) -> None:
-    """PyTorch gives no fake tensors to the draws that it repeats for a checkpointed block."""
-    for node in graph.find_nodes(op="call_function", target=run_and_save_rng_state):
-        node.meta["val"] = [user.meta["val"] for user in sorted(node.users, key=lambda user: user.args[1])]
-    for node in graph.find_nodes(op="call_function", target=run_with_rng_state):
-        (_, op, *args), kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
-        with detect_fake_mode(args):
-            node.meta["val"] = op(*args, **kwargs)
 
 
 def sort_nodes(graph: fx.Graph, device: Device | None) -> tuple[set[fx.Node], dict[fx.Node, str]]:

@@ -235,24 +235,15 @@ def keeping_ops_whole(module: fx.GraphModule) -> Iterator[None]:
             op._dispatch_cache.clear()
 
 
-def _only_we_read(node: fx.Node) -> bool:
-    """Autograd detaches what an op saves."""
-    return all(
-        _only_we_read(x) if x.target is aten.detach.default else getattr(x.target, "namespace", None) == "parigrad"
-        for x in node.users
-    )
-
-
 def _prefer_recomputing(nodes: list[fx.Node]) -> None:
     for node in nodes:
         node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def mark_what_to_save(joint: fx.Graph) -> None:
-    """Keys are saved even in a checkpointed block. Logits are saved before they are widened, in half the memory."""
+    """Draws are saved even in a checkpointed block. Logits are saved before they are widened, in half the memory."""
     for node in joint.nodes:
-        is_key = node.target in (aten.randint.default, aten.randint.low) and node.users
-        if is_key and _only_we_read(node):
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         elif node.target is _KEPT:
             _prefer_recomputing([node, *(x for x in node.users if getattr(x.target, "is_view", False))])
