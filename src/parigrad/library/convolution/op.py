@@ -10,6 +10,7 @@ import numpy as np
 from parigrad.core.dtypes import FLOATS, DType, widened
 from parigrad.core.shapes import Shape, ceil_div
 from parigrad.core.sizes import divides, oblivious
+from parigrad.graph.node import ArrayType
 from parigrad.graph.op import Node, Op, define_op, shared
 from parigrad.graph.samples import sample, values
 from parigrad.graph.schema import FLAG, SHAPE, check_dtype, check_products, check_same_dtype, misfit
@@ -25,6 +26,7 @@ from parigrad.library.windows.op import (
     windows_of,
     windows_reference,
 )
+from parigrad.ops.sources import placeholder
 from parigrad.ops.views import concat, flipped
 
 
@@ -157,6 +159,22 @@ def _transposed_type(x: Node, weight: Node, slides: Slides, extents: Shape, wide
     return (*x.shape[:2], weight.shape[2], *extents), widened(x.dtype) if wide else x.dtype
 
 
+def _check_transposed(x: Node, weight: Node, slides: Slides, extents: Shape, wide: bool = False) -> None:
+    """It must be the adjoint of a convolution that is valid itself."""
+    image = placeholder(ArrayType((*x.shape[:2], weight.shape[2], *extents), x.dtype), x.device)
+    CONVOLUTION.verified_types((image, weight), {"slides": slides})
+
+
+def _transposed_reference(x: np.ndarray, weight: np.ndarray, slides: Slides, extents: Shape, **_: bool) -> np.ndarray:
+    out = np.zeros((*x.shape[:2], weight.shape[2], *extents), np.result_type(x, weight))
+    for taps in np.ndindex(*taps_of(slides)):
+        places = [slide.places()[tap] for slide, tap in zip(slides, taps, strict=True)]
+        inside = [np.flatnonzero((each >= 0) & (each < n)) for each, n in zip(places, extents, strict=True)]
+        terms = np.einsum("bgo...,goc->bgc...", x[(..., *np.ix_(*inside))], weight[(..., *taps)])
+        out[(..., *np.ix_(*map(np.take, places, inside)))] += terms
+    return out
+
+
 # The adjoint of a convolution of an array with these `extents`. As one op, it gives a graph the same skeleton whether
 # or not they are multiples of the stride.
 TRANSPOSED_CONVOLUTION = define_op(
@@ -165,9 +183,14 @@ TRANSPOSED_CONVOLUTION = define_op(
     _transposed_type,
     operands="x weight",
     attrs={"slides": SLIDES, "extents": SHAPE, "wide": FLAG},
+    check=_check_transposed,
+    reference=_transposed_reference,
     decomposition=_in_phases,
     dtypes=FLOATS,
-    is_stored=False,
+    samples=[
+        sample(values(2, 2, 9, *windows_of(SAMPLE_SLIDES)), values(2, 9, 8, 3, 2), slides=SAMPLE_SLIDES, extents=(5, 6))
+    ],
+    accuracy="accumulated",
 )
 
 
