@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -170,8 +170,9 @@ def _transposed_reference(x: np.ndarray, weight: np.ndarray, slides: Slides, ext
     for taps in np.ndindex(*taps_of(slides)):
         places = [slide.places()[tap] for slide, tap in zip(slides, taps, strict=True)]
         inside = [np.flatnonzero((each >= 0) & (each < n)) for each, n in zip(places, extents, strict=True)]
-        terms = np.einsum("bgo...,goc->bgc...", x[(..., *np.ix_(*inside))], weight[(..., *taps)])
-        out[(..., *np.ix_(*map(np.take, places, inside)))] += terms
+        met = [each[chosen] for each, chosen in zip(places, inside, strict=True)]
+        keys: Any = [(..., *key) for key in (np.ix_(*met), np.ix_(*inside), taps)]
+        out[keys[0]] += np.einsum("bgo...,goc->bgc...", x[keys[1]], weight[keys[2]])
     return out
 
 
