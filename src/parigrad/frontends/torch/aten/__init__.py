@@ -42,6 +42,7 @@ def decompositions() -> dict[Any, Any]:
     """PyTorch's own decompositions of the ops that have no rule, for `run_decompositions` or AOTAutograd."""
     rule("transformers::grouped_mm_fallback")(layers.grouped_mm)  # It exists only once that package has loaded it.
     rule("transformers::grouped_mm_fallback_backward")(layers.grouped_mm_backward)
+    rule("prims::fma")(lambda a, b, c: a * b + c)  # Likewise. Compiled optimizers have it.
     known = torch._decomp.decomposition_table
     table = dict(torch.export.default_decompositions().materialize())
     table |= {op: known[op] for op in overloads(_ALSO_DECOMPOSED) if op in known} | sampling.UPSAMPLING

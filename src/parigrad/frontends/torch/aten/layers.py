@@ -17,7 +17,6 @@ _REDUCTIONS = ("none", "mean", "sum")
 
 rule("mm.default bmm.default matmul mv dot")(pg.matmul)
 rule("addmm.default")(pg.addmm)
-rule("prims::fma")(lambda a, b, c: a * b + c)  # Compiled optimizers have it.
 
 
 @rule("linear")
